@@ -1,0 +1,1 @@
+"""What the C and CUDA generators share: names, formulas, memory placement and templates."""

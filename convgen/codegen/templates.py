@@ -1,0 +1,23 @@
+"""Renders the Jinja templates."""
+
+from functools import cache
+
+import jinja2
+
+from convgen.resources import TEMPLATES
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+
+
+def render(template: str, /, **values: object) -> str:
+    return _environment().get_template(template).render(values)

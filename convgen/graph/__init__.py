@@ -1,0 +1,1 @@
+"""Tensors, the primitives that make them, and the target-independent passes over them."""

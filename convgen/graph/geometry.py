@@ -1,0 +1,108 @@
+"""Where sliding windows and resamplings read, one axis at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import gcd
+
+
+def output_size(size: int, kernel: int, stride: int, dilation: int, padding: int) -> int:
+    """How many windows fit; `padding` is the sum of both sides."""
+    return (size + padding - dilation * (kernel - 1) - 1) // stride + 1
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Results that use the same taps.
+
+    Its result `i` lies at `first + i * Sweep.result_step`. For it, tap `t` is the kernel's cell
+    `taps[t]`, and reads the source at `origin + i * Sweep.stride + t * Sweep.tap_step`.
+    """
+
+    first: int
+    results: int
+    taps: tuple[int, ...]
+    origin: int
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One axis of a window or of its transpose, put as plain gathering: reads outside the source give nothing."""
+
+    source_size: int
+    result_size: int
+    result_step: int
+    stride: int
+    tap_step: int
+    phases: tuple[Phase, ...]
+
+    @property
+    def halo(self) -> tuple[int, int]:
+        """How far reads reach in front of the source, and past it."""
+        phases = [phase for phase in self.phases if phase.taps]
+        first = min((phase.origin for phase in phases), default=0)
+        last = max(
+            (p.origin + (p.results - 1) * self.stride + (len(p.taps) - 1) * self.tap_step for p in phases),
+            default=0,
+        )
+        return max(0, -first), max(0, last + 1 - self.source_size)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Tap `k` of window `i` reads the image at `i * stride + k * dilation - before`."""
+
+    size: int = 1
+    windows: int = 1
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    def sweep(self, transposed: bool = False) -> Sweep:
+        """The transpose is a stride-1 window per stride phase, on the reversed kernel."""
+        if not transposed:
+            phase = Phase(0, self.windows, tuple(range(self.kernel)), -self.before)
+            return Sweep(self.size, self.windows, 1, self.stride, self.dilation, (phase,))
+        phases = tuple(self._transposed_phase(first) for first in range(min(self.stride, self.size)))
+        tap_step = self.dilation // gcd(self.stride, self.dilation)
+        return Sweep(self.windows, self.size, self.stride, 1, tap_step, phases)
+
+    def _transposed_phase(self, first: int) -> Phase:
+        reach = first + self.before
+        taps = tuple(k for k in reversed(range(self.kernel)) if (reach - k * self.dilation) % self.stride == 0)
+        origin = (reach - taps[0] * self.dilation) // self.stride if taps else 0
+        return Phase(first, len(range(first, self.size, self.stride)), taps, origin)
+
+
+@dataclass(frozen=True)
+class Window:
+    rows: Axis = Axis()
+    columns: Axis = Axis()
+
+    @property
+    def taps(self) -> int:
+        return self.rows.kernel * self.columns.kernel
+
+
+@dataclass(frozen=True)
+class Blend:
+    """A banded matrix: result `i` weighs the source cells from `starts[i]` on by `weights[i]`."""
+
+    size: int
+    starts: tuple[int, ...]
+    weights: tuple[tuple[float, ...], ...]
+
+    @staticmethod
+    def of(size: int, results: list[dict[int, float]]) -> Blend:
+        """From each result's weights by source cell."""
+        bands = [range(min(cells, default=0), max(cells, default=-1) + 1) for cells in results]
+        weights = (tuple(cells.get(i, 0.0) for i in band) for cells, band in zip(results, bands, strict=True))
+        return Blend(size, tuple(band.start for band in bands), tuple(weights))
+
+    def transposed(self) -> Blend:
+        results: list[dict[int, float]] = [{} for _ in range(self.size)]
+        for result, (start, weights) in enumerate(zip(self.starts, self.weights, strict=True)):
+            for cell, weight in enumerate(weights, start):
+                results[cell][result] = weight
+        return Blend.of(len(self.starts), results)

@@ -1,0 +1,142 @@
+"""The backward pass, derived from primitives alone."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import reduce
+from operator import add, mul
+
+from convgen.graph.builder import Builder, batch_count, broadcast
+from convgen.graph.derivatives import leaf_gradients
+from convgen.graph.expr import CHANNEL, Apply, Expr, as_expr, walk
+from convgen.graph.primitives import (
+    Companion,
+    Contract,
+    Map,
+    MaxPool,
+    Over,
+    Permute,
+    Reduce,
+    Resample,
+    Reshape,
+    Splice,
+    WeightGradient,
+)
+from convgen.graph.tensor import Shape, Tensor, ancestry
+
+
+def differentiate(loss: Tensor, parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """The gradient of a scalar for each of the parameters that it depends on."""
+    tensors = ancestry([loss])
+    leaves = set(parameters)
+    active = set(leaves)
+    for tensor in tensors:
+        if _has_gradient(tensor) and active.intersection(tensor.sources):
+            active.add(tensor)
+
+    # Shares stay expressions until a tensor's turn, so that their sum is one pass over memory.
+    shares: defaultdict[Tensor, list[Expr]] = defaultdict(list, {loss: [as_expr(1)]})
+    gradients = {}
+    for tensor in reversed(tensors):
+        if tensor not in active or tensor not in shares:
+            continue
+        builder = Builder(replace(tensor.origin, backward=True))
+        gradient = builder.map(reduce(add, shares.pop(tensor)), _gradient_role(tensor), tensor.shape)
+        if tensor in leaves:
+            gradients[tensor] = gradient
+        else:
+            for source, share in _source_shares(builder, tensor, gradient, active):
+                shares[source].append(share)
+    return gradients
+
+
+def _has_gradient(tensor: Tensor) -> bool:
+    return not (isinstance(tensor.op, Reduce) and tensor.op.kind == "max")
+
+
+def _gradient_role(tensor: Tensor) -> str:
+    return f"{tensor.role}_grad"
+
+
+def _source_shares(
+    builder: Builder, tensor: Tensor, gradient: Tensor, active: set[Tensor]
+) -> Iterator[tuple[Tensor, Expr]]:
+    """What `tensor` adds to the gradient of each active source."""
+    match tensor.op:
+        case Map(expr):
+            sums: dict[tuple[Expr, Shape], Tensor] = {}
+            for leaf, share in leaf_gradients(expr, tensor, gradient).items():
+                if isinstance(leaf, Tensor) and leaf in active:
+                    yield leaf, _undo_broadcast(builder, share, tensor.shape, leaf, sums)
+        case Reduce(source, _, "sum"):
+            yield source, gradient
+        case Reduce(source, _, "moments"):
+            yield source, builder.map(gradient / batch_count(source.shape), "mean_share")
+        case Companion(Tensor(op=Reduce(source, _, "moments")) as mean):
+            slope = builder.map(2 * gradient / batch_count(source.shape), "variance_share")
+            yield source, (source - mean) * slope
+        case Contract(source, weights, window, groups, transposed):
+            if weights in active:
+                image, windows = (gradient, source) if transposed else (source, gradient)
+                op = WeightGradient(image, windows, window, groups)
+                yield weights, builder.tensor(weights.shape, op, _gradient_role(weights))
+            if source in active:
+                yield source, builder.contract(gradient, weights, window, groups, not transposed, "in_grad")
+        case MaxPool(source):
+            yield source, builder.route(gradient, tensor, transposed=True, role="in_grad")
+        case Resample(source, rows, columns):
+            yield source, builder.resample(gradient, rows.transposed(), columns.transposed(), "in_grad")
+        case Splice(parts):
+            start = 0
+            for part in parts:
+                channels = range(start, start + part.shape.channels)
+                start = channels.stop
+                if part in active:
+                    yield part, builder.tensor(part.shape, Splice((gradient,), (channels,)), "in_grad")
+        case Permute(source, axes, order):
+            inverse = [order.index(axis) for axis in range(len(order))]
+            yield (
+                source,
+                builder.permute(gradient, [axes[i] for i in order], inverse, source.shape, "in_grad"),
+            )
+        case Reshape(source):
+            yield source, builder.reshape(gradient, source.shape)
+        case op:
+            raise AssertionError(f"{type(op).__name__} has no gradient")
+
+
+def _undo_broadcast(
+    builder: Builder, share: Expr, domain: Shape, leaf: Tensor, sums: dict[tuple[Expr, Shape], Tensor]
+) -> Expr:
+    """Sums `share` over the axes along which `leaf` was repeated.
+
+    Factors that do not vary along them stay outside the sum. Operands then often need the same sum,
+    and `sums` lets them share it: batch norm gets by with two.
+    """
+    shape = leaf.shape
+    if shape == domain:
+        return share
+    inside: list[Expr] = []
+    outside: list[Expr] = []
+    for factor in _factors(share):
+        steady = broadcast(factor * leaf) == shape and CHANNEL not in set(walk(factor))
+        (outside if steady else inside).append(factor)
+    terms = reduce(mul, inside, as_expr(1))
+    if (terms, shape) not in sums:
+        role = _gradient_role(leaf)
+        total = builder.map(terms, "term", domain)
+        if shape.pixels < domain.pixels or shape.batched != domain.batched:
+            total = builder.sum(total, Over.PIXELS if shape.batched else Over.BATCH, role)
+        if shape.channels < domain.channels:
+            total = builder.sum(total, Over.CHANNELS, role)
+        sums[terms, shape] = total
+    return reduce(mul, outside, sums[terms, shape])
+
+
+def _factors(expr: Expr) -> list[Expr]:
+    match expr:
+        case Apply("multiply", (a, b)):
+            return _factors(a) + _factors(b)
+        case Apply("negate", (a,)):
+            return [*_factors(a), as_expr(-1)]
+    return [expr]

@@ -1,0 +1,94 @@
+"""What the front end hands to the compiler: a forward graph, its variables, a loss and an optimiser."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convgen.graph.expr import Expr
+from convgen.graph.primitives import Input, Stored
+from convgen.graph.tensor import SCALAR, Origin, Shape, Tensor
+
+Array: TypeAlias = NDArray[Any]
+
+# Controls are numbers that the trainer sets for each step.
+RATE = Tensor(SCALAR, Stored(), Origin("step"), "rate")
+NOISE_KEY = Tensor(SCALAR, Stored(), Origin("step"), "noise_key")  # a whole number below 2**24
+POSITION = Tensor(Shape(1, 1, 1), Input("position"), Origin("input"), "position")
+
+
+class Kind(Enum):
+    TRAINABLE = "trainable"
+    STATISTIC = "statistic"  # saved; each update moves it to `Variable.successor`
+    FIXED = "fixed"  # saved; no step changes it
+    CONSTANT = "constant"  # not saved: the model file or the data set determines it
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A stored tensor as users see it: named, and in PyTorch's layout.
+
+    Reshaping that to `axes` and transposing it to `order` gives the layout of `tensor`.
+    """
+
+    name: str
+    tensor: Tensor
+    kind: Kind
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+    order: tuple[int, ...]
+    initial: Callable[[np.random.Generator], Array]  # in the user's layout
+    successor: Tensor | None = None
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def to_stored(self, values: Array) -> Array:
+        return values.reshape(self.axes).transpose(self.order).ravel()
+
+    def from_stored(self, values: Array) -> Array:
+        stored = values.reshape([self.axes[axis] for axis in self.order])
+        return np.array(stored.transpose(np.argsort(self.order)), order="C").reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss applied to a network's output. Each tensor is a scalar for the batch."""
+
+    loss: Tensor  # the mean that training lowers
+    weight: Tensor  # what that mean divides by
+    correct: Tensor  # how many predictions were right...
+    judged: Tensor  # ...out of how many; 0 where there is no accuracy
+    variables: tuple[Variable, ...] = ()
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """An elementwise update rule.
+
+    `rule` takes the weights, their gradient, and the slots and controls by name. It gives the new weights
+    and the new slots. Slots start at zero. `controls` gives each control's values for step numbers counted from 1.
+    """
+
+    rule: Callable[[Expr, Expr, Mapping[str, Expr]], tuple[Expr, Mapping[str, Expr]]]
+    slots: tuple[str, ...] = ()
+    controls: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Network:
+    """Everything that decides the generated code, apart from the machine."""
+
+    name: str
+    output: Tensor
+    variables: tuple[Variable, ...]  # in source order; without the objective's
+    objective: Objective
+    optimizer: Optimizer
+    clip: float | None = None  # the bound on the gradient's norm

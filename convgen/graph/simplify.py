@@ -1,0 +1,76 @@
+"""Rewrites of the forward graph that keep its values."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from convgen.graph.expr import Apply, Constant, Expr
+from convgen.graph.primitives import ByMode, Map, MaxPool
+from convgen.graph.tensor import Tensor, ancestry, consumers, rewrite, tensors_in
+
+
+def simplify(outputs: Sequence[Tensor], training: bool) -> list[Tensor]:
+    return _pool_first(_settle_mode(outputs, training))
+
+
+def _settle_mode(outputs: Sequence[Tensor], training: bool) -> list[Tensor]:
+    def choose(_: Tensor, tensor: Tensor) -> Tensor:
+        if isinstance(tensor.op, ByMode):
+            return tensor.op.training if training else tensor.op.evaluation
+        return tensor
+
+    new = rewrite(outputs, choose)
+    return [new[output] for output in outputs]
+
+
+def _pool_first(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Moves maps that keep the order of values behind the max-pool that alone reads them.
+
+    They then run on the smaller tensor in both directions, and the larger one need not be kept.
+    """
+    readers = consumers(ancestry(outputs))
+
+    def move(old: Tensor, pool: Tensor) -> Tensor:
+        if not isinstance(old.op, MaxPool) or not isinstance(pool.op, MaxPool):
+            return pool
+        maps: list[tuple[Tensor, Tensor]] = []
+        old_source, source = old.op.source, pool.op.source
+        while len(readers[old_source]) == 1 and old_source not in outputs:
+            old_operand, operand = _rising_operand(old_source), _rising_operand(source)
+            if old_operand is None or operand is None:
+                break
+            maps.append((source, operand))
+            old_source, source = old_operand, operand
+        result = replace(pool, op=replace(pool.op, source=source))
+        for tensor, operand in reversed(maps):
+            swap = {other: other for other in tensor.sources} | {operand: result}
+            result = replace(tensor, shape=pool.shape, op=tensor.op.reading(swap.__getitem__))
+        return result
+
+    new = rewrite(outputs, move)
+    return [new[output] for output in outputs]
+
+
+def _rising_operand(tensor: Tensor) -> Tensor | None:
+    """The operand of a map, if it is the only one that varies by pixel and the map never falls as it rises."""
+    if not isinstance(tensor.op, Map):
+        return None
+    expr = tensor.op.expr
+    while isinstance(expr, Apply):
+        if not _rises(expr):
+            return None
+        expr = expr.arguments[0]
+    return expr if isinstance(expr, Tensor) and expr.shape == tensor.shape else None
+
+
+def _rises(expr: Apply) -> bool:
+    """Whether a function never falls as its first argument rises, and depends on the pixel by nothing else."""
+    match expr:
+        case Apply("add" | "subtract" | "at_least" | "at_most", (_, other)):
+            return _same_for_all_pixels(other)
+        case Apply("multiply" | "divide", (_, Constant(value))):
+            return value > 0
+    return expr.function in ("tanh", "logistic")
+
+
+def _same_for_all_pixels(expr: Expr) -> bool:
+    return not any(tensor.shape.batched for tensor in tensors_in(expr))

@@ -1,0 +1,127 @@
+"""Tensors. Each holds the primitive that makes it, so a graph is just its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields, replace
+from itertools import count
+from typing import Any, Self
+
+from convgen.graph.expr import Expr, substitute, walk
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Elements lie densely in the order sample, row, column, channel. 1-D data has one row."""
+
+    height: int
+    width: int
+    channels: int
+    batched: bool = True
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
+    @property
+    def size(self) -> int:
+        """Elements in one sample."""
+        return self.pixels * self.channels
+
+    def __str__(self) -> str:
+        return f"{self.channels}x{self.height}x{self.width}" if self.pixels > 1 else str(self.channels)
+
+
+SCALAR = Shape(1, 1, 1, batched=False)
+
+
+def per_channel(channels: int) -> Shape:
+    return Shape(1, 1, channels, batched=False)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The layer that a tensor belongs to. Both texts may be the user's own."""
+
+    name: str
+    statement: str = ""
+    line: int = 0
+    backward: bool = False
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """How a tensor is made. Fields that are expressions, or tuples of them, are its operands."""
+
+    @property
+    def sources(self) -> tuple[Tensor, ...]:
+        values = [getattr(self, item.name) for item in fields(self)]
+        operands = [part for value in values for part in (value if isinstance(value, tuple) else [value])]
+        return tensors_in(*(operand for operand in operands if isinstance(operand, Expr)))
+
+    def reading(self, new: Callable[[Tensor], Tensor]) -> Self:
+        """The same primitive on other tensors."""
+
+        def swap(value: Any) -> Any:
+            if isinstance(value, Expr):
+                return substitute(value, lambda leaf: new(leaf) if isinstance(leaf, Tensor) else None)
+            return tuple(map(swap, value)) if isinstance(value, tuple) else value
+
+        return replace(self, **{item.name: swap(getattr(self, item.name)) for item in fields(self)})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor(Expr):
+    """In an expression a tensor stands for its element, repeated along any axis that it lacks."""
+
+    shape: Shape
+    op: Primitive
+    origin: Origin
+    role: str  # its name within the layer; always convgen's own word, and an identifier
+    sources: tuple[Tensor, ...] = field(init=False)
+    serial: int = field(init=False, default_factory=count().__next__)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sources", self.op.sources)
+
+    def __repr__(self) -> str:
+        return f"{self.origin.name}.{self.role}"
+
+
+def tensors_in(*exprs: Expr) -> tuple[Tensor, ...]:
+    return tuple(leaf for leaf in walk(*exprs) if isinstance(leaf, Tensor))
+
+
+def ancestry(outputs: Iterable[Tensor]) -> list[Tensor]:
+    """The outputs and all that they are made from, in the order of their making."""
+    seen = set(outputs)
+    pending = list(seen)
+    while pending:
+        for source in pending.pop().sources:
+            if source not in seen:
+                seen.add(source)
+                pending.append(source)
+    return sorted(seen, key=lambda tensor: tensor.serial)
+
+
+def consumers(tensors: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:
+    """Who reads each tensor of an ancestry."""
+    readers: dict[Tensor, list[Tensor]] = {}
+    for tensor in tensors:
+        readers[tensor] = []
+        for source in tensor.sources:
+            readers[source].append(tensor)
+    return readers
+
+
+def rewrite(outputs: Iterable[Tensor], rule: Callable[[Tensor, Tensor], Tensor]) -> dict[Tensor, Tensor]:
+    """Copies a graph, and maps old tensors to new ones.
+
+    `rule` gets each old tensor with its copy, and returns the copy or a replacement. A tensor
+    without sources is its own copy.
+    """
+    new: dict[Tensor, Tensor] = {}
+    for tensor in ancestry(outputs):
+        copy = replace(tensor, op=tensor.op.reading(new.__getitem__)) if tensor.sources else tensor
+        new[tensor] = rule(tensor, copy)
+    return new

@@ -1,0 +1,56 @@
+"""From a network to source code, or to a running engine.
+
+.net -> parse -> graph -> differentiate -> fuse -> schedule -> place -> render -> build -> run
+        language/ layers/ graph/                   cpu/ or cuda/, over codegen/            runtime/
+"""
+
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+from convgen.codegen.recipe import Recipe
+from convgen.cpu import target as cpu
+from convgen.cuda import target as cuda
+from convgen.errors import Error
+from convgen.graph.fingerprint import fingerprint
+from convgen.graph.network import Network
+from convgen.graph.programs import Programs, derive_programs
+from convgen.graph.state import lay_out_state
+from convgen.runtime.cache import compiler_fingerprint
+from convgen.runtime.engine import BuildOptions, Engine
+
+Target: TypeAlias = Literal["cpu", "cuda"]
+_TARGETS = {"cpu": cpu, "cuda": cuda}
+
+
+def choose_target(wanted: str) -> Target:
+    """Settles `auto`, and refuses a GPU that is not there."""
+    if wanted == "cpu":
+        return "cpu"
+    if wanted not in ("auto", "cuda"):
+        raise Error(f"unknown target {wanted!r}: use auto, cpu or cuda")
+    obstacle = cuda.why_unusable()
+    if obstacle and wanted == "cuda":
+        raise Error(f"cannot use the cuda target: {obstacle}")
+    return "cpu" if obstacle else "cuda"
+
+
+def recipe(network: Network, options: BuildOptions, derive: Callable[[Network], Programs] = derive_programs) -> Recipe:
+    key = repr((fingerprint(network), derive.__qualname__, options, compiler_fingerprint()))
+    return Recipe(key, options, lay_out_state(network), network.output.shape.size, lambda: derive(network))
+
+
+def source(order: Recipe, target: Target) -> str:
+    """The C or CUDA that `load` would build."""
+    text: str = _TARGETS[target].source(order)
+    return text
+
+
+def memory(order: Recipe, target: Target) -> int:
+    """The bytes that an engine allocates to train: its state and all temporary tensors."""
+    size: int = _TARGETS[target].memory(order)
+    return size
+
+
+def load(order: Recipe, target: Target) -> Engine:
+    engine: Engine = _TARGETS[target].load(order)
+    return engine

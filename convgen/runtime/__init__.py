@@ -1,0 +1,1 @@
+"""Loads and runs generated code. Nothing here imports a compiler stage."""

@@ -1,0 +1,48 @@
+"""A cache of built files, named by what they were built from."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from platformdirs import user_cache_path
+
+from convgen.errors import Error
+from convgen.resources import PACKAGE, TEMPLATES
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("CONVGEN_CACHE") or user_cache_path("convgen")).absolute()
+
+
+def cached(ingredients: tuple[object, ...], suffix: str, build: Callable[[Path], object]) -> Path:
+    """The file that `build` writes from `ingredients`, whose `repr` must say all that decides its content.
+
+    The file's name is a digest of its content, so a damaged one is noticed and built again. It appears
+    in one rename, so builds that run at once do no harm. `build` may use the folder of its path freely.
+    """
+    folder = cache_folder() / _digest(repr((ingredients, suffix)).encode())
+    try:
+        for path in sorted(folder.glob(f"*{suffix}")):
+            if path.name == _digest(path.read_bytes()) + suffix:
+                return path
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder) as scratch:
+            built = Path(scratch, f"built{suffix}")
+            build(built)
+            return built.replace(folder / (_digest(built.read_bytes()) + suffix))
+    except OSError as error:
+        raise Error(f"cannot use the build cache: {error}. CONVGEN_CACHE names another folder.") from error
+
+
+@cache
+def compiler_fingerprint() -> str:
+    """Changes whenever convgen's own code or templates do."""
+    files = sorted({*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.lark"), *TEMPLATES.rglob("*.*")})
+    return _digest(b"\0".join(path.read_bytes() for path in files))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
