@@ -1,0 +1,134 @@
+"""Turns what users pass into arrays that an engine can trust, or says what is wrong with it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from convgen.errors import Error
+from convgen.runtime.engine import SAMPLE_TYPES, Array
+
+_READABLE = frozenset(SAMPLE_TYPES)
+_FEW_LABELS = 256  # up to here a set is quicker than NumPy's calls
+_BLOCK = 1 << 18  # elements: temporary copies of a block stay in the cache
+
+
+def as_numbers(value: object, what: str) -> Array:
+    """An aligned, C-contiguous array of one of `SAMPLE_TYPES`, with the same values."""
+    if type(value) is np.ndarray and value.dtype in _READABLE:
+        flags = value.flags
+        if flags.c_contiguous and flags.aligned:
+            return value
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise Error(f"{what} must be an array of numbers: {error}") from error
+    if array.dtype.kind not in "buif":
+        found = f"an array of {array.dtype}" if array.ndim else type(value).__name__
+        raise Error(f"{what} must be an array of real numbers, not {found}")
+    if np.ma.is_masked(value):
+        raise Error(f"{what} must not have masked values: fill them in first")
+    exact = (dtype for dtype in sorted(SAMPLE_TYPES, key=lambda dtype: dtype.itemsize) if np.can_cast(array, dtype))
+    return np.require(array, next(exact, np.float64), ["C", "A"])
+
+
+def as_inputs(value: object, shape: tuple[int, ...], what: str = "the inputs") -> Array:
+    inputs = as_numbers(value, what)
+    if inputs.shape[1:] != shape:
+        raise Error(f"{what} have shape {inputs.shape}, but the model takes {_batch_of(shape)}{_hint(inputs, shape)}")
+    return inputs
+
+
+def check_finite(values: Array, what: str) -> None:
+    if values.dtype.kind == "f" and not all(np.isfinite(block).all() for block in blocks(values)):
+        raise Error(f"{what} must be finite, but {_first(values, ~np.isfinite(values))}")
+
+
+def blocks(samples: Array, most: int = _BLOCK) -> Iterator[Array]:
+    """Small runs of whole samples, `most` samples at most."""
+    count = min(most, max(1, _BLOCK * len(samples) // max(1, samples.size)))
+    return (samples[start : start + count] for start in range(0, len(samples), count))
+
+
+def are_class_labels(targets: Array, output_shape: tuple[int, ...]) -> bool:
+    """Class labels give one number where the model gives several channels."""
+    channels, *pixels = output_shape
+    return channels > 1 and list(targets.shape[1:]) in (pixels, [1, *pixels])
+
+
+@dataclass(frozen=True)
+class TargetRule:
+    """What a loss accepts."""
+
+    loss: str
+    shape: tuple[int, ...]  # of one sample's targets
+    classes: int | None  # None where the targets are values
+    ignore: int | None = None
+
+    def check(self, value: object, count: int, what: str = "the labels") -> Array:
+        targets = as_numbers(value, what)
+        if targets.shape != (count, *self.shape):
+            targets = self._reshaped(targets, count, what)
+        if self.classes is None:
+            check_finite(targets, what)
+            if self.loss == "binary_cross_entropy" and not 0 <= targets.min() <= targets.max() <= 1:
+                outside = _first(targets, (targets < 0) | (targets > 1))
+                raise Error(f"{what} must lie from 0 to 1 for {self.loss}, but {outside}")
+        elif targets.size > _FEW_LABELS or not self._labels.issuperset(targets.ravel().tolist()):
+            self._check_labels(targets, self.classes, what)
+        return targets
+
+    @cached_property
+    def _labels(self) -> frozenset[int | None]:
+        return frozenset([*range(self.classes or 0), self.ignore])
+
+    def _reshaped(self, targets: Array, count: int, what: str) -> Array:
+        """An axis of one channel may be there or not."""
+        found = targets.shape[1:]
+        if not targets.ndim or not (found == self.shape or found == (1, *self.shape) or (1, *found) == self.shape):
+            wanted = "class numbers" if self.classes else "values"
+            hint = ". For one-hot labels, pass y.argmax(axis=1)" if found == (self.classes, *self.shape) else ""
+            raise Error(
+                f"{what} have shape {targets.shape}, "
+                f"but the {self.loss} loss takes {wanted} of shape {_batch_of(self.shape)}{hint}"
+            )
+        if len(targets) != count:
+            raise Error(f"there are {count} inputs, but {what} number {len(targets)}")
+        return targets.reshape(count, *self.shape)
+
+    def _check_labels(self, labels: Array, classes: int, what: str) -> None:
+        def wrong(block: Array) -> Array:
+            outside: Array = (block < 0) | (block >= classes)
+            if block.dtype.kind == "f":
+                outside |= block != np.floor(block)
+            return outside if self.ignore is None else outside & (block != self.ignore)
+
+        if any(wrong(block).any() for block in blocks(labels)):
+            counted = labels[labels != self.ignore]
+            one_based = counted.min() >= 1 and counted.max() == classes
+            hint = ". They look 1-based: subtract 1" if one_based else ""
+            raise Error(
+                f"{what} must be whole numbers from 0 to {classes - 1}, as the model has {classes} outputs, "
+                f"but {_first(labels, wrong(labels))}{hint}"
+            )
+
+
+def _first(values: Array, wrong: Array) -> str:
+    place = np.unravel_index(wrong.argmax(), wrong.shape)
+    row, *within = map(int, place)
+    return f"row {row} has {values[place]!s}" + (f" at {within}" if within else "")
+
+
+def _batch_of(shape: tuple[int, ...]) -> str:
+    return f"(n, {', '.join(map(str, shape))})" if shape else "(n,)"
+
+
+def _hint(inputs: Array, shape: tuple[int, ...]) -> str:
+    if inputs.shape == shape:
+        return ". For a single sample, pass x[None]"
+    if (1, *inputs.shape[1:]) == shape:
+        return ". To add the channel axis, pass x[:, None]"
+    if inputs.shape[1:] == (*shape[1:], shape[0]):
+        return ". Channels come first: pass np.moveaxis(x, -1, 1)"
+    return ""

@@ -1,0 +1,97 @@
+"""Reads IDX files, the format of MNIST and its relatives."""
+
+import re
+from math import prod
+from pathlib import Path
+from typing import BinaryIO, cast
+
+import numpy as np
+from isal import igzip, isal_zlib
+
+from convgen.data.dataset import Dataset, Split
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+
+_NAME = re.compile(
+    r"(?P<set>.*?)(?:(?P<split>train|t10k|test|val)[a-z]*[-._])?(?P<field>images|labels)"
+    r"(?:[-._]idx\d?(?:[-._][a-z]+?)?|[-._]ubyte)(?:\.gz)?",
+    re.IGNORECASE,
+)
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_GZIP = b"\x1f\x8b"
+_MOST_COMPRESSION = 1032  # the deflate format's own bound
+_CHUNK = 1 << 18  # bytes: unpacking in small pieces needs no second copy of the data
+
+
+def read_folder(path: Path) -> Dataset | None:
+    """`path` is a folder or, to pick one data set from several, the start of its files' names."""
+    found = _find(path) or _find(path / "raw") if path.is_dir() else _find(path.parent, path.name)
+    if not found:
+        return None
+    names = sorted({name for name, _, _ in found})
+    if len(names) > 1:
+        example = next(iter(found.values())).parent / names[-1]
+        raise Error(f"{path} holds several data sets: {', '.join(filter(None, names))}. Name one, as in {example}")
+
+    def split(part: str) -> Split | None:
+        images, labels = (found.get((names[0], part, field)) for field in ("images", "labels"))
+        if images and labels:
+            return Split(read_file(images), read_file(labels), f"{images} and {labels.name}")
+        if images or labels:
+            raise Error(f"{images or labels} has no file of {'labels' if images else 'images'} beside it")
+        return None
+
+    return Dataset(split("train"), split("test"))
+
+
+def read_file(path: Path) -> Array:
+    """The content, not the name, tells whether it is packed."""
+    try:
+        with path.open("rb") as file:
+            if not file.peek(2).startswith(_GZIP):
+                return _read(file, path, path.stat().st_size)
+            with igzip.IGzipFile(fileobj=file) as unpacked:  # type: ignore[no-untyped-call]
+                return _read(cast(BinaryIO, unpacked), path, path.stat().st_size * _MOST_COMPRESSION)
+    except EOFError as error:
+        raise Error(f"{path} is cut short. Download or copy it again") from error
+    except (igzip.BadGzipFile, isal_zlib.error) as error:
+        raise Error(f"{path} is a damaged gzip file ({error}). Download or copy it again") from error
+
+
+def _find(folder: Path, only: str | None = None) -> dict[tuple[str, str, str], Path]:
+    """Files by data set, split and field. An unpacked file wins over its packed twin."""
+    found = {}
+    for path in sorted(folder.glob("[!.]*"), key=lambda path: (path.suffix != ".gz", path)):
+        if (match := _NAME.fullmatch(path.name)) and path.is_file():
+            name = match["set"].rstrip("-._")
+            part = "train" if (match["split"] or "train").lower() == "train" else "test"
+            if only in (None, name):
+                found[name, part, match["field"].lower()] = path
+    return found
+
+
+def _read(file: BinaryIO, path: Path, most_bytes: int) -> Array:
+    magic = file.read(4)
+    if len(magic) < 4:
+        raise EOFError
+    if magic[:2] != b"\0\0" or magic[2] not in _TYPES or not 1 <= magic[3] <= 4:
+        start = magic + file.read(200)
+        if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
+            raise Error(f"{path} is a web page, not an IDX file: its download went wrong")
+        raise Error(f"{path} is not an IDX file: it starts with {start[:40]!r}")
+    sizes = file.read(4 * magic[3])
+    if len(sizes) < 4 * magic[3]:
+        raise EOFError
+    shape, dtype = tuple(np.frombuffer(sizes, ">u4").tolist()), np.dtype(_TYPES[magic[2]])
+    if not all(shape):
+        raise Error(f"{path} holds no samples")
+    if prod(shape) * dtype.itemsize > most_bytes:
+        raise EOFError
+    content = np.empty(prod(shape) * dtype.itemsize, np.uint8)
+    for start_at in range(0, len(content), _CHUNK):
+        piece = content.data[start_at : start_at + _CHUNK]
+        if file.readinto(piece) < len(piece):  # type: ignore[attr-defined]
+            raise EOFError
+    if file.read(1):
+        raise Error(f"{path} is longer than the {'x'.join(map(str, shape))} values that its header declares")
+    return content.view(dtype).reshape(shape)
