@@ -1,0 +1,1 @@
+"""The CUDA target: plans for each kernel, and the source that they become."""

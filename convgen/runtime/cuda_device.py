@@ -1,0 +1,76 @@
+"""Finds out whether there is a GPU to use, and builds CUDA source for one."""
+
+import ctypes
+import io
+import sys
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from convgen.errors import Error
+from convgen.runtime.cache import cached
+
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_OLDEST_ARCHITECTURE = 75  # the first that NVRTC 13 builds for
+_INSTALL = "pip install 'convgen[cuda]'"
+
+
+@cache
+def why_unusable() -> str | None:
+    """What keeps convgen from a GPU, and the mend. Importing CuPy takes half a second, so the driver is asked first."""
+    missing = None if find_spec("cupy") else f"CuPy is not installed ({_INSTALL})"
+    try:
+        driver = ctypes.CDLL(_DRIVER)
+    except OSError:
+        absent = "there is no NVIDIA driver (install one, or give this container access to the GPU)"
+        return f"{absent}, and {missing}" if missing else absent
+    return missing or _driver_fault(driver) or _cupy_fault()
+
+
+def _driver_fault(driver: ctypes.CDLL) -> str | None:
+    status = driver.cuInit(0)
+    if status == _NO_DEVICE:
+        return "the NVIDIA driver sees no GPU (check nvidia-smi and CUDA_VISIBLE_DEVICES)"
+    return f"the NVIDIA driver fails to start, with error {status} (check nvidia-smi)" if status else None
+
+
+def _cupy_fault() -> str | None:
+    try:
+        cupy = import_module("cupy")
+        offered = cupy.cuda.runtime.driverGetVersion() // 1000
+        needed = cupy.cuda.runtime.runtimeGetVersion() // 1000
+        if offered < needed:
+            return (
+                f"this CuPy is built for CUDA {needed}, but the driver goes up to CUDA {offered} "
+                f"(update the driver, or replace CuPy with cupy-cuda{offered}x)"
+            )
+        architecture = int(cupy.cuda.Device().compute_capability)
+    except (ImportError, RuntimeError) as error:
+        cause = str(error).strip("=\n ").splitlines()[-1:]
+        return f"CuPy does not work: {''.join(cause).strip()} (remove every cupy package, then {_INSTALL})"
+    if architecture < _OLDEST_ARCHITECTURE:
+        return f"the GPU has compute capability {architecture / 10}, and {_OLDEST_ARCHITECTURE / 10} is the least"
+    return None
+
+
+def compile_cubin(source: str, architecture: str) -> tuple[bytes, str]:
+    """Machine code for, say, "sm_90", and the assembler's report of registers and spills. It needs no GPU."""
+    report = io.StringIO()
+    try:
+        core = import_module("cuda.core")
+        options = core.ProgramOptions(name="convgen.cu", arch=architecture, std="c++17", ptxas_options="-v")
+        program = core.Program(source, "c++", options)
+    except (ImportError, RuntimeError) as error:
+        raise Error(f"cannot load NVRTC, the CUDA compiler: {error} ({_INSTALL})") from error
+    return bytes(program.compile("cubin", logs=report).code), report.getvalue()
+
+
+def cubin(source: str, architecture: str, cuda_version: int) -> Path:
+    """Named by its content, as it must be: CuPy remembers modules by path."""
+    return cached(
+        (source, architecture, cuda_version),
+        ".cubin",
+        lambda path: path.write_bytes(compile_cubin(source, architecture)[0]),
+    )

@@ -1,0 +1,67 @@
+"""Generated CUDA and the launches that run it: all that the engine knows of a network."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+from convgen.runtime.engine import Precision
+
+
+class Argument(NamedTuple):
+    """One of the engine's values, by name. In "state" and "arena", `offset` says where a tensor starts."""
+
+    name: str
+    offset: int = 0
+
+
+class Grid(NamedTuple):
+    """Work is cut into tiles of `per_tile` items, and each tile gets `copies` consecutive blocks."""
+
+    per_sample: int
+    fixed: int  # items that are there for any number of samples
+    per_tile: int = 1
+    copies: int = 1
+
+    def tiles(self, samples: int) -> int:
+        return -(-(samples * self.per_sample + self.fixed) // self.per_tile)
+
+    def blocks(self, samples: int) -> int:
+        return self.tiles(samples) * self.copies
+
+
+class Launch(NamedTuple):
+    function: str
+    grid: Grid
+    threads: int
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
+class Module:
+    """Sizes are in elements. `programs` has the network's four, and "begin_step" and "end_step"."""
+
+    source: str
+    programs: dict[str, tuple[Launch, ...]]
+    precision: Precision
+    batch: int
+    state_size: int
+    arena_size: int
+    output_size: int
+    metric_count: int
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @staticmethod
+    def from_json(text: str) -> Module:
+        fields = json.loads(text)
+        fields["programs"] = {
+            name: tuple(
+                Launch(function, Grid(*grid), threads, tuple(Argument(*argument) for argument in arguments))
+                for function, grid, threads, arguments in launches
+            )
+            for name, launches in fields["programs"].items()
+        }
+        return Module(**fields)
