@@ -9,7 +9,7 @@ from math import isinf, isnan
 
 import numpy as np
 
-from convgen.codegen.names import Namer
+from convgen.codegen.names import Namer, local_name
 from convgen.graph.expr import COMPARISONS, Apply, Constant, Expr, walk
 from convgen.graph.primitives import Map
 from convgen.graph.tensor import Tensor
@@ -95,6 +95,6 @@ def assignments(
 
     for step, expr in maps.items():
         formula = text(expr)
-        names[step] = namer.fresh(step.role)
+        names[step] = namer.fresh(local_name(step))
         pairs.append((names[step], formula))
     return pairs, names

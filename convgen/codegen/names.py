@@ -37,6 +37,11 @@ def tensor_name(tensor: Tensor) -> str:
     return f"{tensor.origin.name}_{tensor.role}"
 
 
+def local_name(tensor: Tensor) -> str:
+    """A name inside a kernel. It leaves out which layer this is, so that like layers get the same text."""
+    return f"{tensor.origin.kind or tensor.origin.name}_{tensor.role}"
+
+
 def kernel_name(kernel: Kernel) -> str:
     op = kernel.members[0].op
     if isinstance(op, WeightGradient):

@@ -41,12 +41,13 @@ def per_channel(channels: int) -> Shape:
 
 @dataclass(frozen=True)
 class Origin:
-    """The layer that a tensor belongs to. Both texts may be the user's own."""
+    """The layer that a tensor belongs to. The name and the statement may be the user's own text."""
 
     name: str
     statement: str = ""
     line: int = 0
     backward: bool = False
+    kind: str = ""  # "conv", "relu"; empty where the name already says it
 
 
 @dataclass(frozen=True)
