@@ -9,7 +9,7 @@ from convgen.resources import TEMPLATES
 
 @cache
 def _environment() -> jinja2.Environment:
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -17,6 +17,9 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
         auto_reload=False,
     )
+    environment.globals["header"] = lambda name: (TEMPLATES / name).read_text(encoding="utf-8")
+    environment.filters["array"] = lambda values: "{" + ", ".join(map(str, values)) + "}"
+    return environment
 
 
 def render(template: str, /, **values: object) -> str:

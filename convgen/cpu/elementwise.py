@@ -1,0 +1,104 @@
+"""Jobs that move or transform data with little arithmetic: maps, reductions, splices, resampling, input, output."""
+
+from itertools import accumulate
+from math import prod
+
+from convgen.codegen.formulas import literal
+from convgen.codegen.names import kernel_name, kernel_summary
+from convgen.cpu.epilogue import can_fold, write_epilogue
+from convgen.cpu.fused import fused_jobs
+from convgen.cpu.job import Job
+from convgen.cpu.machine import Setup, ceil_div
+from convgen.graph.fusion import Kernel
+from convgen.graph.geometry import Blend
+from convgen.graph.primitives import Input, Output, Over, Permute, Resample, Splice
+from convgen.runtime.engine import SAMPLE_TYPES
+
+_C_TYPES = {"uint8": "uint8_t", "int64": "int64_t", "float32": "float", "float64": "double"}
+
+
+def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
+    domain = kernel.domain
+    fold = _best_fold(domain.pixels, domain.channels, setup.lanes) if can_fold(kernel) else 1
+    channels = domain.channels * fold
+    constants = {"PIXELS": domain.pixels // fold, "CHANNELS": channels}
+    if kernel.over is Over.PIXELS:
+        template = "reduce_pixels"
+        constants |= {"BLOCKS": ceil_div(channels, setup.lanes), "STRIP": 256}
+    elif kernel.over is Over.CHANNELS:
+        template = "reduce_channels"
+    else:
+        template = "map"
+        constants["STRIP"] = _strip(channels, setup)
+    plan = {"pixels": "samples * PIXELS" if domain.batched else "PIXELS"}
+    notes = [f"{fold} pixels lie side by side in the lanes."] if fold > 1 else []
+    return fused_jobs(kernel, write_epilogue(kernel, setup, fold), template, constants, {}, plan, notes)
+
+
+def _best_fold(pixels: int, channels: int, lanes: int) -> int:
+    """The fewest pixels that, taken together, waste the fewest lanes."""
+    folds = [fold for fold in range(1, lanes + 1) if pixels % fold == 0 and (fold == 1 or channels < 2 * lanes)]
+    return min(folds, key=lambda fold: ceil_div(fold * channels, lanes) / fold)
+
+
+def _strip(channels: int, setup: Setup) -> int:
+    """Enough pixels to pay for a strip's set-up, but few enough that its operands stay in the first cache."""
+    return max(8, min(64, setup.l1_reals // 4 // channels))
+
+
+def plan_splice(kernel: Kernel, op: Splice, setup: Setup) -> list[Job]:
+    reads = {f"part_{number}": part for number, part in enumerate(op.parts, 1)}
+    firsts = accumulate(map(len, op.channels), initial=0)
+    parts = [
+        {"pointer": name, "pitch": part.shape.channels, "skipped": taken.start, "channels": len(taken), "first": first}
+        for (name, part), taken, first in zip(reads.items(), op.channels, firsts, strict=False)
+    ]
+    constants = {"PIXELS": kernel.domain.pixels, "PARTS": len(parts), "STRIP": _strip(kernel.domain.channels, setup)}
+    return fused_jobs(kernel, write_epilogue(kernel, setup), "splice", constants, reads, {"parts": parts})
+
+
+def plan_resample(kernel: Kernel, op: Resample, setup: Setup) -> list[Job]:
+    def table(blend: Blend) -> dict[str, object]:
+        weights = [literal(weight, setup.options.precision) for band in blend.weights for weight in band]
+        offsets = list(accumulate(map(len, blend.weights), initial=0))
+        return {"starts": blend.starts, "offsets": offsets, "weights": weights or ["0"]}
+
+    domain, source = kernel.domain, op.source.shape
+    constants = {
+        "HEIGHT": domain.height,
+        "WIDTH": domain.width,
+        "CHANNELS": domain.channels,
+        "SOURCE_HEIGHT": source.height,
+        "SOURCE_WIDTH": source.width,
+    }
+    plan = {"tables": {"row": table(op.rows), "column": table(op.columns)}}
+    return fused_jobs(kernel, write_epilogue(kernel, setup), "resample", constants, {"source": op.source}, plan)
+
+
+def plan_permute(kernel: Kernel, op: Permute | Output) -> list[Job]:
+    """An output is a permutation too, into the caller's memory."""
+    shape = op.source.shape
+    if isinstance(op, Permute):
+        axes, order, destination = op.axes, op.order, "result + sample * SIZE"
+    else:
+        axes, order = (shape.pixels, shape.channels), (1, 0)
+        destination = "batch->results + (batch->start + first + sample) * SIZE"
+    plan = {
+        "samples": "samples" if shape.batched else "1",
+        "destination": destination,
+        "axes": [{"index": f"i{axis}", "size": axes[axis]} for axis in order],
+        "offset": " + ".join(f"i{axis} * {prod(axes[axis + 1 :])}" for axis in range(len(axes))),
+    }
+    writes = {"result": kernel.members[0]} if isinstance(op, Permute) else {}
+    name, comments = kernel_name(kernel), kernel_summary(kernel)
+    return [Job(name, comments, "permute", {"SIZE": shape.size}, {"source": op.source}, writes, {"plan": plan})]
+
+
+def plan_input(kernel: Kernel, op: Input) -> list[Job]:
+    name, writes = f"fetch_{op.field}", {"result": kernel.members[0]}
+    if op.field == "position":
+        return [Job(name, ["Numbers the samples of a batch."], "positions", {}, {}, writes)]
+    constants = {"PIXELS": kernel.domain.pixels, "CHANNELS": kernel.domain.channels}
+    plan = {"field": op.field, "types": [(dtype.name.upper(), _C_TYPES[dtype.name]) for dtype in SAMPLE_TYPES]}
+    comments = [f"Reads the caller's {op.field}, and puts their channels last."]
+    return [Job(name, comments, "fetch", constants, {}, writes, {"plan": plan})]

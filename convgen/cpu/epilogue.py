@@ -1,0 +1,162 @@
+"""The C statements for a kernel's steps, stores and reductions, on one vector of channels."""
+
+from dataclasses import dataclass, field
+
+from convgen.codegen.formulas import assignments, uses
+from convgen.codegen.names import Namer, kernel_name, local_name
+from convgen.cpu.job import Job, per_task
+from convgen.cpu.machine import Setup
+from convgen.graph.expr import CHANNEL, SAMPLES, Expr
+from convgen.graph.fusion import Kernel
+from convgen.graph.primitives import MaxPool, Over, Reduce
+from convgen.graph.state import aligned
+from convgen.graph.tensor import Shape, Tensor
+
+
+@dataclass
+class Epilogue:
+    """Statements for a template to place. They use its `c`, `lanes`, `pixel` and, after a head, `value`.
+
+    A strip is the vector of channels from `c` on, at each of some pixels.
+    """
+
+    on_entry: list[str] = field(default_factory=list)
+    open: list[str] = field(default_factory=list)  # around all that makes one result of a per-sample reduction
+    before: list[str] = field(default_factory=list)  # around a strip
+    each: list[str] = field(default_factory=list)
+    after: list[str] = field(default_factory=list)
+    close: list[str] = field(default_factory=list)
+    reads: dict[str, Tensor] = field(default_factory=dict)
+    writes: dict[str, Tensor] = field(default_factory=dict)
+    finishers: list[Job] = field(default_factory=list)  # they combine the tasks' sums over the batch
+
+
+def can_fold(kernel: Kernel) -> bool:
+    """Whether neighbouring pixels may share a vector, as if their channels were one pixel's."""
+    domain = kernel.domain
+    plain = all(o.shape == domain or (o.shape.pixels == 1 and not o.shape.batched) for o in kernel.operands)
+    return plain and kernel.over in (None, Over.BATCH) and not uses(kernel.steps) & {CHANNEL, "uniform"}
+
+
+def write_epilogue(kernel: Kernel, setup: Setup, fold: int = 1) -> Epilogue:
+    return _Writer(kernel, setup, fold).write()
+
+
+class _Writer:
+    def __init__(self, kernel: Kernel, setup: Setup, fold: int) -> None:
+        self.kernel, self.setup, self.fold = kernel, setup, fold
+        self.domain = kernel.domain
+        self.channels = kernel.domain.channels * fold
+        self.here = f"pixel * {self.channels} + c"
+        self.namer = Namer()
+        self.out = Epilogue()
+
+    def write(self) -> Epilogue:
+        kernel, out = self.kernel, self.out
+        leaves: dict[Expr, str] = {CHANNEL: "(lane_numbers() + (real)c)", SAMPLES: "splat((real)samples)"}
+        leaves |= {operand: self._load(operand) for operand in kernel.operands}
+        if kernel.head:
+            leaves[kernel.head] = "value"
+        if "uniform" in uses(kernel.steps):
+            out.each.append(f"const long element = pixel % {self.domain.pixels} * {self.channels} + c;")
+        formulas, names = assignments(kernel.steps, leaves, self.namer, self.setup.options.precision)
+        out.each += [f"const vec {name} = {formula};" for name, formula in formulas]
+
+        stores = {tensor: names[tensor] for tensor in kernel.stores}
+        stores |= {second: "winner" for first, second in kernel.companions.items() if isinstance(first.op, MaxPool)}
+        for tensor, name in stores.items():
+            out.each.append(f"store_first({self._pointer(tensor, out.writes)} + {self.here}, {name}, lanes);")
+        if kernel.over is Over.BATCH:
+            self._reduce_batch(names)
+        else:
+            for tensor in kernel.reductions:
+                self._reduce_in_sample(tensor, names[tensor.sources[0]])
+        return out
+
+    def _pointer(self, tensor: Tensor, arguments: dict[str, Tensor]) -> str:
+        name = self.namer.fresh(f"{local_name(tensor)}_data")
+        arguments[name] = tensor
+        return name
+
+    def _load(self, operand: Tensor) -> str:
+        """Loads an operand as rarely as its shape allows."""
+        shape, domain, out = operand.shape, self.domain, self.out
+        pointer, name = self._pointer(operand, out.reads), self.namer.fresh(local_name(operand))
+        if shape == domain:
+            out.each.append(f"const vec {name} = load({pointer} + {self.here});")
+        elif shape.batched or shape.pixels > 1:
+            out.each.append(f"const vec {name} = {self._spread(pointer, shape)};")
+        elif shape.channels == 1:
+            out.before.append(f"const vec {name} = splat(*{pointer});")
+        else:
+            if self.fold > 1:
+                repeated = self.namer.fresh(f"{name}_repeated")
+                out.on_entry += [
+                    f"real {repeated}[{aligned(self.channels)}];",
+                    f"repeat_channels({repeated}, {aligned(self.channels)}, {pointer}, {shape.channels});",
+                ]
+                pointer = repeated
+            out.before.append(f"const vec {name} = load({pointer} + c);")
+        return name
+
+    def _spread(self, pointer: str, shape: Shape) -> str:
+        """Reads a tensor that varies by sample or by pixel, but lacks some axis of the domain."""
+        pixels = self.domain.pixels
+        if shape.pixels < pixels:
+            place = f"pixel / {pixels}"
+        else:
+            place = "pixel" if shape.batched == self.domain.batched else f"pixel % {pixels}"
+        if shape.channels == 1:
+            return f"splat({pointer}[{place}])"
+        return f"load({pointer} + {place} * {shape.channels} + c)"
+
+    def _reduce_in_sample(self, tensor: Tensor, term: str) -> None:
+        assert isinstance(tensor.op, Reduce)
+        out = self.out
+        result, name = self._pointer(tensor, out.writes), self.namer.fresh(local_name(tensor))
+        if tensor.op.kind == "max":
+            out.open.append(f"vec {name} = splat(-INFINITY);")
+            out.each.append(f"{name} = at_least({name}, first_lanes({term}, lanes, -INFINITY));")
+            out.close.append(f"{result}[pixel] = max_of_lanes({name});")
+        elif tensor.op.over is Over.CHANNELS:
+            out.open.append(f"vec {name} = splat(0);")
+            out.each.append(f"{name} += first_lanes({term}, lanes, 0);")
+            out.close.append(f"{result}[pixel] = sum_of_lanes({name});")
+        else:
+            totals = self.namer.fresh(f"{name}_totals")
+            out.open.append(f"wide {totals}[LANES] = {{0}};")
+            self._sum_strip(name, term, totals)
+            out.close.append(f"store_first({result} + sample * {self.channels} + c, narrowed({totals}), lanes);")
+
+    def _sum_strip(self, name: str, term: str, totals: str) -> None:
+        self.out.before.append(f"vec {name} = splat(0);")
+        self.out.each.append(f"{name} += {term};")
+        self.out.after.append(f"add_sum({totals}, {name}, lanes);")
+
+    def _reduce_batch(self, names: dict[Expr, str]) -> None:
+        kernel, out = self.kernel, self.out
+        pitch = aligned(self.channels + self.setup.lanes)  # in doubles; the last vector may start at any channel
+        reads: dict[str, Tensor] = {}
+        writes: dict[str, Tensor] = {}
+        sums, moments = [], []
+        for tensor in kernel.reductions:
+            assert isinstance(tensor.op, Reduce)
+            term, name = names[tensor.op.source], self.namer.fresh(local_name(tensor))
+            rows = 2 if tensor.op.kind == "moments" else 1
+            partial = per_task(tensor, f"{tensor.role}_totals", rows * pitch * 8 // self.setup.real_bytes)
+            totals = self._pointer(partial, out.writes)
+            reads[totals] = partial
+            entry = {"totals": totals, "result": self._pointer(tensor, writes)}
+            if tensor.op.kind == "moments":
+                out.before.append(f"Moments {name} = {{.count = 0}};")
+                out.each.append(f"gather_moments(&{name}, {term});")
+                out.after.append(f"add_moments((wide *){totals} + c, {pitch}, &{name}, lanes);")
+                variance = kernel.companions.get(tensor)
+                moments.append(entry | {"variance": self._pointer(variance, writes) if variance else ""})
+            else:
+                self._sum_strip(name, term, f"(wide *){totals} + c")
+                sums.append(entry)
+        constants = {"CHANNELS": self.domain.channels, "PIXELS": self.domain.pixels, "FOLD": self.fold, "PITCH": pitch}
+        comments = ["Combines the tasks' sums over the batch."]
+        values = {"plan": {"sums": sums, "moments": moments}}
+        out.finishers.append(Job(f"{kernel_name(kernel)}_totals", comments, "finish", constants, reads, writes, values))

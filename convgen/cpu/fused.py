@@ -1,0 +1,35 @@
+"""Joins a main loop to its epilogue."""
+
+from collections.abc import Mapping, Sequence
+
+from convgen.codegen.names import kernel_name, kernel_summary
+from convgen.cpu.epilogue import Epilogue
+from convgen.cpu.job import Job
+from convgen.graph.fusion import Kernel
+from convgen.graph.tensor import Tensor
+
+
+def fused_jobs(
+    kernel: Kernel,
+    epilogue: Epilogue,
+    template: str,
+    constants: Mapping[str, int],
+    reads: Mapping[str, Tensor],
+    plan: object,
+    notes: Sequence[str] = (),
+    *,
+    wanted_samples: int = 1,
+    overread: int = 0,
+) -> list[Job]:
+    job = Job(
+        kernel_name(kernel),
+        [*kernel_summary(kernel), *notes],
+        template,
+        constants,
+        {**reads, **epilogue.reads},
+        epilogue.writes,
+        {"plan": plan, "epilogue": epilogue},
+        wanted_samples=wanted_samples,
+        overread=overread,
+    )
+    return [job, *epilogue.finishers]

@@ -1,0 +1,45 @@
+"""A planned kernel: one C function, and the tensors that it is called on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from convgen.graph.tensor import Primitive, Shape, Tensor
+
+
+@dataclass(frozen=True)
+class Helper(Primitive):
+    """Memory that a plan needs beside the graph's tensors."""
+
+
+@dataclass(frozen=True)
+class PerTask(Primitive):
+    """Each task adds to a zeroed copy of its own, and a later job combines the copies."""
+
+
+def helper(owner: Tensor, role: str, shape: Shape) -> Tensor:
+    return Tensor(shape, Helper(), owner.origin, role)
+
+
+def per_task(owner: Tensor, role: str, size: int) -> Tensor:
+    return Tensor(Shape(1, 1, size, batched=False), PerTask(), owner.origin, role)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """`template` gives the function's body from `constants`, which it sees as C names, and from `values`."""
+
+    name: str
+    comments: list[str]
+    template: str
+    constants: Mapping[str, int]
+    reads: Mapping[str, Tensor]  # by parameter name
+    writes: Mapping[str, Tensor]
+    values: Mapping[str, object] = field(default_factory=dict)
+    wanted_samples: int = 1  # a chunk of fewer is slow
+    whole_batch: bool = False  # threads must split this job, not the samples
+    prepares: bool = False  # it only rearranges another job's operand, so it runs as late as it can
+    overread: int = 0  # how far past a tensor's end it may read, beyond one vector
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (*self.reads.values(), *self.writes.values())

@@ -1,0 +1,69 @@
+"""What plans need to know about a processor and a build."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import numpy as np
+
+from convgen.runtime.engine import BuildOptions
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Cache sizes are per core, and at the low end of what chips with these instructions have."""
+
+    name: str
+    vector_bytes: int
+    registers: int
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+
+    @staticmethod
+    def from_macros(macros: Container[str]) -> Machine:
+        """The machine that a C compiler with these predefined macros builds for."""
+        return next((machine for macro, machine in _BY_MACRO.items() if macro in macros), PORTABLE)
+
+
+AVX512 = Machine("AVX-512", 64, 32, l2_bytes=1 << 20)
+AVX2 = Machine("AVX2", 32, 16)
+NEON = Machine("NEON", 16, 32)
+PORTABLE = Machine("128-bit vectors", 16, 16)
+_BY_MACRO = {"__AVX512F__": AVX512, "__AVX2__": AVX2, "__AVX__": Machine("AVX", 32, 16), "__aarch64__": NEON}
+
+
+@dataclass(frozen=True)
+class Setup:
+    machine: Machine
+    options: BuildOptions
+
+    @property
+    def real_bytes(self) -> int:
+        return np.dtype(self.options.precision).itemsize
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.vector_bytes // self.real_bytes
+
+    @property
+    def l1_reals(self) -> int:
+        return self.machine.l1_bytes // self.real_bytes
+
+    @property
+    def l2_reals(self) -> int:
+        return self.machine.l2_bytes // self.real_bytes
+
+    @property
+    def task_samples(self) -> int:
+        """The most samples that one thread gets."""
+        return ceil_div(self.options.batch, self.options.threads)
+
+    @property
+    def splits_samples(self) -> bool:
+        """Whether threads take samples of their own. Where that leaves many idle, they split each kernel."""
+        return self.options.batch >= 0.8 * self.task_samples * self.options.threads
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,39 @@
+"""Picks the planner for each kernel."""
+
+from convgen.cpu.convolution import plan_convolution
+from convgen.cpu.elementwise import plan_input, plan_map, plan_permute, plan_resample, plan_splice
+from convgen.cpu.job import Job
+from convgen.cpu.machine import Setup
+from convgen.cpu.weight_gradient import plan_depthwise_gradient, plan_weight_gradient
+from convgen.cpu.windows import plan_window
+from convgen.graph.fusion import Kernel
+from convgen.graph.primitives import Contract, Input, MaxPool, Output, Permute, Resample, Route, Splice, WeightGradient
+from convgen.graph.tensor import Shape
+
+
+def plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
+    """The jobs that compute a kernel, in order."""
+    match op := kernel.head.op if kernel.head else None:
+        case None:
+            return plan_map(kernel, setup)
+        case Contract() if not _is_depthwise(op.weights.shape, op.groups):
+            return plan_convolution(kernel, op, setup)
+        case Contract() | MaxPool() | Route():
+            return plan_window(kernel, op, setup)
+        case WeightGradient() if _is_depthwise(kernel.domain, op.groups):
+            return plan_depthwise_gradient(kernel, op, setup)
+        case WeightGradient():
+            return plan_weight_gradient(kernel, op, setup)
+        case Splice():
+            return plan_splice(kernel, op, setup)
+        case Resample():
+            return plan_resample(kernel, op, setup)
+        case Permute() | Output():
+            return plan_permute(kernel, op)
+        case Input():
+            return plan_input(kernel, op)
+    raise AssertionError(f"no plan for {op}")
+
+
+def _is_depthwise(weights: Shape, groups: int) -> bool:
+    return groups > 1 and weights.width == 1 and weights.channels == groups

@@ -1,0 +1,149 @@
+"""Prints schedules as one C file."""
+
+import re
+import textwrap
+from dataclasses import dataclass
+
+from convgen.codegen.names import Namer, comment, tensor_name
+from convgen.codegen.templates import render
+from convgen.cpu.job import Job, PerTask
+from convgen.cpu.machine import Setup
+from convgen.cpu.schedule import SLACK, Phase, Schedule, schedule, workspace_sizes
+from convgen.errors import Error
+from convgen.graph.primitives import storage
+from convgen.graph.programs import Programs
+from convgen.graph.state import METRICS, aligned
+from convgen.graph.tensor import Tensor
+
+_LINE_WIDTH = 116
+# A function gets those of these parameters that its body names.
+_CONTEXT = {"batch": "const Batch *batch", "first": "long first", "samples": "long samples", "share": "Share share"}
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    comments: list[str]
+    signature: str
+    body: str
+    context: tuple[str, ...]
+
+
+def generate(programs: Programs, setup: Setup) -> str:
+    schedules = [schedule(program, setup) for program in programs.all]
+    layout = programs.layout
+    # Training comes first, so that its kernels have the plain names.
+    library = _Library()
+    narrated = {one.name: _Narrator(one, library).narrate() for one in reversed(schedules)}
+    sizes = workspace_sizes(schedules, setup) | {
+        "STATE_SIZE": layout.size + SLACK,
+        "CONTROLS_AT": layout.controls.start,
+        "CONTROLS": len(layout.control_names),
+        "METRICS_AT": layout.metrics.start,
+        "METRICS": len(METRICS),
+    }
+    return render(
+        "c/model.c.jinja",
+        name=comment(programs.name),
+        machine=setup.machine.name,
+        options=setup.options,
+        real_bytes=setup.real_bytes,
+        vector_bytes=setup.machine.vector_bytes,
+        sizes=sizes,
+        functions=library.functions.values(),
+        programs=[narrated[one.name] for one in schedules],
+    )
+
+
+class _Library:
+    """The kernels' functions. Jobs with the same text share one."""
+
+    def __init__(self) -> None:
+        self.namer = Namer()
+        self.functions: dict[object, Function] = {}
+
+    def function(self, job: Job) -> Function:
+        text = render(f"c/kernels/{job.template}.c.jinja", **job.values)
+        key = (text, *job.constants.items(), *job.reads, None, *job.writes)
+        if key not in self.functions:
+            body = _indented(_constants(job) + text)
+            code = re.sub(r"//.*", "", text)
+            context = tuple(name for name in _CONTEXT if re.search(rf"(?<![.>\w]){name}\b", code))
+            pointers = [f"const real *{name}" for name in job.reads] + [f"real *{name}" for name in job.writes]
+            name = self.namer.fresh(job.name)
+            signature = _wrapped(f"KERNEL void {name}(", pointers + [_CONTEXT[item] for item in context], ")")
+            self.functions[key] = Function(name, job.comments, signature, body, context)
+        return self.functions[key]
+
+
+def _constants(job: Job) -> str:
+    if any(abs(value) >= 2**31 for value in job.constants.values()):
+        raise Error(f"{job.name} is too large: an offset within one sample, padding included, passes 2^31")
+    items = [f"{name} = {value}" for name, value in job.constants.items()]
+    return "enum {\n" + _wrapped("", items, "", indent=0, width=_LINE_WIDTH - 4) + "\n};\n" if items else ""
+
+
+def _wrapped(opening: str, items: list[str], closing: str, indent: int = 4, width: int = _LINE_WIDTH) -> str:
+    """A list with commas that breaks only between items."""
+    text = opening + ", ".join(item.replace(" ", "\0") for item in items) + closing
+    lines = textwrap.wrap(text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(lines).replace("\0", " ")
+
+
+def _indented(body: str) -> str:
+    """Indents by braces, so that templates can nest pieces freely."""
+    depth, lines = 1, []
+    for line in filter(None, map(str.strip, body.splitlines())):
+        lines.append("  " * (depth - line.startswith("}")) + line + "\n")
+        depth += line.count("{") - line.count("}")
+    return "".join(lines)
+
+
+class _Narrator:
+    """Turns one schedule into pointers and calls."""
+
+    def __init__(self, plan: Schedule, library: _Library) -> None:
+        self.plan = plan
+        # Local names must not hide the functions that the program calls.
+        self.functions = {job: library.function(job) for phase in plan.phases for job in phase.jobs}
+        namer = Namer(function.name for function in self.functions.values())
+        self.names = {tensor: namer.fresh(tensor_name(tensor)) for tensor in plan.places}
+
+    def narrate(self) -> dict[str, object]:
+        return {
+            "name": self.plan.name,
+            "pointers": [
+                {"name": self.names[tensor], "region": place.region, "offset": place.offset, "shape": tensor.shape}
+                for tensor, place in self.plan.places.items()
+            ],
+            "has_chunks": any(phase.passes for phase in self.plan.phases),
+            "phases": [self._phase(phase) for phase in self.plan.phases],
+        }
+
+    def _phase(self, phase: Phase) -> dict[str, object]:
+        sums = [tensor for job in phase.jobs for tensor in job.writes.values() if isinstance(tensor.op, PerTask)]
+        return {
+            "shared": [f"clear({self._own_copy(tensor)}, {aligned(tensor.shape.size)})" for tensor in sums]
+            + [self._call(job, "task->share") for job in phase.shared],
+            "solo": [self._call(job, "WHOLE") for job in phase.solo],
+            "passes": [(one.chunk, [self._call(job, "WHOLE", True) for job in one.jobs]) for one in phase.passes],
+        }
+
+    def _own_copy(self, tensor: Tensor) -> str:
+        return f"{self.names[tensor]} + task->share.index * {aligned(tensor.shape.size)}L"
+
+    def _call(self, job: Job, share: str, in_chunks: bool = False) -> str:
+        def pointer(tensor: Tensor) -> str:
+            owner = storage(tensor)
+            if isinstance(tensor.op, PerTask) and tensor in job.writes.values():
+                return self._own_copy(tensor)
+            if in_chunks and tensor.shape.batched and self.plan.places[owner].region != "scratch":
+                return f"{self.names[owner]} + first * {tensor.shape.size}"
+            return self.names[owner]
+
+        function = self.functions[job]
+        context = {"batch": "batch", "first": "0", "samples": "batch->count", "share": share}
+        if in_chunks:
+            context |= {"first": "first", "samples": "count"}
+        arguments = [*map(pointer, job.tensors), *(context[item] for item in function.context)]
+        return _wrapped(f"{function.name}(", arguments, ")", indent=8, width=_LINE_WIDTH - 4)

@@ -1,0 +1,186 @@
+"""Plans for a weight gradient: a tile of weights in registers, summed over pixels."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from convgen.codegen.names import kernel_name, kernel_summary
+from convgen.cpu import tiles
+from convgen.cpu.convolution import Problem
+from convgen.cpu.job import Job, per_task
+from convgen.cpu.machine import Setup, ceil_div
+from convgen.cpu.padding import pad
+from convgen.cpu.tiles import LOOP_CYCLES, Tile
+from convgen.graph.fusion import Kernel
+from convgen.graph.primitives import WeightGradient
+from convgen.graph.state import aligned
+from convgen.graph.tensor import Shape, Tensor
+
+
+@dataclass(frozen=True)
+class Plan:
+    """With `per_task`, each thread sums its own samples into its own copy. Otherwise threads split the weights."""
+
+    tile: Tile
+    fold: int
+    per_task: bool
+    cycles: float  # per sample
+
+
+def _kernel_size(problem: Problem) -> tuple[int, int]:
+    return len(problem.rows.phases[0].taps), len(problem.columns.phases[0].taps)
+
+
+def _runs(problem: Problem) -> tuple[int, int]:
+    """How many contiguous stretches of the image one kernel row reads, and how long each is."""
+    width = _kernel_size(problem)[1]
+    return (1, width * problem.depth) if problem.taps_adjoin else (width, problem.depth)
+
+
+def _pixel_rows(problem: Problem) -> tuple[int, int]:
+    """The windows' rows and columns. Where pixels follow each other evenly, each is a row of its own."""
+    return (problem.pixels, 1) if problem.is_matrix_product else (problem.rows.result_size, problem.columns.result_size)
+
+
+def _band(problem: Problem, setup: Setup) -> int:
+    """Rows enough to pay for storing a tile, and more while their operands fit the first cache."""
+    pixels = max(128, setup.l1_reals // 2 // (problem.groups * (problem.depth + problem.filters)))
+    return ceil_div(pixels, _pixel_rows(problem)[1])
+
+
+@cache
+def candidates(problem: Problem, setup: Setup) -> list[Plan]:
+    # Copies of large weights cost more traffic, and memory, than sharing the operands does.
+    operands = setup.task_samples * problem.pixels * problem.groups * (problem.depth + problem.filters)
+    prefers_copies = setup.splits_samples and 4 * problem.weights <= operands
+    plans = []
+    for has_copies in (True, False) if setup.splits_samples else (False,):
+        for fold in problem.folds(setup) if has_copies else [1]:
+            folded = problem.folded(fold)
+            for tile in tiles.tiles(_kernel_size(folded)[0], _runs(folded)[1], folded.filters, setup):
+                plans.append(Plan(tile, fold, has_copies, _cycles(folded, tile, has_copies, setup)))
+    return tiles.best_of_each_kind(
+        plans,
+        lambda p: (p.per_task, p.fold, p.tile.vectors, p.tile.rows > 1),
+        lambda p: p.cycles * (1 if p.per_task == prefers_copies else 1000),
+    )
+
+
+def _cycles(problem: Problem, tile: Tile, has_copies: bool, setup: Setup) -> float:
+    (runs, run), (height, width) = _runs(problem), _pixel_rows(problem)
+    count = problem.groups * ceil_div(problem.filters, tile.vectors * setup.lanes)
+    count *= ceil_div(_kernel_size(problem)[0], tile.rows) * runs * ceil_div(run, tile.columns)
+    rows_at_once = min(
+        _band(problem, setup), height * (problem.wanted_samples(setup) if has_copies else setup.options.batch)
+    )
+    in_l1 = rows_at_once * width * problem.groups * (problem.depth + problem.filters) <= setup.l1_reals
+    row = width * tile.step_cycles(setup, in_l1) + (LOOP_CYCLES if width > 1 else 0)
+    return count * height * (row + tile.ending_cycles / rows_at_once)
+
+
+def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> list[Job]:
+    (result,) = kernel.members
+    rows, columns = op.window.rows.sweep(), op.window.columns.sweep()
+    original = Problem(rows, columns, op.groups, result.shape.width, result.shape.channels // op.groups)
+    plan = tiles.choose(candidates(original, setup))
+    problem, tile = original.folded(plan.fold), plan.tile
+    image, jobs = pad(op.image, rows, columns, result)
+    (runs, run), (height, width), kernel_height = _runs(problem), _pixel_rows(problem), _kernel_size(problem)[0]
+    pitches = _pitches(image.shape, problem)
+    row_pitch = image.shape.channels if problem.is_matrix_product else pitches["ROW_PITCH"]
+    constants = {
+        **tile.constants,
+        "GROUPS": op.groups,
+        "FILTERS": problem.filters,
+        "PANELS": ceil_div(problem.filters, tile.vectors * setup.lanes),
+        "KERNEL_HEIGHT": kernel_height,
+        "ROW_TILES": ceil_div(kernel_height, tile.rows),
+        "RUNS": runs,
+        "RUN": run,
+        "RUN_TILES": ceil_div(run, tile.columns),
+        "HEIGHT": height,
+        "WIDTH": width,
+        "BAND": _band(problem, setup),
+        **pitches,
+        "ROW_PITCH": row_pitch,
+        "SAMPLE_GAP": image.shape.size - height * row_pitch,
+        "ACCUMULATES": int(plan.per_task),
+    }
+    target = per_task(result, f"{result.role}_parts", problem.weights) if plan.per_task else result
+    notes = [tile.describe("weights", setup)]
+    if plan.fold > 1:
+        notes.append(f"{plan.fold} neighbouring pixels count as one, with a wider kernel, to fill the lanes.")
+    jobs.append(
+        Job(
+            kernel_name(kernel),
+            kernel_summary(kernel) + notes,
+            "weight_gradient",
+            constants,
+            {"image": image, "windows": op.windows},
+            {"result": target},
+            wanted_samples=original.wanted_samples(setup),
+            whole_batch=not plan.per_task,
+            overread=(tile.rows - 1) * pitches["ROW_TAP_PITCH"] + tile.columns + tile.vectors * setup.lanes,
+        )
+    )
+    if plan.fold > 1:
+        unfolding = {
+            "FOLD": plan.fold,
+            "FILTERS": original.filters,
+            "KERNEL_HEIGHT": kernel_height,
+            "RUN": _runs(original)[1],
+            "FOLDED_RUN": run,
+            "PIXEL_PITCH": columns.stride * original.depth,
+        }
+        jobs.append(_combine(kernel, target, "unfold", unfolding))
+    elif plan.per_task:
+        jobs.append(_combine(kernel, target, "sum_tasks", {"SIZE": result.shape.size}))
+    return jobs
+
+
+def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> list[Job]:
+    (result,) = kernel.members
+    rows, columns = op.window.rows.sweep(), op.window.columns.sweep()
+    problem = Problem(rows, columns, op.groups, 1, 1)
+    image, jobs = pad(op.image, rows, columns, result)
+    height, width = _kernel_size(problem)
+    room = setup.machine.registers - 2
+    tile_columns = _largest_divisor(width, room)
+    tile = Tile(_largest_divisor(height, room // tile_columns), tile_columns, 1)
+    band = min(_band(problem, setup), rows.result_size)
+    constants = {
+        **tile.constants,
+        "CHANNELS": op.groups,
+        "KERNEL_HEIGHT": height,
+        "KERNEL_WIDTH": width,
+        "HEIGHT": rows.result_size,
+        "WIDTH": columns.result_size,
+        "BAND": band,
+        "BANDS": ceil_div(rows.result_size, band),
+        "SAMPLE_PITCH": image.shape.size,
+        **_pitches(image.shape, problem),
+    }
+    parts = per_task(result, f"{result.role}_parts", result.shape.size)
+    reads = {"image": image, "windows": op.windows}
+    job = Job(kernel_name(kernel), kernel_summary(kernel), "depthwise_gradient", constants, reads, {"result": parts})
+    return [*jobs, job, _combine(kernel, parts, "sum_tasks", {"SIZE": result.shape.size})]
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
+
+
+def _pitches(image: Shape, problem: Problem) -> dict[str, int]:
+    """How far apart, in the image, neighbouring windows and neighbouring taps lie."""
+    row = image.width * image.channels
+    return {
+        "ROW_PITCH": problem.rows.stride * row,
+        "PIXEL_PITCH": problem.columns.stride * image.channels,
+        "ROW_TAP_PITCH": problem.rows.tap_step * row,
+        "COLUMN_TAP_PITCH": problem.columns.tap_step * image.channels,
+    }
+
+
+def _combine(kernel: Kernel, parts: Tensor, template: str, constants: dict[str, int]) -> Job:
+    name, comments = f"{kernel_name(kernel)}_total", ["Adds up the tasks' weight gradients, in a fixed order."]
+    constants = constants | {"TASK_PITCH": aligned(parts.shape.size)}
+    return Job(name, comments, template, constants, {"parts": parts}, {"result": kernel.members[0]})

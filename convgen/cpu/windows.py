@@ -1,0 +1,78 @@
+"""Jobs that slide a window over each channel by itself: max-pooling and depthwise convolution."""
+
+from convgen.cpu.epilogue import write_epilogue
+from convgen.cpu.fused import fused_jobs
+from convgen.cpu.job import Job
+from convgen.cpu.machine import Setup
+from convgen.cpu.padding import pad
+from convgen.graph.fusion import Kernel
+from convgen.graph.geometry import Sweep
+from convgen.graph.primitives import Contract, MaxPool, Route
+
+_MOST_UNROLLED_TAPS = 16
+
+
+def plan_window(kernel: Kernel, op: MaxPool | Route | Contract, setup: Setup) -> list[Job]:
+    assert kernel.head
+    transposed = not isinstance(op, MaxPool) and op.transposed
+    rows, columns = op.window.rows.sweep(transposed), op.window.columns.sweep(transposed)
+    jobs: list[Job] = []
+    reads = {"source": op.source}
+    plan: dict[str, object] = {}
+    if isinstance(op, Contract):
+        template = "depthwise"
+        reads["source"], jobs = pad(op.source, rows, columns, kernel.head)
+        reads["weights"] = op.weights
+    elif isinstance(op, Route):
+        template = "route"
+        reads["winners"] = op.winners
+        plan["winner_index"] = "at" if transposed else "pixel * CHANNELS + c"
+    else:
+        template = "max_pool"
+
+    source = reads["source"].shape
+    constants = {
+        "HEIGHT": kernel.domain.height,
+        "WIDTH": kernel.domain.width,
+        "CHANNELS": source.channels,
+        "SOURCE_HEIGHT": source.height,
+        "SOURCE_WIDTH": source.width,
+        "KERNEL_WIDTH": op.window.columns.kernel,
+        "COLUMN_PHASES": len(columns.phases),
+        "MOST_COLUMN_TAPS": max(len(phase.taps) for phase in columns.phases),
+        **_axis_constants("ROW", rows),
+        **_axis_constants("COLUMN", columns),
+    }
+    unrolled = 0 < constants["ROW_TAPS"] * constants["COLUMN_TAPS"] <= _MOST_UNROLLED_TAPS
+    plan |= {
+        "rows": _phases(rows, is_padded=bool(jobs)),
+        "columns": _phases(columns, is_padded=bool(jobs)),
+        "tap_loop": "UNROLL " if unrolled else "",
+        "phase_loop": "UNROLL " if len(columns.phases) == 2 else "",
+    }
+    return jobs + fused_jobs(kernel, write_epilogue(kernel, setup), template, constants, reads, plan)
+
+
+def _axis_constants(axis: str, sweep: Sweep) -> dict[str, int]:
+    """TAPS is the number of taps where every result has as many, all inside the source, and otherwise 0."""
+    counts = {len(phase.taps) for phase in sweep.phases}
+    return {
+        f"{axis}_STEP": sweep.result_step,
+        f"{axis}_STRIDE": sweep.stride,
+        f"{axis}_TAP_STEP": sweep.tap_step,
+        f"{axis}_KERNEL_STEP": next((p.taps[1] - p.taps[0] for p in sweep.phases if len(p.taps) > 1), 1),
+        f"{axis}_TAPS": counts.pop() if len(counts) == 1 and sweep.halo == (0, 0) else 0,
+    }
+
+
+def _phases(sweep: Sweep, is_padded: bool) -> list[dict[str, int]]:
+    return [
+        {
+            "first": phase.first,
+            "results": phase.results,
+            "first_tap": phase.taps[0] if phase.taps else 0,
+            "taps": len(phase.taps),
+            "origin": phase.origin + (sweep.halo[0] if is_padded else 0),
+        }
+        for phase in sweep.phases
+    ]

@@ -1,0 +1,73 @@
+// Elementary functions of vectors. NaN goes through each of them.
+#define LANE_BY_LANE(name, function)                             \
+  INLINE vec name(vec x) {                                       \
+    real lanes[LANES];                                           \
+    store(lanes, x);                                             \
+    for (int i = 0; i < LANES; i++) lanes[i] = function(lanes[i]); \
+    return load(lanes);                                          \
+  }
+
+#if REAL_BYTES == 8
+LANE_BY_LANE(sqrt_of, sqrt)
+LANE_BY_LANE(exp_of, exp)
+LANE_BY_LANE(log_of, log)
+LANE_BY_LANE(tanh_of, tanh)
+LANE_BY_LANE(erf_of, erf)
+#else
+LANE_BY_LANE(sqrt_of, sqrtf)
+
+typedef uint32_t bits __attribute__((vector_size(VECTOR_BYTES)));
+#define SIGN_BIT 0x80000000u
+#define LN2_HIGH 0.693359375f  // few bits, so that its multiples are exact
+#define LN2_LOW (-2.12194440e-4f)
+
+INLINE vec magnitude(vec x) { return (vec)((bits)x & ~SIGN_BIT); }
+INLINE vec signed_like(vec size, vec x) { return (vec)((bits)size | ((bits)x & SIGN_BIT)); }
+INLINE vec power_of_two(mask n) { return (vec)((bits)(n + 127) << 23); }
+
+// 2^n e^r with |r| <= ln(2) / 2, by Taylor's series.
+INLINE vec exp_of(vec x) {
+  x = at_most(at_least(x, splat(-104.0f)), splat(89.0f));
+  const vec rounder = splat(0x1.8p23f), shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+  const vec r = x - n * LN2_HIGH - n * LN2_LOW;
+  const vec high = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
+  const vec series = 1.0f + r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * high)));
+  const mask exponent = (mask)((bits)shifted - (bits)rounder), half = exponent >> 1;
+  return series * power_of_two(half) * power_of_two(exponent - half);  // 2^n alone may not fit
+}
+
+// n ln(2) + 2 artanh((m - 1) / (m + 1)), with x = 2^n m and m within a factor of sqrt(2) of 1.
+INLINE vec log_of(vec x) {
+  const mask exponent = (mask)((bits)x - (bits)splat(0.70710678f)) >> 23;
+  const vec m = (vec)((bits)x - ((bits)exponent << 23)), n = __builtin_convertvector(exponent, vec);
+  const vec s = (m - 1.0f) / (m + 1.0f), q = s * s;
+  const vec series = s * (2.0f + q * (2.0f / 3 + q * (2.0f / 5 + q * (2.0f / 7 + q * (2.0f / 9)))));
+  const vec finite = n * LN2_HIGH + (n * LN2_LOW + series);
+  return choose(x > 0.0f, choose(x < INFINITY, finite, x), choose(x == 0.0f, splat(-INFINITY), splat(NAN)));
+}
+
+// Near zero the quotient cancels, and the series takes over.
+INLINE vec tanh_of(vec x) {
+  const vec size = magnitude(x), q = x * x;
+  const vec series = x + x * q * (-1.0f / 3 + q * (2.0f / 15 + q * (-17.0f / 315 + q * (62.0f / 2835))));
+  return choose(size < 0.25f, series, signed_like(1.0f - 2.0f / (exp_of(size + size) + 1.0f), x));
+}
+
+// Abramowitz and Stegun 7.1.26, with Taylor's series near zero.
+INLINE vec erf_of(vec x) {
+  const vec size = magnitude(x), q = x * x, t = 1.0f / (1.0f + 0.3275911f * size);
+  const vec tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const vec series = 1.12837917f * x * (1.0f + q * (-1.0f / 3 + q * (0.1f + q * (-1.0f / 42 + q * (1.0f / 216 - q * (1.0f / 1320))))));
+  return choose(size < 0.5f, series, signed_like(magnitude(1.0f - tail * exp_of(-q)), x));
+}
+#endif
+
+INLINE vec logistic_of(vec x) { return (real)1 / ((real)1 + exp_of(-x)); }
+
+// A draw from [0, 1) for each of the LANES elements from `element` on.
+INLINE vec uniform(vec key, vec position, vec stream, long element) {
+  real draws[LANES];
+  for (int i = 0; i < LANES; i++)
+    draws[i] = (real)(int)(noise_bits((unsigned)key[0], (unsigned)position[0], (unsigned)stream[0], (unsigned)element + i) >> 8);
+  return load(draws) * (real)0x1p-24;
+}

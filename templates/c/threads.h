@@ -1,0 +1,142 @@
+// A pool of TASKS - 1 threads; the caller is task 0. All that they share is one barrier.
+#if TASKS > 1
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+// A wait spins, as most are very short. Then it yields, in case the task that it waits for needs this
+// core. Then it sleeps.
+enum { SPINS = 64, YIELDS = 2048 };
+
+typedef struct Pool Pool;
+typedef struct {
+  Pool *pool;
+  pthread_t thread;
+  int task;
+} Worker;
+
+struct Pool {
+  _Alignas(128) atomic_int arrived;
+  _Alignas(128) atomic_uint round;
+  atomic_int sleepers;
+  _Alignas(128) void (*job)(const void *request, int task);  // NULL ends the workers
+  const void *request;
+  pthread_mutex_t lock;
+  pthread_cond_t wake;
+  pid_t process;  // that the workers run in, or 0: a forked child has none of them
+  int started;
+  Worker workers[TASKS];
+};
+
+static void arrive(Pool *pool, int tasks) {
+  const unsigned round = atomic_load(&pool->round);
+  if (atomic_fetch_add(&pool->arrived, tasks) + tasks == TASKS) {
+    atomic_store_explicit(&pool->arrived, 0, memory_order_relaxed);
+    atomic_store(&pool->round, round + 1);
+    if (atomic_load(&pool->sleepers)) {
+      pthread_mutex_lock(&pool->lock);
+      pthread_cond_broadcast(&pool->wake);
+      pthread_mutex_unlock(&pool->lock);
+    }
+    return;
+  }
+  for (int tries = 0; tries < SPINS + YIELDS; tries++) {
+    if (atomic_load(&pool->round) != round) return;
+    if (tries >= SPINS) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+  }
+  pthread_mutex_lock(&pool->lock);
+  atomic_fetch_add(&pool->sleepers, 1);
+  while (atomic_load(&pool->round) == round) pthread_cond_wait(&pool->wake, &pool->lock);
+  atomic_fetch_sub(&pool->sleepers, 1);
+  pthread_mutex_unlock(&pool->lock);
+}
+
+INLINE void barrier(Pool *pool) { arrive(pool, 1); }
+
+static void *serve(void *argument) {
+  const Worker *worker = argument;
+  Pool *pool = worker->pool;
+  for (barrier(pool); pool->job; barrier(pool)) {
+    pool->job(pool->request, worker->task);
+    barrier(pool);
+  }
+  return NULL;
+}
+
+static void stop_workers(Pool *pool) {
+  if (pool->process != getpid()) return;
+  pool->job = NULL;
+  arrive(pool, TASKS - pool->started);
+  for (int i = 0; i < pool->started; i++) pthread_join(pool->workers[i].thread, NULL);
+  pool->process = 0;
+}
+
+static int start_workers(Pool *pool) {
+  *pool = (Pool){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER, .process = getpid()};
+  for (; pool->started < TASKS - 1; pool->started++) {
+    Worker *worker = &pool->workers[pool->started];
+    *worker = (Worker){.pool = pool, .task = pool->started + 1};
+    const int error = pthread_create(&worker->thread, NULL, serve, worker);
+    if (error) {
+      stop_workers(pool);
+      return error;
+    }
+  }
+  return 0;
+}
+
+// Gives 0, or the error number if threads cannot be started.
+static int run_on_all(Pool *pool, void (*job)(const void *, int), const void *request) {
+  const int error = pool->process == getpid() ? 0 : start_workers(pool);
+  if (error) return error;
+  pool->job = job;
+  pool->request = request;
+  barrier(pool);
+  job(request, 0);
+  barrier(pool);
+  return 0;
+}
+#else
+typedef char Pool;
+INLINE void barrier(Pool *pool) { (void)pool; }
+static void stop_workers(Pool *pool) { (void)pool; }
+static int run_on_all(Pool *pool, void (*job)(const void *, int), const void *request) {
+  (void)pool;
+  job(request, 0);
+  return 0;
+}
+#endif
+
+// Denormal numbers are very slow, and a decaying momentum is full of them, so jobs flush them to zero.
+#if defined(__x86_64__)
+#define FLUSH_DENORMALS 0x8040
+INLINE unsigned long float_mode(void) { return __builtin_ia32_stmxcsr(); }
+INLINE void set_float_mode(unsigned long mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
+#elif defined(__aarch64__)
+#define FLUSH_DENORMALS (1 << 24)
+INLINE unsigned long float_mode(void) {
+  unsigned long mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+INLINE void set_float_mode(unsigned long mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+#define FLUSH_DENORMALS 0
+INLINE unsigned long float_mode(void) { return 0; }
+INLINE void set_float_mode(unsigned long mode) { (void)mode; }
+#endif
+
+// What one task needs to play its part in a program.
+typedef struct {
+  Pool *pool;
+  Share share;
+  real *state;    // weights, gradients and the rest that outlives a step
+  real *arena;    // temporary tensors that all tasks see
+  real *scratch;  // this task's own: tensors that live for one chunk of samples
+} Task;

@@ -1,0 +1,131 @@
+// Vectors of LANES reals. Loads may read past the end of a tensor, into memory that is ours; those
+// lanes hold anything, and are never stored or summed.
+#define LANES (VECTOR_BYTES / REAL_BYTES)
+#define INLINE static inline __attribute__((always_inline, unused))
+#define KERNEL static __attribute__((noinline))
+#ifdef __clang__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("nounroll")
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+#endif
+
+#if REAL_BYTES == 4
+typedef float real;
+typedef int32_t whole;
+#else
+typedef double real;
+typedef int64_t whole;
+#endif
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef whole mask __attribute__((vector_size(VECTOR_BYTES)));  // what comparing vectors gives
+typedef real loose_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BYTES), may_alias));
+
+// EACH_LANE(f) is the list f(0), f(1), ..., f(LANES - 1).
+#define LIST_2(f, i) f(i), f(i + 1)
+#define LIST_4(f, i) LIST_2(f, i), LIST_2(f, i + 2)
+#define LIST_8(f, i) LIST_4(f, i), LIST_4(f, i + 4)
+#if LANES == 2
+#define EACH_LANE(f) LIST_2(f, 0)
+#elif LANES == 4
+#define EACH_LANE(f) LIST_4(f, 0)
+#elif LANES == 8
+#define EACH_LANE(f) LIST_8(f, 0)
+#else
+#define EACH_LANE(f) LIST_8(f, 0), LIST_8(f, 8)
+#endif
+
+INLINE long smaller(long a, long b) { return a < b ? a : b; }
+INLINE long larger(long a, long b) { return a > b ? a : b; }
+INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
+
+INLINE vec splat(real x) { return x - (vec){0}; }
+INLINE vec lane_numbers(void) { return (vec){EACH_LANE()}; }
+INLINE vec load(const real *from) { return *(const loose_vec *)from; }
+INLINE void store(real *to, vec v) { *(loose_vec *)to = v; }
+INLINE vec choose(mask condition, vec yes, vec no) { return (vec)((condition & (mask)yes) | (~condition & (mask)no)); }
+INLINE vec at_least(vec x, vec bound) { return choose(x < bound, bound, x); }
+INLINE vec at_most(vec x, vec bound) { return choose(x > bound, bound, x); }
+
+// The first `lanes` lanes of v, then `filler`.
+INLINE vec first_lanes(vec v, int lanes, real filler) {
+  return lanes == LANES ? v : choose(lane_numbers() < (real)lanes, v, splat(filler));
+}
+
+INLINE void store_first(real *to, vec v, int lanes) {
+#if defined(__AVX512F__) && VECTOR_BYTES == 64 && REAL_BYTES == 4
+  if (__builtin_constant_p(lanes) && lanes == LANES) store(to, v);
+  else __builtin_ia32_storeups512_mask(to, v, (unsigned short)((1u << lanes) - 1));
+#else
+  if (lanes == LANES) {
+    store(to, v);
+    return;
+  }
+  // Masked stores are slow or missing here, so write pieces of fixed sizes.
+  const real *from = (const real *)&v;
+  UNROLL for (int piece = LANES / 2; piece > 0; piece /= 2) {
+    const int start = lanes & -2 * piece;
+    if (lanes & piece) memcpy(to + start, from + start, piece * sizeof(real));
+  }
+#endif
+}
+
+// How many lanes of the vector at `start` lie within `size`.
+INLINE int lanes_at(long start, long size) { return size % LANES == 0 ? LANES : (int)smaller(LANES, size - start); }
+
+INLINE void clear(real *to, long size) {
+  for (long i = 0; i < size; i += LANES) store_first(to + i, splat(0), lanes_at(i, size));
+}
+
+INLINE void copy(real *to, const real *from, long size) {
+  for (long i = 0; i < size; i += LANES) store_first(to + i, load(from + i), lanes_at(i, size));
+}
+
+// Lays per-channel values out for vectors that hold several pixels.
+INLINE void repeat_channels(real *to, int size, const real *from, int channels) {
+  for (int i = 0; i < size; i++) to[i] = from[i % channels];
+}
+
+// Visits a kernel's register tile, fully unrolled.
+#define FOR_TILE(i, j, v)                        \
+  UNROLL for (long i = 0; i < TILE_ROWS; i++)    \
+  UNROLL for (long j = 0; j < TILE_COLUMNS; j++) \
+  UNROLL for (long v = 0; v < TILE_VECTORS; v++)
+
+// zip_low gives a0 b0 a1 b1 ... from the lower halves, and zip_high from the upper ones.
+#define LOW_SOURCE(i) ((i) / 2 + (i) % 2 * LANES)
+#define HIGH_SOURCE(i) (LOW_SOURCE(i) + LANES / 2)
+#ifdef __clang__
+#define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, EACH_LANE(source))
+#else
+#define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (mask){EACH_LANE(source)})
+#endif
+INLINE vec zip_low(vec a, vec b) { return SHUFFLE(a, b, LOW_SOURCE); }
+INLINE vec zip_high(vec a, vec b) { return SHUFFLE(a, b, HIGH_SOURCE); }
+
+INLINE real sum_of_lanes(vec v) {
+  UNROLL for (int left = LANES; left > 1; left /= 2) v = zip_low(v, v) + zip_high(v, v);
+  return v[0];
+}
+
+INLINE real max_of_lanes(vec v) {
+  UNROLL for (int left = LANES; left > 1; left /= 2) v = at_least(zip_low(v, v), zip_high(v, v));
+  return v[0];
+}
+
+// Copies a block of up to LANES by LANES, so that its columns become rows. It writes whole vectors.
+static __attribute__((noinline, unused)) void transpose_block(const real *from, long from_pitch, int rows,
+                                                              int columns, real *to, long to_pitch) {
+  vec block[LANES], zipped[LANES];
+  UNROLL for (int i = 0; i < LANES; i++) block[i] = load(from + smaller(i, rows - 1) * from_pitch);
+  UNROLL for (int left = LANES; left > 1; left /= 2) {
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+      zipped[2 * i] = zip_low(block[i], block[i + LANES / 2]);
+      zipped[2 * i + 1] = zip_high(block[i], block[i + LANES / 2]);
+    }
+    UNROLL for (int i = 0; i < LANES; i++) block[i] = zipped[i];
+  }
+  UNROLL for (int i = 0; i < LANES; i++)
+    if (i < columns) store(to + i * to_pitch, block[i]);
+}

@@ -1,0 +1,45 @@
+// How kernels divide their work, and how they walk a window.
+typedef struct {
+  long first, last;  // `last` is one past the end
+} Span;
+
+// Which of several equal parts of a kernel's outer loop to do.
+typedef struct {
+  int index, count;
+} Share;
+#define WHOLE ((Share){0, 1})
+
+INLINE Span part_of(long items, Share share) {
+  if (share.count == 1) return (Span){0, items};
+  return (Span){items * share.index / share.count, items * (share.index + 1) / share.count};
+}
+
+// Results along one axis that use the same taps. A transposed window has one phase for each step of its
+// stride; any other has just one. The phase's first result is `first`, and its first tap reads `origin`.
+typedef struct {
+  int first, results, first_tap, taps, origin;
+} Phase;
+
+// The taps that meet the source, for results whose first taps read from `low` to `high`.
+INLINE Span taps_inside(long low, long high, long tap_step, long taps, long size) {
+  return (Span){ceil_div(larger(0, -high), tap_step), smaller(taps, ceil_div(larger(0, size - low), tap_step))};
+}
+
+// The caller's samples, channels first.
+enum { UINT8, INT64, FLOAT32, FLOAT64 };
+typedef struct {
+  const void *values;
+  int type;
+} Field;
+
+typedef struct {
+  Field inputs, targets;
+  long count;
+} Samples;
+
+typedef struct {
+  const Samples *samples;
+  const int64_t *order;  // which samples, or NULL for all in turn
+  long start, count;     // this batch's stretch of that order
+  real *results;         // where predictions go
+} Batch;
