@@ -1,0 +1,102 @@
+"""Matches a statement's arguments with the parameters of a layer, a block or a setting."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from convgen.language.scope import Scope, described
+from convgen.language.source import ModelError, nearest
+from convgen.language.syntax import Argument, Formula, Use
+from convgen.layers import LAYERS
+from convgen.layers.arguments import Accepts, Mistake, Word
+from convgen.layers.signature import REQUIRED, Call, Parameter, Signature
+from convgen.layers.site import LABEL, Value
+
+
+def matched(use: Use, name: str, parameters: Sequence[Parameter]) -> dict[str, list[Argument]]:
+    """The arguments that each parameter is given."""
+
+    def usage() -> str:
+        return f"write `{' '.join([name, *map(str, parameters)])}`"
+
+    places = (parameter for parameter in parameters if parameter.positional)
+    place = None
+    given: dict[str, list[Argument]] = {}
+    for previous, argument in zip((None, *use.arguments), use.arguments, strict=False):
+        if argument.key:
+            options = [parameter.name for parameter in parameters if not parameter.many]
+            key = argument.key.text
+            chosen = key if key in options else {option.lower(): option for option in options}.get(key.lower())
+            if chosen is None:
+                raise ModelError(argument.key.span, f"`{name}` has no option `{key}`", nearest(key, options) or usage())
+            if chosen in given:
+                raise ModelError(argument.span, f"`{chosen}` is given twice", "keep one of them")
+            given[chosen] = [argument]
+            continue
+        place = place if place and place.many else next(places, None)
+        if place is None or (previous and previous.key):
+            problem = f"too many values for `{name}`" if place is None else "a value with no key follows an option"
+            is_layer = argument.span.text.lower() in LAYERS
+            raise ModelError(argument.span, problem, "put `;` or a newline between layers" if is_layer else usage())
+        given.setdefault(place.name, []).append(argument)
+    for parameter in parameters:
+        if parameter.default is REQUIRED and parameter.name not in given:
+            raise ModelError(use.span, f"`{name}` needs its `{parameter.name}`", usage())
+    return given
+
+
+def _unknown_word(value: object) -> Word | None:
+    if isinstance(value, tuple):
+        return next(filter(None, map(_unknown_word, value)), None)
+    return value if isinstance(value, Word) and value.meaning is None else None
+
+
+def checked(scope: Scope, formula: Formula, name: str, accepts: Accepts, usage: object) -> Any:
+    value = scope.evaluate(formula)
+    if isinstance(value, tuple):
+        scope.progress.spend(sum(len(row) if isinstance(row, tuple) else 1 for row in value), formula.span)
+    if (result := accepts.check(value)) is not None:
+        return result
+    rule = f"`{name}` must be {accepts.description}"
+    if word := _unknown_word(value):
+        if accepts is LABEL:
+            hint = nearest(word.text, scope.visible(Value)) or f"label an earlier layer: `{word}: relu`"
+            note = "each use of a block, and each round of a repeat, keeps its labels to itself"
+            raise ModelError(formula.span, f"unknown label `{word}`", hint, [note])
+        if hint := nearest(word.text, [*accepts.words, *scope.visible(), "channels", "true", "false"]):
+            raise ModelError(formula.span, f"unknown name `{word}`", hint, [rule])
+    is_fraction = isinstance(value, float) and "/" in formula.span.text
+    hint = "`//` divides and rounds down" if is_fraction and not accepts.words else f"write `{usage}`"
+    raise ModelError(formula.span, f"{rule}, not {described(value)}", hint)
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A checked call, and where its arguments stand."""
+
+    call: Call
+    use: Use
+    given: dict[str, list[Argument]]
+
+    def error(self, mistake: Mistake) -> ModelError:
+        culprit = self.given.get(mistake.argument, [self.use])[0]
+        return ModelError(culprit.span, mistake.message, mistake.hint)
+
+    @contextmanager
+    def located(self) -> Iterator[None]:
+        try:
+            yield
+        except Mistake as mistake:
+            raise self.error(mistake) from None
+
+
+def bind(scope: Scope, use: Use, signature: Signature) -> Bound:
+    given = matched(use, signature.name, signature.parameters)
+    arguments = {parameter.name: parameter.default for parameter in signature.parameters}
+    for parameter in signature.parameters:
+        if parameter.name in given:
+            formulas = (argument.value for argument in given[parameter.name])
+            values = tuple(checked(scope, each, parameter.name, parameter.accepts, signature) for each in formulas)
+            arguments[parameter.name] = values if parameter.many else values[0]
+    return Bound(Call(signature, arguments), use, given)

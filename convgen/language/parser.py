@@ -1,0 +1,221 @@
+"""From text to a tree, with syntax errors put in the language's own terms."""
+
+import unicodedata
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken, v_args
+
+from convgen.language import limits, syntax
+from convgen.language.source import ModelError, Source, Span, shortened
+from convgen.language.syntax import Argument, Constant, Formula, Name, Operation, Statement
+
+_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+_ARITHMETIC = "arithmetic goes in parentheses, as in `(2 * width - 1)`; a path goes in double quotes"
+_STATEMENT = "a statement is a name, then its values and `key=value` options, with spaces between them"
+
+
+def _span(token: Token) -> Span:
+    span: Span = token.value  # see `_feed`
+    return span
+
+
+def _name(token: Token) -> Name:
+    if len(token) > limits.NAME_LENGTH:
+        raise ModelError(_span(token), f"this name is past the limit of {limits.NAME_LENGTH} letters", "shorten it")
+    return Name(_span(token), unicodedata.normalize("NFC", str(token)))
+
+
+def _number(span: Span, text: str) -> int | float:
+    if not isfinite(float(text)):
+        raise ModelError(span, "this number is too large", "numbers stay below 1e308")
+    return int(text) if text.isdigit() and len(text) < 19 else float(text)
+
+
+@v_args(inline=True)
+class _Tree(Transformer[Token, Any]):
+    def start(self, *statements: Statement) -> tuple[Statement, ...]:
+        return statements
+
+    body = start
+
+    def let(self, name: Token, value: Formula) -> Statement:
+        return syntax.Let(_span(name), _name(name), value)
+
+    def block(self, name: Token, parameters: Any, body: tuple[Statement, ...]) -> Statement:
+        return syntax.Block(_span(name), _name(name), parameters, body)
+
+    def parameters(self, *parts: object) -> tuple[object, ...]:
+        return parts[1:-1]
+
+    def parameter(self, name: Token, default: Formula | None) -> tuple[Name, Formula | None]:
+        return _name(name), default
+
+    def train(self, keyword: Token, body: tuple[Statement, ...]) -> Statement:
+        return syntax.Train(_span(keyword), body)
+
+    def repeat(self, keyword: Token, rounds: Formula, counter: Token | None, body: tuple[Statement, ...]) -> Statement:
+        return syntax.Repeat(_span(keyword).to(rounds.span), rounds, _name(counter) if counter else None, body)
+
+    def labelled(self, label: Token, step: Any) -> Statement:
+        return syntax.Labelled(_span(label), _name(label), step)
+
+    def from_(self, keyword: Token, label: Formula) -> Statement:
+        return syntax.From(_span(keyword).to(label.span), label)
+
+    def call(self, name: Token, *arguments: Argument) -> Statement:
+        if len(arguments) > limits.ARGUMENTS:
+            raise ModelError(_span(name), f"a statement's limit is {limits.ARGUMENTS} arguments", "split it in two")
+        for first, second in pairwise(arguments):
+            if first.span.end == second.span.start:
+                both = first.span.to(second.span)
+                hint = f"a size with a name in it is a list, as in `[3, k]`; {_ARITHMETIC}"
+                raise ModelError(both, f"`{shortened(both.text)}` is not one value", hint)
+        span = _span(name).to(arguments[-1].span) if arguments else _span(name)
+        return syntax.Use(span, _name(name), arguments)
+
+    def option(self, key: Token, value: Formula) -> Argument:
+        return Argument(_span(key).to(value.span), _name(key), value)
+
+    def argument(self, value: Formula) -> Argument:
+        return Argument(value.span, None, value)
+
+    def signed(self, sign: Token, digits: Token) -> Formula:
+        if sign.end_pos != digits.start_pos:
+            raise ModelError(_span(sign), f"unexpected `{sign}`", _ARITHMETIC)
+        span = _span(sign).to(_span(digits))
+        return Constant(span, _number(span, digits) * (-1 if sign == "-" else 1))
+
+    def number(self, digits: Token) -> Formula:
+        return Constant(_span(digits), _number(_span(digits), digits))
+
+    def size(self, token: Token) -> Formula:
+        parts = token.lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x")
+        return Constant(_span(token), tuple(int(_number(_span(token), part)) for part in parts))
+
+    def string(self, token: Token) -> Formula:
+        return Constant(_span(token), token[1:-1])
+
+    def name(self, token: Token) -> Formula:
+        return _name(token)
+
+    def list_(self, opening: Token, *rest: Any) -> Formula:
+        return syntax.ListOf(_span(opening).to(_span(rest[-1])), rest[:-1])
+
+    def parenthesized(self, opening: Token, inner: Formula, closing: Token) -> Formula:
+        return replace(inner, span=_span(opening).to(_span(closing)))
+
+    def unary(self, operator: Token, operand: Formula) -> Formula:
+        return self.binary(Constant(_span(operator), 0), operator, operand)
+
+    def binary(self, left: Formula, operator: Token, right: Formula) -> Formula:
+        depth = 1 + max(side.depth if isinstance(side, Operation) else 0 for side in (left, right))
+        if depth > limits.OPERATORS:
+            message = f"this formula is past the limit of {limits.OPERATORS} operators"
+            raise ModelError(_span(operator), message, "name its parts with `let`")
+        return Operation(left.span.to(right.span), str(operator), left, right, depth)
+
+
+@cache
+def _parser() -> Lark:
+    grammar = Path(__file__).with_name("grammar.lark").read_text(encoding="utf-8")
+    return Lark(grammar, parser="lalr", lexer="basic", transformer=_Tree())
+
+
+def parse(source: Source) -> tuple[Statement, ...]:
+    seen: list[Token] = []
+    unclosed: list[Token] = []
+    try:
+        return _feed(source, seen, unclosed)
+    except UnexpectedCharacters as error:
+        start = error.pos_in_stream or 0
+        raise _stray_character(Span(source, start, start + 1, error.line)) from None
+    except UnexpectedToken as error:
+        raise _stray_token(error, seen, unclosed) from None
+
+
+def _feed(source: Source, seen: list[Token], unclosed: list[Token]) -> tuple[Statement, ...]:
+    """Hands the parser each token, with its span as its value. Lines run on inside round and square brackets."""
+    parser: Any = _parser().parse_interactive(source.text)
+    for token in parser.lexer_thread.lex(parser.parser_state):
+        if token[0] == "\n" and unclosed and unclosed[-1] != "{":
+            continue
+        token.value = span = Span(source, token.start_pos, token.end_pos, token.line)
+        seen.append(token)
+        parser.feed_token(token)
+        if token in _CLOSERS:
+            unclosed.append(token)
+        elif unclosed and token == _CLOSERS[unclosed[-1]]:
+            unclosed.pop()
+        if len(unclosed) > limits.NESTING:
+            raise ModelError(span, f"nesting is past the limit of {limits.NESTING} levels", "use `let` and `block`")
+        if len(seen) > limits.TOKENS:
+            message = f"the file is past the limit of {limits.TOKENS:,} names, numbers and signs"
+            raise ModelError(span, message, "write what recurs once, with `block` and `repeat`")
+    statements: tuple[Statement, ...] = parser.feed_eof()
+    return statements
+
+
+def _stray_character(span: Span) -> ModelError:
+    letter = span.text
+    if letter == '"':
+        return ModelError(span, "this string has no end", 'close it with `"` on the same line')
+    if letter == "\N{REPLACEMENT CHARACTER}":
+        return ModelError(span, "this is not UTF-8 text", "save the model as a plain text file in UTF-8")
+    if letter in ".\\~" or "QUOTATION" in unicodedata.name(letter, "") or letter in "'`":
+        hint = 'paths and other strings go in straight double quotes: "data/train.npz"'
+    else:
+        hint = "names are made of letters, digits and `_`, and a comment starts with `#`"
+    shown = f"`{letter}`" if letter.isascii() and letter.isprintable() else unicodedata.name(letter, ascii(letter))
+    return ModelError(span, f"unexpected character {shown}", hint)
+
+
+def _stray_token(error: UnexpectedToken, seen: list[Token], unclosed: list[Token]) -> ModelError:
+    token, at_end = seen[-1], error.token.type == "$END"
+    inside = unclosed[-1] if unclosed else None
+    if inside and (at_end or (inside != "{" and (token in (";", "{", "}") or token.line != seen[-2].end_line))):
+        hint = f"add its `{_CLOSERS[inside]}`" + (", or a comma between its items" if inside == "[" else "")
+        return ModelError(_span(inside), f"this `{inside}` is never closed", hint)
+    if at_end or token.type == "_END":
+        last = token if at_end and token.type != "_END" else seen[-2]
+        return ModelError(_span(last), f"something is missing after `{shortened(last)}`", _wanted(error.expected))
+    message = f"unexpected `{shortened(token)}`"
+    previous = seen[-2] if len(seen) > 1 else ""
+    for word in (token, previous if token in (":", "=") else ""):
+        if word.lower() in syntax.KEYWORDS[:6] and (word is previous or "NAME" in error.expected):
+            assert isinstance(word, Token)
+            hint = "choose another name, or start a new statement with a newline or `;`"
+            return ModelError(_span(word), f"`{word}` is a keyword", hint)
+    return ModelError(_span(token), message, _advice(token, inside, error.expected))
+
+
+def _advice(token: Token, inside: Token | None, expected: set[str]) -> str:
+    if token in _CLOSERS.values() and not (inside and token == _CLOSERS[inside]):
+        return f"the `{inside}` on line {inside.line} is still open" if inside else "nothing is open here"
+    if token.type in ("PLUS", "MINUS", "TIMES", "POWER") and inside != "(":
+        return "a comment starts with `#`" if token == "//" else _ARITHMETIC
+    if inside == "[":
+        return "put commas between a list's items, and arithmetic in parentheses: `[3, (k + 1)]`"
+    if token in (",", "=", ":") and "LBRACE" not in expected:
+        return f"{_STATEMENT}: `conv 16 3 pad=same`, `batch 32`, `let width = 16`"
+    if token == "{":
+        return "braces go with `block name(...)`, `repeat n` and `train`"
+    return _wanted(expected)
+
+
+def _wanted(expected: set[str]) -> str:
+    for terminal, hint in (
+        ("REPEAT", _STATEMENT),
+        ("NUMBER", "a value belongs here"),
+        ("CLOSE_ROUND", "an operator or `)` belongs here"),
+        ("LBRACE", "a body in braces belongs here: `{ ... }`"),
+        ("EQUAL", "write `let name = value`"),
+        ("NAME", "a name belongs here"),
+    ):
+        if terminal in expected:
+            return hint
+    return "start a new statement with a newline or `;`"

@@ -1,0 +1,192 @@
+"""The `train` section. As with layers, each line is a function whose signature is its syntax."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias
+
+from convgen.language.binding import Bound, bind, checked
+from convgen.language.scope import Scope
+from convgen.language.source import ModelError, nearest
+from convgen.language.syntax import Statement, Use
+from convgen.layers import LOSSES, OPTIMIZERS, SCHEDULES
+from convgen.layers.arguments import (
+    Accepts,
+    Count,
+    Mistake,
+    Natural,
+    Positive,
+    Word,
+    alternatives,
+    either,
+    list_of,
+    number,
+    one_of,
+    whole,
+)
+from convgen.layers.initializers import Initializer, Scheme
+from convgen.layers.optimizers import OptimizerChoice
+from convgen.layers.schedules import Schedule
+from convgen.layers.signature import Call, Registry
+
+SETTINGS = Registry()
+CHOICES = {"loss": LOSSES, "optimizer": OPTIMIZERS, "schedule": SCHEDULES}  # lines that name a function, then call it
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """What is taken from each input channel, and what it is then divided by. One value serves all channels."""
+
+    learn: bool = False  # from the training data
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+
+_IMAGENET = Scaling(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375))  # for pixels from 0 to 255
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: str | Path | None = None  # a bare name, or a path that leads from the working directory
+    validation: str | Path | None = None
+    batch: int = 32
+    epochs: int = 10
+    seed: int = 0
+    clip: float | None = None
+    normalize: Scaling = field(default_factory=lambda: Scaling(learn=True))
+    precision: Literal["auto", "float32", "float64"] = "auto"
+    init: Initializer = field(default_factory=Initializer)
+    loss: Call | None = None
+    optimizer: OptimizerChoice = field(default_factory=lambda: OptimizerChoice.with_defaults(OPTIMIZERS["adam"]))
+    schedule: Schedule = field(default_factory=lambda: Schedule.with_defaults(SCHEDULES["constant"]))
+
+
+def _place(value: object) -> str | Path | None:
+    if isinstance(value, Word):
+        return value.text
+    return Path(value) if isinstance(value, str) and value and "\0" not in value else None
+
+
+def _per_channel(description: str, item: Any) -> Accepts:
+    return Accepts(f"{description}, or a list of them", either(list_of(item), lambda one: list_of(item)((one,))))
+
+
+Data: TypeAlias = Annotated[str | Path, Accepts("a data set's name, or a path in double quotes", _place)]
+Seed: TypeAlias = Annotated[int, Accepts("a whole number from 0 up", whole(0, 2**63))]
+Means: TypeAlias = Annotated[tuple[float, ...], _per_channel("a number", number())]
+Spreads: TypeAlias = Annotated[tuple[float, ...], _per_channel("a number above 0", number(lambda value: value > 0))]
+
+
+@SETTINGS
+def data(source: Data) -> str | Path:
+    """A data set's name, or a quoted path from the model file's folder."""
+    return source
+
+
+@SETTINGS
+def validation(source: Data) -> str | Path:
+    """The same, for the data that each epoch is judged on."""
+    return source
+
+
+@SETTINGS
+def batch(size: Count) -> int:
+    """Samples in a step. The default is 32."""
+    return size
+
+
+@SETTINGS
+def epochs(count: Natural) -> int:
+    """Passes over the data. The default is 10."""
+    return count
+
+
+@SETTINGS
+def seed(number: Seed) -> int:
+    """Decides the first weights, the shuffling and dropout. The default is 0."""
+    return number
+
+
+@SETTINGS
+def clip(norm: Positive) -> float:
+    """Bounds the norm of the whole gradient. By default there is no bound."""
+    return norm
+
+
+@SETTINGS
+def normalize(
+    how: Literal["auto", "none", "imagenet"] | None = None, *, mean: Means | None = None, std: Spreads | None = None
+) -> Scaling:
+    """Input scaling. `auto`, the default, learns it from the data; `none`, `imagenet`, or `mean=` and `std=` fix it."""
+    if bool(how) == bool(mean or std):
+        raise Mistake("`normalize` takes either a word or numbers", "write auto, none, imagenet, or `mean=0.5 std=2`")
+    if how:
+        return _IMAGENET if how == "imagenet" else Scaling(learn=how == "auto")
+    return Scaling(False, mean or Scaling.mean, std or Scaling.std)
+
+
+@SETTINGS
+def precision(kind: Literal["auto", "float32", "float64", "bfloat16"]) -> str:
+    """`auto` (the default), `float32` or `float64`."""
+    if kind == "bfloat16":
+        raise Mistake("this version of convgen cannot compute in bfloat16", "use auto, float32 or float64", "kind")
+    return kind
+
+
+@SETTINGS
+def init(scheme: Scheme, *, std: Positive | None = None) -> Initializer:
+    """The initialiser of each convolution and dense layer that names none. The default is `torch`."""
+    return Initializer(scheme, std)
+
+
+def _bound(scope: Scope, use: Use) -> Bound:
+    name = use.name.text.lower()
+    if name in SETTINGS:
+        return bind(scope, use, SETTINGS[name])
+    if name not in CHOICES:
+        names = [*SETTINGS, *CHOICES]
+        hint = nearest(name, names) or f"the settings are {', '.join(names)}"
+        raise ModelError(use.name.span, f"unknown setting `{use.name.text}`", hint)
+    choices = CHOICES[name]
+    if not use.arguments or use.arguments[0].key:
+        raise ModelError(use.span, f"`{name}` needs a name first", f"write {alternatives(choices)}")
+    first, *others = use.arguments
+    chosen = checked(scope, first.value, name, one_of(*choices), f"{name} {next(iter(choices))}")
+    return bind(scope, replace(use, arguments=tuple(others)), choices[chosen])
+
+
+def bound_lines(scope: Scope, body: Sequence[Statement]) -> dict[str, Bound]:
+    lines: dict[str, Bound] = {}
+    for statement in body:
+        if not isinstance(statement, Use):
+            raise ModelError(statement.span, "only settings belong in `train`", "write lines such as `batch 32`")
+        name = statement.name.text.lower()
+        if name in lines:
+            note = f"it is first set at {lines[name].use.span}"
+            raise ModelError(statement.span, f"`{name}` is set twice", "keep one of them", [note])
+        lines[name] = _bound(scope, statement)
+    return lines
+
+
+def settings_of(lines: dict[str, Bound], folder: Path, input_channels: int) -> Settings:
+    values: dict[str, Any] = {}
+    for name, line in lines.items():
+        with line.located():
+            values[name] = _value(name, line.call, folder, input_channels)
+    return Settings(**values)
+
+
+def _value(name: str, call: Call, folder: Path, input_channels: int) -> object:
+    if name == "loss":
+        return call
+    if name == "schedule":
+        return Schedule(call.signature, call.arguments)
+    value = call()
+    if name == "optimizer":
+        return OptimizerChoice(call.signature, call.arguments)
+    if isinstance(value, Scaling):
+        for argument, numbers in (("mean", value.mean), ("std", value.std)):
+            if len(numbers) not in (1, input_channels):
+                message = f"`normalize` has values for {len(numbers)} channels, but the input has {input_channels}"
+                raise Mistake(message, "give one value, or one for each channel", argument)
+    return folder / value if isinstance(value, Path) else value

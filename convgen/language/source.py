@@ -1,0 +1,85 @@
+"""Places in a model's text, and errors that show them."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+
+from convgen.errors import Error
+
+_WIDTH = 100  # of the part of a long line that an error shows
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model file or, with no path, one value from the command line or from Python."""
+
+    text: str = field(repr=False)
+    path: str | None = None
+
+
+@dataclass(frozen=True)
+class Span:
+    source: Source
+    start: int
+    end: int
+    line: int
+
+    def to(self, last: Span) -> Span:
+        return Span(self.source, self.start, last.end, self.line)
+
+    @property
+    def text(self) -> str:
+        return self.source.text[self.start : self.end]
+
+    @property
+    def column(self) -> int:
+        return self.start - self.source.text.rfind("\n", 0, self.start)
+
+    def __str__(self) -> str:
+        return f"{self.source.path}:{self.line}:{self.column}" if self.source.path else "in an option"
+
+    def excerpt(self) -> list[str]:
+        """The line, and marks under this part of it."""
+        before = self.source.text[self.start - self.column + 1 : self.start]
+        rest = self.source.text[self.start : self.start + _WIDTH].partition("\n")[0]
+        before = printable(before if len(before) <= _WIDTH else f"...{before[-_WIDTH // 2 :]}")
+        marks = "^" * max(_cells(printable(rest[: self.end - self.start])), 1)
+        number = str(self.line) if self.source.path else ""
+        return [f"  {number} | {before}{printable(rest)}", f"  {' ' * len(number)} | {' ' * _cells(before)}{marks}"]
+
+
+def printable(text: str) -> str:
+    """Control characters would reach the user's terminal."""
+    return "".join(letter if letter.isprintable() else " " if letter.isspace() else "?" for letter in text)
+
+
+def _cells(text: str) -> int:
+    wide = sum(unicodedata.east_asian_width(letter) in "WF" for letter in text)
+    return len(text) + wide - sum(bool(unicodedata.combining(letter)) for letter in text)
+
+
+def shortened(text: str, most: int = 60) -> str:
+    text = " ".join(text[: 4 * most].split())
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+class ModelError(Error):
+    """A mistake in a model. Notes gather as it passes up through the calls that led to it."""
+
+    def __init__(self, span: Span, message: str, hint: str, notes: Iterable[str] = ()) -> None:
+        super().__init__(span, message, hint)
+        self.span, self.message, self.hint, self.notes = span, message, hint, list(notes)
+
+    def __str__(self) -> str:
+        remarks = [f"  hint: {self.hint}", *(f"  note: {note}" for note in dict.fromkeys(self.notes))]
+        return "\n".join(map(printable, [f"{self.span}: {self.message}", *self.span.excerpt(), *remarks]))
+
+
+def nearest(name: str, candidates: Iterable[str]) -> str:
+    """A hint that names the closest candidate, or nothing if none is close."""
+    by_lower = {candidate.lower(): candidate for candidate in candidates}
+    matches = get_close_matches(name.lower(), by_lower, n=1)
+    return f"did you mean `{by_lower[matches[0]]}`?" if matches else ""

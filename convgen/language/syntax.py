@@ -1,0 +1,106 @@
+"""A model file as a tree."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from convgen.language.source import Span, shortened
+
+KEYWORDS = ("let", "block", "repeat", "as", "from", "train", "in", "channels", "true", "false")
+
+
+@dataclass(frozen=True)
+class Constant:
+    span: Span
+    value: int | float | str | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Name:
+    span: Span
+    text: str
+
+
+@dataclass(frozen=True)
+class ListOf:
+    span: Span
+    items: tuple[Formula, ...]
+
+
+@dataclass(frozen=True)
+class Operation:
+    span: Span
+    operator: str
+    left: Formula
+    right: Formula
+    depth: int
+
+
+Formula: TypeAlias = Constant | Name | ListOf | Operation
+
+
+@dataclass(frozen=True)
+class Argument:
+    span: Span
+    key: Name | None
+    value: Formula
+
+
+@dataclass(frozen=True)
+class Use:
+    """A layer, a block or a setting, with its arguments."""
+
+    span: Span
+    name: Name
+    arguments: tuple[Argument, ...]
+
+    @cached_property
+    def text(self) -> str:
+        return shortened(self.span.text, 120)
+
+
+@dataclass(frozen=True)
+class From:
+    span: Span
+    label: Formula
+
+
+@dataclass(frozen=True)
+class Repeat:
+    span: Span
+    rounds: Formula
+    counter: Name | None
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Labelled:
+    span: Span
+    label: Name
+    step: Use | From | Repeat
+
+
+@dataclass(frozen=True)
+class Let:
+    span: Span
+    name: Name
+    value: Formula
+
+
+@dataclass(frozen=True)
+class Block:
+    span: Span
+    name: Name
+    parameters: tuple[tuple[Name, Formula | None], ...]  # with their defaults
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Train:
+    span: Span
+    body: tuple[Statement, ...]
+
+
+Statement: TypeAlias = Use | From | Repeat | Labelled | Let | Block | Train

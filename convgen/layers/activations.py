@@ -1,0 +1,120 @@
+"""Layers that treat each element by itself, and softmax."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import wraps
+from math import sqrt
+from typing import Any
+
+from convgen.graph import expr
+from convgen.graph.expr import Expr, at_least, at_most, erf, exp, logistic, select, uniform
+from convgen.graph.network import NOISE_KEY, POSITION
+from convgen.graph.primitives import Over
+from convgen.layers.arguments import Fraction, Mistake, Number
+from convgen.layers.initializers import Weights
+from convgen.layers.normalization import gain
+from convgen.layers.signature import Function
+from convgen.layers.site import LAYERS, Site, Value
+
+
+def activation(formula: Function) -> Function:
+    """Makes a layer from a formula for one element. Its derivative, and its code for each target, follow."""
+
+    def layer(site: Site, x: Value, **arguments: Any) -> Value:
+        return site.map(x, formula(x.tensor, **arguments))
+
+    described: Callable[..., Value] = wraps(formula)(layer)
+    LAYERS(described)
+    return formula
+
+
+@activation
+def relu(x: Expr) -> Expr:
+    """`max(x, 0)`."""
+    return at_least(x, 0)
+
+
+@activation
+def relu6(x: Expr) -> Expr:
+    """`min(max(x, 0), 6)`."""
+    return at_most(relu(x), 6)
+
+
+@activation
+def leaky_relu(x: Expr, slope: Number = 0.01) -> Expr:
+    """`x` above zero, and `slope * x` below."""
+    return select(x > 0, x, x * slope)
+
+
+@LAYERS
+def prelu(site: Site, x: Value, *, per_channel: bool = False, weights: Weights) -> Value:
+    """`leaky_relu` with a learnt slope that starts at 0.25: one in all, or one for each channel."""
+    slope = gain(site, x.channels if per_channel else 1, weights, usual=0.25)
+    return site.map(x, select(x.tensor > 0, x.tensor, x.tensor * slope))
+
+
+@LAYERS
+def sigmoid(site: Site, x: Value) -> Value:
+    """`1 / (1 + exp(-x))`."""
+    return replace(site.map(x, logistic(x.tensor)), squashed=("sigmoid", x))
+
+
+@activation
+def tanh(x: Expr) -> Expr:
+    """The hyperbolic tangent."""
+    return expr.tanh(x)
+
+
+@activation
+def gelu(x: Expr) -> Expr:
+    """`x * (1 + erf(x / sqrt(2))) / 2`."""
+    return x * 0.5 * (1 + erf(x * sqrt(0.5)))
+
+
+@activation
+def silu(x: Expr) -> Expr:
+    """`x * sigmoid(x)`."""
+    return x * logistic(x)
+
+
+@activation
+def hardswish(x: Expr) -> Expr:
+    """`x * hardsigmoid(x)`."""
+    return x * hardsigmoid(x)
+
+
+@activation
+def hardsigmoid(x: Expr) -> Expr:
+    """`relu6(x + 3) / 6`."""
+    return relu6(x + 3) * (1 / 6)
+
+
+@LAYERS
+def softmax(site: Site, x: Value) -> Value:
+    """Over channels, so for each pixel of a map."""
+    powers = site.build.map(exp(x.tensor - site.build.channel_max(x.tensor)), "power")
+    return replace(site.map(x, powers / site.build.sum(powers, Over.CHANNELS)), squashed=("softmax", x))
+
+
+@LAYERS
+def dropout(site: Site, x: Value, rate: Fraction) -> Value:
+    """In training, zeroes each element with probability `rate`, and scales up the rest."""
+    if rate == 0:
+        return x
+    dropped = uniform(NOISE_KEY, POSITION, site.noise_stream()) < rate
+    thinned = site.build.map(select(dropped, 0, x.tensor * (1 / (1 - rate) if rate < 1 else 0)))
+    return Value(site.build.by_mode(training=thinned, evaluation=x.tensor), x.shape)
+
+
+@LAYERS
+def scale(site: Site, x: Value, factor: Number, *, learn: bool = False, weights: Weights) -> Value:
+    """Multiplies by `factor`. With `learn`, each channel has a weight that starts there."""
+    if not learn and (weights.init or weights.std):
+        raise Mistake("a fixed `scale` has no weights to initialise", "add `learn=true`", "init")
+    return site.map(x, x.tensor * (gain(site, x.channels, weights, factor) if learn else factor))
+
+
+@LAYERS
+def identity(site: Site, x: Value) -> Value:
+    """Changes nothing: a place for a label, or a layer that a `let` switches off."""
+    return x

@@ -1,0 +1,41 @@
+"""The tables by which averaging, upsampling and cropping weigh the cells of one axis."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from convgen.graph.geometry import Axis, Blend
+from convgen.layers.site import Site, Value
+
+
+def picked(size: int, cells: Sequence[int]) -> Blend:
+    return Blend(size, tuple(cells), ((1.0,),) * len(cells))
+
+
+def nearest(size: int, results: int) -> Blend:
+    return picked(size, (np.arange(results) * size // results).tolist())
+
+
+def linear(size: int, results: int) -> Blend:
+    """Cell centres line up, as with PyTorch's `align_corners=False`."""
+    numerators = np.clip((2 * np.arange(results) + 1) * size - results, 0, 2 * results * (size - 1))
+    starts, remainders = np.divmod(numerators, 2 * results)
+    shares = (remainders / (2 * results)).tolist()
+    return Blend(size, tuple(starts.tolist()), tuple([(1 - share, share) if share else (1.0,) for share in shares]))
+
+
+def averaged(axis: Axis, after: int, count_pad: bool) -> Blend:
+    """What hangs over the padding never counts."""
+    firsts = np.arange(axis.windows) * axis.stride - axis.before
+    starts = np.maximum(firsts, 0)
+    lengths = np.minimum(firsts + axis.kernel, axis.size) - starts
+    divisors = np.minimum(firsts + axis.kernel, axis.size + after) - firsts if count_pad else lengths
+    bands = list(zip(lengths.tolist(), divisors.tolist(), strict=True))
+    weights = {(length, divisor): (1 / divisor,) * length for length, divisor in set(bands)}
+    return Blend(axis.size, tuple(starts.tolist()), tuple(map(weights.__getitem__, bands)))
+
+
+def resampled(site: Site, x: Value, blends: Sequence[Blend]) -> Value:
+    """`blends` has one table for each of the user's axes."""
+    rows, columns = [picked(1, [0]), *blends][-2:]
+    return Value(site.build.resample(x.tensor, rows, columns), (x.channels, *(len(blend.starts) for blend in blends)))

@@ -1,0 +1,72 @@
+"""How weights start. Shapes are PyTorch's, and so are the fan-in and fan-out taken from them."""
+
+from dataclasses import dataclass
+from math import prod, sqrt
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from convgen.graph.network import Array, Kind
+from convgen.layers.arguments import Mistake, Positive
+from convgen.layers.signature import Options
+
+Scheme: TypeAlias = Literal["torch", "he", "xavier", "normal", "zeros", "dirac"]
+_DEFAULT_STD = 0.1
+
+
+@dataclass(frozen=True)
+class Initializer:
+    """Fields that are None are left to the model's `init` setting, and then to the defaults."""
+
+    scheme: Scheme | None = None
+    std: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.std is not None and self.scheme != "normal":
+            raise Mistake(f"`std` has no effect on the initialiser `{self.scheme}`", "it goes with `normal`", "std")
+
+    def over(self, default: "Initializer") -> "Initializer":
+        scheme = self.scheme or default.scheme
+        return Initializer(scheme, (self.std or default.std) if scheme == "normal" else None)
+
+    def kernel(self, generator: "np.random.Generator", shape: tuple[int, ...], groups: int) -> Array:
+        fan_in, fan_out = prod(shape[1:]), shape[0] * prod(shape[2:])
+        match self.scheme:
+            case "he":
+                return generator.normal(0, sqrt(2 / fan_in), shape)
+            case "xavier":
+                return generator.uniform(-1, 1, shape) * sqrt(6 / (fan_in + fan_out))
+            case "normal":
+                return generator.normal(0, self.std or _DEFAULT_STD, shape)
+            case "zeros":
+                return np.zeros(shape)
+            case "dirac":
+                weights = np.zeros(shape)
+                centre = (slice(None), slice(None), *(size // 2 for size in shape[2:]))
+                weights[centre] = np.tile(np.eye(shape[0] // groups, shape[1]), (groups, 1))
+                return weights
+        return generator.uniform(-1, 1, shape) / sqrt(fan_in)
+
+    def bias(self, generator: "np.random.Generator", length: int, fan_in: int) -> Array:
+        return generator.uniform(-1, 1, length) / sqrt(fan_in) if self.scheme in (None, "torch") else np.zeros(length)
+
+    def gain(self, generator: "np.random.Generator", length: int, usual: float) -> Array:
+        """A weight for each channel has no fan-in, so the schemes that rest on one leave it at its usual value."""
+        if self.scheme in ("normal", "zeros"):
+            return self.kernel(generator, (length,), groups=1)
+        return np.full(length, 1.0 if self.scheme == "dirac" else usual)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weights(Options):
+    init: Scheme | None = None
+    std: Positive | None = None
+    frozen: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.FIXED if self.frozen else Kind.TRAINABLE
+
+    @property
+    def initializer(self) -> Initializer:
+        return Initializer(self.init or ("normal" if self.std else None), self.std)

@@ -1,0 +1,169 @@
+"""Losses: means over the batch, as in PyTorch.
+
+A loss function gets the model's output, and whether the data's targets are class numbers.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from math import inf
+from typing import Annotated, Any, Literal, TypeAlias
+
+from convgen.graph.builder import Builder, batch_count
+from convgen.graph.expr import CHANNEL, SAMPLES, Expr, Operand, at_least, at_most, equal, exp, log, select
+from convgen.graph.network import Kind, Objective, Variable
+from convgen.graph.primitives import Input, Over
+from convgen.graph.tensor import Tensor
+from convgen.layers.arguments import Accepts, Fraction, Mistake, dimensions, whole
+from convgen.layers.signature import Registry
+from convgen.layers.site import Site, Value, filled, laid_out
+
+LOSSES = Registry()
+
+ClassNumber: TypeAlias = Annotated[int, Accepts("a whole number, such as 255", whole(-(2**24), 2**24))]
+
+
+@dataclass(frozen=True, eq=False)
+class Loss:
+    objective: Objective = field(repr=False)
+    takes_classes: bool
+    target_shape: tuple[int, ...]  # of one sample, in the user's layout; () for one class number
+    ignore: int | None = None  # a class number that counts for nothing
+    class_weights: Variable | None = None  # ones, until the trainer balances them
+    name: str = ""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+def default_loss(output: Value, class_labels: bool) -> str:
+    if output.logits("sigmoid"):
+        return "binary_cross_entropy"
+    return "cross_entropy" if class_labels and output.channels > 1 else "mse"
+
+
+def looks_like_classifier(output: Value) -> bool:
+    """A guess for when no data has been seen."""
+    return bool(output.logits("softmax")) or not (output.spatial or output.squashed)
+
+
+def _labels(build: Builder, output: Value) -> Tensor:
+    return build.tensor(laid_out((1, *output.spatial)), Input("targets"), "label")
+
+
+def _hits(build: Builder, shifted: Expr, label: Tensor) -> Expr:
+    """1 where the first of the largest scores is the label's. `shifted` is 0 for those, and else negative."""
+    minus_first = build.channel_max(select(shifted >= 0, -CHANNEL, -inf), "minus_choice")
+    return select(equal(-minus_first, label), 1, 0)
+
+
+@LOSSES
+def cross_entropy(
+    site: Site,
+    output: Value,
+    class_labels: bool,
+    /,
+    *,
+    smoothing: Fraction = 0,
+    weights: Literal["balanced"] | None = None,
+    ignore: ClassNumber | None = None,
+) -> Loss:
+    """For class numbers, after `softmax` or on logits. `weights=balanced` makes up for rare classes."""
+    if output.channels == 1:
+        message = f"`cross_entropy` needs an output for each class, but the model gives {dimensions(output.shape)}"
+        raise Mistake(message, "for two classes use two outputs, or `sigmoid` with `binary_cross_entropy`")
+    build = site.build
+    logits, label = (output.logits("softmax") or output).tensor, _labels(build, output)
+    is_label = equal(CHANNEL, label)
+
+    def over_classes(terms: Operand, role: str) -> Tensor:
+        return build.sum(terms, Over.CHANNELS, role, logits.shape)
+
+    def over_batch(terms: Operand, role: str) -> Tensor:
+        kept = terms if ignore is None else select(equal(label, ignore), 0, terms)
+        return build.sum(kept, Over.BATCH, role, label.shape)
+
+    def targeted(values: Operand) -> Expr:
+        """Each class's value times its share of the target."""
+        if not smoothing:
+            return select(is_label, values, 0)
+        even = smoothing / output.channels
+        return select(is_label, 1 - smoothing + even, even) * values
+
+    shifted = logits - build.channel_max(logits)
+    powers = over_classes(exp(shifted), "powers")
+    hits = _hits(build, shifted, label)
+    if weights:
+        importance = site.channel_variable("class_weights", output.channels, Kind.CONSTANT, filled(output.channels, 1))
+        own = over_classes(select(is_label, importance, 0), "importance")
+        mass = over_classes(targeted(importance), "mass") if smoothing else own
+        expected = over_classes(targeted(shifted * importance), "expected")
+        terms = mass * log(powers) - expected
+    else:
+        terms = log(powers) - over_classes(targeted(shifted), "expected")
+
+    total, correct = over_batch(terms, "total"), over_batch(hits, "correct")
+    judged = build.map(batch_count(label.shape), "judged") if ignore is None else over_batch(1, "judged")
+    weight = over_batch(own, "weight") if weights else judged
+    # A batch in which nothing counts has a loss of zero, and no gradient.
+    divisor = select(weight > 0, weight, 1) if weights or ignore is not None else weight
+    objective = Objective(build.map(total / divisor, "mean"), weight, correct, judged, tuple(site.variables))
+    return Loss(objective, True, output.spatial, ignore, next(iter(site.variables), None))
+
+
+@dataclass(frozen=True)
+class _Targets:
+    """A target for each output: the data's own or, where that has class numbers, 1 for the class and else 0."""
+
+    build: Builder
+    output: Value
+    values: Expr
+    label: Tensor | None
+
+    @staticmethod
+    def of(site: Site, output: Value, class_labels: bool) -> "_Targets":
+        build = site.build
+        if class_labels and output.channels > 1:
+            label = _labels(build, output)
+            return _Targets(build, output, select(equal(CHANNEL, label), 1, 0), label)
+        return _Targets(build, output, build.tensor(output.tensor.shape, Input("targets"), "target"), None)
+
+    def mean(self, terms: Expr, scores: Tensor, hits: Expr | None = None) -> Loss:
+        """Class numbers are judged by the largest of `scores`, and other targets by `hits`, if at all."""
+        build, output = self.build, self.output
+        total = build.total(terms)
+        if self.label:
+            correct = build.total(_hits(build, scores - build.channel_max(scores), self.label), "correct")
+        else:
+            correct = build.map(0, "correct") if hits is None else build.total(hits, "correct")
+        weight = build.map(SAMPLES * output.tensor.shape.size, "weight")
+        judged = batch_count(self.label.shape) if self.label else 0 if hits is None else weight
+        objective = Objective(build.map(total / weight, "mean"), weight, correct, build.map(judged, "judged"))
+        loss = Loss(objective, takes_classes=False, target_shape=output.shape)
+        return replace(loss, takes_classes=True, target_shape=output.spatial) if self.label else loss
+
+
+@LOSSES
+def binary_cross_entropy(site: Site, output: Value, class_labels: bool, /) -> Loss:
+    """For targets from 0 to 1, after `sigmoid` or on logits."""
+    if output.logits("softmax"):
+        raise Mistake("`binary_cross_entropy` cannot follow `softmax`", "end in `sigmoid`, or use `cross_entropy`")
+    targets = _Targets.of(site, output, class_labels)
+    logits = (output.logits("sigmoid") or output).tensor
+    positive = logits > 0
+    softplus = select(positive, logits, 0) + log(1 + exp(select(positive, -logits, logits)))
+    hits = select(equal(select(positive, 1, 0), select(targets.values > 0.5, 1, 0)), 1, 0)
+    return targets.mean(softplus - logits * targets.values, logits, hits)
+
+
+@LOSSES
+def mse(site: Site, output: Value, class_labels: bool, /) -> Loss:
+    """The mean squared error."""
+    targets = _Targets.of(site, output, class_labels)
+    error = output.tensor - targets.values
+    return targets.mean(error * error, output.tensor)
+
+
+@LOSSES
+def mae(site: Site, output: Value, class_labels: bool, /) -> Loss:
+    """The mean absolute error."""
+    targets = _Targets.of(site, output, class_labels)
+    error = output.tensor - targets.values
+    return targets.mean(at_least(error, 0) - at_most(error, 0), output.tensor)

@@ -1,0 +1,86 @@
+"""Layers that centre and scale by statistics."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from convgen.graph.builder import batch_count
+from convgen.graph.expr import Expr, at_least, select, sqrt
+from convgen.graph.network import Kind
+from convgen.graph.primitives import Over
+from convgen.graph.tensor import Shape, Tensor
+from convgen.layers.arguments import Count, Fraction, Mistake, NotNegative, dimensions
+from convgen.layers.initializers import Weights
+from convgen.layers.site import LAYERS, Site, Value, filled
+
+
+def gain(site: Site, length: int, weights: Weights, usual: float = 1.0) -> Tensor:
+    """A weight for each channel. The model's `init` setting is for kernels, and does not reach it."""
+    own = weights.initializer
+    return site.channel_variable("weight", length, weights.kind, lambda generator: own.gain(generator, length, usual))
+
+
+def _affine(site: Site, x: Value, weights: Weights) -> tuple[Tensor, Tensor]:
+    weight = gain(site, x.channels, weights)
+    return weight, site.channel_variable("bias", x.channels, weights.kind, filled(x.channels, 0))
+
+
+@LAYERS
+def batchnorm(site: Site, x: Value, *, momentum: Fraction = 0.1, eps: NotNegative = 1e-5, weights: Weights) -> Value:
+    """Normalises each channel by the batch's statistics in training, and otherwise by running ones."""
+    build = site.build
+    weight, bias = _affine(site, x, weights)
+    kind = Kind.FIXED if weights.frozen else Kind.STATISTIC
+    mean = running_mean = site.channel_variable("running_mean", x.channels, kind, filled(x.channels, 0))
+    variance = running_var = site.channel_variable("running_var", x.channels, kind, filled(x.channels, 1))
+    if not weights.frozen:
+        mean, variance = build.moments(x.tensor)
+        count = batch_count(x.tensor.shape)
+        unbiased = variance * (count / at_least(count - 1, 1))
+        successors = (
+            build.map(running_mean * (1 - momentum) + mean * momentum, "next_mean"),
+            # One value says nothing of the variance.
+            build.map(select(count > 1, running_var * (1 - momentum) + unbiased * momentum, running_var), "next_var"),
+        )
+        site.variables[-2:] = [
+            replace(variable, successor=successor)
+            for variable, successor in zip(site.variables[-2:], successors, strict=True)
+        ]
+        mean = build.by_mode(training=mean, evaluation=running_mean)
+        variance = build.by_mode(training=variance, evaluation=running_var)
+    scale = build.map(weight / sqrt(variance + eps), "scale")
+    return site.map(x, (x.tensor - mean) * scale + bias)
+
+
+def _standardized(site: Site, x: Value, mean_of: Callable[[Expr, str], Tensor], eps: float, weights: Weights) -> Value:
+    """Centres before it squares, so a large mean does not cancel the variance."""
+    weight, bias = _affine(site, x, weights)
+    centred = site.build.map(x.tensor - mean_of(x.tensor, "mean"), "centred")
+    scale = site.build.map(1 / sqrt(mean_of(centred * centred, "variance") + eps), "scale")
+    return site.map(x, centred * scale * weight + bias)
+
+
+@LAYERS
+def groupnorm(site: Site, x: Value, groups: Count, *, eps: NotNegative = 1e-5, weights: Weights) -> Value:
+    """Normalises each sample's groups of channels, over all their pixels."""
+    if x.channels % groups:
+        message = f"{groups} groups do not divide the {x.channels} channels of the {dimensions(x.shape)} input"
+        raise Mistake(message, "`groupnorm 1` and `groupnorm channels` always fit", "groups", about_shape=True)
+    build = site.build
+    grouped = Shape(1, groups, x.channels // groups)
+
+    def mean_of(terms: Expr, role: str) -> Tensor:
+        by_channel = build.sum(terms, Over.PIXELS, "channel_sum")
+        by_group = build.sum(build.reshape(by_channel, grouped), Over.CHANNELS, "group_sum")
+        return build.reshape(build.map(by_group / (x.tensor.shape.size // groups), role, grouped), by_channel.shape)
+
+    return _standardized(site, x, mean_of, eps, weights)
+
+
+@LAYERS
+def layernorm(site: Site, x: Value, *, eps: NotNegative = 1e-5, weights: Weights) -> Value:
+    """Normalises each pixel over its channels."""
+
+    def mean_of(terms: Expr, role: str) -> Tensor:
+        return site.build.map(site.build.sum(terms, Over.CHANNELS) / x.channels, role)
+
+    return _standardized(site, x, mean_of, eps, weights)

@@ -1,0 +1,59 @@
+"""Pooling over windows, and over whole maps."""
+
+from dataclasses import dataclass
+
+from convgen.graph.geometry import Window
+from convgen.graph.primitives import Over
+from convgen.layers.arguments import Mistake, Size
+from convgen.layers.blends import averaged, resampled
+from convgen.layers.signature import Options
+from convgen.layers.site import LAYERS, Site, Value
+from convgen.layers.windows import Padding, Sliding, axes_of, need_map, per_axis, slide
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling(Options):
+    stride: Size | None = None
+    pad: Padding = 0
+    ceil: bool = False
+
+    def window(self, site: Site, x: Value, size: Size) -> Window:
+        kernel = per_axis(x, size, "size")
+        window = slide(site, x, kernel, Sliding(stride=self.stride or size, pad=self.pad), self.ceil)
+        for length, moves in zip(kernel, site.slides, strict=True):
+            if (widest := max(moves.padding or ())) >= length:
+                message = f"a pool's padding ({widest}) must be below its size ({length})"
+                raise Mistake(message, "use less: a window that sees only padding has no value", "pad")
+        return window
+
+
+@LAYERS
+def maxpool(site: Site, x: Value, size: Size, *, pooling: Pooling) -> Value:
+    """The largest value in each window. The stride defaults to the size; `ceil` keeps a last, partial window."""
+    window = pooling.window(site, x, size)
+    return Value(site.build.max_pool(x.tensor, window), (x.channels, *(axis.windows for axis in axes_of(window, x))))
+
+
+@LAYERS
+def avgpool(site: Site, x: Value, size: Size, *, pooling: Pooling, count_pad: bool = True) -> Value:
+    """The mean of each window. With `count_pad`, padding counts as zeros."""
+    axes = axes_of(pooling.window(site, x, size), x)
+    site.reserve_table(sum(axis.windows * min(axis.kernel, axis.size) for axis in axes))
+    afters = [moves.padding[1] for moves in site.slides if moves.padding]
+    return resampled(site, x, [averaged(axis, after, count_pad) for axis, after in zip(axes, afters, strict=True)])
+
+
+@LAYERS
+def global_avgpool(site: Site, x: Value) -> Value:
+    """Each channel's mean. The output is flat."""
+    need_map(x)
+    return Value(site.build.map(site.build.sum(x.tensor, Over.PIXELS) / x.tensor.shape.pixels), (x.channels,))
+
+
+@LAYERS
+def global_maxpool(site: Site, x: Value) -> Value:
+    """Each channel's largest value. The output is flat."""
+    need_map(x)
+    window = slide(site, x, x.spatial, Sliding(stride=x.spatial))
+    site.slides = ()
+    return Value(site.build.max_pool(x.tensor, window), (x.channels,))

@@ -1,0 +1,140 @@
+"""Reads a function's signature as a statement of the language: its arguments, defaults and checks."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
+
+from convgen.layers.arguments import FLAG, Accepts, one_of, written
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+REQUIRED: Any = inspect.Parameter.empty
+
+
+class Options:
+    """Subclasses are dataclasses. A parameter of such a type stands for one option per field."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    accepts: Accepts
+    default: Any = REQUIRED
+    positional: bool = True  # it can be given by name either way
+    many: bool = False  # takes all positional arguments
+
+    def __str__(self) -> str:
+        if self.many:
+            return f"{self.name}..."
+        if self.default is REQUIRED:
+            return self.name
+        if self.default is None:
+            return f"[{self.name}]" if self.positional else f"{self.name}="
+        return f"{self.name}={written(self.default)}"
+
+
+def _accepts(annotation: Any) -> Accepts | None:
+    """Nothing for a type that the language cannot write."""
+    if annotation is bool:
+        return FLAG
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return one_of(*parts)
+    if origin is Annotated:
+        accepts: Accepts = parts[1]
+        return accepts
+    return _accepts(parts[0]) if type(None) in parts else None
+
+
+def _is_options(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Options)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The compiler supplies the leading parameters: positional-only ones, and those of its own types."""
+
+    name: str
+    function: Callable[..., Any]
+
+    @cached_property
+    def _declared(self) -> tuple[inspect.Parameter, ...]:
+        parameters = inspect.signature(self.function).parameters.values()
+        declared = (item for item in parameters if item.kind is not item.POSITIONAL_ONLY)
+        return tuple(item for item in declared if _is_options(item.annotation) or _accepts(item.annotation))
+
+    @cached_property
+    def _groups(self) -> dict[str, "Signature"]:
+        groups = (item for item in self._declared if _is_options(item.annotation))
+        return {item.name: Signature(item.name, item.annotation) for item in groups}
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        parameters: list[Parameter] = []
+        for item in self._declared:
+            if accepts := _accepts(item.annotation):
+                positional = item.kind is not item.KEYWORD_ONLY
+                many = item.kind is item.VAR_POSITIONAL
+                parameters.append(Parameter(item.name, accepts, item.default, positional, many))
+            else:
+                parameters += self._groups[item.name].parameters
+        return tuple(parameters)
+
+    def call(self, supplied: tuple[object, ...], arguments: Mapping[str, Any]) -> Any:
+        listed, named = list(supplied), {}
+        for item in self._declared:
+            if item.kind is item.VAR_POSITIONAL:
+                listed += arguments[item.name]
+            elif item.name in self._groups:
+                named[item.name] = self._groups[item.name].call((), arguments)
+            else:
+                named[item.name] = arguments[item.name]
+        return self.function(*listed, **named)
+
+    def __str__(self) -> str:
+        return " ".join([self.name, *map(str, self.parameters)])
+
+
+@dataclass(frozen=True)
+class Call:
+    """A signature with a checked value for each of its parameters."""
+
+    signature: Signature
+    arguments: Mapping[str, Any]
+
+    @classmethod
+    def with_defaults(cls, signature: Signature) -> Self:
+        return cls(signature, {parameter.name: parameter.default for parameter in signature.parameters})
+
+    @property
+    def name(self) -> str:
+        return self.signature.name
+
+    def __call__(self, *supplied: object) -> Any:
+        return self.signature.call(supplied, self.arguments)
+
+    def __str__(self) -> str:
+        given = (f"{name}={written(value)}" for name, value in self.arguments.items() if value is not None)
+        return " ".join([self.name, *given])
+
+
+class Registry(Mapping[str, Signature]):
+    """The signatures of one kind of statement, by name. As a decorator it adds a function."""
+
+    def __init__(self) -> None:
+        self._signatures: dict[str, Signature] = {}
+
+    def __call__(self, function: Function) -> Function:
+        name = function.__name__.rstrip("_")  # `input_` and `filter_` would hide Python's own
+        self._signatures[name] = Signature(name, function)
+        return function
+
+    def __getitem__(self, name: str) -> Signature:
+        return self._signatures[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._signatures)
+
+    def __len__(self) -> int:
+        return len(self._signatures)

@@ -1,0 +1,153 @@
+"""From a layer's kernel, stride and padding to the graph's windows."""
+
+from dataclasses import dataclass
+from typing import Annotated, TypeAlias
+
+from convgen.graph.geometry import Axis, Window, output_size
+from convgen.layers.arguments import Accepts, Mistake, Size, dimensions, either, list_of, whole, written
+from convgen.layers.signature import Options
+from convgen.layers.site import Site, Slide, Value, check_size
+
+Padding: TypeAlias = Annotated[
+    str | int | tuple[int | tuple[int, int], ...],
+    Accepts(
+        "valid, same, full, causal, a whole number, a size, or [[top, bottom], [left, right]]",
+        either(whole(0), list_of(either(whole(0), list_of(whole(0), length=2)))),
+        words=("valid", "same", "full", "causal"),
+    ),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sliding(Options):
+    stride: Size = 1
+    pad: Padding = "valid"
+    dilation: Size = 1
+
+
+def need_map(x: Value) -> None:
+    if not x.spatial:
+        hint = "move the layer in front of the one that flattens, or use `reshape`"
+        raise Mistake(f"this layer needs a 1-D or 2-D input, but gets a flat one of {x.channels}", hint, "", True)
+
+
+def per_axis(x: Value, size: int | tuple[int, ...], argument: str) -> tuple[int, ...]:
+    need_map(x)
+    if isinstance(size, int):
+        return (size,) * len(x.spatial)
+    _check_axes(x, size, argument, "one number serves every axis")
+    return size
+
+
+def _check_axes(x: Value, value: tuple[object, ...], argument: str, hint: str) -> None:
+    if len(value) != len(x.spatial):
+        message = f"`{argument}` is {written(value)}, but the {dimensions(x.shape)} input is {len(x.spatial)}-D"
+        raise Mistake(message, hint, argument, about_shape=True)
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What a layer asks for along one axis of its input."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    pad: str | tuple[int, int]
+
+    @property
+    def extent(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    def padding(self) -> tuple[int, int]:
+        if not isinstance(self.pad, str):
+            return self.pad
+        spare = self.extent - 1
+        same = max(spare - (self.size - 1) % self.stride, 0)
+        named = {"valid": (0, 0), "same": (same // 2, same - same // 2), "full": (spare, spare), "causal": (spare, 0)}
+        return named[self.pad]
+
+    def cropping(self) -> tuple[int, int]:
+        """What a transposed window cuts from its result. `same` and `causal` leave `size * stride` cells."""
+        surplus = self.extent - self.stride
+        if self.pad in ("same", "causal"):
+            before = max(surplus, 0) // 2 if self.pad == "same" else 0
+            return before, surplus - before
+        return self.padding()
+
+    def axis(self, size: int, windows: int, before: int) -> Axis:
+        """A stride or a dilation that is never taken must not size the generated code's loops and buffers."""
+        stride = self.stride if windows > 1 else min(self.stride, before + size)
+        return Axis(size, windows, self.kernel, stride, self.dilation if self.kernel > 1 else 1, before)
+
+
+def _requests(x: Value, kernel: tuple[int, ...], sliding: Sliding) -> list[_Request]:
+    strides, dilations = per_axis(x, sliding.stride, "stride"), per_axis(x, sliding.dilation, "dilation")
+    given = sliding.pad if isinstance(sliding.pad, tuple) else (sliding.pad,) * len(x.spatial)
+    uneven = "[[left, right]]" if len(x.spatial) == 1 else "[[top, bottom], [left, right]]"
+    _check_axes(x, given, "pad", f"write uneven padding as {uneven}")
+    pads = [(pad, pad) if isinstance(pad, int) else pad for pad in given]
+    return [_Request(*values) for values in zip(x.spatial, kernel, strides, dilations, pads, strict=True)]
+
+
+def axes_of(window: Window, x: Value) -> tuple[Axis, ...]:
+    """Those that the user sees."""
+    return (window.rows, window.columns)[-len(x.spatial) :]
+
+
+def _window(axes: list[Axis]) -> Window:
+    return Window(*[Axis(), *axes][-2:])
+
+
+def slide(site: Site, x: Value, kernel: tuple[int, ...], sliding: Sliding, ceil: bool = False) -> Window:
+    """With `ceil`, a last window may hang over the padding, so long as it starts in front of the input's end."""
+    requests = _requests(x, kernel, sliding)
+    padded = tuple(request.size + sum(request.padding()) for request in requests)
+    check_size("the padded input", (x.channels, *padded))
+    axes, slides = [], []
+    for request in requests:
+        before, after = request.padding()
+        overhang = request.stride - 1 if ceil else 0
+        windows = output_size(request.size, request.kernel, request.stride, request.dilation, before + after + overhang)
+        if ceil and (windows - 1) * request.stride >= before + request.size:
+            windows -= 1
+        if windows < 1:
+            raise _too_large(x, kernel, tuple(request.extent for request in requests), padded)
+        unread = before + request.size - (windows - 1) * request.stride - request.extent
+        axes.append(request.axis(request.size, windows, before))
+        slides.append(Slide(request.extent, request.stride, (before, after), min(max(unread, 0), request.size)))
+    site.slides = tuple(slides)
+    return _window(axes)
+
+
+def _too_large(x: Value, kernel: tuple[int, ...], extent: tuple[int, ...], padded: tuple[int, ...]) -> Mistake:
+    dilated = f", dilated to {dimensions(extent)}," if extent != kernel else ""
+    padding = f", padded to {dimensions(padded)}" if padded != x.spatial else ""
+    return Mistake(
+        f"the kernel of {dimensions(kernel)}{dilated} is larger than its {dimensions(x.shape)} input{padding}",
+        "use a smaller kernel or `pad=same`, or shrink the input less on the way here",
+        about_shape=True,
+    )
+
+
+def spread(site: Site, x: Value, kernel: tuple[int, ...], sliding: Sliding, extras: tuple[int, ...]) -> Window:
+    """The window whose transpose spreads `x` over a larger image, with `extras` more cells at its ends."""
+    axes, slides = [], []
+    for request, extra in zip(_requests(x, kernel, sliding), extras, strict=True):
+        if extra >= max(request.stride, request.dilation):
+            message = f"`output_pad` is {extra}, but must be below the stride ({request.stride}) or the dilation"
+            raise Mistake(message, "it only picks among the sizes that a strided `conv` maps to one", "output_pad")
+        if extra and request.pad in ("same", "causal"):
+            message = f"`pad={request.pad}` already makes the output `stride` times the input"
+            raise Mistake(message, "leave out `output_pad`, or give `pad` as a number", "output_pad")
+        before, after = request.cropping()
+        uncropped = (request.size - 1) * request.stride + request.extent + extra
+        if uncropped <= before + after:
+            message = f"`pad` cuts {before + after} cells from an output of only {uncropped}"
+            raise Mistake(message, "a `deconv`'s padding shrinks its output: use less", "pad", about_shape=True)
+        axes.append(request.axis(uncropped - before - after, request.size, before))
+        slides.append(Slide(-(-request.extent // request.stride), 1 / request.stride, (before, after)))
+    uncropped_shape = (axis.size + sum(slide.padding or ()) for axis, slide in zip(axes, slides, strict=True))
+    check_size("each channel of the output, before `pad` cuts it,", tuple(uncropped_shape))
+    site.slides = tuple(slides)
+    return _window(axes)
