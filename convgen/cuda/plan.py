@@ -1,0 +1,101 @@
+"""What planning yields: the launches that compute a kernel, each ready for its template."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from convgen.codegen.names import Namer, local_name
+from convgen.graph.primitives import storage
+from convgen.graph.tensor import Shape, Tensor
+from convgen.runtime.cuda_module import Argument, Grid
+
+# Plans are made for one nominal GPU, so that a model has the same source, and adds in the same order, on any card.
+WARP = 32
+BLOCK = 256  # threads, unless there is too little work
+MULTIPROCESSORS = 128
+BUSY_BLOCKS = 4 * MULTIPROCESSORS  # enough to hide the wait for memory
+SHARED_BYTES = 48 * 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Scratch:
+    """Temporary memory that passes partial results from one launch to the next."""
+
+    size: int
+
+
+Buffer: TypeAlias = Tensor | Scratch | Argument
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Both the kernel's signature and its launch are printed from these."""
+
+    type: str
+    name: str
+    buffer: Buffer
+
+    @property
+    def is_written(self) -> bool:
+        return self.type.endswith("*") and not self.type.startswith("const ")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One launch. `template` gets `values`, and gives the body of the function."""
+
+    template: str
+    values: Mapping[str, object]
+    parameters: tuple[Parameter, ...]
+    grid: Grid
+    threads: int
+    note: str = ""  # for the reader: how the work is shared out
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One way to compute a kernel. The cost is an estimate in cycles, which only ranks the ways."""
+
+    name: str
+    cost: float
+    calls: Callable[[], list[Call]]
+
+
+class Signature:
+    """Collects a function's parameters, and hands out the names that are used inside it."""
+
+    def __init__(self) -> None:
+        self.namer = Namer()
+        self._parameters: list[Parameter] = []
+
+    def add(self, type_: str, name: str, buffer: Buffer | None = None) -> str:
+        """With no buffer, the engine supplies the value that has this name."""
+        buffer = storage(buffer) if isinstance(buffer, Tensor) else buffer or Argument(name)
+        self._parameters.append(Parameter(type_, name, buffer))
+        return name
+
+    def tensor(self, type_: str, tensor: Tensor, prefix: str = "") -> str:
+        return self.add(type_, self.namer.fresh(prefix + local_name(tensor)), tensor)
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        """Results first."""
+        ordered = sorted(self._parameters, key=lambda parameter: not parameter.is_written)
+        return (*ordered, Parameter("int", "samples", Argument("samples")))
+
+
+def divide_up(amount: int, share: int) -> int:
+    return -(-amount // share)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def batch_total(shape: Shape, each: int, batch: int) -> int:
+    """How many items a full batch has, at `each` to a sample."""
+    return each * (batch if shape.batched else 1)
+
+
+def grid_over(shape: Shape, each: int, per_tile: int, copies: int = 1) -> Grid:
+    """A grid over `each` items for every sample of a tensor."""
+    return Grid(each, 0, per_tile, copies) if shape.batched else Grid(0, each, per_tile, copies)

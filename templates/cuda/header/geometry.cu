@@ -1,0 +1,28 @@
+// One axis of a sliding window.
+template <int size, int windows, int kernel, int stride, int dilation, int before>
+struct Axis {
+  static constexpr int SIZE = size, WINDOWS = windows, KERNEL = kernel, STRIDE = stride;
+
+  // The cell of the image that a window's tap reads, or -1 for padding.
+  static SCALAR_FUNCTION int cell_of(int window, int tap) {
+    const int cell = window * stride + tap * dilation - before;
+    return cell >= 0 && cell < size ? cell : -1;
+  }
+
+  // The window that reads a cell with this tap, or -1 if none does.
+  static SCALAR_FUNCTION int window_of(int cell, int tap) {
+    const int start = cell + before - tap * dilation;
+    return start >= 0 && start % stride == 0 && start / stride < windows ? start / stride : -1;
+  }
+
+  // Only every TAP_STEP-th tap, from first_tap(cell) on, can reach a cell.
+  static constexpr int TAP_STEP = dilation == 1 ? stride : 1;
+  static SCALAR_FUNCTION int first_tap(int cell) { return unsigned(cell + before) % TAP_STEP; }
+};
+
+// The results of a transposed convolution that lie a stride apart use the same taps. For result i of such a phase,
+// the first of them is `first_tap`, and reads the source at origin + i.
+struct Phase { int origin, taps, first_tap; };
+
+// The cells that one result of a resampling blends along an axis, and where their weights start.
+struct Band { int start, cells, first_weight; };

@@ -1,0 +1,1 @@
+const real value = pixel;

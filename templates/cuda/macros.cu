@@ -1,0 +1,124 @@
+{# Pieces that several loop shapes share. Each prints whole lines with no indent; callers add theirs. #}
+
+{% macro sizes(domain) %}
+constexpr Index PIXELS = {{ domain.pixels }};
+constexpr int CHANNELS = {{ domain.channels }};
+const Index pixels = {{ "samples * " if domain.batched else "" }}PIXELS;
+{%- endmacro %}
+
+{% macro axes(window) %}
+{% for name, axis in (("Rows", window.rows), ("Columns", window.columns)) %}
+using {{ name }} = Axis</*size*/ {{ axis.size }}, /*windows*/ {{ axis.windows }}, /*kernel*/ {{ axis.kernel }}, /*stride*/ {{
+  axis.stride }}, /*dilation*/ {{ axis.dilation }}, /*before*/ {{ axis.before }}>;{{ "\n" if loop.first else "" }}
+{%- endfor %}
+{%- endmacro %}
+
+{% macro groups(op, source, result) %}
+constexpr int GROUPS = {{ op.groups }}, INPUTS = {{ source.channels // op.groups }}, OUTPUTS = {{
+  result.channels // op.groups }};  // channels in each group
+{%- endmacro %}
+
+{% macro position(width) %}
+const Index sample = pixel / PIXELS;
+const int row = pixel % PIXELS / {{ width }}, column = pixel % {{ width }};
+{%- endmacro %}
+
+{# Runs its caller's lines for each cell (y, x) of the image under the window at (row, column). #}
+{% macro each_cell() %}
+for (int tap_row = 0; tap_row < Rows::KERNEL; tap_row++)
+  for (int tap_column = 0; tap_column < Columns::KERNEL; tap_column++) {
+    const int y = Rows::cell_of(row, tap_row), x = Columns::cell_of(column, tap_column);
+    if (y < 0 || x < 0) continue;
+    const int tap = tap_row * Columns::KERNEL + tap_column;
+    const Index cell = (sample * Rows::SIZE + y) * Columns::SIZE + x;
+    {{ caller() | trim | indent(4) }}
+  }
+{%- endmacro %}
+
+{# Runs its caller's lines for each window that reads the cell at (row, column). #}
+{% macro each_window() %}
+for (int tap_row = Rows::first_tap(row); tap_row < Rows::KERNEL; tap_row += Rows::TAP_STEP)
+  for (int tap_column = Columns::first_tap(column); tap_column < Columns::KERNEL; tap_column += Columns::TAP_STEP) {
+    const int y = Rows::window_of(row, tap_row), x = Columns::window_of(column, tap_column);
+    if (y < 0 || x < 0) continue;
+    const int tap = tap_row * Columns::KERNEL + tap_column;
+    const Index window = (sample * Rows::WINDOWS + y) * Columns::WINDOWS + x;
+    {{ caller() | trim | indent(4) }}
+  }
+{%- endmacro %}
+
+{# The image's value for the window `pixel`, at `weight`: a tap and an input channel. Zero in the padding. #}
+{% macro windowed(image) %}
+{{ position("Columns::WINDOWS") }}
+const int tap = weight / INPUTS;
+const int y = Rows::cell_of(row, tap / Columns::KERNEL), x = Columns::cell_of(column, tap % Columns::KERNEL);
+if (y < 0 || x < 0) return 0;
+return {{ image }}[(((sample * Rows::SIZE + y) * Columns::SIZE + x) * GROUPS + group) * INPUTS + weight % INPUTS];
+{%- endmacro %}
+
+{% macro tile_sizes(tile) %}
+constexpr int TILE_ROWS = {{ tile.rows }}, TILE_COLUMNS = {{ tile.columns }};
+constexpr int OUTPUT_TILES = (OUTPUTS + TILE_COLUMNS - 1) / TILE_COLUMNS;
+__shared__ Tile<TILE_ROWS, TILE_COLUMNS, /*depth*/ {{ tile.depth }}, /*each thread*/ {{ tile.thread_rows }}, {{
+  tile.thread_columns }}> tile;
+const int first_output = blockIdx.x % OUTPUT_TILES * TILE_COLUMNS, group = blockIdx.x / OUTPUT_TILES % GROUPS;
+{%- endmacro %}
+
+{# Each thread takes one column of a finished tile. Its caller finds the `pixel` of row `i`, or skips the row. #}
+{% macro tile_epilogue(epilogue) %}
+const int output = first_output + threadIdx.x % TILE_COLUMNS, channel = group * OUTPUTS + output;
+{{ accumulators(epilogue.reductions) -}}
+#pragma unroll 4
+for (int i = threadIdx.x / TILE_COLUMNS; i < TILE_ROWS && output < OUTPUTS; i += THREADS / TILE_COLUMNS) {
+  {{ caller() | trim | indent(2) }}
+  const Index at = pixel * CHANNELS + channel;
+  const real value = tile.products[i][threadIdx.x % TILE_COLUMNS];
+  {{ finish(epilogue) | trim | indent(2) }}
+}
+{{ results(epilogue.reductions, "TILE_COLUMNS, THREADS", "threadIdx.x < TILE_COLUMNS && output < OUTPUTS",
+           "part * CHANNELS + channel") }}
+{% endmacro %}
+
+{% macro element(head, epilogue, domain) %}
+{% if head %}
+{% set values = head.values %}
+{% include "cuda/heads/" ~ head.template ~ ".cu" %}
+{% endif %}
+{{ finish(epilogue) }}
+{% endmacro %}
+
+{% macro finish(epilogue) %}
+{% if epilogue.draws_noise %}
+const unsigned element = at % (PIXELS * CHANNELS);
+{% endif %}
+{% for name, formula in epilogue.assignments %}
+const real {{ name }} = {{ formula }};
+{% endfor %}
+{% for pointer, value in epilogue.stores %}
+{{ pointer }}[at] = {{ value }};
+{% endfor %}
+{% for reduction in epilogue.reductions %}
+{{ reduction.name }}.add({{ reduction.term }});
+{% endfor %}
+{% endmacro %}
+
+{% macro accumulators(reductions) %}
+{% for reduction in reductions %}
+{{ reduction.type }} {{ reduction.name }} = {{ reduction.type }}::empty();
+{% endfor %}
+{% endmacro %}
+
+{% macro results(reductions, threads, condition, offset) %}
+{% if reductions %}
+{% for reduction in reductions %}
+{{ reduction.name }} = merge_threads<{{ threads }}>({{ reduction.name }});
+{% endfor %}
+if ({{ condition }}) {
+{% for reduction in reductions %}
+{% for pointer, member in reduction.stores %}
+  {{ pointer }}[{{ offset }}] = {{ reduction.name }}{{ member }};
+{% endfor %}
+{% endfor %}
+}
+{% endif %}
+{% endmacro %}

@@ -1,0 +1,42 @@
+// What CUDA gives a kernel, for a host compiler. It includes no header, so that kernels compile quickly.
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+
+struct Place { unsigned x; };  // convgen's grids and blocks have one axis
+
+extern "C" {
+extern Place threadIdx, blockIdx;
+extern unsigned long long blocks_begun;
+
+void __syncthreads();
+// Waits for the whole warp, then gives what `lane` brought.
+unsigned long long exchange_in_warp(unsigned long long bits, unsigned lane);
+
+float expf(float), logf(float), sqrtf(float), tanhf(float), erff(float);
+double exp(double), log(double), sqrt(double), tanh(double), erf(double);
+}
+
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
+  if (mask != 0xffffffff) __builtin_trap();  // only whole warps are emulated
+  const unsigned lane = threadIdx.x % 32;
+  unsigned long long bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof value);
+  bits = exchange_in_warp(bits, lane + distance < 32 ? lane + distance : lane);
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// Follows the declaration of each shared variable: a block finds it full of NaN.
+#define START_AS_NAN(variable)                            \
+  static unsigned long long variable##_owner;             \
+  if (variable##_owner != blocks_begun) {                 \
+    variable##_owner = blocks_begun;                      \
+    __builtin_memset(&variable, 0xff, sizeof variable);   \
+  }
