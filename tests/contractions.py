@@ -1,0 +1,120 @@
+"""Runs bare contractions on a target, in all three passes, and compares them exactly on small integers.
+
+All the cases of one call share a program, so they cost one build.
+"""
+
+from dataclasses import dataclass, replace
+from uuid import uuid4
+
+import numpy as np
+import torch
+
+from convgen import pipeline
+from convgen.codegen.recipe import Recipe
+from convgen.graph.builder import Builder
+from convgen.graph.geometry import Axis, Window, output_size
+from convgen.graph.primitives import Over, Stored, WeightGradient
+from convgen.graph.programs import Program, Programs, program
+from convgen.graph.state import METRICS, StateLayout, aligned
+from convgen.graph.tensor import SCALAR, Origin, Shape, per_channel
+from convgen.runtime.engine import BuildOptions
+
+
+@dataclass(frozen=True)
+class Case:
+    """Pairs are (rows, columns); `pad` is (top, bottom, left, right)."""
+
+    channels: int
+    filters: int
+    size: tuple = (1, 1)
+    kernel: tuple = (1, 1)
+    stride: tuple = (1, 1)
+    dilation: tuple = (1, 1)
+    pad: tuple = (0, 0, 0, 0)
+    groups: int = 1
+
+    @property
+    def window(self):
+        axes = []
+        for i in range(2):
+            size, kernel, stride, dilation = self.size[i], self.kernel[i], self.stride[i], self.dilation[i]
+            windows = output_size(size, kernel, stride, dilation, sum(self.pad[2 * i : 2 * i + 2]))
+            axes.append(Axis(size, windows, kernel, stride, dilation, self.pad[2 * i]))
+        return Window(*axes)
+
+
+def _expected(case, samples, random):
+    """Operands and results by role, in the layouts of the graph's tensors."""
+
+    def integers(*shape):
+        return torch.tensor(random.integers(-2, 3, shape), dtype=torch.float64, requires_grad=True)
+
+    image = integers(samples, case.channels, *case.size)
+    weight = integers(case.filters, case.channels // case.groups, *case.kernel)
+    bias = integers(case.filters)
+    padded = torch.nn.functional.pad(image, (*case.pad[2:], *case.pad[:2]))
+    out = torch.nn.functional.conv2d(padded, weight, bias, case.stride, 0, case.dilation, case.groups)
+    gradient = integers(*out.shape)
+    out.backward(gradient)
+    maps = {"image": image, "gradient": gradient, "out": out, "in_grad": image.grad}
+    values = {role: tensor.permute(0, 2, 3, 1) for role, tensor in maps.items()}
+    values |= {"weight": weight.permute(2, 3, 1, 0), "weight_grad": weight.grad.permute(2, 3, 1, 0)}
+    values |= {"bias": bias, "sum": out.sum((0, 2, 3))}
+    return {role: tensor.detach().numpy().ravel() for role, tensor in values.items()}
+
+
+def _graph(case, name):
+    """Stored operands, and results. The forward pass has an epilogue that loads, stores and sums."""
+    builder, window = Builder(Origin(name, kind="conv")), case.window
+    shapes = {
+        "image": Shape(*case.size, case.channels),
+        "gradient": Shape(window.rows.windows, window.columns.windows, case.filters),
+        "weight": Shape(window.taps, case.channels // case.groups, case.filters, batched=False),
+        "bias": per_channel(case.filters),
+    }
+    image, gradient, weight, bias = (builder.tensor(shape, Stored(), role) for role, shape in shapes.items())
+    out = builder.map(builder.contract(image, weight, window, case.groups, role="product") + bias)
+    results = [
+        out,
+        builder.sum(out, Over.BATCH),
+        builder.contract(gradient, weight, window, case.groups, transposed=True, role="in_grad"),
+        builder.tensor(weight.shape, WeightGradient(image, gradient, window, case.groups), "weight_grad"),
+    ]
+    return [image, gradient, weight, bias], results
+
+
+def check_contractions(cases, target, options=BuildOptions(batch=3), sample_counts=None):  # noqa: B008
+    """Builds afresh, so that whatever plans the caller has forced take effect."""
+    graphs = [_graph(case, f"case{number}") for number, case in enumerate(cases)]
+    homes, end = {}, 32
+    for operands, results in graphs:
+        for tensor in (*operands, *results):
+            homes[tensor] = end
+            end += aligned(tensor.shape.size * (options.batch if tensor.shape.batched else 1))
+    nothing = slice(0, 0)
+    metrics = slice(16, 16 + len(METRICS))
+    # The second half of the state gives tiles room to read past a tensor, as the arena does.
+    layout = StateLayout(
+        {}, nothing, nothing, slice(0, 2), ("rate", "noise_key"), metrics, nothing, nothing, {}, 2 * end
+    )
+    outputs = [(homes[tensor], tensor) for _, results in graphs for tensor in results]
+    main = program("gradients", layout, outputs, {t: homes[t] for operands, _ in graphs for t in operands})
+    empty = {name: Program(name, (), {}) for name in ("predict", "evaluate", "update")}
+    programs = Programs("contractions", layout, replace(SCALAR, batched=True), gradients=main, **empty)
+    engine = pipeline.load(Recipe(uuid4().hex, options, layout, 1, lambda: programs), target)
+
+    random = np.random.default_rng(0)
+    for samples in sample_counts or (options.batch, 1):
+        engine.write(0, np.full(layout.size, np.nan))
+        expected = [_expected(case, samples, random) for case in cases]
+        for (operands, _), values in zip(graphs, expected, strict=True):
+            for tensor in operands:
+                engine.write(homes[tensor], values[tensor.role])
+        engine.gradients(engine.hold(np.zeros((samples, 1), np.float32)), np.zeros(2, options.precision))
+        for case, (_, results), values in zip(cases, graphs, expected, strict=True):
+            for tensor in results:
+                wanted = values[tensor.role]
+                written = engine.read(slice(homes[tensor], homes[tensor] + aligned(wanted.size)))
+                what = f"{tensor.role} of {case}, {samples} samples"
+                np.testing.assert_array_equal(written[: wanted.size], wanted, what)
+                assert np.isnan(written[wanted.size :]).all(), f"wrote past the {what}"
