@@ -4,7 +4,6 @@
         language/ layers/ graph/                   cpu/ or cuda/, over codegen/            runtime/
 """
 
-from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from convgen.codegen.recipe import Recipe
@@ -13,7 +12,7 @@ from convgen.cuda import target as cuda
 from convgen.errors import Error
 from convgen.graph.fingerprint import fingerprint
 from convgen.graph.network import Network
-from convgen.graph.programs import Programs, derive_programs
+from convgen.graph.programs import derive_programs
 from convgen.graph.state import lay_out_state
 from convgen.runtime.cache import compiler_fingerprint
 from convgen.runtime.engine import BuildOptions, Engine
@@ -34,9 +33,9 @@ def choose_target(wanted: str) -> Target:
     return "cpu" if obstacle else "cuda"
 
 
-def recipe(network: Network, options: BuildOptions, derive: Callable[[Network], Programs] = derive_programs) -> Recipe:
-    key = repr((fingerprint(network), derive.__qualname__, options, compiler_fingerprint()))
-    return Recipe(key, options, lay_out_state(network), network.output.shape.size, lambda: derive(network))
+def recipe(network: Network, options: BuildOptions) -> Recipe:
+    key = repr((fingerprint(network), options, compiler_fingerprint()))
+    return Recipe(key, options, lay_out_state(network), network.output.shape.size, lambda: derive_programs(network))
 
 
 def source(order: Recipe, target: Target) -> str:

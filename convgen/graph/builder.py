@@ -17,7 +17,6 @@ from convgen.graph.primitives import (
     Reduce,
     Resample,
     Reshape,
-    Route,
     Splice,
 )
 from convgen.graph.tensor import SCALAR, Origin, Primitive, Shape, Tensor, tensors_in
@@ -94,13 +93,6 @@ class Builder:
     def max_pool(self, source: Tensor, window: Window) -> Tensor:
         shape = _window_result(source, window, source.shape.channels, transposed=False)
         return self.tensor(shape, MaxPool(source, window))
-
-    def route(self, source: Tensor, pooled: Tensor, transposed: bool = False, role: str = "out") -> Tensor:
-        """Moves `source` as the pool that made `pooled` moved its own input."""
-        assert isinstance(pooled.op, MaxPool)
-        winners = Tensor(pooled.shape, Companion(pooled), pooled.origin, "winners")
-        shape = _window_result(source, pooled.op.window, source.shape.channels, transposed)
-        return self.tensor(shape, Route(source, winners, pooled.op.window, transposed), role)
 
     def resample(self, source: Tensor, rows: Blend, columns: Blend, role: str = "out") -> Tensor:
         shape = replace(source.shape, height=len(rows.starts), width=len(columns.starts))

@@ -19,6 +19,7 @@ from convgen.graph.primitives import (
     Reduce,
     Resample,
     Reshape,
+    Route,
     Splice,
     WeightGradient,
 )
@@ -82,8 +83,11 @@ def _source_shares(
                 yield weights, builder.tensor(weights.shape, op, _gradient_role(weights))
             if source in active:
                 yield source, builder.contract(gradient, weights, window, groups, not transposed, "in_grad")
-        case MaxPool(source):
-            yield source, builder.route(gradient, tensor, transposed=True, role="in_grad")
+        case MaxPool(source, window):
+            winners = replace(tensor, op=Companion(tensor), role="winners")
+            yield source, builder.tensor(source.shape, Route(gradient, winners, window, transposed=True), "in_grad")
+        case Route(source, winners, window, transposed):
+            yield source, builder.tensor(source.shape, Route(gradient, winners, window, not transposed), "in_grad")
         case Resample(source, rows, columns):
             yield source, builder.resample(gradient, rows.transposed(), columns.transposed(), "in_grad")
         case Splice(parts):

@@ -1,0 +1,58 @@
+"""Pins a network to one smooth piece of itself.
+
+A ReLU or a max-pool decides by comparing. A small step in a weight, or a rounding error, can turn such a
+decision, and the gradient then jumps. With the decisions recorded once and replayed, it cannot.
+"""
+
+from dataclasses import dataclass, replace
+
+from convgen.graph.builder import Builder
+from convgen.graph.expr import Apply, Expr, apply, select, walk
+from convgen.graph.primitives import Companion, Map, MaxPool, Route, Stored
+from convgen.graph.tensor import Tensor, rewrite
+
+
+@dataclass(frozen=True)
+class Pinned:
+    result: Tensor
+    decisions: dict[Tensor, Tensor]  # for each stored tensor that `result` reads, the one that computes it
+
+
+def pin_decisions(result: Tensor) -> Pinned:
+    decisions: dict[Tensor, Tensor] = {}
+
+    def recorded(decision: Tensor) -> Tensor:
+        stored = replace(decision, op=Stored())
+        decisions[stored] = decision
+        return stored
+
+    def pin(old: Tensor, copy: Tensor) -> Tensor:
+        if isinstance(copy.op, MaxPool):
+            winners = recorded(replace(old, op=Companion(old), role="winners"))
+            return replace(copy, op=Route(copy.op.source, winners, copy.op.window))
+        if not isinstance(old.op, Map):
+            return copy
+        new: dict[Expr, Expr] = dict(zip(old.sources, copy.sources, strict=True))
+        for expr in walk(old.op.expr):
+            if branches := _as_branches(expr):
+                condition, chosen, otherwise = branches
+                taken = recorded(Builder(old.origin).map(select(condition, 1, 0), "decision", old.shape))
+                new[expr] = select(taken > 0, new[chosen], new[otherwise])
+            elif isinstance(expr, Apply):
+                new[expr] = apply(expr.function, *(new[argument] for argument in expr.arguments))
+            else:
+                new.setdefault(expr, expr)
+        return replace(copy, op=Map(new[old.op.expr]))
+
+    return Pinned(rewrite([result], pin)[result], decisions)
+
+
+def _as_branches(expr: Expr) -> tuple[Expr, Expr, Expr] | None:
+    match expr:
+        case Apply("select", (condition, chosen, otherwise)):
+            return condition, chosen, otherwise
+        case Apply("at_least", (x, bound)):
+            return x <= bound, bound, x
+        case Apply("at_most", (x, bound)):
+            return x >= bound, bound, x
+    return None
