@@ -42,7 +42,7 @@ class Initializer:
                 return np.zeros(shape)
             case "dirac":
                 weights = np.zeros(shape)
-                centre = (slice(None), slice(None), *(size // 2 for size in shape[2:]))
+                centre: tuple[slice | int, ...] = (slice(None), slice(None), *(size // 2 for size in shape[2:]))
                 weights[centre] = np.tile(np.eye(shape[0] // groups, shape[1]), (groups, 1))
                 return weights
         return generator.uniform(-1, 1, shape) / sqrt(fan_in)

@@ -1,0 +1,305 @@
+"""A PyTorch twin of a model: the tests' oracle and the benchmarks' peer.
+
+It reads only each layer's kind and arguments, and works out padding and shapes by itself. Each entry of `LAYERS`
+takes those once, with the input's shape, and gives the function that runs, so a step costs what a hand-written
+model's does.
+"""
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+FILTERS = {
+    "edge": ([-1, 2, -1], [[-1, -1, -1], [-1, 8, -1], [-1, -1, -1]]),
+    "sobel_x": ([-1, 0, 1], [[-1, 0, 1], [-2, 0, 2], [-1, 0, 1]]),
+    "sobel_y": (None, [[-1, -2, -1], [0, 0, 0], [1, 2, 1]]),
+    "gaussian": (np.array([1, 2, 1]) / 4, np.array([[1, 2, 1], [2, 4, 2], [1, 2, 1]]) / 16),
+    "sharpen": ([-1, 3, -1], [[0, -1, 0], [-1, 5, -1], [0, -1, 0]]),
+}
+_UNTIL_LEARNT = {"mean": 0, "std": 1, "running_mean": 0, "running_var": 1}
+_ONLY_MOVE = ("identity", "flatten", "reshape", "crop", "pixel_shuffle")
+_MAY_BE_OVERWRITTEN = ("conv", "depthwise", "batchnorm", "dense", "add")  # their gradients do not need their outputs
+
+
+def _axes(value, shape):
+    return tuple(value) if isinstance(value, tuple) else (value,) * (len(shape) - 1)
+
+
+def _extents(kernel, dilation, shape):
+    return [(k - 1) * d + 1 for k, d in zip(_axes(kernel, shape), _axes(dilation, shape), strict=True)]
+
+
+def _padding(pad, extents, strides, shape):
+    """(before, after) for each axis."""
+    pairs = []
+    for given, extent, stride, size in zip(_axes(pad, shape), extents, strides, shape[1:], strict=True):
+        if given == "same":
+            total = max((-(-size // stride) - 1) * stride + extent - size, 0)
+            given = (total // 2, total - total // 2)
+        given = {"valid": 0, "full": extent - 1, "causal": (extent - 1, 0)}.get(given, given)
+        pairs.append(given if isinstance(given, tuple) else (given, given))
+    return pairs
+
+
+def _last_axis_first(pairs):
+    return [side for pair in reversed(pairs) for side in pair]
+
+
+def _convolution(shape, kernel, stride, pad, dilation, groups):
+    strides, dilations = _axes(stride, shape), _axes(dilation, shape)
+    pairs = _padding(pad, _extents(kernel, dilation, shape), strides, shape)
+    run = F.conv1d if len(shape) == 2 else F.conv2d
+    if all(before == after for before, after in pairs):
+        even = tuple(before for before, _ in pairs)
+        return lambda x, weight, bias: run(x, weight, bias, strides, even, dilations, groups)
+    sides = _last_axis_first(pairs)
+    return lambda x, weight, bias: run(F.pad(x, sides), weight, bias, strides, 0, dilations, groups)
+
+
+def _conv(shape, kernel, stride, pad, dilation, bias, groups=None, **_):
+    run = _convolution(shape, kernel, stride, pad, dilation, groups or shape[0])
+    return lambda own, x: run(x, own.weight, own.bias if bias else None)
+
+
+def _separable(shape, kernel, stride, pad, dilation, bias, **_):
+    first, second = _convolution(shape, kernel, stride, pad, dilation, shape[0]), _convolution(shape, 1, 1, 0, 1, 1)
+    return lambda own, x: second(
+        first(x, own.depthwise_weight, None), own.pointwise_weight, own.pointwise_bias if bias else None
+    )
+
+
+def _deconv(shape, kernel, stride, pad, dilation, output_pad, groups, bias, **_):
+    strides, extras, extents = _axes(stride, shape), _axes(output_pad, shape), _extents(kernel, dilation, shape)
+    if pad == "same":  # the transpose of such a convolution from `stride` times the size
+        large = (shape[0], *(size * step for size, step in zip(shape[1:], strides, strict=True)))
+        pairs = _padding(pad, extents, strides, large)
+        extras = tuple(max(step - extent, 0) for step, extent in zip(strides, extents, strict=True))
+    elif pad == "causal":
+        pairs = [(0, extent - step) for step, extent in zip(strides, extents, strict=True)]
+    else:
+        pairs = _padding(pad, extents, strides, shape)
+    run = F.conv_transpose1d if len(shape) == 2 else F.conv_transpose2d
+    if all(before == after for before, after in pairs):
+        even = tuple(before for before, _ in pairs)
+        return lambda own, x: run(x, own.weight, own.bias if bias else None, strides, even, extras, groups, dilation)
+    growth = _last_axis_first([(0, extra + max(-after, 0)) for (_, after), extra in zip(pairs, extras, strict=True)])
+    cuts = _last_axis_first([(-before, -max(after, 0)) for before, after in pairs])
+
+    def uneven(own, x):
+        y = F.pad(F.pad(run(x, own.weight, None, strides, 0, 0, groups, dilation), growth), cuts)
+        return y + _over_map(own.bias[None], y) if bias else y
+
+    return uneven
+
+
+def _filter(shape, kernel, stride, pad, dilation):
+    cells = torch.tensor(np.array(FILTERS[kernel][len(shape) - 2] if isinstance(kernel, str) else kernel, float))
+    size = tuple(cells.shape[1 - len(shape) :])
+    weight = cells.reshape(size).expand(shape[0], 1, *size)
+    run = _convolution(shape, size, stride, pad, dilation, shape[0])
+    return lambda own, x: run(x, weight.to(x), None)
+
+
+def _pool(shape, size, stride, pad, ceil, count_pad=None):
+    """`count_pad` makes it an average. PyTorch pads only evenly, and by half a window at most."""
+    kernel, strides = _axes(size, shape), _axes(stride or size, shape)
+    pairs = _padding(pad, kernel, strides, shape)
+    largest, mean = (F.max_pool1d, F.avg_pool1d) if len(shape) == 2 else (F.max_pool2d, F.avg_pool2d)
+    if all(before == after <= k // 2 for (before, after), k in zip(pairs, kernel, strict=True)):
+        even = tuple(before for before, _ in pairs)
+        if count_pad is None:
+            return lambda own, x: largest(x, kernel, strides, even, ceil_mode=ceil)
+        return lambda own, x: mean(x, kernel, strides, even, ceil, count_pad)
+    sides = _last_axis_first(pairs)
+    starts_inside = [
+        slice(-(-(length + before) // step))
+        for length, (before, _), step in zip(shape[1:], pairs, strides, strict=True)
+    ]
+
+    def padded(pool, x, fill=0.0):
+        return pool(F.pad(x, sides, value=fill), kernel, strides, ceil_mode=ceil)[..., *starts_inside]
+
+    if count_pad is None:
+        return lambda own, x: padded(largest, x, -torch.inf)
+    return lambda own, x: padded(mean, x) / (1 if count_pad else padded(mean, torch.ones_like(x)))
+
+
+def _batchnorm(shape, momentum, eps, frozen, **_):
+    return lambda own, x: F.batch_norm(
+        x, own.running_mean, own.running_var, own.weight, own.bias, own.training and not frozen, momentum, eps
+    )
+
+
+def _layernorm(shape, eps, **_):
+    return lambda own, x: F.layer_norm(x.movedim(1, -1), shape[:1], own.weight, own.bias, eps).movedim(-1, 1)
+
+
+def _scale(shape, factor, learn, **_):
+    return lambda own, x: x * (_over_map(own.weight[None], x) if learn else factor)
+
+
+def _upsample(shape, factor, like, mode):
+    size = like.shape[1:] if like else [n * times for n, times in zip(shape[1:], _axes(factor, shape), strict=True)]
+    mode = "linear" if mode == "bilinear" and len(shape) == 2 else mode
+    return lambda own, x: F.interpolate(x, size, mode=mode)
+
+
+def _pixel_shuffle(shape, factor):
+    down, across = (1, *_axes(factor, shape))[-2:]
+    if len(shape) == 3 and down == across:
+        return lambda own, x: F.pixel_shuffle(x, down)
+    height, width = (1, *shape[1:])[-2:]
+    size = (height * down, width * across)[1 - len(shape) :]
+    return lambda own, x: (
+        x.reshape(len(x), -1, down, across, height, width).permute(0, 1, 4, 2, 5, 3).reshape(len(x), -1, *size)
+    )
+
+
+def _crop(shape, size, like, at):
+    sizes = like.shape[1:] if like else _axes(size, shape)
+    starts = [
+        (old - new) * ("start", "center", "end").index(at) // 2 for old, new in zip(shape[1:], sizes, strict=True)
+    ]
+    window = (..., *(slice(start, start + new) for start, new in zip(starts, sizes, strict=True)))
+    return lambda own, x: x[window]
+
+
+def _over_map(values, other):
+    return values if values.ndim >= other.ndim else values.reshape(*values.shape, *[1] * (other.ndim - values.ndim))
+
+
+def _merge(combine):
+    def run(own, x, *others):
+        for other in others:
+            x = combine(_over_map(x, other), _over_map(other, x))
+        return x
+
+    return lambda shape, labels: run
+
+
+def _plain(function):
+    return lambda shape: lambda own, x: function(x)
+
+
+def _input(own, x):
+    return (x - _over_map(own.mean[None], x)) / _over_map(own.std[None], x) if own.scales else x
+
+
+LAYERS = {
+    "input": lambda _, shape: _input,
+    "conv": _conv,
+    "depthwise": _conv,
+    "separable": _separable,
+    "deconv": _deconv,
+    "filter": _filter,
+    "dense": lambda shape, bias, **_: lambda own, x: F.linear(x, own.weight, own.bias if bias else None),
+    "maxpool": _pool,
+    "avgpool": _pool,
+    "global_avgpool": lambda shape: lambda own, x: x.mean(tuple(range(2, x.ndim))),
+    "global_maxpool": _plain(lambda x: x.flatten(2).max(2).values),
+    "batchnorm": _batchnorm,
+    "groupnorm": lambda shape, groups, eps, **_: lambda own, x: torch.group_norm(x, groups, own.weight, own.bias, eps),
+    "layernorm": _layernorm,
+    "relu": lambda shape: lambda own, x: F.relu(x, own.in_place),
+    "relu6": lambda shape: lambda own, x: F.relu6(x, own.in_place),
+    "leaky_relu": lambda shape, slope: lambda own, x: F.leaky_relu(x, slope),
+    "prelu": lambda shape, **_: lambda own, x: F.prelu(x, own.weight),
+    "softmax": _plain(lambda x: x.softmax(1)),
+    "dropout": lambda shape, rate: lambda own, x: F.dropout(x, rate, own.training),
+    "scale": _scale,
+    "identity": _plain(lambda x: x),
+    "flatten": _plain(lambda x: x.flatten(1)),
+    "reshape": lambda _, shape: lambda own, x: x.reshape(-1, *shape),
+    "upsample": _upsample,
+    "pixel_shuffle": _pixel_shuffle,
+    "crop": _crop,
+    "add": _merge(torch.add),
+    "mul": _merge(torch.mul),
+    "concat": lambda shape, labels: lambda own, *parts: torch.cat(parts, 1),
+}
+
+
+class _Step(nn.Module):
+    """One layer and its weights. A kind that `LAYERS` lacks is PyTorch's function of that name."""
+
+    def __init__(self, layer, input_shape, weights, dtype):
+        super().__init__()
+        self.name, self.kind, self.inputs = layer.name, layer.kind, layer.inputs
+        make = LAYERS.get(layer.kind) or _plain(getattr(F, layer.kind))
+        self.run = make(input_shape, **layer.arguments)
+        self.in_place = False
+        self.roles = {}
+        for variable in layer.variables if layer.kind != "filter" else ():
+            role = self.roles[variable.name] = variable.name.removeprefix(f"{layer.name}.").replace(".", "_")
+            if role in _UNTIL_LEARNT and variable.name not in weights:
+                values = torch.full(variable.shape, _UNTIL_LEARNT[role], dtype=dtype)
+            else:
+                values = torch.tensor(np.asarray(weights[variable.name]), dtype=dtype)
+            if role in _UNTIL_LEARNT or layer.arguments["frozen"]:
+                self.register_buffer(role, values)
+            else:
+                self.register_parameter(role, nn.Parameter(values))
+        self.scales = layer.kind == "input" and bool(self.mean.any() or (self.std != 1).any())
+
+
+class Twin(nn.Module):
+    """`weights` is keyed like convgen's parameters. Statistics that it lacks, and the input scaling, start afresh."""
+
+    def __init__(self, definition, weights, dtype=torch.float32):
+        super().__init__()
+        layers = {layer.name: layer for layer in definition.layers}
+        self.steps = nn.ModuleList(
+            _Step(layer, layers[layer.inputs[0]].shape if layer.inputs else None, weights, dtype)
+            for layer in definition.layers
+        )
+        self.output = last = definition.output.name
+        while layers[last].kind in _ONLY_MOVE:
+            last = layers[last].inputs[0]
+        self.squash = last, layers[last].kind
+        reads = [self.output, *(name for layer in definition.layers for name in layer.inputs)]
+        last_reader = {name: step for step in self.steps for name in step.inputs if name != self.output}
+        for step in self.steps:
+            step.spent = tuple(name for name in set(step.inputs) if last_reader.get(name) is step)
+            step.in_place = all(
+                reads.count(name) == 1 and layers[name].kind in _MAY_BE_OVERWRITTEN for name in step.inputs
+            )
+
+    def forward(self, x, without=None):
+        """`without` is "softmax" or "sigmoid": if the model ends in that, its logits come out."""
+        values = {}
+        for step in self.steps:
+            inputs = [values[name] for name in step.inputs] or [x]
+            values[step.name] = inputs[0] if (step.name, without) == self.squash else step.run(step, *inputs)
+            for name in step.spent:
+                del values[name]
+        return values[self.output]
+
+    def tensors(self):
+        """Parameters and buffers under convgen's names."""
+        return {name: getattr(step, role) for step in self.steps for name, role in step.roles.items()}
+
+
+def torch_loss(loss, class_weights=None):
+    """The function `(twin, x, y) -> mean loss` that matches a convgen `Loss`."""
+    if loss.name == "cross_entropy":
+        ignore, smoothing = -100 if loss.ignore is None else loss.ignore, loss.arguments["smoothing"]
+        return lambda twin, x, y: F.cross_entropy(
+            twin(x, "softmax"), y, class_weights, ignore_index=ignore, label_smoothing=smoothing
+        )
+    function = {"binary_cross_entropy": F.binary_cross_entropy_with_logits, "mse": F.mse_loss, "mae": F.l1_loss}[
+        loss.name
+    ]
+    without = "sigmoid" if loss.name == "binary_cross_entropy" else None
+
+    def measure(twin, x, y):
+        output = twin(x, without)
+        return function(output, F.one_hot(y, output.shape[1]).movedim(-1, 1).to(output) if loss.takes_classes else y)
+
+    return measure
+
+
+def torch_optimizer(settings, parameters, **extra):
+    """`extra` is for PyTorch's own switches, such as `fused=True`. Clipping is the caller's."""
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[settings.optimizer.name]
+    return kind(parameters, **settings.optimizer.arguments, **extra)
