@@ -1,5 +1,22 @@
 """convgen compiles convolutional networks to C and CUDA."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from convgen.errors import Error
 
-__all__ = ["Error"]
+if TYPE_CHECKING:
+    from convgen.model import Model, compile, load
+
+__all__ = ["Error", "Model", "compile", "load"]
+
+
+def __getattr__(name: str) -> object:
+    """NumPy and the compiler are imported on first use."""
+    if name in __all__:
+        return getattr(import_module("convgen.model"), name)
+    raise AttributeError(f"module 'convgen' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -28,6 +28,15 @@ def is_arrays(source: object) -> bool:
     return not isinstance(source, str | PathLike)
 
 
+def settled(place: object) -> str:
+    """A data set's name, or a path that leads to the same place from any working directory."""
+    if isinstance(place, str) and place in NAMED:
+        return place
+    if not isinstance(place, str | PathLike):
+        raise Error(f"the data setting takes a name or a path, not {type(place).__name__}. Pass arrays to fit")
+    return str(Path(place).expanduser().absolute())
+
+
 def open_dataset(source: Source, input_shape: tuple[int, ...], origin: str = "the arrays") -> Dataset:
     """Samples from files are arranged as the model's input where their shape tells how. Arrays stay as given."""
     if not isinstance(source, str | PathLike):
@@ -35,7 +44,8 @@ def open_dataset(source: Source, input_shape: tuple[int, ...], origin: str = "th
             raise Error(f"data must be a pair of arrays (x, y), a path or a name, not {type(source).__name__}")
         inputs, targets = as_numbers(source[0], "the inputs"), as_numbers(source[1], "the labels")
         return Dataset(Split(inputs, targets, origin), None)
-    path = NAMED[source]() if isinstance(source, str) and source in NAMED else Path(source).expanduser()
+    place = settled(source)
+    path = NAMED[place]() if place in NAMED else Path(place)
     try:
         for read in READERS.values():
             if dataset := read(path):

@@ -1,0 +1,99 @@
+"""The `convgen` command. Each subcommand imports what it needs, so that --help answers at once."""
+
+import runpy
+import shlex
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from convgen.training import console
+
+if TYPE_CHECKING:
+    from convgen.language import Definition
+    from convgen.training.learner import Learner
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parser().parse_args(arguments)
+    with console.plain_failures():
+        options.command(options)
+
+
+def _compile(options: Namespace) -> None:
+    """write the trainer and the C and CUDA source, and build them"""
+    from convgen.data.sources import settled
+    from convgen.training.build_folder import TRAINER, write_build_folder
+
+    options.data, options.validation = (place and settled(place) for place in (options.data, options.validation))
+    learner = _learner(options)
+    folder = _build_folder(options, learner)
+    names = write_build_folder(folder, learner, console.model_arguments(options))
+    print(f"Wrote {folder}: {', '.join(names)}", flush=True)
+    print(f"Built for {learner.engine().description}, in {learner.precision}")
+    print(f"To train: python {shlex.quote(str(folder / TRAINER))}")
+
+
+def _train(options: Namespace) -> None:
+    """compile, then run the trainer"""
+    from convgen.training.build_folder import TRAINER, write_build_folder
+
+    learner = _learner(options)
+    folder = _build_folder(options, learner)
+    write_build_folder(folder, learner, [])
+    # In this process, as another would import everything again; but set up as Python sets up a script.
+    sys.argv = [str(folder / TRAINER), *console.model_arguments(options), *console.run_arguments(options)]
+    sys.path.append(str(folder.absolute()))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def _summary(options: Namespace) -> None:
+    """show each layer's shape, parameters and cost, and likely mistakes"""
+    from convgen.report.summary import summary
+
+    print(summary(_definition(options)))
+
+
+def _check(options: Namespace) -> None:
+    """check the generated gradients and kernels against finite differences and float64"""
+    from convgen.check import check
+
+    learner = _learner(options)
+    report = check(learner.definition, target=learner.target, threads=learner.options.threads)
+    print(report)
+    if not report.passed:
+        sys.exit(1)
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser("convgen", description="Compiles convolutional networks to C and CUDA trainers.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    handlers: list[Callable[[Namespace], None]] = [_compile, _train, _summary, _check]
+    for handler in handlers:
+        name, purpose = handler.__name__.lstrip("_"), handler.__doc__
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        command.set_defaults(command=handler)
+        command.add_argument("model", type=Path, metavar="MODEL.net")
+        if handler in (_compile, _train):
+            command.add_argument("-o", dest="folder", type=Path, metavar="DIR", help="default: build/MODEL")
+        if handler is _train:
+            console.add_run_options(command)
+        console.add_model_options(command)
+    return parser
+
+
+def _definition(options: Namespace) -> "Definition":
+    from convgen.language import read_model
+
+    return read_model(options.model, lets=console.lets_of(options), overrides=console.overrides_of(options))
+
+
+def _learner(options: Namespace) -> "Learner":
+    from convgen.training.learner import Learner
+
+    return Learner(_definition(options), options.target or "auto", options.threads)
+
+
+def _build_folder(options: Namespace, learner: "Learner") -> Path:
+    return Path(options.folder or Path("build", learner.definition.name))

@@ -1,0 +1,66 @@
+"""Writes a model's build folder: the trainer, a copy of the model, and the generated sources."""
+
+import hashlib
+import itertools
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from convgen import pipeline
+from convgen.training.files import model_text_for, write_atomically
+from convgen.training.learner import Learner
+from convgen.training.manifest import FILE_NAME, Manifest
+from convgen.training.pace import SLICE_SECONDS
+
+TRAINER = "train.py"
+
+
+def write_build_folder(folder: Path, learner: Learner, trainer_options: list[str]) -> list[str]:
+    """Gives the files' names. Nothing that the user changed is lost: train.py stays, and others are set aside."""
+    definition, order, old = learner.definition, learner.recipe(learner.task()), Manifest.read(folder)
+    model_file, model_text = f"{definition.name}.net", model_text_for(folder, definition)
+    makers: dict[str, Callable[[], str]] = {
+        TRAINER: lambda: _trainer_text(model_file),
+        model_file: lambda: model_text,
+        f"{definition.name}.c": lambda: pipeline.source(order, "cpu"),
+        f"{definition.name}.cu": lambda: pipeline.source(order, "cuda"),
+    }
+    if (folder / model_file).resolve() == definition.path.resolve():
+        del makers[model_file]
+    new = Manifest(options=trainer_options, sources=_digest(ascii((order.key, model_text)).encode()))
+    for name, make in makers.items():
+        path = folder / name
+        found = _digest(path.read_bytes()) if path.exists() else None
+        if found and found == old.written.get(name) and new.sources == old.sources:
+            new.written[name] = found
+            continue
+        content = make().encode()
+        edited = found not in (None, old.written.get(name), _digest(content))
+        if edited and name == TRAINER:
+            print(f"note: {path} has been edited, so it is kept. Delete it for a fresh one", file=sys.stderr)
+            continue
+        if edited:
+            _set_aside(path, definition.path)
+        write_atomically(path, content)
+        new.written[name] = _digest(content)
+    if new != old:
+        write_atomically(folder / FILE_NAME, new.encode())
+    return list(makers)
+
+
+def _trainer_text(model_file: str) -> str:
+    from convgen.codegen.templates import render
+
+    # JSON's escapes for quotes, backslashes and control characters are Python's too.
+    return render("train.py.jinja", model_file=json.dumps(model_file, ensure_ascii=False), slice_seconds=SLICE_SECONDS)
+
+
+def _set_aside(path: Path, model: Path) -> None:
+    backups = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
+    backup = path.rename(next(backup for backup in backups if not backup.exists()))
+    print(f"note: {path} is made from {model}. Your edited one is now {backup.name}", file=sys.stderr)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,81 @@
+"""What `convgen` and the generated trainer share: their options, and how they end. Cheap to import."""
+
+import signal
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from convgen.errors import Error
+
+SETTINGS = {
+    "data": "a data set's name or path",
+    "validation": "the data to validate on, in place of the test part of --data",
+    "batch": "samples in a step",
+    "epochs": "passes over the data",
+    "seed": "decides initial weights, shuffling and dropout",
+    "clip": "a bound on the gradient's norm",
+    "normalize": 'auto, none, imagenet or "mean=[...] std=[...]"',
+    "init": "the default initialiser",
+    "loss": 'as in "cross_entropy smoothing=0.1"',
+    "optimizer": 'as in "sgd lr=0.01 momentum=0.9"',
+    "schedule": 'as in "cosine warmup=1"',
+    "precision": "auto, float32 or float64",
+}
+
+
+def add_model_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--target", choices=("auto", "cpu", "cuda"), help="default: auto, a usable GPU or else the CPU")
+    parser.add_argument(
+        "--threads", type=int, metavar="N", help="default: the physical cores that this process may use"
+    )
+    parser.add_argument(
+        "--set", action="append", default=[], type=_assignment, metavar="NAME=VALUE", help="overrides a `let`"
+    )
+    group = parser.add_argument_group("training settings", "Each overrides its line in the model's train section.")
+    for name, meaning in SETTINGS.items():
+        group.add_argument(f"--{name}", help=meaning)
+
+
+def add_run_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, metavar="RUN", help="the run folder; default: a new one under runs/")
+    parser.add_argument("--overwrite", action="store_true", help="replaces an earlier run in --out")
+
+
+def lets_of(options: Namespace) -> dict[str, str]:
+    return dict(assignment.split("=", 1) for assignment in options.set)
+
+
+def overrides_of(options: Namespace) -> dict[str, str]:
+    return {name: getattr(options, name) for name in SETTINGS if getattr(options, name) is not None}
+
+
+def model_arguments(options: Namespace) -> list[str]:
+    """The command line that gives a trainer the same model options."""
+    given = [(name, getattr(options, name)) for name in ("target", "threads", *SETTINGS)]
+    given += [("set", assignment) for assignment in options.set]
+    return [f"--{name}={value}" for name, value in given if value is not None]
+
+
+def run_arguments(options: Namespace) -> list[str]:
+    return [f"--out={options.out}"] * bool(options.out) + ["--overwrite"] * options.overwrite
+
+
+@contextmanager
+def plain_failures() -> Iterator[None]:
+    """A user's mistake or Ctrl-C ends the process with no traceback."""
+    try:
+        yield
+    except (Error, OSError, MemoryError) as error:
+        print(str(error) or "out of memory", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _assignment(text: str) -> str:
+    name, _, value = map(str.strip, text.partition("="))
+    if not name or not value:
+        raise ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    return f"{name}={value}"

@@ -1,0 +1,214 @@
+"""A model's state, and the engine that works on it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+from numbers import Integral
+
+import numpy as np
+
+from convgen import pipeline
+from convgen.codegen.recipe import Recipe
+from convgen.data.arrays import TargetRule, are_class_labels, as_inputs, as_numbers
+from convgen.errors import Error
+from convgen.graph.network import Kind, Variable
+from convgen.graph.state import METRICS, StateLayout
+from convgen.language import Definition, Loss
+from convgen.runtime.engine import Array, BuildOptions, Engine, Precision
+from convgen.training.pace import Pace
+from convgen.training.tally import Tally
+
+MOST_THREADS = 1024
+_NOISE_KEYS = 2**24  # float32 holds every whole number below this
+_PLANNED_STEPS = 512  # single steps take their controls from a table, as NumPy's calls would outlast a small step
+_LOSS = METRICS.index("loss")
+
+
+class Stream(IntEnum):
+    """Each use of the seed has random numbers of its own."""
+
+    WEIGHTS = 0
+    NOISE = 1
+    SHUFFLE = 2
+    HOLD_OUT = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A loss, and the targets that it takes."""
+
+    loss: Loss
+    rule: TargetRule
+
+
+@dataclass(frozen=True)
+class _Build:
+    task: Task
+    batch: int
+    layout: StateLayout
+    engine: Engine
+
+
+class Learner:
+    """It builds an engine only once it must run one, when the targets have settled the loss.
+
+    Inputs and targets must have passed `checked`. It serves one caller at a time.
+    """
+
+    def __init__(self, definition: Definition, target: str = "auto", threads: int | None = None) -> None:
+        self.definition = definition
+        self.settings = definition.settings
+        self.target = pipeline.choose_target(target)
+        self.precision: Precision = "float64" if self.settings.precision == "float64" else "float32"
+        self.options = BuildOptions(self.settings.batch, _thread_count(threads), self.precision)
+        self.saved_variables = tuple(each for each in definition.variables if each.kind is not Kind.CONSTANT)
+        self.trainable = tuple(each for each in definition.variables if each.kind is Kind.TRAINABLE)
+        self.steps = 0
+        self.scaling_is_settled = False  # loaded or trained weights belong to the scaling that they have
+        self.input_shape, self.output_shape = definition.input_shape, definition.output_shape
+        self._optimizer = self.settings.optimizer()
+        self._numbers = {variable: number for number, variable in enumerate(definition.variables)}
+        self._unbuilt_values: dict[Variable, Array] = {}
+        self._tasks: dict[tuple[str, bool], Task] = {}
+        self._task_by_shape: dict[tuple[int, ...], Task] = {}
+        self._build: _Build | None = None
+        self._larger: _Build | None = None
+        self._planned_controls: dict[int, Array] = {}
+        self._pace = Pace(self.options.batch)
+
+    def random(self, stream: Stream, number: int = 0) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.settings.seed, spawn_key=(stream, number)))
+
+    def checked(
+        self, x: object, y: object, names: tuple[str, str] = ("the inputs", "the labels")
+    ) -> tuple[Task, Array, Array]:
+        inputs, targets = as_inputs(x, self.input_shape, names[0]), as_numbers(y, names[1])
+        if not len(inputs):
+            raise Error(f"{names[0]} hold no samples")
+        task = self._task_by_shape.get(targets.shape[1:])
+        if task is None:
+            task = self.task(are_class_labels(targets, self.output_shape))
+            self._task_by_shape[targets.shape[1:]] = task
+        return task, inputs, task.rule.check(targets, len(inputs), names[1])
+
+    def task(self, class_labels: bool | None = None) -> Task:
+        """With None, the likeliest one."""
+        loss = self.definition.loss_for(class_labels)
+        classes = self.output_shape[0] if loss.takes_classes else None
+        task = Task(loss, TargetRule(loss.name, loss.target_shape, classes, loss.ignore))
+        return self._tasks.setdefault((loss.name, loss.takes_classes), task)
+
+    def recipe(self, task: Task, batch: int | None = None) -> Recipe:
+        options = replace(self.options, batch=batch or self.options.batch)
+        return pipeline.recipe(self.definition.network(task.loss), options)
+
+    def engine(self, task: Task | None = None) -> Engine:
+        """With no task, any engine will do."""
+        return self._built(task).engine
+
+    def read(self, variables: Iterable[Variable]) -> dict[str, Array]:
+        """Copies, in the user's layout."""
+        return {variable.name: variable.from_stored(self._stored(variable)) for variable in variables}
+
+    def write(self, values: Mapping[Variable, Array]) -> None:
+        for variable, value in values.items():
+            stored = variable.to_stored(value).astype(self.precision)
+            if self._build:
+                self._build.engine.write(self._build.layout.variables[variable].start, stored)
+            else:
+                self._unbuilt_values[variable] = stored
+
+    def restart_optimizer(self) -> None:
+        self.steps = 0
+        if self._build:
+            for span in self._build.layout.slots.values():
+                self._build.engine.write(span.start, np.zeros(span.stop - span.start, self.precision))
+
+    def controls(self, rates: Array) -> Array:
+        """A row for each of the next steps."""
+        steps = self.steps + np.arange(len(rates))
+        columns = {"rate": rates, "noise_key": (self._first_noise_key + steps) % _NOISE_KEYS}
+        columns |= {name: values(steps + 1) for name, values in self._optimizer.controls.items()}
+        return np.stack([columns[name] for name in self._built().layout.control_names], axis=1, dtype=self.precision)
+
+    def step(self, task: Task, inputs: Array, targets: Array) -> float:
+        engine = self._built(task).engine
+        controls = self._planned_controls.get(self.steps)
+        if controls is None:
+            rows = self.controls(np.full(_PLANNED_STEPS, self.settings.optimizer.rate))
+            self._planned_controls = dict(enumerate(rows[:, None], self.steps))
+            controls = rows[:1]
+        loss: float = engine.run(engine.hold(inputs, targets), None, controls).item(_LOSS)
+        self.steps += 1
+        return loss
+
+    def gradients(self, task: Task, inputs: Array, targets: Array) -> tuple[float, dict[str, Array]]:
+        """Batch statistics tie all samples together, so more than a batch takes a build for a larger one."""
+        build = self._built(task)
+        if len(inputs) > build.batch:
+            if not self._larger or self._larger.task is not task or self._larger.batch < len(inputs):
+                self._larger = self._new_build(task, len(inputs))
+            build = self._larger
+            self._copy_variables(build)
+        engine, layout = build.engine, build.layout
+        metrics = engine.gradients(engine.hold(inputs, targets), self.controls(np.zeros(1))[0])
+        spans = {variable: layout.mirrored(variable, layout.gradients) for variable in self.trainable}
+        return metrics.item(_LOSS), {each.name: each.from_stored(engine.read(span)) for each, span in spans.items()}
+
+    def predict(self, inputs: Array) -> Array:
+        engine, shape = self.engine(), self.output_shape
+        if 0 < len(inputs) <= self.options.batch:
+            return engine.predict(engine.hold(inputs)).reshape(-1, *shape)
+        outputs = np.empty((len(inputs), *shape), self.precision)
+        for part in self._pace.slices(len(inputs)):
+            outputs[part] = engine.predict(engine.hold(inputs[part])).reshape(-1, *shape)
+        return outputs
+
+    def evaluate(self, task: Task, inputs: Array, targets: Array) -> Tally:
+        engine, tally = self.engine(task), Tally()
+        for part in self._pace.slices(len(inputs)):
+            tally.add(engine.evaluate(engine.hold(inputs[part], targets[part])))
+        return tally
+
+    @cached_property
+    def _first_noise_key(self) -> int:
+        return int(self.random(Stream.NOISE).integers(_NOISE_KEYS))
+
+    def _built(self, task: Task | None = None) -> _Build:
+        old = self._build
+        if old and (task is None or task is old.task):
+            return old
+        new = self._new_build(task or self.task(), self.options.batch)
+        self._copy_variables(new)
+        if old:
+            for name, span in old.layout.slots.items():
+                new.engine.write(new.layout.slots[name].start, old.engine.read(span))
+        self._build, self._unbuilt_values = new, {}
+        return new
+
+    def _new_build(self, task: Task, batch: int) -> _Build:
+        order = self.recipe(task, batch)
+        return _Build(task, batch, order.layout, pipeline.load(order, self.target))
+
+    def _copy_variables(self, destination: _Build) -> None:
+        for variable, span in destination.layout.variables.items():
+            destination.engine.write(span.start, self._stored(variable))
+
+    def _stored(self, variable: Variable) -> Array:
+        if self._build and variable in self._build.layout.variables:
+            return self._build.engine.read(self._build.layout.variables[variable])
+        if variable in self._unbuilt_values:
+            return self._unbuilt_values[variable]
+        initial = variable.initial(self.random(Stream.WEIGHTS, self._numbers.get(variable, 0)))
+        return variable.to_stored(initial).astype(self.precision)
+
+
+def _thread_count(threads: object) -> int:
+    if threads is None:
+        from loky import cpu_count  # type: ignore[import-untyped]
+
+        return int(cpu_count(only_physical_cores=True))
+    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= MOST_THREADS:
+        raise Error(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+    return int(threads)

@@ -1,0 +1,25 @@
+"""Generated code cannot be interrupted, so long work goes to it in short slices."""
+
+from collections.abc import Iterator
+from time import perf_counter
+
+SLICE_SECONDS = 0.05
+_MOST_GROWTH = 8
+
+
+class Pace:
+    """Learns how many batches fit in a slice. Slices hold whole batches, so their sizes never change a result."""
+
+    def __init__(self, batch: int) -> None:
+        self._batch = batch
+        self._batches = 1
+
+    def slices(self, count: int, seconds: float = SLICE_SECONDS) -> Iterator[slice]:
+        """Times what the caller does with each."""
+        start = 0
+        while start < count:
+            stop, began = min(count, start + self._batches * self._batch), perf_counter()
+            yield slice(start, stop)
+            fitting = (stop - start) / self._batch * seconds / max(perf_counter() - began, 1e-6)
+            self._batches = max(1, min(int(fitting), self._batches * _MOST_GROWTH))
+            start = stop
