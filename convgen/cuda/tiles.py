@@ -35,12 +35,15 @@ class Tile:
         return f"{self.rows}x{self.columns}"
 
     def cycles(self, blocks: int, depth: int) -> float:
-        """A round of a block takes as long as its loads, or as the instructions of all blocks that run beside it."""
+        """A round of a block takes as long as its loads, or as all the instructions on its multiprocessor.
+
+        The two never overlap fully.
+        """
         products = self.thread_rows * self.thread_columns
         shared_loads = self.thread_rows + self.thread_columns  # 16 bytes each, at a quarter of the rate
         instructions = self.depth * (self.threads * (products + shared_loads) + _FETCH * (self.rows + self.columns))
         busy = divide_up(blocks, MULTIPROCESSORS) * instructions / _LANES
-        return (divide_up(depth, self.depth) + 1) * max(busy, _MEMORY_CYCLES)
+        return (divide_up(depth, self.depth) + 1) * (max(busy, _MEMORY_CYCLES) + min(busy, _MEMORY_CYCLES) / 4)
 
 
 def tiles(precision: Precision) -> list[Tile]:

@@ -22,8 +22,6 @@ from convgen.runtime.engine import SAMPLE_TYPES, Array, Samples
 DeviceArray: TypeAlias = Any  # a cupy.ndarray
 Values: TypeAlias = dict[str, object]  # kernel arguments that change from call to call, by name
 
-_SMALLER_BATCH = "Use a smaller batch, or the cpu target."
-
 
 @dataclass(frozen=True)
 class _HeldSamples:
@@ -43,10 +41,10 @@ class CudaEngine:
         self._device = cupy.cuda.Device()
         self._architecture = f"sm_{self._device.compute_capability}"
 
-        size = module.state_size + module.arena_size
-        memory = self._allocate(cupy.zeros, (size,), module.precision, "this model", _SMALLER_BATCH)
-        self._state = memory[: module.state_size]
-        spaces = {"state": self._state, "arena": memory[module.state_size :]}
+        self._state = self._allocate(
+            cupy.zeros, (module.state_size,), module.precision, "the weights", "a smaller model"
+        )
+        spaces = {"state": self._state, "arena": self._allocate(cupy.empty, (module.arena_size,), module.precision)}
         launches = [launch for program in module.programs.values() for launch in program]
         arguments = {argument for launch in launches for argument in launch.arguments}
         self._tensors = {a: spaces[a.name][a.offset :] for a in arguments if a.name in spaces}
@@ -71,7 +69,7 @@ class CudaEngine:
         values: Values = {}
         for field, array in (("inputs", inputs), ("targets", targets)):
             if array is not None:
-                values[field] = self._upload(array, f"the {field}", "Use fewer samples, or the cpu target.")
+                values[field] = self._upload(array, f"the {field}", "fewer samples")
                 values[f"{field}_type"] = np.int32(SAMPLE_TYPES.index(array.dtype))
         return _HeldSamples(len(inputs), values)
 
@@ -80,7 +78,7 @@ class CudaEngine:
         module = self._module
         outputs = np.empty((len(samples), module.output_size), module.precision)
         shape = (min(len(samples), module.batch), module.output_size)
-        result = self._allocate(self._cupy.empty, shape, module.precision, "the predictions", _SMALLER_BATCH)
+        result = self._allocate(self._cupy.empty, shape, module.precision)
         counts = self._batches(len(samples))
         values = self._values(samples, None, len(counts)) | {"result": result}
         for step, count in enumerate(self._steps(["predict", "end_step"], counts, values)):
@@ -147,7 +145,7 @@ class CudaEngine:
         return copy
 
     def _allocate(
-        self, make: Any, shape: tuple[int, ...], dtype: DTypeLike, what: str = "a step", mend: str = _SMALLER_BATCH
+        self, make: Any, shape: tuple[int, ...], dtype: DTypeLike, what: str = "a batch", mend: str = "a smaller batch"
     ) -> DeviceArray:
         try:
             return make(shape, dtype)
@@ -155,4 +153,4 @@ class CudaEngine:
             free, total = self._device.mem_info
             needed = prod(shape) * np.dtype(dtype).itemsize
             sizes = f"{needed / 1e6:,.0f} MB needed, {free / 1e6:,.0f} of {total / 1e6:,.0f} MB free"
-            raise Error(f"too little GPU memory for {what}: {sizes}. {mend}") from None
+            raise Error(f"too little GPU memory for {what}: {sizes}. Use {mend}, or the cpu target.") from None

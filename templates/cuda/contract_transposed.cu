@@ -1,5 +1,7 @@
 {% import "cuda/macros.cu" as m %}
+{% if "PIXELS" in m.finish(epilogue) %}
   constexpr Index PIXELS = {{ domain.pixels }};
+{% endif %}
   constexpr int CHANNELS = {{ domain.channels }};
   {{ m.axes(op.window) | indent(2) }}
   {{ m.groups(op, op.source.shape, domain) }}

@@ -2,5 +2,8 @@
   {{ m.sizes(domain) | indent(2) }}
   const Index at = Index(blockIdx.x) * THREADS + threadIdx.x, pixel = at / CHANNELS;
   if (pixel >= pixels) return;
+{% set element = m.element(head, epilogue, domain) %}
+{% if "channel" in element %}
   const int channel = at % CHANNELS;
-  {{ m.element(head, epilogue, domain) | trim | indent(2) }}
+{% endif %}
+  {{ element | trim | indent(2) }}

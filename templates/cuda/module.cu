@@ -16,13 +16,14 @@ constexpr int BATCH = {{ options.batch }};
 {% include "cuda/header/tile.cu" %}
 {% for function in functions %}
 
+{# Without a least number of resident blocks, the assembler spills to reach one of its own choosing. #}
 {% for line in function.comments %}
 // {{ line }}
 {% endfor %}
 {% for names in (function.users | list)[1:] | batch(3) %}
 // {{ "Also serves" if loop.first else "           " }} {{ names | join(", ") }}{{ "." if loop.last else "," }}
 {% endfor %}
-extern "C" __global__ void __launch_bounds__({{ function.threads }}) {{ function.name }}(
+extern "C" __global__ void __launch_bounds__({{ function.threads }}, 2) {{ function.name }}(
 {% for parameters in function.parameters | batch(2) %}
     {{ parameters | join(", ") }}{{ ") {" if loop.last else "," }}
 {% endfor %}

@@ -12,7 +12,7 @@ from convgen.runtime.cache import cached
 HERE = Path(__file__).parent
 FLAGS = ("-O1",)
 
-_KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+)\) (\w+)\(([^)]*)\)')
+_KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+)[^)]*\) (\w+)\(([^)]*)\)')
 _SHARED = re.compile(r"__shared__ ([^;]*?(\w+)(?:\[[^\]]*\])*);")
 
 
