@@ -87,6 +87,10 @@ INLINE void repeat_channels(real *to, int size, const real *from, int channels) 
   for (int i = 0; i < size; i++) to[i] = from[i % channels];
 }
 
+// Hides a pointer's history. Compilers otherwise carry scalars from one window to the next through the
+// stack, which costs more than loading them again.
+#define FORGET(pointer) __asm__("" : "+r"(pointer))
+
 // Visits a kernel's register tile, fully unrolled.
 #define FOR_TILE(i, j, v)                        \
   UNROLL for (long i = 0; i < TILE_ROWS; i++)    \
