@@ -9,7 +9,7 @@ from convgen.language.scope import Scope, described
 from convgen.language.source import ModelError, nearest
 from convgen.language.syntax import Argument, Formula, Use
 from convgen.layers import LAYERS
-from convgen.layers.arguments import Accepts, Mistake, Word
+from convgen.layers.arguments import LARGEST, Accepts, Mistake, Word
 from convgen.layers.signature import REQUIRED, Call, Parameter, Signature
 from convgen.layers.site import LABEL, Value
 
@@ -66,8 +66,11 @@ def checked(scope: Scope, formula: Formula, name: str, accepts: Accepts, usage: 
             raise ModelError(formula.span, f"unknown label `{word}`", hint, [note])
         if hint := nearest(word.text, [*accepts.words, *scope.visible(), "channels", "true", "false"]):
             raise ModelError(formula.span, f"unknown name `{word}`", hint, [rule])
-    is_fraction = isinstance(value, float) and "/" in formula.span.text
-    hint = "`//` divides and rounds down" if is_fraction and not accepts.words else f"write `{usage}`"
+    hint = f"write `{usage}`"
+    if isinstance(value, int | float) and value > LARGEST:
+        hint = f"the limit is {LARGEST:,}"
+    elif isinstance(value, float) and "/" in formula.span.text:
+        hint = "`//` divides and rounds down"
     raise ModelError(formula.span, f"{rule}, not {described(value)}", hint)
 
 
@@ -97,6 +100,7 @@ def bind(scope: Scope, use: Use, signature: Signature) -> Bound:
     for parameter in signature.parameters:
         if parameter.name in given:
             formulas = (argument.value for argument in given[parameter.name])
-            values = tuple(checked(scope, each, parameter.name, parameter.accepts, signature) for each in formulas)
+            name = parameter.name if len(signature.parameters) > 1 else signature.name
+            values = tuple(checked(scope, formula, name, parameter.accepts, signature) for formula in formulas)
             arguments[parameter.name] = values if parameter.many else values[0]
     return Bound(Call(signature, arguments), use, given)

@@ -102,6 +102,7 @@ def crop(
     sizes = _size_or_like(x, size, like, "size")
     if sizes == x.spatial:
         return x
+    site.slides = (Slide(1, 1),) * len(sizes)
     site.reserve_table(sum(x.spatial))
     blends = []
     for old, new in zip(x.spatial, sizes, strict=True):

@@ -124,7 +124,7 @@ def _too_large(x: Value, kernel: tuple[int, ...], extent: tuple[int, ...], padde
     dilated = f", dilated to {dimensions(extent)}," if extent != kernel else ""
     padding = f", padded to {dimensions(padded)}" if padded != x.spatial else ""
     return Mistake(
-        f"the kernel of {dimensions(kernel)}{dilated} is larger than its {dimensions(x.shape)} input{padding}",
+        f"a kernel of size {dimensions(kernel)}{dilated} is larger than its {dimensions(x.shape)} input{padding}",
         "use a smaller kernel or `pad=same`, or shrink the input less on the way here",
         about_shape=True,
     )

@@ -1,0 +1,25 @@
+"""The tables of docs/language.md, made from signatures. `python -m convgen.language.reference PAGE` renews them."""
+
+import re
+import sys
+from pathlib import Path
+
+from convgen.language.settings import SETTINGS
+from convgen.layers import LAYERS, LOSSES, OPTIMIZERS, SCHEDULES
+
+_TABLES = {"layers": LAYERS, "settings": SETTINGS, "losses": LOSSES, "optimizers": OPTIMIZERS, "schedules": SCHEDULES}
+
+
+def renewed(page: str) -> str:
+    """A table stands under a comment that names it."""
+
+    def table(match: re.Match[str]) -> str:
+        rows = (f"| `{signature}` | {signature.function.__doc__} |\n" for signature in _TABLES[match["name"]].values())
+        return f"{match['comment']}| Statement | Meaning |\n|---|---|\n{''.join(rows)}"
+
+    return re.sub(r"(?P<comment><!-- generated: (?P<name>\w+) -->\n)(\|.*\n)*", table, page)
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    path.write_text(renewed(path.read_text(encoding="utf-8")), encoding="utf-8")

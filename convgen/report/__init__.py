@@ -1,0 +1,1 @@
+"""What convgen tells about a model."""

@@ -1,0 +1,101 @@
+"""`convgen summary`: a model's layers as a table, with its totals and its likely mistakes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import ceil
+from typing import TypeAlias
+
+from convgen.graph.network import Kind
+from convgen.graph.primitives import Contract, Over, Reduce
+from convgen.graph.tensor import Tensor, ancestry
+from convgen.language import Definition, Layer
+from convgen.layers.arguments import LARGEST, dimensions, written
+from convgen.report.suspicions import suspicions
+
+_HEADINGS = ("layer", "kind", "output", "padding", "parameters", "FLOPs", "field")
+_TEXT_COLUMNS = 4
+
+# For each axis, how many input cells one output sees, and how many lie between two outputs. None is the whole input.
+Field: TypeAlias = tuple[tuple[float, float], ...] | None
+
+
+def summarize(definition: Definition, memory: int | None = None) -> str:
+    """`memory` is what training needs, in bytes."""
+    layers = definition.layers
+    tensors = ancestry(layer.output.tensor for layer in layers)
+    flops, fields = _flops(tensors), _receptive_fields(layers, tensors)
+    rows = [
+        (
+            layer.name,
+            layer.kind,
+            dimensions(layer.shape),
+            _padding(layer),
+            _count(_parameters(layer)),
+            _count(flops[layer.name]),
+            dimensions(ceil(round(size, 6)) for size, _ in field) if (field := fields[layer.name]) else "all",
+        )
+        for layer in layers
+    ]
+    parameters = sum(map(_parameters, layers))
+    frozen = parameters - sum(variable.size for variable in definition.variables if variable.kind is Kind.TRAINABLE)
+    totals = [
+        f"Parameters: {parameters:,}" + (f", of which {frozen:,} are frozen" if frozen else ""),
+        f"FLOPs: {flops.total():,} to predict one sample, in convolutions and dense layers",
+    ]
+    if memory is not None:
+        totals.append(
+            f"Memory: {memory / 1e6:,.1f} MB ({memory:,} bytes) to train at batch {definition.settings.batch}"
+        )
+    return "\n\n".join("\n".join(part) for part in (_table(rows), totals, suspicions(definition)) if part)
+
+
+def _count(number: int) -> str:
+    return f"{number:,}" if number else ""
+
+
+def _parameters(layer: Layer) -> int:
+    """Frozen ones count, but not statistics or the input scaling."""
+    return sum(variable.size for variable in layer.variables if variable.name.endswith((".weight", ".bias")))
+
+
+def _padding(layer: Layer) -> str:
+    """As `pad=` would say it in numbers."""
+    pairs = [slide.padding for slide in layer.slides if slide.padding]
+    if any(before != after for before, after in pairs):
+        return written(pairs)
+    return dimensions(before for before, _ in (pairs if len(set(pairs)) > 1 else pairs[:1]))
+
+
+def _flops(tensors: Sequence[Tensor]) -> Counter[str]:
+    flops: Counter[str] = Counter()
+    for tensor in tensors:
+        if isinstance(op := tensor.op, Contract):
+            flops[tensor.origin.name] += 2 * op.weights.shape.size * op.window.rows.windows * op.window.columns.windows
+    return flops
+
+
+def _receptive_fields(layers: Sequence[Layer], tensors: Sequence[Tensor]) -> dict[str, Field]:
+    """Padding counts, so a field may be larger than the input."""
+    whole = {
+        tensor.origin.name for tensor in tensors if isinstance(tensor.op, Reduce) and tensor.op.over is Over.PIXELS
+    }
+    sizes = {layer.name: layer.output.spatial for layer in layers}
+    fields: dict[str, Field] = {layers[0].name: ((1, 1),) * len(layers[0].output.spatial)}
+    for layer in layers[1:]:
+        sources = [field for name in layer.inputs if (field := fields[name])]
+        rearranges = not layer.slides and sizes[layer.name] != sizes[layer.inputs[0]]
+        if layer.name in whole or rearranges or len(sources) < len(layer.inputs):
+            fields[layer.name] = None
+            continue
+        field = tuple(map(max, zip(*sources, strict=True)))
+        if layer.slides:
+            moves = zip(field, layer.slides, strict=True)
+            field = tuple((size + (s.extent - 1) * gap, min(gap * s.stride, LARGEST)) for (size, gap), s in moves)
+        fields[layer.name] = field
+    return fields
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
+    formats = [f"{{:{'<' if i < _TEXT_COLUMNS else '>'}{width}}}" for i, width in enumerate(widths)]
+    return ["  ".join(formats).format(*row) for row in (_HEADINGS, ["-" * width for width in widths], *rows)]

@@ -1,0 +1,56 @@
+"""What is legal in a model, but probably not meant."""
+
+from collections.abc import Iterator
+
+from convgen.language import Definition, Layer
+from convgen.layers.arguments import dimensions
+
+_LOSS_SQUASHES = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
+_Found = Iterator[tuple[Layer, str]]
+
+
+def suspicions(definition: Definition) -> list[str]:
+    layers = {layer.name: layer for layer in definition.layers}
+    found = [*_dropped_cells(layers), *_unused_branches(definition), *_squashed_twice(definition, layers)]
+    found.sort(key=lambda item: item[0].span.start)
+    return [f"{layer.span}: warning: {message}" for layer, message in found]
+
+
+def _dropped_cells(layers: dict[str, Layer]) -> _Found:
+    """A kernel below its stride skips cells on purpose."""
+    for layer in layers.values():
+        axes = ("row", "column") if len(layer.slides) == 2 else ("cell",)
+        lost = [
+            axis if slide.dropped == 1 else f"{slide.dropped} {axis}s"
+            for axis, slide in zip(axes, layer.slides, strict=False)
+            if slide.dropped and slide.extent >= slide.stride
+        ]
+        if lost:
+            shape = dimensions(layers[layer.inputs[0]].shape)
+            remedy = "ceil=true" if "ceil" in layer.arguments else "pad=same"
+            what = " and the last ".join(lost)
+            yield layer, f"the stride of {layer.name} drops the last {what} of its {shape} input; `{remedy}` keeps all"
+
+
+def _unused_branches(definition: Definition) -> _Found:
+    used = {definition.output.name, *(name for layer in definition.layers for name in layer.inputs)}
+    for layer in definition.layers:
+        if layer.name not in used:
+            yield layer, f"the output of {layer.name} is never used; join its branch with `add`, `mul` or `concat`"
+
+
+def _squashed_twice(definition: Definition, layers: dict[str, Layer]) -> _Found:
+    squashers: dict[str, Layer] = {}  # for each output that still holds probabilities, what made them
+    for layer in definition.layers:
+        earlier = squashers.get(layer.inputs[0]) if len(layer.inputs) == 1 and not layer.variables else None
+        if layer.kind == "softmax" and layer.output.channels == 1:
+            yield layer, f"{layer.name} has one channel, so it always gives 1; use `sigmoid`"
+        if layer.kind == "softmax" and earlier:
+            which = "a second softmax" if earlier.kind == "softmax" else "a softmax of probabilities"
+            yield layer, f"{layer.name} is {which}, after {earlier.name}; it flattens them, so remove one"
+        if latest := layer if layer.kind in _LOSS_SQUASHES.values() else earlier:
+            squashers[layer.name] = latest
+    loss = definition.loss_for(None).name
+    last, applied = squashers.get(definition.output.name), _LOSS_SQUASHES.get(loss)
+    if last and applied and not definition.output.logits(applied):
+        yield last, f"`{loss}` would take the output of {last.name} for logits; end the model in one `{applied}`"
