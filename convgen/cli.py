@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from convgen.training import console
 
 if TYPE_CHECKING:
-    from convgen.language import Definition
     from convgen.training.learner import Learner
 
 
@@ -50,9 +49,11 @@ def _train(options: Namespace) -> None:
 
 def _summary(options: Namespace) -> None:
     """show each layer's shape, parameters and cost, and likely mistakes"""
-    from convgen.report.summary import summary
+    from convgen import pipeline
+    from convgen.report.summary import summarize
 
-    print(summary(_definition(options)))
+    learner = _learner(options)
+    print(summarize(learner.definition, memory=pipeline.memory(learner.recipe(learner.task()), learner.target)))
 
 
 def _check(options: Namespace) -> None:
@@ -83,16 +84,12 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-def _definition(options: Namespace) -> "Definition":
-    from convgen.language import read_model
-
-    return read_model(options.model, lets=console.lets_of(options), overrides=console.overrides_of(options))
-
-
 def _learner(options: Namespace) -> "Learner":
+    from convgen.language import read_model
     from convgen.training.learner import Learner
 
-    return Learner(_definition(options), options.target or "auto", options.threads)
+    definition = read_model(options.model, lets=console.lets_of(options), overrides=console.overrides_of(options))
+    return Learner(definition, options.target or "auto", options.threads)
 
 
 def _build_folder(options: Namespace, learner: "Learner") -> Path:

@@ -94,7 +94,7 @@ class TargetRule:
                 f"but the {self.loss} loss takes {wanted} of shape {_batch_of(self.shape)}{hint}"
             )
         if len(targets) != count:
-            raise Error(f"there are {count} inputs, but {what} number {len(targets)}")
+            raise Error(f"{what} have {len(targets)} rows, but there are {count} inputs")
         return targets.reshape(count, *self.shape)
 
     def _check_labels(self, labels: Array, classes: int, what: str) -> None:

@@ -1,12 +1,13 @@
 """Reads IDX files, the format of MNIST and its relatives."""
 
 import re
+from gzip import BadGzipFile
 from math import prod
 from pathlib import Path
 from typing import BinaryIO, cast
 
 import numpy as np
-from isal import igzip, isal_zlib
+from isal import igzip, igzip_lib
 
 from convgen.data.dataset import Dataset, Split
 from convgen.errors import Error
@@ -54,7 +55,7 @@ def read_file(path: Path) -> Array:
                 return _read(cast(BinaryIO, unpacked), path, path.stat().st_size * _MOST_COMPRESSION)
     except EOFError as error:
         raise Error(f"{path} is cut short. Download or copy it again") from error
-    except (igzip.BadGzipFile, isal_zlib.error) as error:
+    except (BadGzipFile, igzip_lib.IsalError) as error:  # type: ignore[misc]
         raise Error(f"{path} is a damaged gzip file ({error}). Download or copy it again") from error
 
 

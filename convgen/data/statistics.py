@@ -25,7 +25,8 @@ def channel_scaling(inputs: Array) -> tuple[Array, Array]:
 def class_counts(labels: Array, classes: int, ignore: int | None) -> Array:
     counts = np.zeros(classes, np.int64)
     for block in blocks(labels):
-        counts += np.bincount(block[block != ignore].astype(np.int64), minlength=classes)
+        counted = block.ravel() if ignore is None else block[block != ignore]
+        counts += np.bincount(counted.astype(np.int64), minlength=classes)
     return counts
 
 

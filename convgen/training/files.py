@@ -32,7 +32,7 @@ def model_text_for(folder: Path, definition: Definition) -> str:
     home, folder = definition.path.parent.resolve(), folder.resolve()
 
     def redirected(match: re.Match[str]) -> str:
-        if not match[1] or Path(match[1]).is_absolute():
+        if not match[1] or Path(match[1]).is_absolute():  # every string in the language is a path
             return match[0]
         path = os.path.relpath((home / match[1]).resolve(), folder)
         if '"' in path or "\n" in path:

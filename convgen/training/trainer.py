@@ -79,7 +79,8 @@ class Trainer:
         if not self.folder:
             return
         if isinstance(error, KeyboardInterrupt):
-            self._save_if_finite()
+            if self._steps:
+                self._save_if_finite()
             if self.folder.has_weights:
                 print(f"Stopped. The weights are in {self.folder.path / WEIGHTS}", file=sys.stderr)
         elif error is None and self._unsaved:
@@ -130,10 +131,12 @@ class Trainer:
     def finish_epoch(self) -> Epoch:
         """Validates, saves the weights and logs the metrics."""
         speed = self._seen / (perf_counter() - self._began)
-        if not self._save_if_finite():
-            raise self._diverged("the weights stopped being finite")
         held = self.material.validation
         validation = self.learner.evaluate(self.material.task, held.inputs, held.targets) if held else None
+        if validation and math.isnan(validation.loss):
+            raise self._diverged("the validation loss became nan")
+        if not self._save_if_finite():
+            raise self._diverged("the weights stopped being finite")
         epoch = Epoch(len(self.history) + 1, self._tally, validation, self._rate, perf_counter() - self._began, speed)
         self.history.append(epoch)
         if self.folder:

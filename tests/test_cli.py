@@ -1,0 +1,201 @@
+"""The commands and the generated trainer, run as users run them."""
+
+import ast
+import json
+import runpy
+import signal
+import subprocess
+import sys
+from dataclasses import fields
+from types import SimpleNamespace
+
+import pytest
+
+import convgen
+from convgen import cli
+from convgen.language import Settings
+from convgen.runtime import cuda_device
+from convgen.training.console import SETTINGS
+from tests.toys import CLASSIFIER, LINEAR, assert_same_bits, pictures, write_idx, write_model
+
+WITH_DATA = CLASSIFIER.replace("train {", 'train { data "../my data"; ')
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_idx(tmp_path / "my data", *pictures(60))
+    write_model(tmp_path / "nets", WITH_DATA)
+    return tmp_path
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Runs `convgen ...`, or a trainer by its path, in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", list(arguments))
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        status = 0
+        try:
+            runpy.run_path(arguments[0], run_name="__main__") if arguments[0].endswith(".py") else cli.main(arguments)
+        except SystemExit as ending:
+            status = ending.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run
+
+
+def test_every_setting_has_an_option():
+    assert set(SETTINGS) == {field.name for field in fields(Settings)}
+
+
+def test_compile_then_train_is_fit(project, run, monkeypatch):
+    assert run("compile", "nets/toy.net").status == 0
+    build = project / "build" / "toy"
+    assert "__global__" in (build / "toy.cu").read_text()
+    assert "conv1" in (build / "toy.c").read_text()
+    cached = sorted(convgen.runtime.cache.cache_folder().iterdir())
+    monkeypatch.chdir(project / "nets")
+    result = run(str(build / "train.py"))
+    assert sorted(convgen.runtime.cache.cache_folder().iterdir()) == cached, "the trainer starts warm"
+    assert result.status == 0
+    assert all(part in result.out for part in ("float32 on c", "epoch 2: loss", "accuracy", "samples/s", "runs/toy"))
+    assert "epoch 1" in result.err
+    model = convgen.compile("toy.net")
+    model.fit()
+    assert_same_bits(convgen.load("runs/toy").tensors(), model.tensors())
+    assert len(convgen.load("runs/toy").fit(epochs=1)) == 1, "the run's model finds the data too"
+
+
+def test_options_override_the_model(project, run):
+    write_idx(project / "other", *pictures(30))
+    options = ["--data", "other", "--epochs", "3", "--optimizer", "adam lr=0.5", "--set", "units=4", "--batch=8"]
+    result = run("train", "nets/toy.net", *options, "--out", "mine", "--target", "cpu", "--threads", "1")
+    assert "27 samples to train on" in result.out
+    assert "(1 thread," in result.out
+    lines = (project / "mine" / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["lr"] for line in lines] == [0.5] * 3
+    definition = convgen.load("mine").definition
+    assert (definition.output_shape, definition.settings.batch) == ((4,), 8)
+    assert "2 epochs at batch 16" in run("build/toy/train.py").out, "they were for that run alone"
+
+
+def test_options_of_compile_are_the_trainers_defaults(run):
+    run("compile", "nets/toy.net", "-o", "out", "--epochs", "3", "--seed", "5")
+    assert "1 epoch at" in run("out/train.py", "--epochs", "1").out
+    assert convgen.load("runs/toy").definition.settings.seed == 5
+
+
+def test_runs_never_overwrite_each_other(project, run):
+    for _ in range(2):
+        run("train", "nets/toy.net")
+    assert run("train", "nets/toy.net", "--data", "nowhere").status == 2
+    assert sorted(path.name for path in (project / "runs").iterdir()) == ["toy", "toy-2"]
+    assert run("train", "nets/toy.net", "--out", "runs/toy").status == 2
+    assert run("train", "nets/toy.net", "--out", "runs/toy", "--overwrite").status == 0
+
+
+def test_edits_are_never_lost(project, run):
+    run("compile", "nets/toy.net")
+    trainer, copy = project / "build/toy/train.py", project / "build/toy/toy.net"
+    fresh = trainer.read_text()
+    trainer.write_text(edited := fresh.replace("print(", 'print("mine", '))
+    copy.write_text("input 7")
+    for _ in range(2):
+        result = run("train", "nets/toy.net")
+        assert "mine epoch 2" in result.out
+        assert "train.py has been edited, so it is kept" in result.err
+    assert trainer.read_text() == edited
+    assert copy.with_name("toy.net.1.bak").read_text() == "input 7"
+    trainer.unlink()
+    assert run("compile", "nets/toy.net").err == ""
+    assert trainer.read_text() == fresh
+
+
+def test_a_changed_model_is_compiled_again(project, run):
+    run("compile", "nets/toy.net")
+    write_model(project / "nets", LINEAR)
+    assert run("compile", "nets/toy.net").err == ""
+    assert (project / "build/toy/toy.net").read_text() == LINEAR
+    assert "conv1" not in (project / "build/toy/toy.c").read_text()
+
+
+def test_compiling_beside_the_model_leaves_it_alone(project, run):
+    assert run("train", "nets/toy.net", "-o", "nets").status == 0
+    assert (project / "nets/toy.net").read_text() == WITH_DATA
+
+
+def test_a_files_name_stays_text(project, run):
+    name = 'é """ \\n %s {{ x }}\'); exit(9) #'
+    write_model(project / "nets", WITH_DATA, f"{name}.net")
+    assert run("train", f"nets/{name}.net", "--epochs", "1").status == 0
+    trainer = project / "build" / name / "train.py"
+    assert f"{name}.net" in [
+        node.value for node in ast.walk(ast.parse(trainer.read_text())) if type(node) is ast.Constant
+    ]
+    assert run(str(trainer), "--help").status == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["summary", "typo.net"], "typo.net:2:1:"),
+        (["compile", "absent.net"], "cannot read the model absent.net"),
+        (["compile", "nets/toy.net", "-o", "typo.net"], "cannot write"),
+        (["train", "nets/toy.net", "--batch", "many"], "batch many"),
+        (["train", "nets/toy.net", "--set", "units"], "NAME=VALUE"),
+        (["train", "nets/toy.net", "--set", "units=2"], "from 0 to 1"),
+        (["train", "nets/toy.net", "--data", "mnist_sample"], "are 28x28, but the model's input is 2x4x5"),
+        ([], "required"),
+    ],
+)
+def test_mistakes_exit_with_status_2(project, run, arguments, message):
+    write_model(project, "input 4\ndens 3", "typo.net")
+    result = run(*arguments) if arguments else run("--")
+    assert result.status == 2
+    assert message in result.err
+
+
+def test_a_missing_gpu(run, monkeypatch):
+    monkeypatch.setattr(cuda_device, "why_unusable", lambda: "there is no driver")
+    result = run("train", "nets/toy.net", "--target", "cuda")
+    assert (result.status, result.err) == (2, "cannot use the cuda target: there is no driver\n")
+    assert "float32 on cpu" in run("train", "nets/toy.net").out
+
+
+def test_summary(run):
+    result = run("summary", "nets/toy.net", "--set", "units=7")
+    assert f"Parameters: {54 + 6 + 19 * 7}" in result.out
+    assert "Memory" in result.out
+
+
+def test_check_gives_its_verdict_as_the_status(project, run, monkeypatch):
+    write_model(project, LINEAR)
+    result = run("check", "toy.net")
+    assert result.status == 0
+    assert "dense1.weight" in result.out
+    monkeypatch.setattr("convgen.check.check", lambda *_, **__: SimpleNamespace(passed=False))
+    assert run("check", "toy.net").status == 1
+
+
+def test_ctrl_c_keeps_the_weights():
+    command = [sys.executable, "-m", "convgen", "train", "nets/toy.net", "--epochs", "1000000"]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits SIG_IGN
+    ) as process:
+        try:
+            next(line for line in process.stdout if "epoch 20: loss" in line)
+            process.send_signal(signal.SIGINT)
+            output = process.communicate(timeout=60)[0]
+        finally:
+            process.kill()
+    assert process.returncode == 130
+    assert "Stopped" in output
+    assert "Traceback" not in output
+    assert convgen.load("runs/toy").evaluate(pictures(30, seed=1))["accuracy"] > 0.9
