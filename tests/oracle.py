@@ -205,6 +205,8 @@ LAYERS = {
     "relu6": lambda shape: lambda own, x: F.relu6(x, own.in_place),
     "leaky_relu": lambda shape, slope: lambda own, x: F.leaky_relu(x, slope),
     "prelu": lambda shape, **_: lambda own, x: F.prelu(x, own.weight),
+    # The gradient of PyTorch's own has its 1/6 in float32.
+    "hardsigmoid": _plain(lambda x: F.relu6(x + 3) / 6 if x.dtype == torch.float64 else F.hardsigmoid(x)),
     "softmax": _plain(lambda x: x.softmax(1)),
     "dropout": lambda shape, rate: lambda own, x: F.dropout(x, rate, own.training),
     "scale": _scale,

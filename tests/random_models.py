@@ -1,0 +1,103 @@
+"""Seeded random models: odd sizes, non-square maps, every kind of padding, and branches."""
+
+import random
+from math import prod
+
+from convgen import Error
+from convgen.language import parse_model
+
+_MOST_ELEMENTS = 3000
+_ACTIVATIONS = ("relu", "relu6", "leaky_relu 0.2", "prelu", "sigmoid", "tanh", "gelu", "silu", "hardswish", "softmax")
+
+
+class _Writer:
+    """Proposes statements, and keeps those that the language accepts at that point."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        spatial = [self.random.randint(3, 14) for _ in range(self.random.choice([1, 2, 2]))]
+        self.shape = (self.random.randint(1, 5), *spatial)
+        self.lines = [f"t0: input {list(self.shape)}"]
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def size(self, *choices):
+        return [self.pick(*choices) for _ in self.shape[1:]] or 1
+
+    def pad(self):
+        uneven = [[self.pick(0, 1, 2), self.pick(0, 1, 2)] for _ in self.shape[1:]]
+        return self.pick("valid", "same", "same", "full", "causal", 1, self.size(0, 1), uneven)
+
+    def sliding(self):
+        return f"{self.size(1, 2, 3, 3, 4, 5)} stride={self.size(1, 1, 1, 2, 3)} pad={self.pad()}"
+
+    def weighted(self):
+        return f"{self.sliding()} dilation={self.size(1, 1, 1, 2)} bias={self.pick('true', 'true', 'false')}"
+
+    def convolution(self):
+        groups = self.pick(1, 1, 1, 2, 3)
+        filters = groups * self.pick(1, 2, 3, 4, 5, 8, 9, 17)
+        return self.pick(
+            *[f"conv {filters} {self.weighted()} groups={groups} frozen={self.pick(*['false'] * 7, 'true')}"] * 3,
+            f"conv {filters} {self.pick(1, 3)} pad=same",
+            f"depthwise {self.weighted()} multiplier={self.pick(1, 1, 2)}",
+            f"separable {filters} {self.weighted()}",
+            f"deconv {filters} {self.weighted()} groups={groups} output_pad={self.pick(0, 0, 1)}",
+            f"dense {filters}",
+        )
+
+    def pointwise(self):
+        return self.pick(
+            *[self.pick(*_ACTIVATIONS)] * 3,
+            *["batchnorm", "batchnorm; relu", "batchnorm frozen=true", "layernorm", "scale 2 learn=true"],
+            f"groupnorm {self.pick(1, 2, 3)}",
+        )
+
+    def resizing(self):
+        pool = f"{self.sliding()} ceil={self.pick('true', 'false')}"
+        return self.pick(
+            *["maxpool 2", "relu; maxpool 2", f"maxpool {pool}", "pixel_shuffle 2"],
+            f"avgpool {pool} count_pad={self.pick('true', 'false')}",
+            f"upsample {self.size(1, 2, 3)} mode={self.pick('nearest', 'bilinear')}",
+            f"crop {self.size(2, 3, 5, 8)} at={self.pick('center', 'start', 'end')}",
+            f"filter {self.pick('edge', 'gaussian', 'sobel_x')} pad={self.pad()}",
+            f"reshape {[*self.shape[1:], self.shape[0]]}",
+            self.pick("flatten", "global_avgpool", "global_maxpool"),
+        )
+
+    def branch(self):
+        here, earlier = f"t{len(self.lines) - 1}", f"t{self.random.randrange(len(self.lines))}"
+        merge = self.pick("add", "mul", "concat")
+        fit = self.pick(f"upsample like={here} mode=bilinear", f"crop like={here}")
+        return self.pick(
+            f"{merge} {earlier}",
+            f"from {earlier}; {fit}; conv {self.shape[0]} 1; {merge} {here}",
+            f"conv channels 3 pad=same; {self.pointwise()}; {merge} {here}",
+            f"global_avgpool; dense channels; sigmoid; mul {here}",
+        )
+
+    def add(self, *proposers):
+        while True:
+            line = f"{self.pick(*proposers)()}; t{len(self.lines)}: identity"
+            try:
+                shape = parse_model("\n".join([*self.lines, line]), "random.net").output_shape
+            except Error:
+                continue
+            if prod(shape) <= _MOST_ELEMENTS:
+                self.lines.append(line)
+                self.shape = shape
+                return
+
+
+def random_model(seed):
+    """A model's text, and whether its targets are class numbers."""
+    writer = _Writer(seed)
+    writer.add(writer.convolution)
+    for _ in range(writer.random.randint(2, 6)):
+        writer.add(writer.convolution, writer.pointwise, writer.resizing, writer.branch)
+    head = "conv 3 1" if writer.shape[1:] else "dense 3"
+    end, class_labels = writer.pick(
+        ("flatten; dense 5; softmax", True), (head, True), (f"{head}; sigmoid", False), ("scale 2", False)
+    )
+    return "\n".join([*writer.lines, end]), class_labels

@@ -1,0 +1,23 @@
+"""Random models against PyTorch. CONVGEN_TEST_MODELS and CONVGEN_TEST_FIRST_SEED choose more, or others."""
+
+import os
+
+import pytest
+
+from tests.agreement import Pair, assert_close
+from tests.random_models import random_model
+
+FIRST_SEED = int(os.environ.get("CONVGEN_TEST_FIRST_SEED", "0"))
+MODELS = int(os.environ.get("CONVGEN_TEST_MODELS", "24"))
+
+
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + MODELS))
+def test_random_model(seed, target, tmp_path):
+    text, class_labels = random_model(seed)
+    print(text)
+    batch = 3 + seed % 7
+    pair = Pair(tmp_path, text, target, batch, class_labels, seed)
+    x, y = pair.samples(batch + 1)
+    assert_close(*pair.predictions(x), "the output")
+    for count in (batch, 2 + seed % (batch - 2)):
+        pair.assert_same_gradients(x[-count:], y[-count:])
