@@ -196,10 +196,10 @@ def _stray_token(error: UnexpectedToken, seen: list[Token], unclosed: list[Token
 def _advice(token: Token, inside: Token | None, expected: set[str]) -> str:
     if token in _CLOSERS.values() and not (inside and token == _CLOSERS[inside]):
         return f"the `{inside}` on line {inside.line} is still open" if inside else "nothing is open here"
-    if token.type in ("PLUS", "MINUS", "TIMES", "POWER") and inside != "(":
-        return "a comment starts with `#`" if token == "//" else _ARITHMETIC
     if inside == "[":
         return "put commas between a list's items, and arithmetic in parentheses: `[3, (k + 1)]`"
+    if token.type in ("PLUS", "MINUS", "TIMES", "POWER") and inside != "(":
+        return "a comment starts with `#`" if token == "//" else _ARITHMETIC
     if token in (",", "=", ":") and "LBRACE" not in expected:
         return f"{_STATEMENT}: `conv 16 3 pad=same`, `batch 32`, `let width = 16`"
     if token == "{":

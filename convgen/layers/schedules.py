@@ -90,6 +90,6 @@ def linear(clock: Clock, *, warmup: NotNegative = 0) -> Array:
 @SCHEDULES
 def onecycle(clock: Clock, *, warmup: NotNegative = 0) -> Array:
     """Climbs from 1/25 of the rate for 30% of the steps, then falls to almost nothing. Momentum stays as it is."""
-    peak, last = 0.3 * clock.total - 1, clock.total - 1
+    peak, last = 0.3 * clock.total - 1, max(clock.total - 1, 1)
     falling = _eased(1, 1 / 25e4, np.minimum((clock.steps - peak) / (last - peak), 1))
     return np.where(clock.steps < peak, _eased(1 / 25, 1, clock.steps / peak), falling) if peak > 0 else falling
