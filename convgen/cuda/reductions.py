@@ -9,7 +9,7 @@ from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda_module import Grid
 
 _FEWEST_ROWS = 4  # for a thread to gather; with fewer, merging costs more than gathering
-_MOST_ROWS_UNSPLIT = 16  # for a thread to gather, where that saves the launch of a merge
+_UNSPLIT = 4  # a thread gathers up to this many times the fewest, where that saves the launch of a merge
 
 
 class Accumulator(NamedTuple):
@@ -47,15 +47,20 @@ class Spread:
     span: int
     parts: int  # blocks that it takes to cover all rows
 
+    @property
+    def turns(self) -> int:
+        """Rows that one thread gathers."""
+        return self.span * self.lanes // self.threads
 
-def spread(rows: int, columns: int, repeats: int = 1) -> Spread:
-    """For `repeats` reductions of a matrix to one row."""
+
+def spread(rows: int, columns: int, repeats: int = 1, fewest: int = _FEWEST_ROWS) -> Spread:
+    """For `repeats` reductions of a matrix to one row. Where it can, a thread gathers `fewest` rows or more."""
     lanes = min(WARP, power_of_two(columns))
-    threads = min(BLOCK, max(WARP, lanes * power_of_two(rows)))
+    threads = min(BLOCK, max(WARP, lanes * power_of_two(divide_up(rows, fewest))))
     column_tiles = divide_up(columns, lanes)
     turns = divide_up(rows, threads // lanes)
-    if turns > _MOST_ROWS_UNSPLIT:
-        turns = max(_FEWEST_ROWS, divide_up(turns, divide_up(BUSY_BLOCKS, column_tiles * repeats)))
+    if turns > _UNSPLIT * fewest:
+        turns = max(fewest, divide_up(turns, divide_up(BUSY_BLOCKS, column_tiles * repeats)))
     span = turns * (threads // lanes)
     return Spread(threads, lanes, column_tiles, span, divide_up(rows, span))
 

@@ -12,6 +12,8 @@ from convgen.runtime.engine import BuildOptions
 
 _FEWEST_ROUNDS = 8  # of a tile's depth in one block; with fewer, writing its partial sums costs more than making them
 _MOST_TAPS = 9  # sums that one thread of the direct loop keeps in registers
+_FEWEST_PIXELS = 16  # for that thread, since each of its sums must then be merged
+_MERGE_PRODUCTS = 6  # what that merge costs, in products
 
 
 class _Problem:
@@ -26,9 +28,10 @@ class _Problem:
     def direct(self) -> Plan:
         tap_tiles = divide_up(self.op.window.taps, _MOST_TAPS)
         taps_each = divide_up(self.op.window.taps, tap_tiles)
-        work = spread(self.pixels, self.inputs * self.op.windows.shape.channels, tap_tiles)
+        work = spread(self.pixels, self.inputs * self.op.windows.shape.channels, tap_tiles, _FEWEST_PIXELS)
         grid = self._grid(work.span, tap_tiles * work.column_tiles)
-        cycles = direct_cycles(self.pixels * self.result.shape.size, work.span * work.lanes // work.threads * taps_each)
+        chain = (work.turns + _MERGE_PRODUCTS) * taps_each
+        cycles = direct_cycles(grid.blocks(self.batch) * work.threads * chain, chain)
         values = {"work": work, "tap_tiles": tap_tiles, "taps_each": taps_each}
         note = f"Each thread sums {taps_each} of the taps for one pair of channels."
         calls = partial(self._calls, "weight_gradient_direct", values, grid, work.threads, note)

@@ -10,7 +10,7 @@
   const int channel = pair % CHANNELS, input = channel / OUTPUTS * INPUTS + pair / CHANNELS;
   const Index part = blockIdx.x / (PAIR_TILES * TAP_TILES), first = part * SPAN, end = smaller(first + SPAN, pixels);
 
-  Sum sums[TAPS_EACH] = {};
+  Sums<TAPS_EACH> sums = {};
   for (Index pixel = first + threadIdx.x / LANES; pixel < end && pair < PAIRS; pixel += THREADS / LANES) {
     {{ m.position("Columns::WINDOWS") | indent(4) }}
     const real factor = windows[pixel * CHANNELS + channel];
@@ -19,12 +19,11 @@
       const int tap = first_tap + n;
       const int y = Rows::cell_of(row, tap / Columns::KERNEL), x = Columns::cell_of(column, tap % Columns::KERNEL);
       if (tap < TAPS && y >= 0 && x >= 0)
-        sums[n].add(factor * image[((sample * Rows::SIZE + y) * Columns::SIZE + x) * (GROUPS * INPUTS) + input]);
+        sums.each[n].add(factor * image[((sample * Rows::SIZE + y) * Columns::SIZE + x) * (GROUPS * INPUTS) + input]);
     }
   }
+  sums = merge_threads<LANES, THREADS>(sums);
+  if (threadIdx.x >= LANES || pair >= PAIRS) return;
 #pragma unroll
-  for (int n = 0; n < TAPS_EACH; n++) {
-    const Sum merged = merge_threads<LANES, THREADS>(sums[n]);
-    if (threadIdx.x < LANES && pair < PAIRS && first_tap + n < TAPS)
-      {{ pointer }}[(part * TAPS + first_tap + n) * PAIRS + pair] = merged{{ member }};
-  }
+  for (int n = 0; n < TAPS_EACH; n++)
+    if (first_tap + n < TAPS) {{ pointer }}[(part * TAPS + first_tap + n) * PAIRS + pair] = sums.each[n]{{ member }};

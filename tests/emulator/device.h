@@ -3,7 +3,7 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads, blocks)
+#define __launch_bounds__(...)
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
 struct Place { unsigned x; };  // convgen's grids and blocks have one axis

@@ -85,7 +85,11 @@ class RawKernel:
                 return argument.address
         elif type(argument) is _TYPES[declared]:
             return int.from_bytes(argument.tobytes(), "little")
-        given = f"an array of {argument.dtype}" if isinstance(argument, DeviceArray) else type(argument).__name__
+        given = (
+            f"an array of {argument.dtype}"
+            if isinstance(argument, DeviceArray)
+            else f"a Python {type(argument).__name__}"
+        )
         raise KernelFault(f"{self._name} takes {declared}, but got {given}")
 
 

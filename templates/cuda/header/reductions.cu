@@ -10,6 +10,19 @@ struct Sum {
   SCALAR_FUNCTION Sum above(int distance) const { return {from_above(total, distance)}; }
 };
 
+template <int COUNT>
+struct Sums {
+  Sum each[COUNT];
+  SCALAR_FUNCTION void merge(const Sums& other) {
+    for (int n = 0; n < COUNT; n++) each[n].merge(other.each[n]);
+  }
+  SCALAR_FUNCTION Sums above(int distance) const {
+    Sums theirs;
+    for (int n = 0; n < COUNT; n++) theirs.each[n] = each[n].above(distance);
+    return theirs;
+  }
+};
+
 struct Peak {
   real peak;
   static SCALAR_FUNCTION Peak empty() { return {-INFINITY}; }
