@@ -17,6 +17,7 @@ from convgen.errors import Error
 from convgen.language import Definition, Settings, parse_model, read_model
 from convgen.runtime.engine import Array
 from convgen.training import run_folder
+from convgen.training.console import BAR_STYLE
 from convgen.training.learner import Learner
 from convgen.training.preparation import checked_split, evaluation_split, gather
 from convgen.training.trainer import Trainer
@@ -119,9 +120,7 @@ class Model:
         with self.trainer(data, validation=validation, epochs=epochs, out=out, overwrite=overwrite) as trainer:
             for epoch in trainer.epochs():
                 order = trainer.shuffled()
-                with tqdm(
-                    desc=f"epoch {epoch}", total=len(order), unit=" samples", leave=False, disable=not progress
-                ) as bar:
+                with tqdm(desc=f"epoch {epoch}", total=len(order), disable=not progress, **BAR_STYLE) as bar:
                     for samples in trainer.slices(order):
                         bar.set_postfix_str(str(trainer.run(samples)), refresh=False)
                         bar.update(len(samples))

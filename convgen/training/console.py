@@ -1,4 +1,4 @@
-"""What `convgen` and the generated trainer share: their options, and how they end. Cheap to import."""
+"""What `convgen` and the generated trainer share: their options, their look and how they end. Cheap to import."""
 
 import signal
 import sys
@@ -6,6 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from convgen.errors import Error
 
@@ -22,6 +23,14 @@ SETTINGS = {
     "optimizer": 'as in "sgd lr=0.01 momentum=0.9"',
     "schedule": 'as in "cosine warmup=1"',
     "precision": "auto, float32 or float64",
+}
+
+# For tqdm. Its own format would push the accuracy off a terminal of 80 columns.
+BAR_STYLE: dict[str, Any] = {
+    "bar_format": "{l_bar}{bar}| {remaining}, {rate_noinv_fmt}{postfix}",
+    "unit": " samples",
+    "unit_scale": True,
+    "leave": False,
 }
 
 
