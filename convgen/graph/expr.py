@@ -152,18 +152,17 @@ def uniform(key: Operand, position: Operand, stream: int) -> Expr:
 
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Each distinct subexpression once, arguments first."""
-    seen: set[Expr] = set()
+    seen: dict[Expr, None] = {}
+    _visit(roots, seen)
+    return iter(seen)
 
-    def visit(expr: Expr) -> Iterator[Expr]:
+
+def _visit(exprs: tuple[Expr, ...], seen: dict[Expr, None]) -> None:
+    for expr in exprs:
         if expr not in seen:
-            seen.add(expr)
             if isinstance(expr, Apply):
-                for argument in expr.arguments:
-                    yield from visit(argument)
-            yield expr
-
-    for root in roots:
-        yield from visit(root)
+                _visit(expr.arguments, seen)
+            seen[expr] = None
 
 
 def substitute(root: Expr, replacement: Callable[[Expr], Expr | None]) -> Expr:
