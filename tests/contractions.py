@@ -83,8 +83,8 @@ def _graph(case, name):
     return [image, gradient, weight, bias], results
 
 
-def check_contractions(cases, target, options=BuildOptions(batch=3), sample_counts=None):  # noqa: B008
-    """Builds afresh, so that whatever plans the caller has forced take effect."""
+def check_contractions(cases, target, options=BuildOptions(batch=3), sample_counts=None, rounded=False):  # noqa: B008
+    """Builds afresh, so that whatever plans the caller has forced take effect. Winograd needs `rounded`."""
     graphs = [_graph(case, f"case{number}") for number, case in enumerate(cases)]
     homes, end = {}, 32
     for operands, results in graphs:
@@ -116,5 +116,6 @@ def check_contractions(cases, target, options=BuildOptions(batch=3), sample_coun
                 wanted = values[tensor.role]
                 written = engine.read(slice(homes[tensor], homes[tensor] + aligned(wanted.size)))
                 what = f"{tensor.role} of {case}, {samples} samples"
-                np.testing.assert_array_equal(written[: wanted.size], wanted, what)
+                values_written = written[: wanted.size].round() if rounded else written[: wanted.size]
+                np.testing.assert_array_equal(values_written, wanted, what)
                 assert np.isnan(written[wanted.size :]).all(), f"wrote past the {what}"

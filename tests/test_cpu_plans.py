@@ -1,6 +1,7 @@
 """Every candidate plan of the CPU target, exactly, on every vector width."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -8,6 +9,8 @@ from convgen.cpu import machine, tiles, toolchain
 from convgen.cpu.tiles import Tile
 from convgen.runtime.engine import BuildOptions
 from tests.contractions import Case, check_contractions
+
+check = partial(check_contractions, target="cpu", rounded=True)
 
 MACHINES = [machine.AVX512, machine.AVX2, machine.NEON]
 
@@ -17,6 +20,8 @@ SHAPES = [
     Case(3, 6, (7, 8), (3, 2), pad=(1, 1, 0, 1)),
     Case(2, 3, (6, 12), (2, 3), stride=(1, 2), pad=(0, 2, 1, 1)),
     Case(19, 18, (7, 9), (3, 3), stride=(2, 3), dilation=(2, 2), pad=(2, 1, 3, 0)),
+    Case(35, 18, (9, 14), (3, 3), dilation=(1, 2), pad=(1, 1, 3, 0)),
+    Case(3, 5, (1, 150), (1, 5), pad=(0, 0, 2, 2)),
     Case(6, 10, (5, 4), (2, 2), groups=2, pad=(1, 0, 0, 0)),
 ]
 
@@ -56,18 +61,18 @@ def force_plans(monkeypatch, pick):
 def test_every_candidate(case, monkeypatch):
     options = BuildOptions(batch=4, threads=2)
     offered = force_plans(monkeypatch, lambda candidates: candidates[0])
-    check_contractions([case], "cpu", options)
+    check([case], options=options)
     rounds = max(map(len, offered))
     # Each copy of the case makes three choices: forward, data gradient and weight gradient.
     turns = (rank for rank in range(rounds) for _ in range(3))
     force_plans(monkeypatch, lambda candidates: candidates[next(turns) % len(candidates)])
-    check_contractions([case] * rounds, "cpu", options)
+    check([case] * rounds, options=options)
 
 
 @pytest.mark.parametrize("tile", [Tile(1, 4, 1), Tile(2, 3, 2)], ids=str)
 def test_sizes_below_at_and_above_a_tile(tile, any_machine, monkeypatch):
     def pick(candidates):
-        plain = next(plan for plan in candidates if plan.fold == 1)
+        plain = next(plan for plan in candidates if getattr(plan, "fold", None) == 1)
         return replace(plain, tile=tile)
 
     force_plans(monkeypatch, pick)
@@ -78,11 +83,11 @@ def test_sizes_below_at_and_above_a_tile(tile, any_machine, monkeypatch):
     ]
     if tile.rows == 1:
         cases += [Case(width + step, width + step, (1, tile.columns + step)) for step in (-1, 0, 1)]
-    check_contractions(cases, "cpu", BuildOptions(batch=2))
+    check(cases, options=BuildOptions(batch=2))
 
 
 def test_geometries_on_each_machine(any_machine):
-    check_contractions(GEOMETRIES + SHAPES, "cpu", BuildOptions(batch=3))
+    check(GEOMETRIES + SHAPES, options=BuildOptions(batch=3))
 
 
 @pytest.mark.parametrize(
@@ -91,4 +96,4 @@ def test_geometries_on_each_machine(any_machine):
     ids=["threads split kernels", "threads split samples"],
 )
 def test_geometries_on_threads(options):
-    check_contractions(GEOMETRIES + SHAPES, "cpu", options)
+    check(GEOMETRIES + SHAPES, options=options)

@@ -1,81 +1,26 @@
-"""Plans for a contraction: a matrix product of pixels by filters, whose left side is never stored.
+"""Direct plans for a contraction: a matrix product of pixels by filters, whose left side is never stored.
 
 The data gradient is the same product on the rotated kernel, once for each stride phase.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from convgen.cpu import tiles
-from convgen.cpu.epilogue import can_fold, write_epilogue
+from convgen.cpu.epilogue import write_epilogue
 from convgen.cpu.fused import fused_jobs
-from convgen.cpu.job import Job, helper
+from convgen.cpu.job import Job
 from convgen.cpu.machine import Setup, ceil_div
+from convgen.cpu.packing import pack
 from convgen.cpu.padding import pad
+from convgen.cpu.problem import Problem
 from convgen.cpu.tiles import LOOP_CYCLES, Tile
 from convgen.graph.fusion import Kernel
-from convgen.graph.geometry import Phase, Sweep
+from convgen.graph.geometry import Sweep
 from convgen.graph.primitives import Contract
-from convgen.graph.tensor import Tensor, per_channel
-
-
-@dataclass(frozen=True)
-class Problem:
-    """`depth` source channels give `filters` result channels, in each group."""
-
-    rows: Sweep
-    columns: Sweep
-    groups: int
-    depth: int
-    filters: int
-
-    @property
-    def pixels(self) -> int:
-        return self.rows.result_size * self.columns.result_size
-
-    @property
-    def weights(self) -> int:
-        return _tap_count(self.rows) * _tap_count(self.columns) * self.groups * self.depth * self.filters
-
-    @property
-    def is_matrix_product(self) -> bool:
-        """Whether each result reads just the same pixel of the source, so that samples and pixels are one axis."""
-        return all(
-            sweep.source_size == sweep.result_size
-            and sweep.stride == 1
-            and sweep.phases == (Phase(0, sweep.result_size, (0,), 0),)
-            for sweep in (self.rows, self.columns)
-        )
-
-    @property
-    def taps_adjoin(self) -> bool:
-        return self.groups == 1 and self.columns.tap_step == 1
-
-    def folded(self, fold: int) -> Problem:
-        """The same sums, with `fold` neighbouring pixels as one that has all their filters and a wider kernel."""
-        if fold == 1:
-            return self
-        columns, (phase,) = self.columns, self.columns.phases
-        taps = tuple(range(len(phase.taps) + (fold - 1) * columns.stride))
-        results = phase.results // fold
-        phases = (replace(phase, results=results, taps=taps),)
-        wider = replace(columns, result_size=results, stride=columns.stride * fold, phases=phases)
-        return replace(self, columns=wider, filters=self.filters * fold)
-
-    def folds(self, setup: Setup) -> list[int]:
-        plain = self.taps_adjoin and self.columns.result_step == 1
-        return tiles.folds(self.columns.result_size, self.filters, setup) if plain else [1]
-
-    def wanted_samples(self, setup: Setup) -> int:
-        """Enough pixels to pay for bringing the weights into the first cache."""
-        pixels = 64 if self.weights <= setup.l2_reals // 2 else 256
-        return min(ceil_div(pixels, self.pixels), setup.task_samples)
-
-
-def _tap_count(sweep: Sweep) -> int:
-    return sum(len(phase.taps) for phase in sweep.phases)
+from convgen.graph.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -136,15 +81,15 @@ def _bands(rows: Sweep, tile_rows: int) -> tuple[int, int]:
     return bands, visits
 
 
-def plan_convolution(kernel: Kernel, op: Contract, setup: Setup) -> list[Job]:
+def jobs(kernel: Kernel, op: Contract, original: Problem, plan: Plan, setup: Setup) -> list[Job]:
     assert kernel.head
-    rows, columns = op.window.rows.sweep(op.transposed), op.window.columns.sweep(op.transposed)
-    depth, filters = op.source.shape.channels // op.groups, kernel.domain.channels // op.groups
-    original = Problem(rows, columns, op.groups, depth, filters)
-    plan = tiles.choose(candidates(original, can_fold(kernel), setup))
+    rows, columns = original.rows, original.columns
     problem, tile = original.folded(plan.fold), plan.tile
 
-    weights, constants, packing = _pack(kernel.head, op, original, plan, setup)
+    rarely_read = setup.task_samples * problem.pixels <= 8 * tile.rows * tile.columns
+    weights, constants, packing = pack(
+        kernel.head, op, original, tile.vectors * setup.lanes, setup, plan.fold, rarely_read
+    )
     source, padding = pad(op.source, rows, columns, kernel.head)
     constants |= {**tile.constants, "PIXEL_PITCH": source.shape.channels}
     notes = [tile.describe("pixels", setup)]
@@ -163,10 +108,10 @@ def plan_convolution(kernel: Kernel, op: Contract, setup: Setup) -> list[Job]:
     epilogue = write_epilogue(kernel, setup, plan.fold)
     reads = {"source": source, "weights": weights}
     wanted = original.wanted_samples(setup)
-    jobs = fused_jobs(
+    main = fused_jobs(
         kernel, epilogue, template, constants, reads, values, notes, wanted_samples=wanted, overread=overread
     )
-    return packing + padding + jobs
+    return packing + padding + main
 
 
 def _window_constants(problem: Problem, tile: Tile, source: Tensor) -> dict[str, int]:
@@ -179,7 +124,7 @@ def _window_constants(problem: Problem, tile: Tile, source: Tensor) -> dict[str,
         "HEIGHT": rows.result_size,
         "WIDTH": columns.result_size,
         "BANDS": ceil_div(rows.phases[0].results, tile.rows),
-        "KERNEL_WIDTH": _tap_count(columns),
+        "KERNEL_WIDTH": problem.kernel_width,
         **{
             f"{axis}_{name}": value
             for axis, sweep in (("ROW", rows), ("COLUMN", columns))
@@ -203,52 +148,3 @@ def _phases(sweep: Sweep) -> list[dict[str, int]]:
         )
         first_tap += taps
     return table
-
-
-def _pack(
-    head: Tensor, op: Contract, problem: Problem, plan: Plan, setup: Setup
-) -> tuple[Tensor, dict[str, int], list[Job]]:
-    """Lays the weights out as one contiguous panel for each tile's filters, in the order that it reads them."""
-    folded = problem.folded(plan.fold)
-    panel_width = plan.tile.vectors * setup.lanes
-    panels = ceil_div(folded.filters, panel_width)
-    constants = {"GROUPS": problem.groups, "DEPTH": problem.depth, "FILTERS": folded.filters, "PANELS": panels}
-    constants["PANEL_WIDTH"] = panel_width
-    as_stored = not op.transposed and plan.fold == 1 and problem.groups == 1
-    rarely_read = setup.task_samples * problem.pixels <= 8 * plan.tile.rows * plan.tile.columns
-    if as_stored and (rarely_read or problem.filters == panel_width):
-        return op.weights, constants | {"PANEL_PITCH": panel_width, "WEIGHT_PITCH": problem.filters}, []
-
-    row_taps, column_taps = ([k for phase in s.phases for k in phase.taps] for s in (problem.rows, problem.columns))
-    taps = [ky * op.window.columns.kernel + kx for ky in row_taps for kx in column_taps]
-    constants["PANEL_PITCH"] = len(row_taps) * _tap_count(folded.columns) * problem.depth * panel_width
-    packed = helper(head, "panels", per_channel(problem.groups * panels * constants["PANEL_PITCH"]))
-    if plan.fold > 1:
-        template, action = "pack_folded", "Spreads the weights over the widened kernel"
-        own = {
-            "FOLD": plan.fold,
-            "FILTERS": problem.filters,
-            "STRIDE": problem.columns.stride,
-            "KERNEL_HEIGHT": len(row_taps),
-            "KERNEL_WIDTH": len(column_taps),
-            "FOLDED_WIDTH": _tap_count(folded.columns),
-            "DEPTH_STEP": 1 if op.transposed else problem.filters,
-            "FILTER_STEP": problem.depth if op.transposed else 1,
-        }
-    elif op.transposed:
-        template, action = "pack_transposed", "Rotates the kernel and swaps channels with filters"
-        own = {"TAPS": len(taps), "BLOCKS": ceil_div(problem.filters, setup.lanes)}
-    else:
-        template, action = "pack", "Copies the weights"
-        own = {"TAPS": len(taps)}
-    job = Job(
-        f"{head.origin.name}_{template}",
-        [f"{action}, into panels of {panel_width} filters."],
-        template,
-        constants | own,
-        {"weights": op.weights},
-        {"packed": packed},
-        {"plan": {"taps": taps or [0]}},
-        prepares=True,
-    )
-    return packed, constants | {"WEIGHT_PITCH": panel_width}, [job]

@@ -16,6 +16,15 @@ class PerTask(Primitive):
     """Each task adds to a zeroed copy of its own, and a later job combines the copies."""
 
 
+@dataclass(frozen=True)
+class Private(Primitive):
+    """A thread's working space during one call."""
+
+
+def private(owner: Tensor, role: str, size: int) -> Tensor:
+    return Tensor(Shape(1, 1, size, batched=False), Private(), owner.origin, role)
+
+
 def helper(owner: Tensor, role: str, shape: Shape) -> Tensor:
     return Tensor(shape, Helper(), owner.origin, role)
 
@@ -35,6 +44,7 @@ class Job:
     reads: Mapping[str, Tensor]  # by parameter name
     writes: Mapping[str, Tensor]
     values: Mapping[str, object] = field(default_factory=dict)
+    support: Mapping[str, list[str]] = field(default_factory=dict)  # statements of the transforms that it calls
     wanted_samples: int = 1  # a chunk of fewer is slow
     whole_batch: bool = False  # threads must split this job, not the samples
     prepares: bool = False  # it only rearranges another job's operand, so it runs as late as it can

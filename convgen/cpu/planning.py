@@ -1,10 +1,10 @@
 """Picks the planner for each kernel."""
 
-from convgen.cpu.convolution import plan_convolution
+from convgen.cpu.contraction import plan_contraction, plan_weight_gradient
 from convgen.cpu.elementwise import plan_input, plan_map, plan_permute, plan_resample, plan_splice
 from convgen.cpu.job import Job
 from convgen.cpu.machine import Setup
-from convgen.cpu.weight_gradient import plan_depthwise_gradient, plan_weight_gradient
+from convgen.cpu.weight_gradient import plan_depthwise_gradient
 from convgen.cpu.windows import plan_window
 from convgen.graph.fusion import Kernel
 from convgen.graph.primitives import Contract, Input, MaxPool, Output, Permute, Resample, Route, Splice, WeightGradient
@@ -17,7 +17,7 @@ def plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
         case None:
             return plan_map(kernel, setup)
         case Contract() if not _is_depthwise(op.weights.shape, op.groups):
-            return plan_convolution(kernel, op, setup)
+            return plan_contraction(kernel, op, setup)
         case Contract() | MaxPool() | Route():
             return plan_window(kernel, op, setup)
         case WeightGradient() if _is_depthwise(kernel.domain, op.groups):

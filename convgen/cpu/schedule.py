@@ -13,7 +13,7 @@ from enum import Enum
 from typing import Literal
 
 from convgen.codegen.placement import place
-from convgen.cpu.job import Job, PerTask
+from convgen.cpu.job import Job, PerTask, Private
 from convgen.cpu.machine import Setup
 from convgen.cpu.planning import plan_kernel
 from convgen.graph.primitives import storage
@@ -100,7 +100,8 @@ def _split(job: Job, setup: Setup) -> Split:
     if any(tensor.shape.batched for tensor in job.tensors):
         return Split.SAMPLES if setup.splits_samples and not job.whole_batch else Split.SHARED
     small = all(tensor.shape.size <= _SOLO_ELEMENTS for tensor in job.tensors)
-    return Split.SOLO if small else Split.SHARED
+    needs_every_task = any(isinstance(tensor.op, PerTask) for tensor in job.writes.values())
+    return Split.SOLO if small and not needs_every_task else Split.SHARED
 
 
 def _levels(jobs: list[Job], splits: dict[Job, Split]) -> dict[Job, int]:
@@ -156,11 +157,16 @@ def _assign_memory(program: Program, phases: list[Phase], setup: Setup) -> Sched
     places = {tensor: Place("state", program.homes[tensor]) for tensor in users if tensor in program.homes}
 
     scratch_size = 0
-    for one in (one for phase in phases for one in phase.passes):
+    for one in (one for phase in phases for one in (*phase.passes, Pass(0, phase.shared))):
         members = set(one.jobs)
         moments = [memory(job) for job in one.jobs]
-        own = (t for tensors in moments for t in tensors if t.shape.batched and t not in places and users[t] <= members)
-        offsets, size = place(moments, {tensor: one.chunk * tensor.shape.size for tensor in own})
+        sizes = {}
+        for tensor in (tensor for tensors in moments for tensor in tensors if tensor not in places):
+            if isinstance(tensor.op, Private):
+                sizes[tensor] = tensor.shape.size
+            elif one.chunk and tensor.shape.batched and users[tensor] <= members:
+                sizes[tensor] = one.chunk * tensor.shape.size
+        offsets, size = place(moments, sizes)
         places |= {tensor: Place("scratch", offset) for tensor, offset in offsets.items()}
         scratch_size = max(scratch_size, size)
 

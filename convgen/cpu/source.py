@@ -50,6 +50,7 @@ def generate(programs: Programs, setup: Setup) -> str:
         real_bytes=setup.real_bytes,
         vector_bytes=setup.machine.vector_bytes,
         sizes=sizes,
+        support=library.support,
         functions=library.functions.values(),
         programs=[narrated[one.name] for one in schedules],
     )
@@ -61,11 +62,13 @@ class _Library:
     def __init__(self) -> None:
         self.namer = Namer()
         self.functions: dict[object, Function] = {}
+        self.support: dict[str, list[str]] = {}
 
     def function(self, job: Job) -> Function:
         text = render(f"c/kernels/{job.template}.c.jinja", **job.values)
         key = (text, *job.constants.items(), *job.reads, None, *job.writes)
         if key not in self.functions:
+            self.support |= job.support
             body = _indented(_constants(job) + text)
             code = re.sub(r"//.*", "", text)
             context = tuple(name for name in _CONTEXT if re.search(rf"(?<![.>\w]){name}\b", code))

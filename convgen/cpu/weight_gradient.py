@@ -1,14 +1,14 @@
-"""Plans for a weight gradient: a tile of weights in registers, summed over pixels."""
+"""Direct plans for a weight gradient: a tile of weights in registers, summed over pixels."""
 
 from dataclasses import dataclass
 from functools import cache
 
 from convgen.codegen.names import kernel_name, kernel_summary
 from convgen.cpu import tiles
-from convgen.cpu.convolution import Problem
 from convgen.cpu.job import Job, per_task
 from convgen.cpu.machine import Setup, ceil_div
 from convgen.cpu.padding import pad
+from convgen.cpu.problem import Problem
 from convgen.cpu.tiles import LOOP_CYCLES, Tile
 from convgen.graph.fusion import Kernel
 from convgen.graph.primitives import WeightGradient
@@ -26,13 +26,9 @@ class Plan:
     cycles: float  # per sample
 
 
-def _kernel_size(problem: Problem) -> tuple[int, int]:
-    return len(problem.rows.phases[0].taps), len(problem.columns.phases[0].taps)
-
-
 def _runs(problem: Problem) -> tuple[int, int]:
     """How many contiguous stretches of the image one kernel row reads, and how long each is."""
-    width = _kernel_size(problem)[1]
+    width = problem.kernel_width
     return (1, width * problem.depth) if problem.taps_adjoin else (width, problem.depth)
 
 
@@ -48,27 +44,19 @@ def _band(problem: Problem, setup: Setup) -> int:
 
 
 @cache
-def candidates(problem: Problem, setup: Setup) -> list[Plan]:
-    # Copies of large weights cost more traffic, and memory, than sharing the operands does.
-    operands = setup.task_samples * problem.pixels * problem.groups * (problem.depth + problem.filters)
-    prefers_copies = setup.splits_samples and 4 * problem.weights <= operands
+def candidates(problem: Problem, has_copies: bool, setup: Setup) -> list[Plan]:
     plans = []
-    for has_copies in (True, False) if setup.splits_samples else (False,):
-        for fold in problem.folds(setup) if has_copies else [1]:
-            folded = problem.folded(fold)
-            for tile in tiles.tiles(_kernel_size(folded)[0], _runs(folded)[1], folded.filters, setup):
-                plans.append(Plan(tile, fold, has_copies, _cycles(folded, tile, has_copies, setup)))
-    return tiles.best_of_each_kind(
-        plans,
-        lambda p: (p.per_task, p.fold, p.tile.vectors, p.tile.rows > 1),
-        lambda p: p.cycles * (1 if p.per_task == prefers_copies else 1000),
-    )
+    for fold in problem.folds(setup) if has_copies else [1]:
+        folded = problem.folded(fold)
+        for tile in tiles.tiles(folded.kernel_height, _runs(folded)[1], folded.filters, setup):
+            plans.append(Plan(tile, fold, has_copies, _cycles(folded, tile, has_copies, setup)))
+    return tiles.best_of_each_kind(plans, lambda p: (p.fold, p.tile.vectors, p.tile.rows > 1), lambda p: p.cycles)
 
 
 def _cycles(problem: Problem, tile: Tile, has_copies: bool, setup: Setup) -> float:
     (runs, run), (height, width) = _runs(problem), _pixel_rows(problem)
     count = problem.groups * ceil_div(problem.filters, tile.vectors * setup.lanes)
-    count *= ceil_div(_kernel_size(problem)[0], tile.rows) * runs * ceil_div(run, tile.columns)
+    count *= ceil_div(problem.kernel_height, tile.rows) * runs * ceil_div(run, tile.columns)
     rows_at_once = min(
         _band(problem, setup), height * (problem.wanted_samples(setup) if has_copies else setup.options.batch)
     )
@@ -77,14 +65,12 @@ def _cycles(problem: Problem, tile: Tile, has_copies: bool, setup: Setup) -> flo
     return count * height * (row + tile.ending_cycles / rows_at_once)
 
 
-def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> list[Job]:
+def jobs(kernel: Kernel, op: WeightGradient, original: Problem, plan: Plan, setup: Setup) -> list[Job]:
     (result,) = kernel.members
-    rows, columns = op.window.rows.sweep(), op.window.columns.sweep()
-    original = Problem(rows, columns, op.groups, result.shape.width, result.shape.channels // op.groups)
-    plan = tiles.choose(candidates(original, setup))
+    rows, columns = original.rows, original.columns
     problem, tile = original.folded(plan.fold), plan.tile
-    image, jobs = pad(op.image, rows, columns, result)
-    (runs, run), (height, width), kernel_height = _runs(problem), _pixel_rows(problem), _kernel_size(problem)[0]
+    image, planned = pad(op.image, rows, columns, result)
+    (runs, run), (height, width), kernel_height = _runs(problem), _pixel_rows(problem), problem.kernel_height
     pitches = _pitches(image.shape, problem)
     row_pitch = image.shape.channels if problem.is_matrix_product else pitches["ROW_PITCH"]
     constants = {
@@ -109,7 +95,7 @@ def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> li
     notes = [tile.describe("weights", setup)]
     if plan.fold > 1:
         notes.append(f"{plan.fold} neighbouring pixels count as one, with a wider kernel, to fill the lanes.")
-    jobs.append(
+    planned.append(
         Job(
             kernel_name(kernel),
             kernel_summary(kernel) + notes,
@@ -131,18 +117,18 @@ def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> li
             "FOLDED_RUN": run,
             "PIXEL_PITCH": columns.stride * original.depth,
         }
-        jobs.append(_combine(kernel, target, "unfold", unfolding))
+        planned.append(_combine(kernel, target, "unfold", unfolding))
     elif plan.per_task:
-        jobs.append(_combine(kernel, target, "sum_tasks", {"SIZE": result.shape.size}))
-    return jobs
+        planned.append(sum_tasks(kernel, target))
+    return planned
 
 
 def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> list[Job]:
     (result,) = kernel.members
     rows, columns = op.window.rows.sweep(), op.window.columns.sweep()
     problem = Problem(rows, columns, op.groups, 1, 1)
-    image, jobs = pad(op.image, rows, columns, result)
-    height, width = _kernel_size(problem)
+    image, padding = pad(op.image, rows, columns, result)
+    height, width = problem.kernel_height, problem.kernel_width
     room = setup.machine.registers - 2
     tile_columns = _largest_divisor(width, room)
     tile = Tile(_largest_divisor(height, room // tile_columns), tile_columns, 1)
@@ -162,7 +148,7 @@ def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) ->
     parts = per_task(result, f"{result.role}_parts", result.shape.size)
     reads = {"image": image, "windows": op.windows}
     job = Job(kernel_name(kernel), kernel_summary(kernel), "depthwise_gradient", constants, reads, {"result": parts})
-    return [*jobs, job, _combine(kernel, parts, "sum_tasks", {"SIZE": result.shape.size})]
+    return [*padding, job, sum_tasks(kernel, parts)]
 
 
 def _largest_divisor(number: int, most: int) -> int:
@@ -178,6 +164,10 @@ def _pitches(image: Shape, problem: Problem) -> dict[str, int]:
         "ROW_TAP_PITCH": problem.rows.tap_step * row,
         "COLUMN_TAP_PITCH": problem.columns.tap_step * image.channels,
     }
+
+
+def sum_tasks(kernel: Kernel, parts: Tensor) -> Job:
+    return _combine(kernel, parts, "sum_tasks", {"SIZE": kernel.domain.size})
 
 
 def _combine(kernel: Kernel, parts: Tensor, template: str, constants: dict[str, int]) -> Job:

@@ -25,6 +25,13 @@ INLINE Span taps_inside(long low, long high, long tap_step, long taps, long size
   return (Span){ceil_div(larger(0, -high), tap_step), smaller(taps, ceil_div(larger(0, size - low), tap_step))};
 }
 
+INLINE int is_within(long index, long size) { return (unsigned long)index < (unsigned long)size; }
+
+// The first result of a Winograd patch along one axis. Neighbouring patches of a dilated kernel interleave.
+INLINE long patch_start(long patch, long outputs, long dilation) {
+  return patch / dilation * outputs * dilation + patch % dilation;
+}
+
 // The caller's samples, channels first.
 enum { UINT8, INT64, FLOAT32, FLOAT64 };
 typedef struct {
