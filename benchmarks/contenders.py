@@ -14,7 +14,7 @@ from tests.oracle import Twin, torch_loss, torch_optimizer
 
 OPTIMIZER = "sgd lr=0.01 momentum=0.9"
 BATCHES = 16  # in turn, so that no contender works from a cached input
-CHECKED_STEPS = 3
+UPDATE_SLACK = 50  # times the tolerance: PyTorch's own float32 updates are up to 3% off the float64 ones
 PAUSE = 0.25  # seconds: longer than any thread pool spins before it sleeps
 
 
@@ -105,23 +105,32 @@ def torch_contenders(problem, *, compiled=True):
 
 
 def check_agreement(problem, contenders, tolerance=1e-3):
-    """Fresh contenders must predict alike and, unless dropout makes them differ, lose alike over the first steps."""
+    """Fresh contenders, convgen first, must predict alike and, unless dropout makes them differ, step alike.
+
+    Only the first step can be compared: in float32, a deep network's losses soon part even between PyTorch's modes.
+    """
+
+    def compare(what, values, expected, allowed):
+        error = np.linalg.norm(values - expected) / np.linalg.norm(expected)
+        if not error <= allowed:
+            raise AssertionError(f"{what} differ by {error:.1e}")
+
+    def update(tensors):
+        return np.concatenate([(tensors[name] - problem.weights[name]).ravel() for name in problem.model.parameters()])
+
     has_dropout = any(layer.kind == "dropout" for layer in problem.definition.layers)
-
-    def results(contender):
-        outputs = contender.predict(problem.batches[0][0])
-        losses = np.array([float(contender.step()) for _ in range(CHECKED_STEPS)])
-        if not np.isfinite(losses).all():
-            raise AssertionError(f"{contender.name} has the losses {losses}")
-        return {"predictions": outputs} if has_dropout else {"predictions": outputs, "losses": losses}
-
-    first, *others = contenders
-    expected = results(first)
-    for other in others:
-        for what, values in results(other).items():
-            error = np.linalg.norm(values - expected[what]) / np.linalg.norm(expected[what])
-            if not error <= tolerance:
-                raise AssertionError(f"the {what} of {first.name} and {other.name} differ by {error:.1e}")
+    (outputs, loss), *others = [(each.predict(problem.batches[0][0]), float(each.step())) for each in contenders]
+    for peer, (peer_outputs, peer_loss) in zip(contenders[1:], others, strict=True):
+        compare(f"the predictions of convgen and {peer.name}", outputs, peer_outputs, tolerance)
+        if not has_dropout:
+            compare(f"the losses of convgen and {peer.name}", loss, peer_loss, tolerance)
+    if not has_dropout:
+        eager = TorchPeer(problem)
+        eager.step(*eager.batches[0])
+        expected = update({name: tensor.numpy(force=True) for name, tensor in eager.twin.tensors().items()})
+        compare(
+            "the updates of convgen and PyTorch", update(problem.model.tensors()), expected, UPDATE_SLACK * tolerance
+        )
 
 
 def time_in_turns(contenders, rounds=5, seconds=0.5):
