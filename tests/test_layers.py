@@ -2,13 +2,14 @@
 
 import re
 from math import prod
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from convgen.language import parse_model
-from convgen.layers import LAYERS, LOSSES, OPTIMIZERS
+from convgen.layers import LAYERS, LOSSES, OPTIMIZERS, activations
 from tests.agreement import Pair, assert_close, compiled
 from tests.layer_cases import LAYER_ROWS, LOSS_ROWS, OPTIMIZER_ROWS
 from tests.oracle import torch_optimizer
@@ -55,6 +56,14 @@ def test_layers(shape, rows, target, tmp_path):
     pair.assert_same_gradients(x[:3], y[:3], lambda name: f"{name} in `{rows[int(re.search('[0-9]+', name)[0])]}`")
 
 
+def test_the_references_new_activation_needs_nothing_but_its_function(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(LAYERS, "_signatures", dict(LAYERS))
+    page = (Path(__file__).parents[1] / "docs" / "language.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], dict(vars(activations)))
+    pair = Pair(tmp_path, "input 3; dense 5; softsign", target, batch=2)
+    pair.assert_same_gradients(*pair.samples(2))
+
+
 @pytest.mark.parametrize(("end", "line", "class_labels"), LOSS_ROWS)
 def test_losses(end, line, class_labels, target, tmp_path):
     pair = Pair(tmp_path, loss_model(end, line), target, batch=8, class_labels=class_labels)
@@ -70,6 +79,17 @@ def test_losses(end, line, class_labels, target, tmp_path):
         assert scores["accuracy"] == pytest.approx(((output > (0.5 if "sigmoid" in end else 0)) == (y > 0.5)).mean())
     else:
         assert scores["accuracy"] is None
+
+
+def test_balanced_weights_make_up_for_rare_classes(target, tmp_path):
+    end, line, _ = next(row for row in LOSS_ROWS if "balanced" in row[1])
+    pair = Pair(tmp_path, loss_model(end, line), target, batch=8, class_labels=True)
+    x, y = pair.samples(8)
+    y[:5] = 1
+    pair.model.fit((x, y), validation=(x, y), epochs=0, progress=False)
+    _ignored, *counts = np.bincount(y.ravel())
+    class_weights = torch.tensor([1, *np.mean(counts) / counts])
+    assert_close(pair.model.gradients(x, y)[0], pair.twin_loss(x, y, class_weights), "the loss")
 
 
 @pytest.mark.parametrize("line", OPTIMIZER_ROWS)

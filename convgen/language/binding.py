@@ -54,8 +54,6 @@ def _unknown_word(value: object) -> Word | None:
 
 def checked(scope: Scope, formula: Formula, name: str, accepts: Accepts, usage: object) -> Any:
     value = scope.evaluate(formula)
-    if isinstance(value, tuple):
-        scope.progress.spend(sum(len(row) if isinstance(row, tuple) else 1 for row in value), formula.span)
     if (result := accepts.check(value)) is not None:
         return result
     rule = f"`{name}` must be {accepts.description}"

@@ -1,8 +1,10 @@
 """A model file, read and checked: all that the rest of convgen needs from it."""
 
+import gc
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
@@ -103,8 +105,9 @@ def parse_model(
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     source = Source(text, str(path))
     _check_length(len(text), source)
-    statements = parse(source)
-    model = Expansion(statements, _let_formulas(statements, lets), Span(source, 0, 0, 1))
+    with _collector_paused():
+        statements = parse(source)
+        model = Expansion(statements, _let_formulas(statements, lets), Span(source, 0, 0, 1))
     layers = tuple(model.layers.values())
 
     places = {name: value for name, value in overrides.items() if name in ("data", "validation")}
@@ -115,6 +118,18 @@ def parse_model(
     model.shared.init = settings.init
     model.shared.input_mean, model.shared.input_std = settings.normalize.mean, settings.normalize.std
     return _with_usable_loss(Definition(Path(path), text, layers, model.output, settings), lines.get("loss"))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes many objects that all stay. Searching them for garbage would double the time for a large model."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def _with_usable_loss(definition: Definition, line: Bound | None) -> Definition:

@@ -7,4 +7,4 @@ ARGUMENTS = 128  # of one statement
 NESTING = 32  # of brackets and braces, and of running blocks and repeats
 OPERATORS = 100  # one on top of another in a formula
 LAYERS = 5_000  # after blocks and repeats are expanded
-STEPS = 200_000  # statements, rounds and values evaluated on the way there
+STEPS = 100_000  # statements, rounds and values evaluated on the way there

@@ -90,7 +90,13 @@ class Scope:
         return [name.text for name, meaning in names if isinstance(meaning, kinds or object)]
 
     def evaluate(self, formula: Formula) -> object:
-        self.progress.spend(1, formula.span)
+        """A list costs its cells each time, since `let`s can make a huge one from little text."""
+        value = self._value(formula)
+        cells = sum(len(row) if isinstance(row, tuple) else 1 for row in value) if isinstance(value, tuple) else 0
+        self.progress.spend(1 + cells, formula.span)
+        return value
+
+    def _value(self, formula: Formula) -> object:
         match formula:
             case Constant(_, value):
                 return value
@@ -98,9 +104,7 @@ class Scope:
                 return self._named(formula)
             case ListOf(span, items):
                 values = tuple(map(self.evaluate, items))
-                rows = [value for value in values if isinstance(value, tuple)]
-                self.progress.spend(sum(map(len, rows)), span)
-                if any(isinstance(cell, tuple) for row in rows for cell in row):
+                if any(isinstance(cell, tuple) for row in values if isinstance(row, tuple) for cell in row):
                     raise ModelError(span, "this list is three levels deep", "nothing takes more than rows of numbers")
                 return values
             case Operation():
@@ -150,4 +154,10 @@ class Scope:
 def described(value: object) -> str:
     if isinstance(value, Word) and value.meaning is not None:
         return f"the {'label' if isinstance(value.meaning, Value) else 'block'} `{value}`"
-    return f'the string "{shortened(value)}"' if isinstance(value, str) else f"`{shortened(written(value))}`"
+    return f"the string {_abridged(value)}" if isinstance(value, str) else f"`{_abridged(value)}`"
+
+
+def _abridged(value: object) -> str:
+    if isinstance(value, tuple):
+        return shortened(f"[{', '.join(map(_abridged, value[:30]))}]")
+    return f'"{shortened(value)}"' if isinstance(value, str) else shortened(written(value))

@@ -32,7 +32,8 @@ class Span:
 
     @property
     def text(self) -> str:
-        return self.source.text[self.start : self.end]
+        """Enough of it to quote."""
+        return self.source.text[self.start : min(self.end, self.start + 5 * _WIDTH)]
 
     @property
     def column(self) -> int:
