@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from loky import cpu_count
 
 from benchmarks import MODELS
-from benchmarks.race import NETWORKS, lead, model_path
+from benchmarks.options import NETWORKS, model_path
+from benchmarks.timing import lead
 from convgen import pipeline
 from convgen.training.console import plain_failures
 

@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.contenders import Contender, Problem, TorchPeer, check_agreement, time_in_turns, torch_contenders
-from benchmarks.race import model_path
+from benchmarks.contenders import TorchPeer, check_agreement, torch_contenders
+from benchmarks.options import model_path
+from benchmarks.problem import Problem
+from benchmarks.timing import Contender, time_in_turns
 from convgen import Error
 from convgen.training.console import plain_failures
 from tests import emulator
@@ -78,11 +80,10 @@ def graphed(peer):
 
 def peers(problem, compiled):
     """Eager and captured in each layout. `torch.compile` chooses its convolutions' layout for itself."""
-    layouts = [False, True] if len(problem.definition.input_shape) == 3 else [False]
-    modes = [{"channels_last": layout} for layout in layouts]
+    modes = [{"channels_last": layout} for layout in problem.layouts]
     if compiled:
-        modes.append({"channels_last": layouts[-1], "compiled": True})
-    captured = [graphed(TorchPeer(problem, **mode)) for mode in modes] if problem.device.type == "cuda" else []
+        modes.append({"channels_last": problem.layouts[-1], "compiled": True})
+    captured = [graphed(TorchPeer(problem, **mode)) for mode in modes] if problem.device == "cuda" else []
     return [*torch_contenders(problem, compiled=False), *captured]
 
 
@@ -103,7 +104,7 @@ def main():
 
     problem = Problem(model_path(options.model), "cuda", batch=options.batch)
     if options.emulate:
-        problem.device = torch.device("cpu")
+        problem.device = "cpu"
     steps = ResidentSteps(problem)
     contenders = [Contender("convgen", steps.step, problem.model.predict, steps.wait), *peers(problem, options.compile)]
     check_agreement(problem, contenders, TOLERANCE)

@@ -8,6 +8,7 @@ import torch
 
 import convgen
 from convgen import pipeline
+from convgen.check import check
 from convgen.cuda import schedule
 from convgen.language import parse_model
 from convgen.runtime.engine import BuildOptions
@@ -101,6 +102,14 @@ def test_the_same_seed_gives_the_same_bits(compiled):
         model.step(x, y)
         model.step(x[:3], y[:3])
     np.testing.assert_equal(*(model.tensors() for model in models))
+
+
+def test_convgen_check_passes():
+    """It moves a pool's winners between precisions, so they must be stored as ordinary numbers."""
+    report = check(
+        parse_model("input 2x7x6; conv 3 2; relu; maxpool 3 stride=2; flatten; dense 2", "x.net"), target="cuda"
+    )
+    assert report.passed, report
 
 
 def started(recipe):

@@ -44,10 +44,10 @@ def plan_head(kernel: Kernel, signature: Signature, precision: Precision) -> Hea
         case MaxPool():
             winners = kernel.companions.get(kernel.head)
             if winners:
-                signature.add("int*", "winners", winners)
+                signature.add("real*", "winners", winners)
             return Head("max_pool", {"op": op, "keeps_winners": winners is not None})
         case Route():
-            signature.add("const int*", "winners", op.winners)
+            signature.add("const real*", "winners", op.winners)
             return Head("route_transposed" if op.transposed else "route", {"op": op})
         case Resample(_, rows, columns):
             tables = {"ROW": _tables(rows, precision), "COLUMN": _tables(columns, precision)}

@@ -79,9 +79,8 @@ class RawKernel:
     def _bits(self, declared, argument):
         if declared.endswith("*"):
             element = declared.removeprefix("const ").removesuffix("*")
-            # Winners and accumulators lie in the arena, whatever its type.
-            typed = element in _TYPES and element != "int"
-            if isinstance(argument, DeviceArray) and (not typed or argument.dtype == _TYPES[element]):
+            # `void*` takes any array, and so do accumulators, which lie in the arena.
+            if isinstance(argument, DeviceArray) and argument.dtype == _TYPES.get(element, argument.dtype):
                 return argument.address
         elif type(argument) is _TYPES[declared]:
             return int.from_bytes(argument.tobytes(), "little")
