@@ -10,6 +10,13 @@ _MOST_ELEMENTS = 3000
 _ACTIVATIONS = ("relu", "relu6", "leaky_relu 0.2", "prelu", "sigmoid", "tanh", "gelu", "silu", "hardswish", "softmax")
 
 
+def _erases_its_input(layer):
+    """Normalising a single value gives a constant, and leaves only rounding errors to compare."""
+    if layer.kind == "groupnorm":
+        return prod(layer.shape) == layer.arguments["groups"]
+    return layer.kind in ("layernorm", "softmax") and layer.shape[0] == 1
+
+
 class _Writer:
     """Proposes statements, and keeps those that the language accepts at that point."""
 
@@ -81,12 +88,12 @@ class _Writer:
         while True:
             line = f"{self.pick(*proposers)()}; t{len(self.lines)}: identity"
             try:
-                shape = parse_model("\n".join([*self.lines, line]), "random.net").output_shape
+                model = parse_model("\n".join([*self.lines, line]), "random.net")
             except Error:
                 continue
-            if prod(shape) <= _MOST_ELEMENTS:
+            if prod(model.output_shape) <= _MOST_ELEMENTS and not any(map(_erases_its_input, model.layers)):
                 self.lines.append(line)
-                self.shape = shape
+                self.shape = model.output_shape
                 return
 
 
