@@ -1,5 +1,6 @@
 """Jobs that move or transform data with little arithmetic: maps, reductions, splices, resampling, input, output."""
 
+from dataclasses import replace
 from itertools import accumulate
 from math import prod
 
@@ -32,7 +33,8 @@ def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
         constants["STRIP"] = _strip(channels, setup)
     plan = {"pixels": "samples * PIXELS" if domain.batched else "PIXELS"}
     notes = [f"{fold} pixels lie side by side in the lanes."] if fold > 1 else []
-    return fused_jobs(kernel, write_epilogue(kernel, setup, fold), template, constants, {}, plan, notes)
+    job, *finishers = fused_jobs(kernel, write_epilogue(kernel, setup, fold), template, constants, {}, plan, notes)
+    return [replace(job, prepares=not kernel.reductions), *finishers]
 
 
 def _best_fold(pixels: int, channels: int, lanes: int) -> int:
@@ -101,4 +103,4 @@ def plan_input(kernel: Kernel, op: Input) -> list[Job]:
     constants = {"PIXELS": kernel.domain.pixels, "CHANNELS": kernel.domain.channels}
     plan = {"field": op.field, "types": [(dtype.name.upper(), _C_TYPES[dtype.name]) for dtype in SAMPLE_TYPES]}
     comments = [f"Reads the caller's {op.field}, and puts their channels last."]
-    return [Job(name, comments, "fetch", constants, {}, writes, {"plan": plan})]
+    return [Job(name, comments, "fetch", constants, {}, writes, {"plan": plan}, prepares=True)]

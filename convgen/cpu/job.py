@@ -47,7 +47,7 @@ class Job:
     support: Mapping[str, list[str]] = field(default_factory=dict)  # statements of the transforms that it calls
     wanted_samples: int = 1  # a chunk of fewer is slow
     whole_batch: bool = False  # threads must split this job, not the samples
-    prepares: bool = False  # it only rearranges another job's operand, so it runs as late as it can
+    prepares: bool = False  # it is a cheap pass over other jobs' operands, so it runs as late as it can
     overread: int = 0  # how far past a tensor's end it may read, beyond one vector
 
     @property

@@ -8,10 +8,15 @@ from convgen.cpu.weight_gradient import plan_depthwise_gradient
 from convgen.cpu.windows import plan_window
 from convgen.graph.fusion import Kernel
 from convgen.graph.primitives import Contract, Input, MaxPool, Output, Permute, Resample, Route, Splice, WeightGradient
+from convgen.graph.programs import Program
 from convgen.graph.tensor import Shape
 
 
-def plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
+def plan_program(program: Program, setup: Setup) -> list[Job]:
+    return [job for kernel in program.kernels for job in _plan_kernel(kernel, setup)]
+
+
+def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
     """The jobs that compute a kernel, in order."""
     match op := kernel.head.op if kernel.head else None:
         case None:

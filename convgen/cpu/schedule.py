@@ -8,6 +8,7 @@ must be combined.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
@@ -15,7 +16,8 @@ from typing import Literal
 from convgen.codegen.placement import place
 from convgen.cpu.job import Job, PerTask, Private
 from convgen.cpu.machine import Setup
-from convgen.cpu.planning import plan_kernel
+from convgen.cpu.planning import plan_program
+from convgen.cpu.recompute import recompute_in_backward
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Program
 from convgen.graph.state import aligned
@@ -75,14 +77,17 @@ class Schedule:
 
 
 def schedule(program: Program, setup: Setup) -> Schedule:
-    jobs = [job for kernel in program.kernels for job in plan_kernel(kernel, setup)]
+    jobs = recompute_in_backward(plan_program(program, setup), program.homes)
     splits = {job: _split(job, setup) for job in jobs}
-    levels = _levels(jobs, splits)
+    makers = {tensor: job for job in jobs for tensor in job.writes.values()}
+    needs = {job: [makers[t] for t in map(storage, job.reads.values()) if t in makers] for job in jobs}
+    levels = _levels(needs, splits)
+    wanted = _wanted_samples(needs)
     phases = [Phase() for _ in range(max(levels.values(), default=-1) + 1)]
     for job in jobs:
         phase = phases[levels[job]]
         if splits[job] is Split.SAMPLES:
-            _join_pass(phase.passes, job, setup)
+            _join_pass(phase.passes, job, wanted, setup)
         else:
             (phase.solo if splits[job] is Split.SOLO else phase.shared).append(job)
     return _assign_memory(program, phases, setup)
@@ -104,45 +109,51 @@ def _split(job: Job, setup: Setup) -> Split:
     return Split.SOLO if small and not needs_every_task else Split.SHARED
 
 
-def _levels(jobs: list[Job], splits: dict[Job, Split]) -> dict[Job, int]:
+def _levels(needs: dict[Job, list[Job]], splits: dict[Job, Split]) -> dict[Job, int]:
     """Each job's phase: as early as its operands allow, but as late as possible for one that only prepares."""
-    makers = {tensor: job for job in jobs for tensor in job.writes.values()}
-    needs = {job: [makers[t] for t in map(storage, job.reads.values()) if t in makers] for job in jobs}
 
     def gap(maker: Job, reader: Job) -> int:
         same_thread = splits[maker] is splits[reader] and splits[reader] is not Split.SHARED
         return 0 if same_thread else 1
 
     levels: dict[Job, int] = {}
-    for job in jobs:
-        levels[job] = max((levels[maker] + gap(maker, job) for maker in needs[job]), default=0)
-    for job in jobs:
+    for job, makers in needs.items():
+        levels[job] = max((levels[maker] + gap(maker, job) for maker in makers), default=0)
+    latest: dict[Job, int] = {}
+    for job in reversed(needs):
+        if job.prepares:
+            levels[job] = latest.get(job, levels[job])
         for maker in needs[job]:
-            if maker.prepares:
-                levels[maker] = levels[job] - gap(maker, job)
+            latest[maker] = min(latest.get(maker, levels[job]), levels[job] - gap(maker, job))
     return levels
 
 
-def _join_pass(passes: list[Pass], job: Job, setup: Setup) -> None:
-    """Extends the last pass, unless a common chunk would push some job's tensors out of the first cache."""
+def _wanted_samples(needs: dict[Job, list[Job]]) -> dict[Job, int]:
+    """A job that prepares an operand goes with the first job that reads it."""
+    wanted = {job: job.wanted_samples for job in needs}
+    for job in reversed(needs):
+        wanted |= {maker: wanted[job] for maker in needs[job] if maker.prepares}
+    return wanted
 
-    def tolerates(member: Job, chunk: int) -> bool:
-        footprint = sum(tensor.shape.size for tensor in member.tensors if tensor.shape.batched)
-        return chunk <= 2 * member.wanted_samples or chunk * footprint <= setup.l1_reals * 2
+
+def _join_pass(passes: list[Pass], job: Job, wanted: dict[Job, int], setup: Setup) -> None:
+    """Jobs share a pass, and its chunk, unless a new pass keeps their tensors in a nearer cache."""
+
+    def per_sample(tensors: Iterable[Tensor]) -> int:
+        return sum(tensor.shape.size for tensor in tensors if tensor.shape.batched)
 
     if passes:
         last = passes[-1]
-        chunk = max(last.chunk, job.wanted_samples)
-        if tolerates(job, chunk) and (chunk == last.chunk or all(tolerates(other, chunk) for other in last.jobs)):
+        chunk = max(last.chunk, wanted[job])
+        stretched = [one for one in (last.jobs if chunk > last.chunk else [job]) if chunk > 2 * wanted[one]]
+        footprint = chunk * max((per_sample(one.tensors) for one in stretched), default=0)
+        handed_over = setup.task_samples * per_sample(last.jobs[-1].writes.values())
+        room = 2 * setup.l1_reals if handed_over <= setup.l2_reals // 4 else 2 * setup.l2_reals
+        if footprint <= room:
             last.chunk = chunk
             last.jobs.append(job)
             return
-        # A padded copy goes with the job that reads it.
-        if last.jobs[-1].prepares and set(last.jobs[-1].writes.values()) & set(job.reads.values()):
-            passes.append(Pass(job.wanted_samples, [last.jobs.pop(), job]))
-            passes[:] = [one for one in passes if one.jobs]
-            return
-    passes.append(Pass(job.wanted_samples, [job]))
+    passes.append(Pass(wanted[job], [job]))
 
 
 def _assign_memory(program: Program, phases: list[Phase], setup: Setup) -> Schedule:

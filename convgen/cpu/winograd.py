@@ -112,7 +112,10 @@ def gradient_candidates(problem: Problem, has_copies: bool, setup: Setup) -> lis
     plans = []
     for rows, columns in _filterings(problem):
         points, patches = rows.points * columns.points, _patches(problem, rows, columns)
-        samples, block = _blocking(patches, 64, setup.task_samples if has_copies else setup.options.batch)
+        # Longer blocks spread the last transform's cost, but small layers gain more from staying in the cache.
+        fitting = setup.l2_reals // 3 // (points * (aligned(problem.depth) + aligned(problem.filters)))
+        wanted = min(fitting, 64) if fitting >= 32 else 64
+        samples, block = _blocking(patches, wanted, setup.task_samples if has_copies else setup.options.batch)
         for tile in tiles.tiles(1, problem.depth, problem.filters, setup):
             if lcm(tile.columns, setup.lanes) > 64:
                 continue
@@ -154,6 +157,8 @@ def _constants(problem: Problem, plan: Plan, setup: Setup) -> dict[str, int]:
             f"{axis}_DILATION": sweep.tap_step,
             f"{axis}_ORIGIN": sweep.phases[0].origin,
         }
+    for name, sweep, filtering in (("LAST_Y", problem.rows, plan.rows), ("LAST_X", problem.columns, plan.columns)):
+        constants[name] = (_axis_patches(sweep, filtering) - sweep.tap_step) * filtering.outputs + sweep.tap_step - 1
     return constants
 
 

@@ -25,7 +25,10 @@ INLINE Span taps_inside(long low, long high, long tap_step, long taps, long size
   return (Span){ceil_div(larger(0, -high), tap_step), smaller(taps, ceil_div(larger(0, size - low), tap_step))};
 }
 
-INLINE int is_within(long index, long size) { return (unsigned long)index < (unsigned long)size; }
+// Whether start + offset is an index below `size`. With `start` from 0 to `last_start`, most offsets need no test.
+INLINE int is_within(long start, long offset, long last_start, long size) {
+  return (offset >= 0 || start + offset >= 0) && (last_start + offset < size || start + offset < size);
+}
 
 // The first result of a Winograd patch along one axis. Neighbouring patches of a dilated kernel interleave.
 INLINE long patch_start(long patch, long outputs, long dilation) {
