@@ -97,6 +97,9 @@ def jobs(kernel: Kernel, op: Contract, original: Problem, plan: Plan, setup: Set
         notes.append(f"{plan.fold} neighbouring pixels count as one, with a wider kernel, to fill the lanes.")
     overread = (tile.columns - 1) * problem.columns.stride * source.shape.channels
     values: dict[str, object] = {}
+    lookahead = (
+        tile.columns if problem.is_matrix_product else tile.rows * rows.result_step * problem.columns.result_size
+    )
     if problem.is_matrix_product:
         template = "matrix_product"
         constants["PIXELS"] = problem.pixels
@@ -105,7 +108,7 @@ def jobs(kernel: Kernel, op: Contract, original: Problem, plan: Plan, setup: Set
         constants |= _window_constants(problem, tile, source)
         values = {"rows": _phases(rows), "columns": _phases(problem.columns), "taps_adjoin": problem.taps_adjoin}
         overread += (tile.rows - 1) * rows.stride * constants["ROW_PITCH"]
-    epilogue = write_epilogue(kernel, setup, plan.fold)
+    epilogue = write_epilogue(kernel, setup, plan.fold, lookahead)
     reads = {"source": source, "weights": weights}
     wanted = original.wanted_samples(setup)
     main = fused_jobs(

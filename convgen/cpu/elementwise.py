@@ -33,7 +33,9 @@ def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
         constants["STRIP"] = _strip(channels, setup)
     plan = {"pixels": "samples * PIXELS" if domain.batched else "PIXELS"}
     notes = [f"{fold} pixels lie side by side in the lanes."] if fold > 1 else []
-    job, *finishers = fused_jobs(kernel, write_epilogue(kernel, setup, fold), template, constants, {}, plan, notes)
+    job, *finishers = fused_jobs(
+        kernel, write_epilogue(kernel, setup, fold, _strip(channels, setup)), template, constants, {}, plan, notes
+    )
     return [replace(job, prepares=not kernel.reductions), *finishers]
 
 

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from convgen.codegen.formulas import assignments, uses
 from convgen.codegen.names import Namer, kernel_name, local_name
 from convgen.cpu.job import Job, per_task
-from convgen.cpu.machine import Setup
+from convgen.cpu.machine import Setup, ceil_div
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr
 from convgen.graph.fusion import Kernel
 from convgen.graph.primitives import MaxPool, Over, Reduce
 from convgen.graph.state import aligned
 from convgen.graph.tensor import Shape, Tensor
+
+_LEAST_PREFETCH = 4096  # bytes
 
 
 @dataclass
@@ -38,16 +40,18 @@ def can_fold(kernel: Kernel) -> bool:
     return plain and kernel.over in (None, Over.BATCH) and not uses(kernel.steps) & {CHANNEL, "uniform"}
 
 
-def write_epilogue(kernel: Kernel, setup: Setup, fold: int = 1) -> Epilogue:
-    return _Writer(kernel, setup, fold).write()
+def write_epilogue(kernel: Kernel, setup: Setup, fold: int = 1, lookahead: int = 1) -> Epilogue:
+    """`lookahead` is how many pixels further on the template will be when memory should have answered."""
+    return _Writer(kernel, setup, fold, lookahead).write()
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel, setup: Setup, fold: int) -> None:
+    def __init__(self, kernel: Kernel, setup: Setup, fold: int, lookahead: int) -> None:
         self.kernel, self.setup, self.fold = kernel, setup, fold
         self.domain = kernel.domain
         self.channels = kernel.domain.channels * fold
         self.here = f"pixel * {self.channels} + c"
+        self.ahead = max(lookahead, ceil_div(_LEAST_PREFETCH, self.channels * setup.real_bytes)) * self.channels
         self.namer = Namer()
         self.out = Epilogue()
 
@@ -66,6 +70,10 @@ class _Writer:
         stores |= {second: "winner" for first, second in kernel.companions.items() if isinstance(first.op, MaxPool)}
         for tensor, name in stores.items():
             out.each.append(f"store_first({self._pointer(tensor, out.writes)} + {self.here}, {name}, lanes);")
+        # Strips cut across memory, which defeats the processor's own prefetching.
+        if self.domain.batched and self.setup.task_samples * self.domain.size > self.setup.l2_reals // 4:
+            streams = [name for name, tensor in (out.reads | out.writes).items() if tensor.shape == self.domain]
+            out.each += [f"prefetch({name} + {self.here} + {self.ahead});" for name in streams]
         if kernel.over is Over.BATCH:
             self._reduce_batch(names)
         else:

@@ -3,7 +3,6 @@
 import re
 import textwrap
 from dataclasses import dataclass
-from itertools import cycle
 
 from convgen.codegen.names import Namer, comment, tensor_name
 from convgen.codegen.templates import render
@@ -108,7 +107,6 @@ class _Narrator:
 
     def __init__(self, plan: Schedule, library: _Library) -> None:
         self.plan = plan
-        self.directions = cycle((False, True))  # each pass starts with the samples that the last one left in cache
         # Local names must not hide the functions that the program calls.
         self.functions = {job: library.function(job) for phase in plan.phases for job in phase.jobs}
         namer = Namer(function.name for function in self.functions.values())
@@ -131,10 +129,7 @@ class _Narrator:
             "shared": [f"clear({self._own_copy(tensor)}, {aligned(tensor.shape.size)})" for tensor in sums]
             + [self._call(job, "task->share") for job in phase.shared],
             "solo": [self._call(job, "WHOLE") for job in phase.solo],
-            "passes": [
-                (one.chunk, next(self.directions), [self._call(job, "WHOLE", True) for job in one.jobs])
-                for one in phase.passes
-            ],
+            "passes": [(one.chunk, [self._call(job, "WHOLE", True) for job in one.jobs]) for one in phase.passes],
         }
 
     def _own_copy(self, tensor: Tensor) -> str:

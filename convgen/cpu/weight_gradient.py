@@ -127,7 +127,6 @@ def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) ->
     (result,) = kernel.members
     rows, columns = op.window.rows.sweep(), op.window.columns.sweep()
     problem = Problem(rows, columns, op.groups, 1, 1)
-    image, padding = pad(op.image, rows, columns, result)
     height, width = problem.kernel_height, problem.kernel_width
     room = setup.machine.registers - 2
     tile_columns = _largest_divisor(width, room)
@@ -142,13 +141,18 @@ def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) ->
         "WIDTH": columns.result_size,
         "BAND": band,
         "BANDS": ceil_div(rows.result_size, band),
-        "SAMPLE_PITCH": image.shape.size,
-        **_pitches(image.shape, problem),
+        "SOURCE_HEIGHT": rows.source_size,
+        "SOURCE_WIDTH": columns.source_size,
+        **{
+            f"{name}_{field.upper()}": getattr(axis, field)
+            for name, axis in (("ROW", op.window.rows), ("COLUMN", op.window.columns))
+            for field in ("stride", "dilation", "before")
+        },
     }
     parts = per_task(result, f"{result.role}_parts", result.shape.size)
-    reads = {"image": image, "windows": op.windows}
+    reads = {"image": op.image, "windows": op.windows}
     job = Job(kernel_name(kernel), kernel_summary(kernel), "depthwise_gradient", constants, reads, {"result": parts})
-    return [*padding, job, sum_tasks(kernel, parts)]
+    return [job, sum_tasks(kernel, parts)]
 
 
 def _largest_divisor(number: int, most: int) -> int:

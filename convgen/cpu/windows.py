@@ -4,24 +4,20 @@ from convgen.cpu.epilogue import write_epilogue
 from convgen.cpu.fused import fused_jobs
 from convgen.cpu.job import Job
 from convgen.cpu.machine import Setup
-from convgen.cpu.padding import pad
 from convgen.graph.fusion import Kernel
 from convgen.graph.geometry import Sweep
 from convgen.graph.primitives import Contract, MaxPool, Route
 
-_MOST_UNROLLED_TAPS = 16
+_MOST_UNROLLED_TAPS = 49
 
 
 def plan_window(kernel: Kernel, op: MaxPool | Route | Contract, setup: Setup) -> list[Job]:
-    assert kernel.head
     transposed = not isinstance(op, MaxPool) and op.transposed
     rows, columns = op.window.rows.sweep(transposed), op.window.columns.sweep(transposed)
-    jobs: list[Job] = []
     reads = {"source": op.source}
     plan: dict[str, object] = {}
     if isinstance(op, Contract):
         template = "depthwise"
-        reads["source"], jobs = pad(op.source, rows, columns, kernel.head)
         reads["weights"] = op.weights
     elif isinstance(op, Route):
         template = "route"
@@ -30,7 +26,7 @@ def plan_window(kernel: Kernel, op: MaxPool | Route | Contract, setup: Setup) ->
     else:
         template = "max_pool"
 
-    source = reads["source"].shape
+    source = op.source.shape
     constants = {
         "HEIGHT": kernel.domain.height,
         "WIDTH": kernel.domain.width,
@@ -39,18 +35,20 @@ def plan_window(kernel: Kernel, op: MaxPool | Route | Contract, setup: Setup) ->
         "SOURCE_WIDTH": source.width,
         "KERNEL_WIDTH": op.window.columns.kernel,
         "COLUMN_PHASES": len(columns.phases),
-        "MOST_COLUMN_TAPS": max(len(phase.taps) for phase in columns.phases),
         **_axis_constants("ROW", rows),
         **_axis_constants("COLUMN", columns),
     }
-    unrolled = 0 < constants["ROW_TAPS"] * constants["COLUMN_TAPS"] <= _MOST_UNROLLED_TAPS
+    bound = "MOST_" if isinstance(op, Contract) else ""
+    unrolled = 0 < constants[f"{bound}ROW_TAPS"] * constants[f"{bound}COLUMN_TAPS"] <= _MOST_UNROLLED_TAPS
     plan |= {
-        "rows": _phases(rows, is_padded=bool(jobs)),
-        "columns": _phases(columns, is_padded=bool(jobs)),
+        "rows": _phases(rows),
+        "columns": _phases(columns),
         "tap_loop": "UNROLL " if unrolled else "",
         "phase_loop": "UNROLL " if len(columns.phases) == 2 else "",
     }
-    return jobs + fused_jobs(kernel, write_epilogue(kernel, setup), template, constants, reads, plan)
+    return fused_jobs(
+        kernel, write_epilogue(kernel, setup, lookahead=kernel.domain.width), template, constants, reads, plan
+    )
 
 
 def _axis_constants(axis: str, sweep: Sweep) -> dict[str, int]:
@@ -61,18 +59,19 @@ def _axis_constants(axis: str, sweep: Sweep) -> dict[str, int]:
         f"{axis}_STRIDE": sweep.stride,
         f"{axis}_TAP_STEP": sweep.tap_step,
         f"{axis}_KERNEL_STEP": next((p.taps[1] - p.taps[0] for p in sweep.phases if len(p.taps) > 1), 1),
+        f"MOST_{axis}_TAPS": max(1, *counts),
         f"{axis}_TAPS": counts.pop() if len(counts) == 1 and sweep.halo == (0, 0) else 0,
     }
 
 
-def _phases(sweep: Sweep, is_padded: bool) -> list[dict[str, int]]:
+def _phases(sweep: Sweep) -> list[dict[str, int]]:
     return [
         {
             "first": phase.first,
             "results": phase.results,
             "first_tap": phase.taps[0] if phase.taps else 0,
             "taps": len(phase.taps),
-            "origin": phase.origin + (sweep.halo[0] if is_padded else 0),
+            "origin": phase.origin,
         }
         for phase in sweep.phases
     ]

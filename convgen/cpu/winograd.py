@@ -209,8 +209,11 @@ def jobs(kernel: Kernel, op: Contract, problem: Problem, plan: Plan, setup: Setu
     names, support = _transforms(plan, setup, "inputs", "outputs")
     names["prefetches"] = not _weights_stay_near(problem, plan.points, setup)
     reads = {"source": op.source, "kernels": kernels}
+    lookahead = ceil_div(plan.block, constants["COLUMN_PATCHES"]) * plan.rows.outputs * problem.columns.result_size
     notes = [_note(plan), tile.describe("patches", setup)]
-    main, *finishers = fused_jobs(kernel, write_epilogue(kernel, setup), "winograd", constants, reads, names, notes)
+    main, *finishers = fused_jobs(
+        kernel, write_epilogue(kernel, setup, lookahead=lookahead), "winograd", constants, reads, names, notes
+    )
     spaces = {
         "inputs": private(head, "inputs", plan.points * constants["INPUT_PITCH"]),
         "products": private(head, "products", plan.points * constants["PRODUCT_PITCH"]),
