@@ -1,4 +1,4 @@
-"""Timings against PyTorch. Run them from the repository's root, on a machine that does nothing else."""
+"""Timings against PyTorch and ONNX Runtime. Run them from the repository's root, on an idle machine."""
 
 import ctypes
 import platform

@@ -3,7 +3,6 @@
 Times whole processes from outside. Each figure is the median over the seeds.
 """
 
-import argparse
 import math
 import os
 import re
@@ -15,9 +14,9 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from loky import cpu_count
-
 from benchmarks import MODELS
+from benchmarks.options import new_parser
+from benchmarks.processes import peak_megabytes
 
 GOAL = 99.0  # per cent
 RACE_EPOCHS, ACCURACY_EPOCHS = 6, 10
@@ -53,7 +52,7 @@ def watch(arguments, folder):
             watched.accuracies += [(now, float(new)) for new in _VALIDATED.findall(output)[len(watched.accuracies) :]]
         _, status, usage = os.wait4(run.pid, 0)
     watched.total = time.perf_counter() - start
-    watched.megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    watched.megabytes = peak_megabytes(usage)
     if status:
         sys.exit(f"{' '.join(command)} failed:\n{output}")
     return watched
@@ -65,10 +64,9 @@ def show(title, values, unit, decimals=2):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("data", type=Path, metavar="DATA", help="a folder with MNIST's four IDX files")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--threads", type=int, default=cpu_count(only_physical_cores=True))
     parser.add_argument("--no-torch", action="store_true", help="leaves out the PyTorch script")
     options = parser.parse_args()
     lenet = [MODELS / "lenet.net", "--target=cpu", f"--threads={options.threads}"]
