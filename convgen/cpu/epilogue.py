@@ -71,7 +71,7 @@ class _Writer:
         for tensor, name in stores.items():
             out.each.append(f"store_first({self._pointer(tensor, out.writes)} + {self.here}, {name}, lanes);")
         # Strips cut across memory, which defeats the processor's own prefetching.
-        if self.domain.batched and self.setup.task_samples * self.domain.size > self.setup.l2_reals // 4:
+        if self.setup.is_far(self.domain):
             streams = [name for name, tensor in (out.reads | out.writes).items() if tensor.shape == self.domain]
             out.each += [f"prefetch({name} + {self.here} + {self.ahead});" for name in streams]
         if kernel.over is Over.BATCH:

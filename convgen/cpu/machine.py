@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from convgen.graph.tensor import Shape
 from convgen.runtime.engine import BuildOptions
 
 
@@ -58,6 +59,10 @@ class Setup:
     def task_samples(self) -> int:
         """The most samples that one thread gets."""
         return ceil_div(self.options.batch, self.options.threads)
+
+    def is_far(self, shape: Shape) -> bool:
+        """Whether a thread's part of a whole batch's tensor is too large to wait in its second cache."""
+        return shape.batched and self.task_samples * shape.size > self.l2_reals // 4
 
     @property
     def splits_samples(self) -> bool:

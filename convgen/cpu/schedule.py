@@ -23,6 +23,7 @@ from convgen.graph.programs import Program
 from convgen.graph.state import aligned
 from convgen.graph.tensor import Tensor
 
+MOST_STREAMS = 4
 SLACK = 64  # elements behind the last tensor, for vectors that start inside it
 _SOLO_ELEMENTS = 4096  # below this, one thread is done before a second could help
 
@@ -37,6 +38,12 @@ class Split(Enum):
 class Pass:
     chunk: int
     jobs: list[Job]
+
+    def streams(self, setup: Setup) -> list[Tensor]:
+        """What it reads from beyond the second cache, and so should fetch a chunk ahead."""
+        made = {tensor for job in self.jobs for tensor in job.writes.values()}
+        read = dict.fromkeys(storage(tensor) for job in self.jobs for tensor in job.reads.values())
+        return [t for t in read if t not in made and setup.is_far(t.shape)][:MOST_STREAMS]
 
 
 @dataclass

@@ -2,13 +2,15 @@
 
 import re
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from convgen.codegen.names import Namer, comment, tensor_name
 from convgen.codegen.templates import render
 from convgen.cpu.job import Job, PerTask
 from convgen.cpu.machine import Setup
-from convgen.cpu.schedule import SLACK, Phase, Schedule, schedule, workspace_sizes
+from convgen.cpu.schedule import MOST_STREAMS, SLACK, Pass, Phase, Schedule, schedule, workspace_sizes
 from convgen.errors import Error
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Programs
@@ -17,7 +19,22 @@ from convgen.graph.tensor import Tensor
 
 _LINE_WIDTH = 116
 # A function gets those of these parameters that its body names.
-_CONTEXT = {"batch": "const Batch *batch", "first": "long first", "samples": "long samples", "share": "Share share"}
+_CONTEXT = {
+    "batch": "const Batch *batch",
+    "first": "long first",
+    "samples": "long samples",
+    "share": "Share share",
+    "lookahead": "Lookahead *lookahead",
+}
+_WHOLE_BATCH = {
+    "batch": "batch",
+    "first": "0",
+    "samples": "batch->count",
+    "share": "WHOLE",
+    "lookahead": "NO_LOOKAHEAD",
+}
+
+Instrument: TypeAlias = Callable[[str, Job, str], str]  # from a program's name, a job and its call to the call's text
 
 
 @dataclass(frozen=True)
@@ -29,14 +46,15 @@ class Function:
     context: tuple[str, ...]
 
 
-def generate(programs: Programs, setup: Setup) -> str:
+def generate(programs: Programs, setup: Setup, instrument: Instrument = lambda program, job, call: call) -> str:
     schedules = [schedule(program, setup) for program in programs.all]
     layout = programs.layout
     # Training comes first, so that its kernels have the plain names.
     library = _Library()
-    narrated = {one.name: _Narrator(one, library).narrate() for one in reversed(schedules)}
+    narrated = {one.name: _Narrator(one, library, setup, instrument).narrate() for one in reversed(schedules)}
     sizes = workspace_sizes(schedules, setup) | {
         "STATE_SIZE": layout.size + SLACK,
+        "MOST_STREAMS": MOST_STREAMS,
         "CONTROLS_AT": layout.controls.start,
         "CONTROLS": len(layout.control_names),
         "METRICS_AT": layout.metrics.start,
@@ -105,8 +123,8 @@ def _indented(body: str) -> str:
 class _Narrator:
     """Turns one schedule into pointers and calls."""
 
-    def __init__(self, plan: Schedule, library: _Library) -> None:
-        self.plan = plan
+    def __init__(self, plan: Schedule, library: _Library, setup: Setup, instrument: Instrument) -> None:
+        self.plan, self.setup, self.instrument = plan, setup, instrument
         # Local names must not hide the functions that the program calls.
         self.functions = {job: library.function(job) for phase in plan.phases for job in phase.jobs}
         namer = Namer(function.name for function in self.functions.values())
@@ -120,6 +138,7 @@ class _Narrator:
                 for tensor, place in self.plan.places.items()
             ],
             "has_chunks": any(phase.passes for phase in self.plan.phases),
+            "has_streams": any(self._streams(one) for phase in self.plan.phases for one in phase.passes),
             "phases": [self._phase(phase) for phase in self.plan.phases],
         }
 
@@ -127,26 +146,40 @@ class _Narrator:
         sums = [tensor for job in phase.jobs for tensor in job.writes.values() if isinstance(tensor.op, PerTask)]
         return {
             "shared": [f"clear({self._own_copy(tensor)}, {aligned(tensor.shape.size)})" for tensor in sums]
-            + [self._call(job, "task->share") for job in phase.shared],
-            "solo": [self._call(job, "WHOLE") for job in phase.solo],
-            "passes": [(one.chunk, [self._call(job, "WHOLE", True) for job in one.jobs]) for one in phase.passes],
+            + [self._call(job, {"share": "task->share"}) for job in phase.shared],
+            "solo": [self._call(job, {}) for job in phase.solo],
+            "passes": [self._pass(one) for one in phase.passes],
         }
+
+    def _streams(self, one: Pass) -> list[Tensor]:
+        keeps_a_beat = any("lookahead" in self.functions[job].context for job in one.jobs)
+        return one.streams(self.setup) if keeps_a_beat else []
+
+    def _pass(self, one: Pass) -> dict[str, object]:
+        tensors = self._streams(one)
+        most = self.setup.l2_reals // 3 // max(1, len(tensors))  # the chunk at work needs the rest of the cache
+        streams = [
+            f"{{{self.names[tensor]} + next * {tensor.shape.size}, smaller(coming * {tensor.shape.size}, {most})}}"
+            for tensor in tensors
+        ]
+        context = {"first": "first", "samples": "count"} | ({"lookahead": "&lookahead"} if streams else {})
+        return {"chunk": one.chunk, "streams": streams, "calls": [self._call(job, context) for job in one.jobs]}
 
     def _own_copy(self, tensor: Tensor) -> str:
         return f"{self.names[tensor]} + task->share.index * {aligned(tensor.shape.size)}L"
 
-    def _call(self, job: Job, share: str, in_chunks: bool = False) -> str:
+    def _call(self, job: Job, context: dict[str, str]) -> str:
+        """`context` has the arguments that differ from `_WHOLE_BATCH`."""
+
         def pointer(tensor: Tensor) -> str:
             owner = storage(tensor)
             if isinstance(tensor.op, PerTask) and tensor in job.writes.values():
                 return self._own_copy(tensor)
-            if in_chunks and tensor.shape.batched and self.plan.places[owner].region != "scratch":
+            if "first" in context and tensor.shape.batched and self.plan.places[owner].region != "scratch":
                 return f"{self.names[owner]} + first * {tensor.shape.size}"
             return self.names[owner]
 
         function = self.functions[job]
-        context = {"batch": "batch", "first": "0", "samples": "batch->count", "share": share}
-        if in_chunks:
-            context |= {"first": "first", "samples": "count"}
-        arguments = [*map(pointer, job.tensors), *(context[item] for item in function.context)]
-        return _wrapped(f"{function.name}(", arguments, ")", indent=8, width=_LINE_WIDTH - 4)
+        arguments = [*map(pointer, job.tensors), *((_WHOLE_BATCH | context)[item] for item in function.context)]
+        call = _wrapped(f"{function.name}(", arguments, ")", indent=8, width=_LINE_WIDTH - 4)
+        return self.instrument(self.plan.name, job, call)

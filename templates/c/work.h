@@ -35,6 +35,41 @@ INLINE long patch_start(long patch, long outputs, long dilation) {
   return patch / dilation * outputs * dilation + patch % dilation;
 }
 
+// While arithmetic keeps a core busy with one chunk, the next chunk's operands can travel to its cache.
+// Kernels call `fetch_ahead` at a steady beat, and each chunk's count of beats sets the pace for the next.
+enum { LINE = 64 / REAL_BYTES };
+typedef struct {
+  const real *from;
+  long size;
+} Stream;
+
+typedef struct {
+  Stream streams[MOST_STREAMS];
+  long beats, pace, done;
+} Lookahead;
+#define NO_LOOKAHEAD (&(Lookahead){.pace = 0})
+
+INLINE void aim(Lookahead *ahead, int is_first_chunk, const Stream *streams, int count) {
+  if (is_first_chunk) *ahead = (Lookahead){.pace = 0};
+  long longest = 0;
+  for (int i = 0; i < count; i++) {
+    ahead->streams[i] = streams[i];
+    longest = larger(longest, streams[i].size);
+  }
+  ahead->pace = ahead->beats ? ceil_div(longest, ahead->beats * LINE) * LINE : 0;
+  ahead->beats = ahead->done = 0;
+}
+
+INLINE void fetch_ahead(Lookahead *ahead) {
+  const long first = ahead->done, last = ahead->done += ahead->pace;
+  ahead->beats++;
+  if (!ahead->pace) return;
+  for (int i = 0; i < MOST_STREAMS; i++) {
+    const Stream stream = ahead->streams[i];
+    for (long at = first; at < smaller(last, stream.size); at += LINE) prefetch(stream.from + at);
+  }
+}
+
 // The caller's samples, channels first.
 enum { UINT8, INT64, FLOAT32, FLOAT64 };
 typedef struct {
