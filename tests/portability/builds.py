@@ -1,0 +1,35 @@
+"""Generated C for any machine, and compilers for it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from convgen.cpu import machine, source, toolchain
+
+HERE = Path(__file__).parent
+EVERY_KERNEL = HERE / "every_kernel.net"
+ZIG = (sys.executable, "-m", "ziglang", "cc")
+# The C library for ARM, where Debian's libc6-arm64-cross puts it. zig would take half a minute to build its own.
+ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
+INSTRUCTIONS = {
+    machine.AVX2: ("-march=haswell",),
+    machine.AVX512: ("-march=skylake-avx512",),
+    machine.NEON: ("-target", "aarch64-linux-gnu"),
+}
+
+
+def run(*command, **options):
+    """Gives the output's bytes."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, timeout=600, **options)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[:8000]
+    return done.stdout
+
+
+def generated(model, chosen):
+    learner = model._learner
+    return source.generate(learner.recipe(learner.task()).programs(), machine.Setup(chosen, learner.options))
+
+
+def compile_for(chosen, compiler, *arguments):
+    """With the flags of a real build."""
+    return run(*compiler, *INSTRUCTIONS[chosen], *toolchain._FLAGS, *arguments)
