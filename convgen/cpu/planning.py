@@ -7,13 +7,32 @@ from convgen.cpu.machine import Setup
 from convgen.cpu.weight_gradient import plan_depthwise_gradient
 from convgen.cpu.windows import plan_window
 from convgen.graph.fusion import Kernel
-from convgen.graph.primitives import Contract, Input, MaxPool, Output, Permute, Resample, Route, Splice, WeightGradient
+from convgen.graph.primitives import (
+    Contract,
+    Input,
+    MaxPool,
+    Output,
+    Permute,
+    Resample,
+    Route,
+    Splice,
+    WeightGradient,
+    storage,
+)
 from convgen.graph.programs import Program
 from convgen.graph.tensor import Shape
 
 
 def plan_program(program: Program, setup: Setup) -> list[Job]:
-    return [job for kernel in program.kernels for job in _plan_kernel(kernel, setup)]
+    """A plan may read past a kernel to its operands, so kernels that nothing needs any more are left out."""
+    needed = set(program.homes)
+    jobs: list[Job] = []
+    for kernel in reversed(program.kernels):
+        if not kernel.writes or needed.intersection(kernel.writes):
+            planned = _plan_kernel(kernel, setup)
+            needed.update(storage(tensor) for job in planned for tensor in job.reads.values())
+            jobs += reversed(planned)
+    return jobs[::-1]
 
 
 def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:

@@ -66,6 +66,10 @@ def _sides(size: int, most: int) -> list[int]:
     return sorted({ceil_div(size, ceil_div(size, side)) for side in range(1, min(size, most) + 1)})
 
 
+def largest_divisor(number: int, most: int) -> int:
+    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
+
+
 def folds(width: int, filters: int, setup: Setup) -> list[int]:
     """How many neighbouring pixels might share vectors, where the filters alone leave lanes idle."""
     per_pixel = ceil_div(filters, setup.lanes)

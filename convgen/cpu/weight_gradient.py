@@ -9,7 +9,7 @@ from convgen.cpu.job import Job, per_task
 from convgen.cpu.machine import Setup, ceil_div
 from convgen.cpu.padding import pad
 from convgen.cpu.problem import Problem
-from convgen.cpu.tiles import LOOP_CYCLES, Tile
+from convgen.cpu.tiles import LOOP_CYCLES, Tile, largest_divisor
 from convgen.graph.fusion import Kernel
 from convgen.graph.primitives import WeightGradient
 from convgen.graph.state import aligned
@@ -117,7 +117,7 @@ def jobs(kernel: Kernel, op: WeightGradient, original: Problem, plan: Plan, setu
             "FOLDED_RUN": run,
             "PIXEL_PITCH": columns.stride * original.depth,
         }
-        planned.append(_combine(kernel, target, "unfold", unfolding))
+        planned.append(combine(kernel, target, "unfold", unfolding))
     elif plan.per_task:
         planned.append(sum_tasks(kernel, target))
     return planned
@@ -129,8 +129,8 @@ def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) ->
     problem = Problem(rows, columns, op.groups, 1, 1)
     height, width = problem.kernel_height, problem.kernel_width
     room = setup.machine.registers - 2
-    tile_columns = _largest_divisor(width, room)
-    tile = Tile(_largest_divisor(height, room // tile_columns), tile_columns, 1)
+    tile_columns = largest_divisor(width, room)
+    tile = Tile(largest_divisor(height, room // tile_columns), tile_columns, 1)
     band = min(_band(problem, setup), rows.result_size)
     constants = {
         **tile.constants,
@@ -155,10 +155,6 @@ def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) ->
     return [job, sum_tasks(kernel, parts)]
 
 
-def _largest_divisor(number: int, most: int) -> int:
-    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
-
-
 def _pitches(image: Shape, problem: Problem) -> dict[str, int]:
     """How far apart, in the image, neighbouring windows and neighbouring taps lie."""
     row = image.width * image.channels
@@ -171,10 +167,10 @@ def _pitches(image: Shape, problem: Problem) -> dict[str, int]:
 
 
 def sum_tasks(kernel: Kernel, parts: Tensor) -> Job:
-    return _combine(kernel, parts, "sum_tasks", {"SIZE": kernel.domain.size})
+    return combine(kernel, parts, "sum_tasks", {"SIZE": kernel.domain.size})
 
 
-def _combine(kernel: Kernel, parts: Tensor, template: str, constants: dict[str, int]) -> Job:
+def combine(kernel: Kernel, parts: Tensor, template: str, constants: dict[str, int]) -> Job:
     name, comments = f"{kernel_name(kernel)}_total", ["Adds up the tasks' weight gradients, in a fixed order."]
     constants = constants | {"TASK_PITCH": aligned(parts.shape.size)}
     return Job(name, comments, template, constants, {"parts": parts}, {"result": kernel.members[0]})

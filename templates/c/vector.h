@@ -46,6 +46,7 @@ INLINE vec load(const real *from) { return *(const loose_vec *)from; }
 INLINE void store(real *to, vec v) { *(loose_vec *)to = v; }
 INLINE void prefetch(const real *from) { __builtin_prefetch(from, 0, 2); }  // into the second cache
 INLINE vec choose(mask condition, vec yes, vec no) { return (vec)((condition & (mask)yes) | (~condition & (mask)no)); }
+INLINE mask truncated(vec x) { return __builtin_convertvector(x, mask); }
 INLINE vec at_least(vec x, vec bound) { return choose(x < bound, bound, x); }
 INLINE vec at_most(vec x, vec bound) { return choose(x > bound, bound, x); }
 
