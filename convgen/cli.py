@@ -1,5 +1,7 @@
 """The `convgen` command. Each subcommand imports what it needs, so that --help answers at once."""
 
+import atexit
+import gc
 import runpy
 import shlex
 import sys
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    console.start_quickly()
     options = _parser().parse_args(arguments)
     with console.plain_failures():
         options.command(options)
@@ -54,6 +57,7 @@ def _summary(options: Namespace) -> None:
 
     learner = _learner(options)
     print(summarize(learner.definition, memory=pipeline.memory(learner.recipe(learner.task()), learner.target)))
+    atexit.register(gc.freeze)  # collecting at exit would take a tenth of the command's time
 
 
 def _check(options: Namespace) -> None:

@@ -1,5 +1,7 @@
 """What `convgen` and the generated trainer share: their options, their look and how they end. Cheap to import."""
 
+import gc
+import os
 import signal
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -69,6 +71,12 @@ def model_arguments(options: Namespace) -> list[str]:
 
 def run_arguments(options: Namespace) -> list[str]:
     return [f"--out={options.out}"] * bool(options.out) + ["--overwrite"] * options.overwrite
+
+
+def start_quickly() -> None:
+    """For a process of convgen's own, before it imports NumPy."""
+    gc.set_threshold(100_000)  # imports and graphs make many objects, and little garbage
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's idle threads spin on our cores for 0.1 s
 
 
 @contextmanager

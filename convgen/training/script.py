@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 def main(model_file: Path, loop: Callable[["Trainer"], object]) -> None:
     """Compiles the model, reads the data, and hands `loop` a trainer."""
+    console.start_quickly()
     parser = ArgumentParser(description=f"Trains {model_file.name.replace('%', '%%')}.", allow_abbrev=False)
     console.add_run_options(parser)
     console.add_model_options(parser)
