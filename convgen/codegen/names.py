@@ -43,7 +43,9 @@ def local_name(tensor: Tensor) -> str:
 
 
 def kernel_name(kernel: Kernel) -> str:
-    op = kernel.members[0].op
+    op, result = kernel.members[0].op, kernel.members[-1]
+    if not kernel.head and not any(tensor.role in ("out", "dout") for tensor in kernel.members):
+        return f"compute_{tensor_name(result)}"
     if isinstance(op, WeightGradient):
         action = "weight_grad"
     elif not kernel.origin.backward:

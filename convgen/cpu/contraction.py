@@ -1,5 +1,10 @@
 """Chooses, by cost, among the algorithms for a contraction."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from convgen.codegen.names import kernel_name
 from convgen.cpu import convolution, sparse, tiles, weight_gradient, winograd
 from convgen.cpu.epilogue import can_fold
 from convgen.cpu.job import Job
@@ -8,22 +13,27 @@ from convgen.cpu.problem import Problem
 from convgen.graph.fusion import Kernel
 from convgen.graph.primitives import Contract, WeightGradient
 
+DataPlan: TypeAlias = convolution.Plan | winograd.Plan | sparse.Plan
+WeightPlan: TypeAlias = weight_gradient.Plan | winograd.Plan | sparse.Plan
+
 
 def plan_contraction(kernel: Kernel, op: Contract, setup: Setup) -> list[Job]:
     rows, columns = op.window.rows.sweep(op.transposed), op.window.columns.sweep(op.transposed)
     depth, filters = op.source.shape.channels // op.groups, kernel.domain.channels // op.groups
     problem = Problem(rows, columns, op.groups, depth, filters)
-    plans: list[convolution.Plan | winograd.Plan | sparse.Plan] = [
+    plans: list[DataPlan] = [
         *convolution.candidates(problem, can_fold(kernel), setup),
         *winograd.candidates(problem, setup),
         *sparse.data_candidates(kernel, op, setup),
     ]
-    plan = tiles.choose(sorted(plans, key=lambda plan: plan.cycles))
-    if isinstance(plan, winograd.Plan):
-        return winograd.jobs(kernel, op, problem, plan, setup)
-    if isinstance(plan, sparse.Plan):
-        return sparse.data_jobs(kernel, op, plan, setup)
-    return convolution.jobs(kernel, op, problem, plan, setup)
+    match plan := tiles.choose(sorted(plans, key=lambda plan: plan.cycles)):
+        case winograd.Plan():
+            jobs = winograd.jobs(kernel, op, problem, plan, setup)
+        case sparse.Plan():
+            jobs = sparse.data_jobs(kernel, op, plan, setup)
+        case _:
+            jobs = convolution.jobs(kernel, op, problem, plan, setup)
+    return _with_cost(jobs, kernel, op, problem, plan)
 
 
 def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> list[Job]:
@@ -32,17 +42,35 @@ def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> li
     # A copy of large weights for each thread costs more traffic, and memory, than sharing the operands does.
     operands = setup.task_samples * problem.pixels * op.groups * (depth + filters)
     prefers_copies = 4 * problem.weights <= operands
-    plans: list[weight_gradient.Plan | winograd.Plan | sparse.Plan] = []
-    for has_copies in (prefers_copies, not prefers_copies) if setup.splits_samples else (False,):
-        alike: list[weight_gradient.Plan | winograd.Plan | sparse.Plan] = [
+    plans: list[WeightPlan] = []
+    for has_copies in (prefers_copies, not prefers_copies):
+        alike: list[WeightPlan] = [
             *weight_gradient.candidates(problem, has_copies, setup),
             *winograd.gradient_candidates(problem, has_copies, setup),
-            *(sparse.weight_candidates(kernel, op, setup) if has_copies else ()),
+            *(sparse.weight_candidates(kernel, op, setup) if has_copies and setup.splits_samples else ()),
         ]
         plans += sorted(alike, key=lambda plan: plan.cycles)
-    plan = tiles.choose(plans)
-    if isinstance(plan, winograd.Plan):
-        return winograd.gradient_jobs(kernel, op, problem, plan, setup)
-    if isinstance(plan, sparse.Plan):
-        return sparse.weight_jobs(kernel, op, plan, setup)
-    return weight_gradient.jobs(kernel, op, problem, plan, setup)
+    match plan := tiles.choose(plans):
+        case winograd.Plan():
+            jobs = winograd.gradient_jobs(kernel, op, problem, plan, setup)
+        case sparse.Plan():
+            jobs = sparse.weight_jobs(kernel, op, plan, setup)
+        case _:
+            jobs = weight_gradient.jobs(kernel, op, problem, plan, setup)
+    return _with_cost(jobs, kernel, op, problem, plan)
+
+
+def _with_cost(
+    jobs: Sequence[Job], kernel: Kernel, op: Contract | WeightGradient, problem: Problem, plan: DataPlan | WeightPlan
+) -> list[Job]:
+    match plan:
+        case winograd.Plan():
+            multiply_adds = winograd.multiply_adds(problem, plan)
+        case sparse.Plan():
+            multiply_adds = plan.route.source.shape.pixels * problem.weights
+        case _:
+            multiply_adds = op.window.positions * problem.weights
+    return [
+        replace(job, cycles=plan.cycles, multiply_adds=multiply_adds) if job.name == kernel_name(kernel) else job
+        for job in jobs
+    ]

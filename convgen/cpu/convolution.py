@@ -41,9 +41,11 @@ def candidates(problem: Problem, foldable: bool, setup: Setup) -> list[Plan]:
             samples = problem.wanted_samples(setup)
             height, width = 1, samples * folded.pixels
         # Folded weights are laid out one by one, for each batch.
-        packing = 2 * folded.weights / setup.options.batch if fold > 1 else 0
+        packing = 2 * folded.weights * setup.packing_share if fold > 1 else 0
+        streaming = tiles.streaming_cycles(folded.weights, setup) / problem.wanted_samples(setup)
         for tile in tiles.tiles(height, width, folded.filters, setup):
-            plans.append(Plan(tile, fold, _cycles(folded, tile, samples, setup) + packing))
+            cycles = tiles.overlapped(_cycles(folded, tile, samples, setup), streaming)
+            plans.append(Plan(tile, fold, cycles + packing))
     return tiles.best_of_each_kind(plans, lambda p: (p.fold, p.tile.vectors, p.tile.rows > 1), lambda p: p.cycles)
 
 
@@ -86,7 +88,8 @@ def jobs(kernel: Kernel, op: Contract, original: Problem, plan: Plan, setup: Set
     rows, columns = original.rows, original.columns
     problem, tile = original.folded(plan.fold), plan.tile
 
-    rarely_read = setup.task_samples * problem.pixels <= 8 * tile.rows * tile.columns
+    visits = setup.task_samples * problem.pixels / (tile.rows * tile.columns)
+    rarely_read = visits <= 8 and not setup.reuses_weights
     weights, constants, packing = pack(
         kernel.head, op, original, tile.vectors * setup.lanes, setup, plan.fold, rarely_read
     )

@@ -4,12 +4,13 @@ from dataclasses import replace
 from itertools import accumulate
 from math import prod
 
-from convgen.codegen.formulas import literal
+from convgen.codegen.formulas import literal, uses
 from convgen.codegen.names import kernel_name, kernel_summary
 from convgen.cpu.epilogue import can_fold, write_epilogue
 from convgen.cpu.fused import fused_jobs
 from convgen.cpu.job import Job
 from convgen.cpu.machine import Setup, ceil_div
+from convgen.graph.expr import SAMPLES
 from convgen.graph.fusion import Kernel
 from convgen.graph.geometry import Blend
 from convgen.graph.primitives import Input, Output, Over, Permute, Resample, Splice
@@ -36,7 +37,7 @@ def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
     job, *finishers = fused_jobs(
         kernel, write_epilogue(kernel, setup, fold, _strip(channels, setup)), template, constants, {}, plan, notes
     )
-    return [replace(job, prepares=not kernel.reductions), *finishers]
+    return [replace(job, prepares=not kernel.reductions and SAMPLES not in uses(kernel.steps)), *finishers]
 
 
 def _best_fold(pixels: int, channels: int, lanes: int) -> int:

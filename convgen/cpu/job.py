@@ -45,6 +45,8 @@ class Job:
     writes: Mapping[str, Tensor]
     values: Mapping[str, object] = field(default_factory=dict)
     support: Mapping[str, list[str]] = field(default_factory=dict)  # statements of the transforms that it calls
+    cycles: float = 0  # estimated, per sample; 0 where moving its tensors is all the work
+    multiply_adds: int = 0  # per sample, as its algorithm needs them
     wanted_samples: int = 1  # a chunk of fewer is slow
     whole_batch: bool = False  # threads must split this job, not the samples
     prepares: bool = False  # it is a cheap pass over other jobs' operands, so it runs as late as it can

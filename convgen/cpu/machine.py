@@ -38,6 +38,12 @@ _BY_MACRO = {"__AVX512F__": AVX512, "__AVX2__": AVX2, "__AVX__": Machine("AVX", 
 class Setup:
     machine: Machine
     options: BuildOptions
+    reuses_weights: bool = False  # as in inference, where packing them costs nothing per batch
+
+    @property
+    def packing_share(self) -> float:
+        """The part of packing the weights that falls on each sample."""
+        return 0 if self.reuses_weights else 1 / self.options.batch
 
     @property
     def real_bytes(self) -> int:

@@ -28,7 +28,7 @@ def plan_program(program: Program, setup: Setup) -> list[Job]:
     needed = set(program.homes)
     jobs: list[Job] = []
     for kernel in reversed(program.kernels):
-        if not kernel.writes or needed.intersection(kernel.writes):
+        if isinstance(kernel.members[0].op, Output) or needed.intersection(kernel.writes):
             planned = _plan_kernel(kernel, setup)
             needed.update(storage(tensor) for job in planned for tensor in job.reads.values())
             jobs += reversed(planned)

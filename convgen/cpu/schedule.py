@@ -1,37 +1,32 @@
-"""Orders a program's jobs into phases, which barriers separate, and gives each tensor its memory.
+"""Orders a program's jobs into phases, which barriers separate.
 
-Within a phase a thread takes its own samples, a chunk at a time, through a pass of many jobs. What lives
-only inside one pass is the thread's scratch, and stays in its cache. A phase ends only where the batch
-must be combined.
+Within a phase a thread takes its own samples, a chunk at a time, through a pass of many jobs. A phase ends
+only where the batch must be combined.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Literal
 
-from convgen.codegen.placement import place
-from convgen.cpu.job import Job, PerTask, Private
+from convgen.cpu.job import Helper, Job, PerTask
 from convgen.cpu.machine import Setup
 from convgen.cpu.planning import plan_program
 from convgen.cpu.recompute import recompute_in_backward
 from convgen.graph.primitives import storage
-from convgen.graph.programs import Program
-from convgen.graph.state import aligned
+from convgen.graph.programs import Program, Programs
 from convgen.graph.tensor import Tensor
 
-MOST_STREAMS = 4
-SLACK = 64  # elements behind the last tensor, for vectors that start inside it
-_SOLO_ELEMENTS = 4096  # below this, one thread is done before a second could help
+_CALL_CYCLES = 500  # for a small job's first operands to arrive from other cores
+_SOLO_CYCLES = 6000  # below this, one thread is done before its operands could reach another
 
 
 class Split(Enum):
     SAMPLES = "each thread does its own samples"
     SHARED = "each thread does a share of the outer loop"
-    SOLO = "the first thread does it all"
+    SOLO = "one thread does it all"
+    EACH = "each thread does it all, for itself"
 
 
 @dataclass
@@ -39,81 +34,131 @@ class Pass:
     chunk: int
     jobs: list[Job]
 
-    def streams(self, setup: Setup) -> list[Tensor]:
-        """What it reads from beyond the second cache, and so should fetch a chunk ahead."""
-        made = {tensor for job in self.jobs for tensor in job.writes.values()}
-        read = dict.fromkeys(storage(tensor) for job in self.jobs for tensor in job.reads.values())
-        return [t for t in read if t not in made and setup.is_far(t.shape)][:MOST_STREAMS]
-
 
 @dataclass
 class Phase:
-    """Nothing in one of these lists depends on another list, so they run without waiting."""
+    """The jobs for `each` thread come first. No other list depends on another, so none waits."""
 
+    each: list[Job] = field(default_factory=list)
     shared: list[Job] = field(default_factory=list)
-    solo: list[Job] = field(default_factory=list)
+    solo: dict[int, list[Job]] = field(default_factory=dict)  # by thread
     passes: list[Pass] = field(default_factory=list)
 
     @property
     def jobs(self) -> list[Job]:
-        return [*self.shared, *self.solo, *(job for one in self.passes for job in one.jobs)]
+        return [*self.each, *self.unchunked, *(job for one in self.passes for job in one.jobs)]
 
+    @property
+    def unchunked(self) -> list[Job]:
+        return [*self.shared, *(job for jobs in self.solo.values() for job in jobs)]
 
-@dataclass(frozen=True)
-class Place:
-    region: Literal["state", "arena", "scratch"]
-    offset: int
+    def __str__(self) -> str:
+        groups = [("each", self.each), ("shared", self.shared)]
+        groups += [(f"thread {thread}", jobs) for thread, jobs in self.solo.items()]
+        groups += [(f"chunks of {one.chunk}", one.jobs) for one in self.passes]
+        return "\n".join(f"{title}: {', '.join(job.name for job in jobs)}" for title, jobs in groups if jobs)
 
 
 @dataclass(frozen=True)
 class Schedule:
-    name: str
+    """The `preparation` needs only the weights, so it runs again only when they have changed."""
+
+    program: Program
+    preparation: list[Phase]
     phases: list[Phase]
-    places: dict[Tensor, Place]  # of each tensor that owns memory
-    arena_size: int
-    scratch_size: int
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for phase in (*self.preparation, *self.phases) for job in phase.jobs]
 
     def __str__(self) -> str:
-        lines = [f"{self.name}:"]
-        for phase in self.phases:
-            groups = [("shared", phase.shared), ("solo", phase.solo)]
-            groups += [(f"chunks of {one.chunk}", one.jobs) for one in phase.passes]
-            lines += [f"{title}: {', '.join(job.name for job in jobs)}" for title, jobs in groups if jobs]
-            lines.append("barrier")
-        return "\n  ".join(lines)
+        return f"{self.program.name}:\n" + "\nbarrier\n".join(map(str, (*self.preparation, *self.phases)))
+
+
+def schedule_all(programs: Programs, setup: Setup) -> list[Schedule]:
+    inference = replace(setup, reuses_weights=True)
+    return [
+        schedule(program, inference if program in (programs.predict, programs.evaluate) else setup)
+        for program in programs.all
+    ]
 
 
 def schedule(program: Program, setup: Setup) -> Schedule:
     jobs = recompute_in_backward(plan_program(program, setup), program.homes)
-    splits = {job: _split(job, setup) for job in jobs}
+    once: dict[Job, None] = {}
+    for job, makers in _needs(jobs).items():
+        on_weights = not any(tensor.shape.batched for tensor in job.tensors) and all(m in once for m in makers)
+        if setup.reuses_weights and job.prepares and on_weights:
+            once[job] = None
+    return Schedule(program, _phases(list(once), setup), _phases([job for job in jobs if job not in once], setup))
+
+
+def estimated_cycles(job: Job, setup: Setup) -> float:
+    """For a whole batch, on one thread."""
+    samples = setup.options.batch
+    elements = sum(tensor.shape.size * (samples if tensor.shape.batched else 1) for tensor in job.tensors)
+    return job.cycles * samples or 2 * elements / setup.lanes
+
+
+def _needs(jobs: list[Job]) -> dict[Job, list[Job]]:
     makers = {tensor: job for job in jobs for tensor in job.writes.values()}
-    needs = {job: [makers[t] for t in map(storage, job.reads.values()) if t in makers] for job in jobs}
-    levels = _levels(needs, splits)
-    wanted = _wanted_samples(needs)
+    return {job: [makers[t] for t in map(storage, job.reads.values()) if t in makers] for job in jobs}
+
+
+def _phases(jobs: list[Job], setup: Setup) -> list[Phase]:
+    needs = _needs(jobs)
+    splits = _splits(needs, setup)
+    levels, wanted = _levels(needs, splits), _wanted_samples(needs)
     phases = [Phase() for _ in range(max(levels.values(), default=-1) + 1)]
+    solos: list[list[Job]] = [[] for _ in phases]
     for job in jobs:
         phase = phases[levels[job]]
         if splits[job] is Split.SAMPLES:
             _join_pass(phase.passes, job, wanted, setup)
         else:
-            (phase.solo if splits[job] is Split.SOLO else phase.shared).append(job)
-    return _assign_memory(program, phases, setup)
+            lists = {Split.EACH: phase.each, Split.SHARED: phase.shared, Split.SOLO: solos[levels[job]]}
+            lists[splits[job]].append(job)
+    for phase, alone in zip(phases, solos, strict=True):
+        phase.solo = _deal(alone, needs, setup)
+    return [phase for phase in phases if phase.jobs]
 
 
-def workspace_sizes(schedules: list[Schedule], setup: Setup) -> dict[str, int]:
-    """Programs never run at once, so they share the arena and the scratch."""
-    arena, scratch = max(one.arena_size for one in schedules), max(one.scratch_size for one in schedules)
-    overread = max((job.overread for one in schedules for phase in one.phases for job in phase.jobs), default=0)
-    total = arena + setup.options.threads * scratch + overread + SLACK
-    return {"ARENA_SIZE": arena, "SCRATCH_SIZE": scratch, "WORKSPACE_SIZE": total}
+def _deal(jobs: list[Job], needs: dict[Job, list[Job]], setup: Setup) -> dict[int, list[Job]]:
+    """Spreads a phase's solo jobs over the threads. Jobs that need each other stay together."""
+    chains: dict[Job, list[Job]] = {}
+    for job in jobs:
+        chain, *others = {id(chains[maker]): chains[maker] for maker in needs[job] if maker in chains}.values() or [[]]
+        newcomers = [*(member for other in others for member in other), job]
+        chain += newcomers
+        chains |= dict.fromkeys(newcomers, chain)
+    loads = [0.0] * setup.options.threads
+    dealt: dict[int, list[Job]] = {}
+    for chain in {id(chain): chain for chain in chains.values()}.values():
+        thread = loads.index(min(loads))
+        loads[thread] += sum(_CALL_CYCLES + estimated_cycles(job, setup) for job in chain)
+        dealt.setdefault(thread, []).extend(chain)
+    return dealt
 
 
-def _split(job: Job, setup: Setup) -> Split:
-    if any(tensor.shape.batched for tensor in job.tensors):
-        return Split.SAMPLES if setup.splits_samples and not job.whole_batch else Split.SHARED
-    small = all(tensor.shape.size <= _SOLO_ELEMENTS for tensor in job.tensors)
-    needs_every_task = any(isinstance(tensor.op, PerTask) for tensor in job.writes.values())
-    return Split.SOLO if small and not needs_every_task else Split.SHARED
+def _splits(needs: dict[Job, list[Job]], setup: Setup) -> dict[Job, Split]:
+    splits: dict[Job, Split] = {}
+    readers: dict[Job, Split] = {}  # a job that packs weights has only one
+    for job in reversed(needs):
+        results = job.writes.values()
+        if any(tensor.shape.batched for tensor in job.tensors) and setup.splits_samples and not job.whole_batch:
+            splits[job] = Split.SAMPLES
+        elif readers.get(job) in (Split.SAMPLES, Split.EACH) and all(
+            # Packing small weights again is quicker than fetching them from another core's cache.
+            isinstance(t.op, Helper) and not t.shape.batched and t.shape.size <= setup.l2_reals // 3
+            for t in results
+        ):
+            splits[job] = Split.EACH
+        elif estimated_cycles(job, setup) <= _SOLO_CYCLES and not any(isinstance(t.op, PerTask) for t in results):
+            splits[job] = Split.SOLO
+        else:
+            splits[job] = Split.SHARED
+        readers |= dict.fromkeys(needs[job], splits[job])
+    return splits
 
 
 def _levels(needs: dict[Job, list[Job]], splits: dict[Job, Split]) -> dict[Job, int]:
@@ -121,11 +166,15 @@ def _levels(needs: dict[Job, list[Job]], splits: dict[Job, Split]) -> dict[Job, 
 
     def gap(maker: Job, reader: Job) -> int:
         same_thread = splits[maker] is splits[reader] and splits[reader] is not Split.SHARED
-        return 0 if same_thread else 1
+        return 0 if same_thread or splits[maker] is Split.EACH else 1
 
+    # Samples wait for the few numbers that need nothing, or the barrier behind those would cut a pass in two.
+    openers = {job for job, makers in needs.items() if not makers and not job.prepares and splits[job] is Split.SOLO}
+    start = int(any(maker in openers for job, makers in needs.items() for maker in makers if gap(maker, job)))
     levels: dict[Job, int] = {}
     for job, makers in needs.items():
-        levels[job] = max((levels[maker] + gap(maker, job) for maker in makers), default=0)
+        earliest = start if splits[job] is Split.SAMPLES else 0
+        levels[job] = max([earliest, *(levels[maker] + gap(maker, job) for maker in makers)])
     latest: dict[Job, int] = {}
     for job in reversed(needs):
         if job.prepares:
@@ -161,41 +210,3 @@ def _join_pass(passes: list[Pass], job: Job, wanted: dict[Job, int], setup: Setu
             last.jobs.append(job)
             return
     passes.append(Pass(wanted[job], [job]))
-
-
-def _assign_memory(program: Program, phases: list[Phase], setup: Setup) -> Schedule:
-    def memory(job: Job) -> list[Tensor]:
-        return [storage(tensor) for tensor in job.tensors]
-
-    users: defaultdict[Tensor, set[Job]] = defaultdict(set)
-    for phase in phases:
-        for job in phase.jobs:
-            for tensor in memory(job):
-                users[tensor].add(job)
-    places = {tensor: Place("state", program.homes[tensor]) for tensor in users if tensor in program.homes}
-
-    scratch_size = 0
-    for one in (one for phase in phases for one in (*phase.passes, Pass(0, phase.shared))):
-        members = set(one.jobs)
-        moments = [memory(job) for job in one.jobs]
-        sizes = {}
-        for tensor in (tensor for tensors in moments for tensor in tensors if tensor not in places):
-            if isinstance(tensor.op, Private):
-                sizes[tensor] = tensor.shape.size
-            elif one.chunk and tensor.shape.batched and users[tensor] <= members:
-                sizes[tensor] = one.chunk * tensor.shape.size
-        offsets, size = place(moments, sizes)
-        places |= {tensor: Place("scratch", offset) for tensor, offset in offsets.items()}
-        scratch_size = max(scratch_size, size)
-
-    # Threads drift apart within a phase, so shared memory changes hands only at barriers.
-    moments = [[tensor for job in phase.jobs for tensor in memory(job)] for phase in phases]
-    offsets, arena_size = place(moments, {t: _arena_elements(t, setup) for t in users if t not in places})
-    places |= {tensor: Place("arena", offset) for tensor, offset in offsets.items()}
-    return Schedule(program.name, phases, {tensor: places[tensor] for tensor in users}, arena_size, scratch_size)
-
-
-def _arena_elements(tensor: Tensor, setup: Setup) -> int:
-    if isinstance(tensor.op, PerTask):
-        return setup.options.threads * aligned(tensor.shape.size)
-    return tensor.shape.size * (setup.options.batch if tensor.shape.batched else 1)

@@ -10,7 +10,8 @@ from convgen.codegen.names import Namer, comment, tensor_name
 from convgen.codegen.templates import render
 from convgen.cpu.job import Job, PerTask
 from convgen.cpu.machine import Setup
-from convgen.cpu.schedule import MOST_STREAMS, SLACK, Pass, Phase, Schedule, schedule, workspace_sizes
+from convgen.cpu.memory import SLACK, Memory, assign_memory, workspace_sizes
+from convgen.cpu.schedule import Pass, Phase, Schedule, schedule_all
 from convgen.errors import Error
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Programs
@@ -18,6 +19,7 @@ from convgen.graph.state import METRICS, aligned
 from convgen.graph.tensor import Tensor
 
 _LINE_WIDTH = 116
+_MOST_STREAMS = 4
 # A function gets those of these parameters that its body names.
 _CONTEXT = {
     "batch": "const Batch *batch",
@@ -47,14 +49,16 @@ class Function:
 
 
 def generate(programs: Programs, setup: Setup, instrument: Instrument = lambda program, job, call: call) -> str:
-    schedules = [schedule(program, setup) for program in programs.all]
+    schedules = schedule_all(programs, setup)
+    memories = [assign_memory(one, setup) for one in schedules]
     layout = programs.layout
     # Training comes first, so that its kernels have the plain names.
     library = _Library()
-    narrated = {one.name: _Narrator(one, library, setup, instrument).narrate() for one in reversed(schedules)}
-    sizes = workspace_sizes(schedules, setup) | {
+    pairs = zip(reversed(schedules), reversed(memories), strict=True)
+    narrated = [_Narrator(one, memory, library, setup, instrument).narrate() for one, memory in pairs]
+    sizes = workspace_sizes(memories, setup) | {
         "STATE_SIZE": layout.size + SLACK,
-        "MOST_STREAMS": MOST_STREAMS,
+        "MOST_STREAMS": _MOST_STREAMS,
         "CONTROLS_AT": layout.controls.start,
         "CONTROLS": len(layout.control_names),
         "METRICS_AT": layout.metrics.start,
@@ -70,7 +74,7 @@ def generate(programs: Programs, setup: Setup, instrument: Instrument = lambda p
         sizes=sizes,
         support=library.support,
         functions=library.functions.values(),
-        programs=[narrated[one.name] for one in schedules],
+        programs=narrated[::-1],
     )
 
 
@@ -123,22 +127,23 @@ def _indented(body: str) -> str:
 class _Narrator:
     """Turns one schedule into pointers and calls."""
 
-    def __init__(self, plan: Schedule, library: _Library, setup: Setup, instrument: Instrument) -> None:
-        self.plan, self.setup, self.instrument = plan, setup, instrument
+    def __init__(self, plan: Schedule, memory: Memory, library: _Library, setup: Setup, instrument: Instrument) -> None:
+        self.plan, self.places, self.setup, self.instrument = plan, memory.places, setup, instrument
         # Local names must not hide the functions that the program calls.
-        self.functions = {job: library.function(job) for phase in plan.phases for job in phase.jobs}
+        self.functions = {job: library.function(job) for job in plan.jobs}
         namer = Namer(function.name for function in self.functions.values())
-        self.names = {tensor: namer.fresh(tensor_name(tensor)) for tensor in plan.places}
+        self.names = {tensor: namer.fresh(tensor_name(tensor)) for tensor in self.places}
 
     def narrate(self) -> dict[str, object]:
         return {
-            "name": self.plan.name,
+            "name": self.plan.program.name,
             "pointers": [
                 {"name": self.names[tensor], "region": place.region, "offset": place.offset, "shape": tensor.shape}
-                for tensor, place in self.plan.places.items()
+                for tensor, place in self.places.items()
             ],
             "has_chunks": any(phase.passes for phase in self.plan.phases),
             "has_streams": any(self._streams(one) for phase in self.plan.phases for one in phase.passes),
+            "preparation": [self._phase(phase) for phase in self.plan.preparation],
             "phases": [self._phase(phase) for phase in self.plan.phases],
         }
 
@@ -146,14 +151,19 @@ class _Narrator:
         sums = [tensor for job in phase.jobs for tensor in job.writes.values() if isinstance(tensor.op, PerTask)]
         return {
             "shared": [f"clear({self._own_copy(tensor)}, {aligned(tensor.shape.size)})" for tensor in sums]
+            + [self._call(job, {}) for job in phase.each]
             + [self._call(job, {"share": "task->share"}) for job in phase.shared],
-            "solo": [self._call(job, {}) for job in phase.solo],
+            "solo": {thread: [self._call(job, {}) for job in jobs] for thread, jobs in phase.solo.items()},
             "passes": [self._pass(one) for one in phase.passes],
         }
 
     def _streams(self, one: Pass) -> list[Tensor]:
-        keeps_a_beat = any("lookahead" in self.functions[job].context for job in one.jobs)
-        return one.streams(self.setup) if keeps_a_beat else []
+        """What a pass reads from far away, if it has the arithmetic to hide fetching that a chunk ahead."""
+        if not any("lookahead" in self.functions[job].context for job in one.jobs):
+            return []
+        made = {tensor for job in one.jobs for tensor in job.writes.values()}
+        read = dict.fromkeys(storage(tensor) for job in one.jobs for tensor in job.reads.values())
+        return [tensor for tensor in read if tensor not in made and self.setup.is_far(tensor.shape)][:_MOST_STREAMS]
 
     def _pass(self, one: Pass) -> dict[str, object]:
         tensors = self._streams(one)
@@ -175,11 +185,11 @@ class _Narrator:
             owner = storage(tensor)
             if isinstance(tensor.op, PerTask) and tensor in job.writes.values():
                 return self._own_copy(tensor)
-            if "first" in context and tensor.shape.batched and self.plan.places[owner].region != "scratch":
-                return f"{self.names[owner]} + first * {tensor.shape.size}"
+            if "first" in context and tensor.shape.batched and self.places[owner].region != "scratch":
+                return f"{self.names[owner]} + first * {tensor.shape.size}".removesuffix(" * 1")
             return self.names[owner]
 
         function = self.functions[job]
         arguments = [*map(pointer, job.tensors), *((_WHOLE_BATCH | context)[item] for item in function.context)]
         call = _wrapped(f"{function.name}(", arguments, ")", indent=8, width=_LINE_WIDTH - 4)
-        return self.instrument(self.plan.name, job, call)
+        return self.instrument(self.plan.program.name, job, call)

@@ -10,6 +10,7 @@ from convgen.cpu.machine import Setup, ceil_div
 _MULTIPLY_ADDS = 2
 _LOADS = 2
 _L2_BYTES = 32
+_FAR_BYTES = 10  # from beyond the second cache
 _MULTIPLY_ADD_LATENCY = 4
 
 _MOST_VECTORS = 4
@@ -64,6 +65,16 @@ def tiles(height: int, width: int, filters: int, setup: Setup) -> Iterator[Tile]
 
 def _sides(size: int, most: int) -> list[int]:
     return sorted({ceil_div(size, ceil_div(size, side)) for side in range(1, min(size, most) + 1)})
+
+
+def streaming_cycles(weights: int, setup: Setup) -> float:
+    """To bring packed weights to the core once. With a single sample, even small ones have left its caches."""
+    near = weights <= setup.l2_reals // 3 and setup.options.batch > setup.options.threads
+    return weights * setup.real_bytes / (2 * _L2_BYTES if near else _FAR_BYTES)
+
+
+def overlapped(arithmetic: float, streaming: float) -> float:
+    return max(arithmetic, streaming) + 0.3 * min(arithmetic, streaming)
 
 
 def largest_divisor(number: int, most: int) -> int:

@@ -31,7 +31,6 @@ from convgen.graph.tensor import per_channel
 
 _MOST_POINTS = 36  # in both axes together; more would lose too much precision in float32
 _TRANSFORM_CYCLES = 3  # for each point and vector, with its trip through the second cache
-_FAR_BYTES = 10  # per cycle, from beyond the second cache
 
 
 @dataclass(frozen=True)
@@ -85,26 +84,39 @@ def _weights_stay_near(problem: Problem, points: int, setup: Setup) -> bool:
     return points * problem.depth * aligned(problem.filters) <= setup.l2_reals // 3
 
 
+def multiply_adds(problem: Problem, plan: Plan) -> int:
+    return _patches(problem, plan.rows, plan.columns) * plan.points * problem.depth * problem.filters
+
+
 @cache
 def candidates(problem: Problem, setup: Setup) -> list[Plan]:
     plans = []
-    most_samples = setup.task_samples if setup.splits_samples else setup.options.batch
+    # Threads that do not split the samples split the blocks and panels of the whole batch.
+    sharers = 1 if setup.splits_samples else setup.options.threads
     for rows, columns in _filterings(problem):
         points, patches = rows.points * columns.points, _patches(problem, rows, columns)
-        near = _weights_stay_near(problem, points, setup)
-        samples, even = _blocking(patches, 24 if near else 64, most_samples)
-        for tile in tiles.tiles(1, even, problem.filters, setup):
-            block = ceil_div(even, tile.columns) * tile.columns
-            vectors = ceil_div(problem.filters, tile.vectors * setup.lanes) * tile.vectors
-            step = tile.step_cycles(setup, problem.depth * tile.vectors * setup.lanes <= setup.l1_reals // 2)
-            per_tile = points * vectors / tile.vectors * (problem.depth * step + tile.sums + 4)
-            products = ceil_div(samples * patches, tile.columns) * per_tile / samples
-            weights = points * problem.depth * vectors * (1 if near else setup.machine.vector_bytes / _FAR_BYTES)
-            streaming = ceil_div(samples * patches, block) * weights / samples
-            cycles = max(products, streaming) + 0.3 * min(products, streaming) + 3 * weights / setup.options.batch
-            cycles += patches * _transform_cycles(problem, points, setup)
-            plans.append(Plan(rows, columns, tile, block, samples, cycles))
+        wanted = 24 if _weights_stay_near(problem, points, setup) else 64
+        samples, even = _blocking(patches, wanted, setup.task_samples if sharers == 1 else setup.options.batch)
+        total = samples * patches
+        for size in {even, ceil_div(total, ceil_div(total, even * sharers) * sharers)}:
+            for tile in tiles.tiles(1, size, problem.filters, setup):
+                plan = Plan(rows, columns, tile, ceil_div(size, tile.columns) * tile.columns, samples)
+                plans.append(replace(plan, cycles=_cycles(problem, plan, sharers, setup)))
     return tiles.best_of_each_kind(plans, lambda p: (p.rows, p.columns), lambda p: p.cycles)
+
+
+def _cycles(problem: Problem, plan: Plan, sharers: int, setup: Setup) -> float:
+    tile, total = plan.tile, plan.samples * _patches(problem, plan.rows, plan.columns)
+    width = tile.vectors * setup.lanes
+    blocks, panels = ceil_div(total, plan.block), ceil_div(problem.filters, width)
+    step = tile.step_cycles(setup, problem.depth * width <= setup.l1_reals // 2)
+    products = ceil_div(total, tile.columns) * panels * plan.points * (problem.depth * step + tile.sums + 4)
+    streaming = tiles.streaming_cycles(plan.points * problem.depth * panels * width, setup)
+    cycles = tiles.overlapped(products, blocks * streaming) + total * _transform_cycles(problem, plan.points, setup)
+    if blocks < sharers:  # each thread transforms the same inputs
+        cycles += (sharers - blocks) * total * _TRANSFORM_CYCLES * plan.points * ceil_div(problem.depth, setup.lanes)
+    idling = ceil_div(blocks * panels, sharers) * sharers / (blocks * panels)
+    return cycles * idling / plan.samples + 3 * streaming * setup.packing_share
 
 
 @cache
@@ -115,7 +127,9 @@ def gradient_candidates(problem: Problem, has_copies: bool, setup: Setup) -> lis
         # Longer blocks spread the last transform's cost, but small layers gain more from staying in the cache.
         fitting = setup.l2_reals // 3 // (points * (aligned(problem.depth) + aligned(problem.filters)))
         wanted = min(fitting, 64) if fitting >= 32 else 64
-        samples, block = _blocking(patches, wanted, setup.task_samples if has_copies else setup.options.batch)
+        samples, block = _blocking(
+            patches, wanted, setup.task_samples if has_copies and setup.splits_samples else setup.options.batch
+        )
         for tile in tiles.tiles(1, problem.depth, problem.filters, setup):
             if lcm(tile.columns, setup.lanes) > 64:
                 continue

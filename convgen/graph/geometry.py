@@ -84,6 +84,10 @@ class Window:
     def taps(self) -> int:
         return self.rows.kernel * self.columns.kernel
 
+    @property
+    def positions(self) -> int:
+        return self.rows.windows * self.columns.windows
+
 
 @dataclass(frozen=True)
 class Blend:

@@ -56,7 +56,7 @@ def _has_gradient(tensor: Tensor) -> bool:
 
 
 def _gradient_role(tensor: Tensor) -> str:
-    return f"{tensor.role}_grad"
+    return f"d{tensor.role}"
 
 
 def _source_shares(
@@ -82,26 +82,26 @@ def _source_shares(
                 op = WeightGradient(image, windows, window, groups)
                 yield weights, builder.tensor(weights.shape, op, _gradient_role(weights))
             if source in active:
-                yield source, builder.contract(gradient, weights, window, groups, not transposed, "in_grad")
+                yield source, builder.contract(gradient, weights, window, groups, not transposed, "din")
         case MaxPool(source, window):
             winners = replace(tensor, op=Companion(tensor), role="winners")
-            yield source, builder.tensor(source.shape, Route(gradient, winners, window, transposed=True), "in_grad")
+            yield source, builder.tensor(source.shape, Route(gradient, winners, window, transposed=True), "din")
         case Route(source, winners, window, transposed):
-            yield source, builder.tensor(source.shape, Route(gradient, winners, window, not transposed), "in_grad")
+            yield source, builder.tensor(source.shape, Route(gradient, winners, window, not transposed), "din")
         case Resample(source, rows, columns):
-            yield source, builder.resample(gradient, rows.transposed(), columns.transposed(), "in_grad")
+            yield source, builder.resample(gradient, rows.transposed(), columns.transposed(), "din")
         case Splice(parts):
             start = 0
             for part in parts:
                 channels = range(start, start + part.shape.channels)
                 start = channels.stop
                 if part in active:
-                    yield part, builder.tensor(part.shape, Splice((gradient,), (channels,)), "in_grad")
+                    yield part, builder.tensor(part.shape, Splice((gradient,), (channels,)), "din")
         case Permute(source, axes, order):
             inverse = [order.index(axis) for axis in range(len(order))]
             yield (
                 source,
-                builder.permute(gradient, [axes[i] for i in order], inverse, source.shape, "in_grad"),
+                builder.permute(gradient, [axes[i] for i in order], inverse, source.shape, "din"),
             )
         case Reshape(source):
             yield source, builder.reshape(gradient, source.shape)

@@ -14,7 +14,7 @@ from convgen.graph.state import ALIGNMENT, METRICS, StateLayout, lay_out_state
 from convgen.graph.tensor import SCALAR, Origin, Shape, Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     """`homes` gives the offset in the state of each tensor that lives there. All others are temporary."""
 

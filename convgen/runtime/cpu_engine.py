@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +16,12 @@ from convgen.runtime.engine import SAMPLE_TYPES, Array, BuildOptions, Samples
 _PAGE = 4096
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(SAMPLE_TYPES)}
 _POINTER, _LONG = ctypes.c_void_p, ctypes.c_long
+_NO_BYTES = ctypes.c_char * 0
 _SIGNATURES = {
     "open": [_POINTER] * 3,
     "close": [_POINTER],
-    "predict": [_POINTER] * 3,
-    "evaluate": [_POINTER] * 3,
+    "predict": [_POINTER, _POINTER, _POINTER, ctypes.c_int],
+    "evaluate": [_POINTER, _POINTER, _POINTER, ctypes.c_int],
     "gradients": [_POINTER] * 4,
     "update": [_POINTER] * 2,
     "run": [_POINTER, _POINTER, _POINTER, _LONG, _POINTER, _POINTER],
@@ -43,7 +45,8 @@ class _Held(ctypes.Structure):
 
 
 def _address(array: Array) -> int:
-    return array.ctypes.data
+    """Through the buffer protocol where that is open to us: NumPy's own way takes three times as long."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array.data)) if array.flags.writeable else array.ctypes.data
 
 
 def _page_aligned_zeros(size: int, dtype: np.dtype[np.generic]) -> Array:
@@ -61,36 +64,58 @@ def _refuse_beyond_memory(needed: int, batch: int) -> None:
         )
 
 
-class CpuEngine:
-    """See `Engine`."""
+class _Library:
+    """A loaded library with its threads and workspace. Several may work on one state."""
 
-    def __init__(self, library: Path, options: BuildOptions, output_size: int, description: str) -> None:
-        self.description = description
-        self._batch, self._output_size, self._real = options.batch, output_size, np.dtype(options.precision)
+    def __init__(self, path: Path, options: BuildOptions, state: Array | None = None) -> None:
         try:
-            self._library = ctypes.CDLL(str(library))
+            self.c = ctypes.CDLL(str(path))
         except OSError as error:
             raise Error(f"cannot load the compiled network: {error}. CONVGEN_CACHE names another folder.") from error
         for name, signature in _SIGNATURES.items():
-            getattr(self._library, f"convgen_{name}").argtypes = signature
-        state_size, workspace_size, model_bytes, self._metrics = (
-            _LONG.in_dll(self._library, f"convgen_{name}").value
+            getattr(self.c, f"convgen_{name}").argtypes = signature
+        state_size, workspace_size, model_bytes, self.metrics = (
+            _LONG.in_dll(self.c, f"convgen_{name}").value
             for name in ("state_size", "workspace_size", "model_bytes", "metrics")
         )
-        _refuse_beyond_memory((state_size + workspace_size) * self._real.itemsize, options.batch)
-        self._state = _page_aligned_zeros(state_size, self._real)
-        workspace = _page_aligned_zeros(workspace_size, self._real)
+        real = np.dtype(options.precision)
+        _refuse_beyond_memory((state_size + workspace_size) * real.itemsize, options.batch)
+        self.state = _page_aligned_zeros(state_size, real) if state is None else state
+        workspace = _page_aligned_zeros(workspace_size, real)
         model = _page_aligned_zeros(model_bytes, np.dtype(np.uint8))
-        self._model = _address(model)
-        self._library.convgen_open(self._model, _address(self._state), _address(workspace))
+        self.model = _address(model)
+        self.prepared_for = ""  # the program whose packed weights the workspace holds
+        self.c.convgen_open(self.model, _address(self.state), _address(workspace))
         # The finaliser holds the memory until the threads that use it have ended. At exit they may still be at work.
-        close = self._library.convgen_close
-        weakref.finalize(self, lambda *memory: close(_address(memory[0])), model, self._state, workspace).atexit = False
+        close = self.c.convgen_close
+        weakref.finalize(self, lambda *memory: close(_address(memory[0])), model, self.state, workspace).atexit = False
+
+    def infer(self, program: str, samples: Samples, results: Array) -> Array:
+        if results.size:
+            again, self.prepared_for = self.prepared_for == program, ""
+            _check(getattr(self.c, program)(self.model, _pointer(samples), _address(results), again))
+            self.prepared_for = program
+        return results
+
+
+class CpuEngine:
+    """See `Engine`. `build_single` gives a library that predicts one sample at a time."""
+
+    def __init__(
+        self, library: Path, build_single: Callable[[], Path], options: BuildOptions, output_size: int, description: str
+    ) -> None:
+        self.description = description
+        self._options, self._output_size, self._real = options, output_size, np.dtype(options.precision)
+        self._main = _Library(library, options)
+        self._state = self._main.state
+        self._build_single = build_single
+        self._single: _Library | None = None
 
     def read(self, span: slice) -> Array:
         return self._state[span].copy()
 
     def write(self, start: int, values: Array) -> None:
+        self._forget_preparation()
         self._state[start : start + values.size] = values
 
     def hold(self, inputs: Array, targets: Array | None = None) -> Samples:
@@ -102,35 +127,41 @@ class CpuEngine:
         return held
 
     def predict(self, samples: Samples) -> Array:
-        results = np.empty((len(samples), self._output_size), self._real)
-        if len(samples):
-            _check(self._library.convgen_predict(self._model, _pointer(samples), _address(results)))
-        return results
+        library = self._main
+        if len(samples) == 1 and self._options.batch > 1:
+            library = self._single = self._single or _Library(self._build_single(), self._options, self._state)
+        return library.infer("convgen_predict", samples, np.empty((len(samples), self._output_size), self._real))
 
     def evaluate(self, samples: Samples) -> Array:
-        metrics = self._metric_rows(len(samples))
-        if len(samples):
-            _check(self._library.convgen_evaluate(self._model, _pointer(samples), _address(metrics)))
-        return metrics
+        return self._main.infer("convgen_evaluate", samples, self._metric_rows(len(samples)))
 
     def gradients(self, samples: Samples, controls: Array) -> Array:
-        metrics = np.empty(self._metrics, self._real)
-        _check(self._library.convgen_gradients(self._model, _pointer(samples), _address(controls), _address(metrics)))
-        return metrics
+        main, metrics = self._main, self._metric_rows(1)
+        main.prepared_for = ""
+        _check(main.c.convgen_gradients(main.model, _pointer(samples), _address(controls), _address(metrics)))
+        return metrics.ravel()
 
     def update(self, controls: Array) -> None:
-        _check(self._library.convgen_update(self._model, _address(controls)))
+        self._forget_preparation()
+        _check(self._main.c.convgen_update(self._main.model, _address(controls)))
 
     def run(self, samples: Samples, order: Array | None, controls: Array) -> Array:
         count, numbers = (len(samples), None) if order is None else (len(order), _address(order))
-        metrics = self._metric_rows(count)
+        main, metrics = self._main, self._metric_rows(count)
+        self._forget_preparation()
         if count:
-            run = self._library.convgen_run
-            _check(run(self._model, _pointer(samples), numbers, count, _address(controls), _address(metrics)))
+            _check(
+                main.c.convgen_run(main.model, _pointer(samples), numbers, count, _address(controls), _address(metrics))
+            )
         return metrics
 
+    def _forget_preparation(self) -> None:
+        self._main.prepared_for = ""
+        if self._single:
+            self._single.prepared_for = ""
+
     def _metric_rows(self, samples: int) -> Array:
-        return np.empty((-(-samples // self._batch), self._metrics), self._real)
+        return np.empty((-(-samples // self._options.batch), self._main.metrics), self._real)
 
 
 def _pointer(samples: Samples) -> int:

@@ -19,6 +19,8 @@ class Pace:
         start = 0
         while start < count:
             stop, began = min(count, start + self._batches * self._batch), perf_counter()
+            if stop == count - 1 and self._batch > 1:  # a sample that comes alone would get a plan of its own
+                stop = count
             yield slice(start, stop)
             fitting = (stop - start) / self._batch * seconds / max(perf_counter() - began, 1e-6)
             self._batches = max(1, min(int(fitting), self._batches * _MOST_GROWTH))

@@ -26,16 +26,16 @@ static void serve_request(const void *argument, int index) {
   for (long step = 0; step == 0 || step * BATCH < request->all.count; step++) {
     batch.start = step * BATCH;
     batch.count = smaller(BATCH, request->all.count - batch.start);
-    if (request->controls) {
-      if (index == 0) memcpy(state + CONTROLS_AT, request->controls + step * CONTROLS, CONTROLS * sizeof(real));
-      barrier(task.pool);
-    }
+    if (request->controls && index == 0)
+      memcpy(state + CONTROLS_AT, request->controls + step * CONTROLS, CONTROLS * sizeof(real));
+    if (request->controls || step > 0) barrier(task.pool);  // the controls are in, and the last metrics are out
     if (request->programs & PREDICT) predict(&task, &batch);
     if (request->programs & EVALUATE) evaluate(&task, &batch);
     if (request->programs & GRADIENTS) gradients(&task, &batch);
     if (request->metrics && index == 0)
       memcpy(request->metrics + step * METRICS, state + METRICS_AT, METRICS * sizeof(real));
     if (request->programs & UPDATE) update(&task, &batch);
+    batch.weights_are_prepared = 1;
   }
   set_float_mode(callers_mode);
 }
@@ -53,25 +53,29 @@ void convgen_open(Model *model, real *state, real *workspace) {
 
 void convgen_close(Model *model) { stop_workers(&model->pool); }
 
-int convgen_predict(Model *model, const Samples *samples, real *results) {
-  return submit((Request){model, PREDICT, {samples, NULL, 0, samples->count, results}, NULL, NULL});
+// With `again` the caller promises that its last call was the same one, and that the state has not changed.
+int convgen_predict(Model *model, const Samples *samples, real *results, int again) {
+  const Batch all = {.samples = samples, .count = samples->count, .results = results, .weights_are_prepared = again};
+  return submit((Request){model, PREDICT, all, NULL, NULL});
 }
 
-int convgen_evaluate(Model *model, const Samples *samples, real *metrics) {
-  return submit((Request){model, EVALUATE, {samples, NULL, 0, samples->count, NULL}, NULL, metrics});
+int convgen_evaluate(Model *model, const Samples *samples, real *metrics, int again) {
+  const Batch all = {.samples = samples, .count = samples->count, .weights_are_prepared = again};
+  return submit((Request){model, EVALUATE, all, NULL, metrics});
 }
 
 // Takes one batch at most.
 int convgen_gradients(Model *model, const Samples *samples, const real *controls, real *metrics) {
-  return submit((Request){model, GRADIENTS, {samples, NULL, 0, samples->count, NULL}, controls, metrics});
+  return submit((Request){model, GRADIENTS, {.samples = samples, .count = samples->count}, controls, metrics});
 }
 
 int convgen_update(Model *model, const real *controls) {
-  return submit((Request){model, UPDATE, {NULL, NULL, 0, 0, NULL}, controls, NULL});
+  return submit((Request){model, UPDATE, {.count = 0}, controls, NULL});
 }
 
 // A training step for each batch of the `count` samples in `order`.
 int convgen_run(Model *model, const Samples *samples, const int64_t *order, long count, const real *controls,
                 real *metrics) {
-  return submit((Request){model, GRADIENTS | UPDATE, {samples, order, 0, count, NULL}, controls, metrics});
+  const Batch all = {.samples = samples, .order = order, .count = count};
+  return submit((Request){model, GRADIENTS | UPDATE, all, controls, metrics});
 }

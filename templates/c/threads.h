@@ -7,7 +7,7 @@
 
 // A wait spins, as most are very short. Then it yields, in case the task that it waits for needs this
 // core. Then it sleeps.
-enum { SPINS = 64, YIELDS = 2048 };
+enum { SPINS = 256, YIELDS = 2048 };
 
 typedef struct Pool Pool;
 typedef struct {

@@ -87,4 +87,5 @@ typedef struct {
   const int64_t *order;  // which samples, or NULL for all in turn
   long start, count;     // this batch's stretch of that order
   real *results;         // where predictions go
+  int weights_are_prepared;  // the workspace still holds what this program made of them
 } Batch;

@@ -25,7 +25,7 @@ int main(void) {
 
   Model *model = zeros(sizeof(Model));
   convgen_open(model, state, zeros(WORKSPACE_SIZE * sizeof(real)));
-  if (convgen_predict(model, &samples, predictions)) return 3;
+  if (convgen_predict(model, &samples, predictions, 0)) return 3;
   if (convgen_run(model, &samples, NULL, SAMPLES, controls, metrics)) return 4;
   convgen_close(model);
   fwrite(predictions, sizeof predictions, 1, stdout);
