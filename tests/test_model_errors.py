@@ -29,6 +29,18 @@ MISTAKES = [
     ("train { @epoch 3 }", "did you mean `epochs`"),
     ("train { optimizer @adma }", "did you mean `adam`"),
     ("train { optimizer sgd @momentun=0.9 }", "did you mean `momentum`"),
+    ("flatten; @Linear 3", "did you mean `dense`"),
+    ("conv 4 3 init=@kaiming", "did you mean `he`"),
+    ("conv 4 3 @activation=relu", "write `; relu`"),
+    ("conv 4 3 @stride 2", "write `stride=`"),
+    ('conv 4 3 pad=@"same"', "leave out the quotes"),
+    ("conv 4 (3@, 3)", "`3x5` or `[3, 5]`"),
+    ("let k = 3; conv 4 @kxk", "`[3, k]`"),
+    ("train { @lr 0.1 }", "`optimizer sgd lr="),
+    ("train { data my@-data }", "double quotes"),
+    (f"train {{ seed @{2**64} }}", "below 2**64"),
+    ("block unused(act) { act; a: @rleu }", "did you mean `relu`"),
+    ("repeat 0 { @rleu }", "did you mean `relu`"),
     ("conv 4 3 pad=1 @PAD=2", "`pad` is given twice"),
     ("conv 4 3 @kernel=3", "`kernel` is given twice"),
     ("train { batch 1; @batch 2 }", "set twice"),
@@ -115,6 +127,11 @@ PAST_A_LIMIT = {
     "output": ("conv 40000000 1", "2,147,483,647"),
     "weights": ("flatten; dense 10000000", "2,147,483,647"),
     "padding": ("conv 1 1 pad=100000 stride=100000", "2,147,483,647"),
+    "sparse padding": ("conv 1 3 pad=10000 stride=10000", "1,000,000 cells"),
+    "dilation": ("conv 1 3 dilation=5000 pad=same", "1,000,000 cells"),
+    "cropping": ("deconv 1 3 dilation=5000 pad=5000", "1,000,000 cells"),
+    "kernel": ("conv 1 1x70000 pad=same", "65,536"),
+    "stride": ("deconv 1 2 stride=1x20000", "16,384"),
     "tables": ("upsample 1x3000000", "2,000,000"),
 }
 
@@ -135,6 +152,15 @@ def test_mistakes(marked, words):
 @pytest.mark.parametrize("text", ["", "# nothing\n", "relu", "from a", "let a = channels"])
 def test_a_model_must_begin_with_input(text):
     assert re.match(r"model\.net:1:\d+: .*(`input|unknown label)", error_of(text), re.DOTALL)
+
+
+@pytest.mark.parametrize(("shape", "meant"), [("32x32x3", "3x32x32"), ("28x28", "1x28x28")])
+def test_an_input_in_another_layout_is_pointed_out(shape, meant):
+    assert f"`input {meant}`" in error_of(f"input {shape}; conv 6 5x5")
+
+
+def test_a_long_seed_is_not_rounded():
+    assert parse_model("input 3", "model.net", overrides={"seed": 2**64 - 1}).settings.seed == 2**64 - 1
 
 
 def test_an_error_shows_the_shapes_and_calls_that_led_to_it():

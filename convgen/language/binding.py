@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from convgen.language.parser import SIZE_WITH_NAME
 from convgen.language.scope import Scope, described
 from convgen.language.source import ModelError, nearest
 from convgen.language.syntax import Argument, Formula, Use
@@ -29,7 +30,9 @@ def matched(use: Use, name: str, parameters: Sequence[Parameter]) -> dict[str, l
             key = argument.key.text
             chosen = key if key in options else {option.lower(): option for option in options}.get(key.lower())
             if chosen is None:
-                raise ModelError(argument.key.span, f"`{name}` has no option `{key}`", nearest(key, options) or usage())
+                is_layer = argument.value.span.text.lower() in LAYERS
+                hint = f"write `; {argument.value.span.text}`: it is a layer" if is_layer else nearest(key, options)
+                raise ModelError(argument.key.span, f"`{name}` has no option `{key}`", hint or usage())
             if chosen in given:
                 raise ModelError(argument.span, f"`{chosen}` is given twice", "keep one of them")
             given[chosen] = [argument]
@@ -37,8 +40,12 @@ def matched(use: Use, name: str, parameters: Sequence[Parameter]) -> dict[str, l
         place = place if place and place.many else next(places, None)
         if place is None or (previous and previous.key):
             problem = f"too many values for `{name}`" if place is None else "a value with no key follows an option"
-            is_layer = argument.span.text.lower() in LAYERS
-            raise ModelError(argument.span, problem, "put `;` or a newline between layers" if is_layer else usage())
+            word = argument.span.text.lower()
+            if any(word == parameter.name for parameter in parameters):
+                raise ModelError(argument.span, f"the option `{word}` lacks its `=`", f"write `{word}=` and its value")
+            raise ModelError(
+                argument.span, problem, "put `;` or a newline between layers" if word in LAYERS else usage()
+            )
         given.setdefault(place.name, []).append(argument)
     for parameter in parameters:
         if parameter.default is REQUIRED and parameter.name not in given:
@@ -65,8 +72,12 @@ def checked(scope: Scope, formula: Formula, name: str, accepts: Accepts, usage: 
         if hint := nearest(word.text, [*accepts.words, *scope.visible(), "channels", "true", "false"]):
             raise ModelError(formula.span, f"unknown name `{word}`", hint, [rule])
     hint = f"write `{usage}`"
-    if isinstance(value, int | float) and value > LARGEST:
+    if isinstance(value, int | float) and value > LARGEST and accepts.check(LARGEST) and not accepts.check(LARGEST + 1):
         hint = f"the limit is {LARGEST:,}"
+    elif isinstance(value, str) and value.lower() in accepts.words:
+        hint = "leave out the quotes"
+    elif isinstance(value, Word) and any(map(scope.meaning, value.text.split("x"))):
+        hint = SIZE_WITH_NAME
     elif isinstance(value, float) and "/" in formula.span.text:
         hint = "`//` divides and rounds down"
     raise ModelError(formula.span, f"{rule}, not {described(value)}", hint)

@@ -19,7 +19,7 @@ from convgen.language.binding import Bound
 from convgen.language.expansion import Expansion, Layer
 from convgen.language.parser import parse
 from convgen.language.settings import Settings, bound_lines, settings_of
-from convgen.language.source import ModelError, Source, Span, nearest
+from convgen.language.source import ModelError, Source, Span, nearest, printable
 from convgen.language.syntax import Formula, Let, Statement
 from convgen.layers import LOSSES
 from convgen.layers.arguments import written
@@ -40,7 +40,8 @@ class Definition:
 
     @property
     def name(self) -> str:
-        return self.path.stem
+        """It also names folders and files."""
+        return printable(self.path.stem).strip(".") or "model"
 
     @property
     def input_shape(self) -> tuple[int, ...]:

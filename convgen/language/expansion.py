@@ -87,6 +87,7 @@ class Expansion:
         self._lets = lets
         self._running: list[tuple[Closure, dict[str, object]]] = []
         self._run(statements, _Place(self.scope, _Names.of("", statements)))
+        _check_unused_code(statements, self.scope)
         if self._progress.current is None:
             raise ModelError(start, "the model has no layers", _FIRST)
         self.output = self._progress.current
@@ -200,6 +201,24 @@ class Expansion:
         if len(changes) > _SHAPES_SHOWN:
             changes[_SHAPES_SHOWN:] = ["..."]
         return "the shapes so far: " + " -> ".join([f"{dimensions(layer.shape)} (input)", *reversed(changes)])
+
+
+def _nested(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield (step := statement.step if isinstance(statement, Labelled) else statement)
+        if isinstance(step, Block | Repeat):
+            yield from _nested(step.body)
+
+
+def _check_unused_code(statements: Sequence[Statement], scope: Scope) -> None:
+    """A block that nothing calls, or a `repeat 0`, never runs. A name that the file defines nowhere is still a typo."""
+    everything = list(_nested(statements))
+    names = [each.name for each in everything if isinstance(each, Let | Block)]
+    names += [name for each in everything if isinstance(each, Block) for name, _ in each.parameters]
+    defined = {name.text.lower() for name in names}
+    for statement in everything:
+        if isinstance(statement, Use) and statement.name.text.lower() not in defined:
+            _callee(statement, scope)
 
 
 def _callee(use: Use, scope: Scope) -> Closure | Signature:

@@ -14,8 +14,10 @@ from convgen.language import limits, syntax
 from convgen.language.source import ModelError, Source, Span, shortened
 from convgen.language.syntax import Argument, Constant, Formula, Name, Operation, Statement
 
+SIZE_WITH_NAME = "a size with a name in it is a list, as in `[3, k]`"
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _ARITHMETIC = "arithmetic goes in parentheses, as in `(2 * width - 1)`; a path goes in double quotes"
+_MOST_DIGITS = 20  # of an exact integer: enough for a 64-bit seed
 _STATEMENT = "a statement is a name, then its values and `key=value` options, with spaces between them"
 
 
@@ -33,7 +35,7 @@ def _name(token: Token) -> Name:
 def _number(span: Span, text: str) -> int | float:
     if not isfinite(float(text)):
         raise ModelError(span, "this number is too large", "numbers stay below 1e308")
-    return int(text) if text.isdigit() and len(text) < 19 else float(text)
+    return int(text) if text.isdigit() and len(text) <= _MOST_DIGITS else float(text)
 
 
 @v_args(inline=True)
@@ -73,7 +75,7 @@ class _Tree(Transformer[Token, Any]):
         for first, second in pairwise(arguments):
             if first.span.end == second.span.start:
                 both = first.span.to(second.span)
-                hint = f"a size with a name in it is a list, as in `[3, k]`; {_ARITHMETIC}"
+                hint = f"{SIZE_WITH_NAME}; {_ARITHMETIC}"
                 raise ModelError(both, f"`{shortened(both.text)}` is not one value", hint)
         span = _span(name).to(arguments[-1].span) if arguments else _span(name)
         return syntax.Use(span, _name(name), arguments)
@@ -190,6 +192,8 @@ def _stray_token(error: UnexpectedToken, seen: list[Token], unclosed: list[Token
             assert isinstance(word, Token)
             hint = "choose another name, or start a new statement with a newline or `;`"
             return ModelError(_span(word), f"`{word}` is a keyword", hint)
+    if previous in ("-", "+") and inside != "(" and token.type == "NAME":
+        return ModelError(_span(seen[-2]), f"unexpected `{previous}`", _ARITHMETIC)
     return ModelError(_span(token), message, _advice(token, inside, error.expected))
 
 
@@ -198,6 +202,8 @@ def _advice(token: Token, inside: Token | None, expected: set[str]) -> str:
         return f"the `{inside}` on line {inside.line} is still open" if inside else "nothing is open here"
     if inside == "[":
         return "put commas between a list's items, and arithmetic in parentheses: `[3, (k + 1)]`"
+    if token == "," and inside == "(":
+        return f"a size is written `3x5` or `[3, 5]`, and {_STATEMENT}"
     if token.type in ("PLUS", "MINUS", "TIMES", "POWER") and inside != "(":
         return "a comment starts with `#`" if token == "//" else _ARITHMETIC
     if token in (",", "=", ":") and "LBRACE" not in expected:

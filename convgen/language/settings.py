@@ -72,7 +72,7 @@ def _per_channel(description: str, item: Any) -> Accepts:
 
 
 Data: TypeAlias = Annotated[str | Path, Accepts("a data set's name, or a path in double quotes", _place)]
-Seed: TypeAlias = Annotated[int, Accepts("a whole number from 0 up", whole(0, 2**63))]
+Seed: TypeAlias = Annotated[int, Accepts("a whole number from 0 to below 2**64", whole(0, 2**64 - 1))]
 Means: TypeAlias = Annotated[tuple[float, ...], _per_channel("a number", number())]
 Spreads: TypeAlias = Annotated[tuple[float, ...], _per_channel("a number above 0", number(lambda value: value > 0))]
 
@@ -146,6 +146,8 @@ def _bound(scope: Scope, use: Use) -> Bound:
     if name not in CHOICES:
         names = [*SETTINGS, *CHOICES]
         hint = nearest(name, names) or f"the settings are {', '.join(names)}"
+        if name in ("lr", "learning_rate", "momentum", "weight_decay"):
+            hint = "it is an option of the optimiser: `optimizer sgd lr=0.01 momentum=0.9 weight_decay=5e-4`"
         raise ModelError(use.name.span, f"unknown setting `{use.name.text}`", hint)
     choices = CHOICES[name]
     if not use.arguments or use.arguments[0].key:

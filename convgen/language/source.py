@@ -10,6 +10,23 @@ from difflib import get_close_matches
 from convgen.errors import Error
 
 _WIDTH = 100  # of the part of a long line that an error shows
+_OTHER_TOOLS_WORDS = {
+    "linear": "dense",
+    "fc": "dense",
+    "bn": "batchnorm",
+    "convtranspose1d": "deconv",
+    "convtranspose2d": "deconv",
+    "adaptiveavgpool2d": "global_avgpool",
+    "swish": "silu",
+    "cat": "concat",
+    "kaiming": "he",
+    "glorot": "xavier",
+    "learning_rate": "lr",
+    "out_channels": "filters",
+    "out_features": "units",
+    "bce": "binary_cross_entropy",
+    "l1": "mae",
+}
 
 
 @dataclass(frozen=True)
@@ -82,5 +99,6 @@ class ModelError(Error):
 def nearest(name: str, candidates: Iterable[str]) -> str:
     """A hint that names the closest candidate, or nothing if none is close."""
     by_lower = {candidate.lower(): candidate for candidate in candidates}
-    matches = get_close_matches(name.lower(), by_lower, n=1)
+    ours = _OTHER_TOOLS_WORDS.get(name.lower())
+    matches = [ours] if ours in by_lower else get_close_matches(name.lower(), by_lower, n=1)
     return f"did you mean `{by_lower[matches[0]]}`?" if matches else ""

@@ -12,7 +12,7 @@ from convgen.graph.tensor import Tensor
 from convgen.layers.arguments import Accepts, Count, Margin, Mistake, Size, dimensions, either, list_of, number
 from convgen.layers.initializers import Weights
 from convgen.layers.site import LAYERS, Site, Value, laid_out
-from convgen.layers.windows import Sliding, need_map, per_axis, slide, spread
+from convgen.layers.windows import Sliding, check_convolution, need_map, per_axis, slide, spread
 
 _FILTERS_2D = {
     "edge": np.array([[-1, -1, -1], [-1, 8, -1], [-1, -1, -1]]),
@@ -84,7 +84,7 @@ def _map_like(x: Value, tensor: Tensor) -> Value:
 
 def _convolve(learnt: _Learnt, x: Value, filters: int, kernel: Size, sliding: Sliding, groups: int) -> Value:
     size = per_axis(x, kernel, "kernel")
-    window = slide(learnt.site, x, size, sliding)
+    window = check_convolution(slide(learnt.site, x, size, sliding))
     return _map_like(x, learnt(x.tensor, (filters, x.channels // groups, *size), window, groups))
 
 
@@ -155,7 +155,7 @@ def deconv(
     """Transposed convolution. `pad` cuts cells from the output, and `output_pad` lengthens its end."""
     _check_groups(x, filters, groups)
     size = per_axis(x, kernel, "kernel")
-    window = spread(site, x, size, sliding, per_axis(x, output_pad, "output_pad"))
+    window = check_convolution(spread(site, x, size, sliding, per_axis(x, output_pad, "output_pad")))
     shape = (x.channels, filters // groups, *size)
     return _map_like(x, _Learnt(site, weights, bias)(x.tensor, shape, window, groups, transposed=True))
 
@@ -174,7 +174,7 @@ def filter_(site: Site, x: Value, kernel: FixedKernel, *, sliding: Sliding) -> V
         message = f"the kernel has {len(cells)} rows, but the {dimensions(x.shape)} input is 1-D"
         raise Mistake(message, "give one row, such as [1, 0, -1]", "kernel", about_shape=True)
     size = cells.shape[-len(x.spatial) :]
-    window = slide(site, x, size, sliding)
+    window = check_convolution(slide(site, x, size, sliding))
     shape = (x.channels, 1, *size)
     stored = site.kernel_variable("kernel", shape, Kind.CONSTANT, lambda _: np.resize(cells.astype(float), shape))
     return _map_like(x, site.build.contract(x.tensor, stored, window, groups=x.channels))

@@ -1,12 +1,19 @@
 """From a layer's kernel, stride and padding to the graph's windows."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Annotated, TypeAlias
 
 from convgen.graph.geometry import Axis, Window, output_size
 from convgen.layers.arguments import Accepts, Mistake, Size, dimensions, either, list_of, whole, written
 from convgen.layers.signature import Options
 from convgen.layers.site import Site, Slide, Value, check_size
+
+# Generated code grows with a convolution's kernel and stride, and its buffers with the padding.
+LONGEST_KERNEL = 65_536
+LONGEST_STRIDE = 16_384
+FREE_PADDING = 1_000_000  # cells; past this, padding may make a map only `MOST_GROWTH` times as large
+MOST_GROWTH = 9
 
 Padding: TypeAlias = Annotated[
     str | int | tuple[int | tuple[int, int], ...],
@@ -35,7 +42,10 @@ def per_axis(x: Value, size: int | tuple[int, ...], argument: str) -> tuple[int,
     need_map(x)
     if isinstance(size, int):
         return (size,) * len(x.spatial)
-    _check_axes(x, size, argument, "one number serves every axis")
+    hint = "one number serves every axis"
+    if x.name == "input" and len(size) > len(x.spatial) == 1:
+        hint += f"; an image's shape starts with its channels: `input {dimensions((1, *x.shape))}`"
+    _check_axes(x, size, argument, hint)
     return size
 
 
@@ -104,6 +114,7 @@ def slide(site: Site, x: Value, kernel: tuple[int, ...], sliding: Sliding, ceil:
     requests = _requests(x, kernel, sliding)
     padded = tuple(request.size + sum(request.padding()) for request in requests)
     check_size("the padded input", (x.channels, *padded))
+    _check_padding(x.spatial, padded)
     axes, slides = [], []
     for request in requests:
         before, after = request.padding()
@@ -120,14 +131,33 @@ def slide(site: Site, x: Value, kernel: tuple[int, ...], sliding: Sliding, ceil:
     return _window(axes)
 
 
+def _check_padding(sizes: tuple[int, ...], padded: tuple[int, ...]) -> None:
+    if prod(padded) > max(FREE_PADDING, MOST_GROWTH * prod(sizes)):
+        limit = f"the limit of {FREE_PADDING:,} cells, or {MOST_GROWTH} times the map's own"
+        message = f"a map of {dimensions(sizes)} is {dimensions(padded)} with its padding, past {limit}"
+        raise Mistake(message, "use less padding or dilation: nearly all of it would be zeros", "pad")
+
+
+def check_convolution(window: Window) -> Window:
+    for axis in (window.rows, window.columns):
+        for argument, length, limit in (
+            ("kernel", axis.kernel, LONGEST_KERNEL),
+            ("stride", axis.stride, LONGEST_STRIDE),
+        ):
+            if length > limit:
+                message = f"a {argument} of {length:,} is past the limit of {limit:,}"
+                raise Mistake(message, "use two layers in a row, or `reshape` and `dense`", argument)
+    return window
+
+
 def _too_large(x: Value, kernel: tuple[int, ...], extent: tuple[int, ...], padded: tuple[int, ...]) -> Mistake:
     dilated = f", dilated to {dimensions(extent)}," if extent != kernel else ""
     padding = f", padded to {dimensions(padded)}" if padded != x.spatial else ""
-    return Mistake(
-        f"a kernel of size {dimensions(kernel)}{dilated} is larger than its {dimensions(x.shape)} input{padding}",
-        "use a smaller kernel or `pad=same`, or shrink the input less on the way here",
-        about_shape=True,
-    )
+    hint = "use a smaller kernel or `pad=same`, or shrink the input less on the way here"
+    if x.name == "input" and x.shape[-1] <= 4 < x.channels:
+        hint = f"shapes are channels first: `input {dimensions((x.shape[-1], *x.shape[:-1]))}`"
+    message = f"a kernel of size {dimensions(kernel)}{dilated} is larger than its {dimensions(x.shape)} input{padding}"
+    return Mistake(message, hint, about_shape=True)
 
 
 def spread(site: Site, x: Value, kernel: tuple[int, ...], sliding: Sliding, extras: tuple[int, ...]) -> Window:
@@ -147,7 +177,8 @@ def spread(site: Site, x: Value, kernel: tuple[int, ...], sliding: Sliding, extr
             raise Mistake(message, "a `deconv`'s padding shrinks its output: use less", "pad", about_shape=True)
         axes.append(request.axis(uncropped - before - after, request.size, before))
         slides.append(Slide(-(-request.extent // request.stride), 1 / request.stride, (before, after)))
-    uncropped_shape = (axis.size + sum(slide.padding or ()) for axis, slide in zip(axes, slides, strict=True))
-    check_size("each channel of the output, before `pad` cuts it,", tuple(uncropped_shape))
+    padded = tuple(axis.size + sum(slide.padding or ()) for axis, slide in zip(axes, slides, strict=True))
+    check_size("each channel of the output, before `pad` cuts it,", padded)
+    _check_padding(tuple(axis.size for axis in axes), padded)
     site.slides = tuple(slides)
     return _window(axes)
