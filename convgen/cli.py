@@ -5,7 +5,7 @@ import gc
 import runpy
 import shlex
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -71,8 +71,17 @@ def _check(options: Namespace) -> None:
         sys.exit(1)
 
 
+class _Version(Action):
+    def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(parser.prog, version("convgen"))
+        parser.exit()
+
+
 def _parser() -> ArgumentParser:
     parser = ArgumentParser("convgen", description="Compiles convolutional networks to C and CUDA trainers.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     handlers: list[Callable[[Namespace], None]] = [_compile, _train, _summary, _check]
     for handler in handlers:

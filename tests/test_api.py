@@ -32,7 +32,7 @@ def builds(monkeypatch):
 
 
 def test_importing_is_cheap():
-    code = "import sys, convgen.cli, convgen.training.script; print(sorted({'numpy', 'lark'} & set(sys.modules)))"
+    code = "import sys, convgen.cli, convgen.script; print(sorted({'numpy', 'lark'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 

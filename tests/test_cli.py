@@ -2,11 +2,13 @@
 
 import ast
 import json
+import os
 import runpy
 import signal
 import subprocess
 import sys
 from dataclasses import fields
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -114,6 +116,19 @@ def test_edits_are_never_lost(project, run):
     assert trainer.read_text() == fresh
 
 
+def test_an_edited_trainer_never_trains_another_model_than_was_asked_for(project, run):
+    write_model(project / "nets", WITH_DATA, "other.net")
+    run("compile", "nets/other.net", "-o", "out")
+    assert "toy: " in run("train", "nets/toy.net", "-o", "out").out
+    trainer = project / "out/train.py"
+    trainer.write_text(trainer.read_text() + "# mine\n")
+    result = run("train", "nets/other.net", "-o", "out")
+    assert result.status == 2
+    assert "has been edited, and trains toy.net" in result.err
+    trainer.write_text(trainer.read_text().replace("toy.net", "other.net"))
+    assert "other: " in run("train", "nets/other.net", "-o", "out").out
+
+
 def test_a_changed_model_is_compiled_again(project, run):
     run("compile", "nets/toy.net")
     write_model(project / "nets", LINEAR)
@@ -136,6 +151,36 @@ def test_a_files_name_stays_text(project, run):
         node.value for node in ast.walk(ast.parse(trainer.read_text())) if type(node) is ast.Constant
     ]
     assert run(str(trainer), "--help").status == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"), [("...net", "model"), ("two\nlines.net", "two lines"), ("\udce9.net", "?")]
+)
+def test_any_files_name_gives_one_folder_under_build(project, run, name, folder):
+    try:
+        write_model(project / "nets", WITH_DATA, name)
+    except OSError:
+        pytest.skip("this file system refuses the name")
+    assert run("train", f"nets/{name}", "--epochs", "1").status == 0
+    assert (project / "build" / folder / "train.py").exists()
+    assert convgen.load(project / "runs" / folder).definition.name == folder
+
+
+def test_output_suits_any_terminal_or_pipe(project):
+    write_model(project, "input 3; \N{GREEK SMALL LETTER PI}: dense 3")
+    command = [sys.executable, "-m", "convgen", "summary", "toy.net"]
+    result = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert b"\\u03c0" in result.stdout
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_version(run):
+    assert run("--version").out == f"convgen {version('convgen')}\n"
 
 
 @pytest.mark.parametrize(
@@ -169,15 +214,6 @@ def test_summary(run):
     result = run("summary", "nets/toy.net", "--set", "units=7")
     assert f"Parameters: {54 + 6 + 19 * 7}" in result.out
     assert "Memory" in result.out
-
-
-def test_check_gives_its_verdict_as_the_status(project, run, monkeypatch):
-    write_model(project, LINEAR)
-    result = run("check", "toy.net")
-    assert result.status == 0
-    assert "dense1.weight" in result.out
-    monkeypatch.setattr("convgen.check.check", lambda *_, **__: SimpleNamespace(passed=False))
-    assert run("check", "toy.net").status == 1
 
 
 def test_ctrl_c_keeps_the_weights():

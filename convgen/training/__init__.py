@@ -1,1 +1,1 @@
-"""Everything between a compiled network and a trained one: weights, the loop, run folders and the trainer script."""
+"""Everything between a compiled network and a trained one: weights, the loop, run folders and build folders."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from convgen import pipeline
+from convgen.errors import Error
 from convgen.training.files import model_text_for, write_atomically
 from convgen.training.learner import Learner
 from convgen.training.manifest import FILE_NAME, Manifest
@@ -26,9 +27,10 @@ def write_build_folder(folder: Path, learner: Learner, trainer_options: list[str
         f"{definition.name}.c": lambda: pipeline.source(order, "cpu"),
         f"{definition.name}.cu": lambda: pipeline.source(order, "cuda"),
     }
+    _refuse_trainer_of_another_model(folder, model_file, old)
     if (folder / model_file).resolve() == definition.path.resolve():
         del makers[model_file]
-    new = Manifest(options=trainer_options, sources=_digest(ascii((order.key, model_text)).encode()))
+    new = Manifest(model=model_file, options=trainer_options, sources=_digest(ascii((order.key, model_text)).encode()))
     for name, make in makers.items():
         path = folder / name
         found = _digest(path.read_bytes()) if path.exists() else None
@@ -49,11 +51,27 @@ def write_build_folder(folder: Path, learner: Learner, trainer_options: list[str
     return list(makers)
 
 
+def _refuse_trainer_of_another_model(folder: Path, model_file: str, old: Manifest) -> None:
+    """An edited trainer is kept, and would go on training the model that it names."""
+    path = folder / TRAINER
+    if old.model in ("", model_file) or not path.exists() or _digest(path.read_bytes()) == old.written.get(TRAINER):
+        return
+    if _literal(old.model).encode() in path.read_bytes():
+        raise Error(
+            f"{path} has been edited, and trains {old.model}. "
+            f"Change that name in it to {model_file}, delete it, or choose another folder with -o"
+        )
+
+
+def _literal(text: str) -> str:
+    """JSON's escapes for quotes, backslashes and control characters are Python's too."""
+    return json.dumps(text, ensure_ascii=False)
+
+
 def _trainer_text(model_file: str) -> str:
     from convgen.codegen.templates import render
 
-    # JSON's escapes for quotes, backslashes and control characters are Python's too.
-    return render("train.py.jinja", model_file=json.dumps(model_file, ensure_ascii=False), slice_seconds=SLICE_SECONDS)
+    return render("train.py.jinja", model_file=_literal(model_file), slice_seconds=SLICE_SECONDS)
 
 
 def _set_aside(path: Path, model: Path) -> None:

@@ -7,6 +7,7 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -81,9 +82,15 @@ def start_quickly() -> None:
 
 @contextmanager
 def plain_failures() -> Iterator[None]:
-    """A user's mistake or Ctrl-C ends the process with no traceback."""
+    """A user's mistake, Ctrl-C or a closed pipe ends the process with no traceback."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names and paths may not fit the terminal's encoding
     try:
         yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
+        sys.exit(128 + signal.SIGPIPE)
     except (Error, OSError, MemoryError) as error:
         print(str(error) or "out of memory", file=sys.stderr)
         sys.exit(2)

@@ -13,6 +13,7 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Manifest:
     version: int = FORMAT_VERSION
+    model: str = ""  # the file that the trainer was written for
     options: list[str] = field(default_factory=list)  # the trainer's defaults
     sources: str = ""  # a digest of all that the C and CUDA were generated from
     written: dict[str, str] = field(default_factory=dict)  # each file's digest, which tells whether it was edited

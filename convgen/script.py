@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import convgen
 from convgen.training import console
 from convgen.training.manifest import Manifest
 
@@ -26,15 +25,16 @@ def main(model_file: Path, loop: Callable[["Trainer"], object]) -> None:
         options = parser.parse_args([*compiled_with, *sys.argv[1:]])
         if compiled_with:
             print("Compiled with", *compiled_with)
-        model = convgen.compile(
+        from convgen.model import compile
+        from convgen.training.run_folder import free_run_path
+
+        model = compile(
             model_file,
             target=options.target or "auto",
             threads=options.threads,
             set=console.lets_of(options),
             **console.overrides_of(options),
         )
-        from convgen.training.run_folder import free_run_path
-
         out = options.out or free_run_path(model.definition.name)
         try:
             with model.trainer(out=out, overwrite=options.overwrite) as trainer:
