@@ -11,6 +11,7 @@ from benchmarks.contenders import check_agreement, prepare_torch, torch_contende
 from benchmarks.options import chosen_paths, models_parser
 from benchmarks.problem import Problem
 from benchmarks.timing import Table, lead, time_in_turns
+from convgen.cpu import peaks
 from convgen.training.console import plain_failures
 
 
@@ -20,7 +21,7 @@ def main():
     parser.add_argument("--no-compile", action="store_true", help="leaves out torch.compile, which is slow to start")
     options = parser.parse_args()
 
-    peak = None
+    peak = peaks.measure(options.threads).flops if options.target == "cpu" else None
     keep_freed_memory()
     prepare_torch(options.threads)
     machine = f"{options.threads} threads, FMA peak {peak / 1e9:.0f} GFLOP/s" if peak else options.target

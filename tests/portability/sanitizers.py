@@ -37,7 +37,7 @@ def run_sanitized(*arguments):
 
 def _exact_zeros(size, dtype):
     """The engine's own have a page to spare, which would hide an overrun."""
-    address, length = ctypes.c_void_p(), size * dtype.itemsize
+    address, length = ctypes.c_void_p(), size * np.dtype(dtype).itemsize
     assert ctypes.CDLL(None).posix_memalign(ctypes.byref(address), _ALIGNMENT, ctypes.c_size_t(length)) == 0
     array = np.frombuffer((ctypes.c_char * length).from_address(address.value), dtype)
     array[:] = 0
@@ -70,8 +70,8 @@ def main():
             os.environ["CONVGEN_CACHE"] = cache
             sys.exit(run_sanitized(*sys.argv[1:]))
 
-    assert cpu_engine._page_aligned_zeros
-    cpu_engine._page_aligned_zeros = _exact_zeros
+    assert cpu_engine.page_aligned_zeros
+    cpu_engine.page_aligned_zeros = _exact_zeros
     if options.model:
         _exercise(options.model, class_labels=True, threads=2)
     with TemporaryDirectory() as folder:
