@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from convgen.errors import Error
 from convgen.training import console
 
 if TYPE_CHECKING:
@@ -71,6 +72,17 @@ def _check(options: Namespace) -> None:
         sys.exit(1)
 
 
+def _profile(options: Namespace) -> None:
+    """time each kernel of a training step on the CPU, against the machine's peaks"""
+    from convgen.report.profile import profile
+
+    if options.target == "cuda":
+        raise Error("profile times the CPU target; for a GPU, use a CUDA profiler on the trainer")
+    options.target = "cpu"
+    learner = _learner(options)
+    print(profile(learner.definition, learner.options))
+
+
 class _Version(Action):
     def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version
@@ -83,7 +95,7 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser("convgen", description="Compiles convolutional networks to C and CUDA trainers.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    handlers: list[Callable[[Namespace], None]] = [_compile, _train, _summary, _check]
+    handlers: list[Callable[[Namespace], None]] = [_compile, _train, _summary, _check, _profile]
     for handler in handlers:
         name, purpose = handler.__name__.lstrip("_"), handler.__doc__
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)

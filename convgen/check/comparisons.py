@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from convgen import pipeline
 from convgen.check.probe import Probe
+from convgen.check.samples import random_samples
 from convgen.graph.network import Array, Kind, Network, Variable
 from convgen.runtime.engine import BuildOptions
 
@@ -78,11 +79,7 @@ def check(definition: Definition, *, target: str = "auto", threads: int = 1) -> 
 
     random = np.random.default_rng(0)
     count = max(batch, _DIFFERENCE_SAMPLES)
-    inputs = random.standard_normal((count, *definition.input_shape), np.float32)
-    if loss.takes_classes:
-        targets: Array = random.integers(definition.output_shape[0], size=(count, *loss.target_shape))
-    else:
-        targets = random.random((count, *loss.target_shape), np.float32)
+    inputs, targets = random_samples(definition, loss, count, random)
     values = _random_values(network, random)
     for probe, samples in ((fast, batch), (exact, batch), (small, _DIFFERENCE_SAMPLES)):
         probe.hold(inputs[:samples], targets[:samples])

@@ -110,6 +110,7 @@ def jobs(kernel: Kernel, op: Contract, original: Problem, plan: Plan, setup: Set
         template = "convolution"
         constants |= _window_constants(problem, tile, source)
         values = {"rows": _phases(rows), "columns": _phases(problem.columns), "taps_adjoin": problem.taps_adjoin}
+        values["skips_columns"] = max(columns.halo) > (tile.columns - 1) * problem.columns.stride
         overread += (tile.rows - 1) * rows.stride * constants["ROW_PITCH"]
     epilogue = write_epilogue(kernel, setup, plan.fold, lookahead)
     reads = {"source": source, "weights": weights}
@@ -126,7 +127,7 @@ def _window_constants(problem: Problem, tile: Tile, source: Tensor) -> dict[str,
         "ROW_PITCH": source.shape.width * source.shape.channels,
         "SAMPLE_PITCH": source.shape.size,
         "SOURCE_HEIGHT": rows.source_size,
-        "HALO": rows.halo[0],
+        "SOURCE_WIDTH": columns.source_size,
         "HEIGHT": rows.result_size,
         "WIDTH": columns.result_size,
         "BANDS": ceil_div(rows.phases[0].results, tile.rows),
@@ -136,6 +137,7 @@ def _window_constants(problem: Problem, tile: Tile, source: Tensor) -> dict[str,
             for axis, sweep in (("ROW", rows), ("COLUMN", columns))
             for name, value in (
                 ("PHASES", len(sweep.phases)),
+                ("HALO", sweep.halo[0]),
                 ("STEP", sweep.result_step),
                 ("STRIDE", sweep.stride),
                 ("TAP_STEP", sweep.tap_step),

@@ -18,6 +18,7 @@ class Machine:
     name: str
     vector_bytes: int
     registers: int
+    spare_registers: int = 1  # that a tile leaves for its scalars
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
@@ -29,7 +30,7 @@ class Machine:
 
 AVX512 = Machine("AVX-512", 64, 32, l2_bytes=1 << 20)
 AVX2 = Machine("AVX2", 32, 16)
-NEON = Machine("NEON", 16, 32)
+NEON = Machine("NEON", 16, 32, spare_registers=4)
 PORTABLE = Machine("128-bit vectors", 16, 16)
 _BY_MACRO = {"__AVX512F__": AVX512, "__AVX2__": AVX2, "__AVX__": Machine("AVX", 32, 16), "__aarch64__": NEON}
 

@@ -61,7 +61,7 @@ class Problem:
         return replace(self, columns=wider, filters=self.filters * fold)
 
     def folds(self, setup: Setup) -> list[int]:
-        plain = self.taps_adjoin and self.columns.result_step == 1
+        plain = self.taps_adjoin and self.columns.result_step == 1 and self.columns.stride <= self.kernel_width
         return tiles.folds(self.columns.result_size, self.filters, setup) if plain else [1]
 
     def wanted_samples(self, setup: Setup) -> int:

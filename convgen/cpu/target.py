@@ -55,6 +55,10 @@ def memory(recipe: Recipe) -> int:
 
 
 def load(recipe: Recipe) -> Engine:
+    return open_engine(find_toolchain().build(source(recipe)), recipe)
+
+
+def open_engine(library: Path, recipe: Recipe) -> Engine:
     toolchain, options = find_toolchain(), recipe.options
     threads = f"{options.threads} thread{'s' if options.threads > 1 else ''}"
     description = f"cpu ({threads}, {toolchain.machine.name}, {toolchain.name})"
@@ -62,7 +66,7 @@ def load(recipe: Recipe) -> Engine:
     def build_single() -> Path:
         return toolchain.build(single_source(recipe))
 
-    return CpuEngine(toolchain.build(source(recipe)), build_single, options, recipe.output_size, description)
+    return CpuEngine(library, build_single, options, recipe.output_size, description)
 
 
 def _cached_source(key: tuple[object, ...], generated: Callable[[], str]) -> str:

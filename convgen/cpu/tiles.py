@@ -57,7 +57,7 @@ class Tile:
 def tiles(height: int, width: int, filters: int, setup: Setup) -> Iterator[Tile]:
     """The tiles that fit the registers, with the smallest sides that cover the problem in as few tiles."""
     for vectors in _sides(ceil_div(filters, setup.lanes), _MOST_VECTORS):
-        scalars = (setup.machine.registers - vectors - 1) // vectors
+        scalars = (setup.machine.registers - setup.machine.spare_registers - vectors) // vectors
         for rows in _sides(height, scalars):
             for columns in _sides(width, scalars // rows):
                 yield Tile(rows, columns, vectors)

@@ -39,13 +39,19 @@ class Toolchain:
     def _names(self) -> set[str]:
         return {macro.split()[1] for macro in self.macros}
 
+    @property
+    def _parallel(self) -> tuple[str, ...]:
+        """From version 10 on, gcc can spread one file's functions over the cores."""
+        version = next((int(macro.split()[2]) for macro in self.macros if macro.startswith("#define __GNUC__ ")), 0)
+        return ("-flto=auto", "--param=lto-min-partition=1500") if self.name == "gcc" and version >= 10 else ()
+
     def build(self, source: str) -> Path:
         """A shared library, cached by all that goes into it."""
 
         def compile_to(library: Path) -> None:
             file = library.with_suffix(".c")
             file.write_text(source, encoding="utf-8")
-            _run([*self.command, "-shared", file.name, "-o", library.name, "-lm"], library.parent)
+            _run([*self.command, *self._parallel, "-shared", file.name, "-o", library.name, "-lm"], library.parent)
 
         return cached((self, source), ".so", compile_to)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from math import gcd
 
@@ -64,15 +65,16 @@ class Axis:
         if not transposed:
             phase = Phase(0, self.windows, tuple(range(self.kernel)), -self.before)
             return Sweep(self.size, self.windows, 1, self.stride, self.dilation, (phase,))
-        phases = tuple(self._transposed_phase(first) for first in range(min(self.stride, self.size)))
+        taps: defaultdict[int, list[int]] = defaultdict(list)
+        for tap in reversed(range(self.kernel)):
+            taps[(tap * self.dilation - self.before) % self.stride].append(tap)
+        phases = tuple(self._transposed_phase(first, taps[first]) for first in range(min(self.stride, self.size)))
         tap_step = self.dilation // gcd(self.stride, self.dilation)
         return Sweep(self.windows, self.size, self.stride, 1, tap_step, phases)
 
-    def _transposed_phase(self, first: int) -> Phase:
-        reach = first + self.before
-        taps = tuple(k for k in reversed(range(self.kernel)) if (reach - k * self.dilation) % self.stride == 0)
-        origin = (reach - taps[0] * self.dilation) // self.stride if taps else 0
-        return Phase(first, len(range(first, self.size, self.stride)), taps, origin)
+    def _transposed_phase(self, first: int, taps: list[int]) -> Phase:
+        origin = (first + self.before - taps[0] * self.dilation) // self.stride if taps else 0
+        return Phase(first, len(range(first, self.size, self.stride)), tuple(taps), origin)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from convgen.graph.tensor import Tensor, ancestry
 from convgen.language import Definition, Layer
 from convgen.layers.arguments import LARGEST, dimensions, written
 from convgen.report.suspicions import suspicions
+from convgen.report.tables import table
 
 _HEADINGS = ("layer", "kind", "output", "padding", "parameters", "FLOPs", "field")
 _TEXT_COLUMNS = 4
@@ -46,7 +47,9 @@ def summarize(definition: Definition, memory: int | None = None) -> str:
         totals.append(
             f"Memory: {memory / 1e6:,.1f} MB ({memory:,} bytes) to train at batch {definition.settings.batch}"
         )
-    return "\n\n".join("\n".join(part) for part in (_table(rows), totals, suspicions(definition)) if part)
+    return "\n\n".join(
+        "\n".join(part) for part in (table(_HEADINGS, rows, _TEXT_COLUMNS), totals, suspicions(definition)) if part
+    )
 
 
 def _count(number: int) -> str:
@@ -93,9 +96,3 @@ def _receptive_fields(layers: Sequence[Layer], tensors: Sequence[Tensor]) -> dic
             field = tuple((size + (s.extent - 1) * gap, min(gap * s.stride, LARGEST)) for (size, gap), s in moves)
         fields[layer.name] = field
     return fields
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
-    formats = [f"{{:{'<' if i < _TEXT_COLUMNS else '>'}{width}}}" for i, width in enumerate(widths)]
-    return ["  ".join(formats).format(*row) for row in (_HEADINGS, ["-" * width for width in widths], *rows)]

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from convgen.errors import Error
 from convgen.runtime.engine import SAMPLE_TYPES, Array, BuildOptions, Samples
@@ -49,10 +50,11 @@ def _address(array: Array) -> int:
     return ctypes.addressof(_NO_BYTES.from_buffer(array.data)) if array.flags.writeable else array.ctypes.data
 
 
-def _page_aligned_zeros(size: int, dtype: np.dtype[np.generic]) -> Array:
-    raw = np.zeros(size * dtype.itemsize + _PAGE, np.uint8)
+def page_aligned_zeros(size: int, dtype: DTypeLike) -> Array:
+    length = size * np.dtype(dtype).itemsize
+    raw = np.zeros(length + _PAGE, np.uint8)
     start = -_address(raw) % _PAGE
-    return raw[start : start + size * dtype.itemsize].view(dtype)
+    return raw[start : start + length].view(dtype)
 
 
 def _refuse_beyond_memory(needed: int, batch: int) -> None:
@@ -80,9 +82,9 @@ class _Library:
         )
         real = np.dtype(options.precision)
         _refuse_beyond_memory((state_size + workspace_size) * real.itemsize, options.batch)
-        self.state = _page_aligned_zeros(state_size, real) if state is None else state
-        workspace = _page_aligned_zeros(workspace_size, real)
-        model = _page_aligned_zeros(model_bytes, np.dtype(np.uint8))
+        self.state = page_aligned_zeros(state_size, real) if state is None else state
+        workspace = page_aligned_zeros(workspace_size, real)
+        model = page_aligned_zeros(model_bytes, np.uint8)
         self.model = _address(model)
         self.prepared_for = ""  # the program whose packed weights the workspace holds
         self.c.convgen_open(self.model, _address(self.state), _address(workspace))

@@ -66,8 +66,8 @@ INLINE void store_first(real *to, vec v, int lanes) {
   }
   // Masked stores are slow or missing here, so write pieces of fixed sizes.
   const real *from = (const real *)&v;
-  UNROLL for (int piece = LANES / 2; piece > 0; piece /= 2) {
-    const int start = lanes & -2 * piece;
+  UNROLL for (int halvings = 1; halvings < 5; halvings++) {
+    const int piece = LANES >> halvings, start = lanes & -2 * piece;
     if (lanes & piece) memcpy(to + start, from + start, piece * sizeof(real));
   }
 #endif

@@ -20,9 +20,10 @@ typedef struct {
   int first, results, first_tap, taps, origin;
 } Phase;
 
-// The taps that meet the source, for results whose first taps read from `low` to `high`.
-INLINE Span taps_inside(long low, long high, long tap_step, long taps, long size) {
-  return (Span){ceil_div(larger(0, -high), tap_step), smaller(taps, ceil_div(larger(0, size - low), tap_step))};
+// The taps that meet the source, for results whose first taps read from `start` to `start + spread`.
+INLINE Span taps_inside(long start, long spread, long tap_step, long taps, long size) {
+  const long first = ceil_div(larger(0, -start - spread), tap_step);
+  return (Span){first, smaller(taps, ceil_div(larger(0, size - start), tap_step))};
 }
 
 // Whether start + offset is an index below `size`. With `start` from 0 to `last_start`, most offsets need no test.

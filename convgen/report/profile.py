@@ -1,0 +1,75 @@
+"""`convgen profile`: where a training step's time goes on the CPU, and how near each kernel is to the machine's peak."""
+
+from time import perf_counter
+
+import numpy as np
+
+from convgen import pipeline
+from convgen.check.samples import random_samples
+from convgen.cpu import peaks
+from convgen.cpu.job import Job
+from convgen.cpu.machine import Setup
+from convgen.cpu.timing import timed_build
+from convgen.language import Definition
+from convgen.report.tables import table
+from convgen.runtime.engine import BuildOptions
+
+_LEAST_SHARE = 0.002  # of the step, for a kernel to get a row of its own
+_LEAST_STEPS = 3
+
+
+def profile(definition: Definition, options: BuildOptions, seconds: float = 2) -> str:
+    """Trains on random samples for about `seconds`."""
+    loss = definition.loss_for(None)
+    recipe = pipeline.recipe(definition.network(loss), options)
+    build, random = timed_build(recipe), np.random.default_rng(0)
+    engine = build.engine
+    for variable, span in recipe.layout.variables.items():
+        engine.write(span.start, variable.to_stored(variable.initial(random)))
+    samples = engine.hold(*random_samples(definition, loss, options.batch, random))
+    controls = np.ones((1, len(recipe.layout.control_names)), options.precision)
+    controls[0, recipe.layout.control_names.index("rate")] = 1e-6  # the weights change, but cannot run away
+
+    engine.run(samples, None, controls)
+    build.seconds[:] = 0
+    steps, start = 0, perf_counter()
+    while steps < _LEAST_STEPS or perf_counter() - start < seconds:
+        engine.run(samples, None, controls)
+        steps += 1
+    step = (perf_counter() - start) / steps
+    times = dict(zip(build.jobs, map(float, build.seconds.mean(axis=0) / steps), strict=True))
+
+    peak = peaks.measure(options.threads, options.precision)
+    shown = sorted((job for job in times if times[job] >= _LEAST_SHARE * step), key=lambda job: -times[job])
+    rows = [
+        (job.name, job.template.replace("_", " "), times[job], *_rate(job, times[job], build.setup, peak))
+        for job in shown
+    ]
+    rows.append(
+        (f"{len(times) - len(shown)} smaller kernels", "", sum(times.values()) - sum(r[2] for r in rows), "", "")
+    )
+    rows.append(("waiting and calling", "", step - sum(times.values()), "", ""))
+    cells = [[name, how, f"{time * 1e3:.3f}", f"{time / step:.1%}", *rates] for name, how, time, *rates in rows]
+    return "\n".join(
+        [
+            f"{definition.name} on {engine.description}: {step * 1e3:.4g} ms for a step of {options.batch} samples",
+            f"Measured peaks: FMA {peak.flops / 1e9:.0f} GFLOP/s, memory {peak.bytes_per_second / 1e9:.0f} GB/s,"
+            f" cache {peak.cached_bytes_per_second / 1e9:.0f} GB/s",
+            "",
+            *table(("kernel", "algorithm", "ms", "of step", "rate", "of peak"), cells, text_columns=2),
+        ]
+    )
+
+
+def _rate(job: Job, seconds: float, setup: Setup, peak: peaks.Peaks) -> tuple[str, str]:
+    """Contractions count the multiplications that their algorithm needs. Others count the bytes of their tensors."""
+    batch = setup.options.batch
+    if job.multiply_adds:
+        flops = 2 * job.multiply_adds * batch / seconds
+        return f"{flops / 1e9:.0f} GFLOP/s", f"{flops / peak.flops:.0%} FMA"
+    shapes = [tensor.shape for tensor in job.tensors]
+    rate = sum(shape.size * (batch if shape.batched else 1) for shape in shapes) * setup.real_bytes / seconds
+    # What moves faster than memory can must have been in a cache.
+    is_far = rate <= peak.bytes_per_second and any(setup.is_far(s) or s.size > setup.l2_reals for s in shapes)
+    limit, name = (peak.bytes_per_second, "memory") if is_far else (peak.cached_bytes_per_second, "cache")
+    return f"{rate / 1e9:.0f} GB/s", f"{rate / limit:.0%} {name}"

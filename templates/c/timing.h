@@ -1,0 +1,17 @@
+// For `convgen profile`: each task adds up the time that it spends in each call.
+#include <time.h>
+
+double convgen_seconds[TIMED_TASKS][TIMED_CALLS];
+
+static inline double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+#define TIMED(number, call)                                          \
+  do {                                                               \
+    const double started = now();                                    \
+    call;                                                            \
+    convgen_seconds[task->share.index][number] += now() - started;   \
+  } while (0)
