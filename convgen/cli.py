@@ -74,7 +74,7 @@ def _check(options: Namespace) -> None:
 
 def _profile(options: Namespace) -> None:
     """time each kernel of a training step on the CPU, against the machine's peaks"""
-    from convgen.report.profile import profile
+    from convgen.profiling import profile
 
     if options.target == "cuda":
         raise Error("profile times the CPU target; for a GPU, use a CUDA profiler on the trainer")

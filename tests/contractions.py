@@ -13,7 +13,7 @@ from convgen import pipeline
 from convgen.codegen.recipe import Recipe
 from convgen.graph.builder import Builder
 from convgen.graph.geometry import Axis, Window, output_size
-from convgen.graph.primitives import Over, Stored, WeightGradient
+from convgen.graph.primitives import Over, Route, Stored, WeightGradient
 from convgen.graph.programs import Program, Programs, program
 from convgen.graph.state import METRICS, StateLayout, aligned
 from convgen.graph.tensor import SCALAR, Origin, Shape, per_channel
@@ -22,7 +22,10 @@ from convgen.runtime.engine import BuildOptions
 
 @dataclass(frozen=True)
 class Case:
-    """Pairs are (rows, columns); `pad` is (top, bottom, left, right)."""
+    """Pairs are (rows, columns); `pad` is (top, bottom, left, right).
+
+    With `pool`, a (size, stride, padding), the gradient comes back through the winners of such a max-pool.
+    """
 
     channels: int
     filters: int
@@ -32,6 +35,7 @@ class Case:
     dilation: tuple = (1, 1)
     pad: tuple = (0, 0, 0, 0)
     groups: int = 1
+    pool: tuple | None = None
 
     @property
     def window(self):
@@ -41,6 +45,19 @@ class Case:
             windows = output_size(size, kernel, stride, dilation, sum(self.pad[2 * i : 2 * i + 2]))
             axes.append(Axis(size, windows, kernel, stride, dilation, self.pad[2 * i]))
         return Window(*axes)
+
+    @property
+    def pool_window(self):
+        size, stride, pad = self.pool
+        cells = (self.window.rows.windows, self.window.columns.windows)
+        return Window(*(Axis(n, output_size(n, size, stride, 1, 2 * pad), size, stride, 1, pad) for n in cells))
+
+
+def _pooled(out, size, stride, pad):
+    pooled, cells = torch.nn.functional.max_pool2d(out, size, stride, pad, return_indices=True)
+    top, left = (torch.arange(n) * stride - pad for n in pooled.shape[2:])
+    width = out.shape[3]
+    return pooled, {"winners": (cells // width - top[:, None]) * size + cells % width - left}
 
 
 def _expected(case, samples, random):
@@ -54,9 +71,10 @@ def _expected(case, samples, random):
     bias = integers(case.filters)
     padded = torch.nn.functional.pad(image, (*case.pad[2:], *case.pad[:2]))
     out = torch.nn.functional.conv2d(padded, weight, bias, case.stride, 0, case.dilation, case.groups)
-    gradient = integers(*out.shape)
-    out.backward(gradient)
-    maps = {"image": image, "gradient": gradient, "out": out, "in_grad": image.grad}
+    last, maps = _pooled(out, *case.pool) if case.pool else (out, {})
+    gradient = integers(*last.shape)
+    last.backward(gradient)
+    maps |= {"image": image, "gradient": gradient, "out": out, "in_grad": image.grad}
     values = {role: tensor.permute(0, 2, 3, 1) for role, tensor in maps.items()}
     values |= {"weight": weight.permute(2, 3, 1, 0), "weight_grad": weight.grad.permute(2, 3, 1, 0)}
     values |= {"bias": bias, "sum": out.sum((0, 2, 3))}
@@ -73,6 +91,13 @@ def _graph(case, name):
         "bias": per_channel(case.filters),
     }
     image, gradient, weight, bias = (builder.tensor(shape, Stored(), role) for role, shape in shapes.items())
+    operands = [image, gradient, weight, bias]
+    if case.pool:
+        pool = case.pool_window
+        small = Shape(pool.rows.windows, pool.columns.windows, case.filters)
+        pooled, winners = (builder.tensor(small, Stored(), role) for role in ("gradient", "winners"))
+        operands[1:2] = pooled, winners
+        gradient = builder.tensor(gradient.shape, Route(pooled, winners, pool, transposed=True), "routed")
     out = builder.map(builder.contract(image, weight, window, case.groups, role="product") + bias)
     results = [
         out,
@@ -80,7 +105,7 @@ def _graph(case, name):
         builder.contract(gradient, weight, window, case.groups, transposed=True, role="in_grad"),
         builder.tensor(weight.shape, WeightGradient(image, gradient, window, case.groups), "weight_grad"),
     ]
-    return [image, gradient, weight, bias], results
+    return operands, results
 
 
 def check_contractions(cases, target, options=BuildOptions(batch=3), sample_counts=None, rounded=False):  # noqa: B008

@@ -14,7 +14,7 @@ LEVELS = [
     ("cpu", "cuda", "report"),
     ("pipeline",),
     ("check", "training"),
-    ("model",),
+    ("model", "profiling"),
     ("cli", "script", "__init__"),
     ("__main__",),
 ]

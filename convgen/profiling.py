@@ -1,4 +1,4 @@
-"""`convgen profile`: where a training step's time goes on the CPU, and how near each kernel is to the machine's peak."""
+"""`convgen profile`: where the time of a training step goes on the CPU, against the peaks of the machine."""
 
 from time import perf_counter
 
