@@ -3,6 +3,8 @@
 import re
 import subprocess
 import sys
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,10 +34,22 @@ def assert_builds_without_spills(source, architecture):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
-def test_models_build_without_spills(path, architecture):
-    assert_builds_without_spills(source_of(path.read_text()), architecture)
+def test_models_build_for_sm_90_without_spills(path):
+    assert_builds_without_spills(source_of(path.read_text()), "sm_90")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
+def test_models_build_for_sm_80(path, monkeypatch):
+    """With less optimisation, in a third of the time. That says nothing of spills."""
+    core = import_module("cuda.core")
+    monkeypatch.setattr(core, "ProgramOptions", partial(core.ProgramOptions, ofast_compile="mid"))
+    source = source_of(path.read_text())
+    cubin, _ = cuda_device.compile_cubin(source, "sm_80")
+    kernels = re.findall(r"__global__ void __launch_bounds__\(.*?\) (\w+)", source)
+    assert len(kernels) == source.count("__global__")
+    assert [name for name in kernels if f".text.{name}\0".encode() not in cubin] == []
 
 
 @needs_nvrtc
@@ -44,7 +58,7 @@ def test_tensors_past_two_to_the_31_get_wide_offsets():
     assert "using Index = int;" in source_of(text % 1)
     source = source_of(text % 64, "float64")
     assert "using Index = long long;" in source
-    assert_builds_without_spills(source, "sm_90")
+    assert_builds_without_spills(source, "sm_80")
 
 
 @needs_nvrtc

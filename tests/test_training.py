@@ -128,6 +128,18 @@ def test_balanced_weights_come_from_the_training_labels(tmp_path):
     assert history[0]["loss"] == pytest.approx(np.mean([losses[y == label].mean() for label in range(3)]), rel=1e-5)
 
 
+def test_samples_past_two_to_the_31_elements_are_found(tmp_path):
+    """The zeros take no memory, as nothing reads them."""
+    model = compiled(
+        tmp_path, "input 4096; dense 1 init=zeros bias=false; train { normalize none; optimizer sgd lr=1 }"
+    )
+    x, y = np.zeros((2**19 + 2, 4096), np.uint8), np.ones((2**19 + 2, 1), np.float32)
+    x[-1] = np.arange(4096) % 251
+    with model.trainer((x, y)) as trainer:
+        trainer.run([len(x) - 1])
+    assert model.parameters()["dense1.weight"].tolist() == [(2.0 * x[-1]).tolist()]
+
+
 def test_files_with_no_test_part_hold_one_out(tmp_path):
     x, y = pictures(60)
     with compiled(tmp_path).trainer(write_idx(tmp_path / "data", x, y)) as trainer:
