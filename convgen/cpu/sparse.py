@@ -23,6 +23,7 @@ from convgen.graph.tensor import Tensor
 
 _NOTE = "Sparse: it visits only the max-pool's winners."
 _ROUTING_CYCLES = 4  # that the dense plans spend on each vector of the whole map's gradient
+_EXACT_QUOTIENTS = 1 << 20  # kernels divide numbers up to this in float32
 _NARROWEST = 16  # bytes in a vector
 
 Gradient: TypeAlias = Contract | WeightGradient
@@ -43,7 +44,9 @@ def _problem(op: Gradient, depth: int, filters: int) -> Problem:
 
 def _route(gradient: Tensor, op: Gradient) -> Route | None:
     route = gradient.op
-    return route if isinstance(route, Route) and route.transposed and op.groups == 1 else None
+    if not isinstance(route, Route) or not route.transposed or op.groups > 1:
+        return None
+    return route if max(route.window.taps, gradient.shape.channels) <= _EXACT_QUOTIENTS else None
 
 
 def _lanes(run: int, setup: Setup) -> int:

@@ -47,6 +47,7 @@ INLINE void store(real *to, vec v) { *(loose_vec *)to = v; }
 INLINE void prefetch(const real *from) { __builtin_prefetch(from, 0, 2); }  // into the second cache
 INLINE vec choose(mask condition, vec yes, vec no) { return (vec)((condition & (mask)yes) | (~condition & (mask)no)); }
 INLINE mask truncated(vec x) { return __builtin_convertvector(x, mask); }
+INLINE mask quotient(vec small_whole, int divisor) { return truncated((small_whole + (real)0.5) * ((real)1 / divisor)); }
 INLINE vec at_least(vec x, vec bound) { return choose(x < bound, bound, x); }
 INLINE vec at_most(vec x, vec bound) { return choose(x > bound, bound, x); }
 
