@@ -29,7 +29,9 @@ def _compile(options: Namespace) -> None:
     from convgen.data.sources import settled
     from convgen.training.build_folder import TRAINER, write_build_folder
 
-    options.data, options.validation = (place and settled(place) for place in (options.data, options.validation))
+    options.data, options.validation = (
+        None if place is None else settled(place) for place in (options.data, options.validation)
+    )
     learner = _learner(options)
     folder = _build_folder(options, learner)
     names = write_build_folder(folder, learner, console.model_arguments(options))
@@ -102,7 +104,7 @@ def _parser() -> ArgumentParser:
         command.set_defaults(command=handler)
         command.add_argument("model", type=Path, metavar="MODEL.net")
         if handler in (_compile, _train):
-            command.add_argument("-o", dest="folder", type=Path, metavar="DIR", help="default: build/MODEL")
+            command.add_argument("-o", dest="folder", type=console.folder, metavar="DIR", help="default: build/MODEL")
         if handler is _train:
             console.add_run_options(command)
         console.add_model_options(command)

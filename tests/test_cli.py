@@ -193,6 +193,10 @@ def test_version(run):
         (["train", "nets/toy.net", "--set", "units"], "NAME=VALUE"),
         (["train", "nets/toy.net", "--set", "units=2"], "from 0 to 1"),
         (["train", "nets/toy.net", "--data", "mnist_sample"], "are 28x28, but the model's input is 2x4x5"),
+        (["train", "nets/toy.net", "--data", "~$no one"], "there is no data at"),
+        (["train", "nets/toy.net", "--data", ""], "is empty"),
+        (["train", "nets/toy.net", "--out", ""], "--out: the path is empty"),
+        (["compile", "nets/toy.net", "-o", ""], "-o: the path is empty"),
         ([], "required"),
     ],
 )
@@ -201,6 +205,14 @@ def test_mistakes_exit_with_status_2(project, run, arguments, message):
     result = run(*arguments) if arguments else run("--")
     assert result.status == 2
     assert message in result.err
+
+
+@pytest.mark.parametrize("content", ["{", "[]", '{"name": "another tool"}', '{"written": 3}', '{"options": [3]}'])
+def test_a_foreign_build_json_is_named_and_kept(project, run, content):
+    write_model(project / "out", content, "build.json")
+    result = run("compile", "nets/toy.net", "-o", "out")
+    assert (result.status, (project / "out/build.json").read_text()) == (2, content)
+    assert "build.json is damaged, or not convgen's" in result.err
 
 
 def test_a_missing_gpu(run, monkeypatch):

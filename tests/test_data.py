@@ -52,6 +52,13 @@ def test_torchvision_folder(tmp_path):
     assert "ubyte and" in open_dataset(tmp_path, SHAPE).train.origin
 
 
+@pytest.mark.parametrize("given", [".", "MNIST/train-images-idx3-ubyte.gz"])
+def test_a_path_next_to_the_data_gets_a_hint(tmp_path, given):
+    write_idx(tmp_path / "MNIST", X, Y)
+    with pytest.raises(convgen.Error, match=r"Try .*MNIST$"):
+        open_dataset(tmp_path / given, SHAPE)
+
+
 def test_one_of_several_data_sets_is_named(tmp_path):
     write_idx(tmp_path, X, Y, "emnist-digits-train-{}-idx{}-ubyte.gz")
     write_idx(tmp_path, X[:9], Y[:9], "emnist-letters-train-{}-idx{}-ubyte.gz")

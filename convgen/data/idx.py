@@ -45,6 +45,12 @@ def read_folder(path: Path) -> Dataset | None:
     return Dataset(split("train"), split("test"))
 
 
+def folders_near(path: Path) -> list[Path]:
+    """What may have been meant by one of a data set's files, or by the folder above it, such as torchvision's root."""
+    candidates = sorted(path.glob("*/")) if path.is_dir() else [path.parent]
+    return [folder for folder in candidates if _find(folder) or _find(folder / "raw")]
+
+
 def read_file(path: Path) -> Array:
     """The content, not the name, tells whether it is packed."""
     try:

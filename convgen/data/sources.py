@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 from math import prod
-from os import PathLike
+from os import PathLike, fspath
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -34,7 +35,9 @@ def settled(place: object) -> str:
         return place
     if not isinstance(place, str | PathLike):
         raise Error(f"the data setting takes a name or a path, not {type(place).__name__}. Pass arrays to fit")
-    return str(Path(place).expanduser().absolute())
+    if not fspath(place):
+        raise Error("the data setting is empty. Give a name or a path")
+    return str(Path(expanduser(place)).absolute())  # noqa: PTH111 (Path's own fails on a name like ~$data)
 
 
 def open_dataset(source: Source, input_shape: tuple[int, ...], origin: str = "the arrays") -> Dataset:
@@ -52,9 +55,10 @@ def open_dataset(source: Source, input_shape: tuple[int, ...], origin: str = "th
                 return Dataset(_arranged(dataset.train, input_shape), _arranged(dataset.test, input_shape))
         if not path.exists():
             raise Error(f"there is no data at {path}. Give a path, or one of these names: {', '.join(NAMED)}")
+        hint = "".join(f". Try {folder}" for folder in idx.folders_near(path)[:1])
     except (OSError, MemoryError) as error:
         raise Error(f"cannot read the data at {path}: {error}") from error
-    raise Error(f"cannot find a data set in {path}. It must be {'; or '.join(READERS)}")
+    raise Error(f"cannot find a data set in {path}. It must be {'; or '.join(READERS)}{hint}")
 
 
 def _arranged(split: Split | None, shape: tuple[int, ...]) -> Split | None:

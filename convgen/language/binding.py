@@ -19,7 +19,7 @@ def matched(use: Use, name: str, parameters: Sequence[Parameter]) -> dict[str, l
     """The arguments that each parameter is given."""
 
     def usage() -> str:
-        return f"write `{' '.join([name, *map(str, parameters)])}`"
+        return f"its form is `{' '.join([name, *map(str, parameters)])}`"
 
     places = (parameter for parameter in parameters if parameter.positional)
     place = None
@@ -71,7 +71,7 @@ def checked(scope: Scope, formula: Formula, name: str, accepts: Accepts, usage: 
             raise ModelError(formula.span, f"unknown label `{word}`", hint, [note])
         if hint := nearest(word.text, [*accepts.words, *scope.visible(), "channels", "true", "false"]):
             raise ModelError(formula.span, f"unknown name `{word}`", hint, [rule])
-    hint = f"write `{usage}`"
+    hint = f"its form is `{usage}`"
     if isinstance(value, int | float) and value > LARGEST and accepts.check(LARGEST) and not accepts.check(LARGEST + 1):
         hint = f"the limit is {LARGEST:,}"
     elif isinstance(value, str) and value.lower() in accepts.words:

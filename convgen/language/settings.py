@@ -153,7 +153,7 @@ def _bound(scope: Scope, use: Use) -> Bound:
     if not use.arguments or use.arguments[0].key:
         raise ModelError(use.span, f"`{name}` needs a name first", f"write {alternatives(choices)}")
     first, *others = use.arguments
-    chosen = checked(scope, first.value, name, one_of(*choices), f"{name} {next(iter(choices))}")
+    chosen = checked(scope, first.value, name, one_of(*choices), f"{name} {'|'.join(choices)} ...")
     return bind(scope, replace(use, arguments=tuple(others)), choices[chosen])
 
 

@@ -51,7 +51,7 @@ def add_model_options(parser: ArgumentParser) -> None:
 
 
 def add_run_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, metavar="RUN", help="the run folder; default: a new one under runs/")
+    parser.add_argument("--out", type=folder, metavar="RUN", help="the run folder; default: a new one under runs/")
     parser.add_argument("--overwrite", action="store_true", help="replaces an earlier run in --out")
 
 
@@ -96,6 +96,13 @@ def plain_failures() -> Iterator[None]:
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def folder(text: str) -> Path:
+    """An unset shell variable must not come to mean the working directory."""
+    if not text:
+        raise ArgumentTypeError("the path is empty")
+    return Path(text)
 
 
 def _assignment(text: str) -> str:

@@ -18,6 +18,11 @@ class Manifest:
     sources: str = ""  # a digest of all that the C and CUDA were generated from
     written: dict[str, str] = field(default_factory=dict)  # each file's digest, which tells whether it was edited
 
+    def __post_init__(self) -> None:
+        texts = [self.model, *self.options]
+        if not (isinstance(self.written, dict) and all(isinstance(text, str) for text in texts)):
+            raise TypeError
+
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         path = folder / FILE_NAME
