@@ -50,7 +50,7 @@ class _Writer:
         self.kernel, self.setup, self.fold = kernel, setup, fold
         self.domain = kernel.domain
         self.channels = kernel.domain.channels * fold
-        self.here = f"pixel * {self.channels} + c"
+        self.here = f"pixel * {self.channels} + c" if self.channels > 1 else "pixel + c"
         self.ahead = max(lookahead, ceil_div(_LEAST_PREFETCH, self.channels * setup.real_bytes)) * self.channels
         self.namer = Namer()
         self.out = Epilogue()

@@ -52,9 +52,9 @@ def generate(programs: Programs, setup: Setup, instrument: Instrument = lambda p
     schedules = schedule_all(programs, setup)
     memories = [assign_memory(one, setup) for one in schedules]
     layout = programs.layout
-    # Training comes first, so that its kernels have the plain names.
+    # The training step comes first, so that its kernels open the file and have the plain names.
     library = _Library()
-    pairs = zip(reversed(schedules), reversed(memories), strict=True)
+    pairs = sorted(zip(schedules, memories, strict=True), key=lambda pair: pair[0].program is not programs.gradients)
     narrated = [_Narrator(one, memory, library, setup, instrument).narrate() for one, memory in pairs]
     sizes = workspace_sizes(memories, setup) | {
         "STATE_SIZE": layout.size + SLACK,
@@ -74,7 +74,7 @@ def generate(programs: Programs, setup: Setup, instrument: Instrument = lambda p
         sizes=sizes,
         support=library.support,
         functions=library.functions.values(),
-        programs=narrated[::-1],
+        programs=narrated,
     )
 
 
@@ -91,8 +91,8 @@ class _Library:
         key = (text, *job.constants.items(), *job.reads, None, *job.writes)
         if key not in self.functions:
             self.support |= job.support
-            body = _indented(_constants(job) + text)
             code = re.sub(r"//.*", "", text)
+            body = _indented(_constants(job, code) + text)
             context = tuple(name for name in _CONTEXT if re.search(rf"(?<![.>\w]){name}\b", code))
             pointers = [f"const real *{name}" for name in job.reads] + [f"real *{name}" for name in job.writes]
             name = self.namer.fresh(job.name)
@@ -101,10 +101,18 @@ class _Library:
         return self.functions[key]
 
 
-def _constants(job: Job) -> str:
-    if any(abs(value) >= 2**31 for value in job.constants.values()):
+def _is_minor(job: Job) -> bool:
+    """Readers should meet the layers before the jobs that pack weights and combine sums for them."""
+    return not any(tensor.shape.batched for tensor in job.tensors)
+
+
+def _constants(job: Job, code: str) -> str:
+    """Those that the code names, itself or through FOR_TILE."""
+    words = set(re.findall(r"\w+", code))
+    used = {name: value for name, value in job.constants.items() if name in words or name.startswith("TILE_")}
+    if any(abs(value) >= 2**31 for value in used.values()):
         raise Error(f"{job.name} is too large: an offset within one sample, padding included, passes 2^31")
-    items = [f"{name} = {value}" for name, value in job.constants.items()]
+    items = [f"{name} = {value}" for name, value in used.items()]
     return "enum {\n" + _wrapped("", items, "", indent=0, width=_LINE_WIDTH - 4) + "\n};\n" if items else ""
 
 
@@ -130,7 +138,7 @@ class _Narrator:
     def __init__(self, plan: Schedule, memory: Memory, library: _Library, setup: Setup, instrument: Instrument) -> None:
         self.plan, self.places, self.setup, self.instrument = plan, memory.places, setup, instrument
         # Local names must not hide the functions that the program calls.
-        self.functions = {job: library.function(job) for job in plan.jobs}
+        self.functions = {job: library.function(job) for job in sorted(plan.jobs, key=_is_minor)}
         namer = Namer(function.name for function in self.functions.values())
         self.names = {tensor: namer.fresh(tensor_name(tensor)) for tensor in self.places}
 
