@@ -11,7 +11,7 @@ _MULTIPLY_ADDS = 2
 _LOADS = 2
 _L2_BYTES = 32
 _FAR_BYTES = 10  # from beyond the second cache
-_MULTIPLY_ADD_LATENCY = 4
+_MULTIPLY_ADD_LATENCY = 4.6  # 4, but with no sums to spare every delay shows
 
 _MOST_VECTORS = 4
 LOOP_CYCLES = 6  # to enter and leave an inner loop

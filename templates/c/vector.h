@@ -94,6 +94,15 @@ INLINE void repeat_channels(real *to, int size, const real *from, int channels) 
 // stack, which costs more than loading them again.
 #define FORGET(pointer) __asm__("" : "+r"(pointer))
 
+// A load that stays one load. gcc otherwise repeats it inside every multiply-add that uses the value.
+INLINE vec load_once(const real *from) {
+  vec v = load(from);
+#if defined(__AVX512F__) && VECTOR_BYTES == 64 || defined(__AVX__) && VECTOR_BYTES == 32
+  __asm__("" : "+v"(v));
+#endif
+  return v;
+}
+
 // Visits a kernel's register tile, fully unrolled.
 #define FOR_TILE(i, j, v)                        \
   UNROLL for (long i = 0; i < TILE_ROWS; i++)    \
