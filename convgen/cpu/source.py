@@ -141,23 +141,29 @@ class _Narrator:
         self.functions = {job: library.function(job) for job in sorted(plan.jobs, key=_is_minor)}
         namer = Namer(function.name for function in self.functions.values())
         self.names = {tensor: namer.fresh(tensor_name(tensor)) for tensor in self.places}
+        self.declared: set[Tensor] = set()
 
     def narrate(self) -> dict[str, object]:
         return {
             "name": self.plan.program.name,
-            "pointers": [
-                {"name": self.names[tensor], "region": place.region, "offset": place.offset, "shape": tensor.shape}
-                for tensor, place in self.places.items()
-            ],
+            "pointers": self._new_pointers(self.plan.preparation),
             "has_chunks": any(phase.passes for phase in self.plan.phases),
             "has_streams": any(self._streams(one) for phase in self.plan.phases for one in phase.passes),
             "preparation": [self._phase(phase) for phase in self.plan.preparation],
             "phases": [self._phase(phase) for phase in self.plan.phases],
         }
 
+    def _new_pointers(self, phases: list[Phase]) -> list[dict[str, object]]:
+        """Each tensor is declared in front of the first phase that uses it."""
+        used = dict.fromkeys(storage(tensor) for phase in phases for job in phase.jobs for tensor in job.tensors)
+        new = [tensor for tensor in used if tensor not in self.declared]
+        self.declared.update(new)
+        return [{"name": self.names[tensor], "place": self.places[tensor], "shape": tensor.shape} for tensor in new]
+
     def _phase(self, phase: Phase) -> dict[str, object]:
         sums = [tensor for job in phase.jobs for tensor in job.writes.values() if isinstance(tensor.op, PerTask)]
         return {
+            "pointers": self._new_pointers([phase]),
             "shared": [f"clear({self._own_copy(tensor)}, {aligned(tensor.shape.size)})" for tensor in sums]
             + [self._call(job, {}) for job in phase.each]
             + [self._call(job, {"share": "task->share"}) for job in phase.shared],
