@@ -18,7 +18,7 @@ class Machine:
     name: str
     vector_bytes: int
     registers: int
-    spare_registers: int = 1  # that a tile leaves for its scalars
+    spare_registers: int = 2  # that a tile leaves for its scalars; with fewer, compilers spill a sum
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
@@ -28,7 +28,7 @@ class Machine:
         return next((machine for macro, machine in _BY_MACRO.items() if macro in macros), PORTABLE)
 
 
-AVX512 = Machine("AVX-512", 64, 32, l2_bytes=1 << 20)
+AVX512 = Machine("AVX-512", 64, 32, spare_registers=1, l2_bytes=1 << 20)
 AVX2 = Machine("AVX2", 32, 16)
 NEON = Machine("NEON", 16, 32, spare_registers=4)
 PORTABLE = Machine("128-bit vectors", 16, 16)
