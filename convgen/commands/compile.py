@@ -1,0 +1,27 @@
+"""write the trainer and the C and CUDA source, and build them"""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+
+from convgen.commands.options import add_build_folder, add_model, build_folder_of, learner_of
+from convgen.training import console
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_build_folder(parser)
+    add_model(parser)
+
+
+def run(options: Namespace) -> None:
+    from convgen.data.sources import settled
+    from convgen.training.build_folder import TRAINER, write_build_folder
+
+    options.data, options.validation = (
+        None if place is None else settled(place) for place in (options.data, options.validation)
+    )
+    learner = learner_of(options)
+    folder = build_folder_of(options, learner)
+    names = write_build_folder(folder, learner, console.model_arguments(options))
+    print(f"Wrote {folder}: {', '.join(names)}", flush=True)
+    print(f"Built for {learner.engine().description}, in {learner.precision}")
+    print(f"To train: python {shlex.quote(str(folder / TRAINER))}")

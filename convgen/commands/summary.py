@@ -1,0 +1,20 @@
+"""show each layer's shape, parameters and cost, and likely mistakes"""
+
+import atexit
+import gc
+from argparse import ArgumentParser, Namespace
+
+from convgen.commands.options import add_model, learner_of
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model(parser)
+
+
+def run(options: Namespace) -> None:
+    from convgen import pipeline
+    from convgen.report.summary import summarize
+
+    learner = learner_of(options)
+    print(summarize(learner.definition, memory=pipeline.memory(learner.recipe(learner.task()), learner.target)))
+    atexit.register(gc.freeze)  # collecting at exit would take a tenth of the command's time

@@ -1,0 +1,26 @@
+"""compile, then run the trainer"""
+
+import runpy
+import sys
+from argparse import ArgumentParser, Namespace
+
+from convgen.commands.options import add_build_folder, add_model, build_folder_of, learner_of
+from convgen.training import console
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_build_folder(parser)
+    console.add_run_options(parser)
+    add_model(parser)
+
+
+def run(options: Namespace) -> None:
+    from convgen.training.build_folder import TRAINER, write_build_folder
+
+    learner = learner_of(options)
+    folder = build_folder_of(options, learner)
+    write_build_folder(folder, learner, [])
+    # In this process, as another would import everything again; but set up as Python sets up a script.
+    sys.argv = [str(folder / TRAINER), *console.model_arguments(options), *console.run_arguments(options)]
+    sys.path.append(str(folder.absolute()))
+    runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,0 +1,1 @@
+"""Putting a model to use: predicting, evaluating, reporting and sweeping."""
