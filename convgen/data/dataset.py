@@ -1,24 +1,85 @@
-"""What every reader gives."""
+"""Checked samples, and parts of them that share their memory."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
+from isal.isal_zlib import crc32
 
+from convgen.data.arrays import blocks
+from convgen.data.schema import Schema
 from convgen.runtime.engine import Array
 
 HELD_OUT_SHARE = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Split:
-    """Samples in their own units and type. `origin` says, for messages, where they came from."""
+    """Samples in their own units and type.
+
+    `inputs` and `targets` may be mapped from files larger than memory, and may hold other splits' samples too.
+    """
 
     inputs: Array
     targets: Array
-    origin: str
+    origin: str  # for messages: where they came from
+    schema: Schema = field(default_factory=Schema)
+    namer: Callable[[int], str] | None = None  # the file or line behind a row of `inputs`
+    chosen: Array | None = None  # None for every row
+    checksum: int | None = None  # of `inputs`, where it is known without reading them
 
     def __len__(self) -> int:
-        return len(self.inputs)
+        return len(self.inputs if self.chosen is None else self.chosen)
+
+    @cached_property
+    def rows(self) -> Array:
+        """The int64 numbers of this split's samples in `inputs` and `targets`."""
+        return np.arange(len(self.inputs), dtype=np.int64) if self.chosen is None else self.chosen
+
+    def take(self, which: slice | Array) -> tuple[Array, Array]:
+        """The inputs and targets of some samples, counted within this split, as an engine takes them."""
+        in_place = self.chosen is None and isinstance(which, slice) and which.step in (None, 1)
+        rows = which if in_place else self.rows[which]
+        return self.inputs[rows], self.targets[rows]
+
+    def part(self, which: slice | Array) -> "Split":
+        """Some of the samples, with no copy of them."""
+        return replace(self, chosen=np.ascontiguousarray(self.rows[which]))
+
+    def name(self, number: int) -> str:
+        """Which file or row a sample is."""
+        row = int(self.rows[number])
+        return self.namer(row) if self.namer else f"row {row}"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes when the samples do, and not when their files are only moved or touched."""
+        inputs = _checksum(self.inputs) if self.checksum is None else self.checksum
+        return f"{len(self)}-{inputs:08x}-{_checksum(self.targets):08x}-{_checksum(self.rows):08x}"
+
+
+def _checksum(values: Array) -> int:
+    total = 0
+    for block in blocks(values):
+        total = crc32(block.tobytes() if not block.flags.c_contiguous else block.data.cast("B"), total)
+    return total
+
+
+def hold_out(samples: Split, random: np.random.Generator, *, by_class: bool) -> tuple[Split, Split | None]:
+    """A part to train on and, unless the samples are too few, a part to validate on."""
+    order = random.permutation(len(samples))
+    groups = [order]
+    if by_class:
+        labels = samples.targets[samples.rows].reshape(-1)
+        order = order[np.argsort(labels[order], kind="stable")]
+        groups = np.split(order, np.unique(labels[order], return_index=True)[1][1:])
+    held = np.zeros(len(samples), bool)
+    for group in groups:
+        held[group[: round(len(group) * HELD_OUT_SHARE)]] = True
+    if not held.any():
+        return samples, None
+    return samples.part(~held), replace(samples.part(held), origin=f"a held-out part of {samples.origin}")
 
 
 @dataclass(frozen=True)
@@ -27,21 +88,3 @@ class Dataset:
 
     train: Split | None
     test: Split | None
-
-
-def hold_out(samples: Split, random: np.random.Generator, *, by_class: bool) -> tuple[Split, Split | None]:
-    """A part to train on and, unless the samples are too few, a part to validate on."""
-    order = random.permutation(len(samples))
-    groups = [order]
-    if by_class:
-        order = order[np.argsort(samples.targets[order], kind="stable")]
-        groups = np.split(order, np.unique(samples.targets[order], return_index=True)[1][1:])
-    held = np.zeros(len(samples), bool)
-    for group in groups:
-        held[group[: round(len(group) * HELD_OUT_SHARE)]] = True
-    if not held.any():
-        return samples, None
-    return (
-        Split(samples.inputs[~held], samples.targets[~held], samples.origin),
-        Split(samples.inputs[held], samples.targets[held], f"a held-out part of {samples.origin}"),
-    )

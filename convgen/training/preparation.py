@@ -1,11 +1,12 @@
 """All that happens to the data, and is learnt from it, before the first step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from convgen.data.arrays import check_finite
 from convgen.data.dataset import Split, hold_out
+from convgen.data.schema import Schema
 from convgen.data.sources import Source, is_arrays, open_dataset
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
 from convgen.errors import Error
@@ -18,8 +19,12 @@ class Material:
     train: Split
     validation: Split | None
 
+    @property
+    def schema(self) -> Schema:
+        return self.train.schema
 
-def gather(learner: Learner, data: Source | None, validation: Source | None) -> Material:
+
+def gather(learner: Learner, data: Source | None, validation: Source | None, schema: Schema | None = None) -> Material:
     """Reads and checks the samples. Arrays that come with no validation data are all trained on."""
     settings = learner.settings
     if data is None:
@@ -43,7 +48,7 @@ def gather(learner: Learner, data: Source | None, validation: Source | None) -> 
     return Material(task, train, held)
 
 
-def evaluation_split(learner: Learner, source: Source, origin: str) -> Split:
+def evaluation_split(learner: Learner, source: Source, origin: str, schema: Schema | None = None) -> Split:
     """A data set's test part or, if it has none, all of it."""
     dataset = open_dataset(source, learner.definition.input_shape, origin)
     return next(split for split in (dataset.test, dataset.train) if split is not None)
@@ -53,7 +58,7 @@ def checked_split(learner: Learner, split: Split) -> tuple[Task, Split]:
     names = f"the inputs in {split.origin}", f"the labels in {split.origin}"
     task, inputs, targets = learner.checked(split.inputs, split.targets, names)
     check_finite(inputs, names[0])
-    return task, Split(inputs, targets, split.origin)
+    return task, replace(split, inputs=inputs, targets=targets)
 
 
 def learn_from(learner: Learner, material: Material) -> float | None:
