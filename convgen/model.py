@@ -45,6 +45,16 @@ class Model:
         return self._learner.definition
 
     @property
+    def learner(self) -> Learner:
+        """Its state and its engine, for convgen's own tools."""
+        return self._learner
+
+    @property
+    def provenance(self) -> Provenance:
+        """What is saved beside the weights."""
+        return self._provenance
+
+    @property
     def target(self) -> str:
         """Where it runs: cpu or cuda."""
         return self._learner.target

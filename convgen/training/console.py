@@ -16,17 +16,25 @@ from convgen.errors import Error
 SETTINGS = {
     "data": "a data set's name or path",
     "validation": "the data to validate on, in place of the test part of --data",
+    "label": "a CSV's target columns, by name or number, with commas between",
+    "drop": "a CSV's columns to leave out",
+    "resize": "crop or stretch, for images of another size",
     "batch": "samples in a step",
     "epochs": "passes over the data",
     "seed": "decides initial weights, shuffling and dropout",
     "clip": "a bound on the gradient's norm",
+    "patience": "stops after so many epochs with no better loss",
+    "weights": "a weights file or run folder to start from",
+    "freeze": 'as in "until=conv2"; true for all but the last layer, or false',
+    "augment": 'as in "flip; shift 4"',
     "normalize": 'auto, none, imagenet or "mean=[...] std=[...]"',
     "init": "the default initialiser",
     "loss": 'as in "cross_entropy smoothing=0.1"',
     "optimizer": 'as in "sgd lr=0.01 momentum=0.9"',
     "schedule": 'as in "cosine warmup=1"',
-    "precision": "auto, float32 or float64",
+    "precision": "auto, float32, float64 or bfloat16",
 }
+PLACES = ("data", "validation", "weights")  # the settings that may be paths
 
 # For tqdm. Its own format would push the accuracy off a terminal of 80 columns.
 BAR_STYLE: dict[str, Any] = {

@@ -15,13 +15,14 @@ from convgen.errors import Error
 from convgen.graph.network import Kind, Variable
 from convgen.graph.state import METRICS, StateLayout
 from convgen.language import Definition, Loss
-from convgen.runtime.engine import Array, BuildOptions, Engine, Precision
+from convgen.runtime.engine import Array, BuildOptions, Engine, Precision, Products
 from convgen.training.pace import Pace
 from convgen.training.tally import Tally
 
 MOST_THREADS = 1024
 _NOISE_KEYS = 2**24  # float32 holds every whole number below this
 _PLANNED_STEPS = 512  # single steps take their controls from a table, as NumPy's calls would outlast a small step
+_PRODUCTS: dict[str, Products] = {"auto": "tf32", "bfloat16": "bfloat16"}  # by the precision setting, on a GPU
 _LOSS = METRICS.index("loss")
 
 
@@ -61,10 +62,12 @@ class Learner:
         self.settings = definition.settings
         self.target = pipeline.choose_target(target)
         self.precision: Precision = "float64" if self.settings.precision == "float64" else "float32"
-        self.options = BuildOptions(self.settings.batch, _thread_count(threads), self.precision)
+        products = _PRODUCTS.get(self.settings.precision, "exact") if self.target == "cuda" else "exact"
+        self.options = BuildOptions(self.settings.batch, _thread_count(threads), self.precision, products)
         self.saved_variables = tuple(each for each in definition.variables if each.kind is not Kind.CONSTANT)
         self.trainable = tuple(each for each in definition.variables if each.kind is Kind.TRAINABLE)
         self.steps = 0
+        self.class_labels: bool | None = None  # whether it was trained on class numbers; None until it is trained
         self.scaling_is_settled = False  # loaded or trained weights belong to the scaling that they have
         self.input_shape, self.output_shape = definition.input_shape, definition.output_shape
         self._optimizer = self.settings.optimizer()
@@ -93,8 +96,8 @@ class Learner:
         return task, inputs, task.rule.check(targets, len(inputs), names[1])
 
     def task(self, class_labels: bool | None = None) -> Task:
-        """With None, the likeliest one."""
-        loss = self.definition.loss_for(class_labels)
+        """With None, the one that it was trained for, or else the likeliest."""
+        loss = self.definition.loss_for(self.class_labels if class_labels is None else class_labels)
         classes = self.output_shape[0] if loss.takes_classes else None
         task = Task(loss, TargetRule(loss.name, loss.target_shape, classes, loss.ignore))
         return self._tasks.setdefault((loss.name, loss.takes_classes), task)
@@ -119,6 +122,10 @@ class Learner:
             else:
                 self._unbuilt_values[variable] = stored
 
+    def copy_variables(self, engine: Engine, layout: StateLayout) -> None:
+        for variable, span in layout.variables.items():
+            engine.write(span.start, self._stored(variable))
+
     def restart_optimizer(self) -> None:
         self.steps = 0
         if self._build:
@@ -129,8 +136,9 @@ class Learner:
         """A row for each of the next steps."""
         steps = self.steps + np.arange(len(rates))
         columns = {"rate": rates, "noise_key": (self._first_noise_key + steps) % _NOISE_KEYS}
+        columns["first_position"] = np.zeros(len(rates))
         columns |= {name: values(steps + 1) for name, values in self._optimizer.controls.items()}
-        return np.stack([columns[name] for name in self._built().layout.control_names], axis=1, dtype=self.precision)
+        return np.stack([columns[name] for name in self._control_names], axis=1, dtype=self.precision)
 
     def step(self, task: Task, inputs: Array, targets: Array) -> float:
         engine = self._built(task).engine
@@ -141,6 +149,7 @@ class Learner:
             controls = rows[:1]
         loss: float = engine.run(engine.hold(inputs, targets), None, controls).item(_LOSS)
         self.steps += 1
+        self.class_labels = task.loss.takes_classes
         return loss
 
     def gradients(self, task: Task, inputs: Array, targets: Array) -> tuple[float, dict[str, Array]]:
@@ -150,7 +159,7 @@ class Learner:
             if not self._larger or self._larger.task is not task or self._larger.batch < len(inputs):
                 self._larger = self._new_build(task, len(inputs))
             build = self._larger
-            self._copy_variables(build)
+            self.copy_variables(build.engine, build.layout)
         engine, layout = build.engine, build.layout
         metrics = engine.gradients(engine.hold(inputs, targets), self.controls(np.zeros(1))[0])
         spans = {variable: layout.mirrored(variable, layout.gradients) for variable in self.trainable}
@@ -172,6 +181,10 @@ class Learner:
         return tally
 
     @cached_property
+    def _control_names(self) -> tuple[str, ...]:
+        return (self._build.layout if self._build else self.recipe(self.task()).layout).control_names
+
+    @cached_property
     def _first_noise_key(self) -> int:
         return int(self.random(Stream.NOISE).integers(_NOISE_KEYS))
 
@@ -180,7 +193,7 @@ class Learner:
         if old and (task is None or task is old.task):
             return old
         new = self._new_build(task or self.task(), self.options.batch)
-        self._copy_variables(new)
+        self.copy_variables(new.engine, new.layout)
         if old:
             for name, span in old.layout.slots.items():
                 new.engine.write(new.layout.slots[name].start, old.engine.read(span))
@@ -190,10 +203,6 @@ class Learner:
     def _new_build(self, task: Task, batch: int) -> _Build:
         order = self.recipe(task, batch)
         return _Build(task, batch, order.layout, pipeline.load(order, self.target))
-
-    def _copy_variables(self, destination: _Build) -> None:
-        for variable, span in destination.layout.variables.items():
-            destination.engine.write(span.start, self._stored(variable))
 
     def _stored(self, variable: Variable) -> Array:
         if self._build and variable in self._build.layout.variables:

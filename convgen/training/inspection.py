@@ -1,0 +1,61 @@
+"""Looks inside a network: what each of its layers gives."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+
+from convgen import pipeline
+from convgen.data.arrays import as_inputs
+from convgen.graph.programs import Program, Programs, program
+from convgen.graph.simplify import simplify
+from convgen.graph.state import aligned
+from convgen.language.expansion import Layer
+from convgen.layers.site import Value
+from convgen.runtime.engine import Array
+from convgen.training.learner import Learner
+
+
+def outline(layer: Layer) -> str:
+    """What a layer does and reads, wherever it stands in the file and however it is spelt."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(plain, value))
+        return value.name if isinstance(value, Value) else value
+
+    return repr((layer.name, layer.kind, layer.inputs, {name: plain(each) for name, each in layer.arguments.items()}))
+
+
+def layer_outputs(learner: Learner, x: object, training: bool = False) -> dict[str, Array]:
+    """Each layer's output for some samples, in source order and channels first.
+
+    With `training` the samples are one batch, with its own statistics and the next step's dropout.
+    """
+    inputs, layers = as_inputs(x, learner.input_shape), learner.definition.layers
+    batch = max(1, len(inputs) if training else min(len(inputs), learner.options.batch))
+    plain = learner.recipe(learner.task(), batch)
+    tensors = simplify([layer.output.tensor for layer in layers], training)
+    *offsets, end = accumulate((aligned(batch * each.shape.size) for each in tensors), initial=plain.layout.size)
+    layout = replace(plain.layout, size=end)
+
+    def derive() -> Programs:
+        """`predict` leaves every output in the state, behind all that is usually there."""
+        predict = program("predict", layout, list(zip(offsets, tensors, strict=True)))
+        unused = [Program(name, (), {}) for name in ("evaluate", "gradients", "update")]
+        return Programs(learner.definition.name, layout, learner.definition.output.tensor.shape, predict, *unused)
+
+    # The plain key leaves out layers that the output does not depend on.
+    key = repr((plain.key, "layer outputs", training, [outline(layer) for layer in layers]))
+    engine = pipeline.load(replace(plain, key=key, layout=layout, programs=derive), learner.target)
+    learner.copy_variables(engine, layout)
+    engine.write(layout.controls.start, learner.controls(np.zeros(1))[0])
+    outputs = {layer.name: np.empty((len(inputs), *layer.shape), learner.precision) for layer in layers}
+    for start in range(0, len(inputs), batch):
+        part = inputs[start : start + batch]
+        engine.predict(engine.hold(part))
+        for layer, offset, tensor in zip(layers, offsets, tensors, strict=True):
+            stored = engine.read(slice(offset, offset + len(part) * tensor.shape.size))
+            channels_last = stored.reshape(len(part), *layer.shape[1:], layer.shape[0])
+            outputs[layer.name][start : start + batch] = np.moveaxis(channels_last, -1, 1)
+    return outputs
