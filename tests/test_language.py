@@ -225,3 +225,29 @@ def test_the_references_tables_are_current():
 def test_the_references_examples_are_models():
     examples = re.findall(r"```net\n(.*?)```", REFERENCE, re.DOTALL)
     assert [model(text).output_shape for text in examples] == [(10,), (10,)]
+
+
+@pytest.mark.parametrize(
+    ("line", "learning"),
+    [
+        ("freeze until=features", {"unit1.conv1", "unit1.batchnorm1", "dense1"}),
+        ("freeze until=conv1", {"batchnorm1", "unit1.conv1", "unit1.batchnorm1", "dense1"}),
+        ('freeze until="unit1.conv1"', {"unit1.batchnorm1", "dense1"}),
+        ("freeze until=unit1", {"dense1"}),
+        ("freeze", {"dense1"}),
+    ],
+)
+def test_freeze_reaches_up_to_and_with_its_layer(line, learning):
+    layers = (
+        "block unit { conv 2 1; batchnorm }\ninput 1x4; conv 2 1; batchnorm; features: relu; unit; flatten; dense 2"
+    )
+    variables = parse_model(f"{layers}\ntrain {{ {line} }}", "m.net").variables
+    changing = {each.name.rpartition(".")[0] for each in variables if each.kind.value in ("trainable", "statistic")}
+    assert changing == learning
+
+
+def test_columns_are_names_or_numbers_in_the_file_and_in_options():
+    text = 'input 3; dense 1\ntrain { label price "Sale Tax"; drop [0, -1] }'
+    settings = parse_model(text, "m.net").settings
+    assert (settings.label, settings.drop) == (("price", "Sale Tax"), (0, -1))
+    assert parse_model(text, "m.net", overrides={"label": "Sale Price, 2"}).settings.label == ("Sale Price", 2)

@@ -96,7 +96,7 @@ MISTAKES = [
     ("relu@\N{ZERO WIDTH SPACE}", "ZERO WIDTH SPACE"),
     ("train { batch @= 3 }", "`batch 32`"),
     ("train { }; @train { }", "keep one"),
-    ("train { precision @bfloat16 }", "cannot compute in bfloat16"),
+    ("train { precision @float16 }", "bfloat16"),
     ("train { optimizer sgd @nesterov=true }", "needs momentum"),
     ("train { @normalize imagenet }", "for 3 channels, but the input has 4"),
     ("conv 1 1; train { @loss cross_entropy }", "an output for each class"),

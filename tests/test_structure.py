@@ -14,7 +14,10 @@ LEVELS = [
     ("cpu", "cuda", "report"),
     ("pipeline",),
     ("check", "training"),
+    ("interchange", "standalone"),
     ("model", "profiling"),
+    ("using",),
+    ("commands",),
     ("cli", "script", "__init__"),
     ("__main__",),
 ]

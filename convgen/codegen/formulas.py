@@ -29,6 +29,7 @@ _CALLS = {
     "exp": "exp_of({})",
     "log": "log_of({})",
     "sqrt": "sqrt_of({})",
+    "floor": "floor_of({})",
     "tanh": "tanh_of({})",
     "erf": "erf_of({})",
     "logistic": "logistic_of({})",

@@ -13,7 +13,7 @@ from convgen.cpu.machine import Setup, ceil_div
 from convgen.graph.expr import SAMPLES
 from convgen.graph.fusion import Kernel
 from convgen.graph.geometry import Blend
-from convgen.graph.primitives import Input, Output, Over, Permute, Resample, Splice
+from convgen.graph.primitives import Input, Output, Over, Permute, Resample, Splice, Warp
 from convgen.runtime.engine import SAMPLE_TYPES
 
 _C_TYPES = {"uint8": "uint8_t", "int64": "int64_t", "float32": "float", "float64": "double"}
@@ -78,6 +78,14 @@ def plan_resample(kernel: Kernel, op: Resample, setup: Setup) -> list[Job]:
     }
     plan = {"tables": {"row": table(op.rows), "column": table(op.columns)}}
     return fused_jobs(kernel, write_epilogue(kernel, setup), "resample", constants, {"source": op.source}, plan)
+
+
+def plan_warp(kernel: Kernel, op: Warp) -> list[Job]:
+    shape = kernel.domain
+    constants = {"HEIGHT": shape.height, "WIDTH": shape.width, "PIXELS": shape.pixels, "CHANNELS": shape.channels}
+    reads, writes = {"source": op.source, "rows": op.rows, "columns": op.columns}, {"result": kernel.members[0]}
+    plan = {"blends": op.blends}
+    return [Job(kernel_name(kernel), kernel_summary(kernel), "warp", constants, reads, writes, {"plan": plan})]
 
 
 def plan_permute(kernel: Kernel, op: Permute | Output) -> list[Job]:

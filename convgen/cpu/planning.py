@@ -1,7 +1,7 @@
 """Picks the planner for each kernel."""
 
 from convgen.cpu.contraction import plan_contraction, plan_weight_gradient
-from convgen.cpu.elementwise import plan_input, plan_map, plan_permute, plan_resample, plan_splice
+from convgen.cpu.elementwise import plan_input, plan_map, plan_permute, plan_resample, plan_splice, plan_warp
 from convgen.cpu.job import Job
 from convgen.cpu.machine import Setup
 from convgen.cpu.weight_gradient import plan_depthwise_gradient
@@ -16,6 +16,7 @@ from convgen.graph.primitives import (
     Resample,
     Route,
     Splice,
+    Warp,
     WeightGradient,
     storage,
 )
@@ -52,6 +53,8 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
             return plan_splice(kernel, op, setup)
         case Resample():
             return plan_resample(kernel, op, setup)
+        case Warp():
+            return plan_warp(kernel, op)
         case Permute() | Output():
             return plan_permute(kernel, op)
         case Input():

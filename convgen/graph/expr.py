@@ -115,6 +115,11 @@ def sqrt(x: Operand) -> Expr:
     return apply("sqrt", x)
 
 
+def floor(x: Operand) -> Expr:
+    """For numbers of a size below 2**31. It has no gradient."""
+    return apply("floor", x)
+
+
 def tanh(x: Operand) -> Expr:
     return apply("tanh", x)
 

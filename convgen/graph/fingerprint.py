@@ -17,6 +17,7 @@ def fingerprint(network: Network) -> str:
         network.output,
         *(getattr(network.objective, name) for name in METRICS),
         *(tensor for variable in variables for tensor in (variable.tensor, variable.successor) if tensor),
+        *network.augmented.values(),
         *_sample_update(network),
     ]
     numbers: dict[Expr, int] = {}

@@ -20,6 +20,7 @@ Array: TypeAlias = NDArray[Any]
 # Controls are numbers that the trainer sets for each step.
 RATE = Tensor(SCALAR, Stored(), Origin("step"), "rate")
 NOISE_KEY = Tensor(SCALAR, Stored(), Origin("step"), "noise_key")  # a whole number below 2**24
+AUGMENTING = Tensor(SCALAR, Stored(), Origin("step"), "augmenting")  # 1 or 0; only where a network augments
 POSITION = Tensor(Shape(1, 1, 1), Input("position"), Origin("input"), "position")
 
 
@@ -92,3 +93,4 @@ class Network:
     objective: Objective
     optimizer: Optimizer
     clip: float | None = None  # the bound on the gradient's norm
+    augmented: Mapping[Tensor, Tensor] = field(default_factory=dict)  # what training reads in place of each input

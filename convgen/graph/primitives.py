@@ -120,6 +120,20 @@ class Resample(Primitive):
 
 
 @dataclass(frozen=True)
+class Warp(Primitive):
+    """Each pixel takes the source's at a place of its own, moved inside the source. It has no gradient.
+
+    `rows` and `columns` hold a number for each sample and pixel. A place between pixels takes the nearest,
+    `floor(place + 0.5)`, unless the warp `blends` the four around it.
+    """
+
+    source: Tensor
+    rows: Tensor
+    columns: Tensor
+    blends: bool
+
+
+@dataclass(frozen=True)
 class Splice(Primitive):
     """Joins a range of channels from each part."""
 

@@ -7,11 +7,11 @@ from convgen.graph.builder import Builder
 from convgen.graph.expr import Expr, at_most, sqrt, substitute
 from convgen.graph.fusion import Kernel, fuse
 from convgen.graph.gradients import differentiate
-from convgen.graph.network import NOISE_KEY, RATE, Kind, Network
+from convgen.graph.network import AUGMENTING, NOISE_KEY, RATE, Kind, Network
 from convgen.graph.primitives import Map, Output, Reshape, Stored
 from convgen.graph.simplify import simplify
 from convgen.graph.state import ALIGNMENT, METRICS, StateLayout, lay_out_state
-from convgen.graph.tensor import SCALAR, Origin, Shape, Tensor
+from convgen.graph.tensor import SCALAR, Origin, Shape, Tensor, rewrite
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,14 +82,18 @@ def _metrics(network: Network) -> list[Tensor]:
 
 def _stored_homes(layout: StateLayout) -> dict[Tensor, int]:
     homes = {variable.tensor: span.start for variable, span in layout.variables.items()}
-    for control in (RATE, NOISE_KEY):
-        homes[control] = layout.controls.start + layout.control_names.index(control.role)
+    for control in (RATE, NOISE_KEY, AUGMENTING):
+        if control.role in layout.control_names:
+            homes[control] = layout.controls.start + layout.control_names.index(control.role)
     return homes
 
 
 def _gradients(network: Network, layout: StateLayout) -> Program:
     successors = {variable: variable.successor for variable in network.variables if variable.successor}
     outputs = simplify([*_metrics(network), *successors.values()], training=True)
+    if network.augmented:
+        swapped = rewrite(outputs, lambda old, copy: network.augmented.get(old, copy))
+        outputs = [swapped[output] for output in outputs]
     offsets = [
         *range(layout.metrics.start, layout.metrics.stop),
         *(layout.mirrored(variable, layout.successors).start for variable in successors),

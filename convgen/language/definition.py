@@ -3,17 +3,20 @@
 import gc
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
 from convgen.errors import Error
-from convgen.graph.network import Network, Variable
-from convgen.graph.tensor import Origin
+from convgen.graph.network import Kind, Network, Variable
+from convgen.graph.primitives import Input
+from convgen.graph.tensor import Origin, Tensor, ancestry
 from convgen.language import limits
 from convgen.language.binding import Bound
 from convgen.language.expansion import Expansion, Layer
@@ -22,7 +25,8 @@ from convgen.language.settings import Settings, bound_lines, settings_of
 from convgen.language.source import ModelError, Source, Span, nearest, printable
 from convgen.language.syntax import Formula, Let, Statement
 from convgen.layers import LOSSES
-from convgen.layers.arguments import written
+from convgen.layers.arguments import Mistake, written
+from convgen.layers.augmentations import augmented, recipe_for
 from convgen.layers.losses import Loss, default_loss, looks_like_classifier
 from convgen.layers.signature import Call
 from convgen.layers.site import Shared, Site, Value
@@ -73,10 +77,18 @@ class Definition:
         return replace(loss, name=call.name, arguments=call.arguments)
 
     def network(self, loss: Loss) -> Network:
-        settings = self.settings
+        optimizer, clip = self.settings.optimizer(), self.settings.clip
         return Network(
-            self.name, self.output.tensor, self.variables, loss.objective, settings.optimizer(), settings.clip
+            self.name, self.output.tensor, self.variables, loss.objective, optimizer, clip, self._augmented(loss)
         )
+
+    def _augmented(self, loss: Loss) -> dict[Tensor, Tensor]:
+        if not self.settings.augment:
+            return {}
+        fields = {t.op.field: t for t in ancestry([loss.objective.loss]) if isinstance(t.op, Input)}
+        targets = fields["targets"] if len(self.output_shape) == len(self.input_shape) > 1 else None
+        recipe = recipe_for(self.settings.augment, self.input_shape)
+        return augmented(recipe, fields["inputs"], self.input_mean.tensor, targets, loss.takes_classes)
 
 
 def read_model(
@@ -101,21 +113,25 @@ def parse_model(
 ) -> Definition:
     """`lets` and `overrides` replace the file's `let`s and settings, by Python values or by text in the language.
 
-    As an exception, an override of `data` or `validation` is taken as it is: it needs no quotes.
+    Overrides that are paths or columns need no quotes. Commas part columns, and semicolons augmentations.
     """
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     source = Source(text, str(path))
     _check_length(len(text), source)
     with _collector_paused():
         statements = parse(source)
-        model = Expansion(statements, _let_formulas(statements, lets), Span(source, 0, 0, 1))
+        expand = partial(Expansion, statements, _let_formulas(statements, lets), Span(source, 0, 0, 1))
+        model = expand()
+        lines = bound_lines(model.scope, model.train.body if model.train else ())
+        lines = {name: line for name, line in lines.items() if name.split()[0] not in overrides}
+        lines |= bound_lines(model.scope, list(_option_lines(overrides)))
+        settings = settings_of(lines, Path(path).parent, next(iter(model.layers.values())).shape)
+        if settings.freeze:  # a frozen batch norm is another graph
+            with lines["freeze"].located():
+                model = expand(_frozen_layers(model.layers, settings.freeze.until))
     layers = tuple(model.layers.values())
-
-    places = {name: value for name, value in overrides.items() if name in ("data", "validation")}
-    lines = bound_lines(model.scope, model.train.body if model.train else ())
-    lines |= bound_lines(model.scope, [_option(name, value) for name, value in overrides.items() if name not in places])
-    settings = settings_of(lines, Path(path).parent, input_channels=layers[0].shape[0])
-    settings = replace(settings, **places)  # type: ignore[arg-type]
+    plain = {name: convert(overrides[name]) for name, convert in _PLAIN_OVERRIDES.items() if name in overrides}
+    settings = replace(settings, **plain)
     model.shared.init = settings.init
     model.shared.input_mean, model.shared.input_std = settings.normalize.mean, settings.normalize.std
     return _with_usable_loss(Definition(Path(path), text, layers, model.output, settings), lines.get("loss"))
@@ -144,6 +160,44 @@ def _check_length(length: int, source: Source) -> None:
     if length > limits.FILE_BYTES:
         message = f"the file is past the limit of {limits.FILE_BYTES:,} bytes"
         raise ModelError(Span(source, 0, 0, 1), message, "a model file is a short text: is this the right file?")
+
+
+def _frozen_layers(layers: Mapping[str, Layer], until: str | None) -> list[str]:
+    names = list(layers)
+    learning = [name for name in names if any(each.kind is Kind.TRAINABLE for each in layers[name].variables)]
+    if until is None:
+        return learning[:-1]
+    ends = [place for place, name in enumerate(names) if f"{name}.".startswith(f"{until}.")]
+    if not ends:
+        hint = nearest(until, names) or "label the last layer to freeze, as in `features: relu`"
+        raise Mistake(f"there is no label or layer `{printable(until)}`", hint, "until")
+    return [name for name in learning if names.index(name) <= ends[-1]]
+
+
+def _columns(value: object) -> tuple[str | int, ...]:
+    given = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    texts = (str(column).strip().strip('"') for column in given)
+    return tuple(int(text) if text.removeprefix("-").isdecimal() else text for text in texts if text)
+
+
+_PLAIN_OVERRIDES: dict[str, Callable[[Any], Any]] = {
+    "data": lambda place: place,
+    "validation": lambda place: place,
+    "weights": lambda path: Path(str(path)),
+    "label": _columns,
+    "drop": _columns,
+}
+
+
+def _option_lines(overrides: Mapping[str, object]) -> Iterator[Statement]:
+    for name, value in overrides.items():
+        if name == "augment":
+            parts = value if isinstance(value, list | tuple) else str(value).split(";")
+            yield from (_option(name, part) for part in parts if str(part).strip())
+        elif name == "freeze" and str(value).lower() in ("true", "false", "none"):
+            yield from [_option(name, "")] if str(value).lower() == "true" else []
+        elif name not in _PLAIN_OVERRIDES:
+            yield _option(name, value)
 
 
 def _option(start: str, value: object) -> Statement:

@@ -1,7 +1,7 @@
 """Runs a file's statements: blocks and repeats unfold into a flat list of layers."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -76,15 +76,17 @@ class _Place:
 
 
 class Expansion:
-    """`lets` replaces the formulas of the file's outermost `let`s."""
+    """`lets` replaces the formulas of the file's outermost `let`s. `frozen` names layers."""
 
-    def __init__(self, statements: Sequence[Statement], lets: Mapping[str, Formula], start: Span) -> None:
+    def __init__(
+        self, statements: Sequence[Statement], lets: Mapping[str, Formula], start: Span, frozen: Container[str] = ()
+    ) -> None:
         self.layers: dict[str, Layer] = {}
         self.shared = Shared()
         self.train: Train | None = None
         self._progress = Progress()
         self.scope = Scope(self._progress)
-        self._lets = lets
+        self._lets, self._frozen = lets, frozen
         self._running: list[tuple[Closure, dict[str, object]]] = []
         self._run(statements, _Place(self.scope, _Names.of("", statements)))
         _check_unused_code(statements, self.scope)
@@ -173,6 +175,8 @@ class Expansion:
             raise ModelError(use.span, "a model has only one `input`", "label the first, and return to it with `from`")
         sources = () if is_input else (self._current(use.span),)
         bound = bind(scope, use, signature)
+        if name in self._frozen:
+            bound = replace(bound, call=replace(bound.call, arguments={**bound.call.arguments, "frozen": True}))
         # The input's variables keep their names whatever its label is.
         site = Site(Origin("input" if is_input else name, use.text, use.span.line, kind=signature.name), self.shared)
         try:

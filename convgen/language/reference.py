@@ -5,9 +5,16 @@ import sys
 from pathlib import Path
 
 from convgen.language.settings import SETTINGS
-from convgen.layers import LAYERS, LOSSES, OPTIMIZERS, SCHEDULES
+from convgen.layers import AUGMENTATIONS, LAYERS, LOSSES, OPTIMIZERS, SCHEDULES
 
-_TABLES = {"layers": LAYERS, "settings": SETTINGS, "losses": LOSSES, "optimizers": OPTIMIZERS, "schedules": SCHEDULES}
+_TABLES = {
+    "layers": LAYERS,
+    "settings": SETTINGS,
+    "losses": LOSSES,
+    "optimizers": OPTIMIZERS,
+    "schedules": SCHEDULES,
+    "augmentations": AUGMENTATIONS,
+}
 
 
 def renewed(page: str) -> str:

@@ -9,8 +9,9 @@ from convgen.language.binding import Bound, bind, checked
 from convgen.language.scope import Scope
 from convgen.language.source import ModelError, nearest
 from convgen.language.syntax import Statement, Use
-from convgen.layers import LOSSES, OPTIMIZERS, SCHEDULES
+from convgen.layers import AUGMENTATIONS, LOSSES, OPTIMIZERS, SCHEDULES
 from convgen.layers.arguments import (
+    LARGEST,
     Accepts,
     Count,
     Mistake,
@@ -24,13 +25,16 @@ from convgen.layers.arguments import (
     one_of,
     whole,
 )
+from convgen.layers.augmentations import recipe_for
 from convgen.layers.initializers import Initializer, Scheme
 from convgen.layers.optimizers import OptimizerChoice
 from convgen.layers.schedules import Schedule
 from convgen.layers.signature import Call, Registry
+from convgen.layers.site import Value
 
 SETTINGS = Registry()
-CHOICES = {"loss": LOSSES, "optimizer": OPTIMIZERS, "schedule": SCHEDULES}  # lines that name a function, then call it
+# Lines that name a function, then call it.
+CHOICES = {"loss": LOSSES, "optimizer": OPTIMIZERS, "schedule": SCHEDULES, "augment": AUGMENTATIONS}
 
 
 @dataclass(frozen=True)
@@ -46,15 +50,27 @@ _IMAGENET = Scaling(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375))
 
 
 @dataclass(frozen=True)
+class Freeze:
+    until: str | None  # a layer or a use of a block; None for all but the last layer with weights
+
+
+@dataclass(frozen=True)
 class Settings:
     data: str | Path | None = None  # a bare name, or a path that leads from the working directory
     validation: str | Path | None = None
+    label: tuple[str | int, ...] = ()  # a table's columns, by name or by number
+    drop: tuple[str | int, ...] = ()
+    resize: Literal["crop", "stretch"] = "crop"
     batch: int = 32
     epochs: int = 10
     seed: int = 0
     clip: float | None = None
+    patience: int | None = None
+    weights: Path | None = None
+    freeze: Freeze | None = None
+    augment: tuple[Call, ...] = ()
     normalize: Scaling = field(default_factory=lambda: Scaling(learn=True))
-    precision: Literal["auto", "float32", "float64"] = "auto"
+    precision: Literal["auto", "float32", "float64", "bfloat16"] = "auto"
     init: Initializer = field(default_factory=Initializer)
     loss: Call | None = None
     optimizer: OptimizerChoice = field(default_factory=lambda: OptimizerChoice.with_defaults(OPTIMIZERS["adam"]))
@@ -67,11 +83,29 @@ def _place(value: object) -> str | Path | None:
     return Path(value) if isinstance(value, str) and value and "\0" not in value else None
 
 
+def _name(value: object) -> str | None:
+    if isinstance(value, Word):
+        return value.meaning.name if isinstance(value.meaning, Value) else value.text
+    return value if isinstance(value, str) else None
+
+
+def _column(value: object) -> str | int | None:
+    return value.text if isinstance(value, Word) else value if isinstance(value, str) else whole(-LARGEST)(value)
+
+
 def _per_channel(description: str, item: Any) -> Accepts:
     return Accepts(f"{description}, or a list of them", either(list_of(item), lambda one: list_of(item)((one,))))
 
 
 Data: TypeAlias = Annotated[str | Path, Accepts("a data set's name, or a path in double quotes", _place)]
+File: TypeAlias = Annotated[
+    Path, Accepts("a path in double quotes", lambda v: _place(v) if isinstance(v, str) else None)
+]
+Columns: TypeAlias = Annotated[
+    tuple[str | int, ...],
+    Accepts("a column's name or number", either(list_of(_column), lambda one: list_of(_column)((one,)))),
+]
+LayerName: TypeAlias = Annotated[str, Accepts("a label, or a layer's name from `convgen summary`", _name)]
 Seed: TypeAlias = Annotated[int, Accepts("a whole number from 0 to below 2**64", whole(0, 2**64 - 1))]
 Means: TypeAlias = Annotated[tuple[float, ...], _per_channel("a number", number())]
 Spreads: TypeAlias = Annotated[tuple[float, ...], _per_channel("a number above 0", number(lambda value: value > 0))]
@@ -87,6 +121,24 @@ def data(source: Data) -> str | Path:
 def validation(source: Data) -> str | Path:
     """The same, for the data that each epoch is judged on."""
     return source
+
+
+@SETTINGS
+def label(*columns: Columns) -> tuple[str | int, ...]:
+    """A CSV's target columns, by name or by number; see [Data](data.md)."""
+    return sum(columns, ())
+
+
+@SETTINGS
+def drop(*columns: Columns) -> tuple[str | int, ...]:
+    """A CSV's columns to leave out."""
+    return sum(columns, ())
+
+
+@SETTINGS
+def resize(how: Literal["crop", "stretch"]) -> str:
+    """For images of another size: `crop` (the default) scales and keeps the middle, and `stretch` keeps it all."""
+    return how
 
 
 @SETTINGS
@@ -114,6 +166,24 @@ def clip(norm: Positive) -> float:
 
 
 @SETTINGS
+def patience(epochs: Count) -> int:
+    """Stops after so many epochs in a row with no better result."""
+    return epochs
+
+
+@SETTINGS
+def weights(path: File) -> Path:
+    """A weights file or a run folder to start from. A last layer of another size starts afresh."""
+    return path
+
+
+@SETTINGS
+def freeze(until: LayerName | None = None) -> Freeze:
+    """Freezes each layer up to and with `until`: a label, a layer or a block. Alone, all but the last with weights."""
+    return Freeze(until)
+
+
+@SETTINGS
 def normalize(
     how: Literal["auto", "none", "imagenet"] | None = None, *, mean: Means | None = None, std: Spreads | None = None
 ) -> Scaling:
@@ -127,9 +197,7 @@ def normalize(
 
 @SETTINGS
 def precision(kind: Literal["auto", "float32", "float64", "bfloat16"]) -> str:
-    """`auto` (the default), `float32` or `float64`."""
-    if kind == "bfloat16":
-        raise Mistake("this version of convgen cannot compute in bfloat16", "use auto, float32 or float64", "kind")
+    """`auto` (the default), `float32`, `float64` or `bfloat16`. `auto` and `bfloat16` use a GPU's tensor cores."""
     return kind
 
 
@@ -162,19 +230,25 @@ def bound_lines(scope: Scope, body: Sequence[Statement]) -> dict[str, Bound]:
     for statement in body:
         if not isinstance(statement, Use):
             raise ModelError(statement.span, "only settings belong in `train`", "write lines such as `batch 32`")
-        name = statement.name.text.lower()
+        line, name = _bound(scope, statement), statement.name.text.lower()
+        if name == "augment":  # it has a line for each kind
+            name += f" {line.call.name}"
         if name in lines:
             note = f"it is first set at {lines[name].use.span}"
             raise ModelError(statement.span, f"`{name}` is set twice", "keep one of them", [note])
-        lines[name] = _bound(scope, statement)
+        lines[name] = line
     return lines
 
 
-def settings_of(lines: dict[str, Bound], folder: Path, input_channels: int) -> Settings:
+def settings_of(lines: dict[str, Bound], folder: Path, input_shape: tuple[int, ...]) -> Settings:
     values: dict[str, Any] = {}
     for name, line in lines.items():
         with line.located():
-            values[name] = _value(name, line.call, folder, input_channels)
+            if name.startswith("augment "):
+                recipe_for([line.call], input_shape)
+                values["augment"] = (*values.get("augment", ()), line.call)
+            else:
+                values[name] = _value(name, line.call, folder, input_shape[0])
     return Settings(**values)
 
 

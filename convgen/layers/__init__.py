@@ -2,9 +2,10 @@
 
 # Importing a module registers its layers, in the order of the reference page.
 from convgen.layers import inputs, linear, pooling, normalization, activations, shapes, merging  # noqa: F401, I001
+from convgen.layers.augmentations import AUGMENTATIONS
 from convgen.layers.losses import LOSSES
 from convgen.layers.optimizers import OPTIMIZERS
 from convgen.layers.schedules import SCHEDULES
 from convgen.layers.site import LAYERS
 
-__all__ = ["LAYERS", "LOSSES", "OPTIMIZERS", "SCHEDULES"]
+__all__ = ["AUGMENTATIONS", "LAYERS", "LOSSES", "OPTIMIZERS", "SCHEDULES"]

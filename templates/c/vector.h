@@ -49,6 +49,10 @@ INLINE vec choose(mask condition, vec yes, vec no) { return (vec)((condition & (
 INLINE mask truncated(vec x) { return __builtin_convertvector(x, mask); }
 INLINE mask quotient(vec small_whole, int divisor) { return truncated((small_whole + (real)0.5) * ((real)1 / divisor)); }
 INLINE vec at_least(vec x, vec bound) { return choose(x < bound, bound, x); }
+INLINE vec floor_of(vec x) {
+  const vec toward_zero = __builtin_convertvector(truncated(x), vec);
+  return choose(toward_zero > x, toward_zero - 1, toward_zero);
+}
 INLINE vec at_most(vec x, vec bound) { return choose(x > bound, bound, x); }
 
 // The first `lanes` lanes of v, then `filler`.

@@ -1,0 +1,159 @@
+"""What training reads in place of the samples, taken from the generated code itself."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+
+import convgen
+from convgen import pipeline
+from convgen.graph.programs import derive_programs, program
+from convgen.graph.state import aligned
+from convgen.language import parse_model
+from convgen.runtime.engine import BuildOptions
+
+BATCH = 96
+
+
+def augmenter(target, lines, layers="input 2x5x7; conv 3 1", class_labels=True):
+    """Gives a function from (x, y, key, on) to the augmented inputs and, if they move, targets."""
+    definition = parse_model(f"{layers}\ntrain {{ normalize mean=-5; {lines} }}", "augmented.net")
+    network = definition.network(definition.loss_for(class_labels))
+    plain = pipeline.recipe(network, BuildOptions(BATCH, 2))
+    tensors, room = list(network.augmented.values()), max(t.shape.size for t in network.augmented) * BATCH
+    offsets = [plain.layout.size + number * aligned(room) for number in range(len(tensors) + 1)]
+    layout = replace(plain.layout, size=offsets[-1])
+    nothing = {name: program(name, layout, []) for name in ("predict", "evaluate", "update")}
+    gradients = program("gradients", layout, list(zip(offsets, tensors, strict=False)))
+    programs = replace(derive_programs(network), layout=layout, gradients=gradients, **nothing)
+    engine = pipeline.load(replace(plain, key=f"{plain.key} shown", layout=layout, programs=lambda: programs), target)
+    mean = definition.input_mean
+    engine.write(layout.variables[mean].start, mean.initial(None))
+
+    def run(x, y, key=1, on=1):
+        named = {"noise_key": key, "augmenting": on}
+        engine.gradients(engine.hold(x, y), np.array([named.get(name, 0) for name in layout.control_names], np.float32))
+        flat = [engine.read(slice(at, at + BATCH * t.shape.size)) for at, t in zip(offsets, tensors, strict=False)]
+        shapes = [(BATCH, t.shape.height, t.shape.width, t.shape.channels) for t in tensors]
+        return [np.moveaxis(values.reshape(shape), -1, 1) for values, shape in zip(flat, shapes, strict=True)]
+
+    return run
+
+
+def numbered(channels=2, height=5, width=7):
+    """Each pixel holds its number, in the inputs and in the mask."""
+    x = np.arange(channels * height * width, dtype=np.float32).reshape(channels, height, width)
+    return np.tile(x, (BATCH, 1, 1, 1)), np.tile(x[0].astype(np.int64), (BATCH, 1, 1))
+
+
+def test_flips_and_shifts_move_whole_pixels_and_their_masks(target):
+    x, y = numbered()
+    run = augmenter(target, "augment flip both; augment shift 1x2")
+    padded = np.pad(x[0], ((0, 0), (1, 1), (2, 2)), mode="edge")
+    moves = product((1, -1), (1, -1), range(3), range(5))
+    possible = {padded[:, ::v, ::h][:, i : i + 5, j : j + 7].tobytes() for v, h, i, j in moves}
+    seen = set()
+    for key in range(8):
+        inputs, masks = run(x, y, key)
+        np.testing.assert_array_equal(masks[:, 0], inputs[:, 0])
+        seen |= {sample.tobytes() for sample in inputs}
+    assert seen == possible
+    np.testing.assert_array_equal(run(x, y, 7)[0], inputs)
+
+
+def test_a_larger_target_moves_with_its_input(target):
+    x, _ = numbered(1)
+    y = x.repeat(2, 2).repeat(2, 3)
+    inputs, targets = augmenter(target, "augment shift 2; augment flip", "input 1x5x7; upsample 2; conv 1 1", False)(
+        x, y
+    )
+    np.testing.assert_array_equal(targets, inputs.repeat(2, 2).repeat(2, 3))
+    assert (inputs != x).any()
+
+
+def test_a_crop_is_a_box_of_the_stated_area_and_masks_stay_whole(target):
+    _, y = numbered(2, 16, 20)
+    x = np.tile(np.mgrid[:16, :20].astype(np.float32), (BATCH, 1, 1, 1))
+    inputs, masks = augmenter(target, "augment crop 0.3 ratio=1.5", "input 2x16x20; conv 3 1")(x, y)
+    tall, wide = inputs[:, 0, 8, 9] - inputs[:, 0, 7, 9], inputs[:, 1, 8, 10] - inputs[:, 1, 8, 9]
+    assert 0.3 - 1e-4 < (tall * wide).min() < 0.4 and 0.85 < (tall * wide).max() < 1 + 1e-4
+    assert 1 / 1.5 - 1e-4 < (wide / tall).min() < 0.8 and 1.25 < (wide / tall).max() < 1.5 + 1e-4
+    np.testing.assert_allclose(np.diff(inputs[:, 1, :, 1:-1]) / wide[:, None, None], 1, atol=1e-4)
+    np.testing.assert_array_equal(masks, masks.round())
+    assert np.abs(np.concatenate(np.divmod(masks, 20), axis=1) - inputs).max() <= 0.5 + 1e-4
+
+
+def test_a_rotation_keeps_distances_and_its_bound(target):
+    x = np.tile(np.mgrid[-4:5, -4:5].astype(np.float32), (BATCH, 1, 1, 1))
+    (inputs,) = augmenter(target, "augment rotate 40", "input 2x9x9; flatten; dense 3")(x, np.zeros(BATCH, np.int64))
+    sine, cosine = inputs[:, :, 4, 5].T
+    np.testing.assert_allclose(np.hypot(sine, cosine), 1, atol=1e-5)
+    np.testing.assert_allclose(inputs[:, :, 6, 4].T, [2 * cosine, -2 * sine], atol=1e-5)
+    angles = np.degrees(np.arctan2(sine, cosine))
+    assert -40.001 < angles.min() < -33 and 33 < angles.max() < 40.001
+
+
+def test_cutout_hides_one_box_of_the_inputs_alone(target):
+    x, y = numbered()
+    (inputs,) = augmenter(target, "augment cutout 2x3")(x, y)
+    hidden = inputs != x
+    assert (inputs[hidden] == -5).all()
+    boxes = set()
+    for row, column in product(range(5), range(7)):
+        box = np.zeros((2, 5, 7), bool)
+        box[:, max(0, row - 1) : row + 1, max(0, column - 1) : column + 2] = True
+        boxes.add(box.tobytes())
+    seen = {sample.tobytes() for sample in hidden}
+    assert seen <= boxes and len(seen) > 25
+
+
+def test_brightness_and_contrast_scale_each_sample(target):
+    x, y = numbered()
+    (inputs,) = augmenter(target, "augment brightness 0.3; augment contrast 0.5")(x, y)
+    brightness = inputs.mean((1, 2, 3), keepdims=True) / x.mean()
+    contrast = inputs.std((1, 2, 3), keepdims=True) / x.std() / brightness
+    np.testing.assert_allclose(inputs, brightness * (x.mean() + (x - x.mean()) * contrast), atol=1e-3)
+    assert 0.7 <= brightness.min() < 0.75 and 1.25 < brightness.max() <= 1.3
+    assert 0.5 <= contrast.min() < 0.6 and 1.4 < contrast.max() <= 1.5
+
+
+def test_a_signal_takes_every_kind_and_is_untouched_outside_a_run(target):
+    kinds = ("flip", "shift 3", "crop", "cutout 4", "brightness", "contrast")
+    run = augmenter(target, "; ".join(f"augment {kind}" for kind in kinds), "input 3x21; conv 2 1")
+    generator = np.random.default_rng(0)
+    x, y = generator.normal(size=(BATCH, 3, 21)).astype(np.float32), generator.integers(2, size=(BATCH, 21))
+    inputs, masks = run(x, y, on=0)
+    np.testing.assert_array_equal(inputs[:, :, 0], x)
+    np.testing.assert_array_equal(masks[:, 0, 0], y)
+    assert (run(x, y)[0][:, :, 0] != x).any((1, 2)).all()
+
+
+def test_only_a_training_run_augments(tmp_path):
+    (tmp_path / "m.net").write_text("input 1x2; flatten; dense 2\ntrain { augment flip; optimizer sgd lr=0.5 }")
+    y = np.arange(64) % 2
+    x = np.eye(2, dtype=np.float32)[y][:, None]  # a flip swaps the classes
+    model = convgen.compile(tmp_path / "m.net", target="cpu", threads=1)
+    assert model.fit((x, y), epochs=10, progress=False)[-1]["loss"] > 0.5
+    assert [model.step(x[:32], y[:32]) for _ in range(30)][-1] < 0.1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("input 9; dense 2; train { augment flip }", "needs an image or a signal"),
+        ("input 1x9; conv 2 1; train { augment rotate 5 }", "needs an image"),
+        ("input 1x9; conv 2 1; train { augment shift 2x2 }", "2 sizes"),
+        ("input 1x9; conv 2 1; train { augment flip; augment flip }", "set twice"),
+        ("input 1x9; conv 2 1; train { augment filp }", "flip"),
+    ],
+)
+def test_a_mistake_is_located(text, message):
+    with pytest.raises(convgen.Error, match=f"(?s)^m.net:1:.*{message}"):
+        parse_model(text, "m.net")
+
+
+@pytest.mark.parametrize(("option", "kinds"), [("shift 2; cutout 3", ["shift", "cutout"]), (["crop"], ["crop"])])
+def test_an_option_replaces_all_of_the_files_lines(option, kinds):
+    definition = parse_model("input 1x9; conv 2 1; train { augment flip }", "m.net", overrides={"augment": option})
+    assert [call.name for call in definition.settings.augment] == kinds
