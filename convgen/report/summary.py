@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import ceil
 from typing import TypeAlias
 
@@ -13,43 +14,51 @@ from convgen.layers.arguments import LARGEST, dimensions, written
 from convgen.report.suspicions import suspicions
 from convgen.report.tables import table
 
-_HEADINGS = ("layer", "kind", "output", "padding", "parameters", "FLOPs", "field")
-_TEXT_COLUMNS = 4
+HEADINGS = ("layer", "kind", "output", "padding", "parameters", "FLOPs", "field")
+TEXT_COLUMNS = 4
 
 # For each axis, how many input cells one output sees, and how many lie between two outputs. None is the whole input.
 Field: TypeAlias = tuple[tuple[float, float], ...] | None
 
 
-def summarize(definition: Definition, memory: int | None = None) -> str:
-    """`memory` is what training needs, in bytes."""
+@dataclass(frozen=True)
+class Row:
+    layer: Layer
+    parameters: int
+    flops: int
+    field: Field
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        """Under `HEADINGS`."""
+        layer = self.layer
+        field = dimensions(ceil(round(size, 6)) for size, _ in self.field) if self.field else "all"
+        counts = _count(self.parameters), _count(self.flops)
+        return layer.name, layer.kind, dimensions(layer.shape), _padding(layer), *counts, field
+
+
+def rows_of(definition: Definition) -> list[Row]:
     layers = definition.layers
     tensors = ancestry(layer.output.tensor for layer in layers)
     flops, fields = _flops(tensors), _receptive_fields(layers, tensors)
-    rows = [
-        (
-            layer.name,
-            layer.kind,
-            dimensions(layer.shape),
-            _padding(layer),
-            _count(_parameters(layer)),
-            _count(flops[layer.name]),
-            dimensions(ceil(round(size, 6)) for size, _ in field) if (field := fields[layer.name]) else "all",
-        )
-        for layer in layers
-    ]
-    parameters = sum(map(_parameters, layers))
+    return [Row(layer, _parameters(layer), flops[layer.name], fields[layer.name]) for layer in layers]
+
+
+def summarize(definition: Definition, memory: int | None = None) -> str:
+    """`memory` is what training needs, in bytes."""
+    rows = rows_of(definition)
+    parameters = sum(row.parameters for row in rows)
     frozen = parameters - sum(variable.size for variable in definition.variables if variable.kind is Kind.TRAINABLE)
     totals = [
         f"Parameters: {parameters:,}" + (f", of which {frozen:,} are frozen" if frozen else ""),
-        f"FLOPs: {flops.total():,} to predict one sample, in convolutions and dense layers",
+        f"FLOPs: {sum(row.flops for row in rows):,} to predict one sample, in convolutions and dense layers",
     ]
     if memory is not None:
         totals.append(
             f"Memory: {memory / 1e6:,.1f} MB ({memory:,} bytes) to train at batch {definition.settings.batch}"
         )
-    return "\n\n".join(
-        "\n".join(part) for part in (table(_HEADINGS, rows, _TEXT_COLUMNS), totals, suspicions(definition)) if part
-    )
+    lines = table(HEADINGS, [row.cells for row in rows], TEXT_COLUMNS)
+    return "\n\n".join("\n".join(part) for part in (lines, totals, suspicions(definition)) if part)
 
 
 def _count(number: int) -> str:

@@ -1,11 +1,45 @@
-"""Plain-text tables."""
+"""Tables for a terminal or a spreadsheet, in which names stay text."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+
+from convgen.language.source import _cells as cells
+from convgen.language.source import printable
+
+_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")  # a plain number is none
+
+
+class Columns:
+    """As wide as `rows` need. The first `text_columns` are set to the left, and the others, numbers, to the right."""
+
+    def __init__(self, headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> None:
+        self._headings, self._text_columns = headings, text_columns
+        self._widths = [max(_shown(cell)[1] for cell in column) for column in zip(headings, *rows, strict=True)]
+
+    @property
+    def head(self) -> list[str]:
+        return [self.line(self._headings), self.line(["-" * width for width in self._widths])]
+
+    def line(self, row: Sequence[str]) -> str:
+        parts = []
+        for number, (cell, width) in enumerate(zip(row, self._widths, strict=True)):
+            text, taken = _shown(cell)
+            gap = " " * (width - taken)
+            parts.append(text + gap if number < self._text_columns else gap + text)
+        return "  ".join(parts).rstrip()
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
-    """The first `text_columns` are set to the left, and the others, numbers, to the right."""
-    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
-    formats = [f"{{:{'<' if i < text_columns else '>'}{width}}}" for i, width in enumerate(widths)]
-    lines = (headings, ["-" * width for width in widths], *rows)
-    return ["  ".join(formats).format(*line).rstrip() for line in lines]
+    columns = Columns(headings, rows, text_columns)
+    return [*columns.head, *map(columns.line, rows)]
+
+
+def csv_row(row: Iterable[object]) -> list[object]:
+    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    return [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
+
+
+def _shown(cell: str) -> tuple[str, int]:
+    if cell.isascii() and cell.isprintable():
+        return cell, len(cell)
+    return (text := printable(cell)), cells(text)
