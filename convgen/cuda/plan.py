@@ -2,19 +2,37 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import gcd
 from typing import TypeAlias
+
+import numpy as np
 
 from convgen.codegen.names import Namer, local_name
 from convgen.graph.primitives import storage
 from convgen.graph.tensor import Shape, Tensor
 from convgen.runtime.cuda_module import Argument, Grid
+from convgen.runtime.engine import BuildOptions, Precision
 
-# Plans are made for one nominal GPU, so that a model has the same source, and adds in the same order, on any card.
+# Plans are made for a nominal GPU, so that a model has the same source on all cards of one architecture.
 WARP = 32
 BLOCK = 256  # threads, unless there is too little work
 MULTIPROCESSORS = 128
 BUSY_BLOCKS = 4 * MULTIPROCESSORS  # enough to hide the wait for memory
-SHARED_BYTES = 48 * 1024
+SHARED_BYTES = 48 * 1024  # for a block's static variables
+PACK_BYTES = 16  # the widest load
+_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # for one block; other architectures have 99
+
+
+@dataclass(frozen=True)
+class CudaOptions(BuildOptions):
+    """`architecture` is the card's compute capability: 90 for sm_90."""
+
+    architecture: int = 90
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most that a block may have, static and dynamic together."""
+        return _SHARED_KIB.get(self.architecture, 99) * 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +68,8 @@ class Call:
     grid: Grid
     threads: int
     note: str = ""  # for the reader: how the work is shared out
+    shared_bytes: int = 0  # for `dynamic_shared`
+    resident: int = 2  # blocks that must fit on a multiprocessor, which bounds the registers
 
 
 @dataclass(frozen=True)
@@ -89,6 +109,11 @@ def divide_up(amount: int, share: int) -> int:
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
+
+
+def pack_width(channels: int, precision: Precision) -> int:
+    """The most neighbouring channels that one load can take, wherever the pixel."""
+    return gcd(channels, PACK_BYTES // np.dtype(precision).itemsize)
 
 
 def batch_total(shape: Shape, each: int, batch: int) -> int:

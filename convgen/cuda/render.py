@@ -16,6 +16,7 @@ class _Function:
     name: str
     comments: list[str]
     threads: int
+    resident: int
     parameters: tuple[str, ...]
     body: str
     users: dict[str, None] = field(default_factory=dict)  # other kernels that have the same text
@@ -28,12 +29,13 @@ def render_module(schedule: Schedule) -> Module:
 
     def launch(placed: Placed) -> Launch:
         call = placed.call
-        text = call.threads, _declarations(placed), render(f"cuda/{call.template}.cu", **call.values).rstrip()
+        body = render(f"cuda/{call.template}.cu", **call.values).rstrip()
+        text = call.threads, call.resident, _declarations(placed), body
         if text not in functions:
             comments = [*placed.summary, call.note] if call.note else placed.summary
             functions[text] = _Function(namer.fresh(placed.name), comments, *text)
         functions[text].users[comment(placed.name)] = None
-        return Launch(functions[text].name, call.grid, call.threads, placed.arguments)
+        return Launch(functions[text].name, call.grid, call.threads, placed.arguments, call.shared_bytes)
 
     # Training goes first, so that its kernels get the plain names.
     names = sorted(schedule.launches, key=lambda name: name not in ("gradients", "update"))

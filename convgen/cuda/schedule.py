@@ -8,7 +8,7 @@ from convgen.codegen.names import kernel_name, kernel_summary
 from convgen.codegen.placement import place
 from convgen.cuda.contract import contract_plans
 from convgen.cuda.elementwise import elementwise_calls
-from convgen.cuda.plan import WARP, Buffer, Call, Parameter, Plan, Scratch, batch_total
+from convgen.cuda.plan import WARP, Buffer, Call, CudaOptions, Parameter, Plan, Scratch, batch_total
 from convgen.cuda.weight_gradient import weight_gradient_plans
 from convgen.graph.fusion import Kernel
 from convgen.graph.primitives import Contract, WeightGradient
@@ -16,7 +16,6 @@ from convgen.graph.programs import Program, Programs
 from convgen.graph.state import StateLayout
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda_module import Argument, Grid
-from convgen.runtime.engine import BuildOptions
 
 
 @dataclass(frozen=True)
@@ -34,12 +33,12 @@ class Schedule:
     """Programs run one at a time, and share the arena. Sizes are in elements."""
 
     programs: Programs
-    options: BuildOptions
+    options: CudaOptions
     launches: dict[str, list[Placed]]
     arena_size: int
 
 
-def plans(kernel: Kernel, options: BuildOptions) -> list[Plan]:
+def plans(kernel: Kernel, options: CudaOptions) -> list[Plan]:
     match kernel.head:
         case Tensor(op=Contract() as contract):
             return contract_plans(kernel, contract, options)
@@ -53,13 +52,13 @@ def choose(candidates: Sequence[Plan]) -> Plan:
     return min(candidates, key=lambda plan: plan.cost)
 
 
-def schedule(programs: Programs, options: BuildOptions) -> Schedule:
+def schedule(programs: Programs, options: CudaOptions) -> Schedule:
     placed = {program.name: _place(program, options) for program in programs.all}
     launches = {name: launches for name, (launches, _) in placed.items()} | _step_launches(programs.layout)
     return Schedule(programs, options, launches, max(size for _, size in placed.values()))
 
 
-def _place(program: Program, options: BuildOptions) -> tuple[list[Placed], int]:
+def _place(program: Program, options: CudaOptions) -> tuple[list[Placed], int]:
     calls = [(kernel, call) for kernel in program.kernels for call in choose(plans(kernel, options)).calls()]
     moments = [[parameter.buffer for parameter in call.parameters] for _, call in calls]
     sizes: dict[Buffer, int] = {

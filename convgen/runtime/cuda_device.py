@@ -46,13 +46,24 @@ def _cupy_fault() -> str | None:
                 f"this CuPy is built for CUDA {needed}, but the driver goes up to CUDA {offered} "
                 f"(update the driver, or replace CuPy with cupy-cuda{offered}x)"
             )
-        architecture = int(cupy.cuda.Device().compute_capability)
+        capability = architecture()
     except (ImportError, RuntimeError) as error:
         cause = str(error).strip("=\n ").splitlines()[-1:]
         return f"CuPy does not work: {''.join(cause).strip()} (remove every cupy package, then {_INSTALL})"
-    if architecture < _OLDEST_ARCHITECTURE:
-        return f"the GPU has compute capability {architecture / 10}, and {_OLDEST_ARCHITECTURE / 10} is the least"
+    if capability < _OLDEST_ARCHITECTURE:
+        return f"the GPU has compute capability {capability / 10}, and {_OLDEST_ARCHITECTURE / 10} is the least"
     return None
+
+
+def architecture() -> int:
+    """The current GPU's compute capability: 90 for sm_90."""
+    return int(import_module("cupy").cuda.Device().compute_capability)
+
+
+def take_turn(local_rank: int) -> None:
+    """Makes one GPU the current one, so that the ranks on a machine each take their own while there are enough."""
+    cupy = import_module("cupy")
+    cupy.cuda.Device(local_rank % cupy.cuda.runtime.getDeviceCount()).use()
 
 
 def compile_cubin(source: str, architecture: str) -> tuple[bytes, str]:

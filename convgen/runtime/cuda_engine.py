@@ -52,6 +52,8 @@ class CudaEngine:
         path = cuda_device.cubin(module.source, self._architecture, cupy.cuda.runtime.runtimeGetVersion())
         library = cupy.RawModule(path=str(path))
         self._kernels = {name: library.get_function(name) for name in {launch.function for launch in launches}}
+        for launch in launches:
+            self._kernels[launch.function].max_dynamic_shared_size_bytes = launch.shared_bytes
 
     @property
     def description(self) -> str:
@@ -129,14 +131,14 @@ class CudaEngine:
             known = {Argument(name): value for name, value in values.items()} | self._tensors
             known |= {Argument("step"): counter, Argument("samples"): np.int32(count)}
             calls = [
-                (self._kernels[function], (blocks,), (threads,), tuple(known[argument] for argument in arguments))
+                (self._kernels[function], (blocks,), (threads,), tuple(known[argument] for argument in arguments), shared)
                 for program in programs
-                for function, grid, threads, arguments in self._module.programs[program]
+                for function, grid, threads, arguments, shared in self._module.programs[program]
                 if (blocks := grid.blocks(count))
             ]
             for _ in steps:
-                for kernel, *call in calls:
-                    kernel(*call)
+                for kernel, *call, shared in calls:
+                    kernel(*call, shared_mem=shared)
                 yield count
 
     def _upload(self, array: Array, *complaint: str) -> DeviceArray:

@@ -36,6 +36,7 @@ class Launch(NamedTuple):
     grid: Grid
     threads: int
     arguments: tuple[Argument, ...]
+    shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,8 @@ class Module:
         fields = json.loads(text)
         fields["programs"] = {
             name: tuple(
-                Launch(function, Grid(*grid), threads, tuple(Argument(*argument) for argument in arguments))
-                for function, grid, threads, arguments in launches
+                Launch(function, Grid(*grid), threads, tuple(Argument(*argument) for argument in arguments), shared)
+                for function, grid, threads, arguments, shared in launches
             )
             for name, launches in fields["programs"].items()
         }

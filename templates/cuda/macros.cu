@@ -87,24 +87,73 @@ for (int i = threadIdx.x / TILE_COLUMNS; i < TILE_ROWS && output < OUTPUTS; i +=
 {{ finish(epilogue) }}
 {% endmacro %}
 
-{% macro finish(epilogue) %}
+{% macro formulas(epilogue) %}
 {% if epilogue.draws_noise %}
-const unsigned element = at % (PIXELS * CHANNELS);
+const unsigned element = at % (PIXELS * CHANNELS){{ " + n" if epilogue.width > 1 else "" }};
 {% endif %}
 {% for name, formula in epilogue.assignments %}
 const real {{ name }} = {{ formula }};
 {% endfor %}
-{% for pointer, value in epilogue.stores %}
-{{ pointer }}[at] = {{ value }};
+{% endmacro %}
+
+{% macro loads(packs, width) %}
+{% for name, address in packs %}
+const auto {{ name }} = load<{{ width }}>({{ address }});
+{% endfor %}
+{% endmacro %}
+
+{# A wide epilogue gathers each channel of a pack in an accumulator of its own, unless `together`. #}
+{% macro finish(epilogue, together=false) %}
+{% if epilogue.width == 1 %}
+{{ formulas(epilogue) -}}
+{% for store in epilogue.stores %}
+{{ store.pointer }}[at] = {{ store.value }};
 {% endfor %}
 {% for reduction in epilogue.reductions %}
 {{ reduction.name }}.add({{ reduction.term }});
 {% endfor %}
+{% elif not epilogue.assignments and not epilogue.reductions %}
+{% for store in epilogue.stores %}
+store({{ store.pointer }} + at, value);
+{% endfor %}
+{% else %}
+{{ loads(epilogue.loads, epilogue.width) -}}
+{% if epilogue.stores %}
+Pack<{{ epilogue.width }}> {{ epilogue.stores | map(attribute="pack") | join(", ") }};
+{% endif %}
+#pragma unroll
+for (int n = 0; n < {{ epilogue.width }}; n++) {
+{% filter indent(2, first=true) %}
+{{ formulas(epilogue) -}}
+{% for store in epilogue.stores %}
+{{ store.pack }}[n] = {{ store.value }};
+{% endfor %}
+{% for reduction in epilogue.reductions %}
+{{ reduction.name }}{{ "" if together else ".each[n]" }}.add({{ reduction.term }});
+{% endfor %}
+{% endfilter %}
+}
+{% for store in epilogue.stores %}
+store({{ store.pointer }} + at, {{ store.pack }});
+{% endfor %}
+{% endif %}
 {% endmacro %}
 
-{% macro accumulators(reductions) %}
+{% macro accumulators(reductions, width=1) %}
 {% for reduction in reductions %}
-{{ reduction.type }} {{ reduction.name }} = {{ reduction.type }}::empty();
+auto {{ reduction.name }} = {{ "Several<%s, %d>" % (reduction.type, width) if width > 1 else reduction.type }}::empty();
+{% endfor %}
+{% endmacro %}
+
+{# For threads that keep to one pack of channels, `lanes` packs to a block. `offset` is that of the block's first
+   channel in the results, and `columns` how many channels are left from there. #}
+{% macro lane_results(reductions, lanes, offset, columns) %}
+{% for reduction in reductions %}
+merge_lanes<{{ lanes }}, THREADS>({{ reduction.name }}, {{ columns }}, [&](int column, {{ reduction.type }} merged) {
+{% for pointer, member in reduction.stores %}
+  {{ pointer }}[{{ offset }} + column] = merged{{ member }};
+{% endfor %}
+});
 {% endfor %}
 {% endmacro %}
 

@@ -9,6 +9,8 @@ constexpr int BATCH = {{ options.batch }};
 
 {% include "cuda/header/scalars.cu" %}
 
+{% include "cuda/header/memory.cu" %}
+
 {% include "cuda/header/geometry.cu" %}
 
 {% include "cuda/header/reductions.cu" %}
@@ -23,7 +25,7 @@ constexpr int BATCH = {{ options.batch }};
 {% for names in (function.users | list)[1:] | batch(3) %}
 // {{ "Also serves" if loop.first else "           " }} {{ names | join(", ") }}{{ "." if loop.last else "," }}
 {% endfor %}
-extern "C" __global__ void __launch_bounds__({{ function.threads }}, 2) {{ function.name }}(
+extern "C" __global__ void __launch_bounds__({{ function.threads }}, {{ function.resident }}) {{ function.name }}(
 {% for parameters in function.parameters | batch(2) %}
     {{ parameters | join(", ") }}{{ ") {" if loop.last else "," }}
 {% endfor %}

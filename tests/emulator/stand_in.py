@@ -62,13 +62,15 @@ class RawKernel:
         self._name, self._threads, self._types = name, threads, types
         self._flipped = True
 
-    def __call__(self, grid, block, arguments):
+    def __call__(self, grid, block, arguments, *, shared_mem=0):
         (blocks,), (threads,) = grid, block
         if not (0 < blocks < 2**31 and threads == self._threads <= 1024 and threads % 32 == 0):
             raise KernelFault(f"{self._name}: cannot launch {blocks} blocks of {threads} threads")
         if len(arguments) != len(self._types):
             raise KernelFault(f"{self._name} takes {len(self._types)} arguments, not {len(arguments)}")
         values = (ctypes.c_int64 * len(arguments))(*map(self._bits, self._types, arguments))
+        if hasattr(scheduler(), 'set_shared_bytes'):
+            scheduler().set_shared_bytes(shared_mem)
         self._flipped = not self._flipped
         if fault := scheduler().launch(self._entry, values, blocks, threads, self._flipped):
             raise KernelFault(f"{self._name}: {fault.decode()}")

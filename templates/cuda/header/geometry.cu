@@ -2,6 +2,7 @@
 template <int size, int windows, int kernel, int stride, int dilation, int before>
 struct Axis {
   static constexpr int SIZE = size, WINDOWS = windows, KERNEL = kernel, STRIDE = stride;
+  static constexpr int DILATION = dilation, BEFORE = before;
 
   // The cell of the image that a window's tap reads, or -1 for padding.
   static SCALAR_FUNCTION int cell_of(int window, int tap) {

@@ -10,18 +10,26 @@ struct Sum {
   SCALAR_FUNCTION Sum above(int distance) const { return {from_above(total, distance)}; }
 };
 
-template <int COUNT>
-struct Sums {
-  Sum each[COUNT];
-  SCALAR_FUNCTION void merge(const Sums& other) {
+template <class Accumulator, int COUNT>
+struct Several {
+  Accumulator each[COUNT];
+  static SCALAR_FUNCTION Several empty() {
+    Several all;
+    for (int n = 0; n < COUNT; n++) all.each[n] = Accumulator::empty();
+    return all;
+  }
+  SCALAR_FUNCTION void merge(const Several& other) {
     for (int n = 0; n < COUNT; n++) each[n].merge(other.each[n]);
   }
-  SCALAR_FUNCTION Sums above(int distance) const {
-    Sums theirs;
+  SCALAR_FUNCTION Several above(int distance) const {
+    Several theirs;
     for (int n = 0; n < COUNT; n++) theirs.each[n] = each[n].above(distance);
     return theirs;
   }
 };
+
+template <int COUNT>
+using Sums = Several<Sum, COUNT>;
 
 struct Peak {
   real peak;
@@ -64,4 +72,36 @@ SCALAR_FUNCTION Accumulator merge_threads(Accumulator own) {
       for (int distance = APART; distance < END; distance += APART) own.merge(posted[threadIdx.x + distance]);
   }
   return own;
+}
+
+// Room for a pack of accumulators from each thread. All the merges of a kernel use the same.
+template <int THREADS>
+SCALAR_FUNCTION void* notice_board() {
+  __shared__ Moments board[THREADS * 16 / sizeof(real)];
+  return board;
+}
+
+// Thread t has gathered the WIDTH columns from t % LANES * WIDTH on. For each of the block's first `columns`, one
+// thread calls deliver(column, merged). Threads past the last whole round of LANES are left out, but all must call it.
+template <int LANES, int THREADS, class Accumulator, int WIDTH, class Deliver>
+SCALAR_FUNCTION void merge_lanes(const Several<Accumulator, WIDTH>& own, Index columns, Deliver deliver) {
+  static_assert(LANES * WIDTH <= THREADS, "each column needs a thread");
+  constexpr int ROWS = THREADS / LANES, SPARE = THREADS / (LANES * WIDTH);
+  constexpr int READERS = SPARE >= 32 ? 32 : SPARE >= 16 ? 16 : SPARE >= 8 ? 8 : SPARE >= 4 ? 4 : SPARE >= 2 ? 2 : 1;
+  Accumulator* const posted = static_cast<Accumulator*>(notice_board<THREADS>());
+  __syncthreads();  // an earlier merge may still be reading
+#pragma unroll
+  for (int n = 0; n < WIDTH; n++) posted[n * THREADS + threadIdx.x] = own.each[n];
+  __syncthreads();
+  const int lane = threadIdx.x / READERS % LANES, n = threadIdx.x / READERS / LANES, column = lane * WIDTH + n;
+  Accumulator merged = Accumulator::empty();
+  for (int row = threadIdx.x % READERS; row < ROWS && n < WIDTH; row += READERS)
+    merged.merge(posted[n * THREADS + row * LANES + lane]);
+  merged = merge_threads<1, READERS>(merged);
+  if (threadIdx.x % READERS == 0 && n < WIDTH && column < columns) deliver(column, merged);
+}
+
+template <int LANES, int THREADS, class Accumulator, class Deliver>
+SCALAR_FUNCTION void merge_lanes(const Accumulator& own, Index columns, Deliver deliver) {
+  merge_lanes<LANES, THREADS>(Several<Accumulator, 1>{{ "{{own}}" }}, columns, deliver);
 }

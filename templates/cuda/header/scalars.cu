@@ -4,7 +4,7 @@
 #define NAN __int_as_float(0x7fc00000)
 #endif
 
-{% for name in ("exp", "log", "sqrt", "tanh", "erf") %}
+{% for name in ("exp", "log", "sqrt", "tanh", "erf", "floor") %}
 SCALAR_FUNCTION real {{ name }}_of(real x) { return {{ name }}{{ "f" if options.precision == "float32" else "" }}(x); }
 {% endfor %}
 SCALAR_FUNCTION real logistic_of(real x) { return 1 / (1 + exp_of(-x)); }
