@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import platform
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +16,9 @@ import pytest
 import torch
 
 import convgen
-from convgen.cpu import source
+from convgen.cpu import source, units
 from convgen.cpu.machine import AVX2, AVX512, NEON
-from convgen.cpu.toolchain import find_toolchain
+from convgen.cpu.toolchain import Toolchain, find_toolchain
 from convgen.resources import TEMPLATES
 from convgen.runtime import cache as build_cache
 from tests.portability import assembly
@@ -253,6 +254,28 @@ def test_two_builds_at_once(toolchain):
         libraries = list(pool.map(lambda _: build_cache.cached(("twice",), ".so", build), range(2)))
     assert [answer(library) for library in libraries] == [1, 1]
     assert not [path for path in build_cache.cache_folder().glob("*/*") if path.is_dir()]
+
+
+def test_only_what_a_call_needs_is_built(tmp_path, monkeypatch):
+    built, build = [], Toolchain.build
+    monkeypatch.setattr(Toolchain, "build", lambda self, text: built.append(text) or build(self, text))
+    model, (x, y) = compiled(tmp_path, BRANCHING, threads=3), pictures(16)
+    before = model.predict(x)
+    assert ["weight_grad" in text for text in built] == [False]
+    model.gradients(x, y)  # takes a larger workspace, so the weights must be packed again
+    np.testing.assert_array_equal(model.predict(x), before)
+    model.step(x, y)
+    model.evaluate((x, y))
+    assert ["weight_grad" in text for text in built] == [False, True]
+
+
+@pytest.mark.parametrize("cores", [1, 2, 64])
+def test_units_hold_each_kernel_once(cores):
+    text = generated(every_kernel(), AVX2)
+    kernels = re.findall(r"^KERNEL (void \w+)\(", text, re.MULTILINE)
+    hot = [unit.text for unit in units.split(text, cores) if unit.is_hot]
+    assert sorted(re.findall(r'"hidden"\)+ (void \w+)\(', "".join(hot))) == sorted(kernels)
+    assert len(hot) >= min(cores, 8)
 
 
 def trained(model, steps):

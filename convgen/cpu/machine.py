@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from convgen.graph.tensor import Shape
 from convgen.runtime.engine import BuildOptions
+
+SLACK = 64  # elements behind the last tensor, for vectors that start inside it
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Machine:
     spare_registers: int = 2  # that a tile leaves for its scalars; with fewer, compilers spill a sum
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    saves_memory: bool = False  # so plans must not inflate the weights
 
     @staticmethod
     def from_macros(macros: Container[str]) -> Machine:
@@ -32,6 +36,8 @@ AVX512 = Machine("AVX-512", 64, 32, spare_registers=1, l2_bytes=1 << 20)
 AVX2 = Machine("AVX2", 32, 16)
 NEON = Machine("NEON", 16, 32, spare_registers=4)
 PORTABLE = Machine("128-bit vectors", 16, 16)
+# A 32-bit device with 32 float registers, which does a vector's work lane by lane.
+SMALL = Machine("small devices", 16, 8, spare_registers=1, l1_bytes=8 << 10, l2_bytes=32 << 10, saves_memory=True)
 _BY_MACRO = {"__AVX512F__": AVX512, "__AVX2__": AVX2, "__AVX__": Machine("AVX", 32, 16), "__aarch64__": NEON}
 
 
@@ -46,23 +52,23 @@ class Setup:
         """The part of packing the weights that falls on each sample."""
         return 0 if self.reuses_weights else 1 / self.options.batch
 
-    @property
+    @cached_property
     def real_bytes(self) -> int:
         return np.dtype(self.options.precision).itemsize
 
-    @property
+    @cached_property
     def lanes(self) -> int:
         return self.machine.vector_bytes // self.real_bytes
 
-    @property
+    @cached_property
     def l1_reals(self) -> int:
         return self.machine.l1_bytes // self.real_bytes
 
-    @property
+    @cached_property
     def l2_reals(self) -> int:
         return self.machine.l2_bytes // self.real_bytes
 
-    @property
+    @cached_property
     def task_samples(self) -> int:
         """The most samples that one thread gets."""
         return ceil_div(self.options.batch, self.options.threads)

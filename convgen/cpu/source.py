@@ -2,20 +2,20 @@
 
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from convgen.codegen.names import Namer, comment, tensor_name
 from convgen.codegen.templates import render
 from convgen.cpu.job import Job, PerTask
-from convgen.cpu.machine import Setup
-from convgen.cpu.memory import SLACK, Memory, assign_memory, workspace_sizes
+from convgen.cpu.machine import SLACK, Setup
+from convgen.cpu.memory import Memory, assign_memory, workspace_sizes
 from convgen.cpu.schedule import Pass, Phase, Schedule, schedule_all
 from convgen.errors import Error
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Programs
-from convgen.graph.state import METRICS, aligned
+from convgen.graph.state import METRICS, StateLayout, aligned
 from convgen.graph.tensor import Tensor
 
 _LINE_WIDTH = 116
@@ -35,54 +35,82 @@ _WHOLE_BATCH = {
     "share": "WHOLE",
     "lookahead": "NO_LOOKAHEAD",
 }
+_CONSTANT_ARGUMENTS = {"0", "1", "WHOLE", "NO_LOOKAHEAD"}
 
-Instrument: TypeAlias = Callable[[str, Job, str], str]  # from a program's name, a job and its call to the call's text
+Plans: TypeAlias = Sequence[tuple[Schedule, Memory]]
+Instrument: TypeAlias = Callable[[Job, str], str]  # from a job and its call to the call's text
 
 
 @dataclass(frozen=True)
 class Function:
+    """`context` has the arguments that calls give for each such parameter. A constant one moves into the body."""
+
     name: str
     comments: list[str]
-    signature: str
-    body: str
-    context: tuple[str, ...]
+    pointers: list[str]
+    constants: str
+    code: str
+    context: dict[str, set[str]]
+
+    @property
+    def parameters(self) -> list[str]:
+        return [name for name, given in self.context.items() if len(given) > 1 or not given <= _CONSTANT_ARGUMENTS]
+
+    @property
+    def signature(self) -> str:
+        return _wrapped(f"KERNEL void {self.name}(", self.pointers + [_CONTEXT[name] for name in self.parameters], ")")
+
+    @property
+    def body(self) -> str:
+        fixed = [
+            f"{_CONTEXT[name]} = {min(given)};\n" for name, given in self.context.items() if name not in self.parameters
+        ]
+        return _indented(self.constants + "".join(fixed) + self.code)
 
 
-def generate(programs: Programs, setup: Setup, instrument: Instrument = lambda program, job, call: call) -> str:
-    schedules = schedule_all(programs, setup)
-    memories = [assign_memory(one, setup) for one in schedules]
-    layout = programs.layout
+def generate(programs: Programs, setup: Setup, instrument: Instrument | None = None) -> str:
     # The training step comes first, so that its kernels open the file and have the plain names.
-    library = _Library()
-    pairs = sorted(zip(schedules, memories, strict=True), key=lambda pair: pair[0].program is not programs.gradients)
-    narrated = [_Narrator(one, memory, library, setup, instrument).narrate() for one, memory in pairs]
-    sizes = workspace_sizes(memories, setup) | {
+    schedules = sorted(schedule_all(programs, setup), key=lambda one: one.program is not programs.gradients)
+    return library_source(
+        programs.name, programs.layout, [(one, assign_memory(one, setup)) for one in schedules], setup, instrument
+    )
+
+
+def library_source(
+    name: str, layout: StateLayout, plans: Plans, setup: Setup, instrument: Instrument | None = None
+) -> str:
+    """With the entry points that the CPU engine calls."""
+    sizes = workspace_sizes([memory for _, memory in plans], setup) | {
         "STATE_SIZE": layout.size + SLACK,
-        "MOST_STREAMS": _MOST_STREAMS,
         "CONTROLS_AT": layout.controls.start,
         "CONTROLS": len(layout.control_names),
         "METRICS_AT": layout.metrics.start,
         "METRICS": len(METRICS),
     }
-    return render(
-        "c/model.c.jinja",
-        name=comment(programs.name),
-        machine=setup.machine.name,
-        options=setup.options,
-        real_bytes=setup.real_bytes,
-        vector_bytes=setup.machine.vector_bytes,
-        sizes=sizes,
-        support=library.support,
-        functions=library.functions.values(),
-        programs=narrated,
-    )
+    values = listing(plans, setup, instrument)
+    return render("c/model.c.jinja", name=comment(name), sizes=sizes, is_timed=bool(instrument), **values)
+
+
+def listing(
+    plans: Plans, setup: Setup, instrument: Instrument | None = None, reserved: Iterable[str] = ()
+) -> dict[str, object]:
+    """What `c/listing.jinja` prints: kernels, and a function for each schedule that calls them."""
+    library = _Library(reserved)
+    narrators = [_Narrator(one, memory, library, setup, instrument) for one, memory in plans]
+    return {
+        "setup": setup,
+        "most_streams": _MOST_STREAMS,
+        "support": library.support,
+        "functions": library.functions.values(),
+        "programs": [narrator.narrate() for narrator in narrators],
+    }
 
 
 class _Library:
     """The kernels' functions. Jobs with the same text share one."""
 
-    def __init__(self) -> None:
-        self.namer = Namer()
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.namer = Namer(reserved)
         self.functions: dict[object, Function] = {}
         self.support: dict[str, list[str]] = {}
 
@@ -91,13 +119,16 @@ class _Library:
         key = (text, *job.constants.items(), *job.reads, None, *job.writes)
         if key not in self.functions:
             self.support |= job.support
-            code = re.sub(r"//.*", "", text)
-            body = _indented(_constants(job, code) + text)
-            context = tuple(name for name in _CONTEXT if re.search(rf"(?<![.>\w]){name}\b", code))
+            words = set(re.findall(r"(?<![.>\w])\w+", re.sub(r"//.*", "", text)))
             pointers = [f"const real *{name}" for name in job.reads] + [f"real *{name}" for name in job.writes]
-            name = self.namer.fresh(job.name)
-            signature = _wrapped(f"KERNEL void {name}(", pointers + [_CONTEXT[item] for item in context], ")")
-            self.functions[key] = Function(name, job.comments, signature, body, context)
+            self.functions[key] = Function(
+                self.namer.fresh(job.name),
+                job.comments,
+                pointers,
+                _constants(job, words),
+                text,
+                {name: set() for name in _CONTEXT if name in words},
+            )
         return self.functions[key]
 
 
@@ -106,9 +137,8 @@ def _is_minor(job: Job) -> bool:
     return not any(tensor.shape.batched for tensor in job.tensors)
 
 
-def _constants(job: Job, code: str) -> str:
+def _constants(job: Job, words: set[str]) -> str:
     """Those that the code names, itself or through FOR_TILE."""
-    words = set(re.findall(r"\w+", code))
     used = {name: value for name, value in job.constants.items() if name in words or name.startswith("TILE_")}
     if any(abs(value) >= 2**31 for value in used.values()):
         raise Error(f"{job.name} is too large: an offset within one sample, padding included, passes 2^31")
@@ -133,12 +163,19 @@ def _indented(body: str) -> str:
 
 
 class _Narrator:
-    """Turns one schedule into pointers and calls."""
+    """Turns one schedule into pointers and calls. Calls are settled only once the library has met every schedule."""
 
-    def __init__(self, plan: Schedule, memory: Memory, library: _Library, setup: Setup, instrument: Instrument) -> None:
+    def __init__(
+        self, plan: Schedule, memory: Memory, library: _Library, setup: Setup, instrument: Instrument | None
+    ) -> None:
         self.plan, self.places, self.setup, self.instrument = plan, memory.places, setup, instrument
-        # Local names must not hide the functions that the program calls.
+        self.is_alone = setup.options.threads == 1
         self.functions = {job: library.function(job) for job in sorted(plan.jobs, key=_is_minor)}
+        self.contexts = dict(pair for phase in (*plan.preparation, *plan.phases) for pair in self._contexts(phase))
+        for job, function in self.functions.items():
+            for name, given in function.context.items():
+                given.add(self.contexts[job][name])
+        # Local names must not hide the functions that the program calls.
         namer = Namer(function.name for function in self.functions.values())
         self.names = {tensor: namer.fresh(tensor_name(tensor)) for tensor in self.places}
         self.declared: set[Tensor] = set()
@@ -147,11 +184,27 @@ class _Narrator:
         return {
             "name": self.plan.program.name,
             "pointers": self._new_pointers(self.plan.preparation),
+            "reads_batch": any(
+                "batch" in self.contexts[job][name]
+                for job, function in self.functions.items()
+                for name in function.context
+            ),
             "has_chunks": any(phase.passes for phase in self.plan.phases),
             "has_streams": any(self._streams(one) for phase in self.plan.phases for one in phase.passes),
             "preparation": [self._phase(phase) for phase in self.plan.preparation],
             "phases": [self._phase(phase) for phase in self.plan.phases],
         }
+
+    def _contexts(self, phase: Phase) -> Iterator[tuple[Job, dict[str, str]]]:
+        whole = dict(_WHOLE_BATCH)
+        if self.setup.options.batch == 1 and self.plan.program.name == "predict":  # others may get an empty batch
+            whole["samples"] = "1"
+        for job in (*phase.each, *phase.unchunked):
+            yield job, whole | ({"share": "task->share"} if job in phase.shared and not self.is_alone else {})
+        for one in phase.passes:
+            chunk = {"first": "first", "samples": "count" if one.chunk > 1 else "1"}
+            chunk |= {"lookahead": "&lookahead"} if self._streams(one) else {}
+            yield from ((job, whole | chunk) for job in one.jobs)
 
     def _new_pointers(self, phases: list[Phase]) -> list[dict[str, object]]:
         """Each tensor is declared in front of the first phase that uses it."""
@@ -162,12 +215,14 @@ class _Narrator:
 
     def _phase(self, phase: Phase) -> dict[str, object]:
         sums = [tensor for job in phase.jobs for tensor in job.writes.values() if isinstance(tensor.op, PerTask)]
+        clears = [
+            f"memset({self._own_copy(tensor)}, 0, {aligned(tensor.shape.size)} * sizeof(real))" for tensor in sums
+        ]
+        together, solo = (phase.unchunked, {}) if self.is_alone else (phase.shared, phase.solo)
         return {
             "pointers": self._new_pointers([phase]),
-            "shared": [f"clear({self._own_copy(tensor)}, {aligned(tensor.shape.size)})" for tensor in sums]
-            + [self._call(job, {}) for job in phase.each]
-            + [self._call(job, {"share": "task->share"}) for job in phase.shared],
-            "solo": {thread: [self._call(job, {}) for job in jobs] for thread, jobs in phase.solo.items()},
+            "shared": [*clears, *map(self._call, (*phase.each, *together))],
+            "solo": {thread: list(map(self._call, jobs)) for thread, jobs in solo.items()},
             "passes": [self._pass(one) for one in phase.passes],
         }
 
@@ -186,24 +241,23 @@ class _Narrator:
             f"{{{self.names[tensor]} + next * {tensor.shape.size}, smaller(coming * {tensor.shape.size}, {most})}}"
             for tensor in tensors
         ]
-        context = {"first": "first", "samples": "count"} | ({"lookahead": "&lookahead"} if streams else {})
-        return {"chunk": one.chunk, "streams": streams, "calls": [self._call(job, context) for job in one.jobs]}
+        counts = one.chunk > 1 and any("samples" in self.functions[job].context for job in one.jobs)
+        return {"chunk": one.chunk, "counts": counts, "streams": streams, "calls": list(map(self._call, one.jobs))}
 
     def _own_copy(self, tensor: Tensor) -> str:
-        return f"{self.names[tensor]} + task->share.index * {aligned(tensor.shape.size)}L"
+        return self.names[tensor] + ("" if self.is_alone else f" + task->share.index * {aligned(tensor.shape.size)}L")
 
-    def _call(self, job: Job, context: dict[str, str]) -> str:
-        """`context` has the arguments that differ from `_WHOLE_BATCH`."""
+    def _call(self, job: Job) -> str:
+        function, context = self.functions[job], self.contexts[job]
 
         def pointer(tensor: Tensor) -> str:
             owner = storage(tensor)
             if isinstance(tensor.op, PerTask) and tensor in job.writes.values():
                 return self._own_copy(tensor)
-            if "first" in context and tensor.shape.batched and self.places[owner].region != "scratch":
+            if context["first"] != "0" and tensor.shape.batched and self.places[owner].region != "scratch":
                 return f"{self.names[owner]} + first * {tensor.shape.size}".removesuffix(" * 1")
             return self.names[owner]
 
-        function = self.functions[job]
-        arguments = [*map(pointer, job.tensors), *((_WHOLE_BATCH | context)[item] for item in function.context)]
+        arguments = [*map(pointer, job.tensors), *(context[name] for name in function.parameters)]
         call = _wrapped(f"{function.name}(", arguments, ")", indent=8, width=_LINE_WIDTH - 4)
-        return self.instrument(self.plan.program.name, job, call)
+        return self.instrument(job, call) if self.instrument else call

@@ -2,72 +2,82 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from convgen.codegen.recipe import Recipe
-from convgen.cpu.machine import Setup
+from convgen.cpu.machine import SLACK, Setup
 from convgen.cpu.toolchain import find_toolchain
-from convgen.graph.programs import Program
+from convgen.graph.programs import Program, Programs
 from convgen.runtime.cache import cached
-from convgen.runtime.cpu_engine import CpuEngine
+from convgen.runtime.cpu_engine import CpuEngine, Part
 from convgen.runtime.engine import Engine
 
 _WORTH_WAKING = 50_000  # cycles; a shorter prediction is over before other threads could help
+_PROGRAMS: dict[Part, tuple[str, ...]] = {
+    "training": ("gradients", "update"),
+    "inference": ("predict", "evaluate"),
+    "single": ("predict",),
+}
 
 
 def source(recipe: Recipe) -> str:
-    setup = Setup(find_toolchain().machine, recipe.options)
-
-    def generated() -> str:
-        from convgen.cpu.source import generate
-
-        return generate(recipe.programs(), setup)
-
-    return _cached_source((recipe.key, setup), generated)
+    """All four programs in one file, for people to read. An engine builds them in parts."""
+    return _source(recipe, Setup(find_toolchain().machine, recipe.options), None)
 
 
-def single_source(recipe: Recipe) -> str:
-    """Only `predict`, planned so that all threads work on one sample."""
-    setup = Setup(find_toolchain().machine, replace(recipe.options, batch=1), reuses_weights=True)
-
-    def generated() -> str:
-        from convgen.cpu.schedule import estimated_cycles, schedule
-        from convgen.cpu.source import generate
-
-        programs = recipe.programs()
-        nothing = [Program(name, (), {}) for name in ("evaluate", "gradients", "update")]
-        programs = replace(programs, evaluate=nothing[0], gradients=nothing[1], update=nothing[2])
-        alone = replace(setup, options=replace(setup.options, threads=1))
-        jobs = [job for phase in schedule(programs.predict, alone).phases for job in phase.jobs]
-        is_short = sum(estimated_cycles(job, alone) for job in jobs) < _WORTH_WAKING
-        return generate(programs, alone if is_short else setup)
-
-    return _cached_source((recipe.key, setup), generated)
+def only(programs: Programs, part: Part) -> Programs:
+    """With the others left empty."""
+    empty: dict[str, Any] = {
+        one.name: Program(one.name, (), {}) for one in programs.all if one.name not in _PROGRAMS[part]
+    }
+    return replace(programs, **empty)
 
 
 def memory(recipe: Recipe) -> int:
-    from convgen.cpu.memory import SLACK, assign_memory, workspace_sizes
-    from convgen.cpu.schedule import schedule_all
-
     setup = Setup(find_toolchain().machine, recipe.options)
-    sizes = workspace_sizes([assign_memory(one, setup) for one in schedule_all(recipe.programs(), setup)], setup)
-    return (recipe.layout.size + SLACK + sizes["WORKSPACE_SIZE"]) * setup.real_bytes
+
+    def write(path: Path) -> None:
+        from convgen.cpu.memory import assign_memory, workspace_sizes
+        from convgen.cpu.schedule import schedule_all
+
+        sizes = workspace_sizes([assign_memory(one, setup) for one in schedule_all(recipe.programs(), setup)], setup)
+        path.write_text(str((recipe.layout.size + SLACK + sizes["WORKSPACE_SIZE"]) * setup.real_bytes))
+
+    return int(cached((recipe.key, setup, "memory"), ".txt", write).read_text())
 
 
 def load(recipe: Recipe) -> Engine:
-    return open_engine(find_toolchain().build(source(recipe)), recipe)
+    toolchain, recipe = find_toolchain(), replace(recipe, programs=cache(recipe.programs))
+    setup = Setup(toolchain.machine, recipe.options)
+    return open_engine(lambda part: toolchain.build(_source(recipe, setup, part)), recipe)
 
 
-def open_engine(library: Path, recipe: Recipe) -> Engine:
+def open_engine(build: Callable[[Part], Path], recipe: Recipe) -> Engine:
     toolchain, options = find_toolchain(), recipe.options
     threads = f"{options.threads} thread{'s' if options.threads > 1 else ''}"
     description = f"cpu ({threads}, {toolchain.machine.name}, {toolchain.name})"
-
-    def build_single() -> Path:
-        return toolchain.build(single_source(recipe))
-
-    return CpuEngine(library, build_single, options, recipe.output_size, description)
+    return CpuEngine(build, options, recipe.layout.size + SLACK, recipe.output_size, description)
 
 
-def _cached_source(key: tuple[object, ...], generated: Callable[[], str]) -> str:
-    return cached(key, ".c", lambda path: path.write_text(generated(), "utf-8")).read_text("utf-8")
+def _source(recipe: Recipe, setup: Setup, part: Part | None) -> str:
+    def write(path: Path) -> None:
+        from convgen.cpu.source import generate
+
+        programs = only(recipe.programs(), part) if part else recipe.programs()
+        path.write_text(
+            generate(programs, _for_one_sample(programs.predict, setup) if part == "single" else setup), "utf-8"
+        )
+
+    return cached((recipe.key, setup, part), ".c", write).read_text("utf-8")
+
+
+def _for_one_sample(predict: Program, setup: Setup) -> Setup:
+    """All threads work on it, if that pays."""
+    from convgen.cpu.schedule import estimated_cycles, schedule
+
+    together = replace(setup, options=replace(setup.options, batch=1), reuses_weights=True)
+    alone = replace(together, options=replace(together.options, threads=1))
+    jobs = [job for phase in schedule(predict, alone).phases for job in phase.jobs]
+    return alone if sum(estimated_cycles(job, alone) for job in jobs) < _WORTH_WAKING else together

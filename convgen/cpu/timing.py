@@ -9,10 +9,9 @@ from convgen.codegen.recipe import Recipe
 from convgen.cpu.job import Job
 from convgen.cpu.machine import Setup
 from convgen.cpu.source import generate
-from convgen.cpu.target import open_engine
+from convgen.cpu.target import only, open_engine
 from convgen.cpu.toolchain import find_toolchain
 from convgen.graph.state import aligned
-from convgen.resources import TEMPLATES
 from convgen.runtime.engine import Array, Engine
 
 
@@ -29,15 +28,13 @@ def timed_build(recipe: Recipe) -> TimedBuild:
     setup = Setup(toolchain.machine, recipe.options)
     numbers: dict[Job, int] = {}
 
-    def timed(program: str, job: Job, call: str) -> str:
-        if program not in ("gradients", "update"):
-            return call
+    def timed(job: Job, call: str) -> str:
         return f"TIMED({numbers.setdefault(job, len(numbers))}, {call})"
 
-    text = generate(recipe.programs(), setup, timed)
+    text = generate(only(recipe.programs(), "training"), setup, timed)
     calls = aligned(len(numbers))  # so that threads do not share a cache line
-    prelude = f"#define TIMED_TASKS {threads}\n#define TIMED_CALLS {calls}\n" + (TEMPLATES / "c/timing.h").read_text()
+    prelude = f"#define TIMED_TASKS {threads}\n#define TIMED_CALLS {calls}\n"
     library = toolchain.build(prelude + text)
     counters = (ctypes.c_double * calls * threads).in_dll(ctypes.CDLL(str(library)), "convgen_seconds")
     seconds = np.ctypeslib.as_array(counters)[:, : len(numbers)]
-    return TimedBuild(open_engine(library, recipe), setup, list(numbers), seconds)
+    return TimedBuild(open_engine(lambda part: library, recipe), setup, list(numbers), seconds)

@@ -10,14 +10,29 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from convgen.cpu.machine import Machine
+from convgen.cpu.units import Unit, split
 from convgen.errors import Error
 from convgen.runtime.cache import cached
 
 # No -ffast-math, which hides NaN. Contraction gives fused multiply-adds.
-_FLAGS = ("-std=gnu11", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-pthread")
+SPEED_FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno")
+_FLAGS = ("-std=gnu11", *SPEED_FLAGS, "-g0", "-fPIC", "-pthread")
+# These passes, and collecting garbage early, take a sixth of gcc's time and make no kernel faster.
+_GCC_SHORTCUTS = (
+    *("-fno-tree-pre", "-fno-code-hoisting", "-fno-gcse", "-fno-predictive-commoning", "-fno-ipa-icf"),
+    *("-fno-tree-loop-distribute-patterns", "-fira-region=one", "--param=ggc-min-heapsize=262144"),
+)
 _NATIVE = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+_BAR_STYLE: dict[str, Any] = {
+    "desc": "compiling",
+    "bar_format": "{l_bar}{bar}| {elapsed}",
+    "delay": 0.5,
+    "leave": False,
+    "disable": None,  # unless on a terminal
+}
 
 
 @dataclass(frozen=True)
@@ -39,21 +54,29 @@ class Toolchain:
     def _names(self) -> set[str]:
         return {macro.split()[1] for macro in self.macros}
 
-    @property
-    def _parallel(self) -> tuple[str, ...]:
-        """From version 10 on, gcc can spread one file's functions over the cores."""
-        version = next((int(macro.split()[2]) for macro in self.macros if macro.startswith("#define __GNUC__ ")), 0)
-        return ("-flto=auto", "--param=lto-min-partition=1500") if self.name == "gcc" and version >= 10 else ()
-
     def build(self, source: str) -> Path:
         """A shared library, cached by all that goes into it."""
+        return cached((self, source), ".so", lambda library: self._compile(source, library))
 
-        def compile_to(library: Path) -> None:
-            file = library.with_suffix(".c")
-            file.write_text(source, encoding="utf-8")
-            _run([*self.command, *self._parallel, "-shared", file.name, "-o", library.name, "-lm"], library.parent)
+    def _compile(self, source: str, library: Path) -> None:
+        from concurrent.futures import ThreadPoolExecutor
 
-        return cached((self, source), ".so", compile_to)
+        from loky import cpu_count  # type: ignore[import-untyped]
+        from tqdm import tqdm
+
+        cores, folder = cpu_count(), library.parent
+        units = split(source, cores)
+        hot, hasty = (_GCC_SHORTCUTS, ("-Og",)) if self.name == "gcc" else ((), ("-O1",))
+
+        def compile_unit(number: int, unit: Unit) -> str:
+            name = f"unit{number}"
+            (folder / f"{name}.c").write_text(unit.text, encoding="utf-8")
+            _run([*self.command, *(hot if unit.is_hot else hasty), "-c", f"{name}.c", "-o", f"{name}.o"], folder)
+            return f"{name}.o"
+
+        with ThreadPoolExecutor(cores) as pool:
+            objects = list(tqdm(pool.map(compile_unit, range(len(units)), units), total=len(units), **_BAR_STYLE))
+        _run([*self.command, "-shared", *objects, "-o", library.name, "-lm"], folder)
 
 
 def find_toolchain() -> Toolchain:

@@ -1,4 +1,4 @@
-"""Runs a library that was built from generated C."""
+"""Runs the libraries that are built from generated C."""
 
 from __future__ import annotations
 
@@ -6,13 +6,18 @@ import ctypes
 import os
 import weakref
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from convgen.errors import Error
 from convgen.runtime.engine import SAMPLE_TYPES, Array, BuildOptions, Samples
+
+# Each is a library of its own, built at its first use. "single" predicts one sample.
+Part: TypeAlias = Literal["training", "inference", "single"]
 
 _PAGE = 4096
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(SAMPLE_TYPES)}
@@ -66,52 +71,55 @@ def _refuse_beyond_memory(needed: int, batch: int) -> None:
         )
 
 
-class _Library:
-    """A loaded library with its threads and workspace. Several may work on one state."""
+class _Crew:
+    """Threads and a workspace. Libraries that are built for the same threads take turns with them."""
 
-    def __init__(self, path: Path, options: BuildOptions, state: Array | None = None) -> None:
+    def __init__(self, state: Array, batch: int) -> None:
+        self._state, self._batch, self._workspace = state, batch, state[:0]
+        self.model = self.metrics = 0
+        self.prepared_for = ""  # the program whose packed weights the workspace holds
+
+    def load(self, path: Path) -> ctypes.CDLL:
         try:
-            self.c = ctypes.CDLL(str(path))
+            library = ctypes.CDLL(str(path))
         except OSError as error:
             raise Error(f"cannot load the compiled network: {error}. CONVGEN_CACHE names another folder.") from error
         for name, signature in _SIGNATURES.items():
-            getattr(self.c, f"convgen_{name}").argtypes = signature
-        state_size, workspace_size, model_bytes, self.metrics = (
-            _LONG.in_dll(self.c, f"convgen_{name}").value
-            for name in ("state_size", "workspace_size", "model_bytes", "metrics")
-        )
-        real = np.dtype(options.precision)
-        _refuse_beyond_memory((state_size + workspace_size) * real.itemsize, options.batch)
-        self.state = page_aligned_zeros(state_size, real) if state is None else state
-        workspace = page_aligned_zeros(workspace_size, real)
-        model = page_aligned_zeros(model_bytes, np.uint8)
-        self.model = _address(model)
-        self.prepared_for = ""  # the program whose packed weights the workspace holds
-        self.c.convgen_open(self.model, _address(self.state), _address(workspace))
-        # The finaliser holds the memory until the threads that use it have ended. At exit they may still be at work.
-        close = self.c.convgen_close
-        weakref.finalize(self, lambda *memory: close(_address(memory[0])), model, self.state, workspace).atexit = False
+            getattr(library, f"convgen_{name}").argtypes = signature
+        if (size := _constant(library, "workspace_size")) > self._workspace.size:
+            _refuse_beyond_memory((self._state.size + size) * self._state.itemsize, self._batch)
+            self._workspace, self.prepared_for = page_aligned_zeros(size, self._state.dtype), ""
+        if not self.model:
+            model = page_aligned_zeros(_constant(library, "model_bytes"), np.uint8)
+            self.model, self.metrics = _address(model), _constant(library, "metrics")
+            # The finaliser holds the pool until its threads have ended. At exit they may still be at work.
+            weakref.finalize(self, lambda: library.convgen_close(_address(model))).atexit = False
+        library.convgen_open(self.model, _address(self._state), _address(self._workspace))
+        return library
 
-    def infer(self, program: str, samples: Samples, results: Array) -> Array:
+    def infer(self, library: ctypes.CDLL, program: str, samples: Samples, results: Array) -> Array:
         if results.size:
             again, self.prepared_for = self.prepared_for == program, ""
-            _check(getattr(self.c, program)(self.model, _pointer(samples), _address(results), again))
+            _check(getattr(library, program)(self.model, _pointer(samples), _address(results), again))
             self.prepared_for = program
         return results
 
 
 class CpuEngine:
-    """See `Engine`. `build_single` gives a library that predicts one sample at a time."""
+    """See `Engine`."""
 
     def __init__(
-        self, library: Path, build_single: Callable[[], Path], options: BuildOptions, output_size: int, description: str
+        self, build: Callable[[Part], Path], options: BuildOptions, state_size: int, output_size: int, description: str
     ) -> None:
         self.description = description
-        self._options, self._output_size, self._real = options, output_size, np.dtype(options.precision)
-        self._main = _Library(library, options)
-        self._state = self._main.state
-        self._build_single = build_single
-        self._single: _Library | None = None
+        self._build, self._batch, self._output_size = build, options.batch, output_size
+        self._real = np.dtype(options.precision)
+        _refuse_beyond_memory(state_size * self._real.itemsize, options.batch)
+        self._state = page_aligned_zeros(state_size, self._real)
+        self._crew, self._single_crew = _Crew(self._state, options.batch), _Crew(self._state, 1)
+
+    def build_ahead(self) -> None:
+        _ = self._training, self._inference
 
     def read(self, span: slice) -> Array:
         return self._state[span].copy()
@@ -129,41 +137,54 @@ class CpuEngine:
         return held
 
     def predict(self, samples: Samples) -> Array:
-        library = self._main
-        if len(samples) == 1 and self._options.batch > 1:
-            library = self._single = self._single or _Library(self._build_single(), self._options, self._state)
-        return library.infer("convgen_predict", samples, np.empty((len(samples), self._output_size), self._real))
+        results = np.empty((len(samples), self._output_size), self._real)
+        if len(samples) == 1 and self._batch > 1:
+            return self._single_crew.infer(self._single, "convgen_predict", samples, results)
+        return self._crew.infer(self._inference, "convgen_predict", samples, results)
 
     def evaluate(self, samples: Samples) -> Array:
-        return self._main.infer("convgen_evaluate", samples, self._metric_rows(len(samples)))
+        return self._crew.infer(self._inference, "convgen_evaluate", samples, self._metric_rows(len(samples)))
 
     def gradients(self, samples: Samples, controls: Array) -> Array:
-        main, metrics = self._main, self._metric_rows(1)
-        main.prepared_for = ""
-        _check(main.c.convgen_gradients(main.model, _pointer(samples), _address(controls), _address(metrics)))
+        library, metrics = self._training, self._metric_rows(1)
+        self._crew.prepared_for = ""
+        _check(library.convgen_gradients(self._crew.model, _pointer(samples), _address(controls), _address(metrics)))
         return metrics.ravel()
 
     def update(self, controls: Array) -> None:
+        library = self._training
         self._forget_preparation()
-        _check(self._main.c.convgen_update(self._main.model, _address(controls)))
+        _check(library.convgen_update(self._crew.model, _address(controls)))
 
     def run(self, samples: Samples, order: Array | None, controls: Array) -> Array:
         count, numbers = (len(samples), None) if order is None else (len(order), _address(order))
-        main, metrics = self._main, self._metric_rows(count)
+        run, metrics = self._training.convgen_run, self._metric_rows(count)
         self._forget_preparation()
         if count:
-            _check(
-                main.c.convgen_run(main.model, _pointer(samples), numbers, count, _address(controls), _address(metrics))
-            )
+            _check(run(self._crew.model, _pointer(samples), numbers, count, _address(controls), _address(metrics)))
         return metrics
 
+    @cached_property
+    def _training(self) -> ctypes.CDLL:
+        return self._crew.load(self._build("training"))
+
+    @cached_property
+    def _inference(self) -> ctypes.CDLL:
+        return self._crew.load(self._build("inference"))
+
+    @cached_property
+    def _single(self) -> ctypes.CDLL:
+        return self._single_crew.load(self._build("single"))
+
     def _forget_preparation(self) -> None:
-        self._main.prepared_for = ""
-        if self._single:
-            self._single.prepared_for = ""
+        self._crew.prepared_for = self._single_crew.prepared_for = ""
 
     def _metric_rows(self, samples: int) -> Array:
-        return np.empty((-(-samples // self._options.batch), self._main.metrics), self._real)
+        return np.empty((-(-samples // self._batch), self._crew.metrics), self._real)
+
+
+def _constant(library: ctypes.CDLL, name: str) -> int:
+    return _LONG.in_dll(library, f"convgen_{name}").value
 
 
 def _pointer(samples: Samples) -> int:

@@ -57,7 +57,7 @@ static void arrive(Pool *pool, int tasks) {
   pthread_mutex_unlock(&pool->lock);
 }
 
-INLINE void barrier(Pool *pool) { arrive(pool, 1); }
+static void barrier(Pool *pool) { arrive(pool, 1); }
 
 static void *serve(void *argument) {
   const Worker *worker = argument;
@@ -111,25 +111,6 @@ static int run_on_all(Pool *pool, void (*job)(const void *, int), const void *re
   job(request, 0);
   return 0;
 }
-#endif
-
-// Denormal numbers are very slow, and a decaying momentum is full of them, so jobs flush them to zero.
-#if defined(__x86_64__)
-#define FLUSH_DENORMALS 0x8040
-INLINE unsigned long float_mode(void) { return __builtin_ia32_stmxcsr(); }
-INLINE void set_float_mode(unsigned long mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
-#elif defined(__aarch64__)
-#define FLUSH_DENORMALS (1 << 24)
-INLINE unsigned long float_mode(void) {
-  unsigned long mode;
-  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-INLINE void set_float_mode(unsigned long mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
-#else
-#define FLUSH_DENORMALS 0
-INLINE unsigned long float_mode(void) { return 0; }
-INLINE void set_float_mode(unsigned long mode) { (void)mode; }
 #endif
 
 // What one task needs to play its part in a program.

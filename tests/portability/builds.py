@@ -32,4 +32,5 @@ def generated(model, chosen):
 
 def compile_for(chosen, compiler, *arguments):
     """With the flags of a real build."""
-    return run(*compiler, *INSTRUCTIONS[chosen], *toolchain._FLAGS, *arguments)
+    shortcuts = toolchain._GCC_SHORTCUTS if compiler == ("gcc",) else ()
+    return run(*compiler, *INSTRUCTIONS[chosen], *toolchain._FLAGS, *shortcuts, *arguments)
