@@ -3,25 +3,30 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from numbers import Integral
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from convgen.data.arrays import as_inputs
+from convgen.data.schema import Schema
 from convgen.data.sources import Source, settled
 from convgen.errors import Error
 from convgen.language import Definition, Settings, parse_model, read_model
 from convgen.runtime.engine import Array
 from convgen.training import run_folder
-from convgen.training.console import BAR_STYLE
+from convgen.training.console import BAR_STYLE, PLACES
 from convgen.training.learner import Learner
-from convgen.training.preparation import checked_split, evaluation_split, gather
-from convgen.training.trainer import Trainer
+from convgen.training.preparation import checked_split, evaluation_split
+from convgen.training.team import ALONE, Team, launched_team
 from convgen.training.weights import Provenance, match_weights, read_weights, write_weights
+
+if TYPE_CHECKING:
+    from convgen.training.trainer import Trainer
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 Metrics: TypeAlias = dict[str, float | None]
@@ -33,6 +38,8 @@ class Model:
     def __init__(self, learner: Learner, provenance: Provenance) -> None:
         self._learner = learner
         self._provenance = provenance
+        self._trained_on: dict[str, object] = {}  # the data that `fit` was last given
+        self._may_relabel = False  # its classes came with weights that it only starts from
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
@@ -52,7 +59,18 @@ class Model:
     @property
     def provenance(self) -> Provenance:
         """What is saved beside the weights."""
-        return self._provenance
+        settings = {**self._provenance.settings, **self._trained_on}
+        return replace(self._provenance, settings=settings, class_labels=self._learner.class_labels)
+
+    @property
+    def schema(self) -> Schema:
+        """How its training data was read."""
+        return self._provenance.schema
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """In the order of the outputs. Empty where the training data named none."""
+        return self.schema.class_names
 
     @property
     def target(self) -> str:
@@ -80,10 +98,11 @@ class Model:
             path = _weights_file(weights)
             tensors, provenance = read_weights(path)
             self._take(tensors, f"the weights in {path}", complete=provenance is not None)
+            self._take_meaning(provenance, may_relabel=True)
 
     def save(self, path: AnyPath) -> None:
         """Writes a .safetensors file, which is all that `convgen.load` needs."""
-        write_weights(_path(path), self.tensors(), self._provenance)
+        write_weights(_path(path), self.tensors(), self.provenance)
 
     def predict(self, x: ArrayLike) -> Array:
         """The last layer's output for any number of samples, in evaluation mode."""
@@ -110,8 +129,10 @@ class Model:
     def evaluate(self, data: Source) -> Metrics:
         """The loss and accuracy on a pair of arrays, or on a data set's test part."""
         with self._lock:
-            task, split = checked_split(self._learner, evaluation_split(self._learner, data, "the arrays"))
-            tally = self._learner.evaluate(task, split.inputs, split.targets)
+            split = evaluation_split(
+                self._learner, data, "the arrays", None if self.schema == Schema() else self.schema
+            )
+            tally = self._learner.evaluate(*checked_split(self._learner, split))
         return {"loss": tally.loss, "accuracy": tally.accuracy}
 
     def fit(
@@ -122,12 +143,27 @@ class Model:
         epochs: int | None = None,
         out: AnyPath | None = None,
         overwrite: bool = False,
+        resume: bool = False,
+        stop_after: int | None = None,
         progress: bool = True,
     ) -> list[Metrics]:
-        """Trains on a pair of arrays or a data set, and gives each epoch's metrics. `out` is a run folder to write."""
+        """Trains on a pair of arrays or a data set, and gives each epoch's metrics. `out` is a run folder to write.
+
+        `resume` continues the run in `out`, up to `epochs` in all. `stop_after` pauses a run after that epoch.
+        """
         from tqdm import tqdm
 
-        with self.trainer(data, validation=validation, epochs=epochs, out=out, overwrite=overwrite) as trainer:
+        progress = progress and self._learner.team.leads
+        with self.trainer(
+            data,
+            validation=validation,
+            epochs=epochs,
+            out=out,
+            overwrite=overwrite,
+            resume=resume,
+            stop_after=stop_after,
+            progress=progress,
+        ) as trainer:
             for epoch in trainer.epochs():
                 order = trainer.shuffled()
                 with tqdm(desc=f"epoch {epoch}", total=len(order), disable=not progress, **BAR_STYLE) as bar:
@@ -137,6 +173,8 @@ class Model:
                 result = trainer.finish_epoch()
                 if progress:
                     print(result, flush=True)
+        if progress and trainer.outcome:
+            print(trainer.outcome)
         return [epoch.metrics for epoch in trainer.history]
 
     @contextmanager
@@ -148,18 +186,75 @@ class Model:
         epochs: int | None = None,
         out: AnyPath | None = None,
         overwrite: bool = False,
-    ) -> Iterator[Trainer]:
+        resume: bool = False,
+        stop_after: int | None = None,
+        progress: bool = True,
+    ) -> Iterator["Trainer"]:
         """`fit` without its loop, for one of your own like that in the generated train.py."""
-        if epochs is None:
-            epochs = self.definition.settings.epochs
-        if not isinstance(epochs, Integral) or epochs < 0:
-            raise Error(f"epochs must be a whole number from 0 up, not {epochs!r}")
-        with self._lock, ExitStack() as stack:
-            material, folder = gather(self._learner, data, validation), None
-            if out is not None:
-                folder = run_folder.RunFolder(_path(out), self.definition, self._provenance, overwrite=overwrite)
-                stack.enter_context(closing(folder))
-            yield stack.enter_context(Trainer(self._learner, material, int(epochs), folder))
+        from convgen.training.session import Request, open_run
+
+        if resume and (out is None or overwrite):
+            raise Error("resume=True continues the run in `out`. Give that folder, and leave out `overwrite`")
+        epochs, stop_after = _count("epochs", epochs), _count("the epoch to stop after", stop_after)
+        folder = None if out is None else _path(out)
+        request = Request(data, validation, epochs, folder, overwrite, resume, stop_after, progress)
+        with self._lock, open_run(self._learner, self._provenance, request, may_relabel=self._may_relabel) as trainer:
+            trained = trainer.plan.provenance
+            self._provenance, self._may_relabel = replace(self._provenance, schema=trained.schema), False
+            self._trained_on = {name: value for name, value in trained.settings.items() if name in PLACES}
+            self._learner.class_labels = trained.class_labels
+            yield trainer
+
+    def export(
+        self,
+        path: AnyPath,
+        format: str | None = None,
+        train: bool = False,
+        cpu: str | None = None,
+        *,
+        name: str | None = None,
+        batch: int | None = None,
+    ) -> object:
+        """Writes an ONNX file, or a folder of standalone C. With no `format`, a name that ends in .onnx means ONNX.
+
+        The other arguments are for C: `train` adds the training step, `cpu` names the processor, and `name` starts
+        the symbols. Gives a summary to print, if there is one.
+        """
+        path = _path(path)
+        if format is None and path.suffix and path.suffix.lower() != ".onnx" and not path.is_dir():
+            raise Error(f'{path} is neither a .onnx file nor a folder. Give format="onnx" or format="c"')
+        format = format or ("onnx" if path.suffix.lower() == ".onnx" else "c")
+        if format == "c":
+            from convgen.standalone import export_c
+
+            tensors = self.tensors()
+            return export_c(self.definition, tensors, self.schema, path, train=train, cpu=cpu, name=name, batch=batch)
+        if format != "onnx":
+            raise Error(f"unknown format {format!r}: use onnx or c")
+        if train or cpu or name or batch:
+            raise Error("train, cpu, name and batch are for the c format alone")
+        from convgen.interchange import export_onnx
+
+        export_onnx(self.definition, self.tensors(), self.schema, path)
+        return None
+
+    def take_starting_weights(self) -> None:
+        """Those that the `weights` setting names, if any. `compile` does this."""
+        learner = self._learner
+        if learner.settings.weights is None:
+            return
+        from convgen.training.fine_tuning import transfer
+
+        path = _weights_file(learner.settings.weights)
+        tensors, saved = read_weights(path)
+        if not learner.settings.normalize.learn or "normalize" in self._provenance.settings:
+            tensors = self._without_scaling(tensors, path)
+        taken = transfer(self.definition, tensors, f"the weights in {path}")
+        learner.write(taken.values)
+        learner.scaling_is_settled = self.definition.input_mean in taken.values
+        self._take_meaning(saved if taken.keeps_outputs else None, may_relabel=True)
+        for note in taken.notes:
+            learner.team.note(note)
 
     def _take(self, tensors: Mapping[str, object], source: str, *, complete: bool) -> None:
         learner = self._learner
@@ -170,6 +265,19 @@ class Model:
             learner.restart_optimizer()
             learner.scaling_is_settled = True
 
+    def _take_meaning(self, saved: Provenance | None, *, may_relabel: bool) -> None:
+        if saved:
+            self._provenance, self._may_relabel = replace(self._provenance, schema=saved.schema), may_relabel
+            self._learner.class_labels = saved.class_labels
+
+    def _without_scaling(self, tensors: dict[str, Array], path: Path) -> dict[str, Array]:
+        """For where the `normalize` setting comes before a file's scaling."""
+        own = self._learner.read([self.definition.input_mean, self.definition.input_std])
+        theirs = {name: tensors[name] for name in own if name in tensors and tensors[name].shape == own[name].shape}
+        if any(self._learner.settings.normalize.learn or not np.allclose(own[name], theirs[name]) for name in theirs):
+            self._learner.team.note(f"`normalize` replaces the input scaling in {path}")
+        return {name: values for name, values in tensors.items() if name not in own}
+
 
 def compile(
     path: AnyPath,
@@ -177,23 +285,41 @@ def compile(
     target: str = "auto",
     threads: int | None = None,
     set: Mapping[str, object] | None = None,
+    distributed: bool = False,
     **settings: object,
 ) -> Model:
     """Reads a model file. The code is generated and built, or found in the cache, when it first runs.
 
     `set` overrides `let`s, and other keywords override training settings: `batch=64`, `optimizer="sgd lr=0.1"`.
+    With `distributed`, the ranks that an MPI launcher started share each batch of `fit`.
     """
-    lets, overrides = _lets(set), _overrides(settings)
-    definition = read_model(_path(path), lets=lets, overrides=overrides)
-    return Model(Learner(definition, target, threads), Provenance(definition.name, definition.text, lets, overrides))
+    model = read(_path(path), target, threads, launched_team() if distributed else ALONE, _lets(set), settings)
+    model.take_starting_weights()
+    return model
 
 
-def load(path: AnyPath, *, target: str = "auto", threads: int | None = None, **settings: object) -> Model:
+def read(
+    path: Path, target: str, threads: int | None, team: Team, lets: Mapping[str, object], settings: Mapping[str, object]
+) -> Model:
+    """`compile` without the `weights` setting's file, which a resumed run does not need."""
+    overrides = _overrides(settings)
+    definition = read_model(path, lets=lets, overrides=overrides)
+    provenance = Provenance(definition.name, definition.text, lets, overrides)
+    return Model(Learner(definition, target, threads, team), provenance)
+
+
+def load(
+    path: AnyPath, *, target: str = "auto", threads: int | None = None, distributed: bool = False, **settings: object
+) -> Model:
     """Opens a run folder, or a file from `Model.save`. Keywords override the settings that it was saved with."""
-    path, weights = _path(path), _weights_file(path)
+    path, weights, given = _path(path), _weights_file(path), _overrides(settings)
+    if "weights" in given:
+        raise Error(
+            f"`load` takes the weights in {weights}. To start from others, use convgen.compile(MODEL, weights=)"
+        )
     tensors, saved = read_weights(weights)
     lets = saved.lets if saved else {}
-    overrides = {**(saved.settings if saved else {}), **_overrides(settings)}
+    overrides = {**(saved.settings if saved else {}), **given}
     if path.is_dir():
         definition = read_model(path / run_folder.MODEL, lets=lets, overrides=overrides)
     elif saved:
@@ -202,9 +328,20 @@ def load(path: AnyPath, *, target: str = "auto", threads: int | None = None, **s
         raise Error(f"{path} has weights but no model. Use convgen.compile(MODEL), then model.load({str(path)!r})")
     if saved:  # the name is part of the generated code, so under its own the model finds its build in the cache
         definition = replace(definition, path=definition.path.with_name(Path(f"{saved.name}.net").name))
-    model = Model(Learner(definition, target, threads), Provenance(definition.name, definition.text, lets, overrides))
+    learner = Learner(definition, target, threads, launched_team() if distributed else ALONE)
+    model = Model(learner, Provenance(definition.name, definition.text, lets, overrides))
+    if "normalize" in given:
+        tensors = model._without_scaling(tensors, weights) | learner.read([definition.input_mean, definition.input_std])
     model._take(tensors, f"the weights in {weights}", complete=saved is not None)
+    model._take_meaning(saved, may_relabel=False)
+    learner.scaling_is_settled = "normalize" not in given
     return model
+
+
+def _count(name: str, value: object) -> int | None:
+    if value is not None and (not isinstance(value, Integral) or int(value) < 0):
+        raise Error(f"{name} must be a whole number from 0 up, not {value!r}")
+    return None if value is None else int(value)
 
 
 def _path(path: object) -> Path:
@@ -229,4 +366,6 @@ def _overrides(settings: Mapping[str, object]) -> dict[str, object]:
     if unknown := [name for name in settings if name not in known]:
         raise Error(f"unknown setting {unknown[0]!r}: the settings are {', '.join(known)}")
     given = {name: value for name, value in settings.items() if value is not None}
+    if "weights" in given:
+        given["weights"] = os.path.abspath(os.path.expanduser(_path(given["weights"])))  # noqa: PTH100, PTH111 (as text)
     return given | {name: settled(given[name]) for name in ("data", "validation") if name in given}

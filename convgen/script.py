@@ -1,47 +1,91 @@
 """The command line of the generated train.py. Cheap to import, so that --help answers at once."""
 
+import os
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from convgen.training import console
 from convgen.training.manifest import Manifest
+from convgen.training.team import Team, launched_team
 
 if TYPE_CHECKING:
+    from convgen.model import Model
+    from convgen.training.checkpoint import Plan
     from convgen.training.trainer import Trainer
 
+Loop = Callable[["Trainer"], object]
 
-def main(model_file: Path, loop: Callable[["Trainer"], object]) -> None:
+
+def main(model_file: Path, loop: Loop) -> None:
     """Compiles the model, reads the data, and hands `loop` a trainer."""
     console.start_quickly()
     parser = ArgumentParser(description=f"Trains {model_file.name.replace('%', '%%')}.", allow_abbrev=False)
     console.add_run_options(parser)
     console.add_model_options(parser)
-    with console.plain_failures():
-        compiled_with = Manifest.read(model_file.parent).options
-        options = parser.parse_args([*compiled_with, *sys.argv[1:]])
-        if compiled_with:
-            print("Compiled with", *compiled_with)
-        from convgen.model import compile
-        from convgen.training.run_folder import free_run_path
+    with ExitStack() as stack:
+        with console.plain_failures():
+            team = launched_team()
+        if not team.leads:
+            nowhere = stack.enter_context(Path(os.devnull).open("w", errors="ignore"))
+            stack.enter_context(redirect_stdout(nowhere))
+            stack.enter_context(redirect_stderr(nowhere))
+        with console.plain_failures(), team.failing_together():
+            _train(model_file, loop, parser, team)
 
-        model = compile(
-            model_file,
-            target=options.target or "auto",
-            threads=options.threads,
-            set=console.lets_of(options),
-            **console.overrides_of(options),
-        )
-        out = options.out or free_run_path(model.definition.name)
-        try:
-            with model.trainer(out=out, overwrite=options.overwrite) as trainer:
-                print(trainer.description, flush=True)
-                loop(trainer)
-            print(f"The run is in {out}")
-        finally:
-            if not options.out:
-                with suppress(OSError):
-                    out.rmdir()  # only if nothing was saved
+
+def _train(model_file: Path, loop: Loop, parser: ArgumentParser, team: Team) -> None:
+    options = parser.parse_args()
+    from convgen.training.run_folder import free_run_path
+
+    out, earlier, has_checkpoint = team.from_leader(lambda: _run_to_resume(model_file, options))
+    if not earlier and (compiled_with := Manifest.read(model_file.parent).options):
+        print("Compiled with", *compiled_with)
+        options = parser.parse_args([*compiled_with, *sys.argv[1:]])
+    model = _model(model_file, options, earlier, team)
+    if not has_checkpoint:
+        model.take_starting_weights()
+    is_new = out is None
+    out = out or team.from_leader(lambda: free_run_path(model.definition.name))
+    epochs = model.definition.settings.epochs if options.epochs else None
+    try:
+        with model.trainer(
+            epochs=epochs, out=out, overwrite=options.overwrite, resume=options.resume, stop_after=options.stop_after
+        ) as trainer:
+            print(trainer.description, flush=True)
+            loop(trainer)
+        print(f"{trainer.outcome}\nThe run is in {out}".lstrip())
+    finally:
+        if is_new and team.leads:
+            with suppress(OSError):
+                out.rmdir()  # only if nothing was saved
+
+
+def _run_to_resume(model_file: Path, options: Namespace) -> tuple[Path | None, "Plan | None", bool]:
+    """The folder, what its run was asked to do, and whether it has a checkpoint."""
+    from convgen.language import read_model
+    from convgen.training import run_folder
+
+    if not options.resume:
+        return options.out, None, False
+    out = options.out or run_folder.latest_run_path(read_model(model_file).name)
+    return (out, run_folder.plan_of(out), run_folder.has_checkpoint(out)) if out else (None, None, False)
+
+
+def _model(model_file: Path, options: Namespace, earlier: "Plan | None", team: Team) -> "Model":
+    """What the command line leaves open is as an earlier run had it, so that it continues to the same bits."""
+    from convgen.model import read
+    from convgen.training.learner import usable_cores
+
+    lets, settings = console.lets_of(options), console.overrides_of(options)
+    target, threads = options.target, options.threads
+    if earlier:
+        was, machine = earlier.provenance, earlier.machine
+        lets, settings = {**was.lets, **lets}, {**was.settings, **settings}
+        target = target or ("cpu" if machine.target == "cpu" else "auto")
+        if threads is None and machine.ranks == team.size:
+            threads = machine.threads if machine.threads_were_given or machine.threads < usable_cores(team) else None
+    return read(model_file, target or "auto", threads, team, lets, settings)

@@ -11,6 +11,7 @@ from convgen.training.pace import Pace
 from tests.toys import LINEAR, assert_same_bits, compiled, pictures, points, write_idx, write_model
 
 MODELS = Path(__file__).parent.parent / "models"
+RUN_FILES = ["best.safetensors", "checkpoint.safetensors", "metrics.jsonl", "model.net", "model.safetensors"]
 
 
 def metrics(run):
@@ -31,7 +32,7 @@ def test_lenet_learns_the_built_in_digits(capsys):
 def test_a_run_folder_is_the_model(tmp_path, target):
     model, held, run = compiled(tmp_path, target=target), pictures(21, seed=1), tmp_path / "run"
     history = model.fit(pictures(70), validation=held, epochs=5, out=run)
-    assert sorted(path.name for path in run.iterdir()) == ["metrics.jsonl", "model.net", "model.safetensors"]
+    assert sorted(path.name for path in run.iterdir()) == RUN_FILES
     assert metrics(run) == history
     assert [line["epoch"] for line in history] == [1, 2, 3, 4, 5]
     assert history[-1]["loss"] < history[0]["loss"] / 2
@@ -188,14 +189,14 @@ def test_a_folder_in_use_is_refused(tmp_path):
     write_model(tmp_path / "mine", "input 5", "model.net")
     with compiled(tmp_path, LINEAR).trainer(points(8), out=tmp_path / "running"):
         for name in ("running", "mine", "toy.net"):
-            with pytest.raises(convgen.Error, match=r"already holds|cannot use"):
+            with pytest.raises(convgen.Error, match=r"in use by another|already holds|cannot use"):
                 compiled(tmp_path, LINEAR).fit(points(8), out=tmp_path / name)
 
 
 def test_divergence_keeps_the_last_good_weights(tmp_path):
     model, run = compiled(tmp_path, LINEAR, optimizer="sgd lr=1000"), tmp_path / "run"
     data = points(8)[0], np.ones((8, 3))
-    with pytest.raises(convgen.Error, match=r"loss became (inf|nan) in epoch \d+. The weights of epoch \d+ are kept"):
+    with pytest.raises(convgen.Error, match=r"loss became (inf|nan) in epoch 4.* The weights of epoch 3 are kept"):
         model.fit(data, validation=data, epochs=100, out=run)
     assert all(np.isfinite(values).all() for values in model.tensors().values())
     assert_same_bits(convgen.load(run).tensors(), model.tensors())
@@ -207,7 +208,7 @@ def test_weights_that_only_validation_shows_to_be_ruined_are_not_saved(tmp_path)
     with pytest.raises(convgen.Error, match="validation loss became nan in epoch 1"):
         model.fit((x, y), validation=(x * 1e20, y), out=tmp_path / "run")
     assert_same_bits(model.parameters(), before)
-    assert list((tmp_path / "run").iterdir()) == []
+    assert not (tmp_path / "run").exists()
 
 
 def test_an_infinite_metric_is_logged_as_null(tmp_path):

@@ -60,7 +60,12 @@ def add_model_options(parser: ArgumentParser) -> None:
 
 def add_run_options(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=folder, metavar="RUN", help="the run folder; default: a new one under runs/")
-    parser.add_argument("--overwrite", action="store_true", help="replaces an earlier run in --out")
+    earlier = parser.add_mutually_exclusive_group()
+    earlier.add_argument("--overwrite", action="store_true", help="replaces an earlier run in --out")
+    earlier.add_argument(
+        "--resume", action="store_true", help="continues the run in --out, or the model's latest, with its own options"
+    )
+    parser.add_argument("--stop-after", type=int, metavar="EPOCH", help="pauses the run there, for --resume")
 
 
 def lets_of(options: Namespace) -> dict[str, str]:
@@ -79,7 +84,9 @@ def model_arguments(options: Namespace) -> list[str]:
 
 
 def run_arguments(options: Namespace) -> list[str]:
-    return [f"--out={options.out}"] * bool(options.out) + ["--overwrite"] * options.overwrite
+    given = {"out": options.out, "stop-after": options.stop_after}
+    flags = [f"--{name}" for name in ("overwrite", "resume") if getattr(options, name)]
+    return [f"--{name}={value}" for name, value in given.items() if value is not None] + flags
 
 
 def start_quickly() -> None:

@@ -11,19 +11,22 @@ import numpy as np
 from convgen import pipeline
 from convgen.codegen.recipe import Recipe
 from convgen.data.arrays import TargetRule, are_class_labels, as_inputs, as_numbers
+from convgen.data.dataset import Split
 from convgen.errors import Error
 from convgen.graph.network import Kind, Variable
-from convgen.graph.state import METRICS, StateLayout
+from convgen.graph.state import StateLayout
 from convgen.language import Definition, Loss
+from convgen.runtime import cuda_device
 from convgen.runtime.engine import Array, BuildOptions, Engine, Precision, Products
 from convgen.training.pace import Pace
-from convgen.training.tally import Tally
+from convgen.training.tally import LOSS, Tally
+from convgen.training.team import ALONE, Team
 
 MOST_THREADS = 1024
+SLOT_PREFIX = "optimizer/"
 _NOISE_KEYS = 2**24  # float32 holds every whole number below this
 _PLANNED_STEPS = 512  # single steps take their controls from a table, as NumPy's calls would outlast a small step
 _PRODUCTS: dict[str, Products] = {"auto": "tf32", "bfloat16": "bfloat16"}  # by the precision setting, on a GPU
-_LOSS = METRICS.index("loss")
 
 
 class Stream(IntEnum):
@@ -55,15 +58,25 @@ class Learner:
     """It builds an engine only once it must run one, when the targets have settled the loss.
 
     Inputs and targets must have passed `checked`. It serves one caller at a time.
+    In a team, `options.batch` is one rank's share of the batch.
     """
 
-    def __init__(self, definition: Definition, target: str = "auto", threads: int | None = None) -> None:
+    def __init__(
+        self, definition: Definition, target: str = "auto", threads: int | None = None, team: Team = ALONE
+    ) -> None:
         self.definition = definition
         self.settings = definition.settings
+        self.team = team
+        if self.settings.batch < team.size:
+            raise Error(f"a batch of {self.settings.batch} cannot be shared among {team.size} ranks. Use a larger one")
         self.target = pipeline.choose_target(target)
+        if self.target == "cuda" and team.size > 1:
+            cuda_device.take_turn(team.local_rank)
         self.precision: Precision = "float64" if self.settings.precision == "float64" else "float32"
         products = _PRODUCTS.get(self.settings.precision, "exact") if self.target == "cuda" else "exact"
-        self.options = BuildOptions(self.settings.batch, _thread_count(threads), self.precision, products)
+        self.threads_were_given = threads is not None
+        threads = usable_cores(team) if threads is None else _checked_threads(threads)
+        self.options = BuildOptions(-(-self.settings.batch // team.size), threads, self.precision, products)
         self.saved_variables = tuple(each for each in definition.variables if each.kind is not Kind.CONSTANT)
         self.trainable = tuple(each for each in definition.variables if each.kind is Kind.TRAINABLE)
         self.steps = 0
@@ -110,6 +123,11 @@ class Learner:
         """With no task, any engine will do."""
         return self._built(task).engine
 
+    @property
+    def layout(self) -> StateLayout:
+        """That of the current engine's state."""
+        return self._built().layout
+
     def read(self, variables: Iterable[Variable]) -> dict[str, Array]:
         """Copies, in the user's layout."""
         return {variable.name: variable.from_stored(self._stored(variable)) for variable in variables}
@@ -122,6 +140,21 @@ class Learner:
             else:
                 self._unbuilt_values[variable] = stored
 
+    def state(self) -> dict[str, Array]:
+        """Copies of the saved variables and of the optimiser's slots, in the user's layout."""
+        engine = self.engine()
+        slots = {name: variable.from_stored(engine.read(span)) for name, variable, span in self._slots()}
+        return self.read(self.saved_variables) | slots
+
+    def restore(self, state: Mapping[str, Array], steps: int) -> None:
+        shapes = {each.name: each.shape for each in self.saved_variables} | {n: v.shape for n, v, _ in self._slots()}
+        if misfits := [name for name, shape in shapes.items() if name not in state or state[name].shape != shape]:
+            raise Error(f"the checkpoint has no {misfits[0]} of shape {shapes[misfits[0]]}")
+        self.write({variable: state[variable.name] for variable in self.saved_variables})
+        for name, variable, span in self._slots():
+            self.engine().write(span.start, variable.to_stored(state[name]))
+        self.steps, self.scaling_is_settled = steps, True
+
     def copy_variables(self, engine: Engine, layout: StateLayout) -> None:
         for variable, span in layout.variables.items():
             engine.write(span.start, self._stored(variable))
@@ -132,11 +165,11 @@ class Learner:
             for span in self._build.layout.slots.values():
                 self._build.engine.write(span.start, np.zeros(span.stop - span.start, self.precision))
 
-    def controls(self, rates: Array) -> Array:
+    def controls(self, rates: Array, *, augmenting: bool = False) -> Array:
         """A row for each of the next steps."""
         steps = self.steps + np.arange(len(rates))
         columns = {"rate": rates, "noise_key": (self._first_noise_key + steps) % _NOISE_KEYS}
-        columns["first_position"] = np.zeros(len(rates))
+        columns |= {"first_position": np.zeros(len(rates)), "augmenting": np.full(len(rates), augmenting)}
         columns |= {name: values(steps + 1) for name, values in self._optimizer.controls.items()}
         return np.stack([columns[name] for name in self._control_names], axis=1, dtype=self.precision)
 
@@ -147,7 +180,7 @@ class Learner:
             rows = self.controls(np.full(_PLANNED_STEPS, self.settings.optimizer.rate))
             self._planned_controls = dict(enumerate(rows[:, None], self.steps))
             controls = rows[:1]
-        loss: float = engine.run(engine.hold(inputs, targets), None, controls).item(_LOSS)
+        loss: float = engine.run(engine.hold(inputs, targets), None, controls).item(LOSS)
         self.steps += 1
         self.class_labels = task.loss.takes_classes
         return loss
@@ -163,7 +196,7 @@ class Learner:
         engine, layout = build.engine, build.layout
         metrics = engine.gradients(engine.hold(inputs, targets), self.controls(np.zeros(1))[0])
         spans = {variable: layout.mirrored(variable, layout.gradients) for variable in self.trainable}
-        return metrics.item(_LOSS), {each.name: each.from_stored(engine.read(span)) for each, span in spans.items()}
+        return metrics.item(LOSS), {each.name: each.from_stored(engine.read(span)) for each, span in spans.items()}
 
     def predict(self, inputs: Array) -> Array:
         engine, shape = self.engine(), self.output_shape
@@ -174,10 +207,10 @@ class Learner:
             outputs[part] = engine.predict(engine.hold(inputs[part])).reshape(-1, *shape)
         return outputs
 
-    def evaluate(self, task: Task, inputs: Array, targets: Array) -> Tally:
+    def evaluate(self, task: Task, split: Split) -> Tally:
         engine, tally = self.engine(task), Tally()
-        for part in self._pace.slices(len(inputs)):
-            tally.add(engine.evaluate(engine.hold(inputs[part], targets[part])))
+        for part in self._pace.slices(len(split)):
+            tally.add(engine.evaluate(engine.hold(*split.take(part))))
         return tally
 
     @cached_property
@@ -187,6 +220,14 @@ class Learner:
     @cached_property
     def _first_noise_key(self) -> int:
         return int(self.random(Stream.NOISE).integers(_NOISE_KEYS))
+
+    def _slots(self) -> list[tuple[str, Variable, slice]]:
+        layout = self.layout
+        return [
+            (f"{SLOT_PREFIX}{slot}/{variable.name}", variable, layout.mirrored(variable, span))
+            for slot, span in layout.slots.items()
+            for variable in self.trainable
+        ]
 
     def _built(self, task: Task | None = None) -> _Build:
         old = self._build
@@ -213,11 +254,14 @@ class Learner:
         return variable.to_stored(initial).astype(self.precision)
 
 
-def _thread_count(threads: object) -> int:
-    if threads is None:
-        from loky import cpu_count  # type: ignore[import-untyped]
+def usable_cores(team: Team) -> int:
+    """This rank's share of the physical cores, within its affinity and its container's quota."""
+    from loky import cpu_count  # type: ignore[import-untyped]
 
-        return int(cpu_count(only_physical_cores=True))
+    return max(1, int(cpu_count(only_physical_cores=True)) // team.core_sharers)
+
+
+def _checked_threads(threads: object) -> int:
     if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= MOST_THREADS:
         raise Error(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
     return int(threads)

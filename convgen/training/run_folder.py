@@ -1,19 +1,28 @@
 """The folder that a training run leaves behind."""
 
+import fcntl
 import itertools
-import json
-import math
-from collections.abc import Mapping
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from convgen.errors import Error
 from convgen.language import Definition
-from convgen.runtime.engine import Array
+from convgen.training.checkpoint import Checkpoint, Plan, encode_plan, read_checkpoint, read_plan, write_checkpoint
 from convgen.training.files import model_text_for, write_atomically
-from convgen.training.weights import Provenance, write_weights
+from convgen.training.weights import write_weights
 
-MODEL, WEIGHTS, METRICS = "model.net", "model.safetensors", "metrics.jsonl"
+MODEL, WEIGHTS, BEST, METRICS = "model.net", "model.safetensors", "best.safetensors", "metrics.jsonl"
+CHECKPOINT = "checkpoint.safetensors"
+STARTING = "starting.json"  # the plan of a run that has no checkpoint yet
+_LOCK = ".lock"
 RUNS = Path("runs")
+
+
+class Unwritable(Error):
+    """The run is sound, but the disk would not take it."""
 
 
 def free_run_path(name: str) -> Path:
@@ -28,55 +37,178 @@ def free_run_path(name: str) -> Path:
         return path
 
 
-class RunFolder:
-    """Creating the metrics file claims a folder, so two runs that start at once never share one.
+def latest_run_path(name: str) -> Path | None:
+    """The folder under runs/ in which a model of this name was trained last."""
+    files = [file for folder in RUNS.glob("*") if (file := _plan_file(folder))]
+    for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
+        try:
+            if read_plan(file).provenance.name == name:
+                return file.parent
+        except Error:
+            if file.parent.name.startswith(name):  # passing over it would resume an older run
+                raise
+    return None
 
-    An earlier run that may be overwritten stays whole until this one has weights to put in its place.
+
+def plan_of(folder: Path) -> Plan | None:
+    file = _plan_file(folder)
+    return read_plan(file) if file else None
+
+
+def has_checkpoint(folder: Path) -> bool:
+    return _plan_file(folder) == folder / CHECKPOINT
+
+
+def _plan_file(folder: Path) -> Path | None:
+    """A run that has only started comes before the one that it was to overwrite."""
+    return next((folder / name for name in (STARTING, CHECKPOINT) if (folder / name).is_file()), None)
+
+
+class RunFolder:
+    """A context manager that holds the folder's lock, which the system frees however the process ends.
+
+    Renaming the checkpoint into place is what saves a run. The other files are made from it afterwards, and again on
+    resuming. An earlier run that may be overwritten stays whole until this one has a checkpoint to put in its place.
     """
 
-    def __init__(self, path: Path, definition: Definition, provenance: Provenance, *, overwrite: bool) -> None:
+    def __init__(self, path: Path, definition: Definition) -> None:
         self.path = path
-        self.has_weights = False
-        self._provenance = provenance
+        self.has_checkpoint = False
         self._model = model_text_for(path, definition).encode()
-        try:
-            self._claimed = self._claim()
-        except OSError as error:
-            raise Error(f"cannot use {path} as a run folder: {error.strerror}") from error
-        if not self._claimed and not overwrite:
+        self._log: bytes | None = None  # what metrics.jsonl is known to hold
+        self._is_starting = False
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> "RunFolder":
+        with ExitStack() as stack:
+            try:
+                for folder in reversed([self.path, *self.path.parents]):
+                    if not folder.is_dir():
+                        folder.mkdir(exist_ok=True)
+                        stack.callback(_remove_if_empty, folder)
+                stack.enter_context(self._locked())
+            except OSError as error:
+                raise Error(f"cannot use {self.path} as a run folder: {error.strerror}") from error
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """A run that was refused or diverged before it saved anything gives the folder up. So does one that was
+        stopped before it could overwrite another: its user may have thought better of that."""
+        with self._cleanup:
+            was_held_up = isinstance(error, KeyboardInterrupt | SystemExit) and not self._holds_a_run()
+            if self._is_starting and not was_held_up and not isinstance(error, Unwritable):
+                (self.path / STARTING).unlink(missing_ok=True)
+
+    def checkpoint(self) -> Checkpoint | None:
+        """The one to resume from. With none, the run can safely start from the beginning."""
+        if has_checkpoint(self.path):
+            return read_checkpoint(self.path / CHECKPOINT)
+        if self._holds_a_run() and not (self.path / STARTING).exists():
+            hint = f"To train on from its weights, give --weights {self.path} and another folder"
+            raise Error(f"{self.path} has no {CHECKPOINT} to resume from. {hint}")
+        return None
+
+    def start(self, plan: Plan, *, overwrite: bool) -> None:
+        if self._holds_a_run() and not overwrite:
             raise Error(
-                f"{path} already holds a run or a model. "
-                "Choose another folder, or replace it with --overwrite (in Python, overwrite=True)"
+                f"{self.path} already holds a run or a model. Choose another folder, continue it with --resume, "
+                "or replace it with --overwrite (in Python, resume=True or overwrite=True)"
             )
+        self._sweep()
+        write_atomically(self.path / STARTING, encode_plan(plan))
+        self._is_starting = True
 
-    def save(self, tensors: dict[str, Array]) -> None:
-        write_weights(self.path / WEIGHTS, tensors, self._provenance)
-        if not self.has_weights:
-            write_atomically(self.path / MODEL, self._model)
-            write_atomically(self.path / METRICS, b"")
-            self.has_weights = True
+    def take_over(self, checkpoint: Checkpoint, earlier: Plan) -> None:
+        """Mends whatever a kill left half done, and notes a change of plan."""
+        self.has_checkpoint = True
+        self._sweep()
+        with self._writing():
+            if checkpoint.plan.provenance.text != earlier.provenance.text or not (self.path / MODEL).exists():
+                write_atomically(self.path / MODEL, self._model)
+            if checkpoint.plan.to_fields() != earlier.to_fields():
+                write_checkpoint(self.path / CHECKPOINT, checkpoint)
+            self._publish(checkpoint)
 
-    def log(self, metrics: Mapping[str, float | None]) -> None:
-        """JSON has no NaN or infinity, so they become null."""
-        line = {name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()}
+    def save(self, checkpoint: Checkpoint) -> None:
+        with self._writing():
+            write_checkpoint(self.path / CHECKPOINT, checkpoint)
+            self.has_checkpoint = True
+            if self._is_starting:
+                write_atomically(self.path / MODEL, self._model)
+                (self.path / STARTING).unlink(missing_ok=True)
+                self._is_starting = False
+            self._publish(checkpoint)
+
+    def _publish(self, checkpoint: Checkpoint) -> None:
+        for name in [WEIGHTS] + [BEST] * checkpoint.is_best:
+            write_weights(self.path / name, checkpoint.weights, checkpoint.plan.provenance)
+        if not checkpoint.log:
+            (self.path / BEST).unlink(missing_ok=True)  # an overwritten run's
+        if self._log is None:
+            write_atomically(self.path / METRICS, checkpoint.log)
+        else:
+            _append(self.path / METRICS, checkpoint.log[len(self._log) :])
+        self._log = checkpoint.log
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            with (self.path / METRICS).open("a") as file:
-                file.write(json.dumps(line) + "\n")
-        except OSError as error:
-            raise Error(f"cannot write {self.path / METRICS}: {error.strerror}") from error
+            yield
+            _sync(self.path)
+        except (Error, OSError) as error:
+            cause = error if isinstance(error, Error) else f"cannot write in {self.path}: {error.strerror}"
+            raise Unwritable(f"{cause}. Once that is mended, --resume continues the run") from error
 
-    def close(self) -> None:
-        """A run that saved nothing gives the folder up."""
-        if self._claimed and not (self.path / WEIGHTS).exists():
-            (self.path / METRICS).unlink(missing_ok=True)
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        path = self.path / _LOCK
+        with path.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_ours = os.path.samestat(os.fstat(file.fileno()), path.stat())  # not one that was just removed
+            except (BlockingIOError, FileNotFoundError):
+                is_ours = False
+            if not is_ours:
+                raise Error(f"{self.path} is in use by another trainer. Choose another folder, or wait for it to end")
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
 
-    def _claim(self) -> bool:
+    def _holds_a_run(self) -> bool:
         model = self.path / MODEL
-        if (self.path / WEIGHTS).exists() or (model.exists() and model.read_bytes() != self._model):
-            return False
-        self.path.mkdir(parents=True, exist_ok=True)
+        has_results = any((self.path / name).exists() for name in (CHECKPOINT, WEIGHTS, BEST, METRICS))
+        return has_results or (model.exists() and model.read_bytes() != self._model)
+
+    def _sweep(self) -> None:
+        """Removes the drafts of a trainer that was killed while it wrote."""
+        for draft in self.path.glob(".writing-*"):
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _append(path: Path, lines: bytes) -> None:
+    """In place, for `tail -f`. A full disk leaves no half line."""
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
         try:
-            (self.path / METRICS).touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
+            while lines:
+                lines = lines[file.write(lines) :]
+        except OSError:
+            file.truncate(size)
+            raise
+
+
+def _sync(folder: Path) -> None:
+    """A rename outlasts a power cut only once its folder has reached the disk."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems have no such call
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -2,187 +2,301 @@
 
 import math
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from time import perf_counter
-from types import TracebackType
 
 import numpy as np
+from tqdm import tqdm
 
 from convgen.errors import Error
 from convgen.runtime.engine import Array
+from convgen.training.checkpoint import Checkpoint, Plan, Position
+from convgen.training.console import BAR_STYLE
+from convgen.training.diagnosis import Steps, training_fault, validation_fault
+from convgen.training.epoch import Epoch, best_of
+from convgen.training.interrupts import Interrupts
+from convgen.training.judging import Judge
 from convgen.training.learner import Learner, Stream
 from convgen.training.pace import SLICE_SECONDS, Pace
 from convgen.training.preparation import Material, learn_from
-from convgen.training.run_folder import WEIGHTS, RunFolder
-from convgen.training.tally import Tally
+from convgen.training.run_folder import BEST, RunFolder
+from convgen.training.stepping import Stepper
+from convgen.training.tally import LOSS, Score, Tally
 
+CHECKPOINT_SECONDS = 180
 _NEAR_CHANCE = 0.98
 _STEPS_TO_LEAVE_CHANCE = 100
 
 
-@dataclass(frozen=True)
-class Epoch:
-    number: int
-    training: Tally
-    validation: Tally | None
-    rate: float  # of its last step
-    seconds: float  # with validation
-    samples_per_second: float  # without
-
-    @property
-    def metrics(self) -> dict[str, float | None]:
-        """A line of metrics.jsonl."""
-        return {
-            "epoch": self.number,
-            "loss": self.training.loss,
-            "accuracy": self.training.accuracy,
-            "val_loss": self.validation.loss if self.validation else None,
-            "val_accuracy": self.validation.accuracy if self.validation else None,
-            "lr": self.rate,
-            "seconds": self.seconds,
-            "samples_per_second": self.samples_per_second,
-        }
-
-    def __str__(self) -> str:
-        validation = f"; validation {self.validation}" if self.validation else ""
-        speed = f"{self.samples_per_second:,.0f} samples/s, {self.seconds:.2f} s"
-        return f"epoch {self.number}: {self.training}{validation}; {speed}"
+class Diverged(Error):
+    """The loss or the weights stopped being finite."""
 
 
 class Trainer:
-    """A context manager: when Ctrl-C ends the run, it saves the weights as they are."""
+    """A context manager: however the loop ends, the steps that it took are saved.
 
-    def __init__(self, learner: Learner, material: Material, epochs: int, folder: RunFolder | None) -> None:
-        self.learner = learner
-        self.material = material
-        self.epoch_count = epochs
-        self.folder = folder
-        self.history: list[Epoch] = []
-        self._pace = Pace(learner.options.batch)
-        self._steps = 0
-        self._unsaved = True
-        self._rate = learner.settings.optimizer.rate
-        self._start_epoch()
+    Only a team's leader has a `folder`. With `resumed`, the run goes on from that checkpoint.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        material: Material,
+        plan: Plan,
+        folder: RunFolder | None,
+        resumed: Checkpoint | None = None,
+        *,
+        stop_after: int | None = None,
+        progress: bool = True,
+    ) -> None:
+        self.learner, self.material, self.plan, self.folder = learner, material, plan, folder
+        self.epoch_count = plan.epochs
+        self.history = resumed.history() if resumed else []
+        self.checkpoint_seconds: float = CHECKPOINT_SECONDS
+        self._resumed, self._team = resumed, learner.team
+        self._last_epoch = plan.epochs if stop_after is None else min(plan.epochs, stop_after)
+        self._progress = progress and self._team.leads
+        self._position = resumed.position.copy() if resumed else Position(rate=learner.settings.optimizer.rate)
+        self._log = resumed.log if resumed else b""
+        self._steps_to_skip = self._position.epoch_steps  # a resumed epoch's loop starts over, and passes them again
+        self._pace = Pace(learner.settings.batch, self._team)
+        self._validation_pace = Pace(learner.options.batch * self._team.size, self._team)
+        self._interrupts = Interrupts(polled=self._team.size > 1)
+        self._unsaved: list[Steps] = []
+        self._is_sound = True  # not halfway through a step, and not ruined by one
 
     def __enter__(self) -> "Trainer":
-        learner, train = self.learner, self.material.train
+        learner = self.learner
         if not learner.trainable:
             raise Error("the model has no parameters to train")
-        self._engine = learner.engine(self.material.task)
+        self._stepper = Stepper(learner, self.material)
+        if self._resumed:
+            learner.restore(self._resumed.state, self._resumed.optimizer_steps)
         self._chance = learn_from(learner, self.material)
-        self._samples = self._engine.hold(train.inputs, train.targets)
-        self._good_weights = learner.read(learner.saved_variables)
+        if self._team.size > 1:
+            learner.restore(*self._team.from_leader(lambda: (learner.state(), learner.steps)))
+        self._saved_at = self._clocked_at = perf_counter()
+        self._saved = self._snapshot()
+        if resumed := self._resumed:
+            self._in_folder(lambda folder: folder.take_over(self._saved, resumed.plan))
+        self._beginning = f"\nResuming after {self._saved}" if self._resumed and not self._is_over else ""
+        self._resumed = None  # its tensors may be large
+        self._interrupts.__enter__()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if not self.folder:
-            return
-        if isinstance(error, KeyboardInterrupt):
-            if self._steps:
-                self._save_if_finite()
-            if self.folder.has_weights:
-                print(f"Stopped. The weights are in {self.folder.path / WEIGHTS}", file=sys.stderr)
-        elif error is None and self._unsaved:
-            self._save_if_finite()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """The other ranks may be gone, so the leader does this by itself."""
+        with ExitStack() as stack:
+            stack.push(self._interrupts)
+            if not self.folder or not self._is_sound:
+                return
+            with self._interrupts.held():
+                wants_a_first = error is None and not self.folder.has_checkpoint
+                if (self._unsaved or wants_a_first) and _is_finite(checkpoint := self._snapshot()):
+                    self.folder.save(checkpoint)
+                    self._saved = checkpoint
+                if isinstance(error, KeyboardInterrupt | SystemExit) and self.folder.has_checkpoint:
+                    print(
+                        f"Stopped after {self._saved}. --resume continues the run in {self.folder.path}",
+                        file=sys.stderr,
+                    )
 
     @property
     def description(self) -> str:
-        train, validation = self.material.train, self.material.validation
-        parameters = sum(variable.size for variable in self.learner.trainable)
+        learner, train, validation = self.learner, self.material.train, self.material.validation
+        parameters = sum(variable.size for variable in learner.trainable)
         judged = f"{len(validation):,} to validate on" if validation else "none to validate on"
+        ranks = f", in each of {self._team.size} ranks" * (self._team.size > 1)
         return (
-            f"{self.learner.definition.name}: {parameters:,} parameters, {self.material.task.loss.name} loss, "
-            f"{self.learner.precision} on {self._engine.description}\n"
+            f"{learner.definition.name}: {parameters:,} parameters, {self.material.task.loss.name} loss, "
+            f"{learner.precision} on {learner.engine().description}{ranks}\n"
             f"{len(train):,} samples to train on and {judged}; "
-            f"{self.epoch_count} epoch{'s' * (self.epoch_count != 1)} at batch {self.learner.options.batch}"
+            f"{self.epoch_count} epoch{'s' * (self.epoch_count != 1)} at batch {learner.settings.batch}"
+            f"{self._beginning}"
         )
 
+    @property
+    def outcome(self) -> str:
+        """Why the loop ended, and which epoch was best. Empty where there is nothing to tell."""
+        done, remarks = len(self.history), []
+        if done < self.epoch_count and self._is_out_of_patience:
+            remarks.append(f"Stopped early after epoch {done}, at `patience {self.learner.settings.patience}`.")
+        elif self._last_epoch <= done < self.epoch_count:
+            remarks.append(f"Paused after epoch {done} of {self.epoch_count}. --resume continues.")
+        if self.history and (best := best_of(self.history)).number < done:
+            where = f", and its weights are in {self.folder.path / BEST}" if self.folder else ""
+            remarks.append(f"Epoch {best.number} had the lowest loss{where}.")
+        return " ".join(remarks)
+
     def epochs(self) -> Iterator[int]:
-        """Counts from 1."""
-        for number in range(1, self.epoch_count + 1):
-            self._start_epoch()
+        """Counts from 1, or from where the run was resumed, to the last epoch or until patience runs out."""
+        if self.history and len(self.history) >= self.epoch_count:
+            self._team.note(f"the run has had all of its epochs. For more, give --epochs above {self.epoch_count}")
+        for number in range(len(self.history) + 1, self._last_epoch + 1):
+            if self._is_out_of_patience:
+                return
+            self._clocked_at = perf_counter()
             yield number
+            self._start_epoch()
 
     def shuffled(self) -> Array:
         """The numbers of all training samples, in an order that the seed and the step decide."""
-        return self.learner.random(Stream.SHUFFLE, self.learner.steps).permutation(len(self.material.train))
+        random = self.learner.random(Stream.SHUFFLE, self.learner.steps - self._steps_to_skip)
+        return random.permutation(len(self.material.train))
 
     def slices(self, order: Array, seconds: float = SLICE_SECONDS) -> Iterator[Array]:
         """Cuts `order` into runs of whole batches that each take about so long."""
-        return (order[part] for part in self._pace.slices(len(order), seconds))
+        done = self._steps_to_skip * self.learner.settings.batch
+        if done and len(order):
+            yield order[:done]
+        yield from (order[done:][part] for part in self._pace.slices(len(order) - done, seconds))
 
     def run(self, samples: Array) -> Tally:
         """Takes a step for each batch of these sample numbers. Gives the epoch's loss and accuracy so far."""
-        learner, order = self.learner, self._checked_order(samples)
-        rates = self._rates(math.ceil(len(order) / learner.options.batch))
-        controls = learner.controls(rates)
-        # Ctrl-C takes effect as the engine returns, so its steps are counted first.
-        learner.steps += len(rates)
-        self._steps += len(rates)
-        self._unsaved = True
-        self._tally.add(self._engine.run(self._samples, order, controls))
-        self._seen += len(order)
-        self._rate = float(rates[-1])
-        if not math.isfinite(self._tally.loss):
-            raise self._diverged(f"the loss became {self._tally.loss}")
-        return self._tally
+        order, batch = self._checked_order(samples), self.learner.settings.batch
+        skipped = min(self._steps_to_skip, math.ceil(len(order) / batch))
+        self._steps_to_skip -= skipped
+        if len(order := order[skipped * batch :]):
+            self._take_steps(order, self._rates(math.ceil(len(order) / batch)))
+            self._look_up(save_is_due=perf_counter() - self._saved_at >= self.checkpoint_seconds)
+        return self._position.tally
 
     def finish_epoch(self) -> Epoch:
-        """Validates, saves the weights and logs the metrics."""
-        speed = self._seen / (perf_counter() - self._began)
-        held = self.material.validation
-        validation = self.learner.evaluate(self.material.task, held.inputs, held.targets) if held else None
-        if validation and math.isnan(validation.loss):
-            raise self._diverged("the validation loss became nan")
-        if not self._save_if_finite():
-            raise self._diverged("the weights stopped being finite")
-        epoch = Epoch(len(self.history) + 1, self._tally, validation, self._rate, perf_counter() - self._began, speed)
-        self.history.append(epoch)
-        if self.folder:
-            self.folder.log(epoch.metrics)
+        """Validates, saves a checkpoint and logs the metrics."""
+        position = self._position
+        speed = position.epoch_samples / self._clock()
+        validation = self._validate()
+        with self._interrupts.held():
+            state = self._finite_state()
+            epoch = Epoch(len(self.history) + 1, position.tally.score, validation, position.rate, self._clock(), speed)
+            self.history.append(epoch)
+            self._log += epoch.encode()
+            self._start_epoch()
+            self._save(state)
         self._point_out_chance(epoch)
-        self._start_epoch()
         return epoch
 
+    @property
+    def _is_out_of_patience(self) -> bool:
+        patience = self.learner.settings.patience
+        return bool(patience and self.history and len(self.history) - best_of(self.history).number >= patience)
+
+    @property
+    def _is_over(self) -> bool:
+        return len(self.history) >= self._last_epoch or self._is_out_of_patience
+
     def _start_epoch(self) -> None:
-        self._tally, self._seen, self._began = Tally(), 0, perf_counter()
+        self._position = Position(self._position.steps, self._position.rate)
+        self._steps_to_skip, self._clocked_at = 0, perf_counter()
+
+    def _clock(self) -> float:
+        """The epoch's seconds so far, with those before it was resumed."""
+        before, self._clocked_at = self._clocked_at, perf_counter()
+        self._position.epoch_seconds += self._clocked_at - before
+        return self._position.epoch_seconds
 
     def _checked_order(self, samples: Array) -> Array:
-        """An edited loop may pass anything."""
+        """An edited loop may pass anything, and change it afterwards."""
         order, count = np.asarray(samples), len(self.material.train)
         if order.ndim != 1 or order.dtype.kind not in "iu" or not order.size or order.min() < 0 or order.max() >= count:
             raise Error(f"`run` takes one or more sample numbers from 0 to {count - 1}")
-        return np.require(order, np.int64, ["C", "A"])
+        return order.astype(np.int64)
 
     def _rates(self, count: int) -> Array:
-        settings, steps = self.learner.settings, self._steps + np.arange(count)
+        settings, steps = self.learner.settings, self._position.steps + np.arange(count)
         epoch_steps = math.ceil(len(self.material.train) / settings.batch)
-        losses = [(epoch.validation or epoch.training).loss for epoch in self.history]
+        losses = [epoch.watched_loss for epoch in self.history]
         return settings.schedule.rates(settings.optimizer.rate, steps, epoch_steps, self.epoch_count, losses)
 
-    def _save_if_finite(self) -> bool:
-        weights = self.learner.read(self.learner.saved_variables)
-        if not all(np.isfinite(values).all() for values in weights.values()):
-            return False
-        if self.folder:
-            self.folder.save(weights)
-        self._good_weights, self._unsaved = weights, False
-        return True
+    def _take_steps(self, order: Array, rates: Array) -> None:
+        position = self._position
+        with self._interrupts.held():
+            self._is_sound = False
+            metrics = self._stepper.run(order, rates)
+            is_finite = np.isfinite(metrics[:, LOSS])
+            count = len(rates) if is_finite.all() else int(is_finite.argmin()) + 1
+            self._unsaved.append((order, rates[:count]))
+            position.tally.add(metrics)
+            position.steps += count
+            position.epoch_steps += count
+            position.epoch_samples += len(order)
+            position.rate = float(rates[-1])
+            self._is_sound = bool(is_finite.all())
+        if not self._is_sound:
+            raise self._diverged(f"the loss became {metrics[count - 1, LOSS]}")
 
-    def _diverged(self, symptom: str) -> Error:
-        """Goes back to the last good weights."""
-        self.learner.write({variable: self._good_weights[variable.name] for variable in self.learner.saved_variables})
-        self.learner.restart_optimizer()
-        kept = f"The weights of epoch {len(self.history)} are kept. " if self.history else ""
-        return Error(f"{symptom} in epoch {len(self.history) + 1}. {kept}Try a lower lr, a warmup or `clip`")
+    def _look_up(self, *, save_is_due: bool) -> None:
+        """Between slices. Whatever one rank's clock or signal calls for, all ranks do."""
+        signal, save_is_due = map(max, *self._team.everyones((self._interrupts.pending, save_is_due)), (0, False))
+        if self._unsaved and (signal or save_is_due):
+            with self._interrupts.held():
+                self._save(self._finite_state())
+        if signal:
+            self._interrupts.deliver(signal)
+
+    def _validate(self) -> Score | None:
+        task, held = self.material.task, self.material.validation
+        if not held:
+            return None
+        judge = Judge(self.learner, task, held)
+        with tqdm(desc="validating", total=len(held), disable=not self._progress, delay=1, **BAR_STYLE) as bar:
+            for part in self._validation_pace.slices(len(held)):
+                judge.add(part)
+                bar.update(part.stop - part.start)
+                self._look_up(save_is_due=False)
+        score = judge.score()
+        if math.isnan(score.loss):
+            self._finite_state()
+            self._is_sound = False
+            fault = self._team.from_leader(lambda: validation_fault(self.learner, task, held))
+            raise self._diverged("the validation loss became nan", fault)
+        return score
+
+    def _finite_state(self) -> dict[str, Array]:
+        checkpoint = self._snapshot()
+        if not _is_finite(checkpoint):
+            raise self._diverged("the weights stopped being finite")
+        return checkpoint.state
+
+    def _snapshot(self, state: dict[str, Array] | None = None) -> Checkpoint:
+        self._clock()
+        is_best = bool(self.history) and not self._position.epoch_steps and best_of(self.history) is self.history[-1]
+        position, steps = self._position.copy(), self.learner.steps
+        return Checkpoint(self.plan, position, steps, state or self.learner.state(), self._log, is_best)
+
+    def _save(self, state: dict[str, Array]) -> None:
+        """With no folder, the checkpoint is only something to go back to."""
+        self._saved, self._unsaved, self._is_sound = self._snapshot(state), [], False  # a failed save is not repeated
+        self._in_folder(lambda folder: folder.save(self._saved))
+        self._saved_at, self._is_sound = perf_counter(), True
+
+    def _in_folder(self, work: Callable[[RunFolder], None]) -> None:
+        self._team.from_leader(lambda: work(self.folder) if self.folder else None)
+
+    def _diverged(self, symptom: str, fault: str = "") -> Diverged:
+        """Goes back to the last checkpoint."""
+        learner, saved, self._is_sound = self.learner, self._saved, False
+        try:
+            if not fault:
+                learner.restore(saved.state, saved.optimizer_steps)
+                fault = training_fault(learner, self.material, self._stepper, self._unsaved, self._progress)
+        finally:
+            learner.restore(saved.state, saved.optimizer_steps)
+        when = f"in epoch {len(self.history) + 1}, by its step {self._position.epoch_steps}"
+        kept = f"The weights of {saved} are kept" if saved.position.steps else ""
+        advice = "Try a lower lr, a warmup or `clip`" + ", with --resume" * bool(kept and self.folder)
+        return Diverged(". ".join(filter(None, [f"{symptom} {when}", fault, kept, advice])))
 
     def _point_out_chance(self, epoch: Epoch) -> None:
-        settled = self._steps >= _STEPS_TO_LEAVE_CHANCE or 1 < epoch.number == self.epoch_count
+        settled = self._position.steps >= _STEPS_TO_LEAVE_CHANCE or 1 < epoch.number == self.epoch_count
         if self._chance and settled and epoch.training.loss > _NEAR_CHANCE * self._chance:
-            print(
-                f"note: the loss sits at chance: guessing gives {self._chance:.4g}. "
-                "Try another lr, larger initial weights (`init he`) or `normalize auto`, and check the labels",
-                file=sys.stderr,
+            self._team.note(
+                f"the loss sits at chance: guessing gives {self._chance:.4g}. "
+                "Try another lr, larger initial weights (`init he`) or `normalize auto`, and check the labels"
             )
             self._chance = None
+
+
+def _is_finite(checkpoint: Checkpoint) -> bool:
+    return all(np.isfinite(values).all() for values in checkpoint.weights.values())

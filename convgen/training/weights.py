@@ -1,8 +1,9 @@
 """Weights files: safetensors in PyTorch's layouts, with a note of the model that they belong to."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,44 +11,80 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from convgen.data.arrays import as_numbers
+from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.network import Variable
 from convgen.runtime.engine import Array
 from convgen.training.files import write_atomically
 
 FORMAT_VERSION = 1
-_NOTE_KEY = "convgen"  # a single key, as safetensors writes several in a random order
+_NOTE_KEY = "convgen"
 _NAMES_SHOWN = 4
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """All that it takes to compile the same model again."""
+    """All that it takes to compile the same model again, and to treat new data as its training data was."""
 
     name: str
     text: str
     lets: Mapping[str, Any]
     settings: Mapping[str, Any]
+    schema: Schema = field(default_factory=Schema)
+    class_labels: bool | None = None  # whether it was trained on class numbers, which may decide its loss
+
+    def to_fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = json.loads(json.dumps(vars(self) | {"schema": None}, default=_plain))
+        return fields | {"schema": json.loads(self.schema.to_json())}
+
+    @staticmethod
+    def from_fields(fields: Mapping[str, Any]) -> "Provenance":
+        schema = Schema.from_json(json.dumps(fields["schema"])) if "schema" in fields else Schema()
+        model = str(fields["name"]), str(fields["text"]), dict(fields["lets"]), dict(fields["settings"])
+        return Provenance(*model, schema, fields.get("class_labels"))
 
 
 def write_weights(path: Path, tensors: dict[str, Array], provenance: Provenance) -> None:
-    note = json.dumps({"version": FORMAT_VERSION, **asdict(provenance)}, default=_plain)
-    write_atomically(path, safetensors.numpy.save(tensors, {_NOTE_KEY: note}))
+    write_tensors(path, tensors, _NOTE_KEY, {"version": FORMAT_VERSION, **provenance.to_fields()})
 
 
 def read_weights(path: Path) -> tuple[dict[str, Array], Provenance | None]:
     """A file from another tool has no provenance."""
+    tensors, note = read_tensors(path, _NOTE_KEY)
+    if note is None:
+        return tensors, None
+    with stored_fields(note, path, FORMAT_VERSION) as fields:
+        return tensors, Provenance.from_fields(fields)
+
+
+def write_tensors(path: Path, tensors: dict[str, Array], key: str, note: Mapping[str, object]) -> None:
+    """The note takes a single key, as safetensors writes several in a random order."""
+    write_atomically(path, safetensors.numpy.save(tensors, {key: json.dumps(note)}))
+
+
+def read_tensors(path: Path, key: str, *, note_only: bool = False) -> tuple[dict[str, Array], str | None]:
     try:
         with safe_open(path, "numpy") as file:
-            note = (file.metadata() or {}).get(_NOTE_KEY)
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            names = [] if note_only else file.offset_keys()
+            return {name: file.get_tensor(name) for name in names}, (file.metadata() or {}).get(key)
     except OSError as error:
         raise Error(f"cannot read weights from {path}: {error}") from error
     except SafetensorError as error:
         raise Error(f"{path} is cut short, damaged or not a safetensors file ({error})") from error
     except (TypeError, AttributeError) as error:
         raise Error(f"{path} holds a type that NumPy lacks ({error}). Save the weights as float32") from error
-    return tensors, None if note is None else _provenance(note, path)
+
+
+@contextmanager
+def stored_fields(note: str | bytes | None, path: Path, newest: int) -> Iterator[dict[str, Any]]:
+    """A note's JSON object. A field that is then found missing, or of the wrong type, makes it damaged."""
+    try:
+        fields = json.loads(note or "")
+        if fields["version"] > newest:
+            raise Error(f"{path} has format version {fields['version']}, from a newer convgen. Upgrade to read it")
+        yield fields
+    except (ValueError, TypeError, KeyError) as error:
+        raise Error(f"the description in {path} is damaged") from error
 
 
 def match_weights(
@@ -59,9 +96,9 @@ def match_weights(
     names = [name for name in given if not str(name).endswith(".num_batches_tracked")]
     problems = []
     if missing := [name for name in by_name if name in required and name not in given]:
-        problems.append(f"they lack {_listed(missing)}")
+        problems.append(f"they lack {listed(missing)}")
     if unknown := [str(name) for name in names if name not in by_name]:
-        problems.append(f"the model has no {_listed(unknown)}")
+        problems.append(f"the model has no {listed(unknown)}")
     values = {variable: as_numbers(given[name], name) for name, variable in by_name.items() if name in given}
     if misfits := [variable for variable, value in values.items() if value.shape != variable.shape]:
         first = misfits[0]
@@ -71,21 +108,11 @@ def match_weights(
     return values
 
 
-def _provenance(note: str, path: Path) -> Provenance:
-    try:
-        fields = json.loads(note)
-        if fields["version"] > FORMAT_VERSION:
-            raise Error(f"{path} has format version {fields['version']}, from a newer convgen. Upgrade to read it")
-        return Provenance(str(fields["name"]), str(fields["text"]), dict(fields["lets"]), dict(fields["settings"]))
-    except (ValueError, TypeError, KeyError) as error:
-        raise Error(f"the description of the model in {path} is damaged") from error
-
-
 def _plain(value: Any) -> object:
     """NumPy's values and paths, for JSON."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     rest = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

@@ -1,0 +1,134 @@
+"""All that it takes to continue a run to the same bits, and its form on disk."""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convgen.errors import Error
+from convgen.graph.state import METRICS
+from convgen.runtime.engine import Array
+from convgen.training.epoch import Epoch
+from convgen.training.learner import SLOT_PREFIX
+from convgen.training.tally import Tally
+from convgen.training.weights import Provenance, read_tensors, stored_fields, write_tensors
+
+FORMAT_VERSION = 1
+_NOTE_KEY = "convgen.checkpoint"
+_LOG = "log/metrics.jsonl"  # a tensor, as a header's size is limited
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What decides the order of sums, and so the last bits."""
+
+    target: str
+    threads: int
+    ranks: int
+    threads_were_given: bool = field(default=False, compare=False)
+
+    def __str__(self) -> str:
+        where = f"{self.threads} thread{'s' * (self.threads > 1)}" if self.target == "cpu" else self.target
+        return where + f" in each of {self.ranks} ranks" * (self.ranks > 1)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run was asked to do. The fingerprints are known once the data has been read."""
+
+    provenance: Provenance
+    epochs: int
+    machine: Machine
+    train_fingerprint: str | None = None
+    validation_fingerprint: str | None = None
+
+    def to_fields(self) -> dict[str, Any]:
+        parts = {"provenance": self.provenance.to_fields(), "machine": asdict(self.machine)}
+        return {"version": FORMAT_VERSION, **vars(self), **parts}
+
+    @staticmethod
+    def from_fields(fields: dict[str, Any]) -> "Plan":
+        return Plan(
+            Provenance.from_fields(fields["provenance"]),
+            int(fields["epochs"]),
+            Machine(**fields["machine"]),
+            fields["train_fingerprint"],
+            fields["validation_fingerprint"],
+        )
+
+
+@dataclass
+class Position:
+    """Where a run stands. Shuffling, noise and schedules keep no state of their own: they follow from these numbers."""
+
+    steps: int = 0  # of this run
+    rate: float = 0.0  # of the last step
+    epoch_steps: int = 0
+    epoch_samples: int = 0
+    epoch_seconds: float = 0.0
+    tally: Tally = field(default_factory=Tally)
+
+    def copy(self) -> "Position":
+        tally = Tally()
+        tally.sums = self.tally.sums.copy()
+        return replace(self, tally=tally)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    plan: Plan
+    position: Position
+    optimizer_steps: int  # more than the run's, where the model was trained before it
+    state: dict[str, Array]  # see `Learner.state`
+    log: bytes  # metrics.jsonl
+    is_best: bool  # the weights are those of the best epoch so far
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        return {name: values for name, values in self.state.items() if not name.startswith(SLOT_PREFIX)}
+
+    def history(self) -> list[Epoch]:
+        validated = self.plan.validation_fingerprint is not None
+        return [Epoch.decode(line, validated=validated) for line in self.log.splitlines()]
+
+    def __str__(self) -> str:
+        epochs, steps = self.log.count(b"\n"), self.position.epoch_steps
+        return f"epoch {epochs}" if epochs and not steps else f"step {steps} of epoch {epochs + 1}"
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    position = checkpoint.position
+    note = checkpoint.plan.to_fields() | {
+        "position": vars(position) | {"tally": dict(zip(METRICS, position.tally.sums.tolist(), strict=True))},
+        "optimizer_steps": checkpoint.optimizer_steps,
+        "is_best": checkpoint.is_best,
+    }
+    write_tensors(path, checkpoint.state | {_LOG: np.frombuffer(checkpoint.log, np.uint8)}, _NOTE_KEY, note)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    tensors, note = read_tensors(path, _NOTE_KEY)
+    with stored_fields(note, path, FORMAT_VERSION) as fields:
+        position = Position(**fields["position"] | {"tally": Tally()})
+        position.tally.sums[:] = [fields["position"]["tally"][name] for name in METRICS]
+        log = tensors.pop(_LOG).tobytes()
+        plan, steps = Plan.from_fields(fields), int(fields["optimizer_steps"])
+        checkpoint = Checkpoint(plan, position, steps, tensors, log, bool(fields["is_best"]))
+        checkpoint.history()
+        return checkpoint
+
+
+def read_plan(path: Path) -> Plan:
+    """From a checkpoint, without its tensors, or from the JSON file of a run that has none yet."""
+    try:
+        note = path.read_bytes() if path.suffix == ".json" else read_tensors(path, _NOTE_KEY, note_only=True)[1]
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from error
+    with stored_fields(note, path, FORMAT_VERSION) as fields:
+        return Plan.from_fields(fields)
+
+
+def encode_plan(plan: Plan) -> bytes:
+    return json.dumps(plan.to_fields(), indent=2).encode() + b"\n"

@@ -1,0 +1,87 @@
+"""Decides whether a run can be continued as it is now asked for, and points out what will differ."""
+
+import math
+from dataclasses import fields
+from itertools import zip_longest
+from pathlib import Path
+
+import numpy as np
+
+from convgen.errors import Error
+from convgen.language import Definition, Settings, parse_model
+from convgen.training.checkpoint import Checkpoint, Plan
+from convgen.training.console import PLACES
+from convgen.training.inspection import outline
+from convgen.training.learner import Learner
+from convgen.training.preparation import Material
+
+# What a user may want to change on the way, as after a NaN. Data is judged by its content, wherever it now lies.
+_ADJUSTABLE = ("optimizer", "schedule", "clip", "patience")
+_FREE = ("epochs", *PLACES)
+
+
+def _definition_of(earlier: Plan, now: Definition) -> Definition:
+    was = earlier.provenance
+    return parse_model(was.text, now.path, lets=was.lets, overrides=was.settings)
+
+
+def planned_epochs(earlier: Plan, now: Definition) -> int:
+    """The run's own number, unless the setting has been changed since."""
+    was_changed = now.settings.epochs != _definition_of(earlier, now).settings.epochs
+    return now.settings.epochs if was_changed else earlier.epochs
+
+
+def check_model(learner: Learner, checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
+    now, earlier = learner.definition, checkpoint.plan
+    was = _definition_of(earlier, now)
+    differing = [each.name for each in fields(Settings) if _setting(was, each.name) != _setting(now, each.name)]
+    same_slots = was.settings.optimizer().slots == now.settings.optimizer().slots
+    for name in differing:
+        if name not in (*_FREE, *_ADJUSTABLE) or (name == "optimizer" and not same_slots):
+            raise _refusal(folder, f"its `{name}` was {_shown(was, name)}, and is now {_shown(now, name)}")
+    for old, new in zip_longest(was.layers, now.layers):
+        if not (old and new and outline(old) == outline(new)):
+            raise _refusal(folder, f"the model has changed, at {(new or old).name}")
+    if was.output.name != now.output.name:
+        raise _refusal(folder, f"the model's output was {was.output.name}, and is now {now.output.name}")
+    if plan.epochs < (done := len(checkpoint.history())):
+        raise Error(f"{folder} has had {done} epochs already. `epochs` counts from the start of the run, so give more")
+    for name in differing:
+        if name in _ADJUSTABLE:
+            learner.team.note(f"`{name}` was {_shown(was, name)}, and is {_shown(now, name)} from here on")
+    if str(plan.machine) != str(earlier.machine):
+        learner.team.note(
+            f"the run was on {earlier.machine}, and continues on {plan.machine}. "
+            "Its results will differ a little from an unbroken run's"
+        )
+
+
+def check_data(learner: Learner, checkpoint: Checkpoint, plan: Plan, material: Material, folder: Path) -> None:
+    earlier, held = checkpoint.plan, material.validation
+    if plan.train_fingerprint != earlier.train_fingerprint:
+        raise _refusal(folder, f"the training data ({material.train.origin}) is not what it was trained on")
+    if plan.validation_fingerprint != earlier.validation_fingerprint:
+        raise _refusal(folder, f"the validation data ({held.origin if held else 'none'}) is not what it was judged on")
+    settings, steps = learner.settings, np.arange(checkpoint.position.steps)
+    epoch_steps = math.ceil(len(material.train) / settings.batch)
+    if plan.epochs != earlier.epochs and not np.array_equal(
+        *(settings.schedule.rates(1, steps, epoch_steps, each.epochs) for each in (plan, earlier))
+    ):
+        learner.team.note(
+            f"`schedule {settings.schedule.name}` was spread over {earlier.epochs} epochs. From here on it follows its "
+            f"curve for {plan.epochs}, so the result is not that of {plan.epochs} epochs at one go. "
+            "To pause a run, use --stop-after"
+        )
+
+
+def _setting(definition: Definition, name: str) -> object:
+    return getattr(definition.settings, name)
+
+
+def _shown(definition: Definition, name: str) -> str:
+    value = _setting(definition, name)
+    return "; ".join(map(str, value if isinstance(value, tuple) else [value])) if value not in (None, ()) else "not set"
+
+
+def _refusal(folder: Path, reason: str) -> Error:
+    return Error(f"cannot resume {folder}: {reason}. Undo that, or start a new run from it with --weights {folder}")

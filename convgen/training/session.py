@@ -1,0 +1,112 @@
+"""Opens a run, new or resumed: claims its folder, reads the data and makes the trainer."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from convgen.data.schema import Schema
+from convgen.data.sources import Source, is_arrays, settled
+from convgen.errors import Error
+from convgen.training import resuming
+from convgen.training.checkpoint import Checkpoint, Machine, Plan
+from convgen.training.learner import Learner
+from convgen.training.preparation import Material, gather
+from convgen.training.run_folder import RunFolder, plan_of
+from convgen.training.trainer import Trainer
+from convgen.training.weights import Provenance
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `Model.fit`."""
+
+    data: Source | None
+    validation: Source | None
+    epochs: int | None
+    out: Path | None
+    overwrite: bool
+    resume: bool
+    stop_after: int | None
+    progress: bool
+
+
+@contextmanager
+def open_run(learner: Learner, provenance: Provenance, request: Request, *, may_relabel: bool) -> Iterator[Trainer]:
+    """With `may_relabel`, data with other classes than the provenance's brings its own."""
+    team, out = learner.team, request.out
+    with team.failing_together(), ExitStack() as stack:
+        folder = RunFolder(out, learner.definition) if out and team.leads else None
+
+        def claim() -> tuple[Plan | None, Checkpoint | None]:
+            if not folder:
+                return None, None
+            stack.enter_context(folder)
+            return (plan_of(folder.path), folder.checkpoint()) if request.resume else (None, None)
+
+        earlier, checkpoint = team.from_leader(claim)
+        if earlier:
+            request = _with_defaults_of(earlier, request, learner, provenance)
+        plan = _plan(learner, provenance, request)
+        if checkpoint and out:
+            resuming.check_model(learner, checkpoint, plan, out)
+            material = gather(learner, request.data, request.validation, _known(checkpoint.plan.provenance.schema))
+        else:
+            if request.resume:
+                team.note(f"{out} has no checkpoint yet, so the run starts from the beginning")
+            team.from_leader(lambda: folder and folder.start(plan, overwrite=request.overwrite or request.resume))
+            material = _gather(learner, request, _known(provenance.schema), may_relabel)
+        plan = _with_data(plan, material, fingerprinted=bool(out) or team.size > 1)
+        if len(set(team.everyones((plan.train_fingerprint, plan.validation_fingerprint)))) > 1:
+            raise Error("the ranks have different data. Each needs the same copy of all of it")
+        if checkpoint and out:
+            resuming.check_data(learner, checkpoint, plan, material, out)
+        trainer = Trainer(
+            learner, material, plan, folder, checkpoint, stop_after=request.stop_after, progress=request.progress
+        )
+        del checkpoint
+        yield stack.enter_context(trainer)
+
+
+def _with_defaults_of(earlier: Plan, request: Request, learner: Learner, provenance: Provenance) -> Request:
+    def source(name: str) -> Source | None:
+        given: Source | None = getattr(request, name)
+        return earlier.provenance.settings.get(name) if given is None and name not in provenance.settings else given
+
+    epochs = resuming.planned_epochs(earlier, learner.definition) if request.epochs is None else request.epochs
+    return replace(request, data=source("data"), validation=source("validation"), epochs=epochs)
+
+
+def _plan(learner: Learner, provenance: Provenance, request: Request) -> Plan:
+    """It names the data that the run really uses, or none for arrays."""
+    sources = {"data": request.data, "validation": request.validation}
+    places = {name: None if is_arrays(each) else settled(each) for name, each in sources.items() if each is not None}
+    machine = Machine(learner.target, learner.options.threads, learner.team.size, learner.threads_were_given)
+    epochs = learner.settings.epochs if request.epochs is None else request.epochs
+    return Plan(replace(provenance, settings={**provenance.settings, **places}), epochs, machine)
+
+
+def _known(schema: Schema) -> Schema | None:
+    return None if schema == Schema() else schema
+
+
+def _gather(learner: Learner, request: Request, schema: Schema | None, may_relabel: bool) -> Material:
+    if not (schema and may_relabel):
+        return gather(learner, request.data, request.validation, schema)
+    with suppress(Error):
+        return gather(learner, request.data, request.validation, schema)
+    material = gather(learner, request.data, request.validation)
+    if material.schema.class_names != schema.class_names:
+        learner.team.note("the data has other classes than the weights were trained on, and the outputs take its names")
+    return material
+
+
+def _with_data(plan: Plan, material: Material, *, fingerprinted: bool) -> Plan:
+    schema = _known(material.schema) or plan.provenance.schema
+    provenance = replace(plan.provenance, schema=schema, class_labels=material.task.loss.takes_classes)
+    if not fingerprinted:  # that may take a pass over all the samples
+        return replace(plan, provenance=provenance)
+    held = material.validation.fingerprint if material.validation else None
+    return replace(
+        plan, provenance=provenance, train_fingerprint=material.train.fingerprint, validation_fingerprint=held
+    )

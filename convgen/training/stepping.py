@@ -1,0 +1,52 @@
+"""Takes training steps: many in one call to the engine, or one at a time where ranks share each batch."""
+
+import numpy as np
+
+from convgen.graph.state import METRICS
+from convgen.runtime.engine import Array
+from convgen.training.learner import Learner
+from convgen.training.preparation import Material
+from convgen.training.tally import LOSS, WEIGHT, Tally
+
+
+class Stepper:
+    def __init__(self, learner: Learner, material: Material) -> None:
+        self._learner, self._train = learner, material.train
+        self._engine, self._layout = learner.engine(material.task), learner.layout
+        self._held = None if learner.team.size > 1 else self._engine.hold(self._train.inputs, self._train.targets)
+
+    def run(self, samples: Array, rates: Array) -> Array:
+        """A step at each rate, on the next batch of these sample numbers. Gives a row of metrics for each."""
+        learner, batch = self._learner, self._learner.settings.batch
+        controls = learner.controls(rates, augmenting=True)
+        learner.steps += len(rates)
+        if self._held is not None:
+            return self._engine.run(self._held, self._train.rows[samples], controls)
+        return np.array([self._shared_step(samples[step * batch :][:batch], row) for step, row in enumerate(controls)])
+
+    def _shared_step(self, samples: Array, controls: Array) -> Array:
+        """Every rank makes the same update, from the gradient of the whole batch's loss."""
+        engine, layout, team = self._engine, self._layout, self._learner.team
+        start, stop = (len(samples) * rank // team.size for rank in (team.rank, team.rank + 1))
+        controls[layout.control_names.index("first_position")] = start  # noise goes by the place in the whole batch
+        metrics, whole = np.zeros(len(METRICS)), Tally()
+        if start < stop:
+            metrics = engine.gradients(engine.hold(*self._train.take(samples[start:stop])), controls)
+        whole.add(metrics)
+        team.add_up(whole.sums)
+        # A rank's loss is a mean over its own weight, which ignored labels and class weights make uneven.
+        self._average(layout.gradients, float(metrics[WEIGHT] / (whole.sums[WEIGHT] or 1)))
+        self._average(layout.successors, (stop - start) / len(samples))
+        engine.update(controls)
+        whole.sums[LOSS] = whole.loss
+        return whole.sums
+
+    def _average(self, span: slice, share: float) -> None:
+        if span.stop > span.start:
+            values = self._engine.read(span)
+            if share:
+                values *= share
+            else:
+                values.fill(0)  # they are an earlier step's
+            self._learner.team.add_up(values)
+            self._engine.write(span.start, values)
