@@ -139,10 +139,12 @@ def _scale(shape, factor, learn, **_):
     return lambda own, x: x * (_over_map(own.weight[None], x) if learn else factor)
 
 
-def _upsample(shape, factor, like, mode):
-    size = like.shape[1:] if like else [n * times for n, times in zip(shape[1:], _axes(factor, shape), strict=True)]
+def _upsample(shape, factor, like, size, mode, align_corners):
+    if factor:
+        size = [n * times for n, times in zip(shape[1:], _axes(factor, shape), strict=True)]
+    size = like.shape[1:] if like else size
     mode = "linear" if mode == "bilinear" and len(shape) == 2 else mode
-    return lambda own, x: F.interpolate(x, size, mode=mode)
+    return lambda own, x: F.interpolate(x, size, mode=mode, align_corners=align_corners or None)
 
 
 def _pixel_shuffle(shape, factor):
@@ -203,6 +205,9 @@ LAYERS = {
     "layernorm": _layernorm,
     "relu": lambda shape: lambda own, x: F.relu(x, own.in_place),
     "relu6": lambda shape: lambda own, x: F.relu6(x, own.in_place),
+    "clamp": lambda shape, low, high: lambda own, x: x.clamp(low, high),
+    "elu": lambda shape, alpha: lambda own, x: F.elu(x, alpha),
+    "gelu": lambda shape, approximate: lambda own, x: F.gelu(x, approximate=approximate),
     "leaky_relu": lambda shape, slope: lambda own, x: F.leaky_relu(x, slope),
     "prelu": lambda shape, **_: lambda own, x: F.prelu(x, own.weight),
     # The gradient of PyTorch's own has its 1/6 in float32.

@@ -116,8 +116,9 @@ def test_winograd_on_each_machine(any_machine, monkeypatch):
     check_contractions(WINOGRAD_SHAPES, "cpu", BuildOptions(batch=2, threads=3), rounded=True)
 
 
-def test_sparse_gradients_on_each_machine(any_machine, monkeypatch):
-    offered = force_plans(monkeypatch, family=sparse)
+@pytest.mark.parametrize("rank", range(3))
+def test_sparse_gradients_on_each_machine(rank, any_machine, monkeypatch):
+    offered = force_plans(monkeypatch, lambda plans: plans[rank % len(plans)], sparse)
     check_contractions(SPARSE_SHAPES, "cpu", BuildOptions(batch=4, threads=2))
     assert sum(isinstance(plans[0], sparse.Plan) for plans in offered) == 2 * len(SPARSE_SHAPES)
 

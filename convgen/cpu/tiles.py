@@ -63,8 +63,13 @@ def tiles(height: int, width: int, filters: int, setup: Setup) -> Iterator[Tile]
                 yield Tile(rows, columns, vectors)
 
 
+def even_side(size: int, most: int) -> int:
+    """The smallest side that covers `size` in as few pieces as `most` does."""
+    return ceil_div(size, ceil_div(size, most))
+
+
 def _sides(size: int, most: int) -> list[int]:
-    return sorted({ceil_div(size, ceil_div(size, side)) for side in range(1, min(size, most) + 1)})
+    return sorted({even_side(size, side) for side in range(1, min(size, most) + 1)})
 
 
 def streaming_cycles(weights: int, setup: Setup) -> float:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from convgen.graph.expr import Expr
+from convgen.graph.expr import Expr, uniform
 from convgen.graph.primitives import Input, Stored
 from convgen.graph.tensor import SCALAR, Origin, Shape, Tensor
 
@@ -22,6 +22,12 @@ RATE = Tensor(SCALAR, Stored(), Origin("step"), "rate")
 NOISE_KEY = Tensor(SCALAR, Stored(), Origin("step"), "noise_key")  # a whole number below 2**24
 AUGMENTING = Tensor(SCALAR, Stored(), Origin("step"), "augmenting")  # 1 or 0; only where a network augments
 POSITION = Tensor(Shape(1, 1, 1), Input("position"), Origin("input"), "position")
+FIRST_POSITION = Tensor(SCALAR, Stored(), Origin("step"), "first_position")  # 0, unless processes share a batch
+
+
+def noise(stream: int) -> Expr:
+    """For each element of each sample, a draw from [0, 1) that is new at each step."""
+    return uniform(NOISE_KEY, POSITION + FIRST_POSITION, stream)
 
 
 class Kind(Enum):

@@ -7,7 +7,7 @@ from convgen.graph.builder import Builder
 from convgen.graph.expr import Expr, at_most, sqrt, substitute
 from convgen.graph.fusion import Kernel, fuse
 from convgen.graph.gradients import differentiate
-from convgen.graph.network import AUGMENTING, NOISE_KEY, RATE, Kind, Network
+from convgen.graph.network import AUGMENTING, FIRST_POSITION, NOISE_KEY, RATE, Kind, Network
 from convgen.graph.primitives import Map, Output, Reshape, Stored
 from convgen.graph.simplify import simplify
 from convgen.graph.state import ALIGNMENT, METRICS, StateLayout, lay_out_state
@@ -82,7 +82,7 @@ def _metrics(network: Network) -> list[Tensor]:
 
 def _stored_homes(layout: StateLayout) -> dict[Tensor, int]:
     homes = {variable.tensor: span.start for variable, span in layout.variables.items()}
-    for control in (RATE, NOISE_KEY, AUGMENTING):
+    for control in (RATE, NOISE_KEY, FIRST_POSITION, AUGMENTING):
         if control.role in layout.control_names:
             homes[control] = layout.controls.start + layout.control_names.index(control.role)
     return homes

@@ -53,7 +53,13 @@ def lay_out_state(network: Network) -> StateLayout:
         spans |= {variable: take(variable.size) for variable in variables if variable.kind is kind}
         sections[kind] = slice(start, end)
     trainable, statistics = sections[Kind.TRAINABLE], sections[Kind.STATISTIC]
-    control_names = ("rate", "noise_key", *network.optimizer.controls, *(["augmenting"] if network.augmented else []))
+    control_names = (
+        "rate",
+        "noise_key",
+        "first_position",
+        *network.optimizer.controls,
+        *(["augmenting"] if network.augmented else []),
+    )
     return StateLayout(
         variables={variable: spans[variable] for variable in variables},
         trainable=trainable,

@@ -64,9 +64,9 @@ class Span:
         before = self.source.text[self.start - self.column + 1 : self.start]
         rest = self.source.text[self.start : self.start + _WIDTH].partition("\n")[0]
         before = printable(before if len(before) <= _WIDTH else f"...{before[-_WIDTH // 2 :]}")
-        marks = "^" * max(_cells(printable(rest[: self.end - self.start])), 1)
+        marks = "^" * max(cells(printable(rest[: self.end - self.start])), 1)
         number = str(self.line) if self.source.path else ""
-        return [f"  {number} | {before}{printable(rest)}", f"  {' ' * len(number)} | {' ' * _cells(before)}{marks}"]
+        return [f"  {number} | {before}{printable(rest)}", f"  {' ' * len(number)} | {' ' * cells(before)}{marks}"]
 
 
 def printable(text: str) -> str:
@@ -74,7 +74,7 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " if letter.isspace() else "?" for letter in text)
 
 
-def _cells(text: str) -> int:
+def cells(text: str) -> int:
     wide = sum(unicodedata.east_asian_width(letter) in "WF" for letter in text)
     return len(text) + wide - sum(bool(unicodedata.combining(letter)) for letter in text)
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from math import sqrt
-from typing import Any
+from math import pi, sqrt
+from typing import Any, Literal
 
 from convgen.graph import expr
-from convgen.graph.expr import Expr, at_least, at_most, erf, exp, logistic, select, uniform
-from convgen.graph.network import NOISE_KEY, POSITION
+from convgen.graph.expr import Expr, at_least, at_most, erf, exp, logistic, select
+from convgen.graph.network import noise
 from convgen.graph.primitives import Over
 from convgen.layers.arguments import Fraction, Mistake, Number
 from convgen.layers.initializers import Weights
@@ -41,6 +41,19 @@ def relu6(x: Expr) -> Expr:
 
 
 @activation
+def clamp(x: Expr, low: Number | None = None, high: Number | None = None) -> Expr:
+    """`min(max(x, low), high)`. Either bound may be left out."""
+    x = x if low is None else at_least(x, low)
+    return x if high is None else at_most(x, high)
+
+
+@activation
+def elu(x: Expr, alpha: Number = 1.0) -> Expr:
+    """`x` above zero, and `alpha * (exp(x) - 1)` below."""
+    return select(x > 0, x, (exp(at_most(x, 0)) - 1) * alpha)
+
+
+@activation
 def leaky_relu(x: Expr, slope: Number = 0.01) -> Expr:
     """`x` above zero, and `slope * x` below."""
     return select(x > 0, x, x * slope)
@@ -66,8 +79,10 @@ def tanh(x: Expr) -> Expr:
 
 
 @activation
-def gelu(x: Expr) -> Expr:
-    """`x * (1 + erf(x / sqrt(2))) / 2`."""
+def gelu(x: Expr, *, approximate: Literal["none", "tanh"] = "none") -> Expr:
+    """`x * (1 + erf(x / sqrt(2))) / 2`, or with `approximate=tanh` the usual cubic in a `tanh`."""
+    if approximate == "tanh":
+        return x * 0.5 * (1 + tanh((x + x * x * x * 0.044715) * sqrt(2 / pi)))
     return x * 0.5 * (1 + erf(x * sqrt(0.5)))
 
 
@@ -101,7 +116,7 @@ def dropout(site: Site, x: Value, rate: Fraction) -> Value:
     """In training, zeroes each element with probability `rate`, and scales up the rest."""
     if rate == 0:
         return x
-    dropped = uniform(NOISE_KEY, POSITION, site.noise_stream()) < rate
+    dropped = noise(site.noise_stream()) < rate
     thinned = site.build.map(select(dropped, 0, x.tensor * (1 / (1 - rate) if rate < 1 else 0)))
     return Value(site.build.by_mode(training=thinned, evaluation=x.tensor), x.shape)
 

@@ -10,8 +10,8 @@ from math import log, radians, tan
 from typing import Annotated, Literal, TypeAlias
 
 from convgen.graph.builder import Builder
-from convgen.graph.expr import CHANNEL, Expr, Operand, at_most, exp, floor, select, sqrt, uniform
-from convgen.graph.network import AUGMENTING, NOISE_KEY, POSITION
+from convgen.graph.expr import CHANNEL, Expr, Operand, at_most, exp, floor, select, sqrt
+from convgen.graph.network import AUGMENTING, noise
 from convgen.graph.primitives import Over, Warp
 from convgen.graph.tensor import Origin, Shape, Tensor
 from convgen.layers.arguments import Accepts, Fraction, Margin, Mistake, Size, dimensions, number
@@ -56,7 +56,7 @@ class Recipe:
         return down, across
 
     def draw(self, low: Operand, high: Operand) -> Expr:
-        return uniform(NOISE_KEY, POSITION, next(self._streams)) * (high - low) + low
+        return noise(next(self._streams)) * (high - low) + low
 
     def per_sample(self, value: Expr, neutral: float, role: str) -> Tensor:
         """Steps outside a training run get the `neutral` value, which leaves a sample as it is."""

@@ -16,11 +16,15 @@ def nearest(size: int, results: int) -> Blend:
     return picked(size, (np.arange(results) * size // results).tolist())
 
 
-def linear(size: int, results: int) -> Blend:
-    """Cell centres line up, as with PyTorch's `align_corners=False`."""
-    numerators = np.clip((2 * np.arange(results) + 1) * size - results, 0, 2 * results * (size - 1))
-    starts, remainders = np.divmod(numerators, 2 * results)
-    shares = (remainders / (2 * results)).tolist()
+def linear(size: int, results: int, align_corners: bool = False) -> Blend:
+    """As in PyTorch, the maps' outer edges line up, or else the centres of their corner cells."""
+    cells = np.arange(results)
+    if align_corners:
+        numerators, steps = cells * (size - 1), max(results - 1, 1)
+    else:
+        numerators, steps = np.clip((2 * cells + 1) * size - results, 0, 2 * results * (size - 1)), 2 * results
+    starts, remainders = np.divmod(numerators, steps)
+    shares = (remainders / steps).tolist()
     return Blend(size, tuple(starts.tolist()), tuple([(1 - share, share) if share else (1.0,) for share in shares]))
 
 

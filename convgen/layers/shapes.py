@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Literal
 
@@ -64,12 +65,18 @@ def upsample(
     factor: Size | None = None,
     *,
     like: Label | None = None,
+    size: Size | None = None,
     mode: Literal["nearest", "bilinear"] = "nearest",
+    align_corners: bool = False,
 ) -> Value:
-    """By a whole factor, or to the size of a labelled output. `mode` is `nearest` or `bilinear`."""
-    sizes = _size_or_like(x, factor, like, "factor")
-    axes = [(old, new if like else old * new) for old, new in zip(x.spatial, sizes, strict=True)]
-    table, taps = (nearest, 1) if mode == "nearest" else (linear, 2)
+    """By a whole factor, or to a `size` or that of a labelled output. `mode` is `nearest` or `bilinear`."""
+    if size is not None and factor is not None:
+        raise Mistake("give either a factor or `size=`", "`size=` is that of the result", "size")
+    if align_corners and mode == "nearest":
+        raise Mistake("`align_corners` is for bilinear upsampling", "add `mode=bilinear`", "align_corners")
+    sizes = _size_or_like(x, factor or size, like, "factor" if size is None else "size")
+    axes = [(old, old * new if factor else new) for old, new in zip(x.spatial, sizes, strict=True)]
+    table, taps = (nearest, 1) if mode == "nearest" else (partial(linear, align_corners=align_corners), 2)
     site.slides = tuple(Slide(taps, old / new) for old, new in axes)
     site.reserve_table(sum(max(old, taps * new) for old, new in axes))
     return resampled(site, x, [table(old, new) for old, new in axes])
