@@ -13,6 +13,7 @@ HERE = Path(__file__).parent
 FLAGS = ("-O1",)
 
 _KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+)[^)]*\) (\w+)\(([^)]*)\)')
+_DYNAMIC = re.compile(r"extern __shared__ [^;]* launch_shared\[\];")  # device.h declares it
 _SHARED = re.compile(r"__shared__ ([^;]*?(\w+)(?:\[[^\]]*\])*);")
 
 
@@ -37,7 +38,8 @@ def build_library(source):
         entries.append(f"EXPORTED void run_{name}(void** values) {{ {name}({values}); }}")
     text = [
         (HERE / "device.h").read_text(),
-        _SHARED.sub(r"static \1; START_AS_NAN(\2);", source),
+        (HERE / "instructions.h").read_text(),
+        _SHARED.sub(r"static \1; START_AS_NAN(\2);", _DYNAMIC.sub("", source)),
         *entries,
         f'EXPORTED const char* signatures() {{ return R"({json.dumps(kernels)})"; }}',
     ]

@@ -11,16 +11,20 @@ struct Place { unsigned x; };  // convgen's grids and blocks have one axis
 extern "C" {
 extern Place threadIdx, blockIdx;
 extern unsigned long long blocks_begun;
+extern unsigned char launch_shared[];
 
 void __syncthreads();
 // Waits for the whole warp, then gives what `lane` brought.
 unsigned long long exchange_in_warp(unsigned long long bits, unsigned lane);
 
-float expf(float), logf(float), sqrtf(float), tanhf(float), erff(float);
-double exp(double), log(double), sqrt(double), tanh(double), erf(double);
+float expf(float), logf(float), sqrtf(float), tanhf(float), erff(float), floorf(float);
+double exp(double), log(double), sqrt(double), tanh(double), erf(double), floor(double);
 }
 
+inline float __fdividef(float x, float y) { return x / y; }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 
 template <class T>
 T __shfl_down_sync(unsigned mask, T value, unsigned distance) {

@@ -7,16 +7,23 @@
 #define _XOPEN_SOURCE 700
 #include <setjmp.h>
 #include <stdlib.h>
+#include <string.h>
 #include <ucontext.h>
 
+#include <algorithm>
+#include <vector>
+
+constexpr unsigned MOST_SHARED_BYTES = 227 * 1024, FENCE_BYTES = 256;
+
 extern "C" {
+alignas(128) unsigned char launch_shared[MOST_SHARED_BYTES + FENCE_BYTES];
 struct Place { unsigned x; } threadIdx, blockIdx;
 unsigned long long blocks_begun;
 }
 
 namespace {
 
-constexpr unsigned WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 64 * 1024;
+constexpr unsigned WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 64 * 1024, BANKS = 32;
 
 enum State { UNBEGUN, READY, AT_BARRIER, AT_EXCHANGE, ENDED };
 
@@ -27,12 +34,22 @@ struct Thread {
   Fibre* fibre;
   unsigned long long brought[2];  // for exchanges in turn: a lane may be one ahead of those that read it
   unsigned exchanges;
+  void (*instruction)(void**);  // that the whole warp waits to run, on each lane's `operands`
+  void* operands;
+  unsigned batches;  // of copies, committed so far
 };
+
+struct Copy { unsigned to, bytes, batch; const void* from; };
+struct Access { unsigned at, bytes; };
 
 void (*entry)(void**);
 void** arguments;
 unsigned block_size, turn;
-bool backwards;
+bool backwards, copies_are_late, counting_conflicts;
+char* const shared = reinterpret_cast<char*>(launch_shared);
+unsigned shared_bytes, conflicts;
+std::vector<Copy> in_flight[MOST_THREADS];
+std::vector<Access> accesses[MOST_THREADS];
 const char* fault;
 Thread threads[MOST_THREADS];
 Fibre *idle[MOST_THREADS + 1], *newborn;
@@ -52,9 +69,22 @@ bool release(unsigned first, unsigned count, State meeting) {
   return true;
 }
 
+// Runs what the lanes of a warp have met for, unless that is only a shuffle.
+void run_instruction(unsigned first) {
+  void* operands[WARP];
+  for (unsigned lane = 0; lane < WARP; lane++) {
+    operands[lane] = threads[first + lane].operands;
+    if (threads[first + lane].instruction != threads[first].instruction) fault = "the lanes of a warp have diverged";
+  }
+  if (threads[first].instruction && !fault) threads[first].instruction(operands);
+}
+
 // The thread to run next, or none when the block is over.
 Thread* next_thread() {
-  if (turn % WARP == 0 && turn > 0 && release(turn - WARP, WARP, AT_EXCHANGE)) turn -= WARP;
+  if (turn % WARP == 0 && turn > 0 && release(turn - WARP, WARP, AT_EXCHANGE)) {
+    turn -= WARP;
+    run_instruction((&in_turn(turn) - threads) / WARP * WARP);
+  }
   if (turn == block_size && !fault && release(0, block_size, AT_BARRIER)) turn = 0;
   if (turn == block_size || fault) return nullptr;
   Thread* thread = &in_turn(turn++);
@@ -79,6 +109,7 @@ void serve() {
   if (!_setjmp(self->context)) _longjmp(host, 1);
   for (;;) {
     entry(arguments);
+    if (!in_flight[threadIdx.x].empty()) fault = "a thread ended with copies in flight";
     threads[threadIdx.x].state = ENDED;
     Thread* next = next_thread();
     if (next && next->state == UNBEGUN) {
@@ -100,11 +131,38 @@ void add_fibre() {
   if (!_setjmp(host)) setcontext(&context);
 }
 
+void land(const Copy& copy) {
+  if (copy.from) memcpy(shared + copy.to, copy.from, copy.bytes);
+  else memset(shared + copy.to, 0, copy.bytes);
+}
+
+// The nth accesses of a warp's lanes count as one instruction. It is served 128 bytes' worth of lanes at a time, and
+// again for each further word that those want from one bank.
+void count_conflicts(unsigned first) {
+  for (unsigned n = 0; n < accesses[first].size(); n++) {
+    const unsigned lanes = BANKS * 4 / accesses[first][n].bytes;
+    for (unsigned start = first; start < first + WARP; start += lanes) {
+      std::vector<unsigned> words;
+      for (unsigned lane = start; lane < start + lanes; lane++)
+        if (n < accesses[lane].size()) words.push_back(accesses[lane][n].at / 4);
+      std::sort(words.begin(), words.end());
+      words.erase(std::unique(words.begin(), words.end()), words.end());
+      unsigned wanted[BANKS] = {}, turns = 1;
+      for (unsigned word : words) turns = std::max(turns, ++wanted[word % BANKS]);
+      conflicts += turns - 1;
+    }
+  }
+}
+
 void run_block() {
   blocks_begun++;
   turn = 0;
-  for (unsigned n = 0; n < block_size; n++) threads[n] = {};
+  for (unsigned n = 0; n < block_size; n++) threads[n] = {}, in_flight[n].clear(), accesses[n].clear();
+  memset(shared, 0xff, shared_bytes + FENCE_BYTES);
   if (!_setjmp(host)) resume(next_thread());
+  if (std::count(launch_shared + shared_bytes, launch_shared + shared_bytes + FENCE_BYTES, 0xff) < FENCE_BYTES)
+    fault = "a write lies outside shared memory";
+  for (unsigned first = 0; first < block_size; first += WARP) count_conflicts(first);
 }
 
 }  // namespace
@@ -114,19 +172,63 @@ extern "C" void __syncthreads() { wait(AT_BARRIER); }
 extern "C" unsigned long long exchange_in_warp(unsigned long long bits, unsigned lane) {
   Thread& self = threads[threadIdx.x];
   const unsigned slot = self.exchanges++ % 2;
-  self.brought[slot] = bits;
+  self.brought[slot] = bits, self.instruction = nullptr;
   wait(AT_EXCHANGE);
   return threads[threadIdx.x / WARP * WARP + lane].brought[slot];
 }
 
+extern "C" void run_in_warp(void (*instruction)(void**), void* operands) {
+  threads[threadIdx.x].instruction = instruction, threads[threadIdx.x].operands = operands;
+  wait(AT_EXCHANGE);
+}
+
+extern "C" char* shared_place(unsigned at, unsigned bytes) {
+  if (counting_conflicts) accesses[threadIdx.x].push_back({at, bytes});
+  if (at % bytes) fault = "an access to shared memory is misaligned";
+  else if (at >= shared_bytes || at + bytes > shared_bytes) fault = "an access lies outside shared memory";
+  else return shared + at;
+  return shared;
+}
+
+// A copy lands at once or as late as it may. Until then its place holds NaN.
+extern "C" void start_copy(unsigned to, const void* from, unsigned bytes) {
+  char* const place = shared_place(to, bytes);
+  if (reinterpret_cast<size_t>(from) % bytes) fault = "the source of a copy is misaligned";
+  if (fault) return;
+  in_flight[threadIdx.x].push_back({to, bytes, threads[threadIdx.x].batches, from});
+  if (copies_are_late) memset(place, 0xff, bytes);
+  else land(in_flight[threadIdx.x].back());
+}
+
+extern "C" void commit_copies() { threads[threadIdx.x].batches++; }
+
+extern "C" void land_copies(unsigned batches_left) {
+  std::vector<Copy>& copies = in_flight[threadIdx.x];
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->batch + batches_left < threads[threadIdx.x].batches; ++copy)
+    if (copies_are_late) land(*copy);
+  copies.erase(copies.begin(), copy);
+}
+
+// The dynamic shared memory of the launches that follow.
+extern "C" void set_shared_bytes(unsigned bytes) { shared_bytes = std::min(bytes, MOST_SHARED_BYTES); }
+
+// Starts or stops counting bank conflicts in dynamic shared memory, and gives the count so far.
+extern "C" unsigned watch_banks(bool counting) {
+  const unsigned count = conflicts;
+  counting_conflicts = counting, conflicts = 0;
+  return count;
+}
+
 // Gives the fault that stopped the grid, if any. Every other block runs its warps and lanes backwards. `flipped`
-// swaps which, and runs the blocks backwards too.
+// swaps which, and runs the blocks backwards too. Copies land late in two blocks, and then early in two.
 extern "C" const char* launch(void (*kernel)(void**), void** values, unsigned blocks, unsigned size, bool flipped) {
   entry = kernel, arguments = values, block_size = size, fault = nullptr;
   while (idle_count < size) add_fibre();  // a fault strands the fibres that were waiting
   for (unsigned n = 0; n < blocks && !fault; n++) {
     blockIdx.x = flipped ? blocks - 1 - n : n;
     backwards = (blockIdx.x + flipped) % 2;
+    copies_are_late = blockIdx.x / 2 % 2 == 0;
     run_block();
   }
   return fault;

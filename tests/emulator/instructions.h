@@ -1,0 +1,79 @@
+// Host versions of the functions in templates/cuda/header/instructions.cu. The layouts are those of the PTX manual's
+// "Matrix Fragments for mma.m16n8k8" and "for mma.m16n8k16", and of its "ldmatrix".
+
+extern "C" {
+// Waits for the whole warp, and then calls `instruction` once, with each lane's `operands`.
+void run_in_warp(void (*instruction)(void**), void* operands);
+char* shared_place(unsigned at, unsigned bytes);
+void start_copy(unsigned to, const void* from, unsigned bytes);  // from null, it copies zeros
+void commit_copies();
+void land_copies(unsigned batches_left);
+}
+
+template <class T>
+T& shared_at(unsigned at) { return *reinterpret_cast<T*>(shared_place(at, sizeof(T))); }
+
+template <class T, bool REUSED>
+void copy_async(unsigned to, const T* from, bool present) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 8 || sizeof(T) == 16);
+  start_copy(to, present ? from : nullptr, sizeof(T));
+}
+
+template <int BATCHES_LEFT>
+void await_copies() { land_copies(BATCHES_LEFT); }
+
+template <bool TRANSPOSED>
+void load_matrices(unsigned (&words)[4], unsigned row_at) {
+  struct Lane { unsigned* words; const unsigned short* row; };
+  Lane own = {words, reinterpret_cast<const unsigned short*>(shared_place(row_at, 16))};
+  run_in_warp([](void** operands) {
+    Lane** const lanes = reinterpret_cast<Lane**>(operands);
+    for (int lane = 0; lane < 32; lane++)
+      for (int matrix = 0; matrix < 4; matrix++) {
+        const auto element = [&](int row, int column) -> unsigned {
+          return TRANSPOSED ? lanes[8 * matrix + column]->row[row] : lanes[8 * matrix + row]->row[column];
+        };
+        lanes[lane]->words[matrix] = element(lane / 4, lane % 4 * 2) | element(lane / 4, lane % 4 * 2 + 1) << 16;
+      }
+  }, &own);
+}
+
+struct MatrixOperands { float* sums[4]; const unsigned *left, *right; };
+
+// A register holds EACH factors: one tf32, whose low 13 bits are ignored, or two bfloat16.
+template <int EACH>
+__attribute__((optimize("O3"))) void multiply_fragments(void** operands) {
+  MatrixOperands** const lanes = reinterpret_cast<MatrixOperands**>(operands);
+  const auto factor = [](unsigned word, int n) {
+    return __builtin_bit_cast(float, EACH == 1 ? word & 0xffffe000 : word >> 16 * n << 16);
+  };
+  float left[16][8 * EACH], right[8 * EACH][8], product[16][8] = {};
+  for (int lane = 0; lane < 32; lane++)
+    for (int half = 0; half < 2; half++)
+      for (int n = 0; n < EACH; n++) {
+        const int group = lane / 4, k = (lane % 4 + 4 * half) * EACH + n;
+        left[group][k] = factor(lanes[lane]->left[2 * half], n);
+        left[group + 8][k] = factor(lanes[lane]->left[2 * half + 1], n);
+        right[k][group] = factor(lanes[lane]->right[half], n);
+      }
+  for (int i = 0; i < 16; i++)
+    for (int k = 0; k < 8 * EACH; k++)
+      for (int j = 0; j < 8; j++) product[i][j] += left[i][k] * right[k][j];
+  for (int lane = 0; lane < 32; lane++)
+    for (int n = 0; n < 4; n++) *lanes[lane]->sums[n] += product[lane / 4 + n / 2 * 8][lane % 4 * 2 + n % 2];
+}
+
+template <int FACTOR_BITS>
+__attribute__((noinline)) void multiply_matrices(float& a, float& b, float& c, float& d, const unsigned (&left)[4],
+                                                 const unsigned (&right)[2]) {
+  MatrixOperands own = {{&a, &b, &c, &d}, left, right};
+  run_in_warp(multiply_fragments<32 / FACTOR_BITS>, &own);
+}
+
+inline unsigned to_bfloat16(float low, float high) {
+  const auto nearest = [](float x) -> unsigned {
+    const unsigned bits = __builtin_bit_cast(unsigned, x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return nearest(low) | nearest(high) << 16;
+}
