@@ -43,7 +43,8 @@ def write_build_folder(folder: Path, learner: Learner, trainer_options: list[str
             print(f"note: {path} has been edited, so it is kept. Delete it for a fresh one", file=sys.stderr)
             continue
         if edited:
-            _set_aside(path, definition.path)
+            backup = set_aside(path).name
+            print(f"note: {path} is made from {definition.path}. Your edited one is now {backup}", file=sys.stderr)
         write_atomically(path, content)
         new.written[name] = _digest(content)
     if new != old:
@@ -74,10 +75,10 @@ def _trainer_text(model_file: str) -> str:
     return render("train.py.jinja", model_file=_literal(model_file), slice_seconds=SLICE_SECONDS)
 
 
-def _set_aside(path: Path, model: Path) -> None:
+def set_aside(path: Path) -> Path:
+    """Renames it to the first free one of NAME.1.bak, NAME.2.bak and so on."""
     backups = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
-    backup = path.rename(next(backup for backup in backups if not backup.exists()))
-    print(f"note: {path} is made from {model}. Your edited one is now {backup.name}", file=sys.stderr)
+    return path.rename(next(backup for backup in backups if not backup.exists()))
 
 
 def _digest(content: bytes) -> str:
