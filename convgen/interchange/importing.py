@@ -1,0 +1,147 @@
+"""From an ONNX file to a model file and its weights."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from textwrap import fill
+from typing import Any
+
+import numpy as np
+import onnx
+from tqdm import tqdm
+
+from convgen.data.schema import Schema
+from convgen.errors import Error
+from convgen.graph.network import Array, Kind
+from convgen.interchange.exporting import CLASS_NAMES_KEY, SCHEMA_KEY
+from convgen.interchange.folding import folded
+from convgen.interchange.reading import Graph, graph_of
+from convgen.interchange.steps import Shape, Step
+from convgen.interchange.translation import Translation
+from convgen.interchange.views import CHANNELS_FIRST, CHANNELS_LAST
+from convgen.interchange.writing import model_lines
+from convgen.language import Definition, Scaling, parse_model
+from convgen.language.source import printable
+from convgen.layers.arguments import dimensions
+from convgen.training.files import write_atomically
+from convgen.training.run_folder import MODEL, WEIGHTS
+from convgen.training.weights import Provenance, write_weights
+
+_NODES_SHOWN = 20  # for one reason
+
+
+@dataclass(frozen=True)
+class Imported:
+    definition: Definition
+    tensors: dict[str, Array]
+    schema: Schema
+    input_is_channels_last: bool  # in the ONNX graph; the model's channels always come first
+    output_is_channels_last: bool
+
+    def rescaled(self, scaling: Scaling) -> "Imported":
+        """With `scaling` in front of whatever the graph does to its input."""
+        mean, std = (self.tensors[name] for name in ("input.mean", "input.std"))
+        outer = {"input.mean": scaling.mean + mean * scaling.std, "input.std": std * scaling.std}
+        return replace(self, tensors=self.tensors | {name: value.astype(mean.dtype) for name, value in outer.items()})
+
+    def write(self, folder: Path) -> None:
+        definition = self.definition
+        write_weights(folder / WEIGHTS, self.tensors, Provenance(definition.name, definition.text, {}, {}, self.schema))
+        write_atomically(folder / MODEL, definition.text.encode())
+
+
+def imported(
+    model: onnx.ModelProto,
+    origin: Path,
+    *,
+    shape: Shape | None = None,
+    output: str | None = None,
+    channels_last: bool | None = None,
+    bar: "tqdm[Any] | None" = None,
+) -> Imported:
+    """`origin` is the file that the model came from."""
+    try:
+        graph = graph_of(model, shape, output)
+        translation, steps = _best_translation(graph, channels_last, tqdm(disable=True) if bar is None else bar)
+        text = _text(translation, steps, graph, origin)
+        definition = parse_model(text, Path(f"{origin.stem}.net"))
+        schema = Schema() if output else _schema(model)
+    except Error as error:
+        raise Error(f"cannot import {origin}: {error}") from error
+    precision = np.float64 if graph.element_type == onnx.TensorProto.DOUBLE else np.float32
+    tensors = {}
+    for layer, step in zip(definition.layers, steps, strict=True):
+        assert (layer.kind, layer.shape) == (step.kind, step.shape)
+        for variable in (each for each in layer.variables if each.kind is not Kind.CONSTANT):
+            values = step.weights[variable.name.removeprefix(f"{layer.name}.")]
+            tensors[variable.name] = np.ascontiguousarray(values, precision)
+    if broken := [name for name, values in tensors.items() if not np.isfinite(values).all()]:
+        raise Error(f"cannot import {origin}: the weights that would be {broken[0]} hold NaN or infinity")
+    lasts = (axis == CHANNELS_LAST for axis in (translation.input_axis, translation.output_axis))
+    return Imported(definition, tensors, schema, *lasts)
+
+
+def _best_translation(graph: Graph, channels_last: bool | None, bar: "tqdm[Any]") -> tuple[Translation, list[Step]]:
+    """A file does not say which axis has the channels. The right one takes the fewest layers."""
+    sample = graph.shape[1:]
+    if len(sample) < 2 or channels_last is not None:
+        axes = [CHANNELS_LAST if channels_last and len(sample) > 1 else CHANNELS_FIRST]
+    else:
+        axes = [CHANNELS_FIRST, CHANNELS_LAST][:: -1 if len(sample) == 3 and sample[2] <= 4 < sample[0] else 1]
+    attempts = []
+    for axis in axes:
+        bar.total = (bar.total or 0) + len(graph.nodes)
+        translation = Translation(graph, axis, bar.update)
+        steps = folded(translation.output) if translation.output and not translation.problems else []
+        attempts.append((translation, steps))
+        if steps and not any(map(_may_be_a_detour, steps)):
+            break
+    translation, steps = min(attempts, key=lambda each: (len(each[0].problems), len(each[1])))
+    if translation.problems:
+        raise Error(_listed(translation.problems))
+    return translation, steps
+
+
+def _may_be_a_detour(step: Step) -> bool:
+    return step.kind == "reshape" or bool(step.arguments.get("frozen"))
+
+
+def _listed(problems: dict[str, str]) -> str:
+    def cause(node: str) -> tuple[str, str]:
+        return node.partition(' "')[0], problems[node]
+
+    lines = [f"convgen cannot take {len(problems)} of its nodes"]
+    for (operator, reason), nodes in groupby(sorted(problems, key=cause), cause):
+        names = [node.removeprefix(operator).strip() for node in nodes]
+        more = f" and {len(names) - _NODES_SHOWN} more" * (len(names) > _NODES_SHOWN)
+        lines.append(f"  {operator}: {reason}")
+        lines += [fill(", ".join(names[:_NODES_SHOWN]) + more, 116, **_INDENTED)] if names[0] else []
+    return "\n".join(lines)
+
+
+_INDENTED: dict[str, Any] = {"initial_indent": "    ", "subsequent_indent": "    ", "break_on_hyphens": False}
+
+
+def _text(translation: Translation, steps: list[Step], graph: Graph, origin: Path) -> str:
+    lines = [f"# Imported from {printable(origin.name)}."]
+    if translation.input_axis == CHANNELS_LAST:
+        lines.append(f"# There a sample is {dimensions(graph.shape[1:])}, and here its channels come first.")
+    if translation.output_axis == CHANNELS_LAST:
+        lines.append("# There the output has its channels last, and here they come first.")
+    settings = [f'weights "{WEIGHTS}"', *["precision float64"] * (graph.element_type == onnx.TensorProto.DOUBLE)]
+    # Adam's usual rate is for random weights, and would undo much of what these have learnt.
+    settings.append("optimizer adam lr=0.0001")
+    return "\n".join([*lines, *model_lines(steps), "", "train {", *(f"  {line}" for line in settings), "}", ""])
+
+
+def _schema(model: onnx.ModelProto) -> Schema:
+    notes = {each.key: each.value for each in model.metadata_props}
+    if SCHEMA_KEY in notes:
+        return Schema.from_json(notes[SCHEMA_KEY])
+    with suppress(ValueError):  # other tools may mean something else by the key
+        names = json.loads(notes.get(CLASS_NAMES_KEY, ""))
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return Schema(class_names=tuple(names))
+    return Schema()

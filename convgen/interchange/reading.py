@@ -1,0 +1,144 @@
+"""Opens an ONNX file, and finds its input, its output and the nodes between them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import inliner, numpy_helper, version_converter
+
+from convgen.errors import Error
+from convgen.graph.network import Array
+from convgen.interchange.steps import Shape
+from convgen.language.source import printable, shortened
+from convgen.layers.arguments import LARGEST, dimensions
+
+_OLDEST_OPSET = 7  # older ones broadcast by other rules, and are converted
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: Sequence[onnx.NodeProto]  # those that the output depends on
+    opset: int
+    constants: dict[str, Array]
+    used: frozenset[str]
+    input: str
+    output: str
+    shape: Shape  # of the input, with the batch
+    batch: int
+    has_dynamic_batch: bool  # then it is read with two samples, which shows any mixing of them
+    element_type: int
+
+    @property
+    def takes_whole_numbers(self) -> bool:
+        return self.element_type not in _FLOATS
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from error
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.output or not model.opset_import:
+        raise Error(f"{path} is cut short, damaged or not an ONNX file")
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise Error(f"cannot read the side file with the weights of {path}: {printable(str(error))}") from error
+    return model
+
+
+def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | None = None) -> Graph:
+    """`shape` is that of one sample, in the file's order of axes."""
+    model, opset = _modernised(model)
+    graph = model.graph
+    output = _output(graph, output)
+    used, nodes = {output}, []
+    for node in reversed(graph.node):
+        if used.intersection(filter(None, node.output)):
+            nodes.append(node)
+            used.update(_reads(node))
+    try:
+        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer if tensor.name in used}
+    except (ValueError, TypeError, KeyError) as error:
+        raise Error(f"its weights are damaged: {error}") from error
+    inputs = [each for each in graph.input if each.name in used and each.name not in constants]
+    if len(inputs) != 1:
+        names = [each.name for each in inputs]
+        lost = ". Keras has left out a Normalization layer's statistics: use Rescaling in its place"
+        hint = lost * any(str(name).endswith(("/Sub/y:0", "/Sqrt/x:0")) for name in names)
+        raise Error(f"a model has one input, and this graph has {_quoted(names) or 'none'}{hint}")
+    tensor = inputs[0].type.tensor_type
+    sizes = [max(axis.dim_value, 0) for axis in tensor.shape.dim] or [0] * (1 + len(shape or ()))
+    if len(sizes) == 1 and sizes[0]:  # a single sample
+        batch, full = 1, _sample_shape(sizes, shape)
+    else:
+        batch = sizes[0] or 2
+        full = (batch, *_sample_shape(sizes[1:], shape))
+    return Graph(
+        nodes[::-1],
+        opset,
+        constants,
+        frozenset(used),
+        inputs[0].name,
+        output,
+        full,
+        batch,
+        not sizes[0],
+        tensor.elem_type,
+    )
+
+
+def _modernised(model: onnx.ModelProto) -> tuple[onnx.ModelProto, int]:
+    opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=_OLDEST_OPSET)
+    if opset > onnx.defs.onnx_opset_version():
+        raise Error(f"it has opset {opset}, which is newer than the onnx package. Upgrade that, or export an older one")
+    try:
+        model = inliner.inline_local_functions(model) if model.functions else model
+        model = version_converter.convert_version(model, _OLDEST_OPSET) if opset < _OLDEST_OPSET else model
+    except (RuntimeError, ValueError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise Error(f"the onnx package cannot bring it up from opset {opset}: {printable(str(error))}") from error
+    return model, max(opset, _OLDEST_OPSET)
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        yield from (output.name for output in attribute.g.output)
+        for inner in attribute.g.node:
+            yield from _reads(inner)
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return ", ".join(f'"{printable(shortened(str(name)))}"' for name in names[:8]) + ", ..." * (len(names) > 8)
+
+
+def _output(graph: onnx.GraphProto, chosen: str | None) -> str:
+    outputs = [each.name for each in graph.output]
+    if chosen is None and len(outputs) > 1:
+        raise Error(f"a model has one output, and this graph has {_quoted(outputs)}. Choose one with --output")
+    given = {*(name for node in graph.node for name in node.output), *(each.name for each in graph.input)}
+    if (name := outputs[0] if chosen is None else chosen) not in given - {""}:
+        raise Error(f"no node gives {_quoted([name])}. The graph's outputs are {_quoted(outputs)}")
+    return name
+
+
+def _sample_shape(sizes: Sequence[int], given: Shape | None) -> Shape:
+    """Sizes that the file leaves open are 0."""
+    shown = "x".join(str(size or "?") for size in sizes) or "not stated"
+    if given is None and not (sizes and all(sizes)):
+        example = dimensions(size or 224 for size in sizes or (3, 0, 0))
+        raise Error(f"the shape of one sample is {shown}. Give all of it, as in --shape {example}")
+    shape = given or tuple(sizes)
+    if len(shape) != len(sizes) or any(size not in (0, own) for size, own in zip(sizes, shape, strict=True)):
+        raise Error(f"--shape is {dimensions(shape)}, but the shape of one sample is {shown}")
+    if len(shape) > 3:
+        raise Error(f"one sample is {dimensions(shape)}, and convgen's layers have one or two spatial axes")
+    if prod(shape) > LARGEST:
+        raise Error(f"one sample is {dimensions(shape)}, past the limit of {LARGEST:,} elements")
+    return shape

@@ -1,0 +1,113 @@
+"""The layers of a model that is being imported, before they have names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from convgen.graph.network import Array
+from convgen.graph.tensor import Origin
+from convgen.layers import LAYERS
+from convgen.layers.arguments import Mistake, dimensions, written
+from convgen.layers.signature import Call
+from convgen.layers.site import Shared, Site, Value
+
+Shape = tuple[int, ...]
+MERGES = ("add", "mul", "concat")
+
+
+class Refusal(Exception):
+    """Why a node cannot be imported. `node` describes it, if it is not the one being read."""
+
+    def __init__(self, reason: str, node: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.node = reason, node
+
+
+@dataclass(eq=False)
+class Step:
+    """A layer of the language, or one of two kinds that `folding` later turns into such layers.
+
+    Those are `affine`, with a `gain` and an `offset` for each channel, and `pick`, which gives the `channels` that
+    it lists (zeros for -1).
+    """
+
+    kind: str
+    inputs: tuple[Step, ...] = field(repr=False)
+    shape: Shape
+    arguments: dict[str, Any] = field(default_factory=dict)
+    weights: dict[str, Array] = field(default_factory=dict, repr=False)  # by role, in PyTorch's layouts
+    rearranged: dict[str, Step] = field(default_factory=dict, repr=False)  # so that two readers share one
+
+    @property
+    def channels(self) -> int:
+        return self.shape[0]
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def pixels(self) -> int:
+        return prod(self.shape[1:])
+
+
+def layer(kind: str, *inputs: Step, weights: Mapping[str, Array] | None = None, **arguments: Any) -> Step:
+    """The language checks the arguments and the weights' shapes, and works out the output's shape."""
+    signature = LAYERS[kind]
+    for parameter in signature.parameters:
+        value = arguments.get(parameter.name)
+        if value is not None and value not in parameter.accepts.words and parameter.accepts.check(value) is None:
+            raise Refusal(
+                f"`{parameter.name}` of `{kind}` must be {parameter.accepts.description}, not {written(value)}"
+            )
+    values = [_stand_in(step.shape) for step in inputs]
+    site = Site(Origin(kind), Shared())
+    given = {**Call.with_defaults(signature).arguments, **arguments, "labels": values[1:]}
+    try:
+        output = signature.call((site, *values[:1]), given)
+    except Mistake as mistake:
+        raise Refusal(mistake.message) from None
+    needed = {variable.name.removeprefix(f"{kind}."): variable.shape for variable in site.variables}
+    for role, numbers in (weights or {}).items():
+        if numbers.shape != needed[role]:
+            raise Refusal(f"its {role} is {dimensions(numbers.shape)}, but must be {dimensions(needed[role])}")
+    return Step(kind, inputs, output.shape, arguments, dict(weights or {}))
+
+
+def _stand_in(shape: Shape) -> Value:
+    value: Value = LAYERS["input"].call((Site(Origin("input"), Shared()),), {"shape": shape})
+    return value
+
+
+def tidy(number: Any) -> float:
+    """The shortest decimal that stands for a float32: 0.1, not 0.10000000149."""
+    single = np.float32(number) if abs(number) <= np.finfo(np.float32).max else number
+    return float(str(single)) if float(single) == number else float(number)
+
+
+def in_order(output: Step) -> list[Step]:
+    """The steps that `output` depends on. A merge's longest branch comes first, so that each is written in one run."""
+    depths: dict[Step, int] = {}
+    for step in _walk(output, {}):
+        depths[step] = 1 + max((depths[source] for source in step.inputs), default=0)
+    return _walk(output, depths)
+
+
+def _walk(output: Step, depths: Mapping[Step, int]) -> list[Step]:
+    order: dict[Step, None] = {}
+    stack = [output]
+    while stack:
+        step = stack[-1]
+        if waiting := [source for source in step.inputs if source not in order]:
+            if step.kind == "concat":  # its first operand must be the current output
+                stack.append(next((source for source in waiting if source is not step.inputs[0]), waiting[0]))
+            else:
+                stack.append(max(waiting, key=lambda source: depths.get(source, 0)))
+        else:
+            order[stack.pop()] = None
+    return list(order)

@@ -1,0 +1,256 @@
+"""Writes steps as a model file that a person might have written: with blocks, repeats and few labels."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from convgen.interchange.steps import MERGES, Step
+from convgen.layers import LAYERS
+from convgen.layers.arguments import dimensions
+from convgen.layers.signature import REQUIRED
+
+_START_A_LINE = ("conv", "depthwise", "deconv", "dense", "filter", "maxpool", "avgpool", "upsample", *MERGES)
+_START_A_LINE += ("global_avgpool", "global_maxpool", "flatten", "reshape", "pixel_shuffle", "crop")
+_END_A_BLOCK = ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "hardswish")
+_PER_AXIS = ("kernel", "size", "stride", "dilation", "pad", "output_pad", "factor")
+_WIDTH = 100
+
+
+def _text(value: Any, name: str = "") -> str:
+    if isinstance(value, tuple):
+        if all(isinstance(each, int) for each in value) and name:
+            return dimensions(value[:1] if name in _PER_AXIS and len(set(value)) == 1 else value)
+        return f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, float):
+        return repr(value + 0.0).removesuffix(".0")
+    return str(value).lower()
+
+
+def _values(step: Step) -> dict[str, str]:
+    """The text of each argument, with the defaults."""
+    parameters = (each for each in LAYERS[step.kind].parameters if not each.many)
+    return {each.name: _text(step.arguments.get(each.name, each.default), each.name) for each in parameters}
+
+
+def _left_out(step: Step) -> tuple[str, ...]:
+    """Options with no value, which no parameter could stand for."""
+    return tuple(name for name, text in _values(step).items() if text == "none" and name != "stride")
+
+
+def _call(kind: str, values: dict[str, str]) -> str:
+    words = [kind]
+    for parameter in LAYERS[kind].parameters:
+        text = values.get(parameter.name)
+        if text and (parameter.default is REQUIRED or text != _text(parameter.default)):
+            bare = parameter.default is REQUIRED or (kind, parameter.name) in (("upsample", "factor"), ("crop", "size"))
+            words.append(text if bare else f"{parameter.name}={text}")
+    return " ".join(words)
+
+
+@dataclass
+class _Statement:
+    """A layer, or the use of a block."""
+
+    text: str
+    inputs: tuple[Step, ...]
+    output: Step
+    kind: str = "block"
+
+
+def _lines(statements: Sequence[_Statement], entry: Step | None = None) -> list[str]:
+    """`entry` is the input, if this is a block's body."""
+    # First, which output each statement continues from, and which others it names.
+    current, plans, roles = entry, [], {}
+    for statement in statements:
+        inputs = list(statement.inputs)
+        start = current if statement.kind != "concat" and current in inputs else next(iter(inputs), None)
+        if start:
+            inputs.remove(start)
+            if start is not current:
+                roles[start] = "fork" if roles.get(start, "fork") == "fork" else roles[start]
+        for source in inputs:
+            roles[source] = _role(statement, source, statements)
+        plans.append((start if start is not current else None, inputs))
+        current = statement.output
+    labelled = [statement.output for statement in statements if statement.output in roles]
+    labels = dict(zip(labelled, _numbered([roles[step] for step in labelled]), strict=True))
+    names: dict[Step | None, str] = {entry: "in", **{step: label for step, label in labels.items()}}
+
+    lines: list[tuple[str, bool]] = []  # and whether each stands by itself, so that `repeat` may take it
+    is_open = False
+    for statement, (start, others) in zip(statements, plans, strict=True):
+        text = " ".join([statement.text, *(names[source] for source in others)])
+        text = f"{labels[statement.output]}: {text}" if statement.output in labels else text
+        plain = not others and statement.output not in labels
+        if start:
+            lines.append((f"from {names[start]}", False))
+        if is_open and not start and statement.kind not in (*_START_A_LINE, "block") and len(lines[-1][0]) < _WIDTH:
+            lines[-1] = (f"{lines[-1][0]}; {text}", lines[-1][1] and plain)
+        else:
+            lines.append((text, plain))
+        is_open = statement.kind not in ("input", "block")
+    return list(_with_repeats(lines))
+
+
+def _role(reader: _Statement, source: Step, statements: Sequence[_Statement]) -> str:
+    if sum(source in statement.inputs for statement in statements) > 1:
+        return "skip"
+    if reader.kind == "mul" and source.size < reader.output.size:
+        return "gate"
+    return "branch" if reader.kind == "concat" else "main"
+
+
+def _numbered(names: Sequence[str]) -> Iterator[str]:
+    totals, seen = Counter(names), Counter[str]()
+    for name in names:
+        seen[name] += 1
+        yield f"{name}{seen[name]}" if totals[name] > 1 else name
+
+
+def _with_repeats(lines: Sequence[tuple[str, bool]]) -> Iterator[str]:
+    for (text, plain), run in groupby(lines):
+        count = len(list(run))
+        yield from [f"repeat {count} {{ {text} }}"] if plain and count > 1 else [text] * count
+
+
+class _Regions:
+    """Finds runs of steps with one way in and one way out that end in a merge: the candidates for blocks."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps = steps
+        self._places = {step: place for place, step in enumerate(steps)}
+        self._last_reader = {self._places[source]: at for at, step in enumerate(steps) for source in step.inputs}
+
+    def _around(self, merge: int) -> range | None:
+        steps, places = self._steps, self._places
+        place, entry = merge, merge - 1
+        while place > entry:
+            if place < merge and self._last_reader[place] > merge:
+                return None
+            entry = min(entry, *(places[source] for source in steps[place].inputs))
+            place -= 1
+        follows = merge + 1 < len(steps) and self._last_reader[merge] == merge + 1
+        end = merge + 1 if follows and steps[merge + 1].kind in _END_A_BLOCK else merge
+        return range(entry + 1, end + 1)
+
+    def _form(self, region: range) -> Hashable:
+        """What the uses of one block have in common."""
+        steps = self._steps[region.start : region.stop]
+        wiring = ([self._places[source] - region.start for source in step.inputs] for step in steps)
+        return tuple(
+            (step.kind, tuple(reads if step.kind == "concat" else sorted(reads)), _left_out(step))
+            for step, reads in zip(steps, wiring, strict=True)
+        )
+
+    def blocks(self) -> list[list[range]]:
+        """The uses of each block, outermost first where they nest."""
+        by_form = defaultdict(list)
+        for place, step in enumerate(self._steps):
+            if step.kind in MERGES and (region := self._around(place)) and len(region) > 2:
+                by_form[self._form(region)].append(region)
+        taken: set[int] = set()
+        blocks = []
+        for regions in sorted(by_form.values(), key=lambda regions: -len(regions[0])):
+            free: list[range] = []
+            for region in regions:
+                if taken.isdisjoint(region) and not (free and region.start < free[-1].stop):
+                    free.append(region)
+            # One that is used once is worth a name only if it holds no other.
+            inner = (other for others in by_form.values() for other in others if len(other) < len(regions[0]))
+            if len(free) > 1 or (free and len(by_form) > 1 and not any(other.start in free[0] for other in inner)):
+                blocks.append(free)
+                taken.update(place for region in free for place in region)
+        return sorted(blocks, key=lambda uses: uses[0].start)
+
+
+def _block_name(body: Sequence[Step], entry: Step) -> str:
+    merge = next(step for step in reversed(body) if step.kind in MERGES)
+    if merge.kind == "add":
+        return "residual" if entry in merge.inputs else "projection"
+    return "gated" if merge.kind == "mul" else "grow" if entry in merge.inputs else "branches"
+
+
+def _block(name: str, uses: Sequence[Sequence[Step]], entry: Step) -> tuple[list[str], list[str]]:
+    """Its definition, and the statement for each use. Arguments that differ between the uses become parameters."""
+    tables = [[_values(step) for step in use] for use in uses]
+    columns: dict[tuple[str, ...], list[tuple[int, str]]] = defaultdict(list)  # the places that have these values
+    body = [dict(values) for values in tables[0]]
+    for place in range(len(body)):
+        for key in body[place]:
+            column = tuple(table[place][key] for table in tables)
+            if key in ("filters", "units") and column == tuple(str(use[place].inputs[0].channels) for use in uses):
+                body[place][key] = "channels"
+            elif "none" in column and key == "stride":  # a pool's is its size
+                column = tuple(table[place][key if table[place][key] != "none" else "size"] for table in tables)
+            if len(set(column)) > 1 and body[place][key] != "channels":
+                columns[column].append((place, key))
+    parameters = list(_numbered([_PARAMETERS.get(places[0][1], places[0][1]) for places in columns.values()]))
+    heads, calls = [], [[name] for _ in uses]
+    ordered = sorted(zip(parameters, columns, strict=True), key=lambda each: not _is_size(each[0]))
+    for parameter, column in ordered:
+        for place, key in columns[column]:
+            body[place][key] = parameter
+        usual = None if _is_size(parameter) else Counter(column).most_common(1)[0][0]
+        heads.append(f"{parameter}={usual}" if usual else parameter)
+        for call, text in zip(calls, column, strict=True):
+            call += [] if text == usual else [f"{parameter}={text}" if usual else text]
+    statements = [
+        _Statement(_call(step.kind, values), step.inputs, step, step.kind)
+        for step, values in zip(uses[0], body, strict=True)
+    ]
+    head = f"block {name}({', '.join(heads)}) {{" if heads else f"block {name} {{"
+    return [head, *(f"  {line}" for line in _lines(statements, entry)), "}"], [" ".join(call) for call in calls]
+
+
+_PARAMETERS = {"filters": "width", "units": "width"}
+
+
+def _is_size(parameter: str) -> bool:
+    return parameter.startswith("width")
+
+
+def _classifier(steps: Sequence[Step]) -> Step | None:
+    """The last layer with weights, if nothing else fixes its number of outputs."""
+    for step in reversed(steps):
+        if step.kind in ("dense", "conv") and step.arguments.get("groups", 1) == 1:
+            return None if step.arguments.get("frozen") else step
+        if step.weights or step.channels != step.inputs[0].channels or step.kind in (*MERGES, "reshape"):
+            return None
+    return None
+
+
+def model_lines(steps: Sequence[Step]) -> list[str]:
+    """The layers come out in the order of `steps`."""
+    statements = {
+        place: _Statement(_call(step.kind, _values(step)), step.inputs, step, step.kind)
+        for place, step in enumerate(steps)
+    }
+    lines = []
+    if head := _classifier(steps[1:]):
+        name = "classes" if not steps[-1].shape[1:] or steps[-1].kind == "softmax" else "outputs"
+        lines += [f"let {name} = {head.channels}", ""]
+        values = _values(head) | {"units" if head.kind == "dense" else "filters": name}
+        statements[steps.index(head)].text = _call(head.kind, values)
+    blocks = _Regions(steps).blocks()
+    bodies = [[steps[region.start : region.stop] for region in uses] for uses in blocks]
+    entries = [steps[uses[0].start - 1] for uses in blocks]
+    names = [_block_name(uses[0], entry) for uses, entry in zip(bodies, entries, strict=True)]
+    for name, regions, uses, entry in zip(_lettered(names), blocks, bodies, entries, strict=True):
+        definition, calls = _block(name, uses, entry)
+        lines += [*definition, ""]
+        for region, call in zip(regions, calls, strict=True):
+            for place in region:
+                del statements[place]
+            statements[region.start] = _Statement(call, (steps[region.start - 1],), steps[region[-1]])
+    first, *rest = _lines([statements[place] for place in sorted(statements)])
+    return [*lines, first, *([""] if rest else []), *rest]
+
+
+def _lettered(names: Sequence[str]) -> Iterator[str]:
+    """The uses of a block are numbered, so its own name must not end in a digit."""
+    for name, numbered in zip(names, _numbered(names), strict=True):
+        digits = numbered.removeprefix(name)
+        number = int(digits or 1) - 1
+        yield f"{name}_{chr(ord('a') + number % 26) * (1 + number // 26)}" if digits else name
