@@ -6,7 +6,7 @@ from importlib import import_module
 
 from convgen.training import console
 
-COMMANDS = ("compile", "train", "summary", "check", "profile")
+COMMANDS = ("compile", "train", "summary", "check", "profile", "import_", "export")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -16,9 +16,9 @@ def run(options: Namespace) -> None:
     from convgen.data.sources import settled
     from convgen.training.build_folder import TRAINER, write_build_folder
 
-    options.data, options.validation = (
-        None if place is None else settled(place) for place in (options.data, options.validation)
-    )
+    for name in console.PLACES:
+        if (place := getattr(options, name)) is not None:
+            setattr(options, name, settled(place))
     learner = learner_of(options)
     folder = build_folder_of(options, learner)
     names = write_build_folder(folder, learner, console.model_arguments(options))
