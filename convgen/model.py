@@ -366,6 +366,8 @@ def _overrides(settings: Mapping[str, object]) -> dict[str, object]:
     if unknown := [name for name in settings if name not in known]:
         raise Error(f"unknown setting {unknown[0]!r}: the settings are {', '.join(known)}")
     given = {name: value for name, value in settings.items() if value is not None}
+    if given.get("weights") == "":
+        raise Error("the weights setting is empty. Give a weights file or a run folder")
     if "weights" in given:
-        given["weights"] = os.path.abspath(os.path.expanduser(_path(given["weights"])))  # noqa: PTH100, PTH111 (as text)
+        given["weights"] = settled(_path(given["weights"]))
     return given | {name: settled(given[name]) for name in ("data", "validation") if name in given}

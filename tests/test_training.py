@@ -1,24 +1,29 @@
 """`fit`, the trainer and run folders."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import convgen
+from convgen.runtime import cuda_device
+from convgen.training.inspection import layer_outputs
 from convgen.training.pace import Pace
-from tests.toys import LINEAR, assert_same_bits, compiled, pictures, points, write_idx, write_model
+from tests.toys import (
+    LINEAR,
+    SEGMENTER,
+    assert_same_bits,
+    compiled,
+    masks,
+    metrics,
+    pictures,
+    points,
+    write_idx,
+    write_model,
+)
 
 MODELS = Path(__file__).parent.parent / "models"
 RUN_FILES = ["best.safetensors", "checkpoint.safetensors", "metrics.jsonl", "model.net", "model.safetensors"]
-
-
-def metrics(run):
-    def refuse(constant):
-        raise AssertionError(f"{constant} is not JSON")
-
-    return [json.loads(line, parse_constant=refuse) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def test_lenet_learns_the_built_in_digits(capsys):
@@ -235,3 +240,121 @@ def test_an_interrupt_saves_the_latest_weights(tmp_path):
 def test_a_loss_at_chance_is_pointed_out_once(capsys):
     convgen.compile(MODELS / "lenet.net", init="normal std=0.01").fit(epochs=2, progress=False)
     assert capsys.readouterr().err.count("the loss sits at chance: guessing gives 2.303") == 1
+
+
+@pytest.mark.parametrize("bound", [0.01, 100])
+def test_clipping_bounds_the_whole_gradients_norm(tmp_path, bound):
+    model, data = compiled(tmp_path, LINEAR, clip=bound, normalize="none"), points(4)
+    before, gradients = model.parameters(), model.gradients(*data)[1]
+    norm = np.sqrt(sum((values**2).sum() for values in gradients.values()))
+    assert 0.01 < norm < 100
+    model.fit(data, epochs=1, progress=False)
+    for name, values in model.parameters().items():
+        np.testing.assert_allclose(before[name] - values, 0.1 * min(1, bound / norm) * gradients[name], atol=1e-7)
+
+
+def test_patience_stops_early_and_the_best_weights_are_kept(tmp_path, capsys):
+    """Training takes the outputs from 0 to 1, and so past the validation targets."""
+    x, run, options = np.zeros((4, 2)), tmp_path / "run", {"init": "zeros", "epochs": 12}
+    data = {"data": (x, np.ones((4, 3))), "validation": (x, np.full((4, 3), 0.19)), "out": run}
+    history = compiled(tmp_path, LINEAR, patience=2, **options).fit(**data)
+    assert len(history) == 5
+    assert "Stopped early after epoch 5, at `patience 2`. Epoch 3 had the lowest loss" in capsys.readouterr().out
+    assert convgen.load(run / "best.safetensors").evaluate(data["validation"])["loss"] == history[2]["val_loss"]
+    assert convgen.load(run).evaluate(data["validation"])["loss"] == history[4]["val_loss"]
+    assert compiled(tmp_path, LINEAR, patience=2, **options).fit(**data, resume=True) == history
+    assert len(compiled(tmp_path, LINEAR, patience=4, **options).fit(**data, resume=True)) == 7
+
+
+def test_a_segmenter_weighs_classes_ignores_pixels_and_reports_mean_iou(tmp_path):
+    model, (x, y), (held_x, held_y) = compiled(tmp_path, SEGMENTER), masks(60), masks(19, seed=1)
+    last = model.fit((x, y), validation=(held_x, held_y), epochs=12, out=tmp_path / "run", progress=False)[-1]
+    logits, labels = np.moveaxis(model.predict(held_x), 1, -1)[held_y != 255], held_y[held_y != 255]
+    losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(labels)), labels]
+    chosen = logits.argmax(1)
+    ious = [((chosen == k) & (labels == k)).sum() / ((chosen == k) | (labels == k)).sum() for k in range(3)]
+    assert last["val_loss"] == pytest.approx(np.average(losses, weights=1 / np.bincount(y.ravel())[labels]), rel=1e-5)
+    assert last["val_accuracy"] == pytest.approx(np.mean(chosen == labels))
+    assert last["val_mean_iou"] == pytest.approx(np.mean(ious))
+    assert np.mean(chosen[labels == 2] == 2) > 0.7, "the rare class is found"
+    assert metrics(tmp_path / "run")[-1] == last
+
+
+def test_regression_reports_its_mean_absolute_error(tmp_path):
+    model, x = compiled(tmp_path, LINEAR), points(11)[0]
+    y = np.random.default_rng(0).random((11, 3))
+    (line,) = model.fit((x, y), validation=(x, y), epochs=1, progress=False)
+    assert line["val_mae"] == pytest.approx(np.abs(model.predict(x) - y).mean())
+    assert "val_mae" not in model.fit(points(8), validation=points(8), epochs=1, progress=False)[0]
+
+
+def test_masks_of_zeros_and_ones_get_an_iou_and_shades_an_error(tmp_path):
+    model, (x, _) = compiled(tmp_path, "input 2x4x5; conv 1 1", loss="binary_cross_entropy"), masks(9)
+    mask, shades = x[:, :1] > 128, x[:, :1] / 255
+    (line,) = model.fit((x, mask), validation=(x, mask), epochs=1, progress=False)
+    chosen = model.predict(x) > 0
+    assert line["val_mean_iou"] == pytest.approx((chosen & mask).sum() / (chosen | mask).sum())
+    (line,) = model.fit((x, shades), validation=(x, shades), epochs=1, progress=False)
+    assert line["val_mae"] == pytest.approx(np.abs(1 / (1 + np.exp(-model.predict(x))) - shades).mean())
+
+
+STACK = """\
+input 2
+first: dense 1 bias=false
+middle: dense 1 bias=false
+last: dense 1 bias=false
+train { batch 1; normalize none; loss mae; optimizer sgd lr=0 }
+"""
+
+
+@pytest.mark.parametrize(
+    ("weights", "sample", "lr", "fault"),
+    [
+        ((1, 1e20, 1), 1e20, 0, r"the output of middle \(line 3\)"),
+        ((1e-30, 1e25, 1e25), 1, 0, r"the gradient of first.weight \(line 2\)"),
+        ((1, 1e-20, 1), 1e20, 1e20, r"the update of middle.weight \(line 3\)"),
+    ],
+)
+def test_a_nan_names_the_first_layer_that_went_wrong(tmp_path, weights, sample, lr, fault):
+    """One sample does it, in the middle of a slice. By the slice's end every weight is ruined."""
+    model, x = compiled(tmp_path, STACK, optimizer=f"sgd lr={lr}"), np.zeros((20, 2))
+    before = {
+        name: np.full_like(old, new) for (name, old), new in zip(model.parameters().items(), weights, strict=True)
+    }
+    model.load(before)
+    x[11, 0] = sample
+    message = rf"by its step 1[23]\. The first to go wrong was {fault}"
+    with pytest.raises(convgen.Error, match=message), model.trainer((x, np.zeros((20, 1)))) as trainer:
+        trainer.run(np.arange(20))
+    assert_same_bits(model.parameters(), before)
+
+
+def test_a_diverged_run_resumes_with_a_lower_rate(tmp_path, capsys):
+    data, run = (points(8)[0], np.ones((8, 3))), tmp_path / "run"
+    with pytest.raises(convgen.Error, match="loss itself overflowed: the output of dense1"):
+        compiled(tmp_path, LINEAR, optimizer="sgd lr=1000").fit(data, epochs=6, out=run)
+    history = compiled(tmp_path, LINEAR).fit(data, out=run, resume=True)
+    assert [line["lr"] for line in history] == [1000] * 3 + [0.1] * 3
+    assert "`optimizer` was sgd lr=1000" in capsys.readouterr().err
+
+
+def test_each_layers_output(tmp_path, target):
+    model, (x, _) = compiled(tmp_path, target=target), pictures(17)
+    outputs = layer_outputs(model.learner, x)
+    assert list(outputs) == ["input", "conv1", "batchnorm1", "relu1", "flatten1", "dropout1", "dense1"]
+    assert np.array_equal(outputs["input"], x)
+    assert np.array_equal(outputs["dropout1"], np.maximum(outputs["batchnorm1"], 0).reshape(17, -1))
+    np.testing.assert_allclose(outputs["dense1"], model.predict(x), rtol=1e-5, atol=1e-4)
+    in_training = layer_outputs(model.learner, x, training=True)
+    np.testing.assert_allclose(in_training["batchnorm1"].std(axis=(0, 2, 3)), 1, rtol=1e-4)
+    assert np.count_nonzero(in_training["dropout1"]) < np.count_nonzero(in_training["flatten1"])
+
+
+@pytest.mark.parametrize(
+    ("precision", "products"), [("auto", "tf32"), ("bfloat16", "bfloat16"), ("float32", "exact"), ("float64", "exact")]
+)
+def test_only_a_gpu_rounds_products(tmp_path, monkeypatch, precision, products):
+    monkeypatch.setattr(cuda_device, "why_unusable", lambda: None)
+    on_gpu, on_cpu = (compiled(tmp_path, target=where, precision=precision).learner for where in ("cuda", "cpu"))
+    assert (on_gpu.options.products, on_cpu.options.products) == (products, "exact")
+    assert on_cpu.precision == ("float64" if precision == "float64" else "float32")

@@ -1,6 +1,7 @@
 """Small models and data for the tests of the API, the trainer and the commands. Shared, so each is built once."""
 
 import gzip
+import json
 
 import numpy as np
 
@@ -15,6 +16,23 @@ dense units
 train { batch 16; epochs 2; optimizer adam lr=0.01 }
 """
 LINEAR = "input 2\ndense 3\ntrain { batch 4; optimizer sgd lr=0.1 }\n"
+# With every kind of state that a run has.
+NOISY = """\
+input 2x4x5
+conv 3 3 bias=false; batchnorm; relu
+flatten; dropout 0.2
+dense 3
+train { batch 8; epochs 4; optimizer adam lr=0.01; schedule cosine warmup=0.5; augment flip; augment shift 1 }
+"""
+SEGMENTER = """\
+input 2x4x5
+conv 4 3 pad=same; tanh; dropout 0.2
+conv 3 1
+train {
+  batch 8; optimizer sgd lr=0.5 momentum=0.9; clip 0.2; augment flip
+  loss cross_entropy weights=balanced ignore=255
+}
+"""
 
 
 def write_model(folder, text=CLASSIFIER, name="toy.net"):
@@ -40,6 +58,22 @@ def points(count, seed=0):
     """For LINEAR."""
     x = np.random.default_rng(seed).standard_normal((count, 2), np.float32)
     return x, np.digitize(x[:, 0], [-0.5, 0.5])
+
+
+def masks(count, seed=0):
+    """For SEGMENTER: a pixel's brightness tells its class. Class 2 is rare, and each sample ignores its own share."""
+    random = np.random.default_rng(seed)
+    x = random.integers(0, 256, (count, 2, 4, 5), np.uint8)
+    y = np.digitize(x[:, 0], [150, 230]).astype(np.uint8)
+    return x, np.where(random.random(y.shape) < random.random((count, 1, 1)), np.uint8(255), y)
+
+
+def metrics(run, timed=True):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    lines = [json.loads(line, parse_constant=refuse) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [{name: line[name] for name in line if timed or "second" not in name} for line in lines]
 
 
 def idx_bytes(array):

@@ -45,7 +45,7 @@ BAR_STYLE: dict[str, Any] = {
 }
 
 
-def add_model_options(parser: ArgumentParser) -> None:
+def add_machine_options(parser: ArgumentParser) -> None:
     parser.add_argument("--target", choices=("auto", "cpu", "cuda"), help="default: auto, a usable GPU or else the CPU")
     parser.add_argument(
         "--threads", type=int, metavar="N", help="default: the physical cores that this process may use"
@@ -53,6 +53,10 @@ def add_model_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--set", action="append", default=[], type=_assignment, metavar="NAME=VALUE", help="overrides a `let`"
     )
+
+
+def add_model_options(parser: ArgumentParser) -> None:
+    add_machine_options(parser)
     group = parser.add_argument_group("training settings", "Each overrides its line in the model's train section.")
     for name, meaning in SETTINGS.items():
         group.add_argument(f"--{name}", help=meaning)

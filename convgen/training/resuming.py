@@ -20,20 +20,19 @@ _ADJUSTABLE = ("optimizer", "schedule", "clip", "patience")
 _FREE = ("epochs", *PLACES)
 
 
-def _definition_of(earlier: Plan, now: Definition) -> Definition:
+def definition_of(earlier: Plan, now: Definition) -> Definition:
+    """Read anew, so that only what it means counts: not its comments, nor how another convgen compiled it."""
     was = earlier.provenance
     return parse_model(was.text, now.path, lets=was.lets, overrides=was.settings)
 
 
-def planned_epochs(earlier: Plan, now: Definition) -> int:
+def planned_epochs(earlier: Plan, was: Definition, now: Definition) -> int:
     """The run's own number, unless the setting has been changed since."""
-    was_changed = now.settings.epochs != _definition_of(earlier, now).settings.epochs
-    return now.settings.epochs if was_changed else earlier.epochs
+    return earlier.epochs if now.settings.epochs == was.settings.epochs else now.settings.epochs
 
 
-def check_model(learner: Learner, checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
+def check_model(learner: Learner, was: Definition, checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
     now, earlier = learner.definition, checkpoint.plan
-    was = _definition_of(earlier, now)
     differing = [each.name for each in fields(Settings) if _setting(was, each.name) != _setting(now, each.name)]
     same_slots = was.settings.optimizer().slots == now.settings.optimizer().slots
     for name in differing:

@@ -46,10 +46,13 @@ def open_run(learner: Learner, provenance: Provenance, request: Request, *, may_
 
         earlier, checkpoint = team.from_leader(claim)
         if earlier:
-            request = _with_defaults_of(earlier, request, learner, provenance)
+            was = resuming.definition_of(earlier, learner.definition)
+            request = _with_data_of(earlier, request, provenance)
+            if request.epochs is None:
+                request = replace(request, epochs=resuming.planned_epochs(earlier, was, learner.definition))
         plan = _plan(learner, provenance, request)
         if checkpoint and out:
-            resuming.check_model(learner, checkpoint, plan, out)
+            resuming.check_model(learner, was, checkpoint, plan, out)
             material = gather(learner, request.data, request.validation, _known(checkpoint.plan.provenance.schema))
         else:
             if request.resume:
@@ -68,13 +71,12 @@ def open_run(learner: Learner, provenance: Provenance, request: Request, *, may_
         yield stack.enter_context(trainer)
 
 
-def _with_defaults_of(earlier: Plan, request: Request, learner: Learner, provenance: Provenance) -> Request:
+def _with_data_of(earlier: Plan, request: Request, provenance: Provenance) -> Request:
     def source(name: str) -> Source | None:
         given: Source | None = getattr(request, name)
         return earlier.provenance.settings.get(name) if given is None and name not in provenance.settings else given
 
-    epochs = resuming.planned_epochs(earlier, learner.definition) if request.epochs is None else request.epochs
-    return replace(request, data=source("data"), validation=source("validation"), epochs=epochs)
+    return replace(request, data=source("data"), validation=source("validation"))
 
 
 def _plan(learner: Learner, provenance: Provenance, request: Request) -> Plan:

@@ -1,0 +1,149 @@
+"""The `weights` and `freeze` settings, and what a model remembers of its data."""
+
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from PIL import Image
+
+import convgen
+from convgen import cli
+from tests.toys import CLASSIFIER, assert_same_bits, compiled, pictures, points, write_idx, write_model
+
+PHOTOS = "let classes = 3\ninput 1x2x2; flatten; dense 4; tanh; dense classes\ntrain { batch 4; epochs 1 }"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    compiled(folder).fit(pictures(32), out=folder / "run", progress=False)
+    return folder / "run"
+
+
+def write_photos(folder, *classes):
+    for shade, name in enumerate(classes):
+        (folder / name).mkdir(parents=True)
+        for number in range(12):
+            Image.new("L", (2, 2), 60 * shade + number).save(folder / name / f"{number}.png")
+    return folder
+
+
+def test_weights_that_fit_are_all_taken(tmp_path, trained, capsys):
+    for path in (trained, trained / "model.safetensors"):
+        assert_same_bits(compiled(tmp_path, weights=path).tensors(), convgen.load(trained).tensors())
+    assert capsys.readouterr().err == ""
+
+
+def test_a_last_layer_of_another_size_starts_afresh_on_frozen_ones(tmp_path, trained, capsys):
+    model, (x, y) = compiled(tmp_path, weights=trained, set={"units": 4}, freeze="until=relu1"), pictures(32, seed=1)
+    assert "note: dense1 starts afresh: dense1.weight has shape (4, 18), but (3, 18)" in capsys.readouterr().err
+    assert_same_bits(model.parameters(), dict(list(compiled(tmp_path, set={"units": 4}).parameters().items())[-2:]))
+    history = model.fit((x, y + 1), epochs=8, progress=False)
+    assert history[-1]["loss"] < history[0]["loss"] * 0.8
+    old, new = convgen.load(trained).tensors(), model.tensors()
+    assert [name for name in old if not np.array_equal(old[name], new[name])] == ["dense1.weight", "dense1.bias"]
+
+
+@pytest.mark.parametrize(
+    ("head", "notes"),
+    [
+        ("head: dense 3", ["head starts afresh", "no use for dense1."]),
+        ("dense 5; relu; dense 2", ["dense1, dense2 start afresh"]),
+        ("", ["no use for dense1."]),
+    ],
+)
+def test_other_heads(tmp_path, trained, capsys, head, notes):
+    model = compiled(tmp_path, CLASSIFIER.replace("dense units", head), weights=trained)
+    assert np.array_equal(model.parameters()["conv1.weight"], convgen.load(trained).parameters()["conv1.weight"])
+    output = capsys.readouterr().err
+    assert all(note in output for note in notes)
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "message"),
+    [
+        (CLASSIFIER.replace("conv 3", "conv 4"), {}, r"conv1.weight has shape \(3, 2, 3, 3\)"),
+        (CLASSIFIER.replace(" bias=false", ""), {}, "lack conv1.bias"),
+        (CLASSIFIER.replace("dense units", "dense units bias=false"), {}, "has no dense1.bias"),
+        (CLASSIFIER.replace("relu", "relu; conv 3 1"), {}, "lack conv2.weight"),
+        (CLASSIFIER, {"set": {"units": 4}, "freeze": "dense1"}, "dense1, which is frozen"),
+        (CLASSIFIER, {"weights": "nowhere"}, "cannot read weights"),
+        (CLASSIFIER, {"weights": ""}, "is empty"),
+    ],
+)
+def test_weights_of_another_model_are_refused(tmp_path, trained, text, settings, message):
+    with pytest.raises(convgen.Error, match=message):
+        compiled(tmp_path, text, **{"weights": trained} | settings)
+
+
+def test_which_input_scaling_holds(tmp_path, trained, capsys):
+    x, y = pictures(16, seed=1)
+    theirs, foreign = convgen.load(trained).tensors(), tmp_path / "foreign.safetensors"
+    safetensors.numpy.save_file({name: theirs[name] for name in theirs if "input" not in name}, foreign)
+    learnt = (x // 2).std(axis=(0, 2, 3))
+    for model, expected in [
+        (compiled(tmp_path, weights=trained), theirs["input.std"]),
+        (compiled(tmp_path, weights=trained, normalize="std=7"), 7),
+        (compiled(tmp_path, weights=trained, normalize="auto"), learnt),
+        (convgen.load(trained, normalize="std=7"), 7),
+        (compiled(tmp_path, weights=foreign), learnt),
+        (compiled(tmp_path, weights=foreign, normalize="none"), 1),
+    ]:
+        model.fit((x // 2, y), epochs=1, progress=False)
+        np.testing.assert_allclose(model.tensors()["input.std"], expected, rtol=1e-5)
+    assert capsys.readouterr().err.count("`normalize` replaces the input scaling") == 3
+
+
+def test_which_class_names_hold(tmp_path, capsys):
+    run, pets = tmp_path / "run", write_photos(tmp_path / "pets", "cat", "dog", "eel")
+    fewer, trees = write_photos(tmp_path / "fewer", "dog", "eel"), write_photos(tmp_path / "trees", "ash", "elm", "oak")
+    compiled(tmp_path, PHOTOS).fit(pets, out=run, progress=False)
+    assert convgen.load(run).class_names == convgen.load(run / "best.safetensors").class_names == ("cat", "dog", "eel")
+    for data, classes, names in [
+        (fewer, 3, ("cat", "dog", "eel")),
+        (fewer, 2, ("dog", "eel")),
+        (trees, 3, ("ash", "elm", "oak")),
+    ]:
+        model = compiled(tmp_path, PHOTOS, weights=run, set={"classes": classes})
+        model.fit(data, progress=False)
+        assert model.class_names == names
+        assert ("the data has other classes" in capsys.readouterr().err) == (data == trees)
+    with pytest.raises(convgen.Error, match="ash"):
+        convgen.load(run).fit(trees)
+
+
+def test_a_run_on_photos_resumes_until_one_changes(tmp_path):
+    run, pets = tmp_path / "run", write_photos(tmp_path / "pets", "cat", "dog", "eel")
+    compiled(tmp_path, PHOTOS).fit(pets, out=run, progress=False)
+    whole, resumed = compiled(tmp_path, PHOTOS), compiled(tmp_path, PHOTOS)
+    whole.fit(pets, epochs=2, progress=False)
+    resumed.fit(epochs=2, out=run, resume=True, progress=False)
+    assert_same_bits(resumed.tensors(), whole.tensors())
+    assert resumed.class_names == ("cat", "dog", "eel")
+    Image.new("L", (2, 2), 255).save(pets / "dog" / "3.png")
+    with pytest.raises(convgen.Error, match="is not what it was trained on"):
+        compiled(tmp_path, PHOTOS).fit(epochs=3, out=run, resume=True)
+
+
+def test_a_fine_tuned_run_does_without_the_weights_that_it_started_from(tmp_path, trained, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [])
+    monkeypatch.syspath_prepend(tmp_path)
+    shutil.copytree(trained, "start")
+    write_idx(tmp_path / "data", *pictures(40))
+    write_model(tmp_path, CLASSIFIER.replace("train {", 'train { data "data"; weights "start"; '))
+    cli.main(["train", "toy.net", "--out=whole"])
+    cli.main(["train", "toy.net", "--out=run", "--stop-after=1"])
+    shutil.rmtree("start")
+    cli.main(["train", "toy.net", "--out=run", "--resume"])
+    assert_same_bits(convgen.load("run").tensors(), convgen.load("whole").tensors())
+    assert np.array_equal(convgen.load("run").tensors()["input.std"], convgen.load(trained).tensors()["input.std"])
+
+
+def test_the_weights_remember_their_task_and_data(tmp_path):
+    model = compiled(tmp_path, "input 2\ndense 3\ntrain { batch 4; optimizer sgd lr=0.1; data mnist_sample }")
+    model.fit((points(4)[0], np.ones((4, 3))), epochs=1, progress=False)
+    model.save(tmp_path / "w.safetensors")
+    loaded = convgen.load(tmp_path / "w.safetensors")
+    assert (loaded.learner.task().loss.name, loaded.definition.settings.data) == ("mse", None)
