@@ -2,7 +2,6 @@
 
 import ctypes
 import multiprocessing
-import platform
 import re
 import shutil
 import sys
@@ -22,7 +21,17 @@ from convgen.cpu.toolchain import Toolchain, find_toolchain
 from convgen.resources import TEMPLATES
 from convgen.runtime import cache as build_cache
 from tests.portability import assembly
-from tests.portability.builds import ARM_LIBRARIES, EVERY_KERNEL, HERE, ZIG, compile_for, generated
+from tests.portability.builds import (
+    ARM_LIBRARIES,
+    EVERY_KERNEL,
+    HERE,
+    ON_LINUX,
+    ON_X86,
+    ZIG,
+    compile_for,
+    generated,
+    needs,
+)
 from tests.portability.builds import run as run_program
 from tests.portability.sanitizers import run_sanitized
 from tests.toys import LINEAR, assert_same_bits, compiled, pictures, points
@@ -37,15 +46,6 @@ train { batch 16; optimizer adam lr=0.01; clip 1 }
 TOLERANCE = 1e-4  # in float32, of a tensor's norm
 WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Werror")
 ANSWER = "int answer(void) { return ANSWER; }\n"
-
-
-def needs(*programs):
-    missing = [program for program in programs if not shutil.which(program)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
-
-
-ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
-ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 BUILDS = [
     *(
         pytest.param((name,), chosen, id=f"{name}-{chosen.name}", marks=[ON_LINUX, ON_X86, needs(name)])

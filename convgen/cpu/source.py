@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -37,8 +37,14 @@ _WHOLE_BATCH = {
 }
 _CONSTANT_ARGUMENTS = {"0", "1", "WHOLE", "NO_LOOKAHEAD"}
 
-Plans: TypeAlias = Sequence[tuple[Schedule, Memory]]
 Instrument: TypeAlias = Callable[[Job, str], str]  # from a job and its call to the call's text
+
+
+@dataclass(frozen=True)
+class Placed:
+    schedule: Schedule
+    memory: Memory
+    setup: Setup
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,9 @@ class Function:
     @property
     def body(self) -> str:
         fixed = [
-            f"{_CONTEXT[name]} = {min(given)};\n" for name, given in self.context.items() if name not in self.parameters
+            f"{'' if '*' in _CONTEXT[name] else 'const '}{_CONTEXT[name]} = {min(given)};\n"
+            for name, given in self.context.items()
+            if name not in self.parameters
         ]
         return _indented(self.constants + "".join(fixed) + self.code)
 
@@ -71,34 +79,31 @@ class Function:
 def generate(programs: Programs, setup: Setup, instrument: Instrument | None = None) -> str:
     # The training step comes first, so that its kernels open the file and have the plain names.
     schedules = sorted(schedule_all(programs, setup), key=lambda one: one.program is not programs.gradients)
-    return library_source(
-        programs.name, programs.layout, [(one, assign_memory(one, setup)) for one in schedules], setup, instrument
-    )
+    plans = [Placed(one, assign_memory(one, setup), setup) for one in schedules]
+    return library_source(programs.name, programs.layout, plans, instrument)
 
 
-def library_source(
-    name: str, layout: StateLayout, plans: Plans, setup: Setup, instrument: Instrument | None = None
-) -> str:
+def library_source(name: str, layout: StateLayout, plans: list[Placed], instrument: Instrument | None = None) -> str:
     """With the entry points that the CPU engine calls."""
-    sizes = workspace_sizes([memory for _, memory in plans], setup) | {
+    sizes = workspace_sizes([plan.memory for plan in plans], plans[0].setup) | {
         "STATE_SIZE": layout.size + SLACK,
         "CONTROLS_AT": layout.controls.start,
         "CONTROLS": len(layout.control_names),
         "METRICS_AT": layout.metrics.start,
         "METRICS": len(METRICS),
     }
-    values = listing(plans, setup, instrument)
+    values = listing(plans, instrument)
     return render("c/model.c.jinja", name=comment(name), sizes=sizes, is_timed=bool(instrument), **values)
 
 
 def listing(
-    plans: Plans, setup: Setup, instrument: Instrument | None = None, reserved: Iterable[str] = ()
+    plans: list[Placed], instrument: Instrument | None = None, reserved: Iterable[str] = ()
 ) -> dict[str, object]:
-    """What `c/listing.jinja` prints: kernels, and a function for each schedule that calls them."""
+    """What `c/listing.jinja` prints: kernels, and for each plan a function that calls them. Only batches may differ."""
     library = _Library(reserved)
-    narrators = [_Narrator(one, memory, library, setup, instrument) for one, memory in plans]
+    narrators = [_Narrator(plan, library, instrument) for plan in plans]
     return {
-        "setup": setup,
+        "setup": plans[0].setup,
         "most_streams": _MOST_STREAMS,
         "support": library.support,
         "functions": library.functions.values(),
@@ -165,10 +170,9 @@ def _indented(body: str) -> str:
 class _Narrator:
     """Turns one schedule into pointers and calls. Calls are settled only once the library has met every schedule."""
 
-    def __init__(
-        self, plan: Schedule, memory: Memory, library: _Library, setup: Setup, instrument: Instrument | None
-    ) -> None:
-        self.plan, self.places, self.setup, self.instrument = plan, memory.places, setup, instrument
+    def __init__(self, placed: Placed, library: _Library, instrument: Instrument | None) -> None:
+        plan, setup = placed.schedule, placed.setup
+        self.plan, self.places, self.setup, self.instrument = plan, placed.memory.places, setup, instrument
         self.is_alone = setup.options.threads == 1
         self.functions = {job: library.function(job) for job in sorted(plan.jobs, key=_is_minor)}
         self.contexts = dict(pair for phase in (*plan.preparation, *plan.phases) for pair in self._contexts(phase))

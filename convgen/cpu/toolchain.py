@@ -25,7 +25,7 @@ _GCC_SHORTCUTS = (
     *("-fno-tree-pre", "-fno-code-hoisting", "-fno-gcse", "-fno-predictive-commoning", "-fno-ipa-icf"),
     *("-fno-tree-loop-distribute-patterns", "-fira-region=one", "--param=ggc-min-heapsize=262144"),
 )
-_NATIVE = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+NATIVE = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
 _BAR_STYLE: dict[str, Any] = {
     "desc": "compiling",
     "bar_format": "{l_bar}{bar}| {elapsed}",
@@ -96,7 +96,7 @@ def find_toolchain() -> Toolchain:
             " (`pip install ziglang` does the same)."
         )
     flags = shlex.split(os.environ.get("CFLAGS", ""))
-    native = [] if any(flag.startswith(("-march=", "-mcpu=")) for flag in (*compiler, *flags)) else [_NATIVE]
+    native = [] if any(flag.startswith(("-march=", "-mcpu=")) for flag in (*compiler, *flags)) else [NATIVE]
     return _probe((*compiler, *native, *_FLAGS, *flags))
 
 

@@ -1,8 +1,12 @@
 """Generated C for any machine, and compilers for it."""
 
+import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from convgen.cpu import machine, source, toolchain
 
@@ -16,6 +20,13 @@ INSTRUCTIONS = {
     machine.AVX512: ("-march=skylake-avx512",),
     machine.NEON: ("-target", "aarch64-linux-gnu"),
 }
+ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+def needs(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
 
 
 def run(*command, **options):

@@ -1,0 +1,195 @@
+"""Writes the folder: a header, the kernels, the weights, an example and a Makefile."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import prod
+from numbers import Integral
+from pathlib import Path
+
+import numpy as np
+
+from convgen.codegen.names import comment
+from convgen.codegen.templates import render
+from convgen.cpu.machine import SLACK, Setup
+from convgen.cpu.memory import workspace_sizes
+from convgen.cpu.source import listing
+from convgen.cpu.toolchain import SPEED_FLAGS
+from convgen.data.schema import Schema
+from convgen.errors import Error
+from convgen.graph.programs import derive_programs
+from convgen.graph.state import METRICS, StateLayout, aligned
+from convgen.language import Definition, Loss
+from convgen.runtime.engine import Array, BuildOptions
+from convgen.standalone import plans
+from convgen.standalone.processors import processor
+from convgen.standalone.text import checked_prefix, formula, prefix_from, string_literal
+from convgen.standalone.weights import weight_files
+from convgen.training.build_folder import set_aside
+from convgen.training.files import write_atomically
+from convgen.training.learner import Learner
+
+_MOST_BYTES = 2**31 - 2**24  # of weights and arena: linkers place no more, and a 32-bit `long` reaches no further
+_SUFFIXES = ("arena", "predict", "predict_bytes", "init", "train", "weights", "current_weights")
+_AXES = {1: ("CHANNELS",), 2: ("CHANNELS", "LENGTH"), 3: ("CHANNELS", "HEIGHT", "WIDTH")}
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: Path
+    prefix: str
+    files: list[str]
+    machine: str
+    weight_bytes: int
+    arena_bytes: int
+    set_aside: list[Path]  # files that were in the way, by their new names
+
+    def __str__(self) -> str:
+        lines = [
+            f"Wrote {self.folder}: {', '.join(self.files)}",
+            f"Planned for {self.machine}: {self.weight_bytes:,} bytes of read-only weights, "
+            f"and an arena of {self.arena_bytes:,} bytes",
+        ]
+        if self.set_aside:
+            lines.append(f"What was there before is now {', '.join(path.name for path in self.set_aside)}")
+        return "\n".join(lines)
+
+
+def export_c(
+    definition: Definition,
+    tensors: Mapping[str, Array],
+    schema: Schema,
+    folder: str | os.PathLike[str],
+    *,
+    train: bool = False,
+    cpu: str | None = None,
+    name: str | None = None,
+    batch: int | None = None,
+    class_labels: bool | None = None,
+) -> Exported:
+    """`batch` is the most samples in a training step, or with no training, those that predict takes at once."""
+    folder, chosen = Path(folder), processor(cpu)
+    prefix = prefix_from(definition.name) if name is None else checked_prefix(name)
+    if batch is not None and (isinstance(batch, bool) or not isinstance(batch, Integral) or batch < 1):
+        raise Error(f"batch must be a whole number from 1 up, not {batch!r}")
+    if folder.exists() and not folder.is_dir():
+        raise Error(f"{folder} is a file, and exported C needs a folder")
+    learner = Learner(definition, "cpu", threads=1)
+    if train and not learner.trainable:
+        raise Error(f"{definition.name} has no trainable weights, so there is no training step to export")
+
+    loss = definition.loss_for(class_labels)
+    programs, real = derive_programs(definition.network(loss)), learner.precision
+    variables = _variables(programs.layout, tensors, learner)
+    types = (("inputs", "uint8"), ("inputs", real), ("targets", "int64" if loss.takes_classes else real))
+    options = BuildOptions(int(batch or (definition.settings.batch if train else 1)), 1, real)
+    setup = Setup(chosen.machine, options, sample_types=types)
+    if train:
+        predicting = replace(setup, options=replace(options, batch=1), reuses_weights=True)
+        bundle = plans.for_training(programs, predicting, setup, variables)
+    else:
+        predicting = replace(setup, reuses_weights=True)
+        bundle = plans.for_inference(programs, predicting, variables)
+
+    sizes = workspace_sizes([plan.memory for plan in bundle.plans], setup)
+    state, workspace = aligned(programs.layout.size + SLACK) if train else 0, aligned(sizes["WORKSPACE_SIZE"])
+    arena_bytes = (state + workspace) * setup.real_bytes + (64 if train else 0)
+    if (needed := arena_bytes + bundle.weights.nbytes) > _MOST_BYTES:
+        raise Error(
+            f"the weights and the arena would take {needed / 2**30:,.1f} GiB, and exported C has room for 2. "
+            "Use a smaller batch, input or network"
+        )
+    values = {
+        "title": comment(definition.name),
+        "prefix": prefix,
+        "PREFIX": prefix.upper(),
+        "real": "double" if real == "float64" else "float",
+        "flags": {"machine": chosen.flags, "speed": " ".join(SPEED_FLAGS)},
+        "sizes": {"state": state, "workspace": workspace, "scratch_at": sizes["ARENA_SIZE"], "bytes": arena_bytes},
+        "weight_count": bundle.weights.size,
+        "predicted_at_once": predicting.options.batch,
+        "training": _training(learner, loss, programs.layout, options.batch) if train else None,
+        **_interface(definition, tensors, schema, loss),
+        **listing(bundle.plans, reserved=[f"{prefix}_{suffix}" for suffix in _SUFFIXES]),
+    }
+    weights = weight_files(prefix, bundle, values)
+    files = {
+        f"{prefix}.h": render("standalone/model.h.jinja", **values).encode(),
+        f"{prefix}.c": render("standalone/model.c.jinja", **values).encode(),
+        **weights,
+        "example.c": render("standalone/example.c.jinja", **values).encode(),
+        "Makefile": render("standalone/Makefile.jinja", weight_files=list(weights), **values).encode(),
+    }
+    moved = _write(folder, files)
+    return Exported(folder, prefix, list(files), chosen.machine.name, bundle.weights.nbytes, arena_bytes, moved)
+
+
+def _variables(layout: StateLayout, tensors: Mapping[str, Array], learner: Learner) -> Array:
+    """The start of the state, which has every stored tensor."""
+    values = np.zeros(layout.controls.start, learner.precision)
+    for variable, span in layout.variables.items():
+        is_saved = variable in learner.saved_variables
+        values[span] = variable.to_stored(
+            tensors[variable.name] if is_saved else variable.initial(np.random.default_rng(0))
+        )
+    return values
+
+
+def _interface(definition: Definition, tensors: Mapping[str, Array], schema: Schema, loss: Loss) -> dict[str, object]:
+    """What the header says of inputs and outputs."""
+
+    def sizes(shape: tuple[int, ...]) -> dict[str, int]:
+        return dict(zip(_AXES[len(shape)], shape, strict=True) if len(shape) > 1 else ()) | {"SIZE": prod(shape)}
+
+    outputs = definition.output_shape[0]
+    mean, std = (float(tensors[each.name].mean()) for each in (definition.input_mean, definition.input_std))
+    has_classes = schema.kind != "values" and (loss.takes_classes or schema.class_names)
+    tables = {
+        "class_names": schema.output_names(max(outputs, len(schema.class_names))) if has_classes else (),
+        "input_names": schema.feature_columns,
+        "output_names": schema.label_columns if schema.kind == "values" else (),
+    }
+    return {
+        "shapes": {"INPUT": sizes(definition.input_shape), "OUTPUT": sizes(definition.output_shape)},
+        "tables": {table: list(map(string_literal, names)) for table, names in tables.items() if names},
+        "last_layer": next(layer.kind for layer in definition.layers if layer.output is definition.output),
+        "picks_a_class": bool(has_classes) and schema.kind != "labels" and len(definition.output_shape) == 1 < outputs,
+        "typical": {"low": mean - std, "width": 2 * std},  # for the example's made-up inputs
+    }
+
+
+def _training(learner: Learner, loss: Loss, layout: StateLayout, batch: int) -> dict[str, object]:
+    """The controls are those of `Learner`, as C expressions of `rate` and `step`, which counts from 1."""
+    first = learner.controls(np.zeros(1), augmenting=True)[0]
+    controls = {name: f"{value:.0f}" for name, value in zip(layout.control_names, first, strict=True)}
+    controls |= {"rate": "rate", "noise_key": f"({controls['noise_key']}u + step - 1) % 0x1000000"}
+    settings = learner.settings
+    controls |= {name: formula(function, "step") for name, function in settings.optimizer().controls.items()}
+    return {
+        "batch": batch,
+        "rate": settings.optimizer.rate,
+        "optimizer": settings.optimizer.name,
+        "augments": bool(settings.augment),
+        "loss": loss,
+        "classes": learner.output_shape[0],
+        "target_size": prod(loss.target_shape),
+        "controls": controls,
+        "controls_at": layout.controls.start,
+        "loss_at": layout.metrics.start + METRICS.index("loss"),
+    }
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
+    """Gives the new names of the files that were in the way."""
+    moved = []
+    for name, content in files.items():
+        path = folder / name
+        try:
+            if path.is_file() and path.read_bytes() == content:
+                continue
+            if os.path.lexists(path):
+                moved.append(set_aside(path))
+        except OSError as error:
+            raise Error(f"cannot replace {path}: {error.strerror}") from error
+        write_atomically(path, content)
+    return moved
