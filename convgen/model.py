@@ -218,7 +218,7 @@ class Model:
         """Writes an ONNX file, or a folder of standalone C. With no `format`, a name that ends in .onnx means ONNX.
 
         The other arguments are for C: `train` adds the training step, `cpu` names the processor, and `name` starts
-        the symbols. Gives a summary to print, if there is one.
+        the symbols. Gives a summary to print.
         """
         path = _path(path)
         if format is None and path.suffix and path.suffix.lower() != ".onnx" and not path.is_dir():
@@ -227,16 +227,29 @@ class Model:
         if format == "c":
             from convgen.standalone import export_c
 
-            tensors = self.tensors()
-            return export_c(self.definition, tensors, self.schema, path, train=train, cpu=cpu, name=name, batch=batch)
+            return export_c(
+                self.definition,
+                self.tensors(),
+                self.schema,
+                path,
+                train=train,
+                cpu=cpu,
+                name=name,
+                batch=batch,
+                class_labels=self._learner.class_labels,
+            )
         if format != "onnx":
             raise Error(f"unknown format {format!r}: use onnx or c")
-        if train or cpu or name or batch:
+        if train or (cpu, name, batch) != (None, None, None):
             raise Error("train, cpu, name and batch are for the c format alone")
         from convgen.interchange import export_onnx
+        from convgen.training.build_folder import keeping_the_old
 
-        export_onnx(self.definition, self.tensors(), self.schema, path)
-        return None
+        with keeping_the_old(path) as backup:  # it may be the very file that the model was imported from
+            export_onnx(self.definition, self.tensors(), self.schema, path)
+        return f"Wrote {path}" + (
+            f". The one that was there is now {backup.name}" if backup and backup.exists() else ""
+        )
 
     def take_starting_weights(self) -> None:
         """Those that the `weights` setting names, if any. `compile` does this."""

@@ -1,10 +1,12 @@
 """Writes a model's build folder: the trainer, a copy of the model, and the generated sources."""
 
+import filecmp
 import hashlib
 import itertools
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from convgen import pipeline
@@ -79,6 +81,17 @@ def set_aside(path: Path) -> Path:
     """Renames it to the first free one of NAME.1.bak, NAME.2.bak and so on."""
     backups = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
     return path.rename(next(backup for backup in backups if not backup.exists()))
+
+
+@contextmanager
+def keeping_the_old(path: Path) -> Iterator[Path | None]:
+    """Sets aside a file that is about to be written again. The copy stays only if the new file differs."""
+    backup = set_aside(path) if path.is_file() else None
+    try:
+        yield backup
+    finally:
+        if backup and (not path.exists() or filecmp.cmp(backup, path, shallow=False)):
+            backup.replace(path)
 
 
 def _digest(content: bytes) -> str:

@@ -63,9 +63,8 @@ def check_data(learner: Learner, checkpoint: Checkpoint, plan: Plan, material: M
         raise _refusal(folder, f"the validation data ({held.origin if held else 'none'}) is not what it was judged on")
     settings, steps = learner.settings, np.arange(checkpoint.position.steps)
     epoch_steps = math.ceil(len(material.train) / settings.batch)
-    if plan.epochs != earlier.epochs and not np.array_equal(
-        *(settings.schedule.rates(1, steps, epoch_steps, each.epochs) for each in (plan, earlier))
-    ):
+    taken, planned = (settings.schedule.rates(1, steps, epoch_steps, each.epochs) for each in (earlier, plan))
+    if not np.array_equal(taken, planned):
         learner.team.note(
             f"`schedule {settings.schedule.name}` was spread over {earlier.epochs} epochs. From here on it follows its "
             f"curve for {plan.epochs}, so the result is not that of {plan.epochs} epochs at one go. "

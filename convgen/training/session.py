@@ -57,7 +57,8 @@ def open_run(learner: Learner, provenance: Provenance, request: Request, *, may_
         else:
             if request.resume:
                 team.note(f"{out} has no checkpoint yet, so the run starts from the beginning")
-            team.from_leader(lambda: folder and folder.start(plan, overwrite=request.overwrite or request.resume))
+            overwrite = request.overwrite or request.resume  # all that is there was to be overwritten when it started
+            team.from_leader(lambda: folder.start(plan, overwrite=overwrite) if folder else None)
             material = _gather(learner, request, _known(provenance.schema), may_relabel)
         plan = _with_data(plan, material, fingerprinted=bool(out) or team.size > 1)
         if len(set(team.everyones((plan.train_fingerprint, plan.validation_fingerprint)))) > 1:

@@ -71,6 +71,8 @@ class Trainer:
         if not learner.trainable:
             raise Error("the model has no parameters to train")
         self._stepper = Stepper(learner, self.material)
+        if not self._is_over:
+            learner.engine().build_ahead()  # so that no epoch's time includes compiling
         if self._resumed:
             learner.restore(self._resumed.state, self._resumed.optimizer_steps)
         self._chance = learn_from(learner, self.material)
@@ -167,8 +169,8 @@ class Trainer:
         position = self._position
         speed = position.epoch_samples / self._clock()
         validation = self._validate()
+        state = self._finite_state()
         with self._interrupts.held():
-            state = self._finite_state()
             epoch = Epoch(len(self.history) + 1, position.tally.score, validation, position.rate, self._clock(), speed)
             self.history.append(epoch)
             self._log += epoch.encode()
@@ -230,8 +232,9 @@ class Trainer:
         """Between slices. Whatever one rank's clock or signal calls for, all ranks do."""
         signal, save_is_due = map(max, *self._team.everyones((self._interrupts.pending, save_is_due)), (0, False))
         if self._unsaved and (signal or save_is_due):
+            state = self._finite_state()
             with self._interrupts.held():
-                self._save(self._finite_state())
+                self._save(state)
         if signal:
             self._interrupts.deliver(signal)
 
