@@ -1,52 +1,92 @@
-"""Loop shapes in which each thread works out whole elements. Neighbouring threads take neighbouring channels."""
+"""Loop shapes in which each thread works out whole packs. Neighbouring threads take neighbouring channels."""
+
+from functools import partial
 
 from convgen.cuda.epilogue import plan_epilogue
-from convgen.cuda.heads import plan_head
-from convgen.cuda.plan import BLOCK, WARP, Call, Signature, batch_total, divide_up, grid_over, power_of_two
-from convgen.cuda.reductions import Parts, Reducer, split, spread
+from convgen.cuda.heads import head_width, plan_head
+from convgen.cuda.inlining import Unit
+from convgen.cuda.plan import (
+    BLOCK,
+    CHAIN_THREADS,
+    MEMORY_CYCLES,
+    MULTIPROCESSORS,
+    WARP,
+    Call,
+    CudaOptions,
+    Plan,
+    Signature,
+    batch_total,
+    divide_up,
+    grid_over,
+    power_of_two,
+)
+from convgen.cuda.reductions import Parts, Reducer, by_sample, split, spread, undivided
 from convgen.graph.fusion import Kernel
 from convgen.graph.primitives import Over
 from convgen.runtime.cuda_module import Grid
-from convgen.runtime.engine import BuildOptions
 
-_LONG_ROW = 1024  # channels, past which a whole block reduces one pixel
+_LONG_ROW = 256  # packs, past which a whole block reduces one pixel
+_SPREAD_RATE = 6  # elements that a multiprocessor moves in a cycle while all others do too
+_CARRIED_RATE = 12  # likewise in a chain, where most stay in shared memory
+_STAGE_CYCLES = 200  # for a barrier, and the loads after it
 
 
-def elementwise_calls(kernel: Kernel, options: BuildOptions) -> list[Call]:
-    domain, batch = kernel.domain, options.batch
-    pixels = batch_total(domain, domain.pixels, batch)
-    values: dict[str, object]
-    parts = None
+def elementwise_plan(unit: Unit, options: CudaOptions) -> Plan:
+    kernel = unit.kernel
+    cycles = carried_cycles(kernel) if unit.carried else spread_cycles(kernel, options.batch)
+    return Plan("elementwise", cycles, partial(_calls, unit, options))
+
+
+def spread_cycles(kernel: Kernel, batch: int) -> float:
+    """For a kernel's tensors to cross memory, with all multiprocessors at work."""
+    return 2 * MEMORY_CYCLES + _traffic(kernel) * batch / (_SPREAD_RATE * MULTIPROCESSORS)
+
+
+def carried_cycles(kernel: Kernel) -> float:
+    """Likewise for one sample in one block."""
+    return _STAGE_CYCLES + _traffic(kernel) / _CARRIED_RATE
+
+
+def _traffic(kernel: Kernel) -> int:
+    return sum(tensor.shape.size for tensor in (*kernel.reads, *kernel.writes) if tensor.shape.batched)
+
+
+def _calls(unit: Unit, options: CudaOptions) -> list[Call]:
+    kernel, domain, batch = unit.kernel, unit.kernel.domain, options.batch
+    width = head_width(kernel, options.precision)
+    packs, threads = domain.channels // width, CHAIN_THREADS if unit.carried else BLOCK
+    values: dict[str, object] = {}
+    parts, note = None, ""
     if kernel.over is None:
-        template, values, note = "map", {}, ""
-        threads = _threads(pixels * domain.channels)
-        grid = grid_over(domain, domain.size, threads)
+        template, grid = "map", grid_over(domain, domain.pixels * packs, threads)
     elif kernel.over is Over.CHANNELS:
-        lanes = BLOCK if domain.channels > _LONG_ROW else min(WARP, power_of_two(divide_up(domain.channels, 2)))
-        template, values, note = "reduce_channels", {"lanes": lanes}, ""
-        threads = _threads(pixels * lanes)
+        lanes = threads if packs > _LONG_ROW else min(WARP, power_of_two(divide_up(packs * width, 4)))
+        template, values = "reduce_channels", {"lanes": lanes}
         grid = grid_over(domain, domain.pixels, threads // lanes)
     else:
-        by_sample = kernel.over is Over.PIXELS and domain.batched
-        if by_sample:
-            work = spread(domain.pixels, domain.channels, batch)
+        each_sample = kernel.over is Over.PIXELS and domain.batched
+        if unit.carried:
+            work = undivided(domain.pixels, packs, threads, threads // width)
+            grid = Grid(0, 1, copies=work.column_tiles)
+            parts = by_sample(domain.channels) if domain.batched and not each_sample else None
+        elif each_sample:
+            work = spread(domain.pixels, packs, batch)
             grid = Grid(work.parts, 0, copies=work.column_tiles)
             parts = Parts(domain.channels, work.parts, None) if work.parts > 1 else None
         else:
-            work = spread(pixels, domain.channels)
+            work = spread(batch_total(domain, domain.pixels, batch), packs)
             grid, parts = split(grid_over(domain, domain.pixels, work.span, work.column_tiles), domain.channels, batch)
-        template, values, threads = "reduce_pixels", {"work": work, "by_sample": by_sample}, work.threads
-        note = f"A block gathers up to {work.span} pixels for {min(work.lanes, domain.channels)} of the channels."
+        template, values = "reduce_pixels", {"work": work, "each_sample": each_sample}
+        note = f"A block gathers up to {work.span} pixels for {work.lanes * width} of the channels."
 
     signature = Signature()
     reducer = Reducer(signature, batch, parts)
     values |= {
         "domain": domain,
-        "head": plan_head(kernel, signature, options.precision),
-        "epilogue": plan_epilogue(kernel, signature, reducer, options.precision),
+        "head": plan_head(unit, signature, options.precision, width),
+        "epilogue": plan_epilogue(kernel, signature, reducer, options.precision, width),
     }
-    return [Call(template, values, signature.parameters(), grid, threads, note), *reducer.merge_calls()]
+    return [Call(template, values, signature.parameters(), grid, threads, note, light=True), *reducer.merge_calls()]
 
 
-def _threads(work: int) -> int:
-    return min(BLOCK, max(WARP, power_of_two(work)))
+elementwise_calls = _calls

@@ -4,18 +4,33 @@ Every loop shape gives it `pixel`, counted through the whole batch, `channel`, a
 With a width over 1 these are of the first element of a pack, and `value` is a `Pack`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from convgen.codegen.formulas import assignments, uses
 from convgen.codegen.names import local_name
 from convgen.cuda.plan import Signature
-from convgen.cuda.reductions import Gathered, Reducer
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr
 from convgen.graph.fusion import Kernel
+from convgen.graph.network import AUGMENTING, NOISE_KEY
 from convgen.graph.primitives import Output, Reduce
 from convgen.graph.tensor import Shape, Tensor
 from convgen.runtime.engine import Precision
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """One reduction as a template sees it. `stores` pairs a pointer with the accumulator's member that goes there."""
+
+    type: str
+    name: str
+    term: str
+    stores: tuple[tuple[str, str], ...]
+
+
+class Gatherer(Protocol):
+    def gather(self, kind: str, term: str, results: Sequence[Tensor]) -> Gathered: ...
 
 
 @dataclass(frozen=True)
@@ -38,48 +53,47 @@ class Epilogue:
 
 
 def plan_epilogue(
-    kernel: Kernel, signature: Signature, reducer: Reducer, precision: Precision, width: int = 1
+    kernel: Kernel, signature: Signature, reducer: Gatherer, precision: Precision, width: int = 1
 ) -> Epilogue:
     """`width` must divide the channels."""
-    leaves: dict[Expr, str] = {kernel.head: "value[n]" if width > 1 else "value"} if kernel.head else {}
-    formulas, names = plan_formulas(kernel.steps, kernel.operands, kernel.domain, leaves, signature, precision, width)
-
-    def store(tensor: Tensor) -> Store:
-        if isinstance(tensor.op, Output):
-            pointer = signature.add("real*", "result")
-        else:
-            pointer = signature.tensor("real*", tensor, "saved_" if tensor in kernel.steps else "")
-        return Store(pointer, signature.namer.fresh(f"{local_name(tensor)}_pack") if width > 1 else "", names[tensor])
-
-    stores = [store(tensor) for tensor in kernel.stores]
+    head: dict[Expr, str] = {kernel.head: "value[n]" if width > 1 else "value"} if kernel.head else {}
+    maps, names = plan_maps(kernel, head, signature, precision, width)
     reductions = []
     for tensor in kernel.reductions:
         assert isinstance(tensor.op, Reduce)
         results = [tensor, kernel.companions[tensor]] if tensor in kernel.companions else [tensor]
         reductions.append(reducer.gather(tensor.op.kind, names[tensor.op.source], results))
-    return replace(formulas, stores=stores, reductions=reductions)
+    return replace(maps, reductions=reductions)
 
 
-def plan_formulas(
-    steps: Sequence[Tensor],
-    operands: Iterable[Tensor],
-    domain: Shape,
-    at_hand: dict[Expr, str],
-    signature: Signature,
-    precision: Precision,
-    width: int = 1,
+def plan_maps(
+    kernel: Kernel, at_hand: dict[Expr, str], signature: Signature, precision: Precision, width: int = 1
 ) -> tuple[Epilogue, dict[Expr, str]]:
-    """Some maps with no stores yet, and the text for the value of each."""
+    """A kernel's steps and stores, and the text for the value of each tensor. What is `at_hand` needs no load."""
     leaves = {CHANNEL: "real(channel + n)" if width > 1 else "real(channel)", SAMPLES: "real(samples)"} | at_hand
     loads = []
-    for operand in operands:
-        pointer, offset = signature.tensor("const real*", operand), _offset(operand.shape, domain)
+    for operand in kernel.operands:
+        if operand in at_hand:
+            continue
+        if operand in (NOISE_KEY, AUGMENTING):
+            signature.feed()
+            leaves[operand] = f"feed->controls[{operand.role.upper()}]"
+            continue
+        pointer, offset = signature.tensor("const real*", operand), _offset(operand.shape, kernel.domain)
         leaves[operand] = f"{pointer}[{offset}]"
         if width > 1 and operand.shape.channels > 1:
             loads.append((signature.namer.fresh(f"{pointer}_pack"), f"{pointer} + {offset}"))
             leaves[operand] = f"{loads[-1][0]}[n]"
-    pairs, names = assignments(steps, leaves, signature.namer, precision)
-    return Epilogue(width, "uniform" in uses(steps), loads, pairs, [], []), names
+    pairs, names = assignments(kernel.steps, leaves, signature.namer, precision)
+
+    def store(tensor: Tensor) -> Store:
+        if isinstance(tensor.op, Output):
+            pointer = signature.add("real*", "result", tensor)
+        else:
+            pointer = signature.tensor("real*", tensor, "saved_" if tensor in kernel.steps else "")
+        return Store(pointer, signature.namer.fresh(f"{local_name(tensor)}_pack") if width > 1 else "", names[tensor])
+
+    return Epilogue(width, "uniform" in uses(kernel.steps), loads, pairs, list(map(store, kernel.stores)), []), names
 
 
 def _offset(operand: Shape, domain: Shape) -> str:

@@ -1,15 +1,18 @@
-"""Primitives that one thread can work out for one element. Each has a template in heads/ that defines `value`."""
+"""Primitives that one thread can work out for one pack. Each has a template in heads/ that defines `value`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from math import prod
+from dataclasses import dataclass, replace
+from math import gcd, prod
 from textwrap import fill
 
 from convgen.codegen.formulas import literal
-from convgen.cuda.plan import Signature
+from convgen.cuda.epilogue import Epilogue, plan_maps
+from convgen.cuda.inlining import Unit
+from convgen.cuda.plan import Signature, pack_width
 from convgen.graph.fusion import Kernel
 from convgen.graph.geometry import Blend
-from convgen.graph.primitives import Contract, Input, MaxPool, Output, Permute, Resample, Route, Splice
+from convgen.graph.primitives import Input, MaxPool, Output, Permute, Resample, Route, Splice, Warp
+from convgen.graph.tensor import Tensor
 from convgen.runtime.engine import Precision
 
 
@@ -19,39 +22,68 @@ class Head:
     values: dict[str, object]
 
 
-def plan_head(kernel: Kernel, signature: Signature, precision: Precision) -> Head | None:
+@dataclass(frozen=True)
+class Source:
+    """A head's operand: a pointer or, with `maps`, a function of the pixel that works `result` out from others."""
+
+    name: str
+    maps: Epilogue | None = None
+    result: str = ""
+
+
+def plan_source(
+    name: str, tensor: Tensor, unit: Unit, signature: Signature, precision: Precision, width: int
+) -> Source:
+    if tensor not in unit.on_load:
+        return Source(signature.add("const real*", name, tensor))
+    maps, names = plan_maps(replace(unit.on_load[tensor], stores=()), {}, signature, precision, width)
+    return Source(name, maps, names[tensor])
+
+
+def head_width(kernel: Kernel, precision: Precision) -> int:
+    """How many neighbouring channels a thread can take at once."""
+    match kernel.head and kernel.head.op:
+        case Input() | Output() | Permute():
+            return 1
+        case Splice(parts, channels):
+            edges = [*(part.shape.channels for part in parts), *(c.start for c in channels), *map(len, channels)]
+            return pack_width(gcd(*edges), precision)
+    return pack_width(kernel.domain.channels, precision)
+
+
+def plan_head(unit: Unit, signature: Signature, precision: Precision, width: int) -> Head | None:
+    kernel = unit.kernel
     if kernel.head is None:
         return None
     op = kernel.head.op
-    if isinstance(op, Contract | MaxPool | Route | Resample | Permute | Output):
-        signature.add("const real*", "source", op.source)
+    values: dict[str, object] = {"op": op, "sample": "carried_sample()" if unit.carried else "pixel / PIXELS"}
+    if isinstance(op, MaxPool | Route | Resample | Permute | Output | Warp):
+        values["source"] = plan_source("source", op.source, unit, signature, precision, width)
     match op:
         case Input("position"):
-            return Head("position", {})
-        case Input(field):
-            signature.add("const void*", field)
-            signature.add("int", f"{field}_type")
-            signature.add("const long long*", "order")
-            signature.add("const long long*", "step")
-            return Head("input", {"field": field})
+            return Head("position", values)
+        case Input():
+            signature.feed()
+            return Head("input", values)
         case Output(source):
             return _permutation((source.shape.pixels, source.shape.channels), (1, 0))
         case Permute(_, axes, order):
             return _permutation(axes, order)
-        case Contract():
-            signature.add("const real*", "weights", op.weights)
-            return Head("contract_transposed" if op.transposed else "contract", {"op": op})
         case MaxPool():
             winners = kernel.companions.get(kernel.head)
             if winners:
                 signature.add("real*", "winners", winners)
-            return Head("max_pool", {"op": op, "keeps_winners": winners is not None})
+            return Head("max_pool", values | {"keeps_winners": winners is not None})
         case Route():
             signature.add("const real*", "winners", op.winners)
-            return Head("route_transposed" if op.transposed else "route", {"op": op})
+            return Head("route_transposed" if op.transposed else "route", values)
         case Resample(_, rows, columns):
             tables = {"ROW": _tables(rows, precision), "COLUMN": _tables(columns, precision)}
-            return Head("resample", {"op": op, "tables": tables})
+            return Head("resample", values | {"tables": tables})
+        case Warp():
+            signature.add("const real*", "rows", op.rows)
+            signature.add("const real*", "columns", op.columns)
+            return Head("warp", values)
         case Splice():
             return _splice(op, signature)
     raise AssertionError(f"{type(op).__name__} is no head")

@@ -17,6 +17,9 @@ from convgen.runtime.engine import BuildOptions, Precision
 WARP = 32
 BLOCK = 256  # threads, unless there is too little work
 MULTIPROCESSORS = 128
+CHAIN_THREADS = 512  # of a block that carries one sample through many kernels
+LAUNCH_CYCLES = 4000
+MEMORY_CYCLES = 500  # the wait for one load from global memory
 BUSY_BLOCKS = 4 * MULTIPROCESSORS  # enough to hide the wait for memory
 SHARED_BYTES = 48 * 1024  # for a block's static variables
 PACK_BYTES = 16  # the widest load
@@ -43,6 +46,8 @@ class Scratch:
 
 
 Buffer: TypeAlias = Tensor | Scratch | Argument
+FEED = Argument("feed")
+SAMPLES = Argument("samples")
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,9 @@ class Call:
     note: str = ""  # for the reader: how the work is shared out
     shared_bytes: int = 0  # for `dynamic_shared`
     resident: int = 2  # blocks that must fit on a multiprocessor, which bounds the registers
+    light: bool = False  # it needs few registers, so it does not slow other light calls in the same launch
+    any_threads: bool = False  # any power of two from a warp up will do
+    side_grids: tuple[Grid, ...] = ()  # of calls that share this one, whose blocks follow those of `grid`
 
 
 @dataclass(frozen=True)
@@ -97,10 +105,15 @@ class Signature:
     def tensor(self, type_: str, tensor: Tensor, prefix: str = "") -> str:
         return self.add(type_, self.namer.fresh(prefix + local_name(tensor)), tensor)
 
+    def feed(self) -> None:
+        """For the samples and controls of the current step."""
+        if not any(parameter.buffer == FEED for parameter in self._parameters):
+            self.add("const Feed*", "feed")
+
     def parameters(self) -> tuple[Parameter, ...]:
         """Results first."""
         ordered = sorted(self._parameters, key=lambda parameter: not parameter.is_written)
-        return (*ordered, Parameter("int", "samples", Argument("samples")))
+        return (*ordered, Parameter("int", "samples", SAMPLES))
 
 
 def divide_up(amount: int, share: int) -> int:

@@ -1,15 +1,33 @@
 """Sums, maxima and moments across threads. They merge in a fixed order, so a run always gives the same bits."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from convgen.cuda.plan import BLOCK, BUSY_BLOCKS, WARP, Call, Scratch, Signature, divide_up, power_of_two
+from convgen.cuda.epilogue import Gathered, plan_maps
+from convgen.cuda.plan import (
+    BLOCK,
+    BUSY_BLOCKS,
+    WARP,
+    Call,
+    Scratch,
+    Signature,
+    divide_up,
+    pack_width,
+    power_of_two,
+)
+from convgen.graph.expr import Expr
+from convgen.graph.fusion import Kernel
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda_module import Grid
+from convgen.runtime.engine import Precision
 
 _FEWEST_ROWS = 4  # for a thread to gather; with fewer, merging costs more than gathering
-_UNSPLIT = 4  # a thread gathers up to this many times the fewest, where that saves the launch of a merge
+_UNSPLIT = 2  # a thread gathers up to this many times the fewest, where that saves a merge
+_MERGED_ROWS = 8  # for a thread of a merge, whose loads are all in flight at once
+_MANY_COLUMNS = 1024  # from which a merge is bound by memory, not by waiting
 
 
 class Accumulator(NamedTuple):
@@ -28,41 +46,37 @@ ACCUMULATORS = {
 
 
 @dataclass(frozen=True)
-class Gathered:
-    """One reduction as a template sees it. `stores` pairs a pointer with what goes there."""
-
-    type: str
-    name: str
-    term: str
-    stores: tuple[tuple[str, str], ...]
-
-
-@dataclass(frozen=True)
 class Spread:
-    """Blocks of `lanes` neighbouring columns, whose threads share out `span` rows of each."""
+    """A block takes `rows` rows of `lanes` neighbouring packs at a time, for `turns` turns."""
 
-    threads: int
     lanes: int
     column_tiles: int
-    span: int
+    rows: int
+    turns: int
     parts: int  # blocks that it takes to cover all rows
 
+    threads = BLOCK
+
     @property
-    def turns(self) -> int:
-        """Rows that one thread gathers."""
-        return self.span * self.lanes // self.threads
+    def span(self) -> int:
+        return self.rows * self.turns
 
 
-def spread(rows: int, columns: int, repeats: int = 1, fewest: int = _FEWEST_ROWS) -> Spread:
-    """For `repeats` reductions of a matrix to one row. Where it can, a thread gathers `fewest` rows or more."""
-    lanes = min(WARP, power_of_two(columns))
-    threads = min(BLOCK, max(WARP, lanes * power_of_two(divide_up(rows, fewest))))
-    column_tiles = divide_up(columns, lanes)
-    turns = divide_up(rows, threads // lanes)
-    if turns > _UNSPLIT * fewest:
-        turns = max(fewest, divide_up(turns, divide_up(BUSY_BLOCKS, column_tiles * repeats)))
-    span = turns * (threads // lanes)
-    return Spread(threads, lanes, column_tiles, span, divide_up(rows, span))
+def spread(rows: int, packs: int, repeats: int = 1, fewest: int = _FEWEST_ROWS, seats: int = BLOCK) -> Spread:
+    """For `repeats` reductions of a matrix to one row. Where it can, each of a block's seats takes `fewest` rows."""
+    work = undivided(rows, packs, seats, WARP)
+    if work.turns > _UNSPLIT * fewest:
+        turns = max(fewest, divide_up(work.turns, divide_up(BUSY_BLOCKS, work.column_tiles * repeats)))
+        work = replace(work, turns=turns, parts=divide_up(rows, turns * work.rows))
+    return work
+
+
+def undivided(rows: int, packs: int, seats: int, most_lanes: int) -> Spread:
+    """One block takes all the rows."""
+    column_tiles = divide_up(packs, min(seats, most_lanes))
+    lanes = divide_up(packs, column_tiles)
+    at_once = min(rows, seats // lanes)
+    return Spread(lanes, column_tiles, at_once, divide_up(rows, at_once), 1)
 
 
 @dataclass(frozen=True)
@@ -74,15 +88,60 @@ class Parts:
     grid: Grid | None
 
 
+class _Partial(NamedTuple):
+    accumulator: Accumulator
+    scratch: Scratch
+    results: Sequence[Tensor]
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Joins partial results. Its thread for a channel goes on to the maps of `follower`, such as a norm's scale."""
+
+    parts: Parts
+    rows: int  # of partial results for one result, in a full batch
+    partials: tuple[_Partial, ...]
+    follower: Kernel | None = None
+    precision: Precision | None = None  # with none, it loads one number at a time
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [tensor for partial in self.partials for tensor in partial.results]
+
+    def call(self, whole_block: int = 0) -> Call:
+        """With the size of a `whole_block`, as few blocks as can be do all the work."""
+        parts, signature, threads = self.parts, Signature(), whole_block or BLOCK
+        reductions = []
+        at_hand: dict[Expr, str] = {}
+        for accumulator, scratch, results in self.partials:
+            name = signature.namer.fresh(f"{results[0].role}_parts")
+            signature.add(f"const {accumulator.type}*", name, scratch)
+            reductions.append(_stored(signature, accumulator, name, results))
+            at_hand |= {t: reductions[-1].name + m for t, m in zip(results, accumulator.results, strict=False)}
+        epilogue, width = None, 1
+        if self.precision and self.follower:
+            epilogue, _ = plan_maps(self.follower, at_hand, signature, self.precision)
+        elif self.precision and parts.columns >= _MANY_COLUMNS and not whole_block:
+            width = pack_width(parts.columns, self.precision) if all(r.type == "Sum" for r in reductions) else 1
+        packs = parts.columns // width
+        readers = 1 if whole_block else min(2 * WARP, power_of_two(divide_up(self.rows, _MERGED_ROWS)))
+        lanes = min(threads // readers, power_of_two(packs), threads if packs >= _MANY_COLUMNS else 2 * WARP)
+        lanes = lanes if whole_block or packs >= _MANY_COLUMNS else min(lanes, WARP)
+        tiles = divide_up(packs, lanes)
+        values = {"merge": self, "lanes": lanes, "width": width, "reductions": reductions, "epilogue": epilogue}
+        grid = Grid(0, 1, copies=tiles) if parts.grid else Grid(1, 0, copies=tiles)
+        note = "Merges partial results, always in the same order."
+        return Call("merge", values, signature.parameters(), grid, threads, note, light=True, any_threads=lanes <= WARP)
+
+
 class Reducer:
-    """Takes a launch's reductions to their tensors: at once or, with `parts`, through a second launch."""
+    """Takes a launch's reductions to their tensors: at once or, with `parts`, through a merge."""
 
     def __init__(self, signature: Signature, batch: int, parts: Parts | None = None) -> None:
         self._signature = signature
         self._batch = batch
         self._parts = parts
-        self._merge = Signature()
-        self._merged: list[Gathered] = []
+        self._partials: list[_Partial] = []
 
     def gather(self, kind: str, term: str, results: Sequence[Tensor]) -> Gathered:
         accumulator, parts = ACCUMULATORS[kind], self._parts
@@ -90,25 +149,18 @@ class Reducer:
             return _stored(self._signature, accumulator, term, results)
         rows = parts.each * (parts.grid.tiles(self._batch) if parts.grid else self._batch)
         scratch = Scratch(rows * parts.columns * accumulator.size)
+        self._partials.append(_Partial(accumulator, scratch, results))
         role = results[0].role
-        source = self._merge.add(f"const {accumulator.type}*", self._merge.namer.fresh(f"{role}_parts"), scratch)
-        self._merged.append(_stored(self._merge, accumulator, source, results))
         name = self._signature.namer.fresh(f"own_{role}")
         pointer = self._signature.add(f"{accumulator.type}*", self._signature.namer.fresh(f"{role}_parts"), scratch)
         return Gathered(accumulator.type, name, term, ((pointer, ""),))
 
     def merge_calls(self) -> list[Call]:
         parts = self._parts
-        if parts is None or not self._merged:
+        if parts is None or not self._partials:
             return []
         rows = parts.each * (parts.grid.tiles(self._batch) if parts.grid else 1)
-        readers = min(2 * WARP, power_of_two(divide_up(rows, 2 * _FEWEST_ROWS)))  # threads to a column
-        lanes = min(BLOCK // readers, power_of_two(parts.columns))
-        tiles = divide_up(parts.columns, lanes)
-        values = {"parts": parts, "lanes": lanes, "column_tiles": tiles, "reductions": self._merged}
-        grid = Grid(0, 1, copies=tiles) if parts.grid else Grid(1, 0, copies=tiles)
-        note = "Merges the partial results of the launch before, always in the same order."
-        return [Call("merge", values, self._merge.parameters(), grid, max(WARP, lanes * readers), note)]
+        return [Merge(parts, rows, tuple(self._partials)).call()]
 
 
 def _stored(signature: Signature, accumulator: Accumulator, term: str, results: Sequence[Tensor]) -> Gathered:
@@ -122,3 +174,8 @@ def split(grid: Grid, columns: int, batch: int) -> tuple[Grid, Parts | None]:
     if grid.tiles(batch) == 1:
         return Grid(0, 1, copies=grid.copies), None
     return grid, Parts(columns, 1, grid)
+
+
+def by_sample(columns: int) -> Parts:
+    """For a reduction over the batch in a chain, whose blocks each leave one row."""
+    return Parts(columns, 1, Grid(1, 0))

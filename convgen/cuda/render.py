@@ -2,13 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from textwrap import fill
 
 from convgen.codegen.names import Namer, comment
 from convgen.codegen.templates import render
+from convgen.cuda.jobs import Job
 from convgen.cuda.schedule import Placed, Schedule
 from convgen.runtime.cuda_module import Launch, Module
 
 _MOST_NARROW_ELEMENTS = 1 << 30  # for 32-bit offsets; half their range, since tiles reach past a tensor's end
+_LINE = 116
 
 
 @dataclass(frozen=True)
@@ -16,56 +19,95 @@ class _Function:
     name: str
     comments: list[str]
     threads: int
-    resident: int
-    parameters: tuple[str, ...]
+    resident: int | None  # none for a function that is no launch of its own
+    parameters: str
     body: str
     users: dict[str, None] = field(default_factory=dict)  # other kernels that have the same text
 
 
+class _Functions:
+    """Kernels with the same text share one function."""
+
+    def __init__(self) -> None:
+        self.all: dict[object, _Function] = {}
+        self._namer = Namer()
+
+    def kernel(self, placed: Placed) -> str:
+        return self._named(placed.job, placed.job.call.resident, _declarations(placed), self._body(placed.job))
+
+    def invocation(self, job: Job, arguments: list[str], before: str, indent: int) -> str:
+        """Calls a job's kernel from another one, which says what block it is."""
+        declarations = ["unsigned block", *(f"{parameter.type} {parameter.name}" for parameter in job.call.parameters)]
+        name = self._named(job, None, declarations, self._body(job).replace("blockIdx.x", "block"))
+        return _listed(f"{before}{name}(", arguments, indent, indent + 4) + ");"
+
+    def _body(self, job: Job) -> str:
+        return render(f"cuda/{job.call.template}.cu", invocation=self.invocation, **job.call.values).rstrip()
+
+    def _named(self, job: Job, resident: int | None, declarations: list[str], body: str) -> str:
+        text = job.call.threads, resident, _listed("", declarations, 4, 4), body
+        if text not in self.all:
+            comments = [*job.summary, job.call.note] if job.call.note else job.summary
+            self.all[text] = _Function(self._namer.fresh(job.name), comments, *text)
+        self.all[text].users[comment(job.name)] = None
+        return self.all[text].name
+
+
 def render_module(schedule: Schedule) -> Module:
-    programs, options = schedule.programs, schedule.options
-    namer = Namer()
-    functions: dict[object, _Function] = {}
+    programs, options, layout = schedule.programs, schedule.options, schedule.programs.layout
+    functions = _Functions()
 
     def launch(placed: Placed) -> Launch:
-        call = placed.call
-        body = render(f"cuda/{call.template}.cu", **call.values).rstrip()
-        text = call.threads, call.resident, _declarations(placed), body
-        if text not in functions:
-            comments = [*placed.summary, call.note] if call.note else placed.summary
-            functions[text] = _Function(namer.fresh(placed.name), comments, *text)
-        functions[text].users[comment(placed.name)] = None
-        return Launch(functions[text].name, call.grid, call.threads, placed.arguments, call.shared_bytes)
+        call = placed.job.call
+        grids = call.side_grids or (call.grid,)
+        return Launch(functions.kernel(placed), grids, call.threads, placed.arguments, call.shared_bytes)
 
     # Training goes first, so that its kernels get the plain names.
     names = sorted(schedule.launches, key=lambda name: name not in ("gradients", "update"))
     launches = {name: tuple(map(launch, schedule.launches[name])) for name in names}
-    largest = max(programs.layout.size, schedule.arena_size, options.batch * programs.output.size)
     source = render(
         "cuda/module.cu",
         name=comment(programs.name),
         options=options,
-        wide=largest > _MOST_NARROW_ELEMENTS,
-        functions=functions.values(),
+        layout=layout,
+        wide=max(layout.size, schedule.arena_size) > _MOST_NARROW_ELEMENTS,
+        functions=list(functions.all.values()),
         launches=launches,
     )
-    metrics = programs.layout.metrics
     return Module(
         source,
         launches,
         options.precision,
+        options.products,
         options.batch,
-        state_size=programs.layout.size,
+        state_size=layout.size,
         arena_size=schedule.arena_size,
         output_size=programs.output.size,
-        metric_count=metrics.stop - metrics.start,
+        result_offset=schedule.result_offset,
+        controls_offset=layout.controls.start,
+        metrics_offset=layout.metrics.start,
+        metric_count=layout.metrics.stop - layout.metrics.start,
     )
 
 
-def _declarations(placed: Placed) -> tuple[str, ...]:
-    """Pointers promise not to overlap, unless the kernel overwrites something that it reads."""
-    parameters = placed.call.parameters
+def _declarations(placed: Placed) -> list[str]:
+    """Pointers promise not to overlap, unless the kernel overwrites something that it reads.
+
+    What a chain writes its other threads may read after a barrier, so those pointers make no promise either.
+    """
+    call = placed.job.call
     uses = Counter(placed.arguments)
-    in_place = any(p.is_written and uses[a] > 1 for p, a in zip(parameters, placed.arguments, strict=True))
-    promise = "" if in_place else " __restrict__"
-    return tuple(f"{p.type}{promise if p.type.endswith('*') else ''} {p.name}" for p in parameters)
+    in_place = any(p.is_written and uses[a] > 1 for p, a in zip(call.parameters, placed.arguments, strict=True))
+    return [
+        f"{p.type} {p.name}"
+        if in_place or not p.type.endswith("*") or (p.is_written and call.template == "chain")
+        else f"{p.type} __restrict__ {p.name}"
+        for p in call.parameters
+    ]
+
+
+def _listed(opening: str, items: list[str], indent: int, hanging: int) -> str:
+    """Lines that break only between items."""
+    unbroken = opening.replace(" ", "\0") + ", ".join(item.replace(" ", "\0") for item in items)
+    indents = {"initial_indent": " " * indent, "subsequent_indent": " " * hanging}
+    return fill(unbroken, _LINE, break_long_words=False, break_on_hyphens=False, **indents).replace("\0", " ")  # type: ignore[arg-type]

@@ -1,17 +1,13 @@
-"""Chooses a plan for each kernel, and gives each buffer its place."""
+"""Turns each program into launches, and gives each buffer its place."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from convgen.codegen.names import kernel_name, kernel_summary
 from convgen.codegen.placement import place
-from convgen.cuda.contract import contract_plans
-from convgen.cuda.elementwise import elementwise_calls
-from convgen.cuda.plan import WARP, Buffer, Call, CudaOptions, Parameter, Plan, Scratch, batch_total
-from convgen.cuda.weight_gradient import weight_gradient_plans
-from convgen.graph.fusion import Kernel
-from convgen.graph.primitives import Contract, WeightGradient
+from convgen.cuda.jobs import Job, plan_jobs
+from convgen.cuda.launches import pack_launches
+from convgen.cuda.plan import FEED, WARP, Buffer, Call, CudaOptions, Parameter, Plan, Scratch, batch_total
+from convgen.graph.primitives import Output
 from convgen.graph.programs import Program, Programs
 from convgen.graph.state import StateLayout
 from convgen.graph.tensor import Tensor
@@ -20,11 +16,9 @@ from convgen.runtime.cuda_module import Argument, Grid
 
 @dataclass(frozen=True)
 class Placed:
-    """A call with an argument for each parameter. `name` is what its function would like to be called."""
+    """A launch, with an argument for each parameter."""
 
-    name: str
-    summary: list[str]
-    call: Call
+    job: Job
     arguments: tuple[Argument, ...]
 
 
@@ -36,15 +30,7 @@ class Schedule:
     options: CudaOptions
     launches: dict[str, list[Placed]]
     arena_size: int
-
-
-def plans(kernel: Kernel, options: CudaOptions) -> list[Plan]:
-    match kernel.head:
-        case Tensor(op=Contract() as contract):
-            return contract_plans(kernel, contract, options)
-        case Tensor(op=WeightGradient() as gradient) as result:
-            return weight_gradient_plans(result, gradient, options)
-    return [Plan("elementwise", 0, partial(elementwise_calls, kernel, options))]
+    result_offset: int  # where `predict` leaves a batch's outputs in the arena
 
 
 def choose(candidates: Sequence[Plan]) -> Plan:
@@ -53,23 +39,28 @@ def choose(candidates: Sequence[Plan]) -> Plan:
 
 
 def schedule(programs: Programs, options: CudaOptions) -> Schedule:
-    placed = {program.name: _place(program, options) for program in programs.all}
-    launches = {name: launches for name, (launches, _) in placed.items()} | _step_launches(programs.layout)
-    return Schedule(programs, options, launches, max(size for _, size in placed.values()))
+    launches, arena_size, result_offset = {}, 0, 0
+    for program in programs.all:
+        jobs = plan_jobs(program, options, choose)
+        jobs.append(_bookkeeping(program, programs, jobs))
+        results = [k.head for k in program.kernels if k.head and isinstance(k.head.op, Output)]
+        packed = pack_launches(jobs, {*program.homes, *results}, options)
+        launches[program.name], offsets, size = _place(packed, program, results, options.batch)
+        arena_size, result_offset = max(arena_size, size), offsets[results[0]] if results else result_offset
+    return Schedule(programs, options, launches, arena_size, result_offset)
 
 
-def _place(program: Program, options: CudaOptions) -> tuple[list[Placed], int]:
-    calls = [(kernel, call) for kernel in program.kernels for call in choose(plans(kernel, options)).calls()]
-    moments = [[parameter.buffer for parameter in call.parameters] for _, call in calls]
+def _place(
+    jobs: list[Job], program: Program, results: list[Tensor], batch: int
+) -> tuple[list[Placed], dict[Buffer, int], int]:
+    moments = [[parameter.buffer for parameter in job.call.parameters] for job in jobs]
     sizes: dict[Buffer, int] = {
-        buffer: buffer.size
-        if isinstance(buffer, Scratch)
-        else batch_total(buffer.shape, buffer.shape.size, options.batch)
+        buffer: buffer.size if isinstance(buffer, Scratch) else batch_total(buffer.shape, buffer.shape.size, batch)
         for buffers in moments
         for buffer in buffers
         if not isinstance(buffer, Argument) and buffer not in program.homes
     }
-    offsets, arena_size = place(moments, sizes)
+    offsets, arena_size = place([*moments, results], sizes)
 
     def argument(buffer: Buffer) -> Argument:
         if isinstance(buffer, Argument):
@@ -78,26 +69,23 @@ def _place(program: Program, options: CudaOptions) -> tuple[list[Placed], int]:
             return Argument("state", program.homes[buffer])
         return Argument("arena", offsets[buffer])
 
-    launches = []
-    for (kernel, call), buffers in zip(calls, moments, strict=True):
-        name, summary = kernel_name(kernel), kernel_summary(kernel)
-        if call.template == "merge":
-            name, summary = f"{name}_merge", summary[:1]
-        launches.append(Placed(name, summary, call, tuple(map(argument, buffers))))
-    return launches, arena_size
+    placed = [Placed(job, tuple(map(argument, buffers))) for job, buffers in zip(jobs, moments, strict=True)]
+    return placed, offsets, arena_size
 
 
-def _step_launches(layout: StateLayout) -> dict[str, list[Placed]]:
-    """The launches that move a step's controls into the state, and its metrics out."""
+def _bookkeeping(program: Program, programs: Programs, jobs: list[Job]) -> Job:
+    """`gradients` leaves the step's controls in the state for `update`. The others end by moving the feed on.
 
-    def launch(name: str, span: slice, *parameters: tuple[str, str]) -> list[Placed]:
-        arguments = tuple(Argument(p) if p != "state" else Argument(p, span.start) for _, p in parameters)
-        signature = tuple(Parameter(*pair, argument) for pair, argument in zip(parameters, arguments, strict=True))
-        return [Placed(name, [], Call(name, {"count": span.stop - span.start}, signature, Grid(0, 1), WARP), arguments)]
-
-    begin = ("real*", "state"), ("const real*", "controls"), ("const long long*", "step")
-    end = ("real*", "metrics"), ("long long*", "step"), ("const real*", "state")
-    return {
-        "begin_step": launch("begin_step", layout.controls, *begin),
-        "end_step": launch("end_step", layout.metrics, *end),
-    }
+    So the optimiser does not read the feed, and the end of a training step can share its launch.
+    """
+    layout: StateLayout = programs.layout
+    if program is programs.gradients:
+        name, summary = "keep_controls", "Puts this step's rate and other controls where the optimiser reads them."
+        controls = Parameter("real*", "controls", Argument("state", layout.controls.start))
+        parameters = controls, Parameter("const Feed*", "feed", FEED)
+    else:
+        name, summary = "end_step", "Files this step's loss and other metrics, and moves on to the next batch."
+        metrics = Parameter("const real*", "metrics", Argument("state", layout.metrics.start))
+        parameters = Parameter("Feed*", "feed", FEED), metrics
+    call = Call(name, {}, parameters, Grid(0, 1), WARP, light=True, any_threads=True)
+    return Job(name, [summary], call, needs=set(jobs) if program in (programs.predict, programs.evaluate) else set())

@@ -1,158 +1,210 @@
 """Runs a module's launches through CuPy.
 
-Kernels find their batch, controls and metrics by a step counter on the device. So every full step has the
-same launches with the same arguments, and the host waits only for the metrics at the end of a call.
+Kernels find their samples, controls and metrics through a `Feed` on the device, which each step moves on. So every
+full step is the same launches with the same arguments. They are captured once, as a graph of many steps, and the host
+waits only for the metrics at the end of a call.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
-from itertools import groupby
-from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from convgen.errors import Error
 from convgen.runtime import cuda_device
+from convgen.runtime.cuda_memory import DeviceArray, allocate, has_room, pinned, upload
 from convgen.runtime.cuda_module import Argument, Module
+from convgen.runtime.cuda_samples import Resident, Streamed
 from convgen.runtime.engine import SAMPLE_TYPES, Array, Samples
 
-DeviceArray: TypeAlias = Any  # a cupy.ndarray
-Values: TypeAlias = dict[str, object]  # kernel arguments that change from call to call, by name
+Step: TypeAlias = tuple[str, ...]  # the names of its programs
 
-
-@dataclass(frozen=True)
-class _HeldSamples:
-    count: int
-    values: Values
-
-    def __len__(self) -> int:
-        return self.count
+_FEED_WORDS = 7  # the members of the generated `Feed`, which have 64 bits each
+_GRAPH_LAUNCHES = 128  # a graph repeats a step up to this size
+_RESULT_BYTES = 1 << 22  # of predictions that leave the device between two waits
+_OUT_OF_MEMORY = 2  # the status of both the driver and the runtime
+_PRODUCTS = {"exact": "", "tf32": ", TF32 products", "bfloat16": ", bfloat16 products"}
 
 
 class CudaEngine:
-    """The `Engine` of the current GPU."""
+    """The `Engine` of the GPU that is current when it is made. All its work goes to one stream of its own."""
 
     def __init__(self, module: Module) -> None:
         self._cupy = cupy = import_module("cupy")
         self._module = module
         self._device = cupy.cuda.Device()
         self._architecture = f"sm_{self._device.compute_capability}"
-
-        self._state = self._allocate(
-            cupy.zeros, (module.state_size,), module.precision, "the weights", "a smaller model"
-        )
-        spaces = {"state": self._state, "arena": self._allocate(cupy.empty, (module.arena_size,), module.precision)}
-        launches = [launch for program in module.programs.values() for launch in program]
-        arguments = {argument for launch in launches for argument in launch.arguments}
-        self._tensors = {a: spaces[a.name][a.offset :] for a in arguments if a.name in spaces}
-
-        path = cuda_device.cubin(module.source, self._architecture, cupy.cuda.runtime.runtimeGetVersion())
-        library = cupy.RawModule(path=str(path))
-        self._kernels = {name: library.get_function(name) for name in {launch.function for launch in launches}}
-        for launch in launches:
-            self._kernels[launch.function].max_dynamic_shared_size_bytes = launch.shared_bytes
+        self._graphs: dict[tuple[Step, int], Any] = {}
+        self._results: Array | None = None
+        with _clear_errors():
+            self._stream = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot be captured
+        with self._working():
+            self._state = allocate((module.state_size,), module.precision, "the weights", "a smaller model")
+            self._state.data.memset_async(0, self._state.nbytes)
+            self._arena = allocate((module.arena_size,), module.precision)
+            self._feed = allocate((_FEED_WORDS,), np.int64)
+            self._load_kernels()
 
     @property
     def description(self) -> str:
         name = self._cupy.cuda.runtime.getDeviceProperties(self._device.id)["name"].decode()
-        return f"cuda ({name}, {self._architecture})"
+        return f"cuda ({name}, {self._architecture}{_PRODUCTS[self._module.products]})"
+
+    def build_ahead(self) -> None:
+        """Loading has built everything."""
 
     def read(self, span: slice) -> Array:
-        values: Array = self._state[span].get()
+        with self._working():
+            values: Array = self._state[span].get()
         return values
 
     def write(self, start: int, values: Array) -> None:
-        self._state[start : start + values.size].set(np.ascontiguousarray(values, self._module.precision))
+        with self._working():
+            self._state[start : start + values.size].set(np.ascontiguousarray(values, self._module.precision))
 
     def hold(self, inputs: Array, targets: Array | None = None) -> Samples:
-        values: Values = {}
-        for field, array in (("inputs", inputs), ("targets", targets)):
-            if array is not None:
-                values[field] = self._upload(array, f"the {field}", "fewer samples")
-                values[f"{field}_type"] = np.int32(SAMPLE_TYPES.index(array.dtype))
-        return _HeldSamples(len(inputs), values)
+        arrays = [inputs] if targets is None else [inputs, targets]
+        with self._working():
+            if len(inputs) <= self._module.batch or has_room(sum(array.nbytes for array in arrays)):
+                return Resident(arrays)
+            return Streamed(arrays, self._module.batch)
 
     def predict(self, samples: Samples) -> Array:
         """Results leave batch by batch: all of them may not fit on the device."""
-        module = self._module
+        module, batch = self._module, self._module.batch
         outputs = np.empty((len(samples), module.output_size), module.precision)
-        shape = (min(len(samples), module.batch), module.output_size)
-        result = self._allocate(self._cupy.empty, shape, module.precision)
-        counts = self._batches(len(samples))
-        values = self._values(samples, None, len(counts)) | {"result": result}
-        for step, count in enumerate(self._steps(["predict", "end_step"], counts, values)):
-            outputs[step * module.batch :][:count] = result[:count].get()
+        flat, start, waiting = outputs.reshape(-1), 0, 0
+        with self._working():
+            if self._results is None:
+                size = max(batch * module.output_size, _RESULT_BYTES // outputs.itemsize)
+                self._results = pinned((size,), module.precision)
+            with self._fed(samples, None, None) as (counts, _):
+                for count in counts:
+                    for first in range(0, count, batch):
+                        self._queue(("predict",), size := min(batch, count - first))
+                        size *= module.output_size
+                        if waiting + size > self._results.size:
+                            self._stream.synchronize()
+                            flat[start : start + waiting], start, waiting = self._results[:waiting], start + waiting, 0
+                        result = self._arena[module.result_offset : module.result_offset + size]
+                        result.get(out=self._results[waiting : waiting + size], blocking=False)
+                        waiting += size
+            flat[start:] = self._results[:waiting]
         return outputs
 
     def evaluate(self, samples: Samples) -> Array:
-        return self._measure(["evaluate"], samples, None, self._batches(len(samples)), {})
+        return self._measure(("evaluate",), samples, None, None)
 
     def gradients(self, samples: Samples, controls: Array) -> Array:
-        rows = self._measure(["begin_step", "gradients"], samples, None, [len(samples)], self._controls(controls))
-        return rows.reshape(-1)
+        start = self._module.metrics_offset
+        with self._working(), self._fed(samples, None, controls) as (counts, _):
+            for count in counts:
+                self._queue_batch(("gradients",), count)
+            metrics: Array = self._state[start : start + self._module.metric_count].get()
+        return metrics
 
     def update(self, controls: Array) -> None:
-        list(self._steps(["begin_step", "update"], [0], self._controls(controls)))
+        self.write(self._module.controls_offset, controls)
+        with self._working(), self._fed(Resident([np.empty(0, np.uint8)]), None, None):
+            self._queue_batch(("update",), self._module.batch)
 
     def run(self, samples: Samples, order: Array | None, controls: Array) -> Array:
-        counts = self._batches(len(samples if order is None else order))
-        return self._measure(["begin_step", "gradients", "update"], samples, order, counts, self._controls(controls))
+        return self._measure(("gradients", "update"), samples, order, controls)
 
-    def _batches(self, total: int) -> list[int]:
-        batch = self._module.batch
-        return [min(batch, total - start) for start in range(0, total, batch)]
+    def _load_kernels(self) -> None:
+        module, cupy = self._module, self._cupy
+        launches = [launch for program in module.programs.values() for launch in program]
+        spaces = {"state": self._state, "arena": self._arena, "feed": self._feed}
+        arguments = {argument for launch in launches for argument in launch.arguments}
+        self._pointers = {a: spaces[a.name][a.offset :] for a in arguments if a.name in spaces}
+        path = cuda_device.cubin(module.source, self._architecture, cupy.cuda.runtime.runtimeGetVersion())
+        library = cupy.RawModule(path=str(path))
+        self._kernels = {}
+        for launch in sorted(launches, key=lambda launch: -launch.shared_bytes):
+            if launch.function not in self._kernels:
+                self._kernels[launch.function] = kernel = library.get_function(launch.function)
+                # CuPy looks a function up at its first use. This is one, so that none falls in a capture.
+                kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
 
-    def _controls(self, controls: Array) -> Values:
-        return {"controls": self._upload(np.ascontiguousarray(controls, self._module.precision))}
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with _clear_errors(), self._device, self._stream:
+            yield
 
-    def _values(self, samples: Samples, order: Array | None, steps: int) -> Values:
-        assert isinstance(samples, _HeldSamples)
-        numbers = np.arange(len(samples), dtype=np.int64) if order is None else np.ascontiguousarray(order, np.int64)
-        metrics = self._allocate(self._cupy.empty, (steps, self._module.metric_count), self._module.precision)
-        return samples.values | {"order": self._upload(numbers), "metrics": metrics}
+    @contextmanager
+    def _fed(
+        self, samples: Samples, order: Array | None, controls: Array | None
+    ) -> Iterator[tuple[Iterator[int], DeviceArray]]:
+        """Points the feed at these. Gives the counts of samples as they become ready, and the rows for the metrics."""
+        assert isinstance(samples, Resident | Streamed)
+        module = self._module
+        order = np.arange(len(samples)) if order is None else order
+        places = upload(np.ascontiguousarray(samples.places(order), np.int64))
+        rows = None if controls is None else upload(np.ascontiguousarray(controls, module.precision))
+        metrics = allocate((max(1, -(-len(order) // module.batch)), module.metric_count), module.precision)
+        inputs, targets = samples.on_device[0], samples.on_device[-1]
+        types = [SAMPLE_TYPES.index(array.dtype) for array in (inputs, targets)]
+        addresses = [places.data.ptr, 0 if rows is None else rows.data.ptr, metrics.data.ptr]
+        self._feed.set(np.array([inputs.data.ptr, targets.data.ptr, *types, *addresses], np.int64))
+        try:
+            yield samples.deliver(order, self._stream), metrics
+        finally:
+            self._stream.synchronize()  # the feed's buffers are freed after this
 
-    def _measure(
-        self, programs: Sequence[str], samples: Samples, order: Array | None, counts: list[int], controls: Values
-    ) -> Array:
-        """Runs programs on each batch, and gives the metrics that each left."""
-        values = self._values(samples, order, len(counts)) | controls
-        list(self._steps([*programs, "end_step"], counts, values))
-        metrics: DeviceArray = values["metrics"]
-        rows: Array = metrics.get()
+    def _measure(self, step: Step, samples: Samples, order: Array | None, controls: Array | None) -> Array:
+        """Runs a step on each batch, and gives the metrics that each left."""
+        steps = 0
+        with self._working(), self._fed(samples, order, controls) as (counts, metrics):
+            for count in counts:
+                self._queue(step, count)
+                steps += -(-count // self._module.batch)
+            rows: Array = metrics[:steps].get()
         return rows
 
-    def _steps(self, programs: Sequence[str], counts: list[int], values: Values) -> Iterator[int]:
-        """Queues the programs for each count of samples, and then yields that count."""
-        counter = self._allocate(self._cupy.zeros, (1,), np.int64)
-        for count, steps in groupby(counts):
-            known = {Argument(name): value for name, value in values.items()} | self._tensors
-            known |= {Argument("step"): counter, Argument("samples"): np.int32(count)}
-            calls = [
-                (self._kernels[function], (blocks,), (threads,), tuple(known[argument] for argument in arguments), shared)
-                for program in programs
-                for function, grid, threads, arguments, shared in self._module.programs[program]
-                if (blocks := grid.blocks(count))
-            ]
-            for _ in steps:
-                for kernel, *call, shared in calls:
-                    kernel(*call, shared_mem=shared)
-                yield count
+    def _queue(self, step: Step, samples: int) -> None:
+        """A step for each batch of so many samples."""
+        full, rest = divmod(samples, self._module.batch)
+        repeats = max(1, _GRAPH_LAUNCHES // sum(len(self._module.programs[program]) for program in step))
+        for _ in range(full // repeats):
+            self._graph(step, repeats).launch()
+        for count in [self._module.batch] * (full % repeats) + ([rest] if rest else []):
+            self._queue_batch(step, count)
 
-    def _upload(self, array: Array, *complaint: str) -> DeviceArray:
-        copy = self._allocate(self._cupy.empty, array.shape, array.dtype, *complaint)
-        copy.set(array)
-        return copy
+    def _queue_batch(self, step: Step, samples: int) -> None:
+        if samples == self._module.batch:
+            self._graph(step, 1).launch()
+        else:
+            self._launch(step, samples)
 
-    def _allocate(
-        self, make: Any, shape: tuple[int, ...], dtype: DTypeLike, what: str = "a batch", mend: str = "a smaller batch"
-    ) -> DeviceArray:
-        try:
-            return make(shape, dtype)
-        except MemoryError:
-            free, total = self._device.mem_info
-            needed = prod(shape) * np.dtype(dtype).itemsize
-            sizes = f"{needed / 1e6:,.0f} MB needed, {free / 1e6:,.0f} of {total / 1e6:,.0f} MB free"
-            raise Error(f"too little GPU memory for {what}: {sizes}. Use {mend}, or the cpu target.") from None
+    def _graph(self, step: Step, repeats: int) -> Any:
+        if (step, repeats) not in self._graphs:
+            self._stream.begin_capture()
+            try:
+                self._launch(step * repeats, self._module.batch)
+            finally:
+                graph = self._stream.end_capture()
+            self._graphs[step, repeats] = graph
+        return self._graphs[step, repeats]
+
+    def _launch(self, programs: tuple[str, ...], samples: int) -> None:
+        known = self._pointers | {Argument("samples"): np.int32(samples)}  # CuPy would pass an int as 64 bits
+        for program in programs:
+            for launch in self._module.programs[program]:
+                if blocks := launch.blocks(samples):
+                    arguments = tuple(known[argument] for argument in launch.arguments)
+                    kernel = self._kernels[launch.function]
+                    kernel((blocks,), (launch.threads,), arguments, shared_mem=launch.shared_bytes)
+
+
+@contextmanager
+def _clear_errors() -> Iterator[None]:
+    """The driver itself needs memory: for its context, the kernels, graphs and pinned buffers."""
+    try:
+        yield
+    except RuntimeError as error:
+        if getattr(error, "status", None) != _OUT_OF_MEMORY:
+            raise
+        mend = "See what else uses the GPU (nvidia-smi), or use a smaller batch, or the cpu target."
+        raise Error(f"too little memory for the GPU's driver ({error}). {mend}") from None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass
+from itertools import starmap
 from typing import NamedTuple
 
-from convgen.runtime.engine import Precision
+from convgen.runtime.engine import Precision, Products
 
 
 class Argument(NamedTuple):
@@ -33,23 +34,30 @@ class Grid(NamedTuple):
 
 class Launch(NamedTuple):
     function: str
-    grid: Grid
+    grids: tuple[Grid, ...]  # one for each kernel that shares the launch
     threads: int
     arguments: tuple[Argument, ...]
     shared_bytes: int
 
+    def blocks(self, samples: int) -> int:
+        return sum(grid.blocks(samples) for grid in self.grids)
+
 
 @dataclass(frozen=True)
 class Module:
-    """Sizes are in elements. `programs` has the network's four, and "begin_step" and "end_step"."""
+    """Sizes and offsets are in elements. Each of the network's four `programs` but "gradients" ends by moving the feed on."""
 
     source: str
     programs: dict[str, tuple[Launch, ...]]
     precision: Precision
+    products: Products
     batch: int
     state_size: int
     arena_size: int
     output_size: int
+    result_offset: int  # in the arena
+    controls_offset: int  # in the state
+    metrics_offset: int
     metric_count: int
 
     def to_json(self) -> str:
@@ -60,8 +68,8 @@ class Module:
         fields = json.loads(text)
         fields["programs"] = {
             name: tuple(
-                Launch(function, Grid(*grid), threads, tuple(Argument(*argument) for argument in arguments), shared)
-                for function, grid, threads, arguments, shared in launches
+                Launch(function, tuple(starmap(Grid, grids)), threads, tuple(starmap(Argument, arguments)), shared)
+                for function, grids, threads, arguments, shared in launches
             )
             for name, launches in fields["programs"].items()
         }

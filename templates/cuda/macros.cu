@@ -18,6 +18,57 @@ constexpr int GROUPS = {{ op.groups }}, INPUTS = {{ source.channels // op.groups
   result.channels // op.groups }};  // channels in each group
 {%- endmacro %}
 
+{% macro times(text, factor) %}{{ "(%s) * %d" % (text, factor) if factor > 1 else text }}{% endmacro %}
+
+{# How many tiles a grid has for this batch, times a factor. #}
+{% macro tiles(grid, factor) %}
+{% if not grid.per_sample %}
+{{ grid.tiles(0) * factor }}
+{%- else %}
+{% set items = "samples" ~ (" * Index(%d)" % grid.per_sample if grid.per_sample > 1 else "") %}
+{{ "divide_up(%s, %d)" % (items, grid.per_tile) if grid.per_tile > 1 else items }}{{ " * %d" % factor if factor > 1 else "" }}
+{%- endif %}
+{% endmacro %}
+
+{# Gives each `seat` of a block one pack of channels to keep to. #}
+{% macro seating(work, width, seat) %}
+constexpr int WIDTH = {{ width }}, LANES = {{ work.lanes }}, CHANNEL_TILES = {{ work.column_tiles }}, ROWS = {{ work.rows }}, TURNS = {{ work.turns }};
+const int first_channel = blockIdx.x % CHANNEL_TILES * (LANES * WIDTH), channel = first_channel + {{ seat }} % LANES * WIDTH;
+const Index part = blockIdx.x / CHANNEL_TILES;
+const bool is_seated = {{ seat }} < ROWS * LANES && channel < CHANNELS;
+{%- endmacro %}
+
+{# Defines the function that stands for a source which is never stored. #}
+{% macro on_load(source, width) %}
+{% if source.maps %}
+{% for name, address in source.maps.loads if address.endswith("channel") %}
+const auto {{ name }} = load<{{ width }}>({{ address }});
+{% endfor %}
+const auto {{ source.name }}_at = [&](Index pixel) {
+  const Index at = pixel * CHANNELS + channel;
+{% for name, address in source.maps.loads if not address.endswith("channel") %}
+  const auto {{ name }} = load<{{ width }}>({{ address }});
+{% endfor %}
+  Pack<{{ width }}> made;
+#pragma unroll
+  for (int n = 0; n < {{ width }}; n++) {
+    {{ formulas(source.maps) | trim | indent(4) }}
+    made[n] = {{ source.result }};
+  }
+  return made;
+};
+{% endif %}
+{% endmacro %}
+
+{# A source's pack of this thread's channels, at a pixel. #}
+{% macro read(source, pixel, width) %}
+{% if source.maps %}
+{{ source.name }}_at({{ pixel }})
+{%- else %}
+load<{{ width }}>({{ source.name }} + {{ "(%s)" % pixel if " " in pixel else pixel }} * CHANNELS + channel)
+{%- endif %}
+{% endmacro %}
+
 {% macro position(width) %}
 const Index sample = pixel / PIXELS;
 const int row = pixel % PIXELS / {{ width }}, column = pixel % {{ width }};
@@ -81,7 +132,7 @@ for (int i = threadIdx.x / TILE_COLUMNS; i < TILE_ROWS && output < OUTPUTS; i +=
 
 {% macro element(head, epilogue, domain) %}
 {% if head %}
-{% set values = head.values %}
+{% set values, width = head.values, epilogue.width %}
 {% include "cuda/heads/" ~ head.template ~ ".cu" %}
 {% endif %}
 {{ finish(epilogue) }}
@@ -147,9 +198,9 @@ auto {{ reduction.name }} = {{ "Several<%s, %d>" % (reduction.type, width) if wi
 
 {# For threads that keep to one pack of channels, `lanes` packs to a block. `offset` is that of the block's first
    channel in the results, and `columns` how many channels are left from there. #}
-{% macro lane_results(reductions, lanes, offset, columns) %}
+{% macro lane_results(reductions, lanes, offset, columns, seats="") %}
 {% for reduction in reductions %}
-merge_lanes<{{ lanes }}, THREADS>({{ reduction.name }}, {{ columns }}, [&](int column, {{ reduction.type }} merged) {
+merge_lanes<{{ lanes }}, THREADS{{ seats }}>({{ reduction.name }}, {{ columns }}, [&](int column, {{ reduction.type }} merged) {
 {% for pointer, member in reduction.stores %}
   {{ pointer }}[{{ offset }} + column] = merged{{ member }};
 {% endfor %}

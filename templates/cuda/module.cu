@@ -14,21 +14,29 @@ constexpr int BATCH = {{ options.batch }};
 {% include "cuda/header/geometry.cu" %}
 
 {% include "cuda/header/reductions.cu" %}
+{% if functions %}
+
+{% include "cuda/header/feed.cu" %}
+{% endif %}
+{% if not functions or "Tile<" in functions | map(attribute="body") | join %}
 
 {% include "cuda/header/tile.cu" %}
+{% endif %}
 {% for function in functions %}
 
-{# Without a least number of resident blocks, the assembler spills to reach one of its own choosing. #}
 {% for line in function.comments %}
 // {{ line }}
 {% endfor %}
 {% for names in (function.users | list)[1:] | batch(3) %}
 // {{ "Also serves" if loop.first else "           " }} {{ names | join(", ") }}{{ "." if loop.last else "," }}
 {% endfor %}
+{% if function.resident %}
+{# Without a least number of resident blocks, the assembler spills to reach one of its own choosing. #}
 extern "C" __global__ void __launch_bounds__({{ function.threads }}, {{ function.resident }}) {{ function.name }}(
-{% for parameters in function.parameters | batch(2) %}
-    {{ parameters | join(", ") }}{{ ") {" if loop.last else "," }}
-{% endfor %}
+{% else %}
+SCALAR_FUNCTION void {{ function.name }}(
+{% endif %}
+{{ function.parameters }}) {
 {% if "THREADS" in function.body %}
   constexpr int THREADS = {{ function.threads }};
 {% endif %}
@@ -36,15 +44,19 @@ extern "C" __global__ void __launch_bounds__({{ function.threads }}, {{ function
 }
 {% endfor %}
 
-// The launches for a full batch. A training step is begin_step, gradients, update and end_step.
+// The launches for a full batch. A training step is gradients and then update.
 // `state` holds weights, gradients and all else that outlives a step, and `arena` the temporary tensors.
 {% for program, calls in launches.items() %}
 //
 // {{ program }}:
 {% for call in calls %}
-//   {{ call.function }}<<<{{ call.grid.blocks(options.batch) }}, {{ call.threads }}>>>(
-{%- for argument in call.arguments %}
-{{ argument.name }}{{ " + %d" % argument.offset if argument.offset else "" }}{{ "" if loop.last else ", " }}
-{%- endfor %})
+{% set arguments %}
+{% for argument in call.arguments %}
+{{ argument.name }}{{ "+%d" % argument.offset if argument.offset else "" }}{{ "" if loop.last else ", " }}
+{%- endfor %}
+{% endset %}
+//   {{ ("%s<<<%d, %d%s>>>(%s)" % (call.function, call.blocks(options.batch), call.threads,
+        ", %d" % call.shared_bytes if call.shared_bytes else "", arguments))
+     | wordwrap(110, false, "\n//       ") }}
 {% endfor %}
 {% endfor %}

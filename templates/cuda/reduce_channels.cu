@@ -1,10 +1,10 @@
 {% import "cuda/macros.cu" as m %}
   {{ m.sizes(domain) | indent(2) }}
-  constexpr int LANES = {{ lanes }};  // threads that share a pixel
+  constexpr int LANES = {{ lanes }}, WIDTH = {{ epilogue.width }};  // threads that share a pixel, and channels in a pack
   const Index pixel = Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES;
   {{ m.accumulators(epilogue.reductions) | trim | indent(2) }}
-  for (int channel = threadIdx.x % LANES; channel < CHANNELS && pixel < pixels; channel += LANES) {
+  for (int channel = threadIdx.x % LANES * WIDTH; channel < CHANNELS && pixel < pixels; channel += LANES * WIDTH) {
     const Index at = pixel * CHANNELS + channel;
-    {{ m.element(head, epilogue, domain) | trim | indent(4) }}
+    {{ m.finish(epilogue, together=true) | trim | indent(4) }}
   }
   {{ m.results(epilogue.reductions, "1, LANES", "threadIdx.x % LANES == 0 && pixel < pixels", "pixel") | indent(2) }}

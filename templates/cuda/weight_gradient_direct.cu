@@ -1,29 +1,57 @@
 {% import "cuda/macros.cu" as m %}
-  {{ m.sizes(domain) | indent(2) }}
+  constexpr int CHANNELS = {{ domain.channels }};
   {{ m.axes(op.window) | indent(2) }}
   {{ m.groups(op, op.image.shape, domain) }}
-  constexpr int TAPS = Rows::KERNEL * Columns::KERNEL, TAPS_EACH = {{ taps_each }}, TAP_TILES = {{ tap_tiles }};
   constexpr Index PAIRS = Index(INPUTS) * CHANNELS;  // of an input and a filter
-  constexpr int LANES = {{ work.lanes }}, PAIR_TILES = {{ work.column_tiles }}, SPAN = {{ work.span }};
-  const Index pair = Index(blockIdx.x % PAIR_TILES) * LANES + threadIdx.x % LANES;
-  const int first_tap = blockIdx.x / PAIR_TILES % TAP_TILES * TAPS_EACH;
-  const int channel = pair % CHANNELS, input = channel / OUTPUTS * INPUTS + pair / CHANNELS;
-  const Index part = blockIdx.x / (PAIR_TILES * TAP_TILES), first = part * SPAN, end = smaller(first + SPAN, pixels);
+  constexpr int TAP_ROWS = {{ tap_rows }}, TAP_COLUMNS = {{ taps }};  // in a thread's patch
+  constexpr int ACROSS = (Columns::KERNEL + TAP_COLUMNS - 1) / TAP_COLUMNS, PATCHES = Rows::KERNEL / TAP_ROWS * ACROSS;
+  constexpr int WIDTH = {{ width }}, LANES = {{ work.lanes }}, PAIR_TILES = {{ work.column_tiles }}, ROWS = {{ work.rows }}, TURNS = {{ work.turns }};
+  constexpr int RUN = {{ run }}, RUNS = (Columns::WINDOWS + RUN - 1) / RUN;
+  using Cells = Line<Columns, RUN, TAP_COLUMNS>;
+  const Index first_pair = Index(blockIdx.x % PAIR_TILES) * (LANES * WIDTH), pair = first_pair + threadIdx.x % LANES * WIDTH;
+  const int patch = blockIdx.x / PAIR_TILES % PATCHES, top = patch / ACROSS * TAP_ROWS, left = patch % ACROSS * TAP_COLUMNS;
+  const int channel = pair % CHANNELS{{ "" if depthwise else ", input = channel / OUTPUTS * INPUTS + pair / CHANNELS" }};
+  const Index part = blockIdx.x / (PAIR_TILES * PATCHES);
 
-  Sums<TAPS_EACH> sums = {};
-  for (Index pixel = first + threadIdx.x / LANES; pixel < end && pair < PAIRS; pixel += THREADS / LANES) {
-    {{ m.position("Columns::WINDOWS") | indent(4) }}
-    const real factor = windows[pixel * CHANNELS + channel];
+  Sums<WIDTH> sums[TAP_ROWS][TAP_COLUMNS] = {};
+#pragma unroll {{ 4 if tap_rows * taps * run == 1 else 1 }}
+  for (int turn = 0; turn < TURNS; turn++) {
+    const Index run = (part * TURNS + turn) * ROWS + threadIdx.x / LANES, sample = run / (Rows::WINDOWS * RUNS);
+    if (threadIdx.x >= ROWS * LANES || pair >= PAIRS || sample >= {{ "samples" if domain.batched else 1 }}) break;
+    const int row = run / RUNS % Rows::WINDOWS, column = run % RUNS * RUN;
+{% for source in (image, windows) if source.maps %}
+    {{ m.on_load(source, width) | trim | indent(4) }}
+{% endfor %}
+    const Index first_window = (sample * Rows::WINDOWS + row) * Columns::WINDOWS + column;
+    Pack<WIDTH> factors[RUN] = {};
 #pragma unroll
-    for (int n = 0; n < TAPS_EACH; n++) {
-      const int tap = first_tap + n;
-      const int y = Rows::cell_of(row, tap / Columns::KERNEL), x = Columns::cell_of(column, tap % Columns::KERNEL);
-      if (tap < TAPS && y >= 0 && x >= 0)
-        sums.each[n].add(factor * image[((sample * Rows::SIZE + y) * Columns::SIZE + x) * (GROUPS * INPUTS) + input]);
+    for (int i = 0; i < RUN; i++)
+      if (column + i < Columns::WINDOWS) factors[i] = {{ m.read(windows, "first_window + i", "WIDTH") }};
+#pragma unroll
+    for (int down = 0; down < TAP_ROWS; down++) {
+      const int y = Rows::cell_of(row, top + down);
+      const Index first_cell = (sample * Rows::SIZE + y) * Columns::SIZE;
+      {{ "Pack<WIDTH>" if depthwise else "real" }} line[Cells::COUNT] = {};
+#pragma unroll
+      for (int slot = 0, x = Cells::first(column) + left * Columns::DILATION; slot < Cells::COUNT; slot++, x++)
+        if (y >= 0 && x >= 0 && x < Columns::SIZE) line[slot] = {{ m.read(image, "first_cell + x", "WIDTH") if depthwise
+          else "image[(first_cell + x) * (GROUPS * INPUTS) + input]" }};
+#pragma unroll
+      for (int along = 0; along < TAP_COLUMNS; along++)
+#pragma unroll
+        for (int i = 0; i < RUN; i++)
+#pragma unroll
+          for (int n = 0; n < WIDTH; n++)
+            sums[down][along].each[n].add(line[Cells::slot(i, along)]{{ "[n]" if depthwise else "" }} * factors[i][n]);
     }
   }
-  sums = merge_threads<LANES, THREADS>(sums);
-  if (threadIdx.x >= LANES || pair >= PAIRS) return;
 #pragma unroll
-  for (int n = 0; n < TAPS_EACH; n++)
-    if (first_tap + n < TAPS) {{ pointer }}[(part * TAPS + first_tap + n) * PAIRS + pair] = sums.each[n]{{ member }};
+  for (int down = 0; down < TAP_ROWS; down++)
+#pragma unroll
+    for (int along = 0; along < TAP_COLUMNS; along++) {
+      const Index tap = (part * Rows::KERNEL + top + down) * Columns::KERNEL + left + along;
+      if (left + along < Columns::KERNEL)
+        merge_lanes<LANES, THREADS, ROWS>(sums[down][along], PAIRS - first_pair, [&](int column, Sum merged) {
+          {{ pointer }}[tap * PAIRS + first_pair + column] = merged{{ member }};
+        });
+    }

@@ -19,6 +19,26 @@ struct Axis {
   // Only every TAP_STEP-th tap, from first_tap(cell) on, can reach a cell.
   static constexpr int TAP_STEP = dilation == 1 ? stride : 1;
   static SCALAR_FUNCTION int first_tap(int cell) { return unsigned(cell + before) % TAP_STEP; }
+  static constexpr int REACHING = (kernel + TAP_STEP - 1) / TAP_STEP;
+};
+
+// The COUNT neighbouring cells that TAPS taps of RUN neighbouring windows read.
+template <class Axis, int RUN, int TAPS>
+struct Line {
+  static constexpr int COUNT = (RUN - 1) * Axis::STRIDE + (TAPS - 1) * Axis::DILATION + 1;
+  static SCALAR_FUNCTION int first(int window) { return window * Axis::STRIDE - Axis::BEFORE; }
+  static SCALAR_FUNCTION int slot(int i, int tap) { return i * Axis::STRIDE + tap * Axis::DILATION; }
+};
+
+// The COUNT neighbouring windows that read RUN neighbouring cells, the first of which is a multiple of the stride.
+template <class Axis, int RUN, int TAPS>
+struct TransposedLine {
+  static constexpr int STRIDE = Axis::STRIDE, LEAST = Axis::BEFORE - (TAPS - 1) * Axis::DILATION;
+  static constexpr int LOWEST = (LEAST < 0 ? LEAST - STRIDE + 1 : LEAST) / STRIDE, SHIFT = Axis::BEFORE - LOWEST * STRIDE;
+  static constexpr int COUNT = (RUN - 1 + SHIFT) / STRIDE + 1;
+  static SCALAR_FUNCTION int first(int cell) { return cell / STRIDE + LOWEST; }
+  static SCALAR_FUNCTION bool reaches(int i, int tap) { return (i + SHIFT - tap * Axis::DILATION) % STRIDE == 0; }
+  static SCALAR_FUNCTION int slot(int i, int tap) { return (i + SHIFT - tap * Axis::DILATION) / STRIDE; }
 };
 
 // The results of a transposed convolution that lie a stride apart use the same taps. For result i of such a phase,

@@ -16,9 +16,52 @@ SCALAR_FUNCTION Pack<WIDTH> load(const real* first) { return *reinterpret_cast<c
 template <int WIDTH>
 SCALAR_FUNCTION void store(real* first, Pack<WIDTH> pack) { *reinterpret_cast<Pack<WIDTH>*>(first) = pack; }
 
+template <int WIDTH>
+SCALAR_FUNCTION void add_scaled(Pack<WIDTH>& sums, real scale, Pack<WIDTH> terms) {
+  for (int n = 0; n < WIDTH; n++) sums[n] += scale * terms[n];
+}
+
+// The weights from DEEP inputs to WIDTH outputs.
+template <int DEEP, int WIDTH>
+struct Factors { Pack<WIDTH> of_input[DEEP]; };
+
+template <int DEEP, int WIDTH>
+SCALAR_FUNCTION Factors<DEEP, WIDTH> load_patch(const real* first, Index input_step) {
+  Factors<DEEP, WIDTH> factors;
+  for (int k = 0; k < DEEP; k++) factors.of_input[k] = load<WIDTH>(first + k * input_step);
+  return factors;
+}
+
+template <int DEEP, int WIDTH>
+SCALAR_FUNCTION Factors<DEEP, WIDTH> load_transposed(const real* first, Index output_step) {
+  Factors<DEEP, WIDTH> factors;
+  for (int n = 0; n < WIDTH; n++) {
+    const Pack<DEEP> of_output = load<DEEP>(first + n * output_step);
+    for (int k = 0; k < DEEP; k++) factors.of_input[k][n] = of_output[k];
+  }
+  return factors;
+}
+
+template <int DEEP, int WIDTH>
+SCALAR_FUNCTION void add_products(Pack<WIDTH>& sums, Pack<DEEP> inputs, const Factors<DEEP, WIDTH>& factors) {
+  for (int k = 0; k < DEEP; k++) add_scaled(sums, inputs[k], factors.of_input[k]);
+}
+
+// Channel by channel, for a depthwise layer.
+template <int WIDTH>
+SCALAR_FUNCTION void add_products(Pack<WIDTH>& sums, Pack<WIDTH> inputs, Pack<WIDTH> factors) {
+  for (int n = 0; n < WIDTH; n++) sums[n] += inputs[n] * factors[n];
+}
+
 // The shared memory whose size the launch gives.
 template <class Content>
 SCALAR_FUNCTION Content* dynamic_shared() {
   extern __shared__ __align__(128) unsigned char launch_shared[];
   return reinterpret_cast<Content*>(launch_shared);
+}
+
+// By all the threads of a block.
+template <int SIZE, int WIDTH, int THREADS>
+SCALAR_FUNCTION void copy(real* to, const real* from) {
+  for (int at = threadIdx.x * WIDTH; at < SIZE; at += THREADS * WIDTH) store(to + at, load<WIDTH>(from + at));
 }

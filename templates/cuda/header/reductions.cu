@@ -31,6 +31,18 @@ struct Several {
 template <int COUNT>
 using Sums = Several<Sum, COUNT>;
 
+template <int WIDTH>
+SCALAR_FUNCTION void add_pack(Sums<WIDTH>& sums, Pack<WIDTH> terms) {
+  for (int n = 0; n < WIDTH; n++) sums.each[n].add(terms[n]);
+}
+
+template <int WIDTH>
+SCALAR_FUNCTION Pack<WIDTH> totals(const Sums<WIDTH>& sums) {
+  Pack<WIDTH> pack;
+  for (int n = 0; n < WIDTH; n++) pack[n] = sums.each[n].total;
+  return pack;
+}
+
 struct Peak {
   real peak;
   static SCALAR_FUNCTION Peak empty() { return {-INFINITY}; }
@@ -46,7 +58,7 @@ struct Moments {
   SCALAR_FUNCTION void add(real x) { merge({1, x, 0}); }
   SCALAR_FUNCTION void merge(Moments other) {
     if (other.count == 0) return;
-    const real gap = other.mean - mean, shift = gap * (other.count / (count + other.count));
+    const real gap = other.mean - mean, shift = gap * quick_ratio(other.count, count + other.count);
     squares += other.squares + count * shift * gap;
     mean += shift;
     count += other.count;
@@ -57,6 +69,13 @@ struct Moments {
   SCALAR_FUNCTION real variance() const { return count == 0 ? 0 : squares / count; }
 };
 
+// Shared memory through which threads merge. All the merges of a kernel that need the same room use the same.
+template <class Notice, int COUNT>
+SCALAR_FUNCTION Notice* notice_board() {
+  __shared__ Notice board[COUNT];
+  return board;
+}
+
 // In each run of END threads, merges those that lie multiples of STEP apart into the first STEP. Both are powers of
 // two, END is the block's size if it is over 32, and every thread of the block must call it.
 template <int STEP, int END, class Accumulator>
@@ -64,7 +83,7 @@ SCALAR_FUNCTION Accumulator merge_threads(Accumulator own) {
   for (int distance = STEP; distance < END && distance < 32; distance *= 2) own.merge(own.above(distance));
   constexpr int APART = STEP > 32 ? STEP : 32;
   if constexpr (END > APART) {
-    __shared__ Accumulator posted[END];
+    Accumulator* const posted = notice_board<Accumulator, END>();
     __syncthreads();  // an earlier call may still be reading
     posted[threadIdx.x] = own;
     __syncthreads();
@@ -74,34 +93,47 @@ SCALAR_FUNCTION Accumulator merge_threads(Accumulator own) {
   return own;
 }
 
-// Room for a pack of accumulators from each thread. All the merges of a kernel use the same.
-template <int THREADS>
-SCALAR_FUNCTION void* notice_board() {
-  __shared__ Moments board[THREADS * 16 / sizeof(real)];
-  return board;
-}
-
-// Thread t has gathered the WIDTH columns from t % LANES * WIDTH on. For each of the block's first `columns`, one
-// thread calls deliver(column, merged). Threads past the last whole round of LANES are left out, but all must call it.
-template <int LANES, int THREADS, class Accumulator, int WIDTH, class Deliver>
-SCALAR_FUNCTION void merge_lanes(const Several<Accumulator, WIDTH>& own, Index columns, Deliver deliver) {
-  static_assert(LANES * WIDTH <= THREADS, "each column needs a thread");
-  constexpr int ROWS = THREADS / LANES, SPARE = THREADS / (LANES * WIDTH);
-  constexpr int READERS = SPARE >= 32 ? 32 : SPARE >= 16 ? 16 : SPARE >= 8 ? 8 : SPARE >= 4 ? 4 : SPARE >= 2 ? 2 : 1;
-  Accumulator* const posted = static_cast<Accumulator*>(notice_board<THREADS>());
-  __syncthreads();  // an earlier merge may still be reading
+// The first of each SPLIT neighbouring lanes gets the sums of their packs. All lanes of the warp must call it.
+template <int SPLIT, int WIDTH>
+SCALAR_FUNCTION Pack<WIDTH> sum_of_lanes(Pack<WIDTH> own) {
 #pragma unroll
-  for (int n = 0; n < WIDTH; n++) posted[n * THREADS + threadIdx.x] = own.each[n];
-  __syncthreads();
-  const int lane = threadIdx.x / READERS % LANES, n = threadIdx.x / READERS / LANES, column = lane * WIDTH + n;
-  Accumulator merged = Accumulator::empty();
-  for (int row = threadIdx.x % READERS; row < ROWS && n < WIDTH; row += READERS)
-    merged.merge(posted[n * THREADS + row * LANES + lane]);
-  merged = merge_threads<1, READERS>(merged);
-  if (threadIdx.x % READERS == 0 && n < WIDTH && column < columns) deliver(column, merged);
+  for (int distance = 1; distance < SPLIT; distance *= 2)
+#pragma unroll
+    for (int n = 0; n < WIDTH; n++) own[n] += from_above(own[n], distance);
+  return own;
 }
 
-template <int LANES, int THREADS, class Accumulator, class Deliver>
+// Every SPLIT-th thread has a seat, and the first seats form ROWS rows of LANES. A seat has gathered WIDTH columns.
+// For each of the block's first `columns`, one thread calls deliver(column, merged). All threads must call it.
+template <int LANES, int THREADS, int ROWS = THREADS / LANES, int SPLIT = 1, class Accumulator, int WIDTH, class Deliver>
+SCALAR_FUNCTION void merge_lanes(const Several<Accumulator, WIDTH>& own, Index columns, Deliver deliver) {
+  const int seat = threadIdx.x / SPLIT;
+  const bool is_seated = threadIdx.x % SPLIT == 0 && seat < ROWS * LANES;
+  if constexpr (ROWS == 1) {
+#pragma unroll
+    for (int n = 0; n < WIDTH; n++)
+      if (is_seated && seat * WIDTH + n < columns) deliver(seat * WIDTH + n, own.each[n]);
+  } else {
+    constexpr int SPARE = THREADS / (LANES * WIDTH);  // threads for each column
+    static_assert(SPARE > 0, "each column needs a thread");
+    constexpr int READERS = SPARE >= 32 ? 32 : SPARE >= 16 ? 16 : SPARE >= 8 ? 8 : SPARE >= 4 ? 4 : SPARE >= 2 ? 2 : 1;
+    const auto posted = reinterpret_cast<Accumulator*>(notice_board<Moments, THREADS * 16 / sizeof(real)>());
+    __syncthreads();  // an earlier merge may still be reading
+#pragma unroll
+    for (int n = 0; n < WIDTH; n++)
+      if (is_seated) posted[n * THREADS + seat] = own.each[n];
+    __syncthreads();
+    const int lane = threadIdx.x / READERS % LANES, n = threadIdx.x / READERS / LANES, column = lane * WIDTH + n;
+    Accumulator merged = Accumulator::empty();
+    for (int row = n < WIDTH ? threadIdx.x % READERS : ROWS; row < ROWS; row += READERS)
+      merged.merge(posted[n * THREADS + row * LANES + lane]);
+    merged = merge_threads<1, READERS>(merged);
+    if (threadIdx.x % READERS == 0 && n < WIDTH && column < columns) deliver(column, merged);
+  }
+}
+
+template <int LANES, int THREADS, int ROWS = THREADS / LANES, int SPLIT = 1, class Accumulator, class Deliver>
 SCALAR_FUNCTION void merge_lanes(const Accumulator& own, Index columns, Deliver deliver) {
-  merge_lanes<LANES, THREADS>(Several<Accumulator, 1>{{ "{{own}}" }}, columns, deliver);
+  const Several<Accumulator, 1> alone = {own};
+  merge_lanes<LANES, THREADS, ROWS, SPLIT>(alone, columns, deliver);
 }

@@ -8,6 +8,7 @@
 SCALAR_FUNCTION real {{ name }}_of(real x) { return {{ name }}{{ "f" if options.precision == "float32" else "" }}(x); }
 {% endfor %}
 SCALAR_FUNCTION real logistic_of(real x) { return 1 / (1 + exp_of(-x)); }
+SCALAR_FUNCTION real quick_ratio(real x, real y) { return {{ "__fdividef(x, y)" if options.precision == "float32" else "x / y" }}; }
 SCALAR_FUNCTION real splat(real x) { return x; }
 SCALAR_FUNCTION real choose(bool condition, real chosen, real otherwise) { return condition ? chosen : otherwise; }
 SCALAR_FUNCTION real at_least(real x, real bound) { return x < bound ? bound : x; }  // a NaN in x stays

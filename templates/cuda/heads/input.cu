@@ -1,2 +1,2 @@
-const long long number = order[*step * BATCH + pixel / PIXELS];
-const real value = data_value({{ values.field }}, {{ values.field }}_type, (number * CHANNELS + channel) * PIXELS + pixel % PIXELS);
+const long long number = feed->order[{{ values.sample }}], place = channel * PIXELS + pixel % PIXELS;
+const real value = data_value(feed->{{ values.op.field }}, feed->{{ values.op.field }}_type, number * PIXELS * CHANNELS + place);

@@ -1,1 +1,1 @@
-const real value = pixel;
+const real value = {{ values.sample }};

@@ -1,0 +1,161 @@
+"""One launch in which each block carries a sample through many kernels, with its tensors in shared memory."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from convgen.codegen.names import Namer, tensor_name
+from convgen.codegen.placement import place
+from convgen.cuda.jobs import Job
+from convgen.cuda.plan import CHAIN_THREADS, SAMPLES, Buffer, Call, CudaOptions, Parameter, Scratch, pack_width
+from convgen.graph.state import aligned
+from convgen.graph.tensor import Tensor
+from convgen.runtime.cuda_module import Grid
+
+_STATIC_BYTES = 44 * 1024  # the most that the merges of a chain's threads can need
+_MOST_HELD_BYTES = 128 * 1024  # the rest of the cache is for the weights
+
+
+@dataclass(frozen=True)
+class Stage:
+    job: Job
+    blocks: int  # that it would take on its own, and that this one block works through in turn
+    arguments: list[str]
+
+
+@dataclass(frozen=True)
+class Export:
+    """A copy from shared to global memory."""
+
+    destination: str
+    source: str
+    size: int
+    width: int
+
+
+@dataclass
+class Interval:
+    """What goes on between two barriers."""
+
+    jobs: list[Job] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+    exports: list[Export] = field(default_factory=list)
+
+
+def held_room(options: CudaOptions) -> int:
+    """In elements."""
+    return min(_MOST_HELD_BYTES, options.shared_bytes - _STATIC_BYTES) // np.dtype(options.precision).itemsize
+
+
+def prelude_size(jobs: Sequence[Job]) -> int:
+    return sum(aligned(tensor.shape.size) for job in jobs for tensor in _results(job))
+
+
+def chain_call(prelude: list[Job], stages: list[Job], wanted: Container[Buffer], options: CudaOptions) -> Call:
+    """Every block works the `prelude` out for itself, and one more block stores it. Others read what is `wanted`."""
+    prelude = [Job(job.name, job.summary, job.prelude, needs=job.needs) for job in prelude if job.prelude]
+    opening, body = _intervals(prelude), _intervals(stages)
+    chain = _Chain(opening, body, wanted, options)
+    for interval, following in zip(body, [*body[1:], closing := Interval()], strict=True):
+        following.exports = chain.exports(interval.jobs)
+    for interval in (*opening, *body):
+        interval.stages = [chain.stage(job) for job in interval.jobs]
+    values = {
+        "opening": opening,
+        "prelude_exports": chain.exports(prelude),
+        "body": [*body, closing] if closing.exports else body,
+        "held": chain.held.values(),
+    }
+    parameters = chain.parameters()
+    shared_bytes = chain.held_size * np.dtype(options.precision).itemsize
+    grid = Grid(1, 1 if prelude else 0)
+    return Call("chain", values, parameters, grid, CHAIN_THREADS, shared_bytes=shared_bytes, resident=1)
+
+
+def _results(job: Job) -> list[Tensor]:
+    return [p.buffer for p in job.call.parameters if p.is_written and isinstance(p.buffer, Tensor)]
+
+
+def _intervals(jobs: list[Job]) -> list[Interval]:
+    intervals: list[Interval] = []
+    for job in jobs:
+        if not intervals or any(p.buffer in _results(o) for o in intervals[-1].jobs for p in job.call.parameters):
+            intervals.append(Interval())
+        intervals[-1].jobs.append(job)
+    return intervals
+
+
+class _Chain:
+    """Settles where each of the stages' buffers lies, and what it is called."""
+
+    def __init__(
+        self, opening: list[Interval], body: list[Interval], wanted: Container[Buffer], options: CudaOptions
+    ) -> None:
+        self._wanted, self._precision = wanted, options.precision
+        self._namer = Namer(["feed", "samples", "sample", "block", "held"])
+        self._parameters: dict[Buffer, Parameter] = {}
+        common = [tensor for interval in opening for job in interval.jobs for tensor in _results(job)]
+        uses = [[p for job in interval.jobs for p in job.call.parameters] for interval in body]
+        made = [[tensor for job in interval.jobs for tensor in _results(job)] for interval in body]
+        read = {parameter.buffer for parameters in uses for parameter in parameters if not parameter.is_written}
+        # A tensor is exported in the interval after its making, and what all samples share is kept throughout.
+        moments: list[list[Buffer]] = [
+            [*common, *earlier, *(parameter.buffer for parameter in parameters)]
+            for earlier, parameters in zip([[], *made], [*uses, []], strict=True)
+        ]
+        own = sorted((tensor for tensors in made for tensor in tensors if tensor in read), key=lambda t: t.shape.size)
+        while True:
+            offsets, self.held_size = place(moments, {tensor: tensor.shape.size for tensor in (*common, *own)})
+            if self.held_size <= held_room(options):
+                break
+            own.pop()  # the largest stays in global memory
+        self.held: dict[Buffer, tuple[str, int]] = {
+            tensor: (self._namer.fresh(tensor_name(tensor)), offsets[tensor])
+            for tensor in sorted((*common, *own), key=lambda tensor: tensor.serial)
+        }
+
+    def stage(self, job: Job) -> Stage:
+        arguments = []
+        for parameter in job.call.parameters:
+            if parameter.buffer in self.held:
+                arguments.append(self.held[parameter.buffer][0])
+            elif parameter.buffer == SAMPLES:
+                arguments.append("1" if job.carried else "samples")
+            else:
+                arguments.append(self._in_global(parameter, job))
+        return Stage(job, job.call.grid.blocks(1), arguments)
+
+    def exports(self, jobs: list[Job]) -> list[Export]:
+        return [
+            Export(
+                self._in_global(Parameter("real*", "", tensor), job),
+                self.held[tensor][0],
+                tensor.shape.size,
+                pack_width(tensor.shape.size, self._precision),
+            )
+            for job in jobs
+            for tensor in _results(job)
+            if tensor in self.held and tensor in self._wanted
+        ]
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        ordered = sorted(self._parameters.values(), key=lambda parameter: not parameter.is_written)
+        return (*ordered, Parameter("int", "samples", SAMPLES))
+
+    def _in_global(self, parameter: Parameter, job: Job) -> str:
+        """The sample's share of a buffer. Stages come in order, so a buffer's writer gives it its type."""
+        buffer = parameter.buffer
+        if buffer not in self._parameters:
+            name = parameter.name
+            if isinstance(buffer, Tensor):
+                name = self._namer.fresh(("saved_" if buffer in self.held else "") + tensor_name(buffer))
+            elif isinstance(buffer, Scratch):
+                name = self._namer.fresh(f"{job.name}_{name}")
+            self._parameters[buffer] = Parameter(parameter.type, name, buffer)
+        name = self._parameters[buffer].name
+        if isinstance(buffer, Tensor) and buffer.shape.batched:
+            return f"{name} + sample * {buffer.shape.size}"
+        if isinstance(buffer, Scratch) and job.carried:
+            return f"{name} + sample * {job.carried.domain.channels}"
+        return name

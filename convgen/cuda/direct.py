@@ -1,0 +1,204 @@
+"""Convolutions straight from memory, for depthwise, narrow and small layers, which would waste a matrix tile.
+
+A thread takes a run of pixels along a row for one pack of channels. It loads the line of cells under the run once, for
+all the taps of a kernel row.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from math import log2
+
+from convgen.cuda.elementwise import carried_cycles, spread_cycles
+from convgen.cuda.epilogue import plan_epilogue
+from convgen.cuda.heads import plan_source
+from convgen.cuda.inlining import Unit, is_depthwise
+from convgen.cuda.plan import (
+    BLOCK,
+    CHAIN_THREADS,
+    MEMORY_CYCLES,
+    MULTIPROCESSORS,
+    WARP,
+    Call,
+    CudaOptions,
+    Plan,
+    Signature,
+    batch_total,
+    divide_up,
+    grid_over,
+    pack_width,
+)
+from convgen.cuda.reductions import Parts, Reducer, Spread, by_sample, split, spread, undivided
+from convgen.graph.geometry import Axis
+from convgen.graph.primitives import Contract, WeightGradient
+from convgen.graph.tensor import Tensor
+from convgen.runtime.cuda_module import Grid
+
+_RUNS = (1, 2, 4, 8)
+_SPLITS = (1, 2, 4, 8, 16, 32)
+_MOST_TAPS = 7  # of a kernel row, to unroll
+_MOST_CELLS = 16  # in a line
+_MOST_HELD = 256  # bytes of sums and cells in one thread's registers
+_MOST_WEIGHT_SUMS = 144  # likewise, of the sums of a weight gradient
+_UNROLLED_PRODUCTS = 160  # steps are unrolled up to this size, so that their loads are in flight together
+_SCHEDULERS = 4  # warps' instructions that a multiprocessor issues in a cycle
+_LOAD = 8  # what a load costs in such instructions, with its address
+_EPILOGUE = 12  # likewise for finishing an element
+_CACHED_CYCLES = 150  # the mean wait for the loads of one step
+_WEIGHT_RATE = 12  # weights that reach one multiprocessor in a cycle
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A thread makes `run` pixels of `width` channels. In a step it takes `taps` taps of `deep` inputs.
+
+    The steps for one result are shared among `split` threads.
+    """
+
+    width: int
+    run: int
+    taps: int
+    deep: int
+    steps: int
+    split: int
+    work: Spread
+    loads: int  # in a step
+
+    @property
+    def products(self) -> int:
+        return self.width * self.run * self.taps * self.deep
+
+    @property
+    def unrolled(self) -> int:
+        return max(1, min(_UNROLLED_PRODUCTS // self.products, 32 // self.loads))
+
+    def cycles(self, blocks: float) -> float:
+        """With so many blocks on one multiprocessor: the time to issue all their instructions, or to wait."""
+        work, steps, sums = self.work, divide_up(self.steps, self.split), self.width * self.run
+        warps = divide_up(work.rows * work.lanes * self.split, WARP)
+        each = steps * (self.products + _LOAD * self.loads) + sums * (_EPILOGUE + _LOAD * log2(self.split))
+        waiting = divide_up(steps, self.unrolled) * _CACHED_CYCLES + each
+        return work.turns * max(waiting, blocks * warps * each / _SCHEDULERS)
+
+
+def _cells(axis: Axis, run: int, taps: int, transposed: bool = False) -> int:
+    """In the line under a run."""
+    reach = (taps - 1) * axis.dilation
+    return (run - 1 + reach) // axis.stride + 2 if transposed else (run - 1) * axis.stride + reach + 1
+
+
+class _Convolution:
+    def __init__(self, unit: Unit, op: Contract, options: CudaOptions) -> None:
+        self.unit, self.op, self.options, self.domain = unit, op, options, unit.kernel.domain
+        self.depthwise = is_depthwise(op)
+        self.inputs = op.source.shape.channels // op.groups
+        self.width = pack_width(self.domain.channels // (1 if self.depthwise else op.groups), options.precision)
+
+    def tilings(self) -> Iterator[Tiling]:
+        op, rows, columns = self.op, self.op.window.rows, self.op.window.columns
+        deep, real_bytes = pack_width(self.inputs, self.options.precision), 16 // pack_width(4, self.options.precision)
+        for run, taps in [(1, 1), *((run, columns.kernel) for run in _RUNS if run < 2 * self.domain.width)]:
+            cells = 1 if run * taps == 1 else _cells(columns, run, taps, op.transposed)
+            held = (run * self.width + cells * (self.width if self.depthwise else deep)) * real_bytes
+            is_regular = not op.transposed or run % columns.stride == 0 or run * taps == 1
+            if taps > _MOST_TAPS or cells > _MOST_CELLS or held > _MOST_HELD or not is_regular:
+                continue
+            steps = self._taps(rows) * (self._taps(columns) if run * taps == 1 else 1) * (self.inputs // deep)
+            loads = cells + taps * (self.width if op.transposed and not self.depthwise else deep)
+            for share in _SPLITS:
+                if share < 2 * steps and not (self.depthwise and share > 1):
+                    yield Tiling(self.width, run, taps, deep, steps, share, self._spread(run, share), loads)
+
+    def cycles(self, tiling: Tiling) -> float:
+        work, kernel = tiling.work, self.unit.kernel
+        if self.unit.carried:
+            weights = self.op.weights.shape.size / _WEIGHT_RATE
+            return work.column_tiles * tiling.cycles(1) + max(weights, carried_cycles(kernel))
+        busy = tiling.cycles(max(1, work.parts * work.column_tiles / MULTIPROCESSORS))
+        return busy + spread_cycles(kernel, self.options.batch)
+
+    def calls(self, tiling: Tiling) -> list[Call]:
+        unit, domain, work, options = self.unit, self.domain, tiling.work, self.options
+        parts: Parts | None
+        if unit.carried:
+            grid, parts = Grid(0, 1, copies=work.column_tiles), by_sample(domain.channels)
+        else:
+            grid = grid_over(domain, self._runs(tiling.run), work.span, work.column_tiles)
+            grid, parts = split(grid, domain.channels, options.batch)
+        signature = Signature()
+        reducer = Reducer(signature, options.batch, parts)
+        source = plan_source("source", self.op.source, unit, signature, options.precision, self.width)
+        signature.add("const real*", "weights", self.op.weights)
+        epilogue = plan_epilogue(unit.kernel, signature, reducer, options.precision, self.width)
+        values = {"op": self.op, "domain": domain, "depthwise": self.depthwise, "tiling": tiling}
+        values |= {"source": source, "epilogue": epilogue}
+        makers = "A thread makes" if tiling.split == 1 else f"{tiling.split} threads together make"
+        note = f"{makers} {tiling.run}x{self.width} pixels by channels at a time."
+        threads = CHAIN_THREADS if unit.carried else BLOCK
+        return [Call("direct", values, signature.parameters(), grid, threads, note), *reducer.merge_calls()]
+
+    def _taps(self, axis: Axis) -> int:
+        """That can reach one result."""
+        return divide_up(axis.kernel, axis.stride) if self.op.transposed and axis.dilation == 1 else axis.kernel
+
+    def _runs(self, run: int) -> int:
+        return self.domain.height * divide_up(self.domain.width, run)
+
+    def _spread(self, run: int, share: int) -> Spread:
+        packs = self.domain.channels // self.width
+        if self.unit.carried:
+            return undivided(self._runs(run), packs, CHAIN_THREADS // share, CHAIN_THREADS // self.width)
+        runs = batch_total(self.domain, self._runs(run), self.options.batch)
+        if self.unit.kernel.reductions:
+            return spread(runs, packs, fewest=1, seats=BLOCK // share)
+        work = undivided(runs, packs, BLOCK // share, WARP)
+        return replace(work, turns=1, parts=work.turns)
+
+
+def convolution_plan(unit: Unit, op: Contract, options: CudaOptions) -> Plan:
+    problem = _Convolution(unit, op, options)
+    tiling = choose_tiling(sorted(problem.tilings(), key=problem.cycles))
+    return Plan("carried" if unit.carried else "direct", problem.cycles(tiling), partial(problem.calls, tiling))
+
+
+def choose_tiling(cheapest_first: list[Tiling]) -> Tiling:
+    """Tests replace this, to force others."""
+    return cheapest_first[0]
+
+
+def weight_gradient_plan(unit: Unit, result: Tensor, op: WeightGradient, options: CudaOptions) -> Plan:
+    """A thread keeps a patch of taps for one input and one pack of filters, and blocks split the sum over the batch."""
+    rows, columns, shape, depthwise = op.window.rows, op.window.columns, op.windows.shape, is_depthwise(op)
+    width = pack_width(shape.channels // (1 if depthwise else op.groups), options.precision)
+    pack_bytes = width * 16 // pack_width(4, options.precision)
+    taps = divide_up(columns.kernel, divide_up(columns.kernel, _MOST_TAPS))
+    taps = taps if _cells(columns, 1, taps) <= _MOST_CELLS else 1
+    tap_rows = rows.kernel if rows.kernel * taps * pack_bytes <= _MOST_WEIGHT_SUMS else 1
+    most_cells = _MOST_CELLS // 2 if depthwise else _MOST_CELLS
+    run = max(r for r in _RUNS[:3] if r == 1 or (r <= shape.width and _cells(columns, r, taps) <= most_cells))
+    patches = rows.kernel // tap_rows * divide_up(columns.kernel, taps)
+    runs = shape.height * divide_up(shape.width, run)
+    pairs = op.image.shape.channels // op.groups * shape.channels
+    work = spread(batch_total(shape, runs, options.batch), pairs // width, patches)
+    grid = grid_over(shape, runs, work.span, patches * work.column_tiles)
+
+    def calls() -> list[Call]:
+        signature = Signature()
+        launched, parts = split(grid, result.shape.size, options.batch)
+        reducer = Reducer(signature, options.batch, parts)
+        values: dict[str, object] = {
+            name: plan_source(name, tensor, unit, signature, options.precision, width)
+            for name, tensor in (("image", op.image), ("windows", op.windows))
+        }
+        ((pointer, member),) = reducer.gather("sum", "", [result]).stores
+        values |= {"op": op, "domain": shape, "depthwise": depthwise, "work": work, "width": width, "run": run}
+        values |= {"taps": taps, "tap_rows": tap_rows, "pointer": pointer, "member": member}
+        note = f"A thread sums {tap_rows}x{taps} of the taps, for one input and {width} of the filters."
+        call = Call("weight_gradient_direct", values, signature.parameters(), launched, BLOCK, note)
+        return [call, *reducer.merge_calls()]
+
+    sums = tap_rows * taps * width
+    each = work.turns * (sums * run + _LOAD * (run + tap_rows * _cells(columns, run, taps))) + 3 * _LOAD * sums
+    busy = grid.blocks(options.batch) / MULTIPROCESSORS * (BLOCK // WARP) * each / _SCHEDULERS
+    cycles = max(busy, work.turns * MEMORY_CYCLES + each) + spread_cycles(unit.kernel, options.batch)
+    return Plan("direct", cycles, calls)

@@ -1,0 +1,173 @@
+"""Packs jobs into few launches, since a launch costs more than most small kernels do.
+
+Carried jobs form chains. Jobs that nothing needs yet, such as weight gradients and merges, ride along with others.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from dataclasses import replace
+
+from convgen.codegen.names import Namer
+from convgen.cuda.chains import chain_call, held_room, prelude_size
+from convgen.cuda.jobs import Job
+from convgen.cuda.plan import MULTIPROCESSORS, SAMPLES, Buffer, Call, CudaOptions, Parameter
+from convgen.runtime.cuda_module import Grid
+
+_MOST_PARAMETERS = 400  # of a launch, which may have 4 KB of them
+_MOST_STAGES = 64  # bounds the size of one function, and so the compiler's time
+_MOST_RIDERS = 11
+_STATIC_BYTES = 16 * 1024  # that the merges of threads may need beside a tile
+_FEW_BLOCKS = 8 * MULTIPROCESSORS  # so few run all at once, whatever their registers
+_FEW_TILES = 2 * MULTIPROCESSORS  # likewise for blocks with tiles in shared memory
+
+
+def pack_launches(jobs: list[Job], homes: Container[Buffer], options: CudaOptions) -> list[Job]:
+    """A job for each launch. What is in `homes` outlives the program."""
+    packer = _Packer(jobs, homes, options)
+    for job in jobs:
+        if job.leads:
+            packer.lead(job)
+    packer.end_chain()
+    packer.flush(jobs)
+    return packer.launches
+
+
+class _Packer:
+    def __init__(self, jobs: list[Job], homes: Container[Buffer], options: CudaOptions) -> None:
+        self.launches: list[Job] = []
+        self._homes, self._options = homes, options
+        self._numbers = {job: number for number, job in enumerate(jobs)}
+        self._done: set[Job] = set()
+        self._ready = dict.fromkeys(job for job in jobs if not job.needs and not job.leads)
+        self._chain: list[Job] = []
+        self._followers: defaultdict[Job, list[Job]] = defaultdict(list)
+        self._users: defaultdict[Buffer, set[Job]] = defaultdict(set)
+        for job in jobs:
+            for needed in job.needs:
+                self._followers[needed].append(job)
+            for parameter in job.call.parameters:
+                self._users[parameter.buffer].add(job)
+
+    def lead(self, job: Job) -> None:
+        if not self._joins_chain(job):
+            self.end_chain()
+            if not self._joins_chain(job):
+                self.flush(self._lacking(job))
+        if job.carried:
+            self._chain += [*self._lacking(job), job]
+        else:
+            self._launch(job, self._ready)
+            self._thin_out()
+
+    def end_chain(self) -> None:
+        chain, self._chain = self._chain, []
+        if not chain:
+            return
+        prelude, stages = [job for job in chain if not job.carried], [job for job in chain if job.carried]
+        buffers = {parameter.buffer for job in chain for parameter in job.call.parameters}
+        wanted = {buffer for buffer in buffers if buffer in self._homes or self._users[buffer].difference(chain)}
+        first, last = stages[0].name, stages[-1].name
+        name = f"{first}_by_sample" if first == last else f"{first}_to_{last}"
+        summary = ["Each block carries one sample through these kernels, and holds its tensors in shared memory."]
+        self.launches.append(Job(name, summary, chain_call(prelude, stages, wanted, self._options)))
+        self._finish(chain)
+        self._thin_out()
+
+    def flush(self, jobs: list[Job]) -> None:
+        """Launches these, and whatever can ride along."""
+        while jobs := [job for job in jobs if job not in self._done]:
+            urgent = [job for job in jobs if job in self._ready]
+            self._launch(urgent[0], [*urgent, *self._ready])
+
+    def _lacking(self, job: Job) -> list[Job]:
+        """All that must come first, and is neither launched nor in the chain."""
+        found: set[Job] = set()
+        pending = [job]
+        while pending:
+            fresh = pending.pop().needs.difference(self._chain) - self._done - found
+            found |= fresh
+            pending += fresh
+        return sorted(found, key=self._numbers.__getitem__)
+
+    def _joins_chain(self, job: Job) -> bool:
+        lacking = self._lacking(job)
+        chain = [*self._chain, *lacking, job]
+        return (
+            job.carried is not None
+            and all(
+                early.prelude and not any(needed.carried for needed in early.needs - self._done) for early in lacking
+            )
+            and len(chain) <= _MOST_STAGES
+            and _parameter_count(chain) <= _MOST_PARAMETERS
+            and prelude_size([member for member in chain if not member.carried]) <= held_room(self._options) // 2
+        )
+
+    def _thin_out(self) -> None:
+        """Only one weight gradient waits, so that their operands neither pile up nor leave the cache."""
+        while len(heavy := [job for job in self._ready if not job.call.light]) > 1:
+            self._launch(heavy[0], [*heavy, *self._ready])
+
+    def _launch(self, host: Job, candidates: Iterable[Job]) -> None:
+        jobs = [host]
+        for job in candidates:
+            if len(jobs) > _MOST_RIDERS:
+                break
+            if job not in jobs and self._fit_together([*jobs, job]):
+                jobs.append(job)
+        self.launches.append(host if len(jobs) == 1 else _side_by_side(jobs))
+        self._finish(jobs)
+
+    def _fit_together(self, jobs: list[Job]) -> bool:
+        """Blocks of one launch have the same threads, registers and shared memory. That must not slow many."""
+        calls, batch = [job.call for job in jobs], self._options.batch
+        large = [call for call in calls if not call.any_threads or call.grid.blocks(batch) > MULTIPROCESSORS]
+        few = _FEW_TILES if any(call.shared_bytes for call in calls) else _FEW_BLOCKS
+        return (
+            len({call.threads for call in calls if not call.any_threads}) <= 1
+            and max(call.shared_bytes for call in calls) + _STATIC_BYTES <= self._options.shared_bytes
+            and _parameter_count(jobs) <= _MOST_PARAMETERS
+            and (len(large) <= 1 or all(c.light for c in calls) or sum(c.grid.blocks(batch) for c in calls) <= few)
+        )
+
+    def _finish(self, jobs: list[Job]) -> None:
+        self._done.update(jobs)
+        for job in jobs:
+            self._ready.pop(job, None)
+        for job in jobs:
+            for follower in self._followers[job]:
+                if not follower.leads and follower not in self._done and follower.needs <= self._done:
+                    self._ready[follower] = None
+
+
+def _parameter_count(jobs: list[Job]) -> int:
+    return sum(len(job.call.parameters) for job in jobs)
+
+
+def _side_by_side(jobs: list[Job]) -> Job:
+    """One launch, whose first blocks do one job, the next ones another, and so on."""
+    calls = [job.call for job in jobs]
+    threads = next((call.threads for call in calls if not call.any_threads), calls[0].threads)
+    namer = Namer(["samples", "block"])
+    parameters: dict[Buffer, Parameter] = {}
+    for parameter in sorted((p for call in calls for p in call.parameters), key=lambda p: not p.is_written):
+        if parameter.buffer not in parameters and parameter.buffer != SAMPLES:
+            parameters[parameter.buffer] = replace(parameter, name=namer.fresh(parameter.name))
+    parameters[SAMPLES] = Parameter("int", "samples", SAMPLES)
+    members = [
+        (
+            replace(job, call=replace(job.call, threads=threads)),
+            [parameters[p.buffer].name for p in job.call.parameters],
+        )
+        for job in jobs
+    ]
+    call = Call(
+        "side_by_side",
+        {"members": members},
+        tuple(parameters.values()),
+        Grid(0, 0),
+        threads,
+        shared_bytes=max(call.shared_bytes for call in calls),
+        resident=min(call.resident for call in calls),
+        side_grids=tuple(call.grid for call in calls),
+    )
+    return Job(f"{jobs[0].name}_and_others", ["Kernels that do not depend on each other, in one launch."], call)

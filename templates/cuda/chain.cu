@@ -1,0 +1,44 @@
+{% macro exports(copies) %}
+{% for copy in copies %}
+  copy<{{ copy.size }}, {{ copy.width }}, THREADS>({{ copy.destination }}, {{ copy.source }});
+{% endfor %}
+{% endmacro %}
+{% macro stages(interval) %}
+{% for stage in interval.stages %}
+{% if stage.blocks == 1 %}
+{{ invocation(stage.job, ["0"] + stage.arguments, "", 2) }}
+{% else %}
+#pragma unroll {{ 4 if stage.job.call.template == "map" else 1 }}
+  for (unsigned block = 0; block < {{ stage.blocks }}; block++)
+{{ invocation(stage.job, ["block"] + stage.arguments, "", 4) }}
+{% endif %}
+{% endfor %}
+{% endmacro %}
+  const Index sample = blockIdx.x;
+{% if held %}
+  real* const held = dynamic_shared<real>();
+{% for name, offset in held %}
+  real* const {{ name }} = held{{ " + %d" % offset if offset else "" }};
+{% endfor %}
+{% endif %}
+{% if opening %}
+
+  // Each block works out for itself what all samples share, and one more block stores it.
+{% for interval in opening %}
+{{ stages(interval) }}  __syncthreads();
+{% endfor %}
+{% if prelude_exports %}
+  if (sample == samples) {
+  {{ exports(prelude_exports) | indent(2) }}    return;
+  }
+{% else %}
+  if (sample == samples) return;
+{% endif %}
+{% endif %}
+
+{% for interval in body %}
+{{ exports(interval.exports) }}{{ stages(interval) -}}
+{% if not loop.last %}
+  __syncthreads();
+{% endif %}
+{% endfor %}
