@@ -1,13 +1,16 @@
 """Turns what users pass into arrays that an engine can trust, or says what is wrong with it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
 from convgen.errors import Error
 from convgen.runtime.engine import SAMPLE_TYPES, Array
+
+Namer: TypeAlias = Callable[[int], str] | None  # gives the file or the line behind a row
 
 _READABLE = frozenset(SAMPLE_TYPES)
 _FEW_LABELS = 256  # up to here a set is quicker than NumPy's calls
@@ -40,15 +43,17 @@ def as_inputs(value: object, shape: tuple[int, ...], what: str = "the inputs") -
     return inputs
 
 
-def check_finite(values: Array, what: str) -> None:
-    if values.dtype.kind == "f" and not all(np.isfinite(block).all() for block in blocks(values)):
-        raise Error(f"{what} must be finite, but {_first(values, ~np.isfinite(values))}")
+def check_finite(values: Array, what: str, namer: Namer = None, first_row: int = 0) -> None:
+    if values.dtype.kind == "f" and (found := _first(values, lambda block: ~np.isfinite(block), namer, first_row)):
+        raise Error(f"{what} must be finite, but {found}")
 
 
-def blocks(samples: Array, most: int = _BLOCK) -> Iterator[Array]:
-    """Small runs of whole samples, `most` samples at most."""
-    count = min(most, max(1, _BLOCK * len(samples) // max(1, samples.size)))
-    return (samples[start : start + count] for start in range(0, len(samples), count))
+def blocks(samples: Array, most: int = _BLOCK, rows: Array | None = None, elements: int = _BLOCK) -> Iterator[Array]:
+    """Small runs of whole samples, `most` samples at most: all of them, or those in `rows`."""
+    count = min(most, max(1, elements * len(samples) // max(1, samples.size)))
+    if rows is None:
+        return (samples[start : start + count] for start in range(0, len(samples), count))
+    return (samples[rows[start : start + count]] for start in range(0, len(rows), count))
 
 
 def are_class_labels(targets: Array, output_shape: tuple[int, ...]) -> bool:
@@ -66,17 +71,17 @@ class TargetRule:
     classes: int | None  # None where the targets are values
     ignore: int | None = None
 
-    def check(self, value: object, count: int, what: str = "the labels") -> Array:
+    def check(self, value: object, count: int, what: str = "the labels", namer: Namer = None) -> Array:
         targets = as_numbers(value, what)
         if targets.shape != (count, *self.shape):
             targets = self._reshaped(targets, count, what)
         if self.classes is None:
-            check_finite(targets, what)
+            check_finite(targets, what, namer)
             if self.loss == "binary_cross_entropy" and not 0 <= targets.min() <= targets.max() <= 1:
-                outside = _first(targets, (targets < 0) | (targets > 1))
+                outside = _first(targets, lambda block: (block < 0) | (block > 1), namer)
                 raise Error(f"{what} must lie from 0 to 1 for {self.loss}, but {outside}")
         elif targets.size > _FEW_LABELS or not self._labels.issuperset(targets.ravel().tolist()):
-            self._check_labels(targets, self.classes, what)
+            self._check_labels(targets, self.classes, what, namer)
         return targets
 
     @cached_property
@@ -97,27 +102,33 @@ class TargetRule:
             raise Error(f"{what} have {len(targets)} rows, but there are {count} inputs")
         return targets.reshape(count, *self.shape)
 
-    def _check_labels(self, labels: Array, classes: int, what: str) -> None:
+    def _check_labels(self, labels: Array, classes: int, what: str, namer: Namer) -> None:
         def wrong(block: Array) -> Array:
             outside: Array = (block < 0) | (block >= classes)
             if block.dtype.kind == "f":
                 outside |= block != np.floor(block)
             return outside if self.ignore is None else outside & (block != self.ignore)
 
-        if any(wrong(block).any() for block in blocks(labels)):
-            counted = labels[labels != self.ignore]
-            one_based = counted.min() >= 1 and counted.max() == classes
+        if found := _first(labels, wrong, namer):
+            counted = [kept for block in blocks(labels) if (kept := np.unique(block[block != self.ignore])).size]
+            one_based = min(kept[0] for kept in counted) >= 1 and max(kept[-1] for kept in counted) == classes
             hint = ". They look 1-based: subtract 1" if one_based else ""
             raise Error(
                 f"{what} must be whole numbers from 0 to {classes - 1}, as the model has {classes} outputs, "
-                f"but {_first(labels, wrong(labels))}{hint}"
+                f"but {found}{hint}"
             )
 
 
-def _first(values: Array, wrong: Array) -> str:
-    place = np.unravel_index(wrong.argmax(), wrong.shape)
-    row, *within = map(int, place)
-    return f"row {row} has {values[place]!s}" + (f" at {within}" if within else "")
+def _first(values: Array, wrong: Callable[[Array], Array], namer: Namer, start: int = 0) -> str | None:
+    """Says which value is the first wrong one, if any is."""
+    for block in blocks(values):
+        if (marks := wrong(block)).any():
+            place = np.unravel_index(marks.argmax(), marks.shape)
+            row, *within = map(int, place)
+            name = f" ({namer(start + row)})" if namer else ""
+            return f"row {start + row}{name} has {block[place]!s}" + (f" at {within}" if within else "")
+        start += len(block)
+    return None
 
 
 def _batch_of(shape: tuple[int, ...]) -> str:

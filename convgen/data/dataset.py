@@ -1,13 +1,12 @@
 """Checked samples, and parts of them that share their memory."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from isal.isal_zlib import crc32
 
-from convgen.data.arrays import blocks
+from convgen.data.arrays import Namer, blocks
 from convgen.data.schema import Schema
 from convgen.runtime.engine import Array
 
@@ -25,7 +24,7 @@ class Split:
     targets: Array
     origin: str  # for messages: where they came from
     schema: Schema = field(default_factory=Schema)
-    namer: Callable[[int], str] | None = None  # the file or line behind a row of `inputs`
+    namer: Namer = None
     chosen: Array | None = None  # None for every row
     checksum: int | None = None  # of `inputs`, where it is known without reading them
 
@@ -80,11 +79,3 @@ def hold_out(samples: Split, random: np.random.Generator, *, by_class: bool) -> 
     if not held.any():
         return samples, None
     return samples.part(~held), replace(samples.part(held), origin=f"a held-out part of {samples.origin}")
-
-
-@dataclass(frozen=True)
-class Dataset:
-    """It has at least one of the two."""
-
-    train: Split | None
-    test: Split | None

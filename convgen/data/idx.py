@@ -1,6 +1,7 @@
 """Reads IDX files, the format of MNIST and its relatives."""
 
 import re
+from functools import partial
 from gzip import BadGzipFile
 from math import prod
 from pathlib import Path
@@ -9,7 +10,11 @@ from typing import BinaryIO, cast
 import numpy as np
 from isal import igzip, igzip_lib
 
-from convgen.data.dataset import Dataset, Split
+from convgen.data.dataset import Split
+from convgen.data.names import Part, Parts, part_of
+from convgen.data.needs import Needs
+from convgen.data.schema import Schema
+from convgen.data.storage import joined, pieces, read_in_place
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -21,28 +26,32 @@ _NAME = re.compile(
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _GZIP = b"\x1f\x8b"
 _MOST_COMPRESSION = 1032  # the deflate format's own bound
-_CHUNK = 1 << 18  # bytes: unpacking in small pieces needs no second copy of the data
 
 
-def read_folder(path: Path) -> Dataset | None:
+def is_idx(path: Path) -> bool:
+    return bool(_NAME.fullmatch(path.name))
+
+
+def find(path: Path, needs: Needs) -> Parts:
     """`path` is a folder or, to pick one data set from several, the start of its files' names."""
     found = _find(path) or _find(path / "raw") if path.is_dir() else _find(path.parent, path.name)
     if not found:
-        return None
+        return {}
     names = sorted({name for name, _, _ in found})
     if len(names) > 1:
         example = next(iter(found.values())).parent / names[-1]
         raise Error(f"{path} holds several data sets: {', '.join(filter(None, names))}. Name one, as in {example}")
 
-    def split(part: str) -> Split | None:
+    def split(part: Part) -> Split:
         images, labels = (found.get((names[0], part, field)) for field in ("images", "labels"))
         if images and labels:
             return Split(read_file(images), read_file(labels), f"{images} and {labels.name}")
-        if images or labels:
-            raise Error(f"{images or labels} has no file of {'labels' if images else 'images'} beside it")
-        return None
+        if images and needs.may_copy_input:
+            inputs = read_file(images)
+            return Split(inputs, inputs, str(images), Schema("input"))
+        raise Error(f"{images or labels} has no file of {'labels' if images else 'images'} beside it")
 
-    return Dataset(split("train"), split("test"))
+    return {part: partial(split, part) for _, part, _ in found}
 
 
 def folders_near(path: Path) -> list[Path]:
@@ -56,28 +65,28 @@ def read_file(path: Path) -> Array:
     try:
         with path.open("rb") as file:
             if not file.peek(2).startswith(_GZIP):
-                return _read(file, path, path.stat().st_size)
+                return _read(file, path, packed=False)
             with igzip.IGzipFile(fileobj=file) as unpacked:  # type: ignore[no-untyped-call]
-                return _read(cast(BinaryIO, unpacked), path, path.stat().st_size * _MOST_COMPRESSION)
+                return _read(cast(BinaryIO, unpacked), path, packed=True)
     except EOFError as error:
         raise Error(f"{path} is cut short. Download or copy it again") from error
     except (BadGzipFile, igzip_lib.IsalError) as error:  # type: ignore[misc]
         raise Error(f"{path} is a damaged gzip file ({error}). Download or copy it again") from error
 
 
-def _find(folder: Path, only: str | None = None) -> dict[tuple[str, str, str], Path]:
+def _find(folder: Path, only: str | None = None) -> dict[tuple[str, Part, str], Path]:
     """Files by data set, split and field. An unpacked file wins over its packed twin."""
     found = {}
     for path in sorted(folder.glob("[!.]*"), key=lambda path: (path.suffix != ".gz", path)):
         if (match := _NAME.fullmatch(path.name)) and path.is_file():
             name = match["set"].rstrip("-._")
-            part = "train" if (match["split"] or "train").lower() == "train" else "test"
+            part = part_of((match["split"] or "train").lower()) or "test"
             if only in (None, name):
                 found[name, part, match["field"].lower()] = path
     return found
 
 
-def _read(file: BinaryIO, path: Path, most_bytes: int) -> Array:
+def _read(file: BinaryIO, path: Path, *, packed: bool) -> Array:
     magic = file.read(4)
     if len(magic) < 4:
         raise EOFError
@@ -92,13 +101,9 @@ def _read(file: BinaryIO, path: Path, most_bytes: int) -> Array:
     shape, dtype = tuple(np.frombuffer(sizes, ">u4").tolist()), np.dtype(_TYPES[magic[2]])
     if not all(shape):
         raise Error(f"{path} holds no samples")
-    if prod(shape) * dtype.itemsize > most_bytes:
+    if prod(shape) * dtype.itemsize > path.stat().st_size * (_MOST_COMPRESSION if packed else 1):
         raise EOFError
-    content = np.empty(prod(shape) * dtype.itemsize, np.uint8)
-    for start_at in range(0, len(content), _CHUNK):
-        piece = content.data[start_at : start_at + _CHUNK]
-        if file.readinto(piece) < len(piece):  # type: ignore[attr-defined]
-            raise EOFError
+    values = joined(pieces(file, shape, dtype), prod(shape)) if packed else read_in_place(file, shape, dtype)
     if file.read(1):
         raise Error(f"{path} is longer than the {'x'.join(map(str, shape))} values that its header declares")
-    return content.view(dtype).reshape(shape)
+    return values.reshape(shape)

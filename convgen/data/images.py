@@ -1,40 +1,27 @@
 """Single images: from a file to what a viewer shows, in the model's shape, and from an output back to a file."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from convgen.data.schema import Resize, Schema
+from convgen.data.framing import MODES, Framing
+from convgen.data.listing import is_image
+from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
-MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # by the number of channels
+__all__ = ["MODES", "as_image", "image_size", "is_image", "opened", "read_images", "write_image"]
+
+# Pillow warns of odd metadata and of large photos, and reads them well.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
 # Pillow knows more, but some of its readers start other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 _SPARE_DETAIL = 2  # a shortcut may shrink a photo to this many times its final size
-
-
-@dataclass(frozen=True)
-class Framing:
-    """How files become arrays of `shape`. Cropping keeps the largest centred part with the proportions of `window`."""
-
-    shape: tuple[int, ...]  # channels, rows, columns
-    resize: Resize
-    window: tuple[int, ...]  # rows and columns of the model's input, so that a target shows what its input shows
-    mask: bool = False
-
-    def box(self, width: int, height: int) -> tuple[float, float, float, float]:
-        rows, columns = self.window
-        if self.resize == "stretch":
-            return 0, 0, width, height
-        kept_width, kept_height = min(width, height * columns / rows), min(height, width * rows / columns)
-        left, top = (width - kept_width) // 2, (height - kept_height) // 2
-        return left, top, left + kept_width, top + kept_height
 
 
 @contextmanager
@@ -50,7 +37,7 @@ def opened(path: str) -> Iterator[Image.Image]:
         raise Error(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_images(paths: list[str], framing: Framing) -> tuple[Array, Array]:
+def read_images(paths: Sequence[str], framing: Framing) -> tuple[Array, Array]:
     """The images as bytes, and the width over the height of each as a viewer shows it."""
     channels, rows, columns = framing.shape
     pixels, aspects = np.empty((len(paths), channels, rows, columns), np.uint8), np.empty(len(paths), np.float32)
@@ -61,9 +48,15 @@ def read_images(paths: list[str], framing: Framing) -> tuple[Array, Array]:
     return pixels, aspects
 
 
-def overlook_flaws() -> None:
-    """Pillow warns of odd metadata and large photos, and reads them well."""
-    warnings.filterwarnings("ignore", module=r"PIL\.")
+def image_size(path: str | Path) -> tuple[int, int]:
+    """The height and the width that a viewer shows."""
+    with opened(str(path)) as image:
+        return (image.width, image.height) if _lies_on_its_side(image) else (image.height, image.width)
+
+
+def _lies_on_its_side(image: Image.Image) -> bool:
+    """Pillow itself turns a TIFF."""
+    return image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
 
 
 def _framed(image: Image.Image, framing: Framing) -> tuple[float, Image.Image]:
@@ -114,7 +107,7 @@ def _indices(image: Image.Image, channels: int) -> Image.Image:
 
 
 def _bytes(shares: Array) -> Array:
-    return np.rint(np.nan_to_num(shares).clip(0, 1) * 255).astype(np.uint8)
+    return np.asarray(np.rint(np.nan_to_num(shares).clip(0, 1) * 255), np.uint8)
 
 
 def as_image(array: Array, schema: Schema) -> Image.Image:
@@ -129,7 +122,7 @@ def as_image(array: Array, schema: Schema) -> Image.Image:
     if array.ndim != 3:
         raise Error(f"values of shape {array.shape} make no image")
     if array.dtype != np.uint8:
-        black, white = schema.pixel_range
+        black, white = (0, 1) if schema.kind == "mask" else schema.pixel_range
         shares = (np.tanh(array / 2) + 1) / 2 if schema.logits else (array - black) / (white - black)
         if schema.kind == "mask" or len(array) not in (MODES if schema.kind else (1, 3)):
             return _mask(array.argmax(axis=0) if len(array) > 1 else shares[0] > 0.5, schema)

@@ -1,25 +1,107 @@
-"""Reads samples that have no labels, to predict from."""
+"""Reads samples to predict from. They need no labels."""
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from os import PathLike
 from pathlib import Path
+from typing import TypeAlias
 
-import numpy as np
-
-from convgen.data.arrays import as_inputs
-from convgen.data.images import Framing, read_images
+from convgen.data import idx, numpy_files, tables
+from convgen.data.arranging import arranged_inputs, shaped
+from convgen.data.arrays import blocks, check_finite
+from convgen.data.columns import id_column, layout_of
+from convgen.data.decoding import streamed_images
+from convgen.data.framing import Framing
+from convgen.data.listing import files_in, images_under, is_image
+from convgen.data.names import in_order, listed, part_of
+from convgen.data.needs import Needs
 from convgen.data.schema import Schema
+from convgen.data.sources import reading
+from convgen.data.table import Table
+from convgen.errors import Error
 from convgen.runtime.engine import Array
 
+Chunks: TypeAlias = Iterator[tuple[list[str], Array]]
 
-def read_inputs(
-    paths: Iterable[str | PathLike[str]], input_shape: tuple[int, ...], schema: Schema
-) -> Iterator[tuple[list[str], Array]]:
-    """Chunks of names and inputs. An image's name is its path, and a row's is `FILE:NUMBER`."""
+_CHUNK = 1 << 21  # elements
+
+
+def find_inputs(paths: Iterable[str | PathLike[str]]) -> list[Path]:
+    """Files stay as they are. A folder gives the images under it or, if it has none, its arrays and tables."""
+    found = []
     for path in map(Path, paths):
-        if path.suffix == ".npy":
-            inputs = as_inputs(np.load(path), input_shape)
-            yield [f"{path}:{row}" for row in range(len(inputs))], inputs
-        else:
-            names = sorted(str(each) for each in path.rglob("*.*")) if path.is_dir() else [str(path)]
-            yield names, read_images(names, Framing(input_shape, schema.resize, input_shape[1:]))[0]
+        with reading(path):
+            if not path.exists():
+                raise Error(f"there is no file or folder {path}")
+            files = [path]
+            if path.is_dir():
+                files = [*map(Path, in_order(images_under(path)))]
+                files = files or files_in(path, numpy_files.SUFFIXES + tables.SUFFIXES)
+            if not files:
+                raise Error(f"{path} holds no images, arrays or tables")
+        found += files
+    return found
+
+
+def read_inputs(paths: Iterable[str | PathLike[str]], input_shape: tuple[int, ...], schema: Schema) -> Chunks:
+    """Chunks of names and inputs.
+
+    An image's name is its path. A row's is `FILE:ID` where a table has ids, and otherwise `FILE:NUMBER`, from 0.
+    """
+    outputs = len(schema.class_names) or 1
+    needs = Needs(input_shape, (outputs,), resize=schema.resize, precision="float64", known=schema)
+    for are_images, group in groupby(find_inputs(paths), lambda path: is_image(path) or not _holds_rows(path)):
+        files = [*group]
+        if are_images:
+            yield from _images([*map(str, files)], needs)
+            continue
+        for path in files:
+            with reading(path):
+                yield from _table(path, needs) if tables.is_table(path) else _array(path, input_shape)
+
+
+def _holds_rows(path: Path) -> bool:
+    return tables.is_table(path) or path.suffix.lower() in numpy_files.SUFFIXES or idx.is_idx(path)
+
+
+def _images(paths: list[str], needs: Needs) -> Chunks:
+    for names, pixels in streamed_images(paths, Framing.of_inputs(needs, paths[0])):
+        yield [*names], pixels
+
+
+def _array(path: Path, shape: tuple[int, ...]) -> Chunks:
+    values = idx.read_file(path) if idx.is_idx(path) else _inputs_in(path).read()
+    what = f"the inputs in {path}"
+    if shaped(values[:1], shape, what) is None and (single := shaped(values[None], shape, what)) is not None:
+        check_finite(single, what)
+        yield [str(path)], single
+        return
+    start = 0
+    for block in blocks(values, elements=_CHUNK):
+        inputs = arranged_inputs(block, shape, str(path))
+        check_finite(inputs, what, first_row=start)
+        yield [f"{path}:{row}" for row in range(start, start + len(block))], inputs
+        start += len(block)
+
+
+def _inputs_in(path: Path) -> numpy_files.Stored:
+    arrays = numpy_files.arrays_in(path)
+    inputs = arrays if len(arrays) == 1 else [each for each in arrays if each.role == "inputs"]
+    chosen = [each for each in inputs if part_of(each.name) == "test"] or inputs
+    if len(chosen) != 1:
+        names = listed([each.name for each in arrays]) or "no arrays"
+        raise Error(f"{path} holds {names}. Name the array to predict from x or x_test")
+    return chosen[0]
+
+
+def _table(path: Path, needs: Needs) -> Chunks:
+    table = Table(path, needs.schema.columns)
+    layout, ids, start = layout_of(table, needs, labelled=False), id_column(table), 0
+    if layout.files:
+        yield from _images(tables.ImageFinder(table).column(layout.features[0]), needs)
+        return
+    for chunk in table.chunks():
+        inputs = table.parse(chunk, layout.features, needs.precision, layout.packed).reshape(-1, *needs.input_shape)
+        rows = range(start, start + len(inputs)) if ids is None or ids in layout.features else table.cells(chunk, ids)
+        yield [f"{path}:{row}" for row in rows], inputs
+        start += len(inputs)

@@ -8,23 +8,23 @@ from convgen.runtime.engine import Array
 _BYTES_PER_SUM = 256  # so many bytes add up within 16 bits
 
 
-def channel_scaling(inputs: Array) -> tuple[Array, Array]:
-    """Each channel's mean and standard deviation. One that never varies is only centred.
+def channel_scaling(inputs: Array, rows: Array | None = None) -> tuple[Array, Array]:
+    """Each channel's mean and standard deviation over `rows`, or over all. One that never varies is only centred.
 
     Flat bytes are taken for pixels and share one scale: a border pixel's own deviation is next to nothing.
     """
     channels = inputs.shape[1]
     if inputs.dtype != np.uint8:
-        mean, variance = _moments(inputs.reshape(len(inputs), channels, -1))
+        mean, variance = _moments(inputs.reshape(len(inputs), channels, -1), rows)
     else:
-        mean, variance = _byte_moments(inputs.reshape(len(inputs), channels if inputs.ndim > 2 else 1, -1))
+        mean, variance = _byte_moments(inputs.reshape(len(inputs), channels if inputs.ndim > 2 else 1, -1), rows)
     deviation = np.sqrt(np.where(variance > 0, variance, 1))
     return np.resize(mean, channels), np.resize(deviation, channels)
 
 
-def class_counts(labels: Array, classes: int, ignore: int | None) -> Array:
+def class_counts(labels: Array, classes: int, ignore: int | None, rows: Array | None = None) -> Array:
     counts = np.zeros(classes, np.int64)
-    for block in blocks(labels):
+    for block in blocks(labels, rows=rows):
         counted = block.ravel() if ignore is None else block[block != ignore]
         counts += np.bincount(counted.astype(np.int64), minlength=classes)
     return counts
@@ -35,26 +35,26 @@ def balanced_weights(counts: Array) -> Array:
     return np.where(counts, counts.sum() / np.maximum(counts * np.count_nonzero(counts), 1), 1.0)
 
 
-def _moments(inputs: Array) -> tuple[Array, Array]:
+def _moments(inputs: Array, rows: Array | None) -> tuple[Array, Array]:
     """Sums distances from the first value, as plain squares would cancel where the mean dwarfs the spread."""
-    origin = inputs[0, :, :1].astype(np.float64)
+    origin = inputs[0 if rows is None else rows[0], :, :1].astype(np.float64)
     total, squares = np.zeros((2, inputs.shape[1]))
-    for block in blocks(inputs):
+    for block in blocks(inputs, rows=rows):
         distance = block - origin
         total += np.einsum("ncp->c", distance)
         squares += np.einsum("ncp,ncp->c", distance, distance)
-    count = inputs.shape[0] * inputs.shape[2]
+    count = len(inputs if rows is None else rows) * inputs.shape[2]
     return origin[:, 0] + total / count, squares / count - (total / count) ** 2
 
 
-def _byte_moments(inputs: Array) -> tuple[Array, Array]:
+def _byte_moments(inputs: Array, rows: Array | None) -> tuple[Array, Array]:
     """Exact, and in narrow integers several times as fast."""
     sums = np.zeros((2, inputs.shape[1]), np.uint64)
-    for block in blocks(inputs, _BYTES_PER_SUM):
+    for block in blocks(inputs, _BYTES_PER_SUM, rows):
         wide = block.astype(np.uint16)
         sums[0] += wide.sum(axis=0, dtype=np.uint16).sum(axis=1, dtype=np.uint64)
         wide *= wide
         sums[1] += wide.sum(axis=0, dtype=np.uint32).sum(axis=1, dtype=np.uint64)
-    count = inputs.shape[0] * inputs.shape[2]
+    count = len(inputs if rows is None else rows) * inputs.shape[2]
     variance = [(count * squares - total**2) / count**2 for total, squares in sums.T.tolist()]
     return sums[0] / count, np.array(variance)

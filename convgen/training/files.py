@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,20 +15,25 @@ from convgen.language.syntax import Constant, Let, Name, Train, Use
 _PATH_SETTINGS = ("data", "validation", "weights")
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """After a crash or with a full disk, `path` still has its old content."""
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A file to write, which then becomes `path`. After a crash or with a full disk, `path` has its old content."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         target = path.resolve()
         with TemporaryDirectory(dir=target.parent, prefix=".writing-") as scratch:
             draft = Path(scratch, "draft")
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
+            yield draft
+            with draft.open("ab") as file:
                 os.fsync(file.fileno())
             draft.replace(target)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with drafted(path) as draft:
+        draft.write_bytes(content)
 
 
 def model_text_for(folder: Path, definition: Definition) -> str:

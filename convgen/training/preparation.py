@@ -4,13 +4,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from convgen.data.arrays import check_finite
+from convgen.data.arranging import with_shared_classes
+from convgen.data.arrays import are_class_labels, as_inputs, check_finite
 from convgen.data.dataset import Split, hold_out
+from convgen.data.needs import Needs
 from convgen.data.schema import Schema
 from convgen.data.sources import Source, is_arrays, open_dataset
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
 from convgen.errors import Error
 from convgen.training.learner import Learner, Stream, Task
+
+_RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}  # of last layers that cannot reach 255
+_MOVING_LAYERS = ("flatten", "reshape", "crop", "upsample", "pixel_shuffle", "identity", "dropout")
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,10 @@ class Material:
 
 
 def gather(learner: Learner, data: Source | None, validation: Source | None, schema: Schema | None = None) -> Material:
-    """Reads and checks the samples. Arrays that come with no validation data are all trained on."""
+    """Reads and checks the samples. Arrays that come with no validation data are all trained on.
+
+    `schema` is that of data which the model has learnt from, if its classes and columns are to stay the same.
+    """
     settings = learner.settings
     if data is None:
         data = settings.data
@@ -33,31 +41,75 @@ def gather(learner: Learner, data: Source | None, validation: Source | None, sch
         validation = settings.validation
     if data is None:
         raise Error("there is no data to train on. Give --data, a `data` line in the train section, or fit((x, y))")
-    dataset = open_dataset(data, learner.definition.input_shape, "the training arrays")
-    if dataset.train is None:
-        raise Error(f"{data} has test files, but none to train on")
-    task, train = checked_split(learner, dataset.train)
-    held = dataset.test if validation is None else evaluation_split(learner, validation, "the validation arrays")
-    if held is not None:
-        held_task, held = checked_split(learner, held)
+    dataset, needs = (
+        open_dataset(data, "the training arrays"),
+        needs_of(learner, schema if schema != Schema() else None),
+    )
+    train = dataset.read(needs, "train")
+    if train is None:
+        raise Error(f"{dataset.source} has test files, but none to train on")
+    like_train = replace(needs, known=train.schema)
+    if validation is None:
+        held = dataset.read(like_train, "validation", "test")
+    else:
+        held = open_dataset(validation, "the validation arrays").read(like_train, "validation", "test", "train")
+    if held is not None and validation is not None and is_arrays(validation):
+        held = replace(held, schema=Schema())  # numbers, which follow the classes' final order
+    train, *others = with_shared_classes([train] if held is None else [train, held], needs)
+    task, train = checked_split(learner, train)
+    if others:
+        held_task, held = checked_split(learner, others[0])
         if held_task is not task:
             raise Error(f"the labels of {held.origin} are of another kind than those of {train.origin}")
-    elif not is_arrays(data):
-        by_class = task.loss.takes_classes and train.targets.ndim == 1
+    elif not is_arrays(dataset):
+        by_class = train.schema.kind == "classes" or (task.loss.name == "binary_cross_entropy" and _is_binary(train))
         train, held = hold_out(train, learner.random(Stream.HOLD_OUT), by_class=by_class)
     return Material(task, train, held)
 
 
+def _is_binary(split: Split) -> bool:
+    return split.targets.size == len(split.targets) and bool(np.isin(split.targets, (0, 1)).all())
+
+
 def evaluation_split(learner: Learner, source: Source, origin: str, schema: Schema | None = None) -> Split:
-    """A data set's test part or, if it has none, all of it."""
-    dataset = open_dataset(source, learner.definition.input_shape, origin)
-    return next(split for split in (dataset.test, dataset.train) if split is not None)
+    """A data set's test part, or else its validation part, or else all of it."""
+    needs = needs_of(learner, schema or Schema())
+    if needs.schema.kind:
+        needs = replace(needs, resize=needs.schema.resize)
+    split = open_dataset(source, origin).read(needs, "test", "validation", "train")
+    assert split is not None
+    return with_shared_classes([split], needs)[0]
+
+
+def needs_of(learner: Learner, schema: Schema | None = None) -> Needs:
+    definition, settings = learner.definition, learner.settings
+    output, loss = definition.output, settings.loss.name if settings.loss else None
+    # Layers that only move values leave their range as it is.
+    last = next(layer for layer in reversed(definition.layers) if layer.kind not in _MOVING_LAYERS)
+    logits = loss == "binary_cross_entropy" and not output.logits("sigmoid")
+    shares = logits or bool(output.logits("sigmoid"))
+    return Needs(
+        definition.input_shape,
+        definition.output_shape,
+        "classes" if loss == "cross_entropy" or output.logits("softmax") else "shares" if shares else "values",
+        (0, 1) if shares else _RANGES.get(last.kind, (0, 255)),
+        logits,
+        settings.loss.arguments.get("ignore") if settings.loss else None,
+        settings.label,
+        settings.drop,
+        settings.resize,
+        learner.precision,
+        schema,
+    )
 
 
 def checked_split(learner: Learner, split: Split) -> tuple[Task, Split]:
-    names = f"the inputs in {split.origin}", f"the labels in {split.origin}"
-    task, inputs, targets = learner.checked(split.inputs, split.targets, names)
-    check_finite(inputs, names[0])
+    inputs = as_inputs(split.inputs, learner.input_shape, f"the inputs in {split.origin}")
+    if not len(inputs):
+        raise Error(f"the inputs in {split.origin} hold no samples")
+    task = learner.task(are_class_labels(split.targets, learner.output_shape))
+    check_finite(inputs, f"the inputs in {split.origin}", split.namer)
+    targets = task.rule.check(split.targets, len(inputs), f"the labels in {split.origin}", split.namer)
     return task, replace(split, inputs=inputs, targets=targets)
 
 
@@ -65,12 +117,12 @@ def learn_from(learner: Learner, material: Material) -> float | None:
     """Sets the input scaling and the class weights. Gives the loss of a classifier that only guesses."""
     definition, train, loss = learner.definition, material.train, material.task.loss
     if learner.settings.normalize.learn and not learner.steps and not learner.scaling_is_settled:
-        mean, deviation = channel_scaling(train.inputs)
+        mean, deviation = channel_scaling(train.inputs, train.chosen)
         learner.write({definition.input_mean: mean, definition.input_std: deviation})
     learner.scaling_is_settled = True
     if loss.name != "cross_entropy":
         return None
-    counts = class_counts(train.targets, definition.output_shape[0], loss.ignore)
+    counts = class_counts(train.targets, definition.output_shape[0], loss.ignore, train.chosen)
     if not counts.any():
         raise Error(f"every label in {train.origin} is {loss.ignore}, which the loss ignores")
     if loss.class_weights:

@@ -1,0 +1,137 @@
+"""Arrays that were slow to make from a user's files, kept for as long as those files stay the same.
+
+An entry is one file: its arrays, a JSON index of them, and the index's length. It appears in one rename, and replaces
+the entry that the same source had before it changed. Whoever still maps the old one keeps it.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+from zlib import crc32
+
+import numpy as np
+
+from convgen.data.progress import note
+from convgen.data.storage import cache_errors, data_folder, mapped, write
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+
+Entry: TypeAlias = dict[str, Array]
+Contents: TypeAlias = Iterable[tuple[str, Array]]  # a name that comes several times in a row has its array in pieces
+
+_VERSION = 1  # of the layout, and of all that readers do to the data before they store it
+_UNUSED_SECONDS = 30 * 24 * 3600
+_ALIGNMENT = 64
+_LENGTH_BYTES = 4
+
+
+def stamps_of(paths: Sequence[str]) -> Array:
+    """A row for each file that changes when the file does. Unlike the time of writing, `ctime` cannot be set back."""
+
+    def stamp(path: str) -> tuple[int, int, int, int]:
+        status = os.stat(path)  # noqa: PTH116 (several times as fast)
+        return crc32(os.fsencode(path)), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    try:
+        return np.fromiter(map(stamp, paths), np.dtype((np.int64, 4)), len(paths))
+    except OSError as error:
+        raise Error(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def cached(source: Path, variant: object, stamps: Array, make: Callable[[Entry | None], Contents]) -> Entry:
+    """What `make` gives for files with these stamps. It gets the outdated entry, if any, to take what still holds.
+
+    The `repr` of `variant` must say all else that decides the result.
+    """
+    name = hashlib.sha256(repr((_VERSION, str(source), variant)).encode()).hexdigest()[:32]
+    with cache_errors():
+        path = data_folder() / f"{name}.arrays"
+        if (entry := _read(path)) and np.array_equal(entry["stamps"], stamps):
+            with suppress(OSError):
+                os.utime(path)
+            return entry
+        _remove_unused(path.parent)
+        with turn(_lock_of(path)):
+            entry = _read(path)  # another process may have made it meanwhile
+            if not entry or not np.array_equal(entry["stamps"], stamps):
+                _write(path, source, stamps, make(entry))
+                entry = _read(path)
+    if not entry:
+        raise Error(f"the data cache {path} was removed while it was made. Try again")
+    return entry
+
+
+def _lock_of(path: Path) -> Path:
+    """Entries share 256 lock files, as removing one is never safe."""
+    return path.with_name(f"{path.name[:2]}.lock")
+
+
+@contextmanager
+def turn(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """One process at a time for each lock file. The system frees a killed process's lock."""
+    with path.open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if not wait:
+                raise
+            note("waiting for another process that is reading the data")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _write(path: Path, source: Path, stamps: Array, contents: Contents) -> None:
+    draft, arrays = path.with_suffix(".draft"), dict[str, dict[str, Any]]()
+    try:
+        with draft.open("wb", buffering=0) as file:
+
+            def add(name: str, piece: Array) -> None:
+                if name not in arrays:
+                    start = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+                    arrays[name] = {"start": start, "shape": [0, *piece.shape[1:]], "dtype": piece.dtype.str}
+                arrays[name]["shape"][0] += len(piece)
+                write(file, piece)
+
+            add("stamps", stamps)
+            for name, piece in contents:
+                add(name, piece)
+            index = json.dumps({"source": str(source), "arrays": arrays}).encode()
+            write(file, np.frombuffer(index + len(index).to_bytes(_LENGTH_BYTES, "little"), np.uint8))
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _index(file: IO[bytes]) -> Any:
+    end = file.seek(-_LENGTH_BYTES, os.SEEK_END)
+    length = int.from_bytes(file.read(), "little")
+    file.seek(end - length)
+    return json.loads(file.read(length))
+
+
+def _read(path: Path) -> Entry | None:
+    """None for one that is missing or damaged."""
+    with suppress(OSError, ValueError, EOFError, KeyError, TypeError), path.open("rb") as file:
+        return {name: mapped(file, **place) for name, place in _index(file)["arrays"].items()}
+    return None
+
+
+def _remove_unused(folder: Path) -> None:
+    """Entries that have lost their source or lain idle, and drafts whose process was killed."""
+    for path in (*folder.glob("*.arrays"), *folder.glob("*.draft")):
+        with suppress(OSError), turn(_lock_of(path), wait=False):
+            if path.suffix == ".draft" or time.time() - path.stat().st_mtime > _UNUSED_SECONDS or _is_orphan(path):
+                path.unlink()
+
+
+def _is_orphan(path: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
+        return not Path(_index(file)["source"]).exists()
+    return True

@@ -1,0 +1,55 @@
+"""Reads the binary files of CIFAR-10 and CIFAR-100."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from convgen.data.arrays import blocks
+from convgen.data.dataset import Split
+from convgen.data.listing import files_in
+from convgen.data.names import Part, Parts, part_of
+from convgen.data.needs import Needs
+from convgen.data.schema import Schema
+from convgen.data.storage import joined, read_in_place
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+
+_SHAPE = (3, 32, 32)
+_PIXELS = 3 * 32 * 32
+_COARSE_CLASSES = 20
+
+
+def find(path: Path, needs: Needs) -> Parts:
+    if path.is_file():
+        return {"train": partial(_read, [path], needs)} if path.suffix.lower() == ".bin" else {}
+    if (path / "data_batch_1").is_file() or ((path / "meta").is_file() and (path / "train").is_file()):
+        raise Error(f"{path} holds CIFAR's Python version. convgen opens no pickles: download the binary version")
+    files: dict[Part, list[Path]] = {}
+    for file in files_in(path, (".bin",)) if path.is_dir() else ():
+        if part := "train" if file.name.lower().startswith("data_batch") else part_of(file.stem):
+            files.setdefault(part, []).append(file)
+    return {part: partial(_read, each, needs) for part, each in files.items()}
+
+
+def _read(files: list[Path], needs: Needs) -> Split:
+    """A record is a label and the pixels. CIFAR-100 has a coarse label and a fine one."""
+    folder, size = files[0].parent, files[0].stat().st_size
+    fits = [size % (count + _PIXELS) == 0 for count in (1, 2)]
+    hundred = fits[1] if fits[0] != fits[1] else "batch" not in files[0].name.lower()
+    coarse = hundred and needs.classes == _COARSE_CLASSES
+    records = [_records(file, 1 + hundred + _PIXELS) for file in files]
+    labels = np.concatenate([each[:, int(hundred and not coarse)] for each in records])
+    inputs = joined((block[:, -_PIXELS:] for each in records for block in blocks(each)), len(labels))
+    names = folder / (f"{'coarse' if coarse else 'fine'}_label_names.txt" if hundred else "batches.meta.txt")
+    classes = tuple(names.read_text("utf-8", "replace").split()) if names.is_file() else ()
+    schema = Schema("classes", classes if labels.max() < len(classes) else ())
+    return Split(inputs.reshape(-1, *_SHAPE), labels, str(files[0] if len(files) == 1 else folder), schema)
+
+
+def _records(path: Path, length: int) -> Array:
+    size = path.stat().st_size
+    if not size or size % length:
+        raise Error(f"{path} is cut short, or not CIFAR's: its {size:,} bytes are no whole records of {length:,}")
+    with path.open("rb") as file:
+        return read_in_place(file, (size // length, length), np.dtype(np.uint8))

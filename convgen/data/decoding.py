@@ -1,0 +1,132 @@
+"""Many images: decoded on all cores, and only once."""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import numpy as np
+from isal.isal_zlib import crc32
+
+from convgen.data.cache import Contents, Entry, cached, stamps_of
+from convgen.data.framing import Framing
+from convgen.data.progress import bar
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+
+_CHUNK_BYTES = 1 << 21  # of files or of pixels
+_CHUNK_FILES = 256
+# Small images keep threads waiting for the interpreter. So many of them repay a process's start.
+_FILES_FOR_A_PROCESS = 2500
+
+
+@dataclass(frozen=True)
+class Decoded:
+    pixels: Array
+    aspects: Array  # each file's width over its height
+    checksum: int
+
+
+def cached_images(source: Path, paths: Sequence[str], framing: Framing, role: str = "inputs") -> Decoded:
+    """Decodes those that are new or changed since the last call for this source and role."""
+    stamps = stamps_of(paths)
+    entry = cached(source, (role, framing), stamps, lambda old: _contents(paths, framing, stamps, old))
+    return Decoded(entry["pixels"], entry["aspects"], int(entry["checksum"][0]))
+
+
+def _contents(paths: Sequence[str], framing: Framing, stamps: Array, old: Entry | None) -> Contents:
+    places = _places(stamps, old["stamps"]) if old else np.full(len(paths), -1)
+    step = _chunk_length(paths, framing)
+    chunks = [slice(start, start + step) for start in range(0, len(paths), step)]
+    missing = [[path for path, place in zip(paths[each], places[each], strict=True) if place < 0] for each in chunks]
+    aspects, checksum = np.empty(len(paths), np.float32), 0
+    with bar("reading images", len(paths), " images") as progress:
+        for chunk, (pixels, new_aspects) in zip(chunks, _in_parallel(missing, framing), strict=True):
+            new = places[chunk] < 0
+            if old and not new.all():
+                new_pixels, pixels = pixels, old["pixels"][places[chunk]]
+                pixels[new], aspects[chunk] = new_pixels, old["aspects"][places[chunk]]
+            aspects[chunk][new] = new_aspects
+            checksum = crc32(pixels.reshape(-1).data, checksum)
+            progress.update(len(pixels))
+            yield "pixels", pixels
+    yield "aspects", aspects
+    yield "checksum", np.array([checksum])
+
+
+def _places(stamps: Array, old: Array) -> Array:
+    """Each row's number in `old`, or -1."""
+    rows, old_rows = (each.view(f"V{each[0].nbytes}")[:, 0] for each in (stamps, old))
+    order = np.argsort(old_rows)
+    nearest = order[np.searchsorted(old_rows, rows, sorter=order).clip(max=len(order) - 1)]
+    return np.where(old_rows[nearest] == rows, nearest, -1)
+
+
+def streamed_images(paths: Sequence[str], framing: Framing) -> Iterator[tuple[Sequence[str], Array]]:
+    """Chunks of paths and their pixels, with no cache."""
+    step = _chunk_length(paths, framing)
+    chunks = [paths[start : start + step] for start in range(0, len(paths), step)]
+    for chunk, (pixels, _) in zip(chunks, _in_parallel(chunks, framing), strict=True):
+        yield chunk, pixels
+
+
+def _chunk_length(paths: Sequence[str], framing: Framing) -> int:
+    """Short enough for Ctrl-C, for memory, and to give every core work."""
+    file_bytes = stamps_of(paths[:: max(1, len(paths) // 16)])[:, 1].mean()
+    return int(np.clip(_CHUNK_BYTES // max(file_bytes, prod(framing.shape)), 1, _CHUNK_FILES))
+
+
+def _in_parallel(chunks: Sequence[Sequence[str]], framing: Framing) -> Iterator[tuple[Array, Array]]:
+    from convgen.data.images import read_images
+
+    if sum(map(bool, chunks)) <= 1:
+        yield from (read_images(chunk, framing) for chunk in chunks)
+        return
+    with _workers(sum(map(len, chunks))) as (pool, count):
+        waiting: deque[Future[tuple[Array, Array]]] = deque()
+        for chunk in chunks:
+            waiting.append(pool.submit(read_images, chunk, framing))
+            if len(waiting) > 2 * count:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+
+
+@contextmanager
+def _workers(files: int) -> Iterator[tuple[Executor, int]]:
+    from multiprocessing import current_process
+
+    import loky  # type: ignore[import-untyped]
+
+    cores = loky.cpu_count()
+    processes = 0 if current_process().daemon else min(cores, files // _FILES_FOR_A_PROCESS)  # daemons may have none
+    if processes < 2:
+        with ThreadPoolExecutor(cores) as threads:
+            yield threads, cores
+        return
+    pool = loky.ProcessPoolExecutor(processes, initializer=_start_worker, initargs=(os.getpid(),))
+    try:
+        yield pool, processes
+    except BrokenExecutor as error:
+        raise Error("a process that was decoding images was killed, perhaps for lack of memory") from error
+    finally:
+        pool.shutdown()
+
+
+def _start_worker(parent: int) -> None:
+    """Ctrl-C is the parent's to handle, and a worker does not outlive a parent that is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

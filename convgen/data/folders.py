@@ -1,0 +1,159 @@
+"""Folders of images: one for each class, one of inputs beside one of targets, or a single one."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from convgen.data.dataset import Split
+from convgen.data.decoding import cached_images
+from convgen.data.framing import Framing, fits_images
+from convgen.data.listing import IMAGE_SUFFIXES, files_in, has_images, images_under, subfolders
+from convgen.data.masks import mask_classes, mask_framing
+from convgen.data.names import Part, Parts, listed, loosely, part_of, tidy, words
+from convgen.data.needs import Needs, Unlabelled, sizes
+from convgen.data.progress import note
+from convgen.data.schema import Schema
+from convgen.errors import Error
+
+_INPUTS = {"image", "img", "input", "x", "photo", "frame", "source", "noisy", "lr", "low", "blurred", "blurry"}
+_MASKS = {"mask", "label", "annotation", "segmentation", "seg", "trimap"}
+_PICTURES = {"target", "output", "y", "clean", "hr", "high", "sharp", "gt", "truth", "groundtruth"}
+
+
+def _stems(name: str) -> set[str]:
+    return {word.removesuffix("s") for word in words(name)}
+
+
+def part_folders(path: Path) -> dict[Part, Path]:
+    """Those named like train, val and test. Among other folders of images, `train` may be a class of vehicles."""
+    folders = subfolders(path)
+    parts = {part: each for each in sorted(folders, key=lambda each: -len(each.name)) if (part := part_of(each.name))}
+    rivals = [each for each in folders if not part_of(each.name) and has_images(each)]
+    plainly = len(parts) > 1 and all(len(words(each.name)) == 1 for each in parts.values())
+    return parts if plainly or not rivals or ("train" in parts and subfolders(parts["train"])) else {}
+
+
+def find_classes(path: Path, needs: Needs) -> Parts:
+    folders = [folder for folder in subfolders(path) if has_images(folder)]
+    known = {loosely(name) for name in needs.schema.output_names(needs.classes)} if needs.known else ()
+    if len(folders) > 1 or (folders and loosely(folders[0].name) in known):
+        return {} if part_folders(path) else {"train": partial(_classes, path, folders, needs)}
+    return {}
+
+
+def _classes(path: Path, folders: list[Path], needs: Needs) -> Split:
+    groups = [images_under(folder) for folder in folders]
+    if len(needs.output_shape) > 1 and not needs.may_copy_input:
+        raise Error(
+            f"the model gives a map of {sizes(needs.output_shape)}, but {path} seems to have a folder for each class: "
+            f"{listed([folder.name for folder in folders])}. Name two folders `images` and `masks`, or `targets`"
+        )
+    if len(needs.output_shape) > 1 and len(groups) == 2:
+        first, second = ([Path(each).stem for each in group] for group in groups)
+        if first == second:
+            raise Error(
+                f"{folders[0]} and {folders[1].name} hold images of the same names. Name the inputs' folder `images` "
+                "and the other `targets` or `masks`; or, for an autoencoder, give one of them as the data"
+            )
+    if loose := files_in(path, IMAGE_SUFFIXES):
+        note(f"left out {len(loose):,} in no class's folder, such as {loose[0]}")
+    labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+    schema = Schema("classes", tuple(tidy(folder.name) for folder in folders))
+    return image_split(path, [each for group in groups for each in group], labels, schema, needs)
+
+
+def image_split(source: Path, paths: Sequence[str], targets: object, schema: Schema, needs: Needs) -> Split:
+    images = cached_images(source, paths, Framing.of_inputs(needs, source))
+    targets = targets if isinstance(targets, np.ndarray) else images.pixels
+    return Split(images.pixels, targets, str(source), schema, paths.__getitem__, checksum=images.checksum)
+
+
+def find_images(path: Path, needs: Needs) -> Parts:
+    """With no targets."""
+
+    def read() -> Split:
+        if not needs.may_copy_input:
+            raise Unlabelled(
+                f"the images in {path} have no labels. Put each class's in a folder of its own, list them with their "
+                "labels in a CSV, or put a folder `masks` or `targets` beside a folder `images`"
+            )
+        return image_split(path, images_under(path), None, Schema("input"), needs)
+
+    return {"train": read} if path.is_dir() and has_images(path) else {}
+
+
+def find_pairs(path: Path, needs: Needs) -> Parts:
+    """As `train/images`, `images/train`, `train_images` or just `images`, with the targets' folder named alike."""
+    if len(needs.output_shape) != 3:
+        return {}
+    inputs: dict[Part, Path] = {}
+    targets: dict[Part, Path] = {}
+    for top in subfolders(path):
+        inner = [each for each in subfolders(top) if part_of(f"{top.name} {each.name}") and _role(top, each)]
+        if part_of(top.name) and _role(top):
+            inner = []
+        for folder in inner or [top]:
+            named = {top, folder}
+            part = part_of(" ".join(each.name for each in named))
+            if role := _role(*named) or (part and "unnamed"):
+                found = targets if role == "targets" else inputs
+                if has_images(folder) and (role != "unnamed" or part not in found):
+                    found[part or "train"] = folder
+    return {part: partial(_folder_pairs, inputs[part], targets[part], needs) for part in targets if part in inputs}
+
+
+def _role(*folders: Path) -> str | None:
+    stems = _stems(" ".join(folder.name for folder in folders))
+    return "targets" if stems & (_MASKS | _PICTURES) else "inputs" if stems & _INPUTS else None
+
+
+def _folder_pairs(inputs: Path, targets: Path, needs: Needs) -> Split:
+    paths, twins = images_under(inputs), images_under(targets)
+    keys, twin_keys = _keys(inputs, paths, plain=False), _keys(targets, twins, plain=False)
+    if not keys.keys() <= twin_keys.keys():
+        keys, twin_keys = _keys(inputs, paths, plain=True), _keys(targets, twins, plain=True)
+    if lonely := [path for key, path in keys.items() if key not in twin_keys]:
+        others = f", nor have {len(lonely) - 1:,} more" if len(lonely) > 1 else ""
+        raise Error(f"{lonely[0]} has no file of the same name in {targets}{others}")
+    if len(twins) > len(paths):
+        spare = next(path for key, path in twin_keys.items() if key not in keys)
+        note(f"left out {len(twins) - len(paths):,} with no image in {inputs}, such as {spare}")
+    name = targets.name if _role(targets) else targets.parent.name
+    return pair_split(inputs, paths, [twin_keys[key] for key in keys], name, needs)
+
+
+def _keys(folder: Path, paths: list[str], *, plain: bool) -> dict[str, str]:
+    """Files by their names without the extension and, if `plain`, without words such as `_mask`."""
+    found: dict[str, str] = {}
+    for path in paths:
+        key = tidy(os.path.splitext(path[len(str(folder)) + 1 :])[0])  # noqa: PTH122
+        if plain:
+            roles = _INPUTS | _MASKS | _PICTURES
+            pieces = re.findall(r"[^\W\d_]+|\d+", key.casefold())
+            key = " ".join(piece for piece in pieces if piece.removesuffix("s") not in roles)
+        if found.setdefault(key, path) != path:
+            raise Error(f"{found[key]} and {path} have the same name, so they cannot be paired. Rename or remove one")
+    return found
+
+
+def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: str, needs: Needs) -> Split:
+    """`name` is that of the targets' folder or column, which tells masks from pictures where the model does not."""
+    framing, shape = Framing.of_inputs(needs, source), needs.output_shape
+    for given, made in zip(framing.window, shape[1:], strict=True):
+        if made < given and not any(made in (given // step, -(-given // step)) for step in range(2, given + 1)):
+            raise Error(
+                f"the model turns {sizes(framing.window)} pixels into {sizes(shape[1:])}, so the targets for {source} "
+                "would not line up with them. Give its convolutions `pad=same`"
+            )
+    are_masks = needs.wants == "classes" or bool(_stems(name) & _MASKS) or not fits_images(shape)
+    twin_framing = mask_framing(twins[0], needs) if are_masks else Framing(shape, needs.resize, framing.window)
+    images, targets = cached_images(source, paths, framing), cached_images(source, twins, twin_framing, "targets")
+    if (unlike := np.abs(np.log(images.aspects / targets.aspects)) > 0.05).any():
+        first = int(unlike.argmax())
+        raise Error(f"{paths[first]} and {twins[first]} have other proportions. Is one of them turned or cut?")
+    values, schema = mask_classes(targets.pixels, twins, needs) if are_masks else (targets.pixels, Schema("image"))
+    return Split(images.pixels, values, str(source), schema, paths.__getitem__, checksum=images.checksum)

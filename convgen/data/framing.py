@@ -1,0 +1,42 @@
+"""Which part of an image a model sees, and at what size."""
+
+from dataclasses import dataclass
+
+from convgen.data.needs import Needs, sizes
+from convgen.data.schema import Resize
+from convgen.errors import Error
+
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How files become arrays of `shape`. Cropping keeps the largest centred part with the proportions of `window`."""
+
+    shape: tuple[int, ...]  # channels, rows, columns
+    resize: Resize
+    window: tuple[int, ...]  # rows and columns of the model's input, so that a target shows what its input shows
+    mask: bool = False
+
+    @staticmethod
+    def of_inputs(needs: Needs, origin: object) -> "Framing":
+        if not fits_images(needs.input_shape):
+            raise Error(
+                f"{origin} holds images, but the model's input is {sizes(needs.input_shape)}. "
+                "Images need an input such as 3x64x64, or 1x64x64 for grey; `flatten` may follow it"
+            )
+        return Framing(needs.input_shape, needs.resize, needs.input_shape[1:])
+
+    def box(self, width: int, height: int) -> tuple[float, float, float, float]:
+        rows, columns = self.window
+        if self.resize == "stretch":
+            return 0, 0, width, height
+        kept_width, kept_height = min(width, height * columns / rows), min(height, width * rows / columns)
+        # By whole pixels of the input, so that a plain crop stays sharp and a larger target is cut alike.
+        pixel = kept_width / columns
+        left, top = ((spare / pixel + 1e-6) // 2 * pixel for spare in (width - kept_width, height - kept_height))
+        return left, top, min(left + kept_width, width), min(top + kept_height, height)
+
+
+def fits_images(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[0] in MODES

@@ -1,0 +1,61 @@
+"""Finds files in folders, past what operating systems and notebooks leave there. Paths are text, for speed."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from convgen.data.names import in_order
+from convgen.data.progress import note
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
+    *(".ppm", ".pgm", ".pbm", ".pnm"),
+)
+_OTHER_IMAGE_SUFFIXES = (".heic", ".heif", ".jxl", ".dcm", ".svg", ".psd", ".dng", ".cr2", ".nef", ".arw")
+_LITTER = (".", "~$", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
+
+
+def is_image(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).lower().endswith(IMAGE_SUFFIXES)
+
+
+def _entries(folder: str | Path) -> Iterator[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        yield from (entry for entry in entries if not entry.name.startswith(_LITTER))
+
+
+def subfolders(path: Path) -> list[Path]:
+    names = [entry.name for entry in _entries(path) if entry.is_dir()] if path.is_dir() else []
+    return [path / name for name in in_order(names)]
+
+
+def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    found = (entry for entry in _entries(folder) if entry.name.lower().endswith(suffixes) and not entry.is_dir())
+    return [folder / name for name in in_order(entry.name for entry in found)]
+
+
+def files_under(folder: str | Path, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """At any depth, in no order. It follows links, but not in circles."""
+    if (real := os.path.realpath(folder)) not in above:
+        for entry in _entries(folder):
+            if entry.is_dir():
+                yield from files_under(entry.path, (*above, real))
+            else:
+                yield entry.path
+
+
+def has_images(folder: Path) -> bool:
+    return any(map(is_image, files_under(folder)))
+
+
+def images_under(folder: Path) -> list[str]:
+    images, others = [], []
+    for path in files_under(folder):
+        if (lower := path.lower()).endswith(IMAGE_SUFFIXES):
+            images.append(path)
+        elif lower.endswith(_OTHER_IMAGE_SUFFIXES):
+            others.append(path)
+    if others:
+        note(f"left out {len(others):,} of a kind that convgen cannot read, such as {min(others)}. Convert them to PNG")
+    images.sort()
+    return images

@@ -1,0 +1,102 @@
+"""From the pixels of mask files to class numbers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from convgen.data.arrays import blocks
+from convgen.data.framing import Framing
+from convgen.data.names import listed
+from convgen.data.needs import Needs
+from convgen.data.schema import Colour, Schema
+from convgen.data.storage import converted
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+
+_GREY = 0x010101
+_SOFT_LEVELS = 16  # a black and white mask with more than these was smoothed or compressed
+
+
+def mask_framing(first: str, needs: Needs) -> Framing:
+    from convgen.data.images import opened
+
+    with opened(first) as image:
+        channels = 3 if len(image.getbands()) >= 3 else 1
+    return Framing((channels, *needs.output_shape[1:]), needs.resize, needs.input_shape[1:], mask=True)
+
+
+def mask_classes(pixels: Array, paths: Sequence[str], needs: Needs) -> tuple[Array, Schema]:
+    """Indices and greys are class numbers. Where they cannot be, each colour or grey is a class, darkest first."""
+    colours, classes, known = _colours(pixels), needs.classes, needs.schema.palette
+    levels = colours // _GREY if not (colours % _GREY).any() else None
+    if levels is not None and ((levels < classes) | (levels == needs.ignore)).all():
+        indices = pixels if pixels.shape[1] == 1 else converted(pixels, lambda block: block[:, :1])
+        return indices, Schema("mask", palette=known or _own_palette(paths[0])[:classes])
+    if levels is not None and classes == 2 and levels[-1] > 127 and _are_soft(levels, paths[0]):
+        return converted(pixels, lambda block: (block[:, :1] > 127).view(np.uint8)), _schema([0, 255 * _GREY])
+    palette = [red << 16 | green << 8 | blue for red, green, blue in known] or colours.tolist()
+    if levels is None:
+        fits = len(palette) <= min(classes, 256)
+    else:  # 1 to 3, or 0, 1 and 255, are class numbers with a mistake
+        fits = len(palette) == classes and not ((levels > 0) & (levels < classes)).any()
+    if not fits or not np.isin(colours, palette).all():
+        strange = np.setdiff1d(colours, palette[:classes] if levels is None else np.arange(classes) * _GREY)
+        raise _misfit(pixels, paths, strange, levels, needs)
+    order = np.argsort(palette, kind="stable").astype(np.uint8)
+    ascending = np.sort(palette)
+    return converted(pixels, lambda block: order[np.searchsorted(ascending, _packed(block))]), _schema(palette)
+
+
+def _packed(block: Array) -> Array:
+    """A number for each pixel's colour."""
+    wide = block.astype(np.int32)
+    packed: Array = wide * _GREY if block.shape[1] == 1 else wide[:, :1] << 16 | wide[:, 1:2] << 8 | wide[:, 2:]
+    return packed
+
+
+def _colours(pixels: Array) -> Array:
+    found = np.empty(0, np.int32)
+    for block in blocks(pixels):
+        values = block.reshape(-1) if block.shape[1] == 1 else _packed(block).reshape(-1)
+        changes = values[np.flatnonzero(values[1:] != values[:-1])]  # a mask is mostly runs
+        found = np.union1d(found, np.append(changes, values[-1]))
+        if len(found) > 256:
+            break
+    return found * _GREY if pixels.shape[1] == 1 else found
+
+
+def _are_soft(levels: Array, first: str) -> bool:
+    return len(levels) > _SOFT_LEVELS or levels.tolist() == [255] or first.lower().endswith((".jpg", ".jpeg"))
+
+
+def _own_palette(path: str) -> tuple[Colour, ...]:
+    from convgen.data.images import opened
+
+    with opened(path) as image:
+        values = image.getpalette() or []
+    return tuple(zip(values[::3], values[1::3], values[2::3], strict=True))
+
+
+def _schema(colours: list[int]) -> Schema:
+    return Schema("mask", palette=tuple((each >> 16, each >> 8 & 255, each & 255) for each in colours))
+
+
+def _misfit(pixels: Array, paths: Sequence[str], strange: Array, levels: Array | None, needs: Needs) -> Error:
+    if needs.ignore is not None:
+        strange = strange[strange != needs.ignore * _GREY]
+    path = next(path for path, mask in zip(paths, pixels, strict=True) if (_packed(mask[None]) == strange[0]).any())
+    if levels is None:
+        return Error(
+            f"the mask {path} has the colour #{strange[0]:06x}, which is none of the model's {needs.classes} classes. "
+            "Each colour is a class, so masks must have hard edges and no JPEG compression"
+        )
+    counted = levels[levels != needs.ignore]
+    hint = ""
+    if counted[0] >= 1 and counted[-1] == needs.classes:
+        hint = ". They look 1-based: subtract 1, or give the model one more output"
+    elif len(strange) == 1 and needs.ignore is None:
+        hint = f". To leave such pixels out, write `loss cross_entropy ignore={strange[0] // _GREY}`"
+    return Error(
+        f"masks must hold class numbers from 0 to {needs.classes - 1}, but {path} has {strange[0] // _GREY}. "
+        f"Together they hold {listed([*map(str, levels)])}{hint}"
+    )

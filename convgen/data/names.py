@@ -1,0 +1,54 @@
+"""What the names of files, folders, arrays and columns tell."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, TypeAlias
+
+from convgen.data.dataset import Split
+
+Part: TypeAlias = Literal["train", "validation", "test"]
+Parts: TypeAlias = dict[Part, Callable[[], Split]]  # a part is read only if it is used
+
+_PARTS: dict[str, Part] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval"), "test"),
+}
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_DIGITS = re.compile(r"([0-9]{1,18})")
+
+
+def words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def part_of(name: str) -> Part | None:
+    """The part that `x_train`, `PublicTest` or `valset` belongs to."""
+    found = {_PARTS.get(word.removesuffix("set")) for word in words(name)} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def tidy(name: str) -> str:
+    """macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def loosely(name: str) -> str:
+    """The same for names that differ in letter case or spacing."""
+    return " ".join(tidy(name).casefold().replace("_", " ").split())
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sorted, with 2 before 10."""
+
+    def key(name: str) -> tuple[list[str], str]:
+        return [piece.zfill(18) if at % 2 else piece for at, piece in enumerate(_DIGITS.split(name))], name
+
+    return sorted(names, key=key)
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """For a message."""
+    shown = [*names] if len(names) <= most else [*names[: most - 2], "...", names[-1]]
+    return ", ".join(name if name.isprintable() and len(name) <= 200 else repr(name[:60]) for name in shown)

@@ -1,0 +1,47 @@
+"""What the readers must know of a model."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from convgen.data.schema import Resize, Schema
+from convgen.errors import Error
+
+
+class Unlabelled(Error):
+    """The samples have no targets, like the test part of a competition's data."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    input_shape: tuple[int, ...]
+    output_shape: tuple[int, ...]
+    wants: Literal["classes", "shares", "values"] = "values"  # shares run from 0 to 1; values may be classes too
+    pixel_range: tuple[float, float] = (0, 255)  # what the last layer can make of black and white
+    logits: bool = False
+    ignore: int | None = None
+    label: tuple[str | int, ...] = ()
+    drop: tuple[str | int, ...] = ()
+    resize: Resize = "crop"
+    precision: str = "float32"
+    known: Schema | None = None  # of the data that the model learnt from
+
+    @property
+    def schema(self) -> Schema:
+        return self.known or Schema()
+
+    @property
+    def classes(self) -> int:
+        """How many the model can tell apart."""
+        return max(2, self.output_shape[0])
+
+    @property
+    def may_copy_input(self) -> bool:
+        """Whether the model may be an autoencoder."""
+        shapes = self.input_shape, self.output_shape
+        alike = shapes[0] == shapes[1] or (prod(shapes[0]) == prod(shapes[1]) > 1 and 1 in map(len, shapes))
+        return alike and self.wants != "classes" and not self.label and self.schema.kind in (None, "input")
+
+
+def sizes(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape)) or "single numbers"

@@ -1,0 +1,27 @@
+"""How long work and guesses are shown. Cheap to import."""
+
+import sys
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+# For tqdm. Its own format would push the accuracy off a terminal of 80 columns.
+BAR_STYLE: dict[str, Any] = {
+    "bar_format": "{l_bar}{bar}| {remaining}, {rate_noinv_fmt}{postfix}",
+    "unit": " samples",
+    "unit_scale": True,
+    "leave": False,
+}
+
+
+def bar(description: str, total: int | None, unit: str = " samples") -> "tqdm[NoReturn]":
+    """It appears only once the work has taken a second."""
+    from tqdm import tqdm
+
+    style: dict[str, Any] = BAR_STYLE | {"unit": unit}
+    return tqdm(desc=description, total=total, delay=1, **style)
+
+
+def note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)

@@ -1,0 +1,45 @@
+"""For the tests of the readers. Nothing here builds a model."""
+
+import numpy as np
+from PIL import Image
+
+from convgen.data.inputs import read_inputs
+from convgen.data.schema import Schema
+from convgen.language import parse_model
+from convgen.training.learner import Learner
+from convgen.training.preparation import gather
+
+CLASSIFIER = "flatten; dense 3"
+
+
+def learner(shape, layers=CLASSIFIER, train=""):
+    return Learner(parse_model(f"input {list(shape)}\n{layers}\ntrain {{ {train} }}", "toy.net"), "cpu", 1)
+
+
+def read(source, shape, layers=CLASSIFIER, train="", validation=None, schema=None):
+    return gather(learner(shape, layers, train), source, validation, schema)
+
+
+def inputs_of(path, shape, schema=None):
+    names, chunks = zip(*read_inputs([path], shape, schema or Schema()), strict=True)
+    return [name for each in names for name in each], np.concatenate(chunks)
+
+
+def save(path, image, **options):
+    """Takes an image, its rows of pixels, or one grey for all of 4x4."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not isinstance(image, Image.Image):
+        image = Image.fromarray(np.full((4, 4), image, np.uint8) if np.isscalar(image) else np.uint8(image))
+    image.save(path, **options)
+    return path
+
+
+def save_all(folder, images):
+    for name, image in images.items():
+        save(folder / name, image)
+    return folder
+
+
+def greys(split):
+    """Of images that `save` made from one grey."""
+    return split.take(slice(None))[0][:, 0, 0, 0].tolist()

@@ -1,0 +1,225 @@
+"""CSV files, as people save them."""
+
+import gzip
+
+import numpy as np
+import pytest
+
+import convgen
+from convgen.data import table
+from convgen.training.preparation import evaluation_split
+from tests.data_files import greys, inputs_of, learner, read, save_all
+
+CLEAN = "width,height,class\n1.5,2,café\n-3.25,40,tea\n0.125,6e2,milk\n7,8.5,tea\n"
+VALUES = [[1.5, 2], [-3.25, 40], [0.125, 600], [7, 8.5]]
+BODY = CLEAN.partition("\n")[2]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+QUOTED = "".join('"' + line.replace(";", '","') + '"\n' for line in GERMAN.splitlines())
+
+
+def written(folder, content, name="d.csv"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+SAVED = {
+    "clean": CLEAN,
+    "no header": BODY,
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": GERMAN,
+    "decimal commas, no header": GERMAN.partition("\n")[2],
+    "decimal commas in quotes": QUOTED,
+    "tabs": GERMAN.replace(";", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "blanks": CLEAN.replace(",", "   "),
+    "padding": CLEAN.replace(",", " , "),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN[:-1],
+    "byte-order mark": BODY.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
+    "Windows": GERMAN.encode("cp1252"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "title": "Drinks\n\n" + CLEAN,
+    "title, no header": "Drinks\n" + BODY,
+    "padded title": "Drinks, by size;;\n;;\n" + GERMAN,
+    "title as wide as the table": "Drinks, by size, all shops\n" + CLEAN,
+    "Excel's hint": "sep=;\n" + GERMAN,
+    "NumPy's header": "# " + CLEAN,
+    "pandas' index": "".join(f"{at - 1 if at else ''},{line}\n" for at, line in enumerate(CLEAN.splitlines())),
+    "last delimiter": CLEAN.replace("\n", ",\n"),
+    "last delimiter on samples": CLEAN.replace(BODY, BODY.replace("\n", ",\n")),
+    "letter case": CLEAN.replace("width,height,class", "WIDTH,Height,CLASS").replace("8.5,tea", "8.5,Tea"),
+    "minus sign": CLEAN.replace("-", "\N{MINUS SIGN}"),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_table_as_people_save_it(tmp_path, way):
+    clean = read(written(tmp_path, CLEAN, "clean.csv"), (2,)).schema
+    path = written(tmp_path, SAVED[way])
+    train = read(path, (2,)).train
+    assert train.inputs.tolist() == VALUES
+    assert [train.schema.class_names[label].lower() for label in train.targets] == ["café", "tea", "milk", "tea"]
+    assert evaluation_split(learner((2,)), path, "", clean).targets.tolist() == [0, 2, 1, 2]
+    assert inputs_of(path, (2,), clean)[1].tolist() == VALUES
+
+
+def test_a_packed_table_and_cells_with_delimiters(tmp_path):
+    text = 'a,class,note\n1,"x, y","two\nlines"\n2,"say ""z""",\n'
+    train = read(written(tmp_path, gzip.compress(text.encode()), "d.csv.gz"), (1,), train="drop note").train
+    assert [train.schema.class_names[label] for label in train.targets] == ["x, y", 'say "z"']
+    assert train.name(1).endswith("d.csv.gz:4")
+
+
+@pytest.mark.parametrize(
+    ("content", "train", "message"),
+    [
+        (CLEAN + "\n1,tea\n", "", "d.csv:7: this row has 2 values, but the table has 3"),
+        (CLEAN + "1,2,3,tea\n", "", "d.csv:6: this row has 4 values"),
+        ("1,tea\n" + BODY, "", "d.csv:1: this row has 2 values"),
+        (CLEAN + '1,"2,tea\n3,4,tea\n', "", "d.csv:6: .* quote left open"),
+        (CLEAN + "1,,tea\n", "", 'd.csv:6: column height is empty.*`drop "height"`'),
+        (CLEAN + "NaN,1,tea\n", "", "d.csv:6: column width holds 'NaN'"),
+        (CLEAN + "1e99,1,tea\n", "", r"row 4 \(.*d.csv:6\) has inf"),
+        ("?,1,tea\n" + BODY, "", "d.csv:1: column 0 holds '[?]'"),
+        ("1,,\n" + BODY, "", "d.csv:1: the label in column 2 is missing"),
+        (CLEAN + '"1,234",1,tea\n', "", "d.csv:6: .* none between thousands"),
+        (GERMAN + "1.234;1;tea\n", "", "d.csv:6: .* same decimal mark"),
+        ("a,b,label\n1,2,0\n\n3,4,7\n", "", r"row 1 \(.*d.csv:4\) has 7"),
+        ("a,b,label\n1,2,0\n3,4,-1\n", "", "has -1"),
+        ("a,b,label\n1,2,0\n3,4,1.5\n", "", "has 1.5"),
+        ("9,9,1\n9,9,2\n9,9,3\n", "", "1-based"),
+        ("a,b,label\n1,2,0\n3,4,NA\n", "", "d.csv:3: the label in column label is missing"),
+        ("0,5,1\n1,5,0\n", "", "`label 0` or `label 2`"),
+        (CLEAN, "label klass", "column klass.* Did you mean class"),
+        (CLEAN, "drop 3", "count from 0 to 2"),
+        ("a,b,c,class\n1,2,3,x\n", "", "3 columns of inputs .* Write `input 3`"),
+        ("a,b,town,class\n1,2,Ur,x\n", "", '`drop "town"`'),
+        ("a,b\n1,2\n", "", "no column of labels"),
+        ("a,b,class\n", "", "no samples"),
+        ("", "", "no samples"),
+        (b"PK\x03\x04", "", "save a workbook as CSV"),
+        ("<!DOCTYPE html>\n<p>", "", "web page"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, content, train, message):
+    with pytest.raises(convgen.Error, match=message):
+        read(written(tmp_path, content), (2,), train=train)
+
+
+@pytest.mark.parametrize(
+    ("content", "train"),
+    [
+        ("2,10,20\n0,30,40\n", ""),
+        ("10,20,2\n30,40,0\n", ""),
+        ("Id,a,b,kind\n1,10,20,2\n2,30,40,0\n", ""),
+        ("PassengerId,Survived,a,b\n1,2,10,20\n2,0,30,40\n", ""),
+        ("a,Target,b\n10,2.0,20\n30,0.0,40\n", ""),
+        ("a,kind of it,b,c\n10,2,20,x\n30,0,40,y\n", 'label "Kind Of It"; drop c'),
+        ("10,2,20,1\n30,0,40,1\n", "label 1; drop -1"),
+    ],
+)
+def test_the_label_column_is_found(tmp_path, content, train):
+    split = read(written(tmp_path, content), (2,), train=train).train
+    assert (split.inputs.tolist(), split.targets.tolist()) == ([[10, 20], [30, 40]], [2, 0])
+
+
+@pytest.mark.parametrize(
+    ("labels", "layers", "kind", "names", "targets"),
+    [
+        (("price", "1.5", "-2"), "dense 1", "values", ("price",), [[1.5], [-2]]),
+        (("u,v", "1,2", "3,4"), "dense 2", "values", ("u", "v"), [[1, 2], [3, 4]]),
+        (("wet,cold", "1,TRUE", "0,false"), "dense 2; sigmoid", "labels", ("wet", "cold"), [[1, 1], [0, 0]]),
+        (("wet,cold", "0,1", "1,0"), "dense 2; softmax", "classes", ("wet", "cold"), [1, 0]),
+        (("tags", "wet cold", "wet"), "dense 2; sigmoid", "labels", ("cold", "wet"), [[1, 1], [0, 1]]),
+        (("tags", "a b|c", "c"), "dense 2; sigmoid", "labels", ("a b", "c"), [[1, 1], [0, 1]]),
+        (("sick", "M", "B"), "dense 1; sigmoid", "classes", ("B",), [[1], [0]]),
+    ],
+)
+def test_kinds_of_labels(tmp_path, labels, layers, kind, names, targets):
+    path = written(tmp_path, "a,b,c,{}\n5,6,7,{}\n8,9,9,{}\n".format(*labels))
+    train = read(path, (3,), layers).train
+    assert (train.schema.kind, train.schema.output_names(len(names)), train.targets.tolist()) == (kind, names, targets)
+    assert evaluation_split(learner((3,), layers), path, "", train.schema).targets.tolist() == targets
+
+
+def test_axes_are_not_labels(tmp_path):
+    train = read(written(tmp_path, "x,y,z,activity\n1,2,3,walk\n4,5,6,run\n"), (3,)).train
+    assert train.schema.label_columns == ("activity",)
+
+
+def test_a_competitions_folder(tmp_path):
+    written(tmp_path, "id,label,p0,p1,p2,p3\n" + "".join(f"{n},{n % 3},0,{n},2,255\n" for n in range(30)), "train.csv")
+    test = written(tmp_path, "p3,P2,p1,p0,Id\n4,3,2,1,a7\n", "test.csv")
+    written(tmp_path, "id,label\n", "sample_submission.csv")
+    material = read(tmp_path, (1, 2, 2))
+    assert material.train.inputs.dtype == np.uint8
+    assert material.train.inputs[5].tolist() == [[[0, 5], [2, 255]]]
+    assert (len(material.train), len(material.validation)) == (27, 3)
+    names, inputs = inputs_of(test, (1, 2, 2), material.schema)
+    assert (names, inputs.ravel().tolist()) == ([f"{test}:a7"], [1, 2, 3, 4])
+    with pytest.raises(convgen.Error, match="has no column p2"):
+        inputs_of(written(tmp_path, "p0,p1,q,p3\n1,2,3,4\n"), (1, 2, 2), material.schema)
+
+
+def test_pixels_in_one_cell_and_a_column_of_parts(tmp_path):
+    text = "emotion,pixels,Usage\n2,1 2 3 4,Training\n0,5 6 7 8,PublicTest\n1,9 9 9 9,Training\n"
+    material = read(written(tmp_path, text), (1, 2, 2))
+    assert (greys(material.train), greys(material.validation)) == ([1, 9], [5])
+    assert material.train.take(slice(None))[1].tolist() == [2, 1]
+    with pytest.raises(convgen.Error, match=r"d.csv:5: column pixels holds 3 numbers, not 4"):
+        read(written(tmp_path, text + "1,1 2 3,Training\n"), (1, 2, 2))
+
+
+@pytest.mark.parametrize("last", ["255", "256", "-1", "0.5", "7.0"])
+def test_a_large_table_is_cached_and_widens_late(tmp_path, monkeypatch, last):
+    monkeypatch.setattr(table, "_CHUNK_LETTERS", 100)
+    monkeypatch.setattr(table, "_CACHED_FROM", 100)
+    path = written(tmp_path, "label,a,b\n" + "1,2,3\n" * 150 + f"2,4,{last}\n")
+    first = read(path, (1, 2)).train
+    assert first.inputs[:, 0].tolist() == [[2, 3]] * 150 + [[4, float(last)]]
+    assert (first.inputs.dtype == np.uint8) == (last in ("255", "7.0"))
+    with monkeypatch.context() as patch:
+        patch.delattr(table.Table, "chunks")
+        assert read(path, (1, 2)).train.fingerprint == first.fingerprint
+    written(tmp_path, path.read_text().replace("2,4,", "2,5,"))
+    assert read(path, (1, 2)).train.inputs[-1, 0, 0] == 5
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "file,class\ntrain/007.png,b\ntrain/8.bmp,a\n",
+        "train\\007.png,b\ntrain\\8.bmp,a\n",
+        "id,breed\n007,b\n8,a\n",
+        "Id,Category\n007.PNG,b\n8.bmp,a\n",
+        "patient_id,image_name,age,target\n1,007,50,b\n1,8,50,a\n",
+        "path;label\nC:\\Users\\me\\train\\007.png;b\n/old/home/train/8.bmp;a\n",
+    ],
+)
+def test_a_table_of_images(tmp_path, content):
+    save_all(tmp_path, {"train/007.png": 7, "train/8.bmp": 8, "test/007.png": 99})
+    path = written(tmp_path, content, "labels.csv")
+    for source in (tmp_path, path):
+        train = read(source, (1, 4, 4), "flatten; dense 2").train
+        assert (greys(train), train.targets.tolist()) == ([7, 8], [1, 0])
+    assert inputs_of(path, (1, 4, 4), train.schema)[0] == [train.name(0), train.name(1)]
+
+
+def test_a_table_of_images_that_does_not_fit(tmp_path):
+    save_all(tmp_path, {"a/1.png": 1, "b/1.png": 2, "b/2.png": 2})
+    for content, message in [
+        ("file,label\n2.png,0\n3.png,1\n", "d.csv:3: there is no image '3.png'"),
+        ("file,label\n1.png,0\n", "d.csv:2: '1.png' may be"),
+        ("file,age,town\n2.png,1,Ur\n", '`label "age"`'),
+    ]:
+        with pytest.raises(convgen.Error, match=message):
+            read(written(tmp_path, content), (1, 4, 4))
+
+
+def test_a_table_of_images_and_masks(tmp_path):
+    save_all(tmp_path, {"1.png": 9, "1m.png": 2})
+    train = read(written(tmp_path, "image,mask\n1.png,1m.png\n"), (1, 4, 4), "conv 3 1").train
+    assert (greys(train), np.unique(train.targets).tolist()) == ([9], [2])
