@@ -18,7 +18,18 @@ import safetensors.numpy
 
 import convgen
 from convgen import cli
-from tests.toys import LINEAR, NOISY, assert_same_bits, compiled, metrics, pictures, points, write_idx, write_model
+from tests.toys import (
+    LINEAR,
+    NOISY,
+    assert_same_bits,
+    compiled,
+    in_a_child,
+    metrics,
+    pictures,
+    points,
+    write_idx,
+    write_model,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 DATA = {"data": pictures(43), "validation": pictures(10, seed=1)}
@@ -51,19 +62,6 @@ def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     train(model_in(folder), folder / "run")
     return folder / "run"
-
-
-def in_a_child(work):
-    """Gives the signal that ended it, or 0."""
-    if not (child := os.fork()):
-        try:
-            work()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert status <= 0, "the child failed"
-    return -status
 
 
 def kill_at(moment, counted=lambda event, function: True):

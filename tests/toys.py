@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 
 import numpy as np
 
@@ -89,6 +90,19 @@ def write_idx(folder, x, y, pattern="train-{}-idx{}-ubyte.gz"):
         path = folder / pattern.format(field, array.ndim)
         path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
     return folder
+
+
+def in_a_child(work):
+    """Gives the signal that ended it, or 0."""
+    if not (child := os.fork()):
+        try:
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status <= 0, "the child failed"
+    return -status
 
 
 def assert_same_bits(first, second):

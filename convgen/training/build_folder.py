@@ -4,12 +4,12 @@ import filecmp
 import hashlib
 import itertools
 import json
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from convgen import pipeline
+from convgen.data.progress import note
 from convgen.errors import Error
 from convgen.training.files import model_text_for, write_atomically
 from convgen.training.learner import Learner
@@ -42,11 +42,11 @@ def write_build_folder(folder: Path, learner: Learner, trainer_options: list[str
         content = make().encode()
         edited = found not in (None, old.written.get(name), _digest(content))
         if edited and name == TRAINER:
-            print(f"note: {path} has been edited, so it is kept. Delete it for a fresh one", file=sys.stderr)
+            note(f"{path} has been edited, so it is kept. Delete it for a fresh one")
             continue
         if edited:
             backup = set_aside(path).name
-            print(f"note: {path} is made from {definition.path}. Your edited one is now {backup}", file=sys.stderr)
+            note(f"{path} is made from {definition.path}. Your edited one is now {backup}")
         write_atomically(path, content)
         new.written[name] = _digest(content)
     if new != old:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Any
 
+from convgen.data.progress import BAR_STYLE as BAR_STYLE  # train.py takes it from here
 from convgen.errors import Error
 
 SETTINGS = {
@@ -35,14 +35,6 @@ SETTINGS = {
     "precision": "auto, float32, float64 or bfloat16",
 }
 PLACES = ("data", "validation", "weights")  # the settings that may be paths
-
-# For tqdm. Its own format would push the accuracy off a terminal of 80 columns.
-BAR_STYLE: dict[str, Any] = {
-    "bar_format": "{l_bar}{bar}| {remaining}, {rate_noinv_fmt}{postfix}",
-    "unit": " samples",
-    "unit_scale": True,
-    "leave": False,
-}
 
 
 def add_machine_options(parser: ArgumentParser) -> None:

@@ -1,12 +1,12 @@
 """The processes that train one model together. Cheap to import: MPI is loaded only where a launcher started several."""
 
 import os
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
+from convgen.data import progress
 from convgen.errors import Error
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Team:
 
     def note(self, text: str) -> None:
         if self.leads:
-            print(f"note: {text}", file=sys.stderr)
+            progress.note(text)
 
     def add_up(self, values: "Array") -> None:
         """Replaces each rank's values by their sum."""

@@ -15,7 +15,7 @@ from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.network import Variable
 from convgen.runtime.engine import Array
-from convgen.training.files import write_atomically
+from convgen.training.files import drafted
 
 FORMAT_VERSION = 1
 _NOTE_KEY = "convgen"
@@ -59,7 +59,14 @@ def read_weights(path: Path) -> tuple[dict[str, Array], Provenance | None]:
 
 def write_tensors(path: Path, tensors: dict[str, Array], key: str, note: Mapping[str, object]) -> None:
     """The note takes a single key, as safetensors writes several in a random order."""
-    write_atomically(path, safetensors.numpy.save(tensors, {key: json.dumps(note)}))
+    with drafted(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors would let only the owner read it
+        try:
+            safetensors.numpy.save_file(tensors, draft, {key: json.dumps(note)})
+        except SafetensorError as error:
+            raise Error(f"cannot write {path}: {str(error).rpartition('error: ')[2]}") from error
+        draft.chmod(mode)
 
 
 def read_tensors(path: Path, key: str, *, note_only: bool = False) -> tuple[dict[str, Array], str | None]:

@@ -1,0 +1,74 @@
+"""How many threads a model takes, and how they share cores with others."""
+
+import io
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from loky.backend import context
+
+import convgen
+from convgen.training.learner import usable_cores
+from convgen.training.team import Team
+from tests.toys import assert_same_bits, compiled, in_a_child, pictures
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cgroups, affinity and /proc"),
+    pytest.mark.filterwarnings("ignore:This process .* is multi-threaded"),
+]
+
+
+@pytest.fixture
+def quota(monkeypatch):
+    """A host of 64 cores, on which a container has the quota that this sets."""
+    files, exists = {}, os.path.exists
+    monkeypatch.delenv("LOKY_MAX_CPU_COUNT", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.setattr(os.path, "exists", lambda path: path in files or exists(path))
+    monkeypatch.setattr(context, "_count_physical_cores", lambda *_: (64, None))
+    monkeypatch.setattr(context, "open", lambda path: io.StringIO(files[path]), raising=False)
+    return lambda text: files.update({"/sys/fs/cgroup/cpu.max": text})
+
+
+@pytest.mark.parametrize(("limit", "threads"), [("300000 100000", 3), ("50000 100000", 1), ("max 100000", 64)])
+def test_the_default_follows_a_containers_quota(tmp_path, quota, limit, threads):
+    quota(limit)
+    assert compiled(tmp_path).learner.options.threads == threads
+
+
+@pytest.mark.parametrize(("sharers", "threads"), [(2, 4), (3, 2), (9, 1)])
+def test_ranks_share_their_machines_cores(quota, sharers, threads):
+    quota("800000 100000")
+    team = Team()
+    team.core_sharers = sharers
+    assert usable_cores(team) == threads
+
+
+def test_two_trainers_on_one_core_give_the_bits_of_one_alone(tmp_path):
+    alone, model = (compiled(tmp_path, threads=2, epochs=10) for _ in range(2))
+    alone.fit(pictures(64), progress=False)
+
+    def two_at_once():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        other = os.fork()
+        model.fit(pictures(64), out=tmp_path / ("first" if other else "second"), progress=False)
+        assert not other or os.waitpid(other, 0)[1] == 0
+
+    assert not in_a_child(two_at_once)
+    for run in ("first", "second"):
+        assert_same_bits(convgen.load(tmp_path / run).tensors(), alone.tensors())
+
+
+def test_idle_threads_sleep(tmp_path):
+    model, tasks = compiled(tmp_path, threads=2), Path("/proc/self/task")
+    model.learner.engine().build_ahead()
+    before = set(tasks.iterdir())
+    model.step(*pictures(16))
+    (worker,) = set(tasks.iterdir()) - before
+    deadline = time.monotonic() + 60
+    while "State:\tS" not in (worker / "status").read_text():
+        assert time.monotonic() < deadline, "it still spins"
+        time.sleep(0.01)
