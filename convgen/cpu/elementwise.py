@@ -107,11 +107,16 @@ def plan_permute(kernel: Kernel, op: Permute | Output) -> list[Job]:
     return [Job(name, comments, "permute", {"SIZE": shape.size}, {"source": op.source}, writes, {"plan": plan})]
 
 
-def plan_input(kernel: Kernel, op: Input) -> list[Job]:
+def plan_input(kernel: Kernel, op: Input, setup: Setup) -> list[Job]:
     name, writes = f"fetch_{op.field}", {"result": kernel.members[0]}
     if op.field == "position":
         return [Job(name, ["Numbers the samples of a batch."], "positions", {}, {}, writes)]
     constants = {"PIXELS": kernel.domain.pixels, "CHANNELS": kernel.domain.channels}
-    plan = {"field": op.field, "types": [(dtype.name.upper(), _C_TYPES[dtype.name]) for dtype in SAMPLE_TYPES]}
+    types = [dtype.name for dtype in SAMPLE_TYPES if setup.takes(op.field, dtype.name)]
+    plan = {
+        "field": op.field,
+        "types": [(name.upper(), _C_TYPES[name]) for name in types],
+        "channel_loop": "UNROLL " if kernel.domain.channels <= 4 else "",  # so that compilers can interleave vectors
+    }
     comments = [f"Reads the caller's {op.field}, and puts their channels last."]
     return [Job(name, comments, "fetch", constants, {}, writes, {"plan": plan}, prepares=True)]

@@ -1,6 +1,6 @@
 """The C statements for a kernel's steps, stores and reductions, on one vector of channels."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from convgen.codegen.formulas import assignments, uses
 from convgen.codegen.names import Namer, kernel_name, local_name
@@ -8,11 +8,12 @@ from convgen.cpu.job import Job, per_task
 from convgen.cpu.machine import Setup, ceil_div
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr
 from convgen.graph.fusion import Kernel
-from convgen.graph.primitives import MaxPool, Over, Reduce
+from convgen.graph.primitives import Contract, MaxPool, Over, Reduce, Splice
 from convgen.graph.state import aligned
 from convgen.graph.tensor import Shape, Tensor
 
 _LEAST_PREFETCH = 4096  # bytes
+_CACHE_LINE = 64
 
 
 @dataclass
@@ -31,6 +32,18 @@ class Epilogue:
     reads: dict[str, Tensor] = field(default_factory=dict)
     writes: dict[str, Tensor] = field(default_factory=dict)
     finishers: list[Job] = field(default_factory=list)  # they combine the tasks' sums over the batch
+    streamable: dict[str, str] = field(default_factory=dict)  # by pointer, a store that goes past the caches
+
+    def streaming(self, pointers: list[str]) -> "Epilogue":
+        plain = tuple(f"{call}({pointer} " for pointer in pointers for call in ("store_first", "prefetch"))
+        kept = [statement for statement in self.each if not statement.startswith(plain)]
+        return replace(self, each=kept + [self.streamable[pointer] for pointer in pointers])
+
+
+def can_stream(size: int, setup: Setup) -> bool:
+    """Whether so many reals would leave the caches anyway, and a vector is a whole line, which needs no fetching."""
+    is_aligned = not setup.sample_types  # exported code takes any memory that its caller gives
+    return is_aligned and setup.machine.vector_bytes == _CACHE_LINE and size >= setup.l2_reals * setup.options.threads
 
 
 def can_fold(kernel: Kernel) -> bool:
@@ -69,7 +82,10 @@ class _Writer:
         stores = {tensor: names[tensor] for tensor in kernel.stores}
         stores |= {second: "winner" for first, second in kernel.companions.items() if isinstance(first.op, MaxPool)}
         for tensor, name in stores.items():
-            out.each.append(f"store_first({self._pointer(tensor, out.writes)} + {self.here}, {name}, lanes);")
+            pointer = self._pointer(tensor, out.writes)
+            out.each.append(f"store_first({pointer} + {self.here}, {name}, lanes);")
+            if self._vectors_are_whole() and can_stream(self.domain.size * self.setup.options.batch, self.setup):
+                out.streamable[pointer] = f"stream({pointer} + {self.here}, {name});"
         # Strips cut across memory, which defeats the processor's own prefetching.
         if self.setup.is_far(self.domain):
             streams = [name for name, tensor in (out.reads | out.writes).items() if tensor.shape == self.domain]
@@ -80,6 +96,15 @@ class _Writer:
             for tensor in kernel.reductions:
                 self._reduce_in_sample(tensor, names[tensor.sources[0]])
         return out
+
+    def _vectors_are_whole(self) -> bool:
+        op = self.kernel.members[0].op
+        is_grouped = (
+            isinstance(op, Contract)
+            and 1 < op.groups
+            and op.weights.shape.width * op.weights.shape.channels > op.groups
+        )
+        return self.channels % self.setup.lanes == 0 and not is_grouped and not isinstance(op, Splice)
 
     def _pointer(self, tensor: Tensor, arguments: dict[str, Tensor]) -> str:
         name = self.namer.fresh(f"{local_name(tensor)}_data")

@@ -58,7 +58,7 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
         case Permute() | Output():
             return plan_permute(kernel, op)
         case Input():
-            return plan_input(kernel, op)
+            return plan_input(kernel, op, setup)
     raise AssertionError(f"no plan for {op}")
 
 

@@ -14,6 +14,7 @@ from convgen.cpu.job import Helper, Job, PerTask
 from convgen.cpu.machine import Setup
 from convgen.cpu.planning import plan_program
 from convgen.cpu.recompute import recompute_in_backward
+from convgen.cpu.streaming import streamed
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Program, Programs
 from convgen.graph.tensor import Tensor
@@ -120,6 +121,7 @@ def _phases(jobs: list[Job], setup: Setup) -> list[Phase]:
             lists[splits[job]].append(job)
     for phase, alone in zip(phases, solos, strict=True):
         phase.solo = _deal(alone, needs, setup)
+        phase.passes = [Pass(one.chunk, streamed(one.jobs)) for one in phase.passes]
     return [phase for phase in phases if phase.jobs]
 
 

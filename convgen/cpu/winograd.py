@@ -14,7 +14,7 @@ from math import lcm
 
 from convgen.codegen.names import kernel_name, kernel_summary
 from convgen.cpu import tiles
-from convgen.cpu.epilogue import write_epilogue
+from convgen.cpu.epilogue import can_stream, write_epilogue
 from convgen.cpu.fused import fused_jobs
 from convgen.cpu.job import Job, helper, per_task, private
 from convgen.cpu.machine import Setup, ceil_div
@@ -29,7 +29,8 @@ from convgen.graph.primitives import Contract, WeightGradient
 from convgen.graph.state import ALIGNMENT, aligned
 from convgen.graph.tensor import per_channel
 
-_MOST_POINTS = 36  # in both axes together; more would lose too much precision in float32
+_MOST_OUTPUTS = 16  # of a patch; more would lose precision in float32, and gain nothing
+_SOON_READ = 8  # transformed weights are read at once, so they must be this much larger to skip the caches
 _TRANSFORM_CYCLES = 3  # for each point and vector, with its trip through the second cache
 
 
@@ -57,7 +58,7 @@ def _filterings(problem: Problem) -> Iterator[tuple[Filtering, Filtering]]:
 
     for rows in options(problem.rows) if problem.groups == 1 else ():
         for columns in options(problem.columns):
-            if 1 < rows.points * columns.points <= _MOST_POINTS:
+            if 1 < rows.outputs * columns.outputs <= _MOST_OUTPUTS:
                 yield rows, columns
 
 
@@ -201,6 +202,7 @@ def jobs(kernel: Kernel, op: Contract, problem: Problem, plan: Plan, setup: Setu
     constants["KERNEL_PITCH"] = _point_pitch(problem.depth * panel_width)
     kernels = helper(head, "kernels", per_channel(panels * plan.points * constants["KERNEL_PITCH"]))
     names, support = _transforms(plan, setup, "kernel")
+    names["store"] = "stream" if can_stream(kernels.shape.size // _SOON_READ, setup) else "store"
     transform = Job(
         f"{head.origin.name}_winograd_kernels",
         [f"Transforms the weights, into panels of {panel_width} filters for each point."],

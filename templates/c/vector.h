@@ -44,6 +44,16 @@ INLINE vec splat(real x) { return x - (vec){0}; }
 INLINE vec lane_numbers(void) { return (vec){EACH_LANE()}; }
 INLINE vec load(const real *from) { return *(const loose_vec *)from; }
 INLINE void store(real *to, vec v) { *(loose_vec *)to = v; }
+// A store to an aligned vector that goes past the caches. The atomic operation in a barrier waits for it.
+INLINE void stream(real *to, vec v) {
+#if defined(__AVX512F__) && VECTOR_BYTES == 64 && defined(__clang__)
+  __builtin_nontemporal_store(v, (vec *)to);
+#elif defined(__AVX512F__) && VECTOR_BYTES == 64 && REAL_BYTES == 4
+  __builtin_ia32_movntps512(to, v);
+#else
+  store(to, v);
+#endif
+}
 INLINE void prefetch(const real *from) { __builtin_prefetch(from, 0, 2); }  // into the second cache
 INLINE vec choose(mask condition, vec yes, vec no) { return (vec)((condition & (mask)yes) | (~condition & (mask)no)); }
 INLINE mask truncated(vec x) { return __builtin_convertvector(x, mask); }

@@ -78,6 +78,11 @@ typedef struct {
   int type;
 } Field;
 
+// Shuffled samples lie far apart. In a long one, the processor's own prefetching soon takes over.
+INLINE void prefetch_sample(const void *from, long bytes) {
+  for (long at = 0; at < smaller(bytes, 4096); at += 64) prefetch((const real *)from + at / REAL_BYTES);
+}
+
 typedef struct {
   Field inputs, targets;
   long count;
