@@ -6,7 +6,19 @@ from importlib import import_module
 
 from convgen.training import console
 
-COMMANDS = ("compile", "train", "summary", "check", "profile", "import_", "export")
+COMMANDS = (
+    "compile",
+    "train",
+    "summary",
+    "check",
+    "profile",
+    "predict",
+    "evaluate",
+    "report",
+    "sweep",
+    "import_",
+    "export",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

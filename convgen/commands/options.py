@@ -8,6 +8,7 @@ from convgen.training import console
 
 if TYPE_CHECKING:
     from convgen.training.learner import Learner
+    from convgen.using.opening import Opened
 
 
 def add_model(parser: ArgumentParser) -> None:
@@ -17,6 +18,37 @@ def add_model(parser: ArgumentParser) -> None:
 
 def add_build_folder(parser: ArgumentParser) -> None:
     parser.add_argument("-o", dest="folder", type=console.folder, metavar="DIR", help="default: build/MODEL")
+
+
+def add_run(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "run",
+        type=console.folder,
+        metavar="RUN",
+        help="a run folder, a weights file, or a model that needs no training",
+    )
+    parser.add_argument("--best", action="store_true", help="uses the weights of the best epoch, not of the latest")
+    console.add_machine_options(parser)
+
+
+def add_data(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", help="a data set's name or path; default: what the run was validated on")
+
+
+def add_formats(parser: ArgumentParser) -> None:
+    """`options.format` is None unless one is asked for."""
+    formats = parser.add_mutually_exclusive_group()
+    for name in ("json", "csv"):
+        formats.add_argument(
+            f"--{name}", dest="format", action="store_const", const=name, help=f"gives {name.upper()}, not a table"
+        )
+
+
+def opened_of(options: Namespace) -> "Opened":
+    from convgen.using.opening import open_model
+
+    target, lets = options.target or "auto", console.lets_of(options)
+    return open_model(options.run, best=options.best, target=target, threads=options.threads, lets=lets)
 
 
 def learner_of(options: Namespace) -> "Learner":

@@ -1,12 +1,13 @@
 """Tables for a terminal or a spreadsheet, in which names stay text."""
 
+import csv
 import re
 from collections.abc import Iterable, Sequence
+from io import StringIO
 
-from convgen.language.source import _cells as cells
-from convgen.language.source import printable
+from convgen.language.source import cells, printable
 
-_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")  # a plain number is none
+_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)\s*[=+\-@]")  # a plain number is none
 
 
 class Columns:
@@ -34,9 +35,17 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: 
     return [*columns.head, *map(columns.line, rows)]
 
 
-def csv_row(row: Iterable[object]) -> list[object]:
-    """An apostrophe keeps a spreadsheet from running a name as a formula."""
-    return [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    """With no line end after the last row. An apostrophe keeps a spreadsheet from running a name as a formula."""
+    file = StringIO()
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerows([_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    return file.getvalue()[:-1]
+
+
+def _as_text(cell: str) -> str:
+    cell = cell if cell.isprintable() else printable(cell)
+    return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 def _shown(cell: str) -> tuple[str, int]:

@@ -1,0 +1,23 @@
+"""give a trained model's figures for each class or output"""
+
+from argparse import ArgumentParser, Namespace
+
+from convgen.commands.options import add_data, add_formats, add_run, opened_of
+from convgen.data.progress import note
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_data(parser)
+    add_formats(parser)
+    add_run(parser)
+
+
+def run(options: Namespace) -> None:
+    from convgen.using.evaluation import evaluate, exam_for
+
+    opened = opened_of(options)
+    exam = exam_for(opened, options.data)
+    if exam.caveat:
+        note(exam.caveat)
+    scores, _ = evaluate(opened.model, exam)
+    print(scores.as_json() if options.format == "json" else scores.as_csv() if options.format == "csv" else scores)

@@ -1,0 +1,34 @@
+"""write one self-contained HTML page about a trained model"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from convgen.commands.options import add_data, add_run, opened_of
+from convgen.data.progress import note
+from convgen.errors import Error
+from convgen.training import console
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("-o", "--out", type=console.folder, metavar="FILE.html", help="default: RUN/report.html")
+    add_data(parser)
+    add_run(parser)
+
+
+def run(options: Namespace) -> None:
+    from convgen.report.drawing import require_matplotlib
+    from convgen.training.files import write_atomically
+    from convgen.using.reporting import report
+
+    require_matplotlib()
+    opened = opened_of(options)
+    path = options.out or opened.folder or Path(f"{options.run.stem}-report.html")
+    if path.is_dir():
+        path /= "report.html"
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise Error(f"the report is a web page, so its name must end in .html, and {path} does not")
+    page, remark = report(opened, options.data)
+    write_atomically(path, page.encode(errors="replace"))
+    if remark:
+        note(remark)
+    print(f"Wrote {path}")

@@ -1,0 +1,150 @@
+"""Chooses and captions the pictures of a report: mistakes, filters and feature maps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from convgen.data.schema import Schema
+from convgen.language import Definition
+from convgen.layers.arguments import dimensions
+from convgen.report import pictures
+from convgen.report.findings import Findings, Mistake, Observations
+from convgen.report.plots import spread
+from convgen.report.scores import Scores
+from convgen.runtime.engine import Array
+
+_MOST_FILTERS, _MOST_MAPS, _MOST_LAYERS, _MOST_NAMES, _MOST_ROWS = 64, 12, 8, 4, 128
+_PALETTE = 256  # colours
+
+
+@dataclass(frozen=True)
+class Picture:
+    url: str
+    caption: str = ""
+    is_strip: bool = False  # values along one axis, stretched to a fixed size
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    pictures: Sequence[Picture]
+    note: str = ""
+    facts: dict[str, str] = field(default_factory=dict)
+
+
+def mistakes(findings: Findings, observations: Observations) -> list[Gallery]:
+    return [_mistake(each, observations.scores, findings.schema) for each in observations.mistakes]
+
+
+def legend(findings: Findings, observations: Observations) -> list[Picture]:
+    """The colours of the classes in the mistakes' masks."""
+    names = observations.scores.names
+    if observations.scores.kind != "mask" or len(names) > _PALETTE:
+        return []
+    masks = (mask for each in observations.mistakes for mask in (each.target, each.scores.argmax(axis=0)))
+    numbers = sorted({int(number) for mask in masks for number in np.unique(mask) if 0 <= number < len(names)})
+    return [Picture(pictures.image(np.full((1, 1), number), findings.schema), names[number]) for number in numbers]
+
+
+def _mistake(mistake: Mistake, scores: Scores, schema: Schema) -> Gallery:
+    names, target, output = scores.names, mistake.target, mistake.scores
+    shown, facts = [], {}
+    if mistake.input.ndim > 1:
+        shown.append(Picture(pictures.sample(mistake.input), "input", mistake.input.ndim == 2))
+    else:
+        columns = schema.feature_columns if len(schema.feature_columns) == len(mistake.input) else ()
+        values = [f"{name} {value:.4g}" for name, value in zip(columns, mistake.input, strict=False)]
+        facts["input"] = _listed(values or [f"{value:.4g}" for value in mistake.input])
+    if scores.kind == "classes":
+        for fact, number in (("true", int(target.item())), ("predicted", int(output.argmax()))):
+            facts[fact] = f"{names[number]} ({output[number]:.2f})"
+    elif scores.kind == "labels" and output.ndim == 1:
+        for fact, wrong in (("missed", (target > 0.5) & (output <= 0.5)), ("added", (target <= 0.5) & (output > 0.5))):
+            if wrong.any():
+                facts[fact] = _listed([f"{names[n]} ({output[n]:.2f})" for n in np.flatnonzero(wrong).tolist()])
+    elif scores.kind == "values":
+        worst = np.sort(np.argsort(-np.abs(output - target))[:_MOST_NAMES])
+        for fact, numbers in (("true", target), ("predicted", output)):
+            facts[fact] = _listed([f"{names[each]}: " * (len(names) > 1) + f"{numbers[each]:.4g}" for each in worst])
+    elif scores.kind == "mask":
+        masks = {"true": target.reshape(output.shape[1:]).astype(int), "predicted": output.argmax(axis=0)}
+        shown += [Picture(pictures.image(np.atleast_2d(m), schema), name, m.ndim == 1) for name, m in masks.items()]
+        facts["wrong"] = f"{mistake.badness:.1%} of the {'pixels' if output.ndim == 3 else 'cells'}"
+    else:
+        shown = shown[: schema.kind != "input"] + _maps(target, output, schema)
+        facts["mean absolute error"] = f"{np.abs(output - target).mean():.4g}"
+    return Gallery(mistake.name, shown, facts=facts)
+
+
+def _maps(target: Array, output: Array, schema: Schema) -> list[Picture]:
+    if output.ndim == 2:
+        return [Picture(pictures.signals(output, target), "predicted, over the target", True)]
+    maps = {"true": target.astype(np.float32), "predicted": output}
+    if schema.kind == "image":
+        return [Picture(pictures.image(each, schema), name) for name, each in maps.items()]
+    return [Picture(pictures.sample(each, target, output), name) for name, each in maps.items()]
+
+
+def _listed(items: Sequence[str]) -> str:
+    return ", ".join(items[:_MOST_NAMES]) + ", \N{HORIZONTAL ELLIPSIS}" * (len(items) > _MOST_NAMES)
+
+
+def filters(findings: Findings) -> Gallery | None:
+    """Those of the first layer that has a matrix or a kernel."""
+    layers = {layer.name: layer for layer in findings.definition.layers}
+    found = ((layer, each) for layer in layers.values() for each in layer.variables if each.name in findings.tensors)
+    layer, variable = next(((layer, each) for layer, each in found if len(each.shape) > 1), (None, None))
+    if not layer or not variable:
+        return None
+    weights, source = findings.tensors[variable.name], layers[layer.inputs[0]].output.unflattened
+    note = (
+        f"is {dimensions(weights.shape)}; these are "
+        + (f"its first {_MOST_FILTERS}" if len(weights) > _MOST_FILTERS else "all its")
+        + " filters"
+    )
+    kernels = weights[:_MOST_FILTERS]
+    if weights.ndim == 2 and source:  # a dense layer that sees a whole map
+        kernels = kernels.reshape(-1, *source.shape)
+    largest = float(np.abs(kernels).max())
+    colours = "Red is above zero and blue below it."
+    if kernels.ndim == 2:
+        picture = Picture(pictures.signed(kernels, largest), is_strip=True)
+        return Gallery(variable.name, [picture], f"{note}: a row for each unit, and a column for each input. {colours}")
+    if kernels.ndim == 3:
+        note += f": a row for each input channel, and a column for each tap. {colours}"
+    elif kernels.shape[1] == 3:
+        note += ", with the three input channels as colours, each filter at its own scale."
+        return Gallery(variable.name, [Picture(pictures.signed(k, float(np.abs(k).max()))) for k in kernels], note)
+    else:
+        strongest = np.square(kernels).sum(axis=(2, 3)).argmax(axis=1)
+        note += ", each on the input channel that it weighs most" * (kernels.shape[1] > 1) + f". {colours}"
+        kernels = kernels[np.arange(len(kernels)), strongest]
+    return Gallery(variable.name, [Picture(pictures.signed(kernel, largest)) for kernel in kernels], note)
+
+
+def feature_maps(definition: Definition, observations: Observations) -> list[Gallery]:
+    galleries = []
+    if (sample := observations.input).ndim > 1:
+        url = pictures.signals(sample, is_wide=True) if sample.ndim == 2 else pictures.sample(sample)
+        galleries.append(Gallery("input", [Picture(url, is_strip=sample.ndim == 2)], dimensions(sample.shape)))
+    for name in _stages(definition):
+        output = observations.outputs[name]
+        if output.ndim == 3 and output[0].size > 1:
+            lively = np.sort(np.argsort(-output.std(axis=(1, 2)), kind="stable")[:_MOST_MAPS])
+            shown = [Picture(pictures.heat(output[channel]), f"channel {channel}") for channel in lively]
+        else:
+            rows = output[:_MOST_ROWS] if output.ndim == 2 else output.reshape(1, -1)
+            shown = [Picture(pictures.heat(rows), is_strip=True)]
+        galleries.append(Gallery(name, shown, dimensions(output.shape)))
+    return galleries
+
+
+def _stages(definition: Definition) -> list[str]:
+    """The layers that end a stage: the last before the shape changes or the next weights come."""
+    layers, ends = definition.layers, []
+    for layer, after in zip(layers[1:], [*layers[2:], None], strict=False):
+        goes_on = after and after.shape == layer.shape and all(len(each.shape) == 1 for each in after.variables)
+        if not goes_on and not layer.output.unflattened:
+            ends.append(layer.name)
+    return spread(ends, _MOST_LAYERS)

@@ -1,0 +1,75 @@
+"""Samples, filters and feature maps as small pictures, each a data URL."""
+
+from io import BytesIO
+from math import ceil
+
+import numpy as np
+from matplotlib import colormaps
+from PIL import Image
+
+from convgen.data.images import as_image
+from convgen.data.schema import Schema
+from convgen.report import drawing
+from convgen.runtime.engine import Array
+
+_LONGEST_SIDE = 224  # pixels
+_MOST_SIGNALS = 6
+_MOST_POINTS = 2000
+
+
+def image(array: Array, schema: Schema) -> str:
+    """A mask, or a map in the targets' units."""
+    return _url(as_image(array, schema))
+
+
+def sample(array: Array, *limits: Array) -> str:
+    """Any map, 1-D or 2-D. Other values than bytes run from the least to the greatest of it and `limits`."""
+    if array.ndim == 2:
+        return signals(array)
+    channels = array[: 3 if len(array) >= 3 else 1]
+    if array.dtype != np.uint8:
+        channels = (255 * _shares(channels, *limits)).round().astype(np.uint8)
+    return image(channels, Schema())
+
+
+def heat(array: Array, colours: str = "viridis", *limits: Array) -> str:
+    """Rows and columns of values."""
+    return _url(Image.fromarray(colormaps[colours](_shares(array, *limits), bytes=True)[..., :3]))
+
+
+def signed(array: Array, largest: float) -> str:
+    """Red above zero and blue below it; or, for three channels, their colours about a middle grey."""
+    limits = np.array([-largest, largest])
+    return sample(array, limits) if array.ndim == 3 else heat(array, "RdBu_r", limits)
+
+
+def signals(channels: Array, targets: Array | None = None, is_wide: bool = False) -> str:
+    """A line for each of the first channels, in front of its target."""
+    step = ceil(channels.shape[1] / _MOST_POINTS)
+    with drawing.new_figure(*((9, 0.85) if is_wide else (3.3, 1)), fitted=False) as figure:
+        axes = figure.add_axes((0, 0, 1, 1), xmargin=0)
+        axes.set_axis_off()
+        if targets is not None:
+            axes.plot(targets[:_MOST_SIGNALS, ::step].T, color=drawing.GREY, linewidth=1.4)
+        axes.set_prop_cycle(color=[drawing.BLUE, drawing.ORANGE, drawing.GREEN, drawing.PURPLE, drawing.RED])
+        axes.plot(channels[:_MOST_SIGNALS, ::step].T, linewidth=0.8)
+        return drawing.as_svg(figure)
+
+
+def _shares(values: Array, *limits: Array) -> Array:
+    values, *others = (np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (values, *limits))
+    low, high = min(each.min() for each in (values, *others)), max(each.max() for each in (values, *others))
+    shares: Array = (values - low) / (high - low or 1)
+    return shares
+
+
+def _url(picture: Image.Image) -> str:
+    if picture.mode.startswith("I"):  # a mask of more classes than a palette holds
+        return heat(np.asarray(picture), "nipy_spectral", np.zeros(1))
+    if max(picture.size) > 4 * min(picture.size):  # a strip: the page stretches it
+        picture = picture.resize([min(side, 2 * _LONGEST_SIDE) for side in picture.size])
+    else:
+        picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    file = BytesIO()
+    picture.save(file, "PNG")
+    return drawing.data_url("image/png", file.getvalue())

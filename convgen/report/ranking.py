@@ -1,0 +1,133 @@
+"""A sweep's trials, the best first, as a table and as a plot."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, stdev
+
+from convgen.report import drawing
+from convgen.report.scores import Figures, is_share, shown, title
+from convgen.report.tables import csv_text, table
+
+METRICS = ("val_mean_iou", "val_accuracy", "val_mae", "val_loss", "accuracy", "loss")  # the most telling first
+_MOST_CURVES, _MOST_BARS = 10, 40
+
+
+@dataclass(frozen=True)
+class Result:
+    choices: Mapping[str, str]
+    folder: str
+    history: Sequence[Figures]
+    figures: Figures  # of the epoch that counts
+    diverged: bool
+
+
+@dataclass(frozen=True)
+class Ranking:
+    results: Sequence[Result]
+    wanted_metric: str | None = None
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        """Those that the trials have, beginning with the one that ranks them."""
+        found = [name for name in METRICS if any(each.figures.get(name) is not None for each in self.results)]
+        return sorted(found or ["loss"], key=lambda name: name != self.wanted_metric)
+
+    @cached_property
+    def ranked(self) -> list[Result]:
+        """Losses settle a tie."""
+        return sorted(
+            self.results, key=lambda each: (each.diverged, *(_cost(m, each.figures.get(m)) for m in self.metrics))
+        )
+
+    @property
+    def winner(self) -> Result | None:
+        return next((each for each in self.ranked if not each.diverged), None)
+
+    def as_json(self) -> str:
+        records = [
+            {
+                "rank": rank,
+                "choices": each.choices,
+                **self._figures(each),
+                "diverged": each.diverged,
+                "run": each.folder,
+            }
+            for rank, each in enumerate(self.ranked, 1)
+        ]
+        return json.dumps(records, indent=2)
+
+    def as_csv(self) -> str:
+        first = self.ranked[0]
+        rows = [
+            [rank, *each.choices.values(), *self._figures(each).values(), str(each.diverged).lower(), each.folder]
+            for rank, each in enumerate(self.ranked, 1)
+        ]
+        return csv_text([["rank", *first.choices, *self._figures(first), "diverged", "run"], *rows])
+
+    def __str__(self) -> str:
+        first, rows = self.ranked[0], []
+        for rank, each in enumerate(self.ranked, 1):
+            figures = [shown(*figure) for figure in self._figures(each).items()]
+            rows.append(
+                [str(rank), *each.choices.values(), *(["diverged", *figures[1:]] if each.diverged else figures)]
+            )
+        lines = table(["rank", *first.choices, *self._figures(first)], rows, 1 + len(first.choices))
+        return "\n".join([*lines, *self._over_seeds(), *(["", f"The best is {first.folder}"] * bool(self.winner))])
+
+    def plot(self) -> bytes:
+        """A PNG: the best trials' curves, beside each trial's final figure."""
+        from convgen.report.plots import draw_curve, scale_curves
+
+        metric, listed = self.metrics[0], self.ranked[:_MOST_BARS]
+        with drawing.new_figure(11, max(3.8, 1 + 0.26 * len(listed))) as figure:
+            curves, dots = figure.subplots(1, 2, width_ratios=(3, 2))
+            values = []
+            for row, each in enumerate(listed):
+                colour, value = f"C{row}" if row < _MOST_CURVES else drawing.GREY, each.figures.get(metric)
+                if each.diverged or value is None:
+                    word = "diverged" if each.diverged else "no figure"
+                    dots.text(0.02, row, word, transform=dots.get_yaxis_transform(), va="center", color=drawing.RED)
+                    continue
+                if row < _MOST_CURVES:
+                    values += draw_curve(curves, each.history, metric, color=colour, zorder=3 - row / _MOST_CURVES)
+                dots.plot(value, row, "o", color=colour, markersize=7)
+                dots.annotate(shown(metric, value), (value, row), (7, 0), textcoords="offset points", va="center")
+            scale_curves(curves, metric, values)
+            curves.set_title(title(metric))
+            names = [", ".join(f"{name}={value}" for name, value in each.choices.items()) for each in listed]
+            dots.set_yticks(range(len(listed)), [drawing.label(name, 56) for name in names])
+            dots.set(ylim=(len(listed) - 0.5, -0.5), xscale=curves.get_yscale(), xmargin=0.25)
+            dots.tick_params(which="both", length=0, labelbottom=False)
+            dots.grid(False, axis="x")
+            dots.set_title("ranking" if len(listed) == len(self.results) else f"the best {len(listed)}")
+            return drawing.as_png(figure)
+
+    def _figures(self, result: Result) -> dict[str, float | None]:
+        seconds = sum(line.get("seconds") or 0 for line in result.history)
+        return {**{name: result.figures.get(name) for name in (*self.metrics, "epoch")}, "seconds": round(seconds, 2)}
+
+    def _over_seeds(self) -> list[str]:
+        """Where seeds vary, the mean and the standard deviation tell a better setting from luck."""
+        metric, names = self.metrics[0], [name for name in self.results[0].choices if name != "seed"]
+        if "seed" not in self.results[0].choices:
+            return []
+        groups: dict[tuple[str, ...], list[float]] = {}
+        for each in self.results:
+            if not each.diverged and (value := each.figures.get(metric)) is not None:
+                groups.setdefault(tuple(each.choices[name] for name in names), []).append(value)
+        rows = [
+            [
+                *choices,
+                shown(metric, fmean(values)),
+                shown(metric, stdev(values) if values[1:] else None),
+                str(len(values)),
+            ]
+            for choices, values in sorted(groups.items(), key=lambda group: _cost(metric, fmean(group[1])))
+        ]
+        return ["", *table([*names, f"mean {metric}", "deviation", "seeds"], rows, len(names))] if rows else []
+
+
+def _cost(metric: str, value: float | None) -> float:
+    return float("inf") if value is None else -value if is_share(metric) else value

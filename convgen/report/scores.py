@@ -1,0 +1,88 @@
+"""How well a model did on some data, and how such figures are shown."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from convgen.language.source import printable
+from convgen.report.tables import csv_text, table
+
+# What a model gives for a sample: a class, several labels, numbers, a class for each pixel, or numbers for each pixel.
+Kind: TypeAlias = Literal["classes", "labels", "values", "mask", "map"]
+Figures: TypeAlias = Mapping[str, float | None]  # None where one does not apply
+
+_ROWS: dict[Kind, str] = {"classes": "class", "labels": "label", "values": "output", "mask": "class", "map": "channel"}
+_TITLES = {
+    "f1": "F1",
+    "macro_f1": "macro F1",
+    "iou": "IoU",
+    "mean_iou": "mean IoU",
+    "top5_accuracy": "top-5 accuracy",
+    "exact_match": "all labels right",
+    "mae": "mean absolute error",
+    "rmse": "RMS error",
+    "bias": "mean error",
+    "r2": "R\N{SUPERSCRIPT TWO}",
+    "lr": "learning rate",
+}
+_SHARES = ("accuracy", "precision", "recall", "f1", "iou", "exact_match")
+
+
+@dataclass(frozen=True)
+class Scores:
+    kind: Kind
+    origin: str  # of the data
+    samples: int
+    totals: Figures
+    names: Sequence[str]  # of the classes or outputs
+    rows: Sequence[Figures]  # for each of them
+    confusions: Mapping[tuple[int, int], int] = field(default_factory=dict)  # by true and predicted class
+
+    @property
+    def headings(self) -> list[str]:
+        return [_ROWS[self.kind], *map(title, self.rows[0])]
+
+    @property
+    def cells(self) -> list[list[str]]:
+        rows = zip(self.names, self.rows, strict=True)
+        return [[name, *(shown(*figure) for figure in row.items())] for name, row in rows]
+
+    def as_json(self) -> str:
+        rows = [{"name": name, **row} for name, row in zip(self.names, self.rows, strict=True)]
+        fields: dict[str, object] = {"data": self.origin, "samples": self.samples, **self.totals}
+        fields["outputs" if self.kind in ("values", "map") else "classes"] = rows
+        if self.confusions:
+            fields["confusions"] = [
+                {"true": self.names[truth], "predicted": self.names[choice], "count": count}
+                for (truth, choice), count in sorted(self.confusions.items())
+                if truth != choice
+            ]
+        return json.dumps(fields, indent=2)
+
+    def as_csv(self) -> str:
+        rows = ([name, *row.values()] for name, row in zip(self.names, self.rows, strict=True))
+        return csv_text([[_ROWS[self.kind], *self.rows[0]], *rows])
+
+    def __str__(self) -> str:
+        totals = ", ".join(f"{title(name)} {shown(name, x)}" for name, x in self.totals.items() if x is not None)
+        lines = table(self.headings, self.cells, 1)
+        return "\n".join([*lines, "", f"{self.samples:,} samples of {printable(self.origin)}", totals])
+
+
+def title(metric: str) -> str:
+    own = metric.removeprefix("val_")
+    return "validation " * (own != metric) + _TITLES.get(own, own.replace("_", " "))
+
+
+def is_share(metric: str) -> bool:
+    """Whether it runs from 0 to 1, and more is better."""
+    return metric.endswith(_SHARES)
+
+
+def shown(metric: str, value: float | None) -> str:
+    if value is None:
+        return "-"
+    if is_share(metric):
+        return f"{value:.2%}"
+    return f"{value:,.0f}" if isinstance(value, int) or 1e3 <= abs(value) < 1e9 else f"{value:.4g}"

@@ -1,0 +1,83 @@
+"""sweep.json: a sweep's trials, their folders, and how each of them ended."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from convgen.errors import Error
+from convgen.language import Definition
+from convgen.training.files import write_atomically
+from convgen.training.run_folder import RUNS
+from convgen.using.grid import Trial
+
+LEDGER = "sweep.json"
+VERSION = 1
+_UNSAFE = re.compile(r"[^\w.=,+\-]+")
+_LONGEST_NAME = 60
+
+
+@dataclass
+class Entry:
+    trial: Trial
+    folder: str  # inside the sweep's
+    outcome: Literal["finished", "diverged"] | None = None
+
+
+@dataclass
+class Ledger:
+    name: str
+    text: str  # the model's
+    entries: list[Entry] = field(default_factory=list)
+
+    @staticmethod
+    def open(folder: Path | None, definition: Definition, resume: bool) -> "Ledger":
+        if not folder or not (folder / LEDGER).exists():
+            if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+                raise Error(f"{folder} is neither empty nor a sweep's folder. Choose another")
+            return Ledger(definition.name, definition.text)
+        if not resume:
+            raise Error(f"{folder} already holds a sweep. Choose another folder, or continue it with --resume")
+        ledger = _read(folder / LEDGER)
+        if ledger.text != definition.text:
+            raise Error(f"{definition.path} has changed since the sweep in {folder} began. Undo that, or start anew")
+        return ledger
+
+    def plan(self, trials: Sequence[Trial]) -> None:
+        """A sweep that goes on may gain trials, but it keeps those that it has."""
+        earlier = {entry.trial.key: entry for entry in self.entries}
+        keys = {trial.key for trial in trials}
+        if lost := [entry.trial for key, entry in earlier.items() if key not in keys]:
+            raise Error(
+                f"these options leave out or change the sweep's trial with {lost[0]}. "
+                "To resume it, give its own options, with more values if you like, or none"
+            )
+        for trial in trials:
+            if trial.key in earlier:
+                earlier[trial.key].trial = trial
+            else:
+                name = _UNSAFE.sub("_", str(trial).replace(", ", ","))[:_LONGEST_NAME]
+                self.entries.append(Entry(trial, f"{len(self.entries) + 1:0{len(str(len(trials)))}}-{name}"))
+
+    def write(self, folder: Path) -> None:
+        write_atomically(folder / LEDGER, json.dumps({"version": VERSION, **asdict(self)}, indent=1).encode())
+
+
+def latest_sweep(name: str) -> Path | None:
+    files = sorted(RUNS.glob(f"*/{LEDGER}"), key=lambda file: file.stat().st_mtime_ns, reverse=True)
+    return next((file.parent for file in files if _read(file).name == name), None)
+
+
+def _read(path: Path) -> Ledger:
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["version"] > VERSION:
+            raise Error(f"{path} was written by a newer convgen. Upgrade convgen to read it")
+        entries = [
+            Entry(Trial(**each["trial"]), Path(each["folder"]).name, each["outcome"]) for each in stored["entries"]
+        ]
+        return Ledger(stored["name"], stored["text"], entries)
+    except (ValueError, TypeError, KeyError) as error:
+        raise Error(f"{path} is damaged, or not convgen's: {error}") from error

@@ -1,0 +1,142 @@
+"""`convgen sweep`: trains each trial of a grid in a run folder of its own, and ranks them."""
+
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from math import inf
+from pathlib import Path
+from typing import TypeAlias
+
+from tqdm import tqdm
+
+from convgen.data.progress import bar, note
+from convgen.data.sources import Dataset
+from convgen.errors import Error
+from convgen.language import read_model
+from convgen.model import Model, read
+from convgen.report.drawing import require_matplotlib
+from convgen.report.ranking import METRICS, Ranking, Result
+from convgen.training import run_folder
+from convgen.training.console import BAR_STYLE
+from convgen.training.files import write_atomically
+from convgen.training.preparation import gather
+from convgen.training.team import ALONE
+from convgen.training.trainer import Diverged
+from convgen.using.grid import Axis, Trial, refusal, trials_of
+from convgen.using.ledger import Entry, Ledger, latest_sweep
+from convgen.using.opening import history_of
+
+RESULTS, PLOT = "sweep.csv", "sweep.png"
+Datasets: TypeAlias = Callable[[str | Path | None], Dataset | None]  # so that each is read once for all trials
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Path
+    axes: Sequence[Axis]  # none, to resume a sweep as it was
+    out: Path | None
+    resume: bool
+    best: bool
+    metric: str | None
+    target: str
+    threads: int | None
+
+
+def sweep(request: Request) -> Ranking:
+    if request.metric not in (None, *METRICS):
+        raise Error(f"cannot rank by {request.metric!r}: the metrics are {', '.join(METRICS)}")
+    definition = read_model(request.model)
+    folder = request.out or (latest_sweep(definition.name) if request.resume else None)
+    ledger = Ledger.open(folder, definition, request.resume)
+    if request.axes or not ledger.entries:
+        ledger.plan(trials_of(request.model, request.axes))
+    datasets: Datasets = cache(lambda place: None if place is None else Dataset(place))
+    _check([entry.trial for entry in ledger.entries if not entry.outcome], request, datasets)
+    folder = folder or run_folder.free_run_path(f"{definition.name}-sweep")
+    ledger.write(folder)
+    try:
+        for number, entry in enumerate(ledger.entries, 1):
+            if not entry.outcome:
+                _train(entry, f"trial {number} of {len(ledger.entries)}", folder, request, datasets)
+                ledger.write(folder)
+    except (KeyboardInterrupt, SystemExit):
+        command = shlex.join(["convgen", "sweep", str(request.model), "--resume", f"--out={folder}"])
+        _say(f"To go on with the sweep: {command}")
+        raise
+    ranking = Ranking([_result(entry, folder, request.best) for entry in ledger.entries], request.metric)
+    if request.metric not in (None, ranking.metrics[0]):
+        note(f"no trial has {request.metric}, so {ranking.metrics[0]} ranks them")
+    write_atomically(folder / RESULTS, f"{ranking.as_csv()}\n".encode(errors="replace"))
+    try:
+        require_matplotlib()
+    except Error as error:
+        _say(f"Wrote {folder / RESULTS}, but {error}. Then --resume draws the plot")
+    else:
+        write_atomically(folder / PLOT, ranking.plot())
+        _say(f"Wrote {folder / RESULTS} and {folder / PLOT}")
+    return ranking
+
+
+def _model(trial: Trial, request: Request) -> Model:
+    return read(request.model, request.target, request.threads, ALONE, trial.lets, trial.settings)
+
+
+def _check(trials: Sequence[Trial], request: Request, datasets: Datasets) -> None:
+    """Each trial's model, weights and data, so that a slip in the last one does not cost the hours before it."""
+    checked = set()
+    with bar("checking the grid", len(trials), " trials") as progress:
+        for trial in trials:
+            progress.update()
+            try:
+                model = _model(trial, request)
+                learner, settings = model.learner, model.definition.settings
+                if not learner.trainable:
+                    raise Error("the model has no parameters to train")
+                if settings.weights:
+                    model.take_starting_weights()
+                data = settings.data, settings.validation, settings.label, settings.drop, settings.resize
+                demands = learner.input_shape, learner.output_shape, learner.task().rule
+                if (data, demands) not in checked:
+                    gather(learner, datasets(settings.data), datasets(settings.validation))
+                    checked.add((data, demands))
+            except Error as error:
+                raise refusal(trial, error) from None
+
+
+def _train(entry: Entry, title: str, folder: Path, request: Request, datasets: Datasets) -> None:
+    model, out = _model(entry.trial, request), folder / entry.folder
+    resume = run_folder.plan_of(out) is not None
+    if not run_folder.has_checkpoint(out):
+        model.take_starting_weights()
+    data, validation = map(datasets, (model.definition.settings.data, model.definition.settings.validation))
+    try:
+        with model.trainer(data, validation=validation, out=out, resume=resume) as trainer:
+            samples = len(trainer.material.train)
+            done, total = len(trainer.history) * samples, trainer.epoch_count * samples
+            with tqdm(desc=title, initial=done, total=total, disable=None, **BAR_STYLE) as bar:
+                for _ in trainer.epochs():
+                    for part in trainer.slices(trainer.shuffled()):
+                        bar.set_postfix_str(str(trainer.run(part)), refresh=False)
+                        bar.update(len(part))
+                    trainer.finish_epoch()
+    except Diverged as error:
+        entry.outcome, ending = "diverged", str(error).partition(". Try ")[0]
+    else:
+        entry.outcome, ending = "finished", str(trainer.history[-1]) if trainer.history else "no epochs"
+    _say(f"{title} ({entry.trial}): {ending}")
+
+
+def _result(entry: Entry, folder: Path, best: bool) -> Result:
+    history = history_of(folder / entry.folder)
+    figures = history[-1] if history else {}
+    if best and history:
+        watched = "val_loss" if any(line.get("val_loss") is not None for line in history) else "loss"
+        figures = min(history, key=lambda line: inf if (loss := line.get(watched)) is None else loss)
+    return Result(entry.trial.choices, str(folder / entry.folder), history, figures, entry.outcome == "diverged")
+
+
+def _say(text: str) -> None:
+    """Standard output is for the ranking alone."""
+    print(text, file=sys.stderr, flush=True)
