@@ -1,14 +1,29 @@
-"""Every candidate plan of the CUDA target, exactly."""
+"""Every tiled plan of the CUDA target, exactly: small integers lose nothing in tf32 or bfloat16.
+
+Each tile gets a few shapes. With CONVGEN_FULL_SWEEP=1 it gets them all.
+"""
+
+import os
+from dataclasses import replace
 
 import pytest
 
 from convgen.cuda import render, schedule
-from convgen.cuda.tiles import tiles
+from convgen.cuda.plan import CudaOptions
+from convgen.cuda.tiles import Side, can_copy, tiles
 from convgen.runtime.engine import BuildOptions
 from tests.contractions import Case, check_contractions
 
 pytestmark = pytest.mark.usefixtures("gpu")
+FULL_SWEEP = bool(os.environ.get("CONVGEN_FULL_SWEEP"))
 
+UNITS = {
+    "float32": {},
+    "float64": {"precision": "float64"},
+    "tf32": {"products": "tf32"},
+    "bfloat16": {"products": "bfloat16"},
+}
+TILES = [tile for unit, how in UNITS.items() for tile in tiles(CudaOptions(1, **how)) if tile.unit.name == unit]
 GEOMETRIES = [
     Case(1, 1),
     Case(4, 5, (7, 6), stride=(2, 2)),  # phases without taps
@@ -16,48 +31,56 @@ GEOMETRIES = [
     Case(19, 18, (7, 9), (3, 3), stride=(2, 3), dilation=(2, 2), pad=(2, 1, 3, 0)),
     Case(6, 10, (5, 4), (2, 3), groups=2, pad=(1, 0, 0, 2)),
     Case(5, 10, (9, 8), (5, 2), stride=(2, 3), dilation=(1, 2), pad=(0, 2, 1, 1), groups=5),
-    Case(3, 20, (23, 21), (3, 3)),  # the weight gradient's sum is split
+    Case(3, 20, (23, 21), (3, 3)),  # a first layer
+    Case(2, 7, (1, 70), (1, 33), stride=(1, 4), pad=(0, 0, 16, 16)),
 ]
 
 
 def force(monkeypatch, name):
+    """Gives a list that gathers, for each kernel with a choice, whether it had this plan."""
+    offered = []
+
     def choose(candidates):
-        return candidates[0] if len(candidates) == 1 else next(plan for plan in candidates if plan.name == name)
+        named = [plan for plan in candidates if plan.name == name]
+        if any(plan.name == "direct" or plan.name.startswith("tile") for plan in candidates):
+            offered.append(bool(named))
+        return (named or candidates)[0]
 
     monkeypatch.setattr(schedule, "choose", choose)
+    return offered
+
+
+def grain(tile):
+    """The tile takes any multiple of this many channels."""
+    return next(run for run in (1, 2, 4, 8) if can_copy(tile, Side(False, run)))
+
+
+def widened(case, factor):
+    return replace(case, channels=case.channels * factor, filters=case.filters * factor)
 
 
 def around(tile):
     """With one sample, each pass of these meets each side of the tile from below, exactly and from above."""
     cases = []
     for step in (-1, 0, 1):
-        rows, columns, depth = tile.rows + step, tile.columns + step, tile.depth + step
-        cases += [Case(columns, columns, (1, rows)), Case(rows, depth, (1, depth)), Case(depth, depth)]
+        rows, columns, depth = (side + step * grain(tile) for side in (tile.rows, tile.columns, tile.depth))
+        cases += [Case(columns, columns, (1, tile.rows + step)), Case(rows, depth, (1, tile.depth + step))]
     return cases
 
 
-@pytest.mark.parametrize("tile", tiles("float32"), ids=str)
-def test_each_tile(tile, monkeypatch):
-    force(monkeypatch, f"tile {tile}")
-    check_contractions(around(tile) + GEOMETRIES, "cuda")
+def sliced(tile):
+    """Whole slices of channels in both directions, phases of unequal taps, and more rounds than there are stages."""
+    channels = max(2 * tile.depth, tile.columns + tile.depth)
+    return Case(channels, channels, (7, 8), (3, 3), stride=(2, 2), pad=(1, 1, 1, 1))
 
 
-@pytest.mark.parametrize("tile", tiles("float64"), ids=str)
-def test_each_tile_in_float64(tile, monkeypatch):
-    force(monkeypatch, f"tile {tile}")
-    case = Case(tile.columns + 1, tile.columns + 1, (9, 8), (2, 3), stride=(1, 2), pad=(1, 0, 0, 1))
-    check_contractions([case], "cuda", BuildOptions(batch=4, precision="float64"))
+def check(tile, cases, monkeypatch):
+    offered = force(monkeypatch, f"tile {tile}")
+    check_contractions(cases, "cuda", BuildOptions(batch=3, **UNITS[tile.unit.name]))
+    assert offered == [True] * 3 * len(cases)
 
 
-@pytest.mark.parametrize("precision", ["float32", "float64"])
-def test_direct_loops(precision, monkeypatch):
-    force(monkeypatch, "direct")
-    depthwise = [Case(c, c, (6, 7), (3, 3), pad=(1, 1, 1, 1), groups=c) for c in (31, 32, 33)]
-    check_contractions(GEOMETRIES + depthwise, "cuda", BuildOptions(batch=3, precision=precision))
-
-
-@pytest.mark.parametrize("name", ["direct", "tile 32x16"])
-def test_64_bit_offsets(name, monkeypatch):
-    force(monkeypatch, name)
-    monkeypatch.setattr(render, "_MOST_NARROW_ELEMENTS", 0)
-    check_contractions(GEOMETRIES[3:], "cuda")
+@pytest.mark.parametrize("number, tile", list(enumerate(TILES)), ids=[str(tile) for tile in TILES])
+def test_each_tile(number, tile, monkeypatch):
+    cases = [*around(tile), *(widened(case, grain(tile)) for case in GEOMETRIES)]
+    check(tile, [sliced(tile), *(cases if FULL_SWEEP else [cases[number % len(cases)]])], monkeypatch)

@@ -1,21 +1,22 @@
-"""Plans for a convolution or its transpose: an implicit matrix product for each tile, and the direct loop."""
+"""Plans for a convolution or its transpose as an implicit matrix product: one for each tile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import gcd
 
-from convgen.cuda.elementwise import elementwise_calls
-from convgen.cuda.epilogue import plan_epilogue
-from convgen.cuda.plan import Call, Plan, Signature, batch_total, divide_up, grid_over
+from convgen.cuda.epilogue import Epilogue, plan_epilogue
+from convgen.cuda.plan import Call, CudaOptions, Plan, Signature, divide_up, grid_over, pack_width
 from convgen.cuda.reductions import Parts, Reducer
-from convgen.cuda.tiles import Tile, direct_cycles, tiles
+from convgen.cuda.tile_costs import Work, rounding_cycles
+from convgen.cuda.tiles import Bounds, Side, Tile, add_factors, can_copy, tiles
 from convgen.graph.fusion import Kernel
 from convgen.graph.geometry import Axis
 from convgen.graph.primitives import Contract
 from convgen.runtime.cuda_module import Grid
-from convgen.runtime.engine import BuildOptions
 
-_SECTOR = 8  # elements; lanes that read further apart than this share no memory transaction
+_CACHED_COLUMNS = 64  # wider tiles do enough with each window to read it from the L2 cache for every tap
+_MOST_REUSE = 4  # that the L1 cache is trusted with
+_ROWS_AHEAD = 4  # keeps enough bytes in flight to fill the memory bus
 
 
 @dataclass(frozen=True)
@@ -33,60 +34,90 @@ class Phases:
         table = tuple((phase.origin, len(phase.taps), max(phase.taps, default=0)) for phase in sweep.phases)
         return Phases(sweep.phases[0].results, sweep.tap_step, axis.stride // gcd(axis.stride, axis.dilation), table)
 
+    @property
+    def most_taps(self) -> int:
+        """Any other phase has one fewer, or none."""
+        return max(1, *(taps for _, taps, _ in self.table))
+
+
+@dataclass(frozen=True)
+class Ending:
+    """An epilogue, less the loads that a thread makes early: once for its channels, or `ahead` rows at a time."""
+
+    epilogue: Epilogue
+    channel_loads: list[tuple[str, str]]
+    element_loads: list[tuple[str, str]]
+    ahead: int
+
+    @staticmethod
+    def of(epilogue: Epilogue, tile: Tile) -> "Ending":
+        by_channel = [load for load in epilogue.loads if load[1].partition(" + ")[2] == "channel"]
+        by_element = [load for load in epilogue.loads if load[1].partition(" + ")[2] == "at"]
+        rest = [load for load in epilogue.loads if load not in by_channel + by_element]
+        rows_each = tile.rows * tile.columns // (epilogue.width * tile.threads)
+        ahead = min(rows_each, _ROWS_AHEAD if len(by_element) <= _ROWS_AHEAD else _ROWS_AHEAD // 2)
+        return Ending(replace(epilogue, loads=rest), by_channel, by_element, ahead)
+
 
 class _Problem:
-    """For each group and stride phase: (samples x `cells`) by `depth`, times `depth` by `outputs`."""
+    """For each group and stride phase: (samples x `cells`) by (`taps` x `inputs`), times that by `outputs`."""
 
-    def __init__(self, kernel: Kernel, op: Contract, options: BuildOptions) -> None:
+    def __init__(self, kernel: Kernel, op: Contract, options: CudaOptions) -> None:
         self.kernel, self.op, self.options = kernel, op, options
         self.inputs = op.source.shape.channels // op.groups
         self.outputs = kernel.domain.channels // op.groups
-        rows, columns = (axis.sweep(op.transposed).phases for axis in (op.window.rows, op.window.columns))
-        self.phases = len(rows) * len(columns)
-        self.cells = rows[0].results * columns[0].results
-        self.depth = divide_up(op.window.taps, self.phases) * self.inputs  # the mean over phases
+        rows, columns = (axis.sweep(op.transposed) for axis in (op.window.rows, op.window.columns))
+        self.phases = len(rows.phases) * len(columns.phases)
+        self.cells = rows.phases[0].results * columns.phases[0].results
+        self.taps = op.window.taps / self.phases  # the mean over phases
+        self.reuse = max(1, min(_MOST_REUSE, self.taps / (rows.stride * columns.stride)))
+        self.bounds = Bounds.of(op.window, op.transposed)
+
+    def sides(self, tile: Tile) -> tuple[Side, Side]:
+        windows = Side(False, tile.run(self.inputs), self.reuse if tile.columns <= _CACHED_COLUMNS else 1, self.bounds)
+        if self.op.transposed:
+            return windows, Side(False, tile.run(self.inputs))
+        return windows, Side(True, tile.run(self.outputs))
 
     def grid(self, tile: Tile) -> Grid:
         copies = self.phases * self.op.groups * divide_up(self.outputs, tile.columns)
         return grid_over(self.kernel.domain, self.cells, tile.rows, copies)
 
-    def tiled_calls(self, tile: Tile) -> list[Call]:
-        op, domain, grid = self.op, self.kernel.domain, self.grid(tile)
+    def cycles(self, tile: Tile) -> float:
+        batch = self.options.batch
+        filled = self.outputs / (divide_up(self.outputs, tile.columns) * tile.columns)
+        work = Work(tile, *self.sides(tile), self.grid(tile).blocks(batch), round(self.taps * self.inputs), filled)
+        return work.cycles(self.options) + rounding_cycles(tile, batch, self.op.source, self.op.weights)
+
+    def calls(self, tile: Tile) -> list[Call]:
+        op, domain, grid, options = self.op, self.kernel.domain, self.grid(tile), self.options
         signature = Signature()
-        signature.add("const real*", "source", op.source)
-        signature.add("const real*", "weights", op.weights)
-        reducer = Reducer(signature, self.options.batch, Parts(domain.channels, self.phases, grid))
+        rounding = add_factors(signature, tile.unit, options.batch, source=op.source, weights=op.weights)
+        reducer = Reducer(signature, options.batch, Parts(domain.channels, self.phases, grid))
+        width = pack_width(self.outputs, options.precision)
+        left, right = self.sides(tile)
         values = {
             "op": op,
             "domain": domain,
             "tile": tile,
-            "epilogue": plan_epilogue(self.kernel, signature, reducer, self.options.precision),
+            "left": left,
+            "right": right,
+            "slice": self.inputs if self.inputs % tile.depth else tile.depth,
+            "ending": Ending.of(plan_epilogue(self.kernel, signature, reducer, options.precision, width), tile),
         }
         if op.transposed:
             values["phases"] = {"ROW": Phases.of(op.window.rows), "COLUMN": Phases.of(op.window.columns)}
         template = "contract_transposed" if op.transposed else "contract"
         note = (
-            f"A matrix product of pixels by channels, in tiles of {tile}: "
-            f"{grid.blocks(self.options.batch)} for a full batch."
+            f"A matrix product of pixels by channels, in {tile} tiles: {grid.blocks(options.batch)} for a full batch."
         )
-        return [Call(template, values, signature.parameters(), grid, tile.threads, note), *reducer.merge_calls()]
+        call = Call(
+            template, values, signature.parameters(), grid, tile.threads, note, tile.shared_bytes, tile.resident
+        )
+        return [*rounding, call, *reducer.merge_calls()]
 
 
-def contract_plans(kernel: Kernel, op: Contract, options: BuildOptions) -> list[Plan]:
+def contract_plans(kernel: Kernel, op: Contract, options: CudaOptions) -> list[Plan]:
     problem = _Problem(kernel, op, options)
-    products = batch_total(kernel.domain, kernel.domain.size, options.batch) * problem.depth
-    scatter = min(_SECTOR, problem.inputs) if op.transposed or op.groups > 1 else 1
-    direct = Plan(
-        "direct", direct_cycles(products, problem.depth, scatter), partial(elementwise_calls, kernel, options)
-    )
-    return [
-        direct,
-        *(
-            Plan(
-                f"tile {tile}",
-                tile.cycles(problem.grid(tile).blocks(options.batch), problem.depth),
-                partial(problem.tiled_calls, tile),
-            )
-            for tile in tiles(options.precision)
-        ),
-    ]
+    usable = [tile for tile in tiles(options) if can_copy(tile, *problem.sides(tile))]
+    return [Plan(f"tile {tile}", problem.cycles(tile), partial(problem.calls, tile)) for tile in usable]

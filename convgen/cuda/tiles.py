@@ -1,64 +1,199 @@
-"""The tiles of a matrix product, and estimates of time that choose among them and the direct loops."""
+"""The tiles of a matrix product, and how its operands reach them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from math import gcd
 
-import numpy as np
+from convgen.cuda.plan import (
+    BLOCK,
+    PACK_BYTES,
+    WARP,
+    Call,
+    CudaOptions,
+    Scratch,
+    Signature,
+    batch_total,
+    divide_up,
+    grid_over,
+)
+from convgen.graph.geometry import Window
+from convgen.graph.primitives import storage
+from convgen.graph.tensor import Tensor
 
-from convgen.cuda.plan import BLOCK, MULTIPROCESSORS, SHARED_BYTES, divide_up
-from convgen.runtime.engine import Precision
+STATIC_BYTES = 6 * 1024  # shared memory for an epilogue's sums and moments
+_SLICE_BYTES = 64  # of each line, for each warp, in a stage: two memory sectors
+_FEWEST_STAGES = 3
+_LEAST_COPY_BYTES = 4
+_NARROW_STAGE_BYTES = 16 * 1024
+_MOST_PADDING = 16  # elements after each row of a finished tile
+_ROUNDED_EACH = 8  # elements for a thread that rounds a tensor
 
-LAUNCH_CYCLES = 4000
-_LANES = 128  # instructions that a multiprocessor issues in a cycle, counted by thread
-_MEMORY_CYCLES = 500  # the wait for one load from global memory
-_FETCH = 12  # instructions to locate an operand, load it and put it in shared memory
-_DIRECT_PRODUCT = 12  # likewise for one product straight from memory, which takes two loads
-_LOADS_IN_FLIGHT = 8  # for one thread of a direct loop
-_RUN_BYTES = 64  # a tile's depth: two whole memory sectors from each row
-_MERGE_BYTES = BLOCK * 4 * 8  # shared memory that an epilogue's sums and moments may need
+
+@dataclass(frozen=True)
+class Unit:
+    """What multiplies. `struct` and `factor` are its names in the generated header, and sizes are in bytes."""
+
+    name: str
+    struct: str
+    factor: str
+    factor_size: int
+    sum_size: int
+    most_sums: int  # that one thread can keep in registers
+
+    @property
+    def is_exact(self) -> bool:
+        return self.struct == "Exact"
+
+
+FLOAT32 = Unit("float32", "Exact", "real", 4, 4, 64)
+FLOAT64 = Unit("float64", "Exact", "real", 8, 8, 32)
+TF32 = Unit("tf32", "Tf32", "real", 4, 4, 128)
+BFLOAT16 = Unit("bfloat16", "Bfloat16", "bfloat16", 2, 4, 128)
+
+# Rows, columns, a warp's rows and columns, slices of the depth, and stages. Each comes to four warps.
+_SHAPES = (
+    (128, 128, 64, 64, 1, 5),
+    (256, 64, 64, 64, 1, 4),
+    (128, 64, 64, 32, 1, 4),
+    (64, 64, 64, 32, 2, 4),
+    (256, 32, 64, 32, 1, 3),
+    (128, 32, 32, 32, 1, 4),
+    (64, 32, 64, 32, 4, 3),
+    (64, 32, 32, 32, 2, 4),
+    (32, 64, 32, 32, 2, 4),
+    (32, 32, 32, 32, 4, 4),
+    (256, 16, 64, 16, 1, 3),
+    (128, 16, 32, 16, 1, 4),
+    (64, 16, 64, 16, 4, 3),
+    (64, 16, 32, 16, 2, 4),
+    (32, 16, 32, 16, 4, 4),
+)
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A block's share of the products. Each thread keeps `thread_rows` x `thread_columns` of them in registers."""
+    """A block's share of the products: see `Tile` in the generated header."""
 
+    unit: Unit
     rows: int
     columns: int
-    depth: int
-    thread_rows: int
-    thread_columns: int
+    warp_rows: int
+    warp_columns: int
+    slices: int
+    stages: int
+
+    @property
+    def depth(self) -> int:
+        return self.slices * _SLICE_BYTES // self.unit.factor_size
 
     @property
     def threads(self) -> int:
-        return self.rows // self.thread_rows * (self.columns // self.thread_columns)
+        return WARP * self.slices * (self.rows // self.warp_rows) * (self.columns // self.warp_columns)
+
+    @property
+    def sums(self) -> int:
+        """In the registers of one thread."""
+        return self.warp_rows * self.warp_columns // WARP
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.rows + self.columns) * self.depth * self.unit.factor_size
+
+    @property
+    def shared_bytes(self) -> int:
+        """The stages, whose place the products then take."""
+        products = self.slices * self.rows * (self.columns + _MOST_PADDING) * self.unit.sum_size
+        return max(self.stages * self.stage_bytes, products)
+
+    @property
+    def resident(self) -> int:
+        """Blocks whose registers must fit on a multiprocessor. Asking for more would spill."""
+        words = self.sums * self.unit.sum_size // 4 * (2 if self.unit.is_exact else 1)
+        return 2 if words > 64 else 3 if words > 32 else 4
+
+    def run(self, channels: int) -> int:
+        """How many neighbouring factors one copy can take, if rows of `channels` follow each other."""
+        return gcd(channels, PACK_BYTES // self.unit.factor_size)
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}"
-
-    def cycles(self, blocks: int, depth: int) -> float:
-        """A round of a block takes as long as its loads, or as all the instructions on its multiprocessor.
-
-        The two never overlap fully.
-        """
-        products = self.thread_rows * self.thread_columns
-        shared_loads = self.thread_rows + self.thread_columns  # 16 bytes each, at a quarter of the rate
-        instructions = self.depth * (self.threads * (products + shared_loads) + _FETCH * (self.rows + self.columns))
-        busy = divide_up(blocks, MULTIPROCESSORS) * instructions / _LANES
-        return (divide_up(depth, self.depth) + 1) * (max(busy, _MEMORY_CYCLES) + min(busy, _MEMORY_CYCLES) / 4)
+        return f"{self.unit.name} {self.rows}x{self.columns}x{self.depth}"
 
 
-def tiles(precision: Precision) -> list[Tile]:
-    """Those that fit in shared memory, which holds two rounds of operands, and then the products."""
-    width = np.dtype(precision).itemsize
-    depth = _RUN_BYTES // width
-    shapes = [(128, 64, 8, 4), (64, 64, 4, 4), (128, 32, 4, 4), (128, 16, 4, 4), (32, 32, 2, 2), (32, 16, 2, 2)]
-    return [
-        Tile(rows, columns, depth, thread_rows, thread_columns)
-        for rows, columns, thread_rows, thread_columns in shapes
-        if rows * columns * width + _MERGE_BYTES <= SHARED_BYTES
-    ]
+@cache
+def tiles(options: CudaOptions) -> list[Tile]:
+    """All that fit the card. bfloat16 needs rounded copies of the operands, so tf32 is offered beside it."""
+    exact = FLOAT32 if options.precision == "float32" else FLOAT64
+    units = {"exact": [exact], "tf32": [TF32], "bfloat16": [BFLOAT16, TF32]}[options.products]
+    room = options.shared_bytes - STATIC_BYTES
+    wanted = [Tile(unit, *shape) for unit in units for shape in _SHAPES]
+    fitted = [replace(tile, stages=min(tile.stages, room // tile.stage_bytes)) for tile in wanted]
+    return [t for t in fitted if t.stages >= _FEWEST_STAGES and t.shared_bytes <= room and t.sums <= t.unit.most_sums]
 
 
-def direct_cycles(products: int, chain: int, scatter: int = 1) -> float:
-    """`chain` of the products are made in turn by one thread. A warp's load takes `scatter` memory transactions."""
-    busy = products * _DIRECT_PRODUCT * scatter / (_LANES * MULTIPROCESSORS)
-    return max(busy, _MEMORY_CYCLES * chain / _LOADS_IN_FLIGHT)
+@dataclass(frozen=True)
+class Bounds:
+    """See `Image` in the generated header."""
+
+    height: int
+    width: int
+    reach: int
+
+    @staticmethod
+    def of(window: Window, transposed: bool = False) -> "Bounds | None":
+        """None if no read falls outside the source. A phase that is short of results reads on as if it had them."""
+        sizes, reach = [], 0
+        for axis in (window.rows, window.columns):
+            sweep = axis.sweep(transposed)
+            strays = any(sweep.halo) or sweep.result_size % len(sweep.phases)
+            sizes.append(sweep.source_size if strays else 0)
+            if strays:
+                reach = max(reach, *((len(phase.taps) - 1) * sweep.tap_step for phase in sweep.phases))
+        return Bounds(sizes[0], sizes[1], reach) if any(sizes) else None
+
+
+@dataclass(frozen=True)
+class Side:
+    """How a tile reads one operand: see `Operand` in the generated header."""
+
+    across: bool
+    run: int
+    reuse: float = 1  # how often a block reads each element
+    bounds: Bounds | None = None
+
+    @property
+    def reused(self) -> bool:
+        return self.reuse > 1
+
+
+def can_copy(tile: Tile, *sides: Side) -> bool:
+    """Narrow copies need more addresses than there are registers for, in a large stage or beside the most sums."""
+    crowded = tile.sums == tile.unit.most_sums > FLOAT64.most_sums or tile.stage_bytes > _NARROW_STAGE_BYTES
+    least = PACK_BYTES if crowded else _LEAST_COPY_BYTES
+    return all(side.run * tile.unit.factor_size >= least for side in sides)
+
+
+@dataclass(frozen=True)
+class Rounded(Scratch):
+    """A tensor's copy in bfloat16, in the same layout. All products that read the tensor share it."""
+
+    tensor: Tensor
+
+
+def add_factors(signature: Signature, unit: Unit, batch: int, **tensors: Tensor) -> list[Call]:
+    """Makes each tensor a parameter, and gives the launches that must round them first."""
+    calls = []
+    for name, tensor in tensors.items():
+        if unit is not BFLOAT16:
+            signature.add("const real*", name, tensor)
+            continue
+        stored = storage(tensor)
+        shape = stored.shape
+        copy = Rounded(divide_up(batch_total(shape, shape.size, batch), 2), stored)
+        signature.add("const bfloat16*", name, copy)
+        rounding = Signature()
+        rounding.add("bfloat16*", "rounded", copy)
+        rounding.add("const real*", "source", stored)
+        grid = grid_over(shape, shape.size, BLOCK * _ROUNDED_EACH)
+        note = "Rounds an operand to bfloat16 for the tensor cores."
+        calls.append(Call("contract_round", {"shape": shape}, rounding.parameters(), grid, BLOCK, note))
+    return calls

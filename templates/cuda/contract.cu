@@ -1,24 +1,38 @@
 {% import "cuda/macros.cu" as m %}
+{% import "cuda/contract_macros.cu" as c %}
   {{ m.sizes(domain) | indent(2) }}
   {{ m.axes(op.window) | indent(2) }}
   {{ m.groups(op, op.source.shape, domain) }}
-  {{ m.tile_sizes(tile) | indent(2) }}
-  const Index part = blockIdx.x / (OUTPUT_TILES * GROUPS), first_pixel = part * TILE_ROWS;
+  {{ c.tile_sizes(tile) | indent(2) }}
+  const Index part = blockIdx.x / (OUTPUT_TILES * GROUPS), first_pixel = part * Product::ROWS;
 
-  const auto window_value = [=](int i, int weight) -> real {
-    const Index pixel = first_pixel + i;
-    if (pixel >= pixels) return 0;
-    {{ m.windowed("source") | indent(4) }}
+  const auto tap_of = [](int start, int k) {
+    return tap_at<Rows::KERNEL, Columns::KERNEL, /*slice*/ {{ slice }}, Product::DEPTH>(start, k);
   };
-  const auto filter_value = [=](int j, int weight) -> real {
-    if (first_output + j >= OUTPUTS) return 0;
-    return weights[Index(weight) * CHANNELS + group * OUTPUTS + first_output + j];
-  };
-  tile.multiply<IN_DEPTH, ACROSS>(Rows::KERNEL * Columns::KERNEL * INPUTS, window_value, filter_value);
+  const auto windows = operand<{{ c.reading(left) }}>(
+      source + group * INPUTS, first_pixel, pixels,
+      [](Count pixel) {
+        {{ c.window_spot() | indent(8) }}
+      },
+      [=](int start, int k) {
+        const Tap tap = tap_of(start, k);
+        {{ c.tap_spot() | indent(8) }}
+      });
+  const auto filters = operand<{{ c.reading(right) }}>(
+      weights + group * OUTPUTS, first_output, OUTPUTS,
+      [](int output) { return Spot{output}; },
+{% if slice == op.source.shape.channels // op.groups %}
+      [](int start, int k) { return Spot{Index(start + k) * CHANNELS}; });
+{% else %}
+      [=](int start, int k) {
+        const Tap tap = tap_of(start, k);
+        return Spot{(Index(tap.row * Columns::KERNEL + tap.column) * INPUTS + tap.input) * CHANNELS};
+      });
+{% endif %}
+  const auto products = Product::multiply(windows, filters, Rows::KERNEL * Columns::KERNEL * INPUTS);
 
 {% filter indent(2, first=true) %}
-{% call m.tile_epilogue(epilogue) %}
-const Index pixel = first_pixel + i;
-if (pixel >= pixels) break;
+{% call c.tile_epilogue(ending) %}
+return first_pixel + i < pixels ? first_pixel + i : -1;
 {% endcall %}
 {% endfilter %}

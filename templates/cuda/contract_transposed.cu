@@ -1,11 +1,12 @@
 {% import "cuda/macros.cu" as m %}
-{% if "PIXELS" in m.finish(epilogue) %}
+{% import "cuda/contract_macros.cu" as c %}
+{% if "PIXELS" in m.finish(ending.epilogue) %}
   constexpr Index PIXELS = {{ domain.pixels }};
 {% endif %}
   constexpr int CHANNELS = {{ domain.channels }};
   {{ m.axes(op.window) | indent(2) }}
   {{ m.groups(op, op.source.shape, domain) }}
-  {{ m.tile_sizes(tile) | indent(2) }}
+  {{ c.tile_sizes(tile) | indent(2) }}
 
   // A block takes cells of one stride phase, so that no tap multiplies the zeros between strides.
 {% for name, axis in phases.items() %}
@@ -15,35 +16,47 @@
 {%- for phase in axis.table %}{{ "{%d, %d, %d}" % phase }}{{ "" if loop.last else ", " }}{% endfor -%}
   };
 {% endfor %}
-  constexpr Index CELLS = Index(PHASE_ROWS) * PHASE_COLUMNS;
-  const Index part = blockIdx.x / (OUTPUT_TILES * GROUPS), cells = {{ "samples * " if domain.batched else "" }}CELLS;
-  const Index first_cell = part / (ROW_PHASES * COLUMN_PHASES) * TILE_ROWS;
+  constexpr Count CELLS = Count(PHASE_ROWS) * PHASE_COLUMNS;
+  const Count part = blockIdx.x / (OUTPUT_TILES * GROUPS), cells = {{ "samples * " if domain.batched else "" }}CELLS;
+  const Count first_cell = part / (ROW_PHASES * COLUMN_PHASES) * Product::ROWS;
   const int first_row = part / COLUMN_PHASES % ROW_PHASES, first_column = part % COLUMN_PHASES;
   const Phase down = ROW_PHASE[first_row], along = COLUMN_PHASE[first_column];
 
-  const auto source_value = [=](int i, int k) -> real {
-    const Index cell = first_cell + i;
-    const int tap = k / INPUTS;
-    const int y = down.origin + cell % CELLS / PHASE_COLUMNS + tap / along.taps * ROW_TAP_STEP;
-    const int x = along.origin + cell % PHASE_COLUMNS + tap % along.taps * COLUMN_TAP_STEP;
-    if (cell >= cells || y < 0 || y >= Rows::WINDOWS || x < 0 || x >= Columns::WINDOWS) return 0;
-    return source[(((cell / CELLS * Rows::WINDOWS + y) * Columns::WINDOWS + x) * GROUPS + group) * INPUTS + k % INPUTS];
+  const auto tap_of = [=](int start, int k) {
+    return tap_at<{{ phases.ROW.most_taps }}, {{ phases.COLUMN.most_taps }}, /*slice*/ {{
+      slice }}, Product::DEPTH>(start, k, down.taps, along.taps);
   };
-  const auto filter_value = [=](int j, int k) -> real {
-    if (first_output + j >= OUTPUTS) return 0;
-    const int tap_row = down.first_tap - k / INPUTS / along.taps * ROW_KERNEL_STEP;
-    const int tap_column = along.first_tap - k / INPUTS % along.taps * COLUMN_KERNEL_STEP;
-    const Index weight = Index(tap_row * Columns::KERNEL + tap_column) * OUTPUTS + first_output + j;
-    return weights[(weight * GROUPS + group) * INPUTS + k % INPUTS];
-  };
-  tile.multiply<IN_DEPTH, IN_DEPTH>(down.taps * along.taps * INPUTS, source_value, filter_value);
+  const auto windows = operand<{{ c.reading(left) }}>(
+      source + group * INPUTS, first_cell, cells,
+      [=](Count cell) {
+        const int y = down.origin + cell % CELLS / PHASE_COLUMNS, x = along.origin + cell % PHASE_COLUMNS;
+        return Spot{((Index(cell / CELLS) * Rows::WINDOWS + y) * Columns::WINDOWS + x) * (GROUPS * INPUTS), y, x};
+      },
+      [=](int start, int k) {
+        const Tap tap = tap_of(start, k);
+        const int y = tap.row * ROW_TAP_STEP, x = tap.column * COLUMN_TAP_STEP;
+        return Spot{(Index(y) * Columns::WINDOWS + x) * (GROUPS * INPUTS) + tap.input, y, x};
+      });
+  const auto filters = operand<{{ c.reading(right) }}>(
+      weights + group * INPUTS, first_output, OUTPUTS,
+      [](Index output) { return Spot{output * (GROUPS * INPUTS)}; },
+      [=](int start, int k) {
+        const Tap tap = tap_of(start, k);
+        const int y = down.first_tap - tap.row * ROW_KERNEL_STEP, x = along.first_tap - tap.column * COLUMN_KERNEL_STEP;
+        return Spot{Index(y * Columns::KERNEL + x) * OUTPUTS * (GROUPS * INPUTS) + tap.input};
+      });
+  const auto products = Product::multiply(windows, filters, down.taps * along.taps * INPUTS);
 
 {% filter indent(2, first=true) %}
-{% call m.tile_epilogue(epilogue) %}
-const Index cell = first_cell + i;
-const int row = first_row + cell % CELLS / PHASE_COLUMNS * Rows::STRIDE;
-const int column = first_column + cell % PHASE_COLUMNS * Columns::STRIDE;
-if (cell >= cells || row >= Rows::SIZE || column >= Columns::SIZE) continue;
-const Index pixel = (cell / CELLS * Rows::SIZE + row) * Columns::SIZE + column;
+{% call c.tile_epilogue(ending) %}
+{% if op.window.rows.stride == op.window.columns.stride == 1 %}
+return first_cell + i < cells ? Index(first_cell + i) : -1;
+{% else %}
+const Count cell = first_cell + i;
+const int y = first_row + cell % CELLS / PHASE_COLUMNS * Rows::STRIDE;
+const int x = first_column + cell % PHASE_COLUMNS * Columns::STRIDE;
+if (cell >= cells || y >= Rows::SIZE || x >= Columns::SIZE) return -1;
+return (cell / CELLS * Rows::SIZE + y) * Columns::SIZE + x;
+{% endif %}
 {% endcall %}
 {% endfilter %}

@@ -1,27 +1,33 @@
 {% import "cuda/macros.cu" as m %}
+{% import "cuda/contract_macros.cu" as c %}
   {{ m.sizes(domain) | indent(2) }}
   {{ m.axes(op.window) | indent(2) }}
   {{ m.groups(op, op.image.shape, domain) }}
-  {{ m.tile_sizes(tile) | indent(2) }}
+  {{ c.tile_sizes(tile) | indent(2) }}
   constexpr int WEIGHTS = Rows::KERNEL * Columns::KERNEL * INPUTS;  // of one filter
-  constexpr int WEIGHT_TILES = {{ row_tiles }}, SPAN = {{ span }};
-  const int first_weight = blockIdx.x / (OUTPUT_TILES * GROUPS) % WEIGHT_TILES * TILE_ROWS;
+  constexpr int WEIGHT_TILES = (WEIGHTS + Product::ROWS - 1) / Product::ROWS, SPAN = {{ span }};
+  const int first_weight = blockIdx.x / (OUTPUT_TILES * GROUPS) % WEIGHT_TILES * Product::ROWS;
   const Index part = blockIdx.x / (OUTPUT_TILES * GROUPS * WEIGHT_TILES), first_pixel = part * SPAN;
 
-  const auto image_value = [=](int i, int k) -> real {
-    const int weight = first_weight + i;
-    if (weight >= WEIGHTS) return 0;
-    const Index pixel = first_pixel + k;
-    {{ m.windowed("image") | indent(4) }}
-  };
-  const auto window_value = [=](int j, int k) -> real {
-    if (first_output + j >= OUTPUTS) return 0;
-    return windows[(first_pixel + k) * CHANNELS + group * OUTPUTS + first_output + j];
-  };
-  tile.multiply<ACROSS, ACROSS>(smaller(SPAN, pixels - first_pixel), image_value, window_value);
+  const auto seen = operand<{{ c.reading(left) }}>(
+      image + group * INPUTS, first_weight, WEIGHTS,
+      [](unsigned weight) {
+        const Tap tap = tap_at<Rows::KERNEL, Columns::KERNEL, INPUTS, 0>(0, weight);
+        {{ c.tap_spot() | indent(8) }}
+      },
+      [=](int start, int k) {
+        const Count pixel = first_pixel + start + k;
+        {{ c.window_spot() | indent(8) }}
+      });
+  const auto gradients = operand<{{ c.reading(right) }}>(
+      windows + group * OUTPUTS, first_output, OUTPUTS,
+      [](int output) { return Spot{output}; },
+      [=](int start, int k) { return Spot{(first_pixel + start + k) * CHANNELS}; });
+  const auto products = Product::multiply(seen, gradients, smaller(SPAN, pixels - first_pixel));
 
-  const int j = threadIdx.x % TILE_COLUMNS, channel = group * OUTPUTS + first_output + j;
-  if (first_output + j >= OUTPUTS) return;
-  for (int i = threadIdx.x / TILE_COLUMNS; i < TILE_ROWS && first_weight + i < WEIGHTS; i += THREADS / TILE_COLUMNS)
-    {{ pointer }}[(part * WEIGHTS + first_weight + i) * CHANNELS + channel] = {{
-      "tile.products[i][j]" if member else "{tile.products[i][j]}" }};
+  {{ c.lanes(width) | indent(2) }}
+  if (first_output + column >= OUTPUTS) return;
+  real* const own_part = {{ pointer if member else "&%s->total" % pointer }} + part * WEIGHTS * CHANNELS;
+#pragma unroll 4
+  for (int i = threadIdx.x / LANES; i < Product::ROWS && first_weight + i < WEIGHTS; i += ROWS_AT_ONCE)
+    store(own_part + Index(first_weight + i) * CHANNELS + channel, products.read<WIDTH>(i, column));

@@ -21,6 +21,8 @@ float expf(float), logf(float), sqrtf(float), tanhf(float), erff(float), floorf(
 double exp(double), log(double), sqrt(double), tanh(double), erf(double), floor(double);
 }
 
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
 inline float __fdividef(float x, float y) { return x / y; }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

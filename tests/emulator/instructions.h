@@ -13,6 +13,9 @@ void land_copies(unsigned batches_left);
 template <class T>
 T& shared_at(unsigned at) { return *reinterpret_cast<T*>(shared_place(at, sizeof(T))); }
 
+template <class T>
+const T* advanced(const T* base, long long count) { return base + count; }
+
 template <class T, bool REUSED>
 void copy_async(unsigned to, const T* from, bool present) {
   static_assert(sizeof(T) == 4 || sizeof(T) == 8 || sizeof(T) == 16);

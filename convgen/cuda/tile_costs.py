@@ -1,0 +1,91 @@
+"""Estimates of a tiled product's time, in cycles of an H100. They come from its published rates, and only rank plans."""
+
+from dataclasses import dataclass
+
+from convgen.cuda.plan import LAUNCH_CYCLES, MULTIPROCESSORS, WARP, CudaOptions, batch_total, divide_up
+from convgen.cuda.tiles import BFLOAT16, STATIC_BYTES, Side, Tile
+from convgen.graph.tensor import Tensor
+
+# What one multiprocessor does in a cycle.
+_PRODUCTS = {"float32": 128, "float64": 64, "tf32": 640, "bfloat16": 1280}  # mma.sync reaches 63% of the peak
+_INSTRUCTIONS = 4  # each for a warp
+_SHARED_BYTES = 128
+_CACHE_BYTES = 28  # from the L2 cache, while all the others read too
+_MEMORY_BYTES = 12
+
+_LOAD_CYCLES = 700  # the wait for global memory
+_ROUND_CYCLES = 60  # a barrier, and the first read after it
+_OVERLAP = 0.75  # how much of the lesser demands on a multiprocessor hides behind the greatest
+
+# Instructions, as counted in the disassembly.
+_PER_ROUND = 45
+_PER_COPY = 4
+_PER_BLOCK = 200
+_PER_RESULT = 6
+
+
+@dataclass(frozen=True)
+class Work:
+    """A launch of `blocks` tiles, each `depth` deep. Only the share `filled` of their results exist."""
+
+    tile: Tile
+    left: Side
+    right: Side
+    blocks: int
+    depth: int
+    filled: float
+
+    def cycles(self, options: CudaOptions) -> float:
+        """Blocks on one multiprocessor share its rates, but wait side by side. The fullest one sets the time."""
+        tile = self.tile
+        rounds = divide_up(self.depth, tile.depth)
+        results = tile.rows * tile.columns * self.filled
+        finishing = max(
+            (_PER_BLOCK * tile.threads + (_PER_RESULT + tile.slices) * results) / WARP / _INSTRUCTIONS,
+            results * tile.unit.sum_size / _CACHE_BYTES,
+        )
+        each_round, instructions = self._round()
+        busy = rounds * each_round + finishing
+        # A lone warp issues an instruction in about every other cycle.
+        lone_round = max(each_round, 2 * instructions / _INSTRUCTIONS, _LOAD_CYCLES / (tile.stages - 1))
+        alone = 2 * _LOAD_CYCLES + rounds * (lone_round + _ROUND_CYCLES) + 2 * finishing
+        share = divide_up(self.blocks, MULTIPROCESSORS)
+        resident = min(tile.resident, options.shared_bytes // (tile.shared_bytes + STATIC_BYTES))
+        return _together(share * busy, divide_up(share, resident) * alone)
+
+    def _round(self) -> tuple[float, float]:
+        """The cycles for which one stage keeps a multiprocessor busy, and its instructions."""
+        tile, unit = self.tile, self.tile.unit
+        products = tile.rows * tile.columns * tile.depth
+        factors_read = products // tile.warp_columns + products // tile.warp_rows
+        sides = (self.left, tile.rows * tile.depth), (self.right, tile.columns * tile.depth)
+        copies = sum(factors / side.run for side, factors in sides) / WARP
+        fetched = sum(factors / side.reuse for side, factors in sides) * unit.factor_size
+        reads = factors_read * unit.factor_size / (16 * WARP)
+        if unit.is_exact:
+            arithmetic, reads = products / WARP, reads * 6  # 4 or 8 lanes read each factor
+        else:
+            arithmetic = products * unit.factor_size / (16 * 8 * 32) + (0 if unit is BFLOAT16 else factors_read / WARP)
+        instructions = arithmetic + reads + _PER_COPY * copies + _PER_ROUND * tile.threads / WARP
+        shared = (factors_read * unit.factor_size + 2 * tile.stage_bytes - fetched) / _SHARED_BYTES + copies
+        demands = products / _PRODUCTS[unit.name], instructions / _INSTRUCTIONS, shared, fetched / _CACHE_BYTES
+        return _together(*sorted(demands)[-2:]), instructions
+
+
+def _together(first: float, second: float) -> float:
+    return max(first, second) + (1 - _OVERLAP) * min(first, second)
+
+
+def rounding_cycles(tile: Tile, batch: int, *tensors: Tensor) -> float:
+    """In training each rounded copy serves two products, so each pays half."""
+    if tile.unit is not BFLOAT16:
+        return 0
+    elements = sum(batch_total(tensor.shape, tensor.shape.size, batch) for tensor in tensors)
+    return (len(tensors) * LAUNCH_CYCLES + elements * (4 + 2) / (_MEMORY_BYTES * MULTIPROCESSORS)) / 2
+
+
+def merge_cycles(tile: Tile, parts: int, size: int) -> float:
+    """For the launch that adds up the parts of a split sum."""
+    if parts == 1:
+        return 0
+    return LAUNCH_CYCLES + parts * size * tile.unit.sum_size / (_MEMORY_BYTES * MULTIPROCESSORS)

@@ -1,0 +1,88 @@
+// All the PTX that matrix products use. A place in the launch's shared memory is given as an offset in bytes.
+#ifdef __CUDACC__
+template <class T>
+SCALAR_FUNCTION T& shared_at(int at) { return *reinterpret_cast<T*>(dynamic_shared<char>() + at); }
+
+SCALAR_FUNCTION unsigned shared_address(int at) { return __cvta_generic_to_shared(dynamic_shared<char>()) + at; }
+
+// As `base + count`, which in a loop the compiler would turn into a 64-bit term for each address, in twice the registers.
+template <class T>
+SCALAR_FUNCTION const T* advanced(const T* base, Index count) {
+  if constexpr (sizeof(Index) == 8) base += count;
+  else asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(int(count)), "n"(sizeof(T)));
+  return base;
+}
+
+// Starts to copy// Starts to copy 4, 8 or 16 bytes to shared memory, or zeros if they are not `present`. What is REUSED goes through
+// the L1 cache. Copies are committed in batches, and a thread waits for its own until only the newest are left.
+template <class T, bool REUSED>
+SCALAR_FUNCTION void copy_async(int to, const T* from, bool present) {
+#if __CUDA_ARCH__ < 800
+  shared_at<T>(to) = present ? *from : T{};
+#else
+  if constexpr (REUSED || sizeof(T) < 16)
+    asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %3, 0;"
+                 "  cp.async.ca.shared.global.L2::128B [%0], [%1], %2, absent; }"
+                 :: "r"(shared_address(to)), "l"(from), "n"(sizeof(T)), "r"(int(present)));
+  else
+    asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
+                 "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }"
+                 :: "r"(shared_address(to)), "l"(from), "r"(int(present)));
+#endif
+}
+
+SCALAR_FUNCTION void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int BATCHES_LEFT>
+SCALAR_FUNCTION void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" :: "n"(BATCHES_LEFT) : "memory");
+#endif
+}
+{% if options.products != "exact" %}
+{% raw %}
+
+// Below, a warp acts as one, and lane 4g + t is the lane t of the group g.
+// Lane 8m + r names the 16 bytes of row r of matrix m. Then words[m] is word t of row g or, TRANSPOSED, the 16-bit
+// elements g of rows 2t and 2t + 1.
+template <bool TRANSPOSED>
+SCALAR_FUNCTION void load_matrices(unsigned (&words)[4], int row_at) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(row_at)));
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(row_at)));
+}
+
+// Adds the products of 16 rows and 8 columns, each 8 words deep. A word is one tf32, whose low 13 bits are ignored, or
+// two bfloat16. `left` is word t of rows g and g + 8, then their word t + 4. `right` is words t and t + 4 of column g.
+// The sums `a` and `b` are columns 2t and 2t + 1 of row g, and `c` and `d` those of row g + 8.
+template <int FACTOR_BITS>
+SCALAR_FUNCTION void multiply_matrices(float& a, float& b, float& c, float& d, const unsigned (&left)[4],
+                                       const unsigned (&right)[2]) {
+  if constexpr (FACTOR_BITS == 32)
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(a), "+f"(b), "+f"(c), "+f"(d)
+                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
+  else
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(a), "+f"(b), "+f"(c), "+f"(d)
+                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
+}
+
+// Each to the nearest, with ties to even.
+SCALAR_FUNCTION unsigned to_bfloat16(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+{% endraw %}
+{% endif %}
+#endif
