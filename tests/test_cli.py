@@ -3,21 +3,19 @@
 import ast
 import json
 import os
-import runpy
 import signal
 import subprocess
 import sys
 from dataclasses import fields
 from importlib.metadata import version
-from types import SimpleNamespace
 
 import pytest
 
 import convgen
-from convgen import cli
 from convgen.language import Settings
 from convgen.runtime import cuda_device
 from convgen.training.console import SETTINGS
+from tests.command_line import run
 from tests.toys import CLASSIFIER, LINEAR, assert_same_bits, pictures, write_idx, write_model
 
 WITH_DATA = CLASSIFIER.replace("train {", 'train { data "../my data"; ')
@@ -31,29 +29,11 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.fixture
-def run(capsys, monkeypatch):
-    """Runs `convgen ...`, or a trainer by its path, in this process."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", list(arguments))
-        monkeypatch.setattr(sys, "path", list(sys.path))
-        status = 0
-        try:
-            runpy.run_path(arguments[0], run_name="__main__") if arguments[0].endswith(".py") else cli.main(arguments)
-        except SystemExit as ending:
-            status = ending.code
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=status, out=out, err=err)
-
-    return run
-
-
 def test_every_setting_has_an_option():
     assert set(SETTINGS) == {field.name for field in fields(Settings)}
 
 
-def test_compile_then_train_is_fit(project, run, monkeypatch):
+def test_compile_then_train_is_fit(project, monkeypatch):
     assert run("compile", "nets/toy.net").status == 0
     build = project / "build" / "toy"
     assert "__global__" in (build / "toy.cu").read_text()
@@ -71,7 +51,7 @@ def test_compile_then_train_is_fit(project, run, monkeypatch):
     assert len(convgen.load("runs/toy").fit(epochs=1)) == 1, "the run's model finds the data too"
 
 
-def test_options_override_the_model(project, run):
+def test_options_override_the_model(project):
     write_idx(project / "other", *pictures(30))
     options = ["--data", "other", "--epochs", "3", "--optimizer", "adam lr=0.5", "--set", "units=4", "--batch=8"]
     result = run("train", "nets/toy.net", *options, "--out", "mine", "--target", "cpu", "--threads", "1")
@@ -84,13 +64,13 @@ def test_options_override_the_model(project, run):
     assert "2 epochs at batch 16" in run("build/toy/train.py").out, "they were for that run alone"
 
 
-def test_options_of_compile_are_the_trainers_defaults(run):
+def test_options_of_compile_are_the_trainers_defaults():
     run("compile", "nets/toy.net", "-o", "out", "--epochs", "3", "--seed", "5")
     assert "1 epoch at" in run("out/train.py", "--epochs", "1").out
     assert convgen.load("runs/toy").definition.settings.seed == 5
 
 
-def test_runs_never_overwrite_each_other(project, run):
+def test_runs_never_overwrite_each_other(project):
     for _ in range(2):
         run("train", "nets/toy.net")
     assert run("train", "nets/toy.net", "--data", "nowhere").status == 2
@@ -99,7 +79,7 @@ def test_runs_never_overwrite_each_other(project, run):
     assert run("train", "nets/toy.net", "--out", "runs/toy", "--overwrite").status == 0
 
 
-def test_edits_are_never_lost(project, run):
+def test_edits_are_never_lost(project):
     run("compile", "nets/toy.net")
     trainer, copy = project / "build/toy/train.py", project / "build/toy/toy.net"
     fresh = trainer.read_text()
@@ -116,7 +96,7 @@ def test_edits_are_never_lost(project, run):
     assert trainer.read_text() == fresh
 
 
-def test_an_edited_trainer_never_trains_another_model_than_was_asked_for(project, run):
+def test_an_edited_trainer_never_trains_another_model_than_was_asked_for(project):
     write_model(project / "nets", WITH_DATA, "other.net")
     run("compile", "nets/other.net", "-o", "out")
     assert "toy: " in run("train", "nets/toy.net", "-o", "out").out
@@ -129,7 +109,7 @@ def test_an_edited_trainer_never_trains_another_model_than_was_asked_for(project
     assert "other: " in run("train", "nets/other.net", "-o", "out").out
 
 
-def test_a_changed_model_is_compiled_again(project, run):
+def test_a_changed_model_is_compiled_again(project):
     run("compile", "nets/toy.net")
     write_model(project / "nets", LINEAR)
     assert run("compile", "nets/toy.net").err == ""
@@ -137,12 +117,12 @@ def test_a_changed_model_is_compiled_again(project, run):
     assert "conv1" not in (project / "build/toy/toy.c").read_text()
 
 
-def test_compiling_beside_the_model_leaves_it_alone(project, run):
+def test_compiling_beside_the_model_leaves_it_alone(project):
     assert run("train", "nets/toy.net", "-o", "nets").status == 0
     assert (project / "nets/toy.net").read_text() == WITH_DATA
 
 
-def test_a_files_name_stays_text(project, run):
+def test_a_files_name_stays_text(project):
     name = 'é """ \\n %s {{ x }}\'); exit(9) #'
     write_model(project / "nets", WITH_DATA, f"{name}.net")
     assert run("train", f"nets/{name}.net", "--epochs", "1").status == 0
@@ -156,7 +136,7 @@ def test_a_files_name_stays_text(project, run):
 @pytest.mark.parametrize(
     ("name", "folder"), [("...net", "model"), ("two\nlines.net", "two lines"), ("\udce9.net", "?")]
 )
-def test_any_files_name_gives_one_folder_under_build(project, run, name, folder):
+def test_any_files_name_gives_one_folder_under_build(project, name, folder):
     try:
         write_model(project / "nets", WITH_DATA, name)
     except OSError:
@@ -179,7 +159,7 @@ def test_output_suits_any_terminal_or_pipe(project):
     assert (result.returncode, result.stderr) == (141, b"")
 
 
-def test_version(run):
+def test_version():
     assert run("--version").out == f"convgen {version('convgen')}\n"
 
 
@@ -200,7 +180,7 @@ def test_version(run):
         ([], "required"),
     ],
 )
-def test_mistakes_exit_with_status_2(project, run, arguments, message):
+def test_mistakes_exit_with_status_2(project, arguments, message):
     write_model(project, "input 4\ndens 3", "typo.net")
     result = run(*arguments) if arguments else run("--")
     assert result.status == 2
@@ -208,21 +188,21 @@ def test_mistakes_exit_with_status_2(project, run, arguments, message):
 
 
 @pytest.mark.parametrize("content", ["{", "[]", '{"name": "another tool"}', '{"written": 3}', '{"options": [3]}'])
-def test_a_foreign_build_json_is_named_and_kept(project, run, content):
+def test_a_foreign_build_json_is_named_and_kept(project, content):
     write_model(project / "out", content, "build.json")
     result = run("compile", "nets/toy.net", "-o", "out")
     assert (result.status, (project / "out/build.json").read_text()) == (2, content)
     assert "build.json is damaged, or not convgen's" in result.err
 
 
-def test_a_missing_gpu(run, monkeypatch):
+def test_a_missing_gpu(monkeypatch):
     monkeypatch.setattr(cuda_device, "why_unusable", lambda: "there is no driver")
     result = run("train", "nets/toy.net", "--target", "cuda")
     assert (result.status, result.err) == (2, "cannot use the cuda target: there is no driver\n")
     assert "float32 on cpu" in run("train", "nets/toy.net").out
 
 
-def test_summary(run):
+def test_summary():
     result = run("summary", "nets/toy.net", "--set", "units=7")
     assert f"Parameters: {54 + 6 + 19 * 7}" in result.out
     assert "Memory" in result.out

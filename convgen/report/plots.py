@@ -50,16 +50,16 @@ def scale_curves(axes: Axes, metric: str, values: Sequence[float]) -> None:
 def curves(history: Sequence[Figures]) -> str:
     """A panel for each metric, with its training and validation values."""
     logged = [name for line in history for name, value in line.items() if value is not None and name not in _NOT_CURVES]
-    metrics = sorted(dict.fromkeys(name.removeprefix("val_") for name in logged), key=lambda name: name == "lr")
+    metrics = sorted(dict.fromkeys(name.removeprefix("val_") for name in ["loss", *logged]), key=lambda name: name == "lr")
     if len({line.get("lr") for line in history}) == 1:
-        metrics = [name for name in metrics if name != "lr"] or metrics
+        metrics = [name for name in metrics if name != "lr"]
     with drawing.new_figure(min(11, 5.5 * len(metrics)), 3) as figure:
         for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
             values = draw_curve(axes, history, metric, color=drawing.BLUE, label="training")
             values += draw_curve(axes, history, f"val_{metric}", color=drawing.ORANGE, label="validation")
             scale_curves(axes, metric, values)
             axes.set_title(title(metric))
-            if metric != "lr":
+            if values and metric != "lr":
                 axes.legend()
         return drawing.as_svg(figure)
 
