@@ -91,7 +91,9 @@ def multiply_adds(problem: Problem, plan: Plan) -> int:
 
 @cache
 def candidates(problem: Problem, setup: Setup) -> list[Plan]:
-    plans = []
+    plans: list[Plan] = []
+    if setup.machine.saves_memory:  # transformed weights are several times as large
+        return plans
     # Threads that do not split the samples split the blocks and panels of the whole batch.
     sharers = 1 if setup.splits_samples else setup.options.threads
     for rows, columns in _filterings(problem):
@@ -123,7 +125,7 @@ def _cycles(problem: Problem, plan: Plan, sharers: int, setup: Setup) -> float:
 @cache
 def gradient_candidates(problem: Problem, has_copies: bool, setup: Setup) -> list[Plan]:
     plans = []
-    for rows, columns in _filterings(problem):
+    for rows, columns in () if setup.machine.saves_memory else _filterings(problem):
         points, patches = rows.points * columns.points, _patches(problem, rows, columns)
         # Longer blocks spread the last transform's cost, but small layers gain more from staying in the cache.
         fitting = setup.l2_reals // 3 // (points * (aligned(problem.depth) + aligned(problem.filters)))

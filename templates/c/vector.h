@@ -13,7 +13,7 @@
 
 #if REAL_BYTES == 4
 typedef float real;
-typedef int32_t whole;
+typedef int whole;  // not int32_t, which some libraries make a long: comparisons give ints
 #else
 typedef double real;
 typedef int64_t whole;
