@@ -50,6 +50,8 @@ SAVED = {
     "pandas' index": "".join(f"{at - 1 if at else ''},{line}\n" for at, line in enumerate(CLEAN.splitlines())),
     "last delimiter": CLEAN.replace("\n", ",\n"),
     "last delimiter on samples": CLEAN.replace(BODY, BODY.replace("\n", ",\n")),
+    "empty column": CLEAN.replace(",", ",,"),
+    "empty column, no header": BODY.replace(",", ",,"),
     "letter case": CLEAN.replace("width,height,class", "WIDTH,Height,CLASS").replace("8.5,tea", "8.5,Tea"),
     "minus sign": CLEAN.replace("-", "\N{MINUS SIGN}"),
 }
@@ -97,6 +99,7 @@ def test_a_packed_table_and_cells_with_delimiters(tmp_path):
         (CLEAN, "drop 3", "count from 0 to 2"),
         ("a,b,c,class\n1,2,3,x\n", "", "3 columns of inputs .* Write `input 3`"),
         ("a,b,town,class\n1,2,Ur,x\n", "", '`drop "town"`'),
+        ("a,b,town,kind\n1,2,Ur,x\n", "", '`label "town"; drop "kind"`'),
         ("a,b\n1,2\n", "", "no column of labels"),
         ("a,b,class\n", "", "no samples"),
         ("", "", "no samples"),

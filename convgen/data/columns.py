@@ -43,7 +43,7 @@ def layout_of(table: Table, needs: Needs, *, labelled: bool = True) -> Layout:
         return layout
     labels = _named(table, needs.label, "label")
     taken = {*labels, *_named(table, needs.drop, "drop"), part_column(table)}
-    free = [at for at in range(len(table.names)) if at not in taken]
+    free = [at for at in range(len(table.names)) if at not in taken and not _is_filler(table, at)]
     layout = _one_column(table, free, needs)
     rest = [at for at in free if loosely(table.names[at]) not in _ID_NAMES and not (layout and at in layout.features)]
     if layout:
@@ -116,7 +116,7 @@ def _one_column(table: Table, free: list[int], needs: Needs) -> Layout | None:
     """Where one column holds the whole input: as numbers with spaces between them, or as an image's name."""
     size = prod(needs.input_shape)
     firsts = {at: cell for at in free for cell in table.sample(at)[:1] if not is_numeral(cell)}
-    for at, cell in firsts.items():
+    for at, cell in firsts.items() if len(free) <= size else ():
         pieces = unpacked(cell).split()
         if len(pieces) > 1 and all(map(is_numeral, pieces[:20])) and (len(pieces) == size or len(pieces) > 20):
             if len(pieces) != size:
@@ -133,6 +133,12 @@ def _one_column(table: Table, free: list[int], needs: Needs) -> Layout | None:
         if named or len(free) <= 2 or not table.is_numeric(free[0]):
             return Layout([(named or free)[0]], [], files=True)
     return None
+
+
+def _is_filler(table: Table, column: int) -> bool:
+    name = table.names[column]
+    nameless = not table.dialect.has_header or not name or name.startswith((".", "Unnamed"))
+    return nameless and not table.sample(column)
 
 
 def _is_label_name(name: str) -> bool:
@@ -166,7 +172,7 @@ def _by_place(table: Table, rest: list[int], needs: Needs, labelled: bool) -> li
     """The only column of text, or else the first or the last columns."""
     spare = len(rest) - prod(needs.input_shape)
     texts = [at for at in rest if not table.is_numeric(at)]
-    if texts:
+    if texts or not all(map(table.sample, rest)):
         return texts if len(texts) == 1 == spare else []
     ends, outputs = [rest[0], rest[-1]], prod(needs.output_shape)
     if spare == 1 and (outputs > 1 or needs.wants == "shares"):
@@ -189,10 +195,10 @@ def _by_place(table: Table, rest: list[int], needs: Needs, labelled: bool) -> li
 
 
 def _class_count(table: Table, column: int, classes: int) -> int:
-    """How many class numbers a column holds, or 0 if it holds anything else. 1-based ones are refused later."""
+    """How many class numbers a column holds, or 0 if it holds other numbers. Gaps and 1-based ones fail later."""
 
     def count(cells: list[str]) -> int:
-        values = {as_number(cell, table.dialect.decimal) for cell in cells}
+        values = {as_number(cell, table.dialect.decimal) for cell in cells if is_numeral(cell)}
         return len(values) if values <= {*range(classes)} or values <= {*range(1, classes + 1)} else 0
 
     return count(table.sample(column)) and count(table.texts(column)[0])
@@ -201,8 +207,12 @@ def _class_count(table: Table, column: int, classes: int) -> int:
 def _misfit(table: Table, features: list[int], labels: list[int], needs: Needs) -> Error:
     names = listed([table.names[at] for at in features])
     beside = f" beside {listed([table.names[at] for at in labels])}" if labels else ""
-    texts = [at for at in features if not table.is_numeric(at)]
+    texts = [at for at in features if not table.is_numeric(at) or not table.sample(at)]
     hint = "Name the labels with `label`, leave columns out with `drop`, or change the `input` line"
+    if len(texts) > 1 and not labels:
+        hint = (
+            f"Name the labels and the rest, as in `label {table.written(texts[0])}; drop {table.written(*texts[1:12])}`"
+        )
     if labels:
         hint = f"Write `input {len(features) - len(texts)}`" + (
             " and" if texts else ", or leave columns out with `drop`"

@@ -74,7 +74,8 @@ def settled(place: object) -> str:
         raise Error(f"the data setting takes a name or a path, not {type(place).__name__}. Pass arrays to fit")
     if not fspath(place):
         raise Error("the data setting is empty. Give a name or a path")
-    return str(Path(expanduser(place)).absolute())  # noqa: PTH111 (Path's own fails on a name like ~$data)
+    path = Path(expanduser(place))  # noqa: PTH111 (Path's own fails on a name like ~$data)
+    return str(path.resolve() if ".." in path.parts else path.absolute())
 
 
 @contextmanager
