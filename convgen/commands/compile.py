@@ -23,5 +23,6 @@ def run(options: Namespace) -> None:
     folder = build_folder_of(options, learner)
     names = write_build_folder(folder, learner, console.model_arguments(options))
     print(f"Wrote {folder}: {', '.join(names)}", flush=True)
+    learner.engine().build_ahead()
     print(f"Built for {learner.engine().description}, in {learner.precision}")
     print(f"To train: python {shlex.quote(str(folder / TRAINER))}")
