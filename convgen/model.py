@@ -20,6 +20,7 @@ from convgen.language import Definition, Settings, parse_model, read_model
 from convgen.runtime.engine import Array
 from convgen.training import run_folder
 from convgen.training.console import BAR_STYLE, PLACES
+from convgen.training.fine_tuning import Start, lacks_scaling, transfer
 from convgen.training.learner import Learner
 from convgen.training.preparation import checked_split, evaluation_split
 from convgen.training.team import ALONE, Team, launched_team
@@ -39,7 +40,7 @@ class Model:
         self._learner = learner
         self._provenance = provenance
         self._trained_on: dict[str, object] = {}  # the data that `fit` was last given
-        self._may_relabel = False  # its classes came with weights that it only starts from
+        self._start: Start | None = None  # that of given weights, until they are trained
         self._lock = threading.RLock()
 
     def __repr__(self) -> str:
@@ -98,7 +99,8 @@ class Model:
             path = _weights_file(weights)
             tensors, provenance = read_weights(path)
             self._take(tensors, f"the weights in {path}", complete=provenance is not None)
-            self._take_meaning(provenance, may_relabel=True)
+            self._take_meaning(provenance)
+            self._start = Start(self.schema, keeps_outputs=True)
 
     def save(self, path: AnyPath) -> None:
         """Writes a .safetensors file, which is all that `convgen.load` needs."""
@@ -198,9 +200,9 @@ class Model:
         epochs, stop_after = _count("epochs", epochs), _count("the epoch to stop after", stop_after)
         folder = None if out is None else _path(out)
         request = Request(data, validation, epochs, folder, overwrite, resume, stop_after, progress)
-        with self._lock, open_run(self._learner, self._provenance, request, may_relabel=self._may_relabel) as trainer:
+        with self._lock, open_run(self._learner, self._provenance, request, self._start) as trainer:
             trained = trainer.plan.provenance
-            self._provenance, self._may_relabel = replace(self._provenance, schema=trained.schema), False
+            self._provenance, self._start = replace(self._provenance, schema=trained.schema), None
             self._trained_on = {name: value for name, value in trained.settings.items() if name in PLACES}
             self._learner.class_labels = trained.class_labels
             yield trainer
@@ -256,8 +258,6 @@ class Model:
         learner = self._learner
         if learner.settings.weights is None:
             return
-        from convgen.training.fine_tuning import transfer
-
         path = _weights_file(learner.settings.weights)
         tensors, saved = read_weights(path)
         if not learner.settings.normalize.learn or "normalize" in self._provenance.settings:
@@ -265,7 +265,8 @@ class Model:
         taken = transfer(self.definition, tensors, f"the weights in {path}")
         learner.write(taken.values)
         learner.scaling_is_settled = self.definition.input_mean in taken.values
-        self._take_meaning(saved if taken.keeps_outputs else None, may_relabel=True)
+        self._take_meaning(saved if taken.keeps_outputs else None)
+        self._start = Start(saved.schema if saved else Schema(), taken.keeps_outputs, lacks_scaling(learner, saved))
         for note in taken.notes:
             learner.team.note(note)
 
@@ -278,9 +279,9 @@ class Model:
             learner.restart_optimizer()
             learner.scaling_is_settled = True
 
-    def _take_meaning(self, saved: Provenance | None, *, may_relabel: bool) -> None:
+    def _take_meaning(self, saved: Provenance | None) -> None:
         if saved:
-            self._provenance, self._may_relabel = replace(self._provenance, schema=saved.schema), may_relabel
+            self._provenance = replace(self._provenance, schema=saved.schema)
             self._learner.class_labels = saved.class_labels
 
     def _without_scaling(self, tensors: dict[str, Array], path: Path) -> dict[str, Array]:
@@ -346,8 +347,10 @@ def load(
     if "normalize" in given:
         tensors = model._without_scaling(tensors, weights) | learner.read([definition.input_mean, definition.input_std])
     model._take(tensors, f"the weights in {weights}", complete=saved is not None)
-    model._take_meaning(saved, may_relabel=False)
+    model._take_meaning(saved)
     learner.scaling_is_settled = "normalize" not in given
+    if definition.settings.weights and saved and saved.class_labels is None:  # imported, and not yet trained
+        model._start = Start(saved.schema, keeps_outputs=True, lacks_scaling=lacks_scaling(learner, saved))
     return model
 
 

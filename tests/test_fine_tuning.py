@@ -95,6 +95,39 @@ def test_which_input_scaling_holds(tmp_path, trained, capsys):
     assert capsys.readouterr().err.count("`normalize` replaces the input scaling") == 3
 
 
+def test_weights_that_nobody_has_scaled_for_get_scaled_pixels(tmp_path):
+    """As an imported model's. Numbers that are not bytes may well be in its own units."""
+    (x, y), imported, raw = pictures(16), tmp_path / "imported.safetensors", compiled(tmp_path, normalize="none")
+    compiled(tmp_path).save(imported)
+    raw.save(tmp_path / "raw.safetensors")
+    for weights, inputs, expected in [
+        (imported, x, x.std(axis=(0, 2, 3))),
+        (imported, x / 255, 1),
+        (tmp_path / "raw.safetensors", x, 1),
+    ]:
+        model = compiled(tmp_path, weights=weights)
+        model.fit((inputs, y), epochs=1, progress=False)
+        np.testing.assert_allclose(model.tensors()["input.std"], expected, rtol=1e-5)
+
+
+def test_a_tables_columns_keep_their_places_and_another_label_holds(tmp_path):
+    def table(name, header):
+        rows = [
+            ",".join(str({"a": n, "b": n * 100, "y": n / 7, "z": n / 9}[each]) for each in header) for n in range(9)
+        ]
+        (tmp_path / name).write_text("\n".join([",".join(header), *rows]))
+        return tmp_path / name
+
+    text, run = "let n = 1; input 2; dense 2; dense n; train { epochs 1; label y; drop z }", tmp_path / "run"
+    compiled(tmp_path, text).fit(table("old.csv", "abyz"), out=run, progress=False)
+    for data, settings, label in [("bayz", {}, "y"), ("abyz", {"label": "z", "drop": "y"}, "z")]:
+        model = compiled(tmp_path, text, weights=run, **settings)
+        model.fit(table("new.csv", data), progress=False)
+        assert (model.schema.feature_columns, model.schema.label_columns) == (("a", "b"), (label,))
+    with pytest.raises(convgen.Error, match="another order than the weights were trained on: a, b"):
+        compiled(tmp_path, text, weights=run, set={"n": 2}, label="y,z", drop="").fit(table("new.csv", "bayz"))
+
+
 def test_which_class_names_hold(tmp_path, capsys):
     run, pets = tmp_path / "run", write_photos(tmp_path / "pets", "cat", "dog", "eel")
     fewer, trees = write_photos(tmp_path / "fewer", "dog", "eel"), write_photos(tmp_path / "trees", "ash", "elm", "oak")

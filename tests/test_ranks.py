@@ -14,14 +14,23 @@ import pytest
 
 import convgen
 from convgen import cli
+from convgen.runtime import cuda_device
 from convgen.training.learner import usable_cores
 from convgen.training.team import ALONE
+from tests import emulator
 from tests.toys import NOISY, SEGMENTER, assert_same_bits, compiled, masks, metrics, pictures, write_idx, write_model
 
 ROOT = Path(__file__).parent.parent
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="needs the mpi extra")
 NORMALISED = "input 2x4x5; batchnorm momentum=1; conv 3 1; train { batch 8; normalize none; epochs 1 }"
+# Of 27 samples, the last batch has three. Of 25 it has one, which leaves a rank with none.
+CASES = {
+    "uneven": (SEGMENTER, 27, "cpu"),
+    "idle": (SEGMENTER, 25, "cpu"),
+    "on_gpu": (SEGMENTER, 25, "cuda"),
+    "normalised": (NORMALISED, 7, "cpu"),
+}
 
 
 def launch(*arguments):
@@ -45,12 +54,14 @@ def ending_of(job):
 
 
 def train_cases(folder, distributed):
-    """Of 27 samples, the last batch has three. Of 25 it has one, which leaves a rank with none."""
     folder = Path(folder)
-    for name, text, count in (("uneven", SEGMENTER, 27), ("idle", SEGMENTER, 25), ("normalised", NORMALISED, 7)):
+    if distributed and cuda_device.why_unusable():
+        emulator.install(pytest.MonkeyPatch())
+    for name, (text, count, target) in CASES.items():
         x, y = masks(count)
         y[: count // 3] = 255 if text is SEGMENTER else 0  # so that some shards count for little, or nothing
-        model = compiled(folder / str(os.getpid()), text, threads=1, distributed=distributed)
+        options = {"threads": 1, "precision": "float32", "distributed": distributed}
+        model = compiled(folder / str(os.getpid()), text, target if distributed else "cpu", **options)
         y, validation = (y, masks(13, seed=1)) if text is SEGMENTER else (y % 3, None)
         model.fit((x, y), validation=validation, out=folder / name, progress=False)
         model.save(folder / f"{name}-{model.learner.team.rank}.safetensors")
@@ -66,7 +77,7 @@ def cases(tmp_path_factory):
 
 
 @needs_mpi
-@pytest.mark.parametrize("name", ["uneven", "idle"])
+@pytest.mark.parametrize("name", ["uneven", "idle", "on_gpu"])
 def test_two_ranks_give_the_weights_of_one(cases, name):
     """With dropout, augmentation, class weights, ignored pixels and clipping."""
     one, two = (convgen.load(cases / ranks / name).tensors() for ranks in ("one", "two"))

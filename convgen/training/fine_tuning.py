@@ -1,15 +1,19 @@
 """Starts a model from the weights of one whose head may have been different."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.network import Kind, Variable
 from convgen.language import Definition
 from convgen.runtime.engine import Array
-from convgen.training.weights import listed, match_weights
+from convgen.training.learner import Learner
+from convgen.training.preparation import Material
+from convgen.training.weights import Provenance, listed, match_weights
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,49 @@ class Transfer:
     values: dict[Variable, Array]
     keeps_outputs: bool  # they still mean what they did
     notes: list[str]
+
+
+@dataclass(frozen=True)
+class Start:
+    """What weights from elsewhere expect of the data."""
+
+    schema: Schema
+    keeps_outputs: bool
+    lacks_scaling: bool = False
+
+
+def lacks_scaling(learner: Learner, saved: Provenance | None) -> bool:
+    """Whether the input scaling is the identity only because nobody has set it, as after an import."""
+    if saved and (saved.class_labels is not None or "normalize" in saved.settings or "normalize" in saved.text):
+        return False
+    mean, std = learner.read([learner.definition.input_mean, learner.definition.input_std]).values()
+    return learner.settings.normalize.learn and learner.scaling_is_settled and not mean.any() and bool((std == 1).all())
+
+
+def material_for(learner: Learner, start: Start, read: Callable[[Schema | None], Material]) -> Material:
+    """Reads the data as the old was read where that can be done, so that classes keep their outputs."""
+    old, material = start.schema, None
+    if start.keeps_outputs and old != Schema():
+        with suppress(Error):
+            material = read(old)
+    if material is None or learner.settings.label:
+        own = read(None)
+        if material is None or own.schema.label_columns != old.label_columns:
+            material = own
+    new = material.schema
+    if new.feature_columns != old.feature_columns and sorted(new.feature_columns) == sorted(old.feature_columns):
+        order = listed(list(old.feature_columns))
+        raise Error(
+            f"{material.train.origin} has its columns in another order than the weights were trained on: {order}"
+        )
+    if start.keeps_outputs and old.class_names and new.class_names not in ((), old.class_names):
+        learner.team.note("the data has other classes than the weights were trained on, and the outputs take its names")
+    if start.lacks_scaling and material.train.inputs.dtype == np.uint8 and not learner.steps:
+        learner.scaling_is_settled = False  # hardly any network is trained on pixels from 0 to 255
+        learner.team.note(
+            "the weights have no input scaling, so it is learnt from the data. `--normalize` sets another"
+        )
+    return material
 
 
 def transfer(definition: Definition, given: Mapping[str, Array], source: str) -> Transfer:

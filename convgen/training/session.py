@@ -1,8 +1,9 @@
 """Opens a run, new or resumed: claims its folder, reads the data and makes the trainer."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from convgen.data.schema import Schema
@@ -10,6 +11,7 @@ from convgen.data.sources import Source, is_arrays, settled
 from convgen.errors import Error
 from convgen.training import resuming
 from convgen.training.checkpoint import Checkpoint, Machine, Plan
+from convgen.training.fine_tuning import Start, material_for
 from convgen.training.learner import Learner
 from convgen.training.preparation import Material, gather
 from convgen.training.run_folder import RunFolder, plan_of
@@ -32,8 +34,8 @@ class Request:
 
 
 @contextmanager
-def open_run(learner: Learner, provenance: Provenance, request: Request, *, may_relabel: bool) -> Iterator[Trainer]:
-    """With `may_relabel`, data with other classes than the provenance's brings its own."""
+def open_run(learner: Learner, provenance: Provenance, request: Request, start: Start | None) -> Iterator[Trainer]:
+    """`start` describes weights from elsewhere that this run is the first to train."""
     team, out = learner.team, request.out
     with team.failing_together(), ExitStack() as stack:
         folder = RunFolder(out, learner.definition) if out and team.leads else None
@@ -53,13 +55,14 @@ def open_run(learner: Learner, provenance: Provenance, request: Request, *, may_
         plan = _plan(learner, provenance, request)
         if checkpoint and out:
             resuming.check_model(learner, was, checkpoint, plan, out)
-            material = gather(learner, request.data, request.validation, _known(checkpoint.plan.provenance.schema))
+            material = gather(learner, request.data, request.validation, checkpoint.plan.provenance.schema)
         else:
             if request.resume:
                 team.note(f"{out} has no checkpoint yet, so the run starts from the beginning")
             overwrite = request.overwrite or request.resume  # all that is there was to be overwritten when it started
             team.from_leader(lambda: folder.start(plan, overwrite=overwrite) if folder else None)
-            material = _gather(learner, request, _known(provenance.schema), may_relabel)
+            read = partial(gather, learner, request.data, request.validation)
+            material = material_for(learner, start, read) if start else read(provenance.schema)
         plan = _with_data(plan, material, fingerprinted=bool(out) or team.size > 1)
         if len(set(team.everyones((plan.train_fingerprint, plan.validation_fingerprint)))) > 1:
             raise Error("the ranks have different data. Each needs the same copy of all of it")
@@ -89,23 +92,8 @@ def _plan(learner: Learner, provenance: Provenance, request: Request) -> Plan:
     return Plan(replace(provenance, settings={**provenance.settings, **places}), epochs, machine)
 
 
-def _known(schema: Schema) -> Schema | None:
-    return None if schema == Schema() else schema
-
-
-def _gather(learner: Learner, request: Request, schema: Schema | None, may_relabel: bool) -> Material:
-    if not (schema and may_relabel):
-        return gather(learner, request.data, request.validation, schema)
-    with suppress(Error):
-        return gather(learner, request.data, request.validation, schema)
-    material = gather(learner, request.data, request.validation)
-    if material.schema.class_names != schema.class_names:
-        learner.team.note("the data has other classes than the weights were trained on, and the outputs take its names")
-    return material
-
-
 def _with_data(plan: Plan, material: Material, *, fingerprinted: bool) -> Plan:
-    schema = _known(material.schema) or plan.provenance.schema
+    schema = plan.provenance.schema if material.schema == Schema() else material.schema
     provenance = replace(plan.provenance, schema=schema, class_labels=material.task.loss.takes_classes)
     if not fingerprinted:  # that may take a pass over all the samples
         return replace(plan, provenance=provenance)
