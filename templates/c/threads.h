@@ -3,11 +3,13 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <time.h>
 #include <unistd.h>
 
 // A wait spins, as most are very short. Then it yields, in case the task that it waits for needs this
-// core. Then it sleeps.
-enum { SPINS = 256, YIELDS = 2048 };
+// core, or while yielding is suspended, spins a little longer. Then it sleeps.
+enum { SPINS = 256 };
+enum { YIELDING = 1000, SPINNING = 20, TIME_SLICE = 500, LONGEST_SUSPENSION = 200000 };  // microseconds
 
 typedef struct Pool Pool;
 typedef struct {
@@ -20,6 +22,7 @@ struct Pool {
   _Alignas(128) atomic_int arrived;
   _Alignas(128) atomic_uint round;
   atomic_int sleepers;
+  _Atomic int64_t yields_from, suspension;
   _Alignas(128) void (*job)(const void *request, int task);  // NULL ends the workers
   const void *request;
   pthread_mutex_t lock;
@@ -28,6 +31,42 @@ struct Pool {
   int started;
   Worker workers[TASKS];
 };
+
+static int64_t microseconds(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (int64_t)time.tv_sec * 1000000 + time.tv_nsec / 1000;
+}
+
+// A busy stranger keeps a core that is yielded to it for a whole time slice, and a step has hundreds of barriers.
+// So such a loss suspends yielding, for ever longer if it happens again at once.
+static void suspend_yielding(Pool *pool, int64_t now, int64_t lost) {
+  const int is_again = now - lost < pool->yields_from + lost;
+  pool->suspension = is_again ? smaller(4 * pool->suspension + lost, LONGEST_SUSPENSION) : 0;
+  pool->yields_from = now + pool->suspension;
+}
+
+// Whether the round ends before it is time to sleep.
+static int ends_soon(Pool *pool, unsigned round) {
+  for (int tries = 0; tries < SPINS; tries++) {
+    if (atomic_load(&pool->round) != round) return 1;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+  }
+  const int64_t start = microseconds();
+  const int yields = start >= pool->yields_from;
+  for (int64_t now = start; now - start < (yields ? YIELDING : SPINNING);) {
+    if (atomic_load(&pool->round) != round) return 1;
+    const int64_t before = now;
+    if (yields) sched_yield();
+    now = microseconds();
+    if (yields && now - before > TIME_SLICE) suspend_yielding(pool, now, now - before);
+  }
+  return 0;
+}
 
 static void arrive(Pool *pool, int tasks) {
   const unsigned round = atomic_load(&pool->round);
@@ -41,15 +80,7 @@ static void arrive(Pool *pool, int tasks) {
     }
     return;
   }
-  for (int tries = 0; tries < SPINS + YIELDS; tries++) {
-    if (atomic_load(&pool->round) != round) return;
-    if (tries >= SPINS) sched_yield();
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb");
-#endif
-  }
+  if (ends_soon(pool, round)) return;
   pthread_mutex_lock(&pool->lock);
   atomic_fetch_add(&pool->sleepers, 1);
   while (atomic_load(&pool->round) == round) pthread_cond_wait(&pool->wake, &pool->lock);
