@@ -4,7 +4,7 @@ import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from convgen.errors import Error
 from convgen.training import console
@@ -39,13 +39,17 @@ def run(options: Namespace) -> None:
     need_onnx()
     from tqdm import tqdm
 
-    from convgen.interchange.importing import MODEL, WEIGHTS, imported
+    from convgen.interchange.importing import imported
     from convgen.interchange.reading import read_onnx
+    from convgen.training.run_folder import CHECKPOINT, METRICS, MODEL, STARTING, WEIGHTS
 
     folder = options.folder or Path(options.model.stem)
+    if any((folder / name).exists() for name in (METRICS, CHECKPOINT, STARTING)):
+        raise Error(f"{folder} is a training run. Choose another folder with -o")
     if not options.overwrite and (taken := [name for name in (MODEL, WEIGHTS) if (folder / name).exists()]):
         raise Error(f"{folder} already has {' and '.join(taken)}. Choose another folder with -o, or add --overwrite")
-    with tqdm(desc="importing", delay=1, **console.BAR_STYLE | {"unit": " nodes"}) as bar:
+    style: dict[str, Any] = {**console.BAR_STYLE, "unit": " nodes"}
+    with tqdm(desc="importing", delay=1, **style) as bar:
         result = imported(
             read_onnx(options.model),
             options.model,

@@ -113,7 +113,10 @@ def _separable(node: _Writer, x: str, **arguments: Any) -> str:
 
 def _deconv(node: _Writer, x: str, kernel: Any, stride: Any, dilation: Any, output_pad: Any, **rest: Any) -> str:
     """Where the stride passes the kernel, `same` and `causal` cut less than nothing: they lengthen the end."""
-    extras = [extra + max(-cut[1], 0) for extra, cut in zip(node.each_axis(output_pad), node.padding, strict=True)]
+    extras: Any = [extra + max(-cut[1], 0) for extra, cut in zip(node.each_axis(output_pad), node.padding, strict=True)]
+    zeros, extras = np.divmod(extras, node.each_axis(stride))
+    if zeros.any():  # ONNX Runtime takes no whole stride of output_padding, and a zero more of input does the same
+        x = node("Pad", x, [*[0] * (node.axes + 4), *zeros])
     return node(
         "ConvTranspose",
         x,
@@ -122,7 +125,7 @@ def _deconv(node: _Writer, x: str, kernel: Any, stride: Any, dilation: Any, outp
         strides=node.each_axis(stride),
         dilations=node.each_axis(dilation),
         pads=[max(cut, 0) for cut in _pads(node.padding)],
-        output_padding=extras,
+        output_padding=extras.tolist(),
         group=rest["groups"],
     )
 

@@ -7,11 +7,12 @@ import numpy as np
 
 from convgen.graph.network import Array
 from convgen.interchange.computing import mixing
+from convgen.interchange.formulas import ACTIVATIONS
 from convgen.interchange.steps import MERGES, Step, in_order, layer, tidy
 
 _LINEAR = ("conv", "depthwise", "deconv", "dense")
 _NORMS = ("batchnorm", "groupnorm", "layernorm")
-_TREAT_CHANNELS_ALIKE = ("relu", "relu6", "leaky_relu", "elu", "clamp", "sigmoid", "tanh", "gelu", "silu", "dropout")
+_CHANNEL_BY_CHANNEL = (*ACTIVATIONS, "prelu", "dropout", "scale", "batchnorm")
 
 
 def folded(output: Step) -> list[Step]:
@@ -24,7 +25,7 @@ def folded(output: Step) -> list[Step]:
     for old in steps:
         step = replace(old, inputs=tuple(new[source] for source in old.inputs))
         if step.kind == "affine":
-            step = _scaled(step.inputs[0], step.weights["gain"], step.weights["offset"], step.inputs[0] in alone)
+            step = _scaled(step.inputs[0], step.weights["gain"], step.weights["offset"], alone)
         elif step.kind == "pick":
             step = _picked(step.inputs[0], step.weights["channels"], alone) or _selection(step)
         elif step.kind == "concat":
@@ -39,9 +40,11 @@ def folded(output: Step) -> list[Step]:
     return in_order(new[output])
 
 
-def _scaled(source: Step, gain: Array, offset: Array, may_change: bool) -> Step:
-    weights, kind = source.weights, source.kind
-    if may_change and kind == "input" and (gain > 0).all():
+def _scaled(source: Step, gain: Array, offset: Array, alone: set[Step]) -> Step:
+    weights, kind, may_change = source.weights, source.kind, source in alone
+    if may_change and kind == "crop" and source.inputs[0].kind in _LINEAR:  # as Keras adds a deconv's bias
+        return replace(source, inputs=(_scaled(source.inputs[0], gain, offset, alone),))
+    if may_change and kind == "input" and gain.all():
         std = weights["std"] / gain
         return replace(source, weights={"mean": weights["mean"] - offset * std, "std": std})
     if may_change and (kind in _NORMS or (kind in _LINEAR and offset.any())):
@@ -74,7 +77,7 @@ def _picked(source: Step, channels: Array, alone: set[Step]) -> Step | None:
     if source.kind == "dense" or (source.kind == "conv" and source.arguments.get("groups", 1) == 1):
         result.arguments = source.arguments | {"units" if source.kind == "dense" else "filters": len(channels)}
         return result
-    if source.kind in (*_TREAT_CHANNELS_ALIKE, "hardswish", "hardsigmoid", "prelu", "scale", "batchnorm"):
+    if source.kind in _CHANNEL_BY_CHANNEL:
         inner = _picked(source.inputs[0], channels, alone)
         return inner and replace(result, inputs=(inner,))
     return None

@@ -16,8 +16,9 @@ import numpy as np
 
 from convgen.graph.network import Array
 from convgen.interchange import computing
+from convgen.interchange.moves import BILINEAR, upsampled, upsampling
 from convgen.interchange.steps import Refusal, Shape, tidy
-from convgen.interchange.views import View
+from convgen.interchange.views import View, carried_out
 
 _HUGE = 2.0**100
 _SIZES = np.concatenate([np.geomspace(1e-12, 1e28, 21), np.arange(0.05, 8, 0.2), [9, 12, 20, 50, 300]])
@@ -159,11 +160,14 @@ class _Formula:
         return [operand for term in self.terms for operand in term.operands if isinstance(operand, np.ndarray)]
 
     def __call__(self, x: Array) -> Array:
-        values: dict[Data, Array] = {self.source: _transposed(x, tuple(np.argsort(self.order)))}
-        for term in self.terms:
-            operands = (each if isinstance(each, np.ndarray) else values[each] for each in term.operands)
-            values[term] = term.function(*operands, **{"axis": term.axes, "keepdims": True} if term.axes else {})
-        return np.asarray(values[self.terms[-1]], float)
+        return _result(self.terms, {self.source: _transposed(x, tuple(np.argsort(self.order)))})
+
+
+def _result(terms: list[Term], values: dict[Data, Array]) -> Array:
+    for term in terms:
+        operands = (each if isinstance(each, np.ndarray) else values[each] for each in term.operands)
+        values[term] = term.function(*operands, **{"axis": term.axes, "keepdims": True} if term.axes else {})
+    return np.asarray(values[terms[-1]], float)
 
 
 def _formulas(term: Term) -> Iterator[_Formula]:
@@ -232,6 +236,27 @@ def _as_normalisation(formula: _Formula, axes: Shape) -> Recognised | None:
     return None
 
 
+def _as_upsampling(term: Term) -> View | None:
+    """PyTorch's dynamo exporter writes linear upsampling in 1-D as a blend of gathered cells."""
+    parts = _below(term)
+    leaves = {part: view for part in parts if (view := part if isinstance(part, View) else part.view)}
+    first, *others = leaves.values()
+    step, sizes = first.step, term.shape[2:]
+    if not others or any(view.step is not step for view in others) or all(view.is_whole for view in leaves.values()):
+        return None
+    if term.shape[:2] != (first.batch, step.channels) or len(sizes) != len(step.shape) - 1:
+        return None
+    probe = np.random.default_rng(0).normal(0, 100, (first.batch, *step.shape))
+    cells = np.append(probe, [np.nan, np.nan])  # which padding reads
+    terms = [part for part in parts if isinstance(part, Term) and part not in leaves]
+    results = _result(terms, {part: cells[view.index] for part, view in leaves.items()})
+    for options in BILINEAR if sizes else ():
+        # The graph works out its shares in float32, from positions that grow with the size.
+        if np.allclose(results, upsampled(probe, sizes, **options), rtol=0, atol=100 * _ROUNDING * max(sizes)):
+            return View.of(carried_out(step, [upsampling(step.shape[1:], sizes, **options)]), first.batch)
+    return None
+
+
 def layers_for(term: Term, view_of: Callable[[Data], View]) -> View:
     """`view_of` gives the layers for what it is made of."""
     with np.errstate(all="ignore"):
@@ -241,6 +266,8 @@ def layers_for(term: Term, view_of: Callable[[Data], View]) -> View:
                 recognised := _as_normalisation(formula, *reduced) if reduced else _as_activation(formula)
             ):
                 return recognised(formula.input(view_of))
+        if view := _as_upsampling(term):
+            return view
     views = [view_of(operand) for operand in term.operands if not isinstance(operand, np.ndarray)]
     if term.axes:
         result = computing.pooled(views[0], term.axes, "maxpool" if term.function is np.max else "avgpool")

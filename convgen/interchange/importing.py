@@ -130,6 +130,9 @@ def _text(translation: Translation, steps: list[Step], graph: Graph, origin: Pat
         lines.append(f"# There a sample is {dimensions(graph.shape[1:])}, and here its channels come first.")
     if translation.output_axis == CHANNELS_LAST:
         lines.append("# There the output has its channels last, and here they come first.")
+    frozen = {step.kind for step in steps if step.arguments.get("frozen")}
+    lines += ["# A frozen batchnorm stands for a fixed scale and shift."] * ("batchnorm" in frozen)
+    lines += ["# A frozen conv or dense picks, reorders or averages channels."] * bool(frozen - {"batchnorm"})
     settings = [f'weights "{WEIGHTS}"', *["precision float64"] * (graph.element_type == onnx.TensorProto.DOUBLE)]
     # Adam's usual rate is for random weights, and would undo much of what these have learnt.
     settings.append("optimizer adam lr=0.0001")

@@ -12,9 +12,10 @@ import numpy as np
 
 from convgen.graph.network import Array
 from convgen.interchange.steps import Shape
-from convgen.layers.blends import nearest
+from convgen.layers.blends import linear, nearest
 
 ZERO, LOWEST = -1, -2
+BILINEAR: list[dict[str, Any]] = [{"mode": "bilinear"}, {"mode": "bilinear", "align_corners": True}]
 
 
 class Move(NamedTuple):
@@ -85,6 +86,16 @@ def _axis_by_axis(shape: Shape, cells: Array) -> list[Move] | None:
 def upsampling(olds: Shape, news: Shape, **options: Any) -> Move:
     factors, spare = np.divmod(news, olds)
     return Move("upsample", {**({"size": news} if spare.any() else {"factor": tuple(factors.tolist())}), **options})
+
+
+def upsampled(x: Array, sizes: Shape, mode: str = "nearest", align_corners: bool = False) -> Array:
+    """What that layer makes of the last axes."""
+    for axis, size in enumerate(sizes, -len(sizes)):
+        blend = nearest(x.shape[axis], size) if mode == "nearest" else linear(x.shape[axis], size, align_corners)
+        starts, shares = np.array(blend.starts), np.array([sum(weights[1:]) for weights in blend.weights])
+        first, second = (x.take(starts + step, axis, mode="clip") for step in (0, 1))
+        x = first + (second - first) * shares.reshape(-1, *[1] * (-1 - axis))
+    return x
 
 
 def _cut(sizes: Shape, tables: Sequence[Array]) -> list[Move] | None:

@@ -46,7 +46,7 @@ def _in_turn(node: Node, function: Callable[..., Any]) -> Any:
 
 
 def _clip(node: Node, x: Data, low: Any, high: Any) -> Data:
-    bounds = (np.float32(-np.inf if low is None else low), np.float32(np.inf if high is None else high))
+    bounds = (-np.inf if low is None else low, np.inf if high is None else high)
     return _term(node, lambda x, low, high: np.minimum(np.maximum(x, low), high), x, *bounds)
 
 
@@ -114,18 +114,15 @@ def _moving(node: Node) -> list[View]:
 
     for position in range(1, len(node.inputs)):
         node.optional(position)
-    parts = [node.view().moved(partial(part, number), node.description) for number in range(len(node.proto.output))]
-    if not all(each.index.size for each in parts):
-        raise Refusal("it gives an empty tensor")
-    return parts
+    return [node.view().moved(partial(part, number), node.description) for number in range(len(node.proto.output))]
 
 
 def _pad(node: Node) -> View:
     x, mode = node.view(), node.get("mode", "constant")
     pads = np.zeros((len(x.shape), 2), int)
-    axes, value = node.optional(3), node.optional(2, "value")
+    axes, given = node.optional(3), node.optional(2, "value")
     pads[slice(None) if axes is None else axes] = node.constant(1, "pads").reshape(2, -1).T
-    value = 0 if value is None else value.item()
+    value = 0 if given is None else given.item()
     if pads.max() > 0 and (mode != "constant" or not (value == 0 or value <= np.finfo(np.float32).min)):
         raise Refusal(f"layers pad with zeros, and not {f'with {value:g}' if mode == 'constant' else f'by {mode}'}")
     kept = tuple(slice(-min(before, 0), min(after, 0) or None) for before, after in pads)
@@ -152,11 +149,13 @@ def _matmul(node: Node) -> View:
 
 def _gemm(node: Node) -> View:
     x, matrix, bias = node.view(), node.constant(1), node.optional(2)
+    if len(x.shape) != 2 and node.get("transA"):
+        raise Refusal("it transposes a map")
     x = x.moved(np.transpose, node.description) if node.get("transA") else x
     matrix = (matrix if node.get("transB") else matrix.T) * node.get("alpha", 1.0)
     if bias is not None:
-        rows = np.broadcast_to(bias, (x.shape[0], len(matrix)))
-        if bias.ndim == 2 and not np.array_equal(rows, rows[[0] * len(rows)], equal_nan=True):
+        rows = np.broadcast_to(bias, (*bias.shape[:-1], len(matrix))).reshape(-1, len(matrix))
+        if (rows[1:] != rows[0]).any():
             raise Refusal("its bias differs from sample to sample")
         bias = rows[0] * node.get("beta", 1.0)
     return computing.product(x, matrix, bias)
@@ -164,6 +163,11 @@ def _gemm(node: Node) -> View:
 
 def _over_channels(x: Data, values: Array) -> Array:
     return values.reshape(-1, *[1] * (len(x.shape) - 2))
+
+
+def _prelu(node: Node) -> View:
+    x, slope = node.view(), node.constant(1)
+    return computing.prelu(x, _over_channels(x, slope) if node.opset < 7 and slope.ndim == 1 else slope)
 
 
 def _batchnorm(node: Node) -> View:
@@ -209,14 +213,17 @@ def _softmax(node: Node) -> View:
 
 
 def _dropout(node: Node) -> Data:
-    rate, training = node.optional(1, "ratio"), node.optional(2)
-    rate = 0.5 if rate is None else tidy(rate.item())
+    ratio, training = node.optional(1, "ratio"), node.optional(2)
+    rate = 0.5 if ratio is None else tidy(ratio.item())
     if training and rate:
         raise Refusal("it is in training mode: export the model in evaluation mode")
     return computing.each_element(node.view(), "dropout", rate=rate) if rate else node.data()
 
 
-MOVING = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Expand", "Tile")
+MOVING = (
+    *("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "DepthToSpace"),
+    *("Slice", "Split", "Gather", "GatherND", "Expand", "Tile"),
+)
 RULES: dict[str, Rule] = {
     "Conv": windows.conv,
     "ConvTranspose": windows.deconv,
@@ -236,7 +243,7 @@ RULES: dict[str, Rule] = {
     "Relu": _arithmetic(ACTIVATIONS["relu"]),
     "Clip": lambda node: _clip(node, node.data(), node.optional(1, "min"), node.optional(2, "max")),
     "LeakyRelu": _arithmetic(lambda x, alpha: formulas.leaky_relu(x, alpha), alpha=0.01),
-    "PRelu": lambda node: computing.prelu(node.view(), node.constant(1)),
+    "PRelu": _prelu,
     "Elu": _arithmetic(formulas.elu, alpha=1.0),
     "Selu": _selu,
     "Sigmoid": _arithmetic(formulas.sigmoid),
@@ -261,7 +268,7 @@ RULES: dict[str, Rule] = {
     "Identity": Node.data,
     "Cast": _cast,
     "CastLike": _cast,
-    **dict.fromkeys((*MOVING, "DepthToSpace"), _moving),
+    **dict.fromkeys(MOVING, _moving),
     "Transpose": _transpose,
     "Reshape": _reshape,
 }

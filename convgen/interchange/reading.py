@@ -6,8 +6,8 @@ from math import prod
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
-from onnx import inliner, numpy_helper, version_converter
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from onnx import inliner, numpy_helper
 
 from convgen.errors import Error
 from convgen.graph.network import Array
@@ -15,7 +15,6 @@ from convgen.interchange.steps import Shape
 from convgen.language.source import printable, shortened
 from convgen.layers.arguments import LARGEST, dimensions
 
-_OLDEST_OPSET = 7  # older ones broadcast by other rules, and are converted
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
@@ -55,8 +54,7 @@ def read_onnx(path: Path) -> onnx.ModelProto:
 
 def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | None = None) -> Graph:
     """`shape` is that of one sample, in the file's order of axes."""
-    model, opset = _modernised(model)
-    graph = model.graph
+    opset, graph = _opset(model), _inlined(model)
     output = _output(graph, output)
     used, nodes = {output}, []
     for node in reversed(graph.node):
@@ -74,6 +72,8 @@ def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | N
         hint = lost * any(str(name).endswith(("/Sub/y:0", "/Sqrt/x:0")) for name in names)
         raise Error(f"a model has one input, and this graph has {_quoted(names) or 'none'}{hint}")
     tensor = inputs[0].type.tensor_type
+    if any(axis.HasField("dim_value") and not axis.dim_value for axis in tensor.shape.dim):
+        raise Error("its input is empty")
     sizes = [max(axis.dim_value, 0) for axis in tensor.shape.dim] or [0] * (1 + len(shape or ()))
     if len(sizes) == 1 and sizes[0]:  # a single sample
         batch, full = 1, _sample_shape(sizes, shape)
@@ -94,16 +94,18 @@ def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | N
     )
 
 
-def _modernised(model: onnx.ModelProto) -> tuple[onnx.ModelProto, int]:
-    opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=_OLDEST_OPSET)
+def _opset(model: onnx.ModelProto) -> int:
+    opset: int = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=1)
     if opset > onnx.defs.onnx_opset_version():
         raise Error(f"it has opset {opset}, which is newer than the onnx package. Upgrade that, or export an older one")
+    return opset
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.GraphProto:
     try:
-        model = inliner.inline_local_functions(model) if model.functions else model
-        model = version_converter.convert_version(model, _OLDEST_OPSET) if opset < _OLDEST_OPSET else model
-    except (RuntimeError, ValueError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        raise Error(f"the onnx package cannot bring it up from opset {opset}: {printable(str(error))}") from error
-    return model, max(opset, _OLDEST_OPSET)
+        return (inliner.inline_local_functions(model) if model.functions else model).graph
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise Error(f"its functions are damaged: {printable(str(error))}") from error
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:

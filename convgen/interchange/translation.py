@@ -88,10 +88,9 @@ class Translation:
         for operand in inputs:
             if isinstance(operand, View | Term) and operand.shape == shape:
                 return self._view_of(operand)
-        try:
-            return self._stand_in(shape)
-        except ValueError:
-            raise _Lost from None
+        if shape[:1] != (self._graph.batch,):
+            raise _Lost
+        return self._stand_in(shape)
 
     def _run(self, nodes: Sequence[onnx.NodeProto]) -> None:
         for proto in nodes:
@@ -126,6 +125,10 @@ class Translation:
             return self._branch(node)
         try:
             self._check(proto)
+            if node.get("broadcast") and "axis" in node.attributes:  # before opset 7, it said where the shapes line up
+                values, first = node.constant(1), node.inputs[0]
+                spare = len(getattr(first, "shape", ())) - node.get("axis") - values.ndim
+                node.inputs[1] = values.reshape(*values.shape, *[1] * spare)
             if operator in ("Shape", "Size"):
                 return [self._measured(node)]
             if is_constant or (operator == "CastLike" and isinstance(node.inputs[0], np.ndarray)):
@@ -180,17 +183,20 @@ class Translation:
             if operator not in _KEEP_WHOLE_NUMBERS:
                 raise Refusal("it computes with whole numbers, and layers work in floats")
             self._whole_numbers.update(proto.output)
-        for name, value in zip(proto.input, node.inputs, strict=True):
-            if name in self._in_larger_batch and operator not in (*MOVING, "Resize") and isinstance(value, np.ndarray):
-                if not np.array_equal(np.unique(value), np.unique(self._in_larger_batch[name])):
-                    raise Refusal("its result depends on the size of the batch")
+        if operator not in (*MOVING, "Resize") and any(map(self._changes_with_the_batch, proto.input)):
+            raise Refusal("its result depends on the size of the batch")
         result = _RULES[operator](node)
         results = [result] if isinstance(result, View | Term) else result
         if used := [name for name in proto.output[len(results) :] if name in self._graph.used]:
             raise Refusal(f'only its first output has a layer, and not "{used[0]}"')
-        for each in results:
-            _ = each.shape  # operands that do not broadcast show here
+        if any(0 in each.shape for each in results):  # operands that do not broadcast also show here
+            raise Refusal("it gives an empty tensor")
         return results
+
+    def _changes_with_the_batch(self, name: str) -> bool:
+        """In its values, and not only in its shape."""
+        value, other = self._values.get(name), self._in_larger_batch.get(name)
+        return isinstance(value, np.ndarray) and other is not None and np.setxor1d(value, other).size > 0
 
     def _inferred_shapes(self, node: Node) -> list[Shape]:
         given = {name: value for name, value in zip(node.proto.input, node.inputs, strict=True) if value is not None}

@@ -174,4 +174,5 @@ def _layer_for(step: Step, move: Move) -> Step:
         return layer(move.kind, step, **move.arguments)
     if move.arguments["fill"] != ZERO:
         raise Refusal("its input is padded with minus infinity, which only `maxpool` can take")
-    return layer("filter", step, kernel=((1,),), pad=tuple(move.arguments["margins"]))
+    pad = tuple(before if before == after else (before, after) for before, after in move.arguments["margins"])
+    return layer("filter", step, kernel=((1,),), pad=pad)

@@ -6,19 +6,18 @@ from typing import Any
 import numpy as np
 import onnx
 
-from convgen.graph.geometry import Blend
 from convgen.graph.network import Array
 from convgen.interchange.computing import mixing
-from convgen.interchange.moves import LOWEST, ZERO, upsampling
+from convgen.interchange.moves import BILINEAR, LOWEST, ZERO, upsampled, upsampling
 from convgen.interchange.nodes import Node, evaluated
 from convgen.interchange.steps import Refusal, Shape, Step, layer, tidy
 from convgen.interchange.views import CHANNELS_FIRST, CHANNELS_LAST, View, carried_out
-from convgen.layers.blends import linear, nearest
 
 _NEVER_NEGATIVE = ("relu", "relu6", "sigmoid", "hardsigmoid", "softmax")
+_EXACT_FLOOR = ("nearest", "floor", "asymmetric")
 
 
-def _ints(values: Array) -> Shape:
+def _plain(values: Array) -> tuple[Any, ...]:
     return tuple(values.tolist())
 
 
@@ -82,14 +81,14 @@ class _Window:
         if not self.pads.any():
             return None
         if (self.pads[:, 0] == self.pads[:, 1]).all():
-            return _ints(self.pads[:, 0])
+            return _plain(self.pads[:, 0])
         if np.array_equal(self.pads, self.same()):
             return "same"
         causal = (self.pads[:, 0] == self.extents - 1).all() and not self.pads[:, 1].any()
-        return "causal" if causal else tuple(map(_ints, self.pads))
+        return "causal" if causal else tuple(map(_plain, self.pads))
 
     def sliding(self) -> dict[str, Any]:
-        return {"stride": _ints(self.strides), "dilation": _ints(self.dilations), "pad": self.padding() or "valid"}
+        return {"stride": _plain(self.strides), "dilation": _plain(self.dilations), "pad": self.padding() or "valid"}
 
     def result(self, step: Step, dropped: list[int]) -> View:
         return View.of(step, self.view.batch).moved(lambda index: np.expand_dims(index, dropped))
@@ -105,7 +104,7 @@ def conv(node: Node) -> View:
     window.settle_padding(node.get("auto_pad", "NOTSET"))
     dropped = window.drop_unit_axes(least=int(groups > 1))
     source, weights = window.source((ZERO,)), _weights(weight, window, bias)
-    options = {"kernel": _ints(window.kernel), "bias": bias is not None, **window.sliding()}
+    options = {"kernel": _plain(window.kernel), "bias": bias is not None, **window.sliding()}
     if not source.shape[1:]:
         step = mixing(source, weights["weight"], bias)
     elif groups == 1 or groups != source.channels or len(weight) % groups:
@@ -132,14 +131,14 @@ def deconv(node: Node) -> View:
     if (window.pads[:, 0] != window.pads[:, 1]).any():  # the words mean other things to `deconv`
         surplus = window.extents - window.strides
         same = not window.extras.any() and np.array_equal(window.pads.T, [surplus // 2, surplus - surplus // 2])
-        options["pad"] = "same" if same else tuple(map(_ints, window.pads))
+        options["pad"] = "same" if same else tuple(map(_plain, window.pads))
     step = layer(
         "deconv",
         window.view.arranged(),
         weights=_weights(weight, window, bias),
         filters=weight.shape[1] * groups,
-        kernel=_ints(window.kernel),
-        output_pad=_ints(window.extras),
+        kernel=_plain(window.kernel),
+        output_pad=_plain(window.extras),
         groups=groups,
         bias=bias is not None,
         **options,
@@ -150,22 +149,26 @@ def deconv(node: Node) -> View:
 def pool(node: Node) -> View:
     kind = "maxpool" if node.proto.op_type == "MaxPool" else "avgpool"
     window, rule = _Window.of(node, tuple(node.get("kernel_shape"))), node.get("auto_pad", "NOTSET")
-    if (window.extents != window.kernel).any():
-        raise Refusal(f"`{kind}` has no dilation")
     window.settle_padding(rule)
     dropped = window.drop_unit_axes(least=1)
-    unread = (window.sizes + window.pads.sum(1) - window.kernel) % window.strides
+    unread = (window.sizes + window.pads.sum(1) - window.extents) % window.strides
     ceil = bool(node.get("ceil_mode") and rule == "NOTSET" and unread.any())
     count_pad = bool(node.get("count_include_pad") or not window.pads.any())
+    if (window.extents != window.kernel).any():
+        if kind == "maxpool" or ceil or not count_pad:
+            raise Refusal(f"`{kind}` has no dilation")
+        cells = np.atleast_2d(np.full(window.kernel, 1 / window.kernel.prod()))
+        source = window.source((ZERO,))
+        return window.result(layer("filter", source, kernel=tuple(map(_plain, cells)), **window.sliding()), dropped)
     fills = () if ceil else (LOWEST,) if kind == "maxpool" else (ZERO,) if count_pad else ()
     source = window.source(fills, pool=True)
     if np.array_equal(window.kernel, window.sizes) and not window.pads.any():
         view = View.of(layer(f"global_{kind}", source), window.view.batch)
         return view.reshaped((*view.shape, *[1] * (len(window.sizes) + len(dropped))))
-    stride = None if np.array_equal(window.strides, window.kernel) else _ints(window.strides)
-    options = {"count_pad": count_pad} if kind == "avgpool" else {}
+    stride = None if np.array_equal(window.strides, window.kernel) else _plain(window.strides)
+    options: dict[str, Any] = {"count_pad": count_pad} if kind == "avgpool" else {}
     step = layer(
-        kind, source, size=_ints(window.kernel), stride=stride, pad=window.padding() or 0, ceil=ceil, **options
+        kind, source, size=_plain(window.kernel), stride=stride, pad=window.padding() or 0, ceil=ceil, **options
     )
     return window.result(step, dropped)
 
@@ -173,6 +176,7 @@ def pool(node: Node) -> View:
 def resize(node: Node) -> View:
     """Of the many ways to place the cells, those are taken that come to the same as `upsample` at these sizes."""
     view, attributes = node.view(), dict(node.attributes)
+    scales: Array | None
     if node.opset < 11:
         scales, sizes = node.constant(1, "scales"), None
         attributes = {"mode": node.get("mode", "nearest").replace("bilinear", "linear"), "nearest_mode": "floor"}
@@ -184,9 +188,9 @@ def resize(node: Node) -> View:
         raise Refusal(f"`upsample` has nothing like {mode if mode == 'cubic' else placing}")
     if attributes.pop("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise Refusal("`upsample` has no keep_aspect_ratio_policy")
-    extents = np.ones(len(view.shape), np.float32) if sizes is None else np.array(view.shape)
+    extents: Array = np.ones(len(view.shape), np.float32) if sizes is None else np.array(view.shape)
     extents[attributes.pop("axes", slice(None))] = scales if sizes is None else sizes
-    news = np.floor(extents * np.float32(view.shape)).astype(int) if sizes is None else extents
+    news: Array = np.floor(extents * np.array(view.shape, np.float32)).astype(int) if sizes is None else extents
     if (kept := extents == (1 if sizes is None else view.shape)).all():
         return view
     if not kept[0] or not (kept[1] or kept[-1]) or len(view.shape) < 3:
@@ -196,12 +200,12 @@ def resize(node: Node) -> View:
     olds, news, extents = (np.delete(each, [0, axis]) for each in (view.shape, news, extents))
     probes = [np.random.default_rng(0).random(size) for size in olds]
     results = [_resized(probe, extent, attributes) for probe, extent in zip(probes, extents, strict=True)]
-    for options in ({}, {"mode": "bilinear"}, {"mode": "bilinear", "align_corners": True}):
-        if (mode == "linear") == bool(options) and all(
-            result.shape == (new,) and np.allclose(result, _upsampled(probe, new, **options), rtol=0, atol=1e-5)
+    for options in BILINEAR if mode == "linear" else [{}]:
+        if all(
+            result.shape == (new,) and np.allclose(result, upsampled(probe, (new,), **options), rtol=0, atol=1e-5)
             for probe, result, new in zip(probes, results, news.tolist(), strict=True)
         ):
-            step = carried_out(source, [upsampling(_ints(olds), _ints(news), **options)])
+            step = carried_out(source, [upsampling(_plain(olds), _plain(news), **options)])
             return View.of(step, view.batch).with_axis(1, axis)
     rounding = f" and {attributes.get('nearest_mode', 'round_prefer_floor')}" if mode == "nearest" else ""
     raise Refusal(f"`upsample` does not place its cells as {mode} resizing with {placing}{rounding} does at this size")
@@ -211,7 +215,7 @@ def _resized(probe: Array, extent: Any, attributes: dict[str, Any]) -> Array:
     """`extent` is a scale or, if its type is whole, a size."""
     is_size, placing = isinstance(extent, np.integer), attributes.get("coordinate_transformation_mode")
     if is_size and (attributes.get("mode", "nearest"), attributes.get("nearest_mode"), placing) == _EXACT_FLOOR:
-        return _upsampled(probe, int(extent))  # the reference would round its fractions
+        return upsampled(probe, (int(extent),))  # the reference would round its fractions
     if placing == "tf_half_pixel_for_nn":  # of opset 11 alone; rounding down from it is rounding to the nearest centre
         if attributes.get("nearest_mode") != "floor":
             raise Refusal("`upsample` has nothing like tf_half_pixel_for_nn")
@@ -219,12 +223,3 @@ def _resized(probe: Array, extent: Any, attributes: dict[str, Any]) -> Array:
     names = ["x", "", "", "sizes"] if is_size else ["x", "", "scales", ""]
     proto = onnx.helper.make_node("Resize", names, ["y"], **attributes)
     return evaluated(proto, 19, [probe, None, *[np.array([extent])] * 2])[0]
-
-
-_EXACT_FLOOR = ("nearest", "floor", "asymmetric")
-
-
-def _upsampled(probe: Array, size: int, mode: str = "nearest", align_corners: bool = False) -> Array:
-    blend: Blend = nearest(len(probe), size) if mode == "nearest" else linear(len(probe), size, align_corners)
-    bands = zip(blend.starts, blend.weights, strict=True)
-    return np.array([probe[start : start + len(weights)] @ weights for start, weights in bands])

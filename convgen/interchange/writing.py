@@ -11,11 +11,16 @@ from convgen.layers import LAYERS
 from convgen.layers.arguments import dimensions
 from convgen.layers.signature import REQUIRED
 
-_START_A_LINE = ("conv", "depthwise", "deconv", "dense", "filter", "maxpool", "avgpool", "upsample", *MERGES)
-_START_A_LINE += ("global_avgpool", "global_maxpool", "flatten", "reshape", "pixel_shuffle", "crop")
+_START_A_LINE = (
+    *("conv", "depthwise", "deconv", "dense", "filter", "maxpool", "avgpool", "global_avgpool", "global_maxpool"),
+    *("flatten", "reshape", "upsample", "pixel_shuffle", "crop", *MERGES),
+)
 _END_A_BLOCK = ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "hardswish")
 _PER_AXIS = ("kernel", "size", "stride", "dilation", "pad", "output_pad", "factor")
-_WIDTH = 100
+_WIDTHS = ("filters", "units")
+_LONG_LINE = 100
+
+_Column = tuple[str, ...]  # an argument, in each use of a block
 
 
 def _text(value: Any, name: str = "") -> str:
@@ -61,32 +66,33 @@ class _Statement:
 
 def _lines(statements: Sequence[_Statement], entry: Step | None = None) -> list[str]:
     """`entry` is the input, if this is a block's body."""
-    # First, which output each statement continues from, and which others it names.
-    current, plans, roles = entry, [], {}
+    jumps: list[Step | None] = []  # where each statement goes back to with `from`
+    operands: list[list[Step]] = []  # what else it names
+    roles: dict[Step, str] = {}
+    current = entry
     for statement in statements:
         inputs = list(statement.inputs)
         start = current if statement.kind != "concat" and current in inputs else next(iter(inputs), None)
         if start:
             inputs.remove(start)
             if start is not current:
-                roles[start] = "fork" if roles.get(start, "fork") == "fork" else roles[start]
-        for source in inputs:
-            roles[source] = _role(statement, source, statements)
-        plans.append((start if start is not current else None, inputs))
+                roles.setdefault(start, "fork")
+        roles |= {source: _role(statement, source, statements) for source in inputs}
+        jumps.append(None if start is current else start)
+        operands.append(inputs)
         current = statement.output
     labelled = [statement.output for statement in statements if statement.output in roles]
     labels = dict(zip(labelled, _numbered([roles[step] for step in labelled]), strict=True))
-    names: dict[Step | None, str] = {entry: "in", **{step: label for step, label in labels.items()}}
 
     lines: list[tuple[str, bool]] = []  # and whether each stands by itself, so that `repeat` may take it
     is_open = False
-    for statement, (start, others) in zip(statements, plans, strict=True):
-        text = " ".join([statement.text, *(names[source] for source in others)])
+    for statement, jump, others in zip(statements, jumps, operands, strict=True):
+        text = " ".join([statement.text, *(labels.get(source, "in") for source in others)])
         text = f"{labels[statement.output]}: {text}" if statement.output in labels else text
         plain = not others and statement.output not in labels
-        if start:
-            lines.append((f"from {names[start]}", False))
-        if is_open and not start and statement.kind not in (*_START_A_LINE, "block") and len(lines[-1][0]) < _WIDTH:
+        if jump:
+            lines.append((f"from {labels.get(jump, 'in')}", False))
+        if is_open and not jump and statement.kind not in (*_START_A_LINE, "block") and len(lines[-1][0]) < _LONG_LINE:
             lines[-1] = (f"{lines[-1][0]}; {text}", lines[-1][1] and plain)
         else:
             lines.append((text, plain))
@@ -172,27 +178,34 @@ def _block_name(body: Sequence[Step], entry: Step) -> str:
     return "gated" if merge.kind == "mul" else "grow" if entry in merge.inputs else "branches"
 
 
-def _block(name: str, uses: Sequence[Sequence[Step]], entry: Step) -> tuple[list[str], list[str]]:
-    """Its definition, and the statement for each use. Arguments that differ between the uses become parameters."""
+def _varying(uses: Sequence[Sequence[Step]]) -> tuple[list[dict[str, str]], dict[_Column, list[tuple[int, str]]]]:
+    """The first use's arguments; and the values of those that differ between uses, with the places that have them."""
     tables = [[_values(step) for step in use] for use in uses]
-    columns: dict[tuple[str, ...], list[tuple[int, str]]] = defaultdict(list)  # the places that have these values
-    body = [dict(values) for values in tables[0]]
-    for place in range(len(body)):
-        for key in body[place]:
-            column = tuple(table[place][key] for table in tables)
-            if key in ("filters", "units") and column == tuple(str(use[place].inputs[0].channels) for use in uses):
-                body[place][key] = "channels"
-            elif "none" in column and key == "stride":  # a pool's is its size
-                column = tuple(table[place][key if table[place][key] != "none" else "size"] for table in tables)
-            if len(set(column)) > 1 and body[place][key] != "channels":
-                columns[column].append((place, key))
-    parameters = list(_numbered([_PARAMETERS.get(places[0][1], places[0][1]) for places in columns.values()]))
+    columns = defaultdict(list)
+    for place, values in enumerate(tables[0]):
+        rows = [table[place] for table in tables]
+        for key in values:
+            column = tuple(row[key] for row in rows)
+            if key in _WIDTHS and column == tuple(str(use[place].inputs[0].channels) for use in uses):
+                values[key] = "channels"
+            elif len(set(column)) > 1:  # a pool with no stride takes its size
+                columns[tuple(row["size" if row[key] == "none" else key] for row in rows)].append((place, key))
+    return tables[0], columns
+
+
+def _block(name: str, uses: Sequence[Sequence[Step]], entries: Sequence[Step]) -> tuple[list[str], list[str]]:
+    """Its definition, and the statement for each use. Widths are given in order, and other arguments by key."""
+    body, columns = _varying(uses)
+    incoming = tuple(str(entry.channels) for entry in entries)
+    given = sorted((each for each in columns if each != incoming), key=lambda each: columns[each][0][1] not in _WIDTHS)
+    keys = [columns[column][0][1] for column in given]
+    parameters = dict(zip(given, _numbered(["width" if key in _WIDTHS else key for key in keys]), strict=True))
+    for column, places in columns.items():
+        for place, key in places:
+            body[place][key] = parameters.get(column, "incoming")
     heads, calls = [], [[name] for _ in uses]
-    ordered = sorted(zip(parameters, columns, strict=True), key=lambda each: not _is_size(each[0]))
-    for parameter, column in ordered:
-        for place, key in columns[column]:
-            body[place][key] = parameter
-        usual = None if _is_size(parameter) else Counter(column).most_common(1)[0][0]
+    for (column, parameter), key in zip(parameters.items(), keys, strict=True):
+        usual = None if key in _WIDTHS else Counter(column).most_common(1)[0][0]
         heads.append(f"{parameter}={usual}" if usual else parameter)
         for call, text in zip(calls, column, strict=True):
             call += [] if text == usual else [f"{parameter}={text}" if usual else text]
@@ -200,15 +213,9 @@ def _block(name: str, uses: Sequence[Sequence[Step]], entry: Step) -> tuple[list
         _Statement(_call(step.kind, values), step.inputs, step, step.kind)
         for step, values in zip(uses[0], body, strict=True)
     ]
+    lines = ["let incoming = channels"] * (incoming in columns) + _lines(statements, entries[0])
     head = f"block {name}({', '.join(heads)}) {{" if heads else f"block {name} {{"
-    return [head, *(f"  {line}" for line in _lines(statements, entry)), "}"], [" ".join(call) for call in calls]
-
-
-_PARAMETERS = {"filters": "width", "units": "width"}
-
-
-def _is_size(parameter: str) -> bool:
-    return parameter.startswith("width")
+    return [head, *(f"  {line}" for line in lines), "}"], [" ".join(call) for call in calls]
 
 
 def _classifier(steps: Sequence[Step]) -> Step | None:
@@ -235,8 +242,8 @@ def model_lines(steps: Sequence[Step]) -> list[str]:
         statements[steps.index(head)].text = _call(head.kind, values)
     blocks = _Regions(steps).blocks()
     bodies = [[steps[region.start : region.stop] for region in uses] for uses in blocks]
-    entries = [steps[uses[0].start - 1] for uses in blocks]
-    names = [_block_name(uses[0], entry) for uses, entry in zip(bodies, entries, strict=True)]
+    entries = [[steps[region.start - 1] for region in uses] for uses in blocks]
+    names = [_block_name(uses[0], entry[0]) for uses, entry in zip(bodies, entries, strict=True)]
     for name, regions, uses, entry in zip(_lettered(names), blocks, bodies, entries, strict=True):
         definition, calls = _block(name, uses, entry)
         lines += [*definition, ""]
