@@ -378,6 +378,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again_with_its_options(
         command(*OPTIONS)
 
     assert in_a_child(attempt) == signal.SIGKILL
+    assert "there is no data at" in command("--resume", "--data=typo", status=2).err
     assert "starts from the beginning" in command("--resume").err
     assert_same_run(Path("runs/toy-2"), Path("runs/toy"))
 

@@ -32,7 +32,8 @@ def layer_outputs(learner: Learner, x: object, training: bool = False) -> dict[s
 
     With `training` the samples are one batch, with its own statistics and the next step's dropout.
     """
-    inputs, layers = as_inputs(x, learner.input_shape), learner.definition.layers
+    definition = learner.definition
+    inputs, layers = as_inputs(x, learner.input_shape), definition.layers
     batch = max(1, len(inputs) if training else min(len(inputs), learner.options.batch))
     plain = learner.recipe(learner.task(), batch)
     tensors = simplify([layer.output.tensor for layer in layers], training)
@@ -40,20 +41,19 @@ def layer_outputs(learner: Learner, x: object, training: bool = False) -> dict[s
     layout = replace(plain.layout, size=end)
 
     def derive() -> Programs:
-        """`predict` leaves every output in the state, behind all that is usually there."""
-        predict = program("predict", layout, list(zip(offsets, tensors, strict=True)))
-        unused = [Program(name, (), {}) for name in ("evaluate", "gradients", "update")]
-        return Programs(learner.definition.name, layout, learner.definition.output.tensor.shape, predict, *unused)
+        """`gradients`, which takes controls, leaves every output in the state, behind all that is usually there."""
+        unused = {name: Program(name, (), {}) for name in ("predict", "evaluate", "update")}
+        gradients = program("gradients", layout, list(zip(offsets, tensors, strict=True)))
+        return Programs(definition.name, layout, definition.output.tensor.shape, gradients=gradients, **unused)
 
     # The plain key leaves out layers that the output does not depend on.
     key = repr((plain.key, "layer outputs", training, [outline(layer) for layer in layers]))
     engine = pipeline.load(replace(plain, key=key, layout=layout, programs=derive), learner.target)
     learner.copy_variables(engine, layout)
-    engine.write(layout.controls.start, learner.controls(np.zeros(1))[0])
     outputs = {layer.name: np.empty((len(inputs), *layer.shape), learner.precision) for layer in layers}
     for start in range(0, len(inputs), batch):
         part = inputs[start : start + batch]
-        engine.predict(engine.hold(part))
+        engine.gradients(engine.hold(part), learner.controls(np.zeros(1))[0])
         for layer, offset, tensor in zip(layers, offsets, tensors, strict=True):
             stored = engine.read(slice(offset, offset + len(part) * tensor.shape.size))
             channels_last = stored.reshape(len(part), *layer.shape[1:], layer.shape[0])

@@ -77,6 +77,7 @@ class RunFolder:
         self._model = model_text_for(path, definition).encode()
         self._log: bytes | None = None  # what metrics.jsonl is known to hold
         self._is_starting = False
+        self._earlier_start = b""
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "RunFolder":
@@ -93,12 +94,17 @@ class RunFolder:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """A run that was refused or diverged before it saved anything gives the folder up. So does one that was
-        stopped before it could overwrite another: its user may have thought better of that."""
+        """A run that was refused, or diverged, before it saved anything leaves the folder as it found it.
+
+        So does one that was stopped before it could overwrite another: its user may have thought better of that.
+        """
         with self._cleanup:
             was_held_up = isinstance(error, KeyboardInterrupt | SystemExit) and not self._holds_a_run()
             if self._is_starting and not was_held_up and not isinstance(error, Unwritable):
-                (self.path / STARTING).unlink(missing_ok=True)
+                if self._earlier_start:
+                    write_atomically(self.path / STARTING, self._earlier_start)
+                else:
+                    (self.path / STARTING).unlink(missing_ok=True)
 
     def checkpoint(self) -> Checkpoint | None:
         """The one to resume from. With none, the run can safely start from the beginning."""
@@ -116,6 +122,8 @@ class RunFolder:
                 "or replace it with --overwrite (in Python, resume=True or overwrite=True)"
             )
         self._sweep()
+        with suppress(FileNotFoundError):
+            self._earlier_start = (self.path / STARTING).read_bytes()
         write_atomically(self.path / STARTING, encode_plan(plan))
         self._is_starting = True
 
