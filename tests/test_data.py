@@ -13,8 +13,9 @@ from convgen.data.dataset import Split, hold_out
 from convgen.data.schema import Schema
 from convgen.data.sources import open_dataset
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
-from convgen.language import parse_model
+from convgen.language import parse_model, read_model
 from convgen.training.files import model_text_for
+from convgen.training.learner import Learner
 from convgen.training.preparation import evaluation_split, gather, learn_from
 from tests.data_files import inputs_of, learner, read
 from tests.toys import idx_bytes, write_idx
@@ -348,6 +349,14 @@ def test_an_autoencoders_targets_are_its_inputs_within_its_reach(tmp_path, endin
         np.testing.assert_array_equal(material.train.inputs[:, 0], X)
         expected = black + X / 255 * (white - black)
         np.testing.assert_allclose(material.train.targets.reshape(X.shape), expected, rtol=1e-6, atol=1e-7)
+
+
+def test_the_shipped_autoencoder_learns_from_digits():
+    model = Learner(read_model(Path(__file__).parent.parent / "models" / "autoencoder.net"), "cpu", 1)
+    material = gather(model, "mnist_sample", None)
+    assert material.task.loss.name == "mse"
+    for split in (material.train, material.validation):
+        assert np.shares_memory(split.targets, split.inputs)
 
 
 def test_a_classifier_with_as_many_inputs_as_classes_is_no_autoencoder(tmp_path):

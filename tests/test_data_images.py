@@ -165,6 +165,7 @@ def test_folders_as_archives_leave_them(tmp_path, test, held):
         (["a/1.png", "b/1.png"], GREY, "conv 1 1", "images of the same names"),
         (["images/1.png", "images/2.png", "masks/1.png"], GREY, "conv 3 1", "2.png has no file of the same name"),
         (["images/1.png", "images/1.bmp", "masks/1.png"], GREY, "conv 3 1", "cannot be paired"),
+        (["images/1.png", "masks/1.png", "labels/1.png"], GREY, "conv 3 1", "may hold the targets"),
         (["images/1.png", "masks/1.png"], GREY, "conv 3 2", "pad=same"),
     ],
 )
@@ -270,6 +271,11 @@ def test_any_images_serve_an_autoencoder(tmp_path, names):
     material = read(save_all(tmp_path, {name: at for at, name in enumerate(names)}), GREY, "conv 1 1")
     assert (material.schema.kind, greys(material.train)) == ("input", [0, 1])
     assert np.shares_memory(material.train.targets, material.train.inputs)
+
+
+def test_an_autoencoder_validates_on_images_with_no_classes(tmp_path):
+    save_all(tmp_path, {"train/a/1.png": 1, "train/b/2.png": 2, "test/3.png": 3})
+    assert greys(read(tmp_path, GREY, "conv 1 1").validation) == [3]
 
 
 def test_a_folder_to_predict_from_is_in_natural_order(tmp_path):

@@ -216,13 +216,20 @@ def test_a_table_of_images_that_does_not_fit(tmp_path):
     for content, message in [
         ("file,label\n2.png,0\n3.png,1\n", "d.csv:3: there is no image '3.png'"),
         ("file,label\n1.png,0\n", "d.csv:2: '1.png' may be"),
+        ("file,label\na/2.png,0\n", "d.csv:2: there is no image 'a/2.png'"),
         ("file,age,town\n2.png,1,Ur\n", '`label "age"`'),
     ]:
         with pytest.raises(convgen.Error, match=message):
             read(written(tmp_path, content), (1, 4, 4))
 
 
+def test_a_test_image_never_stands_in_for_a_missing_one(tmp_path):
+    save_all(tmp_path, {"train/1.png": 1, "test/2.png": 2})
+    with pytest.raises(convgen.Error, match="there is no image '2'"):
+        read(written(tmp_path, "id,label\n1,0\n2,1\n", "train.csv"), (1, 4, 4))
+
+
 def test_a_table_of_images_and_masks(tmp_path):
-    save_all(tmp_path, {"1.png": 9, "1m.png": 2})
-    train = read(written(tmp_path, "image,mask\n1.png,1m.png\n"), (1, 4, 4), "conv 3 1").train
+    save_all(tmp_path, {"images/1.png": 9, "masks/1.png": 2})
+    train = read(written(tmp_path, "image,mask\n1.png,1.png\n"), (1, 4, 4), "conv 3 1").train
     assert (greys(train), np.unique(train.targets).tolist()) == ([9], [2])

@@ -49,7 +49,7 @@ def arranged(split: Split, needs: Needs) -> Split:
 
 def own_targets(split: Split, needs: Needs) -> Split:
     if not needs.known:
-        note(f"{split.origin} has no targets of the output's shape, so each input is its own target")
+        note(f"each input is its own target, as there are none of the output's shape in {split.origin}")
     schema = replace(split.schema, kind="input", class_names=(), logits=needs.logits)
     return _in_units(replace(split, targets=split.inputs.reshape(-1, *needs.output_shape), schema=schema), needs)
 

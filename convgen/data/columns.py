@@ -172,7 +172,7 @@ def _by_place(table: Table, rest: list[int], needs: Needs, labelled: bool) -> li
     """The only column of text, or else the first or the last columns."""
     spare = len(rest) - prod(needs.input_shape)
     texts = [at for at in rest if not table.is_numeric(at)]
-    if texts or not all(map(table.sample, rest)):
+    if texts or not table.sample(rest[-1]):
         return texts if len(texts) == 1 == spare else []
     ends, outputs = [rest[0], rest[-1]], prod(needs.output_shape)
     if spare == 1 and (outputs > 1 or needs.wants == "shares"):

@@ -23,10 +23,10 @@ Row: TypeAlias = list[str]
 Decimal: TypeAlias = Literal[".", ",", "either"]
 
 LABEL_NAMES = ("label", "labels", "class", "classes", "target", "targets", "category", "tags", "class name")
-_HEADER_WORDS = {*LABEL_NAMES, "id", "filename", "file", "path", "file name", "image id"}
+_HEADER_WORDS = {*LABEL_NAMES, "id", "filename", "file", "path", "file name", "image", "image id", "image name", "img"}
 _DELIMITERS = "\t;|,"  # where two fit, the rarer one is meant: commas are then decimal marks
 _HEAD_LINES = 100
-_HEAD_LETTERS = 1 << 19
+_HEAD_LETTERS = 1 << 16
 _LONGEST_LINE = 1 << 26
 _TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _COMMA_NUMBER = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
@@ -90,7 +90,7 @@ def dialect_of(path: Path, known_names: tuple[str, ...] = ()) -> Dialect:
     width = _usual_width(rows)
     while width > 1 and not any(cell.strip() for _, row in rows for cell in row[width - 1 : width]):
         width -= 1  # each line ends in a delimiter
-    known = _HEADER_WORDS | {loosely(name) for name in known_names if not is_numeral(name)}
+    known = _HEADER_WORDS | {loosely(name) for name in known_names if name and not is_numeral(name)}
     start = _past_title([row for _, row in rows], width, known)
     (line, first), below = rows[start], [row[:width] for _, row in rows[start + 1 :] if len(row) >= width]
     if has_header := _is_header(first[:width], below, known):
@@ -163,18 +163,17 @@ def _past_title(rows: list[Row], width: int, known: set[str]) -> int:
         if is_numeral(filled[0]) or is_image(filled[0]) or 2 * sum(map(is_numeral, filled)) > len(filled):
             break
         start += 1
-    for later in range(start + 1, min(start + 6, len(rows) - 1)):  # a title may have as many cells as the table
-        above = rows[start:later]
-        if not any(is_numeral(cell) or is_image(cell) for row in above for cell in row) and len(rows[later]) >= width:
-            below = [row for row in rows[later + 1 :] if len(row) >= width]
-            wordy = not any(is_numeral(cell) or is_image(cell) for cell in rows[later])
-            if wordy and _is_header(rows[later][:width], below, known) and _units(rows[later]) is False:
-                return later
+    # A title may have as many cells as the table. A header then follows it.
+    while start + 2 < len(rows) and len(rows[start + 1]) >= width and _are_words(rows[start] + rows[start + 1]):
+        below = [row for row in rows[start + 2 :] if len(row) >= width]
+        if known & {*map(loosely, rows[start])} or not _is_header(rows[start + 1][:width], below, known):
+            break
+        start += 1
     return start
 
 
-def _units(row: Row) -> bool:
-    return all(cell.strip().startswith(("(", "[")) or not cell.strip() for cell in row)
+def _are_words(cells: Row) -> bool:
+    return not any(is_numeral(cell) or is_image(cell) or _is_packed(cell) for cell in cells)
 
 
 def _is_header(first: Row, below: list[Row], known: set[str]) -> bool:
@@ -189,7 +188,7 @@ def _is_header(first: Row, below: list[Row], known: set[str]) -> bool:
         for kind in (is_numeral, is_image, _is_packed):
             if cells and all(map(kind, cells)):
                 votes += -1 if kind(cell) else 1
-    return votes > 0 if below else not any(is_numeral(cell) or is_image(cell) or _is_packed(cell) for cell in first)
+    return votes > 0 if below else _are_words(first)
 
 
 def _is_packed(cell: str) -> bool:

@@ -18,6 +18,7 @@ from convgen.data.needs import Needs, Unlabelled, sizes
 from convgen.data.progress import note
 from convgen.data.schema import Schema
 from convgen.errors import Error
+from convgen.runtime.engine import Array
 
 _INPUTS = {"image", "img", "input", "x", "photo", "frame", "source", "noisy", "lr", "low", "blurred", "blurry"}
 _MASKS = {"mask", "label", "annotation", "segmentation", "seg", "trimap"}
@@ -66,9 +67,10 @@ def _classes(path: Path, folders: list[Path], needs: Needs) -> Split:
     return image_split(path, [each for group in groups for each in group], labels, schema, needs)
 
 
-def image_split(source: Path, paths: Sequence[str], targets: object, schema: Schema, needs: Needs) -> Split:
+def image_split(source: Path, paths: Sequence[str], targets: Array | None, schema: Schema, needs: Needs) -> Split:
+    """With no targets, the images are their own."""
     images = cached_images(source, paths, Framing.of_inputs(needs, source))
-    targets = targets if isinstance(targets, np.ndarray) else images.pixels
+    targets = images.pixels if targets is None else targets
     return Split(images.pixels, targets, str(source), schema, paths.__getitem__, checksum=images.checksum)
 
 
@@ -90,28 +92,32 @@ def find_pairs(path: Path, needs: Needs) -> Parts:
     """As `train/images`, `images/train`, `train_images` or just `images`, with the targets' folder named alike."""
     if len(needs.output_shape) != 3:
         return {}
-    inputs: dict[Part, Path] = {}
-    targets: dict[Part, Path] = {}
+    found: dict[tuple[Part, str | None], list[Path]] = {}
     for top in subfolders(path):
-        inner = [each for each in subfolders(top) if part_of(f"{top.name} {each.name}") and _role(top, each)]
-        if part_of(top.name) and _role(top):
-            inner = []
-        for folder in inner or [top]:
-            named = {top, folder}
-            part = part_of(" ".join(each.name for each in named))
-            if role := _role(*named) or (part and "unnamed"):
-                found = targets if role == "targets" else inputs
-                if has_images(folder) and (role != "unnamed" or part not in found):
-                    found[part or "train"] = folder
-    return {part: partial(_folder_pairs, inputs[part], targets[part], needs) for part in targets if part in inputs}
+        inner = {each: f"{top.name} {each.name}" for each in subfolders(top)}
+        inner = {folder: name for folder, name in inner.items() if part_of(name) and role_of(name)}
+        if not inner or (part_of(top.name) and role_of(top.name)):
+            inner = {top: top.name}
+        for folder, name in inner.items():
+            if (part_of(name) or role_of(name)) and has_images(folder):
+                found.setdefault((part_of(name) or "train", role_of(name)), []).append(folder)
+    return {
+        part: partial(_folder_pairs, inputs, targets, needs)
+        for (part, role), targets in found.items()
+        if role == "targets" and (inputs := found.get((part, "inputs")) or found.get((part, None)))
+    }
 
 
-def _role(*folders: Path) -> str | None:
-    stems = _stems(" ".join(folder.name for folder in folders))
+def role_of(name: str) -> str | None:
+    stems = _stems(name)
     return "targets" if stems & (_MASKS | _PICTURES) else "inputs" if stems & _INPUTS else None
 
 
-def _folder_pairs(inputs: Path, targets: Path, needs: Needs) -> Split:
+def _folder_pairs(input_folders: list[Path], target_folders: list[Path], needs: Needs) -> Split:
+    for role, (first, *others) in (("inputs", input_folders), ("targets", target_folders)):
+        if others:
+            raise Error(f"both {first} and {others[0]} may hold the {role}. Move or rename one")
+    inputs, targets = input_folders[0], target_folders[0]
     paths, twins = images_under(inputs), images_under(targets)
     keys, twin_keys = _keys(inputs, paths, plain=False), _keys(targets, twins, plain=False)
     if not keys.keys() <= twin_keys.keys():
@@ -122,7 +128,7 @@ def _folder_pairs(inputs: Path, targets: Path, needs: Needs) -> Split:
     if len(twins) > len(paths):
         spare = next(path for key, path in twin_keys.items() if key not in keys)
         note(f"left out {len(twins) - len(paths):,} with no image in {inputs}, such as {spare}")
-    name = targets.name if _role(targets) else targets.parent.name
+    name = targets.name if role_of(targets.name) else targets.parent.name
     return pair_split(inputs, paths, [twin_keys[key] for key in keys], name, needs)
 
 

@@ -1,5 +1,6 @@
 """Reads IDX files, the format of MNIST and its relatives."""
 
+import os
 import re
 from functools import partial
 from gzip import BadGzipFile
@@ -23,6 +24,7 @@ _NAME = re.compile(
     r"(?:[-._]idx\d?(?:[-._][a-z]+?)?|[-._]ubyte)(?:\.gz)?",
     re.IGNORECASE,
 )
+_MARK = re.compile("idx|ubyte", re.IGNORECASE)
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _GZIP = b"\x1f\x8b"
 _MOST_COMPRESSION = 1032  # the deflate format's own bound
@@ -34,6 +36,8 @@ def is_idx(path: Path) -> bool:
 
 def find(path: Path, needs: Needs) -> Parts:
     """`path` is a folder or, to pick one data set from several, the start of its files' names."""
+    if path.is_file():
+        return {}
     found = _find(path) or _find(path / "raw") if path.is_dir() else _find(path.parent, path.name)
     if not found:
         return {}
@@ -77,8 +81,9 @@ def read_file(path: Path) -> Array:
 def _find(folder: Path, only: str | None = None) -> dict[tuple[str, Part, str], Path]:
     """Files by data set, split and field. An unpacked file wins over its packed twin."""
     found = {}
-    for path in sorted(folder.glob("[!.]*"), key=lambda path: (path.suffix != ".gz", path)):
-        if (match := _NAME.fullmatch(path.name)) and path.is_file():
+    names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 (it may hold a million images)
+    for file in sorted(filter(_MARK.search, names), key=lambda file: (not file.endswith(".gz"), file)):
+        if (match := _NAME.fullmatch(file)) and (path := folder / file).is_file() and not file.startswith("."):
             name = match["set"].rstrip("-._")
             part = part_of((match["split"] or "train").lower()) or "test"
             if only in (None, name):

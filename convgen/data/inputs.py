@@ -11,6 +11,7 @@ from convgen.data.arranging import arranged_inputs, shaped
 from convgen.data.arrays import blocks, check_finite
 from convgen.data.columns import id_column, layout_of
 from convgen.data.decoding import streamed_images
+from convgen.data.finding import images_named_in
 from convgen.data.framing import Framing
 from convgen.data.listing import files_in, images_under, is_image
 from convgen.data.names import in_order, listed, part_of
@@ -29,7 +30,10 @@ _CHUNK = 1 << 21  # elements
 def find_inputs(paths: Iterable[str | PathLike[str]]) -> list[Path]:
     """Files stay as they are. A folder gives the images under it or, if it has none, its arrays and tables."""
     found = []
-    for path in map(Path, paths):
+    for path in (each if isinstance(each, Path) else Path(each) for each in paths):
+        if path.is_file():
+            found.append(path)
+            continue
         with reading(path):
             if not path.exists():
                 raise Error(f"there is no file or folder {path}")
@@ -98,7 +102,7 @@ def _table(path: Path, needs: Needs) -> Chunks:
     table = Table(path, needs.schema.columns)
     layout, ids, start = layout_of(table, needs, labelled=False), id_column(table), 0
     if layout.files:
-        yield from _images(tables.ImageFinder(table).column(layout.features[0]), needs)
+        yield from _images(images_named_in(table, layout.features[0]), needs)
         return
     for chunk in table.chunks():
         inputs = table.parse(chunk, layout.features, needs.precision, layout.packed).reshape(-1, *needs.input_shape)

@@ -28,7 +28,7 @@ _FORMATS = (
     "a .npz or .npy file; CIFAR's binary files; or IDX files, named like train-images-idx3-ubyte.gz"
 )
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")
-_DEEPEST = 3  # folders that only wrap another, as archives leave them
+_DEEPEST = 5  # of folders that only wrap another, as archives leave them
 
 
 class Dataset:
@@ -122,9 +122,12 @@ def _find(path: Path, needs: Needs, *, unlabelled: bool = False, depth: int = 0)
     inside = partial(_find, needs=needs, unlabelled=unlabelled, depth=depth + 1)
 
     def by_part(path: Path, needs: Needs) -> Parts:
-        found = {part: inside(folder) for part, folder in folders.part_folders(path).items()}
+        places = folders.part_folders(path)
+        found = {part: inside(folder) for part, folder in places.items()}
         if "train" in found and not found["train"]:
             return {}
+        if needs.may_copy_input and any(found.values()):
+            found = {part: each or inside(places[part], unlabelled=True) for part, each in found.items()}
         return {part: each.get(part) or next(iter(each.values())) for part, each in found.items() if each}
 
     def wrapped(path: Path, needs: Needs) -> Parts:
@@ -136,8 +139,8 @@ def _find(path: Path, needs: Needs, *, unlabelled: bool = False, depth: int = 0)
         readers = [by_part, folders.find_images]
     elif needs.label or needs.schema.columns:
         readers.insert(0, tables.find)
-    if depth >= _DEEPEST:
-        readers = [each for each in readers if each not in (by_part, wrapped)]
+    if depth >= _DEEPEST or not subfolders(path):
+        readers = [each for each in readers if each not in (by_part, wrapped, folders.find_pairs, folders.find_classes)]
     return next((parts for read in readers if (parts := read(path, needs))), {})
 
 

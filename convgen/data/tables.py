@@ -1,10 +1,8 @@
 """Data sets in CSV files: of values, or of images' names."""
 
-import os
 import re
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from math import prod
 from pathlib import Path
 
@@ -13,9 +11,10 @@ import numpy as np
 from convgen.data.columns import Layout, layout_of, part_column
 from convgen.data.dataset import Split
 from convgen.data.dialect import as_number, is_numeral
+from convgen.data.finding import images_named_in
 from convgen.data.folders import image_split, pair_split
-from convgen.data.listing import files_in, images_under, is_image
-from convgen.data.names import Part, Parts, in_order, listed, part_of, tidy, words
+from convgen.data.listing import files_in, is_image
+from convgen.data.names import Part, Parts, in_order, listed, part_of, words
 from convgen.data.needs import Needs, Unlabelled
 from convgen.data.schema import Schema
 from convgen.data.storage import converted
@@ -85,14 +84,14 @@ def _split(table: Table, needs: Needs) -> Split:
         raise Unlabelled(f"{table.path} has no column of labels: the model's input takes all that it has")
     features, labels = (tuple(table.names[at] for at in each) for each in (layout.features, layout.labels))
     named = partial(replace, columns=table.names, feature_columns=features, label_columns=labels)
-    paths = ImageFinder(table).column(layout.features[0]) if layout.files else []
+    paths = images_named_in(table, layout.features[0]) if layout.files else []
     if (
         paths
         and len(layout.labels) == 1
         and len(needs.output_shape) == 3
         and is_image(table.sample(layout.labels[0])[0])
     ):
-        pairs = pair_split(table.path, paths, ImageFinder(table).column(layout.labels[0]), labels[0], needs)
+        pairs = pair_split(table.path, paths, images_named_in(table, layout.labels[0], targets=True), labels[0], needs)
         return replace(pairs, schema=named(pairs.schema))
     targets, schema = _targets(table, layout.labels, needs) if layout.labels else (None, Schema("input"))
     if paths:
@@ -149,60 +148,3 @@ def _tags(texts: list[str], needs: Needs) -> list[set[str]] | None:
             return tagged
     several = needs.schema.kind == "labels" or ("" in texts and _are_words(texts))
     return [{text} - {""} for text in texts] if several else None
-
-
-class ImageFinder:
-    """A name leads from the table's folder. If it leads nowhere, it may lack its folders or its extension."""
-
-    def __init__(self, table: Table) -> None:
-        self._table, self._folder = table, str(table.path.parent)
-
-    def column(self, column: int) -> list[str]:
-        texts, places = self._table.texts(column)
-        paths = []
-        for at, text in enumerate(texts):
-            found = self._candidates(text)
-            if len(found) != 1:
-                line = self._table.line_name(int((places == at).argmax()))
-                if found:
-                    raise Error(f"{line}: {text!r} may be {found[0]} or {found[1]}. Write the folder and the extension")
-                name, written = self._table.names[column], self._table.written(column)
-                raise Error(
-                    f"{line}: there is no image {text!r} in or under {self._folder}. "
-                    f"If column {name} does not name images, write `drop {written}`"
-                )
-            paths.append(found[0])
-        return [paths[at] for at in places]
-
-    def _candidates(self, text: str) -> Sequence[str]:
-        text = text.replace("\\", "/")
-        if is_image(text) and os.path.isfile(path := os.path.join(self._folder, text)):  # noqa: PTH113, PTH118
-            return [path]
-        key = f"/{text.casefold().removeprefix('./')}"
-        found = self._by_stem.get(_stem(key), [])
-        for fits in (
-            lambda path: tidy(path).casefold().endswith(key) or _without_suffix(tidy(path).casefold()).endswith(key),
-            lambda path: text in path,
-            lambda path: self._part_of(path) == (part_of(self._table.path.name) or "train"),
-            lambda path: not {"mask", "masks", "labels"} & {*words(path[len(self._folder) :])},
-        ):
-            found = [*filter(fits, found)] or found if len(found) > 1 else found
-        return found
-
-    def _part_of(self, path: str) -> Part | None:
-        return part_of(path[len(self._folder) :].rpartition("/")[0])
-
-    @cached_property
-    def _by_stem(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for path in images_under(Path(self._folder)):
-            found.setdefault(_stem(tidy(path).casefold()), []).append(path)
-        return found
-
-
-def _without_suffix(path: str) -> str:
-    return path.rpartition(".")[0] if is_image(path) else path
-
-
-def _stem(path: str) -> str:
-    return _without_suffix(path).rpartition("/")[2]
