@@ -227,3 +227,10 @@ def test_ctrl_c_keeps_the_weights():
     assert "Stopped" in output
     assert "Traceback" not in output
     assert convgen.load("runs/toy").evaluate(pictures(30, seed=1))["accuracy"] > 0.9
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "convgen", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(name.rstrip("_") in result.stdout for name in cli.COMMANDS)
+    assert not {line.split()[-1] for line in result.stderr.splitlines()} & {"numpy", "lark", "jinja2", "tqdm", "PIL"}

@@ -66,13 +66,16 @@ def test_arrays_and_larger_photos_give_what_their_pixels_do(classifier):
 
 
 def test_names_stay_text(classifier):
-    files = [save_image(Path(name), photo(number)) for number, name in enumerate(["@a,b.png", "+1.png", "c\nd.png"])]
-    rows = list(csv.reader(succeed("predict", classifier, *files, "--csv").out.splitlines()))
+    files = [
+        save_image(Path(name), photo(number))
+        for number, name in enumerate(["@a,b.png", "+1.png", "c\nd\N{NO-BREAK SPACE}.png"])
+    ]
+    rows = list(csv.reader(succeed("predict", classifier, *files, "--csv").out.splitlines(keepends=True)))
     assert [row[:2] for row in rows] == [
         ["input", "class"],
         ["'@a,b.png", "'=1+1"],
         ["'+1.png", CLASSES[1]],
-        ["c d.png", "猫?[2J"],
+        ["c\nd\N{NO-BREAK SPACE}.png", "猫?[2J"],
     ]
     lines = succeed("predict", classifier, *files).out.splitlines()
     assert [len(line) + line.count("猫") for line in lines] == [len(lines[0])] * 5
@@ -100,6 +103,10 @@ def test_a_model_file_with_weights_needs_no_run(classifier):
     file = save_image(Path("one.png"), photo(2))
     Path("toy.net").write_text(text := toys.PHOTOS.replace('data "photos"', f'weights "{classifier}"'))
     assert as_json("predict", "toy.net", file) == as_json("predict", classifier, file)
+    Path("toy.net").write_text(text.replace("batch 8", "normalize none; batch 8"))
+    unscaled = convgen.compile("toy.net", target="cpu", threads=1).predict(np.stack([photo(2)] * 2))
+    succeed("predict", "toy.net", file, "-o", "unscaled.npy")
+    assert np.array_equal(np.load("unscaled.npy"), unscaled[:1])
     Path("toy.net").write_text(text.replace("dense 3", "dense 4"))
     assert "do not fit" in refusal("predict", "toy.net", file), "a fresh last layer would predict noise"
 

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+import convgen
 from convgen.data.schema import Schema
 from convgen.language import parse_model
 from convgen.language.source import printable
@@ -117,6 +118,16 @@ def test_evaluate_repeats_the_runs_own_validation(runs, name):
         assert {key: result[key] for key in logged} == pytest.approx(logged, rel=1e-5)
 
 
+def test_a_mask_from_one_output(tmp_path):
+    for number, pixels in enumerate(toys.noise(40, 3, 6, 8)):
+        toys.save_image(tmp_path / f"scenes/images/{number}.png", pixels)
+        toys.save_image(tmp_path / f"scenes/masks/{number}.png", np.uint8(255) * (pixels[0] > 180))
+    run = trained(tmp_path, 'input 3x6x8; conv 1 1; train { data "scenes"; loss binary_cross_entropy }')
+    result, logged = as_json("evaluate", run), json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    assert result["mean_iou"] == result["classes"][1]["iou"] == pytest.approx(logged["val_mean_iou"])
+    assert result["mean_iou"] != result["classes"][0]["iou"]
+
+
 def test_other_data_is_matched_by_class_name(runs, tmp_path):
     shutil.copytree(runs["photos"].parent / "photos" / CLASSES[2], tmp_path / CLASSES[2])
     result = as_json("evaluate", runs["photos"], "--data", tmp_path)
@@ -125,6 +136,12 @@ def test_other_data_is_matched_by_class_name(runs, tmp_path):
     assert sum(each["count"] for each in result["confusions"]) == round(40 * (1 - result["accuracy"]))
     assert "\x1b" not in succeed("evaluate", runs["photos"], "--data", tmp_path).out
     assert "\n'=1+1," in succeed("evaluate", runs["photos"], "--csv").out
+
+
+def test_a_run_on_arrays_never_passes_the_files_data_off_as_its_own(runs, tmp_path):
+    model = convgen.compile(runs["prices"].parent / "toy.net", target="cpu", threads=1)
+    model.fit((np.eye(2), np.eye(2)), epochs=1, out=tmp_path / "run", progress=False)
+    assert "Give --data" in refusal("evaluate", tmp_path / "run")
 
 
 def test_changed_data_is_pointed_out(own_copy):
@@ -155,7 +172,7 @@ def test_a_report_without_the_data(own_copy):
         file.write('{"epoch": 7, "lo')
     assert "there is no data at" in refusal("evaluate", own_copy)
     assert "there is no data at" in refusal("report", own_copy, "--data", "absent")
-    assert "as it has no data" in succeed("report", own_copy, "-o", own_copy / "bare.html").err
+    assert "without data" in succeed("report", own_copy, "-o", own_copy / "bare.html").err
     found = Page((own_copy / "bare.html").read_text())
     assert "there is no data at" in found.text["header"]
     shown = {section for section, count in found.images.items() if count}

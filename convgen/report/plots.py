@@ -50,7 +50,9 @@ def scale_curves(axes: Axes, metric: str, values: Sequence[float]) -> None:
 def curves(history: Sequence[Figures]) -> str:
     """A panel for each metric, with its training and validation values."""
     logged = [name for line in history for name, value in line.items() if value is not None and name not in _NOT_CURVES]
-    metrics = sorted(dict.fromkeys(name.removeprefix("val_") for name in ["loss", *logged]), key=lambda name: name == "lr")
+    metrics = sorted(
+        dict.fromkeys(name.removeprefix("val_") for name in ["loss", *logged]), key=lambda name: name == "lr"
+    )
     if len({line.get("lr") for line in history}) == 1:
         metrics = [name for name in metrics if name != "lr"]
     with drawing.new_figure(min(11, 5.5 * len(metrics)), 3) as figure:

@@ -117,15 +117,12 @@ class Ranking:
         for each in self.results:
             if not each.diverged and (value := each.figures.get(metric)) is not None:
                 groups.setdefault(tuple(each.choices[name] for name in names), []).append(value)
-        rows = [
-            [
-                *choices,
-                shown(metric, fmean(values)),
-                shown(metric, stdev(values) if values[1:] else None),
-                str(len(values)),
-            ]
-            for choices, values in sorted(groups.items(), key=lambda group: _cost(metric, fmean(group[1])))
-        ]
+        seeds, rows = len({each.choices["seed"] for each in self.results}), []
+        # A mean of the survivors flatters, so those with a diverged seed come last.
+        for choices in sorted(groups, key=lambda key: (len(groups[key]) < seeds, _cost(metric, fmean(groups[key])))):
+            values = groups[choices]
+            figures = fmean(values), stdev(values) if len(values) > 1 else None
+            rows.append([*choices, *(shown(metric, figure) for figure in figures), f"{len(values)} of {seeds}"])
         return ["", *table([*names, f"mean {metric}", "deviation", "seeds"], rows, len(names))] if rows else []
 
 

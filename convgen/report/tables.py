@@ -8,6 +8,7 @@ from io import StringIO
 from convgen.language.source import cells, printable
 
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)\s*[=+\-@]")  # a plain number is none
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # but for tab and line feed, which CSV can hold
 
 
 class Columns:
@@ -44,7 +45,7 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
 
 
 def _as_text(cell: str) -> str:
-    cell = cell if cell.isprintable() else printable(cell)
+    cell = _CONTROLS.sub("?", cell)
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 

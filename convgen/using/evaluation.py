@@ -67,6 +67,8 @@ def evaluate(model: Model, exam: Exam) -> tuple[Scores, Array]:
             tally.add(engine.evaluate(engine.hold(inputs, targets)))
             progress.update(len(inputs))
     totals, rows = scorer.figures()
+    if readout.is_binary and readout.kind == "mask":
+        totals = {**totals, "mean_iou": rows[1]["iou"]}  # of the one output, as in metrics.jsonl
     totals = {**totals, "loss": tally.loss if np.isfinite(tally.loss) else None}
     return Scores(readout.kind, split.origin, len(split), totals, readout.names, rows, scorer.confusions), badness
 

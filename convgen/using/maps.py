@@ -22,7 +22,7 @@ from convgen.using.readout import Readout, outputs_of, predicted
 from convgen.using.records import Chunk
 
 _MASK_SUFFIXES = (".png", ".tif", ".tiff", ".bmp")  # they keep a palette's indices
-_PNG_EFFORT = 1  # the default takes five times as long, for files a sixth smaller
+_PNG_EFFORT = 1  # the default takes four times as long, for files a fifth smaller
 
 
 class MapWriter:

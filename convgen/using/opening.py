@@ -35,7 +35,9 @@ def open_model(path: Path, *, best: bool, target: str, threads: int | None, lets
         raise Error(f"make a run folder of {path} first, with `convgen import`")
     model = compile(path, target=target, threads=threads, set=lets)
     if weights := model.definition.settings.weights:
-        model.load(weights)  # all of them: a last layer that started afresh would predict noise
+        as_for_training = model.tensors()
+        model.load(weights)  # it refuses a last layer that started afresh, which would predict noise
+        model.load(as_for_training)  # where `normalize` comes before the file's scaling
     elif model.learner.trainable:
         raise Error(f"{path} is not trained. Give the run folder that `convgen train` writes, or add a `weights` line")
     return Opened(model, weights, None)

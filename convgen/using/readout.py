@@ -31,15 +31,15 @@ class Readout:
             is_yes_or_no = squash == "sigmoid" or len(schema.class_names) == 2
         else:
             is_yes_or_no = squash == "sigmoid" and schema.kind is None and not output.spatial
-        self._is_binary = is_yes_or_no and output.channels == 1
+        self.is_binary = is_yes_or_no and output.channels == 1
         self.kind: Kind
-        if loss.takes_classes or self._is_binary:
+        if loss.takes_classes or self.is_binary:
             self.kind = "mask" if output.spatial else "classes"
         elif schema.kind == "labels" or (squash and schema.kind in (None, "mask")):
             self.kind = "labels"
         else:
             self.kind = "map" if output.spatial else "values"
-        self.names = schema.output_names(2 if self._is_binary else output.channels)
+        self.names = schema.output_names(2 if self.is_binary else output.channels)
         self._shape = output.shape
         pixel_range = (0, 1) if self.gives_probabilities else needs_of(model.learner).pixel_range
         self.schema = replace(schema, logits=False, pixel_range=pixel_range)  # for drawing scores
@@ -51,10 +51,10 @@ class Readout:
             outputs = powers / powers.sum(axis=1, keepdims=True)
         elif self._squash == "sigmoid":
             outputs = np.exp(-np.logaddexp(0, -outputs))
-        return np.concatenate([1 - outputs, outputs], axis=1) if self._is_binary else outputs
+        return np.concatenate([1 - outputs, outputs], axis=1) if self.is_binary else outputs
 
     def targets(self, targets: Array) -> Array:
-        return targets > 0.5 if self._is_binary else targets
+        return targets > 0.5 if self.is_binary else targets
 
     def is_drawn(self, from_pixels: bool) -> bool:
         """Whether an output is an image. Values in unknown units are not, as an image would clip them."""

@@ -28,7 +28,7 @@ def report(opened: Opened, data: str | None) -> tuple[str, str]:
     except Error as error:
         if data is not None:
             raise
-        remark = f"the report has no results, mistakes, feature maps or gradients, as it has no data: {error}"
+        remark = f"without data, the report lacks results, mistakes, feature maps and gradients: {error}"
     with _stages(4 if exam else 1) as begin:
         seen = _observations(opened.model, exam, begin) if exam else None
         begin("plots")
