@@ -324,6 +324,24 @@ def test_a_failed_save_keeps_the_old_file(model, tmp_path, monkeypatch):
     assert path.read_bytes() == old
 
 
+def test_export_loses_no_file(model, tmp_path):
+    pytest.importorskip("onnx")
+    path = tmp_path / "out" / "toy.onnx"
+    path.parent.mkdir()
+    path.write_bytes(b"mine")
+    assert "is now toy.onnx.1.bak" in model.export(path)
+    assert model.export(path) == f"Wrote {path}"
+    assert sorted(each.name for each in path.parent.iterdir()) == ["toy.onnx", "toy.onnx.1.bak"]
+    assert path.with_name("toy.onnx.1.bak").read_bytes() == b"mine"
+    for name, options, message in [
+        ("toy.onx", {}, "neither a .onnx file nor a folder"),
+        ("toy", {"format": "tflite"}, "unknown format"),
+        ("toy.onnx", {"train": True}, "for the c format alone"),
+    ]:
+        with pytest.raises(convgen.Error, match=message):
+            model.export(tmp_path / name, **options)
+
+
 def test_the_manuals_example_runs(tmp_path, monkeypatch):
     root, names = Path(__file__).parent.parent, {}
     monkeypatch.chdir(tmp_path)
