@@ -1,4 +1,4 @@
-"""Races one network on the GPU, for benchmarks.gpu, and prints the result as a line of JSON.
+"""Races one network on the GPU, for benchmarks.gpu, and prints a line of JSON for each precision.
 
 Both sides keep their data on the device, and wait for it only at the end of a turn.
 """
@@ -8,18 +8,17 @@ import itertools
 import json
 
 import numpy as np
-import pytest
 import torch
 
-from benchmarks.contenders import TorchPeer, check_agreement, torch_contenders
+from benchmarks.contenders import TorchPeer, check_agreement
+from benchmarks.gpu import PRECISIONS, add_emulation, choose_gpu
 from benchmarks.options import model_path
 from benchmarks.problem import Problem
 from benchmarks.timing import Contender, time_in_turns
 from convgen import Error
 from convgen.training.console import plain_failures
-from tests import emulator
 
-TOLERANCE = 1e-2  # PyTorch multiplies in TF32
+TOLERANCES = {"auto": 1e-2, "bfloat16": 5e-2}  # both sides round their factors, to 11 bits or to 8
 WARM_UP_STEPS = 3
 
 
@@ -28,7 +27,7 @@ class ResidentSteps:
 
     def __init__(self, problem):
         problem.model.load(problem.weights)
-        self.learner = problem.model._learner
+        self.learner = problem.model.learner
         task, *data = self.learner.checked(*map(np.concatenate, zip(*problem.batches, strict=True)))
         self.engine = self.learner.engine(task)
         self.samples = self.engine.hold(*data)
@@ -78,13 +77,38 @@ def graphed(peer):
     return Contender(f"{peer.name} graph", step, peer.predict, torch.cuda.synchronize)
 
 
-def peers(problem, compiled):
-    """Eager and captured in each layout. `torch.compile` chooses its convolutions' layout for itself."""
-    modes = [{"channels_last": layout} for layout in problem.layouts]
-    if compiled:
-        modes.append({"channels_last": problem.layouts[-1], "compiled": True})
-    captured = [graphed(TorchPeer(problem, **mode)) for mode in modes] if problem.device == "cuda" else []
-    return [*torch_contenders(problem, compiled=False), *captured]
+def peers(problem, precision, compiled):
+    """Captured in each layout, and eager in the last. `torch.compile` chooses its convolutions' layout for itself."""
+
+    def peer(channels_last, compiled=False):
+        made = TorchPeer(problem, channels_last=channels_last, compiled=compiled)
+        if precision == "bfloat16":  # a graph cannot use autocast's cache of weights
+            made.loss = torch.autocast(problem.device, torch.bfloat16, cache_enabled=False)(made.loss)
+        return made
+
+    last = problem.layouts[-1]
+    wanted = [*map(peer, problem.layouts), *([peer(last, compiled=True)] if compiled else [])]
+    if problem.device != "cuda":
+        return [each.contender() for each in wanted]
+    return [peer(last).contender(), *map(graphed, wanted)]
+
+
+def race(options, precision):
+    torch.compiler.reset()
+    problem = Problem(model_path(options.model), "cuda", batch=options.batch, precision=precision)
+    if options.emulate:
+        problem.device = "cpu"
+    steps = ResidentSteps(problem)
+    ours = Contender("convgen", steps.step, problem.model.predict, steps.wait)
+    contenders = [ours, *peers(problem, precision, options.compile)]
+    check_agreement(problem, contenders, TOLERANCES[precision])
+    return {
+        "machine": f"{steps.engine.description}, PyTorch {torch.__version__}",
+        "precision": precision,
+        "batch": problem.definition.settings.batch,
+        "compiled": options.compile,
+        "times": time_in_turns(contenders, options.rounds, seconds=0.15, pause=0.02) if options.rounds else {},
+    }
 
 
 def main():
@@ -93,28 +117,15 @@ def main():
     parser.add_argument("--batch", type=int)
     parser.add_argument("--rounds", type=int, default=3, help="with 0, only compiles and checks the results")
     parser.add_argument("--compile", action="store_true", help="also races torch.compile")
-    parser.add_argument("--emulate", action="store_true")
+    add_emulation(parser)
     options = parser.parse_args()
-    if options.emulate:
-        emulator.install(pytest.MonkeyPatch())
-    elif not torch.cuda.is_available():
+    choose_gpu(options)
+    if not options.emulate and not torch.cuda.is_available():
         raise Error(f"PyTorch {torch.__version__} cannot use the GPU: install a build for CUDA")
     torch.backends.cudnn.benchmark = True
     torch.set_float32_matmul_precision("high")
-
-    problem = Problem(model_path(options.model), "cuda", batch=options.batch)
-    if options.emulate:
-        problem.device = "cpu"
-    steps = ResidentSteps(problem)
-    contenders = [Contender("convgen", steps.step, problem.model.predict, steps.wait), *peers(problem, options.compile)]
-    check_agreement(problem, contenders, TOLERANCE)
-    result = {
-        "machine": f"{steps.engine.description}, PyTorch {torch.__version__}",
-        "batch": problem.definition.settings.batch,
-        "compiled": any("compile" in contender.name for contender in contenders),
-        "times": time_in_turns(contenders, options.rounds, seconds=0.2) if options.rounds else {},
-    }
-    print(json.dumps(result))
+    for precision in PRECISIONS:
+        print(json.dumps(race(options, precision)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,20 @@
 """What every test shares: a build cache of its own, and the targets."""
 
 import os
+from uuid import uuid4
 
 import pytest
 
+from convgen.cuda import jobs
+from convgen.cuda import target as cuda_target
 from convgen.runtime import cuda_device
 from tests import emulator
 
 GPU = "cuda-emulated" if cuda_device.why_unusable() else "cuda-gpu"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--unchained", action="store_true", help="plans small models on CUDA as if they were large")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,19 +25,35 @@ def _build_cache(tmp_path_factory):
         yield
 
 
-def _provide(name, monkeypatch):
+@pytest.fixture
+def replanned(monkeypatch):
+    """Each CUDA engine is planned afresh, so that a test's changes to the planner take effect, and do not last."""
+    cached = cuda_target.cached
+    monkeypatch.setattr(cuda_target, "cached", lambda ingredients, *rest: cached((*ingredients, uuid4()), *rest))
+
+
+@pytest.fixture
+def unchained(replanned, monkeypatch):
+    """Small models then get the kernels of large ones."""
+    monkeypatch.setattr(jobs, "mark_chains", lambda units, options: None)
+
+
+def _provide(request, monkeypatch):
+    name = request.param
     if name == "cuda-emulated":
         emulator.install(monkeypatch)
+    if name != "cpu" and request.config.getoption("unchained"):
+        request.getfixturevalue("unchained")
     return name.partition("-")[0]
 
 
 @pytest.fixture(params=["cpu", GPU])
 def target(request, monkeypatch):
     """The `target` for `convgen.compile`. "cuda" is a real GPU if one is usable, and otherwise the emulator."""
-    return _provide(request.param, monkeypatch)
+    return _provide(request, monkeypatch)
 
 
 @pytest.fixture(params=[GPU])
 def gpu(request, monkeypatch):
     """Like `target`, for tests of CUDA alone."""
-    return _provide(request.param, monkeypatch)
+    return _provide(request, monkeypatch)

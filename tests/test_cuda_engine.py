@@ -67,17 +67,17 @@ def assert_matches_pytorch(model, count):
     ],
     ids=["samples in parts", "moments after each head", "long rows"],
 )
-def test_reductions_that_blocks_share(text, compiled):
+def test_reductions_that_blocks_share(text, compiled, unchained):
     model = compiled(text, batch=3, precision="float64")
     assert_matches_pytorch(model, 3)
     assert_matches_pytorch(model, 2)
 
 
-@pytest.mark.parametrize("plan", [0, -1], ids=["direct", "tiled"])
-def test_moments_survive_a_large_mean(plan, compiled, monkeypatch):
-    monkeypatch.setattr(schedule, "choose", lambda candidates: candidates[plan])
-    text = f"input 1x40x40; plan{plan + 1}: conv 1 1 init=dirac; batchnorm momentum=1"
-    model = compiled(text, batch=8, optimizer="sgd lr=0")
+@pytest.mark.parametrize("plan", ["direct", "tile", "carried"])
+def test_moments_survive_a_large_mean(plan, compiled, replanned, monkeypatch):
+    monkeypatch.setattr(schedule, "choose", lambda plans: min(plans, key=lambda each: not each.name.startswith(plan)))
+    text = "input 1x40x40; conv 1 1 init=dirac; batchnorm momentum=1"
+    model = compiled(text, batch=8, optimizer="sgd lr=0", precision="float32")
     x = np.random.default_rng(0).normal(5000, 1, (8, 1, 40, 40)).astype(np.float32)
     model.step(x, np.zeros_like(x))
     assert model.tensors()["batchnorm1.running_var"] == pytest.approx(x.var(dtype=np.float64, ddof=1), rel=1e-4)
@@ -143,7 +143,11 @@ def test_run_is_gradients_then_update_and_leaves_gaps_zero():
 def test_no_samples_give_no_gradient_and_no_rows():
     recipe = recipe_of("input 2x20x20; conv 3 3; relu; flatten; dense 2")
     engine, gradients = started(recipe), recipe.layout.gradients
-    x, y, controls = np.ones((4, 2, 20, 20), np.float32), np.ones(4, np.int64), np.zeros(2, np.float32)
+    x, y, controls = (
+        np.ones((4, 2, 20, 20), np.float32),
+        np.ones(4, np.int64),
+        np.zeros(len(recipe.layout.control_names)),
+    )
     engine.gradients(engine.hold(x, y), controls)
     assert engine.read(gradients).any()
     nothing = engine.hold(x[:0], y[:0])

@@ -3,12 +3,10 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from convgen.codegen.names import Namer, tensor_name
 from convgen.codegen.placement import place
-from convgen.cuda.jobs import Job
-from convgen.cuda.plan import CHAIN_THREADS, SAMPLES, Buffer, Call, CudaOptions, Parameter, Scratch, pack_width
+from convgen.cuda.plan import CHAIN_THREADS, SAMPLES, Buffer, Call, CudaOptions, Job, Parameter, Scratch, pack_width
+from convgen.cuda.tiles import Rounded
 from convgen.graph.state import aligned
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda_module import Grid
@@ -25,8 +23,8 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Export:
-    """A copy from shared to global memory."""
+class Copy:
+    """Between shared and global memory."""
 
     destination: str
     source: str
@@ -40,12 +38,12 @@ class Interval:
 
     jobs: list[Job] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
-    exports: list[Export] = field(default_factory=list)
+    exports: list[Copy] = field(default_factory=list)
 
 
 def held_room(options: CudaOptions) -> int:
     """In elements."""
-    return min(_MOST_HELD_BYTES, options.shared_bytes - _STATIC_BYTES) // np.dtype(options.precision).itemsize
+    return min(_MOST_HELD_BYTES, options.shared_bytes - _STATIC_BYTES) // options.real_bytes
 
 
 def prelude_size(jobs: Sequence[Job]) -> int:
@@ -62,13 +60,14 @@ def chain_call(prelude: list[Job], stages: list[Job], wanted: Container[Buffer],
     for interval in (*opening, *body):
         interval.stages = [chain.stage(job) for job in interval.jobs]
     values = {
+        "fetches": chain.fetches(stages[0]),
         "opening": opening,
         "prelude_exports": chain.exports(prelude),
         "body": [*body, closing] if closing.exports else body,
         "held": chain.held.values(),
     }
     parameters = chain.parameters()
-    shared_bytes = chain.held_size * np.dtype(options.precision).itemsize
+    shared_bytes = chain.held_size * options.real_bytes
     grid = Grid(1, 1 if prelude else 0)
     return Call("chain", values, parameters, grid, CHAIN_THREADS, shared_bytes=shared_bytes, resident=1)
 
@@ -84,6 +83,15 @@ def _intervals(jobs: list[Job]) -> list[Interval]:
             intervals.append(Interval())
         intervals[-1].jobs.append(job)
     return intervals
+
+
+def _weights(intervals: list[Interval], made: Container[Tensor]) -> list[Tensor]:
+    """What all samples read after the first barrier, smallest first. Fetched early, it keeps no stage waiting."""
+    reads = [[p.buffer for job in interval.jobs for p in job.call.parameters] for interval in intervals]
+    later = dict.fromkeys(buffer for buffers in reads[1:] for buffer in buffers if buffer not in reads[0])
+    tensors = [buffer for buffer in later if isinstance(buffer, Tensor) and buffer not in made]
+    # A lone number may lie anywhere in the state, and a copy takes 16 aligned bytes.
+    return sorted((t for t in tensors if not t.shape.batched and t.shape.size > 1), key=lambda t: t.shape.size)
 
 
 class _Chain:
@@ -110,9 +118,15 @@ class _Chain:
             if self.held_size <= held_room(options):
                 break
             own.pop()  # the largest stays in global memory
+        self.fetched = []
+        for tensor in _weights([*opening, *body], common):
+            if self.held_size + aligned(tensor.shape.size) <= held_room(options):
+                self.fetched.append(tensor)
+                offsets[tensor] = self.held_size
+                self.held_size += aligned(tensor.shape.size)
         self.held: dict[Buffer, tuple[str, int]] = {
             tensor: (self._namer.fresh(tensor_name(tensor)), offsets[tensor])
-            for tensor in sorted((*common, *own), key=lambda tensor: tensor.serial)
+            for tensor in sorted((*common, *own, *self.fetched), key=lambda tensor: tensor.serial)
         }
 
     def stage(self, job: Job) -> Stage:
@@ -126,9 +140,9 @@ class _Chain:
                 arguments.append(self._in_global(parameter, job))
         return Stage(job, job.call.grid.blocks(1), arguments)
 
-    def exports(self, jobs: list[Job]) -> list[Export]:
+    def exports(self, jobs: list[Job]) -> list[Copy]:
         return [
-            Export(
+            Copy(
                 self._in_global(Parameter("real*", "", tensor), job),
                 self.held[tensor][0],
                 tensor.shape.size,
@@ -137,6 +151,12 @@ class _Chain:
             for job in jobs
             for tensor in _results(job)
             if tensor in self.held and tensor in self._wanted
+        ]
+
+    def fetches(self, job: Job) -> list[Copy]:
+        return [
+            Copy(self.held[tensor][0], self._in_global(Parameter("const real*", "", tensor), job), tensor.shape.size, 1)
+            for tensor in self.fetched
         ]
 
     def parameters(self) -> tuple[Parameter, ...]:
@@ -149,13 +169,18 @@ class _Chain:
         if buffer not in self._parameters:
             name = parameter.name
             if isinstance(buffer, Tensor):
-                name = self._namer.fresh(("saved_" if buffer in self.held else "") + tensor_name(buffer))
+                name = self._namer.fresh(("global_" if buffer in self.held else "") + tensor_name(buffer))
+            elif isinstance(buffer, Rounded):
+                name = self._namer.fresh(f"{tensor_name(buffer.tensor)}_rounded")
             elif isinstance(buffer, Scratch):
-                name = self._namer.fresh(f"{job.name}_{name}")
+                name = self._namer.fresh(f"{job.name.removeprefix('compute_')}_{name}")
             self._parameters[buffer] = Parameter(parameter.type, name, buffer)
         name = self._parameters[buffer].name
+        buffer = buffer.tensor if isinstance(buffer, Rounded) else buffer
         if isinstance(buffer, Tensor) and buffer.shape.batched:
-            return f"{name} + sample * {buffer.shape.size}"
-        if isinstance(buffer, Scratch) and job.carried:
-            return f"{name} + sample * {job.carried.domain.channels}"
-        return name
+            stride = buffer.shape.size
+        elif isinstance(buffer, Scratch) and job.carried:
+            stride = job.carried.channels
+        else:
+            return name
+        return f"{name} + sample" + (f" * {stride}" if stride > 1 else "")

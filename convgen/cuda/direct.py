@@ -40,7 +40,8 @@ _MOST_TAPS = 7  # of a kernel row, to unroll
 _MOST_CELLS = 16  # in a line
 _MOST_HELD = 256  # bytes of sums and cells in one thread's registers
 _MOST_WEIGHT_SUMS = 144  # likewise, of the sums of a weight gradient
-_UNROLLED_PRODUCTS = 160  # steps are unrolled up to this size, so that their loads are in flight together
+_MOST_IN_FLIGHT = 320  # likewise, of the operands of unrolled steps
+_MOST_UNROLLED = 8
 _SCHEDULERS = 4  # warps' instructions that a multiprocessor issues in a cycle
 _LOAD = 8  # what a load costs in such instructions, with its address
 _EPILOGUE = 12  # likewise for finishing an element
@@ -62,15 +63,12 @@ class Tiling:
     steps: int
     split: int
     work: Spread
-    loads: int  # in a step
+    loads: int  # in a step, with those that meet in a bank of the cache counted again
+    unrolled: int  # steps whose loads are in flight together
 
     @property
     def products(self) -> int:
         return self.width * self.run * self.taps * self.deep
-
-    @property
-    def unrolled(self) -> int:
-        return max(1, min(_UNROLLED_PRODUCTS // self.products, 32 // self.loads))
 
     def cycles(self, blocks: float) -> float:
         """With so many blocks on one multiprocessor: the time to issue all their instructions, or to wait."""
@@ -96,7 +94,7 @@ class _Convolution:
 
     def tilings(self) -> Iterator[Tiling]:
         op, rows, columns = self.op, self.op.window.rows, self.op.window.columns
-        deep, real_bytes = pack_width(self.inputs, self.options.precision), 16 // pack_width(4, self.options.precision)
+        deep, real_bytes = pack_width(self.inputs, self.options.precision), self.options.real_bytes
         for run, taps in [(1, 1), *((run, columns.kernel) for run in _RUNS if run < 2 * self.domain.width)]:
             cells = 1 if run * taps == 1 else _cells(columns, run, taps, op.transposed)
             held = (run * self.width + cells * (self.width if self.depthwise else deep)) * real_bytes
@@ -104,10 +102,13 @@ class _Convolution:
             if taps > _MOST_TAPS or cells > _MOST_CELLS or held > _MOST_HELD or not is_regular:
                 continue
             steps = self._taps(rows) * (self._taps(columns) if run * taps == 1 else 1) * (self.inputs // deep)
-            loads = cells + taps * (self.width if op.transposed and not self.depthwise else deep)
-            for share in _SPLITS:
-                if share < 2 * steps and not (self.depthwise and share > 1):
-                    yield Tiling(self.width, run, taps, deep, steps, share, self._spread(run, share), loads)
+            loaded = (cells * (self.width if self.depthwise else deep) + taps * deep * self.width) * real_bytes
+            unrolled = 1 if self.unit.on_load else max(1, min(_MOST_UNROLLED, _MOST_IN_FLIGHT // loaded))
+            for share in _SPLITS[:1] if self.depthwise else _SPLITS:
+                if share < 2 * steps:
+                    work = self._spread(run, share)
+                    loads = cells + taps * self._weight_loads(deep, share, work.lanes)
+                    yield Tiling(self.width, run, taps, deep, steps, share, work, loads, unrolled)
 
     def cycles(self, tiling: Tiling) -> float:
         work, kernel = tiling.work, self.unit.kernel
@@ -136,6 +137,14 @@ class _Convolution:
         note = f"{makers} {tiling.run}x{self.width} pixels by channels at a time."
         threads = CHAIN_THREADS if unit.carried else BLOCK
         return [Call("direct", values, signature.parameters(), grid, threads, note), *reducer.merge_calls()]
+
+    def _weight_loads(self, deep: int, share: int, lanes: int) -> int:
+        """For one tap. Eight threads are served at once, if they read neighbours or the same."""
+        if self.depthwise:
+            return 1
+        if self.op.transposed:  # neighbours in memory are inputs, so the threads that share a result sit together
+            return self.width * max(1, min(lanes, 8 // min(share, self.inputs // deep)))
+        return deep * max(1, share // 4)
 
     def _taps(self, axis: Axis) -> int:
         """That can reach one result."""
@@ -170,11 +179,11 @@ def weight_gradient_plan(unit: Unit, result: Tensor, op: WeightGradient, options
     """A thread keeps a patch of taps for one input and one pack of filters, and blocks split the sum over the batch."""
     rows, columns, shape, depthwise = op.window.rows, op.window.columns, op.windows.shape, is_depthwise(op)
     width = pack_width(shape.channels // (1 if depthwise else op.groups), options.precision)
-    pack_bytes = width * 16 // pack_width(4, options.precision)
+    pack_bytes = width * options.real_bytes
     taps = divide_up(columns.kernel, divide_up(columns.kernel, _MOST_TAPS))
     taps = taps if _cells(columns, 1, taps) <= _MOST_CELLS else 1
     tap_rows = rows.kernel if rows.kernel * taps * pack_bytes <= _MOST_WEIGHT_SUMS else 1
-    most_cells = _MOST_CELLS // 2 if depthwise else _MOST_CELLS
+    most_cells = _MOST_CELLS // (4 if unit.on_load else 2 if depthwise else 1)
     run = max(r for r in _RUNS[:3] if r == 1 or (r <= shape.width and _cells(columns, r, taps) <= most_cells))
     patches = rows.kernel // tap_rows * divide_up(columns.kernel, taps)
     runs = shape.height * divide_up(shape.width, run)

@@ -22,12 +22,11 @@ from convgen.cuda.plan import (
 )
 from convgen.cuda.reductions import Parts, Reducer, by_sample, split, spread, undivided
 from convgen.graph.fusion import Kernel
-from convgen.graph.primitives import Over
+from convgen.graph.primitives import Input, Over
 from convgen.runtime.cuda_module import Grid
 
 _LONG_ROW = 256  # packs, past which a whole block reduces one pixel
-_SPREAD_RATE = 6  # elements that a multiprocessor moves in a cycle while all others do too
-_CARRIED_RATE = 12  # likewise in a chain, where most stay in shared memory
+_RATE = 6  # elements that a multiprocessor moves in a cycle
 _STAGE_CYCLES = 200  # for a barrier, and the loads after it
 
 
@@ -39,12 +38,14 @@ def elementwise_plan(unit: Unit, options: CudaOptions) -> Plan:
 
 def spread_cycles(kernel: Kernel, batch: int) -> float:
     """For a kernel's tensors to cross memory, with all multiprocessors at work."""
-    return 2 * MEMORY_CYCLES + _traffic(kernel) * batch / (_SPREAD_RATE * MULTIPROCESSORS)
+    return 2 * MEMORY_CYCLES + _traffic(kernel) * batch / (_RATE * MULTIPROCESSORS)
 
 
 def carried_cycles(kernel: Kernel) -> float:
     """Likewise for one sample in one block."""
-    return _STAGE_CYCLES + _traffic(kernel) / _CARRIED_RATE
+    waits = 2 if kernel.head and isinstance(kernel.head.op, Input) else 0.5  # for each further turn of the threads
+    turns = kernel.domain.size / (CHAIN_THREADS * head_width(kernel, "float32"))
+    return _STAGE_CYCLES + _traffic(kernel) / _RATE + max(0, turns - 1) * waits * MEMORY_CYCLES
 
 
 def _traffic(kernel: Kernel) -> int:
@@ -87,6 +88,3 @@ def _calls(unit: Unit, options: CudaOptions) -> list[Call]:
         "epilogue": plan_epilogue(kernel, signature, reducer, options.precision, width),
     }
     return [Call(template, values, signature.parameters(), grid, threads, note, light=True), *reducer.merge_calls()]
-
-
-elementwise_calls = _calls

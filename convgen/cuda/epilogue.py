@@ -13,8 +13,8 @@ from convgen.codegen.names import local_name
 from convgen.cuda.plan import Signature
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr
 from convgen.graph.fusion import Kernel
-from convgen.graph.network import AUGMENTING, NOISE_KEY
-from convgen.graph.primitives import Output, Reduce
+from convgen.graph.network import RATE
+from convgen.graph.primitives import Output, Reduce, Stored
 from convgen.graph.tensor import Shape, Tensor
 from convgen.runtime.engine import Precision
 
@@ -35,9 +35,10 @@ class Gatherer(Protocol):
 
 @dataclass(frozen=True)
 class Store:
-    pointer: str
+    pointer: str  # empty if only the rounded copy is stored
     pack: str  # collects the values, if the epilogue is wide
     value: str
+    rounded: str = ""  # the pointer for a copy in bfloat16
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ def plan_maps(
     for operand in kernel.operands:
         if operand in at_hand:
             continue
-        if operand in (NOISE_KEY, AUGMENTING):
-            signature.feed()
+        if operand.origin == RATE.origin and isinstance(operand.op, Stored) and operand is not RATE:
+            signature.feed()  # the state has this step's controls only by the time of the update
             leaves[operand] = f"feed->controls[{operand.role.upper()}]"
             continue
         pointer, offset = signature.tensor("const real*", operand), _offset(operand.shape, kernel.domain)

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from convgen.codegen.names import Namer
 from convgen.cuda.chains import chain_call, held_room, prelude_size
-from convgen.cuda.jobs import Job
-from convgen.cuda.plan import MULTIPROCESSORS, SAMPLES, Buffer, Call, CudaOptions, Parameter
+from convgen.cuda.plan import MULTIPROCESSORS, SAMPLES, Buffer, Call, CudaOptions, Job, Parameter, buffer_size
 from convgen.runtime.cuda_module import Grid
 
 _MOST_PARAMETERS = 400  # of a launch, which may have 4 KB of them
 _MOST_STAGES = 64  # bounds the size of one function, and so the compiler's time
 _MOST_RIDERS = 11
+_MOST_WAITING = 1 << 21  # elements, in the operands of weight gradients that wait for a launch
 _STATIC_BYTES = 16 * 1024  # that the merges of threads may need beside a tile
 _FEW_BLOCKS = 8 * MULTIPROCESSORS  # so few run all at once, whatever their registers
 _FEW_TILES = 2 * MULTIPROCESSORS  # likewise for blocks with tiles in shared memory
@@ -66,8 +66,7 @@ class _Packer:
         prelude, stages = [job for job in chain if not job.carried], [job for job in chain if job.carried]
         buffers = {parameter.buffer for job in chain for parameter in job.call.parameters}
         wanted = {buffer for buffer in buffers if buffer in self._homes or self._users[buffer].difference(chain)}
-        first, last = stages[0].name, stages[-1].name
-        name = f"{first}_by_sample" if first == last else f"{first}_to_{last}"
+        name = f"{stages[0].name}_onwards"
         summary = ["Each block carries one sample through these kernels, and holds its tensors in shared memory."]
         self.launches.append(Job(name, summary, chain_call(prelude, stages, wanted, self._options)))
         self._finish(chain)
@@ -76,7 +75,8 @@ class _Packer:
     def flush(self, jobs: list[Job]) -> None:
         """Launches these, and whatever can ride along."""
         while jobs := [job for job in jobs if job not in self._done]:
-            urgent = [job for job in jobs if job in self._ready]
+            # Light jobs go last: more of them, such as the heavy ones' merges, may be ready by then.
+            urgent = sorted((job for job in jobs if job in self._ready), key=lambda job: job.call.light)
             self._launch(urgent[0], [*urgent, *self._ready])
 
     def _lacking(self, job: Job) -> list[Job]:
@@ -103,8 +103,11 @@ class _Packer:
         )
 
     def _thin_out(self) -> None:
-        """Only one weight gradient waits, so that their operands neither pile up nor leave the cache."""
+        """Few weight gradients wait, so that their operands neither pile up nor leave the cache."""
         while len(heavy := [job for job in self._ready if not job.call.light]) > 1:
+            tensors = [p.buffer for job in heavy for p in job.call.parameters if not p.is_written]
+            if sum(buffer_size(buffer, self._options.batch) for buffer in tensors) <= _MOST_WAITING:
+                return
             self._launch(heavy[0], [*heavy, *self._ready])
 
     def _launch(self, host: Job, candidates: Iterable[Job]) -> None:
@@ -167,7 +170,11 @@ def _side_by_side(jobs: list[Job]) -> Job:
         Grid(0, 0),
         threads,
         shared_bytes=max(call.shared_bytes for call in calls),
-        resident=min(call.resident for call in calls),
+        resident=min(call.resident for call in [call for call in calls if call.shared_bytes] or calls),
         side_grids=tuple(call.grid for call in calls),
     )
-    return Job(f"{jobs[0].name}_and_others", ["Kernels that do not depend on each other, in one launch."], call)
+    return Job(
+        f"{max(jobs, key=lambda job: not job.call.light).name}_and_others",
+        ["Kernels that do not depend on each other, in one launch."],
+        call,
+    )

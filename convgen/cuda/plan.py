@@ -1,7 +1,7 @@
 """What planning yields: the launches that compute a kernel, each ready for its template."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import gcd
 from typing import TypeAlias
 
@@ -31,6 +31,10 @@ class CudaOptions(BuildOptions):
     """`architecture` is the card's compute capability: 90 for sm_90."""
 
     architecture: int = 90
+
+    @property
+    def real_bytes(self) -> int:
+        return np.dtype(self.precision).itemsize
 
     @property
     def shared_bytes(self) -> int:
@@ -89,6 +93,22 @@ class Plan:
     calls: Callable[[], list[Call]]
 
 
+@dataclass(eq=False)
+class Job:
+    """A call that has no launch yet.
+
+    Those that `lead` take samples through the network, and go in order. The others wait for a launch with room.
+    """
+
+    name: str
+    summary: list[str]
+    call: Call
+    leads: bool = False
+    carried: Shape | None = None  # its domain, if the call is for one sample in a chain
+    prelude: Call | None = None  # the same work for one block, if it is so small that each block of a chain may do it
+    needs: set["Job"] = field(default_factory=set)
+
+
 class Signature:
     """Collects a function's parameters, and hands out the names that are used inside it."""
 
@@ -132,6 +152,13 @@ def pack_width(channels: int, precision: Precision) -> int:
 def batch_total(shape: Shape, each: int, batch: int) -> int:
     """How many items a full batch has, at `each` to a sample."""
     return each * (batch if shape.batched else 1)
+
+
+def buffer_size(buffer: Buffer, batch: int) -> int:
+    """In elements."""
+    if isinstance(buffer, Tensor):
+        return batch_total(buffer.shape, buffer.shape.size, batch)
+    return buffer.size if isinstance(buffer, Scratch) else 0
 
 
 def grid_over(shape: Shape, each: int, per_tile: int, copies: int = 1) -> Grid:

@@ -55,8 +55,6 @@ class Spread:
     turns: int
     parts: int  # blocks that it takes to cover all rows
 
-    threads = BLOCK
-
     @property
     def span(self) -> int:
         return self.rows * self.turns
@@ -105,6 +103,10 @@ class Merge:
     precision: Precision | None = None  # with none, it loads one number at a time
 
     @property
+    def size(self) -> int:
+        return sum(partial.scratch.size for partial in self.partials)
+
+    @property
     def results(self) -> list[Tensor]:
         return [tensor for partial in self.partials for tensor in partial.results]
 
@@ -129,6 +131,7 @@ class Merge:
         lanes = lanes if whole_block or packs >= _MANY_COLUMNS else min(lanes, WARP)
         tiles = divide_up(packs, lanes)
         values = {"merge": self, "lanes": lanes, "width": width, "reductions": reductions, "epilogue": epilogue}
+        values["at_once"] = min(_MERGED_ROWS, divide_up(self.rows * lanes, threads))
         grid = Grid(0, 1, copies=tiles) if parts.grid else Grid(1, 0, copies=tiles)
         note = "Merges partial results, always in the same order."
         return Call("merge", values, signature.parameters(), grid, threads, note, light=True, any_threads=lanes <= WARP)

@@ -1,17 +1,18 @@
 """Prints a schedule as one CUDA source file, and lists the launches for the engine."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from textwrap import fill
 
 from convgen.codegen.names import Namer, comment
 from convgen.codegen.templates import render
-from convgen.cuda.jobs import Job
+from convgen.cuda.plan import Job
 from convgen.cuda.schedule import Placed, Schedule
 from convgen.runtime.cuda_module import Launch, Module
 
 _MOST_NARROW_ELEMENTS = 1 << 30  # for 32-bit offsets; half their range, since tiles reach past a tensor's end
-_LINE = 116
+_LINE = 120
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class _Functions:
         return _listed(f"{before}{name}(", arguments, indent, indent + 4) + ");"
 
     def _body(self, job: Job) -> str:
-        return render(f"cuda/{job.call.template}.cu", invocation=self.invocation, **job.call.values).rstrip()
+        body = render(f"cuda/{job.call.template}.cu", invocation=self.invocation, **job.call.values)
+        return _tidied(body.rstrip())
 
     def _named(self, job: Job, resident: int | None, declarations: list[str], body: str) -> str:
         text = job.call.threads, resident, _listed("", declarations, 4, 4), body
@@ -106,8 +108,36 @@ def _declarations(placed: Placed) -> list[str]:
     ]
 
 
+def _tidied(body: str) -> str:
+    """Pragmas take the indent of their loops, and long statements go on over several lines."""
+    lines = re.sub(r"(?m)^ *(#pragma.*)\n( *)", r"\2\1\n\2", body).splitlines()
+    return "\n".join(map(_broken, lines))
+
+
+def _broken(line: str) -> str:
+    """At the outermost break that leaves the first line well filled."""
+    if len(line) <= _LINE or "//" in line:
+        return line
+    indent = len(line) - len(line.lstrip())
+    ends = [
+        match.end()
+        for match in re.finditer(r"(,|[=+?:]|\)(?= \w)|&&|\|\|) ", line[:_LINE])
+        if match.end() > indent + 20
+    ]
+    if not ends:
+        return line
+    end = min(
+        reversed(ends),
+        key=lambda end: (
+            sum(map(line[:end].count, "([")) - sum(map(line[:end].count, ")]")),
+            line[end - 2] not in ",)",
+        ),
+    )
+    return f"{line[:end].rstrip()}\n{_broken(' ' * (indent + 4) + line[end:])}"
+
+
 def _listed(opening: str, items: list[str], indent: int, hanging: int) -> str:
     """Lines that break only between items."""
     unbroken = opening.replace(" ", "\0") + ", ".join(item.replace(" ", "\0") for item in items)
     indents = {"initial_indent": " " * indent, "subsequent_indent": " " * hanging}
-    return fill(unbroken, _LINE, break_long_words=False, break_on_hyphens=False, **indents).replace("\0", " ")  # type: ignore[arg-type]
+    return fill(unbroken, _LINE - 4, break_long_words=False, break_on_hyphens=False, **indents).replace("\0", " ")  # type: ignore[arg-type]

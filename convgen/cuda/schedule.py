@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from convgen.codegen.placement import place
-from convgen.cuda.jobs import Job, plan_jobs
+from convgen.cuda.jobs import plan_jobs
 from convgen.cuda.launches import pack_launches
-from convgen.cuda.plan import FEED, WARP, Buffer, Call, CudaOptions, Parameter, Plan, Scratch, batch_total
+from convgen.cuda.plan import FEED, WARP, Buffer, Call, CudaOptions, Job, Parameter, Plan, buffer_size
 from convgen.graph.primitives import Output
 from convgen.graph.programs import Program, Programs
-from convgen.graph.state import StateLayout
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda_module import Argument, Grid
 
@@ -30,7 +29,7 @@ class Schedule:
     options: CudaOptions
     launches: dict[str, list[Placed]]
     arena_size: int
-    result_offset: int  # where `predict` leaves a batch's outputs in the arena
+    result_offset: int | None  # where `predict` leaves a batch's outputs in the arena, if it has any
 
 
 def choose(candidates: Sequence[Plan]) -> Plan:
@@ -39,7 +38,7 @@ def choose(candidates: Sequence[Plan]) -> Plan:
 
 
 def schedule(programs: Programs, options: CudaOptions) -> Schedule:
-    launches, arena_size, result_offset = {}, 0, 0
+    launches, arena_size, result_offset = {}, 0, None
     for program in programs.all:
         jobs = plan_jobs(program, options, choose)
         jobs.append(_bookkeeping(program, programs, jobs))
@@ -55,7 +54,7 @@ def _place(
 ) -> tuple[list[Placed], dict[Buffer, int], int]:
     moments = [[parameter.buffer for parameter in job.call.parameters] for job in jobs]
     sizes: dict[Buffer, int] = {
-        buffer: buffer.size if isinstance(buffer, Scratch) else batch_total(buffer.shape, buffer.shape.size, batch)
+        buffer: buffer_size(buffer, batch)
         for buffers in moments
         for buffer in buffers
         if not isinstance(buffer, Argument) and buffer not in program.homes
@@ -78,7 +77,7 @@ def _bookkeeping(program: Program, programs: Programs, jobs: list[Job]) -> Job:
 
     So the optimiser does not read the feed, and the end of a training step can share its launch.
     """
-    layout: StateLayout = programs.layout
+    layout = programs.layout
     if program is programs.gradients:
         name, summary = "keep_controls", "Puts this step's rate and other controls where the optimiser reads them."
         controls = Parameter("real*", "controls", Argument("state", layout.controls.start))
@@ -87,5 +86,7 @@ def _bookkeeping(program: Program, programs: Programs, jobs: list[Job]) -> Job:
         name, summary = "end_step", "Files this step's loss and other metrics, and moves on to the next batch."
         metrics = Parameter("const real*", "metrics", Argument("state", layout.metrics.start))
         parameters = Parameter("Feed*", "feed", FEED), metrics
-    call = Call(name, {}, parameters, Grid(0, 1), WARP, light=True, any_threads=True)
+    call = Call(
+        name, {"trains": program is programs.update}, parameters, Grid(0, 1), WARP, light=True, any_threads=True
+    )
     return Job(name, [summary], call, needs=set(jobs) if program in (programs.predict, programs.evaluate) else set())

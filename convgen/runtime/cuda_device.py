@@ -13,7 +13,13 @@ from convgen.runtime.cache import cached
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_DRIVER_MENDS = {
+    34: "only the toolkit's stub of it was found: take the stubs folder out of LD_LIBRARY_PATH",
+    803: "its library and its kernel module are of different versions: reboot, or install it again",
+    804: "this container's CUDA is too new for the host's driver: update that",
+}
 _OLDEST_ARCHITECTURE = 75  # the first that NVRTC 13 builds for
+_NVRTC_VERSION = 13  # of the `cuda` extra; older drivers cannot load what it builds
 _INSTALL = "pip install 'convgen[cuda]'"
 
 
@@ -26,14 +32,15 @@ def why_unusable() -> str | None:
     except OSError:
         absent = "there is no NVIDIA driver (install one, or give this container access to the GPU)"
         return f"{absent}, and {missing}" if missing else absent
-    return missing or _driver_fault(driver) or _cupy_fault()
+    return missing or _driver_fault(driver) or _cupy_fault() or _compiler_fault()
 
 
 def _driver_fault(driver: ctypes.CDLL) -> str | None:
     status = driver.cuInit(0)
     if status == _NO_DEVICE:
         return "the NVIDIA driver sees no GPU (check nvidia-smi and CUDA_VISIBLE_DEVICES)"
-    return f"the NVIDIA driver fails to start, with error {status} (check nvidia-smi)" if status else None
+    mend = _DRIVER_MENDS.get(status, "check nvidia-smi")
+    return f"the NVIDIA driver fails to start, with error {status} ({mend})" if status else None
 
 
 def _cupy_fault() -> str | None:
@@ -42,9 +49,10 @@ def _cupy_fault() -> str | None:
         offered = cupy.cuda.runtime.driverGetVersion() // 1000
         needed = cupy.cuda.runtime.runtimeGetVersion() // 1000
         if offered < needed:
+            return f"this CuPy is built for CUDA {needed}, but the driver goes up to CUDA {offered} (update the driver)"
+        if offered < _NVRTC_VERSION:
             return (
-                f"this CuPy is built for CUDA {needed}, but the driver goes up to CUDA {offered} "
-                f"(update the driver, or replace CuPy with cupy-cuda{offered}x)"
+                f"the driver goes up to CUDA {offered}, but kernels are built for {_NVRTC_VERSION} (update the driver)"
             )
         capability = architecture()
     except (ImportError, RuntimeError) as error:
@@ -53,6 +61,12 @@ def _cupy_fault() -> str | None:
     if capability < _OLDEST_ARCHITECTURE:
         return f"the GPU has compute capability {capability / 10}, and {_OLDEST_ARCHITECTURE / 10} is the least"
     return None
+
+
+def _compiler_fault() -> str | None:
+    """CuPy may have come from elsewhere, without the rest of the extra."""
+    is_there = find_spec("cuda") and find_spec("cuda.core")
+    return None if is_there else f"CuPy is there, but cuda-core, which builds the kernels, is not ({_INSTALL})"
 
 
 def architecture() -> int:

@@ -73,25 +73,21 @@ class CudaEngine:
 
     def predict(self, samples: Samples) -> Array:
         """Results leave batch by batch: all of them may not fit on the device."""
-        module, batch = self._module, self._module.batch
-        outputs = np.empty((len(samples), module.output_size), module.precision)
-        flat, start, waiting = outputs.reshape(-1), 0, 0
-        with self._working():
+        batch, each, start = self._module.batch, self._module.output_size, self._module.result_offset
+        outputs = np.empty((len(samples), each), self._module.precision)
+        with self._working(), self._fed(samples, None, None) as (counts, _):
             if self._results is None:
-                size = max(batch * module.output_size, _RESULT_BYTES // outputs.itemsize)
-                self._results = pinned((size,), module.precision)
-            with self._fed(samples, None, None) as (counts, _):
-                for count in counts:
-                    for first in range(0, count, batch):
-                        self._queue(("predict",), size := min(batch, count - first))
-                        size *= module.output_size
-                        if waiting + size > self._results.size:
-                            self._stream.synchronize()
-                            flat[start : start + waiting], start, waiting = self._results[:waiting], start + waiting, 0
-                        result = self._arena[module.result_offset : module.result_offset + size]
-                        result.get(out=self._results[waiting : waiting + size], blocking=False)
-                        waiting += size
-            flat[start:] = self._results[:waiting]
+                self._results = pinned((max(batch, _RESULT_BYTES // (each * outputs.itemsize)), each), outputs.dtype)
+            done = waiting = 0
+            for size in (min(batch, count - first) for count in counts for first in range(0, count, batch)):
+                self._queue_batch(("predict",), size)
+                if start is not None:
+                    rows = self._results[waiting : waiting + size].reshape(-1)
+                    self._arena[start : start + rows.size].get(out=rows, blocking=False)
+                waiting += size
+                if waiting + batch > len(self._results) or done + waiting == len(samples):
+                    self._stream.synchronize()
+                    outputs[done : done + waiting], done, waiting = self._results[:waiting], done + waiting, 0
         return outputs
 
     def evaluate(self, samples: Samples) -> Array:
@@ -142,11 +138,13 @@ class CudaEngine:
         module = self._module
         order = np.arange(len(samples)) if order is None else order
         places = upload(np.ascontiguousarray(samples.places(order), np.int64))
-        rows = None if controls is None else upload(np.ascontiguousarray(controls, module.precision))
+        rows = self._state[module.controls_offset :]  # the last ones, for a program that takes none
+        if controls is not None:
+            rows = upload(np.ascontiguousarray(controls, module.precision))
         metrics = allocate((max(1, -(-len(order) // module.batch)), module.metric_count), module.precision)
         inputs, targets = samples.on_device[0], samples.on_device[-1]
         types = [SAMPLE_TYPES.index(array.dtype) for array in (inputs, targets)]
-        addresses = [places.data.ptr, 0 if rows is None else rows.data.ptr, metrics.data.ptr]
+        addresses = [places.data.ptr, rows.data.ptr, metrics.data.ptr]
         self._feed.set(np.array([inputs.data.ptr, targets.data.ptr, *types, *addresses], np.int64))
         try:
             yield samples.deliver(order, self._stream), metrics

@@ -45,7 +45,7 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True)
 class Module:
-    """Sizes and offsets are in elements. Each of the network's four `programs` but "gradients" ends by moving the feed on."""
+    """Sizes and offsets are in elements. All `programs` but "gradients" end by moving the feed on."""
 
     source: str
     programs: dict[str, tuple[Launch, ...]]
@@ -55,7 +55,7 @@ class Module:
     state_size: int
     arena_size: int
     output_size: int
-    result_offset: int  # in the arena
+    result_offset: int | None  # in the arena
     controls_offset: int  # in the state
     metrics_offset: int
     metric_count: int

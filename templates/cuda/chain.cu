@@ -14,6 +14,12 @@
 {% endif %}
 {% endfor %}
 {% endmacro %}
+{% macro barrier(is_first) %}
+{% if is_first and fetches %}
+  await_copies<0>();
+{% endif %}
+  __syncthreads();
+{% endmacro %}
   const Index sample = blockIdx.x;
 {% if held %}
   real* const held = dynamic_shared<real>();
@@ -21,11 +27,18 @@
   real* const {{ name }} = held{{ " + %d" % offset if offset else "" }};
 {% endfor %}
 {% endif %}
+{% if fetches %}
+
+{% for copy in fetches %}
+  fetch<{{ copy.size }}, THREADS>({{ copy.destination }}, {{ copy.source }});
+{% endfor %}
+  commit_copies();
+{% endif %}
 {% if opening %}
 
   // Each block works out for itself what all samples share, and one more block stores it.
 {% for interval in opening %}
-{{ stages(interval) }}  __syncthreads();
+{{ stages(interval) }}{{ barrier(loop.first) -}}
 {% endfor %}
 {% if prelude_exports %}
   if (sample == samples) {
@@ -39,6 +52,6 @@
 {% for interval in body %}
 {{ exports(interval.exports) }}{{ stages(interval) -}}
 {% if not loop.last %}
-  __syncthreads();
+{{ barrier(loop.first and not opening) -}}
 {% endif %}
 {% endfor %}

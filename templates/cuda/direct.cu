@@ -11,6 +11,17 @@ const int {{ cell }} = {{ Axis }}::window_of({{ place }}, {{ name }});
 const int {{ name }} = {{ number }}, {{ cell }} = {{ Axis }}::{{ "window_of" if op.transposed else "cell_of" }}({{ place }}, {{ name }});
 {% endif %}
 {% endmacro %}
+{% macro factors() %}
+const Index tap = tap_row * Columns::KERNEL + tap_column;
+{% if depthwise %}
+const auto factors = load<WIDTH>(weights + tap * CHANNELS + channel);
+{% elif op.transposed %}
+const auto factors = load_transposed<DEEP, WIDTH>(
+    weights + ((tap * OUTPUTS + channel % OUTPUTS) * GROUPS + group) * INPUTS + input, GROUPS * INPUTS);
+{% else %}
+const auto factors = load_patch<DEEP, WIDTH>(weights + (tap * INPUTS + input) * CHANNELS + channel, CHANNELS);
+{% endif %}
+{% endmacro %}
 {% set tap_columns = "Columns::" ~ ("REACHING" if op.transposed else "KERNEL") %}
   constexpr Index PIXELS = {{ domain.pixels }};
   constexpr int CHANNELS = {{ domain.channels }};
@@ -25,7 +36,8 @@ const int {{ name }} = {{ number }}, {{ cell }} = {{ Axis }}::{{ "window_of" if 
 {% endif %}
 {% if tiling.split > 1 %}
   constexpr int SPLIT = {{ tiling.split }};
-  const int seat = threadIdx.x / SPLIT, share = threadIdx.x % SPLIT;
+  using Sharers = Seats<SPLIT, /*apart*/ {{ 1 if op.transposed else 32 // tiling.split }}>;
+  const int seat = Sharers::seat(), share = Sharers::share();
 {% endif %}
 {% set seat = "seat" if tiling.split > 1 else "threadIdx.x" %}
   {{ m.seating(tiling.work, width, seat) | indent(2) }}
@@ -46,10 +58,12 @@ const int {{ name }} = {{ number }}, {{ cell }} = {{ Axis }}::{{ "window_of" if 
 {% endif %}
     Pack<WIDTH> sums[RUN] = {};
 #pragma unroll {{ tiling.unrolled }}
-{% if tiling.split > 1 %}
-    for (int step = is_busy ? share : STEPS; step < STEPS; step += SPLIT) {
-{% else %}
+{% set is_ragged = tiling.steps % tiling.split %}
+{% if tiling.split == 1 %}
     for (int step = 0; step < STEPS; step++) {
+{% else %}
+    for (int first = 0; first < STEPS && is_busy; first += SPLIT) {
+      const int step = {{ "smaller(first + share, STEPS - 1)" if is_ragged else "first + share" }};
 {% endif %}
 {% filter indent(6, first=true) %}
 {% set taps = "step" if depthwise else "taps" %}
@@ -57,47 +71,44 @@ const int {{ name }} = {{ number }}, {{ cell }} = {{ Axis }}::{{ "window_of" if 
 const int taps = step / (INPUTS / DEEP), input = step % (INPUTS / DEEP) * DEEP, group = channel / OUTPUTS;
 {% endif %}
 {{ tap("Rows", op.window.rows, "tap_row", taps if lined else taps ~ " / " ~ tap_columns, "row", "y") -}}
+{% if not lined %}
+{{ tap("Columns", op.window.columns, "tap_column", taps ~ " % " ~ tap_columns, "column", "x") -}}
+{% endif %}
 const Index first_cell = (sample * Rows::{{ sources }} + y) * Columns::{{ sources }};
 {% set pack = "Pack<WIDTH>" if depthwise else "Pack<DEEP>" %}
-{% set cell = m.read(source, "first_cell + x", "WIDTH") if depthwise else
-              "load<DEEP>(source + ((first_cell + x) * GROUPS + group) * INPUTS + input)" %}
+{% macro fetch_cell(name) %}
+const bool is_inside = y >= 0 && x >= 0{{ " && x < Columns::" ~ sources if lined }}{{ " && first + share < STEPS" if is_ragged }};
+{% if depthwise %}
+{{ m.read_inside(name, source, "first_cell + x") }}
+{%- else %}
+if (is_inside) {{ name }} = load<DEEP>(source + ((first_cell + x) * GROUPS + group) * INPUTS + input);
+{%- endif %}
+{% endmacro %}
 {% if lined %}
 {{ pack }} line[Cells::COUNT] = {};
 #pragma unroll
-for (int slot = 0, x = Cells::first(column); slot < Cells::COUNT; slot++, x++)
-  if (y >= 0 && x >= 0 && x < Columns::{{ sources }}) line[slot] = {{ cell }};
+for (int slot = 0, x = Cells::first(column); slot < Cells::COUNT; slot++, x++) {
+  {{ fetch_cell("line[slot]") | indent(2) }}
+}
 #pragma unroll
 for (int tap_column = 0; tap_column < Columns::KERNEL; tap_column++) {
-{% else %}
-{{ tap("Columns", op.window.columns, "tap_column", taps ~ " % " ~ tap_columns, "column", "x") -}}
-if (y >= 0 && x >= 0) {
-{% endif %}
-  const Index tap = tap_row * Columns::KERNEL + tap_column;
-{% if depthwise %}
-  const auto factors = load<WIDTH>(weights + tap * CHANNELS + channel);
-{% elif op.transposed %}
-  const auto factors = load_transposed<DEEP, WIDTH>(
-      weights + ((tap * OUTPUTS + channel % OUTPUTS) * GROUPS + group) * INPUTS + input, GROUPS * INPUTS);
-{% else %}
-  const auto factors = load_patch<DEEP, WIDTH>(weights + (tap * INPUTS + input) * CHANNELS + channel, CHANNELS);
-{% endif %}
-{% if lined %}
+  {{ factors() | trim | indent(2) }}
 #pragma unroll
-  for (int i = 0; i < RUN; i++)
-{% if op.transposed and op.window.columns.stride > 1 %}
-    if (Cells::reaches(i, tap_column))
-  {% endif %}
-    add_products(sums[i], line[Cells::slot(i, tap_column)], factors);
-{% else %}
-  add_products(sums[0], {{ cell }}, factors);
-{% endif %}
+  for (int i = 0; i < RUN; i++) {{ "if (Cells::reaches(i, tap_column)) " if op.transposed and op.window.columns.stride > 1
+    }}add_products(sums[i], line[Cells::slot(i, tap_column)], factors);
 }
+{% else %}
+{{ pack }} cell = {};
+{{ fetch_cell("cell") }}
+{{ factors() -}}
+add_products(sums[0], cell, factors);
+{% endif %}
 {% endfilter %}
     }
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
 {% if tiling.split > 1 %}
-      const Pack<WIDTH> value = sum_of_lanes<SPLIT>(sums[i]);
+      const Pack<WIDTH> value = Sharers::sum(sums[i]);
       if (!is_busy || share > 0 || column + i >= Columns::{{ results }}) continue;
 {% else %}
       const Pack<WIDTH> value = sums[i];
@@ -108,4 +119,4 @@ if (y >= 0 && x >= 0) {
     }
   }
   {{ m.lane_results(epilogue.reductions, "LANES", "part * CHANNELS + first_channel", "CHANNELS - first_channel",
-                    ", ROWS, SPLIT" if tiling.split > 1 else ", ROWS") | indent(2) }}
+                    ", ROWS, Sharers" if tiling.split > 1 else ", ROWS") | indent(2) }}

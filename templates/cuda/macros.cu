@@ -1,9 +1,12 @@
 {# Pieces that several loop shapes share. Each prints whole lines with no indent; callers add theirs. #}
 
-{% macro sizes(domain) %}
+{% macro sizes(domain, with_total=true) %}
 constexpr Index PIXELS = {{ domain.pixels }};
 constexpr int CHANNELS = {{ domain.channels }};
+{%- if with_total %}
+
 const Index pixels = {{ "samples * " if domain.batched else "" }}PIXELS;
+{%- endif %}
 {%- endmacro %}
 
 {% macro axes(window) %}
@@ -69,66 +72,45 @@ load<{{ width }}>({{ source.name }} + {{ "(%s)" % pixel if " " in pixel else pix
 {%- endif %}
 {% endmacro %}
 
+{# Sets a zeroed pack to a source's, if the pixel `is_inside`. Only a plain load can do that without a branch. #}
+{% macro read_inside(pack, source, pixel) %}
+{% if source.maps %}
+{{ pack }} = zero_unless(is_inside, {{ source.name }}_at(is_inside ? {{ pixel }} : 0));
+{%- else %}
+if (is_inside) {{ pack }} = {{ read(source, pixel, "WIDTH") }};
+{%- endif %}
+{% endmacro %}
+
 {% macro position(width) %}
 const Index sample = pixel / PIXELS;
 const int row = pixel % PIXELS / {{ width }}, column = pixel % {{ width }};
 {%- endmacro %}
 
-{# Runs its caller's lines for each cell (y, x) of the image under the window at (row, column). #}
-{% macro each_cell() %}
+{# Runs its caller's lines for each tap of the window at (row, column). In the padding, `cell` is any other. #}
+{% macro each_cell(window) %}
 for (int tap_row = 0; tap_row < Rows::KERNEL; tap_row++)
   for (int tap_column = 0; tap_column < Columns::KERNEL; tap_column++) {
     const int y = Rows::cell_of(row, tap_row), x = Columns::cell_of(column, tap_column);
-    if (y < 0 || x < 0) continue;
+    const bool is_cell = {{ "y >= 0 && x >= 0" if window.rows.sweep().halo | sum or window.columns.sweep().halo | sum else "true" }};
     const int tap = tap_row * Columns::KERNEL + tap_column;
-    const Index cell = (sample * Rows::SIZE + y) * Columns::SIZE + x;
+    const Index cell = is_cell ? (sample * Rows::SIZE + y) * Columns::SIZE + x : 0;
     {{ caller() | trim | indent(4) }}
   }
 {%- endmacro %}
 
-{# Runs its caller's lines for each window that reads the cell at (row, column). #}
+{# Runs its caller's lines for each window that may read the cell at (row, column). If it does not, `tap` is -1. #}
 {% macro each_window() %}
-for (int tap_row = Rows::first_tap(row); tap_row < Rows::KERNEL; tap_row += Rows::TAP_STEP)
-  for (int tap_column = Columns::first_tap(column); tap_column < Columns::KERNEL; tap_column += Columns::TAP_STEP) {
+for (int down = 0; down < Rows::REACHING; down++)
+  for (int along = 0; along < Columns::REACHING; along++) {
+    const int tap_row = Rows::first_tap(row) + down * Rows::TAP_STEP;
+    const int tap_column = Columns::first_tap(column) + along * Columns::TAP_STEP;
     const int y = Rows::window_of(row, tap_row), x = Columns::window_of(column, tap_column);
-    if (y < 0 || x < 0) continue;
-    const int tap = tap_row * Columns::KERNEL + tap_column;
-    const Index window = (sample * Rows::WINDOWS + y) * Columns::WINDOWS + x;
+    const bool is_window = tap_row < Rows::KERNEL && tap_column < Columns::KERNEL && y >= 0 && x >= 0;
+    const int tap = is_window ? tap_row * Columns::KERNEL + tap_column : -1;
+    const Index window = is_window ? (sample * Rows::WINDOWS + y) * Columns::WINDOWS + x : 0;
     {{ caller() | trim | indent(4) }}
   }
 {%- endmacro %}
-
-{# The image's value for the window `pixel`, at `weight`: a tap and an input channel. Zero in the padding. #}
-{% macro windowed(image) %}
-{{ position("Columns::WINDOWS") }}
-const int tap = weight / INPUTS;
-const int y = Rows::cell_of(row, tap / Columns::KERNEL), x = Columns::cell_of(column, tap % Columns::KERNEL);
-if (y < 0 || x < 0) return 0;
-return {{ image }}[(((sample * Rows::SIZE + y) * Columns::SIZE + x) * GROUPS + group) * INPUTS + weight % INPUTS];
-{%- endmacro %}
-
-{% macro tile_sizes(tile) %}
-constexpr int TILE_ROWS = {{ tile.rows }}, TILE_COLUMNS = {{ tile.columns }};
-constexpr int OUTPUT_TILES = (OUTPUTS + TILE_COLUMNS - 1) / TILE_COLUMNS;
-__shared__ Tile<TILE_ROWS, TILE_COLUMNS, /*depth*/ {{ tile.depth }}, /*each thread*/ {{ tile.thread_rows }}, {{
-  tile.thread_columns }}> tile;
-const int first_output = blockIdx.x % OUTPUT_TILES * TILE_COLUMNS, group = blockIdx.x / OUTPUT_TILES % GROUPS;
-{%- endmacro %}
-
-{# Each thread takes one column of a finished tile. Its caller finds the `pixel` of row `i`, or skips the row. #}
-{% macro tile_epilogue(epilogue) %}
-const int output = first_output + threadIdx.x % TILE_COLUMNS, channel = group * OUTPUTS + output;
-{{ accumulators(epilogue.reductions) -}}
-#pragma unroll 4
-for (int i = threadIdx.x / TILE_COLUMNS; i < TILE_ROWS && output < OUTPUTS; i += THREADS / TILE_COLUMNS) {
-  {{ caller() | trim | indent(2) }}
-  const Index at = pixel * CHANNELS + channel;
-  const real value = tile.products[i][threadIdx.x % TILE_COLUMNS];
-  {{ finish(epilogue) | trim | indent(2) }}
-}
-{{ results(epilogue.reductions, "TILE_COLUMNS, THREADS", "threadIdx.x < TILE_COLUMNS && output < OUTPUTS",
-           "part * CHANNELS + channel") }}
-{% endmacro %}
 
 {% macro element(head, epilogue, domain) %}
 {% if head %}
@@ -153,6 +135,15 @@ const auto {{ name }} = load<{{ width }}>({{ address }});
 {% endfor %}
 {% endmacro %}
 
+{% macro stores(store, pack) %}
+{% if store.pointer %}
+store({{ store.pointer }} + at, {{ pack }});
+{% endif %}
+{% if store.rounded %}
+store_rounded({{ store.rounded }} + at, {{ pack }});
+{% endif %}
+{% endmacro %}
+
 {# A wide epilogue gathers each channel of a pack in an accumulator of its own, unless `together`. #}
 {% macro finish(epilogue, together=false) %}
 {% if epilogue.width == 1 %}
@@ -165,7 +156,7 @@ const auto {{ name }} = load<{{ width }}>({{ address }});
 {% endfor %}
 {% elif not epilogue.assignments and not epilogue.reductions %}
 {% for store in epilogue.stores %}
-store({{ store.pointer }} + at, value);
+{{ stores(store, "value") -}}
 {% endfor %}
 {% else %}
 {{ loads(epilogue.loads, epilogue.width) -}}
@@ -185,7 +176,7 @@ for (int n = 0; n < {{ epilogue.width }}; n++) {
 {% endfilter %}
 }
 {% for store in epilogue.stores %}
-store({{ store.pointer }} + at, {{ store.pack }});
+{{ stores(store, store.pack) -}}
 {% endfor %}
 {% endif %}
 {% endmacro %}

@@ -5,18 +5,16 @@
   const Index parts = {{ m.tiles(parts.grid, parts.each) if parts.grid else parts.each }};
   const Index row = blockIdx.x / COLUMN_TILES;
   const Index channel = {{ m.times("Index(blockIdx.x % COLUMN_TILES) * LANES + threadIdx.x % LANES", width) }};
-  {{ m.accumulators(reductions, width) | trim | indent(2) }}
-#pragma unroll 4
-  for (Index part = channel < COLUMNS ? threadIdx.x / LANES : parts; part < parts; part += THREADS / LANES) {
-    const Index at = (row * parts + part) * COLUMNS + channel;
+  const Index first = channel < COLUMNS ? threadIdx.x / LANES : parts;
 {% for reduction in reductions %}
+  auto {{ reduction.name }} = merge_parts<THREADS / LANES, {{ at_once }}>(first, parts, [&](Index part) {
 {% if width > 1 %}
-    add_pack({{ reduction.name }}, load<{{ width }}>(&{{ reduction.term }}[at].total));
+    return load_sums<{{ width }}>({{ reduction.term }} + (row * parts + part) * COLUMNS + channel);
 {% else %}
-    {{ reduction.name }}.merge({{ reduction.term }}[at]);
+    return {{ reduction.term }}[(row * parts + part) * COLUMNS + channel];
 {% endif %}
+  });
 {% endfor %}
-  }
 {% for reduction in reductions %}
   {{ reduction.name }} = merge_threads<LANES, THREADS>({{ reduction.name }});
 {% endfor %}

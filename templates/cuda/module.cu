@@ -18,10 +18,15 @@ constexpr int BATCH = {{ options.batch }};
 
 {% include "cuda/header/feed.cu" %}
 {% endif %}
-{% if not functions or "Tile<" in functions | map(attribute="body") | join %}
+{% set bodies = functions | map(attribute="body") | join %}
+{% if not functions or "Tile<" in bodies %}
 
 {% include "cuda/header/tile.cu" %}
+{% elif "fetch<" in bodies %}
+
+{% include "cuda/header/instructions.cu" %}
 {% endif %}
+{% include "cuda/header/transfers.cu" %}
 {% for function in functions %}
 
 {% for line in function.comments %}

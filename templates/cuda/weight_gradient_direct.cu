@@ -1,8 +1,10 @@
 {% import "cuda/macros.cu" as m %}
   constexpr int CHANNELS = {{ domain.channels }};
   {{ m.axes(op.window) | indent(2) }}
+{% if not depthwise %}
   {{ m.groups(op, op.image.shape, domain) }}
-  constexpr Index PAIRS = Index(INPUTS) * CHANNELS;  // of an input and a filter
+{% endif %}
+  constexpr Index PAIRS = {{ "" if depthwise else "Index(INPUTS) * " }}CHANNELS;  // of an input and a filter
   constexpr int TAP_ROWS = {{ tap_rows }}, TAP_COLUMNS = {{ taps }};  // in a thread's patch
   constexpr int ACROSS = (Columns::KERNEL + TAP_COLUMNS - 1) / TAP_COLUMNS, PATCHES = Rows::KERNEL / TAP_ROWS * ACROSS;
   constexpr int WIDTH = {{ width }}, LANES = {{ work.lanes }}, PAIR_TILES = {{ work.column_tiles }}, ROWS = {{ work.rows }}, TURNS = {{ work.turns }};
@@ -15,9 +17,9 @@
 
   Sums<WIDTH> sums[TAP_ROWS][TAP_COLUMNS] = {};
 #pragma unroll {{ 4 if tap_rows * taps * run == 1 else 1 }}
-  for (int turn = 0; turn < TURNS; turn++) {
+  for (int turn = 0; turn < TURNS && threadIdx.x < ROWS * LANES && pair < PAIRS; turn++) {
     const Index run = (part * TURNS + turn) * ROWS + threadIdx.x / LANES, sample = run / (Rows::WINDOWS * RUNS);
-    if (threadIdx.x >= ROWS * LANES || pair >= PAIRS || sample >= {{ "samples" if domain.batched else 1 }}) break;
+    const bool is_sample = sample < {{ "samples" if domain.batched else 1 }};
     const int row = run / RUNS % Rows::WINDOWS, column = run % RUNS * RUN;
 {% for source in (image, windows) if source.maps %}
     {{ m.on_load(source, width) | trim | indent(4) }}
@@ -25,17 +27,24 @@
     const Index first_window = (sample * Rows::WINDOWS + row) * Columns::WINDOWS + column;
     Pack<WIDTH> factors[RUN] = {};
 #pragma unroll
-    for (int i = 0; i < RUN; i++)
-      if (column + i < Columns::WINDOWS) factors[i] = {{ m.read(windows, "first_window + i", "WIDTH") }};
+    for (int i = 0; i < RUN; i++) {
+      const bool is_inside = is_sample && column + i < Columns::WINDOWS;
+      {{ m.read_inside("factors[i]", windows, "first_window + i") }}
+    }
 #pragma unroll
     for (int down = 0; down < TAP_ROWS; down++) {
       const int y = Rows::cell_of(row, top + down);
       const Index first_cell = (sample * Rows::SIZE + y) * Columns::SIZE;
       {{ "Pack<WIDTH>" if depthwise else "real" }} line[Cells::COUNT] = {};
 #pragma unroll
-      for (int slot = 0, x = Cells::first(column) + left * Columns::DILATION; slot < Cells::COUNT; slot++, x++)
-        if (y >= 0 && x >= 0 && x < Columns::SIZE) line[slot] = {{ m.read(image, "first_cell + x", "WIDTH") if depthwise
-          else "image[(first_cell + x) * (GROUPS * INPUTS) + input]" }};
+      for (int slot = 0, x = Cells::first(column) + left * Columns::DILATION; slot < Cells::COUNT; slot++, x++) {
+        const bool is_inside = is_sample && y >= 0 && x >= 0 && x < Columns::SIZE;
+{% if depthwise %}
+        {{ m.read_inside("line[slot]", image, "first_cell + x") }}
+{% else %}
+        if (is_inside) line[slot] = image[(first_cell + x) * (GROUPS * INPUTS) + input];
+{% endif %}
+      }
 #pragma unroll
       for (int along = 0; along < TAP_COLUMNS; along++)
 #pragma unroll

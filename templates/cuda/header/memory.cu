@@ -16,6 +16,13 @@ SCALAR_FUNCTION Pack<WIDTH> load(const real* first) { return *reinterpret_cast<c
 template <int WIDTH>
 SCALAR_FUNCTION void store(real* first, Pack<WIDTH> pack) { *reinterpret_cast<Pack<WIDTH>*>(first) = pack; }
 
+// Unlike a branch, this lets all the loads of a loop be in flight together.
+template <int WIDTH>
+SCALAR_FUNCTION Pack<WIDTH> zero_unless(bool condition, Pack<WIDTH> pack) {
+  for (int n = 0; n < WIDTH; n++) pack[n] = condition ? pack[n] : 0;
+  return pack;
+}
+
 template <int WIDTH>
 SCALAR_FUNCTION void add_scaled(Pack<WIDTH>& sums, real scale, Pack<WIDTH> terms) {
   for (int n = 0; n < WIDTH; n++) sums[n] += scale * terms[n];
@@ -63,5 +70,7 @@ SCALAR_FUNCTION Content* dynamic_shared() {
 // By all the threads of a block.
 template <int SIZE, int WIDTH, int THREADS>
 SCALAR_FUNCTION void copy(real* to, const real* from) {
-  for (int at = threadIdx.x * WIDTH; at < SIZE; at += THREADS * WIDTH) store(to + at, load<WIDTH>(from + at));
+  #pragma unroll 4
+  for (int first = 0; first < SIZE; first += THREADS * WIDTH)
+    if (const int at = first + threadIdx.x * WIDTH; at < SIZE) store(to + at, load<WIDTH>(from + at));
 }

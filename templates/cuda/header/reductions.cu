@@ -32,8 +32,11 @@ template <int COUNT>
 using Sums = Several<Sum, COUNT>;
 
 template <int WIDTH>
-SCALAR_FUNCTION void add_pack(Sums<WIDTH>& sums, Pack<WIDTH> terms) {
-  for (int n = 0; n < WIDTH; n++) sums.each[n].add(terms[n]);
+SCALAR_FUNCTION Sums<WIDTH> load_sums(const Sum* first) {
+  const Pack<WIDTH> pack = load<WIDTH>(&first->total);
+  Sums<WIDTH> sums;
+  for (int n = 0; n < WIDTH; n++) sums.each[n].total = pack[n];
+  return sums;
 }
 
 template <int WIDTH>
@@ -57,8 +60,7 @@ struct Moments {
   static SCALAR_FUNCTION Moments empty() { return {0, 0, 0}; }
   SCALAR_FUNCTION void add(real x) { merge({1, x, 0}); }
   SCALAR_FUNCTION void merge(Moments other) {
-    if (other.count == 0) return;
-    const real gap = other.mean - mean, shift = gap * quick_ratio(other.count, count + other.count);
+    const real gap = other.mean - mean, shift = gap * quick_ratio(other.count, at_least(count + other.count, 1));
     squares += other.squares + count * shift * gap;
     mean += shift;
     count += other.count;
@@ -68,6 +70,23 @@ struct Moments {
   }
   SCALAR_FUNCTION real variance() const { return count == 0 ? 0 : squares / count; }
 };
+
+// Merges part_at(n) for n from `first` up to `end`, in steps of STEP. It has up to AT_ONCE loads in flight.
+template <int STEP, int AT_ONCE, class Part>
+SCALAR_FUNCTION auto merge_parts(Index first, Index end, Part part_at) {
+  using Accumulator = decltype(part_at(0));
+  Accumulator own = Accumulator::empty();
+  #pragma unroll 1
+  for (; first < end; first += STEP * AT_ONCE) {
+    Accumulator loaded[AT_ONCE];
+    #pragma unroll
+    for (int n = 0; n < AT_ONCE; n++)
+      loaded[n] = first + n * STEP < end ? part_at(first + n * STEP) : Accumulator::empty();
+    #pragma unroll
+    for (int n = 0; n < AT_ONCE; n++) own.merge(loaded[n]);
+  }
+  return own;
+}
 
 // Shared memory through which threads merge. All the merges of a kernel that need the same room use the same.
 template <class Notice, int COUNT>
@@ -93,24 +112,32 @@ SCALAR_FUNCTION Accumulator merge_threads(Accumulator own) {
   return own;
 }
 
-// The first of each SPLIT neighbouring lanes gets the sums of their packs. All lanes of the warp must call it.
-template <int SPLIT, int WIDTH>
-SCALAR_FUNCTION Pack<WIDTH> sum_of_lanes(Pack<WIDTH> own) {
-#pragma unroll
-  for (int distance = 1; distance < SPLIT; distance *= 2)
-#pragma unroll
-    for (int n = 0; n < WIDTH; n++) own[n] += from_above(own[n], distance);
-  return own;
-}
+// SPLIT lanes of a warp, APART lanes from each other, share a seat and its work.
+template <int SPLIT = 1, int APART = 1>
+struct Seats {
+  static SCALAR_FUNCTION int seat() { return threadIdx.x / (SPLIT * APART) * APART + threadIdx.x % APART; }
+  static SCALAR_FUNCTION int share() { return threadIdx.x / APART % SPLIT; }
 
-// Every SPLIT-th thread has a seat, and the first seats form ROWS rows of LANES. A seat has gathered WIDTH columns.
-// For each of the block's first `columns`, one thread calls deliver(column, merged). All threads must call it.
-template <int LANES, int THREADS, int ROWS = THREADS / LANES, int SPLIT = 1, class Accumulator, int WIDTH, class Deliver>
+  // The first of a seat's lanes gets the sums of their packs. All lanes of the warp must call it.
+  template <int WIDTH>
+  static SCALAR_FUNCTION Pack<WIDTH> sum(Pack<WIDTH> own) {
+    #pragma unroll
+    for (int distance = APART; distance < SPLIT * APART; distance *= 2)
+      #pragma unroll
+      for (int n = 0; n < WIDTH; n++) own[n] += from_above(own[n], distance);
+    return own;
+  }
+};
+
+// The first seats of a block form ROWS rows of LANES, and the first thread of each has gathered WIDTH columns. For each
+// of the block's first `columns`, one thread calls deliver(column, merged). All threads must call it.
+template <int LANES, int THREADS, int ROWS = THREADS / LANES, class Sharers = Seats<>, class Accumulator, int WIDTH,
+          class Deliver>
 SCALAR_FUNCTION void merge_lanes(const Several<Accumulator, WIDTH>& own, Index columns, Deliver deliver) {
-  const int seat = threadIdx.x / SPLIT;
-  const bool is_seated = threadIdx.x % SPLIT == 0 && seat < ROWS * LANES;
+  const int seat = Sharers::seat();
+  const bool is_seated = Sharers::share() == 0 && seat < ROWS * LANES;
   if constexpr (ROWS == 1) {
-#pragma unroll
+    #pragma unroll
     for (int n = 0; n < WIDTH; n++)
       if (is_seated && seat * WIDTH + n < columns) deliver(seat * WIDTH + n, own.each[n]);
   } else {
@@ -119,21 +146,24 @@ SCALAR_FUNCTION void merge_lanes(const Several<Accumulator, WIDTH>& own, Index c
     constexpr int READERS = SPARE >= 32 ? 32 : SPARE >= 16 ? 16 : SPARE >= 8 ? 8 : SPARE >= 4 ? 4 : SPARE >= 2 ? 2 : 1;
     const auto posted = reinterpret_cast<Accumulator*>(notice_board<Moments, THREADS * 16 / sizeof(real)>());
     __syncthreads();  // an earlier merge may still be reading
-#pragma unroll
+    #pragma unroll
     for (int n = 0; n < WIDTH; n++)
       if (is_seated) posted[n * THREADS + seat] = own.each[n];
     __syncthreads();
     const int lane = threadIdx.x / READERS % LANES, n = threadIdx.x / READERS / LANES, column = lane * WIDTH + n;
     Accumulator merged = Accumulator::empty();
-    for (int row = n < WIDTH ? threadIdx.x % READERS : ROWS; row < ROWS; row += READERS)
-      merged.merge(posted[n * THREADS + row * LANES + lane]);
+    #pragma unroll
+    for (int first = 0; first < ROWS; first += READERS) {
+      const int row = first + threadIdx.x % READERS;
+      merged.merge(row < ROWS && n < WIDTH ? posted[n * THREADS + row * LANES + lane] : Accumulator::empty());
+    }
     merged = merge_threads<1, READERS>(merged);
     if (threadIdx.x % READERS == 0 && n < WIDTH && column < columns) deliver(column, merged);
   }
 }
 
-template <int LANES, int THREADS, int ROWS = THREADS / LANES, int SPLIT = 1, class Accumulator, class Deliver>
+template <int LANES, int THREADS, int ROWS = THREADS / LANES, class Sharers = Seats<>, class Accumulator, class Deliver>
 SCALAR_FUNCTION void merge_lanes(const Accumulator& own, Index columns, Deliver deliver) {
   const Several<Accumulator, 1> alone = {own};
-  merge_lanes<LANES, THREADS, ROWS, SPLIT>(alone, columns, deliver);
+  merge_lanes<LANES, THREADS, ROWS, Sharers>(alone, columns, deliver);
 }

@@ -13,6 +13,7 @@ SCALAR_FUNCTION real splat(real x) { return x; }
 SCALAR_FUNCTION real choose(bool condition, real chosen, real otherwise) { return condition ? chosen : otherwise; }
 SCALAR_FUNCTION real at_least(real x, real bound) { return x < bound ? bound : x; }  // a NaN in x stays
 SCALAR_FUNCTION real at_most(real x, real bound) { return x > bound ? bound : x; }
+SCALAR_FUNCTION bool beats(real x, real best) { return !(x <= best) & (best == best); }  // the first NaN beats all
 SCALAR_FUNCTION Index smaller(Index a, Index b) { return a < b ? a : b; }
 SCALAR_FUNCTION Index divide_up(Index amount, Index share) { return (amount + share - 1) / share; }
 

@@ -4,13 +4,14 @@
 {{ m.on_load(values.source, width) -}}
 Pack<{{ width }}> value = {}, winner = {};
 bool is_first = true;
-{% call m.each_cell() %}
+{% call m.each_cell(values.op.window) %}
 const auto rival = {{ m.read(values.source, "cell", width) }};
 #pragma unroll
-for (int n = 0; n < {{ width }}; n++)  // the first wins a tie, and a NaN wins
-  if (is_first || rival[n] > value[n] || (rival[n] != rival[n] && value[n] == value[n]))
-    value[n] = rival[n], winner[n] = tap;
-is_first = false;
+for (int n = 0; n < {{ width }}; n++) {
+  const bool wins = is_cell & (is_first | beats(rival[n], value[n]));
+  value[n] = choose(wins, rival[n], value[n]), winner[n] = choose(wins, tap, winner[n]);
+}
+is_first &= !is_cell;
 {% endcall %}
 
 {% if values.keeps_winners %}

@@ -1,0 +1,158 @@
+"""Chains, shared launches, maps that move into their readers, and the direct loops."""
+
+import re
+import subprocess
+from importlib.metadata import files
+
+import numpy as np
+import pytest
+
+from benchmarks import MODELS
+from convgen import pipeline
+from convgen.cuda import chains, direct, launches, rounding, schedule
+from convgen.cuda import target as cuda_target
+from convgen.language import parse_model
+from convgen.runtime import cuda_device
+from convgen.runtime.engine import BuildOptions
+from tests.agreement import Pair, assert_close, compiled
+from tests.contractions import Case, check_contractions
+from tests.test_cuda_build import needs_nvrtc
+from tests.test_cuda_engine import samples_for
+from tests.test_cuda_plans import GEOMETRIES, force
+
+SEPARABLE = """
+input 3x11x10
+conv 8 3 pad=1 bias=false; batchnorm; relu
+depthwise 3 pad=1 bias=false; batchnorm; relu6
+skip: depthwise 3 stride=2 pad=1; batchnorm; silu; maxpool 3 stride=1 pad=1
+batchnorm; relu; upsample 2 mode=bilinear; avgpool 2; concat skip; layernorm; global_avgpool; dense 3
+"""
+DEPTHWISE = [
+    Case(8, 8, (6, 9), (3, 3), pad=(1, 1, 1, 1), groups=8),
+    Case(132, 132, (5, 7), (3, 3), stride=(2, 2), pad=(1, 0, 1, 0), groups=132),
+    Case(6, 6, (4, 21), (2, 5), dilation=(1, 2), pad=(0, 1, 7, 2), groups=6),
+]
+
+
+def module_of(text, products="tf32", batch=None):
+    definition = parse_model(text, "model.net")
+    options = BuildOptions(batch or definition.settings.batch, products=products)
+    return cuda_target._module(pipeline.recipe(definition.network(definition.loss_for(None)), options), 90)
+
+
+def step_launches(module):
+    return [*module.programs["gradients"], *module.programs["update"]]
+
+
+def assert_matches_pytorch(folder, text, batch=4):
+    pair = Pair(folder, text, "cuda", batch, class_labels=True)
+    x, y = pair.samples(batch + 1)
+    assert_close(*pair.predictions(x), "the output")
+    pair.assert_same_gradients(x[:batch], y[:batch])
+    pair.assert_same_gradients(x[-2:], y[-2:])
+
+
+@pytest.mark.parametrize("name, most", [("lenet", 4), ("mnist_cnn", 10), ("signal1d", 13)])
+def test_small_networks_take_few_launches(name, most):
+    assert len(step_launches(module_of((MODELS / f"{name}.net").read_text()))) <= most
+
+
+def test_a_normalised_layer_takes_three_launches_each_way():
+    text = "input 32x32x32; repeat %d { conv 32 3 pad=1 bias=false; batchnorm; relu }; train { batch 64 }"
+    counts = [len(step_launches(module_of(text % layers))) for layers in (4, 5)]
+    assert counts[1] - counts[0] <= 6
+
+
+def test_no_activation_is_stored_in_front_of_a_depthwise_layer():
+    text = "input 32x64x64; batchnorm; relu; depthwise 3 pad=1 bias=false; batchnorm; relu; conv 64 1"
+    source = module_of(text, batch=32).source
+    assert "// Applies batchnorm1, relu1 as it loads." in source
+    assert not re.search(r"void batchnorm1_forward", source)
+
+
+def test_maps_that_move_into_their_readers(gpu, unchained, tmp_path):
+    assert module_of(SEPARABLE).source.count("as it loads") >= 4
+    assert_matches_pytorch(tmp_path, SEPARABLE)
+
+
+def test_whole_packs_of_float32_follow_the_cpu(gpu, unchained, tmp_path):
+    models = [compiled(tmp_path, SEPARABLE, target, batch=5, precision="float32") for target in ("cpu", "cuda")]
+    x, y = samples_for(models[0], 5)
+    (wanted_loss, wanted), (loss, gradients) = (model.gradients(x, y) for model in models)
+    assert loss == pytest.approx(wanted_loss, rel=1e-5)
+    largest = max(np.abs(gradient).max() for gradient in wanted.values())
+    for name, gradient in gradients.items():
+        np.testing.assert_allclose(gradient, wanted[name], atol=1e-4 * largest, err_msg=name)
+
+
+def test_chains_that_run_out_of_room(gpu, replanned, monkeypatch, tmp_path):
+    """Some tensors then stay in global memory, and a chain may end anywhere."""
+    monkeypatch.setattr(chains, "_MOST_HELD_BYTES", 4096)
+    monkeypatch.setattr(launches, "_MOST_STAGES", 5)
+    text = "input 2x12x12; conv 6 3; relu; maxpool 2; conv 4 2; batchnorm; tanh; flatten; dense 5; relu; dense 3"
+    assert_matches_pytorch(tmp_path, text)
+
+
+@pytest.mark.parametrize("plan", ["direct", "carried"])
+@pytest.mark.parametrize(
+    "preference",
+    [lambda tiling: (tiling.run, -tiling.split), lambda tiling: (tiling.split, tiling.run), lambda t: -t.run * t.taps],
+    ids=["long runs", "many sharers", "single taps"],
+)
+def test_direct_tilings(plan, preference, gpu, monkeypatch):
+    force(monkeypatch, plan)
+    monkeypatch.setattr(direct, "choose_tiling", lambda tilings: max(tilings, key=preference))
+    check_contractions([*GEOMETRIES[1:6:2], Case(8, 12, (3, 9), (2, 3), (1, 2)), *DEPTHWISE], "cuda")
+
+
+def test_a_bfloat16_copy_comes_from_the_kernel_that_makes_the_tensor(gpu, unchained, monkeypatch, tmp_path):
+    text = "input 8x6x6; repeat 2 { conv 8 3 pad=1; batchnorm; relu }; conv 8 1"
+    monkeypatch.setattr(schedule, "choose", lambda plans: min(plans, key=lambda p: ("bfloat16" not in p.name, p.cost)))
+
+    def outcome():
+        model = compiled(tmp_path, text, "cuda", batch=3, precision="bfloat16")
+        return module_of(text, "bfloat16", 3).source.count("store_rounded("), model.gradients(*samples_for(model, 3))
+
+    stores, folded = outcome()
+    monkeypatch.setattr(rounding, "_storing", lambda *_: None)
+    assert stores > 2
+    np.testing.assert_equal(outcome(), (0, folded))
+
+
+@needs_nvrtc
+def test_tensors_cross_memory_16_bytes_at_a_time(unchained, tmp_path):
+    text = """
+        input 32x32x32; batchnorm; relu; depthwise 3 pad=1 bias=false; batchnorm; relu; skip: maxpool 2
+        depthwise 3 stride=2 pad=1; upsample 2; concat skip; layernorm; global_avgpool
+        train { loss mse; optimizer adam }"""
+    source = module_of(text, batch=16).source
+    (tmp_path / "model.cubin").write_bytes(cuda_device.compile_cubin(source, "sm_90")[0])
+    (tool,) = (file.locate() for file in files("nvidia-cuda-nvdisasm") if file.stem == "nvdisasm")
+    listing = subprocess.run([tool, "-c", tmp_path / "model.cubin"], capture_output=True, text=True, check=True).stdout
+    _, *pieces = re.split(r"^\.text\.(\w+):", listing, flags=re.MULTILINE)
+    kernels = dict(zip(pieces[::2], pieces[1::2], strict=True))
+
+    def widths(name, instruction):
+        (code,) = [code for each, code in kernels.items() if each in (name, f"{name}_and_others")]
+        return [int(bits or 32) for bits in re.findall(rf"\b{instruction}\.E(?:\.(\d+))?", code)]
+
+    for name in ("depthwise1_forward", "maxpool1_forward", "upsample1_forward", "concat1_forward", "maxpool1_backward"):
+        assert 128 in widths(name, "STG"), name
+    for name in ("depthwise1_forward", "maxpool1_forward", "concat1_forward", "depthwise1_data_grad"):
+        assert set(widths(name, "LDG")) == {128}, name
+    assert len(widths("depthwise1_forward", "LDG")) <= 12  # six cells, three taps and the norm, for twelve products
+    assert widths("compute_optimizer_new_weights", "LDG").count(128) >= 4  # weights, gradient and both averages
+    assert widths("compute_optimizer_new_weights", "STG").count(128) >= 3
+
+
+def test_jobs_that_share_a_launch_never_touch_each_others_results(monkeypatch, replanned):
+    shared = []
+    side_by_side = launches._side_by_side
+    monkeypatch.setattr(launches, "_side_by_side", lambda group: shared.append(group) or side_by_side(group))
+    module_of((MODELS / "mobilenet.net").read_text(), "bfloat16")
+    assert len(shared) > 30
+    for group in shared:
+        for job in group:
+            written = {parameter.buffer for parameter in job.call.parameters if parameter.is_written}
+            others = {parameter.buffer for other in group if other is not job for parameter in other.call.parameters}
+            assert not written & others
