@@ -140,6 +140,11 @@ def test_two_classes_may_share_one_output(tmp_path):
     assert material.validation.take(slice(None))[1].tolist() == [[0], [1]]
 
 
+def test_a_classifier_may_end_in_a_map_of_one_pixel(tmp_path):
+    material = read(save_all(tmp_path, {"a/1.png": 1, "b/2.png": 2}), GREY, "conv 2 4; softmax")
+    assert (material.schema.kind, material.train.targets.ravel().tolist()) == ("classes", [0, 1])
+
+
 def test_train_may_be_a_class(tmp_path):
     save_all(tmp_path, {"bus/1.png": 1, "test_tube/2.png": 2, "train/3.png": 3})
     assert read(tmp_path, GREY).schema.class_names == ("bus", "test_tube", "train")

@@ -138,6 +138,7 @@ def test_the_label_column_is_found(tmp_path, content, train):
         (("wet,cold", "0,1", "1,0"), "dense 2; softmax", "classes", ("wet", "cold"), [1, 0]),
         (("tags", "wet cold", "wet"), "dense 2; sigmoid", "labels", ("cold", "wet"), [[1, 1], [0, 1]]),
         (("tags", "a b|c", "c"), "dense 2; sigmoid", "labels", ("a b", "c"), [[1, 1], [0, 1]]),
+        (("sick", "1", "0"), "dense 1; sigmoid", "labels", ("sick",), [[1], [0]]),
         (("sick", "M", "B"), "dense 1; sigmoid", "classes", ("B",), [[1], [0]]),
     ],
 )
@@ -146,6 +147,15 @@ def test_kinds_of_labels(tmp_path, labels, layers, kind, names, targets):
     train = read(path, (3,), layers).train
     assert (train.schema.kind, train.schema.output_names(len(names)), train.targets.tolist()) == (kind, names, targets)
     assert evaluation_split(learner((3,), layers), path, "", train.schema).targets.tolist() == targets
+
+
+@pytest.mark.parametrize("rows", [2, 150])
+def test_a_mark_in_every_row_need_not_be_the_delimiter(tmp_path, rows):
+    train = read(written(tmp_path, "a,tags\n" + "5,x;y\n" * rows), (1,), "dense 2; sigmoid").train
+    assert (train.inputs[0].tolist(), train.schema.class_names) == ([5], ("x", "y"))
+    for header in ("", "a;b, in cm;label\n", "a;b;label\n"):
+        path = written(tmp_path, "Sizes, by shop\n" + header + "1,5;2,5;1\n" * rows)
+        assert read(path, (2,), train="label -1").train.inputs.tolist() == [[1.5, 2.5]] * rows
 
 
 def test_axes_are_not_labels(tmp_path):

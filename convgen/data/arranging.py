@@ -76,11 +76,11 @@ def _with_targets(split: Split, needs: Needs) -> Split:
     if schema.kind == "labels" and needs.wants != "classes":
         kind, targets = "labels", readable(targets, what)
     elif channels > 1 and (labels := shaped(targets, tuple(pixels), what)) is not None:
-        kind, targets = "mask" if pixels else "classes", labels
+        kind, targets = "mask" if needs.gives_map else "classes", labels
     elif (values := shaped(targets, shape, what)) is None:
         return replace(split, targets=readable(targets, what))  # the loss says what it takes
     elif needs.wants == "classes":
-        kind, targets = "mask" if pixels else "classes", _hot_channels(values, what)
+        kind, targets = "mask" if needs.gives_map else "classes", _hot_channels(values, what)
     else:
         kind, targets = _kind_of(values, split, needs, named=bool(schema.class_names)), values
     return replace(split, targets=targets, schema=replace(schema, kind=kind))
@@ -89,7 +89,7 @@ def _with_targets(split: Split, needs: Needs) -> Split:
 def _kind_of(values: Array, split: Split, needs: Needs, *, named: bool) -> Kind:
     if split.schema.kind in ("mask", "image", "values"):
         return split.schema.kind
-    if len(needs.output_shape) == 3:
+    if len(needs.output_shape) == 3 and needs.gives_map:
         binary = values.dtype == np.uint8 and needs.wants == "shares" and values.shape[1] == 1 and values.max() <= 1
         return needs.schema.kind or ("mask" if binary else "image" if values.dtype == np.uint8 else "values")
     return "classes" if named else "labels" if needs.wants == "shares" else "values"

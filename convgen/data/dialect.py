@@ -24,7 +24,10 @@ Decimal: TypeAlias = Literal[".", ",", "either"]
 
 LABEL_NAMES = ("label", "labels", "class", "classes", "target", "targets", "category", "tags", "class name")
 _HEADER_WORDS = {*LABEL_NAMES, "id", "filename", "file", "path", "file name", "image", "image id", "image name", "img"}
-_DELIMITERS = "\t;|,"  # where two fit, the rarer one is meant: commas are then decimal marks
+# Each with what breaks a tie: beside tabs or semicolons, commas are decimal marks. csv.Sniffer is of no
+# use here, as those, a title or a ragged row mislead it.
+_DELIMITERS = {"\t": 0.003, ";": 0.002, ",": 0.001, "|": 0.0}
+_BLANK = "\x1a\0 " + "".join(_DELIMITERS)
 _HEAD_LINES = 100
 _HEAD_LETTERS = 1 << 16
 _LONGEST_LINE = 1 << 26
@@ -131,20 +134,15 @@ def _best_split(lines: list[str]) -> tuple[str, list[tuple[int, Row]]]:
 
     def rows_by(delimiter: str) -> list[tuple[int, Row]]:
         reader = split((" ".join(line.split()) if delimiter == " " else line for line in lines), delimiter)
-        return [(reader.line_num, row) for row in reader if "".join(row).strip(f"\x1a\0 {_DELIMITERS}")]
+        return [(reader.line_num, row) for row in reader if "".join(row).strip(_BLANK)]
 
     def agreement(rows: list[tuple[int, Row]]) -> float:
         width = _usual_width(rows) if rows else 0
         return sum(len(row) == width for _, row in rows) / len(rows) if width > 1 else 0
 
     splits = {each: rows_by(each) for each in _DELIMITERS if any(each in line for line in lines)}
-    # A bar may also join a cell's labels, and then the header has none.
-    best = max(
-        splits,
-        key=lambda each: min(agreement(splits[each]), 1 if each in "|," else 0.9) + (each in "\t;") / 10,
-        default=",",
-    )
-    if agreement(splits.get(best, [])):
+    if scores := {each: share + _DELIMITERS[each] for each in splits if (share := agreement(splits[each]))}:
+        best = max(scores, key=scores.__getitem__)
         return best, splits[best]
     spaced = rows_by(" ")
     if agreement(spaced) and 2 * sum(map(is_numeral, spaced[-1][1])) >= len(spaced[-1][1]):

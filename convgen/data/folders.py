@@ -48,12 +48,12 @@ def find_classes(path: Path, needs: Needs) -> Parts:
 
 def _classes(path: Path, folders: list[Path], needs: Needs) -> Split:
     groups = [images_under(folder) for folder in folders]
-    if len(needs.output_shape) > 1 and not needs.may_copy_input:
+    if needs.gives_map and not needs.may_copy_input:
         raise Error(
             f"the model gives a map of {sizes(needs.output_shape)}, but {path} seems to have a folder for each class: "
             f"{listed([folder.name for folder in folders])}. Name two folders `images` and `masks`, or `targets`"
         )
-    if len(needs.output_shape) > 1 and len(groups) == 2:
+    if needs.gives_map and len(groups) == 2:
         first, second = ([Path(each).stem for each in group] for group in groups)
         if first == second:
             raise Error(
@@ -90,7 +90,7 @@ def find_images(path: Path, needs: Needs) -> Parts:
 
 def find_pairs(path: Path, needs: Needs) -> Parts:
     """As `train/images`, `images/train`, `train_images` or just `images`, with the targets' folder named alike."""
-    if len(needs.output_shape) != 3:
+    if len(needs.output_shape) != 3 or not needs.gives_map:
         return {}
     found: dict[tuple[Part, str | None], list[Path]] = {}
     for top in subfolders(path):
@@ -114,9 +114,9 @@ def role_of(name: str) -> str | None:
 
 
 def _folder_pairs(input_folders: list[Path], target_folders: list[Path], needs: Needs) -> Split:
-    for role, (first, *others) in (("inputs", input_folders), ("targets", target_folders)):
-        if others:
-            raise Error(f"both {first} and {others[0]} may hold the {role}. Move or rename one")
+    for role, (first, *rivals) in (("inputs", input_folders), ("targets", target_folders)):
+        if rivals:
+            raise Error(f"both {first} and {rivals[0]} may hold the {role}. Move or rename one")
     inputs, targets = input_folders[0], target_folders[0]
     paths, twins = images_under(inputs), images_under(targets)
     keys, twin_keys = _keys(inputs, paths, plain=False), _keys(targets, twins, plain=False)

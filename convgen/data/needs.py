@@ -36,6 +36,10 @@ class Needs:
         return max(2, self.output_shape[0])
 
     @property
+    def gives_map(self) -> bool:
+        return prod(self.output_shape[1:]) > 1
+
+    @property
     def may_copy_input(self) -> bool:
         """Whether the model may be an autoencoder."""
         shapes = self.input_shape, self.output_shape
