@@ -75,6 +75,18 @@ def test_maps_that_move_into_their_readers(gpu, unchained, tmp_path):
     assert_matches_pytorch(tmp_path, SEPARABLE)
 
 
+@pytest.mark.parametrize(
+    "text, applied",
+    [
+        ("input 2x9x9; conv 4 3; relu; maxpool 3 stride=2 pad=1; flatten; dense 3", "maxpool1"),
+        ("input 2x6x6; a: conv 4 3; batchnorm; maxpool 2; conv 8 1; upsample 2; concat a; conv 3 1", "concat1"),
+    ],
+)
+def test_gradients_that_only_move_values_are_never_stored(text, applied, gpu, unchained, tmp_path):
+    assert f"// Applies {applied} as it loads." in module_of(text).source
+    assert_matches_pytorch(tmp_path, text)
+
+
 def test_whole_packs_of_float32_follow_the_cpu(gpu, unchained, tmp_path):
     models = [compiled(tmp_path, SEPARABLE, target, batch=5, precision="float32") for target in ("cpu", "cuda")]
     x, y = samples_for(models[0], 5)
@@ -122,8 +134,8 @@ def test_a_bfloat16_copy_comes_from_the_kernel_that_makes_the_tensor(gpu, unchai
 @needs_nvrtc
 def test_tensors_cross_memory_16_bytes_at_a_time(unchained, tmp_path):
     text = """
-        input 32x32x32; batchnorm; relu; depthwise 3 pad=1 bias=false; batchnorm; relu; skip: maxpool 2
-        depthwise 3 stride=2 pad=1; upsample 2; concat skip; layernorm; global_avgpool
+        input 32x32x32; batchnorm; relu; depthwise 3 pad=1 bias=false; batchnorm; relu; maxpool1: maxpool 2
+        depthwise 3 stride=2 pad=1; upsample 2; concat maxpool1; layernorm; global_avgpool
         train { loss mse; optimizer adam }"""
     source = module_of(text, batch=16).source
     (tmp_path / "model.cubin").write_bytes(cuda_device.compile_cubin(source, "sm_90")[0])

@@ -114,7 +114,8 @@ class _Chain:
         ]
         own = sorted((tensor for tensors in made for tensor in tensors if tensor in read), key=lambda t: t.shape.size)
         while True:
-            offsets, self.held_size = place(moments, {tensor: tensor.shape.size for tensor in (*common, *own)})
+            sizes: dict[Buffer, int] = {tensor: tensor.shape.size for tensor in (*common, *own)}
+            offsets, self.held_size = place(moments, sizes)
             if self.held_size <= held_room(options):
                 break
             own.pop()  # the largest stays in global memory

@@ -6,16 +6,19 @@ from math import inf
 
 from convgen.cuda.contract import contract_plans
 from convgen.cuda.direct import convolution_plan, weight_gradient_plan
-from convgen.cuda.elementwise import elementwise_plan
-from convgen.cuda.inlining import Unit
-from convgen.cuda.plan import LAUNCH_CYCLES, MEMORY_CYCLES, MULTIPROCESSORS, CudaOptions, Plan, divide_up
+from convgen.cuda.elementwise import elementwise_plan, spread_cycles
+from convgen.cuda.heads import head_width
+from convgen.cuda.inlining import Unit, is_depthwise
+from convgen.cuda.plan import LAUNCH_CYCLES, MEMORY_CYCLES, MULTIPROCESSORS, CudaOptions, Plan, divide_up, pack_width
 from convgen.cuda.reductions import Merge
 from convgen.cuda.weight_gradient import weight_gradient_plans
-from convgen.graph.primitives import Contract, Over, WeightGradient, storage
+from convgen.graph.fusion import Kernel
+from convgen.graph.primitives import Contract, MaxPool, Over, Resample, Route, WeightGradient, storage
 from convgen.graph.tensor import Tensor
 
 MOST_REPEATED = 16384  # partial results that every block of a chain may merge for itself, to save a launch
 _ENTRY_CYCLES = LAUNCH_CYCLES + 2 * MEMORY_CYCLES  # to start a chain, and wait for its first operands
+_ON_LOAD_SLOWING = 1.5  # of a weight gradient that works out its operand
 _MERGE_SAVING = LAUNCH_CYCLES * 3 // 4
 
 
@@ -37,6 +40,22 @@ def plans(unit: Unit, options: CudaOptions, carried: Container[Tensor] = ()) -> 
                 direct = replace(direct, cost=direct.cost - LAUNCH_CYCLES)
             return [direct] if unit.on_load else [direct, *weight_gradient_plans(result, op, options)]
     return [elementwise_plan(unit, options)]
+
+
+def can_load(reader: Unit, producer: Kernel, options: CudaOptions) -> bool:
+    """Whether a head can work a source out as it loads, and gains by it. Only a thread's own channels will do."""
+    assert reader.kernel.head
+    op, (source,) = reader.kernel.head.op, producer.stores
+    if head_width(producer, options.precision) < pack_width(source.shape.channels, options.precision):
+        return False
+    if not isinstance(op, WeightGradient):  # a route would be worked out again for each tap
+        is_route = producer.head and isinstance(producer.head.op, Route)
+        return not is_route and (isinstance(op, MaxPool | Resample) or is_depthwise(op))
+    if source is op.image:
+        return is_depthwise(op) and not producer.head
+    direct, *others = plans(replace(reader, on_load={}), options)
+    apart = min(plan.cost for plan in (direct, *others)) + LAUNCH_CYCLES + spread_cycles(producer, options.batch)
+    return is_depthwise(op) or direct.cost * _ON_LOAD_SLOWING < apart
 
 
 def mark_chains(units: list[Unit], options: CudaOptions) -> None:

@@ -183,7 +183,7 @@ def weight_gradient_plan(unit: Unit, result: Tensor, op: WeightGradient, options
     taps = divide_up(columns.kernel, divide_up(columns.kernel, _MOST_TAPS))
     taps = taps if _cells(columns, 1, taps) <= _MOST_CELLS else 1
     tap_rows = rows.kernel if rows.kernel * taps * pack_bytes <= _MOST_WEIGHT_SUMS else 1
-    most_cells = _MOST_CELLS // (4 if unit.on_load else 2 if depthwise else 1)
+    most_cells = _MOST_CELLS // (1 if not depthwise else 4 if unit.on_load else 2)
     run = max(r for r in _RUNS[:3] if r == 1 or (r <= shape.width and _cells(columns, r, taps) <= most_cells))
     patches = rows.kernel // tap_rows * divide_up(columns.kernel, taps)
     runs = shape.height * divide_up(shape.width, run)

@@ -9,10 +9,11 @@ from convgen.codegen.formulas import literal
 from convgen.cuda.epilogue import Epilogue, plan_maps
 from convgen.cuda.inlining import Unit
 from convgen.cuda.plan import Signature, pack_width
+from convgen.graph.expr import Expr
 from convgen.graph.fusion import Kernel
 from convgen.graph.geometry import Blend
 from convgen.graph.primitives import Input, MaxPool, Output, Permute, Resample, Route, Splice, Warp
-from convgen.graph.tensor import Tensor
+from convgen.graph.tensor import Shape, Tensor
 from convgen.runtime.engine import Precision
 
 
@@ -29,6 +30,8 @@ class Source:
     name: str
     maps: Epilogue | None = None
     result: str = ""
+    head: Head | None = None  # of the maps
+    domain: Shape | None = None
 
 
 def plan_source(
@@ -36,8 +39,11 @@ def plan_source(
 ) -> Source:
     if tensor not in unit.on_load:
         return Source(signature.add("const real*", name, tensor))
-    maps, names = plan_maps(replace(unit.on_load[tensor], stores=()), {}, signature, precision, width)
-    return Source(name, maps, names[tensor])
+    producer = unit.on_load[tensor]
+    head = plan_head(Unit(producer, producer), signature, precision, width)
+    at_hand: dict[Expr, str] = {producer.head: "value[n]"} if producer.head else {}
+    maps, names = plan_maps(replace(producer, stores=()), at_hand, signature, precision, width)
+    return Source(name, maps, names[tensor], head, producer.domain)
 
 
 def head_width(kernel: Kernel, precision: Precision) -> int:

@@ -1,16 +1,17 @@
 """Moves cheap maps into the kernels that read them, so that their results need not cross memory.
 
 Behind batch norm, a depthwise convolution or a pool normalises and activates as it loads, and the backward pass works
-a ReLU's mask out again from the convolution's output, which it loads anyway.
+a ReLU's mask out again from the convolution's output, which it loads anyway. A first layer's weight gradient works
+out the gradient that only it needs.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from convgen.codegen.formulas import uses
 from convgen.graph.fusion import Kernel
-from convgen.graph.primitives import Contract, Input, MaxPool, Resample, Stored, WeightGradient, storage
+from convgen.graph.primitives import Contract, Input, Route, Splice, Stored, WeightGradient, storage
 from convgen.graph.tensor import Tensor
 
 _MOST_STEPS = 4
@@ -48,8 +49,8 @@ def is_depthwise(op: object) -> bool:
     return isinstance(op, WeightGradient) and op.groups == op.image.shape.channels == op.windows.shape.channels
 
 
-def inline_maps(units: list[Unit], homes: Container[Tensor]) -> list[Unit]:
-    """Chains keep their tensors in shared memory, so they are left alone."""
+def inline_maps(units: list[Unit], homes: Container[Tensor], can_load: Callable[[Unit, Kernel], bool]) -> list[Unit]:
+    """`can_load` says whether a unit's head may take a kernel in. Chains keep their tensors at hand, and are left alone."""
     readers = _readers(units)
     dropped: set[Unit] = set()
     needed: set[Tensor] = set()  # by maps that have been moved
@@ -58,13 +59,13 @@ def inline_maps(units: list[Unit], homes: Container[Tensor]) -> list[Unit]:
         if unit.carried or not _is_cheap_map(producer):
             continue
         (result,), streams = producer.stores, _streams(producer)
-        able = [reader for reader in readers[result] if _can_inline(reader, result, len(streams))]
+        able = [reader for reader in readers[result] if _can_inline(reader, producer, can_load)]
         if len(able) == len(readers[result]) and result not in homes and result not in needed:
             dropped.add(unit)
         else:
             able = [r for r in able if result not in _head_sources(r.kernel) and streams <= set(r.kernel.operands)]
         for reader in able:
-            needed |= {storage(operand) for operand in producer.operands}
+            needed |= {storage(operand) for operand in producer.reads}
             if result in _head_sources(reader.kernel):
                 reader.on_load[result] = producer
             if result in reader.kernel.operands:
@@ -89,11 +90,13 @@ def _streams(kernel: Kernel) -> set[Tensor]:
 
 
 def _is_cheap_map(kernel: Kernel) -> bool:
-    """It reads a stream or two, and otherwise only numbers for each channel."""
-    streams = _streams(kernel)
+    """It reads a stream or two, or only moves values, and otherwise reads only numbers for each channel."""
+    streams, op = _streams(kernel), kernel.head and kernel.head.op
+    only_moves = isinstance(op, Splice) or (isinstance(op, Route) and op.transposed)
     return (
         kernel.domain.batched
-        and not (kernel.head or kernel.reductions)
+        and (op is None or only_moves)
+        and not kernel.reductions
         and len(kernel.stores) == 1
         and len(kernel.steps) <= _MOST_STEPS
         and len(streams) <= _MOST_STREAMS
@@ -102,12 +105,10 @@ def _is_cheap_map(kernel: Kernel) -> bool:
     )
 
 
-def _can_inline(reader: Unit, tensor: Tensor, streams: int) -> bool:
-    kernel = reader.kernel
+def _can_inline(reader: Unit, producer: Kernel, can_load: Callable[[Unit, Kernel], bool]) -> bool:
+    kernel, (tensor,) = reader.kernel, producer.stores
     if reader.carried or any(storage(read) is tensor and read is not tensor for read in kernel.reads):
         return False
-    if tensor in kernel.operands and (kernel.domain != tensor.shape or streams > 1):
+    if tensor in kernel.operands and (kernel.domain != tensor.shape or producer.head or len(_streams(producer)) > 1):
         return False
-    if kernel.head and tensor in kernel.head.sources:
-        return isinstance(kernel.head.op, MaxPool | Resample) or is_depthwise(kernel.head.op)
-    return True
+    return tensor not in _head_sources(kernel) or can_load(reader, producer)

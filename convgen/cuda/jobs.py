@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from convgen.codegen.names import comment, kernel_name, kernel_summary
-from convgen.cuda.choices import MOST_REPEATED, mark_chains, plans
+from convgen.cuda.choices import MOST_REPEATED, can_load, mark_chains, plans
 from convgen.cuda.elementwise import elementwise_plan
 from convgen.cuda.inlining import Unit, inline_maps, units_of
 from convgen.cuda.plan import CHAIN_THREADS, Buffer, Call, CudaOptions, Job, Plan
@@ -21,7 +22,7 @@ _MOST_CHANNELS = 2048  # of a map without samples that every block of a chain ma
 def plan_jobs(program: Program, options: CudaOptions, choose: Callable[[Sequence[Plan]], Plan]) -> list[Job]:
     units = units_of(program.kernels)
     mark_chains(units, options)
-    units = inline_maps(units, program.homes)
+    units = inline_maps(units, program.homes, partial(can_load, options=options))
     carried = {tensor for unit in units if unit.carried for tensor in unit.kernel.writes}
     unmade = {tensor for unit in units for tensor in unit.kernel.writes}
     takers: defaultdict[Tensor, list[Unit]] = defaultdict(list)
@@ -54,7 +55,7 @@ def plan_jobs(program: Program, options: CudaOptions, choose: Callable[[Sequence
 
 def _main_job(name: str, summary: list[str], unit: Unit, plan: Plan, call: Call, options: CudaOptions) -> Job:
     kernel = unit.kernel
-    if inlined := dict.fromkeys(step.origin.name for maps in unit.on_load.values() for step in maps.steps):
+    if inlined := dict.fromkeys(step.origin.name for maps in unit.on_load.values() for step in maps.members):
         summary = [*summary, comment(f"Applies {', '.join(inlined)} as it loads.")]
     if kernel.domain.batched:
         is_carried = plan.name == "carried" or (unit.carried and plan.name == "elementwise")

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from textwrap import fill
+from textwrap import TextWrapper
 
 from convgen.codegen.names import Namer, comment
 from convgen.codegen.templates import render
@@ -13,6 +13,8 @@ from convgen.runtime.cuda_module import Launch, Module
 
 _MOST_NARROW_ELEMENTS = 1 << 30  # for 32-bit offsets; half their range, since tiles reach past a tensor's end
 _LINE = 120
+_SHORTEST_PIECE = 20
+_GAP = re.compile(r"(,|[=+?:]|\)(?= \w)|&&|\|\|) ")
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,11 @@ class _Functions:
     def kernel(self, placed: Placed) -> str:
         return self._named(placed.job, placed.job.call.resident, _declarations(placed), self._body(placed.job))
 
-    def invocation(self, job: Job, arguments: list[str], before: str, indent: int) -> str:
+    def invocation(self, job: Job, arguments: list[str], indent: int) -> str:
         """Calls a job's kernel from another one, which says what block it is."""
         declarations = ["unsigned block", *(f"{parameter.type} {parameter.name}" for parameter in job.call.parameters)]
         name = self._named(job, None, declarations, self._body(job).replace("blockIdx.x", "block"))
-        return _listed(f"{before}{name}(", arguments, indent, indent + 4) + ");"
+        return _listed(f"{name}(", arguments, indent, indent + 4) + ");"
 
     def _body(self, job: Job) -> str:
         body = render(f"cuda/{job.call.template}.cu", invocation=self.invocation, **job.call.values)
@@ -115,29 +117,22 @@ def _tidied(body: str) -> str:
 
 
 def _broken(line: str) -> str:
-    """At the outermost break that leaves the first line well filled."""
-    if len(line) <= _LINE or "//" in line:
-        return line
+    """At the last of the outermost gaps, and rather after a comma or a bracket than after an operator."""
     indent = len(line) - len(line.lstrip())
-    ends = [
-        match.end()
-        for match in re.finditer(r"(,|[=+?:]|\)(?= \w)|&&|\|\|) ", line[:_LINE])
-        if match.end() > indent + 20
-    ]
-    if not ends:
+    ends = [gap.end() for gap in _GAP.finditer(line[:_LINE]) if gap.end() > indent + _SHORTEST_PIECE]
+    if len(line) <= _LINE or "//" in line or not ends:
         return line
-    end = min(
-        reversed(ends),
-        key=lambda end: (
-            sum(map(line[:end].count, "([")) - sum(map(line[:end].count, ")]")),
-            line[end - 2] not in ",)",
-        ),
-    )
+
+    def awkwardness(end: int) -> tuple[int, bool]:
+        depth = sum(map(line[:end].count, "([")) - sum(map(line[:end].count, ")]"))
+        return depth, line[end - 2] not in ",)"
+
+    end = min(reversed(ends), key=awkwardness)
     return f"{line[:end].rstrip()}\n{_broken(' ' * (indent + 4) + line[end:])}"
 
 
 def _listed(opening: str, items: list[str], indent: int, hanging: int) -> str:
     """Lines that break only between items."""
-    unbroken = opening.replace(" ", "\0") + ", ".join(item.replace(" ", "\0") for item in items)
-    indents = {"initial_indent": " " * indent, "subsequent_indent": " " * hanging}
-    return fill(unbroken, _LINE - 4, break_long_words=False, break_on_hyphens=False, **indents).replace("\0", " ")  # type: ignore[arg-type]
+    unbroken = opening + ", ".join(item.replace(" ", "\0") for item in items)
+    wrapper = TextWrapper(_LINE - len(") {"), " " * indent, " " * hanging, break_long_words=False)
+    return wrapper.fill(unbroken).replace("\0", " ")

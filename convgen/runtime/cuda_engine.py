@@ -117,7 +117,7 @@ class CudaEngine:
         self._pointers = {a: spaces[a.name][a.offset :] for a in arguments if a.name in spaces}
         path = cuda_device.cubin(module.source, self._architecture, cupy.cuda.runtime.runtimeGetVersion())
         library = cupy.RawModule(path=str(path))
-        self._kernels = {}
+        self._kernels: dict[str, Any] = {}
         for launch in sorted(launches, key=lambda launch: -launch.shared_bytes):
             if launch.function not in self._kernels:
                 self._kernels[launch.function] = kernel = library.get_function(launch.function)

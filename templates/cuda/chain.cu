@@ -6,11 +6,11 @@
 {% macro stages(interval) %}
 {% for stage in interval.stages %}
 {% if stage.blocks == 1 %}
-{{ invocation(stage.job, ["0"] + stage.arguments, "", 2) }}
+{{ invocation(stage.job, ["0"] + stage.arguments, 2) }}
 {% else %}
 #pragma unroll {{ 4 if stage.job.call.template == "map" else 1 }}
   for (unsigned block = 0; block < {{ stage.blocks }}; block++)
-{{ invocation(stage.job, ["block"] + stage.arguments, "", 4) }}
+{{ invocation(stage.job, ["block"] + stage.arguments, 4) }}
 {% endif %}
 {% endfor %}
 {% endmacro %}

@@ -48,10 +48,26 @@ const bool is_seated = {{ seat }} < ROWS * LANES && channel < CHANNELS;
 const auto {{ name }} = load<{{ width }}>({{ address }});
 {% endfor %}
 const auto {{ source.name }}_at = [&](Index pixel) {
-  const Index at = pixel * CHANNELS + channel;
+{% if source.head %}
+{% set lines = head_value(source.head, width, source.domain) %}
+{% if "PIXELS" in lines %}
+  constexpr Index PIXELS = {{ source.domain.pixels }};
+{% endif %}
+  {{ lines | trim | indent(2) }}
+{% endif %}
 {% for name, address in source.maps.loads if not address.endswith("channel") %}
+{% if loop.first %}
+  const Index at = pixel * CHANNELS + channel;
+{% endif %}
   const auto {{ name }} = load<{{ width }}>({{ address }});
+{% else %}
+{% if "[at]" in formulas(source.maps) %}
+  const Index at = pixel * CHANNELS + channel;
+{% endif %}
 {% endfor %}
+{% if not source.maps.assignments %}
+  return value;
+{% else %}
   Pack<{{ width }}> made;
 #pragma unroll
   for (int n = 0; n < {{ width }}; n++) {
@@ -59,6 +75,7 @@ const auto {{ source.name }}_at = [&](Index pixel) {
     made[n] = {{ source.result }};
   }
   return made;
+{% endif %}
 };
 {% endif %}
 {% endmacro %}
@@ -112,10 +129,14 @@ for (int down = 0; down < Rows::REACHING; down++)
   }
 {%- endmacro %}
 
+{% macro head_value(head, width, domain) %}
+{% set values = head.values %}
+{% include "cuda/heads/" ~ head.template ~ ".cu" %}
+{% endmacro %}
+
 {% macro element(head, epilogue, domain) %}
 {% if head %}
-{% set values, width = head.values, epilogue.width %}
-{% include "cuda/heads/" ~ head.template ~ ".cu" %}
+{{ head_value(head, epilogue.width, domain) -}}
 {% endif %}
 {{ finish(epilogue) }}
 {% endmacro %}

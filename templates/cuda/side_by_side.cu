@@ -6,5 +6,5 @@
 {% else %}
   {{ "" if loop.first else "else " }}if (is_among(block, {{ m.tiles(job.call.grid, job.call.grid.copies) }}))
 {% endif %}
-{{ invocation(job, ["block"] + arguments, "", 4) }}
+{{ invocation(job, ["block"] + arguments, 4) }}
 {% endfor %}
