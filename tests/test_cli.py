@@ -12,6 +12,7 @@ from importlib.metadata import version
 import pytest
 
 import convgen
+from convgen import cli
 from convgen.language import Settings
 from convgen.runtime import cuda_device
 from convgen.training.console import SETTINGS

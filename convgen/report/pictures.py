@@ -46,7 +46,8 @@ def signed(array: Array, largest: float) -> str:
 def signals(channels: Array, targets: Array | None = None, is_wide: bool = False) -> str:
     """A line for each of the first channels, in front of its target."""
     step = ceil(channels.shape[1] / _MOST_POINTS)
-    with drawing.new_figure(*((9, 0.85) if is_wide else (3.3, 1)), fitted=False) as figure:
+    width, height = (9, 0.85) if is_wide else (3.3, 1)
+    with drawing.new_figure(width, height, fitted=False) as figure:
         axes = figure.add_axes((0, 0, 1, 1), xmargin=0)
         axes.set_axis_off()
         if targets is not None:
