@@ -106,6 +106,8 @@ def test_one_network_uses_every_kernel_template(chosen, monkeypatch):
     generated(every_kernel(), chosen)
     templates = {path.relative_to(TEMPLATES).as_posix() for path in TEMPLATES.glob("c/kernels/*.c.jinja")}
     assert templates
+    if chosen is NEON:
+        templates.remove("c/kernels/planar.c.jinja")  # four lanes gain nothing by it
     assert not templates - used, f"add layers to {EVERY_KERNEL.name}"
 
 

@@ -29,7 +29,7 @@ from convgen.training.build_folder import set_aside
 from convgen.training.files import write_atomically
 from convgen.training.learner import Learner
 
-_MOST_BYTES = 2**31 - 2**24  # of weights and arena: linkers place no more, and a 32-bit `long` reaches no further
+_MOST_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
 _SUFFIXES = ("arena", "predict", "predict_bytes", "init", "train", "weights", "current_weights")
 _AXES = {1: ("CHANNELS",), 2: ("CHANNELS", "LENGTH"), 3: ("CHANNELS", "HEIGHT", "WIDTH")}
 
@@ -94,9 +94,10 @@ def export_c(
     sizes = workspace_sizes([plan.memory for plan in bundle.plans], setup)
     state, workspace = aligned(programs.layout.size + SLACK) if train else 0, aligned(sizes["WORKSPACE_SIZE"])
     arena_bytes = (state + workspace) * setup.real_bytes + (64 if train else 0)
-    if (needed := arena_bytes + bundle.weights.nbytes) > _MOST_BYTES:
+    batch_bytes = options.batch * prod(definition.input_shape) * setup.real_bytes
+    if (needed := arena_bytes + bundle.weights.nbytes + batch_bytes) > _MOST_BYTES:
         raise Error(
-            f"the weights and the arena would take {needed / 2**30:,.1f} GiB, and exported C has room for 2. "
+            f"the weights, the arena and a batch would take {needed / 2**30:,.1f} GiB, and exported C has room for 2. "
             "Use a smaller batch, input or network"
         )
     values = {
