@@ -11,7 +11,7 @@ from convgen.report.suspicions import suspicions
 
 def test_the_whole_text():
     text = "input 3x9x8; conv 4 2 pad=same frozen=true; maxpool 3x2 pad=0x1; batchnorm; flatten; dense 100"
-    assert summarize(parse_model(text, "model.net"), memory=2_345_678).splitlines() == [
+    assert summarize(parse_model(text, "model.net"), memory=lambda: 2_345_678).splitlines() == [
         "layer       kind       output  padding           parameters   FLOPs  field",
         "----------  ---------  ------  ----------------  ----------  ------  -----",
         "input       input      3x9x8                                           1x1",

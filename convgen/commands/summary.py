@@ -13,8 +13,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     from convgen import pipeline
-    from convgen.report.summary import summarize
+    from convgen.report.summary import summary_lines
 
     learner = learner_of(options)
-    print(summarize(learner.definition, memory=pipeline.memory(learner.recipe(learner.task()), learner.target)))
+    recipe = learner.recipe(learner.task())
+    for line in summary_lines(learner.definition, lambda: pipeline.memory(recipe, learner.target)):
+        print(line)
     atexit.register(gc.freeze)  # collecting at exit would take a tenth of the command's time

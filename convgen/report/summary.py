@@ -1,7 +1,7 @@
 """`convgen summary`: a model's layers as a table, with its totals and its likely mistakes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil
 from typing import TypeAlias
@@ -44,21 +44,24 @@ def rows_of(definition: Definition) -> list[Row]:
     return [Row(layer, _parameters(layer), flops[layer.name], fields[layer.name]) for layer in layers]
 
 
-def summarize(definition: Definition, memory: int | None = None) -> str:
-    """`memory` is what training needs, in bytes."""
+def summarize(definition: Definition, memory: Callable[[], int] | None = None) -> str:
+    return "\n".join(summary_lines(definition, memory))
+
+
+def summary_lines(definition: Definition, memory: Callable[[], int] | None = None) -> Iterator[str]:
+    """`memory` gives the bytes that training needs; that takes a plan, so the table comes first."""
     rows = rows_of(definition)
     parameters = sum(row.parameters for row in rows)
     frozen = parameters - sum(variable.size for variable in definition.variables if variable.kind is Kind.TRAINABLE)
-    totals = [
-        f"Parameters: {parameters:,}" + (f", of which {frozen:,} are frozen" if frozen else ""),
-        f"FLOPs: {sum(row.flops for row in rows):,} to predict one sample, in convolutions and dense layers",
-    ]
-    if memory is not None:
-        totals.append(
-            f"Memory: {memory / 1e6:,.1f} MB ({memory:,} bytes) to train at batch {definition.settings.batch}"
-        )
-    lines = table(HEADINGS, [row.cells for row in rows], TEXT_COLUMNS)
-    return "\n\n".join("\n".join(part) for part in (lines, totals, suspicions(definition)) if part)
+    yield from table(HEADINGS, [row.cells for row in rows], TEXT_COLUMNS)
+    yield ""
+    yield f"Parameters: {parameters:,}" + (f", of which {frozen:,} are frozen" if frozen else "")
+    yield f"FLOPs: {sum(row.flops for row in rows):,} to predict one sample, in convolutions and dense layers"
+    if memory:
+        needed = memory()
+        yield f"Memory: {needed / 1e6:,.1f} MB ({needed:,} bytes) to train at batch {definition.settings.batch}"
+    if warnings := suspicions(definition):
+        yield from ("", *warnings)
 
 
 def _count(number: int) -> str:
