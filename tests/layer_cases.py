@@ -111,6 +111,12 @@ LAYER_ROWS = {
         "reshape 2x3x13",
         "relu; concat in",
     ],
+    "3x5x7": ["softmax", "layernorm", "scale 2 learn=true; softmax; mul in"],  # fewer channels than half a vector
+    "67x141": [  # rows of several segments
+        "maxpool 3 stride=2 pad=1",
+        "avgpool 3 stride=1; upsample like=in mode=bilinear",
+        "flatten; reshape 141x67",
+    ],
     "6": [
         "dense 17",
         "dense 4 bias=false frozen=true",

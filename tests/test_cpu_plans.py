@@ -52,6 +52,9 @@ GEOMETRIES = [
     Case(5, 5, (9, 8), (3, 2), stride=(2, 3), dilation=(1, 2), pad=(0, 2, 1, 1), groups=5),
     Case(2, 2, (8, 9), (7, 7), pad=(3, 3, 3, 3), groups=2),
     Case(3, 20, (23, 21), (3, 3)),
+    # Rows of several segments.
+    Case(130, 130, (2, 141), (2, 3), stride=(1, 2), pad=(0, 1, 1, 2), groups=130),
+    Case(132, 140, (1, 275), (1, 3), stride=(1, 2), pad=(0, 0, 2, 1), groups=4),
 ]
 
 

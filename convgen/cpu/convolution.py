@@ -109,6 +109,7 @@ def jobs(kernel: Kernel, op: Contract, original: Problem, plan: Plan, setup: Set
     else:
         template = "convolution"
         constants |= _window_constants(problem, tile, source)
+        constants |= tiles.segments(problem.columns.phases[0].results, source.shape.channels, setup, tile.columns)
         values = {"rows": _phases(rows), "columns": _phases(problem.columns), "taps_adjoin": problem.taps_adjoin}
         values["skips_columns"] = max(columns.halo) > (tile.columns - 1) * problem.columns.stride
         overread += (tile.rows - 1) * rows.stride * constants["ROW_PITCH"]

@@ -10,12 +10,14 @@ from convgen.cpu.epilogue import can_fold, write_epilogue
 from convgen.cpu.fused import fused_jobs
 from convgen.cpu.job import Job
 from convgen.cpu.machine import Setup, ceil_div
+from convgen.cpu.tiles import segments
 from convgen.graph.expr import SAMPLES
 from convgen.graph.fusion import Kernel
 from convgen.graph.geometry import Blend
 from convgen.graph.primitives import Input, Output, Over, Permute, Resample, Splice, Warp
 from convgen.runtime.engine import SAMPLE_TYPES
 
+_PIXELS_TO_REPEAT = 128  # that pay for repeating the values of many channels once
 _C_TYPES = {"uint8": "uint8_t", "int64": "int64_t", "float32": "float", "float64": "double"}
 
 
@@ -31,24 +33,34 @@ def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
         template = "reduce_channels"
     else:
         template = "map"
-        constants["STRIP"] = _strip(channels, setup)
+        constants["STRIP"] = _strip(kernel, channels, setup)
     plan = {"pixels": "samples * PIXELS" if domain.batched else "PIXELS"}
     notes = [f"{fold} pixels lie side by side in the lanes."] if fold > 1 else []
     job, *finishers = fused_jobs(
-        kernel, write_epilogue(kernel, setup, fold, _strip(channels, setup)), template, constants, {}, plan, notes
+        kernel,
+        write_epilogue(kernel, setup, fold, _strip(kernel, channels, setup)),
+        template,
+        constants,
+        {},
+        plan,
+        notes,
     )
     return [replace(job, prepares=not kernel.reductions and SAMPLES not in uses(kernel.steps)), *finishers]
 
 
 def _best_fold(pixels: int, channels: int, lanes: int) -> int:
     """The fewest pixels that, taken together, waste the fewest lanes."""
-    folds = [fold for fold in range(1, lanes + 1) if pixels % fold == 0 and (fold == 1 or channels < 2 * lanes)]
+    most = lanes if channels < 2 * lanes else min(lanes, pixels // _PIXELS_TO_REPEAT)
+    folds = [1, *(fold for fold in range(2, most + 1) if pixels % fold == 0)]
     return min(folds, key=lambda fold: ceil_div(fold * channels, lanes) / fold)
 
 
-def _strip(channels: int, setup: Setup) -> int:
-    """Enough pixels to pay for a strip's set-up, but few enough that its operands stay in the first cache."""
-    return max(8, min(64, setup.l1_reals // 4 // channels))
+def _strip(kernel: Kernel, channels: int, setup: Setup) -> int:
+    """Enough pixels to pay for putting sums away, but few enough that their operands stay in the first cache.
+
+    With no sums, one pixel at a time goes straight through memory.
+    """
+    return 1 if channels > setup.lanes and not kernel.reductions else max(8, min(64, setup.l1_reals // 4 // channels))
 
 
 def plan_splice(kernel: Kernel, op: Splice, setup: Setup) -> list[Job]:
@@ -58,7 +70,11 @@ def plan_splice(kernel: Kernel, op: Splice, setup: Setup) -> list[Job]:
         {"pointer": name, "pitch": part.shape.channels, "skipped": taken.start, "channels": len(taken), "first": first}
         for (name, part), taken, first in zip(reads.items(), op.channels, firsts, strict=False)
     ]
-    constants = {"PIXELS": kernel.domain.pixels, "PARTS": len(parts), "STRIP": _strip(kernel.domain.channels, setup)}
+    constants = {
+        "PIXELS": kernel.domain.pixels,
+        "PARTS": len(parts),
+        "STRIP": _strip(kernel, kernel.domain.channels, setup),
+    }
     return fused_jobs(kernel, write_epilogue(kernel, setup), "splice", constants, reads, {"parts": parts})
 
 
@@ -75,7 +91,12 @@ def plan_resample(kernel: Kernel, op: Resample, setup: Setup) -> list[Job]:
         "CHANNELS": domain.channels,
         "SOURCE_HEIGHT": source.height,
         "SOURCE_WIDTH": source.width,
+        "STRIP": min(domain.width, _strip(kernel, domain.channels, setup)),
+        **segments(domain.width, domain.channels, setup),
     }
+    for axis, blend in (("ROW", op.rows), ("COLUMN", op.columns)):
+        lengths = set(map(len, blend.weights))
+        constants[f"{axis}_TAPS"] = max(lengths) if len(lengths) == 1 else 0
     plan = {"tables": {"row": table(op.rows), "column": table(op.columns)}}
     return fused_jobs(kernel, write_epilogue(kernel, setup), "resample", constants, {"source": op.source}, plan)
 
@@ -88,7 +109,7 @@ def plan_warp(kernel: Kernel, op: Warp) -> list[Job]:
     return [Job(kernel_name(kernel), kernel_summary(kernel), "warp", constants, reads, writes, {"plan": plan})]
 
 
-def plan_permute(kernel: Kernel, op: Permute | Output) -> list[Job]:
+def plan_permute(kernel: Kernel, op: Permute | Output, setup: Setup) -> list[Job]:
     """An output is a permutation too, into the caller's memory."""
     shape = op.source.shape
     if isinstance(op, Permute):
@@ -104,7 +125,11 @@ def plan_permute(kernel: Kernel, op: Permute | Output) -> list[Job]:
     }
     writes = {"result": kernel.members[0]} if isinstance(op, Permute) else {}
     name, comments = kernel_name(kernel), kernel_summary(kernel)
-    return [Job(name, comments, "permute", {"SIZE": shape.size}, {"source": op.source}, writes, {"plan": plan})]
+    template, constants = "permute", {"SIZE": shape.size}
+    if order == (1, 0) and min(axes) >= setup.lanes:
+        template = "transpose"
+        constants |= {"ROWS": axes[0], "COLUMNS": axes[1], "BAND": 4 * setup.lanes}
+    return [Job(name, comments, template, constants, {"source": op.source}, writes, {"plan": plan})]
 
 
 def plan_input(kernel: Kernel, op: Input, setup: Setup) -> list[Job]:

@@ -55,10 +55,12 @@ def can_fold(kernel: Kernel) -> bool:
 
 def write_epilogue(kernel: Kernel, setup: Setup, fold: int = 1, lookahead: int = 1) -> Epilogue:
     """`lookahead` is how many pixels further on the template will be when memory should have answered."""
-    return _Writer(kernel, setup, fold, lookahead).write()
+    return Writer(kernel, setup, fold, lookahead).write()
 
 
-class _Writer:
+class Writer:
+    channel = "(lane_numbers() + (real)c)"
+
     def __init__(self, kernel: Kernel, setup: Setup, fold: int, lookahead: int) -> None:
         self.kernel, self.setup, self.fold = kernel, setup, fold
         self.domain = kernel.domain
@@ -70,8 +72,8 @@ class _Writer:
 
     def write(self) -> Epilogue:
         kernel, out = self.kernel, self.out
-        leaves: dict[Expr, str] = {CHANNEL: "(lane_numbers() + (real)c)", SAMPLES: "splat((real)samples)"}
-        leaves |= {operand: self._load(operand) for operand in kernel.operands}
+        leaves: dict[Expr, str] = {CHANNEL: self.channel, SAMPLES: "splat((real)samples)"}
+        leaves |= {operand: self.load(operand) for operand in kernel.operands}
         if kernel.head:
             leaves[kernel.head] = "value"
         if "uniform" in uses(kernel.steps):
@@ -81,8 +83,18 @@ class _Writer:
 
         stores = {tensor: names[tensor] for tensor in kernel.stores}
         stores |= {second: "winner" for first, second in kernel.companions.items() if isinstance(first.op, MaxPool)}
+        self.store(stores)
+        if kernel.over is Over.BATCH:
+            self._reduce_batch(names)
+        else:
+            for tensor in kernel.reductions:
+                self.reduce_in_sample(tensor, names[tensor.sources[0]])
+        return out
+
+    def store(self, stores: dict[Tensor, str]) -> None:
+        out = self.out
         for tensor, name in stores.items():
-            pointer = self._pointer(tensor, out.writes)
+            pointer = self.pointer(tensor, out.writes)
             out.each.append(f"store_first({pointer} + {self.here}, {name}, lanes);")
             if self._vectors_are_whole() and can_stream(self.domain.size * self.setup.options.batch, self.setup):
                 out.streamable[pointer] = f"stream({pointer} + {self.here}, {name});"
@@ -90,12 +102,6 @@ class _Writer:
         if self.setup.is_far(self.domain):
             streams = [name for name, tensor in (out.reads | out.writes).items() if tensor.shape == self.domain]
             out.each += [f"prefetch({name} + {self.here} + {self.ahead});" for name in streams]
-        if kernel.over is Over.BATCH:
-            self._reduce_batch(names)
-        else:
-            for tensor in kernel.reductions:
-                self._reduce_in_sample(tensor, names[tensor.sources[0]])
-        return out
 
     def _vectors_are_whole(self) -> bool:
         op = self.kernel.members[0].op
@@ -106,15 +112,15 @@ class _Writer:
         )
         return self.channels % self.setup.lanes == 0 and not is_grouped and not isinstance(op, Splice)
 
-    def _pointer(self, tensor: Tensor, arguments: dict[str, Tensor]) -> str:
+    def pointer(self, tensor: Tensor, arguments: dict[str, Tensor]) -> str:
         name = self.namer.fresh(f"{local_name(tensor)}_data")
         arguments[name] = tensor
         return name
 
-    def _load(self, operand: Tensor) -> str:
+    def load(self, operand: Tensor) -> str:
         """Loads an operand as rarely as its shape allows."""
         shape, domain, out = operand.shape, self.domain, self.out
-        pointer, name = self._pointer(operand, out.reads), self.namer.fresh(local_name(operand))
+        pointer, name = self.pointer(operand, out.reads), self.namer.fresh(local_name(operand))
         if shape == domain:
             out.each.append(f"const vec {name} = load({pointer} + {self.here});")
         elif shape.batched or shape.pixels > 1:
@@ -143,10 +149,10 @@ class _Writer:
             return f"splat({pointer}[{place}])"
         return f"load({pointer} + {place} * {shape.channels} + c)"
 
-    def _reduce_in_sample(self, tensor: Tensor, term: str) -> None:
+    def reduce_in_sample(self, tensor: Tensor, term: str) -> None:
         assert isinstance(tensor.op, Reduce)
         out = self.out
-        result, name = self._pointer(tensor, out.writes), self.namer.fresh(local_name(tensor))
+        result, name = self.pointer(tensor, out.writes), self.namer.fresh(local_name(tensor))
         if tensor.op.kind == "max":
             out.open.append(f"vec {name} = splat(-INFINITY);")
             out.each.append(f"{name} = at_least({name}, first_lanes({term}, lanes, -INFINITY));")
@@ -158,10 +164,10 @@ class _Writer:
         else:
             totals = self.namer.fresh(f"{name}_totals")
             out.open.append(f"wide {totals}[LANES] = {{0}};")
-            self._sum_strip(name, term, totals)
+            self.sum_strip(name, term, totals)
             out.close.append(f"store_first({result} + sample * {self.channels} + c, narrowed({totals}), lanes);")
 
-    def _sum_strip(self, name: str, term: str, totals: str) -> None:
+    def sum_strip(self, name: str, term: str, totals: str) -> None:
         self.out.before.append(f"vec {name} = splat(0);")
         self.out.each.append(f"{name} += {term};")
         self.out.after.append(f"add_sum({totals}, {name}, lanes);")
@@ -177,17 +183,17 @@ class _Writer:
             term, name = names[tensor.op.source], self.namer.fresh(local_name(tensor))
             rows = 2 if tensor.op.kind == "moments" else 1
             partial = per_task(tensor, f"{tensor.role}_totals", rows * pitch * 8 // self.setup.real_bytes)
-            totals = self._pointer(partial, out.writes)
+            totals = self.pointer(partial, out.writes)
             reads[totals] = partial
-            entry = {"totals": totals, "result": self._pointer(tensor, writes)}
+            entry = {"totals": totals, "result": self.pointer(tensor, writes)}
             if tensor.op.kind == "moments":
                 out.before.append(f"Moments {name} = {{.count = 0}};")
                 out.each.append(f"gather_moments(&{name}, {term});")
                 out.after.append(f"add_moments((wide *){totals} + c, {pitch}, &{name}, lanes);")
                 variance = kernel.companions.get(tensor)
-                moments.append(entry | {"variance": self._pointer(variance, writes) if variance else ""})
+                moments.append(entry | {"variance": self.pointer(variance, writes) if variance else ""})
             else:
-                self._sum_strip(name, term, f"(wide *){totals} + c")
+                self.sum_strip(name, term, f"(wide *){totals} + c")
                 sums.append(entry)
         constants = {"CHANNELS": self.domain.channels, "PIXELS": self.domain.pixels, "FOLD": self.fold, "PITCH": pitch}
         comments = ["Combines the tasks' sums over the batch."]

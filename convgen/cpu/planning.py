@@ -4,6 +4,7 @@ from convgen.cpu.contraction import plan_contraction, plan_weight_gradient
 from convgen.cpu.elementwise import plan_input, plan_map, plan_permute, plan_resample, plan_splice, plan_warp
 from convgen.cpu.job import Job
 from convgen.cpu.machine import Setup
+from convgen.cpu.planar import plan_planar, suits_planes
 from convgen.cpu.weight_gradient import plan_depthwise_gradient
 from convgen.cpu.windows import plan_window
 from convgen.graph.fusion import Kernel
@@ -40,7 +41,7 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
     """The jobs that compute a kernel, in order."""
     match op := kernel.head.op if kernel.head else None:
         case None:
-            return plan_map(kernel, setup)
+            return plan_planar(kernel, setup) if suits_planes(kernel, setup) else plan_map(kernel, setup)
         case Contract() if not _is_depthwise(op.weights.shape, op.groups):
             return plan_contraction(kernel, op, setup)
         case Contract() | MaxPool() | Route():
@@ -56,7 +57,7 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
         case Warp():
             return plan_warp(kernel, op)
         case Permute() | Output():
-            return plan_permute(kernel, op)
+            return plan_permute(kernel, op, setup)
         case Input():
             return plan_input(kernel, op, setup)
     raise AssertionError(f"no plan for {op}")

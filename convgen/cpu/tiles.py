@@ -82,6 +82,12 @@ def overlapped(arithmetic: float, streaming: float) -> float:
     return max(arithmetic, streaming) + 0.3 * min(arithmetic, streaming)
 
 
+def segments(width: int, channels: int, setup: Setup, unit: int = 1) -> dict[str, int]:
+    """Cuts a long row into pieces that threads can share, and that stay in cache for all their channels."""
+    length = even_side(ceil_div(width, unit), ceil_div(max(64, setup.l1_reals // channels), unit)) * unit
+    return {"SEGMENT": length, "SEGMENTS": ceil_div(width, length)}
+
+
 def largest_divisor(number: int, most: int) -> int:
     return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
 

@@ -86,6 +86,7 @@ def jobs(kernel: Kernel, op: WeightGradient, original: Problem, plan: Plan, setu
         "HEIGHT": height,
         "WIDTH": width,
         "BAND": _band(problem, setup),
+        **tiles.segments(width, op.groups * (problem.depth + problem.filters), setup),
         **pitches,
         "ROW_PITCH": row_pitch,
         "SAMPLE_GAP": image.shape.size - height * row_pitch,

@@ -4,6 +4,7 @@ from convgen.cpu.epilogue import write_epilogue
 from convgen.cpu.fused import fused_jobs
 from convgen.cpu.job import Job
 from convgen.cpu.machine import Setup
+from convgen.cpu.tiles import segments
 from convgen.graph.fusion import Kernel
 from convgen.graph.geometry import Sweep
 from convgen.graph.primitives import Contract, MaxPool, Route
@@ -35,11 +36,11 @@ def plan_window(kernel: Kernel, op: MaxPool | Route | Contract, setup: Setup) ->
         "SOURCE_WIDTH": source.width,
         "KERNEL_WIDTH": op.window.columns.kernel,
         "COLUMN_PHASES": len(columns.phases),
+        **segments(columns.phases[0].results, source.channels, setup),
         **_axis_constants("ROW", rows),
         **_axis_constants("COLUMN", columns),
     }
-    bound = "MOST_" if isinstance(op, Contract) else ""
-    unrolled = 0 < constants[f"{bound}ROW_TAPS"] * constants[f"{bound}COLUMN_TAPS"] <= _MOST_UNROLLED_TAPS
+    unrolled = constants["MOST_ROW_TAPS"] * constants["MOST_COLUMN_TAPS"] <= _MOST_UNROLLED_TAPS
     plan |= {
         "rows": _phases(rows),
         "columns": _phases(columns),

@@ -10,7 +10,7 @@ from convgen.graph.expr import Apply, Expr, exp, select, walk
 _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "add": lambda g, y, a, b: (g, g),
     "subtract": lambda g, y, a, b: (g, -g),
-    "multiply": lambda g, y, a, b: (g * b, g * a),
+    "multiply": lambda g, y, a, b: (g * 2 * a, None) if a is b else (g * b, g * a),
     "divide": lambda g, y, a, b: (g / b, -(g * y) / b),
     "negate": lambda g, y, x: (-g,),
     "exp": lambda g, y, x: (g * y,),

@@ -42,7 +42,10 @@ def differentiate(loss: Tensor, parameters: Iterable[Tensor]) -> dict[Tensor, Te
         if tensor not in active or tensor not in shares:
             continue
         builder = Builder(replace(tensor.origin, backward=True))
-        gradient = builder.map(reduce(add, shares.pop(tensor)), _gradient_role(tensor), tensor.shape)
+        total = reduce(add, shares.pop(tensor))
+        # A map can read a sum's gradient as it is, with no copy for each of the terms.
+        shape = total.shape if isinstance(tensor.op, Map) and isinstance(total, Tensor) else tensor.shape
+        gradient = builder.map(total, _gradient_role(tensor), shape)
         if tensor in leaves:
             gradients[tensor] = gradient
         else:

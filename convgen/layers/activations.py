@@ -108,7 +108,8 @@ def hardsigmoid(x: Expr) -> Expr:
 def softmax(site: Site, x: Value) -> Value:
     """Over channels, so for each pixel of a map."""
     powers = site.build.map(exp(x.tensor - site.build.channel_max(x.tensor)), "power")
-    return replace(site.map(x, powers / site.build.sum(powers, Over.CHANNELS)), squashed=("softmax", x))
+    share = site.build.map(1 / site.build.sum(powers, Over.CHANNELS), "share")
+    return replace(site.map(x, powers * share), squashed=("softmax", x))
 
 
 @LAYERS

@@ -51,12 +51,10 @@ def batchnorm(site: Site, x: Value, *, momentum: Fraction = 0.1, eps: NotNegativ
     return site.map(x, (x.tensor - mean) * scale + bias)
 
 
-def _standardized(site: Site, x: Value, mean_of: Callable[[Expr, str], Tensor], eps: float, weights: Weights) -> Value:
-    """Centres before it squares, so a large mean does not cancel the variance."""
-    weight, bias = _affine(site, x, weights)
-    centred = site.build.map(x.tensor - mean_of(x.tensor, "mean"), "centred")
-    scale = site.build.map(1 / sqrt(mean_of(centred * centred, "variance") + eps), "scale")
-    return site.map(x, centred * scale * weight + bias)
+def _standardized(site: Site, x: Value, mean_of: Callable[[Expr, str], Tensor], eps: float) -> tuple[Expr, Tensor]:
+    """The centred values and their scale. It centres before it squares, so a large mean does not cancel the variance."""
+    centred = x.tensor - mean_of(x.tensor, "mean")
+    return centred, site.build.map(1 / sqrt(mean_of(centred * centred, "variance") + eps), "scale")
 
 
 @LAYERS
@@ -73,7 +71,11 @@ def groupnorm(site: Site, x: Value, groups: Count, *, eps: NotNegative = 1e-5, w
         by_group = build.sum(build.reshape(by_channel, grouped), Over.CHANNELS, "group_sum")
         return build.reshape(build.map(by_group / (x.tensor.shape.size // groups), role, grouped), by_channel.shape)
 
-    return _standardized(site, x, mean_of, eps, weights)
+    weight, bias = _affine(site, x, weights)
+    centred, scale = _standardized(site, x, mean_of, eps)
+    # With one gain and one offset for each sample and channel, the backward pass needs only sums over the pixels.
+    gains = build.map(scale * weight, "gain")
+    return site.map(x, centred * gains + build.map(bias, "offset", gains.shape))
 
 
 @LAYERS
@@ -83,4 +85,6 @@ def layernorm(site: Site, x: Value, *, eps: NotNegative = 1e-5, weights: Weights
     def mean_of(terms: Expr, role: str) -> Tensor:
         return site.build.map(site.build.sum(terms, Over.CHANNELS) / x.channels, role)
 
-    return _standardized(site, x, mean_of, eps, weights)
+    weight, bias = _affine(site, x, weights)
+    centred, scale = _standardized(site, x, mean_of, eps)
+    return site.map(x, centred * scale * weight + bias)

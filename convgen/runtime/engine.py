@@ -41,6 +41,9 @@ class Engine(Protocol):
     def description(self) -> str:
         """Where it runs, for the user: "cpu (2 threads, AVX2, gcc)"."""
 
+    def build_ahead(self) -> None:
+        """Builds now what training and validation would otherwise build at their first use."""
+
     def read(self, span: slice) -> Array:
         """A copy of part of the state."""
 

@@ -104,6 +104,23 @@ INLINE void repeat_channels(real *to, int size, const real *from, int channels) 
   for (int i = 0; i < size; i++) to[i] = from[i % channels];
 }
 
+// Takes a vector's worth of pixels apart into one plane for each channel, and puts them together again.
+INLINE void to_planes(real *restrict planes, const real *restrict from, int channels) {
+  for (int i = 0; i < LANES; i++) {
+    UNROLL for (int c = 0; c < channels; c++) planes[c * LANES + i] = from[i * channels + c];
+  }
+}
+
+INLINE void from_planes(real *restrict to, const real *restrict planes, int channels, int pixels) {
+  if (pixels < LANES) {
+    for (int i = 0; i < pixels * channels; i++) to[i] = planes[i % channels * LANES + i / channels];
+    return;
+  }
+  for (int i = 0; i < LANES; i++) {
+    UNROLL for (int c = 0; c < channels; c++) to[i * channels + c] = planes[c * LANES + i];
+  }
+}
+
 // Hides a pointer's history. Compilers otherwise carry scalars from one window to the next through the
 // stack, which costs more than loading them again.
 #define FORGET(pointer) __asm__("" : "+r"(pointer))
