@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import MODELS
 from convgen import pipeline
-from convgen.cuda import chains, direct, launches, rounding, schedule
+from convgen.cuda import chains, direct, launches, render, rounding, schedule
 from convgen.cuda import target as cuda_target
 from convgen.language import parse_model
 from convgen.runtime import cuda_device
@@ -18,7 +18,7 @@ from tests.agreement import Pair, assert_close, compiled
 from tests.contractions import Case, check_contractions
 from tests.test_cuda_build import needs_nvrtc
 from tests.test_cuda_engine import samples_for
-from tests.test_cuda_plans import GEOMETRIES, force
+from tests.test_cuda_plans import FULL_SWEEP, GEOMETRIES, force
 
 SEPARABLE = """
 input 3x11x10
@@ -114,7 +114,16 @@ def test_chains_that_run_out_of_room(gpu, replanned, monkeypatch, tmp_path):
 def test_direct_tilings(plan, preference, gpu, monkeypatch):
     force(monkeypatch, plan)
     monkeypatch.setattr(direct, "choose_tiling", lambda tilings: max(tilings, key=preference))
-    check_contractions([*GEOMETRIES[1:6:2], Case(8, 12, (3, 9), (2, 3), (1, 2)), *DEPTHWISE], "cuda")
+    cases = [*(GEOMETRIES if FULL_SWEEP else GEOMETRIES[1:6:2]), Case(8, 12, (3, 9), (2, 3), (1, 2)), *DEPTHWISE]
+    check_contractions(cases, "cuda")
+
+
+@pytest.mark.parametrize("plan", ["direct", "carried"])
+def test_direct_loops_in_float64_with_64_bit_offsets(plan, gpu, monkeypatch):
+    force(monkeypatch, plan)
+    monkeypatch.setattr(render, "_MOST_NARROW_ELEMENTS", 0)
+    cases = [*GEOMETRIES[::2], GEOMETRIES[-1], DEPTHWISE[1]]
+    check_contractions(cases, "cuda", BuildOptions(batch=3, precision="float64"))
 
 
 def test_a_bfloat16_copy_comes_from_the_kernel_that_makes_the_tensor(gpu, unchained, monkeypatch, tmp_path):

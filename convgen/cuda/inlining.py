@@ -50,7 +50,7 @@ def is_depthwise(op: object) -> bool:
 
 
 def inline_maps(units: list[Unit], homes: Container[Tensor], can_load: Callable[[Unit, Kernel], bool]) -> list[Unit]:
-    """`can_load` says whether a unit's head may take a kernel in. Chains keep their tensors at hand, and are left alone."""
+    """`can_load` says whether a unit's head may take a kernel in. Chains are left alone: they hold their tensors."""
     readers = _readers(units)
     dropped: set[Unit] = set()
     needed: set[Tensor] = set()  # by maps that have been moved
