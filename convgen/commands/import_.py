@@ -4,7 +4,7 @@ import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from convgen.errors import Error
 from convgen.training import console
@@ -37,8 +37,6 @@ def run(options: Namespace) -> None:
     from convgen.interchange import need_onnx
 
     need_onnx()
-    from tqdm import tqdm
-
     from convgen.interchange.importing import imported
     from convgen.interchange.reading import read_onnx
     from convgen.training.run_folder import CHECKPOINT, METRICS, MODEL, STARTING, WEIGHTS
@@ -48,16 +46,9 @@ def run(options: Namespace) -> None:
         raise Error(f"{folder} is a training run. Choose another folder with -o")
     if not options.overwrite and (taken := [name for name in (MODEL, WEIGHTS) if (folder / name).exists()]):
         raise Error(f"{folder} already has {' and '.join(taken)}. Choose another folder with -o, or add --overwrite")
-    style: dict[str, Any] = {**console.BAR_STYLE, "unit": " nodes"}
-    with tqdm(desc="importing", delay=1, **style) as bar:
-        result = imported(
-            read_onnx(options.model),
-            options.model,
-            shape=options.shape,
-            output=options.output,
-            channels_last=options.channels and options.channels == "last",
-            bar=bar,
-        )
+    given = {"shape": options.shape, "output": options.output}
+    channels_last = options.channels and options.channels == "last"
+    result = imported(read_onnx(options.model), options.model, channels_last=channels_last, **given)
     result = _with_scaling(result, options.normalize) if options.normalize is not None else result
     result = _with_classes(result, options.classes) if options.classes else result
     result.write(folder)

@@ -21,7 +21,11 @@ def by_channel(x: View, *constants: Array) -> tuple[View, list[Array]]:
     """A reading of `x` in which each constant has one value for a channel, and those values."""
     for view in x.readings():
         step, tables = view.step, []
-        channels = view.index // step.pixels % step.channels if any(each.size > 1 for each in constants) else ...
+        index = view.index
+        if view.is_in_order and view.shape[1:] == step.shape:  # only the axes along which a constant varies matter
+            varying = np.broadcast_shapes((1, step.channels, *[1] * len(step.shape[1:])), *(c.shape for c in constants))
+            index = index[tuple(map(slice, varying))]
+        channels = index // step.pixels % step.channels if any(each.size > 1 for each in constants) else ...
         for constant in constants:
             tables.append(table := np.empty(step.channels))
             table[channels] = constant if constant.size > 1 else constant.item()
@@ -142,7 +146,9 @@ def merged(kind: str, first: View, second: View) -> View:
     )
     wide = wide.whole()
     step = wide.step
-    if other.step.shape == step.shape and np.array_equal(other.index, wide.index):
+    if other.step.shape == step.shape and (
+        (wide.is_in_order and other.is_in_order) or (other.index == wide.index).all()
+    ):
         return wide.on(layer(kind, step, other.step))
     if other.step.size == step.channels and np.array_equal(other.index, wide.index // step.pixels):
         return wide.on(layer(kind, step, View.of(other.step, other.batch).flat().step))
@@ -161,6 +167,8 @@ def joined(parts: Sequence[View], axis: int) -> View:
     if any(part.step.shape[1:] != parts[0].step.shape[1:] for part in parts):
         parts = [part.placed(axis) for part in parts]
     step = layer("concat", *(part.step for part in parts))
+    if axis == 1 and all(part.is_in_order and part.shape[0] == part.batch for part in parts):
+        return View.of(step, first.batch).reshaped((first.batch, -1, *first.shape[2:]))
     starts = accumulate((part.step.size for part in parts), initial=0)
     indices = [
         part.index + part.index // part.step.size * (step.size - part.step.size) + start

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tqdm import tqdm
 
+from convgen.data.progress import bar
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.network import Array, Kind
@@ -59,12 +59,11 @@ def imported(
     shape: Shape | None = None,
     output: str | None = None,
     channels_last: bool | None = None,
-    bar: "tqdm[Any] | None" = None,
 ) -> Imported:
     """`origin` is the file that the model came from."""
     try:
         graph = graph_of(model, shape, output)
-        translation, steps = _best_translation(graph, channels_last, tqdm(disable=True) if bar is None else bar)
+        translation, steps = _best_translation(graph, channels_last)
         text = _text(translation, steps, graph, origin)
         definition = parse_model(text, Path(f"{origin.stem}.net"))
         schema = Schema() if output else _schema(model)
@@ -83,7 +82,7 @@ def imported(
     return Imported(definition, tensors, schema, *lasts)
 
 
-def _best_translation(graph: Graph, channels_last: bool | None, bar: "tqdm[Any]") -> tuple[Translation, list[Step]]:
+def _best_translation(graph: Graph, channels_last: bool | None) -> tuple[Translation, list[Step]]:
     """A file does not say which axis has the channels. The right one takes the fewest layers."""
     sample = graph.shape[1:]
     if len(sample) < 2 or channels_last is not None:
@@ -92,8 +91,8 @@ def _best_translation(graph: Graph, channels_last: bool | None, bar: "tqdm[Any]"
         axes = [CHANNELS_FIRST, CHANNELS_LAST][:: -1 if len(sample) == 3 and sample[2] <= 4 < sample[0] else 1]
     attempts = []
     for axis in axes:
-        bar.total = (bar.total or 0) + len(graph.nodes)
-        translation = Translation(graph, axis, bar.update)
+        with bar("importing", len(graph.nodes), " nodes") as progress:
+            translation = Translation(graph, axis, progress.update)
         steps = folded(translation.output) if translation.output and not translation.problems else []
         attempts.append((translation, steps))
         if steps and not any(map(_may_be_a_detour, steps)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,10 +15,10 @@ from convgen.interchange.moves import LOWEST, ZERO
 from convgen.interchange.nodes import Node, evaluated
 from convgen.interchange.steps import Refusal, Shape, layer, tidy
 from convgen.interchange.views import View
+from convgen.layers.windows import FREE_PADDING, MOST_GROWTH
 
 Rule: TypeAlias = Callable[[Node], Data | Sequence[Data]]
 _LONGEST_FORMULA = 24  # terms on top of one another
-_EPSILON = np.float32(1e-5)
 
 
 def _term(node: Node, function: Callable[..., Any], *operands: Operand | float | None, axes: Shape = ()) -> Term:
@@ -125,6 +126,8 @@ def _pad(node: Node) -> View:
     value = 0 if given is None else given.item()
     if pads.max() > 0 and (mode != "constant" or not (value == 0 or value <= np.finfo(np.float32).min)):
         raise Refusal(f"layers pad with zeros, and not {f'with {value:g}' if mode == 'constant' else f'by {mode}'}")
+    if prod((x.shape + pads.clip(0).sum(1)).tolist()) > max(FREE_PADDING, MOST_GROWTH * x.index.size):
+        raise Refusal(f"its padding is past the limit of {MOST_GROWTH} times the map's own cells")
     kept = tuple(slice(-min(before, 0), min(after, 0) or None) for before, after in pads)
     fill = LOWEST if value else ZERO
     return x.moved(lambda index: np.pad(index, pads.clip(0), constant_values=fill)[kept], node.description)
@@ -181,7 +184,7 @@ def _batchnorm(node: Node) -> View:
 
 
 def _epsilon(node: Node) -> float:
-    return tidy(node.get("epsilon", _EPSILON))
+    return float(f"{node.get('epsilon', 1e-5):.7g}")  # all that float32 holds
 
 
 def _instance_norm(node: Node) -> View:

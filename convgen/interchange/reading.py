@@ -80,6 +80,8 @@ def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | N
     else:
         batch = sizes[0] or 2
         full = (batch, *_sample_shape(sizes[1:], shape))
+    if prod(full) > LARGEST:
+        raise Error(f"its input is {dimensions(full)}, past the limit of {LARGEST:,} elements")
     return Graph(
         nodes[::-1],
         opset,
@@ -141,6 +143,4 @@ def _sample_shape(sizes: Sequence[int], given: Shape | None) -> Shape:
         raise Error(f"--shape is {dimensions(shape)}, but the shape of one sample is {shown}")
     if len(shape) > 3:
         raise Error(f"one sample is {dimensions(shape)}, and convgen's layers have one or two spatial axes")
-    if prod(shape) > LARGEST:
-        raise Error(f"one sample is {dimensions(shape)}, past the limit of {LARGEST:,} elements")
     return shape

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from math import prod
 
 import numpy as np
 import onnx
@@ -15,10 +16,12 @@ from convgen.interchange.reading import Graph
 from convgen.interchange.steps import Refusal, Shape, Step
 from convgen.interchange.views import CHANNELS_FIRST, View
 from convgen.language.source import printable, shortened
+from convgen.layers.arguments import LARGEST
 
 _RULES = RULES | PARTS
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 _KEEP_WHOLE_NUMBERS = (*MOVING, "Identity", "Pad")
+_MALFORMED = (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError, onnx.checker.ValidationError)
 
 
 class _Lost(Exception):
@@ -46,7 +49,7 @@ class Translation:
     def _stand_in(self, shape: Shape, kind: str = "refused") -> View:
         batch = self._graph.batch
         if len(shape) < 2 or shape[0] != batch:
-            return View.of(_source(kind, (int(np.prod(shape)) // batch,)), batch).reshaped(shape)
+            return View.of(_source(kind, (prod(shape) // batch,)), batch).reshaped(shape)
         own = np.moveaxis(np.broadcast_to(0, shape), self.input_axis, 1).shape[1:]
         return View.of(_source(kind, own), batch).with_axis(1, self.input_axis)
 
@@ -88,13 +91,13 @@ class Translation:
         for operand in inputs:
             if isinstance(operand, View | Term) and operand.shape == shape:
                 return self._view_of(operand)
-        if shape[:1] != (self._graph.batch,):
+        if shape[:1] != (self._graph.batch,) or prod(shape) > LARGEST:
             raise _Lost
         return self._stand_in(shape)
 
     def _run(self, nodes: Sequence[onnx.NodeProto]) -> None:
         for proto in nodes:
-            name = printable(shortened(proto.name or next(iter(proto.output), "")))
+            name = printable(shortened(str(proto.name or next(iter(proto.output), ""))))
             operator = printable(shortened(f"{proto.domain}.{proto.op_type}".removeprefix(".")))
             inputs = [self._values.get(each) for each in proto.input]
             node = Node(proto, self._graph.opset, f'{operator} "{name}"', inputs, self._view_of)
@@ -134,7 +137,7 @@ class Translation:
             if is_constant or (operator == "CastLike" and isinstance(node.inputs[0], np.ndarray)):
                 return self._folded(node)
             return self._computed(node)
-        except (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError, onnx.checker.ValidationError) as error:
+        except _MALFORMED as error:
             raise Refusal(f"it is malformed: {error}") from error
 
     def _check(self, proto: onnx.NodeProto) -> None:
@@ -207,7 +210,7 @@ class Translation:
         try:
             schema = onnx.defs.get_schema(node.proto.op_type, node.opset, node.proto.domain)
             types = shape_inference.infer_node_outputs(schema, node.proto, *_described(given))
-        except (onnx.defs.SchemaError, shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        except (onnx.defs.SchemaError, shape_inference.InferenceError, *_MALFORMED):
             raise _Lost from None
         shapes = [tuple(axis.dim_value for axis in types[name].tensor_type.shape.dim) for name in types]
         if list(types) != list(node.proto.output) or not all(shape and all(shape) for shape in shapes):

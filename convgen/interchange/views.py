@@ -67,6 +67,11 @@ class View:
         repeats = any(size > 1 and not stride for size, stride in zip(self.shape, self.index.strides, strict=True))
         return self.index.base is counted and self.index.size == counted.size and not repeats
 
+    @property
+    def is_in_order(self) -> bool:
+        """It is known, with no look at its elements, to be the step's output in some shape."""
+        return self._is_uncopied and self.index.flags.c_contiguous
+
     @cached_property
     def is_whole(self) -> bool:
         """It has each of the step's elements once."""
@@ -77,7 +82,7 @@ class View:
     def _moves(self) -> list[Move] | None:
         if self.shape[:1] != (self.batch,) or self.index.ndim > 4:
             return None
-        if self._is_uncopied and self.index.flags.c_contiguous:
+        if self.is_in_order:
             return reshaping(self.step.shape, self.shape[1:] or (1,))
         first = np.atleast_1d(self.index[0])
         if first.max() >= self.step.size:
