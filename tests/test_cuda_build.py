@@ -1,10 +1,14 @@
-"""What needs no GPU: the source, NVRTC's verdict on it, and the reasons for not using one."""
+"""What needs no GPU: the source, NVRTC's verdict on it, and the reasons for not using one.
+
+A few models are built. With CONVGEN_FULL_SWEEP=1 all are, for each kind of product and for sm_80 and sm_90.
+"""
 
 import re
 import subprocess
 import sys
-from functools import partial
-from importlib import import_module
+from collections import Counter
+from importlib.metadata import files
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,53 +16,102 @@ import pytest
 
 import convgen
 from convgen import pipeline
+from convgen.cuda import target
 from convgen.language import parse_model
 from convgen.runtime import cuda_device
 from convgen.runtime.engine import BuildOptions
+from tests.test_cuda_plans import FULL_SWEEP
 
 MODELS = sorted((Path(__file__).parents[1] / "models").glob("*.net"))
 needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
 
 
-def source_of(text, precision="float32"):
+def source_of(text, precision="float32", products="exact", architecture=90, batch=None):
     definition = parse_model(text, "model.net")
-    options = BuildOptions(definition.settings.batch, precision=precision)
-    return pipeline.source(pipeline.recipe(definition.network(definition.loss_for(None)), options), "cuda")
+    options = BuildOptions(batch or definition.settings.batch, precision=precision, products=products)
+    return target.source(pipeline.recipe(definition.network(definition.loss_for(None)), options), architecture)
 
 
 def assert_builds_without_spills(source, architecture):
-    _, report = cuda_device.compile_cubin(source, architecture)
+    cubin, report = cuda_device.compile_cubin(source, f"sm_{architecture}")
     usage = re.findall(r"Function properties for (\w+)\n\D*(\d+) bytes stack frame, (\d+) bytes spill stores", report)
     assert len(usage) >= source.count("__global__")
     assert [name for name, stack, spills in usage if int(stack) or int(spills)] == []
+    return cubin
+
+
+BUILDS = list(product([path.stem for path in MODELS], ("tf32", "bfloat16", "exact"), (80, 90)))
+USUAL_BUILDS = [("lenet", "exact", 80), ("signal1d", "bfloat16", 80), ("vgg8", "tf32", 90)]
 
 
 @needs_nvrtc
+@pytest.mark.parametrize("model, products, architecture", BUILDS if FULL_SWEEP else USUAL_BUILDS)
+def test_models_build_without_spills(model, products, architecture):
+    text = MODELS[0].with_stem(model).read_text()
+    assert_builds_without_spills(source_of(text, "float32", products, architecture), architecture)
+
+
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
-def test_models_build_for_sm_90_without_spills(path):
-    assert_builds_without_spills(source_of(path.read_text()), "sm_90")
+def test_models_fit_a_card_with_little_shared_memory(path):
+    for products, architecture, room in ("bfloat16", 86, 99), ("exact", 75, 64):
+        source = source_of(path.read_text(), "float32", products, architecture)
+        launches = re.findall(r"<<<\d+, (\d+)(?:, (\d+))?>>>", source)
+        assert launches
+        assert max(int(dynamic or 0) + 48 * int(threads) for threads, dynamic in launches) <= room * 1024
+
+
+def main_loops(cubin, folder):
+    """For each kernel that multiplies in a pipeline, how often each instruction occurs in its main loop and in all."""
+    (tool,) = (file.locate() for file in files("nvidia-cuda-nvdisasm") if file.stem == "nvdisasm")
+    (folder / "model.cubin").write_bytes(cubin)
+    listing = subprocess.run([tool, "-c", folder / "model.cubin"], capture_output=True, text=True, check=True).stdout
+
+    def counts(text):
+        return Counter(re.findall(r"\*/\s+(?:@!?U?P\w+ )?([A-Z][\w.]*)", text))
+
+    for kernel in re.split(r"^\.text\.\w+:", listing, flags=re.MULTILINE)[1:]:
+        loops = [counts(body) for _, body in re.findall(r"(?=(\.L_x_\d+):(.*)BRA [^\n]*\(\1\))", kernel, re.DOTALL)]
+        if pipelines := [loop for loop in loops if starting(loop, "LDGSTS") and starting(loop, "BAR")]:
+            yield max(pipelines, key=Counter.total), counts(kernel)
+
+
+def starting(counts, *prefixes):
+    return sum(count for name, count in counts.items() if name.startswith(prefixes))
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
-def test_models_build_for_sm_80(path, monkeypatch):
-    """With less optimisation, in a third of the time. That says nothing of spills."""
-    core = import_module("cuda.core")
-    monkeypatch.setattr(core, "ProgramOptions", partial(core.ProgramOptions, ofast_compile="mid"))
-    source = source_of(path.read_text())
-    cubin, _ = cuda_device.compile_cubin(source, "sm_80")
-    kernels = re.findall(r"__global__ void __launch_bounds__\(.*?\) (\w+)", source)
-    assert len(kernels) == source.count("__global__")
-    assert [name for name in kernels if f".text.{name}\0".encode() not in cubin] == []
+@pytest.mark.parametrize(
+    "products, architecture, multiply, most_each",
+    [("tf32", 90, "HMMA.1688.F32.TF32", 4.5), ("bfloat16", 80, "HMMA.16816.F32.BF16", 4), ("exact", 80, "FFMA", 1.3)],
+)
+def test_the_disassembly_has_what_was_meant(products, architecture, multiply, most_each, tmp_path):
+    """`most_each` bounds a main loop's instructions for each product. An H100 has time for about six for each mma."""
+    text = "input 128x28x28; conv 128 3 pad=1; relu; conv 128 3 pad=1"
+    cubin = assert_builds_without_spills(source_of(text, "float32", products, architecture, 256), architecture)
+    kernels = list(main_loops(cubin, tmp_path))
+    assert sum(bool(starting(whole, "STG.E.128")) for _, whole in kernels) >= 3  # one for each pass
+    for loop, whole in kernels:
+        assert loop.total() <= most_each * loop[multiply]
+        assert all(name.endswith(".128") for name in loop if name.startswith("LDGSTS"))
+        assert not starting(loop, "MUFU", "I2F", "LDG.", "STS")  # no division, and nothing through registers
+        assert starting(loop, "LDSM.16.M88.4", "LDSM.16.MT88.4", "LDS.128") >= 8
+        assert bool(starting(whole, "HMMA")) == (products != "exact")
+
+
+@needs_nvrtc
+def test_older_cards_multiply_exactly():
+    source = source_of("input 64x28x28; conv 64 3 pad=1", "float32", "tf32", 75, 256)
+    assert "Tile<Exact" in source and "mma.sync" not in source
+    assert_builds_without_spills(source, 75)
 
 
 @needs_nvrtc
 def test_tensors_past_two_to_the_31_get_wide_offsets():
     text = "input 8x1024x1024; conv 64 3; batchnorm; maxpool 2; depthwise 3; upsample 2; conv 2 3; train { batch %d }"
     assert "using Index = int;" in source_of(text % 1)
-    source = source_of(text % 64, "float64")
+    source = source_of(text % 64, "float64", architecture=80)
     assert "using Index = long long;" in source
-    assert_builds_without_spills(source, "sm_80")
+    assert_builds_without_spills(source, 80)
 
 
 @needs_nvrtc
@@ -71,8 +124,8 @@ def test_a_cubin_is_built_once_for_a_source(monkeypatch):
 
 
 def test_like_layers_share_kernels():
-    text = "input 8x8x8; repeat %d { conv 8 3 pad=same; batchnorm; relu }"
-    assert source_of(text % 4).count("__global__") == source_of(text % 40).count("__global__")
+    text = "input 32x32x32; repeat %d { conv 32 3 pad=same; batchnorm; relu }"
+    assert source_of(text % 40).count("__global__") == source_of(text % 80).count("__global__")
 
 
 @pytest.fixture

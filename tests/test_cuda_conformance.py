@@ -12,13 +12,16 @@ from convgen.runtime.engine import SAMPLE_TYPES, BuildOptions
 
 pytestmark = pytest.mark.usefixtures("gpu")
 PRECISIONS = pytest.mark.parametrize("precision", ["float32", "float64"])
+SHARED_BYTES = 32 * 1024
+# The most relative error in a factor. tf32 keeps 10 bits of the fraction, and `to_tf32` gives back 0.72 * 2**-11 of the
+# 2**-10 that cutting may lose. bfloat16 keeps 7, and is rounded to the nearest.
+ROUNDOFF = {"tf32": 1.28 * 2**-11, "bfloat16": 2**-8}
 
 
 def probe_source(body, threads, precision="float32", data_type="real"):
     """The generated header, and a kernel `probe(out, data)` in which `n` is the thread's number."""
-    header = render(
-        "cuda/module.cu", name="probe", options=BuildOptions(1, 1, precision), wide=False, functions=[], launches={}
-    )
+    options = BuildOptions(1, 1, precision, "bfloat16" if precision == "float32" else "exact")
+    header = render("cuda/module.cu", name="probe", options=options, wide=False, functions=[], launches={})
     signature = f"__launch_bounds__({threads}) probe(real* out, const {data_type}* data)"
     return f'{header}\nextern "C" __global__ void {signature} {{\nconst int n = threadIdx.x;\n{body}\n}}\n'
 
@@ -42,7 +45,7 @@ def run_probe(body, data, shape, threads=32, precision="float32", data_type="rea
     results = []
     for _ in range(2):
         out = on_device(np.full(shape, np.nan, precision))
-        kernel((1,), (threads,), (out, on_device(data)))
+        kernel((1,), (threads,), (out, on_device(data)), shared_mem=SHARED_BYTES)
         results.append(out.get())
     np.testing.assert_array_equal(*results)
     return results[0]
@@ -146,19 +149,152 @@ def test_a_nan_is_the_peak():
     np.testing.assert_array_equal(run_probe(body, data, 32)[::4], data.reshape(8, 4).max(1))
 
 
-def tile_product(ways="IN_DEPTH, ACROSS", precision="float32"):
-    """Gives a tile's product of small integers, and the right one."""
+@pytest.fixture
+def _tensor_cores(gpu):
+    if cuda_device.architecture() < 80:
+        pytest.skip("this GPU has no tf32 or bfloat16")
+
+
+needs_tensor_cores = pytest.mark.usefixtures("_tensor_cores")
+GROUP, LANE = np.divmod(np.arange(32), 4)
+
+
+@pytest.mark.parametrize("width, reused", [(1, "false"), (2, "false"), (4, "false"), (4, "true")])
+def test_copies_land_in_batches_and_absent_ones_are_zeros(width, reused):
+    """Each lane reads what the next one copied. An absent source may lie anywhere."""
     body = f"""
-      __shared__ Tile<32, 16, 8, 2, 2> tile;
-      tile.multiply<{ways}>(
-          27, [=](int i, int k) {{ return data[i * 27 + k]; }},
-          [=](int j, int k) {{ return data[(32 + j) * 27 + k]; }});
-      for (int at = n; at < 32 * 16; at += 128) out[at] = tile.products[at / 16][at % 16];"""
-    data = np.random.default_rng(0).integers(-9, 10, (48, 27))
-    return run_probe(body, data, (32, 16), 128, precision), data[:32] @ data[32:].T
+      using Run = Pack<{width}>;
+      for (int batch = 0; batch < 3; batch++) {{
+        const bool present = n % 3 != batch;
+        const real* const from = advanced(data + 96 * {width}, (batch * 32 + n - (present ? 96 : 100000)) * {width});
+        copy_async<Run, {reused}>((batch * 32 + n) * sizeof(Run), (const Run*)from, present);
+        commit_copies();
+      }}
+      const auto show = [=](int batch) {{
+        __syncthreads();
+        store(out + (batch * 32 + n) * {width}, shared_at<Run>((batch * 32 + (n + 1) % 32) * sizeof(Run)));
+      }};
+      await_copies<2>(), show(0), await_copies<1>(), show(1), await_copies<0>(), show(2);"""
+    data = 1 + np.arange(96 * width).reshape(3, 32, width)
+    wanted = data * (np.arange(32) % 3 != np.arange(3)[:, None])[..., None]
+    np.testing.assert_array_equal(run_probe(body, data, data.shape), np.roll(wanted, -1, 1))
+
+
+@needs_tensor_cores
+@pytest.mark.parametrize("transposed", [False, True])
+def test_load_matrices(transposed):
+    """The rows are named out of order, as a swizzle does."""
+    body = f"""
+      for (int at = n; at < 256; at += 32) shared_at<unsigned short>(2 * at) = at;
+      __syncthreads();
+      unsigned words[4];
+      load_matrices<{str(transposed).lower()}>(words, n * 5 % 32 * 16);
+      for (int m = 0; m < 4; m++)
+        out[(m * 32 + n) * 2] = words[m] & 0xffff, out[(m * 32 + n) * 2 + 1] = words[m] >> 16;"""
+    matrices = np.arange(256).reshape(32, 8)[np.arange(32) * 5 % 32].reshape(4, 8, 8)
+    wanted = matrices.transpose(0, 2, 1) if transposed else matrices
+    np.testing.assert_array_equal(run_probe(body, [0], (4, 8, 8)), wanted)
+
+
+def matrix_product(bits, left, right, start):
+    """By one `multiply_matrices`, with the operands dealt out to the lanes as the PTX manual has it."""
+    each = 32 // bits
+    low, high = (LANE[:, None] * each + np.arange(each) + half * 4 * each for half in (0, 1))
+    rows = GROUP[:, None]
+    words = [left[rows, low], left[rows + 8, low], left[rows, high], left[rows + 8, high]]
+    words += [right[low, rows], right[high, rows]]
+    places = [(GROUP + 8 * (n // 2), 2 * LANE + n % 2) for n in range(4)]
+    word = "to_bfloat16(own[2 * w], own[2 * w + 1])" if each == 2 else "__float_as_uint(own[w])"
+    body = f"""
+      const real* const own = data + n * {6 * each + 4};
+      const auto word = [=](int w) {{ return {word}; }};
+      const unsigned left[] = {{word(0), word(1), word(2), word(3)}}, right[] = {{word(4), word(5)}};
+      float sums[4];
+      for (int m = 0; m < 4; m++) sums[m] = own[{6 * each} + m];
+      multiply_matrices<{bits}>(sums[0], sums[1], sums[2], sums[3], left, right);
+      for (int m = 0; m < 4; m++) out[m * 32 + n] = sums[m];"""
+    data = np.hstack([*words, *(start[place][:, None] for place in places)])
+    product = np.empty((16, 8))
+    for place, sums in zip(places, run_probe(body, data, (4, 32)), strict=True):
+        product[place] = sums
+    return product
+
+
+@needs_tensor_cores
+@pytest.mark.parametrize("bits", [32, 16])
+def test_multiply_matrices(bits):
+    random, depth = np.random.default_rng(0), 8 * 32 // bits
+    left, right, start = (random.integers(-99, 100, shape) for shape in ((16, depth), (depth, 8), (16, 8)))
+    np.testing.assert_array_equal(matrix_product(bits, left, right, start), start + left @ right)
+
+
+def cut_to_tf32(x):
+    return (np.asarray(x, np.float32).view(np.uint32) & 0xFFFFE000).view(np.float32)
+
+
+@needs_tensor_cores
+def test_tensor_cores_ignore_the_low_bits_of_a_float():
+    left = np.random.default_rng(0).normal(size=(16, 8))
+    np.testing.assert_array_equal(matrix_product(32, left, np.eye(8), np.zeros((16, 8))), cut_to_tf32(left))
+
+
+@needs_tensor_cores
+def test_to_tf32_has_no_bias_and_keeps_what_fits():
+    x = np.random.default_rng(0).normal(size=2**15).astype(np.float32)
+    fitting = np.concatenate([1 + np.arange(1024) / 1024, [0, -3, np.inf, -np.inf, np.nan]]).astype(np.float32)
+    data = np.concatenate([x, fitting])
+    body = f"for (int at = n; at < {data.size}; at += 32) out[at] = __uint_as_float(to_tf32(data[at]));"
+    rounded, kept = np.split(cut_to_tf32(run_probe(body, data, data.shape)), [x.size])
+    np.testing.assert_array_equal(kept, fitting)
+    errors = rounded.astype(float) / x - 1
+    assert np.abs(errors).max() < ROUNDOFF["tf32"]
+    assert abs(errors.mean()) < ROUNDOFF["tf32"] / 100
+
+
+@needs_tensor_cores
+def test_to_bfloat16_rounds_to_the_nearest_and_ties_to_even():
+    special = [1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8, 0, np.inf, -np.inf, np.nan, 3.4e38]
+    data = np.concatenate([special, np.random.default_rng(0).normal(size=56)]).astype(np.float32)
+    body = """
+      const unsigned pair = to_bfloat16(data[2 * n], data[2 * n + 1]);
+      out[2 * n] = __uint_as_float(pair << 16), out[2 * n + 1] = __uint_as_float(pair & 0xffff0000);"""
+    np.testing.assert_array_equal(run_probe(body, data, 64), torch.tensor(data).bfloat16().float())
+
+
+def tile_product(unit="Exact", ways=("IN_DEPTH", "ACROSS"), precision="float32"):
+    """Gives a tile's product of small integers, and the right one. Its depth goes twice round the ring of stages."""
+    depth = 200
+    left, right = np.random.default_rng(0).integers(-9, 10, (2, 32, depth))
+    factor, run = {"Bfloat16": ("bfloat16", 8)}.get(unit, ("real", 16 // np.dtype(precision).itemsize))
+    operands = [
+        f"""operand<{way}, {run}>((const {factor}*)data + {side * left.size}, 0, 32,
+              [](int i) {{ return Spot{{i * {depth if way == "IN_DEPTH" else 1}}}; }},
+              [](int start, int k) {{ return Spot{{(start + k) * {1 if way == "IN_DEPTH" else 32}}}; }})"""
+        for side, way in enumerate(ways)
+    ]
+    body = f"""
+      const auto left = {operands[0]};
+      const auto right = {operands[1]};
+      const auto products = Tile<{unit}, 32, 32, {8 * run}, 32, 16, 2, 3>::multiply(left, right, {depth});
+      for (int at = n; at < 32 * 32; at += 128) out[at] = products.read<1>(at / 32, at % 32);"""
+    laid_out = [side if way == "IN_DEPTH" else side.T for side, way in zip((left, right), ways, strict=True)]
+    data = np.concatenate(laid_out, None).astype(precision)
+    if unit == "Bfloat16":
+        data = (data.view(np.uint32) >> 16).astype(np.uint16)
+    return run_probe(body, data, (32, 32), 128, precision, "void"), left @ right.T
+
+
+WAYS = pytest.mark.parametrize("ways", [("IN_DEPTH", "ACROSS"), ("IN_DEPTH",) * 2, ("ACROSS",) * 2], ids="-".join)
 
 
 @PRECISIONS
-@pytest.mark.parametrize("ways", ["IN_DEPTH, ACROSS", "IN_DEPTH, IN_DEPTH", "ACROSS, ACROSS"])
-def test_tile_multiplies(ways, precision):
-    np.testing.assert_array_equal(*tile_product(ways, precision))
+@WAYS
+def test_exact_tiles_multiply(ways, precision):
+    np.testing.assert_array_equal(*tile_product("Exact", ways, precision))
+
+
+@needs_tensor_cores
+@pytest.mark.parametrize("unit", ["Tf32", "Bfloat16"])
+@WAYS
+def test_tensor_core_tiles_multiply(ways, unit):
+    np.testing.assert_array_equal(*tile_product(unit, ways))

@@ -4,6 +4,7 @@ Each tile gets a few shapes. With CONVGEN_FULL_SWEEP=1 it gets them all.
 """
 
 import os
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,9 @@ from convgen.cuda import render, schedule
 from convgen.cuda.plan import CudaOptions
 from convgen.cuda.tiles import Side, can_copy, tiles
 from convgen.runtime.engine import BuildOptions
+from tests.conftest import GPU
 from tests.contractions import Case, check_contractions
+from tests.emulator.build import scheduler
 
 pytestmark = pytest.mark.usefixtures("gpu")
 FULL_SWEEP = bool(os.environ.get("CONVGEN_FULL_SWEEP"))
@@ -70,17 +73,72 @@ def around(tile):
 
 def sliced(tile):
     """Whole slices of channels in both directions, phases of unequal taps, and more rounds than there are stages."""
-    channels = max(2 * tile.depth, tile.columns + tile.depth)
+    channels = 2 * tile.depth
     return Case(channels, channels, (7, 8), (3, 3), stride=(2, 2), pad=(1, 1, 1, 1))
 
 
-def check(tile, cases, monkeypatch):
-    offered = force(monkeypatch, f"tile {tile}")
-    check_contractions(cases, "cuda", BuildOptions(batch=3, **UNITS[tile.unit.name]))
-    assert offered == [True] * 3 * len(cases)
+@contextmanager
+def bank_conflicts():
+    """Gives a function that counts those of the pipelines since its last call. Only the emulator sees any."""
+    if GPU != "cuda-emulated":
+        yield int
+        return
+    scheduler().watch_banks(True)
+    try:
+        yield lambda: scheduler().watch_banks(True)
+    finally:
+        scheduler().watch_banks(False)
 
 
-@pytest.mark.parametrize("number, tile", list(enumerate(TILES)), ids=[str(tile) for tile in TILES])
+def check(tile, cases, monkeypatch, name="", passes=3):
+    """`passes` of each case must have used the tile."""
+    offered = force(monkeypatch, name or f"tile {tile}")
+    with bank_conflicts() as conflicts:
+        check_contractions(cases, "cuda", BuildOptions(batch=3, **UNITS[tile.unit.name]))
+        assert conflicts() == 0
+    assert sum(offered) == passes * len(cases)
+
+
+def same_size(tile):
+    """One strip and three, samples that share a tile, uneven padding, groups, one row, and a very wide kernel."""
+    one, three = tile.depth, 3 * tile.depth
+    return [
+        Case(three, three, (5, 6), (3, 3), pad=(1, 1, 1, 1)),
+        Case(one, one, (13, 11), (3, 3), pad=(1, 1, 1, 1)),
+        Case(2 * one, 2 * one, (6, 7), (2, 3), dilation=(3, 2), pad=(1, 2, 4, 0), groups=2),
+        Case(three, three, (1, 50), (1, 3), pad=(0, 0, 2, 0)),
+        Case(one, one, (1, 40), (1, 17), pad=(0, 0, 8, 8)),
+    ]
+
+
+def share(cases, number):
+    """The tiles take turns, so that between them they meet every case."""
+    return cases if FULL_SWEEP else [cases[number % len(cases)]]
+
+
+def each(chosen):
+    return pytest.mark.parametrize("number, tile", list(enumerate(chosen)), ids=[str(tile) for tile in chosen])
+
+
+@each(TILES)
 def test_each_tile(number, tile, monkeypatch):
-    cases = [*around(tile), *(widened(case, grain(tile)) for case in GEOMETRIES)]
-    check(tile, [sliced(tile), *(cases if FULL_SWEEP else [cases[number % len(cases)]])], monkeypatch)
+    cases = [sliced(tile), *around(tile), *(widened(case, grain(tile)) for case in GEOMETRIES)]
+    check(tile, share(cases, number), monkeypatch)
+
+
+@each([tile for tile in TILES if not tile.unit.is_exact])
+def test_each_tile_in_strips(number, tile, monkeypatch):
+    check(tile, share(same_size(tile), number), monkeypatch, f"tile {tile} strip", passes=2)
+
+
+@pytest.mark.parametrize("unit", UNITS)
+def test_phases_of_whole_slices(unit, monkeypatch):
+    tile = next(tile for tile in TILES if (tile.unit.name, tile.rows, tile.columns) == (unit, 128, 32))
+    check(tile, [sliced(tile)], monkeypatch)
+
+
+def test_64_bit_offsets(monkeypatch):
+    monkeypatch.setattr(render, "_MOST_NARROW_ELEMENTS", 0)
+    tile = next(tile for tile in TILES if str(tile) == "tf32 128x16x16")
+    check(tile, GEOMETRIES[3:5], monkeypatch)
+    check(tile, same_size(tile)[:1], monkeypatch, f"tile {tile} strip", passes=2)

@@ -1,5 +1,7 @@
 """The emulator must catch what would go wrong on a GPU, or the tests that pass on it mean little."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from tests import emulator
 from tests.emulator import build
 from tests.emulator.stand_in import KernelFault
 from tests.test_cuda_conformance import on_device, probe_kernel, probe_source, run_probe, tile_product
+from tests.test_cuda_plans import bank_conflicts
 
 
 @pytest.fixture(autouse=True)
@@ -14,16 +17,14 @@ def _emulated(monkeypatch):
     emulator.install(monkeypatch)
 
 
-def drop_barrier(monkeypatch, number):
-    """Takes one `__syncthreads` out of the generated header."""
+def spoil(monkeypatch, right, wrong):
+    """Puts a fault into the generated header."""
     build_library = build.build_library
 
     def faulty(source):
-        pieces = source.split("__syncthreads();")
-        assert len(pieces) == 5, "each of the header's barriers has its case here"
-        return build_library(
-            "__syncthreads();".join(pieces[: number + 1]) + "__syncthreads();".join(pieces[number + 1 :])
-        )
+        spoilt, count = re.subn(right, wrong, source)
+        assert count == 1
+        return build_library(spoilt)
 
     monkeypatch.setattr(build, "build_library", faulty)
 
@@ -35,12 +36,54 @@ def two_sums():
     return run_probe(body, np.arange(128), 2, 128), [8128, -8128]
 
 
-@pytest.mark.parametrize("number, run", [(0, two_sums), (1, two_sums), (2, tile_product), (3, tile_product)])
-def test_each_missing_barrier_is_caught(number, run, monkeypatch):
+def tensor_product():
+    return tile_product("Tf32")
+
+
+FAULTS = {
+    "no barrier before a merge": (two_sums, r"__syncthreads\(\);(?=  // an earlier call)", ""),
+    "no barrier in a merge": (two_sums, r"(?<=posted\[threadIdx.x\] = own;)\s+__syncthreads\(\);", ""),
+    "no barrier between stages": (tensor_product, r"(?<=<STAGES - 2>\(\);)\s+__syncthreads\(\);", ""),
+    "no barrier after the products": (tile_product, r"__syncthreads\(\);(?=\s+return products)", ""),
+    "a lax wait": (tensor_product, "<STAGES - 2>", "<STAGES - 1>"),
+    "a stage filled too soon": (tensor_product, r"fill\(spent,", "fill(reading,"),
+    "a wrong swizzle": (tensor_product, r"own \^ twist\(more_rows\) \^", "own +"),
+    "fragments in the wrong order": (
+        tensor_product,
+        r"left.factor\(i \+ 1, 0\), left.factor\(i, 1\)",
+        "left.factor(i, 1), left.factor(i + 1, 0)",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_in_the_header_is_caught(fault, monkeypatch):
+    run, right, wrong = FAULTS[fault]
     np.testing.assert_array_equal(*run())
-    drop_barrier(monkeypatch, number)
+    spoil(monkeypatch, right, wrong)
     with pytest.raises(AssertionError, match="Arrays are not equal"):
         np.testing.assert_array_equal(*run())
+
+
+def test_copies_land_late_in_some_blocks_and_early_in_others():
+    body = """
+      copy_async<real, false>(4 * n, data, true), commit_copies();
+      out[blockIdx.x] = shared_at<real>(4 * n);
+      await_copies<0>();"""
+    out = on_device(np.zeros(4, np.float32))
+    probe_kernel(probe_source(body, 32))((4,), (32,), (out, on_device(np.ones(1, np.float32))), shared_mem=128)
+    np.testing.assert_array_equal(out.get(), [np.nan, np.nan, 1, 1])
+
+
+def test_bank_conflicts_are_counted():
+    """Words two apart take two turns. Packs go a quarter of a warp at a time, and a broadcast is free."""
+    body = """
+      const int apart = data[0];
+      out[0] = shared_at<real>(4 * n * apart) + shared_at<Pack<4>>(16 * n * apart)[0];"""
+    with bank_conflicts() as conflicts:
+        for apart, wanted in [(0, 0), (1, 0), (3, 0), (2, 1 + 4), (32, 31 + 4 * 7)]:
+            run_probe(body, [apart], 1)
+            assert conflicts() == 2 * wanted  # a probe runs twice
 
 
 def test_fresh_memory_is_nan():
@@ -54,6 +97,12 @@ def test_fresh_memory_is_nan():
     [
         ("if (n < 40) __syncthreads();", "missed a barrier"),
         ("if (n < 40) out[0] = from_above(1, 1);", "missed a shuffle"),
+        ("unsigned w[4]; if (n % 2) load_matrices<true>(w, 0); else load_matrices<false>(w, 0);", "diverged"),
+        ("shared_at<Pack<4>>(8) = {};", "misaligned"),
+        ("copy_async<Pack<4>, false>(0, (const Pack<4>*)(data + 1), true);", "misaligned"),
+        ("shared_at<real>(32 * 1024) = 0;", "outside shared memory"),
+        ("dynamic_shared<real>()[8 * 1024] = 0;", "outside shared memory"),
+        ("copy_async<real, false>(0, data, true);", "copies in flight"),
         ("out[n + 1] = 0;", "wrote outside"),
         ("out[n - 1] = 0;", "wrote outside"),
     ],

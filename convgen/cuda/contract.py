@@ -41,22 +41,21 @@ class Phases:
 
 
 @dataclass(frozen=True)
-class Ending:
-    """An epilogue, less the loads that a thread makes early: once for its channels, or `ahead` rows at a time."""
+class EarlyLoads:
+    """Those of an epilogue's loads that a thread makes once for its channels, or `ahead` rows at a time."""
 
-    epilogue: Epilogue
-    channel_loads: list[tuple[str, str]]
-    element_loads: list[tuple[str, str]]
+    by_channel: list[tuple[str, str]]
+    by_element: list[tuple[str, str]]
     ahead: int
 
     @staticmethod
-    def of(epilogue: Epilogue, tile: Tile) -> "Ending":
+    def taken_from(epilogue: Epilogue, tile: Tile) -> tuple["EarlyLoads", Epilogue]:
         by_channel = [load for load in epilogue.loads if load[1].partition(" + ")[2] == "channel"]
         by_element = [load for load in epilogue.loads if load[1].partition(" + ")[2] == "at"]
         rest = [load for load in epilogue.loads if load not in by_channel + by_element]
         rows_each = tile.rows * tile.columns // (epilogue.width * tile.threads)
         ahead = min(rows_each, _ROWS_AHEAD if len(by_element) <= _ROWS_AHEAD else _ROWS_AHEAD // 2)
-        return Ending(replace(epilogue, loads=rest), by_channel, by_element, ahead)
+        return EarlyLoads(by_channel, by_element, ahead), replace(epilogue, loads=rest)
 
 
 class _Problem:
@@ -74,7 +73,8 @@ class _Problem:
         self.bounds = Bounds.of(op.window, op.transposed)
 
     def sides(self, tile: Tile) -> tuple[Side, Side]:
-        windows = Side(False, tile.run(self.inputs), self.reuse if tile.columns <= _CACHED_COLUMNS else 1, self.bounds)
+        is_cached = tile.columns <= _CACHED_COLUMNS and not tile.strip
+        windows = Side(False, tile.run(self.inputs), self.reuse if is_cached else 1, self.bounds)
         if self.op.transposed:
             return windows, Side(False, tile.run(self.inputs))
         return windows, Side(True, tile.run(self.outputs))
@@ -95,6 +95,8 @@ class _Problem:
         rounding = add_factors(signature, tile.unit, options.batch, source=op.source, weights=op.weights)
         reducer = Reducer(signature, options.batch, Parts(domain.channels, self.phases, grid))
         width = pack_width(self.outputs, options.precision)
+        epilogue = plan_epilogue(self.kernel, signature, reducer, options.precision, width)
+        early, epilogue = EarlyLoads.taken_from(epilogue, tile)
         left, right = self.sides(tile)
         values = {
             "op": op,
@@ -103,7 +105,8 @@ class _Problem:
             "left": left,
             "right": right,
             "slice": self.inputs if self.inputs % tile.depth else tile.depth,
-            "ending": Ending.of(plan_epilogue(self.kernel, signature, reducer, options.precision, width), tile),
+            "early": early,
+            "epilogue": epilogue,
         }
         if op.transposed:
             values["phases"] = {"ROW": Phases.of(op.window.rows), "COLUMN": Phases.of(op.window.columns)}
@@ -120,4 +123,6 @@ class _Problem:
 def contract_plans(kernel: Kernel, op: Contract, options: CudaOptions) -> list[Plan]:
     problem = _Problem(kernel, op, options)
     usable = [tile for tile in tiles(options) if can_copy(tile, *problem.sides(tile))]
+    stripped = (tile.in_strips(op.window, problem.inputs) for tile in usable)
+    usable = [*usable, *(tile for tile in stripped if tile and tile.footprint <= options.shared_bytes)]
     return [Plan(f"tile {tile}", problem.cycles(tile), partial(problem.calls, tile)) for tile in usable]

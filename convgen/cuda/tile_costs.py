@@ -1,13 +1,13 @@
-"""Estimates of a tiled product's time, in cycles of an H100. They come from its published rates, and only rank plans."""
+"""Estimates of a tiled product's time, in cycles. They come from an H100's published rates, and only rank plans."""
 
 from dataclasses import dataclass
 
 from convgen.cuda.plan import LAUNCH_CYCLES, MULTIPROCESSORS, WARP, CudaOptions, batch_total, divide_up
-from convgen.cuda.tiles import BFLOAT16, STATIC_BYTES, Side, Tile
+from convgen.cuda.tiles import BFLOAT16, FLOAT32, Side, Tile
 from convgen.graph.tensor import Tensor
 
 # What one multiprocessor does in a cycle.
-_PRODUCTS = {"float32": 128, "float64": 64, "tf32": 640, "bfloat16": 1280}  # mma.sync reaches 63% of the peak
+_PRODUCTS = {"float64": 64, "tf32": 640, "bfloat16": 1280}  # mma.sync reaches 63% of the peak
 _INSTRUCTIONS = 4  # each for a warp
 _SHARED_BYTES = 128
 _CACHE_BYTES = 28  # from the L2 cache, while all the others read too
@@ -15,6 +15,7 @@ _MEMORY_BYTES = 12
 
 _LOAD_CYCLES = 700  # the wait for global memory
 _ROUND_CYCLES = 60  # a barrier, and the first read after it
+_ROUNDING_CYCLES = 500  # for the weights, which are rounded on the side of another launch
 _OVERLAP = 0.75  # how much of the lesser demands on a multiprocessor hides behind the greatest
 
 # Instructions, as counted in the disassembly.
@@ -47,10 +48,11 @@ class Work:
         each_round, instructions = self._round()
         busy = rounds * each_round + finishing
         # A lone warp issues an instruction in about every other cycle.
-        lone_round = max(each_round, 2 * instructions / _INSTRUCTIONS, _LOAD_CYCLES / (tile.stages - 1))
-        alone = 2 * _LOAD_CYCLES + rounds * (lone_round + _ROUND_CYCLES) + 2 * finishing
+        lone_round = max(each_round, 2 * instructions / (tile.threads // WARP), _LOAD_CYCLES / (tile.stages - 1))
+        first_strip = tile.strip.length * tile.depth * tile.unit.factor_size / _CACHE_BYTES if tile.strip else 0
+        alone = first_strip + 2 * _LOAD_CYCLES + rounds * (lone_round + _ROUND_CYCLES) + 2 * finishing
         share = divide_up(self.blocks, MULTIPROCESSORS)
-        resident = min(tile.resident, options.shared_bytes // (tile.shared_bytes + STATIC_BYTES))
+        resident = min(tile.resident, options.shared_bytes // tile.footprint)
         return _together(share * busy, divide_up(share, resident) * alone)
 
     def _round(self) -> tuple[float, float]:
@@ -58,8 +60,10 @@ class Work:
         tile, unit = self.tile, self.tile.unit
         products = tile.rows * tile.columns * tile.depth
         factors_read = products // tile.warp_columns + products // tile.warp_rows
-        sides = (self.left, tile.rows * tile.depth), (self.right, tile.columns * tile.depth)
+        rows_copied = tile.strip.length / tile.strip.taps if tile.strip else tile.rows
+        sides = (self.left, rows_copied * tile.depth), (self.right, tile.columns * tile.depth)
         copies = sum(factors / side.run for side, factors in sides) / WARP
+        stored = sum(factors for _, factors in sides) * unit.factor_size
         fetched = sum(factors / side.reuse for side, factors in sides) * unit.factor_size
         reads = factors_read * unit.factor_size / (16 * WARP)
         if unit.is_exact:
@@ -67,8 +71,10 @@ class Work:
         else:
             arithmetic = products * unit.factor_size / (16 * 8 * 32) + (0 if unit is BFLOAT16 else factors_read / WARP)
         instructions = arithmetic + reads + _PER_COPY * copies + _PER_ROUND * tile.threads / WARP
-        shared = (factors_read * unit.factor_size + 2 * tile.stage_bytes - fetched) / _SHARED_BYTES + copies
-        demands = products / _PRODUCTS[unit.name], instructions / _INSTRUCTIONS, shared, fetched / _CACHE_BYTES
+        # What is found in the L1 cache crosses the same bus as shared memory does, once each way.
+        shared = (factors_read * unit.factor_size + 2 * stored - fetched) / _SHARED_BYTES + copies
+        multiplying = 0 if unit is FLOAT32 else products / _PRODUCTS[unit.name]  # its only limit is the instructions
+        demands = multiplying, instructions / _INSTRUCTIONS, shared, fetched / _CACHE_BYTES
         return _together(*sorted(demands)[-2:]), instructions
 
 
@@ -77,11 +83,11 @@ def _together(first: float, second: float) -> float:
 
 
 def rounding_cycles(tile: Tile, batch: int, *tensors: Tensor) -> float:
-    """In training each rounded copy serves two products, so each pays half."""
+    """The kernel that makes a tensor also stores its rounded copy, which in training serves two products."""
     if tile.unit is not BFLOAT16:
         return 0
     elements = sum(batch_total(tensor.shape, tensor.shape.size, batch) for tensor in tensors)
-    return (len(tensors) * LAUNCH_CYCLES + elements * (4 + 2) / (_MEMORY_BYTES * MULTIPROCESSORS)) / 2
+    return _ROUNDING_CYCLES + elements * tile.unit.factor_size / (_MEMORY_BYTES * MULTIPROCESSORS) / 2
 
 
 def merge_cycles(tile: Tile, parts: int, size: int) -> float:

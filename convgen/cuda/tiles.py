@@ -20,7 +20,9 @@ from convgen.graph.geometry import Window
 from convgen.graph.primitives import storage
 from convgen.graph.tensor import Tensor
 
-STATIC_BYTES = 6 * 1024  # shared memory for an epilogue's sums and moments
+_STATIC_BYTES = 48  # of shared memory for each thread, for an epilogue's sums and moments
+_ZEROS_BYTES = 256  # that a strip's taps read outside the image
+_STRIP_STAGES = 5
 _SLICE_BYTES = 64  # of each line, for each warp, in a stage: two memory sectors
 _FEWEST_STAGES = 3
 _LEAST_COPY_BYTES = 4
@@ -50,15 +52,16 @@ FLOAT64 = Unit("float64", "Exact", "real", 8, 8, 32)
 TF32 = Unit("tf32", "Tf32", "real", 4, 4, 128)
 BFLOAT16 = Unit("bfloat16", "Bfloat16", "bfloat16", 2, 4, 128)
 
-# Rows, columns, a warp's rows and columns, slices of the depth, and stages. Each comes to four warps.
+# Rows, columns, a warp's rows and columns, slices of the depth, and stages.
 _SHAPES = (
+    (128, 256, 64, 64, 1, 4),
     (128, 128, 64, 64, 1, 5),
     (256, 64, 64, 64, 1, 4),
+    (192, 64, 96, 32, 1, 4),  # 3x3 taps of 64 channels make three of these
     (128, 64, 64, 32, 1, 4),
     (64, 64, 64, 32, 2, 4),
     (256, 32, 64, 32, 1, 3),
     (128, 32, 32, 32, 1, 4),
-    (64, 32, 64, 32, 4, 3),
     (64, 32, 32, 32, 2, 4),
     (32, 64, 32, 32, 2, 4),
     (32, 32, 32, 32, 4, 4),
@@ -68,6 +71,15 @@ _SHAPES = (
     (64, 16, 32, 16, 2, 4),
     (32, 16, 32, 16, 4, 4),
 )
+
+
+@dataclass(frozen=True)
+class Strip:
+    """The pixels that all the taps of a tile's windows read: see `InStrips` in the generated header."""
+
+    length: int
+    taps: int
+    buffers: int  # two, unless all the channels fit in one
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,7 @@ class Tile:
     warp_columns: int
     slices: int
     stages: int
+    strip: Strip | None = None
 
     @property
     def depth(self) -> int:
@@ -97,26 +110,44 @@ class Tile:
 
     @property
     def stage_bytes(self) -> int:
-        return (self.rows + self.columns) * self.depth * self.unit.factor_size
+        return (self.columns + (0 if self.strip else self.rows)) * self.depth * self.unit.factor_size
 
     @property
     def shared_bytes(self) -> int:
         """The stages, whose place the products then take."""
         products = self.slices * self.rows * (self.columns + _MOST_PADDING) * self.unit.sum_size
-        return max(self.stages * self.stage_bytes, products)
+        pitch = self.depth * self.unit.factor_size + PACK_BYTES
+        strips = _ZEROS_BYTES + self.strip.buffers * self.strip.length * pitch if self.strip else 0
+        return max(self.stages * self.stage_bytes + strips, products)
+
+    @property
+    def footprint(self) -> int:
+        """In shared memory, with the static variables."""
+        return self.shared_bytes + _STATIC_BYTES * self.threads
 
     @property
     def resident(self) -> int:
         """Blocks whose registers must fit on a multiprocessor. Asking for more would spill."""
         words = self.sums * self.unit.sum_size // 4 * (2 if self.unit.is_exact else 1)
-        return 2 if words > 64 else 3 if words > 32 else 4
+        return (8 if words > 64 else 12 if words > 32 else 16) * WARP // self.threads
 
     def run(self, channels: int) -> int:
         """How many neighbouring factors one copy can take, if rows of `channels` follow each other."""
         return gcd(channels, PACK_BYTES // self.unit.factor_size)
 
+    def in_strips(self, window: Window, inputs: int) -> "Tile | None":
+        """This tile with one strip of the image for all its taps, if the convolution allows."""
+        axes = window.rows, window.columns
+        keeps_size = all(axis.stride == 1 and axis.size == axis.windows for axis in axes)
+        if self.unit.is_exact or not keeps_size or inputs % self.depth or window.taps < _FEWEST_STAGES:
+            return None
+        down, along = ((axis.kernel - 1) * axis.dilation for axis in axes)
+        length = self.rows + down * window.columns.size + along
+        strip = Strip(8 * divide_up(length, 8), window.taps, min(2, inputs // self.depth))
+        return replace(self, strip=strip, stages=min(_STRIP_STAGES, window.taps + 1))
+
     def __str__(self) -> str:
-        return f"{self.unit.name} {self.rows}x{self.columns}x{self.depth}"
+        return f"{self.unit.name} {self.rows}x{self.columns}x{self.depth}{' strip' if self.strip else ''}"
 
 
 @cache
@@ -124,10 +155,14 @@ def tiles(options: CudaOptions) -> list[Tile]:
     """All that fit the card. bfloat16 needs rounded copies of the operands, so tf32 is offered beside it."""
     exact = FLOAT32 if options.precision == "float32" else FLOAT64
     units = {"exact": [exact], "tf32": [TF32], "bfloat16": [BFLOAT16, TF32]}[options.products]
-    room = options.shared_bytes - STATIC_BYTES
-    wanted = [Tile(unit, *shape) for unit in units for shape in _SHAPES]
-    fitted = [replace(tile, stages=min(tile.stages, room // tile.stage_bytes)) for tile in wanted]
-    return [t for t in fitted if t.stages >= _FEWEST_STAGES and t.shared_bytes <= room and t.sums <= t.unit.most_sums]
+    fitted = []
+    for tile in (Tile(unit, *shape) for unit in units for shape in _SHAPES):
+        shallower = (replace(tile, stages=stages) for stages in range(tile.stages, _FEWEST_STAGES - 1, -1))
+        fitting = [each for each in shallower if each.footprint <= options.shared_bytes]
+        is_regular = tile.unit is not BFLOAT16 or tile.warp_rows.bit_count() == 1  # as its swizzle needs
+        if tile.sums <= tile.unit.most_sums and is_regular:
+            fitted += fitting[:1]
+    return fitted
 
 
 @dataclass(frozen=True)
@@ -166,8 +201,8 @@ class Side:
 
 
 def can_copy(tile: Tile, *sides: Side) -> bool:
-    """Narrow copies need more addresses than there are registers for, in a large stage or beside the most sums."""
-    crowded = tile.sums == tile.unit.most_sums > FLOAT64.most_sums or tile.stage_bytes > _NARROW_STAGE_BYTES
+    """Narrow copies need more addresses than there are registers for, in a large stage or beside many sums."""
+    crowded = tile.resident * tile.threads <= BLOCK or tile.stage_bytes > _NARROW_STAGE_BYTES
     least = PACK_BYTES if crowded else _LEAST_COPY_BYTES
     return all(side.run * tile.unit.factor_size >= least for side in sides)
 

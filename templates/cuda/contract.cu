@@ -29,10 +29,10 @@
         return Spot{(Index(tap.row * Columns::KERNEL + tap.column) * INPUTS + tap.input) * CHANNELS};
       });
 {% endif %}
-  const auto products = Product::multiply(windows, filters, Rows::KERNEL * Columns::KERNEL * INPUTS);
+  {{ c.multiply(tile, "Rows::KERNEL * Columns::KERNEL * INPUTS") | indent(2) }}
 
 {% filter indent(2, first=true) %}
-{% call c.tile_epilogue(ending) %}
+{% call c.tile_epilogue(epilogue, early) %}
 return first_pixel + i < pixels ? first_pixel + i : -1;
 {% endcall %}
 {% endfilter %}

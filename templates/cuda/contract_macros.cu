@@ -2,8 +2,9 @@
 {% import "cuda/macros.cu" as m %}
 
 {% macro tile_sizes(tile) %}
-using Product = Tile<{{ tile.unit.struct }}, {{ tile.rows }}, {{ tile.columns }}, /*depth*/ {{ tile.depth }}, /*each warp*/ {{
-  tile.warp_rows }}, {{ tile.warp_columns }}, /*slices*/ {{ tile.slices }}, /*stages*/ {{ tile.stages }}>;
+using Product = Tile<{{ tile.unit.struct }}, {{ tile.rows }}, {{ tile.columns }}, /*depth*/ {{
+  tile.depth }}, /*each warp*/ {{ tile.warp_rows }}, {{ tile.warp_columns }}, /*slices*/ {{ tile.slices }}, /*stages*/ {{
+  tile.stages }}>;
 constexpr int OUTPUT_TILES = (OUTPUTS + Product::COLUMNS - 1) / Product::COLUMNS;
 const int first_output = blockIdx.x % OUTPUT_TILES * Product::COLUMNS, group = blockIdx.x / OUTPUT_TILES % GROUPS;
 {%- endmacro %}
@@ -12,7 +13,16 @@ const int first_output = blockIdx.x % OUTPUT_TILES * Product::COLUMNS, group = b
 {% macro reading(side) %}
 {{ "ACROSS" if side.across else "IN_DEPTH" }}, /*run*/ {{ side.run }}
 {%- if side.reused or side.bounds %}, /*reused*/ {{ side.reused | lower }}{% endif %}
-{%- if side.bounds %}, Image<{{ side.bounds.height }}, {{ side.bounds.width }}, /*reach*/ {{ side.bounds.reach }}>{% endif %}
+{%- if side.bounds %}, Image<{{ side.bounds.height }}, {{ side.bounds.width }}, /*reach*/ {{
+  side.bounds.reach }}>{% endif %}
+{%- endmacro %}
+
+{% macro multiply(tile, depth) %}
+{% if tile.strip %}
+const auto strips = in_strips</*width*/ Columns::SIZE, GROUPS * INPUTS, /*taps*/ {{ tile.strip.taps }}, /*length*/ {{
+  tile.strip.length }}>(windows);
+{% endif %}
+const auto products = Product::multiply({{ "strips" if tile.strip else "windows" }}, filters, {{ depth }});
 {%- endmacro %}
 
 {# The Spot of a window's first tap. #}
@@ -37,8 +47,7 @@ const int channel = first_channel + column;
 {%- endmacro %}
 
 {# The caller gives the pixel of the tile's row `i`, or -1. A thread starts the loads for several rows at once. #}
-{% macro tile_epilogue(ending) %}
-{% set epilogue = ending.epilogue %}
+{% macro tile_epilogue(epilogue, early) %}
 const auto pixel_of = [=](int i) -> Index {
   {{ caller() | trim | indent(2) }}
 };
@@ -46,23 +55,23 @@ const auto pixel_of = [=](int i) -> Index {
 {{ m.accumulators(epilogue.reductions, epilogue.width) -}}
 if (first_output + column < OUTPUTS) {
 {% filter indent(2, first=true) %}
-{{ m.loads(ending.channel_loads, "WIDTH") -}}
-{% if ending.element_loads %}
-constexpr int AHEAD = {{ ending.ahead }};
+{{ m.loads(early.by_channel, "WIDTH") -}}
+{% if early.by_element %}
+constexpr int AHEAD = {{ early.ahead }};
 #pragma unroll 1
 for (int top = threadIdx.x / LANES; top < Product::ROWS; top += AHEAD * ROWS_AT_ONCE) {
-  Pack<WIDTH> {% for name, _ in ending.element_loads %}{{ name }}_ahead[AHEAD]{{ ";" if loop.last else ", " }}{% endfor +%}
+  Pack<WIDTH> {{ early.by_element | map("first") | join("_ahead[AHEAD], ") }}_ahead[AHEAD];
 #pragma unroll
   for (int turn = 0; turn < AHEAD; turn++) {
     const Index pixel = pixel_of(top + turn * ROWS_AT_ONCE), at = pixel * CHANNELS + channel;
-{% for name, address in ending.element_loads %}
+{% for name, address in early.by_element %}
     if (pixel >= 0) {{ name }}_ahead[turn] = load<WIDTH>({{ address }});
 {% endfor %}
   }
 #pragma unroll
   for (int turn = 0; turn < AHEAD; turn++) {
     const int i = top + turn * ROWS_AT_ONCE;
-{% for name, _ in ending.element_loads %}
+{% for name, _ in early.by_element %}
     const auto& {{ name }} = {{ name }}_ahead[turn];
 {% endfor %}
     {{ finish_row(epilogue) | indent(4) }}

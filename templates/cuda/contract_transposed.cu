@@ -1,6 +1,6 @@
 {% import "cuda/macros.cu" as m %}
 {% import "cuda/contract_macros.cu" as c %}
-{% if "PIXELS" in m.finish(ending.epilogue) %}
+{% if "PIXELS" in m.finish(epilogue) %}
   constexpr Index PIXELS = {{ domain.pixels }};
 {% endif %}
   constexpr int CHANNELS = {{ domain.channels }};
@@ -45,10 +45,10 @@
         const int y = down.first_tap - tap.row * ROW_KERNEL_STEP, x = along.first_tap - tap.column * COLUMN_KERNEL_STEP;
         return Spot{Index(y * Columns::KERNEL + x) * OUTPUTS * (GROUPS * INPUTS) + tap.input};
       });
-  const auto products = Product::multiply(windows, filters, down.taps * along.taps * INPUTS);
+  {{ c.multiply(tile, "down.taps * along.taps * INPUTS") | indent(2) }}
 
 {% filter indent(2, first=true) %}
-{% call c.tile_epilogue(ending) %}
+{% call c.tile_epilogue(epilogue, early) %}
 {% if op.window.rows.stride == op.window.columns.stride == 1 %}
 return first_cell + i < cells ? Index(first_cell + i) : -1;
 {% else %}

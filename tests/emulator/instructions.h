@@ -13,6 +13,8 @@ void land_copies(unsigned batches_left);
 template <class T>
 T& shared_at(unsigned at) { return *reinterpret_cast<T*>(shared_place(at, sizeof(T))); }
 
+inline unsigned settled(unsigned value) { return value; }
+
 template <class T>
 const T* advanced(const T* base, long long count) { return base + count; }
 

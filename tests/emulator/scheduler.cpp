@@ -37,6 +37,7 @@ struct Thread {
   void (*instruction)(void**);  // that the whole warp waits to run, on each lane's `operands`
   void* operands;
   unsigned batches;  // of copies, committed so far
+  bool drained;      // it has waited for all its copies, which ends a pipeline
 };
 
 struct Copy { unsigned to, bytes, batch; const void* from; };
@@ -142,13 +143,12 @@ void count_conflicts(unsigned first) {
   for (unsigned n = 0; n < accesses[first].size(); n++) {
     const unsigned lanes = BANKS * 4 / accesses[first][n].bytes;
     for (unsigned start = first; start < first + WARP; start += lanes) {
-      std::vector<unsigned> words;
-      for (unsigned lane = start; lane < start + lanes; lane++)
-        if (n < accesses[lane].size()) words.push_back(accesses[lane][n].at / 4);
-      std::sort(words.begin(), words.end());
-      words.erase(std::unique(words.begin(), words.end()), words.end());
-      unsigned wanted[BANKS] = {}, turns = 1;
-      for (unsigned word : words) turns = std::max(turns, ++wanted[word % BANKS]);
+      unsigned words[BANKS][WARP], wanted[BANKS] = {}, turns = 1;
+      for (unsigned lane = start; lane < start + lanes && n < accesses[lane].size(); lane++) {
+        const unsigned word = accesses[lane][n].at / 4, bank = word % BANKS;
+        if (!std::count(words[bank], words[bank] + wanted[bank], word)) words[bank][wanted[bank]++] = word;
+        turns = std::max(turns, wanted[bank]);
+      }
       conflicts += turns - 1;
     }
   }
@@ -183,7 +183,7 @@ extern "C" void run_in_warp(void (*instruction)(void**), void* operands) {
 }
 
 extern "C" char* shared_place(unsigned at, unsigned bytes) {
-  if (counting_conflicts) accesses[threadIdx.x].push_back({at, bytes});
+  if (counting_conflicts && !threads[threadIdx.x].drained) accesses[threadIdx.x].push_back({at, bytes});
   if (at % bytes) fault = "an access to shared memory is misaligned";
   else if (at >= shared_bytes || at + bytes > shared_bytes) fault = "an access lies outside shared memory";
   else return shared + at;
@@ -208,12 +208,13 @@ extern "C" void land_copies(unsigned batches_left) {
   for (; copy != copies.end() && copy->batch + batches_left < threads[threadIdx.x].batches; ++copy)
     if (copies_are_late) land(*copy);
   copies.erase(copies.begin(), copy);
+  threads[threadIdx.x].drained |= batches_left == 0;
 }
 
 // The dynamic shared memory of the launches that follow.
 extern "C" void set_shared_bytes(unsigned bytes) { shared_bytes = std::min(bytes, MOST_SHARED_BYTES); }
 
-// Starts or stops counting bank conflicts in dynamic shared memory, and gives the count so far.
+// Starts or stops counting bank conflicts in pipelines, and gives the count so far.
 extern "C" unsigned watch_banks(bool counting) {
   const unsigned count = conflicts;
   counting_conflicts = counting, conflicts = 0;

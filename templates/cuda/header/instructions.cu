@@ -5,7 +5,13 @@ SCALAR_FUNCTION T& shared_at(int at) { return *reinterpret_cast<T*>(dynamic_shar
 
 SCALAR_FUNCTION unsigned shared_address(int at) { return __cvta_generic_to_shared(dynamic_shared<char>()) + at; }
 
-// As `base + count`, which in a loop the compiler would turn into a 64-bit term for each address, in twice the registers.
+// Hides where a value came from, or the compiler would work it out again in each round of a loop to save its register.
+SCALAR_FUNCTION unsigned settled(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// As `base + count`, for which a loop would keep each count in 64 bits.
 template <class T>
 SCALAR_FUNCTION const T* advanced(const T* base, Index count) {
   if constexpr (sizeof(Index) == 8) base += count;
@@ -13,7 +19,7 @@ SCALAR_FUNCTION const T* advanced(const T* base, Index count) {
   return base;
 }
 
-// Starts to copy// Starts to copy 4, 8 or 16 bytes to shared memory, or zeros if they are not `present`. What is REUSED goes through
+// Starts to copy 4, 8 or 16 bytes to shared memory, or zeros if they are not `present`. What is REUSED goes through
 // the L1 cache. Copies are committed in batches, and a thread waits for its own until only the newest are left.
 template <class T, bool REUSED>
 SCALAR_FUNCTION void copy_async(int to, const T* from, bool present) {

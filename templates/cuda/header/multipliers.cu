@@ -9,24 +9,24 @@ struct Exact {
   using Factor = real;
   static constexpr int STEP = 16 / sizeof(real);
   template <Contiguous WAY>
-  static constexpr int UNIT = WAY == IN_DEPTH ? 16 : 128;  // ACROSS, a warp reads from one row at a time
+  static constexpr int UNIT = WAY == IN_DEPTH ? 16 : 32;
 
   // What a lane needs of WIDTH lines for one step.
-  template <class Layout, int WIDTH, bool LEFT>
+  template <class Side, int WIDTH, bool LEFT>
   struct Fragment {
-    static constexpr int LANES = LEFT ? 8 : 4, LINES = WIDTH / LANES, RUN = Layout::WAY == IN_DEPTH ? 1 : STEP;
+    static constexpr int LANES = LEFT ? 8 : 4, LINES = WIDTH / LANES, RUN = Side::WAY == IN_DEPTH ? 1 : STEP;
     Pack<STEP> packs[LINES];
 
-    SCALAR_FUNCTION void read(int slab, unsigned first_line, unsigned first_k, int step) {
+    SCALAR_FUNCTION void read(const Side& side, unsigned first_line, unsigned first_k, int step) {
       const unsigned line = first_line + line_of<LANES, RUN>(LEFT ? threadIdx.x % 32 / 4 : threadIdx.x % 4, 0);
 #pragma unroll
       for (int n = 0; n < LINES; n++)
-        packs[n] = shared_at<Pack<STEP>>(slab + (Layout::WAY == IN_DEPTH
-            ? Layout::at(line, first_k * sizeof(real), n * LANES, step * 16)
-            : Layout::at(first_k, line * sizeof(real), step * STEP + n % STEP, n / STEP * LANES * 16)));
+        packs[n] = shared_at<Pack<STEP>>(Side::WAY == IN_DEPTH
+            ? side.at(line, first_k * sizeof(real), n * LANES, step * 16)
+            : side.at(first_k, line * sizeof(real), step * STEP + n % STEP, n / STEP * LANES * 16));
     }
     SCALAR_FUNCTION real factor(int n, int k) const {
-      return Layout::WAY == IN_DEPTH ? packs[n][k] : packs[n / STEP * STEP + k][n % STEP];
+      return Side::WAY == IN_DEPTH ? packs[n][k] : packs[n / STEP * STEP + k][n % STEP];
     }
   };
 
@@ -58,12 +58,12 @@ struct TensorCores {
   static constexpr int UNIT = WAY == ACROSS && SIZE == 4 ? 32 : 16;
 
   // For each 8 lines, the two words of one line that `multiply_matrices` wants from a lane.
-  template <class Layout, int WIDTH, bool LEFT>
+  template <class Side, int WIDTH, bool LEFT>
   struct Fragment {
-    static constexpr int PACK = UNIT<Layout::WAY> == 16 ? 1 : WIDTH < 32 ? 2 : 4, RUN = LEFT ? PACK : 2 * PACK;
+    static constexpr int PACK = UNIT<Side::WAY> == 16 ? 1 : WIDTH < 32 ? 2 : 4, RUN = LEFT ? PACK : 2 * PACK;
     unsigned words[WIDTH / 8][2];
 
-    SCALAR_FUNCTION void read(int slab, unsigned first_line, unsigned first_k, int step) {
+    SCALAR_FUNCTION void read(const Side& side, unsigned first_line, unsigned first_k, int step) {
       const unsigned lane = threadIdx.x % 32;
       if constexpr (PACK == 1) {
         // The four matrices go in the order in which they are used, so that no register has to move.
@@ -72,9 +72,9 @@ struct TensorCores {
 #pragma unroll
         for (int n = 0; n < WIDTH / 8; n += 2) {
           unsigned four[4];
-          load_matrices<Layout::WAY == ACROSS>(four, slab + (Layout::WAY == IN_DEPTH
-              ? Layout::at(line + lane % 8, k * SIZE, n * 8, step * 32)
-              : Layout::at(k + lane % 8, line * SIZE, step * STEP, n * 8 * SIZE)));
+          load_matrices<Side::WAY == ACROSS>(four, Side::WAY == IN_DEPTH
+              ? side.at(line + lane % 8, k * SIZE, n * 8, step * 32)
+              : side.at(k + lane % 8, line * SIZE, step * STEP, n * 8 * SIZE));
           words[n][0] = four[0], words[n][1] = four[LEFT ? 2 : 1];
           words[n + 1][0] = four[LEFT ? 1 : 2], words[n + 1][1] = four[3];
         }
@@ -83,7 +83,7 @@ struct TensorCores {
         for (int n = 0; n < WIDTH / 8; n += PACK)
 #pragma unroll
           for (int half = 0; half < 2; half++) {
-            const auto pack = shared_at<Pack<PACK>>(slab + Layout::at(
+            const auto pack = shared_at<Pack<PACK>>(side.at(
                 first_k + lane % 4, (first_line + lane / 4 * PACK) * SIZE, step * STEP + half * 4, n * 8 * SIZE));
 #pragma unroll
             for (int m = 0; m < PACK; m++) words[n + m][half] = __float_as_uint(pack[m]);

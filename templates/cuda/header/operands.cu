@@ -1,5 +1,6 @@
 // Divisions by constants are cheaper with no sign.
 using Count = decltype(Index() + 0u);
+SCALAR_FUNCTION constexpr int larger(int a, int b) { return a > b ? a : b; }
 
 // An operand of a matrix product is a set of lines, all equally deep: the rows of the left one, or the columns of the
 // right one. Neighbours in memory lie either along a line or across the lines.
@@ -21,9 +22,12 @@ struct Image {
     return SIZE ? (~(~0u << min(max(-first, 0), 15)) | ~0u << min(max(SIZE - first, 0), 15)) & 0x7fff : 0;
   }
   static SCALAR_FUNCTION Mark window(Spot spot) { return outside<HEIGHT>(spot.y) | outside<WIDTH>(spot.x) << 15; }
-  static SCALAR_FUNCTION Mark tap(Spot spot) { return (HEIGHT ? 1 << spot.y % 16u : 0) | (WIDTH ? 1 << 15 << spot.x % 16u : 0); }
+  static SCALAR_FUNCTION Mark tap(Spot spot) {
+    return (HEIGHT ? 1u << spot.y % 16u : 0) | (WIDTH ? 1u << 15 << spot.x % 16u : 0);
+  }
+  static SCALAR_FUNCTION Mark kept(Mark line) { return HEIGHT || WIDTH ? settled(line | 1u << 31) : 0; }
   static SCALAR_FUNCTION bool has(Mark line, Mark depth, bool exists) {
-    return HEIGHT || WIDTH ? !((line | 1u << 31) & (exists ? depth : 1u << 31)) : exists;
+    return HEIGHT || WIDTH ? !(line & (exists ? depth : 1u << 31)) : exists;
   }
 };
 
@@ -32,6 +36,7 @@ struct Image<HEIGHT, WIDTH, REACH, false> {
   using Mark = Spot;
   static SCALAR_FUNCTION Mark window(Spot spot) { return spot; }
   static SCALAR_FUNCTION Mark tap(Spot spot) { return spot; }
+  static SCALAR_FUNCTION Mark kept(Mark line) { return line; }
   static SCALAR_FUNCTION bool has(Mark line, Mark depth, bool exists) {
     return exists & (!HEIGHT || unsigned(line.y + depth.y) < HEIGHT) & (!WIDTH || unsigned(line.x + depth.x) < WIDTH);
   }
@@ -60,24 +65,29 @@ SCALAR_FUNCTION auto operand(const Factor* values, Index first, Index count, Lin
 // that neighbouring taps find the image in the cache. A stride phase may have one tap fewer than ROWS or COLUMNS.
 struct Tap { int row, column, input; };
 
+template <int MOST>
+SCALAR_FUNCTION unsigned by_taps(unsigned amount, int taps) {
+  return taps == MOST ? amount / MOST : amount / larger(MOST - 1, 1);
+}
+
 template <int ROWS, int COLUMNS, int SLICE, int TILE_DEPTH>
 SCALAR_FUNCTION Tap tap_at(unsigned start, unsigned k, int rows = ROWS, int columns = COLUMNS) {
   const unsigned turn = SLICE == TILE_DEPTH ? start / SLICE : (start + k) / SLICE;
-  const unsigned sweep = COLUMNS == 1 || columns == COLUMNS ? turn / COLUMNS : turn / (COLUMNS - (COLUMNS > 1));
-  const unsigned slice = SLICE != TILE_DEPTH ? 0 : ROWS == 1 || rows == ROWS ? sweep / ROWS : sweep / (ROWS - (ROWS > 1));
+  const unsigned sweep = by_taps<COLUMNS>(turn, columns), slice = SLICE == TILE_DEPTH ? by_taps<ROWS>(sweep, rows) : 0;
   const unsigned input = SLICE == TILE_DEPTH ? slice * SLICE + k : start + k - turn * SLICE;
   return {int(sweep - slice * rows), int(turn - sweep * columns), int(input)};
 }
 
 // DEPTH of each of an operand's LINES in shared memory, in rows that run the way that the operand does.
-// Each row has its pieces of UNIT bytes in another order, so that the same piece of neighbouring rows lies in other banks.
-template <class Factor, Contiguous way, int LINES, int DEPTH, int UNIT>
+// Each row has its pieces of UNIT bytes in another order, so that neighbouring rows have a piece in different banks.
+template <class Factor, Contiguous WAY, int LINES, int DEPTH, int UNIT>
 struct Slab {
-  static constexpr Contiguous WAY = way;
   static constexpr int ROWS = WAY == IN_DEPTH ? LINES : DEPTH, BYTES = LINES * DEPTH * sizeof(Factor);
   static constexpr int PITCH = BYTES / ROWS, SPAN = PITCH < 128 ? PITCH : 128;
 
-  static SCALAR_FUNCTION unsigned twist(unsigned row) { return (row % 2 * 64 | row / 2 % 2 * 32 | row / 4 % 2 * 16) & (SPAN - 1) & -UNIT; }
+  static SCALAR_FUNCTION unsigned twist(unsigned row) {
+    return (row % 2 * 64 | row / 2 % 2 * 32 | row / 4 % 2 * 16) & (SPAN - UNIT);
+  }
 
   // The place of a thread's own `row` and `byte`, moved on by constants that have no bits in common with them.
   static SCALAR_FUNCTION int at(unsigned row, unsigned byte, int more_rows, int more_bytes) {
@@ -86,15 +96,23 @@ struct Slab {
   }
 };
 
-// One thread's share in filling slabs: a few runs from each of a few rows. Neighbouring threads take neighbouring runs.
-template <class Factor, class Source, class Layout, int THREADS>
-struct Filler {
+// Brings one side of a Product to its warps, through a slab in each stage. A thread copies a few runs from each of a
+// few rows, and neighbouring threads take neighbouring runs.
+template <class Product, class Source, bool LEFT>
+struct Supply {
+  using Factor = typename Product::Factor;
+  static constexpr Contiguous WAY = Source::WAY;
+  static constexpr int UNIT = Product::Unit::template UNIT<WAY>;
+  using Layout = Slab<Factor, WAY, LEFT ? Product::ROWS : Product::COLUMNS, Product::DEPTH, UNIT>;
+  static constexpr int THREADS = Product::THREADS, STAGE_BYTES = Layout::BYTES;
   struct alignas(Source::RUN * sizeof(Factor)) Run { Factor each[Source::RUN]; };
-  static constexpr bool BY_LINE = Source::WAY == IN_DEPTH;  // each row is a line
+  static constexpr bool BY_LINE = WAY == IN_DEPTH;  // each row is a line
   static constexpr int ROW_RUNS = Layout::PITCH / sizeof(Run);
-  // Finding a window is dear, so where each row is one a thread keeps to a single row. Otherwise lanes cover a cache line.
-  static constexpr int WIDEST = !BY_LINE && Source::REUSED && sizeof(Run) == 16 ? 1 : Layout::SPAN / 16;
-  static constexpr int WANTED = WIDEST > THREADS / Layout::ROWS ? WIDEST : THREADS / Layout::ROWS;
+  // Lanes cover enough of a row to use whole cache lines and all the banks. But finding a window is dear, so where each
+  // row is one, a thread keeps to as few as it can.
+  static constexpr int COVERING = larger(Layout::SPAN / 16, UNIT / sizeof(Run));
+  static constexpr bool IN_WINDOWS = !BY_LINE && Source::REUSED && sizeof(Run) == 16;
+  static constexpr int WANTED = larger(IN_WINDOWS ? 1 : COVERING, THREADS / Layout::ROWS);
   static constexpr int LANES = WANTED < ROW_RUNS ? WANTED : ROW_RUNS, ROWS_AT_ONCE = THREADS / LANES;
   static constexpr int RUNS = ROW_RUNS / LANES, ROWS = (Layout::ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
   static constexpr int LINES = BY_LINE ? ROWS : RUNS, DEPTHS = BY_LINE ? RUNS : ROWS;
@@ -103,18 +121,19 @@ struct Filler {
   const Source& source;
   Index lines[LINES];
   typename Bounds::Mark marks[LINES];
+  int current;  // the slab that is being read
 
   static SCALAR_FUNCTION int row(int n) { return threadIdx.x / LANES + n * ROWS_AT_ONCE; }
   static SCALAR_FUNCTION int column(int n) { return (threadIdx.x % LANES + n * LANES) * Source::RUN; }
 
   // A line past the last repeats the last. Its products are never used.
-  SCALAR_FUNCTION Filler(const Source& source) : source(source) {
+  SCALAR_FUNCTION Supply(const Source& source) : source(source) {
 #pragma unroll
     for (int n = 0; n < LINES; n++) {
       const Index last = source.count - (BY_LINE ? 1 : Source::RUN);
       const Spot line = source.line(smaller(source.first + (BY_LINE ? row(n) : column(n)), last));
       lines[n] = line.at;
-      marks[n] = BY_LINE ? Bounds::window(line) : Bounds::tap(line);
+      marks[n] = Bounds::kept(BY_LINE ? Bounds::window(line) : Bounds::tap(line));
     }
   }
 
@@ -134,5 +153,10 @@ struct Filler {
         copy_async<Run, Source::REUSED>(slab + to, reinterpret_cast<const Run*>(advanced(base, lines[n])), present);
       }
     }
+  }
+
+  SCALAR_FUNCTION void turn_to(int slab, int) { current = slab; }
+  SCALAR_FUNCTION int at(unsigned row, unsigned byte, int more_rows, int more_bytes) const {
+    return current + Layout::at(row, byte, more_rows, more_bytes);
   }
 };
