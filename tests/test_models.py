@@ -13,6 +13,7 @@ MODELS = Path(__file__).parents[1] / "models"
 PARAMETERS = {
     "autoencoder": 65_025,
     "edge": 0,
+    "fashion": 468_010,
     "lenet": 44_426,
     "lenet_classic": 44_426,
     "mnist_cnn": 34_826,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from convgen.codegen.names import kernel_name
-from convgen.cpu import convolution, sparse, tiles, weight_gradient, winograd
+from convgen.cpu import convolution, sideways, sparse, tiles, weight_gradient, winograd
 from convgen.cpu.epilogue import can_fold
 from convgen.cpu.job import Job
 from convgen.cpu.machine import Setup
@@ -13,7 +13,7 @@ from convgen.cpu.problem import Problem
 from convgen.graph.fusion import Kernel
 from convgen.graph.primitives import Contract, WeightGradient
 
-DataPlan: TypeAlias = convolution.Plan | winograd.Plan | sparse.Plan
+DataPlan: TypeAlias = convolution.Plan | sideways.Plan | winograd.Plan | sparse.Plan
 WeightPlan: TypeAlias = weight_gradient.Plan | winograd.Plan | sparse.Plan
 
 
@@ -22,8 +22,9 @@ def plan_contraction(kernel: Kernel, op: Contract, setup: Setup) -> list[Job]:
     depth, filters = op.source.shape.channels // op.groups, kernel.domain.channels // op.groups
     problem = Problem(rows, columns, op.groups, depth, filters)
     plans: list[DataPlan] = [
-        *convolution.candidates(problem, can_fold(kernel), setup),
+        *convolution.candidates(problem, can_fold(kernel), op.transposed, setup),
         *winograd.candidates(problem, setup),
+        *sideways.candidates(problem, op, setup),
         *sparse.data_candidates(kernel, op, setup),
     ]
     match plan := tiles.choose(sorted(plans, key=lambda plan: plan.cycles)):
@@ -31,9 +32,11 @@ def plan_contraction(kernel: Kernel, op: Contract, setup: Setup) -> list[Job]:
             jobs = winograd.jobs(kernel, op, problem, plan, setup)
         case sparse.Plan():
             jobs = sparse.data_jobs(kernel, op, plan, setup)
+        case sideways.Plan():
+            jobs = sideways.jobs(kernel, op, problem, plan, setup)
         case _:
             jobs = convolution.jobs(kernel, op, problem, plan, setup)
-    return _with_cost(jobs, kernel, op, problem, plan)
+    return _with_cost(jobs, kernel, op, problem, plan, setup)
 
 
 def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> list[Job]:
@@ -57,11 +60,16 @@ def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> li
             jobs = sparse.weight_jobs(kernel, op, plan, setup)
         case _:
             jobs = weight_gradient.jobs(kernel, op, problem, plan, setup)
-    return _with_cost(jobs, kernel, op, problem, plan)
+    return _with_cost(jobs, kernel, op, problem, plan, setup)
 
 
 def _with_cost(
-    jobs: Sequence[Job], kernel: Kernel, op: Contract | WeightGradient, problem: Problem, plan: DataPlan | WeightPlan
+    jobs: Sequence[Job],
+    kernel: Kernel,
+    op: Contract | WeightGradient,
+    problem: Problem,
+    plan: DataPlan | WeightPlan,
+    setup: Setup,
 ) -> list[Job]:
     match plan:
         case winograd.Plan():
@@ -71,6 +79,8 @@ def _with_cost(
         case _:
             multiply_adds = op.window.positions * problem.weights
     return [
-        replace(job, cycles=plan.cycles, multiply_adds=multiply_adds) if job.name == kernel_name(kernel) else job
+        replace(job, cycles=max(plan.cycles, multiply_adds / (2 * setup.lanes)), multiply_adds=multiply_adds)
+        if job.name == kernel_name(kernel)
+        else job
         for job in jobs
     ]

@@ -31,7 +31,7 @@ class Plan:
 
 
 @cache
-def candidates(problem: Problem, foldable: bool, setup: Setup) -> list[Plan]:
+def candidates(problem: Problem, foldable: bool, transposed: bool, setup: Setup) -> list[Plan]:
     plans = []
     for fold in problem.folds(setup) if foldable else [1]:
         folded = problem.folded(fold)
@@ -42,6 +42,8 @@ def candidates(problem: Problem, foldable: bool, setup: Setup) -> list[Plan]:
             height, width = 1, samples * folded.pixels
         # Folded weights are laid out one by one, for each batch.
         packing = 2 * folded.weights * setup.packing_share if fold > 1 else 0
+        if transposed and problem.is_matrix_product and not setup.reuses_weights:  # its rival needs no packing
+            packing += tiles.TRANSPOSE_CYCLES * problem.weights / setup.lanes / setup.task_samples
         streaming = tiles.streaming_cycles(folded.weights, setup) / problem.wanted_samples(setup)
         for tile in tiles.tiles(height, width, folded.filters, setup):
             cycles = tiles.overlapped(_cycles(folded, tile, samples, setup), streaming)

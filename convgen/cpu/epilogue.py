@@ -99,9 +99,13 @@ class Writer:
             if self._vectors_are_whole() and can_stream(self.domain.size * self.setup.options.batch, self.setup):
                 out.streamable[pointer] = f"stream({pointer} + {self.here}, {name});"
         # Strips cut across memory, which defeats the processor's own prefetching.
+        streams = [name for name, tensor in (out.reads | out.writes).items() if tensor.shape == self.domain]
         if self.setup.is_far(self.domain):
-            streams = [name for name, tensor in (out.reads | out.writes).items() if tensor.shape == self.domain]
             out.each += [f"prefetch({name} + {self.here} + {self.ahead});" for name in streams]
+        # Weights and their gradients lie in other cores' caches, and stores would claim them one by one.
+        elif not self.domain.batched and self.domain.size > self.setup.l1_reals and self.setup.options.threads > 1:
+            calls = {name: "claim" if name in out.writes else "prefetch" for name in streams}
+            out.each += [f"{call}({name} + {self.here} + {self.ahead});" for name, call in calls.items()]
 
     def _vectors_are_whole(self) -> bool:
         op = self.kernel.members[0].op

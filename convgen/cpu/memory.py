@@ -10,13 +10,11 @@ from typing import Literal
 
 from convgen.codegen.placement import place
 from convgen.cpu.job import Job, PerTask, Private
-from convgen.cpu.machine import Setup
+from convgen.cpu.machine import SLACK, Setup
 from convgen.cpu.schedule import Pass, Phase, Schedule
 from convgen.graph.primitives import storage
 from convgen.graph.state import aligned
 from convgen.graph.tensor import Tensor
-
-SLACK = 64  # elements behind the last tensor, for vectors that start inside it
 
 
 @dataclass(frozen=True)

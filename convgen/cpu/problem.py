@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from convgen.cpu import tiles
 from convgen.cpu.machine import Setup, ceil_div
@@ -19,23 +20,23 @@ class Problem:
     depth: int
     filters: int
 
-    @property
+    @cached_property
     def pixels(self) -> int:
         return self.rows.result_size * self.columns.result_size
 
-    @property
+    @cached_property
     def kernel_height(self) -> int:
         return sum(len(phase.taps) for phase in self.rows.phases)
 
-    @property
+    @cached_property
     def kernel_width(self) -> int:
         return sum(len(phase.taps) for phase in self.columns.phases)
 
-    @property
+    @cached_property
     def weights(self) -> int:
         return self.kernel_height * self.kernel_width * self.groups * self.depth * self.filters
 
-    @property
+    @cached_property
     def is_matrix_product(self) -> bool:
         """Whether each result reads just the same pixel of the source, so that samples and pixels are one axis."""
         return all(
@@ -45,7 +46,7 @@ class Problem:
             for sweep in (self.rows, self.columns)
         )
 
-    @property
+    @cached_property
     def taps_adjoin(self) -> bool:
         return self.groups == 1 and self.columns.tap_step == 1
 

@@ -45,6 +45,11 @@ def _route(gradient: Tensor, op: Gradient) -> Route | None:
     return route if max(route.window.taps, gradient.shape.channels) <= _EXACT_QUOTIENTS else None
 
 
+def _room(setup: Setup) -> int:
+    """The registers that may hold sums."""
+    return setup.machine.registers - max(2, 2 * setup.machine.spare_registers - 2)
+
+
 def _saved_routing(gradient: Tensor, setup: Setup) -> int:
     """Half of it for each gradient: the whole map is spared only if neither reads it."""
     return _ROUTING_CYCLES * gradient.shape.pixels * ceil_div(gradient.shape.channels, setup.lanes) // 2
@@ -69,7 +74,7 @@ def _filters_at_once(route: Route, tile: Tile, setup: Setup) -> int:
 
 
 def data_candidates(kernel: Kernel, op: Contract, setup: Setup) -> list[Plan]:
-    route, room = _route(op.source, op), setup.machine.registers - 2
+    route, room = _route(op.source, op), _room(setup)
     if not route or not op.transposed or _patch(op, route)[0] > room:
         return []
     (height, width), pooled, channels = _patch(op, route), route.source.shape, kernel.domain.channels
@@ -109,7 +114,7 @@ def _lanes(run: int, setup: Setup) -> int:
 
 def _weight_plan(route: Route, height: int, run: int, alignment: int, setup: Setup) -> Plan:
     """For windows of `height` runs, which start at multiples of `alignment`."""
-    room, lanes, pooled = setup.machine.registers - 2, _lanes(run, setup), route.source.shape
+    room, lanes, pooled = _room(setup), _lanes(run, setup), route.source.shape
     rows, vectors = largest_divisor(height, room), ceil_div(run, lanes)
     columns = even_side(vectors, room // rows)
     tile = Tile(rows, columns, largest_divisor(pooled.channels, min(6, max(1, _ENOUGH_SUMS // (rows * columns)))))

@@ -14,6 +14,7 @@ _FAR_BYTES = 10  # from beyond the second cache
 _MULTIPLY_ADD_LATENCY = 4.6  # 4, but with no sums to spare every delay shows
 
 _MOST_VECTORS = 4
+TRANSPOSE_CYCLES = 8  # for each vector of a block
 LOOP_CYCLES = 6  # to enter and leave an inner loop
 
 

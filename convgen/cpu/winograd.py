@@ -113,7 +113,12 @@ def _cycles(problem: Problem, plan: Plan, sharers: int, setup: Setup) -> float:
     width = tile.vectors * setup.lanes
     blocks, panels = ceil_div(total, plan.block), ceil_div(problem.filters, width)
     step = tile.step_cycles(setup, problem.depth * width <= setup.l1_reals // 2)
-    products = ceil_div(total, tile.columns) * panels * plan.points * (problem.depth * step + tile.sums + 4)
+    products = (
+        ceil_div(total, tile.columns)
+        * panels
+        * plan.points
+        * (problem.depth * step + tile.sums + 2 * tiles.LOOP_CYCLES)
+    )
     streaming = tiles.streaming_cycles(plan.points * problem.depth * panels * width, setup)
     cycles = tiles.overlapped(products, blocks * streaming) + total * _transform_cycles(problem, plan.points, setup)
     if blocks < sharers:  # each thread transforms the same inputs

@@ -55,6 +55,7 @@ INLINE void stream(real *to, vec v) {
 #endif
 }
 INLINE void prefetch(const real *from) { __builtin_prefetch(from, 0, 2); }  // into the second cache
+INLINE void claim(real *to) { __builtin_prefetch(to, 1, 3); }         // for writing
 INLINE vec choose(mask condition, vec yes, vec no) { return (vec)((condition & (mask)yes) | (~condition & (mask)no)); }
 INLINE mask truncated(vec x) { return __builtin_convertvector(x, mask); }
 INLINE mask quotient(vec small_whole, int divisor) { return truncated((small_whole + (real)0.5) * ((real)1 / divisor)); }
