@@ -24,7 +24,8 @@ def in_runtime(model, x):
 
 def in_twin(definition, tensors, x):
     with torch.no_grad():
-        return Twin(definition, tensors, torch.float64).eval()(torch.tensor(x, dtype=torch.float64)).numpy()
+        kind = torch.float64 if x.dtype == np.float64 else torch.float32
+        return Twin(definition, tensors, kind).eval()(torch.tensor(x, dtype=kind)).numpy()
 
 
 def from_onnx(model, **options):
@@ -82,6 +83,6 @@ def assert_agrees(model, sample=None, **options):
     x = np.random.default_rng(1).normal(0, 3, (batch or 3, *(sample or sizes)))
     x = x.astype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     result, expected = from_onnx(model, shape=sample, **options), in_runtime(model, x)
-    actual = as_the_graph_would(result, x)
+    actual = as_the_graph_would(result, x.astype(np.float64))
     assert error_of(actual.squeeze(), expected.squeeze()) < 1e-5
     return result

@@ -12,7 +12,7 @@ from torch import nn
 import convgen
 from convgen import interchange
 from convgen.cli import main
-from tests.onnx_tools import error_of, graph, in_runtime
+from tests.onnx_tools import error_of, from_onnx, graph, in_runtime
 
 NODES = "c=Conv(x,w4x3x3x3); b=BatchNormalization(c,w4,w4,w4,w4); r=Relu(b); f=Flatten(r); y=Gemm(f,w24x2,w2)"
 
@@ -55,8 +55,16 @@ def test_an_import_predicts_trains_and_exports(source, tmp_path, capsys):
     first, second = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
     assert second["loss"] < first["loss"]
     before, after = model.tensors(), convgen.load("run").tensors()
-    assert 0 < np.abs(after["conv1.weight"] - before["conv1.weight"]).max() < 1e-3
+    assert 0 < np.abs(after["conv1.weight"] - before["conv1.weight"]).max() < 3e-3  # two steps from there
     assert after["input.std"].tolist() == [4, 4, 4]
+
+
+def test_a_model_with_no_norms_is_fine_tuned_more_gently(source):
+    rates = [
+        from_onnx(model).definition.settings.optimizer.arguments["lr"]
+        for model in (source, graph("N,2", "y=Gemm(x,w2x2)"))
+    ]
+    assert rates == [1e-3, 1e-4]
 
 
 def test_weights_travel_both_ways_in_pytorchs_layouts(source):

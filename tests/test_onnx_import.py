@@ -13,6 +13,7 @@ from onnx import numpy_helper
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks import onnx_cases
 from convgen import Error
 from tests.onnx_tools import as_the_graph_would, assert_agrees, body, error_of, from_onnx, graph
 
@@ -252,6 +253,15 @@ def test_the_onnx_packages_light_models(name):
     assert (result.definition.input_shape, result.definition.output_shape[0]) == ((3, 224, 224), 1000)
     assert result.definition.text.count("\n") < 60
     assert "frozen" not in result.definition.text
+
+
+def test_the_onnx_packages_own_cases_pass_or_are_refused():
+    outcomes = {case.name: onnx_cases.outcome(case, compiled=False) for case in onnx_cases.cases()}
+    assert [name for name, outcome in outcomes.items() if outcome == "WRONG"] == []
+    windows = [name for name in outcomes if re.match("test_(basic_conv|conv|maxpool|averagepool|global)", name)]
+    refused = [name for name in windows if outcomes[name] != "passes"]
+    assert len(windows) > 40
+    assert [name for name in refused if not re.search("3d|dilations|uint8", name)] == []
 
 
 def test_repeated_structure_becomes_blocks():

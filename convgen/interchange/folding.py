@@ -11,7 +11,7 @@ from convgen.interchange.formulas import ACTIVATIONS
 from convgen.interchange.steps import MERGES, Step, in_order, layer, tidy
 
 _LINEAR = ("conv", "depthwise", "deconv", "dense")
-_NORMS = ("batchnorm", "groupnorm", "layernorm")
+NORMS = ("batchnorm", "groupnorm", "layernorm")
 _CHANNEL_BY_CHANNEL = (*ACTIVATIONS, "prelu", "dropout", "scale", "batchnorm")
 
 
@@ -47,7 +47,7 @@ def _scaled(source: Step, gain: Array, offset: Array, alone: set[Step]) -> Step:
     if may_change and kind == "input" and gain.all():
         std = weights["std"] / gain
         return replace(source, weights={"mean": weights["mean"] - offset * std, "std": std})
-    if may_change and (kind in _NORMS or (kind in _LINEAR and offset.any())):
+    if may_change and (kind in NORMS or (kind in _LINEAR and offset.any())):
         weight = weights["weight"]
         if kind == "deconv":
             groups = source.arguments["groups"]

@@ -85,6 +85,7 @@ class Term:
     operands: tuple[Operand, ...]
     axes: Shape = ()
     order: Shape = ()  # tf2onnx leaves Transposes in the middle of formulas
+    is_shared: bool = field(default=False, init=False)  # by several readers
     view: View | None = field(default=None, init=False)  # once it has layers
 
     @cached_property
@@ -205,7 +206,8 @@ def _as_activation(formula: _Formula) -> Recognised | None:
 
     gain, offset = (results[2] - results[3]) / (2 * _HUGE), results[0]
     if (abs(results - (gain * x + offset)) <= 1e-9 * (abs(gain * x) + abs(offset))).all():
-        return partial(computing.affine, gain=gain, offset=offset)
+        is_partly_shared = any(term.is_shared and not term.order for term in formula.terms[:-1])
+        return None if is_partly_shared else partial(computing.affine, gain=gain, offset=offset)
     if (results == results.reshape(len(x), -1)[:, :1].reshape(x.shape)).all():
         for kind, arguments in _candidates(results.reshape(len(x), -1)[:, 0]):
             if matches(ACTIVATIONS[kind](x, **arguments)):

@@ -16,7 +16,7 @@ from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.network import Array, Kind
 from convgen.interchange.exporting import CLASS_NAMES_KEY, SCHEMA_KEY
-from convgen.interchange.folding import folded
+from convgen.interchange.folding import NORMS, folded
 from convgen.interchange.reading import Graph, graph_of
 from convgen.interchange.steps import Shape, Step
 from convgen.interchange.translation import Translation
@@ -133,8 +133,9 @@ def _text(translation: Translation, steps: list[Step], graph: Graph, origin: Pat
     lines += ["# A frozen batchnorm stands for a fixed scale and shift."] * ("batchnorm" in frozen)
     lines += ["# A frozen conv or dense picks, reorders or averages channels."] * bool(frozen - {"batchnorm"})
     settings = [f'weights "{WEIGHTS}"', *["precision float64"] * (graph.element_type == onnx.TensorProto.DOUBLE)]
-    # Adam's usual rate is for random weights, and would undo much of what these have learnt.
-    settings.append("optimizer adam lr=0.0001")
+    # With no norms, as when an exporter has folded them away, Adam's usual rate wrecks a deep model's weights.
+    has_norms = any(step.kind in NORMS and not step.arguments.get("frozen") for step in steps)
+    settings.append(f"optimizer adam lr={0.001 if has_norms else 0.0001}")
     return "\n".join([*lines, *model_lines(steps), "", "train {", *(f"  {line}" for line in settings), "}", ""])
 
 

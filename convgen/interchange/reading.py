@@ -1,5 +1,6 @@
 """Opens an ONNX file, and finds its input, its output and the nodes between them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -23,7 +24,7 @@ class Graph:
     nodes: Sequence[onnx.NodeProto]  # those that the output depends on
     opset: int
     constants: dict[str, Array]
-    used: frozenset[str]
+    readers: Counter[str]  # of each tensor
     input: str
     output: str
     shape: Shape  # of the input, with the batch
@@ -56,9 +57,9 @@ def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | N
     """`shape` is that of one sample, in the file's order of axes."""
     opset, graph = _opset(model), _inlined(model)
     output = _output(graph, output)
-    used, nodes = {output}, []
+    used, nodes = Counter([output]), []
     for node in reversed(graph.node):
-        if used.intersection(filter(None, node.output)):
+        if any(name in used for name in node.output if name):
             nodes.append(node)
             used.update(_reads(node))
     try:
@@ -86,7 +87,7 @@ def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | N
         nodes[::-1],
         opset,
         constants,
-        frozenset(used),
+        used,
         inputs[0].name,
         output,
         full,

@@ -190,10 +190,12 @@ class Translation:
             raise Refusal("its result depends on the size of the batch")
         result = _RULES[operator](node)
         results = [result] if isinstance(result, View | Term) else result
-        if used := [name for name in proto.output[len(results) :] if name in self._graph.used]:
+        if used := [name for name in proto.output[len(results) :] if name in self._graph.readers]:
             raise Refusal(f'only its first output has a layer, and not "{used[0]}"')
         if any(0 in each.shape for each in results):  # operands that do not broadcast also show here
             raise Refusal("it gives an empty tensor")
+        if isinstance(result, Term) and self._graph.readers[proto.output[0]] > 1:
+            result.is_shared = True
         return results
 
     def _changes_with_the_batch(self, name: str) -> bool:
@@ -208,6 +210,8 @@ class Translation:
         ):
             raise _Lost
         try:
+            if 0 in node.get("strides", ()):  # which older releases of onnx divide by
+                raise _Lost
             schema = onnx.defs.get_schema(node.proto.op_type, node.opset, node.proto.domain)
             types = shape_inference.infer_node_outputs(schema, node.proto, *_described(given))
         except (onnx.defs.SchemaError, shape_inference.InferenceError, *_MALFORMED):
