@@ -5,6 +5,7 @@ A target's header supplies the functions that `_CALLS` names, and `splat`, which
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import cache
 from math import isinf, isnan
 
 import numpy as np
@@ -40,6 +41,7 @@ _CALLS = {
 }
 
 
+@cache
 def literal(value: float, precision: Precision) -> str:
     with np.errstate(over="ignore"):
         number = np.dtype(precision).type(value)

@@ -138,10 +138,6 @@ def plan_input(kernel: Kernel, op: Input, setup: Setup) -> list[Job]:
         return [Job(name, ["Numbers the samples of a batch."], "positions", {}, {}, writes)]
     constants = {"PIXELS": kernel.domain.pixels, "CHANNELS": kernel.domain.channels}
     types = [dtype.name for dtype in SAMPLE_TYPES if setup.takes(op.field, dtype.name)]
-    plan = {
-        "field": op.field,
-        "types": [(name.upper(), _C_TYPES[name]) for name in types],
-        "channel_loop": "UNROLL " if kernel.domain.channels <= 4 else "",  # so that compilers can interleave vectors
-    }
+    plan = {"field": op.field, "types": [(name.upper(), _C_TYPES[name]) for name in types]}
     comments = [f"Reads the caller's {op.field}, and puts their channels last."]
     return [Job(name, comments, "fetch", constants, {}, writes, {"plan": plan}, prepares=True)]

@@ -42,7 +42,8 @@ def memory(recipe: Recipe) -> int:
         from convgen.cpu.memory import assign_memory, workspace_sizes
         from convgen.cpu.schedule import schedule_all
 
-        sizes = workspace_sizes([assign_memory(one, setup) for one in schedule_all(recipe.programs(), setup)], setup)
+        schedules = schedule_all(only(recipe.programs(), "training"), setup)
+        sizes = workspace_sizes([assign_memory(one, setup) for one in schedules], setup)
         path.write_text(str((recipe.layout.size + SLACK + sizes["WORKSPACE_SIZE"]) * setup.real_bytes))
 
     return int(cached((recipe.key, setup, "memory"), ".txt", write).read_text())

@@ -5,9 +5,11 @@
 #define KERNEL static __attribute__((noinline))
 #ifdef __clang__
 #define UNROLL _Pragma("unroll")
+#define UNROLL_FEW
 #define NO_UNROLL _Pragma("nounroll")
 #else
 #define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL_FEW _Pragma("GCC unroll 4")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 

@@ -78,10 +78,19 @@ typedef struct {
   int type;
 } Field;
 
-// Shuffled samples lie far apart. In a long one, the processor's own prefetching soon takes over.
-INLINE void prefetch_sample(const void *from, long bytes) {
-  for (long at = 0; at < smaller(bytes, 4096); at += 64) prefetch((const real *)from + at / REAL_BYTES);
-}
+// Converts one of them and puts its channels last; unrolled, a few channels let compilers interleave vectors.
+// Shuffled samples lie far apart, so it also sends for the start of the next.
+#define READ_SAMPLE(to, type, values, number, next_number)                                                      \
+  do {                                                                                                          \
+    const type *restrict from = (const type *)(values) + (number) * CHANNELS * PIXELS;                          \
+    for (long pixel = 0; pixel < PIXELS; pixel++) {                                                             \
+      UNROLL_FEW for (long c = 0; c < CHANNELS; c++) to[pixel * CHANNELS + c] = (real)from[c * PIXELS + pixel]; \
+    }                                                                                                           \
+    const char *ahead = (const char *)((const type *)(values) + (next_number) * CHANNELS * PIXELS);             \
+    for (long at = 0; at < smaller(CHANNELS * PIXELS, 1024) * (long)sizeof(type); at += 64) {                   \
+      __builtin_prefetch(ahead + at, 0, 2);                                                                     \
+    }                                                                                                           \
+  } while (0)
 
 typedef struct {
   Field inputs, targets;
