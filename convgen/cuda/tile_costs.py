@@ -6,6 +6,8 @@ from convgen.cuda.plan import LAUNCH_CYCLES, MULTIPROCESSORS, WARP, CudaOptions,
 from convgen.cuda.tiles import BFLOAT16, FLOAT32, Side, Tile
 from convgen.graph.tensor import Tensor
 
+_A100_MULTIPROCESSORS = 108
+
 # What one multiprocessor does in a cycle.
 _PRODUCTS = {"float64": 64, "tf32": 640, "bfloat16": 1280}  # mma.sync reaches 63% of the peak
 _INSTRUCTIONS = 4  # each for a warp
@@ -23,6 +25,11 @@ _PER_ROUND = 45
 _PER_COPY = 4
 _PER_BLOCK = 200
 _PER_RESULT = 6
+
+
+def multiprocessors(options: CudaOptions) -> int:
+    """One block too many for a wave doubles its time, so an A100 is not given the nominal number."""
+    return _A100_MULTIPROCESSORS if options.architecture == 80 else MULTIPROCESSORS
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class Work:
         lone_round = max(each_round, 2 * instructions / (tile.threads // WARP), _LOAD_CYCLES / (tile.stages - 1))
         first_strip = tile.strip.length * tile.depth * tile.unit.factor_size / _CACHE_BYTES if tile.strip else 0
         alone = first_strip + 2 * _LOAD_CYCLES + rounds * (lone_round + _ROUND_CYCLES) + 2 * finishing
-        share = divide_up(self.blocks, MULTIPROCESSORS)
+        share = divide_up(self.blocks, multiprocessors(options))
         resident = min(tile.resident, options.shared_bytes // tile.footprint)
         return _together(share * busy, divide_up(share, resident) * alone)
 

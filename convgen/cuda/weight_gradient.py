@@ -7,7 +7,6 @@ fixed order.
 from functools import partial
 
 from convgen.cuda.plan import (
-    MULTIPROCESSORS,
     Call,
     CudaOptions,
     Plan,
@@ -18,7 +17,7 @@ from convgen.cuda.plan import (
     pack_width,
 )
 from convgen.cuda.reductions import Reducer, split
-from convgen.cuda.tile_costs import Work, merge_cycles, rounding_cycles
+from convgen.cuda.tile_costs import Work, merge_cycles, multiprocessors, rounding_cycles
 from convgen.cuda.tiles import Bounds, Side, Tile, add_factors, can_copy, tiles
 from convgen.graph.primitives import WeightGradient
 from convgen.graph.tensor import Tensor
@@ -45,7 +44,7 @@ class _Problem:
 
     def plan(self, tile: Tile) -> Plan:
         copies = self.op.groups * divide_up(self.weights, tile.rows) * divide_up(self.outputs, tile.columns)
-        splits = {1, *(max(1, int(load * MULTIPROCESSORS / copies)) for load in _LOADS)}
+        splits = {1, *(max(1, int(load * multiprocessors(self.options) / copies)) for load in _LOADS)}
         spans = {tile.depth * divide_up(self.pixels, tile.depth * parts) for parts in splits}
         grids = [grid_over(self.op.windows.shape, self.op.windows.shape.pixels, span, copies) for span in spans]
         cycles, grid = min((self._cycles(tile, grid), grid) for grid in grids)
