@@ -63,6 +63,13 @@ def test_a_normalised_layer_takes_three_launches_each_way():
     assert counts[1] - counts[0] <= 6
 
 
+def test_like_layers_share_chains():
+    text = "input 8x8x8; repeat %d { conv 8 3 pad=same; batchnorm; relu }"
+    sources = [module_of(text % layers).source for layers in (24, 72)]
+    assert all("_onwards(" in source for source in sources)
+    assert sources[1].count("__global__") < 1.5 * sources[0].count("__global__")
+
+
 def test_no_activation_is_stored_in_front_of_a_depthwise_layer():
     text = "input 32x64x64; batchnorm; relu; depthwise 3 pad=1 bias=false; batchnorm; relu; conv 64 1"
     source = module_of(text, batch=32).source

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from convgen.codegen.names import Namer, tensor_name
 from convgen.codegen.placement import place
@@ -39,6 +40,7 @@ class Interval:
     jobs: list[Job] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
     exports: list[Copy] = field(default_factory=list)
+    awaits_weights: bool = False  # at its end
 
 
 def held_room(options: CudaOptions) -> int:
@@ -59,6 +61,10 @@ def chain_call(prelude: list[Job], stages: list[Job], wanted: Container[Buffer],
         following.exports = chain.exports(interval.jobs)
     for interval in (*opening, *body):
         interval.stages = [chain.stage(job) for job in interval.jobs]
+    for interval, following in pairwise([*opening, *body]):
+        if any(parameter.buffer in chain.fetched for job in following.jobs for parameter in job.call.parameters):
+            interval.awaits_weights = True
+            break
     values = {
         "fetches": chain.fetches(stages[0]),
         "opening": opening,
@@ -69,7 +75,8 @@ def chain_call(prelude: list[Job], stages: list[Job], wanted: Container[Buffer],
     parameters = chain.parameters()
     shared_bytes = chain.held_size * options.real_bytes
     grid = Grid(1, 1 if prelude else 0)
-    return Call("chain", values, parameters, grid, CHAIN_THREADS, shared_bytes=shared_bytes, resident=1)
+    names = (*(parameter.name for parameter in parameters), *(name for name, _ in chain.held.values()))
+    return Call("chain", values, parameters, grid, CHAIN_THREADS, "", shared_bytes, resident=1, layer_names=names)
 
 
 def _results(job: Job) -> list[Tensor]:

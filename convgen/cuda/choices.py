@@ -32,7 +32,8 @@ def plans(unit: Unit, options: CudaOptions, carried: Container[Tensor] = ()) -> 
                 return [direct]
             candidates = [direct, *contract_plans(kernel, op, options)]
             if kernel.domain.batched:
-                candidates.append(replace(_carried_plan(unit, options), cost=-inf if unit.carried else inf))
+                cost = -inf if unit.carried else inf  # `mark_chains` has weighed it, with its neighbours
+                candidates.append(Plan("carried", cost, lambda: _carried_plan(unit, options).calls()))
             return candidates
         case Tensor(op=WeightGradient() as op) as result:
             direct = weight_gradient_plan(unit, result, op, options)

@@ -111,12 +111,15 @@ class _Convolution:
                     yield Tiling(self.width, run, taps, deep, steps, share, work, loads, unrolled)
 
     def cycles(self, tiling: Tiling) -> float:
-        work, kernel = tiling.work, self.unit.kernel
+        work = tiling.work
         if self.unit.carried:
-            weights = self.op.weights.shape.size / _WEIGHT_RATE
-            return work.column_tiles * tiling.cycles(1) + max(weights, carried_cycles(kernel))
-        busy = tiling.cycles(max(1, work.parts * work.column_tiles / MULTIPROCESSORS))
-        return busy + spread_cycles(kernel, self.options.batch)
+            return work.column_tiles * tiling.cycles(1)
+        return tiling.cycles(max(1, work.parts * work.column_tiles / MULTIPROCESSORS))
+
+    def memory_cycles(self) -> float:
+        if self.unit.carried:
+            return max(self.op.weights.shape.size / _WEIGHT_RATE, carried_cycles(self.unit.kernel))
+        return spread_cycles(self.unit.kernel, self.options.batch)
 
     def calls(self, tiling: Tiling) -> list[Call]:
         unit, domain, work, options = self.unit, self.domain, tiling.work, self.options
@@ -167,7 +170,8 @@ class _Convolution:
 def convolution_plan(unit: Unit, op: Contract, options: CudaOptions) -> Plan:
     problem = _Convolution(unit, op, options)
     tiling = choose_tiling(sorted(problem.tilings(), key=problem.cycles))
-    return Plan("carried" if unit.carried else "direct", problem.cycles(tiling), partial(problem.calls, tiling))
+    cycles = problem.cycles(tiling) + problem.memory_cycles()
+    return Plan("carried" if unit.carried else "direct", cycles, partial(problem.calls, tiling))
 
 
 def choose_tiling(cheapest_first: list[Tiling]) -> Tiling:
@@ -183,7 +187,8 @@ def weight_gradient_plan(unit: Unit, result: Tensor, op: WeightGradient, options
     taps = divide_up(columns.kernel, divide_up(columns.kernel, _MOST_TAPS))
     taps = taps if _cells(columns, 1, taps) <= _MOST_CELLS else 1
     tap_rows = rows.kernel if rows.kernel * taps * pack_bytes <= _MOST_WEIGHT_SUMS else 1
-    most_cells = _MOST_CELLS // (1 if not depthwise else 4 if unit.on_load else 2)
+    # A depthwise line is of whole packs, and each operand that is worked out keeps its own in registers.
+    most_cells = _MOST_CELLS // (2 + 2 * len(unit.on_load)) if depthwise else _MOST_CELLS
     run = max(r for r in _RUNS[:3] if r == 1 or (r <= shape.width and _cells(columns, r, taps) <= most_cells))
     patches = rows.kernel // tap_rows * divide_up(columns.kernel, taps)
     runs = shape.height * divide_up(shape.width, run)

@@ -81,6 +81,7 @@ class Call:
     resident: int = 2  # blocks that must fit on a multiprocessor, which bounds the registers
     light: bool = False  # it needs few registers, so it does not slow other light calls in the same launch
     any_threads: bool = False  # any power of two from a warp up will do
+    layer_names: tuple[str, ...] = ()  # in its text, which may differ between calls that share a function
     side_grids: tuple[Grid, ...] = ()  # of calls that share this one, whose blocks follow those of `grid`
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from textwrap import TextWrapper
 
@@ -50,11 +51,12 @@ class _Functions:
 
     def _named(self, job: Job, resident: int | None, declarations: list[str], body: str) -> str:
         text = job.call.threads, resident, _listed("", declarations, 4, 4), body
-        if text not in self.all:
+        key = job.call.threads, resident, _anonymous(" ".join([*declarations, body]), job.call.layer_names)
+        if key not in self.all:
             comments = [*job.summary, job.call.note] if job.call.note else job.summary
-            self.all[text] = _Function(self._namer.fresh(job.name), comments, *text)
-        self.all[text].users[comment(job.name)] = None
-        return self.all[text].name
+            self.all[key] = _Function(self._namer.fresh(job.name), comments, *text)
+        self.all[key].users[comment(job.name)] = None
+        return self.all[key].name
 
 
 def render_module(schedule: Schedule) -> Module:
@@ -108,6 +110,12 @@ def _declarations(placed: Placed) -> list[str]:
         else f"{p.type} __restrict__ {p.name}"
         for p in call.parameters
     ]
+
+
+def _anonymous(text: str, names: Sequence[str]) -> str:
+    """What is left of a function's text without these names, and the line breaks that their lengths cause."""
+    numbers = {name: f"${number}" for number, name in enumerate(names)}
+    return " ".join(re.sub(r"\w+", lambda word: numbers.get(word[0], word[0]), text).split()) if names else text
 
 
 def _tidied(body: str) -> str:

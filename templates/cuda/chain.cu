@@ -14,8 +14,8 @@
 {% endif %}
 {% endfor %}
 {% endmacro %}
-{% macro barrier(is_first) %}
-{% if is_first and fetches %}
+{% macro barrier(interval) %}
+{% if interval.awaits_weights %}
   await_copies<0>();
 {% endif %}
   __syncthreads();
@@ -38,20 +38,22 @@
 
   // Each block works out for itself what all samples share, and one more block stores it.
 {% for interval in opening %}
-{{ stages(interval) }}{{ barrier(loop.first) -}}
+{{ stages(interval) }}{{ barrier(interval) -}}
 {% endfor %}
-{% if prelude_exports %}
   if (sample == samples) {
-  {{ exports(prelude_exports) | indent(2) }}    return;
-  }
-{% else %}
-  if (sample == samples) return;
+{% if prelude_exports %}
+  {{ exports(prelude_exports) | indent(2) -}}
 {% endif %}
+{% if body | selectattr("awaits_weights") | list %}
+    await_copies<0>();
+{% endif %}
+    return;
+  }
 {% endif %}
 
 {% for interval in body %}
 {{ exports(interval.exports) }}{{ stages(interval) -}}
 {% if not loop.last %}
-{{ barrier(loop.first and not opening) -}}
+{{ barrier(interval) -}}
 {% endif %}
 {% endfor %}

@@ -32,9 +32,9 @@ constexpr int BATCH = {{ options.batch }};
 {% for line in function.comments %}
 // {{ line }}
 {% endfor %}
-{% for names in (function.users | list)[1:] | batch(3) %}
-// {{ "Also serves" if loop.first else "           " }} {{ names | join(", ") }}{{ "." if loop.last else "," }}
-{% endfor %}
+{% if function.users | length > 1 %}
+// {{ "Also serves %s." | format((function.users | list)[1:] | join(", ")) | wordwrap(114, false, "\n//    ") }}
+{% endif %}
 {% if function.resident %}
 {# Without a least number of resident blocks, the assembler spills to reach one of its own choosing. #}
 extern "C" __global__ void __launch_bounds__({{ function.threads }}, {{ function.resident }}) {{ function.name }}(

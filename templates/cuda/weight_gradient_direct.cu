@@ -16,10 +16,14 @@
   const Index part = blockIdx.x / (PAIR_TILES * PATCHES);
 
   Sums<WIDTH> sums[TAP_ROWS][TAP_COLUMNS] = {};
-#pragma unroll {{ 4 if tap_rows * taps * run == 1 else 1 }}
+{% set is_unrolled = tap_rows * taps * run == 1 %}
+#pragma unroll {{ 4 if is_unrolled else 1 }}
   for (int turn = 0; turn < TURNS && threadIdx.x < ROWS * LANES && pair < PAIRS; turn++) {
     const Index run = (part * TURNS + turn) * ROWS + threadIdx.x / LANES, sample = run / (Rows::WINDOWS * RUNS);
-    const bool is_sample = sample < {{ "samples" if domain.batched else 1 }};
+{% set is_sample = "sample < " ~ ("samples" if domain.batched else 1) %}
+{% if not is_unrolled %}
+    if ({{ is_sample | replace("<", ">=") }}) break;
+{% endif %}
     const int row = run / RUNS % Rows::WINDOWS, column = run % RUNS * RUN;
 {% for source in (image, windows) if source.maps %}
     {{ m.on_load(source, width) | trim | indent(4) }}
@@ -28,7 +32,7 @@
     Pack<WIDTH> factors[RUN] = {};
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
-      const bool is_inside = is_sample && column + i < Columns::WINDOWS;
+      const bool is_inside = {{ is_sample ~ " && " if is_unrolled }}column + i < Columns::WINDOWS;
       {{ m.read_inside("factors[i]", windows, "first_window + i") }}
     }
 #pragma unroll
@@ -38,7 +42,7 @@
       {{ "Pack<WIDTH>" if depthwise else "real" }} line[Cells::COUNT] = {};
 #pragma unroll
       for (int slot = 0, x = Cells::first(column) + left * Columns::DILATION; slot < Cells::COUNT; slot++, x++) {
-        const bool is_inside = is_sample && y >= 0 && x >= 0 && x < Columns::SIZE;
+        const bool is_inside = {{ is_sample ~ " && " if is_unrolled }}y >= 0 && x >= 0 && x < Columns::SIZE;
 {% if depthwise %}
         {{ m.read_inside("line[slot]", image, "first_cell + x") }}
 {% else %}

@@ -34,8 +34,8 @@ struct Line {
 template <class Axis, int RUN, int TAPS>
 struct TransposedLine {
   static constexpr int STRIDE = Axis::STRIDE, LEAST = Axis::BEFORE - (TAPS - 1) * Axis::DILATION;
-  static constexpr int LOWEST = (LEAST < 0 ? LEAST - STRIDE + 1 : LEAST) / STRIDE, SHIFT = Axis::BEFORE - LOWEST * STRIDE;
-  static constexpr int COUNT = (RUN - 1 + SHIFT) / STRIDE + 1;
+  static constexpr int LOWEST = (LEAST < 0 ? LEAST - STRIDE + 1 : LEAST) / STRIDE;  // rounded down
+  static constexpr int SHIFT = Axis::BEFORE - LOWEST * STRIDE, COUNT = (RUN - 1 + SHIFT) / STRIDE + 1;
   static SCALAR_FUNCTION int first(int cell) { return cell / STRIDE + LOWEST; }
   static SCALAR_FUNCTION bool reaches(int i, int tap) { return (i + SHIFT - tap * Axis::DILATION) % STRIDE == 0; }
   static SCALAR_FUNCTION int slot(int i, int tap) { return (i + SHIFT - tap * Axis::DILATION) / STRIDE; }
