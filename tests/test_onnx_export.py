@@ -27,6 +27,7 @@ AWKWARD_ROWS = [
     ("3x5x4", "deconv 2 2 dilation=3 output_pad=2x0"),
     ("3x6x14", "upsample size=10x21"),
     ("3x6x14", "skip: relu; unused: conv 2 1; from skip"),
+    ("3x4", "gelu; scale 2; hardswish; scale -3"),
     ("3x4", "output: tanh; batch: relu; add output"),
 ]
 
@@ -41,7 +42,9 @@ def round_trip(definition, samples=3):
     onnx.checker.check_model(model, full_check=True)
     assert error_of(in_runtime(model, x), expected) < 1e-4, definition.text
     again = from_onnx(model)
-    assert error_of(in_twin(again.definition, again.tensors, x), expected) < 1e-4, definition.text
+    result = in_twin(again.definition, again.tensors, x)
+    result = result[..., *[None] * (expected.ndim - result.ndim)]  # a map of one pixel may come back flat
+    assert error_of(result, expected) < 1e-4, definition.text
     return again
 
 

@@ -83,6 +83,11 @@ SPELLINGS = {
         "gelu approximate=tanh",
     ),
     "hardswish": ("N,9", "a=Add(x,3f); b=Clip(a,0f,6f); c=Mul(x,b); y=Div(c,6f)", "hardswish"),
+    "a GELU whose half joins a scale": (
+        "N,9",
+        "a=Div(x,1.4142135f); e=Erf(a); p=Add(e,1f); m=Mul(x,p); h=Mul(m,0.5f); y=Mul(h,w9)",
+        "gelu; scale 1 learn=true",
+    ),
     "relu6 in two parts": ("N,9", "a=Relu(x); y=Min(a,6f)", "relu6"),
     "leaky relu by choice": ("N,9", "p=Greater(x,0f); n=Mul(x,0.2f); y=Where(p,x,n)", "leaky_relu slope=0.2"),
     "nearly a SiLU": (

@@ -44,6 +44,8 @@ def _scaled(source: Step, gain: Array, offset: Array, alone: set[Step]) -> Step:
     weights, kind, may_change = source.weights, source.kind, source in alone
     if may_change and kind == "crop" and source.inputs[0].kind in _LINEAR:  # as Keras adds a deconv's bias
         return replace(source, inputs=(_scaled(source.inputs[0], gain, offset, alone),))
+    if may_change and kind == "scale" and not weights:
+        return _scaled(source.inputs[0], gain * source.arguments["factor"], offset, alone)
     if may_change and kind == "input" and gain.all():
         std = weights["std"] / gain
         return replace(source, weights={"mean": weights["mean"] - offset * std, "std": std})

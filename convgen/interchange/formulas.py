@@ -201,8 +201,8 @@ def _as_activation(formula: _Formula) -> Recognised | None:
     if not np.isfinite(results).all():
         return None
 
-    def matches(expected: Array) -> bool:
-        return bool((abs(results - expected) <= _ROUNDING * (abs(expected) + abs(x).clip(max=1))).all())
+    def matches(expected: Array, scale: float = 1) -> bool:
+        return bool((abs(results - expected) <= _ROUNDING * (abs(expected) + abs(scale * x.clip(-1, 1)))).all())
 
     gain, offset = (results[2] - results[3]) / (2 * _HUGE), results[0]
     if (abs(results - (gain * x + offset)) <= 1e-9 * (abs(gain * x) + abs(offset))).all():
@@ -212,6 +212,10 @@ def _as_activation(formula: _Formula) -> Recognised | None:
         for kind, arguments in _candidates(results.reshape(len(x), -1)[:, 0]):
             if matches(ACTIVATIONS[kind](x, **arguments)):
                 return partial(computing.each_element, kind=kind, **arguments)
+            # Its last factor may have joined a scale behind it.
+            factor = results[2].flat[0] / _HUGE
+            if kind in ("gelu", "hardswish") and factor and matches(factor * ACTIVATIONS[kind](x, **arguments), factor):
+                return partial(_scaled_activation, kind=kind, factor=factor, **arguments)
     return partial(computing.prelu, slope=-results[1]) if matches(leaky_relu(x, -results[1])) else None
 
 
@@ -284,6 +288,10 @@ def layers_for(term: Term, view_of: Callable[[Data], View]) -> View:
     if len(views) == 1 and views[0].shape != term.shape:
         raise Refusal("its constant is larger than its input")
     raise Refusal("no layer computes this, by itself or together with the nodes around it")
+
+
+def _scaled_activation(x: View, kind: str, factor: float, **arguments: Any) -> View:
+    return _scaled(computing.each_element(x, kind, **arguments), factor)
 
 
 def _scaled(x: View, factor: float) -> View:

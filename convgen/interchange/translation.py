@@ -217,7 +217,7 @@ class Translation:
         except (onnx.defs.SchemaError, shape_inference.InferenceError, *_MALFORMED):
             raise _Lost from None
         shapes = [tuple(axis.dim_value for axis in types[name].tensor_type.shape.dim) for name in types]
-        if list(types) != list(node.proto.output) or not all(shape and all(shape) for shape in shapes):
+        if list(types) != list(node.proto.output) or not all(min(shape, default=0) > 0 for shape in shapes):
             raise _Lost
         return shapes
 
