@@ -318,6 +318,7 @@ def test_bytes_may_come_in_but_not_be_computed_with():
         ("N,2,6", "y=Relu(nowhere)", "a model has one input, and this graph has none"),
         ("N,2,6", "y=Add(x,nowhere)", 'Add: no earlier node gives its input "nowhere"'),
         ("N,2,6", "m,y=MaxPool<kernel_shape=[2]>(x)", 'MaxPool: only its first output has a layer, and not "y"'),
+        ("N,2,3,4", "a=Unsqueeze(x,[2]); b=LpPool<kernel_shape=[1,2,2]>(a); y=Flatten(b)", "LpPool: convgen has no"),
         ("N,2,6,6,6", "y=Relu(x)", "one or two spatial axes"),
     ],
 )

@@ -91,7 +91,7 @@ class Translation:
         for operand in inputs:
             if isinstance(operand, View | Term) and operand.shape == shape:
                 return self._view_of(operand)
-        if shape[:1] != (self._graph.batch,) or prod(shape) > LARGEST:
+        if shape[:1] != (self._graph.batch,) or len(shape) > 4 or prod(shape) > LARGEST:
             raise _Lost
         return self._stand_in(shape)
 
