@@ -3,6 +3,7 @@
 import ctypes
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -198,6 +199,65 @@ def test_a_bad_step_gives_nan_and_changes_nothing(tmp_path):
     assert np.isfinite(library.train(x[:2], y, 0.1))
 
 
+def test_a_sample_that_is_not_finite_teaches_nothing(tmp_path):
+    """Weights, statistics, the optimiser's state and its count of steps all go on as if it had never come."""
+    model, (x, y) = compiled(tmp_path), pictures(16)
+    library = Library(model.export(tmp_path / "c", train=True, cpu="generic"))
+    library.init()
+    for glitch in (np.nan, np.inf):
+        spoilt = x.astype(np.float32)
+        spoilt[3, 0, 1, 1] = glitch
+        assert np.isnan(library.train(spoilt, y, 0.1))
+        assert np.isnan(library.train(x, y, glitch))
+        assert_close(library.train(x, y, model.definition.settings.optimizer.rate), model.step(x, y))
+        assert_close(library.predict(x.astype(np.float32), (3,)), model.predict(x))
+
+
+@pytest.mark.parametrize("compiler", [pytest.param(name, marks=needs(name)) for name in ("gcc", "clang")])
+@pytest.mark.parametrize("flag", ["-Ofast", "-funsafe-math-optimizations", "-ffinite-math-only"])
+def test_loose_arithmetic_is_refused_or_does_no_harm(compiler, flag, tmp_path):
+    model = compiled(tmp_path, "input 2; dense 3; softmax")
+    x = trained(model)
+    model.export(tmp_path)
+    attempt = subprocess.run(["make", "-C", tmp_path, f"CC={compiler}", f"SPEED=-O2 {flag}"], capture_output=True)
+    if attempt.returncode:
+        assert b"-fno-fast-math" in attempt.stderr
+        make(tmp_path, CC=compiler, CFLAGS=f"{flag} -fno-fast-math")
+    assert_close(predicted_by([tmp_path / "example"], x, tmp_path), model.predict(x))
+
+
+def test_the_example_reads_files_as_they_are_saved_and_refuses_a_label_column(tmp_path):
+    compiled(tmp_path, "input 2; dense 3").export(tmp_path)
+    example = make(tmp_path)
+
+    def result(text):
+        (tmp_path / "samples").write_bytes(text.encode())
+        done = subprocess.run([example, tmp_path / "samples"], capture_output=True, text=True)
+        return done.returncode, done.stdout
+
+    status, lines = result("1,2\n3,4\n")
+    assert (status, len(set(lines.splitlines()))) == (0, 2)
+    for text in ("\ufeff1,2\r\n3,4\r\n", " 1\t2 \n\n3 , 4,", "1\n2\n3\n4"):
+        assert result(text) == (0, lines)
+    for text in ("0,1,2\n1,3,4\n", "a,b\n1,2\n", "1;2\n", "1\n"):
+        assert result(text) == (1, "")
+
+
+@pytest.mark.parametrize(
+    ("layers", "remarks"),
+    [
+        ("input 2x1; flatten; dense 2", {"taken apart", "a softmax turns"}),
+        ("input 2; dense 2; softmax", set()),
+        ("input 2; dense 1; sigmoid", {"second class"}),
+        ("input 2; dense 1; train { loss binary_cross_entropy }", {"second class", "a sigmoid turns"}),
+    ],
+)
+def test_the_header_says_what_inputs_and_outputs_mean(layers, remarks, tmp_path):
+    model = compiled(tmp_path, layers)
+    export_c(model.definition, model.tensors(), Schema("classes", ("no", "yes")), tmp_path, class_labels=True)
+    assert set(re.findall(r"taken apart|second class|a \w+ turns", (tmp_path / "toy.h").read_text())) == remarks
+
+
 @needs("c++")
 def test_two_models_link_into_one_cpp_program_and_names_stay_text(tmp_path):
     names = ('say "hi" \\', "??/ %s */ $(x)\n1", "čaj 茶\u202e")
@@ -263,6 +323,18 @@ def test_the_command_loses_nothing(saved, capsys):
         "example.c.1.bak": b"mine",
         "notes": b"too",
     }
+
+
+def test_the_command_takes_the_best_weights_or_a_model_that_needs_none(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, x = compiled(tmp_path, LINEAR), points(4)[0]
+    model.fit((x, np.ones((4, 3))), epochs=1, out="run", progress=False)
+    trained(model)
+    model.save("run/best.safetensors")
+    main(["export", "run", "--best", "-o", "best"])
+    assert_close(predicted_by([make(Path("best"))], x, tmp_path), model.predict(x))
+    main(["export", str(_written(Path("fixed.net"), "input 1x3; filter edge")), "-o", "fixed"])
+    assert_close(predicted_by([make(Path("fixed"))], np.array([[1, 5, 2]]), tmp_path), [7])
 
 
 def test_the_command_keeps_what_was_in_an_onnx_files_place(saved):

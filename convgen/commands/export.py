@@ -6,7 +6,13 @@ from convgen.training import console
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("run", type=console.folder, metavar="RUN", help="a run folder, or a .safetensors file")
+    parser.add_argument(
+        "run",
+        type=console.folder,
+        metavar="RUN",
+        help="a run folder, a weights file, or a model that needs no training",
+    )
+    parser.add_argument("--best", action="store_true", help="uses the weights of the best epoch, not of the latest")
     parser.add_argument("--format", choices=("onnx", "c"), help="default: onnx if PATH ends in .onnx, or else c")
     parser.add_argument(
         "-o", dest="path", type=console.folder, metavar="PATH", required=True, help="the ONNX file, or a folder for C"
@@ -27,10 +33,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from convgen.model import load
+    from convgen.using.opening import open_model
 
-    model = load(options.run, target="cpu", threads=1)
-    summary = model.export(
-        options.path, options.format, options.train, options.cpu, name=options.name, batch=options.batch
+    model = open_model(options.run, best=options.best, target="cpu", threads=1, lets={}).model
+    print(
+        model.export(options.path, options.format, options.train, options.cpu, name=options.name, batch=options.batch)
     )
-    print(summary or f"Wrote {options.path}")

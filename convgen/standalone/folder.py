@@ -18,12 +18,12 @@ from convgen.cpu.toolchain import SPEED_FLAGS
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.programs import derive_programs
-from convgen.graph.state import METRICS, StateLayout, aligned
-from convgen.language import Definition, Loss
+from convgen.graph.state import StateLayout, aligned
+from convgen.language import Definition
 from convgen.runtime.engine import Array, BuildOptions
-from convgen.standalone import plans
+from convgen.standalone import interface, plans
 from convgen.standalone.processors import processor
-from convgen.standalone.text import checked_prefix, formula, prefix_from, string_literal
+from convgen.standalone.text import checked_prefix, prefix_from
 from convgen.standalone.weights import weight_files
 from convgen.training.build_folder import set_aside
 from convgen.training.files import write_atomically
@@ -31,7 +31,6 @@ from convgen.training.learner import Learner
 
 _MOST_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
 _SUFFIXES = ("arena", "predict", "predict_bytes", "init", "train", "weights", "current_weights")
-_AXES = {1: ("CHANNELS",), 2: ("CHANNELS", "LENGTH"), 3: ("CHANNELS", "HEIGHT", "WIDTH")}
 
 
 @dataclass(frozen=True)
@@ -109,8 +108,8 @@ def export_c(
         "sizes": {"state": state, "workspace": workspace, "scratch_at": sizes["ARENA_SIZE"], "bytes": arena_bytes},
         "weight_count": bundle.weights.size,
         "predicted_at_once": predicting.options.batch,
-        "training": _training(learner, loss, programs.layout, options.batch) if train else None,
-        **_interface(definition, tensors, schema, loss),
+        "training": interface.training(learner, loss, programs.layout, options.batch) if train else None,
+        **interface.predicting(definition, tensors, schema, loss),
         **listing(bundle.plans, reserved=[f"{prefix}_{suffix}" for suffix in _SUFFIXES]),
     }
     weights = weight_files(prefix, bundle, values)
@@ -134,50 +133,6 @@ def _variables(layout: StateLayout, tensors: Mapping[str, Array], learner: Learn
             tensors[variable.name] if is_saved else variable.initial(np.random.default_rng(0))
         )
     return values
-
-
-def _interface(definition: Definition, tensors: Mapping[str, Array], schema: Schema, loss: Loss) -> dict[str, object]:
-    """What the header says of inputs and outputs."""
-
-    def sizes(shape: tuple[int, ...]) -> dict[str, int]:
-        return dict(zip(_AXES[len(shape)], shape, strict=True) if len(shape) > 1 else ()) | {"SIZE": prod(shape)}
-
-    outputs = definition.output_shape[0]
-    mean, std = (float(tensors[each.name].mean()) for each in (definition.input_mean, definition.input_std))
-    has_classes = schema.kind != "values" and (loss.takes_classes or schema.class_names)
-    tables = {
-        "class_names": schema.output_names(max(outputs, len(schema.class_names))) if has_classes else (),
-        "input_names": schema.feature_columns,
-        "output_names": schema.label_columns if schema.kind == "values" else (),
-    }
-    return {
-        "shapes": {"INPUT": sizes(definition.input_shape), "OUTPUT": sizes(definition.output_shape)},
-        "tables": {table: list(map(string_literal, names)) for table, names in tables.items() if names},
-        "last_layer": next(layer.kind for layer in definition.layers if layer.output is definition.output),
-        "picks_a_class": bool(has_classes) and schema.kind != "labels" and len(definition.output_shape) == 1 < outputs,
-        "typical": {"low": mean - std, "width": 2 * std},  # for the example's made-up inputs
-    }
-
-
-def _training(learner: Learner, loss: Loss, layout: StateLayout, batch: int) -> dict[str, object]:
-    """The controls are those of `Learner`, as C expressions of `rate` and `step`, which counts from 1."""
-    first = learner.controls(np.zeros(1), augmenting=True)[0]
-    controls = {name: f"{value:.0f}" for name, value in zip(layout.control_names, first, strict=True)}
-    controls |= {"rate": "rate", "noise_key": f"({controls['noise_key']}u + step - 1) % 0x1000000"}
-    settings = learner.settings
-    controls |= {name: formula(function, "step") for name, function in settings.optimizer().controls.items()}
-    return {
-        "batch": batch,
-        "rate": settings.optimizer.rate,
-        "optimizer": settings.optimizer.name,
-        "augments": bool(settings.augment),
-        "loss": loss,
-        "classes": learner.output_shape[0],
-        "target_size": prod(loss.target_shape),
-        "controls": controls,
-        "controls_at": layout.controls.start,
-        "loss_at": layout.metrics.start + METRICS.index("loss"),
-    }
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
