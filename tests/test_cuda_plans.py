@@ -11,7 +11,7 @@ import pytest
 
 from convgen.cuda import render, schedule
 from convgen.cuda.plan import CudaOptions
-from convgen.cuda.tiles import Side, can_copy, tiles
+from convgen.cuda.tiles import Side, resident, tiles
 from convgen.runtime.engine import BuildOptions
 from tests.conftest import GPU
 from tests.contractions import Case, check_contractions
@@ -55,7 +55,7 @@ def force(monkeypatch, name):
 
 def grain(tile):
     """The tile takes any multiple of this many channels."""
-    return next(run for run in (1, 2, 4, 8) if can_copy(tile, Side(False, run)))
+    return next(run for run in (1, 2, 4, 8) if resident(tile, Side(False, run)))
 
 
 def widened(case, factor):
@@ -120,7 +120,7 @@ def each(chosen):
     return pytest.mark.parametrize("number, tile", list(enumerate(chosen)), ids=[str(tile) for tile in chosen])
 
 
-@each(TILES)
+@each([tile for tile in TILES if resident(tile, Side(False, 8))])
 def test_each_tile(number, tile, monkeypatch):
     cases = [sliced(tile), *around(tile), *(widened(case, grain(tile)) for case in GEOMETRIES)]
     check(tile, share(cases, number), monkeypatch)

@@ -8,7 +8,7 @@ from convgen.cuda.epilogue import Epilogue, plan_epilogue
 from convgen.cuda.plan import Call, CudaOptions, Plan, Signature, divide_up, grid_over, pack_width
 from convgen.cuda.reductions import Parts, Reducer
 from convgen.cuda.tile_costs import Work, rounding_cycles
-from convgen.cuda.tiles import Bounds, Side, Tile, add_factors, can_copy, tiles
+from convgen.cuda.tiles import Bounds, Side, Tile, add_factors, resident, tiles
 from convgen.graph.fusion import Kernel
 from convgen.graph.geometry import Axis
 from convgen.graph.primitives import Contract
@@ -115,14 +115,21 @@ class _Problem:
             f"A matrix product of pixels by channels, in {tile} tiles: {grid.blocks(options.batch)} for a full batch."
         )
         call = Call(
-            template, values, signature.parameters(), grid, tile.threads, note, tile.shared_bytes, tile.resident
+            template,
+            values,
+            signature.parameters(),
+            grid,
+            tile.threads,
+            note,
+            tile.shared_bytes,
+            resident(tile, left, right),
         )
         return [*rounding, call, *reducer.merge_calls()]
 
 
 def contract_plans(kernel: Kernel, op: Contract, options: CudaOptions) -> list[Plan]:
     problem = _Problem(kernel, op, options)
-    usable = [tile for tile in tiles(options) if can_copy(tile, *problem.sides(tile))]
-    stripped = (tile.in_strips(op.window, problem.inputs) for tile in usable)
-    usable = [*usable, *(tile for tile in stripped if tile and tile.footprint <= options.shared_bytes)]
+    stripped = (tile.in_strips(op.window, problem.inputs) for tile in tiles(options))
+    fitting = [*tiles(options), *(tile for tile in stripped if tile and tile.footprint <= options.shared_bytes)]
+    usable = [tile for tile in fitting if resident(tile, *problem.sides(tile))]
     return [Plan(f"tile {tile}", problem.cycles(tile), partial(problem.calls, tile)) for tile in usable]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from convgen.cuda.plan import LAUNCH_CYCLES, MULTIPROCESSORS, WARP, CudaOptions, batch_total, divide_up
-from convgen.cuda.tiles import BFLOAT16, FLOAT32, Side, Tile
+from convgen.cuda.tiles import BFLOAT16, FLOAT32, Side, Tile, resident
 from convgen.graph.tensor import Tensor
 
 _A100_MULTIPROCESSORS = 108
@@ -59,8 +59,8 @@ class Work:
         first_strip = tile.strip.length * tile.depth * tile.unit.factor_size / _CACHE_BYTES if tile.strip else 0
         alone = first_strip + 2 * _LOAD_CYCLES + rounds * (lone_round + _ROUND_CYCLES) + 2 * finishing
         share = divide_up(self.blocks, multiprocessors(options))
-        resident = min(tile.resident, options.shared_bytes // tile.footprint)
-        return _together(share * busy, divide_up(share, resident) * alone)
+        at_once = min(resident(tile, self.left, self.right), options.shared_bytes // tile.footprint)
+        return _together(share * busy, divide_up(share, at_once) * alone)
 
     def _round(self) -> tuple[float, float]:
         """The cycles for which one stage keeps a multiprocessor busy, and its instructions."""

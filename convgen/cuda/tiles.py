@@ -125,12 +125,6 @@ class Tile:
         """In shared memory, with the static variables."""
         return self.shared_bytes + _STATIC_BYTES * self.threads
 
-    @property
-    def resident(self) -> int:
-        """Blocks whose registers must fit on a multiprocessor. Asking for more would spill."""
-        words = self.sums * self.unit.sum_size // 4 * (2 if self.unit.is_exact else 1)
-        return (8 if words > 64 else 12 if words > 32 else 16) * WARP // self.threads
-
     def run(self, channels: int) -> int:
         """How many neighbouring factors one copy can take, if rows of `channels` follow each other."""
         return gcd(channels, PACK_BYTES // self.unit.factor_size)
@@ -200,11 +194,20 @@ class Side:
         return self.reuse > 1
 
 
-def can_copy(tile: Tile, *sides: Side) -> bool:
-    """Narrow copies need more addresses than there are registers for, in a large stage or beside many sums."""
-    crowded = tile.resident * tile.threads <= BLOCK or tile.stage_bytes > _NARROW_STAGE_BYTES
-    least = PACK_BYTES if crowded else _LEAST_COPY_BYTES
-    return all(side.run * tile.unit.factor_size >= least for side in sides)
+def resident(tile: Tile, *sides: Side) -> int:
+    """Blocks whose registers fit on a multiprocessor with no spills. It is 0 if the tile cannot read these sides."""
+    unit = tile.unit
+    least_copy = min(side.run for side in sides) * unit.factor_size
+    is_narrow = least_copy < PACK_BYTES  # so a thread has more addresses to keep
+    crowding = tile.sums * unit.sum_size // 4 * (2 if unit.is_exact else 1)  # the words of its sums, and their factors
+    if least_copy < _LEAST_COPY_BYTES or (is_narrow and (crowding > 64 or tile.stage_bytes > _NARROW_STAGE_BYTES)):
+        return 0
+    if unit is TF32 and tile.sums == unit.most_sums and tile.rows > tile.threads and not tile.strip:
+        return 0  # rounding takes the registers that the addresses of so many rows would need
+    warps = 8 if crowding > 64 else 12 if crowding > 32 else 16
+    if is_narrow or unit.is_exact:
+        warps = max(8, warps - 4)
+    return warps * WARP // tile.threads
 
 
 @dataclass(frozen=True)

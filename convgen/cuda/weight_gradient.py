@@ -18,7 +18,7 @@ from convgen.cuda.plan import (
 )
 from convgen.cuda.reductions import Reducer, split
 from convgen.cuda.tile_costs import Work, merge_cycles, multiprocessors, rounding_cycles
-from convgen.cuda.tiles import Bounds, Side, Tile, add_factors, can_copy, tiles
+from convgen.cuda.tiles import Bounds, Side, Tile, add_factors, resident, tiles
 from convgen.graph.primitives import WeightGradient
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda_module import Grid
@@ -78,10 +78,19 @@ class _Problem:
         }
         note = f"A matrix product of taps and inputs by filters, in {tile} tiles. A block sums {span} pixels."
         parameters = signature.parameters()
-        call = Call("weight_gradient", values, parameters, grid, tile.threads, note, tile.shared_bytes, tile.resident)
+        call = Call(
+            "weight_gradient",
+            values,
+            parameters,
+            grid,
+            tile.threads,
+            note,
+            tile.shared_bytes,
+            resident(tile, left, right),
+        )
         return [*rounding, call, *reducer.merge_calls()]
 
 
 def weight_gradient_plans(result: Tensor, op: WeightGradient, options: CudaOptions) -> list[Plan]:
     problem = _Problem(result, op, options)
-    return [problem.plan(tile) for tile in tiles(options) if can_copy(tile, *problem.sides(tile))]
+    return [problem.plan(tile) for tile in tiles(options) if resident(tile, *problem.sides(tile))]
