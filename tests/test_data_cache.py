@@ -128,6 +128,20 @@ def test_processes_keep_the_order_and_name_a_bad_image(photos, monkeypatch):
         read(photos, (1, 2, 2))
 
 
+def test_workers_are_deaf_to_ctrl_c_from_their_start():
+    """In a new process, where the first worker also starts Python's resource tracker."""
+    script = """
+import signal, loky
+from convgen.data import decoding
+loky.cpu_count = lambda: 2
+with decoding._workers(10**6) as (pool, _):
+    with decoding._interrupts_blocked():
+        blocked = pool.submit(signal.pthread_sigmask, signal.SIG_BLOCK, [])
+    assert signal.SIGINT in blocked.result() and not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0
+
+
 def test_a_full_disk_is_named_and_leaves_nothing(cache, photos):
     model, limits = learner((3, 200, 200)), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))

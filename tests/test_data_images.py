@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import convgen
-from convgen.data.images import as_image, image_size, write_image
+from convgen.data.images import as_image, image_size
 from convgen.data.schema import Schema
 from convgen.training.preparation import evaluation_split
 from tests.data_files import greys, inputs_of, learner, read, save, save_all
@@ -39,6 +39,8 @@ KINDS = {
     "real.tif": (Image.fromarray(SHADES / np.float32(255)), SHADES[..., None]),
     "cmyk.tif": (Image.fromarray(PICTURE).convert("CMYK"), PICTURE),
     "alpha.png": (np.dstack([PICTURE, 255 * (SHADES > 99)]), np.where((SHADES > 99)[..., None], PICTURE, 255)),
+    "white on nothing.png": (np.dstack([SHADES * 0 + 255, SHADES]), SHADES[..., None]),
+    "nothing.png": (np.zeros((4, 6, 4)), 255),
     "grey alpha.png": (np.dstack([SHADES * 0, SHADES]), 255 - SHADES[..., None]),
 }
 
@@ -220,7 +222,7 @@ def test_masks_are_class_numbers_and_are_written_alike(tmp_path, kind):
     stored, colours = MASKS[kind]
     material = read(save_all(tmp_path, {"images/a.png": 1, "masks/a.png": stored}), GREY, "conv 3 1")
     np.testing.assert_array_equal(material.train.targets, [MASK])
-    write_image(tmp_path / "out.png", np.eye(3)[:, MASK], material.schema)
+    as_image(MASK, material.schema).save(tmp_path / "out.png")
     with Image.open(tmp_path / "out.png") as written:
         np.testing.assert_array_equal(written, MASK)
         assert len(written.convert("RGB").getcolors()) == 3
@@ -240,7 +242,50 @@ def test_white_on_black_is_class_one(tmp_path, layers, name):
     save_all(tmp_path, {"images/a.png": 1, f"masks/{name}": (MASK == 2) * 255})
     material = read(tmp_path, GREY, layers)
     np.testing.assert_array_equal(material.train.targets.reshape(4, 4), MASK == 2)
-    np.testing.assert_array_equal(as_image(np.array([[[0.4, 0.6]]]), material.schema).convert("L"), [[0, 255]])
+    np.testing.assert_array_equal(as_image(np.array([[0, 1]]), material.schema).convert("L"), [[0, 255]])
+
+
+@pytest.mark.parametrize("paint", [(0, 0, 0), (255, 255, 255), (250, 0, 0)])
+@pytest.mark.parametrize("hidden", [0, 255])
+def test_a_mask_painted_on_a_transparent_layer(tmp_path, paint, hidden):
+    layer = np.where((MASK == 2)[..., None], (*paint, 255), (hidden, hidden, hidden, 0))
+    material = read(save_all(tmp_path, {"images/a.png": 1, "masks/a.png": layer}), GREY, "conv 2 1; softmax")
+    np.testing.assert_array_equal(material.train.targets, [MASK == 2])
+
+
+@pytest.mark.parametrize("other", [with_palette(2 - MASK, COLOURS[::-1]), COLOURS[MASK]], ids=["palette", "colours"])
+@pytest.mark.parametrize("part", ["train", "val"])
+def test_masks_whose_indices_disagree_go_by_their_colours(tmp_path, other, part):
+    """As optimisers of PNG files leave them."""
+    masks = {"train/masks/a.png": with_palette(MASK, COLOURS), f"{part}/masks/b.png": other}
+    material = read(save_all(tmp_path, masks | {"train/images/a.png": 1, f"{part}/images/b.png": 1}), GREY, "conv 3 1")
+    np.testing.assert_array_equal([*material.train.targets, *getattr(material.validation, "targets", [])], [MASK] * 2)
+
+
+def test_a_shorter_palette_keeps_its_indices(tmp_path):
+    masks = {"masks/a.png": with_palette(MASK * 0, COLOURS[2:]), "masks/b.png": with_palette(MASK, COLOURS[::-1])}
+    material = read(save_all(tmp_path, masks | {"images/a.png": 1, "images/b.png": 1}), GREY, "conv 3 1")
+    np.testing.assert_array_equal(material.train.targets, [MASK * 0, MASK])
+    np.testing.assert_array_equal(material.schema.palette, COLOURS[::-1])
+
+
+def test_pixels_that_do_not_fit_bytes(tmp_path, capsys):
+    twelve_bits = Image.fromarray(SHADES.astype(np.uint16) * 16)
+    read(save_all(tmp_path, {"a/1.png": twelve_bits, "b/1.png": twelve_bits}), GREY)
+    assert "nearly black" in capsys.readouterr().err
+    with pytest.raises(convgen.Error, match=r"signed.tif: .* outside 0 to 65535"):
+        seen(save(tmp_path / "signed.tif", Image.fromarray(SHADES.astype(np.int32) - 1000)))
+
+
+def test_doubtful_classes_are_pointed_out(tmp_path, capsys):
+    save_all(tmp_path, {"images/1.png": 99, "masks/1.png": 0})
+    (tmp_path / "metadata.csv").write_text("file,label\n1.png,a\n")
+    read(tmp_path, GREY, "flatten; dense 2")
+    assert "If metadata.csv has the labels" in capsys.readouterr().err
+    read(tmp_path, GREY, "conv 2 1; softmax")
+    assert "are of one class" in capsys.readouterr().err
+    evaluation_split(learner(GREY, "flatten; dense 2"), tmp_path, "", Schema())
+    assert "0 is images, 1 is masks" in capsys.readouterr().err
 
 
 def test_masks_that_do_not_fit(tmp_path):

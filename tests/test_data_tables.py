@@ -100,6 +100,8 @@ def test_a_packed_table_and_cells_with_delimiters(tmp_path):
         ("a,b,c,class\n1,2,3,x\n", "", "3 columns of inputs .* Write `input 3`"),
         ("a,b,town,class\n1,2,Ur,x\n", "", '`drop "town"`'),
         ("a,b,town,kind\n1,2,Ur,x\n", "", '`label "town"; drop "kind"`'),
+        ("a,b,kind\n1 000,2,x\n", "", "must be numbers, and a holds '1 000'"),
+        ("id,a,b,label\n1,2,3,0\n2,2,3,1\nTotal,4,6,1\n", "", "d.csv:4: the row 'Total' seems to sum up"),
         ("a,b\n1,2\n", "", "no column of labels"),
         ("a,b,class\n", "", "no samples"),
         ("", "", "no samples"),
@@ -156,6 +158,33 @@ def test_a_mark_in_every_row_need_not_be_the_delimiter(tmp_path, rows):
     for header in ("", "a;b, in cm;label\n", "a;b;label\n"):
         path = written(tmp_path, "Sizes, by shop\n" + header + "1,5;2,5;1\n" * rows)
         assert read(path, (2,), train="label -1").train.inputs.tolist() == [[1.5, 2.5]] * rows
+
+
+def test_guesses_about_columns_are_pointed_out(tmp_path, capsys):
+    path = written(tmp_path, "id,class,age,fare\n1,3,20,7.5\n2,1,40,70\n")
+    read(path, (2,), "dense 1")
+    assert "taken from column class" in capsys.readouterr().err
+    schema = read(path, (2,), "dense 1", "label fare").schema
+    assert not capsys.readouterr().err
+    for content, remark in [("3,20,7.5\n", "taken to be id, class, age"), ("u,v\n1,2\n", "go by place")]:
+        inputs_of(written(tmp_path, content), (2,), schema)
+        assert remark in capsys.readouterr().err
+    with pytest.raises(convgen.Error, match="no column of labels: fare"):
+        evaluation_split(learner((2,), "dense 1"), written(tmp_path, "class,age,price\n3,20,1\n"), "", schema)
+    read(written(tmp_path, "x0,y0,x1,y1,label\n1,2,3,4,0\n"), (2, 2))
+    assert "all of its first channel" in capsys.readouterr().err
+
+
+def test_a_header_of_numbers_is_no_sample(tmp_path):
+    schema = read(written(tmp_path, "400,410,label\n1,2,0\n3,4,1\n"), (2,)).schema
+    assert inputs_of(written(tmp_path, "410,400\n6,5\n"), (2,), schema)[1].tolist() == [[5, 6]]
+
+
+def test_rows_marked_for_validation_are_never_trained_on(tmp_path):
+    written(tmp_path, "a,label,split\n1,0,train\n2,1,val\n3,1,train\n", "train.csv")
+    written(tmp_path, "a\n4\n", "test.csv")
+    material = read(tmp_path, (1,))
+    assert (material.train.rows.tolist(), material.validation.rows.tolist()) == ([0, 2], [1])
 
 
 def test_axes_are_not_labels(tmp_path):

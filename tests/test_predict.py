@@ -146,6 +146,23 @@ def test_regression_takes_a_tables_columns_by_name(tmp_path):
     assert "--top is for" in refusal("predict", run, "new.csv", "--top", "2")
 
 
+@pytest.mark.parametrize(
+    ("layers", "settings"),
+    [("dense 32; relu; dense 1", ""), ("dense 1; scale 50000", "optimizer adam lr=0.01"), ("dense 1", "optimizer sgd")],
+)
+def test_targets_far_from_zero_are_learnt(tmp_path, layers, settings):
+    areas = np.random.default_rng(0).integers(500, 4000, 400)
+    Path("houses.csv").write_text("area,price\n" + "".join(f"{area},{200_000 + 50 * area}\n" for area in areas))
+    run = trained(tmp_path, f'input 1; {layers}; train {{ data "houses.csv"; batch 8; epochs 30; {settings} }}')
+    assert as_json("evaluate", run)["r2"] > 0.95
+
+
+def test_inputs_in_other_units_are_pointed_out(classifier):
+    for name, factor, is_doubtful in [("same", 1, False), ("shares", 1 / 255, True), ("words", 257, True)]:
+        np.save(name, photo(0)[None] * np.float32(factor))
+        assert ("own units" in succeed("predict", classifier, f"{name}.npy").err) == is_doubtful
+
+
 @pytest.mark.parametrize(("labels", "ending"), [("wide, tall", "dense 2; sigmoid"), ("shape", "dense 1")])
 def test_several_labels_or_two_classes_from_one_output(tmp_path, labels, ending):
     points = np.random.default_rng(0).normal(size=(80, 2))

@@ -109,6 +109,17 @@ def test_errors_of_values_with_a_large_mean():
     ]
 
 
+def test_spare_outputs_have_no_row():
+    rows = [{"f1": None}, {"f1": 0.0}, {"f1": None}]
+    assert Scores("classes", "", 1, {}, ["cat", "1", "2"], rows).cells == [["cat", "-"], ["1", "0.00%"]]
+
+
+def test_evaluating_on_the_training_data_is_pointed_out(runs, tmp_path):
+    assert "flatter" in succeed("evaluate", runs["prices"], "--data", runs["prices"].parent / "prices.csv").err
+    (tmp_path / "new.csv").write_text("size,age,price,rent\n1,0,3,1\n")
+    assert not succeed("evaluate", runs["prices"], "--data", tmp_path / "new.csv").err
+
+
 @pytest.mark.parametrize("name", PROJECTS)
 def test_evaluate_repeats_the_runs_own_validation(runs, name):
     history = [json.loads(line) for line in (runs[name] / "metrics.jsonl").read_text().splitlines()]

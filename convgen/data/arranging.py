@@ -31,7 +31,11 @@ def shaped(samples: Array, shape: tuple[int, ...], what: str) -> Array | None:
 def arranged_inputs(samples: Array, shape: tuple[int, ...], origin: str) -> Array:
     inputs = shaped(samples, shape, f"the inputs in {origin}")
     if inputs is None:
-        raise Error(f"the samples of {origin} are {sizes(samples.shape[1:])}, but the model's input is {sizes(shape)}")
+        found = samples.shape[1:]
+        ends_in_channels = len(found) > 1 and found[-1] < found[0]
+        fitting = (found[-1], *found[:-1]) if ends_in_channels else found
+        hint = f". They would fit `input {sizes(fitting)}`" * (len(found) == len(shape))
+        raise Error(f"the samples of {origin} are {sizes(found)}, but the model's input is {sizes(shape)}{hint}")
     return inputs
 
 
@@ -40,17 +44,26 @@ def arranged(split: Split, needs: Needs) -> Split:
     if split.schema.kind == "input" and not needs.may_copy_input:
         raise Unlabelled(f"{split.origin} has no labels, and the model's output is not of its input's size")
     inputs = arranged_inputs(split.inputs, needs.input_shape, split.origin)
-    split = replace(split, inputs=inputs, schema=replace(split.schema, resize=needs.resize, logits=needs.logits))
+    if not needs.known:
+        _point_out_order(split, needs.input_shape)
+    split = replace(split, inputs=inputs, schema=replace(split.schema, resize=needs.resize))
     if split.schema.kind == "input" or _labels_are_of_no_use(split, needs):
         return own_targets(split, needs)
     split = _with_targets(split, needs)
     return _in_units(split, needs) if split.schema.kind == "image" else split
 
 
+def _point_out_order(split: Split, shape: tuple[int, ...]) -> None:
+    """Where the samples' shape does not tell which axis the channels are."""
+    found = split.inputs.shape[1:]
+    if 1 < shape[0] < prod(shape) and (len(found) == 1 or found == shape == (*shape[1:], shape[0])):
+        note(f"each sample of {split.origin} is read as {sizes(shape)}: all of its first channel, then all of the next")
+
+
 def own_targets(split: Split, needs: Needs) -> Split:
     if not needs.known:
         note(f"each input is its own target, as there are none of the output's shape in {split.origin}")
-    schema = replace(split.schema, kind="input", class_names=(), logits=needs.logits)
+    schema = replace(split.schema, kind="input", class_names=())
     return _in_units(replace(split, targets=split.inputs.reshape(-1, *needs.output_shape), schema=schema), needs)
 
 
@@ -162,19 +175,27 @@ def _new_names(found: list[str], splits: Sequence[Split], room: int, *, by_numbe
         for name in found:
             spellings.setdefault(loosely(name), name)
         found = [*spellings.values()]
+    hint = f"Give its last layer {len(found)} outputs"
     if len(found) > room or (by_number and len(found) < room):
-        hint = f"Give its last layer {len(found)} outputs"
         if by_number:
             hint = "It knows classes only by number, so each must be there, or be named by its number"
         raise Error(
             f"{origin} has {len(found)} classes ({listed(found, 12)}), but the model has room for {room}. {hint}"
         )
     if len(found) < room:
-        note(f"{origin} has {len(found)} classes, so {room - len(found)} of the model's outputs have none")
+        note(f"{origin} has {len(found)} classes, so {room - len(found)} of the model's outputs have none. {hint}")
     if unseen := [name for name in found if loosely(name) not in {*map(loosely, first)}]:
         note(f"{origin} has no samples of {listed(unseen)} to learn from")
     in_own_order = splits[0].schema.label_columns == first or [*first] not in (in_order(first), sorted(first))
-    return tuple(found if in_own_order else in_order(found))
+    names = tuple(found if in_own_order else in_order(found))
+    if by_number:
+        _point_out_numbering(origin, names)
+    return names
+
+
+def _point_out_numbering(origin: str, names: tuple[str, ...]) -> None:
+    pairs = listed([f"{number} is {name}" for number, name in enumerate(names)], 12)
+    note(f"class numbers are matched to names by their order, for {origin}: {pairs}")
 
 
 def _is_number(name: str) -> bool:
@@ -198,6 +219,7 @@ def _numbers_as_names(split: Split, names: tuple[str, ...]) -> Split:
         return split
     split = replace(split, schema=replace(split.schema, class_names=names))
     if not all(map(_is_number, names)):
+        _point_out_numbering(split.origin, names)
         return split
     numbers = np.array([int(name) for name in names])
     if not (known := np.isin(split.targets, numbers)).all():

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from math import prod
 
-from convgen.data.dialect import LABEL_NAMES, as_number, is_numeral
+from convgen.data.dialect import LABEL_NAMES, as_number, is_named, is_numeral
 from convgen.data.framing import fits_images
 from convgen.data.listing import is_image
 from convgen.data.names import listed, loosely, part_of, words
@@ -67,17 +67,22 @@ def layout_of(table: Table, needs: Needs, *, labelled: bool = True) -> Layout:
 def _as_known(table: Table, needs: Needs) -> Layout | None:
     """The training table's columns, by name where both have names, and otherwise by place."""
     schema, width = needs.schema, len(table.names)
-    had_header = schema.columns != tuple(map(str, range(len(schema.columns))))
+    had_header = is_named(schema.columns)
     names: tuple[str, ...] | None = table.names
     if not (had_header and table.dialect.has_header):
         unlabelled = tuple(name for name in schema.columns if name not in schema.label_columns)
-        names = next((each for each in (schema.columns, unlabelled) if len(each) == width), None)
+        choices = schema.columns, unlabelled, schema.feature_columns
+        names = next((each for each in choices if len(each) == width), None)
+        if names and had_header:
+            note(f"{table.path} has no header, so its columns are taken to be {listed(names)}")
     if not names or not schema.feature_columns:
         return None
     places = _Places(names)
     features, labels = ([places.of(name) for name in each] for each in (schema.feature_columns, schema.label_columns))
     if None in features:
         if set(features) == {None}:
+            if len(features) > 1:
+                note(f"{table.path} has none of the columns {listed(schema.feature_columns)}, so its own go by place")
             return None
         raise Error(f"{table.path} has no column {schema.feature_columns[features.index(None)]}, which the model needs")
     found = [at for at in features if at is not None]
@@ -187,11 +192,7 @@ def _by_place(table: Table, rest: list[int], needs: Needs, labelled: bool) -> li
                 f"{needs.classes - 1}. Write `label {table.written(ends[0])}` or `label {table.written(ends[1])}` "
                 "in the train section"
             )
-    if labelled and spare in (1, outputs):
-        names = listed([table.names[at] for at in rest[-spare:]])
-        note(f"the labels are taken from the end of each row of {table.path}: {names}. `label` names other columns")
-        return rest[-spare:]
-    return []
+    return rest[-spare:] if labelled and spare in (1, outputs) else []
 
 
 def _class_count(table: Table, column: int, classes: int) -> int:
@@ -209,16 +210,16 @@ def _misfit(table: Table, features: list[int], labels: list[int], needs: Needs) 
     beside = f" beside {listed([table.names[at] for at in labels])}" if labels else ""
     texts = [at for at in features if not table.is_numeric(at) or not table.sample(at)]
     hint = "Name the labels with `label`, leave columns out with `drop`, or change the `input` line"
-    if len(texts) > 1 and not labels:
-        hint = (
-            f"Name the labels and the rest, as in `label {table.written(texts[0])}; drop {table.written(*texts[1:12])}`"
-        )
     if labels:
-        hint = f"Write `input {len(features) - len(texts)}`" + (
-            " and" if texts else ", or leave columns out with `drop`"
-        )
-        hint += f" `drop {table.written(*texts[:12])}`" * bool(texts)
+        dropping = f" and `drop {table.written(*texts[:12])}`" if texts else ", or leave columns out with `drop`"
+        hint = f"Write `input {len(features) - len(texts)}`{dropping}"
+    elif len(texts) > 1:
+        label, drop = table.written(texts[0]), table.written(*texts[1:12])
+        hint = f"Name the labels and the rest, as in `label {label}; drop {drop}`"
+    cells = [f"{table.names[at]} holds {''.join(table.sample(at)[:1])[:40]!r}" for at in texts]
     return Error(
         f"{table.path} has {len(features):,} columns of inputs ({names}){beside}, "
-        f"but the model's input is {sizes(needs.input_shape)}. {hint}"
+        f"but the model's input is {sizes(needs.input_shape)}. "
+        + f"Inputs must be numbers, and {listed(cells, 4)}. " * bool(texts)
+        + hint
     )

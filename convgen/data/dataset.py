@@ -57,6 +57,11 @@ class Split:
         inputs = _checksum(self.inputs) if self.checksum is None else self.checksum
         return f"{len(self)}-{inputs:08x}-{_checksum(self.targets):08x}-{_checksum(self.rows):08x}"
 
+    def includes(self, fingerprint: str) -> bool:
+        """Whether it is the split with that fingerprint, or the whole that such a one was a part of."""
+        same_inputs = self.fingerprint.split("-")[1] == fingerprint.split("-")[1]
+        return self.fingerprint == fingerprint or (same_inputs and self.chosen is None)
+
 
 def _checksum(values: Array) -> int:
     total = 0

@@ -92,7 +92,8 @@ def _in_parallel(chunks: Sequence[Sequence[str]], framing: Framing) -> Iterator[
     with _workers(sum(map(len, chunks))) as (pool, count):
         waiting: deque[Future[tuple[Array, Array]]] = deque()
         for chunk in chunks:
-            waiting.append(pool.submit(read_images, chunk, framing))
+            with _interrupts_blocked():
+                waiting.append(pool.submit(read_images, chunk, framing))
             if len(waiting) > 2 * count:
                 yield waiting.popleft().result()
         while waiting:
@@ -101,32 +102,45 @@ def _in_parallel(chunks: Sequence[Sequence[str]], framing: Framing) -> Iterator[
 
 @contextmanager
 def _workers(files: int) -> Iterator[tuple[Executor, int]]:
-    from multiprocessing import current_process
+    from multiprocessing import current_process, resource_tracker
 
     import loky  # type: ignore[import-untyped]
 
     cores = loky.cpu_count()
     processes = 0 if current_process().daemon else min(cores, files // _FILES_FOR_A_PROCESS)  # daemons may have none
     if processes < 2:
-        with ThreadPoolExecutor(cores) as threads:
+        threads = ThreadPoolExecutor(cores)
+        try:
             yield threads, cores
+        finally:
+            threads.shutdown(cancel_futures=True)
         return
+    resource_tracker.ensure_running()  # now, as its start would undo `_interrupts_blocked`
     pool = loky.ProcessPoolExecutor(processes, initializer=_start_worker, initargs=(os.getpid(),))
     try:
         yield pool, processes
     except BrokenExecutor as error:
         raise Error("a process that was decoding images was killed, perhaps for lack of memory") from error
     finally:
-        pool.shutdown()
+        pool.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """Ctrl-C is the parent's to handle. A worker that starts meanwhile is deaf to it from its first import on."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _start_worker(parent: int) -> None:
-    """Ctrl-C is the parent's to handle, and a worker does not outlive a parent that is killed."""
+    """A worker does not outlive a parent that is killed."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()

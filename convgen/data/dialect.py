@@ -96,7 +96,8 @@ def dialect_of(path: Path, known_names: tuple[str, ...] = ()) -> Dialect:
     known = _HEADER_WORDS | {loosely(name) for name in known_names if name and not is_numeral(name)}
     start = _past_title([row for _, row in rows], width, known)
     (line, first), below = rows[start], [row[:width] for _, row in rows[start + 1 :] if len(row) >= width]
-    if has_header := _is_header(first[:width], below, known):
+    is_known = width > 1 and is_named(known_names) and {*map(tidy, first[:width])} <= {*known_names}  # as numbers, too
+    if has_header := is_known or _is_header(first[:width], below, known):
         if len(rows) == start + 1:
             raise Error(f"{path} has a header, but no samples")
         names = _unique([tidy(first[0].lstrip("#")), *map(tidy, first[1:width])])
@@ -107,6 +108,11 @@ def dialect_of(path: Path, known_names: tuple[str, ...] = ()) -> Dialect:
     return Dialect(
         delimiter, _decimal(head, delimiter), skip, names, has_header, tuple(r for r in head if len(r) == width)
     )
+
+
+def is_named(columns: tuple[str, ...]) -> bool:
+    """Whether these are a header's names, and not the numbers that stand in for one."""
+    return columns != tuple(map(str, range(len(columns))))
 
 
 def _first_lines(path: Path) -> list[str]:

@@ -3,16 +3,17 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from convgen.data.dataset import Split
-from convgen.data.decoding import cached_images
+from convgen.data.decoding import Decoded, cached_images
 from convgen.data.framing import Framing, fits_images
 from convgen.data.listing import IMAGE_SUFFIXES, files_in, has_images, images_under, subfolders
-from convgen.data.masks import mask_classes, mask_framing
+from convgen.data.masks import read_masks
 from convgen.data.names import Part, Parts, listed, loosely, part_of, tidy, words
 from convgen.data.needs import Needs, Unlabelled, sizes
 from convgen.data.progress import note
@@ -23,6 +24,8 @@ from convgen.runtime.engine import Array
 _INPUTS = {"image", "img", "input", "x", "photo", "frame", "source", "noisy", "lr", "low", "blurred", "blurry"}
 _MASKS = {"mask", "label", "annotation", "segmentation", "seg", "trimap"}
 _PICTURES = {"target", "output", "y", "clean", "hr", "high", "sharp", "gt", "truth", "groundtruth"}
+_IMAGES_SEEN = 64
+_NEARLY_BLACK = 16  # the white of a 12-bit camera, in a 16-bit file
 
 
 def _stems(name: str) -> set[str]:
@@ -62,6 +65,8 @@ def _classes(path: Path, folders: list[Path], needs: Needs) -> Split:
             )
     if loose := files_in(path, IMAGE_SUFFIXES):
         note(f"left out {len(loose):,} in no class's folder, such as {loose[0]}")
+    if not needs.known and (tables := files_in(path, (".csv",))):
+        note(f"the folders in {path} are taken for classes. If {tables[0].name} has the labels, give it as the data")
     labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
     schema = Schema("classes", tuple(tidy(folder.name) for folder in folders))
     return image_split(path, [each for group in groups for each in group], labels, schema, needs)
@@ -69,9 +74,19 @@ def _classes(path: Path, folders: list[Path], needs: Needs) -> Split:
 
 def image_split(source: Path, paths: Sequence[str], targets: Array | None, schema: Schema, needs: Needs) -> Split:
     """With no targets, the images are their own."""
-    images = cached_images(source, paths, Framing.of_inputs(needs, source))
+    images = _input_images(source, paths, needs)
     targets = images.pixels if targets is None else targets
     return Split(images.pixels, targets, str(source), schema, paths.__getitem__, checksum=images.checksum)
+
+
+def _input_images(source: Path, paths: Sequence[str], needs: Needs) -> Decoded:
+    images = cached_images(source, paths, Framing.of_inputs(needs, source))
+    if (brightest := images.pixels[:: len(paths) // _IMAGES_SEEN + 1].max()) <= _NEARLY_BLACK:
+        note(
+            f"the images of {source} are nearly black: their pixels reach only {brightest} of 255. "
+            "If they use a small part of 16 bits, stretch them to all of it, or save them as .npy"
+        )
+    return images
 
 
 def find_images(path: Path, needs: Needs) -> Parts:
@@ -156,10 +171,12 @@ def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: s
                 "would not line up with them. Give its convolutions `pad=same`"
             )
     are_masks = needs.wants == "classes" or bool(_stems(name) & _MASKS) or not fits_images(shape)
-    twin_framing = mask_framing(twins[0], needs) if are_masks else Framing(shape, needs.resize, framing.window)
-    images, targets = cached_images(source, paths, framing), cached_images(source, twins, twin_framing, "targets")
+    images = _input_images(source, paths, needs)
+    if are_masks:
+        targets, schema = read_masks(source, twins, needs)
+    else:
+        targets, schema = cached_images(source, twins, replace(framing, shape=shape), "targets"), Schema("image")
     if (unlike := np.abs(np.log(images.aspects / targets.aspects)) > 0.05).any():
         first = int(unlike.argmax())
         raise Error(f"{paths[first]} and {twins[first]} have other proportions. Is one of them turned or cut?")
-    values, schema = mask_classes(targets.pixels, twins, needs) if are_masks else (targets.pixels, Schema("image"))
-    return Split(images.pixels, values, str(source), schema, paths.__getitem__, checksum=images.checksum)
+    return Split(images.pixels, targets.pixels, str(source), schema, paths.__getitem__, checksum=images.checksum)

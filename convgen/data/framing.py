@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 
 from convgen.data.needs import Needs, sizes
-from convgen.data.schema import Resize
+from convgen.data.schema import Colour, Resize
 from convgen.errors import Error
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
+
+
+class NotIndices(Exception):
+    """A mask has colours of its own, so its pixels' numbers do not mean what those of the others do."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Framing:
     resize: Resize
     window: tuple[int, ...]  # rows and columns of the model's input, so that a target shows what its input shows
     mask: bool = False
+    palette: tuple[Colour, ...] = ()  # what masks' indices stand for
 
     @staticmethod
     def of_inputs(needs: Needs, origin: object) -> "Framing":

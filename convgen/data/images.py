@@ -8,13 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from convgen.data.framing import MODES, Framing
-from convgen.data.listing import is_image
-from convgen.data.schema import Schema
+from convgen.data.framing import MODES, Framing, NotIndices
+from convgen.data.schema import Colour, Schema
 from convgen.errors import Error
 from convgen.runtime.engine import Array
-
-__all__ = ["MODES", "as_image", "image_size", "is_image", "opened", "read_images", "write_image"]
 
 # Pillow warns of odd metadata and of large photos, and reads them well.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -69,7 +66,7 @@ def _framed(image: Image.Image, framing: Framing) -> tuple[float, Image.Image]:
     ImageOps.exif_transpose(image, in_place=True)
     if was_wide != (image.width > image.height):
         aspect = 1 / aspect
-    image = _indices(image, channels) if framing.mask else _as_seen(image, MODES[channels])
+    image = _as_mask(image, framing) if framing.mask else _as_seen(image, MODES[channels])
     box = framing.box(*image.size)
     if image.size != (columns, rows) or box != (0, 0, columns, rows):
         method = Image.Resampling.NEAREST if framing.mask else Image.Resampling.BILINEAR
@@ -79,25 +76,34 @@ def _framed(image: Image.Image, framing: Framing) -> tuple[float, Image.Image]:
 
 def _as_seen(image: Image.Image, mode: str) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-        values = np.asarray(image, np.float32)
-        if image.mode == "F" and not 0 <= values.min() <= values.max() <= 1:
-            raise ValueError("its pixels are real numbers outside 0 to 1. Save such data as .npy")
-        image = Image.fromarray(_bytes(values if image.mode == "F" else values / 65535))
+        values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(f"its pixels are numbers outside 0 to {white}. Save such data as .npy")
+        image = Image.fromarray(as_bytes(values, (0, white)))
     if image.has_transparency_data:
         image = image.convert("RGBA")
         if not mode.endswith("A"):
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+            shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+            if np.asarray(shown).min() == 255 and image.getbbox():  # drawn in white alone
+                shown = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
+            image = shown
     return image if image.mode == mode else image.convert(mode)
 
 
-def _indices(image: Image.Image, channels: int) -> Image.Image:
-    """A mask's own numbers or, for three channels, its colours."""
-    if channels == 3:
+def _as_mask(image: Image.Image, framing: Framing) -> Image.Image:
+    """Its own numbers or, for three channels, its colours."""
+    if image.mode in ("LA", "RGBA") or (framing.shape[0] == 3 and image.has_transparency_data):
+        image = _painted_part(image)
+    if framing.shape[0] == 3:
         return image.convert("RGB")
-    values = np.asarray(image.convert("L") if image.mode in ("1", "LA") else image)
+    if image.mode == "P" and (own := palette_of(image)[: len(framing.palette)]) != framing.palette:
+        used = np.flatnonzero(image.histogram()[: len(own)])
+        if any(own[index] != framing.palette[index] for index in used):
+            raise NotIndices
+    values = np.asarray(image.convert("L") if image.mode == "1" else image)
     if values.ndim == 3:
-        if (values[..., :3] != values[..., :1]).any():
-            raise ValueError("this mask has colours, but the first one has class numbers")
+        if (values != values[..., :1]).any():
+            raise NotIndices
         values = values[..., 0]
     if values.dtype != np.uint8:
         values = np.where(values == 65535, 255, values)
@@ -106,48 +112,42 @@ def _indices(image: Image.Image, channels: int) -> Image.Image:
     return Image.fromarray(values.astype(np.uint8))
 
 
-def _bytes(shares: Array) -> Array:
-    return np.asarray(np.rint(np.nan_to_num(shares).clip(0, 1) * 255), np.uint8)
+def _painted_part(mask: Image.Image) -> Image.Image:
+    """What is transparent is the background, which is black. Black paint alone must then become white."""
+    values = np.array(mask.convert("RGBA"))
+    colours, clear = values[..., :3], values[..., 3] < 128
+    colours[clear] = 0
+    if clear.any() and not colours.any():
+        colours[~clear] = 255
+    return Image.fromarray(colours)
+
+
+def palette_of(image: Image.Image) -> tuple[Colour, ...]:
+    values = (image.getpalette() or []) if image.mode == "P" else []
+    return tuple(zip(values[::3], values[1::3], values[2::3], strict=True))
+
+
+def as_bytes(values: Array, pixel_range: tuple[float, float]) -> Array:
+    """`pixel_range` has the values for black and for white."""
+    black, white = pixel_range
+    return np.asarray(np.rint(np.nan_to_num((values - black) / (white - black)).clip(0, 1) * 255), np.uint8)
 
 
 def as_image(array: Array, schema: Schema) -> Image.Image:
-    """One sample's output as a picture or, where it scores classes, as a mask whose indices are the classes.
-
-    Bytes with a channel axis, such as an input, are shown as they are. Whole numbers without one are a mask.
-    """
-    if array.ndim == 2 and array.dtype.kind in "biu":
-        return _mask(array, schema)
+    """Class numbers in rows and columns make a mask. With channels in front, bytes or targets make a picture."""
     if array.ndim == 2:
-        array = array[None]
-    if array.ndim != 3:
-        raise Error(f"values of shape {array.shape} make no image")
-    if array.dtype != np.uint8:
-        black, white = (0, 1) if schema.kind == "mask" else schema.pixel_range
-        shares = (np.tanh(array / 2) + 1) / 2 if schema.logits else (array - black) / (white - black)
-        if schema.kind == "mask" or len(array) not in (MODES if schema.kind else (1, 3)):
-            return _mask(array.argmax(axis=0) if len(array) > 1 else shares[0] > 0.5, schema)
-        array = _bytes(shares)
-    if len(array) not in MODES:
-        raise Error(f"{len(array)} channels make no image")
-    return Image.fromarray(array[0] if len(array) == 1 else np.moveaxis(array, 0, -1))
+        return _mask(array, schema.palette)
+    pixels = array if array.dtype == np.uint8 else as_bytes(array, schema.pixel_range)
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1))
 
 
-def _mask(classes: Array, schema: Schema) -> Image.Image:
+def _mask(classes: Array, palette: tuple[Colour, ...]) -> Image.Image:
     if classes.max() > 255:
         return Image.fromarray(classes.astype(np.uint16))
     image = Image.fromarray(classes.astype(np.uint8))
     # The bits of a class's number, dealt out to red, green and blue from the top, give colours far apart.
     bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, count=9, bitorder="little")
     colours = (bits.reshape(256, 3, 3) * [[128], [64], [32]]).sum(axis=1)
-    colours[: len(schema.palette)] = np.reshape(schema.palette, (-1, 3))
+    colours[: len(palette)] = np.reshape(palette, (-1, 3))
     image.putpalette(colours.astype(np.uint8).tobytes())
     return image
-
-
-def write_image(path: Path, array: Array, schema: Schema) -> None:
-    """Writes `as_image` in the format that the name tells. Only a lossless one, such as PNG, keeps a mask."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        as_image(array, schema).save(path)
-    except (OSError, ValueError) as error:
-        raise Error(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error

@@ -1,37 +1,54 @@
 """From the pixels of mask files to class numbers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from convgen.data.arrays import blocks
-from convgen.data.framing import Framing
+from convgen.data.decoding import Decoded, cached_images
+from convgen.data.framing import Framing, NotIndices
 from convgen.data.names import listed
 from convgen.data.needs import Needs
+from convgen.data.progress import note
 from convgen.data.schema import Colour, Schema
 from convgen.data.storage import converted
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
 _GREY = 0x010101
+_PALETTES_SEEN = 8  # a mask that lacks a class may have a shorter one
 _SOFT_LEVELS = 16  # a black and white mask with more than these was smoothed or compressed
 
 
-def mask_framing(first: str, needs: Needs) -> Framing:
-    from convgen.data.images import opened
+def read_masks(source: Path, paths: Sequence[str], needs: Needs) -> tuple[Decoded, Schema]:
+    """By their indices or greys where they all agree on those, and otherwise by their colours."""
+    from convgen.data.images import opened, palette_of
 
-    with opened(first) as image:
-        channels = 3 if len(image.getbands()) >= 3 else 1
-    return Framing((channels, *needs.output_shape[1:]), needs.resize, needs.input_shape[1:], mask=True)
+    own: tuple[Colour, ...] = ()
+    for path in paths[:: len(paths) // _PALETTES_SEEN + 1]:
+        with opened(path) as image:
+            own = max(own, palette_of(image)[: needs.classes], key=len)
+    size = needs.output_shape[1:]
+    framing = Framing((1, *size), needs.resize, needs.input_shape[1:], True, own and (needs.schema.palette or own))
+    try:
+        masks = cached_images(source, paths, framing, "targets")
+    except NotIndices:
+        masks, own = cached_images(source, paths, replace(framing, shape=(3, *size), palette=()), "targets"), ()
+    classes, schema = _classes(masks.pixels, paths, own, needs)
+    return replace(masks, pixels=classes), schema
 
 
-def mask_classes(pixels: Array, paths: Sequence[str], needs: Needs) -> tuple[Array, Schema]:
+def _classes(pixels: Array, paths: Sequence[str], own: tuple[Colour, ...], needs: Needs) -> tuple[Array, Schema]:
     """Indices and greys are class numbers. Where they cannot be, each colour or grey is a class, darkest first."""
     colours, classes, known = _colours(pixels), needs.classes, needs.schema.palette
+    if len(colours) == 1 and not needs.known:
+        note(f"all pixels of all masks, such as {paths[0]}, are of one class, so there is nothing to learn")
     levels = colours // _GREY if not (colours % _GREY).any() else None
     if levels is not None and ((levels < classes) | (levels == needs.ignore)).all():
         indices = pixels if pixels.shape[1] == 1 else converted(pixels, lambda block: block[:, :1])
-        return indices, Schema("mask", palette=known or _own_palette(paths[0])[:classes])
+        return indices, Schema("mask", palette=known or own)
     if levels is not None and classes == 2 and levels[-1] > 127 and _are_soft(levels, paths[0]):
         return converted(pixels, lambda block: (block[:, :1] > 127).view(np.uint8)), _schema([0, 255 * _GREY])
     palette = [red << 16 | green << 8 | blue for red, green, blue in known] or colours.tolist()
@@ -67,14 +84,6 @@ def _colours(pixels: Array) -> Array:
 
 def _are_soft(levels: Array, first: str) -> bool:
     return len(levels) > _SOFT_LEVELS or levels.tolist() == [255] or first.lower().endswith((".jpg", ".jpeg"))
-
-
-def _own_palette(path: str) -> tuple[Colour, ...]:
-    from convgen.data.images import opened
-
-    with opened(path) as image:
-        values = image.getpalette() or []
-    return tuple(zip(values[::3], values[1::3], values[2::3], strict=True))
 
 
 def _schema(colours: list[int]) -> Schema:

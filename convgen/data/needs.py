@@ -18,7 +18,6 @@ class Needs:
     output_shape: tuple[int, ...]
     wants: Literal["classes", "shares", "values"] = "values"  # shares run from 0 to 1; values may be classes too
     pixel_range: tuple[float, float] = (0, 255)  # what the last layer can make of black and white
-    logits: bool = False
     ignore: int | None = None
     label: tuple[str | int, ...] = ()
     drop: tuple[str | int, ...] = ()

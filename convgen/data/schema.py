@@ -26,7 +26,6 @@ class Schema:
     resize: Resize = "crop"
     palette: tuple[Colour, ...] = ()  # how each class looks in a mask
     pixel_range: tuple[float, float] = (0, 255)  # the targets that stand for black and for white
-    logits: bool = False  # the outputs take a sigmoid to become targets
 
     def output_names(self, count: int) -> tuple[str, ...]:
         """A name for each of `count` classes or outputs: its own, or else its number."""

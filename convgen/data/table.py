@@ -18,6 +18,7 @@ from convgen.runtime.engine import Array
 
 _CHUNK_LETTERS = 1 << 19
 _CACHED_FROM = 1 << 19  # bytes
+_SUMS = ("total", "totals", "grand total", "sum", "average", "mean")
 _INNER = "\x1f"  # stands for a delimiter inside a quoted cell
 
 
@@ -74,14 +75,22 @@ class Table:
                     line = self._plain(chain([line], (more for _, more in numbered)), number)
                     if not line.strip(blank):
                         continue
-                chunk.lines.append(line)
-                chunk.numbers.append(number)
-                if (letters := letters + len(line)) > _CHUNK_LETTERS:
+                if letters > _CHUNK_LETTERS:
                     yield chunk
                     progress.update(letters)
                     chunk, letters = Chunk([], []), 0
+                chunk.lines.append(line)
+                chunk.numbers.append(number)
+                letters += len(line)
             if chunk.lines:
+                self._check_last_row(chunk)
                 yield chunk
+
+    def _check_last_row(self, chunk: Chunk) -> None:
+        """A spreadsheet's sums would pass for a sample. A class may have such a name, but then it comes again."""
+        first, *others = reversed(self.cells(chunk, 0))
+        if first.casefold().rstrip(":") in _SUMS and first not in others and self.sample(0).count(first) < 2:
+            raise Error(f"{self.path}:{chunk.numbers[-1]}: the row {first!r} seems to sum up the others. Remove it")
 
     def _plain(self, lines: Iterator[str], number: int) -> str:
         delimiter, width = self.dialect.delimiter, len(self.names)
@@ -168,7 +177,7 @@ class Table:
         for column, cell in cells:
             if (value := as_number(cell, decimal)) is None or not np.isfinite(value):
                 found = f"holds {cell[:40]!r}, which is no finite number" if cell else "is empty"
-                hint = f"Mend it, remove the row, or leave the column out with `drop {self.written(column)}`"
+                hint = f"Mend it, remove the row, or train without the column, by `drop {self.written(column)}`"
                 if is_numeral(cell):
                     hint = "Write all numbers with the same decimal mark, and none between thousands"
                 raise Error(f"{place}: column {self.names[column]} {found}. {hint}")

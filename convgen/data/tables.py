@@ -16,6 +16,7 @@ from convgen.data.folders import image_split, pair_split
 from convgen.data.listing import files_in, is_image
 from convgen.data.names import Part, Parts, in_order, listed, part_of, words
 from convgen.data.needs import Needs, Unlabelled
+from convgen.data.progress import note
 from convgen.data.schema import Schema
 from convgen.data.storage import converted
 from convgen.data.table import Table
@@ -46,14 +47,13 @@ def find(path: Path, needs: Needs) -> Parts:
         by_part[part] = [file for file in found if len(words(file.name)) == 2 and part_of(file.name)] or found
         if len(by_part[part]) > 1:
             raise Error(f"{path} holds several tables: {listed([each.name for each in found])}. Give the path of one")
-    if [*by_part] == ["train"]:
-        return _parts_within(by_part["train"][0], needs)
-    return {part: partial(_read, found[0], needs) for part, found in by_part.items()}
+    parts = _parts_within(by_part.pop("train")[0], needs) if "train" in by_part else {}
+    return {part: partial(_read, found[0], needs) for part, found in by_part.items()} | parts
 
 
 def _open(path: Path, needs: Needs) -> Table:
     return Table(
-        path, (*needs.schema.columns, *(name for name in (*needs.label, *needs.drop) if isinstance(name, str)))
+        path, needs.schema.columns or tuple(name for name in needs.label + needs.drop if isinstance(name, str))
     )
 
 
@@ -81,16 +81,15 @@ def _read(path: Path, needs: Needs) -> Split:
 def _split(table: Table, needs: Needs) -> Split:
     layout = layout_of(table, needs)
     if not layout.labels and not needs.may_copy_input:
-        raise Unlabelled(f"{table.path} has no column of labels: the model's input takes all that it has")
+        missing = listed(needs.schema.label_columns) or "the model's input takes all that it has"
+        raise Unlabelled(f"{table.path} has no column of labels: {missing}")
     features, labels = (tuple(table.names[at] for at in each) for each in (layout.features, layout.labels))
+    if labels and not needs.label and not needs.schema.label_columns:
+        note(f"the labels are taken from column {listed(labels)} of {table.path}. `label` names other columns")
     named = partial(replace, columns=table.names, feature_columns=features, label_columns=labels)
     paths = images_named_in(table, layout.features[0]) if layout.files else []
-    if (
-        paths
-        and len(layout.labels) == 1
-        and len(needs.output_shape) == 3
-        and is_image(table.sample(layout.labels[0])[0])
-    ):
+    first_labels = table.sample(layout.labels[0])[:1] if len(labels) == 1 else []
+    if paths and len(needs.output_shape) == 3 and any(map(is_image, first_labels)):
         pairs = pair_split(table.path, paths, images_named_in(table, layout.labels[0], targets=True), labels[0], needs)
         return replace(pairs, schema=named(pairs.schema))
     targets, schema = _targets(table, layout.labels, needs) if layout.labels else (None, Schema("input"))
@@ -115,9 +114,8 @@ def _targets(table: Table, columns: list[int], needs: Needs) -> tuple[Array, Sch
         values = table.numbers(columns, needs.precision)
         return values, Schema("values") if needs.wants == "values" else Schema("labels", names)
     if outputs == 1 and table.is_numeric(columns[0]) and needs.schema.kind != "classes":
-        return table.numbers(columns, needs.precision), Schema("labels", names) if needs.wants == "shares" else Schema(
-            "values"
-        )
+        schema = Schema("labels", names) if needs.wants == "shares" else Schema("values")
+        return table.numbers(columns, needs.precision), schema
     texts, places = table.texts(columns[0])
     if needs.wants == "shares" and outputs > 1 and (tagged := _tags(texts, needs)):
         tags = in_order({tag for each in tagged for tag in each})

@@ -45,8 +45,12 @@ class Scores:
 
     @property
     def cells(self) -> list[list[str]]:
-        rows = zip(self.names, self.rows, strict=True)
-        return [[name, *(shown(*figure) for figure in row.items())] for name, row in rows]
+        """Without the spare outputs: those with no name, which are never true and never chosen."""
+        return [
+            [name, *(shown(*figure) for figure in row.items())]
+            for number, (name, row) in enumerate(zip(self.names, self.rows, strict=True))
+            if name != str(number) or row.get("f1", 0) is not None
+        ]
 
     def as_json(self) -> str:
         rows = [{"name": name, **row} for name, row in zip(self.names, self.rows, strict=True)]

@@ -15,6 +15,7 @@ from convgen.errors import Error
 from convgen.training.learner import Learner, Stream, Task
 
 _RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}  # of last layers that cannot reach 255
+_WITHIN_REACH = 3  # of targets, for outputs that start at about 1
 _MOVING_LAYERS = ("flatten", "reshape", "crop", "upsample", "pixel_shuffle", "identity", "dropout")
 
 
@@ -86,14 +87,12 @@ def needs_of(learner: Learner, schema: Schema | None = None) -> Needs:
     output, loss = definition.output, settings.loss.name if settings.loss else None
     # Layers that only move values leave their range as it is.
     last = next(layer for layer in reversed(definition.layers) if layer.kind not in _MOVING_LAYERS)
-    logits = loss == "binary_cross_entropy" and not output.logits("sigmoid")
-    shares = logits or bool(output.logits("sigmoid"))
+    shares = loss == "binary_cross_entropy" or bool(output.logits("sigmoid"))
     return Needs(
         definition.input_shape,
         definition.output_shape,
         "classes" if loss == "cross_entropy" or output.logits("softmax") else "shares" if shares else "values",
         (0, 1) if shares else _RANGES.get(last.kind, (0, 255)),
-        logits,
         settings.loss.arguments.get("ignore") if settings.loss else None,
         settings.label,
         settings.drop,
@@ -114,11 +113,13 @@ def checked_split(learner: Learner, split: Split) -> tuple[Task, Split]:
 
 
 def learn_from(learner: Learner, material: Material) -> float | None:
-    """Sets the input scaling and the class weights. Gives the loss of a classifier that only guesses."""
+    """Sets the scaling and the class weights. Gives the loss of a classifier that only guesses."""
     definition, train, loss = learner.definition, material.train, material.task.loss
     if learner.settings.normalize.learn and not learner.steps and not learner.scaling_is_settled:
         mean, deviation = channel_scaling(train.inputs, train.chosen)
         learner.write({definition.input_mean: mean, definition.input_std: deviation})
+        if train.schema.kind in ("values", "image", "input"):
+            _start_near_targets(learner, train)
     learner.scaling_is_settled = True
     if loss.name != "cross_entropy":
         return None
@@ -131,3 +132,25 @@ def learn_from(learner: Learner, material: Material) -> float | None:
         counts = counts * weights
     shares = counts[counts > 0] / counts.sum()
     return float(-shares @ np.log(shares))
+
+
+def _start_near_targets(learner: Learner, train: Split) -> None:
+    """Steps as small as the rate would take millions of them to move a fresh model's outputs to a house's price."""
+    layers = {layer.name: layer for layer in learner.definition.layers}
+    last, factor = layers[learner.definition.output.name], 1.0
+    if last.kind == "scale" and last.arguments["factor"]:
+        last, factor = layers[last.inputs[0]], last.arguments["factor"]
+    own = [each for each in last.variables if each in learner.trainable]
+    if last.kind not in ("dense", "conv") or len(own) != 2:
+        return
+    (weight, bias), (mean, deviation) = own, channel_scaling(train.targets, train.chosen)
+    if max(np.abs(mean).max(), deviation.max()) <= _WITHIN_REACH * abs(factor):
+        return
+    learner.write({bias: mean / factor})
+    if deviation.max() <= _WITHIN_REACH * abs(factor) or learner.settings.optimizer.name == "sgd":
+        return  # SGD's steps grow with the error
+    if learner.trainable[0] is weight:
+        learner.team.note(f"the targets vary widely. End the model in `scale {deviation.max():.0f}` to learn them")
+    else:  # the layers in front then have little to do
+        by_output = np.abs(deviation / factor).reshape(-1, *[1] * (len(weight.shape) - 1))
+        learner.write({weight: learner.read([weight])[weight.name] * by_output})

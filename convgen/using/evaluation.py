@@ -16,7 +16,7 @@ from convgen.training.preparation import checked_split, evaluation_split, gather
 from convgen.training.run_folder import plan_of
 from convgen.training.tally import Tally
 from convgen.using.opening import Opened
-from convgen.using.readout import Readout, outputs_of
+from convgen.using.readout import SAMPLES_SEEN, Readout, outputs_of, unlike_training
 from convgen.using.scoring import ClassScorer, LabelScorer, Scorer, ValueScorer
 
 
@@ -31,8 +31,12 @@ def exam_for(opened: Opened, data: str | None) -> Exam:
     """With no `data`, the samples that the run was validated on."""
     learner, settings = opened.model.learner, opened.model.definition.settings
     schema = opened.model.schema
+    plan = plan_of(opened.folder) if opened.folder else None
     if data is not None:
-        return Exam(*checked_split(learner, evaluation_split(learner, data, "--data", schema)))
+        task, split = checked_split(learner, evaluation_split(learner, data, "--data", schema))
+        if plan and plan.train_fingerprint and split.includes(plan.train_fingerprint):
+            return Exam(task, split, "the model was trained on these samples, so the figures flatter it")
+        return Exam(task, split, unlike_training(learner, split.take(slice(SAMPLES_SEEN))[0], split.name(0)))
     if settings.data is None and settings.validation is None:
         raise Error("the model names no data, as after training on arrays. Give --data")
     is_weighted = learner.task().loss.class_weights is not None  # by the training data's classes
@@ -48,7 +52,6 @@ def exam_for(opened: Opened, data: str | None) -> Exam:
                 learn_from(learner, material)
     except Error as error:
         raise Error(f"{str(error).rstrip('.')}. --data names other data than the run's own") from error
-    plan = plan_of(opened.folder) if opened.folder else None
     if plan and plan.validation_fingerprint not in (None, split.fingerprint):
         return Exam(task, split, "these are not the samples that the run was validated on: its data has changed since")
     return Exam(task, split)

@@ -8,6 +8,7 @@ import numpy as np
 
 from convgen.data.framing import MODES
 from convgen.data.inputs import read_inputs
+from convgen.data.progress import note
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.model import Model
@@ -18,6 +19,9 @@ from convgen.training.pace import Pace
 from convgen.training.preparation import needs_of
 
 _SQUASHES = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
+SAMPLES_SEEN = 16
+_FAR = 50  # standard deviations
+_PIXEL_SPREAD = 10  # a standard deviation that values from 0 to 1 are far too small for
 
 
 class Readout:
@@ -42,7 +46,7 @@ class Readout:
         self.names = schema.output_names(2 if self.is_binary else output.channels)
         self._shape = output.shape
         pixel_range = (0, 1) if self.gives_probabilities else needs_of(model.learner).pixel_range
-        self.schema = replace(schema, logits=False, pixel_range=pixel_range)  # for drawing scores
+        self.schema = replace(schema, pixel_range=pixel_range)  # for drawing scores
 
     def scores(self, outputs: Array) -> Array:
         """In the targets' units, or as a probability for each of `names`, from the last layer's outputs."""
@@ -72,11 +76,9 @@ class Readout:
             return scores.argmax(axis=1).astype(np.min_scalar_type(len(self.names)))  # type: ignore[no-any-return]
         if not is_drawn:
             return scores
-        from convgen.data.images import as_image
+        from convgen.data.images import as_bytes
 
-        schema = replace(self.schema, kind="image")
-        pictures = np.stack([np.asarray(as_image(each, schema)) for each in scores])
-        return np.moveaxis(pictures.reshape(*pictures.shape[:3], -1), -1, 1)
+        return as_bytes(scores, self.schema.pixel_range)
 
 
 def predicted(model: Model, files: Sequence[Path]) -> Iterator[tuple[Sequence[str], Array, Array]]:
@@ -85,10 +87,29 @@ def predicted(model: Model, files: Sequence[Path]) -> Iterator[tuple[Sequence[st
     schema = model.schema if model.schema.kind else replace(model.schema, resize=model.definition.settings.resize)
     for names, inputs in read_inputs(files, learner.input_shape, schema):
         for part in pace.slices(len(names)):
+            if is_empty and (remark := unlike_training(learner, inputs, names[0])):
+                note(remark)
             is_empty = False
             yield names[part], inputs[part], outputs_of(learner, inputs[part], names[part].__getitem__)
     if is_empty:
         raise Error(f"{files[0]} holds no samples")
+
+
+def unlike_training(learner: Learner, inputs: Array, name: str) -> str:
+    """A remark on inputs that seem to be in other units than those that the model's scaling was made for."""
+    definition = learner.definition
+    mean, deviation = (each.ravel() for each in learner.read([definition.input_mean, definition.input_std]).values())
+    if not mean.any() and (deviation == 1).all():
+        return ""
+    values = inputs[:SAMPLES_SEEN].reshape(-1, len(mean), inputs[0].size // len(mean)).astype(float)
+    distance = np.median(np.abs(values - mean[:, None]).max(axis=2) / deviation)
+    are_shares = inputs.dtype.kind == "f" and 0 < np.abs(values).max() <= 1
+    if distance < _FAR and not (are_shares and deviation.min() > _PIXEL_SPREAD):
+        return ""
+    return (
+        f"inputs such as {name} run from {values.min():.4g} to {values.max():.4g}, but the training data's lay around "
+        f"{mean.mean():.4g}, give or take {deviation.mean():.4g}. Inputs must be in the training data's own units"
+    )
 
 
 def outputs_of(learner: Learner, inputs: Array, name: Callable[[int], str]) -> Array:
