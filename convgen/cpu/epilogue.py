@@ -109,11 +109,7 @@ class Writer:
 
     def _vectors_are_whole(self) -> bool:
         op = self.kernel.members[0].op
-        is_grouped = (
-            isinstance(op, Contract)
-            and 1 < op.groups
-            and op.weights.shape.width * op.weights.shape.channels > op.groups
-        )
+        is_grouped = isinstance(op, Contract) and 1 < op.groups < op.weights.shape.width * op.weights.shape.channels
         return self.channels % self.setup.lanes == 0 and not is_grouped and not isinstance(op, Splice)
 
     def pointer(self, tensor: Tensor, arguments: dict[str, Tensor]) -> str:

@@ -90,7 +90,7 @@ def library_source(name: str, layout: StateLayout, plans: list[Placed], instrume
         "CONTROLS_AT": layout.controls.start,
         "CONTROLS": len(layout.control_names),
         "METRICS_AT": layout.metrics.start,
-        "METRICS": len(METRICS),
+        "METRICS": layout.metrics.stop - layout.metrics.start,
     }
     values = listing(plans, instrument)
     return render("c/model.c.jinja", name=comment(name), sizes=sizes, is_timed=bool(instrument), **values)

@@ -52,7 +52,7 @@ def batchnorm(site: Site, x: Value, *, momentum: Fraction = 0.1, eps: NotNegativ
 
 
 def _standardized(site: Site, x: Value, mean_of: Callable[[Expr, str], Tensor], eps: float) -> tuple[Expr, Tensor]:
-    """The centred values and their scale. It centres before it squares, so a large mean does not cancel the variance."""
+    """The centred values and their scale. Centring comes first, as a large mean would cancel the variance."""
     centred = x.tensor - mean_of(x.tensor, "mean")
     return centred, site.build.map(1 / sqrt(mean_of(centred * centred, "variance") + eps), "scale")
 
