@@ -50,7 +50,7 @@ def test_ten_lenet_steps_match_pytorch(target, tmp_path):
 )
 def test_gradients_match_pytorch(name, full_size, small, target, tmp_path):
     """On small images, which the emulator can afford."""
-    text = (MODELS / f"{name}.net").read_text().replace(f"input {full_size}", f"input {small}")
+    text = (MODELS / f"{name}.net").read_text().replace(f"shape = {full_size}", f"shape = {small}")
     pair = Pair(tmp_path, text, target, batch=3, class_labels=True)
     x, y = pair.samples(3)
     assert_close(*pair.predictions(x), "the output")

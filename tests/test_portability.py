@@ -321,3 +321,11 @@ def test_the_callers_denormal_mode_is_restored(flushing, tmp_path):
         assert (denormal * np.float32(2)).view(np.uint32).any() != flushing
     finally:
         torch.set_flush_denormal(False)
+
+
+def test_fast_math_in_cflags_changes_no_result(tmp_path, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-O2 -funsafe-math-optimizations -ffinite-math-only")
+    (tmp_path / "soft.net").write_text("input 3; relu; softmax")
+    scores = convgen.compile(tmp_path / "soft.net", target="cpu", threads=1).predict([[1, 2, 4], [1, np.nan, 0]])
+    np.testing.assert_allclose(scores[0], np.exp([1, 2, 4]) / np.exp([1, 2, 4]).sum(), rtol=1e-6)
+    assert np.isnan(scores[1]).all()

@@ -15,7 +15,7 @@ from convgen.cpu.schedule import Pass, Phase, Schedule, schedule_all
 from convgen.errors import Error
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Programs
-from convgen.graph.state import METRICS, StateLayout, aligned
+from convgen.graph.state import StateLayout, aligned
 from convgen.graph.tensor import Tensor
 
 _LINE_WIDTH = 116

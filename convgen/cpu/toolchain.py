@@ -20,6 +20,7 @@ from convgen.runtime.cache import cached
 # No -ffast-math, which hides NaN. Contraction gives fused multiply-adds.
 SPEED_FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno")
 _FLAGS = ("-std=gnu11", *SPEED_FLAGS, "-g0", "-fPIC", "-pthread")
+_EXACT = ("-fno-unsafe-math-optimizations", "-fno-finite-math-only")  # last, as kernels rely on rounding and NaN
 # These passes, and collecting garbage early, take a sixth of gcc's time and make no kernel faster.
 _GCC_SHORTCUTS = (
     *("-fno-tree-pre", "-fno-code-hoisting", "-fno-gcse", "-fno-predictive-commoning", "-fno-ipa-icf"),
@@ -97,7 +98,7 @@ def find_toolchain() -> Toolchain:
         )
     flags = shlex.split(os.environ.get("CFLAGS", ""))
     native = [] if any(flag.startswith(("-march=", "-mcpu=")) for flag in (*compiler, *flags)) else [NATIVE]
-    return _probe((*compiler, *native, *_FLAGS, *flags))
+    return _probe((*compiler, *native, *_FLAGS, *flags, *_EXACT))
 
 
 @cache
