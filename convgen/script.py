@@ -66,12 +66,11 @@ def _train(model_file: Path, loop: Loop, parser: ArgumentParser, team: Team) -> 
 
 def _run_to_resume(model_file: Path, options: Namespace) -> tuple[Path | None, "Plan | None", bool]:
     """The folder, what its run was asked to do, and whether it has a checkpoint."""
-    from convgen.language import read_model
     from convgen.training import run_folder
 
     if not options.resume:
         return options.out, None, False
-    out = options.out or run_folder.latest_run_path(read_model(model_file).name)
+    out = options.out or run_folder.latest_run_path(model_file.stem)
     return (out, run_folder.plan_of(out), run_folder.has_checkpoint(out)) if out else (None, None, False)
 
 

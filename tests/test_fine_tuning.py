@@ -30,7 +30,7 @@ def write_photos(folder, *classes):
 
 
 def test_weights_that_fit_are_all_taken(tmp_path, trained, capsys):
-    for path in (trained, trained / "model.safetensors"):
+    for path in (trained, trained / "model.safetensors", trained / "checkpoint.safetensors"):
         assert_same_bits(compiled(tmp_path, weights=path).tensors(), convgen.load(trained).tensors())
     assert capsys.readouterr().err == ""
 
@@ -95,19 +95,52 @@ def test_which_input_scaling_holds(tmp_path, trained, capsys):
     assert capsys.readouterr().err.count("`normalize` replaces the input scaling") == 3
 
 
-def test_weights_that_nobody_has_scaled_for_get_scaled_pixels(tmp_path):
-    """As an imported model's. Numbers that are not bytes may well be in its own units."""
-    (x, y), imported, raw = pictures(16), tmp_path / "imported.safetensors", compiled(tmp_path, normalize="none")
-    compiled(tmp_path).save(imported)
-    raw.save(tmp_path / "raw.safetensors")
-    for weights, inputs, expected in [
-        (imported, x, x.std(axis=(0, 2, 3))),
-        (imported, x / 255, 1),
-        (tmp_path / "raw.safetensors", x, 1),
-    ]:
-        model = compiled(tmp_path, weights=weights)
+@pytest.mark.parametrize("route", ["imported", "foreign", "load imported", "load foreign", "dict", "open"])
+def test_weights_that_nobody_has_scaled_for_get_scaled_pixels(tmp_path, capsys, route):
+    """As PyTorch's, or an imported model's. Numbers that are not bytes may well be in their own units."""
+    (x, y), path = pictures(16), tmp_path / "weights.safetensors"
+    source = compiled(tmp_path, "# To normalize, see the manual.\n" + CLASSIFIER)
+    source.save(path)
+    if "foreign" in route:
+        safetensors.numpy.save_file(
+            {name: each for name, each in source.tensors().items() if "input" not in name}, path
+        )
+    for inputs, expected in [(x, x.std(axis=(0, 2, 3))), (x / 255, 1)]:
+        model = (
+            convgen.load(path)
+            if route == "open"
+            else compiled(tmp_path, weights=path if route in ("imported", "foreign") else None)
+        )
+        if route.startswith(("load", "dict")):
+            model.load(source.parameters() if route == "dict" else path)
         model.fit((inputs, y), epochs=1, progress=False)
         np.testing.assert_allclose(model.tensors()["input.std"], expected, rtol=1e-5)
+        assert capsys.readouterr().err.count("the weights have no input scaling") == 1
+
+
+def test_a_scaling_that_somebody_chose_holds(tmp_path):
+    """The second is an imported model whose file has been given a `normalize` line."""
+    compiled(tmp_path, normalize="none").save(tmp_path / "raw.safetensors")
+    compiled(tmp_path).save(tmp_path / "imported/model.safetensors")
+    write_model(tmp_path / "imported", CLASSIFIER.replace("train {", "train { normalize std=255; "), "model.net")
+    for model, expected in [
+        (compiled(tmp_path, weights=tmp_path / "raw.safetensors"), 1),
+        (convgen.load(tmp_path / "imported"), 255),
+    ]:
+        model.fit(pictures(16), epochs=1, progress=False)
+        assert model.tensors()["input.std"].tolist() == [expected] * 2
+
+
+def test_a_pickle_is_refused_with_the_way_out(tmp_path):
+    (tmp_path / "model.pth").write_bytes(b"PK\3\4" + bytes(100))
+    with pytest.raises(convgen.Error, match=r"nothing is ever unpickled\. Use save_file"):
+        compiled(tmp_path, weights=tmp_path / "model.pth")
+
+
+def test_freezing_random_weights_is_pointed_out(tmp_path, trained, capsys):
+    for weights in (None, trained):
+        compiled(tmp_path, weights=weights, set={"units": 4}, freeze="until=relu1").fit(pictures(16), progress=False)
+        assert ("random first weights" in capsys.readouterr().err) == (weights is None)
 
 
 def test_a_tables_columns_keep_their_places_and_another_label_holds(tmp_path):
@@ -144,6 +177,14 @@ def test_which_class_names_hold(tmp_path, capsys):
         assert ("the data has other classes" in capsys.readouterr().err) == (data == trees)
     with pytest.raises(convgen.Error, match="ash"):
         convgen.load(run).fit(trees)
+    numbered = np.zeros((6, 1, 2, 2), np.uint8), np.arange(6) % 3
+    for data in (numbered, write_idx(tmp_path / "numbered", numbered[0][:, 0], numbered[1])):
+        tuned, continued = compiled(tmp_path, PHOTOS, weights=run), convgen.load(run)
+        continued.load(continued.parameters())
+        for model in (tuned, continued):
+            model.fit(data, progress=False)
+        assert (tuned.class_names, continued.class_names) == ((), ("cat", "dog", "eel"))
+        assert capsys.readouterr().err.count("no longer called cat, dog, eel") == 1
 
 
 def test_a_run_on_photos_resumes_until_one_changes(tmp_path):

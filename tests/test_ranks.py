@@ -65,10 +65,30 @@ def train_cases(folder, distributed):
         y, validation = (y, masks(13, seed=1)) if text is SEGMENTER else (y % 3, None)
         model.fit((x, y), validation=validation, out=folder / name, progress=False)
         model.save(folder / f"{name}-{model.learner.team.rank}.safetensors")
+    if distributed:
+        disagree(folder / str(os.getpid()), model.learner.team.rank)
+
+
+def disagree(folder, rank):
+    for name, text, settings, arguments in [
+        ("seed", SEGMENTER, {"seed": rank}, {}),
+        ("optimizer", SEGMENTER, {"optimizer": f"sgd lr={rank + 1}"}, {}),
+        ("epochs", SEGMENTER, {}, {"epochs": rank + 1}),
+        ("layers", SEGMENTER.replace("tanh", ["tanh", "relu"][rank]), {}, {}),
+    ]:
+        with pytest.raises(convgen.Error, match=f"ranks 0 and 1 differ in `{name}`"):
+            compiled(folder, text, "cpu", distributed=True, **settings).fit(masks(8), **arguments)
+    model = compiled(folder, SEGMENTER, "cpu", threads=1, precision="float32", distributed=True)
+    with model.trainer(masks(8)) as trainer:  # as if the second rank's processor rounded differently
+        trainer.run(np.arange(8))
+        model.learner.write({model.learner.trainable[1]: np.full(4, rank)})
+        trainer.finish_epoch()
+    assert not model.parameters()["conv1.bias"].any()
 
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
+    """The job also checks that ranks which disagree are refused, and that those which drift are brought back."""
     folder = tmp_path_factory.mktemp("cases")
     train_cases(folder / "one", distributed=False)
     code = "import sys; from tests.test_ranks import train_cases; train_cases(sys.argv[1], distributed=True)"
@@ -147,4 +167,4 @@ def test_mpi_is_loaded_only_under_a_launcher(tmp_path):
     assert subprocess.check_output(command, text=True) == ""
     message = subprocess.check_output(command, text=True, env=os.environ | {"PMI_SIZE": "2"})
     assert "training on 2 ranks needs MPI" in message
-    assert "pip install 'convgen[mpi]'" in message
+    assert "its `mpi` extra" in message

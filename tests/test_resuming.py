@@ -6,6 +6,7 @@ import json
 import os
 import resource
 import runpy
+import shutil
 import signal
 import sys
 from contextlib import nullcontext
@@ -18,6 +19,7 @@ import safetensors.numpy
 
 import convgen
 from convgen import cli
+from tests.command_line import succeed
 from tests.toys import (
     LINEAR,
     NOISY,
@@ -198,7 +200,7 @@ def test_a_kill_before_each_rename_of_a_run_that_overwrites_another(tmp_path):
 def test_a_disk_that_fills_at_any_write(tmp_path, unbroken, monkeypatch):
     flush = os.fsync
     for room in range(1, 11):
-        run, writes = tmp_path / f"run{room}", itertools.count()
+        run, writes, model = tmp_path / f"run{room}", itertools.count(), model_in(tmp_path)
 
         def flush_while_there_is_room(descriptor, writes=writes, room=room):
             if next(writes) >= room:
@@ -208,9 +210,11 @@ def test_a_disk_that_fills_at_any_write(tmp_path, unbroken, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", flush_while_there_is_room)
             with pytest.raises(convgen.Error, match=r"cannot write .*: No space left on device. .* --resume continues"):
-                train(model_in(tmp_path), run)
-        train(model_in(tmp_path), run, resume=True)
-        assert_same_run(run, unbroken)
+                train(model, run)
+        shutil.copytree(run, copy := tmp_path / f"copy{room}")
+        for resuming, folder in [(model, run), (model_in(tmp_path), copy)]:
+            train(resuming, folder, resume=True)
+            assert_same_run(folder, unbroken)
 
 
 def test_a_write_that_the_system_cuts_short(tmp_path, unbroken):
@@ -252,6 +256,7 @@ def test_a_long_epoch_has_checkpoints_within_it(tmp_path, monkeypatch):
         (NOISY, {"seed": 1}, {}, "its `seed` was 0, and is now 1"),
         (NOISY, {"optimizer": "sgd"}, {}, "its `optimizer` was adam lr=0.01"),
         (NOISY, {"augment": "none"}, {}, "its `augment` was flip"),
+        (NOISY, {"normalize": "std=2"}, {}, "its `normalize` was learn=True .*, and is now learn=False"),
         (NOISY, {}, {"data": pictures(43, seed=2)}, "the training data .* is not what it was trained on"),
         (NOISY, {}, {"validation": None}, r"the validation data \(none\)"),
         (NOISY, {}, {"epochs": 1}, "has had 2 epochs already"),
@@ -368,6 +373,49 @@ def test_resume_finds_the_latest_run_and_takes_its_options(command):
     assert "note" not in result.err
     assert_same_run(Path("runs/toy-2"), Path("runs/toy"))
     assert "its `seed` was 5, and is now 6" in command("--resume", "--seed=6", status=2).err
+
+
+def test_two_epochs_and_two_give_the_same_file(command):
+    command(*OPTIONS, "--out=whole")
+    command(*OPTIONS, "--out=halves", "--epochs=2")
+    command("--out=halves", "--epochs=4", "--resume")
+    assert Path("halves/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+
+
+def test_resume_takes_the_run_and_not_a_copy_of_it(command):
+    """Nor an older run whose files are newer, as after `cp -r` of the whole project."""
+    for _ in range(2):
+        command(*OPTIONS, "--stop-after=1")
+    for name in ("backup", "toy-2 copy", "zz"):
+        shutil.copytree("runs/toy-2", f"runs/{name}", copy_function=shutil.copy)
+    Path("runs/toy/checkpoint.safetensors").touch()
+    assert ", in runs/toy-2\nResuming" in command("--resume", "--stop-after=2").out
+    command("--resume", "--out=runs/backup", "--stop-after=2")
+    assert ", in runs/backup\nResuming" in command("--resume").out
+
+
+def test_a_moved_run_finds_its_data_and_resumes_from_its_own_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = write_idx(tmp_path / "données 1", *pictures(50))
+    write_model(tmp_path, NOISY.replace("train {", 'train { data "données 1"; '))
+    succeed("train", "toy.net", "--out=whole")
+    succeed("train", "toy.net", "--stop-after=1")
+    Path("runs/toy").rename("moved")
+    for path in ("moved", "moved/best.safetensors"):
+        assert convgen.load(path).definition.settings.data == str(data)
+    succeed("train", "moved/model.net", "--out=moved", "--resume", "--stop-after=2")
+    convgen.load("moved", threads=1).fit(out="moved", resume=True)
+    assert_same_run(Path("moved"), Path("whole"))
+    assert convgen.load("moved").definition.name == "toy"
+
+
+def test_resuming_never_passes_over_given_weights_in_silence(command):
+    for name in ("a", "b"):
+        command(*OPTIONS, f"--out={name}", "--stop-after=1")
+    assert "it did not start from the weights in" in command("--out=a", "--resume", "--weights=b", status=2).err
+    assert "note: the run goes" not in command(*OPTIONS, "--out=c", "--weights=a", "--stop-after=1").err
+    assert "note" not in command("--out=c", "--resume", "--weights=a", "--stop-after=2").err
+    assert f"does not read {Path('b').absolute()}" in command("--out=c", "--resume", "--weights=b").err
 
 
 def test_a_run_killed_before_its_first_checkpoint_starts_again_with_its_options(command, monkeypatch):

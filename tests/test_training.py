@@ -7,10 +7,12 @@ import pytest
 
 import convgen
 from convgen.runtime import cuda_device
+from convgen.runtime.cpu_engine import CpuEngine
 from convgen.training.inspection import layer_outputs
 from convgen.training.pace import Pace
 from tests.toys import (
     LINEAR,
+    NOISY,
     SEGMENTER,
     assert_same_bits,
     compiled,
@@ -84,8 +86,9 @@ def test_a_last_batch_of_one(tmp_path):
 
 def test_scaling_is_learnt_once_and_from_training_data_only(tmp_path):
     (x, y), fresh, loaded, stepped = pictures(30), *(compiled(tmp_path) for _ in range(3))
+    for model in (loaded, stepped):
+        model.step(x[:16], y[:16])
     loaded.load(fresh.parameters())
-    stepped.step(x[:16], y[:16])
     for model in (fresh, loaded, stepped):
         model.fit((x, y), validation=(x // 3, y), epochs=1, progress=False)
         model.fit((x // 2, y), epochs=1, progress=False)
@@ -116,6 +119,17 @@ def test_schedules_set_each_epochs_last_rate(tmp_path, schedule, shares):
     history = model.fit((x, np.ones((7, 3))), validation=(x, -np.ones((7, 3))), epochs=4, progress=False)
     np.testing.assert_allclose([line["lr"] for line in history], 0.1 * np.array(shares))
     assert history[0]["val_accuracy"] is None
+
+
+@pytest.mark.parametrize("schedule", ["constant", "step every=3"])
+def test_two_fits_are_one_longer_fit_or_say_why_not(tmp_path, capsys, schedule):
+    whole, halves = (compiled(tmp_path, NOISY, schedule=schedule, threads=1) for _ in range(2))
+    for model, epochs in [(whole, 4), (halves, 2), (halves, 2)]:
+        model.fit(pictures(20), epochs=epochs, progress=False)
+    is_same = np.array_equal(*(model.parameters()["dense1.weight"] for model in (whole, halves)))
+    assert (is_same, capsys.readouterr().err.count("starts anew")) == (
+        (True, 0) if schedule == "constant" else (False, 1)
+    )
 
 
 def test_scheduled_rates_reach_the_update(tmp_path):
@@ -266,8 +280,12 @@ def test_patience_stops_early_and_the_best_weights_are_kept(tmp_path, capsys):
     assert len(compiled(tmp_path, LINEAR, patience=4, **options).fit(**data, resume=True)) == 7
 
 
-def test_a_segmenter_weighs_classes_ignores_pixels_and_reports_mean_iou(tmp_path):
-    model, (x, y), (held_x, held_y) = compiled(tmp_path, SEGMENTER), masks(60), masks(19, seed=1)
+def test_a_segmenter_weighs_classes_ignores_pixels_and_reports_mean_iou(tmp_path, target):
+    model, (x, y), (held_x, held_y) = (
+        compiled(tmp_path, SEGMENTER, target, precision="float32"),
+        masks(60),
+        masks(19, 1),
+    )
     last = model.fit((x, y), validation=(held_x, held_y), epochs=12, out=tmp_path / "run", progress=False)[-1]
     logits, labels = np.moveaxis(model.predict(held_x), 1, -1)[held_y != 255], held_y[held_y != 255]
     losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(labels)), labels]
@@ -280,10 +298,12 @@ def test_a_segmenter_weighs_classes_ignores_pixels_and_reports_mean_iou(tmp_path
     assert metrics(tmp_path / "run")[-1] == last
 
 
-def test_regression_reports_its_mean_absolute_error(tmp_path):
+def test_regression_reports_its_mean_absolute_error_from_the_same_pass(tmp_path, monkeypatch):
     model, x = compiled(tmp_path, LINEAR), points(11)[0]
     y = np.random.default_rng(0).random((11, 3))
-    (line,) = model.fit((x, y), validation=(x, y), epochs=1, progress=False)
+    with monkeypatch.context() as patch:
+        patch.delattr(CpuEngine, "predict")
+        line = model.fit((x, y), validation=(x, y), epochs=2, progress=False)[-1]
     assert line["val_mae"] == pytest.approx(np.abs(model.predict(x) - y).mean())
     assert "val_mae" not in model.fit(points(8), validation=points(8), epochs=1, progress=False)[0]
 
@@ -327,6 +347,13 @@ def test_a_nan_names_the_first_layer_that_went_wrong(tmp_path, weights, sample, 
     with pytest.raises(convgen.Error, match=message), model.trainer((x, np.zeros((20, 1)))) as trainer:
         trainer.run(np.arange(20))
     assert_same_bits(model.parameters(), before)
+
+
+def test_weights_that_are_broken_from_the_start_are_named(tmp_path):
+    model = compiled(tmp_path, LINEAR)
+    model.load(model.parameters() | {"dense1.bias": [0, np.nan, 0]})
+    with pytest.raises(convgen.Error, match=r"cannot train from these weights: dense1\.bias is not finite"):
+        model.fit(points(4))
 
 
 def test_a_diverged_run_resumes_with_a_lower_rate(tmp_path, capsys):

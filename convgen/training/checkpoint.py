@@ -1,6 +1,7 @@
 """All that it takes to continue a run to the same bits, and its form on disk."""
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from convgen.graph.state import METRICS
 from convgen.runtime.engine import Array
 from convgen.training.epoch import Epoch
 from convgen.training.learner import SLOT_PREFIX
+from convgen.training.provenance import Provenance
 from convgen.training.tally import Tally
-from convgen.training.weights import Provenance, read_tensors, stored_fields, write_tensors
+from convgen.training.weights import first_broken, read_tensors, stored_fields, write_tensors
 
 FORMAT_VERSION = 1
 _NOTE_KEY = "convgen.checkpoint"
@@ -43,6 +45,9 @@ class Plan:
     machine: Machine
     train_fingerprint: str | None = None
     validation_fingerprint: str | None = None
+    # When and where a trainer last took the run up. Unlike a file's time, these tell a run from its copies.
+    opened_at: float = 0.0
+    opened_in: str = ""  # the folder's name
 
     def to_fields(self) -> dict[str, Any]:
         parts = {"provenance": self.provenance.to_fields(), "machine": asdict(self.machine)}
@@ -56,6 +61,8 @@ class Plan:
             Machine(**fields["machine"]),
             fields["train_fingerprint"],
             fields["validation_fingerprint"],
+            float(fields.get("opened_at", 0)),
+            str(fields.get("opened_in", "")),
         )
 
 
@@ -89,6 +96,17 @@ class Checkpoint:
     def weights(self) -> dict[str, Array]:
         return {name: values for name, values in self.state.items() if not name.startswith(SLOT_PREFIX)}
 
+    @property
+    def provenance(self) -> Provenance:
+        """For its weights files, whose bytes are then the same however the run came by its number of epochs."""
+        provenance = self.plan.provenance
+        return replace(provenance, settings={**provenance.settings, "epochs": self.plan.epochs})
+
+    @property
+    def broken_weight(self) -> str:
+        """The first that is not finite, if any."""
+        return first_broken(self.weights.items())
+
     def history(self) -> list[Epoch]:
         validated = self.plan.validation_fingerprint is not None
         return [Epoch.decode(line, validated=validated) for line in self.log.splitlines()]
@@ -106,6 +124,10 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "is_best": checkpoint.is_best,
     }
     write_tensors(path, checkpoint.state | {_LOG: np.frombuffer(checkpoint.log, np.uint8)}, _NOTE_KEY, note)
+
+
+def is_checkpoint(tensor_names: Collection[str]) -> bool:
+    return _LOG in tensor_names
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

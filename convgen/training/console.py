@@ -113,7 +113,7 @@ def folder(text: str) -> Path:
     """An unset shell variable must not come to mean the working directory."""
     if not text:
         raise ArgumentTypeError("the path is empty")
-    return Path(text)
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (no shell expands --out=~/run, and Path fails on ~$run)
 
 
 def _assignment(text: str) -> str:

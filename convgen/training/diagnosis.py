@@ -3,7 +3,7 @@
 By then the weights are ruined, so the steps since the last checkpoint are taken again, to the same bits.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -16,6 +16,7 @@ from convgen.training.inspection import layer_outputs
 from convgen.training.learner import Learner, Task
 from convgen.training.preparation import Material
 from convgen.training.stepping import Stepper
+from convgen.training.weights import first_broken
 
 Steps = tuple[Array, Array]  # sample numbers, and a rate for each batch of them
 _STEPS_EXAMINED = 2  # a gradient or an update that overflows shows only in the next step's loss
@@ -53,7 +54,7 @@ def _fault_in_step(learner: Learner, material: Material, samples: Array) -> str:
     if fault := _broken_weights(learner):
         return fault
     loss, gradients = learner.gradients(material.task, inputs, targets)
-    last_first = _first_broken(reversed(gradients.items()))
+    last_first = first_broken(reversed(gradients.items()))
     if np.isfinite(loss) and not last_first:
         return ""
     outputs = layer_outputs(learner, inputs, training=True)
@@ -65,12 +66,12 @@ def _fault_in_step(learner: Learner, material: Material, samples: Array) -> str:
 
 
 def _broken_weights(learner: Learner) -> str:
-    name = _first_broken(learner.read(learner.saved_variables).items())
+    name = first_broken(learner.read(learner.saved_variables).items())
     return name and f"The first to go wrong was the update of {_located(learner, name)}"
 
 
 def _broken_output(learner: Learner, outputs: Mapping[str, Array]) -> str:
-    name = _first_broken(outputs.items())
+    name = first_broken(outputs.items())
     return name and f"The first to go wrong was the output of {_located(learner, name)}"
 
 
@@ -79,10 +80,6 @@ def _overflow_in_loss(learner: Learner, outputs: Mapping[str, Array]) -> str:
     return (
         f"The loss itself overflowed: the output of {_located(learner, name)} reached {np.abs(outputs[name]).max():.2g}"
     )
-
-
-def _first_broken(tensors: Iterable[tuple[str, Array]]) -> str:
-    return next((name for name, values in tensors if not np.isfinite(values).all()), "")
 
 
 def _located(learner: Learner, name: str) -> str:

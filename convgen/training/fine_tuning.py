@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from convgen.language import Definition
 from convgen.runtime.engine import Array
 from convgen.training.learner import Learner
 from convgen.training.preparation import Material
-from convgen.training.weights import Provenance, listed, match_weights
+from convgen.training.weights import listed, match_weights
 
 
 @dataclass(frozen=True)
@@ -29,23 +29,14 @@ class Start:
 
     schema: Schema
     keeps_outputs: bool
-    lacks_scaling: bool = False
-
-
-def lacks_scaling(learner: Learner, saved: Provenance | None) -> bool:
-    """Whether the input scaling is the identity only because nobody has set it, as after an import."""
-    if saved and (saved.class_labels is not None or "normalize" in saved.settings or "normalize" in saved.text):
-        return False
-    mean, std = learner.read([learner.definition.input_mean, learner.definition.input_std]).values()
-    return learner.settings.normalize.learn and learner.scaling_is_settled and not mean.any() and bool((std == 1).all())
+    may_relabel: bool  # the data may have other classes, or another label, than `schema`
+    lacks_scaling: bool  # it is the identity only because nobody has set it
 
 
 def material_for(learner: Learner, start: Start, read: Callable[[Schema | None], Material]) -> Material:
     """Reads the data as the old was read where that can be done, so that classes keep their outputs."""
-    old, material = start.schema, None
-    if start.keeps_outputs and old != Schema():
-        with suppress(Error):
-            material = read(old)
+    old = start.schema
+    material = _read_as_before(start, read)
     if material is None or learner.settings.label:
         own = read(None)
         if material is None or own.schema.label_columns != old.label_columns:
@@ -56,14 +47,37 @@ def material_for(learner: Learner, start: Start, read: Callable[[Schema | None],
         raise Error(
             f"{material.train.origin} has its columns in another order than the weights were trained on: {order}"
         )
-    if start.keeps_outputs and old.class_names and new.class_names not in ((), old.class_names):
-        learner.team.note("the data has other classes than the weights were trained on, and the outputs take its names")
-    if start.lacks_scaling and material.train.inputs.dtype == np.uint8 and not learner.steps:
-        learner.scaling_is_settled = False  # hardly any network is trained on pixels from 0 to 255
-        learner.team.note(
-            "the weights have no input scaling, so it is learnt from the data. `--normalize` sets another"
-        )
+    if start.keeps_outputs and old.class_names and new.class_names != old.class_names:
+        if new.class_names:
+            change = "has other classes than the weights were trained on, and the outputs take its names"
+        else:
+            change = f"does not name its classes, so the outputs are no longer called {listed(list(old.class_names))}"
+        learner.team.note(f"the data {change}")
     return material
+
+
+def _read_as_before(start: Start, read: Callable[[Schema | None], Material]) -> Material | None:
+    old = start.schema
+    if not start.keeps_outputs or old == Schema():
+        return None
+    if old.kind == "classes" and not all(map(str.isdecimal, old.class_names)):
+        with suppress(Error):  # bare numbers may stand for anything, so they do not inherit the names
+            material = read(replace(old, class_names=()))
+            if material.schema.class_names in ((), old.class_names):
+                return material
+    with suppress(Error):
+        return read(old)
+    return None
+
+
+def settle_missing_scaling(learner: Learner, material: Material) -> None:
+    """Hardly any network is trained on pixels from 0 to 255, while other numbers may well be in its own units."""
+    if material.train.inputs.dtype == np.uint8:
+        learner.scaling_is_settled = False
+        outcome = "it is learnt from the data. `--normalize` sets another"
+    else:
+        outcome = "the inputs reach them as they are. `--normalize auto` learns one"
+    learner.team.note(f"the weights have no input scaling, so {outcome}")
 
 
 def transfer(definition: Definition, given: Mapping[str, Array], source: str) -> Transfer:

@@ -1,18 +1,21 @@
 """Looks inside a network: what each of its layers gives."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
 from convgen import pipeline
+from convgen.codegen.recipe import Recipe
 from convgen.data.arrays import as_inputs
 from convgen.graph.programs import Program, Programs, program
 from convgen.graph.simplify import simplify
-from convgen.graph.state import aligned
+from convgen.graph.state import StateLayout, aligned
+from convgen.graph.tensor import Tensor
 from convgen.language.expansion import Layer
 from convgen.layers.site import Value
-from convgen.runtime.engine import Array
+from convgen.runtime.engine import Array, Engine
 from convgen.training.learner import Learner
 
 
@@ -25,6 +28,27 @@ def outline(layer: Layer) -> str:
         return value.name if isinstance(value, Value) else value
 
     return repr((layer.name, layer.kind, layer.inputs, {name: plain(each) for name, each in layer.arguments.items()}))
+
+
+def side_engine(
+    learner: Learner,
+    plain: Recipe,
+    purpose: object,
+    layout: StateLayout,
+    entry: str,
+    results: Callable[[], Sequence[tuple[int, Tensor]]],
+) -> Engine:
+    """One with a single program, in the place of `entry`, which leaves each result at its offset in the state.
+
+    The `repr` of `purpose` must say all that decides the results, beside the model's `plain` recipe.
+    """
+
+    def derive() -> Programs:
+        programs = {name: Program(name, (), {}) for name in ("predict", "evaluate", "gradients", "update")}
+        programs[entry] = program(entry, layout, results())
+        return Programs(learner.definition.name, layout, learner.definition.output.tensor.shape, **programs)
+
+    return pipeline.load(replace(plain, key=repr((plain.key, purpose)), layout=layout, programs=derive), learner.target)
 
 
 def layer_outputs(learner: Learner, x: object, training: bool = False) -> dict[str, Array]:
@@ -40,15 +64,9 @@ def layer_outputs(learner: Learner, x: object, training: bool = False) -> dict[s
     *offsets, end = accumulate((aligned(batch * each.shape.size) for each in tensors), initial=plain.layout.size)
     layout = replace(plain.layout, size=end)
 
-    def derive() -> Programs:
-        """`gradients`, which takes controls, leaves every output in the state, behind all that is usually there."""
-        unused = {name: Program(name, (), {}) for name in ("predict", "evaluate", "update")}
-        gradients = program("gradients", layout, list(zip(offsets, tensors, strict=True)))
-        return Programs(definition.name, layout, definition.output.tensor.shape, gradients=gradients, **unused)
-
-    # The plain key leaves out layers that the output does not depend on.
-    key = repr((plain.key, "layer outputs", training, [outline(layer) for layer in layers]))
-    engine = pipeline.load(replace(plain, key=key, layout=layout, programs=derive), learner.target)
+    # `gradients`, which takes controls, leaves every output in the state, behind all that is usually there.
+    purpose = "layer outputs", training, [outline(layer) for layer in layers]  # some may not lead to the output
+    engine = side_engine(learner, plain, purpose, layout, "gradients", lambda: list(zip(offsets, tensors, strict=True)))
     learner.copy_variables(engine, layout)
     outputs = {layer.name: np.empty((len(inputs), *layer.shape), learner.precision) for layer in layers}
     for start in range(0, len(inputs), batch):

@@ -1,66 +1,84 @@
 """Judges a model on validation data, by the loss and by the measure that suits its task."""
 
+from dataclasses import replace
+from math import inf
+
 import numpy as np
 
 from convgen.data.dataset import Split
-from convgen.runtime.engine import Array
+from convgen.graph.builder import Builder
+from convgen.graph.expr import CHANNEL, Expr, at_least, at_most, equal, exp, select
+from convgen.graph.primitives import Input, Over
+from convgen.graph.simplify import simplify
+from convgen.graph.state import METRICS, aligned
+from convgen.graph.tensor import Origin, Tensor, ancestry
+from convgen.layers.losses import Loss
+from convgen.layers.site import Value
+from convgen.training.inspection import side_engine
 from convgen.training.learner import Learner, Task
-from convgen.training.tally import Score, Tally
+from convgen.training.tally import WEIGHT, Score, Tally
 
 _SAMPLES_TO_TELL = 16  # whether targets are masks or shades
+_FIRST_SUM = aligned(len(METRICS))  # where a measure's sums start in a row of metrics
 
 
 class Judge:
-    """It is given the samples a part at a time. Of each part, every rank takes its own batches."""
+    """It is given the samples a part at a time. Of each part, every rank takes its own batches.
+
+    A measure comes from the same forward pass as the loss, in an engine whose rows of metrics also hold its sums.
+    """
 
     def __init__(self, learner: Learner, task: Task, split: Split) -> None:
-        self._learner, self._task, self._split = learner, task, split
-        self._tally = Tally()
+        self._learner, self._split = learner, split
         self._measure = _measure_for(learner, task, split)
-        self._overlaps = np.zeros((2, learner.output_shape[0]))  # each class's intersection and union
-        self._errors = np.zeros(len(split) if self._measure == "mae" else 0)  # by sample: parts then change no bit
-        on_logits = not learner.definition.output.logits("sigmoid")
-        self._needs_sigmoid = task.loss.name == "binary_cross_entropy" and on_logits
+        self._engine, self._layout = learner.engine(task), learner.layout
+        self._stride = aligned(learner.output_shape[0] if self._measure == "mean_iou" else 1)
+        if self._measure:
+            self._build_with_sums(task)
+        self._tally = Tally()
+
+    def start(self) -> None:
+        """With the weights as they are now."""
+        self._tally = Tally(self._layout.metrics.stop - self._layout.metrics.start)
+        if self._measure:
+            self._learner.copy_variables(self._engine, self._layout)
 
     def add(self, part: slice) -> None:
-        learner, team = self._learner, self._learner.team
+        team = self._learner.team
         numbers = np.arange(part.start, part.stop)
-        numbers = numbers[numbers // learner.options.batch % team.size == team.rank]
-        if not len(numbers):
-            return
-        inputs, targets = self._split.take(part if team.size == 1 else numbers)
-        engine = learner.engine(self._task)
-        samples = engine.hold(inputs, targets)
-        self._tally.add(engine.evaluate(samples))
-        if self._measure:
-            outputs = engine.predict(samples).reshape(len(numbers), learner.output_shape[0], -1)
-            with np.errstate(all="ignore"):
-                self._compare(numbers, outputs, targets)
+        numbers = numbers[numbers // self._learner.options.batch % team.size == team.rank]
+        if len(numbers):
+            samples = self._engine.hold(*self._split.take(part if team.size == 1 else numbers))
+            self._tally.add(self._engine.evaluate(samples))
 
     def score(self) -> Score:
-        for sums in (self._tally.sums, self._overlaps, self._errors):
-            self._learner.team.add_up(sums)
-        intersections, unions = self._overlaps[:, self._overlaps[1] > 0]
-        extras = {}
+        sums, extras = self._tally.sums, {}
+        self._learner.team.add_up(sums)
         if self._measure == "mae":
-            extras["mae"] = float(self._errors.mean())
+            extras["mae"] = float(sums[_FIRST_SUM] / sums[WEIGHT])
         elif self._measure:
+            overlaps = sums[_FIRST_SUM:].reshape(2, self._stride)[:, : self._learner.output_shape[0]]
+            intersections, unions = overlaps[:, overlaps[1] > 0]
             extras["mean_iou"] = float((intersections / unions).mean()) if len(unions) else 1.0
         return Score(self._tally.loss, self._tally.accuracy, extras)
 
-    def _compare(self, numbers: Array, outputs: Array, targets: Array) -> None:
-        if self._task.loss.takes_classes:
-            self._overlaps += _class_overlaps(outputs, targets, self._task.loss.ignore)
-            return
-        outputs, targets = (
-            1 / (1 + np.exp(-outputs)) if self._needs_sigmoid else outputs,
-            targets.reshape(outputs.shape),
+    def _build_with_sums(self, task: Task) -> None:
+        learner, loss, start = self._learner, task.loss, self._layout.metrics.start
+        sums_of, count = (_errors, 1) if self._measure == "mae" else (_overlaps, 2)
+        end = start + _FIRST_SUM + count * self._stride
+        offsets = [*range(start, start + len(METRICS)), *range(start + _FIRST_SUM, end, self._stride)]
+
+        def results() -> list[tuple[int, Tensor]]:
+            usual = [getattr(loss.objective, name) for name in METRICS]
+            sums = sums_of(Builder(Origin("validation")), learner.definition.output, loss)
+            return list(zip(offsets, simplify([*usual, *sums], training=False), strict=True))
+
+        nothing = slice(end, end)  # it needs no room for training
+        self._layout = replace(
+            self._layout, metrics=slice(start, end), gradients=nothing, successors=nothing, slots={}, size=end
         )
-        if self._measure == "mae":
-            self._errors[numbers] = np.abs(outputs - targets).mean(axis=(1, 2), dtype=np.float64)
-        else:
-            chosen, wanted = outputs > 0.5, targets > 0.5
-            self._overlaps += [np.count_nonzero(each, axis=(0, 2)) for each in (chosen & wanted, chosen | wanted)]
+        self._engine = side_engine(learner, learner.recipe(task), self._measure, self._layout, "evaluate", results)
+        self._engine.evaluate(self._engine.hold(*self._split.take(slice(1))))  # builds it, before any epoch is timed
 
 
 def _measure_for(learner: Learner, task: Task, split: Split) -> str | None:
@@ -71,11 +89,30 @@ def _measure_for(learner: Learner, task: Task, split: Split) -> str | None:
     return "mae"
 
 
-def _class_overlaps(scores: Array, labels: Array, ignore: int | None) -> Array:
-    classes, chosen, labels = scores.shape[1], scores.argmax(axis=1).ravel(), labels.astype(np.intp).ravel()
-    if ignore is not None:
-        chosen, labels = chosen[labels != ignore], labels[labels != ignore]
-    right, predicted, present = (
-        np.bincount(each, minlength=classes) for each in (labels[chosen == labels], chosen, labels)
-    )
-    return np.array([right, predicted + present - right])
+def _errors(build: Builder, output: Value, loss: Loss) -> list[Tensor]:
+    error = _in_targets_units(output, loss) - _targets(loss)
+    return [build.total(at_least(error, 0) - at_most(error, 0), "absolute_error")]
+
+
+def _overlaps(build: Builder, output: Value, loss: Loss) -> list[Tensor]:
+    """For each channel, the pixels that are both predicted and wanted, and those that are either."""
+    targets = _targets(loss)
+    if loss.takes_classes:
+        scores = (output.squashed[1] if output.squashed else output).tensor
+        minus_first = build.channel_max(select(scores >= build.channel_max(scores), -CHANNEL, -inf), "minus_choice")
+        chosen, wanted = select(equal(CHANNEL, -minus_first), 1, 0), select(equal(CHANNEL, targets), 1, 0)
+    else:
+        chosen, wanted = select(_in_targets_units(output, loss) > 0.5, 1, 0), select(targets > 0.5, 1, 0)
+    counts = {"intersection": chosen * wanted, "union": chosen + wanted - chosen * wanted}
+    if loss.ignore is not None:
+        counts = {role: select(equal(targets, loss.ignore), 0, each) for role, each in counts.items()}
+    return [build.sum(each, Over.BATCH, role, output.tensor.shape) for role, each in counts.items()]
+
+
+def _in_targets_units(output: Value, loss: Loss) -> Expr:
+    is_logit = loss.name == "binary_cross_entropy" and not output.logits("sigmoid")
+    return 1 / (1 + exp(-output.tensor)) if is_logit else output.tensor
+
+
+def _targets(loss: Loss) -> Tensor:
+    return next(each for each in ancestry([loss.objective.loss]) if each.op == Input("targets"))

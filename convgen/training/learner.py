@@ -82,6 +82,7 @@ class Learner:
         self.steps = 0
         self.class_labels: bool | None = None  # whether it was trained on class numbers; None until it is trained
         self.scaling_is_settled = False  # loaded or trained weights belong to the scaling that they have
+        self.has_given_weights = False  # as against its initialisers'
         self.input_shape, self.output_shape = definition.input_shape, definition.output_shape
         self._optimizer = self.settings.optimizer()
         self._numbers = {variable: number for number, variable in enumerate(definition.variables)}

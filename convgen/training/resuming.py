@@ -1,14 +1,15 @@
 """Decides whether a run can be continued as it is now asked for, and points out what will differ."""
 
 import math
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 
 from convgen.errors import Error
-from convgen.language import Definition, Settings, parse_model
+from convgen.language import Definition, Settings
+from convgen.layers.signature import Call
 from convgen.training.checkpoint import Checkpoint, Plan
 from convgen.training.console import PLACES
 from convgen.training.inspection import outline
@@ -20,24 +21,22 @@ _ADJUSTABLE = ("optimizer", "schedule", "clip", "patience")
 _FREE = ("epochs", *PLACES)
 
 
-def definition_of(earlier: Plan, now: Definition) -> Definition:
-    """Read anew, so that only what it means counts: not its comments, nor how another convgen compiled it."""
-    was = earlier.provenance
-    return parse_model(was.text, now.path, lets=was.lets, overrides=was.settings)
-
-
 def planned_epochs(earlier: Plan, was: Definition, now: Definition) -> int:
     """The run's own number, unless the setting has been changed since."""
     return earlier.epochs if now.settings.epochs == was.settings.epochs else now.settings.epochs
 
 
 def check_model(learner: Learner, was: Definition, checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
+    """`was` is the run's model read anew, so that only its meaning counts, and not its comments or spelling."""
     now, earlier = learner.definition, checkpoint.plan
+    old_weights, new_weights = (each.provenance.place("weights") for each in (earlier, plan))
+    if now.settings.weights and not was.settings.weights:
+        raise _refusal(folder, f"it did not start from the weights in {now.settings.weights}")
     differing = [each.name for each in fields(Settings) if _setting(was, each.name) != _setting(now, each.name)]
     same_slots = was.settings.optimizer().slots == now.settings.optimizer().slots
     for name in differing:
         if name not in (*_FREE, *_ADJUSTABLE) or (name == "optimizer" and not same_slots):
-            raise _refusal(folder, f"its `{name}` was {_shown(was, name)}, and is now {_shown(now, name)}")
+            raise _refusal(folder, f"its `{name}` was {shown(was, name)}, and is now {shown(now, name)}")
     for old, new in zip_longest(was.layers, now.layers):
         if not (old and new and outline(old) == outline(new)):
             raise _refusal(folder, f"the model has changed, at {(new or old).name}")
@@ -47,7 +46,9 @@ def check_model(learner: Learner, was: Definition, checkpoint: Checkpoint, plan:
         raise Error(f"{folder} has had {done} epochs already. `epochs` counts from the start of the run, so give more")
     for name in differing:
         if name in _ADJUSTABLE:
-            learner.team.note(f"`{name}` was {_shown(was, name)}, and is {_shown(now, name)} from here on")
+            learner.team.note(f"`{name}` was {shown(was, name)}, and is {shown(now, name)} from here on")
+    if old_weights and new_weights and old_weights != new_weights and Path(new_weights).exists():
+        learner.team.note(f"the run goes on from its checkpoint, and does not read {new_weights}")
     if str(plan.machine) != str(earlier.machine):
         learner.team.note(
             f"the run was on {earlier.machine}, and continues on {plan.machine}. "
@@ -76,10 +77,16 @@ def _setting(definition: Definition, name: str) -> object:
     return getattr(definition.settings, name)
 
 
-def _shown(definition: Definition, name: str) -> str:
+def shown(definition: Definition, name: str) -> str:
+    """A setting, for a message."""
     value = _setting(definition, name)
-    return "; ".join(map(str, value if isinstance(value, tuple) else [value])) if value not in (None, ()) else "not set"
+    if value in (None, ()):
+        return "not set"
+    if is_dataclass(value) and not isinstance(value, Call):
+        return " ".join(f"{part}={each}" for part, each in vars(value).items() if each is not None) or "set"
+    return "; ".join(map(str, value if isinstance(value, tuple) else [value]))
 
 
 def _refusal(folder: Path, reason: str) -> Error:
-    return Error(f"cannot resume {folder}: {reason}. Undo that, or start a new run from it with --weights {folder}")
+    advice = f"Undo that, or start a new run: leave out --resume, and give --weights {folder} to keep what it learnt"
+    return Error(f"cannot resume {folder}: {reason}. {advice}")

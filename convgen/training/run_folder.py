@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from convgen.errors import Error
@@ -38,16 +39,17 @@ def free_run_path(name: str) -> Path:
 
 
 def latest_run_path(name: str) -> Path | None:
-    """The folder under runs/ in which a model of this name was trained last."""
-    files = [file for folder in RUNS.glob("*") if (file := _plan_file(folder))]
-    for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
+    """The folder under runs/ in which a model of this name was trained last. A run comes before its copies."""
+    recency: dict[Path, tuple[float, bool]] = {}
+    for file in filter(None, map(_plan_file, sorted(RUNS.glob("*")))):
+        folder = file.parent
         try:
-            if read_plan(file).provenance.name == name:
-                return file.parent
+            if (plan := read_plan(file)).provenance.name == name:
+                recency[folder] = plan.opened_at, plan.opened_in == folder.name
         except Error:
-            if file.parent.name.startswith(name):  # passing over it would resume an older run
-                raise
-    return None
+            if folder.name.startswith(name):  # passing over it would resume an older run
+                recency[folder] = file.stat().st_mtime, True
+    return max(recency, key=recency.__getitem__, default=None)
 
 
 def plan_of(folder: Path) -> Plan | None:
@@ -134,23 +136,23 @@ class RunFolder:
         with self._writing():
             if checkpoint.plan.provenance.text != earlier.provenance.text or not (self.path / MODEL).exists():
                 write_atomically(self.path / MODEL, self._model)
-            if checkpoint.plan.to_fields() != earlier.to_fields():
+            if replace(checkpoint.plan, opened_at=earlier.opened_at).to_fields() != earlier.to_fields():
                 write_checkpoint(self.path / CHECKPOINT, checkpoint)
             self._publish(checkpoint)
 
     def save(self, checkpoint: Checkpoint) -> None:
         with self._writing():
             write_checkpoint(self.path / CHECKPOINT, checkpoint)
-            self.has_checkpoint = True
             if self._is_starting:
                 write_atomically(self.path / MODEL, self._model)
                 (self.path / STARTING).unlink(missing_ok=True)
                 self._is_starting = False
+            self.has_checkpoint = True
             self._publish(checkpoint)
 
     def _publish(self, checkpoint: Checkpoint) -> None:
         for name in [WEIGHTS] + [BEST] * checkpoint.is_best:
-            write_weights(self.path / name, checkpoint.weights, checkpoint.plan.provenance)
+            write_weights(self.path / name, checkpoint.weights, checkpoint.provenance)
         if not checkpoint.log:
             (self.path / BEST).unlink(missing_ok=True)  # an overwritten run's
         if self._log is None:

@@ -2,21 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
+from time import time
 
 from convgen.data.schema import Schema
 from convgen.data.sources import Source, is_arrays, settled
 from convgen.errors import Error
+from convgen.language import Settings
 from convgen.training import resuming
 from convgen.training.checkpoint import Checkpoint, Machine, Plan
-from convgen.training.fine_tuning import Start, material_for
+from convgen.training.console import PLACES
+from convgen.training.fine_tuning import Start, material_for, settle_missing_scaling
+from convgen.training.inspection import outline
 from convgen.training.learner import Learner
 from convgen.training.preparation import Material, gather
+from convgen.training.provenance import Provenance
 from convgen.training.run_folder import RunFolder, plan_of
 from convgen.training.trainer import Trainer
-from convgen.training.weights import Provenance
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ def open_run(learner: Learner, provenance: Provenance, request: Request, start: 
     """`start` describes weights from elsewhere that this run is the first to train."""
     team, out = learner.team, request.out
     with team.failing_together(), ExitStack() as stack:
+        _check_that_ranks_agree(learner, request)
         folder = RunFolder(out, learner.definition) if out and team.leads else None
 
         def claim() -> tuple[Plan | None, Checkpoint | None]:
@@ -48,8 +53,9 @@ def open_run(learner: Learner, provenance: Provenance, request: Request, start: 
 
         earlier, checkpoint = team.from_leader(claim)
         if earlier:
-            was = resuming.definition_of(earlier, learner.definition)
-            request = _with_data_of(earlier, request, provenance)
+            was = earlier.provenance.definition(learner.definition.path)
+            request = _with_data_of(earlier.provenance, request, provenance, learner.settings)
+            provenance = replace(provenance, name=earlier.provenance.name)  # also when resumed from its own model.net
             if request.epochs is None:
                 request = replace(request, epochs=resuming.planned_epochs(earlier, was, learner.definition))
         plan = _plan(learner, provenance, request)
@@ -61,8 +67,8 @@ def open_run(learner: Learner, provenance: Provenance, request: Request, start: 
                 team.note(f"{out} has no checkpoint yet, so the run starts from the beginning")
             overwrite = request.overwrite or request.resume  # all that is there was to be overwritten when it started
             team.from_leader(lambda: folder.start(plan, overwrite=overwrite) if folder else None)
-            read = partial(gather, learner, request.data, request.validation)
-            material = material_for(learner, start, read) if start else read(provenance.schema)
+            material = _first_material(learner, provenance, request, start)
+            _point_out_surprises(learner)
         plan = _with_data(plan, material, fingerprinted=bool(out) or team.size > 1)
         if len(set(team.everyones((plan.train_fingerprint, plan.validation_fingerprint)))) > 1:
             raise Error("the ranks have different data. Each needs the same copy of all of it")
@@ -75,10 +81,50 @@ def open_run(learner: Learner, provenance: Provenance, request: Request, start: 
         yield stack.enter_context(trainer)
 
 
-def _with_data_of(earlier: Plan, request: Request, provenance: Provenance) -> Request:
+def _check_that_ranks_agree(learner: Learner, request: Request) -> None:
+    """Or they would add up the gradients of different models, or wait for each other forever."""
+    team, definition = learner.team, learner.definition
+    if team.size == 1:
+        return
+    names = [each.name for each in fields(Settings) if each.name not in PLACES]  # data is compared by its content
+    own: dict[str, object] = {name: resuming.shown(definition, name) for name in names}
+    own |= {"epochs": own["epochs"] if request.epochs is None else str(request.epochs)}
+    own |= {"stop_after": request.stop_after, "resume": request.resume, "out": request.out is not None}
+    own |= {"layers": [outline(layer) for layer in definition.layers]}
+    first, *others = team.everyones(own)
+    for rank, other in enumerate(others, 1):
+        if differing := [name for name in first if first[name] != other[name]]:
+            raise Error(
+                f"ranks 0 and {rank} differ in `{differing[0]}`. Ranks train one model together, so all need the same "
+                "file and options. Start separate runs with a launcher each"
+            )
+
+
+def _first_material(learner: Learner, provenance: Provenance, request: Request, start: Start | None) -> Material:
+    """The data of a run that starts from its beginning."""
+    read = partial(gather, learner, request.data, request.validation)
+    material = material_for(learner, start, read) if start and start.may_relabel else read(provenance.schema)
+    if start and start.lacks_scaling and not learner.steps:
+        settle_missing_scaling(learner, material)
+    return material
+
+
+def _point_out_surprises(learner: Learner) -> None:
+    """As a run starts from its beginning."""
+    settings, schedule = learner.settings, learner.settings.schedule
+    if settings.freeze and not learner.has_given_weights and learner.class_labels is None:
+        learner.team.note("`freeze` keeps layers at their random first weights. Give --weights to fine-tune")
+    if learner.steps and (schedule.name != "constant" or schedule.arguments["warmup"]):
+        learner.team.note(f"`schedule {schedule.name}` starts anew in each fit. resume=True continues one in `out`")
+
+
+def _with_data_of(earlier: Provenance, request: Request, provenance: Provenance, settings: Settings) -> Request:
+    """A resumed run finds its own data, unless it is given other."""
+    places = {**earlier.lost_places(settings), **earlier.settings}
+
     def source(name: str) -> Source | None:
         given: Source | None = getattr(request, name)
-        return earlier.provenance.settings.get(name) if given is None and name not in provenance.settings else given
+        return places.get(name) if given is None and name not in provenance.settings else given
 
     return replace(request, data=source("data"), validation=source("validation"))
 
@@ -89,7 +135,8 @@ def _plan(learner: Learner, provenance: Provenance, request: Request) -> Plan:
     places = {name: None if is_arrays(each) else settled(each) for name, each in sources.items() if each is not None}
     machine = Machine(learner.target, learner.options.threads, learner.team.size, learner.threads_were_given)
     epochs = learner.settings.epochs if request.epochs is None else request.epochs
-    return Plan(replace(provenance, settings={**provenance.settings, **places}), epochs, machine)
+    provenance = replace(provenance, settings={**provenance.settings, **places})
+    return Plan(provenance, epochs, machine, opened_at=time(), opened_in=request.out.name if request.out else "")
 
 
 def _with_data(plan: Plan, material: Material, *, fingerprinted: bool) -> Plan:

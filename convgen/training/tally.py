@@ -26,10 +26,10 @@ class Score:
 
 
 class Tally:
-    """`sums` follows `METRICS`, with each batch's loss multiplied by its weight."""
+    """`sums` follows `METRICS`, with each batch's loss multiplied by its weight. Wider rows hold more sums."""
 
-    def __init__(self) -> None:
-        self.sums = np.zeros(len(METRICS))
+    def __init__(self, width: int = len(METRICS)) -> None:
+        self.sums = np.zeros(width)
 
     def add(self, rows: Array) -> None:
         """Adds one row after another, so that how they were sliced changes no bit."""

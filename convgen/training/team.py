@@ -64,7 +64,7 @@ def launched_team() -> Team:
         from convgen.training.ranks import Ranks
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        raise Error(f"training on {size} ranks needs MPI: {cause} (pip install 'convgen[mpi]')") from error
+        raise Error(f"training on {size} ranks needs MPI: {cause}. Install convgen with its `mpi` extra") from error
     team = Ranks()
     if team.size != size:
         raise Error(

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from time import perf_counter
 
@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from convgen.errors import Error
 from convgen.runtime.engine import Array
+from convgen.training import remarks
 from convgen.training.checkpoint import Checkpoint, Plan, Position
 from convgen.training.console import BAR_STYLE
 from convgen.training.diagnosis import Steps, training_fault, validation_fault
@@ -20,13 +21,11 @@ from convgen.training.judging import Judge
 from convgen.training.learner import Learner, Stream
 from convgen.training.pace import SLICE_SECONDS, Pace
 from convgen.training.preparation import Material, learn_from
-from convgen.training.run_folder import BEST, RunFolder
+from convgen.training.run_folder import RunFolder
 from convgen.training.stepping import Stepper
 from convgen.training.tally import LOSS, Score, Tally
 
 CHECKPOINT_SECONDS = 180
-_NEAR_CHANCE = 0.98
-_STEPS_TO_LEAVE_CHANCE = 100
 
 
 class Diverged(Error):
@@ -54,7 +53,7 @@ class Trainer:
         self.epoch_count = plan.epochs
         self.history = resumed.history() if resumed else []
         self.checkpoint_seconds: float = CHECKPOINT_SECONDS
-        self._resumed, self._team = resumed, learner.team
+        self._resumed, self._team, self._path = resumed, learner.team, folder.path if folder else None
         self._last_epoch = plan.epochs if stop_after is None else min(plan.epochs, stop_after)
         self._progress = progress and self._team.leads
         self._position = resumed.position.copy() if resumed else Position(rate=learner.settings.optimizer.rate)
@@ -73,15 +72,18 @@ class Trainer:
         self._stepper = Stepper(learner, self.material)
         if not self._is_over:
             learner.engine().build_ahead()  # so that no epoch's time includes compiling
+        held = self.material.validation
+        self._judge = Judge(learner, self.material.task, held) if held else None
         if self._resumed:
             learner.restore(self._resumed.state, self._resumed.optimizer_steps)
         self._chance = learn_from(learner, self.material)
-        if self._team.size > 1:
-            learner.restore(*self._team.from_leader(lambda: (learner.state(), learner.steps)))
+        self._follow_leader()
         self._saved_at = self._clocked_at = perf_counter()
         self._saved = self._snapshot()
+        if name := self._saved.broken_weight:
+            raise Error(f"cannot train from these weights: {name} is not finite")
         if resumed := self._resumed:
-            self._in_folder(lambda folder: folder.take_over(self._saved, resumed.plan))
+            self._team.from_leader(lambda: self.folder.take_over(self._saved, resumed.plan) if self.folder else None)
         self._beginning = f"\nResuming after {self._saved}" if self._resumed and not self._is_over else ""
         self._resumed = None  # its tensors may be large
         self._interrupts.__enter__()
@@ -95,8 +97,8 @@ class Trainer:
                 return
             with self._interrupts.held():
                 wants_a_first = error is None and not self.folder.has_checkpoint
-                if (self._unsaved or wants_a_first) and _is_finite(checkpoint := self._snapshot()):
-                    self.folder.save(checkpoint)
+                if (self._unsaved or wants_a_first) and not (checkpoint := self._snapshot()).broken_weight:
+                    self._write(checkpoint)
                     self._saved = checkpoint
                 if isinstance(error, KeyboardInterrupt | SystemExit) and self.folder.has_checkpoint:
                     print(
@@ -106,30 +108,17 @@ class Trainer:
 
     @property
     def description(self) -> str:
-        learner, train, validation = self.learner, self.material.train, self.material.validation
-        parameters = sum(variable.size for variable in learner.trainable)
-        judged = f"{len(validation):,} to validate on" if validation else "none to validate on"
-        ranks = f", in each of {self._team.size} ranks" * (self._team.size > 1)
-        return (
-            f"{learner.definition.name}: {parameters:,} parameters, {self.material.task.loss.name} loss, "
-            f"{learner.precision} on {learner.engine().description}{ranks}\n"
-            f"{len(train):,} samples to train on and {judged}; "
-            f"{self.epoch_count} epoch{'s' * (self.epoch_count != 1)} at batch {learner.settings.batch}"
-            f"{self._beginning}"
-        )
+        return remarks.on_the_run(self.learner, self.material, self.epoch_count, self._path) + self._beginning
 
     @property
     def outcome(self) -> str:
         """Why the loop ended, and which epoch was best. Empty where there is nothing to tell."""
-        done, remarks = len(self.history), []
+        done, reason = len(self.history), ""
         if done < self.epoch_count and self._is_out_of_patience:
-            remarks.append(f"Stopped early after epoch {done}, at `patience {self.learner.settings.patience}`.")
+            reason = f"Stopped early after epoch {done}, at `patience {self.learner.settings.patience}`."
         elif self._last_epoch <= done < self.epoch_count:
-            remarks.append(f"Paused after epoch {done} of {self.epoch_count}. --resume continues.")
-        if self.history and (best := best_of(self.history)).number < done:
-            where = f", and its weights are in {self.folder.path / BEST}" if self.folder else ""
-            remarks.append(f"Epoch {best.number} had the lowest loss{where}.")
-        return " ".join(remarks)
+            reason = f"Paused after epoch {done} of {self.epoch_count}. --resume continues."
+        return f"{reason} {remarks.on_the_best(self.history, self._path)}".strip()
 
     def epochs(self) -> Iterator[int]:
         """Counts from 1, or from where the run was resumed, to the last epoch or until patience runs out."""
@@ -176,7 +165,9 @@ class Trainer:
             self._log += epoch.encode()
             self._start_epoch()
             self._save(state)
-        self._point_out_chance(epoch)
+        if self._chance and (remark := remarks.on_chance(self._chance, epoch, position.steps, self.epoch_count)):
+            self._team.note(remark)
+            self._chance = None
         return epoch
 
     @property
@@ -230,19 +221,19 @@ class Trainer:
 
     def _look_up(self, *, save_is_due: bool) -> None:
         """Between slices. Whatever one rank's clock or signal calls for, all ranks do."""
-        signal, save_is_due = map(max, *self._team.everyones((self._interrupts.pending, save_is_due)), (0, False))
-        if self._unsaved and (signal or save_is_due):
+        signals, saves_are_due = zip(*self._team.everyones((self._interrupts.pending, save_is_due)), strict=True)
+        if self._unsaved and (any(signals) or any(saves_are_due)):
             state = self._finite_state()
             with self._interrupts.held():
                 self._save(state)
-        if signal:
-            self._interrupts.deliver(signal)
+        if any(signals):
+            self._interrupts.deliver(max(signals))
 
     def _validate(self) -> Score | None:
-        task, held = self.material.task, self.material.validation
-        if not held:
+        task, held, judge = self.material.task, self.material.validation, self._judge
+        if not held or not judge:
             return None
-        judge = Judge(self.learner, task, held)
+        judge.start()
         with tqdm(desc="validating", total=len(held), disable=not self._progress, delay=1, **BAR_STYLE) as bar:
             for part in self._validation_pace.slices(len(held)):
                 judge.add(part)
@@ -256,9 +247,15 @@ class Trainer:
             raise self._diverged("the validation loss became nan", fault)
         return score
 
+    def _follow_leader(self) -> None:
+        """Ranks on unlike processors round their updates differently, and would drift apart."""
+        if self._team.size > 1:
+            self.learner.restore(*self._team.from_leader(lambda: (self.learner.state(), self.learner.steps)))
+
     def _finite_state(self) -> dict[str, Array]:
+        self._follow_leader()
         checkpoint = self._snapshot()
-        if not _is_finite(checkpoint):
+        if checkpoint.broken_weight:
             raise self._diverged("the weights stopped being finite")
         return checkpoint.state
 
@@ -270,12 +267,19 @@ class Trainer:
 
     def _save(self, state: dict[str, Array]) -> None:
         """With no folder, the checkpoint is only something to go back to."""
-        self._saved, self._unsaved, self._is_sound = self._snapshot(state), [], False  # a failed save is not repeated
-        self._in_folder(lambda folder: folder.save(self._saved))
-        self._saved_at, self._is_sound = perf_counter(), True
+        checkpoint, self._is_sound = self._snapshot(state), False  # a failed save is not repeated
+        self._team.from_leader(lambda: self._write(checkpoint))
+        self._saved, self._unsaved, self._saved_at, self._is_sound = checkpoint, [], perf_counter(), True
 
-    def _in_folder(self, work: Callable[[RunFolder], None]) -> None:
-        self._team.from_leader(lambda: work(self.folder) if self.folder else None)
+    def _write(self, checkpoint: Checkpoint) -> None:
+        if not self.folder:
+            return
+        try:
+            self.folder.save(checkpoint)
+        except Error:
+            if not self.folder.has_checkpoint:  # resuming will start over, and may do so with this very model
+                self.learner.restore(self._saved.state, self._saved.optimizer_steps)
+            raise
 
     def _diverged(self, symptom: str, fault: str = "") -> Diverged:
         """Goes back to the last checkpoint."""
@@ -290,16 +294,3 @@ class Trainer:
         kept = f"The weights of {saved} are kept" if saved.position.steps else ""
         advice = "Try a lower lr, a warmup or `clip`" + ", with --resume" * bool(kept and self.folder)
         return Diverged(". ".join(filter(None, [f"{symptom} {when}", fault, kept, advice])))
-
-    def _point_out_chance(self, epoch: Epoch) -> None:
-        settled = self._position.steps >= _STEPS_TO_LEAVE_CHANCE or 1 < epoch.number == self.epoch_count
-        if self._chance and settled and epoch.training.loss > _NEAR_CHANCE * self._chance:
-            self._team.note(
-                f"the loss sits at chance: guessing gives {self._chance:.4g}. "
-                "Try another lr, larger initial weights (`init he`) or `normalize auto`, and check the labels"
-            )
-            self._chance = None
-
-
-def _is_finite(checkpoint: Checkpoint) -> bool:
-    return all(np.isfinite(values).all() for values in checkpoint.weights.values())

@@ -1,47 +1,26 @@
 """Weights files: safetensors in PyTorch's layouts, with a note of the model that they belong to."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from convgen.data.arrays import as_numbers
-from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.network import Variable
 from convgen.runtime.engine import Array
 from convgen.training.files import drafted
+from convgen.training.provenance import Provenance
 
 FORMAT_VERSION = 1
 _NOTE_KEY = "convgen"
 _NAMES_SHOWN = 4
-
-
-@dataclass(frozen=True)
-class Provenance:
-    """All that it takes to compile the same model again, and to treat new data as its training data was."""
-
-    name: str
-    text: str
-    lets: Mapping[str, Any]
-    settings: Mapping[str, Any]
-    schema: Schema = field(default_factory=Schema)
-    class_labels: bool | None = None  # whether it was trained on class numbers, which may decide its loss
-
-    def to_fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = json.loads(json.dumps(vars(self) | {"schema": None}, default=_plain))
-        return fields | {"schema": json.loads(self.schema.to_json())}
-
-    @staticmethod
-    def from_fields(fields: Mapping[str, Any]) -> "Provenance":
-        schema = Schema.from_json(json.dumps(fields["schema"])) if "schema" in fields else Schema()
-        model = str(fields["name"]), str(fields["text"]), dict(fields["lets"]), dict(fields["settings"])
-        return Provenance(*model, schema, fields.get("class_labels"))
+_PICKLES = (".pt", ".pth", ".ckpt", ".bin")
 
 
 def write_weights(path: Path, tensors: dict[str, Array], provenance: Provenance) -> None:
@@ -63,7 +42,7 @@ def write_tensors(path: Path, tensors: dict[str, Array], key: str, note: Mapping
         draft.touch()
         mode = draft.stat().st_mode  # safetensors would let only the owner read it
         try:
-            safetensors.numpy.save_file(tensors, draft, {key: json.dumps(note)})
+            safetensors.numpy.save_file(tensors, draft, {key: json.dumps(note, sort_keys=True)})
         except SafetensorError as error:
             raise Error(f"cannot write {path}: {str(error).rpartition('error: ')[2]}") from error
         draft.chmod(mode)
@@ -77,6 +56,9 @@ def read_tensors(path: Path, key: str, *, note_only: bool = False) -> tuple[dict
     except OSError as error:
         raise Error(f"cannot read weights from {path}: {error}") from error
     except SafetensorError as error:
+        if path.suffix.lower() in _PICKLES:
+            hint = 'save_file(model.state_dict(), "model.safetensors") from safetensors.torch, or export to ONNX'
+            raise Error(f"{path} is not a safetensors file, and nothing is ever unpickled. Use {hint}") from error
         raise Error(f"{path} is cut short, damaged or not a safetensors file ({error})") from error
     except (TypeError, AttributeError) as error:
         raise Error(f"{path} holds a type that NumPy lacks ({error}). Save the weights as float32") from error
@@ -115,9 +97,9 @@ def match_weights(
     return values
 
 
-def _plain(value: Any) -> object:
-    """NumPy's values and paths, for JSON."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def first_broken(tensors: Iterable[tuple[str, Array]]) -> str:
+    """The name of the first that is not finite, if any."""
+    return next((name for name, values in tensors if not np.isfinite(values).all()), "")
 
 
 def listed(names: list[str]) -> str:

@@ -1,0 +1,48 @@
+"""Checks what callers pass to the Python API."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from numbers import Integral
+from pathlib import Path
+from typing import TypeAlias
+
+from convgen.data.sources import settled
+from convgen.errors import Error
+from convgen.language import Settings
+
+AnyPath: TypeAlias = str | os.PathLike[str]
+
+
+def as_count(name: str, value: object) -> int | None:
+    if value is not None and (not isinstance(value, Integral) or int(value) < 0):
+        raise Error(f"{name} must be a whole number from 0 up, not {value!r}")
+    return None if value is None else int(value)
+
+
+def as_path(path: object) -> Path:
+    """`~` means the home folder, as it does for data. An unset variable must not come to mean the working directory."""
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"expected a path, not {type(path).__name__}")
+    if path == "":
+        raise Error("the path is empty")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own fails on a name like ~$run)
+
+
+def as_lets(lets: object) -> dict[str, object]:
+    if lets is not None and not (isinstance(lets, Mapping) and all(isinstance(name, str) for name in lets)):
+        raise Error("`set` takes a dict from the names of `let`s to their values")
+    return dict(lets or {})
+
+
+def as_overrides(settings: Mapping[str, object]) -> dict[str, object]:
+    """None leaves a setting as the file has it."""
+    known = [field.name for field in fields(Settings)]
+    if unknown := [name for name in settings if name not in known]:
+        raise Error(f"unknown setting {unknown[0]!r}: the settings are {', '.join(known)}")
+    given = {name: value for name, value in settings.items() if value is not None}
+    if given.get("weights") == "":
+        raise Error("the weights setting is empty. Give a weights file or a run folder")
+    if "weights" in given:
+        given["weights"] = settled(as_path(given["weights"]))
+    return given | {name: settled(given[name]) for name in ("data", "validation") if name in given}

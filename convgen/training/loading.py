@@ -1,0 +1,100 @@
+"""Gives a model weights from elsewhere, and settles which input scaling goes with them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from convgen.data.arrays import as_numbers
+from convgen.data.schema import Schema
+from convgen.runtime.engine import Array
+from convgen.training.checkpoint import is_checkpoint, read_checkpoint
+from convgen.training.fine_tuning import Start, transfer
+from convgen.training.learner import Learner
+from convgen.training.provenance import Provenance
+from convgen.training.run_folder import WEIGHTS
+from convgen.training.weights import match_weights, read_weights
+
+
+@dataclass(frozen=True)
+class Given:
+    tensors: Mapping[str, object]
+    provenance: Provenance | None = None  # None unless convgen saved them
+    source: str = "the weights"  # for messages
+
+    @staticmethod
+    def read(path: Path) -> "Given":
+        """From a weights file, a checkpoint or a run folder."""
+        path = path / WEIGHTS if path.is_dir() else path
+        tensors, provenance = read_weights(path)
+        if is_checkpoint(tensors):
+            checkpoint = read_checkpoint(path)
+            tensors, provenance = checkpoint.weights, checkpoint.provenance
+        return Given(tensors, provenance, f"the weights in {path}")
+
+
+def take_all(learner: Learner, given: Given, *, normalize_was_given: bool = False) -> Start:
+    """They must have every parameter. The optimiser starts afresh. Weights that do not fit change nothing."""
+    definition, tensors = learner.definition, dict(given.tensors)
+    required = {variable.name for variable in (learner.saved_variables if given.provenance else learner.trainable)}
+    is_fixed = not learner.settings.normalize.learn
+    if normalize_was_given or (is_fixed and _lack_scaling(learner, given)):
+        tensors = _without_scaling(learner, given)
+        required -= {definition.input_mean.name, definition.input_std.name}
+    learner.write(match_weights(tensors, learner.saved_variables, required, given.source))
+    learner.restart_optimizer()
+    return _start(learner, given, normalize_was_given, keeps_outputs=True)
+
+
+def take_what_fits(learner: Learner, given: Given, *, normalize_was_given: bool) -> Start:
+    """For fine-tuning: the last layers may be new."""
+    is_replaced = normalize_was_given or not learner.settings.normalize.learn
+    tensors = _without_scaling(learner, given) if is_replaced else given.tensors
+    taken = transfer(learner.definition, {name: np.asarray(each) for name, each in tensors.items()}, given.source)
+    learner.write(taken.values)
+    for note in taken.notes:
+        learner.team.note(note)
+    return replace(_start(learner, given, normalize_was_given, keeps_outputs=taken.keeps_outputs), may_relabel=True)
+
+
+def _start(learner: Learner, given: Given, normalize_was_given: bool, *, keeps_outputs: bool) -> Start:
+    """Once the weights are written."""
+    saved = given.provenance
+    if saved and keeps_outputs:
+        learner.class_labels = saved.class_labels
+    learner.has_given_weights, learner.scaling_is_settled = True, not normalize_was_given
+    is_open = learner.settings.normalize.learn and not normalize_was_given and learner.class_labels is None
+    lacks_scaling = is_open and _is_identity(_own_scaling(learner)) and _lack_scaling(learner, given)
+    is_untrained = saved is not None and saved.class_labels is None  # as after an import
+    return Start(saved.schema if saved else Schema(), keeps_outputs, is_untrained, lacks_scaling)
+
+
+def _lack_scaling(learner: Learner, given: Given) -> bool:
+    """As PyTorch's do, and imported ones: nobody has said in which units they expect their inputs."""
+    saved = given.provenance
+    if (saved and saved.class_labels is not None) or not _is_identity(_their_scaling(learner, given)):
+        return False
+    return not saved or saved.definition(learner.definition.path).settings.normalize.learn
+
+
+def _without_scaling(learner: Learner, given: Given) -> dict[str, object]:
+    """For where the `normalize` setting comes before their own scaling."""
+    own, theirs = _own_scaling(learner), _their_scaling(learner, given)
+    differs = any(each.shape != own[name].shape or not np.allclose(own[name], each) for name, each in theirs.items())
+    if (learner.settings.normalize.learn or differs) and not _lack_scaling(learner, given):
+        learner.team.note(f"`normalize` replaces the input scaling of {given.source}")
+    return {name: values for name, values in given.tensors.items() if name not in own}
+
+
+def _own_scaling(learner: Learner) -> dict[str, Array]:
+    return learner.read([learner.definition.input_mean, learner.definition.input_std])
+
+
+def _their_scaling(learner: Learner, given: Given) -> dict[str, Array]:
+    names = learner.definition.input_mean.name, learner.definition.input_std.name
+    return {name: as_numbers(given.tensors[name], name) for name in names if name in given.tensors}
+
+
+def _is_identity(scaling: Mapping[str, Array]) -> bool:
+    return all((values == (0 if name.endswith(".mean") else 1)).all() for name, values in scaling.items())

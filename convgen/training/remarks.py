@@ -1,0 +1,43 @@
+"""What a trainer tells its user before and after the epochs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from convgen.training.epoch import Epoch, best_of
+from convgen.training.learner import Learner
+from convgen.training.preparation import Material
+from convgen.training.run_folder import BEST
+
+_NEAR_CHANCE = 0.98
+_STEPS_TO_LEAVE_CHANCE = 100
+
+
+def on_the_run(learner: Learner, material: Material, epochs: int, folder: Path | None) -> str:
+    parameters, ranks = sum(variable.size for variable in learner.trainable), learner.team.size
+    machine = learner.engine().description + f", in each of {ranks} ranks" * (ranks > 1)
+    judged = f"{len(material.validation):,}" if material.validation else "none"
+    return (
+        f"{learner.definition.name}: {parameters:,} parameters, {material.task.loss.name} loss, "
+        f"{learner.precision} on {machine}\n"
+        f"{len(material.train):,} samples to train on and {judged} to validate on; "
+        f"{epochs} epoch{'s' * (epochs != 1)} at batch {learner.settings.batch}{f', in {folder}' if folder else ''}"
+    )
+
+
+def on_the_best(history: Sequence[Epoch], folder: Path | None) -> str:
+    """Empty where that is the last epoch."""
+    if not history or (best := best_of(history)) is history[-1]:
+        return ""
+    where = f", and its weights are in {folder / BEST}" if folder else ""
+    return f"Epoch {best.number} had the lowest loss{where}."
+
+
+def on_chance(chance: float, epoch: Epoch, steps: int, epochs: int) -> str:
+    """`chance` is the loss of guessing. Empty where the model has left it behind, or has hardly had time to."""
+    has_had_time = steps >= _STEPS_TO_LEAVE_CHANCE or 1 < epoch.number == epochs
+    if not has_had_time or epoch.training.loss <= _NEAR_CHANCE * chance:
+        return ""
+    return (
+        f"the loss sits at chance: guessing gives {chance:.4g}. "
+        "Try another lr, larger initial weights (`init he`) or `normalize auto`, and check the labels"
+    )
