@@ -1,6 +1,7 @@
 """The Python API, but for `fit`."""
 
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import safetensors
 import safetensors.numpy
 
 import convgen
-from convgen import pipeline
+from convgen import cli, pipeline
 from tests.toys import CLASSIFIER, LINEAR, assert_same_bits, compiled, pictures, points, write_model
 
 
@@ -349,3 +350,28 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch):
     exec((root / "docs" / "usage.md").read_text().split("```python")[1].split("```")[0], names)
     assert len(names["history"]) == 3
     np.testing.assert_allclose(names["probabilities"].sum(axis=1), np.ones(200), rtol=1e-5)
+
+
+def test_the_usage_page_names_every_command_option_and_call(capsys):
+    page = (Path(__file__).parent.parent / "docs" / "usage.md").read_text()
+    names = {f"model.{name}" for name in vars(convgen.Model) if not name.startswith("_")}
+    for command in (name.rstrip("_") for name in cli.COMMANDS):
+        with pytest.raises(SystemExit):
+            cli.main([command, "--help"])
+        names |= {f"convgen {command}", *re.findall(r"\[(--[a-z-]+)", capsys.readouterr().out)}
+    assert {name for name in names if name not in page} == {
+        f"model.{name}"
+        for name in ("learner", "provenance", "take_starting_weights")  # for convgen's own tools
+    }
+
+
+def test_paths_that_cannot_be_meant(tmp_path, monkeypatch):
+    model = compiled(tmp_path, LINEAR)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    model.save("~/weights.safetensors")
+    assert (tmp_path / "home/weights.safetensors").exists()
+    with pytest.raises(convgen.Error, match="the path is empty"):
+        model.fit(points(4), out="")
+    with pytest.raises(convgen.Error, match="is a model file"):
+        convgen.load("toy.net")

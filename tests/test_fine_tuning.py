@@ -119,11 +119,13 @@ def test_weights_that_nobody_has_scaled_for_get_scaled_pixels(tmp_path, capsys, 
 
 
 def test_a_scaling_that_somebody_chose_holds(tmp_path):
-    """The second is an imported model whose file has been given a `normalize` line."""
+    """The last is an imported model whose file has been given a `normalize` line."""
     compiled(tmp_path, normalize="none").save(tmp_path / "raw.safetensors")
     compiled(tmp_path).save(tmp_path / "imported/model.safetensors")
     write_model(tmp_path / "imported", CLASSIFIER.replace("train {", "train { normalize std=255; "), "model.net")
+    (explicit := compiled(tmp_path, normalize="std=7")).load(compiled(tmp_path).tensors())
     for model, expected in [
+        (explicit, 1),
         (compiled(tmp_path, weights=tmp_path / "raw.safetensors"), 1),
         (convgen.load(tmp_path / "imported"), 255),
     ]:

@@ -51,6 +51,8 @@ def load(
     path, overrides = as_path(path), as_overrides(settings)
     if "weights" in overrides:
         raise Error(f"`load` takes the weights in {path}. To start from others, use convgen.compile(MODEL, weights=)")
+    if path.suffix == ".net" and not path.is_dir():
+        raise Error(f"{path} is a model file, which convgen.compile reads. `load` opens a run folder or saved weights")
     given = Given.read(path)
     definition, provenance = _saved_model(path, given.provenance, overrides)
     learner = Learner(definition, target, threads, launched_team() if distributed else ALONE)

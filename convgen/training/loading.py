@@ -72,10 +72,11 @@ def _start(learner: Learner, given: Given, normalize_was_given: bool, *, keeps_o
 
 def _lack_scaling(learner: Learner, given: Given) -> bool:
     """As PyTorch's do, and imported ones: nobody has said in which units they expect their inputs."""
-    saved = given.provenance
-    if (saved and saved.class_labels is not None) or not _is_identity(_their_scaling(learner, given)):
-        return False
-    return not saved or saved.definition(learner.definition.path).settings.normalize.learn
+    saved, theirs = given.provenance, _their_scaling(learner, given)
+    if not saved:
+        return not theirs
+    is_unset = saved.class_labels is None and _is_identity(theirs)
+    return is_unset and saved.definition(learner.definition.path).settings.normalize.learn
 
 
 def _without_scaling(learner: Learner, given: Given) -> dict[str, object]:
