@@ -183,6 +183,15 @@ def test_scaling_comes_from_the_training_rows_alone(tmp_path):
     np.testing.assert_allclose(mean, x[material.train.rows].mean(axis=0), rtol=1e-6)
 
 
+@pytest.mark.parametrize("given", [False, True])
+def test_only_fresh_outputs_start_at_far_targets(tmp_path, given):
+    np.savez(tmp_path / "d.npz", x=X[:4, 0], y=[1000, 1000, 1002, 1002])
+    model = learner((5,), "dense 1")
+    model.has_given_weights, before = given, model.read(model.trainable)["dense1.bias"]
+    learn_from(model, gather(model, tmp_path / "d.npz", None))
+    assert model.read(model.trainable)["dense1.bias"] == (before if given else 1001)
+
+
 def test_a_fingerprint_follows_the_content():
     plain = Split(X, Y, "here")
     assert plain.fingerprint == Split(X.copy(), Y.copy(), "there").fingerprint
@@ -248,6 +257,11 @@ def test_single_arrays(tmp_path, any_size, x, y, given):
     np.testing.assert_array_equal(material.train.inputs[:, 0], X)
     assert material.schema.class_names == ("ant", "bee", "cat")
     assert material.train.targets[:3].tolist() == [2, 0, 1]
+
+
+def test_class_names_may_be_bytes(tmp_path):
+    np.savez(tmp_path / "d.npz", x=X, y=np.array([b"ant", b"bee", "émeu".encode()])[Y])
+    assert read(tmp_path / "d.npz", SHAPE).schema.class_names == ("ant", "bee", "émeu")
 
 
 def test_training_validates_on_val_and_evaluation_takes_test(tmp_path):

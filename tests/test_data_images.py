@@ -167,6 +167,8 @@ def test_folders_as_archives_leave_them(tmp_path, test, held):
     [
         (["1.png"], GREY, "flatten; dense 3", "have no labels. Put each class's"),
         (["a/1.png", "b/1.png", "c/1.png"], GREY, "flatten; dense 2", r"3 classes \(a, b, c\).* 3 outputs"),
+        (["a/1.png", "b/1.png", "test/a/2.png"], GREY, "flatten; dense 3", "test has the folders a, so"),
+        (["a/train/1.png", "a/val/2.png", "b/train/1.png"], GREY, "flatten; dense 2", "as train/CLASS"),
         (["a/1.png", "b/1.png"], (16,), "dense 2", "holds images, but the model's input is 16"),
         (["a/1.png", "b/2.png"], GREY, "conv 3 1", "Name two folders `images` and `masks`"),
         (["a/1.png", "b/1.png"], GREY, "conv 1 1", "images of the same names"),
@@ -286,6 +288,34 @@ def test_doubtful_classes_are_pointed_out(tmp_path, capsys):
     assert "are of one class" in capsys.readouterr().err
     evaluation_split(learner(GREY, "flatten; dense 2"), tmp_path, "", Schema())
     assert "0 is images, 1 is masks" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("names", "remark"),
+    [
+        ("lernen/a lernen/b proben/a proben/b", "If those in proben are the classes"),
+        ("1/1 1/2 2/1 2/2", "are taken for classes"),
+        ("train1/a train1/b train2/a train2/b val/a", "left out train1 in"),
+        ("train/a train/b val", "left out the validation part, as the images"),
+        ("train/a train/b test", "left out the test part"),
+    ],
+)
+def test_no_folder_is_passed_over_in_silence(tmp_path, capsys, names, remark):
+    read(save_all(tmp_path, {f"{name}/1.png": 99 for name in names.split()}), GREY, "flatten; dense 2")
+    assert remark in capsys.readouterr().err
+
+
+def test_validating_on_the_training_data_is_pointed_out(tmp_path, capsys):
+    read(save_all(tmp_path, {"train/a/1.png": 99, "train/b/1.png": 99}), GREY, validation=tmp_path)
+    assert "flatter" in capsys.readouterr().err
+
+
+def test_content_tells_masks_from_pictures_where_names_mislead(tmp_path):
+    material = read(save_all(tmp_path / "numbers", {"images/a.png": 99, "gt/a.png": MASK}), GREY, "conv 3 1")
+    assert (material.schema.kind, material.train.targets.tolist()) == ("mask", [MASK.tolist()])
+    depths = {"images/a.png": 99, "labels/a.png": np.arange(64).reshape(8, 8) * 4}
+    with pytest.raises(convgen.Error, match="name their folder or column `targets`"):
+        read(save_all(tmp_path / "depths", depths), (1, 8, 8), "conv 1 1")
 
 
 def test_masks_that_do_not_fit(tmp_path):

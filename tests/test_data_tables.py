@@ -175,6 +175,18 @@ def test_guesses_about_columns_are_pointed_out(tmp_path, capsys):
     assert "all of its first channel" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("label", ["", "?"])
+def test_a_test_table_may_have_its_labels_left_open(tmp_path, label):
+    written(tmp_path, CLEAN, "train.csv")
+    written(tmp_path, f"width,height,class\n1,2,{label}\n", "test.csv")
+    assert read(tmp_path, (2,)).validation is None
+
+
+def test_amounts_with_units_are_no_classes(tmp_path):
+    with pytest.raises(convgen.Error, match=r"d.csv:2: column price holds '\$5'"):
+        read(written(tmp_path, "a,price\n1,$5\n2,$6\n3,$7\n"), (1,), "dense 1")
+
+
 def test_a_header_of_numbers_is_no_sample(tmp_path):
     schema = read(written(tmp_path, "400,410,label\n1,2,0\n3,4,1\n"), (2,)).schema
     assert inputs_of(written(tmp_path, "410,400\n6,5\n"), (2,), schema)[1].tolist() == [[5, 6]]

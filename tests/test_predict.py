@@ -143,6 +143,7 @@ def test_regression_takes_a_tables_columns_by_name(tmp_path):
     values = [each["values"] for each in as_json("predict", run, "new.csv")]
     assert values == [pytest.approx(each, abs=0.15) for each in ({"price": 5, "rent": 1}, {"price": -1, "rent": -1})]
     assert succeed("predict", run, "new.csv", "--csv").out.splitlines()[2].split(",")[1].startswith("-")
+    assert "Give a .csv" in refusal("predict", run, shutil.copy("new.csv", "new.xlsx"))
     assert "--top is for" in refusal("predict", run, "new.csv", "--top", "2")
 
 
@@ -196,6 +197,16 @@ def test_masks_never_collide_or_replace_an_input(segmenter):
     assert len([*Path("predictions").rglob("*.png")]) == 6
     assert Image.open("predictions/b/1.png").mode == "P"
     assert not any("predictions" in each["input"] for each in as_json("predict", segmenter, "."))
+
+
+def test_a_mask_from_one_plain_output_is_no_black_picture(tmp_path):
+    for number, pixels in enumerate(images := (noise(20, 6, 8) > 127) * np.uint8(255)):
+        save_image(Path(f"d/images/{number}.png"), pixels)
+        save_image(Path(f"d/masks/{number}.png"), pixels)
+    run = trained(tmp_path, 'input 1x6x8; conv 1 1; train { data "d"; epochs 30; optimizer sgd lr=0.1 }')
+    (result,) = as_json("predict", run, "d/images/0.png")
+    assert np.array_equal(Image.open(result["output"]).convert("L"), images[0])
+    assert as_json("evaluate", run)["mean_iou"] == 1
 
 
 def test_a_trained_model_keeps_its_size_unless_asked(segmenter):

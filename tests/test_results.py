@@ -109,6 +109,12 @@ def test_errors_of_values_with_a_large_mean():
     ]
 
 
+def test_a_report_replaces_no_other_page(runs, tmp_path):
+    (path := tmp_path / "index.html").write_text("mine")
+    assert "there already" in refusal("report", runs["prices"], "-o", path)
+    assert path.read_text() == "mine"
+
+
 def test_spare_outputs_have_no_row():
     rows = [{"f1": None}, {"f1": 0.0}, {"f1": None}]
     assert Scores("classes", "", 1, {}, ["cat", "1", "2"], rows).cells == [["cat", "-"], ["1", "0.00%"]]
@@ -177,7 +183,9 @@ def test_a_report_has_every_part(runs, name):
         assert all(f"[{drawing.label(each, 18)}]" in found.text["results"] for each in CLASSES)
 
 
-def test_a_report_without_the_data(own_copy):
+def test_a_report_without_the_data(tmp_path):
+    toys.write_photos(tmp_path)
+    own_copy = trained(tmp_path, toys.PHOTOS, "--seed=3")
     shutil.rmtree(own_copy.parent / "photos")
     with (own_copy / "metrics.jsonl").open("a") as file:
         file.write('{"epoch": 7, "lo')

@@ -8,6 +8,8 @@ from convgen.data.progress import note
 from convgen.errors import Error
 from convgen.training import console
 
+_TITLE = b"convgen report</title>"
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--out", type=console.folder, metavar="FILE.html", help="default: RUN/report.html")
@@ -27,6 +29,8 @@ def run(options: Namespace) -> None:
         path /= "report.html"
     if path.suffix.lower() not in (".html", ".htm"):
         raise Error(f"the report is a web page, so its name must end in .html, and {path} does not")
+    if path.is_file() and _TITLE not in path.read_bytes():
+        raise Error(f"{path} is there already, and is no report of convgen's. Choose another name")
     page, remark = report(opened, options.data)
     write_atomically(path, page.encode(errors="replace"))
     if remark:

@@ -83,7 +83,8 @@ def _with_targets(split: Split, needs: Needs) -> Split:
     targets, schema, what = split.targets, split.schema, f"the labels in {split.origin}"
     channels, *pixels = shape = needs.output_shape
     if targets.dtype.kind in "US":
-        names, targets = np.unique(targets.astype(str), return_inverse=True)
+        names, targets = np.unique(targets, return_inverse=True)
+        names = np.strings.decode(names, "utf-8", "replace") if names.dtype.kind == "S" else names
         schema = replace(schema, class_names=tuple(map(tidy, names.tolist())))
     kind: Kind
     if schema.kind == "labels" and needs.wants != "classes":
@@ -103,7 +104,7 @@ def _kind_of(values: Array, split: Split, needs: Needs, *, named: bool) -> Kind:
     if split.schema.kind in ("mask", "image", "values"):
         return split.schema.kind
     if len(needs.output_shape) == 3 and needs.gives_map:
-        binary = values.dtype == np.uint8 and needs.wants == "shares" and values.shape[1] == 1 and values.max() <= 1
+        binary = values.dtype == np.uint8 and values.shape[1] == 1 and values.max() <= 1
         return needs.schema.kind or ("mask" if binary else "image" if values.dtype == np.uint8 else "values")
     return "classes" if named else "labels" if needs.wants == "shares" else "values"
 

@@ -14,7 +14,7 @@ from convgen.data.decoding import Decoded, cached_images
 from convgen.data.framing import Framing, fits_images
 from convgen.data.listing import IMAGE_SUFFIXES, files_in, has_images, images_under, subfolders
 from convgen.data.masks import read_masks
-from convgen.data.names import Part, Parts, listed, loosely, part_of, tidy, words
+from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, tidy, words
 from convgen.data.needs import Needs, Unlabelled, sizes
 from convgen.data.progress import note
 from convgen.data.schema import Schema
@@ -65,11 +65,37 @@ def _classes(path: Path, folders: list[Path], needs: Needs) -> Split:
             )
     if loose := files_in(path, IMAGE_SUFFIXES):
         note(f"left out {len(loose):,} in no class's folder, such as {loose[0]}")
-    if not needs.known and (tables := files_in(path, (".csv",))):
-        note(f"the folders in {path} are taken for classes. If {tables[0].name} has the labels, give it as the data")
+    _check_classes(path, folders, groups, needs)
     labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
     schema = Schema("classes", tuple(tidy(folder.name) for folder in folders))
     return image_split(path, [each for group in groups for each in group], labels, schema, needs)
+
+
+def _check_classes(path: Path, folders: list[Path], groups: list[list[str]], needs: Needs) -> None:
+    """Folders of images may as well be parts, or batches whose labels are in a table."""
+    if needs.may_copy_input:
+        return
+    names, doubt = [folder.name for folder in folders], ""
+    inners = [_folders_of(group, len(str(folder)) + 1) for folder, group in zip(folders, groups, strict=True)]
+    plain = {name for name, inner in zip(names, inners, strict=True) if not inner}
+    for folder, inner in zip(folders, inners, strict=True):
+        parts = {*map(part_of, inner)} - {None}
+        if plain & {*inner} or ("train" in parts and len(parts) > 1):
+            raise Error(
+                f"{folder} has the folders {listed(inner)}, so it seems to be no plain class. "
+                "Lay the images out as train/CLASS and val/CLASS"
+            )
+        if len(inner) > 1:
+            doubt = f"If those in {folder.name} are the classes, give that folder as the data"
+    if tables := files_in(path, (".csv",)):
+        doubt = f"If {tables[0].name} has the labels, give it as the data"
+    if doubt and not needs.known:
+        note(f"the folders {listed(names)} in {path} are taken for classes. {doubt}")
+
+
+def _folders_of(paths: list[str], start: int) -> list[str]:
+    """The names of those that begin at `start` in the paths."""
+    return in_order({path[start:end] for path in paths if (end := path.find("/", start)) > 0})
 
 
 def image_split(source: Path, paths: Sequence[str], targets: Array | None, schema: Schema, needs: Needs) -> Split:
@@ -81,12 +107,16 @@ def image_split(source: Path, paths: Sequence[str], targets: Array | None, schem
 
 def _input_images(source: Path, paths: Sequence[str], needs: Needs) -> Decoded:
     images = cached_images(source, paths, Framing.of_inputs(needs, source))
-    if (brightest := images.pixels[:: len(paths) // _IMAGES_SEEN + 1].max()) <= _NEARLY_BLACK:
+    if (brightest := _brightest(images)) <= _NEARLY_BLACK:
         note(
             f"the images of {source} are nearly black: their pixels reach only {brightest} of 255. "
             "If they use a small part of 16 bits, stretch them to all of it, or save them as .npy"
         )
     return images
+
+
+def _brightest(images: Decoded) -> int:
+    return int(images.pixels[:: len(images.pixels) // _IMAGES_SEEN + 1].max())
 
 
 def find_images(path: Path, needs: Needs) -> Parts:
@@ -171,11 +201,13 @@ def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: s
                 "would not line up with them. Give its convolutions `pad=same`"
             )
     are_masks = needs.wants == "classes" or bool(_stems(name) & _MASKS) or not fits_images(shape)
+    are_masks |= needs.schema.kind == "mask"
     images = _input_images(source, paths, needs)
+    if not are_masks:
+        targets, schema = cached_images(source, twins, replace(framing, shape=shape), "targets"), Schema("image")
+        are_masks = not needs.known and 0 < _brightest(targets) < needs.classes  # class numbers, as in a folder `gt`
     if are_masks:
         targets, schema = read_masks(source, twins, needs)
-    else:
-        targets, schema = cached_images(source, twins, replace(framing, shape=shape), "targets"), Schema("image")
     if (unlike := np.abs(np.log(images.aspects / targets.aspects)) > 0.05).any():
         first = int(unlike.argmax())
         raise Error(f"{paths[first]} and {twins[first]} have other proportions. Is one of them turned or cut?")

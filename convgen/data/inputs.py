@@ -12,7 +12,7 @@ from convgen.data.arrays import blocks, check_finite
 from convgen.data.columns import id_column, layout_of
 from convgen.data.decoding import streamed_images
 from convgen.data.finding import images_named_in
-from convgen.data.framing import Framing
+from convgen.data.framing import Framing, fits_images
 from convgen.data.listing import files_in, images_under, is_image
 from convgen.data.names import in_order, listed, part_of
 from convgen.data.needs import Needs
@@ -69,6 +69,8 @@ def _holds_rows(path: Path) -> bool:
 
 
 def _images(paths: list[str], needs: Needs) -> Chunks:
+    if not is_image(paths[0]) and not fits_images(needs.input_shape):
+        raise Error(f"cannot tell what {paths[0]} holds. Give a .csv, .npy or .npz file")
     for names, pixels in streamed_images(paths, Framing.of_inputs(needs, paths[0])):
         yield [*names], pixels
 

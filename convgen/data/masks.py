@@ -18,6 +18,7 @@ from convgen.errors import Error
 from convgen.runtime.engine import Array
 
 _GREY = 0x010101
+_MOST_EDGES = 1 / 3  # of such a mask's pixels
 _PALETTES_SEEN = 8  # a mask that lacks a class may have a shorter one
 _SOFT_LEVELS = 16  # a black and white mask with more than these was smoothed or compressed
 
@@ -50,6 +51,12 @@ def _classes(pixels: Array, paths: Sequence[str], own: tuple[Colour, ...], needs
         indices = pixels if pixels.shape[1] == 1 else converted(pixels, lambda block: block[:, :1])
         return indices, Schema("mask", palette=known or own)
     if levels is not None and classes == 2 and levels[-1] > 127 and _are_soft(levels, paths[0]):
+        some = next(blocks(pixels))
+        if ((some > 31) & (some < 224)).mean() > _MOST_EDGES:
+            raise Error(
+                f"{paths[0]} is more grey than a mask of two classes. "
+                "If the greys are values to learn, name their folder or column `targets`"
+            )
         return converted(pixels, lambda block: (block[:, :1] > 127).view(np.uint8)), _schema([0, 255 * _GREY])
     palette = [red << 16 | green << 8 | blue for red, green, blue in known] or colours.tolist()
     if levels is None:

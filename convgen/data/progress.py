@@ -12,6 +12,7 @@ BAR_STYLE: dict[str, Any] = {
     "unit": " samples",
     "unit_scale": True,
     "leave": False,
+    "mininterval": 0.1 if sys.stderr and sys.stderr.isatty() else 2,  # a log keeps every frame
 }
 
 

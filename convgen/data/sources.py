@@ -16,10 +16,11 @@ from convgen.data import idx
 from convgen.data.arranging import arranged, own_targets
 from convgen.data.arrays import as_inputs, as_numbers
 from convgen.data.dataset import Split
-from convgen.data.listing import subfolders
+from convgen.data.listing import has_images, subfolders
 from convgen.data.named import DOWNLOADS, NAMES, place_of
-from convgen.data.names import Part, Parts
+from convgen.data.names import Part, Parts, listed
 from convgen.data.needs import Needs, Unlabelled
+from convgen.data.progress import note
 from convgen.data.schema import Schema
 from convgen.errors import Error
 
@@ -107,9 +108,10 @@ def _from_files(place: str, needs: Needs, wanted: tuple[Part, ...]) -> Split | N
             if place in DOWNLOADS and (names := DOWNLOADS[place].class_names):
                 split = replace(split, schema=Schema("classes", names))
             return arranged(split, needs)
-        except Unlabelled:
+        except Unlabelled as error:
             if part == present[-1] and "train" in wanted:
                 raise
+            note(f"left out the {part} part" + (f", as {error}" if part == "validation" else ", which has no labels"))
     return None
 
 
@@ -126,8 +128,11 @@ def _find(path: Path, needs: Needs, *, unlabelled: bool = False, depth: int = 0)
         found = {part: inside(folder) for part, folder in places.items()}
         if "train" in found and not found["train"]:
             return {}
-        if needs.may_copy_input and any(found.values()):
+        if any(found.values()):
             found = {part: each or inside(places[part], unlabelled=True) for part, each in found.items()}
+            others = [each.name for each in subfolders(path) if each not in places.values() and has_images(each)]
+            if others and not needs.known and not unlabelled:
+                note(f"left out {listed(others)} in {path}. The parts are {listed([p.name for p in places.values()])}")
         return {part: each.get(part) or next(iter(each.values())) for part, each in found.items() if each}
 
     def wrapped(path: Path, needs: Needs) -> Parts:

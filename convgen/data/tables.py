@@ -83,11 +83,15 @@ def _split(table: Table, needs: Needs) -> Split:
     if not layout.labels and not needs.may_copy_input:
         missing = listed(needs.schema.label_columns) or "the model's input takes all that it has"
         raise Unlabelled(f"{table.path} has no column of labels: {missing}")
+    if layout.labels and all(cell.lower() in _MISSING for at in layout.labels for cell in table.sample(at)):
+        raise Unlabelled(f"{table.line_name(0)}: the label is missing, here and in the next rows")
     features, labels = (tuple(table.names[at] for at in each) for each in (layout.features, layout.labels))
     if labels and not needs.label and not needs.schema.label_columns:
         note(f"the labels are taken from column {listed(labels)} of {table.path}. `label` names other columns")
     named = partial(replace, columns=table.names, feature_columns=features, label_columns=labels)
     paths = images_named_in(table, layout.features[0]) if layout.files else []
+    if (repeats := len(paths) - len({*paths})) and not needs.known:
+        note(f"{repeats:,} rows of {table.path} name an image again. A held-out row may then show a trained one")
     first_labels = table.sample(layout.labels[0])[:1] if len(labels) == 1 else []
     if paths and len(needs.output_shape) == 3 and any(map(is_image, first_labels)):
         pairs = pair_split(table.path, paths, images_named_in(table, layout.labels[0], targets=True), labels[0], needs)
@@ -113,7 +117,8 @@ def _targets(table: Table, columns: list[int], needs: Needs) -> tuple[Array, Sch
             raise Error(f"{table.path} has {len(columns)} columns of labels, but the model has {outputs} outputs")
         values = table.numbers(columns, needs.precision)
         return values, Schema("values") if needs.wants == "values" else Schema("labels", names)
-    if outputs == 1 and table.is_numeric(columns[0]) and needs.schema.kind != "classes":
+    are_amounts = len(cells := {*table.sample(columns[0])}) > 2 and all(re.search(r"\d", cell) for cell in cells)  # $5
+    if outputs == 1 and (table.is_numeric(columns[0]) or are_amounts) and needs.schema.kind != "classes":
         schema = Schema("labels", names) if needs.wants == "shares" else Schema("values")
         return table.numbers(columns, needs.precision), schema
     texts, places = table.texts(columns[0])

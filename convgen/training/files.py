@@ -11,8 +11,7 @@ from convgen.language import Definition
 from convgen.language.parser import parse
 from convgen.language.source import Source
 from convgen.language.syntax import Constant, Let, Name, Train, Use
-
-_PATH_SETTINGS = ("data", "validation", "weights")
+from convgen.training.console import PLACES
 
 
 @contextmanager
@@ -55,7 +54,7 @@ def _relative_paths(text: str) -> Iterator[Constant]:
     statements = parse(Source(text))
     lines = [line for section in statements if isinstance(section, Train) for line in section.body]
     for line in lines:
-        if isinstance(line, Use) and line.name.text.lower() in _PATH_SETTINGS:
+        if isinstance(line, Use) and line.name.text.lower() in PLACES:
             lets = {each.name.text: each.value for each in statements if isinstance(each, Let)}
             value = line.arguments[0].value
             while isinstance(value, Name) and value.text in lets:

@@ -54,6 +54,8 @@ def gather(learner: Learner, data: Source | None, validation: Source | None, sch
         held = dataset.read(like_train, "validation", "test")
     else:
         held = open_dataset(validation, "the validation arrays").read(like_train, "validation", "test", "train")
+    if held is not None and held.origin == train.origin:
+        learner.team.note(f"the validation data is the training data, {train.origin}, so its figures flatter the model")
     if held is not None and validation is not None and is_arrays(validation):
         held = replace(held, schema=Schema())  # numbers, which follow the classes' final order
     train, *others = with_shared_classes([train] if held is None else [train, held], needs)
@@ -118,7 +120,7 @@ def learn_from(learner: Learner, material: Material) -> float | None:
     if learner.settings.normalize.learn and not learner.steps and not learner.scaling_is_settled:
         mean, deviation = channel_scaling(train.inputs, train.chosen)
         learner.write({definition.input_mean: mean, definition.input_std: deviation})
-        if train.schema.kind in ("values", "image", "input"):
+        if train.schema.kind in ("values", "image", "input") and not learner.has_given_weights:
             _start_near_targets(learner, train)
     learner.scaling_is_settled = True
     if loss.name != "cross_entropy":

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from convgen.errors import Error
 from convgen.model import Model, compile, load
+from convgen.training.loading import Given
 from convgen.training.run_folder import BEST, METRICS, MODEL, WEIGHTS
+from convgen.training.weights import match_weights
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,8 @@ def open_model(path: Path, *, best: bool, target: str, threads: int | None, lets
         raise Error(f"make a run folder of {path} first, with `convgen import`")
     model = compile(path, target=target, threads=threads, set=lets)
     if weights := model.definition.settings.weights:
-        as_for_training = model.tensors()
-        model.load(weights)  # it refuses a last layer that started afresh, which would predict noise
-        model.load(as_for_training)  # where `normalize` comes before the file's scaling
+        given, learner = Given.read(weights), model.learner  # a last layer that started afresh would predict noise
+        match_weights(given.tensors, learner.saved_variables, {each.name for each in learner.trainable}, given.source)
     elif model.learner.trainable:
         raise Error(f"{path} is not trained. Give the run folder that `convgen train` writes, or add a `weights` line")
     return Opened(model, weights, None)

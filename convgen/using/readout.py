@@ -32,7 +32,7 @@ class Readout:
         self._squash = squash if squash and not output.logits(squash) else None  # what the loss added
         self.gives_probabilities = bool(squash or output.squashed)
         if schema.kind in ("classes", "mask"):
-            is_yes_or_no = squash == "sigmoid" or len(schema.class_names) == 2
+            is_yes_or_no = squash == "sigmoid" or schema.kind == "mask" or len(schema.class_names) == 2
         else:
             is_yes_or_no = squash == "sigmoid" and schema.kind is None and not output.spatial
         self.is_binary = is_yes_or_no and output.channels == 1
