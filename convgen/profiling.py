@@ -50,6 +50,8 @@ def profile(definition: Definition, options: BuildOptions, seconds: float = 2) -
     )
     rows.append(("waiting and calling", "", step - sum(times.values()), "", ""))
     cells = [[name, how, f"{time * 1e3:.3f}", f"{time / step:.1%}", *rates] for name, how, time, *rates in rows]
+    fastest = max(2 * job.multiply_adds * options.batch / times[job] for job in shown) if shown else 0
+    warning = ["", "A kernel beat the peak, so other work disturbed these figures."] * (fastest > 1.2 * peak.flops)
     return "\n".join(
         [
             f"{definition.name} on {engine.description}: {step * 1e3:.4g} ms for a step of {options.batch} samples",
@@ -57,6 +59,7 @@ def profile(definition: Definition, options: BuildOptions, seconds: float = 2) -
             f" cache {peak.cached_bytes_per_second / 1e9:.0f} GB/s",
             "",
             *table(("kernel", "algorithm", "ms", "of step", "rate", "of peak"), cells, text_columns=2),
+            *warning,
         ]
     )
 

@@ -9,7 +9,7 @@ import pytest
 
 from convgen import Error
 from convgen.language import limits, parse_model, read_model
-from convgen.report.summary import summarize
+from convgen.report.summary import summary_lines
 from tests.layer_cases import LAYER_ROWS
 
 MODELS = sorted((Path(__file__).parents[1] / "models").glob("*.net"))
@@ -228,6 +228,6 @@ def test_mangled_models_give_only_located_errors():
         except Error as error:
             assert LOCATED.match(str(error)), text
         else:
-            assert "Parameters" in summarize(definition), text
+            assert "Parameters" in "".join(summary_lines(definition)), text
             accepted += 1
     assert 0.02 < accepted / mutants < 0.5

@@ -201,7 +201,7 @@ def test_a_report_without_the_data(tmp_path):
 def test_a_report_replaces_only_a_page(own_copy, monkeypatch):
     assert "must end in .html" in refusal("report", own_copy, "-o", own_copy / "model.safetensors")
     monkeypatch.setattr(drawing, "find_spec", lambda name: None)
-    assert "convgen[report]" in refusal("report", own_copy)
+    assert "`report` extra" in refusal("report", own_copy)
 
 
 @pytest.mark.parametrize(

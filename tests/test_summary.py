@@ -5,8 +5,12 @@ import re
 import pytest
 
 from convgen.language import parse_model
-from convgen.report.summary import summarize
+from convgen.report.summary import summary_lines
 from convgen.report.suspicions import suspicions
+
+
+def summarize(definition, memory=None):
+    return "\n".join(summary_lines(definition, memory))
 
 
 def test_the_whole_text():

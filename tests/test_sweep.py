@@ -63,7 +63,7 @@ def test_rates_seeds_and_initialisers_compile_nothing_and_read_the_data_once(mon
     assert len({tensors(each)["dense1.weight"].tobytes() for each in Path("runs/toy-sweep").glob("*/")}) == 8
     ranks, over_seeds, _ = result.out.split("\n\n")
     assert (len(ranks.splitlines()), len(over_seeds.splitlines())) == (2 + 8, 2 + 4)
-    assert "convgen[report]" in result.err
+    assert "`report` extra" in result.err
 
 
 def test_an_interrupted_sweep_goes_on_to_the_same_bits(monkeypatch, no_plot):

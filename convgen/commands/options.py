@@ -20,7 +20,7 @@ def add_build_folder(parser: ArgumentParser) -> None:
     parser.add_argument("-o", dest="folder", type=console.folder, metavar="DIR", help="default: build/MODEL")
 
 
-def add_run(parser: ArgumentParser) -> None:
+def add_weights(parser: ArgumentParser) -> None:
     parser.add_argument(
         "run",
         type=console.folder,
@@ -28,6 +28,10 @@ def add_run(parser: ArgumentParser) -> None:
         help="a run folder, a weights file, or a model that needs no training",
     )
     parser.add_argument("--best", action="store_true", help="uses the weights of the best epoch, not of the latest")
+
+
+def add_run(parser: ArgumentParser) -> None:
+    add_weights(parser)
     console.add_machine_options(parser)
 
 

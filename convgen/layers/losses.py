@@ -18,6 +18,7 @@ from convgen.layers.signature import Registry
 from convgen.layers.site import Site, Value, filled, laid_out
 
 LOSSES = Registry()
+SQUASHES = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}  # what a loss applies to logits
 
 ClassNumber: TypeAlias = Annotated[int, Accepts("a whole number, such as 255", whole(-(2**24), 2**24))]
 

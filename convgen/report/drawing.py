@@ -43,7 +43,7 @@ _STYLE: Any = {
 
 def require_matplotlib() -> None:
     if not find_spec("matplotlib"):
-        raise Error("plots need matplotlib, which the `report` extra brings: pip install 'convgen[report]'")
+        raise Error("plots need matplotlib, which the `report` extra brings: pip install matplotlib")
 
 
 @contextmanager

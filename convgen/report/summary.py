@@ -44,10 +44,6 @@ def rows_of(definition: Definition) -> list[Row]:
     return [Row(layer, _parameters(layer), flops[layer.name], fields[layer.name]) for layer in layers]
 
 
-def summarize(definition: Definition, memory: Callable[[], int] | None = None) -> str:
-    return "\n".join(summary_lines(definition, memory))
-
-
 def summary_lines(definition: Definition, memory: Callable[[], int] | None = None) -> Iterator[str]:
     """`memory` gives the bytes that training needs; that takes a plan, so the table comes first."""
     rows = rows_of(definition)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from convgen.language import Definition, Layer
 from convgen.layers.arguments import dimensions
+from convgen.layers.losses import SQUASHES
 
-_LOSS_SQUASHES = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
 _Found = Iterator[tuple[Layer, str]]
 
 
@@ -48,9 +48,9 @@ def _squashed_twice(definition: Definition, layers: dict[str, Layer]) -> _Found:
         if layer.kind == "softmax" and earlier:
             which = "a second softmax" if earlier.kind == "softmax" else "a softmax of probabilities"
             yield layer, f"{layer.name} is {which}, after {earlier.name}; it flattens them, so remove one"
-        if latest := layer if layer.kind in _LOSS_SQUASHES.values() else earlier:
+        if latest := layer if layer.kind in SQUASHES.values() else earlier:
             squashers[layer.name] = latest
     loss = definition.loss_for(None).name
-    last, applied = squashers.get(definition.output.name), _LOSS_SQUASHES.get(loss)
+    last, applied = squashers.get(definition.output.name), SQUASHES.get(loss)
     if last and applied and not definition.output.logits(applied):
         yield last, f"`{loss}` would take the output of {last.name} for logits; end the model in one `{applied}`"

@@ -20,7 +20,7 @@ _DRIVER_MENDS = {
 }
 _OLDEST_ARCHITECTURE = 75  # the first that NVRTC 13 builds for
 _NVRTC_VERSION = 13  # of the `cuda` extra; older drivers cannot load what it builds
-_INSTALL = "pip install 'convgen[cuda]'"
+_INSTALL = "install convgen with its `cuda` extra"
 
 
 @cache

@@ -11,6 +11,7 @@ from convgen.data.inputs import read_inputs
 from convgen.data.progress import note
 from convgen.data.schema import Schema
 from convgen.errors import Error
+from convgen.layers.losses import SQUASHES
 from convgen.model import Model
 from convgen.report.scores import Kind
 from convgen.runtime.engine import Array
@@ -18,7 +19,6 @@ from convgen.training.learner import Learner, Task
 from convgen.training.pace import Pace
 from convgen.training.preparation import needs_of
 
-_SQUASHES = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
 SAMPLES_SEEN = 16
 _FAR = 50  # standard deviations
 _PIXEL_SPREAD = 10  # a standard deviation that values from 0 to 1 are far too small for
@@ -28,7 +28,7 @@ class Readout:
     def __init__(self, model: Model, task: Task | None = None) -> None:
         output, schema = model.definition.output, model.schema
         self.loss = loss = (task or model.learner.task()).loss
-        squash = _SQUASHES.get(loss.name)
+        squash = SQUASHES.get(loss.name)
         self._squash = squash if squash and not output.logits(squash) else None  # what the loss added
         self.gives_probabilities = bool(squash or output.squashed)
         if schema.kind in ("classes", "mask"):
