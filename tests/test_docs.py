@@ -69,9 +69,9 @@ def clone(tmp_path_factory):
 
     x, y = noise(10, 1, 28, 28), np.arange(10)
     np.savez(folder / "digits.npz", x_train=x, y_train=y, x_test=x, y_test=y)
-    np.savez(folder / "sensors.npz", x=noise(12, 9, 128) / 9, y=np.arange(12) % 3)
+    np.savez(folder / "sensors.npz", x=noise(12, 3, 200) / 9, y=np.arange(12) % 3)
     np.savetxt(folder / "samples.csv", noise(2, 28 * 28), "%d", delimiter=",")
-    np.savetxt(folder / "windows.csv", noise(2, 9 * 128), "%d", delimiter=",")
+    np.savetxt(folder / "windows.csv", noise(2, 3 * 200), "%d", delimiter=",")
     for number, pixels in enumerate(noise(30, 3, 20, 24)):
         save_image(folder / "photos" / ("cat", "dog", "frog")[number % 3] / f"{number}.jpg", pixels)
         save_image(folder / "flowers" / ("iris", "rose")[number % 2] / f"{number}.jpg", pixels)
