@@ -20,7 +20,7 @@ from convgen.cuda import target
 from convgen.language import parse_model
 from convgen.runtime import cuda_device
 from convgen.runtime.engine import BuildOptions
-from tests.test_cuda_plans import FULL_SWEEP
+from tests.test_cuda_plans import FULL_SWEEP, force
 
 MODELS = sorted((Path(__file__).parents[1] / "models").glob("*.net"))
 needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
@@ -99,7 +99,9 @@ def test_the_disassembly_has_what_was_meant(products, architecture, multiply, mo
 
 
 @needs_nvrtc
-def test_older_cards_multiply_exactly():
+def test_older_cards_multiply_exactly(replanned, monkeypatch):
+    """They have no cp.async either. The tile is forced, since with so little shared memory a direct loop may win."""
+    force(monkeypatch, "tile float32 128x64x16")
     source = source_of("input 64x28x28; conv 64 3 pad=1", "float32", "tf32", 75, 256)
     assert "Tile<Exact" in source and "mma.sync" not in source
     assert_builds_without_spills(source, 75)
