@@ -2,17 +2,12 @@
 
 from argparse import ArgumentParser, Namespace
 
+from convgen.commands.options import add_weights
 from convgen.training import console
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "run",
-        type=console.folder,
-        metavar="RUN",
-        help="a run folder, a weights file, or a model that needs no training",
-    )
-    parser.add_argument("--best", action="store_true", help="uses the weights of the best epoch, not of the latest")
+    add_weights(parser)
     parser.add_argument("--format", choices=("onnx", "c"), help="default: onnx if PATH ends in .onnx, or else c")
     parser.add_argument(
         "-o", dest="path", type=console.folder, metavar="PATH", required=True, help="the ONNX file, or a folder for C"

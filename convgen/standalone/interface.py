@@ -8,17 +8,17 @@ import numpy as np
 from convgen.data.schema import Schema
 from convgen.graph.state import METRICS, StateLayout, aligned
 from convgen.language import Definition, Loss
+from convgen.layers.losses import SQUASHES
 from convgen.runtime.engine import Array
 from convgen.standalone.text import formula, string_literal
 from convgen.training.learner import Learner
 
 _AXES = {1: (), 2: ("CHANNELS", "LENGTH"), 3: ("CHANNELS", "HEIGHT", "WIDTH")}
-_SQUASHES = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
 
 
 def predicting(definition: Definition, tensors: Mapping[str, Array], schema: Schema, loss: Loss) -> dict[str, object]:
     """The inputs and the outputs."""
-    outputs, squash = definition.output_shape[0], _SQUASHES.get(loss.name)
+    outputs, squash = definition.output_shape[0], SQUASHES.get(loss.name)
     mean, std = (float(tensors[each.name].mean()) for each in (definition.input_mean, definition.input_std))
     has_classes = schema.kind != "values" and bool(loss.takes_classes or schema.class_names)
     tables = {
