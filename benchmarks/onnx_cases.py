@@ -85,8 +85,9 @@ def outcome(case, compiled):
         samples = samples.reshape(-1, *result.definition.input_shape)
         y = in_convgen(result, samples) if compiled else in_twin(result.definition, result.tensors, samples)
         y = np.moveaxis(y, 1, -1) if result.output_is_channels_last else y
-        y, expected = y.squeeze(), expected.squeeze()
-        if y.shape != expected.shape or not np.allclose(y, expected, case.rtol, 1e-6, equal_nan=True):
+        tolerance = 2**-6 if expected.dtype.name == "bfloat16" else case.rtol  # as in onnx's own runner
+        y, expected = y.squeeze(), expected.squeeze().astype(float)
+        if y.shape != expected.shape or not np.allclose(y, expected, tolerance, 1e-6, equal_nan=True):
             return "WRONG"
     return "passes"
 

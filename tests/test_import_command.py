@@ -59,6 +59,17 @@ def test_an_import_predicts_trains_and_exports(source, tmp_path, capsys):
     assert after["input.std"].tolist() == [4, 4, 4]
 
 
+def test_a_scaling_that_is_unknown_is_pointed_out_and_one_that_is_given_is_kept(source, capsys):
+    generator = np.random.default_rng(0)
+    x, y = generator.integers(256, size=(8, 3, 5, 4), dtype=np.uint8), generator.integers(2, size=8)
+    for options, is_unknown in (([], True), (["--normalize=none"], False)):
+        main(["import", "net.onnx", "--overwrite", *options])
+        assert ("--normalize imagenet" in capsys.readouterr().out) == is_unknown
+        model = convgen.compile("net/model.net", target="cpu", threads=1)
+        model.fit((x, y), validation=(x, y), epochs=1, progress=False)
+        assert model.tensors()["input.mean"].any() == is_unknown
+
+
 def test_a_model_with_no_norms_is_fine_tuned_more_gently(source):
     rates = [
         from_onnx(model).definition.settings.optimizer.arguments["lr"]
@@ -139,4 +150,4 @@ def test_mistakes(arguments, message, source, tmp_path, capsys):
 
 def test_without_the_extra(source, monkeypatch, capsys):
     monkeypatch.setattr(interchange, "find_spec", lambda name: None)
-    assert "pip install 'convgen[onnx]'" in failure(capsys, "net.onnx")
+    assert "pip install onnx" in failure(capsys, "net.onnx")

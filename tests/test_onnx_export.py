@@ -6,13 +6,20 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from torch.nn import functional as F
 
 from convgen import Error
+from convgen.codegen import formulas
 from convgen.data.schema import Schema
+from convgen.graph.expr import Expr, at_least, at_most, select
 from convgen.interchange import export_onnx, exporting
+from convgen.interchange.activations import FUNCTIONS, activations
 from convgen.interchange.exporting import RULES, onnx_model
 from convgen.language import parse_model, read_model
 from convgen.layers import LAYERS
+from convgen.layers.activations import activation
+from convgen.layers.arguments import Number
+from tests import oracle
 from tests.agreement import random_weights
 from tests.layer_cases import LAYER_ROWS
 from tests.onnx_tools import body, error_of, from_onnx, in_runtime, in_twin
@@ -48,8 +55,28 @@ def round_trip(definition, samples=3):
     return again
 
 
-def test_every_layer_has_an_export():
-    assert set(RULES) == set(LAYERS)
+def test_every_layer_has_a_rule_or_a_formula():
+    assert {*RULES, *activations()} == set(LAYERS)
+
+
+def test_formulas_may_use_every_function_but_noise():
+    assert set(FUNCTIONS) == {*formulas._INFIX, *formulas._CALLS, "negate"} - {"uniform"}
+
+
+def softsign(x: Expr) -> Expr:
+    return x / (1 + select(x > 0, x, -x))
+
+
+def softshrink(x: Expr, lambd: Number = 0.5) -> Expr:
+    return at_least(x - lambd, 0) + at_most(x + lambd, 0)
+
+
+@pytest.mark.parametrize(("formula", "row"), [(softsign, "softsign"), (softshrink, "softshrink lambd=0.3")])
+def test_a_new_activation_needs_only_its_formula(formula, row, monkeypatch):
+    monkeypatch.setattr(LAYERS, "_signatures", dict(LAYERS))
+    monkeypatch.setitem(oracle.LAYERS, "softshrink", lambda shape, lambd: lambda own, x: F.softshrink(x, lambd))
+    activation(formula)
+    assert body(round_trip(parse_model(f"input 3x8; {row}", "new.net"))) == f"input 3x8; {row}"
 
 
 @pytest.mark.parametrize(

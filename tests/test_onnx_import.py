@@ -2,6 +2,7 @@
 
 import io
 import re
+import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -15,12 +16,17 @@ from torch.nn import functional as F
 
 from benchmarks import onnx_cases
 from convgen import Error
-from tests.onnx_tools import as_the_graph_would, assert_agrees, body, error_of, from_onnx, graph
+from tests.onnx_tools import as_the_graph_would, assert_agrees, body, error_of, from_onnx, graph, in_runtime
 
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
 
 FIRST, LAST = "Transpose<perm=[0,3,1,2]>", "Transpose<perm=[0,2,3,1]>"
+NORM = (
+    "m=ReduceMean<axes=[1]>(c); d=Sub(c,m); s=Mul(d,d); v=ReduceMean<axes=[1]>(s); e=Add(v,0.001f); r=Sqrt(e);"
+    "z=Div(d,r);"
+)
+SOFTMAX = "e=Exp(c); s=ReduceSum(e,[1]); z=Div(e,s);"
 # The input's shape, the nodes, the layers that they must become, and perhaps an opset.
 SPELLINGS = {
     "flatten from shapes": (
@@ -62,7 +68,7 @@ SPELLINGS = {
     "Keras's layer norm": (
         "N,4,3,5",
         "m=ReduceMean<axes=[1]>(x); n=Reshape(m,[-1,1,3,5]); d=Sub(x,n); s=Mul(d,d); v=ReduceMean<axes=[1]>(s);"
-        "k=Max(v,0f); e=Add(k,0.001f); r=Sqrt(e); i=Reciprocal(r); g=Mul(i,w1x4x1x1); z=Mul(d,g); y=Add(z,w1x4x1x1)",
+        "k=Max(v,[0]f); e=Add(k,0.001f); r=Sqrt(e); i=Reciprocal(r); g=Mul(i,w1x4x1x1); z=Mul(d,g); y=Add(z,w1x4x1x1)",
         "layernorm eps=0.001",
     ),
     "Keras's group norm": (
@@ -96,6 +102,36 @@ SPELLINGS = {
         "skip: tanh; scale 1.001; sigmoid; mul skip",
     ),
     "nearly a relu": ("N,9", "y=Clip(x,0f,1e9f)", "clamp low=0 high=1000000000"),
+    "a bound near the end of float32": ("N,9", "y=Clip(x,0f,1e33f)", "clamp low=0 high=1e+33"),
+    "one bound": ("N,9", "y=Max(x,0.25f)", "clamp low=0.25"),
+    "Celu": ("N,9", "t=Tanh(x); y=Celu<alpha=2.0>(t)", "tanh; scale 0.5; elu; scale 2"),
+    "a norm between far bounds": (
+        "N,64",
+        f"c=Clip(x,-1e5f,1e5f); {NORM} y=Clip(z,-2.5f,2.5f)",
+        "clamp low=-100000 high=100000; layernorm eps=0.001; clamp low=-2.5 high=2.5",
+    ),
+    "a norm whose relu seldom acts": (
+        "N,64",
+        f"c=Identity(x); {NORM} b=Add(z,2.5f); y=Relu(b)",
+        "layernorm eps=0.001; relu",
+    ),
+    "a softmax between far bounds": (
+        "N,64",
+        f"c=Clip(x,-500f,500f); {SOFTMAX} y=Max(z,1e-7f)",
+        "clamp low=-500 high=500; softmax; clamp low=1e-07",
+    ),
+    "a dilated average that hangs over its padding": (
+        "N,2,8,10",
+        "y=AveragePool<kernel_shape=[2,3],dilations=[2,2],strides=[2,3],pads=[1,1,0,1],ceil_mode=1>(x)",
+        None,
+        19,
+    ),
+    "one that counts its padding": (
+        "N,2,10",
+        "y=AveragePool<kernel_shape=[3],dilations=[2],strides=[3],pads=[1,1],ceil_mode=1,count_include_pad=1>(x)",
+        None,
+        19,
+    ),
     "HardSigmoid's own slope": ("N,9", "t=Tanh(x); y=HardSigmoid(t)", None),
     "softmax in parts": (
         "N,4,3",
@@ -207,6 +243,41 @@ def test_a_spelling(name):
     assert layers is None or re.sub(r"^.*?input [\dx]+; ", "", body(result)) == layers
 
 
+@pytest.mark.parametrize("rest", ["Relu", "Identity"])
+@pytest.mark.parametrize("start", [-7000, 1.125, 100, 3e5])
+def test_a_narrow_bump_is_not_passed_over(rest, start):
+    low, peak, high = (start + step / 16 for step in range(3))
+    bump = f"a=Clip(x,{low}f,{peak}f); b=Clip(x,{peak}f,{high}f); d=Sub(a,b); h=Add(d,0.0625f); k=Mul(h,1000f)"
+    model, x = graph("N,3", f"{bump}; r={rest}(x); y=Add(r,k)"), np.float32([[low, peak, high]])
+    assert error_of(as_the_graph_would(from_onnx(model), x), in_runtime(model, x)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("shape", "nodes"),
+    [
+        ("N,3,15000,15000", "y=Relu(x)"),
+        ("N,4", "y=Tile(x,[1,200000000])"),
+        ("N,4,1", "y=Expand(x,[1,4,200000000])"),
+        ("N,4", "c=ConstantOfShape([900000000]); s=ReduceSum(c); y=Add(x,s)"),
+        ("N,1,4", 'y=Resize<mode="linear">(x,[]f,[1,1,3e5]f)'),
+        ("N,1,4", "y=Resize(x,[]f,[1,1,1e30]f)"),
+        ("N,1,9,9", "y=ConvTranspose<strides=[3000,3000]>(x,w1x1x2x2)"),
+        ("N,1,30000", "t=Transpose<perm=[0,2,1]>(x); y=Add(x,t)"),
+        ("N,1,1000000", f"y=Concat<axis=2>({','.join('x' * 200)})"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_absurd_sizes_are_refused_before_they_take_memory(shape, nodes):
+    model = graph(shape, nodes)
+    tracemalloc.start()
+    try:
+        with pytest.raises(Error, match="limit of"):
+            from_onnx(model)
+        assert tracemalloc.get_traced_memory()[1] < 200e6
+    finally:
+        tracemalloc.stop()
+
+
 class Everything(nn.Module):
     def __init__(self):
         super().__init__()
@@ -266,7 +337,7 @@ def test_the_onnx_packages_own_cases_pass_or_are_refused():
     windows = [name for name in outcomes if re.match("test_(basic_conv|conv|maxpool|averagepool|global)", name)]
     refused = [name for name in windows if outcomes[name] != "passes"]
     assert len(windows) > 40
-    assert [name for name in refused if not re.search("3d|dilations|uint8", name)] == []
+    assert [name for name in refused if not re.search("3d|maxpool_2d_dilations|uint8", name)] == []
 
 
 def test_repeated_structure_becomes_blocks():
@@ -319,6 +390,16 @@ def test_bytes_may_come_in_but_not_be_computed_with():
         ("N,2,6", "y=Add(x,nowhere)", 'Add: no earlier node gives its input "nowhere"'),
         ("N,2,6", "m,y=MaxPool<kernel_shape=[2]>(x)", 'MaxPool: only its first output has a layer, and not "y"'),
         ("N,2,3,4", "a=Unsqueeze(x,[2]); b=LpPool<kernel_shape=[1,2,2]>(a); y=Flatten(b)", "LpPool: convgen has no"),
+        ("N,4", "e=Exp(x); s=ReduceSum(e,[1]); t=Add(s,1e-9f); y=Div(e,t)", "Exp: no layer computes this"),
+        ("N,4", "a=Sub(x,1.15f); b=Abs(a); c=Less(b,0.01f); y=Where(c,0f,x)", "no layer computes this"),
+        ("N,4", "a=Sub(x,30f); b=Abs(a); c=Less(b,1f); r=Relu(x); y=Where(c,0f,r)", "no layer computes this"),
+        ("N,4", "t=Tanh(x); y=LogSoftmax(t)", "last node. To end the model in front of it, add --output=t$"),
+        (
+            "N,4",
+            "s=Shape(x); n=Gather(s,[0]); c=Less(n,[3]); y=If<then_branch=a()=>(float[] p){p=Relu(x)},"
+            "else_branch=b()=>(float[] q){q=Tanh(x)}>(c)",
+            "If: its result depends on the size of the batch",
+        ),
         ("N,2,6,6,6", "y=Relu(x)", "one or two spatial axes"),
     ],
 )

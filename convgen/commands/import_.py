@@ -53,7 +53,8 @@ def run(options: Namespace) -> None:
     result = _with_classes(result, options.classes) if options.classes else result
     result.write(folder)
     _describe(result, folder)
-    print(f"To fine-tune: convgen train {shlex.quote(str(folder / MODEL))} --data DATA")
+    new_head = " --set classes=N" * ("\nlet classes = " in result.definition.text)
+    print(f"To fine-tune: convgen train {shlex.quote(str(folder / MODEL))} --data DATA{new_head}")
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -74,14 +75,10 @@ def _with_scaling(result: "Imported", how: str) -> "Imported":
 
 
 def _with_classes(result: "Imported", path: Path) -> "Imported":
-    import json
+    from convgen.data.dialect import opened
 
-    try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-    except (OSError, UnicodeError) as error:
-        raise Error(f"cannot read class names from {path}: {getattr(error, 'strerror', 'save it as UTF-8')}") from error
-    names = tuple(filter(None, map(str.strip, text.splitlines())))
+    with opened(path) as lines:
+        names = tuple(filter(None, map(str.strip, lines)))
     outputs = result.definition.output_shape[0]
     if len(names) != outputs and (outputs, len(names)) != (1, 2):
         raise Error(f"{path} has {len(names)} class names, but the model has {outputs} outputs")
@@ -99,7 +96,7 @@ def _describe(result: "Imported", folder: Path) -> None:
         if is_last:
             print(f"The file's {end} has its channels last. In arrays for convgen they come first")
     takes_images = len(definition.input_shape) == 3 and definition.input_shape[0] in (1, 3)
-    if takes_images and not tensors["input.mean"].any() and (tensors["input.std"] == 1).all():
+    if takes_images and not result.scales_its_input and not result.is_scaling_given:
         print(
             "It does not scale its input, and pixels from image files run from 0 to 255. If it was trained on other\n"
             'units, import it with --normalize imagenet, or for 0 to 1 with --normalize "std=255"'

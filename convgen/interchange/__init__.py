@@ -1,4 +1,15 @@
-"""ONNX, out and in. `onnx` is an extra, so the modules that need it are imported when they are used."""
+"""ONNX, out and in. `onnx` is an extra, so the modules that need it are imported when they are used.
+
+`exporting` is the way out. On the way in, `importing` leads through these:
+
+    reading       opens the file
+    translation   runs through its nodes, with a rule for each operator (`operators`, `windows`, `resizing`)
+    views, moves  follow the operators that only move data
+    formulas      gathers arithmetic, and `recognition` finds its layers
+    computing     applies a layer to a view, which makes one of the `steps`
+    folding       moves fixed arithmetic into weights
+    writing       gives the model file's text
+"""
 
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -12,7 +23,7 @@ from convgen.language import Definition
 
 def need_onnx() -> None:
     if not find_spec("onnx"):
-        raise Error("ONNX files need the onnx package: pip install 'convgen[onnx]'")
+        raise Error("ONNX files need the onnx package, which the `onnx` extra brings: pip install onnx")
 
 
 def export_onnx(definition: Definition, tensors: Mapping[str, Array], schema: Schema, path: Path) -> None:

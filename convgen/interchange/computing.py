@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from convgen.graph.network import Array
-from convgen.interchange.steps import Refusal, Shape, Step, layer
+from convgen.interchange.steps import Refusal, Shape, Step, check_size, layer
 from convgen.interchange.views import View
 
 
@@ -161,6 +161,9 @@ def joined(parts: Sequence[View], axis: int) -> View:
     first = parts[0]
     if len(parts) == 1:
         return first
+    shape = list(first.shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    check_size(tuple(shape))
     if all(part.step is first.step for part in parts) and not first.is_whole:  # as when cells are repeated
         return View(first.step, first.batch, np.concatenate([part.index for part in parts], axis))
     parts = [part.flat() if len(part.shape) == 2 else part.whole() for part in parts]

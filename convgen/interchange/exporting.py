@@ -1,10 +1,13 @@
-"""Writes a model as an ONNX graph: a rule for each layer, in the operators that PyTorch would write."""
+"""Writes a model as an ONNX graph, in the operators that PyTorch would write, as runtimes are tuned to those.
+
+An activation with no rule is written as its formula.
+"""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from math import pi, prod, sqrt
+from math import prod, sqrt
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from onnx import helper, numpy_helper
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.network import Array, Kind
+from convgen.interchange.activations import applied
 from convgen.language import Definition, Layer
 from convgen.layers.blends import nearest
 from convgen.training.files import write_atomically
@@ -157,9 +161,8 @@ def _groupnorm(node: _Writer, x: str, groups: int, eps: float, **_: Any) -> str:
     """GroupNormalization is recent, and has changed its meaning once."""
     grouped = node.reshaped(x, [groups, prod(node.layer.shape) // groups])
     x = node("InstanceNormalization", grouped, np.ones(groups), np.zeros(groups), epsilon=float(eps))
-    return node(
-        "Add", node("Mul", node.reshaped(x, node.layer.shape), node.per_channel("weight")), node.per_channel("bias")
-    )
+    x = node("Mul", node.reshaped(x, node.layer.shape), node.per_channel("weight"))
+    return node("Add", x, node.per_channel("bias"))
 
 
 def _layernorm(node: _Writer, x: str, eps: float, **_: Any) -> str:
@@ -173,12 +176,16 @@ def _clamp(node: _Writer, x: str, low: float | None, high: float | None) -> str:
     return node("Clip", x, *("" if bound is None else bound for bound in (low, high)))
 
 
+def _formula(node: _Writer, x: str, **arguments: Any) -> str:
+    name: str = applied(node.layer.kind, x, lambda function, *inputs: node(function.operator, *inputs), **arguments)
+    return name
+
+
 def _gelu(node: _Writer, x: str, approximate: str = "none") -> str:
-    if approximate == "tanh":
-        cubic = node("Add", x, node("Mul", node("Pow", x, 3.0), 0.044715))
-        curve = node("Tanh", node("Mul", cubic, sqrt(2 / pi)))
-    else:
-        curve = node("Erf", node("Div", x, sqrt(2)))
+    """Runtimes make one kernel of the exact form only if it is spelt this way."""
+    if approximate != "none":
+        return _formula(node, x, approximate=approximate)
+    curve = node("Erf", node("Div", x, sqrt(2)))
     return node("Mul", node("Mul", x, node("Add", curve, 1.0)), 0.5)
 
 
@@ -252,10 +259,7 @@ RULES: dict[str, Callable[..., str]] = {
     "leaky_relu": lambda node, x, slope: node("LeakyRelu", x, alpha=float(slope)),
     "elu": lambda node, x, alpha: node("Elu", x, alpha=float(alpha)),
     "prelu": lambda node, x, **_: node("PRelu", x, node.per_channel("weight")),
-    "sigmoid": _plain("Sigmoid"),
-    "tanh": _plain("Tanh"),
     "gelu": _gelu,
-    "silu": lambda node, x: node("Mul", x, node("Sigmoid", x)),
     "hardswish": _plain("HardSwish"),
     "hardsigmoid": _plain("HardSigmoid", alpha=1 / 6, beta=0.5),
     "softmax": _plain("Softmax", axis=1),
@@ -281,9 +285,9 @@ def _graph(definition: Definition, tensors: Mapping[str, Array]) -> _Graph:
     values: dict[str, str] = {}
     for layer in (layer for layer in definition.layers if layer.name in needed):
         writer = _Writer(graph, layer, [shapes[name] for name in layer.inputs])
-        values[layer.name] = RULES[layer.kind](
-            writer, *[values[n] for n in layer.inputs] or ["input"], **layer.arguments
-        )
+        inputs = [values[name] for name in layer.inputs] or ["input"]
+        rule = RULES.get(layer.kind) or _formula
+        values[layer.name] = rule(writer, *inputs, **layer.arguments)
     if graph.nodes:
         graph.nodes[-1].output[0] = "output"
     else:

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from convgen.graph.network import Array
+from convgen.interchange.activations import activations
 from convgen.interchange.computing import mixing
-from convgen.interchange.formulas import ACTIVATIONS
 from convgen.interchange.steps import MERGES, Step, in_order, layer, tidy
 
 _LINEAR = ("conv", "depthwise", "deconv", "dense")
 NORMS = ("batchnorm", "groupnorm", "layernorm")
-_CHANNEL_BY_CHANNEL = (*ACTIVATIONS, "prelu", "dropout", "scale", "batchnorm")
+_CHANNEL_BY_CHANNEL = (*activations(), "prelu", "dropout", "scale", "batchnorm")
 
 
 def folded(output: Step) -> list[Step]:

@@ -1,12 +1,12 @@
 """From an ONNX file to a model file and its weights."""
 
 import json
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from textwrap import fill
-from typing import Any
+from textwrap import TextWrapper
 
 import numpy as np
 import onnx
@@ -17,6 +17,7 @@ from convgen.errors import Error
 from convgen.graph.network import Array, Kind
 from convgen.interchange.exporting import CLASS_NAMES_KEY, SCHEMA_KEY
 from convgen.interchange.folding import NORMS, folded
+from convgen.interchange.nodes import described
 from convgen.interchange.reading import Graph, graph_of
 from convgen.interchange.steps import Shape, Step
 from convgen.interchange.translation import Translation
@@ -26,10 +27,12 @@ from convgen.language import Definition, Scaling, parse_model
 from convgen.language.source import printable
 from convgen.layers.arguments import dimensions
 from convgen.training.files import write_atomically
+from convgen.training.provenance import Provenance
 from convgen.training.run_folder import MODEL, WEIGHTS
-from convgen.training.weights import Provenance, write_weights
+from convgen.training.weights import write_weights
 
 _NODES_SHOWN = 20  # for one reason
+_NAMES_WRAPPER = TextWrapper(116, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
 
 
 @dataclass(frozen=True)
@@ -39,16 +42,24 @@ class Imported:
     schema: Schema
     input_is_channels_last: bool  # in the ONNX graph; the model's channels always come first
     output_is_channels_last: bool
+    is_scaling_given: bool = False  # by the user; if not, and if the graph has none, training may learn one
 
     def rescaled(self, scaling: Scaling) -> "Imported":
         """With `scaling` in front of whatever the graph does to its input."""
         mean, std = (self.tensors[name] for name in ("input.mean", "input.std"))
         outer = {"input.mean": scaling.mean + mean * scaling.std, "input.std": std * scaling.std}
-        return replace(self, tensors=self.tensors | {name: value.astype(mean.dtype) for name, value in outer.items()})
+        tensors = self.tensors | {name: value.astype(mean.dtype) for name, value in outer.items()}
+        return replace(self, tensors=tensors, is_scaling_given=True)
+
+    @property
+    def scales_its_input(self) -> bool:
+        return bool(self.tensors["input.mean"].any() or (self.tensors["input.std"] != 1).any())
 
     def write(self, folder: Path) -> None:
         definition = self.definition
-        write_weights(folder / WEIGHTS, self.tensors, Provenance(definition.name, definition.text, {}, {}, self.schema))
+        settings = {"normalize": "none"} if self.is_scaling_given and not self.scales_its_input else {}
+        provenance = Provenance(definition.name, definition.text, {}, settings, self.schema)
+        write_weights(folder / WEIGHTS, self.tensors, provenance)
         write_atomically(folder / MODEL, definition.text.encode())
 
 
@@ -69,6 +80,8 @@ def imported(
         schema = Schema() if output else _schema(model)
     except Error as error:
         raise Error(f"cannot import {origin}: {error}") from error
+    except RecursionError:
+        raise Error(f"cannot import {origin}: its nodes are nested or chained too deeply") from None
     precision = np.float64 if graph.element_type == onnx.TensorProto.DOUBLE else np.float32
     tensors = {}
     for layer, step in zip(definition.layers, steps, strict=True):
@@ -99,12 +112,22 @@ def _best_translation(graph: Graph, channels_last: bool | None) -> tuple[Transla
             break
     translation, steps = min(attempts, key=lambda each: (len(each[0].problems), len(each[1])))
     if translation.problems:
-        raise Error(_listed(translation.problems))
+        raise Error(_listed(translation.problems) + _way_round(translation, graph))
     return translation, steps
 
 
 def _may_be_a_detour(step: Step) -> bool:
     return step.kind == "reshape" or bool(step.arguments.get("frozen"))
+
+
+def _way_round(translation: Translation, graph: Graph) -> str:
+    """For a model that ends in LogSoftmax or ArgMax, say."""
+    if not graph.nodes or list(translation.problems) != [described(last := graph.nodes[-1])] or len(last.input) != 1:
+        return ""
+    name = str(last.input[0])
+    if not any(name in node.output for node in graph.nodes) or printable(name) != name:
+        return ""
+    return f"\nThat is its last node. To end the model in front of it, add {shlex.quote(f'--output={name}')}"
 
 
 def _listed(problems: dict[str, str]) -> str:
@@ -116,11 +139,8 @@ def _listed(problems: dict[str, str]) -> str:
         names = [node.removeprefix(operator).strip() for node in nodes]
         more = f" and {len(names) - _NODES_SHOWN} more" * (len(names) > _NODES_SHOWN)
         lines.append(f"  {operator}: {reason}")
-        lines += [fill(", ".join(names[:_NODES_SHOWN]) + more, 116, **_INDENTED)] if names[0] else []
+        lines += _NAMES_WRAPPER.wrap(", ".join(names[:_NODES_SHOWN]) + more)
     return "\n".join(lines)
-
-
-_INDENTED: dict[str, Any] = {"initial_indent": "    ", "subsequent_indent": "    ", "break_on_hyphens": False}
 
 
 def _text(translation: Translation, steps: list[Step], graph: Graph, origin: Path) -> str:

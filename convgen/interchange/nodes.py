@@ -7,25 +7,34 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 
 from convgen.graph.network import Array
 from convgen.interchange.formulas import Data, Operand
-from convgen.interchange.steps import Refusal
+from convgen.interchange.steps import Refusal, Shape, check_size
 from convgen.interchange.views import View
+from convgen.language.source import printable, shortened
+
+# What NumPy and onnx raise when a node's attributes or inputs make no sense.
+MALFORMED = (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError, onnx.checker.ValidationError)
+_LONGEST_LIST = 100  # of sizes, axes or pads, which shapes may depend on
 
 
 @dataclass
 class Node:
     proto: onnx.NodeProto
     opset: int
-    description: str
     inputs: list[Operand | None]
     view_of: Callable[[Data], View]
 
     @cached_property
+    def description(self) -> str:
+        return described(self.proto)
+
+    @cached_property
     def attributes(self) -> dict[str, Any]:
-        values = {each.name: onnx.helper.get_attribute_value(each) for each in self.proto.attribute}
+        values = {each.name: helper.get_attribute_value(each) for each in self.proto.attribute}
         return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
 
     def get(self, attribute: str, default: Any = None) -> Any:
@@ -55,15 +64,41 @@ class Node:
         return values
 
 
+def described(proto: onnx.NodeProto) -> str:
+    """Its operator and its name, fit for a terminal."""
+    name = printable(shortened(str(proto.name or next(iter(proto.output), ""))))
+    operator = printable(shortened(f"{proto.domain}.{proto.op_type}".removeprefix(".")))
+    return f'{operator} "{name}"'
+
+
+def inferred_shapes(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> dict[str, Shape]:
+    """Of the outputs for which the onnx package can tell, without running the node. An unknown size is 0."""
+    if any(each.name == "strides" and 0 in each.ints for each in proto.attribute):  # older releases divide by it
+        return {}
+    types, contents = {}, {}
+    try:
+        for name, value in zip(proto.input, inputs, strict=True):
+            if name and value is not None:
+                kind = helper.np_dtype_to_tensor_dtype(getattr(value, "dtype", np.dtype(np.float32)))
+                types[name] = helper.make_tensor_type_proto(kind, value.shape)
+                if isinstance(value, np.ndarray) and value.size < _LONGEST_LIST:
+                    contents[name] = numpy_helper.from_array(value, name)
+        schema = onnx.defs.get_schema(proto.op_type, opset, proto.domain)
+        results = shape_inference.infer_node_outputs(schema, proto, types, contents)
+    except (onnx.defs.SchemaError, shape_inference.InferenceError, *MALFORMED):
+        return {}
+    return {name: tuple(axis.dim_value for axis in each.tensor_type.shape.dim) for name, each in results.items()}
+
+
 def evaluated(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> list[Array]:
     """What the onnx package's own implementation of the node gives."""
+    for shape in inferred_shapes(proto, opset, inputs).values():
+        check_size(shape)
     feeds = {name: value for name, value in zip(proto.input, inputs, strict=True) if name}
-    outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in proto.output if name]
-    graph = onnx.helper.make_graph([proto], "node", [], outputs)
+    outputs = [helper.make_empty_tensor_value_info(name) for name in proto.output if name]
+    graph = helper.make_graph([proto], "node", [], outputs)
     try:
         with np.errstate(all="ignore"):
             return [np.asarray(each) for each in ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)]
-    except MemoryError:
-        raise
     except Exception as error:  # each operator raises kinds of its own
         raise Refusal(f"it cannot run on such inputs: {error.__cause__ or error}") from error

@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 
 from convgen.graph.network import Array
-from convgen.interchange import computing, formulas, windows
-from convgen.interchange.formulas import ACTIVATIONS, Data, Operand, Term
+from convgen.interchange import computing, formulas, resizing, windows
+from convgen.interchange.activations import FUNCTIONS, activated, erf
+from convgen.interchange.formulas import Data, Operand, Term
 from convgen.interchange.moves import LOWEST, ZERO
 from convgen.interchange.nodes import Node, evaluated
 from convgen.interchange.steps import Refusal, Shape, layer, tidy
@@ -19,6 +20,7 @@ from convgen.layers.windows import FREE_PADDING, MOST_GROWTH
 
 Rule: TypeAlias = Callable[[Node], Data | Sequence[Data]]
 _LONGEST_FORMULA = 24  # terms on top of one another
+_IN_TRAINING = "it is in training mode: export the model in evaluation mode"
 
 
 def _term(node: Node, function: Callable[..., Any], *operands: Operand | float | None, axes: Shape = ()) -> Term:
@@ -30,14 +32,12 @@ def _term(node: Node, function: Callable[..., Any], *operands: Operand | float |
     return Term(node.description, function, tuple(map(prepared, operands)), axes)
 
 
-def _arithmetic(function: Callable[..., Any], **defaults: Any) -> Rule:
-    """`defaults` names the attributes that `function` takes."""
+def _arithmetic(function: Callable[..., Any]) -> Rule:
+    return lambda node: _term(node, function, *node.inputs)
 
-    def rule(node: Node) -> Data:
-        given = {name: node.get(name, default) for name, default in defaults.items()}
-        return _term(node, partial(function, **given) if given else function, *node.inputs)
 
-    return rule
+def _activation(node: Node, kind: str, x: Data | None = None, **arguments: Any) -> Term:
+    return _term(node, partial(activated, kind, **arguments), x or node.data())
 
 
 def _in_turn(node: Node, function: Callable[..., Any]) -> Any:
@@ -47,8 +47,8 @@ def _in_turn(node: Node, function: Callable[..., Any]) -> Any:
 
 
 def _clip(node: Node, x: Data, low: Any, high: Any) -> Data:
-    bounds = (-np.inf if low is None else low, np.inf if high is None else high)
-    return _term(node, lambda x, low, high: np.minimum(np.maximum(x, low), high), x, *bounds)
+    x = x if low is None else _term(node, np.maximum, x, low)
+    return x if high is None else _term(node, np.minimum, x, high)
 
 
 def _hard_sigmoid(node: Node) -> Data:
@@ -57,13 +57,18 @@ def _hard_sigmoid(node: Node) -> Data:
 
 
 def _selu(node: Node) -> Data:
-    curve = _term(node, partial(formulas.elu, alpha=node.get("alpha", 1.67326319)), node.data())
+    curve = _activation(node, "elu", alpha=node.get("alpha", 1.67326319))
     return _term(node, np.multiply, curve, node.get("gamma", 1.05070102))
+
+
+def _celu(node: Node) -> Data:
+    alpha = node.get("alpha", 1.0)
+    return _term(node, np.multiply, _activation(node, "elu", _term(node, np.divide, node.data(), alpha)), alpha)
 
 
 def _swish(node: Node) -> Data:
     sloped = _term(node, np.multiply, node.data(), node.get("alpha", 1.0))
-    return _term(node, np.multiply, node.data(), _term(node, formulas.sigmoid, sloped))
+    return _term(node, np.multiply, node.data(), _activation(node, "sigmoid", sloped))
 
 
 def _cast(node: Node) -> Data:
@@ -72,7 +77,7 @@ def _cast(node: Node) -> Data:
     if wanted and wanted not in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
         raise Refusal(f"it rounds to {onnx.TensorProto.DataType.Name(wanted).lower()}, and layers work in floats")
     x = node.data()
-    return x if isinstance(x, View) else _term(node, lambda values: values.astype(float), x)
+    return x if isinstance(x, View) else _term(node, np.float64, x)
 
 
 def _axes(x: Data, axes: Any) -> Shape:
@@ -141,11 +146,7 @@ def _concat(node: Node) -> View:
 
 def _matmul(node: Node) -> View:
     matrix = node.constant(1)
-    if (
-        matrix.ndim < 2
-        or matrix.size != matrix.shape[-2] * matrix.shape[-1]
-        or matrix.ndim > len(node.data().shape) + 1
-    ):
+    if not 2 <= matrix.ndim <= len(node.data().shape) + 1 or prod(matrix.shape[:-2]) > 1:
         raise Refusal("its weights must be one matrix")
     return computing.product(node.view(), matrix.reshape(matrix.shape[-2:]).T, None)
 
@@ -175,7 +176,7 @@ def _prelu(node: Node) -> View:
 
 def _batchnorm(node: Node) -> View:
     if node.get("training_mode") or any(node.proto.output[1:]):
-        raise Refusal("it is in training mode: export the model in evaluation mode")
+        raise Refusal(_IN_TRAINING)
     x = node.view()
     x, tables = computing.by_channel(x, *(_over_channels(x, node.constant(position)) for position in range(1, 5)))
     weights = dict(zip(("weight", "bias", "running_mean", "running_var"), tables, strict=True))
@@ -210,16 +211,15 @@ def _layer_norm(node: Node) -> View:
 
 def _softmax(node: Node) -> View:
     x = node.view()
-    return computing.softmax(
-        x, _axes(x, node.get("axis", -1) if node.opset >= 13 else slice(node.get("axis", 1), None))
-    )
+    axes = node.get("axis", -1) if node.opset >= 13 else slice(node.get("axis", 1), None)
+    return computing.softmax(x, _axes(x, axes))
 
 
 def _dropout(node: Node) -> Data:
     ratio, training = node.optional(1, "ratio"), node.optional(2)
     rate = 0.5 if ratio is None else tidy(ratio.item())
     if training and rate:
-        raise Refusal("it is in training mode: export the model in evaluation mode")
+        raise Refusal(_IN_TRAINING)
     return computing.each_element(node.view(), "dropout", rate=rate) if rate else node.data()
 
 
@@ -243,17 +243,18 @@ RULES: dict[str, Rule] = {
     "InstanceNormalization": _instance_norm,
     "GroupNormalization": _group_norm,
     "LayerNormalization": _layer_norm,
-    "Relu": _arithmetic(ACTIVATIONS["relu"]),
+    "Relu": partial(_activation, kind="relu"),
     "Clip": lambda node: _clip(node, node.data(), node.optional(1, "min"), node.optional(2, "max")),
-    "LeakyRelu": _arithmetic(lambda x, alpha: formulas.leaky_relu(x, alpha), alpha=0.01),
+    "LeakyRelu": lambda node: _activation(node, "leaky_relu", slope=node.get("alpha", 0.01)),
     "PRelu": _prelu,
-    "Elu": _arithmetic(formulas.elu, alpha=1.0),
+    "Elu": lambda node: _activation(node, "elu", alpha=node.get("alpha", 1.0)),
+    "Celu": _celu,
     "Selu": _selu,
-    "Sigmoid": _arithmetic(formulas.sigmoid),
-    "Tanh": _arithmetic(np.tanh),
-    "Gelu": _arithmetic(formulas.gelu, approximate="none"),
+    "Sigmoid": partial(_activation, kind="sigmoid"),
+    "Tanh": partial(_activation, kind="tanh"),
+    "Gelu": lambda node: _activation(node, "gelu", approximate=node.get("approximate", "none")),
     "Swish": _swish,
-    "HardSwish": _arithmetic(ACTIVATIONS["hardswish"]),
+    "HardSwish": partial(_activation, kind="hardswish"),
     "HardSigmoid": _hard_sigmoid,
     "Softmax": _softmax,
     "Dropout": _dropout,
@@ -265,8 +266,8 @@ RULES: dict[str, Rule] = {
     "Sum": lambda node: _in_turn(node, np.add),
     "Mean": lambda node: _term(node, np.divide, _in_turn(node, np.add), len(node.inputs)),
     "Concat": _concat,
-    "Resize": windows.resize,
-    "Upsample": windows.resize,
+    "Resize": resizing.resize,
+    "Upsample": resizing.resize,
     "Pad": _pad,
     "Identity": Node.data,
     "Cast": _cast,
@@ -277,19 +278,14 @@ RULES: dict[str, Rule] = {
 }
 # No layer computes these by itself, but exporters build layers from them.
 PARTS: dict[str, Rule] = {
-    "Erf": _arithmetic(formulas.erf),
-    "Erfc": _arithmetic(lambda x: 1 - formulas.erf(x)),  # no ONNX operator, but Keras writes its GELU with it
-    "Exp": _arithmetic(np.exp),
-    "Sqrt": _arithmetic(np.sqrt),
+    **{operator: _arithmetic(function) for operator, function in FUNCTIONS.values() if operator not in RULES},
+    "Max": lambda node: _in_turn(node, np.maximum),
+    "Min": lambda node: _in_turn(node, np.minimum),
+    "Erfc": _arithmetic(lambda x: 1 - erf(x)),  # no ONNX operator, but Keras writes its GELU with it
     "Reciprocal": _arithmetic(np.reciprocal),
     "Pow": _arithmetic(np.power),
     "Abs": _arithmetic(np.abs),
-    "Max": lambda node: _in_turn(node, np.maximum),
-    "Min": lambda node: _in_turn(node, np.minimum),
-    "Where": _arithmetic(np.where),
     "Greater": _arithmetic(np.greater),
     "GreaterOrEqual": _arithmetic(np.greater_equal),
-    "Less": _arithmetic(np.less),
-    "LessOrEqual": _arithmetic(np.less_equal),
     "Not": _arithmetic(np.logical_not),
 }

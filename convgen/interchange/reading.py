@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 
 import onnx
@@ -12,9 +11,9 @@ from onnx import inliner, numpy_helper
 
 from convgen.errors import Error
 from convgen.graph.network import Array
-from convgen.interchange.steps import Shape
+from convgen.interchange.steps import Refusal, Shape, check_size
 from convgen.language.source import printable, shortened
-from convgen.layers.arguments import LARGEST, dimensions
+from convgen.layers.arguments import dimensions
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
@@ -81,19 +80,21 @@ def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | N
     else:
         batch = sizes[0] or 2
         full = (batch, *_sample_shape(sizes[1:], shape))
-    if prod(full) > LARGEST:
-        raise Error(f"its input is {dimensions(full)}, past the limit of {LARGEST:,} elements")
+    try:
+        check_size(full)
+    except Refusal as refusal:
+        raise Error(f"its input of {refusal.reason}") from None
     return Graph(
-        nodes[::-1],
-        opset,
-        constants,
-        used,
-        inputs[0].name,
-        output,
-        full,
-        batch,
-        not sizes[0],
-        tensor.elem_type,
+        nodes=nodes[::-1],
+        opset=opset,
+        constants=constants,
+        readers=used,
+        input=inputs[0].name,
+        output=output,
+        shape=full,
+        batch=batch,
+        has_dynamic_batch=not sizes[0],
+        element_type=tensor.elem_type,
     )
 
 

@@ -18,6 +18,7 @@ from convgen.layers.site import Shared, Site, Value
 
 Shape = tuple[int, ...]
 MERGES = ("add", "mul", "concat")
+MOST_ELEMENTS = 2**28  # of a tensor with its batch: the import keeps a position for each
 
 
 class Refusal(Exception):
@@ -26,6 +27,12 @@ class Refusal(Exception):
     def __init__(self, reason: str, node: str = "") -> None:
         super().__init__(reason)
         self.reason, self.node = reason, node
+
+
+def check_size(shape: Shape) -> None:
+    if prod(shape) > MOST_ELEMENTS:
+        limit = f"the import's limit of {MOST_ELEMENTS:,} elements"
+        raise Refusal(f"{dimensions(shape)} is past {limit}: export it with a smaller batch or input")
 
 
 @dataclass(eq=False)

@@ -1,27 +1,29 @@
 """Runs through an ONNX graph: what does not depend on the input is worked out, and the rest becomes steps."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from math import prod
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper, shape_inference
+from onnx import numpy_helper
 
 from convgen.graph.network import Array
-from convgen.interchange.formulas import Data, Operand, Term, layers_for
-from convgen.interchange.nodes import Node, evaluated
+from convgen.interchange.formulas import Data, Operand, Term
+from convgen.interchange.nodes import MALFORMED, Node, evaluated, inferred_shapes
 from convgen.interchange.operators import MOVING, PARTS, RULES
 from convgen.interchange.reading import Graph
-from convgen.interchange.steps import Refusal, Shape, Step
+from convgen.interchange.recognition import layers_for
+from convgen.interchange.steps import MOST_ELEMENTS, Refusal, Shape, Step, check_size
 from convgen.interchange.views import CHANNELS_FIRST, View
 from convgen.language.source import printable, shortened
-from convgen.layers.arguments import LARGEST
 
 _RULES = RULES | PARTS
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+_NEVER_FOLDED = (  # as they are random, or may run for ever
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"),
+    *("Loop", "Scan"),
+)
 _KEEP_WHOLE_NUMBERS = (*MOVING, "Identity", "Pad")
-_MALFORMED = (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError, onnx.checker.ValidationError)
 
 
 class _Lost(Exception):
@@ -91,23 +93,21 @@ class Translation:
         for operand in inputs:
             if isinstance(operand, View | Term) and operand.shape == shape:
                 return self._view_of(operand)
-        if shape[:1] != (self._graph.batch,) or len(shape) > 4 or prod(shape) > LARGEST:
+        if shape[:1] != (self._graph.batch,) or len(shape) > 4 or prod(shape) > MOST_ELEMENTS:
             raise _Lost
         return self._stand_in(shape)
 
     def _run(self, nodes: Sequence[onnx.NodeProto]) -> None:
         for proto in nodes:
-            name = printable(shortened(str(proto.name or next(iter(proto.output), ""))))
-            operator = printable(shortened(f"{proto.domain}.{proto.op_type}".removeprefix(".")))
             inputs = [self._values.get(each) for each in proto.input]
-            node = Node(proto, self._graph.opset, f'{operator} "{name}"', inputs, self._view_of)
+            node = Node(proto, self._graph.opset, inputs, self._view_of)
             results: Sequence[Operand] = ()
             with suppress(_Lost):
                 try:
                     results = self._results(node)
                 except Refusal as refusal:
                     self._refuse(refusal, node.description)
-                    results = [self._in_place_of(shape, inputs) for shape in self._inferred_shapes(node)]
+                    results = [self._in_place_of(shape, inputs) for shape in _output_shapes(node)]
             self._values |= dict.fromkeys(filter(None, proto.output))
             for output, value in zip(proto.output, results, strict=False):
                 self._values[output] = value if output else None
@@ -120,24 +120,21 @@ class Translation:
         is_constant = operator in ("Shape", "Size") or self._constants.issuperset(proto.input)
         if is_constant and operator != "If":
             self._constants.update(proto.output)
-        if proto.domain or operator in _RANDOM or not (is_constant or operator in _RULES):
+        if proto.domain or operator in _NEVER_FOLDED or not (is_constant or operator in _RULES):
             raise Refusal("convgen has no layer for this operator")
         if any(self._values[name] is None for name in proto.input if name):
             raise _Lost
-        if operator == "If":
-            return self._branch(node)
         try:
+            if operator == "If":
+                return self._branch(node)
             self._check(proto)
-            if node.get("broadcast") and "axis" in node.attributes:  # before opset 7, it said where the shapes line up
-                values, first = node.constant(1), node.inputs[0]
-                spare = len(getattr(first, "shape", ())) - node.get("axis") - values.ndim
-                node.inputs[1] = values.reshape(*values.shape, *[1] * spare)
+            _line_up(node)
             if operator in ("Shape", "Size"):
                 return [self._measured(node)]
             if is_constant or (operator == "CastLike" and isinstance(node.inputs[0], np.ndarray)):
                 return self._folded(node)
             return self._computed(node)
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise Refusal(f"it is malformed: {error}") from error
 
     def _check(self, proto: onnx.NodeProto) -> None:
@@ -148,6 +145,8 @@ class Translation:
             onnx.checker.check_node(proto, context)
 
     def _branch(self, node: Node) -> Sequence[Operand]:
+        if self._changes_with_the_batch(node.proto.input[0]):
+            raise Refusal("its result depends on the size of the batch")
         branch = node.get("then_branch" if node.constant(0).all() else "else_branch")
         self._values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in branch.initializer}
         self._constants.update(tensor.name for tensor in branch.initializer)
@@ -160,9 +159,8 @@ class Translation:
     def _measured(self, node: Node) -> Array:
         def measure(shape: Sequence[int]) -> Array:
             sizes = np.array(shape, np.int64)
-            return (
-                np.array(sizes.prod()) if node.proto.op_type == "Size" else sizes[node.get("start") : node.get("end")]
-            )
+            part = sizes[node.get("start") : node.get("end")]
+            return np.array(sizes.prod()) if node.proto.op_type == "Size" else part
 
         shape = np.shape(node.inputs[0]) if isinstance(node.inputs[0], np.ndarray) else node.data().shape
         if self._graph.has_dynamic_batch and shape and not isinstance(node.inputs[0], np.ndarray):
@@ -194,6 +192,8 @@ class Translation:
             raise Refusal(f'only its first output has a layer, and not "{used[0]}"')
         if any(0 in each.shape for each in results):  # operands that do not broadcast also show here
             raise Refusal("it gives an empty tensor")
+        for each in results:
+            check_size(each.shape)
         if isinstance(result, Term) and self._graph.readers[proto.output[0]] > 1:
             result.is_shared = True
         return results
@@ -203,34 +203,24 @@ class Translation:
         value, other = self._values.get(name), self._in_larger_batch.get(name)
         return isinstance(value, np.ndarray) and other is not None and np.setxor1d(value, other).size > 0
 
-    def _inferred_shapes(self, node: Node) -> list[Shape]:
-        given = {name: value for name, value in zip(node.proto.input, node.inputs, strict=True) if value is not None}
-        if not any(isinstance(value, View | Term) for value in given.values()) or len(given) < len(
-            {*node.proto.input} - {""}
-        ):
-            raise _Lost
-        try:
-            if 0 in node.get("strides", ()):  # which older releases of onnx divide by
-                raise _Lost
-            schema = onnx.defs.get_schema(node.proto.op_type, node.opset, node.proto.domain)
-            types = shape_inference.infer_node_outputs(schema, node.proto, *_described(given))
-        except (onnx.defs.SchemaError, shape_inference.InferenceError, *_MALFORMED):
-            raise _Lost from None
-        shapes = [tuple(axis.dim_value for axis in types[name].tensor_type.shape.dim) for name in types]
-        if list(types) != list(node.proto.output) or not all(min(shape, default=0) > 0 for shape in shapes):
-            raise _Lost
-        return shapes
+
+def _line_up(node: Node) -> None:
+    """Before opset 7, an attribute said where the shapes of two operands line up."""
+    if node.get("broadcast") and "axis" in node.attributes:
+        values = node.constant(1)
+        spare = len(getattr(node.inputs[0], "shape", ())) - node.get("axis") - values.ndim
+        node.inputs[1] = values.reshape(*values.shape, *[1] * spare)
+
+
+def _output_shapes(node: Node) -> list[Shape]:
+    """Of a refused node that reads the model's data."""
+    if not any(isinstance(value, View | Term) for value in node.inputs):
+        raise _Lost
+    shapes = inferred_shapes(node.proto, node.opset, node.inputs)
+    if list(shapes) != list(node.proto.output) or not all(min(shape, default=0) > 0 for shape in shapes.values()):
+        raise _Lost
+    return list(shapes.values())
 
 
 def _source(kind: str, shape: Shape) -> Step:
     return Step(kind, (), shape, {"shape": shape}, {"mean": np.zeros(shape[0]), "std": np.ones(shape[0])})
-
-
-def _described(values: Mapping[str, Operand]) -> tuple[dict[str, onnx.TypeProto], dict[str, onnx.TensorProto]]:
-    types, contents = {}, {}
-    for name, value in values.items():
-        kind = value.dtype if isinstance(value, np.ndarray) else np.dtype(np.float32)
-        types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(kind), value.shape)
-        if isinstance(value, np.ndarray) and value.size < 100:
-            contents[name] = numpy_helper.from_array(value, name)
-    return types, contents

@@ -17,14 +17,14 @@ import numpy as np
 
 from convgen.graph.network import Array
 from convgen.interchange.moves import ZERO, Move, moves_for, reshaping
-from convgen.interchange.steps import Refusal, Shape, Step, layer
+from convgen.interchange.steps import Refusal, Shape, Step, check_size, layer
 
 CHANNELS_FIRST, CHANNELS_LAST = 1, -1
 
 
 @lru_cache(maxsize=8)
 def _counted(size: int) -> Array:
-    numbers = np.arange(size, dtype=np.int32 if size < 2**31 else np.int64)
+    numbers = np.arange(size, dtype=np.int32)
     numbers.flags.writeable = False
     return numbers
 
@@ -42,6 +42,7 @@ class View:
 
     @staticmethod
     def of(step: Step, batch: int) -> View:
+        check_size((batch, *step.shape))
         return View(step, batch, _counted(batch * step.size).reshape(batch, *step.shape))
 
     @property

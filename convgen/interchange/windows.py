@@ -1,20 +1,20 @@
-"""Imports the operators that slide over a map: convolutions, pools and resizing."""
+"""Imports the operators that slide over a map: convolutions and pools."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
-import onnx
 
 from convgen.graph.network import Array
-from convgen.interchange.computing import mixing
-from convgen.interchange.moves import BILINEAR, LOWEST, ZERO, upsampled, upsampling
-from convgen.interchange.nodes import Node, evaluated
+from convgen.interchange.computing import affine, mixing
+from convgen.interchange.moves import LOWEST, ZERO
+from convgen.interchange.nodes import Node
 from convgen.interchange.steps import Refusal, Shape, Step, layer, tidy
-from convgen.interchange.views import CHANNELS_FIRST, CHANNELS_LAST, View, carried_out
+from convgen.interchange.views import View, carried_out
 
 _NEVER_NEGATIVE = ("relu", "relu6", "sigmoid", "hardsigmoid", "softmax")
-_EXACT_FLOOR = ("nearest", "floor", "asymmetric")
+_MOST_FILTER_CELLS = 49  # which a model file lists one by one
 
 
 def _plain(values: Array) -> tuple[Any, ...]:
@@ -23,7 +23,7 @@ def _plain(values: Array) -> tuple[Any, ...]:
 
 @dataclass
 class _Window:
-    """A node's window, with one row of `table` for each spatial axis."""
+    """A node's window. `table` has a row for each spatial axis, and the properties name its columns."""
 
     view: View
     table: Array
@@ -98,6 +98,10 @@ def _weights(weight: Array, window: _Window, bias: Array | None) -> dict[str, Ar
     return {"weight": weight.reshape(*weight.shape[:2], *window.kernel)} | ({} if bias is None else {"bias": bias})
 
 
+def _is_one_small_kernel(weight: Array) -> bool:
+    return weight.shape[1] == 1 and weight[0].size <= _MOST_FILTER_CELLS and bool((weight == weight[0]).all())
+
+
 def conv(node: Node) -> View:
     weight, bias, groups = node.constant(1), node.optional(2), node.get("group", 1)
     window = _Window.of(node, weight.shape[2:])
@@ -109,7 +113,7 @@ def conv(node: Node) -> View:
         step = mixing(source, weights["weight"], bias)
     elif groups == 1 or groups != source.channels or len(weight) % groups:
         step = layer("conv", source, weights=weights, filters=len(weight), groups=groups, **options)
-    elif bias is None and weight.shape[:2] == (groups, 1) and weight[0].size <= 49 and (weight == weight[0]).all():
+    elif bias is None and len(weight) == groups and _is_one_small_kernel(weight):
         cells = tuple(tuple(map(tidy, row)) for row in np.atleast_2d(weights["weight"][0, 0]))
         step = layer("filter", source, kernel=cells, **window.sliding())
     else:
@@ -146,6 +150,27 @@ def deconv(node: Node) -> View:
     return window.result(step, dropped)
 
 
+def _dilated_average(window: _Window, dropped: list[int], ceil: bool, count_pad: bool) -> View:
+    """A `filter`, and a fixed scale for each cell where windows differ in how many cells they count."""
+    if (cells := prod(_plain(window.kernel))) > _MOST_FILTER_CELLS:
+        raise Refusal(f"`avgpool` has no dilation, and a `filter` stands in for it up to {_MOST_FILTER_CELLS} cells")
+    befores, afters = window.pads.T.copy()
+    if ceil:  # a last window may hang over the padding, so long as it starts in front of the input's end
+        overhangs = -(window.sizes + befores + afters - window.extents) % window.strides
+        window.pads[:, 1] += overhangs * (afters + overhangs < window.extents)
+    kernel = tuple(map(_plain, np.atleast_2d(np.full(window.kernel, 1 / cells))))
+    step = layer("filter", window.view.arranged(), kernel=kernel, **window.sliding())
+    view, gain = View.of(step, window.view.batch), np.array(1.0)
+    for axis, results in enumerate(step.shape[1:]):
+        starts, taps = np.arange(results) * window.strides[axis], np.arange(window.kernel[axis])
+        places = starts[:, None] + taps * window.dilations[axis] - befores[axis]
+        first, end = (-befores[axis], window.sizes[axis] + afters[axis]) if count_pad else (0, window.sizes[axis])
+        if not (counted := ((first <= places) & (places < end)).sum(1)).all():
+            raise Refusal("one of its windows sees only padding")
+        gain = np.multiply.outer(gain, len(taps) / counted)
+    return affine(view, gain, np.array(0)).moved(lambda index: np.expand_dims(index, dropped))
+
+
 def pool(node: Node) -> View:
     kind = "maxpool" if node.proto.op_type == "MaxPool" else "avgpool"
     window, rule = _Window.of(node, tuple(node.get("kernel_shape"))), node.get("auto_pad", "NOTSET")
@@ -155,11 +180,9 @@ def pool(node: Node) -> View:
     ceil = bool(node.get("ceil_mode") and rule == "NOTSET" and unread.any())
     count_pad = bool(node.get("count_include_pad") or not window.pads.any())
     if (window.extents != window.kernel).any():
-        if kind == "maxpool" or ceil or not count_pad:
-            raise Refusal(f"`{kind}` has no dilation")
-        cells = np.atleast_2d(np.full(window.kernel, 1 / window.kernel.prod()))
-        source = window.source((ZERO,))
-        return window.result(layer("filter", source, kernel=tuple(map(_plain, cells)), **window.sliding()), dropped)
+        if kind == "maxpool":
+            raise Refusal("`maxpool` has no dilation")
+        return _dilated_average(window, dropped, ceil, count_pad)
     fills = () if ceil else (LOWEST,) if kind == "maxpool" else (ZERO,) if count_pad else ()
     source = window.source(fills, pool=True)
     if np.array_equal(window.kernel, window.sizes) and not window.pads.any():
@@ -171,55 +194,3 @@ def pool(node: Node) -> View:
         kind, source, size=_plain(window.kernel), stride=stride, pad=window.padding() or 0, ceil=ceil, **options
     )
     return window.result(step, dropped)
-
-
-def resize(node: Node) -> View:
-    """Of the many ways to place the cells, those are taken that come to the same as `upsample` at these sizes."""
-    view, attributes = node.view(), dict(node.attributes)
-    scales: Array | None
-    if node.opset < 11:
-        scales, sizes = node.constant(1, "scales"), None
-        attributes = {"mode": node.get("mode", "nearest").replace("bilinear", "linear"), "nearest_mode": "floor"}
-        attributes["coordinate_transformation_mode"] = "asymmetric"
-    else:
-        scales, sizes = node.optional(2), node.optional(3)
-    mode, placing = attributes.get("mode", "nearest"), attributes.get("coordinate_transformation_mode", "half_pixel")
-    if mode == "cubic" or placing == "tf_crop_and_resize":
-        raise Refusal(f"`upsample` has nothing like {mode if mode == 'cubic' else placing}")
-    if attributes.pop("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise Refusal("`upsample` has no keep_aspect_ratio_policy")
-    extents: Array = np.ones(len(view.shape), np.float32) if sizes is None else np.array(view.shape)
-    extents[attributes.pop("axes", slice(None))] = scales if sizes is None else sizes
-    news: Array = np.floor(extents * np.array(view.shape, np.float32)).astype(int) if sizes is None else extents
-    if (kept := extents == (1 if sizes is None else view.shape)).all():
-        return view
-    if not kept[0] or not (kept[1] or kept[-1]) or len(view.shape) < 3:
-        raise Refusal("it resizes the batch or the channels")
-    axis = view.channel_axis() if kept[1] and kept[-1] else CHANNELS_FIRST if kept[1] else CHANNELS_LAST
-    source = view.with_axis(axis, 1).arranged()
-    olds, news, extents = (np.delete(each, [0, axis]) for each in (view.shape, news, extents))
-    probes = [np.random.default_rng(0).random(size) for size in olds]
-    results = [_resized(probe, extent, attributes) for probe, extent in zip(probes, extents, strict=True)]
-    for options in BILINEAR if mode == "linear" else [{}]:
-        if all(
-            result.shape == (new,) and np.allclose(result, upsampled(probe, (new,), **options), rtol=0, atol=1e-5)
-            for probe, result, new in zip(probes, results, news.tolist(), strict=True)
-        ):
-            step = carried_out(source, [upsampling(_plain(olds), _plain(news), **options)])
-            return View.of(step, view.batch).with_axis(1, axis)
-    rounding = f" and {attributes.get('nearest_mode', 'round_prefer_floor')}" if mode == "nearest" else ""
-    raise Refusal(f"`upsample` does not place its cells as {mode} resizing with {placing}{rounding} does at this size")
-
-
-def _resized(probe: Array, extent: Any, attributes: dict[str, Any]) -> Array:
-    """`extent` is a scale or, if its type is whole, a size."""
-    is_size, placing = isinstance(extent, np.integer), attributes.get("coordinate_transformation_mode")
-    if is_size and (attributes.get("mode", "nearest"), attributes.get("nearest_mode"), placing) == _EXACT_FLOOR:
-        return upsampled(probe, (int(extent),))  # the reference would round its fractions
-    if placing == "tf_half_pixel_for_nn":  # of opset 11 alone; rounding down from it is rounding to the nearest centre
-        if attributes.get("nearest_mode") != "floor":
-            raise Refusal("`upsample` has nothing like tf_half_pixel_for_nn")
-        attributes = attributes | {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_ceil"}
-    names = ["x", "", "", "sizes"] if is_size else ["x", "", "scales", ""]
-    proto = onnx.helper.make_node("Resize", names, ["y"], **attributes)
-    return evaluated(proto, 19, [probe, None, *[np.array([extent])] * 2])[0]

@@ -1,0 +1,66 @@
+"""The language's own formulas for one element, as NumPy runs them and as ONNX spells them.
+
+Export and import both start from here, so a new activation needs no rule in either.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convgen.graph import expr
+from convgen.graph.network import Array
+from convgen.layers import LAYERS
+
+erf = np.vectorize(math.erf, otypes=[float])
+
+
+class Function(NamedTuple):
+    operator: str
+    in_numpy: Callable[..., Any]
+
+
+FUNCTIONS = {  # by their names in `graph.expr`
+    "add": Function("Add", np.add),
+    "subtract": Function("Sub", np.subtract),
+    "multiply": Function("Mul", np.multiply),
+    "divide": Function("Div", np.divide),
+    "negate": Function("Neg", np.negative),
+    "exp": Function("Exp", np.exp),
+    "log": Function("Log", np.log),
+    "sqrt": Function("Sqrt", np.sqrt),
+    "floor": Function("Floor", np.floor),
+    "tanh": Function("Tanh", np.tanh),
+    "erf": Function("Erf", erf),
+    "logistic": Function("Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+    "less": Function("Less", np.less),
+    "less_equal": Function("LessOrEqual", np.less_equal),
+    "equal": Function("Equal", np.equal),
+    "select": Function("Where", np.where),
+    "at_least": Function("Max", np.maximum),
+    "at_most": Function("Min", np.minimum),
+}
+_ELEMENT = expr.Builtin("x")
+
+
+def activations() -> dict[str, Callable[..., expr.Expr]]:
+    """The formula of each layer that is nothing more. `@activation` wraps it, and `sigmoid` also keeps its logits."""
+    formulas = {kind: getattr(signature.function, "__wrapped__", None) for kind, signature in LAYERS.items()}
+    return {kind: formula for kind, formula in formulas.items() if formula} | {"sigmoid": expr.logistic}
+
+
+def applied(kind: str, x: Any, call: Callable[..., Any], /, **arguments: Any) -> Any:
+    """Follows an activation's formula. `call` takes a `Function` and its operands: numbers, or its earlier results."""
+    values: dict[expr.Expr, Any] = {_ELEMENT: x}
+    formula = activations()[kind](_ELEMENT, **arguments)
+    for part in expr.walk(formula):
+        if isinstance(part, expr.Constant):
+            values[part] = part.value
+        elif isinstance(part, expr.Apply):
+            values[part] = call(FUNCTIONS[part.function], *(values[each] for each in part.arguments))
+    return values[formula]
+
+
+def activated(kind: str, x: Array, /, **arguments: Any) -> Array:
+    return np.asarray(applied(kind, x, lambda function, *operands: function.in_numpy(*operands), **arguments))
