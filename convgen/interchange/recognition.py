@@ -29,6 +29,7 @@ _HUGE = 2.0**127  # near the end of float32
 _SIZES = np.concatenate([np.geomspace(1e-12, 1e36, 25), np.arange(0.05, 8, 0.2), [9, 12, 20, 50, 300]])
 _PROBES = np.concatenate([[0, -1, _HUGE, -_HUGE], _SIZES, -_SIZES])
 _ROUNDING = 1e-6  # of a formula's constants to float32; GELU's two forms are a thousand times further apart
+_HALF_AN_ULP = 2.0**-24
 _ZOOMS, _CUTS = 6, 32  # a gap between probes with a bend in it is cut this often, into so many parts
 _MOST_PROBE_VALUES = 1_000_000
 _MOST_GUESSES = 100  # of one activation's arguments
@@ -46,6 +47,10 @@ def _is_smooth(term: Term) -> bool:
     return bool(term.order) or term.function in _SMOOTH
 
 
+def _chooses(term: Term) -> bool:
+    return term.function in (np.maximum, np.minimum)
+
+
 def _is_variance_floor(term: Term, formula: Formula) -> bool:
     """Keras keeps rounding from making a variance negative."""
     is_reduced = math.prod(term.shape) < math.prod(formula.shape)
@@ -60,8 +65,7 @@ def _probes_at_bends(formula: Formula) -> Array | None:
         values = formula.values(_spread(probes, formula))
         has_bend = np.zeros(len(probes) - 1, bool)
         for term in formula.terms:
-            chooses = term.function in (np.maximum, np.minimum)
-            sides = np.greater(*term.operand_values(values)) if chooses else values[term] > 0
+            sides = np.greater(*term.operand_values(values)) if _chooses(term) else values[term] > 0
             has_bend |= (sides[1:] != sides[:-1]).reshape(len(has_bend), -1).any(1)
         more = np.linspace(probes[:-1][has_bend], probes[1:][has_bend], _CUTS + 1)
         if more.size * values[formula.terms[-1]][0].size > _MOST_PROBE_VALUES:
@@ -121,9 +125,11 @@ def _as_activation(formula: Formula) -> Recognised | None:
     if not np.isfinite(results).all():
         return None
 
+    tolerance = _HALF_AN_ULP if all(map(_chooses, formula.terms)) else _ROUNDING  # bounds alone round nothing
+
     def agrees(function: Callable[[Array], Array], x: Array, results: Array) -> bool:
         expected, unit = function(x), abs(function(np.array(1.0))).clip(max=1)
-        return bool((abs(results - expected) <= _ROUNDING * (abs(expected) + unit * abs(x).clip(max=1))).all())
+        return bool((abs(results - expected) <= tolerance * (abs(expected) + unit * abs(x).clip(max=1))).all())
 
     gain, offset = (results[2] - results[3]) / (2 * _HUGE), results[0]
     if (abs(results - (gain * x + offset)) <= 1e-9 * (abs(gain * x) + abs(offset))).all():
