@@ -156,8 +156,8 @@ def machine(monkeypatch):
     "facts, cause",
     [
         ({"driver_status": None}, "no NVIDIA driver"),
-        ({"driver_status": None, "has_cupy": False}, r"no NVIDIA driver.*convgen\[cuda\]"),
-        ({"has_cupy": False}, r"CuPy is not installed.*convgen\[cuda\]"),
+        ({"driver_status": None, "has_cupy": False}, r"no NVIDIA driver.*`cuda` extra"),
+        ({"has_cupy": False}, r"CuPy is not installed.*`cuda` extra"),
         ({"has_cupy": "broken"}, "CuPy does not work: .+cupy.+remove every cupy package"),
         ({"driver_status": 100}, "sees no GPU"),
         ({"driver_status": 803}, "error 803"),
