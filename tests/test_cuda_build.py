@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections import Counter
 from importlib.metadata import files
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,27 +17,42 @@ import pytest
 import convgen
 from convgen import pipeline
 from convgen.cuda import target
+from convgen.cuda.plan import CudaOptions
 from convgen.language import parse_model
 from convgen.runtime import cuda_device
+from convgen.runtime.compiling import compile_all
 from convgen.runtime.engine import BuildOptions
 from tests.test_cuda_plans import FULL_SWEEP, force
 
 MODELS = sorted((Path(__file__).parents[1] / "models").glob("*.net"))
+USAGE = re.compile(
+    r"Function properties for (?P<name>\w+)\n\D*(?P<stack>\d+) bytes stack frame, (?P<spilled>\d+) bytes spill.*\n"
+    r".*Used \d+ registers(.* (?P<static>\d+) bytes smem)?"
+)
 needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
 
 
-def source_of(text, precision="float32", products="exact", architecture=90, batch=None):
+def module_of(text, precision="float32", products="exact", architecture=90, batch=None):
     definition = parse_model(text, "model.net")
     options = BuildOptions(batch or definition.settings.batch, precision=precision, products=products)
-    return target.source(pipeline.recipe(definition.network(definition.loss_for(None)), options), architecture)
+    return target._module(pipeline.recipe(definition.network(definition.loss_for(None)), options), architecture)
 
 
-def assert_builds_without_spills(source, architecture):
-    cubin, report = cuda_device.compile_cubin(source, f"sm_{architecture}")
-    usage = re.findall(r"Function properties for (\w+)\n\D*(\d+) bytes stack frame, (\d+) bytes spill stores", report)
-    assert len(usage) >= source.count("__global__")
-    assert [name for name, stack, spills in usage if int(stack) or int(spills)] == []
-    return cubin
+def source_of(*arguments):
+    return module_of(*arguments).source
+
+
+def assert_builds_without_spills(module, architecture):
+    """In pieces, as the engine builds it. Each launch's shared memory, static and dynamic, must also fit the card."""
+    sources = [module.header + piece.text for piece in module.pieces]
+    built = compile_all(lambda source: cuda_device.compile_cubin(source, f"sm_{architecture}"), sources)
+    usage = {match["name"]: match for _, report in built for match in USAGE.finditer(report)}
+    room = CudaOptions(1, architecture=architecture).shared_bytes
+    for launch in chain(*module.programs.values()):
+        used = usage[launch.function]
+        assert used["stack"] == used["spilled"] == "0", used[0]
+        assert int(used["static"] or 0) + launch.shared_bytes <= room, used[0]
+    return [cubin for cubin, _ in built]
 
 
 BUILDS = list(product([path.stem for path in MODELS], ("tf32", "bfloat16", "exact"), (80, 90)))
@@ -48,7 +63,7 @@ USUAL_BUILDS = [("lenet", "exact", 80), ("signal1d", "bfloat16", 80), ("vgg8", "
 @pytest.mark.parametrize("model, products, architecture", BUILDS if FULL_SWEEP else USUAL_BUILDS)
 def test_models_build_without_spills(model, products, architecture):
     text = MODELS[0].with_stem(model).read_text()
-    assert_builds_without_spills(source_of(text, "float32", products, architecture), architecture)
+    assert_builds_without_spills(module_of(text, "float32", products, architecture), architecture)
 
 
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
@@ -60,16 +75,22 @@ def test_models_fit_a_card_with_little_shared_memory(path):
         assert max(int(dynamic or 0) + 48 * int(threads) for threads, dynamic in launches) <= room * 1024
 
 
-def main_loops(cubin, folder):
-    """For each kernel that multiplies in a pipeline, how often each instruction occurs in its main loop and in all."""
+def disassembled(cubin, folder):
+    """Each kernel's instructions, by its name."""
     (tool,) = (file.locate() for file in files("nvidia-cuda-nvdisasm") if file.stem == "nvdisasm")
     (folder / "model.cubin").write_bytes(cubin)
     listing = subprocess.run([tool, "-c", folder / "model.cubin"], capture_output=True, text=True, check=True).stdout
+    _, *parts = re.split(r"^\.text\.(\w+):", listing, flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def main_loops(cubin, folder):
+    """For each kernel that multiplies in a pipeline, how often each instruction occurs in its main loop and in all."""
 
     def counts(text):
         return Counter(re.findall(r"\*/\s+(?:@!?U?P\w+ )?([A-Z][\w.]*)", text))
 
-    for kernel in re.split(r"^\.text\.\w+:", listing, flags=re.MULTILINE)[1:]:
+    for kernel in disassembled(cubin, folder).values():
         loops = [counts(body) for _, body in re.findall(r"(?=(\.L_x_\d+):(.*)BRA [^\n]*\(\1\))", kernel, re.DOTALL)]
         if pipelines := [loop for loop in loops if starting(loop, "LDGSTS") and starting(loop, "BAR")]:
             yield max(pipelines, key=Counter.total), counts(kernel)
@@ -87,8 +108,8 @@ def starting(counts, *prefixes):
 def test_the_disassembly_has_what_was_meant(products, architecture, multiply, most_each, tmp_path):
     """`most_each` bounds a main loop's instructions for each product. An H100 has time for about six for each mma."""
     text = "input 128x28x28; conv 128 3 pad=1; relu; conv 128 3 pad=1"
-    cubin = assert_builds_without_spills(source_of(text, "float32", products, architecture, 256), architecture)
-    kernels = list(main_loops(cubin, tmp_path))
+    cubins = assert_builds_without_spills(module_of(text, "float32", products, architecture, 256), architecture)
+    kernels = [kernel for cubin in cubins for kernel in main_loops(cubin, tmp_path)]
     assert sum(bool(starting(whole, "STG.E.128")) for _, whole in kernels) >= 3  # one for each pass
     for loop, whole in kernels:
         assert loop.total() <= most_each * loop[multiply]
@@ -102,18 +123,18 @@ def test_the_disassembly_has_what_was_meant(products, architecture, multiply, mo
 def test_older_cards_multiply_exactly(replanned, monkeypatch):
     """They have no cp.async either. The tile is forced, since with so little shared memory a direct loop may win."""
     force(monkeypatch, "tile float32 128x64x16")
-    source = source_of("input 64x28x28; conv 64 3 pad=1", "float32", "tf32", 75, 256)
-    assert "Tile<Exact" in source and "mma.sync" not in source
-    assert_builds_without_spills(source, 75)
+    module = module_of("input 64x28x28; conv 64 3 pad=1", "float32", "tf32", 75, 256)
+    assert "Tile<Exact" in module.source and "mma.sync" not in module.source
+    assert_builds_without_spills(module, 75)
 
 
 @needs_nvrtc
 def test_tensors_past_two_to_the_31_get_wide_offsets():
     text = "input 8x1024x1024; conv 64 3; batchnorm; maxpool 2; depthwise 3; upsample 2; conv 2 3; train { batch %d }"
     assert "using Index = int;" in source_of(text % 1)
-    source = source_of(text % 64, "float64", architecture=80)
-    assert "using Index = long long;" in source
-    assert_builds_without_spills(source, 80)
+    module = module_of(text % 64, "float64", architecture=80)
+    assert "using Index = long long;" in module.source
+    assert_builds_without_spills(module, 80)
 
 
 @needs_nvrtc

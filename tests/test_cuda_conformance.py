@@ -21,7 +21,7 @@ ROUNDOFF = {"tf32": 1.28 * 2**-11, "bfloat16": 2**-8}
 def probe_source(body, threads, precision="float32", data_type="real"):
     """The generated header, and a kernel `probe(out, data)` in which `n` is the thread's number."""
     options = BuildOptions(1, 1, precision, "bfloat16" if precision == "float32" else "exact")
-    header = render("cuda/module.cu", name="probe", options=options, wide=False, functions=[], launches={})
+    header = render("cuda/header.cu", name="probe", options=options, wide=False, bodies="")
     signature = f"__launch_bounds__({threads}) probe(real* out, const {data_type}* data)"
     return f'{header}\nextern "C" __global__ void {signature} {{\nconst int n = threadIdx.x;\n{body}\n}}\n'
 

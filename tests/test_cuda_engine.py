@@ -9,8 +9,9 @@ import torch
 import convgen
 from convgen import pipeline
 from convgen.check import check
-from convgen.cuda import schedule
+from convgen.cuda import pieces, schedule
 from convgen.language import parse_model
+from convgen.runtime import cuda_device
 from convgen.runtime.engine import BuildOptions
 from tests import emulator
 from tests.emulator import build
@@ -162,6 +163,18 @@ def test_a_warm_load_derives_nothing():
     pipeline.load(recipe, "cuda")
     engine = pipeline.load(replace(recipe, programs=None), "cuda")
     assert engine.description.startswith("cuda (")
+
+
+def test_a_call_builds_only_the_pieces_that_it_lacks(compiled, replanned, monkeypatch):
+    monkeypatch.setattr(pieces, "_MOST_CHARACTERS", 15_000)
+    built, cubin = [], cuda_device.cubin
+    monkeypatch.setattr(cuda_device, "cubin", lambda source, *machine: built.append(source) or cubin(source, *machine))
+    model = compiled("input 2x6x6; conv 3 3; relu; flatten; dense 2", batch=3, precision="float64")
+    model.predict(samples_for(model, 4)[0])
+    assert built and not any("weight_grad" in source for source in built)
+    assert_matches_pytorch(model, 3)
+    assert any("weight_grad" in source for source in built)
+    assert len(built) == len(set(built))
 
 
 def test_too_little_memory_is_a_clear_error():

@@ -1,8 +1,7 @@
 """Chains, shared launches, maps that move into their readers, and the direct loops."""
 
 import re
-import subprocess
-from importlib.metadata import files
+from itertools import chain, permutations
 
 import numpy as np
 import pytest
@@ -11,13 +10,15 @@ from benchmarks import MODELS
 from convgen import pipeline
 from convgen.cuda import chains, direct, launches, render, rounding, schedule
 from convgen.cuda import target as cuda_target
+from convgen.cuda.plan import buffer_size
 from convgen.language import parse_model
 from convgen.runtime import cuda_device
 from convgen.runtime.engine import BuildOptions
+from tests import test_cuda_build
 from tests.agreement import Pair, assert_close, compiled
 from tests.contractions import Case, check_contractions
-from tests.test_cuda_build import needs_nvrtc
-from tests.test_cuda_engine import samples_for
+from tests.test_cuda_build import disassembled, needs_nvrtc
+from tests.test_cuda_engine import BRANCHED, samples_for
 from tests.test_cuda_plans import FULL_SWEEP, GEOMETRIES, force
 
 SEPARABLE = """
@@ -27,6 +28,7 @@ depthwise 3 pad=1 bias=false; batchnorm; relu6
 skip: depthwise 3 stride=2 pad=1; batchnorm; silu; maxpool 3 stride=1 pad=1
 batchnorm; relu; upsample 2 mode=bilinear; avgpool 2; concat skip; layernorm; global_avgpool; dense 3
 """
+PASSES = {"direct": 3, "carried": 2}  # no chain carries a weight gradient
 DEPTHWISE = [
     Case(8, 8, (6, 9), (3, 3), pad=(1, 1, 1, 1), groups=8),
     Case(132, 132, (5, 7), (3, 3), stride=(2, 2), pad=(1, 0, 1, 0), groups=132),
@@ -35,9 +37,7 @@ DEPTHWISE = [
 
 
 def module_of(text, products="tf32", batch=None):
-    definition = parse_model(text, "model.net")
-    options = BuildOptions(batch or definition.settings.batch, products=products)
-    return cuda_target._module(pipeline.recipe(definition.network(definition.loss_for(None)), options), 90)
+    return test_cuda_build.module_of(text, "float32", products, 90, batch)
 
 
 def step_launches(module):
@@ -119,18 +119,20 @@ def test_chains_that_run_out_of_room(gpu, replanned, monkeypatch, tmp_path):
     ids=["long runs", "many sharers", "single taps"],
 )
 def test_direct_tilings(plan, preference, gpu, monkeypatch):
-    force(monkeypatch, plan)
+    offered = force(monkeypatch, plan)
     monkeypatch.setattr(direct, "choose_tiling", lambda tilings: max(tilings, key=preference))
     cases = [*(GEOMETRIES if FULL_SWEEP else GEOMETRIES[1:6:2]), Case(8, 12, (3, 9), (2, 3), (1, 2)), *DEPTHWISE]
     check_contractions(cases, "cuda")
+    assert sum(offered) == PASSES[plan] * len(cases)
 
 
 @pytest.mark.parametrize("plan", ["direct", "carried"])
 def test_direct_loops_in_float64_with_64_bit_offsets(plan, gpu, monkeypatch):
-    force(monkeypatch, plan)
+    offered = force(monkeypatch, plan)
     monkeypatch.setattr(render, "_MOST_NARROW_ELEMENTS", 0)
     cases = [*GEOMETRIES[::2], GEOMETRIES[-1], DEPTHWISE[1]]
     check_contractions(cases, "cuda", BuildOptions(batch=3, precision="float64"))
+    assert sum(offered) == PASSES[plan] * len(cases)
 
 
 def test_a_bfloat16_copy_comes_from_the_kernel_that_makes_the_tensor(gpu, unchained, monkeypatch, tmp_path):
@@ -154,11 +156,7 @@ def test_tensors_cross_memory_16_bytes_at_a_time(unchained, tmp_path):
         depthwise 3 stride=2 pad=1; upsample 2; concat maxpool1; layernorm; global_avgpool
         train { loss mse; optimizer adam }"""
     source = module_of(text, batch=16).source
-    (tmp_path / "model.cubin").write_bytes(cuda_device.compile_cubin(source, "sm_90")[0])
-    (tool,) = (file.locate() for file in files("nvidia-cuda-nvdisasm") if file.stem == "nvdisasm")
-    listing = subprocess.run([tool, "-c", tmp_path / "model.cubin"], capture_output=True, text=True, check=True).stdout
-    _, *pieces = re.split(r"^\.text\.(\w+):", listing, flags=re.MULTILINE)
-    kernels = dict(zip(pieces[::2], pieces[1::2], strict=True))
+    kernels = disassembled(cuda_device.compile_cubin(source, "sm_90")[0], tmp_path)
 
     def widths(name, instruction):
         (code,) = [code for each, code in kernels.items() if each in (name, f"{name}_and_others")]
@@ -184,3 +182,26 @@ def test_jobs_that_share_a_launch_never_touch_each_others_results(monkeypatch, r
             written = {parameter.buffer for parameter in job.call.parameters if parameter.is_written}
             others = {parameter.buffer for other in group if other is not job for parameter in other.call.parameters}
             assert not written & others
+
+
+@pytest.mark.parametrize(
+    "text, products",
+    [
+        ((MODELS / "lenet.net").read_text(), "tf32"),
+        ((MODELS / "resnet20.net").read_text(), "bfloat16"),
+        (BRANCHED, "exact"),
+    ],
+    ids=["lenet", "resnet20", "branched"],
+)
+def test_what_a_launch_writes_overlaps_nothing_that_promises_otherwise(text, products):
+    """The emulator takes no notice of `__restrict__`. On a GPU, such a read may come from a stale cache."""
+    definition = parse_model(text, "model.net")
+    options = BuildOptions(definition.settings.batch, products=products)
+    planned = cuda_target._schedule(pipeline.recipe(definition.network(definition.loss_for(None)), options), 90)
+    for placed in chain(*planned.launches.values()):
+        parameters = zip(placed.job.call.parameters, placed.arguments, render._declarations(placed), strict=True)
+        for (one, place, first), (other, other_place, second) in permutations(parameters, 2):
+            gap, size = other_place.offset - place.offset, max(1, buffer_size(one.buffer, options.batch))
+            if (one.is_written or other.is_written) and place.name == other_place.name and 0 <= gap < size:
+                assert gap == 0 and "__restrict__" not in first + second, (placed.job.name, first, second)
+                assert place.name == "state", "only the optimiser works in place"

@@ -156,7 +156,7 @@ def test_a_driver_without_memory_is_a_clear_error(emulated, monkeypatch):
 
     monkeypatch.setattr(stand_in, "RawModule", refuse)
     with pytest.raises(convgen.Error, match=r"too little memory for the GPU's driver.*nvidia-smi"):
-        pipeline.load(recipe_of(TEXT), "cuda")
+        pipeline.load(recipe_of(TEXT), "cuda").build_ahead()
 
 
 def test_pinned_memory_has_the_shape_asked_for(gpu):

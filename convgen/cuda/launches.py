@@ -16,7 +16,7 @@ _MOST_PARAMETERS = 400  # of a launch, which may have 4 KB of them
 _MOST_STAGES = 64  # bounds the size of one function, and so the compiler's time
 _MOST_RIDERS = 11
 _MOST_WAITING = 1 << 21  # elements, in the operands of weight gradients that wait for a launch
-_STATIC_BYTES = 16 * 1024  # that the merges of threads may need beside a tile
+_STATIC_BYTES = 104  # of shared memory for each thread, if a launch has every kind of merge
 _FEW_BLOCKS = 8 * MULTIPROCESSORS  # so few run all at once, whatever their registers
 _FEW_TILES = 2 * MULTIPROCESSORS  # likewise for blocks with tiles in shared memory
 
@@ -125,9 +125,10 @@ class _Packer:
         calls, batch = [job.call for job in jobs], self._options.batch
         large = [call for call in calls if not call.any_threads or call.grid.blocks(batch) > MULTIPROCESSORS]
         few = _FEW_TILES if any(call.shared_bytes for call in calls) else _FEW_BLOCKS
+        static_bytes = _STATIC_BYTES * max(call.threads for call in calls)
         return (
             len({call.threads for call in calls if not call.any_threads}) <= 1
-            and max(call.shared_bytes for call in calls) + _STATIC_BYTES <= self._options.shared_bytes
+            and max(call.shared_bytes for call in calls) + static_bytes <= self._options.shared_bytes
             and _parameter_count(jobs) <= _MOST_PARAMETERS
             and (len(large) <= 1 or all(c.light for c in calls) or sum(c.grid.blocks(batch) for c in calls) <= few)
         )

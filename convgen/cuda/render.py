@@ -1,4 +1,4 @@
-"""Prints a schedule as one CUDA source file, and lists the launches for the engine."""
+"""Prints a schedule as CUDA source, and lists the launches for the engine."""
 
 import re
 from collections import Counter
@@ -8,7 +8,8 @@ from textwrap import TextWrapper
 
 from convgen.codegen.names import Namer, comment
 from convgen.codegen.templates import render
-from convgen.cuda.plan import Job
+from convgen.cuda.pieces import cut
+from convgen.cuda.plan import Call, Job
 from convgen.cuda.schedule import Placed, Schedule
 from convgen.runtime.cuda_module import Launch, Module
 
@@ -26,6 +27,7 @@ class _Function:
     resident: int | None  # none for a function that is no launch of its own
     parameters: str
     body: str
+    callees: tuple[str, ...]
     users: dict[str, None] = field(default_factory=dict)  # other kernels that have the same text
 
 
@@ -37,20 +39,22 @@ class _Functions:
         self._namer = Namer()
 
     def kernel(self, placed: Placed) -> str:
-        return self._named(placed.job, placed.job.call.resident, _declarations(placed), self._body(placed.job))
+        callees: list[str] = []
 
-    def invocation(self, job: Job, arguments: list[str], indent: int) -> str:
-        """Calls a job's kernel from another one, which says what block it is."""
+        def invocation(job: Job, arguments: list[str], indent: int) -> str:
+            callees.append(self._callee(job))
+            return _listed(f"{callees[-1]}(", arguments, indent, indent + 4) + ");"
+
+        body = _body(placed.job.call, invocation=invocation)
+        return self._named(placed.job, placed.job.call.resident, _declarations(placed), body, *callees)
+
+    def _callee(self, job: Job) -> str:
+        """A job's kernel as a function for another one, which says what block it is."""
         declarations = ["unsigned block", *(f"{parameter.type} {parameter.name}" for parameter in job.call.parameters)]
-        name = self._named(job, None, declarations, self._body(job).replace("blockIdx.x", "block"))
-        return _listed(f"{name}(", arguments, indent, indent + 4) + ");"
+        return self._named(job, None, declarations, _body(job.call).replace("blockIdx.x", "block"))
 
-    def _body(self, job: Job) -> str:
-        body = render(f"cuda/{job.call.template}.cu", invocation=self.invocation, **job.call.values)
-        return _tidied(body.rstrip())
-
-    def _named(self, job: Job, resident: int | None, declarations: list[str], body: str) -> str:
-        text = job.call.threads, resident, _listed("", declarations, 4, 4), body
+    def _named(self, job: Job, resident: int | None, declarations: list[str], body: str, *callees: str) -> str:
+        text = job.call.threads, resident, _listed("", declarations, 4, 4), body, callees
         key = job.call.threads, resident, _anonymous(" ".join([*declarations, body]), job.call.layer_names)
         if key not in self.all:
             comments = [*job.summary, job.call.note] if job.call.note else job.summary
@@ -71,17 +75,24 @@ def render_module(schedule: Schedule) -> Module:
     # Training goes first, so that its kernels get the plain names.
     names = sorted(schedule.launches, key=lambda name: name not in ("gradients", "update"))
     launches = {name: tuple(map(launch, schedule.launches[name])) for name in names}
-    source = render(
-        "cuda/module.cu",
+    header = render(
+        "cuda/header.cu",
         name=comment(programs.name),
         options=options,
         layout=layout,
         wide=max(layout.size, schedule.arena_size) > _MOST_NARROW_ELEMENTS,
-        functions=list(functions.all.values()),
-        launches=launches,
+        bodies="".join(function.body for function in functions.all.values()),
     )
+    texts = {function.name: render("cuda/function.cu", function=function) for function in functions.all.values()}
+    definitions = {
+        function.name: {name: texts[name] for name in (*function.callees, function.name)}
+        for function in functions.all.values()
+        if function.resident
+    }
     return Module(
-        source,
+        render("cuda/module.cu", header_text=header, functions=texts.values(), options=options, launches=launches),
+        header,
+        cut(definitions, launches),
         launches,
         options.precision,
         options.products,
@@ -94,6 +105,10 @@ def render_module(schedule: Schedule) -> Module:
         metrics_offset=layout.metrics.start,
         metric_count=layout.metrics.stop - layout.metrics.start,
     )
+
+
+def _body(call: Call, **more: object) -> str:
+    return _tidied(render(f"cuda/{call.template}.cu", **call.values, **more).rstrip())
 
 
 def _declarations(placed: Placed) -> list[str]:

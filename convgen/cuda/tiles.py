@@ -32,7 +32,7 @@ _ROUNDED_EACH = 8  # elements for a thread that rounds a tensor
 
 
 @dataclass(frozen=True)
-class Unit:
+class Multiplier:
     """What multiplies. `struct` and `factor` are its names in the generated header, and sizes are in bytes."""
 
     name: str
@@ -47,10 +47,10 @@ class Unit:
         return self.struct == "Exact"
 
 
-FLOAT32 = Unit("float32", "Exact", "real", 4, 4, 64)
-FLOAT64 = Unit("float64", "Exact", "real", 8, 8, 32)
-TF32 = Unit("tf32", "Tf32", "real", 4, 4, 128)
-BFLOAT16 = Unit("bfloat16", "Bfloat16", "bfloat16", 2, 4, 128)
+FLOAT32 = Multiplier("float32", "Exact", "real", 4, 4, 64)
+FLOAT64 = Multiplier("float64", "Exact", "real", 8, 8, 32)
+TF32 = Multiplier("tf32", "Tf32", "real", 4, 4, 128)
+BFLOAT16 = Multiplier("bfloat16", "Bfloat16", "bfloat16", 2, 4, 128)
 
 # Rows, columns, a warp's rows and columns, slices of the depth, and stages.
 _SHAPES = (
@@ -86,7 +86,7 @@ class Strip:
 class Tile:
     """A block's share of the products: see `Tile` in the generated header."""
 
-    unit: Unit
+    unit: Multiplier
     rows: int
     columns: int
     warp_rows: int
@@ -217,7 +217,7 @@ class Rounded(Scratch):
     tensor: Tensor
 
 
-def add_factors(signature: Signature, unit: Unit, batch: int, **tensors: Tensor) -> list[Call]:
+def add_factors(signature: Signature, unit: Multiplier, batch: int, **tensors: Tensor) -> list[Call]:
     """Makes each tensor a parameter, and gives the launches that must round them first."""
     calls = []
     for name, tensor in tensors.items():

@@ -85,13 +85,7 @@ def compile_cubin(source: str, architecture: str) -> tuple[bytes, str]:
     report = io.StringIO()
     try:
         core = import_module("cuda.core")
-        options = core.ProgramOptions(
-            name="convgen.cu",
-            arch=architecture,
-            std="c++17",
-            ptxas_options="-v",
-            split_compile=0,  # on all cores
-        )
+        options = core.ProgramOptions(name="convgen.cu", arch=architecture, std="c++17", ptxas_options="-v")
         program = core.Program(source, "c++", options)
     except (ImportError, RuntimeError) as error:
         raise Error(f"cannot load NVRTC, the CUDA compiler: {error} ({_INSTALL})") from error

@@ -8,12 +8,14 @@ waits only for the metrics at the end of a call.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from convgen.errors import Error
 from convgen.runtime import cuda_device
+from convgen.runtime.compiling import compile_all
 from convgen.runtime.cuda_memory import DeviceArray, allocate, has_room, pinned, upload
 from convgen.runtime.cuda_module import Argument, Module
 from convgen.runtime.cuda_samples import Resident, Streamed
@@ -21,6 +23,7 @@ from convgen.runtime.engine import SAMPLE_TYPES, Array, Samples
 
 Step: TypeAlias = tuple[str, ...]  # the names of its programs
 
+_PREDICT, _EVALUATE, _GRADIENTS, _UPDATE = ("predict",), ("evaluate",), ("gradients",), ("update",)
 _FEED_WORDS = 7  # the members of the generated `Feed`, which have 64 bits each
 _GRAPH_LAUNCHES = 128  # a graph repeats a step up to this size
 _RESULT_BYTES = 1 << 22  # of predictions that leave the device between two waits
@@ -37,6 +40,7 @@ class CudaEngine:
         self._device = cupy.cuda.Device()
         self._architecture = f"sm_{self._device.compute_capability}"
         self._graphs: dict[tuple[Step, int], Any] = {}
+        self._kernels: dict[str, Any] = {}
         self._results: Array | None = None
         with _clear_errors():
             self._stream = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot be captured
@@ -45,7 +49,9 @@ class CudaEngine:
             self._state.data.memset_async(0, self._state.nbytes)
             self._arena = allocate((module.arena_size,), module.precision)
             self._feed = allocate((_FEED_WORDS,), np.int64)
-            self._load_kernels()
+        spaces = {"state": self._state, "arena": self._arena, "feed": self._feed}
+        arguments = {a for launch in chain(*module.programs.values()) for a in launch.arguments}
+        self._pointers = {a: spaces[a.name][a.offset :] for a in arguments if a.name in spaces}
 
     @property
     def description(self) -> str:
@@ -53,7 +59,8 @@ class CudaEngine:
         return f"cuda ({name}, {self._architecture}{_PRODUCTS[self._module.products]})"
 
     def build_ahead(self) -> None:
-        """Loading has built everything."""
+        with self._working():
+            self._load(tuple(self._module.programs))
 
     def read(self, span: slice) -> Array:
         with self._working():
@@ -75,12 +82,12 @@ class CudaEngine:
         """Results leave batch by batch: all of them may not fit on the device."""
         batch, each, start = self._module.batch, self._module.output_size, self._module.result_offset
         outputs = np.empty((len(samples), each), self._module.precision)
-        with self._working(), self._fed(samples, None, None) as (counts, _):
+        with self._working(_PREDICT), self._fed(samples, None, None) as (counts, _):
             if self._results is None:
                 self._results = pinned((max(batch, _RESULT_BYTES // (each * outputs.itemsize)), each), outputs.dtype)
             done = waiting = 0
             for size in (min(batch, count - first) for count in counts for first in range(0, count, batch)):
-                self._queue_batch(("predict",), size)
+                self._queue_batch(_PREDICT, size)
                 if start is not None:
                     rows = self._results[waiting : waiting + size].reshape(-1)
                     self._arena[start : start + rows.size].get(out=rows, blocking=False)
@@ -91,42 +98,48 @@ class CudaEngine:
         return outputs
 
     def evaluate(self, samples: Samples) -> Array:
-        return self._measure(("evaluate",), samples, None, None)
+        return self._measure(_EVALUATE, samples, None, None)
 
     def gradients(self, samples: Samples, controls: Array) -> Array:
         start = self._module.metrics_offset
-        with self._working(), self._fed(samples, None, controls) as (counts, _):
+        with self._working(_GRADIENTS), self._fed(samples, None, controls) as (counts, _):
             for count in counts:
-                self._queue_batch(("gradients",), count)
+                self._queue_batch(_GRADIENTS, count)
             metrics: Array = self._state[start : start + self._module.metric_count].get()
         return metrics
 
     def update(self, controls: Array) -> None:
         self.write(self._module.controls_offset, controls)
-        with self._working(), self._fed(Resident([np.empty(0, np.uint8)]), None, None):
-            self._queue_batch(("update",), self._module.batch)
+        with self._working(_UPDATE), self._fed(Resident([np.empty(0, np.uint8)]), None, None):
+            self._queue_batch(_UPDATE, self._module.batch)
 
     def run(self, samples: Samples, order: Array | None, controls: Array) -> Array:
-        return self._measure(("gradients", "update"), samples, order, controls)
+        return self._measure(_GRADIENTS + _UPDATE, samples, order, controls)
 
-    def _load_kernels(self) -> None:
-        module, cupy = self._module, self._cupy
-        launches = [launch for program in module.programs.values() for launch in program]
-        spaces = {"state": self._state, "arena": self._arena, "feed": self._feed}
-        arguments = {argument for launch in launches for argument in launch.arguments}
-        self._pointers = {a: spaces[a.name][a.offset :] for a in arguments if a.name in spaces}
-        path = cuda_device.cubin(module.source, self._architecture, cupy.cuda.runtime.runtimeGetVersion())
-        library = cupy.RawModule(path=str(path))
-        self._kernels: dict[str, Any] = {}
-        for launch in sorted(launches, key=lambda launch: -launch.shared_bytes):
-            if launch.function not in self._kernels:
-                self._kernels[launch.function] = kernel = library.get_function(launch.function)
+    def _load(self, step: Step) -> None:
+        """Builds the pieces that a step still lacks."""
+        module = self._module
+        lacking = {launch.function for name in step for launch in module.programs[name]}.difference(self._kernels)
+        if not lacking:
+            return
+        pieces = [piece for piece in module.pieces if not lacking.isdisjoint(piece.kernels)]
+        machine = self._architecture, self._cupy.cuda.runtime.runtimeGetVersion()
+        paths = compile_all(lambda piece: cuda_device.cubin(module.header + piece.text, *machine), pieces)
+        launches = sorted(chain(*module.programs.values()), key=lambda launch: launch.shared_bytes)
+        most_shared = {launch.function: launch.shared_bytes for launch in launches}
+        for piece, path in zip(pieces, paths, strict=True):
+            library = self._cupy.RawModule(path=str(path))
+            for name in piece.kernels:
+                kernel = library.get_function(name)
                 # CuPy looks a function up at its first use. This is one, so that none falls in a capture.
-                kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
+                kernel.max_dynamic_shared_size_bytes = most_shared[name]
+                self._kernels[name] = kernel
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
+    def _working(self, step: Step = ()) -> Iterator[None]:
+        """On this engine's device and stream, with the kernels of `step` at hand."""
         with _clear_errors(), self._device, self._stream:
+            self._load(step)
             yield
 
     @contextmanager
@@ -154,7 +167,7 @@ class CudaEngine:
     def _measure(self, step: Step, samples: Samples, order: Array | None, controls: Array | None) -> Array:
         """Runs a step on each batch, and gives the metrics that each left."""
         steps = 0
-        with self._working(), self._fed(samples, order, controls) as (counts, metrics):
+        with self._working(step), self._fed(samples, order, controls) as (counts, metrics):
             for count in counts:
                 self._queue(step, count)
                 steps += -(-count // self._module.batch)
@@ -186,9 +199,9 @@ class CudaEngine:
             self._graphs[step, repeats] = graph
         return self._graphs[step, repeats]
 
-    def _launch(self, programs: tuple[str, ...], samples: int) -> None:
+    def _launch(self, step: Step, samples: int) -> None:
         known = self._pointers | {Argument("samples"): np.int32(samples)}  # CuPy would pass an int as 64 bits
-        for program in programs:
+        for program in step:
             for launch in self._module.programs[program]:
                 if blocks := launch.blocks(samples):
                     arguments = tuple(known[argument] for argument in launch.arguments)

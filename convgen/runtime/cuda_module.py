@@ -43,11 +43,20 @@ class Launch(NamedTuple):
         return sum(grid.blocks(samples) for grid in self.grids)
 
 
+class Piece(NamedTuple):
+    """Some kernels and the functions that they call. After the module's header, it compiles on its own."""
+
+    kernels: tuple[str, ...]
+    text: str
+
+
 @dataclass(frozen=True)
 class Module:
     """Sizes and offsets are in elements. All `programs` but "gradients" end by moving the feed on."""
 
-    source: str
+    source: str  # all of it, for the reader
+    header: str
+    pieces: tuple[Piece, ...]  # the largest first
     programs: dict[str, tuple[Launch, ...]]
     precision: Precision
     products: Products
@@ -66,6 +75,7 @@ class Module:
     @staticmethod
     def from_json(text: str) -> Module:
         fields = json.loads(text)
+        fields["pieces"] = tuple(Piece(tuple(kernels), text) for kernels, text in fields["pieces"])
         fields["programs"] = {
             name: tuple(
                 Launch(function, tuple(starmap(Grid, grids)), threads, tuple(starmap(Argument, arguments)), shared)
