@@ -35,7 +35,8 @@ AIMS = {
     "resnet18": 0.7,
 }
 BATCHES = {"vgg8": 256, "resnet18": 256}  # the others take their own
-SANITIZED = ("lenet", "signal1d", "inverted", "segmenter", "bottleneck")  # between them, every kind of kernel
+SANITIZED = ("lenet", "signal1d", "inverted", "segmenter", "bottleneck")
+SANITIZED_PLANS = "whole_slices or 64_bit_offsets"  # exact tiles and strips, which such small batches never choose
 CONFORMANCE = "tests/test_cuda_conformance.py"
 PARTS = ("tests", "sanitizer", "mnist", "compile")
 UNTIMED_SHARE = 0.55  # of the budget, for the tests and the compilers
@@ -125,8 +126,11 @@ def checks(options, flags, workers):
         elif not sanitizer:
             absent["compute-sanitizer"] = "not run: it is not on PATH"
         else:
+            plans = module("pytest", "-q", "--tb=line", "tests/test_cuda_plans.py", "-k", SANITIZED_PLANS)
             for tool in ("memcheck", "racecheck", "synccheck"):
-                commands[f"sanitizer: {tool}"] = [sanitizer, f"--tool={tool}", "--error-exitcode=1", *steps]
+                # Libraries probe the driver with calls that may fail. One of ours that fails raises an error anyway.
+                watched = [sanitizer, f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+                commands |= {f"{tool}: models": [*watched, *steps], f"{tool}: tiles": [*watched, *plans]}
     return commands, absent
 
 
@@ -150,10 +154,9 @@ def main():
     workers, flags = max(1, min(8, cpu_count() // 3)), ["--emulate"] if options.emulate else []
     races = {}
     for name in options.models:
-        batch = options.batch or BATCHES.get(name)
-        races[name] = module("benchmarks.gpu_race", model_path(name).absolute(), *flags) + [f"--batch={batch}"] * bool(
-            batch
-        )
+        races[name] = module("benchmarks.gpu_race", model_path(name).absolute(), *flags)
+        if batch := options.batch or BATCHES.get(name):
+            races[name].append(f"--batch={batch}")
     warm_ups = {
         name: [*race, "--compile", "--rounds=0"] for name, race in races.items() if "compile" not in options.skip
     }

@@ -1,6 +1,7 @@
 """Takes a few steps on each model, for benchmarks.gpu to watch with compute-sanitizer."""
 
 import argparse
+from importlib import import_module
 
 import numpy as np
 
@@ -18,6 +19,8 @@ def main():
     add_emulation(parser)
     options = parser.parse_args()
     choose_gpu(options)
+    if not options.emulate:
+        import_module("cupy").cuda.set_allocator(None)  # CuPy's pool would hide the ends of allocations
     for name in options.models:
         for precision in ("auto", "bfloat16"):
             problem = Problem(model_path(name), "cuda", batches=1, batch=options.batch, precision=precision)
