@@ -32,6 +32,8 @@ LAYER_ROWS = {
         "maxpool 2x3 stride=2 pad=1 ceil=true",
         "maxpool 3x2 stride=1x3 pad=[[2, 0], [0, 1]]",
         "conv 5 3; relu; maxpool 2 pad=same",
+        "maxpool 2x3 stride=1x2 dilation=3x2 pad=same",
+        "maxpool 2 stride=3 dilation=2 pad=1 ceil=true",
         "avgpool 2",
         "avgpool 3x4 stride=2x3 pad=1 ceil=true",
         "avgpool 3x4 stride=2x3 pad=1 ceil=true count_pad=false",

@@ -5,6 +5,8 @@ takes those once, with the input's shape, and gives the function that runs, so a
 model's does.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import nn
@@ -101,11 +103,13 @@ def _filter(shape, kernel, stride, pad, dilation):
     return lambda own, x: run(x, weight.to(x), None)
 
 
-def _pool(shape, size, stride, pad, ceil, count_pad=None):
+def _pool(shape, size, stride, pad, ceil, count_pad=None, dilation=1):
     """`count_pad` makes it an average. PyTorch pads only evenly, and by half a window at most."""
     kernel, strides = _axes(size, shape), _axes(stride or size, shape)
-    pairs = _padding(pad, kernel, strides, shape)
+    extents = [step * (k - 1) + 1 for k, step in zip(kernel, _axes(dilation, shape), strict=True)]
+    pairs = _padding(pad, extents, strides, shape)
     largest, mean = (F.max_pool1d, F.avg_pool1d) if len(shape) == 2 else (F.max_pool2d, F.avg_pool2d)
+    largest = partial(largest, dilation=dilation)
     if all(before == after <= k // 2 for (before, after), k in zip(pairs, kernel, strict=True)):
         even = tuple(before for before, _ in pairs)
         if count_pad is None:
@@ -181,7 +185,7 @@ def _merge(combine):
 
 
 def _plain(function):
-    return lambda shape: lambda own, x: function(x)
+    return lambda shape, **arguments: lambda own, x: function(x, **arguments)
 
 
 def _input(own, x):

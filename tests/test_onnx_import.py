@@ -337,7 +337,7 @@ def test_the_onnx_packages_own_cases_pass_or_are_refused():
     windows = [name for name in outcomes if re.match("test_(basic_conv|conv|maxpool|averagepool|global)", name)]
     refused = [name for name in windows if outcomes[name] != "passes"]
     assert len(windows) > 40
-    assert [name for name in refused if not re.search("3d|maxpool_2d_dilations|uint8", name)] == []
+    assert [name for name in refused if not re.search("3d|uint8", name)] == []
 
 
 def test_repeated_structure_becomes_blocks():
@@ -419,13 +419,11 @@ def test_one_message_lists_every_node_that_is_refused():
     with pytest.raises(Error) as caught:
         from_onnx(model)
     assert str(caught.value).splitlines() == [
-        "cannot import model.onnx: convgen cannot take 7 of its nodes",
+        "cannot import model.onnx: convgen cannot take 6 of its nodes",
         "  Exp: no layer computes this, by itself or together with the nodes around it",
         '    "f"',
         "  LRN: convgen has no layer for this operator",
         '    "first?[2J norm", "c"',
-        "  MaxPool: `maxpool` has no dilation",
-        '    "e"',
         "  Pad: layers pad with zeros, and not by reflect",
         '    "d"',
         "  Softsign: convgen has no layer for this operator",

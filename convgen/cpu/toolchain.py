@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from convgen.cpu.machine import Machine
 from convgen.cpu.units import Unit, split
 from convgen.errors import Error
 from convgen.runtime.cache import cached
+from convgen.runtime.compiling import compile_all
 
 # No -ffast-math, which hides NaN. Contraction gives fused multiply-adds.
 SPEED_FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno")
@@ -27,13 +27,6 @@ _GCC_SHORTCUTS = (
     *("-fno-tree-loop-distribute-patterns", "-fira-region=one", "--param=ggc-min-heapsize=262144"),
 )
 NATIVE = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
-_BAR_STYLE: dict[str, Any] = {
-    "desc": "compiling",
-    "bar_format": "{l_bar}{bar}| {elapsed}",
-    "delay": 0.5,
-    "leave": False,
-    "disable": None,  # unless on a terminal
-}
 
 
 @dataclass(frozen=True)
@@ -60,13 +53,9 @@ class Toolchain:
         return cached((self, source), ".so", lambda library: self._compile(source, library))
 
     def _compile(self, source: str, library: Path) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
         from loky import cpu_count  # type: ignore[import-untyped]
-        from tqdm import tqdm
 
-        cores, folder = cpu_count(), library.parent
-        units = split(source, cores)
+        folder, units = library.parent, split(source, cpu_count())
         hot, hasty = (_GCC_SHORTCUTS, ("-Og",)) if self.name == "gcc" else ((), ("-O1",))
 
         def compile_unit(number: int, unit: Unit) -> str:
@@ -75,8 +64,7 @@ class Toolchain:
             _run([*self.command, *(hot if unit.is_hot else hasty), "-c", f"{name}.c", "-o", f"{name}.o"], folder)
             return f"{name}.o"
 
-        with ThreadPoolExecutor(cores) as pool:
-            objects = list(tqdm(pool.map(compile_unit, range(len(units)), units), total=len(units), **_BAR_STYLE))
+        objects = compile_all(lambda pair: compile_unit(*pair), list(enumerate(units)))
         _run([*self.command, "-shared", *objects, "-o", library.name, "-lm"], folder)
 
 

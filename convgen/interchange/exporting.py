@@ -138,7 +138,11 @@ def _pool(node: _Writer, operator: str, x: str, size: Any, stride: Any, **attrib
     """Runtimes disagree on whether `ceil_mode` keeps a window that starts past the input, so it is left none."""
     kernel, strides, padding, sizes = node.each_axis(size), node.each_axis(stride or size), node.padding, node.shapes[0]
     befores, afters = np.transpose(padding)
-    reaches = (np.array(node.layer.shape[1:]) - 1) * strides + kernel - befores - sizes[1:]  # past the input's end
+    extents = [int(slide.extent) for slide in node.layer.slides]
+    reaches = (np.array(node.layer.shape[1:]) - 1) * strides + extents - befores - sizes[1:]  # past the input's end
+    if (np.maximum(befores, afters) >= kernel).any():  # with a dilation; ONNX Runtime takes no such pads
+        x = node("Pad", x, [0, 0, *befores, 0, 0, *reaches.clip(0)], -np.inf)
+        return node(operator, x, kernel_shape=kernel, strides=strides, **attributes)
     ceil = bool((reaches > afters).any())
     if ceil:
         afters = reaches.clip(0, afters)
@@ -244,7 +248,9 @@ RULES: dict[str, Callable[..., str]] = {
     "deconv": _deconv,
     "filter": lambda node, x, **arguments: _convolution(node, x, ["kernel"], **arguments),
     "dense": lambda node, x, **_: node("Gemm", x, *node.weights("weight", "bias"), transB=1),
-    "maxpool": lambda node, x, size, stride, **_: _pool(node, "MaxPool", x, size, stride),
+    "maxpool": lambda node, x, size, stride, dilation, **_: _pool(
+        node, "MaxPool", x, size, stride, dilations=node.each_axis(dilation)
+    ),
     "avgpool": lambda node, x, size, stride, count_pad, **_: _pool(
         node, "AveragePool", x, size, stride, count_include_pad=count_pad
     ),

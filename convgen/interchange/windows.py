@@ -70,7 +70,7 @@ class _Window:
             margins, fill = (moves[-1].arguments[key] for key in ("margins", "fill"))
             inner = carried_out(step, moves[:-1])
             fill = LOWEST if LOWEST in fills and inner.kind in _NEVER_NEGATIVE else fill
-            if fill in fills and not (pool and ((self.pads + margins).max(1) >= self.kernel).any()):
+            if fill in fills and not (pool and ((self.pads + margins).max(1) >= self.extents).any()):
                 self.pads[:] += margins
                 self.sizes[:] = inner.shape[1:]
                 return inner
@@ -179,9 +179,7 @@ def pool(node: Node) -> View:
     unread = (window.sizes + window.pads.sum(1) - window.extents) % window.strides
     ceil = bool(node.get("ceil_mode") and rule == "NOTSET" and unread.any())
     count_pad = bool(node.get("count_include_pad") or not window.pads.any())
-    if (window.extents != window.kernel).any():
-        if kind == "maxpool":
-            raise Refusal("`maxpool` has no dilation")
+    if kind == "avgpool" and (window.extents != window.kernel).any():
         return _dilated_average(window, dropped, ceil, count_pad)
     fills = () if ceil else (LOWEST,) if kind == "maxpool" else (ZERO,) if count_pad else ()
     source = window.source(fills, pool=True)
@@ -189,7 +187,7 @@ def pool(node: Node) -> View:
         view = View.of(layer(f"global_{kind}", source), window.view.batch)
         return view.reshaped((*view.shape, *[1] * (len(window.sizes) + len(dropped))))
     stride = None if np.array_equal(window.strides, window.kernel) else _plain(window.strides)
-    options: dict[str, Any] = {"count_pad": count_pad} if kind == "avgpool" else {}
+    options: dict[str, Any] = {"count_pad": count_pad} if kind == "avgpool" else {"dilation": _plain(window.dilations)}
     step = layer(
         kind, source, size=_plain(window.kernel), stride=stride, pad=window.padding() or 0, ceil=ceil, **options
     )

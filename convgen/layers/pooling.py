@@ -17,20 +17,22 @@ class Pooling(Options):
     pad: Padding = 0
     ceil: bool = False
 
-    def window(self, site: Site, x: Value, size: Size) -> Window:
+    def window(self, site: Site, x: Value, size: Size, dilation: Size = 1) -> Window:
         kernel = per_axis(x, size, "size")
-        window = slide(site, x, kernel, Sliding(stride=self.stride or size, pad=self.pad), self.ceil)
-        for length, moves in zip(kernel, site.slides, strict=True):
-            if (widest := max(moves.padding or ())) >= length:
-                message = f"a pool's padding ({widest}) must be below its size ({length})"
-                raise Mistake(message, "use less: a window that sees only padding has no value", "pad")
+        window = slide(site, x, kernel, Sliding(stride=self.stride or size, pad=self.pad, dilation=dilation), self.ceil)
+        hint = "use less: a window that sees only padding has no value"
+        for axis, moves in zip(axes_of(window, x), site.slides, strict=True):
+            if (widest := max(moves.padding or ())) >= moves.extent:
+                raise Mistake(f"a pool's padding ({widest}) must be below its size ({moves.extent})", hint, "pad")
+            if widest and axis.dilation > axis.size:
+                raise Mistake(f"a dilation of {axis.dilation} steps over all {axis.size} cells", hint, "dilation")
         return window
 
 
 @LAYERS
-def maxpool(site: Site, x: Value, size: Size, *, pooling: Pooling) -> Value:
+def maxpool(site: Site, x: Value, size: Size, *, pooling: Pooling, dilation: Size = 1) -> Value:
     """The largest value in each window. The stride defaults to the size; `ceil` keeps a last, partial window."""
-    window = pooling.window(site, x, size)
+    window = pooling.window(site, x, size, dilation)
     return Value(site.build.max_pool(x.tensor, window), (x.channels, *(axis.windows for axis in axes_of(window, x))))
 
 
