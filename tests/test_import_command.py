@@ -71,11 +71,9 @@ def test_a_scaling_that_is_unknown_is_pointed_out_and_one_that_is_given_is_kept(
 
 
 def test_a_model_with_no_norms_is_fine_tuned_more_gently(source):
-    rates = [
-        from_onnx(model).definition.settings.optimizer.arguments["lr"]
-        for model in (source, graph("N,2", "y=Gemm(x,w2x2)"))
-    ]
-    assert rates == [1e-3, 1e-4]
+    recipes = [from_onnx(model).definition.settings for model in (source, graph("N,2", "y=Gemm(x,w2x2)"))]
+    rates = [(each.optimizer.arguments["lr"], each.schedule.name) for each in recipes]
+    assert rates == [(1e-3, "constant"), (1e-4, "onecycle")]
 
 
 def test_weights_travel_both_ways_in_pytorchs_layouts(source):
@@ -139,6 +137,7 @@ def test_the_files_name_stays_text(source, tmp_path):
         (["net.onnx", "--shape", "3x0"], "is not a shape such as"),
         (["net.onnx", "--normalize", "auto"], "must say how the inputs were scaled"),
         (["net.onnx", "--normalize", "imagnet"], "did you mean `imagenet`?"),
+        (["net.onnx", "--normalize", "std=1e-60"], "past what float32 holds"),
         (["net.onnx", "-o", "cut.onnx"], "cannot write"),
     ],
 )

@@ -48,8 +48,11 @@ class Imported:
         """With `scaling` in front of whatever the graph does to its input."""
         mean, std = (self.tensors[name] for name in ("input.mean", "input.std"))
         outer = {"input.mean": scaling.mean + mean * scaling.std, "input.std": std * scaling.std}
-        tensors = self.tensors | {name: value.astype(mean.dtype) for name, value in outer.items()}
-        return replace(self, tensors=tensors, is_scaling_given=True)
+        with np.errstate(over="ignore"):
+            rounded = {name: value.astype(mean.dtype) for name, value in outer.items()}
+        if not np.isfinite([*rounded.values()]).all() or not rounded["input.std"].all():
+            raise Error(f"that scaling is past what {mean.dtype} holds")
+        return replace(self, tensors=self.tensors | rounded, is_scaling_given=True)
 
     @property
     def scales_its_input(self) -> bool:
@@ -153,9 +156,10 @@ def _text(translation: Translation, steps: list[Step], graph: Graph, origin: Pat
     lines += ["# A frozen batchnorm stands for a fixed scale and shift."] * ("batchnorm" in frozen)
     lines += ["# A frozen conv or dense picks, reorders or averages channels."] * bool(frozen - {"batchnorm"})
     settings = [f'weights "{WEIGHTS}"', *["precision float64"] * (graph.element_type == onnx.TensorProto.DOUBLE)]
-    # With no norms, as when an exporter has folded them away, Adam's usual rate wrecks a deep model's weights.
-    has_norms = any(step.kind in NORMS and not step.arguments.get("frozen") for step in steps)
-    settings.append(f"optimizer adam lr={0.001 if has_norms else 0.0001}")
+    if any(step.kind in NORMS and not step.arguments.get("frozen") for step in steps):
+        settings += ["optimizer adam lr=0.001"]
+    else:  # as when an exporter has folded the norms away: that rate, or a sudden start, wrecks a deep model's weights
+        settings += ["optimizer adam lr=0.0001", "schedule onecycle"]
     return "\n".join([*lines, *model_lines(steps), "", "train {", *(f"  {line}" for line in settings), "}", ""])
 
 
