@@ -400,6 +400,7 @@ def test_bytes_may_come_in_but_not_be_computed_with():
             "else_branch=b()=>(float[] q){q=Tanh(x)}>(c)",
             "If: its result depends on the size of the batch",
         ),
+        ("N,4", "c=Equal([1],[1]); b=If(c); y=Add(x,b)", "If: it is malformed"),
         ("N,2,6,6,6", "y=Relu(x)", "one or two spatial axes"),
     ],
 )

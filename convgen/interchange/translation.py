@@ -148,6 +148,8 @@ class Translation:
         if self._changes_with_the_batch(node.proto.input[0]):
             raise Refusal("its result depends on the size of the batch")
         branch = node.get("then_branch" if node.constant(0).all() else "else_branch")
+        if not isinstance(branch, onnx.GraphProto):
+            raise Refusal("it is malformed: a branch is missing")
         self._values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in branch.initializer}
         self._constants.update(tensor.name for tensor in branch.initializer)
         self._run(branch.node)
