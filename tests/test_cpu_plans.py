@@ -15,6 +15,7 @@ MACHINES = [machine.AVX512, machine.AVX2, machine.NEON]
 
 SHAPES = [
     Case(7, 37),
+    Case(35, 18, (3, 7)),
     Case(5, 70, (3, 5)),
     Case(3, 6, (7, 8), (3, 2), pad=(1, 1, 0, 1)),
     Case(2, 3, (6, 12), (2, 3), stride=(1, 2), pad=(0, 2, 1, 1)),
@@ -132,6 +133,7 @@ def test_sparse_gradients_on_each_machine(rank, any_machine, monkeypatch):
     ids=["threads split kernels", "threads split samples"],
 )
 def test_geometries_on_threads(options, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-O1")
     force_plans(monkeypatch)
     check_contractions(GEOMETRIES + SHAPES + SPARSE_SHAPES, "cpu", options)
 
