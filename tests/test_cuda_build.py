@@ -55,7 +55,8 @@ def assert_builds_without_spills(module, architecture):
     return [cubin for cubin, _ in built]
 
 
-BUILDS = list(product([path.stem for path in MODELS], ("tf32", "bfloat16", "exact"), (80, 90)))
+NAMES = [path.stem for path in MODELS]
+BUILDS = list(product(NAMES, ("tf32", "bfloat16", "exact"), (80, 90)))
 USUAL_BUILDS = [("lenet", "exact", 80), ("signal1d", "bfloat16", 80), ("vgg8", "tf32", 90)]
 
 
@@ -66,13 +67,11 @@ def test_models_build_without_spills(model, products, architecture):
     assert_builds_without_spills(module_of(text, "float32", products, architecture), architecture)
 
 
-@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
-def test_models_fit_a_card_with_little_shared_memory(path):
+@pytest.mark.parametrize("model", NAMES if FULL_SWEEP else ["lenet", "resnet18"])
+def test_models_fit_a_card_with_little_shared_memory(model):
     for products, architecture, room in ("bfloat16", 86, 99), ("exact", 75, 64):
-        source = source_of(path.read_text(), "float32", products, architecture)
-        launches = re.findall(r"<<<\d+, (\d+)(?:, (\d+))?>>>", source)
-        assert launches
-        assert max(int(dynamic or 0) + 48 * int(threads) for threads, dynamic in launches) <= room * 1024
+        module = module_of(MODELS[0].with_stem(model).read_text(), "float32", products, architecture)
+        assert max(each.shared_bytes + 48 * each.threads for each in chain(*module.programs.values())) <= room * 1024
 
 
 def disassembled(cubin, folder):
@@ -144,6 +143,23 @@ def test_a_cubin_is_built_once_for_a_source(monkeypatch):
     assert path.read_bytes().startswith(b"\x7fELF")
     monkeypatch.setattr(cuda_device, "compile_cubin", None)
     assert cuda_device.cubin(source_of(text % (0.2, 2)), "sm_80", 13000) == path
+
+
+@needs_nvrtc
+def test_a_card_that_is_newer_than_nvrtc_is_a_clear_error():
+    with pytest.raises(convgen.Error, match="cannot build for sm_990: upgrade"):
+        cuda_device.compile_cubin("", "sm_990")
+
+
+@needs_nvrtc
+def test_threads_may_be_the_first_to_compile():
+    script = """if True:
+        import time
+        from concurrent.futures import ThreadPoolExecutor
+        from convgen.runtime.cuda_device import compile_cubin
+        built = ThreadPoolExecutor(40).map(lambda n: time.sleep(n / 100) or compile_cubin("", "sm_90"), range(40))
+        assert len(list(built)) == 40"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_like_layers_share_kernels():

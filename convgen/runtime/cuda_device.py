@@ -7,6 +7,7 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Lock
 
 from convgen.errors import Error
 from convgen.runtime.cache import cached
@@ -21,6 +22,7 @@ _DRIVER_MENDS = {
 _OLDEST_ARCHITECTURE = 75  # the first that NVRTC 13 builds for
 _NVRTC_VERSION = 13  # of the `cuda` extra; older drivers cannot load what it builds
 _INSTALL = "install convgen with its `cuda` extra"
+_IMPORTING = Lock()  # cuda.core replaces itself as it loads, so another thread could find it half made
 
 
 @cache
@@ -84,11 +86,15 @@ def compile_cubin(source: str, architecture: str) -> tuple[bytes, str]:
     """Machine code for, say, "sm_90", and the assembler's report of registers and spills. It needs no GPU."""
     report = io.StringIO()
     try:
-        core = import_module("cuda.core")
+        with _IMPORTING:
+            core = import_module("cuda.core")
+            _, known = import_module("cuda.bindings.nvrtc").nvrtcGetSupportedArchs()
         options = core.ProgramOptions(name="convgen.cu", arch=architecture, std="c++17", ptxas_options="-v")
         program = core.Program(source, "c++", options)
     except (ImportError, RuntimeError) as error:
         raise Error(f"cannot load NVRTC, the CUDA compiler: {error} ({_INSTALL})") from error
+    if int(architecture.removeprefix("sm_")) not in known:
+        raise Error(f"this NVRTC cannot build for {architecture}: upgrade nvidia-cuda-nvrtc, or use the cpu target")
     return bytes(program.compile("cubin", logs=report).code), report.getvalue()
 
 
