@@ -99,6 +99,8 @@ def test_fresh_memory_is_nan():
         ("if (n < 40) out[0] = from_above(1, 1);", "missed a shuffle"),
         ("unsigned w[4]; if (n % 2) load_matrices<true>(w, 0); else load_matrices<false>(w, 0);", "diverged"),
         ("shared_at<Pack<4>>(8) = {};", "misaligned"),
+        ("out[0] = load<4>(data + 2)[0];", "misaligned"),
+        ("store(out + 1, Pack<2>{});", "misaligned"),
         ("copy_async<Pack<4>, false>(0, (const Pack<4>*)(data + 1), true);", "misaligned"),
         ("shared_at<real>(32 * 1024) = 0;", "outside shared memory"),
         ("dynamic_shared<real>()[8 * 1024] = 0;", "outside shared memory"),

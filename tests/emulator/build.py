@@ -28,9 +28,9 @@ def scheduler():
 
 
 def build_library(source):
-    """The source is unchanged, but for the declarations of shared variables."""
+    """The source is unchanged, but for its casts and the declarations of shared variables."""
     real = re.search(r"using real = (\w+);", source)[1]
-    kernels, entries = {}, []
+    source, kernels, entries = source.replace("reinterpret_cast<", "aligned_cast<"), {}, []
     for threads, name, parameters in _KERNEL.findall(source):
         types = [" ".join(p.replace("__restrict__", "").split()[:-1]) for p in parameters.split(",")]
         kernels[name] = {"threads": int(threads), "types": [re.sub(r"\breal\b", real, each) for each in types]}

@@ -16,6 +16,7 @@ extern unsigned char launch_shared[];
 void __syncthreads();
 // Waits for the whole warp, then gives what `lane` brought.
 unsigned long long exchange_in_warp(unsigned long long bits, unsigned lane);
+void report_misalignment();
 
 float expf(float), logf(float), sqrtf(float), tanhf(float), erff(float), floorf(float);
 double exp(double), log(double), sqrt(double), tanh(double), erf(double), floor(double);
@@ -37,6 +38,15 @@ T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
   bits = exchange_in_warp(bits, lane + distance < 32 ? lane + distance : lane);
   __builtin_memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+// Stands for each reinterpret_cast, by which kernels load and store packs. The host would forgive what a GPU does not.
+template <class Pointer>
+inline Pointer aligned_cast(const void* place) {
+  if (reinterpret_cast<unsigned long long>(place) % __alignof__(*Pointer()) == 0) return Pointer(place);
+  alignas(32) static char elsewhere[32];
+  report_misalignment();
+  return Pointer(elsewhere);
 }
 
 // Follows the declaration of each shared variable: a block finds it full of NaN.

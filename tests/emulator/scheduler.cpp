@@ -182,6 +182,8 @@ extern "C" void run_in_warp(void (*instruction)(void**), void* operands) {
   wait(AT_EXCHANGE);
 }
 
+extern "C" void report_misalignment() { fault = "a load or store is misaligned"; }
+
 extern "C" char* shared_place(unsigned at, unsigned bytes) {
   if (counting_conflicts && !threads[threadIdx.x].drained) accesses[threadIdx.x].push_back({at, bytes});
   if (at % bytes) fault = "an access to shared memory is misaligned";
