@@ -15,12 +15,14 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from PIL import Image
 
+import convgen
 from benchmarks import MODELS
 from benchmarks.processes import in_fresh_process, peak_megabytes
 from convgen.report.tables import Columns
 
 
 def write_inputs(folder, count, megapixels):
+    convgen.compile(MODELS / "resnet18.net").save(folder / "large.safetensors")
     random = np.random.default_rng(0)
     for name, number in (("few", count // 10), ("many", count)):
         (folder / name).mkdir()
@@ -52,6 +54,8 @@ def main():
     cases = {
         "--help": ["--help"],
         "summary, resnet18": ["summary", MODELS / "resnet18.net"],
+        "compile, lenet": ["compile", lenet, "--batch=24"],
+        "check, lenet": ["check", lenet],
         "predict, lenet, one image": ["predict", "run", "few/0.jpg"],
         f"predict, lenet, {options.images // 10:,} images": ["predict", "run", "few", "--csv"],
         f"predict, lenet, {options.images:,} images": ["predict", "run", "many", "--csv"],
@@ -59,6 +63,13 @@ def main():
         "evaluate, lenet": ["evaluate", "run"],
         "report, lenet": ["report", "run"],
         "sweep, lenet, 4 trials of an epoch": ["sweep", lenet, "--epochs=1", "--lr=0.01,0.03", "--seed=0,1"],
+        "export as ONNX, lenet": ["export", "run", "-o", "lenet.onnx"],
+        "export as ONNX, resnet18": ["export", "large.safetensors", "-o", "large.onnx"],
+        "export as C, lenet": ["export", "run", "-o", "lenet_c"],
+        "export as C, resnet18": ["export", "large.safetensors", "-o", "large_c"],
+        "import, lenet": ["import", "lenet.onnx", "-o", "imported", "--overwrite"],
+        "import, resnet18": ["import", "large.onnx", "-o", "imported", "--overwrite"],
+        "predict, resnet18, one image": ["predict", "large.safetensors", "few/0.jpg"],
     }
     columns = Columns(["command", "first, s", "then, s", "peak, MB"], [[name, "", "", ""] for name in cases], 1)
     with TemporaryDirectory() as scratch:
