@@ -230,6 +230,19 @@ def test_ctrl_c_keeps_the_weights():
     assert convgen.load("runs/toy").evaluate(pictures(30, seed=1))["accuracy"] > 0.9
 
 
+@pytest.mark.parametrize(("stop", "status"), [("KeyboardInterrupt", 130), ("SystemExit(143)", 143)])
+def test_a_signal_inside_a_constructor_leaves_no_traceback(stop, status):
+    program = f"""
+from convgen.training.console import plain_failures
+class Bar:
+    def __init__(self): raise {stop}
+    def __del__(self): self.position
+with plain_failures(): Bar()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (status, "")
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "convgen", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

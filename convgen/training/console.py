@@ -105,8 +105,12 @@ def plain_failures() -> Iterator[None]:
     except (Error, OSError, MemoryError) as error:
         print(str(error) or "out of memory", file=sys.stderr)
         sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    except (KeyboardInterrupt, SystemExit) as stop:
+        status = stop.code if isinstance(stop, SystemExit) else 128 + signal.SIGINT
+        if isinstance(status, int) and status > 128:
+            # A signal may cut a constructor short, such as a progress bar's, and its finaliser then fails.
+            sys.unraisablehook = lambda _: None
+        sys.exit(status)
 
 
 def folder(text: str) -> Path:
