@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from convgen.commands.options import add_data, add_formats, add_run, opened_of
-from convgen.data.progress import note
+from convgen.progress import note
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from convgen.commands.options import add_data, add_run, opened_of
-from convgen.data.progress import note
 from convgen.errors import Error
+from convgen.progress import note
 from convgen.training import console
 
 _TITLE = b"convgen report</title>"

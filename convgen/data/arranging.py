@@ -10,10 +10,10 @@ from convgen.data.arrays import blocks
 from convgen.data.dataset import Split
 from convgen.data.names import in_order, listed, loosely, tidy
 from convgen.data.needs import Needs, Unlabelled, sizes
-from convgen.data.progress import note
 from convgen.data.schema import Kind
 from convgen.data.storage import converted, readable
 from convgen.errors import Error
+from convgen.progress import note
 from convgen.runtime.engine import Array
 
 

@@ -17,9 +17,9 @@ from zlib import crc32
 
 import numpy as np
 
-from convgen.data.progress import note
 from convgen.data.storage import cache_errors, data_folder, mapped, write
 from convgen.errors import Error
+from convgen.progress import note
 from convgen.runtime.engine import Array
 
 Entry: TypeAlias = dict[str, Array]

@@ -9,9 +9,9 @@ from convgen.data.framing import fits_images
 from convgen.data.listing import is_image
 from convgen.data.names import listed, loosely, part_of, words
 from convgen.data.needs import Needs, sizes
-from convgen.data.progress import note
 from convgen.data.table import Table, unpacked
 from convgen.errors import Error
+from convgen.progress import note
 
 _ID_NAMES = ("id", "", "index", "idx", "unnamed: 0", "row id", "row", "#")
 _PART_NAMES = ("split", "usage", "set", "subset", "dataset", "data set", "partition")

@@ -17,8 +17,8 @@ from isal.isal_zlib import crc32
 
 from convgen.data.cache import Contents, Entry, cached, stamps_of
 from convgen.data.framing import Framing
-from convgen.data.progress import bar
 from convgen.errors import Error
+from convgen.progress import bar
 from convgen.runtime.engine import Array
 
 _CHUNK_BYTES = 1 << 21  # of files or of pixels

@@ -16,9 +16,9 @@ from convgen.data.listing import IMAGE_SUFFIXES, files_in, has_images, images_un
 from convgen.data.masks import read_masks
 from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, tidy, words
 from convgen.data.needs import Needs, Unlabelled, sizes
-from convgen.data.progress import note
 from convgen.data.schema import Schema
 from convgen.errors import Error
+from convgen.progress import note
 from convgen.runtime.engine import Array
 
 _INPUTS = {"image", "img", "input", "x", "photo", "frame", "source", "noisy", "lr", "low", "blurred", "blurry"}

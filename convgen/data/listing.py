@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from convgen.data.names import in_order
-from convgen.data.progress import note
+from convgen.progress import note
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),

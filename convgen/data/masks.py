@@ -11,10 +11,10 @@ from convgen.data.decoding import Decoded, cached_images
 from convgen.data.framing import Framing, NotIndices
 from convgen.data.names import listed
 from convgen.data.needs import Needs
-from convgen.data.progress import note
 from convgen.data.schema import Colour, Schema
 from convgen.data.storage import converted
 from convgen.errors import Error
+from convgen.progress import note
 from convgen.runtime.engine import Array
 
 _GREY = 0x010101

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from convgen.data.progress import bar, note
 from convgen.errors import Error
+from convgen.progress import bar, note
 from convgen.runtime.cache import cache_folder
 
 _SILENT_SECONDS = 30

@@ -20,10 +20,10 @@ from convgen.data.dataset import Split
 from convgen.data.listing import files_in
 from convgen.data.names import Part, Parts, listed, part_of, words
 from convgen.data.needs import Needs
-from convgen.data.progress import bar
 from convgen.data.schema import Schema
 from convgen.data.storage import is_small, joined, pieces, read_in_place
 from convgen.errors import Error
+from convgen.progress import bar
 from convgen.runtime.engine import Array
 
 SUFFIXES = (".npy", ".npz")

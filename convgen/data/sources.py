@@ -20,9 +20,9 @@ from convgen.data.listing import has_images, subfolders
 from convgen.data.named import DOWNLOADS, NAMES, place_of
 from convgen.data.names import Part, Parts, listed
 from convgen.data.needs import Needs, Unlabelled
-from convgen.data.progress import note
 from convgen.data.schema import Schema
 from convgen.errors import Error
+from convgen.progress import note
 
 _FORMATS = (
     "a folder with a folder of images for each class; folders `images` and `masks` or `targets`; a CSV file; "

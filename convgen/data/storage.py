@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from convgen.data.arrays import as_numbers, blocks
-from convgen.data.progress import bar
 from convgen.errors import Error
+from convgen.progress import bar
 from convgen.runtime.cache import cache_folder
 from convgen.runtime.engine import SAMPLE_TYPES, Array
 

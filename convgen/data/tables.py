@@ -16,11 +16,11 @@ from convgen.data.folders import image_split, pair_split
 from convgen.data.listing import files_in, is_image
 from convgen.data.names import Part, Parts, in_order, listed, part_of, words
 from convgen.data.needs import Needs, Unlabelled
-from convgen.data.progress import note
 from convgen.data.schema import Schema
 from convgen.data.storage import converted
 from convgen.data.table import Table
 from convgen.errors import Error
+from convgen.progress import note
 from convgen.runtime.engine import Array
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")

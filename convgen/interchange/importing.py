@@ -11,7 +11,6 @@ from textwrap import TextWrapper
 import numpy as np
 import onnx
 
-from convgen.data.progress import bar
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.network import Array, Kind
@@ -26,6 +25,7 @@ from convgen.interchange.writing import model_lines
 from convgen.language import Definition, Scaling, parse_model
 from convgen.language.source import printable
 from convgen.layers.arguments import dimensions
+from convgen.progress import bar
 from convgen.training.files import write_atomically
 from convgen.training.provenance import Provenance
 from convgen.training.run_folder import MODEL, WEIGHTS

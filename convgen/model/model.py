@@ -15,8 +15,9 @@ from convgen.errors import Error
 from convgen.language import Definition
 from convgen.model.arguments import AnyPath, as_count, as_path
 from convgen.model.exporting import format_for, write_onnx
+from convgen.progress import bar
 from convgen.runtime.engine import Array
-from convgen.training.console import BAR_STYLE, PLACES
+from convgen.training.console import PLACES
 from convgen.training.fine_tuning import Start
 from convgen.training.learner import Learner
 from convgen.training.loading import Given, take_all, take_what_fits
@@ -125,9 +126,7 @@ class Model:
     def evaluate(self, data: Source) -> Metrics:
         """The loss and accuracy on a pair of arrays, or on a data set's test part."""
         with self._lock:
-            split = evaluation_split(
-                self._learner, data, "the arrays", None if self.schema == Schema() else self.schema
-            )
+            split = evaluation_split(self._learner, data, "the arrays", self.schema)
             tally = self._learner.evaluate(*checked_split(self._learner, split))
         return {"loss": tally.loss, "accuracy": tally.accuracy}
 
@@ -147,8 +146,6 @@ class Model:
 
         `resume` continues the run in `out`, up to `epochs` in all. `stop_after` pauses a run after that epoch.
         """
-        from tqdm import tqdm
-
         progress = progress and self._learner.team.leads
         with self.trainer(
             data,
@@ -162,10 +159,10 @@ class Model:
         ) as trainer:
             for epoch in trainer.epochs():
                 order = trainer.shuffled()
-                with tqdm(desc=f"epoch {epoch}", total=len(order), disable=not progress, **BAR_STYLE) as bar:
+                with bar(f"epoch {epoch}", len(order), delay=0, disable=not progress) as shown:
                     for samples in trainer.slices(order):
-                        bar.set_postfix_str(str(trainer.run(samples)), refresh=False)
-                        bar.update(len(samples))
+                        shown.set_postfix_str(str(trainer.run(samples)), refresh=False)
+                        shown.update(len(samples))
                 result = trainer.finish_epoch()
                 if progress:
                     print(result, flush=True)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from convgen import pipeline
-from convgen.data.progress import note
 from convgen.errors import Error
+from convgen.progress import note
 from convgen.training.files import model_text_for, write_atomically
 from convgen.training.learner import Learner
 from convgen.training.manifest import FILE_NAME, Manifest

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from io import TextIOWrapper
 from pathlib import Path
 
-from convgen.data.progress import BAR_STYLE as BAR_STYLE  # train.py takes it from here
 from convgen.errors import Error
+from convgen.progress import BAR_STYLE as BAR_STYLE  # train.py takes it from here
 
 SETTINGS = {
     "data": "a data set's name or path",

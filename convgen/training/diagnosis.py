@@ -7,11 +7,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
-from tqdm import tqdm
 
 from convgen.data.dataset import Split
+from convgen.progress import bar
 from convgen.runtime.engine import Array
-from convgen.training.console import BAR_STYLE
 from convgen.training.inspection import layer_outputs
 from convgen.training.learner import Learner, Task
 from convgen.training.preparation import Material
@@ -29,14 +28,14 @@ def training_fault(
     batch, team = learner.settings.batch, learner.team
     steps = [(samples[n * batch :][:batch], rates[n : n + 1]) for samples, rates in taken for n in range(len(rates))]
     total = sum(len(samples) for samples, _ in steps)
-    with tqdm(desc="tracing the divergence", total=total, disable=not progress, delay=1, **BAR_STYLE) as bar:
+    with bar("tracing the divergence", total, disable=not progress) as shown:
         for number, (samples, rate) in enumerate(steps):
             if number >= len(steps) - _STEPS_EXAMINED and (
                 fault := team.from_leader(partial(_fault_in_step, learner, material, samples))
             ):
                 return fault
             stepper.run(samples, rate)
-            bar.update(len(samples))
+            shown.update(len(samples))
     return _broken_weights(learner)
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
-from convgen.data import progress
+from convgen import progress
 from convgen.errors import Error
 
 if TYPE_CHECKING:

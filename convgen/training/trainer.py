@@ -7,13 +7,12 @@ from contextlib import ExitStack
 from time import perf_counter
 
 import numpy as np
-from tqdm import tqdm
 
 from convgen.errors import Error
+from convgen.progress import bar
 from convgen.runtime.engine import Array
 from convgen.training import remarks
 from convgen.training.checkpoint import Checkpoint, Plan, Position
-from convgen.training.console import BAR_STYLE
 from convgen.training.diagnosis import Steps, training_fault, validation_fault
 from convgen.training.epoch import Epoch, best_of
 from convgen.training.interrupts import Interrupts
@@ -234,10 +233,10 @@ class Trainer:
         if not held or not judge:
             return None
         judge.start()
-        with tqdm(desc="validating", total=len(held), disable=not self._progress, delay=1, **BAR_STYLE) as bar:
+        with bar("validating", len(held), disable=not self._progress) as shown:
             for part in self._validation_pace.slices(len(held)):
                 judge.add(part)
-                bar.update(part.stop - part.start)
+                shown.update(part.stop - part.start)
                 self._look_up(save_is_due=False)
         score = judge.score()
         if math.isnan(score.loss):

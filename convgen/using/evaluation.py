@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from convgen.data.dataset import Split
-from convgen.data.progress import bar
 from convgen.errors import Error
 from convgen.model import Model
+from convgen.progress import bar
 from convgen.report.scores import Scores
 from convgen.runtime.engine import Array
 from convgen.training.learner import Task

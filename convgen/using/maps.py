@@ -10,10 +10,10 @@ from PIL import Image
 from convgen.data.framing import Framing, fits_images
 from convgen.data.images import as_image, image_size, read_images
 from convgen.data.listing import is_image
-from convgen.data.progress import note
 from convgen.errors import Error
 from convgen.layers.arguments import dimensions
 from convgen.model import Model
+from convgen.progress import note
 from convgen.runtime.engine import Array
 from convgen.training.files import drafted
 from convgen.using.any_size import AnySize

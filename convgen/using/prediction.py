@@ -9,9 +9,9 @@ from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
 
 from convgen.data.inputs import find_inputs
 from convgen.data.listing import is_image
-from convgen.data.progress import bar
 from convgen.errors import Error
 from convgen.model import Model
+from convgen.progress import bar
 from convgen.training.files import drafted
 from convgen.using.destinations import check_replaceable
 from convgen.using.readout import Readout, predicted

@@ -8,11 +8,11 @@ import numpy as np
 
 from convgen.data.framing import MODES
 from convgen.data.inputs import read_inputs
-from convgen.data.progress import note
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.layers.losses import SQUASHES
 from convgen.model import Model
+from convgen.progress import note
 from convgen.report.scores import Kind
 from convgen.runtime.engine import Array
 from convgen.training.learner import Learner, Task

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from tqdm import tqdm
 
 from convgen.errors import Error
 from convgen.model import Model
+from convgen.progress import stage_bar
 from convgen.report.findings import Findings, Mistake, Observations
 from convgen.runtime.engine import Array
 from convgen.training.inspection import layer_outputs
@@ -70,12 +70,12 @@ def _observations(model: Model, exam: Exam, begin: Callable[[str], None]) -> Obs
 
 @contextmanager
 def _stages(count: int) -> Iterator[Callable[[str], None]]:
-    """Gives a function to call as each stage begins. Only a terminal shows it."""
-    with tqdm(total=count, bar_format="{desc:14}|{bar}| {elapsed}", leave=False, disable=None) as bar:
+    """Gives a function to call as each stage begins."""
+    with stage_bar("", count, delay=0) as bar:
 
         def begin(stage: str) -> None:
             if not bar.disable:
                 bar.update(bool(bar.desc))
-                bar.set_description_str(stage)
+                bar.set_description_str(f"{stage:12}")
 
         yield begin

@@ -9,17 +9,14 @@ from math import inf
 from pathlib import Path
 from typing import TypeAlias
 
-from tqdm import tqdm
-
-from convgen.data.progress import bar, note
 from convgen.data.sources import Dataset
 from convgen.errors import Error
 from convgen.language import read_model
 from convgen.model import Model, read
+from convgen.progress import bar, note
 from convgen.report.drawing import require_matplotlib
 from convgen.report.ranking import METRICS, Ranking, Result
 from convgen.training import run_folder
-from convgen.training.console import BAR_STYLE
 from convgen.training.files import write_atomically
 from convgen.training.preparation import gather
 from convgen.training.team import ALONE
@@ -115,11 +112,11 @@ def _train(entry: Entry, title: str, folder: Path, request: Request, datasets: D
         with model.trainer(data, validation=validation, out=out, resume=resume) as trainer:
             samples = len(trainer.material.train)
             done, total = len(trainer.history) * samples, trainer.epoch_count * samples
-            with tqdm(desc=title, initial=done, total=total, disable=None, **BAR_STYLE) as bar:
+            with bar(title, total, initial=done, delay=0, disable=None) as progress:
                 for _ in trainer.epochs():
                     for part in trainer.slices(trainer.shuffled()):
-                        bar.set_postfix_str(str(trainer.run(part)), refresh=False)
-                        bar.update(len(part))
+                        progress.set_postfix_str(str(trainer.run(part)), refresh=False)
+                        progress.update(len(part))
                     trainer.finish_epoch()
     except Diverged as error:
         entry.outcome, ending = "diverged", str(error).partition(". Try ")[0]

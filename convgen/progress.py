@@ -16,12 +16,16 @@ BAR_STYLE: dict[str, Any] = {
 }
 
 
-def bar(description: str, total: int | None, unit: str = " samples") -> "tqdm[NoReturn]":
-    """It appears only once the work has taken a second."""
+def bar(description: str, total: int | None, unit: str = " samples", **options: Any) -> "tqdm[NoReturn]":
+    """It appears only once the work has taken a second, unless `options`, which are tqdm's, say otherwise."""
     from tqdm import tqdm
 
-    style: dict[str, Any] = BAR_STYLE | {"unit": unit}
-    return tqdm(desc=description, total=total, delay=1, **style)
+    return tqdm(desc=description, total=total, **BAR_STYLE | {"unit": unit, "delay": 1} | options)
+
+
+def stage_bar(description: str, total: int, delay: float = 0.5) -> "tqdm[NoReturn]":
+    """For a few steps of unlike length, which tell no rate. Only a terminal shows it."""
+    return bar(description, total, bar_format="{l_bar}{bar}| {elapsed}", delay=delay, miniters=0, disable=None)
 
 
 def note(text: str) -> None:
