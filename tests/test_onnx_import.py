@@ -16,6 +16,9 @@ from torch.nn import functional as F
 
 from benchmarks import onnx_cases
 from convgen import Error
+from convgen.interchange import importing
+from convgen.interchange.reading import graph_of
+from convgen.interchange.screening import screen
 from tests.onnx_tools import as_the_graph_would, assert_agrees, body, error_of, from_onnx, graph, in_runtime
 
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
@@ -407,6 +410,35 @@ def test_bytes_may_come_in_but_not_be_computed_with():
 def test_what_is_refused(shape, nodes, reason):
     with pytest.raises(Error, match=reason):
         from_onnx(graph(shape, nodes))
+
+
+@pytest.mark.parametrize(
+    ("shape", "nodes", "reason"),
+    [
+        ("N,9000000,3,3", "p=Pad(x,[0,0,0,1,0,0,0,0]); y=Conv(p,w3x2x3x3)", "Conv: .* fit: 2x9000000x3x4, 3x2x3x3"),
+        ("N,9000000,4,2", f"a={FIRST}(x); f=Flatten(a); y=MatMul(f,w24x3)", "MatMul: .* fit: 2x72000000, 24x3"),
+        ("1,2,130000000", "s=Shape(x); n=Gather(s,[0]); t=Concat<axis=0>(n,[8]); y=Reshape(x,t)", "Reshape: .* fit"),
+        ("N,8,8,2000000", "r=Reshape(x,[-1,1,8,8]); y=Conv(r,w1x1x3x3)", "Conv: .* batch as its first axis"),
+        ("N,8,16000000", "r=Reshape(x,[-1,8]); y=MatMul(r,w8x3)", "the output: it does not keep the batch"),
+        ("N,4,33000000", "r=Relu(x); y=ConvTranspose(r,w2x1x1)", "ConvTranspose: .* do not fit"),
+        ("N,4,33000000", "r=Relu(x); y=Conv(r,w8x4x1)", "Conv: 2x8x33000000 is past the import's limit"),
+    ],
+)
+def test_a_damaged_size_is_refused_before_any_work_for_each_element(shape, nodes, reason, monkeypatch):
+    monkeypatch.delattr(importing, "Translation")
+    with pytest.raises(Error, match=reason):
+        from_onnx(graph(shape, nodes))
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_screening_lets_a_sound_graph_through(name):
+    shape, nodes, _, *opset = SPELLINGS[name]
+    assert screen(graph_of(graph(shape, nodes, *opset))) is None
+
+
+def test_picking_from_very_many_channels_is_refused():
+    with pytest.raises(Error, match="20001x20000 is past the import's limit"):
+        from_onnx(graph("N,20000,2", "y=Pad(x,[0,1,0,0,0,0])"))
 
 
 def test_one_message_lists_every_node_that_is_refused():

@@ -3,6 +3,7 @@
 `exporting` is the way out. On the way in, `importing` leads through these:
 
     reading       opens the file
+    screening     follows the shapes alone, where the input is large
     translation   runs through its nodes, with a rule for each operator (`operators`, `windows`, `resizing`)
     views, moves  follow the operators that only move data
     formulas      gathers arithmetic, and `recognition` finds its layers

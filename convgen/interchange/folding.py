@@ -8,7 +8,7 @@ import numpy as np
 from convgen.graph.network import Array
 from convgen.interchange.activations import activations
 from convgen.interchange.computing import mixing
-from convgen.interchange.steps import MERGES, Step, in_order, layer, tidy
+from convgen.interchange.steps import MERGES, Step, check_size, in_order, layer, tidy
 
 _LINEAR = ("conv", "depthwise", "deconv", "dense")
 NORMS = ("batchnorm", "groupnorm", "layernorm")
@@ -87,6 +87,7 @@ def _picked(source: Step, channels: Array, alone: set[Step]) -> Step | None:
 
 def _selection(pick: Step) -> Step:
     (source,) = pick.inputs
+    check_size((pick.channels, source.channels))
     matrix = pick.weights["channels"][:, None] == np.arange(source.channels)
     return mixing(source, matrix.astype(np.float32), frozen=True)
 

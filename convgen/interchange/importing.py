@@ -5,6 +5,7 @@ import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
+from math import prod
 from pathlib import Path
 from textwrap import TextWrapper
 
@@ -18,7 +19,8 @@ from convgen.interchange.exporting import CLASS_NAMES_KEY, SCHEMA_KEY
 from convgen.interchange.folding import NORMS, folded
 from convgen.interchange.nodes import described
 from convgen.interchange.reading import Graph, graph_of
-from convgen.interchange.steps import Shape, Step
+from convgen.interchange.screening import screen
+from convgen.interchange.steps import Refusal, Shape, Step
 from convgen.interchange.translation import Translation
 from convgen.interchange.views import CHANNELS_FIRST, CHANNELS_LAST
 from convgen.interchange.writing import model_lines
@@ -32,6 +34,7 @@ from convgen.training.run_folder import MODEL, WEIGHTS
 from convgen.training.weights import write_weights
 
 _NODES_SHOWN = 20  # for one reason
+_SCREENED_FROM = 2**19  # elements of the input; with fewer, a translation soon gives its own, fuller list of problems
 _NAMES_WRAPPER = TextWrapper(116, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
 
 
@@ -77,10 +80,15 @@ def imported(
     """`origin` is the file that the model came from."""
     try:
         graph = graph_of(model, shape, output)
+        if prod(graph.shape) >= _SCREENED_FROM:
+            screen(graph)
         translation, steps = _best_translation(graph, channels_last)
         text = _text(translation, steps, graph, origin)
         definition = parse_model(text, Path(f"{origin.stem}.net"))
         schema = Schema() if output else _schema(model)
+    except Refusal as refusal:
+        reason = _listed({refusal.node: refusal.reason}) if refusal.node else refusal.reason
+        raise Error(f"cannot import {origin}: {reason}") from None
     except Error as error:
         raise Error(f"cannot import {origin}: {error}") from error
     except RecursionError:

@@ -18,6 +18,10 @@ from convgen.language.source import printable, shortened
 
 # What NumPy and onnx raise when a node's attributes or inputs make no sense.
 MALFORMED = (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError, onnx.checker.ValidationError)
+NEVER_FOLDED = (  # as they are random, or may run for ever
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"),
+    *("Loop", "Scan"),
+)
 _LONGEST_LIST = 100  # of sizes, axes or pads, which shapes may depend on
 
 
@@ -71,23 +75,32 @@ def described(proto: onnx.NodeProto) -> str:
     return f'{operator} "{name}"'
 
 
-def inferred_shapes(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> dict[str, Shape]:
-    """Of the outputs for which the onnx package can tell, without running the node. An unknown size is 0."""
+def inferred_types(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> dict[str, onnx.TypeProto]:
+    """Of the outputs for which the onnx package can tell, without running the node."""
     if any(each.name == "strides" and 0 in each.ints for each in proto.attribute):  # older releases divide by it
         return {}
     types, contents = {}, {}
+    for name, value in zip(proto.input, inputs, strict=True):
+        if name and value is not None:
+            kind = helper.np_dtype_to_tensor_dtype(getattr(value, "dtype", np.dtype(np.float32)))
+            types[name] = helper.make_tensor_type_proto(kind, value.shape)
+            if isinstance(value, np.ndarray) and value.size < _LONGEST_LIST:
+                contents[name] = numpy_helper.from_array(value, name)
+    schema = onnx.defs.get_schema(proto.op_type, opset, proto.domain)
+    return shape_inference.infer_node_outputs(schema, proto, types, contents)
+
+
+def shape_of(tensor: onnx.TypeProto) -> Shape:
+    """An unknown size is 0."""
+    return tuple(axis.dim_value for axis in tensor.tensor_type.shape.dim)
+
+
+def inferred_shapes(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> dict[str, Shape]:
+    """A node that makes no sense has none."""
     try:
-        for name, value in zip(proto.input, inputs, strict=True):
-            if name and value is not None:
-                kind = helper.np_dtype_to_tensor_dtype(getattr(value, "dtype", np.dtype(np.float32)))
-                types[name] = helper.make_tensor_type_proto(kind, value.shape)
-                if isinstance(value, np.ndarray) and value.size < _LONGEST_LIST:
-                    contents[name] = numpy_helper.from_array(value, name)
-        schema = onnx.defs.get_schema(proto.op_type, opset, proto.domain)
-        results = shape_inference.infer_node_outputs(schema, proto, types, contents)
+        return {name: shape_of(each) for name, each in inferred_types(proto, opset, inputs).items()}
     except (onnx.defs.SchemaError, shape_inference.InferenceError, *MALFORMED):
         return {}
-    return {name: tuple(axis.dim_value for axis in each.tensor_type.shape.dim) for name, each in results.items()}
 
 
 def evaluated(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> list[Array]:

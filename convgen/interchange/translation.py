@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from convgen.graph.network import Array
 from convgen.interchange.formulas import Data, Operand, Term
-from convgen.interchange.nodes import MALFORMED, Node, evaluated, inferred_shapes
+from convgen.interchange.nodes import MALFORMED, NEVER_FOLDED, Node, evaluated, inferred_shapes
 from convgen.interchange.operators import MOVING, PARTS, RULES
 from convgen.interchange.reading import Graph
 from convgen.interchange.recognition import layers_for
@@ -19,10 +19,6 @@ from convgen.interchange.views import CHANNELS_FIRST, View
 from convgen.language.source import printable, shortened
 
 _RULES = RULES | PARTS
-_NEVER_FOLDED = (  # as they are random, or may run for ever
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"),
-    *("Loop", "Scan"),
-)
 _KEEP_WHOLE_NUMBERS = (*MOVING, "Identity", "Pad")
 
 
@@ -120,7 +116,7 @@ class Translation:
         is_constant = operator in ("Shape", "Size") or self._constants.issuperset(proto.input)
         if is_constant and operator != "If":
             self._constants.update(proto.output)
-        if proto.domain or operator in _NEVER_FOLDED or not (is_constant or operator in _RULES):
+        if proto.domain or operator in NEVER_FOLDED or not (is_constant or operator in _RULES):
             raise Refusal("convgen has no layer for this operator")
         if any(self._values[name] is None for name in proto.input if name):
             raise _Lost
