@@ -325,6 +325,28 @@ def test_the_command_loses_nothing(saved, capsys):
     }
 
 
+@pytest.mark.parametrize("out", ["c", "out.onnx"])
+def test_exporting_again_keeps_a_copy_of_edited_files_alone(out, tmp_path, monkeypatch):
+    pytest.importorskip("onnx")
+    monkeypatch.setattr(weights, "MOST_AS_TEXT", 0)
+    model, folder = compiled(tmp_path, LINEAR), tmp_path / "exports"
+
+    def exported(value):
+        model.load({name: np.full_like(values, value) for name, values in model.parameters().items()})
+        model.export(folder / out)
+        return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    first, second = exported(1), exported(2)
+    assert first != second
+    assert first.keys() == second.keys()
+    for edit, number in ((lambda content: b"x" + content[1:], 1), (lambda content: content + b"x", 2)):
+        for path, content in second.items():
+            path.write_bytes(edit(content))
+        now = exported(2)
+        for path, content in second.items():
+            assert (now[path], now[Path(f"{path}.{number}.bak")]) == (content, edit(content))
+
+
 def test_the_command_takes_the_best_weights_or_a_model_that_needs_none(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, x = compiled(tmp_path, LINEAR), points(4)[0]

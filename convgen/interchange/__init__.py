@@ -20,6 +20,7 @@ from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.network import Array
 from convgen.language import Definition
+from convgen.training.seals import write_sealed
 
 
 def need_onnx() -> None:
@@ -27,9 +28,10 @@ def need_onnx() -> None:
         raise Error("ONNX files need the onnx package, which the `onnx` extra brings: pip install onnx")
 
 
-def export_onnx(definition: Definition, tensors: Mapping[str, Array], schema: Schema, path: Path) -> None:
-    """Writes the model as it predicts, in float32. `tensors` is `Model.tensors()`."""
+def export_onnx(definition: Definition, tensors: Mapping[str, Array], schema: Schema, path: Path) -> str:
+    """Writes the model as it predicts, in float32, and gives a summary. `tensors` is `Model.tensors()`."""
     need_onnx()
-    from convgen.interchange.exporting import write_onnx
+    from convgen.interchange.exporting import onnx_model
 
-    write_onnx(definition, tensors, schema, Path(path))
+    backup = write_sealed(path, onnx_model(definition, tensors, schema).SerializeToString())
+    return f"Wrote {path}" + (f". The one that was there is now {backup.name}" if backup else "")

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from math import prod, sqrt
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from convgen.graph.network import Array, Kind
 from convgen.interchange.activations import applied
 from convgen.language import Definition, Layer
 from convgen.layers.blends import nearest
-from convgen.training.files import write_atomically
+from convgen.training.seals import BLANK_SEAL
 
 OPSET = 17
 CLASS_NAMES_KEY = "class_names"
@@ -317,9 +316,5 @@ def onnx_model(definition: Definition, tensors: Mapping[str, Array], schema: Sch
     )
     model.graph.initializer.extend(numpy_helper.from_array(values, name) for name, values in graph.initializers.items())
     names = {CLASS_NAMES_KEY: json.dumps(schema.class_names)} if schema.class_names else {}
-    helper.set_model_props(model, {**names, SCHEMA_KEY: schema.to_json()})
+    helper.set_model_props(model, {**names, SCHEMA_KEY: schema.to_json(), "convgen.seal": BLANK_SEAL})
     return model
-
-
-def write_onnx(definition: Definition, tensors: Mapping[str, Array], schema: Schema, path: Path) -> None:
-    write_atomically(path, onnx_model(definition, tensors, schema).SerializeToString())

@@ -29,6 +29,16 @@ def as_path(path: object) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own fails on a name like ~$run)
 
 
+def as_format(wanted: str | None, path: Path) -> str:
+    """Of an export."""
+    is_onnx = path.suffix.lower() == ".onnx"
+    if wanted is None and path.suffix and not is_onnx and not path.is_dir():
+        raise Error(f'{path} is neither a .onnx file nor a folder. Give format="onnx" or format="c"')
+    if wanted and wanted not in ("onnx", "c"):
+        raise Error(f"unknown format {wanted!r}: use onnx or c")
+    return wanted or ("onnx" if is_onnx else "c")
+
+
 def as_lets(lets: object) -> dict[str, object]:
     if lets is not None and not (isinstance(lets, Mapping) and all(isinstance(name, str) for name in lets)):
         raise Error("`set` takes a dict from the names of `let`s to their values")

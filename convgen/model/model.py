@@ -13,8 +13,7 @@ from convgen.data.schema import Schema
 from convgen.data.sources import Source
 from convgen.errors import Error
 from convgen.language import Definition
-from convgen.model.arguments import AnyPath, as_count, as_path
-from convgen.model.exporting import format_for, write_onnx
+from convgen.model.arguments import AnyPath, as_count, as_format, as_path
 from convgen.progress import bar
 from convgen.runtime.engine import Array
 from convgen.training.console import PLACES
@@ -214,10 +213,12 @@ class Model:
         the symbols. Gives a summary to print.
         """
         path = as_path(path)
-        if format_for(path, format) == "onnx":
+        if as_format(format, path) == "onnx":
             if train or (cpu, name, batch) != (None, None, None):
                 raise Error("train, cpu, name and batch are for the c format alone")
-            return write_onnx(self.definition, self.tensors(), self.schema, path)
+            from convgen.interchange import export_onnx
+
+            return export_onnx(self.definition, self.tensors(), self.schema, path)
         from convgen.standalone import export_c
 
         return export_c(

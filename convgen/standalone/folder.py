@@ -25,9 +25,8 @@ from convgen.standalone import interface, plans
 from convgen.standalone.processors import processor
 from convgen.standalone.text import checked_prefix, prefix_from
 from convgen.standalone.weights import weight_files
-from convgen.training.build_folder import set_aside
-from convgen.training.files import write_atomically
 from convgen.training.learner import Learner
+from convgen.training.seals import BLANK_SEAL, write_sealed
 
 _MOST_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
 _SUFFIXES = ("arena", "predict", "predict_bytes", "init", "train", "weights", "current_weights")
@@ -120,7 +119,7 @@ def export_c(
         "example.c": render("standalone/example.c.jinja", **values).encode(),
         "Makefile": render("standalone/Makefile.jinja", weight_files=list(weights), **values).encode(),
     }
-    moved = _write(folder, files)
+    moved = [*filter(None, (write_sealed(folder / name, content + _seal(name)) for name, content in files.items()))]
     return Exported(folder, prefix, list(files), chosen.machine.name, bundle.weights.nbytes, arena_bytes, moved)
 
 
@@ -135,17 +134,7 @@ def _variables(layout: StateLayout, tensors: Mapping[str, Array], learner: Learn
     return values
 
 
-def _write(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
-    """Gives the new names of the files that were in the way."""
-    moved = []
-    for name, content in files.items():
-        path = folder / name
-        try:
-            if path.is_file() and path.read_bytes() == content:
-                continue
-            if os.path.lexists(path):
-                moved.append(set_aside(path))
-        except OSError as error:
-            raise Error(f"cannot replace {path}: {error.strerror}") from error
-        write_atomically(path, content)
-    return moved
+def _seal(name: str) -> bytes:
+    """What a file ends in."""
+    remark = f"{BLANK_SEAL} (tells the next export whether this file was edited)\n"
+    return {".bin": BLANK_SEAL, "": f"\n# {remark}"}.get(Path(name).suffix, f"\n// {remark}").encode()

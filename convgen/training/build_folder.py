@@ -1,17 +1,14 @@
 """Writes a model's build folder: the trainer, a copy of the model, and the generated sources."""
 
-import filecmp
 import hashlib
-import itertools
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from convgen import pipeline
 from convgen.errors import Error
 from convgen.progress import note
-from convgen.training.files import model_text_for, write_atomically
+from convgen.training.files import model_text_for, set_aside, write_atomically
 from convgen.training.learner import Learner
 from convgen.training.manifest import FILE_NAME, Manifest
 from convgen.training.pace import SLICE_SECONDS
@@ -75,23 +72,6 @@ def _trainer_text(model_file: str) -> str:
     from convgen.codegen.templates import render
 
     return render("train.py.jinja", model_file=_literal(model_file), slice_seconds=SLICE_SECONDS)
-
-
-def set_aside(path: Path) -> Path:
-    """Renames it to the first free one of NAME.1.bak, NAME.2.bak and so on."""
-    backups = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
-    return path.rename(next(backup for backup in backups if not backup.exists()))
-
-
-@contextmanager
-def keeping_the_old(path: Path) -> Iterator[Path | None]:
-    """Sets aside a file that is about to be written again. The copy stays only if the new file differs."""
-    backup = set_aside(path) if path.is_file() else None
-    try:
-        yield backup
-    finally:
-        if backup and (not path.exists() or filecmp.cmp(backup, path, shallow=False)):
-            backup.replace(path)
 
 
 def _digest(content: bytes) -> str:

@@ -1,5 +1,6 @@
 """Writes files wholly or not at all, and copies model files."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,12 @@ def drafted(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes) -> None:
     with drafted(path) as draft:
         draft.write_bytes(content)
+
+
+def set_aside(path: Path) -> Path:
+    """Renames it to the first free one of NAME.1.bak, NAME.2.bak and so on."""
+    backups = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
+    return path.rename(next(backup for backup in backups if not os.path.lexists(backup)))
 
 
 def model_text_for(folder: Path, definition: Definition) -> str:
