@@ -142,6 +142,16 @@ with decoding._workers(10**6) as (pool, _):
     assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0
 
 
+def test_a_large_packed_file_is_unpacked_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "SMALL", 100)
+    x, y = np.arange(160, dtype=np.uint8).reshape(10, 4, 4), np.arange(10) % 3
+    read(write_idx(tmp_path / "digits", x, y), GREY)
+    with monkeypatch.context() as patch:
+        patch.delattr("convgen.data.cache.write")
+        np.testing.assert_array_equal(read(tmp_path / "digits", GREY).train.inputs[:, 0], x)
+    np.testing.assert_array_equal(read(write_idx(tmp_path / "digits", x + 1, y), GREY).train.inputs[:, 0], x + 1)
+
+
 def test_a_full_disk_is_named_and_leaves_nothing(cache, photos):
     model, limits = learner((3, 200, 200)), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
@@ -249,4 +259,4 @@ def test_cifar10_is_unpacked(cache, server):
     server.offer("cifar10", {"cifar-10-binary.tar.gz": packed.getvalue()})
     material = read("cifar10", (3, 32, 32), "flatten; dense 2")
     assert (greys(material.train), material.schema.class_names) == ([7], ("b", "a"))
-    assert {path.name for path in (cache / "downloads" / "cifar10").iterdir()} == set(files)
+    assert {path.name for path in (cache / "downloads" / "cifar10").rglob("*.*")} == set(files)

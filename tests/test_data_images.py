@@ -1,5 +1,6 @@
 """Images, and folders of classes, masks and targets."""
 
+import re
 import unicodedata
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 from PIL import Image
 
 import convgen
+from convgen.data import decoding, faults
 from convgen.data.images import as_image, image_size
+from convgen.data.inputs import read_inputs
 from convgen.data.schema import Schema
 from convgen.training.preparation import evaluation_split
 from tests.data_files import greys, inputs_of, learner, read, save, save_all
@@ -362,3 +365,52 @@ def test_a_folder_to_predict_from_is_in_natural_order(tmp_path):
     names, inputs = inputs_of(save_all(tmp_path, {"10.png": 10, "9.png": 9, "z/1.png": 1, ".hidden.png": 0}), GREY)
     assert names[0] == str(tmp_path / "9.png")
     assert inputs[:, 0, 0, 0].tolist() == [9, 10, 1]
+
+
+def named_in(error):
+    return re.findall(r"\w+/\w+\.png", str(error.value))
+
+
+def test_one_run_names_the_bad_images_of_every_part(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_CHUNK_FILES", 4)
+    names = [f"{part}/{label}/{number}.png" for part in ("train", "val") for label in "abc" for number in range(6)]
+    save_all(tmp_path, dict.fromkeys(names, 7))
+    bad = [name for name in names if "/3." not in name]
+    for number, name in enumerate(bad):
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[: 45 * (number % 2)])
+    with pytest.raises(convgen.Error, match=r"^30 images cannot be used") as error:
+        read(tmp_path, (1, 4, 4))
+    assert named_in(error) == [name.partition("/")[2] for name in bad]
+
+    monkeypatch.setattr(faults, "_MOST_SHOWN", 2)
+    chunks = read_inputs([tmp_path / "val"], (1, 4, 4), Schema())
+    assert [name[-7:] for _ in range(3) for name in next(chunks)[0]] == ["a/3.png", "b/3.png", "c/3.png"]
+    with pytest.raises(convgen.Error, match=r"and 13 more$") as error:
+        next(chunks)
+    assert named_in(error) == ["a/0.png", "a/1.png"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "named"),
+    [
+        (lambda path: path.write_text("no image"), ["images/1.png", "masks/0.png", "masks/2.png"]),
+        (lambda path: "masks" in path.parts and path.unlink(), ["images/0.png", "images/2.png"]),
+        (lambda path: save(path, 7), ["masks/0.png", "masks/2.png"]),
+        (lambda path: save(path, np.ones((4, 8))), [f"{each}/{n}.png" for n in "012" for each in ("images", "masks")]),
+    ],
+)
+def test_one_run_names_every_bad_pair(tmp_path, spoil, named):
+    save_all(tmp_path, {f"{each}/{number}.png": 1 for each in ("images", "masks") for number in range(4)})
+    for name in ("images/1.png", "masks/0.png", "masks/2.png"):
+        spoil(tmp_path / name)
+    with pytest.raises(convgen.Error) as error:
+        read(tmp_path, (1, 4, 4), "conv 3 1; softmax")
+    assert named_in(error) == named
+
+
+def test_one_run_names_every_image_that_a_table_lacks(tmp_path):
+    save(tmp_path / "1.png", 1)
+    (tmp_path / "d.csv").write_text("file,label\n0.png,0\n1.png,1\n0.png,0\n2.png,2\n")
+    with pytest.raises(convgen.Error) as error:
+        read(tmp_path, (1, 4, 4))
+    assert re.findall(r"csv:(\d): there is no image '(.*?)'", str(error.value)) == [("2", "0.png"), ("5", "2.png")]

@@ -11,15 +11,17 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from math import prod
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 from zlib import crc32
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from convgen.data.storage import cache_errors, data_folder, mapped, write
+from convgen.data.storage import cache_errors, data_folder, is_small, joined, mapped, write
 from convgen.errors import Error
-from convgen.progress import note
+from convgen.progress import bar, note
 from convgen.runtime.engine import Array
 
 Entry: TypeAlias = dict[str, Array]
@@ -65,6 +67,20 @@ def cached(source: Path, variant: object, stamps: Array, make: Callable[[Entry |
     if not entry:
         raise Error(f"the data cache {path} was removed while it was made. Try again")
     return entry
+
+
+def unpacked(source: Path, name: str, parts: Iterable[Array], shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """An array of a compressed file. `parts` are its elements, and for a large one are read only the first time."""
+    length = prod(shape) * np.dtype(dtype).itemsize
+
+    def contents(_: object) -> Contents:
+        with bar(f"unpacking {name}", length, "B") as progress:
+            for part in parts:
+                progress.update(part.nbytes)
+                yield "values", part
+
+    values = joined(parts) if is_small(length) else cached(source, name, stamps_of([str(source)]), contents)["values"]
+    return values.reshape(shape)
 
 
 def _lock_of(path: Path) -> Path:

@@ -16,7 +16,8 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from convgen.data.cache import Contents, Entry, cached, stamps_of
-from convgen.data.framing import Framing
+from convgen.data.faults import BadImages
+from convgen.data.framing import Framing, Images
 from convgen.errors import Error
 from convgen.progress import bar
 from convgen.runtime.engine import Array
@@ -46,9 +47,10 @@ def _contents(paths: Sequence[str], framing: Framing, stamps: Array, old: Entry 
     step = _chunk_length(paths, framing)
     chunks = [slice(start, start + step) for start in range(0, len(paths), step)]
     missing = [[path for path, place in zip(paths[each], places[each], strict=True) if place < 0] for each in chunks]
-    aspects, checksum = np.empty(len(paths), np.float32), 0
+    aspects, checksum, faults = np.empty(len(paths), np.float32), 0, list[str]()
     with bar("reading images", len(paths), " images") as progress:
-        for chunk, (pixels, new_aspects) in zip(chunks, _in_parallel(missing, framing), strict=True):
+        for chunk, (pixels, new_aspects, bad) in zip(chunks, _in_parallel(missing, framing), strict=True):
+            faults += bad.values()
             new = places[chunk] < 0
             if old and not new.all():
                 new_pixels, pixels = pixels, old["pixels"][places[chunk]]
@@ -56,7 +58,10 @@ def _contents(paths: Sequence[str], framing: Framing, stamps: Array, old: Entry 
             aspects[chunk][new] = new_aspects
             checksum = crc32(pixels.reshape(-1).data, checksum)
             progress.update(len(pixels))
-            yield "pixels", pixels
+            if not faults:
+                yield "pixels", pixels
+    if faults:
+        raise BadImages(*faults)
     yield "aspects", aspects
     yield "checksum", np.array([checksum])
 
@@ -69,12 +74,17 @@ def _places(stamps: Array, old: Array) -> Array:
     return np.where(old_rows[nearest] == rows, nearest, -1)
 
 
-def streamed_images(paths: Sequence[str], framing: Framing) -> Iterator[tuple[Sequence[str], Array]]:
-    """Chunks of paths and their pixels, with no cache."""
+def streamed_images(paths: Sequence[str], framing: Framing) -> Iterator[tuple[list[str], Array]]:
+    """Chunks of paths and their pixels, with no cache. Bad images are left out, and raised at the end."""
     step = _chunk_length(paths, framing)
     chunks = [paths[start : start + step] for start in range(0, len(paths), step)]
-    for chunk, (pixels, _) in zip(chunks, _in_parallel(chunks, framing), strict=True):
-        yield chunk, pixels
+    faults: list[str] = []
+    for chunk, (pixels, _, bad) in zip(chunks, _in_parallel(chunks, framing), strict=True):
+        faults += bad.values()
+        if good := [number for number in range(len(chunk)) if number not in bad]:
+            yield [chunk[number] for number in good], pixels[good]
+    if faults:
+        raise BadImages(*faults)
 
 
 def _chunk_length(paths: Sequence[str], framing: Framing) -> int:
@@ -83,14 +93,14 @@ def _chunk_length(paths: Sequence[str], framing: Framing) -> int:
     return int(np.clip(_CHUNK_BYTES // max(file_bytes, prod(framing.shape)), 1, _CHUNK_FILES))
 
 
-def _in_parallel(chunks: Sequence[Sequence[str]], framing: Framing) -> Iterator[tuple[Array, Array]]:
+def _in_parallel(chunks: Sequence[Sequence[str]], framing: Framing) -> Iterator[Images]:
     from convgen.data.images import read_images
 
     if sum(map(bool, chunks)) <= 1:
         yield from (read_images(chunk, framing) for chunk in chunks)
         return
     with _workers(sum(map(len, chunks))) as (pool, count):
-        waiting: deque[Future[tuple[Array, Array]]] = deque()
+        waiting: deque[Future[Images]] = deque()
         for chunk in chunks:
             with _interrupts_blocked():
                 waiting.append(pool.submit(read_images, chunk, framing))

@@ -11,6 +11,7 @@ import numpy as np
 
 from convgen.data.dataset import Split
 from convgen.data.decoding import Decoded, cached_images
+from convgen.data.faults import BadImages, noted_in
 from convgen.data.framing import Framing, fits_images
 from convgen.data.listing import IMAGE_SUFFIXES, files_in, has_images, images_under, subfolders
 from convgen.data.masks import read_masks
@@ -168,8 +169,7 @@ def _folder_pairs(input_folders: list[Path], target_folders: list[Path], needs: 
     if not keys.keys() <= twin_keys.keys():
         keys, twin_keys = _keys(inputs, paths, plain=True), _keys(targets, twins, plain=True)
     if lonely := [path for key, path in keys.items() if key not in twin_keys]:
-        others = f", nor have {len(lonely) - 1:,} more" if len(lonely) > 1 else ""
-        raise Error(f"{lonely[0]} has no file of the same name in {targets}{others}")
+        raise BadImages(*(f"{path} has no file of the same name in {targets}" for path in lonely))
     if len(twins) > len(paths):
         spare = next(path for key, path in twin_keys.items() if key not in keys)
         note(f"left out {len(twins) - len(paths):,} with no image in {inputs}, such as {spare}")
@@ -200,15 +200,24 @@ def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: s
                 f"the model turns {sizes(framing.window)} pixels into {sizes(shape[1:])}, so the targets for {source} "
                 "would not line up with them. Give its convolutions `pad=same`"
             )
-    are_masks = needs.wants == "classes" or bool(_stems(name) & _MASKS) or not fits_images(shape)
-    are_masks |= needs.schema.kind == "mask"
-    images = _input_images(source, paths, needs)
-    if not are_masks:
-        targets, schema = cached_images(source, twins, replace(framing, shape=shape), "targets"), Schema("image")
-        are_masks = not needs.known and 0 < _brightest(targets) < needs.classes  # class numbers, as in a folder `gt`
-    if are_masks:
-        targets, schema = read_masks(source, twins, needs)
-    if (unlike := np.abs(np.log(images.aspects / targets.aspects)) > 0.05).any():
-        first = int(unlike.argmax())
-        raise Error(f"{paths[first]} and {twins[first]} have other proportions. Is one of them turned or cut?")
+    faults: list[str] = []
+    with noted_in(faults):
+        images = _input_images(source, paths, needs)
+    with noted_in(faults):
+        targets, schema = _target_images(source, twins, name, needs)
+    if not faults:
+        unlike = np.flatnonzero(np.abs(np.log(images.aspects / targets.aspects)) > 0.05)
+        faults = [f"{paths[at]} and {twins[at]} have other proportions. Is one of them turned or cut?" for at in unlike]
+    if faults:
+        raise BadImages(*faults)
     return Split(images.pixels, targets.pixels, str(source), schema, paths.__getitem__, checksum=images.checksum)
+
+
+def _target_images(source: Path, paths: Sequence[str], name: str, needs: Needs) -> tuple[Decoded, Schema]:
+    shape = needs.output_shape
+    if needs.wants == "classes" or needs.schema.kind == "mask" or _stems(name) & _MASKS or not fits_images(shape):
+        return read_masks(source, paths, needs)
+    pictures = cached_images(source, paths, replace(Framing.of_inputs(needs, source), shape=shape), "targets")
+    if not needs.known and 0 < _brightest(pictures) < needs.classes:  # class numbers, as in a folder `gt`
+        return read_masks(source, paths, needs)
+    return pictures, Schema("image")

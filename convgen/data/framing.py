@@ -1,16 +1,24 @@
 """Which part of an image a model sees, and at what size."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from convgen.data.needs import Needs, sizes
 from convgen.data.schema import Colour, Resize
 from convgen.errors import Error
+from convgen.runtime.engine import Array
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
 
 
 class NotIndices(Exception):
     """A mask has colours of its own, so its pixels' numbers do not mean what those of the others do."""
+
+
+class Images(NamedTuple):
+    pixels: Array
+    aspects: Array  # each file's width over its height
+    faults: dict[int, str]  # by the numbers of those that could not be read
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 from functools import partial
 from gzip import BadGzipFile
 from math import prod
@@ -11,11 +12,12 @@ from typing import BinaryIO, cast
 import numpy as np
 from isal import igzip, igzip_lib
 
+from convgen.data.cache import unpacked
 from convgen.data.dataset import Split
 from convgen.data.names import Part, Parts, part_of
-from convgen.data.needs import Needs
+from convgen.data.needs import Needs, sizes
 from convgen.data.schema import Schema
-from convgen.data.storage import joined, pieces, read_in_place
+from convgen.data.storage import pieces, read_in_place
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -70,8 +72,8 @@ def read_file(path: Path) -> Array:
         with path.open("rb") as file:
             if not file.peek(2).startswith(_GZIP):
                 return _read(file, path, packed=False)
-            with igzip.IGzipFile(fileobj=file) as unpacked:  # type: ignore[no-untyped-call]
-                return _read(cast(BinaryIO, unpacked), path, packed=True)
+            with igzip.IGzipFile(fileobj=file) as stream:  # type: ignore[no-untyped-call]
+                return _read(cast(BinaryIO, stream), path, packed=True)
     except EOFError as error:
         raise Error(f"{path} is cut short. Download or copy it again") from error
     except (BadGzipFile, igzip_lib.IsalError) as error:  # type: ignore[misc]
@@ -100,15 +102,21 @@ def _read(file: BinaryIO, path: Path, *, packed: bool) -> Array:
         if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
             raise Error(f"{path} is a web page, not an IDX file: its download went wrong")
         raise Error(f"{path} is not an IDX file: it starts with {start[:40]!r}")
-    sizes = file.read(4 * magic[3])
-    if len(sizes) < 4 * magic[3]:
+    header = file.read(4 * magic[3])
+    if len(header) < 4 * magic[3]:
         raise EOFError
-    shape, dtype = tuple(np.frombuffer(sizes, ">u4").tolist()), np.dtype(_TYPES[magic[2]])
+    shape, dtype = tuple(np.frombuffer(header, ">u4").tolist()), np.dtype(_TYPES[magic[2]])
     if not all(shape):
         raise Error(f"{path} holds no samples")
     if prod(shape) * dtype.itemsize > path.stat().st_size * (_MOST_COMPRESSION if packed else 1):
         raise EOFError
-    values = joined(pieces(file, shape, dtype), prod(shape)) if packed else read_in_place(file, shape, dtype)
-    if file.read(1):
-        raise Error(f"{path} is longer than the {'x'.join(map(str, shape))} values that its header declares")
-    return values.reshape(shape)
+
+    def whole(parts: Iterable[Array]) -> Iterator[Array]:
+        yield from parts
+        if file.read(1):  # which also makes gzip compare its checksum
+            raise Error(f"{path} is longer than the {sizes(shape)} values that its header declares")
+
+    if packed:
+        return unpacked(path, path.name, whole(pieces(file, shape, dtype)), shape, dtype)
+    (values,) = whole([read_in_place(file, shape, dtype)])
+    return values

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from convgen.data.framing import MODES, Framing, NotIndices
+from convgen.data.faults import BadImages
+from convgen.data.framing import MODES, Framing, Images, NotIndices
 from convgen.data.schema import Colour, Schema
-from convgen.errors import Error
 from convgen.runtime.engine import Array
 
 # Pillow warns of odd metadata and of large photos, and reads them well.
@@ -28,21 +28,27 @@ def opened(path: str) -> Iterator[Image.Image]:
         with Image.open(path, formats=_FORMATS) as image:
             yield image
     except UnidentifiedImageError:
-        kinds = ", ".join(_FORMATS)
-        raise Error(f"{path} is damaged, or not an image of a known kind ({kinds}). Replace or remove it") from None
+        raise BadImages(f"{path} is damaged, or not an image of a known kind. Replace or remove it") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise Error(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from None
+        raise BadImages(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_images(paths: Sequence[str], framing: Framing) -> tuple[Array, Array]:
-    """The images as bytes, and the width over the height of each as a viewer shows it."""
-    channels, rows, columns = framing.shape
-    pixels, aspects = np.empty((len(paths), channels, rows, columns), np.uint8), np.empty(len(paths), np.float32)
+def read_images(paths: Sequence[str], framing: Framing) -> Images:
+    pixels, aspects = np.zeros((len(paths), *framing.shape), np.uint8), np.ones(len(paths), np.float32)
+    faults = {}
     for number, path in enumerate(paths):
-        with opened(path) as image:
-            aspects[number], framed = _framed(image, framing)
-            pixels[number] = np.frombuffer(framed.tobytes(), np.uint8).reshape(rows, columns, -1).transpose(2, 0, 1)
-    return pixels, aspects
+        try:
+            aspects[number], pixels[number] = read_image(path, framing)
+        except BadImages as error:
+            faults[number] = str(error)
+    return Images(pixels, aspects, faults)
+
+
+def read_image(path: str, framing: Framing) -> tuple[float, Array]:
+    """Its width over its height as a viewer shows it, and its bytes."""
+    with opened(path) as image:
+        aspect, framed = _framed(image, framing)
+        return aspect, np.frombuffer(framed.tobytes(), np.uint8).reshape(*framing.shape[1:], -1).transpose(2, 0, 1)
 
 
 def image_size(path: str | Path) -> tuple[int, int]:

@@ -71,8 +71,7 @@ def _holds_rows(path: Path) -> bool:
 def _images(paths: list[str], needs: Needs) -> Chunks:
     if not is_image(paths[0]) and not fits_images(needs.input_shape):
         raise Error(f"cannot tell what {paths[0]} holds. Give a .csv, .npy or .npz file")
-    for names, pixels in streamed_images(paths, Framing.of_inputs(needs, paths[0])):
-        yield [*names], pixels
+    return streamed_images(paths, Framing.of_inputs(needs, paths[0]))
 
 
 def _array(path: Path, shape: tuple[int, ...]) -> Chunks:

@@ -30,8 +30,8 @@ def subfolders(path: Path) -> list[Path]:
 
 
 def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    found = (entry for entry in _entries(folder) if entry.name.lower().endswith(suffixes) and not entry.is_dir())
-    return [folder / name for name in in_order(entry.name for entry in found)]
+    names = [name for name in os.listdir(folder) if name.lower().endswith(suffixes)]  # noqa: PTH208
+    return [folder / name for name in in_order(names) if not name.startswith(_LITTER) and not (folder / name).is_dir()]
 
 
 def files_under(folder: str | Path, above: tuple[str, ...] = ()) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """From the pixels of mask files to class numbers."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from convgen.data.arrays import blocks
 from convgen.data.decoding import Decoded, cached_images
+from convgen.data.faults import BadImages
 from convgen.data.framing import Framing, NotIndices
 from convgen.data.names import listed
 from convgen.data.needs import Needs
@@ -29,7 +31,7 @@ def read_masks(source: Path, paths: Sequence[str], needs: Needs) -> tuple[Decode
 
     own: tuple[Colour, ...] = ()
     for path in paths[:: len(paths) // _PALETTES_SEEN + 1]:
-        with opened(path) as image:
+        with suppress(BadImages), opened(path) as image:  # they are all named below
             own = max(own, palette_of(image)[: needs.classes], key=len)
     size = needs.output_shape[1:]
     framing = Framing((1, *size), needs.resize, needs.input_shape[1:], True, own and (needs.schema.palette or own))
@@ -100,19 +102,22 @@ def _schema(colours: list[int]) -> Schema:
 def _misfit(pixels: Array, paths: Sequence[str], strange: Array, levels: Array | None, needs: Needs) -> Error:
     if needs.ignore is not None:
         strange = strange[strange != needs.ignore * _GREY]
-    path = next(path for path, mask in zip(paths, pixels, strict=True) if (_packed(mask[None]) == strange[0]).any())
+    found = zip(paths, (np.intersect1d(_colours(mask), strange) for mask in pixels[:, None]), strict=True)
+    (path, colour), *others = ((path, int(wrong[0])) for path, wrong in found if wrong.size)
     if levels is None:
-        return Error(
-            f"the mask {path} has the colour #{strange[0]:06x}, which is none of the model's {needs.classes} classes. "
-            "Each colour is a class, so masks must have hard edges and no JPEG compression"
+        return BadImages(
+            f"the mask {path} has the colour #{colour:06x}, which is none of the model's {needs.classes} classes. "
+            "Each colour is a class, so masks must have hard edges and no JPEG compression",
+            *(f"{path} has #{colour:06x}" for path, colour in others),
         )
     counted = levels[levels != needs.ignore]
     hint = ""
     if counted[0] >= 1 and counted[-1] == needs.classes:
         hint = ". They look 1-based: subtract 1, or give the model one more output"
     elif len(strange) == 1 and needs.ignore is None:
-        hint = f". To leave such pixels out, write `loss cross_entropy ignore={strange[0] // _GREY}`"
-    return Error(
-        f"masks must hold class numbers from 0 to {needs.classes - 1}, but {path} has {strange[0] // _GREY}. "
-        f"Together they hold {listed([*map(str, levels)])}{hint}"
+        hint = f". To leave such pixels out, write `loss cross_entropy ignore={colour // _GREY}`"
+    return BadImages(
+        f"masks must hold class numbers from 0 to {needs.classes - 1}, but {path} has {colour // _GREY}. "
+        f"Together they hold {listed([*map(str, levels)])}{hint}",
+        *(f"{path} has {colour // _GREY}" for path, colour in others),
     )

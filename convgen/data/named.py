@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from convgen.data.cache import turn
 from convgen.errors import Error
 from convgen.progress import bar, note
 from convgen.runtime.cache import cache_folder
@@ -60,38 +61,27 @@ def place_of(name: str) -> Path:
         return Path(__file__).with_name(name)
     folder = cache_folder() / "downloads" / name
     if not folder.is_dir():
-        _download(name, folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with turn(folder.with_suffix(".lock")):
+            if not folder.is_dir():  # another process may have made it meanwhile
+                _download(name, folder)
     return folder
 
 
 def _download(name: str, folder: Path) -> None:
-    import shutil
-    import tarfile
+    import pooch  # type: ignore[import-untyped]
 
-    from convgen.data.cache import turn
-
-    draft = folder.with_suffix(".draft")
-    draft.parent.mkdir(parents=True, exist_ok=True)
-    with turn(folder.with_suffix(".lock")):
-        if folder.is_dir():
-            return
-        download = DOWNLOADS[name]
-        note(f"downloading {name} to {folder}")
-        for leftover in (each for each in draft.glob("*") if each.name not in download.sha256):
-            leftover.unlink()
-        for path in [_fetch(name, file, draft) for file in download.sha256]:
-            if path.name.endswith(".tar.gz"):
-                with tarfile.open(path, "r|gz") as archive:
-                    for member in archive:
-                        if member.isfile() and (content := archive.extractfile(member)):
-                            with (draft / Path(member.name).name).open("wb") as file:
-                                shutil.copyfileobj(content, file)
-                path.unlink()
-        draft.rename(folder)
+    note(f"downloading {name} to {folder}")
+    draft = folder.with_suffix(".draft")  # it keeps the files that an earlier attempt got
+    for path in [_fetch(name, file, draft) for file in DOWNLOADS[name].sha256]:
+        if path.name.endswith(".tar.gz"):
+            pooch.Untar(extract_dir=".")(str(path), "download", None)
+            path.unlink()
+    draft.rename(folder)
 
 
 def _fetch(name: str, file: str, folder: Path) -> Path:
-    import pooch  # type: ignore[import-untyped]
+    import pooch
 
     download, failures = DOWNLOADS[name], []
     pooch.get_logger().setLevel("WARNING")

@@ -15,15 +15,14 @@ from zipfile import ZIP_STORED, BadZipFile, ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
-from convgen.data.cache import Contents, cached, stamps_of
+from convgen.data.cache import unpacked
 from convgen.data.dataset import Split
 from convgen.data.listing import files_in
 from convgen.data.names import Part, Parts, listed, part_of, words
 from convgen.data.needs import Needs
 from convgen.data.schema import Schema
-from convgen.data.storage import is_small, joined, pieces, read_in_place
+from convgen.data.storage import is_small, pieces, read_in_place
 from convgen.errors import Error
-from convgen.progress import bar
 from convgen.runtime.engine import Array
 
 SUFFIXES = (".npy", ".npz")
@@ -63,19 +62,11 @@ class Stored:
     def _from_archive(
         self, archive: ZipFile, file: IO[bytes], stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.generic]
     ) -> Array:
-        def unpacked(_: object) -> Contents:
-            with bar(f"unpacking {self.name}", member.file_size, "B") as progress:
-                for piece in pieces(stream, shape, dtype):
-                    progress.update(piece.nbytes)
-                    yield "values", piece
-
         member = archive.getinfo(str(self.member))
         if prod(shape) * dtype.itemsize > member.file_size:
             raise EOFError
-        if is_small(member.file_size):
-            return joined(pieces(stream, shape, dtype)).reshape(shape)
-        if member.compress_type != ZIP_STORED:
-            return cached(self.path, self.member, stamps_of([str(self.path)]), unpacked)["values"].reshape(shape)
+        if member.compress_type != ZIP_STORED or is_small(member.file_size):
+            return unpacked(self.path, member.filename, pieces(stream, shape, dtype), shape, dtype)
         file.seek(member.header_offset)
         file.seek(sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))) + stream.tell(), 1)
         return read_in_place(file, shape, dtype)

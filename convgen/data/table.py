@@ -17,7 +17,7 @@ from convgen.progress import bar
 from convgen.runtime.engine import Array
 
 _CHUNK_LETTERS = 1 << 19
-_CACHED_FROM = 1 << 19  # bytes
+_CACHED_FROM = 1 << 17  # bytes
 _SUMS = ("total", "totals", "grand total", "sum", "average", "mean")
 _INNER = "\x1f"  # stands for a delimiter inside a quoted cell
 

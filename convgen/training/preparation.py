@@ -1,5 +1,6 @@
 """All that happens to the data, and is learnt from it, before the first step."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 from convgen.data.arranging import with_shared_classes
 from convgen.data.arrays import are_class_labels, as_inputs, check_finite
 from convgen.data.dataset import Split, hold_out
+from convgen.data.faults import BadImages, noted_in
 from convgen.data.needs import Needs
 from convgen.data.schema import Schema
-from convgen.data.sources import Source, is_arrays, open_dataset
+from convgen.data.sources import Dataset, Source, is_arrays, open_dataset
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
 from convgen.errors import Error
 from convgen.training.learner import Learner, Stream, Task
@@ -42,18 +44,9 @@ def gather(learner: Learner, data: Source | None, validation: Source | None, sch
         validation = settings.validation
     if data is None:
         raise Error("there is no data to train on. Give --data, a `data` line in the train section, or fit((x, y))")
-    dataset, needs = (
-        open_dataset(data, "the training arrays"),
-        needs_of(learner, schema if schema != Schema() else None),
-    )
-    train = dataset.read(needs, "train")
-    if train is None:
-        raise Error(f"{dataset.source} has test files, but none to train on")
-    like_train = replace(needs, known=train.schema)
-    if validation is None:
-        held = dataset.read(like_train, "validation", "test")
-    else:
-        held = open_dataset(validation, "the validation arrays").read(like_train, "validation", "test", "train")
+    dataset = open_dataset(data, "the training arrays")
+    needs = needs_of(learner, None if schema == Schema() else schema)
+    train, held = _read_parts(dataset, validation, needs)
     if held is not None and held.origin == train.origin:
         learner.team.note(f"the validation data is the training data, {train.origin}, so its figures flatter the model")
     if held is not None and validation is not None and is_arrays(validation):
@@ -68,6 +61,25 @@ def gather(learner: Learner, data: Source | None, validation: Source | None, sch
         by_class = train.schema.kind == "classes" or (task.loss.name == "binary_cross_entropy" and _is_binary(train))
         train, held = hold_out(train, learner.random(Stream.HOLD_OUT), by_class=by_class)
     return Material(task, train, held)
+
+
+def _read_parts(dataset: Dataset, validation: Source | None, needs: Needs) -> tuple[Split, Split | None]:
+    def held(known: Schema) -> Split | None:
+        like_train = replace(needs, known=known)
+        if validation is None:
+            return dataset.read(like_train, "validation", "test")
+        return open_dataset(validation, "the validation arrays").read(like_train, "validation", "test", "train")
+
+    try:
+        train = dataset.read(needs, "train")
+    except BadImages as error:
+        faults = [*error.args]
+        with suppress(Error), noted_in(faults):  # any other fault may only follow from the lack of a schema
+            held(needs.schema)
+        raise BadImages(*faults) from None
+    if train is None:
+        raise Error(f"{dataset.source} has test files, but none to train on")
+    return train, held(train.schema)
 
 
 def _is_binary(split: Split) -> bool:

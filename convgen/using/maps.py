@@ -1,14 +1,16 @@
 """Writes a file for each sample of a model that outputs a map: a mask, a picture, or else an array."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from convgen.data.faults import BadImages, noted_in
 from convgen.data.framing import Framing, fits_images
-from convgen.data.images import as_image, image_size, read_images
+from convgen.data.images import as_image, image_size, read_image
 from convgen.data.listing import is_image
 from convgen.errors import Error
 from convgen.layers.arguments import dimensions
@@ -43,13 +45,14 @@ class MapWriter:
                 if full_size:
                     raise Error(f"the model cannot run at --full-size, as {error}") from None
         elif full_size is None:
-            self._point_out_resizing()
+            with suppress(BadImages):  # they are all named later
+                self._point_out_resizing()
 
     def chunks(self) -> Iterator[Chunk]:
         for are_images, group in groupby(self._files, is_image):
             files = list(group)
             if are_images and self._any_size and fits_images(self._model.definition.input_shape):
-                yield from (_listing([self._at_full_size(self._any_size, file)]) for file in files)
+                yield from self._each_at_full_size(self._any_size, files)
             elif are_images:
                 yield from self._at_declared_size(files, None)
             else:
@@ -64,9 +67,17 @@ class MapWriter:
             paths = [self._save(each, is_drawn, *place) for each, place in zip(results, places, strict=True)]
             yield _listing(list(zip(names, paths, strict=True)))
 
+    def _each_at_full_size(self, any_size: AnySize, files: Sequence[Path]) -> Iterator[Chunk]:
+        faults: list[str] = []
+        for file in files:
+            with noted_in(faults):
+                yield _listing([self._at_full_size(any_size, file)])
+        if faults:
+            raise BadImages(*faults)
+
     def _at_full_size(self, any_size: AnySize, file: Path) -> tuple[str, str]:
         size, readout, name = image_size(file), self._readout, str(file)
-        (photo,), _ = read_images([name], Framing((self._model.definition.input_shape[0], *size), "stretch", size))
+        _, photo = read_image(name, Framing((self._model.definition.input_shape[0], *size), "stretch", size))
         is_drawn = readout.is_drawn(from_pixels=True)
         try:
             result = any_size.run(photo, lambda at, tile: readout.maps(outputs_of(at, tile, lambda _: name), is_drawn))

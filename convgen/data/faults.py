@@ -1,0 +1,28 @@
+"""Lets one run name all the images that are at fault."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from convgen.errors import Error
+
+_MOST_SHOWN = 50
+
+
+class BadImages(Error):
+    """Its arguments are a line for each."""
+
+    def __str__(self) -> str:
+        lines = [*dict.fromkeys(self.args)]  # parts may share their images
+        if len(lines) == 1:
+            return str(lines[0])
+        rest = [f"... and {len(lines) - _MOST_SHOWN:,} more"] if len(lines) > _MOST_SHOWN else []
+        return "\n  ".join([f"{len(lines):,} images cannot be used:", *lines[:_MOST_SHOWN], *rest])
+
+
+@contextmanager
+def noted_in(faults: list[str]) -> Iterator[None]:
+    """Bad images end the block, but not its caller, who raises them all later."""
+    try:
+        yield
+    except BadImages as error:
+        faults += error.args
