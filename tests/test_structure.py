@@ -8,7 +8,7 @@ import convgen
 PACKAGE = Path(convgen.__file__).parent
 # A part may import only from the rows above its own.
 LEVELS = [
-    ("errors", "resources", "graph"),
+    ("errors", "progress", "resources", "graph"),
     ("runtime", "layers"),
     ("language", "codegen", "data"),
     ("cpu", "cuda", "report"),
@@ -50,7 +50,7 @@ def test_imports_run_one_way():
 
 
 def test_the_runtime_imports_no_stage_of_the_compiler():
-    assert imports()["runtime"] <= {"errors", "resources"}
+    assert imports()["runtime"] <= {"errors", "progress", "resources"}
 
 
 def test_the_targets_know_nothing_of_layers():

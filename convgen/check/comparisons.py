@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from tqdm import tqdm
 
 from convgen import pipeline
 from convgen.check.probe import Probe
 from convgen.check.samples import random_samples
 from convgen.graph.network import Array, Kind, Network, Variable
+from convgen.progress import bar
 from convgen.runtime.engine import BuildOptions
 
 if TYPE_CHECKING:
@@ -104,8 +104,8 @@ def _against_differences(
 ) -> dict[str, Deviation]:
     _, gradients = probe.gradients()
     probe.record()
-    deviations = {}
-    for variable, gradient in tqdm(gradients.items(), "differences", unit="tensor", leave=False, delay=1, disable=None):
+
+    def compare(variable: Variable, gradient: Array) -> Deviation:
         # Along the gradient alone a missing part would not show, and along noise alone a wrong size barely would.
         direction = _unit(_unit(gradient) + 0.75 * _unit(random.standard_normal(gradient.size)))
         for step in _STEPS:
@@ -117,8 +117,11 @@ def _against_differences(
             if deviation.passed:
                 break
         probe.set(variable, values[variable])
-        deviations[variable.name] = deviation
-    return deviations
+        progress.update()
+        return deviation
+
+    with bar("differences", len(gradients), " tensors", disable=None) as progress:
+        return {variable.name: compare(variable, gradient) for variable, gradient in gradients.items()}
 
 
 def _against_float64(fast: Probe, exact: Probe) -> dict[str, Deviation]:

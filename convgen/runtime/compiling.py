@@ -1,19 +1,13 @@
 """Runs a compiler on all cores, with a progress bar."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from convgen.progress import stage_bar
 
 Source = TypeVar("Source")
 Built = TypeVar("Built")
 
-_BAR_STYLE: dict[str, Any] = {
-    "desc": "compiling",
-    "bar_format": "{l_bar}{bar}| {elapsed}",
-    "delay": 0.5,
-    "miniters": 0,
-    "leave": False,
-    "disable": None,  # unless on a terminal
-}
 _TICK_SECONDS = 0.25
 
 
@@ -22,12 +16,11 @@ def compile_all(build: Callable[[Source], Built], sources: Sequence[Source]) -> 
     from concurrent.futures import ThreadPoolExecutor, wait
 
     from loky import cpu_count  # type: ignore[import-untyped]
-    from tqdm import tqdm
 
     pool = ThreadPoolExecutor(cpu_count())
     try:
         builds = [pool.submit(build, source) for source in sources]
-        with tqdm(total=len(builds), **_BAR_STYLE) as bar:
+        with stage_bar("compiling", len(builds)) as bar:
             while unfinished := wait(builds, _TICK_SECONDS).not_done:
                 bar.update(len(builds) - len(unfinished) - bar.n)
         return [each.result() for each in builds]
