@@ -1,7 +1,7 @@
 """Races each layer, loss and optimiser alone against PyTorch: python -m benchmarks.layers [WORD ...]
 
-A layer's time is its forward pass and its gradients, for its input and its weights, from and to memory. So nothing
-is fused or kept in cache, as it would be in a network. PyTorch gets the faster of its layouts. Words pick rows.
+A layer's time is its forward pass and its gradients, for its input and its weights, from and to memory. convgen has
+no other layer to fuse with, but may join the two passes. PyTorch gets the faster of its layouts. Words pick rows.
 """
 
 from dataclasses import replace
@@ -87,7 +87,7 @@ def _passes(definition, loss, options, is_loss):
     result = loss.objective.loss if is_loss else network.output
     (result,) = simplify([rewrite([result], lambda old, new: x if old is first else new)[result]], training=True)
     weights = [each.tensor for each in definition.variables if each.kind is Kind.TRAINABLE]
-    gradients = differentiate(result if is_loss else build.total(result * seed), [x, *weights])
+    gradients = differentiate(result, [x, *weights], 1 if is_loss else seed)
     results = [gradients.pop(x), result, *gradients.values()]
     plain = pipeline.recipe(network, options)
     sizes = [aligned(t.shape.size * (options.batch if t.shape.batched else 1)) for t in (x, seed, *results)]

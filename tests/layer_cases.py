@@ -34,6 +34,8 @@ LAYER_ROWS = {
         "conv 5 3; relu; maxpool 2 pad=same",
         "maxpool 2x3 stride=1x2 dilation=3x2 pad=same",
         "maxpool 2 stride=3 dilation=2 pad=1 ceil=true",
+        "maxpool 5 stride=1 pad=2",
+        "maxpool 4x6 stride=1 dilation=2x1 pad=same",
         "avgpool 2",
         "avgpool 3x4 stride=2x3 pad=1 ceil=true",
         "avgpool 3x4 stride=2x3 pad=1 ceil=true count_pad=false",
@@ -118,6 +120,8 @@ LAYER_ROWS = {
         "maxpool 3 stride=2 pad=1",
         "avgpool 3 stride=1; upsample like=in mode=bilinear",
         "flatten; reshape 141x67",
+        "crop 70 at=end",
+        "global_maxpool; mul in",
     ],
     "6": [
         "dense 17",

@@ -60,7 +60,11 @@ def test_outputs(target, tmp_path):
 
 @pytest.mark.parametrize(
     ("pool", "x", "expected"),
-    [("maxpool 2", [5, 5], [1, 0]), ("maxpool 3 stride=1 pad=1", [1, 9, 2, 3], [0, 3, 0, 1])],
+    [
+        ("maxpool 2", [5, 5], [1, 0]),
+        ("maxpool 3 stride=1 pad=1", [1, 9, 2, 3], [0, 3, 0, 1]),
+        ("reshape 1x3x3; maxpool 5 stride=1 pad=2", [0, 0, 7, 7, 0, 0, 0, 7, 0], [0, 0, 9, 0, 0, 0, 0, 0, 0]),
+    ],
 )
 def test_a_pools_gradient_goes_to_the_first_winner_and_adds_up(pool, x, expected, target, tmp_path):
     """The dense layer's bias is the pool's input, and `mae` far below gives each output the same gradient."""
@@ -70,6 +74,11 @@ def test_a_pools_gradient_goes_to_the_first_winner_and_adds_up(pool, x, expected
     shape = model.definition.output_shape
     _, gradients = model.gradients([[0]], np.full((1, *shape), -100.0))
     assert (gradients["dense1.bias"] * prod(shape)).tolist() == expected
+
+
+def test_a_float32_mean_over_millions_of_pixels_keeps_its_digits(tmp_path):
+    model = compiled(tmp_path, "input 1x1999x2003; global_avgpool", "cpu", batch=1, precision="float32")
+    assert model.predict(np.full((1, 1, 1999, 2003), 0.1, np.float32)).item() == pytest.approx(0.1, rel=1e-5)
 
 
 def test_a_nan_wins_its_own_window_only(target, tmp_path):

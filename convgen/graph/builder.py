@@ -10,6 +10,7 @@ from convgen.graph.primitives import (
     ByMode,
     Companion,
     Contract,
+    Detached,
     Map,
     MaxPool,
     Over,
@@ -107,6 +108,9 @@ class Builder:
         """Keeps the order in memory."""
         assert shape.size == source.shape.size and shape.batched == source.shape.batched
         return source if shape == source.shape else self.tensor(shape, Reshape(source), source.role)
+
+    def detach(self, source: Tensor) -> Tensor:
+        return self.tensor(source.shape, Detached(source), source.role)
 
     def permute(
         self, source: Tensor, axes: Sequence[int], order: Sequence[int], shape: Shape, role: str = "out"

@@ -106,6 +106,14 @@ class Blend:
         weights = (tuple(cells.get(i, 0.0) for i in band) for cells, band in zip(results, bands, strict=True))
         return Blend(size, tuple(band.start for band in bands), tuple(weights))
 
+    @property
+    def shift(self) -> int | None:
+        """How far on each result finds its source cell, if the blend only crops or pads with zeros."""
+        bands = list(enumerate(zip(self.starts, self.weights, strict=True)))
+        shift = next((start - i for i, (start, weights) in bands if weights), 0)
+        moved = (band == (i + shift, (1.0,)) if 0 <= i + shift < self.size else not band[1] for i, band in bands)
+        return shift if all(moved) else None
+
     def transposed(self) -> Blend:
         results: list[dict[int, float]] = [{} for _ in range(self.size)]
         for result, (start, weights) in enumerate(zip(self.starts, self.weights, strict=True)):

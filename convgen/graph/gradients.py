@@ -8,10 +8,11 @@ from operator import add, mul
 
 from convgen.graph.builder import Builder, batch_count, broadcast
 from convgen.graph.derivatives import leaf_gradients
-from convgen.graph.expr import CHANNEL, Apply, Expr, as_expr, walk
+from convgen.graph.expr import CHANNEL, Apply, Expr, Operand, as_expr, walk
 from convgen.graph.primitives import (
     Companion,
     Contract,
+    Detached,
     Map,
     MaxPool,
     Over,
@@ -26,8 +27,8 @@ from convgen.graph.primitives import (
 from convgen.graph.tensor import Shape, Tensor, ancestry
 
 
-def differentiate(loss: Tensor, parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
-    """The gradient of a scalar for each of the parameters that it depends on."""
+def differentiate(loss: Tensor, parameters: Iterable[Tensor], seed: Operand = 1) -> dict[Tensor, Tensor]:
+    """The gradient of a scalar for each parameter that it depends on. `seed` is the gradient of `loss` itself."""
     tensors = ancestry([loss])
     leaves = set(parameters)
     active = set(leaves)
@@ -36,7 +37,7 @@ def differentiate(loss: Tensor, parameters: Iterable[Tensor]) -> dict[Tensor, Te
             active.add(tensor)
 
     # Shares stay expressions until a tensor's turn, so that their sum is one pass over memory.
-    shares: defaultdict[Tensor, list[Expr]] = defaultdict(list, {loss: [as_expr(1)]})
+    shares: defaultdict[Tensor, list[Expr]] = defaultdict(list, {loss: [as_expr(seed)]})
     gradients = {}
     for tensor in reversed(tensors):
         if tensor not in active or tensor not in shares:
@@ -55,7 +56,7 @@ def differentiate(loss: Tensor, parameters: Iterable[Tensor]) -> dict[Tensor, Te
 
 
 def _has_gradient(tensor: Tensor) -> bool:
-    return not (isinstance(tensor.op, Reduce) and tensor.op.kind == "max")
+    return not (isinstance(tensor.op, Detached) or (isinstance(tensor.op, Reduce) and tensor.op.kind == "max"))
 
 
 def _gradient_role(tensor: Tensor) -> str:

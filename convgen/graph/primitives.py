@@ -158,6 +158,11 @@ class Reshape(Primitive):
 
 
 @dataclass(frozen=True)
+class Detached(Reshape):
+    """The same memory, through which no gradient goes back."""
+
+
+@dataclass(frozen=True)
 class ByMode(Primitive):
     """One tensor in training and another in evaluation; settled before any other pass."""
 

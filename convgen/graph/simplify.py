@@ -1,15 +1,21 @@
 """Rewrites of the forward graph that keep its values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from convgen.graph.expr import Apply, Constant, Expr
+from convgen.graph.geometry import Axis, Window
 from convgen.graph.primitives import ByMode, Map, MaxPool
 from convgen.graph.tensor import Tensor, ancestry, consumers, rewrite, tensors_in
 
 
 def simplify(outputs: Sequence[Tensor], training: bool) -> list[Tensor]:
-    return _pool_first(_settle_mode(outputs, training))
+    return _pool_by_axis(_pool_first(_settle_mode(outputs, training)))
+
+
+def _rewritten(outputs: Sequence[Tensor], rule: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+    new = rewrite(outputs, rule)
+    return [new[output] for output in outputs]
 
 
 def _settle_mode(outputs: Sequence[Tensor], training: bool) -> list[Tensor]:
@@ -18,8 +24,7 @@ def _settle_mode(outputs: Sequence[Tensor], training: bool) -> list[Tensor]:
             return tensor.op.training if training else tensor.op.evaluation
         return tensor
 
-    new = rewrite(outputs, choose)
-    return [new[output] for output in outputs]
+    return _rewritten(outputs, choose)
 
 
 def _pool_first(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -46,8 +51,24 @@ def _pool_first(outputs: Sequence[Tensor]) -> list[Tensor]:
             result = replace(tensor, shape=pool.shape, op=tensor.op.reading(swap.__getitem__))
         return result
 
-    new = rewrite(outputs, move)
-    return [new[output] for output in outputs]
+    return _rewritten(outputs, move)
+
+
+def _pool_by_axis(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Pools along the rows and then down the columns, where windows overlap enough to halve the comparisons."""
+
+    def split(_: Tensor, pool: Tensor) -> Tensor:
+        if not isinstance(pool.op, MaxPool):
+            return pool
+        window = pool.op.window
+        rows, columns = window.rows, window.columns
+        across, down = Window(Axis(rows.size, rows.size), columns), Window(rows, Axis(columns.windows, columns.windows))
+        if 2 * sum(part.positions * part.taps for part in (across, down)) > window.positions * window.taps:
+            return pool
+        shape = replace(pool.shape, height=rows.size)
+        return replace(pool, op=MaxPool(Tensor(shape, MaxPool(pool.op.source, across), pool.origin, "across"), down))
+
+    return _rewritten(outputs, split)
 
 
 def _rising_operand(tensor: Tensor) -> Tensor | None:

@@ -53,8 +53,9 @@ def batchnorm(site: Site, x: Value, *, momentum: Fraction = 0.1, eps: NotNegativ
 
 def _standardized(site: Site, x: Value, mean_of: Callable[[Expr, str], Tensor], eps: float) -> tuple[Expr, Tensor]:
     """The centred values and their scale. Centring comes first, as a large mean would cancel the variance."""
-    centred = x.tensor - mean_of(x.tensor, "mean")
-    return centred, site.build.map(1 / sqrt(mean_of(centred * centred, "variance") + eps), "scale")
+    mean = mean_of(x.tensor, "mean")
+    distance = x.tensor - site.build.detach(mean)  # distances sum to zero, and so would the mean's gradient from here
+    return x.tensor - mean, site.build.map(1 / sqrt(mean_of(distance * distance, "variance") + eps), "scale")
 
 
 @LAYERS
