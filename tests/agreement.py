@@ -43,9 +43,9 @@ def random_weights(definition, generator):
 class Pair:
     """A model and its twin with the same random weights. `class_labels` says which targets `samples` draws."""
 
-    def __init__(self, folder, text, target, batch, class_labels=False, seed=0):
+    def __init__(self, folder, text, target, batch, class_labels=False, seed=0, **options):
         self.generator = np.random.default_rng(seed)
-        self.model = compiled(folder, text, target, batch=batch)
+        self.model = compiled(folder, text, target, batch=batch, **options)
         self.definition = self.model.definition
         self.loss = self.definition.loss_for(class_labels)
         weights = random_weights(self.definition, self.generator)

@@ -77,6 +77,15 @@ def test_tiny_caches_change_no_result(batch, l1_bytes, tmp_path, monkeypatch):
     pair.assert_same_gradients(x, y)
 
 
+@pytest.mark.parametrize(("batch", "threads"), [(1, 2), (3, 2), (2, 3)])
+def test_threads_share_the_sums_over_one_samples_pixels(batch, threads, tmp_path):
+    text = "input 3x34x45; conv 6 1; wide: groupnorm 2; global_avgpool; sigmoid; mul wide; global_avgpool"
+    pair = Pair(tmp_path, text, "cpu", batch=batch, threads=threads)
+    x, y = pair.samples(batch)
+    assert_close(*pair.predictions(x), "the output")
+    pair.assert_same_gradients(x, y)
+
+
 def test_profile_names_kernels_algorithms_and_peaks(monkeypatch):
     monkeypatch.setattr("convgen.profiling._LEAST_SHARE", 0)  # so that no timing decides which rows there are
     report = profile(parse_model(NORMALISED.format(2), "model.net"), BuildOptions(batch=8, threads=2), seconds=0)

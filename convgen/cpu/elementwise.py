@@ -6,7 +6,8 @@ from math import prod
 
 from convgen.codegen.formulas import literal, uses
 from convgen.codegen.names import kernel_name, kernel_summary
-from convgen.cpu.epilogue import can_fold, write_epilogue
+from convgen.cpu.by_sample import SampleWriter, goes_by_sample
+from convgen.cpu.epilogue import can_fold, is_one_pixel, write_epilogue
 from convgen.cpu.fused import fused_jobs
 from convgen.cpu.job import Job
 from convgen.cpu.machine import Setup, ceil_div
@@ -22,29 +23,21 @@ _C_TYPES = {"uint8": "uint8_t", "int64": "int64_t", "float32": "float", "float64
 
 
 def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
-    domain = kernel.domain
-    fold = _best_fold(domain.pixels, domain.channels, setup.lanes) if can_fold(kernel) else 1
-    channels = domain.channels * fold
-    constants = {"PIXELS": domain.pixels // fold, "CHANNELS": channels}
-    if kernel.over is Over.PIXELS:
-        template = "reduce_pixels"
-        constants |= {"BLOCKS": ceil_div(channels, setup.lanes), "STRIP": 256}
-    elif kernel.over is Over.CHANNELS:
-        template = "reduce_channels"
+    domain, by_sample = kernel.domain, goes_by_sample(kernel)
+    fold = _best_fold(domain.pixels, domain.channels, setup.lanes) if can_fold(kernel, by_sample) else 1
+    strip = _strip(kernel, domain.channels * fold, setup)
+    constants = {"PIXELS": domain.pixels // fold, "CHANNELS": domain.channels * fold, "STRIP": strip}
+    if by_sample:
+        writer = SampleWriter(kernel, setup, fold, strip)
+        template, epilogue = "map_by_sample", writer.write()
+        constants["SEGMENTS"] = writer.segments
     else:
-        template = "map"
-        constants["STRIP"] = _strip(kernel, channels, setup)
+        plain = "map_channels" if is_one_pixel(kernel) else "map"
+        template = "reduce_channels" if kernel.over is Over.CHANNELS else plain
+        epilogue = write_epilogue(kernel, setup, fold, strip)
     plan = {"pixels": "samples * PIXELS" if domain.batched else "PIXELS"}
     notes = [f"{fold} pixels lie side by side in the lanes."] if fold > 1 else []
-    job, *finishers = fused_jobs(
-        kernel,
-        write_epilogue(kernel, setup, fold, _strip(kernel, channels, setup)),
-        template,
-        constants,
-        {},
-        plan,
-        notes,
-    )
+    job, *finishers = fused_jobs(kernel, epilogue, template, constants, {}, plan, notes)
     return [replace(job, prepares=not kernel.reductions and SAMPLES not in uses(kernel.steps)), *finishers]
 
 
@@ -94,6 +87,11 @@ def plan_resample(kernel: Kernel, op: Resample, setup: Setup) -> list[Job]:
         "STRIP": min(domain.width, _strip(kernel, domain.channels, setup)),
         **segments(domain.width, domain.channels, setup),
     }
+    row_shift, column_shift = op.rows.shift, op.columns.shift
+    if len(kernel.members) == 1 and row_shift is not None and column_shift is not None:
+        constants |= {"ROW_SHIFT": row_shift, "COLUMN_SHIFT": column_shift}
+        reads, writes = {"source": op.source}, {"result": kernel.members[0]}
+        return [Job(kernel_name(kernel), kernel_summary(kernel), "shift", constants, reads, writes)]
     for axis, blend in (("ROW", op.rows), ("COLUMN", op.columns)):
         lengths = set(map(len, blend.weights))
         constants[f"{axis}_TAPS"] = max(lengths) if len(lengths) == 1 else 0

@@ -24,14 +24,14 @@ class Epilogue:
     """
 
     on_entry: list[str] = field(default_factory=list)
-    open: list[str] = field(default_factory=list)  # around all that makes one result of a per-sample reduction
+    open: list[str] = field(default_factory=list)  # around all strips of a pixel, or of a sample's segment
     before: list[str] = field(default_factory=list)  # around a strip
     each: list[str] = field(default_factory=list)
     after: list[str] = field(default_factory=list)
     close: list[str] = field(default_factory=list)
     reads: dict[str, Tensor] = field(default_factory=dict)
     writes: dict[str, Tensor] = field(default_factory=dict)
-    finishers: list[Job] = field(default_factory=list)  # they combine the tasks' sums over the batch
+    finishers: list[Job] = field(default_factory=list)  # they combine partial sums
     streamable: dict[str, str] = field(default_factory=dict)  # by pointer, a store that goes past the caches
 
     def streaming(self, pointers: list[str]) -> "Epilogue":
@@ -46,11 +46,19 @@ def can_stream(size: int, setup: Setup) -> bool:
     return is_aligned and setup.machine.vector_bytes == _CACHE_LINE and size >= setup.l2_reals * setup.options.threads
 
 
-def can_fold(kernel: Kernel) -> bool:
-    """Whether neighbouring pixels may share a vector, as if their channels were one pixel's."""
-    domain = kernel.domain
-    plain = all(o.shape == domain or (o.shape.pixels == 1 and not o.shape.batched) for o in kernel.operands)
-    return plain and kernel.over in (None, Over.BATCH) and not uses(kernel.steps) & {CHANNEL, "uniform"}
+def can_fold(kernel: Kernel, by_sample: bool = False) -> bool:
+    """Whether neighbouring pixels may share a vector, as if their channels were one pixel's.
+
+    Values that vary from sample to sample need a template that goes `by_sample`.
+    """
+    repeated = [operand.shape for operand in kernel.operands if operand.shape != kernel.domain]
+    plain = all(shape.pixels == 1 and (by_sample or not shape.batched) for shape in repeated)
+    return plain and kernel.over is not Over.CHANNELS and not uses(kernel.steps) & {CHANNEL, "uniform"}
+
+
+def is_one_pixel(kernel: Kernel) -> bool:
+    """Whether it only maps a value for each channel, such as a layer's statistics."""
+    return kernel.domain.pixels == 1 and not (kernel.domain.batched or kernel.head or kernel.reductions)
 
 
 def write_epilogue(kernel: Kernel, setup: Setup, fold: int = 1, lookahead: int = 1) -> Epilogue:
@@ -65,7 +73,7 @@ class Writer:
         self.kernel, self.setup, self.fold = kernel, setup, fold
         self.domain = kernel.domain
         self.channels = kernel.domain.channels * fold
-        self.here = f"pixel * {self.channels} + c" if self.channels > 1 else "pixel + c"
+        self.here = "c" if is_one_pixel(kernel) else f"pixel * {self.channels} + c".replace(" * 1 ", " ")
         self.ahead = max(lookahead, ceil_div(_LEAST_PREFETCH, self.channels * setup.real_bytes)) * self.channels
         self.namer = Namer()
         self.out = Epilogue()
@@ -84,11 +92,11 @@ class Writer:
         stores = {tensor: names[tensor] for tensor in kernel.stores}
         stores |= {second: "winner" for first, second in kernel.companions.items() if isinstance(first.op, MaxPool)}
         self.store(stores)
-        if kernel.over is Over.BATCH:
-            self._reduce_batch(names)
-        else:
+        if kernel.over is Over.CHANNELS:
             for tensor in kernel.reductions:
-                self.reduce_in_sample(tensor, names[tensor.sources[0]])
+                self.reduce_channels(tensor, names[tensor.sources[0]])
+        elif kernel.over:
+            self.reduce_pixels(names)
         return out
 
     def store(self, stores: dict[Tensor, str]) -> None:
@@ -123,20 +131,26 @@ class Writer:
         pointer, name = self.pointer(operand, out.reads), self.namer.fresh(local_name(operand))
         if shape == domain:
             out.each.append(f"const vec {name} = load({pointer} + {self.here});")
-        elif shape.batched or shape.pixels > 1:
-            out.each.append(f"const vec {name} = {self._spread(pointer, shape)};")
-        elif shape.channels == 1:
-            out.before.append(f"const vec {name} = splat(*{pointer});")
+        elif self.is_steady(shape):
+            out.before.append(f"const vec {name} = {self._steady(name, pointer, shape)};")
         else:
-            if self.fold > 1:
-                repeated = self.namer.fresh(f"{name}_repeated")
-                out.on_entry += [
-                    f"real {repeated}[{aligned(self.channels)}];",
-                    f"repeat_channels({repeated}, {aligned(self.channels)}, {pointer}, {shape.channels});",
-                ]
-                pointer = repeated
-            out.before.append(f"const vec {name} = load({pointer} + c);")
+            out.each.append(f"const vec {name} = {self._spread(pointer, shape)};")
         return name
+
+    def is_steady(self, shape: Shape) -> bool:
+        """Whether an operand is the same all along a strip."""
+        return shape.pixels == 1 and not shape.batched
+
+    def _steady(self, name: str, pointer: str, shape: Shape) -> str:
+        start = f"{pointer} + sample * {shape.channels}" if shape.batched else pointer
+        if shape.channels == 1:
+            return f"splat({pointer}[sample])" if shape.batched else f"splat(*{pointer})"
+        if self.fold == 1:
+            return f"load({start} + c)"
+        repeated, size = self.namer.fresh(f"{name}_repeated"), aligned(self.channels)
+        statements = self.out.open if shape.batched else self.out.on_entry
+        statements += [f"real {repeated}[{size}];", f"repeat_channels({repeated}, {size}, {start}, {shape.channels});"]
+        return f"load({repeated} + c)"
 
     def _spread(self, pointer: str, shape: Shape) -> str:
         """Reads a tensor that varies by sample or by pixel, but lacks some axis of the domain."""
@@ -149,7 +163,7 @@ class Writer:
             return f"splat({pointer}[{place}])"
         return f"load({pointer} + {place} * {shape.channels} + c)"
 
-    def reduce_in_sample(self, tensor: Tensor, term: str) -> None:
+    def reduce_channels(self, tensor: Tensor, term: str) -> None:
         assert isinstance(tensor.op, Reduce)
         out = self.out
         result, name = self.pointer(tensor, out.writes), self.namer.fresh(local_name(tensor))
@@ -157,22 +171,18 @@ class Writer:
             out.open.append(f"vec {name} = splat(-INFINITY);")
             out.each.append(f"{name} = at_least({name}, first_lanes({term}, lanes, -INFINITY));")
             out.close.append(f"{result}[pixel] = max_of_lanes({name});")
-        elif tensor.op.over is Over.CHANNELS:
+        else:
             out.open.append(f"vec {name} = splat(0);")
             out.each.append(f"{name} += first_lanes({term}, lanes, 0);")
             out.close.append(f"{result}[pixel] = sum_of_lanes({name});")
-        else:
-            totals = self.namer.fresh(f"{name}_totals")
-            out.open.append(f"wide {totals}[LANES] = {{0}};")
-            self.sum_strip(name, term, totals)
-            out.close.append(f"store_first({result} + sample * {self.channels} + c, narrowed({totals}), lanes);")
 
     def sum_strip(self, name: str, term: str, totals: str) -> None:
         self.out.before.append(f"vec {name} = splat(0);")
         self.out.each.append(f"{name} += {term};")
         self.out.after.append(f"add_sum({totals}, {name}, lanes);")
 
-    def _reduce_batch(self, names: dict[Expr, str]) -> None:
+    def reduce_pixels(self, names: dict[Expr, str]) -> None:
+        """Those of the whole batch."""
         kernel, out = self.kernel, self.out
         pitch = aligned(self.channels + self.setup.lanes)  # in doubles; the last vector may start at any channel
         reads: dict[str, Tensor] = {}

@@ -31,5 +31,6 @@ def fused_jobs(
         {"plan": plan, "epilogue": epilogue},
         wanted_samples=wanted_samples,
         overread=overread,
+        members=kernel.members,
     )
     return [job, *epilogue.finishers]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from convgen.graph.tensor import Primitive, Shape, Tensor
+from convgen.graph.tensor import Origin, Primitive, Shape, Tensor
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ class Job:
     whole_batch: bool = False  # threads must split this job, not the samples
     prepares: bool = False  # it is a cheap pass over other jobs' operands, so it runs as late as it can
     overread: int = 0  # how far past a tensor's end it may read, beyond one vector
+    members: tuple[Tensor, ...] = ()  # what it computes, where it does not write all of that
+
+    @property
+    def origins(self) -> list[Origin]:
+        return [tensor.origin for tensor in self.members or self.writes.values() or self.reads.values()]
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

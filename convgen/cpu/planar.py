@@ -59,7 +59,7 @@ class _PlanarWriter(Writer):
             self.out.each.append(f"store({planes} + c * LANES, {name});")
             self.out.close.append(f"from_planes({pointer} + pixel * CHANNELS, {planes}, CHANNELS, lanes);")
 
-    def reduce_in_sample(self, tensor: Tensor, term: str) -> None:
+    def reduce_channels(self, tensor: Tensor, term: str) -> None:
         assert isinstance(tensor.op, Reduce)
         out, is_max = self.out, tensor.op.kind == "max"
         result, name = self.pointer(tensor, out.writes), self.namer.fresh(local_name(tensor))

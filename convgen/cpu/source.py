@@ -1,33 +1,23 @@
 """Prints schedules as one C file."""
 
-import re
-import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from convgen.codegen.layout import listed
 from convgen.codegen.names import Namer, comment, tensor_name
 from convgen.codegen.templates import render
+from convgen.cpu.function import CONTEXT, Function, names_in
 from convgen.cpu.job import Job, PerTask
 from convgen.cpu.machine import SLACK, Setup
 from convgen.cpu.memory import Memory, assign_memory, workspace_sizes
 from convgen.cpu.schedule import Pass, Phase, Schedule, schedule_all
-from convgen.errors import Error
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Programs
 from convgen.graph.state import StateLayout, aligned
 from convgen.graph.tensor import Tensor
 
-_LINE_WIDTH = 116
 _MOST_STREAMS = 4
-# A function gets those of these parameters that its body names.
-_CONTEXT = {
-    "batch": "const Batch *batch",
-    "first": "long first",
-    "samples": "long samples",
-    "share": "Share share",
-    "lookahead": "Lookahead *lookahead",
-}
 _WHOLE_BATCH = {
     "batch": "batch",
     "first": "0",
@@ -35,7 +25,6 @@ _WHOLE_BATCH = {
     "share": "WHOLE",
     "lookahead": "NO_LOOKAHEAD",
 }
-_CONSTANT_ARGUMENTS = {"0", "1", "WHOLE", "NO_LOOKAHEAD"}
 
 Instrument: TypeAlias = Callable[[Job, str], str]  # from a job and its call to the call's text
 
@@ -45,35 +34,6 @@ class Placed:
     schedule: Schedule
     memory: Memory
     setup: Setup
-
-
-@dataclass(frozen=True)
-class Function:
-    """`context` has the arguments that calls give for each such parameter. A constant one moves into the body."""
-
-    name: str
-    comments: list[str]
-    pointers: list[str]
-    constants: str
-    code: str
-    context: dict[str, set[str]]
-
-    @property
-    def parameters(self) -> list[str]:
-        return [name for name, given in self.context.items() if len(given) > 1 or not given <= _CONSTANT_ARGUMENTS]
-
-    @property
-    def signature(self) -> str:
-        return _wrapped(f"KERNEL void {self.name}(", self.pointers + [_CONTEXT[name] for name in self.parameters], ")")
-
-    @property
-    def body(self) -> str:
-        fixed = [
-            f"{'' if '*' in _CONTEXT[name] else 'const '}{_CONTEXT[name]} = {min(given)};\n"
-            for name, given in self.context.items()
-            if name not in self.parameters
-        ]
-        return _indented(self.constants + "".join(fixed) + self.code)
 
 
 def generate(programs: Programs, setup: Setup, instrument: Instrument | None = None) -> str:
@@ -124,16 +84,9 @@ class _Library:
         key = (text, *job.constants.items(), *job.reads, None, *job.writes)
         if key not in self.functions:
             self.support |= job.support
-            words = set(re.findall(r"(?<![.>\w])\w+", re.sub(r"//.*", "", text)))
-            pointers = [f"const real *{name}" for name in job.reads] + [f"real *{name}" for name in job.writes]
-            self.functions[key] = Function(
-                self.namer.fresh(job.name),
-                job.comments,
-                pointers,
-                _constants(job, words),
-                text,
-                {name: set() for name in _CONTEXT if name in words},
-            )
+            context: dict[str, set[str]] = {name: set() for name in CONTEXT if name in names_in(text)}
+            self.functions[key] = Function(self.namer.fresh(job.name), job, text, context)
+        self.functions[key].users[comment(job.origins[0].name)] = None
         return self.functions[key]
 
 
@@ -142,29 +95,13 @@ def _is_minor(job: Job) -> bool:
     return not any(tensor.shape.batched for tensor in job.tensors)
 
 
-def _constants(job: Job, words: set[str]) -> str:
-    """Those that the code names, itself or through FOR_TILE."""
-    used = {name: value for name, value in job.constants.items() if name in words or name.startswith("TILE_")}
-    if any(abs(value) >= 2**31 for value in used.values()):
-        raise Error(f"{job.name} is too large: an offset within one sample, padding included, passes 2^31")
-    items = [f"{name} = {value}" for name, value in used.items()]
-    return "enum {\n" + _wrapped("", items, "", indent=0, width=_LINE_WIDTH - 4) + "\n};\n" if items else ""
-
-
-def _wrapped(opening: str, items: list[str], closing: str, indent: int = 4, width: int = _LINE_WIDTH) -> str:
-    """A list with commas that breaks only between items."""
-    text = opening + ", ".join(item.replace(" ", "\0") for item in items) + closing
-    lines = textwrap.wrap(text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False)
-    return "\n".join(lines).replace("\0", " ")
-
-
-def _indented(body: str) -> str:
-    """Indents by braces, so that templates can nest pieces freely."""
-    depth, lines = 1, []
-    for line in filter(None, map(str.strip, body.splitlines())):
-        lines.append("  " * (depth - line.startswith("}")) + line + "\n")
-        depth += line.count("{") - line.count("}")
-    return "".join(lines)
+def _title(phase: Phase) -> str:
+    """The layers at work in a phase, without those for which it only prepares weights."""
+    jobs = [job for job in phase.jobs if not (job.prepares and _is_minor(job))] or phase.jobs
+    origins = [origin for job in jobs for origin in job.origins]
+    forward, backward = ({comment(o.name): None for o in origins if o.backward == way} for way in (False, True))
+    parts = (("// ", forward), ("// Backward: ", backward))
+    return "\n".join(listed(opening, layers, "  ", "  // ") for opening, layers in parts if layers)
 
 
 class _Narrator:
@@ -224,6 +161,7 @@ class _Narrator:
         ]
         together, solo = (phase.unchunked, {}) if self.is_alone else (phase.shared, phase.solo)
         return {
+            "title": _title(phase),
             "pointers": self._new_pointers([phase]),
             "shared": [*clears, *map(self._call, (*phase.each, *together))],
             "solo": {thread: list(map(self._call, jobs)) for thread, jobs in solo.items()},
@@ -241,10 +179,7 @@ class _Narrator:
     def _pass(self, one: Pass) -> dict[str, object]:
         tensors = self._streams(one)
         most = self.setup.l2_reals // 3 // max(1, len(tensors))  # the chunk at work needs the rest of the cache
-        streams = [
-            f"{{{self.names[tensor]} + next * {tensor.shape.size}, smaller(coming * {tensor.shape.size}, {most})}}"
-            for tensor in tensors
-        ]
+        streams = [{"pointer": self.names[tensor], "size": tensor.shape.size, "most": most} for tensor in tensors]
         counts = one.chunk > 1 and any("samples" in self.functions[job].context for job in one.jobs)
         return {"chunk": one.chunk, "counts": counts, "streams": streams, "calls": list(map(self._call, one.jobs))}
 
@@ -263,5 +198,5 @@ class _Narrator:
             return self.names[owner]
 
         arguments = [*map(pointer, job.tensors), *(context[name] for name in function.parameters)]
-        call = _wrapped(f"{function.name}(", arguments, ")", indent=8, width=_LINE_WIDTH - 4)
+        call = listed(f"{function.name}(", arguments, " " * 6, " " * 8).lstrip() + ")"
         return self.instrument(job, call) if self.instrument else call

@@ -1,12 +1,14 @@
 """Jobs that slide a window over each channel by itself: max-pooling and depthwise convolution."""
 
+from dataclasses import replace
+
 from convgen.cpu.epilogue import write_epilogue
 from convgen.cpu.fused import fused_jobs
 from convgen.cpu.job import Job
 from convgen.cpu.machine import Setup
 from convgen.cpu.tiles import segments
 from convgen.graph.fusion import Kernel
-from convgen.graph.geometry import Sweep
+from convgen.graph.geometry import Axis, Sweep
 from convgen.graph.primitives import Contract, MaxPool, Route
 
 _MOST_UNROLLED_TAPS = 49
@@ -14,7 +16,7 @@ _MOST_UNROLLED_TAPS = 49
 
 def plan_window(kernel: Kernel, op: MaxPool | Route | Contract, setup: Setup) -> list[Job]:
     transposed = not isinstance(op, MaxPool) and op.transposed
-    rows, columns = op.window.rows.sweep(transposed), op.window.columns.sweep(transposed)
+    rows, columns = (_sweep(axis, transposed) for axis in (op.window.rows, op.window.columns))
     reads = {"source": op.source}
     plan: dict[str, object] = {}
     if isinstance(op, Contract):
@@ -50,6 +52,12 @@ def plan_window(kernel: Kernel, op: MaxPool | Route | Contract, setup: Setup) ->
     return fused_jobs(
         kernel, write_epilogue(kernel, setup, lookahead=kernel.domain.width), template, constants, reads, plan
     )
+
+
+def _sweep(axis: Axis, transposed: bool) -> Sweep:
+    """A lone window has no use for its stride, which would give its transpose a phase for each cell."""
+    is_long_and_alone = axis.windows == 1 and axis.kernel > _MOST_UNROLLED_TAPS
+    return (replace(axis, stride=1) if is_long_and_alone else axis).sweep(transposed)
 
 
 def _axis_constants(axis: str, sweep: Sweep) -> dict[str, int]:

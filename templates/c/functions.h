@@ -32,8 +32,12 @@ INLINE vec exp_of(vec x) {
   const vec r = x - n * LN2_HIGH - n * LN2_LOW;
   const vec high = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
   const vec series = 1.0f + r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * high)));
+#ifdef AVX512_VECTORS
+  return X86("vscalefps", series, n);
+#else
   const mask exponent = (mask)((bits)shifted - (bits)rounder), half = exponent >> 1;
   return series * power_of_two(half) * power_of_two(exponent - half);  // 2^n alone may not fit
+#endif
 }
 
 // n ln(2) + 2 artanh((m - 1) / (m + 1)), with x = 2^n m and m within a factor of sqrt(2) of 1.
@@ -56,8 +60,10 @@ INLINE vec tanh_of(vec x) {
 // Abramowitz and Stegun 7.1.26, with Taylor's series near zero.
 INLINE vec erf_of(vec x) {
   const vec size = magnitude(x), q = x * x, t = 1.0f / (1.0f + 0.3275911f * size);
-  const vec tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  const vec series = 1.12837917f * x * (1.0f + q * (-1.0f / 3 + q * (0.1f + q * (-1.0f / 42 + q * (1.0f / 216 - q * (1.0f / 1320))))));
+  const vec tail_high = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
+  const vec tail = t * (0.254829592f + t * (-0.284496736f + t * tail_high));
+  const vec series_high = -1.0f / 42 + q * (1.0f / 216 - q * (1.0f / 1320));
+  const vec series = 1.12837917f * x * (1.0f + q * (-1.0f / 3 + q * (0.1f + q * series_high)));
   return choose(size < 0.5f, series, signed_like(magnitude(1.0f - tail * exp_of(-q)), x));
 }
 #endif
@@ -67,7 +73,9 @@ INLINE vec logistic_of(vec x) { return (real)1 / ((real)1 + exp_of(-x)); }
 // A draw from [0, 1) for each of the LANES elements from `element` on.
 INLINE vec uniform(vec key, vec position, vec stream, long element) {
   real draws[LANES];
-  for (int i = 0; i < LANES; i++)
-    draws[i] = (real)(int)(noise_bits((unsigned)key[0], (unsigned)position[0], (unsigned)stream[0], (unsigned)element + i) >> 8);
+  for (int i = 0; i < LANES; i++) {
+    const unsigned at = (unsigned)element + i;
+    draws[i] = (real)(int)(noise_bits((unsigned)key[0], (unsigned)position[0], (unsigned)stream[0], at) >> 8);
+  }
   return load(draws) * (real)0x1p-24;
 }

@@ -6,8 +6,6 @@ typedef double wide_vec __attribute__((vector_size(8 * LANES), aligned(8), may_a
 
 INLINE void add_sum(wide *totals, vec sum, int lanes) { *(wide_vec *)totals += WIDEN(first_lanes(sum, lanes, 0)); }
 
-INLINE vec narrowed(const wide *totals) { return __builtin_convertvector(*(const wide_vec *)totals, vec); }
-
 // Squares are taken of the distance from the strip's first value: plain ones cancel where the mean is large.
 typedef struct {
   vec shift, sum, squares;
@@ -23,7 +21,8 @@ INLINE void gather_moments(Moments *strip, vec value) {
 
 // The totals of squares lie `pitch` behind the sums.
 INLINE void add_moments(wide *totals, long pitch, const Moments *strip, int lanes) {
-  const wide_vec shift = WIDEN(first_lanes(strip->shift, lanes, 0)), distances = WIDEN(first_lanes(strip->sum, lanes, 0));
+  const wide_vec shift = WIDEN(first_lanes(strip->shift, lanes, 0));
+  const wide_vec distances = WIDEN(first_lanes(strip->sum, lanes, 0));
   const wide_vec sum = shift * (double)strip->count + distances;
   *(wide_vec *)totals += sum;
   *(wide_vec *)(totals + pitch) += WIDEN(first_lanes(strip->squares, lanes, 0)) + shift * (sum + distances);

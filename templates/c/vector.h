@@ -13,6 +13,14 @@
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
+#if defined(__AVX512F__) && VECTOR_BYTES == 64
+#define AVX512_VECTORS
+#endif
+#if defined(AVX512_VECTORS) || defined(__AVX__) && VECTOR_BYTES == 32
+#define AVX_VECTORS
+#define X86(instruction, a, b) ({ vec y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); y; })
+#endif
+
 #if REAL_BYTES == 4
 typedef float real;
 typedef int whole;  // not int32_t, which some libraries make a long: comparisons give ints
@@ -48,9 +56,9 @@ INLINE vec load(const real *from) { return *(const loose_vec *)from; }
 INLINE void store(real *to, vec v) { *(loose_vec *)to = v; }
 // A store to an aligned vector that goes past the caches. The atomic operation in a barrier waits for it.
 INLINE void stream(real *to, vec v) {
-#if defined(__AVX512F__) && VECTOR_BYTES == 64 && defined(__clang__)
+#if defined(AVX512_VECTORS) && defined(__clang__)
   __builtin_nontemporal_store(v, (vec *)to);
-#elif defined(__AVX512F__) && VECTOR_BYTES == 64 && REAL_BYTES == 4
+#elif defined(AVX512_VECTORS) && REAL_BYTES == 4
   __builtin_ia32_movntps512(to, v);
 #else
   store(to, v);
@@ -60,13 +68,22 @@ INLINE void prefetch(const real *from) { __builtin_prefetch(from, 0, 2); }  // i
 INLINE void claim(real *to) { __builtin_prefetch(to, 1, 3); }         // for writing
 INLINE vec choose(mask condition, vec yes, vec no) { return (vec)((condition & (mask)yes) | (~condition & (mask)no)); }
 INLINE mask truncated(vec x) { return __builtin_convertvector(x, mask); }
-INLINE mask quotient(vec small_whole, int divisor) { return truncated((small_whole + (real)0.5) * ((real)1 / divisor)); }
-INLINE vec at_least(vec x, vec bound) { return choose(x < bound, bound, x); }
+INLINE mask quotient(vec small_whole, int divisor) {
+  return truncated((small_whole + (real)0.5) * ((real)1 / divisor));
+}
 INLINE vec floor_of(vec x) {
   const vec toward_zero = __builtin_convertvector(truncated(x), vec);
   return choose(toward_zero > x, toward_zero - 1, toward_zero);
 }
+
+// A NaN in x stays, and one in the bound is ignored. x86 has an instruction for just that, which gcc does not find.
+#if defined(AVX_VECTORS) && REAL_BYTES == 4
+INLINE vec at_least(vec x, vec bound) { return X86("vmaxps", bound, x); }
+INLINE vec at_most(vec x, vec bound) { return X86("vminps", bound, x); }
+#else
+INLINE vec at_least(vec x, vec bound) { return choose(x < bound, bound, x); }
 INLINE vec at_most(vec x, vec bound) { return choose(x > bound, bound, x); }
+#endif
 
 // The first `lanes` lanes of v, then `filler`.
 INLINE vec first_lanes(vec v, int lanes, real filler) {
@@ -74,7 +91,7 @@ INLINE vec first_lanes(vec v, int lanes, real filler) {
 }
 
 INLINE void store_first(real *to, vec v, int lanes) {
-#if defined(__AVX512F__) && VECTOR_BYTES == 64 && REAL_BYTES == 4
+#if defined(AVX512_VECTORS) && REAL_BYTES == 4
   if (__builtin_constant_p(lanes) && lanes == LANES) store(to, v);
   else __builtin_ia32_storeups512_mask(to, v, (unsigned short)((1u << lanes) - 1));
 #else
@@ -93,6 +110,11 @@ INLINE void store_first(real *to, vec v, int lanes) {
 
 // How many lanes of the vector at `start` lie within `size`.
 INLINE int lanes_at(long start, long size) { return size % LANES == 0 ? LANES : (int)smaller(LANES, size - start); }
+
+// Visits `size` reals a vector at a time. A last, partial vector gets code of its own, so `lanes` is a constant.
+#define FOR_VECTORS(c, lanes, size)                                                   \
+  UNROLL for (int is_rest = 0; is_rest <= ((size) % LANES > 0); is_rest++)            \
+  for (long lanes = is_rest ? (size) % LANES : LANES, c = is_rest ? (size) - lanes : 0; c + lanes <= (size); c += LANES)
 
 INLINE void clear(real *to, long size) {
   for (long i = 0; i < size; i += LANES) store_first(to + i, splat(0), lanes_at(i, size));
@@ -131,7 +153,7 @@ INLINE void from_planes(real *restrict to, const real *restrict planes, int chan
 // A load that stays one load. gcc otherwise repeats it inside every multiply-add that uses the value.
 INLINE vec load_once(const real *from) {
   vec v = load(from);
-#if defined(__AVX512F__) && VECTOR_BYTES == 64 || defined(__AVX__) && VECTOR_BYTES == 32
+#ifdef AVX_VECTORS
   __asm__("" : "+v"(v));
 #endif
   return v;
@@ -154,15 +176,18 @@ INLINE vec load_once(const real *from) {
 INLINE vec zip_low(vec a, vec b) { return SHUFFLE(a, b, LOW_SOURCE); }
 INLINE vec zip_high(vec a, vec b) { return SHUFFLE(a, b, HIGH_SOURCE); }
 
-INLINE real sum_of_lanes(vec v) {
-  UNROLL for (int left = LANES; left > 1; left /= 2) v = zip_low(v, v) + zip_high(v, v);
-  return v[0];
-}
-
-INLINE real max_of_lanes(vec v) {
-  UNROLL for (int left = LANES; left > 1; left /= 2) v = at_least(zip_low(v, v), zip_high(v, v));
-  return v[0];
-}
+// Each lane meets the one 8, 4, 2 and then 1 away. EACH_LANE takes `8 ^` as it would a function.
+#define SWAPPED(v, distance) SHUFFLE(v, v, (distance) % LANES ^)
+#define ACROSS_LANES(name, combine)               \
+  INLINE real name(vec v) {                       \
+    if (LANES > 8) v = combine(v, SWAPPED(v, 8)); \
+    if (LANES > 4) v = combine(v, SWAPPED(v, 4)); \
+    if (LANES > 2) v = combine(v, SWAPPED(v, 2)); \
+    return combine(v, SWAPPED(v, 1))[0];          \
+  }
+INLINE vec added(vec a, vec b) { return a + b; }
+ACROSS_LANES(sum_of_lanes, added)
+ACROSS_LANES(max_of_lanes, at_least)
 
 // Copies a block of up to LANES by LANES, so that its columns become rows. It writes whole vectors.
 static __attribute__((noinline, unused)) void transpose_block(const real *from, long from_pitch, int rows,

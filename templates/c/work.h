@@ -80,14 +80,14 @@ typedef struct {
 
 // Converts one of them and puts its channels last; unrolled, a few channels let compilers interleave vectors.
 // Shuffled samples lie far apart, so it also sends for the start of the next.
-#define READ_SAMPLE(to, type, values, number, next_number)                                                      \
+#define READ_SAMPLE(to, type, values, number, next_number, channels, pixels)                                    \
   do {                                                                                                          \
-    const type *restrict from = (const type *)(values) + (number) * CHANNELS * PIXELS;                          \
-    for (long pixel = 0; pixel < PIXELS; pixel++) {                                                             \
-      UNROLL_FEW for (long c = 0; c < CHANNELS; c++) to[pixel * CHANNELS + c] = (real)from[c * PIXELS + pixel]; \
+    const type *restrict from = (const type *)(values) + (number) * channels * pixels;                          \
+    for (long pixel = 0; pixel < pixels; pixel++) {                                                             \
+      UNROLL_FEW for (long c = 0; c < channels; c++) to[pixel * channels + c] = (real)from[c * pixels + pixel]; \
     }                                                                                                           \
-    const char *ahead = (const char *)((const type *)(values) + (next_number) * CHANNELS * PIXELS);             \
-    for (long at = 0; at < smaller(CHANNELS * PIXELS, 1024) * (long)sizeof(type); at += 64) {                   \
+    const char *ahead = (const char *)((const type *)(values) + (next_number) * channels * pixels);             \
+    for (long at = 0; at < smaller(channels * pixels, 1024) * (long)sizeof(type); at += 64) {                   \
       __builtin_prefetch(ahead + at, 0, 2);                                                                     \
     }                                                                                                           \
   } while (0)
