@@ -10,7 +10,7 @@ from convgen.graph.tensor import Tensor, ancestry, consumers, rewrite, tensors_i
 
 
 def simplify(outputs: Sequence[Tensor], training: bool) -> list[Tensor]:
-    return _pool_by_axis(_pool_first(_settle_mode(outputs, training)))
+    return _pool_first(_settle_mode(outputs, training))
 
 
 def _rewritten(outputs: Sequence[Tensor], rule: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
@@ -45,7 +45,7 @@ def _pool_first(outputs: Sequence[Tensor]) -> list[Tensor]:
                 break
             maps.append((source, operand))
             old_source, source = old_operand, operand
-        result = replace(pool, op=replace(pool.op, source=source))
+        result = _pool_by_axis(pool, source, pool.op.window)
         for tensor, operand in reversed(maps):
             swap = {other: other for other in tensor.sources} | {operand: result}
             result = replace(tensor, shape=pool.shape, op=tensor.op.reading(swap.__getitem__))
@@ -54,21 +54,14 @@ def _pool_first(outputs: Sequence[Tensor]) -> list[Tensor]:
     return _rewritten(outputs, move)
 
 
-def _pool_by_axis(outputs: Sequence[Tensor]) -> list[Tensor]:
+def _pool_by_axis(pool: Tensor, source: Tensor, window: Window) -> Tensor:
     """Pools along the rows and then down the columns, where windows overlap enough to halve the comparisons."""
-
-    def split(_: Tensor, pool: Tensor) -> Tensor:
-        if not isinstance(pool.op, MaxPool):
-            return pool
-        window = pool.op.window
-        rows, columns = window.rows, window.columns
-        across, down = Window(Axis(rows.size, rows.size), columns), Window(rows, Axis(columns.windows, columns.windows))
-        if 2 * sum(part.positions * part.taps for part in (across, down)) > window.positions * window.taps:
-            return pool
-        shape = replace(pool.shape, height=rows.size)
-        return replace(pool, op=MaxPool(Tensor(shape, MaxPool(pool.op.source, across), pool.origin, "across"), down))
-
-    return _rewritten(outputs, split)
+    rows, columns = window.rows, window.columns
+    across, down = Window(Axis(rows.size, rows.size), columns), Window(rows, Axis(columns.windows, columns.windows))
+    if 2 * sum(part.positions * part.taps for part in (across, down)) > window.positions * window.taps:
+        return replace(pool, op=MaxPool(source, window))
+    halfway = Tensor(replace(pool.shape, height=rows.size), MaxPool(source, across), pool.origin, "across")
+    return replace(pool, op=MaxPool(halfway, down))
 
 
 def _rising_operand(tensor: Tensor) -> Tensor | None:
