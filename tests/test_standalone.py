@@ -237,10 +237,14 @@ def test_the_example_reads_files_as_they_are_saved_and_refuses_a_label_column(tm
 
     status, lines = result("1,2\n3,4\n")
     assert (status, len(set(lines.splitlines()))) == (0, 2)
-    for text in ("\ufeff1,2\r\n3,4\r\n", " 1\t2 \n\n3 , 4,", "1\n2\n3\n4"):
+    for text in ("\ufeff1,2\r\n3,4\r\n", " 1\t2 \n\n3 , 4,", "1\n2\n3\n4", "1;2\n3;4", '"1","2"\n"3","4"\n'):
         assert result(text) == (0, lines)
-    for text in ("0,1,2\n1,3,4\n", "a,b\n1,2\n", "1;2\n", "1\n"):
+    for text in ("0,1,2\n1,3,4\n", "a,b\n1,2\n", "1\n", "1-2\n", "1,nan\n", "inf,1\n", ""):
         assert result(text) == (1, "")
+    compiled(tmp_path, "input 2x2; flatten; dense 3").export(tmp_path)
+    make(tmp_path)
+    for row in ("1,5;2,5\n", "1,5\t2,5\n", '"1,5","2,5"\n'):  # a row for each channel, with decimal commas
+        assert result(row * 2) == (1, "")
 
 
 @pytest.mark.parametrize(

@@ -27,18 +27,21 @@ def predicting(definition: Definition, tensors: Mapping[str, Array], schema: Sch
         "output_names": schema.label_columns if schema.kind == "values" else (),
     }
     return {
-        "shapes": {"INPUT": _sizes(definition.input_shape), "OUTPUT": _sizes(definition.output_shape)},
+        "input": _described(definition.input_shape),
+        "output": _described(definition.output_shape),
         "tables": {table: list(map(string_literal, names)) for table, names in tables.items() if names},
         "last_layer": next(layer.kind for layer in definition.layers if layer.output is definition.output),
         "missing_squash": None if squash and definition.output.logits(squash) else squash,
         "scores_second_class": len(tables["class_names"]) > outputs,
         "picks_a_class": has_classes and schema.kind != "labels" and len(definition.output_shape) == 1 < outputs,
-        "typical": {"low": mean - std, "width": 2 * std},  # for the example's made-up inputs
+        "typical": {"low": mean - std, "step": 2 * std / 100},  # for the example's made-up inputs
     }
 
 
-def _sizes(shape: tuple[int, ...]) -> dict[str, int]:
-    return dict(zip(_AXES[len(shape)], shape, strict=False)) | {"SIZE": prod(shape)}
+def _described(shape: tuple[int, ...]) -> dict[str, object]:
+    axes = _AXES[len(shape)]
+    order = f", as [{']['.join(axes).lower()}]" if axes else ""
+    return {"sizes": dict(zip(axes, shape, strict=False)) | {"SIZE": prod(shape)}, "order": order}
 
 
 def training(learner: Learner, loss: Loss, layout: StateLayout, batch: int) -> dict[str, object]:
@@ -59,5 +62,6 @@ def training(learner: Learner, loss: Loss, layout: StateLayout, batch: int) -> d
         "controls": controls,
         "controls_at": layout.controls.start,
         "loss_at": layout.metrics.start + METRICS.index("loss"),
-        "changes": slice(layout.gradients.start, aligned(layout.successors.stop)),  # all that `update` takes in
+        "changes_at": layout.gradients.start,
+        "changes_size": aligned(layout.successors.stop) - layout.gradients.start,  # all that `update` takes in
     }
