@@ -68,6 +68,12 @@ def test_a_table_as_people_save_it(tmp_path, way):
     assert inputs_of(path, (2,), clean)[1].tolist() == VALUES
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(tmp_path, encoding):
+    path = written(tmp_path, ("a,class\n" + "1.2345678901234567890,tea\n" * 50_000 + "2,café\n").encode(encoding))
+    assert read(path, (1,)).schema.class_names == ("café", "tea")
+
+
 def test_a_packed_table_and_cells_with_delimiters(tmp_path):
     text = 'a,class,note\n1,"x, y","two\nlines"\n2,"say ""z""",\n'
     train = read(written(tmp_path, gzip.compress(text.encode()), "d.csv.gz"), (1,), train="drop note").train
@@ -173,6 +179,9 @@ def test_guesses_about_columns_are_pointed_out(tmp_path, capsys):
         evaluation_split(learner((2,), "dense 1"), written(tmp_path, "class,age,price\n3,20,1\n"), "", schema)
     read(written(tmp_path, "x0,y0,x1,y1,label\n1,2,3,4,0\n"), (2, 2))
     assert "all of its first channel" in capsys.readouterr().err
+    for header, is_shuffled in (("p1,p2,p10", False), ("p1,p10,p2", True)):
+        read(written(tmp_path, f"{header},label\n1,2,3,0\n"), (1, 3), "flatten; dense 2")
+        assert ("not in that of their numbers: p1, p10, p2" in capsys.readouterr().err) == is_shuffled
 
 
 @pytest.mark.parametrize("label", ["", "?"])

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from convgen.commands.options import add_data, add_formats, add_run, opened_of
+from convgen.commands.options import add_data, add_formats, add_run, formatted, opened_of
 from convgen.progress import note
 
 
@@ -20,4 +20,4 @@ def run(options: Namespace) -> None:
     if exam.caveat:
         note(exam.caveat)
     scores, _ = evaluate(opened.model, exam)
-    print(scores.as_json() if options.format == "json" else scores.as_csv() if options.format == "csv" else scores)
+    print(formatted(scores, options))

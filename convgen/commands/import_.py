@@ -46,9 +46,9 @@ def run(options: Namespace) -> None:
         raise Error(f"{folder} is a training run. Choose another folder with -o")
     if not options.overwrite and (taken := [name for name in (MODEL, WEIGHTS) if (folder / name).exists()]):
         raise Error(f"{folder} already has {' and '.join(taken)}. Choose another folder with -o, or add --overwrite")
-    given = {"shape": options.shape, "output": options.output}
-    channels_last = options.channels and options.channels == "last"
-    result = imported(read_onnx(options.model), options.model, channels_last=channels_last, **given)
+    model, channels_last = read_onnx(options.model), options.channels and options.channels == "last"
+    result = imported(model, options.model, shape=options.shape, output=options.output, channels_last=channels_last)
+    del model  # it holds a copy of the weights
     result = _with_scaling(result, options.normalize) if options.normalize is not None else result
     result = _with_classes(result, options.classes) if options.classes else result
     result.write(folder)
@@ -87,10 +87,11 @@ def _with_classes(result: "Imported", path: Path) -> "Imported":
 
 def _describe(result: "Imported", folder: Path) -> None:
     from convgen.layers.arguments import dimensions
+    from convgen.report.summary import is_weight
 
     definition, tensors = result.definition, result.tensors
     shapes = f"{dimensions(definition.input_shape)} to {dimensions(definition.output_shape)}"
-    weights = sum(values.size for name, values in tensors.items() if name.endswith((".weight", ".bias")))
+    weights = sum(values.size for name, values in tensors.items() if is_weight(name))
     print(f"Wrote {folder}: {len(definition.layers)} layers with {weights:,} weights, from {shapes}")
     for end, is_last in (("input", result.input_is_channels_last), ("output", result.output_is_channels_last)):
         if is_last:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from convgen.training import console
 
 if TYPE_CHECKING:
+    from convgen.report.ranking import Ranking
+    from convgen.report.scores import Scores
     from convgen.training.learner import Learner
     from convgen.using.opening import Opened
 
@@ -46,6 +48,10 @@ def add_formats(parser: ArgumentParser) -> None:
         formats.add_argument(
             f"--{name}", dest="format", action="store_const", const=name, help=f"gives {name.upper()}, not a table"
         )
+
+
+def formatted(result: "Scores | Ranking", options: Namespace) -> str:
+    return {"json": result.as_json, "csv": result.as_csv}.get(options.format, result.__str__)()
 
 
 def opened_of(options: Namespace) -> "Opened":

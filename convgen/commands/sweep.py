@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from convgen.commands.options import add_formats, add_model
+from convgen.commands.options import add_formats, add_model, formatted
 from convgen.errors import Error
 from convgen.training import console
 
@@ -40,7 +40,7 @@ def run(options: Namespace) -> None:
     machine = options.target or "auto", options.threads
     request = Request(options.model, _axes(options), options.out, options.resume, options.best, options.rank, *machine)
     ranking = sweep(request)
-    print(ranking.as_json() if options.format == "json" else ranking.as_csv() if options.format == "csv" else ranking)
+    print(formatted(ranking, options))
     if not ranking.winner:
         raise Error("no trial came to an end. Try lower rates")
 

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from math import prod
+from string import digits
 
 from convgen.data.dialect import LABEL_NAMES, as_number, is_named, is_numeral
 from convgen.data.framing import fits_images
 from convgen.data.listing import is_image
-from convgen.data.names import listed, loosely, part_of, words
+from convgen.data.names import in_order, listed, loosely, part_of, words
 from convgen.data.needs import Needs, sizes
 from convgen.data.table import Table, unpacked
 from convgen.errors import Error
@@ -33,8 +34,7 @@ def part_column(table: Table) -> int | None:
 
 
 def id_column(table: Table) -> int | None:
-    named = [at for at, name in enumerate(table.names) if words(name)[-1:] == ["id"] and not _is_label_name(name)]
-    return named[0] if named else None
+    return next((at for at, name in enumerate(table.names) if _is_id_like(name)), None)
 
 
 def layout_of(table: Table, needs: Needs, *, labelled: bool = True) -> Layout:
@@ -61,7 +61,14 @@ def layout_of(table: Table, needs: Needs, *, labelled: bool = True) -> Layout:
         rest = [at for at in rest if at not in labels]
     if len(rest) != size:
         raise _misfit(table, rest, labels, needs)
+    if len(needs.input_shape) > 1 and _are_shuffled(names := [table.names[at] for at in rest]):
+        note(f"the inputs go in the order of {table.path}, and not in that of their numbers: {listed(names)}")
     return Layout(rest, labels)
+
+
+def _are_shuffled(names: list[str]) -> bool:
+    """As pixel1, pixel10, pixel2 are, once they have been sorted as text."""
+    return len({name.rstrip(digits) for name in names}) == 1 and names != in_order(names)
 
 
 def _as_known(table: Table, needs: Needs) -> Layout | None:

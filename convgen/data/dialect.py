@@ -41,7 +41,7 @@ def _as_windows_text(error: Any) -> tuple[str, int]:
     return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
 
 
-# Excel's plain CSV is Windows-1252. Guessing further does harm: among so many digits, even UTF-8 is often missed.
+# Excel's plain CSV is Windows-1252. A detector sees only a file's start, which is often all digits, and tells nothing.
 codecs.register_error("convgen-windows", _as_windows_text)
 
 

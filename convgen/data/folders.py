@@ -15,7 +15,7 @@ from convgen.data.faults import BadImages, noted_in
 from convgen.data.framing import Framing, fits_images
 from convgen.data.listing import IMAGE_SUFFIXES, files_in, has_images, images_under, subfolders
 from convgen.data.masks import read_masks
-from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, tidy, words
+from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, stems, tidy, words
 from convgen.data.needs import Needs, Unlabelled, sizes
 from convgen.data.schema import Schema
 from convgen.errors import Error
@@ -27,10 +27,6 @@ _MASKS = {"mask", "label", "annotation", "segmentation", "seg", "trimap"}
 _PICTURES = {"target", "output", "y", "clean", "hr", "high", "sharp", "gt", "truth", "groundtruth"}
 _IMAGES_SEEN = 64
 _NEARLY_BLACK = 16  # the white of a 12-bit camera, in a 16-bit file
-
-
-def _stems(name: str) -> set[str]:
-    return {word.removesuffix("s") for word in words(name)}
 
 
 def part_folders(path: Path) -> dict[Part, Path]:
@@ -155,8 +151,7 @@ def find_pairs(path: Path, needs: Needs) -> Parts:
 
 
 def role_of(name: str) -> str | None:
-    stems = _stems(name)
-    return "targets" if stems & (_MASKS | _PICTURES) else "inputs" if stems & _INPUTS else None
+    return "targets" if stems(name) & (_MASKS | _PICTURES) else "inputs" if stems(name) & _INPUTS else None
 
 
 def _folder_pairs(input_folders: list[Path], target_folders: list[Path], needs: Needs) -> Split:
@@ -215,7 +210,7 @@ def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: s
 
 def _target_images(source: Path, paths: Sequence[str], name: str, needs: Needs) -> tuple[Decoded, Schema]:
     shape = needs.output_shape
-    if needs.wants == "classes" or needs.schema.kind == "mask" or _stems(name) & _MASKS or not fits_images(shape):
+    if needs.wants == "classes" or needs.schema.kind == "mask" or stems(name) & _MASKS or not fits_images(shape):
         return read_masks(source, paths, needs)
     pictures = cached_images(source, paths, replace(Framing.of_inputs(needs, source), shape=shape), "targets")
     if not needs.known and 0 < _brightest(pictures) < needs.classes:  # class numbers, as in a folder `gt`

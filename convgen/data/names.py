@@ -23,6 +23,11 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
+def stems(name: str) -> set[str]:
+    """Its words, in the singular."""
+    return {word.removesuffix("s") for word in words(name)}
+
+
 def part_of(name: str) -> Part | None:
     """The part that `x_train`, `PublicTest` or `valset` belongs to."""
     found = {_PARTS.get(word.removesuffix("set")) for word in words(name)} - {None}

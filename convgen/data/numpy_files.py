@@ -18,7 +18,7 @@ from numpy.lib import format as npy
 from convgen.data.cache import unpacked
 from convgen.data.dataset import Split
 from convgen.data.listing import files_in
-from convgen.data.names import Part, Parts, listed, part_of, words
+from convgen.data.names import Part, Parts, listed, part_of, stems, words
 from convgen.data.needs import Needs
 from convgen.data.schema import Schema
 from convgen.data.storage import is_small, pieces, read_in_place
@@ -47,10 +47,9 @@ class Stored:
 
     @property
     def role(self) -> str | None:
-        stems = {word.removesuffix("s") for word in words(self.name)}
-        if self.name == "arr_1" or stems & _TARGETS:
+        if self.name == "arr_1" or stems(self.name) & _TARGETS:
             return "targets"
-        return "inputs" if self.name == "arr_0" or stems & _INPUTS else None
+        return "inputs" if self.name == "arr_0" or stems(self.name) & _INPUTS else None
 
     def read(self) -> Array:
         with _explained(self), self.path.open("rb") as file:

@@ -23,7 +23,7 @@ _LEADING_FOLDERS = re.compile(r"(?<!\S)/.+/(?=[^/]+/[^/]+$)")
 def page(findings: Findings) -> str:
     definition, seen, history = findings.definition, findings.observations, findings.history
     rows, gradients = summary.rows_of(definition), seen.gradients if seen else {}
-    weights = {name: each for name, each in findings.tensors.items() if name.endswith((".weight", ".bias"))}
+    weights = {name: each for name, each in findings.tensors.items() if summary.is_weight(name)}
     kernels = {name: each for name, each in weights.items() if each.ndim > 1} or weights
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES / "report"),

@@ -64,9 +64,13 @@ def _count(number: int) -> str:
     return f"{number:,}" if number else ""
 
 
+def is_weight(name: str) -> bool:
+    """Biases and frozen ones count, but not statistics or the input scaling."""
+    return name.endswith((".weight", ".bias"))
+
+
 def _parameters(layer: Layer) -> int:
-    """Frozen ones count, but not statistics or the input scaling."""
-    return sum(variable.size for variable in layer.variables if variable.name.endswith((".weight", ".bias")))
+    return sum(variable.size for variable in layer.variables if is_weight(variable.name))
 
 
 def _padding(layer: Layer) -> str:

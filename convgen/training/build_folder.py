@@ -8,9 +8,10 @@ from pathlib import Path
 from convgen import pipeline
 from convgen.errors import Error
 from convgen.progress import note
-from convgen.training.files import model_text_for, set_aside, write_atomically
+from convgen.training.files import set_aside, write_atomically
 from convgen.training.learner import Learner
 from convgen.training.manifest import FILE_NAME, Manifest
+from convgen.training.model_copy import model_text_for
 from convgen.training.pace import SLICE_SECONDS
 
 TRAINER = "train.py"

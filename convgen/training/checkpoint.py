@@ -12,10 +12,11 @@ from convgen.errors import Error
 from convgen.graph.state import METRICS
 from convgen.runtime.engine import Array
 from convgen.training.epoch import Epoch
+from convgen.training.files import stored_fields
 from convgen.training.learner import SLOT_PREFIX
 from convgen.training.provenance import Provenance
 from convgen.training.tally import Tally
-from convgen.training.weights import first_broken, read_tensors, stored_fields, write_tensors
+from convgen.training.weights import first_broken, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 _NOTE_KEY = "convgen.checkpoint"

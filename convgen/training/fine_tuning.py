@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from convgen.data.names import listed
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.network import Kind, Variable
@@ -13,7 +14,7 @@ from convgen.language import Definition
 from convgen.runtime.engine import Array
 from convgen.training.learner import Learner
 from convgen.training.preparation import Material
-from convgen.training.weights import listed, match_weights
+from convgen.training.weights import match_weights
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def material_for(learner: Learner, start: Start, read: Callable[[Schema | None],
             material = own
     new = material.schema
     if new.feature_columns != old.feature_columns and sorted(new.feature_columns) == sorted(old.feature_columns):
-        order = listed(list(old.feature_columns))
+        order = listed(old.feature_columns)
         raise Error(
             f"{material.train.origin} has its columns in another order than the weights were trained on: {order}"
         )
@@ -51,7 +52,7 @@ def material_for(learner: Learner, start: Start, read: Callable[[Schema | None],
         if new.class_names:
             change = "has other classes than the weights were trained on, and the outputs take its names"
         else:
-            change = f"does not name its classes, so the outputs are no longer called {listed(list(old.class_names))}"
+            change = f"does not name its classes, so the outputs are no longer called {listed(old.class_names)}"
         learner.team.note(f"the data {change}")
     return material
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from convgen.errors import Error
 from convgen.language import Definition
 from convgen.training.checkpoint import Checkpoint, Plan, encode_plan, read_checkpoint, read_plan, write_checkpoint
-from convgen.training.files import model_text_for, write_atomically
+from convgen.training.files import write_atomically
+from convgen.training.model_copy import model_text_for
 from convgen.training.weights import write_weights
 
 MODEL, WEIGHTS, BEST, METRICS = "model.net", "model.safetensors", "best.safetensors", "metrics.jsonl"

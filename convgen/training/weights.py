@@ -1,25 +1,23 @@
 """Weights files: safetensors in PyTorch's layouts, with a note of the model that they belong to."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from convgen.data.arrays import as_numbers
+from convgen.data.names import listed
 from convgen.errors import Error
 from convgen.graph.network import Variable
 from convgen.runtime.engine import Array
-from convgen.training.files import drafted
+from convgen.training.files import drafted, stored_fields
 from convgen.training.provenance import Provenance
 
 FORMAT_VERSION = 1
 _NOTE_KEY = "convgen"
-_NAMES_SHOWN = 4
 _PICKLES = (".pt", ".pth", ".ckpt", ".bin")
 
 
@@ -64,18 +62,6 @@ def read_tensors(path: Path, key: str, *, note_only: bool = False) -> tuple[dict
         raise Error(f"{path} holds a type that NumPy lacks ({error}). Save the weights as float32") from error
 
 
-@contextmanager
-def stored_fields(note: str | bytes | None, path: Path, newest: int) -> Iterator[dict[str, Any]]:
-    """A note's JSON object. A field that is then found missing, or of the wrong type, makes it damaged."""
-    try:
-        fields = json.loads(note or "")
-        if fields["version"] > newest:
-            raise Error(f"{path} has format version {fields['version']}, from a newer convgen. Upgrade to read it")
-        yield fields
-    except (ValueError, TypeError, KeyError) as error:
-        raise Error(f"the description in {path} is damaged") from error
-
-
 def match_weights(
     given: Mapping[str, object], variables: Sequence[Variable], required: Collection[str], source: str
 ) -> dict[Variable, Array]:
@@ -100,8 +86,3 @@ def match_weights(
 def first_broken(tensors: Iterable[tuple[str, Array]]) -> str:
     """The name of the first that is not finite, if any."""
     return next((name for name, values in tensors if not np.isfinite(values).all()), "")
-
-
-def listed(names: list[str]) -> str:
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

@@ -9,7 +9,7 @@ from typing import Literal
 
 from convgen.errors import Error
 from convgen.language import Definition
-from convgen.training.files import write_atomically
+from convgen.training.files import stored_fields, write_atomically
 from convgen.training.run_folder import RUNS
 from convgen.using.grid import Trial
 
@@ -71,13 +71,8 @@ def latest_sweep(name: str) -> Path | None:
 
 
 def _read(path: Path) -> Ledger:
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["version"] > VERSION:
-            raise Error(f"{path} was written by a newer convgen. Upgrade convgen to read it")
+    with stored_fields(path.read_bytes(), path, VERSION) as stored:
         entries = [
             Entry(Trial(**each["trial"]), Path(each["folder"]).name, each["outcome"]) for each in stored["entries"]
         ]
         return Ledger(stored["name"], stored["text"], entries)
-    except (ValueError, TypeError, KeyError) as error:
-        raise Error(f"{path} is damaged, or not convgen's: {error}") from error

@@ -16,6 +16,7 @@ from convgen.errors import Error
 from convgen.layers.arguments import dimensions
 from convgen.model import Model
 from convgen.progress import note
+from convgen.report.summary import is_weight
 from convgen.runtime.engine import Array
 from convgen.training.files import drafted
 from convgen.using.any_size import AnySize
@@ -37,7 +38,7 @@ class MapWriter:
         if self._single:
             self._check_single(out, overwrite)
         self._any_size = None
-        has_weights = any(each.name.endswith((".weight", ".bias")) for each in model.learner.saved_variables)
+        has_weights = any(is_weight(each.name) for each in model.learner.saved_variables)
         if full_size or (full_size is None and not has_weights):
             try:
                 self._any_size = AnySize(model)

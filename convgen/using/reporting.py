@@ -30,7 +30,7 @@ def report(opened: Opened, data: str | None) -> tuple[str, str]:
             raise
         remark = f"without data, the report lacks results, mistakes, feature maps and gradients: {error}"
     with _stages(4 if exam else 1) as begin:
-        seen = _observations(opened.model, exam, begin) if exam else None
+        seen = _observations(model, exam, begin) if exam else None
         begin("plots")
         from convgen.report.page import page
 
