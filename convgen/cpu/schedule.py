@@ -30,7 +30,7 @@ class Split(Enum):
     EACH = "each thread does it all, for itself"
 
 
-@dataclass
+@dataclass(eq=False)
 class Pass:
     chunk: int
     jobs: list[Job]

@@ -9,6 +9,7 @@ from convgen.codegen.names import Namer, comment, tensor_name
 from convgen.codegen.templates import render
 from convgen.cpu.function import CONTEXT, Function, names_in
 from convgen.cpu.job import Job, PerTask
+from convgen.cpu.lookahead import MOST_STREAMS, Stage, room, stages
 from convgen.cpu.machine import SLACK, Setup
 from convgen.cpu.memory import Memory, assign_memory, workspace_sizes
 from convgen.cpu.schedule import Pass, Phase, Schedule, schedule_all
@@ -17,7 +18,6 @@ from convgen.graph.programs import Programs
 from convgen.graph.state import StateLayout, aligned
 from convgen.graph.tensor import Tensor
 
-_MOST_STREAMS = 4
 _WHOLE_BATCH = {
     "batch": "batch",
     "first": "0",
@@ -64,7 +64,7 @@ def listing(
     narrators = [_Narrator(plan, library, instrument) for plan in plans]
     return {
         "setup": plans[0].setup,
-        "most_streams": _MOST_STREAMS,
+        "most_streams": MOST_STREAMS,
         "support": library.support,
         "functions": library.functions.values(),
         "programs": [narrator.narrate() for narrator in narrators],
@@ -112,6 +112,8 @@ class _Narrator:
         self.plan, self.places, self.setup, self.instrument = plan, placed.memory.places, setup, instrument
         self.is_alone = setup.options.threads == 1
         self.functions = {job: library.function(job) for job in sorted(plan.jobs, key=_is_minor)}
+        fetchers = {job for job, function in self.functions.items() if "lookahead" in function.context}
+        self.stages = {one: stages(one, fetchers, setup) for phase in plan.phases for one in phase.passes}
         self.contexts = dict(pair for phase in (*plan.preparation, *plan.phases) for pair in self._contexts(phase))
         for job, function in self.functions.items():
             for name, given in function.context.items():
@@ -131,7 +133,7 @@ class _Narrator:
                 for name in function.context
             ),
             "has_chunks": any(phase.passes for phase in self.plan.phases),
-            "has_streams": any(self._streams(one) for phase in self.plan.phases for one in phase.passes),
+            "lookaheads": max((len(cut) for cut in self.stages.values() if any(s.fetched for s in cut)), default=0),
             "preparation": [self._phase(phase) for phase in self.plan.preparation],
             "phases": [self._phase(phase) for phase in self.plan.phases],
         }
@@ -144,8 +146,9 @@ class _Narrator:
             yield job, whole | ({"share": "task->share"} if job in phase.shared and not self.is_alone else {})
         for one in phase.passes:
             chunk = {"first": "first", "samples": "count" if one.chunk > 1 else "1"}
-            chunk |= {"lookahead": "&lookahead"} if self._streams(one) else {}
-            yield from ((job, whole | chunk) for job in one.jobs)
+            for number, stage in enumerate(self.stages[one]):
+                ahead = {"lookahead": f"&lookaheads[{number}]"} if stage.fetched else {}
+                yield from ((job, whole | chunk | ahead) for job in stage.jobs)
 
     def _new_pointers(self, phases: list[Phase]) -> list[dict[str, object]]:
         """Each tensor is declared in front of the first phase that uses it."""
@@ -168,20 +171,31 @@ class _Narrator:
             "passes": [self._pass(one) for one in phase.passes],
         }
 
-    def _streams(self, one: Pass) -> list[Tensor]:
-        """What a pass reads from far away, if it has the arithmetic to hide fetching that a chunk ahead."""
-        if not any("lookahead" in self.functions[job].context for job in one.jobs):
-            return []
-        made = {tensor for job in one.jobs for tensor in job.writes.values()}
-        read = dict.fromkeys(storage(tensor) for job in one.jobs for tensor in job.reads.values())
-        return [tensor for tensor in read if tensor not in made and self.setup.is_far(tensor.shape)][:_MOST_STREAMS]
-
     def _pass(self, one: Pass) -> dict[str, object]:
-        tensors = self._streams(one)
-        most = self.setup.l2_reals // 3 // max(1, len(tensors))  # the chunk at work needs the rest of the cache
-        streams = [{"pointer": self.names[tensor], "size": tensor.shape.size, "most": most} for tensor in tensors]
-        counts = one.chunk > 1 and any("samples" in self.functions[job].context for job in one.jobs)
-        return {"chunk": one.chunk, "counts": counts, "streams": streams, "calls": list(map(self._call, one.jobs))}
+        cut = self.stages[one]
+        counts = any("samples" in self.functions[job].context for job in one.jobs) or any(s.fetched for s in cut[:-1])
+        printed = [
+            {"streams": self._streams(stage, one, stage is cut[-1]), "calls": list(map(self._call, stage.jobs))}
+            for stage in cut
+        ]
+        return {"chunk": one.chunk, "counts": counts and one.chunk > 1, "stages": printed}
+
+    def _streams(self, stage: Stage, one: Pass, is_last: bool) -> list[str]:
+        first, count = ("next", "coming") if is_last else ("first", "count" if one.chunk > 1 else "")
+        most = room(self.setup) // max(1, len(stage.fetched))
+        streams = []
+        for tensor in stage.fetched:
+            size = tensor.shape.size
+            length = f"smaller({count} * {size}, {most})" if count else min(size, most)
+            streams.append(f"{{{self._pointer(tensor, first)}, {length}}}")
+        return streams
+
+    def _pointer(self, tensor: Tensor, first: str) -> str:
+        """To the sample `first`. Scratch holds only the chunk at work."""
+        owner = storage(tensor)
+        if first != "0" and tensor.shape.batched and self.places[owner].region != "scratch":
+            return f"{self.names[owner]} + {first} * {tensor.shape.size}".removesuffix(" * 1")
+        return self.names[owner]
 
     def _own_copy(self, tensor: Tensor) -> str:
         return self.names[tensor] + ("" if self.is_alone else f" + task->share.index * {aligned(tensor.shape.size)}L")
@@ -190,12 +204,8 @@ class _Narrator:
         function, context = self.functions[job], self.contexts[job]
 
         def pointer(tensor: Tensor) -> str:
-            owner = storage(tensor)
-            if isinstance(tensor.op, PerTask) and tensor in job.writes.values():
-                return self._own_copy(tensor)
-            if context["first"] != "0" and tensor.shape.batched and self.places[owner].region != "scratch":
-                return f"{self.names[owner]} + first * {tensor.shape.size}".removesuffix(" * 1")
-            return self.names[owner]
+            is_own = isinstance(tensor.op, PerTask) and tensor in job.writes.values()
+            return self._own_copy(tensor) if is_own else self._pointer(tensor, context["first"])
 
         arguments = [*map(pointer, job.tensors), *(context[name] for name in function.parameters)]
         call = listed(f"{function.name}(", arguments, " " * 6, " " * 8).lstrip() + ")"

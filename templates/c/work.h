@@ -36,7 +36,7 @@ INLINE long patch_start(long patch, long outputs, long dilation) {
   return patch / dilation * outputs * dilation + patch % dilation;
 }
 
-// While arithmetic keeps a core busy with one chunk, the next chunk's operands can travel to its cache.
+// While arithmetic keeps a core busy with some kernels, the next ones' operands can travel to its cache.
 // Kernels call `fetch_ahead` at a steady beat, and each chunk's count of beats sets the pace for the next.
 enum { LINE = 64 / REAL_BYTES };
 typedef struct {
@@ -50,10 +50,10 @@ typedef struct {
 } Lookahead;
 #define NO_LOOKAHEAD (&(Lookahead){.pace = 0})
 
-INLINE void aim(Lookahead *ahead, int is_first_chunk, const Stream *streams, int count) {
+INLINE void aim(Lookahead *ahead, int is_first_chunk, const Stream streams[MOST_STREAMS]) {
   if (is_first_chunk) *ahead = (Lookahead){.pace = 0};
   long longest = 0;
-  for (int i = 0; i < count; i++) {
+  for (int i = 0; i < MOST_STREAMS; i++) {
     ahead->streams[i] = streams[i];
     longest = larger(longest, streams[i].size);
   }
