@@ -436,6 +436,15 @@ def test_screening_lets_a_sound_graph_through(name):
     assert screen(graph_of(graph(shape, nodes, *opset))) is None
 
 
+def test_a_very_long_axis_is_not_tried_as_the_channels(monkeypatch):
+    axes, translation = [], importing.Translation
+    monkeypatch.setattr(importing, "Translation", lambda *given: axes.append(given[1]) or translation(*given))
+    for shape in ("N,2,300000", "N,2,30000"):
+        with pytest.raises(Error, match="Softsign"):
+            from_onnx(graph(shape, "y=Softsign(x)"))
+    assert axes == [1, 1, -1]
+
+
 def test_picking_from_very_many_channels_is_refused():
     with pytest.raises(Error, match="20001x20000 is past the import's limit"):
         from_onnx(graph("N,20000,2", "y=Pad(x,[0,1,0,0,0,0])"))

@@ -35,6 +35,7 @@ from convgen.training.weights import write_weights
 
 _NODES_SHOWN = 20  # for one reason
 _SCREENED_FROM = 2**19  # elements of the input; with fewer, a translation soon gives its own, fuller list of problems
+_MOST_LIKELY_CHANNELS = 2**18  # a second try, with a longer axis as the channels, would be slow and in vain
 _NAMES_WRAPPER = TextWrapper(116, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
 
 
@@ -113,6 +114,7 @@ def _best_translation(graph: Graph, channels_last: bool | None) -> tuple[Transla
         axes = [CHANNELS_LAST if channels_last and len(sample) > 1 else CHANNELS_FIRST]
     else:
         axes = [CHANNELS_FIRST, CHANNELS_LAST][:: -1 if len(sample) == 3 and sample[2] <= 4 < sample[0] else 1]
+        axes = axes[: 1 if graph.shape[axes[1]] > _MOST_LIKELY_CHANNELS else 2]
     attempts = []
     for axis in axes:
         with bar("importing", len(graph.nodes), " nodes") as progress:

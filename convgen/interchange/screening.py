@@ -65,7 +65,7 @@ def _results(proto: onnx.NodeProto, graph: Graph, inputs: list[Array | None]) ->
 
 def _fits(proto: onnx.NodeProto, inputs: list[Shape], outputs: list[Shape]) -> bool:
     """In the ways that the onnx package does not check."""
-    attributes = {each.name: each.i for each in proto.attribute}
+    attributes: dict[str, int] = {each.name: each.i for each in proto.attribute}
     match proto.op_type:
         case "Conv":
             return inputs[0][1] == inputs[1][1] * attributes.get("group", 1)
