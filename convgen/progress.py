@@ -20,7 +20,8 @@ def bar(description: str, total: int | None, unit: str = " samples", **options: 
     """It appears only once the work has taken a second, unless `options`, which are tqdm's, say otherwise."""
     from tqdm import tqdm
 
-    return tqdm(desc=description, total=total, **BAR_STYLE | {"unit": unit, "delay": 1} | options)
+    style: dict[str, Any] = {**BAR_STYLE, "unit": unit, "delay": 1, **options}
+    return tqdm(desc=description, total=total, **style)
 
 
 def stage_bar(description: str, total: int, delay: float = 0.5) -> "tqdm[NoReturn]":

@@ -7,6 +7,7 @@ import pytest
 
 import convgen
 from convgen.data import table
+from convgen.data.schema import Schema
 from convgen.training.preparation import evaluation_split
 from tests.data_files import greys, inputs_of, learner, read, save_all
 
@@ -293,3 +294,16 @@ def test_a_table_of_images_and_masks(tmp_path):
     save_all(tmp_path, {"images/1.png": 9, "masks/1.png": 2})
     train = read(written(tmp_path, "image,mask\n1.png,1.png\n"), (1, 4, 4), "conv 3 1").train
     assert (greys(train), np.unique(train.targets).tolist()) == ([9], [2])
+
+
+def test_numbers_in_a_table_match_classes_that_are_named_by_numbers(tmp_path):
+    schema = Schema("classes", ("5", "10", "20"))
+    path = written(tmp_path, "a,b,label\n1,2,20\n3,4,5\n5,6,10\n")
+    assert evaluation_split(learner((2,)), path, "", schema).targets.tolist() == [2, 0, 1]
+    with pytest.raises(convgen.Error, match=r"row 0 of .* has 1, but the classes are 5, 10, 20"):
+        evaluation_split(learner((2,)), written(tmp_path, "a,b,label\n1,2,1\n"), "", schema)
+
+
+def test_a_sample_may_have_no_tag(tmp_path):
+    train = read(written(tmp_path, "a,tags\n1,wet\n2,\n3,cold\n"), (1,), "dense 2; sigmoid").train
+    assert (train.schema.class_names, train.targets.tolist()) == (("cold", "wet"), [[0, 1], [0, 0], [1, 0]])

@@ -229,6 +229,11 @@ def test_the_edge_filter_works_on_a_photo_of_any_size():
     (result,) = as_json("predict", EDGE, save_image(Path("photo.png"), pixels))
     edges = filtered(filtered(pixels, np.outer([1, 2, 1], [1, 2, 1]) / 16), np.pad([[8]], 1, constant_values=-1))
     assert np.abs(load_image(result["output"]) - edges.clip(0, 255)).max() <= 0.501
+    for name in ("a.png", "z.png"):
+        Path(name).write_text("no image")
+    message = refusal("predict", EDGE, "a.png", "photo.png", "z.png", "-o", "some")
+    assert "a.png is damaged" in message and "z.png is damaged" in message
+    assert [path.name for path in Path("some").iterdir()] == ["photo.png"]
 
 
 @pytest.mark.parametrize(

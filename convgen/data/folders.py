@@ -201,7 +201,7 @@ def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: s
     with noted_in(faults):
         targets, schema = _target_images(source, twins, name, needs)
     if not faults:
-        unlike = np.flatnonzero(np.abs(np.log(images.aspects / targets.aspects)) > 0.05)
+        unlike = np.flatnonzero(np.abs(np.log(images.aspects / targets.aspects)) > 0.05).tolist()
         faults = [f"{paths[at]} and {twins[at]} have other proportions. Is one of them turned or cut?" for at in unlike]
     if faults:
         raise BadImages(*faults)
