@@ -68,14 +68,19 @@ class CudaEngine:
         return values
 
     def write(self, start: int, values: Array) -> None:
+        values = np.ascontiguousarray(values, self._module.precision)
         with self._working():
-            self._state[start : start + values.size].set(np.ascontiguousarray(values, self._module.precision))
+            self._state[start : start + values.size].set(values)
+            self._stream.synchronize()
 
     def hold(self, inputs: Array, targets: Array | None = None) -> Samples:
         arrays = [inputs] if targets is None else [inputs, targets]
         with self._working():
             if len(inputs) <= self._module.batch or has_room(sum(array.nbytes for array in arrays)):
-                return Resident(arrays)
+                arrays = list(map(np.ascontiguousarray, arrays))
+                samples = Resident(arrays)
+                self._stream.synchronize()
+                return samples
             return Streamed(arrays, self._module.batch)
 
     def predict(self, samples: Samples) -> Array:
@@ -150,15 +155,18 @@ class CudaEngine:
         assert isinstance(samples, Resident | Streamed)
         module = self._module
         order = np.arange(len(samples)) if order is None else order
-        places = upload(np.ascontiguousarray(samples.places(order), np.int64))
+        on_host = [np.ascontiguousarray(samples.places(order), np.int64)]  # kept until their copies are surely over
+        places = upload(on_host[-1])
         rows = self._state[module.controls_offset :]  # the last ones, for a program that takes none
         if controls is not None:
-            rows = upload(np.ascontiguousarray(controls, module.precision))
+            on_host.append(np.ascontiguousarray(controls, module.precision))
+            rows = upload(on_host[-1])
         metrics = allocate((max(1, -(-len(order) // module.batch)), module.metric_count), module.precision)
         inputs, targets = samples.on_device[0], samples.on_device[-1]
         types = [SAMPLE_TYPES.index(array.dtype) for array in (inputs, targets)]
         addresses = [places.data.ptr, rows.data.ptr, metrics.data.ptr]
-        self._feed.set(np.array([inputs.data.ptr, targets.data.ptr, *types, *addresses], np.int64))
+        on_host.append(np.array([inputs.data.ptr, targets.data.ptr, *types, *addresses], np.int64))
+        self._feed.set(on_host[-1])
         try:
             yield samples.deliver(order, self._stream), metrics
         finally:

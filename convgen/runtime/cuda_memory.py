@@ -30,6 +30,7 @@ def allocate(
 
 
 def upload(array: Array) -> DeviceArray:
+    """Keep a contiguous `array` as it is until the stream has been waited for: CUDA may read it as late as that."""
     copy = allocate(array.shape, array.dtype)
     copy.set(array)
     return copy

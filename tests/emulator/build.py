@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import platform
 import re
 import subprocess
 from functools import cache
@@ -10,7 +11,13 @@ from pathlib import Path
 from convgen.runtime.cache import cached
 
 HERE = Path(__file__).parent
-FLAGS = ("-O1",)
+# A GPU fuses a product into the sum that follows it. gcc does so only among its expensive optimisations.
+FLAGS = (
+    "-O1",
+    "-ffp-contract=fast",
+    "-fexpensive-optimizations",
+    *["-march=native"] * (platform.machine() == "x86_64"),
+)
 
 _KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+)[^)]*\) (\w+)\(([^)]*)\)')
 _DYNAMIC = re.compile(r"extern __shared__ [^;]* launch_shared\[\];")  # device.h declares it

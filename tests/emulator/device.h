@@ -17,6 +17,7 @@ void __syncthreads();
 // Waits for the whole warp, then gives what `lane` brought.
 unsigned long long exchange_in_warp(unsigned long long bits, unsigned lane);
 void report_misalignment();
+void claim_static_shared(const void* variable, unsigned bytes);
 
 float expf(float), logf(float), sqrtf(float), tanhf(float), erff(float), floorf(float);
 double exp(double), log(double), sqrt(double), tanh(double), erf(double), floor(double);
@@ -55,4 +56,5 @@ inline Pointer aligned_cast(const void* place) {
   if (variable##_owner != blocks_begun) {                 \
     variable##_owner = blocks_begun;                      \
     __builtin_memset(&variable, 0xff, sizeof variable);   \
+    claim_static_shared(&variable, sizeof variable);      \
   }

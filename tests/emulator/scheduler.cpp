@@ -11,9 +11,10 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <set>
 #include <vector>
 
-constexpr unsigned MOST_SHARED_BYTES = 227 * 1024, FENCE_BYTES = 256;
+constexpr unsigned MOST_SHARED_BYTES = 227 * 1024, MOST_STATIC_BYTES = 48 * 1024, FENCE_BYTES = 256;
 
 extern "C" {
 alignas(128) unsigned char launch_shared[MOST_SHARED_BYTES + FENCE_BYTES];
@@ -48,7 +49,8 @@ void** arguments;
 unsigned block_size, turn;
 bool backwards, copies_are_late, counting_conflicts;
 char* const shared = reinterpret_cast<char*>(launch_shared);
-unsigned shared_bytes, conflicts;
+unsigned shared_bytes, static_bytes, conflicts;
+std::set<const void*> static_variables;  // that any block of this launch has come to
 std::vector<Copy> in_flight[MOST_THREADS];
 std::vector<Access> accesses[MOST_THREADS];
 const char* fault;
@@ -184,6 +186,12 @@ extern "C" void run_in_warp(void (*instruction)(void**), void* operands) {
 
 extern "C" void report_misalignment() { fault = "a load or store is misaligned"; }
 
+extern "C" void claim_static_shared(const void* variable, unsigned bytes) {
+  if (static_variables.insert(variable).second) static_bytes += bytes;
+  if (static_bytes > MOST_STATIC_BYTES || static_bytes + shared_bytes > MOST_SHARED_BYTES)
+    fault = "a block needs more shared memory than it can have";
+}
+
 extern "C" char* shared_place(unsigned at, unsigned bytes) {
   if (counting_conflicts && !threads[threadIdx.x].drained) accesses[threadIdx.x].push_back({at, bytes});
   if (at % bytes) fault = "an access to shared memory is misaligned";
@@ -227,6 +235,7 @@ extern "C" unsigned watch_banks(bool counting) {
 // swaps which, and runs the blocks backwards too. Copies land late in two blocks, and then early in two.
 extern "C" const char* launch(void (*kernel)(void**), void** values, unsigned blocks, unsigned size, bool flipped) {
   entry = kernel, arguments = values, block_size = size, fault = nullptr;
+  static_variables.clear(), static_bytes = 0;
   while (idle_count < size) add_fibre();  // a fault strands the fibres that were waiting
   for (unsigned n = 0; n < blocks && !fault; n++) {
     blockIdx.x = flipped ? blocks - 1 - n : n;

@@ -147,11 +147,17 @@ class DeviceArray:
 
     def set(self, values, stream=None):
         self._check(values)
-        stream, is_pinned = stream or _streams[-1], _is_pinned(values)
+        stream = stream or _streams[-1]
         stream.refuse_in_capture("a copy from the host")
-        staged = values if is_pinned else values.copy()
-        stream.queue(lambda: np.copyto(self._values, staged))
-        if is_pinned and COPIES_RUN_EARLY:
+        owner, address = weakref.ref(_owner(values)), values.ctypes.data
+
+        def copy():  # most drivers stage pageable memory at once, but CUDA does not promise that
+            if owner() is None and self.nbytes:
+                raise KernelFault("a copy read host memory that has been freed")
+            ctypes.memmove(self.data.ptr, address, self.nbytes)
+
+        stream.queue(copy)
+        if _is_pinned(values) and COPIES_RUN_EARLY:
             stream.run_up_to(stream.queued)
 
     def _check(self, array):
@@ -184,6 +190,10 @@ def _alloc_pinned_memory(size):
     memory = np.full(size + 512, 0xFF, np.uint8)  # CuPy's pool rounds sizes up too
     _pinned[memory.ctypes.data] = memory
     return memory
+
+
+def _owner(array):
+    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
 
 
 def _is_pinned(array):
