@@ -84,15 +84,14 @@ def disassembled(cubin, folder):
 
 
 def main_loops(cubin, folder):
-    """For each kernel that multiplies in a pipeline, how often each instruction occurs in its main loop and in all."""
+    """For each pipeline, how often each instruction occurs in its main loop and in its whole kernel."""
 
     def counts(text):
         return Counter(re.findall(r"\*/\s+(?:@!?U?P\w+ )?([A-Z][\w.]*)", text))
 
     for kernel in disassembled(cubin, folder).values():
         loops = [counts(body) for _, body in re.findall(r"(?=(\.L_x_\d+):(.*)BRA [^\n]*\(\1\))", kernel, re.DOTALL)]
-        if pipelines := [loop for loop in loops if starting(loop, "LDGSTS") and starting(loop, "BAR")]:
-            yield max(pipelines, key=Counter.total), counts(kernel)
+        yield from ((loop, counts(kernel)) for loop in loops if starting(loop, "LDGSTS") and starting(loop, "BAR"))
 
 
 def starting(counts, *prefixes):

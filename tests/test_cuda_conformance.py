@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from convgen.codegen.templates import render
+from convgen.cuda.pruning import without_dead_definitions
 from convgen.runtime import cuda_device
 from convgen.runtime.engine import SAMPLE_TYPES, BuildOptions
 
@@ -21,9 +22,10 @@ ROUNDOFF = {"tf32": 1.28 * 2**-11, "bfloat16": 2**-8}
 def probe_source(body, threads, precision="float32", data_type="real"):
     """The generated header, and a kernel `probe(out, data)` in which `n` is the thread's number."""
     options = BuildOptions(1, 1, precision, "bfloat16" if precision == "float32" else "exact")
-    header = render("cuda/header.cu", name="probe", options=options, wide=False, bodies="")
+    header = render("cuda/header.cu", name="probe", options=options, wide=False, controls=["rate"], metric_count=1)
     signature = f"__launch_bounds__({threads}) probe(real* out, const {data_type}* data)"
-    return f'{header}\nextern "C" __global__ void {signature} {{\nconst int n = threadIdx.x;\n{body}\n}}\n'
+    kernel = f'extern "C" __global__ void {signature} {{\nconst int n = threadIdx.x;\n{body}\n}}\n'
+    return without_dead_definitions(header, kernel) + kernel
 
 
 def probe_kernel(source):
@@ -60,7 +62,7 @@ def test_scalar_functions(precision):
         "tanh_of(x)": torch.tanh,
         "erf_of(x)": torch.erf,
         "logistic_of(x)": torch.sigmoid,
-        "at_least(x, splat(0))": torch.relu,
+        "at_least(x, 0)": torch.relu,
         "at_most(x, 6)": lambda x: x.clamp(max=6),
         "choose(x < 1, INFINITY, NAN)": lambda x: torch.where(x < 1, torch.inf, torch.nan),
         "smaller(n, 9)": lambda x: torch.arange(32).clamp(max=9),
@@ -98,13 +100,16 @@ def test_data_value_reads_each_sample_type(dtype):
 @pytest.mark.parametrize("stride, dilation, before", [(1, 1, 0), (3, 1, 2), (2, 2, 3), (2, 3, 1)])
 def test_axis_finds_cells_and_windows(stride, dilation, before):
     body = f"""
-      using Line = Axis<11, 5, 4, {stride}, {dilation}, {before}>;
+      using Line = Axis<11, 5, 4, {stride}, {before}, {dilation}>;
+      using Window = Forwards<Line>;
+      using Cell = Backwards<Line>;
       for (int tap = 0; tap < 4; tap++) {{
-        out[n * 4 + tap] = n < 5 ? Line::cell_of(n, tap) : -1;
+        out[n * 4 + tap] = n < 5 && Window::has(Window::source_of(n, tap)) ? Window::source_of(n, tap) : -1;
         out[128 + n * 4 + tap] = -1;
       }}
-      for (int tap = Line::first_tap(n); tap < 4 && n < 11; tap += Line::TAP_STEP)
-        out[128 + n * 4 + tap] = Line::window_of(n, tap);"""
+      for (int nth = 0; nth < Cell::TAPS && n < 11; nth++)
+        if (const int tap = Cell::tap_of(n, nth); tap < 4 && Cell::has(Cell::source_of(n, tap)))
+          out[128 + n * 4 + tap] = Cell::source_of(n, tap);"""
     wanted = np.full((2, 32, 4), -1)
     for window, tap in np.ndindex(5, 4):
         if 0 <= (cell := window * stride + tap * dilation - before) < 11:
@@ -267,7 +272,7 @@ def tile_product(unit="Exact", ways=("IN_DEPTH", "ACROSS"), precision="float32")
     left, right = np.random.default_rng(0).integers(-9, 10, (2, 32, depth))
     factor, run = {"Bfloat16": ("bfloat16", 8)}.get(unit, ("real", 16 // np.dtype(precision).itemsize))
     operands = [
-        f"""operand<{way}, {run}>((const {factor}*)data + {side * left.size}, 0, 32,
+        f"""InRuns<{run}>::of<void, {way}>((const {factor}*)data + {side * left.size}, 0, 32,
               [](int i) {{ return Spot{{i * {depth if way == "IN_DEPTH" else 1}}}; }},
               [](int start, int k) {{ return Spot{{(start + k) * {1 if way == "IN_DEPTH" else 32}}}; }})"""
         for side, way in enumerate(ways)

@@ -52,7 +52,7 @@ def assert_matches_pytorch(folder, text, batch=4):
     pair.assert_same_gradients(x[-2:], y[-2:])
 
 
-@pytest.mark.parametrize("name, most", [("lenet", 4), ("mnist_cnn", 10), ("signal1d", 13)])
+@pytest.mark.parametrize("name, most", [("lenet", 4), ("mnist_cnn", 7), ("signal1d", 13)])
 def test_small_networks_take_few_launches(name, most):
     assert len(step_launches(module_of((MODELS / f"{name}.net").read_text()))) <= most
 
@@ -61,6 +61,13 @@ def test_a_normalised_layer_takes_three_launches_each_way():
     text = "input 32x32x32; repeat %d { conv 32 3 pad=1 bias=false; batchnorm; relu }; train { batch 64 }"
     counts = [len(step_launches(module_of(text % layers))) for layers in (4, 5)]
     assert counts[1] - counts[0] <= 6
+
+
+def test_independent_matrix_products_share_a_launch_if_both_keep_their_room():
+    text = "input 32x16x16; repeat 2 { conv 32 3 pad=1 bias=false; batchnorm; relu }; train { batch 128 }"
+    source = module_of(text).source
+    (launch,) = re.findall(r"void __launch_bounds__\S+ \S+ conv2_data_grad_and_others\(.*?\n}", source, re.DOTALL)
+    assert "conv2_weight_grad(block" in launch and "InRibbons" in source
 
 
 def test_like_layers_share_chains():
@@ -141,7 +148,7 @@ def test_a_bfloat16_copy_comes_from_the_kernel_that_makes_the_tensor(gpu, unchai
 
     def outcome():
         model = compiled(tmp_path, text, "cuda", batch=3, precision="bfloat16")
-        return module_of(text, "bfloat16", 3).source.count("store_rounded("), model.gradients(*samples_for(model, 3))
+        return module_of(text, "bfloat16", 3).source.count("_rounded + at"), model.gradients(*samples_for(model, 3))
 
     stores, folded = outcome()
     monkeypatch.setattr(rounding, "_storing", lambda *_: None)

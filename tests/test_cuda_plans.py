@@ -11,7 +11,7 @@ import pytest
 
 from convgen.cuda import render, schedule
 from convgen.cuda.plan import CudaOptions
-from convgen.cuda.tiles import Side, resident, tiles
+from convgen.cuda.tiles import Side, resident, ribbon_tiles, tiles
 from convgen.runtime.engine import BuildOptions
 from tests.conftest import GPU
 from tests.contractions import Case, check_contractions
@@ -55,7 +55,7 @@ def force(monkeypatch, name):
 
 def grain(tile):
     """The tile takes any multiple of this many channels."""
-    return next(run for run in (1, 2, 4, 8) if resident(tile, Side(False, run)))
+    return next(run for run in (1, 2, 4, 8) if resident(tile, Side(run)))
 
 
 def widened(case, factor):
@@ -120,7 +120,7 @@ def each(chosen):
     return pytest.mark.parametrize("number, tile", list(enumerate(chosen)), ids=[str(tile) for tile in chosen])
 
 
-@each([tile for tile in TILES if resident(tile, Side(False, 8))])
+@each([tile for tile in TILES if resident(tile, Side(8))])
 def test_each_tile(number, tile, monkeypatch):
     cases = [sliced(tile), *around(tile), *(widened(case, grain(tile)) for case in GEOMETRIES)]
     check(tile, share(cases, number), monkeypatch)
@@ -129,6 +129,23 @@ def test_each_tile(number, tile, monkeypatch):
 @each([tile for tile in TILES if not tile.unit.is_exact])
 def test_each_tile_in_strips(number, tile, monkeypatch):
     check(tile, share(same_size(tile), number), monkeypatch, f"tile {tile} strip", passes=2)
+
+
+RIBBONS = [
+    Case(16, 16, (5, 6), (3, 3), pad=(1, 1, 1, 1)),
+    Case(64, 48, (6, 7), (2, 3), dilation=(3, 2), pad=(1, 2, 4, 0), groups=2),
+    Case(32, 72, (19, 21), (3, 3)),  # more rounds than there are stages
+    Case(16, 8, (1, 50), (1, 5), pad=(0, 0, 1, 9)),  # windows that see only padding
+    Case(48, 40, (3, 4), (2, 1), pad=(3, 0, 2, 1)),
+]
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_each_tile_in_ribbons(number, monkeypatch):
+    """Its rows depend on the kernel."""
+    for case in share(RIBBONS, number):
+        tile = ribbon_tiles(case.window, case.channels // case.groups, CudaOptions(1, products="bfloat16"))[number]
+        check(tile, [case], monkeypatch, passes=1)
 
 
 @pytest.mark.parametrize("unit", UNITS)

@@ -86,6 +86,19 @@ def test_bank_conflicts_are_counted():
             assert conflicts() == 2 * wanted  # a probe runs twice
 
 
+def test_products_are_fused_into_sums_as_on_a_gpu():
+    x = np.float32(1 + 2**-12)
+    assert run_probe("out[0] = data[0] * data[0] - data[1];", [x, x * x], 1) == 2**-24
+
+
+def test_the_host_must_keep_what_a_copy_reads():
+    on_gpu = emulator.stand_in.empty((3,), "float64")
+    with emulator.stand_in.Stream(non_blocking=True) as stream:
+        on_gpu.set(np.ones(3))
+        with pytest.raises(KernelFault, match="host memory that has been freed"):
+            stream.synchronize()
+
+
 def test_fresh_memory_is_nan():
     body = "__shared__ real held[32]; out[n] = held[n]; held[n] = 1; out[32 + n] = data[n + 1];"
     assert np.isnan(run_probe(body, [0], 64)).all()
@@ -104,6 +117,7 @@ def test_fresh_memory_is_nan():
         ("copy_async<Pack<4>, false>(0, (const Pack<4>*)(data + 1), true);", "misaligned"),
         ("shared_at<real>(32 * 1024) = 0;", "outside shared memory"),
         ("dynamic_shared<real>()[8 * 1024] = 0;", "outside shared memory"),
+        ("out[0] = notice_board<real, 7000>()[0] + notice_board<int, 7000>()[0];", "more shared memory"),
         ("copy_async<real, false>(0, data, true);", "copies in flight"),
         ("out[n + 1] = 0;", "wrote outside"),
         ("out[n - 1] = 0;", "wrote outside"),

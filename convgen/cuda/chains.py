@@ -10,9 +10,10 @@ from convgen.cuda.plan import CHAIN_THREADS, SAMPLES, Buffer, Call, CudaOptions,
 from convgen.cuda.tiles import Rounded
 from convgen.graph.state import aligned
 from convgen.graph.tensor import Tensor
-from convgen.runtime.cuda_module import Grid
+from convgen.runtime.cuda_module import Argument, Grid
 
 _STATIC_BYTES = 44 * 1024  # the most that the merges of a chain's threads can need
+_UNROLLED_MAPS = 4
 _MOST_HELD_BYTES = 128 * 1024  # the rest of the cache is for the weights
 
 
@@ -20,6 +21,7 @@ _MOST_HELD_BYTES = 128 * 1024  # the rest of the cache is for the weights
 class Stage:
     job: Job
     blocks: int  # that it would take on its own, and that this one block works through in turn
+    unrolled: int
     arguments: list[str]
 
 
@@ -146,7 +148,7 @@ class _Chain:
                 arguments.append("1" if job.carried else "samples")
             else:
                 arguments.append(self._in_global(parameter, job))
-        return Stage(job, job.call.grid.blocks(1), arguments)
+        return Stage(job, job.call.grid.blocks(1), _UNROLLED_MAPS if job.call.template == "map" else 1, arguments)
 
     def exports(self, jobs: list[Job]) -> list[Copy]:
         return [
@@ -175,13 +177,9 @@ class _Chain:
         """The sample's share of a buffer. Stages come in order, so a buffer's writer gives it its type."""
         buffer = parameter.buffer
         if buffer not in self._parameters:
-            name = parameter.name
-            if isinstance(buffer, Tensor):
-                name = self._namer.fresh(("global_" if buffer in self.held else "") + tensor_name(buffer))
-            elif isinstance(buffer, Rounded):
-                name = self._namer.fresh(f"{tensor_name(buffer.tensor)}_rounded")
-            elif isinstance(buffer, Scratch):
-                name = self._namer.fresh(f"{job.name.removeprefix('compute_')}_{name}")
+            name = parameter.buffer_name
+            if not isinstance(buffer, Argument):
+                name = self._namer.fresh(f"global_{name}" if buffer in self.held else name)
             self._parameters[buffer] = Parameter(parameter.type, name, buffer)
         name = self._parameters[buffer].name
         buffer = buffer.tensor if isinstance(buffer, Rounded) else buffer

@@ -13,7 +13,7 @@ from convgen.cuda.plan import LAUNCH_CYCLES, MEMORY_CYCLES, MULTIPROCESSORS, Cud
 from convgen.cuda.reductions import Merge
 from convgen.cuda.weight_gradient import weight_gradient_plans
 from convgen.graph.fusion import Kernel
-from convgen.graph.primitives import Contract, MaxPool, Over, Resample, Route, WeightGradient, storage
+from convgen.graph.primitives import Contract, Input, MaxPool, Over, Resample, Route, WeightGradient, storage
 from convgen.graph.tensor import Tensor
 
 MOST_REPEATED = 16384  # partial results that every block of a chain may merge for itself, to save a launch
@@ -84,6 +84,9 @@ def mark_chains(units: list[Unit], options: CudaOptions) -> None:
     is_inside = inside < outside
     for unit, before in zip(reversed(leading), reversed(came_from_chain), strict=True):
         unit.carried, is_inside = is_inside, before[is_inside]
+    for place, unit in enumerate(leading):  # alone, one that only reads samples can ride in another launch instead
+        if unit.kernel.head and isinstance(unit.kernel.head.op, Input):
+            unit.carried &= sum(near.carried for near in leading[max(0, place - 1) : place + 2]) > 1
 
 
 def _carried_plan(unit: Unit, options: CudaOptions) -> Plan:

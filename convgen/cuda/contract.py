@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import gcd
 
-from convgen.cuda.epilogue import Epilogue, plan_epilogue
-from convgen.cuda.plan import Call, CudaOptions, Plan, Signature, divide_up, grid_over, pack_width
+from convgen.cuda.epilogue import Epilogue, Load, plan_epilogue
+from convgen.cuda.plan import Call, CudaOptions, Layer, Plan, Signature, divide_up, grid_over, pack_width, per_axis
 from convgen.cuda.reductions import Parts, Reducer
 from convgen.cuda.tile_costs import Work, rounding_cycles
-from convgen.cuda.tiles import Bounds, Side, Tile, add_factors, resident, tiles
+from convgen.cuda.tiles import Bounds, Side, Tile, add_factors, resident, tiled_call, tiles
 from convgen.graph.fusion import Kernel
 from convgen.graph.geometry import Axis
 from convgen.graph.primitives import Contract
@@ -24,7 +24,7 @@ class Phases:
     """One axis of a transposed convolution. Each phase is given as many results as the first has, and masks."""
 
     results: int
-    tap_step: int  # in the source
+    source_step: int
     kernel_step: int  # backwards through the kernel
     table: tuple[tuple[int, int, int], ...]  # each phase's origin, number of taps and first tap
 
@@ -44,14 +44,13 @@ class Phases:
 class EarlyLoads:
     """Those of an epilogue's loads that a thread makes once for its channels, or `ahead` rows at a time."""
 
-    by_channel: list[tuple[str, str]]
-    by_element: list[tuple[str, str]]
+    by_channel: list[Load]
+    by_element: list[Load]
     ahead: int
 
     @staticmethod
     def taken_from(epilogue: Epilogue, tile: Tile) -> tuple["EarlyLoads", Epilogue]:
-        by_channel = [load for load in epilogue.loads if load[1].partition(" + ")[2] == "channel"]
-        by_element = [load for load in epilogue.loads if load[1].partition(" + ")[2] == "at"]
+        by_channel, by_element = epilogue.loads_at("channel"), epilogue.loads_at("at")
         rest = [load for load in epilogue.loads if load not in by_channel + by_element]
         rows_each = tile.rows * tile.columns // (epilogue.width * tile.threads)
         ahead = min(rows_each, _ROWS_AHEAD if len(by_element) <= _ROWS_AHEAD else _ROWS_AHEAD // 2)
@@ -74,10 +73,8 @@ class _Problem:
 
     def sides(self, tile: Tile) -> tuple[Side, Side]:
         is_cached = tile.columns <= _CACHED_COLUMNS and not tile.strip
-        windows = Side(False, tile.run(self.inputs), self.reuse if is_cached else 1, self.bounds)
-        if self.op.transposed:
-            return windows, Side(False, tile.run(self.inputs))
-        return windows, Side(True, tile.run(self.outputs))
+        windows = Side(tile.run(self.inputs), self.reuse if is_cached else 1, self.bounds)
+        return windows, Side(tile.run(self.inputs if self.op.transposed else self.outputs))
 
     def grid(self, tile: Tile) -> Grid:
         copies = self.phases * self.op.groups * divide_up(self.outputs, tile.columns)
@@ -97,33 +94,18 @@ class _Problem:
         width = pack_width(self.outputs, options.precision)
         epilogue = plan_epilogue(self.kernel, signature, reducer, options.precision, width)
         early, epilogue = EarlyLoads.taken_from(epilogue, tile)
-        left, right = self.sides(tile)
+        axes = op.window.rows, op.window.columns
+        phases, phase_names = per_axis("phases", *map(Phases.of, axes)) if op.transposed else ({}, [])
         values = {
-            "op": op,
+            "layer": Layer.of(op, domain),
             "domain": domain,
-            "tile": tile,
-            "left": left,
-            "right": right,
-            "slice": self.inputs if self.inputs % tile.depth else tile.depth,
+            "phases": phases,
+            "phase_names": phase_names,
             "early": early,
             "epilogue": epilogue,
         }
-        if op.transposed:
-            values["phases"] = {"ROW": Phases.of(op.window.rows), "COLUMN": Phases.of(op.window.columns)}
-        template = "contract_transposed" if op.transposed else "contract"
-        note = (
-            f"A matrix product of pixels by channels, in {tile} tiles: {grid.blocks(options.batch)} for a full batch."
-        )
-        call = Call(
-            template,
-            values,
-            signature.parameters(),
-            grid,
-            tile.threads,
-            note,
-            tile.shared_bytes,
-            resident(tile, left, right),
-        )
+        note = f"A matrix product of pixels by channels, in {grid.blocks(options.batch)} tiles for a full batch."
+        call = tiled_call("contract", values, tile, signature, grid, note, *self.sides(tile))
         return [*rounding, call, *reducer.merge_calls()]
 
 

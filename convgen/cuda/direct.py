@@ -21,6 +21,7 @@ from convgen.cuda.plan import (
     WARP,
     Call,
     CudaOptions,
+    Layer,
     Plan,
     Signature,
     batch_total,
@@ -134,8 +135,8 @@ class _Convolution:
         source = plan_source("source", self.op.source, unit, signature, options.precision, self.width)
         signature.add("const real*", "weights", self.op.weights)
         epilogue = plan_epilogue(unit.kernel, signature, reducer, options.precision, self.width)
-        values = {"op": self.op, "domain": domain, "depthwise": self.depthwise, "tiling": tiling}
-        values |= {"source": source, "epilogue": epilogue}
+        values = {"layer": Layer.of(self.op, domain), "domain": domain, "tiling": tiling, "source": source}
+        values |= {"epilogue": epilogue, "apart": 1 if self.op.transposed else WARP // tiling.split}
         makers = "A thread makes" if tiling.split == 1 else f"{tiling.split} threads together make"
         note = f"{makers} {tiling.run}x{self.width} pixels by channels at a time."
         threads = CHAIN_THREADS if unit.carried else BLOCK
@@ -202,11 +203,10 @@ def weight_gradient_plan(unit: Unit, result: Tensor, op: WeightGradient, options
         reducer = Reducer(signature, options.batch, parts)
         values: dict[str, object] = {
             name: plan_source(name, tensor, unit, signature, options.precision, width)
-            for name, tensor in (("image", op.image), ("windows", op.windows))
+            for name, tensor in (("image", op.image), ("gradient", op.windows))
         }
-        ((pointer, member),) = reducer.gather("sum", "", [result]).stores
-        values |= {"op": op, "domain": shape, "depthwise": depthwise, "work": work, "width": width, "run": run}
-        values |= {"taps": taps, "tap_rows": tap_rows, "pointer": pointer, "member": member}
+        values |= {"layer": Layer.of(op, result.shape), "domain": shape, "work": work, "pairs": pairs, "width": width}
+        values |= {"run": run, "taps": taps, "tap_rows": tap_rows, "result": reducer.sums(result)}
         note = f"A thread sums {tap_rows}x{taps} of the taps, for one input and {width} of the filters."
         call = Call("weight_gradient_direct", values, signature.parameters(), launched, BLOCK, note)
         return [call, *reducer.merge_calls()]

@@ -16,6 +16,7 @@ from convgen.cuda.plan import (
     Plan,
     Signature,
     batch_total,
+    count_text,
     divide_up,
     grid_over,
     power_of_two,
@@ -26,6 +27,7 @@ from convgen.graph.primitives import Input, Over
 from convgen.runtime.cuda_module import Grid
 
 _LONG_ROW = 256  # packs, past which a whole block reduces one pixel
+_UNROLLED = 4  # turns of a reduction whose loads are in flight together
 _RATE = 6  # elements that a multiprocessor moves in a cycle
 _STAGE_CYCLES = 200  # for a barrier, and the loads after it
 
@@ -56,13 +58,15 @@ def _calls(unit: Unit, options: CudaOptions) -> list[Call]:
     kernel, domain, batch = unit.kernel, unit.kernel.domain, options.batch
     width = head_width(kernel, options.precision)
     packs, threads = domain.channels // width, CHAIN_THREADS if unit.carried else BLOCK
-    values: dict[str, object] = {}
-    parts, note = None, ""
+    pixels = "PIXELS", domain.pixels
+    values: dict[str, object] = {"domain": domain, "pixels": count_text(domain, pixels)}
+    parts = None
     if kernel.over is None:
         template, grid = "map", grid_over(domain, domain.pixels * packs, threads)
+        values["elements"] = count_text(domain, pixels, ("CHANNELS", domain.channels))
     elif kernel.over is Over.CHANNELS:
         lanes = threads if packs > _LONG_ROW else min(WARP, power_of_two(divide_up(packs * width, 4)))
-        template, values = "reduce_channels", {"lanes": lanes}
+        template, values["lanes"] = "reduce_channels", lanes
         grid = grid_over(domain, domain.pixels, threads // lanes)
     else:
         each_sample = kernel.over is Over.PIXELS and domain.batched
@@ -77,14 +81,17 @@ def _calls(unit: Unit, options: CudaOptions) -> list[Call]:
         else:
             work = spread(batch_total(domain, domain.pixels, batch), packs)
             grid, parts = split(grid_over(domain, domain.pixels, work.span, work.column_tiles), domain.channels, batch)
-        template, values = "reduce_pixels", {"work": work, "each_sample": each_sample}
-        note = f"A block gathers up to {work.span} pixels for {work.lanes * width} of the channels."
+        template = "reduce_pixels"
+        values |= {
+            "work": work,
+            "each_sample": each_sample,
+            "unrolled": 1 if kernel.head else min(work.turns, _UNROLLED),
+        }
 
     signature = Signature()
     reducer = Reducer(signature, batch, parts)
     values |= {
-        "domain": domain,
         "head": plan_head(unit, signature, options.precision, width),
         "epilogue": plan_epilogue(kernel, signature, reducer, options.precision, width),
     }
-    return [Call(template, values, signature.parameters(), grid, threads, note, light=True), *reducer.merge_calls()]
+    return [Call(template, values, signature.parameters(), grid, threads, light=True), *reducer.merge_calls()]

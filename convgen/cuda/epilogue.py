@@ -4,19 +4,22 @@ Every loop shape gives it `pixel`, counted through the whole batch, `channel`, a
 With a width over 1 these are of the first element of a pack, and `value` is a `Pack`.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from convgen.codegen.formulas import assignments, uses
-from convgen.codegen.names import local_name
 from convgen.cuda.plan import Signature
+from convgen.cuda.pruning import words
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr
 from convgen.graph.fusion import Kernel
 from convgen.graph.network import RATE
 from convgen.graph.primitives import Output, Reduce, Stored
 from convgen.graph.tensor import Shape, Tensor
 from convgen.runtime.engine import Precision
+
+_WIDENED = re.compile(r"splat\(([^()]*)\)")  # a literal, which only the CPU's vectors need to widen
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,18 @@ class Gatherer(Protocol):
     def gather(self, kind: str, term: str, results: Sequence[Tensor]) -> Gathered: ...
 
 
+class Load(NamedTuple):
+    """Of a pack."""
+
+    name: str
+    pointer: str
+    offset: str
+
+
 @dataclass(frozen=True)
 class Store:
     pointer: str  # empty if only the rounded copy is stored
-    pack: str  # collects the values, if the epilogue is wide
+    pack: str  # collects the values of a wide epilogue, unless it is the head's own "value"
     value: str
     rounded: str = ""  # the pointer for a copy in bfloat16
 
@@ -47,10 +58,13 @@ class Epilogue:
 
     width: int
     draws_noise: bool
-    loads: list[tuple[str, str]]  # packs, with their addresses
+    loads: list[Load]
     assignments: list[tuple[str, str]]
     stores: list[Store]
     reductions: list[Gathered]
+
+    def loads_at(self, offset: str) -> list[Load]:
+        return [load for load in self.loads if load.offset == offset]
 
 
 def plan_epilogue(
@@ -83,25 +97,37 @@ def plan_maps(
         pointer, offset = signature.tensor("const real*", operand), _offset(operand.shape, kernel.domain)
         leaves[operand] = f"{pointer}[{offset}]"
         if width > 1 and operand.shape.channels > 1:
-            loads.append((signature.namer.fresh(f"{pointer}_pack"), f"{pointer} + {offset}"))
-            leaves[operand] = f"{loads[-1][0]}[n]"
+            loads.append(Load(signature.namer.fresh(f"{pointer}_pack"), pointer, offset))
+            leaves[operand] = f"{loads[-1].name}[n]"
     pairs, names = assignments(kernel.steps, leaves, signature.namer, precision)
+    formulas = {name: _WIDENED.sub(r"\1", formula) for name, formula in pairs}
+    terms = [names[source] for tensor in kernel.reductions for source in tensor.sources]
+    named = words(" ".join([*formulas.values(), *terms]))
 
     def store(tensor: Tensor) -> Store:
+        value = names[tensor]
+        # What is only stored needs no variable, unless an earlier store could overwrite its operands.
+        is_direct = value in formulas and value not in named and (width > 1 or tensor is kernel.stores[0])
         if isinstance(tensor.op, Output):
             pointer = signature.add("real*", "result", tensor)
+        elif is_direct:
+            pointer, value = signature.add("real*", value, tensor), formulas.pop(value)
         else:
-            pointer = signature.tensor("real*", tensor, "saved_" if tensor in kernel.steps else "")
-        return Store(pointer, signature.namer.fresh(f"{local_name(tensor)}_pack") if width > 1 else "", names[tensor])
+            pointer = signature.tensor("real*", tensor, "saved_" if value in formulas else "")
+        is_made = width > 1 and tensor is not kernel.head
+        return Store(pointer, signature.namer.fresh(f"{names[tensor]}_pack") if is_made else "value", value)
 
-    return Epilogue(width, "uniform" in uses(kernel.steps), loads, pairs, list(map(store, kernel.stores)), []), names
+    stores = list(map(store, kernel.stores))
+    return Epilogue(width, "uniform" in uses(kernel.steps), loads, list(formulas.items()), stores, []), names
 
 
 def _offset(operand: Shape, domain: Shape) -> str:
     """Where an operand, which repeats along the axes that it lacks, has the value for this element."""
+    if not operand.batched and operand.size == 1 and (domain.batched or domain.size > 1):
+        return "0"
     if (operand.pixels, operand.batched) == (domain.pixels, domain.batched):
         return "at" if operand.channels == domain.channels else "pixel"
     if not operand.batched and operand.pixels == 1:
-        return "channel" if operand.channels > 1 else "0"
+        return "channel"
     row = "pixel / PIXELS" if operand.batched else "pixel % PIXELS"
     return f"{row} * CHANNELS + channel" if operand.channels > 1 else row

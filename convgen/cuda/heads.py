@@ -1,14 +1,12 @@
 """Primitives that one thread can work out for one pack. Each has a template in heads/ that defines `value`."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import gcd, prod
-from textwrap import fill
 
 from convgen.codegen.formulas import literal
 from convgen.cuda.epilogue import Epilogue, plan_maps
 from convgen.cuda.inlining import Unit
-from convgen.cuda.plan import Signature, pack_width
+from convgen.cuda.plan import Signature, pack_width, per_axis
 from convgen.graph.expr import Expr
 from convgen.graph.fusion import Kernel
 from convgen.graph.geometry import Blend
@@ -34,6 +32,15 @@ class Source:
     domain: Shape | None = None
 
 
+@dataclass(frozen=True)
+class _Table:
+    """See `Blend` in the generated header."""
+
+    size: int
+    bands: list[tuple[int, int, int]]
+    weights: list[str]
+
+
 def plan_source(
     name: str, tensor: Tensor, unit: Unit, signature: Signature, precision: Precision, width: int
 ) -> Source:
@@ -43,7 +50,7 @@ def plan_source(
     head = plan_head(Unit(producer, producer), signature, precision, width)
     at_hand: dict[Expr, str] = {producer.head: "value[n]"} if producer.head else {}
     maps, names = plan_maps(replace(producer, stores=()), at_hand, signature, precision, width)
-    return Source(name, maps, names[tensor], head, producer.domain)
+    return Source(f"{name}_at", maps, names[tensor], head, producer.domain)
 
 
 def head_width(kernel: Kernel, precision: Precision) -> int:
@@ -62,7 +69,8 @@ def plan_head(unit: Unit, signature: Signature, precision: Precision, width: int
     if kernel.head is None:
         return None
     op = kernel.head.op
-    values: dict[str, object] = {"op": op, "sample": "carried_sample()" if unit.carried else "pixel / PIXELS"}
+    sample = "carried_sample()" if unit.carried else "pixel / PIXELS" if kernel.domain.pixels > 1 else "pixel"
+    values: dict[str, object] = {"op": op, "sample": "carried_sample()" if unit.carried else sample}
     if isinstance(op, MaxPool | Route | Resample | Permute | Output | Warp):
         values["source"] = plan_source("source", op.source, unit, signature, precision, width)
     match op:
@@ -70,7 +78,7 @@ def plan_head(unit: Unit, signature: Signature, precision: Precision, width: int
             return Head("position", values)
         case Input():
             signature.feed()
-            return Head("input", values)
+            return Head("input", values | {"place": _stored_place(kernel.domain)})
         case Output(source):
             return _permutation((source.shape.pixels, source.shape.channels), (1, 0))
         case Permute(_, axes, order):
@@ -82,10 +90,10 @@ def plan_head(unit: Unit, signature: Signature, precision: Precision, width: int
             return Head("max_pool", values | {"keeps_winners": winners is not None})
         case Route():
             signature.add("const real*", "winners", op.winners)
-            return Head("route_transposed" if op.transposed else "route", values)
+            return Head("route", values)
         case Resample(_, rows, columns):
-            tables = {"ROW": _tables(rows, precision), "COLUMN": _tables(columns, precision)}
-            return Head("resample", values | {"tables": tables})
+            blends, names = per_axis("blend", _table(rows, precision), _table(columns, precision))
+            return Head("resample", values | {"blends": blends, "names": names})
         case Warp():
             signature.add("const real*", "rows", op.rows)
             signature.add("const real*", "columns", op.columns)
@@ -93,6 +101,12 @@ def plan_head(unit: Unit, signature: Signature, precision: Precision, width: int
         case Splice():
             return _splice(op, signature)
     raise AssertionError(f"{type(op).__name__} is no head")
+
+
+def _stored_place(shape: Shape) -> str:
+    """Of an element in the data set, which has channels first."""
+    plane = "(number * CHANNELS + channel)" if shape.channels > 1 else "number"
+    return f"{plane} * PIXELS + pixel % PIXELS" if shape.pixels > 1 else plane.strip("()")
 
 
 def _permutation(axes: tuple[int, ...], order: tuple[int, ...]) -> Head:
@@ -111,19 +125,12 @@ def _splice(op: Splice, signature: Signature) -> Head:
     return Head("splice", {"parts": parts})
 
 
-def _tables(blend: Blend, precision: Precision) -> tuple[str, str]:
-    """The initialisers of a blend's bands and weights. Results with the same weights share them."""
+def _table(blend: Blend, precision: Precision) -> _Table:
+    """Results with the same weights share them."""
     first_weight: dict[tuple[float, ...], int] = {}
     weights: list[float] = []
     for band in dict.fromkeys(blend.weights):
         first_weight[band] = len(weights)
         weights += band
-    bands = zip(blend.starts, blend.weights, strict=True)
-    return (
-        _listing(f"{{{start},{len(band)},{first_weight[band]}}}" for start, band in bands),
-        _listing(literal(weight, precision) for weight in weights or [0]),
-    )
-
-
-def _listing(items: Iterable[str]) -> str:
-    return fill(", ".join(items), 100, subsequent_indent="    ", break_on_hyphens=False)
+    bands = [(start, len(band), first_weight[band]) for start, band in zip(blend.starts, blend.weights, strict=True)]
+    return _Table(blend.size, bands, [literal(weight, precision) for weight in weights or [0]])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from convgen.codegen.names import comment, kernel_name, kernel_summary
+from convgen.codegen.names import comment, kernel_name, kernel_summary, tensor_name
 from convgen.cuda.choices import MOST_REPEATED, can_load, mark_chains, plans
 from convgen.cuda.elementwise import elementwise_plan
 from convgen.cuda.inlining import Unit, inline_maps, units_of
@@ -42,9 +42,9 @@ def plan_jobs(program: Program, options: CudaOptions, choose: Callable[[Sequence
                 followers = _followers(merge, takers, unmade)
                 folded.update(followers)
                 unmade -= {tensor for follower in followers for tensor in follower.kernel.writes}
-                jobs.append(_merge_job(f"{name}_merge", summary[:1], merge, followers, options))
-            elif call.template == "contract_round":
-                jobs.append(Job(f"{name}_round", summary[:1], replace(call, light=True)))
+                jobs.append(_merge_job(merge, followers, options))
+            elif call.template == "round":
+                jobs.append(Job(f"{call.parameters[1].buffer_name}_round", [], call))
             else:
                 jobs.append(_main_job(name, summary, unit, plan, call, options))
         unmade -= set(unit.kernel.writes)
@@ -85,12 +85,14 @@ def _followers(merge: Merge, takers: Mapping[Tensor, list[Unit]], unmade: Contai
     return followers
 
 
-def _merge_job(name: str, summary: list[str], merge: Merge, followers: list[Unit], options: CudaOptions) -> Job:
+def _merge_job(merge: Merge, followers: list[Unit], options: CudaOptions) -> Job:
     merge = replace(merge, precision=options.precision)
     if followers:
         steps = tuple(step for unit in followers for step in unit.kernel.steps)
         stores = tuple(tensor for unit in followers for tensor in unit.kernel.stores)
         merge = replace(merge, follower=replace(followers[0].kernel, steps=steps, stores=stores))
+    name = f"{tensor_name(merge.results[0])}_merge"
+    summary = [comment(f"Joins the partial results for {', '.join(map(tensor_name, merge.results))}.")]
     is_small = merge.parts.grid and merge.size <= MOST_REPEATED and merge.parts.columns <= _MOST_CHANNELS
     return Job(name, summary, merge.call(), prelude=merge.call(CHAIN_THREADS) if is_small else None)
 

@@ -9,24 +9,37 @@ from dataclasses import replace
 
 from convgen.codegen.names import Namer
 from convgen.cuda.chains import chain_call, held_room, prelude_size
-from convgen.cuda.plan import MULTIPROCESSORS, SAMPLES, Buffer, Call, CudaOptions, Job, Parameter, buffer_size
+from convgen.cuda.plan import (
+    MULTIPROCESSORS,
+    SAMPLES,
+    Buffer,
+    Call,
+    CudaOptions,
+    Job,
+    Parameter,
+    buffer_size,
+    tiles_text,
+)
+from convgen.cuda.tiles import STATIC_BYTES
 from convgen.runtime.cuda_module import Grid
 
 _MOST_PARAMETERS = 400  # of a launch, which may have 4 KB of them
 _MOST_STAGES = 64  # bounds the size of one function, and so the compiler's time
 _MOST_RIDERS = 11
+_MOST_EARLY = 3  # places by which a job may move up, to share a launch with one that it does not need
 _MOST_WAITING = 1 << 21  # elements, in the operands of weight gradients that wait for a launch
-_STATIC_BYTES = 104  # of shared memory for each thread, if a launch has every kind of merge
+_MOST_STATIC_BYTES = 104  # of shared memory for each thread, if a launch has every kind of merge
 _FEW_BLOCKS = 8 * MULTIPROCESSORS  # so few run all at once, whatever their registers
+_LEAST_ROOM = 0.75  # of the blocks that a matrix product would have on a multiprocessor, if it ran alone
 _FEW_TILES = 2 * MULTIPROCESSORS  # likewise for blocks with tiles in shared memory
 
 
 def pack_launches(jobs: list[Job], homes: Container[Buffer], options: CudaOptions) -> list[Job]:
     """A job for each launch. What is in `homes` outlives the program."""
     packer = _Packer(jobs, homes, options)
-    for job in jobs:
-        if job.leads:
-            packer.lead(job)
+    leading = [job for job in jobs if job.leads]
+    for place, job in enumerate(leading, 1):
+        packer.lead(job, leading[place : place + _MOST_EARLY])
     packer.end_chain()
     packer.flush(jobs)
     return packer.launches
@@ -48,7 +61,9 @@ class _Packer:
             for parameter in job.call.parameters:
                 self._users[parameter.buffer].add(job)
 
-    def lead(self, job: Job) -> None:
+    def lead(self, job: Job, upcoming: list[Job]) -> None:
+        if job in self._done:
+            return
         if not self._joins_chain(job):
             self.end_chain()
             if not self._joins_chain(job):
@@ -56,7 +71,8 @@ class _Packer:
         if job.carried:
             self._chain += [*self._lacking(job), job]
         else:
-            self._launch(job, self._ready)
+            early = [o for o in upcoming if not o.carried and o not in self._done and o.needs <= self._done]
+            self._launch(job, [*early, *self._ready])
             self._thin_out()
 
     def end_chain(self) -> None:
@@ -125,12 +141,27 @@ class _Packer:
         calls, batch = [job.call for job in jobs], self._options.batch
         large = [call for call in calls if not call.any_threads or call.grid.blocks(batch) > MULTIPROCESSORS]
         few = _FEW_TILES if any(call.shared_bytes for call in calls) else _FEW_BLOCKS
-        static_bytes = _STATIC_BYTES * max(call.threads for call in calls)
+        are_alike = all(call.light for call in calls) or self._tiles_keep_room(large, calls)
+        static_bytes = _MOST_STATIC_BYTES * max(call.threads for call in calls)
         return (
             len({call.threads for call in calls if not call.any_threads}) <= 1
             and max(call.shared_bytes for call in calls) + static_bytes <= self._options.shared_bytes
             and _parameter_count(jobs) <= _MOST_PARAMETERS
-            and (len(large) <= 1 or all(c.light for c in calls) or sum(c.grid.blocks(batch) for c in calls) <= few)
+            and (len(large) <= 1 or are_alike or sum(call.grid.blocks(batch) for call in calls) <= few)
+        )
+
+    def _tiles_keep_room(self, tiled: list[Call], calls: list[Call]) -> bool:
+        """Whether each of these is a matrix product that can keep enough blocks at work in a launch of all `calls`."""
+
+        def at_once(calls: list[Call]) -> int:
+            footprint = max(call.shared_bytes + STATIC_BYTES * call.threads for call in calls)
+            return min(_resident(calls), self._options.shared_bytes // footprint)
+
+        return all(
+            call.shared_bytes
+            and at_once(calls)
+            >= _LEAST_ROOM * min(at_once([call]), call.grid.blocks(self._options.batch) / MULTIPROCESSORS)
+            for call in tiled
         )
 
     def _finish(self, jobs: list[Job]) -> None:
@@ -147,6 +178,11 @@ def _parameter_count(jobs: list[Job]) -> int:
     return sum(len(job.call.parameters) for job in jobs)
 
 
+def _resident(calls: list[Call]) -> int:
+    """Tiles need the most registers."""
+    return min(call.resident for call in [call for call in calls if call.shared_bytes] or calls)
+
+
 def _side_by_side(jobs: list[Job]) -> Job:
     """One launch, whose first blocks do one job, the next ones another, and so on."""
     calls = [job.call for job in jobs]
@@ -155,11 +191,12 @@ def _side_by_side(jobs: list[Job]) -> Job:
     parameters: dict[Buffer, Parameter] = {}
     for parameter in sorted((p for call in calls for p in call.parameters), key=lambda p: not p.is_written):
         if parameter.buffer not in parameters and parameter.buffer != SAMPLES:
-            parameters[parameter.buffer] = replace(parameter, name=namer.fresh(parameter.name))
+            parameters[parameter.buffer] = replace(parameter, name=namer.fresh(parameter.buffer_name))
     parameters[SAMPLES] = Parameter("int", "samples", SAMPLES)
     members = [
         (
             replace(job, call=replace(job.call, threads=threads)),
+            tiles_text(job.call.grid, job.call.grid.copies),
             [parameters[p.buffer].name for p in job.call.parameters],
         )
         for job in jobs
@@ -171,7 +208,8 @@ def _side_by_side(jobs: list[Job]) -> Job:
         Grid(0, 0),
         threads,
         shared_bytes=max(call.shared_bytes for call in calls),
-        resident=min(call.resident for call in [call for call in calls if call.shared_bytes] or calls),
+        resident=_resident(calls),
+        layer_names=tuple(parameter.name for parameter in parameters.values()),
         side_grids=tuple(call.grid for call in calls),
     )
     return Job(

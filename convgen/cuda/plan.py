@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import gcd
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from convgen.codegen.names import Namer, local_name
-from convgen.graph.primitives import storage
+from convgen.codegen.names import Namer, local_name, tensor_name
+from convgen.graph.geometry import Window
+from convgen.graph.primitives import Contract, WeightGradient, storage
 from convgen.graph.tensor import Shape, Tensor
 from convgen.runtime.cuda_module import Argument, Grid
 from convgen.runtime.engine import BuildOptions, Precision
@@ -21,7 +22,6 @@ CHAIN_THREADS = 512  # of a block that carries one sample through many kernels
 LAUNCH_CYCLES = 4000
 MEMORY_CYCLES = 500  # the wait for one load from global memory
 BUSY_BLOCKS = 4 * MULTIPROCESSORS  # enough to hide the wait for memory
-SHARED_BYTES = 48 * 1024  # for a block's static variables
 PACK_BYTES = 16  # the widest load
 _SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # for one block; other architectures have 99
 
@@ -46,10 +46,12 @@ class CudaOptions(BuildOptions):
 class Scratch:
     """Temporary memory that passes partial results from one launch to the next."""
 
+    name: str
     size: int
 
 
 Buffer: TypeAlias = Tensor | Scratch | Argument
+Table = TypeVar("Table")
 FEED = Argument("feed")
 SAMPLES = Argument("samples")
 
@@ -65,6 +67,13 @@ class Parameter:
     @property
     def is_written(self) -> bool:
         return self.type.endswith("*") and not self.type.startswith("const ")
+
+    @property
+    def buffer_name(self) -> str:
+        """Unlike `name`, it says which layer's this is."""
+        if isinstance(self.buffer, Tensor):
+            return tensor_name(self.buffer)
+        return self.buffer.name if isinstance(self.buffer, Scratch) else self.name
 
 
 @dataclass(frozen=True)
@@ -108,6 +117,29 @@ class Job:
     carried: Shape | None = None  # its domain, if the call is for one sample in a chain
     prelude: Call | None = None  # the same work for one block, if it is so small that each block of a chain may do it
     needs: set["Job"] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """See `Convolution` in the generated header."""
+
+    window: Window
+    channels: int
+    filters: int
+    groups: int
+    transposed: bool = False
+
+    @staticmethod
+    def of(op: Contract | WeightGradient, result: Shape) -> "Layer":
+        if isinstance(op, WeightGradient):
+            return Layer(op.window, op.image.shape.channels, op.windows.shape.channels, op.groups)
+        sides = op.source.shape.channels, result.channels
+        channels, filters = reversed(sides) if op.transposed else sides
+        return Layer(op.window, channels, filters, op.groups, op.transposed)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.window == Window() and self.groups == 1
 
 
 class Signature:
@@ -165,3 +197,30 @@ def buffer_size(buffer: Buffer, batch: int) -> int:
 def grid_over(shape: Shape, each: int, per_tile: int, copies: int = 1) -> Grid:
     """A grid over `each` items for every sample of a tensor."""
     return Grid(each, 0, per_tile, copies) if shape.batched else Grid(0, each, per_tile, copies)
+
+
+def times(*factors: tuple[str, int]) -> str:
+    """The product of some named sizes, without those that are 1."""
+    return " * ".join(name for name, size in factors if size != 1) or "1"
+
+
+def count_text(shape: Shape, *factors: tuple[str, int]) -> str:
+    """Like `batch_total`, for the `samples` that a kernel is given."""
+    return times(("samples", 0 if shape.batched else 1), *factors)
+
+
+def tiles_text(grid: Grid, factor: int) -> str:
+    """Likewise for a grid's tiles, times a factor."""
+    if not grid.per_sample:
+        return str(grid.tiles(0) * factor)
+    if grid.per_sample % grid.per_tile == 0:
+        each = grid.tiles(1) * factor
+        return times(("samples", 0), (str(each), each))
+    items = times(("samples", 0), (f"Index({grid.per_sample})", grid.per_sample))
+    return times((f"divide_up({items}, {grid.per_tile})", 0), (str(factor), factor))
+
+
+def per_axis(name: str, rows: Table, columns: Table) -> tuple[dict[str, Table], list[str]]:
+    """The tables that a kernel defines, and the name of each axis's. Like axes share one."""
+    names = [name, name] if rows == columns else [f"row_{name}", f"column_{name}"]
+    return dict(zip(names, (rows, columns), strict=True)), names

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from convgen.codegen.names import tensor_name
 from convgen.cuda.epilogue import Gathered, plan_maps
 from convgen.cuda.plan import (
     BLOCK,
@@ -17,6 +18,7 @@ from convgen.cuda.plan import (
     divide_up,
     pack_width,
     power_of_two,
+    tiles_text,
 )
 from convgen.graph.expr import Expr
 from convgen.graph.fusion import Kernel
@@ -118,7 +120,7 @@ class Merge:
         for accumulator, scratch, results in self.partials:
             name = signature.namer.fresh(f"{results[0].role}_parts")
             signature.add(f"const {accumulator.type}*", name, scratch)
-            reductions.append(_stored(signature, accumulator, name, results))
+            reductions.append(_stored(signature, accumulator, name, results, "joined"))
             at_hand |= {t: reductions[-1].name + m for t, m in zip(results, accumulator.results, strict=False)}
         epilogue, width = None, 1
         if self.precision and self.follower:
@@ -132,9 +134,9 @@ class Merge:
         tiles = divide_up(packs, lanes)
         values = {"merge": self, "lanes": lanes, "width": width, "reductions": reductions, "epilogue": epilogue}
         values["at_once"] = min(_MERGED_ROWS, divide_up(self.rows * lanes, threads))
+        values["parts"] = tiles_text(parts.grid, parts.each) if parts.grid else parts.each
         grid = Grid(0, 1, copies=tiles) if parts.grid else Grid(1, 0, copies=tiles)
-        note = "Merges partial results, always in the same order."
-        return Call("merge", values, signature.parameters(), grid, threads, note, light=True, any_threads=lanes <= WARP)
+        return Call("merge", values, signature.parameters(), grid, threads, light=True, any_threads=lanes <= WARP)
 
 
 class Reducer:
@@ -149,14 +151,19 @@ class Reducer:
     def gather(self, kind: str, term: str, results: Sequence[Tensor]) -> Gathered:
         accumulator, parts = ACCUMULATORS[kind], self._parts
         if parts is None:
-            return _stored(self._signature, accumulator, term, results)
+            return _stored(self._signature, accumulator, term, results, "own")
         rows = parts.each * (parts.grid.tiles(self._batch) if parts.grid else self._batch)
-        scratch = Scratch(rows * parts.columns * accumulator.size)
+        scratch = Scratch(f"{tensor_name(results[0])}_parts", rows * parts.columns * accumulator.size)
         self._partials.append(_Partial(accumulator, scratch, results))
         role = results[0].role
         name = self._signature.namer.fresh(f"own_{role}")
         pointer = self._signature.add(f"{accumulator.type}*", self._signature.namer.fresh(f"{role}_parts"), scratch)
         return Gathered(accumulator.type, name, term, ((pointer, ""),))
+
+    def sums(self, result: Tensor) -> str:
+        """The address for a kernel that stores plain sums itself."""
+        ((pointer, member),) = self.gather("sum", "", [result]).stores
+        return pointer if member else f"&{pointer}->total"
 
     def merge_calls(self) -> list[Call]:
         parts = self._parts
@@ -166,9 +173,11 @@ class Reducer:
         return [Merge(parts, rows, tuple(self._partials)).call()]
 
 
-def _stored(signature: Signature, accumulator: Accumulator, term: str, results: Sequence[Tensor]) -> Gathered:
+def _stored(
+    signature: Signature, accumulator: Accumulator, term: str, results: Sequence[Tensor], whose: str
+) -> Gathered:
     pointers = [signature.tensor("real*", tensor) for tensor in results]
-    name = signature.namer.fresh(f"own_{results[0].role}")
+    name = signature.namer.fresh(f"{whose}_{results[0].role}")
     return Gathered(accumulator.type, name, term, tuple(zip(pointers, accumulator.results, strict=False)))
 
 

@@ -1,64 +1,73 @@
 """Prints a schedule as CUDA source, and lists the launches for the engine."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from textwrap import TextWrapper
 
 from convgen.codegen.names import Namer, comment
 from convgen.codegen.templates import render
+from convgen.cuda.layout import function_text
 from convgen.cuda.pieces import cut
 from convgen.cuda.plan import Call, Job
+from convgen.cuda.pruning import without_dead_definitions, without_dead_locals, words
 from convgen.cuda.schedule import Placed, Schedule
 from convgen.runtime.cuda_module import Launch, Module
 
 _MOST_NARROW_ELEMENTS = 1 << 30  # for 32-bit offsets; half their range, since tiles reach past a tensor's end
-_LINE = 120
-_SHORTEST_PIECE = 20
-_GAP = re.compile(r"(,|[=+?:]|\)(?= \w)|&&|\|\|) ")
+_TRAINING = ("gradients", "update")
 
 
 @dataclass(frozen=True)
 class _Function:
     name: str
+    program: str  # the first that needs it
     comments: list[str]
-    threads: int
-    resident: int | None  # none for a function that is no launch of its own
-    parameters: str
-    body: str
-    callees: tuple[str, ...]
+    text: str
+    callees: tuple[str, ...] | None  # none for a function that is no launch of its own
     users: dict[str, None] = field(default_factory=dict)  # other kernels that have the same text
 
 
 class _Functions:
-    """Kernels with the same text share one function."""
+    """Kernels with the same text share one function. It takes only the parameters that it uses."""
 
     def __init__(self) -> None:
         self.all: dict[object, _Function] = {}
         self._namer = Namer()
+        self._programs: dict[str, str] = {}  # for each kernel's name, the first that has it
 
-    def kernel(self, placed: Placed) -> str:
+    def launch(self, placed: Placed, program: str) -> tuple[Launch, list[str]]:
+        """Also gives the names of its arguments."""
+        call = placed.job.call
         callees: list[str] = []
 
-        def invocation(job: Job, arguments: list[str], indent: int) -> str:
-            callees.append(self._callee(job))
-            return _listed(f"{callees[-1]}(", arguments, indent, indent + 4) + ");"
+        def invocation(job: Job, block: str, arguments: list[str]) -> str:
+            """A job's kernel as a function for another one, which says what block it is."""
+            body = _body(job.call).replace("blockIdx.x", "block")
+            declared = ["unsigned block", *(f"{parameter.type} {parameter.name}" for parameter in job.call.parameters)]
+            used = _used(declared, body)
+            callees.append(self._named(job, program, "SCALAR_FUNCTION void", [declared[n] for n in used], body))
+            scope = "::" if callees[-1] in call.layer_names else ""  # a tensor may have the same name
+            return f"{scope}{callees[-1]}({', '.join([block, *arguments][n] for n in used)});"
 
-        body = _body(placed.job.call, invocation=invocation)
-        return self._named(placed.job, placed.job.call.resident, _declarations(placed), body, *callees)
+        body, declared = _body(call, invocation=invocation), _declarations(placed)
+        used = _used(declared, body)
+        # Without a least number of resident blocks, the assembler spills to reach one of its own choosing.
+        head = f'extern "C" __global__ void __launch_bounds__({call.threads}, {call.resident})'
+        name = self._named(placed.job, program, head, [declared[n] for n in used], body, tuple(callees))
+        arguments = tuple(placed.arguments[n] for n in used)
+        launch = Launch(name, call.side_grids or (call.grid,), call.threads, arguments, call.shared_bytes)
+        return launch, [call.parameters[n].buffer_name for n in used]
 
-    def _callee(self, job: Job) -> str:
-        """A job's kernel as a function for another one, which says what block it is."""
-        declarations = ["unsigned block", *(f"{parameter.type} {parameter.name}" for parameter in job.call.parameters)]
-        return self._named(job, None, declarations, _body(job.call).replace("blockIdx.x", "block"))
-
-    def _named(self, job: Job, resident: int | None, declarations: list[str], body: str, *callees: str) -> str:
-        text = job.call.threads, resident, _listed("", declarations, 4, 4), body, callees
-        key = job.call.threads, resident, _anonymous(" ".join([*declarations, body]), job.call.layer_names)
+    def _named(
+        self, job: Job, program: str, head: str, declared: list[str], body: str, callees: tuple[str, ...] | None = None
+    ) -> str:
+        key = _anonymous(" ".join([head, *declared, body]), job.call.layer_names)
         if key not in self.all:
+            is_variant = self._programs.setdefault(job.name, program) != program
+            name = self._namer.fresh(f"{job.name}_in_{program}" if is_variant else job.name)
             comments = [*job.summary, job.call.note] if job.call.note else job.summary
-            self.all[key] = _Function(self._namer.fresh(job.name), comments, *text)
+            self.all[key] = _Function(name, program, comments, function_text(f"{head} {name}", declared, body), callees)
         self.all[key].users[comment(job.name)] = None
         return self.all[key].name
 
@@ -66,31 +75,32 @@ class _Functions:
 def render_module(schedule: Schedule) -> Module:
     programs, options, layout = schedule.programs, schedule.options, schedule.programs.layout
     functions = _Functions()
-
-    def launch(placed: Placed) -> Launch:
-        call = placed.job.call
-        grids = call.side_grids or (call.grid,)
-        return Launch(functions.kernel(placed), grids, call.threads, placed.arguments, call.shared_bytes)
-
-    # Training goes first, so that its kernels get the plain names.
-    names = sorted(schedule.launches, key=lambda name: name not in ("gradients", "update"))
-    launches = {name: tuple(map(launch, schedule.launches[name])) for name in names}
+    listing = {
+        name: [functions.launch(placed, name) for placed in schedule.launches[name]]
+        for name in sorted(schedule.launches, key=lambda name: name not in _TRAINING)  # it gets the plain names
+    }
+    launches = {name: tuple(launch for launch, _ in calls) for name, calls in listing.items()}
+    texts = {function.name: render("cuda/function.cu", function=function) for function in functions.all.values()}
+    by_program: defaultdict[str, list[str]] = defaultdict(list)
+    for function in functions.all.values():
+        by_program[function.program].append(texts[function.name])
+    definitions = {
+        function.name: {name: texts[name] for name in (*function.callees, function.name)}
+        for function in functions.all.values()
+        if function.callees is not None
+    }
+    metric_count = layout.metrics.stop - layout.metrics.start
     header = render(
         "cuda/header.cu",
         name=comment(programs.name),
         options=options,
-        layout=layout,
+        controls=layout.control_names,
+        metric_count=metric_count,
         wide=max(layout.size, schedule.arena_size) > _MOST_NARROW_ELEMENTS,
-        bodies="".join(function.body for function in functions.all.values()),
     )
-    texts = {function.name: render("cuda/function.cu", function=function) for function in functions.all.values()}
-    definitions = {
-        function.name: {name: texts[name] for name in (*function.callees, function.name)}
-        for function in functions.all.values()
-        if function.resident
-    }
+    header = without_dead_definitions(header, "".join(texts.values()))
     return Module(
-        render("cuda/module.cu", header_text=header, functions=texts.values(), options=options, launches=launches),
+        render("cuda/module.cu", header_text=header, functions=by_program, options=options, launches=listing),
         header,
         cut(definitions, launches),
         launches,
@@ -103,12 +113,18 @@ def render_module(schedule: Schedule) -> Module:
         result_offset=schedule.result_offset,
         controls_offset=layout.controls.start,
         metrics_offset=layout.metrics.start,
-        metric_count=layout.metrics.stop - layout.metrics.start,
+        metric_count=metric_count,
     )
 
 
 def _body(call: Call, **more: object) -> str:
-    return _tidied(render(f"cuda/{call.template}.cu", **call.values, **more).rstrip())
+    text = render(f"cuda/{call.template}.cu", **call.values, **more).rstrip()
+    return without_dead_locals(f"constexpr int THREADS = {call.threads};\n{text}")
+
+
+def _used(declarations: list[str], body: str) -> list[int]:
+    named = words(body)
+    return [number for number, declaration in enumerate(declarations) if declaration.split()[-1] in named]
 
 
 def _declarations(placed: Placed) -> list[str]:
@@ -128,34 +144,6 @@ def _declarations(placed: Placed) -> list[str]:
 
 
 def _anonymous(text: str, names: Sequence[str]) -> str:
-    """What is left of a function's text without these names, and the line breaks that their lengths cause."""
+    """What is left of a function's text without these names."""
     numbers = {name: f"${number}" for number, name in enumerate(names)}
-    return " ".join(re.sub(r"\w+", lambda word: numbers.get(word[0], word[0]), text).split()) if names else text
-
-
-def _tidied(body: str) -> str:
-    """Pragmas take the indent of their loops, and long statements go on over several lines."""
-    lines = re.sub(r"(?m)^ *(#pragma.*)\n( *)", r"\2\1\n\2", body).splitlines()
-    return "\n".join(map(_broken, lines))
-
-
-def _broken(line: str) -> str:
-    """At the last of the outermost gaps, and rather after a comma or a bracket than after an operator."""
-    indent = len(line) - len(line.lstrip())
-    ends = [gap.end() for gap in _GAP.finditer(line[:_LINE]) if gap.end() > indent + _SHORTEST_PIECE]
-    if len(line) <= _LINE or "//" in line or not ends:
-        return line
-
-    def awkwardness(end: int) -> tuple[int, bool]:
-        depth = sum(map(line[:end].count, "([")) - sum(map(line[:end].count, ")]"))
-        return depth, line[end - 2] not in ",)"
-
-    end = min(reversed(ends), key=awkwardness)
-    return f"{line[:end].rstrip()}\n{_broken(' ' * (indent + 4) + line[end:])}"
-
-
-def _listed(opening: str, items: list[str], indent: int, hanging: int) -> str:
-    """Lines that break only between items."""
-    unbroken = opening + ", ".join(item.replace(" ", "\0") for item in items)
-    wrapper = TextWrapper(_LINE - len(") {"), " " * indent, " " * hanging, break_long_words=False)
-    return wrapper.fill(unbroken).replace("\0", " ")
+    return re.sub(r"(?:::)?\w+", lambda word: numbers.get(word[0], word[0]), text) if names else text

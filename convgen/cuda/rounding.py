@@ -15,9 +15,9 @@ def fold_rounding(jobs: list[Job], homes: Container[Buffer]) -> list[Job]:
     """Plans ask for a rounding of each operand. This leaves one for each copy, or none."""
     rounds: dict[Buffer, Job] = {}
     for job in jobs:
-        if job.call.template == "contract_round":
+        if job.call.template == "round":
             rounds.setdefault(job.call.parameters[0].buffer, job)
-    others = [job for job in jobs if job.call.template != "contract_round"]
+    others = [job for job in jobs if job.call.template != "round"]
     makers = {p.buffer: job for job in others for p in job.call.parameters if p.is_written}
     reads = Counter(p.buffer for job in others for p in job.call.parameters if not p.is_written)
     left = set(others)

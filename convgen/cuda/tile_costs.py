@@ -23,6 +23,7 @@ _OVERLAP = 0.75  # how much of the lesser demands on a multiprocessor hides behi
 # Instructions, as counted in the disassembly.
 _PER_ROUND = 45
 _PER_COPY = 4
+_PER_RIBBON_COPY = 24  # more, since both sides find their pixels afresh
 _PER_BLOCK = 200
 _PER_RESULT = 6
 
@@ -67,8 +68,7 @@ class Work:
         tile, unit = self.tile, self.tile.unit
         products = tile.rows * tile.columns * tile.depth
         factors_read = products // tile.warp_columns + products // tile.warp_rows
-        rows_copied = tile.strip.length / tile.strip.taps if tile.strip else tile.rows
-        sides = (self.left, rows_copied * tile.depth), (self.right, tile.columns * tile.depth)
+        sides = (self.left, tile.left_copied), (self.right, tile.columns * tile.depth)
         copies = sum(factors / side.run for side, factors in sides) / WARP
         stored = sum(factors for _, factors in sides) * unit.factor_size
         fetched = sum(factors / side.reuse for side, factors in sides) * unit.factor_size
@@ -78,6 +78,7 @@ class Work:
         else:
             arithmetic = products * unit.factor_size / (16 * 8 * 32) + (0 if unit is BFLOAT16 else factors_read / WARP)
         instructions = arithmetic + reads + _PER_COPY * copies + _PER_ROUND * tile.threads / WARP
+        instructions += _PER_RIBBON_COPY * tile.left_copied / self.left.run / WARP if tile.ribbon else 0
         # What is found in the L1 cache crosses the same bus as shared memory does, once each way.
         shared = (factors_read * unit.factor_size + 2 * stored - fetched) / _SHARED_BYTES + copies
         multiplying = 0 if unit is FLOAT32 else products / _PRODUCTS[unit.name]  # its only limit is the instructions

@@ -1,9 +1,11 @@
 """The tiles of a matrix product, and how its operands reach them."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd
 
+from convgen.codegen.names import tensor_name
 from convgen.cuda.plan import (
     BLOCK,
     PACK_BYTES,
@@ -13,14 +15,18 @@ from convgen.cuda.plan import (
     Scratch,
     Signature,
     batch_total,
+    count_text,
     divide_up,
     grid_over,
 )
-from convgen.graph.geometry import Window
+from convgen.graph.geometry import Axis, Window
 from convgen.graph.primitives import storage
 from convgen.graph.tensor import Tensor
+from convgen.runtime.cuda_module import Grid
 
-_STATIC_BYTES = 48  # of shared memory for each thread, for an epilogue's sums and moments
+_RIBBON_INPUTS = 16
+_RIBBON_TAPS = range(2, 10)  # with more, a thread's registers cannot hold its sums
+STATIC_BYTES = 48  # of shared memory for each thread, for an epilogue's sums and moments
 _ZEROS_BYTES = 256  # that a strip's taps read outside the image
 _STRIP_STAGES = 5
 _SLICE_BYTES = 64  # of each line, for each warp, in a stage: two memory sectors
@@ -71,6 +77,7 @@ _SHAPES = (
     (64, 16, 32, 16, 2, 4),
     (32, 16, 32, 16, 4, 4),
 )
+_RIBBON_SHAPES = (16, 4), (32, 2)  # columns, and slices of the depth. A warp has all the rows, and 16 columns.
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,15 @@ class Strip:
     length: int
     taps: int
     buffers: int  # two, unless all the channels fit in one
+
+
+@dataclass(frozen=True)
+class Ribbon:
+    """The same for a weight gradient, in each stage: see `Ribbon` in the generated header."""
+
+    height: int
+    width: int
+    length: int
 
 
 @dataclass(frozen=True)
@@ -94,6 +110,7 @@ class Tile:
     slices: int
     stages: int
     strip: Strip | None = None
+    ribbon: Ribbon | None = None
 
     @property
     def depth(self) -> int:
@@ -110,7 +127,10 @@ class Tile:
 
     @property
     def stage_bytes(self) -> int:
-        return (self.columns + (0 if self.strip else self.rows)) * self.depth * self.unit.factor_size
+        left = 0 if self.strip else self.rows * self.depth * self.unit.factor_size
+        if self.ribbon:
+            left = self.ribbon.length * _RIBBON_INPUTS * self.unit.factor_size * 3 // 2
+        return left + self.columns * self.depth * self.unit.factor_size
 
     @property
     def shared_bytes(self) -> int:
@@ -123,7 +143,14 @@ class Tile:
     @property
     def footprint(self) -> int:
         """In shared memory, with the static variables."""
-        return self.shared_bytes + _STATIC_BYTES * self.threads
+        return self.shared_bytes + STATIC_BYTES * self.threads
+
+    @property
+    def left_copied(self) -> float:
+        """The factors of the left side that one stage copies."""
+        if self.ribbon:
+            return self.ribbon.length * _RIBBON_INPUTS
+        return self.depth * (self.strip.length / self.strip.taps if self.strip else self.rows)
 
     def run(self, channels: int) -> int:
         """How many neighbouring factors one copy can take, if rows of `channels` follow each other."""
@@ -141,21 +168,48 @@ class Tile:
         return replace(self, strip=strip, stages=min(_STRIP_STAGES, window.taps + 1))
 
     def __str__(self) -> str:
-        return f"{self.unit.name} {self.rows}x{self.columns}x{self.depth}{' strip' if self.strip else ''}"
+        way = " strip" if self.strip else " ribbon" if self.ribbon else ""
+        return f"{self.unit.name} {self.rows}x{self.columns}x{self.depth}{way}"
 
 
 @cache
 def tiles(options: CudaOptions) -> list[Tile]:
-    """All that fit the card. bfloat16 needs rounded copies of the operands, so tf32 is offered beside it."""
+    """All that fit the card."""
+    every = (Tile(unit, *shape) for unit in _units(options) for shape in _SHAPES)
+    regular = (tile for tile in every if tile.unit is not BFLOAT16 or tile.warp_rows.bit_count() == 1)  # to swizzle
+    return _fitted((tile for tile in regular if tile.sums <= tile.unit.most_sums), options)
+
+
+def ribbon_tiles(window: Window, inputs: int, options: CudaOptions) -> list[Tile]:
+    """For a weight gradient, if it allows any."""
+    axes = window.rows, window.columns
+    if any(axis.stride > 1 for axis in axes) or inputs % _RIBBON_INPUTS or window.taps not in _RIBBON_TAPS:
+        return []
+    (height, down), (width, along) = map(_padded, axes)
+    rows, units = window.taps * _RIBBON_INPUTS, [unit for unit in _units(options) if not unit.is_exact]
+    plain = (Tile(unit, rows, columns, rows, 16, slices, 4) for unit in units for columns, slices in _RIBBON_SHAPES)
+    reach = 16 * divide_up(down * width + along, 16)  # a warp copies 16 pixels at a time
+    return _fitted((replace(tile, ribbon=Ribbon(height, width, tile.depth + reach)) for tile in plain), options)
+
+
+def _padded(axis: Axis) -> tuple[int, int]:
+    """An axis's size in a ribbon, where the zeros before the next row also serve as those after this, and its reach."""
+    reach = (axis.kernel - 1) * axis.dilation
+    return max(axis.size + axis.before, axis.windows + max(0, reach - axis.before)), reach
+
+
+def _units(options: CudaOptions) -> list[Multiplier]:
+    """bfloat16 needs rounded copies of the operands, so tf32 is offered beside it."""
     exact = FLOAT32 if options.precision == "float32" else FLOAT64
-    units = {"exact": [exact], "tf32": [TF32], "bfloat16": [BFLOAT16, TF32]}[options.products]
+    return {"exact": [exact], "tf32": [TF32], "bfloat16": [BFLOAT16, TF32]}[options.products]
+
+
+def _fitted(wanted: Iterable[Tile], options: CudaOptions) -> list[Tile]:
+    """Each with as many of its stages as the card has room for."""
     fitted = []
-    for tile in (Tile(unit, *shape) for unit in units for shape in _SHAPES):
+    for tile in wanted:
         shallower = (replace(tile, stages=stages) for stages in range(tile.stages, _FEWEST_STAGES - 1, -1))
-        fitting = [each for each in shallower if each.footprint <= options.shared_bytes]
-        is_regular = tile.unit is not BFLOAT16 or tile.warp_rows.bit_count() == 1  # as its swizzle needs
-        if tile.sums <= tile.unit.most_sums and is_regular:
-            fitted += fitting[:1]
+        fitted += [each for each in shallower if each.footprint <= options.shared_bytes][:1]
     return fitted
 
 
@@ -182,9 +236,8 @@ class Bounds:
 
 @dataclass(frozen=True)
 class Side:
-    """How a tile reads one operand: see `Operand` in the generated header."""
+    """How a tile reads one operand: see `InRuns` in the generated header."""
 
-    across: bool
     run: int
     reuse: float = 1  # how often a block reads each element
     bounds: Bounds | None = None
@@ -210,6 +263,14 @@ def resident(tile: Tile, *sides: Side) -> int:
     return warps * WARP // tile.threads
 
 
+def tiled_call(
+    template: str, values: Mapping[str, object], tile: Tile, signature: Signature, grid: Grid, note: str, *sides: Side
+) -> Call:
+    values = {**values, "tile": tile, "left": sides[0], "right": sides[1]}
+    blocks = resident(tile, *sides)
+    return Call(template, values, signature.parameters(), grid, tile.threads, note, tile.shared_bytes, blocks)
+
+
 @dataclass(frozen=True)
 class Rounded(Scratch):
     """A tensor's copy in bfloat16, in the same layout. All products that read the tensor share it."""
@@ -226,12 +287,13 @@ def add_factors(signature: Signature, unit: Multiplier, batch: int, **tensors: T
             continue
         stored = storage(tensor)
         shape = stored.shape
-        copy = Rounded(divide_up(batch_total(shape, shape.size, batch), 2), stored)
+        copy = Rounded(f"{tensor_name(stored)}_rounded", divide_up(batch_total(shape, shape.size, batch), 2), stored)
         signature.add("const bfloat16*", name, copy)
         rounding = Signature()
         rounding.add("bfloat16*", "rounded", copy)
         rounding.add("const real*", "source", stored)
         grid = grid_over(shape, shape.size, BLOCK * _ROUNDED_EACH)
         note = "Rounds an operand to bfloat16 for the tensor cores."
-        calls.append(Call("contract_round", {"shape": shape}, rounding.parameters(), grid, BLOCK, note))
+        values = {"width": _ROUNDED_EACH, "elements": count_text(shape, (f"Index({shape.size})", shape.size))}
+        calls.append(Call("round", values, rounding.parameters(), grid, BLOCK, note, light=True))
     return calls

@@ -1,56 +1,55 @@
 {% macro exports(copies) %}
 {% for copy in copies %}
-  copy<{{ copy.size }}, {{ copy.width }}, THREADS>({{ copy.destination }}, {{ copy.source }});
+copy<THREADS, {{ copy.size }}, /*width*/ {{ copy.width }}>({{ copy.destination }}, {{ copy.source }});
 {% endfor %}
 {% endmacro %}
 {% macro stages(interval) %}
 {% for stage in interval.stages %}
 {% if stage.blocks == 1 %}
-{{ invocation(stage.job, ["0"] + stage.arguments, 2) }}
+{{ invocation(stage.job, "0", stage.arguments) }}
 {% else %}
-#pragma unroll {{ 4 if stage.job.call.template == "map" else 1 }}
-  for (unsigned block = 0; block < {{ stage.blocks }}; block++)
-{{ invocation(stage.job, ["block"] + stage.arguments, 4) }}
+#pragma unroll {{ stage.unrolled }}
+for (unsigned block = 0; block < {{ stage.blocks }}; block++)
+  {{ invocation(stage.job, "block", stage.arguments) }}
 {% endif %}
 {% endfor %}
 {% endmacro %}
 {% macro barrier(interval) %}
 {% if interval.awaits_weights %}
-  await_copies<0>();
+await_copies<0>();
 {% endif %}
-  __syncthreads();
+__syncthreads();
 {% endmacro %}
-  const Index sample = blockIdx.x;
+const Index sample = blockIdx.x;
 {% if held %}
-  real* const held = dynamic_shared<real>();
+real* const held = dynamic_shared<real>();  // a tensor's place is used again once nothing needs it
 {% for name, offset in held %}
-  real* const {{ name }} = held{{ " + %d" % offset if offset else "" }};
+real* const {{ name }} = held{{ " + %d" % offset if offset }};
 {% endfor %}
 {% endif %}
 {% if fetches %}
 
 {% for copy in fetches %}
-  fetch<{{ copy.size }}, THREADS>({{ copy.destination }}, {{ copy.source }});
+fetch<THREADS, {{ copy.size }}>({{ copy.destination }}, {{ copy.source }});
 {% endfor %}
-  commit_copies();
+commit_copies();
 {% endif %}
 {% if opening %}
 
-  // Each block works out for itself what all samples share, and one more block stores it.
+// Each block works out for itself what all samples share, and one more block stores it.
 {% for interval in opening %}
 {{ stages(interval) }}{{ barrier(interval) -}}
 {% endfor %}
-  if (sample == samples) {
-{% if prelude_exports %}
-  {{ exports(prelude_exports) | indent(2) -}}
-{% endif %}
+if (sample == samples) {
+{{ exports(prelude_exports) | indent(2, first=true) if prelude_exports -}}
 {% if body | selectattr("awaits_weights") | list %}
-    await_copies<0>();
+  await_copies<0>();
 {% endif %}
-    return;
-  }
+  return;
+}
 {% endif %}
 
+// Each kernel runs as if on a batch of 1, and this block takes the place of all its blocks, from 0 on.
 {% for interval in body %}
 {{ exports(interval.exports) }}{{ stages(interval) -}}
 {% if not loop.last %}

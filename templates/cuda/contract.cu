@@ -1,38 +1,32 @@
 {% import "cuda/macros.cu" as m %}
-{% import "cuda/contract_macros.cu" as c %}
-  {{ m.sizes(domain) | indent(2) }}
-  {{ m.axes(op.window) | indent(2) }}
-  {{ m.groups(op, op.source.shape, domain) }}
-  {{ c.tile_sizes(tile) | indent(2) }}
-  const Index part = blockIdx.x / (OUTPUT_TILES * GROUPS), first_pixel = part * Product::ROWS;
+{% import "cuda/shapes.cu" as s %}
+{{ s.sizes(domain) }}
+{{ s.layer(layer) }}
+{{ s.product(tile) }}
+using Windows = {{ s.operand(left, tile.strip) }};
+using Filters = {{ s.operand(right) }};
+{% for name, axis in phases.items() %}
+static const Phases<{{ axis.table | length }}, /*results*/ {{ axis.results }}, /*most taps*/ {{ axis.most_taps }}
+{%- if axis.kernel_step > 1 or axis.source_step > 1 %}, /*steps*/ {{ axis.kernel_step }}, {{ axis.source_step }}{% endif -%}
+  > {{ name }} = { {{- axis.table | map("array") | array -}} };
+{% endfor %}
+const auto tile = convolve{{ "_transposed" if layer.transposed }}<Layer, Product, Windows, Filters, /*width*/ {{
+  epilogue.width }}>(blockIdx.x, {{ s.samples(domain) }}, source, weights{% for name in phase_names %}, {{ name }}{% endfor %});
 
-  const auto tap_of = [](int start, int k) {
-    return tap_at<Rows::KERNEL, Columns::KERNEL, /*slice*/ {{ slice }}, Product::DEPTH>(start, k);
-  };
-  const auto windows = operand<{{ c.reading(left) }}>(
-      source + group * INPUTS, first_pixel, pixels,
-      [](Count pixel) {
-        {{ c.window_spot() | indent(8) }}
-      },
-      [=](int start, int k) {
-        const Tap tap = tap_of(start, k);
-        {{ c.tap_spot() | indent(8) }}
-      });
-  const auto filters = operand<{{ c.reading(right) }}>(
-      weights + group * OUTPUTS, first_output, OUTPUTS,
-      [](int output) { return Spot{output}; },
-{% if slice == op.source.shape.channels // op.groups %}
-      [](int start, int k) { return Spot{Index(start + k) * CHANNELS}; });
+const int channel = tile.channel();
+{{ m.loads(early.by_channel, epilogue.width) -}}
+{{ m.accumulators(epilogue.reductions, epilogue.width) -}}
+{% if early.by_element %}
+const real* const operands[] = {{ early.by_element | map(attribute="pointer") | array }};
+tile.each_pixel</*ahead*/ {{ early.ahead }}>(operands, [&](Index pixel, Pack<{{ epilogue.width }}> value, const Pack<{{
+  epilogue.width }}>* loaded) {
+{% for pack in early.by_element %}
+  const auto {{ pack.name }} = loaded[{{ loop.index0 }}];
+{% endfor %}
 {% else %}
-      [=](int start, int k) {
-        const Tap tap = tap_of(start, k);
-        return Spot{(Index(tap.row * Columns::KERNEL + tap.column) * INPUTS + tap.input) * CHANNELS};
-      });
+tile.each_pixel([&](Index pixel, Pack<{{ epilogue.width }}> value) {
 {% endif %}
-  {{ c.multiply(tile, "Rows::KERNEL * Columns::KERNEL * INPUTS") | indent(2) }}
-
-{% filter indent(2, first=true) %}
-{% call c.tile_epilogue(epilogue, early) %}
-return first_pixel + i < pixels ? first_pixel + i : -1;
-{% endcall %}
-{% endfilter %}
+  const Index at = pixel * CHANNELS + channel;
+  {{ m.finish(epilogue) | trim | indent(2) }}
+});
+{{ m.merges("tile", epilogue.reductions) }}

@@ -1,1 +1,1 @@
-  if (threadIdx.x < CONTROLS) controls[threadIdx.x] = feed->controls[threadIdx.x];
+if (threadIdx.x < CONTROLS) controls[threadIdx.x] = feed->controls[threadIdx.x];

@@ -1,9 +1,8 @@
 {% import "cuda/macros.cu" as m %}
-  {{ m.sizes(domain) | indent(2) }}
-  const Index at = {{ m.times("Index(blockIdx.x) * THREADS + threadIdx.x", epilogue.width) }}, pixel = at / CHANNELS;
-  if (pixel >= pixels) return;
-{% set element = m.element(head, epilogue, domain) %}
-{% if "channel" in element %}
-  const int channel = at % CHANNELS;
-{% endif %}
-  {{ element | trim | indent(2) }}
+{% import "cuda/shapes.cu" as s %}
+{{ s.sizes(domain) }}
+const Index at = thread_number<THREADS>(blockIdx.x){{ " * %d" % epilogue.width if epilogue.width > 1 }};
+if (at >= {{ elements }}) return;
+const Index pixel = at{{ " / CHANNELS" if domain.channels > 1 }};
+const int channel = at % CHANNELS;
+{{ m.element(head, epilogue, domain) }}

@@ -1,12 +1,22 @@
 {% import "cuda/macros.cu" as m %}
-  {{ m.sizes(domain) | indent(2) }}
-  constexpr int LANES = {{ lanes }}, WIDTH = {{ epilogue.width }};  // threads that share a pixel, and channels in a pack
-  const Index pixel = Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES;
-  {{ m.accumulators(epilogue.reductions) | trim | indent(2) }}
-  for (int first = 0; first < CHANNELS && pixel < pixels; first += LANES * WIDTH) {
-    const int channel = first + threadIdx.x % LANES * WIDTH;
-    if (channel >= CHANNELS) break;
-    const Index at = pixel * CHANNELS + channel;
-    {{ m.finish(epilogue, together=true) | trim | indent(4) }}
-  }
-  {{ m.results(epilogue.reductions, "1, LANES", "threadIdx.x % LANES == 0 && pixel < pixels", "pixel") | indent(2) }}
+{% import "cuda/shapes.cu" as s %}
+{{ s.sizes(domain) }}
+constexpr int LANES = {{ lanes }}, WIDTH = {{ epilogue.width }};  // threads that share a pixel, and channels in a pack
+const Index pixel = Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES;
+const bool is_pixel = pixel < {{ pixels }};
+{{ m.accumulators(epilogue.reductions) -}}
+for (int first = 0; first < CHANNELS && is_pixel; first += LANES * WIDTH) {
+  const int channel = first + threadIdx.x % LANES * WIDTH;
+  if (channel >= CHANNELS) break;
+  const Index at = pixel * CHANNELS + channel;
+  {{ m.finish(epilogue, together=true) | trim | indent(2) }}
+}
+{% for reduction in epilogue.reductions %}
+{{ reduction.name }} = merge_threads<1, LANES>({{ reduction.name }});
+{% endfor %}
+if (threadIdx.x % LANES > 0 || !is_pixel) return;
+{% for reduction in epilogue.reductions %}
+{% for pointer, member in reduction.stores %}
+{{ pointer }}[pixel] = {{ reduction.name }}{{ member }};
+{% endfor %}
+{% endfor %}

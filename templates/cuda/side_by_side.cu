@@ -1,10 +1,9 @@
-{% import "cuda/macros.cu" as m %}
-  unsigned block = blockIdx.x;
-{% for job, arguments in members %}
+unsigned block = blockIdx.x;
+{% for job, blocks, arguments in members %}
 {% if loop.last %}
-  else
+else
 {% else %}
-  {{ "" if loop.first else "else " }}if (is_among(block, {{ m.tiles(job.call.grid, job.call.grid.copies) }}))
+{{ "" if loop.first else "else " }}if (is_among(block, {{ blocks }}))
 {% endif %}
-{{ invocation(job, ["block"] + arguments, 4) }}
+  {{ invocation(job, "block", arguments) }}
 {% endfor %}

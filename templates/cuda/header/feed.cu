@@ -1,5 +1,7 @@
-enum Control { {{ layout.control_names | map("upper") | join(", ") }}, CONTROLS };
-constexpr int METRICS = {{ layout.metrics.stop - layout.metrics.start }};
+// ---- Samples ----
+
+enum Control { {{ controls | map("upper") | join(", ") }}, CONTROLS };
+constexpr int METRICS = {{ metric_count }};
 
 // Where the current step finds its samples and controls, and leaves its metrics. Each step moves it on, so all steps
 // are the same launches with the same arguments, and a graph of them serves any data.
@@ -11,12 +13,12 @@ struct Feed {
   real* metrics;
 };
 
-// In a kernel whose blocks each carry one sample: its place in the batch.
-SCALAR_FUNCTION Index carried_sample() { return blockIdx.x; }
-
-// Whether `block` is one of the next `count` of its launch. If not, it counts on from those.
-SCALAR_FUNCTION bool is_among(unsigned& block, Index count) {
-  if (block < count) return true;
-  block -= count;
-  return false;
+// The data set stays on the device in the type that it came in.
+SCALAR_FUNCTION real data_value(const void* data, int type, long long at) {
+  switch (type) {
+    case 0: return real(static_cast<const unsigned char*>(data)[at]);
+    case 1: return real(static_cast<const long long*>(data)[at]);
+    case 2: return real(static_cast<const float*>(data)[at]);
+    default: return real(static_cast<const double*>(data)[at]);
+  }
 }

@@ -1,5 +1,14 @@
-// All the PTX that matrix products use. A place in the launch's shared memory is given as an offset in bytes.
+// ---- Shared memory, and all the PTX ----
+
+// The shared memory whose size the launch gives.
+template <class Content>
+SCALAR_FUNCTION Content* dynamic_shared() {
+  extern __shared__ __align__(128) unsigned char launch_shared[];
+  return reinterpret_cast<Content*>(launch_shared);
+}
+
 #ifdef __CUDACC__
+// A place in that memory is given as an offset in bytes.
 template <class T>
 SCALAR_FUNCTION T& shared_at(int at) { return *reinterpret_cast<T*>(dynamic_shared<char>() + at); }
 
@@ -49,8 +58,6 @@ SCALAR_FUNCTION void await_copies() {
   asm volatile("cp.async.wait_group %0;" :: "n"(BATCHES_LEFT) : "memory");
 #endif
 }
-{% if options.products != "exact" %}
-{% raw %}
 
 // Below, a warp acts as one, and lane 4g + t is the lane t of the group g.
 // Lane 8m + r names the 16 bytes of row r of matrix m. Then words[m] is word t of row g or, TRANSPOSED, the 16-bit
@@ -89,6 +96,4 @@ SCALAR_FUNCTION unsigned to_bfloat16(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
-{% endraw %}
-{% endif %}
 #endif

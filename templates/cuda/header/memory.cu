@@ -1,3 +1,5 @@
+// ---- Packs of channels ----
+
 // Neighbouring channels of one pixel, which cross to and from memory in one instruction of up to 16 bytes.
 template <int WIDTH>
 struct alignas(WIDTH * sizeof(real)) Pack {
@@ -16,61 +18,44 @@ SCALAR_FUNCTION Pack<WIDTH> load(const real* first) { return *reinterpret_cast<c
 template <int WIDTH>
 SCALAR_FUNCTION void store(real* first, Pack<WIDTH> pack) { *reinterpret_cast<Pack<WIDTH>*>(first) = pack; }
 
-// Unlike a branch, this lets all the loads of a loop be in flight together.
-template <int WIDTH>
-SCALAR_FUNCTION Pack<WIDTH> zero_unless(bool condition, Pack<WIDTH> pack) {
-  for (int n = 0; n < WIDTH; n++) pack[n] = condition ? pack[n] : 0;
-  return pack;
-}
-
 template <int WIDTH>
 SCALAR_FUNCTION void add_scaled(Pack<WIDTH>& sums, real scale, Pack<WIDTH> terms) {
   for (int n = 0; n < WIDTH; n++) sums[n] += scale * terms[n];
 }
 
-// The weights from DEEP inputs to WIDTH outputs.
-template <int DEEP, int WIDTH>
-struct Factors { Pack<WIDTH> of_input[DEEP]; };
-
-template <int DEEP, int WIDTH>
-SCALAR_FUNCTION Factors<DEEP, WIDTH> load_patch(const real* first, Index input_step) {
-  Factors<DEEP, WIDTH> factors;
-  for (int k = 0; k < DEEP; k++) factors.of_input[k] = load<WIDTH>(first + k * input_step);
-  return factors;
+// A kernel's source is a tensor of CHANNELS, or a function that works out this thread's pack for any pixel.
+template <int WIDTH, int CHANNELS>
+SCALAR_FUNCTION Pack<WIDTH> read(const real* source, Index pixel, int channel) {
+  return load<WIDTH>(source + pixel * CHANNELS + channel);
 }
 
-template <int DEEP, int WIDTH>
-SCALAR_FUNCTION Factors<DEEP, WIDTH> load_transposed(const real* first, Index output_step) {
-  Factors<DEEP, WIDTH> factors;
-  for (int n = 0; n < WIDTH; n++) {
-    const Pack<DEEP> of_output = load<DEEP>(first + n * output_step);
-    for (int k = 0; k < DEEP; k++) factors.of_input[k][n] = of_output[k];
-  }
-  return factors;
+template <int WIDTH, int CHANNELS, class Function>
+SCALAR_FUNCTION Pack<WIDTH> read(Function source, Index pixel, int) { return source(pixel); }
+
+// Zeros, unless the pixel `is_inside`. Neither kind of source takes a branch, so a loop's loads are in flight together.
+template <int WIDTH, int CHANNELS>
+SCALAR_FUNCTION Pack<WIDTH> read_padded(const real* source, Index pixel, int channel, bool is_inside) {
+  Pack<WIDTH> pack = {};
+  if (is_inside) pack = read<WIDTH, CHANNELS>(source, pixel, channel);
+  return pack;
 }
 
-template <int DEEP, int WIDTH>
-SCALAR_FUNCTION void add_products(Pack<WIDTH>& sums, Pack<DEEP> inputs, const Factors<DEEP, WIDTH>& factors) {
-  for (int k = 0; k < DEEP; k++) add_scaled(sums, inputs[k], factors.of_input[k]);
+template <int WIDTH, int CHANNELS, class Function>
+SCALAR_FUNCTION Pack<WIDTH> read_padded(Function source, Index pixel, int, bool is_inside) {
+  Pack<WIDTH> pack = source(is_inside ? pixel : 0);
+  for (int n = 0; n < WIDTH; n++) pack[n] = is_inside ? pack[n] : 0;
+  return pack;
 }
 
-// Channel by channel, for a depthwise layer.
+struct bfloat16 { unsigned short bits; };
+
 template <int WIDTH>
-SCALAR_FUNCTION void add_products(Pack<WIDTH>& sums, Pack<WIDTH> inputs, Pack<WIDTH> factors) {
-  for (int n = 0; n < WIDTH; n++) sums[n] += inputs[n] * factors[n];
+SCALAR_FUNCTION void store_rounded(bfloat16* first, Pack<WIDTH> pack) {
+  struct alignas(2 * WIDTH) Pairs { unsigned each[WIDTH / 2]; } pairs;
+  for (int n = 0; n < WIDTH / 2; n++) pairs.each[n] = to_bfloat16(pack[2 * n], pack[2 * n + 1]);
+  *reinterpret_cast<Pairs*>(first) = pairs;
 }
 
-// The shared memory whose size the launch gives.
-template <class Content>
-SCALAR_FUNCTION Content* dynamic_shared() {
-  extern __shared__ __align__(128) unsigned char launch_shared[];
-  return reinterpret_cast<Content*>(launch_shared);
-}
-
-// By all the threads of a block.
-template <int SIZE, int WIDTH, int THREADS>
-SCALAR_FUNCTION void copy(real* to, const real* from) {
-  #pragma unroll 4
-  for (int first = 0; first < SIZE; first += THREADS * WIDTH)
-    if (const int at = first + threadIdx.x * WIDTH; at < SIZE) store(to + at, load<WIDTH>(from + at));
-}
+// Counted through all the blocks of a kernel.
+template <int THREADS>
+SCALAR_FUNCTION Index thread_number(unsigned block) { return Index(block) * THREADS + threadIdx.x; }

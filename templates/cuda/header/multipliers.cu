@@ -1,3 +1,5 @@
+// ---- What multiplies ----
+
 // A warp multiplies its part of a tile one STEP of depth at a time. Its lanes form 8 groups of 4, and lane t of group g
 // keeps the sums for one in 8 of the rows, chosen by g, and one in 4 of the columns, chosen by t.
 // The lanes take lines in turns, RUN neighbours each. This is the nth line of one of them.
@@ -19,7 +21,7 @@ struct Exact {
 
     SCALAR_FUNCTION void read(const Side& side, unsigned first_line, unsigned first_k, int step) {
       const unsigned line = first_line + line_of<LANES, RUN>(LEFT ? threadIdx.x % 32 / 4 : threadIdx.x % 4, 0);
-#pragma unroll
+      #pragma unroll
       for (int n = 0; n < LINES; n++)
         packs[n] = shared_at<Pack<STEP>>(Side::WAY == IN_DEPTH
             ? side.at(line, first_k * sizeof(real), n * LANES, step * 16)
@@ -32,17 +34,14 @@ struct Exact {
 
   template <int ROWS, int COLUMNS, class Left, class Right>
   static SCALAR_FUNCTION void multiply(real (&sums)[ROWS][COLUMNS], const Left& left, const Right& right) {
-#pragma unroll
+    #pragma unroll
     for (int k = 0; k < STEP; k++)
-#pragma unroll
+      #pragma unroll
       for (int i = 0; i < ROWS; i++)
-#pragma unroll
+        #pragma unroll
         for (int j = 0; j < COLUMNS; j++) sums[i][j] += left.factor(i, k) * right.factor(j, k);
   }
 };
-{% if options.products != "exact" %}
-
-struct bfloat16 { unsigned short bits; };
 
 // Tensor cores cut a float down to tf32. Scaling it up first, by the mean loss, takes the bias out of that in one
 // instruction. It is always less than a unit in the last place, so a number that tf32 can hold stays as it is.
@@ -60,7 +59,8 @@ struct TensorCores {
   // For each 8 lines, the two words of one line that `multiply_matrices` wants from a lane.
   template <class Side, int WIDTH, bool LEFT>
   struct Fragment {
-    static constexpr int PACK = UNIT<Side::WAY> == 16 ? 1 : WIDTH < 32 ? 2 : 4, RUN = LEFT ? PACK : 2 * PACK;
+    static constexpr int PACK = UNIT<Side::WAY> == 16 ? 1 : WIDTH < 32 || Side::NEIGHBOURS < 32 ? 2 : 4;
+    static constexpr int RUN = LEFT ? PACK : 2 * PACK;
     unsigned words[WIDTH / 8][2];
 
     SCALAR_FUNCTION void read(const Side& side, unsigned first_line, unsigned first_k, int step) {
@@ -69,7 +69,7 @@ struct TensorCores {
         // The four matrices go in the order in which they are used, so that no register has to move.
         const unsigned line = first_line + 8 * (LEFT ? lane / 8 % 2 : lane / 16);
         const unsigned k = first_k + STEP / 2 * (LEFT ? lane / 16 : lane / 8 % 2);
-#pragma unroll
+        #pragma unroll
         for (int n = 0; n < WIDTH / 8; n += 2) {
           unsigned four[4];
           load_matrices<Side::WAY == ACROSS>(four, Side::WAY == IN_DEPTH
@@ -79,13 +79,13 @@ struct TensorCores {
           words[n + 1][0] = four[LEFT ? 1 : 2], words[n + 1][1] = four[3];
         }
       } else {
-#pragma unroll
+        #pragma unroll
         for (int n = 0; n < WIDTH / 8; n += PACK)
-#pragma unroll
+          #pragma unroll
           for (int half = 0; half < 2; half++) {
             const auto pack = shared_at<Pack<PACK>>(side.at(
                 first_k + lane % 4, (first_line + lane / 4 * PACK) * SIZE, step * STEP + half * 4, n * 8 * SIZE));
-#pragma unroll
+            #pragma unroll
             for (int m = 0; m < PACK; m++) words[n + m][half] = __float_as_uint(pack[m]);
           }
       }
@@ -97,10 +97,10 @@ struct TensorCores {
 
   template <int ROWS, int COLUMNS, class Left, class Right>
   static SCALAR_FUNCTION void multiply(real (&sums)[ROWS][COLUMNS], const Left& left, const Right& right) {
-#pragma unroll
+    #pragma unroll
     for (int i = 0; i < ROWS; i += 2) {
       const unsigned rows[] = {left.factor(i, 0), left.factor(i + 1, 0), left.factor(i, 1), left.factor(i + 1, 1)};
-#pragma unroll
+      #pragma unroll
       for (int n = 0; n < COLUMNS / 2; n++) {
         const unsigned columns[] = {right.factor(n, 0), right.factor(n, 1)};
         const int j = n / Right::PACK * Right::RUN + n % Right::PACK, next = j + Right::PACK;
@@ -111,4 +111,3 @@ struct TensorCores {
 };
 using Tf32 = TensorCores<float>;
 using Bfloat16 = TensorCores<bfloat16>;
-{% endif %}

@@ -1,6 +1,4 @@
-// Divisions by constants are cheaper with no sign.
-using Count = decltype(Index() + 0u);
-SCALAR_FUNCTION constexpr int larger(int a, int b) { return a > b ? a : b; }
+// ---- The operands of a matrix product ----
 
 // An operand of a matrix product is a set of lines, all equally deep: the rows of the left one, or the columns of the
 // right one. Neighbours in memory lie either along a line or across the lines.
@@ -56,27 +54,14 @@ struct Operand {
   Depth depth;
 };
 
-template <Contiguous WAY, int RUN, bool REUSED = false, class Cells = Image<>, class Factor, class Line, class Depth>
-SCALAR_FUNCTION auto operand(const Factor* values, Index first, Index count, Line line, Depth depth) {
-  return Operand<WAY, RUN, REUSED, Cells, Factor, Line, Depth>{values, first, count, line, depth};
-}
-
-// A convolution's depth runs through its input channels SLICE at a time, and for each slice through all the taps, so
-// that neighbouring taps find the image in the cache. A stride phase may have one tap fewer than ROWS or COLUMNS.
-struct Tap { int row, column, input; };
-
-template <int MOST>
-SCALAR_FUNCTION unsigned by_taps(unsigned amount, int taps) {
-  return taps == MOST ? amount / MOST : amount / larger(MOST - 1, 1);
-}
-
-template <int ROWS, int COLUMNS, int SLICE, int TILE_DEPTH>
-SCALAR_FUNCTION Tap tap_at(unsigned start, unsigned k, int rows = ROWS, int columns = COLUMNS) {
-  const unsigned turn = SLICE == TILE_DEPTH ? start / SLICE : (start + k) / SLICE;
-  const unsigned sweep = by_taps<COLUMNS>(turn, columns), slice = SLICE == TILE_DEPTH ? by_taps<ROWS>(sweep, rows) : 0;
-  const unsigned input = SLICE == TILE_DEPTH ? slice * SLICE + k : start + k - turn * SLICE;
-  return {int(sweep - slice * rows), int(turn - sweep * columns), int(input)};
-}
+// How a layer's operand is copied: RUN neighbours at once, through the L1 cache if they are REUSED.
+template <int RUN, bool REUSED = false, class Cells = Image<>>
+struct InRuns {
+  template <class Layer, Contiguous WAY, class Factor, class Line, class Depth>
+  static SCALAR_FUNCTION auto of(const Factor* values, Index first, Index count, Line line, Depth depth) {
+    return Operand<WAY, RUN, REUSED, Cells, Factor, Line, Depth>{values, first, count, line, depth};
+  }
+};
 
 // DEPTH of each of an operand's LINES in shared memory, in rows that run the way that the operand does.
 // Each row has its pieces of UNIT bytes in another order, so that neighbouring rows have a piece in different banks.
@@ -103,7 +88,8 @@ struct Supply {
   using Factor = typename Product::Factor;
   static constexpr Contiguous WAY = Source::WAY;
   static constexpr int UNIT = Product::Unit::template UNIT<WAY>;
-  using Layout = Slab<Factor, WAY, LEFT ? Product::ROWS : Product::COLUMNS, Product::DEPTH, UNIT>;
+  static constexpr int NEIGHBOURS = LEFT ? Product::ROWS : Product::COLUMNS;  // lines that lie evenly spaced
+  using Layout = Slab<Factor, WAY, NEIGHBOURS, Product::DEPTH, UNIT>;
   static constexpr int THREADS = Product::THREADS, STAGE_BYTES = Layout::BYTES;
   struct alignas(Source::RUN * sizeof(Factor)) Run { Factor each[Source::RUN]; };
   static constexpr bool BY_LINE = WAY == IN_DEPTH;  // each row is a line
@@ -128,7 +114,7 @@ struct Supply {
 
   // A line past the last repeats the last. Its products are never used.
   SCALAR_FUNCTION Supply(const Source& source) : source(source) {
-#pragma unroll
+    #pragma unroll
     for (int n = 0; n < LINES; n++) {
       const Index last = source.count - (BY_LINE ? 1 : Source::RUN);
       const Spot line = source.line(smaller(source.first + (BY_LINE ? row(n) : column(n)), last));
@@ -139,13 +125,13 @@ struct Supply {
 
   SCALAR_FUNCTION void fill(int slab, int start, int depth) const {
     if (ROWS_AT_ONCE > Layout::ROWS && row(0) >= Layout::ROWS) return;
-#pragma unroll
+    #pragma unroll
     for (int d = 0; d < DEPTHS; d++) {
       const int k = BY_LINE ? column(d) : row(d);
       const Spot deep = source.depth(start, k);
       const Factor* const base = source.values + deep.at;
       const auto mark = BY_LINE ? Bounds::tap(deep) : Bounds::window(deep);
-#pragma unroll
+      #pragma unroll
       for (int n = 0; n < LINES; n++) {
         const int to = Layout::at(row(0), column(0) * sizeof(Factor), (BY_LINE ? n : d) * ROWS_AT_ONCE,
                                   (BY_LINE ? d : n) * LANES * sizeof(Run));

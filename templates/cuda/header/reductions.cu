@@ -1,3 +1,5 @@
+// ---- Sums, maxima and moments ----
+
 // `x` from the lane `distance` further up the warp. All 32 lanes must call it.
 SCALAR_FUNCTION real from_above(real x, int distance) { return __shfl_down_sync(0xffffffff, x, distance); }
 
@@ -32,14 +34,6 @@ template <int COUNT>
 using Sums = Several<Sum, COUNT>;
 
 template <int WIDTH>
-SCALAR_FUNCTION Sums<WIDTH> load_sums(const Sum* first) {
-  const Pack<WIDTH> pack = load<WIDTH>(&first->total);
-  Sums<WIDTH> sums;
-  for (int n = 0; n < WIDTH; n++) sums.each[n].total = pack[n];
-  return sums;
-}
-
-template <int WIDTH>
 SCALAR_FUNCTION Pack<WIDTH> totals(const Sums<WIDTH>& sums) {
   Pack<WIDTH> pack;
   for (int n = 0; n < WIDTH; n++) pack[n] = sums.each[n].total;
@@ -71,23 +65,6 @@ struct Moments {
   SCALAR_FUNCTION real variance() const { return count == 0 ? 0 : squares / count; }
 };
 
-// Merges part_at(n) for n from `first` up to `end`, in steps of STEP. It has up to AT_ONCE loads in flight.
-template <int STEP, int AT_ONCE, class Part>
-SCALAR_FUNCTION auto merge_parts(Index first, Index end, Part part_at) {
-  using Accumulator = decltype(part_at(0));
-  Accumulator own = Accumulator::empty();
-  #pragma unroll 1
-  for (; first < end; first += STEP * AT_ONCE) {
-    Accumulator loaded[AT_ONCE];
-    #pragma unroll
-    for (int n = 0; n < AT_ONCE; n++)
-      loaded[n] = first + n * STEP < end ? part_at(first + n * STEP) : Accumulator::empty();
-    #pragma unroll
-    for (int n = 0; n < AT_ONCE; n++) own.merge(loaded[n]);
-  }
-  return own;
-}
-
 // Shared memory through which threads merge. All the merges of a kernel that need the same room use the same.
 template <class Notice, int COUNT>
 SCALAR_FUNCTION Notice* notice_board() {
@@ -115,6 +92,7 @@ SCALAR_FUNCTION Accumulator merge_threads(Accumulator own) {
 // SPLIT lanes of a warp, APART lanes from each other, share a seat and its work.
 template <int SPLIT = 1, int APART = 1>
 struct Seats {
+  static constexpr int COUNT = SPLIT;
   static SCALAR_FUNCTION int seat() { return threadIdx.x / (SPLIT * APART) * APART + threadIdx.x % APART; }
   static SCALAR_FUNCTION int share() { return threadIdx.x / APART % SPLIT; }
 
@@ -130,16 +108,17 @@ struct Seats {
 };
 
 // The first seats of a block form ROWS rows of LANES, and the first thread of each has gathered WIDTH columns. For each
-// of the block's first `columns`, one thread calls deliver(column, merged). All threads must call it.
+// of the block's first `columns`, one thread calls deliver(first + column, merged). All threads must call it.
 template <int LANES, int THREADS, int ROWS = THREADS / LANES, class Sharers = Seats<>, class Accumulator, int WIDTH,
           class Deliver>
-SCALAR_FUNCTION void merge_lanes(const Several<Accumulator, WIDTH>& own, Index columns, Deliver deliver) {
+SCALAR_FUNCTION void merge_lanes(const Several<Accumulator, WIDTH>& own, Index first, Index columns,
+                                 Deliver deliver) {
   const int seat = Sharers::seat();
   const bool is_seated = Sharers::share() == 0 && seat < ROWS * LANES;
   if constexpr (ROWS == 1) {
     #pragma unroll
     for (int n = 0; n < WIDTH; n++)
-      if (is_seated && seat * WIDTH + n < columns) deliver(seat * WIDTH + n, own.each[n]);
+      if (is_seated && seat * WIDTH + n < columns) deliver(first + seat * WIDTH + n, own.each[n]);
   } else {
     constexpr int SPARE = THREADS / (LANES * WIDTH);  // threads for each column
     static_assert(SPARE > 0, "each column needs a thread");
@@ -153,17 +132,17 @@ SCALAR_FUNCTION void merge_lanes(const Several<Accumulator, WIDTH>& own, Index c
     const int lane = threadIdx.x / READERS % LANES, n = threadIdx.x / READERS / LANES, column = lane * WIDTH + n;
     Accumulator merged = Accumulator::empty();
     #pragma unroll
-    for (int first = 0; first < ROWS; first += READERS) {
-      const int row = first + threadIdx.x % READERS;
+    for (int top = 0; top < ROWS; top += READERS) {
+      const int row = top + threadIdx.x % READERS;
       merged.merge(row < ROWS && n < WIDTH ? posted[n * THREADS + row * LANES + lane] : Accumulator::empty());
     }
     merged = merge_threads<1, READERS>(merged);
-    if (threadIdx.x % READERS == 0 && n < WIDTH && column < columns) deliver(column, merged);
+    if (threadIdx.x % READERS == 0 && n < WIDTH && column < columns) deliver(first + column, merged);
   }
 }
 
 template <int LANES, int THREADS, int ROWS = THREADS / LANES, class Sharers = Seats<>, class Accumulator, class Deliver>
-SCALAR_FUNCTION void merge_lanes(const Accumulator& own, Index columns, Deliver deliver) {
+SCALAR_FUNCTION void merge_lanes(const Accumulator& own, Index first, Index columns, Deliver deliver) {
   const Several<Accumulator, 1> alone = {own};
-  merge_lanes<LANES, THREADS, ROWS, Sharers>(alone, columns, deliver);
+  merge_lanes<LANES, THREADS, ROWS, Sharers>(alone, first, columns, deliver);
 }

@@ -1,21 +1,19 @@
+// ---- Strips ----
+
 // The windows of a convolution that keeps the image's size, where each tap reads the pixel a fixed distance further on.
 // For ROWS neighbouring pixels, all TAPS then read from one strip of LENGTH pixels, so it need be copied only once.
 template <int WIDTH, int CHANNELS, int TAPS, int LENGTH, class Windows>
-struct InStrips : Windows {};
-
-template <int WIDTH, int CHANNELS, int TAPS, int LENGTH, class Windows>
-SCALAR_FUNCTION auto in_strips(const Windows& windows) {
-  return InStrips<WIDTH, CHANNELS, TAPS, LENGTH, Windows>{windows};
-}
+struct Strip : Windows {};
 
 // Two strips lie behind the ring of stages: one slice of the channels is multiplied while the next is filling.
 // `load_matrices` takes each row from anywhere, so a tap that falls outside the image is pointed at some zeros.
 template <class Product, int WIDTH, int CHANNELS, int TAPS, int LENGTH, class Windows>
-struct Supply<Product, InStrips<WIDTH, CHANNELS, TAPS, LENGTH, Windows>, true> {
+struct Supply<Product, Strip<WIDTH, CHANNELS, TAPS, LENGTH, Windows>, true> {
   using Factor = typename Product::Factor;
   using Bounds = typename Windows::Bounds;
   struct alignas(16) Run { Factor each[Windows::RUN]; };
   static constexpr Contiguous WAY = IN_DEPTH;
+  static constexpr int NEIGHBOURS = 16;  // lines that lie evenly spaced
   static constexpr int DEPTH = Product::DEPTH, RUNS = DEPTH / Windows::RUN, GROUPS = Product::WARP_ROWS / 16;
   static constexpr int PITCH = (RUNS + 1) * 16;  // an odd number of runs, so any 8 neighbours lie in different banks
   static constexpr int STAGE_BYTES = 0, ZEROS = Product::STAGES * Product::COLUMNS * DEPTH * sizeof(Factor);
@@ -33,7 +31,7 @@ struct Supply<Product, InStrips<WIDTH, CHANNELS, TAPS, LENGTH, Windows>, true> {
   SCALAR_FUNCTION Supply(const Windows& source) : source(source), first(source.line(source.first).at) {
     copy_strip(0);
     if (threadIdx.x < 64) shared_at<float>(ZEROS + 4 * threadIdx.x) = 0;
-#pragma unroll
+    #pragma unroll
     for (int n = 0; n < GROUPS; n++)
       marks[n] = Bounds::kept(Bounds::window(source.line(source.first + own_row() + 16 * n)));
   }
@@ -42,7 +40,7 @@ struct Supply<Product, InStrips<WIDTH, CHANNELS, TAPS, LENGTH, Windows>, true> {
     // Lanes that store together take pixels 4 apart, which lie in different banks.
     const int turn = threadIdx.x / RUNS, run = threadIdx.x % RUNS;
     const Factor* const base = source.values + slice * DEPTH + run * Windows::RUN;
-#pragma unroll 1
+    #pragma unroll 1
     for (int pixel = turn / 8 * 8 + turn % 2 * 4 + turn / 2 % 4; pixel < LENGTH; pixel += Product::THREADS / RUNS) {
       const Index at = first + pixel * CHANNELS;
       copy_async<Run, false>(STRIPS + ((slice & 1) * LENGTH + pixel) * PITCH + run * 16,
@@ -60,12 +58,22 @@ struct Supply<Product, InStrips<WIDTH, CHANNELS, TAPS, LENGTH, Windows>, true> {
     const Spot tap = source.depth(start, 0);
     const int pixel = unsigned(start) / (TAPS * DEPTH) % 2 * LENGTH + tap.y * WIDTH + tap.x + own_row();
     const int row = STRIPS + pixel * PITCH + Product::first_k() * sizeof(Factor) + threadIdx.x % 32 / 16 * 16;
-#pragma unroll
+    #pragma unroll
     for (int n = 0; n < GROUPS; n++)  // the zeros are read from the banks that the pixel would have used
       rows[n] = Bounds::has(marks[n], Bounds::tap(tap), true) ? row + 16 * n * PITCH : ZEROS + (row & 127);
   }
 
   SCALAR_FUNCTION int at(unsigned, unsigned, int more_rows, int more_bytes) const {
     return rows[more_rows / 16] + more_bytes;
+  }
+};
+
+// Like InRuns, for windows that are copied as strips.
+template <int LENGTH, int RUN, class Cells = Image<>>
+struct InStrips {
+  template <class Layer, Contiguous WAY, class... Parts>
+  static SCALAR_FUNCTION auto of(Parts... parts) {
+    auto windows = InRuns<RUN, false, Cells>::template of<Layer, WAY>(parts...);
+    return Strip<Layer::Columns::SIZE, Layer::SOURCE_CHANNELS, Layer::TAPS, LENGTH, decltype(windows)>{windows};
   }
 };

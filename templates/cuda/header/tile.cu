@@ -1,12 +1,4 @@
-{% include "cuda/header/instructions.cu" %}
-
-{% include "cuda/header/operands.cu" %}
-
-{% include "cuda/header/multipliers.cu" %}
-{% if options.products != "exact" %}
-
-{% include "cuda/header/strips.cu" %}
-{% endif %}
+// ---- The pipeline of a matrix product ----
 
 // A finished tile in shared memory, from where threads take it channel by channel, whatever the registers' layout was.
 // Its SLICES are partial sums, which are always added in the same order.
@@ -19,10 +11,10 @@ struct Products {
   template <int WIDTH>
   static SCALAR_FUNCTION Pack<WIDTH> read(int row, int column) {
     Pack<WIDTH> total = partial<WIDTH>(0, row, column);
-#pragma unroll
+    #pragma unroll
     for (int slice = 1; slice < SLICES; slice++) {
       const Pack<WIDTH> more = partial<WIDTH>(slice, row, column);
-#pragma unroll
+      #pragma unroll
       for (int n = 0; n < WIDTH; n++) total[n] += more[n];
     }
     return total;
@@ -61,7 +53,7 @@ struct Tile {
       }
       commit_copies();
     };
-#pragma unroll 1
+    #pragma unroll 1
     for (int n = 0; n < STAGES - 1; n++) fill(n * STAGE_BYTES, n * DEPTH, true);
 
     using LeftFragment = typename Unit::template Fragment<decltype(left), WARP_ROWS, true>;
@@ -83,9 +75,9 @@ struct Tile {
     int reading = 0, spent = (STAGES - 1) * STAGE_BYTES;
     turn_to(reading, 0);
     read(0);
-#pragma unroll 1
+    #pragma unroll 1
     for (int start = 0; start < length; start += DEPTH) {
-#pragma unroll
+      #pragma unroll
       for (int step = 0; step < STEPS; step++) {
         if (step == STEPS - 1) {
           spent = reading;
@@ -103,12 +95,12 @@ struct Tile {
     // The rows are padded so that the lanes' stores fall in different banks.
     constexpr int RUN = RightFragment::RUN, WIDTH = RUN < 4 ? RUN : 4;
     const Products<ROWS, COLUMNS + (RUN == 8 ? 4 : 4 * RUN), SLICES> products = {};
-#pragma unroll
+    #pragma unroll
     for (int i = 0; i < WARP_ROWS / 8; i++)
-#pragma unroll
+      #pragma unroll
       for (int j = 0; j < WARP_COLUMNS / 4; j += WIDTH) {
         Pack<WIDTH> pack;
-#pragma unroll
+        #pragma unroll
         for (int n = 0; n < WIDTH; n++) pack[n] = sums[i][j + n];
         products.template partial<WIDTH>(slice(), top() + line_of<8, LeftFragment::RUN>(threadIdx.x % 32 / 4, i),
                                          side() + line_of<4, RUN>(threadIdx.x % 4, j)) = pack;

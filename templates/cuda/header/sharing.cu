@@ -1,0 +1,94 @@
+// ---- How the threads of a block share a matrix ----
+
+// A block takes ROWS rows of LANES neighbouring packs at a time, for TURNS turns. Each seat keeps to one pack of the
+// COLUMNS. Each `part` of the rows may go to several blocks, its `repeats`, which each do something else with it.
+template <int THREADS, Index COLUMNS, int width, int LANES, int ROWS, int turns, class sharers = Seats<>>
+struct Spread {
+  using Sharers = sharers;
+  static constexpr int WIDTH = width, TURNS = turns, COLUMN_TILES = divide_up(COLUMNS, LANES * WIDTH);
+  Index first_column, column, part;
+  int repeat;
+  bool is_seated;
+
+  SCALAR_FUNCTION Spread(unsigned block, unsigned repeats = 1) {
+    first_column = Index(block % COLUMN_TILES) * (LANES * WIDTH);
+    column = first_column + unsigned(Sharers::seat()) % LANES * WIDTH;
+    repeat = block / COLUMN_TILES % repeats, part = block / COLUMN_TILES / repeats;
+    is_seated = Sharers::seat() < ROWS * LANES && column < COLUMNS;
+    if (COLUMNS % (LANES * WIDTH) && column >= COLUMNS) column = 0;  // so that any thread may load for its column
+  }
+
+  static SCALAR_FUNCTION Count row(Count part, int turn) {
+    return (part * TURNS + turn) * ROWS + unsigned(Sharers::seat()) / LANES;
+  }
+
+  // Visits this thread's share of the rows up to `end`.
+  template <int UNROLLED, class Visit>
+  SCALAR_FUNCTION void each_row(Index end, Visit visit) const {
+    #pragma unroll UNROLLED
+    for (int turn = 0; turn < TURNS && is_seated; turn++)
+      if (const Index own = row(part, turn); own < end) visit(own);
+  }
+
+  // Likewise, where each sample of so many PIXELS has parts of its own.
+  template <int UNROLLED, Index PIXELS, class Visit>
+  SCALAR_FUNCTION void each_row_of_sample(Visit visit) const {
+    constexpr Count PARTS = divide_up(PIXELS, ROWS * TURNS);
+    #pragma unroll UNROLLED
+    for (int turn = 0; turn < TURNS && is_seated; turn++)
+      if (const Index own = row(part % PARTS, turn); own < PIXELS) visit(part / PARTS * PIXELS + own);
+  }
+
+  // Merges what the threads have gathered, and calls deliver(at, merged) for each column of this row of the results.
+  template <class Accumulator, class Deliver>
+  SCALAR_FUNCTION void merge(const Accumulator& own, Deliver deliver, Index result_row) const {
+    const Index first = result_row * COLUMNS + first_column;
+    merge_lanes<LANES, THREADS, ROWS, Sharers>(own, first, COLUMNS - first_column, deliver);
+  }
+
+  template <class Accumulator, class Deliver>
+  SCALAR_FUNCTION void merge(const Accumulator& own, Deliver deliver) const { merge(own, deliver, part); }
+};
+
+// Joins the `parts` of a split reduction, always in the same order. A block takes LANES packs of the COLUMNS of one
+// row of results, and each of its threads has up to AT_ONCE loads in flight.
+template <int THREADS, Index COLUMNS, int LANES, int AT_ONCE, int WIDTH = 1>
+struct Merge {
+  static constexpr int COLUMN_TILES = divide_up(COLUMNS, LANES * WIDTH), STEP = THREADS / LANES;
+  const Index parts, row, column;
+
+  SCALAR_FUNCTION Merge(unsigned block, Index parts)
+      : parts(parts), row(block / COLUMN_TILES),
+        column((Index(block % COLUMN_TILES) * LANES + threadIdx.x % LANES) * WIDTH) {}
+
+  SCALAR_FUNCTION bool has_result() const { return threadIdx.x < LANES && column < COLUMNS; }
+  SCALAR_FUNCTION Index at() const { return row * COLUMNS + column; }
+
+  // Every thread of the block must call it.
+  template <class Part>
+  SCALAR_FUNCTION auto join(const Part* partial) const {
+    const auto part_at = [&](Index part) {
+      const Part* const first = partial + (row * parts + part) * COLUMNS + column;
+      if constexpr (WIDTH == 1) {
+        return *first;
+      } else {
+        const Pack<WIDTH> pack = load<WIDTH>(&first->total);
+        Several<Part, WIDTH> sums;
+        for (int n = 0; n < WIDTH; n++) sums.each[n].total = pack[n];
+        return sums;
+      }
+    };
+    using Accumulator = decltype(part_at(0));
+    Accumulator own = Accumulator::empty();
+    #pragma unroll 1
+    for (Index first = column < COLUMNS ? threadIdx.x / LANES : parts; first < parts; first += STEP * AT_ONCE) {
+      Accumulator loaded[AT_ONCE];
+      #pragma unroll
+      for (int n = 0; n < AT_ONCE; n++)
+        loaded[n] = first + n * STEP < parts ? part_at(first + n * STEP) : Accumulator::empty();
+      #pragma unroll
+      for (int n = 0; n < AT_ONCE; n++) own.merge(loaded[n]);
+    }
+    return merge_threads<LANES, THREADS>(own);
+  }
+};
