@@ -14,8 +14,8 @@ from convgen.data.schema import Schema
 from convgen.data.sources import open_dataset
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
 from convgen.language import parse_model, read_model
-from convgen.training.model_copy import model_text_for
 from convgen.training.learner import Learner
+from convgen.training.model_copy import model_text_for
 from convgen.training.preparation import evaluation_split, gather, learn_from
 from tests.data_files import inputs_of, learner, read
 from tests.toys import idx_bytes, write_idx
