@@ -93,6 +93,8 @@ def jobs(kernel: Kernel, op: WeightGradient, original: Problem, plan: Plan, setu
         "ACCUMULATES": int(plan.per_task),
     }
     target = per_task(result, f"{result.role}_parts", problem.weights) if plan.per_task else result
+    # A tile takes a few values from each pixel of a wide image, which defeats the processor's own prefetching.
+    is_narrowing = problem.is_matrix_product and problem.depth > problem.filters
     notes = [tile.describe("weights", setup)]
     if plan.fold > 1:
         notes.append(f"{plan.fold} neighbouring pixels count as one, with a wider kernel, to fill the lanes.")
@@ -104,6 +106,7 @@ def jobs(kernel: Kernel, op: WeightGradient, original: Problem, plan: Plan, setu
             constants,
             {"image": image, "windows": op.windows},
             {"result": target},
+            {"plan": {"fetches_bands": is_narrowing and image.shape.size > setup.l2_reals // 4}},
             wanted_samples=original.wanted_samples(setup),
             whole_batch=not plan.per_task,
             overread=(tile.rows - 1) * pitches["ROW_TAP_PITCH"] + tile.columns + tile.vectors * setup.lanes,

@@ -71,6 +71,12 @@ INLINE void fetch_ahead(Lookahead *ahead) {
   }
 }
 
+// A kernel that knows what it will read next fetches one slice of that at each beat.
+INLINE void fetch_slice(const real *from, long size, long beat, long beats) {
+  const long slice = ceil_div(size, beats * LINE) * LINE;
+  for (long at = beat * slice; at < smaller((beat + 1) * slice, size); at += LINE) prefetch(from + at);
+}
+
 // The caller's samples, channels first.
 enum { UINT8, INT64, FLOAT32, FLOAT64 };
 typedef struct {
