@@ -84,7 +84,8 @@ class _Library:
         key = (text, *job.constants.items(), *job.reads, None, *job.writes)
         if key not in self.functions:
             self.support |= job.support
-            context: dict[str, set[str]] = {name: set() for name in CONTEXT if name in names_in(text)}
+            words = names_in(text)
+            context: dict[str, set[str]] = {name: set() for name in CONTEXT if name in words}
             self.functions[key] = Function(self.namer.fresh(job.name), job, text, context)
         self.functions[key].users[comment(job.origins[0].name)] = None
         return self.functions[key]
