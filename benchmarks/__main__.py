@@ -8,8 +8,8 @@ import sys
 from argparse import ArgumentParser
 
 TABLES = (
-    *("race", "race awkward", "inference", "layers", "memory", "cold_compile", "scaling", "sharing", "ranks"),
-    *("standalone", "loading", "commands"),
+    *("race", "race awkward", "race families", "race lenets --no-compile", "inference", "layers", "memory"),
+    *("cold_compile", "scaling", "sharing", "ranks", "standalone", "loading", "commands"),
 )
 
 

@@ -8,11 +8,12 @@ from loky import cpu_count
 from benchmarks import MODELS
 
 NETWORKS = ("lenet", "mnist_cnn", "signal1d", "vgg8", "resnet20", "mobilenet", "unet", "resnet18")
-AWKWARD = {path.stem: path for path in sorted(Path(__file__).with_name("awkward").glob("*.net"))}
+SETS = {name: sorted(Path(__file__).with_name(name).glob("*.net")) for name in ("awkward", "families", "lenets")}
+_IN_SETS = {path.stem: path for paths in SETS.values() for path in paths}
 
 
 def model_path(name):
-    return Path(name) if name.endswith(".net") else AWKWARD.get(name, MODELS / f"{name}.net")
+    return Path(name) if name.endswith(".net") else _IN_SETS.get(name, MODELS / f"{name}.net")
 
 
 def new_parser(description):
@@ -29,7 +30,7 @@ def models_parser(description, rounds=None):
         nargs="*",
         default=NETWORKS,
         metavar="MODEL",
-        help="a name in models/ or benchmarks/awkward/, `awkward` for all of those, or a .net path",
+        help=f"a name in models/, a set in benchmarks/ ({', '.join(SETS)}) or a name in one, or a .net path",
     )
     parser.add_argument("--batch", type=int, help="default: the model's")
     if rounds:
@@ -38,4 +39,4 @@ def models_parser(description, rounds=None):
 
 
 def chosen_paths(options):
-    return [model_path(name) for given in options.models for name in (AWKWARD if given == "awkward" else [given])]
+    return [path for given in options.models for path in SETS.get(given, [model_path(given)])]

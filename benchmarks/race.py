@@ -1,4 +1,4 @@
-"""Races a training step of convgen against PyTorch at its best: python -m benchmarks.race [MODEL ... | awkward]
+"""Races a training step of convgen against PyTorch at its best: python -m benchmarks.race [MODEL or SET ...]
 
 A step is the forward pass, the loss, the backward pass and an update by SGD with momentum, through the public API.
 The share of the FMA peak counts the direct method's FLOPs, so Winograd can take it past 100%.

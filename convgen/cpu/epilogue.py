@@ -42,8 +42,8 @@ class Epilogue:
 
 def can_stream(size: int, setup: Setup) -> bool:
     """Whether so many reals would leave the caches anyway, and a vector is a whole line, which needs no fetching."""
-    is_aligned = not setup.sample_types  # exported code takes any memory that its caller gives
-    return is_aligned and setup.machine.vector_bytes == _CACHE_LINE and size >= setup.l2_reals * setup.options.threads
+    is_large = size >= setup.l2_reals * setup.options.threads
+    return is_large and setup.is_aligned and setup.machine.vector_bytes == _CACHE_LINE
 
 
 def can_fold(kernel: Kernel, by_sample: bool = False) -> bool:

@@ -47,6 +47,7 @@ class Setup:
     options: BuildOptions
     reuses_weights: bool = False  # as in inference, where packing them costs nothing per batch
     sample_types: tuple[tuple[str, str], ...] = ()  # the only pairs of a field and a type that callers give, if known
+    is_aligned: bool = True  # exported code takes any memory that its caller gives
 
     def takes(self, field: str, element_type: str) -> bool:
         return not self.sample_types or (field, element_type) in self.sample_types

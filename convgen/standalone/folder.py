@@ -81,7 +81,7 @@ def export_c(
     variables = _variables(programs.layout, tensors, learner)
     types = (("inputs", "uint8"), ("inputs", real), ("targets", "int64" if loss.takes_classes else real))
     options = BuildOptions(int(batch or (definition.settings.batch if train else 1)), 1, real)
-    setup = Setup(chosen.machine, options, sample_types=types)
+    setup = Setup(chosen.machine, options, sample_types=types, is_aligned=False)
     if train:
         predicting = replace(setup, options=replace(options, batch=1), reuses_weights=True)
         bundle = plans.for_training(programs, predicting, setup, variables)
