@@ -436,6 +436,21 @@ def test_screening_lets_a_sound_graph_through(name):
     assert screen(graph_of(graph(shape, nodes, *opset))) is None
 
 
+@pytest.mark.parametrize(
+    ("node", "length"),
+    [
+        ("MaxPool<kernel_shape=[2],strides=[2],pads=[1,1],ceil_mode=1>(x)", 5),
+        ("AveragePool<kernel_shape=[2],strides=[3],ceil_mode=1>(x)", 3),
+        ('ConvTranspose<strides=[2],auto_pad="SAME_UPPER">(x,w2x2x1)', 18),
+        ("ConvTranspose<strides=[2],output_shape=[1,2,18]>(x,w2x2x3)", 18),
+    ],
+)
+def test_screening_passes_shapes_that_the_onnx_package_misjudges(node, length, monkeypatch):
+    monkeypatch.setattr(importing, "_SCREENED_FROM", 0)
+    model = graph("1,2,9", f"a={node}; f=Flatten(a); y=MatMul(f,w{2 * length}x3)")
+    assert from_onnx(model).definition.layers[1].shape == (2, length)
+
+
 def test_a_very_long_axis_is_not_tried_as_the_channels(monkeypatch):
     axes, translation = [], importing.Translation
     monkeypatch.setattr(importing, "Translation", lambda *given: axes.append(given[1]) or translation(*given))

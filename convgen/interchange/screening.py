@@ -23,7 +23,7 @@ def screen(graph: Graph) -> None:
     with suppress(*MALFORMED):
         values[graph.input] = _blank(graph.shape, graph.element_type)
     for proto in graph.nodes:
-        is_opaque = proto.domain or proto.op_type in (*NEVER_FOLDED, "If")
+        is_opaque = proto.domain or proto.op_type in (*NEVER_FOLDED, "If") or _may_be_misjudged(proto)
         if is_opaque or any(name not in values for name in proto.input if name):
             continue
         inputs = [values.get(name) for name in proto.input]
@@ -39,6 +39,15 @@ def screen(graph: Graph) -> None:
             raise Refusal(refusal.reason, described(proto)) from None
     if graph.batch > 1 and graph.output in values and values[graph.output].shape[:1] != (graph.batch,):
         raise Refusal("it does not keep the batch as the first axis", "the output")
+
+
+def _may_be_misjudged(proto: onnx.NodeProto) -> bool:
+    """The onnx package keeps a last window that starts in the padding, and pads a ConvTranspose in its own way."""
+    attributes = {each.name: each for each in proto.attribute}
+    if "ceil_mode" in attributes:
+        return bool(attributes["ceil_mode"].i)
+    is_same = "auto_pad" in attributes and attributes["auto_pad"].s.startswith(b"SAME")
+    return proto.op_type == "ConvTranspose" and (is_same or "output_shape" in attributes)
 
 
 def _blank(shape: Shape, element_type: int) -> Array:
