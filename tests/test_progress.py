@@ -1,10 +1,11 @@
 """Progress bars have one look."""
 
 import re
+import sys
 from pathlib import Path
 
 import convgen
-from convgen.progress import bar, stage_bar
+from convgen.progress import bar, note, stage_bar
 
 
 def test_one_module_makes_every_bar():
@@ -20,3 +21,16 @@ def test_short_work_shows_no_bar_and_a_log_gets_no_stages(capsys):
     assert not capsys.readouterr().err
     with bar("at once", 3, " rows", delay=0):
         assert re.fullmatch(r"\rat once:   0%\| +\| \?, \? rows/s", capsys.readouterr().err)
+
+
+def test_a_bar_within_a_hidden_one_leaves_the_cursor_at_the_start_of_its_line(capsys):
+    with bar("hidden", 3):
+        bar("compiling", 3, delay=0).close()
+    assert re.fullmatch(r"\rcompiling[^\n]*\r +\r", capsys.readouterr().err)
+
+
+def test_a_note_replaces_the_bar_on_a_terminal(capsys, monkeypatch):
+    note("in a log")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    note("on a terminal")
+    assert capsys.readouterr().err == "note: in a log\n\r\x1b[Knote: on a terminal\n"
