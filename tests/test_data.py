@@ -105,7 +105,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_file_is_named_with_the_cause(tmp_path, damage):
+def test_a_damaged_file_is_named_with_the_cause(tmp_path, damage, any_size):
     content, message = DAMAGE[damage]
     (write_idx(tmp_path, X, Y) / "train-images-idx3-ubyte.gz").write_bytes(content)
     with pytest.raises(convgen.Error, match=f"train-images-idx3-ubyte.gz .*{message}"):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from gzip import BadGzipFile
 from math import prod
@@ -68,12 +69,17 @@ def folders_near(path: Path) -> list[Path]:
 
 def read_file(path: Path) -> Array:
     """The content, not the name, tells whether it is packed."""
+    with _explained(path), path.open("rb") as file:
+        if not file.peek(2).startswith(_GZIP):
+            return _read(file, path, packed=False)
+        with igzip.IGzipFile(fileobj=file) as stream:  # type: ignore[no-untyped-call]
+            return _read(cast(BinaryIO, stream), path, packed=True)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            if not file.peek(2).startswith(_GZIP):
-                return _read(file, path, packed=False)
-            with igzip.IGzipFile(fileobj=file) as stream:  # type: ignore[no-untyped-call]
-                return _read(cast(BinaryIO, stream), path, packed=True)
+        yield
     except EOFError as error:
         raise Error(f"{path} is cut short. Download or copy it again") from error
     except (BadGzipFile, igzip_lib.IsalError) as error:  # type: ignore[misc]
@@ -112,9 +118,10 @@ def _read(file: BinaryIO, path: Path, *, packed: bool) -> Array:
         raise EOFError
 
     def whole(parts: Iterable[Array]) -> Iterator[Array]:
-        yield from parts
-        if file.read(1):  # which also makes gzip compare its checksum
-            raise Error(f"{path} is longer than the {sizes(shape)} values that its header declares")
+        with _explained(path):  # here, or the cache would take the blame for a bad checksum
+            yield from parts
+            if file.read(1):  # which also makes gzip compare its checksum
+                raise Error(f"{path} is longer than the {sizes(shape)} values that its header declares")
 
     if packed:
         return unpacked(path, path.name, whole(pieces(file, shape, dtype)), shape, dtype)
