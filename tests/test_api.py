@@ -1,6 +1,7 @@
 """The Python API, but for `fit`."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -323,6 +324,17 @@ def test_a_failed_save_keeps_the_old_file(model, tmp_path, monkeypatch):
         model.save(path)
     assert list(path.parent.iterdir()) == [path]
     assert path.read_bytes() == old
+
+
+def test_a_pipe_or_a_device_is_neither_replaced_nor_renamed(model, tmp_path):
+    pytest.importorskip("onnx")
+    path = tmp_path / "out" / "pipe.onnx"
+    path.parent.mkdir()
+    os.mkfifo(path)
+    for write in (model.save, model.export):
+        with pytest.raises(convgen.Error, match="a device or a pipe"):
+            write(path)
+    assert [each.is_fifo() for each in path.parent.iterdir()] == [True]
 
 
 def test_export_loses_no_file(model, tmp_path):

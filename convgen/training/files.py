@@ -16,6 +16,8 @@ from convgen.errors import Error
 def drafted(path: Path) -> Iterator[Path]:
     """A file to write, which then becomes `path`. After a crash or with a full disk, `path` has its old content."""
     try:
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            raise Error(f"cannot write {path}: it is a device or a pipe. Give a file's name")
         path.parent.mkdir(parents=True, exist_ok=True)
         target = path.resolve()
         with TemporaryDirectory(dir=target.parent, prefix=".writing-") as scratch:

@@ -1,7 +1,6 @@
 """Exported files carry a digest of themselves, so that a later export can tell which of them the user has changed."""
 
 import hashlib
-import os
 from pathlib import Path
 
 from convgen.errors import Error
@@ -12,13 +11,13 @@ BLANK_SEAL = _MARK.decode() + "0" * _DIGITS
 
 
 def write_sealed(path: Path, content: bytes) -> Path | None:
-    """Fills in the content's `BLANK_SEAL`. Gives the new name of what was in the way, unless its own seal held."""
+    """Fills in the content's `BLANK_SEAL`. A file in the way is kept unless its seal holds: gives its new name."""
     content, backup = _sealed(content), None
     try:
         old = path.read_bytes() if path.is_file() else b""
         if old == content:
             return None  # so `make` has nothing to do
-        if os.path.lexists(path) and not path.is_dir() and not (_MARK in old and old == _sealed(old)):
+        if old and not (_MARK in old and old == _sealed(old)):
             backup = set_aside(path)
     except OSError as error:
         raise Error(f"cannot replace {path}: {error.strerror}") from error
