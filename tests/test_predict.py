@@ -125,6 +125,14 @@ def test_files_of_results(classifier):
     assert len(Path("out.csv").read_text().splitlines()) == 301
 
 
+def test_a_bad_image_leaves_the_others_results_as_whole_json(classifier):
+    Path("bad.png").write_text("no image")
+    good = save_image(Path("good.png"), noise(3, 6, 8))
+    result = toys.run("predict", classifier, "bad.png", good, "--json", "--target=cpu", "--threads=1")
+    assert (result.status, json.loads(result.out)) == (2, as_json("predict", classifier, good))
+    assert "bad.png is damaged" in result.err
+
+
 def test_memory_stays_flat(classifier):
     peaks = []
     for count in (100, 30_000, 120_000):

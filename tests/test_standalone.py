@@ -239,7 +239,7 @@ def test_the_example_reads_files_as_they_are_saved_and_refuses_a_label_column(tm
     assert (status, len(set(lines.splitlines()))) == (0, 2)
     for text in ("\ufeff1,2\r\n3,4\r\n", " 1\t2 \n\n3 , 4,", "1\n2\n3\n4", "1;2\n3;4", '"1","2"\n"3","4"\n'):
         assert result(text) == (0, lines)
-    for text in ("0,1,2\n1,3,4\n", "a,b\n1,2\n", "1\n", "1-2\n", "1,nan\n", "inf,1\n", ""):
+    for text in ("0,1,2\n1,3,4\n", "a,b\n1,2\n", "1\n", "1-2\n", "1,nan\n", "inf,1\n", "0,,1\n", "0; ;1\n", ""):
         assert result(text) == (1, "")
     compiled(tmp_path, "input 2x2; flatten; dense 3").export(tmp_path)
     make(tmp_path)

@@ -99,9 +99,11 @@ def _write_csv(chunks: Iterable[Chunk], file: TextIO) -> None:
 
 
 def _write_json(chunks: Iterable[Chunk], file: TextIO) -> None:
-    """One array, with a line for each sample."""
-    opening = "[\n"
-    for chunk in chunks:
-        file.write(opening + ",\n".join(map(json.dumps, chunk.records)))
-        opening = ",\n"
-    file.write("\n]\n")
+    """One array, with a line for each sample. It is closed also where a bad input ends the command."""
+    has_begun = False
+    try:
+        for chunk in chunks:
+            file.write((",\n" if has_begun else "[\n") + ",\n".join(map(json.dumps, chunk.records)))
+            has_begun = True
+    finally:
+        file.write("\n]\n" if has_begun else "")
