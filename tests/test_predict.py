@@ -133,6 +133,17 @@ def test_a_bad_image_leaves_the_others_results_as_whole_json(classifier):
     assert "bad.png is damaged" in result.err
 
 
+@pytest.mark.parametrize("model", ["classifier", "segmenter"])
+def test_files_behind_a_bad_image_are_still_predicted(model, request):
+    np.save("rows.npy", noise(1, 3, 6, 8))
+    for name in ("a.png", "z.png"):
+        Path(name).write_text("no image")
+    inputs = "a.png", "rows.npy", "z.png"
+    result = toys.run("predict", request.getfixturevalue(model), *inputs, "--json", "--target=cpu", "--threads=1")
+    assert [each["input"] for each in json.loads(result.out)] == ["rows.npy:0"]
+    assert "2 images cannot be used" in result.err
+
+
 def test_memory_stays_flat(classifier):
     peaks = []
     for count in (100, 30_000, 120_000):

@@ -1,9 +1,12 @@
 """Lets one run name all the images that are at fault."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from convgen.errors import Error
+
+Item = TypeVar("Item")
 
 _MOST_SHOWN = 50
 
@@ -26,3 +29,13 @@ def noted_in(faults: list[str]) -> Iterator[None]:
         yield
     except BadImages as error:
         faults += error.args
+
+
+def past_bad_images(streams: Iterable[Iterable[Item]]) -> Iterator[Item]:
+    """Chains the streams. The bad images of them all are raised at the end."""
+    faults: list[str] = []
+    for stream in streams:
+        with noted_in(faults):
+            yield from stream
+    if faults:
+        raise BadImages(*faults)

@@ -1,7 +1,7 @@
 """Reads samples to predict from. They need no labels."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
@@ -11,6 +11,7 @@ from convgen.data.arranging import arranged_inputs, shaped
 from convgen.data.arrays import blocks, check_finite
 from convgen.data.columns import id_column, layout_of
 from convgen.data.decoding import streamed_images
+from convgen.data.faults import past_bad_images
 from convgen.data.finding import images_named_in
 from convgen.data.framing import Framing, fits_images
 from convgen.data.listing import files_in, images_under, is_image
@@ -54,14 +55,16 @@ def read_inputs(paths: Iterable[str | PathLike[str]], input_shape: tuple[int, ..
     """
     outputs = len(schema.class_names) or 1
     needs = Needs(input_shape, (outputs,), resize=schema.resize, precision="float64", known=schema)
-    for are_images, group in groupby(find_inputs(paths), lambda path: is_image(path) or not _holds_rows(path)):
-        files = [*group]
-        if are_images:
-            yield from _images([*map(str, files)], needs)
-            continue
-        for path in files:
-            with reading(path):
-                yield from _table(path, needs) if tables.is_table(path) else _array(path, input_shape)
+    for_each = (
+        [_images([*map(str, group)], needs)] if are_images else [_rows(path, needs) for path in group]
+        for are_images, group in groupby(find_inputs(paths), lambda path: is_image(path) or not _holds_rows(path))
+    )
+    yield from past_bad_images(chain.from_iterable(for_each))
+
+
+def _rows(path: Path, needs: Needs) -> Chunks:
+    with reading(path):
+        yield from _table(path, needs) if tables.is_table(path) else _array(path, needs.input_shape)
 
 
 def _holds_rows(path: Path) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from convgen.data.faults import BadImages, noted_in
+from convgen.data.faults import BadImages, past_bad_images
 from convgen.data.framing import Framing, fits_images
 from convgen.data.images import as_image, image_size, read_image
 from convgen.data.listing import is_image
@@ -50,14 +50,17 @@ class MapWriter:
                 self._point_out_resizing()
 
     def chunks(self) -> Iterator[Chunk]:
+        return past_bad_images(self._streams())
+
+    def _streams(self) -> Iterator[Iterator[Chunk]]:
         for are_images, group in groupby(self._files, is_image):
             files = list(group)
             if are_images and self._any_size and fits_images(self._model.definition.input_shape):
-                yield from self._each_at_full_size(self._any_size, files)
+                yield from (self._at_full_size(self._any_size, file) for file in files)
             elif are_images:
-                yield from self._at_declared_size(files, None)
+                yield self._at_declared_size(files, None)
             else:
-                yield from (chunk for file in files for chunk in self._at_declared_size([file], file))
+                yield from (self._at_declared_size([file], file) for file in files)
 
     def _at_declared_size(self, files: Sequence[Path], holder: Path | None) -> Iterator[Chunk]:
         """`holder` is a file of many samples."""
@@ -68,15 +71,7 @@ class MapWriter:
             paths = [self._save(each, is_drawn, *place) for each, place in zip(results, places, strict=True)]
             yield _listing(list(zip(names, paths, strict=True)))
 
-    def _each_at_full_size(self, any_size: AnySize, files: Sequence[Path]) -> Iterator[Chunk]:
-        faults: list[str] = []
-        for file in files:
-            with noted_in(faults):
-                yield _listing([self._at_full_size(any_size, file)])
-        if faults:
-            raise BadImages(*faults)
-
-    def _at_full_size(self, any_size: AnySize, file: Path) -> tuple[str, str]:
+    def _at_full_size(self, any_size: AnySize, file: Path) -> Iterator[Chunk]:
         size, readout, name = image_size(file), self._readout, str(file)
         _, photo = read_image(name, Framing((self._model.definition.input_shape[0], *size), "stretch", size))
         is_drawn = readout.is_drawn(from_pixels=True)
@@ -86,7 +81,7 @@ class MapWriter:
             raise Error(
                 f"{error}\nThat is for {file} at its own size. --no-full-size scales it to the model's"
             ) from None
-        return name, self._save(result, is_drawn, file)
+        yield _listing([(name, self._save(result, is_drawn, file))])
 
     def _save(self, result: Array, is_drawn: bool, file: Path, row: str = "") -> str:
         if self._single:
