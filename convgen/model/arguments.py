@@ -33,7 +33,7 @@ def as_format(wanted: str | None, path: Path) -> str:
     """Of an export."""
     is_onnx = path.suffix.lower() == ".onnx"
     if wanted is None and path.suffix and not is_onnx and not path.is_dir():
-        raise Error(f'{path} is neither a .onnx file nor a folder. Give format="onnx" or format="c"')
+        raise Error(f"{path} is neither a .onnx file nor a folder for C. To use that name, give --format, or `format`")
     if wanted and wanted not in ("onnx", "c"):
         raise Error(f"unknown format {wanted!r}: use onnx or c")
     return wanted or ("onnx" if is_onnx else "c")
