@@ -86,6 +86,24 @@ def test_threads_share_the_sums_over_one_samples_pixels(batch, threads, tmp_path
     pair.assert_same_gradients(x, y)
 
 
+@pytest.mark.parametrize(("batch", "l2_bytes"), [(1, 512 << 10), (3, 8 << 10), (4, 32 << 10)])
+def test_blocks_of_pixels_go_through_every_panel(batch, l2_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(toolchain.Toolchain, "machine", machine.Machine("tiny", 16, 16, 2, 2 << 10, l2_bytes))
+    text = "input 3x29x31; conv 21 2 stride=2; conv 18 1; batchnorm; conv 6 1 groups=3; conv 22 2 stride=2 groups=2"
+    pair = Pair(tmp_path, text, "cpu", batch=batch)
+    setup = Setup(toolchain.find_toolchain().machine, BuildOptions(batch, 2, "float64"))
+    jobs = schedule(derive_programs(network(text)).gradients, setup).jobs
+    blocked = {
+        job.template
+        for job in jobs
+        if job.template in ("convolution", "matrix_product") and job.values["plan"]["block"]
+    }
+    assert len(blocked) == 2
+    x, y = pair.samples(batch)
+    assert_close(*pair.predictions(x), "the output")
+    pair.assert_same_gradients(x, y)
+
+
 def test_profile_names_kernels_algorithms_and_peaks(monkeypatch):
     monkeypatch.setattr("convgen.profiling._LEAST_SHARE", 0)  # so that no timing decides which rows there are
     report = profile(parse_model(NORMALISED.format(2), "model.net"), BuildOptions(batch=8, threads=2), seconds=0)

@@ -22,6 +22,8 @@ from convgen.graph.geometry import Sweep
 from convgen.graph.primitives import Contract
 from convgen.graph.tensor import Tensor
 
+_TILES_TO_SHARE = 4  # for each thread; fewer divide unevenly
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -115,6 +117,7 @@ def jobs(kernel: Kernel, op: Contract, original: Problem, plan: Plan, setup: Set
         values = {"rows": _phases(rows), "columns": _phases(problem.columns), "taps_adjoin": problem.taps_adjoin}
         values["skips_columns"] = max(columns.halo) > (tile.columns - 1) * problem.columns.stride
         overread += (tile.rows - 1) * rows.stride * constants["ROW_PITCH"]
+    values["block"] = _block(problem, tile, constants, source, setup)
     epilogue = write_epilogue(kernel, setup, plan.fold, lookahead)
     reads = {"source": source, "weights": weights}
     wanted = original.wanted_samples(setup)
@@ -122,6 +125,25 @@ def jobs(kernel: Kernel, op: Contract, original: Problem, plan: Plan, setup: Set
         kernel, epilogue, template, constants, reads, values, notes, wanted_samples=wanted, overread=overread
     )
     return packing + padding + main
+
+
+def _block(problem: Problem, tile: Tile, constants: dict[str, int], source: Tensor, setup: Setup) -> int:
+    """How many pieces of the map to take through all panels together, or 0 to take each panel over the whole map.
+
+    Threads that share the panels all read the whole source, and those that share the pixels all the weights.
+    """
+    batch, results = setup.options.batch, problem.groups * problem.filters
+    size = source.shape.size + problem.pixels * results
+    is_large = size > setup.l2_reals // 2 and problem.weights <= setup.l2_reals // 3
+    has_many_tiles = batch * problem.pixels >= _TILES_TO_SHARE * tile.rows * tile.columns * setup.options.threads
+    is_shared = not setup.splits_samples and has_many_tiles and problem.weights < 2 * batch * source.shape.size
+    if results <= tile.vectors * setup.lanes or not (is_large or is_shared):
+        return 0
+    if problem.is_matrix_product:
+        pieces = ceil_div(problem.pixels, tile.columns)
+    else:
+        pieces = constants["ROW_PHASES"] * constants["BANDS"] * constants["SEGMENTS"] * problem.groups
+    return ceil_div(pieces * 2 * setup.l1_reals, size) if is_large else pieces * batch
 
 
 def _window_constants(problem: Problem, tile: Tile, source: Tensor) -> dict[str, int]:
