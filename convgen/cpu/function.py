@@ -59,6 +59,8 @@ class Function:
         code = self.code
         for argument in _IDLE_STATEMENTS.keys() & fixed.values():
             code = re.sub(*_IDLE_STATEMENTS[argument], code)
+        if "lanes" not in names_in(shorter := re.sub(r"const int lanes = .*", "", code)):  # as where all stores stream
+            code = shorter
         numbers = {name: int(argument) for name, argument in fixed.items() if argument.isdigit()}
         code = _without_neutral_terms(code, {**self.job.constants, **numbers})
         words = names_in(code)

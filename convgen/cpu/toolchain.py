@@ -65,7 +65,8 @@ class Toolchain:
             return f"{name}.o"
 
         objects = compile_all(lambda pair: compile_unit(*pair), list(enumerate(units)))
-        _run([*self.command, "-shared", *objects, "-o", library.name, "-lm"], folder)
+        link = [*self.command, "-shared", *objects, "-o", library.name, "-lm"]
+        compile_all(lambda command: _run(command, folder), [link])  # zig's first link takes seconds, so it has a bar
 
 
 def find_toolchain() -> Toolchain:

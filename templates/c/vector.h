@@ -18,7 +18,8 @@
 #endif
 #if defined(AVX512_VECTORS) || defined(__AVX__) && VECTOR_BYTES == 32
 #define AVX_VECTORS
-#define X86(instruction, a, b) ({ vec y; __asm__(instruction " %2, %1, %0" : "=v"(y) : "v"(a), "v"(b)); y; })
+#define X86(instruction, a, b) \
+  ({ vec y; __asm__(instruction " {%2, %1, %0|%0, %1, %2}" : "=v"(y) : "v"(a), "v"(b)); y; })
 #endif
 
 #if REAL_BYTES == 4
@@ -87,6 +88,7 @@ INLINE vec at_most(vec x, vec bound) { return choose(x > bound, bound, x); }
 
 // The first `lanes` lanes of v, then `filler`.
 INLINE vec first_lanes(vec v, int lanes, real filler) {
+  if (LANES == 2 && lanes < 2) return (vec){v[0], filler};  // for SSE2, gcc 12 crashes on the mask below
   return lanes == LANES ? v : choose(lane_numbers() < (real)lanes, v, splat(filler));
 }
 
