@@ -70,6 +70,23 @@ def test_independent_matrix_products_share_a_launch_if_both_keep_their_room():
     assert "conv2_weight_grad(block" in launch and "InRibbons" in source
 
 
+def test_ribbons_in_shared_launches_give_the_gradients_of_plain_tiles(gpu, unchained, monkeypatch, tmp_path):
+    """Both have the same forward pass and round the same factors, so only the order of their sums differs."""
+    text = "input 16x7x6; repeat 2 { conv 16 3 pad=1 bias=false; batchnorm; relu }"
+
+    def gradients(way):
+        def choose(plans):
+            return min(plans, key=lambda p: (("ribbon" in p.name) != (way == "ribbon"), "tile" not in p.name, p.cost))
+
+        monkeypatch.setattr(schedule, "choose", choose)
+        assert ("InRibbons" in module_of(text, batch=5).source) == (way == "ribbon")
+        model = compiled(tmp_path, text, "cuda", batch=5, precision="auto")
+        return [gradient for count in (5, 2) for gradient in model.gradients(*samples_for(model, count))[1].values()]
+
+    for gradient, wanted in zip(gradients("ribbon"), gradients("plain"), strict=True):
+        np.testing.assert_allclose(gradient, wanted, atol=1e-5 * np.abs(wanted).max())
+
+
 def test_like_layers_share_chains():
     text = "input 8x8x8; repeat %d { conv 8 3 pad=same; batchnorm; relu }"
     sources = [module_of(text % layers).source for layers in (24, 72)]
