@@ -9,6 +9,7 @@ from itertools import count
 from math import log, radians, tan
 from typing import Annotated, Literal, TypeAlias
 
+from convgen.errors import Error
 from convgen.graph.builder import Builder
 from convgen.graph.expr import CHANNEL, Expr, Operand, at_most, exp, floor, select, sqrt
 from convgen.graph.network import AUGMENTING, noise
@@ -20,6 +21,7 @@ from convgen.layers.site import laid_out
 
 AUGMENTATIONS = Registry()
 _FIRST_STREAM = 2**20  # past those of any model's dropout layers
+_MOST_PIXELS = 2**23  # float32 holds the centre of every pixel up to here
 
 Point: TypeAlias = tuple[Expr, Expr]  # row and column, in the input's pixels, from its centre
 Area: TypeAlias = Annotated[float, Accepts("a number above 0, up to 1", number(lambda value: 0 < value <= 1))]
@@ -64,6 +66,8 @@ class Recipe:
 
     def grid(self, shape: Shape) -> Point:
         """The centre of each of a map's pixels. They lie along the channels, where vectors run."""
+        if shape.pixels > _MOST_PIXELS:
+            raise Error(f"`augment` moves or hides at most {_MOST_PIXELS:,} pixels, not {shape.pixels:,}. Use tiles")
         build, (height, width) = self.build, self.sides("")
         pixel = build.map(CHANNEL, "pixel", Shape(1, 1, shape.pixels, batched=False))
         row = floor((pixel + 0.5) / shape.width)
