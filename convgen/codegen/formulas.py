@@ -1,6 +1,6 @@
 """Prints scalar expressions, in the same words for C vectors and CUDA scalars.
 
-A target's header supplies the functions that `_CALLS` names, and `splat`, which widens a literal.
+A target's header supplies the functions that `_CALLS` names, and for `vectors` also `splat`, which widens a literal.
 """
 
 from collections import Counter
@@ -59,7 +59,7 @@ def uses(steps: Iterable[Tensor]) -> set[Expr | str]:
 
 
 def assignments(
-    steps: Iterable[Tensor], leaves: Mapping[Expr, str], namer: Namer, precision: Precision
+    steps: Iterable[Tensor], leaves: Mapping[Expr, str], namer: Namer, precision: Precision, vectors: bool = True
 ) -> tuple[list[tuple[str, str]], dict[Expr, str]]:
     """(variable, formula) pairs that compute some maps in order, and the variable of each map and leaf.
 
@@ -77,7 +77,9 @@ def assignments(
             return names[expr]
         if isinstance(expr, Constant):
             number = literal(expr.value, precision)
-            return f"splat({number})" if widen else f"({number})" if expr.value < 0 else number
+            if widen and vectors:
+                return f"splat({number})"
+            return f"({number})" if expr.value < 0 and context > _COMPARISON else number
         assert isinstance(expr, Apply), expr
         formula, binding = application(expr)
         if counts[expr] > 1 and expr.function not in COMPARISONS:

@@ -61,7 +61,9 @@ def kernel_summary(kernel: Kernel) -> list[str]:
     source = f"line {origin.line}: {origin.statement}" if origin.line else origin.statement
     title = f"{origin.name}{', backward' if origin.backward else ''}"
     lines = [f"{title} ({source})" if source else title]
-    if kernel.head and kernel.head.sources:
+    if kernel.head and isinstance(op := kernel.head.op, WeightGradient):
+        lines.append(f"The weights' gradient, for {op.image.shape} -> {op.windows.shape}")
+    elif kernel.head and kernel.head.sources:
         lines.append(f"{kernel.head.sources[0].shape} -> {kernel.domain}")
     fused = dict.fromkeys(t.origin.name for t in kernel.members if t.origin.name != origin.name)
     if fused:

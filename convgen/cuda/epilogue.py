@@ -4,7 +4,6 @@ Every loop shape gives it `pixel`, counted through the whole batch, `channel`, a
 With a width over 1 these are of the first element of a pack, and `value` is a `Pack`.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -18,8 +17,6 @@ from convgen.graph.network import RATE
 from convgen.graph.primitives import Output, Reduce, Stored
 from convgen.graph.tensor import Shape, Tensor
 from convgen.runtime.engine import Precision
-
-_WIDENED = re.compile(r"splat\(([^()]*)\)")  # a literal, which only the CPU's vectors need to widen
 
 
 @dataclass(frozen=True)
@@ -99,8 +96,8 @@ def plan_maps(
         if width > 1 and operand.shape.channels > 1:
             loads.append(Load(signature.namer.fresh(f"{pointer}_pack"), pointer, offset))
             leaves[operand] = f"{loads[-1].name}[n]"
-    pairs, names = assignments(kernel.steps, leaves, signature.namer, precision)
-    formulas = {name: _WIDENED.sub(r"\1", formula) for name, formula in pairs}
+    pairs, names = assignments(kernel.steps, leaves, signature.namer, precision, vectors=False)
+    formulas = dict(pairs)
     terms = [names[source] for tensor in kernel.reductions for source in tensor.sources]
     named = words(" ".join([*formulas.values(), *terms]))
 
