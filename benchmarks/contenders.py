@@ -9,6 +9,7 @@ from benchmarks.problem import assert_agree
 from benchmarks.timing import Contender, trial
 from tests.oracle import Twin, torch_loss, torch_optimizer
 
+EXACT = 1e-3  # the tolerance where both sides multiply in float32
 UPDATE_SLACK = 50  # times the tolerance: PyTorch's own float32 updates are up to 3% off the float64 ones
 
 
@@ -67,10 +68,11 @@ def torch_contenders(problem, *, compiled=True):
     return [TorchPeer(problem, **mode).contender() for mode in modes]
 
 
-def check_agreement(problem, contenders, tolerance=1e-3):
+def check_agreement(problem, contenders, tolerance=EXACT):
     """Fresh contenders, convgen first, must predict alike and, unless dropout makes them differ, step alike.
 
     Only the first step can be compared: in float32, a deep network's losses soon part even between PyTorch's modes.
+    Rounded factors turn so many ReLUs that they move even PyTorch's updates by a tenth, so then none are compared.
     """
 
     def update(tensors):
@@ -82,7 +84,7 @@ def check_agreement(problem, contenders, tolerance=1e-3):
         assert_agree(f"the predictions of convgen and {peer.name}", outputs, peer_outputs, tolerance)
         if not has_dropout:
             assert_agree(f"the losses of convgen and {peer.name}", loss, peer_loss, tolerance)
-    if not has_dropout:
+    if not has_dropout and tolerance <= EXACT:
         eager = TorchPeer(problem)
         eager.step(*eager.batches[0])
         expected = update({name: tensor.numpy(force=True) for name, tensor in eager.twin.tensors().items()})

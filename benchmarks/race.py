@@ -7,7 +7,7 @@ The share of the FMA peak counts the direct method's FLOPs, so Winograd can take
 import torch
 
 from benchmarks import keep_freed_memory
-from benchmarks.contenders import check_agreement, prepare_torch, torch_contenders
+from benchmarks.contenders import EXACT, check_agreement, prepare_torch, torch_contenders
 from benchmarks.options import chosen_paths, models_parser
 from benchmarks.problem import Problem
 from benchmarks.timing import Table, lead, time_in_turns
@@ -29,7 +29,7 @@ def main():
     for path in chosen_paths(options):
         problem = Problem.chosen(path, options, target=options.target)
         contenders = [problem.contender(), *torch_contenders(problem, compiled=not options.no_compile)]
-        check_agreement(problem, contenders, 1e-3 if options.target == "cpu" else 1e-2)  # a GPU multiplies in TF32
+        check_agreement(problem, contenders, EXACT if options.target == "cpu" else 1e-2)  # a GPU multiplies in TF32
         times = time_in_turns(contenders, options.rounds)
         rate = problem.step_flops() / times["convgen"]
         remark = f"; {rate / 1e9:.0f} GFLOP/s" + (f", {rate / peak:.0%} of peak" if peak else "")
