@@ -6,7 +6,6 @@ from math import prod
 from convgen import Error
 from convgen.language import parse_model
 
-_MOST_ELEMENTS = 3000
 _ACTIVATIONS = ("relu", "relu6", "leaky_relu 0.2", "prelu", "sigmoid", "tanh", "gelu", "silu", "hardswish", "softmax")
 
 
@@ -20,11 +19,16 @@ def _erases_its_input(layer):
 class _Writer:
     """Proposes statements, and keeps those that the language accepts at that point."""
 
+    most_elements = 3000
+
     def __init__(self, seed):
         self.random = random.Random(seed)
-        spatial = [self.random.randint(3, 14) for _ in range(self.random.choice([1, 2, 2]))]
-        self.shape = (self.random.randint(1, 5), *spatial)
+        self.shape = self.input_shape()
         self.lines = [f"t0: input {list(self.shape)}"]
+
+    def input_shape(self):
+        spatial = [self.random.randint(3, 14) for _ in range(self.random.choice([1, 2, 2]))]
+        return self.random.randint(1, 5), *spatial
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -91,15 +95,38 @@ class _Writer:
                 model = parse_model("\n".join([*self.lines, line]), "random.net")
             except Error:
                 continue
-            if prod(model.output_shape) <= _MOST_ELEMENTS and not any(map(_erases_its_input, model.layers)):
+            if prod(model.output_shape) <= self.most_elements and not any(map(_erases_its_input, model.layers)):
                 self.lines.append(line)
                 self.shape = model.output_shape
                 return
 
 
-def random_model(seed):
+class _LargeWriter(_Writer):
+    """Long rows, many pixels, whole vectors of channels and wide pools, which have plans of their own."""
+
+    most_elements = 300_000
+
+    def input_shape(self):
+        side, channels = self.random.randint, self.pick(1, 2, 3, 4, 16)
+        spatial = self.pick([side(300, 9000)], [side(2, 6), side(200, 1200)], [side(20, 90), side(20, 90)], [48, 96])
+        return channels, *spatial
+
+    def convolution(self):
+        plain = f"conv {self.pick(2, 3, 6, 16, 24, 32, 48)} {self.pick(1, 3)} pad=same"
+        return self.pick(plain, super().convolution())
+
+    def pointwise(self):
+        return self.pick(f"groupnorm {self.pick(1, 2, 4, 'channels')}", *[super().pointwise()] * 3)
+
+    def resizing(self):
+        pool = f"maxpool {self.size(5, 7, 9)} stride={self.size(1, 1, 2)} pad={self.pad()}"
+        cropped = [max(1, side - self.random.randint(0, 9)) for side in self.shape[1:]] or 1
+        return self.pick(pool, f"crop {cropped} at={self.pick('center', 'start', 'end')}", *[super().resizing()] * 2)
+
+
+def random_model(seed, large=False):
     """A model's text, and whether its targets are class numbers."""
-    writer = _Writer(seed)
+    writer = _LargeWriter(seed) if large else _Writer(seed)
     writer.add(writer.convolution)
     for _ in range(writer.random.randint(2, 6)):
         writer.add(writer.convolution, writer.pointwise, writer.resizing, writer.branch)
