@@ -19,6 +19,7 @@ from convgen.graph.primitives import Input, Output, Over, Permute, Resample, Spl
 from convgen.runtime.engine import SAMPLE_TYPES
 
 _PIXELS_TO_REPEAT = 128  # that pay for repeating the values of many channels once
+_PIXELS_AHEAD = 16
 _C_TYPES = {"uint8": "uint8_t", "int64": "int64_t", "float32": "float", "float64": "double"}
 
 
@@ -37,7 +38,9 @@ def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
         epilogue = write_epilogue(kernel, setup, fold, strip)
     plan = {"pixels": "samples * PIXELS" if domain.batched else "PIXELS"}
     notes = [f"{fold} pixels lie side by side in the lanes."] if fold > 1 else []
-    job, *finishers = fused_jobs(kernel, epilogue, template, constants, {}, plan, notes)
+    # Putting sums away pays only for a whole strip.
+    wanted = min(ceil_div(strip, domain.pixels), setup.task_samples) if kernel.over is Over.BATCH else 1
+    job, *finishers = fused_jobs(kernel, epilogue, template, constants, {}, plan, notes, wanted_samples=wanted)
     return [replace(job, prepares=not kernel.reductions and SAMPLES not in uses(kernel.steps)), *finishers]
 
 
@@ -68,7 +71,9 @@ def plan_splice(kernel: Kernel, op: Splice, setup: Setup) -> list[Job]:
         "PARTS": len(parts),
         "STRIP": _strip(kernel, kernel.domain.channels, setup),
     }
-    return fused_jobs(kernel, write_epilogue(kernel, setup), "splice", constants, reads, {"parts": parts})
+    # Reading a part of each pixel defeats the processor's own prefetching.
+    plan = {"parts": parts, "ahead": _PIXELS_AHEAD if setup.is_far(kernel.domain) else 0}
+    return fused_jobs(kernel, write_epilogue(kernel, setup), "splice", constants, reads, plan)
 
 
 def plan_resample(kernel: Kernel, op: Resample, setup: Setup) -> list[Job]:

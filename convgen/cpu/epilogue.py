@@ -110,10 +110,15 @@ class Writer:
         streams = [name for name, tensor in (out.reads | out.writes).items() if tensor.shape == self.domain]
         if self.setup.is_far(self.domain):
             out.each += [f"prefetch({name} + {self.here} + {self.ahead});" for name in streams]
-        # Weights and their gradients lie in other cores' caches, and stores would claim them one by one.
-        elif not self.domain.batched and self.domain.size > self.setup.l1_reals and self.setup.options.threads > 1:
+        elif self._lies_in_other_caches():
             calls = {name: "claim" if name in out.writes else "prefetch" for name in streams}
             out.each += [f"{call}({name} + {self.here} + {self.ahead});" for name, call in calls.items()]
+
+    def _lies_in_other_caches(self) -> bool:
+        """As weights and their gradients do, unless they are very large. Stores would claim their lines one by one."""
+        setup, threads = self.setup, self.setup.options.threads
+        fits = setup.l1_reals < self.domain.size < 4 * threads * setup.l2_reals
+        return fits and threads > 1 and not self.domain.batched
 
     def _vectors_are_whole(self) -> bool:
         op = self.kernel.members[0].op
