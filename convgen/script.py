@@ -77,7 +77,7 @@ def _run_to_resume(model_file: Path, options: Namespace) -> tuple[Path | None, "
 def _model(model_file: Path, options: Namespace, earlier: "Plan | None", team: Team) -> "Model":
     """What the command line leaves open is as an earlier run had it, so that it continues to the same bits."""
     from convgen.model import read
-    from convgen.training.learner import usable_cores
+    from convgen.runtime.cores import usable_cores
 
     lets, settings = console.lets_of(options), console.overrides_of(options)
     target, threads = options.target, options.threads
@@ -86,5 +86,9 @@ def _model(model_file: Path, options: Namespace, earlier: "Plan | None", team: T
         lets, settings = {**was.lets, **lets}, {**was.settings, **settings}
         target = target or ("cpu" if machine.target == "cpu" else "auto")
         if threads is None and machine.ranks == team.size:
-            threads = machine.threads if machine.threads_were_given or machine.threads < usable_cores(team) else None
+            threads = (
+                machine.threads
+                if machine.threads_were_given or machine.threads < usable_cores(team.core_sharers)
+                else None
+            )
     return read(model_file, target or "auto", threads, team, lets, settings)

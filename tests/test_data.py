@@ -205,7 +205,7 @@ def test_a_schema_is_stored_as_json():
     schema = Schema("mask", ("é", '"'), palette=((1, 2, 3),), pixel_range=(-1, 1))
     assert Schema.from_json(schema.to_json()) == schema
     assert schema.output_names(3) == ("é", '"', "2")
-    for text, cause in [('{"version": 2}', "newer"), ("[", "damaged"), ("[]", "damaged")]:
+    for text, cause in [('{"version": 3}', "newer"), ("[", "damaged"), ("[]", "damaged")]:
         with pytest.raises(convgen.Error, match=cause):
             Schema.from_json(text)
 

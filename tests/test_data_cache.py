@@ -19,7 +19,9 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.data import decoding, images, named, storage
+from convgen.data import named, storage
+from convgen.data.images import decoding
+from convgen.data.images import files as images
 from convgen.training.preparation import gather, learn_from
 from tests.data_files import greys, learner, read, save, save_all
 from tests.toys import write_idx
@@ -99,7 +101,8 @@ KILLED = """
 import os, sys
 from pathlib import Path
 import loky
-from convgen.data import cache, decoding, framing
+from convgen.data import cache
+from convgen.data.images import decoding, framing
 
 loky.cpu_count, decoding._FILES_FOR_A_PROCESS, decoding._CHUNK_FILES = lambda: 2, 1, 1
 write = cache.write
@@ -132,7 +135,7 @@ def test_workers_are_deaf_to_ctrl_c_from_their_start():
     """In a new process, where the first worker also starts Python's resource tracker."""
     script = """
 import signal, loky
-from convgen.data import decoding
+from convgen.data.images import decoding
 loky.cpu_count = lambda: 2
 with decoding._workers(10**6) as (pool, _):
     with decoding._interrupts_blocked():

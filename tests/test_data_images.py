@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import convgen
-from convgen.data import decoding, faults
-from convgen.data.images import as_image, image_size
+from convgen.data.images import decoding, faults
+from convgen.data.images.files import as_image, image_size
 from convgen.data.inputs import read_inputs
 from convgen.data.schema import Schema
 from convgen.training.preparation import evaluation_split

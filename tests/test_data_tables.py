@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.data import table
 from convgen.data.schema import Schema
+from convgen.data.tables import table
 from convgen.training.preparation import evaluation_split
 from tests.data_files import greys, inputs_of, learner, read, save_all
 

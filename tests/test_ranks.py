@@ -15,8 +15,7 @@ import pytest
 import convgen
 from convgen import cli
 from convgen.runtime import cuda_device
-from convgen.training.learner import usable_cores
-from convgen.training.team import ALONE
+from convgen.runtime.cores import usable_cores
 from tests import emulator
 from tests.toys import NOISY, SEGMENTER, assert_same_bits, compiled, masks, metrics, pictures, write_idx, write_model
 
@@ -137,7 +136,7 @@ def test_a_job_that_fails_or_is_stopped_says_so_once_and_resumes(tmp_path, monke
 
     status, output = ending_of(launch(trainer, "--out=whole"))
     assert status == 0
-    assert output.count(f"({max(1, usable_cores(ALONE) // 2)} thread") == output.count("in each of 2 ranks") == 1
+    assert output.count(f"({max(1, usable_cores() // 2)} thread") == output.count("in each of 2 ranks") == 1
     assert output.count("epoch 4: loss") == 1
 
     status, output = ending_of(launch(trainer, "--out=whole"))

@@ -10,7 +10,8 @@ PACKAGE = Path(convgen.__file__).parent
 LEVELS = [
     ("errors", "progress", "resources", "graph"),
     ("runtime", "layers"),
-    ("language", "codegen", "data"),
+    ("codegen", "data"),
+    ("language",),
     ("cpu", "cuda", "report"),
     ("pipeline",),
     ("check", "training"),

@@ -10,7 +10,7 @@ import pytest
 from loky.backend import context
 
 import convgen
-from convgen.training.learner import usable_cores
+from convgen.runtime.cores import usable_cores
 from convgen.training.team import Team
 from tests.toys import assert_same_bits, compiled, in_a_child, pictures
 
@@ -44,7 +44,7 @@ def test_ranks_share_their_machines_cores(quota, sharers, threads):
     quota("800000 100000")
     team = Team()
     team.core_sharers = sharers
-    assert usable_cores(team) == threads
+    assert usable_cores(team.core_sharers) == threads
 
 
 def test_two_trainers_on_one_core_give_the_bits_of_one_alone(tmp_path):

@@ -75,7 +75,7 @@ def _with_scaling(result: "Imported", how: str) -> "Imported":
 
 
 def _with_classes(result: "Imported", path: Path) -> "Imported":
-    from convgen.data.dialect import opened
+    from convgen.data.tables.dialect import opened
 
     with opened(path) as lines:
         names = tuple(filter(None, map(str.strip, lines)))

@@ -1,5 +1,6 @@
 """Checked samples, and parts of them that share their memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -27,6 +28,11 @@ class Split:
     namer: Namer = None
     chosen: Array | None = None  # None for every row
     checksum: int | None = None  # of `inputs`, where it is known without reading them
+    paths: Sequence[str] = ()  # for each row of `inputs`, its image file, if it has one
+    file_hashes: Array | None = None  # for each row, a uint64 of that file's bytes and page: the same at any input size
+    groups: Array | None = None  # for each row, its cell in the `group` column, as text
+    other_files: Sequence[str] = ()  # all that was read beside `paths`: masks, tables, arrays, lists
+    left_out: tuple[str, ...] = ()  # rows, columns, sheets or bands of those files, counted and named
 
     def __len__(self) -> int:
         return len(self.inputs if self.chosen is None else self.chosen)

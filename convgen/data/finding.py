@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from convgen.data.faults import BadImages
-from convgen.data.folders import role_of
+from convgen.data.images.faults import BadImages
 from convgen.data.listing import images_under, is_image
 from convgen.data.names import part_of, tidy
-from convgen.data.table import Table
+from convgen.data.roles import role_of
+from convgen.data.tables.table import Table
 
 
 def images_named_in(table: Table, column: int, *, targets: bool = False) -> list[str]:

@@ -2,31 +2,21 @@
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from convgen.data.dataset import Split
-from convgen.data.decoding import Decoded, cached_images
-from convgen.data.faults import BadImages, noted_in
-from convgen.data.framing import Framing, fits_images
+from convgen.data.images.faults import BadImages
+from convgen.data.images.samples import image_split, pair_split
 from convgen.data.listing import IMAGE_SUFFIXES, files_in, has_images, images_under, subfolders
-from convgen.data.masks import read_masks
-from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, stems, tidy, words
+from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, tidy, words
 from convgen.data.needs import Needs, Unlabelled, sizes
+from convgen.data.roles import INPUT_WORDS, MASK_WORDS, PICTURE_WORDS, role_of
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.progress import note
-from convgen.runtime.engine import Array
-
-_INPUTS = {"image", "img", "input", "x", "photo", "frame", "source", "noisy", "lr", "low", "blurred", "blurry"}
-_MASKS = {"mask", "label", "annotation", "segmentation", "seg", "trimap"}
-_PICTURES = {"target", "output", "y", "clean", "hr", "high", "sharp", "gt", "truth", "groundtruth"}
-_IMAGES_SEEN = 64
-_NEARLY_BLACK = 16  # the white of a 12-bit camera, in a 16-bit file
 
 
 def part_folders(path: Path) -> dict[Part, Path]:
@@ -95,27 +85,6 @@ def _folders_of(paths: list[str], start: int) -> list[str]:
     return in_order({path[start:end] for path in paths if (end := path.find("/", start)) > 0})
 
 
-def image_split(source: Path, paths: Sequence[str], targets: Array | None, schema: Schema, needs: Needs) -> Split:
-    """With no targets, the images are their own."""
-    images = _input_images(source, paths, needs)
-    targets = images.pixels if targets is None else targets
-    return Split(images.pixels, targets, str(source), schema, paths.__getitem__, checksum=images.checksum)
-
-
-def _input_images(source: Path, paths: Sequence[str], needs: Needs) -> Decoded:
-    images = cached_images(source, paths, Framing.of_inputs(needs, source))
-    if (brightest := _brightest(images)) <= _NEARLY_BLACK:
-        note(
-            f"the images of {source} are nearly black: their pixels reach only {brightest} of 255. "
-            "If they use a small part of 16 bits, stretch them to all of it, or save them as .npy"
-        )
-    return images
-
-
-def _brightest(images: Decoded) -> int:
-    return int(images.pixels[:: len(images.pixels) // _IMAGES_SEEN + 1].max())
-
-
 def find_images(path: Path, needs: Needs) -> Parts:
     """With no targets."""
 
@@ -150,10 +119,6 @@ def find_pairs(path: Path, needs: Needs) -> Parts:
     }
 
 
-def role_of(name: str) -> str | None:
-    return "targets" if stems(name) & (_MASKS | _PICTURES) else "inputs" if stems(name) & _INPUTS else None
-
-
 def _folder_pairs(input_folders: list[Path], target_folders: list[Path], needs: Needs) -> Split:
     for role, (first, *rivals) in (("inputs", input_folders), ("targets", target_folders)):
         if rivals:
@@ -178,41 +143,9 @@ def _keys(folder: Path, paths: list[str], *, plain: bool) -> dict[str, str]:
     for path in paths:
         key = tidy(os.path.splitext(path[len(str(folder)) + 1 :])[0])  # noqa: PTH122
         if plain:
-            roles = _INPUTS | _MASKS | _PICTURES
+            roles = INPUT_WORDS | MASK_WORDS | PICTURE_WORDS
             pieces = re.findall(r"[^\W\d_]+|\d+", key.casefold())
             key = " ".join(piece for piece in pieces if piece.removesuffix("s") not in roles)
         if found.setdefault(key, path) != path:
             raise Error(f"{found[key]} and {path} have the same name, so they cannot be paired. Rename or remove one")
     return found
-
-
-def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: str, needs: Needs) -> Split:
-    """`name` is that of the targets' folder or column, which tells masks from pictures where the model does not."""
-    framing, shape = Framing.of_inputs(needs, source), needs.output_shape
-    for given, made in zip(framing.window, shape[1:], strict=True):
-        if made < given and not any(made in (given // step, -(-given // step)) for step in range(2, given + 1)):
-            raise Error(
-                f"the model turns {sizes(framing.window)} pixels into {sizes(shape[1:])}, so the targets for {source} "
-                "would not line up with them. Give its convolutions `pad=same`"
-            )
-    faults: list[str] = []
-    with noted_in(faults):
-        images = _input_images(source, paths, needs)
-    with noted_in(faults):
-        targets, schema = _target_images(source, twins, name, needs)
-    if not faults:
-        unlike = np.flatnonzero(np.abs(np.log(images.aspects / targets.aspects)) > 0.05).tolist()
-        faults = [f"{paths[at]} and {twins[at]} have other proportions. Is one of them turned or cut?" for at in unlike]
-    if faults:
-        raise BadImages(*faults)
-    return Split(images.pixels, targets.pixels, str(source), schema, paths.__getitem__, checksum=images.checksum)
-
-
-def _target_images(source: Path, paths: Sequence[str], name: str, needs: Needs) -> tuple[Decoded, Schema]:
-    shape = needs.output_shape
-    if needs.wants == "classes" or needs.schema.kind == "mask" or stems(name) & _MASKS or not fits_images(shape):
-        return read_masks(source, paths, needs)
-    pictures = cached_images(source, paths, replace(Framing.of_inputs(needs, source), shape=shape), "targets")
-    if not needs.known and 0 < _brightest(pictures) < needs.classes:  # class numbers, as in a folder `gt`
-        return read_masks(source, paths, needs)
-    return pictures, Schema("image")

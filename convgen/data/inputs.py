@@ -6,20 +6,21 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
 
-from convgen.data import idx, numpy_files, tables
+from convgen.data import idx, numpy_files
 from convgen.data.arranging import arranged_inputs, shaped
 from convgen.data.arrays import blocks, check_finite
-from convgen.data.columns import id_column, layout_of
-from convgen.data.decoding import streamed_images
-from convgen.data.faults import past_bad_images
 from convgen.data.finding import images_named_in
-from convgen.data.framing import Framing, fits_images
+from convgen.data.images.decoding import streamed_images
+from convgen.data.images.faults import past_bad_images
+from convgen.data.images.framing import Framing, fits_images
 from convgen.data.listing import files_in, images_under, is_image
 from convgen.data.names import in_order, listed, part_of
 from convgen.data.needs import Needs
 from convgen.data.schema import Schema
 from convgen.data.sources import reading
-from convgen.data.table import Table
+from convgen.data.tables import samples as tables
+from convgen.data.tables.columns import id_column, layout_of
+from convgen.data.tables.table import Table
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 

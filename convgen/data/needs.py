@@ -1,10 +1,12 @@
 """What the readers must know of a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Literal
 
-from convgen.data.schema import Resize, Schema
+from convgen.data.images.options import ImageOptions, MaskOptions
+from convgen.data.schema import ChannelAxis, Resize, Schema
+from convgen.data.tables.options import TableOptions
 from convgen.errors import Error
 
 
@@ -21,9 +23,19 @@ class Needs:
     ignore: int | None = None
     label: tuple[str | int, ...] = ()
     drop: tuple[str | int, ...] = ()
-    resize: Resize = "crop"
+    resize: Resize = "auto"
     precision: str = "float32"
     known: Schema | None = None  # of the data that the model learnt from
+    input_mean: tuple[float, ...] | None = None  # where `normalize` gives numbers, which tell the inputs' units
+    # What the model file states. It comes before `known`, which comes before inference.
+    features: tuple[str | int, ...] = ()
+    group: str | int | None = None
+    class_names: tuple[str, ...] = ()
+    channel_axis: ChannelAxis | None = None
+    target_range: tuple[float, float] | None = None
+    table: TableOptions = field(default_factory=TableOptions)
+    image: ImageOptions = field(default_factory=ImageOptions)
+    mask: MaskOptions = field(default_factory=MaskOptions)
 
     @property
     def schema(self) -> Schema:

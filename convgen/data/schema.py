@@ -1,14 +1,19 @@
 """What a model remembers of its training data."""
 
 import json
-from dataclasses import asdict, dataclass, fields
-from typing import Any, Literal, TypeAlias
+from dataclasses import asdict, dataclass, field, is_dataclass
+from typing import Any, Literal, TypeAlias, TypeVar
 
+from convgen.data.images.options import ImageOptions, MaskOptions
+from convgen.data.tables.options import TableOptions
 from convgen.errors import Error
 
-VERSION = 1
+VERSION = 2
 
-Resize: TypeAlias = Literal["crop", "stretch"]
+_Value = TypeVar("_Value")
+
+Resize: TypeAlias = Literal["auto", "crop", "pad", "stretch"]
+ChannelAxis: TypeAlias = Literal["first", "last"]
 Colour: TypeAlias = tuple[int, int, int]
 # One class for a sample, several labels, numbers, a class for each pixel, a picture, or the input itself.
 Kind: TypeAlias = Literal["classes", "labels", "values", "mask", "image", "input"]
@@ -21,11 +26,16 @@ class Schema:
     kind: Kind | None = None  # of the targets
     class_names: tuple[str, ...] = ()  # a single output may tell two classes apart, and a model may have spare outputs
     columns: tuple[str, ...] = ()  # all of a table's; with no header, their numbers
-    feature_columns: tuple[str, ...] = ()
+    feature_columns: tuple[str, ...] = ()  # in the order of the input's values: by channel, row and column
     label_columns: tuple[str, ...] = ()
-    resize: Resize = "crop"
+    resize: Resize = "auto"
     palette: tuple[Colour, ...] = ()  # how each class looks in a mask
     pixel_range: tuple[float, float] = (0, 255)  # the targets that stand for black and for white
+    channel_axis: ChannelAxis | None = None  # of arrays and rows whose shape does not tell
+    table: TableOptions = field(default_factory=TableOptions)
+    image: ImageOptions = field(default_factory=ImageOptions)
+    mask: MaskOptions = field(default_factory=MaskOptions)
+    version: int = VERSION  # weights go on reading their data by the rules that they were trained with
 
     def output_names(self, count: int) -> tuple[str, ...]:
         """A name for each of `count` classes or outputs: its own, or else its number."""
@@ -33,7 +43,7 @@ class Schema:
         return (*names[:count], *map(str, range(len(names), count)))
 
     def to_json(self) -> str:
-        return json.dumps({"version": VERSION, **asdict(self)})
+        return json.dumps(asdict(self))
 
     @staticmethod
     def from_json(text: str) -> "Schema":
@@ -41,9 +51,19 @@ class Schema:
             stored = json.loads(text)
             if stored["version"] > VERSION:
                 raise Error("the data's description was written by a newer convgen. Upgrade convgen to read it")
-            return Schema(**{each.name: _frozen(stored[each.name]) for each in fields(Schema) if each.name in stored})
+            schema = _from_fields(Schema(), stored)
+            return Schema() if schema == Schema(resize="crop", version=1) else schema  # it has read no files
         except (ValueError, TypeError, KeyError) as error:
             raise Error(f"the data's description is damaged: {error}") from error
+
+
+def _from_fields(default: _Value, stored: dict[str, Any]) -> _Value:
+    values = {
+        name: _from_fields(old, stored[name]) if is_dataclass(old) else _frozen(stored[name])
+        for name, old in vars(default).items()
+        if name in stored
+    }
+    return type(default)(**values)
 
 
 def _frozen(value: Any) -> Any:

@@ -16,6 +16,7 @@ from convgen.data import idx
 from convgen.data.arranging import arranged, own_targets
 from convgen.data.arrays import as_inputs, as_numbers
 from convgen.data.dataset import Split
+from convgen.data.globs import Globs
 from convgen.data.listing import has_images, subfolders
 from convgen.data.named import DOWNLOADS, NAMES, place_of
 from convgen.data.names import Part, Parts, listed
@@ -36,7 +37,7 @@ class Dataset:
     """A source of samples. Each part is read when it is first asked for, and once for models with the same needs."""
 
     def __init__(self, source: object, origin: str = "the arrays") -> None:
-        self.source = settled(source) if isinstance(source, str | PathLike) else source
+        self.source = settled(source) if isinstance(source, str | PathLike | Globs) else source
         self.origin = origin
         self._read: dict[tuple[Needs, tuple[Part, ...]], Split | None] = {}
 
@@ -53,7 +54,7 @@ class Dataset:
         return self._read[needs, parts]
 
 
-Source: TypeAlias = str | PathLike[str] | tuple[Any, Any] | np.ndarray[Any, Any] | Dataset
+Source: TypeAlias = str | PathLike[str] | Globs | tuple[Any, Any] | np.ndarray[Any, Any] | Dataset
 
 
 def open_dataset(source: Source, origin: str = "the arrays") -> Dataset:
@@ -62,7 +63,7 @@ def open_dataset(source: Source, origin: str = "the arrays") -> Dataset:
 
 
 def is_arrays(source: object) -> bool:
-    return not isinstance(source.source if isinstance(source, Dataset) else source, str | PathLike)
+    return not isinstance(source.source if isinstance(source, Dataset) else source, str | PathLike | Globs)
 
 
 def settled(place: object) -> str:
@@ -71,6 +72,8 @@ def settled(place: object) -> str:
         return settled(place.source)
     if isinstance(place, str) and place in NAMES:
         return place
+    if globs := Globs.parse(place) if isinstance(place, str) else place if isinstance(place, Globs) else None:
+        return str(globs.under(Path.cwd()))
     if not isinstance(place, str | PathLike):
         raise Error(f"the data setting takes a name or a path, not {type(place).__name__}. Pass arrays to fit")
     if not fspath(place):
@@ -119,7 +122,8 @@ def _find(path: Path, needs: Needs, *, unlabelled: bool = False, depth: int = 0)
     """With `unlabelled`, any folder of images will do."""
     if parts := idx.find(path, needs):
         return parts
-    from convgen.data import cifar, folders, numpy_files, tables
+    from convgen.data import cifar, folders, numpy_files
+    from convgen.data.tables import samples as tables
 
     inside = partial(_find, needs=needs, unlabelled=unlabelled, depth=depth + 1)
 

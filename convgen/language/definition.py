@@ -186,6 +186,11 @@ _PLAIN_OVERRIDES: dict[str, Callable[[Any], Any]] = {
     "weights": lambda path: Path(str(path)),
     "label": _columns,
     "drop": _columns,
+    "features": _columns,
+    "group": lambda by: int(by) if str(by).removeprefix("-").isdecimal() else str(by).strip('"'),
+    "class_names": lambda names: tuple(
+        str(name).strip().strip('"') for name in (names.split(",") if isinstance(names, str) else names)
+    ),
 }
 
 
@@ -196,6 +201,8 @@ def _option_lines(overrides: Mapping[str, object]) -> Iterator[Statement]:
             yield from (_option(name, part) for part in parts if str(part).strip())
         elif name == "freeze" and str(value).lower() in ("true", "false", "none"):
             yield from [_option(name, "")] if str(value).lower() == "true" else []
+        elif name == "target_range" and isinstance(value, list | tuple):
+            yield _option(name, " ".join(map(str, value)))
         elif name not in _PLAIN_OVERRIDES:
             yield _option(name, value)
 

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
+from convgen.data.globs import Globs
+from convgen.data.images.options import ImageOptions, MaskOptions
+from convgen.data.schema import ChannelAxis, Resize
+from convgen.data.tables.options import TableOptions
 from convgen.language.binding import Bound, bind, checked
 from convgen.language.scope import Scope
 from convgen.language.source import ModelError, nearest
@@ -16,6 +20,7 @@ from convgen.layers.arguments import (
     Count,
     Mistake,
     Natural,
+    Number,
     Positive,
     Word,
     alternatives,
@@ -56,11 +61,19 @@ class Freeze:
 
 @dataclass(frozen=True)
 class Settings:
-    data: str | Path | None = None  # a bare name, or a path that leads from the working directory
-    validation: str | Path | None = None
+    data: str | Path | Globs | None = None  # a bare name, or a path that leads from the working directory
+    validation: str | Path | Globs | None = None
     label: tuple[str | int, ...] = ()  # a table's columns, by name or by number
     drop: tuple[str | int, ...] = ()
-    resize: Literal["crop", "stretch"] = "crop"
+    features: tuple[str | int, ...] = ()
+    group: str | int | None = None
+    class_names: tuple[str, ...] = ()
+    channel_axis: ChannelAxis | None = None
+    target_range: tuple[float, float] | None = None
+    resize: Resize | None = None
+    table: TableOptions = field(default_factory=TableOptions)
+    image: ImageOptions = field(default_factory=ImageOptions)
+    mask: MaskOptions = field(default_factory=MaskOptions)
     batch: int = 32
     epochs: int = 10
     seed: int = 0
@@ -105,6 +118,10 @@ Columns: TypeAlias = Annotated[
     tuple[str | int, ...],
     Accepts("a column's name or number", either(list_of(_column), lambda one: list_of(_column)((one,)))),
 ]
+Column: TypeAlias = Annotated[str | int, Accepts("a column's name or number, or a quoted pattern", _column)]
+Pattern: TypeAlias = Annotated[
+    str, Accepts("a pattern in double quotes", lambda v: v if isinstance(v, str) and _place(v) else None)
+]
 LayerName: TypeAlias = Annotated[str, Accepts("a label, or a layer's name from `convgen summary`", _name)]
 Seed: TypeAlias = Annotated[int, Accepts("a whole number from 0 to below 2**64", whole(0, 2**64 - 1))]
 Means: TypeAlias = Annotated[tuple[float, ...], _per_channel("a number", number())]
@@ -112,33 +129,94 @@ Spreads: TypeAlias = Annotated[tuple[float, ...], _per_channel("a number above 0
 
 
 @SETTINGS
-def data(source: Data) -> str | Path:
-    """A data set's name, or a quoted path from the model file's folder."""
+def data(
+    source: Data | None = None, *, images: Pattern | None = None, targets: Pattern | None = None
+) -> str | Path | Globs:
+    """A data set's name, a quoted path from the model file's folder, or patterns such as `images="a/*.jpg"`."""
+    if images and not source:
+        return Globs(images, targets)
+    if not source or images or targets:
+        raise Mistake("give either a name or a path, or patterns", 'as in `images="a/*.jpg" targets="b/*.png"`')
     return source
 
 
 @SETTINGS
-def validation(source: Data) -> str | Path:
-    """The same, for the data that each epoch is judged on."""
-    return source
+def validation(
+    source: Data | None = None, *, images: Pattern | None = None, targets: Pattern | None = None
+) -> str | Path | Globs:
+    """The same, for the data that each epoch is scored on."""
+    return data(source, images=images, targets=targets)
 
 
 @SETTINGS
 def label(*columns: Columns) -> tuple[str | int, ...]:
-    """A CSV's target columns, by name or by number; see [Data](data.md)."""
+    """A table's target columns, by name or by number; see [Tables](tables.md)."""
     return sum(columns, ())
 
 
 @SETTINGS
 def drop(*columns: Columns) -> tuple[str | int, ...]:
-    """A CSV's columns to leave out."""
+    """A table's columns to leave out."""
     return sum(columns, ())
 
 
 @SETTINGS
-def resize(how: Literal["crop", "stretch"]) -> str:
-    """For images of another size: `crop` (the default) scales and keeps the middle, and `stretch` keeps it all."""
+def features(*columns: Columns) -> tuple[str | int, ...]:
+    """A table's input columns, in channel, row, column order."""
+    return sum(columns, ())
+
+
+@SETTINGS
+def group(by: Column) -> str | int:
+    """Keeps each group on one side of a split: a table's column, or a quoted regular expression for files' paths."""
+    return by
+
+
+@SETTINGS
+def class_names(*names: Columns) -> tuple[str, ...]:
+    """The classes, in the order of the outputs."""
+    texts = tuple(map(str, sum(names, ())))
+    if len({*texts}) < len(texts):
+        raise Mistake("a class is named twice", "give each output a name of its own")
+    return texts
+
+
+@SETTINGS
+def channel_axis(place: ChannelAxis) -> str:
+    """`first` or `last`, for arrays and rows of values whose shape fits both."""
+    return place
+
+
+@SETTINGS
+def target_range(black: Number, white: Number) -> tuple[float, float]:
+    """The values in target arrays that stand for black and for white."""
+    if black >= white:
+        raise Mistake("black must be below white", "as in `target_range 0 255`")
+    return black, white
+
+
+@SETTINGS
+def resize(how: Resize) -> str:
+    """For images of another size: `auto` (the default), `crop`, `pad` or `stretch`; see [Images](images.md)."""
     return how
+
+
+@SETTINGS
+def table(options: TableOptions) -> TableOptions:
+    """How a table was saved, where its content does not tell; see [Tables](tables.md)."""
+    return options
+
+
+@SETTINGS
+def image(options: ImageOptions) -> ImageOptions:
+    """What the numbers in image files mean; see [Images](images.md)."""
+    return options
+
+
+@SETTINGS
+def mask(options: MaskOptions) -> MaskOptions:
+    """How masks encode classes; see [Images](images.md#masks)."""
+    return options
 
 
 @SETTINGS
@@ -265,4 +343,6 @@ def _value(name: str, call: Call, folder: Path, input_channels: int) -> object:
             if len(numbers) not in (1, input_channels):
                 message = f"`normalize` has values for {len(numbers)} channels, but the input has {input_channels}"
                 raise Mistake(message, "give one value, or one for each channel", argument)
+    if isinstance(value, Globs):
+        return value.under(folder)
     return folder / value if isinstance(value, Path) else value

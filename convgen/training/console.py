@@ -14,11 +14,19 @@ from convgen.errors import Error
 from convgen.progress import BAR_STYLE as BAR_STYLE  # train.py takes it from here
 
 SETTINGS = {
-    "data": "a data set's name or path",
+    "data": 'a data set\'s name or path, or "images=PATTERN targets=PATTERN"',
     "validation": "the data to validate on, in place of the test part of --data",
-    "label": "a CSV's target columns, by name or number, with commas between",
-    "drop": "a CSV's columns to leave out",
-    "resize": "crop or stretch, for images of another size",
+    "label": "a table's target columns, by name or number, with commas between",
+    "drop": "a table's columns to leave out",
+    "features": "a table's input columns, in channel, row, column order",
+    "group": "a column, or a regular expression for paths, whose groups each stay on one side of a split",
+    "class_names": "the classes in the order of the outputs, with commas between",
+    "channel_axis": "first or last, for arrays whose shape fits both",
+    "target_range": 'the values in target arrays for black and white, as in "0 255"',
+    "resize": "auto, crop, pad or stretch, for images of another size",
+    "table": 'as in "header=true decimal=comma"',
+    "image": 'as in "white=255"',
+    "mask": 'as in "threshold=127"',
     "batch": "samples in a step",
     "epochs": "passes over the data",
     "seed": "decides initial weights, shuffling and dropout",
@@ -51,7 +59,7 @@ def add_model_options(parser: ArgumentParser) -> None:
     add_machine_options(parser)
     group = parser.add_argument_group("training settings", "Each overrides its line in the model's train section.")
     for name, meaning in SETTINGS.items():
-        group.add_argument(f"--{name}", help=meaning)
+        group.add_argument(_flag(name), help=meaning)
 
 
 def add_run_options(parser: ArgumentParser) -> None:
@@ -76,7 +84,7 @@ def model_arguments(options: Namespace) -> list[str]:
     """The command line that gives a trainer the same model options."""
     given = [(name, getattr(options, name)) for name in ("target", "threads", *SETTINGS)]
     given += [("set", assignment) for assignment in options.set]
-    return [f"--{name}={value}" for name, value in given if value is not None]
+    return [f"{_flag(name)}={value}" for name, value in given if value is not None]
 
 
 def run_arguments(options: Namespace) -> list[str]:
@@ -118,6 +126,10 @@ def folder(text: str) -> Path:
     if not text:
         raise ArgumentTypeError("the path is empty")
     return Path(os.path.expanduser(text))  # noqa: PTH111 (no shell expands --out=~/run, and Path fails on ~$run)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _assignment(text: str) -> str:

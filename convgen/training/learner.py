@@ -17,6 +17,7 @@ from convgen.graph.network import Kind, Variable
 from convgen.graph.state import StateLayout
 from convgen.language import Definition, Loss
 from convgen.runtime import cuda_device
+from convgen.runtime.cores import usable_cores
 from convgen.runtime.engine import Array, BuildOptions, Engine, Precision, Products
 from convgen.training.pace import Pace
 from convgen.training.tally import LOSS, Tally
@@ -75,7 +76,7 @@ class Learner:
         self.precision: Precision = "float64" if self.settings.precision == "float64" else "float32"
         products = _PRODUCTS.get(self.settings.precision, "exact") if self.target == "cuda" else "exact"
         self.threads_were_given = threads is not None
-        threads = usable_cores(team) if threads is None else _checked_threads(threads)
+        threads = usable_cores(team.core_sharers) if threads is None else _checked_threads(threads)
         self.options = BuildOptions(-(-self.settings.batch // team.size), threads, self.precision, products)
         self.saved_variables = tuple(each for each in definition.variables if each.kind is not Kind.CONSTANT)
         self.trainable = tuple(each for each in definition.variables if each.kind is Kind.TRAINABLE)
@@ -253,13 +254,6 @@ class Learner:
             return self._unbuilt_values[variable]
         initial = variable.initial(self.random(Stream.WEIGHTS, self._numbers.get(variable, 0)))
         return variable.to_stored(initial).astype(self.precision)
-
-
-def usable_cores(team: Team) -> int:
-    """This rank's share of the physical cores, within its affinity and its container's quota."""
-    from loky import cpu_count  # type: ignore[import-untyped]
-
-    return max(1, int(cpu_count(only_physical_cores=True)) // team.core_sharers)
 
 
 def _checked_threads(threads: object) -> int:

@@ -10,10 +10,11 @@ from convgen.data.arrays import as_numbers
 from convgen.data.schema import Schema
 from convgen.runtime.engine import Array
 from convgen.training.checkpoint import is_checkpoint, read_checkpoint
-from convgen.training.fine_tuning import Start, transfer
+from convgen.training.fine_tuning import Start
 from convgen.training.learner import Learner
 from convgen.training.provenance import Provenance
 from convgen.training.run_folder import WEIGHTS
+from convgen.training.transfer import transfer
 from convgen.training.weights import match_weights, read_weights
 
 

@@ -2,13 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
 from convgen.data.arranging import with_shared_classes
 from convgen.data.arrays import are_class_labels, as_inputs, check_finite
 from convgen.data.dataset import Split, hold_out
-from convgen.data.faults import BadImages, noted_in
+from convgen.data.images.faults import BadImages, noted_in
 from convgen.data.needs import Needs
 from convgen.data.schema import Schema
 from convgen.data.sources import Dataset, Source, is_arrays, open_dataset
@@ -89,8 +90,6 @@ def _is_binary(split: Split) -> bool:
 def evaluation_split(learner: Learner, source: Source, origin: str, schema: Schema | None = None) -> Split:
     """A data set's test part, or else its validation part, or else all of it."""
     needs = needs_of(learner, schema or Schema())
-    if needs.schema.kind:
-        needs = replace(needs, resize=needs.schema.resize)
     split = open_dataset(source, origin).read(needs, "test", "validation", "train")
     assert split is not None
     return with_shared_classes([split], needs)[0]
@@ -102,6 +101,8 @@ def needs_of(learner: Learner, schema: Schema | None = None) -> Needs:
     # Layers that only move values leave their range as it is.
     last = next(layer for layer in reversed(definition.layers) if layer.kind not in _MOVING_LAYERS)
     shares = loss == "binary_cross_entropy" or bool(output.logits("sigmoid"))
+    resize = settings.resize or (schema.resize if schema else "auto")
+    gives_map = len(definition.output_shape) == 3 and prod(definition.output_shape[1:]) > 1
     return Needs(
         definition.input_shape,
         definition.output_shape,
@@ -110,9 +111,18 @@ def needs_of(learner: Learner, schema: Schema | None = None) -> Needs:
         settings.loss.arguments.get("ignore") if settings.loss else None,
         settings.label,
         settings.drop,
-        settings.resize,
+        "stretch" if resize == "auto" and gives_map else resize,
         learner.precision,
         schema,
+        None if settings.normalize.learn else settings.normalize.mean,
+        settings.features,
+        settings.group,
+        settings.class_names,
+        settings.channel_axis,
+        settings.target_range,
+        settings.table,
+        settings.image,
+        settings.mask,
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from convgen.data.globs import Globs
 from convgen.data.schema import Schema
 from convgen.data.sources import settled
 from convgen.language import Definition, Settings, parse_model
@@ -27,7 +28,7 @@ class Provenance:
     @staticmethod
     def of(definition: Definition, lets: Mapping[str, Any], overrides: Mapping[str, Any]) -> "Provenance":
         paths = {name: getattr(definition.settings, name) for name in PLACES if name not in overrides}
-        places = {name: settled(path) for name, path in paths.items() if isinstance(path, Path)}
+        places = {name: settled(path) for name, path in paths.items() if isinstance(path, Path | Globs)}
         return Provenance(definition.name, definition.text, lets, overrides, places=places)
 
     def definition(self, path: Path) -> Definition:

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from convgen.data.faults import BadImages, past_bad_images
-from convgen.data.framing import Framing, fits_images
-from convgen.data.images import as_image, image_size, read_image
+from convgen.data.images.faults import BadImages, past_bad_images
+from convgen.data.images.files import as_image, image_size, read_image
+from convgen.data.images.framing import Framing, fits_images
 from convgen.data.listing import is_image
 from convgen.errors import Error
 from convgen.layers.arguments import dimensions

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from convgen.data.framing import MODES
+from convgen.data.images.framing import MODES
 from convgen.data.inputs import read_inputs
 from convgen.data.schema import Schema
 from convgen.errors import Error
@@ -76,7 +76,7 @@ class Readout:
             return scores.argmax(axis=1).astype(np.min_scalar_type(len(self.names)))  # type: ignore[no-any-return]
         if not is_drawn:
             return scores
-        from convgen.data.images import as_bytes
+        from convgen.data.images.files import as_bytes
 
         return as_bytes(scores, self.schema.pixel_range)
 
@@ -84,7 +84,7 @@ class Readout:
 def predicted(model: Model, files: Sequence[Path]) -> Iterator[tuple[Sequence[str], Array, Array]]:
     """Chunks of names, inputs and outputs, each a moment's work."""
     learner, pace, is_empty = model.learner, Pace(model.learner.options.batch), True
-    schema = model.schema if model.schema.kind else replace(model.schema, resize=model.definition.settings.resize)
+    schema = model.schema if model.schema.kind else replace(model.schema, resize=needs_of(learner).resize)
     for names, inputs in read_inputs(files, learner.input_shape, schema):
         for part in pace.slices(len(names)):
             if is_empty and (remark := unlike_training(learner, inputs, names[0])):

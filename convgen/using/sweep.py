@@ -9,6 +9,7 @@ from math import inf
 from pathlib import Path
 from typing import TypeAlias
 
+from convgen.data.globs import Globs
 from convgen.data.sources import Dataset
 from convgen.errors import Error
 from convgen.language import read_model
@@ -26,7 +27,7 @@ from convgen.using.ledger import Entry, Ledger, latest_sweep
 from convgen.using.opening import history_of
 
 RESULTS, PLOT = "sweep.csv", "sweep.png"
-Datasets: TypeAlias = Callable[[str | Path | None], Dataset | None]  # so that each is read once for all trials
+Datasets: TypeAlias = Callable[[str | Path | Globs | None], Dataset | None]  # so that each is read once for all trials
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from convgen.data.cache import Contents, Entry, cached, stamps_of
-from convgen.data.faults import BadImages
-from convgen.data.framing import Framing, Images
+from convgen.data.images.faults import BadImages
+from convgen.data.images.framing import Framing, Images
 from convgen.errors import Error
 from convgen.progress import bar
 from convgen.runtime.engine import Array
@@ -94,7 +94,7 @@ def _chunk_length(paths: Sequence[str], framing: Framing) -> int:
 
 
 def _in_parallel(chunks: Sequence[Sequence[str]], framing: Framing) -> Iterator[Images]:
-    from convgen.data.images import read_images
+    from convgen.data.images.files import read_images
 
     if sum(map(bool, chunks)) <= 1:
         yield from (read_images(chunk, framing) for chunk in chunks)

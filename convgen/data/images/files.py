@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from convgen.data.faults import BadImages
-from convgen.data.framing import MODES, Framing, Images, NotIndices
+from convgen.data.images.faults import BadImages
+from convgen.data.images.framing import MODES, Framing, Images, NotIndices
 from convgen.data.schema import Colour, Schema
 from convgen.runtime.engine import Array
 

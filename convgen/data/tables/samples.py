@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from convgen.data.columns import Layout, layout_of, part_column
 from convgen.data.dataset import Split
-from convgen.data.dialect import as_number, is_numeral
 from convgen.data.finding import images_named_in
-from convgen.data.folders import image_split, pair_split
+from convgen.data.images.samples import image_split, pair_split
 from convgen.data.listing import files_in, is_image
 from convgen.data.names import Part, Parts, in_order, listed, part_of, words
 from convgen.data.needs import Needs, Unlabelled
 from convgen.data.schema import Schema
 from convgen.data.storage import converted
-from convgen.data.table import Table
+from convgen.data.tables.columns import Layout, layout_of, part_column
+from convgen.data.tables.dialect import as_number, is_numeral
+from convgen.data.tables.table import Table
 from convgen.errors import Error
 from convgen.progress import note
 from convgen.runtime.engine import Array

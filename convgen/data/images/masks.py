@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from convgen.data.arrays import blocks
-from convgen.data.decoding import Decoded, cached_images
-from convgen.data.faults import BadImages
-from convgen.data.framing import Framing, NotIndices
+from convgen.data.images.decoding import Decoded, cached_images
+from convgen.data.images.faults import BadImages
+from convgen.data.images.framing import Framing, NotIndices
 from convgen.data.names import listed
 from convgen.data.needs import Needs
 from convgen.data.schema import Colour, Schema
@@ -27,7 +27,7 @@ _SOFT_LEVELS = 16  # a black and white mask with more than these was smoothed or
 
 def read_masks(source: Path, paths: Sequence[str], needs: Needs) -> tuple[Decoded, Schema]:
     """By their indices or greys where they all agree on those, and otherwise by their colours."""
-    from convgen.data.images import opened, palette_of
+    from convgen.data.images.files import opened, palette_of
 
     own: tuple[Colour, ...] = ()
     for path in paths[:: len(paths) // _PALETTES_SEEN + 1]:

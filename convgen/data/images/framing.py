@@ -9,6 +9,7 @@ from convgen.errors import Error
 from convgen.runtime.engine import Array
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
+_LEAST_KEPT = 0.66  # of an image, for `resize auto` to crop it: 4:3 and 3:2 photos are cropped to a square
 
 
 class NotIndices(Exception):
@@ -41,9 +42,16 @@ class Framing:
         return Framing(needs.input_shape, needs.resize, needs.input_shape[1:])
 
     def box(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """The left, top, right and bottom of what the model sees, in the image's pixels. Padding lies outside it."""
         rows, columns = self.window
         if self.resize == "stretch":
             return 0, 0, width, height
+        ratio = (width * rows) / (height * columns)
+        if self.resize == "pad" or (self.resize == "auto" and min(ratio, 1 / ratio) < _LEAST_KEPT):
+            pixel = max(width / columns, height / rows)
+            spares = columns - width / pixel, rows - height / pixel
+            left, top = (-((spare + 1e-6) // 2) * pixel for spare in spares)
+            return left, top, left + columns * pixel, top + rows * pixel
         kept_width, kept_height = min(width, height * columns / rows), min(height, width * rows / columns)
         # By whole pixels of the input, so that a plain crop stays sharp and a larger target is cut alike.
         pixel = kept_width / columns

@@ -5,12 +5,12 @@ from difflib import get_close_matches
 from math import prod
 from string import digits
 
-from convgen.data.dialect import LABEL_NAMES, as_number, is_named, is_numeral
-from convgen.data.framing import fits_images
+from convgen.data.images.framing import fits_images
 from convgen.data.listing import is_image
 from convgen.data.names import in_order, listed, loosely, part_of, words
 from convgen.data.needs import Needs, sizes
-from convgen.data.table import Table, unpacked
+from convgen.data.tables.dialect import LABEL_NAMES, as_number, is_named, is_numeral
+from convgen.data.tables.table import Table, unpacked
 from convgen.errors import Error
 from convgen.progress import note
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from convgen.data.cache import Contents, Entry, cached, stamps_of
-from convgen.data.dialect import as_number, dialect_of, is_numeral, opened, split
 from convgen.data.names import tidy
+from convgen.data.tables.dialect import as_number, dialect_of, is_numeral, opened, split
 from convgen.errors import Error
 from convgen.progress import bar
 from convgen.runtime.engine import Array

@@ -1,0 +1,1 @@
+"""Image files: as inputs, as masks and as target images."""

@@ -1,0 +1,1 @@
+"""Tables of values, or of the names of images."""
