@@ -9,7 +9,6 @@ from typing import TypeAlias
 from convgen.data import idx, numpy_files
 from convgen.data.arranging import arranged_inputs, shaped
 from convgen.data.arrays import blocks, check_finite
-from convgen.data.finding import images_named_in
 from convgen.data.images.decoding import streamed_images
 from convgen.data.images.faults import past_bad_images
 from convgen.data.images.framing import Framing, fits_images
@@ -19,8 +18,7 @@ from convgen.data.needs import Needs
 from convgen.data.schema import Schema
 from convgen.data.sources import reading
 from convgen.data.tables import samples as tables
-from convgen.data.tables.columns import id_column, layout_of
-from convgen.data.tables.table import Table
+from convgen.data.tables.inputs import streamed_rows
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -65,7 +63,10 @@ def read_inputs(paths: Iterable[str | PathLike[str]], input_shape: tuple[int, ..
 
 def _rows(path: Path, needs: Needs) -> Chunks:
     with reading(path):
-        yield from _table(path, needs) if tables.is_table(path) else _array(path, needs.input_shape)
+        if tables.is_table(path):
+            yield from streamed_rows(path, needs, lambda images: _images(images, needs))
+        else:
+            yield from _array(path, needs.input_shape)
 
 
 def _holds_rows(path: Path) -> bool:
@@ -101,16 +102,3 @@ def _inputs_in(path: Path) -> numpy_files.Stored:
         names = listed([each.name for each in arrays]) or "no arrays"
         raise Error(f"{path} holds {names}. Name the array to predict from x or x_test")
     return chosen[0]
-
-
-def _table(path: Path, needs: Needs) -> Chunks:
-    table = Table(path, needs.schema.columns)
-    layout, ids, start = layout_of(table, needs, labelled=False), id_column(table), 0
-    if layout.files:
-        yield from _images(images_named_in(table, layout.features[0]), needs)
-        return
-    for chunk in table.chunks():
-        inputs = table.parse(chunk, layout.features, needs.precision, layout.packed).reshape(-1, *needs.input_shape)
-        rows = range(start, start + len(inputs)) if ids is None or ids in layout.features else table.cells(chunk, ids)
-        yield [f"{path}:{row}" for row in rows], inputs
-        start += len(inputs)
