@@ -10,7 +10,7 @@ import numpy as np
 from convgen.data.dataset import Split
 from convgen.data.images.faults import BadImages
 from convgen.data.images.samples import image_split, pair_split
-from convgen.data.listing import IMAGE_SUFFIXES, files_in, has_images, images_under, subfolders
+from convgen.data.listing import files_in, has_images, images_under, subfolders
 from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, tidy, words
 from convgen.data.needs import Needs, Unlabelled, sizes
 from convgen.data.roles import INPUT_WORDS, MASK_WORDS, PICTURE_WORDS, role_of
@@ -50,8 +50,6 @@ def _classes(path: Path, folders: list[Path], needs: Needs) -> Split:
                 f"{folders[0]} and {folders[1].name} hold images of the same names. Name the inputs' folder `images` "
                 "and the other `targets` or `masks`; or, for an autoencoder, give one of them as the data"
             )
-    if loose := files_in(path, IMAGE_SUFFIXES):
-        note(f"left out {len(loose):,} in no class's folder, such as {loose[0]}")
     _check_classes(path, folders, groups, needs)
     labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
     schema = Schema("classes", tuple(tidy(folder.name) for folder in folders))
@@ -130,9 +128,6 @@ def _folder_pairs(input_folders: list[Path], target_folders: list[Path], needs: 
         keys, twin_keys = _keys(inputs, paths, plain=True), _keys(targets, twins, plain=True)
     if lonely := [path for key, path in keys.items() if key not in twin_keys]:
         raise BadImages(*(f"{path} has no file of the same name in {targets}" for path in lonely))
-    if len(twins) > len(paths):
-        spare = next(path for key, path in twin_keys.items() if key not in keys)
-        note(f"left out {len(twins) - len(paths):,} with no image in {inputs}, such as {spare}")
     name = targets.name if role_of(targets.name) else targets.parent.name
     return pair_split(inputs, paths, [twin_keys[key] for key in keys], name, needs)
 

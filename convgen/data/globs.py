@@ -29,5 +29,23 @@ class Globs:
         """With relative patterns leading from `folder`."""
         return Globs(**{name: str(folder / expanduser(each)) for name, each in vars(self).items() if each})  # noqa: PTH111
 
+    @property
+    def roots(self) -> tuple[Path, ...]:
+        """The fixed leading folders of the patterns, without those that lie in another."""
+        folders = {
+            fixed for pattern in vars(self).values() if pattern and (fixed := split_pattern(pattern)[0]).is_dir()
+        }
+        return tuple(sorted(folder for folder in folders if folders.isdisjoint(folder.parents)))
+
     def __str__(self) -> str:
         return " ".join(f"{name}={shlex.quote(pattern)}" for name, pattern in vars(self).items() if pattern)
+
+
+def split_pattern(pattern: str) -> tuple[Path, tuple[str, ...]]:
+    """Its fixed start and its other components. A name that exists as written, like `scans [2020]`, is fixed."""
+    fixed, components = Path(), Path(pattern).parts
+    for at, name in enumerate(components):
+        if any(sign in name for sign in "*?[") and not (fixed / name).exists():
+            return fixed, components[at:]
+        fixed /= name
+    return fixed, ()

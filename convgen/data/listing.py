@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from convgen.data.names import in_order
-from convgen.progress import note
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
-    *(".ppm", ".pgm", ".pbm", ".pnm"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
 )
-_OTHER_IMAGE_SUFFIXES = (".heic", ".heif", ".jxl", ".dcm", ".svg", ".psd", ".dng", ".cr2", ".nef", ".arw")
 _LITTER = (".", "~$", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
 
 
@@ -49,13 +47,4 @@ def has_images(folder: Path) -> bool:
 
 
 def images_under(folder: Path) -> list[str]:
-    images, others = [], []
-    for path in files_under(folder):
-        if (lower := path.lower()).endswith(IMAGE_SUFFIXES):
-            images.append(path)
-        elif lower.endswith(_OTHER_IMAGE_SUFFIXES):
-            others.append(path)
-    if others:
-        note(f"left out {len(others):,} of a kind that convgen cannot read, such as {min(others)}. Convert them to PNG")
-    images.sort()
-    return images
+    return sorted(filter(is_image, files_under(folder)))

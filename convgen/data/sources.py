@@ -8,7 +8,7 @@ from functools import partial
 from os import PathLike, fspath
 from os.path import expanduser
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
@@ -17,9 +17,9 @@ from convgen.data.arranging import arranged, own_targets
 from convgen.data.arrays import as_inputs, as_numbers
 from convgen.data.dataset import Split
 from convgen.data.globs import Globs
-from convgen.data.listing import has_images, subfolders
+from convgen.data.listing import subfolders
 from convgen.data.named import DOWNLOADS, NAMES, place_of
-from convgen.data.names import Part, Parts, listed
+from convgen.data.names import Part, Parts
 from convgen.data.needs import Needs, Unlabelled
 from convgen.data.schema import Schema
 from convgen.errors import Error
@@ -40,6 +40,31 @@ class Dataset:
         self.source = settled(source) if isinstance(source, str | PathLike | Globs) else source
         self.origin = origin
         self._read: dict[tuple[Needs, tuple[Part, ...]], Split | None] = {}
+        self._found: dict[Needs, Parts] = {}
+
+    @property
+    def roots(self) -> tuple[Path, ...]:
+        """The folders whose files are all meant as data, so that unused ones are worth naming."""
+        if not isinstance(self.source, str) or self.source in NAMES:
+            return ()
+        if globs := Globs.parse(self.source):
+            return globs.roots
+        return (path,) if (path := Path(self.source)).is_dir() else ()
+
+    def parts(self, needs: Needs) -> tuple[Part, ...]:
+        """The parts that are there, with or without targets. No image is decoded."""
+        if not isinstance(self.source, str):
+            return ("train",)
+        with reading(self.source):
+            return tuple(part for part in get_args(Part) if part in self._readers(self.source, needs))
+
+    def _readers(self, place: str, needs: Needs) -> Parts:
+        if needs not in self._found:
+            path = place_of(place) if place in NAMES else Path(place)
+            if not (parts := _find(path, needs) or _find(path, needs, unlabelled=True)):
+                raise _not_found(path)
+            self._found[needs] = parts
+        return self._found[needs]
 
     def read(self, needs: Needs, *parts: Part) -> Split | None:
         """The first of these parts that is there and has targets. A source with no parts is all `train`.
@@ -50,7 +75,7 @@ class Dataset:
             return _from_arrays(self.source, needs, self.origin) if "train" in parts else None
         if (needs, parts) not in self._read:
             with reading(self.source):
-                self._read[needs, parts] = _from_files(self.source, needs, parts)
+                self._read[needs, parts] = _from_files(self.source, self._readers(self.source, needs), needs, parts)
         return self._read[needs, parts]
 
 
@@ -99,11 +124,7 @@ def _from_arrays(source: object, needs: Needs, origin: str) -> Split:
     return Split(as_numbers(source[0], "the inputs"), as_numbers(source[1], "the labels"), origin, needs.schema)
 
 
-def _from_files(place: str, needs: Needs, wanted: tuple[Part, ...]) -> Split | None:
-    path = place_of(place) if place in NAMES else Path(place)
-    parts = _find(path, needs) or _find(path, needs, unlabelled=True)
-    if not parts:
-        raise _not_found(path)
+def _from_files(place: str, parts: Parts, needs: Needs, wanted: tuple[Part, ...]) -> Split | None:
     present = [part for part in wanted if part in parts]
     for part in present:
         try:
@@ -134,9 +155,6 @@ def _find(path: Path, needs: Needs, *, unlabelled: bool = False, depth: int = 0)
             return {}
         if any(found.values()):
             found = {part: each or inside(places[part], unlabelled=True) for part, each in found.items()}
-            others = [each.name for each in subfolders(path) if each not in places.values() and has_images(each)]
-            if others and not needs.known and not unlabelled:
-                note(f"left out {listed(others)} in {path}. The parts are {listed([p.name for p in places.values()])}")
         return {part: each.get(part) or next(iter(each.values())) for part, each in found.items() if each}
 
     def wrapped(path: Path, needs: Needs) -> Parts:
