@@ -1,6 +1,5 @@
 """The object that the Python API hands out."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,6 +15,7 @@ from convgen.language import Definition
 from convgen.model.arguments import AnyPath, as_count, as_format, as_path
 from convgen.progress import bar
 from convgen.runtime.engine import Array
+from convgen.runtime.forking import fork_safe_lock
 from convgen.training.console import PLACES
 from convgen.training.fine_tuning import Start
 from convgen.training.learner import Learner
@@ -38,7 +38,7 @@ class Model:
         self._provenance = provenance
         self._trained_on: dict[str, object] = {}  # the data that `fit` was last given
         self._start = start  # that of given weights, until they are trained
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
 
     def __repr__(self) -> str:
         definition = self.definition

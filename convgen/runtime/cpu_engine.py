@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from convgen.errors import Error
 from convgen.runtime.engine import SAMPLE_TYPES, Array, BuildOptions, Samples
+from convgen.runtime.forking import fork_safe_lock
 
 # Each is a library of its own, built at its first use. "single" predicts one sample.
 Part: TypeAlias = Literal["training", "inference", "single"]
@@ -71,7 +72,7 @@ def _refuse_beyond_memory(needed: int, batch: int) -> None:
         )
 
 
-class _Crew:
+class _ThreadPool:
     """Threads and a workspace. Libraries that are built for the same threads take turns with them."""
 
     def __init__(self, state: Array, batch: int) -> None:
@@ -116,7 +117,8 @@ class CpuEngine:
         self._real = np.dtype(options.precision)
         _refuse_beyond_memory(state_size * self._real.itemsize, options.batch)
         self._state = page_aligned_zeros(state_size, self._real)
-        self._crew, self._single_crew = _Crew(self._state, options.batch), _Crew(self._state, 1)
+        self._pool, self._single_pool = _ThreadPool(self._state, options.batch), _ThreadPool(self._state, 1)
+        self._updating = fork_safe_lock(delays_fork=True)  # a forked child gets the weights of a whole step
 
     def build_ahead(self) -> None:
         _ = self._training, self._inference
@@ -139,48 +141,50 @@ class CpuEngine:
     def predict(self, samples: Samples) -> Array:
         results = np.empty((len(samples), self._output_size), self._real)
         if len(samples) == 1 and self._batch > 1:
-            return self._single_crew.infer(self._single, "convgen_predict", samples, results)
-        return self._crew.infer(self._inference, "convgen_predict", samples, results)
+            return self._single_pool.infer(self._single, "convgen_predict", samples, results)
+        return self._pool.infer(self._inference, "convgen_predict", samples, results)
 
     def evaluate(self, samples: Samples) -> Array:
-        return self._crew.infer(self._inference, "convgen_evaluate", samples, self._metric_rows(len(samples)))
+        return self._pool.infer(self._inference, "convgen_evaluate", samples, self._metric_rows(len(samples)))
 
     def gradients(self, samples: Samples, controls: Array) -> Array:
         library, metrics = self._training, self._metric_rows(1)
-        self._crew.prepared_for = ""
-        _check(library.convgen_gradients(self._crew.model, _pointer(samples), _address(controls), _address(metrics)))
+        self._pool.prepared_for = ""
+        _check(library.convgen_gradients(self._pool.model, _pointer(samples), _address(controls), _address(metrics)))
         return metrics.ravel()
 
     def update(self, controls: Array) -> None:
         library = self._training
         self._forget_preparation()
-        _check(library.convgen_update(self._crew.model, _address(controls)))
+        with self._updating:
+            _check(library.convgen_update(self._pool.model, _address(controls)))
 
     def run(self, samples: Samples, order: Array | None, controls: Array) -> Array:
         count, numbers = (len(samples), None) if order is None else (len(order), _address(order))
         run, metrics = self._training.convgen_run, self._metric_rows(count)
         self._forget_preparation()
         if count:
-            _check(run(self._crew.model, _pointer(samples), numbers, count, _address(controls), _address(metrics)))
+            with self._updating:
+                _check(run(self._pool.model, _pointer(samples), numbers, count, _address(controls), _address(metrics)))
         return metrics
 
     @cached_property
     def _training(self) -> ctypes.CDLL:
-        return self._crew.load(self._build("training"))
+        return self._pool.load(self._build("training"))
 
     @cached_property
     def _inference(self) -> ctypes.CDLL:
-        return self._crew.load(self._build("inference"))
+        return self._pool.load(self._build("inference"))
 
     @cached_property
     def _single(self) -> ctypes.CDLL:
-        return self._single_crew.load(self._build("single"))
+        return self._single_pool.load(self._build("single"))
 
     def _forget_preparation(self) -> None:
-        self._crew.prepared_for = self._single_crew.prepared_for = ""
+        self._pool.prepared_for = self._single_pool.prepared_for = ""
 
     def _metric_rows(self, samples: int) -> Array:
-        return np.empty((-(-samples // self._batch), self._crew.metrics), self._real)
+        return np.empty((-(-samples // self._batch), self._pool.metrics), self._real)
 
 
 def _constant(library: ctypes.CDLL, name: str) -> int:
