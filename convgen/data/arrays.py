@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
+from isal.isal_zlib import crc32
 
 from convgen.errors import Error
 from convgen.runtime.engine import SAMPLE_TYPES, Array
@@ -54,6 +55,13 @@ def blocks(samples: Array, most: int = _BLOCK, rows: Array | None = None, elemen
     if rows is None:
         return (samples[start : start + count] for start in range(0, len(samples), count))
     return (samples[rows[start : start + count]] for start in range(0, len(rows), count))
+
+
+def checksum(values: Array, start: int = 0) -> int:
+    """The CRC-32 of the bytes in C order, continued from `start`."""
+    for block in blocks(values):
+        start = crc32(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data, start)
+    return start
 
 
 def are_class_labels(targets: Array, output_shape: tuple[int, ...]) -> bool:
@@ -129,6 +137,10 @@ def _first(values: Array, wrong: Callable[[Array], Array], namer: Namer, start: 
             return f"row {start + row}{name} has {block[place]!s}" + (f" at {within}" if within else "")
         start += len(block)
     return None
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _batch_of(shape: tuple[int, ...]) -> str:

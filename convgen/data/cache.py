@@ -1,10 +1,9 @@
 """Arrays that were slow to make from a user's files, kept for as long as those files stay the same.
 
-An entry is one file: its arrays, a JSON index of them, and the index's length. It appears in one rename, and replaces
-the entry that the same source had before it changed. Whoever still maps the old one keeps it.
+An entry is one file: its arrays, a JSON index with their checksums, and the index's length. It appears in one
+rename, and replaces the entry that the same source had before it changed. Whoever still maps the old one keeps it.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -14,11 +13,12 @@ from contextlib import contextmanager, suppress
 from math import prod
 from pathlib import Path
 from typing import IO, Any, TypeAlias
-from zlib import crc32
 
 import numpy as np
+from isal.isal_zlib import crc32
 from numpy.typing import DTypeLike
 
+from convgen.data.arrays import checksum
 from convgen.data.storage import cache_errors, data_folder, is_small, joined, mapped, write
 from convgen.errors import Error
 from convgen.progress import bar, note
@@ -27,7 +27,7 @@ from convgen.runtime.engine import Array
 Entry: TypeAlias = dict[str, Array]
 Contents: TypeAlias = Iterable[tuple[str, Array]]  # a name that comes several times in a row has its array in pieces
 
-_VERSION = 2  # of the layout, and of all that readers do to the data before they store it
+_VERSION = 3  # of the layout, and of all that readers do to the data before they store it
 _UNUSED_SECONDS = 30 * 24 * 3600
 _ALIGNMENT = 64
 _LENGTH_BYTES = 4
@@ -70,11 +70,14 @@ def cached(source: Path, variant: object, stamps: Array, make: Callable[[Entry |
 
 
 def unpacked(source: Path, name: str, parts: Iterable[Array], shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """An array of a compressed file. `parts` are its elements, and for a large one are read only the first time."""
+    """An array of a user's file. `parts` are its elements, and for a large one are read only the first time.
+
+    The file itself is never mapped: saving over it during a run would change the samples, or end it with SIGBUS.
+    """
     length = prod(shape) * np.dtype(dtype).itemsize
 
     def contents(_: object) -> Contents:
-        with bar(f"unpacking {name}", length, "B") as progress:
+        with bar(f"reading {name}", length, "B") as progress:
             for part in parts:
                 progress.update(part.nbytes)
                 yield "values", part
@@ -90,20 +93,25 @@ def _lock_of(path: Path) -> Path:
 
 @contextmanager
 def turn(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """One process at a time for each lock file. The system frees a killed process's lock."""
-    with path.open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if not wait:
-                raise
-            note("waiting for another process that is reading the data")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    """One process at a time for each lock file. Without `wait`, a lock that is taken raises TimeoutError."""
+    from filelock import FileLock
+
+    lock = FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except TimeoutError:
+        if not wait:
+            raise
+        note("waiting for another process that is reading the data")
+        lock.acquire()
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def _write(path: Path, source: Path, stamps: Array, contents: Contents) -> None:
-    draft, arrays = path.with_suffix(".draft"), dict[str, dict[str, Any]]()
+    draft, arrays, checksums = path.with_suffix(".draft"), dict[str, dict[str, Any]](), dict[str, int]()
     try:
         with draft.open("wb", buffering=0) as file:
 
@@ -111,13 +119,14 @@ def _write(path: Path, source: Path, stamps: Array, contents: Contents) -> None:
                 if name not in arrays:
                     start = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
                     arrays[name] = {"start": start, "shape": [0, *piece.shape[1:]], "dtype": piece.dtype.str}
+                checksums[name] = checksum(piece, checksums.get(name, 0))
                 arrays[name]["shape"][0] += len(piece)
                 write(file, piece)
 
             add("stamps", stamps)
             for name, piece in contents:
                 add(name, piece)
-            index = json.dumps({"source": str(source), "arrays": arrays}).encode()
+            index = json.dumps({"source": str(source), "arrays": arrays, "checksums": checksums}).encode()
             write(file, np.frombuffer(index + len(index).to_bytes(_LENGTH_BYTES, "little"), np.uint8))
             os.fsync(file.fileno())
         draft.replace(path)
@@ -135,7 +144,10 @@ def _index(file: IO[bytes]) -> Any:
 def _read(path: Path) -> Entry | None:
     """None for one that is missing or damaged."""
     with suppress(OSError, ValueError, EOFError, KeyError, TypeError), path.open("rb") as file:
-        return {name: mapped(file, **place) for name, place in _index(file)["arrays"].items()}
+        index = _index(file)
+        entry = {name: mapped(file, **place) for name, place in index["arrays"].items()}
+        if all(checksum(values) == index["checksums"][name] for name, values in entry.items()):
+            return entry
     return None
 
 

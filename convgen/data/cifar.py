@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from convgen.data.arrays import blocks
+from convgen.data.cache import unpacked
 from convgen.data.dataset import Split
 from convgen.data.listing import files_in
 from convgen.data.names import Part, Parts, part_of
 from convgen.data.needs import Needs
 from convgen.data.schema import Schema
-from convgen.data.storage import joined, read_in_place
+from convgen.data.storage import joined, pieces
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -44,7 +45,8 @@ def _read(files: list[Path], needs: Needs) -> Split:
     names = folder / (f"{'coarse' if coarse else 'fine'}_label_names.txt" if hundred else "batches.meta.txt")
     classes = tuple(names.read_text("utf-8", "replace").split()) if names.is_file() else ()
     schema = Schema("classes", classes if labels.max() < len(classes) else ())
-    return Split(inputs.reshape(-1, *_SHAPE), labels, str(files[0] if len(files) == 1 else folder), schema)
+    origin = str(files[0] if len(files) == 1 else folder)
+    return Split(inputs.reshape(-1, *_SHAPE), labels, origin, schema, other_files=[*map(str, (*files, names))])
 
 
 def _records(path: Path, length: int) -> Array:
@@ -52,4 +54,5 @@ def _records(path: Path, length: int) -> Array:
     if not size or size % length:
         raise Error(f"{path} is cut short, or not CIFAR's: its {size:,} bytes are no whole records of {length:,}")
     with path.open("rb") as file:
-        return read_in_place(file, (size // length, length), np.dtype(np.uint8))
+        shape = size // length, length
+        return unpacked(path, path.name, pieces(file, shape, np.dtype(np.uint8)), shape, np.uint8)

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from isal.isal_zlib import crc32
 
-from convgen.data.arrays import Namer, blocks
+from convgen.data.arrays import Namer, checksum
 from convgen.data.schema import Schema
 from convgen.runtime.engine import Array
 
@@ -60,20 +59,13 @@ class Split:
     @cached_property
     def fingerprint(self) -> str:
         """Changes when the samples do, and not when their files are only moved or touched."""
-        inputs = _checksum(self.inputs) if self.checksum is None else self.checksum
-        return f"{len(self)}-{inputs:08x}-{_checksum(self.targets):08x}-{_checksum(self.rows):08x}"
+        inputs = checksum(self.inputs) if self.checksum is None else self.checksum
+        return f"{len(self)}-{inputs:08x}-{checksum(self.targets):08x}-{checksum(self.rows):08x}"
 
     def includes(self, fingerprint: str) -> bool:
         """Whether it is the split with that fingerprint, or the whole that such a one was a part of."""
         same_inputs = self.fingerprint.split("-")[1] == fingerprint.split("-")[1]
         return self.fingerprint == fingerprint or (same_inputs and self.chosen is None)
-
-
-def _checksum(values: Array) -> int:
-    total = 0
-    for block in blocks(values):
-        total = crc32(block.tobytes() if not block.flags.c_contiguous else block.data.cast("B"), total)
-    return total
 
 
 def hold_out(samples: Split, random: np.random.Generator, *, by_class: bool) -> tuple[Split, Split | None]:

@@ -18,7 +18,7 @@ from convgen.data.dataset import Split
 from convgen.data.names import Part, Parts, part_of
 from convgen.data.needs import Needs, sizes
 from convgen.data.schema import Schema
-from convgen.data.storage import pieces, read_in_place
+from convgen.data.storage import pieces
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -52,10 +52,15 @@ def find(path: Path, needs: Needs) -> Parts:
     def split(part: Part) -> Split:
         images, labels = (found.get((names[0], part, field)) for field in ("images", "labels"))
         if images and labels:
-            return Split(read_file(images), read_file(labels), f"{images} and {labels.name}")
+            return Split(
+                read_file(images),
+                read_file(labels),
+                f"{images} and {labels.name}",
+                other_files=[str(images), str(labels)],
+            )
         if images and needs.may_copy_input:
             inputs = read_file(images)
-            return Split(inputs, inputs, str(images), Schema("input"))
+            return Split(inputs, inputs, str(images), Schema("input"), other_files=[str(images)])
         raise Error(f"{images or labels} has no file of {'labels' if images else 'images'} beside it")
 
     return {part: partial(split, part) for _, part, _ in found}
@@ -123,7 +128,4 @@ def _read(file: BinaryIO, path: Path, *, packed: bool) -> Array:
             if file.read(1):  # which also makes gzip compare its checksum
                 raise Error(f"{path} is longer than the {sizes(shape)} values that its header declares")
 
-    if packed:
-        return unpacked(path, path.name, whole(pieces(file, shape, dtype)), shape, dtype)
-    (values,) = whole([read_in_place(file, shape, dtype)])
-    return values
+    return unpacked(path, path.name, whole(pieces(file, shape, dtype)), shape, dtype)

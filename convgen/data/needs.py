@@ -5,7 +5,7 @@ from math import prod
 from typing import Literal
 
 from convgen.data.images.options import ImageOptions, MaskOptions
-from convgen.data.schema import ChannelAxis, Resize, Schema
+from convgen.data.schema import ChannelAxis, ClassOrder, Resize, Schema
 from convgen.data.tables.options import TableOptions
 from convgen.errors import Error
 
@@ -27,10 +27,12 @@ class Needs:
     precision: str = "float32"
     known: Schema | None = None  # of the data that the model learnt from
     input_mean: tuple[float, ...] | None = None  # where `normalize` gives numbers, which tell the inputs' units
+    is_imported: bool = False  # another tool trained the weights
     # What the model file states. It comes before `known`, which comes before inference.
     features: tuple[str | int, ...] = ()
     group: str | int | None = None
     class_names: tuple[str, ...] = ()
+    class_order: ClassOrder | None = None
     channel_axis: ChannelAxis | None = None
     target_range: tuple[float, float] | None = None
     table: TableOptions = field(default_factory=TableOptions)

@@ -1,8 +1,7 @@
 """Reads .npy and .npz files. They may be larger than memory, and nothing in them is ever unpickled."""
 
-import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -10,25 +9,24 @@ from math import prod
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO
-from zipfile import ZIP_STORED, BadZipFile, ZipFile
+from zipfile import BadZipFile, ZipFile
 
-import numpy as np
 from numpy.lib import format as npy
 
+from convgen.data.arrays import counted
 from convgen.data.cache import unpacked
 from convgen.data.dataset import Split
 from convgen.data.listing import files_in
 from convgen.data.names import Part, Parts, listed, part_of, stems, words
 from convgen.data.needs import Needs
 from convgen.data.schema import Schema
-from convgen.data.storage import is_small, pieces, read_in_place
+from convgen.data.storage import pieces
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
 SUFFIXES = (".npy", ".npz")
 _INPUTS = {"x", "input", "image", "img", "feature", "signal", "sample", "data"}
 _TARGETS = {"y", "label", "target", "mask"}
-_ZIP_HEADER = struct.Struct("<26xHH")  # ends in the lengths of two fields that lie before a member's content
 
 
 @dataclass(frozen=True)
@@ -54,21 +52,31 @@ class Stored:
     def read(self) -> Array:
         with _explained(self), self.path.open("rb") as file:
             if not self.member:
-                return _array(file, self, partial(read_in_place, file))
+                return self._array(file, self.path.stat().st_size)
             with ZipFile(file) as archive, archive.open(self.member) as stream:
-                return _array(stream, self, partial(self._from_archive, archive, file, stream))
+                return self._array(stream, archive.getinfo(self.member).file_size)
 
-    def _from_archive(
-        self, archive: ZipFile, file: IO[bytes], stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.generic]
-    ) -> Array:
-        member = archive.getinfo(str(self.member))
-        if prod(shape) * dtype.itemsize > member.file_size:
+    def _array(self, stream: IO[bytes], size: int) -> Array:
+        header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran_order, dtype = header(stream)
+        if dtype.hasobject:
+            raise Error(
+                f"{self} holds pickled Python objects, which could run code, so convgen does not open it. "
+                "Save a plain array: np.stack(x) for samples of one shape, or y.astype(str) for names"
+            )
+        if not shape or not prod(shape) * dtype.itemsize:
+            raise Error(f"{self} holds no samples")
+        if prod(shape) * dtype.itemsize > size:
             raise EOFError
-        if member.compress_type != ZIP_STORED or is_small(member.file_size):
-            return unpacked(self.path, member.filename, pieces(stream, shape, dtype), shape, dtype)
-        file.seek(member.header_offset)
-        file.seek(sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))) + stream.tell(), 1)
-        return read_in_place(file, shape, dtype)
+
+        def parts() -> Iterator[Array]:
+            with _explained(self):  # here, or the cache would take the blame
+                yield from pieces(stream, shape, dtype)
+
+        values = unpacked(
+            self.path, self.member or self.path.name, parts(), shape[::-1] if fortran_order else shape, dtype
+        )
+        return values.T if fortran_order else values
 
 
 @contextmanager
@@ -81,19 +89,6 @@ def _explained(what: object) -> Iterator[None]:
         raise Error(f"{what} is damaged, cut short, or not a NumPy file: {error}") from error
 
 
-def _array(file: IO[bytes], what: Stored, read: Callable[[tuple[int, ...], np.dtype[np.generic]], Array]) -> Array:
-    header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, by_columns, dtype = header(file)
-    if dtype.hasobject:
-        raise Error(
-            f"{what} holds pickled Python objects, which could run code, so convgen does not open it. "
-            "Save a plain array: np.stack(x) for samples of one shape, or y.astype(str) for names"
-        )
-    if not shape or not prod(shape) * dtype.itemsize:
-        raise Error(f"{what} holds no samples")
-    return read(shape[::-1], dtype).T if by_columns else read(shape, dtype)
-
-
 def arrays_in(path: Path) -> list[Stored]:
     if path.suffix.lower() == ".npy":
         return [Stored(path)]
@@ -104,7 +99,7 @@ def arrays_in(path: Path) -> list[Stored]:
 def find(path: Path, needs: Needs) -> Parts:
     """An archive, a folder of files, or one .npy file, whose targets may lie beside it."""
     if path.is_dir():
-        arrays = [each for file in files_in(path, SUFFIXES) for each in arrays_in(file) if each.role]
+        arrays = [each for file in files_in(path, SUFFIXES) for each in arrays_in(file)]
     elif path.is_file() and path.suffix.lower() in SUFFIXES:
         arrays = arrays_in(path)
         if len(arrays) == 1 and arrays[0].role != "targets":
@@ -116,8 +111,9 @@ def find(path: Path, needs: Needs) -> Parts:
         key = part_of(array.name) or (part_of(array.path.stem) if path.is_dir() else None) or "train", array.role
         if found.setdefault(key, array) is not array:
             raise Error(f"both {found[key]} and {array} may be the {key[1]}. Keep one, or name them x and y")
+    unnamed = [each for each in arrays if each.member and not each.role]
     parts: Parts = {
-        part: partial(_read, array, found.get((part, "targets")))
+        part: partial(_read, array, found.get((part, "targets")), unnamed)
         for (part, role), array in found.items()
         if role == "inputs"
     }
@@ -139,9 +135,11 @@ def _targets_beside(inputs: Stored) -> Stored | None:
     return next((each for each in others if each.role == "targets" and rest(each) == rest(inputs)), None)
 
 
-def _read(inputs: Stored, targets: Stored | None) -> Split:
-    values = inputs.read()
+def _read(inputs: Stored, targets: Stored | None, unused: Sequence[Stored] = ()) -> Split:
+    values, names = inputs.read(), [each.name for each in unused if each.path == inputs.path]
+    left_out = (f"{counted(len(names), 'array')} of {inputs.path}: {listed(names)}",) if names else ()
+    files = [str(each.path) for each in (inputs, targets) if each]
     if not targets:
-        return Split(values, values, str(inputs), Schema("input"))
+        return Split(values, values, str(inputs), Schema("input"), other_files=files, left_out=left_out)
     origin = f"{inputs.name} and {targets}" if targets.member else f"{inputs} and {targets.path.name}"
-    return Split(values, targets.read(), origin)
+    return Split(values, targets.read(), origin, other_files=files, left_out=left_out)

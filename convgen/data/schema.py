@@ -1,7 +1,7 @@
 """What a model remembers of its training data."""
 
 import json
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from convgen.data.images.options import ImageOptions, MaskOptions
@@ -13,6 +13,7 @@ VERSION = 2
 _Value = TypeVar("_Value")
 
 Resize: TypeAlias = Literal["auto", "crop", "pad", "stretch"]
+ClassOrder: TypeAlias = Literal["natural", "text"]
 ChannelAxis: TypeAlias = Literal["first", "last"]
 Colour: TypeAlias = tuple[int, int, int]
 # One class for a sample, several labels, numbers, a class for each pixel, a picture, or the input itself.
@@ -31,6 +32,7 @@ class Schema:
     resize: Resize = "auto"
     palette: tuple[Colour, ...] = ()  # how each class looks in a mask
     pixel_range: tuple[float, float] = (0, 255)  # the targets that stand for black and for white
+    target_range: tuple[float, float] | None = None  # the same in the data, from which they are scaled
     channel_axis: ChannelAxis | None = None  # of arrays and rows whose shape does not tell
     table: TableOptions = field(default_factory=TableOptions)
     image: ImageOptions = field(default_factory=ImageOptions)
@@ -41,6 +43,13 @@ class Schema:
         """A name for each of `count` classes or outputs: its own, or else its number."""
         names = self.label_columns if self.kind == "values" else self.class_names
         return (*names[:count], *map(str, range(len(names), count)))
+
+    def upgraded(self) -> "Schema":
+        """For a new run from version 1's weights: it keeps their units, but crops and rounds nothing away."""
+        if self.version == VERSION:
+            return self
+        resize = "auto" if self.resize == "crop" else self.resize
+        return replace(self, resize=resize, image=ImageOptions(white=255), version=VERSION)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

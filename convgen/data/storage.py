@@ -50,16 +50,6 @@ def mapped(file: IO[bytes], start: int, shape: tuple[int, ...], dtype: DTypeLike
     return np.frombuffer(view, dtype, prod(shape), start).reshape(shape)
 
 
-def read_in_place(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
-    """The array at a plain file's position. It moves past it."""
-    start, length = file.tell(), prod(shape) * dtype.itemsize
-    if is_small(length):
-        return joined(pieces(file, shape, dtype)).reshape(shape)
-    array = mapped(file, start, shape, dtype)
-    file.seek(start + length)
-    return array
-
-
 def pieces(stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Iterator[Array]:
     """An array's elements in turn, a few at a time. Raises EOFError if the stream ends first."""
     count, step = prod(shape), max(1, _PIECE // dtype.itemsize)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from convgen.data.globs import Globs
 from convgen.data.images.options import ImageOptions, MaskOptions
-from convgen.data.schema import ChannelAxis, Resize
+from convgen.data.schema import ChannelAxis, ClassOrder, Resize
 from convgen.data.tables.options import TableOptions
 from convgen.language.binding import Bound, bind, checked
 from convgen.language.scope import Scope
@@ -68,6 +68,7 @@ class Settings:
     features: tuple[str | int, ...] = ()
     group: str | int | None = None
     class_names: tuple[str, ...] = ()
+    class_order: ClassOrder | None = None
     channel_axis: ChannelAxis | None = None
     target_range: tuple[float, float] | None = None
     resize: Resize | None = None
@@ -179,6 +180,12 @@ def class_names(*names: Columns) -> tuple[str, ...]:
     if len({*texts}) < len(texts):
         raise Mistake("a class is named twice", "give each output a name of its own")
     return texts
+
+
+@SETTINGS
+def class_order(how: ClassOrder) -> str:
+    """Sorts class names: `natural` has 2 before 10, and `text` has 10 before 2, as PyTorch's ImageFolder does."""
+    return how
 
 
 @SETTINGS

@@ -21,6 +21,7 @@ SETTINGS = {
     "features": "a table's input columns, in channel, row, column order",
     "group": "a column, or a regular expression for paths, whose groups each stay on one side of a split",
     "class_names": "the classes in the order of the outputs, with commas between",
+    "class_order": "natural (2 before 10) or text (10 before 2), for weights that know classes by number",
     "channel_axis": "first or last, for arrays whose shape fits both",
     "target_range": 'the values in target arrays for black and white, as in "0 255"',
     "resize": "auto, crop, pad or stretch, for images of another size",

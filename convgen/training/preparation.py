@@ -6,8 +6,8 @@ from math import prod
 
 import numpy as np
 
-from convgen.data.arranging import with_shared_classes
 from convgen.data.arrays import are_class_labels, as_inputs, check_finite
+from convgen.data.classes import with_shared_classes
 from convgen.data.dataset import Split, hold_out
 from convgen.data.images.faults import BadImages, noted_in
 from convgen.data.needs import Needs
@@ -115,9 +115,11 @@ def needs_of(learner: Learner, schema: Schema | None = None) -> Needs:
         learner.precision,
         schema,
         None if settings.normalize.learn else settings.normalize.mean,
+        learner.has_given_weights and learner.class_labels is None,
         settings.features,
         settings.group,
         settings.class_names,
+        settings.class_order,
         settings.channel_axis,
         settings.target_range,
         settings.table,

@@ -1,0 +1,137 @@
+"""Gives each class of the data one of the model's outputs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from convgen.data.dataset import Split
+from convgen.data.names import in_order, listed, loosely
+from convgen.data.needs import Needs
+from convgen.data.storage import converted
+from convgen.errors import Error
+from convgen.progress import note
+from convgen.runtime.engine import Array
+
+
+def with_shared_classes(splits: Sequence[Split], needs: Needs) -> list[Split]:
+    """Numbers the classes of all splits alike, by name, and as the model has learnt them if it has."""
+    room = needs.output_shape[0] if splits[0].schema.kind == "labels" else needs.classes
+    if len(needs.class_names) > room:
+        raise Error(f"`class_names` has {len(needs.class_names)} names, but the model has room for {room}")
+    names = needs.class_names or needs.schema.class_names or _inferred_names(splits, needs, room)
+    return [_renumbered(split, names, room, needs.ignore) for split in splits]
+
+
+def _has_names(split: Split) -> bool:
+    return split.schema.kind in ("classes", "labels") and bool(split.schema.class_names)
+
+
+def _inferred_names(splits: Sequence[Split], needs: Needs, room: int) -> tuple[str, ...]:
+    named = [*filter(_has_names, splits)]
+    if not named:
+        return () if needs.known else _names_for_numbers(splits, room, needs.ignore)
+    origin, first = named[0].origin, named[0].schema.class_names
+    found = [*dict.fromkeys(name for split in named for name in split.schema.class_names)]
+    by_number = bool(needs.known) or not _has_names(splits[0])  # the weights or the training part know no names
+    if named[0].schema.kind == "classes" and all(_is_integer(name) and 0 <= int(name) < room for name in found):
+        spelt = {int(name): name for name in found}
+        names, is_own_order = [spelt.get(number, str(number)) for number in range(room)], not needs.is_imported
+    else:
+        names = _distinct(found, room, origin, by_number=by_number)
+        trained = {*map(loosely, first)}
+        if unseen := [name for name in names if loosely(name) not in trained]:
+            note(f"{origin} has no samples of {listed(unseen)} to learn from")
+        # CIFAR's names come in the order of their numbers, and a table's label columns in their own.
+        is_own_order = named[0].schema.label_columns == first or [*first] not in (in_order(first), sorted(first))
+        names = names if is_own_order else in_order(names)
+    if needs.class_order:
+        return tuple(sorted(names) if needs.class_order == "text" else in_order(names))
+    if by_number and not is_own_order and not (needs.is_imported and names == sorted(names)):
+        raise Error(
+            f"the model knows its classes only by number, but {origin} names them: {listed(names, 12)}. Give them in "
+            "the order of the outputs with --class-names A,B,... If they were sorted, give `--class-order text` for "
+            "10 before 2, as PyTorch's ImageFolder and Keras have it, or `--class-order natural` for 2 before 10"
+        )
+    return tuple(names)
+
+
+def _distinct(found: list[str], room: int, origin: str, *, by_number: bool) -> list[str]:
+    """Spellings that differ only in letter case are one class, unless there is an output for each."""
+    if len(found) > room or (len(found) < room and all(len(name) > 1 for name in found)):
+        spellings: dict[str, str] = {}
+        for name in found:
+            spellings.setdefault(loosely(name), name)
+        found = [*spellings.values()]
+    hint = f"Give its last layer {len(found)} outputs"
+    if len(found) > room or (by_number and len(found) < room):
+        if by_number:
+            hint = "It knows classes only by number: give all their names, in order, with --class-names A,B,..."
+        raise Error(
+            f"{origin} has {len(found)} classes ({listed(found, 12)}), but the model has room for {room}. {hint}"
+        )
+    if len(found) < room:
+        note(f"{origin} has {len(found)} classes, so {room - len(found)} of the model's outputs have none. {hint}")
+    return found
+
+
+def _names_for_numbers(splits: Sequence[Split], room: int, ignore: int | None) -> tuple[str, ...]:
+    """Labels such as 1 to N, or -1 and 1, are names. Class numbers from 0 need none."""
+    labels = [np.unique(split.targets) for split in splits if split.schema.kind == "classes"]
+    found = np.unique(np.concatenate(labels)) if labels else np.empty(0)
+    found = found[found != ignore]
+    if not len(found) or (found % 1 != 0).any() or (found[0] >= 0 and found[-1] < room):
+        return ()
+    if found[0] >= 1 and found[-1] == room:
+        return tuple(map(str, range(1, room + 1)))
+    return tuple(str(int(number)) for number in found) if len(found) == room else ()
+
+
+def _renumbered(split: Split, names: tuple[str, ...], room: int, ignore: int | None) -> Split:
+    if not names or split.schema.kind not in ("classes", "labels", "mask"):
+        return split
+    targets = split.targets
+    if _has_names(split):
+        order = _places(split, names)
+        if split.schema.kind == "labels" and not np.array_equal(order, np.arange(room)):
+            targets = converted(targets, lambda block: _spread(block, order, room))
+        elif not np.array_equal(order, np.arange(len(order))):
+            targets = converted(targets, lambda block: order[block.astype(np.int64)])
+    elif split.schema.kind == "classes" and all(map(_is_integer, names)):
+        targets = _by_numeral(split, names, ignore)
+    return replace(split, targets=targets, schema=replace(split.schema, class_names=names))
+
+
+def _places(split: Split, names: tuple[str, ...]) -> Array:
+    """The output of each of the split's own classes."""
+    own = split.schema.class_names
+    places = {loosely(name): at for at, name in enumerate(names)} | {name: at for at, name in enumerate(names)}
+    order = [places.get(name, places.get(loosely(name), places.get(name.lstrip("0") or "0"))) for name in own]
+    if None in order:
+        raise Error(
+            f"{split.origin} has the class {own[order.index(None)]}, "
+            f"which the model did not learn. Its classes are {listed(names, 12)}"
+        )
+    return np.array(order)
+
+
+def _spread(marks: Array, order: Array, room: int) -> Array:
+    spread = np.zeros((len(marks), room), marks.dtype)
+    np.maximum.at(spread.T, order, marks.T)  # two spellings of a label share an output
+    return spread
+
+
+def _is_integer(name: str) -> bool:
+    return name.isascii() and name.removeprefix("-").isdigit() and len(name) < 19
+
+
+def _by_numeral(split: Split, names: tuple[str, ...], ignore: int | None) -> Array:
+    """Labels that are numbers, for classes whose names are numbers."""
+    numbers, labels = np.array([int(name) for name in names]), split.targets
+    is_known = np.isin(labels, numbers)
+    if not (is_usable := is_known | (labels == ignore)).all():
+        row = int(is_usable.argmin())
+        raise Error(f"row {row} of {split.origin} has {labels.flat[row]}, but the classes are {listed(names, 12)}")
+    order = np.argsort(numbers)
+    outputs = order[np.searchsorted(numbers, labels, sorter=order).clip(max=len(order) - 1)]
+    return np.where(is_known, outputs, ignore or 0)

@@ -1,0 +1,66 @@
+"""Scales target images into the range that the model's last layer can reach."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from convgen.data.arrays import blocks
+from convgen.data.dataset import Split
+from convgen.data.needs import Needs
+from convgen.data.storage import converted
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+
+_BYTES = (0, 255)
+_OVERSHOOT = 0.05  # of the range: resampling and rounding leave values so far outside it
+_OUTLIERS = 0.01  # of the values that are not 0
+
+
+def in_output_range(split: Split, needs: Needs) -> Split:
+    """Pixels keep their own units, unless the last layer cannot reach those."""
+    black, white = needs.pixel_range
+    if (black, white) == _BYTES:
+        return split
+    low, high = needs.target_range or needs.schema.target_range or _inferred_range(split, needs)
+    schema = replace(split.schema, pixel_range=(black, white), target_range=(low, high))
+    targets, dtype, slack = split.targets, np.dtype(needs.precision).type, _OVERSHOOT * (white - black)
+    if (low, high) != (black, white):
+        targets = converted(targets, lambda block: (block - dtype(low)) * dtype(white - black) / (high - low) + black)
+    if targets.min() < black or targets.max() > white:  # binary cross-entropy takes no overshoot
+
+        def clipped(block: Array) -> Array:
+            inside = block.clip(black, white)
+            return np.where(np.abs(block - inside) <= slack, inside, block)
+
+        targets = converted(targets, clipped)
+    return replace(split, targets=targets, schema=schema)
+
+
+def _inferred_range(split: Split, needs: Needs) -> tuple[float, float]:
+    """By the bulk of the values, so that a few extreme ones change nothing."""
+    (black, white), targets = needs.pixel_range, split.targets
+    if needs.schema.version == 1:
+        return (black, white) if black <= targets.min() and targets.max() <= white else _BYTES
+    if split.paths and split.schema.image.white:
+        return 0, split.schema.image.white
+    if _share_outside(targets, black, white) <= _OUTLIERS:
+        return black, white
+    if _share_outside(targets, 0, 255) <= _OUTLIERS:
+        are_pixels = targets.dtype == np.uint8 or len(needs.input_shape) == 3
+        if are_pixels and _share_outside(targets, 0, 16 if targets.dtype == np.uint8 else 127) > _OUTLIERS:
+            return _BYTES
+    least, most = targets.min(), targets.max()
+    raise Error(
+        f"the model's outputs lie from {black:g} to {white:g}, but the targets in {split.origin} run from {least:g} to "
+        f"{most:g}. Give the values for black and white, as in `target_range {least:g} {most:g}`, "
+        "or end the model in a convolution or a dense layer, with `loss mse`"
+    )
+
+
+def _share_outside(values: Array, low: float, high: float) -> float:
+    """Zeros do not count, as a sparse image is mostly those in any units."""
+    slack, outside, counted = _OVERSHOOT * (high - low), 0, 0
+    for block in blocks(values):
+        outside += int(np.count_nonzero((block < low - slack) | (block > high + slack)))
+        counted += int(np.count_nonzero(block))
+    return outside / max(counted, 1)
