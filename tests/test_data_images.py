@@ -98,7 +98,7 @@ def test_classes_are_matched_by_name(tmp_path):
     composed, apart = (unicodedata.normalize(form, "éclair") for form in ("NFC", "NFD"))
     images = {"train/ant/1.png": 1, "train/bee/deep/2.PNG": 2, f"train/{composed}/3.png": 3, "train/ant/._1.png": 9}
     images |= {"train/.ipynb_checkpoints/4.png": 9, "train/ant/.ipynb_checkpoints/4.png": 9, "__MACOSX/a/1.png": 9}
-    save_all(tmp_path, images | {"val/Bee/5.png": np.full((9, 20), 5), f"val/{apart}/6.png": 6})
+    save_all(tmp_path, images | {"val/Bee/5.png": np.full((9, 12), 5), f"val/{apart}/6.png": 6})
     (tmp_path / "train" / "empty").mkdir()
     for litter in (".DS_Store", "train/.DS_Store", "train/ant/Thumbs.db"):
         (tmp_path / litter).write_text("litter")
@@ -341,7 +341,7 @@ def test_masks_that_do_not_fit(tmp_path):
 def test_a_larger_target_is_cut_like_its_input(tmp_path, ending, white):
     large = PICTURE[:, :5].repeat(2, axis=0).repeat(2, axis=1)
     save_all(tmp_path, {"lr/a.png": PICTURE[:, :5], "hr/a.png": large})
-    material = read(tmp_path, (3, 4, 4), f"upsample 2; conv 3 1; {ending}")
+    material = read(tmp_path, (3, 4, 4), f"upsample 2; conv 3 1; {ending}", "resize crop")
     inputs, targets = material.train.take(slice(None))
     np.testing.assert_allclose(targets[..., ::2, ::2], inputs * (white / 255), rtol=1e-6)
     np.testing.assert_array_equal(as_image(targets[0].astype(np.float32), material.schema), large[:, :8])

@@ -32,6 +32,7 @@ _FILES_FOR_A_PROCESS = 2500
 class Decoded:
     pixels: Array
     aspects: Array  # each file's width over its height
+    hashes: Array  # of each file's bytes
     checksum: int
 
 
@@ -39,7 +40,7 @@ def cached_images(source: Path, paths: Sequence[str], framing: Framing, role: st
     """Decodes those that are new or changed since the last call for this source and role."""
     stamps = stamps_of(paths)
     entry = cached(source, (role, framing), stamps, lambda old: _contents(paths, framing, stamps, old))
-    return Decoded(entry["pixels"], entry["aspects"], int(entry["checksum"][0]))
+    return Decoded(entry["pixels"], entry["aspects"], entry["hashes"], int(entry["checksum"][0]))
 
 
 def _contents(paths: Sequence[str], framing: Framing, stamps: Array, old: Entry | None) -> Contents:
@@ -48,14 +49,16 @@ def _contents(paths: Sequence[str], framing: Framing, stamps: Array, old: Entry 
     chunks = [slice(start, start + step) for start in range(0, len(paths), step)]
     missing = [[path for path, place in zip(paths[each], places[each], strict=True) if place < 0] for each in chunks]
     aspects, checksum, faults = np.empty(len(paths), np.float32), 0, list[str]()
+    hashes = np.empty(len(paths), np.uint64)
     with bar("reading images", len(paths), " images") as progress:
-        for chunk, (pixels, new_aspects, bad) in zip(chunks, _in_parallel(missing, framing), strict=True):
+        for chunk, (pixels, new_aspects, new_hashes, bad) in zip(chunks, _in_parallel(missing, framing), strict=True):
             faults += bad.values()
             new = places[chunk] < 0
             if old and not new.all():
                 new_pixels, pixels = pixels, old["pixels"][places[chunk]]
                 pixels[new], aspects[chunk] = new_pixels, old["aspects"][places[chunk]]
-            aspects[chunk][new] = new_aspects
+                hashes[chunk] = old["hashes"][places[chunk]]
+            aspects[chunk][new], hashes[chunk][new] = new_aspects, new_hashes
             checksum = crc32(pixels.reshape(-1).data, checksum)
             progress.update(len(pixels))
             if not faults:
@@ -63,6 +66,7 @@ def _contents(paths: Sequence[str], framing: Framing, stamps: Array, old: Entry 
     if faults:
         raise BadImages(*faults)
     yield "aspects", aspects
+    yield "hashes", hashes
     yield "checksum", np.array([checksum])
 
 
@@ -79,7 +83,7 @@ def streamed_images(paths: Sequence[str], framing: Framing) -> Iterator[tuple[li
     step = _chunk_length(paths, framing)
     chunks = [paths[start : start + step] for start in range(0, len(paths), step)]
     faults: list[str] = []
-    for chunk, (pixels, _, bad) in zip(chunks, _in_parallel(chunks, framing), strict=True):
+    for chunk, (pixels, _, _, bad) in zip(chunks, _in_parallel(chunks, framing), strict=True):
         faults += bad.values()
         if good := [number for number in range(len(chunk)) if number not in bad]:
             yield [chunk[number] for number in good], pixels[good]

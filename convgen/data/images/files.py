@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from xxhash import xxh3_64
 
 from convgen.data.images.faults import BadImages
 from convgen.data.images.framing import MODES, Framing, Images, NotIndices
@@ -35,20 +36,21 @@ def opened(path: str) -> Iterator[Image.Image]:
 
 def read_images(paths: Sequence[str], framing: Framing) -> Images:
     pixels, aspects = np.zeros((len(paths), *framing.shape), np.uint8), np.ones(len(paths), np.float32)
-    faults = {}
+    hashes, faults = np.zeros(len(paths), np.uint64), {}
     for number, path in enumerate(paths):
         try:
             aspects[number], pixels[number] = read_image(path, framing)
+            hashes[number] = xxh3_64(Path(path).read_bytes()).intdigest()
         except BadImages as error:
             faults[number] = str(error)
-    return Images(pixels, aspects, faults)
+    return Images(pixels, aspects, hashes, faults)
 
 
 def read_image(path: str, framing: Framing) -> tuple[float, Array]:
     """Its width over its height as a viewer shows it, and its bytes."""
     with opened(path) as image:
         aspect, framed = _framed(image, framing)
-        return aspect, np.frombuffer(framed.tobytes(), np.uint8).reshape(*framing.shape[1:], -1).transpose(2, 0, 1)
+        return aspect, framed.transpose(2, 0, 1)
 
 
 def image_size(path: str | Path) -> tuple[int, int]:
@@ -62,7 +64,7 @@ def _lies_on_its_side(image: Image.Image) -> bool:
     return image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
 
 
-def _framed(image: Image.Image, framing: Framing) -> tuple[float, Image.Image]:
+def _framed(image: Image.Image, framing: Framing) -> tuple[float, Array]:
     channels, rows, columns = framing.shape
     aspect = image.width / image.height
     least = _SPARE_DETAIL * max(rows, columns)
@@ -73,11 +75,14 @@ def _framed(image: Image.Image, framing: Framing) -> tuple[float, Image.Image]:
     if was_wide != (image.width > image.height):
         aspect = 1 / aspect
     image = _as_mask(image, framing) if framing.mask else _as_seen(image, MODES[channels])
-    box = framing.box(*image.size)
+    box, (columns, rows), margins = framing.placement(*image.size)
     if image.size != (columns, rows) or box != (0, 0, columns, rows):
         method = Image.Resampling.NEAREST if framing.mask else Image.Resampling.BILINEAR
         image = image.resize((columns, rows), method, box)
-    return aspect, image
+    pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(rows, columns, -1)
+    if (rows, columns) != framing.shape[1:]:
+        pixels = np.pad(pixels, (*margins, (0, 0)), "symmetric" if framing.reflect else "constant")
+    return aspect, pixels
 
 
 def _as_seen(image: Image.Image, mode: str) -> Image.Image:

@@ -35,6 +35,7 @@ def read_masks(source: Path, paths: Sequence[str], needs: Needs) -> tuple[Decode
             own = max(own, palette_of(image)[: needs.classes], key=len)
     size = needs.output_shape[1:]
     framing = Framing((1, *size), needs.resize, needs.input_shape[1:], True, own and (needs.schema.palette or own))
+    framing = replace(framing, reflect=True)
     try:
         masks = cached_images(source, paths, framing, "targets")
     except NotIndices:

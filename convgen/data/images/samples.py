@@ -27,7 +27,8 @@ def image_split(source: Path, paths: Sequence[str], targets: Array | None, schem
     """With no targets, the images are their own."""
     images = _input_images(source, paths, needs)
     targets = images.pixels if targets is None else targets
-    return Split(images.pixels, targets, str(source), schema, paths.__getitem__, checksum=images.checksum)
+    split = Split(images.pixels, targets, str(source), schema, paths.__getitem__, checksum=images.checksum)
+    return replace(split, paths=paths, file_hashes=images.hashes)
 
 
 def _input_images(source: Path, paths: Sequence[str], needs: Needs) -> Decoded:
@@ -63,7 +64,8 @@ def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: s
         faults = [f"{paths[at]} and {twins[at]} have other proportions. Is one of them turned or cut?" for at in unlike]
     if faults:
         raise BadImages(*faults)
-    return Split(images.pixels, targets.pixels, str(source), schema, paths.__getitem__, checksum=images.checksum)
+    split = Split(images.pixels, targets.pixels, str(source), schema, paths.__getitem__, checksum=images.checksum)
+    return replace(split, paths=paths, file_hashes=images.hashes, other_files=twins)
 
 
 def _target_images(source: Path, paths: Sequence[str], name: str, needs: Needs) -> tuple[Decoded, Schema]:
