@@ -14,20 +14,35 @@ from convgen.graph.fingerprint import fingerprint
 from convgen.graph.network import Network
 from convgen.graph.programs import derive_programs
 from convgen.graph.state import lay_out_state
+from convgen.runtime import cuda_device
 from convgen.runtime.cache import compiler_fingerprint
 from convgen.runtime.engine import BuildOptions, Engine
+from convgen.training.team import ALONE, Team
 
 Target: TypeAlias = Literal["cpu", "cuda"]
 _TARGETS = {"cpu": cpu, "cuda": cuda}
 
 
-def choose_target(wanted: str) -> Target:
-    """Settles `auto`, and refuses a GPU that is not there."""
-    if wanted == "cpu":
-        return "cpu"
-    if wanted not in ("auto", "cuda"):
+def likely_target(wanted: str) -> Target:
+    """`choose_target` without the self-check, for what runs nothing."""
+    if wanted not in ("auto", "cpu", "cuda"):
         raise Error(f"unknown target {wanted!r}: use auto, cpu or cuda")
-    obstacle = cuda.why_unusable()
+    return "cpu" if wanted == "cpu" else _settle(wanted, cuda_device.why_unusable())
+
+
+def choose_target(wanted: str, team: Team = ALONE) -> Target:
+    """Settles `auto`, and refuses a GPU that is absent or fails its self-check. All ranks get the same target."""
+    if wanted not in ("auto", "cuda"):
+        return likely_target(wanted)
+    own = cuda.take_gpu(team.local_rank if team.size > 1 else None)
+    obstacles = team.everyones(own)
+    obstacle = own or next((f"on rank {rank}, {each}" for rank, each in enumerate(obstacles) if each), None)
+    if obstacle and wanted == "auto" and not cuda_device.why_absent():
+        team.note(f"using the CPU, because {obstacle}")
+    return _settle(wanted, obstacle)
+
+
+def _settle(wanted: str, obstacle: str | None) -> Target:
     if obstacle and wanted == "cuda":
         raise Error(f"cannot use the cuda target: {obstacle}")
     return "cpu" if obstacle else "cuda"

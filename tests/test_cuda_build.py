@@ -10,7 +10,6 @@ from collections import Counter
 from importlib.metadata import files
 from itertools import chain, product
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -19,7 +18,7 @@ from convgen import pipeline
 from convgen.cuda import target
 from convgen.cuda.plan import CudaOptions
 from convgen.language import parse_model
-from convgen.runtime import cuda_device
+from convgen.runtime import cuda_compiler
 from convgen.runtime.compiling import compile_all
 from convgen.runtime.engine import BuildOptions
 from tests.test_cuda_plans import FULL_SWEEP, force
@@ -45,7 +44,7 @@ def source_of(*arguments):
 def assert_builds_without_spills(module, architecture):
     """In pieces, as the engine builds it. Each launch's shared memory, static and dynamic, must also fit the card."""
     sources = [module.header + piece.text for piece in module.pieces]
-    built = compile_all(lambda source: cuda_device.compile_cubin(source, f"sm_{architecture}"), sources)
+    built = compile_all(lambda source: cuda_compiler.compile_cubin(source, architecture), sources)
     usage = {match["name"]: match for _, report in built for match in USAGE.finditer(report)}
     room = CudaOptions(1, architecture=architecture).shared_bytes
     for launch in chain(*module.programs.values()):
@@ -138,16 +137,16 @@ def test_tensors_past_two_to_the_31_get_wide_offsets():
 @needs_nvrtc
 def test_a_cubin_is_built_once_for_a_source(monkeypatch):
     text = "input 3; dense 2; train { optimizer sgd lr=%g; seed %d }"
-    path = cuda_device.cubin(source_of(text % (0.1, 1)), "sm_80", 13000)
+    path = cuda_compiler.cubin(source_of(text % (0.1, 1)), 80)
     assert path.read_bytes().startswith(b"\x7fELF")
-    monkeypatch.setattr(cuda_device, "compile_cubin", None)
-    assert cuda_device.cubin(source_of(text % (0.2, 2)), "sm_80", 13000) == path
+    monkeypatch.setattr(cuda_compiler, "compile_cubin", None)
+    assert cuda_compiler.cubin(source_of(text % (0.2, 2)), 80) == path
 
 
 @needs_nvrtc
 def test_a_card_that_is_newer_than_nvrtc_is_a_clear_error():
-    with pytest.raises(convgen.Error, match="cannot build for sm_990: upgrade"):
-        cuda_device.compile_cubin("", "sm_990")
+    with pytest.raises(convgen.Error, match=r"cannot build for sm_990 \(upgrade"):
+        cuda_compiler.compile_cubin("", 990)
 
 
 @needs_nvrtc
@@ -155,8 +154,8 @@ def test_threads_may_be_the_first_to_compile():
     script = """if True:
         import time
         from concurrent.futures import ThreadPoolExecutor
-        from convgen.runtime.cuda_device import compile_cubin
-        built = ThreadPoolExecutor(40).map(lambda n: time.sleep(n / 100) or compile_cubin("", "sm_90"), range(40))
+        from convgen.runtime.cuda_compiler import compile_cubin
+        built = ThreadPoolExecutor(40).map(lambda n: time.sleep(n / 100) or compile_cubin("", 90), range(40))
         assert len(list(built)) == 40"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -164,58 +163,3 @@ def test_threads_may_be_the_first_to_compile():
 def test_like_layers_share_kernels():
     text = "input 32x32x32; repeat %d { conv 32 3 pad=same; batchnorm; relu }"
     assert source_of(text % 40).count("__global__") == source_of(text % 80).count("__global__")
-
-
-@pytest.fixture
-def machine(monkeypatch):
-    """Gives `why_unusable` for a made-up machine."""
-
-    def obstacle(driver_status=0, has_cupy=True, driver_version=13000, capability="90"):
-        def load_driver(name):
-            if driver_status is None:
-                raise OSError(name)
-            return SimpleNamespace(cuInit=lambda flags: driver_status)
-
-        runtime = SimpleNamespace(driverGetVersion=lambda: driver_version, runtimeGetVersion=lambda: 13020)
-        cuda = SimpleNamespace(runtime=runtime, Device=lambda: SimpleNamespace(compute_capability=capability))
-        monkeypatch.setattr(cuda_device, "ctypes", SimpleNamespace(CDLL=load_driver))
-        monkeypatch.setattr(cuda_device, "find_spec", lambda name: has_cupy)
-        monkeypatch.setitem(sys.modules, "cupy", None if has_cupy == "broken" else SimpleNamespace(cuda=cuda))
-        cuda_device.why_unusable.cache_clear()
-        return cuda_device.why_unusable()
-
-    yield obstacle
-    cuda_device.why_unusable.cache_clear()
-
-
-@pytest.mark.parametrize(
-    "facts, cause",
-    [
-        ({"driver_status": None}, "no NVIDIA driver"),
-        ({"driver_status": None, "has_cupy": False}, r"no NVIDIA driver.*`cuda` extra"),
-        ({"has_cupy": False}, r"CuPy is not installed.*`cuda` extra"),
-        ({"has_cupy": "broken"}, "CuPy does not work: .+cupy.+remove every cupy package"),
-        ({"driver_status": 100}, "sees no GPU"),
-        ({"driver_status": 803}, "error 803"),
-        ({"driver_version": 12080}, "built for CUDA 13.*up to CUDA 12.*update the driver"),
-        ({"capability": "61"}, "compute capability 6.1"),
-    ],
-)
-def test_an_unusable_gpu_is_a_clear_error(facts, cause, machine):
-    machine(**facts)
-    assert pipeline.choose_target("auto") == "cpu"
-    with pytest.raises(convgen.Error, match=f"cannot use the cuda target: .*{cause}"):
-        convgen.compile(MODELS[0], target="cuda")
-
-
-def test_auto_takes_a_usable_gpu(machine):
-    assert machine() is None
-    assert pipeline.choose_target("auto") == "cuda"
-
-
-def test_a_hidden_gpu_is_refused_without_heavy_imports(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    script = "import sys, convgen.cuda.target as t; assert t.why_unusable(); print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "convgen.runtime.cuda_engine" in modules
-    assert not {"cupy", "cuda", "jinja2", "convgen.cuda.schedule"} & set(modules)

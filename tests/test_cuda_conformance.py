@@ -8,7 +8,7 @@ import torch
 
 from convgen.codegen.templates import render
 from convgen.cuda.pruning import without_dead_definitions
-from convgen.runtime import cuda_device
+from convgen.runtime import cuda_compiler, cuda_device
 from convgen.runtime.engine import SAMPLE_TYPES, BuildOptions
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -29,9 +29,8 @@ def probe_source(body, threads, precision="float32", data_type="real"):
 
 
 def probe_kernel(source):
-    cupy = import_module("cupy")
-    machine = f"sm_{cupy.cuda.Device().compute_capability}", cupy.cuda.runtime.runtimeGetVersion()
-    return cupy.RawModule(path=str(cuda_device.cubin(source, *machine))).get_function("probe")
+    path = cuda_compiler.cubin(source, cuda_device.card().architecture)
+    return import_module("cupy").RawModule(path=str(path)).get_function("probe")
 
 
 def on_device(array):
@@ -156,7 +155,7 @@ def test_a_nan_is_the_peak():
 
 @pytest.fixture
 def _tensor_cores(gpu):
-    if cuda_device.architecture() < 80:
+    if cuda_device.card().architecture < 80:
         pytest.skip("this GPU has no tf32 or bfloat16")
 
 

@@ -11,7 +11,7 @@ from convgen import pipeline
 from convgen.check import check
 from convgen.cuda import pieces, schedule
 from convgen.language import parse_model
-from convgen.runtime import cuda_device
+from convgen.runtime import cuda_compiler
 from convgen.runtime.engine import BuildOptions
 from tests import emulator
 from tests.emulator import build
@@ -167,8 +167,10 @@ def test_a_warm_load_derives_nothing():
 
 def test_a_call_builds_only_the_pieces_that_it_lacks(compiled, replanned, monkeypatch):
     monkeypatch.setattr(pieces, "_MOST_CHARACTERS", 15_000)
-    built, cubin = [], cuda_device.cubin
-    monkeypatch.setattr(cuda_device, "cubin", lambda source, *machine: built.append(source) or cubin(source, *machine))
+    built, cubin = [], cuda_compiler.cubin
+    monkeypatch.setattr(
+        cuda_compiler, "cubin", lambda source, *machine: built.append(source) or cubin(source, *machine)
+    )
     model = compiled("input 2x6x6; conv 3 3; relu; flatten; dense 2", batch=3, precision="float64")
     model.predict(samples_for(model, 4)[0])
     assert built and not any("weight_grad" in source for source in built)

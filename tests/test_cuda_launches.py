@@ -12,7 +12,7 @@ from convgen.cuda import chains, direct, launches, render, rounding, schedule
 from convgen.cuda import target as cuda_target
 from convgen.cuda.plan import buffer_size
 from convgen.language import parse_model
-from convgen.runtime import cuda_device
+from convgen.runtime import cuda_compiler
 from convgen.runtime.engine import BuildOptions
 from tests import test_cuda_build
 from tests.agreement import Pair, assert_close, compiled
@@ -180,7 +180,7 @@ def test_tensors_cross_memory_16_bytes_at_a_time(unchained, tmp_path):
         depthwise 3 stride=2 pad=1; upsample 2; concat maxpool1; layernorm; global_avgpool
         train { loss mse; optimizer adam }"""
     source = module_of(text, batch=16).source
-    kernels = disassembled(cuda_device.compile_cubin(source, "sm_90")[0], tmp_path)
+    kernels = disassembled(cuda_compiler.compile_cubin(source, 90)[0], tmp_path)
 
     def widths(name, instruction):
         (code,) = [code for each, code in kernels.items() if each in (name, f"{name}_and_others")]

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import MODELS
 from convgen.cuda.pruning import without_dead_definitions, without_dead_locals
-from convgen.runtime import cuda_device
+from convgen.runtime import cuda_compiler
 from tests.test_cuda_build import needs_nvrtc, source_of
 
 
@@ -23,7 +23,7 @@ def test_the_source_is_tidy(name, products):
 @needs_nvrtc
 def test_the_compiler_finds_nothing_unused():
     text = "input 16x8x8; conv 16 3 pad=1; batchnorm; relu; maxpool 2; depthwise 3; flatten; dense 3"
-    _, report = cuda_device.compile_cubin(source_of(text, "float32", "tf32"), "sm_90")
+    _, report = cuda_compiler.compile_cubin(source_of(text, "float32", "tf32"), 90)
     assert "warning" not in report
 
 

@@ -1,7 +1,6 @@
 """Graphs, streams and pinned memory: what the host does in a call, and samples that do not fit on the device."""
 
 import gc
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 import convgen
 from convgen import pipeline
-from convgen.runtime import cuda_device, cuda_engine, cuda_memory, cuda_samples
+from convgen.runtime import cuda_engine, cuda_memory, cuda_samples
 from tests import emulator
 from tests.emulator import stand_in
 from tests.test_cuda_conformance import on_device, probe_kernel, probe_source
@@ -136,7 +135,7 @@ def test_the_stand_in_has_only_what_cupy_has():
         stand_in.Stream: (cupy.cuda.Stream, "begin_capture end_capture synchronize wait_event __enter__"),
         stand_in.Event: (cupy.cuda.Event, "record synchronize"),
         stand_in.Graph: (cupy.cuda.Graph, "launch"),
-        stand_in.Device: (cupy.cuda.Device, "use mem_info compute_capability __enter__"),
+        stand_in.Device: (cupy.cuda.Device, "use mem_info __enter__"),
         stand_in.DeviceArray: (cupy.ndarray, "get set"),
     }
     for fake, (original, names) in real.items():
@@ -161,9 +160,3 @@ def test_a_driver_without_memory_is_a_clear_error(emulated, monkeypatch):
 
 def test_pinned_memory_has_the_shape_asked_for(gpu):
     assert cuda_memory.pinned((3, 5), np.float32).shape == (3, 5)
-
-
-def test_a_cupy_that_suits_an_old_driver_is_not_enough(monkeypatch):
-    runtime = SimpleNamespace(driverGetVersion=lambda: 12080, runtimeGetVersion=lambda: 12060)
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
-    assert "up to CUDA 12, but kernels are built for 13 (update the driver)" in cuda_device._cupy_fault()

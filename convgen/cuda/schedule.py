@@ -1,6 +1,6 @@
 """Turns each program into launches, and gives each buffer its place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from convgen.codegen.placement import place
@@ -37,10 +37,12 @@ def choose(candidates: Sequence[Plan]) -> Plan:
     return min(candidates, key=lambda plan: plan.cost)
 
 
-def schedule(programs: Programs, options: CudaOptions) -> Schedule:
+def schedule(
+    programs: Programs, options: CudaOptions, chooser: Callable[[Sequence[Plan]], Plan] | None = None
+) -> Schedule:
     launches, arena_size, result_offset = {}, 0, None
     for program in programs.all:
-        jobs = plan_jobs(program, options, choose)
+        jobs = plan_jobs(program, options, chooser or choose)
         jobs.append(_bookkeeping(program, programs, jobs))
         results = [k.head for k in program.kernels if k.head and isinstance(k.head.op, Output)]
         packed = pack_launches(jobs, {*program.homes, *results}, options)

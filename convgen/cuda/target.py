@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from convgen.codegen.recipe import Recipe
+from convgen.errors import Error
 from convgen.runtime import cuda_device
 from convgen.runtime.cache import cached
 from convgen.runtime.cuda_engine import CudaEngine
@@ -15,12 +16,25 @@ from convgen.runtime.engine import Engine
 if TYPE_CHECKING:
     from convgen.cuda.schedule import Schedule
 
-_FIRST_WITH_TF32 = 80
+FIRST_WITH_TENSOR_CORES = 80  # those of sm_75 take neither tf32 nor bfloat16
 _USUAL_ARCHITECTURE = 90  # where there is no card to ask
 
 
-def why_unusable() -> str | None:
-    return cuda_device.why_unusable()
+def take_gpu(local_rank: int | None = None) -> str | None:
+    """Makes the GPU current if it has passed its self-check, or else says why it cannot be used."""
+    if obstacle := cuda_device.why_unusable():
+        return obstacle
+    from convgen.cuda import verdict
+
+    try:
+        card = cuda_device.card(local_rank)
+        if card.architecture < (least := cuda_device.OLDEST_ARCHITECTURE):
+            return f"{card} has compute capability {card.architecture / 10}, and {least / 10} is the least"
+        verdict.require_pass(card)  # before this process has a context, as a GPU in exclusive mode allows only one
+        cuda_device.claim(card)
+    except Error as error:
+        return str(error)
+    return None
 
 
 def source(recipe: Recipe, architecture: int | None = None) -> str:
@@ -33,11 +47,12 @@ def memory(recipe: Recipe) -> int:
 
 
 def load(recipe: Recipe) -> Engine:
-    return CudaEngine(_module(recipe, cuda_device.architecture()))
+    return CudaEngine(_module(recipe, cuda_device.card().architecture))
 
 
 def _likely_architecture() -> int:
-    return _USUAL_ARCHITECTURE if why_unusable() else cuda_device.architecture()
+    found = 0 if cuda_device.why_unusable() else cuda_device.card().architecture
+    return found if found >= cuda_device.OLDEST_ARCHITECTURE else _USUAL_ARCHITECTURE
 
 
 def _schedule(recipe: Recipe, architecture: int) -> "Schedule":
@@ -45,7 +60,7 @@ def _schedule(recipe: Recipe, architecture: int) -> "Schedule":
     from convgen.cuda.schedule import schedule
 
     options = CudaOptions(**asdict(recipe.options), architecture=architecture)
-    if architecture < _FIRST_WITH_TF32 or options.precision == "float64":
+    if architecture < FIRST_WITH_TENSOR_CORES or options.precision == "float64":
         options = replace(options, products="exact")
     return schedule(recipe.programs(), options)
 

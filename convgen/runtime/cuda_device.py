@@ -1,107 +1,130 @@
-"""Finds out whether there is a GPU to use, and builds CUDA source for one."""
+"""Finds out whether there is a GPU to use, and which. Only `claim` makes a context on one."""
 
 import ctypes
-import io
 import sys
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from threading import Lock
 
 from convgen.errors import Error
-from convgen.runtime.cache import cached
 
+INSTALL = "install convgen with its `cuda` extra"
+OLDEST_ARCHITECTURE = 75  # the first that NVRTC 13 builds for
+OUT_OF_MEMORY = 2  # the driver and the runtime give the same status numbers
+_UNAVAILABLE = 46
+_NO_DEVICE = 100
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_DRIVER_RELEASE = Path("/proc/driver/nvidia/version")
 _DRIVER_MENDS = {
     34: "only the toolkit's stub of it was found: take the stubs folder out of LD_LIBRARY_PATH",
     803: "its library and its kernel module are of different versions: reboot, or install it again",
     804: "this container's CUDA is too new for the host's driver: update that",
 }
-_OLDEST_ARCHITECTURE = 75  # the first that NVRTC 13 builds for
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # in CUdevice_attribute
 _NVRTC_VERSION = 13  # of the `cuda` extra; older drivers cannot load what it builds
-_INSTALL = "install convgen with its `cuda` extra"
-_IMPORTING = Lock()  # cuda.core replaces itself as it loads, so another thread could find it half made
+
+
+@dataclass(frozen=True)
+class Card:
+    """`number` counts the visible GPUs. `architecture` is the compute capability: 90 for sm_90."""
+
+    number: int
+    name: str
+    uuid: str
+    architecture: int
+
+    def __str__(self) -> str:
+        return f"GPU {self.number} ({self.name})"
+
+
+@cache
+def why_absent() -> str | None:
+    """Why this is no machine for the cuda target. It imports nothing, as CuPy takes half a second."""
+    missing = None if find_spec("cupy") else f"CuPy is not installed ({INSTALL})"
+    try:
+        driver = _driver()
+    except OSError:
+        absent = "there is no NVIDIA driver (install one, or give this container access to the GPU)"
+        return f"{absent}, and {missing}" if missing else absent
+    if not missing and driver.cuInit(0) == _NO_DEVICE:
+        return "the NVIDIA driver sees no GPU (check nvidia-smi and CUDA_VISIBLE_DEVICES)"
+    return missing
 
 
 @cache
 def why_unusable() -> str | None:
-    """What keeps convgen from a GPU, and the mend. Importing CuPy takes half a second, so the driver is asked first."""
-    missing = None if find_spec("cupy") else f"CuPy is not installed ({_INSTALL})"
-    try:
-        driver = ctypes.CDLL(_DRIVER)
-    except OSError:
-        absent = "there is no NVIDIA driver (install one, or give this container access to the GPU)"
-        return f"{absent}, and {missing}" if missing else absent
-    return missing or _driver_fault(driver) or _cupy_fault() or _compiler_fault()
+    """What keeps convgen from all of this machine's GPUs, and the mend."""
+    return why_absent() or _driver_fault() or _cupy_fault()
 
 
-def _driver_fault(driver: ctypes.CDLL) -> str | None:
-    status = driver.cuInit(0)
-    if status == _NO_DEVICE:
-        return "the NVIDIA driver sees no GPU (check nvidia-smi and CUDA_VISIBLE_DEVICES)"
+def _driver_fault() -> str | None:
+    status = _driver().cuInit(0)
     mend = _DRIVER_MENDS.get(status, "check nvidia-smi")
     return f"the NVIDIA driver fails to start, with error {status} ({mend})" if status else None
 
 
 def _cupy_fault() -> str | None:
     try:
-        cupy = import_module("cupy")
-        offered = cupy.cuda.runtime.driverGetVersion() // 1000
-        needed = cupy.cuda.runtime.runtimeGetVersion() // 1000
-        if offered < needed:
-            return f"this CuPy is built for CUDA {needed}, but the driver goes up to CUDA {offered} (update the driver)"
-        if offered < _NVRTC_VERSION:
-            return (
-                f"the driver goes up to CUDA {offered}, but kernels are built for {_NVRTC_VERSION} (update the driver)"
-            )
-        capability = architecture()
+        needed = import_module("cupy").cuda.runtime.runtimeGetVersion() // 1000
     except (ImportError, RuntimeError) as error:
         cause = str(error).strip("=\n ").splitlines()[-1:]
-        return f"CuPy does not work: {''.join(cause).strip()} (remove every cupy package, then {_INSTALL})"
-    if capability < _OLDEST_ARCHITECTURE:
-        return f"the GPU has compute capability {capability / 10}, and {_OLDEST_ARCHITECTURE / 10} is the least"
+        return f"CuPy does not work: {''.join(cause).strip()} (remove every cupy package, then {INSTALL})"
+    offered = _ask_number("cuDriverGetVersion") // 1000
+    if offered < needed:
+        return f"this CuPy is built for CUDA {needed}, but the driver goes up to CUDA {offered} (update the driver)"
+    if offered < _NVRTC_VERSION:
+        return f"the driver goes up to CUDA {offered}, but kernels are built for {_NVRTC_VERSION} (update the driver)"
     return None
 
 
-def _compiler_fault() -> str | None:
-    """CuPy may have come from elsewhere, without the rest of the extra."""
-    is_there = find_spec("cuda") and find_spec("cuda.core")
-    return None if is_there else f"CuPy is there, but cuda-core, which builds the kernels, is not ({_INSTALL})"
+def driver_version() -> tuple[int, str]:
+    """The newest CUDA that it supports and, where Linux tells it, its own release."""
+    return _ask_number("cuDriverGetVersion"), _DRIVER_RELEASE.read_text() if _DRIVER_RELEASE.exists() else ""
 
 
-def architecture() -> int:
-    """The current GPU's compute capability: 90 for sm_90."""
-    return int(import_module("cupy").cuda.Device().compute_capability)
+def card(local_rank: int | None = None) -> Card:
+    """The current GPU, or a rank's: the ranks on a machine each take their own while there are enough.
 
-
-def take_turn(local_rank: int) -> None:
-    """Makes one GPU the current one, so that the ranks on a machine each take their own while there are enough."""
-    cupy = import_module("cupy")
-    cupy.cuda.Device(local_rank % cupy.cuda.runtime.getDeviceCount()).use()
-
-
-def compile_cubin(source: str, architecture: str) -> tuple[bytes, str]:
-    """Machine code for, say, "sm_90", and the assembler's report of registers and spills. It needs no GPU."""
-    report = io.StringIO()
-    try:
-        with _IMPORTING:
-            core = import_module("cuda.core")
-            _, known = import_module("cuda.bindings.nvrtc").nvrtcGetSupportedArchs()
-        options = core.ProgramOptions(name="convgen.cu", arch=architecture, std="c++17", ptxas_options="-v")
-        program = core.Program(source, "c++", options)
-    except (ImportError, RuntimeError) as error:
-        raise Error(f"cannot load NVRTC, the CUDA compiler: {error} ({_INSTALL})") from error
-    if int(architecture.removeprefix("sm_")) not in known:
-        raise Error(f"this NVRTC cannot build for {architecture}: upgrade nvidia-cuda-nvrtc, or use the cpu target")
-    return bytes(program.compile("cubin", logs=report).code), report.getvalue()
-
-
-def cubin(source: str, architecture: str, cuda_version: int) -> Path:
-    """Named by its content, as it must be: CuPy remembers modules by path."""
-    return cached(
-        (source, architecture, cuda_version),
-        ".cubin",
-        lambda path: path.write_bytes(compile_cubin(source, architecture)[0]),
+    It asks the driver, because CuPy's `compute_capability` makes a context, which takes memory and fails on a full GPU.
+    """
+    _ask("cuInit", 0)
+    if local_rank is None:
+        number = import_module("cupy").cuda.runtime.getDevice()
+    else:
+        number = local_rank % _ask_number("cuDeviceGetCount")
+    device = _ask_number("cuDeviceGet", number)
+    name, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+    _ask("cuDeviceGetName", name, len(name), device)
+    _ask("cuDeviceGetUuid_v2", uuid, device)
+    major, minor = (
+        _ask_number("cuDeviceGetAttribute", which, device) for which in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
     )
+    return Card(number, name.value.decode(), uuid.raw.hex(), 10 * major + minor)
+
+
+def claim(gpu: Card) -> None:
+    """Makes it the current GPU, with a context."""
+    try:
+        import_module("cupy").cuda.Device(gpu.number).use()
+    except RuntimeError as error:
+        causes = {OUT_OF_MEMORY: "is full", _UNAVAILABLE: "is held by another process"}
+        cause = causes.get(getattr(error, "status", 0), f"cannot be opened: {error}")
+        raise Error(f"{gpu} {cause} (see nvidia-smi; CUDA_VISIBLE_DEVICES picks another)") from None
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL(_DRIVER)
+
+
+def _ask(function: str, *arguments: object) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        raise Error(f"the NVIDIA driver's {function} fails with error {status} (check nvidia-smi)")
+
+
+def _ask_number(function: str, *arguments: int) -> int:
+    answer = ctypes.c_int()
+    _ask(function, ctypes.pointer(answer), *arguments)
+    return answer.value

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from convgen.errors import Error
-from convgen.runtime import cuda_device
+from convgen.runtime import cuda_compiler, cuda_device
 from convgen.runtime.compiling import compile_all
 from convgen.runtime.cuda_memory import DeviceArray, allocate, has_room, pinned, upload
 from convgen.runtime.cuda_module import Argument, Module
@@ -27,7 +27,6 @@ _PREDICT, _EVALUATE, _GRADIENTS, _UPDATE = ("predict",), ("evaluate",), ("gradie
 _FEED_WORDS = 7  # the members of the generated `Feed`, which have 64 bits each
 _GRAPH_LAUNCHES = 128  # a graph repeats a step up to this size
 _RESULT_BYTES = 1 << 22  # of predictions that leave the device between two waits
-_OUT_OF_MEMORY = 2  # the status of both the driver and the runtime
 _PRODUCTS = {"exact": "", "tf32": ", TF32 products", "bfloat16": ", bfloat16 products"}
 
 
@@ -38,7 +37,7 @@ class CudaEngine:
         self._cupy = cupy = import_module("cupy")
         self._module = module
         self._device = cupy.cuda.Device()
-        self._architecture = f"sm_{self._device.compute_capability}"
+        self._card = cuda_device.card()
         self._graphs: dict[tuple[Step, int], Any] = {}
         self._kernels: dict[str, Any] = {}
         self._results: Array | None = None
@@ -55,8 +54,7 @@ class CudaEngine:
 
     @property
     def description(self) -> str:
-        name = self._cupy.cuda.runtime.getDeviceProperties(self._device.id)["name"].decode()
-        return f"cuda ({name}, {self._architecture}{_PRODUCTS[self._module.products]})"
+        return f"cuda ({self._card.name}, sm_{self._card.architecture}{_PRODUCTS[self._module.products]})"
 
     def build_ahead(self) -> None:
         with self._working():
@@ -128,8 +126,8 @@ class CudaEngine:
         if not lacking:
             return
         pieces = [piece for piece in module.pieces if not lacking.isdisjoint(piece.kernels)]
-        machine = self._architecture, self._cupy.cuda.runtime.runtimeGetVersion()
-        paths = compile_all(lambda piece: cuda_device.cubin(module.header + piece.text, *machine), pieces)
+        architecture = self._card.architecture
+        paths = compile_all(lambda piece: cuda_compiler.cubin(module.header + piece.text, architecture), pieces)
         launches = sorted(chain(*module.programs.values()), key=lambda launch: launch.shared_bytes)
         most_shared = {launch.function: launch.shared_bytes for launch in launches}
         for piece, path in zip(pieces, paths, strict=True):
@@ -223,7 +221,7 @@ def _clear_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if getattr(error, "status", None) != _OUT_OF_MEMORY:
+        if getattr(error, "status", None) != cuda_device.OUT_OF_MEMORY:
             raise
         mend = "See what else uses the GPU (nvidia-smi), or use a smaller batch, or the cpu target."
         raise Error(f"too little memory for the GPU's driver ({error}). {mend}") from None

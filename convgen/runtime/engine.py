@@ -10,6 +10,9 @@ Array: TypeAlias = NDArray[Any]
 Precision: TypeAlias = Literal["float32", "float64"]
 Products: TypeAlias = Literal["exact", "tf32", "bfloat16"]
 
+# What each `precision` setting allows tensor cores. With any other, products are exact.
+ROUNDED_PRODUCTS: dict[str, Products] = {"auto": "tf32", "bfloat16": "bfloat16"}
+
 # The element types that kernels read from the caller. Generated code knows them by their place here.
 SAMPLE_TYPES = tuple(map(np.dtype, (np.uint8, np.int64, np.float32, np.float64)))
 
@@ -21,7 +24,7 @@ class BuildOptions:
     batch: int
     threads: int = 1
     precision: Precision = "float32"
-    products: Products = "exact"  # how tensor cores may round the factors of a matrix product
+    products: Products = "exact"  # how tensor cores may round the factors of a matrix product; the CPU ignores it
 
 
 class Samples(Protocol):

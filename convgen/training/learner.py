@@ -16,9 +16,8 @@ from convgen.errors import Error
 from convgen.graph.network import Kind, Variable
 from convgen.graph.state import StateLayout
 from convgen.language import Definition, Loss
-from convgen.runtime import cuda_device
 from convgen.runtime.cores import usable_cores
-from convgen.runtime.engine import Array, BuildOptions, Engine, Precision, Products
+from convgen.runtime.engine import ROUNDED_PRODUCTS, Array, BuildOptions, Engine, Precision
 from convgen.training.pace import Pace
 from convgen.training.tally import LOSS, Tally
 from convgen.training.team import ALONE, Team
@@ -27,7 +26,6 @@ MOST_THREADS = 1024
 SLOT_PREFIX = "optimizer/"
 _NOISE_KEYS = 2**24  # float32 holds every whole number below this
 _PLANNED_STEPS = 512  # single steps take their controls from a table, as NumPy's calls would outlast a small step
-_PRODUCTS: dict[str, Products] = {"auto": "tf32", "bfloat16": "bfloat16"}  # by the precision setting, on a GPU
 
 
 class Stream(IntEnum):
@@ -70,11 +68,12 @@ class Learner:
         self.team = team
         if self.settings.batch < team.size:
             raise Error(f"a batch of {self.settings.batch} cannot be shared among {team.size} ranks. Use a larger one")
-        self.target = pipeline.choose_target(target)
-        if self.target == "cuda" and team.size > 1:
-            cuda_device.take_turn(team.local_rank)
+        self._wanted_target = target
+        self._target = pipeline.choose_target(target, team) if team.size > 1 else None  # ranks must choose together
+        if target != "auto":
+            pipeline.likely_target(target)  # refuses a wrong name or a missing GPU before any data is read
         self.precision: Precision = "float64" if self.settings.precision == "float64" else "float32"
-        products = _PRODUCTS.get(self.settings.precision, "exact") if self.target == "cuda" else "exact"
+        products = ROUNDED_PRODUCTS.get(self.settings.precision, "exact")
         self.threads_were_given = threads is not None
         threads = usable_cores(team.core_sharers) if threads is None else _checked_threads(threads)
         self.options = BuildOptions(-(-self.settings.batch // team.size), threads, self.precision, products)
@@ -94,6 +93,17 @@ class Learner:
         self._larger: _Build | None = None
         self._planned_controls: dict[int, Array] = {}
         self._pace = Pace(self.options.batch)
+
+    @property
+    def target(self) -> pipeline.Target:
+        """Chosen when first asked for, as that may run a GPU's self-check."""
+        self._target = self._target or pipeline.choose_target(self._wanted_target)
+        return self._target
+
+    @property
+    def likely_target(self) -> pipeline.Target:
+        """For commands that run nothing."""
+        return self._target or pipeline.likely_target(self._wanted_target)
 
     def random(self, stream: Stream, number: int = 0) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.settings.seed, spawn_key=(stream, number)))
@@ -118,6 +128,7 @@ class Learner:
         return self._tasks.setdefault((loss.name, loss.takes_classes), task)
 
     def recipe(self, task: Task, batch: int | None = None) -> Recipe:
+        """It serves either target."""
         options = replace(self.options, batch=batch or self.options.batch)
         return pipeline.recipe(self.definition.network(task.loss), options)
 
@@ -244,7 +255,10 @@ class Learner:
         return new
 
     def _new_build(self, task: Task, batch: int) -> _Build:
-        order = self.recipe(task, batch)
+        products = self.options.products if self.target == "cuda" else "exact"  # one CPU build serves them all
+        order = pipeline.recipe(
+            self.definition.network(task.loss), replace(self.options, batch=batch, products=products)
+        )
         return _Build(task, batch, order.layout, pipeline.load(order, self.target))
 
     def _stored(self, variable: Variable) -> Array:

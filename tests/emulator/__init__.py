@@ -1,21 +1,27 @@
 """Runs convgen's CUDA source on the CPU, under the real engine. It says nothing about speed.
 
 `build` compiles the source with the host's C++ compiler against `device.h`, `scheduler.cpp` runs its threads,
-and `stand_in` takes CuPy's place.
+`stand_in` takes CuPy's place, and `driver` that of NVIDIA's driver.
 """
 
 import sys
 
-from convgen.cuda import pieces
-from convgen.runtime import cuda_device
+from convgen.cuda import pieces, verdict
+from convgen.runtime import cuda_compiler, cuda_device
 from tests.emulator import build, stand_in
+from tests.emulator.driver import Driver
 
 
-def install(monkeypatch):
-    """Until `monkeypatch` is undone, this process has a usable GPU."""
+def install(monkeypatch, *cards, self_check=False):
+    """Until `monkeypatch` is undone, this process has a usable GPU. It counts as proven, unless `self_check`."""
     for name in [name for name in sys.modules if name.startswith("cupy")]:
         monkeypatch.delitem(sys.modules, name)  # some of the real ones load lazily, and would import the stand-in
     monkeypatch.setitem(sys.modules, "cupy", stand_in)
+    monkeypatch.setattr(stand_in, "driver", Driver(*cards))
+    monkeypatch.setattr(cuda_device, "_driver", lambda: stand_in.driver)
+    monkeypatch.setattr(cuda_device, "why_absent", lambda: None)
     monkeypatch.setattr(cuda_device, "why_unusable", lambda: None)
     monkeypatch.setattr(pieces, "_MOST_CHARACTERS", sys.maxsize)  # the host's compiler is quicker with one piece
-    monkeypatch.setattr(cuda_device, "cubin", lambda source, *machine: build.build_library(source))
+    monkeypatch.setattr(cuda_compiler, "cubin", lambda source, architecture: build.build_library(source))
+    if not self_check:
+        monkeypatch.setattr(verdict, "require_pass", lambda card: None)

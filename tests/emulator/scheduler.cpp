@@ -15,6 +15,7 @@
 #include <vector>
 
 constexpr unsigned MOST_SHARED_BYTES = 227 * 1024, MOST_STATIC_BYTES = 48 * 1024, FENCE_BYTES = 256;
+static unsigned card_shared_bytes;
 
 extern "C" {
 alignas(128) unsigned char launch_shared[MOST_SHARED_BYTES + FENCE_BYTES];
@@ -188,7 +189,7 @@ extern "C" void report_misalignment() { fault = "a load or store is misaligned";
 
 extern "C" void claim_static_shared(const void* variable, unsigned bytes) {
   if (static_variables.insert(variable).second) static_bytes += bytes;
-  if (static_bytes > MOST_STATIC_BYTES || static_bytes + shared_bytes > MOST_SHARED_BYTES)
+  if (static_bytes > MOST_STATIC_BYTES || static_bytes + shared_bytes > card_shared_bytes)
     fault = "a block needs more shared memory than it can have";
 }
 
@@ -221,8 +222,11 @@ extern "C" void land_copies(unsigned batches_left) {
   threads[threadIdx.x].drained |= batches_left == 0;
 }
 
-// The dynamic shared memory of the launches that follow.
-extern "C" void set_shared_bytes(unsigned bytes) { shared_bytes = std::min(bytes, MOST_SHARED_BYTES); }
+// The dynamic shared memory of the launches that follow, and the most that their card gives a block.
+extern "C" void set_shared_bytes(unsigned bytes, unsigned most) {
+  card_shared_bytes = std::min(most, MOST_SHARED_BYTES);
+  shared_bytes = std::min(bytes, card_shared_bytes);
+}
 
 // Starts or stops counting bank conflicts in pipelines, and gives the count so far.
 extern "C" unsigned watch_banks(bool counting) {

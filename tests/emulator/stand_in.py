@@ -12,19 +12,29 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.emulator.build import scheduler
+from tests.emulator.driver import Driver
 
 DEVICE_BYTES = 8 * 10**9
 COPIES_RUN_EARLY = False  # a copy from pinned memory then runs as soon as its stream lets it
 calls = Counter()  # "kernel", "graph" and "wait", as the host makes them
+driver = Driver()
 
 _FENCE = 4096  # bytes of NaN on each side of an allocation
-_USUAL_SHARED_BYTES, _MOST_SHARED_BYTES = 48 * 1024, 227 * 1024
+_USUAL_SHARED_BYTES = 48 * 1024
 _TYPES = {"int": np.int32, "long long": np.int64, "float": np.float32, "double": np.float64}
 _allocations, _pinned = weakref.WeakSet(), weakref.WeakValueDictionary()
 
 
 class KernelFault(Exception):
     """Something that would crash, hang or go wrong unnoticed on a GPU."""
+
+
+class CudaError(RuntimeError):
+    """As CuPy raises for a status of the driver or the runtime."""
+
+    def __init__(self, status):
+        super().__init__(f"CUDA error {status}")
+        self.status = status
 
 
 class CaptureFault(RuntimeError):
@@ -213,7 +223,7 @@ class RawKernel:
         (blocks,), (threads,) = grid, block
         if not (0 < blocks < 2**31 and threads == self._threads <= 1024 and threads % 32 == 0):
             raise KernelFault(f"{self._name}: cannot launch {blocks} blocks of {threads} threads")
-        if not shared_mem <= self.max_dynamic_shared_size_bytes <= _MOST_SHARED_BYTES:
+        if not shared_mem <= self.max_dynamic_shared_size_bytes <= driver.cards[driver.current].shared_bytes:
             raise KernelFault(f"{self._name}: cannot launch with {shared_mem} bytes of shared memory")
         if len(arguments) != len(self._types) or len(arguments) * 8 > 4096:
             raise KernelFault(f"{self._name} takes {len(self._types)} arguments, not {len(arguments)}")
@@ -227,7 +237,7 @@ class RawKernel:
         if None in allocations:
             raise KernelFault(f"{self._name} was given memory that has been freed")
         self._flipped = not self._flipped
-        scheduler().set_shared_bytes(shared_bytes)
+        scheduler().set_shared_bytes(shared_bytes, driver.cards[driver.current].shared_bytes)
         if fault := scheduler().launch(self._entry, values, blocks, threads, self._flipped):
             raise KernelFault(f"{self._name}: {fault.decode()}")
         for allocation in allocations:
@@ -262,20 +272,23 @@ class RawModule:
 
 
 class Device:
-    compute_capability = "90"
-
-    def __init__(self, number=0):
-        assert number == 0
-        self.id = number
+    def __init__(self, number=None):
+        self.id = driver.current if number is None else number
 
     def __enter__(self):
-        return self
+        self._previous = Device()
+        return self.use()
 
     def __exit__(self, *_):
-        pass
+        self._previous.use()
 
     def use(self):
-        pass
+        """Since CUDA 12, setting a device makes its context."""
+        card = driver.cards[self.id]
+        if card.context_status:
+            raise CudaError(card.context_status)
+        card.has_context, driver.current = True, self.id
+        return self
 
     @property
     def mem_info(self):
@@ -292,8 +305,7 @@ cuda = SimpleNamespace(
     Event=Event,
     alloc_pinned_memory=_alloc_pinned_memory,
     runtime=SimpleNamespace(
-        getDeviceCount=lambda: 1,
-        getDeviceProperties=lambda device: {"name": b"emulator"},
+        getDevice=lambda: driver.current,
         runtimeGetVersion=lambda: 13000,
     ),
 )
