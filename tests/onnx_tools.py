@@ -46,8 +46,9 @@ def error_of(actual, expected):
 
 
 def body(result):
-    """An imported model's layers on one line, without its comments and settings."""
-    lines = result.definition.text.partition("train {")[0].splitlines()
+    """An imported model's layers on one line, with the shape in place, and without comments and settings."""
+    text = re.sub(r"let shape = (\w+)(.*input) shape", r"\2 \1", result.definition.text, flags=re.DOTALL)
+    lines = text.partition("train {")[0].splitlines()
     return "; ".join(line.strip() for line in lines if line and not line.startswith("#"))
 
 

@@ -73,7 +73,7 @@ def test_a_scaling_that_is_unknown_is_pointed_out_and_one_that_is_given_is_kept(
 def test_a_model_with_no_norms_is_fine_tuned_more_gently(source):
     recipes = [from_onnx(model).definition.settings for model in (source, graph("N,2", "y=Gemm(x,w2x2)"))]
     rates = [(each.optimizer.arguments["lr"], each.schedule.name) for each in recipes]
-    assert rates == [(1e-3, "constant"), (1e-4, "onecycle")]
+    assert rates == [(5e-4, "onecycle"), (1e-4, "onecycle")]
 
 
 def test_weights_travel_both_ways_in_pytorchs_layouts(source):
@@ -105,6 +105,24 @@ def test_weights_in_a_side_file(source, tmp_path, capsys):
     side.unlink()
     assert "net.data" in failure(capsys, "far/net.onnx")
     assert not (tmp_path / "net").exists()
+
+
+def test_a_side_file_in_hugging_faces_cache(source, tmp_path, capsys):
+    main(["import", "net.onnx", "-o", "inline"])
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main"
+    blobs.mkdir()
+    snapshot.mkdir(parents=True)
+    onnx.save(source, snapshot / "net.onnx", save_as_external_data=True, location="net.data", size_threshold=0)
+
+    def link(name, blob):
+        (snapshot / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+
+    link("net.data", "9f2c")
+    assert "leads out of the model's folder" in failure(capsys, "snapshots/main/net.onnx")
+    link("net.onnx", "41ab")
+    main(["import", "snapshots/main/net.onnx", "-o", "side"])
+    assert (tmp_path / "side/model.safetensors").read_bytes() == (tmp_path / "inline/model.safetensors").read_bytes()
 
 
 def test_nothing_in_the_folder_is_lost(source, tmp_path, capsys):

@@ -49,7 +49,14 @@ SPELLINGS = {
         "l=Tanh(k); y=MatMul(l,w16x2)",
         "conv 4 3; relu; maxpool 2; tanh; flatten; dense classes bias=false",
     ),
-    "one channel, last": ("N,6,6,1", "a=Reshape(x,[-1,1,6,6]); y=Conv(a,w2x1x3x3,w2)", "conv outputs 3"),
+    "a channels-last flatten at the end": (
+        "N,7,6,3",
+        f"a={FIRST}(x); c=Conv(a,w4x3x3x3); t={LAST}(c); f=Flatten(t); y=Relu(f)",
+        "conv 4 3 bias=false; relu; pixel_shuffle 1x4; flatten",
+    ),
+    "one in 1-D": ("N,2,9", "c=Conv(x,w4x2x3); t=Transpose<perm=[0,2,1]>(c); y=Flatten(t)", None),
+    "one in front of a softmax": ("N,2,4,5", f"c=Conv(x,w4x2x3x3); t={LAST}(c); f=Flatten(t); y=Softmax(f)", None),
+    "one channel, last": ("N,6,6,1", "a=Reshape(x,[-1,1,6,6]); y=Conv(a,w2x1x3x3,w2)", "conv classes 3"),
     "Keras's 1-D convolution": (
         "N,9,2",
         f"p=Pad(x,[0,4,0,0,0,0]); a=Unsqueeze(p,[1]); b={FIRST}(a); c=Conv<dilations=[1,2]>(b,w3x2x1x3,w3);"
@@ -60,7 +67,7 @@ SPELLINGS = {
         "N,3",
         f"a=Gemm(x,w3x12,w12); b=Relu(a); c=Reshape(b,[-1,2,3,2]); d={FIRST}(c);"
         'y=ConvTranspose<strides=[2,2],auto_pad="SAME_UPPER">(d,w2x1x3x3,w1)',
-        "dense 12; relu; reshape 2x2x3; deconv 1 3 stride=2 pad=same",
+        "dense 12; relu; reshape 2x2x3; deconv classes 3 stride=2 pad=same",
     ),
     "Keras's upsampling": (
         "N,2,3,4",
@@ -150,7 +157,7 @@ SPELLINGS = {
     "Pad and Conv": (
         "N,2,6,6",
         "p=Pad(x,[0,0,0,0,0,0,1,1]); y=Conv<strides=[2,2]>(p,w3x2x3x3,w3)",
-        "conv outputs 3 stride=2 pad=same",
+        "conv classes 3 stride=2 pad=same",
     ),
     "Pad and AveragePool": (
         "N,2,6",
@@ -390,7 +397,7 @@ def test_bytes_may_come_in_but_not_be_computed_with():
         ("N,2,6", "y=Conv<shift=1>(x,w1x2x2)", "Conv: it is malformed: Unrecognized attribute: shift"),
         ("N,2,6", "y=Conv(x,x)", "Conv: its input 2 must be a constant"),
         ("N,2,6", "y=Relu(nowhere)", "a model has one input, and this graph has none"),
-        ("N,2,6", "y=Add(x,nowhere)", 'Add: no earlier node gives its input "nowhere"'),
+        ("N,2,6", "y=Add(x,nowhere)", 'Add: no node gives its input "nowhere"'),
         ("N,2,6", "m,y=MaxPool<kernel_shape=[2]>(x)", 'MaxPool: only its first output has a layer, and not "y"'),
         ("N,2,3,4", "a=Unsqueeze(x,[2]); b=LpPool<kernel_shape=[1,2,2]>(a); y=Flatten(b)", "LpPool: convgen has no"),
         ("N,4", "e=Exp(x); s=ReduceSum(e,[1]); t=Add(s,1e-9f); y=Div(e,t)", "Exp: no layer computes this"),
@@ -498,3 +505,27 @@ def test_any_tensor_may_be_the_output():
         from_onnx(model)
     with pytest.raises(Error, match='no node gives "b"'):
         from_onnx(model, output="b")
+
+
+@pytest.mark.parametrize("name", ["channels last", "squeeze and excite", "a branch on the shape"])
+def test_nodes_in_any_order(name):
+    model = graph(*SPELLINGS[name][:2])
+    expected = from_onnx(model)
+    model.graph.node.reverse()
+    result = from_onnx(model)
+    assert body(result) == body(expected)
+    assert all((result.tensors[name] == values).all() for name, values in expected.tensors.items())
+
+
+def test_a_cycle_is_refused():
+    with pytest.raises(Error, match="it depends on its own output"):
+        from_onnx(graph("N,4", "a=Add(x,y); y=Relu(a)"))
+
+
+@pytest.mark.parametrize("opset", [10, 13, 17, 19, 21])
+def test_quantized_weights(opset):
+    scales = "w1" if opset < 13 else "w3"  # one for all, or one for each filter
+    weights = f"r=Mul(w3x2x3,100f); q=Cast<to=3>(r); w=DequantizeLinear{'<axis=0>' * (opset >= 13)}(q,{scales})"
+    bias = "i=Cast<to=6>([1000,-2000,3]); b=DequantizeLinear(i,0.01f)"
+    result = assert_agrees(graph("N,2,6", f"{weights}; {bias}; y=Conv(x,w,b)", opset))
+    assert body(result).endswith("input 2x6; conv classes 3")

@@ -2,7 +2,9 @@
 
 import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from dataclasses import replace
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,6 +32,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--normalize", metavar="HOW", help='the scaling that its inputs had: imagenet or "mean=[...] std=[...]"'
     )
+    parser.add_argument(
+        "--white", type=_positive, metavar="VALUE", help="of a white pixel in the model's inputs; usually 255"
+    )
+    parser.add_argument("--colors", choices=("rgb", "bgr"), help="their order in the file's input; default: rgb")
     parser.add_argument("--classes", type=Path, metavar="FILE", help="the class names, one to a line")
 
 
@@ -46,10 +52,16 @@ def run(options: Namespace) -> None:
         raise Error(f"{folder} is a training run. Choose another folder with -o")
     if not options.overwrite and (taken := [name for name in (MODEL, WEIGHTS) if (folder / name).exists()]):
         raise Error(f"{folder} already has {' and '.join(taken)}. Choose another folder with -o, or add --overwrite")
-    model, channels_last = read_onnx(options.model), options.channels and options.channels == "last"
-    result = imported(model, options.model, shape=options.shape, output=options.output, channels_last=channels_last)
-    del model  # it holds a copy of the weights
-    result = _with_scaling(result, options.normalize) if options.normalize is not None else result
+    result = imported(
+        read_onnx(options.model),
+        options.model,
+        shape=options.shape,
+        output=options.output,
+        channels_last=options.channels and options.channels == "last",
+        is_bgr=options.colors and options.colors == "bgr",
+        normalize=options.normalize,
+        white=options.white,
+    )
     result = _with_classes(result, options.classes) if options.classes else result
     result.write(folder)
     _describe(result, folder)
@@ -64,28 +76,27 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def _with_scaling(result: "Imported", how: str) -> "Imported":
-    from convgen.language import parse_model
-
-    definition = result.definition
-    scaling = parse_model(definition.text, definition.path, overrides={"normalize": how}).settings.normalize
-    if scaling.learn:
-        raise Error('--normalize must say how the inputs were scaled: none, imagenet or "mean=[...] std=[...]"')
-    return result.rescaled(scaling)
+def _positive(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < inf:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
 def _with_classes(result: "Imported", path: Path) -> "Imported":
     from convgen.data.tables.dialect import opened
+    from convgen.interchange.importing import names_fit
 
     with opened(path) as lines:
         names = tuple(filter(None, map(str.strip, lines)))
     outputs = result.definition.output_shape[0]
-    if len(names) != outputs and (outputs, len(names)) != (1, 2):
+    if not names_fit(names, result.definition):
         raise Error(f"{path} has {len(names)} class names, but the model has {outputs} outputs")
     return replace(result, schema=replace(result.schema, class_names=names))
 
 
 def _describe(result: "Imported", folder: Path) -> None:
+    from convgen.interchange.scaling import is_image
     from convgen.layers.arguments import dimensions
     from convgen.report.summary import is_weight
 
@@ -96,9 +107,17 @@ def _describe(result: "Imported", folder: Path) -> None:
     for end, is_last in (("input", result.input_is_channels_last), ("output", result.output_is_channels_last)):
         if is_last:
             print(f"The file's {end} has its channels last. In arrays for convgen they come first")
-    takes_images = len(definition.input_shape) == 3 and definition.input_shape[0] in (1, 3)
-    if takes_images and not result.scales_its_input and not result.is_scaling_given:
+    scaling, white = result.scaling, result.schema.image.white
+    if not is_image(definition.input_shape):
+        return
+    if white:
+        colours = "RGB" if definition.input_shape[0] == 3 else "grey"
         print(
-            "It does not scale its input, and pixels from image files run from 0 to 255. If it was trained on other\n"
-            'units, import it with --normalize imagenet, or for 0 to 1 with --normalize "std=255"'
+            f"It takes {colours} pixels from 0 to {white:g}"
+            + f", and scales them by {scaling}" * (not scaling.is_identity)
+        )
+    elif not result.is_scaling_known:
+        print(
+            "The file does not say how pixels were scaled. To predict from image files, import it with\n"
+            '--normalize imagenet, --normalize "std=255" (for 0 to 1) or --normalize none (for 0 to 255)'
         )

@@ -94,8 +94,9 @@ def standardised(x: View, axes: Shape, eps: float, gain: Array, offset: Array) -
 
 def pooled(x: View, axes: Shape, kind: str) -> View:
     """The mean (`avgpool`) or maximum (`maxpool`) over `axes`, which stay, with a size of 1."""
-    if _members(x, axes) == 1:
-        return x
+    if _members(x, axes) == 1:  # a map of one pixel is still pooled, as another input shape makes it larger
+        is_global = x.is_whole and x.step.pixels == 1 and len(axes) == len(x.step.shape) - 1 > 0
+        return x.on(layer(f"global_{kind}", x.step)) if is_global else x
     for view in x.readings():
         step = view.step
         if _members(view, axes) == step.pixels and (index := _group_of(view, axes)) is not None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
 from convgen.data.schema import Schema
@@ -26,6 +26,7 @@ from convgen.training.seals import BLANK_SEAL
 OPSET = 17
 CLASS_NAMES_KEY = "class_names"
 SCHEMA_KEY = "convgen.schema"
+_MOST_OFFSET = 1000  # deviations between zero and the input's mean, at which float32 still resolves 1e-4 of one
 
 
 @dataclass
@@ -33,6 +34,7 @@ class _Graph:
     tensors: Mapping[str, Array]
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     initializers: dict[str, Array] = field(default_factory=dict)
+    input_type: int = onnx.TensorProto.FLOAT
 
 
 @dataclass
@@ -55,9 +57,9 @@ class _Writer:
         self.names += 1
         return f"{self.layer.name}/{role}_{self.names}"
 
-    def _stored(self, name: str, numbers: ArrayLike) -> str:
+    def _stored(self, name: str, numbers: ArrayLike, floats: DTypeLike = np.float32) -> str:
         values = np.asarray(numbers)
-        self.graph.initializers[name] = values.astype(np.float32 if values.dtype.kind == "f" else np.int64, copy=False)
+        self.graph.initializers[name] = values.astype(floats if values.dtype.kind == "f" else np.int64, copy=False)
         return name
 
     def values(self, role: str) -> Array:
@@ -71,8 +73,8 @@ class _Writer:
         own = {variable.name for variable in self.layer.variables}
         return [self._stored(name, self.values(role)) for role in roles if (name := f"{self.layer.name}.{role}") in own]
 
-    def per_channel(self, role: str) -> str:
-        return self._stored(f"{self.layer.name}.{role}", self.values(role).reshape(-1, *[1] * self.axes))
+    def per_channel(self, role: str, floats: DTypeLike = np.float32) -> str:
+        return self._stored(f"{self.layer.name}.{role}", self.values(role).reshape(-1, *[1] * self.axes), floats)
 
     @property
     def axes(self) -> int:
@@ -94,8 +96,15 @@ def _pads(padding: Sequence[tuple[int, int]]) -> list[int]:
 
 
 def _input(node: _Writer, x: str, **_: Any) -> str:
-    x = node("Sub", x, node.per_channel("mean")) if node.values("mean").any() else x
-    return node("Div", x, node.per_channel("std")) if (node.values("std") != 1).any() else x
+    """Inputs that float32 would round before they are centred come in as float64."""
+    mean, std = node.values("mean"), node.values("std")
+    is_wide = mean.dtype == np.float64 and (abs(mean) > _MOST_OFFSET * abs(std)).any()
+    if mean.any():
+        x = node("Sub", x, node.per_channel("mean", np.float64 if is_wide else np.float32))
+    if is_wide:
+        node.graph.input_type = onnx.TensorProto.DOUBLE
+        x = node("Cast", x, to=onnx.TensorProto.FLOAT)
+    return node("Div", x, node.per_channel("std")) if (std != 1).any() else x
 
 
 def _convolution(node: _Writer, x: str, roles: Sequence[str], stride: Any, dilation: Any, **_: Any) -> str:
@@ -304,10 +313,8 @@ def onnx_model(definition: Definition, tensors: Mapping[str, Array], schema: Sch
     graph = _graph(definition, tensors)
     if (size := sum(values.nbytes for values in graph.initializers.values())) > onnx.checker.MAXIMUM_PROTOBUF * 0.99:
         raise Error(f"the weights take {size:,} bytes, and an ONNX file holds 2 GB at most")
-    first, last = (
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
-        for name, shape in (("input", definition.input_shape), ("output", definition.output_shape))
-    )
+    first = helper.make_tensor_value_info("input", graph.input_type, ["batch", *definition.input_shape])
+    last = helper.make_tensor_value_info("output", onnx.TensorProto.FLOAT, ["batch", *definition.output_shape])
     model = helper.make_model_gen_version(
         helper.make_graph(graph.nodes, definition.name, [first], [last]),
         opset_imports=[helper.make_opsetid("", OPSET)],

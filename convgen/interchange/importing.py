@@ -1,8 +1,7 @@
 """From an ONNX file to a model file and its weights."""
 
-import json
 import shlex
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from math import prod
@@ -15,16 +14,18 @@ import onnx
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.network import Array, Kind
-from convgen.interchange.exporting import CLASS_NAMES_KEY, SCHEMA_KEY
 from convgen.interchange.folding import NORMS, folded
+from convgen.interchange.metadata import Metadata
 from convgen.interchange.nodes import described
 from convgen.interchange.reading import Graph, graph_of
+from convgen.interchange.scaling import InputScaling, is_image, joined, stated_scaling
 from convgen.interchange.screening import screen
+from convgen.interchange.sizing import has_fixed_size, with_relative_sizes
 from convgen.interchange.steps import Refusal, Shape, Step
 from convgen.interchange.translation import Translation
 from convgen.interchange.views import CHANNELS_FIRST, CHANNELS_LAST
 from convgen.interchange.writing import model_lines
-from convgen.language import Definition, Scaling, parse_model
+from convgen.language import Definition, parse_model
 from convgen.language.source import printable
 from convgen.layers.arguments import dimensions
 from convgen.progress import bar
@@ -46,25 +47,17 @@ class Imported:
     schema: Schema
     input_is_channels_last: bool  # in the ONNX graph; the model's channels always come first
     output_is_channels_last: bool
-    is_scaling_given: bool = False  # by the user; if not, and if the graph has none, training may learn one
-
-    def rescaled(self, scaling: Scaling) -> "Imported":
-        """With `scaling` in front of whatever the graph does to its input."""
-        mean, std = (self.tensors[name] for name in ("input.mean", "input.std"))
-        outer = {"input.mean": scaling.mean + mean * scaling.std, "input.std": std * scaling.std}
-        with np.errstate(over="ignore"):
-            rounded = {name: value.astype(mean.dtype) for name, value in outer.items()}
-        if not np.isfinite([*rounded.values()]).all() or not rounded["input.std"].all():
-            raise Error(f"that scaling is past what {mean.dtype} holds")
-        return replace(self, tensors=self.tensors | rounded, is_scaling_given=True)
+    is_bgr: bool = False  # the graph's input; the model's is RGB
+    is_scaling_known: bool = False  # if not, it cannot predict from image files until training has learnt one
 
     @property
-    def scales_its_input(self) -> bool:
-        return bool(self.tensors["input.mean"].any() or (self.tensors["input.std"] != 1).any())
+    def scaling(self) -> InputScaling:
+        return InputScaling(*(self.tensors[name].astype(float) for name in ("input.mean", "input.std")))
 
     def write(self, folder: Path) -> None:
         definition = self.definition
-        settings = {"normalize": "none"} if self.is_scaling_given and not self.scales_its_input else {}
+        settings = {"normalize": "none"} if self.scaling.is_identity else {}
+        settings = settings if self.is_scaling_known else {"normalize": "auto"}
         provenance = Provenance(definition.name, definition.text, {}, settings, self.schema)
         write_weights(folder / WEIGHTS, self.tensors, provenance)
         write_atomically(folder / MODEL, definition.text.encode())
@@ -77,16 +70,24 @@ def imported(
     shape: Shape | None = None,
     output: str | None = None,
     channels_last: bool | None = None,
+    is_bgr: bool | None = None,
+    normalize: str | None = None,
+    white: float | None = None,
 ) -> Imported:
-    """`origin` is the file that the model came from."""
+    """`origin` is the file that the model came from. The keywords are the options of `convgen import`."""
     try:
+        metadata = Metadata.of(model)
+        is_bgr = metadata.is_bgr if is_bgr is None else is_bgr
         graph = graph_of(model, shape, output)
         if prod(graph.shape) >= _SCREENED_FROM:
             screen(graph)
-        translation, steps = _best_translation(graph, channels_last)
+        translation, steps = _best_translation(graph, channels_last, is_bgr)
+        if is_bgr and steps[0].channels != 3:
+            raise Error(f"BGR has three channels, and its input is {dimensions(steps[0].shape)}")
+        steps = with_relative_sizes(steps)
         text = _text(translation, steps, graph, origin)
         definition = parse_model(text, Path(f"{origin.stem}.net"))
-        schema = Schema() if output else _schema(model)
+        schema = _schema(metadata.schema, translation, definition, graph.output != model.graph.output[0].name)
     except Refusal as refusal:
         reason = _listed({refusal.node: refusal.reason}) if refusal.node else refusal.reason
         raise Error(f"cannot import {origin}: {reason}") from None
@@ -103,11 +104,15 @@ def imported(
             tensors[variable.name] = np.ascontiguousarray(values, precision)
     if broken := [name for name, values in tensors.items() if not np.isfinite(values).all()]:
         raise Error(f"cannot import {origin}: the weights that would be {broken[0]} hold NaN or infinity")
-    lasts = (axis == CHANNELS_LAST for axis in (translation.input_axis, translation.output_axis))
-    return Imported(definition, tensors, schema, *lasts)
+    input_is_last, output_is_last = (
+        axis == CHANNELS_LAST for axis in (translation.input_axis, translation.output_axis)
+    )
+    result = Imported(definition, tensors, schema, input_is_last, output_is_last, is_bgr)
+    white = white or (255 if graph.element_type == onnx.TensorProto.UINT8 else None)
+    return _with_scaling(result, metadata, normalize, white)
 
 
-def _best_translation(graph: Graph, channels_last: bool | None) -> tuple[Translation, list[Step]]:
+def _best_translation(graph: Graph, channels_last: bool | None, is_bgr: bool) -> tuple[Translation, list[Step]]:
     """A file does not say which axis has the channels. The right one takes the fewest layers."""
     sample = graph.shape[1:]
     if len(sample) < 2 or channels_last is not None:
@@ -118,7 +123,7 @@ def _best_translation(graph: Graph, channels_last: bool | None) -> tuple[Transla
     attempts = []
     for axis in axes:
         with bar("importing", len(graph.nodes), " nodes") as progress:
-            translation = Translation(graph, axis, progress.update)
+            translation = Translation(graph, axis, progress.update, is_bgr)
         steps = folded(translation.output) if translation.output and not translation.problems else []
         attempts.append((translation, steps))
         if steps and not any(map(_may_be_a_detour, steps)):
@@ -166,19 +171,45 @@ def _text(translation: Translation, steps: list[Step], graph: Graph, origin: Pat
     lines += ["# A frozen batchnorm stands for a fixed scale and shift."] * ("batchnorm" in frozen)
     lines += ["# A frozen conv or dense picks, reorders or averages channels."] * bool(frozen - {"batchnorm"})
     settings = [f'weights "{WEIGHTS}"', *["precision float64"] * (graph.element_type == onnx.TensorProto.DOUBLE)]
-    if any(step.kind in NORMS and not step.arguments.get("frozen") for step in steps):
-        settings += ["optimizer adam lr=0.001"]
-    else:  # as when an exporter has folded the norms away: that rate, or a sudden start, wrecks a deep model's weights
-        settings += ["optimizer adam lr=0.0001", "schedule onecycle"]
-    return "\n".join([*lines, *model_lines(steps), "", "train {", *(f"  {line}" for line in settings), "}", ""])
+    # A higher rate, or a sudden start, wrecks pretrained weights, the more so where their norms are folded away.
+    has_norms = any(step.kind in NORMS and not step.arguments.get("frozen") for step in steps)
+    settings += [f"optimizer adam lr={0.0005 if has_norms else 0.0001}", "schedule onecycle"]
+    fixed = next(filter(has_fixed_size, steps), None)
+    if fixed:
+        lines.append(f"# Its `{fixed.kind}` has a fixed size, so another input shape needs another export.")
+    return "\n".join(
+        [*lines, *model_lines(steps, any_shape=not fixed), "", "train {", *(f"  {line}" for line in settings), "}", ""]
+    )
 
 
-def _schema(model: onnx.ModelProto) -> Schema:
-    notes = {each.key: each.value for each in model.metadata_props}
-    if SCHEMA_KEY in notes:
-        return Schema.from_json(notes[SCHEMA_KEY])
-    with suppress(ValueError):  # other tools may mean something else by the key
-        names = json.loads(notes.get(CLASS_NAMES_KEY, ""))
-        if isinstance(names, list) and all(isinstance(name, str) for name in names):
-            return Schema(class_names=tuple(names))
-    return Schema()
+def _schema(stored: Schema, translation: Translation, definition: Definition, is_cut_short: bool) -> Schema:
+    if is_cut_short:  # what it says of the input still holds
+        stored = replace(stored, kind=None, class_names=(), palette=(), pixel_range=Schema.pixel_range)
+    elif stored.kind is None and not names_fit(stored.class_names, definition):
+        stored = replace(stored, class_names=())
+    return replace(stored, channel_axis="last") if translation.input_axis == CHANNELS_LAST else stored
+
+
+def names_fit(names: Sequence[str], definition: Definition) -> bool:
+    outputs = definition.output_shape[0]
+    return len(names) == outputs or (outputs, len(names)) == (1, 2)
+
+
+def _with_scaling(result: Imported, metadata: Metadata, normalize: str | None, white: float | None) -> Imported:
+    """Unless a scaling is stated, by the user or by the metadata, the model takes the arrays that the graph takes."""
+    own, shape = result.scaling, result.definition.input_shape
+    if normalize is not None:
+        outer, white = stated_scaling(normalize, result.definition, white, is_bgr=result.is_bgr)
+        scaling = joined(outer, own, shape, white or 255)
+    elif metadata.scaling and own.white != 255:
+        white = white or 255
+        scaling = InputScaling.of(metadata.scaling, shape[0]).times(white / 255).then(own)
+    else:
+        scaling = own
+    is_complete = metadata.is_from_convgen and (result.schema.kind is not None or not own.is_identity)
+    if not white and not result.schema.image.white and not is_complete:
+        white = scaling.white or (255 if normalize is not None and is_image(shape) and scaling.is_identity else None)
+    schema = replace(result.schema, image=replace(result.schema.image, white=white)) if white else result.schema
+    is_known = bool(is_complete or schema.image.white or normalize is not None)
+    tensors = result.tensors | scaling.tensors(result.tensors["input.std"].dtype)
+    return replace(result, tensors=tensors, schema=schema, is_scaling_known=is_known)

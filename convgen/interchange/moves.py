@@ -37,6 +37,9 @@ def moves_for(shape: Shape, cells: Array) -> list[Move] | None:
         return reshaping(shape, cells.shape)
     if len(shape) == 1 and cells.min() >= ZERO and cells.size in (len(cells), shape[0]):
         return [Move("pick", {"channels": cells.ravel()}), *reshaping((cells.size,), cells.shape)]
+    if cells.shape == (prod(shape),) and np.array_equal(cells, np.arange(cells.size).reshape(shape[0], -1).T.ravel()):
+        # A channels-last flatten: the shuffle lays each pixel's channels side by side.
+        return [Move("pixel_shuffle", {"factor": (1, shape[0])[3 - len(shape) :]}), Move("flatten", {})]
     for source in _with_unit_axes(shape):
         for target in (each for each in _with_unit_axes(cells.shape) if len(each) == len(source)):
             for attempt in (_axis_by_axis, _shuffled):

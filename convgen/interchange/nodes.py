@@ -22,6 +22,7 @@ NEVER_FOLDED = (  # as they are random, or may run for ever
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"),
     *("Loop", "Scan"),
 )
+_OLDEST_IMPLEMENTED = {"DequantizeLinear": 19}  # in the onnx package; earlier opsets mean the same
 _LONGEST_LIST = 100  # of sizes, axes or pads, which shapes may depend on
 
 
@@ -105,6 +106,7 @@ def inferred_shapes(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> dic
 
 def evaluated(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> list[Array]:
     """What the onnx package's own implementation of the node gives."""
+    opset = max(opset, _OLDEST_IMPLEMENTED.get(proto.op_type, 1))
     for shape in inferred_shapes(proto, opset, inputs).values():
         check_size(shape)
     feeds = {name: value for name, value in zip(proto.input, inputs, strict=True) if name}

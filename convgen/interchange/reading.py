@@ -1,16 +1,20 @@
 """Opens an ONNX file, and finds its input, its output and the nodes between them."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from heapq import heappop, heappush
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import inliner, numpy_helper
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
+from onnx import external_data_helper, inliner, numpy_helper
 
 from convgen.errors import Error
 from convgen.graph.network import Array
+from convgen.interchange.nodes import described
 from convgen.interchange.steps import Refusal, Shape, check_size
 from convgen.language.source import printable, shortened
 from convgen.layers.arguments import dimensions
@@ -46,10 +50,35 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     if not model.graph.output or not model.opset_import:
         raise Error(f"{path} is cut short, damaged or not an ONNX file")
     try:
-        onnx.load_external_data_for_model(model, str(path.parent))
+        for tensor in filter(external_data_helper.uses_external_data, _tensors(model)):
+            _load_from_side_file(tensor, path)
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise Error(f"cannot read the side file with the weights of {path}: {printable(str(error))}") from error
     return model
+
+
+def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """At any depth: initializers, attributes, subgraphs and functions."""
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from [part] if isinstance(part, onnx.TensorProto) else _tensors(part)
+
+
+def _load_from_side_file(tensor: onnx.TensorProto, path: Path) -> None:
+    """A model must not read any file that it likes, so the onnx package follows no links.
+
+    A link is followed here if it stays in the model's folder, or in the one that the model's own link leads to.
+    """
+    location = next((entry for entry in tensor.external_data if entry.key == "location"), None)
+    if location is None:
+        raise ValueError("a tensor does not name its file")
+    side = Path(os.path.realpath(path.parent / location.value, strict=True))
+    if not any(map(side.is_relative_to, (path.parent.resolve(), path.resolve().parent))):
+        raise ValueError(f"{location.value} leads out of the model's folder, to {side}. If you trust it, copy it there")
+    location.value = side.name
+    external_data_helper.load_external_data_for_tensor(tensor, str(side.parent))
+    tensor.data_location = onnx.TensorProto.DEFAULT
 
 
 def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | None = None) -> Graph:
@@ -57,7 +86,7 @@ def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | N
     opset, graph = _opset(model), _inlined(model)
     output = _output(graph, output)
     used, nodes = Counter([output]), []
-    for node in reversed(graph.node):
+    for node in reversed(sorted_nodes(graph)):
         if any(name in used for name in node.output if name):
             nodes.append(node)
             used.update(_reads(node))
@@ -110,6 +139,27 @@ def _inlined(model: onnx.ModelProto) -> onnx.GraphProto:
         return (inliner.inline_local_functions(model) if model.functions else model).graph
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
         raise Error(f"its functions are damaged: {printable(str(error))}") from error
+
+
+def sorted_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """In topological order, which some exporters do not keep to. Nodes that are sorted stay as they are."""
+    nodes = list(graph.node)
+    producers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
+    sorter = TopologicalSorter(
+        {place: [producers[name] for name in _reads(node) if name in producers] for place, node in enumerate(nodes)}
+    )
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise Refusal("it depends on its own output", described(nodes[error.args[1][0]])) from None
+    ready: list[int] = []
+    order = []
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heappush(ready, place)
+        sorter.done(place := heappop(ready))
+        order.append(nodes[place])
+    return order
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from convgen.graph.network import Array
-from convgen.interchange.moves import BILINEAR, upsampled, upsampling
+from convgen.interchange.moves import BILINEAR, Move, upsampled, upsampling
 from convgen.interchange.nodes import Node, evaluated
 from convgen.interchange.steps import Refusal, Shape, check_size, layer
 from convgen.interchange.views import CHANNELS_FIRST, CHANNELS_LAST, View, carried_out
@@ -43,7 +43,8 @@ def resize(node: Node) -> View:
             result.shape == (new,) and np.allclose(result, upsampled(probe, (new,), **options), rtol=0, atol=1e-5)
             for probe, result, new in zip(probes, results, news, strict=True)
         ):
-            return View.of(carried_out(source, [upsampling(olds, news, **options)]), view.batch).with_axis(1, axis)
+            move = Move("upsample", {"size": news, **options}) if are_sizes else upsampling(olds, news, **options)
+            return View.of(carried_out(source, [move]), view.batch).with_axis(1, axis)
     rounding = f" and {attributes['nearest_mode']}" if mode == "nearest" else ""
     raise Refusal(f"`upsample` does not place its cells as {mode} resizing with {placing}{rounding} does at this size")
 

@@ -18,6 +18,7 @@ from convgen.layers.site import Shared, Site, Value
 
 Shape = tuple[int, ...]
 MERGES = ("add", "mul", "concat")
+RESIZES = ("upsample", "crop")
 MOST_ELEMENTS = 2**28  # of a tensor with its batch: the import keeps a position for each
 
 
@@ -49,6 +50,11 @@ class Step:
     arguments: dict[str, Any] = field(default_factory=dict)
     weights: dict[str, Array] = field(default_factory=dict, repr=False)  # by role, in PyTorch's layouts
     rearranged: dict[str, Step] = field(default_factory=dict, repr=False)  # so that two readers share one
+
+    @property
+    def operands(self) -> tuple[Step, ...]:
+        """The inputs whose values it reads. The second input of `upsample` or `crop` only gives its size."""
+        return self.inputs[:1] if self.kind in RESIZES else self.inputs
 
     @property
     def channels(self) -> int:
@@ -111,7 +117,7 @@ def _walk(output: Step, depths: Mapping[Step, int]) -> list[Step]:
     while stack:
         step = stack[-1]
         if waiting := [source for source in step.inputs if source not in order]:
-            if step.kind == "concat":  # its first operand must be the current output
+            if step.kind in ("concat", *RESIZES):  # its first operand must be the current output
                 stack.append(next((source for source in waiting if source is not step.inputs[0]), waiting[0]))
             else:
                 stack.append(max(waiting, key=lambda source: depths.get(source, 0)))

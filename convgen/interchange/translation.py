@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -12,7 +13,7 @@ from convgen.graph.network import Array
 from convgen.interchange.formulas import Data, Operand, Term
 from convgen.interchange.nodes import MALFORMED, NEVER_FOLDED, Node, evaluated, inferred_shapes
 from convgen.interchange.operators import MOVING, PARTS, RULES
-from convgen.interchange.reading import Graph
+from convgen.interchange.reading import Graph, sorted_nodes
 from convgen.interchange.recognition import layers_for
 from convgen.interchange.steps import MOST_ELEMENTS, Refusal, Shape, Step, check_size
 from convgen.interchange.views import CHANNELS_FIRST, View
@@ -29,7 +30,7 @@ class _Lost(Exception):
 class Translation:
     """After a refusal it goes on with a stand-in, so that `problems` has them all."""
 
-    def __init__(self, graph: Graph, channel_axis: int, progress: Callable[[], object]) -> None:
+    def __init__(self, graph: Graph, channel_axis: int, progress: Callable[[], object], is_bgr: bool = False) -> None:
         self.problems: dict[str, str] = {}  # the reason for each node
         self.input_axis = self.output_axis = channel_axis
         self.output: Step | None = None
@@ -38,7 +39,8 @@ class Translation:
         self._constants = {"", *graph.constants}  # also those whose values a refusal has lost
         self._whole_numbers = {graph.input} if graph.takes_whole_numbers else set()
         self._in_larger_batch: dict[str, Array] = {}  # constants that depend on a dynamic batch
-        self._values[graph.input] = self._stand_in(graph.shape, "input")
+        source = self._stand_in(graph.shape, "input")
+        self._values[graph.input] = source.moved(partial(np.flip, axis=channel_axis)) if is_bgr else source
         for proto in graph.nodes:
             self._run([proto])
             progress()
@@ -112,7 +114,7 @@ class Translation:
     def _results(self, node: Node) -> Sequence[Operand]:
         proto, operator = node.proto, node.proto.op_type
         if missing := [name for name in proto.input if name and name not in self._values]:
-            raise Refusal(f'no earlier node gives its input "{missing[0]}"')
+            raise Refusal(f'no node gives its input "{missing[0]}"')
         is_constant = operator in ("Shape", "Size") or self._constants.issuperset(proto.input)
         if is_constant and operator != "If":
             self._constants.update(proto.output)
@@ -148,7 +150,7 @@ class Translation:
             raise Refusal("it is malformed: a branch is missing")
         self._values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in branch.initializer}
         self._constants.update(tensor.name for tensor in branch.initializer)
-        self._run(branch.node)
+        self._run(sorted_nodes(branch))
         results = [self._values.get(output.name) for output in branch.output]
         if any(result is None for result in results):
             raise _Lost

@@ -27,6 +27,7 @@ class _Window:
 
     view: View
     table: Array
+    is_same: bool = False  # the node asks for `same` padding, whatever that comes to at this size
 
     @staticmethod
     def of(node: Node, kernel: Shape) -> "_Window":
@@ -51,6 +52,7 @@ class _Window:
         return np.column_stack([total // 2, total - total // 2])
 
     def settle_padding(self, rule: str) -> None:
+        self.is_same = rule == "SAME_UPPER"
         if rule != "NOTSET":
             self.pads[:] = {"VALID": 0, "SAME_UPPER": self.same(), "SAME_LOWER": self.same()[:, ::-1]}[rule]
 
@@ -78,6 +80,8 @@ class _Window:
 
     def padding(self) -> Any:
         """In the plainest words."""
+        if self.is_same and (self.extents > 1).any() and np.array_equal(self.pads, self.same()):
+            return "same"
         if not self.pads.any():
             return None
         if (self.pads[:, 0] == self.pads[:, 1]).all():
@@ -182,10 +186,13 @@ def pool(node: Node) -> View:
     if kind == "avgpool" and (window.extents != window.kernel).any():
         return _dilated_average(window, dropped, ceil, count_pad)
     fills = () if ceil else (LOWEST,) if kind == "maxpool" else (ZERO,) if count_pad else ()
+    own_pads = window.pads.copy()
     source = window.source(fills, pool=True)
     if np.array_equal(window.kernel, window.sizes) and not window.pads.any():
         view = View.of(layer(f"global_{kind}", source), window.view.batch)
         return view.reshaped((*view.shape, *[1] * (len(window.sizes) + len(dropped))))
+    # Where it changes nothing at this size, it may at another.
+    ceil = ceil or bool(node.get("ceil_mode") and rule == "NOTSET" and np.array_equal(window.pads, own_pads))
     stride = None if np.array_equal(window.strides, window.kernel) else _plain(window.strides)
     options: dict[str, Any] = {"count_pad": count_pad} if kind == "avgpool" else {"dilation": _plain(window.dilations)}
     step = layer(

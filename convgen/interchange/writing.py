@@ -1,12 +1,12 @@
 """Writes steps as a model file that a person might have written: with blocks, repeats and few labels."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from convgen.interchange.steps import MERGES, Step
+from convgen.interchange.steps import MERGES, RESIZES, Step
 from convgen.layers import LAYERS
 from convgen.layers.arguments import dimensions
 from convgen.layers.signature import REQUIRED
@@ -17,6 +17,7 @@ _START_A_LINE = (
 )
 _END_A_BLOCK = ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "hardswish")
 _PER_AXIS = ("kernel", "size", "stride", "dilation", "pad", "output_pad", "factor")
+_ORDERED = ("concat", *RESIZES)  # their first input must be the current output
 _WIDTHS = ("filters", "units")
 _LONG_LINE = 100
 
@@ -72,7 +73,7 @@ def _lines(statements: Sequence[_Statement], entry: Step | None = None) -> list[
     current = entry
     for statement in statements:
         inputs = list(statement.inputs)
-        start = current if statement.kind != "concat" and current in inputs else next(iter(inputs), None)
+        start = current if statement.kind not in _ORDERED and current in inputs else next(iter(inputs), None)
         if start:
             inputs.remove(start)
             if start is not current:
@@ -87,7 +88,8 @@ def _lines(statements: Sequence[_Statement], entry: Step | None = None) -> list[
     lines: list[tuple[str, bool]] = []  # and whether each stands by itself, so that `repeat` may take it
     is_open = False
     for statement, jump, others in zip(statements, jumps, operands, strict=True):
-        text = " ".join([statement.text, *(labels.get(source, "in") for source in others)])
+        key = "like=" * (statement.kind in RESIZES)
+        text = " ".join([statement.text, *(key + labels.get(source, "in") for source in others)])
         text = f"{labels[statement.output]}: {text}" if statement.output in labels else text
         plain = not others and statement.output not in labels
         if jump:
@@ -101,6 +103,8 @@ def _lines(statements: Sequence[_Statement], entry: Step | None = None) -> list[
 
 
 def _role(reader: _Statement, source: Step, statements: Sequence[_Statement]) -> str:
+    if source.kind == "input" and reader.kind in RESIZES:
+        return "source"
     if sum(source in statement.inputs for statement in statements) > 1:
         return "skip"
     if reader.kind == "mul" and source.size < reader.output.size:
@@ -124,8 +128,9 @@ def _with_repeats(lines: Sequence[tuple[str, bool]]) -> Iterator[str]:
 class _Regions:
     """Finds runs of steps with one way in and one way out that end in a merge: the candidates for blocks."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._steps = steps
+    def __init__(self, steps: Sequence[Step], outside: Collection[Step]) -> None:
+        """No block takes the steps in `outside`."""
+        self._steps, self._outside = steps, outside
         self._places = {step: place for place, step in enumerate(steps)}
         self._last_reader = {self._places[source]: at for at, step in enumerate(steps) for source in step.inputs}
 
@@ -133,7 +138,7 @@ class _Regions:
         steps, places = self._steps, self._places
         place, entry = merge, merge - 1
         while place > entry:
-            if place < merge and self._last_reader[place] > merge:
+            if steps[place] in self._outside or (place < merge and self._last_reader[place] > merge):
                 return None
             entry = min(entry, *(places[source] for source in steps[place].inputs))
             place -= 1
@@ -146,7 +151,7 @@ class _Regions:
         steps = self._steps[region.start : region.stop]
         wiring = ([self._places[source] - region.start for source in step.inputs] for step in steps)
         return tuple(
-            (step.kind, tuple(reads if step.kind == "concat" else sorted(reads)), _left_out(step))
+            (step.kind, tuple(reads if step.kind in _ORDERED else sorted(reads)), _left_out(step))
             for step, reads in zip(steps, wiring, strict=True)
         )
 
@@ -218,29 +223,38 @@ def _block(name: str, uses: Sequence[Sequence[Step]], entries: Sequence[Step]) -
     return [head, *(f"  {line}" for line in lines), "}"], [" ".join(call) for call in calls]
 
 
-def _classifier(steps: Sequence[Step]) -> Step | None:
-    """The last layer with weights, if nothing else fixes its number of outputs."""
-    for step in reversed(steps):
-        if step.kind in ("dense", "conv") and step.arguments.get("groups", 1) == 1:
-            return None if step.arguments.get("frozen") else step
-        if step.weights or step.channels != step.inputs[0].channels or step.kind in (*MERGES, "reshape"):
-            return None
-    return None
+def _heads(steps: Sequence[Step]) -> list[Step]:
+    """The layers that decide the number of outputs, if nothing else fixes it. A segmenter may add up several."""
+    readers = Counter(source for step in steps for source in step.operands)
+    heads, waiting = [], [steps[-1]]
+    while waiting:
+        step = waiting.pop()
+        if readers[step] > 1 or step.arguments.get("frozen"):
+            return []
+        if step.kind in ("dense", "conv", "deconv") and step.arguments.get("groups", 1) == 1:
+            heads.append(step)
+        elif step.weights or step.kind == "reshape" or any(each.channels != step.channels for each in step.operands):
+            return []
+        else:
+            waiting += step.operands
+    return heads
 
 
-def model_lines(steps: Sequence[Step]) -> list[str]:
-    """The layers come out in the order of `steps`."""
+def model_lines(steps: Sequence[Step], any_shape: bool) -> list[str]:
+    """The layers come out in the order of `steps`. With `any_shape`, a `let` names the input's shape."""
     statements = {
         place: _Statement(_call(step.kind, _values(step)), step.inputs, step, step.kind)
         for place, step in enumerate(steps)
     }
-    lines = []
-    if head := _classifier(steps[1:]):
-        name = "classes" if not steps[-1].shape[1:] or steps[-1].kind == "softmax" else "outputs"
-        lines += [f"let {name} = {head.channels}", ""]
-        values = _values(head) | {"units" if head.kind == "dense" else "filters": name}
-        statements[steps.index(head)].text = _call(head.kind, values)
-    blocks = _Regions(steps).blocks()
+    heads = _heads(steps)
+    lines = [f"let shape = {dimensions(steps[0].shape)}"] * any_shape
+    lines += [f"let classes = {steps[-1].channels}"] * bool(heads)
+    lines += [""] * bool(lines)
+    if any_shape:
+        statements[0].text = "input shape"
+    for head in heads:
+        statements[steps.index(head)].text = _call(head.kind, _values(head) | dict.fromkeys(_WIDTHS, "classes"))
+    blocks = _Regions(steps, heads).blocks()
     bodies = [[steps[region.start : region.stop] for region in uses] for uses in blocks]
     entries = [[steps[region.start - 1] for region in uses] for uses in blocks]
     names = [_block_name(uses[0], entry[0]) for uses, entry in zip(bodies, entries, strict=True)]
