@@ -10,6 +10,7 @@ COMMANDS = (
     "compile",
     "train",
     "summary",
+    "data",
     "check",
     "profile",
     "predict",

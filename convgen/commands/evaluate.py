@@ -8,6 +8,7 @@ from convgen.progress import note
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_data(parser)
+    parser.add_argument("--include-trained", action="store_true", help="also scores the trained samples of --data")
     add_formats(parser)
     add_run(parser)
 
@@ -16,7 +17,9 @@ def run(options: Namespace) -> None:
     from convgen.using.evaluation import evaluate, exam_for
 
     opened = opened_of(options)
-    exam = exam_for(opened, options.data)
+    exam = exam_for(opened, options.data, include_trained=options.include_trained)
+    for line in exam.left_out:
+        note(f"left out {line}")
     if exam.caveat:
         note(exam.caveat)
     scores, _ = evaluate(opened.model, exam)

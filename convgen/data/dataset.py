@@ -10,8 +10,6 @@ from convgen.data.arrays import Namer, checksum
 from convgen.data.schema import Schema
 from convgen.runtime.engine import Array
 
-HELD_OUT_SHARE = 0.1
-
 
 @dataclass(frozen=True, eq=False)
 class Split:
@@ -61,24 +59,3 @@ class Split:
         """Changes when the samples do, and not when their files are only moved or touched."""
         inputs = checksum(self.inputs) if self.checksum is None else self.checksum
         return f"{len(self)}-{inputs:08x}-{checksum(self.targets):08x}-{checksum(self.rows):08x}"
-
-    def includes(self, fingerprint: str) -> bool:
-        """Whether it is the split with that fingerprint, or the whole that such a one was a part of."""
-        same_inputs = self.fingerprint.split("-")[1] == fingerprint.split("-")[1]
-        return self.fingerprint == fingerprint or (same_inputs and self.chosen is None)
-
-
-def hold_out(samples: Split, random: np.random.Generator, *, by_class: bool) -> tuple[Split, Split | None]:
-    """A part to train on and, unless the samples are too few, a part to validate on."""
-    order = random.permutation(len(samples))
-    groups = [order]
-    if by_class:
-        labels = samples.targets[samples.rows].reshape(-1)
-        order = order[np.argsort(labels[order], kind="stable")]
-        groups = np.split(order, np.unique(labels[order], return_index=True)[1][1:])
-    held = np.zeros(len(samples), bool)
-    for group in groups:
-        held[group[: round(len(group) * HELD_OUT_SHARE)]] = True
-    if not held.any():
-        return samples, None
-    return samples.part(~held), replace(samples.part(held), origin=f"a held-out part of {samples.origin}")

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -107,13 +107,14 @@ def find(path: Path, needs: Needs) -> Parts:
     else:
         return {}
     found: dict[tuple[Part, str | None], Stored] = {}
-    for array in (each for each in arrays if each.role):
-        key = part_of(array.name) or (part_of(array.path.stem) if path.is_dir() else None) or "train", array.role
+    roles = {each: "groups" if _holds_groups(each, needs.group) else each.role for each in arrays}
+    for array in filter(roles.get, arrays):
+        key = part_of(array.name) or (part_of(array.path.stem) if path.is_dir() else None) or "train", roles[array]
         if found.setdefault(key, array) is not array:
             raise Error(f"both {found[key]} and {array} may be the {key[1]}. Keep one, or name them x and y")
-    unnamed = [each for each in arrays if each.member and not each.role]
+    unnamed = [each for each in arrays if each.member and not roles[each]]
     parts: Parts = {
-        part: partial(_read, array, found.get((part, "targets")), unnamed)
+        part: partial(_read, array, found.get((part, "targets")), found.get((part, "groups")), unnamed)
         for (part, role), array in found.items()
         if role == "inputs"
     }
@@ -123,6 +124,11 @@ def find(path: Path, needs: Needs) -> Parts:
             f"{path} holds {names}, but no inputs. Name the arrays x and y, or x_train, y_train, x_test, y_test"
         )
     return parts
+
+
+def _holds_groups(array: Stored, group: str | int | None) -> bool:
+    """`subject` and `subject_train` do for `group subject`."""
+    return isinstance(group, str) and [word for word in words(array.name) if not part_of(word)] == words(group)
 
 
 def _targets_beside(inputs: Stored) -> Stored | None:
@@ -135,11 +141,20 @@ def _targets_beside(inputs: Stored) -> Stored | None:
     return next((each for each in others if each.role == "targets" and rest(each) == rest(inputs)), None)
 
 
-def _read(inputs: Stored, targets: Stored | None, unused: Sequence[Stored] = ()) -> Split:
+def _read(inputs: Stored, targets: Stored | None, groups: Stored | None = None, unused: Sequence[Stored] = ()) -> Split:
     values, names = inputs.read(), [each.name for each in unused if each.path == inputs.path]
-    left_out = (f"{counted(len(names), 'array')} of {inputs.path}: {listed(names)}",) if names else ()
-    files = [str(each.path) for each in (inputs, targets) if each]
+    split = Split(
+        values,
+        values,
+        str(inputs),
+        Schema("input"),
+        groups=groups.read().ravel() if groups else None,
+        other_files=[str(each.path) for each in (inputs, targets, groups) if each],
+        left_out=(f"{counted(len(names), 'array')} of {inputs.path}: {listed(names)}",) if names else (),
+    )
+    if split.groups is not None and len(split.groups) != len(values):
+        raise Error(f"{groups} has {len(split.groups):,} groups, but there are {len(values):,} inputs")
     if not targets:
-        return Split(values, values, str(inputs), Schema("input"), other_files=files, left_out=left_out)
+        return split
     origin = f"{inputs.name} and {targets}" if targets.member else f"{inputs} and {targets.path.name}"
-    return Split(values, targets.read(), origin, other_files=files, left_out=left_out)
+    return replace(split, targets=targets.read(), origin=origin, schema=Schema())

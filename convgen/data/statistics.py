@@ -6,6 +6,7 @@ from convgen.data.arrays import blocks
 from convgen.runtime.engine import Array
 
 _BYTES_PER_SUM = 256  # so many bytes add up within 16 bits
+_CONSTANT_SCALE = 2**14  # so that the rounding of a large constant to float32 stays far below 1 once it is scaled
 
 
 def channel_scaling(inputs: Array, rows: Array | None = None) -> tuple[Array, Array]:
@@ -18,7 +19,7 @@ def channel_scaling(inputs: Array, rows: Array | None = None) -> tuple[Array, Ar
         mean, variance = _moments(inputs.reshape(len(inputs), channels, -1), rows)
     else:
         mean, variance = _byte_moments(inputs.reshape(len(inputs), channels if inputs.ndim > 2 else 1, -1), rows)
-    deviation = np.sqrt(np.where(variance > 0, variance, 1))
+    deviation = np.where(variance > 0, np.sqrt(variance.clip(0)), np.maximum(1, np.abs(mean) / _CONSTANT_SCALE))
     return np.resize(mean, channels), np.resize(deviation, channels)
 
 

@@ -37,6 +37,7 @@ class Recipe:
     build: Builder = field(default_factory=lambda: Builder(Origin("augment")))
     moves: list[Callable[[Expr, Expr], Point]] = field(default_factory=list)
     between_pixels: bool = False
+    keeps_targets: bool = False
     changes: list[Callable[[Tensor, Tensor], Expr]] = field(default_factory=list)  # of the sample and `input.mean`
     _streams: Iterator[int] = field(default_factory=lambda: count(_FIRST_STREAM))
 
@@ -199,3 +200,9 @@ def contrast(recipe: Recipe, amount: Fraction = 0.2) -> None:
         return sample + (sample - recipe.build.map(total / size, "mean")) * gain
 
     recipe.changes.append(change)
+
+
+@AUGMENTATIONS
+def keep_targets(recipe: Recipe) -> None:
+    """States that flat target values, such as an age, hold however a sample is moved. Coordinates do not."""
+    recipe.keeps_targets = True

@@ -3,25 +3,30 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from convgen.data.arrays import as_inputs
+from convgen.data.identities import SampleRecord, identities
 from convgen.data.schema import Schema
-from convgen.data.sources import Source
+from convgen.data.sources import Source, is_arrays
 from convgen.errors import Error
 from convgen.language import Definition
 from convgen.model.arguments import AnyPath, as_count, as_format, as_path
-from convgen.progress import bar
+from convgen.progress import bar, note
 from convgen.runtime.engine import Array
 from convgen.runtime.forking import fork_safe_lock
 from convgen.training.console import PLACES
 from convgen.training.fine_tuning import Start
 from convgen.training.learner import Learner
+from convgen.training.legacy import LegacyRun
 from convgen.training.loading import Given, take_all, take_what_fits
-from convgen.training.preparation import checked_split, evaluation_split
+from convgen.training.preparation import Material, checked_split, evaluation_split
 from convgen.training.provenance import Provenance
+from convgen.training.run_folder import WEIGHTS
 from convgen.training.weights import write_weights
 
 if TYPE_CHECKING:
@@ -33,11 +38,12 @@ Metrics: TypeAlias = dict[str, float | None]
 class Model:
     """A network and its weights; see `compile` and `load`. Calls from several threads take turns."""
 
-    def __init__(self, learner: Learner, provenance: Provenance, start: Start | None = None) -> None:
+    def __init__(self, learner: Learner, provenance: Provenance) -> None:
         self._learner = learner
         self._provenance = provenance
         self._trained_on: dict[str, object] = {}  # the data that `fit` was last given
-        self._start = start  # that of given weights, until they are trained
+        self._start: Start | None = None  # that of given weights, until they are trained
+        self._legacy: LegacyRun | None = None  # stands in for the provenance's record of samples, if it has none
         self._lock = fork_safe_lock()
 
     def __repr__(self) -> str:
@@ -63,7 +69,8 @@ class Model:
     @property
     def schema(self) -> Schema:
         """How its training data was read."""
-        return self._provenance.schema
+        schema, names = self._provenance.schema, self._learner.settings.class_names
+        return replace(schema, class_names=names) if names else schema
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -91,10 +98,7 @@ class Model:
         The optimiser starts afresh. Weights that do not fit change nothing.
         """
         given = Given(weights) if isinstance(weights, Mapping) else Given.read(as_path(weights))
-        with self._lock:
-            self._start = take_all(self._learner, given)
-            if given.provenance:
-                self._provenance = replace(self._provenance, schema=given.provenance.schema)
+        self.take_weights(given)
 
     def save(self, path: AnyPath) -> None:
         """Writes a .safetensors file, which is all that `convgen.load` needs."""
@@ -122,10 +126,13 @@ class Model:
                 )
             return learner.step(task, inputs, targets)
 
-    def evaluate(self, data: Source) -> Metrics:
-        """The loss and accuracy on a pair of arrays, or on a data set's test part."""
+    def evaluate(self, data: Source, *, include_trained: bool = False) -> Metrics:
+        """The loss and accuracy on a pair of arrays, or on a data set's test part without the trained samples."""
         with self._lock:
-            split = evaluation_split(self._learner, data, "the arrays", self.schema)
+            samples = SampleRecord() if include_trained or is_arrays(data) else self.sample_record(data)
+            split = evaluation_split(self._learner, data, "the arrays", self.schema, samples)
+            for line in split.left_out:
+                note(f"left out {line}")
             tally = self._learner.evaluate(*checked_split(self._learner, split))
         return {"loss": tally.loss, "accuracy": tally.accuracy}
 
@@ -190,9 +197,11 @@ class Model:
         epochs, stop_after = as_count("epochs", epochs), as_count("the epoch to stop after", stop_after)
         folder = None if out is None else as_path(out)
         request = Request(data, validation, epochs, folder, overwrite, resume, stop_after, progress)
-        with self._lock, open_run(self._learner, self._provenance, request, self._start) as trainer:
+        samples = partial(self.sample_record, data)
+        with self._lock, open_run(self._learner, self._provenance, request, self._start, samples) as trainer:
             trained = trainer.plan.provenance
-            self._provenance, self._start = replace(self._provenance, schema=trained.schema), None
+            self._provenance = replace(self._provenance, schema=trained.schema, samples=trained.samples)
+            self._start, self._legacy = None, LegacyRun.of(trained, folder / WEIGHTS, {}) if folder else None
             self._trained_on = {name: value for name, value in trained.settings.items() if name in PLACES}
             self._learner.class_labels = trained.class_labels
             yield trainer
@@ -233,10 +242,42 @@ class Model:
             class_labels=self._learner.class_labels,
         )
 
+    # For convgen's own commands.
+
+    def take_weights(self, given: Given, *, normalize_was_given: bool = False) -> None:
+        with self._lock:
+            self._start = take_all(self._learner, given, normalize_was_given=normalize_was_given)
+            if given.provenance:
+                self._inherit(given, given.provenance.schema)
+
     def take_starting_weights(self) -> None:
         """Those that the `weights` setting names, if any. `compile` does this."""
         if path := self._learner.settings.weights:
-            normalize_was_given = "normalize" in self._provenance.settings
-            self._start = take_what_fits(self._learner, Given.read(path), normalize_was_given=normalize_was_given)
-            if self._start.keeps_outputs:
-                self._provenance = replace(self._provenance, schema=self._start.schema)
+            given, normalize_was_given = Given.read(path), "normalize" in self._provenance.settings
+            self._start = take_what_fits(self._learner, given, normalize_was_given=normalize_was_given)
+            self._inherit(given, self._start.schema if self._start.keeps_outputs else self._provenance.schema)
+
+    def _inherit(self, given: Given, schema: Schema) -> None:
+        samples = given.provenance.samples if given.provenance else SampleRecord()
+        self._provenance, self._legacy = replace(self._provenance, schema=schema, samples=samples), given.legacy
+
+    def sample_record(self, data: Source | None = None) -> SampleRecord:
+        """The samples that the weights have met. `data` is what they are about to meet."""
+        if self._legacy:
+            return self._legacy.record(self._learner.settings.data if data is None else data)
+        return self._provenance.samples or SampleRecord()
+
+    def training_data(self, data: Source | None = None, validation: Source | None = None) -> Material:
+        """What `fit` would train and validate on."""
+        from convgen.training.session import first_material
+
+        samples = self.sample_record(data)
+        return first_material(self._learner, self._provenance.schema, data, validation, self._start, samples)
+
+    def hold_out(self, material: Material, rows: Array) -> None:
+        """Makes `fit` validate on these rows of the data that `material` holds a part out of."""
+        assert material.validation
+        whole = replace(material.train, chosen=np.union1d(material.train.rows, material.validation.rows))
+        hashes, is_held = identities(whole), np.isin(whole.rows, rows)
+        samples = self.sample_record().after(hashes[~is_held], hashes[is_held], None)
+        self._provenance, self._legacy = replace(self._provenance, samples=samples), None

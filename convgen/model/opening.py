@@ -11,7 +11,7 @@ from convgen.model.arguments import AnyPath, as_lets, as_overrides, as_path
 from convgen.model.model import Model
 from convgen.training import run_folder
 from convgen.training.learner import Learner
-from convgen.training.loading import Given, take_all
+from convgen.training.loading import Given
 from convgen.training.provenance import Provenance
 from convgen.training.team import ALONE, Team, launched_team
 
@@ -55,9 +55,9 @@ def load(
         raise Error(f"{path} is a model file, which convgen.compile reads. `load` opens a run folder or saved weights")
     given = Given.read(path)
     definition, provenance = _saved_model(path, given.provenance, overrides)
-    learner = Learner(definition, target, threads, launched_team() if distributed else ALONE)
-    start = take_all(learner, given, normalize_was_given="normalize" in overrides)
-    return Model(learner, provenance, start)
+    model = Model(Learner(definition, target, threads, launched_team() if distributed else ALONE), provenance)
+    model.take_weights(given, normalize_was_given="normalize" in overrides)
+    return model
 
 
 def _saved_model(path: Path, saved: Provenance | None, overrides: Mapping[str, Any]) -> tuple[Definition, Provenance]:
@@ -77,4 +77,4 @@ def _saved_model(path: Path, saved: Provenance | None, overrides: Mapping[str, A
         path=definition.path.with_name(Path(f"{saved.name}.net").name),  # under its own name it finds its cached build
         settings=replace(definition.settings, **lost),
     )
-    return definition, replace(Provenance.of(definition, saved.lets, {**overrides, **lost}), schema=saved.schema)
+    return definition, Provenance.of(definition, saved.lets, {**overrides, **lost})

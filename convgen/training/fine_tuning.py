@@ -25,7 +25,7 @@ class Start:
 
 def material_for(learner: Learner, start: Start, read: Callable[[Schema | None], Material]) -> Material:
     """Reads the data as the old was read where that can be done, so that classes keep their outputs."""
-    old = start.schema
+    old = start.schema.upgraded()
     material = _read_as_before(start, read)
     if material is None or learner.settings.label:
         own = read(None)
@@ -47,7 +47,7 @@ def material_for(learner: Learner, start: Start, read: Callable[[Schema | None],
 
 
 def _read_as_before(start: Start, read: Callable[[Schema | None], Material]) -> Material | None:
-    old = start.schema
+    old = start.schema.upgraded()
     if not start.keeps_outputs or old == Schema():
         return None
     if old.kind == "classes" and not all(map(str.isdecimal, old.class_names)):

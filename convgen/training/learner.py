@@ -10,6 +10,7 @@ import numpy as np
 
 from convgen import pipeline
 from convgen.codegen.recipe import Recipe
+from convgen.data.arranging import from_one_hot
 from convgen.data.arrays import TargetRule, are_class_labels, as_inputs, as_numbers
 from convgen.data.dataset import Split
 from convgen.errors import Error
@@ -114,11 +115,25 @@ class Learner:
         inputs, targets = as_inputs(x, self.input_shape, names[0]), as_numbers(y, names[1])
         if not len(inputs):
             raise Error(f"{names[0]} hold no samples")
+        task, targets = self.task_for(targets, names[1])
+        return task, inputs, task.rule.check(targets, len(inputs), names[1])
+
+    def task_for(self, targets: Array, what: str) -> tuple[Task, Array]:
+        """The targets' shape decides it. One-hot rows for a cross-entropy become class numbers."""
+        if targets.shape[1:] == self.output_shape and self._takes_one_hot:
+            targets = from_one_hot(targets, what)
         task = self._task_by_shape.get(targets.shape[1:])
         if task is None:
             task = self.task(are_class_labels(targets, self.output_shape))
             self._task_by_shape[targets.shape[1:]] = task
-        return task, inputs, task.rule.check(targets, len(inputs), names[1])
+        return task, targets
+
+    @property
+    def _takes_one_hot(self) -> bool:
+        if loss := self.settings.loss:
+            return loss.name == "cross_entropy"
+        # Weights that were trained on such targets as values go on with their loss.
+        return bool(self.definition.output.logits("softmax")) and self.class_labels is not False
 
     def task(self, class_labels: bool | None = None) -> Task:
         """With None, the one that it was trained for, or else the likeliest."""

@@ -12,6 +12,7 @@ from convgen.runtime.engine import Array
 from convgen.training.checkpoint import is_checkpoint, read_checkpoint
 from convgen.training.fine_tuning import Start
 from convgen.training.learner import Learner
+from convgen.training.legacy import LegacyRun
 from convgen.training.provenance import Provenance
 from convgen.training.run_folder import WEIGHTS
 from convgen.training.transfer import transfer
@@ -23,6 +24,7 @@ class Given:
     tensors: Mapping[str, object]
     provenance: Provenance | None = None  # None unless convgen saved them
     source: str = "the weights"  # for messages
+    legacy: LegacyRun | None = None
 
     @staticmethod
     def read(path: Path) -> "Given":
@@ -32,7 +34,7 @@ class Given:
         if is_checkpoint(tensors):
             checkpoint = read_checkpoint(path)
             tensors, provenance = checkpoint.weights, checkpoint.provenance
-        return Given(tensors, provenance, f"the weights in {path}")
+        return Given(tensors, provenance, f"the weights in {path}", LegacyRun.of(provenance, path, tensors))
 
 
 def take_all(learner: Learner, given: Given, *, normalize_was_given: bool = False) -> Start:

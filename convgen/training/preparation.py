@@ -3,20 +3,28 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
+from pathlib import Path
 
 import numpy as np
 
-from convgen.data.arrays import are_class_labels, as_inputs, check_finite
+from convgen.data.accounting import left_out
+from convgen.data.arrays import as_inputs, check_finite
 from convgen.data.classes import with_shared_classes
-from convgen.data.dataset import Split, hold_out
+from convgen.data.dataset import Split
+from convgen.data.identities import SampleRecord, group_names, identities
 from convgen.data.images.faults import BadImages, noted_in
+from convgen.data.names import Part
 from convgen.data.needs import Needs
 from convgen.data.schema import Schema
 from convgen.data.sources import Dataset, Source, is_arrays, open_dataset
+from convgen.data.splitting import held_out, held_out_by_seed, without_trained
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
 from convgen.errors import Error
+from convgen.runtime.engine import Array
 from convgen.training.learner import Learner, Stream, Task
 
+VALIDATION_PARTS: tuple[Part, ...] = ("validation", "test", "train")  # in the order of preference
+_NO_SAMPLES, _NO_HASHES = SampleRecord(), np.empty(0, np.uint64)
 _RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}  # of last layers that cannot reach 255
 _WITHIN_REACH = 3  # of targets, for outputs that start at about 1
 _MOVING_LAYERS = ("flatten", "reshape", "crop", "upsample", "pixel_shuffle", "identity", "dropout")
@@ -27,49 +35,114 @@ class Material:
     task: Task
     train: Split
     validation: Split | None
+    samples: SampleRecord | None  # with this run's
+    is_held_out: bool = False  # the validation samples come from the training part
+    roots: tuple[Path, ...] = ()  # the data's folders
+    unused: tuple[Split, ...] = ()  # a validation part that has no sample left
 
     @property
     def schema(self) -> Schema:
         return self.train.schema
 
+    def left_out(self, *others: Split) -> list[str]:
+        """What lies among the data, and is in none of these splits or the `others`."""
+        return left_out(self.roots, [*filter(None, (self.train, self.validation)), *self.unused, *others])
 
-def gather(learner: Learner, data: Source | None, validation: Source | None, schema: Schema | None = None) -> Material:
-    """Reads and checks the samples. Arrays that come with no validation data are all trained on.
 
-    `schema` is that of data which the model has learnt from, if its classes and columns are to stay the same.
+def gather(
+    learner: Learner,
+    data: Source | None,
+    validation: Source | None,
+    schema: Schema | None = None,
+    samples: SampleRecord | None = _NO_SAMPLES,
+    *,
+    inputs_like: Schema | None = None,
+    only_held_out: bool = False,
+) -> Material:
+    """Reads, checks and splits the samples. Arrays are taken as they are given.
+
+    `schema` is that of data which the model has learnt from, if its classes and columns are to stay the same;
+    `inputs_like` is, if only its inputs are. `samples` are those that the weights have met, or None to split as a run
+    of format version 1 did. With `only_held_out`, no new samples join those that were held out.
     """
     settings = learner.settings
-    if data is None:
-        data = settings.data
-    if validation is None:
-        validation = settings.validation
+    data, validation = (
+        settings.data if data is None else data,
+        settings.validation if validation is None else validation,
+    )
     if data is None:
         raise Error("there is no data to train on. Give --data, a `data` line in the train section, or fit((x, y))")
     dataset = open_dataset(data, "the training arrays")
-    needs = needs_of(learner, None if schema == Schema() else schema)
-    train, held = _read_parts(dataset, validation, needs)
-    if held is not None and held.origin == train.origin:
-        learner.team.note(f"the validation data is the training data, {train.origin}, so its figures flatter the model")
-    if held is not None and validation is not None and is_arrays(validation):
+    other = None if validation is None else open_dataset(validation, "the validation arrays")
+    needs = needs_of(learner, None if schema == Schema() else schema, inputs_like)
+    train, held = _read_parts(dataset, other, needs)
+    if held is not None and is_arrays(other or dataset):
         held = replace(held, schema=Schema())  # numbers, which follow the classes' final order
     train, *others = with_shared_classes([train] if held is None else [train, held], needs)
     task, train = checked_split(learner, train)
+    material = Material(task, train, None, samples, roots=(*dataset.roots, *(other.roots if other else ())))
     if others:
         held_task, held = checked_split(learner, others[0])
         if held_task is not task:
             raise Error(f"the labels of {held.origin} are of another kind than those of {train.origin}")
-    elif not is_arrays(dataset):
-        by_class = train.schema.kind == "classes" or (task.loss.name == "binary_cross_entropy" and _is_binary(train))
-        train, held = hold_out(train, learner.random(Stream.HOLD_OUT), by_class=by_class)
-    return Material(task, train, held)
+        return _with_validation(material, held, dataset, other or dataset, needs)
+    if is_arrays(dataset):
+        return replace(material, samples=samples and samples.after(identities(train), _NO_HASHES, None))
+    return _with_part_held_out(material, dataset, learner, only_held_out)
 
 
-def _read_parts(dataset: Dataset, validation: Source | None, needs: Needs) -> tuple[Split, Split | None]:
+def _with_validation(material: Material, held: Split, dataset: Dataset, other: Dataset, needs: Needs) -> Material:
+    if (samples := material.samples) is None:
+        return replace(material, validation=held)
+    group = None if is_arrays(dataset) else needs.group
+    samples = samples.after(identities(material.train, group_names(material.train, group)), _NO_HASHES, dataset.source)
+    if not is_arrays(other):
+        held = _untrained(held, samples, other, needs)
+    return replace(material, validation=held or None, samples=samples, unused=() if held else (held,))
+
+
+def _with_part_held_out(material: Material, dataset: Dataset, learner: Learner, only_held_out: bool) -> Material:
+    whole, samples, group = material.train, material.samples, learner.settings.group
+    is_binary = material.task.loss.name == "binary_cross_entropy" and _is_binary(whole)
+    labels = whole.targets[whole.rows].ravel() if whole.schema.kind == "classes" or is_binary else None
+    if samples is None:
+        is_held = held_out_by_seed(len(whole), labels, learner.random(Stream.HOLD_OUT))
+    else:
+        hashes = identities(whole, group_names(whole, group))
+        is_trained, was_held = samples.is_trained(hashes, dataset.source), samples.is_held_out(hashes)
+        is_held = held_out(hashes, labels, is_trained, was_held, grouped=group is not None)
+        if only_held_out and was_held.any():
+            held = without_trained(_held_part(whole, was_held), ~is_held[was_held], grouped=group is not None)
+            return replace(material, train=whole.part(~was_held), validation=held or None, is_held_out=True)
+        if is_held.mean() > 1 / 2:  # the data is mostly an earlier run's held-out part, and now meant to be trained on
+            is_held = held_out(hashes, labels, is_trained, np.zeros_like(was_held), grouped=group is not None)
+        samples = samples.after(hashes[~is_held], hashes[is_held], dataset.source)
+    if not is_held.any():
+        return replace(material, samples=samples)
+    held = _held_part(whole, is_held)
+    return replace(material, train=whole.part(~is_held), validation=held, samples=samples, is_held_out=True)
+
+
+def _held_part(whole: Split, is_held: Array) -> Split:
+    return replace(whole.part(is_held), origin=f"a held-out part of {whole.origin}", left_out=())
+
+
+def _untrained(split: Split, samples: SampleRecord, dataset: Dataset, needs: Needs) -> Split:
+    try:
+        groups = group_names(split, needs.group)
+    except Error:  # other data need not name the training data's groups
+        groups = None
+    source = dataset.source if dataset.parts(needs) == ("train",) else None
+    is_trained = samples.is_trained(identities(split, groups), source)
+    return without_trained(split, is_trained, grouped=groups is not None)
+
+
+def _read_parts(dataset: Dataset, validation: Dataset | None, needs: Needs) -> tuple[Split, Split | None]:
     def held(known: Schema) -> Split | None:
         like_train = replace(needs, known=known)
         if validation is None:
             return dataset.read(like_train, "validation", "test")
-        return open_dataset(validation, "the validation arrays").read(like_train, "validation", "test", "train")
+        return validation.read(like_train, *VALIDATION_PARTS)
 
     try:
         train = dataset.read(needs, "train")
@@ -87,22 +160,42 @@ def _is_binary(split: Split) -> bool:
     return split.targets.size == len(split.targets) and bool(np.isin(split.targets, (0, 1)).all())
 
 
-def evaluation_split(learner: Learner, source: Source, origin: str, schema: Schema | None = None) -> Split:
-    """A data set's test part, or else its validation part, or else all of it."""
-    needs = needs_of(learner, schema or Schema())
-    split = open_dataset(source, origin).read(needs, "test", "validation", "train")
+def evaluation_split(
+    learner: Learner,
+    source: Source,
+    origin: str,
+    schema: Schema | None = None,
+    samples: SampleRecord = _NO_SAMPLES,
+    parts: tuple[Part, ...] = ("test", "validation", "train"),
+) -> Split:
+    """The first of these parts that the data has, without the `samples` that are trained. Arrays stay as given."""
+    needs, dataset = needs_of(learner, schema or Schema()), open_dataset(source, origin)
+    split = dataset.read(needs, *parts)
     assert split is not None
-    return with_shared_classes([split], needs)[0]
+    split = with_shared_classes([split], needs)[0]
+    if is_arrays(dataset) or samples == _NO_SAMPLES:
+        return split
+    if not (split := _untrained(split, samples, dataset, needs)):
+        raise Error(
+            f"the model {'may have been' if samples.unrecorded else 'was'} trained on every sample of {split.origin}, "
+            "so a score would flatter it. To see that score all the same, add --include-trained"
+        )
+    return split
 
 
-def needs_of(learner: Learner, schema: Schema | None = None) -> Needs:
+def needs_of(learner: Learner, schema: Schema | None = None, inputs_like: Schema | None = None) -> Needs:
     definition, settings = learner.definition, learner.settings
     output, loss = definition.output, settings.loss.name if settings.loss else None
     # Layers that only move values leave their range as it is.
     last = next(layer for layer in reversed(definition.layers) if layer.kind not in _MOVING_LAYERS)
     shares = loss == "binary_cross_entropy" or bool(output.logits("sigmoid"))
-    resize = settings.resize or (schema.resize if schema else "auto")
     gives_map = len(definition.output_shape) == 3 and prod(definition.output_shape[1:]) > 1
+    like = schema or inputs_like or Schema()
+    # What a classifier could crop away, a new head that gives a map must see.
+    resize = settings.resize or (like.resize if schema or not gives_map or like.resize != "crop" else "auto")
+    image = settings.image
+    if inputs_like:
+        image = replace(inputs_like.image, **{name: value for name, value in vars(image).items() if value is not None})
     return Needs(
         definition.input_shape,
         definition.output_shape,
@@ -120,10 +213,10 @@ def needs_of(learner: Learner, schema: Schema | None = None) -> Needs:
         settings.group,
         settings.class_names,
         settings.class_order,
-        settings.channel_axis,
+        settings.channel_axis or like.channel_axis,
         settings.target_range,
         settings.table,
-        settings.image,
+        image,
         settings.mask,
     )
 
@@ -132,9 +225,9 @@ def checked_split(learner: Learner, split: Split) -> tuple[Task, Split]:
     inputs = as_inputs(split.inputs, learner.input_shape, f"the inputs in {split.origin}")
     if not len(inputs):
         raise Error(f"the inputs in {split.origin} hold no samples")
-    task = learner.task(are_class_labels(split.targets, learner.output_shape))
+    task, targets = learner.task_for(split.targets, f"the labels in {split.origin}")
     check_finite(inputs, f"the inputs in {split.origin}", split.namer)
-    targets = task.rule.check(split.targets, len(inputs), f"the labels in {split.origin}", split.namer)
+    targets = task.rule.check(targets, len(inputs), f"the labels in {split.origin}", split.namer)
     return task, replace(split, inputs=inputs, targets=targets)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from convgen.data.globs import Globs
+from convgen.data.identities import SampleRecord
 from convgen.data.schema import Schema
 from convgen.data.sources import settled
 from convgen.language import Definition, Settings, parse_model
@@ -24,6 +25,7 @@ class Provenance:
     schema: Schema = field(default_factory=Schema)
     class_labels: bool | None = None  # whether it was trained on class numbers, which may decide its loss
     places: Mapping[str, str] = field(default_factory=dict)  # where the paths in `text` led
+    samples: SampleRecord | None = field(default_factory=SampleRecord)  # None if it was saved without one
 
     @staticmethod
     def of(definition: Definition, lets: Mapping[str, Any], overrides: Mapping[str, Any]) -> "Provenance":
@@ -49,15 +51,17 @@ class Provenance:
         }
 
     def to_fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = json.loads(json.dumps(vars(self) | {"schema": None}, default=_plain))
-        return fields | {"schema": json.loads(self.schema.to_json())}
+        fields: dict[str, Any] = json.loads(json.dumps(vars(self) | {"schema": None, "samples": None}, default=_plain))
+        return fields | {"schema": json.loads(self.schema.to_json()), "samples": self.samples and vars(self.samples)}
 
     @staticmethod
     def from_fields(fields: Mapping[str, Any]) -> "Provenance":
         schema = Schema.from_json(json.dumps(fields["schema"])) if "schema" in fields else Schema()
         model = str(fields["name"]), str(fields["text"]), dict(fields["lets"]), dict(fields["settings"])
         places = {name: str(place) for name, place in dict(fields.get("places", {})).items()}
-        return Provenance(*model, schema, fields.get("class_labels"), places)
+        if samples := fields.get("samples"):
+            samples = SampleRecord(str(samples["trained"]), str(samples["held_out"]), tuple(samples["unrecorded"]))
+        return Provenance(*model, schema, fields.get("class_labels"), places, samples)
 
 
 def _plain(value: Any) -> object:

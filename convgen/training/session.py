@@ -1,18 +1,19 @@
 """Opens a run, new or resumed: claims its folder, reads the data and makes the trainer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from pathlib import Path
 from time import time
 
+from convgen.data.identities import SampleRecord
 from convgen.data.schema import Schema
 from convgen.data.sources import Source, is_arrays, settled
 from convgen.errors import Error
 from convgen.language import Settings
 from convgen.training import resuming
 from convgen.training.checkpoint import Checkpoint, Machine, Plan
+from convgen.training.consistency import check_settings
 from convgen.training.console import PLACES
 from convgen.training.fine_tuning import Start, material_for, settle_missing_scaling
 from convgen.training.inspection import outline
@@ -21,6 +22,8 @@ from convgen.training.preparation import Material, gather
 from convgen.training.provenance import Provenance
 from convgen.training.run_folder import RunFolder, plan_of
 from convgen.training.trainer import Trainer
+
+_MOST_NOTES = 8
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,10 @@ class Request:
 
 
 @contextmanager
-def open_run(learner: Learner, provenance: Provenance, request: Request, start: Start | None) -> Iterator[Trainer]:
-    """`start` describes weights from elsewhere that this run is the first to train."""
+def open_run(
+    learner: Learner, provenance: Provenance, request: Request, start: Start | None, samples: Callable[[], SampleRecord]
+) -> Iterator[Trainer]:
+    """`start` describes weights from elsewhere that this run is the first to train. They have met `samples`."""
     team, out = learner.team, request.out
     with team.failing_together(), ExitStack() as stack:
         _check_that_ranks_agree(learner, request)
@@ -61,14 +66,16 @@ def open_run(learner: Learner, provenance: Provenance, request: Request, start: 
         plan = _plan(learner, provenance, request)
         if checkpoint and out:
             resuming.check_model(learner, was, checkpoint, plan, out)
-            material = gather(learner, request.data, request.validation, checkpoint.plan.provenance.schema)
+            saved = checkpoint.plan.provenance
+            learner.class_labels = saved.class_labels
+            material = gather(learner, request.data, request.validation, saved.schema, saved.samples)
         else:
             if request.resume:
                 team.note(f"{out} has no checkpoint yet, so the run starts from the beginning")
             overwrite = request.overwrite or request.resume  # all that is there was to be overwritten when it started
             team.from_leader(lambda: folder.start(plan, overwrite=overwrite) if folder else None)
-            material = _first_material(learner, provenance, request, start)
-            _point_out_surprises(learner)
+            material = first_material(learner, provenance.schema, request.data, request.validation, start, samples())
+            _point_out_surprises(learner, material)
         plan = _with_data(plan, material, fingerprinted=bool(out) or team.size > 1)
         if len(set(team.everyones((plan.train_fingerprint, plan.validation_fingerprint)))) > 1:
             raise Error("the ranks have different data. Each needs the same copy of all of it")
@@ -100,18 +107,37 @@ def _check_that_ranks_agree(learner: Learner, request: Request) -> None:
             )
 
 
-def _first_material(learner: Learner, provenance: Provenance, request: Request, start: Start | None) -> Material:
+def first_material(
+    learner: Learner,
+    schema: Schema,
+    data: Source | None,
+    validation: Source | None,
+    start: Start | None,
+    samples: SampleRecord,
+) -> Material:
     """The data of a run that starts from its beginning."""
-    read = partial(gather, learner, request.data, request.validation)
-    material = material_for(learner, start, read) if start and start.may_relabel else read(provenance.schema)
+
+    def read(known: Schema | None) -> Material:
+        inputs_like = start.schema.upgraded() if start and not known else None
+        return gather(learner, data, validation, known, samples, inputs_like=inputs_like)
+
+    material = material_for(learner, start, read) if start and start.may_relabel else read(schema.upgraded())
     if start and start.lacks_scaling and not learner.steps:
         settle_missing_scaling(learner, material)
+    check_settings(learner, material)
     return material
 
 
-def _point_out_surprises(learner: Learner) -> None:
+def _point_out_surprises(learner: Learner, material: Material) -> None:
     """As a run starts from its beginning."""
     settings, schedule = learner.settings, learner.settings.schedule
+    lines = material.left_out()
+    for line in lines[:_MOST_NOTES]:
+        learner.team.note(f"left out {line}")
+    if lines[_MOST_NOTES:]:
+        learner.team.note(f"{len(lines) - _MOST_NOTES:,} more kinds of things are left out. `convgen data` lists all")
+    if material.validation is None and material.schema.kind and (material.unused or learner.class_labels is not None):
+        learner.team.note("there is nothing to validate on that the model is not trained on. Give --validation")
     if settings.freeze and not learner.has_given_weights and learner.class_labels is None:
         learner.team.note("`freeze` keeps layers at their random first weights. Give --weights to fine-tune")
     if learner.steps and (schedule.name != "constant" or schedule.arguments["warmup"]):
@@ -141,7 +167,8 @@ def _plan(learner: Learner, provenance: Provenance, request: Request) -> Plan:
 
 def _with_data(plan: Plan, material: Material, *, fingerprinted: bool) -> Plan:
     schema = plan.provenance.schema if material.schema == Schema() else material.schema
-    provenance = replace(plan.provenance, schema=schema, class_labels=material.task.loss.takes_classes)
+    class_labels = material.task.loss.takes_classes
+    provenance = replace(plan.provenance, schema=schema, class_labels=class_labels, samples=material.samples)
     if not fingerprinted:  # that may take a pass over all the samples
         return replace(plan, provenance=provenance)
     held = material.validation.fingerprint if material.validation else None

@@ -1,10 +1,14 @@
 """`convgen evaluate`: a model's figures on labelled data, class by class."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from convgen.data.accounting import left_out
 from convgen.data.dataset import Split
+from convgen.data.identities import SampleRecord
+from convgen.data.sources import Dataset
 from convgen.errors import Error
 from convgen.model import Model
 from convgen.progress import bar
@@ -12,7 +16,7 @@ from convgen.report.scores import Scores
 from convgen.runtime.engine import Array
 from convgen.training.learner import Task
 from convgen.training.pace import Pace
-from convgen.training.preparation import checked_split, evaluation_split, gather, learn_from
+from convgen.training.preparation import VALIDATION_PARTS, checked_split, evaluation_split, gather, learn_from, needs_of
 from convgen.training.run_folder import plan_of
 from convgen.training.tally import Tally
 from convgen.using.opening import Opened
@@ -25,36 +29,49 @@ class Exam:
     task: Task
     split: Split
     caveat: str = ""
+    left_out: Sequence[str] = ()
 
 
-def exam_for(opened: Opened, data: str | None) -> Exam:
+def exam_for(opened: Opened, data: str | None, *, include_trained: bool = False) -> Exam:
     """With no `data`, the samples that the run was validated on."""
-    learner, settings = opened.model.learner, opened.model.definition.settings
-    schema = opened.model.schema
-    plan = plan_of(opened.folder) if opened.folder else None
+    model = opened.model
     if data is not None:
-        task, split = checked_split(learner, evaluation_split(learner, data, "--data", schema))
-        if plan and plan.train_fingerprint and split.includes(plan.train_fingerprint):
-            return Exam(task, split, "the model was trained on these samples, so the figures flatter it")
-        return Exam(task, split, unlike_training(learner, split.take(slice(SAMPLES_SEEN))[0], split.name(0)))
-    if settings.data is None and settings.validation is None:
-        raise Error("the model names no data, as after training on arrays. Give --data")
-    is_weighted = learner.task().loss.class_weights is not None  # by the training data's classes
+        samples = SampleRecord() if include_trained else model.sample_record(data)
+        task, split = checked_split(
+            model.learner, evaluation_split(model.learner, data, "--data", model.schema, samples)
+        )
+        caveat = unlike_training(model.learner, split.take(slice(SAMPLES_SEEN))[0], split.name(0))
+        dataset, needs = Dataset(data), needs_of(model.learner, model.schema)
+        roots = dataset.roots if len(dataset.parts(needs)) == 1 else ()  # or else the other parts would be listed
+        return Exam(task, split, caveat, left_out(roots, [split]) if roots else split.left_out)
+    if include_trained:
+        raise Error("--include-trained is for the samples that --data names")
     try:
-        if settings.validation is not None and (settings.data is None or not is_weighted):
-            task, split = checked_split(learner, evaluation_split(learner, settings.validation, "validation", schema))
-        else:
-            material = gather(learner, None, None, schema)
-            if material.validation is None:
-                raise Error(f"{settings.data} is too small to hold a part out")
-            task, split = material.task, material.validation
-            if is_weighted:
-                learn_from(learner, material)
+        task, split = _validation_samples(model)
     except Error as error:
         raise Error(f"{str(error).rstrip('.')}. --data names other data than the run's own") from error
-    if plan and plan.validation_fingerprint not in (None, split.fingerprint):
-        return Exam(task, split, "these are not the samples that the run was validated on: its data has changed since")
-    return Exam(task, split)
+    plan = plan_of(opened.folder) if opened.folder else None
+    if plan and plan.validation_fingerprint not in (None, split.fingerprint) and not split.left_out:
+        return Exam(task, split, "the data has changed since the run, so the figures may not be those of its log")
+    return Exam(task, split, left_out=split.left_out)
+
+
+def _validation_samples(model: Model) -> tuple[Task, Split]:
+    learner, settings, samples = model.learner, model.definition.settings, model.sample_record()
+    if settings.data is None and settings.validation is None:
+        raise Error("the model names no data, as after training on arrays")
+    is_weighted = learner.task().loss.class_weights is not None  # by the training data's classes
+    if settings.validation is not None and (settings.data is None or not is_weighted):
+        split = evaluation_split(learner, settings.validation, "validation", model.schema, samples, VALIDATION_PARTS)
+        return checked_split(learner, split)
+    material = gather(learner, None, None, model.schema, samples, only_held_out=True)
+    if material.validation is None:
+        if samples.unrecorded:
+            raise Error(f"{settings.data} has changed since the run, which kept no record of the part that it held out")
+        raise Error(f"{settings.data} has no held-out samples: it is too small, or the model was trained on all of it")
+    if is_weighted:
+        learn_from(learner, material)
+    return material.task, material.validation
 
 
 def evaluate(model: Model, exam: Exam) -> tuple[Scores, Array]:

@@ -9,6 +9,8 @@ from math import inf
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+
 from convgen.data.globs import Globs
 from convgen.data.sources import Dataset
 from convgen.errors import Error
@@ -19,7 +21,9 @@ from convgen.report.drawing import require_matplotlib
 from convgen.report.ranking import METRICS, Ranking, Result
 from convgen.training import run_folder
 from convgen.training.files import write_atomically
-from convgen.training.preparation import gather
+from convgen.training.preparation import Material, needs_of
+from convgen.data.identities import identities
+from convgen.runtime.engine import Array
 from convgen.training.team import ALONE
 from convgen.training.trainer import Diverged
 from convgen.using.grid import Axis, Trial, refusal, trials_of
@@ -51,13 +55,14 @@ def sweep(request: Request) -> Ranking:
     if request.axes or not ledger.entries:
         ledger.plan(trials_of(request.model, request.axes))
     datasets: Datasets = cache(lambda place: None if place is None else Dataset(place))
-    _check([entry.trial for entry in ledger.entries if not entry.outcome], request, datasets)
+    is_finished = all(entry.outcome for entry in ledger.entries)
+    rows = None if is_finished else _check([entry.trial for entry in ledger.entries], request, datasets)
     folder = folder or run_folder.free_run_path(f"{definition.name}-sweep")
     ledger.write(folder)
     try:
         for number, entry in enumerate(ledger.entries, 1):
             if not entry.outcome:
-                _train(entry, f"trial {number} of {len(ledger.entries)}", folder, request, datasets)
+                _train(entry, f"trial {number} of {len(ledger.entries)}", folder, request, datasets, rows)
                 ledger.write(folder)
     except (KeyboardInterrupt, SystemExit):
         command = shlex.join(["convgen", "sweep", str(request.model), "--resume", f"--out={folder}"])
@@ -81,9 +86,13 @@ def _model(trial: Trial, request: Request) -> Model:
     return read(request.model, request.target, request.threads, ALONE, trial.lets, trial.settings)
 
 
-def _check(trials: Sequence[Trial], request: Request, datasets: Datasets) -> None:
-    """Each trial's model, weights and data, so that a slip in the last one does not cost the hours before it."""
-    checked = set()
+def _check(trials: Sequence[Trial], request: Request, datasets: Datasets) -> Array | None:
+    """Each trial's model, weights and data, so that a slip in the last one does not cost the hours before it.
+
+    Gives the rows that all must hold out, where they would not do so by themselves.
+    """
+    first: Material | None = None
+    rows, checked = None, set()
     with bar("checking the grid", len(trials), " trials") as progress:
         for trial in trials:
             progress.update()
@@ -92,22 +101,49 @@ def _check(trials: Sequence[Trial], request: Request, datasets: Datasets) -> Non
                 learner, settings = model.learner, model.definition.settings
                 if not learner.trainable:
                     raise Error("the model has no parameters to train")
-                if settings.weights:
-                    model.take_starting_weights()
-                data = settings.data, settings.validation, settings.label, settings.drop, settings.resize
-                demands = learner.input_shape, learner.output_shape, learner.task().rule
-                if (data, demands) not in checked:
-                    gather(learner, datasets(settings.data), datasets(settings.validation))
-                    checked.add((data, demands))
+                model.take_starting_weights()
+                places = settings.data, settings.validation, settings.weights
+                key = places, needs_of(learner), learner.task().rule, repr(settings.augment)
+                if key in checked:
+                    continue
+                checked.add(key)
+                material = _material(model, datasets)
+                first = first or material
+                if "validation" not in trial.choices and not _validate_alike(first, material):
+                    rows = first.validation.rows if first.validation and first.is_held_out else None
+                    if not _validate_alike(first, _material(model, datasets, rows)):
+                        raise Error(
+                            f"it would be scored on other samples than the trial with {trials[0]}, so their figures "
+                            "could not be compared. Give --validation data that no trial trains on"
+                        )
             except Error as error:
                 raise refusal(trial, error) from None
+    return rows
 
 
-def _train(entry: Entry, title: str, folder: Path, request: Request, datasets: Datasets) -> None:
+def _material(model: Model, datasets: Datasets, held_out_rows: Array | None = None) -> Material:
+    sources = datasets(model.definition.settings.data), datasets(model.definition.settings.validation)
+    if held_out_rows is not None and (material := model.training_data(*sources)).is_held_out:
+        model.hold_out(material, held_out_rows)
+    return model.training_data(*sources)
+
+
+def _validate_alike(first: Material, second: Material) -> bool:
+    one, other = first.validation, second.validation
+    if not one or not other:
+        return one is other
+    if one.origin == other.origin:
+        return np.array_equal(one.rows, other.rows)
+    return np.array_equal(np.sort(identities(one)[:, 0]), np.sort(identities(other)[:, 0]))
+
+
+def _train(entry: Entry, title: str, folder: Path, request: Request, datasets: Datasets, held_out_rows: Array | None) -> None:
     model, out = _model(entry.trial, request), folder / entry.folder
     resume = run_folder.plan_of(out) is not None
     if not run_folder.has_checkpoint(out):
         model.take_starting_weights()
+        if held_out_rows is not None:
+            _material(model, datasets, held_out_rows)
     data, validation = map(datasets, (model.definition.settings.data, model.definition.settings.validation))
     try:
         with model.trainer(data, validation=validation, out=out, resume=resume) as trainer:
