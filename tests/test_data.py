@@ -9,7 +9,7 @@ import pytest
 
 import convgen
 from convgen.data import storage
-from convgen.data.dataset import Split, hold_out
+from convgen.data.dataset import Split
 from convgen.data.schema import Schema
 from convgen.data.sources import open_dataset
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
@@ -38,7 +38,7 @@ SHAPE = (1, 4, 5)
 )
 def test_idx_names(tmp_path, train, test):
     write_idx(tmp_path, X, Y, train)
-    write_idx(tmp_path, X[:7], Y[:7], test)
+    write_idx(tmp_path, ~X[:7], Y[:7], test)
     (tmp_path / "._train-images-idx3-ubyte").write_text("macOS leaves these")
     dataset = read(tmp_path, SHAPE)
     assert dataset.train.inputs.dtype == np.uint8
@@ -128,18 +128,6 @@ def test_the_built_in_sample_is_balanced():
     dataset = read("mnist_sample", (1, 28, 28), "flatten; dense 10")
     assert np.bincount(dataset.train.targets).tolist() == [600] * 10
     assert np.bincount(dataset.validation.targets).tolist() == [100] * 10
-
-
-def test_holding_out_is_stratified_and_seeded():
-    samples = Split(np.arange(231), np.repeat([0, 1, 2], [200, 30, 1]), "numbers")
-    train, held = hold_out(samples, np.random.default_rng(1), by_class=True)
-    assert np.bincount(held.take(slice(None))[1]).tolist() == [20, 3]
-    assert sorted([*train.rows, *held.rows]) == list(range(231))
-    assert train.inputs is held.inputs is samples.inputs
-    assert held.name(1) == f"row {held.rows[1]}"
-    again, other = (hold_out(samples, np.random.default_rng(seed), by_class=True)[1].rows for seed in (1, 2))
-    assert again.tolist() == held.rows.tolist() != other.tolist()
-    assert hold_out(Split(X[:3], Y[:3], "few"), np.random.default_rng(1), by_class=False)[1] is None
 
 
 @pytest.mark.parametrize(
@@ -232,11 +220,11 @@ def any_size(request, monkeypatch):
     ],
 )
 def test_archives(tmp_path, any_size, save, store):
-    save(tmp_path / "d.npz", x_train=store(COLOUR), y_train=Y, X_test=store(COLOUR)[:7], Y_test=Y[:7, None])
+    save(tmp_path / "d.npz", x_train=store(COLOUR), y_train=Y, X_test=store(~COLOUR)[:7], Y_test=Y[:7, None])
     material = read(tmp_path / "d.npz", (3, 4, 5))
     assert material.train.inputs.flags.c_contiguous and material.train.inputs.flags.aligned
     np.testing.assert_array_equal(material.train.inputs, COLOUR)
-    np.testing.assert_array_equal(material.validation.inputs, COLOUR[:7])
+    np.testing.assert_array_equal(material.validation.inputs, ~COLOUR[:7])
     np.testing.assert_array_equal(material.validation.targets, Y[:7])
 
 
@@ -265,7 +253,7 @@ def test_class_names_may_be_bytes(tmp_path):
 
 
 def test_training_validates_on_val_and_evaluation_takes_test(tmp_path):
-    np.savez(tmp_path / "d.npz", x=X, y=np.eye(3)[Y], x_val=X[:4], y_val=Y[:4], x_test=X[:5], y_test=Y[:5])
+    np.savez(tmp_path / "d.npz", x=X, y=np.eye(3)[Y], x_val=~X[:4], y_val=Y[:4], x_test=X[:5], y_test=Y[:5])
     model = learner(SHAPE, "flatten; dense 3; softmax")
     material = gather(model, tmp_path / "d.npz", None)
     np.testing.assert_array_equal(material.train.targets, Y)
@@ -284,7 +272,7 @@ def test_an_opened_data_set_is_read_once(tmp_path):
     dataset = open_dataset(tmp_path / "d.npz")
     first, second = read(dataset, SHAPE), read(dataset, SHAPE, train="seed 1")
     assert first.train.inputs is second.train.inputs
-    assert first.validation.rows.tolist() != second.validation.rows.tolist()
+    assert first.validation.rows.tolist() == second.validation.rows.tolist()
 
 
 class Trap:

@@ -237,7 +237,7 @@ def server(monkeypatch):
 @pytest.mark.parametrize(("name", "last_class"), [("mnist", "9"), ("fashion_mnist", "Ankle boot")])
 def test_a_named_data_set_is_checked_and_downloaded_once(tmp_path, server, name, last_class):
     x, y = np.arange(160, dtype=np.uint8).reshape(10, 4, 4), np.arange(10)
-    write_idx(write_idx(tmp_path / "site", x, y), x[:4], y[:4], "t10k-{}-idx{}-ubyte.gz")
+    write_idx(write_idx(tmp_path / "site", x, y), ~x[:4], y[:4], "t10k-{}-idx{}-ubyte.gz")
     server.offer(name, {path.name: path.read_bytes() for path in (tmp_path / "site").iterdir()})
     last = list(server.files)[-1]
     right, server.files[last] = server.files[last], b"<html>Sign in</html>"

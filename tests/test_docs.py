@@ -68,7 +68,7 @@ def clone(tmp_path_factory):
         (folder / "models" / path.name).write_text(shrunk(path.read_text(encoding="utf-8")), encoding="utf-8")
 
     x, y = noise(10, 1, 28, 28), np.arange(10)
-    np.savez(folder / "digits.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    np.savez(folder / "digits.npz", x_train=x, y_train=y, x_test=~x, y_test=y)
     np.savez(folder / "sensors.npz", x=noise(12, 3, 200) / 9, y=np.arange(12) % 3)
     np.savetxt(folder / "samples.csv", noise(2, 28 * 28), "%d", delimiter=",")
     np.savetxt(folder / "windows.csv", noise(2, 3 * 200), "%d", delimiter=",")

@@ -64,7 +64,7 @@ def without_trained(split: Split, is_trained: Array, *, grouped: bool) -> Split:
 def _clusters(hashes: Array) -> Array:
     """Each sample's connected component, numbered from 0."""
     keys = [np.unique(column, return_inverse=True)[1] for column in hashes.T]
-    cluster, before = keys[0], np.empty(0)
+    cluster, before = keys[0], keys[0][:0]
     while len(keys) > 1 and not np.array_equal(cluster, before):
         before = cluster
         for key in keys:

@@ -48,7 +48,8 @@ def side_engine(
         programs[entry] = program(entry, layout, results())
         return Programs(learner.definition.name, layout, learner.definition.output.tensor.shape, **programs)
 
-    return pipeline.load(replace(plain, key=repr((plain.key, purpose)), layout=layout, programs=derive), learner.target)
+    recipe = replace(plain, key=repr((plain.key, purpose)), layout=layout, programs=derive)
+    return learner.centred(pipeline.load(recipe, learner.target))
 
 
 def layer_outputs(learner: Learner, x: object, training: bool = False) -> dict[str, Array]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 from numbers import Integral
+from typing import cast
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from convgen.graph.state import StateLayout
 from convgen.language import Definition, Loss
 from convgen.runtime.cores import usable_cores
 from convgen.runtime.engine import ROUNDED_PRODUCTS, Array, BuildOptions, Engine, Precision
+from convgen.training.centring import CentredEngine, needs_centring
 from convgen.training.pace import Pace
 from convgen.training.tally import LOSS, Tally
 from convgen.training.team import ALONE, Team
@@ -94,6 +96,10 @@ class Learner:
         self._larger: _Build | None = None
         self._planned_controls: dict[int, Array] = {}
         self._pace = Pace(self.options.batch)
+        self._centre: Array | None = None  # the input's mean, where it is subtracted in float64 before the engine
+        if not self.settings.normalize.learn:
+            scaling = definition.input_mean, definition.input_std
+            self.write({each: each.initial(self.random(Stream.WEIGHTS)) for each in scaling})
 
     @property
     def target(self) -> pipeline.Target:
@@ -149,7 +155,11 @@ class Learner:
 
     def engine(self, task: Task | None = None) -> Engine:
         """With no task, any engine will do."""
-        return self._built(task).engine
+        return self.centred(self._built(task).engine)
+
+    def centred(self, engine: Engine) -> Engine:
+        """Any engine that has this model's variables must get its samples through this."""
+        return engine if self._centre is None else cast(Engine, CentredEngine(engine, self._centre))
 
     @property
     def layout(self) -> StateLayout:
@@ -158,9 +168,17 @@ class Learner:
 
     def read(self, variables: Iterable[Variable]) -> dict[str, Array]:
         """Copies, in the user's layout."""
-        return {variable.name: variable.from_stored(self._stored(variable)) for variable in variables}
+        values = {variable.name: variable.from_stored(self._stored(variable)) for variable in variables}
+        if self._centre is not None and (name := self.definition.input_mean.name) in values:
+            values[name] = self._centre.copy()
+        return values
 
     def write(self, values: Mapping[Variable, Array]) -> None:
+        mean, std = self.definition.input_mean, self.definition.input_std
+        if mean in values and self.precision == "float32":
+            is_far = needs_centring(values[mean], values[std] if std in values else self._stored(std))
+            self._centre = values[mean].copy() if is_far else None
+            values = {**values, mean: np.zeros(mean.shape)} if is_far else values
         for variable, value in values.items():
             stored = variable.to_stored(value).astype(self.precision)
             if self._build:
@@ -202,7 +220,7 @@ class Learner:
         return np.stack([columns[name] for name in self._control_names], axis=1, dtype=self.precision)
 
     def step(self, task: Task, inputs: Array, targets: Array) -> float:
-        engine = self._built(task).engine
+        engine = self.engine(task)
         controls = self._planned_controls.get(self.steps)
         if controls is None:
             rows = self.controls(np.full(_PLANNED_STEPS, self.settings.optimizer.rate))
@@ -221,7 +239,7 @@ class Learner:
                 self._larger = self._new_build(task, len(inputs))
             build = self._larger
             self.copy_variables(build.engine, build.layout)
-        engine, layout = build.engine, build.layout
+        engine, layout = self.centred(build.engine), build.layout
         metrics = engine.gradients(engine.hold(inputs, targets), self.controls(np.zeros(1))[0])
         spans = {variable: layout.mirrored(variable, layout.gradients) for variable in self.trainable}
         return metrics.item(LOSS), {each.name: each.from_stored(engine.read(span)) for each, span in spans.items()}

@@ -85,7 +85,9 @@ def gather(
         held_task, held = checked_split(learner, others[0])
         if held_task is not task:
             raise Error(f"the labels of {held.origin} are of another kind than those of {train.origin}")
-        return _with_validation(material, held, dataset, other or dataset, needs)
+        if (validated := _with_validation(material, held, dataset, other or dataset, needs)).validation:
+            return validated
+        material = replace(material, unused=validated.unused)
     if is_arrays(dataset):
         return replace(material, samples=samples and samples.after(identities(train), _NO_HASHES, None))
     return _with_part_held_out(material, dataset, learner, only_held_out)
@@ -231,15 +233,20 @@ def checked_split(learner: Learner, split: Split) -> tuple[Task, Split]:
     return task, replace(split, inputs=inputs, targets=targets)
 
 
-def learn_from(learner: Learner, material: Material) -> float | None:
-    """Sets the scaling and the class weights. Gives the loss of a classifier that only guesses."""
-    definition, train, loss = learner.definition, material.train, material.task.loss
+def learn_scaling(learner: Learner, train: Split) -> None:
+    definition = learner.definition
     if learner.settings.normalize.learn and not learner.steps and not learner.scaling_is_settled:
         mean, deviation = channel_scaling(train.inputs, train.chosen)
         learner.write({definition.input_mean: mean, definition.input_std: deviation})
         if train.schema.kind in ("values", "image", "input") and not learner.has_given_weights:
             _start_near_targets(learner, train)
     learner.scaling_is_settled = True
+
+
+def learn_from(learner: Learner, material: Material) -> float | None:
+    """Sets the scaling and the class weights. Gives the loss of a classifier that only guesses."""
+    definition, train, loss = learner.definition, material.train, material.task.loss
+    learn_scaling(learner, train)
     if loss.name != "cross_entropy":
         return None
     counts = class_counts(train.targets, definition.output_shape[0], loss.ignore, train.chosen)

@@ -18,7 +18,7 @@ from convgen.training.console import PLACES
 from convgen.training.fine_tuning import Start, material_for, settle_missing_scaling
 from convgen.training.inspection import outline
 from convgen.training.learner import Learner
-from convgen.training.preparation import Material, gather
+from convgen.training.preparation import Material, gather, learn_scaling
 from convgen.training.provenance import Provenance
 from convgen.training.run_folder import RunFolder, plan_of
 from convgen.training.trainer import Trainer
@@ -81,6 +81,10 @@ def open_run(
             raise Error("the ranks have different data. Each needs the same copy of all of it")
         if checkpoint and out:
             resuming.check_data(learner, checkpoint, plan, material, out)
+            scaling = learner.definition.input_mean, learner.definition.input_std
+            learner.write({each: checkpoint.state[each.name] for each in scaling if each.name in checkpoint.state})
+        else:  # before an engine holds the samples, which the scaling may have to centre
+            learn_scaling(learner, material.train)
         trainer = Trainer(
             learner, material, plan, folder, checkpoint, stop_after=request.stop_after, progress=request.progress
         )

@@ -1,8 +1,6 @@
 """`convgen data`: how a model's data is read, what it holds, and what is left out."""
 
-import json
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
 
 import numpy as np
 
@@ -15,9 +13,14 @@ from convgen.data.needs import sizes
 from convgen.data.schema import Schema
 from convgen.data.sources import Dataset
 from convgen.data.statistics import class_counts
+from convgen.data.tables.dialect import is_named
+from convgen.language.settings import SETTINGS
 from convgen.language.source import printable
+from convgen.layers.arguments import written
+from convgen.layers.signature import Parameter
 from convgen.model import Model
 from convgen.report.tables import table
+from convgen.runtime.engine import Array
 from convgen.training.preparation import Material, checked_split, needs_of
 
 _MOST_ROWS = 100
@@ -48,7 +51,7 @@ def data_summary(model: Model) -> str:
         "Parts": [_part(name, split, settings.group) for name, split in splits.items()],
         "Inputs": [*_inputs(material.train)],
         "Targets": [*_targets(model, material, splits)],
-        "Read as by these lines of the train section": [*_lines(material.train)],
+        "Decided, as lines of the train section": [*_lines(material.train)],
         "Left out": _shortened(left_out) or ["nothing"],
     }
     return "\n\n".join(
@@ -97,14 +100,16 @@ def _targets(model: Model, material: Material, splits: Mapping[str, Split]) -> I
         return
     names = schema.output_names(outputs)
     rows = [[str(at), names[at], *(f"{each[at]:,}" for each in counts)] for at in range(min(outputs, _MOST_ROWS))]
-    yield from table(["output", "class", *splits], rows).splitlines()
+    yield from table(["output", "class", *splits], rows, text_columns=2)
     if outputs > _MOST_ROWS:
         yield f"... and {outputs - _MOST_ROWS:,} more"
 
 
-def _label_counts(split: Split) -> "np.ndarray[tuple[int], np.dtype[np.int64]]":
-    by_block = [np.moveaxis(block > 0.5, 1, 0).reshape(block.shape[1], -1).sum(axis=1) for block in blocks(split.targets, rows=split.chosen)]
-    return np.sum(by_block, axis=0)
+def _label_counts(split: Split) -> Array:
+    counts: Array = np.zeros(split.targets.shape[1], np.int64)
+    for block in blocks(split.targets, rows=split.chosen):
+        counts += (block > 0.5).reshape(len(block), len(counts), -1).sum(axis=(0, 2))
+    return counts
 
 
 def _extent(values: Array, split: Split) -> str:
@@ -124,18 +129,18 @@ def _lines(train: Split) -> Iterator[str]:
     if schema.target_range:
         yield "target_range {:g} {:g}".format(*schema.target_range)
     for name in ("table", "image", "mask"):
-        options = getattr(schema, name)
-        stated = {each.name: value for each in fields(options) if (value := getattr(options, each.name)) is not None}
-        if stated:
-            yield " ".join([name, *(f"{key}={_written(value)}" for key, value in stated.items())])
+        values = vars(getattr(schema, name))
+        decided = (each for each in SETTINGS[name].parameters if values[each.name] is not None)
+        if options := [f"{each.name}={_written(values[each.name], each)}" for each in decided]:
+            yield " ".join([name, *options])
 
 
 def _column(name: str, schema: Schema) -> str:
     return f'"{name}"' if is_named(schema.columns) and '"' not in name else str(schema.columns.index(name))
 
 
-def _written(value: object) -> str:
-    return json.dumps(value)
+def _written(value: object, parameter: Parameter) -> str:
+    return f'"{value}"' if isinstance(value, str) and value not in parameter.accepts.words else written(value)
 
 
 def _shortened(lines: list[str]) -> list[str]:

@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from convgen.data.globs import Globs
+from convgen.data.identities import identities
 from convgen.data.sources import Dataset
 from convgen.errors import Error
 from convgen.language import read_model
@@ -19,11 +20,10 @@ from convgen.model import Model, read
 from convgen.progress import bar, note
 from convgen.report.drawing import require_matplotlib
 from convgen.report.ranking import METRICS, Ranking, Result
+from convgen.runtime.engine import Array
 from convgen.training import run_folder
 from convgen.training.files import write_atomically
 from convgen.training.preparation import Material, needs_of
-from convgen.data.identities import identities
-from convgen.runtime.engine import Array
 from convgen.training.team import ALONE
 from convgen.training.trainer import Diverged
 from convgen.using.grid import Axis, Trial, refusal, trials_of
@@ -137,7 +137,9 @@ def _validate_alike(first: Material, second: Material) -> bool:
     return np.array_equal(np.sort(identities(one)[:, 0]), np.sort(identities(other)[:, 0]))
 
 
-def _train(entry: Entry, title: str, folder: Path, request: Request, datasets: Datasets, held_out_rows: Array | None) -> None:
+def _train(
+    entry: Entry, title: str, folder: Path, request: Request, datasets: Datasets, held_out_rows: Array | None
+) -> None:
     model, out = _model(entry.trial, request), folder / entry.folder
     resume = run_folder.plan_of(out) is not None
     if not run_folder.has_checkpoint(out):
