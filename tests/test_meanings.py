@@ -94,7 +94,8 @@ def test_a_scaling_for_other_units_is_refused(project):
 
 
 @pytest.mark.parametrize(
-    ("labels", "ending"), [((1, 2, 3), "dense 3"), ((-1, 1), "dense 2"), ((-1, 1), "dense 1; sigmoid"), ((3, 5, 9), "dense 3")]
+    ("labels", "ending"),
+    [((1, 2, 3), "dense 3"), ((-1, 1), "dense 2"), ((-1, 1), "dense 1; sigmoid"), ((3, 5, 9), "dense 3")],
 )
 def test_labels_that_do_not_count_from_0_are_names(labels, ending):
     y = np.arange(30) % len(labels)
@@ -105,7 +106,7 @@ def test_labels_that_do_not_count_from_0_are_names(labels, ending):
 
 
 def test_flat_samples_with_alternating_channels_need_that_said():
-    x = np.cumsum(np.random.default_rng(0).normal(size=(40, 3, 16)), axis=2) + [[0], [20], [-20]]
+    x = np.cumsum(np.random.default_rng(0).normal(size=(40, 3, 16)), axis=2) + np.array([[0], [20], [-20]])
     np.savez("last.npz", x=x.transpose(0, 2, 1).reshape(40, -1), y=np.arange(40) % 3)
     np.savez("first.npz", x=x.reshape(40, -1), y=np.arange(40) % 3)
     with pytest.raises(convgen.Error, match="channel_axis last"):
@@ -160,7 +161,9 @@ def test_a_zeroed_block_in_the_cache_is_decoded_again(project, monkeypatch):
 
 def test_whatever_is_not_used_is_counted_and_named(project):
     for number, pixels in enumerate(noise(60, 4, 4)):
-        save_image(project / "photos" / ("train", "val", "test")[number % 3] / "ab"[number % 2] / f"{number}.png", pixels)
+        save_image(
+            project / "photos" / ("train", "val", "test")[number % 3] / "ab"[number % 2] / f"{number}.png", pixels
+        )
     for name in ("train/a/scan1.dcm", "train/b/scan2.dcm", "notes.txt", "train/a/.DS_Store"):
         (project / "photos" / name).write_text("x")
     (project / "m.net").write_text('input 1x4x4; flatten; dense 2; train { data "photos"; epochs 1 }')
