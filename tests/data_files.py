@@ -1,9 +1,12 @@
 """For the tests of the readers. Nothing here builds a model."""
 
+from pathlib import Path
+
 import numpy as np
 from PIL import Image
 
-from convgen.data.inputs import read_inputs
+from convgen.data.inputs import find_inputs, read_inputs
+from convgen.data.needs import Needs
 from convgen.data.schema import Schema
 from convgen.language import parse_model
 from convgen.training.learner import Learner
@@ -20,8 +23,14 @@ def read(source, shape, layers=CLASSIFIER, train="", validation=None, schema=Non
     return gather(learner(shape, layers, train), source, validation, schema)
 
 
+def chunks_of(path, shape, schema=None):
+    schema = schema or Schema()
+    needs = Needs(shape, (len(schema.class_names) or 1,), resize=schema.resize, precision="float64", known=schema)
+    return read_inputs(find_inputs([Path(path)], needs), needs)
+
+
 def inputs_of(path, shape, schema=None):
-    names, chunks = zip(*read_inputs([path], shape, schema or Schema()), strict=True)
+    names, chunks = zip(*chunks_of(path, shape, schema), strict=True)
     return [name for each in names for name in each], np.concatenate(chunks)
 
 

@@ -10,10 +10,9 @@ from PIL import Image
 import convgen
 from convgen.data.images import decoding, faults
 from convgen.data.images.files import as_image, image_size
-from convgen.data.inputs import read_inputs
 from convgen.data.schema import Schema
 from convgen.training.preparation import evaluation_split
-from tests.data_files import greys, inputs_of, learner, read, save, save_all
+from tests.data_files import chunks_of, greys, inputs_of, learner, read, save, save_all
 
 GREY = (1, 4, 4)
 PICTURE = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
@@ -383,7 +382,7 @@ def test_one_run_names_the_bad_images_of_every_part(tmp_path, monkeypatch):
     assert named_in(error) == [name.partition("/")[2] for name in bad]
 
     monkeypatch.setattr(faults, "_MOST_SHOWN", 2)
-    chunks = read_inputs([tmp_path / "val"], (1, 4, 4), Schema())
+    chunks = chunks_of(tmp_path / "val", (1, 4, 4))
     assert [name[-7:] for _ in range(3) for name in next(chunks)[0]] == ["a/3.png", "b/3.png", "c/3.png"]
     with pytest.raises(convgen.Error, match=r"and 13 more$") as error:
         next(chunks)

@@ -11,7 +11,6 @@ import pytest
 from PIL import Image
 
 import convgen
-from convgen.using import any_size
 from tests import command_line as toys
 from tests.command_line import CLASSES, as_json, load_image, noise, refusal, save_image, succeed, trained
 
@@ -59,7 +58,7 @@ def test_classes_have_names_and_probabilities(classifier):
 def test_arrays_and_larger_photos_give_what_their_pixels_do(classifier):
     np.save("last.npy", np.moveaxis(photo(1), 0, -1)[None])
     save_image(Path("plain.png"), photo(1))
-    save_image(Path("framed.png"), np.pad(photo(1), [(0, 0), (0, 0), (5, 5)]))
+    save_image(Path("framed.png"), np.pad(photo(1), [(0, 0), (0, 0), (2, 2)]))
     results = as_json("predict", classifier, "plain.png", "last.npy", "framed.png")
     assert [each["input"] for each in results] == ["plain.png", "last.npy:0", "framed.png"]
     assert [each["probability"] for each in results] == pytest.approx([results[0]["probability"]] * 3, rel=1e-5)
@@ -177,10 +176,18 @@ def test_targets_far_from_zero_are_learnt(tmp_path, layers, settings):
     assert as_json("evaluate", run)["r2"] > 0.95
 
 
-def test_inputs_in_other_units_are_pointed_out(classifier):
-    for name, factor, is_doubtful in [("same", 1, False), ("shares", 1 / 255, True), ("words", 257, True)]:
+def test_inputs_in_other_units_are_refused_or_pointed_out(classifier):
+    for name, factor in [("same", 1), ("shares", 1 / 255), ("words", 257)]:
         np.save(name, photo(0)[None] * np.float32(factor))
-        assert ("own units" in succeed("predict", classifier, f"{name}.npy").err) == is_doubtful
+    assert "own units" not in succeed("predict", classifier, "same.npy").err
+    assert "own units" in succeed("predict", classifier, "same.npy", "words.npy").err
+    assert "white is 255" in refusal("predict", classifier, "same.npy", "shares.npy")
+
+
+def test_bytes_are_refused_by_a_model_of_pixels_from_0_to_1():
+    Path("toy.net").write_text("input 3x6x8; flatten; train { normalize mean=0.45 std=0.22 }")
+    file = save_image(Path("one.png"), photo(0))
+    assert "--image white=1" in refusal("predict", "toy.net", file)
 
 
 @pytest.mark.parametrize(("labels", "ending"), [("wide, tall", "dense 2; sigmoid"), ("shape", "dense 1")])
@@ -228,10 +235,10 @@ def test_a_mask_from_one_plain_output_is_no_black_picture(tmp_path):
     assert as_json("evaluate", run)["mean_iou"] == 1
 
 
-def test_a_trained_model_keeps_its_size_unless_asked(segmenter):
+def test_a_trained_model_sees_its_own_size_unless_asked(segmenter):
     file = save_image(Path("large.png"), pixels := noise(3, 20, 31))
     assert "--full-size" in succeed("predict", segmenter, file, "-o", "small.png").err
-    assert load_image("small.png").shape == (6, 8)
+    assert load_image("small.png").shape == (20, 31)
     succeed("predict", segmenter, file, "-o", "full.png", "--full-size")
     corner = loaded(segmenter).predict(np.stack([pixels[:, :6, :8]] * 2)).argmax(axis=1)[0]
     assert load_image("full.png").shape == (20, 31)
@@ -253,28 +260,6 @@ def test_the_edge_filter_works_on_a_photo_of_any_size():
     message = refusal("predict", EDGE, "a.png", "photo.png", "z.png", "-o", "some")
     assert "a.png is damaged" in message and "z.png is damaged" in message
     assert [path.name for path in Path("some").iterdir()] == ["photo.png"]
-
-
-@pytest.mark.parametrize(
-    ("layers", "size"),
-    [
-        (
-            "fine: conv 2 3 pad=same; maxpool 2; conv 2 2 pad=causal; upsample like=fine mode=bilinear; add fine",
-            (90, 84),
-        ),
-        ("conv 2 4x3 stride=3x1; deconv 1 2 stride=2", (88, 75)),
-    ],
-)
-def test_tiles_leave_no_seams(layers, size, monkeypatch):
-    monkeypatch.setattr(any_size, "_TILE_SIDES", (12,))
-    x, models = noise(1, *size), []
-    for height, width in ((10, 12), size):
-        Path("toy.net").write_text(f"input 1x{height}x{width}; {layers}")
-        models.append(convgen.compile("toy.net", target="cpu", threads=1, batch=1))
-    tiles = []
-    result = any_size.AnySize(models[0]).run(x, lambda learner, tile: tiles.append(tile) or learner.predict(tile))
-    assert len(tiles) >= 4
-    np.testing.assert_allclose(result, models[1].predict(x[None])[0], atol=1e-3)
 
 
 @pytest.mark.parametrize(

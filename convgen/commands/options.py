@@ -1,9 +1,14 @@
 """Arguments that several commands take, and what they stand for."""
 
+import re
+import shlex
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from convgen.errors import Error
 from convgen.training import console
 
 if TYPE_CHECKING:
@@ -11,6 +16,8 @@ if TYPE_CHECKING:
     from convgen.report.scores import Scores
     from convgen.training.learner import Learner
     from convgen.using.opening import Opened
+
+_READING = ("features", "class_names", "channel_axis", "resize", "table", "image", "mask")
 
 
 def add_model(parser: ArgumentParser) -> None:
@@ -35,6 +42,9 @@ def add_weights(parser: ArgumentParser) -> None:
 def add_run(parser: ArgumentParser) -> None:
     add_weights(parser)
     console.add_machine_options(parser)
+    group = parser.add_argument_group("reading the data", "For files that were saved otherwise than the training data.")
+    for name in _READING:
+        group.add_argument(_flag(name), help=console.SETTINGS[name])
 
 
 def add_data(parser: ArgumentParser) -> None:
@@ -58,7 +68,25 @@ def opened_of(options: Namespace) -> "Opened":
     from convgen.using.opening import open_model
 
     target, lets = options.target or "auto", console.lets_of(options)
-    return open_model(options.run, best=options.best, target=target, threads=options.threads, lets=lets)
+    settings = {name: getattr(options, name) for name in _READING}
+    return open_model(options.run, best=options.best, target=target, threads=options.threads, lets=lets, **settings)
+
+
+@contextmanager
+def lines_as_options() -> Iterator[None]:
+    """A refusal prints the line of a model file that settles it. A trained model takes that line as an option."""
+    try:
+        yield
+    except Error as error:
+        lines = dict.fromkeys(re.findall(rf"`({'|'.join(_READING)}) ([^`]+)`", str(error)))
+        if not lines:
+            raise
+        options = ", ".join(f"{_flag(name)} {shlex.quote(value)}" for name, value in lines)
+        raise Error(f"{error}\nOn the command line: {options}") from None
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def learner_of(options: Namespace) -> "Learner":

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 
-from convgen.commands.options import add_formats, add_run, opened_of
+from convgen.commands.options import add_formats, add_run, lines_as_options, opened_of
 from convgen.training import console
 
 
@@ -28,11 +28,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
+@lines_as_options()
 def run(options: Namespace) -> None:
     from convgen.using.prediction import Request, predict
 
     request = Request(options.inputs, options.format, options.top, options.out, options.overwrite, options.full_size)
-    predict(opened_of(options).model, request)
+    predict(opened_of(options), request)
 
 
 def _count(text: str) -> int | None:

@@ -1,96 +1,144 @@
 """Reads samples to predict from. They need no labels."""
 
-from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
-from os import PathLike
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from convgen.data import idx, numpy_files
-from convgen.data.arranging import arranged_inputs, shaped
-from convgen.data.arrays import blocks, check_finite
+from convgen.data.arranging import arranged_inputs, check_channels_come_first, shaped
+from convgen.data.arrays import blocks, check_finite, counted
 from convgen.data.images.decoding import streamed_images
 from convgen.data.images.faults import past_bad_images
 from convgen.data.images.framing import Framing, fits_images
-from convgen.data.listing import files_in, images_under, is_image
+from convgen.data.listing import files_under, is_image
 from convgen.data.names import in_order, listed, part_of
 from convgen.data.needs import Needs
-from convgen.data.schema import Schema
+from convgen.data.roles import MASK_WORDS
 from convgen.data.sources import reading
 from convgen.data.tables import samples as tables
 from convgen.data.tables.inputs import streamed_rows
 from convgen.errors import Error
+from convgen.progress import note
 from convgen.runtime.engine import Array
 
-Chunks: TypeAlias = Iterator[tuple[list[str], Array]]
+Samples: TypeAlias = tuple[list[str], Array]  # names and inputs
+_ImageChunk = TypeVar("_ImageChunk")
 
 _CHUNK = 1 << 21  # elements
+_TARGET_WORDS = "|".join(sorted(MASK_WORDS | {"gt", "groundtruth", "truth"}, key=len, reverse=True))
+_TARGET_WORD = re.compile(rf"(?<![a-z])({_TARGET_WORDS})(s|class|object)?(?![a-z])", re.IGNORECASE)
+_ROLE_WORD = re.compile(rf"({_TARGET_WORDS}|image|img)s?|[\W_]", re.IGNORECASE)
 
 
-def find_inputs(paths: Iterable[str | PathLike[str]]) -> list[Path]:
-    """Files stay as they are. A folder gives the images under it or, if it has none, its arrays and tables."""
+def find_inputs(paths: Iterable[Path], needs: Needs, is_output: Callable[[str], bool] = lambda _: False) -> list[Path]:
+    """Files stay as they are. A folder gives the images under it or, if it has none, its arrays and tables.
+
+    A folder's other files are named in a note, as are those that `is_output` knows for earlier predictions.
+    """
     found = []
-    for path in (each if isinstance(each, Path) else Path(each) for each in paths):
-        if path.is_file():
-            found.append(path)
-            continue
+    for path in paths:
         with reading(path):
             if not path.exists():
                 raise Error(f"there is no file or folder {path}")
-            files = [path]
-            if path.is_dir():
-                files = [*map(Path, in_order(images_under(path)))]
-                files = files or files_in(path, numpy_files.SUFFIXES + tables.SUFFIXES)
-            if not files:
-                raise Error(f"{path} holds no images, arrays or tables")
-        found += files
+            found += _inputs_under(path, needs, is_output) if path.is_dir() else [path]
     return found
 
 
-def read_inputs(paths: Iterable[str | PathLike[str]], input_shape: tuple[int, ...], schema: Schema) -> Chunks:
-    """Chunks of names and inputs.
+def _inputs_under(folder: Path, needs: Needs, is_output: Callable[[str], bool]) -> list[Path]:
+    def usable_among(files: list[str]) -> list[str]:
+        images = [*filter(is_image, files)]
+        if images and fits_images(needs.input_shape):
+            return images
+        return [file for file in files if (path := Path(file)).parent == folder and _holds_rows(path)] or images
 
-    An image's name is its path. A row's is `FILE:ID` where a table has ids, and otherwise `FILE:NUMBER`, from 0.
-    """
-    outputs = len(schema.class_names) or 1
-    needs = Needs(input_shape, (outputs,), resize=schema.resize, precision="float64", known=schema)
-    for_each = (
-        [_images([*map(str, group)], needs)] if are_images else [_rows(path, needs) for path in group]
-        for are_images, group in groupby(find_inputs(paths), lambda path: is_image(path) or not _holds_rows(path))
-    )
-    yield from past_bad_images(chain.from_iterable(for_each))
+    def point_out(left_out: set[str], why: str) -> None:
+        if names := [os.path.relpath(file, folder) for file in files if file in left_out]:
+            note(f"left out {counted(len(names), 'file')} of {folder}, {why}: {listed(names)}")
+
+    files = in_order(files_under(folder))
+    outputs = {*filter(is_output, files)}
+    usable = usable_among([file for file in files if file not in outputs]) or usable_among(files)
+    if not usable:
+        raise Error(f"{folder} holds no images, arrays or tables" + f". It has {listed(files)}" * bool(files))
+    targets = _targets_among(usable, folder, needs)
+    point_out(outputs.difference(usable), "as earlier predictions")
+    point_out({*files}.difference(usable, outputs), f"beside its {'images' if is_image(usable[0]) else 'data files'}")
+    point_out(targets, "as the targets of others")
+    return [Path(file) for file in usable if file not in targets]
 
 
-def _rows(path: Path, needs: Needs) -> Chunks:
-    with reading(path):
-        if tables.is_table(path):
-            yield from streamed_rows(path, needs, lambda images: _images(images, needs))
+def _targets_among(files: Sequence[str], folder: Path, needs: Needs) -> set[str]:
+    """Such as a_mask.png beside a.jpg, masks/a.png beside images/a.jpg, or y_test.npy beside x_test.npy."""
+    if not is_image(files[0]):
+        labels = {file for file in files if file.endswith(".npy") and numpy_files.Stored(Path(file)).role == "targets"}
+        return labels if len(labels) < len(files) else set()
+    start, inputs, targets = len(os.fspath(folder).rstrip(os.sep)) + 1, set(), {}
+    for file in files:
+        place, _, name = file[start:].rpartition(os.sep)
+        stem = name.rpartition(".")[0]
+        # To a classifier, a folder such as with_mask is a class, so only a file in the same folder can be a target.
+        key = "" if needs.gives_map else place, _ROLE_WORD.sub("", stem).lower()
+        if _TARGET_WORD.search(f"{place}/{stem}" if needs.gives_map else stem):
+            targets[file] = key
         else:
-            yield from _array(path, needs.input_shape)
+            inputs.add(key)
+    return {file for file, key in targets.items() if key in inputs}
+
+
+def read_inputs(files: Iterable[Path], needs: Needs) -> Iterator[Samples]:
+    """An image's name is its path. A row's is `FILE:ID` where a table has ids, and otherwise `FILE:NUMBER`, from 0."""
+    return past_bad_images(chunks for _, chunks in input_streams(files, needs, partial(read_images, needs=needs)))
+
+
+def read_images(paths: list[str], needs: Needs) -> Iterator[Samples]:
+    return streamed_images(paths, Framing.of_inputs(needs, paths[0]))
+
+
+def input_streams(
+    files: Iterable[Path], needs: Needs, images: Callable[[list[str]], Iterator[_ImageChunk]]
+) -> Iterator[tuple[Path | None, Iterator[Samples | _ImageChunk]]]:
+    """The chunks of each array or table, with its path, and those of each run of image files."""
+    for are_images, group in groupby(files, lambda path: is_image(path) or not _holds_rows(path)):
+        if not are_images:
+            yield from ((path, _rows(path, needs, images)) for path in group)
+            continue
+        paths = [*map(str, group)]
+        if not is_image(paths[0]) and not fits_images(needs.input_shape):
+            raise Error(f"cannot tell what {paths[0]} holds. Give a .csv, .npy or .npz file")
+        yield None, images(paths)
+
+
+def _rows(
+    path: Path, needs: Needs, images: Callable[[list[str]], Iterator[_ImageChunk]]
+) -> Iterator[Samples | _ImageChunk]:
+    with reading(path):
+        chunks = streamed_rows(path, needs, images) if tables.is_table(path) else _array(path, needs)
+        if (first := next(chunks, None)) is None:
+            raise Error(f"{path} holds no samples")
+        yield first
+        yield from chunks
 
 
 def _holds_rows(path: Path) -> bool:
     return tables.is_table(path) or path.suffix.lower() in numpy_files.SUFFIXES or idx.is_idx(path)
 
 
-def _images(paths: list[str], needs: Needs) -> Chunks:
-    if not is_image(paths[0]) and not fits_images(needs.input_shape):
-        raise Error(f"cannot tell what {paths[0]} holds. Give a .csv, .npy or .npz file")
-    return streamed_images(paths, Framing.of_inputs(needs, paths[0]))
-
-
-def _array(path: Path, shape: tuple[int, ...]) -> Chunks:
+def _array(path: Path, needs: Needs) -> Iterator[Samples]:
     values = idx.read_file(path) if idx.is_idx(path) else _inputs_in(path).read()
-    what = f"the inputs in {path}"
-    if shaped(values[:1], shape, what) is None and (single := shaped(values[None], shape, what)) is not None:
-        check_finite(single, what)
-        yield [str(path)], single
-        return
+    shape, axis, what = needs.input_shape, needs.channel_axis or needs.schema.channel_axis, f"the inputs in {path}"
+    is_single = shaped(values[:1], shape, what) is None and shaped(values[None], shape, what) is not None
+    values = values[None] if is_single else values
+    if not axis and needs.schema.version > 1:
+        check_channels_come_first(values, shape, str(path))
     start = 0
     for block in blocks(values, elements=_CHUNK):
-        inputs = arranged_inputs(block, shape, str(path))
+        inputs = arranged_inputs(block, shape, str(path), axis)
         check_finite(inputs, what, first_row=start)
-        yield [f"{path}:{row}" for row in range(start, start + len(block))], inputs
+        yield [str(path)] if is_single else [f"{path}:{row}" for row in range(start, start + len(block))], inputs
         start += len(block)
 
 
@@ -101,4 +149,6 @@ def _inputs_in(path: Path) -> numpy_files.Stored:
     if len(chosen) != 1:
         names = listed([each.name for each in arrays]) or "no arrays"
         raise Error(f"{path} holds {names}. Name the array to predict from x or x_test")
+    if others := [each.name for each in arrays if each != chosen[0]]:
+        note(f"predicting from {chosen[0]}; left out {counted(len(others), 'array')}: {listed(others)}")
     return chosen[0]

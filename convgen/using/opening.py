@@ -2,12 +2,20 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from math import prod
 from pathlib import Path
+from typing import Any
 
+from convgen.data.arrays import as_numbers
+from convgen.data.needs import Needs
+from convgen.data.schema import Schema
 from convgen.errors import Error
+from convgen.language import Definition, read_model
 from convgen.model import Model, compile, load
 from convgen.training.loading import Given
+from convgen.training.preparation import needs_of
 from convgen.training.run_folder import BEST, METRICS, MODEL, WEIGHTS
 from convgen.training.weights import match_weights
 
@@ -17,10 +25,18 @@ class Opened:
     model: Model
     weights: Path | None  # None for a model that needs none
     folder: Path | None  # the run, if the weights are part of one
+    uncut: Schema | None = None  # that of the weights, where the model stops before their last layers
+
+    @property
+    def needs(self) -> Needs:
+        """How new inputs are read."""
+        return needs_of(self.model.learner, self.uncut or self.model.schema)
 
 
-def open_model(path: Path, *, best: bool, target: str, threads: int | None, lets: Mapping[str, str]) -> Opened:
-    """`path` is a run folder, a weights file, or a model file that needs no training."""
+def open_model(
+    path: Path, *, best: bool, target: str, threads: int | None, lets: Mapping[str, str], **settings: Any
+) -> Opened:
+    """`path` is a run folder, a weights file, or a model file that needs no training. `settings` override its own."""
     if not path.exists():
         raise Error(f"there is no run, weights file or model at {path}")
     is_in_run = path.name in (MODEL, WEIGHTS, BEST) and all(path.with_name(n).is_file() for n in (MODEL, WEIGHTS))
@@ -29,28 +45,63 @@ def open_model(path: Path, *, best: bool, target: str, threads: int | None, lets
         raise Error(f"--best needs a run folder, and {path} is none")
     if lets and (folder or path.suffix == ".safetensors"):
         raise Error(f"--set is for a model file: the weights in {path} belong to the values that they were saved with")
+    options = {"target": target, "threads": threads, **settings}
     if folder:
-        return _open_run(folder, best or path.name == BEST, target, threads)
+        return _open_run(folder, best or path.name == BEST, options)
     if path.suffix == ".safetensors":
-        return Opened(load(path, target=target, threads=threads), path, None)
+        return Opened(load(path, **options), path, None)
     if path.suffix.lower() == ".onnx":
         raise Error(f"make a run folder of {path} first, with `convgen import`")
-    model = compile(path, target=target, threads=threads, set=lets)
-    if weights := model.definition.settings.weights:
-        given, learner = Given.read(weights), model.learner  # a last layer that started afresh would predict noise
-        match_weights(given.tensors, learner.saved_variables, {each.name for each in learner.trainable}, given.source)
-    elif model.learner.trainable:
+    definition = read_model(path, lets=lets)
+    if definition.settings.weights:
+        return _open_with_weights(definition, definition.settings.weights, {**options, "set": lets})
+    model = compile(path, set=lets, **options)
+    if model.learner.trainable:
         raise Error(f"{path} is not trained. Give the run folder that `convgen train` writes, or add a `weights` line")
-    return Opened(model, weights, None)
+    return Opened(model, None, None)
 
 
-def _open_run(folder: Path, best: bool, target: str, threads: int | None) -> Opened:
+def _open_with_weights(definition: Definition, weights: Path, options: Mapping[str, Any]) -> Opened:
+    """The model may stop before the weights' last layers, for embeddings. It may have no layer that they lack."""
+    given = Given.read(weights)
+    later = _later_layers(definition, given)
+    model = compile(definition.path, **options, loss="mse" if later else None)  # a classifier's loss adds a softmax
+    learner, schema = model.learner, given.provenance.schema if given.provenance else Schema()
+    used = {name: tensor for name, tensor in given.tensors.items() if _layer_of(name) not in later}
+    match_weights(used, learner.saved_variables, {each.name for each in learner.trainable}, given.source)
+    if not later:
+        return Opened(model, weights, None)
+    values = replace(schema, kind="values", class_names=(), label_columns=(), palette=())
+    return Opened(Model(learner, replace(model.provenance, schema=values)), weights, None, schema)
+
+
+def _later_layers(definition: Definition, given: Given) -> set[str]:
+    """Those of the weights that follow the model's end. A layer that is missing from its middle is not among them."""
+    own = {_layer_of(variable.name) for variable in definition.variables}
+    unused = {_layer_of(name) for name in given.tensors} - own
+    if not unused:
+        return set()
+    if given.provenance:
+        names = [layer.name for layer in given.provenance.definition(definition.path).layers]
+        return {*takewhile(lambda name: name not in own, reversed(names))} & unused
+    # Other tools store no order. A head has only kernels and their biases, and starts by reading the model's output.
+    shapes = {name: as_numbers(tensor, name).shape for name, tensor in given.tensors.items()}
+    kernels = {_layer_of(name): shape for name, shape in shapes.items() if len(shape) > 1}
+    widths = definition.output_shape[0], prod(definition.output_shape)
+    return unused if unused <= kernels.keys() and any(kernels[name][1] in widths for name in unused) else set()
+
+
+def _layer_of(tensor: str) -> str:
+    return tensor.rpartition(".")[0].removesuffix(".depthwise").removesuffix(".pointwise")
+
+
+def _open_run(folder: Path, best: bool, options: Mapping[str, Any]) -> Opened:
     if not (folder / WEIGHTS).is_file():
         inner = min(folder.glob(f"*/{WEIGHTS}"), default=None)
         raise Error(f"{folder} is no run folder, as it has no {WEIGHTS}" + (f". Try {inner.parent}" if inner else ""))
     if best and not (folder / BEST).is_file():
         raise Error(f"{folder} has no best weights ({BEST}). Leave out --best to use the latest")
-    model = load(folder, target=target, threads=threads)
+    model = load(folder, **options)
     if best:
         model.load(folder / BEST)
     return Opened(model, folder / (BEST if best else WEIGHTS), folder)

@@ -2,19 +2,20 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
 
-from convgen.data.inputs import find_inputs
+from convgen.data.inputs import find_inputs, read_inputs
 from convgen.data.listing import is_image
 from convgen.errors import Error
-from convgen.model import Model
 from convgen.progress import bar
+from convgen.runtime.engine import Array
 from convgen.training.files import drafted
 from convgen.using.destinations import check_replaceable
-from convgen.using.readout import Readout, predicted
+from convgen.using.opening import Opened
+from convgen.using.readout import Predictor, Readout
 from convgen.using.records import Chunk, Format, chunk_of, write_chunks
 
 _FORMATS: dict[str, Format] = {".csv": "csv", ".json": "json", ".txt": "table"}
@@ -31,7 +32,8 @@ class Request:
     full_size: bool | None
 
 
-def predict(model: Model, request: Request) -> None:
+def predict(opened: Opened, request: Request) -> None:
+    model, needs = opened.model, replace(opened.needs, precision="float64")
     out, readout, is_map = request.out, Readout(model), len(model.definition.output_shape) > 1
     suffix = out.suffix.lower() if out and not out.is_dir() else ""
     if request.top != 1 and readout.kind != "classes":
@@ -40,32 +42,24 @@ def predict(model: Model, request: Request) -> None:
         raise Error("--full-size is for a model that outputs a map, with a file for each image")
     if out and is_map and suffix in _FORMATS:
         raise Error(f"the model outputs maps, which {out} cannot hold. Give a folder, an image's name or a .npy file")
-    files = find_inputs(request.inputs)
-    if out and (suffix == ".npy" or not is_map):
+    if is_map and suffix != ".npy":
+        from convgen.using.maps import MapWriter, earlier_outputs
+
+        files = find_inputs(request.inputs, needs, earlier_outputs(request.inputs, [out or _FOLDER, _FOLDER]))
+        writer = MapWriter(opened, needs, files, out or _FOLDER, request.overwrite, request.full_size)
+        _write(writer.chunks(), files, request.format or "table", None)
+        return
+    files = find_inputs(request.inputs, needs)
+    if out:
         if out.is_dir() or not (request.format or suffix in (*_FORMATS, ".npy")):
             raise Error(f"{out} must be a file whose name ends in {', '.join(_FORMATS)} or .npy")
         check_replaceable(out, files, request.overwrite)
-    form = request.format or _FORMATS.get(suffix, "table")
+    results = Predictor(model.learner).predicted(read_inputs(files, needs))
     if out and suffix == ".npy":
-        _write_array(model, files, out)
-    elif is_map:
-        from convgen.using.maps import MapWriter
-
-        files = _without_earlier_outputs(files, request.inputs, out or _FOLDER)
-        writer = MapWriter(model, files, out or _FOLDER, request.overwrite, request.full_size)
-        _write(writer.chunks(), files, form, None)
+        _write_array((outputs for _, _, outputs in results), files, out)
     else:
-        results = predicted(model, files)
         chunks = (chunk_of(names, readout.scores(outputs), readout, request.top) for names, _, outputs in results)
-        _write(chunks, files, form, out)
-
-
-def _without_earlier_outputs(files: list[Path], given: Sequence[Path], folder: Path) -> list[Path]:
-    """`convgen predict RUN .` leaves out what it wrote the last time, unless that is asked for by name."""
-    place = folder.resolve()
-    if not folder.is_dir() or any(path.resolve().is_relative_to(place) for path in given):
-        return files
-    return [file for file in files if not file.parent.resolve().is_relative_to(place)] or files
+        _write(chunks, files, request.format or _FORMATS.get(suffix, "table"), out)
 
 
 def _write(chunks: Iterable[Chunk], files: Sequence[Path], form: Format, path: Path | None) -> None:
@@ -88,11 +82,11 @@ def _count(files: Sequence[Path]) -> int | None:
     return len(files) if all(map(is_image, files)) else None
 
 
-def _write_array(model: Model, files: Sequence[Path], path: Path) -> None:
+def _write_array(chunks: Iterable[Array], files: Sequence[Path], path: Path) -> None:
     """The last layer's outputs. NumPy leaves room in the header for the first axis to grow."""
     count = 0
     with drafted(path) as draft, draft.open("wb") as file, bar("predicting", _count(files)) as progress:
-        for _, _, outputs in predicted(model, files):
+        for outputs in chunks:
             header = header_data_from_array_1_0(outputs)
             if not count:
                 write_array_header_1_0(file, header)
@@ -100,5 +94,5 @@ def _write_array(model: Model, files: Sequence[Path], path: Path) -> None:
             count += len(outputs)
             progress.update(len(outputs))
         file.seek(0)
-        write_array_header_1_0(file, header | {"shape": (count, *model.definition.output_shape)})
+        write_array_header_1_0(file, header | {"shape": (count, *outputs.shape[1:])})
     print(f"Wrote {path}", file=sys.stderr)

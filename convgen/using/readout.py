@@ -1,13 +1,12 @@
 """What a model's outputs mean, by its loss and by the data that it was trained on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from convgen.data.images.framing import MODES
-from convgen.data.inputs import read_inputs
+from convgen.data.inputs import Samples
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.layers.losses import SQUASHES
@@ -31,6 +30,9 @@ class Readout:
         squash = SQUASHES.get(loss.name)
         self._squash = squash if squash and not output.logits(squash) else None  # what the loss added
         self.gives_probabilities = bool(squash or output.squashed)
+        if schema.kind == "labels" and output.shape == (1,):  # shares, but version 1 also stored classes 0 and 1 so
+            are_classes = squash == "sigmoid" and schema.version == 1
+            schema = replace(schema, kind="classes" if are_classes else "values", class_names=())
         if schema.kind in ("classes", "mask"):
             is_yes_or_no = squash == "sigmoid" or schema.kind == "mask" or len(schema.class_names) == 2
         else:
@@ -43,7 +45,11 @@ class Readout:
             self.kind = "labels"
         else:
             self.kind = "map" if output.spatial else "values"
-        self.names = schema.output_names(2 if self.is_binary else output.channels)
+        count, stated = 2 if self.is_binary else output.channels, model.definition.settings.class_names
+        if len(stated) > count:
+            raise Error(f"{len(stated)} class names are given, but the model has room for {count}")
+        schema = replace(schema, class_names=stated or schema.class_names)
+        self.names = schema.output_names(count)
         self._shape = output.shape
         pixel_range = (0, 1) if self.gives_probabilities else needs_of(model.learner).pixel_range
         self.schema = replace(schema, pixel_range=pixel_range)  # for drawing scores
@@ -81,41 +87,61 @@ class Readout:
         return as_bytes(scores, self.schema.pixel_range)
 
 
-def predicted(model: Model, files: Sequence[Path]) -> Iterator[tuple[Sequence[str], Array, Array]]:
-    """Chunks of names, inputs and outputs, each a moment's work."""
-    learner, pace, is_empty = model.learner, Pace(model.learner.options.batch), True
-    schema = model.schema if model.schema.kind else replace(model.schema, resize=needs_of(learner).resize)
-    for names, inputs in read_inputs(files, learner.input_shape, schema):
-        for part in pace.slices(len(names)):
-            if is_empty and (remark := unlike_training(learner, inputs, names[0])):
-                note(remark)
-            is_empty = False
-            yield names[part], inputs[part], outputs_of(learner, inputs[part], names[part].__getitem__)
-    if is_empty:
-        raise Error(f"{files[0]} holds no samples")
+class Predictor:
+    """Runs a model on chunks of samples, and checks their units."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner, self._pace, self._has_remarked = learner, Pace(learner.options.batch), False
+
+    def predicted(self, chunks: Iterable[Samples]) -> Iterator[tuple[Sequence[str], Array, Array]]:
+        """Names, inputs and outputs, in parts that are each a moment's work."""
+        for names, inputs in chunks:
+            for part in self._pace.slices(len(names)):
+                if not part.start:
+                    self.check_units(inputs, names[0])
+                yield names[part], inputs[part], outputs_of(self.learner, inputs[part], names[part].__getitem__)
+
+    def check_units(self, inputs: Array, name: str) -> None:
+        if (remark := unlike_training(self.learner, inputs, name)) and not self._has_remarked:
+            note(remark)
+            self._has_remarked = True
 
 
 def unlike_training(learner: Learner, inputs: Array, name: str) -> str:
-    """A remark on inputs that seem to be in other units than those that the model's scaling was made for."""
+    """A remark on inputs far from those that the model's scaling was made for.
+
+    Pixels from 0 to 1 in place of 0 to 255, or the reverse, are refused.
+    """
     definition = learner.definition
     mean, deviation = (each.ravel() for each in learner.read([definition.input_mean, definition.input_std]).values())
     if not mean.any() and (deviation == 1).all():
         return ""
     values = inputs[:SAMPLES_SEEN].reshape(-1, len(mean), inputs[0].size // len(mean)).astype(float)
-    distance = np.median(np.abs(values - mean[:, None]).max(axis=2) / deviation)
-    are_shares = inputs.dtype.kind == "f" and 0 < np.abs(values).max() <= 1
-    if distance < _FAR and not (are_shares and deviation.min() > _PIXEL_SPREAD):
+    is_far = np.median(np.abs(values - mean[:, None]).max(axis=2) / deviation) >= _FAR
+    is_small = inputs.dtype.kind == "f" and 0 < np.abs(values).max() <= 1 and deviation.min() > _PIXEL_SPREAD
+    if not is_far and not is_small:
         return ""
-    return (
+    remark = (
         f"inputs such as {name} run from {values.min():.4g} to {values.max():.4g}, but the training data's lay around "
         f"{mean.mean():.4g}, give or take {deviation.mean():.4g}. Inputs must be in the training data's own units"
     )
+
+    def were_pixels(white: float) -> bool:
+        """No values from 0 to `white` have a larger variance. The slack is for rounded figures."""
+        fits = (mean > white / 50) & (deviation**2 <= 1.1 * mean * (white - mean))
+        return len(learner.input_shape) == 3 and bool(fits.all())
+
+    if is_small and were_pixels(255) and (values != values.round()).any():
+        raise Error(f"{remark}. Scale the pixels so that black is 0 and white is 255")
+    if is_far and were_pixels(1) and (values == values.round().clip(0, 255)).all():
+        raise Error(f"{remark}. If white was 1 there, divide arrays by 255, and for image files write `image white=1`")
+    return remark
 
 
 def outputs_of(learner: Learner, inputs: Array, name: Callable[[int], str]) -> Array:
     """A single sample goes in twice: the build for single samples would cost far more time than it saves."""
     is_alone = len(inputs) == 1 and learner.options.batch > 1
-    outputs = learner.predict(np.repeat(inputs, 2, axis=0))[:1] if is_alone else learner.predict(inputs)
+    outputs = learner.predict(np.ascontiguousarray(inputs[[0, 0]] if is_alone else inputs))[: len(inputs)]
     finite = np.isfinite(outputs).reshape(len(outputs), -1).all(axis=1)
     if not finite.all():
         culprit = name(int(finite.argmin()))

@@ -1,0 +1,120 @@
+"""Runs a model that outputs a map on photos, and says where on each photo the outputs lie."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise, product
+from math import ceil
+
+import numpy as np
+
+from convgen.data.images.decoding import streamed_images
+from convgen.data.images.faults import past_bad_images
+from convgen.data.images.files import image_size, read_image
+from convgen.data.images.framing import Framing
+from convgen.data.needs import Needs
+from convgen.errors import Error
+from convgen.language import Definition
+from convgen.runtime.engine import Array
+from convgen.using.any_size import AnySize
+from convgen.using.canvas import Placement
+from convgen.using.readout import Predictor
+from convgen.using.tiling import Tiles, strides_of
+
+
+@dataclass(frozen=True)
+class PhotoOutputs:
+    name: str
+    tiles: Iterable[Array]  # row by row; they are computed as they are taken
+    axes: Sequence[Placement]
+
+
+class PhotoRunner:
+    """A mask gets its photo's size. So does any other map, times the factor by which the model enlarges its input.
+
+    At full size, only masks are resized, and those only with `on_photo`.
+    """
+
+    def __init__(self, predictor: Predictor, needs: Needs, any_size: AnySize | None, *, on_photo: bool, is_mask: bool):
+        self._predictor, self._needs, self._any_size = predictor, needs, any_size
+        self._on_photo, self._is_mask = on_photo, is_mask
+        self._definition = predictor.learner.definition
+
+    def outputs(self, paths: list[str]) -> Iterator[PhotoOutputs]:
+        framing = Framing.of_inputs(self._needs, paths[0])
+        if self._any_size:
+            return past_bad_images(self._at_full_size(self._any_size, path, framing) for path in paths)
+        if framing.resize == "crop":
+            return past_bad_images(self._in_crops(path, framing) for path in paths)
+        return self._in_one_piece(paths, framing)
+
+    def _in_one_piece(self, paths: list[str], framing: Framing) -> Iterator[PhotoOutputs]:
+        for names, _, outputs in self._predictor.predicted(streamed_images(paths, framing)):
+            for name, output in zip(names, outputs, strict=True):
+                size = image_size(name)
+                *_, margins = framing.placement(*size[::-1])
+                axes = [
+                    self._placement(axis, size[axis], before, framing.window[axis] - after, [0])
+                    for axis, (before, after) in enumerate(margins)
+                ]
+                yield PhotoOutputs(name, [output], axes)
+
+    def _in_crops(self, name: str, framing: Framing) -> Iterator[PhotoOutputs]:
+        """The centre crop of training, and as many more at its scale as cover the photo. They overlap by half."""
+        size, (channels, *window) = image_size(name), framing.shape
+        scale = max(side / length for side, length in zip(window, size, strict=True))
+        scaled = tuple(round(length * scale) for length in size)
+        photo = _read(name, framing, (channels, *scaled))
+        axes = []
+        for axis, (side, length) in enumerate(zip(window, scaled, strict=True)):
+            starts = np.unique(np.linspace(0, length - side, 2 * ceil((length - side) / side) + 1).astype(int))
+            axes.append(self._placement(axis, size[axis], 0, length, starts.tolist()))
+        corners = [*product(*(each.tiles.starts for each in axes))]
+        batch = self._predictor.learner.options.batch
+        crops = (
+            np.stack([photo[:, top : top + window[0], left : left + window[1]] for top, left in part])
+            for part in (corners[at : at + batch] for at in range(0, len(corners), batch))
+        )
+        results = self._predictor.predicted(([name] * len(each), each) for each in crops)
+        yield PhotoOutputs(name, (output for _, _, outputs in results for output in outputs), axes)
+
+    def _at_full_size(self, any_size: AnySize, name: str, framing: Framing) -> Iterator[PhotoOutputs]:
+        size = image_size(name)
+        photo = _read(name, framing, (framing.shape[0], *size))
+        self._predictor.check_units(photo[None, :, :: size[0] // 64 + 1, :: size[1] // 64 + 1], name)
+        try:
+            axes = any_size.placements(size, on_photo=self._on_photo and self._is_mask)
+            tiles = any_size.outputs(photo, name)
+        except Error as error:
+            raise Error(
+                f"{error}\nThat is for {name} at its own size. --no-full-size scales it to the model's"
+            ) from None
+        yield PhotoOutputs(name, tiles, axes)
+
+    def _placement(self, axis: int, pixels: int, start: int, stop: int, starts: Sequence[int]) -> Placement:
+        """The photo's `pixels` lie from `start` to `stop` of the model's input, or of its crops at `starts`."""
+        side, cells = self._definition.input_shape[1 + axis], self._definition.output_shape[1 + axis]
+        border = _uncovered_border(self._definition, axis)
+        zoom = cells / (side - 2 * border)
+        offsets = [each * zoom for each in starts]
+        tiles = Tiles(side, starts, offsets, [(left + right + cells) / 2 for left, right in pairwise(offsets)])
+        pixels = pixels if self._is_mask else round(pixels * max(zoom, 1))
+        return Placement(pixels, (start - border) * zoom, (stop - border) * zoom, tiles)
+
+
+def _read(name: str, framing: Framing, shape: tuple[int, ...]) -> Array:
+    """The whole photo."""
+    return read_image(name, replace(framing, shape=shape, resize="stretch", window=shape[1:]))[1]
+
+
+def _uncovered_border(definition: Definition, axis: int) -> float:
+    """The pixels at each end of the input that have no output, as after convolutions with no padding.
+
+    An output that is a whole fraction of the input stands for all of it, as its targets do in training.
+    """
+    side, cells = definition.input_shape[1 + axis], definition.output_shape[1 + axis]
+    step = max(round(side / cells), 1)
+    if cells >= side or cells in (side // step, -(-side // step)):
+        return 0
+    if any(layer.kind == "reshape" for layer in definition.layers):
+        return 0
+    return max(float(side - cells * strides_of(definition, axis)[definition.output.name]) / 2, 0)

@@ -1,0 +1,130 @@
+"""Predicted maps lie on the user's photo."""
+
+import json
+import tracemalloc
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+
+import convgen
+from convgen.data.schema import Schema
+from convgen.using.canvas import Placement, assembled
+from convgen.using.tiling import Tiles
+from tests.command_line import as_json, load_image, noise, save_image, succeed
+
+BRIGHTEST = "input 3x48x48; {}; softmax"  # a pixel's class is its brightest channel
+
+
+@pytest.fixture(autouse=True)
+def _workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(text, schema):
+    """Weights of a model with no parameters, as if it had been trained on data of that schema."""
+    Path("toy.net").write_text(text)
+    model = convgen.compile("toy.net", target="cpu", threads=1, batch=2)
+    convgen.Model(model.learner, replace(model.provenance, schema=schema)).save("toy.safetensors")
+    return "toy.safetensors"
+
+
+def output_of(weights, *arguments):
+    (result,) = as_json("predict", weights, *arguments, "--no-full-size")
+    return load_image(result["output"]) if result["output"].endswith(".png") else np.load(result["output"])
+
+
+def scene(height=120, width=200):
+    """Classes, with objects at the far ends, and their photo."""
+    classes = np.zeros((height, width), np.uint8)
+    classes[height // 6 : height // 2, : width // 6], classes[height // 2 :, width * 3 // 4 :] = 1, 2
+    return classes, np.uint8(20) + np.uint8(200) * (classes == np.arange(3)[:, None, None])
+
+
+def least_iou(mask, classes):
+    assert mask.shape == classes.shape
+    return min(((mask == n) & (classes == n)).sum() / ((mask == n) | (classes == n)).sum() for n in range(3))
+
+
+@pytest.mark.parametrize("resize", ["auto", "stretch", "pad", "crop"])
+@pytest.mark.parametrize("layers", ["identity", "avgpool 2", "upsample 2", "filter gaussian; filter gaussian"])
+def test_a_mask_lies_on_its_photo(layers, resize):
+    weights = saved(BRIGHTEST.format(layers), Schema("mask", resize=resize))
+    for size in ((120, 200), (288, 144), (24, 30)):
+        classes, pixels = scene(*size)
+        assert least_iou(output_of(weights, save_image(Path("photo.png"), pixels)), classes) > 0.88
+
+
+def test_a_mask_lies_on_the_photo_as_a_viewer_turns_it():
+    classes, pixels = scene()
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(np.moveaxis(pixels, 0, -1))).save("photo.jpg", exif=exif, quality=95)
+    assert least_iou(output_of(saved(BRIGHTEST.format("identity"), Schema("mask")), "photo.jpg"), classes) > 0.9
+
+
+def test_images_in_a_table_get_masks_of_their_size():
+    classes, pixels = scene()
+    save_image(Path("photo.png"), pixels)
+    Path("list.csv").write_text("image\nphoto.png\n")
+    assert least_iou(output_of(saved(BRIGHTEST.format("identity"), Schema("mask")), "list.csv"), classes) > 0.9
+
+
+@pytest.mark.parametrize("resize", ["stretch", "pad", "crop"])
+@pytest.mark.parametrize(("layers", "factor"), [("avgpool 2", 1), ("upsample 2 mode=bilinear", 2)])
+def test_pictures_and_arrays_keep_the_models_factor(layers, factor, resize):
+    def ramps(height, width):
+        rows, columns = np.meshgrid((np.arange(height) + 0.5) / height, (np.arange(width) + 0.5) / width, indexing="ij")
+        return 200 * np.stack([rows, columns, rows * columns])
+
+    file = save_image(Path("photo.png"), ramps(120, 200).round().astype(np.uint8))
+    for kind in ("image", "values"):
+        result = output_of(saved(f"input 3x48x48; {layers}", Schema(kind, resize=resize)), file)
+        assert result.dtype == (np.uint8 if kind == "image" else np.float32)
+        assert np.abs(result - ramps(120 * factor, 200 * factor)).mean() < 1
+
+
+def test_weights_of_version_1_give_the_mask_of_the_centre_crop():
+    classes, pixels = scene(48, 120)
+    weights = saved(BRIGHTEST.format("identity"), Schema("mask", resize="crop", version=1))
+    assert np.array_equal(output_of(weights, save_image(Path("photo.png"), pixels)), classes[:, 36:84])
+
+
+def whole(pixels, cells):
+    return Placement(pixels, 0, cells, Tiles(cells, [0], [0], []))
+
+
+@pytest.mark.parametrize("size", [(300, 517), (7, 90), (20, 30)])
+def test_scores_are_resized_as_by_pytorch(size):
+    scores = np.random.default_rng(0).normal(size=(5, 20, 30))
+    expected = torch.nn.functional.interpolate(torch.tensor(scores[None]), size, mode="bilinear", antialias=True)
+    result = assembled([scores], [*map(whole, size, (20, 30))], lambda block: block)
+    np.testing.assert_allclose(result, expected[0], atol=1e-9)
+
+
+def test_many_classes_on_a_large_photo_take_little_memory():
+    scores = np.random.default_rng(0).normal(size=(200, 8, 8)).astype(np.float32)
+    tracemalloc.start()
+    mask = assembled([scores], [whole(600, 8), whole(1000, 8)], lambda block: block.argmax(axis=1).astype(np.uint8))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(mask[37::75, 62::125], scores.argmax(axis=0))
+    assert peak < 20e6, "all the resized scores would take 480 MB"
+
+
+def test_a_folders_masks_and_earlier_outputs_are_named_and_not_predicted():
+    weights = saved(BRIGHTEST.format("identity"), Schema("mask"))
+    for name in ("images/a.jpg", "masks/a.png", "b.png", "b_mask.png", "mask_shop.png"):
+        save_image(Path("d", name), noise(3, 8, 8))
+    for name in ("notes.txt", "list.csv", ".DS_Store"):
+        Path("d", name).write_text("x")
+    first, second = (succeed("predict", weights, "d", "-o", out, "--json") for out in ("d", "elsewhere"))
+    for result in (first, second):
+        assert [each["input"] for each in json.loads(result.out)] == ["d/b.png", "d/images/a.jpg", "d/mask_shop.png"]
+        assert "2 files of d, beside its images: list.csv, notes.txt" in result.err
+        assert "2 files of d, as the targets of others: b_mask.png, masks/a.png" in result.err
+    assert "3 files of d, as earlier predictions: b-2.png" in second.err
+    assert len(as_json("predict", weights, "elsewhere")) == 3, "a folder of outputs alone is meant"
+    assert len(as_json("predict", weights, "d/masks")) == 1
