@@ -62,7 +62,7 @@ def _read_as_before(start: Start, read: Callable[[Schema | None], Material]) -> 
 
 def settle_missing_scaling(learner: Learner, material: Material) -> None:
     """Hardly any network is trained on pixels from 0 to 255, while other numbers may well be in its own units."""
-    if material.train.inputs.dtype == np.uint8:
+    if material.train.paths or material.train.inputs.dtype == np.uint8:
         learner.scaling_is_settled = False
         outcome = "it is learnt from the data. `--normalize` sets another"
     else:

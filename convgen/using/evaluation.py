@@ -36,12 +36,11 @@ def exam_for(opened: Opened, data: str | None, *, include_trained: bool = False)
     """With no `data`, the samples that the run was validated on."""
     model = opened.model
     if data is not None:
+        learner, dataset = model.learner, Dataset(data)
         samples = SampleRecord() if include_trained else model.sample_record(data)
-        task, split = checked_split(
-            model.learner, evaluation_split(model.learner, data, "--data", model.schema, samples)
-        )
-        caveat = unlike_training(model.learner, split.take(slice(SAMPLES_SEEN))[0], split.name(0))
-        dataset, needs = Dataset(data), needs_of(model.learner, model.schema)
+        task, split = checked_split(learner, evaluation_split(learner, dataset, "--data", model.schema, samples))
+        caveat = unlike_training(learner, split.take(slice(SAMPLES_SEEN))[0], split.name(0))
+        needs = needs_of(learner, model.schema)
         roots = dataset.roots if len(dataset.parts(needs)) == 1 else ()  # or else the other parts would be listed
         return Exam(task, split, caveat, left_out(roots, [split]) if roots else split.left_out)
     if include_trained:
