@@ -44,32 +44,37 @@ def scene(height=120, width=200):
     return classes, np.uint8(20) + np.uint8(200) * (classes == np.arange(3)[:, None, None])
 
 
-def least_iou(mask, classes):
-    assert mask.shape == classes.shape
-    return min(((mask == n) & (classes == n)).sum() / ((mask == n) | (classes == n)).sum() for n in range(3))
+def lies_on(mask, classes, cells=48):
+    """Outlines may be off by less than one of the model's cells, of which so many span the photo's longer side."""
+    reach = int(np.ceil(0.75 * max(classes.shape) / cells))
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(classes, reach, "edge"), (2 * reach + 1,) * 2)
+    is_clear = around.min(axis=(2, 3)) == around.max(axis=(2, 3))
+    assert {*classes[is_clear]} == {0, 1, 2}
+    return mask.shape == classes.shape and np.array_equal(mask[is_clear], classes[is_clear])
 
 
 @pytest.mark.parametrize("resize", ["auto", "stretch", "pad", "crop"])
 @pytest.mark.parametrize("layers", ["identity", "avgpool 2", "upsample 2", "filter gaussian; filter gaussian"])
 def test_a_mask_lies_on_its_photo(layers, resize):
     weights = saved(BRIGHTEST.format(layers), Schema("mask", resize=resize))
-    for size in ((120, 200), (288, 144), (24, 30)):
+    for size in ((120, 200), (240, 96), (24, 30)):
         classes, pixels = scene(*size)
-        assert least_iou(output_of(weights, save_image(Path("photo.png"), pixels)), classes) > 0.88
+        mask = output_of(weights, save_image(Path("photo.png"), pixels))
+        assert lies_on(mask, classes, 24 if "pool" in layers else 48)
 
 
 def test_a_mask_lies_on_the_photo_as_a_viewer_turns_it():
     classes, pixels = scene()
     (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
     Image.fromarray(np.rot90(np.moveaxis(pixels, 0, -1))).save("photo.jpg", exif=exif, quality=95)
-    assert least_iou(output_of(saved(BRIGHTEST.format("identity"), Schema("mask")), "photo.jpg"), classes) > 0.9
+    assert lies_on(output_of(saved(BRIGHTEST.format("identity"), Schema("mask")), "photo.jpg"), classes)
 
 
 def test_images_in_a_table_get_masks_of_their_size():
     classes, pixels = scene()
     save_image(Path("photo.png"), pixels)
     Path("list.csv").write_text("image\nphoto.png\n")
-    assert least_iou(output_of(saved(BRIGHTEST.format("identity"), Schema("mask")), "list.csv"), classes) > 0.9
+    assert lies_on(output_of(saved(BRIGHTEST.format("identity"), Schema("mask")), "list.csv"), classes)
 
 
 @pytest.mark.parametrize("resize", ["stretch", "pad", "crop"])
