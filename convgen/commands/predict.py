@@ -9,7 +9,7 @@ from convgen.training import console
 def add_arguments(parser: ArgumentParser) -> None:
     add_run(parser)
     parser.add_argument(
-        "inputs", nargs="+", type=console.folder, metavar="INPUT", help="an image, a folder, .npy, .npz or CSV"
+        "inputs", nargs="+", type=console.folder, metavar="INPUT", help="an image, a folder, an array or a table"
     )
     add_formats(parser)
     parser.add_argument("--top", type=_count, default=1, metavar="K", help="gives the K likeliest classes, or `all`")

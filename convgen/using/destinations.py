@@ -3,7 +3,8 @@
 import itertools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from convgen.errors import Error
@@ -34,12 +35,14 @@ class Destinations:
         self._root = os.path.commonpath([_plain(path).parent for path in inputs])
         self._kept = identities(inputs) if overwrite else set()
         self._given: set[str] = set()
+        self._counts: defaultdict[Path, Iterator[int]] = defaultdict(lambda: itertools.count(1))  # by first choice
 
     def free_path(self, file: Path, row: str, suffix: str) -> Path:
         """For an image, or for a row of a file that holds many samples."""
         folder = self._folder / _plain(file).parent.relative_to(self._root)
         stem = file.stem + (f"-{_UNSAFE.sub('_', row)[:_LONGEST_ROW_NAME]}" if row else "")
-        paths = (folder / f"{stem}{f'-{count}' * (count > 1)}{suffix}" for count in itertools.count(1))
+        counts = self._counts[folder / f"{stem}{suffix}"]
+        paths = (folder / f"{stem}{f'-{count}' * (count > 1)}{suffix}" for count in counts)
         path = next(filter(self._is_free, paths))
         self._given.add(str(path).casefold())
         return path
