@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from convgen.commands.options import add_data, add_formats, add_run, formatted, opened_of
+from convgen.commands.options import add_data, add_formats, add_run, formatted, lines_as_options, opened_of
 from convgen.progress import note
 
 
@@ -13,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_run(parser)
 
 
+@lines_as_options()
 def run(options: Namespace) -> None:
     from convgen.using.evaluation import evaluate, exam_for
 

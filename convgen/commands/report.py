@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from convgen.commands.options import add_data, add_run, opened_of
+from convgen.commands.options import add_data, add_run, lines_as_options, opened_of
 from convgen.errors import Error
 from convgen.progress import note
 from convgen.training import console
@@ -17,6 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_run(parser)
 
 
+@lines_as_options()
 def run(options: Namespace) -> None:
     from convgen.report.drawing import require_matplotlib
     from convgen.training.files import write_atomically

@@ -46,7 +46,7 @@ class Readout:
         else:
             self.kind = "map" if output.spatial else "values"
         count, stated = 2 if self.is_binary else output.channels, model.definition.settings.class_names
-        if len(stated) > count:
+        if len(stated) > count and schema.kind != "values":
             raise Error(f"{len(stated)} class names are given, but the model has room for {count}")
         schema = replace(schema, class_names=stated or schema.class_names)
         self.names = schema.output_names(count)
