@@ -1,11 +1,22 @@
 """Data whose layout is said outright: `images="a/*.jpg" targets="b/*.png"`."""
 
+import fnmatch
+import os
+import re
 import shlex
+import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from os.path import expanduser
 from pathlib import Path
+from typing import NamedTuple
 
+from convgen.data.listing import Folder, is_image
+from convgen.data.names import shared_start
 from convgen.errors import Error
+
+_ARGUMENT = re.compile(r"""(images|targets)=((?:'[^']*'|"[^"]*")+|[^'"].*?)(?:\s+(?=images=|targets=)|\s*$)""", re.S)
+_WILDCARD = re.compile(r"(\*+|\?|\[[^]]+\])")
 
 
 @dataclass(frozen=True)
@@ -17,35 +28,121 @@ class Globs:
 
     @staticmethod
     def parse(text: str) -> "Globs | None":
-        """None for a plain path."""
+        """None for a plain path. Quotes are optional, as a shell may have taken them off."""
         if not text.startswith(("images=", "targets=")):
             return None
-        try:
-            return Globs(**dict(word.split("=", 1) for word in shlex.split(text)))
-        except (ValueError, TypeError) as error:
-            raise Error(f"write the data as images='a/*.jpg' targets='b/*.png', not as {text}") from error
+        found = _ARGUMENT.findall(text)
+        given = {name: shlex.split(value)[0] if value[0] in "'\"" else value for name, value in found}
+        if _ARGUMENT.sub("", text) or len(given) < len(found) or "images" not in given or not all(given.values()):
+            raise Error(f"write the data as images='a/*.jpg' targets='b/*.png', not as {text}")
+        return Globs(**given)
 
     def under(self, folder: Path) -> "Globs":
         """With relative patterns leading from `folder`."""
-        return Globs(**{name: str(folder / expanduser(each)) for name, each in vars(self).items() if each})  # noqa: PTH111
+
+        def placed(pattern: str) -> str:
+            path = folder / expanduser(pattern)  # noqa: PTH111 (Path's own fails on a name like ~$data)
+            return str(path.resolve() if path.is_absolute() and ".." in path.parts else path)
+
+        return Globs(placed(self.images), self.targets and placed(self.targets))
 
     @property
     def roots(self) -> tuple[Path, ...]:
         """The fixed leading folders of the patterns, without those that lie in another."""
-        folders = {
-            fixed for pattern in vars(self).values() if pattern and (fixed := split_pattern(pattern)[0]).is_dir()
-        }
+        starts = (_split(pattern)[0] for pattern in vars(self).values() if pattern)
+        folders = {start for start in starts if start.is_dir()}
         return tuple(sorted(folder for folder in folders if folders.isdisjoint(folder.parents)))
 
+    def line(self, setting: str = "data") -> str:
+        """As a model file has it."""
+        return " ".join([setting, *(f'{name}="{pattern}"' for name, pattern in vars(self).items() if pattern)])
+
     def __str__(self) -> str:
-        return " ".join(f"{name}={shlex.quote(pattern)}" for name, pattern in vars(self).items() if pattern)
+        quoted = {name: shlex.quote(pattern) for name, pattern in vars(self).items() if pattern}
+        return " ".join(f"{name}={pattern}" for name, pattern in quoted.items())
 
 
-def split_pattern(pattern: str) -> tuple[Path, tuple[str, ...]]:
-    """Its fixed start and its other components. A name that exists as written, like `scans [2020]`, is fixed."""
-    fixed, components = Path(), Path(pattern).parts
+class Match(NamedTuple):
+    path: str
+    folder: Folder  # its trail leads from the pattern's fixed start
+    starred: tuple[int, ...]  # the places in that trail which a wildcard other than `**` matched
+    wild: tuple[str, ...]  # what the wildcards matched, apart from the extension
+
+
+def matches(pattern: str) -> list[Match]:
+    """The images that fit, sorted by path. A plain folder stands for all images under it."""
+    start, rest = _split(pattern)
+    if not rest and not start.is_dir():
+        return [Match(str(start), Folder(start.parent), (), ())] if is_image(start) else []
+    found = {match.path: match for match in _search(Folder(start), rest or ("**",), (), ())}
+    return [found[path] for path in sorted(found)]
+
+
+def _split(pattern: str) -> tuple[Path, tuple[str, ...]]:
+    """The start that exists as it is written, even if it is named like `scans [2020]`, and the other components."""
+    start, components = Path(), Path(pattern).parts
     for at, name in enumerate(components):
-        if any(sign in name for sign in "*?[") and not (fixed / name).exists():
-            return fixed, components[at:]
-        fixed /= name
-    return fixed, ()
+        if not name.strip("*") or not os.path.exists(start / name):  # noqa: PTH110 (Path's own fails on long names)
+            return start, components[at:]
+        start /= name
+    return start, ()
+
+
+def _search(folder: Folder, rest: Sequence[str], starred: tuple[int, ...], wild: tuple[str, ...]) -> Iterator[Match]:
+    first, *others = rest
+    if first == "**":
+        yield from _search(folder, others or ["*"], starred, wild)
+        for inner in folder.folders:
+            yield from _search(inner, rest, starred, (*wild, inner.name))
+        return
+    fits = _compiled(first).fullmatch
+    files = [] if others else [(path, fits(_composed(path.rpartition("/")[2]))) for path in folder.images]
+    for path, found in files:
+        if found:
+            dot = found.string.rindex(".")
+            texts = (found.string[start : min(end, dot)] for start, end in found.regs[1:])
+            yield Match(path, folder, starred, (*wild, *filter(None, texts)))
+    if any(found for _, found in files):
+        return
+    for inner in folder.folders:  # also where a pattern ends in folders, as `*/images` does
+        if found := fits(_composed(inner.name)):
+            places = (*starred, len(folder.trail)) if found.groups() else starred
+            yield from _search(inner, others or ["**"], places, (*wild, *found.groups()))
+
+
+def _compiled(component: str) -> re.Pattern[str]:
+    """Brackets match one of the letters in them, or themselves."""
+
+    def translated(piece: str) -> str:
+        if not _WILDCARD.fullmatch(piece):
+            return re.escape(piece)
+        if piece[0] != "[":
+            return "(.)" if piece == "?" else "(.*)"
+        letters = fnmatch.translate(piece).rpartition("\\")[0]  # without its anchor
+        return f"({re.escape(piece)}|{letters})"
+
+    return re.compile("".join(map(translated, _WILDCARD.split(_composed(component)))), re.S)
+
+
+def _composed(name: str) -> str:
+    """macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name)
+
+
+def pattern_for(paths: Sequence[str], name: str = "*") -> str:
+    """A pattern for a message: it fits these images, whose names fit `name`, and as little else as it can."""
+    folders = [path.split("/") for path in {path.rpartition("/")[0] for path in paths}]
+    if len({*map(len, folders)}) == 1:
+        components = [_covering(names) for names in zip(*folders, strict=True)]
+    else:
+        components = [os.path.commonpath(paths), "**"]
+    suffixes = {path[path.rindex(".") :] for path in paths}
+    return "/".join([*components, name + (suffixes.pop() if len(suffixes) == 1 else ".*")])
+
+
+def _covering(names: Sequence[str]) -> str:
+    """`*_masks` for `train_masks` and `val_masks`."""
+    if len({*names}) == 1:
+        return names[0]
+    end = "".join(shared_start([name[::-1] for name in names]))[::-1]
+    return "*" + end * (len(end) > 3)

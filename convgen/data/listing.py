@@ -1,7 +1,8 @@
 """Finds files in folders, past what operating systems and notebooks leave there. Paths are text, for speed."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from convgen.data.names import in_order
@@ -10,21 +11,98 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
 )
-_LITTER = (".", "~$", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
+UNREADABLE_SUFFIXES = (
+    *(".jxl", ".dcm", ".dicom", ".nii", ".nii.gz", ".svg", ".psd", ".exr", ".hdr", ".tga", ".fits"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
+)
+_LITTER = (".", "~$", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found", "Thumbs.db", "desktop.ini")
 
 
 def is_image(path: str | os.PathLike[str]) -> bool:
     return os.fspath(path).lower().endswith(IMAGE_SUFFIXES)
 
 
-def _entries(folder: str | Path) -> Iterator[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        yield from (entry for entry in entries if not entry.name.startswith(_LITTER))
+def stem_of(path: str) -> str:
+    """An image's name without its folders and extension."""
+    return path[path.rfind("/") + 1 : path.rfind(".")]
+
+
+def common_folder(paths: Iterable[str]) -> Path:
+    """The deepest that all these files lie under."""
+    return Path(os.path.commonpath({path.rpartition("/")[0] or "/" for path in paths}))
+
+
+class Folder:
+    """A folder that is listed once, when it is first looked into. Links are followed, but not in circles."""
+
+    def __init__(self, path: str | Path, parent: "Folder | None" = None, real: str | None = None) -> None:
+        self.path, self.parent = os.fspath(path), parent
+        self.name = self.path.rpartition("/")[2]
+        self.real = real or os.path.realpath(path)
+        self.trail: tuple[str, ...] = (*parent.trail, self.name) if parent else ()  # the names below the top folder
+
+    def __str__(self) -> str:
+        return self.path
+
+    def lineage(self) -> Iterator["Folder"]:
+        """Itself, and then its parents up to the top folder."""
+        yield self
+        if self.parent:
+            yield from self.parent.lineage()
+
+    @cached_property
+    def _content(self) -> tuple[list["Folder"], list[str], list[str]]:
+        folders, images, others = {}, [], []
+        if os.path.isdir(self.path):  # noqa: PTH112
+            with os.scandir(self.path) as entries:
+                for entry in entries:
+                    if (name := entry.name).startswith(_LITTER):
+                        continue
+                    if entry.is_dir():
+                        real = os.path.realpath(entry) if entry.is_symlink() else f"{self.real}/{name}"
+                        if all(real != each.real for each in self.lineage()):
+                            folders[name] = Folder(entry.path, self, real)
+                    elif name.lower().endswith(IMAGE_SUFFIXES):
+                        images.append(entry.path)
+                    else:
+                        others.append(entry.path)
+        return [folders[name] for name in in_order(folders)], images, others
+
+    @property
+    def folders(self) -> list["Folder"]:
+        """In natural order."""
+        return self._content[0]
+
+    @property
+    def images(self) -> list[str]:
+        """Those directly in it, in no order."""
+        return self._content[1]
+
+    @property
+    def others(self) -> list[str]:
+        """Its files that are no images, in no order."""
+        return self._content[2]
+
+    def walk(self) -> Iterator["Folder"]:
+        yield self
+        for folder in self.folders:
+            yield from folder.walk()
+
+    @cached_property
+    def has_images(self) -> bool:
+        return any(folder.images for folder in self.walk())
+
+    def all_images(self) -> list[str]:
+        return sorted(path for folder in self.walk() for path in folder.images)
+
+    def unreadable_image(self) -> str | None:
+        """One file under it that is an image in a format which convgen does not decode."""
+        paths = (path for folder in self.walk() for path in folder.others)
+        return min((path for path in paths if path.lower().endswith(UNREADABLE_SUFFIXES)), default=None)
 
 
 def subfolders(path: Path) -> list[Path]:
-    names = [entry.name for entry in _entries(path) if entry.is_dir()] if path.is_dir() else []
-    return [path / name for name in in_order(names)]
+    return [path / folder.name for folder in Folder(path).folders]
 
 
 def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
@@ -32,19 +110,12 @@ def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     return [folder / name for name in in_order(names) if not name.startswith(_LITTER) and not (folder / name).is_dir()]
 
 
-def files_under(folder: str | Path, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """At any depth, in no order. It follows links, but not in circles."""
-    if (real := os.path.realpath(folder)) not in above:
-        for entry in _entries(folder):
-            if entry.is_dir():
-                yield from files_under(entry.path, (*above, real))
-            else:
-                yield entry.path
-
-
-def has_images(folder: Path) -> bool:
-    return any(map(is_image, files_under(folder)))
+def files_under(folder: str | Path) -> Iterator[str]:
+    """At any depth, in no order."""
+    for each in Folder(folder).walk():
+        yield from each.images
+        yield from each.others
 
 
 def images_under(folder: Path) -> list[str]:
-    return sorted(filter(is_image, files_under(folder)))
+    return Folder(folder).all_images()

@@ -53,6 +53,12 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=key)
 
 
+def shared_start(sequences: Sequence[Sequence[str]]) -> list[str]:
+    """The letters or words that all of them begin with."""
+    first, last = min(map(list, sequences), default=[]), max(map(list, sequences), default=[])
+    return first[: next((at for at, each in enumerate(first) if each != last[at]), len(first))]
+
+
 def listed(names: Sequence[str], most: int = 8) -> str:
     """For a message."""
     shown = [*names] if len(names) <= most else [*names[: most - 2], "...", names[-1]]

@@ -1,11 +1,44 @@
-"""Whether a folder's name says that it holds inputs or targets."""
+"""Whether a name says that a folder or file holds inputs, targets, or no samples at all."""
 
-from convgen.data.names import stems
+import re
+from typing import Literal, TypeAlias
+
+from convgen.data.listing import Folder
+from convgen.data.names import loosely, stems
+
+Role: TypeAlias = Literal["inputs", "targets"]
 
 INPUT_WORDS = {"image", "img", "input", "x", "photo", "frame", "source", "noisy", "lr", "low", "blurred", "blurry"}
-MASK_WORDS = {"mask", "label", "annotation", "segmentation", "seg", "trimap"}
+NEWER_MASK_WORDS = {"annot", "anno", "ann", "manual", "labeled", "labelled"}  # version 1 did not know these
+MASK_WORDS = {"mask", "label", "annotation", "segmentation", "seg", "trimap", *NEWER_MASK_WORDS}
 PICTURE_WORDS = {"target", "output", "y", "clean", "hr", "high", "sharp", "gt", "truth", "groundtruth"}
+TARGET_WORDS = MASK_WORDS | PICTURE_WORDS
+PREVIEW_WORDS = {"thumb", "thumbnail", "preview", "overlay", "pred", "prediction", "superpixel"}
+
+_BYPRODUCTS = {"runs", "build", "checkpoints", "wandb", "mlruns", "lightning logs", "node modules", "venv"}
+_BYPRODUCTS |= {"thumbnails", "previews", "overlays", "preds", "predictions", "visualizations", "visualisations"}
+_OWN_FILES = ("/metrics.jsonl", "/build.json")  # of run and build folders
+_GLUED = re.compile(r"\b(train|valid|val|test)(?=(annot|label|mask|image|img)s?\b)")
 
 
-def role_of(name: str) -> str | None:
-    return "targets" if stems(name) & (MASK_WORDS | PICTURE_WORDS) else "inputs" if stems(name) & INPUT_WORDS else None
+def spaced(name: str) -> str:
+    """`trainannot` is two words."""
+    return _GLUED.sub(r"\1_", name)
+
+
+def role_of(name: str) -> Role | None:
+    found = stems(spaced(name))
+    if found & INPUT_WORDS:
+        found -= {"labeled", "labelled"}  # `labeled_images` are inputs
+    return "targets" if found & TARGET_WORDS else "inputs" if found & INPUT_WORDS else None
+
+
+def is_byproduct(folder: Folder) -> bool:
+    """Whether a program wrote the folder beside the samples, as it does results and thumbnails."""
+    return loosely(folder.name) in _BYPRODUCTS or any(path.endswith(_OWN_FILES) for path in folder.others)
+
+
+def image_folders(top: Folder) -> list[Folder]:
+    """Those under `top` that directly hold images which may be samples."""
+    inner = (each for each in top.folders if not is_byproduct(each) and each.name.lower() != "thumbs")
+    return [top] * bool(top.images) + [folder for each in inner for folder in image_folders(each)]

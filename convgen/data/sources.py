@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from difflib import get_close_matches
-from functools import partial
 from os import PathLike, fspath
 from os.path import expanduser
 from pathlib import Path
@@ -17,20 +15,13 @@ from convgen.data.arranging import arranged, own_targets
 from convgen.data.arrays import as_inputs, as_numbers
 from convgen.data.dataset import Split
 from convgen.data.globs import Globs
-from convgen.data.listing import subfolders
+from convgen.data.listing import Folder
 from convgen.data.named import DOWNLOADS, NAMES, place_of
 from convgen.data.names import Part, Parts
 from convgen.data.needs import Needs, Unlabelled
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.progress import note
-
-_FORMATS = (
-    "a folder with a folder of images for each class; folders `images` and `masks` or `targets`; a CSV file; "
-    "a .npz or .npy file; CIFAR's binary files; or IDX files, named like train-images-idx3-ubyte.gz"
-)
-_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")
-_DEEPEST = 5  # of folders that only wrap another, as archives leave them
 
 
 class Dataset:
@@ -41,6 +32,7 @@ class Dataset:
         self.origin = origin
         self._read: dict[tuple[Needs, tuple[Part, ...]], Split | None] = {}
         self._found: dict[Needs, Parts] = {}
+        self._top: Globs | Folder | None = None  # kept, so that folders are listed once
 
     @property
     def roots(self) -> tuple[Path, ...]:
@@ -60,10 +52,8 @@ class Dataset:
 
     def _readers(self, place: str, needs: Needs) -> Parts:
         if needs not in self._found:
-            path = place_of(place) if place in NAMES else Path(place)
-            if not (parts := _find(path, needs) or _find(path, needs, unlabelled=True)):
-                raise _not_found(path)
-            self._found[needs] = parts
+            self._top = self._top or Globs.parse(place) or Folder(place_of(place) if place in NAMES else place)
+            self._found[needs] = _find(self._top, needs)
         return self._found[needs]
 
     def read(self, needs: Needs, *parts: Part) -> Split | None:
@@ -115,6 +105,15 @@ def reading(place: object) -> Iterator[None]:
         raise Error(f"cannot read the data at {place}: {error}") from error
 
 
+def _find(top: Globs | Folder, needs: Needs) -> Parts:
+    """IDX files come first, so that MNIST does not wait for the other readers to be imported."""
+    if isinstance(top, Folder) and (parts := idx.find(Path(top.path), needs)):
+        return parts
+    from convgen.data.layouts.search import find_parts
+
+    return find_parts(top, needs)
+
+
 def _from_arrays(source: object, needs: Needs, origin: str) -> Split:
     if isinstance(source, np.ndarray) and needs.may_copy_input:
         inputs = as_inputs(source, needs.input_shape)
@@ -137,46 +136,3 @@ def _from_files(place: str, parts: Parts, needs: Needs, wanted: tuple[Part, ...]
                 raise
             note(f"left out the {part} part" + (f", as {error}" if part == "validation" else ", which has no labels"))
     return None
-
-
-def _find(path: Path, needs: Needs, *, unlabelled: bool = False, depth: int = 0) -> Parts:
-    """With `unlabelled`, any folder of images will do."""
-    if parts := idx.find(path, needs):
-        return parts
-    from convgen.data import cifar, folders, numpy_files
-    from convgen.data.tables import samples as tables
-
-    inside = partial(_find, needs=needs, unlabelled=unlabelled, depth=depth + 1)
-
-    def by_part(path: Path, needs: Needs) -> Parts:
-        places = folders.part_folders(path)
-        found = {part: inside(folder) for part, folder in places.items()}
-        if "train" in found and not found["train"]:
-            return {}
-        if any(found.values()):
-            found = {part: each or inside(places[part], unlabelled=True) for part, each in found.items()}
-        return {part: each.get(part) or next(iter(each.values())) for part, each in found.items() if each}
-
-    def wrapped(path: Path, needs: Needs) -> Parts:
-        only = subfolders(path)
-        return inside(only[0]) if len(only) == 1 else {}
-
-    readers = [cifar.find, folders.find_pairs, by_part, folders.find_classes, numpy_files.find, tables.find, wrapped]
-    if unlabelled:
-        readers = [by_part, folders.find_images]
-    elif needs.label or needs.schema.columns:
-        readers.insert(0, tables.find)
-    if depth >= _DEEPEST or not subfolders(path):
-        readers = [each for each in readers if each not in (by_part, wrapped, folders.find_pairs, folders.find_classes)]
-    return next((parts for read in readers if (parts := read(path, needs))), {})
-
-
-def _not_found(path: Path) -> Error:
-    if not path.exists():
-        close = get_close_matches(path.name.lower(), NAMES, 1)
-        hint = "".join(f". Did you mean {name}?" for name in close)
-        return Error(f"there is no data at {path}. Give a path, or one of these names: {', '.join(NAMES)}{hint}")
-    if path.name.lower().endswith(_ARCHIVES):
-        return Error(f"{path} is an archive. Unpack it, and give its folder")
-    hint = "".join(f". Try {folder}" for folder in idx.folders_near(path)[:1])
-    return Error(f"cannot find a data set in {path}. It must be {_FORMATS}{hint}")

@@ -8,7 +8,7 @@ from convgen.errors import Error
 from convgen.language import Definition
 from convgen.language.parser import parse
 from convgen.language.source import Source
-from convgen.language.syntax import Constant, Let, Name, Train, Use
+from convgen.language.syntax import Constant, Formula, Let, Name, Train, Use
 from convgen.training.console import PLACES
 
 
@@ -27,14 +27,21 @@ def model_text_for(folder: Path, definition: Definition) -> str:
 
 
 def _relative_paths(text: str) -> Iterator[Constant]:
-    """The strings that settings take as paths, directly or through `let`s. Others, such as a column's name, are not."""
+    """The strings that settings take as paths or patterns, directly or through `let`s."""
     statements = parse(Source(text))
     lines = [line for section in statements if isinstance(section, Train) for line in section.body]
     for line in lines:
         if isinstance(line, Use) and line.name.text.lower() in PLACES:
             lets = {each.name.text: each.value for each in statements if isinstance(each, Let)}
-            value = line.arguments[0].value
-            while isinstance(value, Name) and value.text in lets:
-                value = lets.pop(value.text)
-            if isinstance(value, Constant) and isinstance(value.value, str) and not Path(value.value).is_absolute():
-                yield value
+            for argument in line.arguments:
+                value = _resolved(argument.value, lets)
+                if isinstance(value, Constant) and isinstance(path := value.value, str):
+                    is_pattern = argument.key and argument.key.text.lower() in ("images", "targets")
+                    if not os.path.isabs(os.path.expanduser(path) if is_pattern else path):  # noqa: PTH111, PTH117
+                        yield value
+
+
+def _resolved(value: Formula, lets: dict[str, Formula]) -> Formula:
+    if isinstance(value, Name) and value.text in lets:
+        return _resolved(lets[value.text], {name: each for name, each in lets.items() if name != value.text})
+    return value

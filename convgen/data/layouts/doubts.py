@@ -1,0 +1,15 @@
+"""Refuses a layout that has several readings."""
+
+from convgen.data.needs import Needs
+from convgen.errors import Error
+
+
+def ambiguous(reason: str, *lines: str) -> Error:
+    """`lines` are the model file's settings that each settle it."""
+    advice = "Say which in the train section:" if len(lines) > 1 else "If that is meant, write in the train section:"
+    return Error("\n  ".join([f"{reason}. {advice}", *lines]))
+
+
+def is_legacy(needs: Needs) -> bool:
+    """Weights with a schema of version 1 go on taking the reading that they were trained with."""
+    return needs.schema.version == 1
