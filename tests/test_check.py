@@ -1,5 +1,7 @@
 """`convgen check` passes right code, and catches planted faults."""
 
+import re
+from itertools import pairwise, starmap
 from pathlib import Path
 
 import pytest
@@ -7,9 +9,13 @@ import pytest
 from convgen import cli
 from convgen.check import check
 from convgen.codegen import formulas
+from convgen.cuda import schedule
 from convgen.graph import derivatives
 from convgen.graph.network import Kind
 from convgen.language import parse_model
+from tests import emulator
+from tests.emulator import build
+from tests.emulator.driver import Card
 from tests.toys import write_model
 
 LENET = (Path(__file__).parents[1] / "models" / "lenet.net").read_text()
@@ -45,9 +51,11 @@ def verdict(target, tmp_path, monkeypatch, capsys):
         except SystemExit as ending:
             status = ending.code
         _, heading, *rows, _ = capsys.readouterr().out.splitlines()
-        second = heading.index("float32")
-        columns = slice(None, second), slice(second, None)
-        return status, *([row.split()[0] for row in rows if "FAILED" in row[column]] for column in columns)
+        starts = {found[1]: found.start() for found in re.finditer(r"(\w+) against", heading)}
+        columns = dict(zip(starts, starmap(slice, pairwise([*starts.values(), None])), strict=True))
+        failed = {build: [row.split()[0] for row in rows if "FAILED" in row[at]] for build, at in columns.items()}
+        assert list(failed) == ["float64", "float32", *["tf32"] * (target == "cuda")]
+        return status, failed["float64"], failed["float32"]
 
     return run
 
@@ -69,3 +77,42 @@ def test_a_fault_in_float32_alone_fails_against_float64(verdict, monkeypatch):
 
     monkeypatch.setattr(formulas, "literal", wrong)
     assert verdict() == (1, [], ["loss", "before.weight", "before.bias", "after.weight", "after.bias"])
+
+
+@pytest.fixture
+def on_tiles(monkeypatch, unchained):
+    """Checks on an emulated card, with tensor cores wherever they can be used."""
+    emulator.install(monkeypatch, Card(90))
+    order = "tile bfloat16", "tile"
+    monkeypatch.setattr(
+        schedule, "choose", lambda plans: min(plans, key=lambda p: (*(not p.name.startswith(n) for n in order), p.cost))
+    )
+    return lambda text, **settings: check(parse_model(text, "x.net", overrides={"batch": 4, **settings}), target="cuda")
+
+
+def spoil_kernels(monkeypatch, right, wrong):
+    compile_text = build._compile
+    monkeypatch.setattr(build, "_compile", lambda source, flags: compile_text(source.replace(right, wrong), flags))
+
+
+@pytest.mark.parametrize("precision, products", [("auto", "tf32"), ("bfloat16", "bfloat16")])
+def test_a_fault_in_tensor_cores_alone_fails(precision, products, on_tiles, monkeypatch):
+    text = "input 8; dense 8 bias=false; train { loss mse }"
+    spoil_kernels(monkeypatch, "for (int k = 0; k < 8 * EACH; k++)", "for (int k = 1; k < 8 * EACH; k++)")
+    report = on_tiles(text, precision=precision)
+    assert not report.passed
+    assert [name for name, column in report.fast.items() if not column["dense1.weight"].passed] == [products]
+
+
+def test_rounding_that_the_network_magnifies_is_no_fault(on_tiles):
+    report = on_tiles("input 16; dense 16 bias=false; scale 40; tanh", batch=32)
+    assert report.passed, str(report)
+    first = report.fast["tf32"]["dense1.weight"]
+    assert first.error > 4 * 1.28 * 2**-11 * first.size
+
+
+def test_a_fault_that_all_builds_on_a_gpu_share_fails_against_the_cpu(on_tiles, monkeypatch):
+    spoil_kernels(monkeypatch, "1.25", "1.5")
+    report = on_tiles("input 3; scale 1.25; dense 2", precision="float32")
+    assert all(deviation.passed for deviation in report.differences.values())
+    assert list(report.fast) == ["float32"] and "dense1.weight" in report.failures

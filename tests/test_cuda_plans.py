@@ -1,6 +1,6 @@
 """Every tiled plan of the CUDA target, exactly: small integers lose nothing in tf32 or bfloat16.
 
-Each tile gets a few shapes. With CONVGEN_FULL_SWEEP=1 it gets them all.
+Each tile gets a few shapes. With CONVGEN_FULL_SWEEP=1 it gets them all. Those that the card lacks are skipped.
 """
 
 import os
@@ -11,7 +11,9 @@ import pytest
 
 from convgen.cuda import render, schedule
 from convgen.cuda.plan import CudaOptions
+from convgen.cuda.target import FIRST_WITH_TENSOR_CORES
 from convgen.cuda.tiles import Side, resident, ribbon_tiles, tiles
+from convgen.runtime import cuda_device
 from convgen.runtime.engine import BuildOptions
 from tests.conftest import GPU
 from tests.contractions import Case, check_contractions
@@ -19,6 +21,7 @@ from tests.emulator.build import scheduler
 
 pytestmark = pytest.mark.usefixtures("gpu")
 FULL_SWEEP = bool(os.environ.get("CONVGEN_FULL_SWEEP"))
+NO_ROOM = "this GPU has too little shared memory"
 
 UNITS = {
     "float32": {},
@@ -90,9 +93,23 @@ def bank_conflicts():
         scheduler().watch_banks(False)
 
 
-def check(tile, cases, monkeypatch, name="", passes=3):
+def cases_for_the_card(tile, cases, in_strips):
+    """The tile must fit in its shared memory with three stages, and a strip with all of its own."""
+    card = CudaOptions(1, architecture=cuda_device.card().architecture)
+    if not tile.unit.is_exact and card.architecture < FIRST_WITH_TENSOR_CORES:
+        pytest.skip("this GPU has no tf32 or bfloat16")
+    if replace(tile, stages=3).footprint > card.shared_bytes:
+        pytest.skip(NO_ROOM)
+    if not in_strips:
+        return cases
+    stripped = ((case, tile.in_strips(case.window, case.channels // case.groups)) for case in cases)
+    return [case for case, each in stripped if each.footprint <= card.shared_bytes] or pytest.skip(NO_ROOM)
+
+
+def check(tile, cases, monkeypatch, in_strips=False, passes=3):
     """`passes` of each case must have used the tile."""
-    offered = force(monkeypatch, name or f"tile {tile}")
+    cases = cases_for_the_card(tile, cases, in_strips)
+    offered = force(monkeypatch, f"tile {tile}{' strip' * in_strips}")
     with bank_conflicts() as conflicts:
         check_contractions(cases, "cuda", BuildOptions(batch=3, **UNITS[tile.unit.name]))
         assert conflicts() == 0
@@ -128,7 +145,7 @@ def test_each_tile(number, tile, monkeypatch):
 
 @each([tile for tile in TILES if not tile.unit.is_exact])
 def test_each_tile_in_strips(number, tile, monkeypatch):
-    check(tile, share(same_size(tile), number), monkeypatch, f"tile {tile} strip", passes=2)
+    check(tile, share(same_size(tile), number), monkeypatch, in_strips=True, passes=2)
 
 
 RIBBONS = [
@@ -158,4 +175,4 @@ def test_64_bit_offsets(monkeypatch):
     monkeypatch.setattr(render, "_MOST_NARROW_ELEMENTS", 0)
     tile = next(tile for tile in TILES if str(tile) == "tf32 128x16x16")
     check(tile, GEOMETRIES[3:5], monkeypatch)
-    check(tile, same_size(tile)[:1], monkeypatch, f"tile {tile} strip", passes=2)
+    check(tile, same_size(tile)[:1], monkeypatch, in_strips=True, passes=2)

@@ -1,4 +1,4 @@
-"""Compares the derived gradients with finite differences, and the fast build with a float64 one."""
+"""Compares the derived gradients with finite differences, and the fast builds with the CPU's float64."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from convgen.check.probe import Probe
 from convgen.check.samples import random_samples
 from convgen.graph.network import Array, Kind, Network, Variable
 from convgen.progress import bar
-from convgen.runtime.engine import BuildOptions
+from convgen.runtime.engine import ROUNDED_PRODUCTS, BuildOptions, Products
 
 if TYPE_CHECKING:
     from convgen.language import Definition
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 _DIFFERENCE_SAMPLES = 4
 _STEPS = (2.0**-10, 2.0**-13, 2.0**-16)  # a smaller one is tried where the loss curves too sharply for the last
 _STENCIL = {-2: 1 / 12, -1: -8 / 12, 1: 8 / 12, 2: -1 / 12}
+_ROUNDOFF: dict[Products, float] = {"tf32": 1.28 * 2**-11, "bfloat16": 2**-8}  # the most relative error in a factor
+_ROUNDING_TRIALS = 4
+_ROUNDING_MARGIN = 4  # activations and gradients are rounded too, but the trials disturb only weights
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,15 @@ class Deviation:
 
 @dataclass(frozen=True)
 class Report:
-    """Both are keyed by parameter; `fast` also has the loss."""
+    """Deviations are keyed by parameter. `fast` has those of each build, by its name, with the loss's."""
 
     description: str
     differences: dict[str, Deviation]
-    fast: dict[str, Deviation]
+    fast: dict[str, dict[str, Deviation]]
 
     @property
     def failures(self) -> list[str]:
-        deviations = (*self.differences.items(), *self.fast.items())
+        deviations = (each for column in (self.differences, *self.fast.values()) for each in column.items())
         return list(dict.fromkeys(name for name, deviation in deviations if not deviation.passed))
 
     @property
@@ -60,8 +63,10 @@ class Report:
         return not self.failures
 
     def __str__(self) -> str:
-        rows = [("Relative error of", "float64 against differences", "float32 against float64")]
-        rows += [(name, str(self.differences.get(name, "")), str(fast)) for name, fast in self.fast.items()]
+        columns = {"float64 against differences": self.differences}
+        columns |= {f"{build} against CPU float64": deviations for build, deviations in self.fast.items()}
+        rows = [("Relative error of", *columns)]
+        rows += [(name, *(str(each.get(name, "")) for each in columns.values())) for name in self.fast["float32"]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         verdict = f"FAILED: {', '.join(self.failures)}" if self.failures else "Passed."
@@ -73,19 +78,24 @@ def check(definition: Definition, *, target: str = "auto", threads: int = 1) -> 
     chosen, batch = pipeline.choose_target(target), definition.settings.batch
     loss = definition.loss_for(None)
     network = definition.network(loss)
-    fast = Probe(network, BuildOptions(batch, threads, "float32"), chosen)
-    exact = Probe(network, BuildOptions(batch, threads, "float64"), chosen, replays=True)
+    fast = {"float32": Probe(network, BuildOptions(batch, threads), chosen)}
+    if chosen == "cuda" and (products := ROUNDED_PRODUCTS.get(definition.settings.precision)):
+        # It replays: a ReLU that rounding turns between its recording and its gradients would look like a fault.
+        fast[products] = Probe(network, BuildOptions(batch, threads, products=products), chosen, replays=True)
+    exact = Probe(network, BuildOptions(batch, threads, "float64"), "cpu", replays=True)
     small = Probe(network, BuildOptions(_DIFFERENCE_SAMPLES, threads, "float64"), chosen)
 
     random = np.random.default_rng(0)
     count = max(batch, _DIFFERENCE_SAMPLES)
     inputs, targets = random_samples(definition, loss, count, random)
     values = _random_values(network, random)
-    for probe, samples in ((fast, batch), (exact, batch), (small, _DIFFERENCE_SAMPLES)):
-        probe.hold(inputs[:samples], targets[:samples])
+    for probe in (*fast.values(), exact, small):
+        probe.hold(inputs[: probe.options.batch], targets[: probe.options.batch])
         for variable, stored in values.items():
             probe.set(variable, stored)
-    return Report(fast.engine.description, _against_differences(small, values, random), _against_float64(fast, exact))
+    differences = _against_differences(small, values, random)
+    against_float64 = {build: _against_float64(probe, exact, values, random) for build, probe in fast.items()}
+    return Report([*fast.values()][-1].engine.description, differences, against_float64)
 
 
 def _random_values(network: Network, random: np.random.Generator) -> dict[Variable, Array]:
@@ -124,15 +134,40 @@ def _against_differences(
         return {variable.name: compare(variable, gradient) for variable, gradient in gradients.items()}
 
 
-def _against_float64(fast: Probe, exact: Probe) -> dict[str, Deviation]:
+def _against_float64(
+    fast: Probe, exact: Probe, values: dict[Variable, Array], random: np.random.Generator
+) -> dict[str, Deviation]:
     exact.replay(fast.record())
-    (loss, gradients), (true_loss, true_gradients) = fast.gradients(), exact.gradients()
+    found, true = _results(fast), _results(exact)
+    roundoff = _ROUNDOFF.get(fast.options.products, 0)
+    moves = _moves_by_rounding(exact, values, true, roundoff, random) if roundoff else dict.fromkeys(true, 0.0)
     # Where terms cancel, their rounding errors remain, and those go with the larger gradients around.
-    floor = 1e-5 * max(map(_norm, true_gradients.values()), default=0)
-    deviations = {"loss": Deviation(abs(loss - true_loss), abs(true_loss), 1e-5, 1e-7)}
-    for variable, true in true_gradients.items():
-        deviations[variable.name] = Deviation(_norm(gradients[variable] - true), _norm(true), 1e-4, floor)
+    floor = max(1e-5, roundoff) * max((_norm(true[variable.name]) for variable in exact.trainable), default=0)
+    deviations = {}
+    for name, value in true.items():
+        relative, absolute = (1e-5, 1e-7) if name == "loss" else (1e-4, floor)
+        relative += 2 * roundoff + _ROUNDING_MARGIN * moves[name] / (_norm(value) or 1)
+        deviations[name] = Deviation(_norm(found[name] - value), _norm(value), relative, absolute)
     return deviations
+
+
+def _moves_by_rounding(
+    exact: Probe, values: dict[Variable, Array], true: dict[str, Array], roundoff: float, random: np.random.Generator
+) -> dict[str, float]:
+    """How far errors of this size in the weights move each result. Depth can magnify them a thousandfold."""
+    trials = []
+    for _ in range(_ROUNDING_TRIALS):
+        for variable in exact.trainable:
+            exact.set(variable, values[variable] * (1 + random.uniform(-roundoff, roundoff, values[variable].size)))
+        trials.append({name: _norm(value - true[name]) for name, value in _results(exact).items()})
+    for variable in exact.trainable:
+        exact.set(variable, values[variable])
+    return {name: max(trial[name] for trial in trials) for name in true}
+
+
+def _results(probe: Probe) -> dict[str, Array]:
+    loss, gradients = probe.gradients()
+    return {"loss": np.array([loss])} | {variable.name: gradient for variable, gradient in gradients.items()}
 
 
 def _norm(values: Array) -> float:

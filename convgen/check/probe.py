@@ -24,6 +24,7 @@ class Probe:
     """
 
     def __init__(self, network: Network, options: BuildOptions, target: pipeline.Target, replays: bool = False) -> None:
+        self.options = options
         self.trainable = [variable for variable in network.variables if variable.kind is Kind.TRAINABLE]
         self._controls = np.zeros(len(lay_out_state(network).control_names), options.precision)
         pinned = pin_decisions(*simplify([network.objective.loss], training=True))

@@ -1,4 +1,4 @@
-"""check the generated gradients and kernels against finite differences and float64"""
+"""check the generated gradients and kernels against finite differences and the CPU's float64"""
 
 import sys
 from argparse import ArgumentParser, Namespace
