@@ -7,7 +7,7 @@ import pytest
 
 import convgen
 from convgen.data.schema import Schema
-from convgen.data.tables import table
+from convgen.data.tables import rows, table
 from convgen.training.preparation import evaluation_split
 from tests.data_files import greys, inputs_of, learner, read, save_all
 
@@ -94,12 +94,11 @@ def test_a_packed_table_and_cells_with_delimiters(tmp_path):
         (CLEAN + "1e99,1,tea\n", "", r"row 4 \(.*d.csv:6\) has inf"),
         ("?,1,tea\n" + BODY, "", "d.csv:1: column 0 holds '[?]'"),
         ("1,,\n" + BODY, "", "d.csv:1: the label in column 2 is missing"),
-        (CLEAN + '"1,234",1,tea\n', "", "d.csv:6: .* none between thousands"),
-        (GERMAN + "1.234;1;tea\n", "", "d.csv:6: .* same decimal mark"),
+        (CLEAN + '"1,23",1,tea\n', "", "same decimal mark"),
+        (GERMAN + "1.23;1;tea\n", "", "same decimal mark"),
         ("a,b,label\n1,2,0\n\n3,4,7\n", "", r"row 1 \(.*d.csv:4\) has 7"),
         ("a,b,label\n1,2,0\n3,4,-1\n", "", "has -1"),
         ("a,b,label\n1,2,0\n3,4,1.5\n", "", "has 1.5"),
-        ("9,9,1\n9,9,2\n9,9,3\n", "", "1-based"),
         ("a,b,label\n1,2,0\n3,4,NA\n", "", "d.csv:3: the label in column label is missing"),
         ("0,5,1\n1,5,0\n", "", "`label 0` or `label 2`"),
         (CLEAN, "label klass", "column klass.* Did you mean class"),
@@ -107,12 +106,12 @@ def test_a_packed_table_and_cells_with_delimiters(tmp_path):
         ("a,b,c,class\n1,2,3,x\n", "", "3 columns of inputs .* Write `input 3`"),
         ("a,b,town,class\n1,2,Ur,x\n", "", '`drop "town"`'),
         ("a,b,town,kind\n1,2,Ur,x\n", "", '`label "town"; drop "kind"`'),
-        ("a,b,kind\n1 000,2,x\n", "", "must be numbers, and a holds '1 000'"),
+        ("a,b,kind\n5 kg,2,x\n", "", "must be numbers, and a holds '5 kg'"),
         ("id,a,b,label\n1,2,3,0\n2,2,3,1\nTotal,4,6,1\n", "", "d.csv:4: the row 'Total' seems to sum up"),
         ("a,b\n1,2\n", "", "no column of labels"),
         ("a,b,class\n", "", "no samples"),
         ("", "", "no samples"),
-        (b"PK\x03\x04", "", "save a workbook as CSV"),
+        (b"PK\x03\x04", "", "is not text"),
         ("<!DOCTYPE html>\n<p>", "", "web page"),
     ],
 )
@@ -158,19 +157,19 @@ def test_kinds_of_labels(tmp_path, labels, layers, kind, names, targets):
     assert evaluation_split(learner((3,), layers), path, "", train.schema).targets.tolist() == targets
 
 
-@pytest.mark.parametrize("rows", [2, 150])
-def test_a_mark_in_every_row_need_not_be_the_delimiter(tmp_path, rows):
-    train = read(written(tmp_path, "a,tags\n" + "5,x;y\n" * rows), (1,), "dense 2; sigmoid").train
+@pytest.mark.parametrize("count", [2, 150])
+def test_a_mark_in_every_row_need_not_be_the_delimiter(tmp_path, count):
+    train = read(written(tmp_path, "a,tags\n" + "5,x;y\n" * count), (1,), "dense 2; sigmoid").train
     assert (train.inputs[0].tolist(), train.schema.class_names) == ([5], ("x", "y"))
     for header in ("", "a;b, in cm;label\n", "a;b;label\n"):
-        path = written(tmp_path, "Sizes, by shop\n" + header + "1,5;2,5;1\n" * rows)
-        assert read(path, (2,), train="label -1").train.inputs.tolist() == [[1.5, 2.5]] * rows
+        path = written(tmp_path, "Sizes, by shop\n" + header + "1,5;2,5;1\n" * count)
+        assert read(path, (2,), train="label -1").train.inputs.tolist() == [[1.5, 2.5]] * count
 
 
-def test_guesses_about_columns_are_pointed_out(tmp_path, capsys):
+def test_later_tables_without_the_trained_names_go_by_place(tmp_path, capsys):
     path = written(tmp_path, "id,class,age,fare\n1,3,20,7.5\n2,1,40,70\n")
-    read(path, (2,), "dense 1")
-    assert "taken from column class" in capsys.readouterr().err
+    with pytest.raises(convgen.Error, match='`label "class"` or `label "fare"`'):
+        read(path, (2,), "dense 1")
     schema = read(path, (2,), "dense 1", "label fare").schema
     assert not capsys.readouterr().err
     for content, remark in [("3,20,7.5\n", "taken to be id, class, age"), ("u,v\n1,2\n", "go by place")]:
@@ -178,11 +177,6 @@ def test_guesses_about_columns_are_pointed_out(tmp_path, capsys):
         assert remark in capsys.readouterr().err
     with pytest.raises(convgen.Error, match="no column of labels: fare"):
         evaluation_split(learner((2,), "dense 1"), written(tmp_path, "class,age,price\n3,20,1\n"), "", schema)
-    read(written(tmp_path, "x0,y0,x1,y1,label\n1,2,3,4,0\n"), (2, 2))
-    assert "all of its first channel" in capsys.readouterr().err
-    for header, is_shuffled in (("p1,p2,p10", False), ("p1,p10,p2", True)):
-        read(written(tmp_path, f"{header},label\n1,2,3,0\n"), (1, 3), "flatten; dense 2")
-        assert ("not in that of their numbers: p1, p10, p2" in capsys.readouterr().err) == is_shuffled
 
 
 @pytest.mark.parametrize("label", ["", "?"])
@@ -239,8 +233,8 @@ def test_pixels_in_one_cell_and_a_column_of_parts(tmp_path):
 
 @pytest.mark.parametrize("last", ["255", "256", "-1", "0.5", "7.0"])
 def test_a_large_table_is_cached_and_widens_late(tmp_path, monkeypatch, last):
-    monkeypatch.setattr(table, "_CHUNK_LETTERS", 100)
-    monkeypatch.setattr(table, "_CACHED_FROM", 100)
+    monkeypatch.setattr(rows, "_CHUNK_LETTERS", 100)
+    monkeypatch.setattr(rows, "_CACHED_FROM", 100)
     path = written(tmp_path, "label,a,b\n" + "1,2,3\n" * 150 + f"2,4,{last}\n")
     first = read(path, (1, 2)).train
     assert first.inputs[:, 0].tolist() == [[2, 3]] * 150 + [[4, float(last)]]

@@ -1,9 +1,33 @@
 """The `table` line: how a table was saved, where its content does not tell."""
 
+import codecs
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal, TypeAlias
 
+from convgen.layers.arguments import Accepts, Word
 from convgen.layers.signature import Options
+
+Decimal: TypeAlias = Literal["point", "comma"]
+
+DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " "}
+
+
+def _text(value: object) -> str | None:
+    return value.text if isinstance(value, Word) else value if isinstance(value, str) else None
+
+
+def _encoding(value: object) -> str | None:
+    try:
+        "".encode(name := _text(value) or "?")
+    except (LookupError, ValueError):
+        return None
+    return codecs.lookup(name).name
+
+
+def _delimiter(value: object) -> str | None:
+    text = _text(value) or ""
+    mark = DELIMITER_NAMES.get(text.lower(), text.replace("\\t", "\t"))
+    return mark if len(mark) == 1 and not mark.isalnum() and mark not in '".+-\r\n' else None
 
 
 @dataclass(frozen=True)
@@ -11,4 +35,8 @@ class TableOptions(Options):
     """None leaves a field to be inferred."""
 
     header: bool | None = None
-    decimal: Literal["point", "comma"] | None = None
+    decimal: Decimal | None = None
+    delimiter: Annotated[str, Accepts('comma, semicolon, tab, space or a mark such as "|"', _delimiter)] | None = None
+    encoding: Annotated[str, Accepts('an encoding such as cp1251 or "utf-8"', _encoding)] | None = None
+    sheet: Annotated[str, Accepts("a sheet's name", _text)] | None = None
+    files: Literal["classes", "shards"] | None = None  # what several tables of one part are

@@ -1,6 +1,7 @@
-"""Data sets in CSV files: of values, or of images' names."""
+"""Data sets in tables: of values, or of images' names."""
 
-import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -8,146 +9,181 @@ from pathlib import Path
 
 import numpy as np
 
+from convgen.data.arranging import arranged_inputs, check_channels_come_first
 from convgen.data.dataset import Split
 from convgen.data.finding import images_named_in
 from convgen.data.images.samples import image_split, pair_split
-from convgen.data.listing import files_in, is_image
-from convgen.data.names import Part, Parts, in_order, listed, part_of, words
+from convgen.data.listing import is_image
+from convgen.data.names import Part, Parts, listed, part_of
 from convgen.data.needs import Needs, Unlabelled
 from convgen.data.schema import Schema
-from convgen.data.storage import converted
-from convgen.data.tables.columns import Layout, layout_of, part_column
-from convgen.data.tables.dialect import as_number, is_numeral
+from convgen.data.tables.cells import is_missing
+from convgen.data.tables.columns import Layout, layout_of
+from convgen.data.tables.formats import SUFFIXES, Source, is_table, stem_of
+from convgen.data.tables.grouping import Selection, by_part, class_name, selection_of, stated_sheets, table_files
+from convgen.data.tables.ids import part_column
+from convgen.data.tables.numbers import Numbers
+from convgen.data.tables.options import TableOptions
 from convgen.data.tables.table import Table
+from convgen.data.tables.targets import named_classes, targets_in
 from convgen.errors import Error
 from convgen.progress import note
 from convgen.runtime.engine import Array
 
-SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
-OTHER_SUFFIXES = (".txt", ".data", ".dat", ".tab")  # tables only where they are named
-_MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "?")
+__all__ = ["SUFFIXES", "find", "is_table"]
+
 _MANY_FEATURES = 100  # fewer whole numbers are measurements, each with a scale of its own, and not pixels
 
 
-def is_table(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES + OTHER_SUFFIXES)
-
-
 def find(path: Path, needs: Needs) -> Parts:
-    if path.is_file():
-        return _parts_within(path, needs) if is_table(path) else {}
-    files = [each for each in files_in(path, SUFFIXES) if "submission" not in words(each.name)] if path.is_dir() else []
-    by_part: dict[Part, list[Path]] = {}
-    for file in files:
-        if part := part_of(file.name):
-            by_part.setdefault(part, []).append(file)
-    if "train" not in by_part and (others := [file for file in files if not part_of(file.name)]):
-        by_part["train"] = others
-    for part, found in by_part.items():
-        by_part[part] = [file for file in found if len(words(file.name)) == 2 and part_of(file.name)] or found
-        if len(by_part[part]) > 1:
-            raise Error(f"{path} holds several tables: {listed([each.name for each in found])}. Give the path of one")
-    parts = _parts_within(by_part.pop("train")[0], needs) if "train" in by_part else {}
-    return {part: partial(_read, found[0], needs) for part, found in by_part.items()} | parts
+    files = table_files(path, needs) if path.is_dir() else [path] * (path.is_file() and is_table(path))
+    grouped = by_part([*map(stem_of, files)]) if path.is_dir() else by_part(["" for _ in files])
+    parts: Parts = {part: partial(_read, [files[at] for at in each], part, needs) for part, each in grouped.items()}
+    return parts | _parts_within([files[at] for at in grouped["train"]], needs) if "train" in grouped else parts
 
 
-def _open(path: Path, needs: Needs) -> Table:
-    return Table(
-        path, needs.schema.columns or tuple(name for name in needs.label + needs.drop if isinstance(name, str))
+def _sources(files: list[Path], needs: Needs) -> tuple[dict[Part, list[Source]], list[Source]]:
+    """The sources of each part that a workbook's sheets are named for, and all sheets."""
+    found = [stated_sheets(file, needs) for file in files]
+    sources, every = [each for some, _ in found for each in some], [each for _, some in found for each in some]
+    names = [each.sheet or "" if each.is_one_of_several and len(sources) > 1 else "" for each in sources]
+    return {part: [sources[at] for at in places] for part, places in by_part(names).items()}, every
+
+
+def _read(files: list[Path], part: Part, needs: Needs) -> Split:
+    sources, every = _sources(files, needs)
+    selection = selection_of(sources.get(part) or next(iter(sources.values())), needs)
+    return _split(Table(selection.sources, needs), selection, _others(every, selection.sources), needs)
+
+
+def _others(sheets: list[Source], used: Sequence[Source]) -> list[Source]:
+    taken = {*used}
+    return [each for each in sheets if each.is_one_of_several and each not in taken]
+
+
+def _parts_within(files: list[Path], needs: Needs) -> Parts:
+    """By the sheets' names, or by a column that says train, val or test."""
+    sources, every = _sources(files, needs)
+    selections = {part: selection_of(each, needs) for part, each in sources.items()}
+    others = _others(every, [source for each in selections.values() for source in each.sources])
+
+    def read(part: Part) -> Split:
+        return _split(Table(selections[part].sources, needs), selections[part], others * (part == "train"), needs)
+
+    parts: Parts = {part: partial(read, part) for part in selections}
+    if "train" not in selections:
+        return parts
+    table = Table(selections["train"].sources, needs)
+    parts["train"] = whole = partial(_split, table, selections["train"], others, needs)
+    if (column := part_column(table)) is None:
+        return parts
+    texts, places = table.texts(column)
+    named = [part_of(text) for text in texts]
+    if None in named:
+        line, text = table.line_name(int((places == named.index(None)).argmax())), texts[named.index(None)]
+        raise Error(f"{line}: column {table.names[column]} holds {text!r}, but must say train, val or test")
+    del parts["train"]
+    return parts | {
+        part: partial(whole, (part, np.array([each == part for each in named])[places])) for part in named if part
+    }
+
+
+def _split(
+    table: Table, selection: Selection, others: list[Source], needs: Needs, only: tuple[Part, Array] | None = None
+) -> Split:
+    """`only` is a part, with a mark for each of its rows."""
+    layout = layout_of(table, needs, labelled=selection.files != "classes")
+    numbers = Numbers(table, layout.labels + ([] if layout.files or layout.packed else layout.features), needs)
+    paths = images_named_in(table, layout.features[0]) if layout.files else []
+    first_labels = table.sample(layout.labels[0])[:1] if len(layout.labels) == 1 else []
+    if paths and len(needs.output_shape) == 3 and any(map(is_image, first_labels)):
+        twins = images_named_in(table, layout.labels[0], targets=True)
+        split = pair_split(table.path, paths, twins, table.names[layout.labels[0]], needs)
+    elif paths:
+        split = image_split(table.path, paths, *_targets(table, selection, layout, numbers, needs), needs)
+    else:
+        targets, schema = _targets(table, selection, layout, numbers, needs)
+        inputs = _inputs(table, layout, numbers, needs)
+        split = Split(inputs, inputs if targets is None else targets, table.origin, schema, table.line_name)
+    rows = _row_of_each_sample(paths, split)
+    features, labels = (tuple(table.names[at] for at in each) for each in (layout.features, layout.labels))
+    if labels and not needs.label and not needs.schema.label_columns:
+        note(f"the labels are in column {listed(labels)} of {table.origin}")
+    schema = replace(split.schema, columns=table.names, feature_columns=features, label_columns=labels)
+    split = replace(
+        split,
+        schema=replace(schema, table=_decided(table, selection, numbers, others, needs)),
+        groups=None if layout.group is None else _groups(table, layout.group)[rows],
+        other_files=[*split.other_files, *dict.fromkeys(str(source.path) for source in table.sources)],
+        left_out=(*split.left_out, *_left_out(table, layout, others)),
+    )
+    return replace(split.part(only[1][rows]), origin=f"the {only[0]} rows of {table.origin}") if only else split
+
+
+def _targets(
+    table: Table, selection: Selection, layout: Layout, numbers: Numbers, needs: Needs
+) -> tuple[Array | None, Schema]:
+    if selection.files == "classes":
+        if layout.labels:
+            raise Error(f"{table.origin} has labels in {table.listed(layout.labels)}. Write `table files=shards`")
+        return named_classes([*map(class_name, table.sources)], table.places[:, 0])
+    if not layout.labels:
+        if needs.may_copy_input:
+            return None, Schema("input")
+        missing = listed(needs.schema.label_columns) or "the model's input takes all but ids and row numbers"
+        raise Unlabelled(f"{table.origin} has no column of labels: {missing}")
+    if all(table.is_empty(at, is_missing) for at in layout.labels):
+        raise Unlabelled(f"{table.line_name(0)}: the label is missing, here and in all other rows")
+    return targets_in(table, layout.labels, numbers, needs)
+
+
+def _inputs(table: Table, layout: Layout, numbers: Numbers, needs: Needs) -> Array:
+    shape, axis = needs.input_shape, needs.channel_axis or needs.schema.channel_axis
+    values = numbers.read(layout.features, layout.packed, pixels=len(shape) > 1 or prod(shape) >= _MANY_FEATURES)
+    if not (layout.is_ordered or axis or needs.schema.feature_columns):
+        check_channels_come_first(values, shape, table.origin)
+    return arranged_inputs(values, shape, table.origin, axis if layout.packed else None)
+
+
+def _row_of_each_sample(paths: list[str], split: Split) -> Array | slice:
+    """A file of several pages gives a sample for each."""
+    if len(paths) in (0, len(split)):
+        return slice(None)
+    rows, samples = Counter(paths), Counter(split.paths)
+    return np.repeat(np.arange(len(paths)), [samples[path] // rows[path] for path in paths])
+
+
+def _groups(table: Table, column: int) -> Array:
+    texts, places = table.texts(column)
+    if "" in texts:
+        line = table.line_name(int((places == texts.index("")).argmax()))
+        raise Error(f"{line}: the group in column {table.names[column]} is missing. Fill it in, or remove the row")
+    groups: Array = np.array(texts)[places]
+    return groups
+
+
+def _decided(table: Table, selection: Selection, numbers: Numbers, others: list[Source], needs: Needs) -> TableOptions:
+    source, dialect = table.sources[0], table.dialects[0]
+    if needs.schema.version == 1:
+        return TableOptions()
+    return TableOptions(
+        header=table.has_header,
+        decimal=numbers.decimal if source.is_text else None,
+        delimiter=None if source.delimiter else dialect.delimiter,
+        encoding=dialect.encoding.name if source.is_text and not dialect.encoding.rivals else None,
+        sheet=source.sheet if others and not (selection.files or part_of(source.sheet or "")) else needs.table.sheet,
+        files=selection.files,
     )
 
 
-def _parts_within(path: Path, needs: Needs) -> Parts:
-    table = _open(path, needs)
-    if (column := part_column(table)) is None:
-        return {"train": partial(_split, table, needs)}
-    texts, places = table.texts(column)
-    parts = [part_of(text) for text in texts]
-    if None in parts:
-        line, text = table.line_name(int((places == parts.index(None)).argmax())), texts[parts.index(None)]
-        raise Error(f"{line}: column {table.names[column]} holds {text!r}, but must say train, val or test")
-
-    def read(part: Part) -> Split:
-        rows = np.array([each == part for each in parts])[places]
-        return replace(_split(table, needs).part(rows), origin=f"the {part} rows of {path}")
-
-    return {part: partial(read, part) for part in parts if part}
-
-
-def _read(path: Path, needs: Needs) -> Split:
-    return _split(_open(path, needs), needs)
-
-
-def _split(table: Table, needs: Needs) -> Split:
-    layout = layout_of(table, needs)
-    if not layout.labels and not needs.may_copy_input:
-        missing = listed(needs.schema.label_columns) or "the model's input takes all that it has"
-        raise Unlabelled(f"{table.path} has no column of labels: {missing}")
-    if layout.labels and all(cell.lower() in _MISSING for at in layout.labels for cell in table.sample(at)):
-        raise Unlabelled(f"{table.line_name(0)}: the label is missing, here and in the next rows")
-    features, labels = (tuple(table.names[at] for at in each) for each in (layout.features, layout.labels))
-    if labels and not needs.label and not needs.schema.label_columns:
-        note(f"the labels are taken from column {listed(labels)} of {table.path}. `label` names other columns")
-    named = partial(replace, columns=table.names, feature_columns=features, label_columns=labels)
-    paths = images_named_in(table, layout.features[0]) if layout.files else []
-    if (repeats := len(paths) - len({*paths})) and not needs.known:
-        note(f"{repeats:,} rows of {table.path} name an image again. A held-out row may then show a trained one")
-    first_labels = table.sample(layout.labels[0])[:1] if len(labels) == 1 else []
-    if paths and len(needs.output_shape) == 3 and any(map(is_image, first_labels)):
-        pairs = pair_split(table.path, paths, images_named_in(table, layout.labels[0], targets=True), labels[0], needs)
-        return replace(pairs, schema=named(pairs.schema))
-    targets, schema = _targets(table, layout.labels, needs) if layout.labels else (None, Schema("input"))
-    if paths:
-        return image_split(table.path, paths, targets, named(schema), needs)
-    inputs = _values(table, layout, needs)
-    return Split(inputs, inputs if targets is None else targets, str(table.path), named(schema), table.line_name)
-
-
-def _values(table: Table, layout: Layout, needs: Needs) -> Array:
-    pixels = len(needs.input_shape) > 1 or prod(needs.input_shape) >= _MANY_FEATURES
-    return table.numbers(layout.features, needs.precision, layout.packed, pixels=pixels)
-
-
-def _targets(table: Table, columns: list[int], needs: Needs) -> tuple[Array, Schema]:
-    names, outputs = tuple(table.names[at] for at in columns), prod(needs.output_shape)
-    if len(needs.schema.label_columns) == len(columns) and not table.dialect.has_header:
-        names = needs.schema.label_columns
-    if len(columns) > 1:
-        if len(columns) != outputs:
-            raise Error(f"{table.path} has {len(columns)} columns of labels, but the model has {outputs} outputs")
-        values = table.numbers(columns, needs.precision)
-        return values, Schema("values") if needs.wants == "values" else Schema("labels", names)
-    are_amounts = len(cells := {*table.sample(columns[0])}) > 2 and all(re.search(r"\d", cell) for cell in cells)  # $5
-    if outputs == 1 and (table.is_numeric(columns[0]) or are_amounts) and needs.schema.kind != "classes":
-        schema = Schema("labels", names) if needs.wants == "shares" else Schema("values")
-        return table.numbers(columns, needs.precision), schema
-    texts, places = table.texts(columns[0])
-    if needs.wants == "shares" and outputs > 1 and (tagged := _tags(texts, needs)):
-        tags = in_order({tag for each in tagged for tag in each})
-        marks = np.array([[tag in each for tag in tags] for each in tagged], np.uint8)
-        return converted(places, marks.__getitem__), Schema("labels", tuple(tags))
-    if missing := [at for at, text in enumerate(texts) if text.lower() in _MISSING[: 1 if _are_words(texts) else None]]:
-        line = table.line_name(int(np.isin(places, missing).argmax()))
-        raise Error(f"{line}: the label in column {names[0]} is missing. Fill it in, or remove the row")
-    numbers = [as_number(text, table.dialect.decimal) if is_numeral(text) else None for text in texts]
-    if None in numbers:
-        order = {text: at for at, text in enumerate(in_order(set(texts)))}
-        return converted(places, np.array([order[text] for text in texts]).__getitem__), Schema("classes", (*order,))
-    values = np.array(numbers)
-    whole = (values == values.clip(-(2**53), 2**53).round()).all()
-    return converted(places, values.astype(np.int64 if whole else np.float64).__getitem__), Schema("classes")
-
-
-def _are_words(texts: list[str]) -> bool:
-    """Among words, `NA` may be a class."""
-    return any(not is_numeral(text) and text.lower() not in _MISSING for text in texts)
-
-
-def _tags(texts: list[str], needs: Needs) -> list[set[str]] | None:
-    """Each text's labels, if some hold several: `cat|dog`, `cat, dog` or `cat dog`."""
-    for separator in (r"[|;,]", r"\s"):
-        tagged = [{tag.strip("[]'\" ") for tag in re.split(separator, text)} - {""} for text in texts]
-        if any(len(each) > 1 for each in tagged) and (separator != r"\s" or len(set().union(*tagged)) <= needs.classes):
-            return tagged
-    several = needs.schema.kind == "labels" or ("" in texts and _are_words(texts))
-    return [{text} - {""} for text in texts] if several else None
+def _left_out(table: Table, layout: Layout, sheets: list[Source]) -> list[str]:
+    used = {*layout.features, *layout.labels, layout.group, part_column(table)}
+    columns = [table.names[at] or str(at) for at in range(len(table.names)) if at not in used]
+    titles = [repr(title[:40]) for dialect in table.dialects for title in dialect.titles]
+    found = [("column", table.origin, columns), ("title row", table.origin, titles)]
+    found += [("sheet", str(sheets[0].path), [str(each.sheet) for each in sheets])] if sheets else []
+    return [
+        f"{len(names):,} {kind}{'s' * (len(names) > 1)} of {place}: {listed(names)}"
+        for kind, place, names in found
+        if names
+    ]

@@ -1,0 +1,115 @@
+"""Which files or sheets make up each part of a data set, and whether several are its classes or its shards."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from convgen.data.listing import files_in
+from convgen.data.names import Part, listed, loosely, part_of, tidy, words
+from convgen.data.needs import Needs
+from convgen.data.tables.columns import layout_of
+from convgen.data.tables.formats import CSV_SUFFIXES, SUFFIXES, Source, sheet_named, sources_in, stem_of
+from convgen.data.tables.labels import is_archive_file
+from convgen.data.tables.table import Table
+from convgen.errors import Error
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What one part is read from."""
+
+    sources: list[Source]
+    files: Literal["classes", "shards"] | None = None
+
+
+def table_files(folder: Path, needs: Needs) -> list[Path]:
+    """Of a table that is there in several formats, one."""
+    suffixes = CSV_SUFFIXES if needs.schema.version == 1 else (*SUFFIXES, ".txt")
+    by_stem: dict[str, Path] = {}
+    for file in sorted(files_in(folder, suffixes), key=lambda f: [*map(f.name.lower().endswith, suffixes)].index(True)):
+        is_text = file.suffix.lower() == ".txt" and not is_archive_file(file.name)
+        if not is_text and "submission" not in words(file.name):
+            by_stem.setdefault(stem_of(file), file)
+    chosen = {*by_stem.values()}
+    return [file for file in files_in(folder, suffixes) if file in chosen]
+
+
+def by_part(names: Sequence[str]) -> dict[Part, list[int]]:
+    """The places of the names in each part. With none for training, those of no part are for training."""
+    found: dict[Part | None, list[int]] = {}
+    for at, name in enumerate(names):
+        found.setdefault(part_of(name), []).append(at)
+    parts: dict[Part, list[int]] = {"train": found[None]} if None in found else {}
+    for part, places in found.items():
+        if part:  # train.csv is the part, and train_notes.csv is not
+            is_numbered = {at: all(w.isdigit() or part_of(w) for w in words(names[at])) for at in places}
+            is_plain = any(len(words(names[at])) == 1 for at in places)
+            parts[part] = [at for at in places if is_numbered[at] or not is_plain]
+    return parts
+
+
+def stated_sheets(path: Path, needs: Needs) -> tuple[list[Source], list[Source]]:
+    """The sources of a file that may be read, and all that it has."""
+    sources, known = sources_in(path), needs.schema.table.sheet
+    if len(sources) > 1 and needs.table.sheet:
+        return [sheet_named(needs.table.sheet, sources)], sources
+    return [each for each in sources if known and each.sheet == known] or sources, sources
+
+
+def class_name(source: Source) -> str:
+    """`walk.csv` and `walk_train.csv` are of the class `walk`."""
+    name = source.sheet if source.sheet and source.is_one_of_several else stem_of(source.path)
+    pieces = re.split(r"([_ .-]+)", name)
+    if len(pieces) > 1 and part_of(pieces[0]):
+        pieces = pieces[2:]
+    elif len(pieces) > 1 and part_of(pieces[-1]):
+        pieces = pieces[:-2]
+    return tidy("".join(pieces))
+
+
+def selection_of(sources: list[Source], needs: Needs) -> Selection:
+    names, files = [*map(class_name, sources)], needs.table.files
+    classes = {*map(loosely, needs.schema.class_names)}
+    if not files and needs.schema.table.files == "classes" and {*map(loosely, names)} <= classes:
+        files = "classes"
+    if len(sources) == 1:
+        return Selection(sources, "classes" if files == "classes" and loosely(names[0]) in classes else None)
+    if files:
+        return Selection(sources, files)
+    patterns = {re.sub(r"\d+", "#", name.lower()) for name in names}
+    is_numbered = len(patterns) == 1 and not re.search(r"(?<![a-z])(v|ver|version|copy)[ _-]?#", min(patterns))
+    if labels := _labels_of(sources, needs):
+        if is_numbered or _has_one_class_each(*labels):
+            return Selection(sources, "shards")
+    elif labels is not None and needs.may_copy_input:
+        return Selection(sources, "shards")
+    elif labels is not None and (not is_numbered or re.fullmatch(r"(class|label|digit)?[ _-]?#", min(patterns))):
+        return Selection(sources, "classes")
+    elif labels is None and is_numbered and not sources[0].is_one_of_several:
+        return Selection(sources, "shards")  # reading them says what is wrong
+    elif len(fitting := [source for source in sources if _labels_of([source], needs)]) == 1:
+        return Selection(fitting)  # beside notes, or a key to its classes
+    is_book = len({source.path for source in sources}) == 1
+    place = sources[0].path if is_book else sources[0].path.parent
+    found = listed([str(each.sheet) if is_book else each.path.name for each in sources])
+    one = f'Name one, as in `table sheet="{sources[0].sheet}"`' if is_book else "Give the path of one"
+    raise Error(
+        f"{place} holds several tables: {found}. {one}; or write `table files=shards` to join them, "
+        "or `table files=classes` if each is named for the class of its rows"
+    )
+
+
+def _labels_of(sources: list[Source], needs: Needs) -> tuple[Table, list[int]] | tuple[()] | None:
+    """Their joint table and its label columns; or nothing if it has no labels; or None if it does not fit the model."""
+    try:
+        labels = layout_of(table := Table(sources, needs), needs).labels
+    except Error:
+        return None
+    return (table, labels) if labels else ()
+
+
+def _has_one_class_each(table: Table, labels: list[int]) -> bool:
+    pairs = {*zip(table.places[:, 0].tolist(), table.texts(labels[0])[1].tolist(), strict=True)}
+    return len(labels) == 1 and len(pairs) == len(table.sources) == len({label for _, label in pairs})
