@@ -204,6 +204,7 @@ def test_rows_that_name_images_may_have_groups(tmp_path):
         ("price,x1,x2\n5.5,1,2\n", "dense 1", "price"),
         ("area,target price,rooms\n5.5,1,2\n", "dense 1", "target price"),
         ("age,sick,bmi\n50,1,22\n40,0,23\n60,1,24\n", TWO, "sick"),
+        ("area,rooms,price\n5.5,1,2\n", "dense 1", "price"),
         ("price,area,rooms\n5.5,1,2\n", "dense 1", None),
         ("5.5,1,2\n", "dense 1", None),
         ("age,sick,smokes\n50,1,0\n40,0,1\n60,1,1\n", TWO, None),

@@ -11,6 +11,7 @@ from convgen.data.tables.table import Table
 from convgen.errors import Error
 
 _TARGET_WORDS = {"label", "labels", "target", "targets", "output", "out", "outcome", "y"}
+_RESULT_WORDS = {"price", "cost", "rent", "sales", "value", "score", "rating", "result", "response", "yield"}
 _ARCHIVE_FILE = re.compile(r".+_(TRAIN|TEST)(\.(txt|tsv))?")
 
 
@@ -59,6 +60,8 @@ def labels_by_content(table: Table, rest: list[int], needs: Needs) -> list[int]:
         return ends[0]
     if table.has_header and (apart := _named_apart(table, rest, spare)):
         return apart
+    if needs.wants == "values" and [at for at in rest if _RESULT_WORDS & {*words(table.names[at])}] == ends[1]:
+        return ends[1]
     if spare > 1:
         marks = table.few_texts([*{*ends[0], *ends[1]}], 8) if needs.wants != "values" else {}
         binary = [end for end in ends if all({*map(roughly, marks.get(at, ["2"]))} <= {0, 1} for at in end)]
