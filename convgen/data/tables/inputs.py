@@ -25,7 +25,7 @@ def streamed_rows(
     """Chunks of names and inputs. Where the rows name images, `read_images` gets their paths and gives the chunks."""
     for table, layout in _fitting_tables(path, needs):
         if layout.files:
-            yield from read_images(images_named_in(table, layout.features[0]))
+            yield from read_images(images_named_in(table, layout.features[0], prefer_train=needs.schema.version == 1))
         else:
             yield from _values(table, layout, needs)
 

@@ -94,10 +94,11 @@ def _split(
     """`only` is a part, with a mark for each of its rows."""
     layout = layout_of(table, needs, labelled=selection.files != "classes")
     numbers = Numbers(table, layout.labels + ([] if layout.files or layout.packed else layout.features), needs)
-    paths = images_named_in(table, layout.features[0]) if layout.files else []
+    images_in = partial(images_named_in, table, prefer_train=needs.schema.version == 1)
+    paths = images_in(layout.features[0]) if layout.files else []
     first_labels = table.sample(layout.labels[0])[:1] if len(layout.labels) == 1 else []
     if paths and len(needs.output_shape) == 3 and any(map(is_image, first_labels)):
-        twins = images_named_in(table, layout.labels[0], targets=True)
+        twins = images_in(layout.labels[0], targets=True)
         split = pair_split(table.path, paths, twins, table.names[layout.labels[0]], needs)
     elif paths:
         split = image_split(table.path, paths, *_targets(table, selection, layout, numbers, needs), needs)
