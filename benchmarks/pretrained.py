@@ -1,6 +1,6 @@
 """Takes timm's pretrained ResNets through ONNX, and every file in models/ out and back, on the CPU target.
 
-It needs timm, which downloads the weights. With --images it also fine-tunes the first ResNet.
+It needs timm, which downloads the weights. With --images it also fine-tunes three networks.
 """
 
 import json
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import warnings
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,6 +24,7 @@ from tests.agreement import random_weights
 from tests.onnx_tools import error_of, in_runtime
 
 PRETRAINED = ("resnet18.a1_in1k", "resnet50.a1_in1k")
+FINE_TUNED = ("mobilenetv3_small_100.lamb_in1k", "efficientnet_b0.ra_in1k", "resnet18.a1_in1k")
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
 
@@ -58,10 +60,10 @@ def light_models(folder, threads):
         yield error < 1e-3
 
 
-def exported(module, file, size, dynamo):
+def exported(module, file, size, dynamo, is_folded=False):
     with warnings.catch_warnings(action="ignore"):
         # Left alone, both exporters fold the batch norms into the convolutions.
-        options = {"verbose": False} if dynamo else {"do_constant_folding": False}
+        options = {"verbose": False} if dynamo else {"do_constant_folding": is_folded}
         torch.onnx.export(module, (torch.zeros(1, 3, size, size),), file, dynamo=dynamo, **options)
     return file
 
@@ -84,14 +86,24 @@ def pretrained_models(folder, threads):
 
 
 def fine_tuning(folder, threads, images, size, epochs):
-    file = exported(timm.create_model(PRETRAINED[0], pretrained=True).eval(), folder / "base.onnx", size, dynamo=False)
-    command("import", file, "-o", folder / "base", "--normalize", "imagenet")
+    """With the settings that `import` writes."""
     classes = sum(path.is_dir() for path in (images / "train").iterdir())
-    options = {"data": images, "set": f"classes={classes}", "epochs": epochs, "threads": threads, "out": folder / "run"}
-    command("train", folder / "base/model.net", "-o", folder / "build", *(f"--{k}={v}" for k, v in options.items()))
-    history = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
-    print(f"fine-tuned at {size}x{size}: accuracy", ", ".join(f"{epoch['val_accuracy']:.1%}" for epoch in history))
-    yield history[-1]["val_accuracy"] > 2 / classes
+    for name, is_folded in product(FINE_TUNED, (False, True)):
+        base = folder / f"{name}-{'folded' if is_folded else 'norms'}"
+        module = timm.create_model(name, pretrained=True).eval()
+        command("import", exported(module, f"{base}.onnx", size, False, is_folded), "-o", base, "--normalize=imagenet")
+        options = {
+            "data": images,
+            "set": f"classes={classes}",
+            "epochs": epochs,
+            "threads": threads,
+            "out": base / "run",
+        }
+        command("train", base / "model.net", "-o", base / "build", *(f"--{k}={v}" for k, v in options.items()))
+        history = [json.loads(line) for line in (base / "run" / "metrics.jsonl").read_text().splitlines()]
+        accuracies = ", ".join(f"{epoch['val_accuracy']:.0%}" for epoch in history)
+        print(f"{base.name}, fine-tuned at {size}x{size}: {accuracies}", flush=True)
+        yield history[-1]["val_accuracy"] > 2 / classes
 
 
 def main():
@@ -100,7 +112,7 @@ def main():
     parser.add_argument("--only", nargs="*", choices=checks, default=checks)
     parser.add_argument("--images", type=Path, help="has train/ and test/, with a folder for each class")
     parser.add_argument("--size", type=int, default=96, help="of the images in fine-tuning")
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=10)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     with TemporaryDirectory() as folder:
