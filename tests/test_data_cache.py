@@ -45,9 +45,9 @@ def decoded(monkeypatch):
     """The names of the files that are decoded."""
     names, original = [], images.read_images
 
-    def counted(paths, framing):
+    def counted(paths, *how):
         names.extend(path.rpartition("/")[2] for path in paths)
-        return original(paths, framing)
+        return original(paths, *how)
 
     monkeypatch.setattr(images, "read_images", counted)
     return names
@@ -104,7 +104,7 @@ import loky
 from convgen.data import cache
 from convgen.data.images import decoding, framing
 
-loky.cpu_count, decoding._FILES_FOR_A_PROCESS, decoding._CHUNK_FILES = lambda: 2, 1, 1
+loky.cpu_count, decoding._FILES_FOR_A_PROCESS, decoding._CHUNK_FILES = lambda **_: 2, 1, 1
 write = cache.write
 cache.write = lambda file, values: os.kill(os.getpid(), 9) if values.ndim == 4 else write(file, values)
 folder = Path(sys.argv[1])
@@ -136,7 +136,7 @@ def test_workers_are_deaf_to_ctrl_c_from_their_start():
     script = """
 import signal, loky
 from convgen.data.images import decoding
-loky.cpu_count = lambda: 2
+loky.cpu_count = lambda **_: 2
 with decoding._workers(10**6) as (pool, _):
     with decoding._interrupts_blocked():
         blocked = pool.submit(signal.pthread_sigmask, signal.SIG_BLOCK, [])

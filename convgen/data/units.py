@@ -41,8 +41,8 @@ def _inferred_range(split: Split, needs: Needs) -> tuple[float, float]:
     (black, white), targets = needs.pixel_range, split.targets
     if needs.schema.version == 1:
         return (black, white) if black <= targets.min() and targets.max() <= white else _BYTES
-    if split.paths and split.schema.image.white:
-        return 0, split.schema.image.white
+    if split.paths and split.schema.image.target_white:
+        return 0, split.schema.image.target_white
     if _share_outside(targets, black, white) <= _OUTLIERS:
         return black, white
     if _share_outside(targets, 0, 255) <= _OUTLIERS:

@@ -8,19 +8,25 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from math import prod
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from isal.isal_zlib import crc32
 
 from convgen.data.cache import Contents, Entry, cached, stamps_of
 from convgen.data.images.faults import BadImages
-from convgen.data.images.framing import Framing, Images
+from convgen.data.images.framing import Framing
+from convgen.data.images.records import FACTS, TYPES, Images
+from convgen.data.images.units import as_inputs
 from convgen.errors import Error
 from convgen.progress import bar
+from convgen.runtime.cores import usable_cores
 from convgen.runtime.engine import Array
+
+_Chunk: TypeAlias = tuple[Sequence[str], Sequence[int] | None]  # paths and their turns
 
 _CHUNK_BYTES = 1 << 21  # of files or of pixels
 _CHUNK_FILES = 256
@@ -28,45 +34,59 @@ _CHUNK_FILES = 256
 _FILES_FOR_A_PROCESS = 2500
 
 
-@dataclass(frozen=True)
-class Decoded:
-    pixels: Array
-    aspects: Array  # each file's width over its height
-    hashes: Array  # of each file's bytes
-    checksum: int
+class _NeedsWiderType(Exception):
+    """A later image does not fit the type in which the first were stored. The argument is its place in `TYPES`."""
 
 
-def cached_images(source: Path, paths: Sequence[str], framing: Framing, role: str = "inputs") -> Decoded:
-    """Decodes those that are new or changed since the last call for this source and role."""
-    stamps = stamps_of(paths)
-    entry = cached(source, (role, framing), stamps, lambda old: _contents(paths, framing, stamps, old))
-    return Decoded(entry["pixels"], entry["aspects"], entry["hashes"], int(entry["checksum"][0]))
+def cached_images(source: Path, paths: Sequence[str], framing: Framing, turns: Array | None = None) -> Images:
+    """Decodes the files that are new or changed since the last call. `turns` are as for `read_images`."""
+    stamps = stamps_of(paths) if turns is None else np.column_stack([stamps_of(paths), turns])
+    framing, least_type = framing.for_decoding(), 0
+    while True:
+        try:
+            contents = partial(_contents, paths, turns, framing, stamps, least_type)
+            return _images_in(cached(source, (framing, turns is None, FACTS), stamps, contents))
+        except _NeedsWiderType as wider:
+            (least_type,) = wider.args
 
 
-def _contents(paths: Sequence[str], framing: Framing, stamps: Array, old: Entry | None) -> Contents:
+def _images_in(entry: Entry) -> Images:
+    facts = entry["facts"].view(FACTS)
+    return Images(entry["pixels"], facts, entry["levels"][1:], checksum=int(entry["checksum"][0]))
+
+
+def _contents(
+    paths: Sequence[str], turns: Array | None, framing: Framing, stamps: Array, least_type: int, old: Entry | None
+) -> Contents:
     places = _places(stamps, old["stamps"]) if old else np.full(len(paths), -1)
-    step = _chunk_length(paths, framing)
-    chunks = [slice(start, start + step) for start in range(0, len(paths), step)]
-    missing = [[path for path, place in zip(paths[each], places[each], strict=True) if place < 0] for each in chunks]
-    aspects, checksum, faults = np.empty(len(paths), np.float32), 0, list[str]()
-    hashes = np.empty(len(paths), np.uint64)
+    kept, step = _images_in(old) if old else None, _chunk_length(paths, framing)
+    starts = range(0, len(paths), step)
+    missing = [start + np.flatnonzero(places[start : start + step] < 0) for start in starts]
+    chunks = [([paths[at] for at in each], None if turns is None else turns[each].tolist()) for each in missing]
+    facts, levels = list[Array](), [np.zeros((1, 2), np.int32)]  # the cache holds no empty arrays
+    checksum, faults = 0, list[str]()
     with bar("reading images", len(paths), " images") as progress:
-        for chunk, (pixels, new_aspects, new_hashes, bad) in zip(chunks, _in_parallel(missing, framing), strict=True):
-            faults += bad.values()
-            new = places[chunk] < 0
-            if old and not new.all():
-                new_pixels, pixels = pixels, old["pixels"][places[chunk]]
-                pixels[new], aspects[chunk] = new_pixels, old["aspects"][places[chunk]]
-                hashes[chunk] = old["hashes"][places[chunk]]
-            aspects[chunk][new], hashes[chunk][new] = new_aspects, new_hashes
+        for start, images in zip(starts, _in_parallel(chunks, framing), strict=True):
+            own_places = places[start : start + step]
+            progress.update(len(own_places))
+            faults += images.faults.values()
+            if faults:
+                continue
+            if kept and own_places.max() >= 0:
+                new = zip(np.cumsum(own_places < 0) - 1, own_places, strict=True)
+                images = Images.joined([images.of_file(at) if place < 0 else kept.of_file(place) for at, place in new])
+            if (needed := int(images.facts["type"].max())) > least_type and facts:
+                raise _NeedsWiderType(needed)
+            least_type = max(least_type, needed)
+            pixels = np.ascontiguousarray(images.pixels, TYPES[least_type])
             checksum = crc32(pixels.reshape(-1).data, checksum)
-            progress.update(len(pixels))
-            if not faults:
-                yield "pixels", pixels
+            facts.append(images.facts)
+            levels.append(images.levels)
+            yield "pixels", pixels
     if faults:
         raise BadImages(*faults)
-    yield "aspects", aspects
-    yield "hashes", hashes
+    yield from (("facts", each.view(np.uint8)) for each in facts)
+    yield "levels", np.concatenate(levels)
     yield "checksum", np.array([checksum])
 
 
@@ -79,14 +99,17 @@ def _places(stamps: Array, old: Array) -> Array:
 
 
 def streamed_images(paths: Sequence[str], framing: Framing) -> Iterator[tuple[list[str], Array]]:
-    """Chunks of paths and their pixels, with no cache. Bad images are left out, and raised at the end."""
+    """Chunks of page names and the model's inputs, with no cache. Bad images are left out, and raised at the end."""
     step = _chunk_length(paths, framing)
-    chunks = [paths[start : start + step] for start in range(0, len(paths), step)]
+    chunks: list[_Chunk] = [(paths[start : start + step], None) for start in range(0, len(paths), step)]
     faults: list[str] = []
-    for chunk, (pixels, _, _, bad) in zip(chunks, _in_parallel(chunks, framing), strict=True):
-        faults += bad.values()
-        if good := [number for number in range(len(chunk)) if number not in bad]:
-            yield [chunk[number] for number in good], pixels[good]
+    for (chunk, _), images in zip(chunks, _in_parallel(chunks, framing.for_decoding()), strict=True):
+        read = [path for number, path in enumerate(chunk) if number not in images.faults]
+        names: list[str] = [images.name(read, row) for row in range(len(images.facts))]
+        inputs, misfits = as_inputs(images, framing, names.__getitem__)
+        faults += [*images.faults.values(), *misfits.values()]
+        if good := [row for row in range(len(names)) if row not in misfits]:
+            yield [names[row] for row in good], inputs[good]
     if faults:
         raise BadImages(*faults)
 
@@ -97,17 +120,17 @@ def _chunk_length(paths: Sequence[str], framing: Framing) -> int:
     return int(np.clip(_CHUNK_BYTES // max(file_bytes, prod(framing.shape)), 1, _CHUNK_FILES))
 
 
-def _in_parallel(chunks: Sequence[Sequence[str]], framing: Framing) -> Iterator[Images]:
+def _in_parallel(chunks: Sequence[_Chunk], framing: Framing) -> Iterator[Images]:
     from convgen.data.images.files import read_images
 
-    if sum(map(bool, chunks)) <= 1:
-        yield from (read_images(chunk, framing) for chunk in chunks)
+    if sum(bool(paths) for paths, _ in chunks) <= 1:
+        yield from (read_images(paths, framing, turns) for paths, turns in chunks)
         return
-    with _workers(sum(map(len, chunks))) as (pool, count):
+    with _workers(sum(len(paths) for paths, _ in chunks)) as (pool, count):
         waiting: deque[Future[Images]] = deque()
-        for chunk in chunks:
+        for paths, turns in chunks:
             with _interrupts_blocked():
-                waiting.append(pool.submit(read_images, chunk, framing))
+                waiting.append(pool.submit(read_images, paths, framing, turns))
             if len(waiting) > 2 * count:
                 yield waiting.popleft().result()
         while waiting:
@@ -120,7 +143,7 @@ def _workers(files: int) -> Iterator[tuple[Executor, int]]:
 
     import loky  # type: ignore[import-untyped]
 
-    cores = loky.cpu_count()
+    cores = usable_cores()
     processes = 0 if current_process().daemon else min(cores, files // _FILES_FOR_A_PROCESS)  # daemons may have none
     if processes < 2:
         threads = ThreadPoolExecutor(cores)

@@ -1,141 +1,154 @@
-"""Single images: from a file to what a viewer shows, in the model's shape, and from an output back to a file."""
+"""Single images: from a file to the model's shape, and from an output back to an image."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-from xxhash import xxh3_64
+from PIL import Image, UnidentifiedImageError
+from xxhash import xxh3_64, xxh3_64_intdigest
 
+from convgen.data.images.bands import Bands, stacked
+from convgen.data.images.colours import default_palette
 from convgen.data.images.faults import BadImages
-from convgen.data.images.framing import MODES, Framing, Images, NotIndices
+from convgen.data.images.formats import pages_in
+from convgen.data.images.framing import Framing
+from convgen.data.images.mask_pixels import mask_values, target_facts
+from convgen.data.images.page import Page, memory_for, turned, turned_size
+from convgen.data.images.records import FACTS, NO_LEVELS, TYPES, Facts, Images, NotIndices, PageName
+from convgen.data.images.resizing import framed
+from convgen.data.images.units import as_inputs
 from convgen.data.schema import Colour, Schema
 from convgen.runtime.engine import Array
 
-# Pillow warns of odd metadata and of large photos, and reads them well.
-warnings.filterwarnings("ignore", module=r"PIL\.")
-
-# Pillow knows more, but some of its readers start other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
-_SPARE_DETAIL = 2  # a shortcut may shrink a photo to this many times its final size
+_SPARE_DETAIL = 2  # a JPEG may be decoded at only so many times its final size
+_HASHED_BYTES = 1 << 16  # at a time
 
 
 @contextmanager
-def opened(path: str) -> Iterator[Image.Image]:
-    """Whatever goes wrong with the image inside this block is an error that names it."""
+def opened(path: str) -> Iterator[IO[bytes]]:
+    """Whatever goes wrong with the image inside this block is an error that names it. Decoders raise all kinds."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
-            yield image
+        with open(path, "rb") as file:  # noqa: PTH123 (faster)
+            yield file
+    except NotIndices:
+        raise
     except UnidentifiedImageError:
         raise BadImages(f"{path} is damaged, or not an image of a known kind. Replace or remove it") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise BadImages(f"cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from None
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        raise BadImages(f"cannot read the image {path}: {cause}") from None
 
 
-def read_images(paths: Sequence[str], framing: Framing) -> Images:
-    pixels, aspects = np.zeros((len(paths), *framing.shape), np.uint8), np.ones(len(paths), np.float32)
-    hashes, faults = np.zeros(len(paths), np.uint64), {}
+def read_images(paths: Sequence[str], framing: Framing, turns: Sequence[int] | None = None) -> Images:
+    """Every page of each file. `turns` are EXIF orientations, for the files that have none of their own."""
+    pixels, facts, levels, faults = [np.empty((0, *framing.shape), np.uint8)], [], [NO_LEVELS], {}
     for number, path in enumerate(paths):
         try:
-            aspects[number], pixels[number] = read_image(path, framing)
-            hashes[number] = xxh3_64(Path(path).read_bytes()).intdigest()
+            with opened(path) as file:
+                digest = _hash(file)
+                pages = _read_pages(file, framing, 1 if turns is None else turns[number])
         except BadImages as error:
             faults[number] = str(error)
-    return Images(pixels, aspects, hashes, faults)
+            continue
+        for page, (values, page_levels, page_facts) in enumerate(pages):
+            pixels.append(values[None])
+            levels.append(page_levels)
+            page_hash = xxh3_64_intdigest(digest.to_bytes(8), page) if page else digest
+            facts.append((*page_facts[:-4], len(page_levels), page, page_hash, TYPES.index(values.dtype)))
+    joined = np.empty((len(facts), *framing.shape), np.result_type(*{each.dtype for each in pixels}))
+    return Images(np.concatenate(pixels, out=joined), np.array(facts, FACTS), np.concatenate(levels), faults)
 
 
-def read_image(path: str, framing: Framing) -> tuple[float, Array]:
-    """Its width over its height as a viewer shows it, and its bytes."""
-    with opened(path) as image:
-        aspect, framed = _framed(image, framing)
-        return aspect, framed.transpose(2, 0, 1)
+def page_names(path: str, framing: Framing) -> list[PageName]:
+    """A name for each sample in a file."""
+    with opened(path) as file:
+        pages = _pages(file, framing)[: 1 if framing.version == 1 else None]
+    return [PageName.of(path, number, len(pages), page.size[::-1]) for number, page in enumerate(pages)]
 
 
-def image_size(path: str | Path) -> tuple[int, int]:
+def read_image(name: str, framing: Framing) -> tuple[float, Array]:
+    """Its width over its height as a viewer shows it, and the model's input. One of several pages needs a PageName."""
+    path, page = (name.path, name.page) if isinstance(name, PageName) else (name, None)
+    with opened(path) as file:
+        (pixels, _, facts), *others = _read_pages(file, framing.for_decoding(), only=page)
+        if others:
+            raise ValueError(f"it has {len(others) + 1} pages, where one image is needed")
+    inputs, faults = as_inputs(Images(pixels[None], np.array([facts], FACTS), NO_LEVELS), framing, lambda _: name)
+    if faults:
+        raise BadImages(*faults.values())
+    return facts.width / facts.height, inputs[0]
+
+
+def image_size(name: str | Path) -> tuple[int, int]:
     """The height and the width that a viewer shows."""
-    with opened(str(path)) as image:
-        return (image.width, image.height) if _lies_on_its_side(image) else (image.height, image.width)
+    if isinstance(name, PageName):
+        return name.size
+    with opened(str(name)) as file:
+        return pages_in(file, 1)[0].size[::-1]
 
 
-def _lies_on_its_side(image: Image.Image) -> bool:
-    """Pillow itself turns a TIFF."""
-    return image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+def _hash(file: IO[bytes]) -> int:
+    digest = xxh3_64()
+    while block := file.read(_HASHED_BYTES):
+        digest.update(block)
+    return digest.intdigest()
 
 
-def _framed(image: Image.Image, framing: Framing) -> tuple[float, Array]:
-    channels, rows, columns = framing.shape
-    aspect = image.width / image.height
-    least = _SPARE_DETAIL * max(rows, columns)
-    if not framing.mask and min(image.size) >= 2 * least:
-        image.draft(None, (least, least))
-    was_wide = image.width > image.height
-    ImageOps.exif_transpose(image, in_place=True)
-    if was_wide != (image.width > image.height):
-        aspect = 1 / aspect
-    image = _as_mask(image, framing) if framing.mask else _as_seen(image, MODES[channels])
-    box, (columns, rows), margins = framing.placement(*image.size)
-    if image.size != (columns, rows) or box != (0, 0, columns, rows):
-        method = Image.Resampling.NEAREST if framing.mask else Image.Resampling.BILINEAR
-        image = image.resize((columns, rows), method, box)
-    pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(rows, columns, -1)
-    if (rows, columns) != framing.shape[1:]:
-        pixels = np.pad(pixels, (*margins, (0, 0)), "symmetric" if framing.reflect else "constant")
-    return aspect, pixels
+def _pages(file: IO[bytes], framing: Framing) -> list[Page]:
+    channels, how = framing.shape[0], framing.image.pages
+    least_side = 0 if framing.is_mask else _SPARE_DETAIL * max(framing.shape[1:])
+    if framing.version == 1:
+        how = "samples"
+    return stacked(pages_in(file, None if how else channels, least_side), channels, how)
 
 
-def _as_seen(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-        values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its pixels are numbers outside 0 to {white}. Save such data as .npy")
-        image = Image.fromarray(as_bytes(values, (0, white)))
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        if not mode.endswith("A"):
-            shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-            if np.asarray(shown).min() == 255 and image.getbbox():  # drawn in white alone
-                shown = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
-            image = shown
-    return image if image.mode == mode else image.convert(mode)
+def _read_pages(
+    file: IO[bytes], framing: Framing, turn: int = 1, only: int | None = None
+) -> list[tuple[Array, Array, Facts]]:
+    """The pixels, levels and facts of each page, or of `only` that one."""
+    if framing.version == 1:
+        from convgen.data.images.version1 import first_page
+
+        return [first_page(file, framing)]
+    pages, results = _pages(file, framing), []
+    for page in pages if only is None else [pages[only]]:
+        if turn != 1 and page.orientation == 1:
+            page = _turned_page(page, turn)
+        with memory_for(page.size, page.bands * page.band_bytes):
+            results.append(_read_page(page, framing))
+    return results
 
 
-def _as_mask(image: Image.Image, framing: Framing) -> Image.Image:
-    """Its own numbers or, for three channels, its colours."""
-    if image.mode in ("LA", "RGBA") or (framing.shape[0] == 3 and image.has_transparency_data):
-        image = _painted_part(image)
-    if framing.shape[0] == 3:
-        return image.convert("RGB")
-    if image.mode == "P" and (own := palette_of(image)[: len(framing.palette)]) != framing.palette:
-        used = np.flatnonzero(image.histogram()[: len(own)])
-        if any(own[index] != framing.palette[index] for index in used):
-            raise NotIndices
-    values = np.asarray(image.convert("L") if image.mode == "1" else image)
-    if values.ndim == 3:
-        if (values != values[..., :1]).any():
-            raise NotIndices
-        values = values[..., 0]
-    if values.dtype != np.uint8:
-        values = np.where(values == 65535, 255, values)
-        if (values != values.clip(0, 255).round()).any():
-            raise ValueError("a mask's class numbers must be whole numbers from 0 to 255")
-    return Image.fromarray(values.astype(np.uint8))
+def _turned_page(page: Page, turn: int) -> Page:
+    return replace(page, size=turned_size(page.size, turn), load=lambda: turned(page.load(), turn), orientation=turn)
 
 
-def _painted_part(mask: Image.Image) -> Image.Image:
-    """What is transparent is the background, which is black. Black paint alone must then become white."""
-    values = np.array(mask.convert("RGBA"))
-    colours, clear = values[..., :3], values[..., 3] < 128
-    colours[clear] = 0
-    if clear.any() and not colours.any():
-        colours[~clear] = 255
-    return Image.fromarray(colours)
-
-
-def palette_of(image: Image.Image) -> tuple[Colour, ...]:
-    values = (image.getpalette() or []) if image.mode == "P" else []
-    return tuple(zip(values[::3], values[1::3], values[2::3], strict=True))
+def _read_page(page: Page, framing: Framing) -> tuple[Array, Array, Facts]:
+    (width, height), (channels, rows, columns) = page.size, framing.shape
+    if len(framing.flat_shape) == 1 and not framing.image.shape and width != height and width * height == rows**2:
+        raise ValueError(f"its pixels fill the input as they are. If they should, write `image shape={height}x{width}`")
+    pixels = page.load()
+    is_float = isinstance(pixels, np.ndarray) and pixels.dtype.kind == "f"
+    facts = Facts(width, height, page.white, is_float, page.orientation, page.bands, is_lossy=page.is_lossy)
+    if framing.is_mask:
+        values, levels, facts = mask_values(pixels, page, facts, two_classes=framing.role == "two-class masks")
+        return framed(values[..., None], framing), levels, facts
+    if framing.role == "targets":
+        facts = target_facts(pixels, page, facts)
+    bands = Bands(page, channels, framing.image)
+    result = framed(pixels, framing, bands)
+    if bands.has_blended:
+        facts = facts._replace(is_blended=True)
+        (top, bottom), (left, right) = framing.placement(width, height)[2]
+        if result[:, top : rows - bottom, left : columns - right].min() >= (page.white or 1):  # drawn in white alone
+            on_black = framed(pixels, framing, Bands(page, channels, framing.image, background=0))
+            result = on_black if on_black.any() else result
+    if is_float and not np.isfinite(result).all():
+        raise ValueError("some of its pixels are NaN or infinite. Fill them in")
+    return result, NO_LEVELS, facts
 
 
 def as_bytes(values: Array, pixel_range: tuple[float, float]) -> Array:
@@ -145,10 +158,10 @@ def as_bytes(values: Array, pixel_range: tuple[float, float]) -> Array:
 
 
 def as_image(array: Array, schema: Schema) -> Image.Image:
-    """Class numbers in rows and columns make a mask. With channels in front, bytes or targets make a picture."""
+    """Class numbers in rows and columns make a mask. With channels in front, pixels or targets make a picture."""
     if array.ndim == 2:
         return _mask(array, schema.palette)
-    pixels = array if array.dtype == np.uint8 else as_bytes(array, schema.pixel_range)
+    pixels = array if array.dtype in (np.uint8, np.uint16) else as_bytes(array, schema.pixel_range)
     return Image.fromarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1))
 
 
@@ -156,9 +169,7 @@ def _mask(classes: Array, palette: tuple[Colour, ...]) -> Image.Image:
     if classes.max() > 255:
         return Image.fromarray(classes.astype(np.uint16))
     image = Image.fromarray(classes.astype(np.uint8))
-    # The bits of a class's number, dealt out to red, green and blue from the top, give colours far apart.
-    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, count=9, bitorder="little")
-    colours = (bits.reshape(256, 3, 3) * [[128], [64], [32]]).sum(axis=1)
-    colours[: len(palette)] = np.reshape(palette, (-1, 3))
-    image.putpalette(colours.astype(np.uint8).tobytes())
+    colours = default_palette()
+    colours[: len(palette)] = np.reshape(palette[:256], (-1, 3))
+    image.putpalette(colours.tobytes())
     return image

@@ -1,29 +1,20 @@
 """Which part of an image a model sees, and at what size."""
 
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from math import isqrt, prod
+from typing import Literal, TypeAlias
 
+from convgen.data.images.options import ImageOptions, combined
 from convgen.data.needs import Needs, sizes
-from convgen.data.schema import Colour, Resize
+from convgen.data.schema import VERSION, Colour, Resize
 from convgen.errors import Error
-from convgen.runtime.engine import Array
 
 Box: TypeAlias = tuple[float, float, float, float]
 Margins: TypeAlias = tuple[int, int]
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
+_LEAST_SIDE = 8  # for an input with fewer axes to be taken for a grey image
 _LEAST_KEPT = 0.66  # of an image, for `resize auto` to crop it: 4:3 and 3:2 photos are cropped to a square
-
-
-class NotIndices(Exception):
-    """A mask has colours of its own, so its pixels' numbers do not mean what those of the others do."""
-
-
-class Images(NamedTuple):
-    pixels: Array
-    aspects: Array  # each file's width over its height
-    hashes: Array  # of each file's bytes
-    faults: dict[int, str]  # by the numbers of those that could not be read
 
 
 @dataclass(frozen=True)
@@ -33,19 +24,38 @@ class Framing:
     shape: tuple[int, ...]  # channels, rows, columns
     resize: Resize
     window: tuple[int, ...]  # rows and columns of the model's input, so that a target shows what its input shows
-    mask: bool = False
-    palette: tuple[Colour, ...] = ()  # what masks' indices stand for
-    reflect: bool = False  # whether padding mirrors the image, or is black
+    role: Literal["inputs", "targets", "masks", "two-class masks"] = "inputs"
+    image: ImageOptions = field(default_factory=ImageOptions)
+    version: int = VERSION
+    palette: tuple[Colour, ...] = ()  # what masks' indices stand for, in version 1
+    flat_shape: tuple[int, ...] = ()  # the model's input, where that has fewer axes than `shape`
+    channels_last: bool = False  # in that input
 
     @staticmethod
     def of_inputs(needs: Needs, origin: object) -> "Framing":
-        if not fits_images(needs.input_shape):
+        options, given = _options(needs), needs.input_shape
+        flat_shape = given if len(given) < 3 else ()
+        shape = (flat_shape and options.shape) or ((isqrt(given[0]),) * 2 if len(given) == 1 else given)
+        shape = (1, *shape) if len(shape) == 2 else shape
+        is_too_small = flat_shape and not options.shape and min(shape[1:], default=0) < _LEAST_SIDE
+        if len(shape) != 3 or prod(shape) != prod(given) or is_too_small:
             raise Error(
-                f"{origin} holds images, but the model's input is {sizes(needs.input_shape)}. "
-                "Images need an input such as 3x64x64, or 1x64x64 for grey; `flatten` may follow it"
+                f"{origin} holds images, but the model's input is {sizes(given)}. Give it an input such as 3x64x64, "
+                "which `flatten` may follow, or say which image a flat input holds, as in `image shape=3x32x32`"
             )
-        reflect = needs.gives_map or needs.may_copy_input or needs.schema.kind in ("mask", "image", "input")
-        return Framing(needs.input_shape, needs.resize, needs.input_shape[1:], reflect=reflect)
+        is_last = (needs.channel_axis or needs.schema.channel_axis) == "last" and bool(flat_shape)
+        return Framing(shape, needs.resize, shape[1:], "inputs", options, needs.schema.version, (), flat_shape, is_last)
+
+    @property
+    def is_mask(self) -> bool:
+        return self.role in ("masks", "two-class masks")
+
+    def for_decoding(self) -> "Framing":
+        """Without what is applied to the decoded pixels, so that it does not count towards the cache's key."""
+        image = replace(self.image, white=None, raw=None, file_white=None, targets=None, target_white=None)
+        if self.shape[0] % 2 == 0 and not image.transparency:
+            image = replace(image, transparency=None)
+        return replace(self, image=image, channels_last=False)
 
     def box(self, width: int, height: int) -> Box:
         """The left, top, right and bottom of what the model sees, in the image's pixels. Padding lies outside it."""
@@ -79,5 +89,19 @@ def _margins(start: float, end: float, length: int, count: int) -> Margins:
     return before, min(max(0, round((end - length) / pixel)), count - 1 - before)
 
 
+def _options(needs: Needs) -> ImageOptions:
+    stated, known = needs.image, needs.schema.image
+    if stated.white or stated.raw:
+        known = replace(known, white=None, raw=None)
+    options = combined(stated, known)
+    means = needs.input_mean
+    if not options.white and not options.raw and means and all(mean == 0 or 1 < mean <= 255 for mean in means):
+        options = replace(options, white=255)
+    # A plain margin would be free marks for a map. A mirrored one is as hard as the image, and its labels are true.
+    is_map = needs.gives_map or needs.may_copy_input
+    return replace(options, padding=stated.padding or ("reflect" if is_map else known.padding or "zeros"))
+
+
 def fits_images(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and shape[0] in MODES
+    """Whether it has channels, rows and columns."""
+    return len(shape) == 3

@@ -1,51 +1,50 @@
-"""Makes samples of image files, wherever they were found."""
+"""Makes samples of image files, wherever they were found. Each page of a file is a sample."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from convgen.data.dataset import Split
-from convgen.data.images.decoding import Decoded, cached_images
+from convgen.data.images.decoding import cached_images
 from convgen.data.images.faults import BadImages, noted_in
-from convgen.data.images.framing import Framing, fits_images
-from convgen.data.images.masks import read_masks
+from convgen.data.images.framing import Framing
+from convgen.data.images.masks import Masks
+from convgen.data.images.options import ImageOptions, combined
+from convgen.data.images.records import Images
+from convgen.data.images.units import as_inputs, decided, in_unit
 from convgen.data.names import stems
 from convgen.data.needs import Needs, sizes
 from convgen.data.roles import MASK_WORDS
 from convgen.data.schema import Schema
 from convgen.errors import Error
-from convgen.progress import note
 from convgen.runtime.engine import Array
 
-_IMAGES_SEEN = 64
-_NEARLY_BLACK = 16  # the white of a 12-bit camera, in a 16-bit file
+_OTHER_PROPORTIONS = 0.05  # the least difference that is more than rounding
 
 
-def image_split(source: Path, paths: Sequence[str], targets: Array | None, schema: Schema, needs: Needs) -> Split:
-    """With no targets, the images are their own."""
-    images = _input_images(source, paths, needs)
-    targets = images.pixels if targets is None else targets
-    split = Split(images.pixels, targets, str(source), schema, paths.__getitem__, checksum=images.checksum)
-    return replace(split, paths=paths, file_hashes=images.hashes)
+def image_split(
+    source: Path,
+    paths: Sequence[str],
+    targets: Array | None,
+    schema: Schema,
+    needs: Needs,
+    groups: Array | None = None,
+) -> Split:
+    """`targets` and `groups` have a row for each file. With no targets, the images are their own."""
+    framing = Framing.of_inputs(needs, source)
+    images = cached_images(source, paths, framing)
+    split = _split_of(source, paths, images, framing, schema, groups)
+    if targets is None:
+        return split
+    return replace(split, targets=targets if len(split) == len(paths) else targets[images.files])
 
 
-def _input_images(source: Path, paths: Sequence[str], needs: Needs) -> Decoded:
-    images = cached_images(source, paths, Framing.of_inputs(needs, source))
-    if (brightest := _brightest(images)) <= _NEARLY_BLACK:
-        note(
-            f"the images of {source} are nearly black: their pixels reach only {brightest} of 255. "
-            "If they use a small part of 16 bits, stretch them to all of it, or save them as .npy"
-        )
-    return images
-
-
-def _brightest(images: Decoded) -> int:
-    return int(images.pixels[:: len(images.pixels) // _IMAGES_SEEN + 1].max())
-
-
-def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: str, needs: Needs) -> Split:
+def pair_split(
+    source: Path, paths: Sequence[str], twins: Sequence[str], name: str, needs: Needs, groups: Array | None = None
+) -> Split:
     """`name` is that of the targets' folder or column, which tells masks from pictures where the model does not."""
     framing, shape = Framing.of_inputs(needs, source), needs.output_shape
     for given, made in zip(framing.window, shape[1:], strict=True):
@@ -54,25 +53,148 @@ def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: s
                 f"the model turns {sizes(framing.window)} pixels into {sizes(shape[1:])}, so the targets for {source} "
                 "would not line up with them. Give its convolutions `pad=same`"
             )
-    faults: list[str] = []
+    faults, turns = list[str](), None
+    orientation = combined(needs.mask, needs.schema.mask).orientation
     with noted_in(faults):
-        images = _input_images(source, paths, needs)
+        images = cached_images(source, paths, framing)
+        split = _split_of(source, paths, images, framing, Schema(), groups)
+        turns = images.facts["orientation"][images.page_starts[:-1]] if orientation == "stored" else None
     with noted_in(faults):
-        targets, schema = _target_images(source, twins, name, needs)
+        targets, schema = _Targets(source, twins, framing, needs, turns).read(name)
     if not faults:
-        unlike = np.flatnonzero(np.abs(np.log(images.aspects / targets.aspects)) > 0.05).tolist()
-        faults = [f"{paths[at]} and {twins[at]} have other proportions. Is one of them turned or cut?" for at in unlike]
+        may_be_turned = not orientation and framing.version > 1
+        faults = _unlike_pairs(paths, images, twins, targets, may_be_turned=may_be_turned)
     if faults:
         raise BadImages(*faults)
-    split = Split(images.pixels, targets.pixels, str(source), schema, paths.__getitem__, checksum=images.checksum)
-    return replace(split, paths=paths, file_hashes=images.hashes, other_files=twins)
+    image = replace(split.schema.image, target_white=schema.image.target_white)
+    schema = replace(schema, image=image, mask=replace(schema.mask, orientation=orientation))
+    return replace(split, targets=targets.pixels, schema=schema, other_files=twins)
 
 
-def _target_images(source: Path, paths: Sequence[str], name: str, needs: Needs) -> tuple[Decoded, Schema]:
-    shape = needs.output_shape
-    if needs.wants == "classes" or needs.schema.kind == "mask" or stems(name) & MASK_WORDS or not fits_images(shape):
-        return read_masks(source, paths, needs)
-    pictures = cached_images(source, paths, replace(Framing.of_inputs(needs, source), shape=shape), "targets")
-    if not needs.known and 0 < _brightest(pictures) < needs.classes:  # class numbers, as in a folder `gt`
-        return read_masks(source, paths, needs)
-    return pictures, Schema("image")
+def _split_of(
+    source: Path, paths: Sequence[str], images: Images, framing: Framing, schema: Schema, groups: Array | None
+) -> Split:
+    """With the images as their own targets."""
+    name, channels = partial(images.name, paths), framing.shape[0]
+    options = ImageOptions() if framing.version == 1 else decided(images, framing.image, channels)
+    inputs, faults = as_inputs(images, replace(framing, image=options), name)
+    if faults:
+        raise BadImages(*faults.values())
+    has_pages = len(inputs) > len(paths)
+    return Split(
+        inputs,
+        inputs,
+        str(source),
+        replace(schema, image=replace(options, target_white=options.white)),
+        name,
+        checksum=images.checksum if np.may_share_memory(inputs, images.pixels) else None,
+        paths=[paths[file] for file in images.files] if has_pages else paths,
+        file_hashes=np.ascontiguousarray(images.facts["hash"]),
+        groups=groups[images.files] if has_pages and groups is not None else groups,
+        left_out=_left_out(paths, images, options),
+    )
+
+
+def _left_out(paths: Sequence[str], images: Images, options: ImageOptions) -> tuple[str, ...]:
+    kinds = {"the transparency (shown on a plain background)": images.facts["is_blended"]}
+    if options.bands:
+        kinds[f"all bands but {[*options.bands]}"] = images.facts["bands"] > len({*options.bands})
+    return tuple(
+        f"{what} of {rows.sum():,} image{'s' * (rows.sum() > 1)}, such as {images.name(paths, int(rows.argmax()))}"
+        for what, rows in kinds.items()
+        if rows.any()
+    )
+
+
+def _unlike_pairs(
+    paths: Sequence[str], images: Images, twins: Sequence[str], targets: Images, *, may_be_turned: bool
+) -> list[str]:
+    pages, twin_pages = np.diff(images.page_starts), np.diff(targets.page_starts)
+    if unlike := np.flatnonzero(pages != twin_pages).tolist():
+        return [f"{paths[at]} has {pages[at]} pages, but {twins[at]} has {twin_pages[at]}" for at in unlike]
+    own, theirs = images.facts, targets.facts
+    ratios = np.log(own["width"] / own["height"] * theirs["height"] / theirs["width"])
+    is_unlike = np.abs(ratios) > _OTHER_PROPORTIONS
+    # After a quarter turn, only a target that was drawn on what a viewer shows has its proportions.
+    is_oblong = np.abs(np.log(own["width"] / own["height"])) > _OTHER_PROPORTIONS
+    is_settled = (own["orientation"] > 4) & is_oblong & ~is_unlike
+    is_unclear = (own["orientation"] != 1) & (theirs["orientation"] == 1) & ~is_settled & may_be_turned
+    faults = []
+    for row in np.flatnonzero(is_unlike | is_unclear).tolist():
+        image, target = images.name(paths, row), targets.name(twins, row)
+        if not is_unclear[row]:
+            faults.append(f"{image} and {target} have other proportions. Is one of them turned or cut?")
+            continue
+        shown = "`mask orientation=shown` if it was drawn on the photo as a viewer shows it, or " * (not is_unlike[row])
+        faults.append(
+            f"{image} is turned by its EXIF orientation, and {target} is not. "
+            f"Write {shown}`mask orientation=stored` if it lies on the photo's pixels as they are stored"
+        )
+    return faults
+
+
+class _Targets:
+    """Reads target files as masks or as images."""
+
+    def __init__(self, source: Path, paths: Sequence[str], inputs: Framing, needs: Needs, turns: Array | None) -> None:
+        self._source, self._paths, self._needs, self._turns, self._inputs = source, paths, needs, turns, inputs
+        # The options on bands and units are about the inputs.
+        image = ImageOptions(padding=inputs.image.padding)
+        self._framing = Framing(needs.output_shape, inputs.resize, inputs.window, "targets", image, inputs.version)
+
+    def read(self, name: str) -> tuple[Images, Schema]:
+        needs = self._needs
+        kind = needs.image.targets or ("masks" if needs.mask.has_encoding else None)
+        if not kind and needs.schema.kind in ("mask", "image"):
+            kind = "masks" if needs.schema.kind == "mask" else "images"
+        if needs.wants == "classes" and needs.image.targets == "images":
+            raise Error(
+                "the model gives classes, so its targets are masks. For `image targets=images`, end it in a conv"
+            )
+        if needs.wants == "classes" or kind == "masks" or (not kind and stems(name) & MASK_WORDS):
+            return self._masks()
+        try:
+            images = cached_images(self._source, self._paths, self._framing, self._turns)
+        except BadImages:
+            if kind or needs.output_shape[0] in (1, 3):
+                raise
+            return self._masks()  # their one band fills no other number of channels
+        return self._masks() if not kind and self._are_masks(images) else self._images(images)
+
+    def _are_masks(self, images: Images) -> bool:
+        """As images, they would be all but black, have a palette's colours turned to grey, or be a mask all the same."""
+        facts, needs = images.facts, self._needs
+        is_one_share = needs.wants == "shares" and needs.output_shape[0] == 1
+        if is_one_share and (facts["is_black_and_white"] | facts["has_palette"]).all():
+            return True
+        peaks = facts["peak"]
+        return bool(peaks.max() > 0 and ((peaks < needs.classes) | (peaks == needs.ignore)).all()) or (
+            needs.output_shape[0] > 4 and bool((facts["bands"] != needs.output_shape[0]).any())
+        )
+
+    def _masks(self) -> tuple[Images, Schema]:
+        needs = self._needs
+        framing = replace(self._framing, shape=(1, *needs.output_shape[1:]))
+        framing = replace(framing, role="two-class masks" if needs.classes == 2 else "masks")
+        if framing.version == 1:
+            from convgen.data.images.version1 import read_masks
+
+            return read_masks(self._source, self._paths, framing, needs), Schema("mask", palette=needs.schema.palette)
+        masks = cached_images(self._source, self._paths, framing, self._turns)
+        classes, schema = Masks(masks, partial(masks.name, self._paths), needs).classes()
+        return replace(masks, pixels=classes), schema
+
+    def _images(self, images: Images) -> tuple[Images, Schema]:
+        if self._framing.version == 1:
+            return images, Schema("image")
+        known, inputs = self._needs.schema, self._inputs.image
+        is_raw = (
+            known.kind == "image" and known.image.padding and not known.image.target_white and not inputs.target_white
+        )
+        white = inputs.target_white or (known.image.white if known.kind in ("image", "input") and not is_raw else None)
+        options = decided(images, ImageOptions(white=white, raw=bool(is_raw)), 0)
+        pixels, faults = in_unit(images, options, partial(images.name, self._paths))
+        if faults:
+            name = images.name(self._paths, next(iter(faults)))
+            raise Error(f"{name} is not in the other targets' units, 0 to {options.white:g}. Save them all in one type")
+        return replace(images, pixels=pixels), Schema("image", image=ImageOptions(target_white=options.white))

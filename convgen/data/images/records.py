@@ -1,0 +1,100 @@
+"""Decoded images, with what each file told of itself. These are what the cache holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, get_type_hints
+
+import numpy as np
+
+from convgen.runtime.engine import Array
+
+TYPES = tuple(map(np.dtype, (np.uint8, np.float32, np.float64)))  # of pixels; each holds those before it exactly
+NO_LEVELS = np.empty((0, 2), np.int32)
+
+
+class NotIndices(Exception):
+    """For version 1: a mask has colours of its own, so its indices do not mean what those of the others do."""
+
+
+class PageName(str):
+    """A file's path or, if it has several pages, `PATH:PAGE`, from 0. Reading it by this name gives that page."""
+
+    path: str
+    page: int
+    size: tuple[int, int]  # the height and the width that a viewer shows
+
+    @staticmethod
+    def of(path: str, page: int, pages: int, size: tuple[int, int]) -> "PageName":
+        name = PageName(f"{path}:{page}" if pages > 1 else path)
+        name.path, name.page, name.size = path, page, size
+        return name
+
+
+class Facts(NamedTuple):
+    """Of one page at its full size."""
+
+    width: int
+    height: int
+    white: float = 255  # 0 if the file's type has none
+    is_float: bool = False
+    orientation: int = 1  # EXIF's
+    bands: int = 0
+    is_blended: bool = False  # with a background, where it is transparent
+    is_lossy: bool = False
+    has_palette: bool = False
+    # Of targets.
+    peak: float = np.inf  # the highest grey or index; infinite for colours and floats
+    is_black_and_white: bool = False
+    has_greys: bool = False  # some areas are neither black nor `peak`, and are no soft edges
+    # Set by the reader of the whole file.
+    levels: int = 0  # how many rows of `Images.levels` are this page's
+    page: int = 0
+    hash: int = 0  # of the file's bytes and the page's number
+    type: int = 0  # the first of `TYPES` that holds its pixels
+
+
+_FIELD_TYPES = {"hash": np.uint64, "white": np.float64, "peak": np.float64}
+_SMALL_TYPES = {float: np.float32, int: np.int32, bool: np.bool_}
+FACTS = np.dtype([(name, _FIELD_TYPES.get(name, _SMALL_TYPES[kind])) for name, kind in get_type_hints(Facts).items()])
+
+
+@dataclass(frozen=True)
+class Images:
+    """A row of `pixels` and of `facts` for each page, file after file."""
+
+    pixels: Array  # in the file's own numbers; for a mask, its greys, indices or packed colours
+    facts: Array
+    levels: Array  # page after page, each value in a mask at its full size, and that value's packed colour
+    faults: dict[int, str] = field(default_factory=dict)  # by the numbers of the files that could not be read
+    checksum: int | None = None  # of `pixels`
+
+    @cached_property
+    def files(self) -> Array:
+        """For each page, the number of its file among those that were read."""
+        return np.cumsum(self.facts["page"] == 0) - 1
+
+    @cached_property
+    def page_starts(self) -> Array:
+        """Each file's first row, and then the end."""
+        return np.append(np.flatnonzero(self.facts["page"] == 0), len(self.facts))
+
+    @cached_property
+    def level_starts(self) -> Array:
+        """Each page's first row of `levels`, and then the end."""
+        return np.append(0, np.cumsum(self.facts["levels"]))
+
+    def name(self, paths: Sequence[str], row: int) -> PageName:
+        file, facts = self.files[row], self.facts[row]
+        pages, size = self.page_starts[file + 1] - self.page_starts[file], (int(facts["height"]), int(facts["width"]))
+        return PageName.of(paths[file], int(facts["page"]), pages, size)
+
+    def of_file(self, number: int) -> "Images":
+        start, end = self.page_starts[number : number + 2]
+        levels = self.levels[self.level_starts[start] : self.level_starts[end]]
+        return Images(self.pixels[start:end], self.facts[start:end], levels)
+
+    @staticmethod
+    def joined(parts: Sequence["Images"]) -> "Images":
+        pixels, facts, levels = zip(*((each.pixels, each.facts, each.levels) for each in parts), strict=True)
+        return Images(np.concatenate(pixels), np.concatenate(facts, dtype=FACTS), np.concatenate(levels))
