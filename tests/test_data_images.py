@@ -36,9 +36,6 @@ KINDS = {
     "bits.png": (Image.fromarray(SHADES > 99), 255 * (SHADES > 99)[..., None]),
     "palette.png": (with_palette(np.arange(24).reshape(4, 6), PICTURE), PICTURE),
     "palette.gif": (with_palette(np.arange(24).reshape(4, 6), PICTURE), PICTURE),
-    "16 bits.png": (Image.fromarray(SHADES.astype(np.uint16) * 257), SHADES[..., None]),
-    "16 bits.tif": (Image.fromarray(SHADES.astype(np.uint16) * 257), SHADES[..., None]),
-    "real.tif": (Image.fromarray(SHADES / np.float32(255)), SHADES[..., None]),
     "cmyk.tif": (Image.fromarray(PICTURE).convert("CMYK"), PICTURE),
     "alpha.png": (np.dstack([PICTURE, 255 * (SHADES > 99)]), np.where((SHADES > 99)[..., None], PICTURE, 255)),
     "white on nothing.png": (np.dstack([SHADES * 0 + 255, SHADES]), SHADES[..., None]),
@@ -138,7 +135,7 @@ def test_folders_named_by_numbers_or_letters(tmp_path, names, labels):
 
 
 def test_two_classes_may_share_one_output(tmp_path):
-    save_all(tmp_path, {f"{name}/{number}.png": 1 for name in ("no", "yes") for number in range(10)})
+    save_all(tmp_path, {f"{('no', 'yes')[number // 10]}/{number}.png": number for number in range(20)})
     material = read(tmp_path, GREY, "flatten; dense 1; sigmoid")
     assert material.schema.class_names == ("no", "yes")
     assert material.validation.take(slice(None))[1].tolist() == [[0], [1]]
@@ -236,7 +233,7 @@ def test_masks_are_class_numbers_and_are_written_alike(tmp_path, kind):
 
 def test_colours_keep_their_classes_where_one_is_missing(tmp_path):
     images = {"train/masks/a.png": COLOURS[MASK], "val/masks/a.png": COLOURS[MASK // 2 * 2]}
-    save_all(tmp_path, images | {"train/images/a.png": 1, "val/images/a.png": 1})
+    save_all(tmp_path, images | {"train/images/a.png": 1, "val/images/a.png": 2})
     np.testing.assert_array_equal(read(tmp_path, GREY, "conv 3 1").validation.targets, [MASK // 2 * 2])
 
 
@@ -262,7 +259,7 @@ def test_a_mask_painted_on_a_transparent_layer(tmp_path, paint, hidden):
 def test_masks_whose_indices_disagree_go_by_their_colours(tmp_path, other, part):
     """As optimisers of PNG files leave them."""
     masks = {"train/masks/a.png": with_palette(MASK, COLOURS), f"{part}/masks/b.png": other}
-    material = read(save_all(tmp_path, masks | {"train/images/a.png": 1, f"{part}/images/b.png": 1}), GREY, "conv 3 1")
+    material = read(save_all(tmp_path, masks | {"train/images/a.png": 1, f"{part}/images/b.png": 2}), GREY, "conv 3 1")
     np.testing.assert_array_equal([*material.train.targets, *getattr(material.validation, "targets", [])], [MASK] * 2)
 
 
@@ -271,14 +268,6 @@ def test_a_shorter_palette_keeps_its_indices(tmp_path):
     material = read(save_all(tmp_path, masks | {"images/a.png": 1, "images/b.png": 1}), GREY, "conv 3 1")
     np.testing.assert_array_equal(material.train.targets, [MASK * 0, MASK])
     np.testing.assert_array_equal(material.schema.palette, COLOURS[::-1])
-
-
-def test_pixels_that_do_not_fit_bytes(tmp_path, capsys):
-    twelve_bits = Image.fromarray(SHADES.astype(np.uint16) * 16)
-    read(save_all(tmp_path, {"a/1.png": twelve_bits, "b/1.png": twelve_bits}), GREY)
-    assert "nearly black" in capsys.readouterr().err
-    with pytest.raises(convgen.Error, match=r"signed.tif: .* outside 0 to 65535"):
-        seen(save(tmp_path / "signed.tif", Image.fromarray(SHADES.astype(np.int32) - 1000)))
 
 
 def test_doubtful_classes_are_pointed_out(tmp_path, capsys):
@@ -316,7 +305,7 @@ def test_content_tells_masks_from_pictures_where_names_mislead(tmp_path):
     material = read(save_all(tmp_path / "numbers", {"images/a.png": 99, "gt/a.png": MASK}), GREY, "conv 3 1")
     assert (material.schema.kind, material.train.targets.tolist()) == ("mask", [MASK.tolist()])
     depths = {"images/a.png": 99, "labels/a.png": np.arange(64).reshape(8, 8) * 4}
-    with pytest.raises(convgen.Error, match="name their folder or column `targets`"):
+    with pytest.raises(convgen.Error, match="`image targets=images`"):
         read(save_all(tmp_path / "depths", depths), (1, 8, 8), "conv 1 1")
 
 

@@ -19,7 +19,12 @@ _MOST_POINTS = 2000
 
 def image(array: Array, schema: Schema) -> str:
     """A mask, or a map in the targets' units."""
-    return _url(as_image(array, schema))
+    if array.ndim == 3 and len(array) > 4:
+        return sample(array)
+    picture = as_image(array, schema)
+    if array.ndim == 3 and picture.mode.startswith("I"):  # 16-bit images seldom fill their range
+        return sample(array)
+    return _url(picture)
 
 
 def sample(array: Array, *limits: Array) -> str:

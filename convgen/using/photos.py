@@ -9,7 +9,7 @@ import numpy as np
 
 from convgen.data.images.decoding import streamed_images
 from convgen.data.images.faults import past_bad_images
-from convgen.data.images.files import image_size, read_image
+from convgen.data.images.files import image_size, page_names, read_image
 from convgen.data.images.framing import Framing
 from convgen.data.needs import Needs
 from convgen.errors import Error
@@ -41,10 +41,11 @@ class PhotoRunner:
 
     def outputs(self, paths: list[str]) -> Iterator[PhotoOutputs]:
         framing = Framing.of_inputs(self._needs, paths[0])
+        pages = (page for path in paths for page in page_names(path, framing))
         if self._any_size:
-            return past_bad_images(self._at_full_size(self._any_size, path, framing) for path in paths)
+            return past_bad_images(self._at_full_size(self._any_size, page, framing) for page in pages)
         if framing.resize == "crop":
-            return past_bad_images(self._in_crops(path, framing) for path in paths)
+            return past_bad_images(self._in_crops(page, framing) for page in pages)
         return self._in_one_piece(paths, framing)
 
     def _in_one_piece(self, paths: list[str], framing: Framing) -> Iterator[PhotoOutputs]:

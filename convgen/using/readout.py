@@ -82,9 +82,9 @@ class Readout:
             return scores.argmax(axis=1).astype(np.min_scalar_type(len(self.names)))  # type: ignore[no-any-return]
         if not is_drawn:
             return scores
-        from convgen.data.images.files import as_bytes
+        from convgen.data.images.files import as_pixels
 
-        return as_bytes(scores, self.schema.pixel_range)
+        return as_pixels(scores, self.schema)
 
 
 class Predictor:

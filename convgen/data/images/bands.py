@@ -23,7 +23,7 @@ def stacked(pages: list[Page], channels: int, how: str | None) -> list[Page]:
     if not how and channels == 3:
         raise ValueError(
             "its 3 grey pages may be 3 images, or the channels of one. "
-            "Write `image pages=samples` or `image pages=channels`"
+            "Write `image pages=samples` or `image pages=stacked`"
         )
     if not is_one_size or len({page.white for page in pages}) > 1:
         raise ValueError("its pages differ in size or depth, so they cannot be channels")

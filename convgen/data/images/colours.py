@@ -10,7 +10,7 @@ GREY = 0x010101  # times a grey, its packed colour
 
 def packed(colours: object) -> Array:
     """Red, green and blue lie along the last axis."""
-    red, green, blue = np.moveaxis(np.asarray(colours, np.int32), -1, 0)
+    red, green, blue = np.moveaxis(np.asarray(colours, np.int32)[..., :3], -1, 0)
     numbers: Array = red << 16 | green << 8 | blue
     return numbers
 

@@ -62,7 +62,9 @@ def _contents(
     kept, step = _images_in(old) if old else None, _chunk_length(paths, framing)
     starts = range(0, len(paths), step)
     missing = [start + np.flatnonzero(places[start : start + step] < 0) for start in starts]
-    chunks = [([paths[at] for at in each], None if turns is None else turns[each].tolist()) for each in missing]
+    chunks = [
+        ([paths[at] for at in each.tolist()], None if turns is None else turns[each].tolist()) for each in missing
+    ]
     facts, levels = list[Array](), [np.zeros((1, 2), np.int32)]  # the cache holds no empty arrays
     checksum, faults = 0, list[str]()
     with bar("reading images", len(paths), " images") as progress:

@@ -62,11 +62,19 @@ def read_images(paths: Sequence[str], framing: Framing, turns: Sequence[int] | N
     return Images(np.concatenate(pixels, out=joined), np.array(facts, FACTS), np.concatenate(levels), faults)
 
 
-def page_names(path: str, framing: Framing) -> list[PageName]:
-    """A name for each sample in a file."""
-    with opened(path) as file:
-        pages = _pages(file, framing)[: 1 if framing.version == 1 else None]
+def page_names(path: str, framing: Framing) -> list[str]:
+    """A name for each sample in a file. A bad file keeps its path, and reading it says what is wrong."""
+    try:
+        with opened(path) as file:
+            pages = _pages(file, framing)[: 1 if framing.version == 1 else None]
+    except BadImages:
+        return [path]
     return [PageName.of(path, number, len(pages), page.size[::-1]) for number, page in enumerate(pages)]
+
+
+def band_count(path: str, framing: Framing) -> int:
+    with opened(path) as file:
+        return _pages(file, framing)[0].bands
 
 
 def read_image(name: str, framing: Framing) -> tuple[float, Array]:
@@ -157,11 +165,21 @@ def as_bytes(values: Array, pixel_range: tuple[float, float]) -> Array:
     return np.asarray(np.rint(np.nan_to_num((values - black) / (white - black)).clip(0, 1) * 255), np.uint8)
 
 
+def as_pixels(values: Array, schema: Schema) -> Array:
+    """Outputs, with their channels on the third axis from the end, as an image holds them. Deep greys keep 16 bits."""
+    white = schema.image.target_white or 255
+    limits = (0, white) if schema.pixel_range == Schema.pixel_range else schema.pixel_range
+    if white <= 255 or values.shape[-3] > 1:
+        return as_bytes(values, limits)
+    shares = np.nan_to_num((values - limits[0]) / (limits[1] - limits[0])).clip(0, 1)
+    return np.asarray(np.rint(shares * min(white, 65535)), np.uint16)
+
+
 def as_image(array: Array, schema: Schema) -> Image.Image:
     """Class numbers in rows and columns make a mask. With channels in front, pixels or targets make a picture."""
     if array.ndim == 2:
         return _mask(array, schema.palette)
-    pixels = array if array.dtype in (np.uint8, np.uint16) else as_bytes(array, schema.pixel_range)
+    pixels = array if array.dtype in (np.uint8, np.uint16) else as_pixels(array, schema)
     return Image.fromarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1))
 
 

@@ -98,7 +98,8 @@ def _pillow_pages(file: IO[bytes], least_side: int) -> list[Page]:
         if decoder:
             return turned(decoder.decode().reshape(size[1], size[0], -1), orientation)
         image.seek(frame)
-        return turned(loaded(image.copy() if len(frames) > 1 else image), orientation)
+        pixels = loaded(image.copy() if len(frames) > 1 else image)
+        return turned(np.asarray(pixels, np.uint16) if white == 65535 else pixels, orientation)
 
     return [
         Page(

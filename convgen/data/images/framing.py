@@ -90,16 +90,17 @@ def _margins(start: float, end: float, length: int, count: int) -> Margins:
 
 
 def _options(needs: Needs) -> ImageOptions:
-    stated, known = needs.image, needs.schema.image
-    if stated.white or stated.raw:
-        known = replace(known, white=None, raw=None)
-    options = combined(stated, known)
-    means = needs.input_mean
-    if not options.white and not options.raw and means and all(mean == 0 or 1 < mean <= 255 for mean in means):
+    options = combined(needs.image, needs.schema.image)
+    are_means_of_bytes = needs.input_mean and all(mean == 0 or 1 < mean <= 255 for mean in needs.input_mean)
+    if options.raw == "all" and not (needs.image.white and needs.image.raw != "all"):
+        options = replace(options, white=None)
+    elif options.white:
+        options = replace(options, raw=None)
+    elif not options.raw and (are_means_of_bytes or needs.is_imported):
         options = replace(options, white=255)
     # A plain margin would be free marks for a map. A mirrored one is as hard as the image, and its labels are true.
     is_map = needs.gives_map or needs.may_copy_input
-    return replace(options, padding=stated.padding or ("reflect" if is_map else known.padding or "zeros"))
+    return replace(options, padding="reflect" if is_map else options.padding or "zeros")
 
 
 def fits_images(shape: tuple[int, ...]) -> bool:

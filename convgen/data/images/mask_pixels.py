@@ -135,6 +135,6 @@ def _near(marks: Array) -> Array:
     """The pixels in a block with a mark, or in the blocks around one."""
     rows, columns = marks.shape
     whole = np.pad(marks, ((_REACH, _REACH + -rows % _REACH), (_REACH, _REACH + -columns % _REACH)))
-    blocks = whole.reshape(len(whole) // _REACH, _REACH, -1, _REACH).any(axis=1).any(axis=2)
+    blocks = whole.reshape(len(whole) // _REACH, _REACH, -1, _REACH).max(axis=1).max(axis=2)
     around = np.lib.stride_tricks.sliding_window_view(blocks, (3, 3)).any(axis=(2, 3))
     return np.repeat(np.repeat(around, _REACH, axis=0), _REACH, axis=1)[:rows, :columns]

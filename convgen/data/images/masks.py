@@ -248,8 +248,8 @@ class Masks:
             levels = slice(starts[page], starts[page + 1])
             values, classes = self._values[levels], numbers[levels].astype(dtype)
             if pixels.dtype == np.uint8:  # a table is several times as fast
-                return classes[np.searchsorted(values, np.arange(values[-1] + 1))].take(pixels[page])
-            return classes[np.searchsorted(values, pixels[page])]
+                return np.take(classes[np.searchsorted(values, np.arange(values[-1] + 1))], pixels[page])
+            return np.take(classes, np.searchsorted(values, pixels[page]))
 
         step = len(next(blocks(pixels)))
         runs = (range(start, min(start + step, len(pixels))) for start in range(0, len(pixels), step))

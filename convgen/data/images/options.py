@@ -31,11 +31,11 @@ class ImageOptions(Options):
     """None leaves a field to be inferred."""
 
     white: Positive | None = None  # the value that the model gets for a white pixel
-    raw: bool | None = None  # the files' numbers have no white, and are never scaled
+    raw: Literal["all", "deep"] | None = None  # which files keep their numbers: all, or those of more than 8 bits
     file_white: Positive | None = None  # the value that is white in input files of more than 8 bits
     bands: Bands | None = None  # those that the model gets
     transparency: bool | None = None  # whether the band after the grey or the colours is transparency, or data
-    pages: Literal["samples", "channels"] | None = None
+    pages: Literal["samples", "stacked"] | None = None
     padding: Literal["zeros", "reflect"] | None = None
     shape: UserShape | None = None  # of the image that a flat input holds
     targets: Literal["masks", "images"] | None = None

@@ -72,7 +72,8 @@ class Images:
     @cached_property
     def files(self) -> Array:
         """For each page, the number of its file among those that were read."""
-        return np.cumsum(self.facts["page"] == 0) - 1
+        files: Array = np.cumsum(self.facts["page"] == 0) - 1
+        return files
 
     @cached_property
     def page_starts(self) -> Array:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from convgen.data.arrays import counted
 from convgen.data.dataset import Split
 from convgen.data.images.decoding import cached_images
 from convgen.data.images.faults import BadImages, noted_in
@@ -25,26 +26,20 @@ from convgen.runtime.engine import Array
 _OTHER_PROPORTIONS = 0.05  # the least difference that is more than rounding
 
 
-def image_split(
-    source: Path,
-    paths: Sequence[str],
-    targets: Array | None,
-    schema: Schema,
-    needs: Needs,
-    groups: Array | None = None,
-) -> Split:
-    """`targets` and `groups` have a row for each file. With no targets, the images are their own."""
+def image_split(source: Path, paths: Sequence[str], targets: Array | None, schema: Schema, needs: Needs) -> Split:
+    """`targets` has a row for each file. With no targets, the images are their own."""
     framing = Framing.of_inputs(needs, source)
     images = cached_images(source, paths, framing)
-    split = _split_of(source, paths, images, framing, schema, groups)
+    split = _split_of(source, paths, images, framing, schema)
+    if targets is None or needs.may_copy_input:
+        image = replace(split.schema.image, target_white=split.schema.image.white)
+        split = replace(split, schema=replace(split.schema, image=image))
     if targets is None:
         return split
     return replace(split, targets=targets if len(split) == len(paths) else targets[images.files])
 
 
-def pair_split(
-    source: Path, paths: Sequence[str], twins: Sequence[str], name: str, needs: Needs, groups: Array | None = None
-) -> Split:
+def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: str, needs: Needs) -> Split:
     """`name` is that of the targets' folder or column, which tells masks from pictures where the model does not."""
     framing, shape = Framing.of_inputs(needs, source), needs.output_shape
     for given, made in zip(framing.window, shape[1:], strict=True):
@@ -57,7 +52,7 @@ def pair_split(
     orientation = combined(needs.mask, needs.schema.mask).orientation
     with noted_in(faults):
         images = cached_images(source, paths, framing)
-        split = _split_of(source, paths, images, framing, Schema(), groups)
+        split = _split_of(source, paths, images, framing, Schema())
         turns = images.facts["orientation"][images.page_starts[:-1]] if orientation == "stored" else None
     with noted_in(faults):
         targets, schema = _Targets(source, twins, framing, needs, turns).read(name)
@@ -71,9 +66,7 @@ def pair_split(
     return replace(split, targets=targets.pixels, schema=schema, other_files=twins)
 
 
-def _split_of(
-    source: Path, paths: Sequence[str], images: Images, framing: Framing, schema: Schema, groups: Array | None
-) -> Split:
+def _split_of(source: Path, paths: Sequence[str], images: Images, framing: Framing, schema: Schema) -> Split:
     """With the images as their own targets."""
     name, channels = partial(images.name, paths), framing.shape[0]
     options = ImageOptions() if framing.version == 1 else decided(images, framing.image, channels)
@@ -85,12 +78,11 @@ def _split_of(
         inputs,
         inputs,
         str(source),
-        replace(schema, image=replace(options, target_white=options.white)),
+        replace(schema, image=replace(options, targets=None)),
         name,
         checksum=images.checksum if np.may_share_memory(inputs, images.pixels) else None,
         paths=[paths[file] for file in images.files] if has_pages else paths,
         file_hashes=np.ascontiguousarray(images.facts["hash"]),
-        groups=groups[images.files] if has_pages and groups is not None else groups,
         left_out=_left_out(paths, images, options),
     )
 
@@ -100,7 +92,7 @@ def _left_out(paths: Sequence[str], images: Images, options: ImageOptions) -> tu
     if options.bands:
         kinds[f"all bands but {[*options.bands]}"] = images.facts["bands"] > len({*options.bands})
     return tuple(
-        f"{what} of {rows.sum():,} image{'s' * (rows.sum() > 1)}, such as {images.name(paths, int(rows.argmax()))}"
+        f"{what} of {counted(int(rows.sum()), 'image')}, such as {images.name(paths, int(rows.argmax()))}"
         for what, rows in kinds.items()
         if rows.any()
     )
@@ -145,32 +137,33 @@ class _Targets:
     def read(self, name: str) -> tuple[Images, Schema]:
         needs = self._needs
         kind = needs.image.targets or ("masks" if needs.mask.has_encoding else None)
-        if not kind and needs.schema.kind in ("mask", "image"):
+        if not kind and needs.schema.kind in ("mask", "image", "values"):
             kind = "masks" if needs.schema.kind == "mask" else "images"
         if needs.wants == "classes" and needs.image.targets == "images":
-            raise Error(
-                "the model gives classes, so its targets are masks. For `image targets=images`, end it in a conv"
-            )
+            raise Error("`image targets=images` needs a model that gives values: remove its softmax and cross_entropy")
         if needs.wants == "classes" or kind == "masks" or (not kind and stems(name) & MASK_WORDS):
             return self._masks()
-        try:
-            images = cached_images(self._source, self._paths, self._framing, self._turns)
-        except BadImages:
-            if kind or needs.output_shape[0] in (1, 3):
-                raise
-            return self._masks()  # their one band fills no other number of channels
-        return self._masks() if not kind and self._are_masks(images) else self._images(images)
+        if self._framing.version == 1 or kind:
+            return self._images(cached_images(self._source, self._paths, self._framing, self._turns))
+        if needs.output_shape[0] not in (1, 3) and self._has_too_few_bands():
+            return self._masks()
+        images = cached_images(self._source, self._paths, self._framing, self._turns)
+        return self._masks() if self._are_masks(images) else self._images(images)
 
     def _are_masks(self, images: Images) -> bool:
-        """As images, they would be all but black, have a palette's colours turned to grey, or be a mask all the same."""
+        """As images, they would be all but black, lose a palette's colours, or teach what a mask does."""
         facts, needs = images.facts, self._needs
         is_one_share = needs.wants == "shares" and needs.output_shape[0] == 1
         if is_one_share and (facts["is_black_and_white"] | facts["has_palette"]).all():
             return True
         peaks = facts["peak"]
-        return bool(peaks.max() > 0 and ((peaks < needs.classes) | (peaks == needs.ignore)).all()) or (
-            needs.output_shape[0] > 4 and bool((facts["bands"] != needs.output_shape[0]).any())
-        )
+        return bool(peaks.max() > 0 and ((peaks < needs.classes) | (peaks == needs.ignore)).all())
+
+    def _has_too_few_bands(self) -> bool:
+        """Grey and RGB images convert into each other, but fill no other number of channels."""
+        from convgen.data.images.files import band_count
+
+        return band_count(self._paths[0], self._framing) != self._framing.shape[0]
 
     def _masks(self) -> tuple[Images, Schema]:
         needs = self._needs
@@ -187,14 +180,16 @@ class _Targets:
     def _images(self, images: Images) -> tuple[Images, Schema]:
         if self._framing.version == 1:
             return images, Schema("image")
-        known, inputs = self._needs.schema, self._inputs.image
-        is_raw = (
-            known.kind == "image" and known.image.padding and not known.image.target_white and not inputs.target_white
-        )
-        white = inputs.target_white or (known.image.white if known.kind in ("image", "input") and not is_raw else None)
-        options = decided(images, ImageOptions(white=white, raw=bool(is_raw)), 0)
+        stated, known = self._needs.image, self._needs.schema.image
+        white = stated.target_white or (None if stated.raw else known.target_white)
+        options = decided(images, ImageOptions(white=white, raw=None if white else stated.raw), 0)
         pixels, faults = in_unit(images, options, partial(images.name, self._paths))
         if faults:
             name = images.name(self._paths, next(iter(faults)))
-            raise Error(f"{name} is not in the other targets' units, 0 to {options.white:g}. Save them all in one type")
-        return replace(images, pixels=pixels), Schema("image", image=ImageOptions(target_white=options.white))
+            raise Error(
+                f"the numbers in {name} cannot be scaled to the targets' units, 0 to {options.white:g}. "
+                "Save all targets in one type, or write `image raw=all` to keep their numbers as they are"
+            )
+        is_drawn = options.white or self._needs.pixel_range != Schema.pixel_range  # else predictions are arrays
+        schema = Schema("image" if is_drawn else "values", image=ImageOptions(target_white=options.white))
+        return replace(images, pixels=pixels), schema

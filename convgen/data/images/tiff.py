@@ -53,6 +53,7 @@ def _pages_of(series: Any, channels: int | None, pillow: Callable[[], Any]) -> I
     def plane(number: int) -> Array:
         """Rows, columns and samples."""
         stored, layer = divmod(number, depth)
+        values: Array
         if len(series) < planes or depth > 1:  # ImageJ describes only the first page of a large stack
             values = whole().reshape(-1, *first.shaped)[stored]
         else:
@@ -99,7 +100,7 @@ def _has_bands_last(series: Any, channels: int) -> bool:
     if rows == bands == channels:
         raise ValueError(
             f"it holds an array of {rows}x{columns}x{bands}, whose bands may come first or last. "
-            "If they come first, write `image pages=channels`"
+            "If they come first, write `image pages=stacked`"
         )
     is_narrow = bands <= _MOST_BANDS and 2 * bands <= min(rows, columns)
     return bool(rows != channels and (is_narrow or bands == channels > 4))

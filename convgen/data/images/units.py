@@ -27,7 +27,7 @@ def decided(images: Images, options: ImageOptions, channels: int) -> ImageOption
         return replace(options, white=int(white) if white.is_integer() else float(white))
     if facts["is_float"].all() and _are_shares(images.pixels).all():
         return replace(options, white=1)
-    return replace(options, raw=True)
+    return replace(options, raw="deep")
 
 
 def as_inputs(images: Images, framing: Framing, name: Callable[[int], str]) -> tuple[Array, dict[int, str]]:
@@ -52,6 +52,11 @@ def in_unit(images: Images, options: ImageOptions, name: Callable[[int], str]) -
     facts, pixels, white = images.facts, images.pixels, options.white
     whites, faults = _whites(facts, options), {}
     if not white:
+        for row in np.flatnonzero((whites == 255) & (options.raw == "deep")).tolist():
+            faults[row] = (
+                f"{name(row)} has 8 bits, but the model learnt from floats or wide integers, which have no white to "
+                "scale it to. If its numbers are in the same units, write `image raw=all`"
+            )
         return pixels, faults
     unknown = whites == 0
     if white != 1 and (floats := unknown & facts["is_float"]).any():
@@ -62,7 +67,7 @@ def in_unit(images: Images, options: ImageOptions, name: Callable[[int], str]) -
         faults[row] = (
             f"{name(row)} holds numbers from {pixels[row].min():g} to {pixels[row].max():g} and does not say which is "
             f"white, but the model's images run from 0 to {white:g}. Write `image file_white=` and the number that "
-            "is white in it, or `image raw=true` to keep all files' numbers as they are"
+            "is white in it, or `image raw=all` to keep all files' numbers as they are"
         )
     if faults:
         whites[whites == 0] = white

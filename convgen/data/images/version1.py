@@ -41,12 +41,13 @@ def first_page(file: IO[bytes], framing: Framing) -> tuple[Array, Array, Facts]:
 
 
 def read_masks(source: Path, paths: Sequence[str], framing: Framing, needs: Needs) -> Images:
-    has_palette, palette = False, needs.schema.palette
+    own: tuple[Colour, ...] = ()
+    palette = needs.schema.palette
     for path in paths[:: len(paths) // 8 + 1]:
         with suppress(BadImages), opened(path) as file:
-            has_palette |= bool(palette_of(Image.open(file, formats=FORMATS)))
+            own = max(own, palette_of(Image.open(file, formats=FORMATS))[: needs.classes], key=len)
     try:
-        masks = cached_images(source, paths, replace(framing, palette=palette if has_palette else ()))
+        masks = cached_images(source, paths, replace(framing, palette=own and (palette or own)))
     except NotIndices:
         masks = cached_images(source, paths, replace(framing, shape=(3, *framing.shape[1:])))
 
