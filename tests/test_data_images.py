@@ -270,35 +270,28 @@ def test_a_shorter_palette_keeps_its_indices(tmp_path):
     np.testing.assert_array_equal(material.schema.palette, COLOURS[::-1])
 
 
-def test_doubtful_classes_are_pointed_out(tmp_path, capsys):
-    save_all(tmp_path, {"images/1.png": 99, "masks/1.png": 0})
-    (tmp_path / "metadata.csv").write_text("file,label\n1.png,a\n")
-    read(tmp_path, GREY, "flatten; dense 2")
-    assert "If metadata.csv has the labels" in capsys.readouterr().err
-    read(tmp_path, GREY, "conv 2 1; softmax")
+def test_masks_of_one_class_are_pointed_out(tmp_path, capsys):
+    read(save_all(tmp_path, {"images/1.png": 99, "masks/1.png": 0}), GREY, "conv 2 1; softmax")
     assert "are of one class" in capsys.readouterr().err
-    evaluation_split(learner(GREY, "flatten; dense 2"), tmp_path, "", Schema())
-    assert "0 is images, 1 is masks" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("names", "remark"),
-    [
-        ("lernen/a lernen/b proben/a proben/b", "If those in proben are the classes"),
-        ("1/1 1/2 2/1 2/2", "are taken for classes"),
-        ("train1/a train1/b train2/a train2/b val/a", "left out train1 in"),
-        ("train/a train/b val", "left out the validation part, as the images"),
-        ("train/a train/b test", "left out the test part"),
-    ],
+    "names", ["lernen/a lernen/b proben/a proben/b", "1/1 1/2 2/1 2/2", "train1/a train1/b train2/a train2/b val/a"]
 )
-def test_no_folder_is_passed_over_in_silence(tmp_path, capsys, names, remark):
-    read(save_all(tmp_path, {f"{name}/1.png": 99 for name in names.split()}), GREY, "flatten; dense 2")
+def test_folders_with_two_readings_are_refused(tmp_path, names):
+    with pytest.raises(convgen.Error, match="Say which in the train section"):
+        read(save_all(tmp_path, {f"{name}/1.png": 99 for name in names.split()}), GREY, "flatten; dense 2")
+
+
+@pytest.mark.parametrize(("part", "remark"), [("val", "left out the validation part"), ("test", "left out the test")])
+def test_a_part_with_no_labels_is_pointed_out(tmp_path, capsys, part, remark):
+    read(save_all(tmp_path, {"train/a/1.png": 1, "train/b/2.png": 2, f"{part}/3.png": 3}), GREY, "flatten; dense 2")
     assert remark in capsys.readouterr().err
 
 
-def test_validating_on_the_training_data_is_pointed_out(tmp_path, capsys):
-    read(save_all(tmp_path, {"train/a/1.png": 99, "train/b/1.png": 99}), GREY, validation=tmp_path)
-    assert "flatter" in capsys.readouterr().err
+def test_the_training_data_does_not_validate(tmp_path):
+    save_all(tmp_path, {"train/a/1.png": 1, "train/b/2.png": 2})
+    assert read(tmp_path, GREY, validation=tmp_path).validation is None
 
 
 def test_content_tells_masks_from_pictures_where_names_mislead(tmp_path):
