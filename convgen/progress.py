@@ -1,39 +1,75 @@
-"""How long work and guesses are shown. Cheap to import."""
+"""Progress bars and notes, on standard error. Cheap to import."""
 
+import os
 import sys
+from functools import cache
+from threading import RLock
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakSet
 
 if TYPE_CHECKING:
     from tqdm import tqdm
+
+LOG_SECONDS = 30
+_ERASE_LINE = "\r\x1b[K"
+
+
+class _LogFile:
+    """tqdm's file where standard error is no terminal: a plain line for every `LOG_SECONDS` that a bar lasts."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    def write(self, frame: str) -> None:
+        if not frame.strip():  # the bar is being erased
+            self._since = None
+        elif self._since is None:
+            self._since = monotonic()
+        elif monotonic() - self._since >= LOG_SECONDS:
+            self._since = monotonic()
+            print(frame.strip(), file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        """`write` has done so."""
 
 
 def _on_a_terminal() -> bool:
     return bool(sys.stderr and sys.stderr.isatty())
 
 
-# For tqdm. Its own format would push the accuracy off a terminal of 80 columns.
-BAR_STYLE: dict[str, Any] = {
-    "bar_format": "{l_bar}{bar}| {remaining}, {rate_noinv_fmt}{postfix}",
-    "unit": " samples",
-    "unit_scale": True,
-    "leave": False,
-    "mininterval": 0.1 if _on_a_terminal() else 2,  # a log keeps every frame
-}
-_ERASE_LINE = "\r\x1b[K"
+def _style(details: str = "{remaining}, {rate_noinv_fmt}{postfix}") -> dict[str, Any]:
+    """tqdm's own format would push the accuracy off a terminal of 80 columns."""
+    style = {"unit": " samples", "unit_scale": True, "leave": False}
+    if _on_a_terminal():
+        return style | {"bar_format": "{l_bar}{bar}| " + details, "mininterval": 0.1}
+    return style | {"bar_format": "{desc}: {percentage:.0f}%, " + details, "mininterval": 2, "file": _LogFile()}
+
+
+BAR_STYLE = _style()  # tqdm's arguments in train.py
+
+
+@cache
+def _bar_class() -> "type[tqdm[NoReturn]]":
+    """tqdm shares its own lock with forked children, and one that ends while holding it would hang the parent."""
+    from tqdm import tqdm
+
+    own: Any = type("Bar", (tqdm,), {"monitor_interval": 0, "_instances": WeakSet()})
+    own.set_lock(RLock())
+    os.register_at_fork(after_in_child=lambda: own.set_lock(RLock()))
+    return own  # type: ignore[no-any-return]
 
 
 def bar(description: str, total: int | None, unit: str = " samples", **options: Any) -> "tqdm[NoReturn]":
     """It appears only once the work has taken a second, unless `options`, which are tqdm's, say otherwise."""
-    from tqdm import tqdm
-
     # All share a line. A bar below another would leave the cursor at that line's end, where the results then start.
-    style: dict[str, Any] = {**BAR_STYLE, "unit": unit, "delay": 1, "position": 0, **options}
-    return tqdm(desc=description, total=total, **style)
+    style: dict[str, Any] = {**_style(), "unit": unit, "delay": 1, "position": 0, "miniters": 0, **options}
+    return _bar_class()(desc=description, total=total, **style)
 
 
 def stage_bar(description: str, total: int, delay: float = 0.5) -> "tqdm[NoReturn]":
-    """For a few steps of unlike length, which tell no rate. Only a terminal shows it."""
-    return bar(description, total, bar_format="{l_bar}{bar}| {elapsed}", delay=delay, miniters=0, disable=None)
+    """For a few steps of unlike length, which tell no rate."""
+    return bar(description, total, bar_format=_style("{elapsed}")["bar_format"], delay=delay)
 
 
 def note(text: str) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from convgen.training import console
-from convgen.training.manifest import Manifest
+from convgen.training.manifest import Manifest, launch_of
 from convgen.training.team import Team, launched_team
 
 if TYPE_CHECKING:
@@ -42,10 +42,13 @@ def _train(model_file: Path, loop: Loop, parser: ArgumentParser, team: Team) -> 
     from convgen.training.run_folder import free_run_path
 
     out, earlier, has_checkpoint = team.from_leader(lambda: _run_to_resume(model_file, options))
-    if not earlier and (compiled_with := Manifest.read(model_file.parent).options):
+    launch = launch_of(model_file)
+    if not earlier and not launch and (compiled_with := Manifest.read(model_file.parent).options):
         print("Compiled with", *compiled_with)
         options = parser.parse_args([*compiled_with, *sys.argv[1:]])
     model = _model(model_file, options, earlier, team)
+    if launch and model.definition.text != launch.text:
+        model = _model(launch.model_file, options, earlier, team)
     if not has_checkpoint:
         model.take_starting_weights()
     is_new = out is None
@@ -70,7 +73,7 @@ def _run_to_resume(model_file: Path, options: Namespace) -> tuple[Path | None, "
 
     if not options.resume:
         return options.out, None, False
-    out = options.out or run_folder.latest_run_path(model_file.stem)
+    out = options.out or run_folder.latest_run_path(model_file)
     return (out, run_folder.plan_of(out), run_folder.has_checkpoint(out)) if out else (None, None, False)
 
 

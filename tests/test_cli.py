@@ -45,7 +45,7 @@ def test_compile_then_train_is_fit(project, monkeypatch):
     assert sorted(convgen.runtime.cache.cache_folder().iterdir()) == cached, "the trainer starts warm"
     assert result.status == 0
     assert all(part in result.out for part in ("float32 on c", "epoch 2: loss", "accuracy", "samples/s", "runs/toy"))
-    assert "epoch 1" in result.err
+    assert not result.err, "a log gets no bars"
     model = convgen.compile("toy.net")
     model.fit()
     assert_same_bits(convgen.load("runs/toy").tensors(), model.tensors())

@@ -57,3 +57,11 @@ def test_a_tiny_run_has_usable_rates(line, steps):
     rates = schedule(line).rates(1, np.arange(steps), steps, epochs=1)
     assert ((rates > 0) & (rates <= 1)).all()
     assert rates[0] > 1e-3
+
+
+def test_a_memo_changes_no_rate():
+    plateau, memo = schedule("plateau patience=1"), {}
+    for epoch, steps in enumerate(np.arange(STEPS).reshape(EPOCHS, EPOCH_STEPS)):
+        arguments = RATE, steps, EPOCH_STEPS, EPOCHS, LOSSES[:epoch]
+        for _ in range(2):
+            assert plateau.rates(*arguments, memo).tolist() == plateau.rates(*arguments).tolist()

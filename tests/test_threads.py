@@ -10,6 +10,7 @@ import pytest
 from loky.backend import context
 
 import convgen
+from convgen.runtime import cores
 from convgen.runtime.cores import usable_cores
 from convgen.training.team import Team
 from tests.toys import assert_same_bits, compiled, in_a_child, pictures
@@ -21,9 +22,10 @@ pytestmark = [
 
 
 @pytest.fixture
-def quota(monkeypatch):
+def quota(monkeypatch, tmp_path):
     """A host of 64 cores, on which a container has the quota that this sets."""
     files, exists = {}, os.path.exists
+    monkeypatch.setattr(cores, "_PROC", tmp_path)
     monkeypatch.delenv("LOKY_MAX_CPU_COUNT", raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
@@ -37,6 +39,36 @@ def quota(monkeypatch):
 def test_the_default_follows_a_containers_quota(tmp_path, quota, limit, threads):
     quota(limit)
     assert compiled(tmp_path).learner.options.threads == threads
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("root", "limits", "threads"),
+    [
+        ("/", {"pods/a/job": 3}, 3),
+        ("/", {"pods": 2.5, "pods/a": 6, "pods/a/job": None, "pods/b": 1}, 3),
+        ("/", {"pods/a/job": None}, 64),
+        ("/pods/a", {".": 8, "job": 5}, 5),
+        ("/elsewhere", {"pods/a/job": 3}, 64),
+    ],
+)
+def test_the_least_quota_of_nested_cgroups_counts(tmp_path, quota, version, root, limits, threads):
+    quota("max 100000")
+    mount = tmp_path / "mount"
+    kind, line = ("cgroup", "4:cpu,cpuacct:/pods/a/job") if version == 1 else ("cgroup2", "0::/pods/a/job")
+    (tmp_path / "cgroup").write_text(f"5:cpuset:/other\n{line}\n" if version == 1 else line)
+    (tmp_path / "mountinfo").write_text(
+        f"20 1 8:1 / / rw - ext4 /dev/sda1 rw\n31 20 0:27 {root} {mount} rw shared:9 - {kind} cgroup rw\n"
+    )
+    for name, limit in limits.items():
+        (folder := mount / name).mkdir(parents=True, exist_ok=True)
+        microseconds = limit and int(limit * 50_000)
+        if version == 1:
+            (folder / "cpu.cfs_quota_us").write_text(f"{microseconds or -1}\n")
+            (folder / "cpu.cfs_period_us").write_text("50000\n")
+        else:
+            (folder / "cpu.max").write_text(f"{microseconds or 'max'} 50000\n")
+    assert usable_cores() == threads
 
 
 @pytest.mark.parametrize(("sharers", "threads"), [(2, 4), (3, 2), (9, 1)])

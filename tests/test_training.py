@@ -64,8 +64,8 @@ def test_fit_is_steps_in_slices_of_any_size(tmp_path):
             with pytest.raises(convgen.Error, match="sample numbers from 0 to 99"):
                 trainer.run(samples)
     assert [epoch.training.loss for epoch in trainer.history] == [line["loss"] for line in history]
-    for other in models[1:]:
-        assert_same_bits(other.tensors(), models[0].tensors())
+    assert_same_bits(models[1].tensors(), models[0].tensors())
+    assert_same_bits(models[2].parameters(), models[0].parameters())
 
 
 def test_slices_grow_to_the_time_allowed(monkeypatch):
@@ -164,7 +164,7 @@ def test_files_with_no_test_part_hold_one_out(tmp_path):
     x, y = pictures(60)
     with compiled(tmp_path).trainer(write_idx(tmp_path / "data", x, y)) as trainer:
         assert "54 samples to train on and 6 to validate on" in trainer.description
-    held = write_idx(tmp_path / "held", x[:9], y[:9], "test-{}-idx{}-ubyte")
+    held = write_idx(tmp_path / "held", *pictures(9, seed=1), "test-{}-idx{}-ubyte")
     with compiled(tmp_path, data=tmp_path / "data", validation=held).trainer() as trainer:
         assert "60 samples to train on and 9 to validate on" in trainer.description
 
@@ -273,7 +273,7 @@ def test_patience_stops_early_and_the_best_weights_are_kept(tmp_path, capsys):
     data = {"data": (x, np.ones((4, 3))), "validation": (x, np.full((4, 3), 0.19)), "out": run}
     history = compiled(tmp_path, LINEAR, patience=2, **options).fit(**data)
     assert len(history) == 5
-    assert "Stopped early after epoch 5, at `patience 2`. Epoch 3 had the lowest loss" in capsys.readouterr().out
+    assert "Stopped early after epoch 5, at `patience 2`. Epoch 3 had the lowest mean abs" in capsys.readouterr().out
     assert convgen.load(run / "best.safetensors").evaluate(data["validation"])["loss"] == history[2]["val_loss"]
     assert convgen.load(run).evaluate(data["validation"])["loss"] == history[4]["val_loss"]
     assert compiled(tmp_path, LINEAR, patience=2, **options).fit(**data, resume=True) == history

@@ -3,7 +3,7 @@
 import shlex
 from argparse import ArgumentParser, Namespace
 
-from convgen.commands.options import add_build_folder, add_model, build_folder_of, learner_of
+from convgen.commands.options import add_build_folder, add_model, learner_of
 from convgen.training import console
 
 
@@ -20,8 +20,7 @@ def run(options: Namespace) -> None:
         if (place := getattr(options, name)) is not None:
             setattr(options, name, settled(place))
     learner = learner_of(options)
-    folder = build_folder_of(options, learner)
-    names = write_build_folder(folder, learner, console.model_arguments(options))
+    folder, names = write_build_folder(options.folder, learner, console.model_arguments(options))
     print(f"Wrote {folder}: {', '.join(names)}", flush=True)
     learner.engine().build_ahead()
     print(f"Built for {learner.engine().description}, in {learner.precision}")

@@ -4,7 +4,7 @@ import runpy
 import sys
 from argparse import ArgumentParser, Namespace
 
-from convgen.commands.options import add_build_folder, add_model, build_folder_of, learner_of
+from convgen.commands.options import add_build_folder, add_model, learner_of
 from convgen.training import console
 
 
@@ -16,11 +16,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     from convgen.training.build_folder import TRAINER, write_build_folder
+    from convgen.training.manifest import LAUNCH, Launch, source_of
+    from convgen.training.model_copy import model_text_for
 
     learner = learner_of(options)
-    folder = build_folder_of(options, learner)
-    write_build_folder(folder, learner, [])
+    folder, _ = write_build_folder(options.folder, learner, [])
+    launch = Launch(folder, source_of(options.model), options.model, model_text_for(folder, learner.definition))
     # In this process, as another would import everything again; but set up as Python sets up a script.
     sys.argv = [str(folder / TRAINER), *console.model_arguments(options), *console.run_arguments(options)]
     sys.path.append(str(folder.absolute()))
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    token = LAUNCH.set(launch)
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    finally:
+        LAUNCH.reset(token)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Clock:
     total: int
     epochs: Array
     losses: Sequence[float]
+    memo: dict[str, Any]
 
     @property
     def progress(self) -> Array:
@@ -32,16 +33,24 @@ class Clock:
 
 
 class Schedule(Call):
-    def rates(self, rate: float, steps: Array, epoch_steps: int, epochs: int, losses: Sequence[float] = ()) -> Array:
+    def rates(
+        self,
+        rate: float,
+        steps: Array,
+        epoch_steps: int,
+        epochs: int,
+        losses: Sequence[float] = (),
+        memo: dict[str, Any] | None = None,
+    ) -> Array:
         """The rate for each of `steps`, counted from 0, in a run of `epochs` epochs of `epoch_steps` steps.
 
         `losses` has one for each finished epoch: the validation loss, or the training loss where there is none.
+        A run passes the same `memo` each time, so that no call goes through its earlier losses again.
         """
         steps = np.asarray(steps)
         warmup = np.ceil(self.arguments["warmup"] * epoch_steps)
-        clock = Clock(
-            np.maximum(steps - warmup, 0), max(epochs * epoch_steps - warmup, 1), steps // epoch_steps, losses
-        )
+        total, memo = max(epochs * epoch_steps - warmup, 1), {} if memo is None else memo
+        clock = Clock(np.maximum(steps - warmup, 0), total, steps // epoch_steps, losses, memo)
         rates: Array = rate * np.minimum((steps + 1) / max(warmup, 1), 1) * self(clock)
         return rates
 
@@ -67,12 +76,14 @@ def step(clock: Clock, every: Count, *, factor: Positive = 0.1, warmup: NotNegat
 @SCHEDULES
 def plateau(clock: Clock, *, factor: Cut = 0.1, patience: Natural = 10, warmup: NotNegative = 0) -> Array:
     """Multiplies the rate by `factor` when the loss has not improved for more than `patience` epochs."""
-    best, waited, shares = inf, 0, [1.0]
-    for loss in clock.losses:
+    best, waited, shares = clock.memo.get("plateau", (inf, 0, [1.0]))
+    for loss in clock.losses[len(shares) - 1 :]:
         best, waited = (loss, 0) if loss < best * (1 - _LEAST_GAIN) else (best, waited + 1)
         shares.append(shares[-1] * factor if waited > patience else shares[-1])
         waited %= patience + 1
-    return np.take(shares, clock.epochs, mode="clip")
+    clock.memo["plateau"] = best, waited, shares
+    first = int(clock.epochs.min(initial=len(shares) - 1))
+    return np.take(shares[first:], clock.epochs - first, mode="clip")
 
 
 @SCHEDULES

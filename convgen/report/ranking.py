@@ -7,10 +7,11 @@ from functools import cached_property
 from statistics import fmean, stdev
 
 from convgen.report import drawing
-from convgen.report.scores import Figures, is_share, shown, title
+from convgen.report.best import cost
+from convgen.report.scores import Figures, shown, title
 from convgen.report.tables import csv_text, table
 
-METRICS = ("val_mean_iou", "val_accuracy", "val_mae", "val_loss", "accuracy", "loss")  # the most telling first
+METRICS = ("val_mean_iou", "val_mae", "val_accuracy", "val_loss", "accuracy", "loss")  # the most telling first
 _MOST_CURVES, _MOST_BARS = 10, 40
 
 
@@ -37,9 +38,8 @@ class Ranking:
     @cached_property
     def ranked(self) -> list[Result]:
         """Losses settle a tie."""
-        return sorted(
-            self.results, key=lambda each: (each.diverged, *(_cost(m, each.figures.get(m)) for m in self.metrics))
-        )
+        order = [self.metrics[0], "val_loss", "loss"]
+        return sorted(self.results, key=lambda each: (each.diverged, *(cost(m, each.figures.get(m)) for m in order)))
 
     @property
     def winner(self) -> Result | None:
@@ -119,12 +119,8 @@ class Ranking:
                 groups.setdefault(tuple(each.choices[name] for name in names), []).append(value)
         seeds, rows = len({each.choices["seed"] for each in self.results}), []
         # A mean of the survivors flatters, so those with a diverged seed come last.
-        for choices in sorted(groups, key=lambda key: (len(groups[key]) < seeds, _cost(metric, fmean(groups[key])))):
+        for choices in sorted(groups, key=lambda key: (len(groups[key]) < seeds, cost(metric, fmean(groups[key])))):
             values = groups[choices]
             figures = fmean(values), stdev(values) if len(values) > 1 else None
             rows.append([*choices, *(shown(metric, figure) for figure in figures), f"{len(values)} of {seeds}"])
         return ["", *table([*names, f"mean {metric}", "deviation", "seeds"], rows, len(names))] if rows else []
-
-
-def _cost(metric: str, value: float | None) -> float:
-    return float("inf") if value is None else -value if is_share(metric) else value

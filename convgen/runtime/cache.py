@@ -2,10 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 
 from platformdirs import user_cache_path
 
@@ -29,12 +31,22 @@ def cached(ingredients: tuple[object, ...], suffix: str, build: Callable[[Path],
             if path.name == _digest(path.read_bytes()) + suffix:
                 return path
         folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder) as scratch:
+        with scratch_folder(folder) as scratch:
             built = Path(scratch, f"built{suffix}")
             build(built)
             return built.replace(folder / (_digest(built.read_bytes()) + suffix))
     except OSError as error:
         raise Error(f"cannot use the build cache: {error}. CONVGEN_CACHE names another folder.") from error
+
+
+@contextmanager
+def scratch_folder(parent: Path, prefix: str = "tmp") -> Iterator[Path]:
+    """Unlike a `TemporaryDirectory`, it is not removed when a child that another thread forked exits."""
+    folder = Path(mkdtemp(dir=parent, prefix=prefix))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @cache

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from convgen.progress import stage_bar
+from convgen.runtime.cores import usable_cores
 
 Source = TypeVar("Source")
 Built = TypeVar("Built")
@@ -15,9 +16,7 @@ def compile_all(build: Callable[[Source], Built], sources: Sequence[Source]) -> 
     """`build` must let other threads run. The bar's clock goes on while it does."""
     from concurrent.futures import ThreadPoolExecutor, wait
 
-    from loky import cpu_count  # type: ignore[import-untyped]
-
-    pool = ThreadPoolExecutor(cpu_count())
+    pool = ThreadPoolExecutor(usable_cores(physical=False))
     try:
         builds = [pool.submit(build, source) for source in sources]
         with stage_bar("compiling", len(builds)) as bar:

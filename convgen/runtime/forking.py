@@ -43,20 +43,19 @@ def _after_in_parent() -> None:
 def _after_in_child() -> None:
     _after_in_parent()
     _forget_unfinished_imports()
-    for lock in [*_locks.values(), *_library_locks()]:
+    for lock in [*_locks.values(), *_property_locks()]:
         if lock.acquire(blocking=False):
             lock.release()
         else:
             lock._at_fork_reinit()
 
 
-def _library_locks() -> list[Any]:
-    """tqdm's, and before Python 3.12 the one that each `cached_property` has for all instances."""
+def _property_locks() -> list[Any]:
+    """Before Python 3.12, each `cached_property` has one lock for all instances."""
     modules = [module for name, module in sys.modules.items() if name.startswith("convgen.")]
     classes = [each for module in modules for each in vars(module).values() if type(each) is type]
     properties = [each for owner in classes for each in vars(owner).values() if isinstance(each, cached_property)]
-    locks = [vars(each)["lock"] for each in properties if "lock" in vars(each)]
-    return [*locks, tqdm.TqdmDefaultWriteLock.th_lock] if (tqdm := sys.modules.get("tqdm.std")) else locks
+    return [vars(each)["lock"] for each in properties if "lock" in vars(each)]
 
 
 def _forget_unfinished_imports() -> None:

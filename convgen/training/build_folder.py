@@ -2,22 +2,59 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from convgen import pipeline
 from convgen.errors import Error
+from convgen.language import Definition
 from convgen.progress import note
-from convgen.training.files import set_aside, write_atomically
+from convgen.training.files import locked, numbered, set_aside, write_atomically
 from convgen.training.learner import Learner
-from convgen.training.manifest import FILE_NAME, Manifest
+from convgen.training.manifest import FILE_NAME, Manifest, source_of
 from convgen.training.model_copy import model_text_for
+from convgen.training.ownership import owner_of, paths_to
 from convgen.training.pace import SLICE_SECONDS
 
 TRAINER = "train.py"
+BUILDS = Path("build")
 
 
-def write_build_folder(folder: Path, learner: Learner, trainer_options: list[str]) -> list[str]:
+def write_build_folder(given: Path | None, learner: Learner, trainer_options: list[str]) -> tuple[Path, list[str]]:
+    """Gives the folder and its files' names. By default, model files of the same name get a folder each."""
+    source = source_of(learner.definition.path)
+    folders = iter([given]) if given else _default_folders(learner.definition, source)
+    while True:
+        folder = next(folders)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with locked(folder, wait=True):
+                if given or _is_free(folder, learner.definition, source):
+                    return folder, _write(folder, learner, trainer_options, source)
+        except OSError as error:
+            raise Error(f"cannot write in {folder}: {error.strerror}") from error
+
+
+def _default_folders(definition: Definition, source: Path | None) -> Iterator[Path]:
+    """The one that the model has already comes first."""
+    for folder in sorted(BUILDS.glob("*")):
+        with suppress(Error, OSError):  # another tool's folder
+            is_default = re.fullmatch(rf"{re.escape(definition.name)}(-\d+)?", folder.name)
+            if is_default and source and owner_of(folder, Manifest.read(folder).model_paths) == source.resolve():
+                yield folder
+    yield from numbered(BUILDS, definition.name)
+
+
+def _is_free(folder: Path, definition: Definition, source: Path | None) -> bool:
+    manifest = Manifest.read(folder)
+    if owner := owner_of(folder, manifest.model_paths):
+        return owner == (source and source.resolve())
+    return manifest.model in ("", f"{definition.name}.net")
+
+
+def _write(folder: Path, learner: Learner, trainer_options: list[str], source: Path | None) -> list[str]:
     """Gives the files' names. Nothing that the user changed is lost: train.py stays, and others are set aside."""
     definition, order, old = learner.definition, learner.recipe(learner.task()), Manifest.read(folder)
     model_file, model_text = f"{definition.name}.net", model_text_for(folder, definition)
@@ -30,7 +67,10 @@ def write_build_folder(folder: Path, learner: Learner, trainer_options: list[str
     _refuse_trainer_of_another_model(folder, model_file, old)
     if (folder / model_file).resolve() == definition.path.resolve():
         del makers[model_file]
-    new = Manifest(model=model_file, options=trainer_options, sources=_digest(ascii((order.key, model_text)).encode()))
+    sources, paths = _digest(ascii((order.key, model_text)).encode()), list(paths_to(source, folder) if source else ())
+    new = Manifest(model=model_file, options=trainer_options, sources=sources, model_paths=paths)
+    if model_file not in makers and model_file in old.written:  # the copy itself was named, and remains a copy
+        new.written[model_file] = old.written[model_file]
     for name, make in makers.items():
         path = folder / name
         found = _digest(path.read_bytes()) if path.exists() else None

@@ -13,6 +13,7 @@ from convgen.graph.state import METRICS
 from convgen.runtime.engine import Array
 from convgen.training.epoch import Epoch
 from convgen.training.files import stored_fields
+from convgen.training.history import Log
 from convgen.training.learner import SLOT_PREFIX
 from convgen.training.provenance import Provenance
 from convgen.training.tally import Tally
@@ -21,6 +22,9 @@ from convgen.training.weights import first_broken, read_tensors, write_tensors
 FORMAT_VERSION = 1
 _NOTE_KEY = "convgen.checkpoint"
 _LOG = "log/metrics.jsonl"  # a tensor, as a header's size is limited
+LOG_FILE = "metrics.jsonl"
+LOG_TAIL = 32_768  # bytes. A checkpoint leaves what comes before them to LOG_FILE, or saving would take ever longer.
+TRAINER_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,16 @@ class Plan:
     # When and where a trainer last took the run up. Unlike a file's time, these tell a run from its copies.
     opened_at: float = 0.0
     opened_in: str = ""  # the folder's name
+    model_paths: tuple[str, ...] = ()  # from the run folder to the user's model file; see `ownership`
+    trainer_version: int = TRAINER_VERSION  # a run ends by the rules that it began with
+
+    @property
+    def best_by_loss(self) -> bool:
+        return self.trainer_version == 1
+
+    @property
+    def re_estimates_batch_norm(self) -> bool:
+        return self.trainer_version > 1
 
     def to_fields(self) -> dict[str, Any]:
         parts = {"provenance": self.provenance.to_fields(), "machine": asdict(self.machine)}
@@ -64,6 +78,8 @@ class Plan:
             fields["validation_fingerprint"],
             float(fields.get("opened_at", 0)),
             str(fields.get("opened_in", "")),
+            tuple(map(str, fields.get("model_paths", ()))),
+            int(fields.get("trainer_version", 1)),
         )
 
 
@@ -90,7 +106,7 @@ class Checkpoint:
     position: Position
     optimizer_steps: int  # more than the run's, where the model was trained before it
     state: dict[str, Array]  # see `Learner.state`
-    log: bytes  # metrics.jsonl
+    log: Log
     is_best: bool  # the weights are those of the best epoch so far
 
     @property
@@ -110,37 +126,53 @@ class Checkpoint:
 
     def history(self) -> list[Epoch]:
         validated = self.plan.validation_fingerprint is not None
-        return [Epoch.decode(line, validated=validated) for line in self.log.splitlines()]
+        return [Epoch.decode(line, validated=validated) for line in self.log.lines()]
 
     def __str__(self) -> str:
-        epochs, steps = self.log.count(b"\n"), self.position.epoch_steps
+        epochs, steps = len(self.log.lines()), self.position.epoch_steps
         return f"epoch {epochs}" if epochs and not steps else f"step {steps} of epoch {epochs + 1}"
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    position = checkpoint.position
+    position, log_start = checkpoint.position, max(0, checkpoint.log.size - LOG_TAIL)
     note = checkpoint.plan.to_fields() | {
         "position": vars(position) | {"tally": dict(zip(METRICS, position.tally.sums.tolist(), strict=True))},
         "optimizer_steps": checkpoint.optimizer_steps,
         "is_best": checkpoint.is_best,
+        "log_start": log_start,
+        "log_checksum": checkpoint.log.checksum,
     }
-    write_tensors(path, checkpoint.state | {_LOG: np.frombuffer(checkpoint.log, np.uint8)}, _NOTE_KEY, note)
+    tail = np.frombuffer(checkpoint.log.since(log_start), np.uint8)
+    write_tensors(path, checkpoint.state | {_LOG: tail}, _NOTE_KEY, note)
 
 
 def is_checkpoint(tensor_names: Collection[str]) -> bool:
     return _LOG in tensor_names
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path, *, with_log: bool = False) -> Checkpoint:
+    """Only resuming needs the log, for which a long run's checkpoint must lie in its folder."""
     tensors, note = read_tensors(path, _NOTE_KEY)
     with stored_fields(note, path, FORMAT_VERSION) as fields:
         position = Position(**fields["position"] | {"tally": Tally()})
         position.tally.sums[:] = [fields["position"]["tally"][name] for name in METRICS]
-        log = tensors.pop(_LOG).tobytes()
+        tail = tensors.pop(_LOG).tobytes()
+        log = _whole_log(path.with_name(LOG_FILE), fields, tail) if with_log else Log()
         plan, steps = Plan.from_fields(fields), int(fields["optimizer_steps"])
         checkpoint = Checkpoint(plan, position, steps, tensors, log, bool(fields["is_best"]))
         checkpoint.history()
         return checkpoint
+
+
+def _whole_log(file: Path, fields: dict[str, Any], tail: bytes) -> Log:
+    start = fields.get("log_start", 0)
+    log = Log().extended((file.read_bytes()[:start] if start and file.is_file() else b"") + tail)
+    if start and log.checksum != fields["log_checksum"]:
+        raise Error(
+            f"{file} is missing or has been changed, and the run's earlier epochs are recorded only there. "
+            f"Put it back, or start a new run with --weights {file.parent}"
+        )
+    return log
 
 
 def read_plan(path: Path) -> Plan:

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from convgen.training.tally import EXTRAS, Score
@@ -16,11 +15,6 @@ class Epoch:
     rate: float  # of its last step
     seconds: float  # with validation
     samples_per_second: float  # without
-
-    @property
-    def watched_loss(self) -> float:
-        """What decides the best epoch, early stopping and `schedule plateau`."""
-        return (self.validation or self.training).loss
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -60,8 +54,3 @@ class Epoch:
         validation = f"; validation {self.validation}" if self.validation else ""
         speed = f"{self.samples_per_second:,.0f} samples/s, {self.seconds:.2f} s"
         return f"epoch {self.number}: {self.training}{validation}; {speed}"
-
-
-def best_of(history: Sequence[Epoch]) -> Epoch:
-    """The first with the lowest loss."""
-    return min(history, key=lambda epoch: epoch.watched_loss)

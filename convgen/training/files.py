@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from convgen.errors import Error
+from convgen.runtime.cache import scratch_folder
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def drafted(path: Path) -> Iterator[Path]:
             raise Error(f"cannot write {path}: it is a device or a pipe. Give a file's name")
         path.parent.mkdir(parents=True, exist_ok=True)
         target = path.resolve()
-        with TemporaryDirectory(dir=target.parent, prefix=".writing-") as scratch:
+        with scratch_folder(target.parent, ".writing-") as scratch:
             draft = Path(scratch, "draft")
             yield draft
             with draft.open("ab") as file:
@@ -33,6 +33,24 @@ def drafted(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes) -> None:
     with drafted(path) as draft:
         draft.write_bytes(content)
+
+
+@contextmanager
+def locked(folder: Path, *, wait: bool) -> Iterator[None]:
+    """Without `wait`, a folder that is in use raises `TimeoutError`. However the process ends, the lock is freed."""
+    from filelock import FileLock
+
+    path = folder / ".lock"
+    with FileLock(path, blocking=wait):
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)  # while it is held: filelock passes over a file that has been removed
+
+
+def numbered(parent: Path, name: str) -> Iterator[Path]:
+    """NAME, NAME-2, NAME-3 and so on."""
+    return (parent / (f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
 
 
 def set_aside(path: Path) -> Path:

@@ -1,7 +1,7 @@
 """Judges a model on validation data, by the loss and by the measure that suits its task."""
 
 from dataclasses import replace
-from math import inf
+from math import inf, nan
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from convgen.training.inspection import side_engine
 from convgen.training.learner import Learner, Task
 from convgen.training.tally import WEIGHT, Score, Tally
 
-_SAMPLES_TO_TELL = 16  # whether targets are masks or shades
+_VALUES_AT_ONCE = 1 << 20
 _FIRST_SUM = aligned(len(METRICS))  # where a measure's sums start in a row of metrics
 
 
@@ -59,7 +59,7 @@ class Judge:
         elif self._measure:
             overlaps = sums[_FIRST_SUM:].reshape(2, self._stride)[:, : self._learner.output_shape[0]]
             intersections, unions = overlaps[:, overlaps[1] > 0]
-            extras["mean_iou"] = float((intersections / unions).mean()) if len(unions) else 1.0
+            extras["mean_iou"] = float((intersections / unions).mean()) if len(unions) else nan
         return Score(self._tally.loss, self._tally.accuracy, extras)
 
     def _build_with_sums(self, task: Task) -> None:
@@ -82,11 +82,19 @@ class Judge:
 
 
 def _measure_for(learner: Learner, task: Task, split: Split) -> str | None:
+    """None where it is the accuracy."""
     is_map = len(learner.output_shape) > 1
-    is_binary = task.loss.name == "binary_cross_entropy"
-    if task.loss.takes_classes or (is_binary and np.isin(split.take(slice(_SAMPLES_TO_TELL))[1], (0, 1)).all()):
+    if task.loss.takes_classes:
         return "mean_iou" if is_map else None
-    return "mae"
+    if task.loss.name != "binary_cross_entropy":
+        return "mae"
+    has_ones, count = False, max(1, _VALUES_AT_ONCE // split.targets[:1].size)
+    for start in range(0, len(split), count):
+        targets = split.targets[split.rows[start : start + count]]
+        if not ((targets == 0) | (targets == 1) | (targets == (task.loss.ignore or 0))).all():
+            return "mae"
+        has_ones |= bool((targets == 1).any())
+    return "mean_iou" if is_map and has_ones else None  # empty masks have no IoU
 
 
 def _errors(build: Builder, output: Value, loss: Loss) -> list[Tensor]:

@@ -1,13 +1,20 @@
 """What a trainer tells its user before and after the epochs."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from convgen.training.epoch import Epoch, best_of
+from convgen.report.best import measure_of
+from convgen.training.epoch import Epoch
+from convgen.training.history import History
 from convgen.training.learner import Learner
 from convgen.training.preparation import Material
 from convgen.training.run_folder import BEST
 
+_BEST = {
+    "mean_iou": "highest mean IoU",
+    "accuracy": "highest accuracy",
+    "mae": "lowest mean absolute error",
+    "loss": "lowest loss",
+}
 _NEAR_CHANCE = 0.98
 _STEPS_TO_LEAVE_CHANCE = 100
 
@@ -24,12 +31,13 @@ def on_the_run(learner: Learner, material: Material, epochs: int, folder: Path |
     )
 
 
-def on_the_best(history: Sequence[Epoch], folder: Path | None) -> str:
+def on_the_best(history: History, folder: Path | None) -> str:
     """Empty where that is the last epoch."""
-    if not history or (best := best_of(history)) is history[-1]:
+    if not (best := history.best) or not history.epochs_since_best:
         return ""
     where = f", and its weights are in {folder / BEST}" if folder else ""
-    return f"Epoch {best.number} had the lowest loss{where}."
+    measure = measure_of(best.metrics, by_loss=history.best_by_loss).removeprefix("val_")
+    return f"Epoch {best.number} had the {_BEST[measure]}{where}."
 
 
 def on_chance(chance: float, epoch: Epoch, steps: int, epochs: int) -> str:

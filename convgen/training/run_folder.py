@@ -1,7 +1,6 @@
 """The folder that a training run leaves behind."""
 
-import fcntl
-import itertools
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,15 +10,25 @@ from pathlib import Path
 
 from convgen.errors import Error
 from convgen.language import Definition
-from convgen.training.checkpoint import Checkpoint, Plan, encode_plan, read_checkpoint, read_plan, write_checkpoint
-from convgen.training.files import write_atomically
+from convgen.training.checkpoint import (
+    LOG_FILE,
+    LOG_TAIL,
+    Checkpoint,
+    Plan,
+    encode_plan,
+    read_checkpoint,
+    read_plan,
+    write_checkpoint,
+)
+from convgen.training.files import locked, numbered, write_atomically
+from convgen.training.manifest import source_of
 from convgen.training.model_copy import model_text_for
+from convgen.training.ownership import Candidate, folder_to_resume, paths_to
 from convgen.training.weights import write_weights
 
-MODEL, WEIGHTS, BEST, METRICS = "model.net", "model.safetensors", "best.safetensors", "metrics.jsonl"
+MODEL, WEIGHTS, BEST, METRICS = "model.net", "model.safetensors", "best.safetensors", LOG_FILE
 CHECKPOINT = "checkpoint.safetensors"
 STARTING = "starting.json"  # the plan of a run that has no checkpoint yet
-_LOCK = ".lock"
 RUNS = Path("runs")
 
 
@@ -30,7 +39,7 @@ class Unwritable(Error):
 def free_run_path(name: str) -> Path:
     """Makes the first of runs/NAME, runs/NAME-2 and so on that is not there yet."""
     RUNS.mkdir(exist_ok=True)
-    paths = (RUNS / (f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
+    paths = numbered(RUNS, name)
     while True:
         try:
             (path := next(paths)).mkdir()
@@ -39,18 +48,22 @@ def free_run_path(name: str) -> Path:
         return path
 
 
-def latest_run_path(name: str) -> Path | None:
-    """The folder under runs/ in which a model of this name was trained last. A run comes before its copies."""
-    recency: dict[Path, tuple[float, bool]] = {}
+def latest_run_path(model_file: Path) -> Path | None:
+    """The folder under runs/ in which this model was trained last. A run comes before its copies."""
+    name, source = model_file.stem, source_of(model_file)
+    recency: dict[Candidate, tuple[float, bool]] = {}
     for file in filter(None, map(_plan_file, sorted(RUNS.glob("*")))):
         folder = file.parent
         try:
             if (plan := read_plan(file)).provenance.name == name:
-                recency[folder] = plan.opened_at, plan.opened_in == folder.name
+                run = Candidate(folder, plan.model_paths, plan.provenance.text)
+                recency[run] = plan.opened_at, plan.opened_in == folder.name
         except Error:
             if folder.name.startswith(name):  # passing over it would resume an older run
-                recency[folder] = file.stat().st_mtime, True
-    return max(recency, key=recency.__getitem__, default=None)
+                recency[Candidate(folder, paths_to(source or model_file, folder), "")] = file.stat().st_mtime, True
+    contents = [file.read_bytes() for file in (model_file, source) if file and file.is_file()]
+    texts = [content.decode(json.detect_encoding(content), "replace") for content in contents]
+    return folder_to_resume(sorted(recency, key=recency.__getitem__, reverse=True), source, texts)
 
 
 def plan_of(folder: Path) -> Plan | None:
@@ -78,7 +91,10 @@ class RunFolder:
         self.path = path
         self.has_checkpoint = False
         self._model = model_text_for(path, definition).encode()
-        self._log: bytes | None = None  # what metrics.jsonl is known to hold
+        source = source_of(definition.path)
+        is_users = source and source.is_file() and source.resolve() != (path / MODEL).resolve()
+        self._model_paths: tuple[str, ...] = paths_to(source, path) if source and is_users else ()
+        self._logged: int | None = None  # the bytes that metrics.jsonl is known to hold
         self._is_starting = False
         self._earlier_start = b""
         self._cleanup = ExitStack()
@@ -90,7 +106,10 @@ class RunFolder:
                     if not folder.is_dir():
                         folder.mkdir(exist_ok=True)
                         stack.callback(_remove_if_empty, folder)
-                stack.enter_context(self._locked())
+                stack.enter_context(locked(self.path, wait=False))
+            except TimeoutError:
+                advice = "Choose another folder, or wait for it to end"
+                raise Error(f"{self.path} is in use by another trainer. {advice}") from None
             except OSError as error:
                 raise Error(f"cannot use {self.path} as a run folder: {error.strerror}") from error
             self._cleanup = stack.pop_all()
@@ -112,7 +131,7 @@ class RunFolder:
     def checkpoint(self) -> Checkpoint | None:
         """The one to resume from. With none, the run can safely start from the beginning."""
         if has_checkpoint(self.path):
-            return read_checkpoint(self.path / CHECKPOINT)
+            return read_checkpoint(self.path / CHECKPOINT, with_log=True)
         if self._holds_a_run() and not (self.path / STARTING).exists():
             hint = f"To train on from its weights, give --weights {self.path} and another folder"
             raise Error(f"{self.path} has no {CHECKPOINT} to resume from. {hint}")
@@ -127,12 +146,14 @@ class RunFolder:
         self._sweep()
         with suppress(FileNotFoundError):
             self._earlier_start = (self.path / STARTING).read_bytes()
-        write_atomically(self.path / STARTING, encode_plan(plan))
+        write_atomically(self.path / STARTING, encode_plan(self._owned(plan)))
         self._is_starting = True
 
     def take_over(self, checkpoint: Checkpoint, earlier: Plan) -> None:
         """Mends whatever a kill left half done, and notes a change of plan."""
         self.has_checkpoint = True
+        self._model_paths = self._model_paths or earlier.model_paths
+        checkpoint = replace(checkpoint, plan=self._owned(checkpoint.plan))
         self._sweep()
         with self._writing():
             if checkpoint.plan.provenance.text != earlier.provenance.text or not (self.path / MODEL).exists():
@@ -143,7 +164,7 @@ class RunFolder:
 
     def save(self, checkpoint: Checkpoint) -> None:
         with self._writing():
-            write_checkpoint(self.path / CHECKPOINT, checkpoint)
+            write_checkpoint(self.path / CHECKPOINT, replace(checkpoint, plan=self._owned(checkpoint.plan)))
             if self._is_starting:
                 write_atomically(self.path / MODEL, self._model)
                 (self.path / STARTING).unlink(missing_ok=True)
@@ -154,13 +175,14 @@ class RunFolder:
     def _publish(self, checkpoint: Checkpoint) -> None:
         for name in [WEIGHTS] + [BEST] * checkpoint.is_best:
             write_weights(self.path / name, checkpoint.weights, checkpoint.provenance)
-        if not checkpoint.log:
+        if not checkpoint.log.size:
             (self.path / BEST).unlink(missing_ok=True)  # an overwritten run's
-        if self._log is None:
-            write_atomically(self.path / METRICS, checkpoint.log)
+        log, file = checkpoint.log, self.path / METRICS
+        if self._logged is not None and file.is_file() and file.stat().st_size == self._logged:
+            _append(file, log.since(self._logged), sync=log.size > LOG_TAIL // 2)  # checkpoints will soon rely on it
         else:
-            _append(self.path / METRICS, checkpoint.log[len(self._log) :])
-        self._log = checkpoint.log
+            write_atomically(file, log.since(0))
+        self._logged = log.size
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -171,21 +193,8 @@ class RunFolder:
             cause = error if isinstance(error, Error) else f"cannot write in {self.path}: {error.strerror}"
             raise Unwritable(f"{cause}. Once that is mended, --resume continues the run") from error
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        path = self.path / _LOCK
-        with path.open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                is_ours = os.path.samestat(os.fstat(file.fileno()), path.stat())  # not one that was just removed
-            except (BlockingIOError, FileNotFoundError):
-                is_ours = False
-            if not is_ours:
-                raise Error(f"{self.path} is in use by another trainer. Choose another folder, or wait for it to end")
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
+    def _owned(self, plan: Plan) -> Plan:
+        return replace(plan, model_paths=self._model_paths)
 
     def _holds_a_run(self) -> bool:
         model = self.path / MODEL
@@ -198,13 +207,15 @@ class RunFolder:
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def _append(path: Path, lines: bytes) -> None:
+def _append(path: Path, lines: bytes, *, sync: bool) -> None:
     """In place, for `tail -f`. A full disk leaves no half line."""
     with path.open("ab", buffering=0) as file:
         size = file.tell()
         try:
             while lines:
                 lines = lines[file.write(lines) :]
+            if sync:
+                os.fsync(file.fileno())
         except OSError:
             file.truncate(size)
             raise

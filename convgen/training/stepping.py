@@ -9,6 +9,14 @@ from convgen.training.preparation import Material
 from convgen.training.tally import LOSS, WEIGHT, Tally
 
 
+def share_of(learner: Learner, samples: Array, controls: Array) -> Array:
+    """This rank's part of a batch. Its start goes into `controls`, as noise goes by the place in the whole batch."""
+    team = learner.team
+    start, stop = (len(samples) * rank // team.size for rank in (team.rank, team.rank + 1))
+    controls[learner.layout.control_names.index("first_position")] = start
+    return samples[start:stop]
+
+
 class Stepper:
     def __init__(self, learner: Learner, material: Material) -> None:
         self._learner, self._train = learner, material.train
@@ -27,16 +35,15 @@ class Stepper:
     def _shared_step(self, samples: Array, controls: Array) -> Array:
         """Every rank makes the same update, from the gradient of the whole batch's loss."""
         engine, layout, team = self._engine, self._layout, self._learner.team
-        start, stop = (len(samples) * rank // team.size for rank in (team.rank, team.rank + 1))
-        controls[layout.control_names.index("first_position")] = start  # noise goes by the place in the whole batch
+        own = share_of(self._learner, samples, controls)
         metrics, whole = np.zeros(len(METRICS)), Tally()
-        if start < stop:
-            metrics = engine.gradients(engine.hold(*self._train.take(samples[start:stop])), controls)
+        if len(own):
+            metrics = engine.gradients(engine.hold(*self._train.take(own)), controls)
         whole.add(metrics)
         team.add_up(whole.sums)
         # A rank's loss is a mean over its own weight, which ignored labels and class weights make uneven.
         self._average(layout.gradients, float(metrics[WEIGHT] / (whole.sums[WEIGHT] or 1)))
-        self._average(layout.successors, (stop - start) / len(samples))
+        self._average(layout.successors, len(own) / len(samples))
         engine.update(controls)
         whole.sums[LOSS] = whole.loss
         return whole.sums

@@ -4,7 +4,9 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -14,17 +16,20 @@ from convgen.runtime.engine import Array
 from convgen.training import remarks
 from convgen.training.checkpoint import Checkpoint, Plan, Position
 from convgen.training.diagnosis import Steps, training_fault, validation_fault
-from convgen.training.epoch import Epoch, best_of
+from convgen.training.epoch import Epoch
+from convgen.training.history import History, Log
 from convgen.training.interrupts import Interrupts
 from convgen.training.judging import Judge
 from convgen.training.learner import Learner, Stream
 from convgen.training.pace import SLICE_SECONDS, Pace
+from convgen.training.precise_norm import PreciseNorm
 from convgen.training.preparation import Material, learn_from
 from convgen.training.run_folder import RunFolder
 from convgen.training.stepping import Stepper
 from convgen.training.tally import LOSS, Score, Tally
 
 CHECKPOINT_SECONDS = 180
+_ESTIMATE_SECONDS = 1  # for batch norm's statistics within an epoch, where a signal may be waiting
 
 
 class Diverged(Error):
@@ -48,15 +53,18 @@ class Trainer:
         stop_after: int | None = None,
         progress: bool = True,
     ) -> None:
+        plan = replace(plan, trainer_version=resumed.plan.trainer_version) if resumed else plan
         self.learner, self.material, self.plan, self.folder = learner, material, plan, folder
         self.epoch_count = plan.epochs
-        self.history = resumed.history() if resumed else []
+        epochs, log = (resumed.history(), resumed.log) if resumed else ([], Log())
+        self._history = History(epochs, log, best_by_loss=plan.best_by_loss)
+        self.history = self._history.epochs
         self.checkpoint_seconds: float = CHECKPOINT_SECONDS
         self._resumed, self._team, self._path = resumed, learner.team, folder.path if folder else None
         self._last_epoch = plan.epochs if stop_after is None else min(plan.epochs, stop_after)
         self._progress = progress and self._team.leads
         self._position = resumed.position.copy() if resumed else Position(rate=learner.settings.optimizer.rate)
-        self._log = resumed.log if resumed else b""
+        self._schedule_memo: dict[str, Any] = {}
         self._steps_to_skip = self._position.epoch_steps  # a resumed epoch's loop starts over, and passes them again
         self._pace = Pace(learner.settings.batch, self._team)
         self._validation_pace = Pace(learner.options.batch * self._team.size, self._team)
@@ -69,6 +77,7 @@ class Trainer:
         if not learner.trainable:
             raise Error("the model has no parameters to train")
         self._stepper = Stepper(learner, self.material)
+        self._precise_norm = PreciseNorm(learner, self.material, self._interrupts)
         if not self._is_over:
             learner.engine().build_ahead()  # so that no epoch's time includes compiling
         held = self.material.validation
@@ -92,9 +101,13 @@ class Trainer:
         """The other ranks may be gone, so the leader does this by itself."""
         with ExitStack() as stack:
             stack.push(self._interrupts)
-            if not self.folder or not self._is_sound:
+            if not self._is_sound:
                 return
             with self._interrupts.held():
+                if self._unsaved and self._team.size == 1:
+                    self._fit_statistics(_ESTIMATE_SECONDS if error else math.inf)
+                if not self.folder:
+                    return
                 wants_a_first = error is None and not self.folder.has_checkpoint
                 if (self._unsaved or wants_a_first) and not (checkpoint := self._snapshot()).broken_weight:
                     self._write(checkpoint)
@@ -117,7 +130,7 @@ class Trainer:
             reason = f"Stopped early after epoch {done}, at `patience {self.learner.settings.patience}`."
         elif self._last_epoch <= done < self.epoch_count:
             reason = f"Paused after epoch {done} of {self.epoch_count}. --resume continues."
-        return f"{reason} {remarks.on_the_best(self.history, self._path)}".strip()
+        return f"{reason} {remarks.on_the_best(self._history, self._path)}".strip()
 
     def epochs(self) -> Iterator[int]:
         """Counts from 1, or from where the run was resumed, to the last epoch or until patience runs out."""
@@ -156,12 +169,12 @@ class Trainer:
         """Validates, saves a checkpoint and logs the metrics."""
         position = self._position
         speed = position.epoch_samples / self._clock()
+        self._fit_statistics()
         validation = self._validate()
         state = self._finite_state()
         with self._interrupts.held():
             epoch = Epoch(len(self.history) + 1, position.tally.score, validation, position.rate, self._clock(), speed)
-            self.history.append(epoch)
-            self._log += epoch.encode()
+            self._history.add(epoch)
             self._start_epoch()
             self._save(state)
         if self._chance and (remark := remarks.on_chance(self._chance, epoch, position.steps, self.epoch_count)):
@@ -172,7 +185,7 @@ class Trainer:
     @property
     def _is_out_of_patience(self) -> bool:
         patience = self.learner.settings.patience
-        return bool(patience and self.history and len(self.history) - best_of(self.history).number >= patience)
+        return bool(patience and self._history.epochs_since_best >= patience)
 
     @property
     def _is_over(self) -> bool:
@@ -198,8 +211,8 @@ class Trainer:
     def _rates(self, count: int) -> Array:
         settings, steps = self.learner.settings, self._position.steps + np.arange(count)
         epoch_steps = math.ceil(len(self.material.train) / settings.batch)
-        losses = [epoch.watched_loss for epoch in self.history]
-        return settings.schedule.rates(settings.optimizer.rate, steps, epoch_steps, self.epoch_count, losses)
+        losses, memo = self._history.losses, self._schedule_memo
+        return settings.schedule.rates(settings.optimizer.rate, steps, epoch_steps, self.epoch_count, losses, memo)
 
     def _take_steps(self, order: Array, rates: Array) -> None:
         position = self._position
@@ -218,10 +231,19 @@ class Trainer:
         if not self._is_sound:
             raise self._diverged(f"the loss became {metrics[count - 1, LOSS]}")
 
-    def _look_up(self, *, save_is_due: bool) -> None:
+    def _fit_statistics(self, seconds: float = math.inf) -> None:
+        """An estimate within an epoch is always replaced at its end, so pausing changes no bit of the result."""
+        position, norm = self._position, self._precise_norm
+        if self.plan.re_estimates_batch_norm and norm.is_needed_after(position.steps - position.epoch_steps):
+            with bar("estimating batch norm", norm.sample_count, disable=not self._progress) as shown:
+                norm.estimate(seconds, shown.update)
+
+    def _look_up(self, *, save_is_due: bool = False, is_validating: bool = False) -> None:
         """Between slices. Whatever one rank's clock or signal calls for, all ranks do."""
         signals, saves_are_due = zip(*self._team.everyones((self._interrupts.pending, save_is_due)), strict=True)
         if self._unsaved and (any(signals) or any(saves_are_due)):
+            if not is_validating:
+                self._fit_statistics(_ESTIMATE_SECONDS)
             state = self._finite_state()
             with self._interrupts.held():
                 self._save(state)
@@ -237,7 +259,7 @@ class Trainer:
             for part in self._validation_pace.slices(len(held)):
                 judge.add(part)
                 shown.update(part.stop - part.start)
-                self._look_up(save_is_due=False)
+                self._look_up(is_validating=True)
         score = judge.score()
         if math.isnan(score.loss):
             self._finite_state()
@@ -260,9 +282,9 @@ class Trainer:
 
     def _snapshot(self, state: dict[str, Array] | None = None) -> Checkpoint:
         self._clock()
-        is_best = bool(self.history) and not self._position.epoch_steps and best_of(self.history) is self.history[-1]
+        is_best = bool(self.history) and not self._position.epoch_steps and not self._history.epochs_since_best
         position, steps = self._position.copy(), self.learner.steps
-        return Checkpoint(self.plan, position, steps, state or self.learner.state(), self._log, is_best)
+        return Checkpoint(self.plan, position, steps, state or self.learner.state(), self._history.log, is_best)
 
     def _save(self, state: dict[str, Array]) -> None:
         """With no folder, the checkpoint is only something to go back to."""

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from convgen.errors import Error
 from convgen.language import Definition
 from convgen.training.files import stored_fields, write_atomically
+from convgen.training.ownership import Candidate, folder_to_resume, paths_to
 from convgen.training.run_folder import RUNS
 from convgen.using.grid import Trial
 
@@ -31,19 +32,21 @@ class Ledger:
     name: str
     text: str  # the model's
     entries: list[Entry] = field(default_factory=list)
+    model_paths: tuple[str, ...] = ()  # as stored; see `ownership`
+    model: Path | None = None  # the file of the sweep in hand
 
     @staticmethod
     def open(folder: Path | None, definition: Definition, resume: bool) -> "Ledger":
         if not folder or not (folder / LEDGER).exists():
             if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
                 raise Error(f"{folder} is neither empty nor a sweep's folder. Choose another")
-            return Ledger(definition.name, definition.text)
+            return Ledger(definition.name, definition.text, model=definition.path)
         if not resume:
             raise Error(f"{folder} already holds a sweep. Choose another folder, or continue it with --resume")
         ledger = _read(folder / LEDGER)
         if ledger.text != definition.text:
             raise Error(f"{definition.path} has changed since the sweep in {folder} began. Undo that, or start anew")
-        return ledger
+        return replace(ledger, model=definition.path)
 
     def plan(self, trials: Sequence[Trial]) -> None:
         """A sweep that goes on may gain trials, but it keeps those that it has."""
@@ -62,7 +65,10 @@ class Ledger:
                 self.entries.append(Entry(trial, f"{len(self.entries) + 1:0{len(str(len(trials)))}}-{name}"))
 
     def write(self, folder: Path) -> None:
-        write_atomically(folder / LEDGER, json.dumps({"version": VERSION, **asdict(self)}, indent=1).encode())
+        stored = {"version": VERSION, **asdict(self)}
+        if model := stored.pop("model"):
+            stored["model_paths"] = paths_to(model, folder)
+        write_atomically(folder / LEDGER, json.dumps(stored, indent=1).encode())
 
 
 def latest_sweep(name: str) -> Path | None:
@@ -70,9 +76,17 @@ def latest_sweep(name: str) -> Path | None:
     return next((file.parent for file in files if _read(file).name == name), None)
 
 
+def sweep_to_resume(definition: Definition) -> Path | None:
+    """The latest of this model's sweeps under runs/."""
+    files = sorted(RUNS.glob(f"*/{LEDGER}"), key=lambda file: file.stat().st_mtime_ns, reverse=True)
+    ledgers = {file.parent: _read(file) for file in files}
+    named = [Candidate(at, each.model_paths, each.text) for at, each in ledgers.items() if each.name == definition.name]
+    return folder_to_resume(named, definition.path, [definition.text])
+
+
 def _read(path: Path) -> Ledger:
     with stored_fields(path.read_bytes(), path, VERSION) as stored:
         entries = [
             Entry(Trial(**each["trial"]), Path(each["folder"]).name, each["outcome"]) for each in stored["entries"]
         ]
-        return Ledger(stored["name"], stored["text"], entries)
+        return Ledger(stored["name"], stored["text"], entries, tuple(map(str, stored.get("model_paths", ()))))
