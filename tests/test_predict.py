@@ -161,7 +161,7 @@ def test_regression_takes_a_tables_columns_by_name(tmp_path):
     values = [each["values"] for each in as_json("predict", run, "new.csv")]
     assert values == [pytest.approx(each, abs=0.15) for each in ({"price": 5, "rent": 1}, {"price": -1, "rent": -1})]
     assert succeed("predict", run, "new.csv", "--csv").out.splitlines()[2].split(",")[1].startswith("-")
-    assert "Give a .csv" in refusal("predict", run, shutil.copy("new.csv", "new.xlsx"))
+    assert "Give a .csv" in refusal("predict", run, shutil.copy("new.csv", "new.bin"))
     assert "--top is for" in refusal("predict", run, "new.csv", "--top", "2")
 
 

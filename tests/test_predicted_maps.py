@@ -7,14 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import ExifTags, Image
 
 import convgen
+from convgen.data.images.options import ImageOptions
 from convgen.data.schema import Schema
 from convgen.using.canvas import Placement, assembled
 from convgen.using.tiling import Tiles
-from tests.command_line import as_json, load_image, noise, save_image, succeed
+from tests.command_line import as_json, load_image, noise, refusal, save_image, succeed, trained
 
 BRIGHTEST = "input 3x48x48; {}; softmax"  # a pixel's class is its brightest channel
 
@@ -89,6 +91,53 @@ def test_pictures_and_arrays_keep_the_models_factor(layers, factor, resize):
         result = output_of(saved(f"input 3x48x48; {layers}", Schema(kind, resize=resize)), file)
         assert result.dtype == (np.uint8 if kind == "image" else np.float32)
         assert np.abs(result - ramps(120 * factor, 200 * factor)).mean() < 1
+
+
+@pytest.mark.parametrize("options", [["--no-full-size"], ["--no-full-size", "--resize=crop"], ["--full-size"]])
+def test_each_page_gets_a_mask(options):
+    weights, scenes = saved(BRIGHTEST.format("identity"), Schema("mask")), [scene(), scene(90, 70)]
+    first, second = (Image.fromarray(np.moveaxis(pixels, 0, -1)) for _, pixels in scenes)
+    first.save("stack.tif", save_all=True, append_images=[second])
+    results = as_json("predict", weights, "stack.tif", *options)
+    assert results == [{"input": f"stack.tif:{n}", "output": f"predictions/stack-{n}.png"} for n in range(2)]
+    assert all(lies_on(load_image(each["output"]), classes) for each, (classes, _) in zip(results, scenes, strict=True))
+    assert "one image" in refusal("predict", weights, "stack.tif", "-o", "mask.png")
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("kind", ["image", None])
+def test_pictures_keep_16_bits(channels, kind):
+    pixels = np.random.default_rng(0).integers(0, 65536, (8, 8, channels), np.uint16).squeeze()
+    tifffile.imwrite("deep.tif", pixels)
+    schema = Schema(kind, image=ImageOptions(white=65535, target_white=65535)) if kind else Schema()
+    weights = saved(f"input {channels}x8x8; identity; train {{ normalize none }}", schema)
+    (result,) = as_json("predict", weights, "deep.tif")
+    assert np.array_equal((load_image if channels == 1 else tifffile.imread)(result["output"]), pixels)
+    assert "would not keep 16 bits" in refusal("predict", weights, "deep.tif", "-o", "flat.jpg")
+    assert len(as_json("predict", weights, ".", "-o", "again")) == 1
+
+
+def test_a_sigmoid_that_learnt_16_bit_targets_writes_them(tmp_path):
+    for number in range(12):
+        save_image(Path(f"d/inputs/{number}.png"), noise(4, 4, seed=number))
+        save_image(Path(f"d/targets/{number}.png"), np.full((4, 4), 30_000, np.uint16))
+    run = trained(tmp_path, 'input 1x4x4; conv 1 1; sigmoid; train { data "d"; epochs 60; optimizer sgd lr=2 }')
+    result = output_of(run, save_image(Path("photo.png"), noise(9, 20)))
+    assert result.shape == (9, 20) and np.abs(result - 30_000.0).max() < 20
+
+
+@pytest.mark.parametrize(("factor", "dtype"), [(1, np.uint8), (50, np.float32), (-1, np.float32), (0.003, np.float32)])
+def test_values_of_unknown_meaning_are_a_picture_only_if_that_keeps_them(factor, dtype):
+    weights = saved(f"input 1x8x8; scale {factor} learn=true", Schema())
+    result = output_of(weights, save_image(Path("photo.png"), pixels := noise(8, 8)))
+    assert result.dtype == dtype
+    np.testing.assert_allclose(result.squeeze(), pixels * float(factor), rtol=1e-6)
+
+
+def test_arrays_are_in_the_targets_units():
+    schema = Schema("image", pixel_range=(0, 1), target_range=(-50, 150))
+    result = output_of(saved("input 1x8x8; sigmoid", schema), save_image(Path("black.png"), np.zeros((8, 8), np.uint8)))
+    np.testing.assert_allclose(result, np.full((1, 8, 8), 50), rtol=1e-5)
 
 
 def test_weights_of_version_1_give_the_mask_of_the_centre_crop():

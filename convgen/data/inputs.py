@@ -108,7 +108,7 @@ def input_streams(
             continue
         paths = [*map(str, group)]
         if not is_image(paths[0]) and not fits_images(needs.input_shape):
-            raise Error(f"cannot tell what {paths[0]} holds. Give a .csv, .npy or .npz file")
+            raise Error(f"cannot tell what {paths[0]} holds. Give a .csv or another table, or a .npy or .npz file")
         yield None, images(paths)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise, product
 from math import ceil
 
@@ -41,12 +42,14 @@ class PhotoRunner:
 
     def outputs(self, paths: list[str]) -> Iterator[PhotoOutputs]:
         framing = Framing.of_inputs(self._needs, paths[0])
-        pages = (page for path in paths for page in page_names(path, framing))
-        if self._any_size:
-            return past_bad_images(self._at_full_size(self._any_size, page, framing) for page in pages)
-        if framing.resize == "crop":
-            return past_bad_images(self._in_crops(page, framing) for page in pages)
-        return self._in_one_piece(paths, framing)
+        if not self._any_size and framing.resize != "crop":
+            return self._in_one_piece(paths, framing)
+        run = partial(self._at_full_size, self._any_size) if self._any_size else self._in_crops
+
+        def by_page(path: str) -> Iterator[PhotoOutputs]:
+            yield from past_bad_images(run(page, framing) for page in page_names(path, framing))
+
+        return past_bad_images(map(by_page, paths))
 
     def _in_one_piece(self, paths: list[str], framing: Framing) -> Iterator[PhotoOutputs]:
         for names, _, outputs in self._predictor.predicted(streamed_images(paths, framing)):

@@ -5,9 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from convgen.data.images.framing import MODES
 from convgen.data.inputs import Samples
-from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.layers.losses import SQUASHES
 from convgen.model import Model
@@ -17,6 +15,7 @@ from convgen.runtime.engine import Array
 from convgen.training.learner import Learner, Task
 from convgen.training.pace import Pace
 from convgen.training.preparation import needs_of
+from convgen.using.pixel_scale import PixelScale, in_targets_units
 
 SAMPLES_SEEN = 16
 _FAR = 50  # standard deviations
@@ -50,7 +49,6 @@ class Readout:
             raise Error(f"{len(stated)} class names are given, but the model has room for {count}")
         schema = replace(schema, class_names=stated or schema.class_names)
         self.names = schema.output_names(count)
-        self._shape = output.shape
         pixel_range = (0, 1) if self.gives_probabilities else needs_of(model.learner).pixel_range
         self.schema = replace(schema, pixel_range=pixel_range)  # for drawing scores
 
@@ -66,25 +64,12 @@ class Readout:
     def targets(self, targets: Array) -> Array:
         return targets > 0.5 if self.is_binary else targets
 
-    def is_drawn(self, from_pixels: bool) -> bool:
-        """Whether an output is an image. Values in unknown units are not, as an image would clip them."""
-        (channels, *size), kind = self._shape, self.schema.kind
-        if len(size) != 2 or self.kind == "mask":
-            return len(size) == 2
-        if kind == "values" or channels not in (MODES if kind in ("image", "input") else (1, 3)):
-            return False
-        return from_pixels or kind == "image" or self.schema.pixel_range != Schema.pixel_range
-
-    def maps(self, outputs: Array, is_drawn: bool) -> Array:
-        """As they are saved: class numbers, a picture's bytes, or else the scores."""
+    def maps(self, outputs: Array, scale: PixelScale | None) -> Array:
+        """As they are saved: class numbers, a picture's pixels, or else values in the targets' units."""
         scores = outputs if self.loss.takes_classes else self.scores(outputs)
         if self.kind == "mask":
             return scores.argmax(axis=1).astype(np.min_scalar_type(len(self.names)))  # type: ignore[no-any-return]
-        if not is_drawn:
-            return scores
-        from convgen.data.images.files import as_pixels
-
-        return as_pixels(scores, self.schema)
+        return scale.pixels(scores) if scale else in_targets_units(scores, self.schema)
 
 
 class Predictor:
