@@ -29,6 +29,12 @@ DECOY = 16  # the number in files that must not be read
 VERSION_1 = {"resize": "crop", "version": 1}
 
 
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    """Each new entry has the cache look through all its others, and these tests make hundreds."""
+    monkeypatch.setenv("CONVGEN_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 def classifier(classes=2, **stated):
     return Needs(SHAPE, (classes,), "classes", **stated)
 
