@@ -128,6 +128,7 @@ PAIRED = {
     "CVC-ClinicDB": ("Original/{n}.tif", "Ground Truth/{n}.tif"),
     "an unknown word": ("images/ct_0{n}.png", "liver/liver_{n}.png"),
     "one folder of masks": ("images/{part}/{n}.png", "masks/{n}.png"),
+    "folders named like parts": ("images/test_{city}/{n}.png", "masks/test_{city}/{n}.png"),
     "flat masks": ("images/{city}/{n}.png", "masks/{n}.png"),
     "results beside": ("images/{n}.png", "masks/{n}.png", "predictions/{n}.png", "runs/a/masks/{n}.png"),
 }
@@ -215,6 +216,30 @@ def test_a_table_of_pairs_comes_before_their_names(tmp_path):
     assert samples(tmp_path, SEGMENTER) == pairs(train=(1, 2))
 
 
+def test_a_table_of_pairs_counts_only_if_it_tells_more(tmp_path):
+    laid_out(tmp_path, "images/{n}.png", "masks/{n}.png")
+    write(tmp_path, {"d.csv": "a,b,c,d\n" + "".join(f"images/{n}.png,masks/{n}.png,x,y\n" for n in range(1, 7))})
+    assert samples(tmp_path, SEGMENTER) == ONE_PART
+    rows = "".join(f"images/{n}.png,masks/{n}.png,{'val' if n > 3 else 'train'}\n" for n in range(1, 7))
+    assert samples(write(tmp_path, {"d.csv": "image,mask,split\n" + rows}), SEGMENTER) == TWO_PARTS
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"), [("Original/{n}.png", "GT/{n}.png"), ("train/{n}.png", "trainannot/{n}.png")]
+)
+def test_a_lost_mask_does_not_make_an_autoencoder(tmp_path, image, mask):
+    (laid_out(tmp_path, image, mask) / mask.format(n=6)).unlink()
+    with pytest.raises(convgen.Error, match=r"6.png has no file of the same name"):
+        samples(tmp_path, Needs(SHAPE, SHAPE, "shares"))
+
+
+def test_version_1_reads_the_files_that_it_did(tmp_path):
+    write(tmp_path, {"a/1.png": 1, "a/1_mask.png": 2, "a/2.HEIC": "photo", "phone/1.heic": "photo", "runs/1.png": 3})
+    known = Schema("classes", ("a", "runs"), **VERSION_1)
+    assert samples(tmp_path, classifier(known=known)) == {"train": [(1, "a"), (2, "a"), (3, "runs")]}
+    assert samples(tmp_path / "a", Needs(SHAPE, SHAPE, known=Schema("input", **VERSION_1))) == pairs(train=(1, 2))
+
+
 def test_an_autoencoders_classes_are_no_pairs(tmp_path):
     write(tmp_path, {"clean/1.png": 1, "clean/2.png": 2, "dirty/2.png": 3, "dirty/3.png": 4})
     assert samples(tmp_path, AUTOENCODER) == pairs(train=(1, 2, 3, 4))
@@ -239,7 +264,8 @@ def test_patterns_name_any_layout(tmp_path, monkeypatch, image, mask, text):
     top = laid_out(tmp_path / "test [a]*", image, mask)
     monkeypatch.chdir(top)
     assert samples(text, SEGMENTER) == (TWO_PARTS if "{part}" in image else ONE_PART)
-    assert all(root.is_relative_to(top) for root in open_dataset(text).roots)
+    assert Globs.parse(text).exists()
+    assert {root.is_relative_to(top) for root in open_dataset(text).roots} == {True}
 
 
 CITIES = {"train": [(1, "ulm"), (2, "bonn"), (3, "ulm")], "validation": [(4, "bonn"), (5, "ulm"), (6, "bonn")]}

@@ -53,6 +53,10 @@ class Globs:
         folders = {start for start in starts if start.is_dir()}
         return tuple(sorted(folder for folder in folders if folders.isdisjoint(folder.parents)))
 
+    def exists(self) -> bool:
+        """Whether any image fits, as `Path.exists` tells for other data."""
+        return bool(matches(self.images))
+
     def line(self, setting: str = "data") -> str:
         """As a model file has it."""
         return " ".join([setting, *(f'{name}="{pattern}"' for name, pattern in vars(self).items() if pattern)])

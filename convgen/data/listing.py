@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from convgen.data.names import in_order
+from convgen.data.names import Part, in_order, part_of
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
@@ -91,6 +91,11 @@ class Folder:
     @cached_property
     def has_images(self) -> bool:
         return any(folder.images for folder in self.walk())
+
+    @cached_property
+    def inner_parts(self) -> set[Part | None]:
+        """What its subfolders' names say."""
+        return {part_of(folder.name) for folder in self.folders}
 
     def all_images(self) -> list[str]:
         return sorted(path for folder in self.walk() for path in folder.images)

@@ -16,6 +16,7 @@ _PARTS: dict[str, Part] = {
     **dict.fromkeys(("test", "testing", "eval"), "test"),
 }
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_LAST_WORD = re.compile(r"[-_. ][A-Za-z]+$")
 _DIGITS = re.compile(r"([0-9]{1,18})")
 
 
@@ -57,6 +58,12 @@ def shared_start(sequences: Sequence[Sequence[str]]) -> list[str]:
     """The letters or words that all of them begin with."""
     first, last = min(map(list, sequences), default=[]), max(map(list, sequences), default=[])
     return first[: next((at for at, each in enumerate(first) if each != last[at]), len(first))]
+
+
+def shared_ending(names: Sequence[str]) -> str:
+    """The last word, such as `_mask`, if all the names end in it."""
+    found = _LAST_WORD.search(names[0]) if names else None
+    return found[0] if found and all(name.endswith(found[0]) for name in names) else ""
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:

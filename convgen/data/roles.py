@@ -4,7 +4,7 @@ import re
 from typing import Literal, TypeAlias
 
 from convgen.data.listing import Folder
-from convgen.data.names import loosely, stems
+from convgen.data.names import loosely, part_of, stems, words
 
 Role: TypeAlias = Literal["inputs", "targets"]
 
@@ -13,11 +13,13 @@ NEWER_MASK_WORDS = {"annot", "anno", "ann", "manual", "labeled", "labelled"}  # 
 MASK_WORDS = {"mask", "label", "annotation", "segmentation", "seg", "trimap", *NEWER_MASK_WORDS}
 PICTURE_WORDS = {"target", "output", "y", "clean", "hr", "high", "sharp", "gt", "truth", "groundtruth"}
 TARGET_WORDS = MASK_WORDS | PICTURE_WORDS
+ANNOTATION_WORDS = MASK_WORDS | {"gt", "truth", "groundtruth"}
 PREVIEW_WORDS = {"thumb", "thumbnail", "preview", "overlay", "pred", "prediction", "superpixel"}
 
 _BYPRODUCTS = {"runs", "build", "checkpoints", "wandb", "mlruns", "lightning logs", "node modules", "venv"}
 _BYPRODUCTS |= {"thumbnails", "previews", "overlays", "preds", "predictions", "visualizations", "visualisations"}
 _OWN_FILES = ("/metrics.jsonl", "/build.json")  # of run and build folders
+_FILLERS = ("set", "data", "dataset", "split")
 _GLUED = re.compile(r"\b(train|valid|val|test)(?=(annot|label|mask|image|img)s?\b)")
 
 
@@ -31,6 +33,18 @@ def role_of(name: str) -> Role | None:
     if found & INPUT_WORDS:
         found -= {"labeled", "labelled"}  # `labeled_images` are inputs
     return "targets" if found & TARGET_WORDS else "inputs" if found & INPUT_WORDS else None
+
+
+def part_name(folder: Folder) -> str:
+    """The first name on its path that is a part's. `test_tube` is one only beside another part."""
+    for each in reversed([*folder.lineage()]):
+        if each.parent and (part := part_of(name := spaced(each.name))):
+            is_plain = all(
+                part_of(word) or role_of(word) or word.isdecimal() or word in _FILLERS for word in words(name)
+            )
+            if is_plain or each.parent.inner_parts - {part, None}:
+                return name
+    return ""
 
 
 def is_byproduct(folder: Folder) -> bool:

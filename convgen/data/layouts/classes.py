@@ -18,11 +18,11 @@ from convgen.data.layouts.series import by_tag, series_in
 from convgen.data.listing import Folder, stem_of
 from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, stems, tidy, words
 from convgen.data.needs import Needs, Unlabelled, sizes
-from convgen.data.roles import MASK_WORDS, PREVIEW_WORDS, image_folders, is_byproduct, role_of
+from convgen.data.roles import ANNOTATION_WORDS, PREVIEW_WORDS, image_folders, is_byproduct, role_of
 from convgen.data.schema import Schema
 from convgen.errors import Error
 
-_COMPANION_WORDS = MASK_WORDS | PREVIEW_WORDS | {"gt", "truth", "groundtruth"}
+_COMPANION_WORDS = ANNOTATION_WORDS | PREVIEW_WORDS
 _HELD = ("validation", "test")
 _CLASSLESS = {"unknown", "unlabeled", "unlabelled", "unsorted", "no label", "all", "data", "none", "files", "0"}
 
@@ -37,7 +37,7 @@ def sample_folders(top: Folder, needs: Needs) -> list[Folder]:
     """The subfolders with images that may be samples. A name that is a given class's always may."""
     folders = [each for each in top.folders if each.has_images]
     if is_legacy(needs):
-        return folders
+        return [each for each in folders if samples_under(each, needs)]
     doubtful = {each for each in folders if is_byproduct(each) or loosely(each.name).startswith("unlabel")}
     rest = [each for each in folders if each not in doubtful]
     named = (each for each in rest if {word for word in stems(each.name) if word != "ground"} <= _COMPANION_WORDS)
@@ -63,7 +63,7 @@ def _holds_masks(folder: Folder, siblings: list[Folder]) -> bool:
 def samples_under(folder: Folder, needs: Needs) -> list[str]:
     """Its images, without their masks and thumbnails."""
     if is_legacy(needs):
-        return folder.all_images()
+        return [path for path in folder.all_images() if not path.lower().endswith((".heic", ".heif"))]
     if not folder.folders and len(by_tag(folder.images)) == 1:
         return sorted(folder.images)
     series = series_in(image_folders(folder), len(folder.trail))
@@ -115,14 +115,22 @@ def _classes(top: Folder, folders: list[Folder], needs: Needs) -> dict[str, list
         _check_for_map(top, classes, needs)
     if needs.may_copy_input or is_legacy(needs):
         return classes
-    if unreadable := next(filter(None, (each.unreadable_image() for each in top.folders if not each.has_images)), None):
-        raise unreadable_error(unreadable)
+    _check_readable(top, needs)
     classes = _without_parts(top, classes, needs)
     _check_nesting(top, classes, needs)
     if table := rival_table(top, classes, needs):
         reason = f"the labels may be the folders {listed([*classes])} in {top}, or those in {table.name}"
         raise ambiguous(reason, _line(top, "*/**"), _line(top, "**", table))
     return classes
+
+
+def _check_readable(top: Folder, needs: Needs) -> None:
+    """A folder with only images that cannot be decoded is a class, unless the model file states the classes."""
+    stated = {*map(loosely, needs.class_names)}
+    for folder in top.folders:
+        may_be_class = loosely(folder.name) in stated if stated else not is_byproduct(folder)
+        if may_be_class and not folder.has_images and (unreadable := folder.unreadable_image()):
+            raise unreadable_error(unreadable)
 
 
 def unreadable_error(path: str) -> Error:
@@ -201,6 +209,8 @@ def find_images(top: Folder, needs: Needs) -> Parts:
             classes, table = classes_by_table(top, paths, needs.schema.class_names)
             if classes:
                 return replace(class_split(Path(top.path), classes, needs), other_files=[table])
+        if not needs.known:
+            _check_readable(top, needs)
         raise Unlabelled(
             f"the images in {top} have no labels. Put each class's in a folder of its own, list them with their labels "
             "in a CSV, put a folder `masks` beside a folder `images`, or write `data images=... targets=...`"

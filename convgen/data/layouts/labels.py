@@ -6,10 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from convgen.data.layouts.pairing import pair
 from convgen.data.listing import Folder, is_image, stem_of
 from convgen.data.names import loosely, part_of, stems, tidy
 from convgen.data.needs import Needs
 from convgen.data.tables import samples as tables
+from convgen.data.tables.columns import part_column
 from convgen.data.tables.table import Table
 from convgen.errors import Error
 
@@ -24,15 +26,16 @@ class Naming:
     column: int
     images: list[list[str]]  # for each row, those that fit
 
-    def cells(self, column: int) -> list[str]:
-        texts, places = self.table.texts(column)
-        return [texts[at] for at in places.tolist()]
-
     def other_columns(self) -> tuple[list[int], list[int]]:
         """Those named like labels, and the rest."""
         columns = [at for at in range(len(self.table.names)) if at != self.column]
         named = [at for at in columns if stems(self.table.names[at]) & _LABEL_WORDS]
         return named, [at for at in columns if at not in named]
+
+
+def _cells(table: Table, column: int) -> list[str]:
+    texts, places = table.texts(column)
+    return [texts[at] for at in places.tolist()]
 
 
 def _namings(folder: Folder, paths: Sequence[str], suffixes: tuple[str, ...]) -> Iterator[Naming]:
@@ -63,6 +66,19 @@ def _namings(folder: Folder, paths: Sequence[str], suffixes: tuple[str, ...]) ->
                     yield Naming(table, column, [found[at] for at in places.tolist()])
 
 
+def adds_to_names(file: Path) -> bool:
+    """Whether a table has images and targets, and gives them parts or pairs them otherwise than their names do."""
+    table = Table(file)
+    columns = [at for at in range(len(table.names)) if any(map(is_image, table.sample(at)))]
+    if len(columns) < 2:
+        return False
+    images, targets = (_cells(table, at) for at in columns[:2])
+    names = [{cell: stem_of(cell.replace("\\", "/")) for cell in side} for side in (images, targets)]
+    by_name = pair(names[0], names[1]).targets
+    has_parts = bool(part_of(file.name)) or part_column(table) is not None
+    return has_parts or by_name != dict(zip(images, targets, strict=True))
+
+
 def rival_table(folder: Folder, classes: Mapping[str, Sequence[str]], needs: Needs) -> Path | None:
     """One that names the images of these class folders, and gives them other labels."""
     class_of = {path: name for name, paths in classes.items() for path in paths}
@@ -78,7 +94,9 @@ def rival_table(folder: Folder, classes: Mapping[str, Sequence[str]], needs: Nee
 def _agrees(naming: Naming, column: int, class_of: Mapping[str, str]) -> bool:
     """Whether each label stands for one folder: its own, if it is a folder's name."""
     folders = {loosely(name) for name in {*class_of.values()}}
-    rows = [(loosely(cell), paths) for cell, paths in zip(naming.cells(column), naming.images, strict=True) if paths]
+    rows = [
+        (loosely(cell), paths) for cell, paths in zip(_cells(naming.table, column), naming.images, strict=True) if paths
+    ]
     if {label for label, _ in rows} <= folders:
         return all(any(loosely(class_of[path]) == label for path in paths) for label, paths in rows)
     links = {(label, class_of[path]) for label, paths in rows for path in paths}
@@ -100,7 +118,7 @@ def classes_by_table(folder: Folder, paths: Sequence[str], known: Sequence[str])
         if len(columns) > 1:
             raise Error(f"several columns of {table.path} may hold the classes. Name one `label` in its header")
         classes: dict[str, list[str]] = defaultdict(list)
-        for row, (cell, fitting) in enumerate(zip(naming.cells(columns[0]), naming.images, strict=True)):
+        for row, (cell, fitting) in enumerate(zip(_cells(naming.table, columns[0]), naming.images, strict=True)):
             if len(fitting) != 1:
                 raise Error(f"{table.line_name(row)}: {len(fitting)} images under {folder} fit this row, and not one")
             classes[names.get(loosely(cell).lstrip("0"), cell)] += fitting

@@ -1,5 +1,6 @@
 """Text files that list the samples of each part, such as `train.txt` and `val.txt`."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ class Listed:
     paths: set[str]
     missing: list[str]  # lines that name no sample
 
+    @property
+    def fits(self) -> bool:
+        """A text of another kind may name a sample by chance."""
+        return len(self.paths) >= max(1, len(self.missing))
+
     def checked(self) -> set[str]:
         if not self.paths:
             raise Unlabelled(f"{self.file} lists no labelled images")
@@ -46,7 +52,7 @@ def listed_parts(folder: Folder, paths: Iterable[str], task: str = "") -> dict[P
     for path in paths:
         by_stem[tidy(stem_of(path))].append(path)
     found = {place: {part: _read(file, by_stem) for part, file in files.items()} for place, files in candidates.items()}
-    found = {place: lists for place, lists in found.items() if any(each.paths for each in lists.values())}
+    found = {place: lists for place, lists in found.items() if any(each.fits for each in lists.values())}
     fitting = [lists for place, lists in found.items() if stems(place.name) & stems(task)] or [*found.values()]
     fitting = [lists for lists in fitting if not any(each.missing for each in lists.values())] or fitting
     if not fitting:
@@ -85,7 +91,7 @@ def _read(file: str, by_stem: dict[str, list[str]]) -> Listed:
         lines = [tidy(line).replace("\\", "/") for line in text if line.strip() and not line.startswith("#")]
     paths, missing = set(), []
     for line in lines:
-        if path := _named(line, by_stem) or _named(line.replace(",", " ").split(maxsplit=1)[0], by_stem):
+        if path := _named(line, by_stem) or _named(re.split(r"[\s,]", line)[0], by_stem):
             paths.add(path)
         else:
             missing.append(line)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from convgen.data.dataset import Split
 from convgen.data.images.faults import BadImages
 from convgen.data.images.samples import pair_split
-from convgen.data.names import shared_start, tidy
+from convgen.data.names import shared_ending, shared_start, tidy
 from convgen.data.needs import Needs
 from convgen.data.roles import INPUT_WORDS, TARGET_WORDS, role_of
 from convgen.errors import Error
@@ -59,6 +59,8 @@ def _paired(images: Names, targets: Names, keys: Keys) -> Pairing:
 def _keys(*sides: list[str]) -> Iterator[Keys]:
     """As they are; without words like `mask`; without an ending that a whole side has; and without such a start."""
     yield map(tidy, sides[0]), map(tidy, sides[1])
+    if ending := shared_ending(sides[1]):  # the usual case of what follows, at less cost
+        yield map(tidy, sides[0]), (tidy(name.removesuffix(ending)) for name in sides[1])
     places = [[name.rpartition("/")[0] for name in side] for side in sides]
     keys = {place: _folder_key(place) for place in {*chain(*places)}}
     folders = [[keys[place] for place in side] for side in places]

@@ -16,7 +16,17 @@ from convgen.data.layouts.series import Series, series_in, series_of
 from convgen.data.listing import Folder, stem_of
 from convgen.data.names import Part, Parts, listed, part_of, stems
 from convgen.data.needs import Needs, Unlabelled
-from convgen.data.roles import NEWER_MASK_WORDS, PREVIEW_WORDS, TARGET_WORDS, Role, image_folders, role_of, spaced
+from convgen.data.roles import (
+    ANNOTATION_WORDS,
+    NEWER_MASK_WORDS,
+    PREVIEW_WORDS,
+    TARGET_WORDS,
+    Role,
+    image_folders,
+    part_name,
+    role_of,
+    spaced,
+)
 
 _OTHER_VIEWS = {"object", "instance", "color", "colour", "vis", "edge"}  # of the same annotation as the class masks
 _PHOTO_SUFFIXES = (".jpg", ".jpeg")
@@ -37,7 +47,7 @@ def find_pairs(top: Folder, needs: Needs) -> Parts:
         return {}
     by_part = defaultdict(list)
     for folder in image_folders(top):
-        by_part[part_of(_part_name(folder))].append(folder)
+        by_part[part_of(part_name(folder))].append(folder)
     loose = by_part.pop(None, [])
     partless = series_in(loose)
     series = {part: series_in(by_part[part]) for part in get_args(Part) if part in by_part}
@@ -53,17 +63,13 @@ def find_pairs(top: Folder, needs: Needs) -> Parts:
             found[part] = replace(each, part_names=_part_names(by_part.get(part, []), each))
     if not found or (needs.may_copy_input and "train" not in found):
         return {}
-    if [*series] == ["train"] and not is_legacy(needs) and (parts := _by_lists(top, found, needs)):
+    if [*found] == ["train"] and not is_legacy(needs) and (parts := _by_lists(top, found, needs)):
         return parts
     return {part: partial(_read, top, found, part, needs) for part in series if series[part]}
 
 
-def _part_name(folder: Folder) -> str:
-    return next((name for name in map(spaced, folder.trail) if part_of(name)), "")
-
-
 def _part_names(folders: list[Folder], found: Candidates) -> list[str]:
-    return sorted({_part_name(each) for each in folders if not found.pairing.targets.keys().isdisjoint(each.images)})
+    return sorted({part_name(each) for each in folders if not found.pairing.targets.keys().isdisjoint(each.images)})
 
 
 def _spare_targets(partless: list[Folder], found: dict[Part, Candidates]) -> list[Series]:
@@ -88,13 +94,15 @@ def _candidates(series: list[Series], needs: Needs, *, named_targets_must_pair: 
     is_named = bool(inputs and targets) and not named_targets_must_pair
     if not inputs:
         inputs = [each for each in unnamed if any(_is_alike(each, other, needs) for other in targets)]
-        if not inputs and len(unnamed) == 1 and targets and not (needs.may_copy_input or named_targets_must_pair):
+        is_sure = not needs.may_copy_input or any(part_of(each.folder) for each in unnamed)
+        if not inputs and len(unnamed) == 1 and targets and is_sure and not named_targets_must_pair:
             inputs, is_named = unnamed, True
     elif targets or not needs.may_copy_input:
         targets += [each for each in unnamed if _is_alike(inputs[0], each, needs)]
     if is_legacy(needs):
         inputs = [each for each in inputs if each.role or part_of(each.folder)] or inputs
-        targets = [each for each in targets if stems(each.folder) & (TARGET_WORDS - NEWER_MASK_WORDS)] or targets
+        older = [each for each in targets if stems(each.folder) & (TARGET_WORDS - NEWER_MASK_WORDS)]
+        targets = older if older or needs.schema.kind == "input" else targets
     targets = [each for each in targets if not stems(each.title) & _OTHER_VIEWS] or targets
     if not inputs or not targets:
         return None
@@ -112,9 +120,10 @@ def _by_format(series: Series) -> tuple[list[Series], list[Series]]:
 
 
 def _is_alike(images: Series, targets: Series, needs: Needs) -> bool:
-    """An autoencoder's classes may share some names by chance."""
+    """An autoencoder's classes, such as `clean` and `dirty`, may share some names by chance."""
+    may_be_classes = needs.may_copy_input and not images.role and not stems(targets.title) & ANNOTATION_WORDS
     count, sizes = len(pair(images.names, targets.names).targets), (len(images.names), len(targets.names))
-    return count == sizes[0] if needs.may_copy_input and not images.role else 2 * count >= min(sizes)
+    return count == sizes[0] if may_be_classes else 2 * count >= min(sizes)
 
 
 def _by_lists(top: Folder, found: dict[Part, Candidates], needs: Needs) -> Parts:

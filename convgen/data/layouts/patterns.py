@@ -16,7 +16,7 @@ from convgen.data.layouts.pairs import is_for_some
 from convgen.data.listing import Folder, common_folder, stem_of
 from convgen.data.names import Part, Parts, in_order, loosely, part_of
 from convgen.data.needs import Needs, Unlabelled, sizes
-from convgen.data.roles import spaced
+from convgen.data.roles import part_name, spaced
 from convgen.data.schema import Schema
 from convgen.data.tables import samples as tables
 from convgen.errors import Error
@@ -49,11 +49,6 @@ def _among(images: list[Match], read: Callable[[], Split]) -> Split:
         return read()
 
 
-def _part(folder: Folder, skipped: int | None = None) -> Part | None:
-    names = (name for at, name in enumerate(folder.trail) if at != skipped)
-    return next(filter(None, (part_of(spaced(name)) for name in names)), None)
-
-
 def _alone(globs: Globs, images: list[Match], needs: Needs) -> Parts:
     """The class is the last folder that a `*` matched, or else the parent. A level of parts only holds no classes."""
     by_folder = defaultdict(list)
@@ -65,7 +60,10 @@ def _alone(globs: Globs, images: list[Match], needs: Needs) -> Parts:
         depth = len(folder.trail)
         place = next((at for at in (*group[0].starred[::-1], depth - 1) if at in levels), None)
         owner = None if place is None else [*folder.lineage()][depth - 1 - place]
-        parts[_part(folder, place) or "train"][owner] += [each.path for each in group]
+        name = part_name(folder)
+        parts[(None if owner and owner.name == name else part_of(name)) or "train"][owner] += [
+            each.path for each in group
+        ]
     return {part: partial(_read_alone, globs, groups, needs) for part, groups in parts.items()}
 
 
@@ -126,7 +124,7 @@ def _with_targets(globs: Globs, images: list[Match], targets: list[Match], needs
 
 
 def _by_part(found: list[Match]) -> dict[Part | None, list[Match]]:
-    parts = {folder: _part(folder) for folder in {each.folder for each in found}}
+    parts = {folder: part_of(part_name(folder)) for folder in {each.folder for each in found}}
     groups = defaultdict(list)
     for match in found:
         groups[parts[match.folder]].append(match)

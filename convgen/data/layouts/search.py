@@ -13,15 +13,15 @@ from convgen.data.globs import Globs
 from convgen.data.images.framing import fits_images
 from convgen.data.layouts.classes import find_classes, find_images, given_classes, sample_folders, unreadable_error
 from convgen.data.layouts.doubts import ambiguous, is_legacy
+from convgen.data.layouts.labels import adds_to_names
 from convgen.data.layouts.pairs import find_pairs
 from convgen.data.layouts.patterns import find_matching
-from convgen.data.listing import Folder, files_in, is_image
+from convgen.data.listing import Folder, files_in
 from convgen.data.named import NAMES
 from convgen.data.names import Part, Parts, listed, loosely, part_of, words
 from convgen.data.needs import Needs
 from convgen.data.roles import is_byproduct, role_of
 from convgen.data.tables import samples as tables
-from convgen.data.tables.table import Table
 from convgen.errors import Error
 
 _FORMATS = (
@@ -62,8 +62,9 @@ def _readings(folder: Folder, needs: Needs) -> Iterator[Parts]:
     yield numpy_files.find(path, needs)
     yield tables.find(path, needs)
     yield classes
-    inner = folder.folders if len(folder.folders) == 1 else sample_folders(folder, needs)
-    inner = inner or [each for each in folder.folders if not is_byproduct(each)]
+    inner = folder.folders
+    if len(inner) > 1 and not folder.images and not is_legacy(needs):
+        inner = sample_folders(folder, needs) or [each for each in inner if not is_byproduct(each)]
     if may_descend and len(inner) == 1:
         yield _find(inner[0], needs)
 
@@ -74,12 +75,10 @@ def _find_unlabelled(folder: Folder, needs: Needs) -> Parts:
 
 
 def _table_of_pairs(folder: Folder, needs: Needs) -> Parts:
-    """A table that names each image's target comes before any likeness of names."""
-    with suppress(Error):  # a table that cannot be read names no pairs
-        for file in () if is_legacy(needs) else files_in(Path(folder.path), tables.SUFFIXES):
-            table = Table(file)
-            if sum(any(map(is_image, table.sample(at))) for at in range(len(table.names))) > 1:
-                return tables.find(file.parent, needs)
+    """A table of images and targets comes before their names, if it tells more than those do."""
+    with suppress(Error):  # a table that cannot be read tells nothing
+        if not is_legacy(needs) and any(map(adds_to_names, files_in(Path(folder.path), tables.SUFFIXES))):
+            return tables.find(Path(folder.path), needs)
     return {}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from convgen.data.listing import Folder, common_folder, stem_of
-from convgen.data.names import part_of, stems, words
+from convgen.data.names import part_of, shared_ending, stems, words
 from convgen.data.roles import PREVIEW_WORDS, TARGET_WORDS, Role, role_of, spaced
 
 Branch: TypeAlias = tuple[str, int | None, Folder]
@@ -82,8 +82,9 @@ def by_tag(paths: Sequence[str]) -> dict[str, Sequence[str]]:
 
     A word like `mask` is a tag only where another file in the folder has the same name without it, or with another.
     """
-    names = "\n".join(map(stem_of, paths)).lower()
-    if not any(word in names for word in _MARKS) or not (tags := _tags(paths)):
+    names = [*map(stem_of, paths)]
+    text = "" if stems(shared_ending(names)) & _MARKS else "\n".join(names).lower()
+    if not any(word in text for word in _MARKS) or not (tags := _tags(paths)):
         return {"*": paths}
     found = defaultdict(list)
     for path in paths:
