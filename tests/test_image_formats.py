@@ -372,5 +372,9 @@ def test_the_limit_on_size_lies_beyond_a_phones_photos(tmp_path):
         return tmp_path / "a.png"
 
     assert image_size(declaring(16320, 12240)) == (12240, 16320)
-    with pytest.raises(convgen.Error, match=r"30,000 by 30,000 pixels .* the limit is 2 GB"):
+    content = bytearray(save(tmp_path / "a.jpg", 1).read_bytes())
+    struct.pack_into(">2H", content, content.index(b"\xff\xc0") + 5, 12240, 16320)
+    (tmp_path / "a.jpg").write_bytes(content)
+    assert seen(tmp_path / "a.jpg", (1, 4, 4)).shape == (4, 4, 1)
+    with pytest.raises(convgen.Error, match="too large: the limit is 500 megapixels"):
         seen(declaring(30000, 30000), (1, 4, 4))

@@ -158,6 +158,16 @@ def test_colours_and_values_can_be_stated(classes_of):
     np.testing.assert_array_equal(classes_of([numbers * 7], 4, "mask values=[21, 14, 7, 0]"), 3 - numbers)
 
 
+def test_a_grey_may_be_void_between_black_and_white(classes_of):
+    found = classes_of([squares([255, 128])], 2, "loss cross_entropy ignore=128")
+    np.testing.assert_array_equal(found, squares([1, 128]))
+
+
+def test_a_stray_colour_is_blamed_on_its_own_file(classes_of):
+    message, _ = refusal(classes_of, [VOC[squares([1, 2])], VOC[squares([1, 2, 4])], VOC[squares([2, 1])]], 3)
+    assert re.findall(r"masks/\d", message) == ["masks/1"]
+
+
 def test_a_class_that_resizing_loses_keeps_its_number(classes_of):
     mask = np.where(np.arange(SIDE) < SIDE // 2, 0, 200) * np.ones((SIDE, 1), int)
     mask[0, 0] = 100

@@ -16,7 +16,7 @@ from convgen.data.images.faults import BadImages
 from convgen.data.images.formats import pages_in
 from convgen.data.images.framing import Framing
 from convgen.data.images.mask_pixels import mask_values, target_facts
-from convgen.data.images.page import Page, memory_for, turned, turned_size
+from convgen.data.images.page import MOST_BYTES, MOST_PIXELS, Page, memory_for, turned, turned_size
 from convgen.data.images.records import FACTS, NO_LEVELS, TYPES, Facts, Images, NotIndices, PageName
 from convgen.data.images.resizing import framed
 from convgen.data.images.units import as_inputs
@@ -37,6 +37,9 @@ def opened(path: str) -> Iterator[IO[bytes]]:
         raise
     except UnidentifiedImageError:
         raise BadImages(f"{path} is damaged, or not an image of a known kind. Replace or remove it") from None
+    except Image.DecompressionBombError:
+        limit = f"{MOST_PIXELS // 10**6} megapixels, or {MOST_BYTES // 10**9} GB once decoded"
+        raise BadImages(f"{path} is too large: the limit is {limit}. Cut it into tiles") from None
     except Exception as error:
         cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
         raise BadImages(f"cannot read the image {path}: {cause}") from None

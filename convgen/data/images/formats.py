@@ -7,9 +7,10 @@ from functools import partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
 from convgen.data.images.page import (
+    MOST_PIXELS,
     Page,
     Pixels,
     as_array,
@@ -23,6 +24,10 @@ from convgen.runtime.engine import Array
 
 # Pillow warns of odd metadata and of large photos, and reads them well.
 warnings.filterwarnings("ignore", module=r"PIL\.")
+# Pillow refuses twice its own limit, which is less than a phone's photo has, and only takes a global one.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS // 2)
+# malloc gives blocks of this size back at once. It would keep smaller ones, a large image's worth for each thread.
+Image.core.set_block_size(1 << 26)
 
 # Pillow knows more, but some of its readers start other programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
@@ -52,17 +57,7 @@ def pages_in(file: IO[bytes], channels: int | None, least_side: int = 0) -> list
 
 
 def open_with_pillow(file: IO[bytes]) -> Any:
-    """As `Image.open`, but without its limit of 179 megapixels, which only a global setting would raise."""
-    start = _bytes_at(file, 0, 16)
-    file.seek(0)
-    Image.preinit()
-    for name in FORMATS:
-        if name not in Image.OPEN:
-            Image.init()
-        factory, accepts = Image.OPEN.get(name, (None, None))
-        if factory and accepts and accepts(start) is True:
-            return factory(file, "")
-    raise UnidentifiedImageError
+    return Image.open(file, formats=FORMATS)
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -83,7 +78,6 @@ def _pillow_pages(file: IO[bytes], least_side: int) -> list[Page]:
     decoder = _DECODERS[image.format](image, file) if image.format in _DECODERS else None
     if decoder and len(frames) > 1:
         raise ValueError("it has several frames of more than 8 bits. Save them as the pages of a TIFF")
-    memory_for(size)
     if least_side and min(size) >= 2 * least_side:
         image.draft(None, (least_side, least_side))
     orientation = _png_orientation(image, file) if image.format == "PNG" else orientation_of(image)

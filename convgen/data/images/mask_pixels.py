@@ -41,6 +41,8 @@ def mask_values(pixels: Pixels, page: Page, facts: Facts, *, two_classes: bool) 
 def target_facts(pixels: Pixels, page: Page, facts: Facts) -> Facts:
     """What tells a mask from a target image."""
     if isinstance(pixels, Image.Image):
+        if pixels.mode == "RGB" and np.ptp(pixels.getpixel((pixels.width // 2, pixels.height // 2)) or 0):
+            return facts  # one look settles it for most photos
         if pixels.mode == "P":
             facts = facts._replace(
                 has_palette=bool((_palette(pixels)[np.flatnonzero(pixels.histogram())] % GREY).any())

@@ -105,11 +105,14 @@ class Masks:
         """The one encoding that fits. With none, class numbers are what the error is about."""
         found, classes, options = self._found, self._needs.classes, self._options
         if self._by_colour:
-            return replace(options, colors=unpacked(found[found >= 0][:classes]))
+            keys = self._keys[np.isin(self._keys, found) & (self._keys >= 0)]
+            colours, files = np.unique(keys, return_counts=True)  # with too many, the error is about the rarest
+            return replace(options, colors=unpacked(np.sort(colours[np.argsort(-files, kind="stable")[:classes]])))
         if self._fit(found):
             return replace(options, numbers=True)
         has_colours = (self._colours[self._is_index] % GREY).any()
-        if classes == 2 and not has_colours and found[0] >= 0 and (found[0] == 0 or len(found) != 2):
+        is_pair = len(found) == 2 and (found[0] > 0 or np.isin(self._voids(), self._keys).any())
+        if classes == 2 and not has_colours and found[0] >= 0 and not is_pair:
             peak = int(self._facts["peak"].max()) if self._facts["is_lossy"].any() else int(found[-1])
             return replace(options, threshold=127 if 224 <= peak <= 255 else peak // 2)
         # 1 to 3, or 0, 1 and 255, may as well be class numbers with a mistake.
@@ -168,7 +171,7 @@ class Masks:
     def _check_variety(self, numbers: Array) -> None:
         needs = self._needs
         counted = numbers[numbers != needs.ignore]
-        if needs.schema.kind == "mask" or len(counted) > 1:
+        if len(counted) > 1:
             return
         if len(counted) < len(numbers):
             raise Error(
@@ -176,7 +179,8 @@ class Masks:
                 f"so there is nothing to learn. If {needs.ignore} marks the objects, remove `ignore={needs.ignore}` "
                 "and give the model two classes"
             )
-        note(f"all pixels of all masks, such as {self._name(0)}, are of one class, so there is nothing to learn")
+        if not needs.known:
+            note(f"all pixels of all masks, such as {self._name(0)}, are of one class, so there is nothing to learn")
 
     def _lies_beside_classes(self, key: int) -> bool:
         """As void does. White objects in some masks, where others use 1, do not."""
@@ -247,9 +251,10 @@ class Masks:
         def mapped(page: int) -> Array:
             levels = slice(starts[page], starts[page + 1])
             values, classes = self._values[levels], numbers[levels].astype(dtype)
-            if pixels.dtype == np.uint8:  # a table is several times as fast
-                return np.take(classes[np.searchsorted(values, np.arange(values[-1] + 1))], pixels[page])
-            return np.take(classes, np.searchsorted(values, pixels[page]))
+            by_table = pixels.dtype == np.uint8  # which is several times as fast
+            classes = classes[np.searchsorted(values, np.arange(values[-1] + 1))] if by_table else classes
+            result: Array = classes.take(pixels[page] if by_table else np.searchsorted(values, pixels[page]))
+            return result
 
         step = len(next(blocks(pixels)))
         runs = (range(start, min(start + step, len(pixels))) for start in range(0, len(pixels), step))

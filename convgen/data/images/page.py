@@ -16,8 +16,8 @@ from convgen.runtime.engine import Array
 Pixels: TypeAlias = Image.Image | Array  # 8 bits in one of Pillow's modes; or rows, columns and bands of any type
 
 MOST_BYTES = 2_000_000_000  # of one decoded page
+MOST_PIXELS = 500_000_000
 _LARGE = 200_000_000  # bytes
-_LEAST_PIXEL_BYTES = 4  # as Pillow holds colours
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -55,12 +55,9 @@ class Page:
 
 def memory_for(size: tuple[int, int], pixel_bytes: int = 1) -> AbstractContextManager[object]:
     """Refuses an image that is too large. Large ones are decoded one at a time."""
-    needed = size[0] * size[1] * max(pixel_bytes, _LEAST_PIXEL_BYTES)
+    needed = size[0] * size[1] * max(pixel_bytes, MOST_BYTES // MOST_PIXELS)
     if needed > MOST_BYTES:
-        raise ValueError(
-            f"its {size[0]:,} by {size[1]:,} pixels would take {needed / 1e9:,.1f} GB, "
-            f"and the limit is {MOST_BYTES / 1e9:g} GB. Cut it into tiles"
-        )
+        raise Image.DecompressionBombError
     return _large_page if needed > _LARGE else nullcontext()
 
 
