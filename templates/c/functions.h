@@ -43,7 +43,7 @@ INLINE vec exp_of(vec x) {
 // n ln(2) + 2 artanh((m - 1) / (m + 1)), with x = 2^n m and m within a factor of sqrt(2) of 1.
 INLINE vec log_of(vec x) {
   const mask exponent = (mask)((bits)x - (bits)splat(0.70710678f)) >> 23;
-  const vec m = (vec)((bits)x - ((bits)exponent << 23)), n = __builtin_convertvector(exponent, vec);
+  const vec m = (vec)((bits)x - ((bits)exponent << 23)), n = CONVERT(exponent, vec);
   const vec s = (m - 1.0f) / (m + 1.0f), q = s * s;
   const vec series = s * (2.0f + q * (2.0f / 3 + q * (2.0f / 5 + q * (2.0f / 7 + q * (2.0f / 9)))));
   const vec finite = n * LN2_HIGH + (n * LN2_LOW + series);

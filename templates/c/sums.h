@@ -2,7 +2,7 @@
 // task's totals in double precision. Tasks' totals meet in a fixed order, so runs repeat to the bit.
 typedef double wide __attribute__((may_alias));
 typedef double wide_vec __attribute__((vector_size(8 * LANES), aligned(8), may_alias));
-#define WIDEN(v) __builtin_convertvector(v, wide_vec)
+#define WIDEN(v) CONVERT(v, wide_vec)
 
 INLINE void add_sum(wide *totals, vec sum, int lanes) { *(wide_vec *)totals += WIDEN(first_lanes(sum, lanes, 0)); }
 

@@ -7,6 +7,10 @@
 #define UNROLL _Pragma("unroll")
 #define UNROLL_FEW
 #define NO_UNROLL _Pragma("nounroll")
+#elif __GNUC__ < 8  // it has no such pragma
+#define UNROLL
+#define UNROLL_FEW
+#define NO_UNROLL
 #else
 #define UNROLL _Pragma("GCC unroll 32")
 #define UNROLL_FEW _Pragma("GCC unroll 4")
@@ -47,12 +51,27 @@ typedef real loose_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BY
 #define EACH_LANE(f) LIST_8(f, 0), LIST_8(f, 8)
 #endif
 
+// Converts each lane of `v` to the element type of the vector type `to`.
+#if defined(__clang__) || __GNUC__ >= 9
+#define CONVERT(v, to) __builtin_convertvector(v, to)
+#else
+#define SOURCE_LANE(i) unconverted[i]
+#define CONVERT(v, to) ({ const __auto_type unconverted = (v); (to){EACH_LANE(SOURCE_LANE)}; })
+#endif
+
 INLINE long smaller(long a, long b) { return a < b ? a : b; }
 INLINE long larger(long a, long b) { return a > b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
 INLINE vec splat(real x) { return x - (vec){0}; }
-INLINE vec lane_numbers(void) { return (vec){EACH_LANE()}; }
+INLINE vec lane_numbers(void) {
+  vec numbers = {EACH_LANE()};
+#if defined(__ARM_FEATURE_MVE) && !defined(__clang__)
+  // For Helium, gcc 12 emits a wrong predicate for a comparison that it can work out and whose lanes differ.
+  __asm__("" : "+m"(numbers));
+#endif
+  return numbers;
+}
 INLINE vec load(const real *from) { return *(const loose_vec *)from; }
 INLINE void store(real *to, vec v) { *(loose_vec *)to = v; }
 // A store to an aligned vector that goes past the caches. The atomic operation in a barrier waits for it.
@@ -68,12 +87,12 @@ INLINE void stream(real *to, vec v) {
 INLINE void prefetch(const real *from) { __builtin_prefetch(from, 0, 2); }  // into the second cache
 INLINE void claim(real *to) { __builtin_prefetch(to, 1, 3); }         // for writing
 INLINE vec choose(mask condition, vec yes, vec no) { return (vec)((condition & (mask)yes) | (~condition & (mask)no)); }
-INLINE mask truncated(vec x) { return __builtin_convertvector(x, mask); }
+INLINE mask truncated(vec x) { return CONVERT(x, mask); }
 INLINE mask quotient(vec small_whole, int divisor) {
   return truncated((small_whole + (real)0.5) * ((real)1 / divisor));
 }
 INLINE vec floor_of(vec x) {
-  const vec toward_zero = __builtin_convertvector(truncated(x), vec);
+  const vec toward_zero = CONVERT(truncated(x), vec);
   return choose(toward_zero > x, toward_zero - 1, toward_zero);
 }
 
