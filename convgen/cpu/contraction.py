@@ -23,7 +23,7 @@ def plan_contraction(kernel: Kernel, op: Contract, setup: Setup) -> list[Job]:
     problem = Problem(rows, columns, op.groups, depth, filters)
     plans: list[DataPlan] = [
         *convolution.candidates(problem, can_fold(kernel), op.transposed, setup),
-        *winograd.candidates(problem, setup),
+        *winograd.candidates(problem, not kernel.origin.backward, setup),
         *sideways.candidates(problem, op, setup),
         *sparse.data_candidates(kernel, op, setup),
     ]

@@ -116,6 +116,8 @@ def jobs(kernel: Kernel, op: Contract, original: Problem, plan: Plan, setup: Set
         constants |= tiles.segments(problem.columns.phases[0].results, source.shape.channels, setup, tile.columns)
         values = {"rows": _phases(rows), "columns": _phases(problem.columns), "taps_adjoin": problem.taps_adjoin}
         values["skips_columns"] = max(columns.halo) > (tile.columns - 1) * problem.columns.stride
+        values["confines_nan"] = plan.fold > 1 and not kernel.origin.backward
+        constants |= {"OWN_FILTERS": original.filters, "OWN_TAPS": original.kernel_width, "OWN_STRIDE": columns.stride}
         overread += (tile.rows - 1) * rows.stride * constants["ROW_PITCH"]
     values["block"] = _block(problem, tile, constants, source, setup)
     epilogue = write_epilogue(kernel, setup, plan.fold, lookahead)

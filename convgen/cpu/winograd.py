@@ -3,6 +3,9 @@
 The result is cut into patches. Transformed, a patch's inputs and the kernel meet in one product for each
 of its points, so a block of patches makes one small matrix product per point. A dilated kernel is a plain
 one on every sub-grid.
+
+Along an axis with more than two results to a patch, each result gets terms from inputs outside its own window. These
+cancel, but their rounding errors and NaNs stay. So a causal axis has two results to a patch, which have no such terms.
 """
 
 from __future__ import annotations
@@ -29,6 +32,7 @@ from convgen.graph.primitives import Contract, WeightGradient
 from convgen.graph.state import ALIGNMENT, aligned
 from convgen.graph.tensor import per_channel
 
+_POINTS = (4, 6, 8)  # of a patch, along one axis
 _MOST_OUTPUTS = 16  # of a patch; more would lose precision in float32, and gain nothing
 _SOON_READ = 8  # transformed weights are read at once, so they must be this much larger to skip the caches
 _TRANSFORM_CYCLES = 3  # for each point and vector, with its trip through the second cache
@@ -49,12 +53,16 @@ class Plan:
         return self.rows.points * self.columns.points
 
 
-def _filterings(problem: Problem) -> Iterator[tuple[Filtering, Filtering]]:
+def _filterings(problem: Problem, is_forward: bool) -> Iterator[tuple[Filtering, Filtering]]:
     def options(sweep: Sweep) -> list[Filtering]:
         if sweep.stride > 1 or sweep.result_step > 1:
             return []
         taps = len(sweep.phases[0].taps)
-        return [Filtering(1, 1)] if taps == 1 else [Filtering(n - taps + 1, taps) for n in (4, 6, 8) if n > taps]
+        if taps == 1:
+            return [Filtering(1, 1)]
+        if is_forward and sweep.may_be_causal:
+            return [Filtering(2, taps)] if taps < max(_POINTS) else []
+        return [Filtering(points - taps + 1, taps) for points in _POINTS if points > taps]
 
     for rows in options(problem.rows) if problem.groups == 1 else ():
         for columns in options(problem.columns):
@@ -90,13 +98,13 @@ def multiply_adds(problem: Problem, plan: Plan) -> int:
 
 
 @cache
-def candidates(problem: Problem, setup: Setup) -> list[Plan]:
+def candidates(problem: Problem, is_forward: bool, setup: Setup) -> list[Plan]:
     plans: list[Plan] = []
     if setup.machine.saves_memory:  # transformed weights are several times as large
         return plans
     # Threads that do not split the samples split the blocks and panels of the whole batch.
     sharers = 1 if setup.splits_samples else setup.options.threads
-    for rows, columns in _filterings(problem):
+    for rows, columns in _filterings(problem, is_forward):
         points, patches = rows.points * columns.points, _patches(problem, rows, columns)
         wanted = 24 if _weights_stay_near(problem, points, setup) else 64
         samples, even = _blocking(patches, wanted, setup.task_samples if sharers == 1 else setup.options.batch)
@@ -130,7 +138,7 @@ def _cycles(problem: Problem, plan: Plan, sharers: int, setup: Setup) -> float:
 @cache
 def gradient_candidates(problem: Problem, has_copies: bool, setup: Setup) -> list[Plan]:
     plans = []
-    for rows, columns in () if setup.machine.saves_memory else _filterings(problem):
+    for rows, columns in () if setup.machine.saves_memory else _filterings(problem, is_forward=False):
         points, patches = rows.points * columns.points, _patches(problem, rows, columns)
         # Longer blocks spread the last transform's cost, but small layers gain more from staying in the cache.
         fitting = setup.l2_reals // 3 // (points * (aligned(problem.depth) + aligned(problem.filters)))

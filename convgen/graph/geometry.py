@@ -48,6 +48,13 @@ class Sweep:
         )
         return max(0, -first), max(0, last + 1 - self.source_size)
 
+    @property
+    def may_be_causal(self) -> bool:
+        """At stride 1, whether the padding is uneven beyond what `same` gives, or is `full`, ready for a crop."""
+        before, after = self.halo
+        is_centred = before == after or 0 < before == after - 1
+        return not is_centred or 0 < before >= (len(self.phases[0].taps) - 1) * self.tap_step
+
 
 @dataclass(frozen=True)
 class Axis:
