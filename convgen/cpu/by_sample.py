@@ -9,7 +9,7 @@ from convgen.graph.fusion import Kernel
 from convgen.graph.primitives import Over
 from convgen.graph.tensor import Shape, Tensor
 
-_LONGEST_SEGMENT = 4096  # pixels. Sums of sums stay exact enough without doubles, which small devices lack.
+_LONGEST_SEGMENT = 4096  # pixels. A segment adds up its strips' sums, and the sum of the segments is compensated.
 
 
 def goes_by_sample(kernel: Kernel) -> bool:

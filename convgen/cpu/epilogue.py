@@ -14,6 +14,7 @@ from convgen.graph.tensor import Shape, Tensor
 
 _LEAST_PREFETCH = 4096  # bytes
 _CACHE_LINE = 64
+_PLAIN_TERMS = 256  # in each lane of a sum over channels; longer ones are compensated
 
 
 @dataclass
@@ -179,6 +180,12 @@ class Writer:
         else:
             out.open.append(f"vec {name} = splat(0);")
             out.each.append(f"{name} += first_lanes({term}, lanes, 0);")
+            if self.channels > _PLAIN_TERMS * self.setup.lanes:
+                total = self.namer.fresh(f"{name}_total")
+                carry = f"add_compensated(&{total}, {name})"
+                out.open.append(f"Compensated {total} = {{splat(0), splat(0)}};")
+                out.each.append(f"if ((c + LANES) % ({_PLAIN_TERMS} * LANES) == 0) {carry}, {name} = splat(0);")
+                out.close += [f"{carry};", f"{name} = compensated_sum({total});"]
             out.close.append(f"{result}[pixel] = sum_of_lanes({name});")
 
     def sum_strip(self, name: str, term: str, totals: str) -> None:

@@ -22,6 +22,7 @@ from convgen.graph.primitives import (
 from convgen.graph.tensor import Origin, Shape, Tensor, ancestry, consumers
 
 _TAKES_EPILOGUE = (Contract, MaxPool, Route, Resample, Splice)
+_MOST_PASSED = 4  # kernels that a reduction looks back through, so that fusion takes linear time
 _MOST_STEPS = 24  # C compilers slow down on longer loop bodies, and registers run out
 
 
@@ -144,15 +145,21 @@ def _goes_with_reader(tensor: Tensor, readers: list[Tensor]) -> bool:
 
 
 def _host(bundle: list[Tensor], groups: list[_Group], group_of: dict[Tensor, int]) -> int | None:
-    """The kernel that makes the bundle's last input, or else the newest one if it reads the same memory."""
+    """The kernel that makes the bundle's last input, or else a later one that reads the same memory.
+
+    That is the newest kernel, or for a reduction any that reduces too.
+    """
     sources = {source for tensor in bundle for source in tensor.sources}
     latest = max((group_of.get(_maker(source), -1) for source in sources), default=-1)
     if latest >= 0 and groups[latest].accepts(bundle):
         return latest
-    if groups and groups[-1].accepts(bundle):
-        shared = {source for tensor in groups[-1].members for source in tensor.sources} & sources
-        if any(source.shape == groups[-1].domain for source in shared):
-            return len(groups) - 1
+    is_reduction = isinstance(bundle[-1].op, Reduce)
+    for index in range(len(groups) - 1, latest, -1)[: _MOST_PASSED if is_reduction else 1]:
+        group = groups[index]
+        is_candidate = group is groups[-1] or any(isinstance(tensor.op, Reduce) for tensor in group.members)
+        shared = {source for tensor in group.members for source in tensor.sources} & sources
+        if is_candidate and any(source.shape == group.domain for source in shared) and group.accepts(bundle):
+            return index
     return None
 
 

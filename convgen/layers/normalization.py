@@ -4,13 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from convgen.graph.builder import batch_count
-from convgen.graph.expr import Expr, at_least, select, sqrt
+from convgen.graph.expr import Expr, as_expr, at_least, select, sqrt
 from convgen.graph.network import Kind
 from convgen.graph.primitives import Over
 from convgen.graph.tensor import Shape, Tensor
 from convgen.layers.arguments import Count, Fraction, Mistake, NotNegative, dimensions
 from convgen.layers.initializers import Weights
 from convgen.layers.site import LAYERS, Site, Value, filled
+
+_SHORT_SUM = 1024  # terms, whose mean is as exact as PyTorch's with no correction
 
 
 def gain(site: Site, length: int, weights: Weights, usual: float = 1.0) -> Tensor:
@@ -51,11 +53,21 @@ def batchnorm(site: Site, x: Value, *, momentum: Fraction = 0.1, eps: NotNegativ
     return site.map(x, (x.tensor - mean) * scale + bias)
 
 
-def _standardized(site: Site, x: Value, mean_of: Callable[[Expr, str], Tensor], eps: float) -> tuple[Expr, Tensor]:
-    """The centred values and their scale. Centring comes first, as a large mean would cancel the variance."""
-    mean = mean_of(x.tensor, "mean")
-    distance = x.tensor - site.build.detach(mean)  # distances sum to zero, and so would the mean's gradient from here
-    return x.tensor - mean, site.build.map(1 / sqrt(mean_of(distance * distance, "variance") + eps), "scale")
+def _standardized(
+    site: Site, x: Value, mean_of: Callable[[Expr, str], Tensor], count: int, eps: float
+) -> tuple[Expr, Tensor]:
+    """The centred values and their scale. Centring comes first, as a large mean would cancel the variance.
+
+    The distances from a long sum's mean also tell its rounding error: the corrected two-pass algorithm.
+    """
+    build, mean = site.build, mean_of(x.tensor, "mean")
+    distance = x.tensor - build.detach(mean)  # distances sum to zero, and so would the mean's gradient from here
+    if count <= _SHORT_SUM:
+        centred, variance = x.tensor - mean, as_expr(mean_of(distance * distance, "variance"))
+    else:
+        error, square = mean_of(distance, "mean_error"), mean_of(distance * distance, "mean_square")
+        centred, variance = distance - error, at_least(square - error * error, 0)
+    return centred, build.map(1 / sqrt(variance + eps), "scale")
 
 
 @LAYERS
@@ -65,15 +77,15 @@ def groupnorm(site: Site, x: Value, groups: Count, *, eps: NotNegative = 1e-5, w
         message = f"{groups} groups do not divide the {x.channels} channels of the {dimensions(x.shape)} input"
         raise Mistake(message, "`groupnorm 1` and `groupnorm channels` always fit", "groups", about_shape=True)
     build = site.build
-    grouped = Shape(1, groups, x.channels // groups)
+    grouped, count = Shape(1, groups, x.channels // groups), x.tensor.shape.size // groups
 
     def mean_of(terms: Expr, role: str) -> Tensor:
         by_channel = build.sum(terms, Over.PIXELS, "channel_sum")
         by_group = build.sum(build.reshape(by_channel, grouped), Over.CHANNELS, "group_sum")
-        return build.reshape(build.map(by_group / (x.tensor.shape.size // groups), role, grouped), by_channel.shape)
+        return build.reshape(build.map(by_group / count, role, grouped), by_channel.shape)
 
     weight, bias = _affine(site, x, weights)
-    centred, scale = _standardized(site, x, mean_of, eps)
+    centred, scale = _standardized(site, x, mean_of, count, eps)
     # With one gain and one offset for each sample and channel, the backward pass needs only sums over the pixels.
     gains = build.map(scale * weight, "gain")
     return site.map(x, centred * gains + build.map(bias, "offset", gains.shape))
@@ -87,5 +99,5 @@ def layernorm(site: Site, x: Value, *, eps: NotNegative = 1e-5, weights: Weights
         return site.build.map(site.build.sum(terms, Over.CHANNELS) / x.channels, role)
 
     weight, bias = _affine(site, x, weights)
-    centred, scale = _standardized(site, x, mean_of, eps)
+    centred, scale = _standardized(site, x, mean_of, x.channels, eps)
     return site.map(x, centred * scale * weight + bias)

@@ -1,3 +1,17 @@
+// A long sum within one sample. It keeps each addition's rounding error (Knuth's two-sum), so it needs no doubles.
+typedef struct {
+  vec sum, error;
+} Compensated;
+
+INLINE void add_compensated(Compensated *total, vec term) {
+  const vec sum = total->sum + term, taken = sum - total->sum;
+  total->error += (total->sum - (sum - taken)) + (term - taken);
+  total->sum = sum;
+}
+
+// The error of an infinite sum is NaN.
+INLINE vec compensated_sum(Compensated total) { return total.sum + choose(total.error == total.error, total.error, splat(0)); }
+
 // Sums over the batch. A kernel adds up a short strip of pixels in registers, then adds that to its
 // task's totals in double precision. Tasks' totals meet in a fixed order, so runs repeat to the bit.
 typedef double wide __attribute__((may_alias));
