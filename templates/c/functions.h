@@ -77,5 +77,5 @@ INLINE vec uniform(vec key, vec position, vec stream, long element) {
     const unsigned at = (unsigned)element + i;
     draws[i] = (real)(int)(noise_bits((unsigned)key[0], (unsigned)position[0], (unsigned)stream[0], at) >> 8);
   }
-  return load(draws) * (real)0x1p-24;
+  return HIDDEN(load(draws)) * (real)0x1p-24;
 }

@@ -59,19 +59,23 @@ typedef real loose_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BY
 #define CONVERT(v, to) ({ const __auto_type unconverted = (v); (to){EACH_LANE(SOURCE_LANE)}; })
 #endif
 
+// Hides where a vector comes from, for Helium (Cortex-M55). There gcc 12 miscompiles a constant mask whose lanes differ,
+// and two comparisons of reals that it joins into one; so join masks by nesting `choose`, not with & or |. clang 14
+// miscompiles a conversion between reals and integers that it joins with a product by a power of two.
+#ifndef __ARM_FEATURE_MVE
+#define HIDDEN(v) (v)
+#elif VECTOR_BYTES == 16
+#define HIDDEN(v) ({ __auto_type hidden = (v); __asm__("" : "+w"(hidden)); hidden; })
+#else
+#define HIDDEN(v) ({ __auto_type hidden = (v); __asm__("" : "+m"(hidden)); hidden; })
+#endif
+
 INLINE long smaller(long a, long b) { return a < b ? a : b; }
 INLINE long larger(long a, long b) { return a > b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
 INLINE vec splat(real x) { return x - (vec){0}; }
-INLINE vec lane_numbers(void) {
-  vec numbers = {EACH_LANE()};
-#if defined(__ARM_FEATURE_MVE) && !defined(__clang__)
-  // For Helium, gcc 12 emits a wrong predicate for a comparison that it can work out and whose lanes differ.
-  __asm__("" : "+m"(numbers));
-#endif
-  return numbers;
-}
+INLINE vec lane_numbers(void) { return HIDDEN(((vec){EACH_LANE()})); }
 INLINE vec load(const real *from) { return *(const loose_vec *)from; }
 INLINE void store(real *to, vec v) { *(loose_vec *)to = v; }
 // A store to an aligned vector that goes past the caches. The atomic operation in a barrier waits for it.
@@ -86,8 +90,13 @@ INLINE void stream(real *to, vec v) {
 }
 INLINE void prefetch(const real *from) { __builtin_prefetch(from, 0, 2); }  // into the second cache
 INLINE void claim(real *to) { __builtin_prefetch(to, 1, 3); }         // for writing
-INLINE vec choose(mask condition, vec yes, vec no) { return (vec)((condition & (mask)yes) | (~condition & (mask)no)); }
-INLINE mask truncated(vec x) { return CONVERT(x, mask); }
+INLINE vec choose(mask condition, vec yes, vec no) {
+#ifndef __clang__
+  condition = HIDDEN(condition);
+#endif
+  return (vec)((condition & (mask)yes) | (~condition & (mask)no));
+}
+INLINE mask truncated(vec x) { return CONVERT(HIDDEN(x), mask); }
 INLINE mask quotient(vec small_whole, int divisor) {
   return truncated((small_whole + (real)0.5) * ((real)1 / divisor));
 }

@@ -1,0 +1,113 @@
+"""Exported C gives this machine's numbers on microcontrollers, in WebAssembly, and with old compilers and -flto."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+import convgen
+from convgen.cpu import source
+from convgen.resources import TEMPLATES
+from convgen.standalone import weights
+from tests.portability.builds import EVERY_KERNEL, needs
+from tests.portability.devices import ARM_GCC, CORES, SOURCES, WARNINGS, WITH_NEWLIB, WITH_WASI, WITH_WASM_TOOLS, Job
+from tests.test_standalone import assert_close, trained
+from tests.toys import compiled
+
+# Each core, compiler and level, and the builds that meet compilers' faults. `--all-builds` tries every combination.
+COVERING = [("m0plus", "clang", "-O0"), ("m4", "gcc", "-O0"), ("m55", "gcc", "-O2"), ("m55", "clang", "-Os")]
+BUILDS = list(product(CORES, ("gcc", "clang"), ("-O0", "-O2", "-Os")))
+# Small devices' plans leave Winograd out, and four lanes gain nothing by planes.
+NOT_ON_SMALL_DEVICES = {"winograd", "winograd_kernels", "winograd_gradient", "planar"}
+FOR_CORTEX_M = [needs(ARM_GCC, "qemu-system-arm", "cc"), WITH_NEWLIB]
+
+
+def pytest_generate_tests(metafunc):
+    if "core" in metafunc.fixturenames:
+        builds = BUILDS if metafunc.config.getoption("all_builds", default=False) else COVERING
+        cases = [pytest.param(*b, marks=[*FOR_CORTEX_M, *([needs("clang")] if "clang" in b else [])]) for b in builds]
+        metafunc.parametrize(("core", "compiler", "level"), cases)
+
+
+def narrow_model():
+    model = convgen.compile(EVERY_KERNEL, target="cpu", threads=1, set={"wide": 8})
+    return model, trained(model, 2), [6, 2]
+
+
+@pytest.fixture(scope="module")
+def training(tmp_path_factory):
+    """A job with every kernel, and its results on this machine. Python's `step` would not augment."""
+    model, x, y = narrow_model()
+    job = Job.of(model, tmp_path_factory.mktemp("training"), x, y)
+    results, expected = job.on_host("cc", "-O1"), model.predict(x)
+    assert_close(results[: expected.size], expected)
+    assert np.isfinite(results).all()
+    return job, results
+
+
+@pytest.fixture(scope="module")
+def predicting(tmp_path_factory):
+    """An export with no training step has plans of its own, and reads its weights where they lie."""
+    model, x, _ = narrow_model()
+    return Job.of(model, tmp_path_factory.mktemp("predicting"), x), model.predict(x)
+
+
+def test_the_model_has_every_kernel_that_small_devices_get(tmp_path, monkeypatch):
+    used, render = set(), source.render
+    monkeypatch.setattr(source, "render", lambda name, /, **values: used.add(name) or render(name, **values))
+    model, x, y = narrow_model()
+    Job.of(model, tmp_path, x, y)
+    unused = (path for path in TEMPLATES.glob("c/kernels/*.c.jinja") if f"c/kernels/{path.name}" not in used)
+    assert {path.name.removesuffix(".c.jinja") for path in unused} == NOT_ON_SMALL_DEVICES
+
+
+@pytest.mark.parametrize("kind", ["predicting", "training"])
+def test_cortex_m(core, compiler, level, kind, request):
+    job, expected = request.getfixturevalue(kind)
+    assert_close(job.on_cortex_m(CORES[core], compiler, level), expected)
+
+
+@WITH_WASI
+@WITH_WASM_TOOLS
+def test_webassembly(training):
+    job, expected = training
+    assert_close(job.on_wasm("-O1", "-msimd128"), expected)
+
+
+@needs("gcc-7")
+def test_gcc_7(training):
+    job, expected = training
+    assert_close(job.on_host("gcc-7", "-Os"), expected)
+
+
+@pytest.fixture(params=["string", "file"])
+def large(request, tmp_path, monkeypatch):
+    if request.param == "file":
+        monkeypatch.setattr(weights, "MOST_AS_TEXT", weights.MOST_AS_NUMBERS)
+    model = compiled(tmp_path, "input 600; dense 500; relu; dense 3", threads=1)
+    x = trained(model, 2)
+    job = Job.of(model, tmp_path / "c", x)
+    assert (job.folder / "net_weights.bin").exists() == (request.param == "file")
+    return job, model.predict(x)
+
+
+@WITH_WASI
+@WITH_WASM_TOOLS
+def test_many_weights_in_webassembly(large):
+    job, expected = large
+    assert_close(job.on_wasm("-O2"), expected)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "archiver", "linking"),
+    [
+        pytest.param("gcc", "gcc-ar", (), marks=needs("gcc", "gcc-ar"), id="gcc"),
+        pytest.param("clang", "llvm-ar", ("-fuse-ld=lld",), marks=needs("clang", "llvm-ar", "ld.lld"), id="clang"),
+    ],
+)
+def test_many_weights_with_flto_in_a_static_library(compiler, archiver, linking, large):
+    job, expected = large
+    job.call(compiler, "-O2", "-flto", *WARNINGS, "-c", *SOURCES)
+    job.call(archiver, "rcs", "libnet.a", "net.o", "net_weights.o")
+    job.call(compiler, "-O2", "-flto", *WARNINGS, *linking, *job.main, "libnet.a", "-lm", "-o", "program")
+    assert_close(job.results_of("./program"), expected)
