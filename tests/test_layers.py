@@ -125,3 +125,11 @@ def test_dropout_draws_a_fresh_mask_and_uses_it_in_both_directions(target, tmp_p
     assert np.bincount(first) / 4000 == pytest.approx([0.16, 0.48, 0.36], abs=0.03)
     model.step(x, y)
     assert abs(np.corrcoef(first, survivors())[0, 1]) < 0.06
+
+
+def test_norms_that_correct_a_long_sums_mean(target, tmp_path):
+    text = "input 6x19x20; scale 1 learn=true; groupnorm 2; tanh; flatten; layernorm; train { loss mse }"
+    pair = Pair(tmp_path, text, target, batch=2)
+    x, y = pair.samples(2)
+    assert_close(*pair.predictions(x), "the predictions")
+    pair.assert_same_gradients(x, y)

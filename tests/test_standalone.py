@@ -149,15 +149,14 @@ def test_a_cortex_m_predicts_from_read_only_weights_with_no_c_library(every_kern
     assert_close(np.frombuffer(run("qemu-arm", tmp_path / "bare", input=x[0].tobytes()), np.float32), expected[0])
 
 
-@pytest.mark.parametrize("as_text", [True, False], ids=["array", "included file"])
-@pytest.mark.parametrize("batch", [None, 4])
-def test_any_count_of_floats_or_bytes(batch, as_text, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("batch", "limit"), [(None, None), (4, None), (None, "MOST_AS_NUMBERS"), (4, "MOST_AS_TEXT")])
+def test_any_count_of_floats_or_bytes(batch, limit, tmp_path, monkeypatch):
     """It is built without the instructions that it was planned for."""
-    if not as_text:
-        monkeypatch.setattr(weights, "MOST_AS_TEXT", 0)
+    if limit:
+        monkeypatch.setattr(weights, limit, 0)
     model = compiled(tmp_path)
     x, library = trained(model, 9), Library(model.export(tmp_path / "c", cpu="avx512", batch=batch))
-    assert (tmp_path / "c/toy_weights.bin").exists() != as_text
+    assert (tmp_path / "c/toy_weights.bin").exists() == (limit == "MOST_AS_TEXT")
     for inputs in (x, x.astype(np.float32) + 0.5, x[:1], x[:0]):
         assert_close(library.predict(inputs, (3,)), model.predict(inputs))
 
@@ -170,7 +169,8 @@ def test_any_count_of_floats_or_bytes(batch, as_text, tmp_path, monkeypatch):
     ],
     ids=["adam, dropout and batch norm", "regression in float64"],
 )
-def test_steps_are_those_of_python(text, data, settings, tmp_path):
+def test_steps_are_those_of_python(text, data, settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "MOST_AS_NUMBERS", 0)  # so floats and doubles both go through a string
     model, (x, y), real = compiled(tmp_path, text, **settings), data, settings.get("precision", "float32")
     model.step(x, y)  # settles the loss
     trained(model)

@@ -81,6 +81,27 @@ def test_a_float32_mean_over_millions_of_pixels_keeps_its_digits(tmp_path):
     assert model.predict(np.full((1, 1, 1999, 2003), 0.1, np.float32)).item() == pytest.approx(0.1, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("shape", "norm", "groups"),
+    [("1x1000x1000", "groupnorm 1", 1), ("6x401x409", "groupnorm 2", 2), ("1000000", "layernorm", 1)],
+)
+def test_a_float32_norm_of_a_million_values_around_1000_keeps_its_digits(shape, norm, groups, tmp_path):
+    """PyTorch is off by 1e-5 to 4e-5. A constant input has nothing but the error of its mean."""
+    model = compiled(tmp_path, f"input {shape}; {norm}", "cpu", batch=2, precision="float32")
+    x = np.random.default_rng(0).normal(1000, 1, (2, *model.definition.input_shape)).astype(np.float32)
+    x[1] = 1000.1
+    exact = x.reshape(2, groups, -1).astype(float)
+    exact = (exact - exact.mean(2, keepdims=True)) / np.sqrt(exact.var(2, keepdims=True) + 1e-5)
+    assert np.abs(model.predict(x).reshape(exact.shape) - exact).max() < 3e-6
+
+
+def test_a_float32_global_pool_is_rounded_once_and_keeps_infinity(tmp_path):
+    model = compiled(tmp_path, "input 2x1999x2003; global_avgpool", "cpu", batch=1, precision="float32")
+    x = np.random.default_rng(0).normal(1000, 1, (1, 2, 1999, 2003)).astype(np.float32)
+    x[0, 1, 5, 5] = np.inf
+    assert model.predict(x)[0] == pytest.approx(x[0].mean((1, 2), float), abs=2**-14)  # the step between floats there
+
+
 def test_a_nan_wins_its_own_window_only(target, tmp_path):
     text = "input 1; dense 6 init=zeros; reshape 1x6; scale 1 learn=true; maxpool 2; train { loss mse }"
     model = compiled(tmp_path, text, target, batch=1)

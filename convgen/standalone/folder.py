@@ -24,12 +24,13 @@ from convgen.runtime.engine import Array, BuildOptions
 from convgen.standalone import interface, plans
 from convgen.standalone.processors import processor
 from convgen.standalone.text import checked_prefix, prefix_from
-from convgen.standalone.weights import weight_files
+from convgen.standalone.weights import form_of, weight_files
 from convgen.training.learner import Learner
 from convgen.training.seals import BLANK_SEAL, write_sealed
 
 _MOST_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
-_SUFFIXES = ("arena", "predict", "predict_bytes", "init", "train", "weights", "current_weights")
+_COARSEST_INPUT = 1e-4  # the step between floats, in standard deviations of the input
+_SUFFIXES = ("arena", "predict", "predict_bytes", "init", "train", "weights", "weights_anchor", "current_weights")
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def export_c(
     learner = Learner(definition, "cpu", threads=1)
     if train and not learner.trainable:
         raise Error(f"{definition.name} has no trainable weights, so there is no training step to export")
+    if learner.precision == "float32":
+        _check_float32_inputs(definition, tensors)
 
     loss = definition.loss_for(class_labels)
     programs, real = derive_programs(definition.network(loss)), learner.precision
@@ -106,9 +109,11 @@ def export_c(
         "flags": {"machine": chosen.flags, "speed": " ".join(SPEED_FLAGS)},
         "sizes": {"state": state, "workspace": workspace, "scratch_at": sizes["ARENA_SIZE"], "bytes": arena_bytes},
         "weight_count": bundle.weights.size,
+        "weight_bytes": bundle.weights.nbytes,
+        "weight_form": form_of(bundle.weights),
         "predicted_at_once": predicting.options.batch,
         "training": interface.training(learner, loss, programs.layout, options.batch) if train else None,
-        **interface.predicting(definition, tensors, schema, loss),
+        **interface.predicting(definition, tensors, schema, loss, real),
         **listing(bundle.plans, reserved=[f"{prefix}_{suffix}" for suffix in _SUFFIXES]),
     }
     weights = weight_files(prefix, bundle, values)
@@ -121,6 +126,19 @@ def export_c(
     }
     moved = [*filter(None, (write_sealed(folder / name, content + _seal(name)) for name, content in files.items()))]
     return Exported(folder, prefix, list(files), chosen.machine.name, bundle.weights.nbytes, arena_bytes, moved)
+
+
+def _check_float32_inputs(definition: Definition, tensors: Mapping[str, Array]) -> None:
+    """The input's mean is float64 where data was centred before it was rounded. C's `float` inputs come rounded."""
+    mean, std = tensors[definition.input_mean.name], tensors[definition.input_std.name]
+    coarseness = np.spacing(np.abs(mean).astype(np.float32)) / np.abs(std)
+    if mean.dtype == np.float64 and coarseness.max() > _COARSEST_INPUT:
+        worst = coarseness.argmax()
+        raise Error(
+            f"the inputs of {definition.name} vary by {std.flat[worst]:.3g} around {mean.flat[worst]:.9g}, and C's "
+            "`float` cannot hold such small differences. Write `precision float64` in the model file, for C with "
+            "doubles, or subtract the offset from the data first and train again"
+        )
 
 
 def _variables(layout: StateLayout, tensors: Mapping[str, Array], learner: Learner) -> Array:

@@ -5,36 +5,47 @@ from math import prod
 
 import numpy as np
 
+from convgen.codegen.formulas import literal
 from convgen.data.schema import Schema
 from convgen.graph.state import METRICS, StateLayout, aligned
 from convgen.language import Definition, Loss
 from convgen.layers.losses import SQUASHES
-from convgen.runtime.engine import Array
+from convgen.runtime.engine import Array, Precision
+from convgen.standalone import reading
 from convgen.standalone.text import formula, string_literal
 from convgen.training.learner import Learner
 
 _AXES = {1: (), 2: ("CHANNELS", "LENGTH"), 3: ("CHANNELS", "HEIGHT", "WIDTH")}
 
 
-def predicting(definition: Definition, tensors: Mapping[str, Array], schema: Schema, loss: Loss) -> dict[str, object]:
+def predicting(
+    definition: Definition, tensors: Mapping[str, Array], schema: Schema, loss: Loss, real: Precision
+) -> dict[str, object]:
     """The inputs and the outputs."""
     outputs, squash = definition.output_shape[0], SQUASHES.get(loss.name)
     mean, std = (float(tensors[each.name].mean()) for each in (definition.input_mean, definition.input_std))
     has_classes = schema.kind != "values" and bool(loss.takes_classes or schema.class_names)
     tables = {
         "class_names": schema.output_names(max(outputs, len(schema.class_names))) if has_classes else (),
-        "input_names": schema.feature_columns,
+        "input_names": reading.input_names(schema, definition.input_shape),
         "output_names": schema.label_columns if schema.kind == "values" else (),
+    }
+    titles = {
+        "class_names": "The classes, in order",
+        "output_names": "The table's columns, in the order of the outputs",
     }
     return {
         "input": _described(definition.input_shape),
+        "input_comment": reading.input_comment(schema, definition.input_shape),
+        "text": reading.text_layout(schema, definition.input_shape),
+        "output_comment": [reading.names_comment(titles[each], tables[each]) for each in titles if tables[each]],
         "output": _described(definition.output_shape),
         "tables": {table: list(map(string_literal, names)) for table, names in tables.items() if names},
         "last_layer": next(layer.kind for layer in definition.layers if layer.output is definition.output),
         "missing_squash": None if squash and definition.output.logits(squash) else squash,
         "scores_second_class": len(tables["class_names"]) > outputs,
         "picks_a_class": has_classes and schema.kind != "labels" and len(definition.output_shape) == 1 < outputs,
-        "typical": {"low": mean - std, "step": 2 * std / 100},  # for the example's made-up inputs
+        "typical": {"low": literal(mean - std, real), "step": literal(std / 50, real)},  # for the example's inputs
     }
 
 
