@@ -47,8 +47,8 @@ def table(columns, features):
     ("resize", "white", "phrases"),
     [
         ("crop", 255, ["to 255 for white", "largest centred part"]),
-        ("stretch", 1, ["to 1 for white", "stretched to 4x5"]),
-        ("pad", 65535, ["to 65535 for white", "fit inside 4x5, centred, and padded with zeros"]),
+        ("stretch", 1, ["to 1 for white", "stretched to 4 rows of 5"]),
+        ("pad", 65535, ["to 65535 for white", "fit inside 4 rows of 5, centred, and padded with zeros"]),
         ("auto", None, ["data's own units", "if that keeps 66% of it. Otherwise it is scaled to fit"]),
     ],
 )
@@ -59,6 +59,21 @@ def test_both_files_say_how_images_are_read(resize, white, phrases, tmp_path):
         for phrase in (*phrases, "[channels][height][width]", "red, green and blue"):
             assert phrase in comments(tmp_path / name)
     assert 'The classes, in order: "cat", "dog"' in comments(tmp_path / "toy.h")
+
+
+@pytest.mark.parametrize(
+    ("shape", "schema", "phrase"),
+    [
+        ("2x4x5", Schema(image=ImageOptions(raw="all", bands=(7, 3))), "bands 7, 3, counted from 0"),
+        ("4x4x5", Schema(image=ImageOptions(white=255, transparency=False)), "are an image's bands, in order"),
+        ("1x4x5", Schema(resize="pad", image=ImageOptions(white=1, padding="reflect")), "padded by mirroring"),
+        ("60", Schema(channel_axis="last", image=ImageOptions(white=1, shape=(3, 4, 5))), "[height][width][channels]"),
+        ("64", Schema(resize="stretch", image=ImageOptions(white=255)), "stretched to 8 rows of 8"),
+    ],
+)
+def test_the_header_follows_the_stored_image_options(shape, schema, phrase, tmp_path):
+    exported(tmp_path, f"input {shape}", schema)
+    assert phrase in comments(tmp_path / "toy.h")
 
 
 def test_columns_go_by_name_and_their_names_stay_text(tmp_path):

@@ -25,11 +25,11 @@ from convgen.standalone import interface, plans
 from convgen.standalone.processors import processor
 from convgen.standalone.text import checked_prefix, prefix_from
 from convgen.standalone.weights import form_of, weight_files
+from convgen.training.centring import needs_centring
 from convgen.training.learner import Learner
 from convgen.training.seals import BLANK_SEAL, write_sealed
 
 _MOST_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
-_COARSEST_INPUT = 1e-4  # the step between floats, in standard deviations of the input
 _SUFFIXES = ("arena", "predict", "predict_bytes", "init", "train", "weights", "weights_anchor", "current_weights")
 
 
@@ -129,15 +129,14 @@ def export_c(
 
 
 def _check_float32_inputs(definition: Definition, tensors: Mapping[str, Array]) -> None:
-    """The input's mean is float64 where data was centred before it was rounded. C's `float` inputs come rounded."""
+    """Python centres such inputs before it rounds them, but C's `float` inputs come rounded."""
     mean, std = tensors[definition.input_mean.name], tensors[definition.input_std.name]
-    coarseness = np.spacing(np.abs(mean).astype(np.float32)) / np.abs(std)
-    if mean.dtype == np.float64 and coarseness.max() > _COARSEST_INPUT:
-        worst = coarseness.argmax()
+    if needs_centring(mean, std):
+        worst = np.abs(mean / std).argmax()
         raise Error(
             f"the inputs of {definition.name} vary by {std.flat[worst]:.3g} around {mean.flat[worst]:.9g}, and C's "
-            "`float` cannot hold such small differences. Write `precision float64` in the model file, for C with "
-            "doubles, or subtract the offset from the data first and train again"
+            "`float` cannot hold such small differences. Train with `precision float64`, for C with doubles, or "
+            "subtract the offset from the data first"
         )
 
 

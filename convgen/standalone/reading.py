@@ -1,12 +1,13 @@
 """Tells the caller of exported C how the model's inputs were read, from the schema that is stored with the weights."""
 
 from collections.abc import Iterator, Sequence
-from math import prod
+from math import isqrt, prod
 from textwrap import wrap
 
 from convgen.codegen.layout import LINE, listed
 from convgen.data.images.framing import _LEAST_KEPT
 from convgen.data.schema import Schema
+from convgen.data.tables.header import is_named
 from convgen.standalone.text import string_literal
 
 _MOST_LISTED = 100  # names in a comment
@@ -37,8 +38,7 @@ def text_layout(schema: Schema, shape: tuple[int, ...]) -> dict[str, object]:
     names, size = input_names(schema, shape), prod(shape)
     wanted = set(names)
     is_reordered = bool(schema.columns) and names != tuple(name for name in schema.columns if name in wanted)
-    are_numbered = all(name == str(number) for number, name in enumerate(schema.columns))
-    has_header = not are_numbered if schema.table.header is None else schema.table.header
+    has_header = is_named(schema.columns) if schema.table.header is None else schema.table.header
     lengths = {1, shape[-1], prod(shape[1:])} if len(shape) > 1 else {1}
     if len(shape) > 1 and shape[0] > 1:
         lengths -= {shape[0], shape[0] * shape[-1]}  # a pixel or a row with its channels interleaved is as long
@@ -62,24 +62,42 @@ def _sentences(schema: Schema, shape: tuple[int, ...]) -> Iterator[str]:
     image = schema.image
     if image.white:
         yield f"A pixel runs from 0 for black to {image.white:g} for white."
+    elif image.raw:
+        yield "Pixels keep the numbers that their file has."
     else:
         yield "Numbers are in the training data's own units, such as 0 to 255 for 8-bit images."
     yield "Do not normalise them: that is part of the network."
-    is_image = len(shape) == 3 and shape[0] in _CHANNELS
-    if is_image and not input_names(schema, shape):
+    if (image.white or image.raw or len(shape) == 3) and not input_names(schema, shape):
         yield from _image_sentences(schema, shape)
 
 
-def _image_sentences(schema: Schema, shape: tuple[int, ...]) -> Iterator[str]:
-    yield f"From an image, the channels are {_CHANNELS[shape[0]]}, or else the file's own bands in order."
-    size = "x".join(map(str, shape[-2:]))
-    filling = "by mirroring it" if schema.kind in ("mask", "image", "input") else "with zeros"
+def _image_sentences(schema: Schema, input_shape: tuple[int, ...]) -> Iterator[str]:
+    image, shape = schema.image, input_shape
+    if len(shape) < 3:
+        shape = (1, *(image.shape or ((isqrt(shape[0]),) * 2 if len(shape) == 1 else shape)))[-3:]
+        if prod(shape) != prod(input_shape):
+            return
+        order = "[height][width][channels]" if schema.channel_axis == "last" else "[channels][height][width]"
+        yield f"It holds an image with {shape[0]} channel{'s' * (shape[0] > 1)}, as {order}."
+    if image.bands:
+        yield f"The channels are an image's bands {', '.join(map(str, image.bands))}, counted from 0."
+    elif image.pages == "stacked":
+        yield "The channels are the bands of an image's pages, in order."
+    elif shape[0] in _CHANNELS and not (shape[0] % 2 == 0 and image.transparency is False):
+        yield f"From an image, the channels are {_CHANNELS[shape[0]]}."
+    else:
+        yield "The channels are an image's bands, in order."
+    size = f"{shape[1]} rows of {shape[2]}"
+    mirrors = image.padding == "reflect" if image.padding else schema.kind in ("mask", "image", "input")
     crop = f"cropped to its largest centred part of the right proportions, and scaled to {size}"
-    pad = f"scaled to fit inside {size}, centred, and padded {filling}"
+    pad = f"scaled to fit inside {size}, centred, and padded {'by mirroring it' if mirrors else 'with zeros'}"
     resizing = {
         "crop": crop,
         "pad": pad,
         "stretch": f"stretched to {size}",
         "auto": f"{crop}, if that keeps {_LEAST_KEPT:.0%} of it. Otherwise it is {pad}",
     }
-    yield f"An image is turned as its EXIF tag says. Then (`resize {schema.resize}`) it is {resizing[schema.resize]}."
+    yield (
+        f"An image is turned as its EXIF tag says. Then (`resize {schema.resize}`) it is {resizing[schema.resize]}. "
+        "Scaling is bilinear, with antialiasing, as in Pillow."
+    )
