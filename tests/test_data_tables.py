@@ -93,6 +93,7 @@ def test_a_packed_table_and_cells_with_delimiters(tmp_path):
         (CLEAN + "NaN,1,tea\n", "", "d.csv:6: column width holds 'NaN'"),
         (CLEAN + "1e99,1,tea\n", "", r"row 4 \(.*d.csv:6\) has inf"),
         ("?,1,tea\n" + BODY, "", "d.csv:1: column 0 holds '[?]'"),
+        ("0,about 1,2\n1,3,1\n0,4,1\n", "label 0", "d.csv:1: column 1 holds 'about 1'"),
         ("1,,\n" + BODY, "", "d.csv:1: the label in column 2 is missing"),
         (CLEAN + '"1,23",1,tea\n', "", "same decimal mark"),
         (GERMAN + "1.23;1;tea\n", "", "same decimal mark"),

@@ -225,10 +225,11 @@ def test_whole_number_labels_need_not_start_at_zero(tmp_path, labels, layers):
     assert classes_of(read(path, (2,), layers).train) == [*map(str, labels)]
 
 
-@pytest.mark.parametrize("labels", [(-1, 1), (1, 2)])
+@pytest.mark.parametrize("labels", [(-1, 1), (1, 2), (0, 1)])
 def test_two_classes_may_share_one_output(tmp_path, labels):
     train = read(table(tmp_path, ([label, 0.5, 1.5] for label in labels)), (2,), "dense 1; sigmoid").train
-    assert (train.schema.class_names, train.targets.ravel().tolist()) == (tuple(map(str, labels)), [0, 1])
+    assert (train.schema.kind, train.targets.ravel().tolist()) == ("classes", [0, 1])
+    assert classes_of(train) == [*map(str, labels)]
 
 
 def test_labels_that_start_late_are_found(tmp_path):

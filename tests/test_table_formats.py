@@ -50,7 +50,8 @@ def samples(split):
         ("utf-16", ("猫", "狗"), True),
         ("utf-32", ("猫", "狗"), True),
         ("cp1252", ("niño", "crème brûlée"), True),
-        ("cp1253", ("γάτα", "σκύλος"), True),
+        ("cp1252", ("não", "ação"), True),
+        ("cp1253", ("γάτα", "σκύλος"), False),
         ("cp1251", ("кошка", "пёс"), False),
         ("cp1250", ("żółw", "łoś"), False),
         ("gbk", ("猫", "飞机"), False),
@@ -183,6 +184,17 @@ def test_tables_that_may_not_belong_together_are_refused_until_stated(tmp_path, 
     with pytest.raises(convgen.Error, match=f"holds several tables.*`table files={files}`"):
         read(tmp_path, (2,), TWO)
     assert len(read(tmp_path, (2,), TWO, f"table files={files}").train.inputs) == 2 * content.count("\n")
+
+
+def test_unlabelled_shards_of_a_test_part_are_no_classes(tmp_path):
+    files = {"train/d.csv": "a,b,label\n1,2,0\n3,4,1\n", "test/0.csv": "a,b\n5,6\n", "test/1.csv": "a,b\n7,8\n"}
+    assert read(saved(tmp_path, files), (2,), TWO).validation is None
+
+
+def test_row_numbers_may_start_again_in_each_file(tmp_path):
+    rows = "".join(f"{at},{at % 3 + 0.5},7\n" for at in range(10))
+    train = read(saved(tmp_path, {"run.csv": rows, "walk.csv": rows}), (2,), TWO).train
+    assert (train.schema.feature_columns, train.schema.class_names) == (("1", "2"), ("run", "walk"))
 
 
 def as_text(path, rows, random):

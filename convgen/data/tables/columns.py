@@ -65,12 +65,10 @@ def _as_known(table: Table, needs: Needs, labelled: bool) -> Layout | None:
         labels = []
     group = None if needs.group is None else _Finder(known.columns)(needs.group)
     group_name = needs.group if group is None else known.columns[group]
-    return replace(
-        layout,
-        labels=labels,
-        ids=0 if names[0] == ADDED_ID else None,
-        group=places.of(group_name) if isinstance(group_name, str) else None,
-    )
+    group = places.of(group_name) if isinstance(group_name, str) else None
+    if group in features and not layout.files:
+        raise Error(f"`group` names the column {group_name}, which the weights take as an input. Train afresh")
+    return replace(layout, labels=labels, ids=0 if names[0] == ADDED_ID else None, group=group)
 
 
 def _inferred(table: Table, needs: Needs, labelled: bool) -> Layout:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import islice
 
 from convgen.data.needs import Needs
 from convgen.data.tables.options import Decimal
@@ -31,13 +32,15 @@ _PROOFS = {  # a fraction that is not ambiguous, or the other mark twice
 
 
 def decimal_of(table: Table, source: int, columns: Sequence[int], needs: Needs) -> Decimal | None:
-    """That of these columns, in one of the table's sources. None if they hold no marks."""
-    if needs.table.decimal:
+    """That of these columns, in one of the table's sources. None if nothing in them depends on it."""
+    is_typed = table.sources[source].delimiter is not None  # the format's numbers are written with points
+    if needs.table.decimal and not is_typed:
         return needs.table.decimal
     delimiter, known = table.dialects[source].delimiter, needs.schema
     proven, doubts = table.cached_json(("decimal", source, columns), lambda: _survey(table, source, columns))
     usual = "comma" if delimiter == ";" else "point"
-    decimal: Decimal | None = proven or (known.table.decimal if known.table.delimiter == delimiter else None)
+    trained = known.table.decimal if known.table.delimiter == delimiter else None
+    decimal: Decimal | None = proven or needs.table.decimal or trained
     for column, cell, mark, seems_grouped in doubts:
         meant = _MARKS[mark]
         is_settled = bool(decimal) and not (proven == meant and seems_grouped and delimiter == ";")
@@ -51,6 +54,14 @@ def decimal_of(table: Table, source: int, columns: Sequence[int], needs: Needs) 
     return decimal or (_MARKS[doubts[0][2]] if doubts else None)
 
 
+def _may_have_marks(table: Table, source: int) -> bool:
+    """A quick look. Between commas, a point is the decimal mark unless some cell is quoted."""
+    dialect = table.dialects[source]
+    marks = '"' if dialect.delimiter == "," else ".,"
+    lines = islice(table.sources[source].lines(dialect.encoding), dialect.skip, None)
+    return any(mark in text for text in iter(lambda: "".join(islice(lines, 64)), "") for mark in marks)
+
+
 def _survey(table: Table, source: int, columns: Sequence[int]) -> tuple[Decimal | None, list[list[object]]]:
     """The mark that some cell proves, and an ambiguous cell of each column that proves none.
 
@@ -58,12 +69,12 @@ def _survey(table: Table, source: int, columns: Sequence[int]) -> tuple[Decimal 
     """
     pending, proven = {*columns}, None
     ambiguous, padded, whole = dict[tuple[int, str], str](), set[int](), set[int]()
-    for chunk in table.chunks(source):
+    for chunk in table.chunks(source) if _may_have_marks(table, source) else ():
         comma = INNER if chunk.delimiter == "," else ","
         if not any("." in line or comma in line for line in chunk.lines):
             whole |= pending
             continue
-        every = columns_in(chunk)
+        every = columns_in(chunk, pending)
         for at in sorted(pending):
             text = "\n".join(every[at]).replace(INNER, chunk.delimiter)
             has_marks = "." in text or "," in text

@@ -13,12 +13,14 @@ from isal import igzip, igzip_lib
 
 from convgen.errors import Error
 
-# What spreadsheets save in: Unicode, and Windows' code pages. Of readings that are equally good, the first is taken.
+# What spreadsheets save in: Unicode, and Windows' code pages.
 _UNICODE = ("utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be")
 _CODE_PAGES = (*(f"cp{number}" for number in (1252, 1250, 1251, *range(1253, 1258), 874, 932, 949, 950)), "gb18030")
 _BLOCK = 1 << 16
 _CELL_END = re.compile(rb'[\r\n\t,;"]')
-_SYMBOL_IN_WORD = re.compile(r"[^\W\d_][\xa1-\xb3\xb6\xb8-\xbf][^\W\d_]")
+_MARGIN = 0.1  # of the detector's measure of disorder
+# What Western text does not have: a symbol in front of a letter, or a run of characters that are not ASCII.
+_MANGLED = re.compile(r"(?m)[£-©¬-¯±-³¶¸¹¼-¾][^\W\d_]|Ã[\xa0-¿]|[^\0-~]{3}|^[^\0-~]{2}$")  # noqa: RUF001
 
 
 def _as_windows_text(error: Any) -> tuple[str, int]:
@@ -72,6 +74,7 @@ def encoding_of(path: Path, usual: str | None = None, *, version: int = 2) -> En
     is_wide = b"\0" in sample
     if version == 1 and not is_wide:
         return Encoding("utf-8", "convgen-version-1")
+    usual = None if usual and usual.startswith("utf") else usual
     names = [*_UNICODE] if is_wide else ["utf_8", *([usual] if usual else []), *_CODE_PAGES]
     matches = from_bytes(sample, cp_isolation=names, threshold=100, preemptive_behaviour=False, enable_fallback=False)
     fits = {codecs.lookup(name).name: match for match in matches for name in match.could_be_from_charset}
@@ -81,12 +84,14 @@ def encoding_of(path: Path, usual: str | None = None, *, version: int = 2) -> En
         return Encoding(codecs.lookup(matches[0].encoding).name)
     if certain := [name for name in ("utf-8", usual) if name in fits]:  # no other text is valid UTF-8 by chance
         return Encoding(certain[0])
-    least = min(match.chaos for match in fits.values())
-    best = {name: str(fits[name]) for name in _CODE_PAGES if name in fits and fits[name].chaos <= least + 0.01}
-    first = next(iter(best), next(iter(fits)))
-    if len({*best.values()}) <= 1 or (first == "cp1252" and not _SYMBOL_IN_WORD.search(best[first])):
-        return Encoding(first)
-    return Encoding(first, rivals=tuple(f"{name} gives {text.splitlines()[0][:30]!r}" for name, text in best.items()))
+    # On a few words the detector often errs, so its choice stands only where no other reading comes near it.
+    if "cp1252" in fits and not _MANGLED.search(str(fits["cp1252"])):
+        return Encoding("cp1252")
+    near = [name for name in _CODE_PAGES if name in fits and fits[name].chaos <= matches[0].chaos + _MARGIN]
+    words = {name: str(fits[name]).splitlines()[0][:30] for name in sorted(near, key=lambda name: fits[name].chaos)}
+    rivals = tuple(f"{name} gives {word!r}" for name, word in words.items())
+    is_clear = len({str(fits[name]) for name in near}) == 1 and "cp1252" not in near
+    return Encoding(next(iter(words)), rivals=() if is_clear else rivals)
 
 
 def _telling_bytes(path: Path) -> bytes:

@@ -110,8 +110,7 @@ def _parquet_lines(path: Path, _: Encoding) -> Iterator[str]:
         arrow, writer = import_module("pyarrow"), import_module("pyarrow.csv")
         names = file.schema_arrow.names
         yield from _written([names], ",")
-        rows = max(1, min(1024, _BATCH_CELLS // len(names)))
-        for batch in file.iter_batches(rows, use_threads=False):
+        for batch in file.iter_batches(max(1, min(1024, _BATCH_CELLS // len(names))), use_threads=False):
             plain = arrow.table([_writable(arrow, column) for column in batch.columns], names)
             writer.write_csv(plain, text := io.BytesIO(), writer.WriteOptions(include_header=False))
             yield from io.StringIO(text.getvalue().decode(), newline=None)

@@ -15,6 +15,9 @@ from convgen.data.tables.labels import is_archive_file
 from convgen.data.tables.table import Table
 from convgen.errors import Error
 
+_VERSION = re.compile(r"(?<![a-z])(v|ver|version|copy)[ _-]?#|\(#\)")  # such files repeat each other
+_CLASS_NUMBER = re.compile(r"(class|label|digit)?[ _-]?\d+", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -44,9 +47,7 @@ def by_part(names: Sequence[str]) -> dict[Part, list[int]]:
     parts: dict[Part, list[int]] = {"train": found[None]} if None in found else {}
     for part, places in found.items():
         if part:  # train.csv is the part, and train_notes.csv is not
-            is_numbered = {at: all(w.isdigit() or part_of(w) for w in words(names[at])) for at in places}
-            is_plain = any(len(words(names[at])) == 1 for at in places)
-            parts[part] = [at for at in places if is_numbered[at] or not is_plain]
+            parts[part] = [at for at in places if len(words(names[at])) == 1] or places
     return parts
 
 
@@ -58,10 +59,13 @@ def stated_sheets(path: Path, needs: Needs) -> tuple[list[Source], list[Source]]
     return [each for each in sources if known and each.sheet == known] or sources, sources
 
 
+def _name(source: Source) -> str:
+    return source.sheet if source.sheet and source.is_one_of_several else stem_of(source.path)
+
+
 def class_name(source: Source) -> str:
     """`walk.csv` and `walk_train.csv` are of the class `walk`."""
-    name = source.sheet if source.sheet and source.is_one_of_several else stem_of(source.path)
-    pieces = re.split(r"([_ .-]+)", name)
+    pieces = re.split(r"([_ .-]+)", _name(source))
     if len(pieces) > 1 and part_of(pieces[0]):
         pieces = pieces[2:]
     elif len(pieces) > 1 and part_of(pieces[-1]):
@@ -79,14 +83,17 @@ def selection_of(sources: list[Source], needs: Needs) -> Selection:
     if files:
         return Selection(sources, files)
     patterns = {re.sub(r"\d+", "#", name.lower()) for name in names}
-    is_numbered = len(patterns) == 1 and not re.search(r"(?<![a-z])(v|ver|version|copy)[ _-]?#", min(patterns))
+    is_numbered = len(patterns) == 1 and not _VERSION.search(min(patterns))
+    are_named_for_classes = not is_numbered or all(_CLASS_NUMBER.fullmatch(_name(each)) for each in sources)
+    if needs.schema.label_columns:  # a competition's test part has no labels, and its shards may be called 0 and 1
+        are_named_for_classes = not is_numbered and {*map(loosely, names)} <= classes
     if labels := _labels_of(sources, needs):
         if is_numbered or _has_one_class_each(*labels):
             return Selection(sources, "shards")
-    elif labels is not None and needs.may_copy_input:
-        return Selection(sources, "shards")
-    elif labels is not None and (not is_numbered or re.fullmatch(r"(class|label|digit)?[ _-]?#", min(patterns))):
+    elif labels is not None and are_named_for_classes and _may_classify(needs, len(sources)):
         return Selection(sources, "classes")
+    elif labels is not None and (needs.may_copy_input or needs.schema.label_columns):
+        return Selection(sources, "shards")
     elif labels is None and is_numbered and not sources[0].is_one_of_several:
         return Selection(sources, "shards")  # reading them says what is wrong
     elif len(fitting := [source for source in sources if _labels_of([source], needs)]) == 1:
@@ -99,6 +106,10 @@ def selection_of(sources: list[Source], needs: Needs) -> Selection:
         f"{place} holds several tables: {found}. {one}; or write `table files=shards` to join them, "
         "or `table files=classes` if each is named for the class of its rows"
     )
+
+
+def _may_classify(needs: Needs, count: int) -> bool:
+    return needs.wants != "values" or (not needs.may_copy_input and needs.output_shape[0] >= count)
 
 
 def _labels_of(sources: list[Source], needs: Needs) -> tuple[Table, list[int]] | tuple[()] | None:

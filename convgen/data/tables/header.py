@@ -58,7 +58,7 @@ def is_header(
             return True
     if _has_names(first, below, words):
         return True
-    return known.version > 1 and bool(below) and _is_numbered_header(first, below, known, count)
+    return known.version > 1 and len(below) > 1 and _is_numbered_header(first, below, known, count)
 
 
 def _are_words(cells: Row) -> bool:
@@ -92,21 +92,26 @@ def _is_numbered_header(
         if is_value or any(row[at] == cell for row in below):
             return False
     rows = [[roughly(row[at]) or 0.0 for at in numbered] for row in (first, *below)]
-    is_axis = _is_monotonic(rows[0]) and (
-        (len(numbered) >= _LONG_AXIS and not any(map(_is_monotonic, rows[1:])))
-        or (len(below) >= _MANY_ROWS and all(map(_stands_out, zip(*rows, strict=True))))
-    )
+    is_axis = _is_axis(rows[0], rows[1:])
     if not worded:
         return is_axis and (len(numbered) < len(first) or None)  # with a blank corner, or else a sample may be a ramp
     if all(is_numeral(row[at]) for at in worded for row in below):
-        return _is_monotonic(rows[0])
+        return is_axis  # or else it is a sample with a bad cell, which reading it names
     counts = [count(at) for at in worded]
     if any(each.get(tidy(first[at]), 0) > 1 for at, each in zip(worded, counts, strict=True)):
         return False
     is_only_single = any(sum(each.values()) > _MANY_ROWS and [*each.values()].count(1) == 1 for each in counts)
-    if is_axis or (is_only_single and len(numbered) >= _LONG_AXIS and _is_even(rows[0])):
+    return is_axis or (None if is_only_single else False)
+
+
+def _is_axis(values: list[float], samples: list[list[float]]) -> bool:
+    """Numbers in order, where those of the samples seldom are, or lie elsewhere."""
+    if not _is_monotonic(values):
+        return False
+    is_long, is_even = len(values) >= _LONG_AXIS, _is_even(values) and not any(map(_is_even, samples))
+    if is_long and (is_even or sum(map(_is_monotonic, samples)) <= len(samples) // 10):
         return True
-    return None if is_only_single else False
+    return (is_even or len(samples) >= _MANY_ROWS) and all(map(_stands_out, zip(values, *samples, strict=True)))
 
 
 def _is_monotonic(values: list[float]) -> bool:
@@ -114,7 +119,7 @@ def _is_monotonic(values: list[float]) -> bool:
 
 
 def _is_even(values: list[float]) -> bool:
-    return _is_monotonic(values) and len({round(b - a, 9) for a, b in pairwise(values)}) == 1
+    return len(values) > 2 and _is_monotonic(values) and len({round(b - a, 9) for a, b in pairwise(values)}) == 1
 
 
 def _stands_out(column: tuple[float, ...]) -> bool:

@@ -44,7 +44,8 @@ def labels_beside(table: Table, rest: list[int], needs: Needs) -> list[int]:
         return labels
     if len(rest) <= 1 or (len(rest) == prod(needs.output_shape) and all(map(table.is_numeric, rest))):
         return rest
-    return _only(table, [[at] for at in rest])
+    is_autoencoder = needs.may_copy_input and needs.features and prod(needs.output_shape) > len(rest)
+    return [] if is_autoencoder else _only(table, [[at] for at in rest])
 
 
 def labels_by_content(table: Table, rest: list[int], needs: Needs) -> list[int]:

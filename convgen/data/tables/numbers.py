@@ -93,10 +93,11 @@ def _narrowed(blocks: Iterator[Array], dtype: str, *, check: bool) -> Iterator[A
         with np.errstate(over="ignore", invalid="ignore"):
             narrow = block.astype(dtype, copy=False)
         if check and narrow is not block:
-            errors = np.abs(narrow - block).max(axis=0)
+            columns = np.ascontiguousarray(block.T)  # NumPy is slow to reduce over the rows of a narrow table
+            errors = np.abs(narrow.T - columns).max(axis=1)
             if dtype == "uint8" and errors.any():
                 raise _TooNarrow
-            low, high = block.min(axis=0), block.max(axis=0)
+            low, high = columns.min(axis=1), columns.max(axis=1)
             least, most, error = np.minimum(least, low), np.maximum(most, high), np.maximum(error, errors)
             rounds_integers |= bool((errors[np.maximum(-low, high) > _EXACT_INTEGERS] >= 1).any())
         yield narrow

@@ -1,8 +1,8 @@
 """Cuts a table's text into chunks of checked rows."""
 
 import csv
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -30,6 +30,7 @@ class Chunk:
     width: int
     lines: list[str]
     numbers: list[int]  # of the lines in the file
+    is_last: bool = False
 
     def place(self, row: int) -> str:
         return f"{self.source}:{self.numbers[row]}"
@@ -42,15 +43,16 @@ def split(lines: Iterator[str], delimiter: str) -> Any:
 
 
 def chunks_of(source: Source, encoding: Encoding, delimiter: str, width: int, skip: int) -> Iterator[Chunk]:
+    first, gaps = skip + source.first_line, width - 1
     blank, letters = f"{delimiter} \t\n\x1a\0", 0
     numbered = enumerate(source.lines(encoding), source.first_line)
     chunk = Chunk(source, delimiter, width, [], [])
     for number, line in numbered:
-        if number < skip + source.first_line or (line[0] in blank and not line.strip(blank)):
+        if number < first or (line[0] in blank and not line.strip(blank)):
             continue
         if delimiter == " ":
             line = " ".join(line.split())
-        if '"' in line or line.count(delimiter) != width - 1:
+        if '"' in line or line.count(delimiter) != gaps:
             line = _unquoted(chain([line], (more for _, more in numbered)), chunk, number)
             if not line.strip(blank):
                 continue
@@ -61,7 +63,7 @@ def chunks_of(source: Source, encoding: Encoding, delimiter: str, width: int, sk
         chunk.numbers.append(number)
         letters += len(line)
     if chunk.lines:
-        yield chunk
+        yield replace(chunk, is_last=True)
 
 
 def _unquoted(lines: Iterator[str], chunk: Chunk, number: int) -> str:
@@ -96,9 +98,12 @@ def cells_in(chunk: Chunk, column: int) -> list[str]:
     return [cell.replace(INNER, delimiter).strip() for cell in cells]
 
 
-def columns_in(chunk: Chunk) -> list[tuple[str, ...]]:
-    """All of them at once, with their cells as they stand."""
-    return [*zip(*(line.split(chunk.delimiter) for line in chunk.lines), strict=True)]
+def columns_in(chunk: Chunk, columns: Collection[int]) -> dict[int, Sequence[str]]:
+    """Like `cells_in` for each, in time that does not grow with their number. Cells may keep their blanks."""
+    if len(columns) <= 4:
+        return {at: cells_in(chunk, at) for at in columns}
+    every = [*zip(*(line.split(chunk.delimiter) for line in chunk.lines), strict=True)]
+    return {at: every[at] for at in columns}
 
 
 def cached_if_large(sources: Sequence[Source], variant: object, contents: Callable[[], Contents]) -> Entry:

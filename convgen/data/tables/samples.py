@@ -126,7 +126,8 @@ def _targets(
 ) -> tuple[Array | None, Schema]:
     if selection.files == "classes":
         if layout.labels:
-            raise Error(f"{table.origin} has labels in {table.listed(layout.labels)}. Write `table files=shards`")
+            spare = table.written(*layout.labels)
+            raise Error(f"the files' names are the classes of {table.origin}, so leave out the rest: `drop {spare}`")
         return named_classes([*map(class_name, table.sources)], table.places[:, 0])
     if not layout.labels:
         if needs.may_copy_input:

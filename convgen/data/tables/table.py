@@ -90,9 +90,10 @@ class Table:
             return all(a is not None and a.is_integer() and a + 1 == b for a, b in pairwise(map(roughly, cells)))
 
         def all_count() -> bool:
-            return counts(cell for chunk in self.chunks() for cell in cells_in(chunk, column))
+            each = (self.chunks(at) for at in range(len(self.sources)))  # a shard may start again
+            return all(counts(cell for chunk in chunks for cell in cells_in(chunk, column)) for chunks in each)
 
-        head = self.sample(column)
+        head = self.sample(column)[:least_rows]
         return len(head) >= least_rows and counts(head) and bool(self.cached_json(("counts", column), all_count))
 
     def few_texts(self, columns: Sequence[int], most: int) -> dict[int, list[str]]:
@@ -101,7 +102,7 @@ class Table:
         def survey() -> list[tuple[int, list[str]]]:
             found: dict[int, set[str]] = {at: set() for at in columns}
             for chunk in self.chunks() if columns else ():
-                every = columns_in(chunk) if len(found) > 2 else {at: cells_in(chunk, at) for at in found}
+                every = columns_in(chunk, found)
                 for at, texts in found.items():
                     texts.update(map(str.strip, {*every[at]}))
                 found = {at: texts for at, texts in found.items() if len(texts) <= most}
@@ -153,16 +154,13 @@ class Table:
 
     def _chunks_of(self, at: int) -> Iterator[Chunk]:
         dialect, order = self.dialects[at], self._orders[at]
-        chunks = chunks_of(self.sources[at], dialect.encoding, dialect.delimiter, len(self.names), dialect.skip)
-        chunk = next(chunks, None)
-        while chunk:
-            if (following := next(chunks, None)) is None:
+        for chunk in chunks_of(self.sources[at], dialect.encoding, dialect.delimiter, len(self.names), dialect.skip):
+            if chunk.is_last:
                 check_for_totals(chunk, [row[0].strip() for row in dialect.head])
             if order:
                 rows = (line.rstrip("\n").split(chunk.delimiter) for line in chunk.lines)
                 chunk = replace(chunk, lines=[chunk.delimiter.join([row[at] for at in order]) for row in rows])
             yield chunk
-            chunk = following
 
     def written(self, *columns: int) -> str:
         """As a model file names them."""

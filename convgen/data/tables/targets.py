@@ -1,6 +1,7 @@
 """Makes targets of a table's label columns."""
 
 import re
+from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -10,6 +11,7 @@ from convgen.data.needs import Needs
 from convgen.data.schema import Schema
 from convgen.data.storage import converted, joined
 from convgen.data.tables.cells import as_number, is_missing, is_numeral
+from convgen.data.tables.labels import is_label_name
 from convgen.data.tables.numbers import Numbers
 from convgen.data.tables.table import Table
 from convgen.errors import Error
@@ -26,12 +28,15 @@ def targets_in(table: Table, columns: list[int], numbers: Numbers, needs: Needs)
     if len(columns) > 1:
         if len(columns) != outputs:
             raise Error(f"{table.origin} has {len(columns)} columns of labels, but the model has {outputs} outputs")
+        _check_encoding(table, names, needs)
         return numbers.read(columns), Schema("values") if needs.wants == "values" else Schema("labels", names)
     if outputs == 1 and known.kind != "classes" and _holds_amounts(table, columns[0]):
         values = numbers.read(columns)
         if needs.wants != "shares":
             return values, Schema("values")
-        if known.kind == "labels" or 0 <= values.min() <= values.max() <= 1 or (values % 1).any():
+        # A column `sick` names the label that its 1 stands for. A column `label`, or a nameless one, has classes.
+        names_a_label = table.has_header and not is_label_name(names[0]) and loosely(names[0]) != "y"
+        if known.kind == "labels" or (values % 1).any() or (names_a_label and 0 <= values.min() <= values.max() <= 1):
             return values, Schema("labels", names)
     texts, places = table.texts(columns[0])
     _check_encoding(table, texts, needs)
@@ -70,14 +75,14 @@ def _are_names(texts: list[str], values: list[float | None], needs: Needs) -> bo
     return needs.schema.version > 1 and (is_mixed or any(abs(value or 0) >= 2**53 for value in values))
 
 
-def _check_encoding(table: Table, texts: list[str], needs: Needs) -> None:
+def _check_encoding(table: Table, texts: Sequence[str], needs: Needs) -> None:
     if (name := next((text for text in texts if not text.isascii()), None)) is None:
         return
     for source, dialect in zip(table.sources, table.dialects, strict=True):
         dialect.encoding.check(source)
     encoding = table.dialects[0].encoding.name
     if not (encoding.startswith("utf") or needs.table.encoding or needs.known):
-        note(f"{table.origin} is read as {encoding}, with the class {name!r}. `table encoding=` names another encoding")
+        note(f"{table.origin} is read as {encoding}, with the label {name!r}. `table encoding=` names another encoding")
 
 
 def _are_words(texts: list[str]) -> bool:
