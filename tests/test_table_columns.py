@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import convgen
 from convgen.data.schema import Schema
 from convgen.data.tables import rows
 from convgen.training.preparation import evaluation_split
-from tests.data_files import inputs_of, learner, read, save_all
+from tests.data_files import greys, inputs_of, learner, read, save_all
 
 TWO = "flatten; dense 2; softmax"
 
@@ -196,6 +197,15 @@ def test_rows_that_name_images_may_have_groups(tmp_path):
     save_all(tmp_path, {f"{at}.png": at for at in range(4)})
     path = table(tmp_path, [["file", "who", "class"], *([f"{at}.png", "AB"[at // 2], at % 2] for at in range(4))])
     assert read(path, (1, 4, 4), TWO, "group who").train.groups.tolist() == ["A", "A", "B", "B"]
+
+
+def test_each_page_of_an_image_has_its_rows_group_and_part(tmp_path):
+    pages = [Image.new("L", (4, 4), grey) for grey in (1, 2, 3)]
+    pages[0].save(tmp_path / "a.tif", save_all=True, append_images=pages[1:])
+    save_all(tmp_path, {"b.png": 4, "c.png": 5})
+    path = text(tmp_path, "file,who,class,split\na.tif,A,x,train\nb.png,B,y,val\nc.png,C,y,train\n")
+    train = read(path, (1, 4, 4), TWO, "group who").train
+    assert (greys(train), train.groups[train.rows].tolist()) == ([1, 2, 3, 5], [*"AAAC"])
 
 
 @pytest.mark.parametrize(

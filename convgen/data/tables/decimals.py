@@ -37,7 +37,7 @@ def decimal_of(table: Table, source: int, columns: Sequence[int], needs: Needs) 
     if needs.table.decimal and not is_typed:
         return needs.table.decimal
     delimiter, known = table.dialects[source].delimiter, needs.schema
-    proven, doubts = table.cached_json(("decimal", source, columns), lambda: _survey(table, source, columns))
+    proven, doubts = table.cached_json(("decimal", columns), lambda: _survey(table, source, columns), source)
     usual = "comma" if delimiter == ";" else "point"
     trained = known.table.decimal if known.table.delimiter == delimiter else None
     decimal: Decimal | None = proven or needs.table.decimal or trained

@@ -171,12 +171,14 @@ class Table:
     def listed(self, columns: Sequence[int], most: int = 8) -> str:
         return listed([self.names[at] or str(at) for at in columns], most)
 
-    def cached(self, what: object, contents: Callable[[], Contents]) -> Entry:
-        dialects = [(each.encoding, each.delimiter, each.skip) for each in self.dialects]
-        return cached_if_large(self.sources, (what, dialects, self._orders), contents)
+    def cached(self, what: object, contents: Callable[[], Contents], only: int | None = None) -> Entry:
+        """For what comes from all sources, or from the one with that number."""
+        which = slice(None) if only is None else slice(only, only + 1)
+        dialects = [(each.encoding, each.delimiter, each.skip) for each in self.dialects[which]]
+        return cached_if_large(self.sources[which], (what, dialects, self._orders[which]), contents)
 
-    def cached_json(self, what: object, make: Callable[[], object]) -> Any:
-        return json.loads(self.cached(what, lambda: [("json", _as_bytes(make()))])["json"].tobytes())
+    def cached_json(self, what: object, make: Callable[[], object], only: int | None = None) -> Any:
+        return json.loads(self.cached(what, lambda: [("json", _as_bytes(make()))], only)["json"].tobytes())
 
 
 def _as_bytes(value: object) -> Array:
