@@ -108,6 +108,7 @@ PAIRED = {
     ),
     "a folder for each sample": ("{part}/case{n}/image.png", "{part}/case{n}/mask.png"),
     "folders for each sample": ("case{n}/images/{n}.png", "case{n}/masks/{n}.png"),
+    "an unknown tag": ("{part}/f{n}.png", "{part}/f{n}_L.png"),
     "two formats": ("{n}.jpg", "{n}.png"),
     "DRIVE": ("{part}/images/2{n}_{part}.tif", "{part}/1st_manual/2{n}_manual1.png"),
     "DRIVE in one folder": ("2{n}_training.tif", "2{n}_manual1.png"),
@@ -342,7 +343,16 @@ def test_what_is_plainly_no_sample_is_not_one(tmp_path, decoy):
 
 
 @pytest.mark.parametrize(
-    "names", ["mask no_mask", "masks gloves", "mask hat cap", "control test", "bus car train", "cat dog test"]
+    "names",
+    [
+        "mask no_mask",
+        "masks gloves",
+        "mask hat cap",
+        "control test",
+        "bus car train",
+        "cat dog test",
+        "bus car test train",
+    ],
 )
 @pytest.mark.parametrize("inner", ["", "more/"])
 def test_a_class_may_have_a_telling_name(tmp_path, names, inner):
@@ -405,6 +415,25 @@ def test_a_table_beside_class_folders_must_agree_with_them(tmp_path):
     by_table = {"train": [*enumerate("aaabbb", 1)]}
     assert [samples(each, classifier()) for each in lines] == [ALL_CITIES, by_table]
     assert samples(tmp_path, classifier(known=Schema("classes", ("bonn", "ulm"), **VERSION_1))) == ALL_CITIES
+
+
+@pytest.mark.parametrize(("wants", "columns"), [("values", "age"), ("shares", "wet,cold")])
+def test_a_table_with_a_column_for_each_output_is_a_rival(tmp_path, wants, columns):
+    rows = [f"{n}.png,{7 * n}" if wants == "values" else f"{n}.png,{n % 2},{n // 4}" for n in range(1, 7)]
+    write(laid_out(tmp_path, "{city}/{n}.png"), {"d.csv": "\n".join([f"file,{columns}", *rows])})
+    with pytest.raises(convgen.Error, match=r"or those in d.csv"):
+        samples(tmp_path, Needs(SHAPE, (len(columns.split(",")),), wants))
+
+
+def test_a_folder_that_pairs_with_the_images_is_not_more_for_an_autoencoder(tmp_path):
+    lines = offered(laid_out(tmp_path, "images/{n}.png", "vessels/{n}_v.png"), AUTOENCODER, "either may hold")
+    assert [len(samples(each, AUTOENCODER)["train"]) for each in lines] == [6, 6, 12]
+
+
+def test_two_masks_in_the_images_folder_are_refused_with_a_line_for_each(tmp_path):
+    laid_out(tmp_path, "{n}.png", "{n}_mask.png", ["{n}_mask_1.png"])
+    found = [samples(each, SEGMENTER)["train"] for each in offered(tmp_path, SEGMENTER, "may hold the targets")]
+    assert sorted(found) == [ONE_PART["train"], [(n, DECOY) for n in range(1, 7)]]
 
 
 def test_arrays_beside_class_folders_are_refused(tmp_path):

@@ -15,6 +15,7 @@ PICTURE_WORDS = {"target", "output", "y", "clean", "hr", "high", "sharp", "gt", 
 TARGET_WORDS = MASK_WORDS | PICTURE_WORDS
 ANNOTATION_WORDS = MASK_WORDS | {"gt", "truth", "groundtruth"}
 PREVIEW_WORDS = {"thumb", "thumbnail", "preview", "overlay", "pred", "prediction", "superpixel"}
+COMPANION_WORDS = ANNOTATION_WORDS | PREVIEW_WORDS  # of files that go with a sample, and are none themselves
 
 _BYPRODUCTS = {"runs", "build", "checkpoints", "wandb", "mlruns", "lightning logs", "node modules", "venv"}
 _BYPRODUCTS |= {"thumbnails", "previews", "overlays", "preds", "predictions", "visualizations", "visualisations"}

@@ -18,11 +18,10 @@ from convgen.data.layouts.series import by_tag, series_in
 from convgen.data.listing import Folder, stem_of
 from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, stems, tidy, words
 from convgen.data.needs import Needs, Unlabelled, sizes
-from convgen.data.roles import ANNOTATION_WORDS, PREVIEW_WORDS, image_folders, is_byproduct, role_of
+from convgen.data.roles import COMPANION_WORDS, image_folders, is_byproduct, role_of
 from convgen.data.schema import Schema
 from convgen.errors import Error
 
-_COMPANION_WORDS = ANNOTATION_WORDS | PREVIEW_WORDS
 _HELD = ("validation", "test")
 _CLASSLESS = {"unknown", "unlabeled", "unlabelled", "unsorted", "no label", "all", "data", "none", "files", "0"}
 
@@ -40,7 +39,7 @@ def sample_folders(top: Folder, needs: Needs) -> list[Folder]:
         return [each for each in folders if samples_under(each, needs)]
     doubtful = {each for each in folders if is_byproduct(each) or loosely(each.name).startswith("unlabel")}
     rest = [each for each in folders if each not in doubtful]
-    named = (each for each in rest if {word for word in stems(each.name) if word != "ground"} <= _COMPANION_WORDS)
+    named = (each for each in rest if {word for word in stems(each.name) if word != "ground"} <= COMPANION_WORDS)
     doubtful |= {each for each in named if words(each.name) and _holds_masks(each, rest)}
     given = given_classes(needs) if doubtful else ()
     return [each for each in folders if each not in doubtful or loosely(each.name) in given]
@@ -67,10 +66,10 @@ def samples_under(folder: Folder, needs: Needs) -> list[str]:
     if not folder.folders and len(by_tag(folder.images)) == 1:
         return sorted(folder.images)
     series = series_in(image_folders(folder), len(folder.trail))
-    doubtful = [each for each in series if stems(each.title) & _COMPANION_WORDS]
+    doubtful = [each for each in series if stems(each.title) & COMPANION_WORDS]
     samples = {path: name for each in series if each not in doubtful for path, name in each.names.items()}
     for each in doubtful:
-        if not stems(each.tag) & _COMPANION_WORDS and not pair(samples, each.names).targets:
+        if not stems(each.tag) & COMPANION_WORDS and not pair(samples, each.names).targets:
             samples |= each.names
     return sorted(samples) or folder.all_images()
 
@@ -145,7 +144,11 @@ def _line(folder: Folder, pattern: str, targets: object = None) -> str:
 
 def _check_for_map(top: Folder, classes: dict[str, list[str]], needs: Needs) -> None:
     names = [*classes]
-    if len(names) == 2 and len({tuple(map(stem_of, paths)) for paths in classes.values()}) == 1:
+    named = [{path: stem_of(path) for path in paths} for paths in classes.values()]
+    are_twins = len(names) == 2 and [*named[0].values()] == [*named[1].values()]
+    if len(names) == 2 and "inputs" in map(role_of, names) and not needs.known:
+        are_twins = are_twins or len(pair(named[0], named[1]).targets) == max(map(len, named))
+    if are_twins:
         lines = [_line(top, inputs, f"{top}/{targets}") for inputs, targets in (names, names[::-1])]
         reason = f"{top}/{names[0]} and {names[1]} hold images of the same names, so either may hold the targets"
         raise ambiguous(reason, *lines, *[_line(top, "**")] * needs.may_copy_input)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 
 from convgen.data.layouts.pairing import pair
@@ -86,7 +87,11 @@ def rival_table(folder: Folder, classes: Mapping[str, Sequence[str]], needs: Nee
         named, others = naming.other_columns()
         columns = named or [at for at in others if len(naming.table.texts(at)[0]) <= max(needs.classes, len(classes))]
         is_list_of_classes = len(naming.images) == len(classes) < len(class_of)
-        if columns and not is_list_of_classes and not any(_agrees(naming, at, class_of) for at in columns):
+        if not named and needs.wants != "classes" and len(others) == prod(needs.output_shape):  # one for each output
+            agrees = len(others) == 1 and _agrees(naming, others[0], class_of)
+        else:
+            agrees = not columns or any(_agrees(naming, at, class_of) for at in columns)
+        if not agrees and not is_list_of_classes:
             return naming.table.path
     return None
 

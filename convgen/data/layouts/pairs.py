@@ -14,7 +14,7 @@ from convgen.data.layouts.lists import Listed, listed_parts
 from convgen.data.layouts.pairing import Pairing, check, pair, paired_split
 from convgen.data.layouts.series import Series, series_in, series_of
 from convgen.data.listing import Folder, stem_of
-from convgen.data.names import Part, Parts, listed, part_of, stems
+from convgen.data.names import Part, Parts, listed, part_of, shared_ending, stems
 from convgen.data.needs import Needs, Unlabelled
 from convgen.data.roles import (
     ANNOTATION_WORDS,
@@ -89,8 +89,8 @@ def _candidates(series: list[Series], needs: Needs, *, named_targets_must_pair: 
     """A series with no telling name is a candidate if it pairs with one that has such a name."""
     series = [each for each in series if not stems(each.title) & PREVIEW_WORDS]
     inputs, targets, unnamed = ([each for each in series if each.role == role] for role in (*get_args(Role), None))
-    if len(series) == 1 and not targets and needs.wants != "values":
-        inputs, targets, unnamed = *_by_format(series[0]), []
+    if len(series) == 1 and not targets and (needs.wants != "values" or not needs.may_copy_input):
+        inputs, targets, unnamed = *_halves(series[0]), []
     is_named = bool(inputs and targets) and not named_targets_must_pair
     if not inputs:
         inputs = [each for each in unnamed if any(_is_alike(each, other, needs) for other in targets)]
@@ -110,13 +110,17 @@ def _candidates(series: list[Series], needs: Needs, *, named_targets_must_pair: 
     return Candidates(inputs, targets, pairing) if pairing.targets or is_named else None
 
 
-def _by_format(series: Series) -> tuple[list[Series], list[Series]]:
-    """`a.jpg` and `a.png` are a photo and its mask, if each JPEG has such a twin."""
-    photos = {path: name for path, name in series.names.items() if path.lower().endswith(_PHOTO_SUFFIXES)}
-    masks = {path: name for path, name in series.names.items() if path not in photos}
-    if {*photos.values()} != {*masks.values()}:
-        return [], []
-    return [replace(series, names=photos)], [replace(series, folder="masks", names=masks)]
+def _halves(series: Series) -> tuple[list[Series], list[Series]]:
+    """Photos and masks with no telling word, where all have a twin: `a.jpg` and `a.png`, or `a.png` and `a_L.png`."""
+    ending = shared_ending([max(series.names.values(), key=len)])
+    tagged = {path for path, name in series.names.items() if ending and name.endswith(ending)}
+    lossless = {path for path in series.names if not path.lower().endswith(_PHOTO_SUFFIXES)}
+    for chosen, tag in ((lossless, ""), (tagged, ending)):
+        photos = {path: name for path, name in series.names.items() if path not in chosen}
+        masks = {path: name for path, name in series.names.items() if path in chosen}
+        if {name + tag for name in photos.values()} == {*masks.values()}:
+            return [replace(series, names=photos)], [replace(series, folder="masks", names=masks)]
+    return [], []
 
 
 def _is_alike(images: Series, targets: Series, needs: Needs) -> bool:

@@ -13,10 +13,11 @@ from convgen.data.images.samples import image_split
 from convgen.data.layouts.classes import class_split, given_classes, sample_folders, samples_under
 from convgen.data.layouts.pairing import Pairing, check, pair, paired_split
 from convgen.data.layouts.pairs import is_for_some
+from convgen.data.layouts.series import by_tag
 from convgen.data.listing import Folder, common_folder, stem_of
-from convgen.data.names import Part, Parts, in_order, loosely, part_of
+from convgen.data.names import Part, Parts, in_order, loosely, part_of, stems
 from convgen.data.needs import Needs, Unlabelled, sizes
-from convgen.data.roles import part_name, spaced
+from convgen.data.roles import COMPANION_WORDS, part_name, spaced
 from convgen.data.schema import Schema
 from convgen.data.tables import samples as tables
 from convgen.errors import Error
@@ -94,7 +95,9 @@ def _read_alone(globs: Globs, groups: dict[Folder | None, list[str]], needs: Nee
 def _with_targets(globs: Globs, images: list[Match], targets: list[Match], needs: Needs) -> Parts:
     """A file that fits both patterns belongs to the narrower one: `*_mask.png` and not `*.png`."""
     if len(targets) < len(images):
-        images = _without(images, {each.path for each in targets})
+        tagged = by_tag([each.path for each in images])  # `*.png` also fits other masks, and previews
+        others = {path for tag, paths in tagged.items() if stems(tag) & COMPANION_WORDS for path in paths}
+        images = _without(images, others | {each.path for each in targets})
     elif len(images) < len(targets):
         targets = _without(targets, {each.path for each in images})
     image_parts, target_parts = _by_part(images), _by_part(targets)

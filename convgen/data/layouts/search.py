@@ -20,7 +20,7 @@ from convgen.data.listing import Folder, files_in
 from convgen.data.named import NAMES
 from convgen.data.names import Part, Parts, listed, loosely, part_of, words
 from convgen.data.needs import Needs
-from convgen.data.roles import is_byproduct, role_of
+from convgen.data.roles import image_folders, is_byproduct, role_of
 from convgen.data.tables import samples as tables
 from convgen.errors import Error
 
@@ -105,6 +105,9 @@ def _part_folders(top: Folder, needs: Needs) -> dict[Part, list[Folder]]:
     rivals = [each for each in samples if not part_of(each.name)]
     if samples and {loosely(each.name) for each in samples} <= given:
         return {}
+    are_flat = all(len(image_folders(each)) == 1 for folders in places.values() for each in folders)
+    if are_flat and len(rivals) > 1 and len(samples) == needs.classes and not (is_legacy(needs) or needs.gives_map):
+        return {}  # the model has an output for each
     is_plain = len(places) > 1 and all(len(words(first.name)) == 1 for first, *_ in places.values())
     if rivals and not is_plain and not ("train" in places and _holds_classes(places["train"][0], rivals, needs)):
         return {}

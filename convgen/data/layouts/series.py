@@ -34,7 +34,7 @@ class Series:
     @property
     def kind(self) -> list[str]:
         """The same in every part."""
-        return [word for word in words(self.title) if not part_of(word)]
+        return [*(word for word in words(spaced(self.folder)) if not part_of(word)), self.tag]
 
     @property
     def home(self) -> Path:
