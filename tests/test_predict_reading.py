@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 import convgen
 from convgen.data.schema import Schema
-from tests.command_line import as_json, noise, refusal, save_image, succeed
+from tests.command_line import as_json, noise, refusal, save_image, succeed, trained
 
 BODY = "input 2; dense 3; batchnorm; tanh"
 
@@ -48,6 +48,18 @@ def test_one_sigmoid_gives_the_classes_0_and_1(schema):
     assert "room for 2" in refusal("predict", "toy.safetensors", "d.npz", "--class-names", "a,b,c")
 
 
+def test_a_trained_sigmoid_gives_classes_for_a_table_without_labels_or_groups(tmp_path):
+    rows = [f"{a:.3f},{b:.3f},p{n % 20},{int(a > 0)}\n" for n, (a, b) in enumerate(noise(80, 2) - 127.5)]
+    Path("d.csv").write_text("a,b,patient,sick\n" + "".join(rows))
+    settings = 'data "d.csv"; label sick; group patient; optimizer sgd lr=1'
+    run = trained(tmp_path, f"input 2; dense 1; sigmoid; train {{ {settings} }}")
+    Path("new.csv").write_text("b,a\n0,90\n0,-90\n")
+    Path("other.csv").write_text("q,v,u\n5,0,90\n5,0,-90\n")
+    for arguments in (["new.csv"], ["other.csv", "--features", "u,v"]):
+        assert [each["class"] for each in as_json("predict", run, *arguments)] == ["1", "0"]
+    assert [each["name"] for each in as_json("evaluate", run)["classes"]] == ["0", "1"]
+
+
 def test_one_sigmoid_that_learnt_shares_gives_a_value():
     saved("input 2; dense 1; sigmoid", Schema("labels"), **{"dense1.weight": [[1, 0]], "dense1.bias": [0]})
     np.save("x.npy", np.float32([[-1, 0]]))
@@ -64,6 +76,13 @@ def test_a_model_that_stops_early_gives_embeddings(train):
     Path("cut.net").write_text(f'{BODY}; train {{ weights "toy.safetensors"; {train} }}')
     np.testing.assert_allclose(values_of("cut.net", "new.csv"), expected, atol=1e-4)
     assert succeed("predict", "cut.net", "new.csv", "--csv").out.startswith("input,0,1,2\n")
+
+
+def test_a_feature_map_is_of_the_photo_as_the_classifier_saw_it():
+    saved("input 1x6x6; flatten; dense 2", Schema("classes", ("cat", "dog")))
+    Path("cut.net").write_text('input 1x6x6; identity; train { weights "toy.safetensors" }')
+    (result,) = as_json("predict", "cut.net", save_image(Path("photo.png"), pixels := noise(6, 8)), "--no-full-size")
+    assert np.array_equal(np.load(result["output"]), pixels[None, :, 1:7])
 
 
 @pytest.mark.parametrize("is_foreign", [False, True])

@@ -94,8 +94,12 @@ def test_pictures_and_arrays_keep_the_models_factor(layers, factor, resize):
 
 
 @pytest.mark.parametrize("options", [["--no-full-size"], ["--no-full-size", "--resize=crop"], ["--full-size"]])
-def test_each_page_gets_a_mask(options):
-    weights, scenes = saved(BRIGHTEST.format("identity"), Schema("mask")), [scene(), scene(90, 70)]
+@pytest.mark.parametrize("size", [(120, 200), (90, 70)])
+def test_each_page_gets_a_mask(options, size):
+    weights, scenes = (
+        saved(BRIGHTEST.format("identity"), Schema("mask")),
+        [scene(), [np.flip(each, -1) for each in scene(*size)]],
+    )
     first, second = (Image.fromarray(np.moveaxis(pixels, 0, -1)) for _, pixels in scenes)
     first.save("stack.tif", save_all=True, append_images=[second])
     results = as_json("predict", weights, "stack.tif", *options)

@@ -78,7 +78,7 @@ def lines_as_options() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        lines = dict.fromkeys(re.findall(rf"`({'|'.join(_READING)}) ([^`]+)`", str(error)))
+        lines = dict.fromkeys(re.findall(rf"`({'|'.join(_READING)}) ([^`\[][^`]*)`", str(error)))
         if not lines:
             raise
         options = ", ".join(f"{_flag(name)} {shlex.quote(value)}" for name, value in lines)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +55,7 @@ class MapWriter:
         self._needs, self._files, self._readout = needs, files, Readout(model)
         self._destinations, self._predictor = Destinations(out, files, overwrite), Predictor(model.learner)
         self._has_weights = any(is_weight(each.name) for each in model.learner.saved_variables)
+        self._file_white = lru_cache(1)(_white_in)
         self._single = out if is_image(out) and not out.is_dir() else None
         if self._single:
             self._check_single(out, overwrite)
@@ -103,8 +104,7 @@ class MapWriter:
         schema = self._readout.schema
         if self._readout.kind == "mask" or schema.image.target_white or schema.version == 1:
             return self._scale(None, 255)
-        with opened(name.path if isinstance(name, PageName) else name) as file:
-            file_white = pages_in(file, 1)[0].white
+        file_white = self._file_white(name.path if isinstance(name, PageName) else name)
         return self._scale(Framing.of_inputs(self._needs, name).image.white, file_white)
 
     def _finished(self, outputs: Array, scale: PixelScale | None) -> Array:
@@ -136,6 +136,13 @@ class MapWriter:
         if not is_mask and not self._photo_scale(first):
             raise Error(f"the model's output makes no image, so {out} cannot hold it. Give a folder or a .npy file")
         check_replaceable(out, self._files, overwrite)
+
+
+def _white_in(path: str) -> int:
+    """That of its deepest page, or 0 if a page has none."""
+    with opened(path) as file:
+        whites = [page.white for page in pages_in(file, None)]
+    return min(whites) and max(whites)
 
 
 def _point_out_full_size(model: Model, first: Path) -> None:

@@ -30,7 +30,14 @@ class Opened:
     @property
     def needs(self) -> Needs:
         """How new inputs are read."""
-        return needs_of(self.model.learner, self.uncut or self.model.schema)
+        needs = needs_of(self.model.learner, self.uncut or self.model.schema)
+        if not self.uncut:
+            return needs
+        # The shape of an embedding says nothing of how the inputs were read.
+        outputs = len(self.uncut.class_names or self.uncut.label_columns) or 1
+        return replace(
+            needs, output_shape=(outputs,), resize=self.model.definition.settings.resize or self.uncut.resize
+        )
 
 
 def open_model(

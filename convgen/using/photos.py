@@ -1,10 +1,10 @@
 """Runs a model that outputs a map on photos, and says where on each photo the outputs lie."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise, product
-from math import ceil
+from itertools import pairwise, product, starmap
+from math import ceil, prod
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from convgen.using.any_size import AnySize
 from convgen.using.canvas import Placement
 from convgen.using.readout import Predictor
 from convgen.using.tiling import Tiles, strides_of
+
+_STACK_VALUES = 1 << 27  # are read at once, as each page that is read alone costs a walk over all of them
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,14 @@ class PhotoRunner:
         if not self._any_size and framing.resize != "crop":
             return self._in_one_piece(paths, framing)
         run = partial(self._at_full_size, self._any_size) if self._any_size else self._in_crops
+        photos = past_bad_images(_whole_pages(path, framing, self._scaled_size) for path in paths)
+        return starmap(run, photos)
 
-        def by_page(path: str) -> Iterator[PhotoOutputs]:
-            yield from past_bad_images(run(page, framing) for page in page_names(path, framing))
-
-        return past_bad_images(map(by_page, paths))
+    def _scaled_size(self, size: Sequence[int]) -> tuple[int, ...]:
+        """At which a whole photo is read: its own, or that at which its centre crop fills the model's input."""
+        sides = zip(self._needs.input_shape[1:], size, strict=True)
+        scale = 1 if self._any_size else max(side / length for side, length in sides)
+        return tuple(round(length * scale) for length in size)
 
     def _in_one_piece(self, paths: list[str], framing: Framing) -> Iterator[PhotoOutputs]:
         for names, _, outputs in self._predictor.predicted(streamed_images(paths, framing)):
@@ -62,12 +67,9 @@ class PhotoRunner:
                 ]
                 yield PhotoOutputs(name, [output], axes)
 
-    def _in_crops(self, name: str, framing: Framing) -> Iterator[PhotoOutputs]:
+    def _in_crops(self, name: str, photo: Array) -> PhotoOutputs:
         """The centre crop of training, and as many more at its scale as cover the photo. They overlap by half."""
-        size, (channels, *window) = image_size(name), framing.shape
-        scale = max(side / length for side, length in zip(window, size, strict=True))
-        scaled = tuple(round(length * scale) for length in size)
-        photo = _read(name, framing, (channels, *scaled))
+        size, window, scaled = image_size(name), self._needs.input_shape[1:], photo.shape[1:]
         axes = []
         for axis, (side, length) in enumerate(zip(window, scaled, strict=True)):
             starts = np.unique(np.linspace(0, length - side, 2 * ceil((length - side) / side) + 1).astype(int))
@@ -79,11 +81,10 @@ class PhotoRunner:
             for part in (corners[at : at + batch] for at in range(0, len(corners), batch))
         )
         results = self._predictor.predicted(([name] * len(each), each) for each in crops)
-        yield PhotoOutputs(name, (output for _, _, outputs in results for output in outputs), axes)
+        return PhotoOutputs(name, (output for _, _, outputs in results for output in outputs), axes)
 
-    def _at_full_size(self, any_size: AnySize, name: str, framing: Framing) -> Iterator[PhotoOutputs]:
-        size = image_size(name)
-        photo = _read(name, framing, (framing.shape[0], *size))
+    def _at_full_size(self, any_size: AnySize, name: str, photo: Array) -> PhotoOutputs:
+        size = photo.shape[1:]
         self._predictor.check_units(photo[None, :, :: size[0] // 64 + 1, :: size[1] // 64 + 1], name)
         try:
             axes = any_size.placements(size, on_photo=self._on_photo and self._is_mask)
@@ -92,7 +93,7 @@ class PhotoRunner:
             raise Error(
                 f"{error}\nThat is for {name} at its own size. --no-full-size scales it to the model's"
             ) from None
-        yield PhotoOutputs(name, tiles, axes)
+        return PhotoOutputs(name, tiles, axes)
 
     def _placement(self, axis: int, pixels: int, start: int, stop: int, starts: Sequence[int]) -> Placement:
         """The photo's `pixels` lie from `start` to `stop` of the model's input, or of its crops at `starts`."""
@@ -105,9 +106,23 @@ class PhotoRunner:
         return Placement(pixels, (start - border) * zoom, (stop - border) * zoom, tiles)
 
 
-def _read(name: str, framing: Framing, shape: tuple[int, ...]) -> Array:
-    """The whole photo."""
-    return read_image(name, replace(framing, shape=shape, resize="stretch", window=shape[1:]))[1]
+def _whole_pages(
+    path: str, framing: Framing, scaled: Callable[[Sequence[int]], tuple[int, ...]]
+) -> Iterator[tuple[str, Array]]:
+    """Names and pixels. `scaled` gives the size to read a page at, from its own."""
+
+    def whole(name: str) -> Framing:
+        size = scaled(image_size(name))
+        return replace(framing, shape=(framing.shape[0], *size), resize="stretch", window=size)
+
+    names = page_names(path, framing)
+    is_stack = len(names) > 1 and len({*map(image_size, names)}) == 1
+    if is_stack and len(names) * prod(whole(names[0]).shape) <= _STACK_VALUES:
+        for pages, pixels in streamed_images([path], whole(names[0])):
+            yield from zip(pages, pixels, strict=True)
+    else:
+        for name in names:
+            yield name, read_image(name, whole(name))[1]
 
 
 def _uncovered_border(definition: Definition, axis: int) -> float:

@@ -33,7 +33,7 @@ class Request:
 
 
 def predict(opened: Opened, request: Request) -> None:
-    model, needs = opened.model, replace(opened.needs, precision="float64")
+    model, needs = opened.model, replace(opened.needs, precision="float64", group=None)
     out, readout, is_map = request.out, Readout(model), len(model.definition.output_shape) > 1
     suffix = out.suffix.lower() if out and not out.is_dir() else ""
     if request.top != 1 and readout.kind != "classes":

@@ -29,8 +29,8 @@ class Readout:
         squash = SQUASHES.get(loss.name)
         self._squash = squash if squash and not output.logits(squash) else None  # what the loss added
         self.gives_probabilities = bool(squash or output.squashed)
-        if schema.kind == "labels" and output.shape == (1,):  # shares, but version 1 also stored classes 0 and 1 so
-            are_classes = squash == "sigmoid" and schema.version == 1
+        if schema.kind == "labels" and output.shape == (1,):  # a table's column of 0 and 1; or shares, in arrays
+            are_classes = squash == "sigmoid" and (schema.version == 1 or bool(schema.class_names))
             schema = replace(schema, kind="classes" if are_classes else "values", class_names=())
         if schema.kind in ("classes", "mask"):
             is_yes_or_no = squash == "sigmoid" or schema.kind == "mask" or len(schema.class_names) == 2
