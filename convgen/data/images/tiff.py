@@ -28,15 +28,17 @@ def tiff_pages(file: IO[bytes], channels: int | None) -> list[Page]:
     """Thumbnails, pyramid levels and transparency masks are no pages. Without `channels`, planes are pages."""
     tiff = tifffile.TiffFile(file, _multifile=False)
     pillow = cache(partial(open_with_pillow, file))
-    found: list[tuple[int, Page]] = []
-    for series in tiff.series:
-        first = series.keyframe
-        if not (found and (first.is_reduced or first.is_mask or series.name in _PREVIEWS)):
-            found += _pages_of(series, channels, pillow)
+    main = [series for series in tiff.series if not _is_preview(series)]
+    main = [series for series in main if not series.keyframe.is_subifd] or main or tiff.series[:1]
+    found = [each for series in main for each in _pages_of(series, channels, pillow)]
     file.seek(tiff.pages.next_page_offset or 0)
     if not found or any(file.read(tiff.tiff.offsetsize)):  # tifffile passes over a broken link to further pages
         raise ValueError("some of its pages are damaged or missing")
     return [page for _, page in sorted(found, key=lambda each: each[0])]
+
+
+def _is_preview(series: Any) -> bool:
+    return bool(series.keyframe.is_reduced or series.keyframe.is_mask or series.name in _PREVIEWS)
 
 
 def _pages_of(series: Any, channels: int | None, pillow: Callable[[], Any]) -> Iterator[tuple[int, Page]]:
@@ -114,6 +116,8 @@ def _white(page: Any) -> int:
 
 def _needs_pillow(page: Any) -> bool:
     """Pillow converts colours, and decodes LZW and JPEG with no extra. It gets only pages that it holds in full."""
+    if page.is_subifd:  # which it cannot reach
+        return False
     if page.dtype.kind in "ub" and page.dtype.itemsize == 1:
         if page.photometric not in (_Kind.MINISBLACK, _Kind.RGB) or page.bitspersample != 8:
             return bool(page.samplesperpixel == 1 or page.photometric != _Kind.MINISWHITE)
