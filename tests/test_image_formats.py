@@ -193,7 +193,7 @@ def test_targets_keep_16_bits_beside_inputs_of_8(tmp_path, ending, white):
     (target,) = material.train.targets
     assert material.train.inputs.dtype == np.uint8
     np.testing.assert_allclose(target[0], DEEP[..., 0] * (white / 65535), rtol=1e-6)
-    np.testing.assert_array_equal(as_image(target, material.schema), DEEP[..., 0])
+    np.testing.assert_array_equal(as_image(target, material.schema), np.rint(DEEP[..., 0] / 257))
 
 
 FOUR = np.full((8, 10, 4), (200, 120, 40, 77), np.uint8)
@@ -313,9 +313,16 @@ def test_pages_pair_with_those_of_their_masks(tmp_path):
         read(tmp_path, (1, 8, 10), "conv 2 1; softmax")
 
 
-def test_a_cameras_preview_is_no_sample(tmp_path):
+def test_a_cameras_preview_is_no_sample_but_its_second_view_is(tmp_path):
     path = write(tmp_path / "a.jpg", frames, [BYTES[..., :3], BYTES[::2, ::2, :3]], format="MPO")
     assert streamed([path], (3, 8, 10))[0] == [str(path)]
+    content = bytearray(
+        write(path, frames, [np.full((64, 64), grey, np.uint8) for grey in (40, 90)], format="MPO").read_bytes()
+    )
+    first_entry = content.rindex(struct.pack("<I", 0x030000), 0, content.index(b"\xff\xdb"))
+    struct.pack_into("<I", content, first_entry + 16, 0x020002)  # a view of a stereo pair
+    path.write_bytes(content)
+    assert streamed([path], (1, 4, 4))[1][:, 0, 0, 0].tolist() == [40, 90]
 
 
 @pytest.mark.parametrize("resize", ["pad", "auto"])

@@ -19,12 +19,10 @@ _MOST_POINTS = 2000
 
 def image(array: Array, schema: Schema) -> str:
     """A mask, or a map in the targets' units."""
-    if array.ndim == 3 and len(array) > 4:
+    is_deep = (schema.image.target_white or 0) > 255 or (schema.kind == "input" and schema.image.raw)
+    if array.ndim == 3 and (len(array) > 4 or is_deep):  # deep images seldom fill their range
         return sample(array)
-    picture = as_image(array, schema)
-    if array.ndim == 3 and picture.mode.startswith("I"):  # 16-bit images seldom fill their range
-        return sample(array)
-    return _url(picture)
+    return _url(as_image(array, schema))
 
 
 def sample(array: Array, *limits: Array) -> str:

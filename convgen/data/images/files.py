@@ -168,21 +168,13 @@ def as_bytes(values: Array, pixel_range: tuple[float, float]) -> Array:
     return np.asarray(np.rint(np.nan_to_num((values - black) / (white - black)).clip(0, 1) * 255), np.uint8)
 
 
-def as_pixels(values: Array, schema: Schema) -> Array:
-    """Outputs, with their channels on the third axis from the end, as an image holds them. Deep greys keep 16 bits."""
-    white = schema.image.target_white or 255
-    limits = (0, white) if schema.pixel_range == Schema.pixel_range else schema.pixel_range
-    if white <= 255 or values.shape[-3] > 1:
-        return as_bytes(values, limits)
-    shares = np.nan_to_num((values - limits[0]) / (limits[1] - limits[0])).clip(0, 1)
-    return np.asarray(np.rint(shares * min(white, 65535)), np.uint16)
-
-
 def as_image(array: Array, schema: Schema) -> Image.Image:
     """Class numbers in rows and columns make a mask. With channels in front, pixels or targets make a picture."""
     if array.ndim == 2:
         return _mask(array, schema.palette)
-    pixels = array if array.dtype in (np.uint8, np.uint16) else as_pixels(array, schema)
+    is_unscaled = schema.pixel_range == Schema.pixel_range
+    limits = (0, schema.image.target_white or 255) if is_unscaled else schema.pixel_range
+    pixels = array if array.dtype in (np.uint8, np.uint16) else as_bytes(array, limits)
     return Image.fromarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1))
 
 

@@ -78,7 +78,7 @@ def _pillow_pages(file: IO[bytes], least_side: int) -> list[Page]:
     decoder = _DECODERS[image.format](image, file) if image.format in _DECODERS else None
     if decoder and len(frames) > 1:
         raise ValueError("it has several frames of more than 8 bits. Save them as the pages of a TIFF")
-    if least_side and min(size) >= 2 * least_side:
+    if least_side and len(frames) == 1 and min(size) >= 2 * least_side:
         image.draft(None, (least_side, least_side))
     orientation = _png_orientation(image, file) if image.format == "PNG" else orientation_of(image)
     if decoder:
