@@ -27,7 +27,7 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 # Pillow refuses twice its own limit, which is less than a phone's photo has, and only takes a global one.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS // 2)
 # malloc gives blocks of this size back at once. It would keep smaller ones, a large image's worth for each thread.
-Image.core.set_block_size(1 << 26)
+Image.core.set_block_size(1 << 26)  # type: ignore[attr-defined]
 
 # Pillow knows more, but some of its readers start other programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
