@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.runtime import cuda_device
+from convgen import pipeline
 from convgen.runtime.cpu_engine import CpuEngine
 from convgen.training.inspection import layer_outputs
 from convgen.training.pace import Pace
@@ -380,8 +380,11 @@ def test_each_layers_output(tmp_path, target):
 @pytest.mark.parametrize(
     ("precision", "products"), [("auto", "tf32"), ("bfloat16", "bfloat16"), ("float32", "exact"), ("float64", "exact")]
 )
-def test_only_a_gpu_rounds_products(tmp_path, monkeypatch, precision, products):
-    monkeypatch.setattr(cuda_device, "why_unusable", lambda: None)
-    on_gpu, on_cpu = (compiled(tmp_path, target=where, precision=precision).learner for where in ("cuda", "cpu"))
-    assert (on_gpu.options.products, on_cpu.options.products) == (products, "exact")
+def test_only_a_gpu_rounds_products(tmp_path, monkeypatch, gpu, precision, products):
+    on_gpu, on_cpu = (compiled(tmp_path, target=where, precision=precision).learner for where in (gpu, "cpu"))
+    built, load = {}, pipeline.load
+    monkeypatch.setattr(pipeline, "load", lambda recipe, where: load(built.setdefault(where, recipe), "cpu"))
+    for learner in (on_gpu, on_cpu):
+        learner.engine()
+    assert (built["cuda"].options.products, built["cpu"].options.products) == (products, "exact")
     assert on_cpu.precision == ("float64" if precision == "float64" else "float32")
