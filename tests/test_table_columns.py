@@ -62,6 +62,7 @@ def test_columns_go_by_their_names(tmp_path, naming, shape):
     [
         ("p1,p10,p2,p3", (1, 2, 2), "", [1, 3, 4, 2]),
         ("lag4,lag3,lag2,lag1", (1, 4), "", [1, 2, 3, 4]),
+        ("x-1,y-1,x0,y0", (2, 2), "", [1, 3, 2, 4]),
         ("z0,z1,a0,a1", (2, 2), "", [1, 2, 3, 4]),
         ("a,b,c,d", (2, 2), "", [1, 2, 3, 4]),
         ("a,b,c,d", (2, 2), "channel_axis last", [1, 3, 2, 4]),
@@ -171,6 +172,9 @@ def test_a_first_column_that_may_be_ids_or_inputs_is_refused(tmp_path):
     schema = read(text(tmp_path, "1,2,0.5\n3,4,1.5\n"), (2,), "dense 1", "label -1").schema
     with pytest.raises(convgen.Error, match="holds ids or inputs"):
         inputs_of(text(tmp_path, "71,1,2\n15,3,4\n"), (2,), schema)
+    schema = read(text(tmp_path, "1,2,0\n3,4,1\n"), (2,), TWO, "label -1").schema
+    with pytest.raises(convgen.Error, match="holds ids or inputs"):
+        inputs_of(table(tmp_path, ([at * 7 % 13, 5, at % 2] for at in range(12))), (2,), schema)
 
 
 @pytest.mark.parametrize("name", ["", "Unnamed: 0", "No.", "patient_id", "sample", None])

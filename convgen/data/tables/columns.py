@@ -49,7 +49,7 @@ def _as_known(table: Table, needs: Needs, labelled: bool) -> Layout | None:
         found = [*map(_Finder(known.columns), stated)]
         if stated and None not in found and [known.columns[at or 0] for at in found] != [*stored]:
             return None  # the model file has changed since
-    if not known.feature_columns or not (names := names_as_trained(table, known, labelled=labelled)):
+    if not known.feature_columns or not (names := names_as_trained(table, needs, labelled=labelled)):
         return None
     places = Places(names)
     features = [at for at in map(places.of, known.feature_columns) if at is not None]

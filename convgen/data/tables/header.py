@@ -13,7 +13,7 @@ Row: TypeAlias = list[str]
 
 _HEADER_WORDS = {*LABEL_NAMES, "id", "filename", "file", "path", "file name", "image", "image id", "image name", "img"}
 _LONG_AXIS = 6  # numbers: one sample in 360 has so many in order by chance
-_MANY_ROWS = 10
+MANY_ROWS = 10  # fewer may show a pattern by chance
 
 
 def is_named(columns: tuple[str, ...]) -> bool:
@@ -100,7 +100,7 @@ def _is_numbered_header(
     counts = [count(at) for at in worded]
     if any(each.get(tidy(first[at]), 0) > 1 for at, each in zip(worded, counts, strict=True)):
         return False
-    is_only_single = any(sum(each.values()) > _MANY_ROWS and [*each.values()].count(1) == 1 for each in counts)
+    is_only_single = any(sum(each.values()) > MANY_ROWS and [*each.values()].count(1) == 1 for each in counts)
     return is_axis or (None if is_only_single else False)
 
 
@@ -111,7 +111,7 @@ def _is_axis(values: list[float], samples: list[list[float]]) -> bool:
     is_long, is_even = len(values) >= _LONG_AXIS, _is_even(values) and not any(map(_is_even, samples))
     if is_long and (is_even or sum(map(_is_monotonic, samples)) <= len(samples) // 10):
         return True
-    return (is_even or len(samples) >= _MANY_ROWS) and all(map(_stands_out, zip(values, *samples, strict=True)))
+    return (is_even or len(samples) >= MANY_ROWS) and all(map(_stands_out, zip(values, *samples, strict=True)))
 
 
 def _is_monotonic(values: list[float]) -> bool:

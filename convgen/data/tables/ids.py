@@ -3,13 +3,13 @@
 import re
 
 from convgen.data.names import loosely, part_of, words
+from convgen.data.tables.header import MANY_ROWS
 from convgen.data.tables.labels import is_label_name
 from convgen.data.tables.table import Table
 
 _ID_NAMES = {"", "#", "index", "idx", "row", "row number", "row no", "rownum", "rownames", "no", "nr", "s no", "sr no"}
 _ID_NAMES |= {"serial no", "uuid", "level 0", "index level 0", "unnamed 0", "unnamed 0 1"}
 _PART_NAMES = ("split", "usage", "set", "subset", "dataset", "data set", "partition")
-_LEAST_ROWS = 10  # fewer may count up by chance
 
 
 def is_id_name(name: str) -> bool:
@@ -32,7 +32,7 @@ def numbers_rows(table: Table, column: int) -> bool:
     """Whether a first column counts 1, 2, 3. One that is named like a variable, as `x` or `p0` is, may do that too."""
     name = table.names[column]
     is_variable = table.has_header and (re.fullmatch(r"[^nNiI]|.*\d", name) or is_label_name(name))
-    return column == 0 and not is_variable and table.counts_rows(column, _LEAST_ROWS)
+    return column == 0 and not is_variable and table.counts_rows(column, MANY_ROWS)
 
 
 def part_column(table: Table) -> int | None:

@@ -1,9 +1,10 @@
 """Finds the training table's columns in a later table."""
 
 from convgen.data.names import listed, loosely
+from convgen.data.needs import Needs
 from convgen.data.schema import Schema
 from convgen.data.tables.cells import is_missing, is_numeral, roughly
-from convgen.data.tables.header import is_named
+from convgen.data.tables.header import MANY_ROWS, is_named
 from convgen.data.tables.ids import is_id_name
 from convgen.data.tables.labels import is_label_name
 from convgen.data.tables.table import Places, Table
@@ -13,13 +14,14 @@ from convgen.progress import note
 ADDED_ID = "<id>"  # a first column that the training table did not have
 
 
-def names_as_trained(table: Table, known: Schema, *, labelled: bool) -> tuple[str, ...] | None:
+def names_as_trained(table: Table, needs: Needs, *, labelled: bool) -> tuple[str, ...] | None:
     """The name that each column had in training: by the header where both have one, and otherwise by place."""
+    known = needs.schema
     if is_named(known.columns) and table.has_header:
         return _by_name(table, known)
     readings = [names for names in _readings(known) if len(names) == len(table.names)]
     if known.version > 1:
-        readings = _plausible(table, readings, known, labelled)
+        readings = _plausible(table, readings, needs, labelled)
     if readings and is_named(known.columns):
         note(f"{table.origin} has no header, so its columns are taken to be {listed(readings[0])}")
     return readings[0] if readings else None
@@ -53,8 +55,9 @@ def _readings(known: Schema) -> list[tuple[str, ...]]:
     return [*dict.fromkeys([known.columns, unlabelled, inputs, *further])]
 
 
-def _plausible(table: Table, readings: list[tuple[str, ...]], known: Schema, labelled: bool) -> list[tuple[str, ...]]:
+def _plausible(table: Table, readings: list[tuple[str, ...]], needs: Needs, labelled: bool) -> list[tuple[str, ...]]:
     """Tells `a,b,c,label` from `id,a,b,c`, which are equally wide."""
+    known = needs.schema
     features, labels = {*known.feature_columns}, {*known.label_columns}
 
     def inputs(names: tuple[str, ...]) -> tuple[int, ...]:
@@ -68,11 +71,14 @@ def _plausible(table: Table, readings: list[tuple[str, ...]], known: Schema, lab
         return len(features) == 1 or not any(is_id_name(name) or is_label_name(name) for name in own)
 
     readings = [names for names in readings if fits_header(names) and (names[0] != ADDED_ID or _may_be_ids(table))]
+    has_many_rows = len(table.sample(0)) >= MANY_ROWS  # in fewer, an input's values may all differ by chance
     tests = [  # from the strongest evidence to the weakest
         lambda names: all(map(table.is_numeric, inputs(names))),
-        lambda names: not holds_labels(names) or _may_be_labels(table, names, known),
-        lambda names: 0 not in inputs(names) and len(features) > 1 and table.counts_rows(0, 10 if labelled else 3),
-        lambda names: holds_labels(names) and (labelled or known.kind in ("classes", "labels")),
+        lambda names: not holds_labels(names) or _may_be_labels(table, names, needs),
+        lambda names: (
+            0 not in inputs(names) and len(features) > 1 and table.counts_rows(0, MANY_ROWS if labelled else 3)
+        ),
+        lambda names: holds_labels(names) and (labelled or (known.kind in ("classes", "labels") and not has_many_rows)),
         lambda names: 0 in inputs(names) and not _may_be_ids(table),
         lambda names: 0 not in inputs(names) and names[0] != ADDED_ID,  # training had ids there too
     ]
@@ -96,16 +102,19 @@ def _may_be_ids(table: Table) -> bool:
     return len(texts) == len(places)
 
 
-def _may_be_labels(table: Table, names: tuple[str, ...], known: Schema) -> bool:
+def _may_be_labels(table: Table, names: tuple[str, ...], needs: Needs) -> bool:
+    known = needs.schema
     if known.kind not in ("classes", "labels"):
         return True
     classes = {*map(loosely, known.class_names)}
     numbers = {roughly(name) for name in known.class_names}
 
+    outputs = {*range(needs.classes)}
+
     def is_label(cell: str) -> bool:
         value = roughly(cell)
         if value is None or known.kind == "labels":
             return value is None or 0 <= value <= 1
-        return loosely(cell) in classes or value in numbers or (not classes and value.is_integer() and value >= 0)
+        return loosely(cell) in classes or value in numbers or (not classes and value in outputs)
 
     return all(is_missing(cell) or is_label(cell) for cell in table.texts(names.index(known.label_columns[0]))[0])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby, permutations
+from itertools import accumulate, compress, groupby, permutations
 from math import prod
 from operator import mul
 
@@ -34,8 +34,7 @@ def order_by_names(names: Sequence[str], shape: tuple[int, ...], origin: str) ->
     """
     as_given, indices = [*range(len(names))], _indices(names)
     if len(indices) == 1 and indices[0].count == len(names) and not indices[0].is_letters:
-        is_lagged = indices[0].ranks == as_given[::-1] and re.search(r"lag|\bt-", names[0].lower())  # lag2 comes first
-        return as_given if is_lagged else _nested(indices), False
+        return _nested(indices), False
     if len(indices) < 2 or len(shape) == 1:
         return as_given, False
     if not _is_grid(indices) and not _is_grid(indices := _counted_within_letters(indices)):
@@ -67,6 +66,9 @@ def _indices(names: Sequence[str]) -> list[_Index]:
     found = [_Index(*_ranked(letters, _letter_order(letters)), is_letters=True)]
     for at in range(1, len(longest), 2):
         numbers = [float(each[at]) if at < len(each) else 0 for each in pieces]  # pandas writes x, x.1, x.2
+        is_past = [at < len(each) and each[at - 1].endswith(("-", "lag", "lag_")) for each in pieces]
+        if (past := [*compress(numbers, is_past)]) and past[0] == max(past):  # t-2 and lag2 count down to the present
+            numbers = [-number if sign else number for number, sign in zip(numbers, is_past, strict=True)]
         word = re.findall(r"[^\W_]+", longest[at - 1])[-1:]
         found.append(_Index(*_ranked(numbers, sorted({*numbers})), is_channel=bool(_CHANNEL_WORDS & {*word})))
     return [index for index in found if index.count > 1]
