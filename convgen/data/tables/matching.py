@@ -1,9 +1,10 @@
 """Finds the training table's columns in a later table."""
 
+from convgen.data.listing import is_image
 from convgen.data.names import listed, loosely
 from convgen.data.needs import Needs
 from convgen.data.schema import Schema
-from convgen.data.tables.cells import is_missing, is_numeral, roughly
+from convgen.data.tables.cells import is_missing, is_numeral, is_packed, roughly
 from convgen.data.tables.header import MANY_ROWS, is_named
 from convgen.data.tables.ids import is_id_name
 from convgen.data.tables.labels import is_label_name
@@ -71,14 +72,15 @@ def _plausible(table: Table, readings: list[tuple[str, ...]], needs: Needs, labe
         return len(features) == 1 or not any(is_id_name(name) or is_label_name(name) for name in own)
 
     readings = [names for names in readings if fits_header(names) and (names[0] != ADDED_ID or _may_be_ids(table))]
-    has_many_rows = len(table.sample(0)) >= MANY_ROWS  # in fewer, an input's values may all differ by chance
+    # In a few rows, an input's values may all differ by chance. The names of images always do.
+    differs_by_chance = len(table.sample(0)) < MANY_ROWS or len(features) == 1
     tests = [  # from the strongest evidence to the weakest
         lambda names: all(map(table.is_numeric, inputs(names))),
         lambda names: not holds_labels(names) or _may_be_labels(table, names, needs),
         lambda names: (
             0 not in inputs(names) and len(features) > 1 and table.counts_rows(0, MANY_ROWS if labelled else 3)
         ),
-        lambda names: holds_labels(names) and (labelled or (known.kind in ("classes", "labels") and not has_many_rows)),
+        lambda names: holds_labels(names) and (labelled or (known.kind in ("classes", "labels") and differs_by_chance)),
         lambda names: 0 in inputs(names) and not _may_be_ids(table),
         lambda names: 0 not in inputs(names) and names[0] != ADDED_ID,  # training had ids there too
     ]
@@ -96,7 +98,7 @@ def _plausible(table: Table, readings: list[tuple[str, ...]], needs: Needs, labe
 def _may_be_ids(table: Table) -> bool:
     if is_id_name(table.names[0]):
         return True
-    if any(is_numeral(cell) and not cell.isdigit() for cell in table.sample(0)):
+    if any(is_image(cell) or is_packed(cell) or (is_numeral(cell) and not cell.isdigit()) for cell in table.sample(0)):
         return False
     texts, places = table.texts(0)
     return len(texts) == len(places)
