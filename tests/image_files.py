@@ -5,6 +5,7 @@ import zlib
 
 import imagecodecs
 import numpy as np
+import pytest
 import tifffile
 from PIL import Image
 
@@ -12,6 +13,12 @@ from convgen.data.images.decoding import streamed_images
 from convgen.data.images.framing import Framing
 from convgen.training.preparation import needs_of
 from tests.data_files import CLASSIFIER, learner
+
+
+@pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    """Each new entry makes the cache look at all the others, and these tests make hundreds."""
+    monkeypatch.setenv("CONVGEN_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 def png16(path, values):

@@ -19,7 +19,9 @@ from convgen.data.images.files import as_image, image_size, page_names, read_ima
 from convgen.data.images.options import ImageOptions
 from convgen.data.schema import Schema
 from tests.data_files import read, save, save_all
-from tests.image_files import encoded, exif, framing_of, pillow, png16, pnm, seen, streamed, tiff, write
+from tests.image_files import encoded, exif, framing_of, own_cache, pillow, png16, pnm, seen, streamed, tiff, write
+
+pytestmark = pytest.mark.usefixtures(own_cache.__name__)
 
 RANDOM = np.random.default_rng(0)
 BYTES = RANDOM.integers(0, 256, (8, 10, 13), np.uint8)

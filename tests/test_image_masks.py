@@ -11,7 +11,9 @@ import convgen
 from convgen.data.images.colours import default_palette
 from convgen.data.schema import Schema
 from tests.data_files import read, save
-from tests.image_files import exif, png16, tiff, write
+from tests.image_files import exif, own_cache, png16, tiff, write
+
+pytestmark = pytest.mark.usefixtures(own_cache.__name__)
 
 SIDE = 64
 VOC = default_palette()

@@ -145,7 +145,7 @@ def _workers(files: int) -> Iterator[tuple[Executor, int]]:
 
     import loky  # type: ignore[import-untyped]
 
-    cores = usable_cores()
+    cores = usable_cores(physical=False)
     processes = 0 if current_process().daemon else min(cores, files // _FILES_FOR_A_PROCESS)  # daemons may have none
     if processes < 2:
         threads = ThreadPoolExecutor(cores)
