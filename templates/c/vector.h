@@ -64,7 +64,7 @@ typedef real loose_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BY
 // miscompiles a conversion between reals and integers that it joins with a product by a power of two.
 #ifndef __ARM_FEATURE_MVE
 #define HIDDEN(v) (v)
-#elif VECTOR_BYTES == 16
+#elif VECTOR_BYTES == 16 && __ARM_FEATURE_MVE & 2  // with float vectors
 #define HIDDEN(v) ({ __auto_type hidden = (v); __asm__("" : "+w"(hidden)); hidden; })
 #else
 #define HIDDEN(v) ({ __auto_type hidden = (v); __asm__("" : "+m"(hidden)); hidden; })
