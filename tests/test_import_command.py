@@ -7,6 +7,7 @@ import onnx
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 from torch import nn
 
 import convgen
@@ -168,3 +169,21 @@ def test_mistakes(arguments, message, source, tmp_path, capsys):
 def test_without_the_extra(source, monkeypatch, capsys):
     monkeypatch.setattr(interchange, "find_spec", lambda name: None)
     assert "pip install onnx" in failure(capsys, "net.onnx")
+
+
+def test_image_files_need_a_known_scaling(source, capsys):
+    Image.new("RGB", (4, 5), "red").save("photo.png")
+    main(["import", "net.onnx"])
+    with pytest.raises(SystemExit):
+        main(["predict", "net", "photo.png"])
+    assert "does not say how its pixels were scaled" in capsys.readouterr().err
+
+
+def test_an_image_for_a_channels_last_graph_that_reads_it_row_by_row(source):
+    model = graph("N,12,10", "t=Transpose<perm=[0,2,1]>(x); c=Conv(t,w2x10x3); f=Flatten(c); y=Gemm(f,w20x3)")
+    pixels = np.random.default_rng(0).integers(256, size=(12, 10), dtype=np.uint8)
+    onnx.save(model, "rows.onnx")
+    Image.fromarray(pixels).save("photo.png")
+    main(["import", "rows.onnx", "--normalize=mean=0.5 std=0.5"])
+    main(["predict", "rows", "photo.png", "-o", "y.npy", "--target=cpu", "--threads=1"])
+    assert error_of(np.load("y.npy"), in_runtime(model, np.float32(pixels[None] / 127.5 - 1))) < 1e-5

@@ -38,6 +38,7 @@ class Needs:
     table: TableOptions = field(default_factory=TableOptions)
     image: ImageOptions = field(default_factory=ImageOptions)
     mask: MaskOptions = field(default_factory=MaskOptions)
+    lacks_scaling: bool = False  # imported weights that are about to run on pixels in units that nobody has stated
 
     @property
     def schema(self) -> Schema:

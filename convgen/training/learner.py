@@ -84,6 +84,7 @@ class Learner:
         self.trainable = tuple(each for each in definition.variables if each.kind is Kind.TRAINABLE)
         self.steps = 0
         self.class_labels: bool | None = None  # whether it was trained on class numbers; None until it is trained
+        self.scaling_is_unknown = False  # `convgen import` was told of none
         self.scaling_is_settled = False  # loaded or trained weights belong to the scaling that they have
         self.has_given_weights = False  # as against its initialisers'
         self.input_shape, self.output_shape = definition.input_shape, definition.output_shape

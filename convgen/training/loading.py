@@ -69,6 +69,7 @@ def _start(learner: Learner, given: Given, normalize_was_given: bool, *, keeps_o
     learner.has_given_weights, learner.scaling_is_settled = True, not normalize_was_given
     is_open = learner.settings.normalize.learn and not normalize_was_given and learner.class_labels is None
     lacks_scaling = is_open and _is_identity(_own_scaling(learner)) and _lack_scaling(learner, given)
+    learner.scaling_is_unknown = bool(is_open and saved and saved.settings.get("normalize") == "auto")
     is_untrained = saved is not None and saved.class_labels is None  # as after an import
     return Start(saved.schema if saved else Schema(), keeps_outputs, is_untrained, lacks_scaling)
 

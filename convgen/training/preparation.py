@@ -75,6 +75,7 @@ def gather(
     dataset = open_dataset(data, "the training arrays")
     other = None if validation is None else open_dataset(validation, "the validation arrays")
     needs = needs_of(learner, None if schema == Schema() else schema, inputs_like)
+    needs = replace(needs, lacks_scaling=False)  # training learns one
     train, held = _read_parts(dataset, other, needs)
     if held is not None and is_arrays(other or dataset):
         held = replace(held, schema=Schema())  # numbers, which follow the classes' final order
@@ -220,6 +221,7 @@ def needs_of(learner: Learner, schema: Schema | None = None, inputs_like: Schema
         settings.table,
         image,
         settings.mask,
+        learner.scaling_is_unknown and learner.class_labels is None,
     )
 
 

@@ -35,7 +35,9 @@ class Framing:
     def of_inputs(needs: Needs, origin: object) -> "Framing":
         options, given = _options(needs), needs.input_shape
         flat_shape = given if len(given) < 3 else ()
-        shape = (flat_shape and options.shape) or ((isqrt(given[0]),) * 2 if len(given) == 1 else given)
+        is_last = (needs.channel_axis or needs.schema.channel_axis) == "last" and bool(flat_shape)
+        ordered = given[::-1] if is_last else given
+        shape = (flat_shape and options.shape) or ((isqrt(given[0]),) * 2 if len(given) == 1 else ordered)
         shape = (1, *shape) if len(shape) == 2 else shape
         is_too_small = flat_shape and not options.shape and min(shape[1:], default=0) < _LEAST_SIDE
         if len(shape) != 3 or prod(shape) != prod(given) or is_too_small:
@@ -43,7 +45,6 @@ class Framing:
                 f"{origin} holds images, but the model's input is {sizes(given)}. Give it an input such as 3x64x64, "
                 "which `flatten` may follow, or say which image a flat input holds, as in `image shape=3x32x32`"
             )
-        is_last = (needs.channel_axis or needs.schema.channel_axis) == "last" and bool(flat_shape)
         return Framing(shape, needs.resize, shape[1:], "inputs", options, needs.schema.version, (), flat_shape, is_last)
 
     @property
@@ -96,6 +97,11 @@ def _options(needs: Needs) -> ImageOptions:
         options = replace(options, white=None)
     elif options.white:
         options = replace(options, raw=None)
+    elif not options.raw and needs.lacks_scaling:
+        raise Error(
+            "the imported model does not say how its pixels were scaled. Import it again with --normalize imagenet, "
+            '--normalize "std=255" (for 0 to 1) or --normalize none (for 0 to 255)'
+        )
     elif not options.raw and (are_means_of_bytes or needs.is_imported):
         options = replace(options, white=255)
     # A plain margin would be free marks for a map. A mirrored one is as hard as the image, and its labels are true.

@@ -43,7 +43,8 @@ def as_inputs(images: Images, framing: Framing, name: Callable[[int], str]) -> t
                     "If that band is transparency, write `image transparency=true`"
                 )
     if framing.channels_last and len(pixels):
-        pixels = converted(pixels, lambda block: np.moveaxis(block, 1, -1))
+        shape = framing.flat_shape[::-1]  # LxC, for an input of CxL
+        pixels = converted(pixels, lambda block: np.moveaxis(block, 1, -1).reshape(-1, *shape).swapaxes(1, -1))
     return pixels.reshape(-1, *(framing.flat_shape or framing.shape)), faults
 
 
