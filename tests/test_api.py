@@ -178,8 +178,8 @@ def test_targets_must_suit_the_loss(tmp_path):
     y[399] = 255
     with pytest.raises(convgen.Error, match="row 399 has 255"):
         compiled(tmp_path, LINEAR).evaluate((x, y))
-    with pytest.raises(convgen.Error, match="argmax"):
-        compiled(tmp_path, LINEAR, loss="cross_entropy").step(x[:3], np.eye(3))
+    with pytest.raises(convgen.Error, match="one class with 1"):
+        compiled(tmp_path, LINEAR, loss="cross_entropy").step(x[:3], np.ones((3, 3)))
     with pytest.raises(convgen.Error, match=r"from 0 to 1 .* row 0 has 2"):
         compiled(tmp_path, LINEAR, loss="binary_cross_entropy").step(x[:3], 2 * np.eye(3))
     ignoring = compiled(tmp_path, LINEAR, loss="cross_entropy ignore=255")
@@ -371,9 +371,9 @@ def test_the_usage_page_names_every_command_option_and_call(capsys):
         with pytest.raises(SystemExit):
             cli.main([command, "--help"])
         names |= {f"convgen {command}", *re.findall(r"\[(--[a-z-]+)", capsys.readouterr().out)}
+    internal = "learner", "provenance", "take_weights", "take_starting_weights"  # for convgen's own commands
     assert {name for name in names if name not in page} == {
-        f"model.{name}"
-        for name in ("learner", "provenance", "take_starting_weights")  # for convgen's own tools
+        f"model.{name}" for name in (*internal, "sample_record", "training_data", "hold_out")
     }
 
 

@@ -15,6 +15,7 @@ import convgen
 from convgen.data.schema import Schema
 from convgen.language import parse_model
 from convgen.language.source import printable
+from convgen.report.best import best_epoch
 from convgen.report import drawing
 from convgen.report.findings import Findings, Mistake, Observations
 from convgen.report.page import page
@@ -120,8 +121,8 @@ def test_spare_outputs_have_no_row():
     assert Scores("classes", "", 1, {}, ["cat", "1", "2"], rows).cells == [["cat", "-"], ["1", "0.00%"]]
 
 
-def test_evaluating_on_the_training_data_is_pointed_out(runs, tmp_path):
-    assert "flatter" in succeed("evaluate", runs["prices"], "--data", runs["prices"].parent / "prices.csv").err
+def test_evaluating_on_the_training_data_leaves_the_trained_samples_out(runs, tmp_path):
+    assert "left out 54 samples" in succeed("evaluate", runs["prices"], "--data", runs["prices"].parent / "prices.csv").err
     (tmp_path / "new.csv").write_text("size,age,price,rent\n1,0,3,1\n")
     assert not succeed("evaluate", runs["prices"], "--data", tmp_path / "new.csv").err
 
@@ -129,7 +130,7 @@ def test_evaluating_on_the_training_data_is_pointed_out(runs, tmp_path):
 @pytest.mark.parametrize("name", PROJECTS)
 def test_evaluate_repeats_the_runs_own_validation(runs, name):
     history = [json.loads(line) for line in (runs[name] / "metrics.jsonl").read_text().splitlines()]
-    for flags, epoch in (([], history[-1]), (["--best"], min(history, key=lambda line: line["val_loss"]))):
+    for flags, epoch in (([], history[-1]), (["--best"], best_epoch(history))):
         logged = {key[4:]: value for key, value in epoch.items() if key.startswith("val_") and value is not None}
         result = as_json("evaluate", runs[name], *flags)
         assert {key: result[key] for key in logged} == pytest.approx(logged, rel=1e-5)
@@ -147,7 +148,7 @@ def test_a_mask_from_one_output(tmp_path):
 
 def test_other_data_is_matched_by_class_name(runs, tmp_path):
     shutil.copytree(runs["photos"].parent / "photos" / CLASSES[2], tmp_path / CLASSES[2])
-    result = as_json("evaluate", runs["photos"], "--data", tmp_path)
+    result = as_json("evaluate", runs["photos"], "--data", tmp_path, "--include-trained")
     assert {each["name"]: each["samples"] for each in result["classes"]} == dict(zip(CLASSES, (0, 0, 40), strict=True))
     assert 0.7 < result["accuracy"] < 1
     assert sum(each["count"] for each in result["confusions"]) == round(40 * (1 - result["accuracy"]))

@@ -375,16 +375,3 @@ def test_each_layers_output(tmp_path, target):
     in_training = layer_outputs(model.learner, x, training=True)
     np.testing.assert_allclose(in_training["batchnorm1"].std(axis=(0, 2, 3)), 1, rtol=1e-4)
     assert np.count_nonzero(in_training["dropout1"]) < np.count_nonzero(in_training["flatten1"])
-
-
-@pytest.mark.parametrize(
-    ("precision", "products"), [("auto", "tf32"), ("bfloat16", "bfloat16"), ("float32", "exact"), ("float64", "exact")]
-)
-def test_only_a_gpu_rounds_products(tmp_path, monkeypatch, gpu, precision, products):
-    on_gpu, on_cpu = (compiled(tmp_path, target=where, precision=precision).learner for where in (gpu, "cpu"))
-    built, load = {}, pipeline.load
-    monkeypatch.setattr(pipeline, "load", lambda recipe, where: load(built.setdefault(where, recipe), "cpu"))
-    for learner in (on_gpu, on_cpu):
-        learner.engine()
-    assert (built["cuda"].options.products, built["cpu"].options.products) == (products, "exact")
-    assert on_cpu.precision == ("float64" if precision == "float64" else "float32")

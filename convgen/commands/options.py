@@ -97,5 +97,3 @@ def learner_of(options: Namespace) -> "Learner":
     return Learner(definition, options.target or "auto", options.threads)
 
 
-def build_folder_of(options: Namespace, learner: "Learner") -> Path:
-    return Path(options.folder or Path("build", learner.definition.name))

@@ -17,6 +17,6 @@ def run(options: Namespace) -> None:
 
     learner = learner_of(options)
     recipe = learner.recipe(learner.task())
-    for line in summary_lines(learner.definition, lambda: pipeline.memory(recipe, learner.target)):
+    for line in summary_lines(learner.definition, lambda: pipeline.memory(recipe, learner.likely_target)):
         print(line)
     atexit.register(gc.freeze)  # collecting at exit would take a tenth of the command's time

@@ -101,10 +101,9 @@ class TargetRule:
         found = targets.shape[1:]
         if not targets.ndim or not (found == self.shape or found == (1, *self.shape) or (1, *found) == self.shape):
             wanted = "class numbers" if self.classes else "values"
-            hint = ". For one-hot labels, pass y.argmax(axis=1)" if found == (self.classes, *self.shape) else ""
             raise Error(
                 f"{what} have shape {targets.shape}, "
-                f"but the {self.loss} loss takes {wanted} of shape {_batch_of(self.shape)}{hint}"
+                f"but the {self.loss} loss takes {wanted} of shape {_batch_of(self.shape)}"
             )
         if len(targets) != count:
             raise Error(f"{what} have {len(targets)} rows, but there are {count} inputs")

@@ -154,12 +154,16 @@ def _read(path: Path) -> Entry | None:
 def _remove_unused(folder: Path) -> None:
     """Entries that have lost their source or lain idle, and drafts whose process was killed."""
     for path in (*folder.glob("*.arrays"), *folder.glob("*.draft")):
-        with suppress(OSError), turn(_lock_of(path), wait=False):
-            if path.suffix == ".draft" or time.time() - path.stat().st_mtime > _UNUSED_SECONDS or _is_orphan(path):
-                path.unlink()
+        with suppress(OSError):
+            if _is_unused(path):  # first with no lock, which takes far longer
+                with turn(_lock_of(path), wait=False):
+                    if _is_unused(path):
+                        path.unlink()
 
 
-def _is_orphan(path: Path) -> bool:
+def _is_unused(path: Path) -> bool:
+    if path.suffix == ".draft" or time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
+        return True
     with suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
         return not Path(_index(file)["source"]).exists()
     return True

@@ -15,7 +15,7 @@ from convgen.data.images.faults import BadImages
 from convgen.data.listing import Folder, is_image, stem_of
 from convgen.data.names import Part, part_of, tidy, words
 from convgen.data.roles import image_folders, role_of
-from convgen.data.tables.columns import part_column
+from convgen.data.tables.ids import part_column
 from convgen.data.tables.table import Table
 
 _CHOSEN = ContextVar[Sequence[str] | None]("chosen images", default=None)

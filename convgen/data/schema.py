@@ -49,7 +49,8 @@ class Schema:
         if self.version == VERSION:
             return self
         resize = "auto" if self.resize == "crop" else self.resize
-        return replace(self, resize=resize, image=ImageOptions(white=255), version=VERSION)
+        image = ImageOptions(white=255, target_white=255 if self.kind == "image" else None)
+        return replace(self, resize=resize, image=image, version=VERSION)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

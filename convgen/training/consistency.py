@@ -3,14 +3,17 @@
 import numpy as np
 
 from convgen.data.arrays import blocks
+from convgen.data.dataset import Split
 from convgen.data.statistics import channel_scaling
 from convgen.errors import Error
 from convgen.layers.arguments import written
 from convgen.layers.augmentations import recipe_for
+from convgen.runtime.engine import Array
 from convgen.training.learner import Learner
 from convgen.training.preparation import Material
 
-_SAMPLES_SEEN = 256
+SAMPLES_SEEN = 16
+_FAR = 50  # standard deviations
 _PIXEL_SPREAD = 10  # a standard deviation that values from 0 to 1 cannot have, and that bytes exceed
 _FLOAT32_STEPS = 2**19  # a spread so many times below the mean has only 16 values in float32
 
@@ -19,6 +22,12 @@ def check_settings(learner: Learner, material: Material) -> None:
     _check_augmentation(learner, material)
     _check_fixed_scaling(learner, material)
     _check_target_precision(learner, material)
+    if learner.scaling_is_settled and (remark := unlike_training(learner, _some(material.train), material.train.name(0))):
+        learner.team.note(f"{remark}. `--normalize auto` learns a new scaling")
+
+
+def _some(split: Split) -> Array:
+    return split.take(slice(None, None, len(split) // SAMPLES_SEEN + 1))[0]
 
 
 def _check_augmentation(learner: Learner, material: Material) -> None:
@@ -40,7 +49,7 @@ def _check_fixed_scaling(learner: Learner, material: Material) -> None:
     scaling, train = learner.settings.normalize, material.train
     if scaling.learn or len(learner.input_shape) != 3:
         return
-    inputs = next(blocks(train.inputs, rows=train.rows[:: len(train) // _SAMPLES_SEEN + 1]))
+    inputs = _some(train)
     if max(scaling.std) < 1 and max(scaling.mean) <= 1 and inputs.std() > _PIXEL_SPREAD and inputs.min() >= 0:
         white = train.schema.image.white or 255
         mean, std = (written([round(value * white, 4) for value in each]) for each in (scaling.mean, scaling.std))
@@ -65,3 +74,35 @@ def _check_target_precision(learner: Learner, material: Material) -> None:
             f"the targets in {train.origin} vary too little around {np.abs(mean).max():g} for float32 to tell them "
             "apart. Subtract that from them, or write `precision float64`"
         )
+
+
+def unlike_training(learner: Learner, inputs: Array, name: str) -> str:
+    """A remark on inputs far from those that the model's scaling was made for.
+
+    Pixels from 0 to 1 in place of 0 to 255, or the reverse, are refused.
+    """
+    definition = learner.definition
+    mean, deviation = (each.ravel() for each in learner.read([definition.input_mean, definition.input_std]).values())
+    if (deviation == 1).all():  # it tells no spread
+        return ""
+    values = inputs[:SAMPLES_SEEN].reshape(-1, len(mean), inputs[0].size // len(mean)).astype(float)
+    is_far = np.median(np.abs(values - mean[:, None]).max(axis=2) / deviation) >= _FAR
+    is_small = inputs.dtype.kind == "f" and 0 < np.abs(values).max() <= 1 and deviation.min() > _PIXEL_SPREAD
+    if not is_far and not is_small:
+        return ""
+    remark = (
+        f"inputs such as {name} run from {values.min():.4g} to {values.max():.4g}, but the training data's lay around "
+        f"{mean.mean():.4g}, give or take {deviation.mean():.4g}. Inputs must be in the training data's own units"
+    )
+
+    def were_pixels(white: float) -> bool:
+        """No values from 0 to `white` have a larger variance. The slack is for rounded figures."""
+        fits = (mean > white / 50) & (deviation**2 <= 1.1 * mean * (white - mean))
+        return len(learner.input_shape) == 3 and bool(fits.all())
+
+    if is_small and were_pixels(255) and (values != values.round()).any():
+        raise Error(f"{remark}. Scale the pixels so that black is 0 and white is 255")
+    if is_far and were_pixels(1) and (values == values.round().clip(0, 255)).all():
+        raise Error(f"{remark}. If white was 1 there, divide arrays by 255, and for image files write `image white=1`")
+    return remark
+

@@ -32,7 +32,7 @@ SETTINGS = {
     "epochs": "passes over the data",
     "seed": "decides initial weights, shuffling and dropout",
     "clip": "a bound on the gradient's norm",
-    "patience": "stops after so many epochs with no better loss",
+    "patience": "stops after so many epochs with no better result",
     "weights": "a weights file or run folder to start from",
     "freeze": 'as in "until=conv2"; true for all but the last layer, or false',
     "augment": 'as in "flip; shift 4"',

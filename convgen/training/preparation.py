@@ -210,7 +210,7 @@ def needs_of(learner: Learner, schema: Schema | None = None, inputs_like: Schema
         "stretch" if resize == "auto" and gives_map else resize,
         learner.precision,
         schema,
-        None if settings.normalize.learn else settings.normalize.mean,
+        settings.normalize.mean if 1 < max(*settings.normalize.std, *settings.normalize.mean) <= 255 else None,
         learner.has_given_weights and learner.class_labels is None,
         settings.features,
         settings.group,

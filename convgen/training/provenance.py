@@ -47,7 +47,9 @@ class Provenance:
         return {
             name: place
             for name, place in self.places.items()
-            if isinstance(path := getattr(settings, name, None), Path) and not path.exists() and Path(place).exists()
+            if isinstance(path := getattr(settings, name, None), Path | Globs)
+            and not path.exists()
+            and (Globs.parse(place) or Path(place)).exists()
         }
 
     def to_fields(self) -> dict[str, Any]:

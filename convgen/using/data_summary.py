@@ -13,7 +13,7 @@ from convgen.data.needs import sizes
 from convgen.data.schema import Schema
 from convgen.data.sources import Dataset
 from convgen.data.statistics import class_counts
-from convgen.data.tables.dialect import is_named
+from convgen.data.tables.header import is_named
 from convgen.language.settings import SETTINGS
 from convgen.language.source import printable
 from convgen.layers.arguments import written

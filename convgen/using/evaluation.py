@@ -20,7 +20,8 @@ from convgen.training.preparation import VALIDATION_PARTS, checked_split, evalua
 from convgen.training.run_folder import plan_of
 from convgen.training.tally import Tally
 from convgen.using.opening import Opened
-from convgen.using.readout import SAMPLES_SEEN, Readout, outputs_of, unlike_training
+from convgen.using.readout import Readout, outputs_of
+from convgen.training.consistency import SAMPLES_SEEN, unlike_training
 from convgen.using.scoring import ClassScorer, LabelScorer, Scorer, ValueScorer
 
 
@@ -45,6 +46,8 @@ def exam_for(opened: Opened, data: str | None, *, include_trained: bool = False)
         return Exam(task, split, caveat, left_out(roots, [split]) if roots else split.left_out)
     if include_trained:
         raise Error("--include-trained is for the samples that --data names")
+    if model.definition.settings.data is None and model.definition.settings.validation is None:
+        raise Error("the model names no data, as after training on arrays. Give --data")
     try:
         task, split = _validation_samples(model)
     except Error as error:
@@ -57,8 +60,6 @@ def exam_for(opened: Opened, data: str | None, *, include_trained: bool = False)
 
 def _validation_samples(model: Model) -> tuple[Task, Split]:
     learner, settings, samples = model.learner, model.definition.settings, model.sample_record()
-    if settings.data is None and settings.validation is None:
-        raise Error("the model names no data, as after training on arrays")
     is_weighted = learner.task().loss.class_weights is not None  # by the training data's classes
     if settings.validation is not None and (settings.data is None or not is_weighted):
         split = evaluation_split(learner, settings.validation, "validation", model.schema, samples, VALIDATION_PARTS)

@@ -71,11 +71,6 @@ class Ledger:
         write_atomically(folder / LEDGER, json.dumps(stored, indent=1).encode())
 
 
-def latest_sweep(name: str) -> Path | None:
-    files = sorted(RUNS.glob(f"*/{LEDGER}"), key=lambda file: file.stat().st_mtime_ns, reverse=True)
-    return next((file.parent for file in files if _read(file).name == name), None)
-
-
 def sweep_to_resume(definition: Definition) -> Path | None:
     """The latest of this model's sweeps under runs/."""
     files = sorted(RUNS.glob(f"*/{LEDGER}"), key=lambda file: file.stat().st_mtime_ns, reverse=True)

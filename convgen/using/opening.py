@@ -47,6 +47,7 @@ def open_model(
     if not path.exists():
         raise Error(f"there is no run, weights file or model at {path}")
     is_in_run = path.name in (MODEL, WEIGHTS, BEST) and all(path.with_name(n).is_file() for n in (MODEL, WEIGHTS))
+    is_in_run &= not (lets and path.name == MODEL)  # as for an import at another shape
     folder = path if path.is_dir() else path.parent if is_in_run else None
     if best and not folder:
         raise Error(f"--best needs a run folder, and {path} is none")

@@ -12,14 +12,13 @@ from convgen.model import Model
 from convgen.progress import note
 from convgen.report.scores import Kind
 from convgen.runtime.engine import Array
+from convgen.training.consistency import unlike_training
 from convgen.training.learner import Learner, Task
 from convgen.training.pace import Pace
 from convgen.training.preparation import needs_of
 from convgen.using.pixel_scale import PixelScale, in_targets_units
 
-SAMPLES_SEEN = 16
-_FAR = 50  # standard deviations
-_PIXEL_SPREAD = 10  # a standard deviation that values from 0 to 1 are far too small for
+
 
 
 class Readout:
@@ -91,36 +90,6 @@ class Predictor:
             note(remark)
             self._has_remarked = True
 
-
-def unlike_training(learner: Learner, inputs: Array, name: str) -> str:
-    """A remark on inputs far from those that the model's scaling was made for.
-
-    Pixels from 0 to 1 in place of 0 to 255, or the reverse, are refused.
-    """
-    definition = learner.definition
-    mean, deviation = (each.ravel() for each in learner.read([definition.input_mean, definition.input_std]).values())
-    if not mean.any() and (deviation == 1).all():
-        return ""
-    values = inputs[:SAMPLES_SEEN].reshape(-1, len(mean), inputs[0].size // len(mean)).astype(float)
-    is_far = np.median(np.abs(values - mean[:, None]).max(axis=2) / deviation) >= _FAR
-    is_small = inputs.dtype.kind == "f" and 0 < np.abs(values).max() <= 1 and deviation.min() > _PIXEL_SPREAD
-    if not is_far and not is_small:
-        return ""
-    remark = (
-        f"inputs such as {name} run from {values.min():.4g} to {values.max():.4g}, but the training data's lay around "
-        f"{mean.mean():.4g}, give or take {deviation.mean():.4g}. Inputs must be in the training data's own units"
-    )
-
-    def were_pixels(white: float) -> bool:
-        """No values from 0 to `white` have a larger variance. The slack is for rounded figures."""
-        fits = (mean > white / 50) & (deviation**2 <= 1.1 * mean * (white - mean))
-        return len(learner.input_shape) == 3 and bool(fits.all())
-
-    if is_small and were_pixels(255) and (values != values.round()).any():
-        raise Error(f"{remark}. Scale the pixels so that black is 0 and white is 255")
-    if is_far and were_pixels(1) and (values == values.round().clip(0, 255)).all():
-        raise Error(f"{remark}. If white was 1 there, divide arrays by 255, and for image files write `image white=1`")
-    return remark
 
 
 def outputs_of(learner: Learner, inputs: Array, name: Callable[[int], str]) -> Array:

@@ -27,7 +27,8 @@ from convgen.training.preparation import Material, needs_of
 from convgen.training.team import ALONE
 from convgen.training.trainer import Diverged
 from convgen.using.grid import Axis, Trial, refusal, trials_of
-from convgen.using.ledger import Entry, Ledger, latest_sweep
+from convgen.using.ledger import Entry, Ledger, sweep_to_resume
+from convgen.report.best import best_epoch
 from convgen.using.opening import history_of
 
 RESULTS, PLOT = "sweep.csv", "sweep.png"
@@ -50,7 +51,7 @@ def sweep(request: Request) -> Ranking:
     if request.metric not in (None, *METRICS):
         raise Error(f"cannot rank by {request.metric!r}: the metrics are {', '.join(METRICS)}")
     definition = read_model(request.model)
-    folder = request.out or (latest_sweep(definition.name) if request.resume else None)
+    folder = request.out or (sweep_to_resume(definition) if request.resume else None)
     ledger = Ledger.open(folder, definition, request.resume)
     if request.axes or not ledger.entries:
         ledger.plan(trials_of(request.model, request.axes))
@@ -168,8 +169,8 @@ def _result(entry: Entry, folder: Path, best: bool) -> Result:
     history = history_of(folder / entry.folder)
     figures = history[-1] if history else {}
     if best and history:
-        watched = "val_loss" if any(line.get("val_loss") is not None for line in history) else "loss"
-        figures = min(history, key=lambda line: inf if (loss := line.get(watched)) is None else loss)
+        plan = run_folder.plan_of(folder / entry.folder)
+        figures = dict(best_epoch(history, by_loss=bool(plan and plan.best_by_loss)))
     return Result(entry.trial.choices, str(folder / entry.folder), history, figures, entry.outcome == "diverged")
 
 

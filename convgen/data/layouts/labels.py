@@ -12,7 +12,7 @@ from convgen.data.listing import Folder, is_image, stem_of
 from convgen.data.names import loosely, part_of, stems, tidy
 from convgen.data.needs import Needs
 from convgen.data.tables import samples as tables
-from convgen.data.tables.columns import part_column
+from convgen.data.tables.ids import part_column
 from convgen.data.tables.table import Table
 from convgen.errors import Error
 

@@ -18,7 +18,7 @@ from convgen.data.tables.header import Row, header_words, is_header, is_named, t
 from convgen.data.tables.rows import cached_if_large, cells_in, chunks_of, split
 from convgen.errors import Error
 
-__all__ = ["Dialect", "dialect_of", "is_named", "opened"]
+__all__ = ["Dialect", "dialect_of", "opened"]
 
 _DELIMITERS = ",;\t|"
 _BLANK = "\x1a\0 " + _DELIMITERS

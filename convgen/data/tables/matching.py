@@ -19,7 +19,7 @@ def names_as_trained(table: Table, needs: Needs, *, labelled: bool) -> tuple[str
     """The name that each column had in training: by the header where both have one, and otherwise by place."""
     known = needs.schema
     if is_named(known.columns) and table.has_header:
-        return _by_name(table, known)
+        return _by_name(table, needs)
     readings = [names for names in _readings(known) if len(names) == len(table.names)]
     if known.version > 1:
         readings = _plausible(table, readings, needs, labelled)
@@ -28,17 +28,23 @@ def names_as_trained(table: Table, needs: Needs, *, labelled: bool) -> tuple[str
     return readings[0] if readings else None
 
 
-def _by_name(table: Table, known: Schema) -> tuple[str, ...] | None:
-    places = Places(table.names)
+def _by_name(table: Table, needs: Needs) -> tuple[str, ...] | None:
+    places, known = Places(table.names), needs.schema
     missing = [name for name in known.feature_columns if places.of(name) is None]
     if not missing:
         return table.names
+    if needs.features and all(isinstance(name, int) or places.of(name) is not None for name in needs.features):
+        return None
     if len(missing) < len(known.feature_columns):
         raise Error(f"{table.origin} has no column {missing[0]}, which the model needs")
     if known.feature_columns != _among(known, known.feature_columns):
         raise Error(f"{table.origin} has none of the columns {listed(missing)}, whose order the model needs")
-    if len(missing) > 1:
-        note(f"{table.origin} has none of the columns {listed(missing)}, so its own go by place")
+    are_numbered = all(any(map(str.isdigit, name)) for name in missing)  # as pixels are, whatever they are called
+    if len(missing) > 1 and not are_numbered and known.version > 1:
+        raise Error(
+            f"{table.origin} has none of the columns {listed(missing)}. Name its own in that order, as in "
+            f"`features {table.written(0, 1)} ...`"
+        )
     return None
 
 

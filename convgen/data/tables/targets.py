@@ -32,11 +32,11 @@ def targets_in(table: Table, columns: list[int], numbers: Numbers, needs: Needs)
         return numbers.read(columns), Schema("values") if needs.wants == "values" else Schema("labels", names)
     if outputs == 1 and known.kind != "classes" and _holds_amounts(table, columns[0]):
         values = numbers.read(columns)
-        if needs.wants != "shares":
+        if needs.wants != "shares" or ((values % 1).any() and known.kind != "labels"):
             return values, Schema("values")
         # A column `sick` names the label that its 1 stands for. A column `label`, or a nameless one, has classes.
         names_a_label = table.has_header and not is_label_name(names[0]) and loosely(names[0]) != "y"
-        if known.kind == "labels" or (values % 1).any() or (names_a_label and 0 <= values.min() <= values.max() <= 1):
+        if known.kind == "labels" or (names_a_label and 0 <= values.min() <= values.max() <= 1):
             return values, Schema("labels", names)
     texts, places = table.texts(columns[0])
     _check_encoding(table, texts, needs)
