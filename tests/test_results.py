@@ -15,8 +15,8 @@ import convgen
 from convgen.data.schema import Schema
 from convgen.language import parse_model
 from convgen.language.source import printable
-from convgen.report.best import best_epoch
 from convgen.report import drawing
+from convgen.report.best import best_epoch
 from convgen.report.findings import Findings, Mistake, Observations
 from convgen.report.page import page
 from convgen.report.scores import Scores
@@ -122,7 +122,9 @@ def test_spare_outputs_have_no_row():
 
 
 def test_evaluating_on_the_training_data_leaves_the_trained_samples_out(runs, tmp_path):
-    assert "left out 54 samples" in succeed("evaluate", runs["prices"], "--data", runs["prices"].parent / "prices.csv").err
+    assert (
+        "left out 54 samples" in succeed("evaluate", runs["prices"], "--data", runs["prices"].parent / "prices.csv").err
+    )
     (tmp_path / "new.csv").write_text("size,age,price,rent\n1,0,3,1\n")
     assert not succeed("evaluate", runs["prices"], "--data", tmp_path / "new.csv").err
 

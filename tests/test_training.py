@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen import pipeline
 from convgen.runtime.cpu_engine import CpuEngine
 from convgen.training.inspection import layer_outputs
 from convgen.training.pace import Pace

@@ -95,5 +95,3 @@ def learner_of(options: Namespace) -> "Learner":
 
     definition = read_model(options.model, lets=console.lets_of(options), overrides=console.overrides_of(options))
     return Learner(definition, options.target or "auto", options.threads)
-
-

@@ -10,7 +10,14 @@ from convgen.training import console
 if TYPE_CHECKING:
     from convgen.using.grid import Axis
 
-_TAKEN_WHOLE = (*console.PLACES, "label", "drop", "features", "group", "class_names")  # a comma may be part of their value
+_TAKEN_WHOLE = (
+    *console.PLACES,
+    "label",
+    "drop",
+    "features",
+    "group",
+    "class_names",
+)  # a comma may be part of their value
 
 
 def add_arguments(parser: ArgumentParser) -> None:

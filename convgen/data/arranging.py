@@ -7,6 +7,7 @@ import numpy as np
 
 from convgen.data.arrays import as_numbers, blocks
 from convgen.data.dataset import Split
+from convgen.data.images.options import ImageOptions
 from convgen.data.names import tidy
 from convgen.data.needs import Needs, Unlabelled, sizes
 from convgen.data.schema import ChannelAxis, Kind
@@ -78,6 +79,8 @@ def arranged(split: Split, needs: Needs) -> Split:
         check_channels_come_first(split.inputs, needs.input_shape, split.origin)
     inputs = arranged_inputs(split.inputs, needs.input_shape, split.origin, None if is_ordered else axis)
     schema = replace(split.schema, resize=needs.resize, channel_axis=axis, version=needs.schema.version)
+    if inputs.dtype == np.uint8 and inputs.ndim == 4 and not split.paths and not needs.known:
+        schema = replace(schema, image=ImageOptions(white=255))  # for deeper image files that come later
     split = replace(split, inputs=inputs, schema=schema)
     if split.schema.kind == "input" or _labels_are_of_no_use(split, needs):
         return own_targets(split, needs)

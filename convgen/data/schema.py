@@ -44,10 +44,17 @@ class Schema:
         names = self.label_columns if self.kind == "values" else self.class_names
         return (*names[:count], *map(str, range(len(names), count)))
 
+    @property
+    def is_blank(self) -> bool:
+        """The model has read no files."""
+        return self in (Schema(), Schema(resize="crop", version=1))
+
     def upgraded(self) -> "Schema":
         """For a new run from version 1's weights: it keeps their units, but crops and rounds nothing away."""
         if self.version == VERSION:
             return self
+        if self.is_blank:
+            return Schema()
         resize = "auto" if self.resize == "crop" else self.resize
         image = ImageOptions(white=255, target_white=255 if self.kind == "image" else None)
         return replace(self, resize=resize, image=image, version=VERSION)
@@ -61,8 +68,7 @@ class Schema:
             stored = json.loads(text)
             if stored["version"] > VERSION:
                 raise Error("the data's description was written by a newer convgen. Upgrade convgen to read it")
-            schema = _from_fields(Schema(), stored)
-            return Schema() if schema == Schema(resize="crop", version=1) else schema  # it has read no files
+            return _from_fields(Schema(), stored)
         except (ValueError, TypeError, KeyError) as error:
             raise Error(f"the data's description is damaged: {error}") from error
 

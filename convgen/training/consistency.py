@@ -22,7 +22,9 @@ def check_settings(learner: Learner, material: Material) -> None:
     _check_augmentation(learner, material)
     _check_fixed_scaling(learner, material)
     _check_target_precision(learner, material)
-    if learner.scaling_is_settled and (remark := unlike_training(learner, _some(material.train), material.train.name(0))):
+    if learner.scaling_is_settled and (
+        remark := unlike_training(learner, _some(material.train), material.train.name(0))
+    ):
         learner.team.note(f"{remark}. `--normalize auto` learns a new scaling")
 
 
@@ -105,4 +107,3 @@ def unlike_training(learner: Learner, inputs: Array, name: str) -> str:
     if is_far and were_pixels(1) and (values == values.round().clip(0, 255)).all():
         raise Error(f"{remark}. If white was 1 there, divide arrays by 255, and for image files write `image white=1`")
     return remark
-

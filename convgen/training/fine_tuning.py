@@ -48,7 +48,7 @@ def material_for(learner: Learner, start: Start, read: Callable[[Schema | None],
 
 def _read_as_before(start: Start, read: Callable[[Schema | None], Material]) -> Material | None:
     old = start.schema.upgraded()
-    if not start.keeps_outputs or old == Schema():
+    if not start.keeps_outputs or old.is_blank:
         return None
     if old.kind == "classes" and not all(map(str.isdecimal, old.class_names)):
         with suppress(Error):  # bare numbers may stand for anything, so they do not inherit the names

@@ -30,7 +30,7 @@ class LegacyRun:
 
     @staticmethod
     def of(provenance: Provenance | None, weights: Path, tensors: Mapping[str, Array]) -> "LegacyRun | None":
-        if provenance is None or provenance.samples is not None or provenance.schema.version != 1:
+        if provenance is None or provenance.samples is not None or provenance.schema.kind is None:
             return None
         return LegacyRun(provenance, weights, {name: tensors[name] for name in _SCALING if name in tensors})
 

@@ -13,6 +13,7 @@ from convgen.data.classes import with_shared_classes
 from convgen.data.dataset import Split
 from convgen.data.identities import SampleRecord, group_names, identities
 from convgen.data.images.faults import BadImages, noted_in
+from convgen.data.images.options import combined
 from convgen.data.names import Part
 from convgen.data.needs import Needs
 from convgen.data.schema import Schema
@@ -74,7 +75,7 @@ def gather(
         raise Error("there is no data to train on. Give --data, a `data` line in the train section, or fit((x, y))")
     dataset = open_dataset(data, "the training arrays")
     other = None if validation is None else open_dataset(validation, "the validation arrays")
-    needs = needs_of(learner, None if schema == Schema() else schema, inputs_like)
+    needs = needs_of(learner, None if not schema or schema.is_blank else schema, inputs_like)
     needs = replace(needs, lacks_scaling=False)  # training learns one
     train, held = _read_parts(dataset, other, needs)
     if held is not None and is_arrays(other or dataset):
@@ -198,7 +199,7 @@ def needs_of(learner: Learner, schema: Schema | None = None, inputs_like: Schema
     resize = settings.resize or (like.resize if schema or not gives_map or like.resize != "crop" else "auto")
     image = settings.image
     if inputs_like:
-        image = replace(inputs_like.image, **{name: value for name, value in vars(image).items() if value is not None})
+        image = combined(image, replace(inputs_like.image, targets=None, target_white=None, padding=None))
     return Needs(
         definition.input_shape,
         definition.output_shape,

@@ -170,7 +170,7 @@ def _plan(learner: Learner, provenance: Provenance, request: Request) -> Plan:
 
 
 def _with_data(plan: Plan, material: Material, *, fingerprinted: bool) -> Plan:
-    schema = plan.provenance.schema if material.schema == Schema() else material.schema
+    schema = plan.provenance.schema if material.schema.is_blank else material.schema
     class_labels = material.task.loss.takes_classes
     provenance = replace(plan.provenance, schema=schema, class_labels=class_labels, samples=material.samples)
     if not fingerprinted:  # that may take a pass over all the samples

@@ -14,6 +14,7 @@ from convgen.model import Model
 from convgen.progress import bar
 from convgen.report.scores import Scores
 from convgen.runtime.engine import Array
+from convgen.training.consistency import SAMPLES_SEEN, unlike_training
 from convgen.training.learner import Task
 from convgen.training.pace import Pace
 from convgen.training.preparation import VALIDATION_PARTS, checked_split, evaluation_split, gather, learn_from, needs_of
@@ -21,7 +22,6 @@ from convgen.training.run_folder import plan_of
 from convgen.training.tally import Tally
 from convgen.using.opening import Opened
 from convgen.using.readout import Readout, outputs_of
-from convgen.training.consistency import SAMPLES_SEEN, unlike_training
 from convgen.using.scoring import ClassScorer, LabelScorer, Scorer, ValueScorer
 
 

@@ -19,8 +19,6 @@ from convgen.training.preparation import needs_of
 from convgen.using.pixel_scale import PixelScale, in_targets_units
 
 
-
-
 class Readout:
     def __init__(self, model: Model, task: Task | None = None) -> None:
         output, schema = model.definition.output, model.schema
@@ -89,7 +87,6 @@ class Predictor:
         if (remark := unlike_training(self.learner, inputs, name)) and not self._has_remarked:
             note(remark)
             self._has_remarked = True
-
 
 
 def outputs_of(learner: Learner, inputs: Array, name: Callable[[int], str]) -> Array:

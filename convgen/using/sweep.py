@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from math import inf
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,6 +17,7 @@ from convgen.errors import Error
 from convgen.language import read_model
 from convgen.model import Model, read
 from convgen.progress import bar, note
+from convgen.report.best import best_epoch
 from convgen.report.drawing import require_matplotlib
 from convgen.report.ranking import METRICS, Ranking, Result
 from convgen.runtime.engine import Array
@@ -28,7 +28,6 @@ from convgen.training.team import ALONE
 from convgen.training.trainer import Diverged
 from convgen.using.grid import Axis, Trial, refusal, trials_of
 from convgen.using.ledger import Entry, Ledger, sweep_to_resume
-from convgen.report.best import best_epoch
 from convgen.using.opening import history_of
 
 RESULTS, PLOT = "sweep.csv", "sweep.png"

@@ -20,7 +20,6 @@ from convgen.data.tables.ordering import order_by_names
 from convgen.data.tables.table import Places, Table
 from convgen.errors import Error
 
-
 _FILE_WORDS = {"file", "filename", "filepath", "filepaths", "path", "image", "img", "photo", "name", "id"}
 
 

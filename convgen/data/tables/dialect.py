@@ -14,7 +14,7 @@ from convgen.data.needs import Needs
 from convgen.data.tables.cells import is_numeral
 from convgen.data.tables.encoding import Encoding, encoding_of, opened
 from convgen.data.tables.formats import Source
-from convgen.data.tables.header import Row, header_words, is_header, is_named, title_rows
+from convgen.data.tables.header import Row, header_words, is_header, title_rows
 from convgen.data.tables.rows import cached_if_large, cells_in, chunks_of, split
 from convgen.errors import Error
 
