@@ -167,15 +167,16 @@ def test_a_mark_in_every_row_need_not_be_the_delimiter(tmp_path, count):
         assert read(path, (2,), train="label -1").train.inputs.tolist() == [[1.5, 2.5]] * count
 
 
-def test_later_tables_without_the_trained_names_go_by_place(tmp_path, capsys):
+def test_later_tables_go_by_place_only_without_a_header(tmp_path, capsys):
     path = written(tmp_path, "id,class,age,fare\n1,3,20,7.5\n2,1,40,70\n")
     with pytest.raises(convgen.Error, match='`label "class"` or `label "fare"`'):
         read(path, (2,), "dense 1")
     schema = read(path, (2,), "dense 1", "label fare").schema
     assert not capsys.readouterr().err
-    for content, remark in [("3,20,7.5\n", "taken to be id, class, age"), ("u,v\n1,2\n", "go by place")]:
-        inputs_of(written(tmp_path, content), (2,), schema)
-        assert remark in capsys.readouterr().err
+    inputs_of(written(tmp_path, "3,20,7.5\n"), (2,), schema)
+    assert "taken to be id, class, age" in capsys.readouterr().err
+    with pytest.raises(convgen.Error, match='`features "u" "v"'):
+        inputs_of(written(tmp_path, "u,v\n1,2\n"), (2,), schema)
     with pytest.raises(convgen.Error, match="no column of labels: fare"):
         evaluation_split(learner((2,), "dense 1"), written(tmp_path, "class,age,price\n3,20,1\n"), "", schema)
 

@@ -79,7 +79,7 @@ def arranged(split: Split, needs: Needs) -> Split:
         check_channels_come_first(split.inputs, needs.input_shape, split.origin)
     inputs = arranged_inputs(split.inputs, needs.input_shape, split.origin, None if is_ordered else axis)
     schema = replace(split.schema, resize=needs.resize, channel_axis=axis, version=needs.schema.version)
-    if inputs.dtype == np.uint8 and inputs.ndim == 4 and not split.paths and not needs.known:
+    if inputs.dtype == np.uint8 and inputs.ndim == 4 and not split.paths and needs.schema.version > 1:
         schema = replace(schema, image=ImageOptions(white=255))  # for deeper image files that come later
     split = replace(split, inputs=inputs, schema=schema)
     if split.schema.kind == "input" or _labels_are_of_no_use(split, needs):

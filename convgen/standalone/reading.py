@@ -5,7 +5,7 @@ from math import isqrt, prod
 from textwrap import wrap
 
 from convgen.codegen.layout import LINE, listed
-from convgen.data.images.framing import _LEAST_KEPT
+from convgen.data.images.framing import LEAST_KEPT
 from convgen.data.schema import Schema
 from convgen.data.tables.header import is_named
 from convgen.standalone.text import string_literal
@@ -95,7 +95,7 @@ def _image_sentences(schema: Schema, input_shape: tuple[int, ...]) -> Iterator[s
         "crop": crop,
         "pad": pad,
         "stretch": f"stretched to {size}",
-        "auto": f"{crop}, if that keeps {_LEAST_KEPT:.0%} of it. Otherwise it is {pad}",
+        "auto": f"{crop}, if that keeps {LEAST_KEPT:.0%} of it. Otherwise it is {pad}",
     }
     yield (
         f"An image is turned as its EXIF tag says. Then (`resize {schema.resize}`) it is {resizing[schema.resize]}. "

@@ -14,7 +14,7 @@ Margins: TypeAlias = tuple[int, int]
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
 _LEAST_SIDE = 8  # for an input with fewer axes to be taken for a grey image
-_LEAST_KEPT = 0.66  # of an image, for `resize auto` to crop it: 4:3 and 3:2 photos are cropped to a square
+LEAST_KEPT = 0.66  # of an image, for `resize auto` to crop it: 4:3 and 3:2 photos are cropped to a square
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Framing:
         if self.resize == "stretch":
             return 0, 0, width, height
         ratio = (width * rows) / (height * columns)
-        if self.resize == "pad" or (self.resize == "auto" and min(ratio, 1 / ratio) < _LEAST_KEPT):
+        if self.resize == "pad" or (self.resize == "auto" and min(ratio, 1 / ratio) < LEAST_KEPT):
             pixel = max(width / columns, height / rows)
             spares = columns - width / pixel, rows - height / pixel
             left, top = (-((spare + 1e-6) // 2) * pixel for spare in spares)
