@@ -12,7 +12,7 @@ from benchmarks.options import chosen_paths, models_parser
 from benchmarks.problem import Problem
 from benchmarks.processes import in_fresh_process
 from benchmarks.timing import Table, lead
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 
 # torch.compile keeps precompiled headers in the folder for temporary files.
 CACHES = ("CONVGEN_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")

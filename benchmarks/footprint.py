@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import convgen
 from benchmarks import MODELS
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 
 TOOLS = "arm-none-eabi-"
 ARCH = "-mcpu=cortex-m4 -mthumb -mfloat-abi=hard"

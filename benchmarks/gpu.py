@@ -21,7 +21,7 @@ from benchmarks import MODELS
 from benchmarks.options import NETWORKS, model_path
 from benchmarks.timing import lead
 from convgen import pipeline
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 
 PRECISIONS = {"auto": "TF32", "bfloat16": "autocast"}  # convgen's, and PyTorch's that each races
 AIMS = {

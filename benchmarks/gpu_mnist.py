@@ -9,7 +9,7 @@ import numpy as np
 import convgen
 from benchmarks.gpu import add_emulation, choose_gpu
 from benchmarks.options import model_path
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 
 SECONDS, ACCURACY = 0.1, 0.99  # the aims
 

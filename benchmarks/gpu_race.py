@@ -16,7 +16,7 @@ from benchmarks.options import model_path
 from benchmarks.problem import Problem
 from benchmarks.timing import Contender, time_in_turns
 from convgen import Error
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 
 TOLERANCES = {"auto": 1e-2, "bfloat16": 5e-2}  # both sides round their factors, to 11 bits or to 8
 WARM_UP_STEPS = 3

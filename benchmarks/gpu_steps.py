@@ -9,7 +9,7 @@ from benchmarks.gpu import add_emulation, choose_gpu
 from benchmarks.options import model_path
 from benchmarks.problem import Problem
 from convgen import Error
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 
 
 def main():

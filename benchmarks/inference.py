@@ -16,7 +16,7 @@ from benchmarks import keep_freed_memory
 from benchmarks.options import chosen_paths, models_parser
 from benchmarks.problem import Problem, assert_agree
 from benchmarks.timing import Contender, Table, lead, time_in_turns
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 from tests.agreement import random_weights
 from tests.oracle import Twin
 

@@ -18,11 +18,11 @@ from benchmarks.problem import assert_agree
 from benchmarks.timing import Contender, Table, lead, time_in_turns
 from convgen import pipeline
 from convgen.graph.builder import Builder
-from convgen.graph.gradients import differentiate
 from convgen.graph.network import Kind
+from convgen.graph.passes.autodiff import differentiate
+from convgen.graph.passes.simplify import simplify
 from convgen.graph.primitives import Stored
 from convgen.graph.programs import derive_programs, program
-from convgen.graph.simplify import simplify
 from convgen.graph.state import aligned
 from convgen.graph.tensor import Origin, rewrite
 from convgen.language import parse_model

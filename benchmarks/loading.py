@@ -17,9 +17,9 @@ import numpy as np
 
 from benchmarks.processes import in_fresh_process
 from convgen.language import parse_model
-from convgen.training.console import plain_failures
-from convgen.training.learner import Learner
+from convgen.state.model_state import Learner
 from convgen.training.preparation import gather, learn_from
+from convgen.util.console import plain_failures
 from tests.toys import idx_bytes
 
 DIGITS = "input 1x28x28; flatten; dense 10"

@@ -11,7 +11,7 @@ from benchmarks.options import chosen_paths, models_parser
 from benchmarks.problem import Problem
 from benchmarks.processes import in_fresh_process, peak_megabytes
 from benchmarks.timing import Table, lead
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 
 STEPS = 4
 

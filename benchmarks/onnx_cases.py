@@ -18,7 +18,7 @@ from onnx.backend.test.case.node import collect_testcases
 from tqdm import tqdm
 
 import convgen
-from convgen.interchange.operators import RULES
+from convgen.importers.onnx.operators import RULES
 from tests.onnx_tools import from_onnx, in_twin
 
 GENERAL_REASONS = {  # by a part of the message

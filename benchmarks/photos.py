@@ -16,7 +16,7 @@ from benchmarks.contenders import prepare_torch
 from benchmarks.options import new_parser
 from benchmarks.problem import Problem
 from benchmarks.timing import trial
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 from tests.oracle import Twin, torch_optimizer
 
 SHIFT = 4

@@ -11,8 +11,8 @@ from benchmarks.contenders import EXACT, check_agreement, prepare_torch, torch_c
 from benchmarks.options import chosen_paths, models_parser
 from benchmarks.problem import Problem
 from benchmarks.timing import Table, lead, time_in_turns
-from convgen.cpu import peaks
-from convgen.training.console import plain_failures
+from convgen.backends.cpu import peaks
+from convgen.util.console import plain_failures
 
 
 def main():

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.options import chosen_paths, models_parser
 from benchmarks.problem import Problem
 from benchmarks.timing import Table
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexec"
 

@@ -3,7 +3,7 @@
 from benchmarks.options import chosen_paths, models_parser
 from benchmarks.problem import Problem
 from benchmarks.timing import Table, time_in_turns
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 
 
 def main():

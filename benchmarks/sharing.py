@@ -11,7 +11,7 @@ from benchmarks.options import chosen_paths, models_parser
 from benchmarks.problem import Problem
 from benchmarks.processes import in_fresh_processes
 from benchmarks.timing import PAUSE, Table
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 
 SECONDS = 2  # a turn
 PATIENCE = 300  # seconds to wait for the other trainer, which may have failed

@@ -15,7 +15,7 @@ from benchmarks.options import chosen_paths, models_parser
 from benchmarks.problem import Problem, assert_agree
 from benchmarks.timing import Contender, Table, time_in_turns
 from convgen.runtime.cpu_engine import page_aligned_zeros
-from convgen.training.console import plain_failures
+from convgen.util.console import plain_failures
 
 
 def built(exported):

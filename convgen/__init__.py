@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from convgen.errors import Error
 
 if TYPE_CHECKING:
-    from convgen.model import Model, compile, load
+    from convgen.api import Model, compile, load
 
 __all__ = ["Error", "Model", "compile", "load"]
 
@@ -14,7 +14,7 @@ __all__ = ["Error", "Model", "compile", "load"]
 def __getattr__(name: str) -> object:
     """NumPy and the compiler are imported on first use."""
     if name in __all__:
-        return getattr(import_module("convgen.model"), name)
+        return getattr(import_module("convgen.api"), name)
     raise AttributeError(f"module 'convgen' has no attribute {name!r}")
 
 

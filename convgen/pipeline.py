@@ -6,18 +6,18 @@
 
 from typing import Literal, TypeAlias
 
-from convgen.codegen.recipe import Recipe
-from convgen.cpu import target as cpu
-from convgen.cuda import target as cuda
+from convgen.backends.common.build_request import Recipe
+from convgen.backends.cpu import target as cpu
+from convgen.backends.cuda import target as cuda
+from convgen.distributed.process_group import ALONE, Team
 from convgen.errors import Error
 from convgen.graph.fingerprint import fingerprint
 from convgen.graph.network import Network
 from convgen.graph.programs import derive_programs
 from convgen.graph.state import lay_out_state
-from convgen.runtime import cuda_device
 from convgen.runtime.cache import compiler_fingerprint
+from convgen.runtime.cuda import device as cuda_device
 from convgen.runtime.engine import BuildOptions, Engine
-from convgen.training.team import ALONE, Team
 
 Target: TypeAlias = Literal["cpu", "cuda"]
 _TARGETS = {"cpu": cpu, "cuda": cuda}

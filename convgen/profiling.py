@@ -5,11 +5,11 @@ from time import perf_counter
 import numpy as np
 
 from convgen import pipeline
+from convgen.backends.cpu import peaks
+from convgen.backends.cpu.kernels.job import Job
+from convgen.backends.cpu.machine import Setup
+from convgen.backends.cpu.timing import timed_build
 from convgen.check.samples import random_samples
-from convgen.cpu import peaks
-from convgen.cpu.job import Job
-from convgen.cpu.machine import Setup
-from convgen.cpu.timing import timed_build
 from convgen.language import Definition
 from convgen.report.tables import table
 from convgen.runtime.engine import BuildOptions

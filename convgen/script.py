@@ -8,13 +8,13 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from convgen.training import console
-from convgen.training.manifest import Manifest, launch_of
-from convgen.training.team import Team, launched_team
+from convgen.distributed.process_group import Team, launched_team
+from convgen.runs.manifest import Manifest, launch_of
+from convgen.util import console
 
 if TYPE_CHECKING:
-    from convgen.model import Model
-    from convgen.training.checkpoint import Plan
+    from convgen.api import Model
+    from convgen.runs.checkpoint import Plan
     from convgen.training.trainer import Trainer
 
 Loop = Callable[["Trainer"], object]
@@ -39,7 +39,7 @@ def main(model_file: Path, loop: Loop) -> None:
 
 def _train(model_file: Path, loop: Loop, parser: ArgumentParser, team: Team) -> None:
     options = parser.parse_args()
-    from convgen.training.run_folder import free_run_path
+    from convgen.runs.run_folder import free_run_path
 
     out, earlier, has_checkpoint = team.from_leader(lambda: _run_to_resume(model_file, options))
     launch = launch_of(model_file)
@@ -69,7 +69,7 @@ def _train(model_file: Path, loop: Loop, parser: ArgumentParser, team: Team) -> 
 
 def _run_to_resume(model_file: Path, options: Namespace) -> tuple[Path | None, "Plan | None", bool]:
     """The folder, what its run was asked to do, and whether it has a checkpoint."""
-    from convgen.training import run_folder
+    from convgen.runs import run_folder
 
     if not options.resume:
         return options.out, None, False
@@ -79,8 +79,8 @@ def _run_to_resume(model_file: Path, options: Namespace) -> tuple[Path | None, "
 
 def _model(model_file: Path, options: Namespace, earlier: "Plan | None", team: Team) -> "Model":
     """What the command line leaves open is as an earlier run had it, so that it continues to the same bits."""
-    from convgen.model import read
-    from convgen.runtime.cores import usable_cores
+    from convgen.api import read
+    from convgen.util.cores import usable_cores
 
     lets, settings = console.lets_of(options), console.overrides_of(options)
     target, threads = options.target, options.threads

@@ -5,9 +5,9 @@ from uuid import uuid4
 
 import pytest
 
-from convgen.cuda import jobs
-from convgen.cuda import target as cuda_target
-from convgen.runtime import cuda_device
+from convgen.backends.cuda import target as cuda_target
+from convgen.backends.cuda.schedule import jobs
+from convgen.runtime.cuda import device as cuda_device
 from tests import emulator
 
 # A card that fails the self-check still counts, so that the tests fail and do not pass on the emulator.

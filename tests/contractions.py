@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from convgen import pipeline
-from convgen.codegen.recipe import Recipe
+from convgen.backends.common.build_request import Recipe
 from convgen.graph.builder import Builder
 from convgen.graph.geometry import Axis, Window, output_size
 from convgen.graph.primitives import Over, Route, Stored, WeightGradient

@@ -9,7 +9,7 @@ from convgen.data.inputs import find_inputs, read_inputs
 from convgen.data.needs import Needs
 from convgen.data.schema import Schema
 from convgen.language import parse_model
-from convgen.training.learner import Learner
+from convgen.state.model_state import Learner
 from convgen.training.preparation import gather
 
 CLASSIFIER = "flatten; dense 3"

@@ -9,8 +9,8 @@ import pytest
 import tifffile
 from PIL import Image
 
-from convgen.data.images.decoding import streamed_images
-from convgen.data.images.framing import Framing
+from convgen.data.readers.images.decoding import streamed_images
+from convgen.data.readers.images.framing import Framing
 from convgen.training.preparation import needs_of
 from tests.data_files import CLASSIFIER, learner
 

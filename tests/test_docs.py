@@ -18,7 +18,7 @@ import pytest
 
 import convgen
 from convgen import cli
-from convgen.data.named import DOWNLOADS
+from convgen.data.readers.downloads import DOWNLOADS
 from convgen.language import parse_model
 from tests import command_line
 from tests.command_line import noise, save_image

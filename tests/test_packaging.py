@@ -22,9 +22,9 @@ def test_an_installed_wheel_compiles_and_trains(tmp_path):
 
     python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl"))
-    templates = python("-c", "from convgen.resources import TEMPLATES; print(TEMPLATES)")
+    templates = python("-c", "from convgen.util.resources import TEMPLATES; print(TEMPLATES)")
     assert Path(templates.strip()) == site / "convgen" / "templates"
-    assert "ShareAlike" in (site / "convgen/data/mnist_sample/README.md").read_text()
+    assert "ShareAlike" in (site / "convgen/data/readers/mnist_sample/README.md").read_text()
 
     python(site / "bin" / "convgen", "compile", ROOT / "models" / "lenet.net")
     python("build/lenet/train.py", "--out", "run")

@@ -8,17 +8,17 @@ import convgen
 PACKAGE = Path(convgen.__file__).parent
 # A part may import only from the rows above its own.
 LEVELS = [
-    ("errors", "progress", "resources", "graph"),
+    ("errors", "graph"),
+    ("util",),
     ("runtime", "layers"),
-    ("codegen", "data"),
-    ("language",),
-    ("cpu", "cuda", "report"),
-    ("pipeline",),
-    ("check", "training"),
-    ("interchange", "standalone"),
-    ("model", "profiling"),
-    ("using",),
-    ("commands",),
+    ("backends", "data", "distributed"),
+    ("language", "pipeline"),
+    ("check", "report", "state"),
+    ("runs", "exporters", "profiling"),
+    ("training", "importers"),
+    ("api",),
+    ("prediction",),
+    ("evaluation", "sweep"),
     ("cli", "script", "__init__"),
     ("__main__",),
 ]
@@ -51,9 +51,8 @@ def test_imports_run_one_way():
 
 
 def test_the_runtime_imports_no_stage_of_the_compiler():
-    assert imports()["runtime"] <= {"errors", "progress", "resources"}
+    assert imports()["runtime"] <= {"errors", "util"}
 
 
 def test_the_targets_know_nothing_of_layers():
-    found = imports()
-    assert not (found["cpu"] | found["cuda"] | found["codegen"]) & {"language", "layers"}
+    assert not imports()["backends"] & {"language", "layers"}

@@ -11,8 +11,8 @@ from convgen import pipeline
 from convgen.check.probe import Probe
 from convgen.check.samples import random_samples
 from convgen.graph.network import Array, Kind, Network, Variable
-from convgen.progress import bar
 from convgen.runtime.engine import ROUNDED_PRODUCTS, BuildOptions, Products
+from convgen.util.progress import bar
 
 if TYPE_CHECKING:
     from convgen.language import Definition

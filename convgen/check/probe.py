@@ -7,10 +7,10 @@ import numpy as np
 
 from convgen import pipeline
 from convgen.check.kinks import pin_decisions
-from convgen.graph.gradients import differentiate
 from convgen.graph.network import Array, Kind, Network, Variable
+from convgen.graph.passes.autodiff import differentiate
+from convgen.graph.passes.simplify import simplify
 from convgen.graph.programs import Programs, derive_programs, program
-from convgen.graph.simplify import simplify
 from convgen.graph.state import METRICS, aligned, lay_out_state
 from convgen.runtime.engine import BuildOptions
 

@@ -7,15 +7,15 @@ import numpy as np
 
 from convgen.data.arrays import as_numbers, blocks
 from convgen.data.dataset import Split
-from convgen.data.images.options import ImageOptions
 from convgen.data.names import tidy
 from convgen.data.needs import Needs, Unlabelled, sizes
+from convgen.data.readers.images.options import ImageOptions
 from convgen.data.schema import ChannelAxis, Kind
 from convgen.data.storage import converted, readable
 from convgen.data.units import in_output_range
 from convgen.errors import Error
-from convgen.progress import note
 from convgen.runtime.engine import Array
+from convgen.util.progress import note
 
 _SAMPLES_COMPARED = 256
 _LEAST_EVIDENCE = 500  # values: fewer may be smoother one way by chance

@@ -21,8 +21,8 @@ from numpy.typing import DTypeLike
 from convgen.data.arrays import checksum
 from convgen.data.storage import cache_errors, data_folder, is_small, joined, mapped, write
 from convgen.errors import Error
-from convgen.progress import bar, note
 from convgen.runtime.engine import Array
+from convgen.util.progress import bar, note
 
 Entry: TypeAlias = dict[str, Array]
 Contents: TypeAlias = Iterable[tuple[str, Array]]  # a name that comes several times in a row has its array in pieces

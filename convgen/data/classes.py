@@ -10,8 +10,8 @@ from convgen.data.names import in_order, listed, loosely
 from convgen.data.needs import Needs
 from convgen.data.storage import converted
 from convgen.errors import Error
-from convgen.progress import note
 from convgen.runtime.engine import Array
+from convgen.util.progress import note
 
 
 def with_shared_classes(splits: Sequence[Split], needs: Needs) -> list[Split]:

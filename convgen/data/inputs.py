@@ -8,22 +8,22 @@ from itertools import groupby
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from convgen.data import idx, numpy_files
 from convgen.data.arranging import arranged_inputs, check_channels_come_first, shaped
 from convgen.data.arrays import blocks, check_finite, counted
-from convgen.data.images.decoding import streamed_images
-from convgen.data.images.faults import past_bad_images
-from convgen.data.images.framing import Framing, fits_images
 from convgen.data.listing import files_under, is_image
 from convgen.data.names import in_order, listed, part_of
 from convgen.data.needs import Needs
+from convgen.data.readers import idx, numpy_files
+from convgen.data.readers.images.decoding import streamed_images
+from convgen.data.readers.images.faults import past_bad_images
+from convgen.data.readers.images.framing import Framing, fits_images
+from convgen.data.readers.tables import samples as tables
+from convgen.data.readers.tables.inputs import streamed_rows
 from convgen.data.roles import MASK_WORDS
 from convgen.data.sources import reading
-from convgen.data.tables import samples as tables
-from convgen.data.tables.inputs import streamed_rows
 from convgen.errors import Error
-from convgen.progress import note
 from convgen.runtime.engine import Array
+from convgen.util.progress import note
 
 Samples: TypeAlias = tuple[list[str], Array]  # names and inputs
 _ImageChunk = TypeVar("_ImageChunk")

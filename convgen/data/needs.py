@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Literal
 
-from convgen.data.images.options import ImageOptions, MaskOptions
+from convgen.data.readers.images.options import ImageOptions, MaskOptions
+from convgen.data.readers.tables.options import TableOptions
 from convgen.data.schema import ChannelAxis, ClassOrder, Resize, Schema
-from convgen.data.tables.options import TableOptions
 from convgen.errors import Error
 
 

@@ -10,18 +10,18 @@ from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
-from convgen.data import idx
 from convgen.data.arranging import arranged, own_targets
 from convgen.data.arrays import as_inputs, as_numbers
 from convgen.data.dataset import Split
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder
-from convgen.data.named import DOWNLOADS, NAMES, place_of
 from convgen.data.names import Part, Parts
 from convgen.data.needs import Needs, Unlabelled
+from convgen.data.readers import idx
+from convgen.data.readers.downloads import DOWNLOADS, NAMES, place_of
 from convgen.data.schema import Schema
 from convgen.errors import Error
-from convgen.progress import note
+from convgen.util.progress import note
 
 
 class Dataset:
@@ -109,7 +109,7 @@ def _find(top: Globs | Folder, needs: Needs) -> Parts:
     """IDX files come first, so that MNIST does not wait for the other readers to be imported."""
     if isinstance(top, Folder) and (parts := idx.find(Path(top.path), needs)):
         return parts
-    from convgen.data.layouts.search import find_parts
+    from convgen.data.readers.folders.search import find_parts
 
     return find_parts(top, needs)
 

@@ -14,9 +14,9 @@ from numpy.typing import DTypeLike
 
 from convgen.data.arrays import as_numbers, blocks
 from convgen.errors import Error
-from convgen.progress import bar
 from convgen.runtime.cache import cache_folder
 from convgen.runtime.engine import SAMPLE_TYPES, Array
+from convgen.util.progress import bar
 
 SMALL = 1 << 23  # bytes: an array up to this size stays in memory
 _PIECE = 1 << 18

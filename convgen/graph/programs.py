@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from convgen.graph.builder import Builder
 from convgen.graph.expr import Expr, at_most, sqrt, substitute
-from convgen.graph.fusion import Kernel, fuse
-from convgen.graph.gradients import differentiate
 from convgen.graph.network import AUGMENTING, FIRST_POSITION, NOISE_KEY, RATE, Kind, Network
+from convgen.graph.passes.autodiff import differentiate
+from convgen.graph.passes.fusion import Kernel, fuse
+from convgen.graph.passes.simplify import simplify
 from convgen.graph.primitives import Map, Output, Reshape, Stored
-from convgen.graph.simplify import simplify
 from convgen.graph.state import ALIGNMENT, METRICS, StateLayout, lay_out_state
 from convgen.graph.tensor import SCALAR, Origin, Shape, Tensor, rewrite
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
 from convgen.data.globs import Globs
-from convgen.data.images.options import ImageOptions, MaskOptions
+from convgen.data.readers.images.options import ImageOptions, MaskOptions
+from convgen.data.readers.tables.options import TableOptions
 from convgen.data.schema import ChannelAxis, ClassOrder, Resize
-from convgen.data.tables.options import TableOptions
 from convgen.language.binding import Bound, bind, checked
 from convgen.language.scope import Scope
 from convgen.language.source import ModelError, nearest

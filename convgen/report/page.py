@@ -13,8 +13,8 @@ from convgen.report.diagram import diagram
 from convgen.report.findings import Findings
 from convgen.report.scores import Scores, shown, title
 from convgen.report.suspicions import suspicions
-from convgen.resources import TEMPLATES
 from convgen.runtime.engine import Array
+from convgen.util.resources import TEMPLATES
 
 _MOST_CONFUSIONS = 10
 _LEADING_FOLDERS = re.compile(r"(?<!\S)/.+/(?=[^/]+/[^/]+$)")

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image
 
-from convgen.data.images.files import as_image
+from convgen.data.readers.images.files import as_image
 from convgen.data.schema import Schema
 from convgen.report import drawing
 from convgen.runtime.engine import Array

@@ -2,17 +2,15 @@
 
 import hashlib
 import os
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from tempfile import mkdtemp
 
 from platformdirs import user_cache_path
 
 from convgen.errors import Error
-from convgen.resources import PACKAGE, TEMPLATES
+from convgen.util.files import scratch_folder
+from convgen.util.resources import PACKAGE, TEMPLATES
 
 
 def cache_folder() -> Path:
@@ -37,16 +35,6 @@ def cached(ingredients: tuple[object, ...], suffix: str, build: Callable[[Path],
             return built.replace(folder / (_digest(built.read_bytes()) + suffix))
     except OSError as error:
         raise Error(f"cannot use the build cache: {error}. CONVGEN_CACHE names another folder.") from error
-
-
-@contextmanager
-def scratch_folder(parent: Path, prefix: str = "tmp") -> Iterator[Path]:
-    """Unlike a `TemporaryDirectory`, it is not removed when a child that another thread forked exits."""
-    folder = Path(mkdtemp(dir=parent, prefix=prefix))
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 @cache

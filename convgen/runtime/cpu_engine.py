@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from convgen.errors import Error
 from convgen.runtime.engine import SAMPLE_TYPES, Array, BuildOptions, Samples
-from convgen.runtime.forking import fork_safe_lock
+from convgen.util.forking import fork_safe_lock
 
 # Each is a library of its own, built at its first use. "single" predicts one sample.
 Part: TypeAlias = Literal["training", "inference", "single"]

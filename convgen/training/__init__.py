@@ -1,1 +1,1 @@
-"""Everything between a compiled network and a trained one: weights, the loop, run folders and build folders."""
+"""The training loop, and the data and weights that it starts from."""

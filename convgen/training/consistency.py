@@ -9,7 +9,7 @@ from convgen.errors import Error
 from convgen.layers.arguments import written
 from convgen.layers.augmentations import recipe_for
 from convgen.runtime.engine import Array
-from convgen.training.learner import Learner
+from convgen.state.model_state import Learner
 from convgen.training.preparation import Material
 
 SAMPLES_SEEN = 16

@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 
 from convgen.data.dataset import Split
-from convgen.progress import bar
+from convgen.runs.weights import first_broken
 from convgen.runtime.engine import Array
-from convgen.training.inspection import layer_outputs
-from convgen.training.learner import Learner, Task
+from convgen.state.inspection import layer_outputs
+from convgen.state.model_state import Learner, Task
 from convgen.training.preparation import Material
 from convgen.training.stepping import Stepper
-from convgen.training.weights import first_broken
+from convgen.util.progress import bar
 
 Steps = tuple[Array, Array]  # sample numbers, and a rate for each batch of them
 _STEPS_EXAMINED = 2  # a gradient or an update that overflows shows only in the next step's loss

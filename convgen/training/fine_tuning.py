@@ -9,7 +9,7 @@ import numpy as np
 from convgen.data.names import listed
 from convgen.data.schema import Schema
 from convgen.errors import Error
-from convgen.training.learner import Learner
+from convgen.state.model_state import Learner
 from convgen.training.preparation import Material
 
 

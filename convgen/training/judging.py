@@ -8,15 +8,15 @@ import numpy as np
 from convgen.data.dataset import Split
 from convgen.graph.builder import Builder
 from convgen.graph.expr import CHANNEL, Expr, at_least, at_most, equal, exp, select
+from convgen.graph.passes.simplify import simplify
 from convgen.graph.primitives import Input, Over
-from convgen.graph.simplify import simplify
 from convgen.graph.state import METRICS, aligned
 from convgen.graph.tensor import Origin, Tensor, ancestry
 from convgen.layers.losses import Loss
 from convgen.layers.site import Value
-from convgen.training.inspection import side_engine
-from convgen.training.learner import Learner, Task
-from convgen.training.tally import WEIGHT, Score, Tally
+from convgen.state.inspection import side_engine
+from convgen.state.metrics import WEIGHT, Score, Tally
+from convgen.state.model_state import Learner, Task
 
 _VALUES_AT_ONCE = 1 << 20
 _FIRST_SUM = aligned(len(METRICS))  # where a measure's sums start in a row of metrics

@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from convgen.data.identities import SampleRecord, identities
-from convgen.data.named import NAMES
+from convgen.data.readers.downloads import NAMES
 from convgen.data.sources import Source, is_arrays, settled
 from convgen.data.statistics import channel_scaling
 from convgen.errors import Error
 from convgen.language import read_model
+from convgen.runs.provenance import Provenance
+from convgen.runs.run_folder import BEST, CHECKPOINT, MODEL, WEIGHTS, plan_of
 from convgen.runtime.engine import Array
-from convgen.training.learner import Learner
+from convgen.state.model_state import Learner
 from convgen.training.preparation import Material, gather
-from convgen.training.provenance import Provenance
-from convgen.training.run_folder import BEST, CHECKPOINT, MODEL, WEIGHTS, plan_of
 
 _SCALING = "input.mean", "input.std"
 

@@ -8,15 +8,15 @@ import numpy as np
 
 from convgen.data.arrays import as_numbers
 from convgen.data.schema import Schema
+from convgen.runs.checkpoint import is_checkpoint, read_checkpoint
+from convgen.runs.provenance import Provenance
+from convgen.runs.run_folder import WEIGHTS
+from convgen.runs.weights import match_weights, read_weights
 from convgen.runtime.engine import Array
-from convgen.training.checkpoint import is_checkpoint, read_checkpoint
+from convgen.state.model_state import Learner
 from convgen.training.fine_tuning import Start
-from convgen.training.learner import Learner
 from convgen.training.legacy import LegacyRun
-from convgen.training.provenance import Provenance
-from convgen.training.run_folder import WEIGHTS
 from convgen.training.transfer import transfer
-from convgen.training.weights import match_weights, read_weights
 
 
 @dataclass(frozen=True)

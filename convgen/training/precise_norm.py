@@ -12,11 +12,11 @@ import numpy as np
 
 from convgen.graph.network import Kind
 from convgen.runtime.engine import Array
-from convgen.runtime.forking import fork_safe_lock
+from convgen.state.model_state import Learner, Stream
 from convgen.training.interrupts import Interrupts
-from convgen.training.learner import Learner, Stream
 from convgen.training.preparation import Material
 from convgen.training.stepping import share_of
+from convgen.util.forking import fork_safe_lock
 
 _WINDOWS_TO_CATCH_UP = 50  # a running average's window is 1 / momentum steps
 _BATCHES, _SAMPLES = 32, 512  # an estimate takes the more of these, and one epoch at most

@@ -12,17 +12,17 @@ from convgen.data.arrays import as_inputs, check_finite
 from convgen.data.classes import with_shared_classes
 from convgen.data.dataset import Split
 from convgen.data.identities import SampleRecord, group_names, identities
-from convgen.data.images.faults import BadImages, noted_in
-from convgen.data.images.options import combined
 from convgen.data.names import Part
 from convgen.data.needs import Needs
+from convgen.data.readers.images.faults import BadImages, noted_in
+from convgen.data.readers.images.options import combined
 from convgen.data.schema import Schema
 from convgen.data.sources import Dataset, Source, is_arrays, open_dataset
 from convgen.data.splitting import held_out, held_out_by_seed, without_trained
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
 from convgen.errors import Error
 from convgen.runtime.engine import Array
-from convgen.training.learner import Learner, Stream, Task
+from convgen.state.model_state import Learner, Stream, Task
 
 VALIDATION_PARTS: tuple[Part, ...] = ("validation", "test", "train")  # in the order of preference
 _NO_SAMPLES, _NO_HASHES = SampleRecord(), np.empty(0, np.uint64)

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from convgen.report.best import measure_of
-from convgen.training.epoch import Epoch
-from convgen.training.history import History
-from convgen.training.learner import Learner
+from convgen.runs.epoch import Epoch
+from convgen.runs.history import History
+from convgen.runs.run_folder import BEST
+from convgen.state.model_state import Learner
 from convgen.training.preparation import Material
-from convgen.training.run_folder import BEST
 
 _BEST = {
     "mean_iou": "highest mean IoU",

@@ -10,11 +10,11 @@ import numpy as np
 from convgen.errors import Error
 from convgen.language import Definition, Settings
 from convgen.layers.signature import Call
-from convgen.training.checkpoint import Checkpoint, Plan
-from convgen.training.console import PLACES
-from convgen.training.inspection import outline
-from convgen.training.learner import Learner
+from convgen.runs.checkpoint import Checkpoint, Plan
+from convgen.state.inspection import outline
+from convgen.state.model_state import Learner
 from convgen.training.preparation import Material
+from convgen.util.console import PLACES
 
 # What a user may want to change on the way, as after a NaN. Data is judged by its content, wherever it now lies.
 _ADJUSTABLE = ("optimizer", "schedule", "clip", "patience")

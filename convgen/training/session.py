@@ -11,17 +11,17 @@ from convgen.data.schema import Schema
 from convgen.data.sources import Source, is_arrays, settled
 from convgen.errors import Error
 from convgen.language import Settings
+from convgen.runs.checkpoint import Checkpoint, Machine, Plan
+from convgen.runs.provenance import Provenance
+from convgen.runs.run_folder import RunFolder, plan_of
+from convgen.state.inspection import outline
+from convgen.state.model_state import Learner
 from convgen.training import resuming
-from convgen.training.checkpoint import Checkpoint, Machine, Plan
 from convgen.training.consistency import check_settings
-from convgen.training.console import PLACES
 from convgen.training.fine_tuning import Start, material_for, settle_missing_scaling
-from convgen.training.inspection import outline
-from convgen.training.learner import Learner
 from convgen.training.preparation import Material, gather, learn_scaling
-from convgen.training.provenance import Provenance
-from convgen.training.run_folder import RunFolder, plan_of
 from convgen.training.trainer import Trainer
+from convgen.util.console import PLACES
 
 _MOST_NOTES = 8
 

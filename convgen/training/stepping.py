@@ -4,9 +4,9 @@ import numpy as np
 
 from convgen.graph.state import METRICS
 from convgen.runtime.engine import Array
-from convgen.training.learner import Learner
+from convgen.state.metrics import LOSS, WEIGHT, Tally
+from convgen.state.model_state import Learner
 from convgen.training.preparation import Material
-from convgen.training.tally import LOSS, WEIGHT, Tally
 
 
 def share_of(learner: Learner, samples: Array, controls: Array) -> Array:

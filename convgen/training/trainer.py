@@ -11,22 +11,22 @@ from typing import Any
 import numpy as np
 
 from convgen.errors import Error
-from convgen.progress import bar
+from convgen.runs.checkpoint import Checkpoint, Plan, Position
+from convgen.runs.epoch import Epoch
+from convgen.runs.history import History, Log
+from convgen.runs.run_folder import RunFolder
 from convgen.runtime.engine import Array
+from convgen.state.metrics import LOSS, Score, Tally
+from convgen.state.model_state import Learner, Stream
+from convgen.state.pace import SLICE_SECONDS, Pace
 from convgen.training import remarks
-from convgen.training.checkpoint import Checkpoint, Plan, Position
 from convgen.training.diagnosis import Steps, training_fault, validation_fault
-from convgen.training.epoch import Epoch
-from convgen.training.history import History, Log
 from convgen.training.interrupts import Interrupts
 from convgen.training.judging import Judge
-from convgen.training.learner import Learner, Stream
-from convgen.training.pace import SLICE_SECONDS, Pace
 from convgen.training.precise_norm import PreciseNorm
 from convgen.training.preparation import Material, learn_from
-from convgen.training.run_folder import RunFolder
 from convgen.training.stepping import Stepper
-from convgen.training.tally import LOSS, Score, Tally
+from convgen.util.progress import bar
 
 CHECKPOINT_SECONDS = 180
 _ESTIMATE_SECONDS = 1  # for batch norm's statistics within an epoch, where a signal may be waiting

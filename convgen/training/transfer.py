@@ -9,8 +9,8 @@ from convgen.data.names import listed
 from convgen.errors import Error
 from convgen.graph.network import Kind, Variable
 from convgen.language import Definition, Layer
+from convgen.runs.weights import match_weights
 from convgen.runtime.engine import Array
-from convgen.training.weights import match_weights
 
 _CHANNEL_BY_CHANNEL = ("flatten", "crop", "upsample", "avgpool", "maxpool", "identity", "dropout")
 

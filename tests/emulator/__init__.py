@@ -6,8 +6,10 @@
 
 import sys
 
-from convgen.cuda import pieces, verdict
-from convgen.runtime import cuda_compiler, cuda_device
+from convgen.backends.cuda import verdict
+from convgen.backends.cuda.emit import units as pieces
+from convgen.runtime.cuda import device as cuda_device
+from convgen.runtime.cuda import nvrtc as cuda_compiler
 from tests.emulator import build, stand_in
 from tests.emulator.driver import Driver
 

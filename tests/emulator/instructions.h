@@ -1,4 +1,4 @@
-// Host versions of the functions in templates/cuda/header/instructions.cu. The layouts are those of the PTX manual's
+// Host versions of the functions in templates/backends/cuda/header/instructions.cu. The layouts are those of the PTX manual's
 // "Matrix Fragments for mma.m16n8k8" and "for mma.m16n8k16", and of its "ldmatrix".
 
 extern "C" {

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from convgen.cpu import machine, source, toolchain
+from convgen.backends.cpu import machine, toolchain
+from convgen.backends.cpu.emit import source
 
 HERE = Path(__file__).parent
 EVERY_KERNEL = HERE / "every_kernel.net"

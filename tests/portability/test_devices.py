@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.cpu import source
-from convgen.resources import TEMPLATES
-from convgen.standalone import weights
+from convgen.backends.cpu.emit import source
+from convgen.exporters.c import weights
+from convgen.util.resources import TEMPLATES
+from tests.exporters.test_standalone import assert_close, trained
 from tests.portability.builds import EVERY_KERNEL, needs
 from tests.portability.devices import ARM_GCC, CORES, SOURCES, WARNINGS, WITH_NEWLIB, WITH_WASI, WITH_WASM_TOOLS, Job
-from tests.test_standalone import assert_close, trained
 from tests.toys import compiled
 
 # Each core, compiler and level, and the builds that meet compilers' faults. `--all-builds` tries every combination.

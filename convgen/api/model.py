@@ -1,0 +1,283 @@
+"""The object that the Python API hands out."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from convgen.api.arguments import AnyPath, as_count, as_format, as_path
+from convgen.data.arrays import as_inputs
+from convgen.data.identities import SampleRecord, identities
+from convgen.data.schema import Schema
+from convgen.data.sources import Source, is_arrays
+from convgen.errors import Error
+from convgen.language import Definition
+from convgen.runs.provenance import Provenance
+from convgen.runs.run_folder import WEIGHTS
+from convgen.runs.weights import write_weights
+from convgen.runtime.engine import Array
+from convgen.state.model_state import Learner
+from convgen.training.fine_tuning import Start
+from convgen.training.legacy import LegacyRun
+from convgen.training.loading import Given, take_all, take_what_fits
+from convgen.training.preparation import Material, checked_split, evaluation_split
+from convgen.util.console import PLACES
+from convgen.util.forking import fork_safe_lock
+from convgen.util.progress import bar, note
+
+if TYPE_CHECKING:
+    from convgen.training.trainer import Trainer
+
+Metrics: TypeAlias = dict[str, float | None]
+
+
+class Model:
+    """A network and its weights; see `compile` and `load`. Calls from several threads take turns."""
+
+    def __init__(self, learner: Learner, provenance: Provenance) -> None:
+        self._learner = learner
+        self._provenance = provenance
+        self._trained_on: dict[str, object] = {}  # the data that `fit` was last given
+        self._start: Start | None = None  # that of given weights, until they are trained
+        self._legacy: LegacyRun | None = None  # stands in for the provenance's record of samples, if it has none
+        self._lock = fork_safe_lock()
+
+    def __repr__(self) -> str:
+        definition = self.definition
+        return f"<convgen.Model {definition.name}: {definition.input_shape} -> {definition.output_shape}>"
+
+    @property
+    def definition(self) -> Definition:
+        """The model file as it was read: its shapes, layers and settings."""
+        return self._learner.definition
+
+    @property
+    def learner(self) -> Learner:
+        """Its state and its engine, for convgen's own tools."""
+        return self._learner
+
+    @property
+    def provenance(self) -> Provenance:
+        """What is saved beside the weights."""
+        settings = {**self._provenance.settings, **self._trained_on}
+        return replace(self._provenance, settings=settings, class_labels=self._learner.class_labels)
+
+    @property
+    def schema(self) -> Schema:
+        """How its training data was read."""
+        schema, names = self._provenance.schema, self._learner.settings.class_names
+        return replace(schema, class_names=names) if names else schema
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """In the order of the outputs. Empty where the training data named none."""
+        return self.schema.class_names
+
+    @property
+    def target(self) -> str:
+        """Where it runs: cpu or cuda."""
+        return self._learner.target
+
+    def parameters(self) -> dict[str, Array]:
+        """Copies of the trainable tensors, in source order and PyTorch's layouts."""
+        with self._lock:
+            return self._learner.read(self._learner.trainable)
+
+    def tensors(self) -> dict[str, Array]:
+        """Copies of all that `save` writes: parameters, frozen weights, batch-norm statistics and input scaling."""
+        with self._lock:
+            return self._learner.read(self._learner.saved_variables)
+
+    def load(self, weights: Mapping[str, ArrayLike] | AnyPath) -> None:
+        """Takes all parameters, and any other of `tensors`, from a dict, a .safetensors file or a run folder.
+
+        The optimiser starts afresh. Weights that do not fit change nothing.
+        """
+        given = Given(weights) if isinstance(weights, Mapping) else Given.read(as_path(weights))
+        self.take_weights(given)
+
+    def save(self, path: AnyPath) -> None:
+        """Writes a .safetensors file, which is all that `convgen.load` needs."""
+        write_weights(as_path(path), self.tensors(), self.provenance)
+
+    def predict(self, x: ArrayLike) -> Array:
+        """The last layer's output for any number of samples, in evaluation mode."""
+        with self._lock:
+            return self._learner.predict(as_inputs(x, self._learner.input_shape))
+
+    def gradients(self, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[str, Array]]:
+        """The loss and its gradients in training mode, with all the samples as one batch. It changes nothing."""
+        with self._lock:
+            return self._learner.gradients(*self._learner.checked(x, y))
+
+    def step(self, x: ArrayLike, y: ArrayLike) -> float:
+        """One update on at most `batch` samples, at the optimiser's own rate. Gives the loss before it."""
+        learner = self._learner
+        with self._lock:
+            task, inputs, targets = learner.checked(x, y)
+            if len(inputs) > learner.options.batch:
+                raise Error(
+                    f"a step takes at most {learner.options.batch} samples, not {len(inputs)}. "
+                    "Use fit, or compile with a larger batch"
+                )
+            return learner.step(task, inputs, targets)
+
+    def evaluate(self, data: Source, *, include_trained: bool = False) -> Metrics:
+        """The loss and accuracy on a pair of arrays, or on a data set's test part without the trained samples."""
+        with self._lock:
+            samples = SampleRecord() if include_trained or is_arrays(data) else self.sample_record(data)
+            split = evaluation_split(self._learner, data, "the arrays", self.schema, samples)
+            for line in split.left_out:
+                note(f"left out {line}")
+            tally = self._learner.evaluate(*checked_split(self._learner, split))
+        return {"loss": tally.loss, "accuracy": tally.accuracy}
+
+    def fit(
+        self,
+        data: Source | None = None,
+        *,
+        validation: Source | None = None,
+        epochs: int | None = None,
+        out: AnyPath | None = None,
+        overwrite: bool = False,
+        resume: bool = False,
+        stop_after: int | None = None,
+        progress: bool = True,
+    ) -> list[Metrics]:
+        """Trains on a pair of arrays or a data set, and gives each epoch's metrics. `out` is a run folder to write.
+
+        `resume` continues the run in `out`, up to `epochs` in all. `stop_after` pauses a run after that epoch.
+        """
+        progress = progress and self._learner.team.leads
+        with self.trainer(
+            data,
+            validation=validation,
+            epochs=epochs,
+            out=out,
+            overwrite=overwrite,
+            resume=resume,
+            stop_after=stop_after,
+            progress=progress,
+        ) as trainer:
+            for epoch in trainer.epochs():
+                order = trainer.shuffled()
+                with bar(f"epoch {epoch}", len(order), delay=0, disable=not progress) as shown:
+                    for samples in trainer.slices(order):
+                        shown.set_postfix_str(str(trainer.run(samples)), refresh=False)
+                        shown.update(len(samples))
+                result = trainer.finish_epoch()
+                if progress:
+                    print(result, flush=True)
+        if progress and trainer.outcome:
+            print(trainer.outcome)
+        return [epoch.metrics for epoch in trainer.history]
+
+    @contextmanager
+    def trainer(
+        self,
+        data: Source | None = None,
+        *,
+        validation: Source | None = None,
+        epochs: int | None = None,
+        out: AnyPath | None = None,
+        overwrite: bool = False,
+        resume: bool = False,
+        stop_after: int | None = None,
+        progress: bool = True,
+    ) -> Iterator["Trainer"]:
+        """`fit` without its loop, for one of your own like that in the generated train.py."""
+        from convgen.training.session import Request, open_run
+
+        if resume and (out is None or overwrite):
+            raise Error("resume=True continues the run in `out`. Give that folder, and leave out `overwrite`")
+        epochs, stop_after = as_count("epochs", epochs), as_count("the epoch to stop after", stop_after)
+        folder = None if out is None else as_path(out)
+        request = Request(data, validation, epochs, folder, overwrite, resume, stop_after, progress)
+        samples = partial(self.sample_record, data)
+        with self._lock, open_run(self._learner, self._provenance, request, self._start, samples) as trainer:
+            trained = trainer.plan.provenance
+            self._provenance = replace(self._provenance, schema=trained.schema, samples=trained.samples)
+            self._start, self._legacy = None, LegacyRun.of(trained, folder / WEIGHTS, {}) if folder else None
+            self._trained_on = {name: value for name, value in trained.settings.items() if name in PLACES}
+            self._learner.class_labels = trained.class_labels
+            yield trainer
+
+    def export(
+        self,
+        path: AnyPath,
+        format: str | None = None,
+        train: bool = False,
+        cpu: str | None = None,
+        *,
+        name: str | None = None,
+        batch: int | None = None,
+    ) -> object:
+        """Writes an ONNX file, or a folder of standalone C. With no `format`, a name that ends in .onnx means ONNX.
+
+        The other arguments are for C: `train` adds the training step, `cpu` names the processor, and `name` starts
+        the symbols. Gives a summary to print.
+        """
+        path = as_path(path)
+        if as_format(format, path) == "onnx":
+            if train or (cpu, name, batch) != (None, None, None):
+                raise Error("train, cpu, name and batch are for the c format alone")
+            from convgen.exporters.onnx import export_onnx
+
+            return export_onnx(self.definition, self.tensors(), self.schema, path)
+        from convgen.exporters.c import export_c
+
+        return export_c(
+            self.definition,
+            self.tensors(),
+            self.schema,
+            path,
+            train=train,
+            cpu=cpu,
+            name=name,
+            batch=batch,
+            class_labels=self._learner.class_labels,
+        )
+
+    # For convgen's own commands.
+
+    def take_weights(self, given: Given, *, normalize_was_given: bool = False) -> None:
+        with self._lock:
+            self._start = take_all(self._learner, given, normalize_was_given=normalize_was_given)
+            if given.provenance:
+                self._inherit(given, given.provenance.schema)
+
+    def take_starting_weights(self) -> None:
+        """Those that the `weights` setting names, if any. `compile` does this."""
+        if path := self._learner.settings.weights:
+            given, normalize_was_given = Given.read(path), "normalize" in self._provenance.settings
+            self._start = take_what_fits(self._learner, given, normalize_was_given=normalize_was_given)
+            self._inherit(given, self._start.schema if self._start.keeps_outputs else self._provenance.schema)
+
+    def _inherit(self, given: Given, schema: Schema) -> None:
+        samples = given.provenance.samples if given.provenance else SampleRecord()
+        self._provenance, self._legacy = replace(self._provenance, schema=schema, samples=samples), given.legacy
+
+    def sample_record(self, data: Source | None = None) -> SampleRecord:
+        """The samples that the weights have met. `data` is what they are about to meet."""
+        if self._legacy:
+            return self._legacy.record(self._learner.settings.data if data is None else data)
+        return self._provenance.samples or SampleRecord()
+
+    def training_data(self, data: Source | None = None, validation: Source | None = None) -> Material:
+        """What `fit` would train and validate on."""
+        from convgen.training.session import first_material
+
+        samples = self.sample_record(data)
+        return first_material(self._learner, self._provenance.schema, data, validation, self._start, samples)
+
+    def hold_out(self, material: Material, rows: Array) -> None:
+        """Makes `fit` validate on these rows of the data that `material` holds a part out of."""
+        assert material.validation
+        whole = replace(material.train, chosen=np.union1d(material.train.rows, material.validation.rows))
+        hashes, is_held = identities(whole), np.isin(whole.rows, rows)
+        samples = self.sample_record().after(hashes[~is_held], hashes[is_held], None)
+        self._provenance, self._legacy = replace(self._provenance, samples=samples), None

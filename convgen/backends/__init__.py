@@ -1,0 +1,1 @@
+"""From programs to source code, for each target."""

@@ -1,0 +1,71 @@
+"""Turns users' text into identifiers and comments that cannot break the source around them."""
+
+import re
+from collections.abc import Iterable
+
+from convgen.graph.passes.fusion import Kernel
+from convgen.graph.primitives import Contract, WeightGradient
+from convgen.graph.tensor import Tensor
+
+_LONGEST_NAME = 60
+_LONGEST_COMMENT = 200
+
+
+class Namer:
+    """Hands out distinct identifiers. Text from a model file needs a suffix of ours, to be no keyword."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._last_number = dict.fromkeys(reserved, 1)
+
+    def fresh(self, wanted: str) -> str:
+        base = re.sub(r"[^a-z0-9]+", "_", wanted.lower())[-_LONGEST_NAME:].strip("_")
+        base = base if base[:1].isalpha() else f"layer_{base}"
+        name = base
+        while name in self._last_number:
+            self._last_number[base] += 1
+            name = f"{base}_{self._last_number[base]}"
+        self._last_number[name] = 1
+        return name
+
+
+def comment(text: str) -> str:
+    """Text that is safe after `//`: one line of ASCII, with nothing that continues a line."""
+    return re.sub(r"[^ -~]|\\|\?(?=\?)", "_", text)[:_LONGEST_COMMENT]
+
+
+def tensor_name(tensor: Tensor) -> str:
+    return f"{tensor.origin.name}_{tensor.role}"
+
+
+def local_name(tensor: Tensor) -> str:
+    """A name inside a kernel. It leaves out which layer this is, so that like layers get the same text."""
+    return f"{tensor.origin.kind or tensor.origin.name}_{tensor.role}"
+
+
+def kernel_name(kernel: Kernel) -> str:
+    op, result = kernel.members[0].op, kernel.members[-1]
+    if not kernel.head and not any(tensor.role in ("out", "dout") for tensor in kernel.members):
+        return f"compute_{tensor_name(result)}"
+    if isinstance(op, WeightGradient):
+        action = "weight_grad"
+    elif not kernel.origin.backward:
+        action = "forward"
+    else:
+        action = "data_grad" if isinstance(op, Contract) else "backward"
+    return f"{kernel.origin.name}_{action}"
+
+
+def kernel_summary(kernel: Kernel) -> list[str]:
+    """Comment lines that say where a kernel comes from."""
+    origin = kernel.origin
+    source = f"line {origin.line}: {origin.statement}" if origin.line else origin.statement
+    title = f"{origin.name}{', backward' if origin.backward else ''}"
+    lines = [f"{title} ({source})" if source else title]
+    if kernel.head and isinstance(op := kernel.head.op, WeightGradient):
+        lines.append(f"The weights' gradient, for {op.image.shape} -> {op.windows.shape}")
+    elif kernel.head and kernel.head.sources:
+        lines.append(f"{kernel.head.sources[0].shape} -> {kernel.domain}")
+    fused = dict.fromkeys(t.origin.name for t in kernel.members if t.origin.name != origin.name)
+    if fused:
+        lines.append(f"Fused with {', '.join(fused)}.")
+    return [comment(line) for line in lines]

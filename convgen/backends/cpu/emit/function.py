@@ -1,0 +1,106 @@
+"""The C function of a kernel. What its template leaves general, but this kernel does not need, is taken out."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from convgen.backends.common.line_breaking import LINE, broken, listed
+from convgen.backends.cpu.kernels.job import Job
+from convgen.errors import Error
+
+# A function gets those of these parameters that its template names.
+CONTEXT = {
+    "batch": "const Batch *batch",
+    "first": "long first",
+    "samples": "long samples",
+    "share": "Share share",
+    "lookahead": "Lookahead *lookahead",
+}
+_CONSTANT_ARGUMENTS = {"0", "1", "WHOLE", "NO_LOOKAHEAD"}
+_IDLE_STATEMENTS = {
+    "WHOLE": (r"part_of\((.*), share\);", r"{0, \1};"),
+    "NO_LOOKAHEAD": (r"fetch_ahead\(lookahead\);", ""),
+}
+_MOST_NAMED_USERS = 12
+
+
+@dataclass(frozen=True)
+class Function:
+    """It is printed only once all its calls are known, as an argument that is always one constant moves inside."""
+
+    name: str
+    job: Job  # the first of all that have this code
+    code: str
+    context: dict[str, set[str]]  # the arguments that calls give for each such parameter
+    users: dict[str, None] = field(default_factory=dict)  # the layers that call it
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        return [name for name, given in self.context.items() if len(given) > 1 or not given <= _CONSTANT_ARGUMENTS]
+
+    @property
+    def comments(self) -> str:
+        lines = [f"// {line}" for line in self.job.comments]
+        others = list(self.users)[1:]
+        if len(others) > _MOST_NAMED_USERS:
+            others[_MOST_NAMED_USERS - 1 :] = [f"and {len(others) - _MOST_NAMED_USERS + 1} more"]
+        return "\n".join([*lines, listed("// Also serves ", others, hanging="// ") + "."] if others else lines)
+
+    @property
+    def signature(self) -> str:
+        reads, writes = self.job.reads, self.job.writes
+        pointers = [f"const real *{name}" for name in reads] + [f"real *{name}" for name in writes]
+        return listed(f"KERNEL void {self.name}(", pointers + [CONTEXT[name] for name in self.parameters]) + ")"
+
+    @property
+    def body(self) -> str:
+        fixed = {name: min(given) for name, given in self.context.items() if name not in self.parameters}
+        code = self.code
+        for argument in _IDLE_STATEMENTS.keys() & fixed.values():
+            code = re.sub(*_IDLE_STATEMENTS[argument], code)
+        if "lanes" not in names_in(shorter := re.sub(r"const int lanes = .*", "", code)):  # as where all stores stream
+            code = shorter
+        numbers = {name: int(argument) for name, argument in fixed.items() if argument.isdigit()}
+        code = _without_neutral_terms(code, {**self.job.constants, **numbers})
+        words = names_in(code)
+        declarations = [
+            f"{'' if '*' in CONTEXT[name] else 'const '}{CONTEXT[name]} = {argument};\n"
+            for name, argument in fixed.items()
+            if name in words
+        ]
+        return _indented(self._constants(words) + "".join(declarations) + code)
+
+    def _constants(self, words: set[str]) -> str:
+        """Those that the code names, itself or through FOR_TILE."""
+        used = {name: value for name, value in self.job.constants.items() if name in words or name.startswith("TILE_")}
+        if any(abs(value) >= 2**31 for value in used.values()):
+            raise Error(f"{self.job.name} is too large: an offset within one sample, padding included, passes 2^31")
+        items = [f"{name} = {value}" for name, value in used.items()]
+        if len(one_line := f"  enum {{ {', '.join(items)} }};\n") <= LINE:
+            return one_line if items else ""
+        return "enum {\n" + listed("", items, "    ") + "\n};\n"
+
+
+def names_in(code: str) -> set[str]:
+    """But for those of members, and in comments."""
+    return set(re.findall(r"(?<![.>\w])\w+", re.sub(r"//.*", "", code)))
+
+
+def _without_neutral_terms(code: str, constants: Mapping[str, int]) -> str:
+    """Factors and divisors that are 1, and summands that are 0. Templates put spaces around binary operators."""
+    ones, zeros = ("|".join(name for name, value in constants.items() if value == wanted) for wanted in (1, 0))
+    if ones:
+        code = re.sub(rf" [*/] (?:{ones})\b", "", code)
+        code = re.sub(rf"(?:(?<=[(\[])|(?<=[-+=,<] ))(?:{ones}) \* ", "", code)
+        code = re.sub(r"(?<=[*/%] )\(([A-Z_]+)\)", r"\1", code)
+    return re.sub(rf" [-+] (?:{zeros})\b(?! [*/%])", "", code) if zeros else code
+
+
+def _indented(body: str) -> str:
+    """Indents by braces, so that templates can nest pieces freely."""
+    depth, lines = 1, []
+    for line in filter(None, map(str.strip, body.splitlines())):
+        lines.append(broken("  " * (depth - line.startswith("}")) + line) + "\n")
+        depth += line.count("{") - line.count("}")
+    return "".join(lines)

@@ -1,0 +1,213 @@
+"""Prints schedules as one C file."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from convgen.backends.common.line_breaking import listed
+from convgen.backends.common.names import Namer, comment, tensor_name
+from convgen.backends.common.templates import render
+from convgen.backends.cpu.emit.function import CONTEXT, Function, names_in
+from convgen.backends.cpu.kernels.job import Job, PerTask
+from convgen.backends.cpu.machine import SLACK, Setup
+from convgen.backends.cpu.schedule.memory import Memory, assign_memory, workspace_sizes
+from convgen.backends.cpu.schedule.phases import Pass, Phase, Schedule, schedule_all
+from convgen.backends.cpu.schedule.prefetch import MOST_STREAMS, Stage, room, stages
+from convgen.graph.primitives import storage
+from convgen.graph.programs import Programs
+from convgen.graph.state import StateLayout, aligned
+from convgen.graph.tensor import Tensor
+
+_WHOLE_BATCH = {
+    "batch": "batch",
+    "first": "0",
+    "samples": "batch->count",
+    "share": "WHOLE",
+    "lookahead": "NO_LOOKAHEAD",
+}
+
+Instrument: TypeAlias = Callable[[Job, str], str]  # from a job and its call to the call's text
+
+
+@dataclass(frozen=True)
+class Placed:
+    schedule: Schedule
+    memory: Memory
+    setup: Setup
+
+
+def generate(programs: Programs, setup: Setup, instrument: Instrument | None = None) -> str:
+    # The training step comes first, so that its kernels open the file and have the plain names.
+    schedules = sorted(schedule_all(programs, setup), key=lambda one: one.program is not programs.gradients)
+    plans = [Placed(one, assign_memory(one, setup), setup) for one in schedules]
+    return library_source(programs.name, programs.layout, plans, instrument)
+
+
+def library_source(name: str, layout: StateLayout, plans: list[Placed], instrument: Instrument | None = None) -> str:
+    """With the entry points that the CPU engine calls."""
+    sizes = workspace_sizes([plan.memory for plan in plans], plans[0].setup) | {
+        "STATE_SIZE": layout.size + SLACK,
+        "CONTROLS_AT": layout.controls.start,
+        "CONTROLS": len(layout.control_names),
+        "METRICS_AT": layout.metrics.start,
+        "METRICS": layout.metrics.stop - layout.metrics.start,
+    }
+    values = listing(plans, instrument)
+    return render("backends/cpu/model.c.jinja", name=comment(name), sizes=sizes, is_timed=bool(instrument), **values)
+
+
+def listing(
+    plans: list[Placed], instrument: Instrument | None = None, reserved: Iterable[str] = ()
+) -> dict[str, object]:
+    """What `c/listing.jinja` prints: kernels, and for each plan a function that calls them. Only batches may differ."""
+    library = _Library(reserved)
+    narrators = [_Narrator(plan, library, instrument) for plan in plans]
+    return {
+        "setup": plans[0].setup,
+        "most_streams": MOST_STREAMS,
+        "support": library.support,
+        "functions": library.functions.values(),
+        "programs": [narrator.narrate() for narrator in narrators],
+    }
+
+
+class _Library:
+    """The kernels' functions. Jobs with the same text share one."""
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.namer = Namer(reserved)
+        self.functions: dict[object, Function] = {}
+        self.support: dict[str, list[str]] = {}
+
+    def function(self, job: Job) -> Function:
+        text = render(f"backends/cpu/kernels/{job.template}.c.jinja", **job.values)
+        key = (text, *job.constants.items(), *job.reads, None, *job.writes)
+        if key not in self.functions:
+            self.support |= job.support
+            words = names_in(text)
+            context: dict[str, set[str]] = {name: set() for name in CONTEXT if name in words}
+            self.functions[key] = Function(self.namer.fresh(job.name), job, text, context)
+        self.functions[key].users[comment(job.origins[0].name)] = None
+        return self.functions[key]
+
+
+def _is_minor(job: Job) -> bool:
+    """Readers should meet the layers before the jobs that pack weights and combine sums for them."""
+    return not any(tensor.shape.batched for tensor in job.tensors)
+
+
+def _title(phase: Phase) -> str:
+    """The layers at work in a phase, without those for which it only prepares weights."""
+    jobs = [job for job in phase.jobs if not (job.prepares and _is_minor(job))] or phase.jobs
+    origins = [origin for job in jobs for origin in job.origins]
+    forward, backward = ({comment(o.name): None for o in origins if o.backward == way} for way in (False, True))
+    parts = (("// ", forward), ("// Backward: ", backward))
+    return "\n".join(listed(opening, layers, "  ", "  // ") for opening, layers in parts if layers)
+
+
+class _Narrator:
+    """Turns one schedule into pointers and calls. Calls are settled only once the library has met every schedule."""
+
+    def __init__(self, placed: Placed, library: _Library, instrument: Instrument | None) -> None:
+        plan, setup = placed.schedule, placed.setup
+        self.plan, self.places, self.setup, self.instrument = plan, placed.memory.places, setup, instrument
+        self.is_alone = setup.options.threads == 1
+        self.functions = {job: library.function(job) for job in sorted(plan.jobs, key=_is_minor)}
+        fetchers = {job for job, function in self.functions.items() if "lookahead" in function.context}
+        self.stages = {one: stages(one, fetchers, setup) for phase in plan.phases for one in phase.passes}
+        self.contexts = dict(pair for phase in (*plan.preparation, *plan.phases) for pair in self._contexts(phase))
+        for job, function in self.functions.items():
+            for name, given in function.context.items():
+                given.add(self.contexts[job][name])
+        # Local names must not hide the functions that the program calls.
+        namer = Namer(function.name for function in self.functions.values())
+        self.names = {tensor: namer.fresh(tensor_name(tensor)) for tensor in self.places}
+        self.declared: set[Tensor] = set()
+
+    def narrate(self) -> dict[str, object]:
+        return {
+            "name": self.plan.program.name,
+            "pointers": self._new_pointers(self.plan.preparation),
+            "reads_batch": any(
+                "batch" in self.contexts[job][name]
+                for job, function in self.functions.items()
+                for name in function.context
+            ),
+            "has_chunks": any(phase.passes for phase in self.plan.phases),
+            "lookaheads": max((len(cut) for cut in self.stages.values() if any(s.fetched for s in cut)), default=0),
+            "preparation": [self._phase(phase) for phase in self.plan.preparation],
+            "phases": [self._phase(phase) for phase in self.plan.phases],
+        }
+
+    def _contexts(self, phase: Phase) -> Iterator[tuple[Job, dict[str, str]]]:
+        whole = dict(_WHOLE_BATCH)
+        if self.setup.options.batch == 1 and self.plan.program.name == "predict":  # others may get an empty batch
+            whole["samples"] = "1"
+        for job in (*phase.each, *phase.unchunked):
+            yield job, whole | ({"share": "task->share"} if job in phase.shared and not self.is_alone else {})
+        for one in phase.passes:
+            chunk = {"first": "first", "samples": "count" if one.chunk > 1 else "1"}
+            for number, stage in enumerate(self.stages[one]):
+                ahead = {"lookahead": f"&lookaheads[{number}]"} if stage.fetched else {}
+                yield from ((job, whole | chunk | ahead) for job in stage.jobs)
+
+    def _new_pointers(self, phases: list[Phase]) -> list[dict[str, object]]:
+        """Each tensor is declared in front of the first phase that uses it."""
+        used = dict.fromkeys(storage(tensor) for phase in phases for job in phase.jobs for tensor in job.tensors)
+        new = [tensor for tensor in used if tensor not in self.declared]
+        self.declared.update(new)
+        return [{"name": self.names[tensor], "place": self.places[tensor], "shape": tensor.shape} for tensor in new]
+
+    def _phase(self, phase: Phase) -> dict[str, object]:
+        sums = [tensor for job in phase.jobs for tensor in job.writes.values() if isinstance(tensor.op, PerTask)]
+        clears = [
+            f"memset({self._own_copy(tensor)}, 0, {aligned(tensor.shape.size)} * sizeof(real))" for tensor in sums
+        ]
+        together, solo = (phase.unchunked, {}) if self.is_alone else (phase.shared, phase.solo)
+        return {
+            "title": _title(phase),
+            "pointers": self._new_pointers([phase]),
+            "shared": [*clears, *map(self._call, (*phase.each, *together))],
+            "solo": {thread: list(map(self._call, jobs)) for thread, jobs in solo.items()},
+            "passes": [self._pass(one) for one in phase.passes],
+        }
+
+    def _pass(self, one: Pass) -> dict[str, object]:
+        cut = self.stages[one]
+        counts = any("samples" in self.functions[job].context for job in one.jobs) or any(s.fetched for s in cut[:-1])
+        printed = [
+            {"streams": self._streams(stage, one, stage is cut[-1]), "calls": list(map(self._call, stage.jobs))}
+            for stage in cut
+        ]
+        return {"chunk": one.chunk, "counts": counts and one.chunk > 1, "stages": printed}
+
+    def _streams(self, stage: Stage, one: Pass, is_last: bool) -> list[str]:
+        first, count = ("next", "coming") if is_last else ("first", "count" if one.chunk > 1 else "")
+        most = room(self.setup) // max(1, len(stage.fetched))
+        streams = []
+        for tensor in stage.fetched:
+            size = tensor.shape.size
+            length = f"smaller({count} * {size}, {most})" if count else min(size, most)
+            streams.append(f"{{{self._pointer(tensor, first)}, {length}}}")
+        return streams
+
+    def _pointer(self, tensor: Tensor, first: str) -> str:
+        """To the sample `first`. Scratch holds only the chunk at work."""
+        owner = storage(tensor)
+        if first != "0" and tensor.shape.batched and self.places[owner].region != "scratch":
+            return f"{self.names[owner]} + {first} * {tensor.shape.size}".removesuffix(" * 1")
+        return self.names[owner]
+
+    def _own_copy(self, tensor: Tensor) -> str:
+        return self.names[tensor] + ("" if self.is_alone else f" + task->share.index * {aligned(tensor.shape.size)}L")
+
+    def _call(self, job: Job) -> str:
+        function, context = self.functions[job], self.contexts[job]
+
+        def pointer(tensor: Tensor) -> str:
+            is_own = isinstance(tensor.op, PerTask) and tensor in job.writes.values()
+            return self._own_copy(tensor) if is_own else self._pointer(tensor, context["first"])
+
+        arguments = [*map(pointer, job.tensors), *(context[name] for name in function.parameters)]
+        call = listed(f"{function.name}(", arguments, " " * 6, " " * 8).lstrip() + ")"
+        return self.instrument(job, call) if self.instrument else call

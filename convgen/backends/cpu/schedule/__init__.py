@@ -1,0 +1,1 @@
+"""Orders kernels, shares them between threads, and places their buffers."""

@@ -1,0 +1,90 @@
+"""Gives each tensor of a schedule its place.
+
+What lives only inside one pass is the thread's scratch, holds one chunk, and stays in the thread's cache.
+The rest holds the whole batch, in the arena.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from convgen.backends.common.arena import place
+from convgen.backends.cpu.kernels.job import Job, PerTask, Private
+from convgen.backends.cpu.machine import SLACK, Setup
+from convgen.backends.cpu.schedule.phases import Pass, Phase, Schedule
+from convgen.graph.primitives import storage
+from convgen.graph.state import aligned
+from convgen.graph.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Place:
+    region: Literal["state", "arena", "scratch"]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    places: dict[Tensor, Place]  # of each tensor that owns memory
+    arena_size: int
+    scratch_size: int
+    overread: int
+
+
+def assign_memory(plan: Schedule, setup: Setup) -> Memory:
+    users: defaultdict[Tensor, set[Job]] = defaultdict(set)
+    for job in plan.jobs:
+        for tensor in _touched([job]):
+            users[tensor].add(job)
+    homes, phases = plan.program.homes, (*plan.preparation, *plan.phases)
+    places = {tensor: Place("state", homes[tensor]) for tensor in users if tensor in homes}
+
+    scratch_size = 0
+    for phase in phases:
+        offsets, size = _scratch(phase, users, places)
+        places |= {tensor: Place("scratch", offset) for tensor, offset in offsets.items()}
+        scratch_size = max(scratch_size, size)
+
+    # Threads drift apart within a phase, so shared memory changes hands only at barriers.
+    moments = [_touched(phase.jobs) for phase in phases]
+    prepared = set(_touched([job for phase in plan.preparation for job in phase.jobs]))
+    moments.append([tensor for phase in plan.phases for tensor in _touched(phase.jobs) if tensor in prepared])
+    offsets, arena_size = place(moments, {t: _arena_elements(t, setup) for t in users if t not in places})
+    places |= {tensor: Place("arena", offset) for tensor, offset in offsets.items()}
+    overread = max((job.overread for job in plan.jobs), default=0)
+    return Memory({tensor: places[tensor] for tensor in users}, arena_size, scratch_size, overread)
+
+
+def workspace_sizes(memories: list[Memory], setup: Setup) -> dict[str, int]:
+    """Programs never run at once, so they share the arena and the scratch."""
+    arena, scratch = max(one.arena_size for one in memories), max(one.scratch_size for one in memories)
+    total = arena + setup.options.threads * scratch + max(one.overread for one in memories) + SLACK
+    return {"ARENA_SIZE": arena, "SCRATCH_SIZE": scratch, "WORKSPACE_SIZE": total}
+
+
+def _touched(jobs: list[Job]) -> list[Tensor]:
+    return [storage(tensor) for job in jobs for tensor in job.tensors]
+
+
+def _scratch(phase: Phase, users: dict[Tensor, set[Job]], placed: dict[Tensor, Place]) -> tuple[dict[Tensor, int], int]:
+    """A thread's own packed weights come first. Behind them, each pass reuses the same memory."""
+    own_weights = {tensor: tensor.shape.size for job in phase.each for tensor in job.writes.values()}
+    offsets, start = place([own_weights], own_weights)
+    end = start
+    for one in (*phase.passes, Pass(0, phase.unchunked)):
+        members, sizes = set(one.jobs), {}
+        for tensor in _touched(one.jobs):
+            if isinstance(tensor.op, Private):
+                sizes[tensor] = tensor.shape.size
+            elif one.chunk and tensor.shape.batched and tensor not in placed and users[tensor] <= members:
+                sizes[tensor] = one.chunk * tensor.shape.size
+        inside, size = place([_touched([job]) for job in one.jobs], sizes)
+        offsets |= {tensor: start + offset for tensor, offset in inside.items()}
+        end = max(end, start + size)
+    return offsets, end
+
+
+def _arena_elements(tensor: Tensor, setup: Setup) -> int:
+    if isinstance(tensor.op, PerTask):
+        return setup.options.threads * aligned(tensor.shape.size)
+    return tensor.shape.size * (setup.options.batch if tensor.shape.batched else 1)

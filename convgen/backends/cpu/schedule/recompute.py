@@ -1,0 +1,38 @@
+"""Computes a map again in the backward pass, where that saves keeping its result.
+
+Behind batch norm the backward pass needs the convolution's output anyway. Normalising it again, in cache,
+is faster than writing the activations to memory and reading them back, and needs half the memory.
+"""
+
+from collections import defaultdict
+from collections.abc import Container
+from dataclasses import replace
+
+from convgen.backends.cpu.kernels.job import Job, helper
+from convgen.graph.primitives import storage
+from convgen.graph.tensor import Tensor
+
+
+def recompute_in_backward(jobs: list[Job], homes: Container[Tensor]) -> list[Job]:
+    backward = {job for job in jobs if any(tensor.origin.backward for tensor in job.writes.values())}
+    read_as: defaultdict[Tensor, set[Tensor]] = defaultdict(set)  # a tensor may be read through reshapes
+    for job in backward:
+        for tensor in job.reads.values():
+            read_as[storage(tensor)].add(tensor)
+
+    repeats: dict[Tensor, Job] = {}
+    for job in jobs:
+        operands = [storage(tensor) for tensor in job.reads.values() if tensor.shape.batched]
+        if job not in backward and job.prepares and len(operands) == len(job.writes) == 1:
+            ((name, result),) = job.writes.items()
+            kept_anyway = operands[0] in read_as and operands[0] not in repeats
+            if kept_anyway and read_as.get(result) == {result} and result not in homes:
+                repeats[result] = replace(job, writes={name: helper(result, f"{result.role}_again", result.shape)})
+
+    planned: dict[Job, None] = {}
+    for job in jobs:
+        again = {name: repeats[tensor] for name, tensor in job.reads.items() if job in backward and tensor in repeats}
+        planned |= dict.fromkeys(again.values())
+        copies = {name: tensor for name, repeat in again.items() for tensor in repeat.writes.values()}
+        planned[replace(job, reads={**job.reads, **copies})] = None
+    return list(planned)

@@ -1,0 +1,84 @@
+"""The CPU target's entry points. The planner is imported only when the cache cannot serve."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from convgen.backends.common.build_request import Recipe
+from convgen.backends.cpu.machine import SLACK, Setup
+from convgen.backends.cpu.toolchain import find_toolchain
+from convgen.graph.programs import Program, Programs
+from convgen.runtime.cache import cached
+from convgen.runtime.cpu_engine import CpuEngine, Part
+from convgen.runtime.engine import Engine
+
+_WORTH_WAKING = 50_000  # cycles; a shorter prediction is over before other threads could help
+_PROGRAMS: dict[Part, tuple[str, ...]] = {
+    "training": ("gradients", "update"),
+    "inference": ("predict", "evaluate"),
+    "single": ("predict",),
+}
+
+
+def source(recipe: Recipe) -> str:
+    """All four programs in one file, for people to read. An engine builds them in parts."""
+    return _source(recipe, Setup(find_toolchain().machine, recipe.options), None)
+
+
+def only(programs: Programs, part: Part) -> Programs:
+    """With the others left empty."""
+    empty: dict[str, Any] = {
+        one.name: Program(one.name, (), {}) for one in programs.all if one.name not in _PROGRAMS[part]
+    }
+    return replace(programs, **empty)
+
+
+def memory(recipe: Recipe) -> int:
+    setup = Setup(find_toolchain().machine, recipe.options)
+
+    def write(path: Path) -> None:
+        from convgen.backends.cpu.schedule.memory import assign_memory, workspace_sizes
+        from convgen.backends.cpu.schedule.phases import schedule_all
+
+        schedules = schedule_all(only(recipe.programs(), "training"), setup)
+        sizes = workspace_sizes([assign_memory(one, setup) for one in schedules], setup)
+        path.write_text(str((recipe.layout.size + SLACK + sizes["WORKSPACE_SIZE"]) * setup.real_bytes))
+
+    return int(cached((recipe.key, setup, "memory"), ".txt", write).read_text())
+
+
+def load(recipe: Recipe) -> Engine:
+    toolchain, recipe = find_toolchain(), replace(recipe, programs=cache(recipe.programs))
+    setup = Setup(toolchain.machine, recipe.options)
+    return open_engine(lambda part: toolchain.build(_source(recipe, setup, part)), recipe)
+
+
+def open_engine(build: Callable[[Part], Path], recipe: Recipe) -> Engine:
+    toolchain, options = find_toolchain(), recipe.options
+    threads = f"{options.threads} thread{'s' if options.threads > 1 else ''}"
+    description = f"cpu ({threads}, {toolchain.machine.name}, {toolchain.name})"
+    return CpuEngine(build, options, recipe.layout.size + SLACK, recipe.output_size, description)
+
+
+def _source(recipe: Recipe, setup: Setup, part: Part | None) -> str:
+    def write(path: Path) -> None:
+        from convgen.backends.cpu.emit.source import generate
+
+        programs = only(recipe.programs(), part) if part else recipe.programs()
+        path.write_text(
+            generate(programs, _for_one_sample(programs.predict, setup) if part == "single" else setup), "utf-8"
+        )
+
+    return cached((recipe.key, setup, part), ".c", write).read_text("utf-8")
+
+
+def _for_one_sample(predict: Program, setup: Setup) -> Setup:
+    """All threads work on it, if that pays."""
+    from convgen.backends.cpu.schedule.phases import estimated_cycles, schedule
+
+    together = replace(setup, options=replace(setup.options, batch=1), reuses_weights=True)
+    alone = replace(together, options=replace(together.options, threads=1))
+    jobs = [job for phase in schedule(predict, alone).phases for job in phase.jobs]
+    return alone if sum(estimated_cycles(job, alone) for job in jobs) < _WORTH_WAKING else together

@@ -1,0 +1,30 @@
+"""Cuts a module's functions into pieces that compile apart: at the same time, and only when a call needs them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from convgen.runtime.cuda.module import Launch, Piece
+
+_MOST_CHARACTERS = 60_000  # a second or two of NVRTC's time
+
+
+def cut(definitions: Mapping[str, Mapping[str, str]], programs: Mapping[str, Sequence[Launch]]) -> tuple[Piece, ...]:
+    """`definitions` has for each kernel the text of the functions that it calls, and then its own, by their names.
+
+    The cuts do not depend on the machine, so neither does the machine code.
+    """
+
+    def text_of(kernels: Sequence[str]) -> str:
+        return "\n".join({name: text for kernel in kernels for name, text in definitions[kernel].items()}.values())
+
+    if len(whole := text_of(list(definitions))) <= _MOST_CHARACTERS:
+        return (Piece(tuple(definitions), whole),)
+    launched = {name: {launch.function for launch in launches} for name, launches in programs.items()}
+    by_users: defaultdict[tuple[str, ...], list[list[str]]] = defaultdict(list)
+    for kernel in definitions:
+        groups = by_users[tuple(name for name in programs if kernel in launched[name])]
+        if not groups or len(text_of([*groups[-1], kernel])) > _MOST_CHARACTERS:
+            groups.append([])
+        groups[-1].append(kernel)
+    pieces = [Piece(tuple(group), text_of(group)) for groups in by_users.values() for group in groups]
+    return tuple(sorted(pieces, key=lambda piece: -len(piece.text)))

@@ -1,0 +1,1 @@
+"""Chooses an algorithm and a tile for each kernel."""

@@ -1,0 +1,193 @@
+"""Sums, maxima and moments across threads. They merge in a fixed order, so a run always gives the same bits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from convgen.backends.common.names import tensor_name
+from convgen.backends.cuda.kernels.epilogue import Gathered, plan_maps
+from convgen.backends.cuda.kernels.plan import (
+    BLOCK,
+    BUSY_BLOCKS,
+    WARP,
+    Call,
+    Scratch,
+    Signature,
+    divide_up,
+    pack_width,
+    power_of_two,
+    tiles_text,
+)
+from convgen.graph.expr import Expr
+from convgen.graph.passes.fusion import Kernel
+from convgen.graph.tensor import Tensor
+from convgen.runtime.cuda.module import Grid
+from convgen.runtime.engine import Precision
+
+_FEWEST_ROWS = 4  # for a thread to gather; with fewer, merging costs more than gathering
+_UNSPLIT = 2  # a thread gathers up to this many times the fewest, where that saves a merge
+_MERGED_ROWS = 8  # for a thread of a merge, whose loads are all in flight at once
+_MANY_COLUMNS = 1024  # from which a merge is bound by memory, not by waiting
+
+
+class Accumulator(NamedTuple):
+    """A struct of the generated header. `results` are the members that give its first and second result."""
+
+    type: str
+    size: int
+    results: tuple[str, ...]
+
+
+ACCUMULATORS = {
+    "sum": Accumulator("Sum", 1, (".total",)),
+    "max": Accumulator("Peak", 1, (".peak",)),
+    "moments": Accumulator("Moments", 3, (".mean", ".variance()")),
+}
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A block takes `rows` rows of `lanes` neighbouring packs at a time, for `turns` turns."""
+
+    lanes: int
+    column_tiles: int
+    rows: int
+    turns: int
+    parts: int  # blocks that it takes to cover all rows
+
+    @property
+    def span(self) -> int:
+        return self.rows * self.turns
+
+
+def spread(rows: int, packs: int, repeats: int = 1, fewest: int = _FEWEST_ROWS, seats: int = BLOCK) -> Spread:
+    """For `repeats` reductions of a matrix to one row. Where it can, each of a block's seats takes `fewest` rows."""
+    work = undivided(rows, packs, seats, WARP)
+    if work.turns > _UNSPLIT * fewest:
+        turns = max(fewest, divide_up(work.turns, divide_up(BUSY_BLOCKS, work.column_tiles * repeats)))
+        work = replace(work, turns=turns, parts=divide_up(rows, turns * work.rows))
+    return work
+
+
+def undivided(rows: int, packs: int, seats: int, most_lanes: int) -> Spread:
+    """One block takes all the rows."""
+    column_tiles = divide_up(packs, min(seats, most_lanes))
+    lanes = divide_up(packs, column_tiles)
+    at_once = min(rows, seats // lanes)
+    return Spread(lanes, column_tiles, at_once, divide_up(rows, at_once), 1)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A launch leaves `each` rows of partial results for each tile of `grid`, or else for each sample."""
+
+    columns: int
+    each: int
+    grid: Grid | None
+
+
+class _Partial(NamedTuple):
+    accumulator: Accumulator
+    scratch: Scratch
+    results: Sequence[Tensor]
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Joins partial results. Its thread for a channel goes on to the maps of `follower`, such as a norm's scale."""
+
+    parts: Parts
+    rows: int  # of partial results for one result, in a full batch
+    partials: tuple[_Partial, ...]
+    follower: Kernel | None = None
+    precision: Precision | None = None  # with none, it loads one number at a time
+
+    @property
+    def size(self) -> int:
+        return sum(partial.scratch.size for partial in self.partials)
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [tensor for partial in self.partials for tensor in partial.results]
+
+    def call(self, whole_block: int = 0) -> Call:
+        """With the size of a `whole_block`, as few blocks as can be do all the work."""
+        parts, signature, threads = self.parts, Signature(), whole_block or BLOCK
+        reductions = []
+        at_hand: dict[Expr, str] = {}
+        for accumulator, scratch, results in self.partials:
+            name = signature.namer.fresh(f"{results[0].role}_parts")
+            signature.add(f"const {accumulator.type}*", name, scratch)
+            reductions.append(_stored(signature, accumulator, name, results, "joined"))
+            at_hand |= {t: reductions[-1].name + m for t, m in zip(results, accumulator.results, strict=False)}
+        epilogue, width = None, 1
+        if self.precision and self.follower:
+            epilogue, _ = plan_maps(self.follower, at_hand, signature, self.precision)
+        elif self.precision and parts.columns >= _MANY_COLUMNS and not whole_block:
+            width = pack_width(parts.columns, self.precision) if all(r.type == "Sum" for r in reductions) else 1
+        packs = parts.columns // width
+        readers = 1 if whole_block else min(2 * WARP, power_of_two(divide_up(self.rows, _MERGED_ROWS)))
+        lanes = min(threads // readers, power_of_two(packs), threads if packs >= _MANY_COLUMNS else 2 * WARP)
+        lanes = lanes if whole_block or packs >= _MANY_COLUMNS else min(lanes, WARP)
+        tiles = divide_up(packs, lanes)
+        values = {"merge": self, "lanes": lanes, "width": width, "reductions": reductions, "epilogue": epilogue}
+        values["at_once"] = min(_MERGED_ROWS, divide_up(self.rows * lanes, threads))
+        values["parts"] = tiles_text(parts.grid, parts.each) if parts.grid else parts.each
+        grid = Grid(0, 1, copies=tiles) if parts.grid else Grid(1, 0, copies=tiles)
+        return Call("merge", values, signature.parameters(), grid, threads, light=True, any_threads=lanes <= WARP)
+
+
+class Reducer:
+    """Takes a launch's reductions to their tensors: at once or, with `parts`, through a merge."""
+
+    def __init__(self, signature: Signature, batch: int, parts: Parts | None = None) -> None:
+        self._signature = signature
+        self._batch = batch
+        self._parts = parts
+        self._partials: list[_Partial] = []
+
+    def gather(self, kind: str, term: str, results: Sequence[Tensor]) -> Gathered:
+        accumulator, parts = ACCUMULATORS[kind], self._parts
+        if parts is None:
+            return _stored(self._signature, accumulator, term, results, "own")
+        rows = parts.each * (parts.grid.tiles(self._batch) if parts.grid else self._batch)
+        scratch = Scratch(f"{tensor_name(results[0])}_parts", rows * parts.columns * accumulator.size)
+        self._partials.append(_Partial(accumulator, scratch, results))
+        role = results[0].role
+        name = self._signature.namer.fresh(f"own_{role}")
+        pointer = self._signature.add(f"{accumulator.type}*", self._signature.namer.fresh(f"{role}_parts"), scratch)
+        return Gathered(accumulator.type, name, term, ((pointer, ""),))
+
+    def sums(self, result: Tensor) -> str:
+        """The address for a kernel that stores plain sums itself."""
+        ((pointer, member),) = self.gather("sum", "", [result]).stores
+        return pointer if member else f"&{pointer}->total"
+
+    def merge_calls(self) -> list[Call]:
+        parts = self._parts
+        if parts is None or not self._partials:
+            return []
+        rows = parts.each * (parts.grid.tiles(self._batch) if parts.grid else 1)
+        return [Merge(parts, rows, tuple(self._partials)).call()]
+
+
+def _stored(
+    signature: Signature, accumulator: Accumulator, term: str, results: Sequence[Tensor], whose: str
+) -> Gathered:
+    pointers = [signature.tensor("real*", tensor) for tensor in results]
+    name = signature.namer.fresh(f"{whose}_{results[0].role}")
+    return Gathered(accumulator.type, name, term, tuple(zip(pointers, accumulator.results, strict=False)))
+
+
+def split(grid: Grid, columns: int, batch: int) -> tuple[Grid, Parts | None]:
+    """For a reduction over the batch by the tiles of `grid`. A lone tile needs no merge, but must always run."""
+    if grid.tiles(batch) == 1:
+        return Grid(0, 1, copies=grid.copies), None
+    return grid, Parts(columns, 1, grid)
+
+
+def by_sample(columns: int) -> Parts:
+    """For a reduction over the batch in a chain, whose blocks each leave one row."""
+    return Parts(columns, 1, Grid(1, 0))

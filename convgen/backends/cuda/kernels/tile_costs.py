@@ -1,0 +1,105 @@
+"""Estimates of a tiled product's time, in cycles. They come from an H100's published rates, and only rank plans."""
+
+from dataclasses import dataclass
+
+from convgen.backends.cuda.kernels.plan import LAUNCH_CYCLES, MULTIPROCESSORS, WARP, CudaOptions, batch_total, divide_up
+from convgen.backends.cuda.kernels.tiles import BFLOAT16, FLOAT32, Side, Tile, resident
+from convgen.graph.tensor import Tensor
+
+_A100_MULTIPROCESSORS = 108
+
+# What one multiprocessor does in a cycle.
+_PRODUCTS = {"float64": 64, "tf32": 640, "bfloat16": 1280}  # mma.sync reaches 63% of the peak
+_INSTRUCTIONS = 4  # each for a warp
+_SHARED_BYTES = 128
+_CACHE_BYTES = 28  # from the L2 cache, while all the others read too
+_MEMORY_BYTES = 12
+
+_LOAD_CYCLES = 700  # the wait for global memory
+_ROUND_CYCLES = 60  # a barrier, and the first read after it
+_ROUNDING_CYCLES = 500  # for the weights, which are rounded on the side of another launch
+_OVERLAP = 0.75  # how much of the lesser demands on a multiprocessor hides behind the greatest
+
+# Instructions, as counted in the disassembly.
+_PER_ROUND = 45
+_PER_COPY = 4
+_PER_RIBBON_COPY = 24  # more, since both sides find their pixels afresh
+_PER_BLOCK = 200
+_PER_RESULT = 6
+
+
+def multiprocessors(options: CudaOptions) -> int:
+    """One block too many for a wave doubles its time, so an A100 is not given the nominal number."""
+    return _A100_MULTIPROCESSORS if options.architecture == 80 else MULTIPROCESSORS
+
+
+@dataclass(frozen=True)
+class Work:
+    """A launch of `blocks` tiles, each `depth` deep. Only the share `filled` of their results exist."""
+
+    tile: Tile
+    left: Side
+    right: Side
+    blocks: int
+    depth: int
+    filled: float
+
+    def cycles(self, options: CudaOptions) -> float:
+        """Blocks on one multiprocessor share its rates, but wait side by side. The fullest one sets the time."""
+        tile = self.tile
+        rounds = divide_up(self.depth, tile.depth)
+        results = tile.rows * tile.columns * self.filled
+        finishing = max(
+            (_PER_BLOCK * tile.threads + (_PER_RESULT + tile.slices) * results) / WARP / _INSTRUCTIONS,
+            results * tile.unit.sum_size / _CACHE_BYTES,
+        )
+        each_round, instructions = self._round()
+        busy = rounds * each_round + finishing
+        # A lone warp issues an instruction in about every other cycle.
+        lone_round = max(each_round, 2 * instructions / (tile.threads // WARP), _LOAD_CYCLES / (tile.stages - 1))
+        first_strip = tile.strip.length * tile.depth * tile.unit.factor_size / _CACHE_BYTES if tile.strip else 0
+        alone = first_strip + 2 * _LOAD_CYCLES + rounds * (lone_round + _ROUND_CYCLES) + 2 * finishing
+        share = divide_up(self.blocks, multiprocessors(options))
+        at_once = min(resident(tile, self.left, self.right), options.shared_bytes // tile.footprint)
+        return _together(share * busy, divide_up(share, at_once) * alone)
+
+    def _round(self) -> tuple[float, float]:
+        """The cycles for which one stage keeps a multiprocessor busy, and its instructions."""
+        tile, unit = self.tile, self.tile.unit
+        products = tile.rows * tile.columns * tile.depth
+        factors_read = products // tile.warp_columns + products // tile.warp_rows
+        sides = (self.left, tile.left_copied), (self.right, tile.columns * tile.depth)
+        copies = sum(factors / side.run for side, factors in sides) / WARP
+        stored = sum(factors for _, factors in sides) * unit.factor_size
+        fetched = sum(factors / side.reuse for side, factors in sides) * unit.factor_size
+        reads = factors_read * unit.factor_size / (16 * WARP)
+        if unit.is_exact:
+            arithmetic, reads = products / WARP, reads * 6  # 4 or 8 lanes read each factor
+        else:
+            arithmetic = products * unit.factor_size / (16 * 8 * 32) + (0 if unit is BFLOAT16 else factors_read / WARP)
+        instructions = arithmetic + reads + _PER_COPY * copies + _PER_ROUND * tile.threads / WARP
+        instructions += _PER_RIBBON_COPY * tile.left_copied / self.left.run / WARP if tile.ribbon else 0
+        # What is found in the L1 cache crosses the same bus as shared memory does, once each way.
+        shared = (factors_read * unit.factor_size + 2 * stored - fetched) / _SHARED_BYTES + copies
+        multiplying = 0 if unit is FLOAT32 else products / _PRODUCTS[unit.name]  # its only limit is the instructions
+        demands = multiplying, instructions / _INSTRUCTIONS, shared, fetched / _CACHE_BYTES
+        return _together(*sorted(demands)[-2:]), instructions
+
+
+def _together(first: float, second: float) -> float:
+    return max(first, second) + (1 - _OVERLAP) * min(first, second)
+
+
+def rounding_cycles(tile: Tile, batch: int, *tensors: Tensor) -> float:
+    """The kernel that makes a tensor also stores its rounded copy, which in training serves two products."""
+    if tile.unit is not BFLOAT16:
+        return 0
+    elements = sum(batch_total(tensor.shape, tensor.shape.size, batch) for tensor in tensors)
+    return _ROUNDING_CYCLES + elements * tile.unit.factor_size / (_MEMORY_BYTES * MULTIPROCESSORS) / 2
+
+
+def merge_cycles(tile: Tile, parts: int, size: int) -> float:
+    """For the launch that adds up the parts of a split sum."""
+    if parts == 1:
+        return 0
+    return LAUNCH_CYCLES + parts * size * tile.unit.sum_size / (_MEMORY_BYTES * MULTIPROCESSORS)

@@ -1,0 +1,1 @@
+"""Packs kernels into launches, and places their buffers."""

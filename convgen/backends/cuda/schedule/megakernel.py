@@ -1,0 +1,202 @@
+"""One launch in which each block carries a sample through many kernels, with its tensors in shared memory."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from convgen.backends.common.arena import place
+from convgen.backends.common.names import Namer, tensor_name
+from convgen.backends.cuda.kernels.plan import (
+    CHAIN_THREADS,
+    SAMPLES,
+    Buffer,
+    Call,
+    CudaOptions,
+    Job,
+    Parameter,
+    Scratch,
+    pack_width,
+)
+from convgen.backends.cuda.kernels.tiles import Rounded
+from convgen.graph.state import aligned
+from convgen.graph.tensor import Tensor
+from convgen.runtime.cuda.module import Argument, Grid
+
+_STATIC_BYTES = 44 * 1024  # the most that the merges of a chain's threads can need
+_UNROLLED_MAPS = 4
+_MOST_HELD_BYTES = 128 * 1024  # the rest of the cache is for the weights
+
+
+@dataclass(frozen=True)
+class Stage:
+    job: Job
+    blocks: int  # that it would take on its own, and that this one block works through in turn
+    unrolled: int
+    arguments: list[str]
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Between shared and global memory."""
+
+    destination: str
+    source: str
+    size: int
+    width: int
+
+
+@dataclass
+class Interval:
+    """What goes on between two barriers."""
+
+    jobs: list[Job] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+    exports: list[Copy] = field(default_factory=list)
+    awaits_weights: bool = False  # at its end
+
+
+def held_room(options: CudaOptions) -> int:
+    """In elements."""
+    return min(_MOST_HELD_BYTES, options.shared_bytes - _STATIC_BYTES) // options.real_bytes
+
+
+def prelude_size(jobs: Sequence[Job]) -> int:
+    return sum(aligned(tensor.shape.size) for job in jobs for tensor in _results(job))
+
+
+def chain_call(prelude: list[Job], stages: list[Job], wanted: Container[Buffer], options: CudaOptions) -> Call:
+    """Every block works the `prelude` out for itself, and one more block stores it. Others read what is `wanted`."""
+    prelude = [Job(job.name, job.summary, job.prelude, needs=job.needs) for job in prelude if job.prelude]
+    opening, body = _intervals(prelude), _intervals(stages)
+    chain = _Chain(opening, body, wanted, options)
+    for interval, following in zip(body, [*body[1:], closing := Interval()], strict=True):
+        following.exports = chain.exports(interval.jobs)
+    for interval in (*opening, *body):
+        interval.stages = [chain.stage(job) for job in interval.jobs]
+    for interval, following in pairwise([*opening, *body]):
+        if any(parameter.buffer in chain.fetched for job in following.jobs for parameter in job.call.parameters):
+            interval.awaits_weights = True
+            break
+    values = {
+        "fetches": chain.fetches(stages[0]),
+        "opening": opening,
+        "prelude_exports": chain.exports(prelude),
+        "body": [*body, closing] if closing.exports else body,
+        "held": chain.held.values(),
+    }
+    parameters = chain.parameters()
+    shared_bytes = chain.held_size * options.real_bytes
+    grid = Grid(1, 1 if prelude else 0)
+    names = (*(parameter.name for parameter in parameters), *(name for name, _ in chain.held.values()))
+    return Call("chain", values, parameters, grid, CHAIN_THREADS, "", shared_bytes, resident=1, layer_names=names)
+
+
+def _results(job: Job) -> list[Tensor]:
+    return [p.buffer for p in job.call.parameters if p.is_written and isinstance(p.buffer, Tensor)]
+
+
+def _intervals(jobs: list[Job]) -> list[Interval]:
+    intervals: list[Interval] = []
+    for job in jobs:
+        if not intervals or any(p.buffer in _results(o) for o in intervals[-1].jobs for p in job.call.parameters):
+            intervals.append(Interval())
+        intervals[-1].jobs.append(job)
+    return intervals
+
+
+def _weights(intervals: list[Interval], made: Container[Tensor]) -> list[Tensor]:
+    """What all samples read after the first barrier, smallest first. Fetched early, it keeps no stage waiting."""
+    reads = [[p.buffer for job in interval.jobs for p in job.call.parameters] for interval in intervals]
+    later = dict.fromkeys(buffer for buffers in reads[1:] for buffer in buffers if buffer not in reads[0])
+    tensors = [buffer for buffer in later if isinstance(buffer, Tensor) and buffer not in made]
+    # A lone number may lie anywhere in the state, and a copy takes 16 aligned bytes.
+    return sorted((t for t in tensors if not t.shape.batched and t.shape.size > 1), key=lambda t: t.shape.size)
+
+
+class _Chain:
+    """Settles where each of the stages' buffers lies, and what it is called."""
+
+    def __init__(
+        self, opening: list[Interval], body: list[Interval], wanted: Container[Buffer], options: CudaOptions
+    ) -> None:
+        self._wanted, self._precision = wanted, options.precision
+        self._namer = Namer(["feed", "samples", "sample", "block", "held"])
+        self._parameters: dict[Buffer, Parameter] = {}
+        common = [tensor for interval in opening for job in interval.jobs for tensor in _results(job)]
+        uses = [[p for job in interval.jobs for p in job.call.parameters] for interval in body]
+        made = [[tensor for job in interval.jobs for tensor in _results(job)] for interval in body]
+        read = {parameter.buffer for parameters in uses for parameter in parameters if not parameter.is_written}
+        # A tensor is exported in the interval after its making, and what all samples share is kept throughout.
+        moments: list[list[Buffer]] = [
+            [*common, *earlier, *(parameter.buffer for parameter in parameters)]
+            for earlier, parameters in zip([[], *made], [*uses, []], strict=True)
+        ]
+        own = sorted((tensor for tensors in made for tensor in tensors if tensor in read), key=lambda t: t.shape.size)
+        while True:
+            sizes: dict[Buffer, int] = {tensor: tensor.shape.size for tensor in (*common, *own)}
+            offsets, self.held_size = place(moments, sizes)
+            if self.held_size <= held_room(options):
+                break
+            own.pop()  # the largest stays in global memory
+        self.fetched = []
+        for tensor in _weights([*opening, *body], common):
+            if self.held_size + aligned(tensor.shape.size) <= held_room(options):
+                self.fetched.append(tensor)
+                offsets[tensor] = self.held_size
+                self.held_size += aligned(tensor.shape.size)
+        self.held: dict[Buffer, tuple[str, int]] = {
+            tensor: (self._namer.fresh(tensor_name(tensor)), offsets[tensor])
+            for tensor in sorted((*common, *own, *self.fetched), key=lambda tensor: tensor.serial)
+        }
+
+    def stage(self, job: Job) -> Stage:
+        arguments = []
+        for parameter in job.call.parameters:
+            if parameter.buffer in self.held:
+                arguments.append(self.held[parameter.buffer][0])
+            elif parameter.buffer == SAMPLES:
+                arguments.append("1" if job.carried else "samples")
+            else:
+                arguments.append(self._in_global(parameter, job))
+        return Stage(job, job.call.grid.blocks(1), _UNROLLED_MAPS if job.call.template == "map" else 1, arguments)
+
+    def exports(self, jobs: list[Job]) -> list[Copy]:
+        return [
+            Copy(
+                self._in_global(Parameter("real*", "", tensor), job),
+                self.held[tensor][0],
+                tensor.shape.size,
+                pack_width(tensor.shape.size, self._precision),
+            )
+            for job in jobs
+            for tensor in _results(job)
+            if tensor in self.held and tensor in self._wanted
+        ]
+
+    def fetches(self, job: Job) -> list[Copy]:
+        return [
+            Copy(self.held[tensor][0], self._in_global(Parameter("const real*", "", tensor), job), tensor.shape.size, 1)
+            for tensor in self.fetched
+        ]
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        ordered = sorted(self._parameters.values(), key=lambda parameter: not parameter.is_written)
+        return (*ordered, Parameter("int", "samples", SAMPLES))
+
+    def _in_global(self, parameter: Parameter, job: Job) -> str:
+        """The sample's share of a buffer. Stages come in order, so a buffer's writer gives it its type."""
+        buffer = parameter.buffer
+        if buffer not in self._parameters:
+            name = parameter.buffer_name
+            if not isinstance(buffer, Argument):
+                name = self._namer.fresh(f"global_{name}" if buffer in self.held else name)
+            self._parameters[buffer] = Parameter(parameter.type, name, buffer)
+        name = self._parameters[buffer].name
+        buffer = buffer.tensor if isinstance(buffer, Rounded) else buffer
+        if isinstance(buffer, Tensor) and buffer.shape.batched:
+            stride = buffer.shape.size
+        elif isinstance(buffer, Scratch) and job.carried:
+            stride = job.carried.channels
+        else:
+            return name
+        return f"{name} + sample" + (f" * {stride}" if stride > 1 else "")

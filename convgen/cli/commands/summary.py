@@ -1,0 +1,22 @@
+"""show each layer's shape, parameters and cost, and likely mistakes"""
+
+import atexit
+import gc
+from argparse import ArgumentParser, Namespace
+
+from convgen.cli.commands.options import add_model, learner_of
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model(parser)
+
+
+def run(options: Namespace) -> None:
+    from convgen import pipeline
+    from convgen.report.summary import summary_lines
+
+    learner = learner_of(options)
+    recipe = learner.recipe(learner.task())
+    for line in summary_lines(learner.definition, lambda: pipeline.memory(recipe, learner.likely_target)):
+        print(line)
+    atexit.register(gc.freeze)  # collecting at exit would take a tenth of the command's time

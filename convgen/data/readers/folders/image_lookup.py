@@ -1,0 +1,153 @@
+"""Finds the images that a table names."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from convgen.data.globs import Globs
+from convgen.data.listing import Folder, is_image, stem_of
+from convgen.data.names import Part, part_of, tidy, words
+from convgen.data.readers.images.faults import BadImages
+from convgen.data.readers.tables.ids import part_column
+from convgen.data.readers.tables.table import Table
+from convgen.data.roles import image_folders, role_of
+
+_CHOSEN = ContextVar[Sequence[str] | None]("chosen images", default=None)
+
+
+@contextmanager
+def among(paths: Sequence[str]) -> Iterator[None]:
+    """Meanwhile, a table's inputs are found among these images alone, wherever the table lies."""
+    token = _CHOSEN.set(paths)
+    try:
+        yield
+    finally:
+        _CHOSEN.reset(token)
+
+
+def images_named_in(table: Table, column: int, *, targets: bool = False, prefer_train: bool = False) -> list[str]:
+    """A name leads from the table's folder. If it leads nowhere, it may lack its folders or its extension.
+
+    `prefer_train` is for a schema of version 1, whose run took the image under `train` where several fitted.
+    """
+    (texts, places), search = table.texts(column), _Search(table.path, targets)
+    names = [text.replace("\\", "/") for text in texts]
+    parts: list[Part | None] = [None]
+    if (at := part_column(table)) is not None and not prefer_train:
+        cells, part_places = table.texts(at)
+        parts = [*map(part_of, cells)]
+        places = places.astype(np.int64) * len(parts) + part_places
+    keys, rows, places = np.unique(places, return_index=True, return_inverse=True)
+    asked = [divmod(key, len(parts)) for key in keys.tolist()]
+    found = [search.matches(names[name], parts[part]) for name, part in asked]
+    if any(len(each) > 1 for each in found):
+        found = [search.of_part(each, "train") for each in found] if prefer_train else search.in_one_place(found)
+    faults = list[str]()
+    for (name, _), row, paths in zip(asked, rows, found, strict=True):
+        if len(paths) > 1:
+            line = Globs(paths[0].rpartition("/")[0], str(table.path)).line()
+            hint = f". Write the folder and the extension in the table, or choose a folder, as in `{line}`"
+            fault = f"{texts[name]!r} may be {paths[0]} or {paths[1]}"
+        elif not paths:
+            hint = f". If column {table.names[column]} does not name images, write `drop {table.written(column)}`"
+            fault = f"there is no image {texts[name]!r} {search.where}"
+        else:
+            continue
+        faults.append(f"{table.line_name(row)}: {fault}{'' if faults else hint}")
+    if faults:
+        raise BadImages(*faults)
+    return [found[at][0] for at in places.tolist()]
+
+
+class _Search:
+    def __init__(self, table: Path, targets: bool) -> None:
+        self._top, self._targets = f"{table.parent}/", targets
+        self._is_submission = "submission" in words(table.name)
+        self._part = "test" if self._is_submission else part_of(table.name)
+        self._chosen = None if targets else _CHOSEN.get()
+        self._indices: dict[tuple[str | None, Part | None], dict[str, list[str]]] = {}
+        self.where = "among those that `images=` names" if self._chosen else f"in or under {table.parent}"
+
+    def matches(self, text: str, part: Part | None) -> list[str]:
+        """`part` is the row's own."""
+        has_suffix = is_image(text)
+        if has_suffix and not self._chosen and os.path.isfile(path := os.path.join(self._top, text)):  # noqa: PTH113, PTH118
+            return [path]
+        folder, _, name = text.rpartition("/")
+        # Where the folder that is meant is there, a namesake in another is not the image.
+        meant = _key(folder.rpartition("/")[2])
+        index = self._index(meant if meant in self._by_name else None, part)
+        found = index.get(_key(name.rpartition(".")[0] if has_suffix else name), [])
+        if len(found) > 1:
+            found = _preferred(sorted(found), lambda path: f"/{text}".casefold() in tidy(path).casefold())
+            found = _preferred(found, lambda path: f"/{text}" in path)
+            found = self.of_part(found, part) if part else found
+        return found
+
+    def of_part(self, paths: list[str], part: Part) -> list[str]:
+        return _preferred(paths, lambda path: self._part_of(path.rpartition("/")[0]) == part)
+
+    def in_one_place(self, found: list[list[str]]) -> list[list[str]]:
+        """Keeps the images of the one part or folder that has all the table's names, if there is only one."""
+        folders = {path.rpartition("/")[0] for paths in found for path in paths}
+        places = {folder: self._part_of(folder) or folder for folder in folders}
+        by_row = [[places[path.rpartition("/")[0]] for path in paths] for paths in found]
+        counts = Counter(place for row in by_row for place in {*row})
+        if len(whole := [place for place, count in counts.items() if count == len(found)]) != 1:
+            return found
+        rows = zip(found, by_row, strict=True)
+        return [[path for path, place in zip(*row, strict=True) if place == whole[0]] for row in rows]
+
+    def _part_of(self, folder: str) -> Part | None:
+        return part_of(folder[len(self._top) :]) if folder.startswith(self._top) else None
+
+    def _index(self, name: str | None, part: Part | None) -> dict[str, list[str]]:
+        """The images in the folders of that name, or else in the likely ones, by their stems."""
+        key = name, None if name else part
+        if key not in self._indices:
+            index = self._indices[key] = defaultdict(list)
+            for folder in self._likely_folders(part) if name is None else self._by_name[name]:
+                for path in self._by_folder[folder]:
+                    index[_key(stem_of(path))].append(path)
+        return self._indices[key]
+
+    @cached_property
+    def _by_folder(self) -> dict[str, list[str]]:
+        if not self._chosen:
+            return {folder.path.rstrip("/"): folder.images for folder in image_folders(Folder(self._top))}
+        found = defaultdict(list)
+        for path in self._chosen:
+            found[path.rpartition("/")[0]].append(path)
+        return found
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for folder in self._by_folder:
+            found[_key(folder.rpartition("/")[2])].append(folder)
+        return found
+
+    def _likely_folders(self, row_part: Part | None) -> list[str]:
+        """train.csv means the images under `train`, and not their masks. A submission never means those."""
+        folders = [*self._by_folder]
+        if self._is_submission and not self._chosen:
+            folders = [folder for folder in folders if self._part_of(folder) != "train"]
+        if self._part and not row_part:
+            folders = _preferred(folders, lambda folder: self._part_of(folder) == self._part)
+        if self._chosen:
+            return folders
+        return _preferred(folders, lambda folder: (role_of(folder[len(self._top) :]) == "targets") == self._targets)
+
+
+def _preferred(paths: list[str], fits: Callable[[str], bool]) -> list[str]:
+    return [*filter(fits, paths)] or paths
+
+
+def _key(name: str) -> str:
+    return tidy(name).casefold()

@@ -1,0 +1,131 @@
+"""Tables that lie beside folders of images, and may hold their labels."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+from convgen.data.listing import Folder, is_image, stem_of
+from convgen.data.names import loosely, part_of, stems, tidy
+from convgen.data.needs import Needs
+from convgen.data.readers.folders.pairing import pair
+from convgen.data.readers.tables import samples as tables
+from convgen.data.readers.tables.ids import part_column
+from convgen.data.readers.tables.table import Table
+from convgen.errors import Error
+
+_LABEL_WORDS = {"label", "clas", "classe", "target", "category", "tag"}  # as `stems` leaves them
+
+
+@dataclass(frozen=True)
+class Naming:
+    """A table with a column that names images."""
+
+    table: Table
+    column: int
+    images: list[list[str]]  # for each row, those that fit
+
+    def other_columns(self) -> tuple[list[int], list[int]]:
+        """Those named like labels, and the rest."""
+        columns = [at for at in range(len(self.table.names)) if at != self.column]
+        named = [at for at in columns if stems(self.table.names[at]) & _LABEL_WORDS]
+        return named, [at for at in columns if at not in named]
+
+
+def _cells(table: Table, column: int) -> list[str]:
+    texts, places = table.texts(column)
+    return [texts[at] for at in places.tolist()]
+
+
+def _namings(folder: Folder, paths: Sequence[str], suffixes: tuple[str, ...]) -> Iterator[Naming]:
+    """The tables in or above `folder` that name half of the images, or more. Those of another part do not count."""
+    part = next(filter(None, map(part_of, folder.trail)), None)
+    near = [path for each in folder.lineage() for path in sorted(each.others) if path.lower().endswith(suffixes)]
+    files = [Path(path) for path in near if not part or part_of(stem_of(path)) in (None, part)]
+    files = [path for path in files if "submission" not in path.name.lower()]
+    index = defaultdict(list)
+    for path in paths if files else ():
+        *_, parent, _ = path.split("/")
+        for key in (tidy(stem_of(path)), tidy(f"{parent}/{stem_of(path)}")):
+            index[key].append(path)
+
+    def fitting(cell: str) -> list[str]:
+        name = tidy(cell.rpartition(".")[0] if is_image(cell) else cell).replace("\\", "/").split("/")
+        return index.get("/".join(name[-2:])) or index.get(name[-1], [])
+
+    for file in files:
+        with suppress(Error):  # a file that is no table labels nothing
+            table = Table(file)
+            columns = [at for at in range(len(table.names)) if any(map(fitting, table.sample(at)))]
+            if columns:
+                column = max(columns, key=lambda at: (is_image(table.sample(at)[0]), len({*table.sample(at)})))
+                texts, places = table.texts(column)
+                found = [*map(fitting, texts)]
+                if 2 * sum(map(len, found)) >= len(paths):
+                    yield Naming(table, column, [found[at] for at in places.tolist()])
+
+
+def adds_to_names(file: Path) -> bool:
+    """Whether a table has images and targets, and gives them parts or pairs them otherwise than their names do."""
+    table = Table(file)
+    columns = [at for at in range(len(table.names)) if any(map(is_image, table.sample(at)))]
+    if len(columns) < 2:
+        return False
+    images, targets = (_cells(table, at) for at in columns[:2])
+    names = [{cell: stem_of(cell.replace("\\", "/")) for cell in side} for side in (images, targets)]
+    by_name = pair(names[0], names[1]).targets
+    has_parts = bool(part_of(file.name)) or part_column(table) is not None
+    return has_parts or by_name != dict(zip(images, targets, strict=True))
+
+
+def rival_table(folder: Folder, classes: Mapping[str, Sequence[str]], needs: Needs) -> Path | None:
+    """One that names the images of these class folders, and gives them other labels."""
+    class_of = {path: name for name, paths in classes.items() for path in paths}
+    for naming in _namings(folder, [*class_of], tables.SUFFIXES):
+        named, others = naming.other_columns()
+        columns = named or [at for at in others if len(naming.table.texts(at)[0]) <= max(needs.classes, len(classes))]
+        is_list_of_classes = len(naming.images) == len(classes) < len(class_of)
+        if not named and needs.wants != "classes" and len(others) == prod(needs.output_shape):  # one for each output
+            agrees = len(others) == 1 and _agrees(naming, others[0], class_of)
+        else:
+            agrees = not columns or any(_agrees(naming, at, class_of) for at in columns)
+        if not agrees and not is_list_of_classes:
+            return naming.table.path
+    return None
+
+
+def _agrees(naming: Naming, column: int, class_of: Mapping[str, str]) -> bool:
+    """Whether each label stands for one folder: its own, if it is a folder's name."""
+    folders = {loosely(name) for name in {*class_of.values()}}
+    rows = [
+        (loosely(cell), paths) for cell, paths in zip(_cells(naming.table, column), naming.images, strict=True) if paths
+    ]
+    if {label for label, _ in rows} <= folders:
+        return all(any(loosely(class_of[path]) == label for path in paths) for label, paths in rows)
+    links = {(label, class_of[path]) for label, paths in rows for path in paths}
+    return len(links) == len({label for label, _ in links}) == len({name for _, name in links})
+
+
+def classes_by_table(folder: Folder, paths: Sequence[str], known: Sequence[str]) -> tuple[dict[str, list[str]], str]:
+    """For a part with no class folders: its images by class, and the table that names their `known` classes."""
+    names = {loosely(name).lstrip("0"): name for name in known}
+    for naming in _namings(folder, paths, (*tables.SUFFIXES, ".txt")):
+        table = naming.table
+        named, others = (
+            [at for at in columns if any(loosely(text).lstrip("0") in names for text in table.texts(at)[0] if text)]
+            for columns in naming.other_columns()
+        )
+        others = [at for at in others if all(loosely(text).lstrip("0") in names for text in table.texts(at)[0])]
+        if not (columns := named or others) or len(table.texts(columns[0])[0]) == 1 < len(naming.images):
+            continue  # one value throughout is a placeholder
+        if len(columns) > 1:
+            raise Error(f"several columns of {table.path} may hold the classes. Name one `label` in its header")
+        classes: dict[str, list[str]] = defaultdict(list)
+        for row, (cell, fitting) in enumerate(zip(_cells(naming.table, columns[0]), naming.images, strict=True)):
+            if len(fitting) != 1:
+                raise Error(f"{table.line_name(row)}: {len(fitting)} images under {folder} fit this row, and not one")
+            classes[names.get(loosely(cell).lstrip("0"), cell)] += fitting
+        return classes, str(table.path)
+    return {}, ""

@@ -1,0 +1,202 @@
+"""Finds images and their masks or target images, in folders side by side or in the same ones."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+from convgen.data.dataset import Split
+from convgen.data.globs import Globs, matches, pattern_for
+from convgen.data.listing import Folder, stem_of
+from convgen.data.names import Part, Parts, listed, part_of, shared_ending, stems
+from convgen.data.needs import Needs, Unlabelled
+from convgen.data.readers.folders.doubts import ambiguous, is_legacy
+from convgen.data.readers.folders.lists import Listed, listed_parts
+from convgen.data.readers.folders.pairing import Pairing, check, pair, paired_split
+from convgen.data.readers.folders.series import Series, series_in, series_of
+from convgen.data.roles import (
+    ANNOTATION_WORDS,
+    NEWER_MASK_WORDS,
+    PREVIEW_WORDS,
+    TARGET_WORDS,
+    Role,
+    image_folders,
+    part_name,
+    role_of,
+    spaced,
+)
+
+_OTHER_VIEWS = {"object", "instance", "color", "colour", "vis", "edge"}  # of the same annotation as the class masks
+_PHOTO_SUFFIXES = (".jpg", ".jpeg")
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What may be one part's inputs and targets."""
+
+    inputs: list[Series]
+    targets: list[Series]
+    pairing: Pairing  # of the first of each
+    part_names: Sequence[str] = ()  # of its folders
+
+
+def find_pairs(top: Folder, needs: Needs) -> Parts:
+    if len(needs.output_shape) != 3 or not needs.gives_map:
+        return {}
+    by_part = defaultdict(list)
+    for folder in image_folders(top):
+        by_part[part_of(part_name(folder))].append(folder)
+    loose = by_part.pop(None, [])
+    partless = series_in(loose)
+    series = {part: series_in(by_part[part]) for part in get_args(Part) if part in by_part}
+    if "train" not in series:
+        series = {"train": partless} | series
+    elif len(series) == 1 and _candidates(partless, needs):  # `train` is one folder among others, such as `bus`
+        series = {"train": series_in(image_folders(top))}
+    found: dict[Part, Candidates] = {}
+    for part, own in series.items():
+        if not (each := _candidates(own, needs)):
+            each = _candidates(own + _spare_targets(loose, found), needs, named_targets_must_pair=True)
+        if each:
+            found[part] = replace(each, part_names=_part_names(by_part.get(part, []), each))
+    if not found or (needs.may_copy_input and "train" not in found):
+        return {}
+    if [*found] == ["train"] and not is_legacy(needs) and (parts := _by_lists(top, found, needs)):
+        return parts
+    return {part: partial(_read, top, found, part, needs) for part in series if series[part]}
+
+
+def _part_names(folders: list[Folder], found: Candidates) -> list[str]:
+    return sorted({part_name(each) for each in folders if not found.pairing.targets.keys().isdisjoint(each.images)})
+
+
+def _spare_targets(partless: list[Folder], found: dict[Part, Candidates]) -> list[Series]:
+    """One folder of masks may serve all parts, but each mask only one."""
+    taken = {path for each in found.values() for path in each.pairing.targets.values()}
+    places = ((folder, at) for folder in partless for at, name in enumerate(folder.trail) if role_of(name))
+    branches = [(folder.trail[at], at, folder) for folder, at in dict(places).items()]
+    spare = [
+        replace(each, names={path: name for path, name in each.names.items() if path not in taken})
+        for each in series_of(branches)
+        if each.role == "targets"
+    ]
+    return [each for each in spare if each.names]
+
+
+def _candidates(series: list[Series], needs: Needs, *, named_targets_must_pair: bool = False) -> Candidates | None:
+    """A series with no telling name is a candidate if it pairs with one that has such a name."""
+    series = [each for each in series if not stems(each.title) & PREVIEW_WORDS]
+    inputs, targets, unnamed = ([each for each in series if each.role == role] for role in (*get_args(Role), None))
+    if len(series) == 1 and not targets and (needs.wants != "values" or not needs.may_copy_input):
+        inputs, targets, unnamed = *_halves(series[0]), []
+    is_named = bool(inputs and targets) and not named_targets_must_pair
+    if not inputs:
+        inputs = [each for each in unnamed if any(_is_alike(each, other, needs) for other in targets)]
+        is_sure = not needs.may_copy_input or any(part_of(each.folder) for each in unnamed)
+        if not inputs and len(unnamed) == 1 and targets and is_sure and not named_targets_must_pair:
+            inputs, is_named = unnamed, True
+    elif targets or not needs.may_copy_input:
+        targets += [each for each in unnamed if _is_alike(inputs[0], each, needs)]
+    if is_legacy(needs):
+        inputs = [each for each in inputs if each.role or part_of(each.folder)] or inputs
+        older = [each for each in targets if stems(each.folder) & (TARGET_WORDS - NEWER_MASK_WORDS)]
+        targets = older if older or needs.schema.kind == "input" else targets
+    targets = [each for each in targets if not stems(each.title) & _OTHER_VIEWS] or targets
+    if not inputs or not targets:
+        return None
+    pairing = pair(inputs[0].names, targets[0].names)
+    return Candidates(inputs, targets, pairing) if pairing.targets or is_named else None
+
+
+def _halves(series: Series) -> tuple[list[Series], list[Series]]:
+    """Photos and masks with no telling word, where all have a twin: `a.jpg` and `a.png`, or `a.png` and `a_L.png`."""
+    ending = shared_ending([max(series.names.values(), key=len)])
+    tagged = {path for path, name in series.names.items() if ending and name.endswith(ending)}
+    lossless = {path for path in series.names if not path.lower().endswith(_PHOTO_SUFFIXES)}
+    for chosen, tag in ((lossless, ""), (tagged, ending)):
+        photos = {path: name for path, name in series.names.items() if path not in chosen}
+        masks = {path: name for path, name in series.names.items() if path in chosen}
+        if {name + tag for name in photos.values()} == {*masks.values()}:
+            return [replace(series, names=photos)], [replace(series, folder="masks", names=masks)]
+    return [], []
+
+
+def _is_alike(images: Series, targets: Series, needs: Needs) -> bool:
+    """An autoencoder's classes, such as `clean` and `dirty`, may share some names by chance."""
+    may_be_classes = needs.may_copy_input and not images.role and not stems(targets.title) & ANNOTATION_WORDS
+    count, sizes = len(pair(images.names, targets.names).targets), (len(images.names), len(targets.names))
+    return count == sizes[0] if may_be_classes else 2 * count >= min(sizes)
+
+
+def _by_lists(top: Folder, found: dict[Part, Candidates], needs: Needs) -> Parts:
+    candidates = found["train"]
+    if len(candidates.inputs + candidates.targets) > 2:
+        return {}
+    lists = listed_parts(top, candidates.pairing.targets, candidates.targets[0].title)
+
+    def read(part: Part, listing: Listed) -> Split:
+        check(candidates.pairing, candidates.targets[0], may_lack=True)
+        targets = {path: candidates.pairing.targets[path] for path in listing.checked()}
+        split = paired_split(Path(listing.file), targets, _target_name(candidates, needs), needs, [listing.file])
+        return replace(split, origin=f"the {part} images in {candidates.inputs[0]}")
+
+    return {part: partial(read, part, listing) for part, listing in lists.items()}
+
+
+def _read(top: Folder, found: dict[Part, Candidates], part: Part, needs: Needs) -> Split:
+    if not (candidates := found.get(part)):
+        raise Unlabelled(f"the {part} images in {top} have no masks or target images")
+    for role, rivals in (("inputs", candidates.inputs), ("targets", candidates.targets)):
+        if len(rivals) > 1:
+            reason = f"both {rivals[0]} and {rivals[1]} may hold the {role}"
+            raise ambiguous(reason, *_lines(found, part))
+    inputs, targets = candidates.inputs[0], candidates.targets[0]
+    if len(candidates.part_names) > 1:
+        raise ambiguous(
+            f"{top} has several folders for the {part} part: {listed(candidates.part_names)}",
+            *(_line_within(candidates, name, part) for name in candidates.part_names),
+        )
+    check(candidates.pairing, targets, may_lack=is_for_some(targets.title))
+    return paired_split(inputs.home, candidates.pairing.targets, _target_name(candidates, needs), needs)
+
+
+def is_for_some(title: str) -> bool:
+    """In Pascal VOC's layout the photos serve several tasks, and each task annotates only some."""
+    return "SegmentationClass" in title
+
+
+def _target_name(candidates: Candidates, needs: Needs) -> str:
+    """Its words tell masks from pictures."""
+    targets = candidates.targets[0]
+    return targets.title if is_legacy(needs) else f"{targets.title} {stem_of(min(targets.names))}"
+
+
+def _lines(found: dict[Part, Candidates], part: Part) -> Iterator[str]:
+    """One for each choice. It covers the other parts too, where patterns can say so."""
+    for inputs in found[part].inputs:
+        for targets in found[part].targets:
+            patterns = [_pattern_for_all(each, found) for each in (inputs, targets)]
+            if patterns[0] and patterns[1]:
+                yield Globs(patterns[0], patterns[1]).line()
+            else:
+                yield Globs(*(pattern_for([*each.names], each.tag) for each in (inputs, targets))).line(_setting(part))
+
+
+def _pattern_for_all(series: Series, found: dict[Part, Candidates]) -> str | None:
+    alike = [each for part in found.values() for each in part.inputs + part.targets if each.kind == series.kind]
+    paths = sorted({path for each in alike for path in each.names})
+    pattern = pattern_for(paths, series.tag)
+    return pattern if len(alike) >= len(found) and [each.path for each in matches(pattern)] == paths else None
+
+
+def _line_within(candidates: Candidates, folder: str, part: Part) -> str:
+    images = [path for path in candidates.pairing.targets if f"/{folder}/" in spaced(path)]
+    targets = [candidates.pairing.targets[path] for path in images]
+    patterns = pattern_for(images, candidates.inputs[0].tag), pattern_for(targets, candidates.targets[0].tag)
+    return Globs(*patterns).line(_setting(part))
+
+
+def _setting(part: Part) -> str:
+    return "data" if part == "train" else "validation"

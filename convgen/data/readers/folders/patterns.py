@@ -1,0 +1,149 @@
+"""Reads the data that `images=` and `targets=` name."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+from convgen.data.dataset import Split
+from convgen.data.globs import Globs, Match, matches
+from convgen.data.listing import Folder, common_folder, stem_of
+from convgen.data.names import Part, Parts, in_order, loosely, part_of, stems
+from convgen.data.needs import Needs, Unlabelled, sizes
+from convgen.data.readers.folders.classes import class_split, given_classes, sample_folders, samples_under
+from convgen.data.readers.folders.image_lookup import among
+from convgen.data.readers.folders.pairing import Pairing, check, pair, paired_split
+from convgen.data.readers.folders.pairs import is_for_some
+from convgen.data.readers.folders.series import by_tag
+from convgen.data.readers.images.samples import image_split
+from convgen.data.readers.tables import samples as tables
+from convgen.data.roles import COMPANION_WORDS, part_name, spaced
+from convgen.data.schema import Schema
+from convgen.errors import Error
+
+
+def find_matching(globs: Globs, needs: Needs) -> Parts:
+    images = _matched(globs.images)
+    if not globs.targets:
+        return _alone(globs, images, needs)
+    if tables.is_table(table := Path(globs.targets)):
+        if not table.is_file():
+            raise Error(f"there is no table {table}")
+        return {part: partial(_among, images, read) for part, read in tables.find(table, needs).items()}
+    if len(needs.output_shape) != 3 or not needs.gives_map:
+        raise Error(
+            f"`targets=` names images, but the model's output is {sizes(needs.output_shape)} and no map. "
+            "Leave it out to take the classes from the images' folders, or let it name a table"
+        )
+    return _with_targets(globs, images, _matched(globs.targets), needs)
+
+
+def _matched(pattern: str) -> list[Match]:
+    if not (found := matches(pattern)):
+        raise Error(f"no image fits {pattern}. `*` stands for one name, and `**` for any folders")
+    return found
+
+
+def _among(images: list[Match], read: Callable[[], Split]) -> Split:
+    with among([each.path for each in images]):
+        return read()
+
+
+def _alone(globs: Globs, images: list[Match], needs: Needs) -> Parts:
+    """The class is the last folder that a `*` matched, or else the parent. A level of parts only holds no classes."""
+    by_folder = defaultdict(list)
+    for match in images:
+        by_folder[match.folder].append(match)
+    levels = {at for folder in by_folder for at, name in enumerate(folder.trail) if not part_of(name)}
+    parts: dict[Part, dict[Folder | None, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for folder, group in by_folder.items():
+        depth = len(folder.trail)
+        place = next((at for at in (*group[0].starred[::-1], depth - 1) if at in levels), None)
+        owner = None if place is None else [*folder.lineage()][depth - 1 - place]
+        name = part_name(folder)
+        parts[(None if owner and owner.name == name else part_of(name)) or "train"][owner] += [
+            each.path for each in group
+        ]
+    return {part: partial(_read_alone, globs, groups, needs) for part, groups in parts.items()}
+
+
+def _read_alone(globs: Globs, groups: dict[Folder | None, list[str]], needs: Needs) -> Split:
+    paths = sorted(path for group in groups.values() for path in group)
+    home, given = common_folder(paths), given_classes(needs)
+    if needs.may_copy_input and (needs.gives_map or None in groups):
+        return image_split(home, paths, None, Schema("input"), needs)
+    if needs.gives_map:
+        raise Unlabelled(f"the model gives a map of {sizes(needs.output_shape)}. Name the masks with `targets=`")
+    classes: dict[str, list[str]] = defaultdict(list)
+    kept = {
+        each for parent in {each.parent for each in groups if each} if parent for each in sample_folders(parent, needs)
+    }
+    for folder, group in groups.items():
+        if folder and folder in kept:  # a wildcard also matches results, thumbnails and masks
+            classes[folder.name] += {*group} & {*samples_under(folder, needs)} or group
+    if not classes and loosely(home.name) in given:
+        classes[home.name] = paths
+    if not classes:
+        raise Unlabelled(
+            f"the images of {globs.images} have no labels. Let a wildcard match a folder for each class, as in "
+            '"photos/*/*.jpg", or name a table with `targets=`'
+        )
+    return class_split(home, {name: sorted(classes[name]) for name in in_order(classes)}, needs)
+
+
+def _with_targets(globs: Globs, images: list[Match], targets: list[Match], needs: Needs) -> Parts:
+    """A file that fits both patterns belongs to the narrower one: `*_mask.png` and not `*.png`."""
+    if len(targets) < len(images):
+        tagged = by_tag([each.path for each in images])  # `*.png` also fits other masks, and previews
+        others = {path for tag, paths in tagged.items() if stems(tag) & COMPANION_WORDS for path in paths}
+        images = _without(images, others | {each.path for each in targets})
+    elif len(images) < len(targets):
+        targets = _without(targets, {each.path for each in images})
+    image_parts, target_parts = _by_part(images), _by_part(targets)
+    image_parts["train"] += image_parts.pop(None, [])
+    pairings: dict[Part, Pairing] = {}
+    for part in get_args(Part):
+        if own := image_parts[part]:
+            twins = target_parts[part] + target_parts[None]
+            wild = (["/".join(each.wild) for each in side] for side in (own, twins))
+            pairings[part] = found = pair(_names(own), _names(twins), (next(wild), next(wild)))
+            target_parts[None] = _without(target_parts[None], {*found.targets.values()})
+
+    def read(part: Part) -> Split:
+        if part != "train" and not pairings[part].targets and not target_parts[part]:
+            raise Unlabelled(f"the {part} images of {globs.images} have no targets")
+        check(pairings[part], globs.targets, may_lack=is_for_some(str(globs.targets)))
+        name = " ".join(
+            [
+                *common_folder(each.path for each in targets).parts[-2:],
+                *targets[0].folder.trail,
+                stem_of(targets[0].path),
+            ]
+        )
+        return paired_split(common_folder(pairings[part].targets), pairings[part].targets, spaced(name), needs)
+
+    return {part: partial(read, part) for part in pairings}
+
+
+def _by_part(found: list[Match]) -> dict[Part | None, list[Match]]:
+    parts = {folder: part_of(part_name(folder)) for folder in {each.folder for each in found}}
+    groups = defaultdict(list)
+    for match in found:
+        groups[parts[match.folder]].append(match)
+    return groups
+
+
+def _without(found: list[Match], paths: set[str]) -> list[Match]:
+    return [each for each in found if each.path not in paths]
+
+
+def _names(found: list[Match]) -> dict[str, str]:
+    """Without the folders that the pattern spells out, and those of parts."""
+    levels = zip(*{each.folder.trail for each in found}, strict=False)
+    fixed = {at for at, names in enumerate(levels) if len({*names}) == 1}
+    starts = {
+        folders: "".join(f"{name}/" for at, name in enumerate(folders) if at not in fixed and not part_of(name))
+        for folders in {each.folder.trail for each in found}
+    }
+    return {each.path: starts[each.folder.trail] + stem_of(each.path) for each in found}

@@ -1,0 +1,185 @@
+"""Many images: decoded on all cores, and only once."""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+from isal.isal_zlib import crc32
+
+from convgen.data.cache import Contents, Entry, cached, stamps_of
+from convgen.data.readers.images.faults import BadImages
+from convgen.data.readers.images.framing import Framing
+from convgen.data.readers.images.records import FACTS, TYPES, Images
+from convgen.data.readers.images.units import as_inputs
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+from convgen.util.cores import usable_cores
+from convgen.util.progress import bar
+
+_Chunk: TypeAlias = tuple[Sequence[str], Sequence[int] | None]  # paths and their turns
+
+_CHUNK_BYTES = 1 << 21  # of files or of pixels
+_CHUNK_FILES = 256
+# Small images keep threads waiting for the interpreter. So many of them repay a process's start.
+_FILES_FOR_A_PROCESS = 2500
+
+
+class _NeedsWiderType(Exception):
+    """A later image does not fit the type in which the first were stored. The argument is its place in `TYPES`."""
+
+
+def cached_images(source: Path, paths: Sequence[str], framing: Framing, turns: Array | None = None) -> Images:
+    """Decodes the files that are new or changed since the last call. `turns` are as for `read_images`."""
+    stamps = stamps_of(paths) if turns is None else np.column_stack([stamps_of(paths), turns])
+    framing, least_type = framing.for_decoding(), 0
+    while True:
+        try:
+            contents = partial(_contents, paths, turns, framing, stamps, least_type)
+            return _images_in(cached(source, (framing, turns is None, FACTS), stamps, contents))
+        except _NeedsWiderType as wider:
+            (least_type,) = wider.args
+
+
+def _images_in(entry: Entry) -> Images:
+    facts = entry["facts"].view(FACTS)
+    return Images(entry["pixels"], facts, entry["levels"][1:], checksum=int(entry["checksum"][0]))
+
+
+def _contents(
+    paths: Sequence[str], turns: Array | None, framing: Framing, stamps: Array, least_type: int, old: Entry | None
+) -> Contents:
+    places = _places(stamps, old["stamps"]) if old else np.full(len(paths), -1)
+    kept, step = _images_in(old) if old else None, _chunk_length(paths, framing)
+    starts = range(0, len(paths), step)
+    missing = [start + np.flatnonzero(places[start : start + step] < 0) for start in starts]
+    chunks = [
+        ([paths[at] for at in each.tolist()], None if turns is None else turns[each].tolist()) for each in missing
+    ]
+    facts, levels = list[Array](), [np.zeros((1, 2), np.int32)]  # the cache holds no empty arrays
+    checksum, faults = 0, list[str]()
+    with bar("reading images", len(paths), " images") as progress:
+        for start, images in zip(starts, _in_parallel(chunks, framing), strict=True):
+            own_places = places[start : start + step]
+            progress.update(len(own_places))
+            faults += images.faults.values()
+            if faults:
+                continue
+            if kept and own_places.max() >= 0:
+                new = zip(np.cumsum(own_places < 0) - 1, own_places, strict=True)
+                images = Images.joined([images.of_file(at) if place < 0 else kept.of_file(place) for at, place in new])
+            if (needed := int(images.facts["type"].max())) > least_type and facts:
+                raise _NeedsWiderType(needed)
+            least_type = max(least_type, needed)
+            pixels = np.ascontiguousarray(images.pixels, TYPES[least_type])
+            checksum = crc32(pixels.reshape(-1).data, checksum)
+            facts.append(images.facts)
+            levels.append(images.levels)
+            yield "pixels", pixels
+    if faults:
+        raise BadImages(*faults)
+    yield from (("facts", each.view(np.uint8)) for each in facts)
+    yield "levels", np.concatenate(levels)
+    yield "checksum", np.array([checksum])
+
+
+def _places(stamps: Array, old: Array) -> Array:
+    """Each row's number in `old`, or -1."""
+    rows, old_rows = (each.view(f"V{each[0].nbytes}")[:, 0] for each in (stamps, old))
+    order = np.argsort(old_rows)
+    nearest = order[np.searchsorted(old_rows, rows, sorter=order).clip(max=len(order) - 1)]
+    return np.where(old_rows[nearest] == rows, nearest, -1)
+
+
+def streamed_images(paths: Sequence[str], framing: Framing) -> Iterator[tuple[list[str], Array]]:
+    """Chunks of page names and the model's inputs, with no cache. Bad images are left out, and raised at the end."""
+    step = _chunk_length(paths, framing)
+    chunks: list[_Chunk] = [(paths[start : start + step], None) for start in range(0, len(paths), step)]
+    faults: list[str] = []
+    for (chunk, _), images in zip(chunks, _in_parallel(chunks, framing.for_decoding()), strict=True):
+        read = [path for number, path in enumerate(chunk) if number not in images.faults]
+        names: list[str] = [images.name(read, row) for row in range(len(images.facts))]
+        inputs, misfits = as_inputs(images, framing, names.__getitem__)
+        faults += [*images.faults.values(), *misfits.values()]
+        if good := [row for row in range(len(names)) if row not in misfits]:
+            yield [names[row] for row in good], inputs[good]
+    if faults:
+        raise BadImages(*faults)
+
+
+def _chunk_length(paths: Sequence[str], framing: Framing) -> int:
+    """Short enough for Ctrl-C, for memory, and to give every core work."""
+    file_bytes = stamps_of(paths[:: max(1, len(paths) // 16)])[:, 1].mean()
+    return int(np.clip(_CHUNK_BYTES // max(file_bytes, prod(framing.shape)), 1, _CHUNK_FILES))
+
+
+def _in_parallel(chunks: Sequence[_Chunk], framing: Framing) -> Iterator[Images]:
+    from convgen.data.readers.images.files import read_images
+
+    if sum(bool(paths) for paths, _ in chunks) <= 1:
+        yield from (read_images(paths, framing, turns) for paths, turns in chunks)
+        return
+    with _workers(sum(len(paths) for paths, _ in chunks)) as (pool, count):
+        waiting: deque[Future[Images]] = deque()
+        for paths, turns in chunks:
+            with _interrupts_blocked():
+                waiting.append(pool.submit(read_images, paths, framing, turns))
+            if len(waiting) > 2 * count:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+
+
+@contextmanager
+def _workers(files: int) -> Iterator[tuple[Executor, int]]:
+    from multiprocessing import current_process, resource_tracker
+
+    import loky  # type: ignore[import-untyped]
+
+    cores = usable_cores(physical=False)
+    processes = 0 if current_process().daemon else min(cores, files // _FILES_FOR_A_PROCESS)  # daemons may have none
+    if processes < 2:
+        threads = ThreadPoolExecutor(cores)
+        try:
+            yield threads, cores
+        finally:
+            threads.shutdown(cancel_futures=True)
+        return
+    resource_tracker.ensure_running()  # now, as its start would undo `_interrupts_blocked`
+    pool = loky.ProcessPoolExecutor(processes, initializer=_start_worker, initargs=(os.getpid(),))
+    try:
+        yield pool, processes
+    except BrokenExecutor as error:
+        raise Error("a process that was decoding images was killed, perhaps for lack of memory") from error
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """Ctrl-C is the parent's to handle. A worker that starts meanwhile is deaf to it from its first import on."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _start_worker(parent: int) -> None:
+    """A worker does not outlive a parent that is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,188 @@
+"""Single images: from a file to the model's shape, and from an output back to an image."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from convgen.data.readers.images.bands import Bands, stacked
+from convgen.data.readers.images.colours import default_palette
+from convgen.data.readers.images.faults import BadImages
+from convgen.data.readers.images.formats import pages_in
+from convgen.data.readers.images.framing import Framing
+from convgen.data.readers.images.mask_pixels import mask_values, target_facts
+from convgen.data.readers.images.page import MOST_BYTES, MOST_PIXELS, Page, memory_for, turned, turned_size
+from convgen.data.readers.images.records import FACTS, NO_LEVELS, TYPES, Facts, Images, NotIndices, PageName
+from convgen.data.readers.images.resizing import framed
+from convgen.data.readers.images.units import as_inputs
+from convgen.data.schema import Colour, Schema
+from convgen.runtime.engine import Array
+
+_SPARE_DETAIL = 2  # a JPEG may be decoded at only so many times its final size
+_HASHED_BYTES = 1 << 16  # at a time
+
+
+@contextmanager
+def opened(path: str) -> Iterator[IO[bytes]]:
+    """Whatever goes wrong with the image inside this block is an error that names it. Decoders raise all kinds."""
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123 (faster)
+            yield file
+    except NotIndices:
+        raise
+    except UnidentifiedImageError:
+        raise BadImages(f"{path} is damaged, or not an image of a known kind. Replace or remove it") from None
+    except Image.DecompressionBombError:
+        limit = f"{MOST_PIXELS // 10**6} megapixels, or {MOST_BYTES // 10**9} GB once decoded"
+        raise BadImages(f"{path} is too large: the limit is {limit}. Cut it into tiles") from None
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        raise BadImages(f"cannot read the image {path}: {cause}") from None
+
+
+def read_images(paths: Sequence[str], framing: Framing, turns: Sequence[int] | None = None) -> Images:
+    """Every page of each file. `turns` are EXIF orientations, for the files that have none of their own."""
+    pixels, facts, levels, faults = [np.empty((0, *framing.shape), np.uint8)], [], [NO_LEVELS], {}
+    for number, path in enumerate(paths):
+        try:
+            with opened(path) as file:
+                digest = _hash(file)
+                pages = _read_pages(file, framing, 1 if turns is None else turns[number])
+        except BadImages as error:
+            faults[number] = str(error)
+            continue
+        for page, (values, page_levels, page_facts) in enumerate(pages):
+            pixels.append(values[None])
+            levels.append(page_levels)
+            page_hash = xxh3_64_intdigest(digest.to_bytes(8), page) if page else digest
+            facts.append((*page_facts[:-4], len(page_levels), page, page_hash, TYPES.index(values.dtype)))
+    joined = np.empty((len(facts), *framing.shape), np.result_type(*{each.dtype for each in pixels}))
+    return Images(np.concatenate(pixels, out=joined), np.array(facts, FACTS), np.concatenate(levels), faults)
+
+
+def page_names(path: str, framing: Framing) -> list[str]:
+    """A name for each sample in a file. A bad file keeps its path, and reading it says what is wrong."""
+    try:
+        with opened(path) as file:
+            pages = _pages(file, framing)[: 1 if framing.version == 1 else None]
+    except BadImages:
+        return [path]
+    return [PageName.of(path, number, len(pages), page.size[::-1]) for number, page in enumerate(pages)]
+
+
+def band_count(path: str, framing: Framing) -> int:
+    with opened(path) as file:
+        return _pages(file, framing)[0].bands
+
+
+def read_image(name: str, framing: Framing) -> tuple[float, Array]:
+    """Its width over its height as a viewer shows it, and the model's input. One of several pages needs a PageName."""
+    path, page = (name.path, name.page) if isinstance(name, PageName) else (name, None)
+    with opened(path) as file:
+        (pixels, _, facts), *others = _read_pages(file, framing.for_decoding(), only=page)
+        if others:
+            raise ValueError(f"it has {len(others) + 1} pages, where one image is needed")
+    inputs, faults = as_inputs(Images(pixels[None], np.array([facts], FACTS), NO_LEVELS), framing, lambda _: name)
+    if faults:
+        raise BadImages(*faults.values())
+    return facts.width / facts.height, inputs[0]
+
+
+def image_size(name: str | Path) -> tuple[int, int]:
+    """The height and the width that a viewer shows."""
+    if isinstance(name, PageName):
+        return name.size
+    with opened(str(name)) as file:
+        return pages_in(file, 1)[0].size[::-1]
+
+
+def _hash(file: IO[bytes]) -> int:
+    digest = xxh3_64()
+    while block := file.read(_HASHED_BYTES):
+        digest.update(block)
+    return digest.intdigest()
+
+
+def _pages(file: IO[bytes], framing: Framing) -> list[Page]:
+    channels, how = framing.shape[0], framing.image.pages
+    least_side = 0 if framing.is_mask else _SPARE_DETAIL * max(framing.shape[1:])
+    if framing.version == 1:
+        how = "samples"
+    return stacked(pages_in(file, None if how else channels, least_side), channels, how)
+
+
+def _read_pages(
+    file: IO[bytes], framing: Framing, turn: int = 1, only: int | None = None
+) -> list[tuple[Array, Array, Facts]]:
+    """The pixels, levels and facts of each page, or of `only` that one."""
+    if framing.version == 1:
+        from convgen.data.readers.images.version1 import first_page
+
+        return [first_page(file, framing)]
+    pages, results = _pages(file, framing), []
+    for page in pages if only is None else [pages[only]]:
+        if turn != 1 and page.orientation == 1:
+            page = _turned_page(page, turn)
+        with memory_for(page.size, page.bands * page.band_bytes):
+            results.append(_read_page(page, framing))
+    return results
+
+
+def _turned_page(page: Page, turn: int) -> Page:
+    return replace(page, size=turned_size(page.size, turn), load=lambda: turned(page.load(), turn), orientation=turn)
+
+
+def _read_page(page: Page, framing: Framing) -> tuple[Array, Array, Facts]:
+    (width, height), (channels, rows, columns) = page.size, framing.shape
+    if len(framing.flat_shape) == 1 and not framing.image.shape and width != height and width * height == rows**2:
+        raise ValueError(f"its pixels fill the input as they are. If they should, write `image shape={height}x{width}`")
+    pixels = page.load()
+    is_float = isinstance(pixels, np.ndarray) and pixels.dtype.kind == "f"
+    facts = Facts(width, height, page.white, is_float, page.orientation, page.bands, is_lossy=page.is_lossy)
+    if framing.is_mask:
+        values, levels, facts = mask_values(pixels, page, facts, two_classes=framing.role == "two-class masks")
+        return framed(values[..., None], framing), levels, facts
+    if framing.role == "targets":
+        facts = target_facts(pixels, page, facts)
+    bands = Bands(page, channels, framing.image)
+    result = framed(pixels, framing, bands)
+    if bands.has_blended:
+        facts = facts._replace(is_blended=True)
+        (top, bottom), (left, right) = framing.placement(width, height)[2]
+        if result[:, top : rows - bottom, left : columns - right].min() >= (page.white or 1):  # drawn in white alone
+            on_black = framed(pixels, framing, Bands(page, channels, framing.image, background=0))
+            result = on_black if on_black.any() else result
+    if is_float and not np.isfinite(result).all():
+        raise ValueError("some of its pixels are NaN or infinite. Fill them in")
+    return result, NO_LEVELS, facts
+
+
+def as_bytes(values: Array, pixel_range: tuple[float, float]) -> Array:
+    """`pixel_range` has the values for black and for white."""
+    black, white = pixel_range
+    return np.asarray(np.rint(np.nan_to_num((values - black) / (white - black)).clip(0, 1) * 255), np.uint8)
+
+
+def as_image(array: Array, schema: Schema) -> Image.Image:
+    """Class numbers in rows and columns make a mask. With channels in front, pixels or targets make a picture."""
+    if array.ndim == 2:
+        return _mask(array, schema.palette)
+    is_unscaled = schema.pixel_range == Schema.pixel_range
+    limits = (0, schema.image.target_white or 255) if is_unscaled else schema.pixel_range
+    pixels = array if array.dtype in (np.uint8, np.uint16) else as_bytes(array, limits)
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1))
+
+
+def _mask(classes: Array, palette: tuple[Colour, ...]) -> Image.Image:
+    if classes.max() > 255:
+        return Image.fromarray(classes.astype(np.uint16))
+    image = Image.fromarray(classes.astype(np.uint8))
+    colours = default_palette()
+    colours[: len(palette)] = np.reshape(palette[:256], (-1, 3))
+    image.putpalette(colours.tobytes())
+    return image

@@ -1,0 +1,218 @@
+"""Finds the pages of an image file, with a decoder for each that keeps all its bits."""
+
+import re
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from convgen.data.readers.images.page import (
+    MOST_PIXELS,
+    Page,
+    Pixels,
+    as_array,
+    from_extra,
+    memory_for,
+    turned,
+    turned_size,
+    valid_orientation,
+)
+from convgen.runtime.engine import Array
+
+# Pillow warns of odd metadata and of large photos, and reads them well.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+# Pillow refuses twice its own limit, which is less than a phone's photo has, and only takes a global one.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS // 2)
+# malloc gives blocks of this size back at once. It would keep smaller ones, a large image's worth for each thread.
+Image.core.set_block_size(1 << 26)  # type: ignore[attr-defined]
+
+# Pillow knows more, but some of its readers start other programs.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_HEADER_BYTES = 1 << 16  # within which a file states its depth
+
+
+class _Decoder(NamedTuple):
+    """For an image whose numbers Pillow would cut or scale."""
+
+    decode: Callable[[], Array]
+    bands: int
+    white: int
+
+
+def pages_in(file: IO[bytes], channels: int | None, least_side: int = 0) -> list[Page]:
+    """`channels` is how many the model has. A JPEG may be decoded at a smaller size, down to `least_side`."""
+    start = _bytes_at(file, 0, 64)
+    file.seek(0)
+    if start.startswith(_TIFF_STARTS):
+        from convgen.data.readers.images.tiff import tiff_pages
+
+        return tiff_pages(file, channels)
+    if start[4:8] == b"ftyp" and b"avif" not in start and b"avis" not in start:
+        return _heif_pages(file)
+    return _pillow_pages(file, least_side)
+
+
+def open_with_pillow(file: IO[bytes]) -> Any:
+    return Image.open(file, formats=FORMATS)
+
+
+def orientation_of(image: Image.Image) -> int:
+    try:
+        return valid_orientation(image.getexif().get(ExifTags.Base.Orientation))
+    except Exception:  # a viewer shows the image in spite of damaged metadata
+        return 1
+
+
+def loaded(image: Image.Image) -> Pixels:
+    image.load()
+    return np.asarray(image)[..., None] if image.mode.startswith(("I", "F")) else image
+
+
+def _pillow_pages(file: IO[bytes], least_side: int) -> list[Page]:
+    image = open_with_pillow(file)
+    size, frames, is_grey = image.size, _frames(image), Image.getmodebase(image.mode) == "L"
+    decoder = _DECODERS[image.format](image, file) if image.format in _DECODERS else None
+    if decoder and len(frames) > 1:
+        raise ValueError("it has several frames of more than 8 bits. Save them as the pages of a TIFF")
+    if least_side and len(frames) == 1 and min(size) >= 2 * least_side:
+        image.draft(None, (least_side, least_side))
+    orientation = _png_orientation(image, file) if image.format == "PNG" else orientation_of(image)
+    if decoder:
+        bands, white = decoder.bands, decoder.white
+    elif image.mode.startswith(("I", "F")):
+        bands, white = 1, 0 if image.mode == "F" else 65535
+    else:
+        bands, white = (1 if is_grey else 3) + image.has_transparency_data, 255
+
+    def load(frame: int) -> Pixels:
+        if decoder:
+            return turned(decoder.decode().reshape(size[1], size[0], -1), orientation)
+        image.seek(frame)
+        pixels = loaded(image.copy() if len(frames) > 1 else image)
+        return turned(np.asarray(pixels, np.uint16) if white == 65535 else pixels, orientation)
+
+    return [
+        Page(
+            turned_size(size, orientation),
+            partial(load, frame),
+            bands,
+            1 if bands < 3 else 3,
+            white,
+            1 if white == 255 else 2,
+            None if bands % 2 else "straight",
+            orientation,
+            is_lossy=image.format in ("JPEG", "MPO"),
+        )
+        for frame in frames
+    ]
+
+
+def _frames(image: Any) -> list[int]:
+    """A camera's MPO file may hold further views, but mostly holds previews and gain maps."""
+    if image.format != "MPO":
+        return [*range(getattr(image, "n_frames", 1))]
+    kinds = [entry["Attribute"]["MPType"] for entry in image.mpinfo[0xB002]]
+    return [number for number, kind in enumerate(kinds) if not number or kind.startswith("Multi-Frame")]
+
+
+def _png_orientation(image: Any, file: IO[bytes]) -> int:
+    """Metadata may follow the pixels, and Pillow decodes them to get there. Few files have any."""
+    place = 8
+    while len(header := _bytes_at(file, place, 8)) == 8:
+        if header[4:] in (b"eXIf", b"iTXt", b"zTXt") or (header[4:] == b"tEXt" and file.read(3) in (b"Raw", b"XML")):
+            with memory_for(image.size):
+                return orientation_of(open_with_pillow(file))
+        place += 12 + int.from_bytes(header[:4])
+    return 1
+
+
+def _png_decoder(image: Any, file: IO[bytes]) -> _Decoder | None:
+    """Pillow keeps the high bytes of 16-bit colours. Told that they are little-endian, it keeps the low ones."""
+    mode = image.tile[0].args
+    if mode not in ("RGB;16B", "RGBA;16B", "LA;16B"):
+        return None
+
+    def bytes_as(raw_mode: str) -> Array:
+        again = open_with_pillow(file)
+        again.tile = [tile._replace(args=raw_mode) for tile in again.tile]
+        return as_array(again)
+
+    def decode() -> Array:
+        if mode == "LA;16B":
+            return bytes_as("RGBA").view(">u2")
+        values = bytes_as(mode).astype(np.uint16)
+        values <<= 8
+        values |= bytes_as(mode[:-1] + "L")
+        return values
+
+    return _Decoder(decode, mode.index(";"), 65535)
+
+
+def _pnm_decoder(image: Any, file: IO[bytes]) -> _Decoder | None:
+    """Pillow scales the numbers by the largest that the header allows."""
+    codec, _, offset, arguments = image.tile[0]
+    if codec == "raw" or image.mode == "1" or (white := arguments[-1]) == 255:
+        return None
+    bands = len(image.getbands())
+    count, dtype = image.width * image.height * bands, np.dtype(">u2" if white > 255 else "u1")
+
+    def decode() -> Array:
+        content = _bytes_at(file, offset)
+        if codec == "ppm_plain":
+            return np.array(re.sub(rb"#.*", b"", content).split()[:count]).astype(dtype)
+        return np.frombuffer(content, dtype, count)
+
+    return _Decoder(decode, bands, white)
+
+
+def _jpeg2000_decoder(image: Any, file: IO[bytes]) -> _Decoder | None:
+    header = _bytes_at(file, 0, _HEADER_BYTES)
+    depth = header[header.index(b"\xff\x4f\xff\x51") + 42]  # of the first band, in the SIZ segment
+    bits, is_signed = (depth & 127) + 1, depth > 127
+    if not is_signed and (bits <= 8 or (bits == 16 and len(image.getbands()) == 1)):
+        return None
+    return _imagecodecs_decoder("jpeg2k", image, file, 0 if is_signed else 2**bits - 1)
+
+
+def _avif_decoder(image: Any, file: IO[bytes]) -> _Decoder | None:
+    header = _bytes_at(file, 0, _HEADER_BYTES)
+    flags = header[header.index(b"av1C") + 6]
+    is_deep, has_12_bits = flags & 0x40, flags & 0x20
+    return _imagecodecs_decoder("avif", image, file, 4095 if has_12_bits else 1023) if is_deep else None
+
+
+def _imagecodecs_decoder(codec: str, image: Any, file: IO[bytes], white: int) -> _Decoder:
+    decode = getattr(from_extra("imagecodecs", f"{image.format} of more than 8 bits"), f"{codec}_decode")
+    return _Decoder(lambda: decode(_bytes_at(file, 0)), len(image.getbands()), white)
+
+
+_DECODERS = {"PNG": _png_decoder, "PPM": _pnm_decoder, "JPEG2000": _jpeg2000_decoder, "AVIF": _avif_decoder}
+
+
+def _heif_pages(file: IO[bytes]) -> list[Page]:
+    """The library turns the pixels, and widens 10 and 12 bits to 16."""
+    heif = from_extra("pillow_heif", "HEIC")
+
+    def page(image: Any) -> Page:
+        bands, is_deep = Image.getmodebands(image.mode.partition(";")[0]), ";16" in image.mode
+        return Page(
+            image.size,
+            lambda: np.array(image).reshape(image.size[1], image.size[0], bands),
+            bands,
+            1 if bands < 3 else 3,
+            65535 if is_deep else 255,
+            1 + is_deep,
+            None if bands % 2 else "premultiplied" if image.premultiplied_alpha else "straight",
+            valid_orientation(heif.set_orientation(dict(image.info))),
+        )
+
+    return [*map(page, heif.open_heif(file, convert_hdr_to_8bit=False))]
+
+
+def _bytes_at(file: IO[bytes], start: int, length: int = -1) -> bytes:
+    file.seek(start)
+    return file.read(length)

@@ -1,0 +1,114 @@
+"""Which part of an image a model sees, and at what size."""
+
+from dataclasses import dataclass, field, replace
+from math import isqrt, prod
+from typing import Literal, TypeAlias
+
+from convgen.data.needs import Needs, sizes
+from convgen.data.readers.images.options import ImageOptions, combined
+from convgen.data.schema import VERSION, Colour, Resize
+from convgen.errors import Error
+
+Box: TypeAlias = tuple[float, float, float, float]
+Margins: TypeAlias = tuple[int, int]
+
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
+_LEAST_SIDE = 8  # for an input with fewer axes to be taken for a grey image
+LEAST_KEPT = 0.66  # of an image, for `resize auto` to crop it: 4:3 and 3:2 photos are cropped to a square
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How files become arrays of `shape`. Cropping keeps the largest centred part with the proportions of `window`."""
+
+    shape: tuple[int, ...]  # channels, rows, columns
+    resize: Resize
+    window: tuple[int, ...]  # rows and columns of the model's input, so that a target shows what its input shows
+    role: Literal["inputs", "targets", "masks", "two-class masks"] = "inputs"
+    image: ImageOptions = field(default_factory=ImageOptions)
+    version: int = VERSION
+    palette: tuple[Colour, ...] = ()  # what masks' indices stand for, in version 1
+    flat_shape: tuple[int, ...] = ()  # the model's input, where that has fewer axes than `shape`
+    channels_last: bool = False  # in that input
+
+    @staticmethod
+    def of_inputs(needs: Needs, origin: object) -> "Framing":
+        options, given = _options(needs), needs.input_shape
+        flat_shape = given if len(given) < 3 else ()
+        is_last = (needs.channel_axis or needs.schema.channel_axis) == "last" and bool(flat_shape)
+        ordered = given[::-1] if is_last else given
+        shape = (flat_shape and options.shape) or ((isqrt(given[0]),) * 2 if len(given) == 1 else ordered)
+        shape = (1, *shape) if len(shape) == 2 else shape
+        is_too_small = flat_shape and not options.shape and min(shape[1:], default=0) < _LEAST_SIDE
+        if len(shape) != 3 or prod(shape) != prod(given) or is_too_small:
+            raise Error(
+                f"{origin} holds images, but the model's input is {sizes(given)}. Give it an input such as 3x64x64, "
+                "which `flatten` may follow, or say which image a flat input holds, as in `image shape=3x32x32`"
+            )
+        return Framing(shape, needs.resize, shape[1:], "inputs", options, needs.schema.version, (), flat_shape, is_last)
+
+    @property
+    def is_mask(self) -> bool:
+        return self.role in ("masks", "two-class masks")
+
+    def for_decoding(self) -> "Framing":
+        """Without what is applied to the decoded pixels, so that it does not count towards the cache's key."""
+        image = replace(self.image, white=None, raw=None, file_white=None, targets=None, target_white=None)
+        if self.shape[0] % 2 == 0 and not image.transparency:
+            image = replace(image, transparency=None)
+        return replace(self, image=image, channels_last=False)
+
+    def box(self, width: int, height: int) -> Box:
+        """The left, top, right and bottom of what the model sees, in the image's pixels. Padding lies outside it."""
+        rows, columns = self.window
+        if self.resize == "stretch":
+            return 0, 0, width, height
+        ratio = (width * rows) / (height * columns)
+        if self.resize == "pad" or (self.resize == "auto" and min(ratio, 1 / ratio) < LEAST_KEPT):
+            pixel = max(width / columns, height / rows)
+            spares = columns - width / pixel, rows - height / pixel
+            left, top = (-((spare + 1e-6) // 2) * pixel for spare in spares)
+            return left, top, left + columns * pixel, top + rows * pixel
+        kept_width, kept_height = min(width, height * columns / rows), min(height, width * rows / columns)
+        # By whole pixels of the input, so that a plain crop stays sharp and a larger target is cut alike.
+        pixel = kept_width / columns
+        left, top = ((spare / pixel + 1e-6) // 2 * pixel for spare in (width - kept_width, height - kept_height))
+        return left, top, min(left + kept_width, width), min(top + kept_height, height)
+
+    def placement(self, width: int, height: int) -> tuple[Box, tuple[int, int], tuple[Margins, Margins]]:
+        """The part of the image that is used, its new width and height, and the padding of rows and columns."""
+        (left, top, right, bottom), (_, rows, columns) = self.box(width, height), self.shape
+        across, down = _margins(left, right, width, columns), _margins(top, bottom, height, rows)
+        inside = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
+        return inside, (columns - sum(across), rows - sum(down)), (down, across)
+
+
+def _margins(start: float, end: float, length: int, count: int) -> Margins:
+    """How many of `count` pixels from `start` to `end` lie before and after an image. It keeps at least one."""
+    pixel = (end - start) / count
+    before = min(max(0, round(-start / pixel)), count - 1)
+    return before, min(max(0, round((end - length) / pixel)), count - 1 - before)
+
+
+def _options(needs: Needs) -> ImageOptions:
+    options = combined(needs.image, needs.schema.image)
+    are_means_of_bytes = needs.input_mean and all(mean == 0 or 1 < mean <= 255 for mean in needs.input_mean)
+    if options.raw == "all" and not (needs.image.white and needs.image.raw != "all"):
+        options = replace(options, white=None)
+    elif options.white:
+        options = replace(options, raw=None)
+    elif not options.raw and needs.lacks_scaling:
+        raise Error(
+            "the imported model does not say how its pixels were scaled. Import it again with --normalize imagenet, "
+            '--normalize "std=255" (for 0 to 1) or --normalize none (for 0 to 255)'
+        )
+    elif not options.raw and (are_means_of_bytes or needs.is_imported):
+        options = replace(options, white=255)
+    # A plain margin would be free marks for a map. A mirrored one is as hard as the image, and its labels are true.
+    is_map = needs.gives_map or needs.may_copy_input
+    return replace(options, padding="reflect" if is_map else options.padding or "zeros")
+
+
+def fits_images(shape: tuple[int, ...]) -> bool:
+    """Whether it has channels, rows and columns."""
+    return len(shape) == 3

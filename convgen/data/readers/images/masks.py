@@ -1,0 +1,267 @@
+"""From the values in mask files to class numbers. The encoding rests on every file, at its full size."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from convgen.data.arrays import blocks
+from convgen.data.names import listed
+from convgen.data.needs import Needs
+from convgen.data.readers.images.colours import GREY, default_palette, packed, unpacked
+from convgen.data.readers.images.faults import BadImages
+from convgen.data.readers.images.options import MaskOptions, combined
+from convgen.data.readers.images.records import Images
+from convgen.data.schema import Colour, Schema
+from convgen.data.storage import joined
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+from convgen.util.progress import note
+
+_NO_CLASS = np.iinfo(np.int32).min
+_USUAL_VOIDS = (-100, -1, 255, 65535)
+_LEAST_PEAK = 0.6  # of white, for a mask's objects to be safe from a threshold at half of it
+_LEAST_JPEG_PEAK = 32  # compression blurs fainter objects into their background
+_JPEG_BLACK = 2
+
+
+class Masks:
+    """Each value of each mask has a key, which is its grey or index, or else its colour. Keys map to classes."""
+
+    def __init__(self, images: Images, name: Callable[[int], str], needs: Needs) -> None:
+        self._images, self._name, self._needs, self._facts = images, name, needs, images.facts
+        self._is_stated, known = needs.mask.has_encoding, needs.schema.mask
+        self._options = combined(needs.mask, MaskOptions(orientation=known.orientation) if self._is_stated else known)
+        self._pages = np.repeat(np.arange(len(images.facts)), images.facts["levels"])  # of each level
+        self._values, self._colours = images.levels.astype(np.int64).T
+        self._is_index = images.facts["has_palette"][self._pages]
+        self._keys, self._by_colour = self._chosen_keys()
+        self._found = np.setdiff1d(self._keys, self._voids())
+
+    def classes(self) -> tuple[Array, Schema]:
+        options, needs = self._options, self._needs
+        if sum(map(bool, (options.threshold is not None, options.numbers, options.values, options.colors))) > 1:
+            raise Error("`mask` takes only one of threshold, numbers, values and colors")
+        if options.void is not None and needs.ignore is None:
+            raise Error("`mask void` needs a label that the loss ignores, as in `loss cross_entropy ignore=255`")
+        if len(options.values or options.colors or ()) > needs.classes:
+            raise Error(f"`mask` names more classes than the {needs.classes} that the model has")
+        if not options.has_encoding:
+            options = self._inferred()
+        numbers = self._numbers(options)
+        if (numbers == _NO_CLASS).any():
+            raise self._misfit(numbers == _NO_CLASS, options)
+        if not self._is_stated:
+            self._check_edges(options.threshold)
+        self._check_variety(np.unique(numbers))
+        return self._mapped(numbers), Schema("mask", palette=self._palette(numbers), mask=options)
+
+    def _chosen_keys(self) -> tuple[Array, bool]:
+        """Indices serve where all palettes agree. A palette of greys may only be a way to store a grey image."""
+        values, colours, is_index, options = self._values, self._colours, self._is_index, self._options
+        are_colours = ~is_index & (colours >= 0) & (colours != values * GREY)
+        if options.colors or are_colours.any():
+            return colours, True
+        if self._is_stated and options.numbers:
+            return values, False
+        if not (colours[is_index] % GREY).any():
+            greys = np.where(is_index, colours // GREY, self._narrowed(values))
+            are_distinct = len(np.unique(greys[is_index])) >= len(np.unique(values[is_index]))
+            is_by_grey = options.values or options.threshold is not None
+            if are_distinct and (is_by_grey or self._fit(greys) or not self._fit(values) or self._palettes_differ()):
+                return greys, False
+        return (colours, True) if self._palettes_differ() else (self._narrowed(values), False)
+
+    def _narrowed(self, values: Array) -> Array:
+        """The white of a 16-bit file is that of an 8-bit one, where no other value needs 16 bits."""
+        options, is_white = self._options, values == 65535
+        named = [*(options.values or ()), options.threshold, options.void, self._needs.ignore, self._needs.classes]
+        if any(isinstance(each, int) and each > 255 for each in named) or (values[~is_white] > 255).any():
+            return values
+        return np.where(is_white, 255, values)
+
+    def _fit(self, keys: Array) -> bool:
+        return bool((((keys >= 0) & (keys < self._needs.classes)) | (keys == self._needs.ignore)).all())
+
+    def _palettes_differ(self) -> bool:
+        pairs = np.stack([self._values, self._colours], axis=1)[self._is_index]
+        if self._options.numbers:
+            known = packed(np.array(self._needs.schema.palette, np.uint8).reshape(-1, 3))
+            pairs = np.concatenate([pairs, np.stack([np.arange(len(known)), known], axis=1)])
+        return len(np.unique(pairs @ [1 << 24, 1])) > len(np.unique(pairs[:, 0]))
+
+    def _voids(self) -> list[int]:
+        """The keys of pixels that the loss ignores."""
+        void, ignore = self._options.void, self._needs.ignore
+        if isinstance(void, tuple):
+            return [*self._keys[self._colours == packed(np.array(void))]]
+        if void is not None:
+            return [*self._keys[self._values == void]]
+        if self._by_colour:
+            return [*self._keys[self._is_index & (self._values == ignore)]] if self._options.numbers else []
+        return [] if ignore is None or ignore in (self._options.values or ()) or 0 <= ignore < 2 else [ignore]
+
+    def _inferred(self) -> MaskOptions:
+        """The one encoding that fits. With none, class numbers are what the error is about."""
+        found, classes, options = self._found, self._needs.classes, self._options
+        if self._by_colour:
+            keys = self._keys[np.isin(self._keys, found) & (self._keys >= 0)]
+            colours, files = np.unique(keys, return_counts=True)  # with too many, the error is about the rarest
+            return replace(options, colors=unpacked(np.sort(colours[np.argsort(-files, kind="stable")[:classes]])))
+        if self._fit(found):
+            return replace(options, numbers=True)
+        has_colours = (self._colours[self._is_index] % GREY).any()
+        is_pair = len(found) == 2 and (found[0] > 0 or np.isin(self._voids(), self._keys).any())
+        if classes == 2 and not has_colours and found[0] >= 0 and not is_pair:
+            peak = int(self._facts["peak"].max()) if self._facts["is_lossy"].any() else int(found[-1])
+            return replace(options, threshold=127 if 224 <= peak <= 255 else peak // 2)
+        # 1 to 3, or 0, 1 and 255, may as well be class numbers with a mistake.
+        if len(found) == classes and found[0] >= 0 and not ((found > 0) & (found < classes)).any():
+            return replace(options, values=tuple(found.tolist()))
+        return replace(options, numbers=True)
+
+    def _numbers(self, options: MaskOptions) -> Array:
+        """Each level's class."""
+        keys, classes = self._keys, self._needs.classes
+        if self._by_colour:
+            colours = options.colors or self._needs.schema.palette
+            numbers = _places_in(packed(np.array(colours, np.uint8).reshape(-1, 3)), keys)
+            if self._is_stated and options.threshold == 0:
+                numbers = (keys != 0).astype(np.int64)
+        elif options.threshold is not None:
+            numbers = (keys > options.threshold).astype(np.int64)
+        elif options.values:
+            numbers = _places_in(np.array(options.values), keys)
+        else:
+            numbers = np.where((keys >= 0) & (keys < classes), keys, _NO_CLASS)
+        return np.where(np.isin(keys, self._voids()), self._needs.ignore or 0, numbers)
+
+    def _check_edges(self, threshold: int | None) -> None:
+        """A threshold that the user did not state may cut through soft edges, and through nothing else."""
+        facts, name = self._facts, self._name
+        is_plain = (facts["levels"] == 1) | (facts["is_lossy"] & (facts["peak"] <= _JPEG_BLACK) & bool(threshold))
+        is_faint = facts["peak"] < _LEAST_JPEG_PEAK if threshold else True
+        if blurred := np.flatnonzero(facts["is_lossy"] & ~is_plain & is_faint).tolist():
+            cause = "is a JPEG, whose compression has changed its class numbers. Save the masks anew, as PNG"
+            raise BadImages(*(f"the mask {name(page)} {cause}" for page in blurred))
+        if not threshold:
+            return
+        is_blank = facts["peak"] <= np.where(facts["is_lossy"], _JPEG_BLACK, 0)
+        is_faint = ~is_blank & (facts["peak"] < _LEAST_PEAK * 2 * threshold)
+        if not (wrong := np.flatnonzero(facts["has_greys"] | is_faint).tolist()):
+            return
+        hint = "If every value but 0 is an object, write `mask threshold=0`; a higher one makes faint greys background"
+        if facts["is_lossy"].any():
+            hint = "Write `mask threshold=` and a grey between those of the background and of the faintest object"
+        elif (
+            self._needs.ignore is None
+            and self._found[-1] in _USUAL_VOIDS
+            and self._lies_beside_classes(self._found[-1])
+        ):
+            hint += (
+                f". If {self._found[-1]} marks borders to leave out, add `loss cross_entropy ignore={self._found[-1]}`"
+            )
+        raise BadImages(
+            f"the model has two classes, but {name(wrong[0])} is more than black, white and soft edges. The masks hold "
+            f"{listed([*map(str, self._found)])}. {hint}. If the greys are classes, give the model one for each; "
+            "if they are values to learn, write `image targets=images`",
+            *(f"{name(page)} has other greys too" for page in wrong[1:]),
+        )
+
+    def _check_variety(self, numbers: Array) -> None:
+        needs = self._needs
+        counted = numbers[numbers != needs.ignore]
+        if len(counted) > 1:
+            return
+        if len(counted) < len(numbers):
+            raise Error(
+                f"masks such as {self._name(0)} have only one class beside the {needs.ignore} that the loss ignores, "
+                f"so there is nothing to learn. If {needs.ignore} marks the objects, remove `ignore={needs.ignore}` "
+                "and give the model two classes"
+            )
+        if not needs.known:
+            note(f"all pixels of all masks, such as {self._name(0)}, are of one class, so there is nothing to learn")
+
+    def _lies_beside_classes(self, key: int) -> bool:
+        """As void does. White objects in some masks, where others use 1, do not."""
+        keys, pages = self._keys, self._pages
+        return bool(np.isin(pages[keys == key], pages[(keys != key) & (keys != 0)]).any())
+
+    def _misfit(self, is_strange: Array, options: MaskOptions) -> Error:
+        pages, firsts = np.unique(self._pages[is_strange], return_index=True)
+        shown = (lambda key: f"#{key:06x}") if self._by_colour else str
+        (path, key), *others = zip(map(self._name, pages), map(shown, self._keys[is_strange][firsts]), strict=True)
+        classes, found = self._needs.classes, listed([*map(shown, self._found)], 12)
+        if self._by_colour:
+            rule = f"the mask {path} has the colour {key}, which is none of the model's {classes} classes"
+        elif options.values:
+            rule = f"masks must hold the values {listed([*map(str, options.values)], 12)}, but {path} has {key}"
+        else:
+            rule = f"masks must hold class numbers from 0 to {classes - 1}, but {path} has {key}"
+        hint = self._hint(np.unique(self._keys[is_strange]))
+        return BadImages(
+            f"{rule}. Together they hold {len(self._found):,}: {found}. {hint}",
+            *(f"{path} has {key}" for path, key in others),
+        )
+
+    def _hint(self, strange: Array) -> str:
+        found, needs, is_new = self._found, self._needs, not self._options.has_encoding
+        if self._by_colour:
+            if self._is_index.all() and self._fit(self._values):
+                return "If their palettes differ and their indices are the classes, write `mask numbers=true`"
+            void = " If one marks pixels to leave out, name it in `mask void=[R, G, B]`, with an `ignore=` in the loss."
+            merge = " If all but black are one class, write `mask threshold=0`." * (needs.classes == 2)
+            return f"Each colour is a class, so edges must be hard, and the model needs one for each.{void}{merge}"[:-1]
+        is_soft = self._facts["is_lossy"].any() or (len(found) > 16 and found[-1] == 255 and found[-2] > 200)
+        if is_new and needs.classes > 2 and (len(found) == 2 or is_soft):
+            return f"{'If they are black and white, that' if is_soft else 'That'} is two classes: give the model two"
+        if is_new and found.tolist() == [*range(1, needs.classes + 1)]:
+            return f"They look 1-based: write `mask values={found.tolist()}`, or give the model one more output"
+        if len(strange) == 1 and strange[0] in _USUAL_VOIDS and self._lies_beside_classes(strange[0]):
+            ignore = (
+                f"`loss cross_entropy ignore={strange[0]}`" if needs.ignore is None else f"`mask void={strange[0]}`"
+            )
+            return f"If {strange[0]} marks pixels to leave out, write {ignore}"
+        if needs.classes == 2 and not self._facts["is_lossy"].any():
+            void = f" and `loss cross_entropy ignore={found[-1]}`" if found[-1] == 255 and self._is_index.any() else ""
+            lines = "`mask threshold=0`" + void * self._lies_beside_classes(255)
+            return f"If all objects are one class, write {lines}. Otherwise give the model a class for each"
+        return "Give the model a class for each, or list the classes' values in order with `mask values=[...]`"
+
+    def _palette(self, numbers: Array) -> tuple[Colour, ...]:
+        """How each class looks in the masks, as far as they show the classes in turn."""
+        if self._needs.schema.palette and not self._is_stated:
+            return self._needs.schema.palette
+        are_numbers = not self._by_colour and np.array_equal(numbers, self._keys)
+        shows = (self._is_index if are_numbers else self._colours >= 0) & (numbers >= 0)
+        shows &= numbers < min(self._needs.classes, 256)
+        if not shows.any():
+            return ()
+        palette = default_palette()[: numbers[shows].max() + 1]
+        order = np.argsort(self._colours[shows] * np.where(numbers[shows], 1, -1))  # the darkest 0, the lightest 1
+        palette[numbers[shows][order]] = unpacked(self._colours[shows][order])
+        return tuple(map(tuple, palette.tolist()))
+
+    def _mapped(self, numbers: Array) -> Array:
+        pixels, starts = self._images.pixels, self._images.level_starts
+        dtype = np.uint8 if 0 <= numbers.min() <= numbers.max() <= 255 else np.int64
+        if pixels.dtype == dtype and np.array_equal(numbers, self._values):
+            return pixels
+
+        def mapped(page: int) -> Array:
+            levels = slice(starts[page], starts[page + 1])
+            values, classes = self._values[levels], numbers[levels].astype(dtype)
+            by_table = pixels.dtype == np.uint8  # which is several times as fast
+            classes = classes[np.searchsorted(values, np.arange(values[-1] + 1))] if by_table else classes
+            result: Array = classes.take(pixels[page] if by_table else np.searchsorted(values, pixels[page]))
+            return result
+
+        step = len(next(blocks(pixels)))
+        runs = (range(start, min(start + step, len(pixels))) for start in range(0, len(pixels), step))
+        return joined((np.stack([*map(mapped, run)]) for run in runs), len(pixels))
+
+
+def _places_in(table: Array, keys: Array) -> Array:
+    places = {key: place for place, key in reversed([*enumerate(table.tolist())])}
+    distinct, inverse = np.unique(keys, return_inverse=True)
+    return np.array([places.get(key, _NO_CLASS) for key in distinct.tolist()])[inverse]

@@ -1,0 +1,195 @@
+"""Makes samples of image files, wherever they were found. Each page of a file is a sample."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from convgen.data.arrays import counted
+from convgen.data.dataset import Split
+from convgen.data.names import stems
+from convgen.data.needs import Needs, sizes
+from convgen.data.readers.images.decoding import cached_images
+from convgen.data.readers.images.faults import BadImages, noted_in
+from convgen.data.readers.images.framing import Framing
+from convgen.data.readers.images.masks import Masks
+from convgen.data.readers.images.options import ImageOptions, combined
+from convgen.data.readers.images.records import Images
+from convgen.data.readers.images.units import as_inputs, decided, in_unit
+from convgen.data.roles import MASK_WORDS
+from convgen.data.schema import Schema
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+
+_OTHER_PROPORTIONS = 0.05  # the least difference that is more than rounding
+
+
+def image_split(source: Path, paths: Sequence[str], targets: Array | None, schema: Schema, needs: Needs) -> Split:
+    """`targets` has a row for each file. With no targets, the images are their own."""
+    framing = Framing.of_inputs(needs, source)
+    images = cached_images(source, paths, framing)
+    split = _split_of(source, paths, images, framing, schema)
+    if targets is None or needs.may_copy_input:
+        image = replace(split.schema.image, target_white=split.schema.image.white)
+        split = replace(split, schema=replace(split.schema, image=image))
+    if targets is None:
+        return split
+    return replace(split, targets=targets if len(split) == len(paths) else targets[images.files])
+
+
+def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: str, needs: Needs) -> Split:
+    """`name` is that of the targets' folder or column, which tells masks from pictures where the model does not."""
+    framing, shape = Framing.of_inputs(needs, source), needs.output_shape
+    for given, made in zip(framing.window, shape[1:], strict=True):
+        if made < given and not any(made in (given // step, -(-given // step)) for step in range(2, given + 1)):
+            raise Error(
+                f"the model turns {sizes(framing.window)} pixels into {sizes(shape[1:])}, so the targets for {source} "
+                "would not line up with them. Give its convolutions `pad=same`"
+            )
+    faults, turns = list[str](), None
+    orientation = combined(needs.mask, needs.schema.mask).orientation
+    with noted_in(faults):
+        images = cached_images(source, paths, framing)
+        split = _split_of(source, paths, images, framing, Schema())
+        turns = images.facts["orientation"][images.page_starts[:-1]] if orientation == "stored" else None
+    with noted_in(faults):
+        targets, schema = _Targets(source, twins, framing, needs, turns).read(name)
+    if not faults:
+        may_be_turned = not orientation and framing.version > 1
+        faults = _unlike_pairs(paths, images, twins, targets, may_be_turned=may_be_turned)
+    if faults:
+        raise BadImages(*faults)
+    image = replace(split.schema.image, target_white=schema.image.target_white)
+    schema = replace(schema, image=image, mask=replace(schema.mask, orientation=orientation))
+    return replace(split, targets=targets.pixels, schema=schema, other_files=twins)
+
+
+def _split_of(source: Path, paths: Sequence[str], images: Images, framing: Framing, schema: Schema) -> Split:
+    """With the images as their own targets."""
+    name, channels = partial(images.name, paths), framing.shape[0]
+    options = ImageOptions() if framing.version == 1 else decided(images, framing.image, channels)
+    inputs, faults = as_inputs(images, replace(framing, image=options), name)
+    if faults:
+        raise BadImages(*faults.values())
+    has_pages = len(inputs) > len(paths)
+    return Split(
+        inputs,
+        inputs,
+        str(source),
+        replace(schema, image=replace(options, targets=None)),
+        name,
+        checksum=images.checksum if np.may_share_memory(inputs, images.pixels) else None,
+        paths=[paths[file] for file in images.files] if has_pages else paths,
+        file_hashes=np.ascontiguousarray(images.facts["hash"]),
+        left_out=_left_out(paths, images, options),
+    )
+
+
+def _left_out(paths: Sequence[str], images: Images, options: ImageOptions) -> tuple[str, ...]:
+    kinds = {"the transparency (shown on a plain background)": images.facts["is_blended"]}
+    if options.bands:
+        kinds[f"all bands but {[*options.bands]}"] = images.facts["bands"] > len({*options.bands})
+    return tuple(
+        f"{what} of {counted(int(rows.sum()), 'image')}, such as {images.name(paths, int(rows.argmax()))}"
+        for what, rows in kinds.items()
+        if rows.any()
+    )
+
+
+def _unlike_pairs(
+    paths: Sequence[str], images: Images, twins: Sequence[str], targets: Images, *, may_be_turned: bool
+) -> list[str]:
+    pages, twin_pages = np.diff(images.page_starts), np.diff(targets.page_starts)
+    if unlike := np.flatnonzero(pages != twin_pages).tolist():
+        return [f"{paths[at]} has {pages[at]} pages, but {twins[at]} has {twin_pages[at]}" for at in unlike]
+    own, theirs = images.facts, targets.facts
+    ratios = np.log(own["width"] / own["height"] * theirs["height"] / theirs["width"])
+    is_unlike = np.abs(ratios) > _OTHER_PROPORTIONS
+    # After a quarter turn, only a target that was drawn on what a viewer shows has its proportions.
+    is_oblong = np.abs(np.log(own["width"] / own["height"])) > _OTHER_PROPORTIONS
+    is_settled = (own["orientation"] > 4) & is_oblong & ~is_unlike
+    is_unclear = (own["orientation"] != 1) & (theirs["orientation"] == 1) & ~is_settled & may_be_turned
+    faults = []
+    for row in np.flatnonzero(is_unlike | is_unclear).tolist():
+        image, target = images.name(paths, row), targets.name(twins, row)
+        if not is_unclear[row]:
+            faults.append(f"{image} and {target} have other proportions. Is one of them turned or cut?")
+            continue
+        shown = "`mask orientation=shown` if it was drawn on the photo as a viewer shows it, or " * (not is_unlike[row])
+        faults.append(
+            f"{image} is turned by its EXIF orientation, and {target} is not. "
+            f"Write {shown}`mask orientation=stored` if it lies on the photo's pixels as they are stored"
+        )
+    return faults
+
+
+class _Targets:
+    """Reads target files as masks or as images."""
+
+    def __init__(self, source: Path, paths: Sequence[str], inputs: Framing, needs: Needs, turns: Array | None) -> None:
+        self._source, self._paths, self._needs, self._turns, self._inputs = source, paths, needs, turns, inputs
+        # The options on bands and units are about the inputs.
+        image = ImageOptions(padding=inputs.image.padding)
+        self._framing = Framing(needs.output_shape, inputs.resize, inputs.window, "targets", image, inputs.version)
+
+    def read(self, name: str) -> tuple[Images, Schema]:
+        needs = self._needs
+        kind = needs.image.targets or ("masks" if needs.mask.has_encoding else None)
+        if not kind and needs.schema.kind in ("mask", "image", "values"):
+            kind = "masks" if needs.schema.kind == "mask" else "images"
+        if needs.wants == "classes" and needs.image.targets == "images":
+            raise Error("`image targets=images` needs a model that gives values: remove its softmax and cross_entropy")
+        if needs.wants == "classes" or kind == "masks" or (not kind and stems(name) & MASK_WORDS):
+            return self._masks()
+        if self._framing.version == 1 or kind:
+            return self._images(cached_images(self._source, self._paths, self._framing, self._turns))
+        if needs.output_shape[0] not in (1, 3) and self._has_too_few_bands():
+            return self._masks()
+        images = cached_images(self._source, self._paths, self._framing, self._turns)
+        return self._masks() if self._are_masks(images) else self._images(images)
+
+    def _are_masks(self, images: Images) -> bool:
+        """As images, they would be all but black, lose a palette's colours, or teach what a mask does."""
+        facts, needs = images.facts, self._needs
+        is_one_share = needs.wants == "shares" and needs.output_shape[0] == 1
+        if is_one_share and (facts["is_black_and_white"] | facts["has_palette"]).all():
+            return True
+        peaks = facts["peak"]
+        return bool(peaks.max() > 0 and ((peaks < needs.classes) | (peaks == needs.ignore)).all())
+
+    def _has_too_few_bands(self) -> bool:
+        """Grey and RGB images convert into each other, but fill no other number of channels."""
+        from convgen.data.readers.images.files import band_count
+
+        return band_count(self._paths[0], self._framing) != self._framing.shape[0]
+
+    def _masks(self) -> tuple[Images, Schema]:
+        needs = self._needs
+        framing = replace(self._framing, shape=(1, *needs.output_shape[1:]))
+        framing = replace(framing, role="two-class masks" if needs.classes == 2 else "masks")
+        if framing.version == 1:
+            from convgen.data.readers.images.version1 import read_masks
+
+            return read_masks(self._source, self._paths, framing, needs), Schema("mask", palette=needs.schema.palette)
+        masks = cached_images(self._source, self._paths, framing, self._turns)
+        classes, schema = Masks(masks, partial(masks.name, self._paths), needs).classes()
+        return replace(masks, pixels=classes), schema
+
+    def _images(self, images: Images) -> tuple[Images, Schema]:
+        if self._framing.version == 1:
+            return images, Schema("image")
+        stated, known = self._needs.image, self._needs.schema.image
+        white = stated.target_white or (None if stated.raw else known.target_white)
+        options = decided(images, ImageOptions(white=white, raw=None if white else stated.raw), 0)
+        pixels, faults = in_unit(images, options, partial(images.name, self._paths))
+        if faults:
+            name = images.name(self._paths, next(iter(faults)))
+            raise Error(
+                f"the numbers in {name} cannot be scaled to the targets' units, 0 to {options.white:g}. "
+                "Save all targets in one type, or write `image raw=all` to keep their numbers as they are"
+            )
+        is_drawn = options.white or self._needs.pixel_range != Schema.pixel_range  # else predictions are arrays
+        schema = Schema("image" if is_drawn else "values", image=ImageOptions(target_white=options.white))
+        return replace(images, pixels=pixels), schema

@@ -1,0 +1,123 @@
+"""Reads images as weights of version 1 were trained on them: the first page, in 8 bits. It must not change."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import Image
+
+from convgen.data.arrays import blocks
+from convgen.data.needs import Needs
+from convgen.data.readers.images.colours import GREY, packed
+from convgen.data.readers.images.decoding import cached_images
+from convgen.data.readers.images.faults import BadImages
+from convgen.data.readers.images.files import as_bytes, opened
+from convgen.data.readers.images.formats import FORMATS, orientation_of
+from convgen.data.readers.images.framing import MODES, Framing
+from convgen.data.readers.images.page import turned, turned_size
+from convgen.data.readers.images.records import NO_LEVELS, Facts, Images, NotIndices
+from convgen.data.readers.images.resizing import framed
+from convgen.data.schema import Colour
+from convgen.data.storage import converted
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+
+
+def first_page(file: IO[bytes], framing: Framing) -> tuple[Array, Array, Facts]:
+    image: Image.Image = Image.open(file.name, formats=FORMATS)
+    with image:
+        size, least = image.size, 2 * max(framing.shape[1:])
+        if not framing.is_mask and min(size) >= 2 * least:
+            image.draft(None, (least, least))
+        image.load()  # which turns a TIFF
+        orientation = orientation_of(image)
+        shown = turned(image, orientation)
+        assert isinstance(shown, Image.Image)
+        shown = _as_mask(shown, framing) if framing.is_mask else _as_seen(shown, MODES[framing.shape[0]])
+        return framed(shown, framing, in_strips=False), NO_LEVELS, Facts(*turned_size(size, orientation))
+
+
+def read_masks(source: Path, paths: Sequence[str], framing: Framing, needs: Needs) -> Images:
+    own: tuple[Colour, ...] = ()
+    palette = needs.schema.palette
+    for path in paths[:: len(paths) // 8 + 1]:
+        with suppress(BadImages), opened(path) as file:
+            own = max(own, palette_of(Image.open(file, formats=FORMATS))[: needs.classes], key=len)
+    try:
+        masks = cached_images(source, paths, replace(framing, palette=own and (palette or own)))
+    except NotIndices:
+        masks = cached_images(source, paths, replace(framing, shape=(3, *framing.shape[1:])))
+
+    def colours_of(block: Array) -> Array:
+        return block.astype(np.int32) * GREY if block.shape[1] == 1 else packed(np.moveaxis(block, 1, -1))[:, None]
+
+    colours = np.unique(np.concatenate([np.unique(colours_of(block)) for block in blocks(masks.pixels)]))
+    if not (colours % GREY).any():
+        greys = colours // GREY
+        if ((greys < needs.classes) | (greys == needs.ignore)).all():
+            return replace(masks, pixels=converted(masks.pixels, lambda block: block[:, :1]))
+        is_soft = len(greys) > 16 or greys.tolist() == [255] or paths[0].lower().endswith((".jpg", ".jpeg"))
+        if needs.classes == 2 and greys[-1] > 127 and is_soft:
+            return replace(masks, pixels=converted(masks.pixels, lambda block: (block[:, :1] > 127).view(np.uint8)))
+    known = packed(np.array(palette)) if palette else colours
+    if len(known) > needs.classes or not np.isin(colours, known).all():
+        raise Error(f"the masks for {source} have colours or greys that the weights were not trained with")
+    order = np.argsort(known, kind="stable").astype(np.uint8)
+    classes = converted(masks.pixels, lambda block: order[np.searchsorted(np.sort(known), colours_of(block))])
+    return replace(masks, pixels=classes)
+
+
+def _as_seen(image: Image.Image, mode: str) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(f"its pixels are numbers outside 0 to {white}. These weights cannot read it")
+        image = Image.fromarray(as_bytes(values, (0, white)))
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        if not mode.endswith("A"):
+            shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+            if np.asarray(shown).min() == 255 and image.getbbox():  # drawn in white alone
+                shown = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
+            image = shown
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _as_mask(image: Image.Image, framing: Framing) -> Image.Image:
+    """Its own numbers or, for three channels, its colours."""
+    if image.mode in ("LA", "RGBA") or (framing.shape[0] == 3 and image.has_transparency_data):
+        image = _painted_part(image)
+    if framing.shape[0] == 3:
+        return image.convert("RGB")
+    if image.mode == "P" and (own := palette_of(image)[: len(framing.palette)]) != framing.palette:
+        used = np.flatnonzero(image.histogram()[: len(own)])
+        if any(own[index] != framing.palette[index] for index in used):
+            raise NotIndices
+    values = np.asarray(image.convert("L") if image.mode == "1" else image)
+    if values.ndim == 3:
+        if (values != values[..., :1]).any():
+            raise NotIndices
+        values = values[..., 0]
+    if values.dtype != np.uint8:
+        values = np.where(values == 65535, 255, values)
+        if (values != values.clip(0, 255).round()).any():
+            raise ValueError("a mask's class numbers must be whole numbers from 0 to 255")
+    return Image.fromarray(values.astype(np.uint8))
+
+
+def _painted_part(mask: Image.Image) -> Image.Image:
+    """What is transparent is the background, which is black. Black paint alone must then become white."""
+    values = np.array(mask.convert("RGBA"))
+    colours, clear = values[..., :3], values[..., 3] < 128
+    colours[clear] = 0
+    if clear.any() and not colours.any():
+        colours[~clear] = 255
+    return Image.fromarray(colours)
+
+
+def palette_of(image: Image.Image) -> tuple[Colour, ...]:
+    values = (image.getpalette() or []) if image.mode == "P" else []
+    return tuple(zip(values[::3], values[1::3], values[2::3], strict=True))

@@ -1,0 +1,61 @@
+"""What the text of one cell is."""
+
+import re
+
+from convgen.data.names import loosely
+from convgen.data.readers.tables.options import Decimal
+
+MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "?")
+LABEL_NAMES = ("label", "labels", "class", "classes", "target", "targets", "category", "tags", "class name")
+
+_TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_SPACERS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
+_NUMERAL = re.compile(rf"[+\-\N{{MINUS SIGN}}]?([.,]?\d[\d.,]*|\d{{1,3}}([{_SPACERS}]\d{{3}})+[.,\d]*)([eE][+-]?\d+)?")
+_GROUPED = {
+    decimal: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}{_SPACERS}])\d{{3}}(\1\d{{3}})*([{mark}]\d*)?")
+    for decimal, mark, other in (("point", ".", ","), ("comma", ",", "."))
+}
+
+
+def as_number(cell: str, decimal: Decimal) -> float | None:
+    """Thousands may be set apart, by a space, an apostrophe or the mark that is not the decimal one."""
+    text = cell.strip().replace("\N{MINUS SIGN}", "-")
+    if grouped := _GROUPED[decimal].fullmatch(text):
+        text = text.replace(grouped[1], "")
+    if "_" in text or (decimal == "comma" and "." in text):
+        return None
+    try:
+        return float(text if decimal == "point" else text.replace(",", "."))
+    except ValueError:
+        return _TRUTHS.get(text.lower())
+
+
+def roughly(cell: str) -> float | None:
+    """A cell's number before the decimal mark is settled: good for telling columns apart, but never a sample's."""
+    value = as_number(cell, "point")
+    return as_number(cell, "comma") if value is None else value
+
+
+def is_numeral(cell: str) -> bool:
+    return bool(_NUMERAL.fullmatch(cell.strip()))
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+def is_packed(cell: str) -> bool:
+    """Whether it holds several numbers."""
+    pieces = unpacked(cell[:100]).split()
+    return len(pieces) > 1 and is_numeral(pieces[0]) and is_numeral(pieces[1]) and not is_numeral(cell)
+
+
+def unpacked(cell: str) -> str:
+    """A cell's numbers, whether written `1 2` or `[1, 2]`."""
+    return cell.replace(",", " ").strip("[] ")
+
+
+def name_key(name: str) -> str:
+    """The same for columns' names that differ in letter case or spacing, or as 400 and 400.0 do."""
+    value = roughly(name) if is_numeral(name) else None
+    return loosely(name) if value is None else repr(value)

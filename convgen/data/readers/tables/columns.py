@@ -1,0 +1,199 @@
+"""Which of a table's columns are inputs, labels and neither."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from math import prod
+
+import numpy as np
+
+from convgen.data.listing import is_image
+from convgen.data.names import listed, words
+from convgen.data.needs import Needs, sizes
+from convgen.data.readers.images.framing import fits_images
+from convgen.data.readers.tables.cells import is_numeral, unpacked
+from convgen.data.readers.tables.ids import holds_ids, is_id_name, numbers_rows, part_column
+from convgen.data.readers.tables.labels import is_label_name, labels_beside, labels_by_content, labels_by_name
+from convgen.data.readers.tables.matching import ADDED_ID, names_as_trained
+from convgen.data.readers.tables.ordering import order_by_names
+from convgen.data.readers.tables.table import Places, Table
+from convgen.data.roles import role_of
+from convgen.errors import Error
+
+_FILE_WORDS = {"file", "filename", "filepath", "filepaths", "path", "image", "img", "photo", "name", "id"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    features: list[int]  # in the order of the input's values
+    labels: list[int]
+    packed: int = 0  # the one feature column holds so many numbers
+    files: bool = False  # it names images
+    ids: int | None = None
+    group: int | None = None
+    is_ordered: bool = True  # something tells where the channels are; if not, they are taken to come first
+
+
+def layout_of(table: Table, needs: Needs, *, labelled: bool = True) -> Layout:
+    """Without `labelled`, labels are found only to be left out."""
+    layout = _as_known(table, needs, labelled) or _inferred(table, needs, labelled)
+    ids = (at for at, name in enumerate(table.names) if words(name)[-1:] == ["id"] and is_id_name(name))
+    return replace(layout, ids=next((at for at in ids if at not in layout.features), layout.ids))
+
+
+def _as_known(table: Table, needs: Needs, labelled: bool) -> Layout | None:
+    known = needs.schema
+    for stated, stored in ((needs.features, known.feature_columns), (needs.label, known.label_columns)):
+        found = [*map(_Finder(known.columns), stated)]
+        if stated and None not in found and [known.columns[at or 0] for at in found] != [*stored]:
+            return None  # the model file has changed since
+    if not known.feature_columns or not (names := names_as_trained(table, needs, labelled=labelled)):
+        return None
+    places = Places(names)
+    features = [at for at in map(places.of, known.feature_columns) if at is not None]
+    labels = [at for at in map(places.of, known.label_columns) if at is not None]
+    layout = (_one_column(table, features, needs) if len(features) == 1 else None) or Layout(features, [])
+    if not (layout.files or layout.packed or len(features) == prod(needs.input_shape)):
+        return None
+    if labelled and not known.label_columns and known.kind != "input":  # it learnt from a table for each class
+        trained = {*map(places.of, (*known.columns, ADDED_ID))}
+        added = [at for at, name in enumerate(names) if at not in trained and not is_id_name(name)]
+        labels = labels_beside(table, added, needs)
+    elif len(labels) < len(known.label_columns):
+        labels = []
+    group = None if needs.group is None else _Finder(known.columns)(needs.group)
+    group_name = needs.group if group is None else known.columns[group]
+    group = places.of(group_name) if isinstance(group_name, str) else None
+    if group in features and not layout.files:
+        raise Error(f"`group` names the column {group_name}, which the weights take as an input. Train afresh")
+    return replace(layout, labels=labels, ids=0 if names[0] == ADDED_ID else None, group=group)
+
+
+def _inferred(table: Table, needs: Needs, labelled: bool) -> Layout:
+    size, find = prod(needs.input_shape), _Finder(table.names)
+    labels = (
+        _stated(table, needs.label, "label") if labelled else [at for at in map(find, needs.label) if at is not None]
+    )
+    features, group = _stated(table, needs.features, "features"), None if needs.group is None else find(needs.group)
+    dropped = _stated(table, needs.drop, "drop")
+    if both := sorted({*features} & {*labels, *dropped, group}):
+        raise Error(f"`features` names {table.listed(both)}, and so does `label`, `drop` or `group`. Name it once")
+    taken = {*labels, *dropped, *features, part_column(table)}
+    free = [at for at in range(len(table.names)) if at not in taken and not _is_filler(table, at)]
+    layout = _one_column(table, features or free, needs) if len(features) <= 1 else None
+    if needs.group is not None and not (layout and layout.files and isinstance(needs.group, str)):
+        _stated(table, (needs.group,), "group")
+    ids = [at for at in free if holds_ids(table, at)]
+    if not layout and size > 1 and free and free[0] not in ids and numbers_rows(table, free[0]):
+        ids.insert(0, free[0])
+    unused = {*ids, group, *(layout.features if layout else ())}
+    rest = [at for at in free if at not in unused]
+    if not layout and features:
+        if len(features) != size:
+            raise Error(f"`features` names {len(features)} columns, but the input is {sizes(needs.input_shape)}")
+        layout = Layout(features, [])
+    if layout:
+        return replace(layout, labels=labels or (labels_beside(table, rest, needs) if labelled else []), group=group)
+    labels = labels or labels_by_name(table, rest, needs)
+    if not labels and len(rest) > size:
+        labels = labels_by_content(table, rest, needs)
+    unused = {*labels}
+    rest = [at for at in rest if at not in unused]
+    if len(rest) != size:
+        raise _misfit(table, rest, labels, ids, needs)
+    rest, is_ordered = _ordered(table, rest, needs)
+    return Layout(rest, labels, group=group, is_ordered=is_ordered)
+
+
+def _ordered(table: Table, columns: list[int], needs: Needs) -> tuple[list[int], bool]:
+    shape, axis, is_ordered = needs.input_shape, needs.channel_axis or needs.schema.channel_axis, False
+    if table.has_header and needs.schema.version > 1:
+        try:
+            order, is_ordered = order_by_names([table.names[at] for at in columns], shape, table.origin)
+            columns = [columns[at] for at in order]
+        except Error:
+            if not axis:
+                raise
+    if axis == "last" and not is_ordered:
+        columns = np.reshape(columns, (-1, shape[0])).T.ravel().tolist()
+    return columns, is_ordered or bool(axis)
+
+
+class _Finder:
+    """Gives the place of a column that a model file names or numbers."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._places, self._width = Places(names), len(names)
+
+    def __call__(self, name: str | int) -> int | None:
+        if isinstance(name, str):
+            return self._places.of(name)
+        return name % self._width if -self._width <= name < self._width else None
+
+
+def _stated(table: Table, given: tuple[str | int, ...], setting: str) -> list[int]:
+    found = []
+    for name, at in zip(given, map(_Finder(table.names), given), strict=True):
+        if at is None:
+            close = get_close_matches(str(name), table.names, 1) if isinstance(name, str) else []
+            hint = f"Its columns are {listed(table.names, 12)}" + "".join(f". Did you mean {each}?" for each in close)
+            if isinstance(name, int) or not table.has_header:
+                hint = f"Its columns count from 0 to {len(table.names) - 1}, and -1 is the last"
+            raise Error(f"`{setting}` names the column {name}, which {table.origin} does not have. {hint}")
+        found.append(at)
+    return found
+
+
+def _one_column(table: Table, free: list[int], needs: Needs) -> Layout | None:
+    """Where one column holds the whole input: as numbers with spaces between them, or as an image's name."""
+    size = prod(needs.input_shape)
+    firsts = {at: cell for at in free for cell in table.sample(at)[:1] if not is_numeral(cell)}
+    for at, cell in firsts.items() if len(free) <= size else ():
+        pieces = unpacked(cell).split()
+        if len(pieces) > 1 and all(map(is_numeral, pieces[:20])) and (len(pieces) == size or len(pieces) > 20):
+            if len(pieces) != size:
+                raise Error(
+                    f"column {table.names[at]} of {table.origin} holds {len(pieces):,} numbers in a cell, "
+                    f"but the model's input is {sizes(needs.input_shape)}"
+                )
+            return Layout([at], [], packed=size, is_ordered=False)
+    if images := [at for at, cell in firsts.items() if is_image(cell)]:
+        return Layout([_inputs_among(table, images)], [], files=True) if len(free) - len(images) < size else None
+    if fits_images(needs.input_shape) and 0 < 2 * len(free) < size:
+        named = [at for at in free if _FILE_WORDS & {*words(table.names[at])} and not is_label_name(table.names[at])]
+        named.sort(key=lambda at: (table.is_numeric(at), words(table.names[at])[0] not in _FILE_WORDS))
+        if named or len(free) <= 2 or not table.is_numeric(free[0]):
+            return Layout([(named or free)[0]], [], files=True)
+    return None
+
+
+def _inputs_among(table: Table, images: list[int]) -> int:
+    """The first column of images that is not named as targets are."""
+    return next((at for at in images if role_of(table.names[at]) != "targets"), images[0])
+
+
+def _is_filler(table: Table, column: int) -> bool:
+    name = table.names[column]
+    nameless = not table.has_header or not name or name.startswith((".", "Unnamed"))
+    return nameless and table.is_empty(column)
+
+
+def _misfit(table: Table, features: list[int], labels: list[int], ids: list[int], needs: Needs) -> Error:
+    beside = f" beside {table.listed(labels)}" if labels else ""
+    texts = [at for at in features if not table.is_numeric(at) or not table.sample(at)]
+    hint = "Name the labels with `label`, leave columns out with `drop`, or change the `input` line"
+    if labels:
+        dropping = f" and `drop {table.written(*texts[:12])}`" if texts else ", or leave columns out with `drop`"
+        hint = f"Write `input {len(features) - len(texts)}`{dropping}"
+    elif len(texts) > 1:
+        label, drop = table.written(texts[0]), table.written(*texts[1:12])
+        hint = f"Name the labels and the rest, as in `label {label}; drop {drop}`"
+    if ids and len(features) < prod(needs.input_shape):
+        hint += f". Ids and row numbers ({table.listed(ids)}) are inputs only where `features` names them"
+    cells = [f"{table.names[at]} holds {''.join(table.sample(at)[:1])[:40]!r}" for at in texts]
+    return Error(
+        f"{table.origin} has {len(features):,} columns of inputs ({table.listed(features)}){beside}, "
+        f"but the model's input is {sizes(needs.input_shape)}. "
+        + f"Inputs must be numbers, and {listed(cells, 4)}. " * bool(texts)
+        + hint
+    )

@@ -1,0 +1,160 @@
+"""The files that hold tables. Each gives its table as lines of text, so that all formats are read by the same rules."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from convgen.data.names import listed, loosely
+from convgen.data.readers.tables.encoding import Encoding, opened
+from convgen.errors import Error
+
+CSV_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+SUFFIXES = (*CSV_SUFFIXES, ".parquet", ".ts", *WORKBOOK_SUFFIXES)  # of one table in several formats, the first is read
+OTHER_SUFFIXES = (".txt", ".data", ".dat", ".tab")  # tables only where they are named
+_BATCH_CELLS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, or one sheet of a workbook."""
+
+    path: Path
+    lines: Callable[[Encoding], Iterator[str]]
+    is_text: bool = True  # it has an encoding
+    delimiter: str | None = None  # these two where the format settles them
+    header: bool | None = None
+    sheet: str | None = None
+    is_one_of_several: bool = False  # sheets in its workbook
+    first_line: int = 1  # its number in messages
+
+    def __str__(self) -> str:
+        return f"{self.path}[{self.sheet}]" if self.is_one_of_several else str(self.path)
+
+
+def is_table(path: Path) -> bool:
+    return path.name.lower().endswith(SUFFIXES + OTHER_SUFFIXES)
+
+
+def stem_of(path: Path) -> str:
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+
+
+def sources_in(path: Path) -> list[Source]:
+    """A workbook gives its sheets that are not empty."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return [Source(path, partial(_parquet_lines, path), False, ",", True, first_line=0)]
+    if suffix == ".ts":
+        return [Source(path, partial(_series_lines, path), True, ",", True)]
+    if suffix not in WORKBOOK_SUFFIXES:
+        return [Source(path, partial(_text_lines, path))]
+    with _library("python_calamine", path) as calamine, calamine.load_workbook(path) as book:
+        names = [each.name for each in book.sheets_metadata if each.typ == calamine.SheetTypeEnum.WorkSheet]
+        sheets = [each for name in names if (each := book.get_sheet_by_name(name, load_merged_cells=False)).height]
+    if not sheets:
+        raise Error(f"{path} holds no samples")
+    return [Source(path, _sheet_reader(each), False, "\t", None, each.name, len(sheets) > 1) for each in sheets]
+
+
+def sheet_named(name: str, sheets: list[Source]) -> Source:
+    for source in sheets:
+        if loosely(source.sheet or "") == loosely(name):
+            return source
+    raise Error(f"{sheets[0].path} has no sheet {name}. Its sheets are {listed([str(s.sheet) for s in sheets], 12)}")
+
+
+@contextmanager
+def _library(name: str, path: Path) -> Iterator[Any]:
+    try:
+        module = import_module(name)
+    except ImportError as error:
+        raise Error(f"reading {path} needs the `tables` extra: pip install 'convgen[tables]'") from error
+    try:
+        yield module
+    except Exception as error:  # each library has errors of its own for a damaged file
+        raise Error(f"cannot read {path}: {error}") from error
+
+
+def _text_lines(path: Path, encoding: Encoding) -> Iterator[str]:
+    with opened(path, encoding) as text:
+        yield from text
+
+
+def _sheet_reader(sheet: Any) -> Callable[[Encoding], Iterator[str]]:
+    rows = cache(lambda: sheet.to_python(skip_empty_area=False))
+    return lambda _: _written(([*map(_cell_text, row)] for row in rows()), "\t")
+
+
+def _cell_text(value: object) -> str:
+    if not isinstance(value, float):
+        return str(value).replace("\n", " ")
+    text = repr(value).removesuffix(".0")
+    return f"{text}0" if text[-4:-3] == "." and text[-3:].isdigit() else text  # 1.125 could pass for thousands
+
+
+def _written(rows: Iterable[list[str]], delimiter: str) -> Iterator[str]:
+    for row in rows:
+        csv.writer(line := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerow(row)
+        yield line.getvalue()
+
+
+def _parquet_lines(path: Path, _: Encoding) -> Iterator[str]:
+    with _library("pyarrow.parquet", path) as parquet, parquet.ParquetFile(path) as file:
+        arrow, writer = import_module("pyarrow"), import_module("pyarrow.csv")
+        names = file.schema_arrow.names
+        yield from _written([names], ",")
+        for batch in file.iter_batches(max(1, min(1024, _BATCH_CELLS // len(names))), use_threads=False):
+            plain = arrow.table([_writable(arrow, column) for column in batch.columns], names)
+            writer.write_csv(plain, text := io.BytesIO(), writer.WriteOptions(include_header=False))
+            yield from io.StringIO(text.getvalue().decode(), newline=None)
+
+
+def _writable(arrow: Any, column: Any) -> Any:
+    """A list becomes one cell. What has no text, such as a picture's bytes, gives its type."""
+    kind, types = column.type, arrow.types
+    if not (types.is_nested(kind) or types.is_binary(kind) or types.is_large_binary(kind)):
+        return column
+    item = getattr(kind, "value_type", None)
+    if item is None or types.is_nested(item):
+        return arrow.repeat(f"<{kind}>", len(column))
+    separator = " " if types.is_integer(item) or types.is_floating(item) else "|"
+    return import_module("pyarrow.compute").binary_join(column.cast(arrow.list_(arrow.string())), separator)
+
+
+def _series_lines(path: Path, encoding: Encoding) -> Iterator[str]:
+    """The .ts format of the UEA and UCR archives: `@` tags, then `1,2,3:4,5,6:label` for each sample."""
+    lines, label, lengths = enumerate(_text_lines(path, encoding), 1), [], None
+    for _, line in lines:
+        tag = line.lower().split()[:2]
+        if tag == ["@data"]:
+            break
+        if tag == ["@timestamps", "true"]:
+            raise Error(f"{path} has time stamps. Resample its series to even steps")
+        if tag in (["@classlabel", "true"], ["@targetlabel", "true"]):
+            label = [tag[0][1:].removesuffix("label")]
+        yield "\n"
+    else:
+        raise Error(f"{path} has no @data line, so it is no file of time series")
+    for number, line in lines:
+        if not line.strip() or line.startswith(("#", "%")):
+            yield "\n"
+            continue
+        channels = line.strip().split(":")
+        found = [channel.count(",") + 1 for channel in channels[: len(channels) - len(label)]]
+        if lengths is None:
+            lengths = found[:1] * len(found)
+            steps = [f"dim{channel}_t{step}" for channel, length in enumerate(lengths) for step in range(length)]
+            yield ",".join(steps + label) + "\n"  # in the place of the @data line
+        if found != lengths or not found:
+            raise Error(
+                f"{path}:{number}: this sample's series have {listed([*map(str, found)])} steps, and the first has "
+                f"{listed([*map(str, lengths)])}. Pad or resample them to one length"
+            )
+        yield ",".join(channels) + "\n"

@@ -1,0 +1,126 @@
+"""Which files or sheets make up each part of a data set, and whether several are its classes or its shards."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from convgen.data.listing import files_in
+from convgen.data.names import Part, listed, loosely, part_of, tidy, words
+from convgen.data.needs import Needs
+from convgen.data.readers.tables.columns import layout_of
+from convgen.data.readers.tables.formats import CSV_SUFFIXES, SUFFIXES, Source, sheet_named, sources_in, stem_of
+from convgen.data.readers.tables.labels import is_archive_file
+from convgen.data.readers.tables.table import Table
+from convgen.errors import Error
+
+_VERSION = re.compile(r"(?<![a-z])(v|ver|version|copy)[ _-]?#|\(#\)")  # such files repeat each other
+_CLASS_NUMBER = re.compile(r"(class|label|digit)?[ _-]?\d+", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What one part is read from."""
+
+    sources: list[Source]
+    files: Literal["classes", "shards"] | None = None
+
+
+def table_files(folder: Path, needs: Needs) -> list[Path]:
+    """Of a table that is there in several formats, one."""
+    suffixes = CSV_SUFFIXES if needs.schema.version == 1 else (*SUFFIXES, ".txt")
+    by_stem: dict[str, Path] = {}
+    for file in sorted(files_in(folder, suffixes), key=lambda f: [*map(f.name.lower().endswith, suffixes)].index(True)):
+        is_text = file.suffix.lower() == ".txt" and not is_archive_file(file.name)
+        if not is_text and "submission" not in words(file.name):
+            by_stem.setdefault(stem_of(file), file)
+    chosen = {*by_stem.values()}
+    return [file for file in files_in(folder, suffixes) if file in chosen]
+
+
+def by_part(names: Sequence[str]) -> dict[Part, list[int]]:
+    """The places of the names in each part. With none for training, those of no part are for training."""
+    found: dict[Part | None, list[int]] = {}
+    for at, name in enumerate(names):
+        found.setdefault(part_of(name), []).append(at)
+    parts: dict[Part, list[int]] = {"train": found[None]} if None in found else {}
+    for part, places in found.items():
+        if part:  # train.csv is the part, and train_notes.csv is not
+            parts[part] = [at for at in places if len(words(names[at])) == 1] or places
+    return parts
+
+
+def stated_sheets(path: Path, needs: Needs) -> tuple[list[Source], list[Source]]:
+    """The sources of a file that may be read, and all that it has."""
+    sources, known = sources_in(path), needs.schema.table.sheet
+    if len(sources) > 1 and needs.table.sheet:
+        return [sheet_named(needs.table.sheet, sources)], sources
+    return [each for each in sources if known and each.sheet == known] or sources, sources
+
+
+def _name(source: Source) -> str:
+    return source.sheet if source.sheet and source.is_one_of_several else stem_of(source.path)
+
+
+def class_name(source: Source) -> str:
+    """`walk.csv` and `walk_train.csv` are of the class `walk`."""
+    pieces = re.split(r"([_ .-]+)", _name(source))
+    if len(pieces) > 1 and part_of(pieces[0]):
+        pieces = pieces[2:]
+    elif len(pieces) > 1 and part_of(pieces[-1]):
+        pieces = pieces[:-2]
+    return tidy("".join(pieces))
+
+
+def selection_of(sources: list[Source], needs: Needs) -> Selection:
+    names, files = [*map(class_name, sources)], needs.table.files
+    classes = {*map(loosely, needs.schema.class_names)}
+    if not files and needs.schema.table.files == "classes" and {*map(loosely, names)} <= classes:
+        files = "classes"
+    if len(sources) == 1:
+        return Selection(sources, "classes" if files == "classes" and loosely(names[0]) in classes else None)
+    if files:
+        return Selection(sources, files)
+    patterns = {re.sub(r"\d+", "#", name.lower()) for name in names}
+    is_numbered = len(patterns) == 1 and not _VERSION.search(min(patterns))
+    are_named_for_classes = not is_numbered or all(_CLASS_NUMBER.fullmatch(_name(each)) for each in sources)
+    if needs.schema.label_columns:  # a competition's test part has no labels, and its shards may be called 0 and 1
+        are_named_for_classes = not is_numbered and {*map(loosely, names)} <= classes
+    if labels := _labels_of(sources, needs):
+        if is_numbered or _has_one_class_each(*labels):
+            return Selection(sources, "shards")
+    elif labels is not None and are_named_for_classes and _may_classify(needs, len(sources)):
+        return Selection(sources, "classes")
+    elif labels is not None and (needs.may_copy_input or needs.schema.label_columns):
+        return Selection(sources, "shards")
+    elif labels is None and is_numbered and not sources[0].is_one_of_several:
+        return Selection(sources, "shards")  # reading them says what is wrong
+    elif len(fitting := [source for source in sources if _labels_of([source], needs)]) == 1:
+        return Selection(fitting)  # beside notes, or a key to its classes
+    is_book = len({source.path for source in sources}) == 1
+    place = sources[0].path if is_book else sources[0].path.parent
+    found = listed([str(each.sheet) if is_book else each.path.name for each in sources])
+    one = f'Name one, as in `table sheet="{sources[0].sheet}"`' if is_book else "Give the path of one"
+    raise Error(
+        f"{place} holds several tables: {found}. {one}; or write `table files=shards` to join them, "
+        "or `table files=classes` if each is named for the class of its rows"
+    )
+
+
+def _may_classify(needs: Needs, count: int) -> bool:
+    return needs.wants != "values" or (not needs.may_copy_input and needs.output_shape[0] >= count)
+
+
+def _labels_of(sources: list[Source], needs: Needs) -> tuple[Table, list[int]] | tuple[()] | None:
+    """Their joint table and its label columns; or nothing if it has no labels; or None if it does not fit the model."""
+    try:
+        labels = layout_of(table := Table(sources, needs), needs).labels
+    except Error:
+        return None
+    return (table, labels) if labels else ()
+
+
+def _has_one_class_each(table: Table, labels: list[int]) -> bool:
+    pairs = {*zip(table.places[:, 0].tolist(), table.texts(labels[0])[1].tolist(), strict=True)}
+    return len(labels) == 1 and len(pairs) == len(table.sources) == len({label for _, label in pairs})

@@ -1,0 +1,57 @@
+"""Rows of a table to predict from. They need no labels."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from convgen.data.arranging import arranged_inputs
+from convgen.data.needs import Needs
+from convgen.data.readers.folders.image_lookup import images_named_in
+from convgen.data.readers.tables.columns import Layout, layout_of
+from convgen.data.readers.tables.grouping import stated_sheets
+from convgen.data.readers.tables.numbers import Numbers
+from convgen.data.readers.tables.rows import cells_in
+from convgen.data.readers.tables.table import Table
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+from convgen.util.progress import note
+
+_ImageChunk = TypeVar("_ImageChunk")
+
+
+def streamed_rows(
+    path: Path, needs: Needs, read_images: Callable[[list[str]], Iterator[_ImageChunk]]
+) -> Iterator[tuple[list[str], Array] | _ImageChunk]:
+    """Chunks of names and inputs. Where the rows name images, `read_images` gets their paths and gives the chunks."""
+    for table, layout in _fitting_tables(path, needs):
+        if layout.files:
+            yield from read_images(images_named_in(table, layout.features[0], prefer_train=needs.schema.version == 1))
+        else:
+            yield from _values(table, layout, needs)
+
+
+def _fitting_tables(path: Path, needs: Needs) -> list[tuple[Table, Layout]]:
+    """A workbook gives each sheet that fits the model."""
+    sources, every = stated_sheets(path, needs)
+    found, errors = [], {}
+    for source in sources:
+        try:
+            found.append((table := Table([source], needs), layout_of(table, needs, labelled=False)))
+        except Error as error:
+            errors[source] = error
+    if not found:
+        raise errors[sources[0]]
+    for source in every:
+        if source in errors or source not in sources:
+            note(f"left out the sheet {source.sheet} of {path}: {errors.get(source, 'the model reads another')}")
+    return found
+
+
+def _values(table: Table, layout: Layout, needs: Needs) -> Iterator[tuple[list[str], Array]]:
+    numbers, start = Numbers(table, [] if layout.packed else layout.features, needs), 0
+    axis = (needs.channel_axis or needs.schema.channel_axis) if layout.packed else None
+    for chunk in table.chunks():
+        values = numbers.parse(chunk, layout.features, layout.packed)
+        rows = range(start, start + len(values)) if layout.ids is None else cells_in(chunk, layout.ids)
+        yield [f"{table.origin}:{row}" for row in rows], arranged_inputs(values, needs.input_shape, table.origin, axis)
+        start += len(values)

@@ -1,0 +1,120 @@
+"""Which columns are the labels, where the model file does not say. It is refused unless one reading fits."""
+
+import re
+from collections.abc import Sequence
+from math import prod
+
+from convgen.data.names import loosely, words
+from convgen.data.needs import Needs
+from convgen.data.readers.tables.cells import LABEL_NAMES, is_missing, roughly
+from convgen.data.readers.tables.table import Table
+from convgen.errors import Error
+
+_TARGET_WORDS = {"label", "labels", "target", "targets", "output", "out", "outcome", "y"}
+_RESULT_WORDS = {"price", "cost", "rent", "sales", "value", "score", "rating", "result", "response", "yield"}
+_ARCHIVE_FILE = re.compile(r".+_(TRAIN|TEST)(\.(txt|tsv))?")
+
+
+def is_label_name(name: str) -> bool:
+    return loosely(name).removesuffix(" id") in LABEL_NAMES
+
+
+def is_archive_file(name: str) -> bool:
+    """Whether it is named like the UCR archive's, whose labels come first."""
+    return bool(_ARCHIVE_FILE.fullmatch(name))
+
+
+def labels_by_name(table: Table, columns: Sequence[int], needs: Needs) -> list[int]:
+    """`y` is a label only where it is no axis."""
+    names = {at: loosely(table.names[at]) for at in columns}
+    ids = tuple(f"{name} id" for name in LABEL_NAMES)
+    for wanted in (LABEL_NAMES, ids, () if "x" in names.values() else ("y",)):
+        if found := [at for at in columns if names[at] in wanted]:
+            # To a model that gives a number, a column of class numbers may as well be an input.
+            is_amount = needs.wants == "values" and prod(needs.output_shape) == 1
+            if is_amount and names[found[0]] in ("class", "category") and found[0] != columns[-1]:
+                found.append(columns[-1])
+            return _only(table, [[at] for at in found])
+    return []
+
+
+def labels_beside(table: Table, rest: list[int], needs: Needs) -> list[int]:
+    """Where one other column holds the input."""
+    if labels := labels_by_name(table, rest, needs):
+        return labels
+    if len(rest) <= 1 or (len(rest) == prod(needs.output_shape) and all(map(table.is_numeric, rest))):
+        return rest
+    is_autoencoder = needs.may_copy_input and needs.features and prod(needs.output_shape) > len(rest)
+    return [] if is_autoencoder else _only(table, [[at] for at in rest])
+
+
+def labels_by_content(table: Table, rest: list[int], needs: Needs) -> list[int]:
+    """Among more columns than the model has inputs. None are found if their number fits no labels."""
+    spare, outputs = len(rest) - prod(needs.input_shape), prod(needs.output_shape)
+    texts = [at for at in rest if not table.is_numeric(at)]
+    if texts or table.is_empty(rest[-1]):
+        return texts if len(texts) == 1 == spare else []
+    if spare not in (1, outputs):
+        return []
+    ends = [rest[:spare], rest[-spare:]]
+    if spare == 1 and not table.has_header and is_archive_file(table.path.name):
+        return ends[0]
+    if table.has_header and (apart := _named_apart(table, rest, spare)):
+        return apart
+    if needs.wants == "values" and [at for at in rest if _RESULT_WORDS & {*words(table.names[at])}] == ends[1]:
+        return ends[1]
+    if spare > 1:
+        marks = table.few_texts([*{*ends[0], *ends[1]}], 8) if needs.wants != "values" else {}
+        binary = [end for end in ends if all({*map(roughly, marks.get(at, ["2"]))} <= {0, 1} for at in end)]
+        return _only(table, binary or ends)
+    if outputs == 1 and needs.wants == "values":
+        return _only(table, ends)
+    columns = _class_columns(table, rest if table.has_header else [rest[0], rest[-1]], needs.classes)
+    return _only(table, [[at] for at in columns] or ends)
+
+
+def _named_apart(table: Table, rest: list[int], spare: int) -> list[int]:
+    """The columns whose names stand out from those of the inputs, as `price` does from x1, x2, x3 or from a, b, c."""
+    names = {at: table.names[at] for at in rest}
+    worded = [at for at in rest if _TARGET_WORDS & {*words(names[at])}]
+    families: dict[object, list[int]] = {}
+    for place, (at, name) in enumerate(names.items()):
+        if len(name) == 1 and name.isalpha():
+            families.setdefault(ord(name) - place, []).append(at)  # a run of the alphabet
+        elif (stem := re.sub(r"\d+", "#", name)) != name:
+            families.setdefault(stem, []).append(at)
+    inputs = [family for family in families.values() if len(family) == len(rest) - spare]
+    if len(inputs) != 1:
+        inputs = [[at for family in families.values() if len(family) > 1 for at in family]]
+    apart = sorted({*rest} - {*inputs[0]})
+    is_axis = 2 * spare == len(rest) and all("y" in words(names[at]) for at in worded)  # x1,y1,x2,y2
+    return worded if len(worded) == spare and not is_axis else apart if len(apart) == spare else []
+
+
+def _class_columns(table: Table, columns: list[int], classes: int) -> list[int]:
+    """Those that fit best: numbers from 0 or from 1 before others, and then one for each class before fewer."""
+
+    def fit(cells: list[str]) -> tuple[bool, bool] | None:
+        values = {roughly(cell) for cell in {*cells} if not is_missing(cell)}
+        if len(values) > classes or not all(value is not None and value.is_integer() for value in values):
+            return None
+        numbers = {int(value or 0) for value in values}
+        least, most = min(numbers, default=0), max(numbers, default=0)
+        is_usual = (least >= 0 and most < classes) or (least >= 1 and most <= classes) or numbers == {-1, 1}
+        return len(numbers) > 1 and is_usual, len(numbers) == classes
+
+    texts = table.few_texts([at for at in columns if fit(table.sample(at))], 4 * classes)  # 1, 1.0 and +1 are one
+    fits = {at: found for at, cells in texts.items() if (found := fit(cells)) and any(found)}
+    best = max(fits.values(), default=None)
+    return [at for at in fits if fits[at] == best]
+
+
+def _only(table: Table, readings: list[list[int]]) -> list[int]:
+    if len(readings) > 1:
+        lines = " or ".join(f"`label {table.written(*columns)}`" for columns in readings[:4])
+        raise Error(
+            f"cannot tell which columns of {table.origin} hold the labels. Write {lines}"
+            + ", or name another," * (len(readings) > 4)
+            + " in the train section"
+        )
+    return readings[0]

@@ -1,0 +1,198 @@
+"""Data sets in tables: of values, or of images' names."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from convgen.data.arranging import arranged_inputs, check_channels_come_first
+from convgen.data.dataset import Split
+from convgen.data.listing import is_image
+from convgen.data.names import Part, Parts, listed, part_of
+from convgen.data.needs import Needs, Unlabelled
+from convgen.data.readers.folders.image_lookup import images_named_in
+from convgen.data.readers.images.samples import image_split, pair_split
+from convgen.data.readers.tables.cells import is_missing
+from convgen.data.readers.tables.columns import Layout, layout_of
+from convgen.data.readers.tables.formats import SUFFIXES, Source, is_table, stem_of
+from convgen.data.readers.tables.grouping import (
+    Selection,
+    by_part,
+    class_name,
+    selection_of,
+    stated_sheets,
+    table_files,
+)
+from convgen.data.readers.tables.ids import part_column
+from convgen.data.readers.tables.numbers import Numbers
+from convgen.data.readers.tables.options import TableOptions
+from convgen.data.readers.tables.table import Table
+from convgen.data.readers.tables.targets import named_classes, targets_in
+from convgen.data.schema import Schema
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+from convgen.util.progress import note
+
+__all__ = ["SUFFIXES", "find", "is_table"]
+
+_MANY_FEATURES = 100  # fewer whole numbers are measurements, each with a scale of its own, and not pixels
+
+
+def find(path: Path, needs: Needs) -> Parts:
+    files = table_files(path, needs) if path.is_dir() else [path] * (path.is_file() and is_table(path))
+    grouped = by_part([*map(stem_of, files)]) if path.is_dir() else by_part(["" for _ in files])
+    parts: Parts = {part: partial(_read, [files[at] for at in each], part, needs) for part, each in grouped.items()}
+    return parts | _parts_within([files[at] for at in grouped["train"]], needs) if "train" in grouped else parts
+
+
+def _sources(files: list[Path], needs: Needs) -> tuple[dict[Part, list[Source]], list[Source]]:
+    """The sources of each part that a workbook's sheets are named for, and all sheets."""
+    found = [stated_sheets(file, needs) for file in files]
+    sources, every = [each for some, _ in found for each in some], [each for _, some in found for each in some]
+    names = [each.sheet or "" if each.is_one_of_several and len(sources) > 1 else "" for each in sources]
+    return {part: [sources[at] for at in places] for part, places in by_part(names).items()}, every
+
+
+def _read(files: list[Path], part: Part, needs: Needs) -> Split:
+    sources, every = _sources(files, needs)
+    selection = selection_of(sources.get(part) or next(iter(sources.values())), needs)
+    return _split(Table(selection.sources, needs), selection, _others(every, selection.sources), needs)
+
+
+def _others(sheets: list[Source], used: Sequence[Source]) -> list[Source]:
+    taken = {*used}
+    return [each for each in sheets if each.is_one_of_several and each not in taken]
+
+
+def _parts_within(files: list[Path], needs: Needs) -> Parts:
+    """By the sheets' names, or by a column that says train, val or test."""
+    sources, every = _sources(files, needs)
+    selections = {part: selection_of(each, needs) for part, each in sources.items()}
+    others = _others(every, [source for each in selections.values() for source in each.sources])
+
+    def read(part: Part) -> Split:
+        return _split(Table(selections[part].sources, needs), selections[part], others * (part == "train"), needs)
+
+    parts: Parts = {part: partial(read, part) for part in selections}
+    if "train" not in selections:
+        return parts
+    table = Table(selections["train"].sources, needs)
+    parts["train"] = whole = partial(_split, table, selections["train"], others, needs)
+    if (column := part_column(table)) is None:
+        return parts
+    texts, places = table.texts(column)
+    named = [part_of(text) for text in texts]
+    if None in named:
+        line, text = table.line_name(int((places == named.index(None)).argmax())), texts[named.index(None)]
+        raise Error(f"{line}: column {table.names[column]} holds {text!r}, but must say train, val or test")
+    del parts["train"]
+    return parts | {
+        part: partial(whole, (part, np.array([each == part for each in named])[places])) for part in named if part
+    }
+
+
+def _split(
+    table: Table, selection: Selection, others: list[Source], needs: Needs, only: tuple[Part, Array] | None = None
+) -> Split:
+    """`only` is a part, with a mark for each of its rows."""
+    layout = layout_of(table, needs, labelled=selection.files != "classes")
+    numbers = Numbers(table, layout.labels + ([] if layout.files or layout.packed else layout.features), needs)
+    images_in = partial(images_named_in, table, prefer_train=needs.schema.version == 1)
+    paths = images_in(layout.features[0]) if layout.files else []
+    first_labels = table.sample(layout.labels[0])[:1] if len(layout.labels) == 1 else []
+    if paths and len(needs.output_shape) == 3 and any(map(is_image, first_labels)):
+        twins = images_in(layout.labels[0], targets=True)
+        split = pair_split(table.path, paths, twins, table.names[layout.labels[0]], needs)
+    elif paths:
+        split = image_split(table.path, paths, *_targets(table, selection, layout, numbers, needs), needs)
+    else:
+        targets, schema = _targets(table, selection, layout, numbers, needs)
+        inputs = _inputs(table, layout, numbers, needs)
+        split = Split(inputs, inputs if targets is None else targets, table.origin, schema, table.line_name)
+    rows = _row_of_each_sample(paths, split)
+    features, labels = (tuple(table.names[at] for at in each) for each in (layout.features, layout.labels))
+    if labels and not needs.label and not needs.schema.label_columns:
+        note(f"the labels are in column {listed(labels)} of {table.origin}")
+    schema = replace(split.schema, columns=table.names, feature_columns=features, label_columns=labels)
+    split = replace(
+        split,
+        schema=replace(schema, table=_decided(table, selection, numbers, others, needs)),
+        groups=None if layout.group is None else _groups(table, layout.group)[rows],
+        other_files=[*split.other_files, *dict.fromkeys(str(source.path) for source in table.sources)],
+        left_out=(*split.left_out, *_left_out(table, layout, others)),
+    )
+    return replace(split.part(only[1][rows]), origin=f"the {only[0]} rows of {table.origin}") if only else split
+
+
+def _targets(
+    table: Table, selection: Selection, layout: Layout, numbers: Numbers, needs: Needs
+) -> tuple[Array | None, Schema]:
+    if selection.files == "classes":
+        if layout.labels:
+            spare = table.written(*layout.labels)
+            raise Error(f"the files' names are the classes of {table.origin}, so leave out the rest: `drop {spare}`")
+        return named_classes([*map(class_name, table.sources)], table.places[:, 0])
+    if not layout.labels:
+        if needs.may_copy_input:
+            return None, Schema("input")
+        missing = listed(needs.schema.label_columns) or "the model's input takes all but ids and row numbers"
+        raise Unlabelled(f"{table.origin} has no column of labels: {missing}")
+    if all(table.is_empty(at, is_missing) for at in layout.labels):
+        raise Unlabelled(f"{table.line_name(0)}: the label is missing, here and in all other rows")
+    return targets_in(table, layout.labels, numbers, needs)
+
+
+def _inputs(table: Table, layout: Layout, numbers: Numbers, needs: Needs) -> Array:
+    shape, axis = needs.input_shape, needs.channel_axis or needs.schema.channel_axis
+    values = numbers.read(layout.features, layout.packed, pixels=len(shape) > 1 or prod(shape) >= _MANY_FEATURES)
+    if not (layout.is_ordered or axis or needs.schema.feature_columns):
+        check_channels_come_first(values, shape, table.origin)
+    return arranged_inputs(values, shape, table.origin, axis if layout.packed else None)
+
+
+def _row_of_each_sample(paths: list[str], split: Split) -> Array | slice:
+    """A file of several pages gives a sample for each."""
+    if len(paths) in (0, len(split)):
+        return slice(None)
+    rows, samples = Counter(paths), Counter(split.paths)
+    return np.repeat(np.arange(len(paths)), [samples[path] // rows[path] for path in paths])
+
+
+def _groups(table: Table, column: int) -> Array:
+    texts, places = table.texts(column)
+    if "" in texts:
+        line = table.line_name(int((places == texts.index("")).argmax()))
+        raise Error(f"{line}: the group in column {table.names[column]} is missing. Fill it in, or remove the row")
+    groups: Array = np.array(texts)[places]
+    return groups
+
+
+def _decided(table: Table, selection: Selection, numbers: Numbers, others: list[Source], needs: Needs) -> TableOptions:
+    source, dialect = table.sources[0], table.dialects[0]
+    if needs.schema.version == 1:
+        return TableOptions()
+    return TableOptions(
+        header=table.has_header,
+        decimal=numbers.decimal if source.is_text else None,
+        delimiter=None if source.delimiter else dialect.delimiter,
+        encoding=dialect.encoding.name if source.is_text and not dialect.encoding.rivals else None,
+        sheet=source.sheet if others and not (selection.files or part_of(source.sheet or "")) else needs.table.sheet,
+        files=selection.files,
+    )
+
+
+def _left_out(table: Table, layout: Layout, sheets: list[Source]) -> list[str]:
+    used = {*layout.features, *layout.labels, layout.group, part_column(table)}
+    columns = [table.names[at] or str(at) for at in range(len(table.names)) if at not in used]
+    titles = [repr(title[:40]) for dialect in table.dialects for title in dialect.titles]
+    found = [("column", table.origin, columns), ("title row", table.origin, titles)]
+    found += [("sheet", str(sheets[0].path), [str(each.sheet) for each in sheets])] if sheets else []
+    return [
+        f"{len(names):,} {kind}{'s' * (len(names) > 1)} of {place}: {listed(names)}"
+        for kind, place, names in found
+        if names
+    ]

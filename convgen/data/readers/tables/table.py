@@ -1,0 +1,193 @@
+"""A table of any size, from one source or from several with the same columns. What comes from a large one is cached."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convgen.data.cache import Contents, Entry
+from convgen.data.names import listed, tidy
+from convgen.data.needs import Needs
+from convgen.data.readers.tables.cells import is_missing, is_numeral, name_key, roughly
+from convgen.data.readers.tables.dialect import Dialect, dialect_of
+from convgen.data.readers.tables.formats import Source, sources_in
+from convgen.data.readers.tables.rows import (
+    INNER,
+    Chunk,
+    cached_if_large,
+    cells_in,
+    check_for_totals,
+    chunks_of,
+    columns_in,
+)
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+from convgen.util.progress import bar
+
+_HEAD_ROWS = 100
+_NO_NEEDS = Needs((1,), (1,))
+
+
+class Places:
+    """Finds a name as it is written or, failing that, in another letter case."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._exact = {name: at for at, name in enumerate(names)}
+
+    @cached_property
+    def _loose(self) -> dict[str, int]:
+        return {name_key(name): at for name, at in reversed(self._exact.items())}
+
+    def of(self, name: str) -> int | None:
+        return self._exact[name] if name in self._exact else self._loose.get(name_key(name))
+
+
+class Table:
+    def __init__(self, sources: Path | Sequence[Source], needs: Needs = _NO_NEEDS) -> None:
+        """A path stands for the file's first table."""
+        sources = sources_in(sources)[:1] if isinstance(sources, Path) else sources
+        self.sources, self.path = sources, sources[0].path
+        self.origin = str(sources[0]) + f" and {len(sources) - 1:,} more" * (len(sources) > 1)
+        first = dialect_of(sources[0], needs)
+        like_first = replace(needs, known=needs.known or replace(needs.schema, columns=first.names))
+        self.dialects = [first, *(dialect_of(source, like_first) for source in sources[1:])]
+        self.names, self.has_header = first.names, first.has_header
+        self._orders = [*map(self._order, sources, self.dialects)]
+        rows = (
+            [row[at] for at in order] if order else row
+            for dialect, order in zip(self.dialects, self._orders, strict=True)
+            for row in dialect.head
+        )
+        self._head = [*islice(rows, _HEAD_ROWS)]
+        if not self._head:
+            list(self.chunks())  # it names the row that does not fit
+        self._texts: dict[int, tuple[list[str], Array]] = {}
+
+    def _order(self, source: Source, dialect: Dialect) -> list[int] | None:
+        """Where a source has each of the first one's columns, if not in the same place."""
+        if len(dialect.names) == len(self.names):
+            if dialect.names == self.names or not (dialect.has_header and self.has_header):
+                return None
+            order = [at for at in map(Places(dialect.names).of, self.names) if at is not None]
+            if len({*order}) == len(self.names):
+                return order
+        columns = f"{listed(dialect.names)}, but {self.sources[0]} has {listed(self.names)}"
+        raise Error(f"{source} has the columns {columns}. Give the path of one table, or give all the same columns")
+
+    def sample(self, column: int) -> list[str]:
+        """The first cells that are not empty."""
+        return [cell for row in self._head if (cell := row[column].strip())]
+
+    def is_numeric(self, column: int) -> bool:
+        """Mostly so, in the first rows. Reading the column then checks each cell."""
+        cells = [*islice((cell for cell in self.sample(column) if not is_missing(cell)), 9)]
+        return 2 * sum(is_numeral(cell) or roughly(cell) is not None for cell in cells) >= len(cells)
+
+    def is_empty(self, column: int, is_blank: Callable[[str], bool] = lambda cell: not cell) -> bool:
+        return all(map(is_blank, self.sample(column))) and all(map(is_blank, self.texts(column)[0]))
+
+    def counts_rows(self, column: int, least_rows: int) -> bool:
+        """Whether it holds whole numbers that rise by one from each row to the next."""
+
+        def counts(cells: Iterable[str]) -> bool:
+            return all(a is not None and a.is_integer() and a + 1 == b for a, b in pairwise(map(roughly, cells)))
+
+        def all_count() -> bool:
+            each = (self.chunks(at) for at in range(len(self.sources)))  # a shard may start again
+            return all(counts(cell for chunk in chunks for cell in cells_in(chunk, column)) for chunks in each)
+
+        head = self.sample(column)[:least_rows]
+        return len(head) >= least_rows and counts(head) and bool(self.cached_json(("counts", column), all_count))
+
+    def few_texts(self, columns: Sequence[int], most: int) -> dict[int, list[str]]:
+        """The different texts of each of these columns that has no more than `most`, in one pass."""
+
+        def survey() -> list[tuple[int, list[str]]]:
+            found: dict[int, set[str]] = {at: set() for at in columns}
+            for chunk in self.chunks() if columns else ():
+                every = columns_in(chunk, found)
+                for at, texts in found.items():
+                    texts.update(map(str.strip, {*every[at]}))
+                found = {at: texts for at, texts in found.items() if len(texts) <= most}
+            return [(at, sorted(texts)) for at, texts in found.items()]
+
+        if len(columns) == 1:  # as labels, it is read anyway
+            return {at: texts for at in columns if len(texts := self.texts(at)[0]) <= most}
+        return dict(self.cached_json(("few", columns, most), survey))
+
+    def texts(self, column: int) -> tuple[list[str], Array]:
+        """A column's different texts, and each row's place among them."""
+
+        def contents() -> Contents:
+            places: dict[str, int] = {}
+            for chunk in self.chunks():
+                yield "places", np.array([places.setdefault(cell, len(places)) for cell in cells_in(chunk, column)])
+            yield "texts", _as_bytes([*map(tidy, places)])
+
+        if column not in self._texts:
+            entry = self.cached(("texts", column), contents)
+            self._texts[column] = json.loads(entry["texts"].tobytes()), entry["places"]
+        return self._texts[column]
+
+    def line_name(self, row: int) -> str:
+        source, number = self.places[row]
+        return f"{self.sources[source]}:{number}"
+
+    @cached_property
+    def places(self) -> Array:
+        """For each row, the number of its source and that of its line."""
+        numbers = {source: at for at, source in enumerate(self.sources)}
+
+        def contents() -> Contents:
+            for chunk in self.chunks():
+                yield "places", np.column_stack([np.full(len(chunk.lines), numbers[chunk.source]), chunk.numbers])
+
+        return self.cached("places", contents)["places"]
+
+    def chunks(self, only: int | None = None) -> Iterator[Chunk]:
+        """Of all sources, or of the one with that number."""
+        which = range(len(self.sources)) if only is None else [only]
+        sizes = [self.sources[at].path.stat().st_size for at in which]
+        is_plain = self.sources[0].is_text and self.path.suffix.lower() != ".gz"
+        with bar(f"reading {self.path.name}", sum(sizes) if is_plain else None, "B") as progress:
+            for at in which:
+                for chunk in self._chunks_of(at):
+                    yield chunk
+                    progress.update(sum(map(len, chunk.lines)))
+
+    def _chunks_of(self, at: int) -> Iterator[Chunk]:
+        dialect, order = self.dialects[at], self._orders[at]
+        for chunk in chunks_of(self.sources[at], dialect.encoding, dialect.delimiter, len(self.names), dialect.skip):
+            if chunk.is_last:
+                check_for_totals(chunk, [row[0].strip() for row in dialect.head])
+            if order:
+                rows = (line.rstrip("\n").split(chunk.delimiter) for line in chunk.lines)
+                chunk = replace(chunk, lines=[chunk.delimiter.join([row[at] for at in order]) for row in rows])
+            yield chunk
+
+    def written(self, *columns: int) -> str:
+        """As a model file names them."""
+        names = [self.names[each] for each in columns]
+        plain = self.has_header and all(name and '"' not in name and INNER not in name for name in names)
+        return " ".join(f'"{name}"' for name in names) if plain else " ".join(map(str, columns))
+
+    def listed(self, columns: Sequence[int], most: int = 8) -> str:
+        return listed([self.names[at] or str(at) for at in columns], most)
+
+    def cached(self, what: object, contents: Callable[[], Contents], only: int | None = None) -> Entry:
+        """For what comes from all sources, or from the one with that number."""
+        which = slice(None) if only is None else slice(only, only + 1)
+        dialects = [(each.encoding, each.delimiter, each.skip) for each in self.dialects[which]]
+        return cached_if_large(self.sources[which], (what, dialects, self._orders[which]), contents)
+
+    def cached_json(self, what: object, make: Callable[[], object], only: int | None = None) -> Any:
+        return json.loads(self.cached(what, lambda: [("json", _as_bytes(make()))], only)["json"].tobytes())
+
+
+def _as_bytes(value: object) -> Array:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)

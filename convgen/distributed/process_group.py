@@ -1,0 +1,74 @@
+"""The processes that train one model together. Cheap to import: MPI is loaded only where a launcher started several."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import TYPE_CHECKING, TypeVar
+
+from convgen.errors import Error
+from convgen.util import progress
+
+if TYPE_CHECKING:
+    from convgen.runtime.engine import Array
+
+Result = TypeVar("Result")
+
+
+class Team:
+    """A team of one. Every rank of a larger one must make the same calls in the same order, `note` apart."""
+
+    rank, size = 0, 1
+    local_rank = 0  # among those on its machine
+    core_sharers = 1  # the ranks that may run on its cores
+
+    @property
+    def leads(self) -> bool:
+        """One rank prints, and writes the run folder."""
+        return self.rank == 0
+
+    def note(self, text: str) -> None:
+        if self.leads:
+            progress.note(text)
+
+    def add_up(self, values: "Array") -> None:
+        """Replaces each rank's values by their sum."""
+
+    def everyones(self, value: Result) -> list[Result]:
+        return [value]
+
+    def from_leader(self, work: Callable[[], Result]) -> Result:
+        """The leader does it, and every rank gets the result or the `Error`."""
+        return work()
+
+    def failing_together(self) -> AbstractContextManager[None]:
+        """A rank that fails alone within this ends the job, as the others would wait for it forever."""
+        return nullcontext()
+
+
+ALONE = Team()
+
+
+def launched_size() -> int:
+    """By what the launchers of MPICH, Open MPI and Slurm tell their ranks."""
+    names = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"] + ["SLURM_STEP_NUM_TASKS"] * ("PMIX_RANK" in os.environ)
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), 1)
+
+
+@cache
+def launched_team() -> Team:
+    size = launched_size()
+    if size <= 1:
+        return ALONE
+    try:
+        from convgen.distributed.mpi import Ranks
+    except (ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise Error(f"training on {size} ranks needs MPI: {cause}. Install convgen with its `mpi` extra") from error
+    team = Ranks()
+    if team.size != size:
+        raise Error(
+            f"the launcher started {size} ranks, but the MPI library sees {team.size}. "
+            "Use the mpiexec that belongs to the library that mpi4py loads"
+        )
+    return team

@@ -1,0 +1,147 @@
+"""`convgen data`: how a model's data is read, what it holds, and what is left out."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from convgen.api import Model
+from convgen.data.arrays import blocks, counted
+from convgen.data.classes import with_shared_classes
+from convgen.data.dataset import Split
+from convgen.data.identities import group_names
+from convgen.data.names import listed
+from convgen.data.needs import sizes
+from convgen.data.readers.tables.header import is_named
+from convgen.data.schema import Schema
+from convgen.data.sources import Dataset
+from convgen.data.statistics import class_counts
+from convgen.language.settings import SETTINGS
+from convgen.language.source import printable
+from convgen.layers.arguments import written
+from convgen.layers.signature import Parameter
+from convgen.report.tables import table
+from convgen.runtime.engine import Array
+from convgen.training.preparation import Material, checked_split, needs_of
+
+_MOST_ROWS = 100
+_KINDS = {
+    "classes": "a class for each sample",
+    "labels": "a yes or no for each label",
+    "values": "values",
+    "mask": "a class for each pixel",
+    "image": "an image",
+    "input": "each sample's own input",
+}
+_RESIZING = {
+    "auto": "scaled, and cropped where that keeps two thirds, or else padded",
+    "crop": "scaled, and cropped to the middle",
+    "pad": "scaled and padded",
+    "stretch": "scaled along each axis by itself",
+}
+
+
+def data_summary(model: Model) -> str:
+    settings = model.definition.settings
+    dataset = None if settings.data is None else Dataset(settings.data)
+    material = model.training_data(dataset)
+    parts = {"train": material.train, "validation": material.validation, "test": _test_part(model, dataset, material)}
+    splits = {name: split for name, split in parts.items() if split}
+    left_out = material.left_out(*splits.values())
+    sections = {
+        "Parts": [_part(name, split, settings.group) for name, split in splits.items()],
+        "Inputs": [*_inputs(material.train)],
+        "Targets": [*_targets(model, material, splits)],
+        "Decided, as lines of the train section": [*_lines(material.train)],
+        "Left out": _shortened(left_out) or ["nothing"],
+    }
+    return "\n\n".join(
+        "\n".join([title, *(f"  {printable(line)}" for line in lines)]) for title, lines in sections.items() if lines
+    )
+
+
+def _test_part(model: Model, dataset: Dataset | None, material: Material) -> Split | None:
+    """Unless training validates on it."""
+    needs = needs_of(model.learner, material.schema)
+    if not dataset or "test" not in dataset.parts(needs):
+        return None
+    if model.definition.settings.validation is None and "validation" not in dataset.parts(needs):
+        return None
+    split = dataset.read(needs, "test")
+    return checked_split(model.learner, with_shared_classes([split], needs)[0])[1] if split else None
+
+
+def _part(name: str, split: Split, group: str | int | None) -> str:
+    has_groups = group is not None and (split.groups is not None or name == "train" or split.chosen is not None)
+    groups = f" in {counted(len({*(group_names(split, group) or ())}), 'group')}" if has_groups else ""
+    return f"{name}: {counted(len(split), 'sample')}{groups}, from {split.origin}"
+
+
+def _inputs(train: Split) -> Iterator[str]:
+    schema = train.schema
+    yield f"{sizes(train.inputs.shape[1:])} {train.inputs.dtype} values, {_extent(train.inputs, train)}"
+    if train.paths:
+        yield f"images of another size are {_RESIZING[schema.resize]}"
+    if schema.feature_columns:
+        yield f"from the column{'s' * (len(schema.feature_columns) > 1)} {listed(schema.feature_columns, 16)}"
+
+
+def _targets(model: Model, material: Material, splits: Mapping[str, Split]) -> Iterator[str]:
+    schema, loss, train = material.schema, material.task.loss, material.train
+    columns = f", from {listed(schema.label_columns, 16)}" if schema.label_columns else ""
+    yield f"{_KINDS[schema.kind or 'values']}{columns}, for the {loss.name} loss"
+    outputs = model.definition.output_shape[0]
+    if loss.takes_classes or (outputs == 1 and schema.kind in ("classes", "mask")):
+        outputs = max(2, outputs)
+        counts = [class_counts(each.targets, outputs, loss.ignore, each.chosen) for each in splits.values()]
+    elif schema.kind == "labels":
+        counts = [_label_counts(each) for each in splits.values()]
+    else:
+        yield f"{sizes(train.targets.shape[1:])} values, {_extent(train.targets, train)}"
+        return
+    names = schema.output_names(outputs)
+    rows = [[str(at), names[at], *(f"{each[at]:,}" for each in counts)] for at in range(min(outputs, _MOST_ROWS))]
+    yield from table(["output", "class", *splits], rows, text_columns=2)
+    if outputs > _MOST_ROWS:
+        yield f"... and {outputs - _MOST_ROWS:,} more"
+
+
+def _label_counts(split: Split) -> Array:
+    counts: Array = np.zeros(split.targets.shape[1], np.int64)
+    for block in blocks(split.targets, rows=split.chosen):
+        counts += (block > 0.5).reshape(len(block), len(counts), -1).sum(axis=(0, 2))
+    return counts
+
+
+def _extent(values: Array, split: Split) -> str:
+    lows, highs = zip(*((block.min(), block.max()) for block in blocks(values, rows=split.chosen)), strict=True)
+    return f"from {min(lows):.10g} to {max(highs):.10g}"
+
+
+def _lines(train: Split) -> Iterator[str]:
+    """What was decided, as a model file would state it."""
+    schema: Schema = train.schema
+    if schema.label_columns and len(schema.label_columns) <= _MOST_ROWS:
+        yield f"label {' '.join(_column(name, schema) for name in schema.label_columns)}"
+    if train.paths:
+        yield f"resize {schema.resize}"
+    if schema.channel_axis:
+        yield f"channel_axis {schema.channel_axis}"
+    if schema.target_range:
+        yield "target_range {:g} {:g}".format(*schema.target_range)
+    for name in ("table", "image", "mask"):
+        values = vars(getattr(schema, name))
+        decided = (each for each in SETTINGS[name].parameters if values[each.name] is not None)
+        if options := [f"{each.name}={_written(values[each.name], each)}" for each in decided]:
+            yield " ".join([name, *options])
+
+
+def _column(name: str, schema: Schema) -> str:
+    return f'"{name}"' if is_named(schema.columns) and '"' not in name else str(schema.columns.index(name))
+
+
+def _written(value: object, parameter: Parameter) -> str:
+    return f'"{value}"' if isinstance(value, str) and value not in parameter.accepts.words else written(value)
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    return lines[:_MOST_ROWS] + [f"... and {len(lines) - _MOST_ROWS:,} more kinds"] * (len(lines) > _MOST_ROWS)

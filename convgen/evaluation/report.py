@@ -1,0 +1,81 @@
+"""`convgen report`: finds out what the page shows."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from convgen.api import Model
+from convgen.errors import Error
+from convgen.evaluation.evaluate import Exam, evaluate, exam_for
+from convgen.prediction.readout import Readout, outputs_of
+from convgen.prediction.saved_model import Opened, history_of
+from convgen.report.findings import Findings, Mistake, Observations
+from convgen.runtime.engine import Array
+from convgen.state.inspection import layer_outputs
+from convgen.util.progress import stage_bar
+
+_MOST_MISTAKES = 12
+_MOST_DOTS = 500
+
+
+def report(opened: Opened, data: str | None) -> tuple[str, str]:
+    """The page, and a remark for the user. Where the run's own data is gone, the page does without it."""
+    model, exam = opened.model, None
+    try:
+        exam = exam_for(opened, data)
+        remark = exam.caveat
+    except Error as error:
+        if data is not None:
+            raise
+        remark = f"without data, the report lacks results, mistakes, feature maps and gradients: {error}"
+    with _stages(4 if exam else 1) as begin:
+        seen = _observations(model, exam, begin) if exam else None
+        begin("plots")
+        from convgen.report.page import page
+
+        readout, history = Readout(model, exam.task if exam else None), history_of(opened.folder)
+        origin = str(opened.weights or model.definition.path)
+        loss, tensors = readout.loss.name, model.tensors()
+        return page(Findings(origin, model.definition, readout.schema, loss, history, tensors, seen, remark)), remark
+
+
+def _observations(model: Model, exam: Exam, begin: Callable[[str], None]) -> Observations:
+    learner, split, readout = model.learner, exam.split, Readout(model, exam.task)
+    some = np.random.default_rng(0).permutation(len(split))  # the first samples may all be of one class
+
+    def tried(numbers: Array) -> tuple[Array, Array, Array]:
+        inputs, targets = split.take(numbers)
+        return inputs, readout.targets(targets), readout.scores(outputs_of(learner, inputs, split.part(numbers).name))
+
+    begin("results")
+    scores, badness = evaluate(model, exam)
+    order = np.argsort(-badness, kind="stable")
+    worst = order[:_MOST_MISTAKES]
+    mistakes = [
+        Mistake(split.name(number), inputs, targets, outputs, badness[number])
+        for number, inputs, targets, outputs in zip(worst, *tried(worst), strict=True)
+        if badness[number] > 0
+    ]
+    fit = tried(some[:_MOST_DOTS])[1:] if scores.kind == "values" else None
+    begin("feature maps")
+    typical = split.part(order[len(order) // 2 :][:1])
+    inputs, _ = typical.take(slice(None))
+    outputs = {name: each[0] for name, each in layer_outputs(learner, inputs).items()}
+    begin("gradients")
+    batch = some[: learner.options.batch]
+    gradients = learner.gradients(exam.task, *split.take(batch))[1] if learner.trainable else {}
+    return Observations(scores, mistakes, typical.name(0), inputs[0], outputs, gradients, len(batch), fit)
+
+
+@contextmanager
+def _stages(count: int) -> Iterator[Callable[[str], None]]:
+    """Gives a function to call as each stage begins."""
+    with stage_bar("", count, delay=0) as bar:
+
+        def begin(stage: str) -> None:
+            if not bar.disable:
+                bar.update(bool(bar.desc))
+                bar.set_description_str(f"{stage:12}")
+
+        yield begin

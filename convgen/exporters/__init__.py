@@ -1,0 +1,1 @@
+"""Writes trained models in other forms."""

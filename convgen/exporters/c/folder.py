@@ -1,0 +1,157 @@
+"""Writes the folder: a header, the kernels, the weights, an example and a Makefile."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import prod
+from numbers import Integral
+from pathlib import Path
+
+import numpy as np
+
+from convgen.backends.common.names import comment
+from convgen.backends.common.templates import render
+from convgen.backends.cpu.emit.source import listing
+from convgen.backends.cpu.machine import SLACK, Setup
+from convgen.backends.cpu.schedule.memory import workspace_sizes
+from convgen.backends.cpu.toolchain import SPEED_FLAGS
+from convgen.data.schema import Schema
+from convgen.errors import Error
+from convgen.exporters.c import interface, plans
+from convgen.exporters.c.processors import processor
+from convgen.exporters.c.text import checked_prefix, prefix_from
+from convgen.exporters.c.weights import form_of, weight_files
+from convgen.exporters.checksums import BLANK_SEAL, write_sealed
+from convgen.graph.programs import derive_programs
+from convgen.graph.state import StateLayout, aligned
+from convgen.language import Definition
+from convgen.runtime.engine import Array, BuildOptions
+from convgen.state.centring import needs_centring
+from convgen.state.model_state import Learner
+
+_MOST_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
+_SUFFIXES = ("arena", "predict", "predict_bytes", "init", "train", "weights", "weights_anchor", "current_weights")
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: Path
+    prefix: str
+    files: list[str]
+    machine: str
+    weight_bytes: int
+    arena_bytes: int
+    set_aside: list[Path]  # files that were in the way, by their new names
+
+    def __str__(self) -> str:
+        lines = [
+            f"Wrote {self.folder}: {', '.join(self.files)}",
+            f"Planned for {self.machine}: {self.weight_bytes:,} bytes of read-only weights, "
+            f"and an arena of {self.arena_bytes:,} bytes",
+        ]
+        if self.set_aside:
+            lines.append(f"What was there before is now {', '.join(path.name for path in self.set_aside)}")
+        return "\n".join(lines)
+
+
+def export_c(
+    definition: Definition,
+    tensors: Mapping[str, Array],
+    schema: Schema,
+    folder: str | os.PathLike[str],
+    *,
+    train: bool = False,
+    cpu: str | None = None,
+    name: str | None = None,
+    batch: int | None = None,
+    class_labels: bool | None = None,
+) -> Exported:
+    """`batch` is the most samples in a training step, or with no training, those that predict takes at once."""
+    folder, chosen = Path(folder), processor(cpu)
+    prefix = prefix_from(definition.name) if name is None else checked_prefix(name)
+    if batch is not None and (isinstance(batch, bool) or not isinstance(batch, Integral) or batch < 1):
+        raise Error(f"batch must be a whole number from 1 up, not {batch!r}")
+    if folder.exists() and not folder.is_dir():
+        raise Error(f"{folder} is a file, and exported C needs a folder")
+    learner = Learner(definition, "cpu", threads=1)
+    if train and not learner.trainable:
+        raise Error(f"{definition.name} has no trainable weights, so there is no training step to export")
+    if learner.precision == "float32":
+        _check_float32_inputs(definition, tensors)
+
+    loss = definition.loss_for(class_labels)
+    programs, real = derive_programs(definition.network(loss)), learner.precision
+    variables = _variables(programs.layout, tensors, learner)
+    types = (("inputs", "uint8"), ("inputs", real), ("targets", "int64" if loss.takes_classes else real))
+    options = BuildOptions(int(batch or (definition.settings.batch if train else 1)), 1, real)
+    setup = Setup(chosen.machine, options, sample_types=types, is_aligned=False)
+    if train:
+        predicting = replace(setup, options=replace(options, batch=1), reuses_weights=True)
+        bundle = plans.for_training(programs, predicting, setup, variables)
+    else:
+        predicting = replace(setup, reuses_weights=True)
+        bundle = plans.for_inference(programs, predicting, variables)
+
+    sizes = workspace_sizes([plan.memory for plan in bundle.plans], setup)
+    state, workspace = aligned(programs.layout.size + SLACK) if train else 0, aligned(sizes["WORKSPACE_SIZE"])
+    arena_bytes = (state + workspace) * setup.real_bytes + (64 if train else 0)
+    batch_bytes = options.batch * prod(definition.input_shape) * setup.real_bytes
+    if (needed := arena_bytes + bundle.weights.nbytes + batch_bytes) > _MOST_BYTES:
+        raise Error(
+            f"the weights, the arena and a batch would take {needed / 2**30:,.1f} GiB, and exported C has room for 2. "
+            "Use a smaller batch, input or network"
+        )
+    values = {
+        "title": comment(definition.name),
+        "prefix": prefix,
+        "PREFIX": prefix.upper(),
+        "real": "double" if real == "float64" else "float",
+        "flags": {"machine": chosen.flags, "speed": " ".join(SPEED_FLAGS)},
+        "sizes": {"state": state, "workspace": workspace, "scratch_at": sizes["ARENA_SIZE"], "bytes": arena_bytes},
+        "weight_count": bundle.weights.size,
+        "weight_bytes": bundle.weights.nbytes,
+        "weight_form": form_of(bundle.weights),
+        "predicted_at_once": predicting.options.batch,
+        "training": interface.training(learner, loss, programs.layout, options.batch) if train else None,
+        **interface.predicting(definition, tensors, schema, loss, real),
+        **listing(bundle.plans, reserved=[f"{prefix}_{suffix}" for suffix in _SUFFIXES]),
+    }
+    weights = weight_files(prefix, bundle, values)
+    files = {
+        f"{prefix}.h": render("exporters/c/model.h.jinja", **values).encode(),
+        f"{prefix}.c": render("exporters/c/model.c.jinja", **values).encode(),
+        **weights,
+        "example.c": render("exporters/c/example.c.jinja", **values).encode(),
+        "Makefile": render("exporters/c/Makefile.jinja", weight_files=list(weights), **values).encode(),
+    }
+    moved = [*filter(None, (write_sealed(folder / name, content + _seal(name)) for name, content in files.items()))]
+    return Exported(folder, prefix, list(files), chosen.machine.name, bundle.weights.nbytes, arena_bytes, moved)
+
+
+def _check_float32_inputs(definition: Definition, tensors: Mapping[str, Array]) -> None:
+    """Python centres such inputs before it rounds them, but C's `float` inputs come rounded."""
+    mean, std = tensors[definition.input_mean.name], tensors[definition.input_std.name]
+    if needs_centring(mean, std):
+        worst = np.abs(mean / std).argmax()
+        raise Error(
+            f"the inputs of {definition.name} vary by {std.flat[worst]:.3g} around {mean.flat[worst]:.9g}, and C's "
+            "`float` cannot hold such small differences. Train with `precision float64`, for C with doubles, or "
+            "subtract the offset from the data first"
+        )
+
+
+def _variables(layout: StateLayout, tensors: Mapping[str, Array], learner: Learner) -> Array:
+    """The start of the state, which has every stored tensor."""
+    values = np.zeros(layout.controls.start, learner.precision)
+    for variable, span in layout.variables.items():
+        is_saved = variable in learner.saved_variables
+        values[span] = variable.to_stored(
+            tensors[variable.name] if is_saved else variable.initial(np.random.default_rng(0))
+        )
+    return values
+
+
+def _seal(name: str) -> bytes:
+    """What a file ends in."""
+    remark = f"{BLANK_SEAL} (tells the next export whether this file was edited)\n"
+    return {".bin": BLANK_SEAL, "": f"\n# {remark}"}.get(Path(name).suffix, f"\n// {remark}").encode()

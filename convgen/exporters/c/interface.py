@@ -1,0 +1,78 @@
+"""What the header and the public functions say of a model."""
+
+from collections.abc import Mapping
+from math import prod
+
+import numpy as np
+
+from convgen.backends.common.formulas import literal
+from convgen.data.schema import Schema
+from convgen.exporters.c import reading
+from convgen.exporters.c.text import formula, string_literal
+from convgen.graph.state import METRICS, StateLayout, aligned
+from convgen.language import Definition, Loss
+from convgen.layers.losses import SQUASHES
+from convgen.runtime.engine import Array, Precision
+from convgen.state.model_state import Learner
+
+_AXES = {1: (), 2: ("CHANNELS", "LENGTH"), 3: ("CHANNELS", "HEIGHT", "WIDTH")}
+
+
+def predicting(
+    definition: Definition, tensors: Mapping[str, Array], schema: Schema, loss: Loss, real: Precision
+) -> dict[str, object]:
+    """The inputs and the outputs."""
+    outputs, squash = definition.output_shape[0], SQUASHES.get(loss.name)
+    mean, std = (float(tensors[each.name].mean()) for each in (definition.input_mean, definition.input_std))
+    has_classes = schema.kind != "values" and bool(loss.takes_classes or schema.class_names)
+    tables = {
+        "class_names": schema.output_names(max(outputs, len(schema.class_names))) if has_classes else (),
+        "input_names": reading.input_names(schema, definition.input_shape),
+        "output_names": schema.label_columns if schema.kind == "values" else (),
+    }
+    titles = {
+        "class_names": "The classes, in order",
+        "output_names": "The table's columns, in the order of the outputs",
+    }
+    return {
+        "input": _described(definition.input_shape),
+        "input_comment": reading.input_comment(schema, definition.input_shape),
+        "text": reading.text_layout(schema, definition.input_shape),
+        "output_comment": [reading.names_comment(titles[each], tables[each]) for each in titles if tables[each]],
+        "output": _described(definition.output_shape),
+        "tables": {table: list(map(string_literal, names)) for table, names in tables.items() if names},
+        "last_layer": next(layer.kind for layer in definition.layers if layer.output is definition.output),
+        "missing_squash": None if squash and definition.output.logits(squash) else squash,
+        "scores_second_class": len(tables["class_names"]) > outputs,
+        "picks_a_class": has_classes and schema.kind != "labels" and len(definition.output_shape) == 1 < outputs,
+        "typical": {"low": literal(mean - std, real), "step": literal(std / 50, real)},  # for the example's inputs
+    }
+
+
+def _described(shape: tuple[int, ...]) -> dict[str, object]:
+    axes = _AXES[len(shape)]
+    order = f", as [{']['.join(axes).lower()}]" if axes else ""
+    return {"sizes": dict(zip(axes, shape, strict=False)) | {"SIZE": prod(shape)}, "order": order}
+
+
+def training(learner: Learner, loss: Loss, layout: StateLayout, batch: int) -> dict[str, object]:
+    """The controls are those of `Learner`, as C expressions of `rate` and `step`, which counts from 1."""
+    first = learner.controls(np.zeros(1), augmenting=True)[0]
+    controls = {name: f"{value:.0f}" for name, value in zip(layout.control_names, first, strict=True)}
+    controls |= {"rate": "rate", "noise_key": f"({controls['noise_key']}u + step - 1) % 0x1000000"}
+    settings = learner.settings
+    controls |= {name: formula(function, "step") for name, function in settings.optimizer().controls.items()}
+    return {
+        "batch": batch,
+        "rate": settings.optimizer.rate,
+        "optimizer": settings.optimizer.name,
+        "augments": bool(settings.augment),
+        "loss": loss,
+        "classes": learner.output_shape[0],
+        "target_size": prod(loss.target_shape),
+        "controls": controls,
+        "controls_at": layout.controls.start,
+        "loss_at": layout.metrics.start + METRICS.index("loss"),
+        "changes_at": layout.gradients.start,
+        "changes_size": aligned(layout.successors.stop) - layout.gradients.start,  # all that `update` takes in
+    }

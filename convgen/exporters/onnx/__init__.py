@@ -1,0 +1,25 @@
+"""Writes ONNX. `onnx` is an extra, so the module that needs it is imported when it is used."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+from convgen.data.schema import Schema
+from convgen.errors import Error
+from convgen.exporters.checksums import write_sealed
+from convgen.graph.network import Array
+from convgen.language import Definition
+
+
+def need_onnx() -> None:
+    if not find_spec("onnx"):
+        raise Error("ONNX files need the onnx package, which the `onnx` extra brings: pip install onnx")
+
+
+def export_onnx(definition: Definition, tensors: Mapping[str, Array], schema: Schema, path: Path) -> str:
+    """Writes the model as it predicts, in float32, and gives a summary. `tensors` is `Model.tensors()`."""
+    need_onnx()
+    from convgen.exporters.onnx.graph import onnx_model
+
+    backup = write_sealed(path, onnx_model(definition, tensors, schema).SerializeToString())
+    return f"Wrote {path}" + (f". The one that was there is now {backup.name}" if backup else "")

@@ -1,0 +1,327 @@
+"""Writes a model as an ONNX graph, in the operators that PyTorch would write, as runtimes are tuned to those.
+
+An activation with no rule is written as its formula.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from math import prod, sqrt
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import helper, numpy_helper
+
+from convgen.data.schema import Schema
+from convgen.errors import Error
+from convgen.exporters.checksums import BLANK_SEAL
+from convgen.exporters.onnx.activations import applied
+from convgen.graph.network import Array, Kind
+from convgen.language import Definition, Layer
+from convgen.layers.blends import nearest
+
+OPSET = 17
+CLASS_NAMES_KEY = "class_names"
+SCHEMA_KEY = "convgen.schema"
+_MOST_OFFSET = 1000  # deviations between zero and the input's mean, at which float32 still resolves 1e-4 of one
+
+
+@dataclass
+class _Graph:
+    tensors: Mapping[str, Array]
+    nodes: list[onnx.NodeProto] = field(default_factory=list)
+    initializers: dict[str, Array] = field(default_factory=dict)
+    input_type: int = onnx.TensorProto.FLOAT
+
+
+@dataclass
+class _Writer:
+    """Adds the nodes of one layer. The names that it makes hold a `/`, which no weight's does."""
+
+    graph: _Graph
+    layer: Layer
+    shapes: Sequence[tuple[int, ...]]  # of its inputs
+    names: int = 0
+
+    def __call__(self, operator: str, *inputs: str | ArrayLike, **attributes: Any) -> str:
+        """An input is a value's name, or numbers."""
+        given = [each if isinstance(each, str) else self._stored(self._fresh("constant"), each) for each in inputs]
+        name = self._fresh(operator)
+        self.graph.nodes.append(helper.make_node(operator, given, [name], name, **attributes))
+        return name
+
+    def _fresh(self, role: str) -> str:
+        self.names += 1
+        return f"{self.layer.name}/{role}_{self.names}"
+
+    def _stored(self, name: str, numbers: ArrayLike, floats: DTypeLike = np.float32) -> str:
+        values = np.asarray(numbers)
+        self.graph.initializers[name] = values.astype(floats if values.dtype.kind == "f" else np.int64, copy=False)
+        return name
+
+    def values(self, role: str) -> Array:
+        variable = next(each for each in self.layer.variables if each.name == f"{self.layer.name}.{role}")
+        if variable.kind is Kind.CONSTANT:
+            return variable.initial(np.random.default_rng(0))
+        return self.graph.tensors[variable.name]
+
+    def weights(self, *roles: str) -> list[str]:
+        """Those that the layer has."""
+        own = {variable.name for variable in self.layer.variables}
+        return [self._stored(name, self.values(role)) for role in roles if (name := f"{self.layer.name}.{role}") in own]
+
+    def per_channel(self, role: str, floats: DTypeLike = np.float32) -> str:
+        return self._stored(f"{self.layer.name}.{role}", self.values(role).reshape(-1, *[1] * self.axes), floats)
+
+    @property
+    def axes(self) -> int:
+        return len(self.layer.shape) - 1
+
+    def each_axis(self, size: int | tuple[int, ...]) -> list[int]:
+        return [size] * self.axes if isinstance(size, int) else list(size)
+
+    @property
+    def padding(self) -> list[tuple[int, int]]:
+        return [slide.padding or (0, 0) for slide in self.layer.slides]
+
+    def reshaped(self, x: str, shape: Sequence[int]) -> str:
+        return self("Reshape", x, [0, *shape])  # 0 keeps the batch
+
+
+def _pads(padding: Sequence[tuple[int, int]]) -> list[int]:
+    return [pair[side] for side in (0, 1) for pair in padding]
+
+
+def _input(node: _Writer, x: str, **_: Any) -> str:
+    """Inputs that float32 would round before they are centred come in as float64."""
+    mean, std = node.values("mean"), node.values("std")
+    is_wide = mean.dtype == np.float64 and (abs(mean) > _MOST_OFFSET * abs(std)).any()
+    if mean.any():
+        x = node("Sub", x, node.per_channel("mean", np.float64 if is_wide else np.float32))
+    if is_wide:
+        node.graph.input_type = onnx.TensorProto.DOUBLE
+        x = node("Cast", x, to=onnx.TensorProto.FLOAT)
+    return node("Div", x, node.per_channel("std")) if (std != 1).any() else x
+
+
+def _convolution(node: _Writer, x: str, roles: Sequence[str], stride: Any, dilation: Any, **_: Any) -> str:
+    _, channels, *kernel = node.values(roles[0]).shape
+    window = {"kernel_shape": kernel, "strides": node.each_axis(stride), "dilations": node.each_axis(dilation)}
+    groups = node.shapes[0][0] // channels
+    return node("Conv", x, *node.weights(*roles), pads=_pads(node.padding), group=groups, **window)
+
+
+def _conv(node: _Writer, x: str, **arguments: Any) -> str:
+    return _convolution(node, x, ["weight", "bias"], **arguments)
+
+
+def _separable(node: _Writer, x: str, **arguments: Any) -> str:
+    x = _convolution(node, x, ["depthwise.weight"], **arguments)
+    return node("Conv", x, *node.weights("pointwise.weight", "pointwise.bias"), kernel_shape=node.each_axis(1))
+
+
+def _deconv(node: _Writer, x: str, kernel: Any, stride: Any, dilation: Any, output_pad: Any, **rest: Any) -> str:
+    """Where the stride passes the kernel, `same` and `causal` cut less than nothing: they lengthen the end."""
+    extras: Any = [extra + max(-cut[1], 0) for extra, cut in zip(node.each_axis(output_pad), node.padding, strict=True)]
+    zeros, extras = np.divmod(extras, node.each_axis(stride))
+    if zeros.any():  # ONNX Runtime takes no whole stride of output_padding, and a zero more of input does the same
+        x = node("Pad", x, [*[0] * (node.axes + 4), *zeros])
+    return node(
+        "ConvTranspose",
+        x,
+        *node.weights("weight", "bias"),
+        kernel_shape=node.each_axis(kernel),
+        strides=node.each_axis(stride),
+        dilations=node.each_axis(dilation),
+        pads=[max(cut, 0) for cut in _pads(node.padding)],
+        output_padding=extras.tolist(),
+        group=rest["groups"],
+    )
+
+
+def _pool(node: _Writer, operator: str, x: str, size: Any, stride: Any, **attributes: Any) -> str:
+    """Runtimes disagree on whether `ceil_mode` keeps a window that starts past the input, so it is left none."""
+    kernel, strides, padding, sizes = node.each_axis(size), node.each_axis(stride or size), node.padding, node.shapes[0]
+    befores, afters = np.transpose(padding)
+    extents = [int(slide.extent) for slide in node.layer.slides]
+    reaches = (np.array(node.layer.shape[1:]) - 1) * strides + extents - befores - sizes[1:]  # past the input's end
+    if (np.maximum(befores, afters) >= kernel).any():  # with a dilation; ONNX Runtime takes no such pads
+        x = node("Pad", x, [0, 0, *befores, 0, 0, *reaches.clip(0)], -np.inf)
+        return node(operator, x, kernel_shape=kernel, strides=strides, **attributes)
+    ceil = bool((reaches > afters).any())
+    if ceil:
+        afters = reaches.clip(0, afters)
+        if (reaches < 0).any():
+            x = _sliced(node, x, np.zeros_like(reaches), sizes[1:] + reaches.clip(max=0))
+    pads = [*befores.tolist(), *afters.tolist()]
+    return node(operator, x, kernel_shape=kernel, strides=strides, pads=pads, ceil_mode=ceil, **attributes)
+
+
+def _sliced(node: _Writer, x: str, starts: Array, ends: Array) -> str:
+    return node("Slice", x, starts, ends, np.arange(2, 2 + node.axes))
+
+
+def _batchnorm(node: _Writer, x: str, momentum: float, eps: float, **_: Any) -> str:
+    weights = node.weights("weight", "bias", "running_mean", "running_var")
+    return node("BatchNormalization", x, *weights, epsilon=float(eps), momentum=1.0 - momentum)
+
+
+def _groupnorm(node: _Writer, x: str, groups: int, eps: float, **_: Any) -> str:
+    """GroupNormalization is recent, and has changed its meaning once."""
+    grouped = node.reshaped(x, [groups, prod(node.layer.shape) // groups])
+    x = node("InstanceNormalization", grouped, np.ones(groups), np.zeros(groups), epsilon=float(eps))
+    x = node("Mul", node.reshaped(x, node.layer.shape), node.per_channel("weight"))
+    return node("Add", x, node.per_channel("bias"))
+
+
+def _layernorm(node: _Writer, x: str, eps: float, **_: Any) -> str:
+    last = [0, *range(2, 2 + node.axes), 1]
+    x = node("Transpose", x, perm=last) if node.axes else x
+    x = node("LayerNormalization", x, *node.weights("weight", "bias"), axis=-1, epsilon=float(eps))
+    return node("Transpose", x, perm=np.argsort(last).tolist()) if node.axes else x
+
+
+def _clamp(node: _Writer, x: str, low: float | None, high: float | None) -> str:
+    return node("Clip", x, *("" if bound is None else bound for bound in (low, high)))
+
+
+def _formula(node: _Writer, x: str, **arguments: Any) -> str:
+    name: str = applied(node.layer.kind, x, lambda function, *inputs: node(function.operator, *inputs), **arguments)
+    return name
+
+
+def _gelu(node: _Writer, x: str, approximate: str = "none") -> str:
+    """Runtimes make one kernel of the exact form only if it is spelt this way."""
+    if approximate != "none":
+        return _formula(node, x, approximate=approximate)
+    curve = node("Erf", node("Div", x, sqrt(2)))
+    return node("Mul", node("Mul", x, node("Add", curve, 1.0)), 0.5)
+
+
+def _upsample(node: _Writer, x: str, mode: str, align_corners: bool = False, **_: Any) -> str:
+    olds, news = np.array(node.shapes[0]), np.array(node.layer.shape)
+    whole = not (news % olds).any()
+    if mode == "nearest" and not whole:  # Resize would pick cells by rounded fractions
+        for axis in range(1, 1 + node.axes):
+            x = node("Gather", x, nearest(olds[axis], news[axis]).starts, axis=axis + 1)
+        return x
+    extent = [[1.0, *news / olds]] if whole else ["", node("Concat", node("Shape", x, end=1), news, axis=0)]
+    if mode == "nearest":
+        return node("Resize", x, "", *extent, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    lining_up = "align_corners" if align_corners else "half_pixel"
+    return node("Resize", x, "", *extent, mode="linear", coordinate_transformation_mode=lining_up)
+
+
+def _pixel_shuffle(node: _Writer, x: str, factor: Any) -> str:
+    factors = node.each_axis(factor)
+    if factors == factors[:1] * 2:
+        return node("DepthToSpace", x, blocksize=factors[0], mode="CRD")
+    x = node.reshaped(x, [node.layer.shape[0], *factors, *node.shapes[0][1:]])
+    return node.reshaped(
+        node("Transpose", x, perm=[0, 1, 4, 2, 5, 3] if factors[1:] else [0, 1, 3, 2]), node.layer.shape
+    )
+
+
+def _crop(node: _Writer, x: str, at: str, **_: Any) -> str:
+    sizes = np.array(node.layer.shape[1:])
+    starts = (node.shapes[0][1:] - sizes) * ("start", "center", "end").index(at) // 2
+    return _sliced(node, x, starts, starts + sizes)
+
+
+def _merge(operator: str) -> Callable[..., str]:
+    def write(node: _Writer, *inputs: str, **_: Any) -> str:
+        x, *others = (
+            name if len(shape) > node.axes else node("Unsqueeze", name, np.arange(2, 2 + node.axes))
+            for name, shape in zip(inputs, node.shapes, strict=True)
+        )
+        for other in others:
+            x = node(operator, x, other)
+        return x
+
+    return write
+
+
+def _plain(operator: str, **attributes: Any) -> Callable[..., str]:
+    return lambda node, x: node(operator, x, **attributes)
+
+
+RULES: dict[str, Callable[..., str]] = {
+    "input": _input,
+    "conv": _conv,
+    "depthwise": _conv,
+    "separable": _separable,
+    "deconv": _deconv,
+    "filter": lambda node, x, **arguments: _convolution(node, x, ["kernel"], **arguments),
+    "dense": lambda node, x, **_: node("Gemm", x, *node.weights("weight", "bias"), transB=1),
+    "maxpool": lambda node, x, size, stride, dilation, **_: _pool(
+        node, "MaxPool", x, size, stride, dilations=node.each_axis(dilation)
+    ),
+    "avgpool": lambda node, x, size, stride, count_pad, **_: _pool(
+        node, "AveragePool", x, size, stride, count_include_pad=count_pad
+    ),
+    "global_avgpool": lambda node, x: node("Flatten", node("GlobalAveragePool", x)),
+    "global_maxpool": lambda node, x: node("Flatten", node("GlobalMaxPool", x)),
+    "batchnorm": _batchnorm,
+    "groupnorm": _groupnorm,
+    "layernorm": _layernorm,
+    "relu": _plain("Relu"),
+    "relu6": lambda node, x: _clamp(node, x, 0.0, 6.0),
+    "clamp": _clamp,
+    "leaky_relu": lambda node, x, slope: node("LeakyRelu", x, alpha=float(slope)),
+    "elu": lambda node, x, alpha: node("Elu", x, alpha=float(alpha)),
+    "prelu": lambda node, x, **_: node("PRelu", x, node.per_channel("weight")),
+    "gelu": _gelu,
+    "hardswish": _plain("HardSwish"),
+    "hardsigmoid": _plain("HardSigmoid", alpha=1 / 6, beta=0.5),
+    "softmax": _plain("Softmax", axis=1),
+    "dropout": lambda node, x, rate: node("Dropout", x, rate) if rate < 1 else x,  # ONNX has no rate of 1
+    "scale": lambda node, x, factor, learn, **_: node("Mul", x, node.per_channel("weight") if learn else factor),
+    "identity": lambda node, x: x,
+    "flatten": _plain("Flatten"),
+    "reshape": lambda node, x, shape: node.reshaped(x, shape),
+    "upsample": _upsample,
+    "pixel_shuffle": _pixel_shuffle,
+    "crop": _crop,
+    "add": _merge("Add"),
+    "mul": _merge("Mul"),
+    "concat": lambda node, *inputs, **_: node("Concat", *inputs, axis=1),
+}
+
+
+def _graph(definition: Definition, tensors: Mapping[str, Array]) -> _Graph:
+    needed = {definition.output.name}
+    for layer in reversed(definition.layers):
+        needed.update(layer.inputs if layer.name in needed else ())
+    graph, shapes = _Graph(tensors), {layer.name: layer.shape for layer in definition.layers}
+    values: dict[str, str] = {}
+    for layer in (layer for layer in definition.layers if layer.name in needed):
+        writer = _Writer(graph, layer, [shapes[name] for name in layer.inputs])
+        inputs = [values[name] for name in layer.inputs] or ["input"]
+        rule = RULES.get(layer.kind) or _formula
+        values[layer.name] = rule(writer, *inputs, **layer.arguments)
+    if graph.nodes:
+        graph.nodes[-1].output[0] = "output"
+    else:
+        graph.nodes.append(helper.make_node("Identity", ["input"], ["output"], "Identity"))
+    return graph
+
+
+def onnx_model(definition: Definition, tensors: Mapping[str, Array], schema: Schema) -> onnx.ModelProto:
+    graph = _graph(definition, tensors)
+    if (size := sum(values.nbytes for values in graph.initializers.values())) > onnx.checker.MAXIMUM_PROTOBUF * 0.99:
+        raise Error(f"the weights take {size:,} bytes, and an ONNX file holds 2 GB at most")
+    first = helper.make_tensor_value_info("input", graph.input_type, ["batch", *definition.input_shape])
+    last = helper.make_tensor_value_info("output", onnx.TensorProto.FLOAT, ["batch", *definition.output_shape])
+    model = helper.make_model_gen_version(
+        helper.make_graph(graph.nodes, definition.name, [first], [last]),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        producer_name="convgen",
+        producer_version=version("convgen"),
+    )
+    model.graph.initializer.extend(numpy_helper.from_array(values, name) for name, values in graph.initializers.items())
+    names = {CLASS_NAMES_KEY: json.dumps(schema.class_names)} if schema.class_names else {}
+    helper.set_model_props(model, {**names, SCHEMA_KEY: schema.to_json(), "convgen.seal": BLANK_SEAL})
+    return model

@@ -1,0 +1,150 @@
+"""The backward pass, derived from primitives alone."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import reduce
+from operator import add, mul
+
+from convgen.graph.builder import Builder, batch_count, broadcast
+from convgen.graph.expr import CHANNEL, Apply, Expr, Operand, as_expr, walk
+from convgen.graph.passes.derivatives import leaf_gradients
+from convgen.graph.primitives import (
+    Companion,
+    Contract,
+    Detached,
+    Map,
+    MaxPool,
+    Over,
+    Permute,
+    Reduce,
+    Resample,
+    Reshape,
+    Route,
+    Splice,
+    WeightGradient,
+)
+from convgen.graph.tensor import Shape, Tensor, ancestry
+
+
+def differentiate(loss: Tensor, parameters: Iterable[Tensor], seed: Operand = 1) -> dict[Tensor, Tensor]:
+    """The gradient of a scalar for each parameter that it depends on. `seed` is the gradient of `loss` itself."""
+    tensors = ancestry([loss])
+    leaves = set(parameters)
+    active = set(leaves)
+    for tensor in tensors:
+        if _has_gradient(tensor) and active.intersection(tensor.sources):
+            active.add(tensor)
+
+    # Shares stay expressions until a tensor's turn, so that their sum is one pass over memory.
+    shares: defaultdict[Tensor, list[Expr]] = defaultdict(list, {loss: [as_expr(seed)]})
+    gradients = {}
+    for tensor in reversed(tensors):
+        if tensor not in active or tensor not in shares:
+            continue
+        builder = Builder(replace(tensor.origin, backward=True))
+        total = reduce(add, shares.pop(tensor))
+        # A map can read a sum's gradient as it is, with no copy for each of the terms.
+        shape = total.shape if isinstance(tensor.op, Map) and isinstance(total, Tensor) else tensor.shape
+        gradient = builder.map(total, _gradient_role(tensor), shape)
+        if tensor in leaves:
+            gradients[tensor] = gradient
+        else:
+            for source, share in _source_shares(builder, tensor, gradient, active):
+                shares[source].append(share)
+    return gradients
+
+
+def _has_gradient(tensor: Tensor) -> bool:
+    return not (isinstance(tensor.op, Detached) or (isinstance(tensor.op, Reduce) and tensor.op.kind == "max"))
+
+
+def _gradient_role(tensor: Tensor) -> str:
+    return f"d{tensor.role}"
+
+
+def _source_shares(
+    builder: Builder, tensor: Tensor, gradient: Tensor, active: set[Tensor]
+) -> Iterator[tuple[Tensor, Expr]]:
+    """What `tensor` adds to the gradient of each active source."""
+    match tensor.op:
+        case Map(expr):
+            sums: dict[tuple[Expr, Shape], Tensor] = {}
+            for leaf, share in leaf_gradients(expr, tensor, gradient).items():
+                if isinstance(leaf, Tensor) and leaf in active:
+                    yield leaf, _undo_broadcast(builder, share, tensor.shape, leaf, sums)
+        case Reduce(source, _, "sum"):
+            yield source, gradient
+        case Reduce(source, _, "moments"):
+            yield source, builder.map(gradient / batch_count(source.shape), "mean_share")
+        case Companion(Tensor(op=Reduce(source, _, "moments")) as mean):
+            slope = builder.map(2 * gradient / batch_count(source.shape), "variance_share")
+            yield source, (source - mean) * slope
+        case Contract(source, weights, window, groups, transposed):
+            if weights in active:
+                image, windows = (gradient, source) if transposed else (source, gradient)
+                op = WeightGradient(image, windows, window, groups)
+                yield weights, builder.tensor(weights.shape, op, _gradient_role(weights))
+            if source in active:
+                yield source, builder.contract(gradient, weights, window, groups, not transposed, "din")
+        case MaxPool(source, window):
+            winners = replace(tensor, op=Companion(tensor), role="winners")
+            yield source, builder.tensor(source.shape, Route(gradient, winners, window, transposed=True), "din")
+        case Route(source, winners, window, transposed):
+            yield source, builder.tensor(source.shape, Route(gradient, winners, window, not transposed), "din")
+        case Resample(source, rows, columns):
+            yield source, builder.resample(gradient, rows.transposed(), columns.transposed(), "din")
+        case Splice(parts):
+            start = 0
+            for part in parts:
+                channels = range(start, start + part.shape.channels)
+                start = channels.stop
+                if part in active:
+                    yield part, builder.tensor(part.shape, Splice((gradient,), (channels,)), "din")
+        case Permute(source, axes, order):
+            inverse = [order.index(axis) for axis in range(len(order))]
+            yield (
+                source,
+                builder.permute(gradient, [axes[i] for i in order], inverse, source.shape, "din"),
+            )
+        case Reshape(source):
+            yield source, builder.reshape(gradient, source.shape)
+        case op:
+            raise AssertionError(f"{type(op).__name__} has no gradient")
+
+
+def _undo_broadcast(
+    builder: Builder, share: Expr, domain: Shape, leaf: Tensor, sums: dict[tuple[Expr, Shape], Tensor]
+) -> Expr:
+    """Sums `share` over the axes along which `leaf` was repeated.
+
+    Factors that do not vary along them stay outside the sum. Operands then often need the same sum,
+    and `sums` lets them share it: batch norm gets by with two.
+    """
+    shape = leaf.shape
+    if shape == domain:
+        return share
+    inside: list[Expr] = []
+    outside: list[Expr] = []
+    for factor in _factors(share):
+        steady = broadcast(factor * leaf) == shape and CHANNEL not in set(walk(factor))
+        (outside if steady else inside).append(factor)
+    terms = reduce(mul, inside, as_expr(1))
+    if (terms, shape) not in sums:
+        role = _gradient_role(leaf)
+        total = builder.map(terms, "term", domain)
+        if shape.pixels < domain.pixels or shape.batched != domain.batched:
+            total = builder.sum(total, Over.PIXELS if shape.batched else Over.BATCH, role)
+        if shape.channels < domain.channels:
+            total = builder.sum(total, Over.CHANNELS, role)
+        sums[terms, shape] = total
+    return reduce(mul, outside, sums[terms, shape])
+
+
+def _factors(expr: Expr) -> list[Expr]:
+    match expr:
+        case Apply("multiply", (a, b)):
+            return _factors(a) + _factors(b)
+        case Apply("negate", (a,)):
+            return [*_factors(a), as_expr(-1)]
+    return [expr]

@@ -1,0 +1,142 @@
+"""Arithmetic that has no layers yet.
+
+Exporters take activations and norms apart, so such an operator makes a `Term` at first. The terms that depend on one
+tensor alone make a `Formula`, which can be run. `recognition` finds the layers for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from convgen.graph.network import Array
+from convgen.importers.onnx.steps import Refusal, Shape
+from convgen.importers.onnx.views import View
+
+
+@dataclass(eq=False)
+class Term:
+    """`function` of the operands: element by element, a reduction over `axes` that keeps them, or a transposition."""
+
+    node: str
+    function: Callable[..., Any]
+    operands: tuple[Operand, ...]
+    axes: Shape = ()
+    order: Shape = ()  # tf2onnx leaves Transposes in the middle of formulas
+    is_shared: bool = field(default=False, init=False)  # by several readers
+    view: View | None = field(default=None, init=False)  # once it has layers
+
+    @cached_property
+    def shape(self) -> Shape:
+        shape = np.broadcast_shapes(*(operand.shape for operand in self.operands))
+        return tuple(1 if axis in self.axes else shape[axis] for axis in self.order or range(len(shape)))
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((each.depth for each in self.operands if isinstance(each, Term) and not each.view), default=0)
+
+    def operand_values(self, values: dict[Data, Array]) -> list[Array]:
+        return [each if isinstance(each, np.ndarray) else values[each] for each in self.operands]
+
+
+def _transposed(x: Array, order: Shape) -> Array:
+    """Probes may add an axis in front."""
+    return np.moveaxis(x, np.subtract(order, len(order)).tolist(), range(-len(order), 0))
+
+
+def transposition(node: str, x: Data, order: Shape) -> Term:
+    if sorted(order) != list(range(len(x.shape))):
+        raise Refusal("its `perm` does not fit its input")
+    return Term(node, partial(_transposed, order=order), (x,), order=order)
+
+
+Data: TypeAlias = View | Term
+Operand: TypeAlias = Data | Array
+
+
+def parts_of(term: Term, stop: Data | None = None) -> list[Data]:
+    """`term` and what it is made of, each after its own operands."""
+    found: dict[Data, None] = {}
+
+    def visit(data: Data) -> None:
+        if isinstance(data, Term) and data is not stop and not data.view:
+            for operand in data.operands:
+                if not isinstance(operand, np.ndarray) and operand not in found:
+                    visit(operand)
+        found[data] = None
+
+    visit(term)
+    return list(found)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Terms that depend on one tensor alone."""
+
+    source: Data
+    terms: list[Term]
+    orders: dict[Data, Shape]  # for each term, the source's axes as it has them
+
+    @property
+    def order(self) -> Shape:
+        return self.orders[self.terms[-1]]
+
+    @property
+    def shape(self) -> Shape:
+        return self.terms[-1].shape
+
+    @property
+    def reduced(self) -> set[Shape]:
+        """The axes of each reduction, as the result has them."""
+        sources = ([self.orders[term][axis] for axis in term.axes] for term in self.terms if term.axes)
+        return {tuple(sorted(map(self.order.index, axes))) for axes in sources}
+
+    def input(self, view_of: Callable[[Data], View]) -> View:
+        """With its axes in the result's order, as probes have them."""
+        movers = [term.node for term in self.terms if term.order]
+        view = view_of(self.source)
+        return view.moved(partial(_transposed, order=self.order), movers[-1]) if movers else view
+
+    @property
+    def constants(self) -> list[Array]:
+        return [operand for term in self.terms for operand in term.operands if isinstance(operand, np.ndarray)]
+
+    def values(self, x: Array) -> dict[Data, Array]:
+        return values_of(self.terms, {self.source: _transposed(x, tuple(np.argsort(self.order)))})
+
+    def __call__(self, x: Array) -> Array:
+        return np.asarray(self.values(x)[self.terms[-1]], float)
+
+
+def values_of(terms: list[Term], given: dict[Data, Array]) -> dict[Data, Array]:
+    """Of each term, from those of what the terms read."""
+    values = dict(given)
+    for term in terms:
+        operands = term.operand_values(values)
+        values[term] = term.function(*operands, **{"axis": term.axes, "keepdims": True} if term.axes else {})
+    return values
+
+
+def formulas_of(term: Term) -> Iterator[Formula]:
+    """Those that end in `term`, the largest first."""
+    for source in parts_of(term)[:-1]:
+        parts = [part for part in parts_of(term, source) if part is not source]
+        terms = [part for part in parts if isinstance(part, Term) and not part.view]
+        orders = _orders(source, terms) if len(terms) == len(parts) else None
+        if orders and term.shape == tuple(source.shape[axis] for axis in orders[term]):
+            yield Formula(source, terms, orders)
+
+
+def _orders(source: Data, terms: list[Term]) -> dict[Data, Shape] | None:
+    """Nothing if a term joins two different arrangements."""
+    orders = {source: tuple(range(len(source.shape)))}
+    for term in terms:
+        order, *others = {orders[operand] for operand in term.operands if not isinstance(operand, np.ndarray)}
+        if others or len(order) != len(term.shape):
+            return None
+        orders[term] = tuple(order[axis] for axis in term.order) or order
+    return orders

@@ -1,0 +1,215 @@
+"""From an ONNX file to a model file and its weights."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from math import prod
+from pathlib import Path
+from textwrap import TextWrapper
+
+import numpy as np
+import onnx
+
+from convgen.data.schema import Schema
+from convgen.errors import Error
+from convgen.graph.network import Array, Kind
+from convgen.importers.onnx.folding import NORMS, folded
+from convgen.importers.onnx.metadata import Metadata
+from convgen.importers.onnx.nodes import described
+from convgen.importers.onnx.reading import Graph, graph_of
+from convgen.importers.onnx.scaling import InputScaling, is_image, joined, stated_scaling
+from convgen.importers.onnx.screening import screen
+from convgen.importers.onnx.sizing import has_fixed_size, with_relative_sizes
+from convgen.importers.onnx.steps import Refusal, Shape, Step
+from convgen.importers.onnx.translation import Translation
+from convgen.importers.onnx.views import CHANNELS_FIRST, CHANNELS_LAST
+from convgen.importers.onnx.writing import model_lines
+from convgen.language import Definition, parse_model
+from convgen.language.source import printable
+from convgen.layers.arguments import dimensions
+from convgen.runs.provenance import Provenance
+from convgen.runs.run_folder import MODEL, WEIGHTS
+from convgen.runs.weights import write_weights
+from convgen.util.files import write_atomically
+from convgen.util.progress import bar
+
+_NODES_SHOWN = 20  # for one reason
+_SCREENED_FROM = 2**19  # elements of the input; with fewer, a translation soon gives its own, fuller list of problems
+_MOST_LIKELY_CHANNELS = 2**18  # a second try, with a longer axis as the channels, would be slow and in vain
+_NAMES_WRAPPER = TextWrapper(116, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
+
+
+@dataclass(frozen=True)
+class Imported:
+    definition: Definition
+    tensors: dict[str, Array]
+    schema: Schema
+    input_is_channels_last: bool  # in the ONNX graph; the model's channels always come first
+    output_is_channels_last: bool
+    is_bgr: bool = False  # the graph's input; the model's is RGB
+    is_scaling_known: bool = False  # if not, it cannot predict from image files until training has learnt one
+
+    @property
+    def scaling(self) -> InputScaling:
+        return InputScaling(*(self.tensors[name].astype(float) for name in ("input.mean", "input.std")))
+
+    def write(self, folder: Path) -> None:
+        definition = self.definition
+        settings = {"normalize": "none"} if self.scaling.is_identity else {}
+        settings = settings if self.is_scaling_known else {"normalize": "auto"}
+        provenance = Provenance(definition.name, definition.text, {}, settings, self.schema)
+        write_weights(folder / WEIGHTS, self.tensors, provenance)
+        write_atomically(folder / MODEL, definition.text.encode())
+
+
+def imported(
+    model: onnx.ModelProto,
+    origin: Path,
+    *,
+    shape: Shape | None = None,
+    output: str | None = None,
+    channels_last: bool | None = None,
+    is_bgr: bool | None = None,
+    normalize: str | None = None,
+    white: float | None = None,
+) -> Imported:
+    """`origin` is the file that the model came from. The keywords are the options of `convgen import`."""
+    try:
+        metadata = Metadata.of(model)
+        is_bgr = metadata.is_bgr if is_bgr is None else is_bgr
+        graph = graph_of(model, shape, output)
+        if prod(graph.shape) >= _SCREENED_FROM:
+            screen(graph)
+        translation, steps = _best_translation(graph, channels_last, is_bgr)
+        if is_bgr and steps[0].channels != 3:
+            raise Error(f"BGR has three channels, and its input is {dimensions(steps[0].shape)}")
+        steps = with_relative_sizes(steps)
+        text = _text(translation, steps, graph, origin)
+        definition = parse_model(text, Path(f"{origin.stem}.net"))
+        schema = _schema(metadata.schema, translation, definition, graph.output != model.graph.output[0].name)
+    except Refusal as refusal:
+        reason = _listed({refusal.node: refusal.reason}) if refusal.node else refusal.reason
+        raise Error(f"cannot import {origin}: {reason}") from None
+    except Error as error:
+        raise Error(f"cannot import {origin}: {error}") from error
+    except RecursionError:
+        raise Error(f"cannot import {origin}: its nodes are nested or chained too deeply") from None
+    precision = np.float64 if graph.element_type == onnx.TensorProto.DOUBLE else np.float32
+    tensors = {}
+    for layer, step in zip(definition.layers, steps, strict=True):
+        assert (layer.kind, layer.shape) == (step.kind, step.shape)
+        for variable in (each for each in layer.variables if each.kind is not Kind.CONSTANT):
+            values = step.weights[variable.name.removeprefix(f"{layer.name}.")]
+            tensors[variable.name] = np.ascontiguousarray(values, precision)
+    if broken := [name for name, values in tensors.items() if not np.isfinite(values).all()]:
+        raise Error(f"cannot import {origin}: the weights that would be {broken[0]} hold NaN or infinity")
+    input_is_last, output_is_last = (
+        axis == CHANNELS_LAST for axis in (translation.input_axis, translation.output_axis)
+    )
+    result = Imported(definition, tensors, schema, input_is_last, output_is_last, is_bgr)
+    white = white or (255 if graph.element_type == onnx.TensorProto.UINT8 else None)
+    return _with_scaling(result, metadata, normalize, white)
+
+
+def _best_translation(graph: Graph, channels_last: bool | None, is_bgr: bool) -> tuple[Translation, list[Step]]:
+    """A file does not say which axis has the channels. The right one takes the fewest layers."""
+    sample = graph.shape[1:]
+    if len(sample) < 2 or channels_last is not None:
+        axes = [CHANNELS_LAST if channels_last and len(sample) > 1 else CHANNELS_FIRST]
+    else:
+        axes = [CHANNELS_FIRST, CHANNELS_LAST][:: -1 if len(sample) == 3 and sample[2] <= 4 < sample[0] else 1]
+        axes = axes[: 1 if graph.shape[axes[1]] > _MOST_LIKELY_CHANNELS else 2]
+    attempts = []
+    for axis in axes:
+        with bar("importing", len(graph.nodes), " nodes") as progress:
+            translation = Translation(graph, axis, progress.update, is_bgr)
+        steps = folded(translation.output) if translation.output and not translation.problems else []
+        attempts.append((translation, steps))
+        if steps and not any(map(_may_be_a_detour, steps)):
+            break
+    translation, steps = min(attempts, key=lambda each: (len(each[0].problems), len(each[1])))
+    if translation.problems:
+        raise Error(_listed(translation.problems) + _way_round(translation, graph))
+    return translation, steps
+
+
+def _may_be_a_detour(step: Step) -> bool:
+    return step.kind == "reshape" or bool(step.arguments.get("frozen"))
+
+
+def _way_round(translation: Translation, graph: Graph) -> str:
+    """For a model that ends in LogSoftmax or ArgMax, say."""
+    if not graph.nodes or list(translation.problems) != [described(last := graph.nodes[-1])] or len(last.input) != 1:
+        return ""
+    name = str(last.input[0])
+    if not any(name in node.output for node in graph.nodes) or printable(name) != name:
+        return ""
+    return f"\nThat is its last node. To end the model in front of it, add {shlex.quote(f'--output={name}')}"
+
+
+def _listed(problems: dict[str, str]) -> str:
+    def cause(node: str) -> tuple[str, str]:
+        return node.partition(' "')[0], problems[node]
+
+    lines = [f"convgen cannot take {len(problems)} of its nodes"]
+    for (operator, reason), nodes in groupby(sorted(problems, key=cause), cause):
+        names = [node.removeprefix(operator).strip() for node in nodes]
+        more = f" and {len(names) - _NODES_SHOWN} more" * (len(names) > _NODES_SHOWN)
+        lines.append(f"  {operator}: {reason}")
+        lines += _NAMES_WRAPPER.wrap(", ".join(names[:_NODES_SHOWN]) + more)
+    return "\n".join(lines)
+
+
+def _text(translation: Translation, steps: list[Step], graph: Graph, origin: Path) -> str:
+    lines = [f"# Imported from {printable(origin.name)}."]
+    if translation.input_axis == CHANNELS_LAST:
+        lines.append(f"# There a sample is {dimensions(graph.shape[1:])}, and here its channels come first.")
+    if translation.output_axis == CHANNELS_LAST:
+        lines.append("# There the output has its channels last, and here they come first.")
+    frozen = {step.kind for step in steps if step.arguments.get("frozen")}
+    lines += ["# A frozen batchnorm stands for a fixed scale and shift."] * ("batchnorm" in frozen)
+    lines += ["# A frozen conv or dense picks, reorders or averages channels."] * bool(frozen - {"batchnorm"})
+    settings = [f'weights "{WEIGHTS}"', *["precision float64"] * (graph.element_type == onnx.TensorProto.DOUBLE)]
+    # A higher rate, or a sudden start, wrecks pretrained weights, the more so where their norms are folded away.
+    has_norms = any(step.kind in NORMS and not step.arguments.get("frozen") for step in steps)
+    settings += [f"optimizer adam lr={0.0005 if has_norms else 0.0001}", "schedule onecycle"]
+    fixed = next(filter(has_fixed_size, steps), None)
+    if fixed:
+        lines.append(f"# Its `{fixed.kind}` has a fixed size, so another input shape needs another export.")
+    return "\n".join(
+        [*lines, *model_lines(steps, any_shape=not fixed), "", "train {", *(f"  {line}" for line in settings), "}", ""]
+    )
+
+
+def _schema(stored: Schema, translation: Translation, definition: Definition, is_cut_short: bool) -> Schema:
+    if is_cut_short:  # what it says of the input still holds
+        stored = replace(stored, kind=None, class_names=(), palette=(), pixel_range=Schema.pixel_range)
+    elif stored.kind is None and not names_fit(stored.class_names, definition):
+        stored = replace(stored, class_names=())
+    return replace(stored, channel_axis="last") if translation.input_axis == CHANNELS_LAST else stored
+
+
+def names_fit(names: Sequence[str], definition: Definition) -> bool:
+    outputs = definition.output_shape[0]
+    return len(names) == outputs or (outputs, len(names)) == (1, 2)
+
+
+def _with_scaling(result: Imported, metadata: Metadata, normalize: str | None, white: float | None) -> Imported:
+    """Unless a scaling is stated, by the user or by the metadata, the model takes the arrays that the graph takes."""
+    own, shape = result.scaling, result.definition.input_shape
+    if normalize is not None:
+        outer, white = stated_scaling(normalize, result.definition, white, is_bgr=result.is_bgr)
+        scaling = joined(outer, own, shape, white or 255)
+    elif metadata.scaling and own.white != 255:
+        white = white or 255
+        scaling = InputScaling.of(metadata.scaling, shape[0]).times(white / 255).then(own)
+    else:
+        scaling = own
+    is_complete = metadata.is_from_convgen and (result.schema.kind is not None or not own.is_identity)
+    if not white and not result.schema.image.white and not is_complete:
+        white = scaling.white or (255 if normalize is not None and is_image(shape) and scaling.is_identity else None)
+    schema = replace(result.schema, image=replace(result.schema.image, white=white)) if white else result.schema
+    is_known = bool(is_complete or schema.image.white or normalize is not None)
+    tensors = result.tensors | scaling.tensors(result.tensors["input.std"].dtype)
+    return replace(result, tensors=tensors, schema=schema, is_scaling_known=is_known)

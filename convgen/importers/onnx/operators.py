@@ -1,0 +1,291 @@
+"""What each ONNX operator becomes. A rule gives the node's result, or a list of them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from convgen.exporters.onnx.activations import FUNCTIONS, activated, erf
+from convgen.graph.network import Array
+from convgen.importers.onnx import computing, formulas, resizing, windows
+from convgen.importers.onnx.formulas import Data, Operand, Term
+from convgen.importers.onnx.moves import LOWEST, ZERO
+from convgen.importers.onnx.nodes import Node, evaluated
+from convgen.importers.onnx.steps import Refusal, Shape, layer, tidy
+from convgen.importers.onnx.views import View
+from convgen.layers.windows import FREE_PADDING, MOST_GROWTH
+
+Rule: TypeAlias = Callable[[Node], Data | Sequence[Data]]
+_LONGEST_FORMULA = 24  # terms on top of one another
+_IN_TRAINING = "it is in training mode: export the model in evaluation mode"
+
+
+def _term(node: Node, function: Callable[..., Any], *operands: Operand | float | None, axes: Shape = ()) -> Term:
+    def prepared(operand: Any) -> Operand:
+        if isinstance(operand, Term) and operand.depth >= _LONGEST_FORMULA:
+            node.view_of(operand)
+        return operand if isinstance(operand, Term | View) else np.asarray(operand, float)
+
+    return Term(node.description, function, tuple(map(prepared, operands)), axes)
+
+
+def _arithmetic(function: Callable[..., Any]) -> Rule:
+    return lambda node: _term(node, function, *node.inputs)
+
+
+def _activation(node: Node, kind: str, x: Data | None = None, **arguments: Any) -> Term:
+    return _term(node, partial(activated, kind, **arguments), x or node.data())
+
+
+def _in_turn(node: Node, function: Callable[..., Any]) -> Any:
+    """For operators with any number of inputs. One that is no constant goes first."""
+    operands: list[Any] = sorted(node.inputs, key=lambda operand: isinstance(operand, np.ndarray))
+    return reduce(lambda first, second: _term(node, function, first, second), operands)
+
+
+def _clip(node: Node, x: Data, low: Any, high: Any) -> Data:
+    x = x if low is None else _term(node, np.maximum, x, low)
+    return x if high is None else _term(node, np.minimum, x, high)
+
+
+def _hard_sigmoid(node: Node) -> Data:
+    sloped = _term(node, np.multiply, node.data(), node.get("alpha", 0.2))
+    return _clip(node, _term(node, np.add, sloped, node.get("beta", 0.5)), 0, 1)
+
+
+def _selu(node: Node) -> Data:
+    curve = _activation(node, "elu", alpha=node.get("alpha", 1.67326319))
+    return _term(node, np.multiply, curve, node.get("gamma", 1.05070102))
+
+
+def _celu(node: Node) -> Data:
+    alpha = node.get("alpha", 1.0)
+    return _term(node, np.multiply, _activation(node, "elu", _term(node, np.divide, node.data(), alpha)), alpha)
+
+
+def _swish(node: Node) -> Data:
+    sloped = _term(node, np.multiply, node.data(), node.get("alpha", 1.0))
+    return _term(node, np.multiply, node.data(), _activation(node, "sigmoid", sloped))
+
+
+def _cast(node: Node) -> Data:
+    like = node.inputs[-1]
+    wanted = node.get("to") or (isinstance(like, np.ndarray) and onnx.helper.np_dtype_to_tensor_dtype(like.dtype))
+    if wanted and wanted not in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
+        raise Refusal(f"it rounds to {onnx.TensorProto.DataType.Name(wanted).lower()}, and layers work in floats")
+    x = node.data()
+    return x if isinstance(x, View) else _term(node, np.float64, x)
+
+
+def _axes(x: Data, axes: Any) -> Shape:
+    return tuple(sorted(np.arange(len(x.shape))[axes].ravel().tolist()))
+
+
+def _reduction(function: Callable[..., Any]) -> Rule:
+    def rule(node: Node) -> Data:
+        x, given = node.data(), node.optional(1, "axes")
+        if given is None and node.get("noop_with_empty_axes"):
+            return x
+        every = slice(2 if node.proto.op_type.startswith("Global") else 0, None)
+        axes = _axes(x, every if given is None else given)
+        term = _term(node, function, x, axes=axes)
+        if node.get("keepdims", 1):
+            return term
+        return node.view_of(term).moved(lambda index: index.squeeze(axes), node.description)
+
+    return rule
+
+
+def _transpose(node: Node) -> Term:
+    x = node.data()
+    return formulas.transposition(node.description, x, tuple(node.get("perm", range(len(x.shape))[::-1])))
+
+
+def _reshape(node: Node) -> Data | list[View]:
+    """One that only moves axes of size 1 is a Transpose, and may be part of a formula."""
+    x = node.data()
+    new = evaluated(node.proto, node.opset, [np.broadcast_to(False, x.shape), node.optional(1)])[0].shape
+    if len(new) != len(x.shape) or [size for size in new if size != 1] != [size for size in x.shape if size != 1]:
+        return _moving(node)
+    olds, news = (np.argsort(np.equal(shape, 1), kind="stable") for shape in (x.shape, new))
+    return formulas.transposition(node.description, x, tuple(olds[np.argsort(news)].tolist()))
+
+
+def _moving(node: Node) -> list[View]:
+    def part(number: int, index: Array) -> Array:
+        return evaluated(node.proto, node.opset, [index, *node.inputs[1:]])[number]
+
+    for position in range(1, len(node.inputs)):
+        node.optional(position)
+    return [node.view().moved(partial(part, number), node.description) for number in range(len(node.proto.output))]
+
+
+def _pad(node: Node) -> View:
+    x, mode = node.view(), node.get("mode", "constant")
+    pads = np.zeros((len(x.shape), 2), int)
+    axes, given = node.optional(3), node.optional(2, "value")
+    pads[slice(None) if axes is None else axes] = node.constant(1, "pads").reshape(2, -1).T
+    value = 0 if given is None else given.item()
+    if pads.max() > 0 and (mode != "constant" or not (value == 0 or value <= np.finfo(np.float32).min)):
+        raise Refusal(f"layers pad with zeros, and not {f'with {value:g}' if mode == 'constant' else f'by {mode}'}")
+    if prod((x.shape + pads.clip(0).sum(1)).tolist()) > max(FREE_PADDING, MOST_GROWTH * x.index.size):
+        raise Refusal(f"its padding is past the limit of {MOST_GROWTH} times the map's own cells")
+    kept = tuple(slice(-min(before, 0), min(after, 0) or None) for before, after in pads)
+    fill = LOWEST if value else ZERO
+    return x.moved(lambda index: np.pad(index, pads.clip(0), constant_values=fill)[kept], node.description)
+
+
+def _concat(node: Node) -> View:
+    parts = [node.view(position) for position in range(len(node.inputs))]
+    result = computing.joined(parts, node.get("axis", 1))
+    return result if result in parts else result.moved(np.asarray, node.description)
+
+
+def _matmul(node: Node) -> View:
+    matrix = node.constant(1)
+    if not 2 <= matrix.ndim <= len(node.data().shape) + 1 or prod(matrix.shape[:-2]) > 1:
+        raise Refusal("its weights must be one matrix")
+    return computing.product(node.view(), matrix.reshape(matrix.shape[-2:]).T, None)
+
+
+def _gemm(node: Node) -> View:
+    x, matrix, bias = node.view(), node.constant(1), node.optional(2)
+    if len(x.shape) != 2 and node.get("transA"):
+        raise Refusal("it transposes a map")
+    x = x.moved(np.transpose, node.description) if node.get("transA") else x
+    matrix = (matrix if node.get("transB") else matrix.T) * node.get("alpha", 1.0)
+    if bias is not None:
+        rows = np.broadcast_to(bias, (*bias.shape[:-1], len(matrix))).reshape(-1, len(matrix))
+        if (rows[1:] != rows[0]).any():
+            raise Refusal("its bias differs from sample to sample")
+        bias = rows[0] * node.get("beta", 1.0)
+    return computing.product(x, matrix, bias)
+
+
+def _over_channels(x: Data, values: Array) -> Array:
+    return values.reshape(-1, *[1] * (len(x.shape) - 2))
+
+
+def _prelu(node: Node) -> View:
+    x, slope = node.view(), node.constant(1)
+    return computing.prelu(x, _over_channels(x, slope) if node.opset < 7 and slope.ndim == 1 else slope)
+
+
+def _batchnorm(node: Node) -> View:
+    if node.get("training_mode") or any(node.proto.output[1:]):
+        raise Refusal(_IN_TRAINING)
+    x = node.view()
+    x, tables = computing.by_channel(x, *(_over_channels(x, node.constant(position)) for position in range(1, 5)))
+    weights = dict(zip(("weight", "bias", "running_mean", "running_var"), tables, strict=True))
+    momentum = round(1 - node.get("momentum", 0.9), 6)
+    return x.on(layer("batchnorm", x.step, weights=weights, momentum=momentum, eps=_epsilon(node)))
+
+
+def _epsilon(node: Node) -> float:
+    return float(f"{node.get('epsilon', 1e-5):.7g}")  # all that float32 holds
+
+
+def _instance_norm(node: Node) -> View:
+    x = node.view()
+    gain, offset = (_over_channels(x, node.constant(position)) for position in (1, 2))
+    return computing.standardised(x, _axes(x, slice(2, None)), _epsilon(node), gain, offset)
+
+
+def _group_norm(node: Node) -> View:
+    x = node.view()
+    grouped = x.reshaped((x.shape[0], node.get("num_groups"), -1))
+    result = computing.standardised(grouped, (2,), _epsilon(node), np.array(1), np.array(0)).reshaped(x.shape)
+    # Before opset 21 they were for each group.
+    gain, offset = (values.repeat(x.shape[1] // len(values)) for values in (node.constant(1), node.constant(2)))
+    return computing.affine(result, _over_channels(x, gain), _over_channels(x, offset))
+
+
+def _layer_norm(node: Node) -> View:
+    x, offset = node.view(), node.optional(2)
+    axes = _axes(x, slice(node.get("axis", -1), None))
+    return computing.standardised(x, axes, _epsilon(node), node.constant(1), np.array(0) if offset is None else offset)
+
+
+def _softmax(node: Node) -> View:
+    x = node.view()
+    axes = node.get("axis", -1) if node.opset >= 13 else slice(node.get("axis", 1), None)
+    return computing.softmax(x, _axes(x, axes))
+
+
+def _dropout(node: Node) -> Data:
+    ratio, training = node.optional(1, "ratio"), node.optional(2)
+    rate = 0.5 if ratio is None else tidy(ratio.item())
+    if training and rate:
+        raise Refusal(_IN_TRAINING)
+    return computing.each_element(node.view(), "dropout", rate=rate) if rate else node.data()
+
+
+MOVING = (
+    *("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "DepthToSpace"),
+    *("Slice", "Split", "Gather", "GatherND", "Expand", "Tile"),
+)
+RULES: dict[str, Rule] = {
+    "Conv": windows.conv,
+    "ConvTranspose": windows.deconv,
+    "Gemm": _gemm,
+    "MatMul": _matmul,
+    "MaxPool": windows.pool,
+    "AveragePool": windows.pool,
+    "GlobalAveragePool": _reduction(np.mean),
+    "GlobalMaxPool": _reduction(np.max),
+    "ReduceMean": _reduction(np.mean),
+    "ReduceMax": _reduction(np.max),
+    "ReduceSum": _reduction(np.sum),
+    "BatchNormalization": _batchnorm,
+    "InstanceNormalization": _instance_norm,
+    "GroupNormalization": _group_norm,
+    "LayerNormalization": _layer_norm,
+    "Relu": partial(_activation, kind="relu"),
+    "Clip": lambda node: _clip(node, node.data(), node.optional(1, "min"), node.optional(2, "max")),
+    "LeakyRelu": lambda node: _activation(node, "leaky_relu", slope=node.get("alpha", 0.01)),
+    "PRelu": _prelu,
+    "Elu": lambda node: _activation(node, "elu", alpha=node.get("alpha", 1.0)),
+    "Celu": _celu,
+    "Selu": _selu,
+    "Sigmoid": partial(_activation, kind="sigmoid"),
+    "Tanh": partial(_activation, kind="tanh"),
+    "Gelu": lambda node: _activation(node, "gelu", approximate=node.get("approximate", "none")),
+    "Swish": _swish,
+    "HardSwish": partial(_activation, kind="hardswish"),
+    "HardSigmoid": _hard_sigmoid,
+    "Softmax": _softmax,
+    "Dropout": _dropout,
+    "Add": _arithmetic(np.add),
+    "Sub": _arithmetic(np.subtract),
+    "Mul": _arithmetic(np.multiply),
+    "Div": _arithmetic(np.divide),
+    "Neg": _arithmetic(np.negative),
+    "Sum": lambda node: _in_turn(node, np.add),
+    "Mean": lambda node: _term(node, np.divide, _in_turn(node, np.add), len(node.inputs)),
+    "Concat": _concat,
+    "Resize": resizing.resize,
+    "Upsample": resizing.resize,
+    "Pad": _pad,
+    "Identity": Node.data,
+    "Cast": _cast,
+    "CastLike": _cast,
+    **dict.fromkeys(MOVING, _moving),
+    "Transpose": _transpose,
+    "Reshape": _reshape,
+}
+# No layer computes these by itself, but exporters build layers from them.
+PARTS: dict[str, Rule] = {
+    **{operator: _arithmetic(function) for operator, function in FUNCTIONS.values() if operator not in RULES},
+    "Max": lambda node: _in_turn(node, np.maximum),
+    "Min": lambda node: _in_turn(node, np.minimum),
+    "Erfc": _arithmetic(lambda x: 1 - erf(x)),  # no ONNX operator, but Keras writes its GELU with it
+    "Reciprocal": _arithmetic(np.reciprocal),
+    "Pow": _arithmetic(np.power),
+    "Abs": _arithmetic(np.abs),
+    "Greater": _arithmetic(np.greater),
+    "GreaterOrEqual": _arithmetic(np.greater_equal),
+    "Not": _arithmetic(np.logical_not),
+}

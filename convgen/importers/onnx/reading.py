@@ -1,0 +1,198 @@
+"""Opens an ONNX file, and finds its input, its output and the nodes between them."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from heapq import heappop, heappush
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
+from onnx import external_data_helper, inliner, numpy_helper
+
+from convgen.errors import Error
+from convgen.graph.network import Array
+from convgen.importers.onnx.nodes import described
+from convgen.importers.onnx.steps import Refusal, Shape, check_size
+from convgen.language.source import printable, shortened
+from convgen.layers.arguments import dimensions
+
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: Sequence[onnx.NodeProto]  # those that the output depends on
+    opset: int
+    constants: dict[str, Array]
+    readers: Counter[str]  # of each tensor
+    input: str
+    output: str
+    shape: Shape  # of the input, with the batch
+    batch: int
+    has_dynamic_batch: bool  # then it is read with two samples, which shows any mixing of them
+    element_type: int
+
+    @property
+    def takes_whole_numbers(self) -> bool:
+        return self.element_type not in _FLOATS
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from error
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.output or not model.opset_import:
+        raise Error(f"{path} is cut short, damaged or not an ONNX file")
+    try:
+        for tensor in filter(external_data_helper.uses_external_data, _tensors(model)):
+            _load_from_side_file(tensor, path)
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise Error(f"cannot read the side file with the weights of {path}: {printable(str(error))}") from error
+    return model
+
+
+def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """At any depth: initializers, attributes, subgraphs and functions."""
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from [part] if isinstance(part, onnx.TensorProto) else _tensors(part)
+
+
+def _load_from_side_file(tensor: onnx.TensorProto, path: Path) -> None:
+    """A model must not read any file that it likes, so the onnx package follows no links.
+
+    A link is followed here if it stays in the model's folder, or in the one that the model's own link leads to.
+    """
+    location = next((entry for entry in tensor.external_data if entry.key == "location"), None)
+    if location is None:
+        raise ValueError("a tensor does not name its file")
+    side = Path(os.path.realpath(path.parent / location.value, strict=True))
+    if not any(map(side.is_relative_to, (path.parent.resolve(), path.resolve().parent))):
+        raise ValueError(f"{location.value} leads out of the model's folder, to {side}. If you trust it, copy it there")
+    location.value = side.name
+    external_data_helper.load_external_data_for_tensor(tensor, str(side.parent))
+    tensor.data_location = onnx.TensorProto.DEFAULT
+
+
+def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | None = None) -> Graph:
+    """`shape` is that of one sample, in the file's order of axes."""
+    opset, graph = _opset(model), _inlined(model)
+    output = _output(graph, output)
+    used, nodes = Counter([output]), []
+    for node in reversed(sorted_nodes(graph)):
+        if any(name in used for name in node.output if name):
+            nodes.append(node)
+            used.update(_reads(node))
+    try:
+        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer if tensor.name in used}
+    except (ValueError, TypeError, KeyError) as error:
+        raise Error(f"its weights are damaged: {error}") from error
+    inputs = [each for each in graph.input if each.name in used and each.name not in constants]
+    if len(inputs) != 1:
+        names = [each.name for each in inputs]
+        lost = ". Keras has left out a Normalization layer's statistics: use Rescaling in its place"
+        hint = lost * any(str(name).endswith(("/Sub/y:0", "/Sqrt/x:0")) for name in names)
+        raise Error(f"a model has one input, and this graph has {_quoted(names) or 'none'}{hint}")
+    tensor = inputs[0].type.tensor_type
+    if any(axis.HasField("dim_value") and not axis.dim_value for axis in tensor.shape.dim):
+        raise Error("its input is empty")
+    sizes = [max(axis.dim_value, 0) for axis in tensor.shape.dim] or [0] * (1 + len(shape or ()))
+    if len(sizes) == 1 and sizes[0]:  # a single sample
+        batch, full = 1, _sample_shape(sizes, shape)
+    else:
+        batch = sizes[0] or 2
+        full = (batch, *_sample_shape(sizes[1:], shape))
+    try:
+        check_size(full)
+    except Refusal as refusal:
+        raise Error(f"its input of {refusal.reason}") from None
+    return Graph(
+        nodes=nodes[::-1],
+        opset=opset,
+        constants=constants,
+        readers=used,
+        input=inputs[0].name,
+        output=output,
+        shape=full,
+        batch=batch,
+        has_dynamic_batch=not sizes[0],
+        element_type=tensor.elem_type,
+    )
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    opset: int = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=1)
+    if opset > onnx.defs.onnx_opset_version():
+        raise Error(f"it has opset {opset}, which is newer than the onnx package. Upgrade that, or export an older one")
+    return opset
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.GraphProto:
+    try:
+        return (inliner.inline_local_functions(model) if model.functions else model).graph
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise Error(f"its functions are damaged: {printable(str(error))}") from error
+
+
+def sorted_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """In topological order, which some exporters do not keep to. Nodes that are sorted stay as they are."""
+    nodes = list(graph.node)
+    producers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
+    sorter = TopologicalSorter(
+        {place: [producers[name] for name in _reads(node) if name in producers] for place, node in enumerate(nodes)}
+    )
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise Refusal("it depends on its own output", described(nodes[error.args[1][0]])) from None
+    ready: list[int] = []
+    order = []
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heappush(ready, place)
+        sorter.done(place := heappop(ready))
+        order.append(nodes[place])
+    return order
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        yield from (output.name for output in attribute.g.output)
+        for inner in attribute.g.node:
+            yield from _reads(inner)
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return ", ".join(f'"{printable(shortened(str(name)))}"' for name in names[:8]) + ", ..." * (len(names) > 8)
+
+
+def _output(graph: onnx.GraphProto, chosen: str | None) -> str:
+    outputs = [each.name for each in graph.output]
+    if chosen is None and len(outputs) > 1:
+        raise Error(f"a model has one output, and this graph has {_quoted(outputs)}. Choose one with --output")
+    given = {*(name for node in graph.node for name in node.output), *(each.name for each in graph.input)}
+    if (name := outputs[0] if chosen is None else chosen) not in given - {""}:
+        raise Error(f"no node gives {_quoted([name])}. The graph's outputs are {_quoted(outputs)}")
+    return name
+
+
+def _sample_shape(sizes: Sequence[int], given: Shape | None) -> Shape:
+    """Sizes that the file leaves open are 0."""
+    shown = "x".join(str(size or "?") for size in sizes) or "not stated"
+    if given is None and not (sizes and all(sizes)):
+        example = dimensions(size or 224 for size in sizes or (3, 0, 0))
+        raise Error(f"the shape of one sample is {shown}. Give all of it, as in --shape {example}")
+    shape = given or tuple(sizes)
+    if len(shape) != len(sizes) or any(size not in (0, own) for size, own in zip(sizes, shape, strict=True)):
+        raise Error(f"--shape is {dimensions(shape)}, but the shape of one sample is {shown}")
+    if len(shape) > 3:
+        raise Error(f"one sample is {dimensions(shape)}, and convgen's layers have one or two spatial axes")
+    return shape

@@ -1,0 +1,89 @@
+"""Imports Resize and Upsample.
+
+Of their many ways to place the cells, those are taken that come to the same as `upsample` at the sizes in hand.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx
+
+from convgen.graph.network import Array
+from convgen.importers.onnx.moves import BILINEAR, Move, upsampled, upsampling
+from convgen.importers.onnx.nodes import Node, evaluated
+from convgen.importers.onnx.steps import Refusal, Shape, check_size, layer
+from convgen.importers.onnx.views import CHANNELS_FIRST, CHANNELS_LAST, View, carried_out
+
+_PLACING = "coordinate_transformation_mode"
+_DEFAULTS = {"mode": "nearest", _PLACING: "half_pixel", "nearest_mode": "round_prefer_floor"}
+_LIKE_UPSAMPLE = {"mode": "nearest", _PLACING: "asymmetric", "nearest_mode": "floor"}
+
+
+def resize(node: Node) -> View:
+    view, attributes = node.view(), _attributes(node)
+    mode, placing = attributes["mode"], attributes[_PLACING]
+    if mode == "cubic" or placing in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
+        raise Refusal(f"`upsample` has nothing like {mode if mode == 'cubic' else placing}")
+    extents, are_sizes = _extents(node, view.shape)
+    if (kept := extents == (view.shape if are_sizes else 1)).all():
+        return view
+    if not kept[0] or not (kept[1] or kept[-1]) or len(view.shape) < 3:
+        raise Refusal("it resizes the batch or the channels")
+    shape = tuple(map(int, extents if are_sizes else extents * np.array(view.shape, np.float32)))
+    check_size(shape)
+    axis = view.channel_axis() if kept[1] and kept[-1] else CHANNELS_FIRST if kept[1] else CHANNELS_LAST
+    source = view.with_axis(axis, 1).arranged()
+    olds, news = source.shape[1:], tuple(np.delete(shape, [0, axis]).tolist())
+    candidates = BILINEAR if mode == "linear" else [{}]
+    layer("upsample", source, size=news, **candidates[0])  # refuses what is past its limits, before the slow probes
+    probes = [np.random.default_rng(0).random(size) for size in olds]
+    results = [_resized(*each, attributes) for each in zip(probes, np.delete(extents, [0, axis]), strict=True)]
+    for options in candidates:
+        if all(
+            result.shape == (new,) and np.allclose(result, upsampled(probe, (new,), **options), rtol=0, atol=1e-5)
+            for probe, result, new in zip(probes, results, news, strict=True)
+        ):
+            move = Move("upsample", {"size": news, **options}) if are_sizes else upsampling(olds, news, **options)
+            return View.of(carried_out(source, [move]), view.batch).with_axis(1, axis)
+    rounding = f" and {attributes['nearest_mode']}" if mode == "nearest" else ""
+    raise Refusal(f"`upsample` does not place its cells as {mode} resizing with {placing}{rounding} does at this size")
+
+
+def _attributes(node: Node) -> dict[str, Any]:
+    """Those that say how one axis is resized, in the words of today's opsets."""
+    if node.opset < 11:
+        return _LIKE_UPSAMPLE | {"mode": node.get("mode", "nearest").replace("bilinear", "linear")}
+    attributes = _DEFAULTS | node.attributes
+    if (attributes[_PLACING], attributes["nearest_mode"]) == ("tf_half_pixel_for_nn", "floor"):  # of opset 11 alone
+        attributes |= {_PLACING: "half_pixel", "nearest_mode": "round_prefer_ceil"}
+    return {name: value for name, value in attributes.items() if name not in ("axes", "keep_aspect_ratio_policy")}
+
+
+def _extents(node: Node, shape: Shape) -> tuple[Array, bool]:
+    """A scale or a size for each axis, and whether they are sizes."""
+    axes, sizes = node.get("axes", slice(None)), node.optional(3)
+    if sizes is None:
+        scales = np.ones(len(shape), np.float32)
+        scales[axes] = node.constant(1, "scales") if node.opset < 11 else node.constant(2)
+        if not np.isfinite(scales).all():
+            raise Refusal("its scales are not finite")
+        return scales, False
+    extents, policy = np.array(shape), node.get("keep_aspect_ratio_policy", "stretch")
+    if policy != "stretch":
+        ratios = sizes / extents[axes]
+        exact = extents[axes] * (ratios.min() if policy == "not_larger" else ratios.max())
+        sizes = exact.round()
+        if not np.allclose(exact, sizes, rtol=1e-12):
+            raise Refusal("`upsample` has no keep_aspect_ratio_policy that rounds a size")
+    extents[axes] = sizes
+    return extents, True
+
+
+def _resized(probe: Array, extent: Any, attributes: dict[str, Any]) -> Array:
+    """`extent` is a scale or, if its type is whole, a size."""
+    is_size = isinstance(extent, np.integer)
+    if is_size and _LIKE_UPSAMPLE.items() <= attributes.items():
+        return upsampled(probe, (int(extent),))  # the reference would round its fractions
+    names = ["x", "", "", "sizes"] if is_size else ["x", "", "scales", ""]
+    proto = onnx.helper.make_node("Resize", names, ["y"], **attributes)
+    return evaluated(proto, 19, [probe, None, *[np.array([extent])] * 2])[0]

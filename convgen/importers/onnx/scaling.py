@@ -1,0 +1,114 @@
+"""Joins the input scaling that came before a graph with the graph's own, so that it is applied once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from convgen.errors import Error
+from convgen.graph.network import Array
+from convgen.importers.onnx.steps import Shape
+from convgen.language import Definition, Scaling, parse_model
+
+_BYTE_SIZED = 10  # a mean or a deviation above this is not for pixels from 0 to 1, nor for standardised ones
+_MOST_ROUNDING = 1e-4  # of the mean, in deviations
+
+
+@dataclass(frozen=True)
+class InputScaling:
+    """`(x - mean) / std`, with a value for each channel."""
+
+    mean: Array
+    std: Array
+
+    @staticmethod
+    def of(scaling: Scaling, channels: int) -> "InputScaling":
+        return InputScaling(np.broadcast_to(scaling.mean, channels), np.broadcast_to(scaling.std, channels))
+
+    @property
+    def is_identity(self) -> bool:
+        return not self.mean.any() and bool((self.std == 1).all())
+
+    @property
+    def white(self) -> float | None:
+        """The value of a white pixel, if the numbers show it."""
+        if _BYTE_SIZED < max(self.mean.max(), self.std.max()) <= 256:
+            return 255
+        is_unit = self.mean.min() >= 0 and self.mean.max() < 1 and self.std.min() > 0 and self.std.max() <= 1
+        return 1 if is_unit and not self.is_identity else None
+
+    def times(self, factor: float) -> "InputScaling":
+        """For inputs that are `factor` times as large."""
+        return InputScaling(self.mean * factor, self.std * factor)
+
+    def then(self, inner: "InputScaling") -> "InputScaling":
+        return InputScaling(self.mean + inner.mean * self.std, self.std * inner.std)
+
+    def is_close(self, other: "InputScaling") -> bool:
+        """To the digits that people quote."""
+        return bool((np.maximum(abs(self.mean - other.mean), abs(self.std - other.std)) <= 0.01 * self.std).all())
+
+    def tensors(self, precision: DTypeLike) -> dict[str, Array]:
+        """A mean that `precision` would round stays in float64."""
+        with np.errstate(over="ignore"):
+            mean, std = self.mean.astype(precision), self.std.astype(precision)
+        if not np.isfinite([mean, std]).all() or not std.all():
+            raise Error(f"that scaling is past what {std.dtype} holds")
+        is_rounded = (abs(mean - self.mean) > _MOST_ROUNDING * abs(std)).any()
+        return {"input.mean": self.mean.copy() if is_rounded else mean, "input.std": std}
+
+    def __str__(self) -> str:
+        def listed(values: Array) -> str:
+            texts = [f"{value + 0:.6g}" for value in values[:4]] + ["..."] * (len(values) > 4)
+            return texts[0] if (values == values[0]).all() else f"[{', '.join(texts)}]"
+
+        return f"mean={listed(self.mean)} std={listed(self.std)}"
+
+
+def is_image(shape: Shape) -> bool:
+    return len(shape) == 3 and shape[0] in (1, 3) and min(shape[1:]) > 1
+
+
+def stated_scaling(
+    text: str, definition: Definition, white: float | None, *, is_bgr: bool
+) -> tuple[InputScaling, float | None]:
+    """What `--normalize` says, and the model's value for a white pixel if that follows from it.
+
+    Numbers for pixels from 0 to 1 are converted to an image model's pixels. Any other model keeps its numbers.
+    """
+    stated = parse_model(definition.text, definition.path, overrides={"normalize": text}).settings.normalize
+    if stated.learn:
+        raise Error('--normalize must say how the inputs were scaled: none, imagenet or "mean=[...] std=[...]"')
+    shape, has_numbers = definition.input_shape, "mean" in text.lower() or "std" in text.lower()
+    scaling = InputScaling.of(stated, shape[0])
+    if scaling.is_identity:
+        if has_numbers and is_image(shape) and not white:
+            raise Error(
+                "mean=0 std=1 may be for pixels from 0 to 1, or from 0 to 255. "
+                'Write --normalize "std=255" for the first, or --normalize none for the second'
+            )
+        return scaling, white
+    if not has_numbers:  # imagenet
+        return scaling.times((white or 255) / 255), white or 255
+    if is_bgr:
+        scaling = InputScaling(scaling.mean[::-1], scaling.std[::-1])
+    if scaling.white == 1:
+        white = white or (255 if is_image(shape) else 1)
+        return scaling.times(white), white
+    return scaling, white or scaling.white
+
+
+def joined(outer: InputScaling, own: InputScaling, shape: Shape, white: float) -> InputScaling:
+    """`outer` came before the graph, whose scaling is `own`. `white` is the model's value for a white pixel."""
+    if outer.is_identity or outer.is_close(own):
+        return own
+    if is_image(shape) and own.white:
+        in_same_units = own.times(white / own.white)
+        only_converts = InputScaling(np.zeros(1), np.full(1, white / own.white))
+        if outer.is_close(in_same_units) or outer.is_close(only_converts):
+            return in_same_units
+        if own.white == 1 or outer.std.max() > _BYTE_SIZED * white / 255:
+            raise Error(
+                f"the graph scales its input itself, by {own}, so it would be scaled twice. Leave out --normalize"
+            )
+    return outer.then(own)

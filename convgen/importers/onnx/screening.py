@@ -1,0 +1,85 @@
+"""Finds the node at which a graph's shapes stop fitting together, from the shapes alone.
+
+A translation takes time for each element of each tensor, so a damaged size would keep it long at work.
+"""
+
+from contextlib import suppress
+from math import prod
+
+import numpy as np
+import onnx
+from onnx import helper, shape_inference
+
+from convgen.graph.network import Array
+from convgen.importers.onnx.nodes import MALFORMED, NEVER_FOLDED, described, evaluated, inferred_types, shape_of
+from convgen.importers.onnx.reading import Graph
+from convgen.importers.onnx.steps import Refusal, Shape, check_size
+from convgen.layers.arguments import dimensions
+
+
+def screen(graph: Graph) -> None:
+    """Raises a `Refusal`. What it cannot tell is left to the translation."""
+    values, constants = dict(graph.constants), {"", *graph.constants}
+    with suppress(*MALFORMED):
+        values[graph.input] = _blank(graph.shape, graph.element_type)
+    for proto in graph.nodes:
+        is_opaque = proto.domain or proto.op_type in (*NEVER_FOLDED, "If") or _may_be_misjudged(proto)
+        if is_opaque or any(name not in values for name in proto.input if name):
+            continue
+        inputs = [values.get(name) for name in proto.input]
+        if proto.op_type in ("Shape", "Size") or constants.issuperset(proto.input):
+            constants.update(proto.output)
+            with suppress(Refusal):
+                values |= zip(proto.output, evaluated(proto, graph.opset, inputs), strict=False)
+            continue
+        try:
+            with suppress(onnx.defs.SchemaError, *MALFORMED):
+                values |= _results(proto, graph, inputs)
+        except Refusal as refusal:
+            raise Refusal(refusal.reason, described(proto)) from None
+    if graph.batch > 1 and graph.output in values and values[graph.output].shape[:1] != (graph.batch,):
+        raise Refusal("it does not keep the batch as the first axis", "the output")
+
+
+def _may_be_misjudged(proto: onnx.NodeProto) -> bool:
+    """The onnx package keeps a last window that starts in the padding, and pads a ConvTranspose in its own way."""
+    attributes = {each.name: each for each in proto.attribute}
+    if "ceil_mode" in attributes:
+        return bool(attributes["ceil_mode"].i)
+    is_same = "auto_pad" in attributes and attributes["auto_pad"].s.startswith(b"SAME")
+    return proto.op_type == "ConvTranspose" and (is_same or "output_shape" in attributes)
+
+
+def _blank(shape: Shape, element_type: int) -> Array:
+    """It takes no memory."""
+    check_size(shape)
+    return np.broadcast_to(np.zeros((), helper.tensor_dtype_to_np_dtype(element_type)), shape)
+
+
+def _results(proto: onnx.NodeProto, graph: Graph, inputs: list[Array | None]) -> dict[str, Array]:
+    """Those whose shapes are known."""
+    shapes = [each.shape for each in inputs if each is not None]
+    misfit = Refusal(f"the shapes of its inputs do not fit: {', '.join(dimensions(each) or '1' for each in shapes)}")
+    try:
+        types = inferred_types(proto, graph.opset, inputs)
+    except shape_inference.InferenceError:
+        raise misfit from None
+    known = {name: shape for name, each in types.items() if (shape := shape_of(each)) and min(shape) > 0}
+    if proto.op_type in ("Conv", "ConvTranspose") and shapes[0][0] != graph.batch:  # as after a Reshape to -1
+        raise Refusal("its input does not have the batch as its first axis")
+    if not _fits(proto, shapes, [*known.values()]):
+        raise misfit
+    return {name: _blank(shape, types[name].tensor_type.elem_type) for name, shape in known.items()}
+
+
+def _fits(proto: onnx.NodeProto, inputs: list[Shape], outputs: list[Shape]) -> bool:
+    """In the ways that the onnx package does not check."""
+    attributes: dict[str, int] = {each.name: each.i for each in proto.attribute}
+    match proto.op_type:
+        case "Conv":
+            return inputs[0][1] == inputs[1][1] * attributes.get("group", 1)
+        case "ConvTranspose" | "InstanceNormalization":
+            return inputs[0][1] == inputs[1][0]
+        case "Reshape":
+            return all(prod(shape) == prod(inputs[0]) for shape in outputs)
+    return True

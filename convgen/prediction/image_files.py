@@ -1,0 +1,62 @@
+"""Writes predicted masks and pictures, in formats that keep all their bits."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from convgen.data.listing import IMAGE_SUFFIXES
+from convgen.data.readers.images.files import as_image
+from convgen.data.schema import Schema
+from convgen.errors import Error
+from convgen.runtime.engine import Array
+
+_SOFTWARE = "convgen predict"  # in a file's header, by which a later call knows it for an output
+_HEADER_BYTES = 512
+_PNG_EFFORT = 1  # the default takes four times as long, for files a fifth smaller
+_TIFF = (".tif", ".tiff")
+
+
+def suffixes_for(result: Array) -> tuple[str, ...]:
+    """Those that may hold a mask's rows and columns, or a picture with its channels in front. The first is the best."""
+    if result.dtype != np.uint8:
+        return _TIFF if _is_deep_colour(result) else (".png", *_TIFF)
+    return (".png", *_TIFF, ".bmp") if result.ndim == 2 else (".png", *IMAGE_SUFFIXES)
+
+
+def _is_deep_colour(result: Array) -> bool:
+    """Pillow has no mode for it."""
+    return result.dtype != np.uint8 and result.ndim == 3 and len(result) > 1
+
+
+def write_image(result: Array, schema: Schema, path: Path, name: Path) -> None:
+    """`path` may be a draft of `name`, whose suffix gives the format."""
+    suffix, suffixes = name.suffix.lower(), suffixes_for(result)
+    if suffix not in suffixes:
+        what = "a mask's class numbers" if result.ndim == 2 else "16 bits"
+        raise Error(f"{name} would not keep {what}. End its name in {suffixes[0]}")
+    try:
+        if _is_deep_colour(result):
+            import tifffile
+
+            colours = "rgb" if len(result) > 2 else "minisblack"
+            tifffile.imwrite(
+                path, np.moveaxis(result, 0, -1), photometric=colours, planarconfig="contig", software=_SOFTWARE
+            )
+            return
+        header = PngInfo()
+        if schema.version > 1:
+            header.add_text("Software", _SOFTWARE)
+        kind = Image.registered_extensions()[suffix] if suffix != ".png" else "PNG"
+        as_image(result, schema).save(path, kind, compress_level=_PNG_EFFORT, quality=95, pnginfo=header)
+    except (OSError, ValueError, KeyError) as error:
+        raise Error(f"cannot write {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def is_predicted(path: str) -> bool:
+    if path.endswith((".png", ".tif")) and Path(path).is_file():
+        with suppress(OSError), Path(path).open("rb") as file:  # a file that cannot be read is named later
+            return _SOFTWARE.encode() in file.read(_HEADER_BYTES)
+    return False

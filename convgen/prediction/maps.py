@@ -1,0 +1,166 @@
+"""Writes a file for each sample of a model that outputs a map: a mask, a picture, or else an array."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from convgen.api import Model
+from convgen.data.inputs import Samples, input_streams, read_images
+from convgen.data.listing import is_image
+from convgen.data.needs import Needs
+from convgen.data.readers.images.faults import past_bad_images
+from convgen.data.readers.images.files import image_size, opened, page_names
+from convgen.data.readers.images.formats import pages_in
+from convgen.data.readers.images.framing import Framing
+from convgen.data.readers.images.records import PageName
+from convgen.errors import Error
+from convgen.layers.arguments import dimensions
+from convgen.prediction.any_size import AnySize
+from convgen.prediction.canvas import assembled
+from convgen.prediction.destinations import Destinations, check_replaceable
+from convgen.prediction.image_files import is_predicted, suffixes_for, write_image
+from convgen.prediction.photos import PhotoOutputs, PhotoRunner
+from convgen.prediction.pixel_scale import PixelScale, pixel_scale
+from convgen.prediction.readout import Predictor, Readout
+from convgen.prediction.records import Chunk
+from convgen.prediction.saved_model import Opened
+from convgen.report.summary import is_weight
+from convgen.runtime.engine import Array
+from convgen.util.files import drafted
+from convgen.util.progress import note
+
+
+def earlier_outputs(given: Sequence[Path], folders: Sequence[Path]) -> Callable[[str], bool]:
+    """Tells what `predict` wrote: its PNGs anywhere, and all in the output `folders` unless those are `given`."""
+    places = [each.resolve() for each in folders if each.is_dir()]
+    starts = tuple(f"{each}{os.sep}" for each in places if not any(p.resolve().is_relative_to(each) for p in given))
+
+    def is_output(path: str) -> bool:
+        return (bool(starts) and os.path.realpath(path).startswith(starts)) or is_predicted(path)
+
+    return is_output
+
+
+class MapWriter:
+    """`out` is a folder or, for a single image, its result's name."""
+
+    def __init__(
+        self, source: Opened, needs: Needs, files: Sequence[Path], out: Path, overwrite: bool, full_size: bool | None
+    ) -> None:
+        model = source.model
+        self._needs, self._files, self._readout = needs, files, Readout(model)
+        self._destinations, self._predictor = Destinations(out, files, overwrite), Predictor(model.learner)
+        self._has_weights = any(is_weight(each.name) for each in model.learner.saved_variables)
+        self._file_white = lru_cache(1)(_white_in)
+        self._single = out if is_image(out) and not out.is_dir() else None
+        if self._single:
+            self._check_single(out, overwrite)
+        any_size = None
+        if full_size or (full_size is None and not self._has_weights):
+            try:
+                any_size = AnySize(model)
+            except Error as error:
+                if full_size:
+                    raise Error(f"the model cannot run at --full-size, as {error}") from None
+        elif full_size is None:
+            _point_out_full_size(model, files[0])
+        # Embeddings stay as they are, and so do the maps of weights of version 1.
+        is_planar = len(needs.input_shape) == len(needs.output_shape) == 3 and needs.gives_map
+        on_photo = is_planar and not source.uncut and model.schema.version > 1
+        is_mask = self._readout.kind == "mask"
+        self._photos = PhotoRunner(self._predictor, needs, any_size, on_photo=on_photo, is_mask=is_mask)
+        self._reads_photos = bool(any_size) or on_photo
+
+    def chunks(self) -> Iterator[Chunk]:
+        read: Callable[[list[str]], Iterator[Samples | PhotoOutputs]]
+        read = self._photos.outputs if self._reads_photos else partial(read_images, needs=self._needs)
+        streams: Iterator[tuple[Path | None, Iterator[Samples | PhotoOutputs]]]
+        streams = input_streams(self._files, self._needs, read)
+        return past_bad_images(self._written(chunks, holder) for holder, chunks in streams)
+
+    def _written(self, chunks: Iterator[Samples | PhotoOutputs], holder: Path | None) -> Iterator[Chunk]:
+        """`holder` is the array or table that the samples come from."""
+        for chunk in chunks:
+            if isinstance(chunk, PhotoOutputs):
+                scale = self._photo_scale(chunk.name)
+                result = assembled(chunk.tiles, chunk.axes, partial(self._finished, scale=scale))
+                yield _listing([(chunk.name, self._save(result, scale, *_place(chunk.name, holder)))])
+                continue
+            for names, inputs, outputs in self._predictor.predicted([chunk]):
+                scale = self._scale(None, 255 if inputs.dtype == np.uint8 else 0)
+                results = zip(names, self._finished(outputs, scale), strict=True)
+                yield _listing([(name, self._save(each, scale, *_place(name, holder))) for name, each in results])
+
+    def _scale(self, input_white: float | None, file_white: float) -> PixelScale | None:
+        if self._readout.kind == "mask":
+            return None
+        return pixel_scale(self._readout.schema, self._needs.output_shape, input_white, file_white, self._has_weights)
+
+    def _photo_scale(self, name: str) -> PixelScale | None:
+        schema = self._readout.schema
+        if self._readout.kind == "mask" or schema.image.target_white or schema.version == 1:
+            return self._scale(None, 255)
+        file_white = self._file_white(name.path if isinstance(name, PageName) else name)
+        return self._scale(Framing.of_inputs(self._needs, name).image.white, file_white)
+
+    def _finished(self, outputs: Array, scale: PixelScale | None) -> Array:
+        """An assumed scale is applied later, once the whole map is seen to fit it."""
+        return self._readout.maps(outputs, None if scale and scale.is_assumed else scale)
+
+    def _save(self, result: Array, scale: PixelScale | None, file: Path, row: str) -> str:
+        if scale and scale.is_assumed and (self._single or scale.holds(result)):
+            result = scale.pixels(result)
+        is_drawn = result.dtype.kind == "u" and len(self._needs.output_shape) == 3
+        if self._single:
+            with drafted(self._single) as draft:
+                write_image(result, self._readout.schema, draft, self._single)
+            return str(self._single)
+        path = self._destinations.free_path(file, row, suffixes_for(result)[0] if is_drawn else ".npy")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)  # a link's target is not ours to replace
+            write_image(result, self._readout.schema, path, path) if is_drawn else np.save(path, result)
+        except OSError as error:
+            raise Error(f"cannot write {path}: {error.strerror or error}") from error
+        return str(path)
+
+    def _check_single(self, out: Path, overwrite: bool) -> None:
+        first, *others = map(str, self._files)
+        if others or not is_image(first) or len(page_names(first, Framing.of_inputs(self._needs, first))) > 1:
+            raise Error(f"{out} can hold the result of one image. For more, give a folder")
+        is_mask = self._readout.kind == "mask" and len(self._needs.output_shape) == 3
+        if not is_mask and not self._photo_scale(first):
+            raise Error(f"the model's output makes no image, so {out} cannot hold it. Give a folder or a .npy file")
+        check_replaceable(out, self._files, overwrite)
+
+
+def _white_in(path: str) -> int:
+    """That of its deepest page, or 0 if a page has none."""
+    with opened(path) as file:
+        whites = [page.white for page in pages_in(file, None)]
+    return min(whites) and max(whites)
+
+
+def _point_out_full_size(model: Model, first: Path) -> None:
+    size = model.definition.input_shape[1:]
+    with suppress(Error):  # the model has a fixed size, or the image is bad and is named later
+        if is_image(first) and image_size(first) != size and AnySize(model):
+            note(f"the model sees images at {dimensions(size)}, as in training. --full-size keeps their own scale")
+
+
+def _place(name: str, holder: Path | None) -> tuple[Path, str]:
+    """The file that an output is named after, and the row in it. Images in a table have their own names."""
+    file, page = (name.path, name[len(name.path) + 1 :]) if isinstance(name, PageName) else (name, "")
+    if not holder:
+        return Path(file), page
+    if f"{name}:".startswith(f"{holder}:"):
+        return holder, name.removeprefix(str(holder))[1:]
+    return holder, "-".join(filter(None, (Path(file).stem, page)))
+
+
+def _listing(rows: list[tuple[str, str]]) -> Chunk:
+    return Chunk(["input", "output"], rows, ({"input": name, "output": path} for name, path in rows))

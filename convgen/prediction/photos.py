@@ -1,0 +1,139 @@
+"""Runs a model that outputs a map on photos, and says where on each photo the outputs lie."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise, product, starmap
+from math import ceil, prod
+
+import numpy as np
+
+from convgen.data.needs import Needs
+from convgen.data.readers.images.decoding import streamed_images
+from convgen.data.readers.images.faults import past_bad_images
+from convgen.data.readers.images.files import image_size, page_names, read_image
+from convgen.data.readers.images.framing import Framing
+from convgen.errors import Error
+from convgen.language import Definition
+from convgen.prediction.any_size import AnySize
+from convgen.prediction.canvas import Placement
+from convgen.prediction.readout import Predictor
+from convgen.prediction.tiling import Tiles, strides_of
+from convgen.runtime.engine import Array
+
+_STACK_VALUES = 1 << 27  # are read at once, as each page that is read alone costs a walk over all of them
+
+
+@dataclass(frozen=True)
+class PhotoOutputs:
+    name: str
+    tiles: Iterable[Array]  # row by row; they are computed as they are taken
+    axes: Sequence[Placement]
+
+
+class PhotoRunner:
+    """A mask gets its photo's size. So does any other map, times the factor by which the model enlarges its input.
+
+    At full size, only masks are resized, and those only with `on_photo`.
+    """
+
+    def __init__(self, predictor: Predictor, needs: Needs, any_size: AnySize | None, *, on_photo: bool, is_mask: bool):
+        self._predictor, self._needs, self._any_size = predictor, needs, any_size
+        self._on_photo, self._is_mask = on_photo, is_mask
+        self._definition = predictor.learner.definition
+
+    def outputs(self, paths: list[str]) -> Iterator[PhotoOutputs]:
+        framing = Framing.of_inputs(self._needs, paths[0])
+        if not self._any_size and framing.resize != "crop":
+            return self._in_one_piece(paths, framing)
+        run = partial(self._at_full_size, self._any_size) if self._any_size else self._in_crops
+        photos = past_bad_images(_whole_pages(path, framing, self._scaled_size) for path in paths)
+        return starmap(run, photos)
+
+    def _scaled_size(self, size: Sequence[int]) -> tuple[int, ...]:
+        """At which a whole photo is read: its own, or that at which its centre crop fills the model's input."""
+        sides = zip(self._needs.input_shape[1:], size, strict=True)
+        scale = 1 if self._any_size else max(side / length for side, length in sides)
+        return tuple(round(length * scale) for length in size)
+
+    def _in_one_piece(self, paths: list[str], framing: Framing) -> Iterator[PhotoOutputs]:
+        for names, _, outputs in self._predictor.predicted(streamed_images(paths, framing)):
+            for name, output in zip(names, outputs, strict=True):
+                size = image_size(name)
+                *_, margins = framing.placement(*size[::-1])
+                axes = [
+                    self._placement(axis, size[axis], before, framing.window[axis] - after, [0])
+                    for axis, (before, after) in enumerate(margins)
+                ]
+                yield PhotoOutputs(name, [output], axes)
+
+    def _in_crops(self, name: str, photo: Array) -> PhotoOutputs:
+        """The centre crop of training, and as many more at its scale as cover the photo. They overlap by half."""
+        size, window, scaled = image_size(name), self._needs.input_shape[1:], photo.shape[1:]
+        axes = []
+        for axis, (side, length) in enumerate(zip(window, scaled, strict=True)):
+            starts = np.unique(np.linspace(0, length - side, 2 * ceil((length - side) / side) + 1).astype(int))
+            axes.append(self._placement(axis, size[axis], 0, length, starts.tolist()))
+        corners = [*product(*(each.tiles.starts for each in axes))]
+        batch = self._predictor.learner.options.batch
+        crops = (
+            np.stack([photo[:, top : top + window[0], left : left + window[1]] for top, left in part])
+            for part in (corners[at : at + batch] for at in range(0, len(corners), batch))
+        )
+        results = self._predictor.predicted(([name] * len(each), each) for each in crops)
+        return PhotoOutputs(name, (output for _, _, outputs in results for output in outputs), axes)
+
+    def _at_full_size(self, any_size: AnySize, name: str, photo: Array) -> PhotoOutputs:
+        size = photo.shape[1:]
+        self._predictor.check_units(photo[None, :, :: size[0] // 64 + 1, :: size[1] // 64 + 1], name)
+        try:
+            axes = any_size.placements(size, on_photo=self._on_photo and self._is_mask)
+            tiles = any_size.outputs(photo, name)
+        except Error as error:
+            raise Error(
+                f"{error}\nThat is for {name} at its own size. --no-full-size scales it to the model's"
+            ) from None
+        return PhotoOutputs(name, tiles, axes)
+
+    def _placement(self, axis: int, pixels: int, start: int, stop: int, starts: Sequence[int]) -> Placement:
+        """The photo's `pixels` lie from `start` to `stop` of the model's input, or of its crops at `starts`."""
+        side, cells = self._definition.input_shape[1 + axis], self._definition.output_shape[1 + axis]
+        border = _uncovered_border(self._definition, axis)
+        zoom = cells / (side - 2 * border)
+        offsets = [each * zoom for each in starts]
+        tiles = Tiles(side, starts, offsets, [(left + right + cells) / 2 for left, right in pairwise(offsets)])
+        pixels = pixels if self._is_mask else round(pixels * max(zoom, 1))
+        return Placement(pixels, (start - border) * zoom, (stop - border) * zoom, tiles)
+
+
+def _whole_pages(
+    path: str, framing: Framing, scaled: Callable[[Sequence[int]], tuple[int, ...]]
+) -> Iterator[tuple[str, Array]]:
+    """Names and pixels. `scaled` gives the size to read a page at, from its own."""
+
+    def whole(name: str) -> Framing:
+        size = scaled(image_size(name))
+        return replace(framing, shape=(framing.shape[0], *size), resize="stretch", window=size)
+
+    names = page_names(path, framing)
+    is_stack = len(names) > 1 and len({*map(image_size, names)}) == 1
+    if is_stack and len(names) * prod(whole(names[0]).shape) <= _STACK_VALUES:
+        for pages, pixels in streamed_images([path], whole(names[0])):
+            yield from zip(pages, pixels, strict=True)
+    else:
+        for name in names:
+            yield name, read_image(name, whole(name))[1]
+
+
+def _uncovered_border(definition: Definition, axis: int) -> float:
+    """The pixels at each end of the input that have no output, as after convolutions with no padding.
+
+    An output that is a whole fraction of the input stands for all of it, as its targets do in training.
+    """
+    side, cells = definition.input_shape[1 + axis], definition.output_shape[1 + axis]
+    step = max(round(side / cells), 1)
+    if cells >= side or cells in (side // step, -(-side // step)):
+        return 0
+    if any(layer.kind == "reshape" for layer in definition.layers):
+        return 0
+    return max(float(side - cells * strides_of(definition, axis)[definition.output.name]) / 2, 0)

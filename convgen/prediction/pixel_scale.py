@@ -1,0 +1,66 @@
+"""Whether a predicted map is written as a picture, and with how many bits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from convgen.data.readers.images.framing import MODES
+from convgen.data.schema import Schema
+from convgen.runtime.engine import Array
+
+_MOST_16_BITS = 65535
+_OVERSHOOT = 0.05  # of the range, by which a picture may be clipped
+_OUTLIERS = 0.01  # of its values, which may lie further out
+
+
+@dataclass(frozen=True)
+class PixelScale:
+    black: float  # in the model's outputs
+    white: float
+    file_white: int
+    is_assumed: bool = False  # the training data did not say what the outputs mean
+
+    def pixels(self, values: Array) -> Array:
+        shares = ((values - self.black) / (self.white - self.black)).clip(0, 1)
+        return np.asarray(np.rint(shares * self.file_white), np.uint8 if self.file_white == 255 else np.uint16)
+
+    def holds(self, values: Array) -> bool:
+        """False where a picture would clip the values, or round them all to black."""
+        span = self.white - self.black
+        outside = (values < self.black - _OVERSHOOT * span) | (values > self.white + _OVERSHOOT * span)
+        return bool(outside.mean() <= _OUTLIERS and values.max() > self.black + 2 * span / self.file_white)
+
+
+def pixel_scale(
+    schema: Schema, shape: tuple[int, ...], input_white: float | None, file_white: float, has_weights: bool
+) -> PixelScale | None:
+    """For outputs of `shape`. None where they are to stay numbers.
+
+    `input_white` is the value that the model gets for white, if files are scaled to one. `file_white` is that of the
+    input's file, or 0 for floats. They serve where the targets did not tell.
+    """
+    kind, is_squashed = schema.kind, schema.pixel_range != Schema.pixel_range
+    if len(shape) != 3 or kind == "values" or shape[0] not in (MODES if kind in ("image", "input") else (1, 3)):
+        return None
+    if schema.image.target_white:
+        white = file_white = schema.image.target_white
+    elif is_squashed and schema.target_range and schema.target_range != schema.pixel_range:
+        white = file_white = 0 if schema.target_range[0] else schema.target_range[1]
+    elif kind == "image" or (is_squashed and file_white <= 255):
+        white = file_white = 255
+    else:
+        white = input_white or file_white
+    if not 1 < file_white <= _MOST_16_BITS:
+        return None
+    if is_squashed:
+        return PixelScale(*schema.pixel_range, max(round(file_white), 255))
+    is_assumed = has_weights and kind is None and schema.version > 1
+    return PixelScale(0, white, max(round(file_white), 255), is_assumed)
+
+
+def in_targets_units(values: Array, schema: Schema) -> Array:
+    """Undoes the scaling of target images into the range of a last sigmoid or tanh."""
+    if not schema.target_range or schema.target_range == schema.pixel_range:
+        return values
+    (black, white), (low, high) = schema.pixel_range, schema.target_range
+    return (values - black) * ((high - low) / (white - black)) + low

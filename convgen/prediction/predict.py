@@ -1,0 +1,98 @@
+"""`convgen predict`: from files to predictions, a chunk at a time, so that memory stays flat."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
+
+from convgen.data.inputs import find_inputs, read_inputs
+from convgen.data.listing import is_image
+from convgen.errors import Error
+from convgen.prediction.destinations import check_replaceable
+from convgen.prediction.readout import Predictor, Readout
+from convgen.prediction.records import Chunk, Format, chunk_of, write_chunks
+from convgen.prediction.saved_model import Opened
+from convgen.runtime.engine import Array
+from convgen.util.files import drafted
+from convgen.util.progress import bar
+
+_FORMATS: dict[str, Format] = {".csv": "csv", ".json": "json", ".txt": "table"}
+_FOLDER = Path("predictions")
+
+
+@dataclass(frozen=True)
+class Request:
+    inputs: Sequence[Path]
+    format: Format | None
+    top: int | None  # None for all classes
+    out: Path | None
+    overwrite: bool
+    full_size: bool | None
+
+
+def predict(opened: Opened, request: Request) -> None:
+    model, needs = opened.model, replace(opened.needs, precision="float64", group=None)
+    out, readout, is_map = request.out, Readout(model), len(model.definition.output_shape) > 1
+    suffix = out.suffix.lower() if out and not out.is_dir() else ""
+    if request.top != 1 and readout.kind != "classes":
+        raise Error("--top is for a model that gives one class for each sample")
+    if request.full_size and (not is_map or suffix == ".npy"):
+        raise Error("--full-size is for a model that outputs a map, with a file for each image")
+    if out and is_map and suffix in _FORMATS:
+        raise Error(f"the model outputs maps, which {out} cannot hold. Give a folder, an image's name or a .npy file")
+    if is_map and suffix != ".npy":
+        from convgen.prediction.maps import MapWriter, earlier_outputs
+
+        files = find_inputs(request.inputs, needs, earlier_outputs(request.inputs, [out or _FOLDER, _FOLDER]))
+        writer = MapWriter(opened, needs, files, out or _FOLDER, request.overwrite, request.full_size)
+        _write(writer.chunks(), files, request.format or "table", None)
+        return
+    files = find_inputs(request.inputs, needs)
+    if out:
+        if out.is_dir() or not (request.format or suffix in (*_FORMATS, ".npy")):
+            raise Error(f"{out} must be a file whose name ends in {', '.join(_FORMATS)} or .npy")
+        check_replaceable(out, files, request.overwrite)
+    results = Predictor(model.learner).predicted(read_inputs(files, needs))
+    if out and suffix == ".npy":
+        _write_array((outputs for _, _, outputs in results), files, out)
+    else:
+        chunks = (chunk_of(names, readout.scores(outputs), readout, request.top) for names, _, outputs in results)
+        _write(chunks, files, request.format or _FORMATS.get(suffix, "table"), out)
+
+
+def _write(chunks: Iterable[Chunk], files: Sequence[Path], form: Format, path: Path | None) -> None:
+    if path:
+        with drafted(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            write_chunks(_with_bar(chunks, files), form, file)
+        print(f"Wrote {path}", file=sys.stderr)
+    else:  # rows that scroll by are their own sign of progress
+        write_chunks(chunks if sys.stdout.isatty() else _with_bar(chunks, files), form, sys.stdout)
+
+
+def _with_bar(chunks: Iterable[Chunk], files: Sequence[Path]) -> Iterator[Chunk]:
+    with bar("predicting", _count(files)) as progress:
+        for chunk in chunks:
+            yield chunk
+            progress.update(len(chunk.rows))
+
+
+def _count(files: Sequence[Path]) -> int | None:
+    return len(files) if all(map(is_image, files)) else None
+
+
+def _write_array(chunks: Iterable[Array], files: Sequence[Path], path: Path) -> None:
+    """The last layer's outputs. NumPy leaves room in the header for the first axis to grow."""
+    count = 0
+    with drafted(path) as draft, draft.open("wb") as file, bar("predicting", _count(files)) as progress:
+        for outputs in chunks:
+            header = header_data_from_array_1_0(outputs)
+            if not count:
+                write_array_header_1_0(file, header)
+            file.write(outputs.data)
+            count += len(outputs)
+            progress.update(len(outputs))
+        file.seek(0)
+        write_array_header_1_0(file, header | {"shape": (count, *outputs.shape[1:])})
+    print(f"Wrote {path}", file=sys.stderr)

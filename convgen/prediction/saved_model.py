@@ -1,0 +1,127 @@
+"""Finds the weights that a command is to use."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from convgen.api import Model, compile, load
+from convgen.data.arrays import as_numbers
+from convgen.data.needs import Needs
+from convgen.data.schema import Schema
+from convgen.errors import Error
+from convgen.language import Definition, read_model
+from convgen.runs.run_folder import BEST, METRICS, MODEL, WEIGHTS
+from convgen.runs.weights import match_weights
+from convgen.training.loading import Given
+from convgen.training.preparation import needs_of
+
+
+@dataclass(frozen=True)
+class Opened:
+    model: Model
+    weights: Path | None  # None for a model that needs none
+    folder: Path | None  # the run, if the weights are part of one
+    uncut: Schema | None = None  # that of the weights, where the model stops before their last layers
+
+    @property
+    def needs(self) -> Needs:
+        """How new inputs are read."""
+        needs = needs_of(self.model.learner, self.uncut or self.model.schema)
+        if not self.uncut:
+            return needs
+        # The shape of an embedding says nothing of how the inputs were read.
+        outputs = len(self.uncut.class_names or self.uncut.label_columns) or 1
+        return replace(
+            needs, output_shape=(outputs,), resize=self.model.definition.settings.resize or self.uncut.resize
+        )
+
+
+def open_model(
+    path: Path, *, best: bool, target: str, threads: int | None, lets: Mapping[str, str], **settings: Any
+) -> Opened:
+    """`path` is a run folder, a weights file, or a model file that needs no training. `settings` override its own."""
+    if not path.exists():
+        raise Error(f"there is no run, weights file or model at {path}")
+    is_in_run = path.name in (MODEL, WEIGHTS, BEST) and all(path.with_name(n).is_file() for n in (MODEL, WEIGHTS))
+    is_in_run &= not (lets and path.name == MODEL)  # as for an import at another shape
+    folder = path if path.is_dir() else path.parent if is_in_run else None
+    if best and not folder:
+        raise Error(f"--best needs a run folder, and {path} is none")
+    if lets and (folder or path.suffix == ".safetensors"):
+        raise Error(f"--set is for a model file: the weights in {path} belong to the values that they were saved with")
+    options = {"target": target, "threads": threads, **settings}
+    if folder:
+        return _open_run(folder, best or path.name == BEST, options)
+    if path.suffix == ".safetensors":
+        return Opened(load(path, **options), path, None)
+    if path.suffix.lower() == ".onnx":
+        raise Error(f"make a run folder of {path} first, with `convgen import`")
+    definition = read_model(path, lets=lets)
+    if definition.settings.weights:
+        return _open_with_weights(definition, definition.settings.weights, {**options, "set": lets})
+    model = compile(path, set=lets, **options)
+    if model.learner.trainable:
+        raise Error(f"{path} is not trained. Give the run folder that `convgen train` writes, or add a `weights` line")
+    return Opened(model, None, None)
+
+
+def _open_with_weights(definition: Definition, weights: Path, options: Mapping[str, Any]) -> Opened:
+    """The model may stop before the weights' last layers, for embeddings. It may have no layer that they lack."""
+    given = Given.read(weights)
+    later = _later_layers(definition, given)
+    model = compile(definition.path, **options, loss="mse" if later else None)  # a classifier's loss adds a softmax
+    learner, schema = model.learner, given.provenance.schema if given.provenance else Schema()
+    used = {name: tensor for name, tensor in given.tensors.items() if _layer_of(name) not in later}
+    match_weights(used, learner.saved_variables, {each.name for each in learner.trainable}, given.source)
+    if not later:
+        return Opened(model, weights, None)
+    values = replace(schema, kind="values", class_names=(), label_columns=(), palette=())
+    return Opened(Model(learner, replace(model.provenance, schema=values)), weights, None, schema)
+
+
+def _later_layers(definition: Definition, given: Given) -> set[str]:
+    """Those of the weights that follow the model's end. A layer that is missing from its middle is not among them."""
+    own = {_layer_of(variable.name) for variable in definition.variables}
+    unused = {_layer_of(name) for name in given.tensors} - own
+    if not unused:
+        return set()
+    if given.provenance:
+        names = [layer.name for layer in given.provenance.definition(definition.path).layers]
+        return {*takewhile(lambda name: name not in own, reversed(names))} & unused
+    # Other tools store no order. A head has only kernels and their biases, and starts by reading the model's output.
+    shapes = {name: as_numbers(tensor, name).shape for name, tensor in given.tensors.items()}
+    kernels = {_layer_of(name): shape for name, shape in shapes.items() if len(shape) > 1}
+    widths = definition.output_shape[0], prod(definition.output_shape)
+    return unused if unused <= kernels.keys() and any(kernels[name][1] in widths for name in unused) else set()
+
+
+def _layer_of(tensor: str) -> str:
+    return tensor.rpartition(".")[0].removesuffix(".depthwise").removesuffix(".pointwise")
+
+
+def _open_run(folder: Path, best: bool, options: Mapping[str, Any]) -> Opened:
+    if not (folder / WEIGHTS).is_file():
+        inner = min(folder.glob(f"*/{WEIGHTS}"), default=None)
+        raise Error(f"{folder} is no run folder, as it has no {WEIGHTS}" + (f". Try {inner.parent}" if inner else ""))
+    if best and not (folder / BEST).is_file():
+        raise Error(f"{folder} has no best weights ({BEST}). Leave out --best to use the latest")
+    model = load(folder, **options)
+    if best:
+        model.load(folder / BEST)
+    return Opened(model, folder / (BEST if best else WEIGHTS), folder)
+
+
+def history_of(folder: Path | None) -> list[dict[str, float | None]]:
+    """A run's metrics by epoch. A last line that is still being written is left out."""
+    if not folder or not (folder / METRICS).is_file():
+        return []
+    *lines, last = (folder / METRICS).read_bytes().split(b"\n")
+    try:
+        history = [dict(json.loads(line)) for line in [*lines, last * last.rstrip().endswith(b"}")] if line.strip()]
+    except (ValueError, TypeError) as error:
+        raise Error(f"{folder / METRICS} is damaged ({error}). Mend or remove it") from error
+    return [{name: value for name, value in line.items() if isinstance(value, int | float | None)} for line in history]

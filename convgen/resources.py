@@ -1,7 +1,0 @@
-"""Where convgen's own files are."""
-
-from pathlib import Path
-
-PACKAGE = Path(__file__).parent
-# A wheel carries the templates inside the package; a checkout has them beside it.
-TEMPLATES = PACKAGE / "templates" if (PACKAGE / "templates").is_dir() else PACKAGE.parent / "templates"

@@ -1,0 +1,1 @@
+"""What training stores: build folders, run folders, checkpoints and weights files."""

@@ -1,0 +1,119 @@
+"""Writes a model's build folder: the trainer, a copy of the model, and the generated sources."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from convgen import pipeline
+from convgen.errors import Error
+from convgen.language import Definition
+from convgen.runs.manifest import FILE_NAME, Manifest, source_of
+from convgen.runs.model_copy import model_text_for
+from convgen.runs.ownership import owner_of, paths_to
+from convgen.state.model_state import Learner
+from convgen.state.pace import SLICE_SECONDS
+from convgen.util.files import locked, numbered, set_aside, write_atomically
+from convgen.util.progress import note
+
+TRAINER = "train.py"
+BUILDS = Path("build")
+
+
+def write_build_folder(given: Path | None, learner: Learner, trainer_options: list[str]) -> tuple[Path, list[str]]:
+    """Gives the folder and its files' names. By default, model files of the same name get a folder each."""
+    source = source_of(learner.definition.path)
+    folders = iter([given]) if given else _default_folders(learner.definition, source)
+    while True:
+        folder = next(folders)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with locked(folder, wait=True):
+                if given or _is_free(folder, learner.definition, source):
+                    return folder, _write(folder, learner, trainer_options, source)
+        except OSError as error:
+            raise Error(f"cannot write in {folder}: {error.strerror}") from error
+
+
+def _default_folders(definition: Definition, source: Path | None) -> Iterator[Path]:
+    """The one that the model has already comes first."""
+    for folder in sorted(BUILDS.glob("*")):
+        with suppress(Error, OSError):  # another tool's folder
+            is_default = re.fullmatch(rf"{re.escape(definition.name)}(-\d+)?", folder.name)
+            if is_default and source and owner_of(folder, Manifest.read(folder).model_paths) == source.resolve():
+                yield folder
+    yield from numbered(BUILDS, definition.name)
+
+
+def _is_free(folder: Path, definition: Definition, source: Path | None) -> bool:
+    manifest = Manifest.read(folder)
+    if owner := owner_of(folder, manifest.model_paths):
+        return owner == (source and source.resolve())
+    return manifest.model in ("", f"{definition.name}.net")
+
+
+def _write(folder: Path, learner: Learner, trainer_options: list[str], source: Path | None) -> list[str]:
+    """Gives the files' names. Nothing that the user changed is lost: train.py stays, and others are set aside."""
+    definition, order, old = learner.definition, learner.recipe(learner.task()), Manifest.read(folder)
+    model_file, model_text = f"{definition.name}.net", model_text_for(folder, definition)
+    makers: dict[str, Callable[[], str]] = {
+        TRAINER: lambda: _trainer_text(model_file),
+        model_file: lambda: model_text,
+        f"{definition.name}.c": lambda: pipeline.source(order, "cpu"),
+        f"{definition.name}.cu": lambda: pipeline.source(order, "cuda"),
+    }
+    _refuse_trainer_of_another_model(folder, model_file, old)
+    if (folder / model_file).resolve() == definition.path.resolve():
+        del makers[model_file]
+    sources, paths = _digest(ascii((order.key, model_text)).encode()), list(paths_to(source, folder) if source else ())
+    new = Manifest(model=model_file, options=trainer_options, sources=sources, model_paths=paths)
+    if model_file not in makers and model_file in old.written:  # the copy itself was named, and remains a copy
+        new.written[model_file] = old.written[model_file]
+    for name, make in makers.items():
+        path = folder / name
+        found = _digest(path.read_bytes()) if path.exists() else None
+        if found and found == old.written.get(name) and new.sources == old.sources:
+            new.written[name] = found
+            continue
+        content = make().encode()
+        edited = found not in (None, old.written.get(name), _digest(content))
+        if edited and name == TRAINER:
+            note(f"{path} has been edited, so it is kept. Delete it for a fresh one")
+            continue
+        if edited:
+            backup = set_aside(path).name
+            note(f"{path} is made from {definition.path}. Your edited one is now {backup}")
+        write_atomically(path, content)
+        new.written[name] = _digest(content)
+    if new != old:
+        write_atomically(folder / FILE_NAME, new.encode())
+    return list(makers)
+
+
+def _refuse_trainer_of_another_model(folder: Path, model_file: str, old: Manifest) -> None:
+    """An edited trainer is kept, and would go on training the model that it names."""
+    path = folder / TRAINER
+    if old.model in ("", model_file) or not path.exists() or _digest(path.read_bytes()) == old.written.get(TRAINER):
+        return
+    if _literal(old.model).encode() in path.read_bytes():
+        raise Error(
+            f"{path} has been edited, and trains {old.model}. "
+            f"Change that name in it to {model_file}, delete it, or choose another folder with -o"
+        )
+
+
+def _literal(text: str) -> str:
+    """JSON's escapes for quotes, backslashes and control characters are Python's too."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _trainer_text(model_file: str) -> str:
+    from convgen.backends.common.templates import render
+
+    return render("runs/train.py.jinja", model_file=_literal(model_file), slice_seconds=SLICE_SECONDS)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

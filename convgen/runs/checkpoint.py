@@ -1,0 +1,189 @@
+"""All that it takes to continue a run to the same bits, and its form on disk."""
+
+import json
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convgen.errors import Error
+from convgen.graph.state import METRICS
+from convgen.runs.epoch import Epoch
+from convgen.runs.history import Log
+from convgen.runs.provenance import Provenance
+from convgen.runs.weights import first_broken, read_tensors, write_tensors
+from convgen.runtime.engine import Array
+from convgen.state.metrics import Tally
+from convgen.state.model_state import SLOT_PREFIX
+from convgen.util.files import stored_fields
+
+FORMAT_VERSION = 1
+_NOTE_KEY = "convgen.checkpoint"
+_LOG = "log/metrics.jsonl"  # a tensor, as a header's size is limited
+LOG_FILE = "metrics.jsonl"
+LOG_TAIL = 32_768  # bytes. A checkpoint leaves what comes before them to LOG_FILE, or saving would take ever longer.
+TRAINER_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What decides the order of sums, and so the last bits."""
+
+    target: str
+    threads: int
+    ranks: int
+    threads_were_given: bool = field(default=False, compare=False)
+
+    def __str__(self) -> str:
+        where = f"{self.threads} thread{'s' * (self.threads > 1)}" if self.target == "cpu" else self.target
+        return where + f" in each of {self.ranks} ranks" * (self.ranks > 1)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run was asked to do. The fingerprints are known once the data has been read."""
+
+    provenance: Provenance
+    epochs: int
+    machine: Machine
+    train_fingerprint: str | None = None
+    validation_fingerprint: str | None = None
+    # When and where a trainer last took the run up. Unlike a file's time, these tell a run from its copies.
+    opened_at: float = 0.0
+    opened_in: str = ""  # the folder's name
+    model_paths: tuple[str, ...] = ()  # from the run folder to the user's model file; see `ownership`
+    trainer_version: int = TRAINER_VERSION  # a run ends by the rules that it began with
+
+    @property
+    def best_by_loss(self) -> bool:
+        return self.trainer_version == 1
+
+    @property
+    def re_estimates_batch_norm(self) -> bool:
+        return self.trainer_version > 1
+
+    def to_fields(self) -> dict[str, Any]:
+        parts = {"provenance": self.provenance.to_fields(), "machine": asdict(self.machine)}
+        return {"version": FORMAT_VERSION, **vars(self), **parts}
+
+    @staticmethod
+    def from_fields(fields: dict[str, Any]) -> "Plan":
+        return Plan(
+            Provenance.from_fields(fields["provenance"]),
+            int(fields["epochs"]),
+            Machine(**fields["machine"]),
+            fields["train_fingerprint"],
+            fields["validation_fingerprint"],
+            float(fields.get("opened_at", 0)),
+            str(fields.get("opened_in", "")),
+            tuple(map(str, fields.get("model_paths", ()))),
+            int(fields.get("trainer_version", 1)),
+        )
+
+
+@dataclass
+class Position:
+    """Where a run stands. Shuffling, noise and schedules keep no state of their own: they follow from these numbers."""
+
+    steps: int = 0  # of this run
+    rate: float = 0.0  # of the last step
+    epoch_steps: int = 0
+    epoch_samples: int = 0
+    epoch_seconds: float = 0.0
+    tally: Tally = field(default_factory=Tally)
+
+    def copy(self) -> "Position":
+        tally = Tally()
+        tally.sums = self.tally.sums.copy()
+        return replace(self, tally=tally)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    plan: Plan
+    position: Position
+    optimizer_steps: int  # more than the run's, where the model was trained before it
+    state: dict[str, Array]  # see `Learner.state`
+    log: Log
+    is_best: bool  # the weights are those of the best epoch so far
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        return {name: values for name, values in self.state.items() if not name.startswith(SLOT_PREFIX)}
+
+    @property
+    def provenance(self) -> Provenance:
+        """For its weights files, whose bytes are then the same however the run came by its number of epochs."""
+        provenance = self.plan.provenance
+        return replace(provenance, settings={**provenance.settings, "epochs": self.plan.epochs})
+
+    @property
+    def broken_weight(self) -> str:
+        """The first that is not finite, if any."""
+        return first_broken(self.weights.items())
+
+    def history(self) -> list[Epoch]:
+        validated = self.plan.validation_fingerprint is not None
+        return [Epoch.decode(line, validated=validated) for line in self.log.lines()]
+
+    def __str__(self) -> str:
+        epochs, steps = len(self.log.lines()), self.position.epoch_steps
+        return f"epoch {epochs}" if epochs and not steps else f"step {steps} of epoch {epochs + 1}"
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    position, log_start = checkpoint.position, max(0, checkpoint.log.size - LOG_TAIL)
+    note = checkpoint.plan.to_fields() | {
+        "position": vars(position) | {"tally": dict(zip(METRICS, position.tally.sums.tolist(), strict=True))},
+        "optimizer_steps": checkpoint.optimizer_steps,
+        "is_best": checkpoint.is_best,
+        "log_start": log_start,
+        "log_checksum": checkpoint.log.checksum,
+    }
+    tail = np.frombuffer(checkpoint.log.since(log_start), np.uint8)
+    write_tensors(path, checkpoint.state | {_LOG: tail}, _NOTE_KEY, note)
+
+
+def is_checkpoint(tensor_names: Collection[str]) -> bool:
+    return _LOG in tensor_names
+
+
+def read_checkpoint(path: Path, *, with_log: bool = False) -> Checkpoint:
+    """Only resuming needs the log, for which a long run's checkpoint must lie in its folder."""
+    tensors, note = read_tensors(path, _NOTE_KEY)
+    with stored_fields(note, path, FORMAT_VERSION) as fields:
+        position = Position(**fields["position"] | {"tally": Tally()})
+        position.tally.sums[:] = [fields["position"]["tally"][name] for name in METRICS]
+        tail = tensors.pop(_LOG).tobytes()
+        log = _whole_log(path.with_name(LOG_FILE), fields, tail) if with_log else Log()
+        plan, steps = Plan.from_fields(fields), int(fields["optimizer_steps"])
+        checkpoint = Checkpoint(plan, position, steps, tensors, log, bool(fields["is_best"]))
+        checkpoint.history()
+        return checkpoint
+
+
+def _whole_log(file: Path, fields: dict[str, Any], tail: bytes) -> Log:
+    start = fields.get("log_start", 0)
+    log = Log().extended((file.read_bytes()[:start] if start and file.is_file() else b"") + tail)
+    if start and log.checksum != fields["log_checksum"]:
+        raise Error(
+            f"{file} is missing or has been changed, and the run's earlier epochs are recorded only there. "
+            f"Put it back, or start a new run with --weights {file.parent}"
+        )
+    return log
+
+
+def read_plan(path: Path) -> Plan:
+    """From a checkpoint, without its tensors, or from the JSON file of a run that has none yet."""
+    try:
+        note = path.read_bytes() if path.suffix == ".json" else read_tensors(path, _NOTE_KEY, note_only=True)[1]
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from error
+    with stored_fields(note, path, FORMAT_VERSION) as fields:
+        return Plan.from_fields(fields)
+
+
+def encode_plan(plan: Plan) -> bytes:
+    return json.dumps(plan.to_fields(), indent=2).encode() + b"\n"

@@ -1,0 +1,67 @@
+"""What `convgen compile` notes about a build folder."""
+
+import json
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from convgen.errors import Error
+from convgen.runs.ownership import owner_of
+
+FILE_NAME = "build.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    version: int = FORMAT_VERSION
+    model: str = ""  # the file that the trainer was written for
+    options: list[str] = field(default_factory=list)  # the trainer's defaults
+    sources: str = ""  # a digest of all that the C and CUDA were generated from
+    written: dict[str, str] = field(default_factory=dict)  # each file's digest, which tells whether it was edited
+    model_paths: list[str] = field(default_factory=list)  # to the file that `model` is a copy of; see `ownership`
+
+    def __post_init__(self) -> None:
+        texts = [self.model, *self.options, *self.model_paths]
+        if not (isinstance(self.written, dict) and all(isinstance(text, str) for text in texts)):
+            raise TypeError
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / FILE_NAME
+        try:
+            return cls(**json.loads(path.read_bytes())) if path.exists() else cls()
+        except (ValueError, TypeError) as error:
+            raise Error(f"{path} is damaged, or not convgen's. Move it away and compile again") from error
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self), indent=2).encode() + b"\n"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What `convgen train` has put in a build folder, which another command may rewrite before train.py reads it."""
+
+    folder: Path
+    source: Path | None
+    model_file: Path  # as the user named it
+    text: str  # of its copy
+
+
+LAUNCH: ContextVar[Launch | None] = ContextVar("launch", default=None)
+
+
+def launch_of(model_file: Path) -> Launch | None:
+    launch = LAUNCH.get()
+    return launch if launch and launch.folder.resolve() == model_file.parent.resolve() else None
+
+
+def source_of(model_file: Path) -> Path | None:
+    """The user's own file: this one, unless it is a build folder's copy. None if that one's source is unknown."""
+    if launch := launch_of(model_file):
+        return launch.source
+    with suppress(Error, OSError):  # another tool's build.json
+        if model_file.name in (manifest := Manifest.read(model_file.parent)).written:
+            return owner_of(model_file.parent, manifest.model_paths)
+    return model_file

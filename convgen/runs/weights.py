@@ -1,0 +1,88 @@
+"""Weights files: safetensors in PyTorch's layouts, with a note of the model that they belong to."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from convgen.data.arrays import as_numbers
+from convgen.data.names import listed
+from convgen.errors import Error
+from convgen.graph.network import Variable
+from convgen.runs.provenance import Provenance
+from convgen.runtime.engine import Array
+from convgen.util.files import drafted, stored_fields
+
+FORMAT_VERSION = 1
+_NOTE_KEY = "convgen"
+_PICKLES = (".pt", ".pth", ".ckpt", ".bin")
+
+
+def write_weights(path: Path, tensors: dict[str, Array], provenance: Provenance) -> None:
+    write_tensors(path, tensors, _NOTE_KEY, {"version": FORMAT_VERSION, **provenance.to_fields()})
+
+
+def read_weights(path: Path) -> tuple[dict[str, Array], Provenance | None]:
+    """A file from another tool has no provenance."""
+    tensors, note = read_tensors(path, _NOTE_KEY)
+    if note is None:
+        return tensors, None
+    with stored_fields(note, path, FORMAT_VERSION) as fields:
+        return tensors, Provenance.from_fields(fields)
+
+
+def write_tensors(path: Path, tensors: dict[str, Array], key: str, note: Mapping[str, object]) -> None:
+    """The note takes a single key, as safetensors writes several in a random order."""
+    with drafted(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors would let only the owner read it
+        try:
+            safetensors.numpy.save_file(tensors, draft, {key: json.dumps(note, sort_keys=True)})
+        except SafetensorError as error:
+            raise Error(f"cannot write {path}: {str(error).rpartition('error: ')[2]}") from error
+        draft.chmod(mode)
+
+
+def read_tensors(path: Path, key: str, *, note_only: bool = False) -> tuple[dict[str, Array], str | None]:
+    try:
+        with safe_open(path, "numpy") as file:
+            names = [] if note_only else file.offset_keys()
+            return {name: file.get_tensor(name) for name in names}, (file.metadata() or {}).get(key)
+    except OSError as error:
+        raise Error(f"cannot read weights from {path}: {error}") from error
+    except SafetensorError as error:
+        if path.suffix.lower() in _PICKLES:
+            hint = 'save_file(model.state_dict(), "model.safetensors") from safetensors.torch, or export to ONNX'
+            raise Error(f"{path} is not a safetensors file, and nothing is ever unpickled. Use {hint}") from error
+        raise Error(f"{path} is cut short, damaged or not a safetensors file ({error})") from error
+    except (TypeError, AttributeError) as error:
+        raise Error(f"{path} holds a type that NumPy lacks ({error}). Save the weights as float32") from error
+
+
+def match_weights(
+    given: Mapping[str, object], variables: Sequence[Variable], required: Collection[str], source: str
+) -> dict[Variable, Array]:
+    """Pairs each given tensor with its variable, or refuses them all."""
+    by_name = {variable.name: variable for variable in variables}
+    # PyTorch's batch norm saves a counter that has no bearing on its results.
+    names = [name for name in given if not str(name).endswith(".num_batches_tracked")]
+    problems = []
+    if missing := [name for name in by_name if name in required and name not in given]:
+        problems.append(f"they lack {listed(missing)}")
+    if unknown := [str(name) for name in names if name not in by_name]:
+        problems.append(f"the model has no {listed(unknown)}")
+    values = {variable: as_numbers(given[name], name) for name, variable in by_name.items() if name in given}
+    if misfits := [variable for variable, value in values.items() if value.shape != variable.shape]:
+        first = misfits[0]
+        problems.append(f"{first.name} has shape {values[first].shape}, but the model needs {first.shape}")
+    if problems:
+        raise Error(f"{source} do not fit this model: {'; '.join(problems)}")
+    return values
+
+
+def first_broken(tensors: Iterable[tuple[str, Array]]) -> str:
+    """The name of the first that is not finite, if any."""
+    return next((name for name, values in tensors if not np.isfinite(values).all()), "")

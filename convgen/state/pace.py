@@ -1,0 +1,33 @@
+"""Generated code cannot be interrupted, so long work goes to it in short slices."""
+
+from collections.abc import Iterator
+from time import perf_counter
+
+from convgen.distributed.process_group import ALONE, Team
+
+SLICE_SECONDS = 0.05
+_MOST_GROWTH = 8
+
+
+class Pace:
+    """Learns how many batches fit in a slice. Slices hold whole batches, so their sizes never change a result.
+
+    A team's ranks all get the same slices.
+    """
+
+    def __init__(self, batch: int, team: Team = ALONE) -> None:
+        self._batch, self._team = batch, team
+        self._batches = 1
+
+    def slices(self, count: int, seconds: float = SLICE_SECONDS) -> Iterator[slice]:
+        """Times what the caller does with each."""
+        start = 0
+        while start < count:
+            stop, began = min(count, start + self._batches * self._batch), perf_counter()
+            if stop == count - 1 and self._batch > 1:  # a sample that comes alone would get a plan of its own
+                stop = count
+            yield slice(start, stop)
+            taken = max(1e-6, *self._team.everyones(perf_counter() - began))
+            fitting = (stop - start) / self._batch * seconds / taken
+            self._batches = max(1, min(int(fitting), self._batches * _MOST_GROWTH))
+            start = stop

@@ -1,0 +1,178 @@
+"""`convgen sweep`: trains each trial of a grid in a run folder of its own, and ranks them."""
+
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from convgen.api import Model, read
+from convgen.data.globs import Globs
+from convgen.data.identities import identities
+from convgen.data.sources import Dataset
+from convgen.distributed.process_group import ALONE
+from convgen.errors import Error
+from convgen.language import read_model
+from convgen.prediction.saved_model import history_of
+from convgen.report.best import best_epoch
+from convgen.report.drawing import require_matplotlib
+from convgen.report.ranking import METRICS, Ranking, Result
+from convgen.runs import run_folder
+from convgen.runtime.engine import Array
+from convgen.sweep.grid import Axis, Trial, refusal, trials_of
+from convgen.sweep.state import Entry, Ledger, sweep_to_resume
+from convgen.training.preparation import Material, needs_of
+from convgen.training.trainer import Diverged
+from convgen.util.files import write_atomically
+from convgen.util.progress import bar, note
+
+RESULTS, PLOT = "sweep.csv", "sweep.png"
+Datasets: TypeAlias = Callable[[str | Path | Globs | None], Dataset | None]  # so that each is read once for all trials
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Path
+    axes: Sequence[Axis]  # none, to resume a sweep as it was
+    out: Path | None
+    resume: bool
+    best: bool
+    metric: str | None
+    target: str
+    threads: int | None
+
+
+def sweep(request: Request) -> Ranking:
+    if request.metric not in (None, *METRICS):
+        raise Error(f"cannot rank by {request.metric!r}: the metrics are {', '.join(METRICS)}")
+    definition = read_model(request.model)
+    folder = request.out or (sweep_to_resume(definition) if request.resume else None)
+    ledger = Ledger.open(folder, definition, request.resume)
+    if request.axes or not ledger.entries:
+        ledger.plan(trials_of(request.model, request.axes))
+    datasets: Datasets = cache(lambda place: None if place is None else Dataset(place))
+    is_finished = all(entry.outcome for entry in ledger.entries)
+    rows = None if is_finished else _check([entry.trial for entry in ledger.entries], request, datasets)
+    folder = folder or run_folder.free_run_path(f"{definition.name}-sweep")
+    ledger.write(folder)
+    try:
+        for number, entry in enumerate(ledger.entries, 1):
+            if not entry.outcome:
+                _train(entry, f"trial {number} of {len(ledger.entries)}", folder, request, datasets, rows)
+                ledger.write(folder)
+    except (KeyboardInterrupt, SystemExit):
+        command = shlex.join(["convgen", "sweep", str(request.model), "--resume", f"--out={folder}"])
+        _say(f"To go on with the sweep: {command}")
+        raise
+    ranking = Ranking([_result(entry, folder, request.best) for entry in ledger.entries], request.metric)
+    if request.metric not in (None, ranking.metrics[0]):
+        note(f"no trial has {request.metric}, so {ranking.metrics[0]} ranks them")
+    write_atomically(folder / RESULTS, f"{ranking.as_csv()}\n".encode(errors="replace"))
+    try:
+        require_matplotlib()
+    except Error as error:
+        _say(f"Wrote {folder / RESULTS}, but {error}. Then --resume draws the plot")
+    else:
+        write_atomically(folder / PLOT, ranking.plot())
+        _say(f"Wrote {folder / RESULTS} and {folder / PLOT}")
+    return ranking
+
+
+def _model(trial: Trial, request: Request) -> Model:
+    return read(request.model, request.target, request.threads, ALONE, trial.lets, trial.settings)
+
+
+def _check(trials: Sequence[Trial], request: Request, datasets: Datasets) -> Array | None:
+    """Each trial's model, weights and data, so that a slip in the last one does not cost the hours before it.
+
+    Gives the rows that all must hold out, where they would not do so by themselves.
+    """
+    first: Material | None = None
+    rows, checked = None, set()
+    with bar("checking the grid", len(trials), " trials") as progress:
+        for trial in trials:
+            progress.update()
+            try:
+                model = _model(trial, request)
+                learner, settings = model.learner, model.definition.settings
+                if not learner.trainable:
+                    raise Error("the model has no parameters to train")
+                model.take_starting_weights()
+                places = settings.data, settings.validation, settings.weights
+                key = places, needs_of(learner), learner.task().rule, repr(settings.augment)
+                if key in checked:
+                    continue
+                checked.add(key)
+                material = _material(model, datasets)
+                first = first or material
+                if "validation" not in trial.choices and not _validate_alike(first, material):
+                    rows = first.validation.rows if first.validation and first.is_held_out else None
+                    if not _validate_alike(first, _material(model, datasets, rows)):
+                        raise Error(
+                            f"it would be scored on other samples than the trial with {trials[0]}, so their figures "
+                            "could not be compared. Give --validation data that no trial trains on"
+                        )
+            except Error as error:
+                raise refusal(trial, error) from None
+    return rows
+
+
+def _material(model: Model, datasets: Datasets, held_out_rows: Array | None = None) -> Material:
+    sources = datasets(model.definition.settings.data), datasets(model.definition.settings.validation)
+    if held_out_rows is not None and (material := model.training_data(*sources)).is_held_out:
+        model.hold_out(material, held_out_rows)
+    return model.training_data(*sources)
+
+
+def _validate_alike(first: Material, second: Material) -> bool:
+    one, other = first.validation, second.validation
+    if not one or not other:
+        return one is other
+    if one.origin == other.origin:
+        return np.array_equal(one.rows, other.rows)
+    return np.array_equal(np.sort(identities(one)[:, 0]), np.sort(identities(other)[:, 0]))
+
+
+def _train(
+    entry: Entry, title: str, folder: Path, request: Request, datasets: Datasets, held_out_rows: Array | None
+) -> None:
+    model, out = _model(entry.trial, request), folder / entry.folder
+    resume = run_folder.plan_of(out) is not None
+    if not run_folder.has_checkpoint(out):
+        model.take_starting_weights()
+        if held_out_rows is not None:
+            _material(model, datasets, held_out_rows)
+    data, validation = map(datasets, (model.definition.settings.data, model.definition.settings.validation))
+    try:
+        with model.trainer(data, validation=validation, out=out, resume=resume) as trainer:
+            samples = len(trainer.material.train)
+            done, total = len(trainer.history) * samples, trainer.epoch_count * samples
+            with bar(title, total, initial=done, delay=0, disable=None) as progress:
+                for _ in trainer.epochs():
+                    for part in trainer.slices(trainer.shuffled()):
+                        progress.set_postfix_str(str(trainer.run(part)), refresh=False)
+                        progress.update(len(part))
+                    trainer.finish_epoch()
+    except Diverged as error:
+        entry.outcome, ending = "diverged", str(error).partition(". Try ")[0]
+    else:
+        entry.outcome, ending = "finished", str(trainer.history[-1]) if trainer.history else "no epochs"
+    _say(f"{title} ({entry.trial}): {ending}")
+
+
+def _result(entry: Entry, folder: Path, best: bool) -> Result:
+    history = history_of(folder / entry.folder)
+    figures = history[-1] if history else {}
+    if best and history:
+        plan = run_folder.plan_of(folder / entry.folder)
+        figures = dict(best_epoch(history, by_loss=bool(plan and plan.best_by_loss)))
+    return Result(entry.trial.choices, str(folder / entry.folder), history, figures, entry.outcome == "diverged")
+
+
+def _say(text: str) -> None:
+    """Standard output is for the ranking alone."""
+    print(text, file=sys.stderr, flush=True)

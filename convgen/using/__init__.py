@@ -1,1 +1,0 @@
-"""Putting a model to use: predicting, evaluating, reporting and sweeping."""

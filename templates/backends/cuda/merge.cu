@@ -1,0 +1,21 @@
+{% import "backends/cuda/macros.cu" as m %}
+const Merge<THREADS, /*columns*/ {{ merge.parts.columns }}, /*lanes*/ {{ lanes }}, /*at once*/ {{ at_once }}
+{%- if width > 1 %}, /*width*/ {{ width }}{% endif %}> merge(blockIdx.x, /*parts*/ {{ parts }});
+{% for reduction in reductions %}
+const auto {{ reduction.name }} = merge.join({{ reduction.term }});
+{% endfor %}
+if (!merge.has_result()) return;
+const Index at = merge.at();
+const int channel = merge.column;
+{% for reduction in reductions %}
+{% for pointer, member in reduction.stores %}
+{% if width > 1 %}
+store({{ pointer }} + at, totals({{ reduction.name }}));
+{% else %}
+{{ pointer }}[at] = {{ reduction.name }}{{ member }};
+{% endif %}
+{% endfor %}
+{% endfor %}
+{% if epilogue %}
+{{ m.finish(epilogue) }}
+{% endif %}

@@ -1,0 +1,22 @@
+{% import "backends/cuda/macros.cu" as m %}
+{% import "backends/cuda/shapes.cu" as s %}
+{{ s.sizes(domain) }}
+constexpr int LANES = {{ lanes }}, WIDTH = {{ epilogue.width }};  // threads that share a pixel, and channels in a pack
+const Index pixel = Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES;
+const bool is_pixel = pixel < {{ pixels }};
+{{ m.accumulators(epilogue.reductions) -}}
+for (int first = 0; first < CHANNELS && is_pixel; first += LANES * WIDTH) {
+  const int channel = first + threadIdx.x % LANES * WIDTH;
+  if (channel >= CHANNELS) break;
+  const Index at = pixel * CHANNELS + channel;
+  {{ m.finish(epilogue, together=true) | trim | indent(2) }}
+}
+{% for reduction in epilogue.reductions %}
+{{ reduction.name }} = merge_threads<1, LANES>({{ reduction.name }});
+{% endfor %}
+if (threadIdx.x % LANES > 0 || !is_pixel) return;
+{% for reduction in epilogue.reductions %}
+{% for pointer, member in reduction.stores %}
+{{ pointer }}[pixel] = {{ reduction.name }}{{ member }};
+{% endfor %}
+{% endfor %}

@@ -1,0 +1,179 @@
+"""Every tiled plan of the CUDA target, exactly: small integers lose nothing in tf32 or bfloat16.
+
+Each tile gets a few shapes. With CONVGEN_FULL_SWEEP=1 it gets them all. Those that the card lacks are skipped.
+"""
+
+import os
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from convgen.backends.cuda.emit import source as render
+from convgen.backends.cuda.kernels.plan import CudaOptions
+from convgen.backends.cuda.kernels.tiles import Side, resident, ribbon_tiles, tiles
+from convgen.backends.cuda.schedule import programs as schedule
+from convgen.backends.cuda.target import FIRST_WITH_TENSOR_CORES
+from convgen.runtime.cuda import device as cuda_device
+from convgen.runtime.engine import BuildOptions
+from tests.conftest import GPU
+from tests.contractions import Case, check_contractions
+from tests.emulator.build import scheduler
+
+pytestmark = pytest.mark.usefixtures("gpu")
+FULL_SWEEP = bool(os.environ.get("CONVGEN_FULL_SWEEP"))
+NO_ROOM = "this GPU has too little shared memory"
+
+UNITS = {
+    "float32": {},
+    "float64": {"precision": "float64"},
+    "tf32": {"products": "tf32"},
+    "bfloat16": {"products": "bfloat16"},
+}
+TILES = [tile for unit, how in UNITS.items() for tile in tiles(CudaOptions(1, **how)) if tile.unit.name == unit]
+GEOMETRIES = [
+    Case(1, 1),
+    Case(4, 5, (7, 6), stride=(2, 2)),  # phases without taps
+    Case(3, 4, (2, 2), (2, 2), stride=(5, 3), pad=(4, 4, 3, 3)),  # windows that see only padding
+    Case(19, 18, (7, 9), (3, 3), stride=(2, 3), dilation=(2, 2), pad=(2, 1, 3, 0)),
+    Case(6, 10, (5, 4), (2, 3), groups=2, pad=(1, 0, 0, 2)),
+    Case(5, 10, (9, 8), (5, 2), stride=(2, 3), dilation=(1, 2), pad=(0, 2, 1, 1), groups=5),
+    Case(3, 20, (23, 21), (3, 3)),  # a first layer
+    Case(2, 7, (1, 70), (1, 33), stride=(1, 4), pad=(0, 0, 16, 16)),
+]
+
+
+def force(monkeypatch, name):
+    """Gives a list that gathers, for each kernel with a choice, whether it had this plan."""
+    offered = []
+
+    def choose(candidates):
+        named = [plan for plan in candidates if plan.name == name]
+        if any(plan.name == "direct" or plan.name.startswith("tile") for plan in candidates):
+            offered.append(bool(named))
+        return (named or candidates)[0]
+
+    monkeypatch.setattr(schedule, "choose", choose)
+    return offered
+
+
+def grain(tile):
+    """The tile takes any multiple of this many channels."""
+    return next(run for run in (1, 2, 4, 8) if resident(tile, Side(run)))
+
+
+def widened(case, factor):
+    return replace(case, channels=case.channels * factor, filters=case.filters * factor)
+
+
+def around(tile):
+    """With one sample, each pass of these meets each side of the tile from below, exactly and from above."""
+    cases = []
+    for step in (-1, 0, 1):
+        rows, columns, depth = (side + step * grain(tile) for side in (tile.rows, tile.columns, tile.depth))
+        cases += [Case(columns, columns, (1, tile.rows + step)), Case(rows, depth, (1, tile.depth + step))]
+    return cases
+
+
+def sliced(tile):
+    """Whole slices of channels in both directions, phases of unequal taps, and more rounds than there are stages."""
+    channels = 2 * tile.depth
+    return Case(channels, channels, (7, 8), (3, 3), stride=(2, 2), pad=(1, 1, 1, 1))
+
+
+@contextmanager
+def bank_conflicts():
+    """Gives a function that counts those of the pipelines since its last call. Only the emulator sees any."""
+    if GPU != "cuda-emulated":
+        yield int
+        return
+    scheduler().watch_banks(True)
+    try:
+        yield lambda: scheduler().watch_banks(True)
+    finally:
+        scheduler().watch_banks(False)
+
+
+def cases_for_the_card(tile, cases, in_strips):
+    """The tile must fit in its shared memory with three stages, and a strip with all of its own."""
+    card = CudaOptions(1, architecture=cuda_device.card().architecture)
+    if not tile.unit.is_exact and card.architecture < FIRST_WITH_TENSOR_CORES:
+        pytest.skip("this GPU has no tf32 or bfloat16")
+    if replace(tile, stages=3).footprint > card.shared_bytes:
+        pytest.skip(NO_ROOM)
+    if not in_strips:
+        return cases
+    stripped = ((case, tile.in_strips(case.window, case.channels // case.groups)) for case in cases)
+    return [case for case, each in stripped if each.footprint <= card.shared_bytes] or pytest.skip(NO_ROOM)
+
+
+def check(tile, cases, monkeypatch, in_strips=False, passes=3):
+    """`passes` of each case must have used the tile."""
+    cases = cases_for_the_card(tile, cases, in_strips)
+    offered = force(monkeypatch, f"tile {tile}{' strip' * in_strips}")
+    with bank_conflicts() as conflicts:
+        check_contractions(cases, "cuda", BuildOptions(batch=3, **UNITS[tile.unit.name]))
+        assert conflicts() == 0
+    assert sum(offered) == passes * len(cases)
+
+
+def same_size(tile):
+    """One strip and three, samples that share a tile, uneven padding, groups, one row, and a very wide kernel."""
+    one, three = tile.depth, 3 * tile.depth
+    return [
+        Case(three, three, (5, 6), (3, 3), pad=(1, 1, 1, 1)),
+        Case(one, one, (13, 11), (3, 3), pad=(1, 1, 1, 1)),
+        Case(2 * one, 2 * one, (6, 7), (2, 3), dilation=(3, 2), pad=(1, 2, 4, 0), groups=2),
+        Case(three, three, (1, 50), (1, 3), pad=(0, 0, 2, 0)),
+        Case(one, one, (1, 40), (1, 17), pad=(0, 0, 8, 8)),
+    ]
+
+
+def share(cases, number):
+    """The tiles take turns, so that between them they meet every case."""
+    return cases if FULL_SWEEP else [cases[number % len(cases)]]
+
+
+def each(chosen):
+    return pytest.mark.parametrize("number, tile", list(enumerate(chosen)), ids=[str(tile) for tile in chosen])
+
+
+@each([tile for tile in TILES if resident(tile, Side(8))])
+def test_each_tile(number, tile, monkeypatch):
+    cases = [sliced(tile), *around(tile), *(widened(case, grain(tile)) for case in GEOMETRIES)]
+    check(tile, share(cases, number), monkeypatch)
+
+
+@each([tile for tile in TILES if not tile.unit.is_exact])
+def test_each_tile_in_strips(number, tile, monkeypatch):
+    check(tile, share(same_size(tile), number), monkeypatch, in_strips=True, passes=2)
+
+
+RIBBONS = [
+    Case(16, 16, (5, 6), (3, 3), pad=(1, 1, 1, 1)),
+    Case(64, 48, (6, 7), (2, 3), dilation=(3, 2), pad=(1, 2, 4, 0), groups=2),
+    Case(32, 72, (19, 21), (3, 3)),  # more rounds than there are stages
+    Case(16, 8, (1, 50), (1, 5), pad=(0, 0, 1, 9)),  # windows that see only padding
+    Case(48, 40, (3, 4), (2, 1), pad=(3, 0, 2, 1)),
+]
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_each_tile_in_ribbons(number, monkeypatch):
+    """Its rows depend on the kernel."""
+    for case in share(RIBBONS, number):
+        tile = ribbon_tiles(case.window, case.channels // case.groups, CudaOptions(1, products="bfloat16"))[number]
+        check(tile, [case], monkeypatch, passes=1)
+
+
+@pytest.mark.parametrize("unit", UNITS)
+def test_phases_of_whole_slices(unit, monkeypatch):
+    tile = next(tile for tile in TILES if (tile.unit.name, tile.rows, tile.columns) == (unit, 128, 32))
+    check(tile, [sliced(tile)], monkeypatch)
+
+
+def test_64_bit_offsets(monkeypatch):
+    monkeypatch.setattr(render, "_MOST_NARROW_ELEMENTS", 0)
+    tile = next(tile for tile in TILES if str(tile) == "tf32 128x16x16")
+    check(tile, GEOMETRIES[3:5], monkeypatch)
+    check(tile, same_size(tile)[:1], monkeypatch, in_strips=True, passes=2)
