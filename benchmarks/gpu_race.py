@@ -27,9 +27,9 @@ class ResidentSteps:
 
     def __init__(self, problem):
         problem.model.load(problem.weights)
-        self.learner = problem.model.learner
-        task, *data = self.learner.checked(*map(np.concatenate, zip(*problem.batches, strict=True)))
-        self.engine = self.learner.engine(task)
+        self.state = problem.model.state
+        task, *data = self.state.checked(*map(np.concatenate, zip(*problem.batches, strict=True)))
+        self.engine = self.state.engine(task)
         self.samples = self.engine.hold(*data)
         self.pending, self.loss = 0, None
 
@@ -38,12 +38,12 @@ class ResidentSteps:
         return self
 
     def wait(self):
-        learner, batch = self.learner, self.learner.options.batch
+        state, batch = self.state, self.state.options.batch
         if self.pending:
-            order = (learner.steps * batch + np.arange(self.pending * batch)) % len(self.samples)
-            controls = learner.controls(np.full(self.pending, learner.settings.optimizer.rate))
+            order = (state.steps * batch + np.arange(self.pending * batch)) % len(self.samples)
+            controls = state.controls(np.full(self.pending, state.settings.optimizer.rate))
             self.loss = self.engine.run(self.samples, order, controls)[-1, 0]
-            learner.steps, self.pending = learner.steps + self.pending, 0
+            state.steps, self.pending = state.steps + self.pending, 0
 
     def __float__(self):
         self.wait()

@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.processes import in_fresh_process
 from convgen.language import parse_model
-from convgen.state.model_state import Learner
+from convgen.state.model_state import ModelState
 from convgen.training.preparation import gather, learn_from
 from convgen.util.console import plain_failures
 from tests.toys import idx_bytes
@@ -119,11 +119,11 @@ FORMATS |= {photos: 60, masks: 20}
 
 def load(model, folder, cache, traced=False):
     os.environ["CONVGEN_CACHE"] = str(cache)
-    learner = Learner(parse_model(model, "loading.net"), "cpu")
+    state = ModelState(parse_model(model, "loading.net"), "cpu")
     if traced:
         tracemalloc.start()
     began = perf_counter()
-    learn_from(learner, gather(learner, folder, None))
+    learn_from(state, gather(state, folder, None))
     return tracemalloc.get_traced_memory()[1] / 1e6 if traced else perf_counter() - began
 
 

@@ -35,7 +35,7 @@ def train_with_convgen(model, data, epochs, bare):
             before, after = after, trial(bare, seconds=2)
             shares.append(result.metrics["samples_per_second"] / batch * (before + after) / 2)
             print(f"convgen {result}; {shares[-1]:.0%} of the bare step's speed", flush=True)
-    return start, trainer.material, median(shares), result.metrics["val_accuracy"]
+    return start, trainer.splits, median(shares), result.metrics["val_accuracy"]
 
 
 def _augmented(x):
@@ -45,13 +45,13 @@ def _augmented(x):
     return torch.stack([image[:, y : y + side, x : x + side] for image, (y, x) in zip(x, corners, strict=True)])
 
 
-def train_with_torch(definition, weights, material, epochs):
+def train_with_torch(definition, weights, splits, epochs):
     """From the same weights and input scaling, on the same decoded images."""
     settings, layout = definition.settings, torch.channels_last
     twin = Twin(definition, weights).to(memory_format=layout)
     (x, y), (x_test, y_test) = (
         [torch.from_numpy(np.array(part)) for part in split.take(slice(None))]
-        for split in (material.train, material.validation)
+        for split in (splits.train, splits.validation)
     )
     optimizer = torch_optimizer(settings, twin.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * -(-len(x) // settings.batch))
@@ -81,12 +81,12 @@ def main():
     path, augment = MODELS / "resnet20.net", f"flip; shift {SHIFT}"
     model = convgen.compile(path, target="cpu", threads=options.threads, seed=options.seed, augment=augment, **RECIPE)
     bare = Problem(path, threads=options.threads, **RECIPE).contender()
-    start, material, share, accuracy = train_with_convgen(model, options.data, options.epochs, bare)
+    start, splits, share, accuracy = train_with_convgen(model, options.data, options.epochs, bare)
     print(f"convgen: {accuracy:.2%}, at {share:.0%} of the bare step's speed", flush=True)
     if not options.no_torch:
         keep_freed_memory()
         prepare_torch(options.threads)
-        print(f"PyTorch: {train_with_torch(model.definition, start, material, options.epochs):.2%}")
+        print(f"PyTorch: {train_with_torch(model.definition, start, splits, options.epochs):.2%}")
 
 
 if __name__ == "__main__":

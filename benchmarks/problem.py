@@ -8,7 +8,7 @@ import numpy as np
 import convgen
 from benchmarks.timing import Contender
 from convgen.graph.network import Kind
-from convgen.graph.primitives import Contract
+from convgen.graph.primitives import Conv
 from convgen.graph.tensor import ancestry
 
 OPTIMIZER = "sgd lr=0.01 momentum=0.9"
@@ -60,7 +60,7 @@ class Problem:
             gradients = len(with_gradient.intersection(tensor.sources))
             if gradients:
                 with_gradient.add(tensor)
-            if isinstance(op := tensor.op, Contract):
+            if isinstance(op := tensor.op, Conv):
                 flops += (
                     (1 + gradients) * 2 * op.weights.shape.size * op.window.rows.windows * op.window.columns.windows
                 )

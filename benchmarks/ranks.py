@@ -24,14 +24,14 @@ MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexe
 def take_a_turn(path, options):
     """Prints the seconds a step, from the median pass over the samples."""
     problem = Problem.chosen(path, options, distributed=True, batches=8)
-    team, passes = problem.model.learner.team, []
+    world, passes = problem.model.state.world, []
     with problem.model.trainer(tuple(map(np.concatenate, zip(*problem.batches, strict=True)))) as trainer:
-        while len(passes) < 3 or min(team.everyones(sum(passes))) < options.seconds:
+        while len(passes) < 3 or min(world.allgather(sum(passes))) < options.seconds:
             start = time.perf_counter()
             for samples in trainer.slices(trainer.shuffled()):
                 trainer.run(samples)
             passes.append(time.perf_counter() - start)
-    if team.leads:
+    if world.is_root:
         print(median(passes) / len(problem.batches))
 
 

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from convgen.backends.common.build_request import Recipe
 from convgen.backends.cpu import target as cpu
 from convgen.backends.cuda import target as cuda
-from convgen.distributed.process_group import ALONE, Team
+from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from convgen.errors import Error
 from convgen.graph.fingerprint import fingerprint
 from convgen.graph.network import Network
@@ -30,15 +30,15 @@ def likely_target(wanted: str) -> Target:
     return "cpu" if wanted == "cpu" else _settle(wanted, cuda_device.why_unusable())
 
 
-def choose_target(wanted: str, team: Team = ALONE) -> Target:
+def choose_target(wanted: str, world: ProcessGroup = SINGLE_PROCESS) -> Target:
     """Settles `auto`, and refuses a GPU that is absent or fails its self-check. All ranks get the same target."""
     if wanted not in ("auto", "cuda"):
         return likely_target(wanted)
-    own = cuda.take_gpu(team.local_rank if team.size > 1 else None)
-    obstacles = team.everyones(own)
+    own = cuda.take_gpu(world.local_rank if world.size > 1 else None)
+    obstacles = world.allgather(own)
     obstacle = own or next((f"on rank {rank}, {each}" for rank, each in enumerate(obstacles) if each), None)
     if obstacle and wanted == "auto" and not cuda_device.why_absent():
-        team.note(f"using the CPU, because {obstacle}")
+        world.note(f"using the CPU, because {obstacle}")
     return _settle(wanted, obstacle)
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from convgen.distributed.process_group import Team, launched_team
+from convgen.distributed.process_group import ProcessGroup, launched_world
 from convgen.runs.manifest import Manifest, launch_of
 from convgen.util import console
 
@@ -28,31 +28,31 @@ def main(model_file: Path, loop: Loop) -> None:
     console.add_model_options(parser)
     with ExitStack() as stack:
         with console.plain_failures():
-            team = launched_team()
-        if not team.leads:
+            world = launched_world()
+        if not world.is_root:
             nowhere = stack.enter_context(Path(os.devnull).open("w", errors="ignore"))
             stack.enter_context(redirect_stdout(nowhere))
             stack.enter_context(redirect_stderr(nowhere))
-        with console.plain_failures(), team.failing_together():
-            _train(model_file, loop, parser, team)
+        with console.plain_failures(), world.failing_together():
+            _train(model_file, loop, parser, world)
 
 
-def _train(model_file: Path, loop: Loop, parser: ArgumentParser, team: Team) -> None:
+def _train(model_file: Path, loop: Loop, parser: ArgumentParser, world: ProcessGroup) -> None:
     options = parser.parse_args()
     from convgen.runs.run_folder import free_run_path
 
-    out, earlier, has_checkpoint = team.from_leader(lambda: _run_to_resume(model_file, options))
+    out, earlier, has_checkpoint = world.run_on_root(lambda: _run_to_resume(model_file, options))
     launch = launch_of(model_file)
     if not earlier and not launch and (compiled_with := Manifest.read(model_file.parent).options):
         print("Compiled with", *compiled_with)
         options = parser.parse_args([*compiled_with, *sys.argv[1:]])
-    model = _model(model_file, options, earlier, team)
+    model = _model(model_file, options, earlier, world)
     if launch and model.definition.text != launch.text:
-        model = _model(launch.model_file, options, earlier, team)
+        model = _model(launch.model_file, options, earlier, world)
     if not has_checkpoint:
         model.take_starting_weights()
     is_new = out is None
-    out = out or team.from_leader(lambda: free_run_path(model.definition.name))
+    out = out or world.run_on_root(lambda: free_run_path(model.definition.name))
     epochs = model.definition.settings.epochs if options.epochs else None
     try:
         with model.trainer(
@@ -62,7 +62,7 @@ def _train(model_file: Path, loop: Loop, parser: ArgumentParser, team: Team) -> 
             loop(trainer)
         print(f"{trainer.outcome}\nThe run is in {out}".lstrip())
     finally:
-        if is_new and team.leads:
+        if is_new and world.is_root:
             with suppress(OSError):
                 out.rmdir()  # only if nothing was saved
 
@@ -77,7 +77,7 @@ def _run_to_resume(model_file: Path, options: Namespace) -> tuple[Path | None, "
     return (out, run_folder.plan_of(out), run_folder.has_checkpoint(out)) if out else (None, None, False)
 
 
-def _model(model_file: Path, options: Namespace, earlier: "Plan | None", team: Team) -> "Model":
+def _model(model_file: Path, options: Namespace, earlier: "Plan | None", world: ProcessGroup) -> "Model":
     """What the command line leaves open is as an earlier run had it, so that it continues to the same bits."""
     from convgen.api import read
     from convgen.util.cores import usable_cores
@@ -88,10 +88,10 @@ def _model(model_file: Path, options: Namespace, earlier: "Plan | None", team: T
         was, machine = earlier.provenance, earlier.machine
         lets, settings = {**was.lets, **lets}, {**was.settings, **settings}
         target = target or ("cpu" if machine.target == "cpu" else "auto")
-        if threads is None and machine.ranks == team.size:
+        if threads is None and machine.ranks == world.size:
             threads = (
                 machine.threads
-                if machine.threads_were_given or machine.threads < usable_cores(team.core_sharers)
+                if machine.threads_were_given or machine.threads < usable_cores(world.core_sharers)
                 else None
             )
-    return read(model_file, target or "auto", threads, team, lets, settings)
+    return read(model_file, target or "auto", threads, world, lets, settings)

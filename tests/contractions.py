@@ -13,7 +13,7 @@ from convgen import pipeline
 from convgen.backends.common.build_request import Recipe
 from convgen.graph.builder import Builder
 from convgen.graph.geometry import Axis, Window, output_size
-from convgen.graph.primitives import Over, Route, Stored, WeightGradient
+from convgen.graph.primitives import Over, PoolGather, Stored, WeightGradient
 from convgen.graph.programs import Program, Programs, program
 from convgen.graph.state import METRICS, StateLayout, aligned
 from convgen.graph.tensor import SCALAR, Origin, Shape, per_channel
@@ -44,13 +44,13 @@ class Case:
             size, kernel, stride, dilation = self.size[i], self.kernel[i], self.stride[i], self.dilation[i]
             windows = output_size(size, kernel, stride, dilation, sum(self.pad[2 * i : 2 * i + 2]))
             axes.append(Axis(size, windows, kernel, stride, dilation, self.pad[2 * i]))
-        return Window(*axes)
+        return Window(tuple(axes))
 
     @property
     def pool_window(self):
         size, stride, pad = self.pool
         cells = (self.window.rows.windows, self.window.columns.windows)
-        return Window(*(Axis(n, output_size(n, size, stride, 1, 2 * pad), size, stride, 1, pad) for n in cells))
+        return Window(tuple(Axis(n, output_size(n, size, stride, 1, 2 * pad), size, stride, 1, pad) for n in cells))
 
 
 def _pooled(out, size, stride, pad):
@@ -85,24 +85,24 @@ def _graph(case, name):
     """Stored operands, and results. The forward pass has an epilogue that loads, stores and sums."""
     builder, window = Builder(Origin(name, kind="conv")), case.window
     shapes = {
-        "image": Shape(*case.size, case.channels),
-        "gradient": Shape(window.rows.windows, window.columns.windows, case.filters),
-        "weight": Shape(window.taps, case.channels // case.groups, case.filters, batched=False),
+        "image": Shape(tuple(case.size), case.channels),
+        "gradient": Shape(window.result, case.filters),
+        "weight": Shape((window.taps, case.channels // case.groups), case.filters, batched=False),
         "bias": per_channel(case.filters),
     }
     image, gradient, weight, bias = (builder.tensor(shape, Stored(), role) for role, shape in shapes.items())
     operands = [image, gradient, weight, bias]
     if case.pool:
         pool = case.pool_window
-        small = Shape(pool.rows.windows, pool.columns.windows, case.filters)
+        small = Shape(pool.result, case.filters)
         pooled, winners = (builder.tensor(small, Stored(), role) for role in ("gradient", "winners"))
         operands[1:2] = pooled, winners
-        gradient = builder.tensor(gradient.shape, Route(pooled, winners, pool, transposed=True), "routed")
-    out = builder.map(builder.contract(image, weight, window, case.groups, role="product") + bias)
+        gradient = builder.tensor(gradient.shape, PoolGather(pooled, winners, pool, transposed=True), "routed")
+    out = builder.map(builder.conv(image, weight, window, case.groups, role="product") + bias)
     results = [
         out,
         builder.sum(out, Over.BATCH),
-        builder.contract(gradient, weight, window, case.groups, transposed=True, role="in_grad"),
+        builder.conv(gradient, weight, window, case.groups, transposed=True, role="in_grad"),
         builder.tensor(weight.shape, WeightGradient(image, gradient, window, case.groups), "weight_grad"),
     ]
     return operands, results
@@ -111,10 +111,10 @@ def _graph(case, name):
 def check_contractions(cases, target, options=BuildOptions(batch=3), sample_counts=None, rounded=False):  # noqa: B008
     """Builds afresh, so that whatever plans the caller has forced take effect. Winograd needs `rounded`."""
     graphs = [_graph(case, f"case{number}") for number, case in enumerate(cases)]
-    homes, end = {}, 32
+    state_offsets, end = {}, 32
     for operands, results in graphs:
         for tensor in (*operands, *results):
-            homes[tensor] = end
+            state_offsets[tensor] = end
             end += aligned(tensor.shape.size * (options.batch if tensor.shape.batched else 1))
     nothing = slice(0, 0)
     metrics = slice(16, 16 + len(METRICS))
@@ -122,8 +122,8 @@ def check_contractions(cases, target, options=BuildOptions(batch=3), sample_coun
     layout = StateLayout(
         {}, nothing, nothing, slice(0, 2), ("rate", "noise_key"), metrics, nothing, nothing, {}, 2 * end
     )
-    outputs = [(homes[tensor], tensor) for _, results in graphs for tensor in results]
-    main = program("gradients", layout, outputs, {t: homes[t] for operands, _ in graphs for t in operands})
+    outputs = [(state_offsets[tensor], tensor) for _, results in graphs for tensor in results]
+    main = program("gradients", layout, outputs, {t: state_offsets[t] for operands, _ in graphs for t in operands})
     empty = {name: Program(name, (), {}) for name in ("predict", "evaluate", "update")}
     programs = Programs("contractions", layout, replace(SCALAR, batched=True), gradients=main, **empty)
     engine = pipeline.load(Recipe(uuid4().hex, options, layout, 1, lambda: programs), target)
@@ -134,12 +134,12 @@ def check_contractions(cases, target, options=BuildOptions(batch=3), sample_coun
         expected = [_expected(case, samples, random) for case in cases]
         for (operands, _), values in zip(graphs, expected, strict=True):
             for tensor in operands:
-                engine.write(homes[tensor], values[tensor.role])
+                engine.write(state_offsets[tensor], values[tensor.role])
         engine.gradients(engine.hold(np.zeros((samples, 1), np.float32)), np.zeros(2, options.precision))
         for case, (_, results), values in zip(cases, graphs, expected, strict=True):
             for tensor in results:
                 wanted = values[tensor.role]
-                written = engine.read(slice(homes[tensor], homes[tensor] + aligned(wanted.size)))
+                written = engine.read(slice(state_offsets[tensor], state_offsets[tensor] + aligned(wanted.size)))
                 what = f"{tensor.role} of {case}, {samples} samples"
                 values_written = written[: wanted.size].round() if rounded else written[: wanted.size]
                 np.testing.assert_array_equal(values_written, wanted, what)

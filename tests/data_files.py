@@ -6,27 +6,27 @@ import numpy as np
 from PIL import Image
 
 from convgen.data.inputs import find_inputs, read_inputs
-from convgen.data.needs import Needs
+from convgen.data.model_spec import ModelSpec
 from convgen.data.schema import Schema
 from convgen.language import parse_model
-from convgen.state.model_state import Learner
+from convgen.state.model_state import ModelState
 from convgen.training.preparation import gather
 
 CLASSIFIER = "flatten; dense 3"
 
 
-def learner(shape, layers=CLASSIFIER, train=""):
-    return Learner(parse_model(f"input {list(shape)}\n{layers}\ntrain {{ {train} }}", "toy.net"), "cpu", 1)
+def model_state(shape, layers=CLASSIFIER, train=""):
+    return ModelState(parse_model(f"input {list(shape)}\n{layers}\ntrain {{ {train} }}", "toy.net"), "cpu", 1)
 
 
 def read(source, shape, layers=CLASSIFIER, train="", validation=None, schema=None):
-    return gather(learner(shape, layers, train), source, validation, schema)
+    return gather(model_state(shape, layers, train), source, validation, schema)
 
 
 def chunks_of(path, shape, schema=None):
     schema = schema or Schema()
-    needs = Needs(shape, (len(schema.class_names) or 1,), resize=schema.resize, precision="float64", known=schema)
-    return read_inputs(find_inputs([Path(path)], needs), needs)
+    spec = ModelSpec(shape, (len(schema.class_names) or 1,), resize=schema.resize, precision="float64", known=schema)
+    return read_inputs(find_inputs([Path(path)], spec), spec)
 
 
 def inputs_of(path, shape, schema=None):

@@ -10,9 +10,9 @@ import tifffile
 from PIL import Image
 
 from convgen.data.readers.images.decoding import streamed_images
-from convgen.data.readers.images.framing import Framing
-from convgen.training.preparation import needs_of
-from tests.data_files import CLASSIFIER, learner
+from convgen.data.readers.images.transform import ImageTransform
+from convgen.training.preparation import spec_of
+from tests.data_files import CLASSIFIER, model_state
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def exif(orientation):
 
 
 def framing_of(shape, train="", schema=None, layers=CLASSIFIER):
-    return Framing.of_inputs(needs_of(learner(shape, layers, train), schema), "the test")
+    return ImageTransform.of_inputs(spec_of(model_state(shape, layers, train), schema), "the test")
 
 
 def streamed(paths, shape, train="", schema=None):

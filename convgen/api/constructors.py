@@ -7,13 +7,13 @@ from typing import Any
 
 from convgen.api.arguments import AnyPath, as_lets, as_overrides, as_path
 from convgen.api.model import Model
-from convgen.distributed.process_group import ALONE, Team, launched_team
+from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup, launched_world
 from convgen.errors import Error
 from convgen.language import Definition, parse_model, read_model
 from convgen.runs import run_folder
 from convgen.runs.provenance import Provenance
-from convgen.state.model_state import Learner
-from convgen.training.loading import Given
+from convgen.state.model_state import ModelState
+from convgen.training.loading import LoadedWeights
 
 
 def compile(
@@ -30,18 +30,25 @@ def compile(
     `set` overrides `let`s, and other keywords override training settings: `batch=64`, `optimizer="sgd lr=0.1"`.
     With `distributed`, the ranks that an MPI launcher started share each batch of `fit`.
     """
-    model = read(as_path(path), target, threads, launched_team() if distributed else ALONE, as_lets(set), settings)
+    model = read(
+        as_path(path), target, threads, launched_world() if distributed else SINGLE_PROCESS, as_lets(set), settings
+    )
     model.take_starting_weights()
     return model
 
 
 def read(
-    path: Path, target: str, threads: int | None, team: Team, lets: Mapping[str, object], settings: Mapping[str, object]
+    path: Path,
+    target: str,
+    threads: int | None,
+    world: ProcessGroup,
+    lets: Mapping[str, object],
+    settings: Mapping[str, object],
 ) -> Model:
     """`compile` without the `weights` setting's file, which a resumed run does not need."""
     overrides = as_overrides(settings)
     definition = read_model(path, lets=lets, overrides=overrides)
-    return Model(Learner(definition, target, threads, team), Provenance.of(definition, lets, overrides))
+    return Model(ModelState(definition, target, threads, world), Provenance.of(definition, lets, overrides))
 
 
 def load(
@@ -53,9 +60,11 @@ def load(
         raise Error(f"`load` takes the weights in {path}. To start from others, use convgen.compile(MODEL, weights=)")
     if path.suffix == ".net" and not path.is_dir():
         raise Error(f"{path} is a model file, which convgen.compile reads. `load` opens a run folder or saved weights")
-    given = Given.read(path)
+    given = LoadedWeights.read(path)
     definition, provenance = _saved_model(path, given.provenance, overrides)
-    model = Model(Learner(definition, target, threads, launched_team() if distributed else ALONE), provenance)
+    model = Model(
+        ModelState(definition, target, threads, launched_world() if distributed else SINGLE_PROCESS), provenance
+    )
     model.take_weights(given, normalize_was_given="normalize" in overrides)
     return model
 

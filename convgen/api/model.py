@@ -20,11 +20,11 @@ from convgen.runs.provenance import Provenance
 from convgen.runs.run_folder import WEIGHTS
 from convgen.runs.weights import write_weights
 from convgen.runtime.engine import Array
-from convgen.state.model_state import Learner
+from convgen.state.model_state import ModelState
 from convgen.training.fine_tuning import Start
 from convgen.training.legacy import LegacyRun
-from convgen.training.loading import Given, take_all, take_what_fits
-from convgen.training.preparation import Material, checked_split, evaluation_split
+from convgen.training.loading import LoadedWeights, take_all, take_what_fits
+from convgen.training.preparation import TrainingData, checked_split, evaluation_split
 from convgen.util.console import PLACES
 from convgen.util.forking import fork_safe_lock
 from convgen.util.progress import bar, note
@@ -38,8 +38,8 @@ Metrics: TypeAlias = dict[str, float | None]
 class Model:
     """A network and its weights; see `compile` and `load`. Calls from several threads take turns."""
 
-    def __init__(self, learner: Learner, provenance: Provenance) -> None:
-        self._learner = learner
+    def __init__(self, state: ModelState, provenance: Provenance) -> None:
+        self._state = state
         self._provenance = provenance
         self._trained_on: dict[str, object] = {}  # the data that `fit` was last given
         self._start: Start | None = None  # that of given weights, until they are trained
@@ -53,23 +53,23 @@ class Model:
     @property
     def definition(self) -> Definition:
         """The model file as it was read: its shapes, layers and settings."""
-        return self._learner.definition
+        return self._state.definition
 
     @property
-    def learner(self) -> Learner:
+    def state(self) -> ModelState:
         """Its state and its engine, for convgen's own tools."""
-        return self._learner
+        return self._state
 
     @property
     def provenance(self) -> Provenance:
         """What is saved beside the weights."""
         settings = {**self._provenance.settings, **self._trained_on}
-        return replace(self._provenance, settings=settings, class_labels=self._learner.class_labels)
+        return replace(self._provenance, settings=settings, class_labels=self._state.class_labels)
 
     @property
     def schema(self) -> Schema:
         """How its training data was read."""
-        schema, names = self._provenance.schema, self._learner.settings.class_names
+        schema, names = self._provenance.schema, self._state.settings.class_names
         return replace(schema, class_names=names) if names else schema
 
     @property
@@ -80,24 +80,24 @@ class Model:
     @property
     def target(self) -> str:
         """Where it runs: cpu or cuda."""
-        return self._learner.target
+        return self._state.target
 
     def parameters(self) -> dict[str, Array]:
         """Copies of the trainable tensors, in source order and PyTorch's layouts."""
         with self._lock:
-            return self._learner.read(self._learner.trainable)
+            return self._state.read(self._state.trainable)
 
     def tensors(self) -> dict[str, Array]:
         """Copies of all that `save` writes: parameters, frozen weights, batch-norm statistics and input scaling."""
         with self._lock:
-            return self._learner.read(self._learner.saved_variables)
+            return self._state.read(self._state.saved_variables)
 
     def load(self, weights: Mapping[str, ArrayLike] | AnyPath) -> None:
         """Takes all parameters, and any other of `tensors`, from a dict, a .safetensors file or a run folder.
 
         The optimiser starts afresh. Weights that do not fit change nothing.
         """
-        given = Given(weights) if isinstance(weights, Mapping) else Given.read(as_path(weights))
+        given = LoadedWeights(weights) if isinstance(weights, Mapping) else LoadedWeights.read(as_path(weights))
         self.take_weights(given)
 
     def save(self, path: AnyPath) -> None:
@@ -107,33 +107,33 @@ class Model:
     def predict(self, x: ArrayLike) -> Array:
         """The last layer's output for any number of samples, in evaluation mode."""
         with self._lock:
-            return self._learner.predict(as_inputs(x, self._learner.input_shape))
+            return self._state.predict(as_inputs(x, self._state.input_shape))
 
     def gradients(self, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[str, Array]]:
         """The loss and its gradients in training mode, with all the samples as one batch. It changes nothing."""
         with self._lock:
-            return self._learner.gradients(*self._learner.checked(x, y))
+            return self._state.gradients(*self._state.checked(x, y))
 
     def step(self, x: ArrayLike, y: ArrayLike) -> float:
         """One update on at most `batch` samples, at the optimiser's own rate. Gives the loss before it."""
-        learner = self._learner
+        state = self._state
         with self._lock:
-            task, inputs, targets = learner.checked(x, y)
-            if len(inputs) > learner.options.batch:
+            task, inputs, targets = state.checked(x, y)
+            if len(inputs) > state.options.batch:
                 raise Error(
-                    f"a step takes at most {learner.options.batch} samples, not {len(inputs)}. "
+                    f"a step takes at most {state.options.batch} samples, not {len(inputs)}. "
                     "Use fit, or compile with a larger batch"
                 )
-            return learner.step(task, inputs, targets)
+            return state.step(task, inputs, targets)
 
     def evaluate(self, data: Source, *, include_trained: bool = False) -> Metrics:
         """The loss and accuracy on a pair of arrays, or on a data set's test part without the trained samples."""
         with self._lock:
             samples = SampleRecord() if include_trained or is_arrays(data) else self.sample_record(data)
-            split = evaluation_split(self._learner, data, "the arrays", self.schema, samples)
+            split = evaluation_split(self._state, data, "the arrays", self.schema, samples)
             for line in split.left_out:
                 note(f"left out {line}")
-            tally = self._learner.evaluate(*checked_split(self._learner, split))
+            tally = self._state.evaluate(*checked_split(self._state, split))
         return {"loss": tally.loss, "accuracy": tally.accuracy}
 
     def fit(
@@ -152,7 +152,7 @@ class Model:
 
         `resume` continues the run in `out`, up to `epochs` in all. `stop_after` pauses a run after that epoch.
         """
-        progress = progress and self._learner.team.leads
+        progress = progress and self._state.world.is_root
         with self.trainer(
             data,
             validation=validation,
@@ -198,12 +198,12 @@ class Model:
         folder = None if out is None else as_path(out)
         request = Request(data, validation, epochs, folder, overwrite, resume, stop_after, progress)
         samples = partial(self.sample_record, data)
-        with self._lock, open_run(self._learner, self._provenance, request, self._start, samples) as trainer:
+        with self._lock, open_run(self._state, self._provenance, request, self._start, samples) as trainer:
             trained = trainer.plan.provenance
             self._provenance = replace(self._provenance, schema=trained.schema, samples=trained.samples)
             self._start, self._legacy = None, LegacyRun.of(trained, folder / WEIGHTS, {}) if folder else None
             self._trained_on = {name: value for name, value in trained.settings.items() if name in PLACES}
-            self._learner.class_labels = trained.class_labels
+            self._state.class_labels = trained.class_labels
             yield trainer
 
     def export(
@@ -239,45 +239,45 @@ class Model:
             cpu=cpu,
             name=name,
             batch=batch,
-            class_labels=self._learner.class_labels,
+            class_labels=self._state.class_labels,
         )
 
     # For convgen's own commands.
 
-    def take_weights(self, given: Given, *, normalize_was_given: bool = False) -> None:
+    def take_weights(self, given: LoadedWeights, *, normalize_was_given: bool = False) -> None:
         with self._lock:
-            self._start = take_all(self._learner, given, normalize_was_given=normalize_was_given)
+            self._start = take_all(self._state, given, normalize_was_given=normalize_was_given)
             if given.provenance:
                 self._inherit(given, given.provenance.schema)
 
     def take_starting_weights(self) -> None:
         """Those that the `weights` setting names, if any. `compile` does this."""
-        if path := self._learner.settings.weights:
-            given, normalize_was_given = Given.read(path), "normalize" in self._provenance.settings
-            self._start = take_what_fits(self._learner, given, normalize_was_given=normalize_was_given)
+        if path := self._state.settings.weights:
+            given, normalize_was_given = LoadedWeights.read(path), "normalize" in self._provenance.settings
+            self._start = take_what_fits(self._state, given, normalize_was_given=normalize_was_given)
             self._inherit(given, self._start.schema if self._start.keeps_outputs else self._provenance.schema)
 
-    def _inherit(self, given: Given, schema: Schema) -> None:
+    def _inherit(self, given: LoadedWeights, schema: Schema) -> None:
         samples = given.provenance.samples if given.provenance else SampleRecord()
         self._provenance, self._legacy = replace(self._provenance, schema=schema, samples=samples), given.legacy
 
     def sample_record(self, data: Source | None = None) -> SampleRecord:
         """The samples that the weights have met. `data` is what they are about to meet."""
         if self._legacy:
-            return self._legacy.record(self._learner.settings.data if data is None else data)
+            return self._legacy.record(self._state.settings.data if data is None else data)
         return self._provenance.samples or SampleRecord()
 
-    def training_data(self, data: Source | None = None, validation: Source | None = None) -> Material:
+    def training_data(self, data: Source | None = None, validation: Source | None = None) -> TrainingData:
         """What `fit` would train and validate on."""
-        from convgen.training.session import first_material
+        from convgen.training.session import first_splits
 
         samples = self.sample_record(data)
-        return first_material(self._learner, self._provenance.schema, data, validation, self._start, samples)
+        return first_splits(self._state, self._provenance.schema, data, validation, self._start, samples)
 
-    def hold_out(self, material: Material, rows: Array) -> None:
-        """Makes `fit` validate on these rows of the data that `material` holds a part out of."""
-        assert material.validation
-        whole = replace(material.train, chosen=np.union1d(material.train.rows, material.validation.rows))
+    def hold_out(self, splits: TrainingData, rows: Array) -> None:
+        """Makes `fit` validate on these rows of the data that `splits` holds a part out of."""
+        assert splits.validation
+        whole = replace(splits.train, chosen=np.union1d(splits.train.rows, splits.validation.rows))
         hashes, is_held = identities(whole), np.isin(whole.rows, rows)
         samples = self.sample_record().after(hashes[~is_held], hashes[is_held], None)
         self._provenance, self._legacy = replace(self._provenance, samples=samples), None

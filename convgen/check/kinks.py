@@ -6,9 +6,9 @@ decision, and the gradient then jumps. With the decisions recorded once and repl
 
 from dataclasses import dataclass, replace
 
-from convgen.graph.builder import Builder
+from convgen.graph.builder import Builder, argmax_indices
 from convgen.graph.expr import Apply, Expr, apply, select, walk
-from convgen.graph.primitives import Companion, Map, MaxPool, Route, Stored
+from convgen.graph.primitives import Map, MaxPool, PoolGather, Stored
 from convgen.graph.tensor import Tensor, rewrite
 
 
@@ -28,8 +28,8 @@ def pin_decisions(result: Tensor) -> Pinned:
 
     def pin(old: Tensor, copy: Tensor) -> Tensor:
         if isinstance(copy.op, MaxPool):
-            winners = recorded(replace(old, op=Companion(old), role="winners"))
-            return replace(copy, op=Route(copy.op.source, winners, copy.op.window))
+            indices = recorded(argmax_indices(old))
+            return replace(copy, op=PoolGather(copy.op.source, indices, copy.op.window))
         if not isinstance(old.op, Map):
             return copy
         new: dict[Expr, Expr] = dict(zip(old.sources, copy.sources, strict=True))
@@ -51,8 +51,8 @@ def _as_branches(expr: Expr) -> tuple[Expr, Expr, Expr] | None:
     match expr:
         case Apply("select", (condition, chosen, otherwise)):
             return condition, chosen, otherwise
-        case Apply("at_least", (x, bound)):
+        case Apply("clamp_min", (x, bound)):
             return x <= bound, bound, x
-        case Apply("at_most", (x, bound)):
+        case Apply("clamp_max", (x, bound)):
             return x >= bound, bound, x
     return None

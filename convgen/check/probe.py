@@ -32,7 +32,7 @@ class Probe:
         *offsets, end = accumulate(sizes, initial=lay_out_state(network).size)
         self._decisions = slice(end - sum(sizes), end)
         self._layout = layout = replace(lay_out_state(network), size=end)
-        homes = dict(zip(pinned.decisions, offsets, strict=True))
+        state_offsets = dict(zip(pinned.decisions, offsets, strict=True))
 
         def derive() -> Programs:
             loss = [(layout.metrics.start + _LOSS, pinned.result)]
@@ -40,13 +40,13 @@ class Probe:
                 derive_programs(network),
                 layout=layout,
                 predict=program("predict", layout, list(zip(offsets, pinned.decisions.values(), strict=True))),
-                evaluate=program("evaluate", layout, loss, homes),
+                evaluate=program("evaluate", layout, loss, state_offsets),
             )
             if not replays:
                 return programs
             places = {v.tensor: layout.mirrored(v, layout.gradients).start for v in self.trainable}
             gradients = [(places[t], gradient) for t, gradient in differentiate(pinned.result, places).items()]
-            return replace(programs, gradients=program("gradients", layout, loss + gradients, homes))
+            return replace(programs, gradients=program("gradients", layout, loss + gradients, state_offsets))
 
         plain = pipeline.recipe(network, options)
         recipe = replace(plain, key=f"{plain.key} probe {replays}", layout=layout, programs=derive)

@@ -7,8 +7,8 @@ import numpy as np
 
 from convgen.data.arrays import as_numbers, blocks
 from convgen.data.dataset import Split
+from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
 from convgen.data.names import tidy
-from convgen.data.needs import Needs, Unlabelled, sizes
 from convgen.data.readers.images.options import ImageOptions
 from convgen.data.schema import ChannelAxis, Kind
 from convgen.data.storage import converted, readable
@@ -69,77 +69,77 @@ def check_channels_come_first(samples: Array, shape: tuple[int, ...], origin: st
         )
 
 
-def arranged(split: Split, needs: Needs) -> Split:
+def arranged(split: Split, spec: ModelSpec) -> Split:
     """For samples from files."""
-    if split.schema.kind == "input" and not needs.may_copy_input:
+    if split.schema.kind == "input" and not spec.may_copy_input:
         raise Unlabelled(f"{split.origin} has no labels, and the model's output is not of its input's size")
-    axis = needs.channel_axis or needs.schema.channel_axis
+    axis = spec.channel_axis or spec.schema.channel_axis
     is_ordered = bool(split.paths or split.schema.feature_columns)  # by the reader of images or of tables
-    if not (is_ordered or axis or needs.schema.version == 1):
-        check_channels_come_first(split.inputs, needs.input_shape, split.origin)
-    inputs = arranged_inputs(split.inputs, needs.input_shape, split.origin, None if is_ordered else axis)
-    schema = replace(split.schema, resize=needs.resize, channel_axis=axis, version=needs.schema.version)
-    if inputs.dtype == np.uint8 and inputs.ndim == 4 and not split.paths and needs.schema.version > 1:
+    if not (is_ordered or axis or spec.schema.version == 1):
+        check_channels_come_first(split.inputs, spec.input_shape, split.origin)
+    inputs = arranged_inputs(split.inputs, spec.input_shape, split.origin, None if is_ordered else axis)
+    schema = replace(split.schema, resize=spec.resize, channel_axis=axis, version=spec.schema.version)
+    if inputs.dtype == np.uint8 and inputs.ndim == 4 and not split.paths and spec.schema.version > 1:
         schema = replace(schema, image=ImageOptions(white=255))  # for deeper image files that come later
     split = replace(split, inputs=inputs, schema=schema)
-    if split.schema.kind == "input" or _labels_are_of_no_use(split, needs):
-        return own_targets(split, needs)
-    split = _with_targets(split, needs, None if is_ordered else axis)
-    return in_output_range(split, needs) if split.schema.kind == "image" else split
+    if split.schema.kind == "input" or _labels_are_of_no_use(split, spec):
+        return own_targets(split, spec)
+    split = _with_targets(split, spec, None if is_ordered else axis)
+    return in_output_range(split, spec) if split.schema.kind == "image" else split
 
 
-def own_targets(split: Split, needs: Needs) -> Split:
-    if not needs.known:
+def own_targets(split: Split, spec: ModelSpec) -> Split:
+    if not spec.known:
         note(f"each input is its own target, as there are none of the output's shape in {split.origin}")
     schema = replace(split.schema, kind="input", class_names=())
-    return in_output_range(replace(split, targets=split.inputs.reshape(-1, *needs.output_shape), schema=schema), needs)
+    return in_output_range(replace(split, targets=split.inputs.reshape(-1, *spec.output_shape), schema=schema), spec)
 
 
-def _labels_are_of_no_use(split: Split, needs: Needs) -> bool:
+def _labels_are_of_no_use(split: Split, spec: ModelSpec) -> bool:
     """As a digit's class is to an autoencoder. A flat output must be far too large for the classes."""
     targets = split.targets
-    if not needs.may_copy_input or needs.schema.kind == "input":
-        return needs.may_copy_input
+    if not spec.may_copy_input or spec.schema.kind == "input":
+        return spec.may_copy_input
     if targets.size != len(targets) or split.schema.kind in ("mask", "image"):
         return False
-    if len(needs.output_shape) > 1:
+    if len(spec.output_shape) > 1:
         return True
-    return needs.classes > 2 * (len(split.schema.class_names) or len(np.unique(targets)))
+    return spec.classes > 2 * (len(split.schema.class_names) or len(np.unique(targets)))
 
 
-def _with_targets(split: Split, needs: Needs, axis: ChannelAxis | None) -> Split:
+def _with_targets(split: Split, spec: ModelSpec, axis: ChannelAxis | None) -> Split:
     targets, schema, what = split.targets, split.schema, f"the labels in {split.origin}"
-    channels, *pixels = shape = needs.output_shape
+    channels, *pixels = shape = spec.output_shape
     if targets.dtype.kind in "US":
         names, targets = np.unique(targets, return_inverse=True)
         names = np.strings.decode(names, "utf-8", "replace") if names.dtype.kind == "S" else names
         schema = replace(schema, class_names=tuple(map(tidy, names.tolist())))
     kind: Kind
-    if schema.kind == "labels" and needs.wants != "classes":
+    if schema.kind == "labels" and spec.wants != "classes":
         kind, targets = "labels", readable(targets, what)
     elif channels > 1 and (labels := shaped(targets, tuple(pixels), what)) is not None:
-        kind, targets = "mask" if needs.gives_map else "classes", labels
+        kind, targets = "mask" if spec.gives_map else "classes", labels
     elif (values := shaped(targets, shape, what, axis)) is None:
         return replace(split, targets=readable(targets, what))  # the loss says what it takes
-    elif needs.wants == "classes":
-        kind, targets = "mask" if needs.gives_map else "classes", from_one_hot(values, what)
+    elif spec.wants == "classes":
+        kind, targets = "mask" if spec.gives_map else "classes", from_one_hot(values, what)
     else:
-        kind, targets = _kind_of(values, split, needs, named=bool(schema.class_names)), values
+        kind, targets = _kind_of(values, split, spec, named=bool(schema.class_names)), values
     return replace(split, targets=targets, schema=replace(schema, kind=kind))
 
 
-def _kind_of(values: Array, split: Split, needs: Needs, *, named: bool) -> Kind:
+def _kind_of(values: Array, split: Split, spec: ModelSpec, *, named: bool) -> Kind:
     if split.schema.kind in ("classes", "mask", "image", "values"):
         return split.schema.kind
-    if len(needs.output_shape) == 3 and needs.gives_map:
+    if len(spec.output_shape) == 3 and spec.gives_map:
         binary = values.dtype == np.uint8 and values.shape[1] == 1 and values.max() <= 1
-        return needs.schema.kind or ("mask" if binary else "image" if values.dtype == np.uint8 else "values")
-    is_binary = needs.wants == "shares" and values[0].size == 1 and needs.schema.kind in (None, "classes")
+        return spec.schema.kind or ("mask" if binary else "image" if values.dtype == np.uint8 else "values")
+    is_binary = spec.wants == "shares" and values[0].size == 1 and spec.schema.kind in (None, "classes")
     return (
         "classes"
         if named or (is_binary and _are_class_numbers(values))
         else "labels"
-        if needs.wants == "shares"
+        if spec.wants == "shares"
         else "values"
     )
 

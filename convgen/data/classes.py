@@ -6,37 +6,37 @@ from dataclasses import replace
 import numpy as np
 
 from convgen.data.dataset import Split
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import in_order, listed, loosely
-from convgen.data.needs import Needs
 from convgen.data.storage import converted
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
 
 
-def with_shared_classes(splits: Sequence[Split], needs: Needs) -> list[Split]:
+def with_shared_classes(splits: Sequence[Split], spec: ModelSpec) -> list[Split]:
     """Numbers the classes of all splits alike, by name, and as the model has learnt them if it has."""
-    room = needs.output_shape[0] if splits[0].schema.kind == "labels" else needs.classes
-    if len(needs.class_names) > room:
-        raise Error(f"`class_names` has {len(needs.class_names)} names, but the model has room for {room}")
-    names = needs.class_names or needs.schema.class_names or _inferred_names(splits, needs, room)
-    return [_renumbered(split, names, room, needs.ignore) for split in splits]
+    room = spec.output_shape[0] if splits[0].schema.kind == "labels" else spec.classes
+    if len(spec.class_names) > room:
+        raise Error(f"`class_names` has {len(spec.class_names)} names, but the model has room for {room}")
+    names = spec.class_names or spec.schema.class_names or _inferred_names(splits, spec, room)
+    return [_renumbered(split, names, room, spec.ignore) for split in splits]
 
 
 def _has_names(split: Split) -> bool:
     return split.schema.kind in ("classes", "labels") and bool(split.schema.class_names)
 
 
-def _inferred_names(splits: Sequence[Split], needs: Needs, room: int) -> tuple[str, ...]:
+def _inferred_names(splits: Sequence[Split], spec: ModelSpec, room: int) -> tuple[str, ...]:
     named = [*filter(_has_names, splits)]
     if not named:
-        return () if needs.known else _names_for_numbers(splits, room, needs.ignore)
+        return () if spec.known else _names_for_numbers(splits, room, spec.ignore)
     origin, first = named[0].origin, named[0].schema.class_names
     found = [*dict.fromkeys(name for split in named for name in split.schema.class_names)]
-    by_number = bool(needs.known) or not _has_names(splits[0])  # the weights or the training part know no names
+    by_number = bool(spec.known) or not _has_names(splits[0])  # the weights or the training part know no names
     if named[0].schema.kind == "classes" and all(_is_integer(name) and 0 <= int(name) < room for name in found):
         spelt = {int(name): name for name in found}
-        names, is_own_order = [spelt.get(number, str(number)) for number in range(room)], not needs.is_imported
+        names, is_own_order = [spelt.get(number, str(number)) for number in range(room)], not spec.is_imported
     else:
         names = _distinct(found, room, origin, by_number=by_number)
         trained = {*map(loosely, first)}
@@ -45,9 +45,9 @@ def _inferred_names(splits: Sequence[Split], needs: Needs, room: int) -> tuple[s
         # CIFAR's names come in the order of their numbers, and a table's label columns in their own.
         is_own_order = named[0].schema.label_columns == first or [*first] not in (in_order(first), sorted(first))
         names = names if is_own_order else in_order(names)
-    if needs.class_order:
-        return tuple(sorted(names) if needs.class_order == "text" else in_order(names))
-    if by_number and not is_own_order and not (needs.is_imported and names == sorted(names)):
+    if spec.class_order:
+        return tuple(sorted(names) if spec.class_order == "text" else in_order(names))
+    if by_number and not is_own_order and not (spec.is_imported and names == sorted(names)):
         raise Error(
             f"the model knows its classes only by number, but {origin} names them: {listed(names, 12)}. Give them in "
             "the order of the outputs with --class-names A,B,... If they were sorted, give `--class-order text` for "

@@ -11,12 +11,12 @@ from typing import TypeAlias, TypeVar
 from convgen.data.arranging import arranged_inputs, check_channels_come_first, shaped
 from convgen.data.arrays import blocks, check_finite, counted
 from convgen.data.listing import files_under, is_image
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import in_order, listed, part_of
-from convgen.data.needs import Needs
 from convgen.data.readers import idx, numpy_files
 from convgen.data.readers.images.decoding import streamed_images
 from convgen.data.readers.images.faults import past_bad_images
-from convgen.data.readers.images.framing import Framing, fits_images
+from convgen.data.readers.images.transform import ImageTransform, fits_images
 from convgen.data.readers.tables import samples as tables
 from convgen.data.readers.tables.inputs import streamed_rows
 from convgen.data.roles import MASK_WORDS
@@ -34,7 +34,9 @@ _TARGET_WORD = re.compile(rf"(?<![a-z])({_TARGET_WORDS})(s|class|object)?(?![a-z
 _ROLE_WORD = re.compile(rf"({_TARGET_WORDS}|image|img)s?|[\W_]", re.IGNORECASE)
 
 
-def find_inputs(paths: Iterable[Path], needs: Needs, is_output: Callable[[str], bool] = lambda _: False) -> list[Path]:
+def find_inputs(
+    paths: Iterable[Path], spec: ModelSpec, is_output: Callable[[str], bool] = lambda _: False
+) -> list[Path]:
     """Files stay as they are. A folder gives the images under it or, if it has none, its arrays and tables.
 
     A folder's other files are named in a note, as are those that `is_output` knows for earlier predictions.
@@ -44,14 +46,14 @@ def find_inputs(paths: Iterable[Path], needs: Needs, is_output: Callable[[str], 
         with reading(path):
             if not path.exists():
                 raise Error(f"there is no file or folder {path}")
-            found += _inputs_under(path, needs, is_output) if path.is_dir() else [path]
+            found += _inputs_under(path, spec, is_output) if path.is_dir() else [path]
     return found
 
 
-def _inputs_under(folder: Path, needs: Needs, is_output: Callable[[str], bool]) -> list[Path]:
+def _inputs_under(folder: Path, spec: ModelSpec, is_output: Callable[[str], bool]) -> list[Path]:
     def usable_among(files: list[str]) -> list[str]:
         images = [*filter(is_image, files)]
-        if images and fits_images(needs.input_shape):
+        if images and fits_images(spec.input_shape):
             return images
         return [file for file in files if (path := Path(file)).parent == folder and _holds_rows(path)] or images
 
@@ -64,14 +66,14 @@ def _inputs_under(folder: Path, needs: Needs, is_output: Callable[[str], bool]) 
     usable = usable_among([file for file in files if file not in outputs]) or usable_among(files)
     if not usable:
         raise Error(f"{folder} holds no images, arrays or tables" + f". It has {listed(files)}" * bool(files))
-    targets = _targets_among(usable, folder, needs)
+    targets = _targets_among(usable, folder, spec)
     point_out(outputs.difference(usable), "as earlier predictions")
     point_out({*files}.difference(usable, outputs), f"beside its {'images' if is_image(usable[0]) else 'data files'}")
     point_out(targets, "as the targets of others")
     return [Path(file) for file in usable if file not in targets]
 
 
-def _targets_among(files: Sequence[str], folder: Path, needs: Needs) -> set[str]:
+def _targets_among(files: Sequence[str], folder: Path, spec: ModelSpec) -> set[str]:
     """Such as a_mask.png beside a.jpg, masks/a.png beside images/a.jpg, or y_test.npy beside x_test.npy."""
     if not is_image(files[0]):
         labels = {file for file in files if file.endswith(".npy") and numpy_files.Stored(Path(file)).role == "targets"}
@@ -81,42 +83,42 @@ def _targets_among(files: Sequence[str], folder: Path, needs: Needs) -> set[str]
         place, _, name = file[start:].rpartition(os.sep)
         stem = name.rpartition(".")[0]
         # To a classifier, a folder such as with_mask is a class, so only a file in the same folder can be a target.
-        key = "" if needs.gives_map else place, _ROLE_WORD.sub("", stem).lower()
-        if _TARGET_WORD.search(f"{place}/{stem}" if needs.gives_map else stem):
+        key = "" if spec.gives_map else place, _ROLE_WORD.sub("", stem).lower()
+        if _TARGET_WORD.search(f"{place}/{stem}" if spec.gives_map else stem):
             targets[file] = key
         else:
             inputs.add(key)
     return {file for file, key in targets.items() if key in inputs}
 
 
-def read_inputs(files: Iterable[Path], needs: Needs) -> Iterator[Samples]:
+def read_inputs(files: Iterable[Path], spec: ModelSpec) -> Iterator[Samples]:
     """An image's name is its path. A row's is `FILE:ID` where a table has ids, and otherwise `FILE:NUMBER`, from 0."""
-    return past_bad_images(chunks for _, chunks in input_streams(files, needs, partial(read_images, needs=needs)))
+    return past_bad_images(chunks for _, chunks in input_streams(files, spec, partial(read_images, spec=spec)))
 
 
-def read_images(paths: list[str], needs: Needs) -> Iterator[Samples]:
-    return streamed_images(paths, Framing.of_inputs(needs, paths[0]))
+def read_images(paths: list[str], spec: ModelSpec) -> Iterator[Samples]:
+    return streamed_images(paths, ImageTransform.of_inputs(spec, paths[0]))
 
 
 def input_streams(
-    files: Iterable[Path], needs: Needs, images: Callable[[list[str]], Iterator[_ImageChunk]]
+    files: Iterable[Path], spec: ModelSpec, images: Callable[[list[str]], Iterator[_ImageChunk]]
 ) -> Iterator[tuple[Path | None, Iterator[Samples | _ImageChunk]]]:
     """The chunks of each array or table, with its path, and those of each run of image files."""
     for are_images, group in groupby(files, lambda path: is_image(path) or not _holds_rows(path)):
         if not are_images:
-            yield from ((path, _rows(path, needs, images)) for path in group)
+            yield from ((path, _rows(path, spec, images)) for path in group)
             continue
         paths = [*map(str, group)]
-        if not is_image(paths[0]) and not fits_images(needs.input_shape):
+        if not is_image(paths[0]) and not fits_images(spec.input_shape):
             raise Error(f"cannot tell what {paths[0]} holds. Give a .csv or another table, or a .npy or .npz file")
         yield None, images(paths)
 
 
 def _rows(
-    path: Path, needs: Needs, images: Callable[[list[str]], Iterator[_ImageChunk]]
+    path: Path, spec: ModelSpec, images: Callable[[list[str]], Iterator[_ImageChunk]]
 ) -> Iterator[Samples | _ImageChunk]:
     with reading(path):
-        chunks = streamed_rows(path, needs, images) if tables.is_table(path) else _array(path, needs)
+        chunks = streamed_rows(path, spec, images) if tables.is_table(path) else _array(path, spec)
         if (first := next(chunks, None)) is None:
             raise Error(f"{path} holds no samples")
         yield first
@@ -127,12 +129,12 @@ def _holds_rows(path: Path) -> bool:
     return tables.is_table(path) or path.suffix.lower() in numpy_files.SUFFIXES or idx.is_idx(path)
 
 
-def _array(path: Path, needs: Needs) -> Iterator[Samples]:
+def _array(path: Path, spec: ModelSpec) -> Iterator[Samples]:
     values = idx.read_file(path) if idx.is_idx(path) else _inputs_in(path).read()
-    shape, axis, what = needs.input_shape, needs.channel_axis or needs.schema.channel_axis, f"the inputs in {path}"
+    shape, axis, what = spec.input_shape, spec.channel_axis or spec.schema.channel_axis, f"the inputs in {path}"
     is_single = shaped(values[:1], shape, what) is None and shaped(values[None], shape, what) is not None
     values = values[None] if is_single else values
-    if not axis and needs.schema.version > 1:
+    if not axis and spec.schema.version > 1:
         check_channels_come_first(values, shape, str(path))
     start = 0
     for block in blocks(values, elements=_CHUNK):

@@ -15,8 +15,8 @@ from convgen.data.arrays import as_inputs, as_numbers
 from convgen.data.dataset import Split
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder
+from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts
-from convgen.data.needs import Needs, Unlabelled
 from convgen.data.readers import idx
 from convgen.data.readers.downloads import DOWNLOADS, NAMES, place_of
 from convgen.data.schema import Schema
@@ -30,8 +30,8 @@ class Dataset:
     def __init__(self, source: object, origin: str = "the arrays") -> None:
         self.source = settled(source) if isinstance(source, str | PathLike | Globs) else source
         self.origin = origin
-        self._read: dict[tuple[Needs, tuple[Part, ...]], Split | None] = {}
-        self._found: dict[Needs, Parts] = {}
+        self._read: dict[tuple[ModelSpec, tuple[Part, ...]], Split | None] = {}
+        self._found: dict[ModelSpec, Parts] = {}
         self._top: Globs | Folder | None = None  # kept, so that folders are listed once
 
     @property
@@ -43,30 +43,30 @@ class Dataset:
             return globs.roots
         return (path,) if (path := Path(self.source)).is_dir() else ()
 
-    def parts(self, needs: Needs) -> tuple[Part, ...]:
+    def parts(self, spec: ModelSpec) -> tuple[Part, ...]:
         """The parts that are there, with or without targets. No image is decoded."""
         if not isinstance(self.source, str):
             return ("train",)
         with reading(self.source):
-            return tuple(part for part in get_args(Part) if part in self._readers(self.source, needs))
+            return tuple(part for part in get_args(Part) if part in self._readers(self.source, spec))
 
-    def _readers(self, place: str, needs: Needs) -> Parts:
-        if needs not in self._found:
+    def _readers(self, place: str, spec: ModelSpec) -> Parts:
+        if spec not in self._found:
             self._top = self._top or Globs.parse(place) or Folder(place_of(place) if place in NAMES else place)
-            self._found[needs] = _find(self._top, needs)
-        return self._found[needs]
+            self._found[spec] = _find(self._top, spec)
+        return self._found[spec]
 
-    def read(self, needs: Needs, *parts: Part) -> Split | None:
+    def read(self, spec: ModelSpec, *parts: Part) -> Split | None:
         """The first of these parts that is there and has targets. A source with no parts is all `train`.
 
         Samples from files are arranged for the model where their shape tells how. Arrays stay as given.
         """
         if not isinstance(self.source, str):
-            return _from_arrays(self.source, needs, self.origin) if "train" in parts else None
-        if (needs, parts) not in self._read:
+            return _from_arrays(self.source, spec, self.origin) if "train" in parts else None
+        if (spec, parts) not in self._read:
             with reading(self.source):
-                self._read[needs, parts] = _from_files(self.source, self._readers(self.source, needs), needs, parts)
-        return self._read[needs, parts]
+                self._read[spec, parts] = _from_files(self.source, self._readers(self.source, spec), spec, parts)
+        return self._read[spec, parts]
 
 
 Source: TypeAlias = str | PathLike[str] | Globs | tuple[Any, Any] | np.ndarray[Any, Any] | Dataset
@@ -105,32 +105,32 @@ def reading(place: object) -> Iterator[None]:
         raise Error(f"cannot read the data at {place}: {error}") from error
 
 
-def _find(top: Globs | Folder, needs: Needs) -> Parts:
+def _find(top: Globs | Folder, spec: ModelSpec) -> Parts:
     """IDX files come first, so that MNIST does not wait for the other readers to be imported."""
-    if isinstance(top, Folder) and (parts := idx.find(Path(top.path), needs)):
+    if isinstance(top, Folder) and (parts := idx.find(Path(top.path), spec)):
         return parts
     from convgen.data.readers.folders.search import find_parts
 
-    return find_parts(top, needs)
+    return find_parts(top, spec)
 
 
-def _from_arrays(source: object, needs: Needs, origin: str) -> Split:
-    if isinstance(source, np.ndarray) and needs.may_copy_input:
-        inputs = as_inputs(source, needs.input_shape)
-        return own_targets(Split(inputs, inputs, origin), needs)
+def _from_arrays(source: object, spec: ModelSpec, origin: str) -> Split:
+    if isinstance(source, np.ndarray) and spec.may_copy_input:
+        inputs = as_inputs(source, spec.input_shape)
+        return own_targets(Split(inputs, inputs, origin), spec)
     if not isinstance(source, tuple | list) or len(source) != 2:
         raise Error(f"data must be a pair of arrays (x, y), a path or a name, not {type(source).__name__}")
-    return Split(as_numbers(source[0], "the inputs"), as_numbers(source[1], "the labels"), origin, needs.schema)
+    return Split(as_numbers(source[0], "the inputs"), as_numbers(source[1], "the labels"), origin, spec.schema)
 
 
-def _from_files(place: str, parts: Parts, needs: Needs, wanted: tuple[Part, ...]) -> Split | None:
+def _from_files(place: str, parts: Parts, spec: ModelSpec, wanted: tuple[Part, ...]) -> Split | None:
     present = [part for part in wanted if part in parts]
     for part in present:
         try:
             split = parts[part]()
             if place in DOWNLOADS and (names := DOWNLOADS[place].class_names):
                 split = replace(split, schema=Schema("classes", names))
-            return arranged(split, needs)
+            return arranged(split, spec)
         except Unlabelled as error:
             if part == present[-1] and "train" in wanted:
                 raise

@@ -6,7 +6,7 @@ import numpy as np
 
 from convgen.data.arrays import blocks
 from convgen.data.dataset import Split
-from convgen.data.needs import Needs
+from convgen.data.model_spec import ModelSpec
 from convgen.data.storage import converted
 from convgen.errors import Error
 from convgen.runtime.engine import Array
@@ -16,14 +16,14 @@ _OVERSHOOT = 0.05  # of the range: resampling and rounding leave values so far o
 _OUTLIERS = 0.01  # of the values that are not 0
 
 
-def in_output_range(split: Split, needs: Needs) -> Split:
+def in_output_range(split: Split, spec: ModelSpec) -> Split:
     """Pixels keep their own units, unless the last layer cannot reach those."""
-    black, white = needs.pixel_range
+    black, white = spec.pixel_range
     if (black, white) == _BYTES:
         return split
-    low, high = needs.target_range or needs.schema.target_range or _inferred_range(split, needs)
+    low, high = spec.target_range or spec.schema.target_range or _inferred_range(split, spec)
     schema = replace(split.schema, pixel_range=(black, white), target_range=(low, high))
-    targets, dtype, slack = split.targets, np.dtype(needs.precision).type, _OVERSHOOT * (white - black)
+    targets, dtype, slack = split.targets, np.dtype(spec.precision).type, _OVERSHOOT * (white - black)
     if (low, high) != (black, white):
         targets = converted(targets, lambda block: (block - dtype(low)) * dtype(white - black) / (high - low) + black)
     if targets.min() < black or targets.max() > white:  # binary cross-entropy takes no overshoot
@@ -36,17 +36,17 @@ def in_output_range(split: Split, needs: Needs) -> Split:
     return replace(split, targets=targets, schema=schema)
 
 
-def _inferred_range(split: Split, needs: Needs) -> tuple[float, float]:
+def _inferred_range(split: Split, spec: ModelSpec) -> tuple[float, float]:
     """By the bulk of the values, so that a few extreme ones change nothing."""
-    (black, white), targets = needs.pixel_range, split.targets
-    if needs.schema.version == 1:
+    (black, white), targets = spec.pixel_range, split.targets
+    if spec.schema.version == 1:
         return (black, white) if black <= targets.min() and targets.max() <= white else _BYTES
     if split.paths and split.schema.image.target_white:
         return 0, split.schema.image.target_white
     if _share_outside(targets, black, white) <= _OUTLIERS:
         return black, white
     if _share_outside(targets, 0, 255) <= _OUTLIERS:
-        are_pixels = targets.dtype == np.uint8 or len(needs.input_shape) == 3
+        are_pixels = targets.dtype == np.uint8 or len(spec.input_shape) == 3
         if are_pixels and _share_outside(targets, 0, 16 if targets.dtype == np.uint8 else 127) > _OUTLIERS:
             return _BYTES
     least, most = targets.min(), targets.max()

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 
 from mpi4py import MPI
 
-from convgen.distributed.process_group import Result, Team
+from convgen.distributed.process_group import ProcessGroup, Result
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
 _GRACE_SECONDS = 3  # for the other ranks to come upon the same fault
 
 
-class Ranks(Team):
+class MpiGroup(ProcessGroup):
     def __init__(self) -> None:
         self._world, self._failures = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
         self.rank, self.size = self._world.rank, self._world.size
@@ -25,15 +25,15 @@ class Ranks(Team):
         cores = os.sched_getaffinity(0) if sys.platform == "linux" else {0}  # a launcher may have dealt them out
         self.core_sharers = sum(not cores.isdisjoint(others) for others in machine.allgather(cores))
 
-    def add_up(self, values: Array) -> None:
+    def allreduce(self, values: Array) -> None:
         self._world.Allreduce(MPI.IN_PLACE, values)
 
-    def everyones(self, value: Result) -> list[Result]:
+    def allgather(self, value: Result) -> list[Result]:
         return self._world.allgather(value)
 
-    def from_leader(self, work: Callable[[], Result]) -> Result:
+    def run_on_root(self, work: Callable[[], Result]) -> Result:
         try:
-            outcome: Result | Error | None = work() if self.leads else None
+            outcome: Result | Error | None = work() if self.is_root else None
         except Error as error:
             outcome = error
         shared: Result | Error = self._world.bcast(outcome)

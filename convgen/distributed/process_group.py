@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
-class Team:
+class ProcessGroup:
     """A team of one. Every rank of a larger one must make the same calls in the same order, `note` apart."""
 
     rank, size = 0, 1
@@ -23,21 +23,21 @@ class Team:
     core_sharers = 1  # the ranks that may run on its cores
 
     @property
-    def leads(self) -> bool:
+    def is_root(self) -> bool:
         """One rank prints, and writes the run folder."""
         return self.rank == 0
 
     def note(self, text: str) -> None:
-        if self.leads:
+        if self.is_root:
             progress.note(text)
 
-    def add_up(self, values: "Array") -> None:
+    def allreduce(self, values: "Array") -> None:
         """Replaces each rank's values by their sum."""
 
-    def everyones(self, value: Result) -> list[Result]:
+    def allgather(self, value: Result) -> list[Result]:
         return [value]
 
-    def from_leader(self, work: Callable[[], Result]) -> Result:
+    def run_on_root(self, work: Callable[[], Result]) -> Result:
         """The leader does it, and every rank gets the result or the `Error`."""
         return work()
 
@@ -46,7 +46,7 @@ class Team:
         return nullcontext()
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
 
 
 def launched_size() -> int:
@@ -56,19 +56,19 @@ def launched_size() -> int:
 
 
 @cache
-def launched_team() -> Team:
+def launched_world() -> ProcessGroup:
     size = launched_size()
     if size <= 1:
-        return ALONE
+        return SINGLE_PROCESS
     try:
-        from convgen.distributed.mpi import Ranks
+        from convgen.distributed.mpi import MpiGroup
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise Error(f"training on {size} ranks needs MPI: {cause}. Install convgen with its `mpi` extra") from error
-    team = Ranks()
-    if team.size != size:
+    world = MpiGroup()
+    if world.size != size:
         raise Error(
-            f"the launcher started {size} ranks, but the MPI library sees {team.size}. "
+            f"the launcher started {size} ranks, but the MPI library sees {world.size}. "
             "Use the mpiexec that belongs to the library that mpi4py loads"
         )
-    return team
+    return world

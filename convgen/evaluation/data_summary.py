@@ -9,8 +9,8 @@ from convgen.data.arrays import blocks, counted
 from convgen.data.classes import with_shared_classes
 from convgen.data.dataset import Split
 from convgen.data.identities import group_names
+from convgen.data.model_spec import sizes
 from convgen.data.names import listed
-from convgen.data.needs import sizes
 from convgen.data.readers.tables.header import is_named
 from convgen.data.schema import Schema
 from convgen.data.sources import Dataset
@@ -21,7 +21,7 @@ from convgen.layers.arguments import written
 from convgen.layers.signature import Parameter
 from convgen.report.tables import table
 from convgen.runtime.engine import Array
-from convgen.training.preparation import Material, checked_split, needs_of
+from convgen.training.preparation import TrainingData, checked_split, spec_of
 
 _MOST_ROWS = 100
 _KINDS = {
@@ -43,15 +43,15 @@ _RESIZING = {
 def data_summary(model: Model) -> str:
     settings = model.definition.settings
     dataset = None if settings.data is None else Dataset(settings.data)
-    material = model.training_data(dataset)
-    parts = {"train": material.train, "validation": material.validation, "test": _test_part(model, dataset, material)}
-    splits = {name: split for name, split in parts.items() if split}
-    left_out = material.left_out(*splits.values())
+    splits = model.training_data(dataset)
+    parts = {"train": splits.train, "validation": splits.validation, "test": _test_part(model, dataset, splits)}
+    present = {name: split for name, split in parts.items() if split}
+    left_out = splits.left_out(*present.values())
     sections = {
-        "Parts": [_part(name, split, settings.group) for name, split in splits.items()],
-        "Inputs": [*_inputs(material.train)],
-        "Targets": [*_targets(model, material, splits)],
-        "Decided, as lines of the train section": [*_lines(material.train)],
+        "Parts": [_part(name, split, settings.group) for name, split in present.items()],
+        "Inputs": [*_inputs(splits.train)],
+        "Targets": [*_targets(model, splits, present)],
+        "Decided, as lines of the train section": [*_lines(splits.train)],
         "Left out": _shortened(left_out) or ["nothing"],
     }
     return "\n\n".join(
@@ -59,15 +59,15 @@ def data_summary(model: Model) -> str:
     )
 
 
-def _test_part(model: Model, dataset: Dataset | None, material: Material) -> Split | None:
+def _test_part(model: Model, dataset: Dataset | None, splits: TrainingData) -> Split | None:
     """Unless training validates on it."""
-    needs = needs_of(model.learner, material.schema)
-    if not dataset or "test" not in dataset.parts(needs):
+    spec = spec_of(model.state, splits.schema)
+    if not dataset or "test" not in dataset.parts(spec):
         return None
-    if model.definition.settings.validation is None and "validation" not in dataset.parts(needs):
+    if model.definition.settings.validation is None and "validation" not in dataset.parts(spec):
         return None
-    split = dataset.read(needs, "test")
-    return checked_split(model.learner, with_shared_classes([split], needs)[0])[1] if split else None
+    split = dataset.read(spec, "test")
+    return checked_split(model.state, with_shared_classes([split], spec)[0])[1] if split else None
 
 
 def _part(name: str, split: Split, group: str | int | None) -> str:
@@ -85,22 +85,22 @@ def _inputs(train: Split) -> Iterator[str]:
         yield f"from the column{'s' * (len(schema.feature_columns) > 1)} {listed(schema.feature_columns, 16)}"
 
 
-def _targets(model: Model, material: Material, splits: Mapping[str, Split]) -> Iterator[str]:
-    schema, loss, train = material.schema, material.task.loss, material.train
+def _targets(model: Model, splits: TrainingData, present: Mapping[str, Split]) -> Iterator[str]:
+    schema, loss, train = splits.schema, splits.task.loss, splits.train
     columns = f", from {listed(schema.label_columns, 16)}" if schema.label_columns else ""
     yield f"{_KINDS[schema.kind or 'values']}{columns}, for the {loss.name} loss"
     outputs = model.definition.output_shape[0]
     if loss.takes_classes or (outputs == 1 and schema.kind in ("classes", "mask")):
         outputs = max(2, outputs)
-        counts = [class_counts(each.targets, outputs, loss.ignore, each.chosen) for each in splits.values()]
+        counts = [class_counts(each.targets, outputs, loss.ignore, each.chosen) for each in present.values()]
     elif schema.kind == "labels":
-        counts = [_label_counts(each) for each in splits.values()]
+        counts = [_label_counts(each) for each in present.values()]
     else:
         yield f"{sizes(train.targets.shape[1:])} values, {_extent(train.targets, train)}"
         return
     names = schema.output_names(outputs)
     rows = [[str(at), names[at], *(f"{each[at]:,}" for each in counts)] for at in range(min(outputs, _MOST_ROWS))]
-    yield from table(["output", "class", *splits], rows, text_columns=2)
+    yield from table(["output", "class", *present], rows, text_columns=2)
     if outputs > _MOST_ROWS:
         yield f"... and {outputs - _MOST_ROWS:,} more"
 

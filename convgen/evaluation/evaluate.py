@@ -17,33 +17,33 @@ from convgen.prediction.saved_model import Opened
 from convgen.report.scores import Scores
 from convgen.runs.run_folder import plan_of
 from convgen.runtime.engine import Array
-from convgen.state.metrics import Tally
+from convgen.state.metrics import RunningMetrics
 from convgen.state.model_state import Task
 from convgen.state.pace import Pace
 from convgen.training.consistency import SAMPLES_SEEN, unlike_training
-from convgen.training.preparation import VALIDATION_PARTS, checked_split, evaluation_split, gather, learn_from, needs_of
+from convgen.training.preparation import VALIDATION_PARTS, checked_split, evaluation_split, gather, learn_from, spec_of
 from convgen.util.progress import bar
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvaluationData:
     task: Task
     split: Split
     caveat: str = ""
     left_out: Sequence[str] = ()
 
 
-def exam_for(opened: Opened, data: str | None, *, include_trained: bool = False) -> Exam:
+def evaluation_data(opened: Opened, data: str | None, *, include_trained: bool = False) -> EvaluationData:
     """With no `data`, the samples that the run was validated on."""
     model = opened.model
     if data is not None:
-        learner, dataset = model.learner, Dataset(data)
+        state, dataset = model.state, Dataset(data)
         samples = SampleRecord() if include_trained else model.sample_record(data)
-        task, split = checked_split(learner, evaluation_split(learner, dataset, "--data", model.schema, samples))
-        caveat = unlike_training(learner, split.take(slice(SAMPLES_SEEN))[0], split.name(0))
-        needs = needs_of(learner, model.schema)
-        roots = dataset.roots if len(dataset.parts(needs)) == 1 else ()  # or else the other parts would be listed
-        return Exam(task, split, caveat, left_out(roots, [split]) if roots else split.left_out)
+        task, split = checked_split(state, evaluation_split(state, dataset, "--data", model.schema, samples))
+        caveat = unlike_training(state, split.take(slice(SAMPLES_SEEN))[0], split.name(0))
+        spec = spec_of(state, model.schema)
+        roots = dataset.roots if len(dataset.parts(spec)) == 1 else ()  # or else the other parts would be listed
+        return EvaluationData(task, split, caveat, left_out(roots, [split]) if roots else split.left_out)
     if include_trained:
         raise Error("--include-trained is for the samples that --data names")
     if model.definition.settings.data is None and model.definition.settings.validation is None:
@@ -54,35 +54,37 @@ def exam_for(opened: Opened, data: str | None, *, include_trained: bool = False)
         raise Error(f"{str(error).rstrip('.')}. --data names other data than the run's own") from error
     plan = plan_of(opened.folder) if opened.folder else None
     if plan and plan.validation_fingerprint not in (None, split.fingerprint) and not split.left_out:
-        return Exam(task, split, "the data has changed since the run, so the figures may not be those of its log")
-    return Exam(task, split, left_out=split.left_out)
+        return EvaluationData(
+            task, split, "the data has changed since the run, so the figures may not be those of its log"
+        )
+    return EvaluationData(task, split, left_out=split.left_out)
 
 
 def _validation_samples(model: Model) -> tuple[Task, Split]:
-    learner, settings, samples = model.learner, model.definition.settings, model.sample_record()
-    is_weighted = learner.task().loss.class_weights is not None  # by the training data's classes
+    state, settings, samples = model.state, model.definition.settings, model.sample_record()
+    is_weighted = state.task().loss.class_weights is not None  # by the training data's classes
     if settings.validation is not None and (settings.data is None or not is_weighted):
-        split = evaluation_split(learner, settings.validation, "validation", model.schema, samples, VALIDATION_PARTS)
-        return checked_split(learner, split)
-    material = gather(learner, None, None, model.schema, samples, only_held_out=True)
-    if material.validation is None:
+        split = evaluation_split(state, settings.validation, "validation", model.schema, samples, VALIDATION_PARTS)
+        return checked_split(state, split)
+    splits = gather(state, None, None, model.schema, samples, only_held_out=True)
+    if splits.validation is None:
         if samples.unrecorded:
             raise Error(f"{settings.data} has changed since the run, which kept no record of the part that it held out")
         raise Error(f"{settings.data} has no held-out samples: it is too small, or the model was trained on all of it")
     if is_weighted:
-        learn_from(learner, material)
-    return material.task, material.validation
+        learn_from(state, splits)
+    return splits.task, splits.validation
 
 
-def evaluate(model: Model, exam: Exam) -> tuple[Scores, Array]:
+def evaluate(model: Model, exam: EvaluationData) -> tuple[Scores, Array]:
     """Also gives how bad each sample's result is."""
-    learner, split, readout = model.learner, exam.split, Readout(model, exam.task)
-    engine, scorer = learner.engine(exam.task), _scorer(readout, by_pixel=len(learner.output_shape) > 1)
-    tally, badness = Tally(), np.empty(len(split))
+    state, split, readout = model.state, exam.split, Readout(model, exam.task)
+    engine, scorer = state.engine(exam.task), _scorer(readout, by_pixel=len(state.output_shape) > 1)
+    tally, badness = RunningMetrics(), np.empty(len(split))
     with bar("evaluating", len(split)) as progress:
-        for part in Pace(learner.options.batch).slices(len(split)):
+        for part in Pace(state.options.batch).slices(len(split)):
             inputs, targets = split.take(part)
-            outputs = outputs_of(learner, inputs, split.part(part).name)
+            outputs = outputs_of(state, inputs, split.part(part).name)
             badness[part] = scorer.add(readout.scores(outputs), readout.targets(targets))
             tally.add(engine.evaluate(engine.hold(inputs, targets)))
             progress.update(len(inputs))

@@ -7,7 +7,7 @@ import numpy as np
 
 from convgen.api import Model
 from convgen.errors import Error
-from convgen.evaluation.evaluate import Exam, evaluate, exam_for
+from convgen.evaluation.evaluate import EvaluationData, evaluate, evaluation_data
 from convgen.prediction.readout import Readout, outputs_of
 from convgen.prediction.saved_model import Opened, history_of
 from convgen.report.findings import Findings, Mistake, Observations
@@ -23,7 +23,7 @@ def report(opened: Opened, data: str | None) -> tuple[str, str]:
     """The page, and a remark for the user. Where the run's own data is gone, the page does without it."""
     model, exam = opened.model, None
     try:
-        exam = exam_for(opened, data)
+        exam = evaluation_data(opened, data)
         remark = exam.caveat
     except Error as error:
         if data is not None:
@@ -40,13 +40,13 @@ def report(opened: Opened, data: str | None) -> tuple[str, str]:
         return page(Findings(origin, model.definition, readout.schema, loss, history, tensors, seen, remark)), remark
 
 
-def _observations(model: Model, exam: Exam, begin: Callable[[str], None]) -> Observations:
-    learner, split, readout = model.learner, exam.split, Readout(model, exam.task)
+def _observations(model: Model, exam: EvaluationData, begin: Callable[[str], None]) -> Observations:
+    state, split, readout = model.state, exam.split, Readout(model, exam.task)
     some = np.random.default_rng(0).permutation(len(split))  # the first samples may all be of one class
 
     def tried(numbers: Array) -> tuple[Array, Array, Array]:
         inputs, targets = split.take(numbers)
-        return inputs, readout.targets(targets), readout.scores(outputs_of(learner, inputs, split.part(numbers).name))
+        return inputs, readout.targets(targets), readout.scores(outputs_of(state, inputs, split.part(numbers).name))
 
     begin("results")
     scores, badness = evaluate(model, exam)
@@ -61,10 +61,10 @@ def _observations(model: Model, exam: Exam, begin: Callable[[str], None]) -> Obs
     begin("feature maps")
     typical = split.part(order[len(order) // 2 :][:1])
     inputs, _ = typical.take(slice(None))
-    outputs = {name: each[0] for name, each in layer_outputs(learner, inputs).items()}
+    outputs = {name: each[0] for name, each in layer_outputs(state, inputs).items()}
     begin("gradients")
-    batch = some[: learner.options.batch]
-    gradients = learner.gradients(exam.task, *split.take(batch))[1] if learner.trainable else {}
+    batch = some[: state.options.batch]
+    gradients = state.gradients(exam.task, *split.take(batch))[1] if state.trainable else {}
     return Observations(scores, mistakes, typical.name(0), inputs[0], outputs, gradients, len(batch), fit)
 
 

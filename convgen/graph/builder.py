@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from convgen.graph.expr import SAMPLES, Expr, Operand, as_expr
-from convgen.graph.geometry import Blend, Window
+from convgen.graph.geometry import BandMatrix, Window
 from convgen.graph.primitives import (
     ByMode,
-    Companion,
-    Contract,
+    Cast,
+    Concat,
+    Conv,
     Detached,
     Map,
     MaxPool,
@@ -18,9 +19,9 @@ from convgen.graph.primitives import (
     Reduce,
     Resample,
     Reshape,
-    Splice,
+    SecondOutput,
 )
-from convgen.graph.tensor import SCALAR, Origin, Primitive, Shape, Tensor, tensors_in
+from convgen.graph.tensor import SCALAR, DType, Origin, Primitive, Shape, Tensor, tensors_in
 
 
 def broadcast(expr: Expr) -> Shape:
@@ -28,7 +29,7 @@ def broadcast(expr: Expr) -> Shape:
     shapes = [SCALAR, *(tensor.shape for tensor in tensors_in(expr))]
     widest = max(shapes, key=lambda shape: shape.pixels)
     channels = max(shape.channels for shape in shapes)
-    return Shape(widest.height, widest.width, channels, any(shape.batched for shape in shapes))
+    return Shape(widest.spatial, channels, any(shape.batched for shape in shapes))
 
 
 def batch_count(shape: Shape) -> Expr:
@@ -36,10 +37,13 @@ def batch_count(shape: Shape) -> Expr:
     return SAMPLES * shape.pixels if shape.batched else as_expr(shape.pixels)
 
 
+def argmax_indices(pool: Tensor) -> Tensor:
+    assert isinstance(pool.op, MaxPool)
+    return replace(pool, op=SecondOutput(pool), role="indices", dtype=DType.for_indices(pool.op.window.taps))
+
+
 def _window_result(source: Tensor, window: Window, channels: int, transposed: bool) -> Shape:
-    rows, columns = window.rows, window.columns
-    height, width = (rows.size, columns.size) if transposed else (rows.windows, columns.windows)
-    return Shape(height, width, channels, source.shape.batched)
+    return Shape(window.source if transposed else window.result, channels, source.shape.batched)
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,11 @@ class Builder:
             return expr
         return self.tensor(shape, Map(expr), role)
 
+    def cast(self, source: Tensor, dtype: DType) -> Tensor:
+        if source.dtype is dtype:
+            return source
+        return Tensor(source.shape, Cast(source), self.origin, f"{source.role}_{dtype.value}", dtype)
+
     def sum(self, operand: Operand, over: Over, role: str = "sum", shape: Shape | None = None) -> Tensor:
         """`shape` is that of the terms, where the operand does not tell it."""
         terms = self.map(operand, "term", shape)
@@ -76,9 +85,9 @@ class Builder:
     def moments(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """Each channel's mean and biased variance over the batch."""
         mean = self.tensor(Over.BATCH.result(source.shape), Reduce(source, Over.BATCH, "moments"), "mean")
-        return mean, self.tensor(mean.shape, Companion(mean), "variance")
+        return mean, self.tensor(mean.shape, SecondOutput(mean), "variance")
 
-    def contract(
+    def conv(
         self,
         source: Tensor,
         weights: Tensor,
@@ -89,28 +98,30 @@ class Builder:
     ) -> Tensor:
         channels = weights.shape.width * groups if transposed else weights.shape.channels
         shape = _window_result(source, window, channels, transposed)
-        return self.tensor(shape, Contract(source, weights, window, groups, transposed), role)
+        return self.tensor(shape, Conv(source, weights, window, groups, transposed), role)
 
     def max_pool(self, source: Tensor, window: Window) -> Tensor:
         shape = _window_result(source, window, source.shape.channels, transposed=False)
         return self.tensor(shape, MaxPool(source, window))
 
-    def resample(self, source: Tensor, rows: Blend, columns: Blend, role: str = "out") -> Tensor:
-        shape = replace(source.shape, height=len(rows.starts), width=len(columns.starts))
-        return self.tensor(shape, Resample(source, rows, columns), role)
+    def resample(self, source: Tensor, matrices: Sequence[BandMatrix], role: str = "out") -> Tensor:
+        shape = replace(source.shape, spatial=tuple(len(matrix.starts) for matrix in matrices))
+        return self.tensor(shape, Resample(source, tuple(matrices)), role)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         channels = tuple(range(part.shape.channels) for part in parts)
         shape = replace(parts[0].shape, channels=sum(map(len, channels)))
-        return self.tensor(shape, Splice(tuple(parts), channels))
+        return self.tensor(shape, Concat(tuple(parts), channels))
 
     def reshape(self, source: Tensor, shape: Shape) -> Tensor:
         """Keeps the order in memory."""
         assert shape.size == source.shape.size and shape.batched == source.shape.batched
-        return source if shape == source.shape else self.tensor(shape, Reshape(source), source.role)
+        return (
+            source if shape == source.shape else Tensor(shape, Reshape(source), self.origin, source.role, source.dtype)
+        )
 
     def detach(self, source: Tensor) -> Tensor:
-        return self.tensor(source.shape, Detached(source), source.role)
+        return Tensor(source.shape, Detached(source), self.origin, source.role, source.dtype)
 
     def permute(
         self, source: Tensor, axes: Sequence[int], order: Sequence[int], shape: Shape, role: str = "out"

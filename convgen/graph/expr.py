@@ -128,8 +128,8 @@ def erf(x: Operand) -> Expr:
     return apply("erf", x)
 
 
-def logistic(x: Operand) -> Expr:
-    return apply("logistic", x)
+def sigmoid(x: Operand) -> Expr:
+    return apply("sigmoid", x)
 
 
 def equal(a: Operand, b: Operand) -> Expr:
@@ -140,14 +140,14 @@ def select(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
     return apply("select", condition, chosen, otherwise)
 
 
-def at_least(x: Operand, bound: Operand) -> Expr:
+def clamp_min(x: Operand, bound: Operand) -> Expr:
     """`x`, raised to `bound`. A NaN in `x` stays, and `bound` gets no gradient."""
-    return apply("at_least", x, bound)
+    return apply("clamp_min", x, bound)
 
 
-def at_most(x: Operand, bound: Operand) -> Expr:
+def clamp_max(x: Operand, bound: Operand) -> Expr:
     """`x`, lowered to `bound`. A NaN in `x` stays, and `bound` gets no gradient."""
-    return apply("at_most", x, bound)
+    return apply("clamp_max", x, bound)
 
 
 def uniform(key: Operand, position: Operand, stream: int) -> Expr:

@@ -38,7 +38,7 @@ def fingerprint(network: Network) -> str:
         records.append(record)
 
     for tensor in ancestry(roots):
-        define(tensor, (tensor.shape, tensor.origin, tensor.role, describe(tensor.op)))
+        define(tensor, (tensor.shape, tensor.dtype, tensor.origin, tensor.role, describe(tensor.op)))
     summary = [(variable.kind, variable.size, variable.successor is None) for variable in variables]
     whole = (network.name, network.clip, summary, describe(tuple(roots)), records)
     return hashlib.sha256(ascii(whole).encode()).hexdigest()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from math import gcd
+from itertools import dropwhile
+from math import gcd, prod
 
 
 def output_size(size: int, kernel: int, stride: int, dilation: int, padding: int) -> int:
@@ -13,7 +14,7 @@ def output_size(size: int, kernel: int, stride: int, dilation: int, padding: int
 
 
 @dataclass(frozen=True)
-class Phase:
+class StridePhase:
     """Results that use the same taps.
 
     Its result `i` lies at `first + i * Sweep.result_step`. For it, tap `t` is the kernel's cell
@@ -27,7 +28,7 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class AxisReads:
     """One axis of a window or of its transpose, put as plain gathering: reads outside the source give nothing."""
 
     source_size: int
@@ -35,7 +36,7 @@ class Sweep:
     result_step: int
     stride: int
     tap_step: int
-    phases: tuple[Phase, ...]
+    phases: tuple[StridePhase, ...]
 
     @property
     def halo(self) -> tuple[int, int]:
@@ -67,39 +68,63 @@ class Axis:
     dilation: int = 1
     before: int = 0
 
-    def sweep(self, transposed: bool = False) -> Sweep:
+    def reads(self, transposed: bool = False) -> AxisReads:
         """The transpose is a stride-1 window per stride phase, on the reversed kernel."""
         if not transposed:
-            phase = Phase(0, self.windows, tuple(range(self.kernel)), -self.before)
-            return Sweep(self.size, self.windows, 1, self.stride, self.dilation, (phase,))
+            phase = StridePhase(0, self.windows, tuple(range(self.kernel)), -self.before)
+            return AxisReads(self.size, self.windows, 1, self.stride, self.dilation, (phase,))
         taps: defaultdict[int, list[int]] = defaultdict(list)
         for tap in reversed(range(self.kernel)):
             taps[(tap * self.dilation - self.before) % self.stride].append(tap)
         phases = tuple(self._transposed_phase(first, taps[first]) for first in range(min(self.stride, self.size)))
         tap_step = self.dilation // gcd(self.stride, self.dilation)
-        return Sweep(self.windows, self.size, self.stride, 1, tap_step, phases)
+        return AxisReads(self.windows, self.size, self.stride, 1, tap_step, phases)
 
-    def _transposed_phase(self, first: int, taps: list[int]) -> Phase:
+    def _transposed_phase(self, first: int, taps: list[int]) -> StridePhase:
         origin = (first + self.before - taps[0] * self.dilation) // self.stride if taps else 0
-        return Phase(first, len(range(first, self.size, self.stride)), tuple(taps), origin)
+        return StridePhase(first, len(range(first, self.size, self.stride)), tuple(taps), origin)
 
 
 @dataclass(frozen=True)
 class Window:
-    rows: Axis = Axis()
-    columns: Axis = Axis()
+    """An `Axis` for each spatial axis. As in `Shape`, leading ones that do nothing are dropped."""
+
+    axes: tuple[Axis, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "axes", tuple(dropwhile(lambda axis: axis == Axis(), self.axes)))
+
+    def axes_in(self, rank: int) -> tuple[Axis, ...]:
+        """With axes of size 1 in front, up to so many."""
+        return (Axis(),) * (rank - len(self.axes)) + self.axes
+
+    @property
+    def rows(self) -> Axis:
+        return self.axes_in(2)[-2]
+
+    @property
+    def columns(self) -> Axis:
+        return self.axes_in(1)[-1]
+
+    @property
+    def source(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def result(self) -> tuple[int, ...]:
+        return tuple(axis.windows for axis in self.axes)
 
     @property
     def taps(self) -> int:
-        return self.rows.kernel * self.columns.kernel
+        return prod(axis.kernel for axis in self.axes)
 
     @property
     def positions(self) -> int:
-        return self.rows.windows * self.columns.windows
+        return prod(self.result)
 
 
 @dataclass(frozen=True)
-class Blend:
+class BandMatrix:
     """A banded matrix: result `i` weighs the source cells from `starts[i]` on by `weights[i]`."""
 
     size: int
@@ -107,23 +132,23 @@ class Blend:
     weights: tuple[tuple[float, ...], ...]
 
     @staticmethod
-    def of(size: int, results: list[dict[int, float]]) -> Blend:
+    def of(size: int, results: list[dict[int, float]]) -> BandMatrix:
         """From each result's weights by source cell."""
         bands = [range(min(cells, default=0), max(cells, default=-1) + 1) for cells in results]
         weights = (tuple(cells.get(i, 0.0) for i in band) for cells, band in zip(results, bands, strict=True))
-        return Blend(size, tuple(band.start for band in bands), tuple(weights))
+        return BandMatrix(size, tuple(band.start for band in bands), tuple(weights))
 
     @property
     def shift(self) -> int | None:
-        """How far on each result finds its source cell, if the blend only crops or pads with zeros."""
+        """How far on each result finds its source cell, if the matrix only crops or pads with zeros."""
         bands = list(enumerate(zip(self.starts, self.weights, strict=True)))
         shift = next((start - i for i, (start, weights) in bands if weights), 0)
         moved = (band == (i + shift, (1.0,)) if 0 <= i + shift < self.size else not band[1] for i, band in bands)
         return shift if all(moved) else None
 
-    def transposed(self) -> Blend:
+    def transposed(self) -> BandMatrix:
         results: list[dict[int, float]] = [{} for _ in range(self.size)]
         for result, (start, weights) in enumerate(zip(self.starts, self.weights, strict=True)):
             for cell, weight in enumerate(weights, start):
                 results[cell][result] = weight
-        return Blend.of(len(self.starts), results)
+        return BandMatrix.of(len(self.starts), results)

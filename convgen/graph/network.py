@@ -21,7 +21,7 @@ Array: TypeAlias = NDArray[Any]
 RATE = Tensor(SCALAR, Stored(), Origin("step"), "rate")
 NOISE_KEY = Tensor(SCALAR, Stored(), Origin("step"), "noise_key")  # a whole number below 2**24
 AUGMENTING = Tensor(SCALAR, Stored(), Origin("step"), "augmenting")  # 1 or 0; only where a network augments
-POSITION = Tensor(Shape(1, 1, 1), Input("position"), Origin("input"), "position")
+POSITION = Tensor(Shape((), 1), Input("position"), Origin("input"), "position")
 FIRST_POSITION = Tensor(SCALAR, Stored(), Origin("step"), "first_position")  # 0, unless processes share a batch
 
 

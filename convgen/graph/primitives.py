@@ -5,7 +5,7 @@ from enum import Enum
 from typing import Literal
 
 from convgen.graph.expr import Expr
-from convgen.graph.geometry import Blend, Window
+from convgen.graph.geometry import BandMatrix, Window
 from convgen.graph.tensor import Primitive, Shape, Tensor
 
 
@@ -33,6 +33,11 @@ class Map(Primitive):
     expr: Expr
 
 
+@dataclass(frozen=True)
+class Cast(Map):
+    """`expr` rounded to the tensor's `dtype`. Its readers see the rounded value, also within one kernel."""
+
+
 class Over(Enum):
     """The axes that a reduction removes."""
 
@@ -42,15 +47,15 @@ class Over(Enum):
 
     def result(self, shape: Shape) -> Shape:
         if self is Over.CHANNELS:
-            return Shape(shape.height, shape.width, 1, shape.batched)
-        return Shape(1, 1, shape.channels, self is Over.PIXELS and shape.batched)
+            return Shape(shape.spatial, 1, shape.batched)
+        return Shape((), shape.channels, self is Over.PIXELS and shape.batched)
 
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
     """`max` is over channels only, and has no gradient.
 
-    `moments` is over the batch only. It gives the mean, and its companion is the biased variance.
+    `moments` is over the batch only. It gives the mean, and its `SecondOutput` is the biased variance.
     """
 
     source: Tensor
@@ -59,17 +64,17 @@ class Reduce(Primitive):
 
 
 @dataclass(frozen=True)
-class Companion(Primitive):
-    """The second result of the primitive that makes `first`."""
+class SecondOutput(Primitive):
+    """The second output of the primitive that makes `first`."""
 
     first: Tensor
 
 
 @dataclass(frozen=True)
-class Contract(Primitive):
+class Conv(Primitive):
     """A convolution from images to windows or, transposed, from windows to images.
 
-    Either way the weights lie as [kernel row][kernel column][image channel in its group][filter].
+    Either way the weights lie as [kernel cell][image channel in its group][filter].
     """
 
     source: Tensor
@@ -91,7 +96,7 @@ class WeightGradient(Primitive):
 
 @dataclass(frozen=True)
 class MaxPool(Primitive):
-    """Its companion holds the winners, as `kernel row * kernel width + kernel column`.
+    """Its `SecondOutput` holds the argmax indices, which number the kernel's cells in row-major order.
 
     The first of equal cells wins, a NaN beats any number, and padding never wins.
     """
@@ -101,40 +106,54 @@ class MaxPool(Primitive):
 
 
 @dataclass(frozen=True)
-class Route(Primitive):
-    """Takes each window's winning cell or, transposed, adds each window's value to that cell."""
+class PoolGather(Primitive):
+    """Takes each window's cell at `indices`. Transposed, as a max-pool's backward pass, it adds to that cell."""
 
     source: Tensor
-    winners: Tensor
+    indices: Tensor
     window: Window
     transposed: bool = False
 
 
 @dataclass(frozen=True)
 class Resample(Primitive):
-    """Fixed weighted sums along rows and columns, per channel: averaging, upsampling, cropping."""
+    """A fixed matrix along each spatial axis, for each channel by itself: averaging, upsampling, cropping."""
 
     source: Tensor
-    rows: Blend
-    columns: Blend
+    matrices: tuple[BandMatrix, ...]
+
+    @property
+    def rows(self) -> BandMatrix:
+        return (BandMatrix(1, (0,), ((1.0,),)), *self.matrices)[-2]
+
+    @property
+    def columns(self) -> BandMatrix:
+        return self.matrices[-1]
 
 
 @dataclass(frozen=True)
-class Warp(Primitive):
-    """Each pixel takes the source's at a place of its own, moved inside the source. It has no gradient.
+class GridSample(Primitive):
+    """Each pixel reads the source at coordinates of its own, clamped to the source. It has no gradient.
 
-    `rows` and `columns` hold a number for each sample and pixel. A place between pixels takes the nearest,
-    `floor(place + 0.5)`, unless the warp `blends` the four around it.
+    `coordinates` has a tensor for each spatial axis, with a number for each sample and pixel. They are rounded by
+    `floor(x + 0.5)`, unless it `interpolates` linearly.
     """
 
     source: Tensor
-    rows: Tensor
-    columns: Tensor
-    blends: bool
+    coordinates: tuple[Tensor, ...]
+    interpolates: bool
+
+    @property
+    def rows(self) -> Tensor:
+        return self.coordinates[-2]
+
+    @property
+    def columns(self) -> Tensor:
+        return self.coordinates[-1]
 
 
 @dataclass(frozen=True)
-class Splice(Primitive):
+class Concat(Primitive):
     """Joins a range of channels from each part."""
 
     parts: tuple[Tensor, ...]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from convgen.graph.builder import Builder
-from convgen.graph.expr import Expr, at_most, sqrt, substitute
+from convgen.graph.expr import Expr, clamp_max, sqrt, substitute
 from convgen.graph.network import AUGMENTING, FIRST_POSITION, NOISE_KEY, RATE, Kind, Network
 from convgen.graph.passes.autodiff import differentiate
 from convgen.graph.passes.fusion import Kernel, fuse
@@ -16,11 +16,11 @@ from convgen.graph.tensor import SCALAR, Origin, Shape, Tensor, rewrite
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """`homes` gives the offset in the state of each tensor that lives there. All others are temporary."""
+    """`state_offsets` gives the offset in the state of each tensor that lives there. All others are temporary."""
 
     name: str
     kernels: tuple[Kernel, ...]
-    homes: dict[Tensor, int]
+    state_offsets: dict[Tensor, int]
 
     def __str__(self) -> str:
         return "\n  ".join([f"{self.name}:", *map(str, self.kernels)])
@@ -66,14 +66,14 @@ def program(
     stored: dict[Tensor, int] | None = None,
 ) -> Program:
     """Writes each result to its offset in the state. `stored` places further tensors that it reads there."""
-    homes = _stored_homes(layout) | (stored or {})
+    state_offsets = _stored_homes(layout) | (stored or {})
     outputs = []
     for offset, tensor in results:
-        if tensor in homes or isinstance(tensor.op, Reshape):
+        if tensor in state_offsets or isinstance(tensor.op, Reshape):
             tensor = replace(tensor, op=Map(tensor))  # a tensor has one home, so this takes a copy
-        homes[tensor] = offset
+        state_offsets[tensor] = offset
         outputs.append(tensor)
-    return Program(name, fuse(outputs), homes)
+    return Program(name, fuse(outputs), state_offsets)
 
 
 def _metrics(network: Network) -> list[Tensor]:
@@ -81,11 +81,11 @@ def _metrics(network: Network) -> list[Tensor]:
 
 
 def _stored_homes(layout: StateLayout) -> dict[Tensor, int]:
-    homes = {variable.tensor: span.start for variable, span in layout.variables.items()}
+    state_offsets = {variable.tensor: span.start for variable, span in layout.variables.items()}
     for control in (RATE, NOISE_KEY, FIRST_POSITION, AUGMENTING):
         if control.role in layout.control_names:
-            homes[control] = layout.controls.start + layout.control_names.index(control.role)
-    return homes
+            state_offsets[control] = layout.controls.start + layout.control_names.index(control.role)
+    return state_offsets
 
 
 def _gradients(network: Network, layout: StateLayout) -> Program:
@@ -114,7 +114,7 @@ def _update(network: Network, layout: StateLayout) -> Program:
     results: list[tuple[int, Tensor]] = []
 
     def section(role: str, span: slice) -> Tensor:
-        shape = Shape(1, (span.stop - span.start) // ALIGNMENT, ALIGNMENT, batched=False)
+        shape = Shape(((span.stop - span.start) // ALIGNMENT,), ALIGNMENT, batched=False)
         tensor = builder.tensor(shape, Stored(), role)
         stored[tensor] = span.start
         return tensor
@@ -124,7 +124,7 @@ def _update(network: Network, layout: StateLayout) -> Program:
         gradient: Expr = section("gradient", layout.gradients)
         if network.clip is not None:
             norm = sqrt(builder.total(gradient * gradient, "squares"))
-            gradient *= builder.map(at_most(network.clip / (norm + 1e-6), 1), "clipping")
+            gradient *= builder.map(clamp_max(network.clip / (norm + 1e-6), 1), "clipping")
         named = {name: section(name, span) for name, span in layout.slots.items()}
         for name in network.optimizer.controls:
             named[name] = builder.tensor(SCALAR, Stored(), name)

@@ -4,24 +4,67 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
-from itertools import count
+from enum import Enum
+from itertools import count, dropwhile
+from math import prod
+from string import ascii_lowercase
 from typing import Any, Self
 
 from convgen.graph.expr import Expr, substitute, walk
 
 
+class DType(Enum):
+    """How a tensor's elements lie in memory. Kernels compute in `REAL`, and convert as they load and store."""
+
+    REAL = "real"  # the build's precision: float32 or float64
+    FLOAT64 = "float64"
+    BFLOAT16 = "bfloat16"
+    INT32 = "int32"
+    UINT16 = "uint16"
+    UINT8 = "uint8"
+
+    def itemsize(self, precision: str) -> int:
+        name = precision if self is DType.REAL else self.value
+        return int(name.lstrip(ascii_lowercase)) // 8
+
+    @staticmethod
+    def for_indices(count: int) -> DType:
+        """The narrowest that holds the numbers below `count`."""
+        return DType.UINT8 if count <= 2**8 else DType.UINT16 if count <= 2**16 else DType.INT32
+
+
 @dataclass(frozen=True)
 class Shape:
-    """Elements lie densely in the order sample, row, column, channel. 1-D data has one row."""
+    """Elements lie densely in the order sample, spatial axes, channel.
 
-    height: int
-    width: int
+    Leading spatial axes of size 1 are dropped, so that shapes with the same layout are equal.
+    """
+
+    spatial: tuple[int, ...]
     channels: int
     batched: bool = True
 
+    def __post_init__(self) -> None:
+        if self.spatial[:1] == (1,):
+            object.__setattr__(self, "spatial", tuple(dropwhile(lambda size: size == 1, self.spatial)))
+
+    def spatial_in(self, rank: int) -> tuple[int, ...]:
+        """With ones in front, up to so many axes."""
+        return (1,) * (rank - len(self.spatial)) + self.spatial
+
+    @property
+    def width(self) -> int:
+        """The last spatial axis, along which pixels are contiguous."""
+        return self.spatial[-1] if self.spatial else 1
+
+    @property
+    def height(self) -> int:
+        """The rows of `width` pixels: all outer axes together."""
+        return prod(self.spatial[:-1])
+
     @property
     def pixels(self) -> int:
-        return self.height * self.width
+        return prod(self.spatial)
 
     @property
     def size(self) -> int:
@@ -29,14 +72,14 @@ class Shape:
         return self.pixels * self.channels
 
     def __str__(self) -> str:
-        return f"{self.channels}x{self.height}x{self.width}" if self.pixels > 1 else str(self.channels)
+        return "x".join(map(str, (self.channels, *self.spatial)))
 
 
-SCALAR = Shape(1, 1, 1, batched=False)
+SCALAR = Shape((), 1, batched=False)
 
 
 def per_channel(channels: int) -> Shape:
-    return Shape(1, 1, channels, batched=False)
+    return Shape((), channels, batched=False)
 
 
 @dataclass(frozen=True)
@@ -79,6 +122,7 @@ class Tensor(Expr):
     op: Primitive
     origin: Origin
     role: str  # its name within the layer; always convgen's own word, and an identifier
+    dtype: DType = DType.REAL
     sources: tuple[Tensor, ...] = field(init=False)
     serial: int = field(init=False, default_factory=count().__next__)
 

@@ -7,7 +7,7 @@ from math import pi, sqrt
 from typing import Any, Literal
 
 from convgen.graph import expr
-from convgen.graph.expr import Expr, at_least, at_most, erf, exp, logistic, select
+from convgen.graph.expr import Expr, clamp_max, clamp_min, erf, exp, select
 from convgen.graph.network import noise
 from convgen.graph.primitives import Over
 from convgen.layers.arguments import Fraction, Mistake, Number
@@ -31,26 +31,26 @@ def activation(formula: Function) -> Function:
 @activation
 def relu(x: Expr) -> Expr:
     """`max(x, 0)`."""
-    return at_least(x, 0)
+    return clamp_min(x, 0)
 
 
 @activation
 def relu6(x: Expr) -> Expr:
     """`min(max(x, 0), 6)`."""
-    return at_most(relu(x), 6)
+    return clamp_max(relu(x), 6)
 
 
 @activation
 def clamp(x: Expr, low: Number | None = None, high: Number | None = None) -> Expr:
     """`min(max(x, low), high)`. Either bound may be left out."""
-    x = x if low is None else at_least(x, low)
-    return x if high is None else at_most(x, high)
+    x = x if low is None else clamp_min(x, low)
+    return x if high is None else clamp_max(x, high)
 
 
 @activation
 def elu(x: Expr, alpha: Number = 1.0) -> Expr:
     """`x` above zero, and `alpha * (exp(x) - 1)` below."""
-    return select(x > 0, x, (exp(at_most(x, 0)) - 1) * alpha)
+    return select(x > 0, x, (exp(clamp_max(x, 0)) - 1) * alpha)
 
 
 @activation
@@ -69,7 +69,7 @@ def prelu(site: Site, x: Value, *, per_channel: bool = False, weights: Weights) 
 @LAYERS
 def sigmoid(site: Site, x: Value) -> Value:
     """`1 / (1 + exp(-x))`."""
-    return replace(site.map(x, logistic(x.tensor)), squashed=("sigmoid", x))
+    return replace(site.map(x, expr.sigmoid(x.tensor)), squashed=("sigmoid", x))
 
 
 @activation
@@ -89,7 +89,7 @@ def gelu(x: Expr, *, approximate: Literal["none", "tanh"] = "none") -> Expr:
 @activation
 def silu(x: Expr) -> Expr:
     """`x * sigmoid(x)`."""
-    return x * logistic(x)
+    return x * expr.sigmoid(x)
 
 
 @activation

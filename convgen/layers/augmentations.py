@@ -11,9 +11,9 @@ from typing import Annotated, Literal, TypeAlias
 
 from convgen.errors import Error
 from convgen.graph.builder import Builder
-from convgen.graph.expr import CHANNEL, Expr, Operand, at_most, exp, floor, select, sqrt
+from convgen.graph.expr import CHANNEL, Expr, Operand, clamp_max, exp, floor, select, sqrt
 from convgen.graph.network import AUGMENTING, noise
-from convgen.graph.primitives import Over, Warp
+from convgen.graph.primitives import GridSample, Over
 from convgen.graph.tensor import Origin, Shape, Tensor
 from convgen.layers.arguments import Accepts, Fraction, Margin, Mistake, Size, dimensions, number
 from convgen.layers.signature import Call, Registry
@@ -70,7 +70,7 @@ class Recipe:
         if shape.pixels > _MOST_PIXELS:
             raise Error(f"`augment` moves or hides at most {_MOST_PIXELS:,} pixels, not {shape.pixels:,}. Use tiles")
         build, (height, width) = self.build, self.sides("")
-        pixel = build.map(CHANNEL, "pixel", Shape(1, 1, shape.pixels, batched=False))
+        pixel = build.map(CHANNEL, "pixel", Shape((), shape.pixels, batched=False))
         row = floor((pixel + 0.5) / shape.width)
         return (
             build.map((row - (shape.height - 1) / 2) * (height / shape.height), "row"),
@@ -84,10 +84,12 @@ class Recipe:
         y, x = self.grid(shape)
         for move in reversed(self.moves):
             y, x = move(y, x)
-        places = Shape(1, 1, shape.pixels)
+        places = Shape((), shape.pixels)
         rows = build.map(y * (shape.height / height) + (shape.height - 1) / 2, "from_row", places)
         columns = build.map(x * (shape.width / width) + (shape.width - 1) / 2, "from_column", places)
-        return build.tensor(shape, Warp(source, rows, columns, blends and self.between_pixels), f"moved_{source.role}")
+        return build.tensor(
+            shape, GridSample(source, (rows, columns), blends and self.between_pixels), f"moved_{source.role}"
+        )
 
 
 def recipe_for(calls: Sequence[Call], shape: tuple[int, ...]) -> Recipe:
@@ -133,7 +135,7 @@ def shift(recipe: Recipe, pixels: Margin) -> None:
     """Moves by up to so many whole pixels along each axis. The edge is repeated into the gap."""
     recipe.sides("shift")
     down, across = (
-        recipe.per_sample(at_most(floor(recipe.draw(-most, most + 1)), most), 0, role)
+        recipe.per_sample(clamp_max(floor(recipe.draw(-most, most + 1)), most), 0, role)
         for most, role in zip(recipe.per_axis("shift", pixels, row=0), ("down", "across"), strict=True)
     )
     recipe.moves.append(lambda y, x: (y + down, x + across))
@@ -145,7 +147,7 @@ def crop(recipe: Recipe, area: Area = 0.5, *, ratio: Ratio = 1.33) -> None:
     height, width = recipe.sides("crop")
     share, stretch = recipe.draw(area, 1), exp(recipe.draw(-log(ratio), log(ratio)))
     shares = (share, share) if height == 1 else (sqrt(share / stretch), sqrt(share * stretch))
-    tall, wide = (recipe.per_sample(at_most(side, 1), 1, "side") for side in shares)
+    tall, wide = (recipe.per_sample(clamp_max(side, 1), 1, "side") for side in shares)
     down = recipe.per_sample((1 - tall) * recipe.draw(-height / 2, height / 2), 0, "down")
     across = recipe.per_sample((1 - wide) * recipe.draw(-width / 2, width / 2), 0, "across")
     recipe.moves.append(lambda y, x: (y * tall + down, x * wide + across))
@@ -175,7 +177,7 @@ def cutout(recipe: Recipe, size: Size) -> None:
     sides, box = recipe.sides("cutout"), recipe.per_axis("cutout", size, row=1)
     hidden: Expr = select(AUGMENTING > 0, 1, 0)
     for place, side, length in zip(recipe.grid(shape), sides, box, strict=True):
-        centre = at_most(floor(recipe.draw(0, side)), side - 1)
+        centre = clamp_max(floor(recipe.draw(0, side)), side - 1)
         start = build.map(centre - (length // 2 + side / 2), "start")  # half a pixel before the first
         hidden = select(place > start, select(place < start + length, hidden, 0), 0)
     mask = build.reshape(build.map(hidden, "hidden"), replace(shape, channels=1))
@@ -196,7 +198,7 @@ def contrast(recipe: Recipe, amount: Fraction = 0.2) -> None:
 
     def change(sample: Tensor, _: Tensor) -> Expr:
         size = sample.shape.size
-        total = recipe.build.sum(recipe.build.reshape(sample, Shape(1, 1, size)), Over.CHANNELS)
+        total = recipe.build.sum(recipe.build.reshape(sample, Shape((), size)), Over.CHANNELS)
         return sample + (sample - recipe.build.map(total / size, "mean")) * gain
 
     recipe.changes.append(change)

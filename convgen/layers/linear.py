@@ -64,7 +64,7 @@ class _Learnt:
             lambda generator: own.over(site.shared.init).kernel(generator, shape, groups),
             pixels,
         )
-        products = site.build.contract(source, kernel, window, groups, transposed, "sum" if self.bias else "out")
+        products = site.build.conv(source, kernel, window, groups, transposed, "sum" if self.bias else "out")
         if not self.bias:
             return products
         length = products.shape.channels
@@ -177,7 +177,7 @@ def filter_(site: Site, x: Value, kernel: FixedKernel, *, sliding: Sliding) -> V
     window = check_convolution(slide(site, x, size, sliding))
     shape = (x.channels, 1, *size)
     stored = site.kernel_variable("kernel", shape, Kind.CONSTANT, lambda _: np.resize(cells.astype(float), shape))
-    return _map_like(x, site.build.contract(x.tensor, stored, window, groups=x.channels))
+    return _map_like(x, site.build.conv(x.tensor, stored, window, groups=x.channels))
 
 
 @LAYERS

@@ -9,7 +9,7 @@ from math import inf
 from typing import Annotated, Any, Literal, TypeAlias
 
 from convgen.graph.builder import Builder, batch_count
-from convgen.graph.expr import CHANNEL, SAMPLES, Expr, Operand, at_least, at_most, equal, exp, log, select
+from convgen.graph.expr import CHANNEL, SAMPLES, Expr, Operand, clamp_max, clamp_min, equal, exp, log, select
 from convgen.graph.network import Kind, Objective, Variable
 from convgen.graph.primitives import Input, Over
 from convgen.graph.tensor import Tensor
@@ -167,4 +167,4 @@ def mae(site: Site, output: Value, class_labels: bool, /) -> Loss:
     """The mean absolute error."""
     targets = _Targets.of(site, output, class_labels)
     error = output.tensor - targets.values
-    return targets.mean(at_least(error, 0) - at_most(error, 0), output.tensor)
+    return targets.mean(clamp_min(error, 0) - clamp_max(error, 0), output.tensor)

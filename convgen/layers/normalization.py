@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from convgen.graph.builder import batch_count
-from convgen.graph.expr import Expr, as_expr, at_least, select, sqrt
+from convgen.graph.expr import Expr, as_expr, clamp_min, select, sqrt
 from convgen.graph.network import Kind
 from convgen.graph.primitives import Over
 from convgen.graph.tensor import Shape, Tensor
@@ -37,7 +37,7 @@ def batchnorm(site: Site, x: Value, *, momentum: Fraction = 0.1, eps: NotNegativ
     if not weights.frozen:
         mean, variance = build.moments(x.tensor)
         count = batch_count(x.tensor.shape)
-        unbiased = variance * (count / at_least(count - 1, 1))
+        unbiased = variance * (count / clamp_min(count - 1, 1))
         successors = (
             build.map(running_mean * (1 - momentum) + mean * momentum, "next_mean"),
             # One value says nothing of the variance.
@@ -66,7 +66,7 @@ def _standardized(
         centred, variance = x.tensor - mean, as_expr(mean_of(distance * distance, "variance"))
     else:
         error, square = mean_of(distance, "mean_error"), mean_of(distance * distance, "mean_square")
-        centred, variance = distance - error, at_least(square - error * error, 0)
+        centred, variance = distance - error, clamp_min(square - error * error, 0)
     return centred, build.map(1 / sqrt(variance + eps), "scale")
 
 
@@ -77,7 +77,7 @@ def groupnorm(site: Site, x: Value, groups: Count, *, eps: NotNegative = 1e-5, w
         message = f"{groups} groups do not divide the {x.channels} channels of the {dimensions(x.shape)} input"
         raise Mistake(message, "`groupnorm 1` and `groupnorm channels` always fit", "groups", about_shape=True)
     build = site.build
-    grouped, count = Shape(1, groups, x.channels // groups), x.tensor.shape.size // groups
+    grouped, count = Shape((groups,), x.channels // groups), x.tensor.shape.size // groups
 
     def mean_of(terms: Expr, role: str) -> Tensor:
         by_channel = build.sum(terms, Over.PIXELS, "channel_sum")

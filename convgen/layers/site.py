@@ -64,8 +64,7 @@ def check_size(what: str, shape: tuple[int, ...]) -> None:
 
 def laid_out(shape: tuple[int, ...]) -> Shape:
     """The graph's shape for a user's."""
-    height, width = (1, 1, *shape[1:])[-2:]
-    return Shape(height, width, shape[0])
+    return Shape(shape[1:], shape[0])
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class Site:
         """Weights for a contraction; `shape` is PyTorch's. A dense layer may read a map of `pixels` unflattened."""
         check_size("the weights", shape)
         filters, channels, taps = shape[0], shape[1], prod(shape[2:])
-        tensor = self.build.tensor(Shape(taps, channels, filters, batched=False), Stored(), role.replace(".", "_"))
+        tensor = self.build.tensor(Shape((taps, channels), filters, batched=False), Stored(), role.replace(".", "_"))
         axes = (filters, channels // pixels, taps * pixels)
         self.variables.append(Variable(f"{self.origin.name}.{role}", tensor, kind, shape, axes, (2, 1, 0), initial))
         return tensor

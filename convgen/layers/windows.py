@@ -102,11 +102,7 @@ def _requests(x: Value, kernel: tuple[int, ...], sliding: Sliding) -> list[_Requ
 
 def axes_of(window: Window, x: Value) -> tuple[Axis, ...]:
     """Those that the user sees."""
-    return (window.rows, window.columns)[-len(x.spatial) :]
-
-
-def _window(axes: list[Axis]) -> Window:
-    return Window(*[Axis(), *axes][-2:])
+    return window.axes_in(len(x.spatial))
 
 
 def slide(site: Site, x: Value, kernel: tuple[int, ...], sliding: Sliding, ceil: bool = False) -> Window:
@@ -128,7 +124,7 @@ def slide(site: Site, x: Value, kernel: tuple[int, ...], sliding: Sliding, ceil:
         axes.append(request.axis(request.size, windows, before))
         slides.append(Slide(request.extent, request.stride, (before, after), min(max(unread, 0), request.size)))
     site.slides = tuple(slides)
-    return _window(axes)
+    return Window(tuple(axes))
 
 
 def _check_padding(sizes: tuple[int, ...], padded: tuple[int, ...]) -> None:
@@ -139,7 +135,7 @@ def _check_padding(sizes: tuple[int, ...], padded: tuple[int, ...]) -> None:
 
 
 def check_convolution(window: Window) -> Window:
-    for axis in (window.rows, window.columns):
+    for axis in window.axes:
         for argument, length, limit in (
             ("kernel", axis.kernel, LONGEST_KERNEL),
             ("stride", axis.stride, LONGEST_STRIDE),
@@ -181,4 +177,4 @@ def spread(site: Site, x: Value, kernel: tuple[int, ...], sliding: Sliding, extr
     check_size("each channel of the output, before `pad` cuts it,", padded)
     _check_padding(tuple(axis.size for axis in axes), padded)
     site.slides = tuple(slides)
-    return _window(axes)
+    return Window(tuple(axes))

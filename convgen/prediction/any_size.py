@@ -17,7 +17,7 @@ from convgen.prediction.canvas import Placement
 from convgen.prediction.readout import outputs_of
 from convgen.prediction.tiling import Tiles, period_of, strides_of, tiles_of
 from convgen.runtime.engine import Array
-from convgen.state.model_state import Learner
+from convgen.state.model_state import ModelState
 
 _TILE_SIDES = (64, 256, 512)  # a few, so that photos of many sizes share builds
 _TILE_VALUES = 1 << 25  # in a tile's largest layer, unless the smallest tile has more
@@ -29,7 +29,7 @@ class AnySize:
 
     def __init__(self, model: Model) -> None:
         self._model, definition = model, model.definition
-        self._learner, self._tiles = lru_cache(_BUILDS_KEPT)(self._new_learner), lru_cache(None)(self._new_tiles)
+        self._state, self._tiles = lru_cache(_BUILDS_KEPT)(self._new_state), lru_cache(None)(self._new_tiles)
         if len(definition.input_shape) != 3 or len(definition.output_shape) != 3:
             raise Error("it does not turn an image into an image")
         self._size: tuple[int, ...] = definition.input_shape[1:]
@@ -58,12 +58,12 @@ class AnySize:
     def outputs(self, photo: Array, name: str) -> Iterator[Array]:
         """For each tile, row by row."""
         rows, columns = (self._tiles(axis, length)[0] for axis, length in enumerate(photo.shape[1:]))
-        learner = self._learner(rows.length, columns.length)
+        state = self._state(rows.length, columns.length)
 
         def output(top: int, left: int) -> Array:
             tile = photo[None, :, top : top + rows.length, left : left + columns.length]
-            missing = [(0, full - there) for full, there in zip((1, *learner.input_shape), tile.shape, strict=True)]
-            outputs: Array = outputs_of(learner, np.pad(tile, missing, "edge"), lambda _: name)[0]
+            missing = [(0, full - there) for full, there in zip((1, *state.input_shape), tile.shape, strict=True)]
+            outputs: Array = outputs_of(state, np.pad(tile, missing, "edge"), lambda _: name)[0]
             return outputs
 
         return starmap(output, product(rows.starts, columns.starts))
@@ -106,9 +106,9 @@ class AnySize:
         overrides = {**saved.settings, "batch": 1, "augment": ""}
         return parse_model(text, definition.path, lets=saved.lets, overrides=overrides)
 
-    def _new_learner(self, height: int, width: int) -> Learner:
-        original = self._model.learner
-        learner = Learner(self._resized(height, width), original.target, original.options.threads)
-        learner.class_labels, tensors = original.class_labels, self._model.tensors()
-        learner.write({variable: tensors[variable.name] for variable in learner.saved_variables})
-        return learner
+    def _new_state(self, height: int, width: int) -> ModelState:
+        original = self._model.state
+        state = ModelState(self._resized(height, width), original.target, original.options.threads)
+        state.class_labels, tensors = original.class_labels, self._model.tensors()
+        state.write({variable: tensors[variable.name] for variable in state.saved_variables})
+        return state

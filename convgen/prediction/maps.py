@@ -11,12 +11,12 @@ import numpy as np
 from convgen.api import Model
 from convgen.data.inputs import Samples, input_streams, read_images
 from convgen.data.listing import is_image
-from convgen.data.needs import Needs
+from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.images.faults import past_bad_images
 from convgen.data.readers.images.files import image_size, opened, page_names
 from convgen.data.readers.images.formats import pages_in
-from convgen.data.readers.images.framing import Framing
 from convgen.data.readers.images.records import PageName
+from convgen.data.readers.images.transform import ImageTransform
 from convgen.errors import Error
 from convgen.layers.arguments import dimensions
 from convgen.prediction.any_size import AnySize
@@ -49,12 +49,12 @@ class MapWriter:
     """`out` is a folder or, for a single image, its result's name."""
 
     def __init__(
-        self, source: Opened, needs: Needs, files: Sequence[Path], out: Path, overwrite: bool, full_size: bool | None
+        self, source: Opened, spec: ModelSpec, files: Sequence[Path], out: Path, overwrite: bool, full_size: bool | None
     ) -> None:
         model = source.model
-        self._needs, self._files, self._readout = needs, files, Readout(model)
-        self._destinations, self._predictor = Destinations(out, files, overwrite), Predictor(model.learner)
-        self._has_weights = any(is_weight(each.name) for each in model.learner.saved_variables)
+        self._spec, self._files, self._readout = spec, files, Readout(model)
+        self._destinations, self._predictor = Destinations(out, files, overwrite), Predictor(model.state)
+        self._has_weights = any(is_weight(each.name) for each in model.state.saved_variables)
         self._file_white = lru_cache(1)(_white_in)
         self._single = out if is_image(out) and not out.is_dir() else None
         if self._single:
@@ -69,17 +69,17 @@ class MapWriter:
         elif full_size is None:
             _point_out_full_size(model, files[0])
         # Embeddings stay as they are, and so do the maps of weights of version 1.
-        is_planar = len(needs.input_shape) == len(needs.output_shape) == 3 and needs.gives_map
+        is_planar = len(spec.input_shape) == len(spec.output_shape) == 3 and spec.gives_map
         on_photo = is_planar and not source.uncut and model.schema.version > 1
         is_mask = self._readout.kind == "mask"
-        self._photos = PhotoRunner(self._predictor, needs, any_size, on_photo=on_photo, is_mask=is_mask)
+        self._photos = PhotoRunner(self._predictor, spec, any_size, on_photo=on_photo, is_mask=is_mask)
         self._reads_photos = bool(any_size) or on_photo
 
     def chunks(self) -> Iterator[Chunk]:
         read: Callable[[list[str]], Iterator[Samples | PhotoOutputs]]
-        read = self._photos.outputs if self._reads_photos else partial(read_images, needs=self._needs)
+        read = self._photos.outputs if self._reads_photos else partial(read_images, spec=self._spec)
         streams: Iterator[tuple[Path | None, Iterator[Samples | PhotoOutputs]]]
-        streams = input_streams(self._files, self._needs, read)
+        streams = input_streams(self._files, self._spec, read)
         return past_bad_images(self._written(chunks, holder) for holder, chunks in streams)
 
     def _written(self, chunks: Iterator[Samples | PhotoOutputs], holder: Path | None) -> Iterator[Chunk]:
@@ -98,14 +98,14 @@ class MapWriter:
     def _scale(self, input_white: float | None, file_white: float) -> PixelScale | None:
         if self._readout.kind == "mask":
             return None
-        return pixel_scale(self._readout.schema, self._needs.output_shape, input_white, file_white, self._has_weights)
+        return pixel_scale(self._readout.schema, self._spec.output_shape, input_white, file_white, self._has_weights)
 
     def _photo_scale(self, name: str) -> PixelScale | None:
         schema = self._readout.schema
         if self._readout.kind == "mask" or schema.image.target_white or schema.version == 1:
             return self._scale(None, 255)
         file_white = self._file_white(name.path if isinstance(name, PageName) else name)
-        return self._scale(Framing.of_inputs(self._needs, name).image.white, file_white)
+        return self._scale(ImageTransform.of_inputs(self._spec, name).image.white, file_white)
 
     def _finished(self, outputs: Array, scale: PixelScale | None) -> Array:
         """An assumed scale is applied later, once the whole map is seen to fit it."""
@@ -114,7 +114,7 @@ class MapWriter:
     def _save(self, result: Array, scale: PixelScale | None, file: Path, row: str) -> str:
         if scale and scale.is_assumed and (self._single or scale.holds(result)):
             result = scale.pixels(result)
-        is_drawn = result.dtype.kind == "u" and len(self._needs.output_shape) == 3
+        is_drawn = result.dtype.kind == "u" and len(self._spec.output_shape) == 3
         if self._single:
             with drafted(self._single) as draft:
                 write_image(result, self._readout.schema, draft, self._single)
@@ -130,9 +130,9 @@ class MapWriter:
 
     def _check_single(self, out: Path, overwrite: bool) -> None:
         first, *others = map(str, self._files)
-        if others or not is_image(first) or len(page_names(first, Framing.of_inputs(self._needs, first))) > 1:
+        if others or not is_image(first) or len(page_names(first, ImageTransform.of_inputs(self._spec, first))) > 1:
             raise Error(f"{out} can hold the result of one image. For more, give a folder")
-        is_mask = self._readout.kind == "mask" and len(self._needs.output_shape) == 3
+        is_mask = self._readout.kind == "mask" and len(self._spec.output_shape) == 3
         if not is_mask and not self._photo_scale(first):
             raise Error(f"the model's output makes no image, so {out} cannot hold it. Give a folder or a .npy file")
         check_replaceable(out, self._files, overwrite)

@@ -8,11 +8,11 @@ from math import ceil, prod
 
 import numpy as np
 
-from convgen.data.needs import Needs
+from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.images.decoding import streamed_images
 from convgen.data.readers.images.faults import past_bad_images
 from convgen.data.readers.images.files import image_size, page_names, read_image
-from convgen.data.readers.images.framing import Framing
+from convgen.data.readers.images.transform import ImageTransform
 from convgen.errors import Error
 from convgen.language import Definition
 from convgen.prediction.any_size import AnySize
@@ -37,45 +37,47 @@ class PhotoRunner:
     At full size, only masks are resized, and those only with `on_photo`.
     """
 
-    def __init__(self, predictor: Predictor, needs: Needs, any_size: AnySize | None, *, on_photo: bool, is_mask: bool):
-        self._predictor, self._needs, self._any_size = predictor, needs, any_size
+    def __init__(
+        self, predictor: Predictor, spec: ModelSpec, any_size: AnySize | None, *, on_photo: bool, is_mask: bool
+    ):
+        self._predictor, self._spec, self._any_size = predictor, spec, any_size
         self._on_photo, self._is_mask = on_photo, is_mask
-        self._definition = predictor.learner.definition
+        self._definition = predictor.state.definition
 
     def outputs(self, paths: list[str]) -> Iterator[PhotoOutputs]:
-        framing = Framing.of_inputs(self._needs, paths[0])
-        if not self._any_size and framing.resize != "crop":
-            return self._in_one_piece(paths, framing)
+        transform = ImageTransform.of_inputs(self._spec, paths[0])
+        if not self._any_size and transform.resize != "crop":
+            return self._in_one_piece(paths, transform)
         run = partial(self._at_full_size, self._any_size) if self._any_size else self._in_crops
-        photos = past_bad_images(_whole_pages(path, framing, self._scaled_size) for path in paths)
+        photos = past_bad_images(_whole_pages(path, transform, self._scaled_size) for path in paths)
         return starmap(run, photos)
 
     def _scaled_size(self, size: Sequence[int]) -> tuple[int, ...]:
         """At which a whole photo is read: its own, or that at which its centre crop fills the model's input."""
-        sides = zip(self._needs.input_shape[1:], size, strict=True)
+        sides = zip(self._spec.input_shape[1:], size, strict=True)
         scale = 1 if self._any_size else max(side / length for side, length in sides)
         return tuple(round(length * scale) for length in size)
 
-    def _in_one_piece(self, paths: list[str], framing: Framing) -> Iterator[PhotoOutputs]:
-        for names, _, outputs in self._predictor.predicted(streamed_images(paths, framing)):
+    def _in_one_piece(self, paths: list[str], transform: ImageTransform) -> Iterator[PhotoOutputs]:
+        for names, _, outputs in self._predictor.predicted(streamed_images(paths, transform)):
             for name, output in zip(names, outputs, strict=True):
                 size = image_size(name)
-                *_, margins = framing.placement(*size[::-1])
+                *_, margins = transform.placement(*size[::-1])
                 axes = [
-                    self._placement(axis, size[axis], before, framing.window[axis] - after, [0])
+                    self._placement(axis, size[axis], before, transform.window[axis] - after, [0])
                     for axis, (before, after) in enumerate(margins)
                 ]
                 yield PhotoOutputs(name, [output], axes)
 
     def _in_crops(self, name: str, photo: Array) -> PhotoOutputs:
         """The centre crop of training, and as many more at its scale as cover the photo. They overlap by half."""
-        size, window, scaled = image_size(name), self._needs.input_shape[1:], photo.shape[1:]
+        size, window, scaled = image_size(name), self._spec.input_shape[1:], photo.shape[1:]
         axes = []
         for axis, (side, length) in enumerate(zip(window, scaled, strict=True)):
             starts = np.unique(np.linspace(0, length - side, 2 * ceil((length - side) / side) + 1).astype(int))
             axes.append(self._placement(axis, size[axis], 0, length, starts.tolist()))
         corners = [*product(*(each.tiles.starts for each in axes))]
-        batch = self._predictor.learner.options.batch
+        batch = self._predictor.state.options.batch
         crops = (
             np.stack([photo[:, top : top + window[0], left : left + window[1]] for top, left in part])
             for part in (corners[at : at + batch] for at in range(0, len(corners), batch))
@@ -107,15 +109,15 @@ class PhotoRunner:
 
 
 def _whole_pages(
-    path: str, framing: Framing, scaled: Callable[[Sequence[int]], tuple[int, ...]]
+    path: str, transform: ImageTransform, scaled: Callable[[Sequence[int]], tuple[int, ...]]
 ) -> Iterator[tuple[str, Array]]:
     """Names and pixels. `scaled` gives the size to read a page at, from its own."""
 
-    def whole(name: str) -> Framing:
+    def whole(name: str) -> ImageTransform:
         size = scaled(image_size(name))
-        return replace(framing, shape=(framing.shape[0], *size), resize="stretch", window=size)
+        return replace(transform, shape=(transform.shape[0], *size), resize="stretch", window=size)
 
-    names = page_names(path, framing)
+    names = page_names(path, transform)
     is_stack = len(names) > 1 and len({*map(image_size, names)}) == 1
     if is_stack and len(names) * prod(whole(names[0]).shape) <= _STACK_VALUES:
         for pages, pixels in streamed_images([path], whole(names[0])):

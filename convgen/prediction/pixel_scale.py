@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convgen.data.readers.images.framing import MODES
+from convgen.data.readers.images.transform import MODES
 from convgen.data.schema import Schema
 from convgen.runtime.engine import Array
 

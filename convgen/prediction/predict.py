@@ -33,7 +33,7 @@ class Request:
 
 
 def predict(opened: Opened, request: Request) -> None:
-    model, needs = opened.model, replace(opened.needs, precision="float64", group=None)
+    model, spec = opened.model, replace(opened.spec, precision="float64", group=None)
     out, readout, is_map = request.out, Readout(model), len(model.definition.output_shape) > 1
     suffix = out.suffix.lower() if out and not out.is_dir() else ""
     if request.top != 1 and readout.kind != "classes":
@@ -45,16 +45,16 @@ def predict(opened: Opened, request: Request) -> None:
     if is_map and suffix != ".npy":
         from convgen.prediction.maps import MapWriter, earlier_outputs
 
-        files = find_inputs(request.inputs, needs, earlier_outputs(request.inputs, [out or _FOLDER, _FOLDER]))
-        writer = MapWriter(opened, needs, files, out or _FOLDER, request.overwrite, request.full_size)
+        files = find_inputs(request.inputs, spec, earlier_outputs(request.inputs, [out or _FOLDER, _FOLDER]))
+        writer = MapWriter(opened, spec, files, out or _FOLDER, request.overwrite, request.full_size)
         _write(writer.chunks(), files, request.format or "table", None)
         return
-    files = find_inputs(request.inputs, needs)
+    files = find_inputs(request.inputs, spec)
     if out:
         if out.is_dir() or not (request.format or suffix in (*_FORMATS, ".npy")):
             raise Error(f"{out} must be a file whose name ends in {', '.join(_FORMATS)} or .npy")
         check_replaceable(out, files, request.overwrite)
-    results = Predictor(model.learner).predicted(read_inputs(files, needs))
+    results = Predictor(model.state).predicted(read_inputs(files, spec))
     if out and suffix == ".npy":
         _write_array((outputs for _, _, outputs in results), files, out)
     else:

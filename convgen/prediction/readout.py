@@ -12,17 +12,17 @@ from convgen.layers.losses import SQUASHES
 from convgen.prediction.pixel_scale import PixelScale, in_targets_units
 from convgen.report.scores import Kind
 from convgen.runtime.engine import Array
-from convgen.state.model_state import Learner, Task
+from convgen.state.model_state import ModelState, Task
 from convgen.state.pace import Pace
 from convgen.training.consistency import unlike_training
-from convgen.training.preparation import needs_of
+from convgen.training.preparation import spec_of
 from convgen.util.progress import note
 
 
 class Readout:
     def __init__(self, model: Model, task: Task | None = None) -> None:
         output, schema = model.definition.output, model.schema
-        self.loss = loss = (task or model.learner.task()).loss
+        self.loss = loss = (task or model.state.task()).loss
         squash = SQUASHES.get(loss.name)
         self._squash = squash if squash and not output.logits(squash) else None  # what the loss added
         self.gives_probabilities = bool(squash or output.squashed)
@@ -46,7 +46,7 @@ class Readout:
             raise Error(f"{len(stated)} class names are given, but the model has room for {count}")
         schema = replace(schema, class_names=stated or schema.class_names)
         self.names = schema.output_names(count)
-        pixel_range = (0, 1) if self.gives_probabilities else needs_of(model.learner).pixel_range
+        pixel_range = (0, 1) if self.gives_probabilities else spec_of(model.state).pixel_range
         self.schema = replace(schema, pixel_range=pixel_range)  # for drawing scores
 
     def scores(self, outputs: Array) -> Array:
@@ -72,8 +72,8 @@ class Readout:
 class Predictor:
     """Runs a model on chunks of samples, and checks their units."""
 
-    def __init__(self, learner: Learner) -> None:
-        self.learner, self._pace, self._has_remarked = learner, Pace(learner.options.batch), False
+    def __init__(self, state: ModelState) -> None:
+        self.state, self._pace, self._has_remarked = state, Pace(state.options.batch), False
 
     def predicted(self, chunks: Iterable[Samples]) -> Iterator[tuple[Sequence[str], Array, Array]]:
         """Names, inputs and outputs, in parts that are each a moment's work."""
@@ -81,18 +81,18 @@ class Predictor:
             for part in self._pace.slices(len(names)):
                 if not part.start:
                     self.check_units(inputs, names[0])
-                yield names[part], inputs[part], outputs_of(self.learner, inputs[part], names[part].__getitem__)
+                yield names[part], inputs[part], outputs_of(self.state, inputs[part], names[part].__getitem__)
 
     def check_units(self, inputs: Array, name: str) -> None:
-        if (remark := unlike_training(self.learner, inputs, name)) and not self._has_remarked:
+        if (remark := unlike_training(self.state, inputs, name)) and not self._has_remarked:
             note(remark)
             self._has_remarked = True
 
 
-def outputs_of(learner: Learner, inputs: Array, name: Callable[[int], str]) -> Array:
+def outputs_of(state: ModelState, inputs: Array, name: Callable[[int], str]) -> Array:
     """A single sample goes in twice: the build for single samples would cost far more time than it saves."""
-    is_alone = len(inputs) == 1 and learner.options.batch > 1
-    outputs = learner.predict(np.ascontiguousarray(inputs[[0, 0]] if is_alone else inputs))[: len(inputs)]
+    is_alone = len(inputs) == 1 and state.options.batch > 1
+    outputs = state.predict(np.ascontiguousarray(inputs[[0, 0]] if is_alone else inputs))[: len(inputs)]
     finite = np.isfinite(outputs).reshape(len(outputs), -1).all(axis=1)
     if not finite.all():
         culprit = name(int(finite.argmin()))

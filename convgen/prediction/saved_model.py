@@ -10,14 +10,14 @@ from typing import Any
 
 from convgen.api import Model, compile, load
 from convgen.data.arrays import as_numbers
-from convgen.data.needs import Needs
+from convgen.data.model_spec import ModelSpec
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.language import Definition, read_model
 from convgen.runs.run_folder import BEST, METRICS, MODEL, WEIGHTS
 from convgen.runs.weights import match_weights
-from convgen.training.loading import Given
-from convgen.training.preparation import needs_of
+from convgen.training.loading import LoadedWeights
+from convgen.training.preparation import spec_of
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,14 @@ class Opened:
     uncut: Schema | None = None  # that of the weights, where the model stops before their last layers
 
     @property
-    def needs(self) -> Needs:
+    def spec(self) -> ModelSpec:
         """How new inputs are read."""
-        needs = needs_of(self.model.learner, self.uncut or self.model.schema)
+        spec = spec_of(self.model.state, self.uncut or self.model.schema)
         if not self.uncut:
-            return needs
+            return spec
         # The shape of an embedding says nothing of how the inputs were read.
         outputs = len(self.uncut.class_names or self.uncut.label_columns) or 1
-        return replace(
-            needs, output_shape=(outputs,), resize=self.model.definition.settings.resize or self.uncut.resize
-        )
+        return replace(spec, output_shape=(outputs,), resize=self.model.definition.settings.resize or self.uncut.resize)
 
 
 def open_model(
@@ -64,26 +62,26 @@ def open_model(
     if definition.settings.weights:
         return _open_with_weights(definition, definition.settings.weights, {**options, "set": lets})
     model = compile(path, set=lets, **options)
-    if model.learner.trainable:
+    if model.state.trainable:
         raise Error(f"{path} is not trained. Give the run folder that `convgen train` writes, or add a `weights` line")
     return Opened(model, None, None)
 
 
 def _open_with_weights(definition: Definition, weights: Path, options: Mapping[str, Any]) -> Opened:
     """The model may stop before the weights' last layers, for embeddings. It may have no layer that they lack."""
-    given = Given.read(weights)
+    given = LoadedWeights.read(weights)
     later = _later_layers(definition, given)
     model = compile(definition.path, **options, loss="mse" if later else None)  # a classifier's loss adds a softmax
-    learner, schema = model.learner, given.provenance.schema if given.provenance else Schema()
+    state, schema = model.state, given.provenance.schema if given.provenance else Schema()
     used = {name: tensor for name, tensor in given.tensors.items() if _layer_of(name) not in later}
-    match_weights(used, learner.saved_variables, {each.name for each in learner.trainable}, given.source)
+    match_weights(used, state.saved_variables, {each.name for each in state.trainable}, given.source)
     if not later:
         return Opened(model, weights, None)
     values = replace(schema, kind="values", class_names=(), label_columns=(), palette=())
-    return Opened(Model(learner, replace(model.provenance, schema=values)), weights, None, schema)
+    return Opened(Model(state, replace(model.provenance, schema=values)), weights, None, schema)
 
 
-def _later_layers(definition: Definition, given: Given) -> set[str]:
+def _later_layers(definition: Definition, given: LoadedWeights) -> set[str]:
     """Those of the weights that follow the model's end. A layer that is missing from its middle is not among them."""
     own = {_layer_of(variable.name) for variable in definition.variables}
     unused = {_layer_of(name) for name in given.tensors} - own

@@ -7,7 +7,7 @@ from math import ceil
 from typing import TypeAlias
 
 from convgen.graph.network import Kind
-from convgen.graph.primitives import Contract, Over, Reduce
+from convgen.graph.primitives import Conv, Over, Reduce
 from convgen.graph.tensor import Tensor, ancestry
 from convgen.language import Definition, Layer
 from convgen.layers.arguments import LARGEST, dimensions, written
@@ -84,7 +84,7 @@ def _padding(layer: Layer) -> str:
 def _flops(tensors: Sequence[Tensor]) -> Counter[str]:
     flops: Counter[str] = Counter()
     for tensor in tensors:
-        if isinstance(op := tensor.op, Contract):
+        if isinstance(op := tensor.op, Conv):
             flops[tensor.origin.name] += 2 * op.weights.shape.size * op.window.rows.windows * op.window.columns.windows
     return flops
 

@@ -13,7 +13,7 @@ from convgen.language import Definition
 from convgen.runs.manifest import FILE_NAME, Manifest, source_of
 from convgen.runs.model_copy import model_text_for
 from convgen.runs.ownership import owner_of, paths_to
-from convgen.state.model_state import Learner
+from convgen.state.model_state import ModelState
 from convgen.state.pace import SLICE_SECONDS
 from convgen.util.files import locked, numbered, set_aside, write_atomically
 from convgen.util.progress import note
@@ -22,17 +22,17 @@ TRAINER = "train.py"
 BUILDS = Path("build")
 
 
-def write_build_folder(given: Path | None, learner: Learner, trainer_options: list[str]) -> tuple[Path, list[str]]:
+def write_build_folder(given: Path | None, state: ModelState, trainer_options: list[str]) -> tuple[Path, list[str]]:
     """Gives the folder and its files' names. By default, model files of the same name get a folder each."""
-    source = source_of(learner.definition.path)
-    folders = iter([given]) if given else _default_folders(learner.definition, source)
+    source = source_of(state.definition.path)
+    folders = iter([given]) if given else _default_folders(state.definition, source)
     while True:
         folder = next(folders)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with locked(folder, wait=True):
-                if given or _is_free(folder, learner.definition, source):
-                    return folder, _write(folder, learner, trainer_options, source)
+                if given or _is_free(folder, state.definition, source):
+                    return folder, _write(folder, state, trainer_options, source)
         except OSError as error:
             raise Error(f"cannot write in {folder}: {error.strerror}") from error
 
@@ -54,9 +54,9 @@ def _is_free(folder: Path, definition: Definition, source: Path | None) -> bool:
     return manifest.model in ("", f"{definition.name}.net")
 
 
-def _write(folder: Path, learner: Learner, trainer_options: list[str], source: Path | None) -> list[str]:
+def _write(folder: Path, state: ModelState, trainer_options: list[str], source: Path | None) -> list[str]:
     """Gives the files' names. Nothing that the user changed is lost: train.py stays, and others are set aside."""
-    definition, order, old = learner.definition, learner.recipe(learner.task()), Manifest.read(folder)
+    definition, order, old = state.definition, state.recipe(state.task()), Manifest.read(folder)
     model_file, model_text = f"{definition.name}.net", model_text_for(folder, definition)
     makers: dict[str, Callable[[], str]] = {
         TRAINER: lambda: _trainer_text(model_file),

@@ -15,7 +15,7 @@ from convgen.runs.history import Log
 from convgen.runs.provenance import Provenance
 from convgen.runs.weights import first_broken, read_tensors, write_tensors
 from convgen.runtime.engine import Array
-from convgen.state.metrics import Tally
+from convgen.state.metrics import RunningMetrics
 from convgen.state.model_state import SLOT_PREFIX
 from convgen.util.files import stored_fields
 
@@ -92,10 +92,10 @@ class Position:
     epoch_steps: int = 0
     epoch_samples: int = 0
     epoch_seconds: float = 0.0
-    tally: Tally = field(default_factory=Tally)
+    tally: RunningMetrics = field(default_factory=RunningMetrics)
 
     def copy(self) -> "Position":
-        tally = Tally()
+        tally = RunningMetrics()
         tally.sums = self.tally.sums.copy()
         return replace(self, tally=tally)
 
@@ -105,13 +105,13 @@ class Checkpoint:
     plan: Plan
     position: Position
     optimizer_steps: int  # more than the run's, where the model was trained before it
-    state: dict[str, Array]  # see `Learner.state`
+    state_dict: dict[str, Array]  # see `ModelState.state_dict`
     log: Log
     is_best: bool  # the weights are those of the best epoch so far
 
     @property
     def weights(self) -> dict[str, Array]:
-        return {name: values for name, values in self.state.items() if not name.startswith(SLOT_PREFIX)}
+        return {name: values for name, values in self.state_dict.items() if not name.startswith(SLOT_PREFIX)}
 
     @property
     def provenance(self) -> Provenance:
@@ -143,7 +143,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "log_checksum": checkpoint.log.checksum,
     }
     tail = np.frombuffer(checkpoint.log.since(log_start), np.uint8)
-    write_tensors(path, checkpoint.state | {_LOG: tail}, _NOTE_KEY, note)
+    write_tensors(path, checkpoint.state_dict | {_LOG: tail}, _NOTE_KEY, note)
 
 
 def is_checkpoint(tensor_names: Collection[str]) -> bool:
@@ -154,7 +154,7 @@ def read_checkpoint(path: Path, *, with_log: bool = False) -> Checkpoint:
     """Only resuming needs the log, for which a long run's checkpoint must lie in its folder."""
     tensors, note = read_tensors(path, _NOTE_KEY)
     with stored_fields(note, path, FORMAT_VERSION) as fields:
-        position = Position(**fields["position"] | {"tally": Tally()})
+        position = Position(**fields["position"] | {"tally": RunningMetrics()})
         position.tally.sums[:] = [fields["position"]["tally"][name] for name in METRICS]
         tail = tensors.pop(_LOG).tobytes()
         log = _whole_log(path.with_name(LOG_FILE), fields, tail) if with_log else Log()

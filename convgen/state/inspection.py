@@ -16,7 +16,7 @@ from convgen.graph.tensor import Tensor
 from convgen.language.expansion import Layer
 from convgen.layers.site import Value
 from convgen.runtime.engine import Array, Engine
-from convgen.state.model_state import Learner
+from convgen.state.model_state import ModelState
 
 
 def outline(layer: Layer) -> str:
@@ -31,7 +31,7 @@ def outline(layer: Layer) -> str:
 
 
 def side_engine(
-    learner: Learner,
+    state: ModelState,
     plain: Recipe,
     purpose: object,
     layout: StateLayout,
@@ -46,33 +46,33 @@ def side_engine(
     def derive() -> Programs:
         programs = {name: Program(name, (), {}) for name in ("predict", "evaluate", "gradients", "update")}
         programs[entry] = program(entry, layout, results())
-        return Programs(learner.definition.name, layout, learner.definition.output.tensor.shape, **programs)
+        return Programs(state.definition.name, layout, state.definition.output.tensor.shape, **programs)
 
     recipe = replace(plain, key=repr((plain.key, purpose)), layout=layout, programs=derive)
-    return learner.centred(pipeline.load(recipe, learner.target))
+    return state.centred(pipeline.load(recipe, state.target))
 
 
-def layer_outputs(learner: Learner, x: object, training: bool = False) -> dict[str, Array]:
+def layer_outputs(state: ModelState, x: object, training: bool = False) -> dict[str, Array]:
     """Each layer's output for some samples, in source order and channels first.
 
     With `training` the samples are one batch, with its own statistics and the next step's dropout.
     """
-    definition = learner.definition
-    inputs, layers = as_inputs(x, learner.input_shape), definition.layers
-    batch = max(1, len(inputs) if training else min(len(inputs), learner.options.batch))
-    plain = learner.recipe(learner.task(), batch)
+    definition = state.definition
+    inputs, layers = as_inputs(x, state.input_shape), definition.layers
+    batch = max(1, len(inputs) if training else min(len(inputs), state.options.batch))
+    plain = state.recipe(state.task(), batch)
     tensors = simplify([layer.output.tensor for layer in layers], training)
     *offsets, end = accumulate((aligned(batch * each.shape.size) for each in tensors), initial=plain.layout.size)
     layout = replace(plain.layout, size=end)
 
     # `gradients`, which takes controls, leaves every output in the state, behind all that is usually there.
     purpose = "layer outputs", training, [outline(layer) for layer in layers]  # some may not lead to the output
-    engine = side_engine(learner, plain, purpose, layout, "gradients", lambda: list(zip(offsets, tensors, strict=True)))
-    learner.copy_variables(engine, layout)
-    outputs = {layer.name: np.empty((len(inputs), *layer.shape), learner.precision) for layer in layers}
+    engine = side_engine(state, plain, purpose, layout, "gradients", lambda: list(zip(offsets, tensors, strict=True)))
+    state.copy_variables(engine, layout)
+    outputs = {layer.name: np.empty((len(inputs), *layer.shape), state.precision) for layer in layers}
     for start in range(0, len(inputs), batch):
         part = inputs[start : start + batch]
-        engine.gradients(engine.hold(part), learner.controls(np.zeros(1))[0])
+        engine.gradients(engine.hold(part), state.controls(np.zeros(1))[0])
         for layer, offset, tensor in zip(layers, offsets, tensors, strict=True):
             stored = engine.read(slice(offset, offset + len(part) * tensor.shape.size))
             channels_last = stored.reshape(len(part), *layer.shape[1:], layer.shape[0])

@@ -25,7 +25,7 @@ class Score:
         return ", ".join([f"loss {self.loss:.4g}", *accuracy, *extras])
 
 
-class Tally:
+class RunningMetrics:
     """`sums` follows `METRICS`, with each batch's loss multiplied by its weight. Wider rows hold more sums."""
 
     def __init__(self, width: int = len(METRICS)) -> None:

@@ -14,14 +14,14 @@ from convgen.backends.common.build_request import Recipe
 from convgen.data.arranging import from_one_hot
 from convgen.data.arrays import TargetRule, are_class_labels, as_inputs, as_numbers
 from convgen.data.dataset import Split
-from convgen.distributed.process_group import ALONE, Team
+from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from convgen.errors import Error
 from convgen.graph.network import Kind, Variable
 from convgen.graph.state import StateLayout
 from convgen.language import Definition, Loss
 from convgen.runtime.engine import ROUNDED_PRODUCTS, Array, BuildOptions, Engine, Precision
 from convgen.state.centring import CentredEngine, needs_centring
-from convgen.state.metrics import LOSS, Tally
+from convgen.state.metrics import LOSS, RunningMetrics
 from convgen.state.pace import Pace
 from convgen.util.cores import usable_cores
 
@@ -56,7 +56,7 @@ class _Build:
     engine: Engine
 
 
-class Learner:
+class ModelState:
     """It builds an engine only once it must run one, when the targets have settled the loss.
 
     Inputs and targets must have passed `checked`. It serves one caller at a time.
@@ -64,22 +64,26 @@ class Learner:
     """
 
     def __init__(
-        self, definition: Definition, target: str = "auto", threads: int | None = None, team: Team = ALONE
+        self,
+        definition: Definition,
+        target: str = "auto",
+        threads: int | None = None,
+        world: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         self.definition = definition
         self.settings = definition.settings
-        self.team = team
-        if self.settings.batch < team.size:
-            raise Error(f"a batch of {self.settings.batch} cannot be shared among {team.size} ranks. Use a larger one")
+        self.world = world
+        if self.settings.batch < world.size:
+            raise Error(f"a batch of {self.settings.batch} cannot be shared among {world.size} ranks. Use a larger one")
         self._wanted_target = target
-        self._target = pipeline.choose_target(target, team) if team.size > 1 else None  # ranks must choose together
+        self._target = pipeline.choose_target(target, world) if world.size > 1 else None  # ranks must choose together
         if target != "auto":
             pipeline.likely_target(target)  # refuses a wrong name or a missing GPU before any data is read
         self.precision: Precision = "float64" if self.settings.precision == "float64" else "float32"
         products = ROUNDED_PRODUCTS.get(self.settings.precision, "exact")
         self.threads_were_given = threads is not None
-        threads = usable_cores(team.core_sharers) if threads is None else _checked_threads(threads)
-        self.options = BuildOptions(-(-self.settings.batch // team.size), threads, self.precision, products)
+        threads = usable_cores(world.core_sharers) if threads is None else _checked_threads(threads)
+        self.options = BuildOptions(-(-self.settings.batch // world.size), threads, self.precision, products)
         self.saved_variables = tuple(each for each in definition.variables if each.kind is not Kind.CONSTANT)
         self.trainable = tuple(each for each in definition.variables if each.kind is Kind.TRAINABLE)
         self.steps = 0
@@ -187,7 +191,7 @@ class Learner:
             else:
                 self._unbuilt_values[variable] = stored
 
-    def state(self) -> dict[str, Array]:
+    def state_dict(self) -> dict[str, Array]:
         """Copies of the saved variables and of the optimiser's slots, in the user's layout."""
         engine = self.engine()
         slots = {name: variable.from_stored(engine.read(span)) for name, variable, span in self._slots()}
@@ -254,8 +258,8 @@ class Learner:
             outputs[part] = engine.predict(engine.hold(inputs[part])).reshape(-1, *shape)
         return outputs
 
-    def evaluate(self, task: Task, split: Split) -> Tally:
-        engine, tally = self.engine(task), Tally()
+    def evaluate(self, task: Task, split: Split) -> RunningMetrics:
+        engine, tally = self.engine(task), RunningMetrics()
         for part in self._pace.slices(len(split)):
             tally.add(engine.evaluate(engine.hold(*split.take(part))))
         return tally

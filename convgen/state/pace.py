@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from time import perf_counter
 
-from convgen.distributed.process_group import ALONE, Team
+from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 
 SLICE_SECONDS = 0.05
 _MOST_GROWTH = 8
@@ -15,8 +15,8 @@ class Pace:
     A team's ranks all get the same slices.
     """
 
-    def __init__(self, batch: int, team: Team = ALONE) -> None:
-        self._batch, self._team = batch, team
+    def __init__(self, batch: int, world: ProcessGroup = SINGLE_PROCESS) -> None:
+        self._batch, self._world = batch, world
         self._batches = 1
 
     def slices(self, count: int, seconds: float = SLICE_SECONDS) -> Iterator[slice]:
@@ -27,7 +27,7 @@ class Pace:
             if stop == count - 1 and self._batch > 1:  # a sample that comes alone would get a plan of its own
                 stop = count
             yield slice(start, stop)
-            taken = max(1e-6, *self._team.everyones(perf_counter() - began))
+            taken = max(1e-6, *self._world.allgather(perf_counter() - began))
             fitting = (stop - start) / self._batch * seconds / taken
             self._batches = max(1, min(int(fitting), self._batches * _MOST_GROWTH))
             start = stop

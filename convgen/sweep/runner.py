@@ -14,7 +14,7 @@ from convgen.api import Model, read
 from convgen.data.globs import Globs
 from convgen.data.identities import identities
 from convgen.data.sources import Dataset
-from convgen.distributed.process_group import ALONE
+from convgen.distributed.process_group import SINGLE_PROCESS
 from convgen.errors import Error
 from convgen.language import read_model
 from convgen.prediction.saved_model import history_of
@@ -25,7 +25,7 @@ from convgen.runs import run_folder
 from convgen.runtime.engine import Array
 from convgen.sweep.grid import Axis, Trial, refusal, trials_of
 from convgen.sweep.state import Entry, Ledger, sweep_to_resume
-from convgen.training.preparation import Material, needs_of
+from convgen.training.preparation import TrainingData, spec_of
 from convgen.training.trainer import Diverged
 from convgen.util.files import write_atomically
 from convgen.util.progress import bar, note
@@ -83,7 +83,7 @@ def sweep(request: Request) -> Ranking:
 
 
 def _model(trial: Trial, request: Request) -> Model:
-    return read(request.model, request.target, request.threads, ALONE, trial.lets, trial.settings)
+    return read(request.model, request.target, request.threads, SINGLE_PROCESS, trial.lets, trial.settings)
 
 
 def _check(trials: Sequence[Trial], request: Request, datasets: Datasets) -> Array | None:
@@ -91,27 +91,27 @@ def _check(trials: Sequence[Trial], request: Request, datasets: Datasets) -> Arr
 
     Gives the rows that all must hold out, where they would not do so by themselves.
     """
-    first: Material | None = None
+    first: TrainingData | None = None
     rows, checked = None, set()
     with bar("checking the grid", len(trials), " trials") as progress:
         for trial in trials:
             progress.update()
             try:
                 model = _model(trial, request)
-                learner, settings = model.learner, model.definition.settings
-                if not learner.trainable:
+                state, settings = model.state, model.definition.settings
+                if not state.trainable:
                     raise Error("the model has no parameters to train")
                 model.take_starting_weights()
                 places = settings.data, settings.validation, settings.weights
-                key = places, needs_of(learner), learner.task().rule, repr(settings.augment)
+                key = places, spec_of(state), state.task().rule, repr(settings.augment)
                 if key in checked:
                     continue
                 checked.add(key)
-                material = _material(model, datasets)
-                first = first or material
-                if "validation" not in trial.choices and not _validate_alike(first, material):
+                splits = _splits(model, datasets)
+                first = first or splits
+                if "validation" not in trial.choices and not _validate_alike(first, splits):
                     rows = first.validation.rows if first.validation and first.is_held_out else None
-                    if not _validate_alike(first, _material(model, datasets, rows)):
+                    if not _validate_alike(first, _splits(model, datasets, rows)):
                         raise Error(
                             f"it would be scored on other samples than the trial with {trials[0]}, so their figures "
                             "could not be compared. Give --validation data that no trial trains on"
@@ -121,14 +121,14 @@ def _check(trials: Sequence[Trial], request: Request, datasets: Datasets) -> Arr
     return rows
 
 
-def _material(model: Model, datasets: Datasets, held_out_rows: Array | None = None) -> Material:
+def _splits(model: Model, datasets: Datasets, held_out_rows: Array | None = None) -> TrainingData:
     sources = datasets(model.definition.settings.data), datasets(model.definition.settings.validation)
-    if held_out_rows is not None and (material := model.training_data(*sources)).is_held_out:
-        model.hold_out(material, held_out_rows)
+    if held_out_rows is not None and (splits := model.training_data(*sources)).is_held_out:
+        model.hold_out(splits, held_out_rows)
     return model.training_data(*sources)
 
 
-def _validate_alike(first: Material, second: Material) -> bool:
+def _validate_alike(first: TrainingData, second: TrainingData) -> bool:
     one, other = first.validation, second.validation
     if not one or not other:
         return one is other
@@ -145,11 +145,11 @@ def _train(
     if not run_folder.has_checkpoint(out):
         model.take_starting_weights()
         if held_out_rows is not None:
-            _material(model, datasets, held_out_rows)
+            _splits(model, datasets, held_out_rows)
     data, validation = map(datasets, (model.definition.settings.data, model.definition.settings.validation))
     try:
         with model.trainer(data, validation=validation, out=out, resume=resume) as trainer:
-            samples = len(trainer.material.train)
+            samples = len(trainer.splits.train)
             done, total = len(trainer.history) * samples, trainer.epoch_count * samples
             with bar(title, total, initial=done, delay=0, disable=None) as progress:
                 for _ in trainer.epochs():

@@ -9,8 +9,8 @@ from convgen.errors import Error
 from convgen.layers.arguments import written
 from convgen.layers.augmentations import recipe_for
 from convgen.runtime.engine import Array
-from convgen.state.model_state import Learner
-from convgen.training.preparation import Material
+from convgen.state.model_state import ModelState
+from convgen.training.preparation import TrainingData
 
 SAMPLES_SEEN = 16
 _FAR = 50  # standard deviations
@@ -18,25 +18,23 @@ _PIXEL_SPREAD = 10  # a standard deviation that values from 0 to 1 cannot have, 
 _FLOAT32_STEPS = 2**19  # a spread so many times below the mean has only 16 values in float32
 
 
-def check_settings(learner: Learner, material: Material) -> None:
-    _check_augmentation(learner, material)
-    _check_fixed_scaling(learner, material)
-    _check_target_precision(learner, material)
-    if learner.scaling_is_settled and (
-        remark := unlike_training(learner, _some(material.train), material.train.name(0))
-    ):
-        learner.team.note(f"{remark}. `--normalize auto` learns a new scaling")
+def check_settings(state: ModelState, splits: TrainingData) -> None:
+    _check_augmentation(state, splits)
+    _check_fixed_scaling(state, splits)
+    _check_target_precision(state, splits)
+    if state.scaling_is_settled and (remark := unlike_training(state, _some(splits.train), splits.train.name(0))):
+        state.world.note(f"{remark}. `--normalize auto` learns a new scaling")
 
 
 def _some(split: Split) -> Array:
     return split.take(slice(None, None, len(split) // SAMPLES_SEEN + 1))[0]
 
 
-def _check_augmentation(learner: Learner, material: Material) -> None:
+def _check_augmentation(state: ModelState, splits: TrainingData) -> None:
     """Maps move with their inputs and classes hold anywhere, but a value may be a coordinate, or an angle."""
-    recipe, train = recipe_for(learner.settings.augment, learner.input_shape), material.train
-    is_map = len(learner.output_shape) == len(learner.input_shape)
-    if not recipe.moves or recipe.keeps_targets or is_map or material.task.loss.takes_classes:
+    recipe, train = recipe_for(state.settings.augment, state.input_shape), splits.train
+    is_map = len(state.output_shape) == len(state.input_shape)
+    if not recipe.moves or recipe.keeps_targets or is_map or splits.task.loss.takes_classes:
         return
     if not all(np.isin(block, (0, 1)).all() for block in blocks(train.targets)):
         raise Error(
@@ -46,10 +44,10 @@ def _check_augmentation(learner: Learner, material: Material) -> None:
         )
 
 
-def _check_fixed_scaling(learner: Learner, material: Material) -> None:
+def _check_fixed_scaling(state: ModelState, splits: TrainingData) -> None:
     """Numbers for pixels from 0 to 1 on pixels from 0 to 255, or the reverse."""
-    scaling, train = learner.settings.normalize, material.train
-    if scaling.learn or len(learner.input_shape) != 3:
+    scaling, train = state.settings.normalize, splits.train
+    if scaling.learn or len(state.input_shape) != 3:
         return
     inputs = _some(train)
     if max(scaling.std) < 1 and max(scaling.mean) <= 1 and inputs.std() > _PIXEL_SPREAD and inputs.min() >= 0:
@@ -66,9 +64,9 @@ def _check_fixed_scaling(learner: Learner, material: Material) -> None:
         )
 
 
-def _check_target_precision(learner: Learner, material: Material) -> None:
-    train = material.train
-    if material.task.loss.takes_classes or learner.precision != "float32" or train.targets.itemsize <= 4:
+def _check_target_precision(state: ModelState, splits: TrainingData) -> None:
+    train = splits.train
+    if splits.task.loss.takes_classes or state.precision != "float32" or train.targets.itemsize <= 4:
         return
     mean, deviation = channel_scaling(train.targets, train.chosen)
     if (np.abs(mean) > _FLOAT32_STEPS * deviation).any():
@@ -78,13 +76,13 @@ def _check_target_precision(learner: Learner, material: Material) -> None:
         )
 
 
-def unlike_training(learner: Learner, inputs: Array, name: str) -> str:
+def unlike_training(state: ModelState, inputs: Array, name: str) -> str:
     """A remark on inputs far from those that the model's scaling was made for.
 
     Pixels from 0 to 1 in place of 0 to 255, or the reverse, are refused.
     """
-    definition = learner.definition
-    mean, deviation = (each.ravel() for each in learner.read([definition.input_mean, definition.input_std]).values())
+    definition = state.definition
+    mean, deviation = (each.ravel() for each in state.read([definition.input_mean, definition.input_std]).values())
     if (deviation == 1).all():  # it tells no spread
         return ""
     values = inputs[:SAMPLES_SEEN].reshape(-1, len(mean), inputs[0].size // len(mean)).astype(float)
@@ -100,7 +98,7 @@ def unlike_training(learner: Learner, inputs: Array, name: str) -> str:
     def were_pixels(white: float) -> bool:
         """No values from 0 to `white` have a larger variance. The slack is for rounded figures."""
         fits = (mean > white / 50) & (deviation**2 <= 1.1 * mean * (white - mean))
-        return len(learner.input_shape) == 3 and bool(fits.all())
+        return len(state.input_shape) == 3 and bool(fits.all())
 
     if is_small and were_pixels(255) and (values != values.round()).any():
         raise Error(f"{remark}. Scale the pixels so that black is 0 and white is 255")

@@ -12,8 +12,8 @@ from convgen.data.dataset import Split
 from convgen.runs.weights import first_broken
 from convgen.runtime.engine import Array
 from convgen.state.inspection import layer_outputs
-from convgen.state.model_state import Learner, Task
-from convgen.training.preparation import Material
+from convgen.state.model_state import ModelState, Task
+from convgen.training.preparation import TrainingData
 from convgen.training.stepping import Stepper
 from convgen.util.progress import bar
 
@@ -22,67 +22,67 @@ _STEPS_EXAMINED = 2  # a gradient or an update that overflows shows only in the 
 
 
 def training_fault(
-    learner: Learner, material: Material, stepper: Stepper, taken: Sequence[Steps], progress: bool
+    state: ModelState, splits: TrainingData, stepper: Stepper, taken: Sequence[Steps], progress: bool
 ) -> str:
-    """The learner must be as it was before the steps `taken`, the last of which showed the fault."""
-    batch, team = learner.settings.batch, learner.team
+    """The state must be as it was before the steps `taken`, the last of which showed the fault."""
+    batch, world = state.settings.batch, state.world
     steps = [(samples[n * batch :][:batch], rates[n : n + 1]) for samples, rates in taken for n in range(len(rates))]
     total = sum(len(samples) for samples, _ in steps)
     with bar("tracing the divergence", total, disable=not progress) as shown:
         for number, (samples, rate) in enumerate(steps):
             if number >= len(steps) - _STEPS_EXAMINED and (
-                fault := team.from_leader(partial(_fault_in_step, learner, material, samples))
+                fault := world.run_on_root(partial(_fault_in_step, state, splits, samples))
             ):
                 return fault
             stepper.run(samples, rate)
             shown.update(len(samples))
-    return _broken_weights(learner)
+    return _broken_weights(state)
 
 
-def validation_fault(learner: Learner, task: Task, split: Split) -> str:
-    for start in range(0, len(split), learner.options.batch):
-        part = split.part(slice(start, start + learner.options.batch))
-        if np.isnan(learner.evaluate(task, part).loss):
-            outputs = layer_outputs(learner, part.take(slice(None))[0])
-            return _broken_output(learner, outputs) or _overflow_in_loss(learner, outputs)
+def validation_fault(state: ModelState, task: Task, split: Split) -> str:
+    for start in range(0, len(split), state.options.batch):
+        part = split.part(slice(start, start + state.options.batch))
+        if np.isnan(state.evaluate(task, part).loss):
+            outputs = layer_outputs(state, part.take(slice(None))[0])
+            return _broken_output(state, outputs) or _overflow_in_loss(state, outputs)
     return ""
 
 
-def _fault_in_step(learner: Learner, material: Material, samples: Array) -> str:
-    inputs, targets = material.train.take(samples)
-    if fault := _broken_weights(learner):
+def _fault_in_step(state: ModelState, splits: TrainingData, samples: Array) -> str:
+    inputs, targets = splits.train.take(samples)
+    if fault := _broken_weights(state):
         return fault
-    loss, gradients = learner.gradients(material.task, inputs, targets)
+    loss, gradients = state.gradients(splits.task, inputs, targets)
     last_first = first_broken(reversed(gradients.items()))
     if np.isfinite(loss) and not last_first:
         return ""
-    outputs = layer_outputs(learner, inputs, training=True)
-    if fault := _broken_output(learner, outputs):
+    outputs = layer_outputs(state, inputs, training=True)
+    if fault := _broken_output(state, outputs):
         return fault
     if not np.isfinite(loss):
-        return _overflow_in_loss(learner, outputs)
-    return f"The first to go wrong was the gradient of {_located(learner, last_first)}"
+        return _overflow_in_loss(state, outputs)
+    return f"The first to go wrong was the gradient of {_located(state, last_first)}"
 
 
-def _broken_weights(learner: Learner) -> str:
-    name = first_broken(learner.read(learner.saved_variables).items())
-    return name and f"The first to go wrong was the update of {_located(learner, name)}"
+def _broken_weights(state: ModelState) -> str:
+    name = first_broken(state.read(state.saved_variables).items())
+    return name and f"The first to go wrong was the update of {_located(state, name)}"
 
 
-def _broken_output(learner: Learner, outputs: Mapping[str, Array]) -> str:
+def _broken_output(state: ModelState, outputs: Mapping[str, Array]) -> str:
     name = first_broken(outputs.items())
-    return name and f"The first to go wrong was the output of {_located(learner, name)}"
+    return name and f"The first to go wrong was the output of {_located(state, name)}"
 
 
-def _overflow_in_loss(learner: Learner, outputs: Mapping[str, Array]) -> str:
+def _overflow_in_loss(state: ModelState, outputs: Mapping[str, Array]) -> str:
     name = max(outputs, key=lambda name: float(np.abs(outputs[name]).max()))
     return (
-        f"The loss itself overflowed: the output of {_located(learner, name)} reached {np.abs(outputs[name]).max():.2g}"
+        f"The loss itself overflowed: the output of {_located(state, name)} reached {np.abs(outputs[name]).max():.2g}"
     )
 
 
-def _located(learner: Learner, name: str) -> str:
+def _located(state: ModelState, name: str) -> str:
     """A layer or one of its variables."""
-    layers = learner.definition.layers
+    layers = state.definition.layers
     layer = next(each for each in layers if name in (each.name, *(variable.name for variable in each.variables)))
     return f"{name} (line {layer.span.line})"

@@ -16,8 +16,8 @@ from convgen.language import read_model
 from convgen.runs.provenance import Provenance
 from convgen.runs.run_folder import BEST, CHECKPOINT, MODEL, WEIGHTS, plan_of
 from convgen.runtime.engine import Array
-from convgen.state.model_state import Learner
-from convgen.training.preparation import Material, gather
+from convgen.state.model_state import ModelState
+from convgen.training.preparation import TrainingData, gather
 
 _SCALING = "input.mean", "input.std"
 
@@ -45,20 +45,20 @@ class LegacyRun:
         own = tuple(dict.fromkeys(settled(place) for place in places if place))
         others = [settled(source)] if source is not None and not is_arrays(source) else []
         plan = plan_of(self.weights.parent) if is_in_run else None
-        learner = Learner(definition, "cpu", 1)
+        state = ModelState(definition, "cpu", 1)
         for place in dict.fromkeys([*own, *others]):
             if place in NAMES and place not in others:  # it is not downloaded for this
                 continue
             with suppress(Error):
-                material = gather(learner, place, saved.place("validation"), saved.schema, None)
-                if material.train.fingerprint == plan.train_fingerprint if plan else self._is_scaled_for(material):
-                    held = material.validation if material.is_held_out else None
+                splits = gather(state, place, saved.place("validation"), saved.schema, None)
+                if splits.train.fingerprint == plan.train_fingerprint if plan else self._is_scaled_for(splits):
+                    held = splits.validation if splits.is_held_out else None
                     held_hashes = identities(held) if held else np.empty(0, np.uint64)
-                    return SampleRecord().after(identities(material.train), held_hashes, place)
+                    return SampleRecord().after(identities(splits.train), held_hashes, place)
         return SampleRecord(unrecorded=own)
 
-    def _is_scaled_for(self, material: Material) -> bool:
+    def _is_scaled_for(self, splits: TrainingData) -> bool:
         """Scaling that was learnt from the samples is as good as their fingerprint."""
-        learnt = channel_scaling(material.train.inputs, material.train.chosen)
+        learnt = channel_scaling(splits.train.inputs, splits.train.chosen)
         pairs = zip(learnt, map(self.tensors.get, _SCALING), strict=True)
         return all(old is not None and np.array_equal(new.astype(old.dtype), old) for new, old in pairs)

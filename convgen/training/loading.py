@@ -13,91 +13,91 @@ from convgen.runs.provenance import Provenance
 from convgen.runs.run_folder import WEIGHTS
 from convgen.runs.weights import match_weights, read_weights
 from convgen.runtime.engine import Array
-from convgen.state.model_state import Learner
+from convgen.state.model_state import ModelState
 from convgen.training.fine_tuning import Start
 from convgen.training.legacy import LegacyRun
 from convgen.training.transfer import transfer
 
 
 @dataclass(frozen=True)
-class Given:
+class LoadedWeights:
     tensors: Mapping[str, object]
     provenance: Provenance | None = None  # None unless convgen saved them
     source: str = "the weights"  # for messages
     legacy: LegacyRun | None = None
 
     @staticmethod
-    def read(path: Path) -> "Given":
+    def read(path: Path) -> "LoadedWeights":
         """From a weights file, a checkpoint or a run folder."""
         path = path / WEIGHTS if path.is_dir() else path
         tensors, provenance = read_weights(path)
         if is_checkpoint(tensors):
             checkpoint = read_checkpoint(path)
             tensors, provenance = checkpoint.weights, checkpoint.provenance
-        return Given(tensors, provenance, f"the weights in {path}", LegacyRun.of(provenance, path, tensors))
+        return LoadedWeights(tensors, provenance, f"the weights in {path}", LegacyRun.of(provenance, path, tensors))
 
 
-def take_all(learner: Learner, given: Given, *, normalize_was_given: bool = False) -> Start:
+def take_all(state: ModelState, given: LoadedWeights, *, normalize_was_given: bool = False) -> Start:
     """They must have every parameter. The optimiser starts afresh. Weights that do not fit change nothing."""
-    definition, tensors = learner.definition, dict(given.tensors)
-    required = {variable.name for variable in (learner.saved_variables if given.provenance else learner.trainable)}
-    is_fixed = not learner.settings.normalize.learn
-    if normalize_was_given or (is_fixed and _lack_scaling(learner, given)):
-        tensors = _without_scaling(learner, given)
+    definition, tensors = state.definition, dict(given.tensors)
+    required = {variable.name for variable in (state.saved_variables if given.provenance else state.trainable)}
+    is_fixed = not state.settings.normalize.learn
+    if normalize_was_given or (is_fixed and _lack_scaling(state, given)):
+        tensors = _without_scaling(state, given)
         required -= {definition.input_mean.name, definition.input_std.name}
-    learner.write(match_weights(tensors, learner.saved_variables, required, given.source))
-    learner.restart_optimizer()
-    return _start(learner, given, normalize_was_given, keeps_outputs=True)
+    state.write(match_weights(tensors, state.saved_variables, required, given.source))
+    state.restart_optimizer()
+    return _start(state, given, normalize_was_given, keeps_outputs=True)
 
 
-def take_what_fits(learner: Learner, given: Given, *, normalize_was_given: bool) -> Start:
+def take_what_fits(state: ModelState, given: LoadedWeights, *, normalize_was_given: bool) -> Start:
     """For fine-tuning: the last layers may be new."""
-    is_replaced = normalize_was_given or not learner.settings.normalize.learn
-    tensors = _without_scaling(learner, given) if is_replaced else given.tensors
-    taken = transfer(learner.definition, {name: np.asarray(each) for name, each in tensors.items()}, given.source)
-    learner.write(taken.values)
+    is_replaced = normalize_was_given or not state.settings.normalize.learn
+    tensors = _without_scaling(state, given) if is_replaced else given.tensors
+    taken = transfer(state.definition, {name: np.asarray(each) for name, each in tensors.items()}, given.source)
+    state.write(taken.values)
     for note in taken.notes:
-        learner.team.note(note)
-    return replace(_start(learner, given, normalize_was_given, keeps_outputs=taken.keeps_outputs), may_relabel=True)
+        state.world.note(note)
+    return replace(_start(state, given, normalize_was_given, keeps_outputs=taken.keeps_outputs), may_relabel=True)
 
 
-def _start(learner: Learner, given: Given, normalize_was_given: bool, *, keeps_outputs: bool) -> Start:
+def _start(state: ModelState, given: LoadedWeights, normalize_was_given: bool, *, keeps_outputs: bool) -> Start:
     """Once the weights are written."""
     saved = given.provenance
     if saved and keeps_outputs:
-        learner.class_labels = saved.class_labels
-    learner.has_given_weights, learner.scaling_is_settled = True, not normalize_was_given
-    is_open = learner.settings.normalize.learn and not normalize_was_given and learner.class_labels is None
-    lacks_scaling = is_open and _is_identity(_own_scaling(learner)) and _lack_scaling(learner, given)
-    learner.scaling_is_unknown = bool(is_open and saved and saved.settings.get("normalize") == "auto")
+        state.class_labels = saved.class_labels
+    state.has_given_weights, state.scaling_is_settled = True, not normalize_was_given
+    is_open = state.settings.normalize.learn and not normalize_was_given and state.class_labels is None
+    lacks_scaling = is_open and _is_identity(_own_scaling(state)) and _lack_scaling(state, given)
+    state.scaling_is_unknown = bool(is_open and saved and saved.settings.get("normalize") == "auto")
     is_untrained = saved is not None and saved.class_labels is None  # as after an import
     return Start(saved.schema if saved else Schema(), keeps_outputs, is_untrained, lacks_scaling)
 
 
-def _lack_scaling(learner: Learner, given: Given) -> bool:
+def _lack_scaling(state: ModelState, given: LoadedWeights) -> bool:
     """As PyTorch's do, and imported ones: nobody has said in which units they expect their inputs."""
-    saved, theirs = given.provenance, _their_scaling(learner, given)
+    saved, theirs = given.provenance, _their_scaling(state, given)
     if not saved:
         return not theirs
     is_unset = saved.class_labels is None and _is_identity(theirs)
-    return is_unset and saved.definition(learner.definition.path).settings.normalize.learn
+    return is_unset and saved.definition(state.definition.path).settings.normalize.learn
 
 
-def _without_scaling(learner: Learner, given: Given) -> dict[str, object]:
+def _without_scaling(state: ModelState, given: LoadedWeights) -> dict[str, object]:
     """For where the `normalize` setting comes before their own scaling."""
-    own, theirs = _own_scaling(learner), _their_scaling(learner, given)
+    own, theirs = _own_scaling(state), _their_scaling(state, given)
     differs = any(each.shape != own[name].shape or not np.allclose(own[name], each) for name, each in theirs.items())
-    if (learner.settings.normalize.learn or differs) and not _lack_scaling(learner, given):
-        learner.team.note(f"`normalize` replaces the input scaling of {given.source}")
+    if (state.settings.normalize.learn or differs) and not _lack_scaling(state, given):
+        state.world.note(f"`normalize` replaces the input scaling of {given.source}")
     return {name: values for name, values in given.tensors.items() if name not in own}
 
 
-def _own_scaling(learner: Learner) -> dict[str, Array]:
-    return learner.read([learner.definition.input_mean, learner.definition.input_std])
+def _own_scaling(state: ModelState) -> dict[str, Array]:
+    return state.read([state.definition.input_mean, state.definition.input_std])
 
 
-def _their_scaling(learner: Learner, given: Given) -> dict[str, Array]:
-    names = learner.definition.input_mean.name, learner.definition.input_std.name
+def _their_scaling(state: ModelState, given: LoadedWeights) -> dict[str, Array]:
+    names = state.definition.input_mean.name, state.definition.input_std.name
     return {name: as_numbers(given.tensors[name], name) for name in names if name in given.tensors}
 
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from convgen.graph.network import Kind
 from convgen.runtime.engine import Array
-from convgen.state.model_state import Learner, Stream
+from convgen.state.model_state import ModelState, Stream
 from convgen.training.interrupts import Interrupts
-from convgen.training.preparation import Material
+from convgen.training.preparation import TrainingData
 from convgen.training.stepping import share_of
 from convgen.util.forking import fork_safe_lock
 
@@ -23,13 +23,13 @@ _BATCHES, _SAMPLES = 32, 512  # an estimate takes the more of these, and one epo
 
 
 class PreciseNorm:
-    def __init__(self, learner: Learner, material: Material, interrupts: Interrupts) -> None:
-        self._learner, self._train, self._interrupts = learner, material.train, interrupts
-        self._engine, self._layout = learner.engine(material.task), learner.layout
+    def __init__(self, state: ModelState, splits: TrainingData, interrupts: Interrupts) -> None:
+        self._state, self._train, self._interrupts = state, splits.train, interrupts
+        self._engine, self._layout = state.engine(splits.task), state.layout
         self._zeroed = fork_safe_lock(delays_fork=True)
         self._momenta = {
             variable: layer.arguments["momentum"]
-            for layer in learner.definition.layers
+            for layer in state.definition.layers
             for variable in layer.variables
             if variable.kind is Kind.STATISTIC and variable in self._layout.variables and layer.arguments["momentum"]
         }
@@ -39,17 +39,17 @@ class PreciseNorm:
 
     def estimate(self, seconds: float = math.inf, on_batch: Callable[[int], object] = lambda _: None) -> None:
         """Sets each statistic to its mean over some training batches, or over as many as fit in `seconds`."""
-        learner, team, layout, deadline = self._learner, self._learner.team, self._layout, perf_counter() + seconds
+        state, world, layout, deadline = self._state, self._state.world, self._layout, perf_counter() + seconds
         batches = self._batches()
         sums, count = np.zeros(layout.successors.stop - layout.successors.start), 0
-        for samples, controls in zip(batches, learner.controls(np.zeros(len(batches)), augmenting=True), strict=True):
-            if len(own := share_of(learner, samples, controls)):
+        for samples, controls in zip(batches, state.controls(np.zeros(len(batches)), augmenting=True), strict=True):
+            if len(own := share_of(state, samples, controls)):
                 sums += self._successors_of_zero(own, controls) * len(own)
             count += len(samples)
             on_batch(len(samples))
-            if any(team.everyones(perf_counter() > deadline)):
+            if any(world.allgather(perf_counter() > deadline)):
                 break
-        team.add_up(sums)
+        world.allreduce(sums)
         with self._interrupts.held():
             for variable, momentum in self._momenta.items():
                 values = sums[layout.mirrored(variable, slice(0, len(sums)))] / (count * momentum)
@@ -58,13 +58,13 @@ class PreciseNorm:
 
     @property
     def sample_count(self) -> int:
-        size = min(self._learner.settings.batch, len(self._train))
+        size = min(self._state.settings.batch, len(self._train))
         return size * min(math.ceil(len(self._train) / size), max(_BATCHES, _SAMPLES // size))
 
     def _batches(self) -> Array:
         """Full ones, as a short batch would be normalised by other statistics."""
-        order = self._learner.random(Stream.SHUFFLE).permutation(len(self._train))
-        return np.resize(order, self.sample_count).reshape(-1, min(self._learner.settings.batch, len(order)))
+        order = self._state.random(Stream.SHUFFLE).permutation(len(self._train))
+        return np.resize(order, self.sample_count).reshape(-1, min(self._state.settings.batch, len(order)))
 
     def _successors_of_zero(self, samples: Array, controls: Array) -> Array:
         """What one step would make of running averages of zero: the batch's statistics times the momentum."""

@@ -12,8 +12,8 @@ from convgen.data.arrays import as_inputs, check_finite
 from convgen.data.classes import with_shared_classes
 from convgen.data.dataset import Split
 from convgen.data.identities import SampleRecord, group_names, identities
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part
-from convgen.data.needs import Needs
 from convgen.data.readers.images.faults import BadImages, noted_in
 from convgen.data.readers.images.options import combined
 from convgen.data.schema import Schema
@@ -22,7 +22,7 @@ from convgen.data.splitting import held_out, held_out_by_seed, without_trained
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
 from convgen.errors import Error
 from convgen.runtime.engine import Array
-from convgen.state.model_state import Learner, Stream, Task
+from convgen.state.model_state import ModelState, Stream, Task
 
 VALIDATION_PARTS: tuple[Part, ...] = ("validation", "test", "train")  # in the order of preference
 _NO_SAMPLES, _NO_HASHES = SampleRecord(), np.empty(0, np.uint64)
@@ -32,7 +32,7 @@ _MOVING_LAYERS = ("flatten", "reshape", "crop", "upsample", "pixel_shuffle", "id
 
 
 @dataclass(frozen=True)
-class Material:
+class TrainingData:
     task: Task
     train: Split
     validation: Split | None
@@ -51,7 +51,7 @@ class Material:
 
 
 def gather(
-    learner: Learner,
+    state: ModelState,
     data: Source | None,
     validation: Source | None,
     schema: Schema | None = None,
@@ -59,14 +59,14 @@ def gather(
     *,
     inputs_like: Schema | None = None,
     only_held_out: bool = False,
-) -> Material:
+) -> TrainingData:
     """Reads, checks and splits the samples. Arrays are taken as they are given.
 
     `schema` is that of data which the model has learnt from, if its classes and columns are to stay the same;
     `inputs_like` is, if only its inputs are. `samples` are those that the weights have met, or None to split as a run
     of format version 1 did. With `only_held_out`, no new samples join those that were held out.
     """
-    settings = learner.settings
+    settings = state.settings
     data, validation = (
         settings.data if data is None else data,
         settings.validation if validation is None else validation,
@@ -75,85 +75,87 @@ def gather(
         raise Error("there is no data to train on. Give --data, a `data` line in the train section, or fit((x, y))")
     dataset = open_dataset(data, "the training arrays")
     other = None if validation is None else open_dataset(validation, "the validation arrays")
-    needs = needs_of(learner, None if not schema or schema.is_blank else schema, inputs_like)
-    needs = replace(needs, lacks_scaling=False)  # training learns one
-    train, held = _read_parts(dataset, other, needs)
+    spec = spec_of(state, None if not schema or schema.is_blank else schema, inputs_like)
+    spec = replace(spec, lacks_scaling=False)  # training learns one
+    train, held = _read_parts(dataset, other, spec)
     if held is not None and is_arrays(other or dataset):
         held = replace(held, schema=Schema())  # numbers, which follow the classes' final order
-    train, *others = with_shared_classes([train] if held is None else [train, held], needs)
-    task, train = checked_split(learner, train)
-    material = Material(task, train, None, samples, roots=(*dataset.roots, *(other.roots if other else ())))
+    train, *others = with_shared_classes([train] if held is None else [train, held], spec)
+    task, train = checked_split(state, train)
+    splits = TrainingData(task, train, None, samples, roots=(*dataset.roots, *(other.roots if other else ())))
     if others:
-        held_task, held = checked_split(learner, others[0])
+        held_task, held = checked_split(state, others[0])
         if held_task is not task:
             raise Error(f"the labels of {held.origin} are of another kind than those of {train.origin}")
-        if (validated := _with_validation(material, held, dataset, other or dataset, needs)).validation:
+        if (validated := _with_validation(splits, held, dataset, other or dataset, spec)).validation:
             return validated
-        material = replace(material, unused=validated.unused)
+        splits = replace(splits, unused=validated.unused)
     if is_arrays(dataset):
-        return replace(material, samples=samples and samples.after(identities(train), _NO_HASHES, None))
-    return _with_part_held_out(material, dataset, learner, only_held_out)
+        return replace(splits, samples=samples and samples.after(identities(train), _NO_HASHES, None))
+    return _with_part_held_out(splits, dataset, state, only_held_out)
 
 
-def _with_validation(material: Material, held: Split, dataset: Dataset, other: Dataset, needs: Needs) -> Material:
-    if (samples := material.samples) is None:
-        return replace(material, validation=held)
-    group = None if is_arrays(dataset) else needs.group
-    samples = samples.after(identities(material.train, group_names(material.train, group)), _NO_HASHES, dataset.source)
+def _with_validation(
+    splits: TrainingData, held: Split, dataset: Dataset, other: Dataset, spec: ModelSpec
+) -> TrainingData:
+    if (samples := splits.samples) is None:
+        return replace(splits, validation=held)
+    group = None if is_arrays(dataset) else spec.group
+    samples = samples.after(identities(splits.train, group_names(splits.train, group)), _NO_HASHES, dataset.source)
     if not is_arrays(other):
-        held = _untrained(held, samples, other, needs)
-    return replace(material, validation=held or None, samples=samples, unused=() if held else (held,))
+        held = _untrained(held, samples, other, spec)
+    return replace(splits, validation=held or None, samples=samples, unused=() if held else (held,))
 
 
-def _with_part_held_out(material: Material, dataset: Dataset, learner: Learner, only_held_out: bool) -> Material:
-    whole, samples, group = material.train, material.samples, learner.settings.group
-    is_binary = material.task.loss.name == "binary_cross_entropy" and _is_binary(whole)
+def _with_part_held_out(splits: TrainingData, dataset: Dataset, state: ModelState, only_held_out: bool) -> TrainingData:
+    whole, samples, group = splits.train, splits.samples, state.settings.group
+    is_binary = splits.task.loss.name == "binary_cross_entropy" and _is_binary(whole)
     labels = whole.targets[whole.rows].ravel() if whole.schema.kind == "classes" or is_binary else None
     if samples is None:
-        is_held = held_out_by_seed(len(whole), labels, learner.random(Stream.HOLD_OUT))
+        is_held = held_out_by_seed(len(whole), labels, state.random(Stream.HOLD_OUT))
     else:
         hashes = identities(whole, group_names(whole, group))
         is_trained, was_held = samples.is_trained(hashes, dataset.source), samples.is_held_out(hashes)
         is_held = held_out(hashes, labels, is_trained, was_held, grouped=group is not None)
         if only_held_out and was_held.any():
             held = without_trained(_held_part(whole, was_held), ~is_held[was_held], grouped=group is not None)
-            return replace(material, train=whole.part(~was_held), validation=held or None, is_held_out=True)
+            return replace(splits, train=whole.part(~was_held), validation=held or None, is_held_out=True)
         if is_held.mean() > 1 / 2:  # the data is mostly an earlier run's held-out part, and now meant to be trained on
             is_held = held_out(hashes, labels, is_trained, np.zeros_like(was_held), grouped=group is not None)
         samples = samples.after(hashes[~is_held], hashes[is_held], dataset.source)
     if not is_held.any():
-        return replace(material, samples=samples)
+        return replace(splits, samples=samples)
     held = _held_part(whole, is_held)
-    return replace(material, train=whole.part(~is_held), validation=held, samples=samples, is_held_out=True)
+    return replace(splits, train=whole.part(~is_held), validation=held, samples=samples, is_held_out=True)
 
 
 def _held_part(whole: Split, is_held: Array) -> Split:
     return replace(whole.part(is_held), origin=f"a held-out part of {whole.origin}", left_out=())
 
 
-def _untrained(split: Split, samples: SampleRecord, dataset: Dataset, needs: Needs) -> Split:
+def _untrained(split: Split, samples: SampleRecord, dataset: Dataset, spec: ModelSpec) -> Split:
     try:
-        groups = group_names(split, needs.group)
+        groups = group_names(split, spec.group)
     except Error:  # other data need not name the training data's groups
         groups = None
-    source = dataset.source if dataset.parts(needs) == ("train",) else None
+    source = dataset.source if dataset.parts(spec) == ("train",) else None
     is_trained = samples.is_trained(identities(split, groups), source)
     return without_trained(split, is_trained, grouped=groups is not None)
 
 
-def _read_parts(dataset: Dataset, validation: Dataset | None, needs: Needs) -> tuple[Split, Split | None]:
+def _read_parts(dataset: Dataset, validation: Dataset | None, spec: ModelSpec) -> tuple[Split, Split | None]:
     def held(known: Schema) -> Split | None:
-        like_train = replace(needs, known=known)
+        like_train = replace(spec, known=known)
         if validation is None:
             return dataset.read(like_train, "validation", "test")
         return validation.read(like_train, *VALIDATION_PARTS)
 
     try:
-        train = dataset.read(needs, "train")
+        train = dataset.read(spec, "train")
     except BadImages as error:
         faults = [*error.args]
         with suppress(Error), noted_in(faults):  # any other fault may only follow from the lack of a schema
-            held(needs.schema)
+            held(spec.schema)
         raise BadImages(*faults) from None
     if train is None:
         raise Error(f"{dataset.source} has test files, but none to train on")
@@ -165,7 +167,7 @@ def _is_binary(split: Split) -> bool:
 
 
 def evaluation_split(
-    learner: Learner,
+    state: ModelState,
     source: Source,
     origin: str,
     schema: Schema | None = None,
@@ -173,13 +175,13 @@ def evaluation_split(
     parts: tuple[Part, ...] = ("test", "validation", "train"),
 ) -> Split:
     """The first of these parts that the data has, without the `samples` that are trained. Arrays stay as given."""
-    needs, dataset = needs_of(learner, schema or Schema()), open_dataset(source, origin)
-    split = dataset.read(needs, *parts)
+    spec, dataset = spec_of(state, schema or Schema()), open_dataset(source, origin)
+    split = dataset.read(spec, *parts)
     assert split is not None
-    split = with_shared_classes([split], needs)[0]
+    split = with_shared_classes([split], spec)[0]
     if is_arrays(dataset) or samples == _NO_SAMPLES:
         return split
-    if not (split := _untrained(split, samples, dataset, needs)):
+    if not (split := _untrained(split, samples, dataset, spec)):
         raise Error(
             f"the model {'may have been' if samples.unrecorded else 'was'} trained on every sample of {split.origin}, "
             "so a score would flatter it. To see that score all the same, add --include-trained"
@@ -187,8 +189,8 @@ def evaluation_split(
     return split
 
 
-def needs_of(learner: Learner, schema: Schema | None = None, inputs_like: Schema | None = None) -> Needs:
-    definition, settings = learner.definition, learner.settings
+def spec_of(state: ModelState, schema: Schema | None = None, inputs_like: Schema | None = None) -> ModelSpec:
+    definition, settings = state.definition, state.settings
     output, loss = definition.output, settings.loss.name if settings.loss else None
     # Layers that only move values leave their range as it is.
     last = next(layer for layer in reversed(definition.layers) if layer.kind not in _MOVING_LAYERS)
@@ -200,7 +202,7 @@ def needs_of(learner: Learner, schema: Schema | None = None, inputs_like: Schema
     image = settings.image
     if inputs_like:
         image = combined(image, replace(inputs_like.image, targets=None, target_white=None, padding=None))
-    return Needs(
+    return ModelSpec(
         definition.input_shape,
         definition.output_shape,
         "classes" if loss == "cross_entropy" or output.logits("softmax") else "shares" if shares else "values",
@@ -209,10 +211,10 @@ def needs_of(learner: Learner, schema: Schema | None = None, inputs_like: Schema
         settings.label,
         settings.drop,
         "stretch" if resize == "auto" and gives_map else resize,
-        learner.precision,
+        state.precision,
         schema,
         settings.normalize.mean if 1 < max(*settings.normalize.std, *settings.normalize.mean) <= 255 else None,
-        learner.has_given_weights and learner.class_labels is None,
+        state.has_given_weights and state.class_labels is None,
         settings.features,
         settings.group,
         settings.class_names,
@@ -222,34 +224,34 @@ def needs_of(learner: Learner, schema: Schema | None = None, inputs_like: Schema
         settings.table,
         image,
         settings.mask,
-        learner.scaling_is_unknown and learner.class_labels is None,
+        state.scaling_is_unknown and state.class_labels is None,
     )
 
 
-def checked_split(learner: Learner, split: Split) -> tuple[Task, Split]:
-    inputs = as_inputs(split.inputs, learner.input_shape, f"the inputs in {split.origin}")
+def checked_split(state: ModelState, split: Split) -> tuple[Task, Split]:
+    inputs = as_inputs(split.inputs, state.input_shape, f"the inputs in {split.origin}")
     if not len(inputs):
         raise Error(f"the inputs in {split.origin} hold no samples")
-    task, targets = learner.task_for(split.targets, f"the labels in {split.origin}")
+    task, targets = state.task_for(split.targets, f"the labels in {split.origin}")
     check_finite(inputs, f"the inputs in {split.origin}", split.namer)
     targets = task.rule.check(targets, len(inputs), f"the labels in {split.origin}", split.namer)
     return task, replace(split, inputs=inputs, targets=targets)
 
 
-def learn_scaling(learner: Learner, train: Split) -> None:
-    definition = learner.definition
-    if learner.settings.normalize.learn and not learner.steps and not learner.scaling_is_settled:
+def learn_scaling(state: ModelState, train: Split) -> None:
+    definition = state.definition
+    if state.settings.normalize.learn and not state.steps and not state.scaling_is_settled:
         mean, deviation = channel_scaling(train.inputs, train.chosen)
-        learner.write({definition.input_mean: mean, definition.input_std: deviation})
-        if train.schema.kind in ("values", "image", "input") and not learner.has_given_weights:
-            _start_near_targets(learner, train)
-    learner.scaling_is_settled = True
+        state.write({definition.input_mean: mean, definition.input_std: deviation})
+        if train.schema.kind in ("values", "image", "input") and not state.has_given_weights:
+            _start_near_targets(state, train)
+    state.scaling_is_settled = True
 
 
-def learn_from(learner: Learner, material: Material) -> float | None:
+def learn_from(state: ModelState, splits: TrainingData) -> float | None:
     """Sets the scaling and the class weights. Gives the loss of a classifier that only guesses."""
-    definition, train, loss = learner.definition, material.train, material.task.loss
-    learn_scaling(learner, train)
+    definition, train, loss = state.definition, splits.train, splits.task.loss
+    learn_scaling(state, train)
     if loss.name != "cross_entropy":
         return None
     counts = class_counts(train.targets, definition.output_shape[0], loss.ignore, train.chosen)
@@ -257,29 +259,29 @@ def learn_from(learner: Learner, material: Material) -> float | None:
         raise Error(f"every label in {train.origin} is {loss.ignore}, which the loss ignores")
     if loss.class_weights:
         weights = balanced_weights(counts)
-        learner.write({loss.class_weights: weights})
+        state.write({loss.class_weights: weights})
         counts = counts * weights
     shares = counts[counts > 0] / counts.sum()
     return float(-shares @ np.log(shares))
 
 
-def _start_near_targets(learner: Learner, train: Split) -> None:
+def _start_near_targets(state: ModelState, train: Split) -> None:
     """Steps as small as the rate would take millions of them to move a fresh model's outputs to a house's price."""
-    layers = {layer.name: layer for layer in learner.definition.layers}
-    last, factor = layers[learner.definition.output.name], 1.0
+    layers = {layer.name: layer for layer in state.definition.layers}
+    last, factor = layers[state.definition.output.name], 1.0
     if last.kind == "scale" and last.arguments["factor"]:
         last, factor = layers[last.inputs[0]], last.arguments["factor"]
-    own = [each for each in last.variables if each in learner.trainable]
+    own = [each for each in last.variables if each in state.trainable]
     if last.kind not in ("dense", "conv") or len(own) != 2:
         return
     (weight, bias), (mean, deviation) = own, channel_scaling(train.targets, train.chosen)
     if max(np.abs(mean).max(), deviation.max()) <= _WITHIN_REACH * abs(factor):
         return
-    learner.write({bias: mean / factor})
-    if deviation.max() <= _WITHIN_REACH * abs(factor) or learner.settings.optimizer.name == "sgd":
+    state.write({bias: mean / factor})
+    if deviation.max() <= _WITHIN_REACH * abs(factor) or state.settings.optimizer.name == "sgd":
         return  # SGD's steps grow with the error
-    if learner.trainable[0] is weight:
-        learner.team.note(f"the targets vary widely. End the model in `scale {deviation.max():.0f}` to learn them")
+    if state.trainable[0] is weight:
+        state.world.note(f"the targets vary widely. End the model in `scale {deviation.max():.0f}` to learn them")
     else:  # the layers in front then have little to do
         by_output = np.abs(deviation / factor).reshape(-1, *[1] * (len(weight.shape) - 1))
-        learner.write({weight: learner.read([weight])[weight.name] * by_output})
+        state.write({weight: state.read([weight])[weight.name] * by_output})

@@ -6,8 +6,8 @@ from convgen.report.best import measure_of
 from convgen.runs.epoch import Epoch
 from convgen.runs.history import History
 from convgen.runs.run_folder import BEST
-from convgen.state.model_state import Learner
-from convgen.training.preparation import Material
+from convgen.state.model_state import ModelState
+from convgen.training.preparation import TrainingData
 
 _BEST = {
     "mean_iou": "highest mean IoU",
@@ -19,15 +19,15 @@ _NEAR_CHANCE = 0.98
 _STEPS_TO_LEAVE_CHANCE = 100
 
 
-def on_the_run(learner: Learner, material: Material, epochs: int, folder: Path | None) -> str:
-    parameters, ranks = sum(variable.size for variable in learner.trainable), learner.team.size
-    machine = learner.engine().description + f", in each of {ranks} ranks" * (ranks > 1)
-    judged = f"{len(material.validation):,}" if material.validation else "none"
+def on_the_run(state: ModelState, splits: TrainingData, epochs: int, folder: Path | None) -> str:
+    parameters, ranks = sum(variable.size for variable in state.trainable), state.world.size
+    machine = state.engine().description + f", in each of {ranks} ranks" * (ranks > 1)
+    judged = f"{len(splits.validation):,}" if splits.validation else "none"
     return (
-        f"{learner.definition.name}: {parameters:,} parameters, {material.task.loss.name} loss, "
-        f"{learner.precision} on {machine}\n"
-        f"{len(material.train):,} samples to train on and {judged} to validate on; "
-        f"{epochs} epoch{'s' * (epochs != 1)} at batch {learner.settings.batch}{f', in {folder}' if folder else ''}"
+        f"{state.definition.name}: {parameters:,} parameters, {splits.task.loss.name} loss, "
+        f"{state.precision} on {machine}\n"
+        f"{len(splits.train):,} samples to train on and {judged} to validate on; "
+        f"{epochs} epoch{'s' * (epochs != 1)} at batch {state.settings.batch}{f', in {folder}' if folder else ''}"
     )
 
 

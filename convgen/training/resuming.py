@@ -12,8 +12,8 @@ from convgen.language import Definition, Settings
 from convgen.layers.signature import Call
 from convgen.runs.checkpoint import Checkpoint, Plan
 from convgen.state.inspection import outline
-from convgen.state.model_state import Learner
-from convgen.training.preparation import Material
+from convgen.state.model_state import ModelState
+from convgen.training.preparation import TrainingData
 from convgen.util.console import PLACES
 
 # What a user may want to change on the way, as after a NaN. Data is judged by its content, wherever it now lies.
@@ -26,9 +26,9 @@ def planned_epochs(earlier: Plan, was: Definition, now: Definition) -> int:
     return earlier.epochs if now.settings.epochs == was.settings.epochs else now.settings.epochs
 
 
-def check_model(learner: Learner, was: Definition, checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
+def check_model(state: ModelState, was: Definition, checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
     """`was` is the run's model read anew, so that only its meaning counts, and not its comments or spelling."""
-    now, earlier = learner.definition, checkpoint.plan
+    now, earlier = state.definition, checkpoint.plan
     old_weights, new_weights = (each.provenance.place("weights") for each in (earlier, plan))
     if now.settings.weights and not was.settings.weights:
         raise _refusal(folder, f"it did not start from the weights in {now.settings.weights}")
@@ -46,27 +46,27 @@ def check_model(learner: Learner, was: Definition, checkpoint: Checkpoint, plan:
         raise Error(f"{folder} has had {done} epochs already. `epochs` counts from the start of the run, so give more")
     for name in differing:
         if name in _ADJUSTABLE:
-            learner.team.note(f"`{name}` was {shown(was, name)}, and is {shown(now, name)} from here on")
+            state.world.note(f"`{name}` was {shown(was, name)}, and is {shown(now, name)} from here on")
     if old_weights and new_weights and old_weights != new_weights and Path(new_weights).exists():
-        learner.team.note(f"the run goes on from its checkpoint, and does not read {new_weights}")
+        state.world.note(f"the run goes on from its checkpoint, and does not read {new_weights}")
     if str(plan.machine) != str(earlier.machine):
-        learner.team.note(
+        state.world.note(
             f"the run was on {earlier.machine}, and continues on {plan.machine}. "
             "Its results will differ a little from an unbroken run's"
         )
 
 
-def check_data(learner: Learner, checkpoint: Checkpoint, plan: Plan, material: Material, folder: Path) -> None:
-    earlier, held = checkpoint.plan, material.validation
+def check_data(state: ModelState, checkpoint: Checkpoint, plan: Plan, splits: TrainingData, folder: Path) -> None:
+    earlier, held = checkpoint.plan, splits.validation
     if plan.train_fingerprint != earlier.train_fingerprint:
-        raise _refusal(folder, f"the training data ({material.train.origin}) is not what it was trained on")
+        raise _refusal(folder, f"the training data ({splits.train.origin}) is not what it was trained on")
     if plan.validation_fingerprint != earlier.validation_fingerprint:
         raise _refusal(folder, f"the validation data ({held.origin if held else 'none'}) is not what it was judged on")
-    settings, steps = learner.settings, np.arange(checkpoint.position.steps)
-    epoch_steps = math.ceil(len(material.train) / settings.batch)
+    settings, steps = state.settings, np.arange(checkpoint.position.steps)
+    epoch_steps = math.ceil(len(splits.train) / settings.batch)
     taken, planned = (settings.schedule.rates(1, steps, epoch_steps, each.epochs) for each in (earlier, plan))
     if not np.array_equal(taken, planned):
-        learner.team.note(
+        state.world.note(
             f"`schedule {settings.schedule.name}` was spread over {earlier.epochs} epochs. From here on it follows its "
             f"curve for {plan.epochs}, so the result is not that of {plan.epochs} epochs at one go. "
             "To pause a run, use --stop-after"

@@ -15,11 +15,11 @@ from convgen.runs.checkpoint import Checkpoint, Machine, Plan
 from convgen.runs.provenance import Provenance
 from convgen.runs.run_folder import RunFolder, plan_of
 from convgen.state.inspection import outline
-from convgen.state.model_state import Learner
+from convgen.state.model_state import ModelState
 from convgen.training import resuming
 from convgen.training.consistency import check_settings
-from convgen.training.fine_tuning import Start, material_for, settle_missing_scaling
-from convgen.training.preparation import Material, gather, learn_scaling
+from convgen.training.fine_tuning import Start, settle_missing_scaling, splits_for
+from convgen.training.preparation import TrainingData, gather, learn_scaling
 from convgen.training.trainer import Trainer
 from convgen.util.console import PLACES
 
@@ -42,13 +42,17 @@ class Request:
 
 @contextmanager
 def open_run(
-    learner: Learner, provenance: Provenance, request: Request, start: Start | None, samples: Callable[[], SampleRecord]
+    state: ModelState,
+    provenance: Provenance,
+    request: Request,
+    start: Start | None,
+    samples: Callable[[], SampleRecord],
 ) -> Iterator[Trainer]:
     """`start` describes weights from elsewhere that this run is the first to train. They have met `samples`."""
-    team, out = learner.team, request.out
-    with team.failing_together(), ExitStack() as stack:
-        _check_that_ranks_agree(learner, request)
-        folder = RunFolder(out, learner.definition) if out and team.leads else None
+    world, out = state.world, request.out
+    with world.failing_together(), ExitStack() as stack:
+        _check_that_ranks_agree(state, request)
+        folder = RunFolder(out, state.definition) if out and world.is_root else None
 
         def claim() -> tuple[Plan | None, Checkpoint | None]:
             if not folder:
@@ -56,53 +60,55 @@ def open_run(
             stack.enter_context(folder)
             return (plan_of(folder.path), folder.checkpoint()) if request.resume else (None, None)
 
-        earlier, checkpoint = team.from_leader(claim)
+        earlier, checkpoint = world.run_on_root(claim)
         if earlier:
-            was = earlier.provenance.definition(learner.definition.path)
-            request = _with_data_of(earlier.provenance, request, provenance, learner.settings)
+            was = earlier.provenance.definition(state.definition.path)
+            request = _with_data_of(earlier.provenance, request, provenance, state.settings)
             provenance = replace(provenance, name=earlier.provenance.name)  # also when resumed from its own model.net
             if request.epochs is None:
-                request = replace(request, epochs=resuming.planned_epochs(earlier, was, learner.definition))
-        plan = _plan(learner, provenance, request)
+                request = replace(request, epochs=resuming.planned_epochs(earlier, was, state.definition))
+        plan = _plan(state, provenance, request)
         if checkpoint and out:
-            resuming.check_model(learner, was, checkpoint, plan, out)
+            resuming.check_model(state, was, checkpoint, plan, out)
             saved = checkpoint.plan.provenance
-            learner.class_labels = saved.class_labels
-            material = gather(learner, request.data, request.validation, saved.schema, saved.samples)
+            state.class_labels = saved.class_labels
+            splits = gather(state, request.data, request.validation, saved.schema, saved.samples)
         else:
             if request.resume:
-                team.note(f"{out} has no checkpoint yet, so the run starts from the beginning")
+                world.note(f"{out} has no checkpoint yet, so the run starts from the beginning")
             overwrite = request.overwrite or request.resume  # all that is there was to be overwritten when it started
-            team.from_leader(lambda: folder.start(plan, overwrite=overwrite) if folder else None)
-            material = first_material(learner, provenance.schema, request.data, request.validation, start, samples())
-            _point_out_surprises(learner, material)
-        plan = _with_data(plan, material, fingerprinted=bool(out) or team.size > 1)
-        if len(set(team.everyones((plan.train_fingerprint, plan.validation_fingerprint)))) > 1:
+            world.run_on_root(lambda: folder.start(plan, overwrite=overwrite) if folder else None)
+            splits = first_splits(state, provenance.schema, request.data, request.validation, start, samples())
+            _point_out_surprises(state, splits)
+        plan = _with_data(plan, splits, fingerprinted=bool(out) or world.size > 1)
+        if len(set(world.allgather((plan.train_fingerprint, plan.validation_fingerprint)))) > 1:
             raise Error("the ranks have different data. Each needs the same copy of all of it")
         if checkpoint and out:
-            resuming.check_data(learner, checkpoint, plan, material, out)
-            scaling = learner.definition.input_mean, learner.definition.input_std
-            learner.write({each: checkpoint.state[each.name] for each in scaling if each.name in checkpoint.state})
+            resuming.check_data(state, checkpoint, plan, splits, out)
+            scaling = state.definition.input_mean, state.definition.input_std
+            state.write(
+                {each: checkpoint.state_dict[each.name] for each in scaling if each.name in checkpoint.state_dict}
+            )
         else:  # before an engine holds the samples, which the scaling may have to centre
-            learn_scaling(learner, material.train)
+            learn_scaling(state, splits.train)
         trainer = Trainer(
-            learner, material, plan, folder, checkpoint, stop_after=request.stop_after, progress=request.progress
+            state, splits, plan, folder, checkpoint, stop_after=request.stop_after, progress=request.progress
         )
         del checkpoint
         yield stack.enter_context(trainer)
 
 
-def _check_that_ranks_agree(learner: Learner, request: Request) -> None:
+def _check_that_ranks_agree(state: ModelState, request: Request) -> None:
     """Or they would add up the gradients of different models, or wait for each other forever."""
-    team, definition = learner.team, learner.definition
-    if team.size == 1:
+    world, definition = state.world, state.definition
+    if world.size == 1:
         return
     names = [each.name for each in fields(Settings) if each.name not in PLACES]  # data is compared by its content
     own: dict[str, object] = {name: resuming.shown(definition, name) for name in names}
     own |= {"epochs": own["epochs"] if request.epochs is None else str(request.epochs)}
     own |= {"stop_after": request.stop_after, "resume": request.resume, "out": request.out is not None}
     own |= {"layers": [outline(layer) for layer in definition.layers]}
-    first, *others = team.everyones(own)
+    first, *others = world.allgather(own)
     for rank, other in enumerate(others, 1):
         if differing := [name for name in first if first[name] != other[name]]:
             raise Error(
@@ -111,41 +117,41 @@ def _check_that_ranks_agree(learner: Learner, request: Request) -> None:
             )
 
 
-def first_material(
-    learner: Learner,
+def first_splits(
+    state: ModelState,
     schema: Schema,
     data: Source | None,
     validation: Source | None,
     start: Start | None,
     samples: SampleRecord,
-) -> Material:
+) -> TrainingData:
     """The data of a run that starts from its beginning."""
 
-    def read(known: Schema | None) -> Material:
+    def read(known: Schema | None) -> TrainingData:
         inputs_like = start.schema.upgraded() if start and not known else None
-        return gather(learner, data, validation, known, samples, inputs_like=inputs_like)
+        return gather(state, data, validation, known, samples, inputs_like=inputs_like)
 
-    material = material_for(learner, start, read) if start and start.may_relabel else read(schema.upgraded())
-    if start and start.lacks_scaling and not learner.steps:
-        settle_missing_scaling(learner, material)
-    check_settings(learner, material)
-    return material
+    splits = splits_for(state, start, read) if start and start.may_relabel else read(schema.upgraded())
+    if start and start.lacks_scaling and not state.steps:
+        settle_missing_scaling(state, splits)
+    check_settings(state, splits)
+    return splits
 
 
-def _point_out_surprises(learner: Learner, material: Material) -> None:
+def _point_out_surprises(state: ModelState, splits: TrainingData) -> None:
     """As a run starts from its beginning."""
-    settings, schedule = learner.settings, learner.settings.schedule
-    lines = material.left_out()
+    settings, schedule = state.settings, state.settings.schedule
+    lines = splits.left_out()
     for line in lines[:_MOST_NOTES]:
-        learner.team.note(f"left out {line}")
+        state.world.note(f"left out {line}")
     if lines[_MOST_NOTES:]:
-        learner.team.note(f"{len(lines) - _MOST_NOTES:,} more kinds of things are left out. `convgen data` lists all")
-    if material.validation is None and material.schema.kind and (material.unused or learner.class_labels is not None):
-        learner.team.note("there is nothing to validate on that the model is not trained on. Give --validation")
-    if settings.freeze and not learner.has_given_weights and learner.class_labels is None:
-        learner.team.note("`freeze` keeps layers at their random first weights. Give --weights to fine-tune")
-    if learner.steps and (schedule.name != "constant" or schedule.arguments["warmup"]):
-        learner.team.note(f"`schedule {schedule.name}` starts anew in each fit. resume=True continues one in `out`")
+        state.world.note(f"{len(lines) - _MOST_NOTES:,} more kinds of things are left out. `convgen data` lists all")
+    if splits.validation is None and splits.schema.kind and (splits.unused or state.class_labels is not None):
+        state.world.note("there is nothing to validate on that the model is not trained on. Give --validation")
+    if settings.freeze and not state.has_given_weights and state.class_labels is None:
+        state.world.note("`freeze` keeps layers at their random first weights. Give --weights to fine-tune")
+    if state.steps and (schedule.name != "constant" or schedule.arguments["warmup"]):
+        state.world.note(f"`schedule {schedule.name}` starts anew in each fit. resume=True continues one in `out`")
 
 
 def _with_data_of(earlier: Provenance, request: Request, provenance: Provenance, settings: Settings) -> Request:
@@ -159,23 +165,21 @@ def _with_data_of(earlier: Provenance, request: Request, provenance: Provenance,
     return replace(request, data=source("data"), validation=source("validation"))
 
 
-def _plan(learner: Learner, provenance: Provenance, request: Request) -> Plan:
+def _plan(state: ModelState, provenance: Provenance, request: Request) -> Plan:
     """It names the data that the run really uses, or none for arrays."""
     sources = {"data": request.data, "validation": request.validation}
     places = {name: None if is_arrays(each) else settled(each) for name, each in sources.items() if each is not None}
-    machine = Machine(learner.target, learner.options.threads, learner.team.size, learner.threads_were_given)
-    epochs = learner.settings.epochs if request.epochs is None else request.epochs
+    machine = Machine(state.target, state.options.threads, state.world.size, state.threads_were_given)
+    epochs = state.settings.epochs if request.epochs is None else request.epochs
     provenance = replace(provenance, settings={**provenance.settings, **places})
     return Plan(provenance, epochs, machine, opened_at=time(), opened_in=request.out.name if request.out else "")
 
 
-def _with_data(plan: Plan, material: Material, *, fingerprinted: bool) -> Plan:
-    schema = plan.provenance.schema if material.schema.is_blank else material.schema
-    class_labels = material.task.loss.takes_classes
-    provenance = replace(plan.provenance, schema=schema, class_labels=class_labels, samples=material.samples)
+def _with_data(plan: Plan, splits: TrainingData, *, fingerprinted: bool) -> Plan:
+    schema = plan.provenance.schema if splits.schema.is_blank else splits.schema
+    class_labels = splits.task.loss.takes_classes
+    provenance = replace(plan.provenance, schema=schema, class_labels=class_labels, samples=splits.samples)
     if not fingerprinted:  # that may take a pass over all the samples
         return replace(plan, provenance=provenance)
-    held = material.validation.fingerprint if material.validation else None
-    return replace(
-        plan, provenance=provenance, train_fingerprint=material.train.fingerprint, validation_fingerprint=held
-    )
+    held = splits.validation.fingerprint if splits.validation else None
+    return replace(plan, provenance=provenance, train_fingerprint=splits.train.fingerprint, validation_fingerprint=held)

@@ -16,16 +16,16 @@ from convgen.runs.epoch import Epoch
 from convgen.runs.history import History, Log
 from convgen.runs.run_folder import RunFolder
 from convgen.runtime.engine import Array
-from convgen.state.metrics import LOSS, Score, Tally
-from convgen.state.model_state import Learner, Stream
+from convgen.state.metrics import LOSS, RunningMetrics, Score
+from convgen.state.model_state import ModelState, Stream
 from convgen.state.pace import SLICE_SECONDS, Pace
 from convgen.training import remarks
 from convgen.training.diagnosis import Steps, training_fault, validation_fault
 from convgen.training.interrupts import Interrupts
-from convgen.training.judging import Judge
 from convgen.training.precise_norm import PreciseNorm
-from convgen.training.preparation import Material, learn_from
+from convgen.training.preparation import TrainingData, learn_from
 from convgen.training.stepping import Stepper
+from convgen.training.validation import Validator
 from convgen.util.progress import bar
 
 CHECKPOINT_SECONDS = 180
@@ -44,8 +44,8 @@ class Trainer:
 
     def __init__(
         self,
-        learner: Learner,
-        material: Material,
+        state: ModelState,
+        splits: TrainingData,
         plan: Plan,
         folder: RunFolder | None,
         resumed: Checkpoint | None = None,
@@ -54,44 +54,44 @@ class Trainer:
         progress: bool = True,
     ) -> None:
         plan = replace(plan, trainer_version=resumed.plan.trainer_version) if resumed else plan
-        self.learner, self.material, self.plan, self.folder = learner, material, plan, folder
+        self.state, self.splits, self.plan, self.folder = state, splits, plan, folder
         self.epoch_count = plan.epochs
         epochs, log = (resumed.history(), resumed.log) if resumed else ([], Log())
         self._history = History(epochs, log, best_by_loss=plan.best_by_loss)
         self.history = self._history.epochs
         self.checkpoint_seconds: float = CHECKPOINT_SECONDS
-        self._resumed, self._team, self._path = resumed, learner.team, folder.path if folder else None
+        self._resumed, self._world, self._path = resumed, state.world, folder.path if folder else None
         self._last_epoch = plan.epochs if stop_after is None else min(plan.epochs, stop_after)
-        self._progress = progress and self._team.leads
-        self._position = resumed.position.copy() if resumed else Position(rate=learner.settings.optimizer.rate)
+        self._progress = progress and self._world.is_root
+        self._position = resumed.position.copy() if resumed else Position(rate=state.settings.optimizer.rate)
         self._schedule_memo: dict[str, Any] = {}
         self._steps_to_skip = self._position.epoch_steps  # a resumed epoch's loop starts over, and passes them again
-        self._pace = Pace(learner.settings.batch, self._team)
-        self._validation_pace = Pace(learner.options.batch * self._team.size, self._team)
-        self._interrupts = Interrupts(polled=self._team.size > 1)
+        self._pace = Pace(state.settings.batch, self._world)
+        self._validation_pace = Pace(state.options.batch * self._world.size, self._world)
+        self._interrupts = Interrupts(polled=self._world.size > 1)
         self._unsaved: list[Steps] = []
         self._is_sound = True  # not halfway through a step, and not ruined by one
 
     def __enter__(self) -> "Trainer":
-        learner = self.learner
-        if not learner.trainable:
+        state = self.state
+        if not state.trainable:
             raise Error("the model has no parameters to train")
-        self._stepper = Stepper(learner, self.material)
-        self._precise_norm = PreciseNorm(learner, self.material, self._interrupts)
+        self._stepper = Stepper(state, self.splits)
+        self._precise_norm = PreciseNorm(state, self.splits, self._interrupts)
         if not self._is_over:
-            learner.engine().build_ahead()  # so that no epoch's time includes compiling
-        held = self.material.validation
-        self._judge = Judge(learner, self.material.task, held) if held else None
+            state.engine().build_ahead()  # so that no epoch's time includes compiling
+        held = self.splits.validation
+        self._validator = Validator(state, self.splits.task, held) if held else None
         if self._resumed:
-            learner.restore(self._resumed.state, self._resumed.optimizer_steps)
-        self._chance = learn_from(learner, self.material)
+            state.restore(self._resumed.state_dict, self._resumed.optimizer_steps)
+        self._chance = learn_from(state, self.splits)
         self._follow_leader()
         self._saved_at = self._clocked_at = perf_counter()
         self._saved = self._snapshot()
         if name := self._saved.broken_weight:
             raise Error(f"cannot train from these weights: {name} is not finite")
         if resumed := self._resumed:
-            self._team.from_leader(lambda: self.folder.take_over(self._saved, resumed.plan) if self.folder else None)
+            self._world.run_on_root(lambda: self.folder.take_over(self._saved, resumed.plan) if self.folder else None)
         self._beginning = f"\nResuming after {self._saved}" if self._resumed and not self._is_over else ""
         self._resumed = None  # its tensors may be large
         self._interrupts.__enter__()
@@ -104,7 +104,7 @@ class Trainer:
             if not self._is_sound:
                 return
             with self._interrupts.held():
-                if self._unsaved and self._team.size == 1:
+                if self._unsaved and self._world.size == 1:
                     self._fit_statistics(_ESTIMATE_SECONDS if error else math.inf)
                 if not self.folder:
                     return
@@ -120,14 +120,14 @@ class Trainer:
 
     @property
     def description(self) -> str:
-        return remarks.on_the_run(self.learner, self.material, self.epoch_count, self._path) + self._beginning
+        return remarks.on_the_run(self.state, self.splits, self.epoch_count, self._path) + self._beginning
 
     @property
     def outcome(self) -> str:
         """Why the loop ended, and which epoch was best. Empty where there is nothing to tell."""
         done, reason = len(self.history), ""
         if done < self.epoch_count and self._is_out_of_patience:
-            reason = f"Stopped early after epoch {done}, at `patience {self.learner.settings.patience}`."
+            reason = f"Stopped early after epoch {done}, at `patience {self.state.settings.patience}`."
         elif self._last_epoch <= done < self.epoch_count:
             reason = f"Paused after epoch {done} of {self.epoch_count}. --resume continues."
         return f"{reason} {remarks.on_the_best(self._history, self._path)}".strip()
@@ -135,7 +135,7 @@ class Trainer:
     def epochs(self) -> Iterator[int]:
         """Counts from 1, or from where the run was resumed, to the last epoch or until patience runs out."""
         if self.history and len(self.history) >= self.epoch_count:
-            self._team.note(f"the run has had all of its epochs. For more, give --epochs above {self.epoch_count}")
+            self._world.note(f"the run has had all of its epochs. For more, give --epochs above {self.epoch_count}")
         for number in range(len(self.history) + 1, self._last_epoch + 1):
             if self._is_out_of_patience:
                 return
@@ -145,19 +145,19 @@ class Trainer:
 
     def shuffled(self) -> Array:
         """The numbers of all training samples, in an order that the seed and the step decide."""
-        random = self.learner.random(Stream.SHUFFLE, self.learner.steps - self._steps_to_skip)
-        return random.permutation(len(self.material.train))
+        random = self.state.random(Stream.SHUFFLE, self.state.steps - self._steps_to_skip)
+        return random.permutation(len(self.splits.train))
 
     def slices(self, order: Array, seconds: float = SLICE_SECONDS) -> Iterator[Array]:
         """Cuts `order` into runs of whole batches that each take about so long."""
-        done = self._steps_to_skip * self.learner.settings.batch
+        done = self._steps_to_skip * self.state.settings.batch
         if done and len(order):
             yield order[:done]
         yield from (order[done:][part] for part in self._pace.slices(len(order) - done, seconds))
 
-    def run(self, samples: Array) -> Tally:
+    def run(self, samples: Array) -> RunningMetrics:
         """Takes a step for each batch of these sample numbers. Gives the epoch's loss and accuracy so far."""
-        order, batch = self._checked_order(samples), self.learner.settings.batch
+        order, batch = self._checked_order(samples), self.state.settings.batch
         skipped = min(self._steps_to_skip, math.ceil(len(order) / batch))
         self._steps_to_skip -= skipped
         if len(order := order[skipped * batch :]):
@@ -171,20 +171,20 @@ class Trainer:
         speed = position.epoch_samples / self._clock()
         self._fit_statistics()
         validation = self._validate()
-        state = self._finite_state()
+        state_dict = self._finite_state()
         with self._interrupts.held():
             epoch = Epoch(len(self.history) + 1, position.tally.score, validation, position.rate, self._clock(), speed)
             self._history.add(epoch)
             self._start_epoch()
-            self._save(state)
+            self._save(state_dict)
         if self._chance and (remark := remarks.on_chance(self._chance, epoch, position.steps, self.epoch_count)):
-            self._team.note(remark)
+            self._world.note(remark)
             self._chance = None
         return epoch
 
     @property
     def _is_out_of_patience(self) -> bool:
-        patience = self.learner.settings.patience
+        patience = self.state.settings.patience
         return bool(patience and self._history.epochs_since_best >= patience)
 
     @property
@@ -203,14 +203,14 @@ class Trainer:
 
     def _checked_order(self, samples: Array) -> Array:
         """An edited loop may pass anything, and change it afterwards."""
-        order, count = np.asarray(samples), len(self.material.train)
+        order, count = np.asarray(samples), len(self.splits.train)
         if order.ndim != 1 or order.dtype.kind not in "iu" or not order.size or order.min() < 0 or order.max() >= count:
             raise Error(f"`run` takes one or more sample numbers from 0 to {count - 1}")
         return order.astype(np.int64)
 
     def _rates(self, count: int) -> Array:
-        settings, steps = self.learner.settings, self._position.steps + np.arange(count)
-        epoch_steps = math.ceil(len(self.material.train) / settings.batch)
+        settings, steps = self.state.settings, self._position.steps + np.arange(count)
+        epoch_steps = math.ceil(len(self.splits.train) / settings.batch)
         losses, memo = self._history.losses, self._schedule_memo
         return settings.schedule.rates(settings.optimizer.rate, steps, epoch_steps, self.epoch_count, losses, memo)
 
@@ -240,56 +240,56 @@ class Trainer:
 
     def _look_up(self, *, save_is_due: bool = False, is_validating: bool = False) -> None:
         """Between slices. Whatever one rank's clock or signal calls for, all ranks do."""
-        signals, saves_are_due = zip(*self._team.everyones((self._interrupts.pending, save_is_due)), strict=True)
+        signals, saves_are_due = zip(*self._world.allgather((self._interrupts.pending, save_is_due)), strict=True)
         if self._unsaved and (any(signals) or any(saves_are_due)):
             if not is_validating:
                 self._fit_statistics(_ESTIMATE_SECONDS)
-            state = self._finite_state()
+            state_dict = self._finite_state()
             with self._interrupts.held():
-                self._save(state)
+                self._save(state_dict)
         if any(signals):
             self._interrupts.deliver(max(signals))
 
     def _validate(self) -> Score | None:
-        task, held, judge = self.material.task, self.material.validation, self._judge
-        if not held or not judge:
+        task, held, validator = self.splits.task, self.splits.validation, self._validator
+        if not held or not validator:
             return None
-        judge.start()
+        validator.start()
         with bar("validating", len(held), disable=not self._progress) as shown:
             for part in self._validation_pace.slices(len(held)):
-                judge.add(part)
+                validator.add(part)
                 shown.update(part.stop - part.start)
                 self._look_up(is_validating=True)
-        score = judge.score()
+        score = validator.score()
         if math.isnan(score.loss):
             self._finite_state()
             self._is_sound = False
-            fault = self._team.from_leader(lambda: validation_fault(self.learner, task, held))
+            fault = self._world.run_on_root(lambda: validation_fault(self.state, task, held))
             raise self._diverged("the validation loss became nan", fault)
         return score
 
     def _follow_leader(self) -> None:
         """Ranks on unlike processors round their updates differently, and would drift apart."""
-        if self._team.size > 1:
-            self.learner.restore(*self._team.from_leader(lambda: (self.learner.state(), self.learner.steps)))
+        if self._world.size > 1:
+            self.state.restore(*self._world.run_on_root(lambda: (self.state.state_dict(), self.state.steps)))
 
     def _finite_state(self) -> dict[str, Array]:
         self._follow_leader()
         checkpoint = self._snapshot()
         if checkpoint.broken_weight:
             raise self._diverged("the weights stopped being finite")
-        return checkpoint.state
+        return checkpoint.state_dict
 
-    def _snapshot(self, state: dict[str, Array] | None = None) -> Checkpoint:
+    def _snapshot(self, state_dict: dict[str, Array] | None = None) -> Checkpoint:
         self._clock()
         is_best = bool(self.history) and not self._position.epoch_steps and not self._history.epochs_since_best
-        position, steps = self._position.copy(), self.learner.steps
-        return Checkpoint(self.plan, position, steps, state or self.learner.state(), self._history.log, is_best)
+        position, steps = self._position.copy(), self.state.steps
+        return Checkpoint(self.plan, position, steps, state_dict or self.state.state_dict(), self._history.log, is_best)
 
-    def _save(self, state: dict[str, Array]) -> None:
+    def _save(self, state_dict: dict[str, Array]) -> None:
         """With no folder, the checkpoint is only something to go back to."""
-        checkpoint, self._is_sound = self._snapshot(state), False  # a failed save is not repeated
-        self._team.from_leader(lambda: self._write(checkpoint))
+        checkpoint, self._is_sound = self._snapshot(state_dict), False  # a failed save is not repeated
+        self._world.run_on_root(lambda: self._write(checkpoint))
         self._saved, self._unsaved, self._saved_at, self._is_sound = checkpoint, [], perf_counter(), True
 
     def _write(self, checkpoint: Checkpoint) -> None:
@@ -299,18 +299,18 @@ class Trainer:
             self.folder.save(checkpoint)
         except Error:
             if not self.folder.has_checkpoint:  # resuming will start over, and may do so with this very model
-                self.learner.restore(self._saved.state, self._saved.optimizer_steps)
+                self.state.restore(self._saved.state_dict, self._saved.optimizer_steps)
             raise
 
     def _diverged(self, symptom: str, fault: str = "") -> Diverged:
         """Goes back to the last checkpoint."""
-        learner, saved, self._is_sound = self.learner, self._saved, False
+        state, saved, self._is_sound = self.state, self._saved, False
         try:
             if not fault:
-                learner.restore(saved.state, saved.optimizer_steps)
-                fault = training_fault(learner, self.material, self._stepper, self._unsaved, self._progress)
+                state.restore(saved.state_dict, saved.optimizer_steps)
+                fault = training_fault(state, self.splits, self._stepper, self._unsaved, self._progress)
         finally:
-            learner.restore(saved.state, saved.optimizer_steps)
+            state.restore(saved.state_dict, saved.optimizer_steps)
         when = f"in epoch {len(self.history) + 1}, by its step {self._position.epoch_steps}"
         kept = f"The weights of {saved} are kept" if saved.position.steps else ""
         advice = "Try a lower lr, a warmup or `clip`" + ", with --resume" * bool(kept and self.folder)

@@ -15,9 +15,9 @@ from convgen.data.sources import open_dataset
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
 from convgen.language import parse_model, read_model
 from convgen.runs.model_copy import model_text_for
-from convgen.state.model_state import Learner
+from convgen.state.model_state import ModelState
 from convgen.training.preparation import evaluation_split, gather, learn_from
-from tests.data_files import inputs_of, learner, read
+from tests.data_files import inputs_of, model_state, read
 from tests.toys import idx_bytes, write_idx
 
 X = np.random.default_rng(0).integers(0, 256, (30, 4, 5), np.uint8)
@@ -163,18 +163,18 @@ def test_balanced_weights_skip_ignored_and_absent_classes():
 def test_scaling_comes_from_the_training_rows_alone(tmp_path):
     x = np.random.default_rng(0).normal(size=(30, 2))
     np.savez(tmp_path / "d.npz", x=x, y=Y)
-    model = learner((2,))
-    material = gather(model, tmp_path / "d.npz", None)
-    learn_from(model, material)
+    model = model_state((2,))
+    splits = gather(model, tmp_path / "d.npz", None)
+    learn_from(model, splits)
     mean = model.read([model.definition.input_mean])["input.mean"]
-    assert len(material.train) == 27
-    np.testing.assert_allclose(mean, x[material.train.rows].mean(axis=0), rtol=1e-6)
+    assert len(splits.train) == 27
+    np.testing.assert_allclose(mean, x[splits.train.rows].mean(axis=0), rtol=1e-6)
 
 
 @pytest.mark.parametrize("given", [False, True])
 def test_only_fresh_outputs_start_at_far_targets(tmp_path, given):
     np.savez(tmp_path / "d.npz", x=X[:4, 0], y=[1000, 1000, 1002, 1002])
-    model = learner((5,), "dense 1")
+    model = model_state((5,), "dense 1")
     model.has_given_weights, before = given, model.read(model.trainable)["dense1.bias"]
     learn_from(model, gather(model, tmp_path / "d.npz", None))
     assert model.read(model.trainable)["dense1.bias"] == (before if given else 1001)
@@ -221,11 +221,11 @@ def any_size(request, monkeypatch):
 )
 def test_archives(tmp_path, any_size, save, store):
     save(tmp_path / "d.npz", x_train=store(COLOUR), y_train=Y, X_test=store(~COLOUR)[:7], Y_test=Y[:7, None])
-    material = read(tmp_path / "d.npz", (3, 4, 5))
-    assert material.train.inputs.flags.c_contiguous and material.train.inputs.flags.aligned
-    np.testing.assert_array_equal(material.train.inputs, COLOUR)
-    np.testing.assert_array_equal(material.validation.inputs, ~COLOUR[:7])
-    np.testing.assert_array_equal(material.validation.targets, Y[:7])
+    splits = read(tmp_path / "d.npz", (3, 4, 5))
+    assert splits.train.inputs.flags.c_contiguous and splits.train.inputs.flags.aligned
+    np.testing.assert_array_equal(splits.train.inputs, COLOUR)
+    np.testing.assert_array_equal(splits.validation.inputs, ~COLOUR[:7])
+    np.testing.assert_array_equal(splits.validation.targets, Y[:7])
 
 
 @pytest.mark.parametrize(
@@ -241,10 +241,10 @@ def test_single_arrays(tmp_path, any_size, x, y, given):
     (tmp_path / "train").mkdir()
     np.save(tmp_path / x, X)
     np.save(tmp_path / y, np.array(["cat", "ant", "bee"])[Y])
-    material = read(tmp_path / given, SHAPE)
-    np.testing.assert_array_equal(material.train.inputs[:, 0], X)
-    assert material.schema.class_names == ("ant", "bee", "cat")
-    assert material.train.targets[:3].tolist() == [2, 0, 1]
+    splits = read(tmp_path / given, SHAPE)
+    np.testing.assert_array_equal(splits.train.inputs[:, 0], X)
+    assert splits.schema.class_names == ("ant", "bee", "cat")
+    assert splits.train.targets[:3].tolist() == [2, 0, 1]
 
 
 def test_class_names_may_be_bytes(tmp_path):
@@ -254,10 +254,10 @@ def test_class_names_may_be_bytes(tmp_path):
 
 def test_training_validates_on_val_and_evaluation_takes_test(tmp_path):
     np.savez(tmp_path / "d.npz", x=X, y=np.eye(3)[Y], x_val=~X[:4], y_val=Y[:4], x_test=X[:5], y_test=Y[:5])
-    model = learner(SHAPE, "flatten; dense 3; softmax")
-    material = gather(model, tmp_path / "d.npz", None)
-    np.testing.assert_array_equal(material.train.targets, Y)
-    assert len(material.validation) == 4
+    model = model_state(SHAPE, "flatten; dense 3; softmax")
+    splits = gather(model, tmp_path / "d.npz", None)
+    np.testing.assert_array_equal(splits.train.targets, Y)
+    assert len(splits.validation) == 4
     assert len(evaluation_split(model, tmp_path / "d.npz", "")) == 5
 
 
@@ -346,18 +346,18 @@ def test_a_bad_label_far_into_the_data_has_its_own_row():
 )
 def test_an_autoencoders_targets_are_its_inputs_within_its_reach(tmp_path, ending, train, black, white):
     for source in (write_idx(tmp_path, X, Y), X[:, None]):
-        material = read(source, SHAPE, f"conv 1 1; {ending}", train)
-        assert (material.schema.kind, material.schema.pixel_range) == ("input", (black, white))
-        np.testing.assert_array_equal(material.train.inputs[:, 0], X)
+        splits = read(source, SHAPE, f"conv 1 1; {ending}", train)
+        assert (splits.schema.kind, splits.schema.pixel_range) == ("input", (black, white))
+        np.testing.assert_array_equal(splits.train.inputs[:, 0], X)
         expected = black + X / 255 * (white - black)
-        np.testing.assert_allclose(material.train.targets.reshape(X.shape), expected, rtol=1e-6, atol=1e-7)
+        np.testing.assert_allclose(splits.train.targets.reshape(X.shape), expected, rtol=1e-6, atol=1e-7)
 
 
 def test_the_shipped_autoencoder_learns_from_digits():
-    model = Learner(read_model(Path(__file__).parents[2] / "models" / "autoencoder.net"), "cpu", 1)
-    material = gather(model, "mnist_sample", None)
-    assert material.task.loss.name == "mse"
-    for split in (material.train, material.validation):
+    model = ModelState(read_model(Path(__file__).parents[2] / "models" / "autoencoder.net"), "cpu", 1)
+    splits = gather(model, "mnist_sample", None)
+    assert splits.task.loss.name == "mse"
+    for split in (splits.train, splits.validation):
         assert np.shares_memory(split.targets, split.inputs)
 
 
@@ -387,11 +387,11 @@ def test_cifar10(tmp_path, any_size):
     for name, content in zip(names, contents, strict=True):
         (folder / name).write_bytes(content)
     (folder / "batches.meta.txt").write_text("ship\ncat\nfrog\n\n")
-    material = read(tmp_path, (3, 32, 32))
-    np.testing.assert_array_equal(material.train.inputs, np.concatenate(pixels[:2]))
-    np.testing.assert_array_equal(material.validation.inputs, pixels[2])
-    assert material.train.targets.tolist() == [0, 1, 2, 0, 0, 1, 2, 1]
-    assert material.schema.class_names == ("ship", "cat", "frog")
+    splits = read(tmp_path, (3, 32, 32))
+    np.testing.assert_array_equal(splits.train.inputs, np.concatenate(pixels[:2]))
+    np.testing.assert_array_equal(splits.validation.inputs, pixels[2])
+    assert splits.train.targets.tolist() == [0, 1, 2, 0, 0, 1, 2, 1]
+    assert splits.schema.class_names == ("ship", "cat", "frog")
     (folder / names[1]).write_bytes(contents[1][:-5])
     with pytest.raises(convgen.Error, match=r"data_batch_2.bin is cut short"):
         read(folder, (3, 32, 32))

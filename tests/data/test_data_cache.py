@@ -24,7 +24,7 @@ from convgen.data.readers import downloads as named
 from convgen.data.readers.images import decoding
 from convgen.data.readers.images import files as images
 from convgen.training.preparation import gather, learn_from
-from tests.data_files import greys, learner, read, save, save_all
+from tests.data_files import greys, model_state, read, save, save_all
 from tests.toys import write_idx
 
 GREY = (1, 4, 4)
@@ -92,7 +92,7 @@ def test_a_cut_entry_is_made_again(cache, photos, kept):
 
 
 def test_readers_at_once_decode_once(cache, photos, decoded):
-    models = [learner(GREY) for _ in range(4)]
+    models = [model_state(GREY) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda model: greys(gather(model, photos, None).train), models))
     assert (found, len(decoded)) == ([[0, 1, 2, 3, 4, 5]] * 4, 6)
@@ -104,13 +104,13 @@ from pathlib import Path
 import loky
 from convgen.data import cache
 from convgen.data.readers.images import decoding
-from convgen.data.readers.images import framing
+from convgen.data.readers.images import transform
 
 loky.cpu_count, decoding._FILES_FOR_A_PROCESS, decoding._CHUNK_FILES = lambda **_: 2, 1, 1
 write = cache.write
 cache.write = lambda file, values: os.kill(os.getpid(), 9) if values.ndim == 4 else write(file, values)
 folder = Path(sys.argv[1])
-decoding.cached_images(folder, sorted(map(str, folder.glob("*/*"))), framing.Framing((1, 4, 4), "crop", (4, 4)))
+decoding.cached_images(folder, sorted(map(str, folder.glob("*/*"))), transform.ImageTransform((1, 4, 4), "crop", (4, 4)))
 """
 
 
@@ -158,7 +158,7 @@ def test_a_large_packed_file_is_unpacked_once(tmp_path, monkeypatch):
 
 
 def test_a_full_disk_is_named_and_leaves_nothing(cache, photos):
-    model, limits = learner((3, 200, 200)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    model, limits = model_state((3, 200, 200)), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
     try:
         with pytest.raises(convgen.Error, match=r"cannot use the data cache.*CONVGEN_CACHE"):
@@ -192,12 +192,12 @@ def test_the_heap_does_not_grow_with_the_data(tmp_path, monkeypatch, write, side
     for count in (6, few, 10 * few):  # the first only imports
         (folder := tmp_path / str(count)).mkdir()
         write(folder, np.full((count, side, side), 100, np.uint8), np.arange(count) % 3)
-        model = learner((1, side, side), "global_avgpool; dense 3")
+        model = model_state((1, side, side), "global_avgpool; dense 3")
         tracemalloc.start()
         try:
-            material = gather(model, folder, None)
-            learn_from(model, material)
-            assert material.train.fingerprint
+            splits = gather(model, folder, None)
+            learn_from(model, splits)
+            assert splits.train.fingerprint
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()
@@ -248,9 +248,9 @@ def test_a_named_data_set_is_checked_and_downloaded_once(tmp_path, server, name,
     server.files[last] = right
     server.asked.clear()
     for _ in range(2):
-        material = read(name, GREY, "flatten; dense 10")
-        np.testing.assert_array_equal(material.train.inputs[:, 0], x)
-        assert (len(material.validation), material.schema.output_names(10)[-1]) == (4, last_class)
+        splits = read(name, GREY, "flatten; dense 10")
+        np.testing.assert_array_equal(splits.train.inputs[:, 0], x)
+        assert (len(splits.validation), splits.schema.output_names(10)[-1]) == (4, last_class)
     assert server.asked == [last.replace("second", "first"), last]
 
 
@@ -262,6 +262,6 @@ def test_cifar10_is_unpacked(cache, server):
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     server.offer("cifar10", {"cifar-10-binary.tar.gz": packed.getvalue()})
-    material = read("cifar10", (3, 32, 32), "flatten; dense 2")
-    assert (greys(material.train), material.schema.class_names) == ([7], ("b", "a"))
+    splits = read("cifar10", (3, 32, 32), "flatten; dense 2")
+    assert (greys(splits.train), splits.schema.class_names) == ([7], ("b", "a"))
     assert {path.name for path in (cache / "downloads" / "cifar10").rglob("*.*")} == set(files)

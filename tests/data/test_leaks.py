@@ -72,9 +72,9 @@ def test_a_score_on_nothing_but_trained_samples_is_refused(project):
 def test_copies_stay_on_one_side(project):
     for copy in range(4):
         add_photos(project / "photos", range(300), f"{{}}-{copy}.{('png', 'bmp')[copy % 2]}")
-    material = read(project / "photos", GREY, "flatten; dense 2")
-    assert len(material.validation) == 120
-    assert not pixels_of(material.train) & pixels_of(material.validation)
+    splits = read(project / "photos", GREY, "flatten; dense 2")
+    assert len(splits.validation) == 120
+    assert not pixels_of(splits.train) & pixels_of(splits.validation)
 
 
 def test_copies_of_training_samples_leave_a_validation_part(project):
@@ -103,10 +103,10 @@ def test_evaluate_takes_the_part_that_training_validated_on(project):
 def test_groups_of_files_stay_on_one_side(project, pattern):
     for patient in range(5):
         add_photos(project / "photos", range(20 * patient, 20 * patient + 20), f"p{patient}_{{}}.png")
-    material = read(project / "photos", GREY, "flatten; dense 2", f'group "{pattern}"')
+    splits = read(project / "photos", GREY, "flatten; dense 2", f'group "{pattern}"')
     trained, held = (
         {split.name(at).rpartition("/")[2][:2] for at in range(len(split))}
-        for split in (material.train, material.validation)
+        for split in (splits.train, splits.validation)
     )
     assert (len(trained), len(held), trained & held) == (4, 1, set())
 
@@ -122,8 +122,8 @@ def test_new_samples_of_a_trained_group_are_not_scored(project):
 def test_groups_in_an_archive(project):
     subjects = np.arange(100) // 10
     np.savez("d.npz", x=noise(100, *GREY), y=np.arange(100) % 3, subject=subjects)
-    material = read("d.npz", GREY, train="group subject")
-    assert len({*subjects[material.validation.rows]}) == 1 and len(material.validation) == 10
+    splits = read("d.npz", GREY, train="group subject")
+    assert len({*subjects[splits.validation.rows]}) == 1 and len(splits.validation) == 10
 
 
 @pytest.mark.parametrize(

@@ -59,8 +59,8 @@ def test_targets_in_unknown_units_need_their_range():
     x = 10 * np.random.default_rng(0).random((20, 1, 4, 4))
     with pytest.raises(convgen.Error, match="target_range"):
         read(x, (1, 4, 4), "conv 1 1; sigmoid")
-    material = read(x, (1, 4, 4), "conv 1 1; sigmoid", "target_range 0 10")
-    np.testing.assert_allclose(material.train.targets, x / 10, rtol=1e-6)
+    splits = read(x, (1, 4, 4), "conv 1 1; sigmoid", "target_range 0 10")
+    np.testing.assert_allclose(splits.train.targets, x / 10, rtol=1e-6)
 
 
 @pytest.mark.parametrize("loss", ["", "loss cross_entropy"])
@@ -100,9 +100,9 @@ def test_a_scaling_for_other_units_is_refused(project):
 def test_labels_that_do_not_count_from_0_are_names(labels, ending):
     y = np.arange(30) % len(labels)
     np.savez("d.npz", x=noise(30, 4), y=np.array(labels, float)[y])
-    material = read("d.npz", (4,), ending)
-    assert material.schema.class_names == tuple(map(str, labels))
-    assert material.train.targets.ravel().tolist() == y.tolist()
+    splits = read("d.npz", (4,), ending)
+    assert splits.schema.class_names == tuple(map(str, labels))
+    assert splits.train.targets.ravel().tolist() == y.tolist()
 
 
 def test_flat_samples_with_alternating_channels_need_that_said():
@@ -111,8 +111,8 @@ def test_flat_samples_with_alternating_channels_need_that_said():
     np.savez("first.npz", x=x.reshape(40, -1), y=np.arange(40) % 3)
     with pytest.raises(convgen.Error, match="channel_axis last"):
         read("last.npz", (3, 16))
-    for material in (read("first.npz", (3, 16)), read("last.npz", (3, 16), train="channel_axis last")):
-        np.testing.assert_array_equal(material.train.inputs, x)
+    for splits in (read("first.npz", (3, 16)), read("last.npz", (3, 16), train="channel_axis last")):
+        np.testing.assert_array_equal(splits.train.inputs, x)
 
 
 def test_weights_that_know_only_numbers_get_no_names_by_a_guess(project):
@@ -143,9 +143,9 @@ def test_saving_over_an_array_does_not_reach_a_run(project, monkeypatch):
     x = noise(3000, 4)
     np.save("x.npy", x)
     np.save("y.npy", np.arange(3000) % 3)
-    material = read(project, (4,), "dense 3")
+    splits = read(project, (4,), "dense 3")
     np.save("x.npy", np.zeros(1))
-    np.testing.assert_array_equal(material.train.inputs, x)
+    np.testing.assert_array_equal(splits.train.inputs, x)
 
 
 def test_a_zeroed_block_in_the_cache_is_decoded_again(project, monkeypatch):

@@ -63,9 +63,9 @@ def train_cases(folder, distributed):
         model = compiled(folder / str(os.getpid()), text, target if distributed else "cpu", **options)
         y, validation = (y, masks(13, seed=1)) if text is SEGMENTER else (y % 3, None)
         model.fit((x, y), validation=validation, out=folder / name, progress=False)
-        model.save(folder / f"{name}-{model.learner.team.rank}.safetensors")
+        model.save(folder / f"{name}-{model.state.world.rank}.safetensors")
     if distributed:
-        disagree(folder / str(os.getpid()), model.learner.team.rank)
+        disagree(folder / str(os.getpid()), model.state.world.rank)
 
 
 def disagree(folder, rank):
@@ -80,7 +80,7 @@ def disagree(folder, rank):
     model = compiled(folder, SEGMENTER, "cpu", threads=1, precision="float32", distributed=True)
     with model.trainer(masks(8)) as trainer:  # as if the second rank's processor rounded differently
         trainer.run(np.arange(8))
-        model.learner.write({model.learner.trainable[1]: np.full(4, rank)})
+        model.state.write({model.state.trainable[1]: np.full(4, rank)})
         trainer.finish_epoch()
     assert not model.parameters()["conv1.bias"].any()
 
@@ -131,7 +131,7 @@ def test_a_job_that_fails_or_is_stopped_says_so_once_and_resumes(tmp_path, monke
     def with_mishap(epoch, statement):
         """The second rank has it, after an epoch's first step."""
         line = "                bar.update(len(samples))\n"
-        mishap = f"                if (epoch, trainer.learner.team.rank) == ({epoch}, 1): {statement}\n"
+        mishap = f"                if (epoch, trainer.state.world.rank) == ({epoch}, 1): {statement}\n"
         edited = trainer.read_text().replace("seconds=0.05", "seconds=0").replace(line, line + mishap)
         trainer.with_name("edited.py").write_text("import os\n" + edited)
         return trainer.with_name("edited.py")

@@ -15,7 +15,7 @@ from convgen.exporters.onnx import export_onnx
 from convgen.exporters.onnx import graph as exporting
 from convgen.exporters.onnx.activations import FUNCTIONS, activations
 from convgen.exporters.onnx.graph import RULES, onnx_model
-from convgen.graph.expr import Expr, at_least, at_most, select
+from convgen.graph.expr import Expr, clamp_max, clamp_min, select
 from convgen.language import parse_model, read_model
 from convgen.layers import LAYERS
 from convgen.layers.activations import activation
@@ -69,7 +69,7 @@ def softsign(x: Expr) -> Expr:
 
 
 def softshrink(x: Expr, lambd: Number = 0.5) -> Expr:
-    return at_least(x - lambd, 0) + at_most(x + lambd, 0)
+    return clamp_min(x - lambd, 0) + clamp_max(x + lambd, 0)
 
 
 @pytest.mark.parametrize(("formula", "row"), [(softsign, "softsign"), (softshrink, "softshrink lambd=0.3")])

@@ -38,8 +38,8 @@ def run(*command, **options):
 
 
 def generated(model, chosen):
-    learner = model._learner
-    return source.generate(learner.recipe(learner.task()).programs(), machine.Setup(chosen, learner.options))
+    state = model._state
+    return source.generate(state.recipe(state.task()).programs(), machine.Setup(chosen, state.options))
 
 
 def compile_for(chosen, compiler, *arguments):

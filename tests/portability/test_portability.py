@@ -86,7 +86,7 @@ def test_each_compiler_alone_gives_the_same_gradients(name, programs, tmp_path, 
     only_on_path(monkeypatch, tmp_path, *programs)
     model = compiled(tmp_path, BRANCHING, threads=3)
     loss, gradients = model.gradients(*pictures(15))
-    assert model._learner.engine().description.endswith(f"{name})")
+    assert model._state.engine().description.endswith(f"{name})")
     assert_near(loss, expected_loss, "the loss")
     for key, gradient in expected.items():
         assert_near(gradients[key], gradient, key)
@@ -170,13 +170,13 @@ def test_the_sanitisers_find_nothing():
 @pytest.mark.skipif(not ARM_LIBRARIES.is_dir(), reason="needs libc6-arm64-cross")
 def test_neon_under_qemu_agrees_with_this_machine(tmp_path):
     model, random = every_kernel(), np.random.default_rng(0)
-    learner, count = model._learner, model.definition.settings.batch - 1
-    x = random.standard_normal((count, *learner.input_shape), np.float32)
-    y = random.integers(learner.output_shape[0], size=count)
-    state, controls = learner.engine().read(slice(None)), learner.controls(np.full(1, learner.settings.optimizer.rate))
+    state, count = model._state, model.definition.settings.batch - 1
+    x = random.standard_normal((count, *state.input_shape), np.float32)
+    y = random.integers(state.output_shape[0], size=count)
+    state, controls = state.engine().read(slice(None)), state.controls(np.full(1, state.settings.optimizer.rate))
 
     (tmp_path / "model.c").write_text(generated(model, NEON), encoding="utf-8")
-    sizes = [f"-DSAMPLES={count}", f"-DINPUT_SIZE={x[0].size}", f"-DOUTPUT_SIZE={learner.output_shape[0]}"]
+    sizes = [f"-DSAMPLES={count}", f"-DINPUT_SIZE={x[0].size}", f"-DOUTPUT_SIZE={state.output_shape[0]}"]
     compile_for(NEON, ZIG, *sizes, "-s", "-I", tmp_path, HERE / "driver.c", "-o", tmp_path / "driver", "-lm")
     given = b"".join(map(bytes, (state, controls, x, y)))
     output = run_program("qemu-aarch64", "-L", ARM_LIBRARIES, tmp_path / "driver", input=given)
@@ -184,10 +184,10 @@ def test_neon_under_qemu_agrees_with_this_machine(tmp_path):
 
     assert_near(predictions, model.predict(x).ravel(), "the predictions")
     model.step(x, y)
-    layout, expected = learner.recipe(learner.task()).layout, learner.engine().read(slice(None))
+    layout, expected = state.recipe(state.task()).layout, state.engine().read(slice(None))
     for variable, span in layout.variables.items():
         assert_near(new_state[span], expected[span], variable.name)
-    for variable in learner.trainable:
+    for variable in state.trainable:
         span = layout.mirrored(variable, layout.gradients)
         assert_near(new_state[span], expected[span], f"the gradient of {variable.name}")
 

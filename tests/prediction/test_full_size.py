@@ -30,7 +30,7 @@ def run_by_torch(definition, tensors):
 class TilesByTorch(any_size.AnySize):
     """Needs no builds, so that many models can be tried."""
 
-    def _new_learner(self, height, width):
+    def _new_state(self, height, width):
         definition = self._resized(height, width)
         predict = run_by_torch(definition, self._model.tensors())
         return SimpleNamespace(predict=predict, input_shape=definition.input_shape, options=SimpleNamespace(batch=1))

@@ -23,7 +23,7 @@ def saved(text, schema, **tensors):
     Path("toy.net").write_text(text)
     model = convgen.compile("toy.net", target="cpu", threads=1)
     model.load(model.tensors() | tensors)
-    convgen.Model(model.learner, replace(model.provenance, schema=schema)).save("toy.safetensors")
+    convgen.Model(model.state, replace(model.provenance, schema=schema)).save("toy.safetensors")
     return model
 
 

@@ -30,7 +30,7 @@ def saved(text, schema):
     """Weights of a model with no parameters, as if it had been trained on data of that schema."""
     Path("toy.net").write_text(text)
     model = convgen.compile("toy.net", target="cpu", threads=1, batch=2)
-    convgen.Model(model.learner, replace(model.provenance, schema=schema)).save("toy.safetensors")
+    convgen.Model(model.state, replace(model.provenance, schema=schema)).save("toy.safetensors")
     return "toy.safetensors"
 
 

@@ -55,8 +55,8 @@ def test_a_new_run_from_the_weights_keeps_their_split_and_units_but_drops_nothin
     old, new = convgen.load("runs/deep"), convgen.compile("deep.net", weights="runs/deep")
     rows = new.training_data().validation.rows
     assert old.evaluate("deep")["loss"] == pytest.approx(last_metrics("deep")["val_loss"], rel=1e-5) and len(rows) == 4
-    material = new.training_data()
-    assert 20000 / 257 <= material.train.inputs[0].min() <= material.train.inputs.max() < 31000 / 257
-    assert (material.train.inputs % 1 != 0).any() and material.schema.resize == "auto"
+    splits = new.training_data()
+    assert 20000 / 257 <= splits.train.inputs[0].min() <= splits.train.inputs.max() < 31000 / 257
+    assert (splits.train.inputs % 1 != 0).any() and splits.schema.resize == "auto"
     new.fit(epochs=1, out="tuned", progress=False)
     assert as_json("evaluate", "tuned", "--data=deep")["samples"] == 4

@@ -222,4 +222,4 @@ def test_the_weights_remember_their_task_and_data(tmp_path):
     model.fit((points(4)[0], np.ones((4, 3))), epochs=1, progress=False)
     model.save(tmp_path / "w.safetensors")
     loaded = convgen.load(tmp_path / "w.safetensors")
-    assert (loaded.learner.task().loss.name, loaded.definition.settings.data) == ("mse", None)
+    assert (loaded.state.task().loss.name, loaded.definition.settings.data) == ("mse", None)

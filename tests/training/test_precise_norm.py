@@ -12,7 +12,7 @@ from tests.toys import CLASSIFIER, assert_same_bits, compiled, pictures
 
 def assert_fits(model, x):
     """`x` was one batch."""
-    values, tensors = layer_outputs(model.learner, x)["conv1"], model.tensors()
+    values, tensors = layer_outputs(model.state, x)["conv1"], model.tensors()
     np.testing.assert_allclose(tensors["batchnorm1.running_mean"], values.mean((0, 2, 3)), atol=2e-3)
     np.testing.assert_allclose(tensors["batchnorm1.running_var"], values.var((0, 2, 3), ddof=1), rtol=2e-3)
 

@@ -108,7 +108,7 @@ def test_a_signal_during_a_step_saves_it_and_stops(tmp_path, unbroken, monkeypat
     inherited = signal.signal(number, usual)  # a background job ignores some
     request.addfinalizer(lambda: signal.signal(number, inherited))
     model, run, steps = model_in(tmp_path), tmp_path / "run", itertools.count(1)
-    engine = model.learner.engine()
+    engine = model.state.engine()
     take_step = engine.run
 
     def interrupted(*arguments):
@@ -119,7 +119,7 @@ def test_a_signal_during_a_step_saves_it_and_stops(tmp_path, unbroken, monkeypat
     monkeypatch.setattr(engine, "run", interrupted)
     with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit, match=f"^({128 + number})?$"):
         train(model, run)
-    assert model.learner.steps == step
+    assert model.state.steps == step
     assert signal.getsignal(number) == usual
     assert_same_bits(convgen.load(run).tensors(), model.tensors())
     model_in(tmp_path).fit(**DATA, out=run, resume=True)
@@ -148,7 +148,7 @@ def test_twenty_kills_at_random_moments(tmp_path, capsys):
     run, events = tmp_path / "run", itertools.count()
     models = [model_in(tmp_path, epochs=12) for _ in range(3)]
     for model in models:
-        model.learner.engine().build_ahead()
+        model.state.engine().build_ahead()
     train(models[0], tmp_path / "whole")
     sys.setprofile(lambda *_: next(events))
     try:
@@ -179,7 +179,7 @@ def test_twenty_kills_at_random_moments(tmp_path, capsys):
 
 def test_a_kill_before_each_rename_of_a_run_that_overwrites_another(tmp_path):
     model = model_in(tmp_path, epochs=2)
-    model.learner.engine().build_ahead()
+    model.state.engine().build_ahead()
     train(model_in(tmp_path, epochs=2), tmp_path / "whole")
     for moment in itertools.count(1):  # the first notes that the run has started
         run = tmp_path / f"run{moment}"

@@ -33,10 +33,10 @@ _CALLS = {
     "floor": "floor_of({})",
     "tanh": "tanh_of({})",
     "erf": "erf_of({})",
-    "logistic": "logistic_of({})",
+    "sigmoid": "sigmoid_of({})",
     "select": "choose({})",
-    "at_least": "at_least({})",
-    "at_most": "at_most({})",
+    "clamp_min": "clamp_min({})",
+    "clamp_max": "clamp_max({})",
     "uniform": "uniform({}, element)",  # `element` is the index within the sample
 }
 

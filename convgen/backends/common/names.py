@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Contract, WeightGradient
+from convgen.graph.primitives import Conv, WeightGradient
 from convgen.graph.tensor import Tensor
 
 _LONGEST_NAME = 60
@@ -51,7 +51,7 @@ def kernel_name(kernel: Kernel) -> str:
     elif not kernel.origin.backward:
         action = "forward"
     else:
-        action = "data_grad" if isinstance(op, Contract) else "backward"
+        action = "data_grad" if isinstance(op, Conv) else "backward"
     return f"{kernel.origin.name}_{action}"
 
 

@@ -71,13 +71,13 @@ def build(options: CudaOptions) -> tuple[Module, list[int]]:
 
 def _convolution() -> tuple[list[Tensor], list[Tensor]]:
     builder = Builder(Origin("conv", kind="conv"))
-    window = Window(*(Axis(size, size, 3, 1, 1, 1) for size in (_HEIGHT, _WIDTH)))
-    image = builder.tensor(Shape(_HEIGHT, _WIDTH, _CHANNELS), Stored(), "image")
-    gradient = builder.tensor(Shape(_HEIGHT, _WIDTH, _FILTERS), Stored(), "gradient")
-    weight = builder.tensor(Shape(window.taps, _CHANNELS, _FILTERS, batched=False), Stored(), "weight")
+    window = Window(tuple(Axis(size, size, 3, 1, 1, 1) for size in (_HEIGHT, _WIDTH)))
+    image = builder.tensor(Shape((_HEIGHT, _WIDTH), _CHANNELS), Stored(), "image")
+    gradient = builder.tensor(Shape((_HEIGHT, _WIDTH), _FILTERS), Stored(), "gradient")
+    weight = builder.tensor(Shape((window.taps, _CHANNELS), _FILTERS, batched=False), Stored(), "weight")
     return [image, gradient, weight], [
-        builder.contract(image, weight, window, 1, role="product"),
-        builder.contract(gradient, weight, window, 1, transposed=True, role="in_grad"),
+        builder.conv(image, weight, window, 1, role="product"),
+        builder.conv(gradient, weight, window, 1, transposed=True, role="in_grad"),
         builder.tensor(weight.shape, WeightGradient(image, gradient, window, 1), "weight_grad"),
     ]
 

@@ -3,7 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
-from convgen.cli.commands.options import add_model, learner_of
+from convgen.cli.commands.options import add_model, state_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,8 +13,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from convgen.check import check
 
-    learner = learner_of(options)
-    report = check(learner.definition, target=learner.target, threads=learner.options.threads)
+    state = state_of(options)
+    report = check(state.definition, target=state.target, threads=state.options.threads)
     print(report)
     if not report.passed:
         sys.exit(1)

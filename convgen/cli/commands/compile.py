@@ -3,7 +3,7 @@
 import shlex
 from argparse import ArgumentParser, Namespace
 
-from convgen.cli.commands.options import add_build_folder, add_model, learner_of
+from convgen.cli.commands.options import add_build_folder, add_model, state_of
 from convgen.util import console
 
 
@@ -19,9 +19,9 @@ def run(options: Namespace) -> None:
     for name in console.PLACES:
         if (place := getattr(options, name)) is not None:
             setattr(options, name, settled(place))
-    learner = learner_of(options)
-    folder, names = write_build_folder(options.folder, learner, console.model_arguments(options))
+    state = state_of(options)
+    folder, names = write_build_folder(options.folder, state, console.model_arguments(options))
     print(f"Wrote {folder}: {', '.join(names)}", flush=True)
-    learner.engine().build_ahead()
-    print(f"Built for {learner.engine().description}, in {learner.precision}")
+    state.engine().build_ahead()
+    print(f"Built for {state.engine().description}, in {state.precision}")
     print(f"To train: python {shlex.quote(str(folder / TRAINER))}")

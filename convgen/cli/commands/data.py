@@ -12,9 +12,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     from convgen.api import read
-    from convgen.distributed.process_group import ALONE
+    from convgen.distributed.process_group import SINGLE_PROCESS
     from convgen.evaluation.data_summary import data_summary
 
-    model = read(options.model, "cpu", 1, ALONE, console.lets_of(options), console.overrides_of(options))
+    model = read(options.model, "cpu", 1, SINGLE_PROCESS, console.lets_of(options), console.overrides_of(options))
     model.take_starting_weights()
     print(data_summary(model))

@@ -15,10 +15,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 @lines_as_options()
 def run(options: Namespace) -> None:
-    from convgen.evaluation.evaluate import evaluate, exam_for
+    from convgen.evaluation.evaluate import evaluate, evaluation_data
 
     opened = opened_of(options)
-    exam = exam_for(opened, options.data, include_trained=options.include_trained)
+    exam = evaluation_data(opened, options.data, include_trained=options.include_trained)
     for line in exam.left_out:
         note(f"left out {line}")
     if exam.caveat:

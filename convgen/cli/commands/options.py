@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from convgen.prediction.saved_model import Opened
     from convgen.report.ranking import Ranking
     from convgen.report.scores import Scores
-    from convgen.state.model_state import Learner
+    from convgen.state.model_state import ModelState
 
 _READING = ("features", "class_names", "channel_axis", "resize", "table", "image", "mask")
 
@@ -89,9 +89,9 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def learner_of(options: Namespace) -> "Learner":
+def state_of(options: Namespace) -> "ModelState":
     from convgen.language import read_model
-    from convgen.state.model_state import Learner
+    from convgen.state.model_state import ModelState
 
     definition = read_model(options.model, lets=console.lets_of(options), overrides=console.overrides_of(options))
-    return Learner(definition, options.target or "auto", options.threads)
+    return ModelState(definition, options.target or "auto", options.threads)

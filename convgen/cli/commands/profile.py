@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from convgen.cli.commands.options import add_model, learner_of
+from convgen.cli.commands.options import add_model, state_of
 from convgen.errors import Error
 
 
@@ -16,5 +16,5 @@ def run(options: Namespace) -> None:
     if options.target == "cuda":
         raise Error("profile times the CPU target; for a GPU, use a CUDA profiler on the trainer")
     options.target = "cpu"
-    learner = learner_of(options)
-    print(profile(learner.definition, learner.options))
+    state = state_of(options)
+    print(profile(state.definition, state.options))

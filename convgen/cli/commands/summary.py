@@ -4,7 +4,7 @@ import atexit
 import gc
 from argparse import ArgumentParser, Namespace
 
-from convgen.cli.commands.options import add_model, learner_of
+from convgen.cli.commands.options import add_model, state_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,8 +15,8 @@ def run(options: Namespace) -> None:
     from convgen import pipeline
     from convgen.report.summary import summary_lines
 
-    learner = learner_of(options)
-    recipe = learner.recipe(learner.task())
-    for line in summary_lines(learner.definition, lambda: pipeline.memory(recipe, learner.likely_target)):
+    state = state_of(options)
+    recipe = state.recipe(state.task())
+    for line in summary_lines(state.definition, lambda: pipeline.memory(recipe, state.likely_target)):
         print(line)
     atexit.register(gc.freeze)  # collecting at exit would take a tenth of the command's time

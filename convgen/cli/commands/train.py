@@ -4,7 +4,7 @@ import runpy
 import sys
 from argparse import ArgumentParser, Namespace
 
-from convgen.cli.commands.options import add_build_folder, add_model, learner_of
+from convgen.cli.commands.options import add_build_folder, add_model, state_of
 from convgen.util import console
 
 
@@ -19,9 +19,9 @@ def run(options: Namespace) -> None:
     from convgen.runs.manifest import LAUNCH, Launch, source_of
     from convgen.runs.model_copy import model_text_for
 
-    learner = learner_of(options)
-    folder, _ = write_build_folder(options.folder, learner, [])
-    launch = Launch(folder, source_of(options.model), options.model, model_text_for(folder, learner.definition))
+    state = state_of(options)
+    folder, _ = write_build_folder(options.folder, state, [])
+    launch = Launch(folder, source_of(options.model), options.model, model_text_for(folder, state.definition))
     # In this process, as another would import everything again; but set up as Python sets up a script.
     sys.argv = [str(folder / TRAINER), *console.model_arguments(options), *console.run_arguments(options)]
     sys.path.append(str(folder.absolute()))

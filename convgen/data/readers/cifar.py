@@ -9,8 +9,8 @@ from convgen.data.arrays import blocks
 from convgen.data.cache import unpacked
 from convgen.data.dataset import Split
 from convgen.data.listing import files_in
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, part_of
-from convgen.data.needs import Needs
 from convgen.data.schema import Schema
 from convgen.data.storage import joined, pieces
 from convgen.errors import Error
@@ -21,24 +21,24 @@ _PIXELS = 3 * 32 * 32
 _COARSE_CLASSES = 20
 
 
-def find(path: Path, needs: Needs) -> Parts:
+def find(path: Path, spec: ModelSpec) -> Parts:
     if path.is_file():
-        return {"train": partial(_read, [path], needs)} if path.suffix.lower() == ".bin" else {}
+        return {"train": partial(_read, [path], spec)} if path.suffix.lower() == ".bin" else {}
     if (path / "data_batch_1").is_file() or ((path / "meta").is_file() and (path / "train").is_file()):
         raise Error(f"{path} holds CIFAR's Python version. convgen opens no pickles: download the binary version")
     files: dict[Part, list[Path]] = {}
     for file in files_in(path, (".bin",)) if path.is_dir() else ():
         if part := "train" if file.name.lower().startswith("data_batch") else part_of(file.stem):
             files.setdefault(part, []).append(file)
-    return {part: partial(_read, each, needs) for part, each in files.items()}
+    return {part: partial(_read, each, spec) for part, each in files.items()}
 
 
-def _read(files: list[Path], needs: Needs) -> Split:
+def _read(files: list[Path], spec: ModelSpec) -> Split:
     """A record is a label and the pixels. CIFAR-100 has a coarse label and a fine one."""
     folder, size = files[0].parent, files[0].stat().st_size
     fits = [size % (count + _PIXELS) == 0 for count in (1, 2)]
     hundred = fits[1] if fits[0] != fits[1] else "batch" not in files[0].name.lower()
-    coarse = hundred and needs.classes == _COARSE_CLASSES
+    coarse = hundred and spec.classes == _COARSE_CLASSES
     records = [_records(file, 1 + hundred + _PIXELS) for file in files]
     labels = np.concatenate([each[:, int(hundred and not coarse)] for each in records])
     inputs = joined((block[:, -_PIXELS:] for each in records for block in blocks(each)), len(labels))

@@ -15,8 +15,8 @@ from isal import igzip, igzip_lib
 
 from convgen.data.cache import unpacked
 from convgen.data.dataset import Split
+from convgen.data.model_spec import ModelSpec, sizes
 from convgen.data.names import Part, Parts, part_of
-from convgen.data.needs import Needs, sizes
 from convgen.data.schema import Schema
 from convgen.data.storage import pieces
 from convgen.errors import Error
@@ -37,7 +37,7 @@ def is_idx(path: Path) -> bool:
     return bool(_NAME.fullmatch(path.name))
 
 
-def find(path: Path, needs: Needs) -> Parts:
+def find(path: Path, spec: ModelSpec) -> Parts:
     """`path` is a folder or, to pick one data set from several, the start of its files' names."""
     if path.is_file():
         return {}
@@ -58,7 +58,7 @@ def find(path: Path, needs: Needs) -> Parts:
                 f"{images} and {labels.name}",
                 other_files=[str(images), str(labels)],
             )
-        if images and needs.may_copy_input:
+        if images and spec.may_copy_input:
             inputs = read_file(images)
             return Split(inputs, inputs, str(images), Schema("input"), other_files=[str(images)])
         raise Error(f"{images or labels} has no file of {'labels' if images else 'images'} beside it")

@@ -17,8 +17,8 @@ from convgen.data.arrays import counted
 from convgen.data.cache import unpacked
 from convgen.data.dataset import Split
 from convgen.data.listing import files_in
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, listed, part_of, stems, words
-from convgen.data.needs import Needs
 from convgen.data.schema import Schema
 from convgen.data.storage import pieces
 from convgen.errors import Error
@@ -96,7 +96,7 @@ def arrays_in(path: Path) -> list[Stored]:
         return [Stored(path, name) for name in archive.namelist() if name.endswith(".npy")]
 
 
-def find(path: Path, needs: Needs) -> Parts:
+def find(path: Path, spec: ModelSpec) -> Parts:
     """An archive, a folder of files, or one .npy file, whose targets may lie beside it."""
     if path.is_dir():
         arrays = [each for file in files_in(path, SUFFIXES) for each in arrays_in(file)]
@@ -107,7 +107,7 @@ def find(path: Path, needs: Needs) -> Parts:
     else:
         return {}
     found: dict[tuple[Part, str | None], Stored] = {}
-    roles = {each: "groups" if _holds_groups(each, needs.group) else each.role for each in arrays}
+    roles = {each: "groups" if _holds_groups(each, spec.group) else each.role for each in arrays}
     for array in filter(roles.get, arrays):
         key = part_of(array.name) or (part_of(array.path.stem) if path.is_dir() else None) or "train", roles[array]
         if found.setdefault(key, array) is not array:

@@ -27,7 +27,7 @@ from convgen.graph.state import StateLayout, aligned
 from convgen.language import Definition
 from convgen.runtime.engine import Array, BuildOptions
 from convgen.state.centring import needs_centring
-from convgen.state.model_state import Learner
+from convgen.state.model_state import ModelState
 
 _MOST_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
 _SUFFIXES = ("arena", "predict", "predict_bytes", "init", "train", "weights", "weights_anchor", "current_weights")
@@ -73,15 +73,15 @@ def export_c(
         raise Error(f"batch must be a whole number from 1 up, not {batch!r}")
     if folder.exists() and not folder.is_dir():
         raise Error(f"{folder} is a file, and exported C needs a folder")
-    learner = Learner(definition, "cpu", threads=1)
-    if train and not learner.trainable:
+    state = ModelState(definition, "cpu", threads=1)
+    if train and not state.trainable:
         raise Error(f"{definition.name} has no trainable weights, so there is no training step to export")
-    if learner.precision == "float32":
+    if state.precision == "float32":
         _check_float32_inputs(definition, tensors)
 
     loss = definition.loss_for(class_labels)
-    programs, real = derive_programs(definition.network(loss)), learner.precision
-    variables = _variables(programs.layout, tensors, learner)
+    programs, real = derive_programs(definition.network(loss)), state.precision
+    variables = _variables(programs.layout, tensors, state)
     types = (("inputs", "uint8"), ("inputs", real), ("targets", "int64" if loss.takes_classes else real))
     options = BuildOptions(int(batch or (definition.settings.batch if train else 1)), 1, real)
     setup = Setup(chosen.machine, options, sample_types=types, is_aligned=False)
@@ -93,8 +93,8 @@ def export_c(
         bundle = plans.for_inference(programs, predicting, variables)
 
     sizes = workspace_sizes([plan.memory for plan in bundle.plans], setup)
-    state, workspace = aligned(programs.layout.size + SLACK) if train else 0, aligned(sizes["WORKSPACE_SIZE"])
-    arena_bytes = (state + workspace) * setup.real_bytes + (64 if train else 0)
+    state_dict, workspace = aligned(programs.layout.size + SLACK) if train else 0, aligned(sizes["WORKSPACE_SIZE"])
+    arena_bytes = (state_dict + workspace) * setup.real_bytes + (64 if train else 0)
     batch_bytes = options.batch * prod(definition.input_shape) * setup.real_bytes
     if (needed := arena_bytes + bundle.weights.nbytes + batch_bytes) > _MOST_BYTES:
         raise Error(
@@ -107,12 +107,12 @@ def export_c(
         "PREFIX": prefix.upper(),
         "real": "double" if real == "float64" else "float",
         "flags": {"machine": chosen.flags, "speed": " ".join(SPEED_FLAGS)},
-        "sizes": {"state": state, "workspace": workspace, "scratch_at": sizes["ARENA_SIZE"], "bytes": arena_bytes},
+        "sizes": {"state": state_dict, "workspace": workspace, "scratch_at": sizes["ARENA_SIZE"], "bytes": arena_bytes},
         "weight_count": bundle.weights.size,
         "weight_bytes": bundle.weights.nbytes,
         "weight_form": form_of(bundle.weights),
         "predicted_at_once": predicting.options.batch,
-        "training": interface.training(learner, loss, programs.layout, options.batch) if train else None,
+        "training": interface.training(state, loss, programs.layout, options.batch) if train else None,
         **interface.predicting(definition, tensors, schema, loss, real),
         **listing(bundle.plans, reserved=[f"{prefix}_{suffix}" for suffix in _SUFFIXES]),
     }
@@ -140,11 +140,11 @@ def _check_float32_inputs(definition: Definition, tensors: Mapping[str, Array]) 
         )
 
 
-def _variables(layout: StateLayout, tensors: Mapping[str, Array], learner: Learner) -> Array:
+def _variables(layout: StateLayout, tensors: Mapping[str, Array], state: ModelState) -> Array:
     """The start of the state, which has every stored tensor."""
-    values = np.zeros(layout.controls.start, learner.precision)
+    values = np.zeros(layout.controls.start, state.precision)
     for variable, span in layout.variables.items():
-        is_saved = variable in learner.saved_variables
+        is_saved = variable in state.saved_variables
         values[span] = variable.to_stored(
             tensors[variable.name] if is_saved else variable.initial(np.random.default_rng(0))
         )

@@ -13,7 +13,7 @@ from convgen.graph.state import METRICS, StateLayout, aligned
 from convgen.language import Definition, Loss
 from convgen.layers.losses import SQUASHES
 from convgen.runtime.engine import Array, Precision
-from convgen.state.model_state import Learner
+from convgen.state.model_state import ModelState
 
 _AXES = {1: (), 2: ("CHANNELS", "LENGTH"), 3: ("CHANNELS", "HEIGHT", "WIDTH")}
 
@@ -55,12 +55,12 @@ def _described(shape: tuple[int, ...]) -> dict[str, object]:
     return {"sizes": dict(zip(axes, shape, strict=False)) | {"SIZE": prod(shape)}, "order": order}
 
 
-def training(learner: Learner, loss: Loss, layout: StateLayout, batch: int) -> dict[str, object]:
-    """The controls are those of `Learner`, as C expressions of `rate` and `step`, which counts from 1."""
-    first = learner.controls(np.zeros(1), augmenting=True)[0]
+def training(state: ModelState, loss: Loss, layout: StateLayout, batch: int) -> dict[str, object]:
+    """The controls are those of `ModelState`, as C expressions of `rate` and `step`, which counts from 1."""
+    first = state.controls(np.zeros(1), augmenting=True)[0]
     controls = {name: f"{value:.0f}" for name, value in zip(layout.control_names, first, strict=True)}
     controls |= {"rate": "rate", "noise_key": f"({controls['noise_key']}u + step - 1) % 0x1000000"}
-    settings = learner.settings
+    settings = state.settings
     controls |= {name: formula(function, "step") for name, function in settings.optimizer().controls.items()}
     return {
         "batch": batch,
@@ -68,7 +68,7 @@ def training(learner: Learner, loss: Loss, layout: StateLayout, batch: int) -> d
         "optimizer": settings.optimizer.name,
         "augments": bool(settings.augment),
         "loss": loss,
-        "classes": learner.output_shape[0],
+        "classes": state.output_shape[0],
         "target_size": prod(loss.target_shape),
         "controls": controls,
         "controls_at": layout.controls.start,

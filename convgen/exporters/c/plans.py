@@ -30,21 +30,21 @@ def for_inference(programs: Programs, setup: Setup, variables: Array) -> Bundle:
     plan = _prediction(programs, setup)
     preparation = _jobs(plan.preparation)
     prepared = {tensor for job in preparation for tensor in job.writes.values()}
-    homes, end = {}, 0
+    state_offsets, end = {}, 0
     for tensor in (storage(tensor) for job in _jobs(plan.phases) for tensor in job.reads.values()):
-        if tensor not in homes and (tensor in prepared or tensor in plan.program.homes):
-            homes[tensor], end = end, end + aligned(tensor.shape.size)
+        if tensor not in state_offsets and (tensor in prepared or tensor in plan.program.state_offsets):
+            state_offsets[tensor], end = end, end + aligned(tensor.shape.size)
 
     weights = np.zeros(end + _overread(plan.jobs), variables.dtype)
     if preparation:
         weights[:end] = _prepare(
-            programs, setup, preparation, variables, {t: homes[t] for t in homes if t in prepared}, end
+            programs, setup, preparation, variables, {t: state_offsets[t] for t in state_offsets if t in prepared}, end
         )
-    for tensor in homes.keys() - prepared:
+    for tensor in state_offsets.keys() - prepared:
         size = tensor.shape.size
-        weights[homes[tensor] :][:size] = variables[plan.program.homes[tensor] :][:size]
-    baked = Schedule(replace(plan.program, homes=homes), [], plan.phases)
-    return Bundle([_placed(baked, setup)], weights, {start: tensor for tensor, start in homes.items()})
+        weights[state_offsets[tensor] :][:size] = variables[plan.program.state_offsets[tensor] :][:size]
+    baked = Schedule(replace(plan.program, state_offsets=state_offsets), [], plan.phases)
+    return Bundle([_placed(baked, setup)], weights, {start: tensor for tensor, start in state_offsets.items()})
 
 
 def for_training(programs: Programs, predicting: Setup, training: Setup, variables: Array) -> Bundle:
@@ -66,9 +66,9 @@ def _prepare(
 ) -> Array:
     """Runs the jobs on this machine, which can do any other's vectors, and gives their results at `offsets`."""
     start = programs.layout.size
-    homes = programs.predict.homes | {tensor: start + offset for tensor, offset in offsets.items()}
+    state_offsets = programs.predict.state_offsets | {tensor: start + offset for tensor, offset in offsets.items()}
     schedules = [
-        Schedule(Program(one.name, (), homes), [], _one_by_one(jobs) if one is programs.update else [])
+        Schedule(Program(one.name, (), state_offsets), [], _one_by_one(jobs) if one is programs.update else [])
         for one in programs.all
     ]
     source = library_source("weights", programs.layout, [_placed(one, setup) for one in schedules])

@@ -33,13 +33,13 @@ FUNCTIONS = {  # by their names in `graph.expr`
     "floor": Function("Floor", np.floor),
     "tanh": Function("Tanh", np.tanh),
     "erf": Function("Erf", erf),
-    "logistic": Function("Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+    "sigmoid": Function("Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
     "less": Function("Less", np.less),
     "less_equal": Function("LessOrEqual", np.less_equal),
     "equal": Function("Equal", np.equal),
     "select": Function("Where", np.where),
-    "at_least": Function("Max", np.maximum),
-    "at_most": Function("Min", np.minimum),
+    "clamp_min": Function("Max", np.maximum),
+    "clamp_max": Function("Min", np.minimum),
 }
 _ELEMENT = expr.Builtin("x")
 
@@ -47,7 +47,7 @@ _ELEMENT = expr.Builtin("x")
 def activations() -> dict[str, Callable[..., expr.Expr]]:
     """The formula of each layer that is nothing more. `@activation` wraps it, and `sigmoid` also keeps its logits."""
     formulas = {kind: getattr(signature.function, "__wrapped__", None) for kind, signature in LAYERS.items()}
-    return {kind: formula for kind, formula in formulas.items() if formula} | {"sigmoid": expr.logistic}
+    return {kind: formula for kind, formula in formulas.items() if formula} | {"sigmoid": expr.sigmoid}
 
 
 def applied(kind: str, x: Any, call: Callable[..., Any], /, **arguments: Any) -> Any:

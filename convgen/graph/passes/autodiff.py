@@ -6,22 +6,22 @@ from dataclasses import replace
 from functools import reduce
 from operator import add, mul
 
-from convgen.graph.builder import Builder, batch_count, broadcast
+from convgen.graph.builder import Builder, argmax_indices, batch_count, broadcast
 from convgen.graph.expr import CHANNEL, Apply, Expr, Operand, as_expr, walk
 from convgen.graph.passes.derivatives import leaf_gradients
 from convgen.graph.primitives import (
-    Companion,
-    Contract,
+    Concat,
+    Conv,
     Detached,
     Map,
     MaxPool,
     Over,
     Permute,
+    PoolGather,
     Reduce,
     Resample,
     Reshape,
-    Route,
-    Splice,
+    SecondOutput,
     WeightGradient,
 )
 from convgen.graph.tensor import Shape, Tensor, ancestry
@@ -36,22 +36,22 @@ def differentiate(loss: Tensor, parameters: Iterable[Tensor], seed: Operand = 1)
         if _has_gradient(tensor) and active.intersection(tensor.sources):
             active.add(tensor)
 
-    # Shares stay expressions until a tensor's turn, so that their sum is one pass over memory.
-    shares: defaultdict[Tensor, list[Expr]] = defaultdict(list, {loss: [as_expr(seed)]})
+    # A gradient's terms stay expressions until a tensor's turn, so that their sum is one pass over memory.
+    terms_of: defaultdict[Tensor, list[Expr]] = defaultdict(list, {loss: [as_expr(seed)]})
     gradients = {}
     for tensor in reversed(tensors):
-        if tensor not in active or tensor not in shares:
+        if tensor not in active or tensor not in terms_of:
             continue
         builder = Builder(replace(tensor.origin, backward=True))
-        total = reduce(add, shares.pop(tensor))
+        total = reduce(add, terms_of.pop(tensor))
         # A map can read a sum's gradient as it is, with no copy for each of the terms.
         shape = total.shape if isinstance(tensor.op, Map) and isinstance(total, Tensor) else tensor.shape
         gradient = builder.map(total, _gradient_role(tensor), shape)
         if tensor in leaves:
             gradients[tensor] = gradient
         else:
-            for source, share in _source_shares(builder, tensor, gradient, active):
-                shares[source].append(share)
+            for source, term in _source_gradients(builder, tensor, gradient, active):
+                terms_of[source].append(term)
     return gradients
 
 
@@ -63,44 +63,44 @@ def _gradient_role(tensor: Tensor) -> str:
     return f"d{tensor.role}"
 
 
-def _source_shares(
+def _source_gradients(
     builder: Builder, tensor: Tensor, gradient: Tensor, active: set[Tensor]
 ) -> Iterator[tuple[Tensor, Expr]]:
     """What `tensor` adds to the gradient of each active source."""
     match tensor.op:
         case Map(expr):
             sums: dict[tuple[Expr, Shape], Tensor] = {}
-            for leaf, share in leaf_gradients(expr, tensor, gradient).items():
+            for leaf, term in leaf_gradients(expr, tensor, gradient).items():
                 if isinstance(leaf, Tensor) and leaf in active:
-                    yield leaf, _undo_broadcast(builder, share, tensor.shape, leaf, sums)
+                    yield leaf, _undo_broadcast(builder, term, tensor.shape, leaf, sums)
         case Reduce(source, _, "sum"):
             yield source, gradient
         case Reduce(source, _, "moments"):
             yield source, builder.map(gradient / batch_count(source.shape), "mean_share")
-        case Companion(Tensor(op=Reduce(source, _, "moments")) as mean):
+        case SecondOutput(Tensor(op=Reduce(source, _, "moments")) as mean):
             slope = builder.map(2 * gradient / batch_count(source.shape), "variance_share")
             yield source, (source - mean) * slope
-        case Contract(source, weights, window, groups, transposed):
+        case Conv(source, weights, window, groups, transposed):
             if weights in active:
                 image, windows = (gradient, source) if transposed else (source, gradient)
                 op = WeightGradient(image, windows, window, groups)
                 yield weights, builder.tensor(weights.shape, op, _gradient_role(weights))
             if source in active:
-                yield source, builder.contract(gradient, weights, window, groups, not transposed, "din")
+                yield source, builder.conv(gradient, weights, window, groups, not transposed, "din")
         case MaxPool(source, window):
-            winners = replace(tensor, op=Companion(tensor), role="winners")
-            yield source, builder.tensor(source.shape, Route(gradient, winners, window, transposed=True), "din")
-        case Route(source, winners, window, transposed):
-            yield source, builder.tensor(source.shape, Route(gradient, winners, window, not transposed), "din")
-        case Resample(source, rows, columns):
-            yield source, builder.resample(gradient, rows.transposed(), columns.transposed(), "din")
-        case Splice(parts):
+            indices = argmax_indices(tensor)
+            yield source, builder.tensor(source.shape, PoolGather(gradient, indices, window, transposed=True), "din")
+        case PoolGather(source, indices, window, transposed):
+            yield source, builder.tensor(source.shape, PoolGather(gradient, indices, window, not transposed), "din")
+        case Resample(source, matrices):
+            yield source, builder.resample(gradient, [matrix.transposed() for matrix in matrices], "din")
+        case Concat(parts):
             start = 0
             for part in parts:
                 channels = range(start, start + part.shape.channels)
                 start = channels.stop
                 if part in active:
-                    yield part, builder.tensor(part.shape, Splice((gradient,), (channels,)), "din")
+                    yield part, builder.tensor(part.shape, Concat((gradient,), (channels,)), "din")
         case Permute(source, axes, order):
             inverse = [order.index(axis) for axis in range(len(order))]
             yield (
@@ -114,21 +114,21 @@ def _source_shares(
 
 
 def _undo_broadcast(
-    builder: Builder, share: Expr, domain: Shape, leaf: Tensor, sums: dict[tuple[Expr, Shape], Tensor]
+    builder: Builder, term: Expr, domain: Shape, leaf: Tensor, sums: dict[tuple[Expr, Shape], Tensor]
 ) -> Expr:
-    """Sums `share` over the axes along which `leaf` was repeated.
+    """Sums `term` over the axes along which `leaf` was repeated.
 
     Factors that do not vary along them stay outside the sum. Operands then often need the same sum,
-    and `sums` lets them share it: batch norm gets by with two.
+    and `sums` lets them term it: batch norm gets by with two.
     """
     shape = leaf.shape
     if shape == domain:
-        return share
+        return term
     inside: list[Expr] = []
     outside: list[Expr] = []
-    for factor in _factors(share):
-        steady = broadcast(factor * leaf) == shape and CHANNEL not in set(walk(factor))
-        (outside if steady else inside).append(factor)
+    for factor in _factors(term):
+        is_invariant = broadcast(factor * leaf) == shape and CHANNEL not in set(walk(factor))
+        (outside if is_invariant else inside).append(factor)
     terms = reduce(mul, inside, as_expr(1))
     if (terms, shape) not in sums:
         role = _gradient_role(leaf)

@@ -18,10 +18,10 @@ _RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "sqrt": lambda g, y, x: (g * 0.5 / y,),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
     "erf": lambda g, y, x: (g * (2 / sqrt(pi)) * exp(-(x * x)),),
-    "logistic": lambda g, y, x: (g * y * (1 - y),),
+    "sigmoid": lambda g, y, x: (g * y * (1 - y),),
     "select": lambda g, y, condition, a, b: (None, select(condition, g, 0), select(condition, 0, g)),
-    "at_least": lambda g, y, x, bound: (select(y <= bound, 0, g), None),
-    "at_most": lambda g, y, x, bound: (select(y >= bound, 0, g), None),
+    "clamp_min": lambda g, y, x, bound: (select(y <= bound, 0, g), None),
+    "clamp_max": lambda g, y, x, bound: (select(y >= bound, 0, g), None),
     "uniform": lambda g, y, *arguments: (None,) * len(arguments),
 }
 

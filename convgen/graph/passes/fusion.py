@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from convgen.graph.primitives import (
-    Companion,
-    Contract,
+    Concat,
+    Conv,
     Map,
     MaxPool,
     Over,
+    PoolGather,
     Reduce,
     Resample,
     Reshape,
-    Route,
-    Splice,
+    SecondOutput,
     Stored,
     storage,
 )
 from convgen.graph.tensor import Origin, Shape, Tensor, ancestry, consumers
 
-_TAKES_EPILOGUE = (Contract, MaxPool, Route, Resample, Splice)
+_TAKES_EPILOGUE = (Conv, MaxPool, PoolGather, Resample, Concat)
 _MOST_PASSED = 4  # kernels that a reduction looks back through, so that fusion takes linear time
 _MOST_STEPS = 24  # C compilers slow down on longer loop bodies, and registers run out
 
@@ -38,7 +38,7 @@ class Kernel:
     steps: tuple[Tensor, ...]  # maps, in order
     reductions: tuple[Tensor, ...]
     stores: tuple[Tensor, ...]  # those of the head and the steps that must reach memory
-    companions: dict[Tensor, Tensor]  # second results that are needed, by their first
+    second_outputs: dict[Tensor, Tensor]  # second results that are needed, by their first
 
     @property
     def members(self) -> tuple[Tensor, ...]:
@@ -65,7 +65,7 @@ class Kernel:
 
     @property
     def writes(self) -> tuple[Tensor, ...]:
-        return (*self.stores, *self.reductions, *self.companions.values())
+        return (*self.stores, *self.reductions, *self.second_outputs.values())
 
     def __str__(self) -> str:
         return f"{self.domain}: {list(self.reads)} -> {list(self.members)} -> {list(self.writes)}"
@@ -103,7 +103,7 @@ def fuse(outputs: Sequence[Tensor]) -> tuple[Kernel, ...]:
     group_of: dict[Tensor, int] = {}
     waiting: dict[Tensor, list[Tensor]] = {}
     for tensor in tensors:
-        if isinstance(tensor.op, Stored | Reshape | Companion):
+        if isinstance(tensor.op, Stored | Reshape | SecondOutput):
             continue
         bundle = [early for source in tensor.sources for early in waiting.pop(source, [])] + [tensor]
         if tensor not in kept and len(bundle) < _MOST_STEPS // 4 and _goes_with_reader(tensor, readers[tensor]):
@@ -134,7 +134,7 @@ def _domain(tensor: Tensor) -> Shape:
 def _maker(tensor: Tensor) -> Tensor:
     """The member of a kernel that puts this tensor in memory."""
     tensor = storage(tensor)
-    return tensor.op.first if isinstance(tensor.op, Companion) else tensor
+    return tensor.op.first if isinstance(tensor.op, SecondOutput) else tensor
 
 
 def _goes_with_reader(tensor: Tensor, readers: list[Tensor]) -> bool:
@@ -170,11 +170,11 @@ def _kernel(group: _Group, readers: dict[Tensor, list[Tensor]], kept: set[Tensor
     reductions = tuple(tensor for tensor in group.members if isinstance(tensor.op, Reduce))
 
     def read_elsewhere(tensor: Tensor) -> bool:
-        return any(r not in group.members and not isinstance(r.op, Companion) for r in readers[tensor])
+        return any(r not in group.members and not isinstance(r.op, SecondOutput) for r in readers[tensor])
 
     elementwise = (tensor for tensor in group.members if tensor not in reductions)
     stores = tuple(tensor for tensor in elementwise if tensor in kept or read_elsewhere(tensor))
-    companions = {
-        tensor: reader for tensor in group.members for reader in readers[tensor] if isinstance(reader.op, Companion)
+    second_outputs = {
+        tensor: reader for tensor in group.members for reader in readers[tensor] if isinstance(reader.op, SecondOutput)
     }
-    return Kernel(group.domain, head, steps, reductions, stores, companions)
+    return Kernel(group.domain, head, steps, reductions, stores, second_outputs)

@@ -10,7 +10,7 @@ from convgen.graph.tensor import Tensor, ancestry, consumers, rewrite, tensors_i
 
 
 def simplify(outputs: Sequence[Tensor], training: bool) -> list[Tensor]:
-    return _pool_first(_settle_mode(outputs, training))
+    return _pool_first(_select_mode(outputs, training))
 
 
 def _rewritten(outputs: Sequence[Tensor], rule: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
@@ -18,7 +18,7 @@ def _rewritten(outputs: Sequence[Tensor], rule: Callable[[Tensor, Tensor], Tenso
     return [new[output] for output in outputs]
 
 
-def _settle_mode(outputs: Sequence[Tensor], training: bool) -> list[Tensor]:
+def _select_mode(outputs: Sequence[Tensor], training: bool) -> list[Tensor]:
     def choose(_: Tensor, tensor: Tensor) -> Tensor:
         if isinstance(tensor.op, ByMode):
             return tensor.op.training if training else tensor.op.evaluation
@@ -40,7 +40,7 @@ def _pool_first(outputs: Sequence[Tensor]) -> list[Tensor]:
         maps: list[tuple[Tensor, Tensor]] = []
         old_source, source = old.op.source, pool.op.source
         while len(readers[old_source]) == 1 and old_source not in outputs:
-            old_operand, operand = _rising_operand(old_source), _rising_operand(source)
+            old_operand, operand = _monotonic_operand(old_source), _monotonic_operand(source)
             if old_operand is None or operand is None:
                 break
             maps.append((source, operand))
@@ -55,36 +55,39 @@ def _pool_first(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _pool_by_axis(pool: Tensor, source: Tensor, window: Window) -> Tensor:
-    """Pools along the rows and then down the columns, where windows overlap enough to halve the comparisons."""
-    rows, columns = window.rows, window.columns
-    across, down = Window(Axis(rows.size, rows.size), columns), Window(rows, Axis(columns.windows, columns.windows))
-    if 2 * sum(part.positions * part.taps for part in (across, down)) > window.positions * window.taps:
+    """Pools one axis at a time, from the last, where windows overlap enough to halve the comparisons."""
+    passes, sizes = [], [*window.source]
+    for at, axis in reversed([*enumerate(window.axes)]):
+        passes.append(Window(tuple(axis if other == at else Axis(size, size) for other, size in enumerate(sizes))))
+        sizes[at] = axis.windows
+    if len(passes) < 2 or 2 * sum(each.positions * each.taps for each in passes) > window.positions * window.taps:
         return replace(pool, op=MaxPool(source, window))
-    halfway = Tensor(replace(pool.shape, height=rows.size), MaxPool(source, across), pool.origin, "across")
-    return replace(pool, op=MaxPool(halfway, down))
+    for each in passes[:-1]:
+        source = Tensor(replace(pool.shape, spatial=each.result), MaxPool(source, each), pool.origin, "partial")
+    return replace(pool, op=MaxPool(source, passes[-1]))
 
 
-def _rising_operand(tensor: Tensor) -> Tensor | None:
+def _monotonic_operand(tensor: Tensor) -> Tensor | None:
     """The operand of a map, if it is the only one that varies by pixel and the map never falls as it rises."""
-    if not isinstance(tensor.op, Map):
+    if type(tensor.op) is not Map:
         return None
     expr = tensor.op.expr
     while isinstance(expr, Apply):
-        if not _rises(expr):
+        if not _is_monotonic(expr):
             return None
         expr = expr.arguments[0]
     return expr if isinstance(expr, Tensor) and expr.shape == tensor.shape else None
 
 
-def _rises(expr: Apply) -> bool:
+def _is_monotonic(expr: Apply) -> bool:
     """Whether a function never falls as its first argument rises, and depends on the pixel by nothing else."""
     match expr:
-        case Apply("add" | "subtract" | "at_least" | "at_most", (_, other)):
+        case Apply("add" | "subtract" | "clamp_min" | "clamp_max", (_, other)):
             return _same_for_all_pixels(other)
         case Apply("multiply" | "divide", (_, Constant(value))):
             return value > 0
-    return expr.function in ("tanh", "logistic")
+    return expr.function in ("tanh", "sigmoid")
 
 
 def _same_for_all_pixels(expr: Expr) -> bool:
-    return not any(tensor.shape.batched for tensor in tensors_in(expr))
+    return not any(tensor.shape.batched or tensor.shape.spatial for tensor in tensors_in(expr))

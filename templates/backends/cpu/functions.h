@@ -27,7 +27,7 @@ INLINE vec power_of_two(mask n) { return (vec)((bits)(n + 127) << 23); }
 
 // 2^n e^r with |r| <= ln(2) / 2, by Taylor's series.
 INLINE vec exp_of(vec x) {
-  x = at_most(at_least(x, splat(-104.0f)), splat(89.0f));
+  x = clamp_max(clamp_min(x, splat(-104.0f)), splat(89.0f));
   const vec rounder = splat(0x1.8p23f), shifted = x * 1.44269504f + rounder, n = shifted - rounder;
   const vec r = x - n * LN2_HIGH - n * LN2_LOW;
   const vec high = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
@@ -68,7 +68,7 @@ INLINE vec erf_of(vec x) {
 }
 #endif
 
-INLINE vec logistic_of(vec x) { return (real)1 / ((real)1 + exp_of(-x)); }
+INLINE vec sigmoid_of(vec x) { return (real)1 / ((real)1 + exp_of(-x)); }
 
 // A draw from [0, 1) for each of the LANES elements from `element` on.
 INLINE vec uniform(vec key, vec position, vec stream, long element) {

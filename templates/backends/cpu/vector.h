@@ -107,11 +107,11 @@ INLINE vec floor_of(vec x) {
 
 // A NaN in x stays, and one in the bound is ignored. x86 has an instruction for just that, which gcc does not find.
 #if defined(AVX_VECTORS) && REAL_BYTES == 4
-INLINE vec at_least(vec x, vec bound) { return X86("vmaxps", bound, x); }
-INLINE vec at_most(vec x, vec bound) { return X86("vminps", bound, x); }
+INLINE vec clamp_min(vec x, vec bound) { return X86("vmaxps", bound, x); }
+INLINE vec clamp_max(vec x, vec bound) { return X86("vminps", bound, x); }
 #else
-INLINE vec at_least(vec x, vec bound) { return choose(x < bound, bound, x); }
-INLINE vec at_most(vec x, vec bound) { return choose(x > bound, bound, x); }
+INLINE vec clamp_min(vec x, vec bound) { return choose(x < bound, bound, x); }
+INLINE vec clamp_max(vec x, vec bound) { return choose(x > bound, bound, x); }
 #endif
 
 // The first `lanes` lanes of v, then `filler`.
@@ -217,7 +217,7 @@ INLINE vec zip_high(vec a, vec b) { return SHUFFLE(a, b, HIGH_SOURCE); }
   }
 INLINE vec added(vec a, vec b) { return a + b; }
 ACROSS_LANES(sum_of_lanes, added)
-ACROSS_LANES(max_of_lanes, at_least)
+ACROSS_LANES(max_of_lanes, clamp_min)
 
 // Copies a block of up to LANES by LANES, so that its columns become rows. It writes whole vectors.
 static __attribute__((noinline, unused)) void transpose_block(const real *from, long from_pitch, int rows,

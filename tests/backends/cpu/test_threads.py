@@ -10,7 +10,7 @@ import pytest
 from loky.backend import context
 
 import convgen
-from convgen.distributed.process_group import Team
+from convgen.distributed.process_group import ProcessGroup
 from convgen.util import cores
 from convgen.util.cores import usable_cores
 from tests.toys import assert_same_bits, compiled, in_a_child, pictures
@@ -38,7 +38,7 @@ def quota(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("limit", "threads"), [("300000 100000", 3), ("50000 100000", 1), ("max 100000", 64)])
 def test_the_default_follows_a_containers_quota(tmp_path, quota, limit, threads):
     quota(limit)
-    assert compiled(tmp_path).learner.options.threads == threads
+    assert compiled(tmp_path).state.options.threads == threads
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -74,9 +74,9 @@ def test_the_least_quota_of_nested_cgroups_counts(tmp_path, quota, version, root
 @pytest.mark.parametrize(("sharers", "threads"), [(2, 4), (3, 2), (9, 1)])
 def test_ranks_share_their_machines_cores(quota, sharers, threads):
     quota("800000 100000")
-    team = Team()
-    team.core_sharers = sharers
-    assert usable_cores(team.core_sharers) == threads
+    world = ProcessGroup()
+    world.core_sharers = sharers
+    assert usable_cores(world.core_sharers) == threads
 
 
 def test_two_trainers_on_one_core_give_the_bits_of_one_alone(tmp_path):
@@ -96,7 +96,7 @@ def test_two_trainers_on_one_core_give_the_bits_of_one_alone(tmp_path):
 
 def test_idle_threads_sleep(tmp_path):
     model, tasks = compiled(tmp_path, threads=2), Path("/proc/self/task")
-    model.learner.engine().build_ahead()
+    model.state.engine().build_ahead()
     before = set(tasks.iterdir())
     model.step(*pictures(16))
     (worker,) = set(tasks.iterdir()) - before

@@ -9,12 +9,12 @@ import pytest
 
 import convgen
 from convgen import pipeline
-from convgen.distributed.process_group import Team
+from convgen.distributed.process_group import ProcessGroup
 from convgen.language import parse_model
 from convgen.runtime.cuda import device as cuda_device
 from convgen.runtime.cuda import nvrtc as cuda_compiler
 from convgen.runtime.cuda.device import why_absent, why_unusable
-from convgen.state.model_state import Learner
+from convgen.state.model_state import ModelState
 from tests import emulator
 from tests.backends.cuda.test_cuda_build import MODELS, needs_nvrtc
 from tests.emulator import stand_in
@@ -104,39 +104,39 @@ def test_auto_takes_a_usable_gpu(machine, capsys):
     assert not capsys.readouterr().err
 
 
-class Rank(Team):
+class Rank(ProcessGroup):
     def __init__(self, rank, others):
         self.rank = self.local_rank = rank
         self.size, self._others = 1 + len(others), others
 
-    def everyones(self, value):
+    def allgather(self, value):
         return [*self._others[: self.rank], value, *self._others[self.rank :]]
 
 
 def test_a_rank_makes_a_context_on_its_own_card_alone(machine):
     cards = Card(61, context_status=2), Card(86), Card(90)
     machine(*cards)
-    learner = Learner(parse_model("input 3; dense 2", "x.net"), team=Rank(4, [None] * 4))
-    assert learner.engine().description == "cuda (emulator, sm_86, TF32 products)"
+    state = ModelState(parse_model("input 3; dense 2", "x.net"), world=Rank(4, [None] * 4))
+    assert state.engine().description == "cuda (emulator, sm_86, TF32 products)"
     assert [card.has_context for card in cards] == [False, True, False]
 
 
 def test_all_ranks_take_the_cpu_if_one_must(machine, capsys):
     machine()
-    team = Rank(0, ["GPU 1 is full"])
-    assert pipeline.choose_target("auto", team) == "cpu"
+    world = Rank(0, ["GPU 1 is full"])
+    assert pipeline.choose_target("auto", world) == "cpu"
     assert "because on rank 1, GPU 1 is full" in capsys.readouterr().err
     with pytest.raises(convgen.Error, match="on rank 1, GPU 1 is full"):
-        pipeline.choose_target("cuda", team)
+        pipeline.choose_target("cuda", world)
 
 
 @pytest.mark.parametrize("target", ["auto", "cuda"])
 def test_what_runs_nothing_needs_no_self_check_and_no_context(target, machine, monkeypatch):
     machine(card := Card(), self_check=True)
     monkeypatch.setattr(cuda_compiler, "require_support", lambda _: pytest.fail("the self-check began"))
-    learner = Learner(parse_model("input 3; dense 2", "x.net"), target)
-    assert learner.likely_target == "cuda"
-    assert pipeline.memory(learner.recipe(learner.task()), learner.likely_target) > 0
+    state = ModelState(parse_model("input 3; dense 2", "x.net"), target)
+    assert state.likely_target == "cuda"
+    assert pipeline.memory(state.recipe(state.task()), state.likely_target) > 0
     assert not card.has_context
 
 
@@ -145,8 +145,8 @@ def test_what_runs_nothing_needs_no_self_check_and_no_context(target, machine, m
 )
 def test_with_no_gpu_the_source_is_what_a_current_card_would_run(precision, multipliers, machine):
     def source():
-        learner = Learner(parse_model(WIDE, "x.net", overrides={"precision": precision}))
-        return learner.target, pipeline.source(learner.recipe(learner.task()), "cuda")
+        state = ModelState(parse_model(WIDE, "x.net", overrides={"precision": precision}))
+        return state.target, pipeline.source(state.recipe(state.task()), "cuda")
 
     machine(driver_status=None)
     target, written = source()
@@ -161,7 +161,7 @@ def test_the_cpu_has_one_build_for_all_kinds_of_product(monkeypatch):
     keys, load = set(), pipeline.load
     monkeypatch.setattr(pipeline, "load", lambda order, target: keys.add(order.key) or load(order, target))
     for precision in ("auto", "bfloat16", "float32"):
-        Learner(parse_model("input 3; dense 2", "x.net", overrides={"precision": precision}), "cpu").engine()
+        ModelState(parse_model("input 3; dense 2", "x.net", overrides={"precision": precision}), "cpu").engine()
     assert len(keys) == 1
 
 

@@ -12,7 +12,7 @@ from convgen.data.readers.images import decoding, faults
 from convgen.data.readers.images.files import as_image, image_size
 from convgen.data.schema import Schema
 from convgen.training.preparation import evaluation_split
-from tests.data_files import chunks_of, greys, inputs_of, learner, read, save, save_all
+from tests.data_files import chunks_of, greys, inputs_of, model_state, read, save, save_all
 
 GREY = (1, 4, 4)
 PICTURE = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
@@ -99,30 +99,30 @@ def test_classes_are_matched_by_name(tmp_path):
     for litter in (".DS_Store", "train/.DS_Store", "train/ant/Thumbs.db"):
         (tmp_path / litter).write_text("litter")
     (tmp_path / "train/bee/circle").symlink_to(tmp_path / "train/bee")
-    material = read(tmp_path, GREY)
-    assert material.schema.class_names == ("ant", "bee", composed)
-    assert (greys(material.train), material.train.targets.tolist()) == ([1, 2, 3], [0, 1, 2])
-    assert (greys(material.validation), material.validation.targets.tolist()) == ([5, 6], [1, 2])
-    assert material.validation.name(0) == str(tmp_path / "val/Bee/5.png")
+    splits = read(tmp_path, GREY)
+    assert splits.schema.class_names == ("ant", "bee", composed)
+    assert (greys(splits.train), splits.train.targets.tolist()) == ([1, 2, 3], [0, 1, 2])
+    assert (greys(splits.validation), splits.validation.targets.tolist()) == ([5, 6], [1, 2])
+    assert splits.validation.name(0) == str(tmp_path / "val/Bee/5.png")
 
 
 def test_a_class_may_be_missing_from_the_training_part(tmp_path, capsys):
-    material = read(
+    splits = read(
         save_all(tmp_path, {"train/b/1.png": 1, "train/c/2.png": 2, "test/a/3.png": 3, "test/c/4.png": 4}), GREY
     )
-    assert material.schema.class_names == ("a", "b", "c")
-    assert (material.train.targets.tolist(), material.validation.targets.tolist()) == ([1, 2], [0, 2])
+    assert splits.schema.class_names == ("a", "b", "c")
+    assert (splits.train.targets.tolist(), splits.validation.targets.tolist()) == ([1, 2], [0, 2])
     assert "no samples of a to learn from" in capsys.readouterr().err
 
 
 def test_new_data_follows_the_stored_classes(tmp_path):
     save_all(tmp_path, {"one/cat/1.png": 1, "other/cat/1.png": 1, "other/cow/2.png": 2})
     schema = Schema("classes", ("dog", "ant", "cat"))
-    assert evaluation_split(learner(GREY), tmp_path / "one", "", schema).targets.tolist() == [2]
+    assert evaluation_split(model_state(GREY), tmp_path / "one", "", schema).targets.tolist() == [2]
     with pytest.raises(convgen.Error, match="the class cow, which the model did not learn"):
-        evaluation_split(learner(GREY), tmp_path / "other", "", schema)
+        evaluation_split(model_state(GREY), tmp_path / "other", "", schema)
     with pytest.raises(convgen.Error, match="knows classes only by number"):
-        evaluation_split(learner(GREY), tmp_path / "other", "", Schema())
+        evaluation_split(model_state(GREY), tmp_path / "other", "", Schema())
 
 
 @pytest.mark.parametrize(
@@ -136,14 +136,14 @@ def test_folders_named_by_numbers_or_letters(tmp_path, names, labels):
 
 def test_two_classes_may_share_one_output(tmp_path):
     save_all(tmp_path, {f"{('no', 'yes')[number // 10]}/{number}.png": number for number in range(20)})
-    material = read(tmp_path, GREY, "flatten; dense 1; sigmoid")
-    assert material.schema.class_names == ("no", "yes")
-    assert material.validation.take(slice(None))[1].tolist() == [[0], [1]]
+    splits = read(tmp_path, GREY, "flatten; dense 1; sigmoid")
+    assert splits.schema.class_names == ("no", "yes")
+    assert splits.validation.take(slice(None))[1].tolist() == [[0], [1]]
 
 
 def test_a_classifier_may_end_in_a_map_of_one_pixel(tmp_path):
-    material = read(save_all(tmp_path, {"a/1.png": 1, "b/2.png": 2}), GREY, "conv 2 4; softmax")
-    assert (material.schema.kind, material.train.targets.ravel().tolist()) == ("classes", [0, 1])
+    splits = read(save_all(tmp_path, {"a/1.png": 1, "b/2.png": 2}), GREY, "conv 2 4; softmax")
+    assert (splits.schema.kind, splits.train.targets.ravel().tolist()) == ("classes", [0, 1])
 
 
 def test_train_may_be_a_class(tmp_path):
@@ -156,9 +156,9 @@ def test_train_may_be_a_class(tmp_path):
 )
 def test_folders_as_archives_leave_them(tmp_path, test, held):
     save_all(tmp_path / "archive", {"seg_train/seg_train/a/1.png": 1, "seg_train/seg_train/b/2.png": 2, test: 3})
-    material = read(tmp_path, GREY)
-    assert greys(material.train) == [1, 2]
-    assert (material.validation and greys(material.validation)) == held
+    splits = read(tmp_path, GREY)
+    assert greys(splits.train) == [1, 2]
+    assert (splits.validation and greys(splits.validation)) == held
 
 
 @pytest.mark.parametrize(
@@ -201,10 +201,10 @@ def test_images_find_their_masks(tmp_path, image, mask):
     for grey, part in enumerate(["train", "val"]):
         save(tmp_path / image.format(part), grey)
         save(tmp_path / mask.format(part), with_palette((MASK + grey) % 3, COLOURS))
-    material = read(tmp_path, GREY, "conv 3 1; softmax")
-    assert (greys(material.train), greys(material.validation)) == ([0], [1])
-    np.testing.assert_array_equal(material.train.targets, [MASK])
-    np.testing.assert_array_equal(material.validation.targets, [(MASK + 1) % 3])
+    splits = read(tmp_path, GREY, "conv 3 1; softmax")
+    assert (greys(splits.train), greys(splits.validation)) == ([0], [1])
+    np.testing.assert_array_equal(splits.train.targets, [MASK])
+    np.testing.assert_array_equal(splits.validation.targets, [(MASK + 1) % 3])
 
 
 MASKS = {
@@ -221,9 +221,9 @@ MASKS = {
 @pytest.mark.parametrize("kind", MASKS)
 def test_masks_are_class_numbers_and_are_written_alike(tmp_path, kind):
     stored, colours = MASKS[kind]
-    material = read(save_all(tmp_path, {"images/a.png": 1, "masks/a.png": stored}), GREY, "conv 3 1")
-    np.testing.assert_array_equal(material.train.targets, [MASK])
-    as_image(MASK, material.schema).save(tmp_path / "out.png")
+    splits = read(save_all(tmp_path, {"images/a.png": 1, "masks/a.png": stored}), GREY, "conv 3 1")
+    np.testing.assert_array_equal(splits.train.targets, [MASK])
+    as_image(MASK, splits.schema).save(tmp_path / "out.png")
     with Image.open(tmp_path / "out.png") as written:
         np.testing.assert_array_equal(written, MASK)
         assert len(written.convert("RGB").getcolors()) == 3
@@ -241,17 +241,17 @@ def test_colours_keep_their_classes_where_one_is_missing(tmp_path):
 @pytest.mark.parametrize("name", ["a.png", "a.jpg"])
 def test_white_on_black_is_class_one(tmp_path, layers, name):
     save_all(tmp_path, {"images/a.png": 1, f"masks/{name}": (MASK == 2) * 255})
-    material = read(tmp_path, GREY, layers)
-    np.testing.assert_array_equal(material.train.targets.reshape(4, 4), MASK == 2)
-    np.testing.assert_array_equal(as_image(np.array([[0, 1]]), material.schema).convert("L"), [[0, 255]])
+    splits = read(tmp_path, GREY, layers)
+    np.testing.assert_array_equal(splits.train.targets.reshape(4, 4), MASK == 2)
+    np.testing.assert_array_equal(as_image(np.array([[0, 1]]), splits.schema).convert("L"), [[0, 255]])
 
 
 @pytest.mark.parametrize("paint", [(0, 0, 0), (255, 255, 255), (250, 0, 0)])
 @pytest.mark.parametrize("hidden", [0, 255])
 def test_a_mask_painted_on_a_transparent_layer(tmp_path, paint, hidden):
     layer = np.where((MASK == 2)[..., None], (*paint, 255), (hidden, hidden, hidden, 0))
-    material = read(save_all(tmp_path, {"images/a.png": 1, "masks/a.png": layer}), GREY, "conv 2 1; softmax")
-    np.testing.assert_array_equal(material.train.targets, [MASK == 2])
+    splits = read(save_all(tmp_path, {"images/a.png": 1, "masks/a.png": layer}), GREY, "conv 2 1; softmax")
+    np.testing.assert_array_equal(splits.train.targets, [MASK == 2])
 
 
 @pytest.mark.parametrize("other", [with_palette(2 - MASK, COLOURS[::-1]), COLOURS[MASK]], ids=["palette", "colours"])
@@ -259,15 +259,15 @@ def test_a_mask_painted_on_a_transparent_layer(tmp_path, paint, hidden):
 def test_masks_whose_indices_disagree_go_by_their_colours(tmp_path, other, part):
     """As optimisers of PNG files leave them."""
     masks = {"train/masks/a.png": with_palette(MASK, COLOURS), f"{part}/masks/b.png": other}
-    material = read(save_all(tmp_path, masks | {"train/images/a.png": 1, f"{part}/images/b.png": 2}), GREY, "conv 3 1")
-    np.testing.assert_array_equal([*material.train.targets, *getattr(material.validation, "targets", [])], [MASK] * 2)
+    splits = read(save_all(tmp_path, masks | {"train/images/a.png": 1, f"{part}/images/b.png": 2}), GREY, "conv 3 1")
+    np.testing.assert_array_equal([*splits.train.targets, *getattr(splits.validation, "targets", [])], [MASK] * 2)
 
 
 def test_a_shorter_palette_keeps_its_indices(tmp_path):
     masks = {"masks/a.png": with_palette(MASK * 0, COLOURS[2:]), "masks/b.png": with_palette(MASK, COLOURS[::-1])}
-    material = read(save_all(tmp_path, masks | {"images/a.png": 1, "images/b.png": 1}), GREY, "conv 3 1")
-    np.testing.assert_array_equal(material.train.targets, [MASK * 0, MASK])
-    np.testing.assert_array_equal(material.schema.palette, COLOURS[::-1])
+    splits = read(save_all(tmp_path, masks | {"images/a.png": 1, "images/b.png": 1}), GREY, "conv 3 1")
+    np.testing.assert_array_equal(splits.train.targets, [MASK * 0, MASK])
+    np.testing.assert_array_equal(splits.schema.palette, COLOURS[::-1])
 
 
 def test_masks_of_one_class_are_pointed_out(tmp_path, capsys):
@@ -295,8 +295,8 @@ def test_the_training_data_does_not_validate(tmp_path):
 
 
 def test_content_tells_masks_from_pictures_where_names_mislead(tmp_path):
-    material = read(save_all(tmp_path / "numbers", {"images/a.png": 99, "gt/a.png": MASK}), GREY, "conv 3 1")
-    assert (material.schema.kind, material.train.targets.tolist()) == ("mask", [MASK.tolist()])
+    splits = read(save_all(tmp_path / "numbers", {"images/a.png": 99, "gt/a.png": MASK}), GREY, "conv 3 1")
+    assert (splits.schema.kind, splits.train.targets.tolist()) == ("mask", [MASK.tolist()])
     depths = {"images/a.png": 99, "labels/a.png": np.arange(64).reshape(8, 8) * 4}
     with pytest.raises(convgen.Error, match="`image targets=images`"):
         read(save_all(tmp_path / "depths", depths), (1, 8, 8), "conv 1 1")
@@ -322,19 +322,19 @@ def test_masks_that_do_not_fit(tmp_path):
 def test_a_larger_target_is_cut_like_its_input(tmp_path, ending, white):
     large = PICTURE[:, :5].repeat(2, axis=0).repeat(2, axis=1)
     save_all(tmp_path, {"lr/a.png": PICTURE[:, :5], "hr/a.png": large})
-    material = read(tmp_path, (3, 4, 4), f"upsample 2; conv 3 1; {ending}", "resize crop")
-    inputs, targets = material.train.take(slice(None))
+    splits = read(tmp_path, (3, 4, 4), f"upsample 2; conv 3 1; {ending}", "resize crop")
+    inputs, targets = splits.train.take(slice(None))
     np.testing.assert_allclose(targets[..., ::2, ::2], inputs * (white / 255), rtol=1e-6)
-    np.testing.assert_array_equal(as_image(targets[0].astype(np.float32), material.schema), large[:, :8])
+    np.testing.assert_array_equal(as_image(targets[0].astype(np.float32), splits.schema), large[:, :8])
 
 
 @pytest.mark.parametrize(
     "names", [("1.png", "2.png"), ("a/1.png", "b/2.png"), ("train/1.png", "train/2.png", "val/3.png")]
 )
 def test_any_images_serve_an_autoencoder(tmp_path, names):
-    material = read(save_all(tmp_path, {name: at for at, name in enumerate(names)}), GREY, "conv 1 1")
-    assert (material.schema.kind, greys(material.train)) == ("input", [0, 1])
-    assert np.shares_memory(material.train.targets, material.train.inputs)
+    splits = read(save_all(tmp_path, {name: at for at, name in enumerate(names)}), GREY, "conv 1 1")
+    assert (splits.schema.kind, greys(splits.train)) == ("input", [0, 1])
+    assert np.shares_memory(splits.train.targets, splits.train.inputs)
 
 
 def test_an_autoencoder_validates_on_images_with_no_classes(tmp_path):

@@ -14,7 +14,7 @@ from PIL import Image
 
 import convgen
 from convgen.data.globs import Globs
-from convgen.data.needs import Needs
+from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.folders.image_lookup import images_named_in
 from convgen.data.readers.tables.table import Table
 from convgen.data.schema import Schema
@@ -23,8 +23,8 @@ from convgen.language import parse_model
 from convgen.runs.model_copy import model_text_for
 
 SHAPE = (1, 4, 4)
-SEGMENTER = Needs(SHAPE, (17, 4, 4), "classes", resize="stretch")
-AUTOENCODER = Needs(SHAPE, SHAPE, resize="stretch")
+SEGMENTER = ModelSpec(SHAPE, (17, 4, 4), "classes", resize="stretch")
+AUTOENCODER = ModelSpec(SHAPE, SHAPE, resize="stretch")
 DECOY = 16  # the number in files that must not be read
 VERSION_1 = {"resize": "crop", "version": 1}
 
@@ -36,7 +36,7 @@ def _own_cache(tmp_path_factory, monkeypatch):
 
 
 def classifier(classes=2, **stated):
-    return Needs(SHAPE, (classes,), "classes", **stated)
+    return ModelSpec(SHAPE, (classes,), "classes", **stated)
 
 
 @cache
@@ -68,15 +68,15 @@ def numbers(split):
     return split.take(slice(None))[0][:, 0, 0, 0].tolist()
 
 
-def samples(source, needs):
+def samples(source, spec):
     """For each part, each image's number with its class or its mask's number."""
     dataset, found = open_dataset(source), {}
-    for part in dataset.parts(needs):
-        if split := dataset.read(needs, part):
+    for part in dataset.parts(spec):
+        if split := dataset.read(spec, part):
             targets = split.take(slice(None))[1].reshape(len(split), -1)[:, 0].tolist()
             names = split.schema.class_names if split.schema.kind == "classes" else ()
             found[part] = sorted(zip(numbers(split), [names[at] for at in targets] if names else targets, strict=True))
-            needs = Needs(**vars(needs) | {"known": needs.known or split.schema})
+            spec = ModelSpec(**vars(spec) | {"known": spec.known or split.schema})
     return found
 
 
@@ -84,10 +84,10 @@ def pairs(**parts):
     return {part: [(n, n) for n in each] for part, each in parts.items()}
 
 
-def offered(source, needs, message):
+def offered(source, spec, message):
     """The data that each line of a refusal names."""
     with pytest.raises(convgen.Error, match=message) as error:
-        samples(source, needs)
+        samples(source, spec)
     lines = re.findall(r"^  (data|validation) (.*)", str(error.value), re.MULTILINE)
     return [getattr(parse_model(f"input 1; train {{ {name} {rest} }}", "m.net").settings, name) for name, rest in lines]
 
@@ -201,7 +201,7 @@ def test_two_folders_of_targets_are_refused_with_a_line_for_each(tmp_path, masks
     readings = [samples(each, SEGMENTER) for each in offered(tmp_path, SEGMENTER, "may hold the targets")]
     fields_of_view = {part: [(n, DECOY) for n, _ in each] for part, each in TWO_PARTS.items()}
     assert sorted(readings, key=lambda each: each["train"]) == [TWO_PARTS, fields_of_view]
-    old = Needs(**vars(SEGMENTER) | {"known": Schema("mask", **VERSION_1)})
+    old = ModelSpec(**vars(SEGMENTER) | {"known": Schema("mask", **VERSION_1)})
     assert samples(tmp_path, old) == fields_of_view
 
 
@@ -231,14 +231,14 @@ def test_a_table_of_pairs_counts_only_if_it_tells_more(tmp_path):
 def test_a_lost_mask_does_not_make_an_autoencoder(tmp_path, image, mask):
     (laid_out(tmp_path, image, mask) / mask.format(n=6)).unlink()
     with pytest.raises(convgen.Error, match=r"6.png has no file of the same name"):
-        samples(tmp_path, Needs(SHAPE, SHAPE, "shares"))
+        samples(tmp_path, ModelSpec(SHAPE, SHAPE, "shares"))
 
 
 def test_version_1_reads_the_files_that_it_did(tmp_path):
     write(tmp_path, {"a/1.png": 1, "a/1_mask.png": 2, "a/2.HEIC": "photo", "phone/1.heic": "photo", "runs/1.png": 3})
     known = Schema("classes", ("a", "runs"), **VERSION_1)
     assert samples(tmp_path, classifier(known=known)) == {"train": [(1, "a"), (2, "a"), (3, "runs")]}
-    assert samples(tmp_path / "a", Needs(SHAPE, SHAPE, known=Schema("input", **VERSION_1))) == pairs(train=(1, 2))
+    assert samples(tmp_path / "a", ModelSpec(SHAPE, SHAPE, known=Schema("input", **VERSION_1))) == pairs(train=(1, 2))
 
 
 def test_an_autoencoders_classes_are_no_pairs(tmp_path):
@@ -309,10 +309,10 @@ def test_targets_may_be_a_table_that_lies_elsewhere(tmp_path):
         ("a/*.png", SEGMENTER, "For a pattern, write images="),
     ],
 )
-def test_patterns_that_do_not_fit(tmp_path, monkeypatch, text, needs, message):
+def test_patterns_that_do_not_fit(tmp_path, monkeypatch, text, spec, message):
     monkeypatch.chdir(laid_out(tmp_path, "a/{n}.png", "b/{n}.png"))
     with pytest.raises(convgen.Error, match=message):
-        samples(text, needs)
+        samples(text, spec)
 
 
 def test_a_copied_model_keeps_its_patterns(tmp_path):
@@ -422,7 +422,7 @@ def test_a_table_with_a_column_for_each_output_is_a_rival(tmp_path, wants, colum
     rows = [f"{n}.png,{7 * n}" if wants == "values" else f"{n}.png,{n % 2},{n // 4}" for n in range(1, 7)]
     write(laid_out(tmp_path, "{city}/{n}.png"), {"d.csv": "\n".join([f"file,{columns}", *rows])})
     with pytest.raises(convgen.Error, match=r"or those in d.csv"):
-        samples(tmp_path, Needs(SHAPE, (len(columns.split(",")),), wants))
+        samples(tmp_path, ModelSpec(SHAPE, (len(columns.split(",")),), wants))
 
 
 def test_a_folder_that_pairs_with_the_images_is_not_more_for_an_autoencoder(tmp_path):

@@ -9,7 +9,7 @@ import convgen
 from convgen.data.readers.tables import rows, table
 from convgen.data.schema import Schema
 from convgen.training.preparation import evaluation_split
-from tests.data_files import greys, inputs_of, learner, read, save_all
+from tests.data_files import greys, inputs_of, model_state, read, save_all
 
 CLEAN = "width,height,class\n1.5,2,café\n-3.25,40,tea\n0.125,6e2,milk\n7,8.5,tea\n"
 VALUES = [[1.5, 2], [-3.25, 40], [0.125, 600], [7, 8.5]]
@@ -65,7 +65,7 @@ def test_a_table_as_people_save_it(tmp_path, way):
     train = read(path, (2,)).train
     assert train.inputs.tolist() == VALUES
     assert [train.schema.class_names[label].lower() for label in train.targets] == ["café", "tea", "milk", "tea"]
-    assert evaluation_split(learner((2,)), path, "", clean).targets.tolist() == [0, 2, 1, 2]
+    assert evaluation_split(model_state((2,)), path, "", clean).targets.tolist() == [0, 2, 1, 2]
     assert inputs_of(path, (2,), clean)[1].tolist() == VALUES
 
 
@@ -155,7 +155,7 @@ def test_kinds_of_labels(tmp_path, labels, layers, kind, names, targets):
     path = written(tmp_path, "a,b,c,{}\n5,6,7,{}\n8,9,9,{}\n".format(*labels))
     train = read(path, (3,), layers).train
     assert (train.schema.kind, train.schema.output_names(len(names)), train.targets.tolist()) == (kind, names, targets)
-    assert evaluation_split(learner((3,), layers), path, "", train.schema).targets.tolist() == targets
+    assert evaluation_split(model_state((3,), layers), path, "", train.schema).targets.tolist() == targets
 
 
 @pytest.mark.parametrize("count", [2, 150])
@@ -178,7 +178,7 @@ def test_later_tables_go_by_place_only_without_a_header(tmp_path, capsys):
     with pytest.raises(convgen.Error, match='`features "u" "v"'):
         inputs_of(written(tmp_path, "u,v\n1,2\n"), (2,), schema)
     with pytest.raises(convgen.Error, match="no column of labels: fare"):
-        evaluation_split(learner((2,), "dense 1"), written(tmp_path, "class,age,price\n3,20,1\n"), "", schema)
+        evaluation_split(model_state((2,), "dense 1"), written(tmp_path, "class,age,price\n3,20,1\n"), "", schema)
 
 
 @pytest.mark.parametrize("label", ["", "?"])
@@ -201,8 +201,8 @@ def test_a_header_of_numbers_is_no_sample(tmp_path):
 def test_rows_marked_for_validation_are_never_trained_on(tmp_path):
     written(tmp_path, "a,label,split\n1,0,train\n2,1,val\n3,1,train\n", "train.csv")
     written(tmp_path, "a\n4\n", "test.csv")
-    material = read(tmp_path, (1,))
-    assert (material.train.rows.tolist(), material.validation.rows.tolist()) == ([0, 2], [1])
+    splits = read(tmp_path, (1,))
+    assert (splits.train.rows.tolist(), splits.validation.rows.tolist()) == ([0, 2], [1])
 
 
 def test_axes_are_not_labels(tmp_path):
@@ -214,21 +214,21 @@ def test_a_competitions_folder(tmp_path):
     written(tmp_path, "id,label,p0,p1,p2,p3\n" + "".join(f"{n},{n % 3},0,{n},2,255\n" for n in range(30)), "train.csv")
     test = written(tmp_path, "p3,P2,p1,p0,Id\n4,3,2,1,a7\n", "test.csv")
     written(tmp_path, "id,label\n", "sample_submission.csv")
-    material = read(tmp_path, (1, 2, 2))
-    assert material.train.inputs.dtype == np.uint8
-    assert material.train.inputs[5].tolist() == [[[0, 5], [2, 255]]]
-    assert (len(material.train), len(material.validation)) == (27, 3)
-    names, inputs = inputs_of(test, (1, 2, 2), material.schema)
+    splits = read(tmp_path, (1, 2, 2))
+    assert splits.train.inputs.dtype == np.uint8
+    assert splits.train.inputs[5].tolist() == [[[0, 5], [2, 255]]]
+    assert (len(splits.train), len(splits.validation)) == (27, 3)
+    names, inputs = inputs_of(test, (1, 2, 2), splits.schema)
     assert (names, inputs.ravel().tolist()) == ([f"{test}:a7"], [1, 2, 3, 4])
     with pytest.raises(convgen.Error, match="has no column p2"):
-        inputs_of(written(tmp_path, "p0,p1,q,p3\n1,2,3,4\n"), (1, 2, 2), material.schema)
+        inputs_of(written(tmp_path, "p0,p1,q,p3\n1,2,3,4\n"), (1, 2, 2), splits.schema)
 
 
 def test_pixels_in_one_cell_and_a_column_of_parts(tmp_path):
     text = "emotion,pixels,Usage\n2,1 2 3 4,Training\n0,5 6 7 8,PublicTest\n1,9 9 9 9,Training\n"
-    material = read(written(tmp_path, text), (1, 2, 2))
-    assert (greys(material.train), greys(material.validation)) == ([1, 9], [5])
-    assert material.train.take(slice(None))[1].tolist() == [2, 1]
+    splits = read(written(tmp_path, text), (1, 2, 2))
+    assert (greys(splits.train), greys(splits.validation)) == ([1, 9], [5])
+    assert splits.train.take(slice(None))[1].tolist() == [2, 1]
     with pytest.raises(convgen.Error, match=r"d.csv:5: column pixels holds 3 numbers, not 4"):
         read(written(tmp_path, text + "1,1 2 3,Training\n"), (1, 2, 2))
 
@@ -295,9 +295,9 @@ def test_a_table_of_images_and_masks(tmp_path):
 def test_numbers_in_a_table_match_classes_that_are_named_by_numbers(tmp_path):
     schema = Schema("classes", ("5", "10", "20"))
     path = written(tmp_path, "a,b,label\n1,2,20\n3,4,5\n5,6,10\n")
-    assert evaluation_split(learner((2,)), path, "", schema).targets.tolist() == [2, 0, 1]
+    assert evaluation_split(model_state((2,)), path, "", schema).targets.tolist() == [2, 0, 1]
     with pytest.raises(convgen.Error, match=r"row 0 of .* has 1, but the classes are 5, 10, 20"):
-        evaluation_split(learner((2,)), written(tmp_path, "a,b,label\n1,2,1\n"), "", schema)
+        evaluation_split(model_state((2,)), written(tmp_path, "a,b,label\n1,2,1\n"), "", schema)
 
 
 def test_a_sample_may_have_no_tag(tmp_path):

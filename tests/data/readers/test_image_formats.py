@@ -140,7 +140,7 @@ WITHOUT_CODECS = """
 import sys
 sys.modules["imagecodecs"] = None
 from convgen.data.readers.images.files import read_images
-from convgen.data.readers.images.framing import Framing
+from convgen.data.readers.images.transform import Framing
 for path, channels in zip(sys.argv[1:], (3, 1, 1, 3)):
     images = read_images([path], Framing((channels, 8, 10), "crop", (8, 10)))
     print(images.faults.get(0) or int(images.pixels.sum(dtype=float)))
@@ -175,10 +175,10 @@ def test_the_unit_is_decided_once_and_other_depths_follow_it(tmp_path, monkeypat
 def test_numbers_with_no_white_are_never_scaled_by_a_guess(tmp_path):
     kelvins = (280 + BYTES[..., :2] / 8).astype(np.float32)
     paths = [write(tmp_path / f"data/{at}/1.tif", tiff, kelvins[..., at]) for at in range(2)]
-    material = read(tmp_path / "data", (1, 8, 10), TWO_CLASSES)
-    np.testing.assert_array_equal(material.train.inputs[:, 0], np.moveaxis(kelvins, -1, 0))
+    splits = read(tmp_path / "data", (1, 8, 10), TWO_CLASSES)
+    np.testing.assert_array_equal(splits.train.inputs[:, 0], np.moveaxis(kelvins, -1, 0))
     preview = write(tmp_path / "a.png", pillow, BYTES[..., 0])
-    for path, schema, numbers in (preview, material.schema, BYTES), (paths[0], OF_BYTES, kelvins):
+    for path, schema, numbers in (preview, splits.schema, BYTES), (paths[0], OF_BYTES, kelvins):
         with pytest.raises(convgen.Error, match="`image raw=all`"):
             seen(path, (1, 8, 10), schema=schema)
         np.testing.assert_array_equal(seen(path, (1, 8, 10), "image raw=all", schema), numbers[..., :1])
@@ -191,11 +191,11 @@ def test_numbers_with_no_white_are_never_scaled_by_a_guess(tmp_path):
 def test_targets_keep_16_bits_beside_inputs_of_8(tmp_path, ending, white):
     write(tmp_path / "images/a.png", pillow, BYTES[..., 0])
     write(tmp_path / "targets/a.png", png16, DEEP[..., 0])
-    material = read(tmp_path, (1, 8, 10), f"conv 1 1; {ending}")
-    (target,) = material.train.targets
-    assert material.train.inputs.dtype == np.uint8
+    splits = read(tmp_path, (1, 8, 10), f"conv 1 1; {ending}")
+    (target,) = splits.train.targets
+    assert splits.train.inputs.dtype == np.uint8
     np.testing.assert_allclose(target[0], DEEP[..., 0] * (white / 65535), rtol=1e-6)
-    np.testing.assert_array_equal(as_image(target, material.schema), np.rint(DEEP[..., 0] / 257))
+    np.testing.assert_array_equal(as_image(target, splits.schema), np.rint(DEEP[..., 0] / 257))
 
 
 FOUR = np.full((8, 10, 4), (200, 120, 40, 77), np.uint8)
@@ -283,8 +283,8 @@ def test_every_page_is_a_sample(tmp_path, name, writer):
     names, inputs = streamed([path, other], (1, 8, 10))
     assert names == [*(f"{path}:{page}" for page in range(5)), str(other)]
     np.testing.assert_array_equal(inputs, train.inputs)
-    framing = framing_of((1, 8, 10))
-    np.testing.assert_array_equal(read_image(page_names(str(path), framing)[3], framing)[1][0], PAGES[3])
+    transform = framing_of((1, 8, 10))
+    np.testing.assert_array_equal(read_image(page_names(str(path), transform)[3], transform)[1][0], PAGES[3])
 
 
 def test_pages_keep_their_order_whatever_their_sizes(tmp_path):

@@ -205,9 +205,9 @@ def test_one_set_of_masks_in_many_encodings_and_orders(material_of, seed):
         (lambda mask: shuffled(mask) if mask[2, 2] % 2 else colours[mask], ["png"]),
     ]
     for encode, suffixes in encodings:
-        material = material_of([*map(encode, numbers)], count, suffixes=random.permutation(suffixes))
-        np.testing.assert_array_equal(material.train.targets, numbers)
-        stored = Schema.from_json(material.schema.to_json())
+        splits = material_of([*map(encode, numbers)], count, suffixes=random.permutation(suffixes))
+        np.testing.assert_array_equal(splits.train.targets, numbers)
+        stored = Schema.from_json(splits.schema.to_json())
         later = material_of([encode(squares([count - 1]))], count, suffixes=suffixes[-1], schema=stored)
         np.testing.assert_array_equal(later.train.targets, [squares([count - 1])])
 
@@ -237,11 +237,11 @@ def test_a_turned_photo_needs_a_word_on_its_mask(tmp_path, orientation, width):
     shape = (1, width, 4) if orientation > 4 else (1, 4, width)
     with pytest.raises(convgen.Error, match=r"images/a.png .*masks/a.png .*`mask orientation=stored`"):
         read(tmp_path, shape, BINARY)
-    material = read(tmp_path, shape, BINARY, "mask orientation=stored")
-    np.testing.assert_array_equal(material.train.targets * 255, material.train.inputs)
+    splits = read(tmp_path, shape, BINARY, "mask orientation=stored")
+    np.testing.assert_array_equal(splits.train.targets * 255, splits.train.inputs)
     np.testing.assert_array_equal(
-        read(tmp_path, shape, BINARY, schema=material.schema).train.targets, material.train.targets
+        read(tmp_path, shape, BINARY, schema=splits.schema).train.targets, splits.train.targets
     )
-    save(tmp_path / "masks/a.png", material.train.inputs[0, 0])
+    save(tmp_path / "masks/a.png", splits.train.inputs[0, 0])
     shown = read(tmp_path, shape, BINARY, "mask orientation=shown" * (orientation != 8)).train
     np.testing.assert_array_equal(shown.targets * 255, shown.inputs)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from convgen.data.schema import Schema
 from convgen.training.preparation import gather
-from tests.data_files import learner, save
+from tests.data_files import model_state, save
 from tests.image_files import exif, png16, tiff, write
 
 _COUNTS = np.arange(23 * 31 * 4).reshape(23, 31, 4)
@@ -40,7 +40,7 @@ def write_masks(folder, kind):
 
 
 def fingerprint(folder, shape, layers, **fields):
-    return gather(learner(shape, layers), folder, None, Schema(version=1, **fields), None).train.fingerprint
+    return gather(model_state(shape, layers), folder, None, Schema(version=1, **fields), None).train.fingerprint
 
 
 @pytest.mark.parametrize(

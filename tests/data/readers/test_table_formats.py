@@ -15,7 +15,7 @@ import pytest
 import convgen
 from convgen.data.readers.tables.dialect import opened
 from convgen.training.preparation import evaluation_split
-from tests.data_files import inputs_of, learner, read
+from tests.data_files import inputs_of, model_state, read
 
 TWO = "flatten; dense 2; softmax"
 
@@ -64,7 +64,7 @@ def test_class_names_are_read_rightly_or_refused(tmp_path, encoding, names, is_t
             read(path, (1,), TWO)
     train = read(path, (1,), TWO, "" if is_told else f'table encoding="{encoding}"').train
     assert samples(train) == [(1, names[0]), (2, names[1])]
-    assert samples(evaluation_split(learner((1,), TWO), path, "", train.schema)) == samples(train)
+    assert samples(evaluation_split(model_state((1,), TWO), path, "", train.schema)) == samples(train)
 
 
 def test_an_unclear_encoding_matters_only_where_its_text_does(tmp_path):
@@ -95,8 +95,8 @@ def test_a_sheet_beside_notes(tmp_path):
 
 
 def test_sheets_may_be_parts(tmp_path):
-    material = read(workbook(tmp_path / "d.xlsx", Test=[ROWS[0], [7, 8, "y"]], Train=ROWS), (2,), TWO)
-    assert (len(material.train), material.train.left_out, samples(material.validation)) == (2, (), [(7, 8, "y")])
+    splits = read(workbook(tmp_path / "d.xlsx", Test=[ROWS[0], [7, 8, "y"]], Train=ROWS), (2,), TWO)
+    assert (len(splits.train), splits.train.left_out, samples(splits.validation)) == (2, (), [(7, 8, "y")])
 
 
 def test_rival_sheets_are_refused_until_one_is_named(tmp_path):
@@ -131,9 +131,9 @@ def test_a_folder_of_the_ucr_archive(tmp_path, suffix, gap):
 
     files = {"Gun_TRAIN" + suffix: lines((2, 0.5, 1), (1, -3, 2)), "Gun_TEST" + suffix: lines((2, 7, 1))}
     others = {"README.md": "# Gun", "Gun.txt": "About it.", "Gun_TRAIN.arff": "@relation Gun"}
-    material = read(saved(tmp_path, files | others), (1, 2), TWO)
-    assert samples(material.train) == [(0.5, 1, "2"), (-3, 2, "1")]
-    assert samples(material.validation) == [(7, 1, "2")]
+    splits = read(saved(tmp_path, files | others), (1, 2), TWO)
+    assert samples(splits.train) == [(0.5, 1, "2"), (-3, 2, "1")]
+    assert samples(splits.validation) == [(7, 1, "2")]
 
 
 SERIES = "# Moves, by hand\n@problemName Moves\n@timeStamps false\n@classLabel true up down\n@data\n"
@@ -141,10 +141,10 @@ SERIES = "# Moves, by hand\n@problemName Moves\n@timeStamps false\n@classLabel t
 
 def test_multivariate_series(tmp_path):
     files = {"M_TRAIN.ts": SERIES + "1,2,3:4,5,6:up\n\n7,8,9:0,1,2:down\n", "M_TEST.ts": SERIES + "1,1,1:2,2,2:up\n"}
-    material = read(saved(tmp_path, files | {"M_TRAIN.txt": "1 2 3\n"}), (2, 3), TWO)
-    assert samples(material.train) == [(1, 2, 3, 4, 5, 6, "up"), (7, 8, 9, 0, 1, 2, "down")]
-    assert material.train.name(1).endswith("M_TRAIN.ts:8")
-    assert len(material.validation) == 1
+    splits = read(saved(tmp_path, files | {"M_TRAIN.txt": "1 2 3\n"}), (2, 3), TWO)
+    assert samples(splits.train) == [(1, 2, 3, 4, 5, 6, "up"), (7, 8, 9, 0, 1, 2, "down")]
+    assert splits.train.name(1).endswith("M_TRAIN.ts:8")
+    assert len(splits.validation) == 1
     saved(tmp_path, {"M_TRAIN.ts": SERIES + "1,2,3:4,5,6:up\n1,2:3,4,5,6:up\n"})
     with pytest.raises(convgen.Error, match=r"M_TRAIN.ts:7: this sample's series have 2, 4 steps"):
         read(tmp_path, (2, 3), TWO)
@@ -165,10 +165,10 @@ def test_multivariate_series(tmp_path):
     ],
 )
 def test_a_table_for_each_class_or_in_shards(tmp_path, files):
-    material = read(saved(tmp_path, files), (2,), TWO)
-    assert samples(material.train) == [(1, 2, "run"), (3, 4, "walk")]
+    splits = read(saved(tmp_path, files), (2,), TWO)
+    assert samples(splits.train) == [(1, 2, "run"), (3, 4, "walk")]
     if any("test" in name for name in files):
-        assert samples(material.validation) == [(5, 6, "walk")]
+        assert samples(splits.validation) == [(5, 6, "walk")]
 
 
 @pytest.mark.parametrize(

@@ -7,24 +7,24 @@ from convgen.backends.cpu.kernels.fused import fused_jobs
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.kernels.tiles import segments
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.geometry import Axis, Sweep
+from convgen.graph.geometry import Axis, AxisReads
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Contract, MaxPool, Route
+from convgen.graph.primitives import Conv, MaxPool, PoolGather
 
 _MOST_UNROLLED_TAPS = 49
 
 
-def plan_window(kernel: Kernel, op: MaxPool | Route | Contract, setup: Setup) -> list[Job]:
+def plan_window(kernel: Kernel, op: MaxPool | PoolGather | Conv, setup: Setup) -> list[Job]:
     transposed = not isinstance(op, MaxPool) and op.transposed
     rows, columns = (_sweep(axis, transposed) for axis in (op.window.rows, op.window.columns))
     reads = {"source": op.source}
     plan: dict[str, object] = {}
-    if isinstance(op, Contract):
+    if isinstance(op, Conv):
         template = "depthwise"
         reads["weights"] = op.weights
-    elif isinstance(op, Route):
+    elif isinstance(op, PoolGather):
         template = "route"
-        reads["winners"] = op.winners
+        reads["winners"] = op.indices
         plan["winner_index"] = "at" if transposed else "pixel * CHANNELS + c"
     else:
         template = "max_pool"
@@ -54,13 +54,13 @@ def plan_window(kernel: Kernel, op: MaxPool | Route | Contract, setup: Setup) ->
     )
 
 
-def _sweep(axis: Axis, transposed: bool) -> Sweep:
+def _sweep(axis: Axis, transposed: bool) -> AxisReads:
     """A lone window has no use for its stride, which would give its transpose a phase for each cell."""
     is_long_and_alone = axis.windows == 1 and axis.kernel > _MOST_UNROLLED_TAPS
-    return (replace(axis, stride=1) if is_long_and_alone else axis).sweep(transposed)
+    return (replace(axis, stride=1) if is_long_and_alone else axis).reads(transposed)
 
 
-def _axis_constants(axis: str, sweep: Sweep) -> dict[str, int]:
+def _axis_constants(axis: str, sweep: AxisReads) -> dict[str, int]:
     """TAPS is the number of taps where every result has as many, all inside the source, and otherwise 0."""
     counts = {len(phase.taps) for phase in sweep.phases}
     return {
@@ -73,7 +73,7 @@ def _axis_constants(axis: str, sweep: Sweep) -> dict[str, int]:
     }
 
 
-def _phases(sweep: Sweep) -> list[dict[str, int]]:
+def _phases(sweep: AxisReads) -> list[dict[str, int]]:
     return [
         {
             "first": phase.first,

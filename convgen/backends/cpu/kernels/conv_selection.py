@@ -14,14 +14,14 @@ from convgen.backends.cpu.kernels.epilogue import can_fold
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.machine import Setup
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Contract, WeightGradient
+from convgen.graph.primitives import Conv, WeightGradient
 
 DataPlan: TypeAlias = convolution.Plan | sideways.Plan | winograd.Plan | sparse.Plan
 WeightPlan: TypeAlias = weight_gradient.Plan | winograd.Plan | sparse.Plan
 
 
-def plan_contraction(kernel: Kernel, op: Contract, setup: Setup) -> list[Job]:
-    rows, columns = op.window.rows.sweep(op.transposed), op.window.columns.sweep(op.transposed)
+def plan_contraction(kernel: Kernel, op: Conv, setup: Setup) -> list[Job]:
+    rows, columns = op.window.rows.reads(op.transposed), op.window.columns.reads(op.transposed)
     depth, filters = op.source.shape.channels // op.groups, kernel.domain.channels // op.groups
     problem = Problem(rows, columns, op.groups, depth, filters)
     plans: list[DataPlan] = [
@@ -44,7 +44,7 @@ def plan_contraction(kernel: Kernel, op: Contract, setup: Setup) -> list[Job]:
 
 def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> list[Job]:
     depth, filters = kernel.domain.width, kernel.domain.channels // op.groups
-    problem = Problem(op.window.rows.sweep(), op.window.columns.sweep(), op.groups, depth, filters)
+    problem = Problem(op.window.rows.reads(), op.window.columns.reads(), op.groups, depth, filters)
     # A copy of large weights for each thread costs more traffic, and memory, than sharing the operands does.
     operands = setup.task_samples * problem.pixels * op.groups * (depth + filters)
     prefers_copies = 4 * problem.weights <= operands
@@ -69,7 +69,7 @@ def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> li
 def _with_cost(
     jobs: Sequence[Job],
     kernel: Kernel,
-    op: Contract | WeightGradient,
+    op: Conv | WeightGradient,
     problem: Problem,
     plan: DataPlan | WeightPlan,
     setup: Setup,

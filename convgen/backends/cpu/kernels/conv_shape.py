@@ -7,15 +7,15 @@ from functools import cached_property
 
 from convgen.backends.cpu.kernels import tiles
 from convgen.backends.cpu.machine import Setup, ceil_div
-from convgen.graph.geometry import Phase, Sweep
+from convgen.graph.geometry import AxisReads, StridePhase
 
 
 @dataclass(frozen=True)
 class Problem:
     """`depth` source channels give `filters` result channels, in each group."""
 
-    rows: Sweep
-    columns: Sweep
+    rows: AxisReads
+    columns: AxisReads
     groups: int
     depth: int
     filters: int
@@ -42,7 +42,7 @@ class Problem:
         return all(
             sweep.source_size == sweep.result_size
             and sweep.stride == 1
-            and sweep.phases == (Phase(0, sweep.result_size, (0,), 0),)
+            and sweep.phases == (StridePhase(0, sweep.result_size, (0,), 0),)
             for sweep in (self.rows, self.columns)
         )
 

@@ -17,9 +17,9 @@ from convgen.backends.cpu.kernels.packing import pack
 from convgen.backends.cpu.kernels.padding import pad
 from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Tile
 from convgen.backends.cpu.machine import Setup, ceil_div
-from convgen.graph.geometry import Sweep
+from convgen.graph.geometry import AxisReads
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Contract
+from convgen.graph.primitives import Conv
 from convgen.graph.tensor import Tensor
 
 _TILES_TO_SHARE = 4  # for each thread; fewer divide unevenly
@@ -74,7 +74,7 @@ def _cycles(problem: Problem, tile: Tile, samples: int, setup: Setup) -> float:
 
 
 @cache
-def _bands(rows: Sweep, tile_rows: int) -> tuple[int, int]:
+def _bands(rows: AxisReads, tile_rows: int) -> tuple[int, int]:
     """How many rows of tiles there are, and how many kernel rows they visit between them."""
     bands = visits = 0
     for phase in rows.phases:
@@ -87,7 +87,7 @@ def _bands(rows: Sweep, tile_rows: int) -> tuple[int, int]:
     return bands, visits
 
 
-def jobs(kernel: Kernel, op: Contract, original: Problem, plan: Plan, setup: Setup) -> list[Job]:
+def jobs(kernel: Kernel, op: Conv, original: Problem, plan: Plan, setup: Setup) -> list[Job]:
     assert kernel.head
     rows, columns = original.rows, original.columns
     problem, tile = original.folded(plan.fold), plan.tile
@@ -173,7 +173,7 @@ def _window_constants(problem: Problem, tile: Tile, source: Tensor) -> dict[str,
     }
 
 
-def _phases(sweep: Sweep) -> list[dict[str, int]]:
+def _phases(sweep: AxisReads) -> list[dict[str, int]]:
     """Packed weights hold each phase's taps together, in the order of their use."""
     table, first_tap = [], 0
     for phase in sweep.phases:

@@ -13,9 +13,9 @@ from convgen.backends.cpu.kernels.per_sample import SampleWriter, goes_by_sample
 from convgen.backends.cpu.kernels.tiles import segments
 from convgen.backends.cpu.machine import Setup, ceil_div
 from convgen.graph.expr import SAMPLES
-from convgen.graph.geometry import Blend
+from convgen.graph.geometry import BandMatrix
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Input, Output, Over, Permute, Resample, Splice, Warp
+from convgen.graph.primitives import Concat, GridSample, Input, Output, Over, Permute, Resample
 from convgen.runtime.engine import SAMPLE_TYPES
 
 _PIXELS_TO_REPEAT = 128  # that pay for repeating the values of many channels once
@@ -59,7 +59,7 @@ def _strip(kernel: Kernel, channels: int, setup: Setup) -> int:
     return 1 if channels > setup.lanes and not kernel.reductions else max(8, min(64, setup.l1_reals // 4 // channels))
 
 
-def plan_splice(kernel: Kernel, op: Splice, setup: Setup) -> list[Job]:
+def plan_splice(kernel: Kernel, op: Concat, setup: Setup) -> list[Job]:
     reads = {f"part_{number}": part for number, part in enumerate(op.parts, 1)}
     firsts = accumulate(map(len, op.channels), initial=0)
     parts = [
@@ -77,7 +77,7 @@ def plan_splice(kernel: Kernel, op: Splice, setup: Setup) -> list[Job]:
 
 
 def plan_resample(kernel: Kernel, op: Resample, setup: Setup) -> list[Job]:
-    def table(blend: Blend) -> dict[str, object]:
+    def table(blend: BandMatrix) -> dict[str, object]:
         weights = [literal(weight, setup.options.precision) for band in blend.weights for weight in band]
         offsets = list(accumulate(map(len, blend.weights), initial=0))
         return {"starts": blend.starts, "offsets": offsets, "weights": weights or ["0"]}
@@ -104,11 +104,11 @@ def plan_resample(kernel: Kernel, op: Resample, setup: Setup) -> list[Job]:
     return fused_jobs(kernel, write_epilogue(kernel, setup), "resample", constants, {"source": op.source}, plan)
 
 
-def plan_warp(kernel: Kernel, op: Warp) -> list[Job]:
+def plan_warp(kernel: Kernel, op: GridSample) -> list[Job]:
     shape = kernel.domain
     constants = {"HEIGHT": shape.height, "WIDTH": shape.width, "PIXELS": shape.pixels, "CHANNELS": shape.channels}
     reads, writes = {"source": op.source, "rows": op.rows, "columns": op.columns}, {"result": kernel.members[0]}
-    plan = {"blends": op.blends}
+    plan = {"blends": op.interpolates}
     return [Job(kernel_name(kernel), kernel_summary(kernel), "warp", constants, reads, writes, {"plan": plan})]
 
 

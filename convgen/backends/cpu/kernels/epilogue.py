@@ -8,7 +8,7 @@ from convgen.backends.cpu.kernels.job import Job, per_task
 from convgen.backends.cpu.machine import Setup, ceil_div
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Contract, MaxPool, Over, Reduce, Splice
+from convgen.graph.primitives import Concat, Conv, MaxPool, Over, Reduce
 from convgen.graph.state import aligned
 from convgen.graph.tensor import Shape, Tensor
 
@@ -91,7 +91,7 @@ class Writer:
         out.each += [f"const vec {name} = {formula};" for name, formula in formulas]
 
         stores = {tensor: names[tensor] for tensor in kernel.stores}
-        stores |= {second: "winner" for first, second in kernel.companions.items() if isinstance(first.op, MaxPool)}
+        stores |= {second: "winner" for first, second in kernel.second_outputs.items() if isinstance(first.op, MaxPool)}
         self.store(stores)
         if kernel.over is Over.CHANNELS:
             for tensor in kernel.reductions:
@@ -123,8 +123,8 @@ class Writer:
 
     def _vectors_are_whole(self) -> bool:
         op = self.kernel.members[0].op
-        is_grouped = isinstance(op, Contract) and 1 < op.groups < op.weights.shape.width * op.weights.shape.channels
-        return self.channels % self.setup.lanes == 0 and not is_grouped and not isinstance(op, Splice)
+        is_grouped = isinstance(op, Conv) and 1 < op.groups < op.weights.shape.width * op.weights.shape.channels
+        return self.channels % self.setup.lanes == 0 and not is_grouped and not isinstance(op, Concat)
 
     def pointer(self, tensor: Tensor, arguments: dict[str, Tensor]) -> str:
         name = self.namer.fresh(f"{local_name(tensor)}_data")
@@ -175,7 +175,7 @@ class Writer:
         result, name = self.pointer(tensor, out.writes), self.namer.fresh(local_name(tensor))
         if tensor.op.kind == "max":
             out.open.append(f"vec {name} = splat(-INFINITY);")
-            out.each.append(f"{name} = at_least({name}, first_lanes({term}, lanes, -INFINITY));")
+            out.each.append(f"{name} = clamp_min({name}, first_lanes({term}, lanes, -INFINITY));")
             out.close.append(f"{result}[pixel] = max_of_lanes({name});")
         else:
             out.open.append(f"vec {name} = splat(0);")
@@ -212,7 +212,7 @@ class Writer:
                 out.before.append(f"Moments {name} = {{.count = 0}};")
                 out.each.append(f"gather_moments(&{name}, {term});")
                 out.after.append(f"add_moments((wide *){totals} + c, {pitch}, &{name}, lanes);")
-                variance = kernel.companions.get(tensor)
+                variance = kernel.second_outputs.get(tensor)
                 moments.append(entry | {"variance": self.pointer(variance, writes) if variance else ""})
             else:
                 self.sum_strip(name, term, f"(wide *){totals} + c")

@@ -22,7 +22,7 @@ class Private(Primitive):
 
 
 def private(owner: Tensor, role: str, size: int) -> Tensor:
-    return Tensor(Shape(1, 1, size, batched=False), Private(), owner.origin, role)
+    return Tensor(Shape((), size, batched=False), Private(), owner.origin, role)
 
 
 def helper(owner: Tensor, role: str, shape: Shape) -> Tensor:
@@ -30,7 +30,7 @@ def helper(owner: Tensor, role: str, shape: Shape) -> Tensor:
 
 
 def per_task(owner: Tensor, role: str, size: int) -> Tensor:
-    return Tensor(Shape(1, 1, size, batched=False), PerTask(), owner.origin, role)
+    return Tensor(Shape((), size, batched=False), PerTask(), owner.origin, role)
 
 
 @dataclass(frozen=True, eq=False)

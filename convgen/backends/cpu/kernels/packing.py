@@ -3,12 +3,12 @@
 from convgen.backends.cpu.kernels.conv_shape import Problem
 from convgen.backends.cpu.kernels.job import Job, helper
 from convgen.backends.cpu.machine import Setup, ceil_div
-from convgen.graph.primitives import Contract
+from convgen.graph.primitives import Conv
 from convgen.graph.tensor import Tensor, per_channel
 
 
 def pack(
-    head: Tensor, op: Contract, problem: Problem, width: int, setup: Setup, fold: int = 1, rarely_read: bool = True
+    head: Tensor, op: Conv, problem: Problem, width: int, setup: Setup, fold: int = 1, rarely_read: bool = True
 ) -> tuple[Tensor, dict[str, int], list[Job]]:
     """The weights in panels of `width` filters, the constants that address them, and the job that makes them.
 

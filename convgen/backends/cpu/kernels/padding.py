@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from convgen.backends.cpu.kernels.job import Job, helper
-from convgen.graph.geometry import Sweep
+from convgen.graph.geometry import AxisReads
 from convgen.graph.tensor import Shape, Tensor
 
 
-def padded_shape(shape: Shape, rows: Sweep, columns: Sweep) -> Shape:
-    return replace(shape, height=shape.height + sum(rows.halo), width=shape.width + sum(columns.halo))
+def padded_shape(shape: Shape, rows: AxisReads, columns: AxisReads) -> Shape:
+    return replace(shape, spatial=(shape.height + sum(rows.halo), shape.width + sum(columns.halo)))
 
 
-def pad(source: Tensor, rows: Sweep, columns: Sweep, reader: Tensor) -> tuple[Tensor, list[Job]]:
+def pad(source: Tensor, rows: AxisReads, columns: AxisReads, reader: Tensor) -> tuple[Tensor, list[Job]]:
     """`source` with the halo that the sweeps reach into, and the job that makes it, if it has one."""
     shape = source.shape
     if padded_shape(shape, rows, columns) == shape:

@@ -46,7 +46,7 @@ class SampleWriter(Writer):
                 self._sum_each_sample(tensor, names[tensor.sources[0]])
 
     def _sum_each_sample(self, tensor: Tensor, term: str) -> None:
-        out, parts = self.out, Shape(1, self.segments * self.fold, self.domain.channels)
+        out, parts = self.out, Shape((self.segments * self.fold,), self.domain.channels)
         totals = helper(tensor, f"{tensor.role}_parts", parts) if parts.pixels > 1 else tensor
         name, own = self.namer.fresh(local_name(tensor)), f"{self.pointer(totals, out.writes)} + item * CHANNELS"
         out.open.append(f"clear({own}, CHANNELS);")

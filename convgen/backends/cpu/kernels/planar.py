@@ -64,7 +64,7 @@ class _PlanarWriter(Writer):
         out, is_max = self.out, tensor.op.kind == "max"
         result, name = self.pointer(tensor, out.writes), self.namer.fresh(local_name(tensor))
         out.open.append(f"vec {name} = splat({'-INFINITY' if is_max else 0});")
-        out.each.append(f"{name} = at_least({name}, {term});" if is_max else f"{name} += {term};")
+        out.each.append(f"{name} = clamp_min({name}, {term});" if is_max else f"{name} += {term};")
         out.close.append(f"store_first({result} + pixel, {name}, lanes);")
 
     def sum_strip(self, name: str, term: str, totals: str) -> None:

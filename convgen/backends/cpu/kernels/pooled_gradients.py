@@ -17,7 +17,7 @@ from convgen.backends.cpu.kernels.weight_gradient import combine
 from convgen.backends.cpu.machine import Setup, ceil_div
 from convgen.graph.geometry import Axis
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Contract, Route, WeightGradient
+from convgen.graph.primitives import Conv, PoolGather, WeightGradient
 from convgen.graph.tensor import Tensor, per_channel
 
 _NOTE = "Sparse: it visits only the max-pool's winners."
@@ -26,21 +26,21 @@ _EXACT_QUOTIENTS = 1 << 20  # kernels divide numbers up to this in float32
 _NARROWEST = 16  # bytes in a vector
 _ENOUGH_SUMS = 10  # to hide the latency of a multiply-add
 
-Gradient: TypeAlias = Contract | WeightGradient
+Gradient: TypeAlias = Conv | WeightGradient
 
 
 @dataclass(frozen=True)
 class Plan:
-    route: Route
+    route: PoolGather
     tile: Tile  # rows by vectors of a window or a patch; for the weights, by filters too
     cycles: float  # per sample
     lanes: int  # no more than a run needs: narrow vectors straddle fewer cache lines
     strip: int = 0  # if the image is cut into upright strips, one window wide: the pitch of their rows
 
 
-def _route(gradient: Tensor, op: Gradient) -> Route | None:
+def _route(gradient: Tensor, op: Gradient) -> PoolGather | None:
     route = gradient.op
-    if not isinstance(route, Route) or not route.transposed or op.groups > 1:
+    if not isinstance(route, PoolGather) or not route.transposed or op.groups > 1:
         return None
     return route if max(route.window.taps, gradient.shape.channels) <= _EXACT_QUOTIENTS else None
 
@@ -60,20 +60,20 @@ def _play(axis: Axis, pool: Axis) -> int:
     return (pool.kernel - 1) * pool.dilation * axis.stride
 
 
-def _patch(op: Gradient, route: Route) -> tuple[int, int]:
+def _patch(op: Gradient, route: PoolGather) -> tuple[int, int]:
     """The height and width of the image that one pooled pixel sees."""
     axes = (op.window.rows, route.window.rows), (op.window.columns, route.window.columns)
     height, width = (_play(axis, pool) + (axis.kernel - 1) * axis.dilation + 1 for axis, pool in axes)
     return height, width
 
 
-def _filters_at_once(route: Route, tile: Tile, setup: Setup) -> int:
+def _filters_at_once(route: PoolGather, tile: Tile, setup: Setup) -> int:
     """As many as have their stamps in the first cache."""
     stamps = route.window.columns.kernel * tile.sums * setup.lanes
     return even_side(route.source.shape.channels, max(4, setup.l1_reals * 5 // 4 // stamps))
 
 
-def data_candidates(kernel: Kernel, op: Contract, setup: Setup) -> list[Plan]:
+def data_candidates(kernel: Kernel, op: Conv, setup: Setup) -> list[Plan]:
     route, room = _route(op.source, op), _room(setup)
     if not route or not op.transposed or _patch(op, route)[0] > room:
         return []
@@ -98,7 +98,7 @@ def weight_candidates(kernel: Kernel, op: WeightGradient, setup: Setup) -> list[
     depth, run = kernel.domain.width, columns.kernel * kernel.domain.width
     plans = [_weight_plan(route, rows.kernel, run, depth, setup)]
     # In strips, each window is one run that wastes no lanes, or else starts on a cache line.
-    strip_rows = columns.windows * padded_shape(op.image.shape, rows.sweep(), columns.sweep()).height
+    strip_rows = columns.windows * padded_shape(op.image.shape, rows.reads(), columns.reads()).height
     for pitch in {run, ceil_div(run, setup.lanes) * setup.lanes} if rows.dilation == 1 < rows.kernel else ():
         if strip_rows * pitch <= setup.l1_reals:
             plan = _weight_plan(route, 1, (rows.kernel - 1) * pitch + run, pitch, setup)
@@ -112,7 +112,7 @@ def _lanes(run: int, setup: Setup) -> int:
     return min(setup.lanes, max(_NARROWEST // setup.real_bytes, 1 << (run - 1).bit_length()))
 
 
-def _weight_plan(route: Route, height: int, run: int, alignment: int, setup: Setup) -> Plan:
+def _weight_plan(route: PoolGather, height: int, run: int, alignment: int, setup: Setup) -> Plan:
     """For windows of `height` runs, which start at multiples of `alignment`."""
     room, lanes, pooled = _room(setup), _lanes(run, setup), route.source.shape
     rows, vectors = largest_divisor(height, room), ceil_div(run, lanes)
@@ -140,7 +140,7 @@ def _places(owner: Tensor, plan: Plan, setup: Setup) -> Tensor:
     return private(owner, "places", plan.route.source.shape.size + setup.lanes)
 
 
-def _stamps(head: Tensor, op: Contract, plan: Plan, setup: Setup) -> tuple[dict[str, int], Job]:
+def _stamps(head: Tensor, op: Conv, plan: Plan, setup: Setup) -> tuple[dict[str, int], Job]:
     """A stamp is a filter's kernel where it lies in a patch. Each of the pool's columns has its own.
 
     The pool's rows share one: between stamps lie rows of zeros, and a winner further down starts earlier.
@@ -169,7 +169,7 @@ def _stamps(head: Tensor, op: Contract, plan: Plan, setup: Setup) -> tuple[dict[
     return layout, Job(name, comments, "stamps", constants, {"weights": op.weights}, {"stamps": stamps}, prepares=True)
 
 
-def data_jobs(kernel: Kernel, op: Contract, plan: Plan, setup: Setup) -> list[Job]:
+def data_jobs(kernel: Kernel, op: Conv, plan: Plan, setup: Setup) -> list[Job]:
     head, domain, pool = kernel.members[0], kernel.domain, plan.route.window
     rows, columns = op.window.rows, op.window.columns
     layout, stamping = _stamps(head, op, plan, setup)
@@ -193,7 +193,7 @@ def data_jobs(kernel: Kernel, op: Contract, plan: Plan, setup: Setup) -> list[Jo
         "CORNER": top * row + left * domain.channels,
         "SIZE": height * row + layout["STRETCH"],
     }
-    reads = {"gradient": plan.route.source, "winners": plan.route.winners, **stamping.writes}
+    reads = {"gradient": plan.route.source, "winners": plan.route.indices, **stamping.writes}
     notes = [_NOTE, "Each adds its filter's stamp to the patch of the image that its pooled pixel sees, in registers."]
     main, *finishers = fused_jobs(kernel, write_epilogue(kernel, setup), "sparse_data", constants, reads, {}, notes)
     spaces = {"places": _places(head, plan, setup), "image": private(head, "sums", constants["SIZE"])}
@@ -202,7 +202,7 @@ def data_jobs(kernel: Kernel, op: Contract, plan: Plan, setup: Setup) -> list[Jo
 
 def weight_jobs(kernel: Kernel, op: WeightGradient, plan: Plan, setup: Setup) -> list[Job]:
     (result,), rows, columns, pool = kernel.members, op.window.rows, op.window.columns, plan.route.window
-    image, padding = pad(op.image, rows.sweep(), columns.sweep(), result)
+    image, padding = pad(op.image, rows.reads(), columns.reads(), result)
     depth, filters = result.shape.width, result.shape.channels
     run, row, stretch = columns.kernel * depth, image.shape.width * depth, plan.tile.columns * plan.lanes
     writes = {"places": _places(result, plan, setup)}
@@ -233,7 +233,7 @@ def weight_jobs(kernel: Kernel, op: WeightGradient, plan: Plan, setup: Setup) ->
         "STRIP_BYTES": _lanes(run, setup) * setup.real_bytes,
     }
     parts = per_task(result, f"{result.role}_parts", filters * runs * run_pitch)
-    reads = {"image": image, "gradient": plan.route.source, "winners": plan.route.winners}
+    reads = {"image": image, "gradient": plan.route.source, "winners": plan.route.indices}
     job = Job(
         kernel_name(kernel),
         [*kernel_summary(kernel), _NOTE],

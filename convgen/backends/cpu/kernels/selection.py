@@ -16,15 +16,15 @@ from convgen.backends.cpu.kernels.weight_gradient import plan_depthwise_gradient
 from convgen.backends.cpu.machine import Setup
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import (
-    Contract,
+    Concat,
+    Conv,
+    GridSample,
     Input,
     MaxPool,
     Output,
     Permute,
+    PoolGather,
     Resample,
-    Route,
-    Splice,
-    Warp,
     WeightGradient,
     storage,
 )
@@ -34,7 +34,7 @@ from convgen.graph.tensor import Shape
 
 def plan_program(program: Program, setup: Setup) -> list[Job]:
     """A plan may read past a kernel to its operands, so kernels that nothing needs any more are left out."""
-    needed = set(program.homes)
+    needed = set(program.state_offsets)
     jobs: list[Job] = []
     for kernel in reversed(program.kernels):
         if isinstance(kernel.members[0].op, Output) or needed.intersection(kernel.writes):
@@ -49,19 +49,19 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
     match op := kernel.head.op if kernel.head else None:
         case None:
             return plan_planar(kernel, setup) if suits_planes(kernel, setup) else plan_map(kernel, setup)
-        case Contract() if not _is_depthwise(op.weights.shape, op.groups):
+        case Conv() if not _is_depthwise(op.weights.shape, op.groups):
             return plan_contraction(kernel, op, setup)
-        case Contract() | MaxPool() | Route():
+        case Conv() | MaxPool() | PoolGather():
             return plan_window(kernel, op, setup)
         case WeightGradient() if _is_depthwise(kernel.domain, op.groups):
             return plan_depthwise_gradient(kernel, op, setup)
         case WeightGradient():
             return plan_weight_gradient(kernel, op, setup)
-        case Splice():
+        case Concat():
             return plan_splice(kernel, op, setup)
         case Resample():
             return plan_resample(kernel, op, setup)
-        case Warp():
+        case GridSample():
             return plan_warp(kernel, op)
         case Permute() | Output():
             return plan_permute(kernel, op, setup)

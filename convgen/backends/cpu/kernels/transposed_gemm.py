@@ -13,7 +13,7 @@ from convgen.backends.cpu.kernels.fused import fused_jobs
 from convgen.backends.cpu.kernels.job import Job, private
 from convgen.backends.cpu.machine import Setup, ceil_div
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Contract
+from convgen.graph.primitives import Conv
 
 _MOST_VECTORS = 4  # of pixels that share one pass over the weights
 
@@ -24,7 +24,7 @@ class Plan:
     cycles: float  # per sample
 
 
-def candidates(problem: Problem, op: Contract, setup: Setup) -> list[Plan]:
+def candidates(problem: Problem, op: Conv, setup: Setup) -> list[Plan]:
     if not op.transposed or not problem.is_matrix_product or problem.groups > 1 or setup.reuses_weights:
         return []
     lanes, samples = setup.lanes, setup.task_samples if setup.splits_samples else setup.options.batch
@@ -36,7 +36,7 @@ def candidates(problem: Problem, op: Contract, setup: Setup) -> list[Plan]:
     return [Plan(min(vectors, _MOST_VECTORS), (tiles.overlapped(arithmetic, streaming) + transposing) / samples)]
 
 
-def jobs(kernel: Kernel, op: Contract, problem: Problem, plan: Plan, setup: Setup) -> list[Job]:
+def jobs(kernel: Kernel, op: Conv, problem: Problem, plan: Plan, setup: Setup) -> list[Job]:
     block = plan.vectors * setup.lanes
     constants = {"PIXELS": problem.pixels, "DEPTH": problem.depth, "FILTERS": problem.filters, "BLOCK": block}
     constants |= tiles.Tile(1, min(setup.lanes, problem.filters), 1).constants

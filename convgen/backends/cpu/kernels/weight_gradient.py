@@ -129,7 +129,7 @@ def jobs(kernel: Kernel, op: WeightGradient, original: Problem, plan: Plan, setu
 
 def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> list[Job]:
     (result,) = kernel.members
-    rows, columns = op.window.rows.sweep(), op.window.columns.sweep()
+    rows, columns = op.window.rows.reads(), op.window.columns.reads()
     problem = Problem(rows, columns, op.groups, 1, 1)
     height, width = problem.kernel_height, problem.kernel_width
     room = setup.machine.registers - 2

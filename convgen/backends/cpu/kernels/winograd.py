@@ -26,9 +26,9 @@ from convgen.backends.cpu.kernels.tiles import Tile
 from convgen.backends.cpu.kernels.toom_cook import Filtering, Side, statements
 from convgen.backends.cpu.kernels.weight_gradient import sum_tasks
 from convgen.backends.cpu.machine import Setup, ceil_div
-from convgen.graph.geometry import Sweep
+from convgen.graph.geometry import AxisReads
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Contract, WeightGradient
+from convgen.graph.primitives import Conv, WeightGradient
 from convgen.graph.state import ALIGNMENT, aligned
 from convgen.graph.tensor import per_channel
 
@@ -54,7 +54,7 @@ class Plan:
 
 
 def _filterings(problem: Problem, is_forward: bool) -> Iterator[tuple[Filtering, Filtering]]:
-    def options(sweep: Sweep) -> list[Filtering]:
+    def options(sweep: AxisReads) -> list[Filtering]:
         if sweep.stride > 1 or sweep.result_step > 1:
             return []
         taps = len(sweep.phases[0].taps)
@@ -70,7 +70,7 @@ def _filterings(problem: Problem, is_forward: bool) -> Iterator[tuple[Filtering,
                 yield rows, columns
 
 
-def _axis_patches(sweep: Sweep, filtering: Filtering) -> int:
+def _axis_patches(sweep: AxisReads, filtering: Filtering) -> int:
     return ceil_div(sweep.result_size, filtering.outputs * sweep.tap_step) * sweep.tap_step
 
 
@@ -209,7 +209,7 @@ def _note(plan: Plan) -> str:
     )
 
 
-def jobs(kernel: Kernel, op: Contract, problem: Problem, plan: Plan, setup: Setup) -> list[Job]:
+def jobs(kernel: Kernel, op: Conv, problem: Problem, plan: Plan, setup: Setup) -> list[Job]:
     head, tile = kernel.members[0], plan.tile
     constants = _constants(problem, plan, setup)
     panel_width, panels = constants["PANEL_WIDTH"], constants["PANELS"]

@@ -36,8 +36,8 @@ def assign_memory(plan: Schedule, setup: Setup) -> Memory:
     for job in plan.jobs:
         for tensor in _touched([job]):
             users[tensor].add(job)
-    homes, phases = plan.program.homes, (*plan.preparation, *plan.phases)
-    places = {tensor: Place("state", homes[tensor]) for tensor in users if tensor in homes}
+    state_offsets, phases = plan.program.state_offsets, (*plan.preparation, *plan.phases)
+    places = {tensor: Place("state", state_offsets[tensor]) for tensor in users if tensor in state_offsets}
 
     scratch_size = 0
     for phase in phases:

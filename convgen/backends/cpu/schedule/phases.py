@@ -85,7 +85,7 @@ def schedule_all(programs: Programs, setup: Setup) -> list[Schedule]:
 
 
 def schedule(program: Program, setup: Setup) -> Schedule:
-    jobs = recompute_in_backward(plan_program(program, setup), program.homes)
+    jobs = recompute_in_backward(plan_program(program, setup), program.state_offsets)
     once: dict[Job, None] = {}
     for job, makers in _needs(jobs).items():
         on_weights = not any(tensor.shape.batched for tensor in job.tensors) and all(m in once for m in makers)

@@ -13,7 +13,7 @@ from convgen.graph.primitives import storage
 from convgen.graph.tensor import Tensor
 
 
-def recompute_in_backward(jobs: list[Job], homes: Container[Tensor]) -> list[Job]:
+def recompute_in_backward(jobs: list[Job], state_offsets: Container[Tensor]) -> list[Job]:
     backward = {job for job in jobs if any(tensor.origin.backward for tensor in job.writes.values())}
     read_as: defaultdict[Tensor, set[Tensor]] = defaultdict(set)  # a tensor may be read through reshapes
     for job in backward:
@@ -26,7 +26,7 @@ def recompute_in_backward(jobs: list[Job], homes: Container[Tensor]) -> list[Job
         if job not in backward and job.prepares and len(operands) == len(job.writes) == 1:
             ((name, result),) = job.writes.items()
             kept_anyway = operands[0] in read_as and operands[0] not in repeats
-            if kept_anyway and read_as.get(result) == {result} and result not in homes:
+            if kept_anyway and read_as.get(result) == {result} and result not in state_offsets:
                 repeats[result] = replace(job, writes={name: helper(result, f"{result.role}_again", result.shape)})
 
     planned: dict[Job, None] = {}

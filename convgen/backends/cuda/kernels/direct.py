@@ -31,7 +31,7 @@ from convgen.backends.cuda.kernels.plan import (
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer, Spread, by_sample, split, spread, undivided
 from convgen.backends.cuda.schedule.inlining import Unit, is_depthwise
 from convgen.graph.geometry import Axis
-from convgen.graph.primitives import Contract, WeightGradient
+from convgen.graph.primitives import Conv, WeightGradient
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda.module import Grid
 
@@ -87,7 +87,7 @@ def _cells(axis: Axis, run: int, taps: int, transposed: bool = False) -> int:
 
 
 class _Convolution:
-    def __init__(self, unit: Unit, op: Contract, options: CudaOptions) -> None:
+    def __init__(self, unit: Unit, op: Conv, options: CudaOptions) -> None:
         self.unit, self.op, self.options, self.domain = unit, op, options, unit.kernel.domain
         self.depthwise = is_depthwise(op)
         self.inputs = op.source.shape.channels // op.groups
@@ -168,7 +168,7 @@ class _Convolution:
         return replace(work, turns=1, parts=work.turns)
 
 
-def convolution_plan(unit: Unit, op: Contract, options: CudaOptions) -> Plan:
+def convolution_plan(unit: Unit, op: Conv, options: CudaOptions) -> Plan:
     problem = _Convolution(unit, op, options)
     tiling = choose_tiling(sorted(problem.tilings(), key=problem.cycles))
     cycles = problem.cycles(tiling) + problem.memory_cycles()

@@ -73,7 +73,7 @@ def plan_epilogue(
     reductions = []
     for tensor in kernel.reductions:
         assert isinstance(tensor.op, Reduce)
-        results = [tensor, kernel.companions[tensor]] if tensor in kernel.companions else [tensor]
+        results = [tensor, kernel.second_outputs[tensor]] if tensor in kernel.second_outputs else [tensor]
         reductions.append(reducer.gather(tensor.op.kind, names[tensor.op.source], results))
     return replace(maps, reductions=reductions)
 

@@ -8,9 +8,9 @@ from convgen.backends.cuda.kernels.epilogue import Epilogue, plan_maps
 from convgen.backends.cuda.kernels.plan import Signature, pack_width, per_axis
 from convgen.backends.cuda.schedule.inlining import Unit
 from convgen.graph.expr import Expr
-from convgen.graph.geometry import Blend
+from convgen.graph.geometry import BandMatrix
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Input, MaxPool, Output, Permute, Resample, Route, Splice, Warp
+from convgen.graph.primitives import Concat, GridSample, Input, MaxPool, Output, Permute, PoolGather, Resample
 from convgen.graph.tensor import Shape, Tensor
 from convgen.runtime.engine import Precision
 
@@ -34,7 +34,7 @@ class Source:
 
 @dataclass(frozen=True)
 class _Table:
-    """See `Blend` in the generated header."""
+    """See `BandMatrix` in the generated header."""
 
     size: int
     bands: list[tuple[int, int, int]]
@@ -58,7 +58,7 @@ def head_width(kernel: Kernel, precision: Precision) -> int:
     match kernel.head and kernel.head.op:
         case Input() | Output() | Permute():
             return 1
-        case Splice(parts, channels):
+        case Concat(parts, channels):
             edges = [*(part.shape.channels for part in parts), *(c.start for c in channels), *map(len, channels)]
             return pack_width(gcd(*edges), precision)
     return pack_width(kernel.domain.channels, precision)
@@ -71,7 +71,7 @@ def plan_head(unit: Unit, signature: Signature, precision: Precision, width: int
     op = kernel.head.op
     sample = "carried_sample()" if unit.carried else "pixel / PIXELS" if kernel.domain.pixels > 1 else "pixel"
     values: dict[str, object] = {"op": op, "sample": "carried_sample()" if unit.carried else sample}
-    if isinstance(op, MaxPool | Route | Resample | Permute | Output | Warp):
+    if isinstance(op, MaxPool | PoolGather | Resample | Permute | Output | GridSample):
         values["source"] = plan_source("source", op.source, unit, signature, precision, width)
     match op:
         case Input("position"):
@@ -84,21 +84,21 @@ def plan_head(unit: Unit, signature: Signature, precision: Precision, width: int
         case Permute(_, axes, order):
             return _permutation(axes, order)
         case MaxPool():
-            winners = kernel.companions.get(kernel.head)
+            winners = kernel.second_outputs.get(kernel.head)
             if winners:
                 signature.add("real*", "winners", winners)
             return Head("max_pool", values | {"keeps_winners": winners is not None})
-        case Route():
-            signature.add("const real*", "winners", op.winners)
+        case PoolGather():
+            signature.add("const real*", "winners", op.indices)
             return Head("route", values)
-        case Resample(_, rows, columns):
+        case Resample(rows=rows, columns=columns):
             blends, names = per_axis("blend", _table(rows, precision), _table(columns, precision))
             return Head("resample", values | {"blends": blends, "names": names})
-        case Warp():
+        case GridSample():
             signature.add("const real*", "rows", op.rows)
             signature.add("const real*", "columns", op.columns)
             return Head("warp", values)
-        case Splice():
+        case Concat():
             return _splice(op, signature)
     raise AssertionError(f"{type(op).__name__} is no head")
 
@@ -116,7 +116,7 @@ def _permutation(axes: tuple[int, ...], order: tuple[int, ...]) -> Head:
     return Head("permute", {"moves": [move for move in moves if move[1] > 1]})
 
 
-def _splice(op: Splice, signature: Signature) -> Head:
+def _splice(op: Concat, signature: Signature) -> Head:
     """For each part: the result's channel at which it ends, its pointer and width, and the shift to its channels."""
     parts, end = [], 0
     for part, channels in zip(op.parts, op.channels, strict=True):
@@ -125,7 +125,7 @@ def _splice(op: Splice, signature: Signature) -> Head:
     return Head("splice", {"parts": parts})
 
 
-def _table(blend: Blend, precision: Precision) -> _Table:
+def _table(blend: BandMatrix, precision: Precision) -> _Table:
     """Results with the same weights share them."""
     first_weight: dict[tuple[float, ...], int] = {}
     weights: list[float] = []

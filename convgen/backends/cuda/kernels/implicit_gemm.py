@@ -21,7 +21,7 @@ from convgen.backends.cuda.kernels.tile_costs import Work, rounding_cycles
 from convgen.backends.cuda.kernels.tiles import Bounds, Side, Tile, add_factors, resident, tiled_call, tiles
 from convgen.graph.geometry import Axis
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Contract
+from convgen.graph.primitives import Conv
 from convgen.runtime.cuda.module import Grid
 
 _CACHED_COLUMNS = 64  # wider tiles do enough with each window to read it from the L2 cache for every tap
@@ -40,7 +40,7 @@ class Phases:
 
     @staticmethod
     def of(axis: Axis) -> "Phases":
-        sweep = axis.sweep(transposed=True)
+        sweep = axis.reads(transposed=True)
         table = tuple((phase.origin, len(phase.taps), max(phase.taps, default=0)) for phase in sweep.phases)
         return Phases(sweep.phases[0].results, sweep.tap_step, axis.stride // gcd(axis.stride, axis.dilation), table)
 
@@ -70,11 +70,11 @@ class EarlyLoads:
 class _Problem:
     """For each group and stride phase: (samples x `cells`) by (`taps` x `inputs`), times that by `outputs`."""
 
-    def __init__(self, kernel: Kernel, op: Contract, options: CudaOptions) -> None:
+    def __init__(self, kernel: Kernel, op: Conv, options: CudaOptions) -> None:
         self.kernel, self.op, self.options = kernel, op, options
         self.inputs = op.source.shape.channels // op.groups
         self.outputs = kernel.domain.channels // op.groups
-        rows, columns = (axis.sweep(op.transposed) for axis in (op.window.rows, op.window.columns))
+        rows, columns = (axis.reads(op.transposed) for axis in (op.window.rows, op.window.columns))
         self.phases = len(rows.phases) * len(columns.phases)
         self.cells = rows.phases[0].results * columns.phases[0].results
         self.taps = op.window.taps / self.phases  # the mean over phases
@@ -119,7 +119,7 @@ class _Problem:
         return [*rounding, call, *reducer.merge_calls()]
 
 
-def contract_plans(kernel: Kernel, op: Contract, options: CudaOptions) -> list[Plan]:
+def contract_plans(kernel: Kernel, op: Conv, options: CudaOptions) -> list[Plan]:
     problem = _Problem(kernel, op, options)
     stripped = (tile.in_strips(op.window, problem.inputs) for tile in tiles(options))
     fitting = [*tiles(options), *(tile for tile in stripped if tile and tile.footprint <= options.shared_bytes)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from convgen.backends.common.names import Namer, local_name, tensor_name
 from convgen.graph.geometry import Window
-from convgen.graph.primitives import Contract, WeightGradient, storage
+from convgen.graph.primitives import Conv, WeightGradient, storage
 from convgen.graph.tensor import Shape, Tensor
 from convgen.runtime.cuda.module import Argument, Grid
 from convgen.runtime.engine import BuildOptions, Precision
@@ -113,7 +113,7 @@ class Job:
     name: str
     summary: list[str]
     call: Call
-    leads: bool = False
+    is_root: bool = False
     carried: Shape | None = None  # its domain, if the call is for one sample in a chain
     prelude: Call | None = None  # the same work for one block, if it is so small that each block of a chain may do it
     needs: set["Job"] = field(default_factory=set)
@@ -130,7 +130,7 @@ class Layer:
     transposed: bool = False
 
     @staticmethod
-    def of(op: Contract | WeightGradient, result: Shape) -> "Layer":
+    def of(op: Conv | WeightGradient, result: Shape) -> "Layer":
         if isinstance(op, WeightGradient):
             return Layer(op.window, op.image.shape.channels, op.windows.shape.channels, op.groups)
         sides = op.source.shape.channels, result.channels

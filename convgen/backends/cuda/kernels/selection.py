@@ -21,7 +21,7 @@ from convgen.backends.cuda.kernels.reductions import Merge
 from convgen.backends.cuda.kernels.weight_gradient import weight_gradient_plans
 from convgen.backends.cuda.schedule.inlining import Unit, is_depthwise
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Contract, Input, MaxPool, Over, Resample, Route, WeightGradient, storage
+from convgen.graph.primitives import Conv, Input, MaxPool, Over, PoolGather, Resample, WeightGradient, storage
 from convgen.graph.tensor import Tensor
 
 MOST_REPEATED = 16384  # partial results that every block of a chain may merge for itself, to save a launch
@@ -34,7 +34,7 @@ def plans(unit: Unit, options: CudaOptions, carried: Container[Tensor] = ()) -> 
     """`carried` has the results of chains."""
     kernel = unit.kernel
     match kernel.head:
-        case Tensor(op=Contract() as op):
+        case Tensor(op=Conv() as op):
             direct = convolution_plan(replace(unit, carried=False), op, options)
             if unit.on_load:
                 return [direct]
@@ -58,7 +58,7 @@ def can_load(reader: Unit, producer: Kernel, options: CudaOptions) -> bool:
     if head_width(producer, options.precision) < pack_width(source.shape.channels, options.precision):
         return False
     if not isinstance(op, WeightGradient):  # a route would be worked out again for each tap
-        is_route = producer.head and isinstance(producer.head.op, Route)
+        is_route = producer.head and isinstance(producer.head.op, PoolGather)
         return not is_route and (isinstance(op, MaxPool | Resample) or is_depthwise(op))
     if source is op.image:
         return is_depthwise(op) and not producer.head
@@ -99,7 +99,7 @@ def mark_chains(units: list[Unit], options: CudaOptions) -> None:
 
 def _carried_plan(unit: Unit, options: CudaOptions) -> Plan:
     op, stage = unit.kernel.head and unit.kernel.head.op, replace(unit, carried=True)
-    return convolution_plan(stage, op, options) if isinstance(op, Contract) else elementwise_plan(stage, options)
+    return convolution_plan(stage, op, options) if isinstance(op, Conv) else elementwise_plan(stage, options)
 
 
 def _awaited_reductions(units: list[Unit]) -> dict[Unit, set[Unit]]:

@@ -226,7 +226,7 @@ class Bounds:
         """None if no read falls outside the source. A phase that is short of results reads on as if it had them."""
         sizes, reach = [], 0
         for axis in (window.rows, window.columns):
-            sweep = axis.sweep(transposed)
+            sweep = axis.reads(transposed)
             strays = any(sweep.halo) or sweep.result_size % len(sweep.phases)
             sizes.append(sweep.source_size if strays else 0)
             if strays:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from convgen.backends.common.formulas import uses
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Contract, Input, Route, Splice, Stored, WeightGradient, storage
+from convgen.graph.primitives import Concat, Conv, Input, PoolGather, Stored, WeightGradient, storage
 from convgen.graph.tensor import Tensor
 
 _MOST_STEPS = 4
@@ -44,12 +44,14 @@ def units_of(kernels: Sequence[Kernel]) -> list[Unit]:
 
 def is_depthwise(op: object) -> bool:
     """One channel in, and one out, for each group."""
-    if isinstance(op, Contract):
+    if isinstance(op, Conv):
         return op.groups == op.source.shape.channels and op.weights.shape.size == op.groups * op.window.taps
     return isinstance(op, WeightGradient) and op.groups == op.image.shape.channels == op.windows.shape.channels
 
 
-def inline_maps(units: list[Unit], homes: Container[Tensor], can_load: Callable[[Unit, Kernel], bool]) -> list[Unit]:
+def inline_maps(
+    units: list[Unit], state_offsets: Container[Tensor], can_load: Callable[[Unit, Kernel], bool]
+) -> list[Unit]:
     """`can_load` says whether a unit's head may take a kernel in. Chains are left alone: they hold their tensors."""
     readers = _readers(units)
     dropped: set[Unit] = set()
@@ -60,7 +62,7 @@ def inline_maps(units: list[Unit], homes: Container[Tensor], can_load: Callable[
             continue
         (result,), streams = producer.stores, _streams(producer)
         able = [reader for reader in readers[result] if _can_inline(reader, producer, can_load)]
-        if len(able) == len(readers[result]) and result not in homes and result not in needed:
+        if len(able) == len(readers[result]) and result not in state_offsets and result not in needed:
             dropped.add(unit)
         else:
             able = [r for r in able if result not in _head_sources(r.kernel) and streams <= set(r.kernel.operands)]
@@ -92,7 +94,7 @@ def _streams(kernel: Kernel) -> set[Tensor]:
 def _is_cheap_map(kernel: Kernel) -> bool:
     """It reads a stream or two, or only moves values, and otherwise reads only numbers for each channel."""
     streams, op = _streams(kernel), kernel.head and kernel.head.op
-    only_moves = isinstance(op, Splice) or (isinstance(op, Route) and op.transposed)
+    only_moves = isinstance(op, Concat) or (isinstance(op, PoolGather) and op.transposed)
     return (
         kernel.domain.batched
         and (op is None or only_moves)

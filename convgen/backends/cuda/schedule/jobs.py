@@ -22,7 +22,7 @@ _MOST_CHANNELS = 2048  # of a map without samples that every block of a chain ma
 def plan_jobs(program: Program, options: CudaOptions, choose: Callable[[Sequence[Plan]], Plan]) -> list[Job]:
     units = units_of(program.kernels)
     mark_chains(units, options)
-    units = inline_maps(units, program.homes, partial(can_load, options=options))
+    units = inline_maps(units, program.state_offsets, partial(can_load, options=options))
     carried = {tensor for unit in units if unit.carried for tensor in unit.kernel.writes}
     unmade = {tensor for unit in units for tensor in unit.kernel.writes}
     takers: defaultdict[Tensor, list[Unit]] = defaultdict(list)
@@ -48,7 +48,7 @@ def plan_jobs(program: Program, options: CudaOptions, choose: Callable[[Sequence
             else:
                 jobs.append(_main_job(name, summary, unit, plan, call, options))
         unmade -= set(unit.kernel.writes)
-    jobs = fold_rounding(jobs, program.homes.keys())
+    jobs = fold_rounding(jobs, program.state_offsets.keys())
     _link(jobs, program)
     return jobs
 
@@ -59,8 +59,8 @@ def _main_job(name: str, summary: list[str], unit: Unit, plan: Plan, call: Call,
         summary = [*summary, comment(f"Applies {', '.join(inlined)} as it loads.")]
     if kernel.domain.batched:
         is_carried = plan.name == "carried" or (unit.carried and plan.name == "elementwise")
-        leads = is_carried or not (kernel.head and isinstance(kernel.head.op, Input))  # labels can wait
-        return Job(name, summary, call, leads, carried=kernel.domain if is_carried else None)
+        is_root = is_carried or not (kernel.head and isinstance(kernel.head.op, Input))  # labels can wait
+        return Job(name, summary, call, is_root, carried=kernel.domain if is_carried else None)
     is_small = _is_map_without_samples(unit) and kernel.domain.size <= _MOST_CHANNELS
     prelude = elementwise_plan(replace(unit, carried=True), options).calls()[0] if is_small else None
     return Job(name, summary, call, prelude=prelude)
@@ -103,7 +103,7 @@ def _link(jobs: list[Job], program: Program) -> None:
     readers: defaultdict[Hashable, list[Job]] = defaultdict(list)
 
     def memory(buffer: Buffer) -> Hashable:
-        return program.homes.get(buffer, buffer) if isinstance(buffer, Tensor) else buffer
+        return program.state_offsets.get(buffer, buffer) if isinstance(buffer, Tensor) else buffer
 
     for job in jobs:
         touched = [(memory(parameter.buffer), parameter.is_written) for parameter in job.call.parameters]

@@ -34,10 +34,10 @@ _LEAST_ROOM = 0.75  # of the blocks that a matrix product would have on a multip
 _FEW_TILES = 2 * MULTIPROCESSORS  # likewise for blocks with tiles in shared memory
 
 
-def pack_launches(jobs: list[Job], homes: Container[Buffer], options: CudaOptions) -> list[Job]:
-    """A job for each launch. What is in `homes` outlives the program."""
-    packer = _Packer(jobs, homes, options)
-    leading = [job for job in jobs if job.leads]
+def pack_launches(jobs: list[Job], state_offsets: Container[Buffer], options: CudaOptions) -> list[Job]:
+    """A job for each launch. What is in `state_offsets` outlives the program."""
+    packer = _Packer(jobs, state_offsets, options)
+    leading = [job for job in jobs if job.is_root]
     for place, job in enumerate(leading, 1):
         packer.lead(job, leading[place : place + _MOST_EARLY])
     packer.end_chain()
@@ -46,12 +46,12 @@ def pack_launches(jobs: list[Job], homes: Container[Buffer], options: CudaOption
 
 
 class _Packer:
-    def __init__(self, jobs: list[Job], homes: Container[Buffer], options: CudaOptions) -> None:
+    def __init__(self, jobs: list[Job], state_offsets: Container[Buffer], options: CudaOptions) -> None:
         self.launches: list[Job] = []
-        self._homes, self._options = homes, options
+        self._homes, self._options = state_offsets, options
         self._numbers = {job: number for number, job in enumerate(jobs)}
         self._done: set[Job] = set()
-        self._ready = dict.fromkeys(job for job in jobs if not job.needs and not job.leads)
+        self._ready = dict.fromkeys(job for job in jobs if not job.needs and not job.is_root)
         self._chain: list[Job] = []
         self._followers: defaultdict[Job, list[Job]] = defaultdict(list)
         self._users: defaultdict[Buffer, set[Job]] = defaultdict(set)
@@ -170,7 +170,7 @@ class _Packer:
             self._ready.pop(job, None)
         for job in jobs:
             for follower in self._followers[job]:
-                if not follower.leads and follower not in self._done and follower.needs <= self._done:
+                if not follower.is_root and follower not in self._done and follower.needs <= self._done:
                     self._ready[follower] = None
 
 

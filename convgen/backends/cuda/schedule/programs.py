@@ -45,7 +45,7 @@ def schedule(
         jobs = plan_jobs(program, options, chooser or choose)
         jobs.append(_bookkeeping(program, programs, jobs))
         results = [k.head for k in program.kernels if k.head and isinstance(k.head.op, Output)]
-        packed = pack_launches(jobs, {*program.homes, *results}, options)
+        packed = pack_launches(jobs, {*program.state_offsets, *results}, options)
         launches[program.name], offsets, size = _place(packed, program, results, options.batch)
         arena_size, result_offset = max(arena_size, size), offsets[results[0]] if results else result_offset
     return Schedule(programs, options, launches, arena_size, result_offset)
@@ -59,15 +59,15 @@ def _place(
         buffer: buffer_size(buffer, batch)
         for buffers in moments
         for buffer in buffers
-        if not isinstance(buffer, Argument) and buffer not in program.homes
+        if not isinstance(buffer, Argument) and buffer not in program.state_offsets
     }
     offsets, arena_size = place([*moments, results], sizes)
 
     def argument(buffer: Buffer) -> Argument:
         if isinstance(buffer, Argument):
             return buffer
-        if isinstance(buffer, Tensor) and buffer in program.homes:
-            return Argument("state", program.homes[buffer])
+        if isinstance(buffer, Tensor) and buffer in program.state_offsets:
+            return Argument("state", program.state_offsets[buffer])
         return Argument("arena", offsets[buffer])
 
     placed = [Placed(job, tuple(map(argument, buffers))) for job, buffers in zip(jobs, moments, strict=True)]

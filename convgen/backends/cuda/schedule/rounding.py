@@ -11,7 +11,7 @@ from convgen.backends.cuda.kernels.epilogue import Epilogue
 from convgen.backends.cuda.kernels.plan import Buffer, Call, Job, Parameter
 
 
-def fold_rounding(jobs: list[Job], homes: Container[Buffer]) -> list[Job]:
+def fold_rounding(jobs: list[Job], state_offsets: Container[Buffer]) -> list[Job]:
     """Plans ask for a rounding of each operand. This leaves one for each copy, or none."""
     rounds: dict[Buffer, Job] = {}
     for job in jobs:
@@ -24,7 +24,9 @@ def fold_rounding(jobs: list[Job], homes: Container[Buffer]) -> list[Job]:
     for job in rounds.values():
         copy, source = job.call.parameters[:2]
         maker = makers.get(source.buffer)
-        call = maker and _storing(maker.call, source.buffer, copy, source.buffer in homes or reads[source.buffer] > 0)
+        call = maker and _storing(
+            maker.call, source.buffer, copy, source.buffer in state_offsets or reads[source.buffer] > 0
+        )
         if maker and call:
             maker.call = call
         else:

@@ -10,8 +10,8 @@ import numpy as np
 from convgen.data.dataset import Split
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder, stem_of
+from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
 from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, stems, tidy, words
-from convgen.data.needs import Needs, Unlabelled, sizes
 from convgen.data.readers.folders.doubts import ambiguous, is_legacy
 from convgen.data.readers.folders.labels import classes_by_table, rival_table
 from convgen.data.readers.folders.lists import Listed, listed_parts
@@ -26,22 +26,22 @@ _HELD = ("validation", "test")
 _CLASSLESS = {"unknown", "unlabeled", "unlabelled", "unsorted", "no label", "all", "data", "none", "files", "0"}
 
 
-def given_classes(needs: Needs) -> set[str]:
+def given_classes(spec: ModelSpec) -> set[str]:
     """Those that the model file states, or that the model has learnt."""
-    learnt = needs.schema.output_names(needs.classes) if needs.known and not needs.gives_map else ()
-    return {*map(loosely, needs.class_names or learnt)}
+    learnt = spec.schema.output_names(spec.classes) if spec.known and not spec.gives_map else ()
+    return {*map(loosely, spec.class_names or learnt)}
 
 
-def sample_folders(top: Folder, needs: Needs) -> list[Folder]:
+def sample_folders(top: Folder, spec: ModelSpec) -> list[Folder]:
     """The subfolders with images that may be samples. A name that is a given class's always may."""
     folders = [each for each in top.folders if each.has_images]
-    if is_legacy(needs):
-        return [each for each in folders if samples_under(each, needs)]
+    if is_legacy(spec):
+        return [each for each in folders if samples_under(each, spec)]
     doubtful = {each for each in folders if is_byproduct(each) or loosely(each.name).startswith("unlabel")}
     rest = [each for each in folders if each not in doubtful]
     named = (each for each in rest if {word for word in stems(each.name) if word != "ground"} <= COMPANION_WORDS)
     doubtful |= {each for each in named if words(each.name) and _holds_masks(each, rest)}
-    given = given_classes(needs) if doubtful else ()
+    given = given_classes(spec) if doubtful else ()
     return [each for each in folders if each not in doubtful or loosely(each.name) in given]
 
 
@@ -59,9 +59,9 @@ def _holds_masks(folder: Folder, siblings: list[Folder]) -> bool:
     return 2 * len(found.targets) > len(masks) and not found.clash
 
 
-def samples_under(folder: Folder, needs: Needs) -> list[str]:
+def samples_under(folder: Folder, spec: ModelSpec) -> list[str]:
     """Its images, without their masks and thumbnails."""
-    if is_legacy(needs):
+    if is_legacy(spec):
         return [path for path in folder.all_images() if not path.lower().endswith((".heic", ".heif"))]
     if not folder.folders and len(by_tag(folder.images)) == 1:
         return sorted(folder.images)
@@ -74,58 +74,58 @@ def samples_under(folder: Folder, needs: Needs) -> list[str]:
     return sorted(samples) or folder.all_images()
 
 
-def find_classes(top: Folder, needs: Needs) -> Parts:
-    folders = sample_folders(top, needs)
-    if not folders or (len(folders) == 1 and not _is_class(folders[0], needs)):
+def find_classes(top: Folder, spec: ModelSpec) -> Parts:
+    folders = sample_folders(top, spec)
+    if not folders or (len(folders) == 1 and not _is_class(folders[0], spec)):
         return {}
-    classes = cache(lambda: _classes(top, folders, needs))
+    classes = cache(lambda: _classes(top, folders, spec))
 
     def read(part: Part, listing: Listed) -> Split:
         chosen = listing.checked()
         kept = {name: own for name, paths in classes().items() if (own := [*filter(chosen.__contains__, paths)])}
-        split = class_split(Path(listing.file), kept, needs)
+        split = class_split(Path(listing.file), kept, spec)
         return replace(split, origin=f"the {part} images in {top}", other_files=[listing.file])
 
-    if not is_legacy(needs) and not any(map(part_of, top.trail)):
-        lists = listed_parts(top, (path for each in folders for path in samples_under(each, needs)))
+    if not is_legacy(spec) and not any(map(part_of, top.trail)):
+        lists = listed_parts(top, (path for each in folders for path in samples_under(each, spec)))
         if lists:
             return {part: partial(read, part, listing) for part, listing in lists.items()}
-    return {"train": lambda: class_split(Path(top.path), classes(), needs)}
+    return {"train": lambda: class_split(Path(top.path), classes(), spec)}
 
 
-def _is_class(folder: Folder, needs: Needs) -> bool:
+def _is_class(folder: Folder, spec: ModelSpec) -> bool:
     """For a folder with none beside it. In a part it is a class, unless its name says that it only holds the images."""
-    if (name := loosely(folder.name)) in given_classes(needs):
+    if (name := loosely(folder.name)) in given_classes(spec):
         return True
     is_in_part = bool(folder.images) and any(map(part_of, folder.trail[:-1]))
     is_holder = name in _CLASSLESS or part_of(name) or role_of(name)
-    return is_in_part and not is_holder and bool(needs.schema.class_names) and not is_legacy(needs)
+    return is_in_part and not is_holder and bool(spec.schema.class_names) and not is_legacy(spec)
 
 
-def class_split(source: Path, classes: Mapping[str, Sequence[str]], needs: Needs) -> Split:
+def class_split(source: Path, classes: Mapping[str, Sequence[str]], spec: ModelSpec) -> Split:
     labels = np.repeat(np.arange(len(classes)), [*map(len, classes.values())])
     paths = [path for each in classes.values() for path in each]
-    return image_split(source, paths, labels, Schema("classes", tuple(map(tidy, classes))), needs)
+    return image_split(source, paths, labels, Schema("classes", tuple(map(tidy, classes))), spec)
 
 
-def _classes(top: Folder, folders: list[Folder], needs: Needs) -> dict[str, list[str]]:
-    classes = {folder.name: samples_under(folder, needs) for folder in folders}
-    if needs.gives_map:
-        _check_for_map(top, classes, needs)
-    if needs.may_copy_input or is_legacy(needs):
+def _classes(top: Folder, folders: list[Folder], spec: ModelSpec) -> dict[str, list[str]]:
+    classes = {folder.name: samples_under(folder, spec) for folder in folders}
+    if spec.gives_map:
+        _check_for_map(top, classes, spec)
+    if spec.may_copy_input or is_legacy(spec):
         return classes
-    _check_readable(top, needs)
-    classes = _without_parts(top, classes, needs)
-    _check_nesting(top, classes, needs)
-    if table := rival_table(top, classes, needs):
+    _check_readable(top, spec)
+    classes = _without_parts(top, classes, spec)
+    _check_nesting(top, classes, spec)
+    if table := rival_table(top, classes, spec):
         reason = f"the labels may be the folders {listed([*classes])} in {top}, or those in {table.name}"
         raise ambiguous(reason, _line(top, "*/**"), _line(top, "**", table))
     return classes
 
 
-def _check_readable(top: Folder, needs: Needs) -> None:
+def _check_readable(top: Folder, spec: ModelSpec) -> None:
     """A folder with only images that cannot be decoded is a class, unless the model file states the classes."""
-    stated = {*map(loosely, needs.class_names)}
+    stated = {*map(loosely, spec.class_names)}
     for folder in top.folders:
         may_be_class = loosely(folder.name) in stated if stated else not is_byproduct(folder)
         if may_be_class and not folder.has_images and (unreadable := folder.unreadable_image()):
@@ -142,39 +142,39 @@ def _line(folder: Folder, pattern: str, targets: object = None) -> str:
     return Globs(f"{folder}/{pattern}", str(targets) if targets else None).line("validation" if is_held else "data")
 
 
-def _check_for_map(top: Folder, classes: dict[str, list[str]], needs: Needs) -> None:
+def _check_for_map(top: Folder, classes: dict[str, list[str]], spec: ModelSpec) -> None:
     names = [*classes]
     named = [{path: stem_of(path) for path in paths} for paths in classes.values()]
     are_twins = len(names) == 2 and [*named[0].values()] == [*named[1].values()]
-    if len(names) == 2 and "inputs" in map(role_of, names) and not needs.known:
+    if len(names) == 2 and "inputs" in map(role_of, names) and not spec.known:
         are_twins = are_twins or len(pair(named[0], named[1]).targets) == max(map(len, named))
     if are_twins:
         lines = [_line(top, inputs, f"{top}/{targets}") for inputs, targets in (names, names[::-1])]
         reason = f"{top}/{names[0]} and {names[1]} hold images of the same names, so either may hold the targets"
-        raise ambiguous(reason, *lines, *[_line(top, "**")] * needs.may_copy_input)
-    if not needs.may_copy_input:
+        raise ambiguous(reason, *lines, *[_line(top, "**")] * spec.may_copy_input)
+    if not spec.may_copy_input:
         raise Unlabelled(
-            f"the model gives a map of {sizes(needs.output_shape)}, but {top} has no masks for the images in "
+            f"the model gives a map of {sizes(spec.output_shape)}, but {top} has no masks for the images in "
             f"{listed(names)}. Name two folders `images` and `masks`, or write `data images=... targets=...`"
         )
 
 
-def _without_parts(top: Folder, classes: dict[str, list[str]], needs: Needs) -> dict[str, list[str]]:
+def _without_parts(top: Folder, classes: dict[str, list[str]], spec: ModelSpec) -> dict[str, list[str]]:
     """`test` beside `cat` and `dog` is a third class, or holds images with no labels. The model's classes tell."""
     folders = [each for each in top.folders if each.name in classes and each.images]
     doubtful = [each.name for each in folders if len(words(each.name)) == 1 and part_of(each.name) in _HELD]
     rest = {name: paths for name, paths in classes.items() if name not in doubtful}
     if not doubtful or len(rest) < 2:
         return classes
-    if given := given_classes(needs):
+    if given := given_classes(spec):
         return {name: paths for name, paths in classes.items() if name in rest or loosely(name) in given}
-    if needs.classes not in (len(classes), len(rest)):
+    if spec.classes not in (len(classes), len(rest)):
         lines = (" ".join(["class_names", *(f'"{name}"' for name in each)]) for each in (classes, rest))
         raise ambiguous(f"{top}/{doubtful[0]} may be a class, or hold images with no labels", *lines)
-    return classes if needs.classes == len(classes) else rest
+    return classes if spec.classes == len(classes) else rest
 
 
-def _check_nesting(top: Folder, classes: dict[str, list[str]], needs: Needs) -> None:
+def _check_nesting(top: Folder, classes: dict[str, list[str]], spec: ModelSpec) -> None:
     """Where classes have folders of their own, these may be parts or the real classes."""
     inners = {name: _folders_of(paths, len(top.path) + len(name) + 2) for name, paths in classes.items()}
     plain = {name for name, inner in inners.items() if not inner}
@@ -187,11 +187,11 @@ def _check_nesting(top: Folder, classes: dict[str, list[str]], needs: Needs) -> 
                 f"Lay the images out as train/CLASS and val/CLASS{hint}"
             )
     nested = next((name for name, inner in inners.items() if len(inner) > 1), None)
-    if not nested or {*map(loosely, classes)} <= given_classes(needs):
+    if not nested or {*map(loosely, classes)} <= given_classes(spec):
         return
     inner_names = {each for inner in inners.values() for each in inner}
     has_part = any(part_of(name) in _HELD and len(inner) > 1 for name, inner in inners.items())
-    if has_part or not len(classes) == needs.classes != len(inner_names):
+    if has_part or not len(classes) == spec.classes != len(inner_names):
         reason = f"the classes in {top} may be {listed([*classes])}, or their folders, such as {listed(inners[nested])}"
         raise ambiguous(reason, _line(top, "*/**"), _line(top, "*/*/**"))
 
@@ -201,19 +201,19 @@ def _folders_of(paths: list[str], start: int) -> list[str]:
     return in_order({path[start:end] for path in paths if (end := path.find("/", start)) > 0})
 
 
-def find_images(top: Folder, needs: Needs) -> Parts:
+def find_images(top: Folder, spec: ModelSpec) -> Parts:
     """With no class folders."""
 
     def read() -> Split:
-        paths = samples_under(top, needs)
-        if needs.may_copy_input:
-            return image_split(Path(top.path), paths, None, Schema("input"), needs)
-        if needs.schema.kind == "classes" and not is_legacy(needs):
-            classes, table = classes_by_table(top, paths, needs.schema.class_names)
+        paths = samples_under(top, spec)
+        if spec.may_copy_input:
+            return image_split(Path(top.path), paths, None, Schema("input"), spec)
+        if spec.schema.kind == "classes" and not is_legacy(spec):
+            classes, table = classes_by_table(top, paths, spec.schema.class_names)
             if classes:
-                return replace(class_split(Path(top.path), classes, needs), other_files=[table])
-        if not needs.known:
-            _check_readable(top, needs)
+                return replace(class_split(Path(top.path), classes, spec), other_files=[table])
+        if not spec.known:
+            _check_readable(top, spec)
         raise Unlabelled(
             f"the images in {top} have no labels. Put each class's in a folder of its own, list them with their labels "
             "in a CSV, put a folder `masks` beside a folder `images`, or write `data images=... targets=...`"

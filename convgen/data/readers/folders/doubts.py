@@ -1,6 +1,6 @@
 """Refuses a layout that has several readings."""
 
-from convgen.data.needs import Needs
+from convgen.data.model_spec import ModelSpec
 from convgen.errors import Error
 
 
@@ -10,6 +10,6 @@ def ambiguous(reason: str, *lines: str) -> Error:
     return Error("\n  ".join([f"{reason}. {advice}", *lines]))
 
 
-def is_legacy(needs: Needs) -> bool:
+def is_legacy(spec: ModelSpec) -> bool:
     """Weights with a schema of version 1 go on taking the reading that they were trained with."""
-    return needs.schema.version == 1
+    return spec.schema.version == 1

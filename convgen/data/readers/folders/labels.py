@@ -8,8 +8,8 @@ from math import prod
 from pathlib import Path
 
 from convgen.data.listing import Folder, is_image, stem_of
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import loosely, part_of, stems, tidy
-from convgen.data.needs import Needs
 from convgen.data.readers.folders.pairing import pair
 from convgen.data.readers.tables import samples as tables
 from convgen.data.readers.tables.ids import part_column
@@ -80,14 +80,14 @@ def adds_to_names(file: Path) -> bool:
     return has_parts or by_name != dict(zip(images, targets, strict=True))
 
 
-def rival_table(folder: Folder, classes: Mapping[str, Sequence[str]], needs: Needs) -> Path | None:
+def rival_table(folder: Folder, classes: Mapping[str, Sequence[str]], spec: ModelSpec) -> Path | None:
     """One that names the images of these class folders, and gives them other labels."""
     class_of = {path: name for name, paths in classes.items() for path in paths}
     for naming in _namings(folder, [*class_of], tables.SUFFIXES):
         named, others = naming.other_columns()
-        columns = named or [at for at in others if len(naming.table.texts(at)[0]) <= max(needs.classes, len(classes))]
+        columns = named or [at for at in others if len(naming.table.texts(at)[0]) <= max(spec.classes, len(classes))]
         is_list_of_classes = len(naming.images) == len(classes) < len(class_of)
-        if not named and needs.wants != "classes" and len(others) == prod(needs.output_shape):  # one for each output
+        if not named and spec.wants != "classes" and len(others) == prod(spec.output_shape):  # one for each output
             agrees = len(others) == 1 and _agrees(naming, others[0], class_of)
         else:
             agrees = not columns or any(_agrees(naming, at, class_of) for at in columns)

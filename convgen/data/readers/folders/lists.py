@@ -8,8 +8,8 @@ from itertools import chain
 from pathlib import Path
 
 from convgen.data.listing import Folder, is_image, stem_of
+from convgen.data.model_spec import Unlabelled
 from convgen.data.names import Part, part_of, stems, tidy
-from convgen.data.needs import Unlabelled
 from convgen.data.readers.images.faults import BadImages
 from convgen.data.readers.tables.dialect import opened
 from convgen.data.roles import is_byproduct

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from convgen.data.dataset import Split
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import shared_ending, shared_start, tidy
-from convgen.data.needs import Needs
 from convgen.data.readers.images.faults import BadImages
 from convgen.data.readers.images.samples import pair_split
 from convgen.data.roles import INPUT_WORDS, TARGET_WORDS, role_of
@@ -121,7 +121,9 @@ def check(pairing: Pairing, where: object, *, may_lack: bool = False) -> None:
         raise BadImages(*(f"{path} has no file of the same name in {where}" for path in sorted(pairing.unpaired)))
 
 
-def paired_split(source: Path, targets: Mapping[str, str], name: str, needs: Needs, lists: Sequence[str] = ()) -> Split:
+def paired_split(
+    source: Path, targets: Mapping[str, str], name: str, spec: ModelSpec, lists: Sequence[str] = ()
+) -> Split:
     paths = sorted(targets)
     twins = [targets[path] for path in paths]
-    return replace(pair_split(source, paths, twins, name, needs), other_files=[*twins, *lists])
+    return replace(pair_split(source, paths, twins, name, spec), other_files=[*twins, *lists])

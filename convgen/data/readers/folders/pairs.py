@@ -10,8 +10,8 @@ from typing import get_args
 from convgen.data.dataset import Split
 from convgen.data.globs import Globs, matches, pattern_for
 from convgen.data.listing import Folder, stem_of
+from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts, listed, part_of, shared_ending, stems
-from convgen.data.needs import Needs, Unlabelled
 from convgen.data.readers.folders.doubts import ambiguous, is_legacy
 from convgen.data.readers.folders.lists import Listed, listed_parts
 from convgen.data.readers.folders.pairing import Pairing, check, pair, paired_split
@@ -42,8 +42,8 @@ class Candidates:
     part_names: Sequence[str] = ()  # of its folders
 
 
-def find_pairs(top: Folder, needs: Needs) -> Parts:
-    if len(needs.output_shape) != 3 or not needs.gives_map:
+def find_pairs(top: Folder, spec: ModelSpec) -> Parts:
+    if len(spec.output_shape) != 3 or not spec.gives_map:
         return {}
     by_part = defaultdict(list)
     for folder in image_folders(top):
@@ -53,19 +53,19 @@ def find_pairs(top: Folder, needs: Needs) -> Parts:
     series = {part: series_in(by_part[part]) for part in get_args(Part) if part in by_part}
     if "train" not in series:
         series = {"train": partless} | series
-    elif len(series) == 1 and _candidates(partless, needs):  # `train` is one folder among others, such as `bus`
+    elif len(series) == 1 and _candidates(partless, spec):  # `train` is one folder among others, such as `bus`
         series = {"train": series_in(image_folders(top))}
     found: dict[Part, Candidates] = {}
     for part, own in series.items():
-        if not (each := _candidates(own, needs)):
-            each = _candidates(own + _spare_targets(loose, found), needs, named_targets_must_pair=True)
+        if not (each := _candidates(own, spec)):
+            each = _candidates(own + _spare_targets(loose, found), spec, named_targets_must_pair=True)
         if each:
             found[part] = replace(each, part_names=_part_names(by_part.get(part, []), each))
-    if not found or (needs.may_copy_input and "train" not in found):
+    if not found or (spec.may_copy_input and "train" not in found):
         return {}
-    if [*found] == ["train"] and not is_legacy(needs) and (parts := _by_lists(top, found, needs)):
+    if [*found] == ["train"] and not is_legacy(spec) and (parts := _by_lists(top, found, spec)):
         return parts
-    return {part: partial(_read, top, found, part, needs) for part in series if series[part]}
+    return {part: partial(_read, top, found, part, spec) for part in series if series[part]}
 
 
 def _part_names(folders: list[Folder], found: Candidates) -> list[str]:
@@ -85,24 +85,24 @@ def _spare_targets(partless: list[Folder], found: dict[Part, Candidates]) -> lis
     return [each for each in spare if each.names]
 
 
-def _candidates(series: list[Series], needs: Needs, *, named_targets_must_pair: bool = False) -> Candidates | None:
+def _candidates(series: list[Series], spec: ModelSpec, *, named_targets_must_pair: bool = False) -> Candidates | None:
     """A series with no telling name is a candidate if it pairs with one that has such a name."""
     series = [each for each in series if not stems(each.title) & PREVIEW_WORDS]
     inputs, targets, unnamed = ([each for each in series if each.role == role] for role in (*get_args(Role), None))
-    if len(series) == 1 and not targets and (needs.wants != "values" or not needs.may_copy_input):
+    if len(series) == 1 and not targets and (spec.wants != "values" or not spec.may_copy_input):
         inputs, targets, unnamed = *_halves(series[0]), []
     is_named = bool(inputs and targets) and not named_targets_must_pair
     if not inputs:
-        inputs = [each for each in unnamed if any(_is_alike(each, other, needs) for other in targets)]
-        is_sure = not needs.may_copy_input or any(part_of(each.folder) for each in unnamed)
+        inputs = [each for each in unnamed if any(_is_alike(each, other, spec) for other in targets)]
+        is_sure = not spec.may_copy_input or any(part_of(each.folder) for each in unnamed)
         if not inputs and len(unnamed) == 1 and targets and is_sure and not named_targets_must_pair:
             inputs, is_named = unnamed, True
-    elif targets or not needs.may_copy_input:
-        targets += [each for each in unnamed if _is_alike(inputs[0], each, needs)]
-    if is_legacy(needs):
+    elif targets or not spec.may_copy_input:
+        targets += [each for each in unnamed if _is_alike(inputs[0], each, spec)]
+    if is_legacy(spec):
         inputs = [each for each in inputs if each.role or part_of(each.folder)] or inputs
         older = [each for each in targets if stems(each.folder) & (TARGET_WORDS - NEWER_MASK_WORDS)]
-        targets = older if older or needs.schema.kind == "input" else targets
+        targets = older if older or spec.schema.kind == "input" else targets
     targets = [each for each in targets if not stems(each.title) & _OTHER_VIEWS] or targets
     if not inputs or not targets:
         return None
@@ -123,14 +123,14 @@ def _halves(series: Series) -> tuple[list[Series], list[Series]]:
     return [], []
 
 
-def _is_alike(images: Series, targets: Series, needs: Needs) -> bool:
+def _is_alike(images: Series, targets: Series, spec: ModelSpec) -> bool:
     """An autoencoder's classes, such as `clean` and `dirty`, may share some names by chance."""
-    may_be_classes = needs.may_copy_input and not images.role and not stems(targets.title) & ANNOTATION_WORDS
+    may_be_classes = spec.may_copy_input and not images.role and not stems(targets.title) & ANNOTATION_WORDS
     count, sizes = len(pair(images.names, targets.names).targets), (len(images.names), len(targets.names))
     return count == sizes[0] if may_be_classes else 2 * count >= min(sizes)
 
 
-def _by_lists(top: Folder, found: dict[Part, Candidates], needs: Needs) -> Parts:
+def _by_lists(top: Folder, found: dict[Part, Candidates], spec: ModelSpec) -> Parts:
     candidates = found["train"]
     if len(candidates.inputs + candidates.targets) > 2:
         return {}
@@ -139,13 +139,13 @@ def _by_lists(top: Folder, found: dict[Part, Candidates], needs: Needs) -> Parts
     def read(part: Part, listing: Listed) -> Split:
         check(candidates.pairing, candidates.targets[0], may_lack=True)
         targets = {path: candidates.pairing.targets[path] for path in listing.checked()}
-        split = paired_split(Path(listing.file), targets, _target_name(candidates, needs), needs, [listing.file])
+        split = paired_split(Path(listing.file), targets, _target_name(candidates, spec), spec, [listing.file])
         return replace(split, origin=f"the {part} images in {candidates.inputs[0]}")
 
     return {part: partial(read, part, listing) for part, listing in lists.items()}
 
 
-def _read(top: Folder, found: dict[Part, Candidates], part: Part, needs: Needs) -> Split:
+def _read(top: Folder, found: dict[Part, Candidates], part: Part, spec: ModelSpec) -> Split:
     if not (candidates := found.get(part)):
         raise Unlabelled(f"the {part} images in {top} have no masks or target images")
     for role, rivals in (("inputs", candidates.inputs), ("targets", candidates.targets)):
@@ -159,7 +159,7 @@ def _read(top: Folder, found: dict[Part, Candidates], part: Part, needs: Needs) 
             *(_line_within(candidates, name, part) for name in candidates.part_names),
         )
     check(candidates.pairing, targets, may_lack=is_for_some(targets.title))
-    return paired_split(inputs.home, candidates.pairing.targets, _target_name(candidates, needs), needs)
+    return paired_split(inputs.home, candidates.pairing.targets, _target_name(candidates, spec), spec)
 
 
 def is_for_some(title: str) -> bool:
@@ -167,10 +167,10 @@ def is_for_some(title: str) -> bool:
     return "SegmentationClass" in title
 
 
-def _target_name(candidates: Candidates, needs: Needs) -> str:
+def _target_name(candidates: Candidates, spec: ModelSpec) -> str:
     """Its words tell masks from pictures."""
     targets = candidates.targets[0]
-    return targets.title if is_legacy(needs) else f"{targets.title} {stem_of(min(targets.names))}"
+    return targets.title if is_legacy(spec) else f"{targets.title} {stem_of(min(targets.names))}"
 
 
 def _lines(found: dict[Part, Candidates], part: Part) -> Iterator[str]:

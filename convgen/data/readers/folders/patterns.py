@@ -9,8 +9,8 @@ from typing import get_args
 from convgen.data.dataset import Split
 from convgen.data.globs import Globs, Match, matches
 from convgen.data.listing import Folder, common_folder, stem_of
+from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
 from convgen.data.names import Part, Parts, in_order, loosely, part_of, stems
-from convgen.data.needs import Needs, Unlabelled, sizes
 from convgen.data.readers.folders.classes import class_split, given_classes, sample_folders, samples_under
 from convgen.data.readers.folders.image_lookup import among
 from convgen.data.readers.folders.pairing import Pairing, check, pair, paired_split
@@ -23,20 +23,20 @@ from convgen.data.schema import Schema
 from convgen.errors import Error
 
 
-def find_matching(globs: Globs, needs: Needs) -> Parts:
+def find_matching(globs: Globs, spec: ModelSpec) -> Parts:
     images = _matched(globs.images)
     if not globs.targets:
-        return _alone(globs, images, needs)
+        return _alone(globs, images, spec)
     if tables.is_table(table := Path(globs.targets)):
         if not table.is_file():
             raise Error(f"there is no table {table}")
-        return {part: partial(_among, images, read) for part, read in tables.find(table, needs).items()}
-    if len(needs.output_shape) != 3 or not needs.gives_map:
+        return {part: partial(_among, images, read) for part, read in tables.find(table, spec).items()}
+    if len(spec.output_shape) != 3 or not spec.gives_map:
         raise Error(
-            f"`targets=` names images, but the model's output is {sizes(needs.output_shape)} and no map. "
+            f"`targets=` names images, but the model's output is {sizes(spec.output_shape)} and no map. "
             "Leave it out to take the classes from the images' folders, or let it name a table"
         )
-    return _with_targets(globs, images, _matched(globs.targets), needs)
+    return _with_targets(globs, images, _matched(globs.targets), spec)
 
 
 def _matched(pattern: str) -> list[Match]:
@@ -50,7 +50,7 @@ def _among(images: list[Match], read: Callable[[], Split]) -> Split:
         return read()
 
 
-def _alone(globs: Globs, images: list[Match], needs: Needs) -> Parts:
+def _alone(globs: Globs, images: list[Match], spec: ModelSpec) -> Parts:
     """The class is the last folder that a `*` matched, or else the parent. A level of parts only holds no classes."""
     by_folder = defaultdict(list)
     for match in images:
@@ -65,23 +65,23 @@ def _alone(globs: Globs, images: list[Match], needs: Needs) -> Parts:
         parts[(None if owner and owner.name == name else part_of(name)) or "train"][owner] += [
             each.path for each in group
         ]
-    return {part: partial(_read_alone, globs, groups, needs) for part, groups in parts.items()}
+    return {part: partial(_read_alone, globs, groups, spec) for part, groups in parts.items()}
 
 
-def _read_alone(globs: Globs, groups: dict[Folder | None, list[str]], needs: Needs) -> Split:
+def _read_alone(globs: Globs, groups: dict[Folder | None, list[str]], spec: ModelSpec) -> Split:
     paths = sorted(path for group in groups.values() for path in group)
-    home, given = common_folder(paths), given_classes(needs)
-    if needs.may_copy_input and (needs.gives_map or None in groups):
-        return image_split(home, paths, None, Schema("input"), needs)
-    if needs.gives_map:
-        raise Unlabelled(f"the model gives a map of {sizes(needs.output_shape)}. Name the masks with `targets=`")
+    home, given = common_folder(paths), given_classes(spec)
+    if spec.may_copy_input and (spec.gives_map or None in groups):
+        return image_split(home, paths, None, Schema("input"), spec)
+    if spec.gives_map:
+        raise Unlabelled(f"the model gives a map of {sizes(spec.output_shape)}. Name the masks with `targets=`")
     classes: dict[str, list[str]] = defaultdict(list)
     kept = {
-        each for parent in {each.parent for each in groups if each} if parent for each in sample_folders(parent, needs)
+        each for parent in {each.parent for each in groups if each} if parent for each in sample_folders(parent, spec)
     }
     for folder, group in groups.items():
         if folder and folder in kept:  # a wildcard also matches results, thumbnails and masks
-            classes[folder.name] += {*group} & {*samples_under(folder, needs)} or group
+            classes[folder.name] += {*group} & {*samples_under(folder, spec)} or group
     if not classes and loosely(home.name) in given:
         classes[home.name] = paths
     if not classes:
@@ -89,10 +89,10 @@ def _read_alone(globs: Globs, groups: dict[Folder | None, list[str]], needs: Nee
             f"the images of {globs.images} have no labels. Let a wildcard match a folder for each class, as in "
             '"photos/*/*.jpg", or name a table with `targets=`'
         )
-    return class_split(home, {name: sorted(classes[name]) for name in in_order(classes)}, needs)
+    return class_split(home, {name: sorted(classes[name]) for name in in_order(classes)}, spec)
 
 
-def _with_targets(globs: Globs, images: list[Match], targets: list[Match], needs: Needs) -> Parts:
+def _with_targets(globs: Globs, images: list[Match], targets: list[Match], spec: ModelSpec) -> Parts:
     """A file that fits both patterns belongs to the narrower one: `*_mask.png` and not `*.png`."""
     if len(targets) < len(images):
         tagged = by_tag([each.path for each in images])  # `*.png` also fits other masks, and previews
@@ -121,7 +121,7 @@ def _with_targets(globs: Globs, images: list[Match], targets: list[Match], needs
                 stem_of(targets[0].path),
             ]
         )
-        return paired_split(common_folder(pairings[part].targets), pairings[part].targets, spaced(name), needs)
+        return paired_split(common_folder(pairings[part].targets), pairings[part].targets, spaced(name), spec)
 
     return {part: partial(read, part) for part in pairings}
 

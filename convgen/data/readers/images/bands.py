@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from convgen.data.readers.images.framing import MODES
 from convgen.data.readers.images.options import ImageOptions
 from convgen.data.readers.images.page import Page, Pixels, as_array
+from convgen.data.readers.images.transform import MODES
 from convgen.runtime.engine import Array
 
 _RED, _BLUE = 0.299, 0.114  # their shares of grey, as in Pillow

@@ -18,8 +18,8 @@ from isal.isal_zlib import crc32
 
 from convgen.data.cache import Contents, Entry, cached, stamps_of
 from convgen.data.readers.images.faults import BadImages
-from convgen.data.readers.images.framing import Framing
 from convgen.data.readers.images.records import FACTS, TYPES, Images
+from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.images.units import as_inputs
 from convgen.errors import Error
 from convgen.runtime.engine import Array
@@ -38,14 +38,14 @@ class _NeedsWiderType(Exception):
     """A later image does not fit the type in which the first were stored. The argument is its place in `TYPES`."""
 
 
-def cached_images(source: Path, paths: Sequence[str], framing: Framing, turns: Array | None = None) -> Images:
+def cached_images(source: Path, paths: Sequence[str], transform: ImageTransform, turns: Array | None = None) -> Images:
     """Decodes the files that are new or changed since the last call. `turns` are as for `read_images`."""
     stamps = stamps_of(paths) if turns is None else np.column_stack([stamps_of(paths), turns])
-    framing, least_type = framing.for_decoding(), 0
+    transform, least_type = transform.for_decoding(), 0
     while True:
         try:
-            contents = partial(_contents, paths, turns, framing, stamps, least_type)
-            return _images_in(cached(source, (framing, turns is None, FACTS), stamps, contents))
+            contents = partial(_contents, paths, turns, transform, stamps, least_type)
+            return _images_in(cached(source, (transform, turns is None, FACTS), stamps, contents))
         except _NeedsWiderType as wider:
             (least_type,) = wider.args
 
@@ -56,10 +56,15 @@ def _images_in(entry: Entry) -> Images:
 
 
 def _contents(
-    paths: Sequence[str], turns: Array | None, framing: Framing, stamps: Array, least_type: int, old: Entry | None
+    paths: Sequence[str],
+    turns: Array | None,
+    transform: ImageTransform,
+    stamps: Array,
+    least_type: int,
+    old: Entry | None,
 ) -> Contents:
     places = _places(stamps, old["stamps"]) if old else np.full(len(paths), -1)
-    kept, step = _images_in(old) if old else None, _chunk_length(paths, framing)
+    kept, step = _images_in(old) if old else None, _chunk_length(paths, transform)
     starts = range(0, len(paths), step)
     missing = [start + np.flatnonzero(places[start : start + step] < 0) for start in starts]
     chunks = [
@@ -68,7 +73,7 @@ def _contents(
     facts, levels = list[Array](), [np.zeros((1, 2), np.int32)]  # the cache holds no empty arrays
     checksum, faults = 0, list[str]()
     with bar("reading images", len(paths), " images") as progress:
-        for start, images in zip(starts, _in_parallel(chunks, framing), strict=True):
+        for start, images in zip(starts, _in_parallel(chunks, transform), strict=True):
             own_places = places[start : start + step]
             progress.update(len(own_places))
             faults += images.faults.values()
@@ -100,15 +105,15 @@ def _places(stamps: Array, old: Array) -> Array:
     return np.where(old_rows[nearest] == rows, nearest, -1)
 
 
-def streamed_images(paths: Sequence[str], framing: Framing) -> Iterator[tuple[list[str], Array]]:
+def streamed_images(paths: Sequence[str], transform: ImageTransform) -> Iterator[tuple[list[str], Array]]:
     """Chunks of page names and the model's inputs, with no cache. Bad images are left out, and raised at the end."""
-    step = _chunk_length(paths, framing)
+    step = _chunk_length(paths, transform)
     chunks: list[_Chunk] = [(paths[start : start + step], None) for start in range(0, len(paths), step)]
     faults: list[str] = []
-    for (chunk, _), images in zip(chunks, _in_parallel(chunks, framing.for_decoding()), strict=True):
+    for (chunk, _), images in zip(chunks, _in_parallel(chunks, transform.for_decoding()), strict=True):
         read = [path for number, path in enumerate(chunk) if number not in images.faults]
         names: list[str] = [images.name(read, row) for row in range(len(images.facts))]
-        inputs, misfits = as_inputs(images, framing, names.__getitem__)
+        inputs, misfits = as_inputs(images, transform, names.__getitem__)
         faults += [*images.faults.values(), *misfits.values()]
         if good := [row for row in range(len(names)) if row not in misfits]:
             yield [names[row] for row in good], inputs[good]
@@ -116,23 +121,23 @@ def streamed_images(paths: Sequence[str], framing: Framing) -> Iterator[tuple[li
         raise BadImages(*faults)
 
 
-def _chunk_length(paths: Sequence[str], framing: Framing) -> int:
+def _chunk_length(paths: Sequence[str], transform: ImageTransform) -> int:
     """Short enough for Ctrl-C, for memory, and to give every core work."""
     file_bytes = stamps_of(paths[:: max(1, len(paths) // 16)])[:, 1].mean()
-    return int(np.clip(_CHUNK_BYTES // max(file_bytes, prod(framing.shape)), 1, _CHUNK_FILES))
+    return int(np.clip(_CHUNK_BYTES // max(file_bytes, prod(transform.shape)), 1, _CHUNK_FILES))
 
 
-def _in_parallel(chunks: Sequence[_Chunk], framing: Framing) -> Iterator[Images]:
+def _in_parallel(chunks: Sequence[_Chunk], transform: ImageTransform) -> Iterator[Images]:
     from convgen.data.readers.images.files import read_images
 
     if sum(bool(paths) for paths, _ in chunks) <= 1:
-        yield from (read_images(paths, framing, turns) for paths, turns in chunks)
+        yield from (read_images(paths, transform, turns) for paths, turns in chunks)
         return
     with _workers(sum(len(paths) for paths, _ in chunks)) as (pool, count):
         waiting: deque[Future[Images]] = deque()
         for paths, turns in chunks:
             with _interrupts_blocked():
-                waiting.append(pool.submit(read_images, paths, framing, turns))
+                waiting.append(pool.submit(read_images, paths, transform, turns))
             if len(waiting) > 2 * count:
                 yield waiting.popleft().result()
         while waiting:

@@ -14,11 +14,11 @@ from convgen.data.readers.images.bands import Bands, stacked
 from convgen.data.readers.images.colours import default_palette
 from convgen.data.readers.images.faults import BadImages
 from convgen.data.readers.images.formats import pages_in
-from convgen.data.readers.images.framing import Framing
 from convgen.data.readers.images.mask_pixels import mask_values, target_facts
 from convgen.data.readers.images.page import MOST_BYTES, MOST_PIXELS, Page, memory_for, turned, turned_size
 from convgen.data.readers.images.records import FACTS, NO_LEVELS, TYPES, Facts, Images, NotIndices, PageName
 from convgen.data.readers.images.resizing import framed
+from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.images.units import as_inputs
 from convgen.data.schema import Colour, Schema
 from convgen.runtime.engine import Array
@@ -45,14 +45,14 @@ def opened(path: str) -> Iterator[IO[bytes]]:
         raise BadImages(f"cannot read the image {path}: {cause}") from None
 
 
-def read_images(paths: Sequence[str], framing: Framing, turns: Sequence[int] | None = None) -> Images:
+def read_images(paths: Sequence[str], transform: ImageTransform, turns: Sequence[int] | None = None) -> Images:
     """Every page of each file. `turns` are EXIF orientations, for the files that have none of their own."""
-    pixels, facts, levels, faults = [np.empty((0, *framing.shape), np.uint8)], [], [NO_LEVELS], {}
+    pixels, facts, levels, faults = [np.empty((0, *transform.shape), np.uint8)], [], [NO_LEVELS], {}
     for number, path in enumerate(paths):
         try:
             with opened(path) as file:
                 digest = _hash(file)
-                pages = _read_pages(file, framing, 1 if turns is None else turns[number])
+                pages = _read_pages(file, transform, 1 if turns is None else turns[number])
         except BadImages as error:
             faults[number] = str(error)
             continue
@@ -61,33 +61,33 @@ def read_images(paths: Sequence[str], framing: Framing, turns: Sequence[int] | N
             levels.append(page_levels)
             page_hash = xxh3_64_intdigest(digest.to_bytes(8), page) if page else digest
             facts.append((*page_facts[:-4], len(page_levels), page, page_hash, TYPES.index(values.dtype)))
-    joined = np.empty((len(facts), *framing.shape), np.result_type(*{each.dtype for each in pixels}))
+    joined = np.empty((len(facts), *transform.shape), np.result_type(*{each.dtype for each in pixels}))
     return Images(np.concatenate(pixels, out=joined), np.array(facts, FACTS), np.concatenate(levels), faults)
 
 
-def page_names(path: str, framing: Framing) -> list[str]:
+def page_names(path: str, transform: ImageTransform) -> list[str]:
     """A name for each sample in a file. A bad file keeps its path, and reading it says what is wrong."""
     try:
         with opened(path) as file:
-            pages = _pages(file, framing)[: 1 if framing.version == 1 else None]
+            pages = _pages(file, transform)[: 1 if transform.version == 1 else None]
     except BadImages:
         return [path]
     return [PageName.of(path, number, len(pages), page.size[::-1]) for number, page in enumerate(pages)]
 
 
-def band_count(path: str, framing: Framing) -> int:
+def band_count(path: str, transform: ImageTransform) -> int:
     with opened(path) as file:
-        return _pages(file, framing)[0].bands
+        return _pages(file, transform)[0].bands
 
 
-def read_image(name: str, framing: Framing) -> tuple[float, Array]:
+def read_image(name: str, transform: ImageTransform) -> tuple[float, Array]:
     """Its width over its height as a viewer shows it, and the model's input. One of several pages needs a PageName."""
     path, page = (name.path, name.page) if isinstance(name, PageName) else (name, None)
     with opened(path) as file:
-        (pixels, _, facts), *others = _read_pages(file, framing.for_decoding(), only=page)
+        (pixels, _, facts), *others = _read_pages(file, transform.for_decoding(), only=page)
         if others:
             raise ValueError(f"it has {len(others) + 1} pages, where one image is needed")
-    inputs, faults = as_inputs(Images(pixels[None], np.array([facts], FACTS), NO_LEVELS), framing, lambda _: name)
+    inputs, faults = as_inputs(Images(pixels[None], np.array([facts], FACTS), NO_LEVELS), transform, lambda _: name)
     if faults:
         raise BadImages(*faults.values())
     return facts.width / facts.height, inputs[0]
@@ -108,28 +108,28 @@ def _hash(file: IO[bytes]) -> int:
     return digest.intdigest()
 
 
-def _pages(file: IO[bytes], framing: Framing) -> list[Page]:
-    channels, how = framing.shape[0], framing.image.pages
-    least_side = 0 if framing.is_mask else _SPARE_DETAIL * max(framing.shape[1:])
-    if framing.version == 1:
+def _pages(file: IO[bytes], transform: ImageTransform) -> list[Page]:
+    channels, how = transform.shape[0], transform.image.pages
+    least_side = 0 if transform.is_mask else _SPARE_DETAIL * max(transform.shape[1:])
+    if transform.version == 1:
         how = "samples"
     return stacked(pages_in(file, None if how else channels, least_side), channels, how)
 
 
 def _read_pages(
-    file: IO[bytes], framing: Framing, turn: int = 1, only: int | None = None
+    file: IO[bytes], transform: ImageTransform, turn: int = 1, only: int | None = None
 ) -> list[tuple[Array, Array, Facts]]:
     """The pixels, levels and facts of each page, or of `only` that one."""
-    if framing.version == 1:
+    if transform.version == 1:
         from convgen.data.readers.images.version1 import first_page
 
-        return [first_page(file, framing)]
-    pages, results = _pages(file, framing), []
+        return [first_page(file, transform)]
+    pages, results = _pages(file, transform), []
     for page in pages if only is None else [pages[only]]:
         if turn != 1 and page.orientation == 1:
             page = _turned_page(page, turn)
         with memory_for(page.size, page.bands * page.band_bytes):
-            results.append(_read_page(page, framing))
+            results.append(_read_page(page, transform))
     return results
 
 
@@ -137,25 +137,25 @@ def _turned_page(page: Page, turn: int) -> Page:
     return replace(page, size=turned_size(page.size, turn), load=lambda: turned(page.load(), turn), orientation=turn)
 
 
-def _read_page(page: Page, framing: Framing) -> tuple[Array, Array, Facts]:
-    (width, height), (channels, rows, columns) = page.size, framing.shape
-    if len(framing.flat_shape) == 1 and not framing.image.shape and width != height and width * height == rows**2:
+def _read_page(page: Page, transform: ImageTransform) -> tuple[Array, Array, Facts]:
+    (width, height), (channels, rows, columns) = page.size, transform.shape
+    if len(transform.flat_shape) == 1 and not transform.image.shape and width != height and width * height == rows**2:
         raise ValueError(f"its pixels fill the input as they are. If they should, write `image shape={height}x{width}`")
     pixels = page.load()
     is_float = isinstance(pixels, np.ndarray) and pixels.dtype.kind == "f"
     facts = Facts(width, height, page.white, is_float, page.orientation, page.bands, is_lossy=page.is_lossy)
-    if framing.is_mask:
-        values, levels, facts = mask_values(pixels, page, facts, two_classes=framing.role == "two-class masks")
-        return framed(values[..., None], framing), levels, facts
-    if framing.role == "targets":
+    if transform.is_mask:
+        values, levels, facts = mask_values(pixels, page, facts, two_classes=transform.role == "two-class masks")
+        return framed(values[..., None], transform), levels, facts
+    if transform.role == "targets":
         facts = target_facts(pixels, page, facts)
-    bands = Bands(page, channels, framing.image)
-    result = framed(pixels, framing, bands)
+    bands = Bands(page, channels, transform.image)
+    result = framed(pixels, transform, bands)
     if bands.has_blended:
         facts = facts._replace(is_blended=True)
-        (top, bottom), (left, right) = framing.placement(width, height)[2]
+        (top, bottom), (left, right) = transform.placement(width, height)[2]
         if result[:, top : rows - bottom, left : columns - right].min() >= (page.white or 1):  # drawn in white alone
-            on_black = framed(pixels, framing, Bands(page, channels, framing.image, background=0))
+            on_black = framed(pixels, transform, Bands(page, channels, transform.image, background=0))
             result = on_black if on_black.any() else result
     if is_float and not np.isfinite(result).all():
         raise ValueError("some of its pixels are NaN or infinite. Fill them in")

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from convgen.data.arrays import blocks
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed
-from convgen.data.needs import Needs
 from convgen.data.readers.images.colours import GREY, default_palette, packed, unpacked
 from convgen.data.readers.images.faults import BadImages
 from convgen.data.readers.images.options import MaskOptions, combined
@@ -28,10 +28,10 @@ _JPEG_BLACK = 2
 class Masks:
     """Each value of each mask has a key, which is its grey or index, or else its colour. Keys map to classes."""
 
-    def __init__(self, images: Images, name: Callable[[int], str], needs: Needs) -> None:
-        self._images, self._name, self._needs, self._facts = images, name, needs, images.facts
-        self._is_stated, known = needs.mask.has_encoding, needs.schema.mask
-        self._options = combined(needs.mask, MaskOptions(orientation=known.orientation) if self._is_stated else known)
+    def __init__(self, images: Images, name: Callable[[int], str], spec: ModelSpec) -> None:
+        self._images, self._name, self._spec, self._facts = images, name, spec, images.facts
+        self._is_stated, known = spec.mask.has_encoding, spec.schema.mask
+        self._options = combined(spec.mask, MaskOptions(orientation=known.orientation) if self._is_stated else known)
         self._pages = np.repeat(np.arange(len(images.facts)), images.facts["levels"])  # of each level
         self._values, self._colours = images.levels.astype(np.int64).T
         self._is_index = images.facts["has_palette"][self._pages]
@@ -39,13 +39,13 @@ class Masks:
         self._found = np.setdiff1d(self._keys, self._voids())
 
     def classes(self) -> tuple[Array, Schema]:
-        options, needs = self._options, self._needs
+        options, spec = self._options, self._spec
         if sum(map(bool, (options.threshold is not None, options.numbers, options.values, options.colors))) > 1:
             raise Error("`mask` takes only one of threshold, numbers, values and colors")
-        if options.void is not None and needs.ignore is None:
+        if options.void is not None and spec.ignore is None:
             raise Error("`mask void` needs a label that the loss ignores, as in `loss cross_entropy ignore=255`")
-        if len(options.values or options.colors or ()) > needs.classes:
-            raise Error(f"`mask` names more classes than the {needs.classes} that the model has")
+        if len(options.values or options.colors or ()) > spec.classes:
+            raise Error(f"`mask` names more classes than the {spec.classes} that the model has")
         if not options.has_encoding:
             options = self._inferred()
         numbers = self._numbers(options)
@@ -75,24 +75,24 @@ class Masks:
     def _narrowed(self, values: Array) -> Array:
         """The white of a 16-bit file is that of an 8-bit one, where no other value needs 16 bits."""
         options, is_white = self._options, values == 65535
-        named = [*(options.values or ()), options.threshold, options.void, self._needs.ignore, self._needs.classes]
+        named = [*(options.values or ()), options.threshold, options.void, self._spec.ignore, self._spec.classes]
         if any(isinstance(each, int) and each > 255 for each in named) or (values[~is_white] > 255).any():
             return values
         return np.where(is_white, 255, values)
 
     def _fit(self, keys: Array) -> bool:
-        return bool((((keys >= 0) & (keys < self._needs.classes)) | (keys == self._needs.ignore)).all())
+        return bool((((keys >= 0) & (keys < self._spec.classes)) | (keys == self._spec.ignore)).all())
 
     def _palettes_differ(self) -> bool:
         pairs = np.stack([self._values, self._colours], axis=1)[self._is_index]
         if self._options.numbers:
-            known = packed(np.array(self._needs.schema.palette, np.uint8).reshape(-1, 3))
+            known = packed(np.array(self._spec.schema.palette, np.uint8).reshape(-1, 3))
             pairs = np.concatenate([pairs, np.stack([np.arange(len(known)), known], axis=1)])
         return len(np.unique(pairs @ [1 << 24, 1])) > len(np.unique(pairs[:, 0]))
 
     def _voids(self) -> list[int]:
         """The keys of pixels that the loss ignores."""
-        void, ignore = self._options.void, self._needs.ignore
+        void, ignore = self._options.void, self._spec.ignore
         if isinstance(void, tuple):
             return [*self._keys[self._colours == packed(np.array(void))]]
         if void is not None:
@@ -103,7 +103,7 @@ class Masks:
 
     def _inferred(self) -> MaskOptions:
         """The one encoding that fits. With none, class numbers are what the error is about."""
-        found, classes, options = self._found, self._needs.classes, self._options
+        found, classes, options = self._found, self._spec.classes, self._options
         if self._by_colour:
             keys = self._keys[np.isin(self._keys, found) & (self._keys >= 0)]
             colours, files = np.unique(keys, return_counts=True)  # with too many, the error is about the rarest
@@ -122,9 +122,9 @@ class Masks:
 
     def _numbers(self, options: MaskOptions) -> Array:
         """Each level's class."""
-        keys, classes = self._keys, self._needs.classes
+        keys, classes = self._keys, self._spec.classes
         if self._by_colour:
-            colours = options.colors or self._needs.schema.palette
+            colours = options.colors or self._spec.schema.palette
             numbers = _places_in(packed(np.array(colours, np.uint8).reshape(-1, 3)), keys)
             if self._is_stated and options.threshold == 0:
                 numbers = (keys != 0).astype(np.int64)
@@ -134,7 +134,7 @@ class Masks:
             numbers = _places_in(np.array(options.values), keys)
         else:
             numbers = np.where((keys >= 0) & (keys < classes), keys, _NO_CLASS)
-        return np.where(np.isin(keys, self._voids()), self._needs.ignore or 0, numbers)
+        return np.where(np.isin(keys, self._voids()), self._spec.ignore or 0, numbers)
 
     def _check_edges(self, threshold: int | None) -> None:
         """A threshold that the user did not state may cut through soft edges, and through nothing else."""
@@ -154,9 +154,7 @@ class Masks:
         if facts["is_lossy"].any():
             hint = "Write `mask threshold=` and a grey between those of the background and of the faintest object"
         elif (
-            self._needs.ignore is None
-            and self._found[-1] in _USUAL_VOIDS
-            and self._lies_beside_classes(self._found[-1])
+            self._spec.ignore is None and self._found[-1] in _USUAL_VOIDS and self._lies_beside_classes(self._found[-1])
         ):
             hint += (
                 f". If {self._found[-1]} marks borders to leave out, add `loss cross_entropy ignore={self._found[-1]}`"
@@ -169,17 +167,17 @@ class Masks:
         )
 
     def _check_variety(self, numbers: Array) -> None:
-        needs = self._needs
-        counted = numbers[numbers != needs.ignore]
+        spec = self._spec
+        counted = numbers[numbers != spec.ignore]
         if len(counted) > 1:
             return
         if len(counted) < len(numbers):
             raise Error(
-                f"masks such as {self._name(0)} have only one class beside the {needs.ignore} that the loss ignores, "
-                f"so there is nothing to learn. If {needs.ignore} marks the objects, remove `ignore={needs.ignore}` "
+                f"masks such as {self._name(0)} have only one class beside the {spec.ignore} that the loss ignores, "
+                f"so there is nothing to learn. If {spec.ignore} marks the objects, remove `ignore={spec.ignore}` "
                 "and give the model two classes"
             )
-        if not needs.known:
+        if not spec.known:
             note(f"all pixels of all masks, such as {self._name(0)}, are of one class, so there is nothing to learn")
 
     def _lies_beside_classes(self, key: int) -> bool:
@@ -191,7 +189,7 @@ class Masks:
         pages, firsts = np.unique(self._pages[is_strange], return_index=True)
         shown = (lambda key: f"#{key:06x}") if self._by_colour else str
         (path, key), *others = zip(map(self._name, pages), map(shown, self._keys[is_strange][firsts]), strict=True)
-        classes, found = self._needs.classes, listed([*map(shown, self._found)], 12)
+        classes, found = self._spec.classes, listed([*map(shown, self._found)], 12)
         if self._by_colour:
             rule = f"the mask {path} has the colour {key}, which is none of the model's {classes} classes"
         elif options.values:
@@ -205,24 +203,22 @@ class Masks:
         )
 
     def _hint(self, strange: Array) -> str:
-        found, needs, is_new = self._found, self._needs, not self._options.has_encoding
+        found, spec, is_new = self._found, self._spec, not self._options.has_encoding
         if self._by_colour:
             if self._is_index.all() and self._fit(self._values):
                 return "If their palettes differ and their indices are the classes, write `mask numbers=true`"
             void = " If one marks pixels to leave out, name it in `mask void=[R, G, B]`, with an `ignore=` in the loss."
-            merge = " If all but black are one class, write `mask threshold=0`." * (needs.classes == 2)
+            merge = " If all but black are one class, write `mask threshold=0`." * (spec.classes == 2)
             return f"Each colour is a class, so edges must be hard, and the model needs one for each.{void}{merge}"[:-1]
         is_soft = self._facts["is_lossy"].any() or (len(found) > 16 and found[-1] == 255 and found[-2] > 200)
-        if is_new and needs.classes > 2 and (len(found) == 2 or is_soft):
+        if is_new and spec.classes > 2 and (len(found) == 2 or is_soft):
             return f"{'If they are black and white, that' if is_soft else 'That'} is two classes: give the model two"
-        if is_new and found.tolist() == [*range(1, needs.classes + 1)]:
+        if is_new and found.tolist() == [*range(1, spec.classes + 1)]:
             return f"They look 1-based: write `mask values={found.tolist()}`, or give the model one more output"
         if len(strange) == 1 and strange[0] in _USUAL_VOIDS and self._lies_beside_classes(strange[0]):
-            ignore = (
-                f"`loss cross_entropy ignore={strange[0]}`" if needs.ignore is None else f"`mask void={strange[0]}`"
-            )
+            ignore = f"`loss cross_entropy ignore={strange[0]}`" if spec.ignore is None else f"`mask void={strange[0]}`"
             return f"If {strange[0]} marks pixels to leave out, write {ignore}"
-        if needs.classes == 2 and not self._facts["is_lossy"].any():
+        if spec.classes == 2 and not self._facts["is_lossy"].any():
             void = f" and `loss cross_entropy ignore={found[-1]}`" if found[-1] == 255 and self._is_index.any() else ""
             lines = "`mask threshold=0`" + void * self._lies_beside_classes(255)
             return f"If all objects are one class, write {lines}. Otherwise give the model a class for each"
@@ -230,11 +226,11 @@ class Masks:
 
     def _palette(self, numbers: Array) -> tuple[Colour, ...]:
         """How each class looks in the masks, as far as they show the classes in turn."""
-        if self._needs.schema.palette and not self._is_stated:
-            return self._needs.schema.palette
+        if self._spec.schema.palette and not self._is_stated:
+            return self._spec.schema.palette
         are_numbers = not self._by_colour and np.array_equal(numbers, self._keys)
         shows = (self._is_index if are_numbers else self._colours >= 0) & (numbers >= 0)
-        shows &= numbers < min(self._needs.classes, 256)
+        shows &= numbers < min(self._spec.classes, 256)
         if not shows.any():
             return ()
         palette = default_palette()[: numbers[shows].max() + 1]

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
-from convgen.data.readers.images.framing import Box, Framing
 from convgen.data.readers.images.page import Pixels, as_array, size_of
+from convgen.data.readers.images.transform import Box, ImageTransform
 from convgen.runtime.engine import Array
 
 _STRIP_PIXELS = 1 << 20
@@ -14,13 +14,17 @@ _LARGE = 16 * _STRIP_PIXELS  # such an image is converted and narrowed a strip a
 
 
 def framed(
-    pixels: Pixels, framing: Framing, convert: Callable[[Pixels], Pixels] = lambda part: part, *, in_strips: bool = True
+    pixels: Pixels,
+    transform: ImageTransform,
+    convert: Callable[[Pixels], Pixels] = lambda part: part,
+    *,
+    in_strips: bool = True,
 ) -> Array:
     """Channels, rows and columns. `convert` comes first, and must treat each row by itself."""
     width, height = size_of(pixels)
-    (left, top, right, bottom), (columns, rows), margins = framing.placement(width, height)
-    method = Image.Resampling.NEAREST if framing.is_mask else Image.Resampling.BILINEAR
-    if width * height < _LARGE or framing.is_mask or not in_strips:
+    (left, top, right, bottom), (columns, rows), margins = transform.placement(width, height)
+    method = Image.Resampling.NEAREST if transform.is_mask else Image.Resampling.BILINEAR
+    if width * height < _LARGE or transform.is_mask or not in_strips:
         result = _resized(convert(pixels), (columns, rows), (left, top, right, bottom), method)
     else:
         step, strips = max(1, _STRIP_PIXELS // width), []
@@ -29,8 +33,8 @@ def framed(
             strip = pixels.crop((0, start, width, end)) if isinstance(pixels, Image.Image) else pixels[start:end]
             strips.append(_resized(convert(strip), (columns, end - start), (left, 0, right, end - start), method))
         result = _resized(np.concatenate(strips), (columns, rows), (0, top, columns, bottom), method)
-    if (rows, columns) != framing.shape[1:]:
-        result = np.pad(result, (*margins, (0, 0)), "symmetric" if framing.image.padding == "reflect" else "constant")
+    if (rows, columns) != transform.shape[1:]:
+        result = np.pad(result, (*margins, (0, 0)), "symmetric" if transform.image.padding == "reflect" else "constant")
     return result.transpose(2, 0, 1)
 
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from convgen.data.arrays import counted
 from convgen.data.dataset import Split
+from convgen.data.model_spec import ModelSpec, sizes
 from convgen.data.names import stems
-from convgen.data.needs import Needs, sizes
 from convgen.data.readers.images.decoding import cached_images
 from convgen.data.readers.images.faults import BadImages, noted_in
-from convgen.data.readers.images.framing import Framing
 from convgen.data.readers.images.masks import Masks
 from convgen.data.readers.images.options import ImageOptions, combined
 from convgen.data.readers.images.records import Images
+from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.images.units import as_inputs, decided, in_unit
 from convgen.data.roles import MASK_WORDS
 from convgen.data.schema import Schema
@@ -26,12 +26,12 @@ from convgen.runtime.engine import Array
 _OTHER_PROPORTIONS = 0.05  # the least difference that is more than rounding
 
 
-def image_split(source: Path, paths: Sequence[str], targets: Array | None, schema: Schema, needs: Needs) -> Split:
+def image_split(source: Path, paths: Sequence[str], targets: Array | None, schema: Schema, spec: ModelSpec) -> Split:
     """`targets` has a row for each file. With no targets, the images are their own."""
-    framing = Framing.of_inputs(needs, source)
-    images = cached_images(source, paths, framing)
-    split = _split_of(source, paths, images, framing, schema)
-    if targets is None or needs.may_copy_input:
+    transform = ImageTransform.of_inputs(spec, source)
+    images = cached_images(source, paths, transform)
+    split = _split_of(source, paths, images, transform, schema)
+    if targets is None or spec.may_copy_input:
         image = replace(split.schema.image, target_white=split.schema.image.white)
         split = replace(split, schema=replace(split.schema, image=image))
     if targets is None:
@@ -39,25 +39,25 @@ def image_split(source: Path, paths: Sequence[str], targets: Array | None, schem
     return replace(split, targets=targets if len(split) == len(paths) else targets[images.files])
 
 
-def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: str, needs: Needs) -> Split:
+def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: str, spec: ModelSpec) -> Split:
     """`name` is that of the targets' folder or column, which tells masks from pictures where the model does not."""
-    framing, shape = Framing.of_inputs(needs, source), needs.output_shape
-    for given, made in zip(framing.window, shape[1:], strict=True):
+    transform, shape = ImageTransform.of_inputs(spec, source), spec.output_shape
+    for given, made in zip(transform.window, shape[1:], strict=True):
         if made < given and not any(made in (given // step, -(-given // step)) for step in range(2, given + 1)):
             raise Error(
-                f"the model turns {sizes(framing.window)} pixels into {sizes(shape[1:])}, so the targets for {source} "
-                "would not line up with them. Give its convolutions `pad=same`"
+                f"the model turns {sizes(transform.window)} pixels into {sizes(shape[1:])}, so the targets "
+                f"for {source} would not line up with them. Give its convolutions `pad=same`"
             )
     faults, turns = list[str](), None
-    orientation = combined(needs.mask, needs.schema.mask).orientation
+    orientation = combined(spec.mask, spec.schema.mask).orientation
     with noted_in(faults):
-        images = cached_images(source, paths, framing)
-        split = _split_of(source, paths, images, framing, Schema())
+        images = cached_images(source, paths, transform)
+        split = _split_of(source, paths, images, transform, Schema())
         turns = images.facts["orientation"][images.page_starts[:-1]] if orientation == "stored" else None
     with noted_in(faults):
-        targets, schema = _Targets(source, twins, framing, needs, turns).read(name)
+        targets, schema = _Targets(source, twins, transform, spec, turns).read(name)
     if not faults:
-        may_be_turned = not orientation and framing.version > 1
+        may_be_turned = not orientation and transform.version > 1
         faults = _unlike_pairs(paths, images, twins, targets, may_be_turned=may_be_turned)
     if faults:
         raise BadImages(*faults)
@@ -66,11 +66,11 @@ def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: s
     return replace(split, targets=targets.pixels, schema=schema, other_files=twins)
 
 
-def _split_of(source: Path, paths: Sequence[str], images: Images, framing: Framing, schema: Schema) -> Split:
+def _split_of(source: Path, paths: Sequence[str], images: Images, transform: ImageTransform, schema: Schema) -> Split:
     """With the images as their own targets."""
-    name, channels = partial(images.name, paths), framing.shape[0]
-    options = ImageOptions() if framing.version == 1 else decided(images, framing.image, channels)
-    inputs, faults = as_inputs(images, replace(framing, image=options), name)
+    name, channels = partial(images.name, paths), transform.shape[0]
+    options = ImageOptions() if transform.version == 1 else decided(images, transform.image, channels)
+    inputs, faults = as_inputs(images, replace(transform, image=options), name)
     if faults:
         raise BadImages(*faults.values())
     has_pages = len(inputs) > len(paths)
@@ -128,36 +128,40 @@ def _unlike_pairs(
 class _Targets:
     """Reads target files as masks or as images."""
 
-    def __init__(self, source: Path, paths: Sequence[str], inputs: Framing, needs: Needs, turns: Array | None) -> None:
-        self._source, self._paths, self._needs, self._turns, self._inputs = source, paths, needs, turns, inputs
+    def __init__(
+        self, source: Path, paths: Sequence[str], inputs: ImageTransform, spec: ModelSpec, turns: Array | None
+    ) -> None:
+        self._source, self._paths, self._spec, self._turns, self._inputs = source, paths, spec, turns, inputs
         # The options on bands and units are about the inputs.
         image = ImageOptions(padding=inputs.image.padding)
-        self._framing = Framing(needs.output_shape, inputs.resize, inputs.window, "targets", image, inputs.version)
+        self._framing = ImageTransform(
+            spec.output_shape, inputs.resize, inputs.window, "targets", image, inputs.version
+        )
 
     def read(self, name: str) -> tuple[Images, Schema]:
-        needs = self._needs
-        kind = needs.image.targets or ("masks" if needs.mask.has_encoding else None)
-        if not kind and needs.schema.kind in ("mask", "image", "values"):
-            kind = "masks" if needs.schema.kind == "mask" else "images"
-        if needs.wants == "classes" and needs.image.targets == "images":
+        spec = self._spec
+        kind = spec.image.targets or ("masks" if spec.mask.has_encoding else None)
+        if not kind and spec.schema.kind in ("mask", "image", "values"):
+            kind = "masks" if spec.schema.kind == "mask" else "images"
+        if spec.wants == "classes" and spec.image.targets == "images":
             raise Error("`image targets=images` needs a model that gives values: remove its softmax and cross_entropy")
-        if needs.wants == "classes" or kind == "masks" or (not kind and stems(name) & MASK_WORDS):
+        if spec.wants == "classes" or kind == "masks" or (not kind and stems(name) & MASK_WORDS):
             return self._masks()
         if self._framing.version == 1 or kind:
             return self._images(cached_images(self._source, self._paths, self._framing, self._turns))
-        if needs.output_shape[0] not in (1, 3) and self._has_too_few_bands():
+        if spec.output_shape[0] not in (1, 3) and self._has_too_few_bands():
             return self._masks()
         images = cached_images(self._source, self._paths, self._framing, self._turns)
         return self._masks() if self._are_masks(images) else self._images(images)
 
     def _are_masks(self, images: Images) -> bool:
         """As images, they would be all but black, lose a palette's colours, or teach what a mask does."""
-        facts, needs = images.facts, self._needs
-        is_one_share = needs.wants == "shares" and needs.output_shape[0] == 1
+        facts, spec = images.facts, self._spec
+        is_one_share = spec.wants == "shares" and spec.output_shape[0] == 1
         if is_one_share and (facts["is_black_and_white"] | facts["has_palette"]).all():
             return True
         peaks = facts["peak"]
-        return bool(peaks.max() > 0 and ((peaks < needs.classes) | (peaks == needs.ignore)).all())
+        return bool(peaks.max() > 0 and ((peaks < spec.classes) | (peaks == spec.ignore)).all())
 
     def _has_too_few_bands(self) -> bool:
         """Grey and RGB images convert into each other, but fill no other number of channels."""
@@ -166,21 +170,21 @@ class _Targets:
         return band_count(self._paths[0], self._framing) != self._framing.shape[0]
 
     def _masks(self) -> tuple[Images, Schema]:
-        needs = self._needs
-        framing = replace(self._framing, shape=(1, *needs.output_shape[1:]))
-        framing = replace(framing, role="two-class masks" if needs.classes == 2 else "masks")
-        if framing.version == 1:
+        spec = self._spec
+        transform = replace(self._framing, shape=(1, *spec.output_shape[1:]))
+        transform = replace(transform, role="two-class masks" if spec.classes == 2 else "masks")
+        if transform.version == 1:
             from convgen.data.readers.images.version1 import read_masks
 
-            return read_masks(self._source, self._paths, framing, needs), Schema("mask", palette=needs.schema.palette)
-        masks = cached_images(self._source, self._paths, framing, self._turns)
-        classes, schema = Masks(masks, partial(masks.name, self._paths), needs).classes()
+            return read_masks(self._source, self._paths, transform, spec), Schema("mask", palette=spec.schema.palette)
+        masks = cached_images(self._source, self._paths, transform, self._turns)
+        classes, schema = Masks(masks, partial(masks.name, self._paths), spec).classes()
         return replace(masks, pixels=classes), schema
 
     def _images(self, images: Images) -> tuple[Images, Schema]:
         if self._framing.version == 1:
             return images, Schema("image")
-        stated, known = self._needs.image, self._needs.schema.image
+        stated, known = self._spec.image, self._spec.schema.image
         white = stated.target_white or (None if stated.raw else known.target_white)
         options = decided(images, ImageOptions(white=white, raw=None if white else stated.raw), 0)
         pixels, faults = in_unit(images, options, partial(images.name, self._paths))
@@ -190,6 +194,6 @@ class _Targets:
                 f"the numbers in {name} cannot be scaled to the targets' units, 0 to {options.white:g}. "
                 "Save all targets in one type, or write `image raw=all` to keep their numbers as they are"
             )
-        is_drawn = options.white or self._needs.pixel_range != Schema.pixel_range  # else predictions are arrays
+        is_drawn = options.white or self._spec.pixel_range != Schema.pixel_range  # else predictions are arrays
         schema = Schema("image" if is_drawn else "values", image=ImageOptions(target_white=options.white))
         return replace(images, pixels=pixels), schema

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from convgen.data.arrays import blocks
-from convgen.data.readers.images.framing import Framing
 from convgen.data.readers.images.options import ImageOptions
 from convgen.data.readers.images.records import Images
+from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.storage import converted, joined
 from convgen.runtime.engine import Array
 
@@ -30,22 +30,22 @@ def decided(images: Images, options: ImageOptions, channels: int) -> ImageOption
     return replace(options, raw="deep")
 
 
-def as_inputs(images: Images, framing: Framing, name: Callable[[int], str]) -> tuple[Array, dict[int, str]]:
+def as_inputs(images: Images, transform: ImageTransform, name: Callable[[int], str]) -> tuple[Array, dict[int, str]]:
     """The pixels in the model's unit and shape, and a message for each row that cannot be."""
-    if framing.version == 1:
+    if transform.version == 1:
         pixels, faults = images.pixels, dict[int, str]()
     else:
-        pixels, faults = in_unit(images, framing.image, name)
-        if framing.image.transparency is False and framing.shape[0] in (2, 4) and not framing.image.bands:
+        pixels, faults = in_unit(images, transform.image, name)
+        if transform.image.transparency is False and transform.shape[0] in (2, 4) and not transform.image.bands:
             for row in np.flatnonzero(images.facts["bands"] % 2).tolist():
                 faults[row] = (
-                    f"{name(row)} lacks the last of the {framing.shape[0]} bands that the model takes. "
+                    f"{name(row)} lacks the last of the {transform.shape[0]} bands that the model takes. "
                     "If that band is transparency, write `image transparency=true`"
                 )
-    if framing.channels_last and len(pixels):
-        shape = framing.flat_shape[::-1]  # LxC, for an input of CxL
+    if transform.channels_last and len(pixels):
+        shape = transform.flat_shape[::-1]  # LxC, for an input of CxL
         pixels = converted(pixels, lambda block: np.moveaxis(block, 1, -1).reshape(-1, *shape).swapaxes(1, -1))
-    return pixels.reshape(-1, *(framing.flat_shape or framing.shape)), faults
+    return pixels.reshape(-1, *(transform.flat_shape or transform.shape)), faults
 
 
 def in_unit(images: Images, options: ImageOptions, name: Callable[[int], str]) -> tuple[Array, dict[int, str]]:

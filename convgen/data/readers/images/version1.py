@@ -10,46 +10,46 @@ import numpy as np
 from PIL import Image
 
 from convgen.data.arrays import blocks
-from convgen.data.needs import Needs
+from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.images.colours import GREY, packed
 from convgen.data.readers.images.decoding import cached_images
 from convgen.data.readers.images.faults import BadImages
 from convgen.data.readers.images.files import as_bytes, opened
 from convgen.data.readers.images.formats import FORMATS, orientation_of
-from convgen.data.readers.images.framing import MODES, Framing
 from convgen.data.readers.images.page import turned, turned_size
 from convgen.data.readers.images.records import NO_LEVELS, Facts, Images, NotIndices
 from convgen.data.readers.images.resizing import framed
+from convgen.data.readers.images.transform import MODES, ImageTransform
 from convgen.data.schema import Colour
 from convgen.data.storage import converted
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
 
-def first_page(file: IO[bytes], framing: Framing) -> tuple[Array, Array, Facts]:
+def first_page(file: IO[bytes], transform: ImageTransform) -> tuple[Array, Array, Facts]:
     image: Image.Image = Image.open(file.name, formats=FORMATS)
     with image:
-        size, least = image.size, 2 * max(framing.shape[1:])
-        if not framing.is_mask and min(size) >= 2 * least:
+        size, least = image.size, 2 * max(transform.shape[1:])
+        if not transform.is_mask and min(size) >= 2 * least:
             image.draft(None, (least, least))
         image.load()  # which turns a TIFF
         orientation = orientation_of(image)
         shown = turned(image, orientation)
         assert isinstance(shown, Image.Image)
-        shown = _as_mask(shown, framing) if framing.is_mask else _as_seen(shown, MODES[framing.shape[0]])
-        return framed(shown, framing, in_strips=False), NO_LEVELS, Facts(*turned_size(size, orientation))
+        shown = _as_mask(shown, transform) if transform.is_mask else _as_seen(shown, MODES[transform.shape[0]])
+        return framed(shown, transform, in_strips=False), NO_LEVELS, Facts(*turned_size(size, orientation))
 
 
-def read_masks(source: Path, paths: Sequence[str], framing: Framing, needs: Needs) -> Images:
+def read_masks(source: Path, paths: Sequence[str], transform: ImageTransform, spec: ModelSpec) -> Images:
     own: tuple[Colour, ...] = ()
-    palette = needs.schema.palette
+    palette = spec.schema.palette
     for path in paths[:: len(paths) // 8 + 1]:
         with suppress(BadImages), opened(path) as file:
-            own = max(own, palette_of(Image.open(file, formats=FORMATS))[: needs.classes], key=len)
+            own = max(own, palette_of(Image.open(file, formats=FORMATS))[: spec.classes], key=len)
     try:
-        masks = cached_images(source, paths, replace(framing, palette=own and (palette or own)))
+        masks = cached_images(source, paths, replace(transform, palette=own and (palette or own)))
     except NotIndices:
-        masks = cached_images(source, paths, replace(framing, shape=(3, *framing.shape[1:])))
+        masks = cached_images(source, paths, replace(transform, shape=(3, *transform.shape[1:])))
 
     def colours_of(block: Array) -> Array:
         return block.astype(np.int32) * GREY if block.shape[1] == 1 else packed(np.moveaxis(block, 1, -1))[:, None]
@@ -57,13 +57,13 @@ def read_masks(source: Path, paths: Sequence[str], framing: Framing, needs: Need
     colours = np.unique(np.concatenate([np.unique(colours_of(block)) for block in blocks(masks.pixels)]))
     if not (colours % GREY).any():
         greys = colours // GREY
-        if ((greys < needs.classes) | (greys == needs.ignore)).all():
+        if ((greys < spec.classes) | (greys == spec.ignore)).all():
             return replace(masks, pixels=converted(masks.pixels, lambda block: block[:, :1]))
         is_soft = len(greys) > 16 or greys.tolist() == [255] or paths[0].lower().endswith((".jpg", ".jpeg"))
-        if needs.classes == 2 and greys[-1] > 127 and is_soft:
+        if spec.classes == 2 and greys[-1] > 127 and is_soft:
             return replace(masks, pixels=converted(masks.pixels, lambda block: (block[:, :1] > 127).view(np.uint8)))
     known = packed(np.array(palette)) if palette else colours
-    if len(known) > needs.classes or not np.isin(colours, known).all():
+    if len(known) > spec.classes or not np.isin(colours, known).all():
         raise Error(f"the masks for {source} have colours or greys that the weights were not trained with")
     order = np.argsort(known, kind="stable").astype(np.uint8)
     classes = converted(masks.pixels, lambda block: order[np.searchsorted(np.sort(known), colours_of(block))])
@@ -86,15 +86,15 @@ def _as_seen(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _as_mask(image: Image.Image, framing: Framing) -> Image.Image:
+def _as_mask(image: Image.Image, transform: ImageTransform) -> Image.Image:
     """Its own numbers or, for three channels, its colours."""
-    if image.mode in ("LA", "RGBA") or (framing.shape[0] == 3 and image.has_transparency_data):
+    if image.mode in ("LA", "RGBA") or (transform.shape[0] == 3 and image.has_transparency_data):
         image = _painted_part(image)
-    if framing.shape[0] == 3:
+    if transform.shape[0] == 3:
         return image.convert("RGB")
-    if image.mode == "P" and (own := palette_of(image)[: len(framing.palette)]) != framing.palette:
+    if image.mode == "P" and (own := palette_of(image)[: len(transform.palette)]) != transform.palette:
         used = np.flatnonzero(image.histogram()[: len(own)])
-        if any(own[index] != framing.palette[index] for index in used):
+        if any(own[index] != transform.palette[index] for index in used):
             raise NotIndices
     values = np.asarray(image.convert("L") if image.mode == "1" else image)
     if values.ndim == 3:

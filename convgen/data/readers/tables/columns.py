@@ -8,9 +8,9 @@ from math import prod
 import numpy as np
 
 from convgen.data.listing import is_image
+from convgen.data.model_spec import ModelSpec, sizes
 from convgen.data.names import listed, words
-from convgen.data.needs import Needs, sizes
-from convgen.data.readers.images.framing import fits_images
+from convgen.data.readers.images.transform import fits_images
 from convgen.data.readers.tables.cells import is_numeral, unpacked
 from convgen.data.readers.tables.ids import holds_ids, is_id_name, numbers_rows, part_column
 from convgen.data.readers.tables.labels import is_label_name, labels_beside, labels_by_content, labels_by_name
@@ -34,55 +34,53 @@ class Layout:
     is_ordered: bool = True  # something tells where the channels are; if not, they are taken to come first
 
 
-def layout_of(table: Table, needs: Needs, *, labelled: bool = True) -> Layout:
+def layout_of(table: Table, spec: ModelSpec, *, labelled: bool = True) -> Layout:
     """Without `labelled`, labels are found only to be left out."""
-    layout = _as_known(table, needs, labelled) or _inferred(table, needs, labelled)
+    layout = _as_known(table, spec, labelled) or _inferred(table, spec, labelled)
     ids = (at for at, name in enumerate(table.names) if words(name)[-1:] == ["id"] and is_id_name(name))
     return replace(layout, ids=next((at for at in ids if at not in layout.features), layout.ids))
 
 
-def _as_known(table: Table, needs: Needs, labelled: bool) -> Layout | None:
-    known = needs.schema
-    for stated, stored in ((needs.features, known.feature_columns), (needs.label, known.label_columns)):
+def _as_known(table: Table, spec: ModelSpec, labelled: bool) -> Layout | None:
+    known = spec.schema
+    for stated, stored in ((spec.features, known.feature_columns), (spec.label, known.label_columns)):
         found = [*map(_Finder(known.columns), stated)]
         if stated and None not in found and [known.columns[at or 0] for at in found] != [*stored]:
             return None  # the model file has changed since
-    if not known.feature_columns or not (names := names_as_trained(table, needs, labelled=labelled)):
+    if not known.feature_columns or not (names := names_as_trained(table, spec, labelled=labelled)):
         return None
     places = Places(names)
     features = [at for at in map(places.of, known.feature_columns) if at is not None]
     labels = [at for at in map(places.of, known.label_columns) if at is not None]
-    layout = (_one_column(table, features, needs) if len(features) == 1 else None) or Layout(features, [])
-    if not (layout.files or layout.packed or len(features) == prod(needs.input_shape)):
+    layout = (_one_column(table, features, spec) if len(features) == 1 else None) or Layout(features, [])
+    if not (layout.files or layout.packed or len(features) == prod(spec.input_shape)):
         return None
     if labelled and not known.label_columns and known.kind != "input":  # it learnt from a table for each class
         trained = {*map(places.of, (*known.columns, ADDED_ID))}
         added = [at for at, name in enumerate(names) if at not in trained and not is_id_name(name)]
-        labels = labels_beside(table, added, needs)
+        labels = labels_beside(table, added, spec)
     elif len(labels) < len(known.label_columns):
         labels = []
-    group = None if needs.group is None else _Finder(known.columns)(needs.group)
-    group_name = needs.group if group is None else known.columns[group]
+    group = None if spec.group is None else _Finder(known.columns)(spec.group)
+    group_name = spec.group if group is None else known.columns[group]
     group = places.of(group_name) if isinstance(group_name, str) else None
     if group in features and not layout.files:
         raise Error(f"`group` names the column {group_name}, which the weights take as an input. Train afresh")
     return replace(layout, labels=labels, ids=0 if names[0] == ADDED_ID else None, group=group)
 
 
-def _inferred(table: Table, needs: Needs, labelled: bool) -> Layout:
-    size, find = prod(needs.input_shape), _Finder(table.names)
-    labels = (
-        _stated(table, needs.label, "label") if labelled else [at for at in map(find, needs.label) if at is not None]
-    )
-    features, group = _stated(table, needs.features, "features"), None if needs.group is None else find(needs.group)
-    dropped = _stated(table, needs.drop, "drop")
+def _inferred(table: Table, spec: ModelSpec, labelled: bool) -> Layout:
+    size, find = prod(spec.input_shape), _Finder(table.names)
+    labels = _stated(table, spec.label, "label") if labelled else [at for at in map(find, spec.label) if at is not None]
+    features, group = _stated(table, spec.features, "features"), None if spec.group is None else find(spec.group)
+    dropped = _stated(table, spec.drop, "drop")
     if both := sorted({*features} & {*labels, *dropped, group}):
         raise Error(f"`features` names {table.listed(both)}, and so does `label`, `drop` or `group`. Name it once")
     taken = {*labels, *dropped, *features, part_column(table)}
     free = [at for at in range(len(table.names)) if at not in taken and not _is_filler(table, at)]
-    layout = _one_column(table, features or free, needs) if len(features) <= 1 else None
-    if needs.group is not None and not (layout and layout.files and isinstance(needs.group, str)):
-        _stated(table, (needs.group,), "group")
+    layout = _one_column(table, features or free, spec) if len(features) <= 1 else None
+    if spec.group is not None and not (layout and layout.files and isinstance(spec.group, str)):
+        _stated(table, (spec.group,), "group")
     ids = [at for at in free if holds_ids(table, at)]
     if not layout and size > 1 and free and free[0] not in ids and numbers_rows(table, free[0]):
         ids.insert(0, free[0])
@@ -90,24 +88,24 @@ def _inferred(table: Table, needs: Needs, labelled: bool) -> Layout:
     rest = [at for at in free if at not in unused]
     if not layout and features:
         if len(features) != size:
-            raise Error(f"`features` names {len(features)} columns, but the input is {sizes(needs.input_shape)}")
+            raise Error(f"`features` names {len(features)} columns, but the input is {sizes(spec.input_shape)}")
         layout = Layout(features, [])
     if layout:
-        return replace(layout, labels=labels or (labels_beside(table, rest, needs) if labelled else []), group=group)
-    labels = labels or labels_by_name(table, rest, needs)
+        return replace(layout, labels=labels or (labels_beside(table, rest, spec) if labelled else []), group=group)
+    labels = labels or labels_by_name(table, rest, spec)
     if not labels and len(rest) > size:
-        labels = labels_by_content(table, rest, needs)
+        labels = labels_by_content(table, rest, spec)
     unused = {*labels}
     rest = [at for at in rest if at not in unused]
     if len(rest) != size:
-        raise _misfit(table, rest, labels, ids, needs)
-    rest, is_ordered = _ordered(table, rest, needs)
+        raise _misfit(table, rest, labels, ids, spec)
+    rest, is_ordered = _ordered(table, rest, spec)
     return Layout(rest, labels, group=group, is_ordered=is_ordered)
 
 
-def _ordered(table: Table, columns: list[int], needs: Needs) -> tuple[list[int], bool]:
-    shape, axis, is_ordered = needs.input_shape, needs.channel_axis or needs.schema.channel_axis, False
-    if table.has_header and needs.schema.version > 1:
+def _ordered(table: Table, columns: list[int], spec: ModelSpec) -> tuple[list[int], bool]:
+    shape, axis, is_ordered = spec.input_shape, spec.channel_axis or spec.schema.channel_axis, False
+    if table.has_header and spec.schema.version > 1:
         try:
             order, is_ordered = order_by_names([table.names[at] for at in columns], shape, table.origin)
             columns = [columns[at] for at in order]
@@ -144,9 +142,9 @@ def _stated(table: Table, given: tuple[str | int, ...], setting: str) -> list[in
     return found
 
 
-def _one_column(table: Table, free: list[int], needs: Needs) -> Layout | None:
+def _one_column(table: Table, free: list[int], spec: ModelSpec) -> Layout | None:
     """Where one column holds the whole input: as numbers with spaces between them, or as an image's name."""
-    size = prod(needs.input_shape)
+    size = prod(spec.input_shape)
     firsts = {at: cell for at in free for cell in table.sample(at)[:1] if not is_numeral(cell)}
     for at, cell in firsts.items() if len(free) <= size else ():
         pieces = unpacked(cell).split()
@@ -154,12 +152,12 @@ def _one_column(table: Table, free: list[int], needs: Needs) -> Layout | None:
             if len(pieces) != size:
                 raise Error(
                     f"column {table.names[at]} of {table.origin} holds {len(pieces):,} numbers in a cell, "
-                    f"but the model's input is {sizes(needs.input_shape)}"
+                    f"but the model's input is {sizes(spec.input_shape)}"
                 )
             return Layout([at], [], packed=size, is_ordered=False)
     if images := [at for at, cell in firsts.items() if is_image(cell)]:
         return Layout([_inputs_among(table, images)], [], files=True) if len(free) - len(images) < size else None
-    if fits_images(needs.input_shape) and 0 < 2 * len(free) < size:
+    if fits_images(spec.input_shape) and 0 < 2 * len(free) < size:
         named = [at for at in free if _FILE_WORDS & {*words(table.names[at])} and not is_label_name(table.names[at])]
         named.sort(key=lambda at: (table.is_numeric(at), words(table.names[at])[0] not in _FILE_WORDS))
         if named or len(free) <= 2 or not table.is_numeric(free[0]):
@@ -178,7 +176,7 @@ def _is_filler(table: Table, column: int) -> bool:
     return nameless and table.is_empty(column)
 
 
-def _misfit(table: Table, features: list[int], labels: list[int], ids: list[int], needs: Needs) -> Error:
+def _misfit(table: Table, features: list[int], labels: list[int], ids: list[int], spec: ModelSpec) -> Error:
     beside = f" beside {table.listed(labels)}" if labels else ""
     texts = [at for at in features if not table.is_numeric(at) or not table.sample(at)]
     hint = "Name the labels with `label`, leave columns out with `drop`, or change the `input` line"
@@ -188,12 +186,12 @@ def _misfit(table: Table, features: list[int], labels: list[int], ids: list[int]
     elif len(texts) > 1:
         label, drop = table.written(texts[0]), table.written(*texts[1:12])
         hint = f"Name the labels and the rest, as in `label {label}; drop {drop}`"
-    if ids and len(features) < prod(needs.input_shape):
+    if ids and len(features) < prod(spec.input_shape):
         hint += f". Ids and row numbers ({table.listed(ids)}) are inputs only where `features` names them"
     cells = [f"{table.names[at]} holds {''.join(table.sample(at)[:1])[:40]!r}" for at in texts]
     return Error(
         f"{table.origin} has {len(features):,} columns of inputs ({table.listed(features)}){beside}, "
-        f"but the model's input is {sizes(needs.input_shape)}. "
+        f"but the model's input is {sizes(spec.input_shape)}. "
         + f"Inputs must be numbers, and {listed(cells, 4)}. " * bool(texts)
         + hint
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import islice
 
-from convgen.data.needs import Needs
+from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.tables.options import Decimal
 from convgen.data.readers.tables.rows import INNER, columns_in
 from convgen.data.readers.tables.table import Table
@@ -31,16 +31,16 @@ _PROOFS = {  # a fraction that is not ambiguous, or the other mark twice
 }
 
 
-def decimal_of(table: Table, source: int, columns: Sequence[int], needs: Needs) -> Decimal | None:
+def decimal_of(table: Table, source: int, columns: Sequence[int], spec: ModelSpec) -> Decimal | None:
     """That of these columns, in one of the table's sources. None if nothing in them depends on it."""
     is_typed = table.sources[source].delimiter is not None  # the format's numbers are written with points
-    if needs.table.decimal and not is_typed:
-        return needs.table.decimal
-    delimiter, known = table.dialects[source].delimiter, needs.schema
+    if spec.table.decimal and not is_typed:
+        return spec.table.decimal
+    delimiter, known = table.dialects[source].delimiter, spec.schema
     proven, doubts = table.cached_json(("decimal", columns), lambda: _survey(table, source, columns), source)
     usual = "comma" if delimiter == ";" else "point"
     trained = known.table.decimal if known.table.delimiter == delimiter else None
-    decimal: Decimal | None = proven or needs.table.decimal or trained
+    decimal: Decimal | None = proven or spec.table.decimal or trained
     for column, cell, mark, seems_grouped in doubts:
         meant = _MARKS[mark]
         is_settled = bool(decimal) and not (proven == meant and seems_grouped and delimiter == ";")

@@ -9,8 +9,8 @@ from itertools import islice
 import numpy as np
 
 from convgen.data.cache import Contents
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import tidy
-from convgen.data.needs import Needs
 from convgen.data.readers.tables.cells import is_numeral
 from convgen.data.readers.tables.encoding import Encoding, encoding_of, opened
 from convgen.data.readers.tables.formats import Source
@@ -37,22 +37,22 @@ class Dialect:
     head: list[Row]  # the first samples
 
 
-def dialect_of(source: Source, needs: Needs) -> Dialect:
+def dialect_of(source: Source, spec: ModelSpec) -> Dialect:
     def contents() -> Contents:
-        yield "dialect", np.frombuffer(json.dumps(asdict(_detected(source, needs))).encode(), np.uint8)
+        yield "dialect", np.frombuffer(json.dumps(asdict(_detected(source, spec))).encode(), np.uint8)
 
-    entry = cached_if_large([source], ("dialect", needs.table, needs.known, _stated_names(needs)), contents)
+    entry = cached_if_large([source], ("dialect", spec.table, spec.known, _stated_names(spec)), contents)
     fields = json.loads(entry["dialect"].tobytes())
     name, errors, rivals = fields["encoding"].values()
     return Dialect(**fields | {"encoding": Encoding(name, errors, tuple(rivals)), "names": tuple(fields["names"])})
 
 
-def _stated_names(needs: Needs) -> list[str]:
-    return [name for name in (*needs.label, *needs.drop, *needs.features) if isinstance(name, str)]
+def _stated_names(spec: ModelSpec) -> list[str]:
+    return [name for name in (*spec.label, *spec.drop, *spec.features) if isinstance(name, str)]
 
 
-def _detected(source: Source, needs: Needs) -> Dialect:
-    stated, known = needs.table, needs.schema
+def _detected(source: Source, spec: ModelSpec) -> Dialect:
+    stated, known = spec.table, spec.schema
     encoding = Encoding(stated.encoding or "utf-8")
     if source.is_text and not stated.encoding:
         encoding = encoding_of(source.path, known.table.encoding, version=known.version)
@@ -62,7 +62,7 @@ def _detected(source: Source, needs: Needs) -> Dialect:
     rows = [(reader.line_num, row) for row in reader if "".join(row).strip(_BLANK)]  # each with its last line
     if not rows:
         raise Error(f"{source} holds no samples")
-    width, words = _width([row for _, row in rows]), header_words([*known.columns, *_stated_names(needs)])
+    width, words = _width([row for _, row in rows]), header_words([*known.columns, *_stated_names(spec)])
     start = 0 if source.header else title_rows([row for _, row in rows], width, words)
     (line, first), below = rows[start], [row[:width] for _, row in rows[start + 1 :] if len(row) >= width]
     first, skip = first[:width], rows[start - 1][0] if start else 0

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from convgen.data.listing import files_in
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, listed, loosely, part_of, tidy, words
-from convgen.data.needs import Needs
 from convgen.data.readers.tables.columns import layout_of
 from convgen.data.readers.tables.formats import CSV_SUFFIXES, SUFFIXES, Source, sheet_named, sources_in, stem_of
 from convgen.data.readers.tables.labels import is_archive_file
@@ -27,9 +27,9 @@ class Selection:
     files: Literal["classes", "shards"] | None = None
 
 
-def table_files(folder: Path, needs: Needs) -> list[Path]:
+def table_files(folder: Path, spec: ModelSpec) -> list[Path]:
     """Of a table that is there in several formats, one."""
-    suffixes = CSV_SUFFIXES if needs.schema.version == 1 else (*SUFFIXES, ".txt")
+    suffixes = CSV_SUFFIXES if spec.schema.version == 1 else (*SUFFIXES, ".txt")
     by_stem: dict[str, Path] = {}
     for file in sorted(files_in(folder, suffixes), key=lambda f: [*map(f.name.lower().endswith, suffixes)].index(True)):
         is_text = file.suffix.lower() == ".txt" and not is_archive_file(file.name)
@@ -51,11 +51,11 @@ def by_part(names: Sequence[str]) -> dict[Part, list[int]]:
     return parts
 
 
-def stated_sheets(path: Path, needs: Needs) -> tuple[list[Source], list[Source]]:
+def stated_sheets(path: Path, spec: ModelSpec) -> tuple[list[Source], list[Source]]:
     """The sources of a file that may be read, and all that it has."""
-    sources, known = sources_in(path), needs.schema.table.sheet
-    if len(sources) > 1 and needs.table.sheet:
-        return [sheet_named(needs.table.sheet, sources)], sources
+    sources, known = sources_in(path), spec.schema.table.sheet
+    if len(sources) > 1 and spec.table.sheet:
+        return [sheet_named(spec.table.sheet, sources)], sources
     return [each for each in sources if known and each.sheet == known] or sources, sources
 
 
@@ -73,10 +73,10 @@ def class_name(source: Source) -> str:
     return tidy("".join(pieces))
 
 
-def selection_of(sources: list[Source], needs: Needs) -> Selection:
-    names, files = [*map(class_name, sources)], needs.table.files
-    classes = {*map(loosely, needs.schema.class_names)}
-    if not files and needs.schema.table.files == "classes" and {*map(loosely, names)} <= classes:
+def selection_of(sources: list[Source], spec: ModelSpec) -> Selection:
+    names, files = [*map(class_name, sources)], spec.table.files
+    classes = {*map(loosely, spec.schema.class_names)}
+    if not files and spec.schema.table.files == "classes" and {*map(loosely, names)} <= classes:
         files = "classes"
     if len(sources) == 1:
         return Selection(sources, "classes" if files == "classes" and loosely(names[0]) in classes else None)
@@ -85,18 +85,18 @@ def selection_of(sources: list[Source], needs: Needs) -> Selection:
     patterns = {re.sub(r"\d+", "#", name.lower()) for name in names}
     is_numbered = len(patterns) == 1 and not _VERSION.search(min(patterns))
     are_named_for_classes = not is_numbered or all(_CLASS_NUMBER.fullmatch(_name(each)) for each in sources)
-    if needs.schema.label_columns:  # a competition's test part has no labels, and its shards may be called 0 and 1
+    if spec.schema.label_columns:  # a competition's test part has no labels, and its shards may be called 0 and 1
         are_named_for_classes = not is_numbered and {*map(loosely, names)} <= classes
-    if labels := _labels_of(sources, needs):
+    if labels := _labels_of(sources, spec):
         if is_numbered or _has_one_class_each(*labels):
             return Selection(sources, "shards")
-    elif labels is not None and are_named_for_classes and _may_classify(needs, len(sources)):
+    elif labels is not None and are_named_for_classes and _may_classify(spec, len(sources)):
         return Selection(sources, "classes")
-    elif labels is not None and (needs.may_copy_input or needs.schema.label_columns):
+    elif labels is not None and (spec.may_copy_input or spec.schema.label_columns):
         return Selection(sources, "shards")
     elif labels is None and is_numbered and not sources[0].is_one_of_several:
         return Selection(sources, "shards")  # reading them says what is wrong
-    elif len(fitting := [source for source in sources if _labels_of([source], needs)]) == 1:
+    elif len(fitting := [source for source in sources if _labels_of([source], spec)]) == 1:
         return Selection(fitting)  # beside notes, or a key to its classes
     is_book = len({source.path for source in sources}) == 1
     place = sources[0].path if is_book else sources[0].path.parent
@@ -108,14 +108,14 @@ def selection_of(sources: list[Source], needs: Needs) -> Selection:
     )
 
 
-def _may_classify(needs: Needs, count: int) -> bool:
-    return needs.wants != "values" or (not needs.may_copy_input and needs.output_shape[0] >= count)
+def _may_classify(spec: ModelSpec, count: int) -> bool:
+    return spec.wants != "values" or (not spec.may_copy_input and spec.output_shape[0] >= count)
 
 
-def _labels_of(sources: list[Source], needs: Needs) -> tuple[Table, list[int]] | tuple[()] | None:
+def _labels_of(sources: list[Source], spec: ModelSpec) -> tuple[Table, list[int]] | tuple[()] | None:
     """Their joint table and its label columns; or nothing if it has no labels; or None if it does not fit the model."""
     try:
-        labels = layout_of(table := Table(sources, needs), needs).labels
+        labels = layout_of(table := Table(sources, spec), spec).labels
     except Error:
         return None
     return (table, labels) if labels else ()

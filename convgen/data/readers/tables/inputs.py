@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from convgen.data.arranging import arranged_inputs
-from convgen.data.needs import Needs
+from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.folders.image_lookup import images_named_in
 from convgen.data.readers.tables.columns import Layout, layout_of
 from convgen.data.readers.tables.grouping import stated_sheets
@@ -20,23 +20,23 @@ _ImageChunk = TypeVar("_ImageChunk")
 
 
 def streamed_rows(
-    path: Path, needs: Needs, read_images: Callable[[list[str]], Iterator[_ImageChunk]]
+    path: Path, spec: ModelSpec, read_images: Callable[[list[str]], Iterator[_ImageChunk]]
 ) -> Iterator[tuple[list[str], Array] | _ImageChunk]:
     """Chunks of names and inputs. Where the rows name images, `read_images` gets their paths and gives the chunks."""
-    for table, layout in _fitting_tables(path, needs):
+    for table, layout in _fitting_tables(path, spec):
         if layout.files:
-            yield from read_images(images_named_in(table, layout.features[0], prefer_train=needs.schema.version == 1))
+            yield from read_images(images_named_in(table, layout.features[0], prefer_train=spec.schema.version == 1))
         else:
-            yield from _values(table, layout, needs)
+            yield from _values(table, layout, spec)
 
 
-def _fitting_tables(path: Path, needs: Needs) -> list[tuple[Table, Layout]]:
+def _fitting_tables(path: Path, spec: ModelSpec) -> list[tuple[Table, Layout]]:
     """A workbook gives each sheet that fits the model."""
-    sources, every = stated_sheets(path, needs)
+    sources, every = stated_sheets(path, spec)
     found, errors = [], {}
     for source in sources:
         try:
-            found.append((table := Table([source], needs), layout_of(table, needs, labelled=False)))
+            found.append((table := Table([source], spec), layout_of(table, spec, labelled=False)))
         except Error as error:
             errors[source] = error
     if not found:
@@ -47,11 +47,11 @@ def _fitting_tables(path: Path, needs: Needs) -> list[tuple[Table, Layout]]:
     return found
 
 
-def _values(table: Table, layout: Layout, needs: Needs) -> Iterator[tuple[list[str], Array]]:
-    numbers, start = Numbers(table, [] if layout.packed else layout.features, needs), 0
-    axis = (needs.channel_axis or needs.schema.channel_axis) if layout.packed else None
+def _values(table: Table, layout: Layout, spec: ModelSpec) -> Iterator[tuple[list[str], Array]]:
+    numbers, start = Numbers(table, [] if layout.packed else layout.features, spec), 0
+    axis = (spec.channel_axis or spec.schema.channel_axis) if layout.packed else None
     for chunk in table.chunks():
         values = numbers.parse(chunk, layout.features, layout.packed)
         rows = range(start, start + len(values)) if layout.ids is None else cells_in(chunk, layout.ids)
-        yield [f"{table.origin}:{row}" for row in rows], arranged_inputs(values, needs.input_shape, table.origin, axis)
+        yield [f"{table.origin}:{row}" for row in rows], arranged_inputs(values, spec.input_shape, table.origin, axis)
         start += len(values)

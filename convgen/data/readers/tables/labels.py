@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from math import prod
 
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import loosely, words
-from convgen.data.needs import Needs
 from convgen.data.readers.tables.cells import LABEL_NAMES, is_missing, roughly
 from convgen.data.readers.tables.table import Table
 from convgen.errors import Error
@@ -24,33 +24,33 @@ def is_archive_file(name: str) -> bool:
     return bool(_ARCHIVE_FILE.fullmatch(name))
 
 
-def labels_by_name(table: Table, columns: Sequence[int], needs: Needs) -> list[int]:
+def labels_by_name(table: Table, columns: Sequence[int], spec: ModelSpec) -> list[int]:
     """`y` is a label only where it is no axis."""
     names = {at: loosely(table.names[at]) for at in columns}
     ids = tuple(f"{name} id" for name in LABEL_NAMES)
     for wanted in (LABEL_NAMES, ids, () if "x" in names.values() else ("y",)):
         if found := [at for at in columns if names[at] in wanted]:
             # To a model that gives a number, a column of class numbers may as well be an input.
-            is_amount = needs.wants == "values" and prod(needs.output_shape) == 1
+            is_amount = spec.wants == "values" and prod(spec.output_shape) == 1
             if is_amount and names[found[0]] in ("class", "category") and found[0] != columns[-1]:
                 found.append(columns[-1])
             return _only(table, [[at] for at in found])
     return []
 
 
-def labels_beside(table: Table, rest: list[int], needs: Needs) -> list[int]:
+def labels_beside(table: Table, rest: list[int], spec: ModelSpec) -> list[int]:
     """Where one other column holds the input."""
-    if labels := labels_by_name(table, rest, needs):
+    if labels := labels_by_name(table, rest, spec):
         return labels
-    if len(rest) <= 1 or (len(rest) == prod(needs.output_shape) and all(map(table.is_numeric, rest))):
+    if len(rest) <= 1 or (len(rest) == prod(spec.output_shape) and all(map(table.is_numeric, rest))):
         return rest
-    is_autoencoder = needs.may_copy_input and needs.features and prod(needs.output_shape) > len(rest)
+    is_autoencoder = spec.may_copy_input and spec.features and prod(spec.output_shape) > len(rest)
     return [] if is_autoencoder else _only(table, [[at] for at in rest])
 
 
-def labels_by_content(table: Table, rest: list[int], needs: Needs) -> list[int]:
+def labels_by_content(table: Table, rest: list[int], spec: ModelSpec) -> list[int]:
     """Among more columns than the model has inputs. None are found if their number fits no labels."""
-    spare, outputs = len(rest) - prod(needs.input_shape), prod(needs.output_shape)
+    spare, outputs = len(rest) - prod(spec.input_shape), prod(spec.output_shape)
     texts = [at for at in rest if not table.is_numeric(at)]
     if texts or table.is_empty(rest[-1]):
         return texts if len(texts) == 1 == spare else []
@@ -61,15 +61,15 @@ def labels_by_content(table: Table, rest: list[int], needs: Needs) -> list[int]:
         return ends[0]
     if table.has_header and (apart := _named_apart(table, rest, spare)):
         return apart
-    if needs.wants == "values" and [at for at in rest if _RESULT_WORDS & {*words(table.names[at])}] == ends[1]:
+    if spec.wants == "values" and [at for at in rest if _RESULT_WORDS & {*words(table.names[at])}] == ends[1]:
         return ends[1]
     if spare > 1:
-        marks = table.few_texts([*{*ends[0], *ends[1]}], 8) if needs.wants != "values" else {}
+        marks = table.few_texts([*{*ends[0], *ends[1]}], 8) if spec.wants != "values" else {}
         binary = [end for end in ends if all({*map(roughly, marks.get(at, ["2"]))} <= {0, 1} for at in end)]
         return _only(table, binary or ends)
-    if outputs == 1 and needs.wants == "values":
+    if outputs == 1 and spec.wants == "values":
         return _only(table, ends)
-    columns = _class_columns(table, rest if table.has_header else [rest[0], rest[-1]], needs.classes)
+    columns = _class_columns(table, rest if table.has_header else [rest[0], rest[-1]], spec.classes)
     return _only(table, [[at] for at in columns] or ends)
 
 

@@ -1,8 +1,8 @@
 """Finds the training table's columns in a later table."""
 
 from convgen.data.listing import is_image
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, loosely
-from convgen.data.needs import Needs
 from convgen.data.readers.tables.cells import is_missing, is_numeral, is_packed, roughly
 from convgen.data.readers.tables.header import MANY_ROWS, is_named
 from convgen.data.readers.tables.ids import is_id_name
@@ -15,25 +15,25 @@ from convgen.util.progress import note
 ADDED_ID = "<id>"  # a first column that the training table did not have
 
 
-def names_as_trained(table: Table, needs: Needs, *, labelled: bool) -> tuple[str, ...] | None:
+def names_as_trained(table: Table, spec: ModelSpec, *, labelled: bool) -> tuple[str, ...] | None:
     """The name that each column had in training: by the header where both have one, and otherwise by place."""
-    known = needs.schema
+    known = spec.schema
     if is_named(known.columns) and table.has_header:
-        return _by_name(table, needs)
+        return _by_name(table, spec)
     readings = [names for names in _readings(known) if len(names) == len(table.names)]
     if known.version > 1:
-        readings = _plausible(table, readings, needs, labelled)
+        readings = _plausible(table, readings, spec, labelled)
     if readings and is_named(known.columns):
         note(f"{table.origin} has no header, so its columns are taken to be {listed(readings[0])}")
     return readings[0] if readings else None
 
 
-def _by_name(table: Table, needs: Needs) -> tuple[str, ...] | None:
-    places, known = Places(table.names), needs.schema
+def _by_name(table: Table, spec: ModelSpec) -> tuple[str, ...] | None:
+    places, known = Places(table.names), spec.schema
     missing = [name for name in known.feature_columns if places.of(name) is None]
     if not missing:
         return table.names
-    if needs.features and all(isinstance(name, int) or places.of(name) is not None for name in needs.features):
+    if spec.features and all(isinstance(name, int) or places.of(name) is not None for name in spec.features):
         return None
     if len(missing) < len(known.feature_columns):
         raise Error(f"{table.origin} has no column {missing[0]}, which the model needs")
@@ -62,9 +62,9 @@ def _readings(known: Schema) -> list[tuple[str, ...]]:
     return [*dict.fromkeys([known.columns, unlabelled, inputs, *further])]
 
 
-def _plausible(table: Table, readings: list[tuple[str, ...]], needs: Needs, labelled: bool) -> list[tuple[str, ...]]:
+def _plausible(table: Table, readings: list[tuple[str, ...]], spec: ModelSpec, labelled: bool) -> list[tuple[str, ...]]:
     """Tells `a,b,c,label` from `id,a,b,c`, which are equally wide."""
-    known = needs.schema
+    known = spec.schema
     features, labels = {*known.feature_columns}, {*known.label_columns}
 
     def inputs(names: tuple[str, ...]) -> tuple[int, ...]:
@@ -82,7 +82,7 @@ def _plausible(table: Table, readings: list[tuple[str, ...]], needs: Needs, labe
     differs_by_chance = len(table.sample(0)) < MANY_ROWS or len(features) == 1
     tests = [  # from the strongest evidence to the weakest
         lambda names: all(map(table.is_numeric, inputs(names))),
-        lambda names: not holds_labels(names) or _may_be_labels(table, names, needs),
+        lambda names: not holds_labels(names) or _may_be_labels(table, names, spec),
         lambda names: (
             0 not in inputs(names) and len(features) > 1 and table.counts_rows(0, MANY_ROWS if labelled else 3)
         ),
@@ -110,14 +110,14 @@ def _may_be_ids(table: Table) -> bool:
     return len(texts) == len(places)
 
 
-def _may_be_labels(table: Table, names: tuple[str, ...], needs: Needs) -> bool:
-    known = needs.schema
+def _may_be_labels(table: Table, names: tuple[str, ...], spec: ModelSpec) -> bool:
+    known = spec.schema
     if known.kind not in ("classes", "labels"):
         return True
     classes = {*map(loosely, known.class_names)}
     numbers = {roughly(name) for name in known.class_names}
 
-    outputs = {*range(needs.classes)}
+    outputs = {*range(spec.classes)}
 
     def is_label(cell: str) -> bool:
         value = roughly(cell)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from convgen.data.cache import Contents
-from convgen.data.needs import Needs
+from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.tables.cells import as_number, is_numeral, unpacked
 from convgen.data.readers.tables.decimals import decimal_of
 from convgen.data.readers.tables.options import Decimal
@@ -25,18 +25,18 @@ class _TooNarrow(Exception):
 class Numbers:
     """`columns` are all that will be read: they settle the decimal mark together."""
 
-    def __init__(self, table: Table, columns: Sequence[int], needs: Needs) -> None:
-        self._table, self._needs = table, needs
+    def __init__(self, table: Table, columns: Sequence[int], spec: ModelSpec) -> None:
+        self._table, self._spec = table, spec
         numeric = [at for at in sorted(columns) if table.is_numeric(at)]
-        marks = [decimal_of(table, at, numeric, needs) if numeric else None for at in range(len(table.sources))]
+        marks = [decimal_of(table, at, numeric, spec) if numeric else None for at in range(len(table.sources))]
         self._decimals: dict[object, Decimal] = {s: m or "point" for s, m in zip(table.sources, marks, strict=True)}
         self.decimal = next(filter(None, marks), None)
 
     def read(self, columns: Sequence[int], packed: int = 0, *, pixels: bool = False) -> Array:
         """See `parse`. They are float64 if float32 would round some away, and with `pixels`, bytes if they can be."""
-        needs = self._needs
-        dtypes = ["uint8"] * pixels + [needs.precision]
-        if needs.precision != "float64" and needs.schema.version > 1:
+        spec = self._spec
+        dtypes = ["uint8"] * pixels + [spec.precision]
+        if spec.precision != "float64" and spec.schema.version > 1:
             dtypes.append("float64")
 
         def contents() -> Contents:

@@ -12,8 +12,8 @@ import numpy as np
 from convgen.data.arranging import arranged_inputs, check_channels_come_first
 from convgen.data.dataset import Split
 from convgen.data.listing import is_image
+from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts, listed, part_of
-from convgen.data.needs import Needs, Unlabelled
 from convgen.data.readers.folders.image_lookup import images_named_in
 from convgen.data.readers.images.samples import image_split, pair_split
 from convgen.data.readers.tables.cells import is_missing
@@ -42,25 +42,25 @@ __all__ = ["SUFFIXES", "find", "is_table"]
 _MANY_FEATURES = 100  # fewer whole numbers are measurements, each with a scale of its own, and not pixels
 
 
-def find(path: Path, needs: Needs) -> Parts:
-    files = table_files(path, needs) if path.is_dir() else [path] * (path.is_file() and is_table(path))
+def find(path: Path, spec: ModelSpec) -> Parts:
+    files = table_files(path, spec) if path.is_dir() else [path] * (path.is_file() and is_table(path))
     grouped = by_part([*map(stem_of, files)]) if path.is_dir() else by_part(["" for _ in files])
-    parts: Parts = {part: partial(_read, [files[at] for at in each], part, needs) for part, each in grouped.items()}
-    return parts | _parts_within([files[at] for at in grouped["train"]], needs) if "train" in grouped else parts
+    parts: Parts = {part: partial(_read, [files[at] for at in each], part, spec) for part, each in grouped.items()}
+    return parts | _parts_within([files[at] for at in grouped["train"]], spec) if "train" in grouped else parts
 
 
-def _sources(files: list[Path], needs: Needs) -> tuple[dict[Part, list[Source]], list[Source]]:
+def _sources(files: list[Path], spec: ModelSpec) -> tuple[dict[Part, list[Source]], list[Source]]:
     """The sources of each part that a workbook's sheets are named for, and all sheets."""
-    found = [stated_sheets(file, needs) for file in files]
+    found = [stated_sheets(file, spec) for file in files]
     sources, every = [each for some, _ in found for each in some], [each for _, some in found for each in some]
     names = [each.sheet or "" if each.is_one_of_several and len(sources) > 1 else "" for each in sources]
     return {part: [sources[at] for at in places] for part, places in by_part(names).items()}, every
 
 
-def _read(files: list[Path], part: Part, needs: Needs) -> Split:
-    sources, every = _sources(files, needs)
-    selection = selection_of(sources.get(part) or next(iter(sources.values())), needs)
-    return _split(Table(selection.sources, needs), selection, _others(every, selection.sources), needs)
+def _read(files: list[Path], part: Part, spec: ModelSpec) -> Split:
+    sources, every = _sources(files, spec)
+    selection = selection_of(sources.get(part) or next(iter(sources.values())), spec)
+    return _split(Table(selection.sources, spec), selection, _others(every, selection.sources), spec)
 
 
 def _others(sheets: list[Source], used: Sequence[Source]) -> list[Source]:
@@ -68,20 +68,20 @@ def _others(sheets: list[Source], used: Sequence[Source]) -> list[Source]:
     return [each for each in sheets if each.is_one_of_several and each not in taken]
 
 
-def _parts_within(files: list[Path], needs: Needs) -> Parts:
+def _parts_within(files: list[Path], spec: ModelSpec) -> Parts:
     """By the sheets' names, or by a column that says train, val or test."""
-    sources, every = _sources(files, needs)
-    selections = {part: selection_of(each, needs) for part, each in sources.items()}
+    sources, every = _sources(files, spec)
+    selections = {part: selection_of(each, spec) for part, each in sources.items()}
     others = _others(every, [source for each in selections.values() for source in each.sources])
 
     def read(part: Part) -> Split:
-        return _split(Table(selections[part].sources, needs), selections[part], others * (part == "train"), needs)
+        return _split(Table(selections[part].sources, spec), selections[part], others * (part == "train"), spec)
 
     parts: Parts = {part: partial(read, part) for part in selections}
     if "train" not in selections:
         return parts
-    table = Table(selections["train"].sources, needs)
-    parts["train"] = whole = partial(_split, table, selections["train"], others, needs)
+    table = Table(selections["train"].sources, spec)
+    parts["train"] = whole = partial(_split, table, selections["train"], others, spec)
     if (column := part_column(table)) is None:
         return parts
     texts, places = table.texts(column)
@@ -96,31 +96,31 @@ def _parts_within(files: list[Path], needs: Needs) -> Parts:
 
 
 def _split(
-    table: Table, selection: Selection, others: list[Source], needs: Needs, only: tuple[Part, Array] | None = None
+    table: Table, selection: Selection, others: list[Source], spec: ModelSpec, only: tuple[Part, Array] | None = None
 ) -> Split:
     """`only` is a part, with a mark for each of its rows."""
-    layout = layout_of(table, needs, labelled=selection.files != "classes")
-    numbers = Numbers(table, layout.labels + ([] if layout.files or layout.packed else layout.features), needs)
-    images_in = partial(images_named_in, table, prefer_train=needs.schema.version == 1)
+    layout = layout_of(table, spec, labelled=selection.files != "classes")
+    numbers = Numbers(table, layout.labels + ([] if layout.files or layout.packed else layout.features), spec)
+    images_in = partial(images_named_in, table, prefer_train=spec.schema.version == 1)
     paths = images_in(layout.features[0]) if layout.files else []
     first_labels = table.sample(layout.labels[0])[:1] if len(layout.labels) == 1 else []
-    if paths and len(needs.output_shape) == 3 and any(map(is_image, first_labels)):
+    if paths and len(spec.output_shape) == 3 and any(map(is_image, first_labels)):
         twins = images_in(layout.labels[0], targets=True)
-        split = pair_split(table.path, paths, twins, table.names[layout.labels[0]], needs)
+        split = pair_split(table.path, paths, twins, table.names[layout.labels[0]], spec)
     elif paths:
-        split = image_split(table.path, paths, *_targets(table, selection, layout, numbers, needs), needs)
+        split = image_split(table.path, paths, *_targets(table, selection, layout, numbers, spec), spec)
     else:
-        targets, schema = _targets(table, selection, layout, numbers, needs)
-        inputs = _inputs(table, layout, numbers, needs)
+        targets, schema = _targets(table, selection, layout, numbers, spec)
+        inputs = _inputs(table, layout, numbers, spec)
         split = Split(inputs, inputs if targets is None else targets, table.origin, schema, table.line_name)
     rows = _row_of_each_sample(paths, split)
     features, labels = (tuple(table.names[at] for at in each) for each in (layout.features, layout.labels))
-    if labels and not needs.label and not needs.schema.label_columns:
+    if labels and not spec.label and not spec.schema.label_columns:
         note(f"the labels are in column {listed(labels)} of {table.origin}")
     schema = replace(split.schema, columns=table.names, feature_columns=features, label_columns=labels)
     split = replace(
         split,
-        schema=replace(schema, table=_decided(table, selection, numbers, others, needs)),
+        schema=replace(schema, table=_decided(table, selection, numbers, others, spec)),
         groups=None if layout.group is None else _groups(table, layout.group)[rows],
         other_files=[*split.other_files, *dict.fromkeys(str(source.path) for source in table.sources)],
         left_out=(*split.left_out, *_left_out(table, layout, others)),
@@ -129,7 +129,7 @@ def _split(
 
 
 def _targets(
-    table: Table, selection: Selection, layout: Layout, numbers: Numbers, needs: Needs
+    table: Table, selection: Selection, layout: Layout, numbers: Numbers, spec: ModelSpec
 ) -> tuple[Array | None, Schema]:
     if selection.files == "classes":
         if layout.labels:
@@ -137,19 +137,19 @@ def _targets(
             raise Error(f"the files' names are the classes of {table.origin}, so leave out the rest: `drop {spare}`")
         return named_classes([*map(class_name, table.sources)], table.places[:, 0])
     if not layout.labels:
-        if needs.may_copy_input:
+        if spec.may_copy_input:
             return None, Schema("input")
-        missing = listed(needs.schema.label_columns) or "the model's input takes all but ids and row numbers"
+        missing = listed(spec.schema.label_columns) or "the model's input takes all but ids and row numbers"
         raise Unlabelled(f"{table.origin} has no column of labels: {missing}")
     if all(table.is_empty(at, is_missing) for at in layout.labels):
         raise Unlabelled(f"{table.line_name(0)}: the label is missing, here and in all other rows")
-    return targets_in(table, layout.labels, numbers, needs)
+    return targets_in(table, layout.labels, numbers, spec)
 
 
-def _inputs(table: Table, layout: Layout, numbers: Numbers, needs: Needs) -> Array:
-    shape, axis = needs.input_shape, needs.channel_axis or needs.schema.channel_axis
+def _inputs(table: Table, layout: Layout, numbers: Numbers, spec: ModelSpec) -> Array:
+    shape, axis = spec.input_shape, spec.channel_axis or spec.schema.channel_axis
     values = numbers.read(layout.features, layout.packed, pixels=len(shape) > 1 or prod(shape) >= _MANY_FEATURES)
-    if not (layout.is_ordered or axis or needs.schema.feature_columns):
+    if not (layout.is_ordered or axis or spec.schema.feature_columns):
         check_channels_come_first(values, shape, table.origin)
     return arranged_inputs(values, shape, table.origin, axis if layout.packed else None)
 
@@ -171,16 +171,18 @@ def _groups(table: Table, column: int) -> Array:
     return groups
 
 
-def _decided(table: Table, selection: Selection, numbers: Numbers, others: list[Source], needs: Needs) -> TableOptions:
+def _decided(
+    table: Table, selection: Selection, numbers: Numbers, others: list[Source], spec: ModelSpec
+) -> TableOptions:
     source, dialect = table.sources[0], table.dialects[0]
-    if needs.schema.version == 1:
+    if spec.schema.version == 1:
         return TableOptions()
     return TableOptions(
         header=table.has_header,
         decimal=numbers.decimal if source.is_text else None,
         delimiter=None if source.delimiter else dialect.delimiter,
         encoding=dialect.encoding.name if source.is_text and not dialect.encoding.rivals else None,
-        sheet=source.sheet if others and not (selection.files or part_of(source.sheet or "")) else needs.table.sheet,
+        sheet=source.sheet if others and not (selection.files or part_of(source.sheet or "")) else spec.table.sheet,
         files=selection.files,
     )
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from convgen.data.cache import Contents, Entry
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, tidy
-from convgen.data.needs import Needs
 from convgen.data.readers.tables.cells import is_missing, is_numeral, name_key, roughly
 from convgen.data.readers.tables.dialect import Dialect, dialect_of
 from convgen.data.readers.tables.formats import Source, sources_in
@@ -30,7 +30,7 @@ from convgen.runtime.engine import Array
 from convgen.util.progress import bar
 
 _HEAD_ROWS = 100
-_NO_NEEDS = Needs((1,), (1,))
+_NO_NEEDS = ModelSpec((1,), (1,))
 
 
 class Places:
@@ -48,13 +48,13 @@ class Places:
 
 
 class Table:
-    def __init__(self, sources: Path | Sequence[Source], needs: Needs = _NO_NEEDS) -> None:
+    def __init__(self, sources: Path | Sequence[Source], spec: ModelSpec = _NO_NEEDS) -> None:
         """A path stands for the file's first table."""
         sources = sources_in(sources)[:1] if isinstance(sources, Path) else sources
         self.sources, self.path = sources, sources[0].path
         self.origin = str(sources[0]) + f" and {len(sources) - 1:,} more" * (len(sources) > 1)
-        first = dialect_of(sources[0], needs)
-        like_first = replace(needs, known=needs.known or replace(needs.schema, columns=first.names))
+        first = dialect_of(sources[0], spec)
+        like_first = replace(spec, known=spec.known or replace(spec.schema, columns=first.names))
         self.dialects = [first, *(dialect_of(source, like_first) for source in sources[1:])]
         self.names, self.has_header = first.names, first.has_header
         self._orders = [*map(self._order, sources, self.dialects)]

@@ -6,8 +6,8 @@ from math import prod
 
 import numpy as np
 
+from convgen.data.model_spec import ModelSpec
 from convgen.data.names import in_order, loosely
-from convgen.data.needs import Needs
 from convgen.data.readers.tables.cells import as_number, is_missing, is_numeral
 from convgen.data.readers.tables.labels import is_label_name
 from convgen.data.readers.tables.numbers import Numbers
@@ -21,33 +21,33 @@ from convgen.util.progress import note
 _BLOCK = 1 << 20  # elements
 
 
-def targets_in(table: Table, columns: list[int], numbers: Numbers, needs: Needs) -> tuple[Array, Schema]:
-    names, outputs, known = tuple(table.names[at] for at in columns), prod(needs.output_shape), needs.schema
+def targets_in(table: Table, columns: list[int], numbers: Numbers, spec: ModelSpec) -> tuple[Array, Schema]:
+    names, outputs, known = tuple(table.names[at] for at in columns), prod(spec.output_shape), spec.schema
     if len(known.label_columns) == len(columns) and not table.has_header:
         names = known.label_columns
     if len(columns) > 1:
         if len(columns) != outputs:
             raise Error(f"{table.origin} has {len(columns)} columns of labels, but the model has {outputs} outputs")
-        _check_encoding(table, names, needs)
-        return numbers.read(columns), Schema("values") if needs.wants == "values" else Schema("labels", names)
+        _check_encoding(table, names, spec)
+        return numbers.read(columns), Schema("values") if spec.wants == "values" else Schema("labels", names)
     if outputs == 1 and known.kind != "classes" and _holds_amounts(table, columns[0]):
         values = numbers.read(columns)
-        if needs.wants != "shares" or ((values % 1).any() and known.kind != "labels"):
+        if spec.wants != "shares" or ((values % 1).any() and known.kind != "labels"):
             return values, Schema("values")
         # A column `sick` names the label that its 1 stands for. A column `label`, or a nameless one, has classes.
         names_a_label = table.has_header and not is_label_name(names[0]) and loosely(names[0]) != "y"
         if known.kind == "labels" or (names_a_label and 0 <= values.min() <= values.max() <= 1):
             return values, Schema("labels", names)
     texts, places = table.texts(columns[0])
-    _check_encoding(table, texts, needs)
-    if needs.wants == "shares" and outputs > 1 and (tagged := _tags(texts, needs)):
+    _check_encoding(table, texts, spec)
+    if spec.wants == "shares" and outputs > 1 and (tagged := _tags(texts, spec)):
         return _marks(tagged, places)
     is_absent = (lambda text: not text) if _are_words(texts) else is_missing
     if missing := [at for at, text in enumerate(texts) if is_absent(text)]:
         line = table.line_name(int(np.isin(places, missing).argmax()))
         raise Error(f"{line}: the label in column {names[0]} is missing. Fill it in, or remove the row")
     found = [as_number(text, numbers.decimal or "point") if is_numeral(text) else None for text in texts]
-    if None in found or _are_names(texts, found, needs):
+    if None in found or _are_names(texts, found, spec):
         return named_classes(texts, places)
     values = np.array(found)
     whole = (values == values.clip(-(2**53), 2**53).round()).all()
@@ -68,20 +68,20 @@ def _holds_amounts(table: Table, column: int) -> bool:
     return len(texts) > 2 and all(re.search(r"\d", text) for text in texts if text)
 
 
-def _are_names(texts: list[str], values: list[float | None], needs: Needs) -> bool:
+def _are_names(texts: list[str], values: list[float | None], spec: ModelSpec) -> bool:
     """Numerals are names where float64 would merge them, or where the classes are 1, 2 and `many`."""
-    classes = needs.class_names or needs.schema.class_names
+    classes = spec.class_names or spec.schema.class_names
     is_mixed = not all(map(is_numeral, classes)) and {*texts} <= {*classes}
-    return needs.schema.version > 1 and (is_mixed or any(abs(value or 0) >= 2**53 for value in values))
+    return spec.schema.version > 1 and (is_mixed or any(abs(value or 0) >= 2**53 for value in values))
 
 
-def _check_encoding(table: Table, texts: Sequence[str], needs: Needs) -> None:
+def _check_encoding(table: Table, texts: Sequence[str], spec: ModelSpec) -> None:
     if (name := next((text for text in texts if not text.isascii()), None)) is None:
         return
     for source, dialect in zip(table.sources, table.dialects, strict=True):
         dialect.encoding.check(source)
     encoding = table.dialects[0].encoding.name
-    if not (encoding.startswith("utf") or needs.table.encoding or needs.known):
+    if not (encoding.startswith("utf") or spec.table.encoding or spec.known):
         note(f"{table.origin} is read as {encoding}, with the label {name!r}. `table encoding=` names another encoding")
 
 
@@ -90,7 +90,7 @@ def _are_words(texts: list[str]) -> bool:
     return any(not is_numeral(text) and not is_missing(text) for text in texts)
 
 
-def _tags(texts: list[str], needs: Needs) -> list[set[str]] | None:
+def _tags(texts: list[str], spec: ModelSpec) -> list[set[str]] | None:
     """Each text's labels, if some hold several: `cat|dog`, `cat, dog` or `cat dog`."""
 
     def cut(separator: str) -> list[set[str]]:
@@ -100,13 +100,13 @@ def _tags(texts: list[str], needs: Needs) -> list[set[str]] | None:
     if any(len(each) > 1 for each in marked):
         return marked
     whole, words = ({loosely(tag) for tags in each for tag in tags} for each in (marked, spaced))
-    if known := {*map(loosely, needs.class_names or needs.schema.class_names)}:
+    if known := {*map(loosely, spec.class_names or spec.schema.class_names)}:
         spaces_divide = not whole <= known
     else:  # `red fox` is one label if that gives one for each output
-        spaces_divide = len(words) == needs.classes or len(words) < needs.classes != len(whole)
+        spaces_divide = len(words) == spec.classes or len(words) < spec.classes != len(whole)
     if spaces_divide and any(len(each) > 1 for each in spaced):
         return spaced
-    return marked if needs.schema.kind == "labels" or ("" in texts and _are_words(texts)) else None
+    return marked if spec.schema.kind == "labels" or ("" in texts and _are_words(texts)) else None
 
 
 def _marks(tagged: list[set[str]], places: Array) -> tuple[Array, Schema]:

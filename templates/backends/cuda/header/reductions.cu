@@ -54,7 +54,7 @@ struct Moments {
   static SCALAR_FUNCTION Moments empty() { return {0, 0, 0}; }
   SCALAR_FUNCTION void add(real x) { merge({1, x, 0}); }
   SCALAR_FUNCTION void merge(Moments other) {
-    const real gap = other.mean - mean, shift = gap * quick_ratio(other.count, at_least(count + other.count, 1));
+    const real gap = other.mean - mean, shift = gap * quick_ratio(other.count, clamp_min(count + other.count, 1));
     squares += other.squares + count * shift * gap;
     mean += shift;
     count += other.count;

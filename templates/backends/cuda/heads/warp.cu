@@ -1,8 +1,8 @@
 {% set shape = values.op.source.shape %}
 constexpr int SOURCE_HEIGHT = {{ shape.height }}, SOURCE_WIDTH = {{ shape.width }};
-const real y = at_most(at_least(rows[pixel], 0), SOURCE_HEIGHT - 1);
-const real x = at_most(at_least(columns[pixel], 0), SOURCE_WIDTH - 1);
-{% if values.op.blends %}
+const real y = clamp_max(clamp_min(rows[pixel], 0), SOURCE_HEIGHT - 1);
+const real x = clamp_max(clamp_min(columns[pixel], 0), SOURCE_WIDTH - 1);
+{% if values.op.interpolates %}
 const real* const corner = source + ((pixel / PIXELS * SOURCE_HEIGHT + int(y)) * SOURCE_WIDTH + int(x)) * CHANNELS + channel;
 const real down = y - floor_of(y), across = x - floor_of(x);
 const Index right = across > 0 ? CHANNELS : 0, below = down > 0 ? SOURCE_WIDTH * CHANNELS : 0;

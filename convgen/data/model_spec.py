@@ -15,7 +15,7 @@ class Unlabelled(Error):
 
 
 @dataclass(frozen=True)
-class Needs:
+class ModelSpec:
     input_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
     wants: Literal["classes", "shares", "values"] = "values"  # shares run from 0 to 1; values may be classes too

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from math import isqrt, prod
 from typing import Literal, TypeAlias
 
-from convgen.data.needs import Needs, sizes
+from convgen.data.model_spec import ModelSpec, sizes
 from convgen.data.readers.images.options import ImageOptions, combined
 from convgen.data.schema import VERSION, Colour, Resize
 from convgen.errors import Error
@@ -18,7 +18,7 @@ LEAST_KEPT = 0.66  # of an image, for `resize auto` to crop it: 4:3 and 3:2 phot
 
 
 @dataclass(frozen=True)
-class Framing:
+class ImageTransform:
     """How files become arrays of `shape`. Cropping keeps the largest centred part with the proportions of `window`."""
 
     shape: tuple[int, ...]  # channels, rows, columns
@@ -32,10 +32,10 @@ class Framing:
     channels_last: bool = False  # in that input
 
     @staticmethod
-    def of_inputs(needs: Needs, origin: object) -> "Framing":
-        options, given = _options(needs), needs.input_shape
+    def of_inputs(spec: ModelSpec, origin: object) -> "ImageTransform":
+        options, given = _options(spec), spec.input_shape
         flat_shape = given if len(given) < 3 else ()
-        is_last = (needs.channel_axis or needs.schema.channel_axis) == "last" and bool(flat_shape)
+        is_last = (spec.channel_axis or spec.schema.channel_axis) == "last" and bool(flat_shape)
         ordered = given[::-1] if is_last else given
         shape = (flat_shape and options.shape) or ((isqrt(given[0]),) * 2 if len(given) == 1 else ordered)
         shape = (1, *shape) if len(shape) == 2 else shape
@@ -45,13 +45,15 @@ class Framing:
                 f"{origin} holds images, but the model's input is {sizes(given)}. Give it an input such as 3x64x64, "
                 "which `flatten` may follow, or say which image a flat input holds, as in `image shape=3x32x32`"
             )
-        return Framing(shape, needs.resize, shape[1:], "inputs", options, needs.schema.version, (), flat_shape, is_last)
+        return ImageTransform(
+            shape, spec.resize, shape[1:], "inputs", options, spec.schema.version, (), flat_shape, is_last
+        )
 
     @property
     def is_mask(self) -> bool:
         return self.role in ("masks", "two-class masks")
 
-    def for_decoding(self) -> "Framing":
+    def for_decoding(self) -> "ImageTransform":
         """Without what is applied to the decoded pixels, so that it does not count towards the cache's key."""
         image = replace(self.image, white=None, raw=None, file_white=None, targets=None, target_white=None)
         if self.shape[0] % 2 == 0 and not image.transparency:
@@ -90,22 +92,22 @@ def _margins(start: float, end: float, length: int, count: int) -> Margins:
     return before, min(max(0, round((end - length) / pixel)), count - 1 - before)
 
 
-def _options(needs: Needs) -> ImageOptions:
-    options = combined(needs.image, needs.schema.image)
-    are_means_of_bytes = needs.input_mean and all(mean == 0 or 1 < mean <= 255 for mean in needs.input_mean)
-    if options.raw == "all" and not (needs.image.white and needs.image.raw != "all"):
+def _options(spec: ModelSpec) -> ImageOptions:
+    options = combined(spec.image, spec.schema.image)
+    are_means_of_bytes = spec.input_mean and all(mean == 0 or 1 < mean <= 255 for mean in spec.input_mean)
+    if options.raw == "all" and not (spec.image.white and spec.image.raw != "all"):
         options = replace(options, white=None)
     elif options.white:
         options = replace(options, raw=None)
-    elif not options.raw and needs.lacks_scaling:
+    elif not options.raw and spec.lacks_scaling:
         raise Error(
             "the imported model does not say how its pixels were scaled. Import it again with --normalize imagenet, "
             '--normalize "std=255" (for 0 to 1) or --normalize none (for 0 to 255)'
         )
-    elif not options.raw and (are_means_of_bytes or needs.is_imported):
+    elif not options.raw and (are_means_of_bytes or spec.is_imported):
         options = replace(options, white=255)
     # A plain margin would be free marks for a map. A mirrored one is as hard as the image, and its labels are true.
-    is_map = needs.gives_map or needs.may_copy_input
+    is_map = spec.gives_map or spec.may_copy_input
     return replace(options, padding="reflect" if is_map else options.padding or "zeros")
 
 
