@@ -18,7 +18,8 @@ import numpy as np
 from benchmarks.processes import in_fresh_process
 from convgen.language import parse_model
 from convgen.state.model_state import ModelState
-from convgen.training.preparation import gather, learn_from
+from convgen.training.initialization import initialize_from
+from convgen.training.splits import load_splits
 from convgen.util.console import plain_failures
 from tests.toys import idx_bytes
 
@@ -123,7 +124,7 @@ def load(model, folder, cache, traced=False):
     if traced:
         tracemalloc.start()
     began = perf_counter()
-    learn_from(state, gather(state, folder, None))
+    initialize_from(state, load_splits(state, folder, None))
     return tracemalloc.get_traced_memory()[1] / 1e6 if traced else perf_counter() - began
 
 

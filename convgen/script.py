@@ -14,7 +14,6 @@ from convgen.util import console
 
 if TYPE_CHECKING:
     from convgen.api import Model
-    from convgen.runs.checkpoint import Plan
     from convgen.training.trainer import Trainer
 
 Loop = Callable[["Trainer"], object]
@@ -74,7 +73,7 @@ def _run_to_resume(model_file: Path, options: Namespace) -> tuple[Path | None, "
     if not options.resume:
         return options.out, None, False
     out = options.out or run_folder.latest_run_path(model_file)
-    return (out, run_folder.plan_of(out), run_folder.has_checkpoint(out)) if out else (None, None, False)
+    return (out, run_folder.config_of(out), run_folder.has_checkpoint(out)) if out else (None, None, False)
 
 
 def _model(model_file: Path, options: Namespace, earlier: "Plan | None", world: ProcessGroup) -> "Model":

@@ -10,7 +10,7 @@ from convgen.data.model_spec import ModelSpec
 from convgen.data.schema import Schema
 from convgen.language import parse_model
 from convgen.state.model_state import ModelState
-from convgen.training.preparation import gather
+from convgen.training.splits import load_splits
 
 CLASSIFIER = "flatten; dense 3"
 
@@ -20,7 +20,7 @@ def model_state(shape, layers=CLASSIFIER, train=""):
 
 
 def read(source, shape, layers=CLASSIFIER, train="", validation=None, schema=None):
-    return gather(model_state(shape, layers, train), source, validation, schema)
+    return load_splits(model_state(shape, layers, train), source, validation, schema)
 
 
 def chunks_of(path, shape, schema=None):

@@ -13,7 +13,7 @@ from convgen.language import Definition, parse_model, read_model
 from convgen.runs import run_folder
 from convgen.runs.provenance import Provenance
 from convgen.state.model_state import ModelState
-from convgen.training.loading import LoadedWeights
+from convgen.training.starting_weights import LoadedWeights
 
 
 def compile(

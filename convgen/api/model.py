@@ -21,10 +21,10 @@ from convgen.runs.run_folder import WEIGHTS
 from convgen.runs.weights import write_weights
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
-from convgen.training.fine_tuning import Start
+from convgen.training.fine_tuning import StartingWeights
 from convgen.training.legacy import LegacyRun
-from convgen.training.loading import LoadedWeights, take_all, take_what_fits
-from convgen.training.preparation import TrainingData, checked_split, evaluation_split
+from convgen.training.splits import TrainingData, checked_split, evaluation_split
+from convgen.training.starting_weights import LoadedWeights, take_all, take_what_fits
 from convgen.util.console import PLACES
 from convgen.util.forking import fork_safe_lock
 from convgen.util.progress import bar, note
@@ -42,7 +42,7 @@ class Model:
         self._state = state
         self._provenance = provenance
         self._trained_on: dict[str, object] = {}  # the data that `fit` was last given
-        self._start: Start | None = None  # that of given weights, until they are trained
+        self._start: StartingWeights | None = None  # that of given weights, until they are trained
         self._legacy: LegacyRun | None = None  # stands in for the provenance's record of samples, if it has none
         self._lock = fork_safe_lock()
 
@@ -199,7 +199,7 @@ class Model:
         request = Request(data, validation, epochs, folder, overwrite, resume, stop_after, progress)
         samples = partial(self.sample_record, data)
         with self._lock, open_run(self._state, self._provenance, request, self._start, samples) as trainer:
-            trained = trainer.plan.provenance
+            trained = trainer.config.provenance
             self._provenance = replace(self._provenance, schema=trained.schema, samples=trained.samples)
             self._start, self._legacy = None, LegacyRun.of(trained, folder / WEIGHTS, {}) if folder else None
             self._trained_on = {name: value for name, value in trained.settings.items() if name in PLACES}

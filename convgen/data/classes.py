@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from convgen.data.dataset import Split
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import in_order, listed, loosely
+from convgen.data.split import Split
 from convgen.data.storage import converted
 from convgen.errors import Error
 from convgen.runtime.engine import Array

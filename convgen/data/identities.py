@@ -11,8 +11,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from convgen.data.arrays import blocks
-from convgen.data.dataset import Split
 from convgen.data.names import part_of
+from convgen.data.split import Split
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 

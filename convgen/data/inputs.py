@@ -8,7 +8,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from convgen.data.arranging import arranged_inputs, check_channels_come_first, shaped
 from convgen.data.arrays import blocks, check_finite, counted
 from convgen.data.listing import files_under, is_image
 from convgen.data.model_spec import ModelSpec
@@ -19,6 +18,7 @@ from convgen.data.readers.images.faults import past_bad_images
 from convgen.data.readers.images.transform import ImageTransform, fits_images
 from convgen.data.readers.tables import samples as tables
 from convgen.data.readers.tables.inputs import streamed_rows
+from convgen.data.reshaping import arranged_inputs, check_channels_come_first, shaped
 from convgen.data.roles import MASK_WORDS
 from convgen.data.sources import reading
 from convgen.errors import Error

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias
 
-from convgen.data.dataset import Split
+from convgen.data.split import Split
 
 Part: TypeAlias = Literal["train", "validation", "test"]
 Parts: TypeAlias = dict[Part, Callable[[], Split]]  # a part is read only if it is used

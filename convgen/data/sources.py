@@ -10,16 +10,16 @@ from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
-from convgen.data.arranging import arranged, own_targets
 from convgen.data.arrays import as_inputs, as_numbers
-from convgen.data.dataset import Split
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts
 from convgen.data.readers import idx
 from convgen.data.readers.downloads import DOWNLOADS, NAMES, place_of
+from convgen.data.reshaping import arranged, own_targets
 from convgen.data.schema import Schema
+from convgen.data.split import Split
 from convgen.errors import Error
 from convgen.util.progress import note
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from convgen.data.arrays import blocks
-from convgen.data.dataset import Split
 from convgen.data.model_spec import ModelSpec
+from convgen.data.split import Split
 from convgen.data.storage import converted
 from convgen.errors import Error
 from convgen.runtime.engine import Array

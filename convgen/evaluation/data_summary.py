@@ -7,13 +7,13 @@ import numpy as np
 from convgen.api import Model
 from convgen.data.arrays import blocks, counted
 from convgen.data.classes import with_shared_classes
-from convgen.data.dataset import Split
 from convgen.data.identities import group_names
 from convgen.data.model_spec import sizes
 from convgen.data.names import listed
 from convgen.data.readers.tables.header import is_named
 from convgen.data.schema import Schema
 from convgen.data.sources import Dataset
+from convgen.data.split import Split
 from convgen.data.statistics import class_counts
 from convgen.language.settings import SETTINGS
 from convgen.language.source import printable
@@ -21,7 +21,8 @@ from convgen.layers.arguments import written
 from convgen.layers.signature import Parameter
 from convgen.report.tables import table
 from convgen.runtime.engine import Array
-from convgen.training.preparation import TrainingData, checked_split, spec_of
+from convgen.training.data_spec import spec_of
+from convgen.training.splits import TrainingData, checked_split
 
 _MOST_ROWS = 100
 _KINDS = {

@@ -6,22 +6,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from convgen.api import Model
-from convgen.data.accounting import left_out
-from convgen.data.dataset import Split
 from convgen.data.identities import SampleRecord
 from convgen.data.sources import Dataset
+from convgen.data.split import Split
+from convgen.data.unused_files import left_out
 from convgen.errors import Error
 from convgen.evaluation.scorers import ClassScorer, LabelScorer, Scorer, ValueScorer
 from convgen.prediction.readout import Readout, outputs_of
 from convgen.prediction.saved_model import Opened
 from convgen.report.scores import Scores
-from convgen.runs.run_folder import plan_of
+from convgen.runs.run_folder import config_of
 from convgen.runtime.engine import Array
 from convgen.state.metrics import RunningMetrics
 from convgen.state.model_state import Task
 from convgen.state.pace import Pace
-from convgen.training.consistency import SAMPLES_SEEN, unlike_training
-from convgen.training.preparation import VALIDATION_PARTS, checked_split, evaluation_split, gather, learn_from, spec_of
+from convgen.training.data_checks import SAMPLES_SEEN, input_range_warning
+from convgen.training.data_spec import spec_of
+from convgen.training.initialization import initialize_from
+from convgen.training.splits import VALIDATION_PARTS, checked_split, evaluation_split, load_splits
 from convgen.util.progress import bar
 
 
@@ -40,7 +42,7 @@ def evaluation_data(opened: Opened, data: str | None, *, include_trained: bool =
         state, dataset = model.state, Dataset(data)
         samples = SampleRecord() if include_trained else model.sample_record(data)
         task, split = checked_split(state, evaluation_split(state, dataset, "--data", model.schema, samples))
-        caveat = unlike_training(state, split.take(slice(SAMPLES_SEEN))[0], split.name(0))
+        caveat = input_range_warning(state, split.take(slice(SAMPLES_SEEN))[0], split.name(0))
         spec = spec_of(state, model.schema)
         roots = dataset.roots if len(dataset.parts(spec)) == 1 else ()  # or else the other parts would be listed
         return EvaluationData(task, split, caveat, left_out(roots, [split]) if roots else split.left_out)
@@ -52,8 +54,8 @@ def evaluation_data(opened: Opened, data: str | None, *, include_trained: bool =
         task, split = _validation_samples(model)
     except Error as error:
         raise Error(f"{str(error).rstrip('.')}. --data names other data than the run's own") from error
-    plan = plan_of(opened.folder) if opened.folder else None
-    if plan and plan.validation_fingerprint not in (None, split.fingerprint) and not split.left_out:
+    config = config_of(opened.folder) if opened.folder else None
+    if config and config.validation_fingerprint not in (None, split.fingerprint) and not split.left_out:
         return EvaluationData(
             task, split, "the data has changed since the run, so the figures may not be those of its log"
         )
@@ -66,20 +68,20 @@ def _validation_samples(model: Model) -> tuple[Task, Split]:
     if settings.validation is not None and (settings.data is None or not is_weighted):
         split = evaluation_split(state, settings.validation, "validation", model.schema, samples, VALIDATION_PARTS)
         return checked_split(state, split)
-    splits = gather(state, None, None, model.schema, samples, only_held_out=True)
+    splits = load_splits(state, None, None, model.schema, samples, only_held_out=True)
     if splits.validation is None:
         if samples.unrecorded:
             raise Error(f"{settings.data} has changed since the run, which kept no record of the part that it held out")
         raise Error(f"{settings.data} has no held-out samples: it is too small, or the model was trained on all of it")
     if is_weighted:
-        learn_from(state, splits)
+        initialize_from(state, splits)
     return splits.task, splits.validation
 
 
-def evaluate(model: Model, exam: EvaluationData) -> tuple[Scores, Array]:
+def evaluate(model: Model, scored: EvaluationData) -> tuple[Scores, Array]:
     """Also gives how bad each sample's result is."""
-    state, split, readout = model.state, exam.split, Readout(model, exam.task)
-    engine, scorer = state.engine(exam.task), _scorer(readout, by_pixel=len(state.output_shape) > 1)
+    state, split, readout = model.state, scored.split, Readout(model, scored.task)
+    engine, scorer = state.engine(scored.task), _scorer(readout, by_pixel=len(state.output_shape) > 1)
     tally, badness = RunningMetrics(), np.empty(len(split))
     with bar("evaluating", len(split)) as progress:
         for part in Pace(state.options.batch).slices(len(split)):

@@ -21,27 +21,27 @@ _MOST_DOTS = 500
 
 def report(opened: Opened, data: str | None) -> tuple[str, str]:
     """The page, and a remark for the user. Where the run's own data is gone, the page does without it."""
-    model, exam = opened.model, None
+    model, scored = opened.model, None
     try:
-        exam = evaluation_data(opened, data)
-        remark = exam.caveat
+        scored = evaluation_data(opened, data)
+        message = scored.caveat
     except Error as error:
         if data is not None:
             raise
-        remark = f"without data, the report lacks results, mistakes, feature maps and gradients: {error}"
-    with _stages(4 if exam else 1) as begin:
-        seen = _observations(model, exam, begin) if exam else None
+        message = f"without data, the report lacks results, mistakes, feature maps and gradients: {error}"
+    with _stages(4 if scored else 1) as begin:
+        seen = _observations(model, scored, begin) if scored else None
         begin("plots")
         from convgen.report.page import page
 
-        readout, history = Readout(model, exam.task if exam else None), history_of(opened.folder)
+        readout, history = Readout(model, scored.task if scored else None), history_of(opened.folder)
         origin = str(opened.weights or model.definition.path)
         loss, tensors = readout.loss.name, model.tensors()
-        return page(Findings(origin, model.definition, readout.schema, loss, history, tensors, seen, remark)), remark
+        return page(Findings(origin, model.definition, readout.schema, loss, history, tensors, seen, message)), message
 
 
-def _observations(model: Model, exam: EvaluationData, begin: Callable[[str], None]) -> Observations:
-    state, split, readout = model.state, exam.split, Readout(model, exam.task)
+def _observations(model: Model, scored: EvaluationData, begin: Callable[[str], None]) -> Observations:
+    state, split, readout = model.state, scored.split, Readout(model, scored.task)
     some = np.random.default_rng(0).permutation(len(split))  # the first samples may all be of one class
 
     def tried(numbers: Array) -> tuple[Array, Array, Array]:
@@ -49,7 +49,7 @@ def _observations(model: Model, exam: EvaluationData, begin: Callable[[str], Non
         return inputs, readout.targets(targets), readout.scores(outputs_of(state, inputs, split.part(numbers).name))
 
     begin("results")
-    scores, badness = evaluate(model, exam)
+    scores, badness = evaluate(model, scored)
     order = np.argsort(-badness, kind="stable")
     worst = order[:_MOST_MISTAKES]
     mistakes = [
@@ -64,7 +64,7 @@ def _observations(model: Model, exam: EvaluationData, begin: Callable[[str], Non
     outputs = {name: each[0] for name, each in layer_outputs(state, inputs).items()}
     begin("gradients")
     batch = some[: state.options.batch]
-    gradients = state.gradients(exam.task, *split.take(batch))[1] if state.trainable else {}
+    gradients = state.gradients(scored.task, *split.take(batch))[1] if state.trainable else {}
     return Observations(scores, mistakes, typical.name(0), inputs[0], outputs, gradients, len(batch), fit)
 
 

@@ -14,8 +14,8 @@ from convgen.report.scores import Kind
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Task
 from convgen.state.pace import Pace
-from convgen.training.consistency import unlike_training
-from convgen.training.preparation import spec_of
+from convgen.training.data_checks import input_range_warning
+from convgen.training.data_spec import spec_of
 from convgen.util.progress import note
 
 
@@ -84,7 +84,7 @@ class Predictor:
                 yield names[part], inputs[part], outputs_of(self.state, inputs[part], names[part].__getitem__)
 
     def check_units(self, inputs: Array, name: str) -> None:
-        if (remark := unlike_training(self.state, inputs, name)) and not self._has_remarked:
+        if (remark := input_range_warning(self.state, inputs, name)) and not self._has_remarked:
             note(remark)
             self._has_remarked = True
 

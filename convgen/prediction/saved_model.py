@@ -16,8 +16,8 @@ from convgen.errors import Error
 from convgen.language import Definition, read_model
 from convgen.runs.run_folder import BEST, METRICS, MODEL, WEIGHTS
 from convgen.runs.weights import match_weights
-from convgen.training.loading import LoadedWeights
-from convgen.training.preparation import spec_of
+from convgen.training.data_spec import spec_of
+from convgen.training.starting_weights import LoadedWeights
 
 
 @dataclass(frozen=True)

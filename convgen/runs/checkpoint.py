@@ -13,7 +13,7 @@ from convgen.graph.state import METRICS
 from convgen.runs.epoch import Epoch
 from convgen.runs.history import Log
 from convgen.runs.provenance import Provenance
-from convgen.runs.weights import first_broken, read_tensors, write_tensors
+from convgen.runs.weights import first_non_finite, read_tensors, write_tensors
 from convgen.runtime.engine import Array
 from convgen.state.metrics import RunningMetrics
 from convgen.state.model_state import SLOT_PREFIX
@@ -42,7 +42,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunConfig:
     """What a run was asked to do. The fingerprints are known once the data has been read."""
 
     provenance: Provenance
@@ -69,8 +69,8 @@ class Plan:
         return {"version": FORMAT_VERSION, **vars(self), **parts}
 
     @staticmethod
-    def from_fields(fields: dict[str, Any]) -> "Plan":
-        return Plan(
+    def from_fields(fields: dict[str, Any]) -> "RunConfig":
+        return RunConfig(
             Provenance.from_fields(fields["provenance"]),
             int(fields["epochs"]),
             Machine(**fields["machine"]),
@@ -84,7 +84,7 @@ class Plan:
 
 
 @dataclass
-class Position:
+class Progress:
     """Where a run stands. Shuffling, noise and schedules keep no state of their own: they follow from these numbers."""
 
     steps: int = 0  # of this run
@@ -94,7 +94,7 @@ class Position:
     epoch_seconds: float = 0.0
     tally: RunningMetrics = field(default_factory=RunningMetrics)
 
-    def copy(self) -> "Position":
+    def copy(self) -> "Progress":
         tally = RunningMetrics()
         tally.sums = self.tally.sums.copy()
         return replace(self, tally=tally)
@@ -102,8 +102,8 @@ class Position:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    plan: Plan
-    position: Position
+    config: RunConfig
+    position: Progress
     optimizer_steps: int  # more than the run's, where the model was trained before it
     state_dict: dict[str, Array]  # see `ModelState.state_dict`
     log: Log
@@ -116,16 +116,16 @@ class Checkpoint:
     @property
     def provenance(self) -> Provenance:
         """For its weights files, whose bytes are then the same however the run came by its number of epochs."""
-        provenance = self.plan.provenance
-        return replace(provenance, settings={**provenance.settings, "epochs": self.plan.epochs})
+        provenance = self.config.provenance
+        return replace(provenance, settings={**provenance.settings, "epochs": self.config.epochs})
 
     @property
-    def broken_weight(self) -> str:
+    def non_finite_weight(self) -> str:
         """The first that is not finite, if any."""
-        return first_broken(self.weights.items())
+        return first_non_finite(self.weights.items())
 
     def history(self) -> list[Epoch]:
-        validated = self.plan.validation_fingerprint is not None
+        validated = self.config.validation_fingerprint is not None
         return [Epoch.decode(line, validated=validated) for line in self.log.lines()]
 
     def __str__(self) -> str:
@@ -135,7 +135,7 @@ class Checkpoint:
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     position, log_start = checkpoint.position, max(0, checkpoint.log.size - LOG_TAIL)
-    note = checkpoint.plan.to_fields() | {
+    note = checkpoint.config.to_fields() | {
         "position": vars(position) | {"tally": dict(zip(METRICS, position.tally.sums.tolist(), strict=True))},
         "optimizer_steps": checkpoint.optimizer_steps,
         "is_best": checkpoint.is_best,
@@ -154,12 +154,12 @@ def read_checkpoint(path: Path, *, with_log: bool = False) -> Checkpoint:
     """Only resuming needs the log, for which a long run's checkpoint must lie in its folder."""
     tensors, note = read_tensors(path, _NOTE_KEY)
     with stored_fields(note, path, FORMAT_VERSION) as fields:
-        position = Position(**fields["position"] | {"tally": RunningMetrics()})
+        position = Progress(**fields["position"] | {"tally": RunningMetrics()})
         position.tally.sums[:] = [fields["position"]["tally"][name] for name in METRICS]
         tail = tensors.pop(_LOG).tobytes()
         log = _whole_log(path.with_name(LOG_FILE), fields, tail) if with_log else Log()
-        plan, steps = Plan.from_fields(fields), int(fields["optimizer_steps"])
-        checkpoint = Checkpoint(plan, position, steps, tensors, log, bool(fields["is_best"]))
+        config, steps = RunConfig.from_fields(fields), int(fields["optimizer_steps"])
+        checkpoint = Checkpoint(config, position, steps, tensors, log, bool(fields["is_best"]))
         checkpoint.history()
         return checkpoint
 
@@ -175,15 +175,15 @@ def _whole_log(file: Path, fields: dict[str, Any], tail: bytes) -> Log:
     return log
 
 
-def read_plan(path: Path) -> Plan:
+def read_config(path: Path) -> RunConfig:
     """From a checkpoint, without its tensors, or from the JSON file of a run that has none yet."""
     try:
         note = path.read_bytes() if path.suffix == ".json" else read_tensors(path, _NOTE_KEY, note_only=True)[1]
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from error
     with stored_fields(note, path, FORMAT_VERSION) as fields:
-        return Plan.from_fields(fields)
+        return RunConfig.from_fields(fields)
 
 
-def encode_plan(plan: Plan) -> bytes:
-    return json.dumps(plan.to_fields(), indent=2).encode() + b"\n"
+def encode_config(config: RunConfig) -> bytes:
+    return json.dumps(config.to_fields(), indent=2).encode() + b"\n"

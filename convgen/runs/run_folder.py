@@ -14,10 +14,10 @@ from convgen.runs.checkpoint import (
     LOG_FILE,
     LOG_TAIL,
     Checkpoint,
-    Plan,
-    encode_plan,
+    RunConfig,
+    encode_config,
     read_checkpoint,
-    read_plan,
+    read_config,
     write_checkpoint,
 )
 from convgen.runs.manifest import source_of
@@ -52,12 +52,12 @@ def latest_run_path(model_file: Path) -> Path | None:
     """The folder under runs/ in which this model was trained last. A run comes before its copies."""
     name, source = model_file.stem, source_of(model_file)
     recency: dict[Candidate, tuple[float, bool]] = {}
-    for file in filter(None, map(_plan_file, sorted(RUNS.glob("*")))):
+    for file in filter(None, map(_config_file, sorted(RUNS.glob("*")))):
         folder = file.parent
         try:
-            if (plan := read_plan(file)).provenance.name == name:
-                run = Candidate(folder, plan.model_paths, plan.provenance.text)
-                recency[run] = plan.opened_at, plan.opened_in == folder.name
+            if (config := read_config(file)).provenance.name == name:
+                run = Candidate(folder, config.model_paths, config.provenance.text)
+                recency[run] = config.opened_at, config.opened_in == folder.name
         except Error:
             if folder.name.startswith(name):  # passing over it would resume an older run
                 recency[Candidate(folder, paths_to(source or model_file, folder), "")] = file.stat().st_mtime, True
@@ -66,16 +66,16 @@ def latest_run_path(model_file: Path) -> Path | None:
     return folder_to_resume(sorted(recency, key=recency.__getitem__, reverse=True), source, texts)
 
 
-def plan_of(folder: Path) -> Plan | None:
-    file = _plan_file(folder)
-    return read_plan(file) if file else None
+def config_of(folder: Path) -> RunConfig | None:
+    file = _config_file(folder)
+    return read_config(file) if file else None
 
 
 def has_checkpoint(folder: Path) -> bool:
-    return _plan_file(folder) == folder / CHECKPOINT
+    return _config_file(folder) == folder / CHECKPOINT
 
 
-def _plan_file(folder: Path) -> Path | None:
+def _config_file(folder: Path) -> Path | None:
     """A run that has only started comes before the one that it was to overwrite."""
     return next((folder / name for name in (STARTING, CHECKPOINT) if (folder / name).is_file()), None)
 
@@ -137,7 +137,7 @@ class RunFolder:
             raise Error(f"{self.path} has no {CHECKPOINT} to resume from. {hint}")
         return None
 
-    def start(self, plan: Plan, *, overwrite: bool) -> None:
+    def start(self, config: RunConfig, *, overwrite: bool) -> None:
         if self._holds_a_run() and not overwrite:
             raise Error(
                 f"{self.path} already holds a run or a model. Choose another folder, continue it with --resume, "
@@ -146,25 +146,25 @@ class RunFolder:
         self._sweep()
         with suppress(FileNotFoundError):
             self._earlier_start = (self.path / STARTING).read_bytes()
-        write_atomically(self.path / STARTING, encode_plan(self._owned(plan)))
+        write_atomically(self.path / STARTING, encode_config(self._owned(config)))
         self._is_starting = True
 
-    def take_over(self, checkpoint: Checkpoint, earlier: Plan) -> None:
+    def take_over(self, checkpoint: Checkpoint, earlier: RunConfig) -> None:
         """Mends whatever a kill left half done, and notes a change of plan."""
         self.has_checkpoint = True
         self._model_paths = self._model_paths or earlier.model_paths
-        checkpoint = replace(checkpoint, plan=self._owned(checkpoint.plan))
+        checkpoint = replace(checkpoint, config=self._owned(checkpoint.config))
         self._sweep()
         with self._writing():
-            if checkpoint.plan.provenance.text != earlier.provenance.text or not (self.path / MODEL).exists():
+            if checkpoint.config.provenance.text != earlier.provenance.text or not (self.path / MODEL).exists():
                 write_atomically(self.path / MODEL, self._model)
-            if replace(checkpoint.plan, opened_at=earlier.opened_at).to_fields() != earlier.to_fields():
+            if replace(checkpoint.config, opened_at=earlier.opened_at).to_fields() != earlier.to_fields():
                 write_checkpoint(self.path / CHECKPOINT, checkpoint)
             self._publish(checkpoint)
 
     def save(self, checkpoint: Checkpoint) -> None:
         with self._writing():
-            write_checkpoint(self.path / CHECKPOINT, replace(checkpoint, plan=self._owned(checkpoint.plan)))
+            write_checkpoint(self.path / CHECKPOINT, replace(checkpoint, config=self._owned(checkpoint.config)))
             if self._is_starting:
                 write_atomically(self.path / MODEL, self._model)
                 (self.path / STARTING).unlink(missing_ok=True)
@@ -193,8 +193,8 @@ class RunFolder:
             cause = error if isinstance(error, Error) else f"cannot write in {self.path}: {error.strerror}"
             raise Unwritable(f"{cause}. Once that is mended, --resume continues the run") from error
 
-    def _owned(self, plan: Plan) -> Plan:
-        return replace(plan, model_paths=self._model_paths)
+    def _owned(self, config: RunConfig) -> RunConfig:
+        return replace(config, model_paths=self._model_paths)
 
     def _holds_a_run(self) -> bool:
         model = self.path / MODEL

@@ -83,6 +83,6 @@ def match_weights(
     return values
 
 
-def first_broken(tensors: Iterable[tuple[str, Array]]) -> str:
+def first_non_finite(tensors: Iterable[tuple[str, Array]]) -> str:
     """The name of the first that is not finite, if any."""
     return next((name for name, values in tensors if not np.isfinite(values).all()), "")

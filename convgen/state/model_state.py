@@ -11,9 +11,9 @@ import numpy as np
 
 from convgen import pipeline
 from convgen.backends.common.build_request import Recipe
-from convgen.data.arranging import from_one_hot
 from convgen.data.arrays import TargetRule, are_class_labels, as_inputs, as_numbers
-from convgen.data.dataset import Split
+from convgen.data.reshaping import from_one_hot
+from convgen.data.split import Split
 from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from convgen.errors import Error
 from convgen.graph.network import Kind, Variable

@@ -24,8 +24,9 @@ from convgen.report.ranking import METRICS, Ranking, Result
 from convgen.runs import run_folder
 from convgen.runtime.engine import Array
 from convgen.sweep.grid import Axis, Trial, refusal, trials_of
-from convgen.sweep.state import Entry, Ledger, sweep_to_resume
-from convgen.training.preparation import TrainingData, spec_of
+from convgen.sweep.state import Entry, SweepState, sweep_to_resume
+from convgen.training.data_spec import spec_of
+from convgen.training.splits import TrainingData
 from convgen.training.trainer import Diverged
 from convgen.util.files import write_atomically
 from convgen.util.progress import bar, note
@@ -51,24 +52,24 @@ def sweep(request: Request) -> Ranking:
         raise Error(f"cannot rank by {request.metric!r}: the metrics are {', '.join(METRICS)}")
     definition = read_model(request.model)
     folder = request.out or (sweep_to_resume(definition) if request.resume else None)
-    ledger = Ledger.open(folder, definition, request.resume)
-    if request.axes or not ledger.entries:
-        ledger.plan(trials_of(request.model, request.axes))
+    sweep_state = SweepState.open(folder, definition, request.resume)
+    if request.axes or not sweep_state.entries:
+        sweep_state.add_trials(trials_of(request.model, request.axes))
     datasets: Datasets = cache(lambda place: None if place is None else Dataset(place))
-    is_finished = all(entry.outcome for entry in ledger.entries)
-    rows = None if is_finished else _check([entry.trial for entry in ledger.entries], request, datasets)
+    is_finished = all(entry.outcome for entry in sweep_state.entries)
+    rows = None if is_finished else _check([entry.trial for entry in sweep_state.entries], request, datasets)
     folder = folder or run_folder.free_run_path(f"{definition.name}-sweep")
-    ledger.write(folder)
+    sweep_state.write(folder)
     try:
-        for number, entry in enumerate(ledger.entries, 1):
+        for number, entry in enumerate(sweep_state.entries, 1):
             if not entry.outcome:
-                _train(entry, f"trial {number} of {len(ledger.entries)}", folder, request, datasets, rows)
-                ledger.write(folder)
+                _train(entry, f"trial {number} of {len(sweep_state.entries)}", folder, request, datasets, rows)
+                sweep_state.write(folder)
     except (KeyboardInterrupt, SystemExit):
         command = shlex.join(["convgen", "sweep", str(request.model), "--resume", f"--out={folder}"])
         _say(f"To go on with the sweep: {command}")
         raise
-    ranking = Ranking([_result(entry, folder, request.best) for entry in ledger.entries], request.metric)
+    ranking = Ranking([_result(entry, folder, request.best) for entry in sweep_state.entries], request.metric)
     if request.metric not in (None, ranking.metrics[0]):
         note(f"no trial has {request.metric}, so {ranking.metrics[0]} ranks them")
     write_atomically(folder / RESULTS, f"{ranking.as_csv()}\n".encode(errors="replace"))
@@ -141,7 +142,7 @@ def _train(
     entry: Entry, title: str, folder: Path, request: Request, datasets: Datasets, held_out_rows: Array | None
 ) -> None:
     model, out = _model(entry.trial, request), folder / entry.folder
-    resume = run_folder.plan_of(out) is not None
+    resume = run_folder.config_of(out) is not None
     if not run_folder.has_checkpoint(out):
         model.take_starting_weights()
         if held_out_rows is not None:
@@ -168,8 +169,8 @@ def _result(entry: Entry, folder: Path, best: bool) -> Result:
     history = history_of(folder / entry.folder)
     figures = history[-1] if history else {}
     if best and history:
-        plan = run_folder.plan_of(folder / entry.folder)
-        figures = dict(best_epoch(history, by_loss=bool(plan and plan.best_by_loss)))
+        config = run_folder.config_of(folder / entry.folder)
+        figures = dict(best_epoch(history, by_loss=bool(config and config.best_by_loss)))
     return Result(entry.trial.choices, str(folder / entry.folder), history, figures, entry.outcome == "diverged")
 
 

@@ -14,7 +14,7 @@ from convgen.runs.run_folder import RUNS
 from convgen.sweep.grid import Trial
 from convgen.util.files import stored_fields, write_atomically
 
-LEDGER = "sweep.json"
+STATE_FILE = "sweep.json"
 VERSION = 1
 _UNSAFE = re.compile(r"[^\w.=,+\-]+")
 _LONGEST_NAME = 60
@@ -28,7 +28,7 @@ class Entry:
 
 
 @dataclass
-class Ledger:
+class SweepState:
     name: str
     text: str  # the model's
     entries: list[Entry] = field(default_factory=list)
@@ -36,19 +36,19 @@ class Ledger:
     model: Path | None = None  # the file of the sweep in hand
 
     @staticmethod
-    def open(folder: Path | None, definition: Definition, resume: bool) -> "Ledger":
-        if not folder or not (folder / LEDGER).exists():
+    def open(folder: Path | None, definition: Definition, resume: bool) -> "SweepState":
+        if not folder or not (folder / STATE_FILE).exists():
             if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
                 raise Error(f"{folder} is neither empty nor a sweep's folder. Choose another")
-            return Ledger(definition.name, definition.text, model=definition.path)
+            return SweepState(definition.name, definition.text, model=definition.path)
         if not resume:
             raise Error(f"{folder} already holds a sweep. Choose another folder, or continue it with --resume")
-        ledger = _read(folder / LEDGER)
-        if ledger.text != definition.text:
+        sweep_state = _read(folder / STATE_FILE)
+        if sweep_state.text != definition.text:
             raise Error(f"{definition.path} has changed since the sweep in {folder} began. Undo that, or start anew")
-        return replace(ledger, model=definition.path)
+        return replace(sweep_state, model=definition.path)
 
-    def plan(self, trials: Sequence[Trial]) -> None:
+    def add_trials(self, trials: Sequence[Trial]) -> None:
         """A sweep that goes on may gain trials, but it keeps those that it has."""
         earlier = {entry.trial.key: entry for entry in self.entries}
         keys = {trial.key for trial in trials}
@@ -68,20 +68,22 @@ class Ledger:
         stored = {"version": VERSION, **asdict(self)}
         if model := stored.pop("model"):
             stored["model_paths"] = paths_to(model, folder)
-        write_atomically(folder / LEDGER, json.dumps(stored, indent=1).encode())
+        write_atomically(folder / STATE_FILE, json.dumps(stored, indent=1).encode())
 
 
 def sweep_to_resume(definition: Definition) -> Path | None:
     """The latest of this model's sweeps under runs/."""
-    files = sorted(RUNS.glob(f"*/{LEDGER}"), key=lambda file: file.stat().st_mtime_ns, reverse=True)
-    ledgers = {file.parent: _read(file) for file in files}
-    named = [Candidate(at, each.model_paths, each.text) for at, each in ledgers.items() if each.name == definition.name]
+    files = sorted(RUNS.glob(f"*/{STATE_FILE}"), key=lambda file: file.stat().st_mtime_ns, reverse=True)
+    sweep_states = {file.parent: _read(file) for file in files}
+    named = [
+        Candidate(at, each.model_paths, each.text) for at, each in sweep_states.items() if each.name == definition.name
+    ]
     return folder_to_resume(named, definition.path, [definition.text])
 
 
-def _read(path: Path) -> Ledger:
+def _read(path: Path) -> SweepState:
     with stored_fields(path.read_bytes(), path, VERSION) as stored:
         entries = [
             Entry(Trial(**each["trial"]), Path(each["folder"]).name, each["outcome"]) for each in stored["entries"]
         ]
-        return Ledger(stored["name"], stored["text"], entries, tuple(map(str, stored.get("model_paths", ()))))
+        return SweepState(stored["name"], stored["text"], entries, tuple(map(str, stored.get("model_paths", ()))))

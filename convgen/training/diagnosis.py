@@ -8,12 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from convgen.data.dataset import Split
-from convgen.runs.weights import first_broken
+from convgen.data.split import Split
+from convgen.runs.weights import first_non_finite
 from convgen.runtime.engine import Array
 from convgen.state.inspection import layer_outputs
 from convgen.state.model_state import ModelState, Task
-from convgen.training.preparation import TrainingData
+from convgen.training.splits import TrainingData
 from convgen.training.stepping import Stepper
 from convgen.util.progress import bar
 
@@ -53,7 +53,7 @@ def _fault_in_step(state: ModelState, splits: TrainingData, samples: Array) -> s
     if fault := _broken_weights(state):
         return fault
     loss, gradients = state.gradients(splits.task, inputs, targets)
-    last_first = first_broken(reversed(gradients.items()))
+    last_first = first_non_finite(reversed(gradients.items()))
     if np.isfinite(loss) and not last_first:
         return ""
     outputs = layer_outputs(state, inputs, training=True)
@@ -65,12 +65,12 @@ def _fault_in_step(state: ModelState, splits: TrainingData, samples: Array) -> s
 
 
 def _broken_weights(state: ModelState) -> str:
-    name = first_broken(state.read(state.saved_variables).items())
+    name = first_non_finite(state.read(state.saved_variables).items())
     return name and f"The first to go wrong was the update of {_located(state, name)}"
 
 
 def _broken_output(state: ModelState, outputs: Mapping[str, Array]) -> str:
-    name = first_broken(outputs.items())
+    name = first_non_finite(outputs.items())
     return name and f"The first to go wrong was the output of {_located(state, name)}"
 
 

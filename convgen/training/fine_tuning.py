@@ -10,11 +10,11 @@ from convgen.data.names import listed
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.state.model_state import ModelState
-from convgen.training.preparation import TrainingData
+from convgen.training.splits import TrainingData
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingWeights:
     """What weights from elsewhere expect of the data."""
 
     schema: Schema
@@ -23,7 +23,9 @@ class Start:
     lacks_scaling: bool  # it is the identity only because nobody has set it
 
 
-def splits_for(state: ModelState, start: Start, read: Callable[[Schema | None], TrainingData]) -> TrainingData:
+def splits_for(
+    state: ModelState, start: StartingWeights, read: Callable[[Schema | None], TrainingData]
+) -> TrainingData:
     """Reads the data as the old was read where that can be done, so that classes keep their outputs."""
     old = start.schema.upgraded()
     splits = _read_as_before(start, read)
@@ -44,7 +46,7 @@ def splits_for(state: ModelState, start: Start, read: Callable[[Schema | None], 
     return splits
 
 
-def _read_as_before(start: Start, read: Callable[[Schema | None], TrainingData]) -> TrainingData | None:
+def _read_as_before(start: StartingWeights, read: Callable[[Schema | None], TrainingData]) -> TrainingData | None:
     old = start.schema.upgraded()
     if not start.keeps_outputs or old.is_blank:
         return None

@@ -14,10 +14,10 @@ from convgen.data.statistics import channel_scaling
 from convgen.errors import Error
 from convgen.language import read_model
 from convgen.runs.provenance import Provenance
-from convgen.runs.run_folder import BEST, CHECKPOINT, MODEL, WEIGHTS, plan_of
+from convgen.runs.run_folder import BEST, CHECKPOINT, MODEL, WEIGHTS, config_of
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
-from convgen.training.preparation import TrainingData, gather
+from convgen.training.splits import TrainingData, load_splits
 
 _SCALING = "input.mean", "input.std"
 
@@ -44,14 +44,14 @@ class LegacyRun:
                 places.insert(0, read_model(copy, lets=saved.lets, overrides=saved.settings).settings.data)
         own = tuple(dict.fromkeys(settled(place) for place in places if place))
         others = [settled(source)] if source is not None and not is_arrays(source) else []
-        plan = plan_of(self.weights.parent) if is_in_run else None
+        config = config_of(self.weights.parent) if is_in_run else None
         state = ModelState(definition, "cpu", 1)
         for place in dict.fromkeys([*own, *others]):
             if place in NAMES and place not in others:  # it is not downloaded for this
                 continue
             with suppress(Error):
-                splits = gather(state, place, saved.place("validation"), saved.schema, None)
-                if splits.train.fingerprint == plan.train_fingerprint if plan else self._is_scaled_for(splits):
+                splits = load_splits(state, place, saved.place("validation"), saved.schema, None)
+                if splits.train.fingerprint == config.train_fingerprint if config else self._is_scaled_for(splits):
                     held = splits.validation if splits.is_held_out else None
                     held_hashes = identities(held) if held else np.empty(0, np.uint64)
                     return SampleRecord().after(identities(splits.train), held_hashes, place)

@@ -14,7 +14,7 @@ from convgen.graph.network import Kind
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Stream
 from convgen.training.interrupts import Interrupts
-from convgen.training.preparation import TrainingData
+from convgen.training.splits import TrainingData
 from convgen.training.stepping import share_of
 from convgen.util.forking import fork_safe_lock
 
@@ -50,7 +50,7 @@ class PreciseNorm:
             if any(world.allgather(perf_counter() > deadline)):
                 break
         world.allreduce(sums)
-        with self._interrupts.held():
+        with self._interrupts.deferred():
             for variable, momentum in self._momenta.items():
                 values = sums[layout.mirrored(variable, slice(0, len(sums)))] / (count * momentum)
                 if values.any() or not variable.name.endswith("var"):  # batches of one value give no variance
@@ -70,7 +70,7 @@ class PreciseNorm:
         """What one step would make of running averages of zero: the batch's statistics times the momentum."""
         engine, span = self._engine, self._layout.statistics
         held, running = engine.hold(*self._train.take(samples)), engine.read(span)
-        with self._interrupts.held(), self._zeroed:
+        with self._interrupts.deferred(), self._zeroed:
             try:
                 engine.write(span.start, np.zeros_like(running))
                 engine.gradients(held, controls)

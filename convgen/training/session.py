@@ -11,15 +11,16 @@ from convgen.data.schema import Schema
 from convgen.data.sources import Source, is_arrays, settled
 from convgen.errors import Error
 from convgen.language import Settings
-from convgen.runs.checkpoint import Checkpoint, Machine, Plan
+from convgen.runs.checkpoint import Checkpoint, Machine, RunConfig
 from convgen.runs.provenance import Provenance
-from convgen.runs.run_folder import RunFolder, plan_of
+from convgen.runs.run_folder import RunFolder, config_of
 from convgen.state.inspection import outline
 from convgen.state.model_state import ModelState
-from convgen.training import resuming
-from convgen.training.consistency import check_settings
-from convgen.training.fine_tuning import Start, settle_missing_scaling, splits_for
-from convgen.training.preparation import TrainingData, gather, learn_scaling
+from convgen.training import resume_checks
+from convgen.training.data_checks import check_settings
+from convgen.training.fine_tuning import StartingWeights, settle_missing_scaling, splits_for
+from convgen.training.initialization import learn_scaling
+from convgen.training.splits import TrainingData, load_splits
 from convgen.training.trainer import Trainer
 from convgen.util.console import PLACES
 
@@ -45,7 +46,7 @@ def open_run(
     state: ModelState,
     provenance: Provenance,
     request: Request,
-    start: Start | None,
+    start: StartingWeights | None,
     samples: Callable[[], SampleRecord],
 ) -> Iterator[Trainer]:
     """`start` describes weights from elsewhere that this run is the first to train. They have met `samples`."""
@@ -54,11 +55,11 @@ def open_run(
         _check_that_ranks_agree(state, request)
         folder = RunFolder(out, state.definition) if out and world.is_root else None
 
-        def claim() -> tuple[Plan | None, Checkpoint | None]:
+        def claim() -> tuple[RunConfig | None, Checkpoint | None]:
             if not folder:
                 return None, None
             stack.enter_context(folder)
-            return (plan_of(folder.path), folder.checkpoint()) if request.resume else (None, None)
+            return (config_of(folder.path), folder.checkpoint()) if request.resume else (None, None)
 
         earlier, checkpoint = world.run_on_root(claim)
         if earlier:
@@ -66,25 +67,25 @@ def open_run(
             request = _with_data_of(earlier.provenance, request, provenance, state.settings)
             provenance = replace(provenance, name=earlier.provenance.name)  # also when resumed from its own model.net
             if request.epochs is None:
-                request = replace(request, epochs=resuming.planned_epochs(earlier, was, state.definition))
-        plan = _plan(state, provenance, request)
+                request = replace(request, epochs=resume_checks.planned_epochs(earlier, was, state.definition))
+        config = _config(state, provenance, request)
         if checkpoint and out:
-            resuming.check_model(state, was, checkpoint, plan, out)
-            saved = checkpoint.plan.provenance
+            resume_checks.check_model(state, was, checkpoint, config, out)
+            saved = checkpoint.config.provenance
             state.class_labels = saved.class_labels
-            splits = gather(state, request.data, request.validation, saved.schema, saved.samples)
+            splits = load_splits(state, request.data, request.validation, saved.schema, saved.samples)
         else:
             if request.resume:
                 world.note(f"{out} has no checkpoint yet, so the run starts from the beginning")
             overwrite = request.overwrite or request.resume  # all that is there was to be overwritten when it started
-            world.run_on_root(lambda: folder.start(plan, overwrite=overwrite) if folder else None)
+            world.run_on_root(lambda: folder.start(config, overwrite=overwrite) if folder else None)
             splits = first_splits(state, provenance.schema, request.data, request.validation, start, samples())
             _point_out_surprises(state, splits)
-        plan = _with_data(plan, splits, fingerprinted=bool(out) or world.size > 1)
-        if len(set(world.allgather((plan.train_fingerprint, plan.validation_fingerprint)))) > 1:
+        config = _with_data(config, splits, fingerprinted=bool(out) or world.size > 1)
+        if len(set(world.allgather((config.train_fingerprint, config.validation_fingerprint)))) > 1:
             raise Error("the ranks have different data. Each needs the same copy of all of it")
         if checkpoint and out:
-            resuming.check_data(state, checkpoint, plan, splits, out)
+            resume_checks.check_data(state, checkpoint, config, splits, out)
             scaling = state.definition.input_mean, state.definition.input_std
             state.write(
                 {each: checkpoint.state_dict[each.name] for each in scaling if each.name in checkpoint.state_dict}
@@ -92,7 +93,7 @@ def open_run(
         else:  # before an engine holds the samples, which the scaling may have to centre
             learn_scaling(state, splits.train)
         trainer = Trainer(
-            state, splits, plan, folder, checkpoint, stop_after=request.stop_after, progress=request.progress
+            state, splits, config, folder, checkpoint, stop_after=request.stop_after, progress=request.progress
         )
         del checkpoint
         yield stack.enter_context(trainer)
@@ -104,7 +105,7 @@ def _check_that_ranks_agree(state: ModelState, request: Request) -> None:
     if world.size == 1:
         return
     names = [each.name for each in fields(Settings) if each.name not in PLACES]  # data is compared by its content
-    own: dict[str, object] = {name: resuming.shown(definition, name) for name in names}
+    own: dict[str, object] = {name: resume_checks.shown(definition, name) for name in names}
     own |= {"epochs": own["epochs"] if request.epochs is None else str(request.epochs)}
     own |= {"stop_after": request.stop_after, "resume": request.resume, "out": request.out is not None}
     own |= {"layers": [outline(layer) for layer in definition.layers]}
@@ -122,14 +123,14 @@ def first_splits(
     schema: Schema,
     data: Source | None,
     validation: Source | None,
-    start: Start | None,
+    start: StartingWeights | None,
     samples: SampleRecord,
 ) -> TrainingData:
     """The data of a run that starts from its beginning."""
 
     def read(known: Schema | None) -> TrainingData:
         inputs_like = start.schema.upgraded() if start and not known else None
-        return gather(state, data, validation, known, samples, inputs_like=inputs_like)
+        return load_splits(state, data, validation, known, samples, inputs_like=inputs_like)
 
     splits = splits_for(state, start, read) if start and start.may_relabel else read(schema.upgraded())
     if start and start.lacks_scaling and not state.steps:
@@ -165,21 +166,23 @@ def _with_data_of(earlier: Provenance, request: Request, provenance: Provenance,
     return replace(request, data=source("data"), validation=source("validation"))
 
 
-def _plan(state: ModelState, provenance: Provenance, request: Request) -> Plan:
+def _config(state: ModelState, provenance: Provenance, request: Request) -> RunConfig:
     """It names the data that the run really uses, or none for arrays."""
     sources = {"data": request.data, "validation": request.validation}
     places = {name: None if is_arrays(each) else settled(each) for name, each in sources.items() if each is not None}
     machine = Machine(state.target, state.options.threads, state.world.size, state.threads_were_given)
     epochs = state.settings.epochs if request.epochs is None else request.epochs
     provenance = replace(provenance, settings={**provenance.settings, **places})
-    return Plan(provenance, epochs, machine, opened_at=time(), opened_in=request.out.name if request.out else "")
+    return RunConfig(provenance, epochs, machine, opened_at=time(), opened_in=request.out.name if request.out else "")
 
 
-def _with_data(plan: Plan, splits: TrainingData, *, fingerprinted: bool) -> Plan:
-    schema = plan.provenance.schema if splits.schema.is_blank else splits.schema
+def _with_data(config: RunConfig, splits: TrainingData, *, fingerprinted: bool) -> RunConfig:
+    schema = config.provenance.schema if splits.schema.is_blank else splits.schema
     class_labels = splits.task.loss.takes_classes
-    provenance = replace(plan.provenance, schema=schema, class_labels=class_labels, samples=splits.samples)
+    provenance = replace(config.provenance, schema=schema, class_labels=class_labels, samples=splits.samples)
     if not fingerprinted:  # that may take a pass over all the samples
-        return replace(plan, provenance=provenance)
+        return replace(config, provenance=provenance)
     held = splits.validation.fingerprint if splits.validation else None
-    return replace(plan, provenance=provenance, train_fingerprint=splits.train.fingerprint, validation_fingerprint=held)
+    return replace(
+        config, provenance=provenance, train_fingerprint=splits.train.fingerprint, validation_fingerprint=held
+    )

@@ -6,7 +6,7 @@ from convgen.graph.state import METRICS
 from convgen.runtime.engine import Array
 from convgen.state.metrics import LOSS, WEIGHT, RunningMetrics
 from convgen.state.model_state import ModelState
-from convgen.training.preparation import TrainingData
+from convgen.training.splits import TrainingData
 
 
 def share_of(state: ModelState, samples: Array, controls: Array) -> Array:

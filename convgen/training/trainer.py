@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from convgen.errors import Error
-from convgen.runs.checkpoint import Checkpoint, Plan, Position
+from convgen.runs.checkpoint import Checkpoint, Progress, RunConfig
 from convgen.runs.epoch import Epoch
 from convgen.runs.history import History, Log
 from convgen.runs.run_folder import RunFolder
@@ -19,11 +19,12 @@ from convgen.runtime.engine import Array
 from convgen.state.metrics import LOSS, RunningMetrics, Score
 from convgen.state.model_state import ModelState, Stream
 from convgen.state.pace import SLICE_SECONDS, Pace
-from convgen.training import remarks
+from convgen.training import messages
 from convgen.training.diagnosis import Steps, training_fault, validation_fault
+from convgen.training.initialization import initialize_from
 from convgen.training.interrupts import Interrupts
 from convgen.training.precise_norm import PreciseNorm
-from convgen.training.preparation import TrainingData, learn_from
+from convgen.training.splits import TrainingData
 from convgen.training.stepping import Stepper
 from convgen.training.validation import Validator
 from convgen.util.progress import bar
@@ -46,24 +47,24 @@ class Trainer:
         self,
         state: ModelState,
         splits: TrainingData,
-        plan: Plan,
+        config: RunConfig,
         folder: RunFolder | None,
         resumed: Checkpoint | None = None,
         *,
         stop_after: int | None = None,
         progress: bool = True,
     ) -> None:
-        plan = replace(plan, trainer_version=resumed.plan.trainer_version) if resumed else plan
-        self.state, self.splits, self.plan, self.folder = state, splits, plan, folder
-        self.epoch_count = plan.epochs
+        config = replace(config, trainer_version=resumed.config.trainer_version) if resumed else config
+        self.state, self.splits, self.config, self.folder = state, splits, config, folder
+        self.epoch_count = config.epochs
         epochs, log = (resumed.history(), resumed.log) if resumed else ([], Log())
-        self._history = History(epochs, log, best_by_loss=plan.best_by_loss)
+        self._history = History(epochs, log, best_by_loss=config.best_by_loss)
         self.history = self._history.epochs
         self.checkpoint_seconds: float = CHECKPOINT_SECONDS
         self._resumed, self._world, self._path = resumed, state.world, folder.path if folder else None
-        self._last_epoch = plan.epochs if stop_after is None else min(plan.epochs, stop_after)
+        self._last_epoch = config.epochs if stop_after is None else min(config.epochs, stop_after)
         self._progress = progress and self._world.is_root
-        self._position = resumed.position.copy() if resumed else Position(rate=state.settings.optimizer.rate)
+        self._position = resumed.position.copy() if resumed else Progress(rate=state.settings.optimizer.rate)
         self._schedule_memo: dict[str, Any] = {}
         self._steps_to_skip = self._position.epoch_steps  # a resumed epoch's loop starts over, and passes them again
         self._pace = Pace(state.settings.batch, self._world)
@@ -84,14 +85,14 @@ class Trainer:
         self._validator = Validator(state, self.splits.task, held) if held else None
         if self._resumed:
             state.restore(self._resumed.state_dict, self._resumed.optimizer_steps)
-        self._chance = learn_from(state, self.splits)
-        self._follow_leader()
+        self._chance = initialize_from(state, self.splits)
+        self._sync_from_root()
         self._saved_at = self._clocked_at = perf_counter()
         self._saved = self._snapshot()
-        if name := self._saved.broken_weight:
+        if name := self._saved.non_finite_weight:
             raise Error(f"cannot train from these weights: {name} is not finite")
         if resumed := self._resumed:
-            self._world.run_on_root(lambda: self.folder.take_over(self._saved, resumed.plan) if self.folder else None)
+            self._world.run_on_root(lambda: self.folder.take_over(self._saved, resumed.config) if self.folder else None)
         self._beginning = f"\nResuming after {self._saved}" if self._resumed and not self._is_over else ""
         self._resumed = None  # its tensors may be large
         self._interrupts.__enter__()
@@ -103,13 +104,13 @@ class Trainer:
             stack.push(self._interrupts)
             if not self._is_sound:
                 return
-            with self._interrupts.held():
+            with self._interrupts.deferred():
                 if self._unsaved and self._world.size == 1:
                     self._fit_statistics(_ESTIMATE_SECONDS if error else math.inf)
                 if not self.folder:
                     return
                 wants_a_first = error is None and not self.folder.has_checkpoint
-                if (self._unsaved or wants_a_first) and not (checkpoint := self._snapshot()).broken_weight:
+                if (self._unsaved or wants_a_first) and not (checkpoint := self._snapshot()).non_finite_weight:
                     self._write(checkpoint)
                     self._saved = checkpoint
                 if isinstance(error, KeyboardInterrupt | SystemExit) and self.folder.has_checkpoint:
@@ -120,7 +121,7 @@ class Trainer:
 
     @property
     def description(self) -> str:
-        return remarks.on_the_run(self.state, self.splits, self.epoch_count, self._path) + self._beginning
+        return messages.on_the_run(self.state, self.splits, self.epoch_count, self._path) + self._beginning
 
     @property
     def outcome(self) -> str:
@@ -130,7 +131,7 @@ class Trainer:
             reason = f"Stopped early after epoch {done}, at `patience {self.state.settings.patience}`."
         elif self._last_epoch <= done < self.epoch_count:
             reason = f"Paused after epoch {done} of {self.epoch_count}. --resume continues."
-        return f"{reason} {remarks.on_the_best(self._history, self._path)}".strip()
+        return f"{reason} {messages.on_the_best(self._history, self._path)}".strip()
 
     def epochs(self) -> Iterator[int]:
         """Counts from 1, or from where the run was resumed, to the last epoch or until patience runs out."""
@@ -172,13 +173,13 @@ class Trainer:
         self._fit_statistics()
         validation = self._validate()
         state_dict = self._finite_state()
-        with self._interrupts.held():
+        with self._interrupts.deferred():
             epoch = Epoch(len(self.history) + 1, position.tally.score, validation, position.rate, self._clock(), speed)
             self._history.add(epoch)
             self._start_epoch()
             self._save(state_dict)
-        if self._chance and (remark := remarks.on_chance(self._chance, epoch, position.steps, self.epoch_count)):
-            self._world.note(remark)
+        if self._chance and (message := messages.on_chance(self._chance, epoch, position.steps, self.epoch_count)):
+            self._world.note(message)
             self._chance = None
         return epoch
 
@@ -192,7 +193,7 @@ class Trainer:
         return len(self.history) >= self._last_epoch or self._is_out_of_patience
 
     def _start_epoch(self) -> None:
-        self._position = Position(self._position.steps, self._position.rate)
+        self._position = Progress(self._position.steps, self._position.rate)
         self._steps_to_skip, self._clocked_at = 0, perf_counter()
 
     def _clock(self) -> float:
@@ -216,7 +217,7 @@ class Trainer:
 
     def _take_steps(self, order: Array, rates: Array) -> None:
         position = self._position
-        with self._interrupts.held():
+        with self._interrupts.deferred():
             self._is_sound = False
             metrics = self._stepper.run(order, rates)
             is_finite = np.isfinite(metrics[:, LOSS])
@@ -234,7 +235,7 @@ class Trainer:
     def _fit_statistics(self, seconds: float = math.inf) -> None:
         """An estimate within an epoch is always replaced at its end, so pausing changes no bit of the result."""
         position, norm = self._position, self._precise_norm
-        if self.plan.re_estimates_batch_norm and norm.is_needed_after(position.steps - position.epoch_steps):
+        if self.config.re_estimates_batch_norm and norm.is_needed_after(position.steps - position.epoch_steps):
             with bar("estimating batch norm", norm.sample_count, disable=not self._progress) as shown:
                 norm.estimate(seconds, shown.update)
 
@@ -245,7 +246,7 @@ class Trainer:
             if not is_validating:
                 self._fit_statistics(_ESTIMATE_SECONDS)
             state_dict = self._finite_state()
-            with self._interrupts.held():
+            with self._interrupts.deferred():
                 self._save(state_dict)
         if any(signals):
             self._interrupts.deliver(max(signals))
@@ -268,15 +269,15 @@ class Trainer:
             raise self._diverged("the validation loss became nan", fault)
         return score
 
-    def _follow_leader(self) -> None:
+    def _sync_from_root(self) -> None:
         """Ranks on unlike processors round their updates differently, and would drift apart."""
         if self._world.size > 1:
             self.state.restore(*self._world.run_on_root(lambda: (self.state.state_dict(), self.state.steps)))
 
     def _finite_state(self) -> dict[str, Array]:
-        self._follow_leader()
+        self._sync_from_root()
         checkpoint = self._snapshot()
-        if checkpoint.broken_weight:
+        if checkpoint.non_finite_weight:
             raise self._diverged("the weights stopped being finite")
         return checkpoint.state_dict
 
@@ -284,7 +285,9 @@ class Trainer:
         self._clock()
         is_best = bool(self.history) and not self._position.epoch_steps and not self._history.epochs_since_best
         position, steps = self._position.copy(), self.state.steps
-        return Checkpoint(self.plan, position, steps, state_dict or self.state.state_dict(), self._history.log, is_best)
+        return Checkpoint(
+            self.config, position, steps, state_dict or self.state.state_dict(), self._history.log, is_best
+        )
 
     def _save(self, state_dict: dict[str, Array]) -> None:
         """With no folder, the checkpoint is only something to go back to."""

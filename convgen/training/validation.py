@@ -5,7 +5,7 @@ from math import inf, nan
 
 import numpy as np
 
-from convgen.data.dataset import Split
+from convgen.data.split import Split
 from convgen.graph.builder import Builder
 from convgen.graph.expr import CHANNEL, Expr, clamp_max, clamp_min, equal, exp, select
 from convgen.graph.passes.simplify import simplify

@@ -59,7 +59,7 @@ def add_model_options(parser: ArgumentParser) -> None:
     add_machine_options(parser)
     group = parser.add_argument_group("training settings", "Each overrides its line in the model's train section.")
     for name, meaning in SETTINGS.items():
-        group.add_argument(_flag(name), help=meaning)
+        group.add_argument(flag(name), help=meaning)
 
 
 def add_run_options(parser: ArgumentParser) -> None:
@@ -84,7 +84,7 @@ def model_arguments(options: Namespace) -> list[str]:
     """The command line that gives a trainer the same model options."""
     given = [(name, getattr(options, name)) for name in ("target", "threads", *SETTINGS)]
     given += [("set", assignment) for assignment in options.set]
-    return [f"{_flag(name)}={value}" for name, value in given if value is not None]
+    return [f"{flag(name)}={value}" for name, value in given if value is not None]
 
 
 def run_arguments(options: Namespace) -> list[str]:
@@ -128,7 +128,7 @@ def folder(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (no shell expands --out=~/run, and Path fails on ~$run)
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 

@@ -9,14 +9,15 @@ import pytest
 
 import convgen
 from convgen.data import storage
-from convgen.data.dataset import Split
 from convgen.data.schema import Schema
 from convgen.data.sources import open_dataset
+from convgen.data.split import Split
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
 from convgen.language import parse_model, read_model
 from convgen.runs.model_copy import model_text_for
 from convgen.state.model_state import ModelState
-from convgen.training.preparation import evaluation_split, gather, learn_from
+from convgen.training.initialization import initialize_from
+from convgen.training.splits import evaluation_split, load_splits
 from tests.data_files import inputs_of, model_state, read
 from tests.toys import idx_bytes, write_idx
 
@@ -164,8 +165,8 @@ def test_scaling_comes_from_the_training_rows_alone(tmp_path):
     x = np.random.default_rng(0).normal(size=(30, 2))
     np.savez(tmp_path / "d.npz", x=x, y=Y)
     model = model_state((2,))
-    splits = gather(model, tmp_path / "d.npz", None)
-    learn_from(model, splits)
+    splits = load_splits(model, tmp_path / "d.npz", None)
+    initialize_from(model, splits)
     mean = model.read([model.definition.input_mean])["input.mean"]
     assert len(splits.train) == 27
     np.testing.assert_allclose(mean, x[splits.train.rows].mean(axis=0), rtol=1e-6)
@@ -176,7 +177,7 @@ def test_only_fresh_outputs_start_at_far_targets(tmp_path, given):
     np.savez(tmp_path / "d.npz", x=X[:4, 0], y=[1000, 1000, 1002, 1002])
     model = model_state((5,), "dense 1")
     model.has_given_weights, before = given, model.read(model.trainable)["dense1.bias"]
-    learn_from(model, gather(model, tmp_path / "d.npz", None))
+    initialize_from(model, load_splits(model, tmp_path / "d.npz", None))
     assert model.read(model.trainable)["dense1.bias"] == (before if given else 1001)
 
 
@@ -255,7 +256,7 @@ def test_class_names_may_be_bytes(tmp_path):
 def test_training_validates_on_val_and_evaluation_takes_test(tmp_path):
     np.savez(tmp_path / "d.npz", x=X, y=np.eye(3)[Y], x_val=~X[:4], y_val=Y[:4], x_test=X[:5], y_test=Y[:5])
     model = model_state(SHAPE, "flatten; dense 3; softmax")
-    splits = gather(model, tmp_path / "d.npz", None)
+    splits = load_splits(model, tmp_path / "d.npz", None)
     np.testing.assert_array_equal(splits.train.targets, Y)
     assert len(splits.validation) == 4
     assert len(evaluation_split(model, tmp_path / "d.npz", "")) == 5
@@ -355,7 +356,7 @@ def test_an_autoencoders_targets_are_its_inputs_within_its_reach(tmp_path, endin
 
 def test_the_shipped_autoencoder_learns_from_digits():
     model = ModelState(read_model(Path(__file__).parents[2] / "models" / "autoencoder.net"), "cpu", 1)
-    splits = gather(model, "mnist_sample", None)
+    splits = load_splits(model, "mnist_sample", None)
     assert splits.task.loss.name == "mse"
     for split in (splits.train, splits.validation):
         assert np.shares_memory(split.targets, split.inputs)

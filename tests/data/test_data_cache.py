@@ -23,7 +23,8 @@ from convgen.data import storage
 from convgen.data.readers import downloads as named
 from convgen.data.readers.images import decoding
 from convgen.data.readers.images import files as images
-from convgen.training.preparation import gather, learn_from
+from convgen.training.initialization import initialize_from
+from convgen.training.splits import load_splits
 from tests.data_files import greys, model_state, read, save, save_all
 from tests.toys import write_idx
 
@@ -94,7 +95,7 @@ def test_a_cut_entry_is_made_again(cache, photos, kept):
 def test_readers_at_once_decode_once(cache, photos, decoded):
     models = [model_state(GREY) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda model: greys(gather(model, photos, None).train), models))
+        found = list(pool.map(lambda model: greys(load_splits(model, photos, None).train), models))
     assert (found, len(decoded)) == ([[0, 1, 2, 3, 4, 5]] * 4, 6)
 
 
@@ -110,7 +111,8 @@ loky.cpu_count, decoding._FILES_FOR_A_PROCESS, decoding._CHUNK_FILES = lambda **
 write = cache.write
 cache.write = lambda file, values: os.kill(os.getpid(), 9) if values.ndim == 4 else write(file, values)
 folder = Path(sys.argv[1])
-decoding.cached_images(folder, sorted(map(str, folder.glob("*/*"))), transform.ImageTransform((1, 4, 4), "crop", (4, 4)))
+paths = sorted(map(str, folder.glob("*/*")))
+decoding.cached_images(folder, paths, transform.ImageTransform((1, 4, 4), "crop", (4, 4)))
 """
 
 
@@ -162,7 +164,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(cache, photos):
     resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
     try:
         with pytest.raises(convgen.Error, match=r"cannot use the data cache.*CONVGEN_CACHE"):
-            gather(model, photos, None)
+            load_splits(model, photos, None)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert entries(cache) == []
@@ -195,8 +197,8 @@ def test_the_heap_does_not_grow_with_the_data(tmp_path, monkeypatch, write, side
         model = model_state((1, side, side), "global_avgpool; dense 3")
         tracemalloc.start()
         try:
-            splits = gather(model, folder, None)
-            learn_from(model, splits)
+            splits = load_splits(model, folder, None)
+            initialize_from(model, splits)
             assert splits.train.fingerprint
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:

@@ -8,7 +8,7 @@ import pytest
 
 import convgen
 from convgen.data import identities
-from convgen.data.splitting import held_out
+from convgen.data.holdout import held_out
 from tests.command_line import as_json, noise, refusal, save_image, succeed
 from tests.data_files import read
 

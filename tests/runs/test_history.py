@@ -56,7 +56,7 @@ def test_best_and_patience_follow_the_accuracy_except_in_an_older_run(tmp_path, 
     best = by_loss if version == 1 else by_accuracy
     assert len(lines) == best["epoch"] + 6
     assert convgen.load(run / "best.safetensors").evaluate(data["validation"])["loss"] == best["val_loss"]
-    assert best_epoch(metrics(run), by_loss=run_folder.plan_of(run).best_by_loss) == best
+    assert best_epoch(metrics(run), by_loss=run_folder.config_of(run).best_by_loss) == best
 
 
 def test_all_targets_decide_the_measure(tmp_path):

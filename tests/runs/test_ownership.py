@@ -11,7 +11,7 @@ import convgen
 from convgen.language import read_model
 from convgen.runs import build_folder
 from convgen.runs.checkpoint import read_checkpoint, write_checkpoint
-from convgen.sweep.state import Ledger, sweep_to_resume
+from convgen.sweep.state import SweepState, sweep_to_resume
 from tests.command_line import refusal, succeed
 from tests.toys import CLASSIFIER, in_a_child, metrics, pictures, write_idx, write_model
 
@@ -106,7 +106,7 @@ def test_runs_and_build_folders_that_name_no_model_file():
     pause_both()
     for path in Path("runs").glob("*/checkpoint.safetensors"):
         checkpoint = read_checkpoint(path, with_log=True)
-        vars(checkpoint.plan)["model_paths"] = ()
+        vars(checkpoint.config)["model_paths"] = ()
         write_checkpoint(path, checkpoint)
     for path in Path("build").glob("*/build.json"):
         path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "model_paths"}))
@@ -127,5 +127,5 @@ def test_each_model_resumes_its_own_sweep():
     definitions = {name: read_model(f"{name}/model.net") for name in RATES}
     for name, definition in definitions.items():
         assert sweep_to_resume(definition) is None
-        Ledger.open(None, definition, resume=False).write(Path("runs", name))
+        SweepState.open(None, definition, resume=False).write(Path("runs", name))
     assert [sweep_to_resume(each).name for each in definitions.values()] == list(RATES)

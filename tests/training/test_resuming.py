@@ -212,8 +212,8 @@ def test_a_disk_that_fills_at_any_write(tmp_path, unbroken, monkeypatch):
             with pytest.raises(convgen.Error, match=r"cannot write .*: No space left on device. .* --resume continues"):
                 train(model, run)
         shutil.copytree(run, copy := tmp_path / f"copy{room}")
-        for resuming, folder in [(model, run), (model_in(tmp_path), copy)]:
-            train(resuming, folder, resume=True)
+        for resume_checks, folder in [(model, run), (model_in(tmp_path), copy)]:
+            train(resume_checks, folder, resume=True)
             assert_same_run(folder, unbroken)
 
 
@@ -422,7 +422,9 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again_with_its_options(
     assert "starts from the beginning" in command(*OPTIONS, "--resume").err
 
     def attempt():
-        monkeypatch.setattr("convgen.training.session.gather", lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+        monkeypatch.setattr(
+            "convgen.training.session.load_splits", lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+        )
         command(*OPTIONS)
 
     assert in_a_child(attempt) == signal.SIGKILL

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from convgen.report.scores import Scores
     from convgen.state.model_state import ModelState
 
-_READING = ("features", "class_names", "channel_axis", "resize", "table", "image", "mask")
+_READING = ("features", "class_names", "class_order", "channel_axis", "resize", "table", "image", "mask")
 
 
 def add_model(parser: ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def add_run(parser: ArgumentParser) -> None:
     console.add_machine_options(parser)
     group = parser.add_argument_group("reading the data", "For files that were saved otherwise than the training data.")
     for name in _READING:
-        group.add_argument(_flag(name), help=console.SETTINGS[name])
+        group.add_argument(console.flag(name), help=console.SETTINGS[name])
 
 
 def add_data(parser: ArgumentParser) -> None:
@@ -81,12 +81,8 @@ def lines_as_options() -> Iterator[None]:
         lines = dict.fromkeys(re.findall(rf"`({'|'.join(_READING)}) ([^`\[][^`]*)`", str(error)))
         if not lines:
             raise
-        options = ", ".join(f"{_flag(name)} {shlex.quote(value)}" for name, value in lines)
+        options = ", ".join(f"{console.flag(name)} {shlex.quote(value)}" for name, value in lines)
         raise Error(f"{error}\nOn the command line: {options}") from None
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def state_of(options: Namespace) -> "ModelState":

@@ -7,11 +7,11 @@ import numpy as np
 
 from convgen.data.arrays import blocks
 from convgen.data.cache import unpacked
-from convgen.data.dataset import Split
 from convgen.data.listing import files_in
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, part_of
 from convgen.data.schema import Schema
+from convgen.data.split import Split
 from convgen.data.storage import joined, pieces
 from convgen.errors import Error
 from convgen.runtime.engine import Array

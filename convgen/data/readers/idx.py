@@ -14,10 +14,10 @@ import numpy as np
 from isal import igzip, igzip_lib
 
 from convgen.data.cache import unpacked
-from convgen.data.dataset import Split
 from convgen.data.model_spec import ModelSpec, sizes
 from convgen.data.names import Part, Parts, part_of
 from convgen.data.schema import Schema
+from convgen.data.split import Split
 from convgen.data.storage import pieces
 from convgen.errors import Error
 from convgen.runtime.engine import Array

@@ -15,11 +15,11 @@ from numpy.lib import format as npy
 
 from convgen.data.arrays import counted
 from convgen.data.cache import unpacked
-from convgen.data.dataset import Split
 from convgen.data.listing import files_in
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, listed, part_of, stems, words
 from convgen.data.schema import Schema
+from convgen.data.split import Split
 from convgen.data.storage import pieces
 from convgen.errors import Error
 from convgen.runtime.engine import Array

@@ -11,7 +11,7 @@ import convgen
 from convgen.data.readers.images import decoding, faults
 from convgen.data.readers.images.files import as_image, image_size
 from convgen.data.schema import Schema
-from convgen.training.preparation import evaluation_split
+from convgen.training.splits import evaluation_split
 from tests.data_files import chunks_of, greys, inputs_of, model_state, read, save, save_all
 
 GREY = (1, 4, 4)

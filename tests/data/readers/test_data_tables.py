@@ -8,7 +8,7 @@ import pytest
 import convgen
 from convgen.data.readers.tables import rows, table
 from convgen.data.schema import Schema
-from convgen.training.preparation import evaluation_split
+from convgen.training.splits import evaluation_split
 from tests.data_files import greys, inputs_of, model_state, read, save_all
 
 CLEAN = "width,height,class\n1.5,2,café\n-3.25,40,tea\n0.125,6e2,milk\n7,8.5,tea\n"

@@ -6,7 +6,7 @@ import tifffile
 from PIL import Image
 
 from convgen.data.schema import Schema
-from convgen.training.preparation import gather
+from convgen.training.splits import load_splits
 from tests.data_files import model_state, save
 from tests.image_files import exif, png16, tiff, write
 
@@ -40,7 +40,7 @@ def write_masks(folder, kind):
 
 
 def fingerprint(folder, shape, layers, **fields):
-    return gather(model_state(shape, layers), folder, None, Schema(version=1, **fields), None).train.fingerprint
+    return load_splits(model_state(shape, layers), folder, None, Schema(version=1, **fields), None).train.fingerprint
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from PIL import Image
 import convgen
 from convgen.data.readers.tables import rows
 from convgen.data.schema import Schema
-from convgen.training.preparation import evaluation_split
+from convgen.training.splits import evaluation_split
 from tests.data_files import greys, inputs_of, model_state, read, save_all
 
 TWO = "flatten; dense 2; softmax"

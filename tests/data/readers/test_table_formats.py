@@ -14,7 +14,7 @@ import pytest
 
 import convgen
 from convgen.data.readers.tables.dialect import opened
-from convgen.training.preparation import evaluation_split
+from convgen.training.splits import evaluation_split
 from tests.data_files import inputs_of, model_state, read
 
 TWO = "flatten; dense 2; softmax"

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from convgen.data.dataset import Split
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
@@ -20,6 +19,7 @@ from convgen.data.readers.folders.series import by_tag, series_in
 from convgen.data.readers.images.samples import image_split
 from convgen.data.roles import COMPANION_WORDS, image_folders, is_byproduct, role_of
 from convgen.data.schema import Schema
+from convgen.data.split import Split
 from convgen.errors import Error
 
 _HELD = ("validation", "test")

@@ -7,12 +7,12 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
-from convgen.data.dataset import Split
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import shared_ending, shared_start, tidy
 from convgen.data.readers.images.faults import BadImages
 from convgen.data.readers.images.samples import pair_split
 from convgen.data.roles import INPUT_WORDS, TARGET_WORDS, role_of
+from convgen.data.split import Split
 from convgen.errors import Error
 
 Names: TypeAlias = Mapping[str, str]  # for each path, the folders and the stem that tell its sample, as in `city/12`

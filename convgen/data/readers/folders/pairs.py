@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from convgen.data.dataset import Split
 from convgen.data.globs import Globs, matches, pattern_for
 from convgen.data.listing import Folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled
@@ -27,6 +26,7 @@ from convgen.data.roles import (
     role_of,
     spaced,
 )
+from convgen.data.split import Split
 
 _OTHER_VIEWS = {"object", "instance", "color", "colour", "vis", "edge"}  # of the same annotation as the class masks
 _PHOTO_SUFFIXES = (".jpg", ".jpeg")

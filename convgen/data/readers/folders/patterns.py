@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from convgen.data.dataset import Split
 from convgen.data.globs import Globs, Match, matches
 from convgen.data.listing import Folder, common_folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
@@ -20,6 +19,7 @@ from convgen.data.readers.images.samples import image_split
 from convgen.data.readers.tables import samples as tables
 from convgen.data.roles import COMPANION_WORDS, part_name, spaced
 from convgen.data.schema import Schema
+from convgen.data.split import Split
 from convgen.errors import Error
 
 

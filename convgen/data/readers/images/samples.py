@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from convgen.data.arrays import counted
-from convgen.data.dataset import Split
 from convgen.data.model_spec import ModelSpec, sizes
 from convgen.data.names import stems
 from convgen.data.readers.images.decoding import cached_images
@@ -20,6 +19,7 @@ from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.images.units import as_inputs, decided, in_unit
 from convgen.data.roles import MASK_WORDS
 from convgen.data.schema import Schema
+from convgen.data.split import Split
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 

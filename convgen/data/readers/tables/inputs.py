@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from convgen.data.arranging import arranged_inputs
 from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.folders.image_lookup import images_named_in
 from convgen.data.readers.tables.columns import Layout, layout_of
@@ -12,6 +11,7 @@ from convgen.data.readers.tables.grouping import stated_sheets
 from convgen.data.readers.tables.numbers import Numbers
 from convgen.data.readers.tables.rows import cells_in
 from convgen.data.readers.tables.table import Table
+from convgen.data.reshaping import arranged_inputs
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note

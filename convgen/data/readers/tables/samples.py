@@ -9,8 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from convgen.data.arranging import arranged_inputs, check_channels_come_first
-from convgen.data.dataset import Split
 from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts, listed, part_of
@@ -32,7 +30,9 @@ from convgen.data.readers.tables.numbers import Numbers
 from convgen.data.readers.tables.options import TableOptions
 from convgen.data.readers.tables.table import Table
 from convgen.data.readers.tables.targets import named_classes, targets_in
+from convgen.data.reshaping import arranged_inputs, check_channels_come_first
 from convgen.data.schema import Schema
+from convgen.data.split import Split
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note

@@ -7,7 +7,7 @@ from convgen.runs.epoch import Epoch
 from convgen.runs.history import History
 from convgen.runs.run_folder import BEST
 from convgen.state.model_state import ModelState
-from convgen.training.preparation import TrainingData
+from convgen.training.splits import TrainingData
 
 _BEST = {
     "mean_iou": "highest mean IoU",

@@ -6,11 +6,11 @@ from math import prod
 import numpy as np
 
 from convgen.data.arrays import as_numbers, blocks
-from convgen.data.dataset import Split
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
 from convgen.data.names import tidy
 from convgen.data.readers.images.options import ImageOptions
 from convgen.data.schema import ChannelAxis, Kind
+from convgen.data.split import Split
 from convgen.data.storage import converted, readable
 from convgen.data.units import in_output_range
 from convgen.errors import Error

@@ -14,7 +14,7 @@ from convgen.runs.run_folder import WEIGHTS
 from convgen.runs.weights import match_weights, read_weights
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
-from convgen.training.fine_tuning import Start
+from convgen.training.fine_tuning import StartingWeights
 from convgen.training.legacy import LegacyRun
 from convgen.training.transfer import transfer
 
@@ -37,7 +37,7 @@ class LoadedWeights:
         return LoadedWeights(tensors, provenance, f"the weights in {path}", LegacyRun.of(provenance, path, tensors))
 
 
-def take_all(state: ModelState, given: LoadedWeights, *, normalize_was_given: bool = False) -> Start:
+def take_all(state: ModelState, given: LoadedWeights, *, normalize_was_given: bool = False) -> StartingWeights:
     """They must have every parameter. The optimiser starts afresh. Weights that do not fit change nothing."""
     definition, tensors = state.definition, dict(given.tensors)
     required = {variable.name for variable in (state.saved_variables if given.provenance else state.trainable)}
@@ -50,7 +50,7 @@ def take_all(state: ModelState, given: LoadedWeights, *, normalize_was_given: bo
     return _start(state, given, normalize_was_given, keeps_outputs=True)
 
 
-def take_what_fits(state: ModelState, given: LoadedWeights, *, normalize_was_given: bool) -> Start:
+def take_what_fits(state: ModelState, given: LoadedWeights, *, normalize_was_given: bool) -> StartingWeights:
     """For fine-tuning: the last layers may be new."""
     is_replaced = normalize_was_given or not state.settings.normalize.learn
     tensors = _without_scaling(state, given) if is_replaced else given.tensors
@@ -61,7 +61,9 @@ def take_what_fits(state: ModelState, given: LoadedWeights, *, normalize_was_giv
     return replace(_start(state, given, normalize_was_given, keeps_outputs=taken.keeps_outputs), may_relabel=True)
 
 
-def _start(state: ModelState, given: LoadedWeights, normalize_was_given: bool, *, keeps_outputs: bool) -> Start:
+def _start(
+    state: ModelState, given: LoadedWeights, normalize_was_given: bool, *, keeps_outputs: bool
+) -> StartingWeights:
     """Once the weights are written."""
     saved = given.provenance
     if saved and keeps_outputs:
@@ -71,7 +73,7 @@ def _start(state: ModelState, given: LoadedWeights, normalize_was_given: bool, *
     lacks_scaling = is_open and _is_identity(_own_scaling(state)) and _lack_scaling(state, given)
     state.scaling_is_unknown = bool(is_open and saved and saved.settings.get("normalize") == "auto")
     is_untrained = saved is not None and saved.class_labels is None  # as after an import
-    return Start(saved.schema if saved else Schema(), keeps_outputs, is_untrained, lacks_scaling)
+    return StartingWeights(saved.schema if saved else Schema(), keeps_outputs, is_untrained, lacks_scaling)
 
 
 def _lack_scaling(state: ModelState, given: LoadedWeights) -> bool:

@@ -3,14 +3,14 @@
 import numpy as np
 
 from convgen.data.arrays import blocks
-from convgen.data.dataset import Split
+from convgen.data.split import Split
 from convgen.data.statistics import channel_scaling
 from convgen.errors import Error
 from convgen.layers.arguments import written
 from convgen.layers.augmentations import recipe_for
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
-from convgen.training.preparation import TrainingData
+from convgen.training.splits import TrainingData
 
 SAMPLES_SEEN = 16
 _FAR = 50  # standard deviations
@@ -22,8 +22,8 @@ def check_settings(state: ModelState, splits: TrainingData) -> None:
     _check_augmentation(state, splits)
     _check_fixed_scaling(state, splits)
     _check_target_precision(state, splits)
-    if state.scaling_is_settled and (remark := unlike_training(state, _some(splits.train), splits.train.name(0))):
-        state.world.note(f"{remark}. `--normalize auto` learns a new scaling")
+    if state.scaling_is_settled and (message := input_range_warning(state, _some(splits.train), splits.train.name(0))):
+        state.world.note(f"{message}. `--normalize auto` learns a new scaling")
 
 
 def _some(split: Split) -> Array:
@@ -76,7 +76,7 @@ def _check_target_precision(state: ModelState, splits: TrainingData) -> None:
         )
 
 
-def unlike_training(state: ModelState, inputs: Array, name: str) -> str:
+def input_range_warning(state: ModelState, inputs: Array, name: str) -> str:
     """A remark on inputs far from those that the model's scaling was made for.
 
     Pixels from 0 to 1 in place of 0 to 255, or the reverse, are refused.
@@ -90,7 +90,7 @@ def unlike_training(state: ModelState, inputs: Array, name: str) -> str:
     is_small = inputs.dtype.kind == "f" and 0 < np.abs(values).max() <= 1 and deviation.min() > _PIXEL_SPREAD
     if not is_far and not is_small:
         return ""
-    remark = (
+    message = (
         f"inputs such as {name} run from {values.min():.4g} to {values.max():.4g}, but the training data's lay around "
         f"{mean.mean():.4g}, give or take {deviation.mean():.4g}. Inputs must be in the training data's own units"
     )
@@ -101,7 +101,7 @@ def unlike_training(state: ModelState, inputs: Array, name: str) -> str:
         return len(state.input_shape) == 3 and bool(fits.all())
 
     if is_small and were_pixels(255) and (values != values.round()).any():
-        raise Error(f"{remark}. Scale the pixels so that black is 0 and white is 255")
+        raise Error(f"{message}. Scale the pixels so that black is 0 and white is 255")
     if is_far and were_pixels(1) and (values == values.round().clip(0, 255)).all():
-        raise Error(f"{remark}. If white was 1 there, divide arrays by 255, and for image files write `image white=1`")
-    return remark
+        raise Error(f"{message}. If white was 1 there, divide arrays by 255, and for image files write `image white=1`")
+    return message

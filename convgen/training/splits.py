@@ -1,34 +1,29 @@
-"""All that happens to the data, and is learnt from it, before the first step."""
+"""Reads and checks the samples to train on, and those to score."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from math import prod
 from pathlib import Path
 
 import numpy as np
 
-from convgen.data.accounting import left_out
 from convgen.data.arrays import as_inputs, check_finite
 from convgen.data.classes import with_shared_classes
-from convgen.data.dataset import Split
+from convgen.data.holdout import held_out, held_out_by_seed, without_trained
 from convgen.data.identities import SampleRecord, group_names, identities
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part
 from convgen.data.readers.images.faults import BadImages, noted_in
-from convgen.data.readers.images.options import combined
 from convgen.data.schema import Schema
 from convgen.data.sources import Dataset, Source, is_arrays, open_dataset
-from convgen.data.splitting import held_out, held_out_by_seed, without_trained
-from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
+from convgen.data.split import Split
+from convgen.data.unused_files import left_out
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Stream, Task
+from convgen.training.data_spec import spec_of
 
 VALIDATION_PARTS: tuple[Part, ...] = ("validation", "test", "train")  # in the order of preference
 _NO_SAMPLES, _NO_HASHES = SampleRecord(), np.empty(0, np.uint64)
-_RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}  # of last layers that cannot reach 255
-_WITHIN_REACH = 3  # of targets, for outputs that start at about 1
-_MOVING_LAYERS = ("flatten", "reshape", "crop", "upsample", "pixel_shuffle", "identity", "dropout")
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,7 @@ class TrainingData:
         return left_out(self.roots, [*filter(None, (self.train, self.validation)), *self.unused, *others])
 
 
-def gather(
+def load_splits(
     state: ModelState,
     data: Source | None,
     validation: Source | None,
@@ -189,45 +184,6 @@ def evaluation_split(
     return split
 
 
-def spec_of(state: ModelState, schema: Schema | None = None, inputs_like: Schema | None = None) -> ModelSpec:
-    definition, settings = state.definition, state.settings
-    output, loss = definition.output, settings.loss.name if settings.loss else None
-    # Layers that only move values leave their range as it is.
-    last = next(layer for layer in reversed(definition.layers) if layer.kind not in _MOVING_LAYERS)
-    shares = loss == "binary_cross_entropy" or bool(output.logits("sigmoid"))
-    gives_map = len(definition.output_shape) == 3 and prod(definition.output_shape[1:]) > 1
-    like = schema or inputs_like or Schema()
-    # What a classifier could crop away, a new head that gives a map must see.
-    resize = settings.resize or (like.resize if schema or not gives_map or like.resize != "crop" else "auto")
-    image = settings.image
-    if inputs_like:
-        image = combined(image, replace(inputs_like.image, targets=None, target_white=None, padding=None))
-    return ModelSpec(
-        definition.input_shape,
-        definition.output_shape,
-        "classes" if loss == "cross_entropy" or output.logits("softmax") else "shares" if shares else "values",
-        (0, 1) if shares else _RANGES.get(last.kind, (0, 255)),
-        settings.loss.arguments.get("ignore") if settings.loss else None,
-        settings.label,
-        settings.drop,
-        "stretch" if resize == "auto" and gives_map else resize,
-        state.precision,
-        schema,
-        settings.normalize.mean if 1 < max(*settings.normalize.std, *settings.normalize.mean) <= 255 else None,
-        state.has_given_weights and state.class_labels is None,
-        settings.features,
-        settings.group,
-        settings.class_names,
-        settings.class_order,
-        settings.channel_axis or like.channel_axis,
-        settings.target_range,
-        settings.table,
-        image,
-        settings.mask,
-        state.scaling_is_unknown and state.class_labels is None,
-    )
-
-
 def checked_split(state: ModelState, split: Split) -> tuple[Task, Split]:
     inputs = as_inputs(split.inputs, state.input_shape, f"the inputs in {split.origin}")
     if not len(inputs):
@@ -236,52 +192,3 @@ def checked_split(state: ModelState, split: Split) -> tuple[Task, Split]:
     check_finite(inputs, f"the inputs in {split.origin}", split.namer)
     targets = task.rule.check(targets, len(inputs), f"the labels in {split.origin}", split.namer)
     return task, replace(split, inputs=inputs, targets=targets)
-
-
-def learn_scaling(state: ModelState, train: Split) -> None:
-    definition = state.definition
-    if state.settings.normalize.learn and not state.steps and not state.scaling_is_settled:
-        mean, deviation = channel_scaling(train.inputs, train.chosen)
-        state.write({definition.input_mean: mean, definition.input_std: deviation})
-        if train.schema.kind in ("values", "image", "input") and not state.has_given_weights:
-            _start_near_targets(state, train)
-    state.scaling_is_settled = True
-
-
-def learn_from(state: ModelState, splits: TrainingData) -> float | None:
-    """Sets the scaling and the class weights. Gives the loss of a classifier that only guesses."""
-    definition, train, loss = state.definition, splits.train, splits.task.loss
-    learn_scaling(state, train)
-    if loss.name != "cross_entropy":
-        return None
-    counts = class_counts(train.targets, definition.output_shape[0], loss.ignore, train.chosen)
-    if not counts.any():
-        raise Error(f"every label in {train.origin} is {loss.ignore}, which the loss ignores")
-    if loss.class_weights:
-        weights = balanced_weights(counts)
-        state.write({loss.class_weights: weights})
-        counts = counts * weights
-    shares = counts[counts > 0] / counts.sum()
-    return float(-shares @ np.log(shares))
-
-
-def _start_near_targets(state: ModelState, train: Split) -> None:
-    """Steps as small as the rate would take millions of them to move a fresh model's outputs to a house's price."""
-    layers = {layer.name: layer for layer in state.definition.layers}
-    last, factor = layers[state.definition.output.name], 1.0
-    if last.kind == "scale" and last.arguments["factor"]:
-        last, factor = layers[last.inputs[0]], last.arguments["factor"]
-    own = [each for each in last.variables if each in state.trainable]
-    if last.kind not in ("dense", "conv") or len(own) != 2:
-        return
-    (weight, bias), (mean, deviation) = own, channel_scaling(train.targets, train.chosen)
-    if max(np.abs(mean).max(), deviation.max()) <= _WITHIN_REACH * abs(factor):
-        return
-    state.write({bias: mean / factor})
-    if deviation.max() <= _WITHIN_REACH * abs(factor) or state.settings.optimizer.name == "sgd":
-        return  # SGD's steps grow with the error
-    if state.trainable[0] is weight:
-        state.world.note(f"the targets vary widely. End the model in `scale {deviation.max():.0f}` to learn them")
-    else:  # the layers in front then have little to do
-        by_output = np.abs(deviation / factor).reshape(-1, *[1] * (len(weight.shape) - 1))
-        state.write({weight: state.read([weight])[weight.name] * by_output})

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from convgen.data.arrays import counted
-from convgen.data.dataset import Split
+from convgen.data.split import Split
 from convgen.runtime.engine import Array
 
 HELD_OUT_SHARE = 0.1

@@ -7,10 +7,10 @@ from itertools import chain
 from pathlib import Path
 
 from convgen.data.arrays import counted
-from convgen.data.dataset import Split
 from convgen.data.listing import files_under
 from convgen.data.names import in_order, listed, part_of
 from convgen.data.sources import reading
+from convgen.data.split import Split
 
 
 def left_out(roots: Sequence[Path], splits: Sequence[Split]) -> list[str]:

@@ -10,10 +10,10 @@ import numpy as np
 from convgen.errors import Error
 from convgen.language import Definition, Settings
 from convgen.layers.signature import Call
-from convgen.runs.checkpoint import Checkpoint, Plan
+from convgen.runs.checkpoint import Checkpoint, RunConfig
 from convgen.state.inspection import outline
 from convgen.state.model_state import ModelState
-from convgen.training.preparation import TrainingData
+from convgen.training.splits import TrainingData
 from convgen.util.console import PLACES
 
 # What a user may want to change on the way, as after a NaN. Data is judged by its content, wherever it now lies.
@@ -21,15 +21,15 @@ _ADJUSTABLE = ("optimizer", "schedule", "clip", "patience")
 _FREE = ("epochs", *PLACES)
 
 
-def planned_epochs(earlier: Plan, was: Definition, now: Definition) -> int:
+def planned_epochs(earlier: RunConfig, was: Definition, now: Definition) -> int:
     """The run's own number, unless the setting has been changed since."""
     return earlier.epochs if now.settings.epochs == was.settings.epochs else now.settings.epochs
 
 
-def check_model(state: ModelState, was: Definition, checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
+def check_model(state: ModelState, was: Definition, checkpoint: Checkpoint, config: RunConfig, folder: Path) -> None:
     """`was` is the run's model read anew, so that only its meaning counts, and not its comments or spelling."""
-    now, earlier = state.definition, checkpoint.plan
-    old_weights, new_weights = (each.provenance.place("weights") for each in (earlier, plan))
+    now, earlier = state.definition, checkpoint.config
+    old_weights, new_weights = (each.provenance.place("weights") for each in (earlier, config))
     if now.settings.weights and not was.settings.weights:
         raise _refusal(folder, f"it did not start from the weights in {now.settings.weights}")
     differing = [each.name for each in fields(Settings) if _setting(was, each.name) != _setting(now, each.name)]
@@ -42,33 +42,35 @@ def check_model(state: ModelState, was: Definition, checkpoint: Checkpoint, plan
             raise _refusal(folder, f"the model has changed, at {(new or old).name}")
     if was.output.name != now.output.name:
         raise _refusal(folder, f"the model's output was {was.output.name}, and is now {now.output.name}")
-    if plan.epochs < (done := len(checkpoint.history())):
+    if config.epochs < (done := len(checkpoint.history())):
         raise Error(f"{folder} has had {done} epochs already. `epochs` counts from the start of the run, so give more")
     for name in differing:
         if name in _ADJUSTABLE:
             state.world.note(f"`{name}` was {shown(was, name)}, and is {shown(now, name)} from here on")
     if old_weights and new_weights and old_weights != new_weights and Path(new_weights).exists():
         state.world.note(f"the run goes on from its checkpoint, and does not read {new_weights}")
-    if str(plan.machine) != str(earlier.machine):
+    if str(config.machine) != str(earlier.machine):
         state.world.note(
-            f"the run was on {earlier.machine}, and continues on {plan.machine}. "
+            f"the run was on {earlier.machine}, and continues on {config.machine}. "
             "Its results will differ a little from an unbroken run's"
         )
 
 
-def check_data(state: ModelState, checkpoint: Checkpoint, plan: Plan, splits: TrainingData, folder: Path) -> None:
-    earlier, held = checkpoint.plan, splits.validation
-    if plan.train_fingerprint != earlier.train_fingerprint:
+def check_data(
+    state: ModelState, checkpoint: Checkpoint, config: RunConfig, splits: TrainingData, folder: Path
+) -> None:
+    earlier, held = checkpoint.config, splits.validation
+    if config.train_fingerprint != earlier.train_fingerprint:
         raise _refusal(folder, f"the training data ({splits.train.origin}) is not what it was trained on")
-    if plan.validation_fingerprint != earlier.validation_fingerprint:
+    if config.validation_fingerprint != earlier.validation_fingerprint:
         raise _refusal(folder, f"the validation data ({held.origin if held else 'none'}) is not what it was judged on")
     settings, steps = state.settings, np.arange(checkpoint.position.steps)
     epoch_steps = math.ceil(len(splits.train) / settings.batch)
-    taken, planned = (settings.schedule.rates(1, steps, epoch_steps, each.epochs) for each in (earlier, plan))
+    taken, planned = (settings.schedule.rates(1, steps, epoch_steps, each.epochs) for each in (earlier, config))
     if not np.array_equal(taken, planned):
         state.world.note(
             f"`schedule {settings.schedule.name}` was spread over {earlier.epochs} epochs. From here on it follows its "
-            f"curve for {plan.epochs}, so the result is not that of {plan.epochs} epochs at one go. "
+            f"curve for {config.epochs}, so the result is not that of {config.epochs} epochs at one go. "
             "To pause a run, use --stop-after"
         )
 
