@@ -14,6 +14,7 @@ from convgen.util import console
 
 if TYPE_CHECKING:
     from convgen.api import Model
+    from convgen.runs.checkpoint import RunConfig
     from convgen.training.trainer import Trainer
 
 Loop = Callable[["Trainer"], object]
@@ -66,7 +67,7 @@ def _train(model_file: Path, loop: Loop, parser: ArgumentParser, world: ProcessG
                 out.rmdir()  # only if nothing was saved
 
 
-def _run_to_resume(model_file: Path, options: Namespace) -> tuple[Path | None, "Plan | None", bool]:
+def _run_to_resume(model_file: Path, options: Namespace) -> tuple[Path | None, "RunConfig | None", bool]:
     """The folder, what its run was asked to do, and whether it has a checkpoint."""
     from convgen.runs import run_folder
 
@@ -76,7 +77,7 @@ def _run_to_resume(model_file: Path, options: Namespace) -> tuple[Path | None, "
     return (out, run_folder.config_of(out), run_folder.has_checkpoint(out)) if out else (None, None, False)
 
 
-def _model(model_file: Path, options: Namespace, earlier: "Plan | None", world: ProcessGroup) -> "Model":
+def _model(model_file: Path, options: Namespace, earlier: "RunConfig | None", world: ProcessGroup) -> "Model":
     """What the command line leaves open is as an earlier run had it, so that it continues to the same bits."""
     from convgen.api import read
     from convgen.util.cores import usable_cores

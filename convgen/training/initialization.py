@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from convgen.data.dataset import Split
+from convgen.data.split import Split
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts
 from convgen.errors import Error
 from convgen.state.model_state import ModelState
@@ -21,7 +21,7 @@ def learn_scaling(state: ModelState, train: Split) -> None:
     state.scaling_is_settled = True
 
 
-def learn_from(state: ModelState, splits: TrainingData) -> float | None:
+def initialize_from(state: ModelState, splits: TrainingData) -> float | None:
     """Sets the scaling and the class weights. Gives the loss of a classifier that only guesses."""
     definition, train, loss = state.definition, splits.train, splits.task.loss
     learn_scaling(state, train)
