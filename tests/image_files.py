@@ -9,7 +9,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from convgen.data.readers.images.decoding import streamed_images
+from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.training.data_spec import spec_of
 from tests.data_files import CLASSIFIER, model_state

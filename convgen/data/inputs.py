@@ -13,11 +13,11 @@ from convgen.data.listing import files_under, is_image
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import in_order, listed, part_of
 from convgen.data.readers import idx, numpy_files
-from convgen.data.readers.images.decoding import streamed_images
-from convgen.data.readers.images.faults import past_bad_images
+from convgen.data.readers.images.errors import past_bad_images
+from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform, fits_images
-from convgen.data.readers.tables import samples as tables
-from convgen.data.readers.tables.inputs import streamed_rows
+from convgen.data.readers.tabular import samples as tables
+from convgen.data.readers.tabular.inputs import streamed_rows
 from convgen.data.reshaping import arranged_inputs, check_channels_come_first, shaped
 from convgen.data.roles import MASK_WORDS
 from convgen.data.sources import reading

@@ -5,7 +5,7 @@ from math import prod
 from typing import Literal
 
 from convgen.data.readers.images.options import ImageOptions, MaskOptions
-from convgen.data.readers.tables.options import TableOptions
+from convgen.data.readers.tabular.options import TableOptions
 from convgen.data.schema import ChannelAxis, ClassOrder, Resize, Schema
 from convgen.errors import Error
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from convgen.data.readers.images.options import ImageOptions, MaskOptions
-from convgen.data.readers.tables.options import TableOptions
+from convgen.data.readers.tabular.options import TableOptions
 from convgen.errors import Error
 
 VERSION = 2

@@ -109,7 +109,7 @@ def _find(top: Globs | Folder, spec: ModelSpec) -> Parts:
     """IDX files come first, so that MNIST does not wait for the other readers to be imported."""
     if isinstance(top, Folder) and (parts := idx.find(Path(top.path), spec)):
         return parts
-    from convgen.data.readers.folders.search import find_parts
+    from convgen.data.readers.registry import find_parts
 
     return find_parts(top, spec)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from convgen.data.globs import Globs
 from convgen.data.readers.images.options import ImageOptions, MaskOptions
-from convgen.data.readers.tables.options import TableOptions
+from convgen.data.readers.tabular.options import TableOptions
 from convgen.data.schema import ChannelAxis, ClassOrder, Resize
 from convgen.language.binding import Bound, bind, checked
 from convgen.language.scope import Scope

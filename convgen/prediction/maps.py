@@ -12,10 +12,10 @@ from convgen.api import Model
 from convgen.data.inputs import Samples, input_streams, read_images
 from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec
-from convgen.data.readers.images.faults import past_bad_images
+from convgen.data.readers.images.decoded import PageName
+from convgen.data.readers.images.errors import past_bad_images
 from convgen.data.readers.images.files import image_size, opened, page_names
 from convgen.data.readers.images.formats import pages_in
-from convgen.data.readers.images.records import PageName
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.errors import Error
 from convgen.layers.arguments import dimensions

@@ -9,9 +9,9 @@ from math import ceil, prod
 import numpy as np
 
 from convgen.data.model_spec import ModelSpec
-from convgen.data.readers.images.decoding import streamed_images
-from convgen.data.readers.images.faults import past_bad_images
+from convgen.data.readers.images.errors import past_bad_images
 from convgen.data.readers.images.files import image_size, page_names, read_image
+from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.errors import Error
 from convgen.language import Definition

@@ -12,7 +12,7 @@ from convgen.data.holdout import held_out, held_out_by_seed, without_trained
 from convgen.data.identities import SampleRecord, group_names, identities
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part
-from convgen.data.readers.images.faults import BadImages, noted_in
+from convgen.data.readers.images.errors import BadImages, collect_bad_images
 from convgen.data.schema import Schema
 from convgen.data.sources import Dataset, Source, is_arrays, open_dataset
 from convgen.data.split import Split
@@ -149,7 +149,7 @@ def _read_parts(dataset: Dataset, validation: Dataset | None, spec: ModelSpec) -
         train = dataset.read(spec, "train")
     except BadImages as error:
         faults = [*error.args]
-        with suppress(Error), noted_in(faults):  # any other fault may only follow from the lack of a schema
+        with suppress(Error), collect_bad_images(faults):  # any other fault may only follow from the lack of a schema
             held(spec.schema)
         raise BadImages(*faults) from None
     if train is None:

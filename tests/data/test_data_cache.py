@@ -21,8 +21,8 @@ import pytest
 import convgen
 from convgen.data import storage
 from convgen.data.readers import downloads as named
-from convgen.data.readers.images import decoding
 from convgen.data.readers.images import files as images
+from convgen.data.readers.images import loader
 from convgen.training.initialization import initialize_from
 from convgen.training.splits import load_splits
 from tests.data_files import greys, model_state, read, save, save_all
@@ -60,7 +60,7 @@ def entries(cache):
 
 
 def test_only_new_and_changed_files_are_decoded_again(cache, photos, decoded, monkeypatch):
-    monkeypatch.setattr(decoding, "_CHUNK_FILES", 2)
+    monkeypatch.setattr(loader, "_CHUNK_FILES", 2)
     before = read(photos, GREY).train
     decoded.clear()
     assert (read(photos, GREY).train.fingerprint, decoded) == (before.fingerprint, [])
@@ -104,15 +104,15 @@ import os, sys
 from pathlib import Path
 import loky
 from convgen.data import cache
-from convgen.data.readers.images import decoding
+from convgen.data.readers.images import loader
 from convgen.data.readers.images import transform
 
-loky.cpu_count, decoding._FILES_FOR_A_PROCESS, decoding._CHUNK_FILES = lambda **_: 2, 1, 1
+loky.cpu_count, loader._FILES_FOR_A_PROCESS, loader._CHUNK_FILES = lambda **_: 2, 1, 1
 write = cache.write
 cache.write = lambda file, values: os.kill(os.getpid(), 9) if values.ndim == 4 else write(file, values)
 folder = Path(sys.argv[1])
 paths = sorted(map(str, folder.glob("*/*")))
-decoding.cached_images(folder, paths, transform.ImageTransform((1, 4, 4), "crop", (4, 4)))
+loader.cached_images(folder, paths, transform.ImageTransform((1, 4, 4), "crop", (4, 4)))
 """
 
 
@@ -127,8 +127,8 @@ def test_a_killed_reader_leaves_no_workers_and_no_harm(cache, photos):
 
 def test_processes_keep_the_order_and_name_a_bad_image(photos, monkeypatch):
     monkeypatch.setattr("loky.cpu_count", lambda **_: 2)
-    monkeypatch.setattr(decoding, "_FILES_FOR_A_PROCESS", 1)
-    monkeypatch.setattr(decoding, "_CHUNK_FILES", 1)
+    monkeypatch.setattr(loader, "_FILES_FOR_A_PROCESS", 1)
+    monkeypatch.setattr(loader, "_CHUNK_FILES", 1)
     assert greys(read(photos, GREY).train) == [0, 1, 2, 3, 4, 5]
     (photos / "b/4.bmp").write_text("no image")
     with pytest.raises(convgen.Error, match=r"4.bmp is damaged"):
@@ -139,10 +139,10 @@ def test_workers_are_deaf_to_ctrl_c_from_their_start():
     """In a new process, where the first worker also starts Python's resource tracker."""
     script = """
 import signal, loky
-from convgen.data.readers.images import decoding
+from convgen.data.readers.images import loader
 loky.cpu_count = lambda **_: 2
-with decoding._workers(10**6) as (pool, _):
-    with decoding._interrupts_blocked():
+with loader._workers(10**6) as (pool, _):
+    with loader._interrupts_blocked():
         blocked = pool.submit(signal.pthread_sigmask, signal.SIG_BLOCK, [])
     assert signal.SIGINT in blocked.result() and not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 """
@@ -188,7 +188,7 @@ def write_photos(folder, x, y):
 )
 def test_the_heap_does_not_grow_with_the_data(tmp_path, monkeypatch, write, side):
     monkeypatch.setattr(storage, "SMALL", 1 << 16)
-    monkeypatch.setattr(decoding, "_CHUNK_BYTES", 1 << 14)
+    monkeypatch.setattr(loader, "_CHUNK_BYTES", 1 << 14)
     monkeypatch.setattr("loky.cpu_count", lambda **_: 1)
     peaks, few = [], 600_000 // side**2
     for count in (6, few, 10 * few):  # the first only imports

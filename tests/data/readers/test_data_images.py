@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import convgen
-from convgen.data.readers.images import decoding, faults
+from convgen.data.readers.images import errors, loader
 from convgen.data.readers.images.files import as_image, image_size
 from convgen.data.schema import Schema
 from convgen.training.splits import evaluation_split
@@ -353,7 +353,7 @@ def named_in(error):
 
 
 def test_one_run_names_the_bad_images_of_every_part(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_CHUNK_FILES", 4)
+    monkeypatch.setattr(loader, "_CHUNK_FILES", 4)
     names = [f"{part}/{label}/{number}.png" for part in ("train", "val") for label in "abc" for number in range(6)]
     save_all(tmp_path, dict.fromkeys(names, 7))
     bad = [name for name in names if "/3." not in name]
@@ -363,7 +363,7 @@ def test_one_run_names_the_bad_images_of_every_part(tmp_path, monkeypatch):
         read(tmp_path, (1, 4, 4))
     assert named_in(error) == [name.partition("/")[2] for name in bad]
 
-    monkeypatch.setattr(faults, "_MOST_SHOWN", 2)
+    monkeypatch.setattr(errors, "_MOST_SHOWN", 2)
     chunks = chunks_of(tmp_path / "val", (1, 4, 4))
     assert [name[-7:] for _ in range(3) for name in next(chunks)[0]] == ["a/3.png", "b/3.png", "c/3.png"]
     with pytest.raises(convgen.Error, match=r"and 13 more$") as error:

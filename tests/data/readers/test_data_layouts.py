@@ -15,8 +15,8 @@ from PIL import Image
 import convgen
 from convgen.data.globs import Globs
 from convgen.data.model_spec import ModelSpec
-from convgen.data.readers.folders.image_lookup import images_named_in
-from convgen.data.readers.tables.table import Table
+from convgen.data.readers.tabular.image_paths import images_named_in
+from convgen.data.readers.tabular.table import Table
 from convgen.data.schema import Schema
 from convgen.data.sources import open_dataset
 from convgen.language import parse_model
@@ -297,7 +297,7 @@ def test_targets_may_be_a_table_that_lies_elsewhere(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "needs", "message"),
+    ("text", "spec", "message"),
     [
         ("images=c/*.png", SEGMENTER, "no image fits"),
         ("images=a", SEGMENTER, "Name the masks with `targets=`"),

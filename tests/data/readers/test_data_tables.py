@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.data.readers.tables import rows, table
+from convgen.data.readers.tabular import chunks, table
 from convgen.data.schema import Schema
 from convgen.training.splits import evaluation_split
 from tests.data_files import greys, inputs_of, model_state, read, save_all
@@ -235,8 +235,8 @@ def test_pixels_in_one_cell_and_a_column_of_parts(tmp_path):
 
 @pytest.mark.parametrize("last", ["255", "256", "-1", "0.5", "7.0"])
 def test_a_large_table_is_cached_and_widens_late(tmp_path, monkeypatch, last):
-    monkeypatch.setattr(rows, "_CHUNK_LETTERS", 100)
-    monkeypatch.setattr(rows, "_CACHED_FROM", 100)
+    monkeypatch.setattr(chunks, "_CHUNK_LETTERS", 100)
+    monkeypatch.setattr(chunks, "_CACHED_FROM", 100)
     path = written(tmp_path, "label,a,b\n" + "1,2,3\n" * 150 + f"2,4,{last}\n")
     first = read(path, (1, 2)).train
     assert first.inputs[:, 0].tolist() == [[2, 3]] * 150 + [[4, float(last)]]

@@ -14,7 +14,7 @@ from PIL import Image
 from xxhash import xxh3_64_intdigest
 
 import convgen
-from convgen.data.readers.images import decoding, resizing
+from convgen.data.readers.images import loader, resizing
 from convgen.data.readers.images.files import as_image, image_size, page_names, read_image
 from convgen.data.readers.images.options import ImageOptions
 from convgen.data.schema import Schema
@@ -140,9 +140,9 @@ WITHOUT_CODECS = """
 import sys
 sys.modules["imagecodecs"] = None
 from convgen.data.readers.images.files import read_images
-from convgen.data.readers.images.transform import Framing
+from convgen.data.readers.images.transform import ImageTransform
 for path, channels in zip(sys.argv[1:], (3, 1, 1, 3)):
-    images = read_images([path], Framing((channels, 8, 10), "crop", (8, 10)))
+    images = read_images([path], ImageTransform((channels, 8, 10), "crop", (8, 10)))
     print(images.faults.get(0) or int(images.pixels.sum(dtype=float)))
 """
 
@@ -156,7 +156,7 @@ def test_common_compressed_tiffs_need_no_extra(tmp_path):
 
 
 def test_the_unit_is_decided_once_and_other_depths_follow_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_CHUNK_FILES", 1)
+    monkeypatch.setattr(loader, "_CHUNK_FILES", 1)
     shallow = write(tmp_path / "a/1.png", pillow, BYTES[..., 0])
     write(tmp_path / "b/2.png", pillow, BYTES[..., 1])
     of_bytes = read(tmp_path, (1, 8, 10), TWO_CLASSES)

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import convgen
-from convgen.data.readers.tables import rows
+from convgen.data.readers.tabular import chunks
 from convgen.data.schema import Schema
 from convgen.training.splits import evaluation_split
 from tests.data_files import greys, inputs_of, model_state, read, save_all
@@ -118,7 +118,7 @@ def test_nameless_channels_that_alternate_are_refused_until_stated(tmp_path, pac
     ],
 )
 def test_thousands_are_told_from_fractions_by_the_whole_table(tmp_path, monkeypatch, cells, other, train, values):
-    monkeypatch.setattr(rows, "_CHUNK_LETTERS", 200)
+    monkeypatch.setattr(chunks, "_CHUNK_LETTERS", 200)
     lines = [["a", "b", "label"], *[[cells[0], 1, 0]] * 120, [cells[1], 1, 1], *[[cells[0], 1, 0]] * 40]
     path = table(tmp_path, [*lines, [cells[0], other, 0]], delimiter=";")
     if values:

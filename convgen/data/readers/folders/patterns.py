@@ -10,13 +10,13 @@ from convgen.data.globs import Globs, Match, matches
 from convgen.data.listing import Folder, common_folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
 from convgen.data.names import Part, Parts, in_order, loosely, part_of, stems
-from convgen.data.readers.folders.classes import class_split, given_classes, sample_folders, samples_under
-from convgen.data.readers.folders.image_lookup import among
-from convgen.data.readers.folders.pairing import Pairing, check, pair, paired_split
-from convgen.data.readers.folders.pairs import is_for_some
-from convgen.data.readers.folders.series import by_tag
+from convgen.data.readers.folders.class_folders import class_split, given_classes, sample_folders, samples_under
+from convgen.data.readers.folders.image_sets import by_tag
+from convgen.data.readers.folders.name_matching import Pairing, check, pair, paired_split
+from convgen.data.readers.folders.paired_folders import is_for_some
 from convgen.data.readers.images.samples import image_split
-from convgen.data.readers.tables import samples as tables
+from convgen.data.readers.tabular import samples as tables
+from convgen.data.readers.tabular.image_paths import among
 from convgen.data.roles import COMPANION_WORDS, part_name, spaced
 from convgen.data.schema import Schema
 from convgen.data.split import Split

@@ -11,12 +11,12 @@ from PIL import Image, UnidentifiedImageError
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from convgen.data.readers.images.bands import Bands, stacked
-from convgen.data.readers.images.colours import default_palette
-from convgen.data.readers.images.faults import BadImages
+from convgen.data.readers.images.decoded import FACTS, NO_LEVELS, TYPES, Facts, Images, NotIndices, PageName
+from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.formats import pages_in
 from convgen.data.readers.images.mask_pixels import mask_values, target_facts
 from convgen.data.readers.images.page import MOST_BYTES, MOST_PIXELS, Page, memory_for, turned, turned_size
-from convgen.data.readers.images.records import FACTS, NO_LEVELS, TYPES, Facts, Images, NotIndices, PageName
+from convgen.data.readers.images.palettes import default_palette
 from convgen.data.readers.images.resizing import framed
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.images.units import as_inputs

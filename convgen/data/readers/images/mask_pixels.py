@@ -3,9 +3,9 @@
 import numpy as np
 from PIL import Image
 
-from convgen.data.readers.images.colours import GREY, packed
+from convgen.data.readers.images.decoded import Facts
 from convgen.data.readers.images.page import Page, Pixels, as_array
-from convgen.data.readers.images.records import Facts
+from convgen.data.readers.images.palettes import GREY, packed
 from convgen.runtime.engine import Array
 
 _MOST_COLOURS = 4096

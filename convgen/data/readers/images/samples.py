@@ -10,11 +10,11 @@ import numpy as np
 from convgen.data.arrays import counted
 from convgen.data.model_spec import ModelSpec, sizes
 from convgen.data.names import stems
-from convgen.data.readers.images.decoding import cached_images
-from convgen.data.readers.images.faults import BadImages, noted_in
-from convgen.data.readers.images.masks import Masks
+from convgen.data.readers.images.decoded import Images
+from convgen.data.readers.images.errors import BadImages, collect_bad_images
+from convgen.data.readers.images.loader import cached_images
+from convgen.data.readers.images.mask_encoding import Masks
 from convgen.data.readers.images.options import ImageOptions, combined
-from convgen.data.readers.images.records import Images
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.images.units import as_inputs, decided, in_unit
 from convgen.data.roles import MASK_WORDS
@@ -50,11 +50,11 @@ def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: s
             )
     faults, turns = list[str](), None
     orientation = combined(spec.mask, spec.schema.mask).orientation
-    with noted_in(faults):
+    with collect_bad_images(faults):
         images = cached_images(source, paths, transform)
         split = _split_of(source, paths, images, transform, Schema())
         turns = images.facts["orientation"][images.page_starts[:-1]] if orientation == "stored" else None
-    with noted_in(faults):
+    with collect_bad_images(faults):
         targets, schema = _Targets(source, twins, transform, spec, turns).read(name)
     if not faults:
         may_be_turned = not orientation and transform.version > 1

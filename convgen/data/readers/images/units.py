@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from convgen.data.arrays import blocks
+from convgen.data.readers.images.decoded import Images
 from convgen.data.readers.images.options import ImageOptions
-from convgen.data.readers.images.records import Images
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.storage import converted, joined
 from convgen.runtime.engine import Array

@@ -11,13 +11,13 @@ from PIL import Image
 
 from convgen.data.arrays import blocks
 from convgen.data.model_spec import ModelSpec
-from convgen.data.readers.images.colours import GREY, packed
-from convgen.data.readers.images.decoding import cached_images
-from convgen.data.readers.images.faults import BadImages
+from convgen.data.readers.images.decoded import NO_LEVELS, Facts, Images, NotIndices
+from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.files import as_bytes, opened
 from convgen.data.readers.images.formats import FORMATS, orientation_of
+from convgen.data.readers.images.loader import cached_images
 from convgen.data.readers.images.page import turned, turned_size
-from convgen.data.readers.images.records import NO_LEVELS, Facts, Images, NotIndices
+from convgen.data.readers.images.palettes import GREY, packed
 from convgen.data.readers.images.resizing import framed
 from convgen.data.readers.images.transform import MODES, ImageTransform
 from convgen.data.schema import Colour

@@ -10,8 +10,8 @@ from pathlib import Path
 from convgen.data.listing import Folder, is_image, stem_of
 from convgen.data.model_spec import Unlabelled
 from convgen.data.names import Part, part_of, stems, tidy
-from convgen.data.readers.images.faults import BadImages
-from convgen.data.readers.tables.dialect import opened
+from convgen.data.readers.images.errors import BadImages
+from convgen.data.readers.tabular.encoding import opened
 from convgen.data.roles import is_byproduct
 from convgen.errors import Error
 

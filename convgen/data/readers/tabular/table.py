@@ -13,10 +13,8 @@ import numpy as np
 from convgen.data.cache import Contents, Entry
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, tidy
-from convgen.data.readers.tables.cells import is_missing, is_numeral, name_key, roughly
-from convgen.data.readers.tables.dialect import Dialect, dialect_of
-from convgen.data.readers.tables.formats import Source, sources_in
-from convgen.data.readers.tables.rows import (
+from convgen.data.readers.tabular.cells import is_missing, is_numeral, name_key, roughly
+from convgen.data.readers.tabular.chunks import (
     INNER,
     Chunk,
     cached_if_large,
@@ -25,6 +23,8 @@ from convgen.data.readers.tables.rows import (
     chunks_of,
     columns_in,
 )
+from convgen.data.readers.tabular.dialect import Dialect, dialect_of
+from convgen.data.readers.tabular.formats import Source, sources_in
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import bar

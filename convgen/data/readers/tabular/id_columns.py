@@ -3,9 +3,9 @@
 import re
 
 from convgen.data.names import loosely, part_of, words
-from convgen.data.readers.tables.header import MANY_ROWS
-from convgen.data.readers.tables.labels import is_label_name
-from convgen.data.readers.tables.table import Table
+from convgen.data.readers.tabular.header import MANY_ROWS
+from convgen.data.readers.tabular.label_columns import is_label_name
+from convgen.data.readers.tabular.table import Table
 
 _ID_NAMES = {"", "#", "index", "idx", "row", "row number", "row no", "rownum", "rownames", "no", "nr", "s no", "sr no"}
 _ID_NAMES |= {"serial no", "uuid", "level 0", "index level 0", "unnamed 0", "unnamed 0 1"}

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from convgen.data.cache import Contents, Entry, cached, stamps_of
-from convgen.data.readers.tables.encoding import Encoding
-from convgen.data.readers.tables.formats import Source
+from convgen.data.readers.tabular.encoding import Encoding
+from convgen.data.readers.tabular.formats import Source
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 

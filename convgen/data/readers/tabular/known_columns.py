@@ -3,11 +3,11 @@
 from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, loosely
-from convgen.data.readers.tables.cells import is_missing, is_numeral, is_packed, roughly
-from convgen.data.readers.tables.header import MANY_ROWS, is_named
-from convgen.data.readers.tables.ids import is_id_name
-from convgen.data.readers.tables.labels import is_label_name
-from convgen.data.readers.tables.table import Places, Table
+from convgen.data.readers.tabular.cells import is_missing, is_numeral, is_packed, roughly
+from convgen.data.readers.tabular.header import MANY_ROWS, is_named
+from convgen.data.readers.tabular.id_columns import is_id_name
+from convgen.data.readers.tabular.label_columns import is_label_name
+from convgen.data.readers.tabular.table import Places, Table
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.util.progress import note

@@ -17,8 +17,8 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from convgen.data.cache import Contents, Entry, cached, stamps_of
-from convgen.data.readers.images.faults import BadImages
-from convgen.data.readers.images.records import FACTS, TYPES, Images
+from convgen.data.readers.images.decoded import FACTS, TYPES, Images
+from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.images.units import as_inputs
 from convgen.errors import Error

@@ -14,7 +14,7 @@ from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, listed, loosely, part_of, words
 from convgen.data.readers import cifar, idx, numpy_files
 from convgen.data.readers.downloads import NAMES
-from convgen.data.readers.folders.classes import (
+from convgen.data.readers.folders.class_folders import (
     find_classes,
     find_images,
     given_classes,
@@ -22,11 +22,11 @@ from convgen.data.readers.folders.classes import (
     unreadable_error,
 )
 from convgen.data.readers.folders.doubts import ambiguous, is_legacy
-from convgen.data.readers.folders.labels import adds_to_names
-from convgen.data.readers.folders.pairs import find_pairs
+from convgen.data.readers.folders.label_tables import adds_to_names
+from convgen.data.readers.folders.paired_folders import find_pairs
 from convgen.data.readers.folders.patterns import find_matching
 from convgen.data.readers.images.transform import fits_images
-from convgen.data.readers.tables import samples as tables
+from convgen.data.readers.tabular import samples as tables
 from convgen.data.roles import image_folders, is_byproduct, role_of
 from convgen.errors import Error
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from convgen.data.names import listed, loosely
-from convgen.data.readers.tables.encoding import Encoding, opened
+from convgen.data.readers.tabular.encoding import Encoding, opened
 from convgen.errors import Error
 
 CSV_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")

@@ -12,10 +12,10 @@ from convgen.data.listing import Folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
 from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, stems, tidy, words
 from convgen.data.readers.folders.doubts import ambiguous, is_legacy
-from convgen.data.readers.folders.labels import classes_by_table, rival_table
-from convgen.data.readers.folders.lists import Listed, listed_parts
-from convgen.data.readers.folders.pairing import pair
-from convgen.data.readers.folders.series import by_tag, series_in
+from convgen.data.readers.folders.image_sets import by_tag, series_in
+from convgen.data.readers.folders.label_tables import classes_by_table, rival_table
+from convgen.data.readers.folders.name_matching import pair
+from convgen.data.readers.folders.split_lists import Listed, listed_parts
 from convgen.data.readers.images.samples import image_split
 from convgen.data.roles import COMPANION_WORDS, image_folders, is_byproduct, role_of
 from convgen.data.schema import Schema

@@ -12,12 +12,15 @@ import numpy as np
 from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts, listed, part_of
-from convgen.data.readers.folders.image_lookup import images_named_in
 from convgen.data.readers.images.samples import image_split, pair_split
-from convgen.data.readers.tables.cells import is_missing
-from convgen.data.readers.tables.columns import Layout, layout_of
-from convgen.data.readers.tables.formats import SUFFIXES, Source, is_table, stem_of
-from convgen.data.readers.tables.grouping import (
+from convgen.data.readers.tabular.cells import is_missing
+from convgen.data.readers.tabular.column_roles import Layout, layout_of
+from convgen.data.readers.tabular.formats import SUFFIXES, Source, is_table, stem_of
+from convgen.data.readers.tabular.id_columns import part_column
+from convgen.data.readers.tabular.image_paths import images_named_in
+from convgen.data.readers.tabular.numbers import Numbers
+from convgen.data.readers.tabular.options import TableOptions
+from convgen.data.readers.tabular.selection import (
     Selection,
     by_part,
     class_name,
@@ -25,11 +28,8 @@ from convgen.data.readers.tables.grouping import (
     stated_sheets,
     table_files,
 )
-from convgen.data.readers.tables.ids import part_column
-from convgen.data.readers.tables.numbers import Numbers
-from convgen.data.readers.tables.options import TableOptions
-from convgen.data.readers.tables.table import Table
-from convgen.data.readers.tables.targets import named_classes, targets_in
+from convgen.data.readers.tabular.table import Table
+from convgen.data.readers.tabular.targets import named_classes, targets_in
 from convgen.data.reshaping import arranged_inputs, check_channels_come_first
 from convgen.data.schema import Schema
 from convgen.data.split import Split

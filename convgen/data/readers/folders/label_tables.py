@@ -10,10 +10,10 @@ from pathlib import Path
 from convgen.data.listing import Folder, is_image, stem_of
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import loosely, part_of, stems, tidy
-from convgen.data.readers.folders.pairing import pair
-from convgen.data.readers.tables import samples as tables
-from convgen.data.readers.tables.ids import part_column
-from convgen.data.readers.tables.table import Table
+from convgen.data.readers.folders.name_matching import pair
+from convgen.data.readers.tabular import samples as tables
+from convgen.data.readers.tabular.id_columns import part_column
+from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
 
 _LABEL_WORDS = {"label", "clas", "classe", "target", "category", "tag"}  # as `stems` leaves them

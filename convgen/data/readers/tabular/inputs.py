@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from convgen.data.model_spec import ModelSpec
-from convgen.data.readers.folders.image_lookup import images_named_in
-from convgen.data.readers.tables.columns import Layout, layout_of
-from convgen.data.readers.tables.grouping import stated_sheets
-from convgen.data.readers.tables.numbers import Numbers
-from convgen.data.readers.tables.rows import cells_in
-from convgen.data.readers.tables.table import Table
+from convgen.data.readers.tabular.chunks import cells_in
+from convgen.data.readers.tabular.column_roles import Layout, layout_of
+from convgen.data.readers.tabular.image_paths import images_named_in
+from convgen.data.readers.tabular.numbers import Numbers
+from convgen.data.readers.tabular.selection import stated_sheets
+from convgen.data.readers.tabular.table import Table
 from convgen.data.reshaping import arranged_inputs
 from convgen.errors import Error
 from convgen.runtime.engine import Array

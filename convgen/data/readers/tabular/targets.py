@@ -8,10 +8,10 @@ import numpy as np
 
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import in_order, loosely
-from convgen.data.readers.tables.cells import as_number, is_missing, is_numeral
-from convgen.data.readers.tables.labels import is_label_name
-from convgen.data.readers.tables.numbers import Numbers
-from convgen.data.readers.tables.table import Table
+from convgen.data.readers.tabular.cells import as_number, is_missing, is_numeral
+from convgen.data.readers.tabular.label_columns import is_label_name
+from convgen.data.readers.tabular.numbers import Numbers
+from convgen.data.readers.tabular.table import Table
 from convgen.data.schema import Schema
 from convgen.data.storage import converted, joined
 from convgen.errors import Error

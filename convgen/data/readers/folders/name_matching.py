@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import shared_ending, shared_start, tidy
-from convgen.data.readers.images.faults import BadImages
+from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.samples import pair_split
 from convgen.data.roles import INPUT_WORDS, TARGET_WORDS, role_of
 from convgen.data.split import Split

@@ -9,10 +9,10 @@ from typing import Literal
 from convgen.data.listing import files_in
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, listed, loosely, part_of, tidy, words
-from convgen.data.readers.tables.columns import layout_of
-from convgen.data.readers.tables.formats import CSV_SUFFIXES, SUFFIXES, Source, sheet_named, sources_in, stem_of
-from convgen.data.readers.tables.labels import is_archive_file
-from convgen.data.readers.tables.table import Table
+from convgen.data.readers.tabular.column_roles import layout_of
+from convgen.data.readers.tabular.formats import CSV_SUFFIXES, SUFFIXES, Source, sheet_named, sources_in, stem_of
+from convgen.data.readers.tabular.label_columns import is_archive_file
+from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
 
 _VERSION = re.compile(r"(?<![a-z])(v|ver|version|copy)[ _-]?#|\(#\)")  # such files repeat each other

@@ -12,9 +12,9 @@ from convgen.data.listing import Folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts, listed, part_of, shared_ending, stems
 from convgen.data.readers.folders.doubts import ambiguous, is_legacy
-from convgen.data.readers.folders.lists import Listed, listed_parts
-from convgen.data.readers.folders.pairing import Pairing, check, pair, paired_split
-from convgen.data.readers.folders.series import Series, series_in, series_of
+from convgen.data.readers.folders.image_sets import Series, series_in, series_of
+from convgen.data.readers.folders.name_matching import Pairing, check, pair, paired_split
+from convgen.data.readers.folders.split_lists import Listed, listed_parts
 from convgen.data.roles import (
     ANNOTATION_WORDS,
     NEWER_MASK_WORDS,

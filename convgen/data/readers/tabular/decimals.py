@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import islice
 
 from convgen.data.model_spec import ModelSpec
-from convgen.data.readers.tables.options import Decimal
-from convgen.data.readers.tables.rows import INNER, columns_in
-from convgen.data.readers.tables.table import Table
+from convgen.data.readers.tabular.chunks import INNER, columns_in
+from convgen.data.readers.tabular.options import Decimal
+from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
 
 _SIGN = r"[+\-\N{MINUS SIGN}]?"

@@ -6,8 +6,8 @@ from math import prod
 
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import loosely, words
-from convgen.data.readers.tables.cells import LABEL_NAMES, is_missing, roughly
-from convgen.data.readers.tables.table import Table
+from convgen.data.readers.tabular.cells import LABEL_NAMES, is_missing, roughly
+from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
 
 _TARGET_WORDS = {"label", "labels", "target", "targets", "output", "out", "outcome", "y"}

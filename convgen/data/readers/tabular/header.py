@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from convgen.data.listing import is_image
 from convgen.data.names import loosely, tidy
-from convgen.data.readers.tables.cells import LABEL_NAMES, is_missing, is_numeral, is_packed, name_key, roughly
+from convgen.data.readers.tabular.cells import LABEL_NAMES, is_missing, is_numeral, is_packed, name_key, roughly
 from convgen.data.schema import Schema
 
 Row: TypeAlias = list[str]

@@ -8,10 +8,10 @@ import numpy as np
 from convgen.data.arrays import blocks
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed
-from convgen.data.readers.images.colours import GREY, default_palette, packed, unpacked
-from convgen.data.readers.images.faults import BadImages
+from convgen.data.readers.images.decoded import Images
+from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.options import MaskOptions, combined
-from convgen.data.readers.images.records import Images
+from convgen.data.readers.images.palettes import GREY, default_palette, packed, unpacked
 from convgen.data.schema import Colour, Schema
 from convgen.data.storage import joined
 from convgen.errors import Error

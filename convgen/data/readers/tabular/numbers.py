@@ -6,11 +6,11 @@ import numpy as np
 
 from convgen.data.cache import Contents
 from convgen.data.model_spec import ModelSpec
-from convgen.data.readers.tables.cells import as_number, is_numeral, unpacked
-from convgen.data.readers.tables.decimals import decimal_of
-from convgen.data.readers.tables.options import Decimal
-from convgen.data.readers.tables.rows import INNER, Chunk, cells_in
-from convgen.data.readers.tables.table import Table
+from convgen.data.readers.tabular.cells import as_number, is_numeral, unpacked
+from convgen.data.readers.tabular.chunks import INNER, Chunk, cells_in
+from convgen.data.readers.tabular.decimals import decimal_of
+from convgen.data.readers.tabular.options import Decimal
+from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 

@@ -13,9 +13,9 @@ import numpy as np
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder, is_image, stem_of
 from convgen.data.names import Part, part_of, tidy, words
-from convgen.data.readers.images.faults import BadImages
-from convgen.data.readers.tables.ids import part_column
-from convgen.data.readers.tables.table import Table
+from convgen.data.readers.images.errors import BadImages
+from convgen.data.readers.tabular.id_columns import part_column
+from convgen.data.readers.tabular.table import Table
 from convgen.data.roles import image_folders, role_of
 
 _CHOSEN = ContextVar[Sequence[str] | None]("chosen images", default=None)

@@ -23,7 +23,7 @@ class BadImages(Error):
 
 
 @contextmanager
-def noted_in(faults: list[str]) -> Iterator[None]:
+def collect_bad_images(faults: list[str]) -> Iterator[None]:
     """Bad images end the block, but not its caller, who raises them all later."""
     try:
         yield
@@ -35,7 +35,7 @@ def past_bad_images(streams: Iterable[Iterable[Item]]) -> Iterator[Item]:
     """Chains the streams. The bad images of them all are raised at the end."""
     faults: list[str] = []
     for stream in streams:
-        with noted_in(faults):
+        with collect_bad_images(faults):
             yield from stream
     if faults:
         raise BadImages(*faults)

@@ -11,11 +11,11 @@ import numpy as np
 from convgen.data.cache import Contents
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import tidy
-from convgen.data.readers.tables.cells import is_numeral
-from convgen.data.readers.tables.encoding import Encoding, encoding_of, opened
-from convgen.data.readers.tables.formats import Source
-from convgen.data.readers.tables.header import Row, header_words, is_header, title_rows
-from convgen.data.readers.tables.rows import cached_if_large, cells_in, chunks_of, split
+from convgen.data.readers.tabular.cells import is_numeral
+from convgen.data.readers.tabular.chunks import cached_if_large, cells_in, chunks_of, split
+from convgen.data.readers.tabular.encoding import Encoding, encoding_of, opened
+from convgen.data.readers.tabular.formats import Source
+from convgen.data.readers.tabular.header import Row, header_words, is_header, title_rows
 from convgen.errors import Error
 
 __all__ = ["Dialect", "dialect_of", "opened"]
