@@ -10,7 +10,7 @@ import onnxruntime
 import torch
 from onnx import numpy_helper, parser
 
-from convgen.importers.onnx.importing import imported
+from convgen.importers.onnx.importer import imported
 from tests.oracle import Twin
 
 

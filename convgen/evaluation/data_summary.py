@@ -17,7 +17,7 @@ from convgen.data.split import Split
 from convgen.data.statistics import class_counts
 from convgen.language.settings import SETTINGS
 from convgen.language.source import printable
-from convgen.layers.arguments import written
+from convgen.layers.arguments import literal
 from convgen.layers.signature import Parameter
 from convgen.report.tables import table
 from convgen.runtime.engine import Array
@@ -141,7 +141,7 @@ def _column(name: str, schema: Schema) -> str:
 
 
 def _written(value: object, parameter: Parameter) -> str:
-    return f'"{value}"' if isinstance(value, str) and value not in parameter.accepts.words else written(value)
+    return f'"{value}"' if isinstance(value, str) and value not in parameter.arg_type.words else literal(value)
 
 
 def _shortened(lines: list[str]) -> list[str]:

@@ -12,8 +12,8 @@ from convgen.data.split import Split
 from convgen.data.unused_files import left_out
 from convgen.errors import Error
 from convgen.evaluation.scorers import ClassScorer, LabelScorer, Scorer, ValueScorer
-from convgen.prediction.readout import Readout, outputs_of
-from convgen.prediction.saved_model import Opened
+from convgen.prediction.inference import Postprocessor, outputs_of
+from convgen.prediction.saved_model import SavedModel
 from convgen.report.scores import Scores
 from convgen.runs.run_folder import config_of
 from convgen.runtime.engine import Array
@@ -35,7 +35,7 @@ class EvaluationData:
     left_out: Sequence[str] = ()
 
 
-def evaluation_data(opened: Opened, data: str | None, *, include_trained: bool = False) -> EvaluationData:
+def evaluation_data(opened: SavedModel, data: str | None, *, include_trained: bool = False) -> EvaluationData:
     """With no `data`, the samples that the run was validated on."""
     model = opened.model
     if data is not None:
@@ -80,24 +80,24 @@ def _validation_samples(model: Model) -> tuple[Task, Split]:
 
 def evaluate(model: Model, scored: EvaluationData) -> tuple[Scores, Array]:
     """Also gives how bad each sample's result is."""
-    state, split, readout = model.state, scored.split, Readout(model, scored.task)
-    engine, scorer = state.engine(scored.task), _scorer(readout, by_pixel=len(state.output_shape) > 1)
+    state, split, post = model.state, scored.split, Postprocessor(model, scored.task)
+    engine, scorer = state.engine(scored.task), _scorer(post, by_pixel=len(state.output_shape) > 1)
     tally, badness = RunningMetrics(), np.empty(len(split))
     with bar("evaluating", len(split)) as progress:
         for part in Pace(state.options.batch).slices(len(split)):
             inputs, targets = split.take(part)
             outputs = outputs_of(state, inputs, split.part(part).name)
-            badness[part] = scorer.add(readout.scores(outputs), readout.targets(targets))
+            badness[part] = scorer.add(post.scores(outputs), post.targets(targets))
             tally.add(engine.evaluate(engine.hold(inputs, targets)))
             progress.update(len(inputs))
     totals, rows = scorer.figures()
-    if readout.is_binary and readout.kind == "mask":
+    if post.is_binary and post.kind == "mask":
         totals = {**totals, "mean_iou": rows[1]["iou"]}  # of the one output, as in metrics.jsonl
     totals = {**totals, "loss": tally.loss if np.isfinite(tally.loss) else None}
-    return Scores(readout.kind, split.origin, len(split), totals, readout.names, rows, scorer.confusions), badness
+    return Scores(post.kind, split.origin, len(split), totals, post.names, rows, scorer.confusions), badness
 
 
-def _scorer(readout: Readout, by_pixel: bool) -> Scorer:
-    if readout.kind in ("classes", "mask"):
-        return ClassScorer(len(readout.names), readout.loss.ignore, by_pixel)
-    return LabelScorer(len(readout.names), by_pixel) if readout.kind == "labels" else ValueScorer(len(readout.names))
+def _scorer(post: Postprocessor, by_pixel: bool) -> Scorer:
+    if post.kind in ("classes", "mask"):
+        return ClassScorer(len(post.names), post.loss.ignore, by_pixel)
+    return LabelScorer(len(post.names), by_pixel) if post.kind == "labels" else ValueScorer(len(post.names))

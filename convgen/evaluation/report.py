@@ -8,9 +8,9 @@ import numpy as np
 from convgen.api import Model
 from convgen.errors import Error
 from convgen.evaluation.evaluate import EvaluationData, evaluate, evaluation_data
-from convgen.prediction.readout import Readout, outputs_of
-from convgen.prediction.saved_model import Opened, history_of
-from convgen.report.findings import Findings, Mistake, Observations
+from convgen.prediction.inference import Postprocessor, outputs_of
+from convgen.prediction.saved_model import SavedModel, read_history
+from convgen.report.report_data import Observations, ReportData, WorstSample
 from convgen.runtime.engine import Array
 from convgen.state.inspection import layer_outputs
 from convgen.util.progress import stage_bar
@@ -19,7 +19,7 @@ _MOST_MISTAKES = 12
 _MOST_DOTS = 500
 
 
-def report(opened: Opened, data: str | None) -> tuple[str, str]:
+def report(opened: SavedModel, data: str | None) -> tuple[str, str]:
     """The page, and a remark for the user. Where the run's own data is gone, the page does without it."""
     model, scored = opened.model, None
     try:
@@ -34,26 +34,26 @@ def report(opened: Opened, data: str | None) -> tuple[str, str]:
         begin("plots")
         from convgen.report.page import page
 
-        readout, history = Readout(model, scored.task if scored else None), history_of(opened.folder)
+        post, history = Postprocessor(model, scored.task if scored else None), read_history(opened.folder)
         origin = str(opened.weights or model.definition.path)
-        loss, tensors = readout.loss.name, model.tensors()
-        return page(Findings(origin, model.definition, readout.schema, loss, history, tensors, seen, message)), message
+        loss, tensors = post.loss.name, model.tensors()
+        return page(ReportData(origin, model.definition, post.schema, loss, history, tensors, seen, message)), message
 
 
 def _observations(model: Model, scored: EvaluationData, begin: Callable[[str], None]) -> Observations:
-    state, split, readout = model.state, scored.split, Readout(model, scored.task)
+    state, split, post = model.state, scored.split, Postprocessor(model, scored.task)
     some = np.random.default_rng(0).permutation(len(split))  # the first samples may all be of one class
 
     def tried(numbers: Array) -> tuple[Array, Array, Array]:
         inputs, targets = split.take(numbers)
-        return inputs, readout.targets(targets), readout.scores(outputs_of(state, inputs, split.part(numbers).name))
+        return inputs, post.targets(targets), post.scores(outputs_of(state, inputs, split.part(numbers).name))
 
     begin("results")
     scores, badness = evaluate(model, scored)
     order = np.argsort(-badness, kind="stable")
     worst = order[:_MOST_MISTAKES]
     mistakes = [
-        Mistake(split.name(number), inputs, targets, outputs, badness[number])
+        WorstSample(split.name(number), inputs, targets, outputs, badness[number])
         for number, inputs, targets, outputs in zip(worst, *tried(worst), strict=True)
         if badness[number] > 0
     ]

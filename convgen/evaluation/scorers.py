@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from convgen.report.scores import Figures
+from convgen.report.scores import Metrics
 from convgen.runtime.engine import Array
 
 _TOP = 5
@@ -19,7 +19,7 @@ class Scorer(Protocol):
     def add(self, scores: Array, targets: Array) -> Array:
         """Gives how bad each sample's result is; 0 for a right one."""
 
-    def figures(self) -> tuple[Figures, list[Figures]]:
+    def figures(self) -> tuple[Metrics, list[Metrics]]:
         """For the whole, and for each class or output."""
 
 
@@ -46,7 +46,7 @@ class ClassScorer:
         self._near_hits += int(((ahead.sum(axis=1) < _TOP) & counted).sum())
         return np.where(wrong, 1.0 + scores.max(axis=1).astype(float) - own[:, 0], 0)
 
-    def figures(self) -> tuple[Figures, list[Figures]]:
+    def figures(self) -> tuple[Metrics, list[Metrics]]:
         hits, present, chosen = ([0] * self._classes for _ in range(3))
         for (truth, choice), count in self.confusions.items():
             present[truth] += count
@@ -81,7 +81,7 @@ class LabelScorer:
         badness: Array = (wrong * _flat(np.abs(scores - targets))).mean(axis=1)
         return badness
 
-    def figures(self) -> tuple[Figures, list[Figures]]:
+    def figures(self) -> tuple[Metrics, list[Metrics]]:
         rows = [_detection(hits, present, chosen, self._by_pixel) for hits, present, chosen in self._counts.T.tolist()]
         totals = {"accuracy": _ratio(self._answers - self._wrong, self._answers), "macro_f1": _mean(rows, "f1")}
         if self._by_pixel:
@@ -107,9 +107,9 @@ class ValueScorer:
         badness: Array = size.reshape(len(size), len(scores), -1).mean(axis=(0, 2))
         return badness
 
-    def figures(self) -> tuple[Figures, list[Figures]]:
+    def figures(self) -> tuple[Metrics, list[Metrics]]:
         means = self._sums / self._count
-        rows: list[Figures] = []
+        rows: list[Metrics] = []
         for bias, size, square, offset, offset_square in means.T.tolist():
             variance = offset_square - offset**2
             explained = 1 - square / variance if variance > 0 else None
@@ -117,7 +117,7 @@ class ValueScorer:
         return {"mae": _mean(rows, "mae"), "rmse": math.sqrt(means[2].mean()), "r2": _mean(rows, "r2")}, rows
 
 
-def _detection(hits: int, present: int, chosen: int, by_pixel: bool) -> Figures:
+def _detection(hits: int, present: int, chosen: int, by_pixel: bool) -> Metrics:
     row = {"precision": _ratio(hits, chosen), "recall": _ratio(hits, present), "f1": _ratio(2 * hits, present + chosen)}
     if by_pixel:
         return row | {"iou": _ratio(hits, present + chosen - hits), "pixels": present}

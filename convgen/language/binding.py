@@ -8,14 +8,14 @@ from typing import Any
 from convgen.language.parser import SIZE_WITH_NAME
 from convgen.language.scope import Scope, described
 from convgen.language.source import ModelError, nearest
-from convgen.language.syntax import Argument, Formula, Use
+from convgen.language.syntax import Argument, CallStatement, Expression
 from convgen.layers import LAYERS
-from convgen.layers.arguments import LARGEST, Accepts, Mistake, Word
+from convgen.layers.arguments import LARGEST, ArgType, StatementError, Symbol
+from convgen.layers.context import LABEL, Value
 from convgen.layers.signature import REQUIRED, Call, Parameter, Signature
-from convgen.layers.site import LABEL, Value
 
 
-def matched(use: Use, name: str, parameters: Sequence[Parameter]) -> dict[str, list[Argument]]:
+def matched(use: CallStatement, name: str, parameters: Sequence[Parameter]) -> dict[str, list[Argument]]:
     """The arguments that each parameter is given."""
 
     def usage() -> str:
@@ -53,30 +53,35 @@ def matched(use: Use, name: str, parameters: Sequence[Parameter]) -> dict[str, l
     return given
 
 
-def _unknown_word(value: object) -> Word | None:
+def _unknown_word(value: object) -> Symbol | None:
     if isinstance(value, tuple):
         return next(filter(None, map(_unknown_word, value)), None)
-    return value if isinstance(value, Word) and value.meaning is None else None
+    return value if isinstance(value, Symbol) and value.meaning is None else None
 
 
-def checked(scope: Scope, formula: Formula, name: str, accepts: Accepts, usage: object) -> Any:
+def checked(scope: Scope, formula: Expression, name: str, arg_type: ArgType, usage: object) -> Any:
     value = scope.evaluate(formula)
-    if (result := accepts.check(value)) is not None:
+    if (result := arg_type.check(value)) is not None:
         return result
-    rule = f"`{name}` must be {accepts.description}"
+    rule = f"`{name}` must be {arg_type.description}"
     if word := _unknown_word(value):
-        if accepts is LABEL:
+        if arg_type is LABEL:
             hint = nearest(word.text, scope.visible(Value)) or f"label an earlier layer: `{word}: relu`"
             note = "each use of a block, and each round of a repeat, keeps its labels to itself"
             raise ModelError(formula.span, f"unknown label `{word}`", hint, [note])
-        if hint := nearest(word.text, [*accepts.words, *scope.visible(), "channels", "true", "false"]):
+        if hint := nearest(word.text, [*arg_type.words, *scope.visible(), "channels", "true", "false"]):
             raise ModelError(formula.span, f"unknown name `{word}`", hint, [rule])
     hint = f"its form is `{usage}`"
-    if isinstance(value, int | float) and value > LARGEST and accepts.check(LARGEST) and not accepts.check(LARGEST + 1):
+    if (
+        isinstance(value, int | float)
+        and value > LARGEST
+        and arg_type.check(LARGEST)
+        and not arg_type.check(LARGEST + 1)
+    ):
         hint = f"the limit is {LARGEST:,}"
-    elif isinstance(value, str) and value.lower() in accepts.words:
+    elif isinstance(value, str) and value.lower() in arg_type.words:
         hint = "leave out the quotes"
-    elif isinstance(value, Word) and any(map(scope.meaning, value.text.split("x"))):
+    elif isinstance(value, Symbol) and any(map(scope.meaning, value.text.split("x"))):
         hint = SIZE_WITH_NAME
     elif isinstance(value, float) and "/" in formula.span.text:
         hint = "`//` divides and rounds down"
@@ -84,32 +89,32 @@ def checked(scope: Scope, formula: Formula, name: str, accepts: Accepts, usage: 
 
 
 @dataclass(frozen=True)
-class Bound:
+class BoundCall:
     """A checked call, and where its arguments stand."""
 
     call: Call
-    use: Use
+    use: CallStatement
     given: dict[str, list[Argument]]
 
-    def error(self, mistake: Mistake) -> ModelError:
-        culprit = self.given.get(mistake.argument, [self.use])[0]
-        return ModelError(culprit.span, mistake.message, mistake.hint)
+    def error(self, cause: StatementError) -> ModelError:
+        culprit = self.given.get(cause.argument, [self.use])[0]
+        return ModelError(culprit.span, cause.message, cause.hint)
 
     @contextmanager
     def located(self) -> Iterator[None]:
         try:
             yield
-        except Mistake as mistake:
-            raise self.error(mistake) from None
+        except StatementError as cause:
+            raise self.error(cause) from None
 
 
-def bind(scope: Scope, use: Use, signature: Signature) -> Bound:
+def bind(scope: Scope, use: CallStatement, signature: Signature) -> BoundCall:
     given = matched(use, signature.name, signature.parameters)
     arguments = {parameter.name: parameter.default for parameter in signature.parameters}
     for parameter in signature.parameters:
         if parameter.name in given:
             formulas = (argument.value for argument in given[parameter.name])
             name = parameter.name if len(signature.parameters) > 1 else signature.name
-            values = tuple(checked(scope, formula, name, parameter.accepts, signature) for formula in formulas)
+            values = tuple(checked(scope, formula, name, parameter.arg_type, signature) for formula in formulas)
             arguments[parameter.name] = values if parameter.many else values[0]
-    return Bound(Call(signature, arguments), use, given)
+    return BoundCall(Call(signature, arguments), use, given)

@@ -18,18 +18,18 @@ from convgen.graph.network import Kind, Network, Variable
 from convgen.graph.primitives import Input
 from convgen.graph.tensor import Origin, Tensor, ancestry
 from convgen.language import limits
-from convgen.language.binding import Bound
+from convgen.language.binding import BoundCall
 from convgen.language.expansion import Expansion, Layer
 from convgen.language.parser import parse
 from convgen.language.settings import Settings, bound_lines, settings_of
 from convgen.language.source import ModelError, Source, Span, nearest, printable
-from convgen.language.syntax import Formula, Let, Statement
+from convgen.language.syntax import Expression, Let, Statement
 from convgen.layers import LOSSES
-from convgen.layers.arguments import Mistake, written
-from convgen.layers.augmentations import augmented, recipe_for
+from convgen.layers.arguments import StatementError, literal
+from convgen.layers.augmentations import augmented, augmenter_for
+from convgen.layers.context import LayerContext, ModelContext, Value
 from convgen.layers.losses import Loss, default_loss, looks_like_classifier
 from convgen.layers.signature import Call
-from convgen.layers.site import Shared, Site, Value
 
 _NONE: Mapping[str, object] = MappingProxyType({})
 
@@ -73,7 +73,9 @@ class Definition:
         if class_labels is None:
             class_labels = call is None and looks_like_classifier(self.output)
         call = call or Call.with_defaults(LOSSES[default_loss(self.output, class_labels)])
-        loss: Loss = call(Site(Origin("loss", call.name, kind="loss"), Shared()), self.output, class_labels)
+        loss: Loss = call(
+            LayerContext(Origin("loss", call.name, kind="loss"), ModelContext()), self.output, class_labels
+        )
         return replace(loss, name=call.name, arguments=call.arguments)
 
     def network(self, loss: Loss) -> Network:
@@ -87,8 +89,8 @@ class Definition:
             return {}
         fields = {t.op.field: t for t in ancestry([loss.objective.loss]) if isinstance(t.op, Input)}
         targets = fields["targets"] if len(self.output_shape) == len(self.input_shape) > 1 else None
-        recipe = recipe_for(self.settings.augment, self.input_shape)
-        return augmented(recipe, fields["inputs"], self.input_mean.tensor, targets, loss.takes_classes)
+        augmenter = augmenter_for(self.settings.augment, self.input_shape)
+        return augmented(augmenter, fields["inputs"], self.input_mean.tensor, targets, loss.takes_classes)
 
 
 def read_model(
@@ -149,7 +151,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _with_usable_loss(definition: Definition, line: Bound | None) -> Definition:
+def _with_usable_loss(definition: Definition, line: BoundCall | None) -> Definition:
     if line:
         with line.located():
             definition.loss_for(None)
@@ -170,7 +172,7 @@ def _frozen_layers(layers: Mapping[str, Layer], until: str | None) -> list[str]:
     ends = [place for place, name in enumerate(names) if f"{name}.".startswith(f"{until}.")]
     if not ends:
         hint = nearest(until, names) or "label the last layer to freeze, as in `features: relu`"
-        raise Mistake(f"there is no label or layer `{printable(until)}`", hint, "until")
+        raise StatementError(f"there is no label or layer `{printable(until)}`", hint, "until")
     return [name for name in learning if names.index(name) <= ends[-1]]
 
 
@@ -210,14 +212,14 @@ def _option_lines(overrides: Mapping[str, object]) -> Iterator[Statement]:
 def _option(start: str, value: object) -> Statement:
     """A value from outside the file is written out as a line of it, and so gets the same checks."""
     plain = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    source = Source(f"{start} {written(plain)}")
+    source = Source(f"{start} {literal(plain)}")
     statements = parse(source)
     if len(statements) != 1:
         raise ModelError(Span(source, 0, len(source.text), 1), "this is more than one value", "give each by itself")
     return statements[0]
 
 
-def _let_formulas(statements: tuple[Statement, ...], lets: Mapping[str, object]) -> dict[str, Formula]:
+def _let_formulas(statements: tuple[Statement, ...], lets: Mapping[str, object]) -> dict[str, Expression]:
     known = [statement.name.text for statement in statements if isinstance(statement, Let)]
     formulas = {}
     for name, value in lets.items():

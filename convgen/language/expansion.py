@@ -12,14 +12,25 @@ from convgen.language import limits
 from convgen.language.binding import bind, checked, matched
 from convgen.language.scope import Closure, Progress, Scope, described
 from convgen.language.source import ModelError, Span, nearest
-from convgen.language.syntax import KEYWORDS, Block, Formula, From, Labelled, Let, Repeat, Statement, Train, Use
+from convgen.language.syntax import (
+    KEYWORDS,
+    Block,
+    CallStatement,
+    Expression,
+    From,
+    Labelled,
+    Let,
+    Repeat,
+    Statement,
+    Train,
+)
 from convgen.layers import LAYERS
-from convgen.layers.arguments import Accepts, Mistake, Word, dimensions, whole
+from convgen.layers.arguments import ArgType, StatementError, Symbol, format_shape, integer
+from convgen.layers.context import LABEL, AxisGeometry, LayerContext, ModelContext, Value
 from convgen.layers.signature import REQUIRED, Parameter, Signature
-from convgen.layers.site import LABEL, Shared, Site, Slide, Value
 
-_ROUNDS = Accepts(f"a whole number from 0 to the limit of {limits.STEPS:,}", whole(0, limits.STEPS))
-_ANYTHING = Accepts("any value")
+_ROUNDS = ArgType(f"a whole number from 0 to the limit of {limits.STEPS:,}", integer(0, limits.STEPS))
+_ANYTHING = ArgType("any value")
 _SHAPES_SHOWN = 8
 _FIRST = "begin with the shape of one sample, as in `input 3x32x32`"
 
@@ -34,7 +45,7 @@ class Layer:
     inputs: tuple[str, ...]  # the layers that it reads, the current one first
     output: Value
     variables: tuple[Variable, ...]
-    slides: tuple[Slide, ...]
+    geometry: tuple[AxisGeometry, ...]
     span: Span
 
     @property
@@ -79,10 +90,10 @@ class Expansion:
     """`lets` replaces the formulas of the file's outermost `let`s. `frozen` names layers."""
 
     def __init__(
-        self, statements: Sequence[Statement], lets: Mapping[str, Formula], start: Span, frozen: Container[str] = ()
+        self, statements: Sequence[Statement], lets: Mapping[str, Expression], start: Span, frozen: Container[str] = ()
     ) -> None:
         self.layers: dict[str, Layer] = {}
-        self.shared = Shared()
+        self.shared = ModelContext()
         self.train: Train | None = None
         self._progress = Progress()
         self.scope = Scope(self._progress)
@@ -111,7 +122,7 @@ class Expansion:
                 case Labelled(span, label, step):
                     self._step(step, place, label.text)
                     scope.define(label, self._current(span))
-                case Use() | From() | Repeat():
+                case CallStatement() | From() | Repeat():
                     self._step(statement, place, None)
 
     def _current(self, span: Span) -> Value:
@@ -119,7 +130,7 @@ class Expansion:
             raise ModelError(span, "the first layer must be `input`", _FIRST)
         return self._progress.current
 
-    def _step(self, step: Use | From | Repeat, place: _Place, label: str | None) -> None:
+    def _step(self, step: CallStatement | From | Repeat, place: _Place, label: str | None) -> None:
         if isinstance(step, From):
             self._progress.current = checked(place.scope, step.label, "from", LABEL, "from label")
         elif isinstance(step, Repeat):
@@ -137,7 +148,7 @@ class Expansion:
                     scope.define(repeat.counter, number)
                 self._run(repeat.body, _Place(scope, place.names, place.depth + 1, repeated=True))
 
-    def _block(self, use: Use, closure: Closure, place: _Place, name: str) -> None:
+    def _block(self, use: CallStatement, closure: Closure, place: _Place, name: str) -> None:
         block = closure.block
         self._progress.spend(len(block.parameters) + len(block.body), use.span)
         parameters = [Parameter(key.text, _ANYTHING, d.span.text if d else REQUIRED) for key, d in block.parameters]
@@ -166,7 +177,7 @@ class Expansion:
             error.notes.append(f"{note} at {span}")
             raise
 
-    def _layer(self, use: Use, signature: Signature, scope: Scope, name: str) -> None:
+    def _layer(self, use: CallStatement, signature: Signature, scope: Scope, name: str) -> None:
         if len(self.layers) == limits.LAYERS:
             message = f"the model is past the limit of {limits.LAYERS:,} layers"
             raise ModelError(use.span, message, "check the counts of the `repeat`s")
@@ -178,19 +189,21 @@ class Expansion:
         if name in self._frozen:
             bound = replace(bound, call=replace(bound.call, arguments={**bound.call.arguments, "frozen": True}))
         # The input's variables keep their names whatever its label is.
-        site = Site(Origin("input" if is_input else name, use.text, use.span.line, kind=signature.name), self.shared)
+        ctx = LayerContext(
+            Origin("input" if is_input else name, use.text, use.span.line, kind=signature.name), self.shared
+        )
         try:
-            output = replace(bound.call(site, *sources), name=site.origin.name)
-        except Mistake as mistake:
-            error = bound.error(mistake)
-            if mistake.about_shape and sources:
+            output = replace(bound.call(ctx, *sources), name=ctx.origin.name)
+        except StatementError as cause:
+            error = bound.error(cause)
+            if cause.about_shape and sources:
                 error.notes.append(self._shapes_up_to(sources[0]))
             raise error from None
         arguments = bound.call.arguments
         merged = (value for parameter in signature.parameters if parameter.many for value in arguments[parameter.name])
         inputs = tuple(value.name for value in (*sources, *merged))
         self.layers[output.name] = Layer(
-            output.name, signature.name, arguments, inputs, output, tuple(site.variables), site.slides, use.span
+            output.name, signature.name, arguments, inputs, output, tuple(ctx.variables), ctx.geometry, use.span
         )
         self._progress.current = output
 
@@ -200,11 +213,11 @@ class Expansion:
         while layer.inputs:
             previous = self.layers[layer.inputs[0]]
             if layer.shape != previous.shape:
-                changes.append(f"{dimensions(layer.shape)} ({layer.name}, line {layer.span.line})")
+                changes.append(f"{format_shape(layer.shape)} ({layer.name}, line {layer.span.line})")
             layer = previous
         if len(changes) > _SHAPES_SHOWN:
             changes[_SHAPES_SHOWN:] = ["..."]
-        return "the shapes so far: " + " -> ".join([f"{dimensions(layer.shape)} (input)", *reversed(changes)])
+        return "the shapes so far: " + " -> ".join([f"{format_shape(layer.shape)} (input)", *reversed(changes)])
 
 
 def _nested(body: Sequence[Statement]) -> Iterator[Statement]:
@@ -221,22 +234,22 @@ def _check_unused_code(statements: Sequence[Statement], scope: Scope) -> None:
     names += [name for each in everything if isinstance(each, Block) for name, _ in each.parameters]
     defined = {name.text.lower() for name in names}
     for statement in everything:
-        if isinstance(statement, Use) and statement.name.text.lower() not in defined:
+        if isinstance(statement, CallStatement) and statement.name.text.lower() not in defined:
             _callee(statement, scope)
 
 
-def _callee(use: Use, scope: Scope) -> Closure | Signature:
+def _callee(use: CallStatement, scope: Scope) -> Closure | Signature:
     """A `let` or a block's argument may stand for a layer or a block."""
     meaning = scope.meaning(use.name.text)
-    word = Word(use.name.text, meaning) if meaning is None or isinstance(meaning, Closure | Value) else meaning
-    if isinstance(word, Word):
+    word = Symbol(use.name.text, meaning) if meaning is None or isinstance(meaning, Closure | Value) else meaning
+    if isinstance(word, Symbol):
         if isinstance(word.meaning, Closure):
             return word.meaning
         if word.text.lower() in LAYERS:
             return LAYERS[word.text.lower()]
         if word.meaning is None:
-            hint = nearest(word.text, [*LAYERS, *scope.visible(Closure, Word), *KEYWORDS[:6]])
+            hint = nearest(word.text, [*LAYERS, *scope.visible(Closure, Symbol), *KEYWORDS[:6]])
             fallback = f"training settings go in `train {{ ... }}`, and the layers are {', '.join(LAYERS)}"
             raise ModelError(use.name.span, f"unknown layer `{word}`", hint or fallback)
-    hint = f"continue from it with `from {use.name.text}`" if isinstance(word, Word) else "start with a layer's name"
+    hint = f"continue from it with `from {use.name.text}`" if isinstance(word, Symbol) else "start with a layer's name"
     raise ModelError(use.name.span, f"`{use.name.text}` is {described(word)}, not a layer", hint)

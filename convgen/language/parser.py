@@ -12,7 +12,7 @@ from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 
 from convgen.language import limits, syntax
 from convgen.language.source import ModelError, Source, Span, shortened
-from convgen.language.syntax import Argument, Constant, Formula, Name, Operation, Statement
+from convgen.language.syntax import Argument, Constant, Expression, Name, Operation, Statement
 
 SIZE_WITH_NAME = "a size with a name in it is a list, as in `[3, k]`"
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
@@ -45,7 +45,7 @@ class _Tree(Transformer[Token, Any]):
 
     body = start
 
-    def let(self, name: Token, value: Formula) -> Statement:
+    def let(self, name: Token, value: Expression) -> Statement:
         return syntax.Let(_span(name), _name(name), value)
 
     def block(self, name: Token, parameters: Any, body: tuple[Statement, ...]) -> Statement:
@@ -54,19 +54,21 @@ class _Tree(Transformer[Token, Any]):
     def parameters(self, *parts: object) -> tuple[object, ...]:
         return parts[1:-1]
 
-    def parameter(self, name: Token, default: Formula | None) -> tuple[Name, Formula | None]:
+    def parameter(self, name: Token, default: Expression | None) -> tuple[Name, Expression | None]:
         return _name(name), default
 
     def train(self, keyword: Token, body: tuple[Statement, ...]) -> Statement:
         return syntax.Train(_span(keyword), body)
 
-    def repeat(self, keyword: Token, rounds: Formula, counter: Token | None, body: tuple[Statement, ...]) -> Statement:
+    def repeat(
+        self, keyword: Token, rounds: Expression, counter: Token | None, body: tuple[Statement, ...]
+    ) -> Statement:
         return syntax.Repeat(_span(keyword).to(rounds.span), rounds, _name(counter) if counter else None, body)
 
     def labelled(self, label: Token, step: Any) -> Statement:
         return syntax.Labelled(_span(label), _name(label), step)
 
-    def from_(self, keyword: Token, label: Formula) -> Statement:
+    def from_(self, keyword: Token, label: Expression) -> Statement:
         return syntax.From(_span(keyword).to(label.span), label)
 
     def call(self, name: Token, *arguments: Argument) -> Statement:
@@ -78,43 +80,43 @@ class _Tree(Transformer[Token, Any]):
                 hint = f"{SIZE_WITH_NAME}; {_ARITHMETIC}"
                 raise ModelError(both, f"`{shortened(both.text)}` is not one value", hint)
         span = _span(name).to(arguments[-1].span) if arguments else _span(name)
-        return syntax.Use(span, _name(name), arguments)
+        return syntax.CallStatement(span, _name(name), arguments)
 
-    def option(self, key: Token, value: Formula) -> Argument:
+    def option(self, key: Token, value: Expression) -> Argument:
         return Argument(_span(key).to(value.span), _name(key), value)
 
-    def argument(self, value: Formula) -> Argument:
+    def argument(self, value: Expression) -> Argument:
         return Argument(value.span, None, value)
 
-    def signed(self, sign: Token, digits: Token) -> Formula:
+    def signed(self, sign: Token, digits: Token) -> Expression:
         if sign.end_pos != digits.start_pos:
             raise ModelError(_span(sign), f"unexpected `{sign}`", _ARITHMETIC)
         span = _span(sign).to(_span(digits))
         return Constant(span, _number(span, digits) * (-1 if sign == "-" else 1))
 
-    def number(self, digits: Token) -> Formula:
+    def number(self, digits: Token) -> Expression:
         return Constant(_span(digits), _number(_span(digits), digits))
 
-    def size(self, token: Token) -> Formula:
+    def size(self, token: Token) -> Expression:
         parts = token.lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x")
         return Constant(_span(token), tuple(int(_number(_span(token), part)) for part in parts))
 
-    def string(self, token: Token) -> Formula:
+    def string(self, token: Token) -> Expression:
         return Constant(_span(token), token[1:-1])
 
-    def name(self, token: Token) -> Formula:
+    def name(self, token: Token) -> Expression:
         return _name(token)
 
-    def list_(self, opening: Token, *rest: Any) -> Formula:
+    def list_(self, opening: Token, *rest: Any) -> Expression:
         return syntax.ListOf(_span(opening).to(_span(rest[-1])), rest[:-1])
 
-    def parenthesized(self, opening: Token, inner: Formula, closing: Token) -> Formula:
+    def parenthesized(self, opening: Token, inner: Expression, closing: Token) -> Expression:
         return replace(inner, span=_span(opening).to(_span(closing)))
 
-    def unary(self, operator: Token, operand: Formula) -> Formula:
+    def unary(self, operator: Token, operand: Expression) -> Expression:
         return self.binary(Constant(_span(operator), 0), operator, operand)
 
-    def binary(self, left: Formula, operator: Token, right: Formula) -> Formula:
+    def binary(self, left: Expression, operator: Token, right: Expression) -> Expression:
         depth = 1 + max(side.depth if isinstance(side, Operation) else 0 for side in (left, right))
         if depth > limits.OPERATORS:
             message = f"this formula is past the limit of {limits.OPERATORS} operators"

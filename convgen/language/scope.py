@@ -10,10 +10,10 @@ from typing import Any
 
 from convgen.language import limits
 from convgen.language.source import ModelError, Span, nearest, shortened
-from convgen.language.syntax import KEYWORDS, Block, Constant, Formula, ListOf, Name, Operation
+from convgen.language.syntax import KEYWORDS, Block, Constant, Expression, ListOf, Name, Operation
 from convgen.layers import LAYERS
-from convgen.layers.arguments import Word, written
-from convgen.layers.site import Value
+from convgen.layers.arguments import Symbol, literal
+from convgen.layers.context import Value
 
 _OPERATORS: dict[str, Callable[[float, float], Any]] = {
     "+": operator.add,
@@ -89,14 +89,14 @@ class Scope:
         names = (item for scope in self._chain() for item in scope._names.values())
         return [name.text for name, meaning in names if isinstance(meaning, kinds or object)]
 
-    def evaluate(self, formula: Formula) -> object:
+    def evaluate(self, formula: Expression) -> object:
         """A list costs its cells each time, since `let`s can make a huge one from little text."""
         value = self._value(formula)
         cells = sum(len(row) if isinstance(row, tuple) else 1 for row in value) if isinstance(value, tuple) else 0
         self.progress.spend(1 + cells, formula.span)
         return value
 
-    def _value(self, formula: Formula) -> object:
+    def _value(self, formula: Expression) -> object:
         match formula:
             case Constant(_, value):
                 return value
@@ -120,12 +120,12 @@ class Scope:
             case "channels":
                 raise ModelError(name.span, "there are no `channels` yet", "move this below `input`")
             case "in" if self.block_input:
-                return Word(name.text, self.block_input)
+                return Symbol(name.text, self.block_input)
             case "in":
                 hint = "label the output that you mean: `skip: identity`"
                 raise ModelError(name.span, "`in` is a block's input, but this is in no block", hint)
         meaning = self.meaning(name.text)
-        return Word(name.text, meaning) if meaning is None or isinstance(meaning, Value | Closure) else meaning
+        return Symbol(name.text, meaning) if meaning is None or isinstance(meaning, Value | Closure) else meaning
 
     def _calculated(self, formula: Operation) -> int | float:
         """In floating point, where no result can grow without bound."""
@@ -141,18 +141,18 @@ class Scope:
             raise ModelError(formula.span, message, f"the operands are {left:g} and {right:g}")
         return int(result) if result.is_integer() and abs(result) < 2**53 else float(result)
 
-    def _number(self, formula: Formula) -> float:
+    def _number(self, formula: Expression) -> float:
         value = self.evaluate(formula)
         if isinstance(value, int | float) and not isinstance(value, bool):
             return float(value)
-        if isinstance(value, Word) and value.meaning is None:
+        if isinstance(value, Symbol) and value.meaning is None:
             hint = nearest(value.text, [*self.visible(int, float), "channels"]) or "define it first, with `let`"
             raise ModelError(formula.span, f"unknown name `{value}`", hint)
         raise ModelError(formula.span, f"{described(value)} is no number", "arithmetic takes only numbers")
 
 
 def described(value: object) -> str:
-    if isinstance(value, Word) and value.meaning is not None:
+    if isinstance(value, Symbol) and value.meaning is not None:
         return f"the {'label' if isinstance(value.meaning, Value) else 'block'} `{value}`"
     return f"the string {_abridged(value)}" if isinstance(value, str) else f"`{_abridged(value)}`"
 
@@ -160,4 +160,4 @@ def described(value: object) -> str:
 def _abridged(value: object) -> str:
     if isinstance(value, tuple):
         return shortened(f"[{', '.join(map(_abridged, value[:30]))}]")
-    return f'"{shortened(value)}"' if isinstance(value, str) else shortened(written(value))
+    return f'"{shortened(value)}"' if isinstance(value, str) else shortened(literal(value))

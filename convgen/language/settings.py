@@ -9,33 +9,33 @@ from convgen.data.globs import Globs
 from convgen.data.readers.images.options import ImageOptions, MaskOptions
 from convgen.data.readers.tabular.options import TableOptions
 from convgen.data.schema import ChannelAxis, ClassOrder, Resize
-from convgen.language.binding import Bound, bind, checked
+from convgen.language.binding import BoundCall, bind, checked
 from convgen.language.scope import Scope
 from convgen.language.source import ModelError, nearest
-from convgen.language.syntax import Statement, Use
+from convgen.language.syntax import CallStatement, Statement
 from convgen.layers import AUGMENTATIONS, LOSSES, OPTIMIZERS, SCHEDULES
 from convgen.layers.arguments import (
     LARGEST,
-    Accepts,
+    ArgType,
     Count,
-    Mistake,
     Natural,
     Number,
     Positive,
-    Word,
+    StatementError,
+    Symbol,
     alternatives,
     either,
+    integer,
     list_of,
     number,
     one_of,
-    whole,
 )
-from convgen.layers.augmentations import recipe_for
+from convgen.layers.augmentations import augmenter_for
+from convgen.layers.context import Value
 from convgen.layers.initializers import Initializer, Scheme
 from convgen.layers.optimizers import OptimizerChoice
 from convgen.layers.schedules import Schedule
 from convgen.layers.signature import Call, Registry
-from convgen.layers.site import Value
 
 SETTINGS = Registry()
 # Lines that name a function, then call it.
@@ -92,39 +92,39 @@ class Settings:
 
 
 def _place(value: object) -> str | Path | None:
-    if isinstance(value, Word):
+    if isinstance(value, Symbol):
         return value.text
     return Path(value) if isinstance(value, str) and value and "\0" not in value else None
 
 
 def _name(value: object) -> str | None:
-    if isinstance(value, Word):
+    if isinstance(value, Symbol):
         return value.meaning.name if isinstance(value.meaning, Value) else value.text
     return value if isinstance(value, str) else None
 
 
 def _column(value: object) -> str | int | None:
-    return value.text if isinstance(value, Word) else value if isinstance(value, str) else whole(-LARGEST)(value)
+    return value.text if isinstance(value, Symbol) else value if isinstance(value, str) else integer(-LARGEST)(value)
 
 
-def _per_channel(description: str, item: Any) -> Accepts:
-    return Accepts(f"{description}, or a list of them", either(list_of(item), lambda one: list_of(item)((one,))))
+def _per_channel(description: str, item: Any) -> ArgType:
+    return ArgType(f"{description}, or a list of them", either(list_of(item), lambda one: list_of(item)((one,))))
 
 
-Data: TypeAlias = Annotated[str | Path, Accepts("a data set's name, or a path in double quotes", _place)]
+Data: TypeAlias = Annotated[str | Path, ArgType("a data set's name, or a path in double quotes", _place)]
 File: TypeAlias = Annotated[
-    Path, Accepts("a path in double quotes", lambda v: _place(v) if isinstance(v, str) else None)
+    Path, ArgType("a path in double quotes", lambda v: _place(v) if isinstance(v, str) else None)
 ]
 Columns: TypeAlias = Annotated[
     tuple[str | int, ...],
-    Accepts("a column's name or number", either(list_of(_column), lambda one: list_of(_column)((one,)))),
+    ArgType("a column's name or number", either(list_of(_column), lambda one: list_of(_column)((one,)))),
 ]
-Column: TypeAlias = Annotated[str | int, Accepts("a column's name or number, or a quoted pattern", _column)]
+Column: TypeAlias = Annotated[str | int, ArgType("a column's name or number, or a quoted pattern", _column)]
 Pattern: TypeAlias = Annotated[
-    str, Accepts("a pattern in double quotes", lambda v: v if isinstance(v, str) and _place(v) else None)
+    str, ArgType("a pattern in double quotes", lambda v: v if isinstance(v, str) and _place(v) else None)
 ]
-LayerName: TypeAlias = Annotated[str, Accepts("a label, or a layer's name from `convgen summary`", _name)]
-Seed: TypeAlias = Annotated[int, Accepts("a whole number from 0 to below 2**64", whole(0, 2**64 - 1))]
+LayerName: TypeAlias = Annotated[str, ArgType("a label, or a layer's name from `convgen summary`", _name)]
+Seed: TypeAlias = Annotated[int, ArgType("a whole number from 0 to below 2**64", integer(0, 2**64 - 1))]
 Means: TypeAlias = Annotated[tuple[float, ...], _per_channel("a number", number())]
 Spreads: TypeAlias = Annotated[tuple[float, ...], _per_channel("a number above 0", number(lambda value: value > 0))]
 
@@ -137,7 +137,7 @@ def data(
     if images and not source:
         return Globs(images, targets)
     if not source or images or targets:
-        raise Mistake("give either a name or a path, or patterns", 'as in `images="a/*.jpg" targets="b/*.png"`')
+        raise StatementError("give either a name or a path, or patterns", 'as in `images="a/*.jpg" targets="b/*.png"`')
     return source
 
 
@@ -178,7 +178,7 @@ def class_names(*names: Columns) -> tuple[str, ...]:
     """The classes, in the order of the outputs."""
     texts = tuple(map(str, sum(names, ())))
     if len({*texts}) < len(texts):
-        raise Mistake("a class is named twice", "give each output a name of its own")
+        raise StatementError("a class is named twice", "give each output a name of its own")
     return texts
 
 
@@ -198,7 +198,7 @@ def channel_axis(place: ChannelAxis) -> str:
 def target_range(black: Number, white: Number) -> tuple[float, float]:
     """The values in target arrays that stand for black and for white."""
     if black >= white:
-        raise Mistake("black must be below white", "as in `target_range 0 255`")
+        raise StatementError("black must be below white", "as in `target_range 0 255`")
     return black, white
 
 
@@ -274,7 +274,9 @@ def normalize(
 ) -> Scaling:
     """Input scaling. `auto`, the default, learns it from the data; `none`, `imagenet`, or `mean=` and `std=` fix it."""
     if bool(how) == bool(mean or std):
-        raise Mistake("`normalize` takes either a word or numbers", "write auto, none, imagenet, or `mean=0.5 std=2`")
+        raise StatementError(
+            "`normalize` takes either a word or numbers", "write auto, none, imagenet, or `mean=0.5 std=2`"
+        )
     if how:
         return _IMAGENET if how == "imagenet" else Scaling(learn=how == "auto")
     return Scaling(False, mean or Scaling.mean, std or Scaling.std)
@@ -292,7 +294,7 @@ def init(scheme: Scheme, *, std: Positive | None = None) -> Initializer:
     return Initializer(scheme, std)
 
 
-def _bound(scope: Scope, use: Use) -> Bound:
+def _bound(scope: Scope, use: CallStatement) -> BoundCall:
     name = use.name.text.lower()
     if name in SETTINGS:
         return bind(scope, use, SETTINGS[name])
@@ -310,10 +312,10 @@ def _bound(scope: Scope, use: Use) -> Bound:
     return bind(scope, replace(use, arguments=tuple(others)), choices[chosen])
 
 
-def bound_lines(scope: Scope, body: Sequence[Statement]) -> dict[str, Bound]:
-    lines: dict[str, Bound] = {}
+def bound_lines(scope: Scope, body: Sequence[Statement]) -> dict[str, BoundCall]:
+    lines: dict[str, BoundCall] = {}
     for statement in body:
-        if not isinstance(statement, Use):
+        if not isinstance(statement, CallStatement):
             raise ModelError(statement.span, "only settings belong in `train`", "write lines such as `batch 32`")
         line, name = _bound(scope, statement), statement.name.text.lower()
         if name == "augment":  # it has a line for each kind
@@ -325,12 +327,12 @@ def bound_lines(scope: Scope, body: Sequence[Statement]) -> dict[str, Bound]:
     return lines
 
 
-def settings_of(lines: dict[str, Bound], folder: Path, input_shape: tuple[int, ...]) -> Settings:
+def settings_of(lines: dict[str, BoundCall], folder: Path, input_shape: tuple[int, ...]) -> Settings:
     values: dict[str, Any] = {}
     for name, line in lines.items():
         with line.located():
             if name.startswith("augment "):
-                recipe_for([line.call], input_shape)
+                augmenter_for([line.call], input_shape)
                 values["augment"] = (*values.get("augment", ()), line.call)
             else:
                 values[name] = _value(name, line.call, folder, input_shape[0])
@@ -349,7 +351,7 @@ def _value(name: str, call: Call, folder: Path, input_channels: int) -> object:
         for argument, numbers in (("mean", value.mean), ("std", value.std)):
             if len(numbers) not in (1, input_channels):
                 message = f"`normalize` has values for {len(numbers)} channels, but the input has {input_channels}"
-                raise Mistake(message, "give one value, or one for each channel", argument)
+                raise StatementError(message, "give one value, or one for each channel", argument)
     if isinstance(value, Globs):
         return value.under(folder)
     return folder / value if isinstance(value, Path) else value

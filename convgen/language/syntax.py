@@ -26,30 +26,30 @@ class Name:
 @dataclass(frozen=True)
 class ListOf:
     span: Span
-    items: tuple[Formula, ...]
+    items: tuple[Expression, ...]
 
 
 @dataclass(frozen=True)
 class Operation:
     span: Span
     operator: str
-    left: Formula
-    right: Formula
+    left: Expression
+    right: Expression
     depth: int
 
 
-Formula: TypeAlias = Constant | Name | ListOf | Operation
+Expression: TypeAlias = Constant | Name | ListOf | Operation
 
 
 @dataclass(frozen=True)
 class Argument:
     span: Span
     key: Name | None
-    value: Formula
+    value: Expression
 
 
 @dataclass(frozen=True)
-class Use:
+class CallStatement:
     """A layer, a block or a setting, with its arguments."""
 
     span: Span
@@ -64,13 +64,13 @@ class Use:
 @dataclass(frozen=True)
 class From:
     span: Span
-    label: Formula
+    label: Expression
 
 
 @dataclass(frozen=True)
 class Repeat:
     span: Span
-    rounds: Formula
+    rounds: Expression
     counter: Name | None
     body: tuple[Statement, ...]
 
@@ -79,21 +79,21 @@ class Repeat:
 class Labelled:
     span: Span
     label: Name
-    step: Use | From | Repeat
+    step: CallStatement | From | Repeat
 
 
 @dataclass(frozen=True)
 class Let:
     span: Span
     name: Name
-    value: Formula
+    value: Expression
 
 
 @dataclass(frozen=True)
 class Block:
     span: Span
     name: Name
-    parameters: tuple[tuple[Name, Formula | None], ...]  # with their defaults
+    parameters: tuple[tuple[Name, Expression | None], ...]  # with their defaults
     body: tuple[Statement, ...]
 
 
@@ -103,4 +103,4 @@ class Train:
     body: tuple[Statement, ...]
 
 
-Statement: TypeAlias = Use | From | Repeat | Labelled | Let | Block | Train
+Statement: TypeAlias = CallStatement | From | Repeat | Labelled | Let | Block | Train

@@ -1,11 +1,11 @@
 """One function for each layer, loss, optimiser and schedule. A signature is all that the language knows of it."""
 
 # Importing a module registers its layers, in the order of the reference page.
-from convgen.layers import inputs, linear, pooling, normalization, activations, shapes, merging  # noqa: F401, I001
+from convgen.layers import inputs, linear, pooling, normalization, activations, shapes, merges  # noqa: F401, I001
 from convgen.layers.augmentations import AUGMENTATIONS
 from convgen.layers.losses import LOSSES
 from convgen.layers.optimizers import OPTIMIZERS
 from convgen.layers.schedules import SCHEDULES
-from convgen.layers.site import LAYERS
+from convgen.layers.context import LAYERS
 
 __all__ = ["AUGMENTATIONS", "LAYERS", "LOSSES", "OPTIMIZERS", "SCHEDULES"]

@@ -10,18 +10,18 @@ from convgen.graph import expr
 from convgen.graph.expr import Expr, clamp_max, clamp_min, erf, exp, select
 from convgen.graph.network import noise
 from convgen.graph.primitives import Over
-from convgen.layers.arguments import Fraction, Mistake, Number
+from convgen.layers.arguments import Fraction, Number, StatementError
+from convgen.layers.context import LAYERS, LayerContext, Value
 from convgen.layers.initializers import Weights
 from convgen.layers.normalization import gain
 from convgen.layers.signature import Function
-from convgen.layers.site import LAYERS, Site, Value
 
 
 def activation(formula: Function) -> Function:
     """Makes a layer from a formula for one element. Its derivative, and its code for each target, follow."""
 
-    def layer(site: Site, x: Value, **arguments: Any) -> Value:
-        return site.map(x, formula(x.tensor, **arguments))
+    def layer(ctx: LayerContext, x: Value, **arguments: Any) -> Value:
+        return ctx.map(x, formula(x.tensor, **arguments))
 
     described: Callable[..., Value] = wraps(formula)(layer)
     LAYERS(described)
@@ -60,16 +60,16 @@ def leaky_relu(x: Expr, slope: Number = 0.01) -> Expr:
 
 
 @LAYERS
-def prelu(site: Site, x: Value, *, per_channel: bool = False, weights: Weights) -> Value:
+def prelu(ctx: LayerContext, x: Value, *, per_channel: bool = False, weights: Weights) -> Value:
     """`leaky_relu` with a learnt slope that starts at 0.25: one in all, or one for each channel."""
-    slope = gain(site, x.channels if per_channel else 1, weights, usual=0.25)
-    return site.map(x, select(x.tensor > 0, x.tensor, x.tensor * slope))
+    slope = gain(ctx, x.channels if per_channel else 1, weights, usual=0.25)
+    return ctx.map(x, select(x.tensor > 0, x.tensor, x.tensor * slope))
 
 
 @LAYERS
-def sigmoid(site: Site, x: Value) -> Value:
+def sigmoid(ctx: LayerContext, x: Value) -> Value:
     """`1 / (1 + exp(-x))`."""
-    return replace(site.map(x, expr.sigmoid(x.tensor)), squashed=("sigmoid", x))
+    return replace(ctx.map(x, expr.sigmoid(x.tensor)), activation="sigmoid", pre_activation=x)
 
 
 @activation
@@ -105,32 +105,32 @@ def hardsigmoid(x: Expr) -> Expr:
 
 
 @LAYERS
-def softmax(site: Site, x: Value) -> Value:
+def softmax(ctx: LayerContext, x: Value) -> Value:
     """Over channels, so for each pixel of a map."""
-    powers = site.build.map(exp(x.tensor - site.build.channel_max(x.tensor)), "power")
-    share = site.build.map(1 / site.build.sum(powers, Over.CHANNELS), "share")
-    return replace(site.map(x, powers * share), squashed=("softmax", x))
+    powers = ctx.build.map(exp(x.tensor - ctx.build.channel_max(x.tensor)), "power")
+    share = ctx.build.map(1 / ctx.build.sum(powers, Over.CHANNELS), "share")
+    return replace(ctx.map(x, powers * share), activation="softmax", pre_activation=x)
 
 
 @LAYERS
-def dropout(site: Site, x: Value, rate: Fraction) -> Value:
+def dropout(ctx: LayerContext, x: Value, rate: Fraction) -> Value:
     """In training, zeroes each element with probability `rate`, and scales up the rest."""
     if rate == 0:
         return x
-    dropped = noise(site.noise_stream()) < rate
-    thinned = site.build.map(select(dropped, 0, x.tensor * (1 / (1 - rate) if rate < 1 else 0)))
-    return Value(site.build.by_mode(training=thinned, evaluation=x.tensor), x.shape)
+    dropped = noise(ctx.noise_stream()) < rate
+    thinned = ctx.build.map(select(dropped, 0, x.tensor * (1 / (1 - rate) if rate < 1 else 0)))
+    return Value(ctx.build.by_mode(training=thinned, evaluation=x.tensor), x.shape)
 
 
 @LAYERS
-def scale(site: Site, x: Value, factor: Number, *, learn: bool = False, weights: Weights) -> Value:
+def scale(ctx: LayerContext, x: Value, factor: Number, *, learn: bool = False, weights: Weights) -> Value:
     """Multiplies by `factor`. With `learn`, each channel has a weight that starts there."""
     if not learn and (weights.init or weights.std):
-        raise Mistake("a fixed `scale` has no weights to initialise", "add `learn=true`", "init")
-    return site.map(x, x.tensor * (gain(site, x.channels, weights, factor) if learn else factor))
+        raise StatementError("a fixed `scale` has no weights to initialise", "add `learn=true`", "init")
+    return ctx.map(x, x.tensor * (gain(ctx, x.channels, weights, factor) if learn else factor))
 
 
 @LAYERS
-def identity(site: Site, x: Value) -> Value:
+def identity(ctx: LayerContext, x: Value) -> Value:
     """Changes nothing: a place for a label, or a layer that a `let` switches off."""
     return x

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeAlias
 LARGEST = 2**31 - 1  # of any count, and of the elements in a sample's tensor or in a variable
 
 
-class Mistake(Exception):
+class StatementError(Exception):
     """A fault in one statement. The language points at `argument`, or else at the whole statement."""
 
     def __init__(self, message: str, hint: str = "", argument: str = "", about_shape: bool = False) -> None:
@@ -19,7 +19,7 @@ class Mistake(Exception):
 
 
 @dataclass(frozen=True)
-class Word:
+class Symbol:
     """A bare name. `meaning` is the output or the block that it names where it was written."""
 
     text: str
@@ -30,27 +30,27 @@ class Word:
 
 
 @dataclass(frozen=True)
-class Accepts:
+class ArgType:
     description: str
     convert: Callable[[Any], Any] = lambda value: None  # gives None for a value that it refuses
     words: tuple[str, ...] = ()
 
     def check(self, value: object) -> Any:
-        if isinstance(value, Word) and value.text.lower() in self.words:
+        if isinstance(value, Symbol) and value.text.lower() in self.words:
             return value.text.lower()
         return self.convert(value)
 
 
-def written(value: object) -> str:
+def literal(value: object) -> str:
     """A value as a model file would have it."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple | list):
-        return f"[{', '.join(map(written, value))}]"
+        return f"[{', '.join(map(literal, value))}]"
     return str(value)
 
 
-def dimensions(shape: Iterable[int]) -> str:
+def format_shape(shape: Iterable[int]) -> str:
     return "x".join(map(str, shape))
 
 
@@ -59,8 +59,8 @@ def alternatives(words: Iterable[str]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def one_of(*words: str) -> Accepts:
-    return Accepts(alternatives(words), words=words)
+def one_of(*words: str) -> ArgType:
+    return ArgType(alternatives(words), words=words)
 
 
 def number(allowed: Callable[[float], bool] = lambda value: True) -> Callable[[object], float | None]:
@@ -71,7 +71,7 @@ def number(allowed: Callable[[float], bool] = lambda value: True) -> Callable[[o
     return convert
 
 
-def whole(least: int, most: int = LARGEST) -> Callable[[Any], int | None]:
+def integer(least: int, most: int = LARGEST) -> Callable[[Any], int | None]:
     check = number(lambda value: least <= value <= most and value == int(value))
     return lambda value: None if check(value) is None else int(value)
 
@@ -90,26 +90,26 @@ def either(*converters: Callable[[Any], Any]) -> Callable[[object], Any]:
     return lambda value: next((result for convert in converters if (result := convert(value)) is not None), None)
 
 
-FLAG = Accepts("true or false", lambda value: value if isinstance(value, bool) else None)
+FLAG = ArgType("true or false", lambda value: value if isinstance(value, bool) else None)
 
-Count: TypeAlias = Annotated[int, Accepts("a whole number from 1 up", whole(1))]
-Natural: TypeAlias = Annotated[int, Accepts("a whole number from 0 up", whole(0))]
-Number: TypeAlias = Annotated[float, Accepts("a number", number())]
-Positive: TypeAlias = Annotated[float, Accepts("a number above 0", number(lambda value: value > 0))]
-NotNegative: TypeAlias = Annotated[float, Accepts("a number from 0 up", number(lambda value: value >= 0))]
-Fraction: TypeAlias = Annotated[float, Accepts("a number from 0 to 1", number(lambda value: 0 <= value <= 1))]
+Count: TypeAlias = Annotated[int, ArgType("a whole number from 1 up", integer(1))]
+Natural: TypeAlias = Annotated[int, ArgType("a whole number from 0 up", integer(0))]
+Number: TypeAlias = Annotated[float, ArgType("a number", number())]
+Positive: TypeAlias = Annotated[float, ArgType("a number above 0", number(lambda value: value > 0))]
+NotNegative: TypeAlias = Annotated[float, ArgType("a number from 0 up", number(lambda value: value >= 0))]
+Fraction: TypeAlias = Annotated[float, ArgType("a number from 0 to 1", number(lambda value: 0 <= value <= 1))]
 Size: TypeAlias = Annotated[
     int | tuple[int, ...],
-    Accepts("a whole number from 1 up, or a size such as 3x5", either(whole(1), list_of(whole(1)))),
+    ArgType("a whole number from 1 up, or a size such as 3x5", either(integer(1), list_of(integer(1)))),
 ]
 Margin: TypeAlias = Annotated[
     int | tuple[int, ...],
-    Accepts("a whole number from 0 up, or a size such as 0x1", either(whole(0), list_of(whole(0)))),
+    ArgType("a whole number from 0 up, or a size such as 0x1", either(integer(0), list_of(integer(0)))),
 ]
 UserShape: TypeAlias = Annotated[
     tuple[int, ...],
-    Accepts(
+    ArgType(
         "a shape such as 3x32x32, 9x128 or 784",
-        either(lambda value: list_of(whole(1))((value,)), *(list_of(whole(1), length) for length in (1, 2, 3))),
+        either(lambda value: list_of(integer(1))((value,)), *(list_of(integer(1), length) for length in (1, 2, 3))),
     ),
 ]

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from convgen.graph.network import Array, Kind
-from convgen.layers.arguments import Mistake, Positive
+from convgen.layers.arguments import Positive, StatementError
 from convgen.layers.signature import Options
 
 Scheme: TypeAlias = Literal["torch", "he", "xavier", "normal", "zeros", "dirac"]
@@ -23,7 +23,9 @@ class Initializer:
 
     def __post_init__(self) -> None:
         if self.std is not None and self.scheme != "normal":
-            raise Mistake(f"`std` has no effect on the initialiser `{self.scheme}`", "it goes with `normal`", "std")
+            raise StatementError(
+                f"`std` has no effect on the initialiser `{self.scheme}`", "it goes with `normal`", "std"
+            )
 
     def over(self, default: "Initializer") -> "Initializer":
         scheme = self.scheme or default.scheme

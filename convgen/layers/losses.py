@@ -13,14 +13,14 @@ from convgen.graph.expr import CHANNEL, SAMPLES, Expr, Operand, clamp_max, clamp
 from convgen.graph.network import Kind, Objective, Variable
 from convgen.graph.primitives import Input, Over
 from convgen.graph.tensor import Tensor
-from convgen.layers.arguments import Accepts, Fraction, Mistake, dimensions, whole
+from convgen.layers.arguments import ArgType, Fraction, StatementError, format_shape, integer
+from convgen.layers.context import LayerContext, Value, filled, graph_shape
 from convgen.layers.signature import Registry
-from convgen.layers.site import Site, Value, filled, laid_out
 
 LOSSES = Registry()
-SQUASHES = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}  # what a loss applies to logits
+LOSS_ACTIVATIONS = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}  # what a loss applies to logits
 
-ClassNumber: TypeAlias = Annotated[int, Accepts("a whole number, such as 255", whole(-(2**24), 2**24))]
+ClassNumber: TypeAlias = Annotated[int, ArgType("a whole number, such as 255", integer(-(2**24), 2**24))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +42,11 @@ def default_loss(output: Value, class_labels: bool) -> str:
 
 def looks_like_classifier(output: Value) -> bool:
     """A guess for when no data has been seen."""
-    return bool(output.logits("softmax")) or not (output.spatial or output.squashed)
+    return bool(output.logits("softmax")) or not (output.spatial or output.activation)
 
 
 def _labels(build: Builder, output: Value) -> Tensor:
-    return build.tensor(laid_out((1, *output.spatial)), Input("targets"), "label")
+    return build.tensor(graph_shape((1, *output.spatial)), Input("targets"), "label")
 
 
 def _hits(build: Builder, shifted: Expr, label: Tensor) -> Expr:
@@ -57,7 +57,7 @@ def _hits(build: Builder, shifted: Expr, label: Tensor) -> Expr:
 
 @LOSSES
 def cross_entropy(
-    site: Site,
+    ctx: LayerContext,
     output: Value,
     class_labels: bool,
     /,
@@ -68,9 +68,9 @@ def cross_entropy(
 ) -> Loss:
     """For class numbers, after `softmax` or on logits. `weights=balanced` makes up for rare classes."""
     if output.channels == 1:
-        message = f"`cross_entropy` needs an output for each class, but the model gives {dimensions(output.shape)}"
-        raise Mistake(message, "for two classes use two outputs, or `sigmoid` with `binary_cross_entropy`")
-    build = site.build
+        message = f"`cross_entropy` needs an output for each class, but the model gives {format_shape(output.shape)}"
+        raise StatementError(message, "for two classes use two outputs, or `sigmoid` with `binary_cross_entropy`")
+    build = ctx.build
     logits, label = (output.logits("softmax") or output).tensor, _labels(build, output)
     is_label = equal(CHANNEL, label)
 
@@ -92,7 +92,7 @@ def cross_entropy(
     powers = over_classes(exp(shifted), "powers")
     hits = _hits(build, shifted, label)
     if weights:
-        importance = site.channel_variable("class_weights", output.channels, Kind.CONSTANT, filled(output.channels, 1))
+        importance = ctx.channel_variable("class_weights", output.channels, Kind.CONSTANT, filled(output.channels, 1))
         own = over_classes(select(is_label, importance, 0), "importance")
         mass = over_classes(targeted(importance), "mass") if smoothing else own
         expected = over_classes(targeted(shifted * importance), "expected")
@@ -105,8 +105,8 @@ def cross_entropy(
     weight = over_batch(own, "weight") if weights else judged
     # A batch in which nothing counts has a loss of zero, and no gradient.
     divisor = select(weight > 0, weight, 1) if weights or ignore is not None else weight
-    objective = Objective(build.map(total / divisor, "mean"), weight, correct, judged, tuple(site.variables))
-    return Loss(objective, True, output.spatial, ignore, next(iter(site.variables), None))
+    objective = Objective(build.map(total / divisor, "mean"), weight, correct, judged, tuple(ctx.variables))
+    return Loss(objective, True, output.spatial, ignore, next(iter(ctx.variables), None))
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,8 @@ class _Targets:
     label: Tensor | None
 
     @staticmethod
-    def of(site: Site, output: Value, class_labels: bool) -> "_Targets":
-        build = site.build
+    def of(ctx: LayerContext, output: Value, class_labels: bool) -> "_Targets":
+        build = ctx.build
         if class_labels and output.channels > 1:
             label = _labels(build, output)
             return _Targets(build, output, select(equal(CHANNEL, label), 1, 0), label)
@@ -142,11 +142,13 @@ class _Targets:
 
 
 @LOSSES
-def binary_cross_entropy(site: Site, output: Value, class_labels: bool, /) -> Loss:
+def binary_cross_entropy(ctx: LayerContext, output: Value, class_labels: bool, /) -> Loss:
     """For targets from 0 to 1, after `sigmoid` or on logits."""
     if output.logits("softmax"):
-        raise Mistake("`binary_cross_entropy` cannot follow `softmax`", "end in `sigmoid`, or use `cross_entropy`")
-    targets = _Targets.of(site, output, class_labels)
+        raise StatementError(
+            "`binary_cross_entropy` cannot follow `softmax`", "end in `sigmoid`, or use `cross_entropy`"
+        )
+    targets = _Targets.of(ctx, output, class_labels)
     logits = (output.logits("sigmoid") or output).tensor
     positive = logits > 0
     softplus = select(positive, logits, 0) + log(1 + exp(select(positive, -logits, logits)))
@@ -155,16 +157,16 @@ def binary_cross_entropy(site: Site, output: Value, class_labels: bool, /) -> Lo
 
 
 @LOSSES
-def mse(site: Site, output: Value, class_labels: bool, /) -> Loss:
+def mse(ctx: LayerContext, output: Value, class_labels: bool, /) -> Loss:
     """The mean squared error."""
-    targets = _Targets.of(site, output, class_labels)
+    targets = _Targets.of(ctx, output, class_labels)
     error = output.tensor - targets.values
     return targets.mean(error * error, output.tensor)
 
 
 @LOSSES
-def mae(site: Site, output: Value, class_labels: bool, /) -> Loss:
+def mae(ctx: LayerContext, output: Value, class_labels: bool, /) -> Loss:
     """The mean absolute error."""
-    targets = _Targets.of(site, output, class_labels)
+    targets = _Targets.of(ctx, output, class_labels)
     error = output.tensor - targets.values
     return targets.mean(clamp_min(error, 0) - clamp_max(error, 0), output.tensor)

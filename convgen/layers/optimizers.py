@@ -7,14 +7,14 @@ import numpy as np
 
 from convgen.graph.expr import Expr, sqrt
 from convgen.graph.network import RATE, Optimizer
-from convgen.layers.arguments import Accepts, Mistake, NotNegative, Positive, list_of, number
+from convgen.layers.arguments import ArgType, NotNegative, Positive, StatementError, list_of, number
 from convgen.layers.signature import Call, Registry
 
 OPTIMIZERS = Registry()
 
 _decay = number(lambda value: 0 <= value < 1)
-Decay: TypeAlias = Annotated[float, Accepts("a number from 0 to below 1", _decay)]
-Betas: TypeAlias = Annotated[tuple[float, float], Accepts("two numbers from 0 to below 1", list_of(_decay, length=2))]
+Decay: TypeAlias = Annotated[float, ArgType("a number from 0 to below 1", _decay)]
+Betas: TypeAlias = Annotated[tuple[float, float], ArgType("two numbers from 0 to below 1", list_of(_decay, length=2))]
 Named: TypeAlias = Mapping[str, Expr]
 
 
@@ -30,7 +30,7 @@ def sgd(
 ) -> Optimizer:
     """Stochastic gradient descent."""
     if nesterov and not momentum:
-        raise Mistake("`nesterov` needs momentum", "add `momentum=0.9`", "nesterov")
+        raise StatementError("`nesterov` needs momentum", "add `momentum=0.9`", "nesterov")
 
     def rule(weights: Expr, gradient: Expr, named: Named) -> tuple[Expr, Named]:
         if weight_decay:

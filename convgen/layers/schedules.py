@@ -8,13 +8,13 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 
 from convgen.graph.network import Array
-from convgen.layers.arguments import Accepts, Count, Natural, NotNegative, Positive, number
+from convgen.layers.arguments import ArgType, Count, Natural, NotNegative, Positive, number
 from convgen.layers.signature import Call, Registry
 
 SCHEDULES = Registry()
 _LEAST_GAIN = 1e-4  # a loss must fall by this share to count as better, as in PyTorch
 
-Cut: TypeAlias = Annotated[float, Accepts("a number between 0 and 1", number(lambda value: 0 < value < 1))]
+Cut: TypeAlias = Annotated[float, ArgType("a number between 0 and 1", number(lambda value: 0 < value < 1))]
 
 
 @dataclass(frozen=True)

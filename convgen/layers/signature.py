@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
-from convgen.layers.arguments import FLAG, Accepts, one_of, written
+from convgen.layers.arguments import FLAG, ArgType, literal, one_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 REQUIRED: Any = inspect.Parameter.empty
@@ -19,7 +19,7 @@ class Options:
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    accepts: Accepts
+    arg_type: ArgType
     default: Any = REQUIRED
     positional: bool = True  # it can be given by name either way
     many: bool = False  # takes all positional arguments
@@ -31,10 +31,10 @@ class Parameter:
             return self.name
         if self.default is None:
             return f"[{self.name}]" if self.positional else f"{self.name}="
-        return f"{self.name}={written(self.default)}"
+        return f"{self.name}={literal(self.default)}"
 
 
-def _accepts(annotation: Any) -> Accepts | None:
+def _arg_type(annotation: Any) -> ArgType | None:
     """Nothing for a type that the language cannot write."""
     if annotation is bool:
         return FLAG
@@ -42,9 +42,9 @@ def _accepts(annotation: Any) -> Accepts | None:
     if origin is Literal:
         return one_of(*parts)
     if origin is Annotated:
-        accepts: Accepts = parts[1]
-        return accepts
-    return _accepts(parts[0]) if type(None) in parts else None
+        arg_type: ArgType = parts[1]
+        return arg_type
+    return _arg_type(parts[0]) if type(None) in parts else None
 
 
 def _is_options(annotation: Any) -> bool:
@@ -62,7 +62,7 @@ class Signature:
     def _declared(self) -> tuple[inspect.Parameter, ...]:
         parameters = inspect.signature(self.function).parameters.values()
         declared = (item for item in parameters if item.kind is not item.POSITIONAL_ONLY)
-        return tuple(item for item in declared if _is_options(item.annotation) or _accepts(item.annotation))
+        return tuple(item for item in declared if _is_options(item.annotation) or _arg_type(item.annotation))
 
     @cached_property
     def _groups(self) -> dict[str, "Signature"]:
@@ -73,10 +73,10 @@ class Signature:
     def parameters(self) -> tuple[Parameter, ...]:
         parameters: list[Parameter] = []
         for item in self._declared:
-            if accepts := _accepts(item.annotation):
+            if arg_type := _arg_type(item.annotation):
                 positional = item.kind is not item.KEYWORD_ONLY
                 many = item.kind is item.VAR_POSITIONAL
-                parameters.append(Parameter(item.name, accepts, item.default, positional, many))
+                parameters.append(Parameter(item.name, arg_type, item.default, positional, many))
             else:
                 parameters += self._groups[item.name].parameters
         return tuple(parameters)
@@ -115,7 +115,7 @@ class Call:
         return self.signature.call(supplied, self.arguments)
 
     def __str__(self) -> str:
-        given = (f"{name}={written(value)}" for name, value in self.arguments.items() if value is not None)
+        given = (f"{name}={literal(value)}" for name, value in self.arguments.items() if value is not None)
         return " ".join([self.name, *given])
 
 

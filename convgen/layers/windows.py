@@ -5,9 +5,9 @@ from math import prod
 from typing import Annotated, TypeAlias
 
 from convgen.graph.geometry import Axis, Window, output_size
-from convgen.layers.arguments import Accepts, Mistake, Size, dimensions, either, list_of, whole, written
+from convgen.layers.arguments import ArgType, Size, StatementError, either, format_shape, integer, list_of, literal
+from convgen.layers.context import AxisGeometry, LayerContext, Value, check_size
 from convgen.layers.signature import Options
-from convgen.layers.site import Site, Slide, Value, check_size
 
 # Generated code grows with a convolution's kernel and stride, and its buffers with the padding.
 LONGEST_KERNEL = 65_536
@@ -17,9 +17,9 @@ MOST_GROWTH = 9
 
 Padding: TypeAlias = Annotated[
     str | int | tuple[int | tuple[int, int], ...],
-    Accepts(
+    ArgType(
         "valid, same, full, causal, a whole number, a size, or [[top, bottom], [left, right]]",
-        either(whole(0), list_of(either(whole(0), list_of(whole(0), length=2)))),
+        either(integer(0), list_of(either(integer(0), list_of(integer(0), length=2)))),
         words=("valid", "same", "full", "causal"),
     ),
 ]
@@ -35,7 +35,9 @@ class Sliding(Options):
 def need_map(x: Value) -> None:
     if not x.spatial:
         hint = "move the layer in front of the one that flattens, or use `reshape`"
-        raise Mistake(f"this layer needs a 1-D or 2-D input, but gets a flat one of {x.channels}", hint, "", True)
+        raise StatementError(
+            f"this layer needs a 1-D or 2-D input, but gets a flat one of {x.channels}", hint, "", True
+        )
 
 
 def per_axis(x: Value, size: int | tuple[int, ...], argument: str) -> tuple[int, ...]:
@@ -44,15 +46,15 @@ def per_axis(x: Value, size: int | tuple[int, ...], argument: str) -> tuple[int,
         return (size,) * len(x.spatial)
     hint = "one number serves every axis"
     if x.name == "input" and len(size) > len(x.spatial) == 1:
-        hint += f"; an image's shape starts with its channels: `input {dimensions((1, *x.shape))}`"
+        hint += f"; an image's shape starts with its channels: `input {format_shape((1, *x.shape))}`"
     _check_axes(x, size, argument, hint)
     return size
 
 
 def _check_axes(x: Value, value: tuple[object, ...], argument: str, hint: str) -> None:
     if len(value) != len(x.spatial):
-        message = f"`{argument}` is {written(value)}, but the {dimensions(x.shape)} input is {len(x.spatial)}-D"
-        raise Mistake(message, hint, argument, about_shape=True)
+        message = f"`{argument}` is {literal(value)}, but the {format_shape(x.shape)} input is {len(x.spatial)}-D"
+        raise StatementError(message, hint, argument, about_shape=True)
 
 
 @dataclass(frozen=True)
@@ -105,13 +107,13 @@ def axes_of(window: Window, x: Value) -> tuple[Axis, ...]:
     return window.axes_in(len(x.spatial))
 
 
-def slide(site: Site, x: Value, kernel: tuple[int, ...], sliding: Sliding, ceil: bool = False) -> Window:
+def slide(ctx: LayerContext, x: Value, kernel: tuple[int, ...], sliding: Sliding, ceil: bool = False) -> Window:
     """With `ceil`, a last window may hang over the padding, so long as it starts in front of the input's end."""
     requests = _requests(x, kernel, sliding)
     padded = tuple(request.size + sum(request.padding()) for request in requests)
     check_size("the padded input", (x.channels, *padded))
     _check_padding(x.spatial, padded)
-    axes, slides = [], []
+    axes, geometry = [], []
     for request in requests:
         before, after = request.padding()
         overhang = request.stride - 1 if ceil else 0
@@ -122,16 +124,18 @@ def slide(site: Site, x: Value, kernel: tuple[int, ...], sliding: Sliding, ceil:
             raise _too_large(x, kernel, tuple(request.extent for request in requests), padded)
         unread = before + request.size - (windows - 1) * request.stride - request.extent
         axes.append(request.axis(request.size, windows, before))
-        slides.append(Slide(request.extent, request.stride, (before, after), min(max(unread, 0), request.size)))
-    site.slides = tuple(slides)
+        geometry.append(
+            AxisGeometry(request.extent, request.stride, (before, after), min(max(unread, 0), request.size))
+        )
+    ctx.geometry = tuple(geometry)
     return Window(tuple(axes))
 
 
 def _check_padding(sizes: tuple[int, ...], padded: tuple[int, ...]) -> None:
     if prod(padded) > max(FREE_PADDING, MOST_GROWTH * prod(sizes)):
         limit = f"the limit of {FREE_PADDING:,} cells, or {MOST_GROWTH} times the map's own"
-        message = f"a map of {dimensions(sizes)} is {dimensions(padded)} with its padding, past {limit}"
-        raise Mistake(message, "use less padding or dilation: nearly all of it would be zeros", "pad")
+        message = f"a map of {format_shape(sizes)} is {format_shape(padded)} with its padding, past {limit}"
+        raise StatementError(message, "use less padding or dilation: nearly all of it would be zeros", "pad")
 
 
 def check_convolution(window: Window) -> Window:
@@ -142,39 +146,43 @@ def check_convolution(window: Window) -> Window:
         ):
             if length > limit:
                 message = f"a {argument} of {length:,} is past the limit of {limit:,}"
-                raise Mistake(message, "use two layers in a row, or `reshape` and `dense`", argument)
+                raise StatementError(message, "use two layers in a row, or `reshape` and `dense`", argument)
     return window
 
 
-def _too_large(x: Value, kernel: tuple[int, ...], extent: tuple[int, ...], padded: tuple[int, ...]) -> Mistake:
-    dilated = f", dilated to {dimensions(extent)}," if extent != kernel else ""
-    padding = f", padded to {dimensions(padded)}" if padded != x.spatial else ""
+def _too_large(x: Value, kernel: tuple[int, ...], extent: tuple[int, ...], padded: tuple[int, ...]) -> StatementError:
+    dilated = f", dilated to {format_shape(extent)}," if extent != kernel else ""
+    padding = f", padded to {format_shape(padded)}" if padded != x.spatial else ""
     hint = "use a smaller kernel or `pad=same`, or shrink the input less on the way here"
     if x.name == "input" and x.shape[-1] <= 4 < x.channels:
-        hint = f"shapes are channels first: `input {dimensions((x.shape[-1], *x.shape[:-1]))}`"
-    message = f"a kernel of size {dimensions(kernel)}{dilated} is larger than its {dimensions(x.shape)} input{padding}"
-    return Mistake(message, hint, about_shape=True)
+        hint = f"shapes are channels first: `input {format_shape((x.shape[-1], *x.shape[:-1]))}`"
+    message = (
+        f"a kernel of size {format_shape(kernel)}{dilated} is larger than its {format_shape(x.shape)} input{padding}"
+    )
+    return StatementError(message, hint, about_shape=True)
 
 
-def spread(site: Site, x: Value, kernel: tuple[int, ...], sliding: Sliding, extras: tuple[int, ...]) -> Window:
+def spread(ctx: LayerContext, x: Value, kernel: tuple[int, ...], sliding: Sliding, extras: tuple[int, ...]) -> Window:
     """The window whose transpose spreads `x` over a larger image, with `extras` more cells at its ends."""
-    axes, slides = [], []
+    axes, geometry = [], []
     for request, extra in zip(_requests(x, kernel, sliding), extras, strict=True):
         if extra >= max(request.stride, request.dilation):
             message = f"`output_pad` is {extra}, but must be below the stride ({request.stride}) or the dilation"
-            raise Mistake(message, "it only picks among the sizes that a strided `conv` maps to one", "output_pad")
+            raise StatementError(
+                message, "it only picks among the sizes that a strided `conv` maps to one", "output_pad"
+            )
         if extra and request.pad in ("same", "causal"):
             message = f"`pad={request.pad}` already makes the output `stride` times the input"
-            raise Mistake(message, "leave out `output_pad`, or give `pad` as a number", "output_pad")
+            raise StatementError(message, "leave out `output_pad`, or give `pad` as a number", "output_pad")
         before, after = request.cropping()
         uncropped = (request.size - 1) * request.stride + request.extent + extra
         if uncropped <= before + after:
             message = f"`pad` cuts {before + after} cells from an output of only {uncropped}"
-            raise Mistake(message, "a `deconv`'s padding shrinks its output: use less", "pad", about_shape=True)
+            raise StatementError(message, "a `deconv`'s padding shrinks its output: use less", "pad", about_shape=True)
         axes.append(request.axis(uncropped - before - after, request.size, before))
-        slides.append(Slide(-(-request.extent // request.stride), 1 / request.stride, (before, after)))
-    padded = tuple(axis.size + sum(slide.padding or ()) for axis, slide in zip(axes, slides, strict=True))
+        geometry.append(AxisGeometry(-(-request.extent // request.stride), 1 / request.stride, (before, after)))
+    padded = tuple(axis.size + sum(slide.padding or ()) for axis, slide in zip(axes, geometry, strict=True))
     check_size("each channel of the output, before `pad` cuts it,", padded)
     _check_padding(tuple(axis.size for axis in axes), padded)
-    site.slides = tuple(slides)
+    ctx.geometry = tuple(geometry)
     return Window(tuple(axes))

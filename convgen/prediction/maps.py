@@ -18,16 +18,16 @@ from convgen.data.readers.images.files import image_size, opened, page_names
 from convgen.data.readers.images.formats import pages_in
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.errors import Error
-from convgen.layers.arguments import dimensions
-from convgen.prediction.any_size import AnySize
-from convgen.prediction.canvas import assembled
-from convgen.prediction.destinations import Destinations, check_replaceable
+from convgen.layers.arguments import format_shape
+from convgen.prediction.full_size import FullSizeRunner
 from convgen.prediction.image_files import is_predicted, suffixes_for, write_image
+from convgen.prediction.inference import Postprocessor, Predictor
+from convgen.prediction.output_paths import OutputPaths, check_replaceable
 from convgen.prediction.photos import PhotoOutputs, PhotoRunner
 from convgen.prediction.pixel_scale import PixelScale, pixel_scale
-from convgen.prediction.readout import Predictor, Readout
 from convgen.prediction.records import Chunk
-from convgen.prediction.saved_model import Opened
+from convgen.prediction.saved_model import SavedModel
+from convgen.prediction.stitching import assembled
 from convgen.report.summary import is_weight
 from convgen.runtime.engine import Array
 from convgen.util.files import drafted
@@ -49,11 +49,17 @@ class MapWriter:
     """`out` is a folder or, for a single image, its result's name."""
 
     def __init__(
-        self, source: Opened, spec: ModelSpec, files: Sequence[Path], out: Path, overwrite: bool, full_size: bool | None
+        self,
+        source: SavedModel,
+        spec: ModelSpec,
+        files: Sequence[Path],
+        out: Path,
+        overwrite: bool,
+        full_size: bool | None,
     ) -> None:
         model = source.model
-        self._spec, self._files, self._readout = spec, files, Readout(model)
-        self._destinations, self._predictor = Destinations(out, files, overwrite), Predictor(model.state)
+        self._spec, self._files, self._post = spec, files, Postprocessor(model)
+        self._destinations, self._predictor = OutputPaths(out, files, overwrite), Predictor(model.state)
         self._has_weights = any(is_weight(each.name) for each in model.state.saved_variables)
         self._file_white = lru_cache(1)(_white_in)
         self._single = out if is_image(out) and not out.is_dir() else None
@@ -62,7 +68,7 @@ class MapWriter:
         any_size = None
         if full_size or (full_size is None and not self._has_weights):
             try:
-                any_size = AnySize(model)
+                any_size = FullSizeRunner(model)
             except Error as error:
                 if full_size:
                     raise Error(f"the model cannot run at --full-size, as {error}") from None
@@ -71,7 +77,7 @@ class MapWriter:
         # Embeddings stay as they are, and so do the maps of weights of version 1.
         is_planar = len(spec.input_shape) == len(spec.output_shape) == 3 and spec.gives_map
         on_photo = is_planar and not source.uncut and model.schema.version > 1
-        is_mask = self._readout.kind == "mask"
+        is_mask = self._post.kind == "mask"
         self._photos = PhotoRunner(self._predictor, spec, any_size, on_photo=on_photo, is_mask=is_mask)
         self._reads_photos = bool(any_size) or on_photo
 
@@ -96,20 +102,20 @@ class MapWriter:
                 yield _listing([(name, self._save(each, scale, *_place(name, holder))) for name, each in results])
 
     def _scale(self, input_white: float | None, file_white: float) -> PixelScale | None:
-        if self._readout.kind == "mask":
+        if self._post.kind == "mask":
             return None
-        return pixel_scale(self._readout.schema, self._spec.output_shape, input_white, file_white, self._has_weights)
+        return pixel_scale(self._post.schema, self._spec.output_shape, input_white, file_white, self._has_weights)
 
     def _photo_scale(self, name: str) -> PixelScale | None:
-        schema = self._readout.schema
-        if self._readout.kind == "mask" or schema.image.target_white or schema.version == 1:
+        schema = self._post.schema
+        if self._post.kind == "mask" or schema.image.target_white or schema.version == 1:
             return self._scale(None, 255)
         file_white = self._file_white(name.path if isinstance(name, PageName) else name)
         return self._scale(ImageTransform.of_inputs(self._spec, name).image.white, file_white)
 
     def _finished(self, outputs: Array, scale: PixelScale | None) -> Array:
         """An assumed scale is applied later, once the whole map is seen to fit it."""
-        return self._readout.maps(outputs, None if scale and scale.is_assumed else scale)
+        return self._post.maps(outputs, None if scale and scale.is_assumed else scale)
 
     def _save(self, result: Array, scale: PixelScale | None, file: Path, row: str) -> str:
         if scale and scale.is_assumed and (self._single or scale.holds(result)):
@@ -117,13 +123,13 @@ class MapWriter:
         is_drawn = result.dtype.kind == "u" and len(self._spec.output_shape) == 3
         if self._single:
             with drafted(self._single) as draft:
-                write_image(result, self._readout.schema, draft, self._single)
+                write_image(result, self._post.schema, draft, self._single)
             return str(self._single)
         path = self._destinations.free_path(file, row, suffixes_for(result)[0] if is_drawn else ".npy")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)  # a link's target is not ours to replace
-            write_image(result, self._readout.schema, path, path) if is_drawn else np.save(path, result)
+            write_image(result, self._post.schema, path, path) if is_drawn else np.save(path, result)
         except OSError as error:
             raise Error(f"cannot write {path}: {error.strerror or error}") from error
         return str(path)
@@ -132,7 +138,7 @@ class MapWriter:
         first, *others = map(str, self._files)
         if others or not is_image(first) or len(page_names(first, ImageTransform.of_inputs(self._spec, first))) > 1:
             raise Error(f"{out} can hold the result of one image. For more, give a folder")
-        is_mask = self._readout.kind == "mask" and len(self._spec.output_shape) == 3
+        is_mask = self._post.kind == "mask" and len(self._spec.output_shape) == 3
         if not is_mask and not self._photo_scale(first):
             raise Error(f"the model's output makes no image, so {out} cannot hold it. Give a folder or a .npy file")
         check_replaceable(out, self._files, overwrite)
@@ -148,8 +154,8 @@ def _white_in(path: str) -> int:
 def _point_out_full_size(model: Model, first: Path) -> None:
     size = model.definition.input_shape[1:]
     with suppress(Error):  # the model has a fixed size, or the image is bad and is named later
-        if is_image(first) and image_size(first) != size and AnySize(model):
-            note(f"the model sees images at {dimensions(size)}, as in training. --full-size keeps their own scale")
+        if is_image(first) and image_size(first) != size and FullSizeRunner(model):
+            note(f"the model sees images at {format_shape(size)}, as in training. --full-size keeps their own scale")
 
 
 def _place(name: str, holder: Path | None) -> tuple[Path, str]:

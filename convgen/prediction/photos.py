@@ -15,9 +15,9 @@ from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.errors import Error
 from convgen.language import Definition
-from convgen.prediction.any_size import AnySize
-from convgen.prediction.canvas import Placement
-from convgen.prediction.readout import Predictor
+from convgen.prediction.full_size import FullSizeRunner
+from convgen.prediction.inference import Predictor
+from convgen.prediction.stitching import Placement
 from convgen.prediction.tiling import Tiles, strides_of
 from convgen.runtime.engine import Array
 
@@ -38,7 +38,7 @@ class PhotoRunner:
     """
 
     def __init__(
-        self, predictor: Predictor, spec: ModelSpec, any_size: AnySize | None, *, on_photo: bool, is_mask: bool
+        self, predictor: Predictor, spec: ModelSpec, any_size: FullSizeRunner | None, *, on_photo: bool, is_mask: bool
     ):
         self._predictor, self._spec, self._any_size = predictor, spec, any_size
         self._on_photo, self._is_mask = on_photo, is_mask
@@ -85,7 +85,7 @@ class PhotoRunner:
         results = self._predictor.predicted(([name] * len(each), each) for each in crops)
         return PhotoOutputs(name, (output for _, _, outputs in results for output in outputs), axes)
 
-    def _at_full_size(self, any_size: AnySize, name: str, photo: Array) -> PhotoOutputs:
+    def _at_full_size(self, any_size: FullSizeRunner, name: str, photo: Array) -> PhotoOutputs:
         size = photo.shape[1:]
         self._predictor.check_units(photo[None, :, :: size[0] // 64 + 1, :: size[1] // 64 + 1], name)
         try:

@@ -10,10 +10,10 @@ from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
 from convgen.data.inputs import find_inputs, read_inputs
 from convgen.data.listing import is_image
 from convgen.errors import Error
-from convgen.prediction.destinations import check_replaceable
-from convgen.prediction.readout import Predictor, Readout
+from convgen.prediction.inference import Postprocessor, Predictor
+from convgen.prediction.output_paths import check_replaceable
 from convgen.prediction.records import Chunk, Format, chunk_of, write_chunks
-from convgen.prediction.saved_model import Opened
+from convgen.prediction.saved_model import SavedModel
 from convgen.runtime.engine import Array
 from convgen.util.files import drafted
 from convgen.util.progress import bar
@@ -32,11 +32,11 @@ class Request:
     full_size: bool | None
 
 
-def predict(opened: Opened, request: Request) -> None:
+def predict(opened: SavedModel, request: Request) -> None:
     model, spec = opened.model, replace(opened.spec, precision="float64", group=None)
-    out, readout, is_map = request.out, Readout(model), len(model.definition.output_shape) > 1
+    out, post, is_map = request.out, Postprocessor(model), len(model.definition.output_shape) > 1
     suffix = out.suffix.lower() if out and not out.is_dir() else ""
-    if request.top != 1 and readout.kind != "classes":
+    if request.top != 1 and post.kind != "classes":
         raise Error("--top is for a model that gives one class for each sample")
     if request.full_size and (not is_map or suffix == ".npy"):
         raise Error("--full-size is for a model that outputs a map, with a file for each image")
@@ -58,7 +58,7 @@ def predict(opened: Opened, request: Request) -> None:
     if out and suffix == ".npy":
         _write_array((outputs for _, _, outputs in results), files, out)
     else:
-        chunks = (chunk_of(names, readout.scores(outputs), readout, request.top) for names, _, outputs in results)
+        chunks = (chunk_of(names, post.scores(outputs), post, request.top) for names, _, outputs in results)
         _write(chunks, files, request.format or _FORMATS.get(suffix, "table"), out)
 
 

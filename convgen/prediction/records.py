@@ -7,7 +7,7 @@ from typing import Any, Literal, TextIO, TypeAlias
 
 import numpy as np
 
-from convgen.prediction.readout import Readout
+from convgen.prediction.inference import Postprocessor
 from convgen.report.tables import Columns, csv_text
 from convgen.runtime.engine import Array
 
@@ -25,44 +25,44 @@ class Chunk:
     widest: Sequence[str] = ()  # the longest text that later rows may have in their second column
 
 
-def chunk_of(names: Sequence[str], scores: Array, readout: Readout, top: int | None) -> Chunk:
-    if readout.kind == "classes":
-        return _classes(names, scores, readout, top)
+def chunk_of(names: Sequence[str], scores: Array, post: Postprocessor, top: int | None) -> Chunk:
+    if post.kind == "classes":
+        return _classes(names, scores, post, top)
     rows: list[list[Any]] = _plain(scores)
     pairs = zip(names, rows, strict=True)
-    if readout.kind == "values":
-        records = ({"input": n, "values": dict(zip(readout.names, row, strict=True))} for n, row in pairs)
-        return Chunk(["input", *readout.names], [[name, *row] for name, row in zip(names, rows, strict=True)], records)
-    found = [[readout.names[number] for number in np.flatnonzero(row > 0.5)] for row in scores]
+    if post.kind == "values":
+        records = ({"input": n, "values": dict(zip(post.names, row, strict=True))} for n, row in pairs)
+        return Chunk(["input", *post.names], [[name, *row] for name, row in zip(names, rows, strict=True)], records)
+    found = [[post.names[number] for number in np.flatnonzero(row > 0.5)] for row in scores]
     results = list(zip(names, found, rows, strict=True))
     return Chunk(
-        ["input", "labels", *readout.names],
+        ["input", "labels", *post.names],
         [[name, "; ".join(labels), *row] for name, labels, row in results],
         (
-            {"input": name, "labels": labels, "probabilities": dict(zip(readout.names, row, strict=True))}
+            {"input": name, "labels": labels, "probabilities": dict(zip(post.names, row, strict=True))}
             for name, labels, row in results
         ),
     )
 
 
-def _classes(names: Sequence[str], scores: Array, readout: Readout, top: int | None) -> Chunk:
+def _classes(names: Sequence[str], scores: Array, post: Postprocessor, top: int | None) -> Chunk:
     order = scores.argmax(axis=1)[:, None] if top == 1 else np.argsort(-scores, axis=1, kind="stable")[:, :top]
-    measure = "probability" if readout.gives_probabilities else "score"
+    measure = "probability" if post.gives_probabilities else "score"
     results = list(zip(names, order.tolist(), _plain(np.take_along_axis(scores, order, axis=1)), strict=True))
 
     def record(name: str, numbers: list[int], values: list[float]) -> Record:
-        best = [{"class": readout.names[n], "number": n, measure: v} for n, v in zip(numbers, values, strict=True)]
+        best = [{"class": post.names[n], "number": n, measure: v} for n, v in zip(numbers, values, strict=True)]
         return {"input": name, **best[0], **({"top": best} if top != 1 else {})}
 
     suffixes = ["", *(f"_{place}" for place in range(2, order.shape[1] + 1))]
     return Chunk(
         ["input", *(word + suffix for suffix in suffixes for word in ("class", measure))],
         [
-            [name, *(cell for n, v in zip(numbers, values, strict=True) for cell in (readout.names[n], v))]
+            [name, *(cell for n, v in zip(numbers, values, strict=True) for cell in (post.names[n], v))]
             for name, numbers, values in results
         ],
         (record(*result) for result in results),
-        readout.names,
+        post.names,
     )
 
 

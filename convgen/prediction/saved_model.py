@@ -21,7 +21,7 @@ from convgen.training.starting_weights import LoadedWeights
 
 
 @dataclass(frozen=True)
-class Opened:
+class SavedModel:
     model: Model
     weights: Path | None  # None for a model that needs none
     folder: Path | None  # the run, if the weights are part of one
@@ -40,7 +40,7 @@ class Opened:
 
 def open_model(
     path: Path, *, best: bool, target: str, threads: int | None, lets: Mapping[str, str], **settings: Any
-) -> Opened:
+) -> SavedModel:
     """`path` is a run folder, a weights file, or a model file that needs no training. `settings` override its own."""
     if not path.exists():
         raise Error(f"there is no run, weights file or model at {path}")
@@ -55,7 +55,7 @@ def open_model(
     if folder:
         return _open_run(folder, best or path.name == BEST, options)
     if path.suffix == ".safetensors":
-        return Opened(load(path, **options), path, None)
+        return SavedModel(load(path, **options), path, None)
     if path.suffix.lower() == ".onnx":
         raise Error(f"make a run folder of {path} first, with `convgen import`")
     definition = read_model(path, lets=lets)
@@ -64,10 +64,10 @@ def open_model(
     model = compile(path, set=lets, **options)
     if model.state.trainable:
         raise Error(f"{path} is not trained. Give the run folder that `convgen train` writes, or add a `weights` line")
-    return Opened(model, None, None)
+    return SavedModel(model, None, None)
 
 
-def _open_with_weights(definition: Definition, weights: Path, options: Mapping[str, Any]) -> Opened:
+def _open_with_weights(definition: Definition, weights: Path, options: Mapping[str, Any]) -> SavedModel:
     """The model may stop before the weights' last layers, for embeddings. It may have no layer that they lack."""
     given = LoadedWeights.read(weights)
     later = _later_layers(definition, given)
@@ -76,9 +76,9 @@ def _open_with_weights(definition: Definition, weights: Path, options: Mapping[s
     used = {name: tensor for name, tensor in given.tensors.items() if _layer_of(name) not in later}
     match_weights(used, state.saved_variables, {each.name for each in state.trainable}, given.source)
     if not later:
-        return Opened(model, weights, None)
+        return SavedModel(model, weights, None)
     values = replace(schema, kind="values", class_names=(), label_columns=(), palette=())
-    return Opened(Model(state, replace(model.provenance, schema=values)), weights, None, schema)
+    return SavedModel(Model(state, replace(model.provenance, schema=values)), weights, None, schema)
 
 
 def _later_layers(definition: Definition, given: LoadedWeights) -> set[str]:
@@ -101,7 +101,7 @@ def _layer_of(tensor: str) -> str:
     return tensor.rpartition(".")[0].removesuffix(".depthwise").removesuffix(".pointwise")
 
 
-def _open_run(folder: Path, best: bool, options: Mapping[str, Any]) -> Opened:
+def _open_run(folder: Path, best: bool, options: Mapping[str, Any]) -> SavedModel:
     if not (folder / WEIGHTS).is_file():
         inner = min(folder.glob(f"*/{WEIGHTS}"), default=None)
         raise Error(f"{folder} is no run folder, as it has no {WEIGHTS}" + (f". Try {inner.parent}" if inner else ""))
@@ -110,10 +110,10 @@ def _open_run(folder: Path, best: bool, options: Mapping[str, Any]) -> Opened:
     model = load(folder, **options)
     if best:
         model.load(folder / BEST)
-    return Opened(model, folder / (BEST if best else WEIGHTS), folder)
+    return SavedModel(model, folder / (BEST if best else WEIGHTS), folder)
 
 
-def history_of(folder: Path | None) -> list[dict[str, float | None]]:
+def read_history(folder: Path | None) -> list[dict[str, float | None]]:
     """A run's metrics by epoch. A last line that is still being written is left out."""
     if not folder or not (folder / METRICS).is_file():
         return []

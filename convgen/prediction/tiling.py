@@ -32,7 +32,7 @@ def strides_of(definition: Definition, axis: int) -> dict[str, Fraction]:
         if like := layer.kind == "upsample" and layer.arguments["like"]:
             strides[layer.name] = strides.get(like.name, Fraction(1))
         elif layer.output.spatial:
-            own = Fraction(layer.slides[axis].stride).limit_denominator(1000) if len(layer.slides) == 2 else 1
+            own = Fraction(layer.geometry[axis].stride).limit_denominator(1000) if len(layer.geometry) == 2 else 1
             strides[layer.name] = next(iter(sources), Fraction(1)) * own
     return strides
 
@@ -95,8 +95,8 @@ def _margins(whole: Definition, axis: int, strides: dict[str, Fraction]) -> tupl
             start, stop = ceil((start + 2) * factor), floor((stop - 2) * factor)
         elif layer.kind == "crop":
             stop -= sizes[source] - sizes[layer.name]
-        elif layer.slides:
-            slide = layer.slides[axis]
+        elif layer.geometry:
+            slide = layer.geometry[axis]
             extent, pad = int(slide.extent), (slide.padding or (0, 0))[0]
             if layer.kind in ("deconv", "pixel_shuffle"):
                 times = round(1 / slide.stride)

@@ -6,15 +6,15 @@ from math import log2, prod, sqrt
 from matplotlib.patches import Arc, Patch, Rectangle
 
 from convgen.language import Definition, Layer
-from convgen.layers.arguments import dimensions
-from convgen.report import drawing
+from convgen.layers.arguments import format_shape
+from convgen.report import theme
 
 _COLOURS = {
-    "input": drawing.INK,
-    "convolution": drawing.BLUE,
-    "dense": drawing.PURPLE,
-    "pooling or reshaping": drawing.ORANGE,
-    "merge": drawing.GREEN,
+    "input": theme.INK,
+    "convolution": theme.BLUE,
+    "dense": theme.PURPLE,
+    "pooling or reshaping": theme.ORANGE,
+    "merge": theme.GREEN,
     "per element": "#c5ccd6",
 }
 _WIDTH = 11  # inches
@@ -36,10 +36,10 @@ def diagram(definition: Definition) -> str:
         for name, shape in ((name, layer.shape) for name, layer in layers.items())
     }
     span = max(end, 24) * 1.1
-    with drawing.new_figure(_WIDTH, 2.9, fitted=False) as figure:
+    with theme.new_figure(_WIDTH, 2.9, fitted=False) as figure:
         axes = figure.add_axes((0, 0, 1, 1), xlim=((end - span) / 2, (end + span) / 2), ylim=(-1.2, 0.85))
         axes.set_axis_off()
-        axes.plot([starts[0], end - _GAP], [0, 0], color=drawing.RULE, zorder=0)
+        axes.plot([starts[0], end - _GAP], [0, 0], color=theme.RULE, zorder=0)
         previous = None
         for name, layer in layers.items():
             corner = (middles[name] - widths[name] / 2, -heights[name] / 2)
@@ -47,20 +47,20 @@ def diagram(definition: Definition) -> str:
             for source in (each for each in layer.inputs if each != previous):
                 reach = middles[name] - middles[source]
                 centre, rise = (middles[source] + reach / 2, 0), 1.25 + 0.4 * reach / end
-                axes.add_artist(Arc(centre, reach, rise, theta1=0, theta2=180, color=drawing.GREEN, zorder=0.5))
+                axes.add_artist(Arc(centre, reach, rise, theta1=0, theta2=180, color=theme.GREEN, zorder=0.5))
             previous = name
         taken = [-span, -span]  # how far each of two lines of labels reaches
         for name in _landmarks(layers):
-            text = f"{dimensions(layers[name].shape)}\n{drawing.label(layers[name].kind)}"
+            text = f"{format_shape(layers[name].shape)}\n{theme.label(layers[name].kind)}"
             half = (max(map(len, text.splitlines())) * _LETTER + _LINE / 2) * span / _WIDTH / 2
             line = next((line for line, edge in enumerate(taken) if middles[name] - half > edge), None)
             if line is not None:
                 taken[line], top = middles[name] + half, -0.56 - 0.25 * line
-                axes.plot([middles[name]] * 2, [0, top + 0.02], color=drawing.RULE, linewidth=0.8, zorder=0)
-                axes.text(middles[name], top, text, ha="center", va="top", fontsize=8.5, color=drawing.MUTED)
+                axes.plot([middles[name]] * 2, [0, top + 0.02], color=theme.RULE, linewidth=0.8, zorder=0)
+                axes.text(middles[name], top, text, ha="center", va="top", fontsize=8.5, color=theme.MUTED)
         keys = [Patch(facecolor=colour, label=name) for name, colour in _COLOURS.items() if name in families.values()]
         axes.legend(handles=keys, loc="lower center", ncols=len(keys), handlelength=0.9, borderaxespad=0)
-        return drawing.as_svg(figure)
+        return theme.as_svg(figure)
 
 
 def _family(layer: Layer, layers: dict[str, Layer]) -> str:
@@ -68,7 +68,7 @@ def _family(layer: Layer, layers: dict[str, Layer]) -> str:
         return "merge" if layer.inputs else "input"
     if any(len(variable.shape) > 1 for variable in layer.variables):
         return "convolution" if layer.output.spatial else "dense"
-    return "pooling or reshaping" if layer.slides or layer.shape != layers[layer.inputs[0]].shape else "per element"
+    return "pooling or reshaping" if layer.geometry or layer.shape != layers[layer.inputs[0]].shape else "per element"
 
 
 def _width(layer: Layer, family: str) -> float:

@@ -7,10 +7,10 @@ import numpy as np
 
 from convgen.data.schema import Schema
 from convgen.language import Definition
-from convgen.layers.arguments import dimensions
+from convgen.layers.arguments import format_shape
 from convgen.report import pictures
-from convgen.report.findings import Findings, Mistake, Observations
 from convgen.report.plots import spread
+from convgen.report.report_data import Observations, ReportData, WorstSample
 from convgen.report.scores import Scores
 from convgen.runtime.engine import Array
 
@@ -33,11 +33,11 @@ class Gallery:
     facts: dict[str, str] = field(default_factory=dict)
 
 
-def mistakes(findings: Findings, observations: Observations) -> list[Gallery]:
+def mistakes(findings: ReportData, observations: Observations) -> list[Gallery]:
     return [_mistake(each, observations.scores, findings.schema) for each in observations.mistakes]
 
 
-def legend(findings: Findings, observations: Observations) -> list[Picture]:
+def legend(findings: ReportData, observations: Observations) -> list[Picture]:
     """The colours of the classes in the mistakes' masks."""
     names = observations.scores.names
     if observations.scores.kind != "mask" or len(names) > _PALETTE:
@@ -47,7 +47,7 @@ def legend(findings: Findings, observations: Observations) -> list[Picture]:
     return [Picture(pictures.image(np.full((1, 1), number), findings.schema), names[number]) for number in numbers]
 
 
-def _mistake(mistake: Mistake, scores: Scores, schema: Schema) -> Gallery:
+def _mistake(mistake: WorstSample, scores: Scores, schema: Schema) -> Gallery:
     names, target, output = scores.names, mistake.target, mistake.scores
     shown, facts = [], {}
     if mistake.input.ndim > 1:
@@ -90,7 +90,7 @@ def _listed(items: Sequence[str]) -> str:
     return ", ".join(items[:_MOST_NAMES]) + ", \N{HORIZONTAL ELLIPSIS}" * (len(items) > _MOST_NAMES)
 
 
-def filters(findings: Findings) -> Gallery | None:
+def filters(findings: ReportData) -> Gallery | None:
     """Those of the first layer that has a matrix or a kernel."""
     layers = {layer.name: layer for layer in findings.definition.layers}
     found = ((layer, each) for layer in layers.values() for each in layer.variables if each.name in findings.tensors)
@@ -99,7 +99,7 @@ def filters(findings: Findings) -> Gallery | None:
         return None
     weights, source = findings.tensors[variable.name], layers[layer.inputs[0]].output.unflattened
     note = (
-        f"is {dimensions(weights.shape)}; these are "
+        f"is {format_shape(weights.shape)}; these are "
         + (f"its first {_MOST_FILTERS}" if len(weights) > _MOST_FILTERS else "all its")
         + " filters"
     )
@@ -127,7 +127,7 @@ def feature_maps(definition: Definition, observations: Observations) -> list[Gal
     galleries = []
     if (sample := observations.input).ndim > 1:
         url = pictures.signals(sample, is_wide=True) if sample.ndim == 2 else pictures.sample(sample)
-        galleries.append(Gallery("input", [Picture(url, is_strip=sample.ndim == 2)], dimensions(sample.shape)))
+        galleries.append(Gallery("input", [Picture(url, is_strip=sample.ndim == 2)], format_shape(sample.shape)))
     for name in _stages(definition):
         output = observations.outputs[name]
         if output.ndim == 3 and output[0].size > 1:
@@ -136,7 +136,7 @@ def feature_maps(definition: Definition, observations: Observations) -> list[Gal
         else:
             rows = output[:_MOST_ROWS] if output.ndim == 2 else output.reshape(1, -1)
             shown = [Picture(pictures.heat(rows), is_strip=True)]
-        galleries.append(Gallery(name, shown, dimensions(output.shape)))
+        galleries.append(Gallery(name, shown, format_shape(output.shape)))
     return galleries
 
 

@@ -7,12 +7,12 @@ import jinja2
 import numpy as np
 
 from convgen.language.source import printable
-from convgen.layers.arguments import dimensions
+from convgen.layers.arguments import format_shape
 from convgen.report import galleries, plots, summary
 from convgen.report.diagram import diagram
-from convgen.report.findings import Findings
+from convgen.report.lint import lint
+from convgen.report.report_data import ReportData
 from convgen.report.scores import Scores, shown, title
-from convgen.report.suspicions import suspicions
 from convgen.runtime.engine import Array
 from convgen.util.resources import TEMPLATES
 
@@ -20,7 +20,7 @@ _MOST_CONFUSIONS = 10
 _LEADING_FOLDERS = re.compile(r"(?<!\S)/.+/(?=[^/]+/[^/]+$)")
 
 
-def page(findings: Findings) -> str:
+def page(findings: ReportData) -> str:
     definition, seen, history = findings.definition, findings.observations, findings.history
     rows, gradients = summary.rows_of(definition), seen.gradients if seen else {}
     weights = {name: each for name, each in findings.tensors.items() if summary.is_weight(name)}
@@ -32,7 +32,7 @@ def page(findings: Findings) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"printable": printable, "dimensions": dimensions, "brief": _brief}
+    environment.filters |= {"printable": printable, "format_shape": format_shape, "brief": _brief}
     return environment.get_template("page.html.jinja").render(
         findings=findings,
         definition=definition,
@@ -41,7 +41,7 @@ def page(findings: Findings) -> str:
         diagram=diagram(definition),
         summary=summary,
         layers=[row.cells for row in rows],
-        suspicions=suspicions(definition),
+        lint=lint(definition),
         curves=history and plots.curves(history),
         epoch_headings=[title(name) for name in history[-1]] if history else [],
         epochs=[[shown(name, line.get(name)) for name in history[-1]] for line in history],
@@ -57,7 +57,7 @@ def page(findings: Findings) -> str:
     )
 
 
-def _headlines(findings: Findings, rows: list[summary.Row]) -> dict[str, str]:
+def _headlines(findings: ReportData, rows: list[summary.Row]) -> dict[str, str]:
     """Without data, the last epoch's figures stand in."""
     history, seen = findings.history, findings.observations
     figures = seen.scores.totals if seen else history[-1] if history else {}
@@ -99,5 +99,5 @@ def _tensor_rows(weights: Mapping[str, Array], gradients: Mapping[str, Array]) -
         slopes = ["-", "-"]
         if gradient is not None:
             slopes = [f"{np.sqrt(np.square(gradient, dtype=float).mean()):.2e}", f"{(gradient == 0).mean():.0%}"]
-        rows.append([name, dimensions(values.shape), *figures, *slopes])
+        rows.append([name, format_shape(values.shape), *figures, *slopes])
     return rows

@@ -9,7 +9,7 @@ from PIL import Image
 
 from convgen.data.readers.images.files import as_image
 from convgen.data.schema import Schema
-from convgen.report import drawing
+from convgen.report import theme
 from convgen.runtime.engine import Array
 
 _LONGEST_SIDE = 224  # pixels
@@ -50,14 +50,14 @@ def signals(channels: Array, targets: Array | None = None, is_wide: bool = False
     """A line for each of the first channels, in front of its target."""
     step = ceil(channels.shape[1] / _MOST_POINTS)
     width, height = (9, 0.85) if is_wide else (3.3, 1)
-    with drawing.new_figure(width, height, fitted=False) as figure:
+    with theme.new_figure(width, height, fitted=False) as figure:
         axes = figure.add_axes((0, 0, 1, 1), xmargin=0)
         axes.set_axis_off()
         if targets is not None:
-            axes.plot(targets[:_MOST_SIGNALS, ::step].T, color=drawing.GREY, linewidth=1.4)
-        axes.set_prop_cycle(color=[drawing.BLUE, drawing.ORANGE, drawing.GREEN, drawing.PURPLE, drawing.RED])
+            axes.plot(targets[:_MOST_SIGNALS, ::step].T, color=theme.GREY, linewidth=1.4)
+        axes.set_prop_cycle(color=[theme.BLUE, theme.ORANGE, theme.GREEN, theme.PURPLE, theme.RED])
         axes.plot(channels[:_MOST_SIGNALS, ::step].T, linewidth=0.8)
-        return drawing.as_svg(figure)
+        return theme.as_svg(figure)
 
 
 def _shares(values: Array, *limits: Array) -> Array:
@@ -76,4 +76,4 @@ def _url(picture: Image.Image) -> str:
         picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     file = BytesIO()
     picture.save(file, "PNG")
-    return drawing.data_url("image/png", file.getvalue())
+    return theme.data_url("image/png", file.getvalue())

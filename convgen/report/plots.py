@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from convgen.report import drawing
-from convgen.report.scores import Figures, Scores, is_share, title
+from convgen.report import theme
+from convgen.report.scores import Metrics, Scores, is_share, title
 from convgen.runtime.engine import Array
 
 Item = TypeVar("Item")
@@ -28,7 +28,7 @@ def spread(items: Sequence[Item], most: int) -> list[Item]:
     return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(most, len(items)))]
 
 
-def draw_curve(axes: Axes, history: Sequence[Figures], metric: str, **style: object) -> list[float]:
+def draw_curve(axes: Axes, history: Sequence[Metrics], metric: str, **style: object) -> list[float]:
     """Gives the values that it drew."""
     points = {line["epoch"]: value for line in history if (value := line.get(metric)) is not None}
     if points:
@@ -47,7 +47,7 @@ def scale_curves(axes: Axes, metric: str, values: Sequence[float]) -> None:
         axes.yaxis.set_major_formatter("{x:g}")
 
 
-def curves(history: Sequence[Figures]) -> str:
+def curves(history: Sequence[Metrics]) -> str:
     """A panel for each metric, with its training and validation values."""
     logged = [name for line in history for name, value in line.items() if value is not None and name not in _NOT_CURVES]
     metrics = sorted(
@@ -55,15 +55,15 @@ def curves(history: Sequence[Figures]) -> str:
     )
     if len({line.get("lr") for line in history}) == 1:
         metrics = [name for name in metrics if name != "lr"]
-    with drawing.new_figure(min(11, 5.5 * len(metrics)), 3) as figure:
+    with theme.new_figure(min(11, 5.5 * len(metrics)), 3) as figure:
         for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
-            values = draw_curve(axes, history, metric, color=drawing.BLUE, label="training")
-            values += draw_curve(axes, history, f"val_{metric}", color=drawing.ORANGE, label="validation")
+            values = draw_curve(axes, history, metric, color=theme.BLUE, label="training")
+            values += draw_curve(axes, history, f"val_{metric}", color=theme.ORANGE, label="validation")
             scale_curves(axes, metric, values)
             axes.set_title(title(metric))
             if values and metric != "lr":
                 axes.legend()
-        return drawing.as_svg(figure)
+        return theme.as_svg(figure)
 
 
 def confusion(scores: Scores) -> str:
@@ -76,15 +76,15 @@ def confusion(scores: Scores) -> str:
     own = counts / np.bincount(pairs[:, 0], counts)[pairs[:, 0]]
     np.maximum.at(shares, tuple((pairs * side // classes).T), own)
     size = float(np.clip(2.2 + 0.36 * classes, 3.6, 7.5))
-    with drawing.new_figure(size + 0.4, size) as figure:
+    with theme.new_figure(size + 0.4, size) as figure:
         axes = figure.subplots()
-        colours = LinearSegmentedColormap.from_list("shares", ["white", drawing.BLUE])
+        colours = LinearSegmentedColormap.from_list("shares", ["white", theme.BLUE])
         edges = (-0.5, classes - 0.5, classes - 0.5, -0.5)
         axes.imshow(shares, cmap=colours, norm=PowerNorm(0.5, 0, 1), interpolation="none", extent=edges)
         axes.set(xlabel="predicted", ylabel="true")
         axes.grid(False)
         if classes <= _MOST_NAMED:
-            names = [drawing.label(name, 18) for name in scores.names]
+            names = [theme.label(name, 18) for name in scores.names]
             is_long = max(map(len, names)) > 2
             axes.set_xticks(range(classes), names, rotation=45 * is_long, ha="right" if is_long else "center")
             axes.set_yticks(range(classes), names)
@@ -92,9 +92,9 @@ def confusion(scores: Scores) -> str:
         if classes <= _MOST_COUNTED:
             for (truth, choice), count, share in zip(pairs, counts, own, strict=True):
                 text = f"{count:.0f}" if scores.kind == "classes" else f"{share:.0%}" if share >= 0.005 else ""
-                colour = "white" if share > 0.5 else drawing.INK
+                colour = "white" if share > 0.5 else theme.INK
                 axes.text(choice, truth, text, ha="center", va="center", color=colour, size=9 if classes < 13 else 7)
-        return drawing.as_svg(figure)
+        return theme.as_svg(figure)
 
 
 def fit(targets: Array, outputs: Array, names: Sequence[str]) -> str:
@@ -102,25 +102,25 @@ def fit(targets: Array, outputs: Array, names: Sequence[str]) -> str:
     count = min(len(names), _MOST_FITS)
     columns = min(count, 2)
     rows = -(-count // columns)
-    with drawing.new_figure(4.2 if count == 1 else 5.6, 3.9 if count == 1 else 2.8 * rows) as figure:
+    with theme.new_figure(4.2 if count == 1 else 5.6, 3.9 if count == 1 else 2.8 * rows) as figure:
         for number in range(count):
             axes = figure.add_subplot(rows, columns, number + 1, xlabel="true", ylabel="predicted")
-            axes.set_title(drawing.label(names[number]))
-            axes.axline((float(targets[0, number]),) * 2, slope=1, color=drawing.GREY, linewidth=1)
-            axes.plot(targets[:, number], outputs[:, number], ".", color=drawing.BLUE, alpha=0.5)
-        return drawing.as_svg(figure)
+            axes.set_title(theme.label(names[number]))
+            axes.axline((float(targets[0, number]),) * 2, slope=1, color=theme.GREY, linewidth=1)
+            axes.plot(targets[:, number], outputs[:, number], ".", color=theme.BLUE, alpha=0.5)
+        return theme.as_svg(figure)
 
 
 def distributions(weights: Mapping[str, Array], gradients: Mapping[str, Array]) -> str:
     """A row for each tensor, from the input down. Gradients differ by powers of ten, so theirs is a log scale."""
     names = spread(list(weights), _MOST_TENSORS)
-    with drawing.new_figure(11, 0.95 + 0.24 * max(len(names), 3)) as figure:
+    with theme.new_figure(11, 0.95 + 0.24 * max(len(names), 3)) as figure:
         left, *right = figure.subplots(1, 1 + bool(gradients), sharey=True, squeeze=False)[0]
         left.set_title("weights")
-        left.set_yticks(range(len(names)), [drawing.label(name, 36) for name in names])
+        left.set_yticks(range(len(names)), [theme.label(name, 36) for name in names])
         left.set_ylim(len(names) - 0.4, -0.6)
         for row, name in enumerate(names):
-            _violin(left, row, _some(weights[name]), drawing.BLUE)
+            _violin(left, row, _some(weights[name]), theme.BLUE)
         for axes in right:
             axes.set_title("size of the gradients")
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
@@ -128,13 +128,13 @@ def distributions(weights: Mapping[str, Array], gradients: Mapping[str, Array]) 
             for row, name in enumerate(names):
                 values = _some(gradients.get(name, np.zeros(0)))
                 if values.any():
-                    _violin(axes, row, np.log10(np.abs(values[values != 0])), drawing.ORANGE)
+                    _violin(axes, row, np.log10(np.abs(values[values != 0])), theme.ORANGE)
                 else:
                     word = "zero" if name in gradients else "frozen"
-                    axes.text(0.01, row, word, transform=axes.get_yaxis_transform(), va="center", color=drawing.MUTED)
+                    axes.text(0.01, row, word, transform=axes.get_yaxis_transform(), va="center", color=theme.MUTED)
         for axes in (left, *right):
             axes.tick_params(axis="y", length=0)
-        return drawing.as_svg(figure)
+        return theme.as_svg(figure)
 
 
 def _some(tensor: Array) -> Array:
@@ -154,4 +154,4 @@ def _violin(axes: Axes, row: int, values: Array, colour: str) -> None:
         halves = np.pad(counts, 1) * 0.44 / max(counts.max(), 1)
         places = [low, *(edges[1:] + edges[:-1]) / 2, high]
         axes.fill_between(places, row - halves, row + halves, color=colour, alpha=0.75, linewidth=0.4)
-    axes.plot([median] * 2, [row - 0.2, row + 0.2], color=drawing.INK, linewidth=1)
+    axes.plot([median] * 2, [row - 0.2, row + 0.2], color=theme.INK, linewidth=1)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, stdev
 
-from convgen.report import drawing
+from convgen.report import theme
 from convgen.report.best import cost
-from convgen.report.scores import Figures, shown, title
+from convgen.report.scores import Metrics, shown, title
 from convgen.report.tables import csv_text, table
 
 METRICS = ("val_mean_iou", "val_mae", "val_accuracy", "val_loss", "accuracy", "loss")  # the most telling first
@@ -16,17 +16,17 @@ _MOST_CURVES, _MOST_BARS = 10, 40
 
 
 @dataclass(frozen=True)
-class Result:
+class TrialResult:
     choices: Mapping[str, str]
     folder: str
-    history: Sequence[Figures]
-    figures: Figures  # of the epoch that counts
+    history: Sequence[Metrics]
+    figures: Metrics  # of the epoch that counts
     diverged: bool
 
 
 @dataclass(frozen=True)
 class Ranking:
-    results: Sequence[Result]
+    results: Sequence[TrialResult]
     wanted_metric: str | None = None
 
     @cached_property
@@ -36,13 +36,13 @@ class Ranking:
         return sorted(found or ["loss"], key=lambda name: name != self.wanted_metric)
 
     @cached_property
-    def ranked(self) -> list[Result]:
+    def ranked(self) -> list[TrialResult]:
         """Losses settle a tie."""
         order = [self.metrics[0], "val_loss", "loss"]
         return sorted(self.results, key=lambda each: (each.diverged, *(cost(m, each.figures.get(m)) for m in order)))
 
     @property
-    def winner(self) -> Result | None:
+    def winner(self) -> TrialResult | None:
         return next((each for each in self.ranked if not each.diverged), None)
 
     def as_json(self) -> str:
@@ -81,14 +81,14 @@ class Ranking:
         from convgen.report.plots import draw_curve, scale_curves
 
         metric, listed = self.metrics[0], self.ranked[:_MOST_BARS]
-        with drawing.new_figure(11, max(3.8, 1 + 0.26 * len(listed))) as figure:
+        with theme.new_figure(11, max(3.8, 1 + 0.26 * len(listed))) as figure:
             curves, dots = figure.subplots(1, 2, width_ratios=(3, 2))
             values = []
             for row, each in enumerate(listed):
-                colour, value = f"C{row}" if row < _MOST_CURVES else drawing.GREY, each.figures.get(metric)
+                colour, value = f"C{row}" if row < _MOST_CURVES else theme.GREY, each.figures.get(metric)
                 if each.diverged or value is None:
                     word = "diverged" if each.diverged else "no figure"
-                    dots.text(0.02, row, word, transform=dots.get_yaxis_transform(), va="center", color=drawing.RED)
+                    dots.text(0.02, row, word, transform=dots.get_yaxis_transform(), va="center", color=theme.RED)
                     continue
                 if row < _MOST_CURVES:
                     values += draw_curve(curves, each.history, metric, color=colour, zorder=3 - row / _MOST_CURVES)
@@ -97,14 +97,14 @@ class Ranking:
             scale_curves(curves, metric, values)
             curves.set_title(title(metric))
             names = [", ".join(f"{name}={value}" for name, value in each.choices.items()) for each in listed]
-            dots.set_yticks(range(len(listed)), [drawing.label(name, 56) for name in names])
+            dots.set_yticks(range(len(listed)), [theme.label(name, 56) for name in names])
             dots.set(ylim=(len(listed) - 0.5, -0.5), xscale=curves.get_yscale(), xmargin=0.25)
             dots.tick_params(which="both", length=0, labelbottom=False)
             dots.grid(False, axis="x")
             dots.set_title("ranking" if len(listed) == len(self.results) else f"the best {len(listed)}")
-            return drawing.as_png(figure)
+            return theme.as_png(figure)
 
-    def _figures(self, result: Result) -> dict[str, float | None]:
+    def _figures(self, result: TrialResult) -> dict[str, float | None]:
         seconds = sum(line.get("seconds") or 0 for line in result.history)
         return {**{name: result.figures.get(name) for name in (*self.metrics, "epoch")}, "seconds": round(seconds, 2)}
 

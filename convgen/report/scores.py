@@ -10,7 +10,7 @@ from convgen.report.tables import csv_text, table
 
 # What a model gives for a sample: a class, several labels, numbers, a class for each pixel, or numbers for each pixel.
 Kind: TypeAlias = Literal["classes", "labels", "values", "mask", "map"]
-Figures: TypeAlias = Mapping[str, float | None]  # None where one does not apply
+Metrics: TypeAlias = Mapping[str, float | None]  # None where one does not apply
 
 _ROWS: dict[Kind, str] = {"classes": "class", "labels": "label", "values": "output", "mask": "class", "map": "channel"}
 _TITLES = {
@@ -34,9 +34,9 @@ class Scores:
     kind: Kind
     origin: str  # of the data
     samples: int
-    totals: Figures
+    totals: Metrics
     names: Sequence[str]  # of the classes or outputs
-    rows: Sequence[Figures]  # for each of them
+    rows: Sequence[Metrics]  # for each of them
     confusions: Mapping[tuple[int, int], int] = field(default_factory=dict)  # by true and predicted class
 
     @property

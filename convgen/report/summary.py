@@ -10,8 +10,8 @@ from convgen.graph.network import Kind
 from convgen.graph.primitives import Conv, Over, Reduce
 from convgen.graph.tensor import Tensor, ancestry
 from convgen.language import Definition, Layer
-from convgen.layers.arguments import LARGEST, dimensions, written
-from convgen.report.suspicions import suspicions
+from convgen.layers.arguments import LARGEST, format_shape, literal
+from convgen.report.lint import lint
 from convgen.report.tables import table
 
 HEADINGS = ("layer", "kind", "output", "padding", "parameters", "FLOPs", "field")
@@ -32,9 +32,9 @@ class Row:
     def cells(self) -> tuple[str, ...]:
         """Under `HEADINGS`."""
         layer = self.layer
-        field = dimensions(ceil(round(size, 6)) for size, _ in self.field) if self.field else "all"
+        field = format_shape(ceil(round(size, 6)) for size, _ in self.field) if self.field else "all"
         counts = _count(self.parameters), _count(self.flops)
-        return layer.name, layer.kind, dimensions(layer.shape), _padding(layer), *counts, field
+        return layer.name, layer.kind, format_shape(layer.shape), _padding(layer), *counts, field
 
 
 def rows_of(definition: Definition) -> list[Row]:
@@ -56,7 +56,7 @@ def summary_lines(definition: Definition, memory: Callable[[], int] | None = Non
     if memory:
         needed = memory()
         yield f"Memory: {needed / 1e6:,.1f} MB ({needed:,} bytes) to train at batch {definition.settings.batch}"
-    if warnings := suspicions(definition):
+    if warnings := lint(definition):
         yield from ("", *warnings)
 
 
@@ -75,10 +75,10 @@ def _parameters(layer: Layer) -> int:
 
 def _padding(layer: Layer) -> str:
     """As `pad=` would say it in numbers."""
-    pairs = [slide.padding for slide in layer.slides if slide.padding]
+    pairs = [slide.padding for slide in layer.geometry if slide.padding]
     if any(before != after for before, after in pairs):
-        return written(pairs)
-    return dimensions(before for before, _ in (pairs if len(set(pairs)) > 1 else pairs[:1]))
+        return literal(pairs)
+    return format_shape(before for before, _ in (pairs if len(set(pairs)) > 1 else pairs[:1]))
 
 
 def _flops(tensors: Sequence[Tensor]) -> Counter[str]:
@@ -98,13 +98,13 @@ def _receptive_fields(layers: Sequence[Layer], tensors: Sequence[Tensor]) -> dic
     fields: dict[str, Field] = {layers[0].name: ((1, 1),) * len(layers[0].output.spatial)}
     for layer in layers[1:]:
         sources = [field for name in layer.inputs if (field := fields[name])]
-        rearranges = not layer.slides and sizes[layer.name] != sizes[layer.inputs[0]]
+        rearranges = not layer.geometry and sizes[layer.name] != sizes[layer.inputs[0]]
         if layer.name in whole or rearranges or len(sources) < len(layer.inputs):
             fields[layer.name] = None
             continue
         field = tuple(map(max, zip(*sources, strict=True)))
-        if layer.slides:
-            moves = zip(field, layer.slides, strict=True)
+        if layer.geometry:
+            moves = zip(field, layer.geometry, strict=True)
             field = tuple((size + (s.extent - 1) * gap, min(gap * s.stride, LARGEST)) for (size, gap), s in moves)
         fields[layer.name] = field
     return fields

@@ -8,7 +8,7 @@ from convgen.errors import Error
 from convgen.language import Definition
 from convgen.language.parser import parse
 from convgen.language.source import Source
-from convgen.language.syntax import Constant, Formula, Let, Name, Train, Use
+from convgen.language.syntax import CallStatement, Constant, Expression, Let, Name, Train
 from convgen.util.console import PLACES
 
 
@@ -31,7 +31,7 @@ def _relative_paths(text: str) -> Iterator[Constant]:
     statements = parse(Source(text))
     lines = [line for section in statements if isinstance(section, Train) for line in section.body]
     for line in lines:
-        if isinstance(line, Use) and line.name.text.lower() in PLACES:
+        if isinstance(line, CallStatement) and line.name.text.lower() in PLACES:
             lets = {each.name.text: each.value for each in statements if isinstance(each, Let)}
             for argument in line.arguments:
                 value = _resolved(argument.value, lets)
@@ -41,7 +41,7 @@ def _relative_paths(text: str) -> Iterator[Constant]:
                         yield value
 
 
-def _resolved(value: Formula, lets: dict[str, Formula]) -> Formula:
+def _resolved(value: Expression, lets: dict[str, Expression]) -> Expression:
     if isinstance(value, Name) and value.text in lets:
         return _resolved(lets[value.text], {name: each for name, each in lets.items() if name != value.text})
     return value

@@ -14,7 +14,7 @@ from convgen.graph.programs import Program, Programs, program
 from convgen.graph.state import StateLayout, aligned
 from convgen.graph.tensor import Tensor
 from convgen.language.expansion import Layer
-from convgen.layers.site import Value
+from convgen.layers.context import Value
 from convgen.runtime.engine import Array, Engine
 from convgen.state.model_state import ModelState
 

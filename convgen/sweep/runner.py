@@ -17,10 +17,10 @@ from convgen.data.sources import Dataset
 from convgen.distributed.process_group import SINGLE_PROCESS
 from convgen.errors import Error
 from convgen.language import read_model
-from convgen.prediction.saved_model import history_of
+from convgen.prediction.saved_model import read_history
 from convgen.report.best import best_epoch
-from convgen.report.drawing import require_matplotlib
-from convgen.report.ranking import METRICS, Ranking, Result
+from convgen.report.ranking import METRICS, Ranking, TrialResult
+from convgen.report.theme import require_matplotlib
 from convgen.runs import run_folder
 from convgen.runtime.engine import Array
 from convgen.sweep.grid import Axis, Trial, refusal, trials_of
@@ -165,13 +165,13 @@ def _train(
     _say(f"{title} ({entry.trial}): {ending}")
 
 
-def _result(entry: Entry, folder: Path, best: bool) -> Result:
-    history = history_of(folder / entry.folder)
+def _result(entry: Entry, folder: Path, best: bool) -> TrialResult:
+    history = read_history(folder / entry.folder)
     figures = history[-1] if history else {}
     if best and history:
         config = run_folder.config_of(folder / entry.folder)
         figures = dict(best_epoch(history, by_loss=bool(config and config.best_by_loss)))
-    return Result(entry.trial.choices, str(folder / entry.folder), history, figures, entry.outcome == "diverged")
+    return TrialResult(entry.trial.choices, str(folder / entry.folder), history, figures, entry.outcome == "diverged")
 
 
 def _say(text: str) -> None:

@@ -6,8 +6,8 @@ from convgen.data.arrays import blocks
 from convgen.data.split import Split
 from convgen.data.statistics import channel_scaling
 from convgen.errors import Error
-from convgen.layers.arguments import written
-from convgen.layers.augmentations import recipe_for
+from convgen.layers.arguments import literal
+from convgen.layers.augmentations import augmenter_for
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
 from convgen.training.splits import TrainingData
@@ -32,9 +32,9 @@ def _some(split: Split) -> Array:
 
 def _check_augmentation(state: ModelState, splits: TrainingData) -> None:
     """Maps move with their inputs and classes hold anywhere, but a value may be a coordinate, or an angle."""
-    recipe, train = recipe_for(state.settings.augment, state.input_shape), splits.train
+    augmenter, train = augmenter_for(state.settings.augment, state.input_shape), splits.train
     is_map = len(state.output_shape) == len(state.input_shape)
-    if not recipe.moves or recipe.keeps_targets or is_map or splits.task.loss.takes_classes:
+    if not augmenter.geometric or augmenter.keeps_targets or is_map or splits.task.loss.takes_classes:
         return
     if not all(np.isin(block, (0, 1)).all() for block in blocks(train.targets)):
         raise Error(
@@ -52,7 +52,7 @@ def _check_fixed_scaling(state: ModelState, splits: TrainingData) -> None:
     inputs = _some(train)
     if max(scaling.std) < 1 and max(scaling.mean) <= 1 and inputs.std() > _PIXEL_SPREAD and inputs.min() >= 0:
         white = train.schema.image.white or 255
-        mean, std = (written([round(value * white, 4) for value in each]) for each in (scaling.mean, scaling.std))
+        mean, std = (literal([round(value * white, 4) for value in each]) for each in (scaling.mean, scaling.std))
         raise Error(
             f"`normalize` has numbers for values from 0 to 1, but the inputs in {train.origin} reach {inputs.max():g}. "
             f"For pixels from 0 to {white:g}, write `normalize mean={mean} std={std}`"

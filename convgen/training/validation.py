@@ -12,8 +12,8 @@ from convgen.graph.passes.simplify import simplify
 from convgen.graph.primitives import Input, Over
 from convgen.graph.state import METRICS, aligned
 from convgen.graph.tensor import Origin, Tensor, ancestry
+from convgen.layers.context import Value
 from convgen.layers.losses import Loss
-from convgen.layers.site import Value
 from convgen.state.inspection import side_engine
 from convgen.state.metrics import WEIGHT, RunningMetrics, Score
 from convgen.state.model_state import ModelState, Task
@@ -106,7 +106,7 @@ def _overlaps(build: Builder, output: Value, loss: Loss) -> list[Tensor]:
     """For each channel, the pixels that are both predicted and wanted, and those that are either."""
     targets = _targets(loss)
     if loss.takes_classes:
-        scores = (output.squashed[1] if output.squashed else output).tensor
+        scores = (output.pre_activation or output).tensor
         minus_first = build.channel_max(select(scores >= build.channel_max(scores), -CHANNEL, -inf), "minus_choice")
         chosen, wanted = select(equal(CHANNEL, -minus_first), 1, 0), select(equal(CHANNEL, targets), 1, 0)
     else:

@@ -16,10 +16,10 @@ from convgen.data.schema import Schema
 from convgen.evaluation.scorers import ClassScorer, LabelScorer, ValueScorer
 from convgen.language import parse_model
 from convgen.language.source import printable
-from convgen.report import drawing
+from convgen.report import theme
 from convgen.report.best import best_epoch
-from convgen.report.findings import Findings, Mistake, Observations
 from convgen.report.page import page
+from convgen.report.report_data import Observations, ReportData, WorstSample
 from convgen.report.scores import Scores
 from tests import command_line as toys
 from tests.command_line import CLASSES, as_json, refusal, succeed, trained
@@ -183,7 +183,7 @@ def test_a_report_has_every_part(runs, name):
     assert {"photos": "<i>", "scenes": "of the pixels", "prices": "price: "}[name] in found.text["mistakes"]
     if name == "photos":
         assert all(printable(each) in found.text["results"] for each in CLASSES)
-        assert all(f"[{drawing.label(each, 18)}]" in found.text["results"] for each in CLASSES)
+        assert all(f"[{theme.label(each, 18)}]" in found.text["results"] for each in CLASSES)
 
 
 def test_a_report_without_the_data(tmp_path):
@@ -203,7 +203,7 @@ def test_a_report_without_the_data(tmp_path):
 
 def test_a_report_replaces_only_a_page(own_copy, monkeypatch):
     assert "must end in .html" in refusal("report", own_copy, "-o", own_copy / "model.safetensors")
-    monkeypatch.setattr(drawing, "find_spec", lambda name: None)
+    monkeypatch.setattr(theme, "find_spec", lambda name: None)
     assert "`report` extra" in refusal("report", own_copy)
 
 
@@ -231,10 +231,10 @@ def test_the_page_suits_any_model(text, kind):
     totals, rows = scorer.figures()
     tensors = {each.name: each.initial(random) for each in definition.variables}
     figures = Scores(kind, "arrays", 1, totals, Schema().output_names(channels), rows, scorer.confusions)
-    mistakes = [Mistake("row 0", outputs["input"], target, scores, 0.5)]
+    mistakes = [WorstSample("row 0", outputs["input"], target, scores, 0.5)]
     gradients = {name: 0 * each for name, each in tensors.items()}
     seen = Observations(figures, mistakes, "row 0", outputs["input"], outputs, gradients, 1, None)
-    html = page(Findings("toy", definition, Schema(), "mse", [{"epoch": 1, "loss": None}], tensors, seen))
+    html = page(ReportData("toy", definition, Schema(), "mse", [{"epoch": 1, "loss": None}], tensors, seen))
     found = Page(html)
     assert "row 0" in found.text["mistakes"]
     assert found.images["feature-maps"] and found.images["distributions"]

@@ -16,9 +16,9 @@ from torch.nn import functional as F
 
 from benchmarks import onnx_cases
 from convgen import Error
-from convgen.importers.onnx import importing
-from convgen.importers.onnx.reading import graph_of
-from convgen.importers.onnx.screening import screen
+from convgen.importers.onnx import importer
+from convgen.importers.onnx.graph import graph_of
+from convgen.importers.onnx.shape_check import screen
 from tests.onnx_tools import as_the_graph_would, assert_agrees, body, error_of, from_onnx, graph, in_runtime
 
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
@@ -432,7 +432,7 @@ def test_what_is_refused(shape, nodes, reason):
     ],
 )
 def test_a_damaged_size_is_refused_before_any_work_for_each_element(shape, nodes, reason, monkeypatch):
-    monkeypatch.delattr(importing, "Translation")
+    monkeypatch.delattr(importer, "Translator")
     with pytest.raises(Error, match=reason):
         from_onnx(graph(shape, nodes))
 
@@ -453,14 +453,14 @@ def test_screening_lets_a_sound_graph_through(name):
     ],
 )
 def test_screening_passes_shapes_that_the_onnx_package_misjudges(node, length, monkeypatch):
-    monkeypatch.setattr(importing, "_SCREENED_FROM", 0)
+    monkeypatch.setattr(importer, "_SCREENED_FROM", 0)
     model = graph("1,2,9", f"a={node}; f=Flatten(a); y=MatMul(f,w{2 * length}x3)")
     assert from_onnx(model).definition.layers[1].shape == (2, length)
 
 
 def test_a_very_long_axis_is_not_tried_as_the_channels(monkeypatch):
-    axes, translation = [], importing.Translation
-    monkeypatch.setattr(importing, "Translation", lambda *given: axes.append(given[1]) or translation(*given))
+    axes, translation = [], importer.Translator
+    monkeypatch.setattr(importer, "Translator", lambda *given: axes.append(given[1]) or translation(*given))
     for shape in ("N,2,300000", "N,2,30000"):
         with pytest.raises(Error, match="Softsign"):
             from_onnx(graph(shape, "y=Softsign(x)"))

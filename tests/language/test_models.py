@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from convgen.language import read_model
-from convgen.report.suspicions import suspicions
+from convgen.report.lint import lint
 from tests.agreement import Pair, assert_close
 from tests.oracle import torch_optimizer
 
@@ -30,7 +30,7 @@ PARAMETERS = {
 def test_parameter_counts(path):
     definition = read_model(path)
     assert sum(v.size for v in definition.variables if v.name.endswith(("weight", "bias"))) == PARAMETERS[path.stem]
-    assert [warning for warning in suspicions(definition) if "drops the last" not in warning] == []
+    assert [warning for warning in lint(definition) if "drops the last" not in warning] == []
 
 
 def test_ten_lenet_steps_match_pytorch(target, tmp_path):

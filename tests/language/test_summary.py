@@ -5,8 +5,8 @@ import re
 import pytest
 
 from convgen.language import parse_model
+from convgen.report.lint import lint
 from convgen.report.summary import summary_lines
-from convgen.report.suspicions import suspicions
 
 
 def summarize(definition, memory=None):
@@ -61,11 +61,11 @@ def test_receptive_fields(text, field):
     ],
 )
 def test_likely_mistakes(text, warning):
-    (found,) = suspicions(parse_model(f"input 3x9x8\n{text}", "model.net"))
+    (found,) = lint(parse_model(f"input 3x9x8\n{text}", "model.net"))
     assert re.match(r"model\.net:2:\d+: warning: ", found)
     assert warning in found
 
 
 @pytest.mark.parametrize("text", ["conv 4 1 stride=2", "maxpool 2 ceil=true", "softmax; conv 2 1; softmax"])
 def test_what_is_no_mistake(text):
-    assert suspicions(parse_model(f"input 3x9x8; {text}", "model.net")) == []
+    assert lint(parse_model(f"input 3x9x8; {text}", "model.net")) == []

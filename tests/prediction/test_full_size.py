@@ -10,8 +10,8 @@ import torch
 
 import convgen
 from convgen.language import parse_model
-from convgen.prediction import any_size
-from convgen.prediction.canvas import assembled
+from convgen.prediction import full_size
+from convgen.prediction.stitching import assembled
 from tests.command_line import as_json, noise, save_image
 from tests.oracle import Twin
 
@@ -19,7 +19,7 @@ from tests.oracle import Twin
 @pytest.fixture(autouse=True)
 def _small_tiles(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(any_size, "_TILE_SIDES", (12,))
+    monkeypatch.setattr(full_size, "_TILE_SIDES", (12,))
 
 
 def run_by_torch(definition, tensors):
@@ -27,7 +27,7 @@ def run_by_torch(definition, tensors):
     return lambda x: twin(torch.tensor(x, dtype=torch.float64)).detach().numpy()
 
 
-class TilesByTorch(any_size.AnySize):
+class TilesByTorch(full_size.AnySize):
     """Needs no builds, so that many models can be tried."""
 
     def _new_state(self, height, width):
@@ -116,7 +116,7 @@ def test_a_resized_mask_has_no_seams(layers, monkeypatch):
     Path("toy.net").write_text(f"input 1x12x12; {layers}")
     model, x, results = convgen.compile("toy.net", target="cpu", threads=1), noise(1, 77, 90), []
     for side in (12, 1000):
-        monkeypatch.setattr(any_size, "_TILE_SIDES", (side,))
+        monkeypatch.setattr(full_size, "_TILE_SIDES", (side,))
         axes = (runner := TilesByTorch(model)).placements((77, 90), on_photo=True)
         assert [bool(each.tiles.cuts) for each in axes] == [side == 12] * 2
         results.append(assembled(runner.outputs(x, "x"), axes, lambda block: block))

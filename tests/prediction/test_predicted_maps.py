@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 import convgen
 from convgen.data.readers.images.options import ImageOptions
 from convgen.data.schema import Schema
-from convgen.prediction.canvas import Placement, assembled
+from convgen.prediction.stitching import Placement, assembled
 from convgen.prediction.tiling import Tiles
 from tests.command_line import as_json, load_image, noise, refusal, save_image, succeed, trained
 

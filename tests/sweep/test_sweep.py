@@ -9,7 +9,7 @@ from PIL import Image
 
 import convgen
 from convgen.data import sources
-from convgen.report import drawing
+from convgen.report import theme
 from convgen.runtime.cache import cache_folder
 from convgen.sweep.grid import Axis, trials_of, values_in
 from convgen.training.trainer import Trainer
@@ -29,7 +29,7 @@ def _project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_plot(monkeypatch):
-    monkeypatch.setattr(drawing, "find_spec", lambda name: None)
+    monkeypatch.setattr(theme, "find_spec", lambda name: None)
 
 
 def tensors(folder):

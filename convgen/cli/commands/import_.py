@@ -12,7 +12,7 @@ from convgen.errors import Error
 from convgen.util import console
 
 if TYPE_CHECKING:
-    from convgen.importers.onnx.importing import Imported
+    from convgen.importers.onnx.importer import Imported
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,11 +40,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from convgen.exporters.onnx import need_onnx
+    from convgen.exporters.onnx import require_onnx
 
-    need_onnx()
-    from convgen.importers.onnx.importing import imported
-    from convgen.importers.onnx.reading import read_onnx
+    require_onnx()
+    from convgen.importers.onnx.graph import read_onnx
+    from convgen.importers.onnx.importer import imported
     from convgen.runs.run_folder import CHECKPOINT, METRICS, MODEL, STARTING, WEIGHTS
 
     folder = options.folder or Path(options.model.stem)
@@ -85,7 +85,7 @@ def _positive(text: str) -> float:
 
 def _with_classes(result: "Imported", path: Path) -> "Imported":
     from convgen.data.readers.tabular.encoding import opened
-    from convgen.importers.onnx.importing import names_fit
+    from convgen.importers.onnx.importer import names_fit
 
     with opened(path) as lines:
         names = tuple(filter(None, map(str.strip, lines)))
@@ -96,12 +96,12 @@ def _with_classes(result: "Imported", path: Path) -> "Imported":
 
 
 def _describe(result: "Imported", folder: Path) -> None:
-    from convgen.importers.onnx.scaling import is_image
-    from convgen.layers.arguments import dimensions
+    from convgen.importers.onnx.input_scaling import is_image
+    from convgen.layers.arguments import format_shape
     from convgen.report.summary import is_weight
 
     definition, tensors = result.definition, result.tensors
-    shapes = f"{dimensions(definition.input_shape)} to {dimensions(definition.output_shape)}"
+    shapes = f"{format_shape(definition.input_shape)} to {format_shape(definition.output_shape)}"
     weights = sum(values.size for name, values in tensors.items() if is_weight(name))
     print(f"Wrote {folder}: {len(definition.layers)} layers with {weights:,} weights, from {shapes}")
     for end, is_last in (("input", result.input_is_channels_last), ("output", result.output_is_channels_last)):

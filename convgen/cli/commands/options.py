@@ -12,7 +12,7 @@ from convgen.errors import Error
 from convgen.util import console
 
 if TYPE_CHECKING:
-    from convgen.prediction.saved_model import Opened
+    from convgen.prediction.saved_model import SavedModel
     from convgen.report.ranking import Ranking
     from convgen.report.scores import Scores
     from convgen.state.model_state import ModelState
@@ -64,7 +64,7 @@ def formatted(result: "Scores | Ranking", options: Namespace) -> str:
     return {"json": result.as_json, "csv": result.as_csv}.get(options.format, result.__str__)()
 
 
-def opened_of(options: Namespace) -> "Opened":
+def opened_of(options: Namespace) -> "SavedModel":
     from convgen.prediction.saved_model import open_model
 
     target, lets = options.target or "auto", console.lets_of(options)

@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 @lines_as_options()
 def run(options: Namespace) -> None:
     from convgen.evaluation.report import report
-    from convgen.report.drawing import require_matplotlib
+    from convgen.report.theme import require_matplotlib
     from convgen.util.files import write_atomically
 
     require_matplotlib()

@@ -11,7 +11,7 @@ from convgen.exporters.c import reading
 from convgen.exporters.c.text import formula, string_literal
 from convgen.graph.state import METRICS, StateLayout, aligned
 from convgen.language import Definition, Loss
-from convgen.layers.losses import SQUASHES
+from convgen.layers.losses import LOSS_ACTIVATIONS
 from convgen.runtime.engine import Array, Precision
 from convgen.state.model_state import ModelState
 
@@ -22,7 +22,7 @@ def predicting(
     definition: Definition, tensors: Mapping[str, Array], schema: Schema, loss: Loss, real: Precision
 ) -> dict[str, object]:
     """The inputs and the outputs."""
-    outputs, squash = definition.output_shape[0], SQUASHES.get(loss.name)
+    outputs, squash = definition.output_shape[0], LOSS_ACTIVATIONS.get(loss.name)
     mean, std = (float(tensors[each.name].mean()) for each in (definition.input_mean, definition.input_std))
     has_classes = schema.kind != "values" and bool(loss.takes_classes or schema.class_names)
     tables = {

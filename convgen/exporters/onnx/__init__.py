@@ -11,14 +11,14 @@ from convgen.graph.network import Array
 from convgen.language import Definition
 
 
-def need_onnx() -> None:
+def require_onnx() -> None:
     if not find_spec("onnx"):
         raise Error("ONNX files need the onnx package, which the `onnx` extra brings: pip install onnx")
 
 
 def export_onnx(definition: Definition, tensors: Mapping[str, Array], schema: Schema, path: Path) -> str:
     """Writes the model as it predicts, in float32, and gives a summary. `tensors` is `Model.tensors()`."""
-    need_onnx()
+    require_onnx()
     from convgen.exporters.onnx.graph import onnx_model
 
     backup = write_sealed(path, onnx_model(definition, tensors, schema).SerializeToString())

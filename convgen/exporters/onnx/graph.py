@@ -21,7 +21,7 @@ from convgen.exporters.checksums import BLANK_SEAL
 from convgen.exporters.onnx.activations import applied
 from convgen.graph.network import Array, Kind
 from convgen.language import Definition, Layer
-from convgen.layers.blends import nearest
+from convgen.layers.resampling import nearest
 
 OPSET = 17
 CLASS_NAMES_KEY = "class_names"
@@ -85,7 +85,7 @@ class _Writer:
 
     @property
     def padding(self) -> list[tuple[int, int]]:
-        return [slide.padding or (0, 0) for slide in self.layer.slides]
+        return [slide.padding or (0, 0) for slide in self.layer.geometry]
 
     def reshaped(self, x: str, shape: Sequence[int]) -> str:
         return self("Reshape", x, [0, *shape])  # 0 keeps the batch
@@ -146,7 +146,7 @@ def _pool(node: _Writer, operator: str, x: str, size: Any, stride: Any, **attrib
     """Runtimes disagree on whether `ceil_mode` keeps a window that starts past the input, so it is left none."""
     kernel, strides, padding, sizes = node.each_axis(size), node.each_axis(stride or size), node.padding, node.shapes[0]
     befores, afters = np.transpose(padding)
-    extents = [int(slide.extent) for slide in node.layer.slides]
+    extents = [int(slide.extent) for slide in node.layer.geometry]
     reaches = (np.array(node.layer.shape[1:]) - 1) * strides + extents - befores - sizes[1:]  # past the input's end
     if (np.maximum(befores, afters) >= kernel).any():  # with a dilation; ONNX Runtime takes no such pads
         x = node("Pad", x, [0, 0, *befores, 0, 0, *reaches.clip(0)], -np.inf)

@@ -7,8 +7,8 @@ import numpy as np
 
 from convgen.exporters.onnx.activations import activations
 from convgen.graph.network import Array
-from convgen.importers.onnx.computing import mixing
-from convgen.importers.onnx.steps import MERGES, Step, check_size, in_order, layer, tidy
+from convgen.importers.onnx.layer_nodes import MERGES, Step, check_size, in_order, layer, tidy
+from convgen.importers.onnx.view_layers import mixing
 
 _LINEAR = ("conv", "depthwise", "deconv", "dense")
 NORMS = ("batchnorm", "groupnorm", "layernorm")

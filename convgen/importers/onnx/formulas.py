@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from convgen.graph.network import Array
-from convgen.importers.onnx.steps import Refusal, Shape
+from convgen.importers.onnx.layer_nodes import Shape, Unsupported
 from convgen.importers.onnx.views import View
 
 
@@ -50,7 +50,7 @@ def _transposed(x: Array, order: Shape) -> Array:
 
 def transposition(node: str, x: Data, order: Shape) -> Term:
     if sorted(order) != list(range(len(x.shape))):
-        raise Refusal("its `perm` does not fit its input")
+        raise Unsupported("its `perm` does not fit its input")
     return Term(node, partial(_transposed, order=order), (x,), order=order)
 
 

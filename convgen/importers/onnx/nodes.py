@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 
 from convgen.graph.network import Array
 from convgen.importers.onnx.formulas import Data, Operand
-from convgen.importers.onnx.steps import Refusal, Shape, check_size
+from convgen.importers.onnx.layer_nodes import Shape, Unsupported, check_size
 from convgen.importers.onnx.views import View
 from convgen.language.source import printable, shortened
 
@@ -48,7 +48,7 @@ class Node:
     def data(self, position: int = 0) -> Data:
         operand = self.inputs[position]
         if operand is None or isinstance(operand, np.ndarray):
-            raise Refusal(f"its input {position + 1} must come from the model's input, and not be a constant")
+            raise Unsupported(f"its input {position + 1} must come from the model's input, and not be a constant")
         return operand
 
     def view(self, position: int = 0) -> View:
@@ -60,12 +60,12 @@ class Node:
             return np.asarray(self.attributes[attribute])
         operand = self.inputs[position] if position < len(self.inputs) else None
         if operand is not None and not isinstance(operand, np.ndarray):
-            raise Refusal(f"its input {position + 1} must be a constant, but is computed from the model's input")
+            raise Unsupported(f"its input {position + 1} must be a constant, but is computed from the model's input")
         return operand if operand is not None and operand.size else None
 
     def constant(self, position: int, attribute: str = "") -> Array:
         if (values := self.optional(position, attribute)) is None:
-            raise Refusal(f"its input {position + 1} is missing")
+            raise Unsupported(f"its input {position + 1} is missing")
         return values
 
 
@@ -116,4 +116,4 @@ def evaluated(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> list[Arra
         with np.errstate(all="ignore"):
             return [np.asarray(each) for each in ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)]
     except Exception as error:  # each operator raises kinds of its own
-        raise Refusal(f"it cannot run on such inputs: {error.__cause__ or error}") from error
+        raise Unsupported(f"it cannot run on such inputs: {error.__cause__ or error}") from error

@@ -10,11 +10,11 @@ import onnx
 
 from convgen.exporters.onnx.activations import FUNCTIONS, activated, erf
 from convgen.graph.network import Array
-from convgen.importers.onnx import computing, formulas, resizing, windows
+from convgen.importers.onnx import conv_pool, formulas, resize, view_layers
 from convgen.importers.onnx.formulas import Data, Operand, Term
-from convgen.importers.onnx.moves import LOWEST, ZERO
+from convgen.importers.onnx.layer_nodes import Shape, Unsupported, layer, tidy
+from convgen.importers.onnx.layout_ops import LOWEST, ZERO
 from convgen.importers.onnx.nodes import Node, evaluated
-from convgen.importers.onnx.steps import Refusal, Shape, layer, tidy
 from convgen.importers.onnx.views import View
 from convgen.layers.windows import FREE_PADDING, MOST_GROWTH
 
@@ -75,7 +75,7 @@ def _cast(node: Node) -> Data:
     like = node.inputs[-1]
     wanted = node.get("to") or (isinstance(like, np.ndarray) and onnx.helper.np_dtype_to_tensor_dtype(like.dtype))
     if wanted and wanted not in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
-        raise Refusal(f"it rounds to {onnx.TensorProto.DataType.Name(wanted).lower()}, and layers work in floats")
+        raise Unsupported(f"it rounds to {onnx.TensorProto.DataType.Name(wanted).lower()}, and layers work in floats")
     x = node.data()
     return x if isinstance(x, View) else _term(node, np.float64, x)
 
@@ -130,9 +130,9 @@ def _pad(node: Node) -> View:
     pads[slice(None) if axes is None else axes] = node.constant(1, "pads").reshape(2, -1).T
     value = 0 if given is None else given.item()
     if pads.max() > 0 and (mode != "constant" or not (value == 0 or value <= np.finfo(np.float32).min)):
-        raise Refusal(f"layers pad with zeros, and not {f'with {value:g}' if mode == 'constant' else f'by {mode}'}")
+        raise Unsupported(f"layers pad with zeros, and not {f'with {value:g}' if mode == 'constant' else f'by {mode}'}")
     if prod((x.shape + pads.clip(0).sum(1)).tolist()) > max(FREE_PADDING, MOST_GROWTH * x.index.size):
-        raise Refusal(f"its padding is past the limit of {MOST_GROWTH} times the map's own cells")
+        raise Unsupported(f"its padding is past the limit of {MOST_GROWTH} times the map's own cells")
     kept = tuple(slice(-min(before, 0), min(after, 0) or None) for before, after in pads)
     fill = LOWEST if value else ZERO
     return x.moved(lambda index: np.pad(index, pads.clip(0), constant_values=fill)[kept], node.description)
@@ -140,29 +140,29 @@ def _pad(node: Node) -> View:
 
 def _concat(node: Node) -> View:
     parts = [node.view(position) for position in range(len(node.inputs))]
-    result = computing.joined(parts, node.get("axis", 1))
+    result = view_layers.joined(parts, node.get("axis", 1))
     return result if result in parts else result.moved(np.asarray, node.description)
 
 
 def _matmul(node: Node) -> View:
     matrix = node.constant(1)
     if not 2 <= matrix.ndim <= len(node.data().shape) + 1 or prod(matrix.shape[:-2]) > 1:
-        raise Refusal("its weights must be one matrix")
-    return computing.product(node.view(), matrix.reshape(matrix.shape[-2:]).T, None)
+        raise Unsupported("its weights must be one matrix")
+    return view_layers.product(node.view(), matrix.reshape(matrix.shape[-2:]).T, None)
 
 
 def _gemm(node: Node) -> View:
     x, matrix, bias = node.view(), node.constant(1), node.optional(2)
     if len(x.shape) != 2 and node.get("transA"):
-        raise Refusal("it transposes a map")
+        raise Unsupported("it transposes a map")
     x = x.moved(np.transpose, node.description) if node.get("transA") else x
     matrix = (matrix if node.get("transB") else matrix.T) * node.get("alpha", 1.0)
     if bias is not None:
         rows = np.broadcast_to(bias, (*bias.shape[:-1], len(matrix))).reshape(-1, len(matrix))
         if (rows[1:] != rows[0]).any():
-            raise Refusal("its bias differs from sample to sample")
+            raise Unsupported("its bias differs from sample to sample")
         bias = rows[0] * node.get("beta", 1.0)
-    return computing.product(x, matrix, bias)
+    return view_layers.product(x, matrix, bias)
 
 
 def _over_channels(x: Data, values: Array) -> Array:
@@ -171,14 +171,14 @@ def _over_channels(x: Data, values: Array) -> Array:
 
 def _prelu(node: Node) -> View:
     x, slope = node.view(), node.constant(1)
-    return computing.prelu(x, _over_channels(x, slope) if node.opset < 7 and slope.ndim == 1 else slope)
+    return view_layers.prelu(x, _over_channels(x, slope) if node.opset < 7 and slope.ndim == 1 else slope)
 
 
 def _batchnorm(node: Node) -> View:
     if node.get("training_mode") or any(node.proto.output[1:]):
-        raise Refusal(_IN_TRAINING)
+        raise Unsupported(_IN_TRAINING)
     x = node.view()
-    x, tables = computing.by_channel(x, *(_over_channels(x, node.constant(position)) for position in range(1, 5)))
+    x, tables = view_layers.by_channel(x, *(_over_channels(x, node.constant(position)) for position in range(1, 5)))
     weights = dict(zip(("weight", "bias", "running_mean", "running_var"), tables, strict=True))
     momentum = round(1 - node.get("momentum", 0.9), 6)
     return x.on(layer("batchnorm", x.step, weights=weights, momentum=momentum, eps=_epsilon(node)))
@@ -191,36 +191,38 @@ def _epsilon(node: Node) -> float:
 def _instance_norm(node: Node) -> View:
     x = node.view()
     gain, offset = (_over_channels(x, node.constant(position)) for position in (1, 2))
-    return computing.standardised(x, _axes(x, slice(2, None)), _epsilon(node), gain, offset)
+    return view_layers.standardised(x, _axes(x, slice(2, None)), _epsilon(node), gain, offset)
 
 
 def _group_norm(node: Node) -> View:
     x = node.view()
     grouped = x.reshaped((x.shape[0], node.get("num_groups"), -1))
-    result = computing.standardised(grouped, (2,), _epsilon(node), np.array(1), np.array(0)).reshaped(x.shape)
+    result = view_layers.standardised(grouped, (2,), _epsilon(node), np.array(1), np.array(0)).reshaped(x.shape)
     # Before opset 21 they were for each group.
     gain, offset = (values.repeat(x.shape[1] // len(values)) for values in (node.constant(1), node.constant(2)))
-    return computing.affine(result, _over_channels(x, gain), _over_channels(x, offset))
+    return view_layers.affine(result, _over_channels(x, gain), _over_channels(x, offset))
 
 
 def _layer_norm(node: Node) -> View:
     x, offset = node.view(), node.optional(2)
     axes = _axes(x, slice(node.get("axis", -1), None))
-    return computing.standardised(x, axes, _epsilon(node), node.constant(1), np.array(0) if offset is None else offset)
+    return view_layers.standardised(
+        x, axes, _epsilon(node), node.constant(1), np.array(0) if offset is None else offset
+    )
 
 
 def _softmax(node: Node) -> View:
     x = node.view()
     axes = node.get("axis", -1) if node.opset >= 13 else slice(node.get("axis", 1), None)
-    return computing.softmax(x, _axes(x, axes))
+    return view_layers.softmax(x, _axes(x, axes))
 
 
 def _dropout(node: Node) -> Data:
     ratio, training = node.optional(1, "ratio"), node.optional(2)
     rate = 0.5 if ratio is None else tidy(ratio.item())
     if training and rate:
-        raise Refusal(_IN_TRAINING)
-    return computing.each_element(node.view(), "dropout", rate=rate) if rate else node.data()
+        raise Unsupported(_IN_TRAINING)
+    return view_layers.each_element(node.view(), "dropout", rate=rate) if rate else node.data()
 
 
 MOVING = (
@@ -228,12 +230,12 @@ MOVING = (
     *("Slice", "Split", "Gather", "GatherND", "Expand", "Tile"),
 )
 RULES: dict[str, Rule] = {
-    "Conv": windows.conv,
-    "ConvTranspose": windows.deconv,
+    "Conv": conv_pool.conv,
+    "ConvTranspose": conv_pool.deconv,
     "Gemm": _gemm,
     "MatMul": _matmul,
-    "MaxPool": windows.pool,
-    "AveragePool": windows.pool,
+    "MaxPool": conv_pool.pool,
+    "AveragePool": conv_pool.pool,
     "GlobalAveragePool": _reduction(np.mean),
     "GlobalMaxPool": _reduction(np.max),
     "ReduceMean": _reduction(np.mean),
@@ -266,8 +268,8 @@ RULES: dict[str, Rule] = {
     "Sum": lambda node: _in_turn(node, np.add),
     "Mean": lambda node: _term(node, np.divide, _in_turn(node, np.add), len(node.inputs)),
     "Concat": _concat,
-    "Resize": resizing.resize,
-    "Upsample": resizing.resize,
+    "Resize": resize.resize,
+    "Upsample": resize.resize,
     "Pad": _pad,
     "Identity": Node.data,
     "Cast": _cast,

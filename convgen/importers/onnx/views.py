@@ -16,8 +16,8 @@ from math import prod
 import numpy as np
 
 from convgen.graph.network import Array
-from convgen.importers.onnx.moves import ZERO, Move, moves_for, reshaping
-from convgen.importers.onnx.steps import Refusal, Shape, Step, check_size, layer
+from convgen.importers.onnx.layer_nodes import Shape, Step, Unsupported, check_size, layer
+from convgen.importers.onnx.layout_ops import ZERO, Move, moves_for, reshaping
 
 CHANNELS_FIRST, CHANNELS_LAST = 1, -1
 
@@ -110,10 +110,10 @@ class View:
                 return view.step, moves
             view = view._from_nearer()
         if self.index.ndim > 4:
-            raise Refusal(f"its data has {self.index.ndim - 2} spatial axes, and convgen's layers have one or two")
+            raise Unsupported(f"its data has {self.index.ndim - 2} spatial axes, and convgen's layers have one or two")
         if self.shape[:1] != (self.batch,):
-            raise Refusal("it does not keep the batch as the first axis", self.mover)
-        raise Refusal("no layer rearranges data in this way", self.mover)
+            raise Unsupported("it does not keep the batch as the first axis", self.mover)
+        raise Unsupported("no layer rearranges data in this way", self.mover)
 
     def arranged(self) -> Step:
         """A step whose output is this tensor."""
@@ -131,7 +131,7 @@ class View:
             try:
                 step, moves = self.with_axis(axis, 1).route()
                 costs[axis] = (step is not self.step) + sum(1 + (move.kind == "pick") for move in moves)
-            except Refusal as refusal:
+            except Unsupported as refusal:
                 refusals.append(refusal)
             if costs.get(axis) == 0:
                 break
@@ -150,7 +150,7 @@ class View:
         """This tensor as the whole of one step after another, for an operator that needs certain channels."""
         yield self.whole()
         for axis in (CHANNELS_FIRST, CHANNELS_LAST):
-            with suppress(Refusal):
+            with suppress(Unsupported):
                 yield self.placed(axis)
         yield self.flat()
 
@@ -159,7 +159,7 @@ def _laid_out(view: View) -> View | None:
     """Like `View.placed`, but straight from its own step."""
     for axis in (CHANNELS_FIRST, CHANNELS_LAST):
         if view.with_axis(axis, 1)._moves() is not None:
-            with suppress(Refusal):
+            with suppress(Unsupported):
                 return view.placed(axis)
     return None
 
@@ -179,6 +179,6 @@ def _layer_for(step: Step, move: Move) -> Step:
     if move.kind != "pad":
         return layer(move.kind, step, **move.arguments)
     if move.arguments["fill"] != ZERO:
-        raise Refusal("its input is padded with minus infinity, which only `maxpool` can take")
+        raise Unsupported("its input is padded with minus infinity, which only `maxpool` can take")
     pad = tuple(before if before == after else (before, after) for before, after in move.arguments["margins"])
     return layer("filter", step, kernel=((1,),), pad=pad)

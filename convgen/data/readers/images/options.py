@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, TypeAlias, TypeVar
 
-from convgen.layers.arguments import LARGEST, Accepts, Natural, Positive, UserShape, either, list_of, whole
+from convgen.layers.arguments import LARGEST, ArgType, Natural, Positive, UserShape, either, integer, list_of
 from convgen.layers.signature import Options
 
 _Options = TypeVar("_Options", "ImageOptions", "MaskOptions")
@@ -13,16 +13,16 @@ _Options = TypeVar("_Options", "ImageOptions", "MaskOptions")
 def _colour(value: object) -> tuple[int, ...] | None:
     if isinstance(value, str) and re.fullmatch("#[0-9a-fA-F]{6}", value):
         return tuple(bytes.fromhex(value[1:]))
-    return list_of(whole(0, 255), 3)(value)
+    return list_of(integer(0, 255), 3)(value)
 
 
-Bands: TypeAlias = Annotated[tuple[int, ...], Accepts("band numbers from 0, such as [0, 1, 2]", list_of(whole(0)))]
-Values: TypeAlias = Annotated[tuple[int, ...], Accepts("whole numbers, such as [0, 128]", list_of(whole(-LARGEST)))]
+Bands: TypeAlias = Annotated[tuple[int, ...], ArgType("band numbers from 0, such as [0, 1, 2]", list_of(integer(0)))]
+Values: TypeAlias = Annotated[tuple[int, ...], ArgType("whole numbers, such as [0, 128]", list_of(integer(-LARGEST)))]
 Colours: TypeAlias = Annotated[
-    tuple[tuple[int, int, int], ...], Accepts("colours, such as [[0, 0, 0], [128, 0, 0]]", list_of(_colour))
+    tuple[tuple[int, int, int], ...], ArgType("colours, such as [[0, 0, 0], [128, 0, 0]]", list_of(_colour))
 ]
 Void: TypeAlias = Annotated[
-    int | tuple[int, int, int], Accepts("a number, or a colour such as [0, 0, 0]", either(whole(-LARGEST), _colour))
+    int | tuple[int, int, int], ArgType("a number, or a colour such as [0, 0, 0]", either(integer(-LARGEST), _colour))
 ]
 
 

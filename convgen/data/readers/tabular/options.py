@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypeAlias
 
-from convgen.layers.arguments import Accepts, Word
+from convgen.layers.arguments import ArgType, Symbol
 from convgen.layers.signature import Options
 
 Decimal: TypeAlias = Literal["point", "comma"]
@@ -13,7 +13,7 @@ DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " "}
 
 
 def _text(value: object) -> str | None:
-    return value.text if isinstance(value, Word) else value if isinstance(value, str) else None
+    return value.text if isinstance(value, Symbol) else value if isinstance(value, str) else None
 
 
 def _encoding(value: object) -> str | None:
@@ -36,7 +36,7 @@ class TableOptions(Options):
 
     header: bool | None = None
     decimal: Decimal | None = None
-    delimiter: Annotated[str, Accepts('comma, semicolon, tab, space or a mark such as "|"', _delimiter)] | None = None
-    encoding: Annotated[str, Accepts('an encoding such as cp1251 or "utf-8"', _encoding)] | None = None
-    sheet: Annotated[str, Accepts("a sheet's name", _text)] | None = None
+    delimiter: Annotated[str, ArgType('comma, semicolon, tab, space or a mark such as "|"', _delimiter)] | None = None
+    encoding: Annotated[str, ArgType('an encoding such as cp1251 or "utf-8"', _encoding)] | None = None
+    sheet: Annotated[str, ArgType("a sheet's name", _text)] | None = None
     files: Literal["classes", "shards"] | None = None  # what several tables of one part are

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from convgen.language import Definition, Layer
-from convgen.layers.arguments import dimensions
-from convgen.layers.losses import SQUASHES
+from convgen.layers.arguments import format_shape
+from convgen.layers.losses import LOSS_ACTIVATIONS
 
 _Found = Iterator[tuple[Layer, str]]
 
 
-def suspicions(definition: Definition) -> list[str]:
+def lint(definition: Definition) -> list[str]:
     layers = {layer.name: layer for layer in definition.layers}
     found = [*_dropped_cells(layers), *_unused_branches(definition), *_squashed_twice(definition, layers)]
     found.sort(key=lambda item: item[0].span.start)
@@ -19,14 +19,14 @@ def suspicions(definition: Definition) -> list[str]:
 def _dropped_cells(layers: dict[str, Layer]) -> _Found:
     """A kernel below its stride skips cells on purpose."""
     for layer in layers.values():
-        axes = ("row", "column") if len(layer.slides) == 2 else ("cell",)
+        axes = ("row", "column") if len(layer.geometry) == 2 else ("cell",)
         lost = [
             axis if slide.dropped == 1 else f"{slide.dropped} {axis}s"
-            for axis, slide in zip(axes, layer.slides, strict=False)
+            for axis, slide in zip(axes, layer.geometry, strict=False)
             if slide.dropped and slide.extent >= slide.stride
         ]
         if lost:
-            shape = dimensions(layers[layer.inputs[0]].shape)
+            shape = format_shape(layers[layer.inputs[0]].shape)
             remedy = "ceil=true" if "ceil" in layer.arguments else "pad=same"
             what = " and the last ".join(lost)
             yield layer, f"the stride of {layer.name} drops the last {what} of its {shape} input; `{remedy}` keeps all"
@@ -48,9 +48,9 @@ def _squashed_twice(definition: Definition, layers: dict[str, Layer]) -> _Found:
         if layer.kind == "softmax" and earlier:
             which = "a second softmax" if earlier.kind == "softmax" else "a softmax of probabilities"
             yield layer, f"{layer.name} is {which}, after {earlier.name}; it flattens them, so remove one"
-        if latest := layer if layer.kind in SQUASHES.values() else earlier:
+        if latest := layer if layer.kind in LOSS_ACTIVATIONS.values() else earlier:
             squashers[layer.name] = latest
     loss = definition.loss_for(None).name
-    last, applied = squashers.get(definition.output.name), SQUASHES.get(loss)
+    last, applied = squashers.get(definition.output.name), LOSS_ACTIVATIONS.get(loss)
     if last and applied and not definition.output.logits(applied):
         yield last, f"`{loss}` would take the output of {last.name} for logits; end the model in one `{applied}`"

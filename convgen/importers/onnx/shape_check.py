@@ -11,14 +11,14 @@ import onnx
 from onnx import helper, shape_inference
 
 from convgen.graph.network import Array
+from convgen.importers.onnx.graph import Graph
+from convgen.importers.onnx.layer_nodes import Shape, Unsupported, check_size
 from convgen.importers.onnx.nodes import MALFORMED, NEVER_FOLDED, described, evaluated, inferred_types, shape_of
-from convgen.importers.onnx.reading import Graph
-from convgen.importers.onnx.steps import Refusal, Shape, check_size
-from convgen.layers.arguments import dimensions
+from convgen.layers.arguments import format_shape
 
 
 def screen(graph: Graph) -> None:
-    """Raises a `Refusal`. What it cannot tell is left to the translation."""
+    """Raises a `Unsupported`. What it cannot tell is left to the translation."""
     values, constants = dict(graph.constants), {"", *graph.constants}
     with suppress(*MALFORMED):
         values[graph.input] = _blank(graph.shape, graph.element_type)
@@ -29,16 +29,16 @@ def screen(graph: Graph) -> None:
         inputs = [values.get(name) for name in proto.input]
         if proto.op_type in ("Shape", "Size") or constants.issuperset(proto.input):
             constants.update(proto.output)
-            with suppress(Refusal):
+            with suppress(Unsupported):
                 values |= zip(proto.output, evaluated(proto, graph.opset, inputs), strict=False)
             continue
         try:
             with suppress(onnx.defs.SchemaError, *MALFORMED):
                 values |= _results(proto, graph, inputs)
-        except Refusal as refusal:
-            raise Refusal(refusal.reason, described(proto)) from None
+        except Unsupported as refusal:
+            raise Unsupported(refusal.reason, described(proto)) from None
     if graph.batch > 1 and graph.output in values and values[graph.output].shape[:1] != (graph.batch,):
-        raise Refusal("it does not keep the batch as the first axis", "the output")
+        raise Unsupported("it does not keep the batch as the first axis", "the output")
 
 
 def _may_be_misjudged(proto: onnx.NodeProto) -> bool:
@@ -59,14 +59,16 @@ def _blank(shape: Shape, element_type: int) -> Array:
 def _results(proto: onnx.NodeProto, graph: Graph, inputs: list[Array | None]) -> dict[str, Array]:
     """Those whose shapes are known."""
     shapes = [each.shape for each in inputs if each is not None]
-    misfit = Refusal(f"the shapes of its inputs do not fit: {', '.join(dimensions(each) or '1' for each in shapes)}")
+    misfit = Unsupported(
+        f"the shapes of its inputs do not fit: {', '.join(format_shape(each) or '1' for each in shapes)}"
+    )
     try:
         types = inferred_types(proto, graph.opset, inputs)
     except shape_inference.InferenceError:
         raise misfit from None
     known = {name: shape for name, each in types.items() if (shape := shape_of(each)) and min(shape) > 0}
     if proto.op_type in ("Conv", "ConvTranspose") and shapes[0][0] != graph.batch:  # as after a Reshape to -1
-        raise Refusal("its input does not have the batch as its first axis")
+        raise Unsupported("its input does not have the batch as its first axis")
     if not _fits(proto, shapes, [*known.values()]):
         raise misfit
     return {name: _blank(shape, types[name].tensor_type.elem_type) for name, shape in known.items()}

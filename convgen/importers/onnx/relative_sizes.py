@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from convgen.importers.onnx.moves import upsampling
-from convgen.importers.onnx.steps import MERGES, RESIZES, Step, in_order
+from convgen.importers.onnx.layer_nodes import MERGES, RESIZES, Step, in_order
+from convgen.importers.onnx.layout_ops import upsampling
 
 
 def with_relative_sizes(steps: Sequence[Step]) -> list[Step]:

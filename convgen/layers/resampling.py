@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from convgen.graph.geometry import Axis, BandMatrix
-from convgen.layers.site import Site, Value
+from convgen.layers.context import LayerContext, Value
 
 
 def picked(size: int, cells: Sequence[int]) -> BandMatrix:
@@ -41,6 +41,6 @@ def averaged(axis: Axis, after: int, count_pad: bool) -> BandMatrix:
     return BandMatrix(axis.size, tuple(starts.tolist()), tuple(map(weights.__getitem__, bands)))
 
 
-def resampled(site: Site, x: Value, blends: Sequence[BandMatrix]) -> Value:
+def resampled(ctx: LayerContext, x: Value, blends: Sequence[BandMatrix]) -> Value:
     """`blends` has one table for each of the user's axes."""
-    return Value(site.build.resample(x.tensor, blends), (x.channels, *(len(blend.starts) for blend in blends)))
+    return Value(ctx.build.resample(x.tensor, blends), (x.channels, *(len(blend.starts) for blend in blends)))

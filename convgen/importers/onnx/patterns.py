@@ -15,10 +15,10 @@ import numpy as np
 
 from convgen.exporters.onnx.activations import activated, activations
 from convgen.graph.network import Array
-from convgen.importers.onnx import computing
+from convgen.importers.onnx import view_layers
 from convgen.importers.onnx.formulas import Data, Formula, Term, formulas_of, parts_of, values_of
-from convgen.importers.onnx.moves import BILINEAR, upsampled, upsampling
-from convgen.importers.onnx.steps import Refusal, Shape, tidy
+from convgen.importers.onnx.layer_nodes import Shape, Unsupported, tidy
+from convgen.importers.onnx.layout_ops import BILINEAR, upsampled, upsampling
 from convgen.importers.onnx.views import View, carried_out
 from convgen.layers import LAYERS
 from convgen.layers.signature import REQUIRED
@@ -85,8 +85,8 @@ def _guesses(numbers: list[float]) -> Iterator[tuple[str, dict[str, Any]]]:
         choices = {
             each.name: [
                 *([] if each.default is REQUIRED else [each.default]),
-                *(word for word in each.accepts.words if word != each.default),
-                *(value for value in map(each.accepts.check, numbers) if value is not None),
+                *(word for word in each.arg_type.words if word != each.default),
+                *(value for value in map(each.arg_type.check, numbers) if value is not None),
             ]
             for each in LAYERS[kind].parameters
         }
@@ -102,12 +102,12 @@ def _activations_like(formula: Formula, results: Array) -> Iterator[tuple[Callab
         numbers = [each for each in (slope, top, bottom, -bottom, *map(tidy, _numbers(formula))) if abs(each) < _HUGE]
         for kind, arguments in _guesses(list(dict.fromkeys(numbers))):
             function = partial(activated, kind, **arguments)
-            yield function, partial(computing.each_element, kind=kind, **arguments)
+            yield function, partial(view_layers.each_element, kind=kind, **arguments)
             # The last factor of these two may have joined a scale behind them.
             if kind in ("gelu", "hardswish") and (factor := top / _HUGE):
                 layers = partial(_scaled_activation, kind=kind, factor=factor, **arguments)
                 yield partial(_times, factor, function), layers
-    yield partial(_sloped, -at_minus_one), partial(computing.prelu, slope=-at_minus_one)
+    yield partial(_sloped, -at_minus_one), partial(view_layers.prelu, slope=-at_minus_one)
 
 
 def _times(factor: float, function: Callable[[Array], Array], x: Array) -> Array:
@@ -135,7 +135,7 @@ def _as_activation(formula: Formula) -> Recognised | None:
     if (abs(results - (gain * x + offset)) <= 1e-9 * (abs(gain * x) + abs(offset))).all():
         is_partly_shared = any(term.is_shared and not term.order for term in formula.terms[:-1])
         is_straight = all(map(_is_smooth, formula.terms)) or len(formula.terms) == 1
-        return partial(computing.affine, gain=gain, offset=offset) if is_straight and not is_partly_shared else None
+        return partial(view_layers.affine, gain=gain, offset=offset) if is_straight and not is_partly_shared else None
     for function, layers in _activations_like(formula, results):
         if agrees(function, x, results):
             finer = _probes_at_bends(formula)
@@ -155,7 +155,7 @@ def _as_normalisation(formula: Formula, axes: Shape) -> Recognised | None:
     noise = np.random.default_rng(0).normal(0.5, 1, shape)
     logits = (noise, 20 * noise, noise - 100)  # an `eps` in the sum shows only where all are low
     if all(np.allclose(formula(x), np.exp(x) / np.exp(x).sum(axes, keepdims=True), _ROUNDING, 0) for x in logits):
-        return partial(computing.softmax, axes=axes)
+        return partial(view_layers.softmax, axes=axes)
     probes = [noise * spread for spread in (1e-6, 1e-3, 1, 1e3)]
     results = [formula(x) for x in probes]
     corner = tuple(slice(size) for size in varying)
@@ -164,7 +164,7 @@ def _as_normalisation(formula: Formula, axes: Shape) -> Recognised | None:
         standard = [(x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + eps) for x in probes]
         gain = ((results[2] - offset) / standard[2])[corner]
         if all(np.allclose(y, z * gain + offset, _ROUNDING, 1e-9) for y, z in zip(results, standard, strict=True)):
-            return partial(computing.standardised, axes=axes, eps=tidy(eps), gain=gain, offset=offset)
+            return partial(view_layers.standardised, axes=axes, eps=tidy(eps), gain=gain, offset=offset)
     return None
 
 
@@ -204,23 +204,23 @@ def layers_for(term: Term, view_of: Callable[[Data], View]) -> View:
             return view
     views = [view_of(operand) for operand in term.operands if not isinstance(operand, np.ndarray)]
     if term.axes:
-        result = computing.pooled(views[0], term.axes, "maxpool" if term.function is np.max else "avgpool")
+        result = view_layers.pooled(views[0], term.axes, "maxpool" if term.function is np.max else "avgpool")
         members = math.prod(views[0].shape) // math.prod(term.shape)
         return _scaled(result, members) if term.function is np.sum else result
     if len(views) == 2 and term.function in (np.add, np.subtract, np.multiply):
         first, second = views
         kind = "mul" if term.function is np.multiply else "add"
-        return computing.merged(kind, first, _scaled(second, -1) if term.function is np.subtract else second)
+        return view_layers.merged(kind, first, _scaled(second, -1) if term.function is np.subtract else second)
     if term.function is np.power and isinstance(power := term.operands[1], np.ndarray) and power.tolist() in (2, [2]):
-        return computing.merged("mul", views[0], views[0])
+        return view_layers.merged("mul", views[0], views[0])
     if len(views) == 1 and views[0].shape != term.shape:
-        raise Refusal("its constant is larger than its input")
-    raise Refusal("no layer computes this, by itself or together with the nodes around it")
+        raise Unsupported("its constant is larger than its input")
+    raise Unsupported("no layer computes this, by itself or together with the nodes around it")
 
 
 def _scaled_activation(x: View, kind: str, factor: float, **arguments: Any) -> View:
-    return _scaled(computing.each_element(x, kind, **arguments), factor)
+    return _scaled(view_layers.each_element(x, kind, **arguments), factor)
 
 
 def _scaled(x: View, factor: float) -> View:
-    return computing.affine(x, np.array(factor), np.array(0))
+    return view_layers.affine(x, np.array(factor), np.array(0))

@@ -12,7 +12,7 @@ from convgen.graph.expr import Operand
 from convgen.graph.network import Array, Kind, Variable
 from convgen.graph.primitives import Stored
 from convgen.graph.tensor import Origin, Shape, Tensor, per_channel
-from convgen.layers.arguments import LARGEST, Accepts, Mistake, Word, dimensions
+from convgen.layers.arguments import LARGEST, ArgType, StatementError, Symbol, format_shape
 from convgen.layers.initializers import Initializer
 from convgen.layers.signature import Registry
 
@@ -29,7 +29,8 @@ class Value:
     tensor: Tensor
     shape: tuple[int, ...]
     name: str = ""  # of the layer
-    squashed: tuple[Literal["softmax", "sigmoid"], "Value"] | None = field(default=None, repr=False)  # and its logits
+    activation: Literal["softmax", "sigmoid"] | None = None  # set where the values are probabilities
+    pre_activation: "Value | None" = field(default=None, repr=False)
     unflattened: "Value | None" = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -45,30 +46,30 @@ class Value:
 
     def logits(self, function: str) -> "Value | None":
         """What this value is the softmax or the sigmoid of."""
-        return self.squashed[1] if self.squashed and self.squashed[0] == function else None
+        return self.pre_activation if self.activation == function else None
 
 
 def _labelled(value: object) -> Value | None:
-    return value.meaning if isinstance(value, Word) and isinstance(value.meaning, Value) else None
+    return value.meaning if isinstance(value, Symbol) and isinstance(value.meaning, Value) else None
 
 
-LABEL = Accepts("the label of an earlier layer", _labelled)
+LABEL = ArgType("the label of an earlier layer", _labelled)
 Label: TypeAlias = Annotated[Value, LABEL]
 
 
 def check_size(what: str, shape: tuple[int, ...]) -> None:
     if prod(shape) > LARGEST:
-        message = f"{what} would be {dimensions(shape)}, past the limit of {LARGEST:,} elements"
-        raise Mistake(message, "use smaller sizes or fewer channels", about_shape=True)
+        message = f"{what} would be {format_shape(shape)}, past the limit of {LARGEST:,} elements"
+        raise StatementError(message, "use smaller sizes or fewer channels", about_shape=True)
 
 
-def laid_out(shape: tuple[int, ...]) -> Shape:
+def graph_shape(shape: tuple[int, ...]) -> Shape:
     """The graph's shape for a user's."""
     return Shape(shape[1:], shape[0])
 
 
 @dataclass(frozen=True)
-class Slide:
+class AxisGeometry:
     """How a layer moves along one axis, for the summary. Lengths are in cells of its input."""
 
     extent: float  # what one output sees
@@ -78,7 +79,7 @@ class Slide:
 
 
 @dataclass
-class Shared:
+class ModelContext:
     """What the layers of one model share. Settings may come last in a file, so only `Initial`s read them."""
 
     init: Initializer = field(default_factory=Initializer)
@@ -89,13 +90,13 @@ class Shared:
 
 
 @dataclass
-class Site:
+class LayerContext:
     """One use of a layer. It gathers what the layer makes beside its output."""
 
     origin: Origin
-    shared: Shared
+    shared: ModelContext
     variables: list[Variable] = field(default_factory=list)
-    slides: tuple[Slide, ...] = ()
+    geometry: tuple[AxisGeometry, ...] = ()
 
     @property
     def build(self) -> Builder:
@@ -128,7 +129,7 @@ class Site:
     def reserve_table(self, cells: int) -> None:
         self.shared.table_cells += cells
         if self.shared.table_cells > MOST_TABLE_CELLS:
-            raise Mistake(
+            raise StatementError(
                 f"the model's tables for averaging, upsampling and cropping pass the limit of {MOST_TABLE_CELLS:,}",
                 "they grow with the length of each axis; `maxpool`, a strided `conv` and `deconv` need none",
                 about_shape=True,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from convgen.graph.network import Array
-from convgen.importers.onnx.steps import Refusal, Shape, Step, check_size, layer
+from convgen.importers.onnx.layer_nodes import Shape, Step, Unsupported, check_size, layer
 from convgen.importers.onnx.views import View
 
 
@@ -33,7 +33,7 @@ def by_channel(x: View, *constants: Array) -> tuple[View, list[Array]]:
                 break
         else:
             return view, tables
-    raise Refusal("its constant differs from sample to sample, or is not a number")
+    raise Unsupported("its constant differs from sample to sample, or is not a number")
 
 
 def affine(x: View, gain: Array, offset: Array) -> View:
@@ -77,7 +77,7 @@ def softmax(x: View, axes: Shape) -> View:
     for view in x.readings():
         if _pixel_of(view, axes) is not None:
             return view.on(layer("softmax", view.step))
-    raise Refusal("`softmax` works over channels, and this is over another axis")
+    raise Unsupported("`softmax` works over channels, and this is over another axis")
 
 
 def standardised(x: View, axes: Shape, eps: float, gain: Array, offset: Array) -> View:
@@ -89,7 +89,7 @@ def standardised(x: View, axes: Shape, eps: float, gain: Array, offset: Array) -
         if _group_of(view, axes) is not None:
             groups = step.size // _members(view, axes)
             return affine(view.on(layer("groupnorm", step, weights=weights, groups=groups, eps=eps)), gain, offset)
-    raise Refusal("it normalises neither over each pixel's channels, nor over groups of whole channels")
+    raise Unsupported("it normalises neither over each pixel's channels, nor over groups of whole channels")
 
 
 def pooled(x: View, axes: Shape, kind: str) -> View:
@@ -106,7 +106,7 @@ def pooled(x: View, axes: Shape, kind: str) -> View:
     channel_axis = x.channel_axis()
     spatial = [axis for axis in range(1, len(x.shape)) if axis != channel_axis % len(x.shape)]
     if not set(axes) <= set(spatial):
-        raise Refusal("no layer reduces over these axes: pools reduce over a map's rows and columns")
+        raise Unsupported("no layer reduces over these axes: pools reduce over a map's rows and columns")
     size = tuple(x.shape[axis] if axis in axes else 1 for axis in spatial)
     step = layer(kind, x.with_axis(channel_axis, 1).arranged(), size=size)
     return View.of(step, x.batch).with_axis(1, channel_axis)
@@ -124,7 +124,7 @@ def product(x: View, matrix: Array, bias: Array | None) -> View:
     """Along the last axis. `matrix` has a row for each result, and its columns are put in the layer's order."""
     units, length = matrix.shape
     if x.shape[-1:] != (length,):
-        raise Refusal(f"its weights take {length} values, and its input does not end in such an axis")
+        raise Unsupported(f"its weights take {length} values, and its input does not end in such an axis")
     for view in x.readings():
         view = view.flat() if length == view.step.size else view
         step, rows = view.step, view.index.reshape(-1, length)
@@ -135,7 +135,7 @@ def product(x: View, matrix: Array, bias: Array | None) -> View:
         result = mixing(step, matrix if (np.diff(order) == 1).all() else matrix[:, order], bias)
         samples, pixels = np.divmod(places, step.pixels)
         return View(result, x.batch, samples * result.size + pixels + np.arange(units) * step.pixels, x.mover)
-    raise Refusal("it multiplies neither a whole sample nor each pixel's channels by its weights")
+    raise Unsupported("it multiplies neither a whole sample nor each pixel's channels by its weights")
 
 
 def merged(kind: str, first: View, second: View) -> View:

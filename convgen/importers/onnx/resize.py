@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 
 from convgen.graph.network import Array
-from convgen.importers.onnx.moves import BILINEAR, Move, upsampled, upsampling
+from convgen.importers.onnx.layer_nodes import Shape, Unsupported, check_size, layer
+from convgen.importers.onnx.layout_ops import BILINEAR, Move, upsampled, upsampling
 from convgen.importers.onnx.nodes import Node, evaluated
-from convgen.importers.onnx.steps import Refusal, Shape, check_size, layer
 from convgen.importers.onnx.views import CHANNELS_FIRST, CHANNELS_LAST, View, carried_out
 
 _PLACING = "coordinate_transformation_mode"
@@ -23,12 +23,12 @@ def resize(node: Node) -> View:
     view, attributes = node.view(), _attributes(node)
     mode, placing = attributes["mode"], attributes[_PLACING]
     if mode == "cubic" or placing in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
-        raise Refusal(f"`upsample` has nothing like {mode if mode == 'cubic' else placing}")
+        raise Unsupported(f"`upsample` has nothing like {mode if mode == 'cubic' else placing}")
     extents, are_sizes = _extents(node, view.shape)
     if (kept := extents == (view.shape if are_sizes else 1)).all():
         return view
     if not kept[0] or not (kept[1] or kept[-1]) or len(view.shape) < 3:
-        raise Refusal("it resizes the batch or the channels")
+        raise Unsupported("it resizes the batch or the channels")
     shape = tuple(map(int, extents if are_sizes else extents * np.array(view.shape, np.float32)))
     check_size(shape)
     axis = view.channel_axis() if kept[1] and kept[-1] else CHANNELS_FIRST if kept[1] else CHANNELS_LAST
@@ -46,7 +46,9 @@ def resize(node: Node) -> View:
             move = Move("upsample", {"size": news, **options}) if are_sizes else upsampling(olds, news, **options)
             return View.of(carried_out(source, [move]), view.batch).with_axis(1, axis)
     rounding = f" and {attributes['nearest_mode']}" if mode == "nearest" else ""
-    raise Refusal(f"`upsample` does not place its cells as {mode} resizing with {placing}{rounding} does at this size")
+    raise Unsupported(
+        f"`upsample` does not place its cells as {mode} resizing with {placing}{rounding} does at this size"
+    )
 
 
 def _attributes(node: Node) -> dict[str, Any]:
@@ -66,7 +68,7 @@ def _extents(node: Node, shape: Shape) -> tuple[Array, bool]:
         scales = np.ones(len(shape), np.float32)
         scales[axes] = node.constant(1, "scales") if node.opset < 11 else node.constant(2)
         if not np.isfinite(scales).all():
-            raise Refusal("its scales are not finite")
+            raise Unsupported("its scales are not finite")
         return scales, False
     extents, policy = np.array(shape), node.get("keep_aspect_ratio_policy", "stretch")
     if policy != "stretch":
@@ -74,7 +76,7 @@ def _extents(node: Node, shape: Shape) -> tuple[Array, bool]:
         exact = extents[axes] * (ratios.min() if policy == "not_larger" else ratios.max())
         sizes = exact.round()
         if not np.allclose(exact, sizes, rtol=1e-12):
-            raise Refusal("`upsample` has no keep_aspect_ratio_policy that rounds a size")
+            raise Unsupported("`upsample` has no keep_aspect_ratio_policy that rounds a size")
     extents[axes] = sizes
     return extents, True
 

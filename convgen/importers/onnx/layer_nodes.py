@@ -12,9 +12,9 @@ import numpy as np
 from convgen.graph.network import Array
 from convgen.graph.tensor import Origin
 from convgen.layers import LAYERS
-from convgen.layers.arguments import Mistake, dimensions, written
+from convgen.layers.arguments import StatementError, format_shape, literal
+from convgen.layers.context import LayerContext, ModelContext, Value
 from convgen.layers.signature import Call
-from convgen.layers.site import Shared, Site, Value
 
 Shape = tuple[int, ...]
 MERGES = ("add", "mul", "concat")
@@ -22,7 +22,7 @@ RESIZES = ("upsample", "crop")
 MOST_ELEMENTS = 2**28  # of a tensor with its batch: the import keeps a position for each
 
 
-class Refusal(Exception):
+class Unsupported(Exception):
     """Why a node cannot be imported. `node` describes it, if it is not the one being read."""
 
     def __init__(self, reason: str, node: str = "") -> None:
@@ -33,7 +33,7 @@ class Refusal(Exception):
 def check_size(shape: Shape) -> None:
     if prod(shape) > MOST_ELEMENTS:
         limit = f"the import's limit of {MOST_ELEMENTS:,} elements"
-        raise Refusal(f"{dimensions(shape)} is past {limit}: export it with a smaller batch or input")
+        raise Unsupported(f"{format_shape(shape)} is past {limit}: export it with a smaller batch or input")
 
 
 @dataclass(eq=False)
@@ -74,26 +74,26 @@ def layer(kind: str, *inputs: Step, weights: Mapping[str, Array] | None = None, 
     signature = LAYERS[kind]
     for parameter in signature.parameters:
         value = arguments.get(parameter.name)
-        if value is not None and value not in parameter.accepts.words and parameter.accepts.check(value) is None:
-            raise Refusal(
-                f"`{parameter.name}` of `{kind}` must be {parameter.accepts.description}, not {written(value)}"
+        if value is not None and value not in parameter.arg_type.words and parameter.arg_type.check(value) is None:
+            raise Unsupported(
+                f"`{parameter.name}` of `{kind}` must be {parameter.arg_type.description}, not {literal(value)}"
             )
     values = [_stand_in(step.shape) for step in inputs]
-    site = Site(Origin(kind), Shared())
+    ctx = LayerContext(Origin(kind), ModelContext())
     given = {**Call.with_defaults(signature).arguments, **arguments, "labels": values[1:]}
     try:
-        output = signature.call((site, *values[:1]), given)
-    except Mistake as mistake:
-        raise Refusal(mistake.message) from None
-    needed = {variable.name.removeprefix(f"{kind}."): variable.shape for variable in site.variables}
+        output = signature.call((ctx, *values[:1]), given)
+    except StatementError as cause:
+        raise Unsupported(cause.message) from None
+    needed = {variable.name.removeprefix(f"{kind}."): variable.shape for variable in ctx.variables}
     for role, numbers in (weights or {}).items():
         if numbers.shape != needed[role]:
-            raise Refusal(f"its {role} is {dimensions(numbers.shape)}, but must be {dimensions(needed[role])}")
+            raise Unsupported(f"its {role} is {format_shape(numbers.shape)}, but must be {format_shape(needed[role])}")
     return Step(kind, inputs, output.shape, arguments, dict(weights or {}))
 
 
 def _stand_in(shape: Shape) -> Value:
-    value: Value = LAYERS["input"].call((Site(Origin("input"), Shared()),), {"shape": shape})
+    value: Value = LAYERS["input"].call((LayerContext(Origin("input"), ModelContext()),), {"shape": shape})
     return value
 
 

@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from convgen.errors import Error
 from convgen.graph.network import Array
-from convgen.importers.onnx.steps import Shape
+from convgen.importers.onnx.layer_nodes import Shape
 from convgen.language import Definition, Scaling, parse_model
 
 _BYTE_SIZED = 10  # a mean or a deviation above this is not for pixels from 0 to 1, nor for standardised ones

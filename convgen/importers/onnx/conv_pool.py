@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from convgen.graph.network import Array
-from convgen.importers.onnx.computing import affine, mixing
-from convgen.importers.onnx.moves import LOWEST, ZERO
+from convgen.importers.onnx.layer_nodes import Shape, Step, Unsupported, layer, tidy
+from convgen.importers.onnx.layout_ops import LOWEST, ZERO
 from convgen.importers.onnx.nodes import Node
-from convgen.importers.onnx.steps import Refusal, Shape, Step, layer, tidy
+from convgen.importers.onnx.view_layers import affine, mixing
 from convgen.importers.onnx.views import View, carried_out
 
 _NEVER_NEGATIVE = ("relu", "relu6", "sigmoid", "hardsigmoid", "softmax")
@@ -34,7 +34,7 @@ class _Window:
         view = node.view()
         axes = len(view.shape) - 2
         if not 1 <= axes <= 2:
-            raise Refusal(f"its data has {axes} spatial axes, and convgen's layers have one or two")
+            raise Unsupported(f"its data has {axes} spatial axes, and convgen's layers have one or two")
         rows = [view.shape[2:], kernel, node.get("strides") or [1] * axes, node.get("dilations") or [1] * axes]
         pads = np.reshape(node.get("pads") or [0] * 2 * axes, (2, axes))
         return _Window(view, np.array([*rows, *pads, node.get("output_padding") or [0] * axes]).T)
@@ -157,7 +157,9 @@ def deconv(node: Node) -> View:
 def _dilated_average(window: _Window, dropped: list[int], ceil: bool, count_pad: bool) -> View:
     """A `filter`, and a fixed scale for each cell where windows differ in how many cells they count."""
     if (cells := prod(_plain(window.kernel))) > _MOST_FILTER_CELLS:
-        raise Refusal(f"`avgpool` has no dilation, and a `filter` stands in for it up to {_MOST_FILTER_CELLS} cells")
+        raise Unsupported(
+            f"`avgpool` has no dilation, and a `filter` stands in for it up to {_MOST_FILTER_CELLS} cells"
+        )
     befores, afters = window.pads.T.copy()
     if ceil:  # a last window may hang over the padding, so long as it starts in front of the input's end
         overhangs = -(window.sizes + befores + afters - window.extents) % window.strides
@@ -170,7 +172,7 @@ def _dilated_average(window: _Window, dropped: list[int], ceil: bool, count_pad:
         places = starts[:, None] + taps * window.dilations[axis] - befores[axis]
         first, end = (-befores[axis], window.sizes[axis] + afters[axis]) if count_pad else (0, window.sizes[axis])
         if not (counted := ((first <= places) & (places < end)).sum(1)).all():
-            raise Refusal("one of its windows sees only padding")
+            raise Unsupported("one of its windows sees only padding")
         gain = np.multiply.outer(gain, len(taps) / counted)
     return affine(view, gain, np.array(0)).moved(lambda index: np.expand_dims(index, dropped))
 

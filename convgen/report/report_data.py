@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from convgen.data.schema import Schema
 from convgen.language import Definition
-from convgen.report.scores import Figures, Scores
+from convgen.report.scores import Metrics, Scores
 from convgen.runtime.engine import Array
 
 
 @dataclass(frozen=True)
-class Mistake:
+class WorstSample:
     name: str
     input: Array
     target: Array  # a class number, a mask of them, or values shaped like the output
@@ -23,7 +23,7 @@ class Observations:
     """What a model did with some data."""
 
     scores: Scores
-    mistakes: Sequence[Mistake]  # the worst first
+    mistakes: Sequence[WorstSample]  # the worst first
     sample: str  # the name of the one that gave `outputs`
     input: Array
     outputs: Mapping[str, Array]  # by layer
@@ -33,12 +33,12 @@ class Observations:
 
 
 @dataclass(frozen=True)
-class Findings:
+class ReportData:
     origin: str  # the weights' file
     definition: Definition
     schema: Schema  # for drawing targets and scores
     loss: str
-    history: Sequence[Figures]  # the lines of metrics.jsonl
+    history: Sequence[Metrics]  # the lines of metrics.jsonl
     tensors: Mapping[str, Array]
     observations: Observations | None
     remark: str = ""  # why there are none, or what to beware of in them

@@ -27,7 +27,7 @@ def check_replaceable(path: Path, inputs: Sequence[Path], overwrite: bool) -> No
         raise Error(f"{path} is there already. Choose another name, or replace it with --overwrite")
 
 
-class Destinations:
+class OutputPaths:
     """Mirrors the inputs' folders under `folder`. A name that is taken gets a number, and no input is replaced."""
 
     def __init__(self, folder: Path, inputs: Sequence[Path], overwrite: bool) -> None:

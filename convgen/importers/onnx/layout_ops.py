@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convgen.graph.network import Array
-from convgen.importers.onnx.steps import Shape
-from convgen.layers.blends import linear, nearest
+from convgen.importers.onnx.layer_nodes import Shape
+from convgen.layers.resampling import linear, nearest
 
 ZERO, LOWEST = -1, -2
 BILINEAR: list[dict[str, Any]] = [{"mode": "bilinear"}, {"mode": "bilinear", "align_corners": True}]

@@ -11,11 +11,11 @@ from onnx import numpy_helper
 
 from convgen.graph.network import Array
 from convgen.importers.onnx.formulas import Data, Operand, Term
+from convgen.importers.onnx.graph import Graph, sorted_nodes
+from convgen.importers.onnx.layer_nodes import MOST_ELEMENTS, Shape, Step, Unsupported, check_size
 from convgen.importers.onnx.nodes import MALFORMED, NEVER_FOLDED, Node, evaluated, inferred_shapes
 from convgen.importers.onnx.operators import MOVING, PARTS, RULES
-from convgen.importers.onnx.reading import Graph, sorted_nodes
-from convgen.importers.onnx.recognition import layers_for
-from convgen.importers.onnx.steps import MOST_ELEMENTS, Refusal, Shape, Step, check_size
+from convgen.importers.onnx.patterns import layers_for
 from convgen.importers.onnx.views import CHANNELS_FIRST, View
 from convgen.language.source import printable, shortened
 
@@ -27,7 +27,7 @@ class _Lost(Exception):
     """Nothing is known of a tensor behind a refused node, not even its shape."""
 
 
-class Translation:
+class Translator:
     """After a refusal it goes on with a stand-in, so that `problems` has them all."""
 
     def __init__(self, graph: Graph, channel_axis: int, progress: Callable[[], object], is_bgr: bool = False) -> None:
@@ -56,7 +56,7 @@ class Translation:
     def _finish(self, result: Operand | None) -> None:
         try:
             if isinstance(result, np.ndarray):
-                raise Refusal("it does not depend on the input")
+                raise Unsupported("it does not depend on the input")
             if result is not None:
                 view = self._view_of(result)
                 if len(view.shape) < 2 or (view.shape[0] != view.batch == 1 and len(view.shape) < 4):
@@ -67,12 +67,12 @@ class Translation:
                 self.output = view.with_axis(self.output_axis, 1).arranged()
                 if view.index.ndim == 2:
                     self.output_axis = CHANNELS_FIRST
-        except Refusal as refusal:
+        except Unsupported as refusal:
             self._refuse(refusal, "the output")
         except _Lost:
             pass
 
-    def _refuse(self, refusal: Refusal, node: str) -> None:
+    def _refuse(self, refusal: Unsupported, node: str) -> None:
         self.problems.setdefault(refusal.node or node, printable(shortened(refusal.reason, 200)))
 
     def _view_of(self, data: Data) -> View:
@@ -81,7 +81,7 @@ class Translation:
         if data.view is None:
             try:
                 data.view = layers_for(data, self._view_of)
-            except Refusal as refusal:
+            except Unsupported as refusal:
                 self._refuse(refusal, data.node)
                 data.view = self._in_place_of(data.shape, data.operands)
         return data.view
@@ -103,7 +103,7 @@ class Translation:
             with suppress(_Lost):
                 try:
                     results = self._results(node)
-                except Refusal as refusal:
+                except Unsupported as refusal:
                     self._refuse(refusal, node.description)
                     results = [self._in_place_of(shape, inputs) for shape in _output_shapes(node)]
             self._values |= dict.fromkeys(filter(None, proto.output))
@@ -114,12 +114,12 @@ class Translation:
     def _results(self, node: Node) -> Sequence[Operand]:
         proto, operator = node.proto, node.proto.op_type
         if missing := [name for name in proto.input if name and name not in self._values]:
-            raise Refusal(f'no node gives its input "{missing[0]}"')
+            raise Unsupported(f'no node gives its input "{missing[0]}"')
         is_constant = operator in ("Shape", "Size") or self._constants.issuperset(proto.input)
         if is_constant and operator != "If":
             self._constants.update(proto.output)
         if proto.domain or operator in NEVER_FOLDED or not (is_constant or operator in _RULES):
-            raise Refusal("convgen has no layer for this operator")
+            raise Unsupported("convgen has no layer for this operator")
         if any(self._values[name] is None for name in proto.input if name):
             raise _Lost
         try:
@@ -133,7 +133,7 @@ class Translation:
                 return self._folded(node)
             return self._computed(node)
         except MALFORMED as error:
-            raise Refusal(f"it is malformed: {error}") from error
+            raise Unsupported(f"it is malformed: {error}") from error
 
     def _check(self, proto: onnx.NodeProto) -> None:
         """No attribute may go unnoticed."""
@@ -144,10 +144,10 @@ class Translation:
 
     def _branch(self, node: Node) -> Sequence[Operand]:
         if self._changes_with_the_batch(node.proto.input[0]):
-            raise Refusal("its result depends on the size of the batch")
+            raise Unsupported("its result depends on the size of the batch")
         branch = node.get("then_branch" if node.constant(0).all() else "else_branch")
         if not isinstance(branch, onnx.GraphProto):
-            raise Refusal("it is malformed: a branch is missing")
+            raise Unsupported("it is malformed: a branch is missing")
         self._values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in branch.initializer}
         self._constants.update(tensor.name for tensor in branch.initializer)
         self._run(sorted_nodes(branch))
@@ -174,7 +174,7 @@ class Translation:
         inputs = [np.float32(0) if isinstance(each, View | Term) else each for each in node.inputs]  # for CastLike
         if any(name in self._in_larger_batch for name in proto.input):
             others = [self._in_larger_batch.get(name, value) for name, value in zip(proto.input, inputs, strict=True)]
-            with suppress(Refusal):
+            with suppress(Unsupported):
                 self._in_larger_batch |= zip(proto.output, evaluated(proto, node.opset, others), strict=False)
         return evaluated(proto, node.opset, inputs)
 
@@ -182,16 +182,16 @@ class Translation:
         proto, operator = node.proto, node.proto.op_type
         if self._whole_numbers.intersection(proto.input) and operator not in ("Cast", "CastLike"):
             if operator not in _KEEP_WHOLE_NUMBERS:
-                raise Refusal("it computes with whole numbers, and layers work in floats")
+                raise Unsupported("it computes with whole numbers, and layers work in floats")
             self._whole_numbers.update(proto.output)
         if operator not in (*MOVING, "Resize") and any(map(self._changes_with_the_batch, proto.input)):
-            raise Refusal("its result depends on the size of the batch")
+            raise Unsupported("its result depends on the size of the batch")
         result = _RULES[operator](node)
         results = [result] if isinstance(result, View | Term) else result
         if used := [name for name in proto.output[len(results) :] if name in self._graph.readers]:
-            raise Refusal(f'only its first output has a layer, and not "{used[0]}"')
+            raise Unsupported(f'only its first output has a layer, and not "{used[0]}"')
         if any(0 in each.shape for each in results):  # operands that do not broadcast also show here
-            raise Refusal("it gives an empty tensor")
+            raise Unsupported("it gives an empty tensor")
         for each in results:
             check_size(each.shape)
         if isinstance(result, Term) and self._graph.readers[proto.output[0]] > 1:

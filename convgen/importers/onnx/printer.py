@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from convgen.importers.onnx.steps import MERGES, RESIZES, Step
+from convgen.importers.onnx.layer_nodes import MERGES, RESIZES, Step
 from convgen.layers import LAYERS
-from convgen.layers.arguments import dimensions
+from convgen.layers.arguments import format_shape
 from convgen.layers.signature import REQUIRED
 
 _START_A_LINE = (
@@ -27,7 +27,7 @@ _Column = tuple[str, ...]  # an argument, in each use of a block
 def _text(value: Any, name: str = "") -> str:
     if isinstance(value, tuple):
         if all(isinstance(each, int) for each in value) and name:
-            return dimensions(value[:1] if name in _PER_AXIS and len(set(value)) == 1 else value)
+            return format_shape(value[:1] if name in _PER_AXIS and len(set(value)) == 1 else value)
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, float):
         return repr(value + 0.0).removesuffix(".0")
@@ -247,7 +247,7 @@ def model_lines(steps: Sequence[Step], any_shape: bool) -> list[str]:
         for place, step in enumerate(steps)
     }
     heads = _heads(steps)
-    lines = [f"let shape = {dimensions(steps[0].shape)}"] * any_shape
+    lines = [f"let shape = {format_shape(steps[0].shape)}"] * any_shape
     lines += [f"let classes = {steps[-1].channels}"] * bool(heads)
     lines += [""] * bool(lines)
     if any_shape:

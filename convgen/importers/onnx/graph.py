@@ -14,10 +14,10 @@ from onnx import external_data_helper, inliner, numpy_helper
 
 from convgen.errors import Error
 from convgen.graph.network import Array
+from convgen.importers.onnx.layer_nodes import Shape, Unsupported, check_size
 from convgen.importers.onnx.nodes import described
-from convgen.importers.onnx.steps import Refusal, Shape, check_size
 from convgen.language.source import printable, shortened
-from convgen.layers.arguments import dimensions
+from convgen.layers.arguments import format_shape
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
@@ -111,7 +111,7 @@ def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | N
         full = (batch, *_sample_shape(sizes[1:], shape))
     try:
         check_size(full)
-    except Refusal as refusal:
+    except Unsupported as refusal:
         raise Error(f"its input of {refusal.reason}") from None
     return Graph(
         nodes=nodes[::-1],
@@ -151,7 +151,7 @@ def sorted_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     try:
         sorter.prepare()
     except CycleError as error:
-        raise Refusal("it depends on its own output", described(nodes[error.args[1][0]])) from None
+        raise Unsupported("it depends on its own output", described(nodes[error.args[1][0]])) from None
     ready: list[int] = []
     order = []
     while sorter.is_active():
@@ -188,11 +188,11 @@ def _sample_shape(sizes: Sequence[int], given: Shape | None) -> Shape:
     """Sizes that the file leaves open are 0."""
     shown = "x".join(str(size or "?") for size in sizes) or "not stated"
     if given is None and not (sizes and all(sizes)):
-        example = dimensions(size or 224 for size in sizes or (3, 0, 0))
+        example = format_shape(size or 224 for size in sizes or (3, 0, 0))
         raise Error(f"the shape of one sample is {shown}. Give all of it, as in --shape {example}")
     shape = given or tuple(sizes)
     if len(shape) != len(sizes) or any(size not in (0, own) for size, own in zip(sizes, shape, strict=True)):
-        raise Error(f"--shape is {dimensions(shape)}, but the shape of one sample is {shown}")
+        raise Error(f"--shape is {format_shape(shape)}, but the shape of one sample is {shown}")
     if len(shape) > 3:
-        raise Error(f"one sample is {dimensions(shape)}, and convgen's layers have one or two spatial axes")
+        raise Error(f"one sample is {format_shape(shape)}, and convgen's layers have one or two spatial axes")
     return shape

@@ -15,19 +15,19 @@ from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.network import Array, Kind
 from convgen.importers.onnx.folding import NORMS, folded
+from convgen.importers.onnx.graph import Graph, graph_of
+from convgen.importers.onnx.input_scaling import InputScaling, is_image, joined, stated_scaling
+from convgen.importers.onnx.layer_nodes import Shape, Step, Unsupported
 from convgen.importers.onnx.metadata import Metadata
 from convgen.importers.onnx.nodes import described
-from convgen.importers.onnx.reading import Graph, graph_of
-from convgen.importers.onnx.scaling import InputScaling, is_image, joined, stated_scaling
-from convgen.importers.onnx.screening import screen
-from convgen.importers.onnx.sizing import has_fixed_size, with_relative_sizes
-from convgen.importers.onnx.steps import Refusal, Shape, Step
-from convgen.importers.onnx.translation import Translation
+from convgen.importers.onnx.printer import model_lines
+from convgen.importers.onnx.relative_sizes import has_fixed_size, with_relative_sizes
+from convgen.importers.onnx.shape_check import screen
+from convgen.importers.onnx.translator import Translator
 from convgen.importers.onnx.views import CHANNELS_FIRST, CHANNELS_LAST
-from convgen.importers.onnx.writing import model_lines
 from convgen.language import Definition, parse_model
 from convgen.language.source import printable
-from convgen.layers.arguments import dimensions
+from convgen.layers.arguments import format_shape
 from convgen.runs.provenance import Provenance
 from convgen.runs.run_folder import MODEL, WEIGHTS
 from convgen.runs.weights import write_weights
@@ -83,12 +83,12 @@ def imported(
             screen(graph)
         translation, steps = _best_translation(graph, channels_last, is_bgr)
         if is_bgr and steps[0].channels != 3:
-            raise Error(f"BGR has three channels, and its input is {dimensions(steps[0].shape)}")
+            raise Error(f"BGR has three channels, and its input is {format_shape(steps[0].shape)}")
         steps = with_relative_sizes(steps)
         text = _text(translation, steps, graph, origin)
         definition = parse_model(text, Path(f"{origin.stem}.net"))
         schema = _schema(metadata.schema, translation, definition, graph.output != model.graph.output[0].name)
-    except Refusal as refusal:
+    except Unsupported as refusal:
         reason = _listed({refusal.node: refusal.reason}) if refusal.node else refusal.reason
         raise Error(f"cannot import {origin}: {reason}") from None
     except Error as error:
@@ -112,7 +112,7 @@ def imported(
     return _with_scaling(result, metadata, normalize, white)
 
 
-def _best_translation(graph: Graph, channels_last: bool | None, is_bgr: bool) -> tuple[Translation, list[Step]]:
+def _best_translation(graph: Graph, channels_last: bool | None, is_bgr: bool) -> tuple[Translator, list[Step]]:
     """A file does not say which axis has the channels. The right one takes the fewest layers."""
     sample = graph.shape[1:]
     if len(sample) < 2 or channels_last is not None:
@@ -123,7 +123,7 @@ def _best_translation(graph: Graph, channels_last: bool | None, is_bgr: bool) ->
     attempts = []
     for axis in axes:
         with bar("importing", len(graph.nodes), " nodes") as progress:
-            translation = Translation(graph, axis, progress.update, is_bgr)
+            translation = Translator(graph, axis, progress.update, is_bgr)
         steps = folded(translation.output) if translation.output and not translation.problems else []
         attempts.append((translation, steps))
         if steps and not any(map(_may_be_a_detour, steps)):
@@ -138,7 +138,7 @@ def _may_be_a_detour(step: Step) -> bool:
     return step.kind == "reshape" or bool(step.arguments.get("frozen"))
 
 
-def _way_round(translation: Translation, graph: Graph) -> str:
+def _way_round(translation: Translator, graph: Graph) -> str:
     """For a model that ends in LogSoftmax or ArgMax, say."""
     if not graph.nodes or list(translation.problems) != [described(last := graph.nodes[-1])] or len(last.input) != 1:
         return ""
@@ -161,10 +161,10 @@ def _listed(problems: dict[str, str]) -> str:
     return "\n".join(lines)
 
 
-def _text(translation: Translation, steps: list[Step], graph: Graph, origin: Path) -> str:
+def _text(translation: Translator, steps: list[Step], graph: Graph, origin: Path) -> str:
     lines = [f"# Imported from {printable(origin.name)}."]
     if translation.input_axis == CHANNELS_LAST:
-        lines.append(f"# There a sample is {dimensions(graph.shape[1:])}, and here its channels come first.")
+        lines.append(f"# There a sample is {format_shape(graph.shape[1:])}, and here its channels come first.")
     if translation.output_axis == CHANNELS_LAST:
         lines.append("# There the output has its channels last, and here they come first.")
     frozen = {step.kind for step in steps if step.arguments.get("frozen")}
@@ -182,7 +182,7 @@ def _text(translation: Translation, steps: list[Step], graph: Graph, origin: Pat
     )
 
 
-def _schema(stored: Schema, translation: Translation, definition: Definition, is_cut_short: bool) -> Schema:
+def _schema(stored: Schema, translation: Translator, definition: Definition, is_cut_short: bool) -> Schema:
     if is_cut_short:  # what it says of the input still holds
         stored = replace(stored, kind=None, class_names=(), palette=(), pixel_range=Schema.pixel_range)
     elif stored.kind is None and not names_fit(stored.class_names, definition):

@@ -8,7 +8,7 @@ import numpy as np
 from convgen.api import Model
 from convgen.data.inputs import Samples
 from convgen.errors import Error
-from convgen.layers.losses import SQUASHES
+from convgen.layers.losses import LOSS_ACTIVATIONS
 from convgen.prediction.pixel_scale import PixelScale, in_targets_units
 from convgen.report.scores import Kind
 from convgen.runtime.engine import Array
@@ -19,13 +19,13 @@ from convgen.training.data_spec import spec_of
 from convgen.util.progress import note
 
 
-class Readout:
+class Postprocessor:
     def __init__(self, model: Model, task: Task | None = None) -> None:
         output, schema = model.definition.output, model.schema
         self.loss = loss = (task or model.state.task()).loss
-        squash = SQUASHES.get(loss.name)
+        squash = LOSS_ACTIVATIONS.get(loss.name)
         self._squash = squash if squash and not output.logits(squash) else None  # what the loss added
-        self.gives_probabilities = bool(squash or output.squashed)
+        self.gives_probabilities = bool(squash or output.activation)
         if schema.kind == "labels" and output.shape == (1,):  # a table's column of 0 and 1; or shares, in arrays
             are_classes = squash == "sigmoid" and (schema.version == 1 or bool(schema.class_names))
             schema = replace(schema, kind="classes" if are_classes else "values", class_names=())

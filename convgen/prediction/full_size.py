@@ -12,9 +12,9 @@ import numpy as np
 from convgen.api import Model
 from convgen.errors import Error
 from convgen.language import Definition, parse_model
-from convgen.layers.arguments import dimensions
-from convgen.prediction.canvas import Placement
-from convgen.prediction.readout import outputs_of
+from convgen.layers.arguments import format_shape
+from convgen.prediction.inference import outputs_of
+from convgen.prediction.stitching import Placement
 from convgen.prediction.tiling import Tiles, period_of, strides_of, tiles_of
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
@@ -24,7 +24,7 @@ _TILE_VALUES = 1 << 25  # in a tile's largest layer, unless the smallest tile ha
 _BUILDS_KEPT = 9
 
 
-class AnySize:
+class FullSizeRunner:
     """Raises `Error` for a model that takes only its declared size."""
 
     def __init__(self, model: Model) -> None:
@@ -101,7 +101,7 @@ class AnySize:
     def _resized(self, height: int, width: int) -> Definition:
         definition, saved = self._model.definition, self._model.provenance
         span, text = definition.layers[0].span, definition.text
-        line = f"input {dimensions((definition.input_shape[0], height, width))}"
+        line = f"input {format_shape((definition.input_shape[0], height, width))}"
         text = text[: span.start] + line + text[span.end :]
         overrides = {**saved.settings, "batch": 1, "augment": ""}
         return parse_model(text, definition.path, lets=saved.lets, overrides=overrides)
