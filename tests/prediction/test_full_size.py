@@ -27,7 +27,7 @@ def run_by_torch(definition, tensors):
     return lambda x: twin(torch.tensor(x, dtype=torch.float64)).detach().numpy()
 
 
-class TilesByTorch(full_size.AnySize):
+class TilesByTorch(full_size.FullSizeRunner):
     """Needs no builds, so that many models can be tried."""
 
     def _new_state(self, height, width):
