@@ -50,7 +50,8 @@ def _settle(wanted: str, obstacle: str | None) -> Target:
 
 def recipe(network: Network, options: BuildOptions) -> Recipe:
     key = repr((fingerprint(network), options, compiler_fingerprint()))
-    return Recipe(key, options, lay_out_state(network), network.output.shape.size, lambda: derive_programs(network))
+    layout = lay_out_state(network, options.precision)
+    return Recipe(key, options, layout, network.output.shape.size, lambda: derive_programs(network, options.precision))
 
 
 def source(order: Recipe, target: Target) -> str:

@@ -120,7 +120,17 @@ def check_contractions(cases, target, options=BuildOptions(batch=3), sample_coun
     metrics = slice(16, 16 + len(METRICS))
     # The second half of the state gives tiles room to read past a tensor, as the arena does.
     layout = StateLayout(
-        {}, nothing, nothing, slice(0, 2), ("rate", "noise_key"), metrics, nothing, nothing, {}, 2 * end
+        {},
+        nothing,
+        nothing,
+        slice(0, 2),
+        ("rate", "noise_key"),
+        metrics,
+        nothing,
+        nothing,
+        {},
+        2 * end,
+        np.dtype(options.precision).itemsize,
     )
     outputs = [(state_offsets[tensor], tensor) for _, results in graphs for tensor in results]
     main = program("gradients", layout, outputs, {t: state_offsets[t] for operands, _ in graphs for t in operands})

@@ -31,13 +31,13 @@ class Probe:
         sizes = [aligned(t.shape.size * (options.batch if t.shape.batched else 1)) for t in pinned.decisions]
         *offsets, end = accumulate(sizes, initial=lay_out_state(network).size)
         self._decisions = slice(end - sum(sizes), end)
-        self._layout = layout = replace(lay_out_state(network), size=end)
+        self._layout = layout = replace(lay_out_state(network, options.precision), size=end)
         state_offsets = dict(zip(pinned.decisions, offsets, strict=True))
 
         def derive() -> Programs:
             loss = [(layout.metrics.start + _LOSS, pinned.result)]
             programs = replace(
-                derive_programs(network),
+                derive_programs(network, options.precision),
                 layout=layout,
                 predict=program("predict", layout, list(zip(offsets, pinned.decisions.values(), strict=True))),
                 evaluate=program("evaluate", layout, loss, state_offsets),

@@ -23,9 +23,10 @@ class Input(Primitive):
 
 @dataclass(frozen=True)
 class Output(Primitive):
-    """Written to the caller's result, channels first."""
+    """Written to the caller's array of this name, channels first."""
 
     source: Tensor
+    name: str
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,12 @@ from convgen.graph.tensor import SCALAR, Origin, Shape, Tensor, rewrite
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """`state_offsets` gives the offset in the state of each tensor that lives there. All others are temporary."""
+    """`state_offsets` has the byte offset of each tensor that lives in the state. All others are temporary."""
 
     name: str
     kernels: tuple[Kernel, ...]
     state_offsets: dict[Tensor, int]
+    layout: StateLayout | None = None
 
     def __str__(self) -> str:
         return "\n  ".join([f"{self.name}:", *map(str, self.kernels)])
@@ -43,16 +44,16 @@ class Programs:
         return self.predict, self.evaluate, self.gradients, self.update
 
 
-def derive_programs(network: Network) -> Programs:
-    layout = lay_out_state(network)
+def derive_programs(network: Network, precision: str = "float32") -> Programs:
+    layout = lay_out_state(network, precision)
     (output,) = simplify([network.output], training=False)
-    result = Builder(Origin("output")).tensor(output.shape, Output(output))
+    result = Builder(Origin("output")).tensor(output.shape, Output(output, "output"))
     metrics = simplify(_metrics(network), training=False)
     return Programs(
         network.name,
         layout,
         output.shape,
-        predict=Program("predict", fuse([result]), _stored_homes(layout)),
+        predict=Program("predict", fuse([result]), _in_bytes(_stored_homes(layout), layout), layout),
         evaluate=program("evaluate", layout, list(enumerate(metrics, layout.metrics.start))),
         gradients=_gradients(network, layout),
         update=_update(network, layout),
@@ -73,7 +74,11 @@ def program(
             tensor = replace(tensor, op=Map(tensor))  # a tensor has one home, so this takes a copy
         state_offsets[tensor] = offset
         outputs.append(tensor)
-    return Program(name, fuse(outputs), state_offsets)
+    return Program(name, fuse(outputs), _in_bytes(state_offsets, layout), layout)
+
+
+def _in_bytes(offsets: dict[Tensor, int], layout: StateLayout) -> dict[Tensor, int]:
+    return {tensor: offset * layout.itemsize for tensor, offset in offsets.items()}
 
 
 def _metrics(network: Network) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from convgen.graph.network import Kind, Network, Variable
+from convgen.graph.tensor import DType
 
 ALIGNMENT = 16  # elements: a cache line, and the widest vector
 METRICS = ("loss", "weight", "correct", "judged")  # the fields of `Objective`, as a step reports them
@@ -10,6 +11,11 @@ METRICS = ("loss", "weight", "correct", "judged")  # the fields of `Objective`, 
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def aligned_bytes(size: int) -> int:
+    """Rounded up to whole cache lines."""
+    return -(-size // 64) * 64
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class StateLayout:
     successors: slice
     slots: dict[str, slice]
     size: int
+    itemsize: int = 4
 
     def mirrored(self, variable: Variable, mirror: slice) -> slice:
         """A trainable variable's span within `gradients` or a slot, or a statistic's within `successors`."""
@@ -37,7 +44,7 @@ class StateLayout:
         return slice(start, start + variable.size)
 
 
-def lay_out_state(network: Network) -> StateLayout:
+def lay_out_state(network: Network, precision: str = "float32") -> StateLayout:
     end = 0
 
     def take(size: int) -> slice:
@@ -71,4 +78,5 @@ def lay_out_state(network: Network) -> StateLayout:
         successors=take(statistics.stop - statistics.start),
         slots={name: take(trainable.stop - trainable.start) for name in network.optimizer.slots},
         size=end,
+        itemsize=DType.REAL.itemsize(precision),
     )

@@ -76,7 +76,7 @@ class _ThreadPool:
     """Threads and a workspace. Libraries that are built for the same threads take turns with them."""
 
     def __init__(self, state: Array, batch: int) -> None:
-        self._state, self._batch, self._workspace = state, batch, state[:0]
+        self._state, self._batch, self._workspace = state, batch, np.zeros(0, np.uint8)
         self.model = self.metrics = 0
         self.prepared_for = ""  # the program whose packed weights the workspace holds
 
@@ -88,8 +88,8 @@ class _ThreadPool:
         for name, signature in _SIGNATURES.items():
             getattr(library, f"convgen_{name}").argtypes = signature
         if (size := _constant(library, "workspace_size")) > self._workspace.size:
-            _refuse_beyond_memory((self._state.size + size) * self._state.itemsize, self._batch)
-            self._workspace, self.prepared_for = page_aligned_zeros(size, self._state.dtype), ""
+            _refuse_beyond_memory(self._state.nbytes + size, self._batch)
+            self._workspace, self.prepared_for = page_aligned_zeros(size, np.uint8), ""
         if not self.model:
             model = page_aligned_zeros(_constant(library, "model_bytes"), np.uint8)
             self.model, self.metrics = _address(model), _constant(library, "metrics")

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from convgen.backends.cpu import machine, toolchain
-from convgen.backends.cpu.emit import source
+from convgen.backends.cpu import library, machine, toolchain
 
 HERE = Path(__file__).parent
 EVERY_KERNEL = HERE / "every_kernel.net"
@@ -39,7 +38,7 @@ def run(*command, **options):
 
 def generated(model, chosen):
     state = model._state
-    return source.generate(state.recipe(state.task()).programs(), machine.Setup(chosen, state.options))
+    return library.generate(state.recipe(state.task()).programs(), machine.Setup(chosen, state.options))
 
 
 def compile_for(chosen, compiler, *arguments):

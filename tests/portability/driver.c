@@ -20,11 +20,11 @@ int main(void) {
   real *state = take(STATE_SIZE, sizeof(real)), *controls = take(CONTROLS, sizeof(real));
   float *inputs = take(SAMPLES * INPUT_SIZE, sizeof(float));
   int64_t *labels = take(SAMPLES, sizeof(int64_t));
-  const Samples samples = {{inputs, FLOAT32}, {labels, INT64}, SAMPLES};
+  const Samples samples = {{{inputs, FLOAT32}, {labels, INT64}}, SAMPLES};
   real predictions[SAMPLES * OUTPUT_SIZE], metrics[METRICS];
 
   Model *model = zeros(sizeof(Model));
-  convgen_open(model, state, zeros(WORKSPACE_SIZE * sizeof(real)));
+  convgen_open(model, state, zeros(WORKSPACE_SIZE));
   if (convgen_predict(model, &samples, predictions, 0)) return 3;
   if (convgen_run(model, &samples, NULL, SAMPLES, controls, metrics)) return 4;
   convgen_close(model);

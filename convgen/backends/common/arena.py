@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from convgen.graph.state import aligned
+from convgen.graph.state import aligned_bytes
 
 Buffer = TypeVar("Buffer", bound=Hashable)
 
 
 def place(moments: Sequence[Iterable[Buffer]], sizes: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
-    """An offset for each buffer in `sizes`, and the arena's size.
+    """An offset for each buffer in `sizes`, and the arena's size, all in bytes.
 
     A buffer lives from the first to the last moment that lists it. The largest go first, each into the
     lowest gap that stays free for its whole life.
@@ -27,14 +27,14 @@ def place(moments: Sequence[Iterable[Buffer]], sizes: Mapping[Buffer, int]) -> t
     taken = _Timeline(len(moments))
     offsets = {}
     for buffer in sorted(first, key=lambda buffer: -sizes[buffer]):
-        size, offset = aligned(sizes[buffer]), 0
+        size, offset = aligned_bytes(sizes[buffer]), 0
         for start, stop in sorted(taken.during(first[buffer], last[buffer])):
             if start >= offset + size:
                 break
             offset = max(offset, stop)
         offsets[buffer] = offset
         taken.add(first[buffer], last[buffer], (offset, offset + size))
-    return offsets, max((offsets[buffer] + aligned(sizes[buffer]) for buffer in offsets), default=0)
+    return offsets, max((offsets[buffer] + aligned_bytes(sizes[buffer]) for buffer in offsets), default=0)
 
 
 class _Timeline:

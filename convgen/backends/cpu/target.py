@@ -39,12 +39,12 @@ def memory(recipe: Recipe) -> int:
     setup = Setup(find_toolchain().machine, recipe.options)
 
     def write(path: Path) -> None:
-        from convgen.backends.cpu.schedule.memory import assign_memory, workspace_sizes
-        from convgen.backends.cpu.schedule.phases import schedule_all
+        from convgen.backends.cpu.library import plan_all
+        from convgen.backends.cpu.schedule.memory import workspace_sizes
 
-        schedules = schedule_all(only(recipe.programs(), "training"), setup)
-        sizes = workspace_sizes([assign_memory(one, setup) for one in schedules], setup)
-        path.write_text(str((recipe.layout.size + SLACK + sizes["WORKSPACE_SIZE"]) * setup.real_bytes))
+        plans = plan_all(only(recipe.programs(), "training"), setup)
+        sizes = workspace_sizes([plan.memory for plan in plans], setup)
+        path.write_text(str((recipe.layout.size + SLACK) * setup.real_bytes + sizes["WORKSPACE_SIZE"]))
 
     return int(cached((recipe.key, setup, "memory"), ".txt", write).read_text())
 
@@ -64,7 +64,7 @@ def open_engine(build: Callable[[Part], Path], recipe: Recipe) -> Engine:
 
 def _source(recipe: Recipe, setup: Setup, part: Part | None) -> str:
     def write(path: Path) -> None:
-        from convgen.backends.cpu.emit.source import generate
+        from convgen.backends.cpu.library import generate
 
         programs = only(recipe.programs(), part) if part else recipe.programs()
         path.write_text(

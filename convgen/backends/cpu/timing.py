@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from convgen.backends.common.build_request import Recipe
-from convgen.backends.cpu.emit.source import generate
 from convgen.backends.cpu.kernels.job import Job
+from convgen.backends.cpu.library import generate
 from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.target import only, open_engine
 from convgen.backends.cpu.toolchain import find_toolchain

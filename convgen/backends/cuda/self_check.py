@@ -9,8 +9,8 @@ from itertools import accumulate, product
 
 import numpy as np
 
-from convgen.backends.cuda.emit.source import render_module
 from convgen.backends.cuda.kernels.plan import CudaOptions, Plan
+from convgen.backends.cuda.module import render_module
 from convgen.backends.cuda.schedule.programs import schedule
 from convgen.backends.cuda.target import FIRST_WITH_TENSOR_CORES
 from convgen.graph.builder import Builder
@@ -39,7 +39,7 @@ def wrong_result(architecture: int) -> str | None:
         engine = CudaEngine(module)
         for how, samples in _RUNS.items():
             operands, results = _example(samples, random)
-            engine.write(0, np.full(module.state_size, np.nan))
+            engine.write(0, np.full(module.state_size // 4, np.nan))
             for offset, operand in zip(offsets, operands, strict=False):
                 engine.write(offset, operand.ravel())
             engine.gradients(engine.hold(np.zeros((samples, 1), np.float32)), np.zeros(len(_CONTROLS)))
@@ -66,7 +66,7 @@ def build(options: CudaOptions) -> tuple[Module, list[int]]:
     def prefer_tile(plans: Sequence[Plan]) -> Plan:
         return min(plans, key=lambda plan: (not plan.name.startswith(tile), plan.cost))
 
-    return render_module(schedule(programs, options, prefer_tile)), offsets
+    return render_module(programs, schedule(programs.all, options, prefer_tile)), offsets
 
 
 def _convolution() -> tuple[list[Tensor], list[Tensor]]:

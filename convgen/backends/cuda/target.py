@@ -3,8 +3,6 @@
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from convgen.backends.common.build_request import Recipe
 from convgen.errors import Error
 from convgen.runtime.cache import cached
@@ -42,8 +40,7 @@ def source(recipe: Recipe, architecture: int | None = None) -> str:
 
 
 def memory(recipe: Recipe) -> int:
-    elements = recipe.layout.size + _schedule(recipe, _likely_architecture()).arena_size
-    return elements * np.dtype(recipe.options.precision).itemsize
+    return recipe.layout.size * recipe.layout.itemsize + _schedule(recipe, _likely_architecture()).arena_size
 
 
 def load(recipe: Recipe) -> Engine:
@@ -62,14 +59,15 @@ def _schedule(recipe: Recipe, architecture: int) -> "Schedule":
     options = CudaOptions(**asdict(recipe.options), architecture=architecture)
     if architecture < FIRST_WITH_TENSOR_CORES or options.precision == "float64":
         options = replace(options, products="exact")
-    return schedule(recipe.programs(), options)
+    return schedule(sorted(recipe.programs().all, key=lambda one: one.name not in ("gradients", "update")), options)
 
 
 def _module(recipe: Recipe, architecture: int) -> Module:
     def generate() -> Module:
-        from convgen.backends.cuda.emit.source import render_module
+        from convgen.backends.cuda.module import render_module
 
-        return render_module(_schedule(recipe, architecture))
+        programs = recipe.programs()
+        return render_module(programs, _schedule(replace(recipe, programs=lambda: programs), architecture))
 
     path = cached(("cuda", recipe.key, architecture), ".json", lambda path: path.write_text(generate().to_json()))
     return Module.from_json(path.read_text())

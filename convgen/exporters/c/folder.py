@@ -80,7 +80,7 @@ def export_c(
         _check_float32_inputs(definition, tensors)
 
     loss = definition.loss_for(class_labels)
-    programs, real = derive_programs(definition.network(loss)), state.precision
+    programs, real = derive_programs(definition.network(loss), state.precision), state.precision
     variables = _variables(programs.layout, tensors, state)
     types = (("inputs", "uint8"), ("inputs", real), ("targets", "int64" if loss.takes_classes else real))
     options = BuildOptions(int(batch or (definition.settings.batch if train else 1)), 1, real)
@@ -93,7 +93,10 @@ def export_c(
         bundle = plans.for_inference(programs, predicting, variables)
 
     sizes = workspace_sizes([plan.memory for plan in bundle.plans], setup)
-    state_dict, workspace = aligned(programs.layout.size + SLACK) if train else 0, aligned(sizes["WORKSPACE_SIZE"])
+    state_dict, workspace = (
+        aligned(programs.layout.size + SLACK) if train else 0,
+        aligned(sizes["WORKSPACE_SIZE"] // setup.real_bytes),
+    )
     arena_bytes = (state_dict + workspace) * setup.real_bytes + (64 if train else 0)
     batch_bytes = options.batch * prod(definition.input_shape) * setup.real_bytes
     if (needed := arena_bytes + bundle.weights.nbytes + batch_bytes) > _MOST_BYTES:

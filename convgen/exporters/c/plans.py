@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from convgen.backends.cpu.emit.source import Placed, library_source
+from convgen.backends.cpu.emit.source import Placed
 from convgen.backends.cpu.kernels.job import Job
+from convgen.backends.cpu.library import library_source
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.memory import assign_memory
 from convgen.backends.cpu.schedule.phases import Phase, Schedule, schedule
@@ -42,8 +43,11 @@ def for_inference(programs: Programs, setup: Setup, variables: Array) -> Bundle:
         )
     for tensor in state_offsets.keys() - prepared:
         size = tensor.shape.size
-        weights[state_offsets[tensor] :][:size] = variables[plan.program.state_offsets[tensor] :][:size]
-    baked = Schedule(replace(plan.program, state_offsets=state_offsets), [], plan.phases)
+        weights[state_offsets[tensor] :][:size] = variables[plan.program.state_offsets[tensor] // setup.real_bytes :][
+            :size
+        ]
+    in_bytes = {tensor: start * setup.real_bytes for tensor, start in state_offsets.items()}
+    baked = Schedule(replace(plan.program, state_offsets=in_bytes), [], plan.phases)
     return Bundle([_placed(baked, setup)], weights, {start: tensor for tensor, start in state_offsets.items()})
 
 
@@ -66,7 +70,9 @@ def _prepare(
 ) -> Array:
     """Runs the jobs on this machine, which can do any other's vectors, and gives their results at `offsets`."""
     start = programs.layout.size
-    state_offsets = programs.predict.state_offsets | {tensor: start + offset for tensor, offset in offsets.items()}
+    state_offsets = programs.predict.state_offsets | {
+        tensor: (start + offset) * setup.real_bytes for tensor, offset in offsets.items()
+    }
     schedules = [
         Schedule(Program(one.name, (), state_offsets), [], _one_by_one(jobs) if one is programs.update else [])
         for one in programs.all

@@ -42,16 +42,17 @@ class CudaEngine:
         self._graphs: dict[tuple[Step, int], Any] = {}
         self._kernels: dict[str, Any] = {}
         self._results: Array | None = None
+        itemsize = np.dtype(module.precision).itemsize
         with _clear_errors():
             self._stream = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot be captured
         with self._working():
-            self._state = allocate((module.state_size,), module.precision, "the weights", "a smaller model")
+            self._state = allocate((module.state_size // itemsize,), module.precision, "the weights", "a smaller model")
             self._state.data.memset_async(0, self._state.nbytes)
-            self._arena = allocate((module.arena_size,), module.precision)
+            self._arena = allocate((module.arena_size // itemsize,), module.precision)
             self._feed = allocate((_FEED_WORDS,), np.int64)
         spaces = {"state": self._state, "arena": self._arena, "feed": self._feed}
         arguments = {a for launch in chain(*module.programs.values()) for a in launch.arguments}
-        self._pointers = {a: spaces[a.name][a.offset :] for a in arguments if a.name in spaces}
+        self._pointers = {a: spaces[a.name][a.offset // itemsize :] for a in arguments if a.name in spaces}
 
     @property
     def description(self) -> str:
@@ -94,7 +95,7 @@ class CudaEngine:
                 self._queue_batch(_PREDICT, size)
                 if start is not None:
                     rows = self._results[waiting : waiting + size].reshape(-1)
-                    self._arena[start : start + rows.size].get(out=rows, blocking=False)
+                    self._arena[start // rows.itemsize :][: rows.size].get(out=rows, blocking=False)
                 waiting += size
                 if waiting + batch > len(self._results) or done + waiting == len(samples):
                     self._stream.synchronize()

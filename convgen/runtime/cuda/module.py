@@ -11,7 +11,7 @@ from convgen.runtime.engine import Precision, Products
 
 
 class Argument(NamedTuple):
-    """One of the engine's values, by name. In "state" and "arena", `offset` says where a tensor starts."""
+    """One of the engine's values, by name. In "state" and "arena", `offset` is a tensor's first byte."""
 
     name: str
     offset: int = 0
@@ -52,7 +52,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Module:
-    """Sizes and offsets are in elements. All `programs` but "gradients" end by moving the feed on."""
+    """Sizes and arena offsets are in bytes. All `programs` but "gradients" end by moving the feed on."""
 
     source: str  # all of it, for the reader
     header: str

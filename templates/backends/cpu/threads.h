@@ -148,7 +148,7 @@ static int run_on_all(Pool *pool, void (*job)(const void *, int), const void *re
 typedef struct {
   Pool *pool;
   Share share;
-  real *state;    // weights, gradients and the rest that outlives a step
-  real *arena;    // temporary tensors that all tasks see
-  real *scratch;  // this task's own: tensors that live for one chunk of samples
+  char *state;    // weights, gradients and the rest that outlives a step
+  char *arena;    // temporary tensors that all tasks see
+  char *scratch;  // this task's own: tensors that live for one chunk of samples
 } Task;

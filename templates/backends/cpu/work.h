@@ -76,37 +76,3 @@ INLINE void fetch_slice(const real *from, long size, long beat, long beats) {
   const long slice = ceil_div(size, beats * LINE) * LINE;
   for (long at = beat * slice; at < smaller((beat + 1) * slice, size); at += LINE) prefetch(from + at);
 }
-
-// The caller's samples, channels first.
-enum { UINT8, INT64, FLOAT32, FLOAT64 };
-typedef struct {
-  const void *values;
-  int type;
-} Field;
-
-// Converts one of them and puts its channels last; unrolled, a few channels let compilers interleave vectors.
-// Shuffled samples lie far apart, so it also sends for the start of the next.
-#define READ_SAMPLE(to, type, values, number, next_number, channels, pixels)                                    \
-  do {                                                                                                          \
-    const type *restrict from = (const type *)(values) + (number) * channels * pixels;                          \
-    for (long pixel = 0; pixel < pixels; pixel++) {                                                             \
-      UNROLL_FEW for (long c = 0; c < channels; c++) to[pixel * channels + c] = (real)from[c * pixels + pixel]; \
-    }                                                                                                           \
-    const char *ahead = (const char *)((const type *)(values) + (next_number) * channels * pixels);             \
-    for (long at = 0; at < smaller(channels * pixels, 1024) * (long)sizeof(type); at += 64) {                   \
-      __builtin_prefetch(ahead + at, 0, 2);                                                                     \
-    }                                                                                                           \
-  } while (0)
-
-typedef struct {
-  Field inputs, targets;
-  long count;
-} Samples;
-
-typedef struct {
-  const Samples *samples;
-  const int64_t *order;  // which samples, or NULL for all in turn
-  long start, count;     // this batch's stretch of that order
-  real *results;         // where predictions go
-  int weights_are_prepared;  // the workspace still holds what this program made of them
-} Batch;

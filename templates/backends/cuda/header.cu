@@ -10,7 +10,7 @@ constexpr int BATCH = {{ options.batch }};
 
 {% include "backends/cuda/header/scalars.cu" %}
 
-{% include "backends/cuda/header/feed.cu" %}
+{{ feed -}}
 {% for part in ("instructions", "memory", "blocks", "geometry", "pooling", "reductions", "sharing", "direct",
                 "operands", "multipliers", "strips", "ribbons", "tile", "products") %}
 

@@ -42,7 +42,7 @@ def test_a_normalised_layer_keeps_one_tensor_for_the_backward_pass():
         assign_memory(schedule(derive_programs(network(NORMALISED.format(depth))).gradients, setup), setup).arena_size
         for depth in (4, 8)
     )
-    assert (deep - shallow) / 4 == pytest.approx(64 * 16 * 12 * 12, rel=0.05)
+    assert (deep - shallow) / 4 == pytest.approx(64 * 16 * 12 * 12 * 4, rel=0.05)
 
 
 @pytest.mark.parametrize("count", [1, 3, 9], ids="{} samples".format)

@@ -229,7 +229,7 @@ def test_what_a_launch_writes_overlaps_nothing_that_promises_otherwise(text, pro
     for placed in chain(*planned.launches.values()):
         parameters = zip(placed.job.call.parameters, placed.arguments, render._declarations(placed), strict=True)
         for (one, place, first), (other, other_place, second) in permutations(parameters, 2):
-            gap, size = other_place.offset - place.offset, max(1, buffer_size(one.buffer, options.batch))
+            gap, size = other_place.offset - place.offset, max(1, 4 * buffer_size(one.buffer, options.batch))
             if (one.is_written or other.is_written) and place.name == other_place.name and 0 <= gap < size:
                 assert gap == 0 and "__restrict__" not in first + second, (placed.job.name, first, second)
                 assert place.name == "state", "only the optimiser works in place"

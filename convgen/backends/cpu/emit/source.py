@@ -8,14 +8,14 @@ from convgen.backends.common.line_breaking import listed
 from convgen.backends.common.names import Namer, comment, tensor_name
 from convgen.backends.common.templates import render
 from convgen.backends.cpu.emit.function import CONTEXT, Function, names_in
+from convgen.backends.cpu.kernels.input_output import array_numbers
 from convgen.backends.cpu.kernels.job import Job, PerTask
-from convgen.backends.cpu.machine import SLACK, Setup
-from convgen.backends.cpu.schedule.memory import Memory, assign_memory, workspace_sizes
-from convgen.backends.cpu.schedule.phases import Pass, Phase, Schedule, schedule_all
+from convgen.backends.cpu.machine import Setup
+from convgen.backends.cpu.schedule.memory import Memory
+from convgen.backends.cpu.schedule.phases import Pass, Phase, Schedule
 from convgen.backends.cpu.schedule.prefetch import MOST_STREAMS, Stage, room, stages
 from convgen.graph.primitives import storage
-from convgen.graph.programs import Programs
-from convgen.graph.state import StateLayout, aligned
+from convgen.graph.state import aligned
 from convgen.graph.tensor import Tensor
 
 _WHOLE_BATCH = {
@@ -36,26 +36,6 @@ class Placed:
     setup: Setup
 
 
-def generate(programs: Programs, setup: Setup, instrument: Instrument | None = None) -> str:
-    # The training step comes first, so that its kernels open the file and have the plain names.
-    schedules = sorted(schedule_all(programs, setup), key=lambda one: one.program is not programs.gradients)
-    plans = [Placed(one, assign_memory(one, setup), setup) for one in schedules]
-    return library_source(programs.name, programs.layout, plans, instrument)
-
-
-def library_source(name: str, layout: StateLayout, plans: list[Placed], instrument: Instrument | None = None) -> str:
-    """With the entry points that the CPU engine calls."""
-    sizes = workspace_sizes([plan.memory for plan in plans], plans[0].setup) | {
-        "STATE_SIZE": layout.size + SLACK,
-        "CONTROLS_AT": layout.controls.start,
-        "CONTROLS": len(layout.control_names),
-        "METRICS_AT": layout.metrics.start,
-        "METRICS": layout.metrics.stop - layout.metrics.start,
-    }
-    values = listing(plans, instrument)
-    return render("backends/cpu/model.c.jinja", name=comment(name), sizes=sizes, is_timed=bool(instrument), **values)
-
-
 def listing(
     plans: list[Placed], instrument: Instrument | None = None, reserved: Iterable[str] = ()
 ) -> dict[str, object]:
@@ -64,6 +44,7 @@ def listing(
     narrators = [_Narrator(plan, library, instrument) for plan in plans]
     return {
         "setup": plans[0].setup,
+        "array_numbers": array_numbers(plan.schedule.program for plan in plans),
         "most_streams": MOST_STREAMS,
         "support": library.support,
         "functions": library.functions.values(),
@@ -141,7 +122,7 @@ class _Narrator:
 
     def _contexts(self, phase: Phase) -> Iterator[tuple[Job, dict[str, str]]]:
         whole = dict(_WHOLE_BATCH)
-        if self.setup.options.batch == 1 and self.plan.program.name == "predict":  # others may get an empty batch
+        if self.setup.options.batch == 1 and self.setup.reuses_weights:  # training may get an empty batch
             whole["samples"] = "1"
         for job in (*phase.each, *phase.unchunked):
             yield job, whole | ({"share": "task->share"} if job in phase.shared and not self.is_alone else {})

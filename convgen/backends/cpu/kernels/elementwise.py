@@ -1,4 +1,4 @@
-"""Jobs that move or transform data with little arithmetic: maps, reductions, splices, resampling, input, output."""
+"""Jobs that move or transform data with little arithmetic: maps, reductions, splices, resampling."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -15,12 +15,10 @@ from convgen.backends.cpu.machine import Setup, ceil_div
 from convgen.graph.expr import SAMPLES
 from convgen.graph.geometry import BandMatrix
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Concat, GridSample, Input, Output, Over, Permute, Resample
-from convgen.runtime.engine import SAMPLE_TYPES
+from convgen.graph.primitives import Concat, GridSample, Over, Permute, Resample
 
 _PIXELS_TO_REPEAT = 128  # that pay for repeating the values of many channels once
 _PIXELS_AHEAD = 16
-_C_TYPES = {"uint8": "uint8_t", "int64": "int64_t", "float32": "float", "float64": "double"}
 
 
 def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
@@ -112,35 +110,19 @@ def plan_warp(kernel: Kernel, op: GridSample) -> list[Job]:
     return [Job(kernel_name(kernel), kernel_summary(kernel), "warp", constants, reads, writes, {"plan": plan})]
 
 
-def plan_permute(kernel: Kernel, op: Permute | Output, setup: Setup) -> list[Job]:
-    """An output is a permutation too, into the caller's memory."""
-    shape = op.source.shape
-    if isinstance(op, Permute):
-        axes, order, destination = op.axes, op.order, "result + sample * SIZE"
-    else:
-        axes, order = (shape.pixels, shape.channels), (1, 0)
-        destination = "batch->results + (batch->start + first + sample) * SIZE"
+def plan_permute(kernel: Kernel, op: Permute, setup: Setup, destination: str = "") -> list[Job]:
+    """`destination` is C for where `sample` goes, if not to the kernel's own tensor."""
+    shape, axes, order = op.source.shape, op.axes, op.order
     plan = {
         "samples": "samples" if shape.batched else "1",
-        "destination": destination,
+        "destination": destination or "result + sample * SIZE",
         "axes": [{"index": f"i{axis}", "size": axes[axis]} for axis in order],
         "offset": " + ".join(f"i{axis} * {prod(axes[axis + 1 :])}" for axis in range(len(axes))),
     }
-    writes = {"result": kernel.members[0]} if isinstance(op, Permute) else {}
+    writes = {} if destination else {"result": kernel.members[0]}
     name, comments = kernel_name(kernel), kernel_summary(kernel)
     template, constants = "permute", {"SIZE": shape.size}
     if order == (1, 0) and min(axes) >= setup.lanes:
         template = "transpose"
         constants |= {"ROWS": axes[0], "COLUMNS": axes[1], "BAND": 4 * setup.lanes}
     return [Job(name, comments, template, constants, {"source": op.source}, writes, {"plan": plan})]
-
-
-def plan_input(kernel: Kernel, op: Input, setup: Setup) -> list[Job]:
-    name, writes = f"fetch_{op.field}", {"result": kernel.members[0]}
-    if op.field == "position":
-        return [Job(name, ["Numbers the samples of a batch."], "positions", {}, {}, writes)]
-    constants = {"PIXELS": kernel.domain.pixels, "CHANNELS": kernel.domain.channels}
-    types = [dtype.name for dtype in SAMPLE_TYPES if setup.takes(op.field, dtype.name)]
-    plan = {"field": op.field, "types": [(name.upper(), _C_TYPES[name]) for name in types]}
-    comments = [f"Reads the caller's {op.field}, and puts their channels last."]
-    return [Job(name, comments, "fetch", constants, {}, writes, {"plan": plan}, prepares=True)]

@@ -3,13 +3,13 @@
 from convgen.backends.cpu.kernels.channelwise import plan_window
 from convgen.backends.cpu.kernels.conv_selection import plan_contraction, plan_weight_gradient
 from convgen.backends.cpu.kernels.elementwise import (
-    plan_input,
     plan_map,
     plan_permute,
     plan_resample,
     plan_splice,
     plan_warp,
 )
+from convgen.backends.cpu.kernels.input_output import plan_input, plan_output
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.kernels.planar import plan_planar, suits_planes
 from convgen.backends.cpu.kernels.weight_gradient import plan_depthwise_gradient
@@ -63,7 +63,9 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
             return plan_resample(kernel, op, setup)
         case GridSample():
             return plan_warp(kernel, op)
-        case Permute() | Output():
+        case Output():
+            return plan_output(kernel, op, setup)
+        case Permute():
             return plan_permute(kernel, op, setup)
         case Input():
             return plan_input(kernel, op, setup)

@@ -20,7 +20,7 @@ from convgen.graph.tensor import Tensor
 @dataclass(frozen=True)
 class Place:
     region: Literal["state", "arena", "scratch"]
-    offset: int
+    offset: int  # in bytes, like all sizes here
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def assign_memory(plan: Schedule, setup: Setup) -> Memory:
 
     scratch_size = 0
     for phase in phases:
-        offsets, size = _scratch(phase, users, places)
+        offsets, size = _scratch(phase, users, places, setup)
         places |= {tensor: Place("scratch", offset) for tensor, offset in offsets.items()}
         scratch_size = max(scratch_size, size)
 
@@ -49,16 +49,18 @@ def assign_memory(plan: Schedule, setup: Setup) -> Memory:
     moments = [_touched(phase.jobs) for phase in phases]
     prepared = set(_touched([job for phase in plan.preparation for job in phase.jobs]))
     moments.append([tensor for phase in plan.phases for tensor in _touched(phase.jobs) if tensor in prepared])
-    offsets, arena_size = place(moments, {t: _arena_elements(t, setup) for t in users if t not in places})
+    offsets, arena_size = place(
+        moments, {t: _buffer_bytes(t, setup.options.batch, setup) for t in users if t not in places}
+    )
     places |= {tensor: Place("arena", offset) for tensor, offset in offsets.items()}
-    overread = max((job.overread for job in plan.jobs), default=0)
+    overread = max((job.overread for job in plan.jobs), default=0) * setup.real_bytes
     return Memory({tensor: places[tensor] for tensor in users}, arena_size, scratch_size, overread)
 
 
 def workspace_sizes(memories: list[Memory], setup: Setup) -> dict[str, int]:
     """Programs never run at once, so they share the arena and the scratch."""
     arena, scratch = max(one.arena_size for one in memories), max(one.scratch_size for one in memories)
-    total = arena + setup.options.threads * scratch + max(one.overread for one in memories) + SLACK
+    total = arena + setup.options.threads * scratch + max(one.overread for one in memories) + SLACK * setup.real_bytes
     return {"ARENA_SIZE": arena, "SCRATCH_SIZE": scratch, "WORKSPACE_SIZE": total}
 
 
@@ -66,25 +68,27 @@ def _touched(jobs: list[Job]) -> list[Tensor]:
     return [storage(tensor) for job in jobs for tensor in job.tensors]
 
 
-def _scratch(phase: Phase, users: dict[Tensor, set[Job]], placed: dict[Tensor, Place]) -> tuple[dict[Tensor, int], int]:
+def _scratch(
+    phase: Phase, users: dict[Tensor, set[Job]], placed: dict[Tensor, Place], setup: Setup
+) -> tuple[dict[Tensor, int], int]:
     """A thread's own packed weights come first. Behind them, each pass reuses the same memory."""
-    own_weights = {tensor: tensor.shape.size for job in phase.each for tensor in job.writes.values()}
+    own_weights = {tensor: _buffer_bytes(tensor, 1, setup) for job in phase.each for tensor in job.writes.values()}
     offsets, start = place([own_weights], own_weights)
     end = start
     for one in (*phase.passes, Pass(0, phase.unchunked)):
         members, sizes = set(one.jobs), {}
         for tensor in _touched(one.jobs):
             if isinstance(tensor.op, Private):
-                sizes[tensor] = tensor.shape.size
+                sizes[tensor] = _buffer_bytes(tensor, 1, setup)
             elif one.chunk and tensor.shape.batched and tensor not in placed and users[tensor] <= members:
-                sizes[tensor] = one.chunk * tensor.shape.size
+                sizes[tensor] = _buffer_bytes(tensor, one.chunk, setup)
         inside, size = place([_touched([job]) for job in one.jobs], sizes)
         offsets |= {tensor: start + offset for tensor, offset in inside.items()}
         end = max(end, start + size)
     return offsets, end
 
 
-def _arena_elements(tensor: Tensor, setup: Setup) -> int:
+def _buffer_bytes(tensor: Tensor, samples: int, setup: Setup) -> int:
     if isinstance(tensor.op, PerTask):
-        return setup.options.threads * aligned(tensor.shape.size)
-    return tensor.shape.size * (setup.options.batch if tensor.shape.batched else 1)
+        return setup.options.threads * aligned(tensor.shape.size) * setup.real_bytes
+    return tensor.shape.size * (samples if tensor.shape.batched else 1) * setup.real_bytes

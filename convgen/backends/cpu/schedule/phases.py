@@ -7,7 +7,7 @@ only where the batch must be combined.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum
 
 from convgen.backends.cpu.kernels.job import Helper, Job, PerTask
@@ -16,7 +16,7 @@ from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.schedule.nontemporal import streamed
 from convgen.backends.cpu.schedule.recompute import recompute_in_backward
 from convgen.graph.primitives import storage
-from convgen.graph.programs import Program, Programs
+from convgen.graph.programs import Program
 from convgen.graph.tensor import Tensor
 
 _CALL_CYCLES = 500  # for a small job's first operands to arrive from other cores
@@ -74,14 +74,6 @@ class Schedule:
 
     def __str__(self) -> str:
         return f"{self.program.name}:\n" + "\nbarrier\n".join(map(str, (*self.preparation, *self.phases)))
-
-
-def schedule_all(programs: Programs, setup: Setup) -> list[Schedule]:
-    inference = replace(setup, reuses_weights=True)
-    return [
-        schedule(program, inference if program in (programs.predict, programs.evaluate) else setup)
-        for program in programs.all
-    ]
 
 
 def schedule(program: Program, setup: Setup) -> Schedule:

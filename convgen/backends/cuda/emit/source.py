@@ -12,10 +12,17 @@ from convgen.backends.cuda.emit.pruning import without_dead_definitions, without
 from convgen.backends.cuda.emit.units import cut
 from convgen.backends.cuda.kernels.plan import Call, Job
 from convgen.backends.cuda.schedule.programs import Placed, Schedule
-from convgen.runtime.cuda.module import Launch, Module
+from convgen.runtime.cuda.module import Launch, Piece
 
 _MOST_NARROW_ELEMENTS = 1 << 30  # for 32-bit offsets; half their range, since tiles reach past a tensor's end
-_TRAINING = ("gradients", "update")
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str  # all of it, for the reader
+    header: str
+    pieces: tuple[Piece, ...]
+    launches: dict[str, tuple[Launch, ...]]
 
 
 @dataclass(frozen=True)
@@ -72,12 +79,12 @@ class _Functions:
         return self.all[key].name
 
 
-def render_module(schedule: Schedule) -> Module:
-    programs, options, layout = schedule.programs, schedule.options, schedule.programs.layout
+def render_source(schedule: Schedule, title: str, feed: str, state_size: int) -> Source:
+    """`feed` is the CUDA that declares the `Feed`. The first programs' kernels get the plain names."""
+    options = schedule.options
     functions = _Functions()
     listing = {
-        name: [functions.launch(placed, name) for placed in schedule.launches[name]]
-        for name in sorted(schedule.launches, key=lambda name: name not in _TRAINING)  # it gets the plain names
+        name: [functions.launch(placed, name) for placed in schedule.launches[name]] for name in schedule.launches
     }
     launches = {name: tuple(launch for launch, _ in calls) for name, calls in listing.items()}
     texts = {
@@ -91,31 +98,19 @@ def render_module(schedule: Schedule) -> Module:
         for function in functions.all.values()
         if function.callees is not None
     }
-    metric_count = layout.metrics.stop - layout.metrics.start
     header = render(
         "backends/cuda/header.cu",
-        name=comment(programs.name),
+        name=comment(title),
         options=options,
-        controls=layout.control_names,
-        metric_count=metric_count,
-        wide=max(layout.size, schedule.arena_size) > _MOST_NARROW_ELEMENTS,
+        feed=feed,
+        wide=max(state_size, schedule.arena_size) // options.real_bytes > _MOST_NARROW_ELEMENTS,
     )
     header = without_dead_definitions(header, "".join(texts.values()))
-    return Module(
+    return Source(
         render("backends/cuda/module.cu", header_text=header, functions=by_program, options=options, launches=listing),
         header,
         cut(definitions, launches),
         launches,
-        options.precision,
-        options.products,
-        options.batch,
-        state_size=layout.size,
-        arena_size=schedule.arena_size,
-        output_size=programs.output.size,
-        result_offset=schedule.result_offset,
-        controls_offset=layout.controls.start,
-        metrics_offset=layout.metrics.start,
-        metric_count=metric_count,
     )
 
 

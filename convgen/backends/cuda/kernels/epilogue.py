@@ -10,11 +10,11 @@ from typing import NamedTuple, Protocol
 
 from convgen.backends.common.formulas import assignments, uses
 from convgen.backends.cuda.emit.pruning import words
+from convgen.backends.cuda.feed import step_input
 from convgen.backends.cuda.kernels.plan import Signature
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr
-from convgen.graph.network import RATE
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Output, Reduce, Stored
+from convgen.graph.primitives import Output, Reduce
 from convgen.graph.tensor import Shape, Tensor
 from convgen.runtime.engine import Precision
 
@@ -87,9 +87,8 @@ def plan_maps(
     for operand in kernel.operands:
         if operand in at_hand:
             continue
-        if operand.origin == RATE.origin and isinstance(operand.op, Stored) and operand is not RATE:
-            signature.feed()  # the state has this step's controls only by the time of the update
-            leaves[operand] = f"feed->controls[{operand.role.upper()}]"
+        if text := step_input(operand, signature):
+            leaves[operand] = text
             continue
         pointer, offset = signature.tensor("const real*", operand), _offset(operand.shape, kernel.domain)
         leaves[operand] = f"{pointer}[{offset}]"

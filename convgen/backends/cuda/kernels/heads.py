@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from convgen.backends.common.formulas import literal
+from convgen.backends.cuda.feed import input_head
 from convgen.backends.cuda.kernels.epilogue import Epilogue, plan_maps
 from convgen.backends.cuda.kernels.plan import Signature, pack_width, per_axis
 from convgen.backends.cuda.schedule.inlining import Unit
@@ -74,11 +75,9 @@ def plan_head(unit: Unit, signature: Signature, precision: Precision, width: int
     if isinstance(op, MaxPool | PoolGather | Resample | Permute | Output | GridSample):
         values["source"] = plan_source("source", op.source, unit, signature, precision, width)
     match op:
-        case Input("position"):
-            return Head("position", values)
         case Input():
-            signature.feed()
-            return Head("input", values | {"place": _stored_place(kernel.domain)})
+            template, more = input_head(op, kernel.domain, signature)
+            return Head(template, values | more)
         case Output(source):
             return _permutation((source.shape.pixels, source.shape.channels), (1, 0))
         case Permute(_, axes, order):
@@ -101,12 +100,6 @@ def plan_head(unit: Unit, signature: Signature, precision: Precision, width: int
         case Concat():
             return _splice(op, signature)
     raise AssertionError(f"{type(op).__name__} is no head")
-
-
-def _stored_place(shape: Shape) -> str:
-    """Of an element in the data set, which has channels first."""
-    plane = "(number * CHANNELS + channel)" if shape.channels > 1 else "number"
-    return f"{plane} * PIXELS + pixel % PIXELS" if shape.pixels > 1 else plane.strip("()")
 
 
 def _permutation(axes: tuple[int, ...], order: tuple[int, ...]) -> Head:

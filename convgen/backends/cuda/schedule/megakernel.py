@@ -133,8 +133,10 @@ class _Chain:
         ]
         own = sorted((tensor for tensors in made for tensor in tensors if tensor in read), key=lambda t: t.shape.size)
         while True:
-            sizes: dict[Buffer, int] = {tensor: tensor.shape.size for tensor in (*common, *own)}
-            offsets, self.held_size = place(moments, sizes)
+            sizes: dict[Buffer, int] = {t: t.shape.size * options.real_bytes for t in (*common, *own)}
+            in_bytes, size = place(moments, sizes)
+            offsets = {buffer: offset // options.real_bytes for buffer, offset in in_bytes.items()}
+            self.held_size = size // options.real_bytes
             if self.held_size <= held_room(options):
                 break
             own.pop()  # the largest stays in global memory

@@ -1,0 +1,28 @@
+// The caller's samples, channels first.
+enum { UINT8, INT64, FLOAT32, FLOAT64 };
+typedef struct {
+  const void *values;
+  int type;
+} InputArray;
+
+// Converts a sample and puts its channels last. Unrolling over a few channels lets compilers interleave vectors.
+// Shuffled samples lie far apart, so it also prefetches the start of the next.
+#define READ_SAMPLE(to, type, values, number, next_number, channels, pixels)                                    \
+  do {                                                                                                          \
+    const type *restrict from = (const type *)(values) + (number) * channels * pixels;                          \
+    for (long pixel = 0; pixel < pixels; pixel++) {                                                             \
+      UNROLL_FEW for (long c = 0; c < channels; c++) to[pixel * channels + c] = (real)from[c * pixels + pixel]; \
+    }                                                                                                           \
+    const char *ahead = (const char *)((const type *)(values) + (next_number) * channels * pixels);             \
+    for (long at = 0; at < smaller(channels * pixels, 1024) * (long)sizeof(type); at += 64) {                   \
+      __builtin_prefetch(ahead + at, 0, 2);                                                                     \
+    }                                                                                                           \
+  } while (0)
+
+typedef struct {
+  const InputArray *inputs;  // indexed by the constants that end in _ARRAY
+  real *const *outputs;      // likewise
+  const int64_t *order;      // which samples, or NULL for all in turn
+  long start, count;         // this batch's part of that order
+  int weights_are_prepared;  // the workspace still holds this program's packed weights
+} Batch;
