@@ -30,7 +30,7 @@ from convgen.prediction.saved_model import SavedModel
 from convgen.prediction.stitching import assembled
 from convgen.report.summary import is_weight
 from convgen.runtime.engine import Array
-from convgen.util.files import drafted
+from convgen.util.files import atomic_output
 from convgen.util.progress import note
 
 
@@ -122,7 +122,7 @@ class MapWriter:
             result = scale.pixels(result)
         is_drawn = result.dtype.kind == "u" and len(self._spec.output_shape) == 3
         if self._single:
-            with drafted(self._single) as draft:
+            with atomic_output(self._single) as draft:
                 write_image(result, self._post.schema, draft, self._single)
             return str(self._single)
         path = self._destinations.free_path(file, row, suffixes_for(result)[0] if is_drawn else ".npy")

@@ -15,7 +15,7 @@ from convgen.prediction.output_paths import check_replaceable
 from convgen.prediction.records import Chunk, Format, chunk_of, write_chunks
 from convgen.prediction.saved_model import SavedModel
 from convgen.runtime.engine import Array
-from convgen.util.files import drafted
+from convgen.util.files import atomic_output
 from convgen.util.progress import bar
 
 _FORMATS: dict[str, Format] = {".csv": "csv", ".json": "json", ".txt": "table"}
@@ -64,7 +64,7 @@ def predict(opened: SavedModel, request: Request) -> None:
 
 def _write(chunks: Iterable[Chunk], files: Sequence[Path], form: Format, path: Path | None) -> None:
     if path:
-        with drafted(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        with atomic_output(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
             write_chunks(_with_bar(chunks, files), form, file)
         print(f"Wrote {path}", file=sys.stderr)
     else:  # rows that scroll by are their own sign of progress
@@ -85,7 +85,7 @@ def _count(files: Sequence[Path]) -> int | None:
 def _write_array(chunks: Iterable[Array], files: Sequence[Path], path: Path) -> None:
     """The last layer's outputs. NumPy leaves room in the header for the first axis to grow."""
     count = 0
-    with drafted(path) as draft, draft.open("wb") as file, bar("predicting", _count(files)) as progress:
+    with atomic_output(path) as draft, draft.open("wb") as file, bar("predicting", _count(files)) as progress:
         for outputs in chunks:
             header = header_data_from_array_1_0(outputs)
             if not count:

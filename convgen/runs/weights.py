@@ -14,7 +14,7 @@ from convgen.errors import Error
 from convgen.graph.network import Variable
 from convgen.runs.provenance import Provenance
 from convgen.runtime.engine import Array
-from convgen.util.files import drafted, stored_fields
+from convgen.util.files import atomic_output, stored_fields
 
 FORMAT_VERSION = 1
 _NOTE_KEY = "convgen"
@@ -36,7 +36,7 @@ def read_weights(path: Path) -> tuple[dict[str, Array], Provenance | None]:
 
 def write_tensors(path: Path, tensors: dict[str, Array], key: str, note: Mapping[str, object]) -> None:
     """The note takes a single key, as safetensors writes several in a random order."""
-    with drafted(path) as draft:
+    with atomic_output(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # safetensors would let only the owner read it
         try:

@@ -24,7 +24,7 @@ def scratch_folder(parent: Path, prefix: str = "tmp") -> Iterator[Path]:
 
 
 @contextmanager
-def drafted(path: Path) -> Iterator[Path]:
+def atomic_output(path: Path) -> Iterator[Path]:
     """A file to write, which then becomes `path`. After a crash or with a full disk, `path` has its old content."""
     try:
         if path.exists() and not (path.is_file() or path.is_dir()):
@@ -42,7 +42,7 @@ def drafted(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    with drafted(path) as draft:
+    with atomic_output(path) as draft:
         draft.write_bytes(content)
 
 

@@ -4,21 +4,21 @@ from dataclasses import replace
 
 from convgen.backends.common.names import comment
 from convgen.backends.common.templates import render
-from convgen.backends.cpu.emit.source import Instrument, Placed, listing
+from convgen.backends.cpu.emit.source import Instrument, LoweredProgram, listing
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.memory import assign_memory, workspace_sizes
-from convgen.backends.cpu.schedule.phases import schedule
+from convgen.backends.cpu.schedule.regions import schedule
 from convgen.graph.programs import Programs
 from convgen.graph.state import StateLayout
 
 
-def plan_all(programs: Programs, setup: Setup) -> list[Placed]:
+def plan_all(programs: Programs, setup: Setup) -> list[LoweredProgram]:
     """The training step comes first, so that its kernels open the file and have the plain names."""
     plans = []
     for program in sorted(programs.all, key=lambda program: program is not programs.gradients):
         own = replace(setup, reuses_weights=True) if program in (programs.predict, programs.evaluate) else setup
         plan = schedule(program, own)
-        plans.append(Placed(plan, assign_memory(plan, own), own))
+        plans.append(LoweredProgram(plan, assign_memory(plan, own), own))
     return plans
 
 
@@ -26,7 +26,9 @@ def generate(programs: Programs, setup: Setup, instrument: Instrument | None = N
     return library_source(programs.name, programs.layout, plan_all(programs, setup), instrument)
 
 
-def library_source(name: str, layout: StateLayout, plans: list[Placed], instrument: Instrument | None = None) -> str:
+def library_source(
+    name: str, layout: StateLayout, plans: list[LoweredProgram], instrument: Instrument | None = None
+) -> str:
     sizes = workspace_sizes([plan.memory for plan in plans], plans[0].setup) | {
         "BATCH": plans[0].setup.options.batch,
         "STATE_SIZE": layout.size + SLACK,

@@ -76,9 +76,9 @@ def _source(recipe: Recipe, setup: Setup, part: Part | None) -> str:
 
 def _for_one_sample(predict: Program, setup: Setup) -> Setup:
     """All threads work on it, if that pays."""
-    from convgen.backends.cpu.schedule.phases import estimated_cycles, schedule
+    from convgen.backends.cpu.schedule.regions import estimated_cycles, schedule
 
     together = replace(setup, options=replace(setup.options, batch=1), reuses_weights=True)
     alone = replace(together, options=replace(together.options, threads=1))
-    jobs = [job for phase in schedule(predict, alone).phases for job in phase.jobs]
+    jobs = [job for region in schedule(predict, alone).regions for job in region.jobs]
     return alone if sum(estimated_cycles(job, alone) for job in jobs) < _WORTH_WAKING else together

@@ -21,13 +21,13 @@ from convgen.exporters.c import interface, plans
 from convgen.exporters.c.processors import processor
 from convgen.exporters.c.text import checked_prefix, prefix_from
 from convgen.exporters.c.weights import form_of, weight_files
-from convgen.exporters.checksums import BLANK_SEAL, write_sealed
 from convgen.graph.programs import derive_programs
 from convgen.graph.state import StateLayout, aligned
 from convgen.language import Definition
 from convgen.runtime.engine import Array, BuildOptions
 from convgen.state.centring import needs_centring
 from convgen.state.model_state import ModelState
+from convgen.util.checksums import BLANK_CHECKSUM, write_with_checksum
 
 _MOST_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
 _SUFFIXES = ("arena", "predict", "predict_bytes", "init", "train", "weights", "weights_anchor", "current_weights")
@@ -127,7 +127,9 @@ def export_c(
         "example.c": render("exporters/c/example.c.jinja", **values).encode(),
         "Makefile": render("exporters/c/Makefile.jinja", weight_files=list(weights), **values).encode(),
     }
-    moved = [*filter(None, (write_sealed(folder / name, content + _seal(name)) for name, content in files.items()))]
+    moved = [
+        *filter(None, (write_with_checksum(folder / name, content + _seal(name)) for name, content in files.items()))
+    ]
     return Exported(folder, prefix, list(files), chosen.machine.name, bundle.weights.nbytes, arena_bytes, moved)
 
 
@@ -156,5 +158,5 @@ def _variables(layout: StateLayout, tensors: Mapping[str, Array], state: ModelSt
 
 def _seal(name: str) -> bytes:
     """What a file ends in."""
-    remark = f"{BLANK_SEAL} (tells the next export whether this file was edited)\n"
-    return {".bin": BLANK_SEAL, "": f"\n# {remark}"}.get(Path(name).suffix, f"\n// {remark}").encode()
+    remark = f"{BLANK_CHECKSUM} (tells the next export whether this file was edited)\n"
+    return {".bin": BLANK_CHECKSUM, "": f"\n# {remark}"}.get(Path(name).suffix, f"\n// {remark}").encode()

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from convgen.backends.cpu.emit.source import Placed
+from convgen.backends.cpu.emit.source import LoweredProgram
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.library import library_source
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.memory import assign_memory
-from convgen.backends.cpu.schedule.phases import Phase, Schedule, schedule
+from convgen.backends.cpu.schedule.regions import ParallelRegion, Schedule, schedule
 from convgen.backends.cpu.toolchain import find_toolchain
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Program, Programs
@@ -21,7 +21,7 @@ from convgen.runtime.engine import Array
 
 @dataclass(frozen=True)
 class Bundle:
-    plans: list[Placed]
+    plans: list[LoweredProgram]
     weights: Array
     starts: dict[int, Tensor]  # what lies where in the weights
 
@@ -32,7 +32,7 @@ def for_inference(programs: Programs, setup: Setup, variables: Array) -> Bundle:
     preparation = _jobs(plan.preparation)
     prepared = {tensor for job in preparation for tensor in job.writes.values()}
     state_offsets, end = {}, 0
-    for tensor in (storage(tensor) for job in _jobs(plan.phases) for tensor in job.reads.values()):
+    for tensor in (storage(tensor) for job in _jobs(plan.regions) for tensor in job.reads.values()):
         if tensor not in state_offsets and (tensor in prepared or tensor in plan.program.state_offsets):
             state_offsets[tensor], end = end, end + aligned(tensor.shape.size)
 
@@ -47,7 +47,7 @@ def for_inference(programs: Programs, setup: Setup, variables: Array) -> Bundle:
             :size
         ]
     in_bytes = {tensor: start * setup.real_bytes for tensor, start in state_offsets.items()}
-    baked = Schedule(replace(plan.program, state_offsets=in_bytes), [], plan.phases)
+    baked = Schedule(replace(plan.program, state_offsets=in_bytes), [], plan.regions)
     return Bundle([_placed(baked, setup)], weights, {start: tensor for tensor, start in state_offsets.items()})
 
 
@@ -58,11 +58,11 @@ def for_training(programs: Programs, predicting: Setup, training: Setup, variabl
 
 
 def _prediction(programs: Programs, setup: Setup) -> Schedule:
-    """Memory changes hands between phases, so one sample takes the least with a phase for each job."""
+    """Memory changes hands between regions, so one sample takes the least with a region for each job."""
     plan = schedule(programs.predict, setup)
     if setup.options.batch > 1:
         return plan
-    return Schedule(plan.program, _one_by_one(_jobs(plan.preparation)), _one_by_one(_jobs(plan.phases)))
+    return Schedule(plan.program, _one_by_one(_jobs(plan.preparation)), _one_by_one(_jobs(plan.regions)))
 
 
 def _prepare(
@@ -84,16 +84,16 @@ def _prepare(
     return engine.read(slice(start, start + size))
 
 
-def _placed(plan: Schedule, setup: Setup) -> Placed:
-    return Placed(plan, assign_memory(plan, setup), setup)
+def _placed(plan: Schedule, setup: Setup) -> LoweredProgram:
+    return LoweredProgram(plan, assign_memory(plan, setup), setup)
 
 
-def _jobs(phases: list[Phase]) -> list[Job]:
-    return [job for phase in phases for job in phase.jobs]
+def _jobs(regions: list[ParallelRegion]) -> list[Job]:
+    return [job for region in regions for job in region.jobs]
 
 
-def _one_by_one(jobs: list[Job]) -> list[Phase]:
-    return [Phase(shared=[job]) for job in jobs]
+def _one_by_one(jobs: list[Job]) -> list[ParallelRegion]:
+    return [ParallelRegion(parallel=[job]) for job in jobs]
 
 
 def _overread(jobs: list[Job]) -> int:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from convgen.data.schema import Schema
 from convgen.errors import Error
-from convgen.exporters.checksums import write_sealed
 from convgen.graph.network import Array
 from convgen.language import Definition
+from convgen.util.checksums import write_with_checksum
 
 
 def require_onnx() -> None:
@@ -21,5 +21,5 @@ def export_onnx(definition: Definition, tensors: Mapping[str, Array], schema: Sc
     require_onnx()
     from convgen.exporters.onnx.graph import onnx_model
 
-    backup = write_sealed(path, onnx_model(definition, tensors, schema).SerializeToString())
+    backup = write_with_checksum(path, onnx_model(definition, tensors, schema).SerializeToString())
     return f"Wrote {path}" + (f". The one that was there is now {backup.name}" if backup else "")

@@ -17,11 +17,11 @@ from onnx import helper, numpy_helper
 
 from convgen.data.schema import Schema
 from convgen.errors import Error
-from convgen.exporters.checksums import BLANK_SEAL
 from convgen.exporters.onnx.activations import applied
 from convgen.graph.network import Array, Kind
 from convgen.language import Definition, Layer
 from convgen.layers.resampling import nearest
+from convgen.util.checksums import BLANK_CHECKSUM
 
 OPSET = 17
 CLASS_NAMES_KEY = "class_names"
@@ -323,5 +323,5 @@ def onnx_model(definition: Definition, tensors: Mapping[str, Array], schema: Sch
     )
     model.graph.initializer.extend(numpy_helper.from_array(values, name) for name, values in graph.initializers.items())
     names = {CLASS_NAMES_KEY: json.dumps(schema.class_names)} if schema.class_names else {}
-    helper.set_model_props(model, {**names, SCHEMA_KEY: schema.to_json(), "convgen.seal": BLANK_SEAL})
+    helper.set_model_props(model, {**names, SCHEMA_KEY: schema.to_json(), "convgen.seal": BLANK_CHECKSUM})
     return model

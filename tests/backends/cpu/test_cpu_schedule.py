@@ -5,7 +5,7 @@ import pytest
 from convgen.backends.cpu import machine, toolchain
 from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.schedule.memory import assign_memory
-from convgen.backends.cpu.schedule.phases import schedule
+from convgen.backends.cpu.schedule.regions import schedule
 from convgen.graph.programs import derive_programs
 from convgen.language import parse_model
 from convgen.profiling import profile
@@ -33,7 +33,7 @@ def test_without_batch_norm_samples_meet_no_barrier():
     setup = Setup(machine.AVX2, BuildOptions(batch=16, threads=2))
     text = "input 1x16x16; conv 8 3; relu; maxpool 2; conv 8 3; relu; flatten; dense 10; softmax"
     plan = schedule(derive_programs(network(text)).gradients, setup)
-    assert sum(bool(phase.passes) for phase in plan.phases) == 1
+    assert sum(bool(region.loops) for region in plan.regions) == 1
 
 
 def test_a_normalised_layer_keeps_one_tensor_for_the_backward_pass():

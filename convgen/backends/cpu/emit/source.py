@@ -12,8 +12,8 @@ from convgen.backends.cpu.kernels.input_output import array_numbers
 from convgen.backends.cpu.kernels.job import Job, PerTask
 from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.schedule.memory import Memory
-from convgen.backends.cpu.schedule.phases import Pass, Phase, Schedule
 from convgen.backends.cpu.schedule.prefetch import MOST_STREAMS, Stage, room, stages
+from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, Schedule
 from convgen.graph.primitives import storage
 from convgen.graph.state import aligned
 from convgen.graph.tensor import Tensor
@@ -30,14 +30,14 @@ Instrument: TypeAlias = Callable[[Job, str], str]  # from a job and its call to 
 
 
 @dataclass(frozen=True)
-class Placed:
+class LoweredProgram:
     schedule: Schedule
     memory: Memory
     setup: Setup
 
 
 def listing(
-    plans: list[Placed], instrument: Instrument | None = None, reserved: Iterable[str] = ()
+    plans: list[LoweredProgram], instrument: Instrument | None = None, reserved: Iterable[str] = ()
 ) -> dict[str, object]:
     """What `c/listing.jinja` prints: kernels, and for each plan a function that calls them. Only batches may differ."""
     library = _Library(reserved)
@@ -77,9 +77,9 @@ def _is_minor(job: Job) -> bool:
     return not any(tensor.shape.batched for tensor in job.tensors)
 
 
-def _title(phase: Phase) -> str:
-    """The layers at work in a phase, without those for which it only prepares weights."""
-    jobs = [job for job in phase.jobs if not (job.prepares and _is_minor(job))] or phase.jobs
+def _title(region: ParallelRegion) -> str:
+    """The layers at work in a region, without those for which it only prepares weights."""
+    jobs = [job for job in region.jobs if not (job.prepares and _is_minor(job))] or region.jobs
     origins = [origin for job in jobs for origin in job.origins]
     forward, backward = ({comment(o.name): None for o in origins if o.backward == way} for way in (False, True))
     parts = (("// ", forward), ("// Backward: ", backward))
@@ -89,14 +89,14 @@ def _title(phase: Phase) -> str:
 class _Narrator:
     """Turns one schedule into pointers and calls. Calls are settled only once the library has met every schedule."""
 
-    def __init__(self, placed: Placed, library: _Library, instrument: Instrument | None) -> None:
+    def __init__(self, placed: LoweredProgram, library: _Library, instrument: Instrument | None) -> None:
         plan, setup = placed.schedule, placed.setup
         self.plan, self.places, self.setup, self.instrument = plan, placed.memory.places, setup, instrument
         self.is_alone = setup.options.threads == 1
         self.functions = {job: library.function(job) for job in sorted(plan.jobs, key=_is_minor)}
         fetchers = {job for job, function in self.functions.items() if "lookahead" in function.context}
-        self.stages = {one: stages(one, fetchers, setup) for phase in plan.phases for one in phase.passes}
-        self.contexts = dict(pair for phase in (*plan.preparation, *plan.phases) for pair in self._contexts(phase))
+        self.stages = {one: stages(one, fetchers, setup) for region in plan.regions for one in region.loops}
+        self.contexts = dict(pair for region in (*plan.preparation, *plan.regions) for pair in self._contexts(region))
         for job, function in self.functions.items():
             for name, given in function.context.items():
                 given.add(self.contexts[job][name])
@@ -114,46 +114,46 @@ class _Narrator:
                 for job, function in self.functions.items()
                 for name in function.context
             ),
-            "has_chunks": any(phase.passes for phase in self.plan.phases),
+            "has_chunks": any(region.loops for region in self.plan.regions),
             "lookaheads": max((len(cut) for cut in self.stages.values() if any(s.fetched for s in cut)), default=0),
-            "preparation": [self._phase(phase) for phase in self.plan.preparation],
-            "phases": [self._phase(phase) for phase in self.plan.phases],
+            "preparation": [self._region(region) for region in self.plan.preparation],
+            "regions": [self._region(region) for region in self.plan.regions],
         }
 
-    def _contexts(self, phase: Phase) -> Iterator[tuple[Job, dict[str, str]]]:
+    def _contexts(self, region: ParallelRegion) -> Iterator[tuple[Job, dict[str, str]]]:
         whole = dict(_WHOLE_BATCH)
         if self.setup.options.batch == 1 and self.setup.reuses_weights:  # training may get an empty batch
             whole["samples"] = "1"
-        for job in (*phase.each, *phase.unchunked):
-            yield job, whole | ({"share": "task->share"} if job in phase.shared and not self.is_alone else {})
-        for one in phase.passes:
+        for job in (*region.each, *region.unchunked):
+            yield job, whole | ({"share": "task->share"} if job in region.parallel and not self.is_alone else {})
+        for one in region.loops:
             chunk = {"first": "first", "samples": "count" if one.chunk > 1 else "1"}
             for number, stage in enumerate(self.stages[one]):
                 ahead = {"lookahead": f"&lookaheads[{number}]"} if stage.fetched else {}
                 yield from ((job, whole | chunk | ahead) for job in stage.jobs)
 
-    def _new_pointers(self, phases: list[Phase]) -> list[dict[str, object]]:
-        """Each tensor is declared in front of the first phase that uses it."""
-        used = dict.fromkeys(storage(tensor) for phase in phases for job in phase.jobs for tensor in job.tensors)
+    def _new_pointers(self, regions: list[ParallelRegion]) -> list[dict[str, object]]:
+        """Each tensor is declared in front of the first region that uses it."""
+        used = dict.fromkeys(storage(tensor) for region in regions for job in region.jobs for tensor in job.tensors)
         new = [tensor for tensor in used if tensor not in self.declared]
         self.declared.update(new)
         return [{"name": self.names[tensor], "place": self.places[tensor], "shape": tensor.shape} for tensor in new]
 
-    def _phase(self, phase: Phase) -> dict[str, object]:
-        sums = [tensor for job in phase.jobs for tensor in job.writes.values() if isinstance(tensor.op, PerTask)]
+    def _region(self, region: ParallelRegion) -> dict[str, object]:
+        sums = [tensor for job in region.jobs for tensor in job.writes.values() if isinstance(tensor.op, PerTask)]
         clears = [
             f"memset({self._own_copy(tensor)}, 0, {aligned(tensor.shape.size)} * sizeof(real))" for tensor in sums
         ]
-        together, solo = (phase.unchunked, {}) if self.is_alone else (phase.shared, phase.solo)
+        together, solo = (region.unchunked, {}) if self.is_alone else (region.parallel, region.solo)
         return {
-            "title": _title(phase),
-            "pointers": self._new_pointers([phase]),
-            "shared": [*clears, *map(self._call, (*phase.each, *together))],
+            "title": _title(region),
+            "pointers": self._new_pointers([region]),
+            "shared": [*clears, *map(self._call, (*region.each, *together))],
             "solo": {thread: list(map(self._call, jobs)) for thread, jobs in solo.items()},
-            "passes": [self._pass(one) for one in phase.passes],
+            "passes": [self._pass(one) for one in region.loops],
         }
 
-    def _pass(self, one: Pass) -> dict[str, object]:
+    def _pass(self, one: SampleLoop) -> dict[str, object]:
         cut = self.stages[one]
         counts = any("samples" in self.functions[job].context for job in one.jobs) or any(s.fetched for s in cut[:-1])
         printed = [
@@ -162,7 +162,7 @@ class _Narrator:
         ]
         return {"chunk": one.chunk, "counts": counts and one.chunk > 1, "stages": printed}
 
-    def _streams(self, stage: Stage, one: Pass, is_last: bool) -> list[str]:
+    def _streams(self, stage: Stage, one: SampleLoop, is_last: bool) -> list[str]:
         first, count = ("next", "coming") if is_last else ("first", "count" if one.chunk > 1 else "")
         most = room(self.setup) // max(1, len(stage.fetched))
         streams = []

@@ -11,7 +11,7 @@ from typing import Literal
 from convgen.backends.common.arena import place
 from convgen.backends.cpu.kernels.job import Job, PerTask, Private
 from convgen.backends.cpu.machine import SLACK, Setup
-from convgen.backends.cpu.schedule.phases import Pass, Phase, Schedule
+from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, Schedule
 from convgen.graph.primitives import storage
 from convgen.graph.state import aligned
 from convgen.graph.tensor import Tensor
@@ -36,19 +36,19 @@ def assign_memory(plan: Schedule, setup: Setup) -> Memory:
     for job in plan.jobs:
         for tensor in _touched([job]):
             users[tensor].add(job)
-    state_offsets, phases = plan.program.state_offsets, (*plan.preparation, *plan.phases)
+    state_offsets, regions = plan.program.state_offsets, (*plan.preparation, *plan.regions)
     places = {tensor: Place("state", state_offsets[tensor]) for tensor in users if tensor in state_offsets}
 
     scratch_size = 0
-    for phase in phases:
-        offsets, size = _scratch(phase, users, places, setup)
+    for region in regions:
+        offsets, size = _scratch(region, users, places, setup)
         places |= {tensor: Place("scratch", offset) for tensor, offset in offsets.items()}
         scratch_size = max(scratch_size, size)
 
-    # Threads drift apart within a phase, so shared memory changes hands only at barriers.
-    moments = [_touched(phase.jobs) for phase in phases]
-    prepared = set(_touched([job for phase in plan.preparation for job in phase.jobs]))
-    moments.append([tensor for phase in plan.phases for tensor in _touched(phase.jobs) if tensor in prepared])
+    # Threads drift apart within a region, so shared memory changes hands only at barriers.
+    moments = [_touched(region.jobs) for region in regions]
+    prepared = set(_touched([job for region in plan.preparation for job in region.jobs]))
+    moments.append([tensor for region in plan.regions for tensor in _touched(region.jobs) if tensor in prepared])
     offsets, arena_size = place(
         moments, {t: _buffer_bytes(t, setup.options.batch, setup) for t in users if t not in places}
     )
@@ -69,13 +69,13 @@ def _touched(jobs: list[Job]) -> list[Tensor]:
 
 
 def _scratch(
-    phase: Phase, users: dict[Tensor, set[Job]], placed: dict[Tensor, Place], setup: Setup
+    region: ParallelRegion, users: dict[Tensor, set[Job]], placed: dict[Tensor, Place], setup: Setup
 ) -> tuple[dict[Tensor, int], int]:
     """A thread's own packed weights come first. Behind them, each pass reuses the same memory."""
-    own_weights = {tensor: _buffer_bytes(tensor, 1, setup) for job in phase.each for tensor in job.writes.values()}
+    own_weights = {tensor: _buffer_bytes(tensor, 1, setup) for job in region.each for tensor in job.writes.values()}
     offsets, start = place([own_weights], own_weights)
     end = start
-    for one in (*phase.passes, Pass(0, phase.unchunked)):
+    for one in (*region.loops, SampleLoop(0, region.unchunked)):
         members, sizes = set(one.jobs), {}
         for tensor in _touched(one.jobs):
             if isinstance(tensor.op, Private):

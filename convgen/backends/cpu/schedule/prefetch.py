@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.machine import Setup
-from convgen.backends.cpu.schedule.phases import Pass
+from convgen.backends.cpu.schedule.regions import SampleLoop
 from convgen.graph.primitives import storage
 from convgen.graph.tensor import Tensor
 
@@ -27,7 +27,7 @@ def room(setup: Setup) -> int:
     return setup.l2_reals // 3
 
 
-def stages(one: Pass, fetchers: Container[Job], setup: Setup) -> list[Stage]:
+def stages(one: SampleLoop, fetchers: Container[Job], setup: Setup) -> list[Stage]:
     """`fetchers` are the jobs with the arithmetic to hide fetching."""
     cut = [Stage()]
     for job, cold in _cold_reads(one, setup).items():
@@ -45,7 +45,7 @@ def stages(one: Pass, fetchers: Container[Job], setup: Setup) -> list[Stage]:
     return cut
 
 
-def _cold_reads(one: Pass, setup: Setup) -> dict[Job, list[Tensor]]:
+def _cold_reads(one: SampleLoop, setup: Setup) -> dict[Job, list[Tensor]]:
     """A tensor leaves the cache when a cacheful of others has been used since."""
     recent: dict[Tensor, int] = {}  # sizes, in the order of their last use
     gone: set[Tensor] = set()

@@ -7,11 +7,11 @@ from convgen.errors import Error
 from convgen.util.files import set_aside, write_atomically
 
 _MARK, _DIGITS = b"convgen digest: ", 32
-BLANK_SEAL = _MARK.decode() + "0" * _DIGITS
+BLANK_CHECKSUM = _MARK.decode() + "0" * _DIGITS
 
 
-def write_sealed(path: Path, content: bytes) -> Path | None:
-    """Fills in the content's `BLANK_SEAL`. A file in the way is kept unless its seal holds: gives its new name."""
+def write_with_checksum(path: Path, content: bytes) -> Path | None:
+    """Fills in the content's `BLANK_CHECKSUM`. A file in the way is kept unless its seal holds: gives its new name."""
     content, backup = _sealed(content), None
     try:
         old = path.read_bytes() if path.is_file() else b""

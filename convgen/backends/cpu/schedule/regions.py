@@ -1,6 +1,6 @@
-"""Orders a program's jobs into phases, which barriers separate.
+"""Orders a program's jobs into regions, which barriers separate.
 
-Within a phase a thread takes its own samples, a chunk at a time, through a pass of many jobs. A phase ends
+Within a region a thread takes its own samples, a chunk at a time, through a pass of many jobs. A region ends
 only where the batch must be combined.
 """
 
@@ -31,32 +31,32 @@ class Split(Enum):
 
 
 @dataclass(eq=False)
-class Pass:
+class SampleLoop:
     chunk: int
     jobs: list[Job]
 
 
 @dataclass
-class Phase:
+class ParallelRegion:
     """The jobs for `each` thread come first. No other list depends on another, so none waits."""
 
     each: list[Job] = field(default_factory=list)
-    shared: list[Job] = field(default_factory=list)
+    parallel: list[Job] = field(default_factory=list)
     solo: dict[int, list[Job]] = field(default_factory=dict)  # by thread
-    passes: list[Pass] = field(default_factory=list)
+    loops: list[SampleLoop] = field(default_factory=list)
 
     @property
     def jobs(self) -> list[Job]:
-        return [*self.each, *self.unchunked, *(job for one in self.passes for job in one.jobs)]
+        return [*self.each, *self.unchunked, *(job for one in self.loops for job in one.jobs)]
 
     @property
     def unchunked(self) -> list[Job]:
-        return [*self.shared, *(job for jobs in self.solo.values() for job in jobs)]
+        return [*self.parallel, *(job for jobs in self.solo.values() for job in jobs)]
 
     def __str__(self) -> str:
-        groups = [("each", self.each), ("shared", self.shared)]
+        groups = [("each", self.each), ("shared", self.parallel)]
         groups += [(f"thread {thread}", jobs) for thread, jobs in self.solo.items()]
-        groups += [(f"chunks of {one.chunk}", one.jobs) for one in self.passes]
+        groups += [(f"chunks of {one.chunk}", one.jobs) for one in self.loops]
         return "\n".join(f"{title}: {', '.join(job.name for job in jobs)}" for title, jobs in groups if jobs)
 
 
@@ -65,15 +65,15 @@ class Schedule:
     """The `preparation` needs only the weights, so it runs again only when they have changed."""
 
     program: Program
-    preparation: list[Phase]
-    phases: list[Phase]
+    preparation: list[ParallelRegion]
+    regions: list[ParallelRegion]
 
     @property
     def jobs(self) -> list[Job]:
-        return [job for phase in (*self.preparation, *self.phases) for job in phase.jobs]
+        return [job for region in (*self.preparation, *self.regions) for job in region.jobs]
 
     def __str__(self) -> str:
-        return f"{self.program.name}:\n" + "\nbarrier\n".join(map(str, (*self.preparation, *self.phases)))
+        return f"{self.program.name}:\n" + "\nbarrier\n".join(map(str, (*self.preparation, *self.regions)))
 
 
 def schedule(program: Program, setup: Setup) -> Schedule:
@@ -83,7 +83,7 @@ def schedule(program: Program, setup: Setup) -> Schedule:
         on_weights = not any(tensor.shape.batched for tensor in job.tensors) and all(m in once for m in makers)
         if setup.reuses_weights and job.prepares and on_weights:
             once[job] = None
-    return Schedule(program, _phases(list(once), setup), _phases([job for job in jobs if job not in once], setup))
+    return Schedule(program, _regions(list(once), setup), _regions([job for job in jobs if job not in once], setup))
 
 
 def estimated_cycles(job: Job, setup: Setup) -> float:
@@ -98,27 +98,27 @@ def _needs(jobs: list[Job]) -> dict[Job, list[Job]]:
     return {job: [makers[t] for t in map(storage, job.reads.values()) if t in makers] for job in jobs}
 
 
-def _phases(jobs: list[Job], setup: Setup) -> list[Phase]:
+def _regions(jobs: list[Job], setup: Setup) -> list[ParallelRegion]:
     needs = _needs(jobs)
     splits = _splits(needs, setup)
     levels, wanted = _levels(needs, splits), _wanted_samples(needs)
-    phases = [Phase() for _ in range(max(levels.values(), default=-1) + 1)]
-    solos: list[list[Job]] = [[] for _ in phases]
+    regions = [ParallelRegion() for _ in range(max(levels.values(), default=-1) + 1)]
+    solos: list[list[Job]] = [[] for _ in regions]
     for job in jobs:
-        phase = phases[levels[job]]
+        region = regions[levels[job]]
         if splits[job] is Split.SAMPLES:
-            _join_pass(phase.passes, job, wanted, setup)
+            _join_pass(region.loops, job, wanted, setup)
         else:
-            lists = {Split.EACH: phase.each, Split.SHARED: phase.shared, Split.SOLO: solos[levels[job]]}
+            lists = {Split.EACH: region.each, Split.SHARED: region.parallel, Split.SOLO: solos[levels[job]]}
             lists[splits[job]].append(job)
-    for phase, alone in zip(phases, solos, strict=True):
-        phase.solo = _deal(alone, needs, setup)
-        phase.passes = [Pass(one.chunk, streamed(one.jobs)) for one in phase.passes]
-    return [phase for phase in phases if phase.jobs]
+    for region, alone in zip(regions, solos, strict=True):
+        region.solo = _deal(alone, needs, setup)
+        region.loops = [SampleLoop(one.chunk, streamed(one.jobs)) for one in region.loops]
+    return [region for region in regions if region.jobs]
 
 
 def _deal(jobs: list[Job], needs: dict[Job, list[Job]], setup: Setup) -> dict[int, list[Job]]:
-    """Spreads a phase's solo jobs over the threads. Jobs that need each other stay together."""
+    """Spreads a region's solo jobs over the threads. Jobs that need each other stay together."""
     chains: dict[Job, list[Job]] = {}
     for job in jobs:
         chain, *others = {id(chains[maker]): chains[maker] for maker in needs[job] if maker in chains}.values() or [[]]
@@ -156,7 +156,7 @@ def _splits(needs: dict[Job, list[Job]], setup: Setup) -> dict[Job, Split]:
 
 
 def _levels(needs: dict[Job, list[Job]], splits: dict[Job, Split]) -> dict[Job, int]:
-    """Each job's phase: as early as its operands allow, but as late as possible for one that only prepares."""
+    """Each job's region: as early as its operands allow, but as late as possible for one that only prepares."""
 
     def gap(maker: Job, reader: Job) -> int:
         same_thread = splits[maker] is splits[reader] and splits[reader] is not Split.SHARED
@@ -186,7 +186,7 @@ def _wanted_samples(needs: dict[Job, list[Job]]) -> dict[Job, int]:
     return wanted
 
 
-def _join_pass(passes: list[Pass], job: Job, wanted: dict[Job, int], setup: Setup) -> None:
+def _join_pass(passes: list[SampleLoop], job: Job, wanted: dict[Job, int], setup: Setup) -> None:
     """Jobs share a pass, and its chunk, unless a new pass keeps their tensors in a nearer cache."""
 
     def per_sample(tensors: Iterable[Tensor]) -> int:
@@ -203,4 +203,4 @@ def _join_pass(passes: list[Pass], job: Job, wanted: dict[Job, int], setup: Setu
             last.chunk = chunk
             last.jobs.append(job)
             return
-    passes.append(Pass(wanted[job], [job]))
+    passes.append(SampleLoop(wanted[job], [job]))
