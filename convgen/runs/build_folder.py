@@ -1,10 +1,10 @@
 """Writes a model's build folder: the trainer, a copy of the model, and the generated sources."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from convgen import pipeline
@@ -15,7 +15,8 @@ from convgen.runs.model_copy import model_text_for
 from convgen.runs.ownership import owner_of, paths_to
 from convgen.state.model_state import ModelState
 from convgen.state.pace import SLICE_SECONDS
-from convgen.util.files import locked, numbered, set_aside, write_atomically
+from convgen.util.checksums import checksum, has_checksum, replace_generated
+from convgen.util.files import locked, numbered, write_atomically
 from convgen.util.progress import note
 
 TRAINER = "train.py"
@@ -38,7 +39,7 @@ def write_build_folder(given: Path | None, state: ModelState, trainer_options: l
 
 
 def _default_folders(definition: Definition, source: Path | None) -> Iterator[Path]:
-    """The one that the model has already comes first."""
+    """Candidates in order: the model's existing folder, then numbered ones."""
     for folder in sorted(BUILDS.glob("*")):
         with suppress(Error, OSError):  # another tool's folder
             is_default = re.fullmatch(rf"{re.escape(definition.name)}(-\d+)?", folder.name)
@@ -67,26 +68,23 @@ def _write(folder: Path, state: ModelState, trainer_options: list[str], source: 
     _refuse_trainer_of_another_model(folder, model_file, old)
     if (folder / model_file).resolve() == definition.path.resolve():
         del makers[model_file]
-    sources, paths = _digest(ascii((order.key, model_text)).encode()), list(paths_to(source, folder) if source else ())
+    sources, paths = checksum(ascii((order.key, model_text)).encode()), list(paths_to(source, folder) if source else ())
     new = Manifest(model=model_file, options=trainer_options, sources=sources, model_paths=paths)
     if model_file not in makers and model_file in old.written:  # the copy itself was named, and remains a copy
         new.written[model_file] = old.written[model_file]
     for name, make in makers.items():
-        path = folder / name
-        found = _digest(path.read_bytes()) if path.exists() else None
-        if found and found == old.written.get(name) and new.sources == old.sources:
+        path, recorded = folder / name, old.written.get(name)
+        found = checksum(path.read_bytes()) if path.exists() else None
+        if found and found == recorded and new.sources == old.sources:
             new.written[name] = found
             continue
         content = make().encode()
-        edited = found not in (None, old.written.get(name), _digest(content))
-        if edited and name == TRAINER:
+        if name == TRAINER and found not in (None, recorded, checksum(content)):
             note(f"{path} has been edited, so it is kept. Delete it for a fresh one")
             continue
-        if edited:
-            backup = set_aside(path).name
-            note(f"{path} is made from {definition.path}. Your edited one is now {backup}")
-        write_atomically(path, content)
-        new.written[name] = _digest(content)
+        if backup := replace_generated(path, content, partial(has_checksum, recorded)):
+            note(f"{path} is made from {definition.path}. Your edited one is now {backup.name}")
+        new.written[name] = checksum(content)
     if new != old:
         write_atomically(folder / FILE_NAME, new.encode())
     return list(makers)
@@ -95,7 +93,7 @@ def _write(folder: Path, state: ModelState, trainer_options: list[str], source: 
 def _refuse_trainer_of_another_model(folder: Path, model_file: str, old: Manifest) -> None:
     """An edited trainer is kept, and would go on training the model that it names."""
     path = folder / TRAINER
-    if old.model in ("", model_file) or not path.exists() or _digest(path.read_bytes()) == old.written.get(TRAINER):
+    if old.model in ("", model_file) or not path.exists() or checksum(path.read_bytes()) == old.written.get(TRAINER):
         return
     if _literal(old.model).encode() in path.read_bytes():
         raise Error(
@@ -113,7 +111,3 @@ def _trainer_text(model_file: str) -> str:
     from convgen.backends.common.templates import render
 
     return render("runs/train.py.jinja", model_file=_literal(model_file), slice_seconds=SLICE_SECONDS)
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

@@ -1,6 +1,10 @@
-"""Exported files carry a digest of themselves, so that a later export can tell which of them the user has changed."""
+"""Replaces generated files without losing edits, which checksums reveal.
+
+A build folder's manifest records its files' checksums. An exported file travels alone, so it embeds its own.
+"""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 from convgen.errors import Error
@@ -10,15 +14,24 @@ _MARK, _DIGITS = b"convgen digest: ", 32
 BLANK_CHECKSUM = _MARK.decode() + "0" * _DIGITS
 
 
-def write_with_checksum(path: Path, content: bytes) -> Path | None:
-    """Fills in the content's `BLANK_CHECKSUM`. A file in the way is kept unless its seal holds: gives its new name."""
-    content, backup = _sealed(content), None
+def checksum(*parts: bytes | memoryview) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def has_checksum(recorded: str | None, content: bytes) -> bool:
+    return checksum(content) == recorded
+
+
+def replace_generated(path: Path, content: bytes, is_unedited: Callable[[bytes], bool]) -> Path | None:
+    """An edited file at `path` is first renamed, and its new path returned."""
     try:
         old = path.read_bytes() if path.is_file() else b""
         if old == content:
             return None  # so `make` has nothing to do
-        if old and not (_MARK in old and old == _sealed(old)):
-            backup = set_aside(path)
+        backup = set_aside(path) if old and not is_unedited(old) else None
     except OSError as error:
         raise Error(f"cannot replace {path}: {error.strerror}") from error
     try:
@@ -29,10 +42,13 @@ def write_with_checksum(path: Path, content: bytes) -> Path | None:
     return backup
 
 
-def _sealed(content: bytes) -> bytes:
-    """The digest is of all bytes but its own."""
+def write_with_checksum(path: Path, content: bytes) -> Path | None:
+    """`replace_generated` for content that has a `BLANK_CHECKSUM`, which is filled in."""
+    return replace_generated(path, _filled_in(content), lambda old: _MARK in old and old == _filled_in(old))
+
+
+def _filled_in(content: bytes) -> bytes:
+    """The checksum covers all bytes but its own."""
     start = content.rindex(_MARK) + len(_MARK)
     before, after = memoryview(content)[:start], content[start + _DIGITS :]
-    digest = hashlib.sha256(before)
-    digest.update(after)
-    return b"".join([before, digest.hexdigest()[:_DIGITS].encode(), after])
+    return b"".join([before, checksum(before, after)[:_DIGITS].encode(), after])

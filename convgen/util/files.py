@@ -1,4 +1,4 @@
-"""Writes files wholly or not at all, and reads the fields that convgen has stored."""
+"""Atomic writes, folder locks, backups, and the versioned JSON that convgen stores."""
 
 import itertools
 import json
@@ -12,6 +12,8 @@ from typing import Any
 
 from convgen.errors import Error
 
+DRAFT_PREFIX = ".writing-"
+
 
 @contextmanager
 def scratch_folder(parent: Path, prefix: str = "tmp") -> Iterator[Path]:
@@ -24,19 +26,27 @@ def scratch_folder(parent: Path, prefix: str = "tmp") -> Iterator[Path]:
 
 
 @contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """A temporary path to write, which then replaces `path`. After a crash or a full disk, `path` has its old content.
+
+    A process that is killed leaves a folder beside it, named `DRAFT_PREFIX`, then the start of the file's name.
+    """
+    with scratch_folder(path.parent, DRAFT_PREFIX + path.name[:32]) as scratch:
+        yield (draft := scratch / "draft")
+        with draft.open("ab") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+@contextmanager
 def atomic_output(path: Path) -> Iterator[Path]:
-    """A file to write, which then becomes `path`. After a crash or with a full disk, `path` has its old content."""
+    """`atomic_file` for a path that the user gave: it makes folders, follows links, and reports failure as `Error`."""
     try:
         if path.exists() and not (path.is_file() or path.is_dir()):
             raise Error(f"cannot write {path}: it is a device or a pipe. Give a file's name")
         path.parent.mkdir(parents=True, exist_ok=True)
-        target = path.resolve()
-        with scratch_folder(target.parent, ".writing-") as scratch:
-            draft = Path(scratch, "draft")
+        with atomic_file(path.resolve()) as draft:
             yield draft
-            with draft.open("ab") as file:
-                os.fsync(file.fileno())
-            draft.replace(target)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from error
 
@@ -56,7 +66,7 @@ def locked(folder: Path, *, wait: bool) -> Iterator[None]:
         try:
             yield
         finally:
-            path.unlink(missing_ok=True)  # while it is held: filelock passes over a file that has been removed
+            path.unlink(missing_ok=True)  # safe while locked: filelock retries on a removed file
 
 
 def numbered(parent: Path, name: str) -> Iterator[Path]:
@@ -72,7 +82,7 @@ def set_aside(path: Path) -> Path:
 
 @contextmanager
 def stored_fields(note: str | bytes | None, path: Path, newest: int) -> Iterator[dict[str, Any]]:
-    """A note's JSON object. A field that is then found missing, or of the wrong type, makes it damaged."""
+    """Parses stored JSON. A field that the `with` block finds missing or mistyped is reported as damage to `path`."""
     try:
         fields = json.loads(note or "")
         if fields["version"] > newest:

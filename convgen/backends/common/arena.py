@@ -10,21 +10,21 @@ from convgen.graph.state import aligned_bytes
 Buffer = TypeVar("Buffer", bound=Hashable)
 
 
-def place(moments: Sequence[Iterable[Buffer]], sizes: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
+def place(steps: Sequence[Iterable[Buffer]], sizes: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
     """An offset for each buffer in `sizes`, and the arena's size, all in bytes.
 
-    A buffer lives from the first to the last moment that lists it. The largest go first, each into the
+    A buffer lives from the first to the last step that lists it. The largest go first, each into the
     lowest gap that stays free for its whole life.
     """
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
-    for time, buffers in enumerate(moments):
+    for time, buffers in enumerate(steps):
         for buffer in buffers:
             if buffer in sizes:
                 first.setdefault(buffer, time)
                 last[buffer] = time
 
-    taken = _Timeline(len(moments))
+    taken = _Timeline(len(steps))
     offsets = {}
     for buffer in sorted(first, key=lambda buffer: -sizes[buffer]):
         size, offset = aligned_bytes(sizes[buffer]), 0
@@ -40,25 +40,25 @@ def place(moments: Sequence[Iterable[Buffer]], sizes: Mapping[Buffer, int]) -> t
 class _Timeline:
     """A segment tree of the memory in use, as merged spans, so that deep networks place in near-linear time."""
 
-    def __init__(self, moments: int) -> None:
-        self._leaves = 1 << moments.bit_length()
-        self._throughout: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+    def __init__(self, steps: int) -> None:
+        self._leaves = 1 << steps.bit_length()
+        self._always: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         self._sometime: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
 
     def add(self, first: int, last: int, span: tuple[int, int]) -> None:
         covering, above = self._nodes(first, last)
         for node in covering:
-            _merge(self._throughout[node], span)
+            _merge(self._always[node], span)
         for node in (*covering, *above):
             _merge(self._sometime[node], span)
 
     def during(self, first: int, last: int) -> list[tuple[int, int]]:
         covering, above = self._nodes(first, last)
-        lists = [self._sometime[node] for node in covering] + [self._throughout[node] for node in above]
+        lists = [self._sometime[node] for node in covering] + [self._always[node] for node in above]
         return [span for spans in lists for span in spans]
 
     def _nodes(self, first: int, last: int) -> tuple[list[int], set[int]]:
-        """The nodes that tile a stretch of time, and their ancestors."""
+        """The nodes that tile an interval of steps, and their ancestors."""
         covering = []
         low, high = first + self._leaves, last + 1 + self._leaves
         while low < high:
