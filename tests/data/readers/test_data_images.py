@@ -270,11 +270,6 @@ def test_a_shorter_palette_keeps_its_indices(tmp_path):
     np.testing.assert_array_equal(splits.schema.palette, COLOURS[::-1])
 
 
-def test_masks_of_one_class_are_pointed_out(tmp_path, capsys):
-    read(save_all(tmp_path, {"images/1.png": 99, "masks/1.png": 0}), GREY, "conv 2 1; softmax")
-    assert "are of one class" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     "names", ["lernen/a lernen/b proben/a proben/b", "1/1 1/2 2/1 2/2", "train1/a train1/b train2/a train2/b val/a"]
 )
@@ -381,7 +376,7 @@ def test_one_run_names_the_bad_images_of_every_part(tmp_path, monkeypatch):
     ],
 )
 def test_one_run_names_every_bad_pair(tmp_path, spoil, named):
-    save_all(tmp_path, {f"{each}/{number}.png": 1 for each in ("images", "masks") for number in range(4)})
+    save_all(tmp_path, {f"{each}/{number}.png": np.eye(4) for each in ("images", "masks") for number in range(4)})
     for name in ("images/1.png", "masks/0.png", "masks/2.png"):
         spoil(tmp_path / name)
     with pytest.raises(convgen.Error) as error:

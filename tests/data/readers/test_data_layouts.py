@@ -41,7 +41,9 @@ def classifier(classes=2, **stated):
 
 @cache
 def encoded(number, suffix):
-    Image.fromarray(np.full((4, 4), number, np.uint8)).save(file := io.BytesIO(), Image.registered_extensions()[suffix])
+    pixels = np.full((4, 4), number, np.uint8)
+    pixels[-1, -1] *= number != DECOY  # masks of one class are refused
+    Image.fromarray(pixels).save(file := io.BytesIO(), Image.registered_extensions()[suffix])
     return file.getvalue()
 
 

@@ -287,9 +287,9 @@ def test_a_test_image_never_stands_in_for_a_missing_one(tmp_path):
 
 
 def test_a_table_of_images_and_masks(tmp_path):
-    save_all(tmp_path, {"images/1.png": 9, "masks/1.png": 2})
+    save_all(tmp_path, {"images/1.png": 9, "masks/1.png": 2 * np.eye(4)})
     train = read(written(tmp_path, "image,mask\n1.png,1.png\n"), (1, 4, 4), "conv 3 1").train
-    assert (greys(train), np.unique(train.targets).tolist()) == ([9], [2])
+    assert (greys(train), np.unique(train.targets).tolist()) == ([9], [0, 2])
 
 
 def test_numbers_in_a_table_match_classes_that_are_named_by_numbers(tmp_path):

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 import convgen
 from convgen.data.readers.images import loader, resizing
-from convgen.data.readers.images.files import as_image, image_size, page_names, read_image
+from convgen.data.readers.images.files import as_image, image_size, whole_pages
 from convgen.data.readers.images.options import ImageOptions
 from convgen.data.schema import Schema
 from tests.data_files import read, save, save_all
@@ -283,8 +283,12 @@ def test_every_page_is_a_sample(tmp_path, name, writer):
     names, inputs = streamed([path, other], (1, 8, 10))
     assert names == [*(f"{path}:{page}" for page in range(5)), str(other)]
     np.testing.assert_array_equal(inputs, train.inputs)
-    transform = framing_of((1, 8, 10))
-    np.testing.assert_array_equal(read_image(page_names(str(path), transform)[3], transform)[1][0], PAGES[3])
+    np.testing.assert_array_equal([page[0] for _, page in whole_pages(str(path), framing_of((1, 8, 10)), tuple)], PAGES)
+
+
+def test_a_jpeg_gives_what_its_png_gives(tmp_path):
+    jpeg = save(tmp_path / "a.jpg", RANDOM.integers(0, 256, (96, 128, 3)))
+    np.testing.assert_array_equal(seen(jpeg, (3, 8, 8)), seen(save(tmp_path / "a.png", Image.open(jpeg)), (3, 8, 8)))
 
 
 def test_pages_keep_their_order_whatever_their_sizes(tmp_path):

@@ -144,7 +144,7 @@ def test_black_and_white_are_two_classes(classes_of, mask):
 
 def test_vocs_borders_are_left_out(classes_of):
     numbers = squares([1, 15, 20, 255])
-    _, lines = refusal(classes_of, [indexed(numbers)], 21)
+    lines = "loss cross_entropy ignore=255"
     np.testing.assert_array_equal(classes_of([indexed(numbers), numbers], 21, lines), [numbers] * 2)
     _, lines = refusal(classes_of, [indexed(numbers)], 2)
     np.testing.assert_array_equal(classes_of([indexed(numbers)], 2, lines), squares([1, 1, 1, 255]))
@@ -170,10 +170,26 @@ def test_a_stray_colour_is_blamed_on_its_own_file(classes_of):
     assert re.findall(r"masks/\d", message) == ["masks/1"]
 
 
-def test_a_class_that_resizing_loses_keeps_its_number(classes_of):
-    mask = np.where(np.arange(SIDE) < SIDE // 2, 0, 200) * np.ones((SIDE, 1), int)
-    mask[0, 0] = 100
-    assert classes_of([mask], 3, side=2).tolist() == [[0, 2], [0, 2]]
+def test_a_class_that_resizing_loses_is_named(material_of):
+    thin = np.where(np.arange(SIDE) < SIDE // 2, 0, 200) * np.ones((SIDE, 1), int)
+    thin[0, 0] = 100
+    assert re.search(r"class 1 of .*0\.png is gone", refusal(material_of, [thin], 3, side=8)[0])
+    train = material_of([thin, np.where(thin, 100, 0)], 3, side=8).train
+    assert np.unique(train.targets[0]).tolist() == [0, 2]
+    assert re.fullmatch(r"a class of 1 mask at 8x8 pixels, such as class 1 of .*0\.png", *train.left_out)
+
+
+def test_blank_masks_teach_nothing(classes_of):
+    assert "nothing to learn" in refusal(classes_of, [DISC * 0] * 2)[0]
+
+
+@pytest.mark.parametrize(("trained", "later"), [(255, 1), (1, 255)])
+def test_later_objects_may_be_1_or_255(material_of, classes_of, trained, later):
+    np.testing.assert_array_equal(classes_of([DISC * later], schema=material_of([DISC * trained]).schema), DISC)
+
+
+def test_an_ignored_grey_may_be_a_class(classes_of):
+    assert "remove `ignore=255`" in refusal(classes_of, [squares([128, 255])], 3, "loss cross_entropy ignore=255")[0]
 
 
 @pytest.mark.parametrize(("suffix", "dtype"), [("png", np.uint16), ("tif", np.int32), ("tif", np.float32)])
@@ -215,7 +231,7 @@ def test_one_set_of_masks_in_many_encodings_and_orders(material_of, seed):
 def test_the_stored_encoding_holds_for_later_data(material_of, classes_of):
     schema = material_of([DISC * 255]).schema
     np.testing.assert_array_equal(classes_of([disc()], schema=schema), DISC)
-    assert "`mask threshold=0`" in refusal(classes_of, [DISC * 1], schema=schema)[0]
+    assert "`mask threshold=0`" in refusal(classes_of, [DISC * 2], schema=schema)[0]
 
 
 def test_targets_are_masks_only_if_all_of_them_are(material_of):
@@ -223,7 +239,7 @@ def test_targets_are_masks_only_if_all_of_them_are(material_of):
         return material_of(masks, train=train, folder="targets", layers=layers, **options).schema.kind
 
     assert kind([squares([1, 2])], "conv 3 1") == kind([squares([1, 4])], "conv 5 1") == "mask"
-    assert kind([DISC * 255], BINARY) == kind([indexed(DISC)], BINARY) == kind([DISC * 1], BINARY, side=2) == "mask"
+    assert kind([DISC * 255], BINARY) == kind([indexed(DISC)], BINARY) == kind([DISC * 1], BINARY, side=4) == "mask"
     assert kind([squares([1, 2]), squares([1, 90])], "conv 3 1", side=2) == kind([disc()], BINARY) == "image"
     assert kind([DISC * np.float32(0.7)], "conv 1 1", suffixes="tif") == "image"
     assert kind([squares([1, 2])], "conv 3 1", "image targets=images") == "image"

@@ -10,7 +10,7 @@ import numpy as np
 from convgen.runtime.engine import Array
 
 TYPES = tuple(map(np.dtype, (np.uint8, np.float32, np.float64)))  # of pixels; each holds those before it exactly
-NO_LEVELS = np.empty((0, 2), np.int32)
+NO_LEVELS = np.empty((0, 3), np.int32)
 
 
 class NotIndices(Exception):
@@ -65,7 +65,7 @@ class Images:
 
     pixels: Array  # in the file's own numbers; for a mask, its greys, indices or packed colours
     facts: Array
-    levels: Array  # page after page, each value in a mask at its full size, and that value's packed colour
+    levels: Array  # page after page, each value in a full-size mask, its packed colour, and 1 if resizing kept it
     faults: dict[int, str] = field(default_factory=dict)  # by the numbers of the files that could not be read
     checksum: int | None = None  # of `pixels`
 

@@ -1,6 +1,6 @@
 """Single images: from a file to the model's shape, and from an output back to an image."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from convgen.data.readers.images.bands import Bands, stacked
 from convgen.data.readers.images.decoded import FACTS, NO_LEVELS, TYPES, Facts, Images, NotIndices, PageName
 from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.formats import pages_in
-from convgen.data.readers.images.mask_pixels import mask_values, target_facts
+from convgen.data.readers.images.mask_pixels import read_mask, target_facts
 from convgen.data.readers.images.page import MOST_BYTES, MOST_PIXELS, Page, memory_for, turned, turned_size
 from convgen.data.readers.images.palettes import default_palette
 from convgen.data.readers.images.resizing import framed
@@ -80,6 +80,28 @@ def band_count(path: str, transform: ImageTransform) -> int:
         return _pages(file, transform)[0].bands
 
 
+def whole_pages(
+    path: str, transform: ImageTransform, scaled: Callable[[Sequence[int]], tuple[int, ...]]
+) -> Iterator[tuple[PageName, Array]]:
+    """Each page in turn, uncropped. `scaled` gives the height and width to read it at, from its own."""
+    errors: list[str] = []
+    with opened(path) as file:
+        pages = _pages(file, transform, may_reduce=False)[: 1 if transform.version == 1 else None]
+        for number, page in enumerate(pages):
+            name = PageName.of(path, number, len(pages), page.size[::-1])
+            size = scaled(name.size)
+            own = replace(transform, shape=(transform.shape[0], *size), resize="stretch", window=size)
+            # A single page is opened again, as a JPEG decodes faster once its final size is known.
+            pixels, _, facts = _read_page(page, own) if len(pages) > 1 else _read_pages(file, own)[0]
+            images = Images(pixels[None], np.array([facts], FACTS), NO_LEVELS)
+            inputs, misfits = as_inputs(images, own, [name].__getitem__)
+            errors += misfits.values()
+            if not misfits:
+                yield name, inputs[0]
+    if errors:
+        raise BadImages(*errors)
+
+
 def read_image(name: str, transform: ImageTransform) -> tuple[float, Array]:
     """Its width over its height as a viewer shows it, and the model's input. One of several pages needs a PageName."""
     path, page = (name.path, name.page) if isinstance(name, PageName) else (name, None)
@@ -108,9 +130,9 @@ def _hash(file: IO[bytes]) -> int:
     return digest.intdigest()
 
 
-def _pages(file: IO[bytes], transform: ImageTransform) -> list[Page]:
+def _pages(file: IO[bytes], transform: ImageTransform, *, may_reduce: bool = True) -> list[Page]:
     channels, how = transform.shape[0], transform.image.pages
-    least_side = 0 if transform.is_mask else _SPARE_DETAIL * max(transform.shape[1:])
+    least_side = _SPARE_DETAIL * max(transform.shape[1:]) if may_reduce and not transform.is_mask else 0
     if transform.version == 1:
         how = "samples"
     return stacked(pages_in(file, None if how else channels, least_side), channels, how)
@@ -128,8 +150,7 @@ def _read_pages(
     for page in pages if only is None else [pages[only]]:
         if turn != 1 and page.orientation == 1:
             page = _turned_page(page, turn)
-        with memory_for(page.size, page.bands * page.band_bytes):
-            results.append(_read_page(page, transform))
+        results.append(_read_page(page, transform))
     return results
 
 
@@ -138,6 +159,11 @@ def _turned_page(page: Page, turn: int) -> Page:
 
 
 def _read_page(page: Page, transform: ImageTransform) -> tuple[Array, Array, Facts]:
+    with memory_for(page.size, page.bands * page.band_bytes):
+        return _decode(page, transform)
+
+
+def _decode(page: Page, transform: ImageTransform) -> tuple[Array, Array, Facts]:
     (width, height), (channels, rows, columns) = page.size, transform.shape
     if len(transform.flat_shape) == 1 and not transform.image.shape and width != height and width * height == rows**2:
         raise ValueError(f"its pixels fill the input as they are. If they should, write `image shape={height}x{width}`")
@@ -145,8 +171,7 @@ def _read_page(page: Page, transform: ImageTransform) -> tuple[Array, Array, Fac
     is_float = isinstance(pixels, np.ndarray) and pixels.dtype.kind == "f"
     facts = Facts(width, height, page.white, is_float, page.orientation, page.bands, is_lossy=page.is_lossy)
     if transform.is_mask:
-        values, levels, facts = mask_values(pixels, page, facts, two_classes=transform.role == "two-class masks")
-        return framed(values[..., None], transform), levels, facts
+        return read_mask(pixels, page, facts, transform)
     if transform.role == "targets":
         facts = target_facts(pixels, page, facts)
     bands = Bands(page, channels, transform.image)

@@ -32,6 +32,7 @@ Image.core.set_block_size(1 << 26)  # type: ignore[attr-defined]
 # Pillow knows more, but some of its readers start other programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_REDUCED_FROM = 2_000_000  # pixels: a smaller JPEG gives exactly what its copy in a PNG gives
 _HEADER_BYTES = 1 << 16  # within which a file states its depth
 
 
@@ -44,7 +45,7 @@ class _Decoder(NamedTuple):
 
 
 def pages_in(file: IO[bytes], channels: int | None, least_side: int = 0) -> list[Page]:
-    """`channels` is how many the model has. A JPEG may be decoded at a smaller size, down to `least_side`."""
+    """`channels` is how many the model has. A large JPEG may be decoded at a smaller size, down to `least_side`."""
     start = _bytes_at(file, 0, 64)
     file.seek(0)
     if start.startswith(_TIFF_STARTS):
@@ -78,7 +79,7 @@ def _pillow_pages(file: IO[bytes], least_side: int) -> list[Page]:
     decoder = _DECODERS[image.format](image, file) if image.format in _DECODERS else None
     if decoder and len(frames) > 1:
         raise ValueError("it has several frames of more than 8 bits. Save them as the pages of a TIFF")
-    if least_side and len(frames) == 1 and min(size) >= 2 * least_side:
+    if least_side and len(frames) == 1 and min(size) >= 2 * least_side and size[0] * size[1] > _REDUCED_FROM:
         image.draft(None, (least_side, least_side))
     orientation = _png_orientation(image, file) if image.format == "PNG" else orientation_of(image)
     if decoder:

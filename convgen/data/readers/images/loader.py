@@ -17,7 +17,7 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from convgen.data.cache import Contents, Entry, cached, stamps_of
-from convgen.data.readers.images.decoded import FACTS, TYPES, Images
+from convgen.data.readers.images.decoded import FACTS, NO_LEVELS, TYPES, Images
 from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.images.units import as_inputs
@@ -45,7 +45,7 @@ def cached_images(source: Path, paths: Sequence[str], transform: ImageTransform,
     while True:
         try:
             contents = partial(_contents, paths, turns, transform, stamps, least_type)
-            return _images_in(cached(source, (transform, turns is None, FACTS), stamps, contents))
+            return _images_in(cached(source, (transform, turns is None, FACTS, NO_LEVELS.shape), stamps, contents))
         except _NeedsWiderType as wider:
             (least_type,) = wider.args
 
@@ -70,7 +70,7 @@ def _contents(
     chunks = [
         ([paths[at] for at in each.tolist()], None if turns is None else turns[each].tolist()) for each in missing
     ]
-    facts, levels = list[Array](), [np.zeros((1, 2), np.int32)]  # the cache holds no empty arrays
+    facts, levels = list[Array](), [np.zeros((1, NO_LEVELS.shape[1]), np.int32)]  # the cache holds no empty arrays
     checksum, faults = 0, list[str]()
     with bar("reading images", len(paths), " images") as progress:
         for start, images in zip(starts, _in_parallel(chunks, transform), strict=True):

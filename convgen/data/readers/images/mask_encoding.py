@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from convgen.data.arrays import blocks
-from convgen.data.model_spec import ModelSpec
+from convgen.data.arrays import blocks, counted
+from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
 from convgen.data.names import listed
 from convgen.data.readers.images.decoded import Images
 from convgen.data.readers.images.errors import BadImages
@@ -20,6 +20,8 @@ from convgen.util.progress import note
 
 _NO_CLASS = np.iinfo(np.int32).min
 _USUAL_VOIDS = (-100, -1, 255, 65535)
+_VOC_VOID, _VOC_VOID_COLOUR = 255, 0xE0E0C0
+_CITYSCAPES_CLASSES, _CITYSCAPES_VOIDS = 19, (0, 1, 2, 3, 255)  # its test masks mark only the car and the image's edge
 _LEAST_PEAK = 0.6  # of white, for a mask's objects to be safe from a threshold at half of it
 _LEAST_JPEG_PEAK = 32  # compression blurs fainter objects into their background
 _JPEG_BLACK = 2
@@ -31,19 +33,47 @@ class Masks:
     def __init__(self, images: Images, name: Callable[[int], str], spec: ModelSpec) -> None:
         self._images, self._name, self._spec, self._facts = images, name, spec, images.facts
         self._is_stated, known = spec.mask.has_encoding, spec.schema.mask
-        self._options = combined(spec.mask, MaskOptions(orientation=known.orientation) if self._is_stated else known)
+        kept = MaskOptions(orientation=known.orientation, void=known.void if spec.mask.numbers else None)
+        self._options = combined(spec.mask, kept if self._is_stated else known)
         self._pages = np.repeat(np.arange(len(images.facts)), images.facts["levels"])  # of each level
-        self._values, self._colours = images.levels.astype(np.int64).T
+        self._values, self._colours, self._is_kept = images.levels.astype(np.int64).T
         self._is_index = images.facts["has_palette"][self._pages]
         self._keys, self._by_colour = self._chosen_keys()
+        if not known.has_encoding and self._has_unstated_void():
+            note(f"the pixels of {_VOC_VOID} in masks such as {name(0)} are void: the loss and the scores ignore them")
+            self._options = replace(self._options, void=_VOC_VOID)
         self._found = np.setdiff1d(self._keys, self._voids())
+        if not self._is_stated and spec.classes == 2 and not self._by_colour:  # 0 and 1 are as good as 0 and 255
+            if known.threshold and self._found.tolist() in ([0, 1], [1]) and not self._facts["is_lossy"].any():
+                self._options = replace(self._options, threshold=None, numbers=True)
+            elif known.numbers and self._found.tolist() == [0, 255] and not self._is_index.any():
+                self._options = replace(self._options, threshold=127, numbers=None)
 
-    def classes(self) -> tuple[Array, Schema]:
+    @property
+    def _ignore(self) -> int | None:
+        return self._options.ignore if self._spec.ignore is None else self._spec.ignore
+
+    def _has_unstated_void(self) -> bool:
+        """Whether 255 lies among class numbers, and can be neither an object nor a class of its own."""
+        spec, keys, is_void = self._spec, self._keys, self._values == _VOC_VOID
+        if self._ignore is not None or self._by_colour or (self._is_stated and not spec.mask.numbers):
+            return False
+        if spec.wants == "shares" or not 1 < spec.output_shape[0] <= _VOC_VOID or not self._fit(keys[~is_void]):
+            return False
+        has_last_class = spec.classes > 2 and spec.classes - 1 in keys  # with two, 1 may be noise around white objects
+        has_voc_colour = (self._colours[is_void] == _VOC_VOID_COLOUR).all()
+        return self._lies_beside_classes(_VOC_VOID) and bool(has_last_class or has_voc_colour)
+
+    def classes(self) -> tuple[Array, Schema, list[str]]:
+        """Each pixel's class, the schema, and what resizing leaves out."""
         options, spec = self._options, self._spec
         if sum(map(bool, (options.threshold is not None, options.numbers, options.values, options.colors))) > 1:
             raise Error("`mask` takes only one of threshold, numbers, values and colors")
-        if options.void is not None and spec.ignore is None:
-            raise Error("`mask void` needs a label that the loss ignores, as in `loss cross_entropy ignore=255`")
+        if options.void is not None and spec.ignore is None and not 1 < spec.output_shape[0] <= _VOC_VOID:
+            raise Error("`mask void` needs a label that the loss ignores, as in `loss cross_entropy ignore=-1`")
+        is_cityscapes = spec.known and spec.classes >= _CITYSCAPES_CLASSES and "_gtFine_" in self._name(0)
+        if not len(self._found) or (is_cityscapes and np.isin(self._values, _CITYSCAPES_VOIDS).all()):
+            raise Unlabelled(f"masks such as {self._name(0)} are placeholders: all their pixels are void")
         if len(options.values or options.colors or ()) > spec.classes:
             raise Error(f"`mask` names more classes than the {spec.classes} that the model has")
         if not options.has_encoding:
@@ -54,7 +84,11 @@ class Masks:
         if not self._is_stated:
             self._check_edges(options.threshold)
         self._check_variety(np.unique(numbers))
-        return self._mapped(numbers), Schema("mask", palette=self._palette(numbers), mask=options)
+        return (
+            self._mapped(numbers),
+            Schema("mask", palette=self._palette(numbers), mask=options),
+            self._lost_classes(numbers),
+        )
 
     def _chosen_keys(self) -> tuple[Array, bool]:
         """Indices serve where all palettes agree. A palette of greys may only be a way to store a grey image."""
@@ -75,13 +109,13 @@ class Masks:
     def _narrowed(self, values: Array) -> Array:
         """The white of a 16-bit file is that of an 8-bit one, where no other value needs 16 bits."""
         options, is_white = self._options, values == 65535
-        named = [*(options.values or ()), options.threshold, options.void, self._spec.ignore, self._spec.classes]
+        named = [*(options.values or ()), options.threshold, options.void, self._ignore, self._spec.classes]
         if any(isinstance(each, int) and each > 255 for each in named) or (values[~is_white] > 255).any():
             return values
         return np.where(is_white, 255, values)
 
     def _fit(self, keys: Array) -> bool:
-        return bool((((keys >= 0) & (keys < self._spec.classes)) | (keys == self._spec.ignore)).all())
+        return bool((((keys >= 0) & (keys < self._spec.classes)) | (keys == self._ignore)).all())
 
     def _palettes_differ(self) -> bool:
         pairs = np.stack([self._values, self._colours], axis=1)[self._is_index]
@@ -92,7 +126,7 @@ class Masks:
 
     def _voids(self) -> list[int]:
         """The keys of pixels that the loss ignores."""
-        void, ignore = self._options.void, self._spec.ignore
+        void, ignore = self._options.void, self._ignore
         if isinstance(void, tuple):
             return [*self._keys[self._colours == packed(np.array(void))]]
         if void is not None:
@@ -134,7 +168,7 @@ class Masks:
             numbers = _places_in(np.array(options.values), keys)
         else:
             numbers = np.where((keys >= 0) & (keys < classes), keys, _NO_CLASS)
-        return np.where(np.isin(keys, self._voids()), self._spec.ignore or 0, numbers)
+        return np.where(np.isin(keys, self._voids()), self._ignore or 0, numbers)
 
     def _check_edges(self, threshold: int | None) -> None:
         """A threshold that the user did not state may cut through soft edges, and through nothing else."""
@@ -153,9 +187,7 @@ class Masks:
         hint = "If every value but 0 is an object, write `mask threshold=0`; a higher one makes faint greys background"
         if facts["is_lossy"].any():
             hint = "Write `mask threshold=` and a grey between those of the background and of the faintest object"
-        elif (
-            self._spec.ignore is None and self._found[-1] in _USUAL_VOIDS and self._lies_beside_classes(self._found[-1])
-        ):
+        elif self._ignore is None and self._found[-1] in _USUAL_VOIDS and self._lies_beside_classes(self._found[-1]):
             hint += (
                 f". If {self._found[-1]} marks borders to leave out, add `loss cross_entropy ignore={self._found[-1]}`"
             )
@@ -167,18 +199,38 @@ class Masks:
         )
 
     def _check_variety(self, numbers: Array) -> None:
-        spec = self._spec
-        counted = numbers[numbers != spec.ignore]
-        if len(counted) > 1:
+        """Later masks may show the background alone."""
+        ignore, spec = self._ignore, self._spec
+        scored = numbers[numbers != ignore]
+        if len(scored) > 1 or spec.schema.mask.void is not None:
             return
-        if len(counted) < len(numbers):
+        if len(scored) < len(numbers):
             raise Error(
-                f"masks such as {self._name(0)} have only one class beside the {spec.ignore} that the loss ignores, "
-                f"so there is nothing to learn. If {spec.ignore} marks the objects, remove `ignore={spec.ignore}` "
-                "and give the model two classes"
+                f"masks such as {self._name(0)} have only one class beside the {ignore} that the loss ignores, "
+                f"so there is nothing to learn. If those pixels are the objects, remove `ignore={ignore}` "
+                "or `mask void`, and give the model two classes"
             )
         if not spec.known:
-            note(f"all pixels of all masks, such as {self._name(0)}, are of one class, so there is nothing to learn")
+            raise Error(
+                f"all pixels of all masks, such as {self._name(0)}, are of one class: there is nothing to learn"
+            )
+
+    def _lost_classes(self, numbers: Array) -> list[str]:
+        """Thin objects may fall between the pixels that resizing keeps."""
+        pairs, is_kept = self._pages << 32 | numbers & 0xFFFFFFFF, self._is_kept > 0
+        if not (is_lost := ~np.isin(pairs, pairs[is_kept]) & (numbers != self._ignore)).any():
+            return []
+        size, is_gone = sizes(self._spec.output_shape[1:]), is_lost & ~np.isin(numbers, numbers[is_kept])
+        first = int((is_gone if is_gone.any() else is_lost).argmax())
+        example = f"class {numbers[first]} of {self._name(self._pages[first])}"
+        if is_gone.any() and not self._spec.known:
+            raise Error(
+                f"at the model's {size} pixels, {example} is gone, and no other mask keeps any of it. "
+                "Give the model a larger input and output, or cut the images and masks into tiles"
+            )
+        return [
+            f"a class of {counted(len(np.unique(self._pages[is_lost])), 'mask')} at {size} pixels, such as {example}"
+        ]
 
     def _lies_beside_classes(self, key: int) -> bool:
         """As void does. White objects in some masks, where others use 1, do not."""
@@ -207,10 +259,15 @@ class Masks:
         if self._by_colour:
             if self._is_index.all() and self._fit(self._values):
                 return "If their palettes differ and their indices are the classes, write `mask numbers=true`"
-            void = " If one marks pixels to leave out, name it in `mask void=[R, G, B]`, with an `ignore=` in the loss."
+            void = " If one marks pixels to leave out, name it in `mask void=[R, G, B]`."
             merge = " If all but black are one class, write `mask threshold=0`." * (spec.classes == 2)
             return f"Each colour is a class, so edges must be hard, and the model needs one for each.{void}{merge}"[:-1]
         is_soft = self._facts["is_lossy"].any() or (len(found) > 16 and found[-1] == 255 and found[-2] > 200)
+        if is_new and spec.ignore in self._keys and len(found) + 1 == spec.classes:
+            return (
+                f"If {spec.ignore} is a class too, remove `ignore={spec.ignore}`. "
+                f"If it marks pixels to leave out, give the model {len(found)} classes"
+            )
         if is_new and spec.classes > 2 and (len(found) == 2 or is_soft):
             return f"{'If they are black and white, that' if is_soft else 'That'} is two classes: give the model two"
         if is_new and found.tolist() == [*range(1, spec.classes + 1)]:

@@ -6,6 +6,8 @@ from PIL import Image
 from convgen.data.readers.images.decoded import Facts
 from convgen.data.readers.images.page import Page, Pixels, as_array
 from convgen.data.readers.images.palettes import GREY, packed
+from convgen.data.readers.images.resizing import framed
+from convgen.data.readers.images.transform import ImageTransform
 from convgen.runtime.engine import Array
 
 _MOST_COLOURS = 4096
@@ -17,8 +19,8 @@ _STRAY_PIXELS = 4
 _NO_MASK = "If it holds values to learn, write `image targets=images`"
 
 
-def mask_values(pixels: Pixels, page: Page, facts: Facts, *, two_classes: bool) -> tuple[Array, Array, Facts]:
-    """Its greys, indices or packed colours; a row for each distinct one, with its colour; and the completed facts."""
+def read_mask(pixels: Pixels, page: Page, facts: Facts, transform: ImageTransform) -> tuple[Array, Array, Facts]:
+    """Its resized greys, indices or packed colours, its rows of `Images.levels`, and the completed facts."""
     if isinstance(pixels, Image.Image) and pixels.mode == "P":
         values, palette = np.asarray(pixels), _palette(pixels)
         found = np.flatnonzero(pixels.histogram())
@@ -32,10 +34,13 @@ def mask_values(pixels: Pixels, page: Page, facts: Facts, *, two_classes: bool) 
         colours = found if is_colour else np.where((found >= 0) & (found <= 255), found * GREY, -1)
     if greys is not None:
         facts = facts._replace(peak=float(greys.max()))
-        if two_classes and len(found) > 1 + (not page.is_lossy and greys.min() == 0):
+        if transform.role == "two-class masks" and len(found) > 1 + (not page.is_lossy and greys.min() == 0):
             peak = float(np.median(greys[greys > facts.peak / 2])) if page.is_lossy else facts.peak
             facts = facts._replace(peak=peak, has_greys=_has_greys(greys, peak, len(found), page.is_lossy))
-    return values, np.stack([found, colours], axis=1).astype(np.int32), facts
+    small = framed(values[..., None], transform)
+    kept = {*_distinct(small[0]).tolist()}
+    is_kept = [value in kept for value in found.tolist()]
+    return small, np.stack([found, colours, is_kept], axis=1).astype(np.int32), facts
 
 
 def target_facts(pixels: Pixels, page: Page, facts: Facts) -> Facts:

@@ -57,6 +57,11 @@ class MaskOptions(Options):
     def has_encoding(self) -> bool:
         return self.threshold is not None or bool(self.numbers or self.values or self.colors)
 
+    @property
+    def ignore(self) -> int | None:
+        """The label of void pixels, which the loss ignores unless it states another."""
+        return None if self.void is None else 255
+
 
 def combined(stated: _Options, known: _Options) -> _Options:
     """What the model file states comes before what was stored with the weights."""

@@ -23,6 +23,7 @@ from convgen.data.split import Split
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
+_FILES_FOR_GROUPS = 6  # with fewer, a whole file is too much for the held-out tenth
 _OTHER_PROPORTIONS = 0.05  # the least difference that is more than rounding
 
 
@@ -30,7 +31,8 @@ def image_split(source: Path, paths: Sequence[str], targets: Array | None, schem
     """`targets` has a row for each file. With no targets, the images are their own."""
     transform = ImageTransform.of_inputs(spec, source)
     images = cached_images(source, paths, transform)
-    split = _split_of(source, paths, images, transform, schema)
+    classes = targets if schema.kind == "classes" else None
+    split = _split_of(source, paths, images, transform, schema, classes)
     if targets is None or spec.may_copy_input:
         image = replace(split.schema.image, target_white=split.schema.image.white)
         split = replace(split, schema=replace(split.schema, image=image))
@@ -55,7 +57,8 @@ def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: s
         split = _split_of(source, paths, images, transform, Schema())
         turns = images.facts["orientation"][images.page_starts[:-1]] if orientation == "stored" else None
     with collect_bad_images(faults):
-        targets, schema = _Targets(source, twins, transform, spec, turns).read(name)
+        reader = _Targets(source, twins, transform, spec, turns)
+        targets, schema = reader.read(name)
     if not faults:
         may_be_turned = not orientation and transform.version > 1
         faults = _unlike_pairs(paths, images, twins, targets, may_be_turned=may_be_turned)
@@ -63,11 +66,20 @@ def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: s
         raise BadImages(*faults)
     image = replace(split.schema.image, target_white=schema.image.target_white)
     schema = replace(schema, image=image, mask=replace(schema.mask, orientation=orientation))
-    return replace(split, targets=targets.pixels, schema=schema, other_files=twins)
+    return replace(
+        split, targets=targets.pixels, schema=schema, other_files=twins, left_out=(*split.left_out, *reader.left_out)
+    )
 
 
-def _split_of(source: Path, paths: Sequence[str], images: Images, transform: ImageTransform, schema: Schema) -> Split:
-    """With the images as their own targets."""
+def _split_of(
+    source: Path,
+    paths: Sequence[str],
+    images: Images,
+    transform: ImageTransform,
+    schema: Schema,
+    classes: Array | None = None,
+) -> Split:
+    """With the images as their own targets. `classes` has each file's."""
     name, channels = partial(images.name, paths), transform.shape[0]
     options = ImageOptions() if transform.version == 1 else decided(images, transform.image, channels)
     inputs, faults = as_inputs(images, replace(transform, image=options), name)
@@ -82,9 +94,18 @@ def _split_of(source: Path, paths: Sequence[str], images: Images, transform: Ima
         name,
         checksum=images.checksum if np.may_share_memory(inputs, images.pixels) else None,
         paths=[paths[file] for file in images.files] if has_pages else paths,
-        file_hashes=np.ascontiguousarray(images.facts["hash"]),
+        file_hashes=_file_hashes(images, classes) if has_pages else np.ascontiguousarray(images.facts["hash"]),
         left_out=_left_out(paths, images, options),
     )
+
+
+def _file_hashes(images: Images, classes: Array | None) -> Array:
+    """Pages of one file resemble each other. Where its class has files to spare, one hash keeps them in one split."""
+    first_pages = images.facts["hash"][images.page_starts[:-1]]
+    strata = np.zeros(len(first_pages), int) if classes is None else np.unique(classes, return_inverse=True)[1].ravel()
+    files = np.bincount(strata[np.unique(first_pages, return_index=True)[1]], minlength=strata.max() + 1)
+    is_grouped = files[strata] >= _FILES_FOR_GROUPS
+    return np.where(is_grouped[images.files], first_pages[images.files], images.facts["hash"])
 
 
 def _left_out(paths: Sequence[str], images: Images, options: ImageOptions) -> tuple[str, ...]:
@@ -131,7 +152,8 @@ class _Targets:
     def __init__(
         self, source: Path, paths: Sequence[str], inputs: ImageTransform, spec: ModelSpec, turns: Array | None
     ) -> None:
-        self._source, self._paths, self._spec, self._turns, self._inputs = source, paths, spec, turns, inputs
+        self._source, self._paths, self._spec, self._turns = source, paths, spec, turns
+        self.left_out: list[str] = []
         # The options on bands and units are about the inputs.
         image = ImageOptions(padding=inputs.image.padding)
         self._framing = ImageTransform(
@@ -178,7 +200,7 @@ class _Targets:
 
             return read_masks(self._source, self._paths, transform, spec), Schema("mask", palette=spec.schema.palette)
         masks = cached_images(self._source, self._paths, transform, self._turns)
-        classes, schema = Masks(masks, partial(masks.name, self._paths), spec).classes()
+        classes, schema, self.left_out = Masks(masks, partial(masks.name, self._paths), spec).classes()
         return replace(masks, pixels=classes), schema
 
     def _images(self, images: Images) -> tuple[Images, Schema]:
