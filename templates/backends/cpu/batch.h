@@ -14,7 +14,7 @@ typedef struct {
       UNROLL_FEW for (long c = 0; c < channels; c++) to[pixel * channels + c] = (real)from[c * pixels + pixel]; \
     }                                                                                                           \
     const char *ahead = (const char *)((const type *)(values) + (next_number) * channels * pixels);             \
-    for (long at = 0; at < smaller(channels * pixels, 1024) * (long)sizeof(type); at += 64) {                   \
+    for (long at = 0; at < imin(channels * pixels, 1024) * (long)sizeof(type); at += 64) {                   \
       __builtin_prefetch(ahead + at, 0, 2);                                                                     \
     }                                                                                                           \
   } while (0)

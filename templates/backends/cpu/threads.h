@@ -42,7 +42,7 @@ static int64_t microseconds(void) {
 // So such a loss suspends yielding, for ever longer if it happens again at once.
 static void suspend_yielding(Pool *pool, int64_t now, int64_t lost) {
   const int is_again = now - lost < pool->yields_from + lost;
-  pool->suspension = is_again ? smaller(4 * pool->suspension + lost, LONGEST_SUSPENSION) : 0;
+  pool->suspension = is_again ? imin(4 * pool->suspension + lost, LONGEST_SUSPENSION) : 0;
   pool->yields_from = now + pool->suspension;
 }
 
@@ -147,7 +147,7 @@ static int run_on_all(Pool *pool, void (*job)(const void *, int), const void *re
 // What one task needs to play its part in a program.
 typedef struct {
   Pool *pool;
-  Share share;
+  Thread thread;
   char *state;    // weights, gradients and the rest that outlives a step
   char *arena;    // temporary tensors that all tasks see
   char *scratch;  // this task's own: tensors that live for one chunk of samples

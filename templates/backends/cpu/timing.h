@@ -13,5 +13,5 @@ static inline double now(void) {
   do {                                                               \
     const double started = now();                                    \
     call;                                                            \
-    convgen_seconds[task->share.index][number] += now() - started;   \
+    convgen_seconds[task->thread.index][number] += now() - started;   \
   } while (0)

@@ -70,8 +70,8 @@ typedef real loose_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BY
 #define HIDDEN(v) ({ __auto_type hidden = (v); __asm__("" : "+m"(hidden)); hidden; })
 #endif
 
-INLINE long smaller(long a, long b) { return a < b ? a : b; }
-INLINE long larger(long a, long b) { return a > b ? a : b; }
+INLINE long imin(long a, long b) { return a < b ? a : b; }
+INLINE long imax(long a, long b) { return a > b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
 INLINE vec splat(real x) { return x - (vec){0}; }
@@ -139,7 +139,7 @@ INLINE void store_first(real *to, vec v, int lanes) {
 }
 
 // How many lanes of the vector at `start` lie within `size`.
-INLINE int lanes_at(long start, long size) { return size % LANES == 0 ? LANES : (int)smaller(LANES, size - start); }
+INLINE int lanes_at(long start, long size) { return size % LANES == 0 ? LANES : (int)imin(LANES, size - start); }
 
 // Visits `size` reals a vector at a time. A last, partial vector gets code of its own, so `lanes` is a constant.
 #define FOR_VECTORS(c, lanes, size)                                                   \
@@ -223,7 +223,7 @@ ACROSS_LANES(max_of_lanes, clamp_min)
 static __attribute__((noinline, unused)) void transpose_block(const real *from, long from_pitch, int rows,
                                                               int columns, real *to, long to_pitch) {
   vec block[LANES], zipped[LANES];
-  UNROLL for (int i = 0; i < LANES; i++) block[i] = load(from + smaller(i, rows - 1) * from_pitch);
+  UNROLL for (int i = 0; i < LANES; i++) block[i] = load(from + imin(i, rows - 1) * from_pitch);
   UNROLL for (int left = LANES; left > 1; left /= 2) {
     UNROLL for (int i = 0; i < LANES / 2; i++) {
       zipped[2 * i] = zip_low(block[i], block[i + LANES / 2]);

@@ -1,29 +1,29 @@
 // How kernels divide their work, and how they walk a window.
 typedef struct {
-  long first, last;  // `last` is one past the end
-} Span;
+  long begin, end;
+} Range;
 
 // Which of several equal parts of a kernel's outer loop to do.
 typedef struct {
   int index, count;
-} Share;
-#define WHOLE ((Share){0, 1})
+} Thread;
+#define ONE_THREAD ((Thread){0, 1})
 
-INLINE Span part_of(long items, Share share) {
-  if (share.count == 1) return (Span){0, items};
-  return (Span){items * share.index / share.count, items * (share.index + 1) / share.count};
+INLINE Range thread_range(long items, Thread thread) {
+  if (thread.count == 1) return (Range){0, items};
+  return (Range){items * thread.index / thread.count, items * (thread.index + 1) / thread.count};
 }
 
 // Results along one axis that use the same taps. A transposed window has one phase for each step of its
 // stride; any other has just one. The phase's first result is `first`, and its first tap reads `origin`.
 typedef struct {
   int first, results, first_tap, taps, origin;
-} Phase;
+} StridePhase;
 
 // The taps that meet the source, for results whose first taps read from `start` to `start + spread`.
-INLINE Span taps_inside(long start, long spread, long tap_step, long taps, long size) {
-  const long first = ceil_div(larger(0, -start - spread), tap_step);
-  return (Span){first, smaller(taps, ceil_div(larger(0, size - start), tap_step))};
+INLINE Range taps_inside(long start, long spread, long tap_step, long taps, long size) {
+  const long first = ceil_div(imax(0, -start - spread), tap_step);
+  return (Range){first, imin(taps, ceil_div(imax(0, size - start), tap_step))};
 }
 
 // Whether start + offset is an index below `size`. With `start` from 0 to `last_start`, most offsets need no test.
@@ -37,7 +37,7 @@ INLINE long patch_start(long patch, long outputs, long dilation) {
 }
 
 // While arithmetic keeps a core busy with some kernels, the next ones' operands can travel to its cache.
-// Kernels call `fetch_ahead` at a steady beat, and each chunk's count of beats sets the pace for the next.
+// Kernels call `prefetch_step` at a steady beat, and each chunk's count of beats sets the pace for the next.
 enum { LINE = 64 / REAL_BYTES };
 typedef struct {
   const real *from;
@@ -47,32 +47,32 @@ typedef struct {
 typedef struct {
   Stream streams[MOST_STREAMS];
   long beats, pace, done;
-} Lookahead;
-#define NO_LOOKAHEAD (&(Lookahead){.pace = 0})
+} Prefetcher;
+#define NO_PREFETCH (&(Prefetcher){.pace = 0})
 
-INLINE void aim(Lookahead *ahead, int is_first_chunk, const Stream streams[MOST_STREAMS]) {
-  if (is_first_chunk) *ahead = (Lookahead){.pace = 0};
+INLINE void start_prefetch(Prefetcher *ahead, int is_first_chunk, const Stream streams[MOST_STREAMS]) {
+  if (is_first_chunk) *ahead = (Prefetcher){.pace = 0};
   long longest = 0;
   for (int i = 0; i < MOST_STREAMS; i++) {
     ahead->streams[i] = streams[i];
-    longest = larger(longest, streams[i].size);
+    longest = imax(longest, streams[i].size);
   }
   ahead->pace = ahead->beats ? ceil_div(longest, ahead->beats * LINE) * LINE : 0;
   ahead->beats = ahead->done = 0;
 }
 
-INLINE void fetch_ahead(Lookahead *ahead) {
+INLINE void prefetch_step(Prefetcher *ahead) {
   const long first = ahead->done, last = ahead->done += ahead->pace;
   ahead->beats++;
   if (!ahead->pace) return;
   for (int i = 0; i < MOST_STREAMS; i++) {
     const Stream stream = ahead->streams[i];
-    for (long at = first; at < smaller(last, stream.size); at += LINE) prefetch(stream.from + at);
+    for (long at = first; at < imin(last, stream.size); at += LINE) prefetch(stream.from + at);
   }
 }
 
 // A kernel that knows what it will read next fetches one slice of that at each beat.
-INLINE void fetch_slice(const real *from, long size, long beat, long beats) {
+INLINE void prefetch_slice(const real *from, long size, long beat, long beats) {
   const long slice = ceil_div(size, beats * LINE) * LINE;
-  for (long at = beat * slice; at < smaller((beat + 1) * slice, size); at += LINE) prefetch(from + at);
+  for (long at = beat * slice; at < imin((beat + 1) * slice, size); at += LINE) prefetch(from + at);
 }

@@ -14,13 +14,13 @@ CONTEXT = {
     "batch": "const Batch *batch",
     "first": "long first",
     "samples": "long samples",
-    "share": "Share share",
-    "lookahead": "Lookahead *lookahead",
+    "thread": "Thread thread",
+    "prefetcher": "Prefetcher *prefetcher",
 }
-_CONSTANT_ARGUMENTS = {"0", "1", "WHOLE", "NO_LOOKAHEAD"}
+_CONSTANT_ARGUMENTS = {"0", "1", "ONE_THREAD", "NO_PREFETCH"}
 _IDLE_STATEMENTS = {
-    "WHOLE": (r"part_of\((.*), share\);", r"{0, \1};"),
-    "NO_LOOKAHEAD": (r"fetch_ahead\(lookahead\);", ""),
+    "ONE_THREAD": (r"thread_range\((.*), thread\);", r"{0, \1};"),
+    "NO_PREFETCH": (r"prefetch_step\(prefetcher\);", ""),
 }
 _MOST_NAMED_USERS = 12
 

@@ -22,8 +22,8 @@ _WHOLE_BATCH = {
     "batch": "batch",
     "first": "0",
     "samples": "batch->count",
-    "share": "WHOLE",
-    "lookahead": "NO_LOOKAHEAD",
+    "thread": "ONE_THREAD",
+    "prefetcher": "NO_PREFETCH",
 }
 
 Instrument: TypeAlias = Callable[[Job, str], str]  # from a job and its call to the call's text
@@ -94,7 +94,7 @@ class _Narrator:
         self.plan, self.places, self.setup, self.instrument = plan, placed.memory.places, setup, instrument
         self.is_alone = setup.options.threads == 1
         self.functions = {job: library.function(job) for job in sorted(plan.jobs, key=_is_minor)}
-        fetchers = {job for job, function in self.functions.items() if "lookahead" in function.context}
+        fetchers = {job for job, function in self.functions.items() if "prefetcher" in function.context}
         self.stages = {one: stages(one, fetchers, setup) for region in plan.regions for one in region.loops}
         self.contexts = dict(pair for region in (*plan.preparation, *plan.regions) for pair in self._contexts(region))
         for job, function in self.functions.items():
@@ -115,7 +115,7 @@ class _Narrator:
                 for name in function.context
             ),
             "has_chunks": any(region.loops for region in self.plan.regions),
-            "lookaheads": max((len(cut) for cut in self.stages.values() if any(s.fetched for s in cut)), default=0),
+            "prefetchers": max((len(cut) for cut in self.stages.values() if any(s.fetched for s in cut)), default=0),
             "preparation": [self._region(region) for region in self.plan.preparation],
             "regions": [self._region(region) for region in self.plan.regions],
         }
@@ -125,11 +125,11 @@ class _Narrator:
         if self.setup.options.batch == 1 and self.setup.reuses_weights:  # training may get an empty batch
             whole["samples"] = "1"
         for job in (*region.each, *region.unchunked):
-            yield job, whole | ({"share": "task->share"} if job in region.parallel and not self.is_alone else {})
+            yield job, whole | ({"thread": "task->thread"} if job in region.parallel and not self.is_alone else {})
         for one in region.loops:
             chunk = {"first": "first", "samples": "count" if one.chunk > 1 else "1"}
             for number, stage in enumerate(self.stages[one]):
-                ahead = {"lookahead": f"&lookaheads[{number}]"} if stage.fetched else {}
+                ahead = {"prefetcher": f"&prefetchers[{number}]"} if stage.fetched else {}
                 yield from ((job, whole | chunk | ahead) for job in stage.jobs)
 
     def _new_pointers(self, regions: list[ParallelRegion]) -> list[dict[str, object]]:
@@ -168,7 +168,7 @@ class _Narrator:
         streams = []
         for tensor in stage.fetched:
             size = tensor.shape.size
-            length = f"smaller({count} * {size}, {most})" if count else min(size, most)
+            length = f"imin({count} * {size}, {most})" if count else min(size, most)
             streams.append(f"{{{self._pointer(tensor, first)}, {length}}}")
         return streams
 
@@ -180,7 +180,7 @@ class _Narrator:
         return self.names[owner]
 
     def _own_copy(self, tensor: Tensor) -> str:
-        return self.names[tensor] + ("" if self.is_alone else f" + task->share.index * {aligned(tensor.shape.size)}L")
+        return self.names[tensor] + ("" if self.is_alone else f" + task->thread.index * {aligned(tensor.shape.size)}L")
 
     def _call(self, job: Job) -> str:
         function, context = self.functions[job], self.contexts[job]
