@@ -1,6 +1,7 @@
 """Prints scalar expressions, in the same words for C vectors and CUDA scalars.
 
-A target's header supplies the functions that `_CALLS` names, and for `vectors` also `splat`, which widens a literal.
+A target's header supplies the functions that `_CALLS` names, `round_to_TYPE` for each type that it casts to, and for
+`vectors` also `splat`, which broadcasts a literal.
 """
 
 from collections import Counter
@@ -12,8 +13,8 @@ import numpy as np
 
 from convgen.backends.common.names import Namer, local_name
 from convgen.graph.expr import COMPARISONS, Apply, Constant, Expr, walk
-from convgen.graph.primitives import Map
-from convgen.graph.tensor import Tensor
+from convgen.graph.primitives import Cast, Map
+from convgen.graph.tensor import DType, Tensor
 from convgen.runtime.engine import Precision
 
 _COMPARISON, _SUM, _PRODUCT, _SIGN, _ATOM = range(5)
@@ -100,6 +101,8 @@ def assignments(
 
     for step, expr in maps.items():
         formula = text(expr)
+        if isinstance(step.op, Cast) and step.dtype not in (DType.REAL, DType.FLOAT64):
+            formula = f"round_to_{step.dtype.value}({formula})"
         names[step] = namer.fresh(local_name(step))
         pairs.append((names[step], formula))
     return pairs, names

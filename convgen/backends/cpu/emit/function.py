@@ -1,12 +1,15 @@
 """The C function of a kernel. What its template leaves general, but this kernel does not need, is taken out."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from convgen.backends.common.line_breaking import LINE, broken, listed
-from convgen.backends.cpu.kernels.job import Job
+from convgen.backends.common.names import Namer, comment
+from convgen.backends.common.templates import render
+from convgen.backends.cpu.kernels.job import Job, c_type
+from convgen.backends.cpu.machine import Setup
 from convgen.errors import Error
 
 # A function gets those of these parameters that its template names.
@@ -39,6 +42,15 @@ class Function:
     def parameters(self) -> list[str]:
         return [name for name, given in self.context.items() if len(given) > 1 or not given <= _CONSTANT_ARGUMENTS]
 
+    def arguments(self, job: Job, context: Mapping[str, str]) -> list[str]:
+        """A call's arguments after its pointers."""
+        return [context[name] for name in self.parameters]
+
+    @property
+    def compile_cost(self) -> int:
+        """In milliseconds with gcc."""
+        return 8 + 8 * len(re.findall(r"\bUNROLL\b|FOR_TILE", self.code))
+
     @property
     def comments(self) -> str:
         lines = [f"// {line}" for line in self.job.comments]
@@ -50,7 +62,8 @@ class Function:
     @property
     def signature(self) -> str:
         reads, writes = self.job.reads, self.job.writes
-        pointers = [f"const real *{name}" for name in reads] + [f"real *{name}" for name in writes]
+        pointers = [f"const {c_type(tensor)} *{name}" for name, tensor in reads.items()]
+        pointers += [f"{c_type(tensor)} *{name}" for name, tensor in writes.items()]
         return listed(f"KERNEL void {self.name}(", pointers + [CONTEXT[name] for name in self.parameters]) + ")"
 
     @property
@@ -80,6 +93,29 @@ class Function:
         if len(one_line := f"  enum {{ {', '.join(items)} }};\n") <= LINE:
             return one_line if items else ""
         return "enum {\n" + listed("", items, "    ") + "\n};\n"
+
+
+class FunctionTable:
+    """The kernels' functions. Jobs with the same code share one."""
+
+    def __init__(self, setup: Setup, reserved: Iterable[str] = ()) -> None:
+        self.namer = Namer(reserved)
+        self.functions: dict[object, Function] = {}
+        self.support: dict[str, list[str]] = {}
+
+    def function(self, job: Job) -> Function:
+        values = dict(job.values)
+        if job.nontemporal:
+            values["epilogue"] = values["epilogue"].streaming(list(job.nontemporal))  # type: ignore[attr-defined]
+        text = render(f"backends/cpu/kernels/{job.template}.c.jinja", **values)
+        key = (text, *job.constants.items(), *job.reads, None, *job.writes)
+        if key not in self.functions:
+            self.support |= job.support
+            words = names_in(text)
+            context: dict[str, set[str]] = {name: set() for name in CONTEXT if name in words}
+            self.functions[key] = Function(self.namer.fresh(job.name), job, text, context)
+        self.functions[key].users[comment(job.origins[0].name)] = None
+        return self.functions[key]
 
 
 def names_in(code: str) -> set[str]:

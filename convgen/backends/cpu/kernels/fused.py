@@ -32,5 +32,6 @@ def fused_jobs(
         wanted_samples=wanted_samples,
         overread=overread,
         members=kernel.members,
+        may_be_nontemporal=tuple(epilogue.streamable),
     )
     return [job, *epilogue.finishers]

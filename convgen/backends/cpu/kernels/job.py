@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from convgen.graph.tensor import Origin, Primitive, Shape, Tensor
+from convgen.graph.tensor import DType, Origin, Primitive, Shape, Tensor
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,21 @@ class Private(Primitive):
     """A thread's working space during one call."""
 
 
+def stored_type(tensor: Tensor) -> DType:
+    """The type of a tensor's elements in memory."""
+    return DType.REAL
+
+
+def c_type(tensor: Tensor) -> str:
+    return "real"
+
+
 def private(owner: Tensor, role: str, size: int) -> Tensor:
     return Tensor(Shape((), size, batched=False), Private(), owner.origin, role)
 
 
-def helper(owner: Tensor, role: str, shape: Shape) -> Tensor:
-    return Tensor(shape, Helper(), owner.origin, role)
+def helper(owner: Tensor, role: str, shape: Shape, dtype: DType = DType.REAL) -> Tensor:
+    return Tensor(shape, Helper(), owner.origin, role, dtype)
 
 
 def per_task(owner: Tensor, role: str, size: int) -> Tensor:
@@ -52,6 +61,8 @@ class Job:
     prepares: bool = False  # it is a cheap pass over other jobs' operands, so it runs as late as it can
     overread: int = 0  # how far past a tensor's end it may read, beyond one vector
     members: tuple[Tensor, ...] = ()  # what it computes, where it does not write all of that
+    may_be_nontemporal: tuple[str, ...] = ()  # the `writes` that are large enough to bypass the caches
+    nontemporal: tuple[str, ...] = ()  # those of them that the schedule chose
 
     @property
     def origins(self) -> list[Origin]:
