@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from convgen.api.arguments import AnyPath, as_count, as_format, as_path
 from convgen.data.arrays import as_inputs
-from convgen.data.identities import SampleRecord, identities
+from convgen.data.identities import SampleRecord, group_names, identities
 from convgen.data.schema import Schema
 from convgen.data.sources import Source, is_arrays
 from convgen.errors import Error
@@ -278,6 +278,6 @@ class Model:
         """Makes `fit` validate on these rows of the data that `splits` holds a part out of."""
         assert splits.validation
         whole = replace(splits.train, chosen=np.union1d(splits.train.rows, splits.validation.rows))
-        hashes, is_held = identities(whole), np.isin(whole.rows, rows)
+        hashes, is_held = identities(whole, group_names(whole, splits.schema.group)), np.isin(whole.rows, rows)
         samples = self.sample_record().after(hashes[~is_held], hashes[is_held], None)
         self._provenance, self._legacy = replace(self._provenance, samples=samples), None

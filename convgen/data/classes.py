@@ -80,6 +80,8 @@ def _names_for_numbers(splits: Sequence[Split], room: int, ignore: int | None) -
     labels = [np.unique(split.targets) for split in splits if split.schema.kind == "classes"]
     found = np.unique(np.concatenate(labels)) if labels else np.empty(0)
     found = found[found != ignore]
+    if ignore in range(room):  # a class would move onto the ignored number
+        return ()
     if not len(found) or (found % 1 != 0).any() or (found[0] >= 0 and found[-1] < room):
         return ()
     if found[0] >= 1 and found[-1] == room:

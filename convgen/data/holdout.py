@@ -14,8 +14,8 @@ HELD_OUT_SHARE = 0.1
 def held_out(hashes: Array, labels: Array | None, is_trained: Array, was_held: Array, *, grouped: bool) -> Array:
     """Marks a tenth of the samples, from each class alike, in an order that only their `hashes` decide.
 
-    Samples that share a hash form a cluster, which stays on one side. A trained cluster is never held out, and any
-    other that was held out stays so. With `grouped`, a class of several clusters gives one at least.
+    Samples that share a hash form a cluster, which stays on one side. A cluster that was held out stays so, and any
+    other that is trained is not taken. With `grouped`, a class of several clusters gives one at least.
     """
     cluster = _clusters(hashes)
     sizes = np.bincount(cluster)
@@ -29,7 +29,7 @@ def held_out(hashes: Array, labels: Array | None, is_trained: Array, was_held: A
     is_free, stays = np.bincount(cluster, is_trained) == 0, np.bincount(cluster, was_held) > 0
 
     order = np.lexsort((ranks, np.where(sizes > 2 * quotas, sizes, 0), ~stays, strata))
-    order = order[is_free[order]]
+    order = order[(is_free | stays)[order]]
     ahead = np.cumsum(sizes[order]) - sizes[order]
     ahead -= ahead[np.searchsorted(strata[order], strata[order])]  # within its stratum
     is_taken = stays[order] | (ahead + sizes[order] / 2 <= quotas[order])
@@ -51,13 +51,14 @@ def held_out_by_seed(count: int, labels: Array | None, random: np.random.Generat
     return held
 
 
-def without_trained(split: Split, is_trained: Array, *, grouped: bool) -> Split:
+def without_trained(split: Split, is_trained: Array) -> Split:
     """It may be empty."""
     if not is_trained.any():
         return split
-    why = "the model is trained on the same samples" + " or groups" * grouped
     count, first = counted(int(is_trained.sum()), "sample"), split.name(int(is_trained.argmax()))
-    left_out = f"{count} of {split.origin}, such as {first}, from its score: {why}"
+    left_out = (
+        f"{count} of {split.origin}, such as {first}, from its score: the model is trained on these or their groups"
+    )
     return replace(split.part(~is_trained), left_out=(*split.left_out, left_out))
 
 

@@ -18,18 +18,24 @@ from convgen.runtime.engine import Array
 
 _HASH_BYTES = 6  # a million samples then share a hash with one of 100,000 others once in 3,000 data sets
 _MOST_RECORDED = 2_000_000  # hashes: the header of a safetensors file is limited
-_FLOAT32_ROOM = 2**15  # float32 keeps 8 bits of differences that are so many times smaller than the values
 
 
-def identities(split: Split, groups: Sequence[str] | None = None) -> Array:
-    """A row of hashes for each sample: of its file if it has one, of its values, and of its group if it has one.
+def identities(split: Split, groups: Sequence[str | None] | None = None) -> Array:
+    """A row of hashes for each sample: of its values, of its file or table row, and last of its group, if any.
 
-    Samples that share any hash belong on one side of a split.
+    Samples that share any hash count as the same. The first column orders them.
     """
-    columns = [] if split.file_hashes is None else [split.file_hashes[split.rows]]
-    columns.append(_hashes(row for block in blocks(split.inputs, rows=split.chosen) for row in _canonical(block)))
+    columns = [_value_hashes(split, np.float32)]  # the same whatever type the file has
+    if split.inputs.itemsize > 4:
+        exact = _value_hashes(split, np.float64)
+        # Where float32 rounds different samples together, only the exact values identify them.
+        rounded, counts = np.unique(columns[0][np.unique(exact, return_index=True)[1]], return_counts=True)
+        columns = [np.where(np.isin(columns[0], rounded[counts > 1]), exact, columns[0]), exact]
+    if split.file_hashes is not None:  # an image's comes first, as it is the same at any input size
+        columns.insert(0 if split.paths else len(columns), split.file_hashes[split.rows])
     if groups is not None:
-        columns.append(_hashes(f"group {name}".encode(errors="replace") for name in groups))
+        named = _hashes(f"group {name}".encode(errors="replace") for name in groups)
+        columns.append(np.where([name is None for name in groups], columns[0], named))
     return np.stack(columns, axis=1).astype(np.uint64) >> np.uint64(64 - 8 * _HASH_BYTES)
 
 
@@ -37,27 +43,36 @@ def _hashes(contents: Iterable[Array | bytes]) -> Array:
     return np.fromiter(map(xxh3_64_intdigest, contents), np.uint64)  # type: ignore[arg-type]
 
 
-def _canonical(block: Array) -> Iterable[Array]:
-    """In float32, whatever type the file has, unless that would round different samples together."""
-    wide = block.reshape(len(block), -1)
+def _value_hashes(split: Split, dtype: type[np.floating]) -> Array:
+    def rows(block: Array) -> Array:
+        values = block.reshape(len(block), -1).astype(dtype)
+        return values + 0 if block.dtype.kind == "f" else values  # -0.0 becomes 0.0
+
     with np.errstate(over="ignore"):
-        narrow = wide.astype(np.float32)
-    if block.dtype.kind == "f":
-        narrow += 0  # -0.0 becomes 0.0
-    if block.itemsize <= 4:
-        return narrow
-    least, most = wide.min(axis=1).astype(float), wide.max(axis=1).astype(float)
-    is_large = np.maximum(most, -least) > _FLOAT32_ROOM * np.minimum(most - least, 1)
-    needs_width = is_large & (narrow != wide).any(axis=1)
-    return (own if is_wide else rounded for own, rounded, is_wide in zip(wide, narrow, needs_width, strict=True))
+        return _hashes(row for block in blocks(split.inputs, rows=split.chosen) for row in rows(block))
 
 
-def group_names(split: Split, group: str | int | None) -> Sequence[str] | None:
-    """Each sample's group: from its table or archive, or else by the regular expression `group` from its path."""
-    if group is None:
-        return None
+def group_names(split: Split, group: str | int | None, *, required: bool = False) -> Sequence[str | None] | None:
+    """Each sample's group: as its reader gave it, or by the regular expression `group` from its path.
+
+    Groups are `required` of the data that the setting was written for. Other data may name them for only some samples.
+    """
     if split.groups is not None:
         return [*map(str, split.groups[split.rows].tolist())]
+    if group is None:
+        return None
+    try:
+        names = _matched_groups(split, group)
+        if required and None in names:
+            raise Error(f'`group "{group}"` does not match {split.name(names.index(None))}. Every sample needs a group')
+    except Error:
+        if required:
+            raise
+        return None
+    return names if any(names) else None
+
+
+def _matched_groups(split: Split, group: str | int) -> list[str | None]:
     if not split.paths or isinstance(group, int):
         raise Error(f"`group` names {group}, but {split.origin} has no such column or array")
     try:
@@ -68,18 +83,16 @@ def group_names(split: Split, group: str | int | None) -> Sequence[str] | None:
         raise Error('`group` needs a column, or parentheses around the group\'s name in a path, as in "/(p[0-9]+)_"')
     paths = [split.paths[row] for row in split.rows.tolist()]
     root = split.origin if Path(split.origin).is_dir() else os.path.commonpath([*split.other_files, *paths])
-    inside = [path.removeprefix(f"{root}/") for path in paths]
-    # Folders above the data come last, as their names might match by accident.
-    for texts in (inside, [path.rpartition("/")[2] for path in paths], paths):
-        if all(found := [*map(pattern.search, texts)]):
-            return [match[1] for match in found if match]
-    stranger = next((text for text in inside if not pattern.search(text)), inside[0])
-    raise Error(f'`group "{group}"` does not match {stranger} in {root}. Every sample needs a group')
+    # Folders above the data are tried last, as their names might match by accident.
+    for texts in ([path.removeprefix(f"{root}/") for path in paths], [*map(os.path.basename, paths)], paths):
+        if any(matches := [*map(pattern.search, texts)]):
+            break
+    return [match[1] if match else None for match in matches]
 
 
 @dataclass(frozen=True)
 class SampleRecord:
-    """The samples that weights have met, in all the runs that led to them. Hashes are packed as text."""
+    """The samples that weights were trained on, in all the runs that led to them. Hashes are packed as Base64."""
 
     trained: str = ""
     held_out: str = ""  # from the training part, by the last run
@@ -95,6 +108,12 @@ class SampleRecord:
     def is_held_out(self, hashes: Array) -> Array:
         return _among(hashes, _unpacked(self.held_out))
 
+    def merged(self, earlier: "SampleRecord") -> "SampleRecord":
+        """With what the run's starting weights were trained on. If they may have seen anything, nothing is held out."""
+        trained = _packed(_distinct(np.concatenate([_unpacked(self.trained), _unpacked(earlier.trained)])))
+        unrecorded = (*self.unrecorded, *earlier.unrecorded)
+        return SampleRecord(trained, "" if earlier.unrecorded else self.held_out, unrecorded)
+
     def after(self, trained: Array, held_out: Array, source: object) -> "SampleRecord":
         """With a run on these samples, from `source`."""
         hashes = _distinct(np.concatenate([_unpacked(self.trained), trained.ravel()]))
@@ -102,6 +121,11 @@ class SampleRecord:
             return SampleRecord(_packed(hashes), _packed(_distinct(held_out)), self.unrecorded)
         places = (*self.unrecorded, source) if isinstance(source, str) else self.unrecorded
         return SampleRecord(self.trained, _packed(_distinct(held_out)), tuple(dict.fromkeys(places)))
+
+
+def shares_a_hash(hashes: Array, others: Array) -> Array:
+    """For each row of `hashes`."""
+    return _among(hashes, _distinct(others))
 
 
 def _distinct(hashes: Array) -> Array:

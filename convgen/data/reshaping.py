@@ -78,7 +78,7 @@ def arranged(split: Split, spec: ModelSpec) -> Split:
     if not (is_ordered or axis or spec.schema.version == 1):
         check_channels_come_first(split.inputs, spec.input_shape, split.origin)
     inputs = arranged_inputs(split.inputs, spec.input_shape, split.origin, None if is_ordered else axis)
-    schema = replace(split.schema, resize=spec.resize, channel_axis=axis, version=spec.schema.version)
+    schema = replace(split.schema, resize=spec.resize, channel_axis=axis, group=spec.group, version=spec.schema.version)
     if inputs.dtype == np.uint8 and inputs.ndim == 4 and not split.paths and spec.schema.version > 1:
         schema = replace(schema, image=ImageOptions(white=255))  # for deeper image files that come later
     split = replace(split, inputs=inputs, schema=schema)

@@ -33,6 +33,7 @@ class Schema:
     palette: tuple[Colour, ...] = ()  # how each class looks in a mask
     pixel_range: tuple[float, float] = (0, 255)  # the targets that stand for black and for white
     target_range: tuple[float, float] | None = None  # the same in the data, from which they are scaled
+    group: str | int | None = None  # the column or pattern that names each sample's group
     channel_axis: ChannelAxis | None = None  # of arrays and rows whose shape does not tell
     table: TableOptions = field(default_factory=TableOptions)
     image: ImageOptions = field(default_factory=ImageOptions)

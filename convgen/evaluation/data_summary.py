@@ -49,7 +49,7 @@ def data_summary(model: Model) -> str:
     present = {name: split for name, split in parts.items() if split}
     left_out = splits.left_out(*present.values())
     sections = {
-        "Parts": [_part(name, split, settings.group) for name, split in present.items()],
+        "Parts": [_part(name, split) for name, split in present.items()],
         "Inputs": [*_inputs(splits.train)],
         "Targets": [*_targets(model, splits, present)],
         "Decided, as lines of the train section": [*_lines(splits.train)],
@@ -71,9 +71,9 @@ def _test_part(model: Model, dataset: Dataset | None, splits: TrainingData) -> S
     return checked_split(model.state, with_shared_classes([split], spec)[0])[1] if split else None
 
 
-def _part(name: str, split: Split, group: str | int | None) -> str:
-    has_groups = group is not None and (split.groups is not None or name == "train" or split.chosen is not None)
-    groups = f" in {counted(len({*(group_names(split, group) or ())}), 'group')}" if has_groups else ""
+def _part(name: str, split: Split) -> str:
+    names = group_names(split, split.schema.group)
+    groups = f" in {counted(len({*names}), 'group')}" if names else ""
     return f"{name}: {counted(len(split), 'sample')}{groups}, from {split.origin}"
 
 

@@ -26,6 +26,11 @@ from convgen.training.initialization import initialize_from
 from convgen.training.splits import VALIDATION_PARTS, checked_split, evaluation_split, load_splits
 from convgen.util.progress import bar
 
+_UNKNOWN_SPLIT = (
+    "cannot tell which samples were held out: the run kept no record of them, and its data has changed since the run "
+    "or its checkpoint is missing"
+)
+
 
 @dataclass(frozen=True)
 class EvaluationData:
@@ -50,29 +55,28 @@ def evaluation_data(opened: SavedModel, data: str | None, *, include_trained: bo
         raise Error("--include-trained is for the samples that --data names")
     if model.definition.settings.data is None and model.definition.settings.validation is None:
         raise Error("the model names no data, as after training on arrays. Give --data")
+    config, samples = config_of(opened.folder) if opened.folder else None, model.sample_record()
     try:
-        task, split = _validation_samples(model)
+        task, split = _validation_samples(model, samples)
+        is_changed = config is not None and config.validation_fingerprint not in (None, split.fingerprint)
+        if is_changed and samples.unrecorded and model.provenance.samples is None:
+            raise Error(_UNKNOWN_SPLIT)
     except Error as error:
         raise Error(f"{str(error).rstrip('.')}. --data names other data than the run's own") from error
-    config = config_of(opened.folder) if opened.folder else None
-    if config and config.validation_fingerprint not in (None, split.fingerprint) and not split.left_out:
-        return EvaluationData(
-            task, split, "the data has changed since the run, so the figures may not be those of its log"
-        )
-    return EvaluationData(task, split, left_out=split.left_out)
+    caveat = "the samples have changed since the run, so the figures may not be those of its log" * is_changed
+    return EvaluationData(task, split, caveat, split.left_out)
 
 
-def _validation_samples(model: Model) -> tuple[Task, Split]:
-    state, settings, samples = model.state, model.definition.settings, model.sample_record()
+def _validation_samples(model: Model, samples: SampleRecord) -> tuple[Task, Split]:
+    state, settings = model.state, model.definition.settings
     is_weighted = state.task().loss.class_weights is not None  # by the training data's classes
-    if settings.validation is not None and (settings.data is None or not is_weighted):
+    if settings.validation is not None and (settings.data is None or not (is_weighted or samples.held_out)):
         split = evaluation_split(state, settings.validation, "validation", model.schema, samples, VALIDATION_PARTS)
         return checked_split(state, split)
     splits = load_splits(state, None, None, model.schema, samples, only_held_out=True)
     if splits.validation is None:
-        if samples.unrecorded:
-            raise Error(f"{settings.data} has changed since the run, which kept no record of the part that it held out")
-        raise Error(f"{settings.data} has no held-out samples: it is too small, or the model was trained on all of it")
+        too_few = f"{settings.data} has no held-out samples: it is too small, or the model was trained on all of it"
+        raise Error(_UNKNOWN_SPLIT if samples.unrecorded else too_few)
     if is_weighted:
         initialize_from(state, splits)
     return splits.task, splits.validation

@@ -66,6 +66,11 @@ def latest_run_path(model_file: Path) -> Path | None:
     return folder_to_resume(sorted(recency, key=recency.__getitem__, reverse=True), source, texts)
 
 
+def weights_file(path: Path) -> Path:
+    """A run folder stands for its latest weights."""
+    return path / WEIGHTS if path.is_dir() else path
+
+
 def config_of(folder: Path) -> RunConfig | None:
     file = _config_file(folder)
     return read_config(file) if file else None

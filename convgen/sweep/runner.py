@@ -22,11 +22,12 @@ from convgen.report.best import best_epoch
 from convgen.report.ranking import METRICS, Ranking, TrialResult
 from convgen.report.theme import require_matplotlib
 from convgen.runs import run_folder
+from convgen.runs.checkpoint import RunConfig
 from convgen.runtime.engine import Array
 from convgen.sweep.grid import Axis, Trial, refusal, trials_of
 from convgen.sweep.state import Entry, SweepState, sweep_to_resume
 from convgen.training.data_spec import spec_of
-from convgen.training.splits import TrainingData
+from convgen.training.splits import TrainingData, load_splits
 from convgen.training.trainer import Diverged
 from convgen.util.files import write_atomically
 from convgen.util.progress import bar, note
@@ -57,7 +58,7 @@ def sweep(request: Request) -> Ranking:
         sweep_state.add_trials(trials_of(request.model, request.axes))
     datasets: Datasets = cache(lambda place: None if place is None else Dataset(place))
     is_finished = all(entry.outcome for entry in sweep_state.entries)
-    rows = None if is_finished else _check([entry.trial for entry in sweep_state.entries], request, datasets)
+    rows = None if is_finished else _check(sweep_state.entries, folder, request, datasets)
     folder = folder or run_folder.free_run_path(f"{definition.name}-sweep")
     sweep_state.write(folder)
     try:
@@ -87,39 +88,53 @@ def _model(trial: Trial, request: Request) -> Model:
     return read(request.model, request.target, request.threads, SINGLE_PROCESS, trial.lets, trial.settings)
 
 
-def _check(trials: Sequence[Trial], request: Request, datasets: Datasets) -> Array | None:
+def _check(entries: Sequence[Entry], folder: Path | None, request: Request, datasets: Datasets) -> Array | None:
     """Each trial's model, weights and data, so that a slip in the last one does not cost the hours before it.
 
     Gives the rows that all must hold out, where they would not do so by themselves.
     """
     first: TrainingData | None = None
     rows, checked = None, set()
-    with bar("checking the grid", len(trials), " trials") as progress:
-        for trial in trials:
+    with bar("checking the grid", len(entries), " trials") as progress:
+        for entry in entries:
             progress.update()
             try:
-                model = _model(trial, request)
+                model = _model(entry.trial, request)
                 state, settings = model.state, model.definition.settings
                 if not state.trainable:
                     raise Error("the model has no parameters to train")
                 model.take_starting_weights()
+                config = run_folder.config_of(folder / entry.folder) if folder else None
                 places = settings.data, settings.validation, settings.weights
-                key = places, spec_of(state), state.task().rule, repr(settings.augment)
+                key = places, spec_of(state), state.task().rule, repr(settings.augment), config is None
                 if key in checked:
                     continue
                 checked.add(key)
-                splits = _splits(model, datasets)
-                first = first or splits
-                if "validation" not in trial.choices and not _validate_alike(first, splits):
+                if config and config.train_fingerprint:
+                    earlier = _splits_as_trained(model, config, datasets)
+                    first = first or earlier
+                    continue
+                first = first or _splits(model, datasets)
+                if "validation" not in entry.trial.choices and not _validate_alike(first, _splits(model, datasets)):
                     rows = first.validation.rows if first.validation and first.is_held_out else None
                     if not _validate_alike(first, _splits(model, datasets, rows)):
                         raise Error(
-                            f"it would be scored on other samples than the trial with {trials[0]}, so their figures "
-                            "could not be compared. Give --validation data that no trial trains on"
+                            f"it would be scored on other samples than the trial with {entries[0].trial}, so their "
+                            "figures could not be compared. Give --validation data that no trial trains on"
                         )
             except Error as error:
-                raise refusal(trial, error) from None
+                raise refusal(entry.trial, error) from None
     return rows
+
+
+def _splits_as_trained(model: Model, config: RunConfig, datasets: Datasets) -> TrainingData:
+    saved, settings = config.provenance, model.definition.settings
+    splits = load_splits(
+        model.state, datasets(settings.data), datasets(settings.validation), saved.schema, saved.samples
+    )
+    if splits.fingerprints != (config.train_fingerprint, config.validation_fingerprint):
+        raise Error("the data has changed since it ran, so new trials could not be compared with it. Start a new sweep")
+    return splits
 
 
 def _splits(model: Model, datasets: Datasets, held_out_rows: Array | None = None) -> TrainingData:

@@ -1,5 +1,7 @@
 """Refuses settings that would give a wrong result on the data in hand."""
 
+from math import prod
+
 import numpy as np
 
 from convgen.data.arrays import blocks
@@ -33,7 +35,7 @@ def _some(split: Split) -> Array:
 def _check_augmentation(state: ModelState, splits: TrainingData) -> None:
     """Maps move with their inputs and classes hold anywhere, but a value may be a coordinate, or an angle."""
     augmenter, train = augmenter_for(state.settings.augment, state.input_shape), splits.train
-    is_map = len(state.output_shape) == len(state.input_shape)
+    is_map = len(state.output_shape) == len(state.input_shape) and prod(state.output_shape[1:]) > 1
     if not augmenter.geometric or augmenter.keeps_targets or is_map or splits.task.loss.takes_classes:
         return
     if not all(np.isin(block, (0, 1)).all() for block in blocks(train.targets)):

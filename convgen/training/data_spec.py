@@ -39,7 +39,7 @@ def spec_of(state: ModelState, schema: Schema | None = None, inputs_like: Schema
         settings.normalize.mean if 1 < max(*settings.normalize.std, *settings.normalize.mean) <= 255 else None,
         state.has_given_weights and state.class_labels is None,
         settings.features,
-        settings.group,
+        like.group if settings.group is None else settings.group,
         settings.class_names,
         settings.class_order,
         settings.channel_axis or like.channel_axis,

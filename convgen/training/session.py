@@ -147,8 +147,8 @@ def _point_out_surprises(state: ModelState, splits: TrainingData) -> None:
         state.world.note(f"left out {line}")
     if lines[_MOST_NOTES:]:
         state.world.note(f"{len(lines) - _MOST_NOTES:,} more kinds of things are left out. `convgen data` lists all")
-    if splits.validation is None and splits.schema.kind and (splits.unused or state.class_labels is not None):
-        state.world.note("there is nothing to validate on that the model is not trained on. Give --validation")
+    if splits.validation is None and splits.schema.kind:
+        state.world.note("there are too few samples to validate on, apart from trained ones. Give --validation")
     if settings.freeze and not state.has_given_weights and state.class_labels is None:
         state.world.note("`freeze` keeps layers at their random first weights. Give --weights to fine-tune")
     if state.steps and (schedule.name != "constant" or schedule.arguments["warmup"]):
@@ -182,7 +182,5 @@ def _with_data(config: RunConfig, splits: TrainingData, *, fingerprinted: bool) 
     provenance = replace(config.provenance, schema=schema, class_labels=class_labels, samples=splits.samples)
     if not fingerprinted:  # that may take a pass over all the samples
         return replace(config, provenance=provenance)
-    held = splits.validation.fingerprint if splits.validation else None
-    return replace(
-        config, provenance=provenance, train_fingerprint=splits.train.fingerprint, validation_fingerprint=held
-    )
+    train, validation = splits.fingerprints
+    return replace(config, provenance=provenance, train_fingerprint=train, validation_fingerprint=validation)

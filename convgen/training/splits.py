@@ -9,7 +9,7 @@ import numpy as np
 from convgen.data.arrays import as_inputs, check_finite
 from convgen.data.classes import with_shared_classes
 from convgen.data.holdout import held_out, held_out_by_seed, without_trained
-from convgen.data.identities import SampleRecord, group_names, identities
+from convgen.data.identities import SampleRecord, group_names, identities, shares_a_hash
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part
 from convgen.data.readers.images.errors import BadImages, collect_bad_images
@@ -40,6 +40,10 @@ class TrainingData:
     def schema(self) -> Schema:
         return self.train.schema
 
+    @property
+    def fingerprints(self) -> tuple[str, str | None]:
+        return self.train.fingerprint, self.validation.fingerprint if self.validation else None
+
     def left_out(self, *others: Split) -> list[str]:
         """What lies among the data, and is in none of these splits or the `others`."""
         return left_out(self.roots, [*filter(None, (self.train, self.validation)), *self.unused, *others])
@@ -58,14 +62,12 @@ def load_splits(
     """Reads, checks and splits the samples. Arrays are taken as they are given.
 
     `schema` is that of data which the model has learnt from, if its classes and columns are to stay the same;
-    `inputs_like` is, if only its inputs are. `samples` are those that the weights have met, or None to split as a run
-    of format version 1 did. With `only_held_out`, no new samples join those that were held out.
+    `inputs_like` is, if only its inputs are. `samples` are those that the weights were trained on, or None to split as
+    a run of format version 1 did. With `only_held_out`, no new samples join those that were held out.
     """
     settings = state.settings
-    data, validation = (
-        settings.data if data is None else data,
-        settings.validation if validation is None else validation,
-    )
+    data = settings.data if data is None else data
+    validation = settings.validation if validation is None else validation
     if data is None:
         raise Error("there is no data to train on. Give --data, a `data` line in the train section, or fit((x, y))")
     dataset = open_dataset(data, "the training arrays")
@@ -82,60 +84,63 @@ def load_splits(
         held_task, held = checked_split(state, others[0])
         if held_task is not task:
             raise Error(f"the labels of {held.origin} are of another kind than those of {train.origin}")
-        if (validated := _with_validation(splits, held, dataset, other or dataset, spec)).validation:
-            return validated
-        splits = replace(splits, unused=validated.unused)
-    if is_arrays(dataset):
-        return replace(splits, samples=samples and samples.after(identities(train), _NO_HASHES, None))
-    return _with_part_held_out(splits, dataset, state, only_held_out)
-
-
-def _with_validation(
-    splits: TrainingData, held: Split, dataset: Dataset, other: Dataset, spec: ModelSpec
-) -> TrainingData:
-    if (samples := splits.samples) is None:
-        return replace(splits, validation=held)
-    group = None if is_arrays(dataset) else spec.group
-    samples = samples.after(identities(splits.train, group_names(splits.train, group)), _NO_HASHES, dataset.source)
-    if not is_arrays(other):
-        held = _untrained(held, samples, other, spec)
-    return replace(splits, validation=held or None, samples=samples, unused=() if held else (held,))
-
-
-def _with_part_held_out(splits: TrainingData, dataset: Dataset, state: ModelState, only_held_out: bool) -> TrainingData:
-    whole, samples, group = splits.train, splits.samples, state.settings.group
-    is_binary = splits.task.loss.name == "binary_cross_entropy" and _is_binary(whole)
-    labels = whole.targets[whole.rows].ravel() if whole.schema.kind == "classes" or is_binary else None
     if samples is None:
-        is_held = held_out_by_seed(len(whole), labels, state.random(Stream.HOLD_OUT))
+        is_whole = held is not None or is_arrays(dataset)
+        return replace(splits, validation=held) if is_whole else _held_out_by_seed(splits, state)
+    groups = group_names(train, spec.group, required=settings.group is not None and not is_arrays(dataset))
+    hashes = identities(train, groups)
+    if held is not None and not is_arrays(other or dataset):
+        held = _without_trained(held, samples, other or dataset, spec, hashes)
+    if held or is_arrays(dataset):
+        splits = replace(splits, validation=held or None, samples=samples.after(hashes, _NO_HASHES, dataset.source))
     else:
-        hashes = identities(whole, group_names(whole, group))
-        is_trained, was_held = samples.is_trained(hashes, dataset.source), samples.is_held_out(hashes)
-        is_held = held_out(hashes, labels, is_trained, was_held, grouped=group is not None)
-        if only_held_out and was_held.any():
-            held = without_trained(_held_part(whole, was_held), ~is_held[was_held], grouped=group is not None)
-            return replace(splits, train=whole.part(~was_held), validation=held or None, is_held_out=True)
-        if is_held.mean() > 1 / 2:  # the data is mostly an earlier run's held-out part, and now meant to be trained on
-            is_held = held_out(hashes, labels, is_trained, np.zeros_like(was_held), grouped=group is not None)
-        samples = samples.after(hashes[~is_held], hashes[is_held], dataset.source)
+        splits = _with_part_held_out(splits, samples, hashes, dataset, groups is not None, only_held_out)
+    return splits if held or held is None else replace(splits, unused=(held, *splits.unused))
+
+
+def _with_part_held_out(
+    splits: TrainingData, samples: SampleRecord, hashes: Array, dataset: Dataset, grouped: bool, only_held_out: bool
+) -> TrainingData:
+    keys = hashes[:, -1:] if grouped else hashes  # a blank image that all groups share must not tie them together
+    is_trained, is_held = samples.is_trained(hashes, dataset.source), samples.is_held_out(keys)
+    if not (only_held_out and is_held.any()):
+        # Data that is mostly an earlier run's held-out part is now meant to be trained on.
+        stays = is_held if is_held.mean() <= 1 / 2 else np.zeros_like(is_held)
+        is_held = held_out(keys, _strata(splits), is_trained, stays, grouped=grouped)
+        is_trained |= shares_a_hash(hashes, hashes[~is_held])
+    samples = samples.after(hashes[~is_held], hashes[is_held & ~is_trained], dataset.source)
+    return _divided(replace(splits, samples=samples), is_held, is_trained)
+
+
+def _held_out_by_seed(splits: TrainingData, state: ModelState) -> TrainingData:
+    is_held = held_out_by_seed(len(splits.train), _strata(splits), state.random(Stream.HOLD_OUT))
+    return _divided(splits, is_held, np.zeros_like(is_held))
+
+
+def _strata(splits: TrainingData) -> Array | None:
+    """Each sample's class, if it has one."""
+    whole, is_single = splits.train, splits.train.targets.size == len(splits.train.targets)
+    is_binary = splits.task.loss.name == "binary_cross_entropy" and is_single and np.isin(whole.targets, (0, 1)).all()
+    return whole.targets[whole.rows].ravel() if whole.schema.kind == "classes" or is_binary else None
+
+
+def _divided(splits: TrainingData, is_held: Array, is_trained: Array) -> TrainingData:
     if not is_held.any():
-        return replace(splits, samples=samples)
-    held = _held_part(whole, is_held)
-    return replace(splits, train=whole.part(~is_held), validation=held, samples=samples, is_held_out=True)
+        return splits
+    whole = splits.train
+    held = replace(whole.part(is_held), origin=f"a held-out part of {whole.origin}", left_out=())
+    held = without_trained(held, is_trained[is_held])
+    unused = () if held else (held,)
+    return replace(splits, train=whole.part(~is_held), validation=held or None, is_held_out=True, unused=unused)
 
 
-def _held_part(whole: Split, is_held: Array) -> Split:
-    return replace(whole.part(is_held), origin=f"a held-out part of {whole.origin}", left_out=())
-
-
-def _untrained(split: Split, samples: SampleRecord, dataset: Dataset, spec: ModelSpec) -> Split:
-    try:
-        groups = group_names(split, spec.group)
-    except Error:  # other data need not name the training data's groups
-        groups = None
+def _without_trained(
+    split: Split, samples: SampleRecord, dataset: Dataset, spec: ModelSpec, training: Array = _NO_HASHES
+) -> Split:
+    """`training` has the hashes of the samples that are about to be trained on."""
+    hashes = identities(split, group_names(split, spec.group))
     source = dataset.source if dataset.parts(spec) == ("train",) else None
-    is_trained = samples.is_trained(identities(split, groups), source)
-    return without_trained(split, is_trained, grouped=groups is not None)
+    return without_trained(split, samples.is_trained(hashes, source) | shares_a_hash(hashes, training))
 
 
 def _read_parts(dataset: Dataset, validation: Dataset | None, spec: ModelSpec) -> tuple[Split, Split | None]:
@@ -157,10 +162,6 @@ def _read_parts(dataset: Dataset, validation: Dataset | None, spec: ModelSpec) -
     return train, held(train.schema)
 
 
-def _is_binary(split: Split) -> bool:
-    return split.targets.size == len(split.targets) and bool(np.isin(split.targets, (0, 1)).all())
-
-
 def evaluation_split(
     state: ModelState,
     source: Source,
@@ -176,7 +177,7 @@ def evaluation_split(
     split = with_shared_classes([split], spec)[0]
     if is_arrays(dataset) or samples == _NO_SAMPLES:
         return split
-    if not (split := _untrained(split, samples, dataset, spec)):
+    if not (split := _without_trained(split, samples, dataset, spec)):
         raise Error(
             f"the model {'may have been' if samples.unrecorded else 'was'} trained on every sample of {split.origin}, "
             "so a score would flatter it. To see that score all the same, add --include-trained"

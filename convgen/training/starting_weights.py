@@ -10,7 +10,7 @@ from convgen.data.arrays import as_numbers
 from convgen.data.schema import Schema
 from convgen.runs.checkpoint import is_checkpoint, read_checkpoint
 from convgen.runs.provenance import Provenance
-from convgen.runs.run_folder import WEIGHTS
+from convgen.runs.run_folder import weights_file
 from convgen.runs.weights import match_weights, read_weights
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
@@ -29,7 +29,7 @@ class LoadedWeights:
     @staticmethod
     def read(path: Path) -> "LoadedWeights":
         """From a weights file, a checkpoint or a run folder."""
-        path = path / WEIGHTS if path.is_dir() else path
+        path = weights_file(path)
         tensors, provenance = read_weights(path)
         if is_checkpoint(tensors):
             checkpoint = read_checkpoint(path)

@@ -1,6 +1,7 @@
 """No score counts a sample that the model was trained on, and compared scores come from the same samples."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -116,7 +117,35 @@ def test_new_samples_of_a_trained_group_are_not_scored(project):
         add_photos(project / "photos", range(20 * patient, 20 * patient + 20), f"p{patient}_{{}}.png")
         add_photos(project / "later", range(100 + 4 * patient, 104 + 4 * patient), f"p{patient}_{{}}.png")
     train("run", "--epochs=1", r"--group=(p\d)_")
-    assert as_json("evaluate", "run", "--data=later")["samples"] == 4
+    add_photos(project / "later", [999], "stranger.png")
+    assert as_json("evaluate", "run", "--data=later")["samples"] == 5
+    (next(project.glob("later/*/stranger.png"))).unlink()
+    assert len(convgen.compile("m.net", weights="run").training_data("later").validation) == 4
+
+
+def test_a_sample_that_all_groups_share_does_not_tie_them_together(project):
+    x = noise(100, *GREY)
+    x[::10] = 0
+    np.savez("d.npz", x=x, y=np.arange(100) % 2, subject=np.arange(100) // 10)
+    assert "90 samples to train on and 9 to" in succeed("train", "m.net", "--data=d.npz", "--group=subject").out
+    assert "and 9 to" in succeed("train", "m.net", "--resume", "--epochs=26").out
+    assert as_json("evaluate", "runs/m")["samples"] == 9
+
+
+def test_a_sample_is_known_in_a_wider_type(project):
+    x, y = 50_000 + np.random.default_rng(0).normal(0, 100, (100, *GREY)), np.arange(100) % 2
+    np.savez("narrow.npz", x=x.astype(np.float32), y=y)
+    np.savez("wide.npz", x=x, y=y)
+    for trained, other in (("narrow", "wide"), ("wide", "narrow")):
+        train(trained, f"--data={trained}.npz", "--epochs=1")
+        assert as_json("evaluate", trained, f"--data={other}.npz")["samples"] == 10
+
+
+def test_a_sweep_does_not_go_on_with_changed_data(project):
+    add_photos(project / "photos", range(40))
+    succeed("sweep", "m.net", "--epochs=1", "--lr=0.1,0.2")
+    add_photos(project / "photos", range(40, 50))
+    assert "the data has changed" in refusal("sweep", "m.net", "--epochs=1", "--lr=0.1,0.2,0.3", "--resume")
 
 
 def test_groups_in_an_archive(project):
@@ -127,11 +156,11 @@ def test_groups_in_an_archive(project):
 
 
 @pytest.mark.parametrize(
-    ("group", "message"), [("patient", "parentheses"), ("(", "no regular expression"), ("(q)", "does not match a/")]
+    ("group", "message"), [("patient", "parentheses"), ("(", "no regular expression"), ("(q)", "does not match .*/a/")]
 )
 def test_a_group_that_cannot_be_found_is_refused(project, group, message):
     add_photos(project / "photos", range(10))
-    assert message in refusal("data", "m.net", "--group", group)
+    assert re.search(message, refusal("data", "m.net", "--group", group))
 
 
 def test_the_split_follows_the_samples_and_not_their_order_type_or_seed(project):
@@ -164,6 +193,8 @@ def test_data_too_large_to_record_counts_as_trained_but_for_its_held_out_part(pr
     train("run", "--epochs=1")
     add_photos(project / "photos", range(100, 150))
     assert as_json("evaluate", "run", "--data=photos")["samples"] == as_json("evaluate", "run")["samples"] == 10
+    add_photos(project / "other", range(140, 160))
+    assert "and 10 to validate" in succeed("train", "m.net", "--validation=other", "--epochs=1").out
 
 
 def test_a_sweep_scores_all_trials_on_the_same_samples(project):

@@ -76,9 +76,10 @@ def test_one_hot_targets_after_softmax_are_classes(project, loss):
 
 
 @pytest.mark.parametrize("move", ["flip", "shift 1", "crop", "rotate 5"])
-@pytest.mark.parametrize("ending", ["", "; sigmoid"])
+@pytest.mark.parametrize("ending", ["flatten; dense 2", "flatten; dense 2; sigmoid", "conv 2 4"])
 def test_moving_a_sample_away_from_its_coordinates_is_refused(project, move, ending):
-    data, text = (noise(8, 1, 4, 4), noise(8, 2) / 255), f"input 1x4x4; flatten; dense 2{ending}"
+    text = f"input 1x4x4; {ending}"
+    data = noise(8, 1, 4, 4), noise(8, *compiled(project, text).definition.output_shape) / 255
     with pytest.raises(convgen.Error, match="augment keep_targets"):
         compiled(project, text, augment=move).training_data(data)
     for augment in (f"{move}; keep_targets", "brightness"):
@@ -103,6 +104,12 @@ def test_labels_that_do_not_count_from_0_are_names(labels, ending):
     splits = read("d.npz", (4,), ending)
     assert splits.schema.class_names == tuple(map(str, labels))
     assert splits.train.targets.ravel().tolist() == y.tolist()
+
+
+def test_no_class_moves_onto_an_ignored_number():
+    np.savez("d.npz", x=noise(32, 4), y=np.arange(32) % 4)
+    with pytest.raises(convgen.Error, match="row 3 has 3"):
+        read("d.npz", (4,), "dense 3", "loss cross_entropy ignore=0")
 
 
 def test_flat_samples_with_alternating_channels_need_that_said():

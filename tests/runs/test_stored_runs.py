@@ -51,6 +51,13 @@ def test_changed_data_is_not_scored(project, checkpoint):
     assert "none to validate on" in tuned.out and "Give --validation" in tuned.err
 
 
+def test_data_that_was_renamed_and_changed_is_not_scored(project):
+    (project / "photos").rename("pictures")
+    assert as_json("evaluate", "runs/photos", "--data=pictures")["samples"] == 4
+    stored.save(project / "pictures/a/00.png", stored.pattern(99, 6, 6, 3))
+    assert "may have been trained" in refusal("evaluate", "runs/photos", "--data=pictures")
+
+
 def test_a_new_run_from_the_weights_keeps_their_split_and_units_but_drops_nothing():
     old, new = convgen.load("runs/deep"), convgen.compile("deep.net", weights="runs/deep")
     rows = new.training_data().validation.rows
