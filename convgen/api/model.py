@@ -227,7 +227,8 @@ class Model:
                 raise Error("train, cpu, name and batch are for the c format alone")
             from convgen.exporters.onnx import export_onnx
 
-            return export_onnx(self.definition, self.tensors(), self.schema, path)
+            sketch = (self._provenance.samples or SampleRecord()).sketched()
+            return export_onnx(self.definition, self.tensors(), replace(self.schema, sketch=sketch), path)
         from convgen.exporters.c import export_c
 
         return export_c(
@@ -259,6 +260,8 @@ class Model:
 
     def _inherit(self, given: LoadedWeights, schema: Schema) -> None:
         samples = given.provenance.samples if given.provenance else SampleRecord()
+        if given.provenance and given.provenance.schema.sketch and samples == SampleRecord():
+            samples = SampleRecord(sketch=given.provenance.schema.sketch)  # an export that was imported again
         self._provenance, self._legacy = replace(self._provenance, schema=schema, samples=samples), given.legacy
 
     def sample_record(self, data: Source | None = None) -> SampleRecord:
@@ -279,5 +282,5 @@ class Model:
         assert splits.validation
         whole = replace(splits.train, chosen=np.union1d(splits.train.rows, splits.validation.rows))
         hashes, is_held = identities(whole, group_names(whole, splits.schema.group)), np.isin(whole.rows, rows)
-        samples = self.sample_record().after(hashes[~is_held], hashes[is_held], None)
+        samples = self.sample_record().after(hashes[~is_held], hashes[is_held])
         self._provenance, self._legacy = replace(self._provenance, samples=samples), None

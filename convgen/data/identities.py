@@ -4,7 +4,7 @@ import os
 import re
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from convgen.runtime.engine import Array
 
 _HASH_BYTES = 6  # a million samples then share a hash with one of 100,000 others once in 3,000 data sets
 _MOST_RECORDED = 2_000_000  # hashes: the header of a safetensors file is limited
+_SKETCH = 64
 
 
 def identities(split: Split, groups: Sequence[str | None] | None = None) -> Array:
@@ -97,13 +98,20 @@ class SampleRecord:
     trained: str = ""
     held_out: str = ""  # from the training part, by the last run
     unrecorded: tuple[str, ...] = ()  # data of which any training sample that is not in `held_out` may be trained
+    sketch: str = ""  # a few trained hashes, by which such data is recognised in any place
 
     def is_trained(self, hashes: Array, source: object = None) -> Array:
         """`source` is where the samples lie, if they are its training part."""
         found: Array = _among(hashes, _unpacked(self.trained))
-        if isinstance(source, str) and any(_overlap(source, place) for place in self.unrecorded):
-            found |= ~self.is_held_out(hashes)
+        if isinstance(source, str):
+            is_recognised = _among(hashes, _unpacked(self.sketch)).any()
+            if is_recognised or any(_overlap(source, place) for place in self.unrecorded):
+                found |= ~self.is_held_out(hashes)
         return found
+
+    def sketched(self) -> str:
+        """The smallest hashes are a random choice of samples."""
+        return self.sketch or _packed(_unpacked(self.trained)[:_SKETCH])
 
     def is_held_out(self, hashes: Array) -> Array:
         return _among(hashes, _unpacked(self.held_out))
@@ -114,13 +122,13 @@ class SampleRecord:
         unrecorded = (*self.unrecorded, *earlier.unrecorded)
         return SampleRecord(trained, "" if earlier.unrecorded else self.held_out, unrecorded)
 
-    def after(self, trained: Array, held_out: Array, source: object) -> "SampleRecord":
-        """With a run on these samples, from `source`."""
+    def after(self, trained: Array, held_out: Array) -> "SampleRecord":
+        """With a run on these samples."""
         hashes = _distinct(np.concatenate([_unpacked(self.trained), trained.ravel()]))
+        record = replace(self, held_out=_packed(_distinct(held_out)))
         if len(hashes) <= _MOST_RECORDED:
-            return SampleRecord(_packed(hashes), _packed(_distinct(held_out)), self.unrecorded)
-        places = (*self.unrecorded, source) if isinstance(source, str) else self.unrecorded
-        return SampleRecord(self.trained, _packed(_distinct(held_out)), tuple(dict.fromkeys(places)))
+            return replace(record, trained=_packed(hashes))
+        return replace(record, sketch=_packed(_distinct(np.append(_unpacked(self.sketch), hashes[:_SKETCH]))))
 
 
 def shares_a_hash(hashes: Array, others: Array) -> Array:

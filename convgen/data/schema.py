@@ -38,6 +38,7 @@ class Schema:
     table: TableOptions = field(default_factory=TableOptions)
     image: ImageOptions = field(default_factory=ImageOptions)
     mask: MaskOptions = field(default_factory=MaskOptions)
+    sketch: str = field(default="", compare=False)  # in an export, for `SampleRecord.sketch`
     version: int = VERSION  # weights go on reading their data by the rules that they were trained with
 
     def output_names(self, count: int) -> tuple[str, ...]:

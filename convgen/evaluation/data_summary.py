@@ -119,19 +119,23 @@ def _extent(values: Array, split: Split) -> str:
 
 
 def _lines(train: Split) -> Iterator[str]:
-    """What was decided, as a model file would state it."""
+    """What was decided, as a model file would state it. Each table may have a delimiter of its own."""
     schema: Schema = train.schema
     if schema.label_columns and len(schema.label_columns) <= _MOST_ROWS:
         yield f"label {' '.join(_column(name, schema) for name in schema.label_columns)}"
     if train.paths:
         yield f"resize {schema.resize}"
+    if schema.group is not None:
+        yield f"group {schema.group}" if isinstance(schema.group, int) else f'group "{schema.group}"'
     if schema.channel_axis:
         yield f"channel_axis {schema.channel_axis}"
     if schema.target_range:
         yield "target_range {:g} {:g}".format(*schema.target_range)
     for name in ("table", "image", "mask"):
         values = vars(getattr(schema, name))
-        decided = (each for each in SETTINGS[name].parameters if values[each.name] is not None)
+        decided = (
+            each for each in SETTINGS[name].parameters if values[each.name] is not None and each.name != "delimiter"
+        )
         if options := [f"{each.name}={_written(values[each.name], each)}" for each in decided]:
             yield " ".join([name, *options])
 

@@ -63,7 +63,7 @@ def evaluation_data(opened: SavedModel, data: str | None, *, include_trained: bo
             raise Error(_UNKNOWN_SPLIT)
     except Error as error:
         raise Error(f"{str(error).rstrip('.')}. --data names other data than the run's own") from error
-    caveat = "the samples have changed since the run, so the figures may not be those of its log" * is_changed
+    caveat = "the data has changed since the run, so the figures may not be those of its log" * is_changed
     return EvaluationData(task, split, caveat, split.left_out)
 
 

@@ -67,12 +67,14 @@ class Definition:
     def input_std(self) -> Variable:
         return self.layers[0].variables[1]
 
-    def loss_for(self, class_labels: bool | None) -> Loss:
+    def loss_for(self, class_labels: bool | None, void: int | None = None) -> Loss:
         """The file's loss, or the default for such targets. With None, no data has been seen, and it guesses."""
         call = self.settings.loss
         if class_labels is None:
             class_labels = call is None and looks_like_classifier(self.output)
         call = call or Call.with_defaults(LOSSES[default_loss(self.output, class_labels)])
+        if call.name == "cross_entropy" and call.arguments["ignore"] is None:  # masks may mark pixels as unlabelled
+            call = replace(call, arguments={**call.arguments, "ignore": void})
         loss: Loss = call(
             LayerContext(Origin("loss", call.name, kind="loss"), ModelContext()), self.output, class_labels
         )

@@ -62,7 +62,7 @@ class Provenance:
         model = str(fields["name"]), str(fields["text"]), dict(fields["lets"]), dict(fields["settings"])
         places = {name: str(place) for name, place in dict(fields.get("places", {})).items()}
         if samples := fields.get("samples"):
-            samples = SampleRecord(str(samples["trained"]), str(samples["held_out"]), tuple(samples["unrecorded"]))
+            samples = SampleRecord(**samples | {"unrecorded": tuple(samples["unrecorded"])})
         return Provenance(*model, schema, fields.get("class_labels"), places, samples)
 
 

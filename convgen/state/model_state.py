@@ -95,7 +95,8 @@ class ModelState:
         self._optimizer = self.settings.optimizer()
         self._numbers = {variable: number for number, variable in enumerate(definition.variables)}
         self._unbuilt_values: dict[Variable, Array] = {}
-        self._tasks: dict[tuple[str, bool], Task] = {}
+        self._tasks: dict[tuple[str, bool, int | None], Task] = {}
+        self._void: int | None = None
         self._task_by_shape: dict[tuple[int, ...], Task] = {}
         self._build: _Build | None = None
         self._larger: _Build | None = None
@@ -129,6 +130,11 @@ class ModelState:
         task, targets = self.task_for(targets, names[1])
         return task, inputs, task.rule.check(targets, len(inputs), names[1])
 
+    def ignore_void(self, label: int | None) -> None:
+        """The label that masks give their unlabelled pixels, if any. A cross-entropy then leaves those out."""
+        if label is not None and label != self._void:
+            self._void, self._task_by_shape = label, {}
+
     def task_for(self, targets: Array, what: str) -> tuple[Task, Array]:
         """The targets' shape decides it. One-hot rows for a cross-entropy become class numbers."""
         if targets.shape[1:] == self.output_shape and self._takes_one_hot:
@@ -148,10 +154,10 @@ class ModelState:
 
     def task(self, class_labels: bool | None = None) -> Task:
         """With None, the one that it was trained for, or else the likeliest."""
-        loss = self.definition.loss_for(self.class_labels if class_labels is None else class_labels)
+        loss = self.definition.loss_for(self.class_labels if class_labels is None else class_labels, self._void)
         classes = self.output_shape[0] if loss.takes_classes else None
         task = Task(loss, TargetRule(loss.name, loss.target_shape, classes, loss.ignore))
-        return self._tasks.setdefault((loss.name, loss.takes_classes), task)
+        return self._tasks.setdefault((loss.name, loss.takes_classes, loss.ignore), task)
 
     def recipe(self, task: Task, batch: int | None = None) -> Recipe:
         """It serves either target."""

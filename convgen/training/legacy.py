@@ -66,7 +66,7 @@ class LegacyRun:
                 )
                 if splits.train.fingerprint == fingerprint if fingerprint else not self._scaling_error(splits):
                     held = identities(splits.validation) if splits.validation and splits.is_held_out else np.empty(0)
-                    return SampleRecord().after(identities(splits.train), held, place)
+                    return SampleRecord().after(identities(splits.train), held)
                 # Data of about the same size and statistics may be the run's own, renamed and changed.
                 is_as_large = not fingerprint or len(splits.train) >= _ALIKE * int(fingerprint.partition("-")[0])
                 if is_gone and is_as_large and self._scaling_error(splits) < 1 - _ALIKE:

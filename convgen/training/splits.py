@@ -92,7 +92,7 @@ def load_splits(
     if held is not None and not is_arrays(other or dataset):
         held = _without_trained(held, samples, other or dataset, spec, hashes)
     if held or is_arrays(dataset):
-        splits = replace(splits, validation=held or None, samples=samples.after(hashes, _NO_HASHES, dataset.source))
+        splits = replace(splits, validation=held or None, samples=samples.after(hashes, _NO_HASHES))
     else:
         splits = _with_part_held_out(splits, samples, hashes, dataset, groups is not None, only_held_out)
     return splits if held or held is None else replace(splits, unused=(held, *splits.unused))
@@ -108,7 +108,7 @@ def _with_part_held_out(
         stays = is_held if is_held.mean() <= 1 / 2 else np.zeros_like(is_held)
         is_held = held_out(keys, _strata(splits), is_trained, stays, grouped=grouped)
         is_trained |= shares_a_hash(hashes, hashes[~is_held])
-    samples = samples.after(hashes[~is_held], hashes[is_held & ~is_trained], dataset.source)
+    samples = samples.after(hashes[~is_held], hashes[is_held & ~is_trained])
     return _divided(replace(splits, samples=samples), is_held, is_trained)
 
 
@@ -179,7 +179,7 @@ def evaluation_split(
         return split
     if not (split := _without_trained(split, samples, dataset, spec)):
         raise Error(
-            f"the model {'may have been' if samples.unrecorded else 'was'} trained on every sample of {split.origin}, "
+            f"the model {'may have been' if samples.unrecorded or samples.sketch else 'was'} trained on every sample of {split.origin}, "
             "so a score would flatter it. To see that score all the same, add --include-trained"
         )
     return split
@@ -189,6 +189,7 @@ def checked_split(state: ModelState, split: Split) -> tuple[Task, Split]:
     inputs = as_inputs(split.inputs, state.input_shape, f"the inputs in {split.origin}")
     if not len(inputs):
         raise Error(f"the inputs in {split.origin} hold no samples")
+    state.ignore_void(split.schema.mask.ignore)
     task, targets = state.task_for(split.targets, f"the labels in {split.origin}")
     check_finite(inputs, f"the inputs in {split.origin}", split.namer)
     targets = task.rule.check(targets, len(inputs), f"the labels in {split.origin}", split.namer)

@@ -68,6 +68,7 @@ def _start(
     saved = given.provenance
     if saved and keeps_outputs:
         state.class_labels = saved.class_labels
+        state.ignore_void(saved.schema.mask.ignore)
     state.has_given_weights, state.scaling_is_settled = True, not normalize_was_given
     is_open = state.settings.normalize.learn and not normalize_was_given and state.class_labels is None
     lacks_scaling = is_open and _is_identity(_own_scaling(state)) and _lack_scaling(state, given)

@@ -10,7 +10,7 @@ import pytest
 import convgen
 from convgen.data import identities
 from convgen.data.holdout import held_out
-from tests.command_line import as_json, noise, refusal, save_image, succeed
+from tests.command_line import as_json, noise, refusal, run, save_image, succeed
 from tests.data_files import read
 
 # It learns a few hundred random labels by heart.
@@ -141,6 +141,16 @@ def test_a_sample_is_known_in_a_wider_type(project):
         assert as_json("evaluate", trained, f"--data={other}.npz")["samples"] == 10
 
 
+def test_an_export_that_is_imported_again_knows_its_training_data(project):
+    add_photos(project / "photos", range(100))
+    add_photos(project / "new", range(100, 120))
+    train("run", "--epochs=1")
+    convgen.load("run").export("m.onnx")
+    assert run("import", "m.onnx", "-o", "again").status == 0
+    assert "may have been trained" in refusal("evaluate", "again", "--data=photos")
+    assert as_json("evaluate", "again", "--data=new")["samples"] == 20
+
+
 def test_a_sweep_does_not_go_on_with_changed_data(project):
     add_photos(project / "photos", range(40))
     succeed("sweep", "m.net", "--epochs=1", "--lr=0.1,0.2")
@@ -212,9 +222,9 @@ def test_a_sweep_scores_all_trials_on_the_same_samples(project):
 @pytest.mark.parametrize("seed", range(3))
 def test_no_history_scores_random_labels_above_chance(project, seed):
     """Each step changes the data or trains on, and every score on the way is counted."""
-    random, photos, run = np.random.default_rng(seed), project / "photos", "run"
+    random, photos, latest = np.random.default_rng(seed), project / "photos", "run"
     add_photos(photos, range(300))
-    scores = [(train(run)["val_accuracy"], 30)]
+    scores = [(train(latest)["val_accuracy"], 30)]
 
     def some(count):
         files = sorted(photos.rglob("*.*"))
@@ -228,16 +238,16 @@ def test_no_history_scores_random_labels_above_chance(project, seed):
             other = file.with_name(f"{random.integers(10**9)}.png")
             {1: lambda: file.unlink(), 2: lambda: file.rename(other), 3: lambda: shutil.copy(file, other)}[change]()  # noqa: B023
         if action == 0:
-            train(f"run{step}", f"--weights={run}", f"--seed={step}", "--epochs=3")
-            run = f"run{step}"
+            train(f"run{step}", f"--weights={latest}", f"--seed={step}", "--epochs=3")
+            latest = f"run{step}"
         elif action == 1:
-            succeed("sweep", "m.net", f"--weights={run}", "--seed=1,2", "--epochs=2", f"--out=sweep{step}")
-            run = min((project / f"sweep{step}").glob("*/"))
+            succeed("sweep", "m.net", f"--weights={latest}", "--seed=1,2", "--epochs=2", f"--out=sweep{step}")
+            latest = min((project / f"sweep{step}").glob("*/"))
         elif action == 2:
-            assert "not what it was" in refusal("train", "m.net", "--resume", f"--out={run}", "--epochs=40")
+            assert "not what it was" in refusal("train", "m.net", "--resume", f"--out={latest}", "--epochs=40")
         for options in ([], ["--data=photos"]):
-            result = as_json("evaluate", run, *options)
+            result = as_json("evaluate", latest, *options)
             scores.append((result["accuracy"], result["samples"]))
     # Three standard deviations of guessing, with room for copies among the scored samples.
     assert all(accuracy < 0.5 + 1.7 / count**0.5 for accuracy, count in scores), scores
-    assert as_json("evaluate", run, "--data=photos", "--include-trained")["accuracy"] > 0.8
+    assert as_json("evaluate", latest, "--data=photos", "--include-trained")["accuracy"] > 0.8

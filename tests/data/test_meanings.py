@@ -112,6 +112,18 @@ def test_no_class_moves_onto_an_ignored_number():
         read("d.npz", (4,), "dense 3", "loss cross_entropy ignore=0")
 
 
+def test_the_loss_ignores_the_void_of_masks(project):
+    for number, pixels in enumerate(noise(20, 3, 6, 8)):
+        mask = pixels.argmax(axis=0).astype(np.uint8)
+        mask[0] = 255
+        save_image(project / f"scenes/images/{number}.png", pixels)
+        save_image(project / f"scenes/masks/{number}.png", mask)
+    (project / "m.net").write_text('input 3x6x8; conv 3 1; softmax; train { data "scenes"; epochs 1 }')
+    succeed("train", "m.net")
+    succeed("train", "m.net", "--resume", "--epochs=2")
+    assert sum(each["pixels"] for each in as_json("evaluate", "runs/m")["classes"]) == 2 * 5 * 8
+
+
 def test_flat_samples_with_alternating_channels_need_that_said():
     x = np.cumsum(np.random.default_rng(0).normal(size=(40, 3, 16)), axis=2) + np.array([[0], [20], [-20]])
     np.savez("last.npz", x=x.transpose(0, 2, 1).reshape(40, -1), y=np.arange(40) % 3)
