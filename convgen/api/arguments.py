@@ -30,7 +30,7 @@ def as_path(path: object) -> Path:
 
 
 def as_format(wanted: str | None, path: Path) -> str:
-    """Of an export."""
+    """The format of an export."""
     is_onnx = path.suffix.lower() == ".onnx"
     if wanted is None and path.suffix and not is_onnx and not path.is_dir():
         raise Error(f"{path} is neither a .onnx file nor a folder for C. To use that name, give --format, or `format`")

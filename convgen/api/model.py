@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -42,7 +42,7 @@ class Model:
         self._state = state
         self._provenance = provenance
         self._trained_on: dict[str, object] = {}  # the data that `fit` was last given
-        self._start: StartingWeights | None = None  # that of given weights, until they are trained
+        self._start: StartingWeights | None = None  # describes loaded weights, until they are trained
         self._legacy: LegacyRun | None = None  # stands in for the provenance's record of samples, if it has none
         self._lock = fork_safe_lock()
 
@@ -153,22 +153,11 @@ class Model:
         `resume` continues the run in `out`, up to `epochs` in all. `stop_after` pauses a run after that epoch.
         """
         progress = progress and self._state.world.is_root
-        with self.trainer(
-            data,
-            validation=validation,
-            epochs=epochs,
-            out=out,
-            overwrite=overwrite,
-            resume=resume,
-            stop_after=stop_after,
-            progress=progress,
-        ) as trainer:
+        options: dict[str, Any] = {"out": out, "overwrite": overwrite, "resume": resume, "stop_after": stop_after}
+        with self.trainer(data, validation=validation, epochs=epochs, progress=progress, **options) as trainer:
             for epoch in trainer.epochs():
-                order = trainer.shuffled()
-                with bar(f"epoch {epoch}", len(order), delay=0, disable=not progress) as shown:
-                    for samples in trainer.slices(order):
-                        shown.set_postfix_str(str(trainer.run(samples)), refresh=False)
-                        shown.update(len(samples))
+                with bar(f"epoch {epoch}", len(trainer.splits.train), delay=0, disable=not progress) as shown:
+                    trainer.run_epoch(shown)
                 result = trainer.finish_epoch()
                 if progress:
                     print(result, flush=True)
@@ -252,7 +241,7 @@ class Model:
                 self._inherit(given, given.provenance.schema)
 
     def take_starting_weights(self) -> None:
-        """Those that the `weights` setting names, if any. `compile` does this."""
+        """Loads the weights that the `weights` setting names, if any. `compile` does this."""
         if path := self._state.settings.weights:
             given, normalize_was_given = LoadedWeights.read(path), "normalize" in self._provenance.settings
             self._start = take_what_fits(self._state, given, normalize_was_given=normalize_was_given)
@@ -265,7 +254,7 @@ class Model:
         self._provenance, self._legacy = replace(self._provenance, schema=schema, samples=samples), given.legacy
 
     def sample_record(self, data: Source | None = None) -> SampleRecord:
-        """The samples that the weights have met. `data` is what they are about to meet."""
+        """The samples that the weights were trained on. `data` may be an old run's own data in a new place."""
         if self._legacy:
             return self._legacy.record(self._state.settings.data if data is None else data)
         return self._provenance.samples or SampleRecord()

@@ -50,7 +50,7 @@ def check_finite(values: Array, what: str, namer: Namer = None, first_row: int =
 
 
 def blocks(samples: Array, most: int = _BLOCK, rows: Array | None = None, elements: int = _BLOCK) -> Iterator[Array]:
-    """Small runs of whole samples, `most` samples at most: all of them, or those in `rows`."""
+    """Yields all samples, or those in `rows`, in blocks of at most `most` samples and about `elements` values."""
     count = min(most, max(1, elements * len(samples) // max(1, samples.size)))
     if rows is None:
         return (samples[start : start + count] for start in range(0, len(samples), count))
@@ -97,7 +97,7 @@ class TargetRule:
         return frozenset([*range(self.classes or 0), self.ignore])
 
     def _reshaped(self, targets: Array, count: int, what: str) -> Array:
-        """An axis of one channel may be there or not."""
+        """Accepts targets with or without a channel axis of size 1."""
         found = targets.shape[1:]
         if not targets.ndim or not (found == self.shape or found == (1, *self.shape) or (1, *found) == self.shape):
             wanted = "class numbers" if self.classes else "values"

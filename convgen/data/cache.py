@@ -142,7 +142,7 @@ def _index(file: IO[bytes]) -> Any:
 
 
 def _read(path: Path) -> Entry | None:
-    """None for one that is missing or damaged."""
+    """The entry, or None if it is missing or damaged."""
     with suppress(OSError, ValueError, EOFError, KeyError, TypeError), path.open("rb") as file:
         index = _index(file)
         entry = {name: mapped(file, **place) for name, place in index["arrays"].items()}
@@ -152,7 +152,7 @@ def _read(path: Path) -> Entry | None:
 
 
 def _remove_unused(folder: Path) -> None:
-    """Entries that have lost their source or lain idle, and drafts whose process was killed."""
+    """Removes entries whose source is gone or that are long unused, and temporary files of killed processes."""
     for path in (*folder.glob("*.arrays"), *folder.glob("*.draft")):
         with suppress(OSError):
             if _is_unused(path):  # first with no lock, which takes far longer

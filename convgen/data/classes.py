@@ -128,7 +128,7 @@ def _is_integer(name: str) -> bool:
 
 
 def _by_numeral(split: Split, names: tuple[str, ...], ignore: int | None) -> Array:
-    """Labels that are numbers, for classes whose names are numbers."""
+    """Maps integer labels to outputs, for classes whose names are integers."""
     numbers, labels = np.array([int(name) for name in names]), split.targets
     is_known = np.isin(labels, numbers)
     if not (is_usable := is_known | (labels == ignore)).all():

@@ -46,7 +46,7 @@ class ModelSpec:
 
     @property
     def classes(self) -> int:
-        """How many the model can tell apart."""
+        """How many classes the model can tell apart."""
         return max(2, self.output_shape[0])
 
     @property

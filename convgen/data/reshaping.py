@@ -34,7 +34,7 @@ def shaped(samples: Array, shape: tuple[int, ...], what: str, channel_axis: Chan
 
 
 def _fits_both_axes(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    """Flat samples and cubes do not show where their channels are."""
+    """Whether the samples fit channels first and channels last alike, as flat ones and cubes do."""
     if not shape or not 1 < shape[0] < prod(shape):
         return False
     return found == (prod(shape),) or found == shape == (*shape[1:], shape[0])
@@ -70,7 +70,7 @@ def check_channels_come_first(samples: Array, shape: tuple[int, ...], origin: st
 
 
 def arranged(split: Split, spec: ModelSpec) -> Split:
-    """For samples from files."""
+    """Reshapes samples from files for the model, and sets the kind and units of their targets."""
     if split.schema.kind == "input" and not spec.may_copy_input:
         raise Unlabelled(f"{split.origin} has no labels, and the model's output is not of its input's size")
     axis = spec.channel_axis or spec.schema.channel_axis
@@ -96,7 +96,7 @@ def own_targets(split: Split, spec: ModelSpec) -> Split:
 
 
 def _labels_are_of_no_use(split: Split, spec: ModelSpec) -> bool:
-    """As a digit's class is to an autoencoder. A flat output must be far too large for the classes."""
+    """Whether an autoencoder should ignore the data's class labels. A flat output must far exceed the classes."""
     targets = split.targets
     if not spec.may_copy_input or spec.schema.kind == "input":
         return spec.may_copy_input
@@ -120,7 +120,7 @@ def _with_targets(split: Split, spec: ModelSpec, axis: ChannelAxis | None) -> Sp
     elif channels > 1 and (labels := shaped(targets, tuple(pixels), what)) is not None:
         kind, targets = "mask" if spec.gives_map else "classes", labels
     elif (values := shaped(targets, shape, what, axis)) is None:
-        return replace(split, targets=readable(targets, what))  # the loss says what it takes
+        return replace(split, targets=readable(targets, what))  # the loss reports the mismatch
     elif spec.wants == "classes":
         kind, targets = "mask" if spec.gives_map else "classes", from_one_hot(values, what)
     else:

@@ -26,7 +26,7 @@ class Split:
     chosen: Array | None = None  # None for every row
     checksum: int | None = None  # of `inputs`, where it is known without reading them
     paths: Sequence[str] = ()  # for each row of `inputs`, its image file, if it has one
-    file_hashes: Array | None = None  # for each row, a uint64 of that file's bytes and page: the same at any input size
+    file_hashes: Array | None = None  # for each row, a uint64 hash of its file or table row, at any input size
     groups: Array | None = None  # for each row, its cell in the `group` column, as text
     other_files: Sequence[str] = ()  # all that was read beside `paths`: masks, tables, arrays, lists
     left_out: tuple[str, ...] = ()  # rows, columns, sheets or bands of those files, counted and named

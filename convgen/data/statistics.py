@@ -49,7 +49,7 @@ def _moments(inputs: Array, rows: Array | None) -> tuple[Array, Array]:
 
 
 def _byte_moments(inputs: Array, rows: Array | None) -> tuple[Array, Array]:
-    """Exact, and in narrow integers several times as fast."""
+    """The mean and variance of bytes, from integer sums, which are exact and several times as fast."""
     sums = np.zeros((2, inputs.shape[1]), np.uint64)
     for block in blocks(inputs, _BYTES_PER_SUM, rows):
         wide = block.astype(np.uint16)

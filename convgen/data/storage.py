@@ -27,7 +27,7 @@ def is_small(length: int) -> bool:
 
 
 def data_folder() -> Path:
-    """Not the system's temporary folder, which may itself lie in memory."""
+    """The data cache. The system's temporary folder is avoided, as it may be a RAM disk."""
     folder = cache_folder() / "data"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -80,7 +80,7 @@ def joined(parts: Iterable[Array], length: int | None = None) -> Array:
 
 
 def write(file: IO[bytes], values: Array) -> None:
-    """To an unbuffered file. A write through a memory map would crash on a full disk."""
+    """Writes to an unbuffered file. A write through a memory map would crash on a full disk."""
     rest = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
     with cache_errors():
         while len(rest):

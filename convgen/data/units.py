@@ -37,7 +37,7 @@ def in_output_range(split: Split, spec: ModelSpec) -> Split:
 
 
 def _inferred_range(split: Split, spec: ModelSpec) -> tuple[float, float]:
-    """By the bulk of the values, so that a few extreme ones change nothing."""
+    """The targets' black and white, judged by 99% of the values, so that outliers change nothing."""
     (black, white), targets = spec.pixel_range, split.targets
     if spec.schema.version == 1:
         return (black, white) if black <= targets.min() and targets.max() <= white else _BYTES
@@ -58,7 +58,7 @@ def _inferred_range(split: Split, spec: ModelSpec) -> tuple[float, float]:
 
 
 def _share_outside(values: Array, low: float, high: float) -> float:
-    """Zeros do not count, as a sparse image is mostly those in any units."""
+    """The fraction of nonzero values outside a range. Zeros would dominate a sparse image in any units."""
     slack, outside, counted = _OVERSHOOT * (high - low), 0, 0
     for block in blocks(values):
         outside += int(np.count_nonzero((block < low - slack) | (block > high + slack)))

@@ -1,4 +1,4 @@
-"""A team of MPI ranks. Importing this starts MPI."""
+"""A process group of MPI ranks. Importing this starts MPI."""
 
 import os
 import sys

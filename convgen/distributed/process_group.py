@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class ProcessGroup:
-    """A team of one. Every rank of a larger one must make the same calls in the same order, `note` apart."""
+    """A group of one process. Every rank of a larger one must make the same calls in the same order, `note` apart."""
 
     rank, size = 0, 1
     local_rank = 0  # among those on its machine
@@ -32,13 +32,13 @@ class ProcessGroup:
             progress.note(text)
 
     def allreduce(self, values: "Array") -> None:
-        """Replaces each rank's values by their sum."""
+        """Sums the values over all ranks, in place."""
 
     def allgather(self, value: Result) -> list[Result]:
         return [value]
 
     def run_on_root(self, work: Callable[[], Result]) -> Result:
-        """The leader does it, and every rank gets the result or the `Error`."""
+        """Runs `work` on rank 0, and broadcasts its result or its `Error`."""
         return work()
 
     def failing_together(self) -> AbstractContextManager[None]:

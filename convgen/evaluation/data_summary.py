@@ -61,7 +61,7 @@ def data_summary(model: Model) -> str:
 
 
 def _test_part(model: Model, dataset: Dataset | None, splits: TrainingData) -> Split | None:
-    """Unless training validates on it."""
+    """The test part, unless training validates on it."""
     spec = spec_of(model.state, splits.schema)
     if not dataset or "test" not in dataset.parts(spec):
         return None

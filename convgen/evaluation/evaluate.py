@@ -83,22 +83,22 @@ def _validation_samples(model: Model, samples: SampleRecord) -> tuple[Task, Spli
 
 
 def evaluate(model: Model, scored: EvaluationData) -> tuple[Scores, Array]:
-    """Also gives how bad each sample's result is."""
+    """The scores, and each sample's error for ranking the worst."""
     state, split, post = model.state, scored.split, Postprocessor(model, scored.task)
     engine, scorer = state.engine(scored.task), _scorer(post, by_pixel=len(state.output_shape) > 1)
-    tally, badness = RunningMetrics(), np.empty(len(split))
+    tally, errors = RunningMetrics(), np.empty(len(split))
     with bar("evaluating", len(split)) as progress:
         for part in Pace(state.options.batch).slices(len(split)):
             inputs, targets = split.take(part)
             outputs = outputs_of(state, inputs, split.part(part).name)
-            badness[part] = scorer.add(post.scores(outputs), post.targets(targets))
+            errors[part] = scorer.add(post.scores(outputs), post.targets(targets))
             tally.add(engine.evaluate(engine.hold(inputs, targets)))
             progress.update(len(inputs))
     totals, rows = scorer.figures()
     if post.is_binary and post.kind == "mask":
         totals = {**totals, "mean_iou": rows[1]["iou"]}  # of the one output, as in metrics.jsonl
     totals = {**totals, "loss": tally.loss if np.isfinite(tally.loss) else None}
-    return Scores(post.kind, split.origin, len(split), totals, post.names, rows, scorer.confusions), badness
+    return Scores(post.kind, split.origin, len(split), totals, post.names, rows, scorer.confusions), errors
 
 
 def _scorer(post: Postprocessor, by_pixel: bool) -> Scorer:

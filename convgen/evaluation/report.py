@@ -20,7 +20,7 @@ _MOST_DOTS = 500
 
 
 def report(opened: SavedModel, data: str | None) -> tuple[str, str]:
-    """The page, and a remark for the user. Where the run's own data is gone, the page does without it."""
+    """The page, and a note for the user. Where the run's own data is gone, the page does without it."""
     model, scored = opened.model, None
     try:
         scored = evaluation_data(opened, data)
@@ -49,13 +49,13 @@ def _observations(model: Model, scored: EvaluationData, begin: Callable[[str], N
         return inputs, post.targets(targets), post.scores(outputs_of(state, inputs, split.part(numbers).name))
 
     begin("results")
-    scores, badness = evaluate(model, scored)
-    order = np.argsort(-badness, kind="stable")
+    scores, errors = evaluate(model, scored)
+    order = np.argsort(-errors, kind="stable")
     worst = order[:_MOST_MISTAKES]
     mistakes = [
-        WorstSample(split.name(number), inputs, targets, outputs, badness[number])
+        WorstSample(split.name(number), inputs, targets, outputs, errors[number])
         for number, inputs, targets, outputs in zip(worst, *tried(worst), strict=True)
-        if badness[number] > 0
+        if errors[number] > 0
     ]
     fit = tried(some[:_MOST_DOTS])[1:] if scores.kind == "values" else None
     begin("feature maps")

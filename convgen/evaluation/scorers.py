@@ -17,7 +17,7 @@ class Scorer(Protocol):
     confusions: Counter[tuple[int, int]]
 
     def add(self, scores: Array, targets: Array) -> Array:
-        """Gives how bad each sample's result is; 0 for a right one."""
+        """Gives each sample's error, which is 0 for a right answer."""
 
     def figures(self) -> tuple[Metrics, list[Metrics]]:
         """For the whole, and for each class or output."""
@@ -78,8 +78,8 @@ class LabelScorer:
         self._exact += int((~wrong.any(axis=1)).sum())
         self._answers += wrong.size
         self._wrong += int(wrong.sum())
-        badness: Array = (wrong * _flat(np.abs(scores - targets))).mean(axis=1)
-        return badness
+        errors: Array = (wrong * _flat(np.abs(scores - targets))).mean(axis=1)
+        return errors
 
     def figures(self) -> tuple[Metrics, list[Metrics]]:
         rows = [_detection(hits, present, chosen, self._by_pixel) for hits, present, chosen in self._counts.T.tolist()]
@@ -104,8 +104,8 @@ class ValueScorer:
         size = np.abs(error)
         self._sums += [terms.sum(axis=1) for terms in (error, size, error**2, offset, offset**2)]
         self._count += truth.shape[1]
-        badness: Array = size.reshape(len(size), len(scores), -1).mean(axis=(0, 2))
-        return badness
+        errors: Array = size.reshape(len(size), len(scores), -1).mean(axis=(0, 2))
+        return errors
 
     def figures(self) -> tuple[Metrics, list[Metrics]]:
         means = self._sums / self._count

@@ -141,12 +141,12 @@ def select(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
 
 
 def clamp_min(x: Operand, bound: Operand) -> Expr:
-    """`x`, raised to `bound`. A NaN in `x` stays, and `bound` gets no gradient."""
+    """`max(x, bound)`. A NaN in `x` stays, and `bound` gets no gradient."""
     return apply("clamp_min", x, bound)
 
 
 def clamp_max(x: Operand, bound: Operand) -> Expr:
-    """`x`, lowered to `bound`. A NaN in `x` stays, and `bound` gets no gradient."""
+    """`min(x, bound)`. A NaN in `x` stays, and `bound` gets no gradient."""
     return apply("clamp_max", x, bound)
 
 

@@ -20,7 +20,7 @@ from convgen.state.model_state import SLOT_PREFIX
 from convgen.util.files import stored_fields
 
 FORMAT_VERSION = 1
-_NOTE_KEY = "convgen.checkpoint"
+_METADATA_KEY = "convgen.checkpoint"
 _LOG = "log/metrics.jsonl"  # a tensor, as a header's size is limited
 LOG_FILE = "metrics.jsonl"
 LOG_TAIL = 32_768  # bytes. A checkpoint leaves what comes before them to LOG_FILE, or saving would take ever longer.
@@ -29,7 +29,7 @@ TRAINER_VERSION = 2
 
 @dataclass(frozen=True)
 class Machine:
-    """What decides the order of sums, and so the last bits."""
+    """The target, threads and ranks, which decide the order of sums and so a run's last bits."""
 
     target: str
     threads: int
@@ -43,14 +43,14 @@ class Machine:
 
 @dataclass(frozen=True)
 class RunConfig:
-    """What a run was asked to do. The fingerprints are known once the data has been read."""
+    """A run's configuration. The fingerprints are known once the data has been read."""
 
     provenance: Provenance
     epochs: int
     machine: Machine
     train_fingerprint: str | None = None
     validation_fingerprint: str | None = None
-    # When and where a trainer last took the run up. Unlike a file's time, these tell a run from its copies.
+    # When and where the run was last started or resumed. Unlike a file's time, these tell a run from its copies.
     opened_at: float = 0.0
     opened_in: str = ""  # the folder's name
     model_paths: tuple[str, ...] = ()  # from the run folder to the user's model file; see `ownership`
@@ -121,7 +121,7 @@ class Checkpoint:
 
     @property
     def non_finite_weight(self) -> str:
-        """The first that is not finite, if any."""
+        """The name of the first weight that is not finite, if any."""
         return first_non_finite(self.weights.items())
 
     def history(self) -> list[Epoch]:
@@ -135,7 +135,7 @@ class Checkpoint:
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     position, log_start = checkpoint.position, max(0, checkpoint.log.size - LOG_TAIL)
-    note = checkpoint.config.to_fields() | {
+    metadata = checkpoint.config.to_fields() | {
         "position": vars(position) | {"tally": dict(zip(METRICS, position.tally.sums.tolist(), strict=True))},
         "optimizer_steps": checkpoint.optimizer_steps,
         "is_best": checkpoint.is_best,
@@ -143,7 +143,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "log_checksum": checkpoint.log.checksum,
     }
     tail = np.frombuffer(checkpoint.log.since(log_start), np.uint8)
-    write_tensors(path, checkpoint.state_dict | {_LOG: tail}, _NOTE_KEY, note)
+    write_tensors(path, checkpoint.state_dict | {_LOG: tail}, _METADATA_KEY, metadata)
 
 
 def is_checkpoint(tensor_names: Collection[str]) -> bool:
@@ -152,8 +152,8 @@ def is_checkpoint(tensor_names: Collection[str]) -> bool:
 
 def read_checkpoint(path: Path, *, with_log: bool = False) -> Checkpoint:
     """Only resuming needs the log, for which a long run's checkpoint must lie in its folder."""
-    tensors, note = read_tensors(path, _NOTE_KEY)
-    with stored_fields(note, path, FORMAT_VERSION) as fields:
+    tensors, metadata = read_tensors(path, _METADATA_KEY)
+    with stored_fields(metadata, path, FORMAT_VERSION) as fields:
         position = Progress(**fields["position"] | {"tally": RunningMetrics()})
         position.tally.sums[:] = [fields["position"]["tally"][name] for name in METRICS]
         tail = tensors.pop(_LOG).tobytes()
@@ -178,10 +178,12 @@ def _whole_log(file: Path, fields: dict[str, Any], tail: bytes) -> Log:
 def read_config(path: Path) -> RunConfig:
     """From a checkpoint, without its tensors, or from the JSON file of a run that has none yet."""
     try:
-        note = path.read_bytes() if path.suffix == ".json" else read_tensors(path, _NOTE_KEY, note_only=True)[1]
+        metadata = (
+            path.read_bytes() if path.suffix == ".json" else read_tensors(path, _METADATA_KEY, metadata_only=True)[1]
+        )
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from error
-    with stored_fields(note, path, FORMAT_VERSION) as fields:
+    with stored_fields(metadata, path, FORMAT_VERSION) as fields:
         return RunConfig.from_fields(fields)
 
 

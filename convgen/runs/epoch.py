@@ -1,4 +1,4 @@
-"""What an epoch came to, and its line in metrics.jsonl."""
+"""An epoch's metrics, and its line in metrics.jsonl."""
 
 import json
 import math

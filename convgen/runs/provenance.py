@@ -21,7 +21,7 @@ class Provenance:
     name: str
     text: str
     lets: Mapping[str, Any]
-    settings: Mapping[str, Any]  # those that were overridden
+    settings: Mapping[str, Any]  # only the overridden ones
     schema: Schema = field(default_factory=Schema)
     class_labels: bool | None = None  # whether it was trained on class numbers, which may decide its loss
     places: Mapping[str, str] = field(default_factory=dict)  # where the paths in `text` led
@@ -38,12 +38,12 @@ class Provenance:
         return parse_model(self.text, path, lets=self.lets, overrides=self.settings)
 
     def place(self, name: str) -> str | None:
-        """Where one of `PLACES` led, whether it was an option or a line of the file."""
+        """The absolute path that the `data`, `validation` or `weights` setting had, as an option or in the file."""
         place: str | None = self.settings.get(name, self.places.get(name))
         return place
 
     def lost_places(self, settings: Settings) -> dict[str, str]:
-        """Those that a model's relative paths no longer lead to, as its file has been moved away from them."""
+        """The stored absolute paths of settings whose relative ones broke when the model file was moved."""
         return {
             name: place
             for name, place in self.places.items()

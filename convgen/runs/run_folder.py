@@ -28,12 +28,12 @@ from convgen.util.files import locked, numbered, write_atomically
 
 MODEL, WEIGHTS, BEST, METRICS = "model.net", "model.safetensors", "best.safetensors", LOG_FILE
 CHECKPOINT = "checkpoint.safetensors"
-STARTING = "starting.json"  # the plan of a run that has no checkpoint yet
+STARTING = "starting.json"  # the configuration of a run that has no checkpoint yet
 RUNS = Path("runs")
 
 
 class Unwritable(Error):
-    """The run is sound, but the disk would not take it."""
+    """Saving failed, as on a full disk. The run can still be resumed."""
 
 
 def free_run_path(name: str) -> Path:
@@ -59,7 +59,7 @@ def latest_run_path(model_file: Path) -> Path | None:
                 run = Candidate(folder, config.model_paths, config.provenance.text)
                 recency[run] = config.opened_at, config.opened_in == folder.name
         except Error:
-            if folder.name.startswith(name):  # passing over it would resume an older run
+            if folder.name.startswith(name):  # a damaged run must be reported, not skipped for an older one
                 recency[Candidate(folder, paths_to(source or model_file, folder), "")] = file.stat().st_mtime, True
     contents = [file.read_bytes() for file in (model_file, source) if file and file.is_file()]
     texts = [content.decode(json.detect_encoding(content), "replace") for content in contents]
@@ -81,7 +81,7 @@ def has_checkpoint(folder: Path) -> bool:
 
 
 def _config_file(folder: Path) -> Path | None:
-    """A run that has only started comes before the one that it was to overwrite."""
+    """starting.json comes first: a checkpoint beside it belongs to the run that is being overwritten."""
     return next((folder / name for name in (STARTING, CHECKPOINT) if (folder / name).is_file()), None)
 
 
@@ -134,7 +134,7 @@ class RunFolder:
                     (self.path / STARTING).unlink(missing_ok=True)
 
     def checkpoint(self) -> Checkpoint | None:
-        """The one to resume from. With none, the run can safely start from the beginning."""
+        """The checkpoint to resume from, or None if the run can safely start from the beginning."""
         if has_checkpoint(self.path):
             return read_checkpoint(self.path / CHECKPOINT, with_log=True)
         if self._holds_a_run() and not (self.path / STARTING).exists():
@@ -148,18 +148,18 @@ class RunFolder:
                 f"{self.path} already holds a run or a model. Choose another folder, continue it with --resume, "
                 "or replace it with --overwrite (in Python, resume=True or overwrite=True)"
             )
-        self._sweep()
+        self._remove_temporary_files()
         with suppress(FileNotFoundError):
             self._earlier_start = (self.path / STARTING).read_bytes()
         write_atomically(self.path / STARTING, encode_config(self._owned(config)))
         self._is_starting = True
 
     def take_over(self, checkpoint: Checkpoint, earlier: RunConfig) -> None:
-        """Mends whatever a kill left half done, and notes a change of plan."""
+        """On resuming, rewrites the files that a kill left half written, and stores a changed configuration."""
         self.has_checkpoint = True
         self._model_paths = self._model_paths or earlier.model_paths
         checkpoint = replace(checkpoint, config=self._owned(checkpoint.config))
-        self._sweep()
+        self._remove_temporary_files()
         with self._writing():
             if checkpoint.config.provenance.text != earlier.provenance.text or not (self.path / MODEL).exists():
                 write_atomically(self.path / MODEL, self._model)
@@ -206,14 +206,14 @@ class RunFolder:
         has_results = any((self.path / name).exists() for name in (CHECKPOINT, WEIGHTS, BEST, METRICS))
         return has_results or (model.exists() and model.read_bytes() != self._model)
 
-    def _sweep(self) -> None:
-        """Removes the drafts of a trainer that was killed while it wrote."""
+    def _remove_temporary_files(self) -> None:
+        """Removes the temporary files of a trainer that was killed while it wrote."""
         for draft in self.path.glob(".writing-*"):
             shutil.rmtree(draft, ignore_errors=True)
 
 
 def _append(path: Path, lines: bytes, *, sync: bool) -> None:
-    """In place, for `tail -f`. A full disk leaves no half line."""
+    """Appends in place, so that `tail -f` works. A full disk leaves no half line."""
     with path.open("ab", buffering=0) as file:
         size = file.tell()
         try:

@@ -1,4 +1,4 @@
-"""Weights files: safetensors in PyTorch's layouts, with a note of the model that they belong to."""
+"""Weights files: safetensors in PyTorch's layouts, with metadata on the model that they belong to."""
 
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -17,39 +17,39 @@ from convgen.runtime.engine import Array
 from convgen.util.files import atomic_output, stored_fields
 
 FORMAT_VERSION = 1
-_NOTE_KEY = "convgen"
+_METADATA_KEY = "convgen"
 _PICKLES = (".pt", ".pth", ".ckpt", ".bin")
 
 
 def write_weights(path: Path, tensors: dict[str, Array], provenance: Provenance) -> None:
-    write_tensors(path, tensors, _NOTE_KEY, {"version": FORMAT_VERSION, **provenance.to_fields()})
+    write_tensors(path, tensors, _METADATA_KEY, {"version": FORMAT_VERSION, **provenance.to_fields()})
 
 
 def read_weights(path: Path) -> tuple[dict[str, Array], Provenance | None]:
     """A file from another tool has no provenance."""
-    tensors, note = read_tensors(path, _NOTE_KEY)
-    if note is None:
+    tensors, metadata = read_tensors(path, _METADATA_KEY)
+    if metadata is None:
         return tensors, None
-    with stored_fields(note, path, FORMAT_VERSION) as fields:
+    with stored_fields(metadata, path, FORMAT_VERSION) as fields:
         return tensors, Provenance.from_fields(fields)
 
 
-def write_tensors(path: Path, tensors: dict[str, Array], key: str, note: Mapping[str, object]) -> None:
-    """The note takes a single key, as safetensors writes several in a random order."""
+def write_tensors(path: Path, tensors: dict[str, Array], key: str, metadata: Mapping[str, object]) -> None:
+    """The metadata has a single key, as safetensors writes several in a random order."""
     with atomic_output(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # safetensors would let only the owner read it
         try:
-            safetensors.numpy.save_file(tensors, draft, {key: json.dumps(note, sort_keys=True)})
+            safetensors.numpy.save_file(tensors, draft, {key: json.dumps(metadata, sort_keys=True)})
         except SafetensorError as error:
             raise Error(f"cannot write {path}: {str(error).rpartition('error: ')[2]}") from error
         draft.chmod(mode)
 
 
-def read_tensors(path: Path, key: str, *, note_only: bool = False) -> tuple[dict[str, Array], str | None]:
+def read_tensors(path: Path, key: str, *, metadata_only: bool = False) -> tuple[dict[str, Array], str | None]:
     try:
         with safe_open(path, "numpy") as file:
-            names = [] if note_only else file.offset_keys()
+            names = [] if metadata_only else file.offset_keys()
             return {name: file.get_tensor(name) for name in names}, (file.metadata() or {}).get(key)
     except OSError as error:
         raise Error(f"cannot read weights from {path}: {error}") from error
@@ -84,5 +84,5 @@ def match_weights(
 
 
 def first_non_finite(tensors: Iterable[tuple[str, Array]]) -> str:
-    """The name of the first that is not finite, if any."""
+    """The name of the first tensor with a NaN or an infinity, if any."""
     return next((name for name, values in tensors if not np.isfinite(values).all()), "")

@@ -37,7 +37,7 @@ class Trial:
 
     @property
     def key(self) -> str:
-        """The same for trials that train alike."""
+        """A key that is equal for trials with the same settings."""
         return repr((sorted(self.lets.items()), sorted(self.settings.items())))
 
     def __str__(self) -> str:
@@ -97,6 +97,6 @@ def _check(axes: Sequence[Axis]) -> None:
 
 
 def _optimizer(definition: Definition, options: Mapping[str, str]) -> str:
-    """Its line, with these options in place of its own."""
+    """The model's `optimizer` line, with these options replaced."""
     call = definition.settings.optimizer
     return str(replace(call, arguments={**call.arguments, **options}))

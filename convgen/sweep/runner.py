@@ -89,7 +89,7 @@ def _model(trial: Trial, request: Request) -> Model:
 
 
 def _check(entries: Sequence[Entry], folder: Path | None, request: Request, datasets: Datasets) -> Array | None:
-    """Each trial's model, weights and data, so that a slip in the last one does not cost the hours before it.
+    """Checks each trial's model, weights and data first, so that a mistake in the last does not waste hours.
 
     Gives the rows that all must hold out, where they would not do so by themselves.
     """
@@ -169,9 +169,7 @@ def _train(
             done, total = len(trainer.history) * samples, trainer.epoch_count * samples
             with bar(title, total, initial=done, delay=0, disable=None) as progress:
                 for _ in trainer.epochs():
-                    for part in trainer.slices(trainer.shuffled()):
-                        progress.set_postfix_str(str(trainer.run(part)), refresh=False)
-                        progress.update(len(part))
+                    trainer.run_epoch(progress)
                     trainer.finish_epoch()
     except Diverged as error:
         entry.outcome, ending = "diverged", str(error).partition(". Try ")[0]

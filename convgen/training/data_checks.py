@@ -33,7 +33,7 @@ def _some(split: Split) -> Array:
 
 
 def _check_augmentation(state: ModelState, splits: TrainingData) -> None:
-    """Maps move with their inputs and classes hold anywhere, but a value may be a coordinate, or an angle."""
+    """Refuses geometric augmentation for flat regression targets, which may be coordinates or angles."""
     augmenter, train = augmenter_for(state.settings.augment, state.input_shape), splits.train
     is_map = len(state.output_shape) == len(state.input_shape) and prod(state.output_shape[1:]) > 1
     if not augmenter.geometric or augmenter.keeps_targets or is_map or splits.task.loss.takes_classes:
@@ -47,7 +47,7 @@ def _check_augmentation(state: ModelState, splits: TrainingData) -> None:
 
 
 def _check_fixed_scaling(state: ModelState, splits: TrainingData) -> None:
-    """Numbers for pixels from 0 to 1 on pixels from 0 to 255, or the reverse."""
+    """Refuses a `normalize` line for pixels from 0 to 1 on pixels from 0 to 255, and the reverse."""
     scaling, train = state.settings.normalize, splits.train
     if scaling.learn or len(state.input_shape) != 3:
         return
@@ -79,13 +79,13 @@ def _check_target_precision(state: ModelState, splits: TrainingData) -> None:
 
 
 def input_range_warning(state: ModelState, inputs: Array, name: str) -> str:
-    """A remark on inputs far from those that the model's scaling was made for.
+    """A warning for inputs far from those that the model's scaling was made for.
 
     Pixels from 0 to 1 in place of 0 to 255, or the reverse, are refused.
     """
     definition = state.definition
     mean, deviation = (each.ravel() for each in state.read([definition.input_mean, definition.input_std]).values())
-    if (deviation == 1).all():  # it tells no spread
+    if (deviation == 1).all():  # the scaling says nothing of the data's spread
         return ""
     values = inputs[:SAMPLES_SEEN].reshape(-1, len(mean), inputs[0].size // len(mean)).astype(float)
     is_far = np.median(np.abs(values - mean[:, None]).max(axis=2) / deviation) >= _FAR

@@ -20,7 +20,7 @@ def spec_of(state: ModelState, schema: Schema | None = None, inputs_like: Schema
     shares = loss == "binary_cross_entropy" or bool(output.logits("sigmoid"))
     gives_map = len(definition.output_shape) == 3 and prod(definition.output_shape[1:]) > 1
     like = schema or inputs_like or Schema()
-    # What a classifier could crop away, a new head that gives a map must see.
+    # A classifier's `crop` is not inherited by a new head that gives a map, which needs the whole image.
     resize = settings.resize or (like.resize if schema or not gives_map or like.resize != "crop" else "auto")
     image = settings.image
     if inputs_like:

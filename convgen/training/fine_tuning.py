@@ -15,12 +15,12 @@ from convgen.training.splits import TrainingData
 
 @dataclass(frozen=True)
 class StartingWeights:
-    """What weights from elsewhere expect of the data."""
+    """What loaded weights expect of the data."""
 
     schema: Schema
     keeps_outputs: bool
     may_relabel: bool  # the data may have other classes, or another label, than `schema`
-    lacks_scaling: bool  # it is the identity only because nobody has set it
+    lacks_scaling: bool  # their input scaling is the identity only because nobody has set it
 
 
 def splits_for(
@@ -61,7 +61,7 @@ def _read_as_before(start: StartingWeights, read: Callable[[Schema | None], Trai
 
 
 def settle_missing_scaling(state: ModelState, splits: TrainingData) -> None:
-    """Hardly any network is trained on pixels from 0 to 255, while other numbers may well be in its own units."""
+    """For weights with no input scaling, learns one only from pixels: other values may be in the right units."""
     if splits.train.paths or splits.train.inputs.dtype == np.uint8:
         state.scaling_is_settled = False
         outcome = "it is learnt from the data. `--normalize` sets another"

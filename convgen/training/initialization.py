@@ -8,7 +8,7 @@ from convgen.errors import Error
 from convgen.state.model_state import ModelState
 from convgen.training.splits import TrainingData
 
-_WITHIN_REACH = 3  # of targets, for outputs that start at about 1
+_WITHIN_REACH = 3  # targets up to this size need no help, as fresh outputs are about 1
 
 
 def learn_scaling(state: ModelState, train: Split) -> None:
@@ -39,7 +39,7 @@ def initialize_from(state: ModelState, splits: TrainingData) -> float | None:
 
 
 def _start_near_targets(state: ModelState, train: Split) -> None:
-    """Steps as small as the rate would take millions of them to move a fresh model's outputs to a house's price."""
+    """Starts the last layer at the targets' mean and spread. Reaching large targets would take millions of steps."""
     layers = {layer.name: layer for layer in state.definition.layers}
     last, factor = layers[state.definition.output.name], 1.0
     if last.kind == "scale" and last.arguments["factor"]:
@@ -55,6 +55,6 @@ def _start_near_targets(state: ModelState, train: Split) -> None:
         return  # SGD's steps grow with the error
     if state.trainable[0] is weight:
         state.world.note(f"the targets vary widely. End the model in `scale {deviation.max():.0f}` to learn them")
-    else:  # the layers in front then have little to do
+    else:  # scaled by the targets' spread, so that the earlier layers can stay near 1
         by_output = np.abs(deviation / factor).reshape(-1, *[1] * (len(weight.shape) - 1))
         state.write({weight: state.read([weight])[weight.name] * by_output})

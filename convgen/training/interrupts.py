@@ -22,7 +22,7 @@ class Interrupts:
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> None:
-        if threading.current_thread() is threading.main_thread():  # no other is told of signals
+        if threading.current_thread() is threading.main_thread():  # only the main thread gets signals
             heeded = [number for number in _SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
             self._handlers = {number: signal.signal(number, self._receive) for number in heeded}
 

@@ -32,7 +32,7 @@ def on_the_run(state: ModelState, splits: TrainingData, epochs: int, folder: Pat
 
 
 def on_the_best(history: History, folder: Path | None) -> str:
-    """Empty where that is the last epoch."""
+    """Names the best epoch, unless it is the last."""
     if not (best := history.best) or not history.epochs_since_best:
         return ""
     where = f", and its weights are in {folder / BEST}" if folder else ""
@@ -40,10 +40,10 @@ def on_the_best(history: History, folder: Path | None) -> str:
     return f"Epoch {best.number} had the {_BEST[measure]}{where}."
 
 
-def on_chance(chance: float, epoch: Epoch, steps: int, epochs: int) -> str:
-    """`chance` is the loss of guessing. Empty where the model has left it behind, or has hardly had time to."""
+def on_chance(chance: float | None, epoch: Epoch, steps: int, epochs: int) -> str:
+    """A warning if the loss has stayed at `chance`, the loss of guessing, for long enough to tell."""
     has_had_time = steps >= _STEPS_TO_LEAVE_CHANCE or 1 < epoch.number == epochs
-    if not has_had_time or epoch.training.loss <= _NEAR_CHANCE * chance:
+    if not chance or not has_had_time or epoch.training.loss <= _NEAR_CHANCE * chance:
         return ""
     return (
         f"the loss sits at chance: guessing gives {chance:.4g}. "

@@ -16,13 +16,13 @@ from convgen.state.model_state import ModelState
 from convgen.training.splits import TrainingData
 from convgen.util.console import PLACES
 
-# What a user may want to change on the way, as after a NaN. Data is judged by its content, wherever it now lies.
+# Settings that may change on resuming, as after a NaN. Data is compared by its content, not by its path.
 _ADJUSTABLE = ("optimizer", "schedule", "clip", "patience")
 _FREE = ("epochs", *PLACES)
 
 
 def planned_epochs(earlier: RunConfig, was: Definition, now: Definition) -> int:
-    """The run's own number, unless the setting has been changed since."""
+    """The run's own number of epochs, unless the setting has been changed since."""
     return earlier.epochs if now.settings.epochs == was.settings.epochs else now.settings.epochs
 
 

@@ -49,7 +49,7 @@ def open_run(
     start: StartingWeights | None,
     samples: Callable[[], SampleRecord],
 ) -> Iterator[Trainer]:
-    """`start` describes weights from elsewhere that this run is the first to train. They have met `samples`."""
+    """`start` describes loaded weights that this run is the first to train, and `samples` their training samples."""
     world, out = state.world, request.out
     with world.failing_together(), ExitStack() as stack:
         _check_that_ranks_agree(state, request)
@@ -63,24 +63,26 @@ def open_run(
 
         earlier, checkpoint = world.run_on_root(claim)
         if earlier:
-            was = earlier.provenance.definition(state.definition.path)
+            earlier_model = earlier.provenance.definition(state.definition.path)
             request = _with_data_of(earlier.provenance, request, provenance, state.settings)
             provenance = replace(provenance, name=earlier.provenance.name)  # also when resumed from its own model.net
             if request.epochs is None:
-                request = replace(request, epochs=resume_checks.planned_epochs(earlier, was, state.definition))
+                request = replace(
+                    request, epochs=resume_checks.planned_epochs(earlier, earlier_model, state.definition)
+                )
         config = _config(state, provenance, request)
         if checkpoint and out:
-            resume_checks.check_model(state, was, checkpoint, config, out)
+            resume_checks.check_model(state, earlier_model, checkpoint, config, out)
             saved = checkpoint.config.provenance
             state.class_labels = saved.class_labels
             splits = load_splits(state, request.data, request.validation, saved.schema, saved.samples)
         else:
             if request.resume:
                 world.note(f"{out} has no checkpoint yet, so the run starts from the beginning")
-            overwrite = request.overwrite or request.resume  # all that is there was to be overwritten when it started
+            overwrite = request.overwrite or request.resume  # a resumed start may still have an old run to replace
             world.run_on_root(lambda: folder.start(config, overwrite=overwrite) if folder else None)
             splits = first_splits(state, provenance.schema, request.data, request.validation, start, samples())
-            _point_out_surprises(state, splits)
+            _print_notes(state, splits)
         config = _with_data(config, splits, fingerprinted=bool(out) or world.size > 1)
         if len(set(world.allgather((config.train_fingerprint, config.validation_fingerprint)))) > 1:
             raise Error("the ranks have different data. Each needs the same copy of all of it")
@@ -100,7 +102,7 @@ def open_run(
 
 
 def _check_that_ranks_agree(state: ModelState, request: Request) -> None:
-    """Or they would add up the gradients of different models, or wait for each other forever."""
+    """Ranks with different settings would allreduce the gradients of different models, or deadlock."""
     world, definition = state.world, state.definition
     if world.size == 1:
         return
@@ -139,8 +141,8 @@ def first_splits(
     return splits
 
 
-def _point_out_surprises(state: ModelState, splits: TrainingData) -> None:
-    """As a run starts from its beginning."""
+def _print_notes(state: ModelState, splits: TrainingData) -> None:
+    """Prints the notes for a new run: unused data, and settings that may not do what the user expects."""
     settings, schedule = state.settings, state.settings.schedule
     lines = splits.left_out()
     for line in lines[:_MOST_NOTES]:
@@ -167,7 +169,7 @@ def _with_data_of(earlier: Provenance, request: Request, provenance: Provenance,
 
 
 def _config(state: ModelState, provenance: Provenance, request: Request) -> RunConfig:
-    """It names the data that the run really uses, or none for arrays."""
+    """The run's configuration, with the paths of the data that it really uses, or None for arrays."""
     sources = {"data": request.data, "validation": request.validation}
     places = {name: None if is_arrays(each) else settled(each) for name, each in sources.items() if each is not None}
     machine = Machine(state.target, state.options.threads, state.world.size, state.threads_were_given)

@@ -178,8 +178,9 @@ def evaluation_split(
     if is_arrays(dataset) or samples == _NO_SAMPLES:
         return split
     if not (split := _without_trained(split, samples, dataset, spec)):
+        was = "may have been" if samples.unrecorded or samples.sketch else "was"
         raise Error(
-            f"the model {'may have been' if samples.unrecorded or samples.sketch else 'was'} trained on every sample of {split.origin}, "
+            f"the model {was} trained on every sample of {split.origin}, "
             "so a score would flatter it. To see that score all the same, add --include-trained"
         )
     return split

@@ -1,4 +1,4 @@
-"""Gives a model weights from elsewhere, and settles which input scaling goes with them."""
+"""Loads weights into a model, and decides which input scaling goes with them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ class LoadedWeights:
 
 
 def take_all(state: ModelState, given: LoadedWeights, *, normalize_was_given: bool = False) -> StartingWeights:
-    """They must have every parameter. The optimiser starts afresh. Weights that do not fit change nothing."""
+    """Loads weights that have every parameter, and resets the optimiser. Weights that do not fit change nothing."""
     definition, tensors = state.definition, dict(given.tensors)
     required = {variable.name for variable in (state.saved_variables if given.provenance else state.trainable)}
     is_fixed = not state.settings.normalize.learn
@@ -64,7 +64,7 @@ def take_what_fits(state: ModelState, given: LoadedWeights, *, normalize_was_giv
 def _start(
     state: ModelState, given: LoadedWeights, normalize_was_given: bool, *, keeps_outputs: bool
 ) -> StartingWeights:
-    """Once the weights are written."""
+    """Records what the weights that were just loaded imply for training."""
     saved = given.provenance
     if saved and keeps_outputs:
         state.class_labels = saved.class_labels
@@ -78,7 +78,7 @@ def _start(
 
 
 def _lack_scaling(state: ModelState, given: LoadedWeights) -> bool:
-    """As PyTorch's do, and imported ones: nobody has said in which units they expect their inputs."""
+    """Whether nobody has said in which units the weights expect their inputs, as with PyTorch's or an import's."""
     saved, theirs = given.provenance, _their_scaling(state, given)
     if not saved:
         return not theirs
@@ -87,7 +87,7 @@ def _lack_scaling(state: ModelState, given: LoadedWeights) -> bool:
 
 
 def _without_scaling(state: ModelState, given: LoadedWeights) -> dict[str, object]:
-    """For where the `normalize` setting comes before their own scaling."""
+    """The tensors without `input.mean` and `input.std`, which the `normalize` setting overrides."""
     own, theirs = _own_scaling(state), _their_scaling(state, given)
     differs = any(each.shape != own[name].shape or not np.allclose(own[name], each) for name, each in theirs.items())
     if (state.settings.normalize.learn or differs) and not _lack_scaling(state, given):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from convgen.state.metrics import LOSS, RunningMetrics, Score
 from convgen.state.model_state import ModelState, Stream
 from convgen.state.pace import SLICE_SECONDS, Pace
 from convgen.training import messages
-from convgen.training.diagnosis import Steps, training_fault, validation_fault
+from convgen.training.checkpointer import Checkpointer
+from convgen.training.diagnosis import training_fault, validation_fault
 from convgen.training.initialization import initialize_from
 from convgen.training.interrupts import Interrupts
 from convgen.training.precise_norm import PreciseNorm
@@ -28,6 +29,9 @@ from convgen.training.splits import TrainingData
 from convgen.training.stepping import Stepper
 from convgen.training.validation import Validator
 from convgen.util.progress import bar
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 CHECKPOINT_SECONDS = 180
 _ESTIMATE_SECONDS = 1  # for batch norm's statistics within an epoch, where a signal may be waiting
@@ -40,7 +44,7 @@ class Diverged(Error):
 class Trainer:
     """A context manager: however the loop ends, the steps that it took are saved.
 
-    Only a team's leader has a `folder`. With `resumed`, the run goes on from that checkpoint.
+    Only the root rank has a `folder`. With `resumed`, the run goes on from that checkpoint.
     """
 
     def __init__(
@@ -70,8 +74,6 @@ class Trainer:
         self._pace = Pace(state.settings.batch, self._world)
         self._validation_pace = Pace(state.options.batch * self._world.size, self._world)
         self._interrupts = Interrupts(polled=self._world.size > 1)
-        self._unsaved: list[Steps] = []
-        self._is_sound = True  # not halfway through a step, and not ruined by one
 
     def __enter__(self) -> "Trainer":
         state = self.state
@@ -85,39 +87,36 @@ class Trainer:
         self._validator = Validator(state, self.splits.task, held) if held else None
         if self._resumed:
             state.restore(self._resumed.state_dict, self._resumed.optimizer_steps)
-        self._chance = initialize_from(state, self.splits)
+        self._chance_loss = initialize_from(state, self.splits)
         self._sync_from_root()
-        self._saved_at = self._clocked_at = perf_counter()
-        self._saved = self._snapshot()
-        if name := self._saved.non_finite_weight:
-            raise Error(f"cannot train from these weights: {name} is not finite")
+        self._clocked_at = perf_counter()
+        first = self._snapshot()
+        self._checkpoints = Checkpointer(state, self.folder, first)
         if resumed := self._resumed:
-            self._world.run_on_root(lambda: self.folder.take_over(self._saved, resumed.config) if self.folder else None)
-        self._beginning = f"\nResuming after {self._saved}" if self._resumed and not self._is_over else ""
+            self._world.run_on_root(lambda: self.folder.take_over(first, resumed.config) if self.folder else None)
+        self._beginning = f"\nResuming after {first}" if self._resumed and not self._is_over else ""
         self._resumed = None  # its tensors may be large
         self._interrupts.__enter__()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """The other ranks may be gone, so the leader does this by itself."""
+        """The other ranks may be gone, so the root saves without them."""
+        checkpoints, folder = self._checkpoints, self.folder
         with ExitStack() as stack:
             stack.push(self._interrupts)
-            if not self._is_sound:
+            if not checkpoints.may_save:
                 return
             with self._interrupts.deferred():
-                if self._unsaved and self._world.size == 1:
+                if checkpoints.unsaved and self._world.size == 1:
                     self._fit_statistics(_ESTIMATE_SECONDS if error else math.inf)
-                if not self.folder:
+                if not folder:
                     return
-                wants_a_first = error is None and not self.folder.has_checkpoint
-                if (self._unsaved or wants_a_first) and not (checkpoint := self._snapshot()).non_finite_weight:
-                    self._write(checkpoint)
-                    self._saved = checkpoint
-                if isinstance(error, KeyboardInterrupt | SystemExit) and self.folder.has_checkpoint:
-                    print(
-                        f"Stopped after {self._saved}. --resume continues the run in {self.folder.path}",
-                        file=sys.stderr,
-                    )
+                needs_saving = checkpoints.unsaved or (error is None and not folder.has_checkpoint)
+                if needs_saving and not (checkpoint := self._snapshot()).non_finite_weight:
+                    checkpoints.save(checkpoint, on_all_ranks=False)
+                if isinstance(error, KeyboardInterrupt | SystemExit) and folder.has_checkpoint:
+                    message = f"Stopped after {checkpoints.last}. --resume continues the run in {folder.path}"
+                    print(message, file=sys.stderr)
 
     @property
     def description(self) -> str:
@@ -163,8 +162,14 @@ class Trainer:
         self._steps_to_skip -= skipped
         if len(order := order[skipped * batch :]):
             self._take_steps(order, self._rates(math.ceil(len(order) / batch)))
-            self._look_up(save_is_due=perf_counter() - self._saved_at >= self.checkpoint_seconds)
+            self._poll(save_is_due=perf_counter() - self._checkpoints.saved_at >= self.checkpoint_seconds)
         return self._position.tally
+
+    def run_epoch(self, shown: "tqdm[NoReturn]") -> None:
+        """The inner loop of the generated train.py, with `shown` as its progress bar."""
+        for samples in self.slices(self.shuffled()):
+            shown.set_postfix_str(str(self.run(samples)), refresh=False)
+            shown.update(len(samples))
 
     def finish_epoch(self) -> Epoch:
         """Validates, saves a checkpoint and logs the metrics."""
@@ -177,10 +182,10 @@ class Trainer:
             epoch = Epoch(len(self.history) + 1, position.tally.score, validation, position.rate, self._clock(), speed)
             self._history.add(epoch)
             self._start_epoch()
-            self._save(state_dict)
-        if self._chance and (message := messages.on_chance(self._chance, epoch, position.steps, self.epoch_count)):
+            self._checkpoints.save(self._snapshot(state_dict))
+        if message := messages.on_chance(self._chance_loss, epoch, position.steps, self.epoch_count):
             self._world.note(message)
-            self._chance = None
+            self._chance_loss = None
         return epoch
 
     @property
@@ -218,18 +223,18 @@ class Trainer:
     def _take_steps(self, order: Array, rates: Array) -> None:
         position = self._position
         with self._interrupts.deferred():
-            self._is_sound = False
+            self._checkpoints.may_save = False
             metrics = self._stepper.run(order, rates)
             is_finite = np.isfinite(metrics[:, LOSS])
             count = len(rates) if is_finite.all() else int(is_finite.argmin()) + 1
-            self._unsaved.append((order, rates[:count]))
+            self._checkpoints.unsaved.append((order, rates[:count]))
             position.tally.add(metrics)
             position.steps += count
             position.epoch_steps += count
             position.epoch_samples += len(order)
             position.rate = float(rates[-1])
-            self._is_sound = bool(is_finite.all())
-        if not self._is_sound:
+            self._checkpoints.may_save = bool(is_finite.all())
+        if not self._checkpoints.may_save:
             raise self._diverged(f"the loss became {metrics[count - 1, LOSS]}")
 
     def _fit_statistics(self, seconds: float = math.inf) -> None:
@@ -239,15 +244,15 @@ class Trainer:
             with bar("estimating batch norm", norm.sample_count, disable=not self._progress) as shown:
                 norm.estimate(seconds, shown.update)
 
-    def _look_up(self, *, save_is_due: bool = False, is_validating: bool = False) -> None:
-        """Between slices. Whatever one rank's clock or signal calls for, all ranks do."""
+    def _poll(self, *, save_is_due: bool = False, is_validating: bool = False) -> None:
+        """Saves or stops between slices, on all ranks, if the clock or a signal of any one calls for it."""
         signals, saves_are_due = zip(*self._world.allgather((self._interrupts.pending, save_is_due)), strict=True)
-        if self._unsaved and (any(signals) or any(saves_are_due)):
+        if self._checkpoints.unsaved and (any(signals) or any(saves_are_due)):
             if not is_validating:
                 self._fit_statistics(_ESTIMATE_SECONDS)
             state_dict = self._finite_state()
             with self._interrupts.deferred():
-                self._save(state_dict)
+                self._checkpoints.save(self._snapshot(state_dict))
         if any(signals):
             self._interrupts.deliver(max(signals))
 
@@ -260,17 +265,17 @@ class Trainer:
             for part in self._validation_pace.slices(len(held)):
                 validator.add(part)
                 shown.update(part.stop - part.start)
-                self._look_up(is_validating=True)
+                self._poll(is_validating=True)
         score = validator.score()
         if math.isnan(score.loss):
             self._finite_state()
-            self._is_sound = False
+            self._checkpoints.may_save = False
             fault = self._world.run_on_root(lambda: validation_fault(self.state, task, held))
             raise self._diverged("the validation loss became nan", fault)
         return score
 
     def _sync_from_root(self) -> None:
-        """Ranks on unlike processors round their updates differently, and would drift apart."""
+        """Broadcasts the state: ranks on different processors round differently, and would drift apart."""
         if self._world.size > 1:
             self.state.restore(*self._world.run_on_root(lambda: (self.state.state_dict(), self.state.steps)))
 
@@ -289,32 +294,16 @@ class Trainer:
             self.config, position, steps, state_dict or self.state.state_dict(), self._history.log, is_best
         )
 
-    def _save(self, state_dict: dict[str, Array]) -> None:
-        """With no folder, the checkpoint is only something to go back to."""
-        checkpoint, self._is_sound = self._snapshot(state_dict), False  # a failed save is not repeated
-        self._world.run_on_root(lambda: self._write(checkpoint))
-        self._saved, self._unsaved, self._saved_at, self._is_sound = checkpoint, [], perf_counter(), True
-
-    def _write(self, checkpoint: Checkpoint) -> None:
-        if not self.folder:
-            return
+    def _diverged(self, symptom: str, cause: str = "") -> Diverged:
+        """Rolls back to the last checkpoint."""
+        checkpoints = self._checkpoints
         try:
-            self.folder.save(checkpoint)
-        except Error:
-            if not self.folder.has_checkpoint:  # resuming will start over, and may do so with this very model
-                self.state.restore(self._saved.state_dict, self._saved.optimizer_steps)
-            raise
-
-    def _diverged(self, symptom: str, fault: str = "") -> Diverged:
-        """Goes back to the last checkpoint."""
-        state, saved, self._is_sound = self.state, self._saved, False
-        try:
-            if not fault:
-                state.restore(saved.state_dict, saved.optimizer_steps)
-                fault = training_fault(state, self.splits, self._stepper, self._unsaved, self._progress)
+            if not cause:
+                checkpoints.roll_back()
+                cause = training_fault(self.state, self.splits, self._stepper, checkpoints.unsaved, self._progress)
         finally:
-            state.restore(saved.state_dict, saved.optimizer_steps)
+            checkpoints.roll_back()
         when = f"in epoch {len(self.history) + 1}, by its step {self._position.epoch_steps}"
-        kept = f"The weights of {saved} are kept" if saved.position.steps else ""
+        kept = f"The weights of {checkpoints.last} are kept" if checkpoints.last.position.steps else ""
         advice = "Try a lower lr, a warmup or `clip`" + ", with --resume" * bool(kept and self.folder)
-        return Diverged(". ".join(filter(None, [f"{symptom} {when}", fault, kept, advice])))
+        return Diverged(". ".join(filter(None, [f"{symptom} {when}", cause, kept, advice])))

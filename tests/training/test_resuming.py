@@ -235,7 +235,8 @@ def test_a_write_that_the_system_cuts_short(tmp_path, unbroken):
 
 def test_a_long_epoch_has_checkpoints_within_it(tmp_path, monkeypatch):
     now, saved = [0.0], []
-    monkeypatch.setattr("convgen.training.trainer.perf_counter", lambda: now[0])
+    for module in ("trainer", "checkpointer"):
+        monkeypatch.setattr(f"convgen.training.{module}.perf_counter", lambda: now[0])
 
     def a_slow_step():
         now[0] += 100
