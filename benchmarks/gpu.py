@@ -117,7 +117,7 @@ def checks(options, flags, workers):
         spread = [*pytest, f"--numprocesses={workers}"]
         commands["conformance tests"] = [*pytest, CONFORMANCE]
         commands["layer and plan tests"] = [*spread, f"--ignore={CONFORMANCE}"]
-        commands["layers without chains"] = [*spread, "--unchained", "tests/test_layers.py"]
+        commands["layers without chains"] = [*spread, "--no-megakernels", "tests/test_layers.py"]
     if "sanitizer" not in options.skip:
         steps = module("benchmarks.gpu_steps", *(options.models if options.emulate else SANITIZED), "--batch=4", *flags)
         sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")

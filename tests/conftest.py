@@ -16,7 +16,7 @@ GPU = "cuda-gpu" if _HAS_GPU else "cuda-emulated"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--unchained", action="store_true", help="plans small models on CUDA as if they were large")
+    parser.addoption("--no-megakernels", action="store_true", help="plans small models on CUDA as if they were large")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,17 +35,17 @@ def replanned(monkeypatch):
 
 
 @pytest.fixture
-def unchained(replanned, monkeypatch):
+def no_megakernels(replanned, monkeypatch):
     """Small models then get the kernels of large ones."""
-    monkeypatch.setattr(jobs, "mark_chains", lambda units, options: None)
+    monkeypatch.setattr(jobs, "mark_megakernels", lambda units, options: None)
 
 
 def _provide(request, monkeypatch):
     name = request.param
     if name == "cuda-emulated":
         emulator.install(monkeypatch)
-    if name != "cpu" and request.config.getoption("unchained"):
-        request.getfixturevalue("unchained")
+    if name != "cpu" and request.config.getoption("no_megakernels"):
+        request.getfixturevalue("no_megakernels")
     return name.partition("-")[0]
 
 

@@ -80,7 +80,7 @@ def test_a_fault_in_float32_alone_fails_against_float64(verdict, monkeypatch):
 
 
 @pytest.fixture
-def on_tiles(monkeypatch, unchained):
+def on_tiles(monkeypatch, no_megakernels):
     """Checks on an emulated card, with tensor cores wherever they can be used."""
     emulator.install(monkeypatch, Card(90))
     order = "tile bfloat16", "tile"

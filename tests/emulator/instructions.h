@@ -13,10 +13,10 @@ void land_copies(unsigned batches_left);
 template <class T>
 T& shared_at(unsigned at) { return *reinterpret_cast<T*>(shared_place(at, sizeof(T))); }
 
-inline unsigned settled(unsigned value) { return value; }
+inline unsigned opaque(unsigned value) { return value; }
 
 template <class T>
-const T* advanced(const T* base, long long count) { return base + count; }
+const T* offset_pointer(const T* base, long long count) { return base + count; }
 
 template <class T, bool REUSED>
 void copy_async(unsigned to, const T* from, bool present) {
@@ -25,7 +25,7 @@ void copy_async(unsigned to, const T* from, bool present) {
 }
 
 template <int BATCHES_LEFT>
-void await_copies() { land_copies(BATCHES_LEFT); }
+void wait_for_copies() { land_copies(BATCHES_LEFT); }
 
 template <bool TRANSPOSED>
 void load_matrices(unsigned (&words)[4], unsigned row_at) {

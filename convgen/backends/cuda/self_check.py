@@ -9,7 +9,7 @@ from itertools import accumulate, product
 
 import numpy as np
 
-from convgen.backends.cuda.kernels.plan import CudaOptions, Plan
+from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan
 from convgen.backends.cuda.module import render_module
 from convgen.backends.cuda.schedule.programs import schedule
 from convgen.backends.cuda.target import FIRST_WITH_TENSOR_CORES
@@ -63,7 +63,7 @@ def build(options: CudaOptions) -> tuple[Module, list[int]]:
     programs = Programs("self_check", layout, replace(SCALAR, batched=True), gradients=gradients, **empty)
     tile = "tile " if options.products == "exact" else f"tile {options.products}"
 
-    def prefer_tile(plans: Sequence[Plan]) -> Plan:
+    def prefer_tile(plans: Sequence[LaunchPlan]) -> LaunchPlan:
         return min(plans, key=lambda plan: (not plan.name.startswith(tile), plan.cost))
 
     return render_module(programs, schedule(programs.all, options, prefer_tile)), offsets

@@ -11,8 +11,8 @@ constexpr int BATCH = {{ options.batch }};
 {% include "backends/cuda/header/scalars.cu" %}
 
 {{ feed -}}
-{% for part in ("instructions", "memory", "blocks", "geometry", "pooling", "reductions", "sharing", "direct",
-                "operands", "multipliers", "strips", "ribbons", "tile", "products") %}
+{% for part in ("instructions", "vectors", "fusion", "geometry", "pooling", "reductions", "partition", "direct",
+                "operands", "multipliers", "halo", "padded_halo", "tile", "implicit_gemm") %}
 
 {{ header("backends/cuda/header/%s.cu" % part) -}}
 {% endfor %}

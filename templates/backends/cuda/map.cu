@@ -1,4 +1,4 @@
-{% import "backends/cuda/macros.cu" as m %}
+{% import "backends/cuda/epilogue.cu" as m %}
 {% import "backends/cuda/shapes.cu" as s %}
 {{ s.sizes(domain) }}
 const Index at = thread_number<THREADS>(blockIdx.x){{ " * %d" % epilogue.width if epilogue.width > 1 }};

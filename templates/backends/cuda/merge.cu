@@ -1,4 +1,4 @@
-{% import "backends/cuda/macros.cu" as m %}
+{% import "backends/cuda/epilogue.cu" as m %}
 const Merge<THREADS, /*columns*/ {{ merge.parts.columns }}, /*lanes*/ {{ lanes }}, /*at once*/ {{ at_once }}
 {%- if width > 1 %}, /*width*/ {{ width }}{% endif %}> merge(blockIdx.x, /*parts*/ {{ parts }});
 {% for reduction in reductions %}

@@ -1,7 +1,7 @@
-{% import "backends/cuda/macros.cu" as m %}
+{% import "backends/cuda/epilogue.cu" as m %}
 {% import "backends/cuda/shapes.cu" as s %}
 {{ s.sizes(domain) }}
-constexpr int LANES = {{ lanes }}, WIDTH = {{ epilogue.width }};  // threads that share a pixel, and channels in a pack
+constexpr int LANES = {{ lanes }}, WIDTH = {{ epilogue.width }};  // threads that share a pixel, and channels in a vector
 const Index pixel = Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES;
 const bool is_pixel = pixel < {{ pixels }};
 {{ m.accumulators(epilogue.reductions) -}}

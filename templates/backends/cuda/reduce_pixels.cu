@@ -1,7 +1,7 @@
-{% import "backends/cuda/macros.cu" as m %}
+{% import "backends/cuda/epilogue.cu" as m %}
 {% import "backends/cuda/shapes.cu" as s %}
 {{ s.sizes(domain) }}
-{{ s.spread(work, "CHANNELS", epilogue.width) }}
+{{ s.partition(work, "CHANNELS", epilogue.width) }}
 const Work work(blockIdx.x);
 const int channel = work.column;
 {{ m.accumulators(epilogue.reductions, epilogue.width) -}}

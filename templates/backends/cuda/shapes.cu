@@ -32,24 +32,24 @@ using Layer = {{ kind }}Convolution<Rows, Columns, /*channels*/ {{ layer.channel
 {%- endif %}
 {% endmacro %}
 
-{% macro spread(work, columns, width, sharers="") %}
-using Work = Spread<THREADS, {{ columns }}, /*width*/ {{ width }}, /*lanes*/ {{ work.lanes }}, /*rows*/ {{
-  work.rows }}, /*turns*/ {{ work.turns }}{{ ", " ~ sharers if sharers }}>;
+{% macro partition(work, columns, width, sharers="") %}
+using Work = Partition<THREADS, {{ columns }}, /*width*/ {{ width }}, /*lanes*/ {{ work.lanes }}, /*rows*/ {{
+  work.rows }}, /*iterations*/ {{ work.iterations }}{{ ", " ~ sharers if sharers }}>;
 {%- endmacro %}
 
 {% macro product(tile) %}
-using Product = Tile<{{ tile.unit.struct }}, {{ tile.rows }}, {{ tile.columns }}, /*depth*/ {{
+using Gemm = Tile<{{ tile.multiplier.struct }}, {{ tile.rows }}, {{ tile.columns }}, /*depth*/ {{
   tile.depth }}, /*each warp*/ {{ tile.warp_rows }}, {{ tile.warp_columns }}, /*slices*/ {{ tile.slices }}, /*stages*/ {{
   tile.stages }}>;
 {%- endmacro %}
 
-{% macro operand(side, strip=none) %}
-{% if strip %}
-InStrips</*length*/ {{ strip.length }}, /*run*/ {{ side.run }}
+{% macro operand(side, halo=none) %}
+{% if halo %}
+CopiedAsHalo</*length*/ {{ halo.length }}, /*run*/ {{ side.run }}
 {%- else %}
-InRuns<{{ side.run }}{% if side.reused or side.bounds %}, /*reused*/ {{ side.reused | lower }}{% endif %}
+CopiedInRuns<{{ side.run }}{% if side.reused or side.bounds %}, /*reused*/ {{ side.reused | lower }}{% endif %}
 {%- endif %}
-{%- if side.bounds %}, Image<{{ side.bounds.height }}, {{ side.bounds.width }}, /*reach*/ {{
+{%- if side.bounds %}, BoundsCheck<{{ side.bounds.height }}, {{ side.bounds.width }}, /*reach*/ {{
   side.bounds.reach }}>{% endif %}>
 {%- endmacro %}
 

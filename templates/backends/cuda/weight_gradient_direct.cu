@@ -1,9 +1,9 @@
-{% import "backends/cuda/macros.cu" as m %}
+{% import "backends/cuda/epilogue.cu" as m %}
 {% import "backends/cuda/shapes.cu" as s %}
 {{ s.sizes(domain) }}
 {{ s.layer(layer) }}
-{{ s.spread(work, "/*pairs*/ %d" % pairs, width) }}
-const Patches<Layer, Work, /*taps*/ {{ tap_rows }}, {{ taps }}, /*run*/ {{ run }}> patches(blockIdx.x);
+{{ s.partition(work, "/*pairs*/ %d" % pairs, width) }}
+const DirectWeightGradient<Layer, Work, /*taps*/ {{ tap_rows }}, {{ taps }}, /*run*/ {{ run }}> patches(blockIdx.x);
 const int channel = patches.channel();
 {{ m.on_load(image, width) -}}
 {{ m.on_load(gradient, width) -}}

@@ -74,7 +74,7 @@ class TestEveryKindOfPadding:
         for axis in axes:
             assert_causal(model, axis, range(1, 10))
 
-    def test_on_cuda(self, shape, layers, axes, gpu, unchained, tmp_path):
+    def test_on_cuda(self, shape, layers, axes, gpu, no_megakernels, tmp_path):
         model = compiled(tmp_path, side_by_side(shape, layers), gpu, batch=4, precision="float32")
         for axis in axes:
             assert_causal(model, axis, [5, 6])

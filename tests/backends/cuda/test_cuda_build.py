@@ -121,7 +121,7 @@ def test_older_cards_multiply_exactly(replanned, monkeypatch):
     """They have no cp.async either. The tile is forced, since with so little shared memory a direct loop may win."""
     force(monkeypatch, "tile float32 128x64x16")
     module = module_of("input 64x28x28; conv 64 3 pad=1", "float32", "tf32", 75, 256)
-    assert "Tile<Exact" in module.source and "mma.sync" not in module.source
+    assert "Tile<Fma" in module.source and "mma.sync" not in module.source
     assert_builds_without_spills(module, 75)
 
 

@@ -23,7 +23,8 @@ ROUNDOFF = {"tf32": 1.28 * 2**-11, "bfloat16": 2**-8}
 def probe_source(body, threads, precision="float32", data_type="real"):
     """The generated header, and a kernel `probe(out, data)` in which `n` is the thread's number."""
     options = BuildOptions(1, 1, precision, "bfloat16" if precision == "float32" else "exact")
-    header = render("cuda/header.cu", name="probe", options=options, wide=False, controls=["rate"], metric_count=1)
+    feed = render("backends/cuda/header/feed.cu", controls=["rate"], metric_count=1)
+    header = render("backends/cuda/header.cu", name="probe", options=options, wide=False, feed=feed)
     signature = f"__launch_bounds__({threads}) probe(real* out, const {data_type}* data)"
     kernel = f'extern "C" __global__ void {signature} {{\nconst int n = threadIdx.x;\n{body}\n}}\n'
     return without_dead_definitions(header, kernel) + kernel
@@ -65,7 +66,7 @@ def test_scalar_functions(precision):
         "clamp_min(x, 0)": torch.relu,
         "clamp_max(x, 6)": lambda x: x.clamp(max=6),
         "choose(x < 1, INFINITY, NAN)": lambda x: torch.where(x < 1, torch.inf, torch.nan),
-        "smaller(n, 9)": lambda x: torch.arange(32).clamp(max=9),
+        "min_of(n, 9)": lambda x: torch.arange(32).clamp(max=9),
         "divide_up(n, 5)": lambda x: (torch.arange(32) / 5).ceil(),
     }
     x = np.array([np.nan, np.inf, -np.inf, 0, 1e-30, -1000, 1000, *np.linspace(-20, 20, 25)], precision)
@@ -118,9 +119,9 @@ def test_axis_finds_cells_and_windows(stride, dilation, before):
 
 
 @PRECISIONS
-def test_from_above_stops_at_the_end_of_a_warp(precision):
+def test_shuffle_down_stops_at_the_end_of_a_warp(precision):
     n = np.arange(64)
-    result = run_probe("out[n] = from_above(data[n], 5);", n / 3, 64, 64, precision)
+    result = run_probe("out[n] = shuffle_down(data[n], 5);", n / 3, 64, 64, precision)
     np.testing.assert_array_equal(result, (np.where(n % 32 < 27, n + 5, n) / 3).astype(precision))
 
 
@@ -128,13 +129,13 @@ def test_from_above_stops_at_the_end_of_a_warp(precision):
 def test_merge_threads(step, end):
     """The mean is thousands of times the spread, and some threads have nothing to add."""
     body = f"""
-      Sum sum = Sum::empty(); Peak peak = Peak::empty(); Moments moments = Moments::empty(); Sums<2> pair = {{}};
+      Sum sum = Sum::empty(); Max peak = Max::empty(); Moments moments = Moments::empty(); Sums<2> pair = {{}};
       for (int turn = 0; turn < 3 && n % 5 != 1; turn++) {{
         const real x = data[n * 3 + turn];
         sum.add(x), peak.add(-x), moments.add(x), pair.each[turn % 2].add(x);
       }}
       out[n] = merge_threads<{step}, {end}>(sum).total;
-      out[256 + n] = merge_threads<{step}, {end}>(peak).peak;
+      out[256 + n] = merge_threads<{step}, {end}>(peak).largest;
       out[512 + n] = merge_threads<{step}, {end}>(pair).each[1].total;
       moments = merge_threads<{step}, {end}>(moments);
       out[768 + n] = moments.mean, out[1024 + n] = moments.variance();"""
@@ -148,8 +149,8 @@ def test_merge_threads(step, end):
     np.testing.assert_allclose(results[4], terms.var(axes).filled(0), rtol=2e-3)  # a mean near 8192 is held to 1e-3
 
 
-def test_a_nan_is_the_peak():
-    body = "Peak peak = Peak::empty(); peak.add(data[n]); out[n] = merge_threads<1, 4>(peak).peak;"
+def test_a_nan_is_the_max():
+    body = "Max peak = Max::empty(); peak.add(data[n]); out[n] = merge_threads<1, 4>(peak).largest;"
     data = np.where(np.arange(32) % 5 == 0, np.nan, np.arange(32))
     np.testing.assert_array_equal(run_probe(body, data, 32)[::4], data.reshape(8, 4).max(1))
 
@@ -168,10 +169,10 @@ GROUP, LANE = np.divmod(np.arange(32), 4)
 def test_copies_land_in_batches_and_absent_ones_are_zeros(width, reused):
     """Each lane reads what the next one copied. An absent source may lie anywhere."""
     body = f"""
-      using Run = Pack<{width}>;
+      using Run = Vector<{width}>;
       for (int batch = 0; batch < 3; batch++) {{
         const bool present = n % 3 != batch;
-        const real* const from = advanced(data + 96 * {width}, (batch * 32 + n - (present ? 96 : 100000)) * {width});
+        const auto from = offset_pointer(data + 96 * {width}, (batch * 32 + n - (present ? 96 : 100000)) * {width});
         copy_async<Run, {reused}>((batch * 32 + n) * sizeof(Run), (const Run*)from, present);
         commit_copies();
       }}
@@ -179,7 +180,8 @@ def test_copies_land_in_batches_and_absent_ones_are_zeros(width, reused):
         __syncthreads();
         store(out + (batch * 32 + n) * {width}, shared_at<Run>((batch * 32 + (n + 1) % 32) * sizeof(Run)));
       }};
-      await_copies<2>(), show(0), await_copies<1>(), show(1), await_copies<0>(), show(2);"""
+      wait_for_copies<2>(), show(0);
+      wait_for_copies<1>(), show(1), wait_for_copies<0>(), show(2);"""
     data = 1 + np.arange(96 * width).reshape(3, 32, width)
     wanted = data * (np.arange(32) % 3 != np.arange(3)[:, None])[..., None]
     np.testing.assert_array_equal(run_probe(body, data, data.shape), np.roll(wanted, -1, 1))
@@ -266,15 +268,15 @@ def test_to_bfloat16_rounds_to_the_nearest_and_ties_to_even():
     np.testing.assert_array_equal(run_probe(body, data, 64), torch.tensor(data).bfloat16().float())
 
 
-def tile_product(unit="Exact", ways=("IN_DEPTH", "ACROSS"), precision="float32"):
+def tile_product(unit="Fma", ways=("K_MAJOR", "MN_MAJOR"), precision="float32"):
     """Gives a tile's product of small integers, and the right one. Its depth goes twice round the ring of stages."""
     depth = 200
     left, right = np.random.default_rng(0).integers(-9, 10, (2, 32, depth))
     factor, run = {"Bfloat16": ("bfloat16", 8)}.get(unit, ("real", 16 // np.dtype(precision).itemsize))
     operands = [
-        f"""InRuns<{run}>::of<void, {way}>((const {factor}*)data + {side * left.size}, 0, 32,
-              [](int i) {{ return Spot{{i * {depth if way == "IN_DEPTH" else 1}}}; }},
-              [](int start, int k) {{ return Spot{{(start + k) * {1 if way == "IN_DEPTH" else 32}}}; }})"""
+        f"""CopiedInRuns<{run}>::of<void, {way}>((const {factor}*)data + {side * left.size}, 0, 32,
+              [](int i) {{ return Location{{i * {depth if way == "K_MAJOR" else 1}}}; }},
+              [](int start, int k) {{ return Location{{(start + k) * {1 if way == "K_MAJOR" else 32}}}; }})"""
         for side, way in enumerate(ways)
     ]
     body = f"""
@@ -282,20 +284,20 @@ def tile_product(unit="Exact", ways=("IN_DEPTH", "ACROSS"), precision="float32")
       const auto right = {operands[1]};
       const auto products = Tile<{unit}, 32, 32, {8 * run}, 32, 16, 2, 3>::multiply(left, right, {depth});
       for (int at = n; at < 32 * 32; at += 128) out[at] = products.read<1>(at / 32, at % 32);"""
-    laid_out = [side if way == "IN_DEPTH" else side.T for side, way in zip((left, right), ways, strict=True)]
+    laid_out = [side if way == "K_MAJOR" else side.T for side, way in zip((left, right), ways, strict=True)]
     data = np.concatenate(laid_out, None).astype(precision)
     if unit == "Bfloat16":
         data = (data.view(np.uint32) >> 16).astype(np.uint16)
     return run_probe(body, data, (32, 32), 128, precision, "void"), left @ right.T
 
 
-WAYS = pytest.mark.parametrize("ways", [("IN_DEPTH", "ACROSS"), ("IN_DEPTH",) * 2, ("ACROSS",) * 2], ids="-".join)
+WAYS = pytest.mark.parametrize("ways", [("K_MAJOR", "MN_MAJOR"), ("K_MAJOR",) * 2, ("MN_MAJOR",) * 2], ids="-".join)
 
 
 @PRECISIONS
 @WAYS
 def test_exact_tiles_multiply(ways, precision):
-    np.testing.assert_array_equal(*tile_product("Exact", ways, precision))
+    np.testing.assert_array_equal(*tile_product("Fma", ways, precision))
 
 
 @needs_tensor_cores

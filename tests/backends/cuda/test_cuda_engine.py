@@ -69,13 +69,13 @@ def assert_matches_pytorch(model, count):
     ],
     ids=["samples in parts", "moments after each head", "long rows"],
 )
-def test_reductions_that_blocks_share(text, compiled, unchained):
+def test_reductions_that_blocks_share(text, compiled, no_megakernels):
     model = compiled(text, batch=3, precision="float64")
     assert_matches_pytorch(model, 3)
     assert_matches_pytorch(model, 2)
 
 
-@pytest.mark.parametrize("plan", ["direct", "tile", "carried"])
+@pytest.mark.parametrize("plan", ["direct", "tile", "megakernel"])
 def test_moments_survive_a_large_mean(plan, compiled, replanned, monkeypatch):
     monkeypatch.setattr(schedule, "choose", lambda plans: min(plans, key=lambda each: not each.name.startswith(plan)))
     text = "input 1x40x40; conv 1 1 init=dirac; batchnorm momentum=1"

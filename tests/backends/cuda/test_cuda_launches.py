@@ -12,8 +12,7 @@ from convgen.backends.cuda import target as cuda_target
 from convgen.backends.cuda.emit import source as render
 from convgen.backends.cuda.kernels import direct
 from convgen.backends.cuda.kernels.plan import buffer_size
-from convgen.backends.cuda.schedule import launches, rounding
-from convgen.backends.cuda.schedule import megakernel as chains
+from convgen.backends.cuda.schedule import launches, megakernel, rounding
 from convgen.backends.cuda.schedule import programs as schedule
 from convgen.language import parse_model
 from convgen.runtime.cuda import nvrtc as cuda_compiler
@@ -32,7 +31,7 @@ depthwise 3 pad=1 bias=false; batchnorm; relu6
 skip: depthwise 3 stride=2 pad=1; batchnorm; silu; maxpool 3 stride=1 pad=1
 batchnorm; relu; upsample 2 mode=bilinear; avgpool 2; concat skip; layernorm; global_avgpool; dense 3
 """
-PASSES = {"direct": 3, "carried": 2}  # no chain carries a weight gradient
+PASSES = {"direct": 3, "megakernel": 2}  # no chain carries a weight gradient
 DEPTHWISE = [
     Case(8, 8, (6, 9), (3, 3), pad=(1, 1, 1, 1), groups=8),
     Case(132, 132, (5, 7), (3, 3), stride=(2, 2), pad=(1, 0, 1, 0), groups=132),
@@ -71,30 +70,32 @@ def test_independent_matrix_products_share_a_launch_if_both_keep_their_room():
     text = "input 32x16x16; repeat 2 { conv 32 3 pad=1 bias=false; batchnorm; relu }; train { batch 128 }"
     source = module_of(text).source
     (launch,) = re.findall(r"void __launch_bounds__\S+ \S+ conv2_data_grad_and_others\(.*?\n}", source, re.DOTALL)
-    assert "conv2_weight_grad(block" in launch and "InRibbons" in source
+    assert "conv2_weight_grad(block" in launch and "CopiedAsPaddedHalo" in source
 
 
-def test_ribbons_in_shared_launches_give_the_gradients_of_plain_tiles(gpu, unchained, monkeypatch, tmp_path):
+def test_padded_halos_in_shared_launches_give_the_gradients_of_plain_tiles(gpu, no_megakernels, monkeypatch, tmp_path):
     """Both have the same forward pass and round the same factors, so only the order of their sums differs."""
     text = "input 16x7x6; repeat 2 { conv 16 3 pad=1 bias=false; batchnorm; relu }"
 
     def gradients(way):
         def choose(plans):
-            return min(plans, key=lambda p: (("ribbon" in p.name) != (way == "ribbon"), "tile" not in p.name, p.cost))
+            return min(
+                plans, key=lambda p: (("padded halo" in p.name) != (way == "padded halo"), "tile" not in p.name, p.cost)
+            )
 
         monkeypatch.setattr(schedule, "choose", choose)
-        assert ("InRibbons" in module_of(text, batch=5).source) == (way == "ribbon")
+        assert ("CopiedAsPaddedHalo" in module_of(text, batch=5).source) == (way == "padded halo")
         model = compiled(tmp_path, text, "cuda", batch=5, precision="auto")
         return [gradient for count in (5, 2) for gradient in model.gradients(*samples_for(model, count))[1].values()]
 
-    for gradient, wanted in zip(gradients("ribbon"), gradients("plain"), strict=True):
+    for gradient, wanted in zip(gradients("padded halo"), gradients("plain"), strict=True):
         np.testing.assert_allclose(gradient, wanted, atol=1e-5 * np.abs(wanted).max())
 
 
-def test_like_layers_share_chains():
+def test_like_layers_share_megakernels():
     text = "input 8x8x8; repeat %d { conv 8 3 pad=same; batchnorm; relu }"
     sources = [module_of(text % layers).source for layers in (24, 72)]
-    assert all("_onwards(" in source for source in sources)
+    assert all("_megakernel(" in source for source in sources)
     assert sources[1].count("__global__") < 1.5 * sources[0].count("__global__")
 
 
@@ -105,7 +106,7 @@ def test_no_activation_is_stored_in_front_of_a_depthwise_layer():
     assert not re.search(r"void batchnorm1_forward", source)
 
 
-def test_maps_that_move_into_their_readers(gpu, unchained, tmp_path):
+def test_maps_that_move_into_their_readers(gpu, no_megakernels, tmp_path):
     assert module_of(SEPARABLE).source.count("as it loads") >= 4
     assert_matches_pytorch(tmp_path, SEPARABLE)
 
@@ -117,12 +118,12 @@ def test_maps_that_move_into_their_readers(gpu, unchained, tmp_path):
         ("input 2x6x6; a: conv 4 3; batchnorm; maxpool 2; conv 8 1; upsample 2; concat a; conv 3 1", "concat1"),
     ],
 )
-def test_gradients_that_only_move_values_are_never_stored(text, applied, gpu, unchained, tmp_path):
+def test_gradients_that_only_move_values_are_never_stored(text, applied, gpu, no_megakernels, tmp_path):
     assert f"// Applies {applied} as it loads." in module_of(text).source
     assert_matches_pytorch(tmp_path, text)
 
 
-def test_whole_packs_of_float32_follow_the_cpu(gpu, unchained, tmp_path):
+def test_whole_vectors_of_float32_follow_the_cpu(gpu, no_megakernels, tmp_path):
     models = [compiled(tmp_path, SEPARABLE, target, batch=5, precision="float32") for target in ("cpu", "cuda")]
     x, y = samples_for(models[0], 5)
     (wanted_loss, wanted), (loss, gradients) = (model.gradients(x, y) for model in models)
@@ -132,19 +133,19 @@ def test_whole_packs_of_float32_follow_the_cpu(gpu, unchained, tmp_path):
         np.testing.assert_allclose(gradient, wanted[name], atol=1e-4 * largest, err_msg=name)
 
 
-def test_chains_that_run_out_of_room(gpu, replanned, monkeypatch, tmp_path):
+def test_megakernels_that_run_out_of_room(gpu, replanned, monkeypatch, tmp_path):
     """Some tensors then stay in global memory, and a chain may end anywhere."""
-    monkeypatch.setattr(chains, "_MOST_HELD_BYTES", 4096)
+    monkeypatch.setattr(megakernel, "_MOST_SHARED_BYTES", 4096)
     monkeypatch.setattr(launches, "_MOST_STAGES", 5)
     text = "input 2x12x12; conv 6 3; relu; maxpool 2; conv 4 2; batchnorm; tanh; flatten; dense 5; relu; dense 3"
     assert_matches_pytorch(tmp_path, text)
 
 
-@pytest.mark.parametrize("plan", ["direct", "carried"])
+@pytest.mark.parametrize("plan", ["direct", "megakernel"])
 @pytest.mark.parametrize(
     "preference",
     [lambda tiling: (tiling.run, -tiling.split), lambda tiling: (tiling.split, tiling.run), lambda t: -t.run * t.taps],
-    ids=["long runs", "many sharers", "single taps"],
+    ids=["long runs", "widest split", "single taps"],
 )
 def test_direct_tilings(plan, preference, gpu, monkeypatch):
     offered = force(monkeypatch, plan)
@@ -154,7 +155,7 @@ def test_direct_tilings(plan, preference, gpu, monkeypatch):
     assert sum(offered) == PASSES[plan] * len(cases)
 
 
-@pytest.mark.parametrize("plan", ["direct", "carried"])
+@pytest.mark.parametrize("plan", ["direct", "megakernel"])
 def test_direct_loops_in_float64_with_64_bit_offsets(plan, gpu, monkeypatch):
     offered = force(monkeypatch, plan)
     monkeypatch.setattr(render, "_MOST_NARROW_ELEMENTS", 0)
@@ -163,7 +164,7 @@ def test_direct_loops_in_float64_with_64_bit_offsets(plan, gpu, monkeypatch):
     assert sum(offered) == PASSES[plan] * len(cases)
 
 
-def test_a_bfloat16_copy_comes_from_the_kernel_that_makes_the_tensor(gpu, unchained, monkeypatch, tmp_path):
+def test_a_bfloat16_copy_comes_from_the_kernel_that_makes_the_tensor(gpu, no_megakernels, monkeypatch, tmp_path):
     text = "input 8x6x6; repeat 2 { conv 8 3 pad=1; batchnorm; relu }; conv 8 1"
     monkeypatch.setattr(schedule, "choose", lambda plans: min(plans, key=lambda p: ("bfloat16" not in p.name, p.cost)))
 
@@ -178,7 +179,7 @@ def test_a_bfloat16_copy_comes_from_the_kernel_that_makes_the_tensor(gpu, unchai
 
 
 @needs_nvrtc
-def test_tensors_cross_memory_16_bytes_at_a_time(unchained, tmp_path):
+def test_tensors_cross_memory_16_bytes_at_a_time(no_megakernels, tmp_path):
     text = """
         input 32x32x32; batchnorm; relu; depthwise 3 pad=1 bias=false; batchnorm; relu; maxpool1: maxpool 2
         depthwise 3 stride=2 pad=1; upsample 2; concat maxpool1; layernorm; global_avgpool
@@ -201,8 +202,8 @@ def test_tensors_cross_memory_16_bytes_at_a_time(unchained, tmp_path):
 
 def test_jobs_that_share_a_launch_never_touch_each_others_results(monkeypatch, replanned):
     shared = []
-    side_by_side = launches._side_by_side
-    monkeypatch.setattr(launches, "_side_by_side", lambda group: shared.append(group) or side_by_side(group))
+    horizontal_fusion = launches._fuse_horizontally
+    monkeypatch.setattr(launches, "_fuse_horizontally", lambda group: shared.append(group) or horizontal_fusion(group))
     module_of((MODELS / "mobilenet.net").read_text(), "bfloat16")
     assert len(shared) > 30
     for group in shared:

@@ -11,7 +11,7 @@ import pytest
 
 from convgen.backends.cuda.emit import source as render
 from convgen.backends.cuda.kernels.plan import CudaOptions
-from convgen.backends.cuda.kernels.tiles import Side, resident, ribbon_tiles, tiles
+from convgen.backends.cuda.kernels.tiles import Side, min_blocks, padded_halo_tiles, tiles
 from convgen.backends.cuda.schedule import programs as schedule
 from convgen.backends.cuda.target import FIRST_WITH_TENSOR_CORES
 from convgen.runtime.cuda import device as cuda_device
@@ -30,7 +30,7 @@ UNITS = {
     "tf32": {"products": "tf32"},
     "bfloat16": {"products": "bfloat16"},
 }
-TILES = [tile for unit, how in UNITS.items() for tile in tiles(CudaOptions(1, **how)) if tile.unit.name == unit]
+TILES = [tile for unit, how in UNITS.items() for tile in tiles(CudaOptions(1, **how)) if tile.multiplier.name == unit]
 GEOMETRIES = [
     Case(1, 1),
     Case(4, 5, (7, 6), stride=(2, 2)),  # phases without taps
@@ -59,7 +59,7 @@ def force(monkeypatch, name):
 
 def grain(tile):
     """The tile takes any multiple of this many channels."""
-    return next(run for run in (1, 2, 4, 8) if resident(tile, Side(run)))
+    return next(run for run in (1, 2, 4, 8) if min_blocks(tile, Side(run)))
 
 
 def widened(case, factor):
@@ -94,25 +94,25 @@ def bank_conflicts():
         scheduler().watch_banks(False)
 
 
-def cases_for_the_card(tile, cases, in_strips):
+def cases_for_the_card(tile, cases, with_halo):
     """The tile must fit in its shared memory with three stages, and a strip with all of its own."""
     card = CudaOptions(1, architecture=cuda_device.card().architecture)
-    if not tile.unit.is_exact and card.architecture < FIRST_WITH_TENSOR_CORES:
+    if not tile.multiplier.is_exact and card.architecture < FIRST_WITH_TENSOR_CORES:
         pytest.skip("this GPU has no tf32 or bfloat16")
     if replace(tile, stages=3).footprint > card.shared_bytes:
         pytest.skip(NO_ROOM)
-    if not in_strips:
+    if not with_halo:
         return cases
-    stripped = ((case, tile.in_strips(case.window, case.channels // case.groups)) for case in cases)
-    return [case for case, each in stripped if each.footprint <= card.shared_bytes] or pytest.skip(NO_ROOM)
+    with_halos = ((case, tile.with_halo(case.window, case.channels // case.groups)) for case in cases)
+    return [case for case, each in with_halos if each.footprint <= card.shared_bytes] or pytest.skip(NO_ROOM)
 
 
-def check(tile, cases, monkeypatch, in_strips=False, passes=3):
+def check(tile, cases, monkeypatch, with_halo=False, passes=3):
     """`passes` of each case must have used the tile."""
-    cases = cases_for_the_card(tile, cases, in_strips)
-    offered = force(monkeypatch, f"tile {tile}{' strip' * in_strips}")
+    cases = cases_for_the_card(tile, cases, with_halo)
+    offered = force(monkeypatch, f"tile {tile}{' halo' * with_halo}")
     with bank_conflicts() as conflicts:
-        check_contractions(cases, "cuda", BuildOptions(batch=3, **UNITS[tile.unit.name]))
+        check_contractions(cases, "cuda", BuildOptions(batch=3, **UNITS[tile.multiplier.name]))
         assert conflicts() == 0
     assert sum(offered) == passes * len(cases)
 
@@ -138,18 +138,18 @@ def each(chosen):
     return pytest.mark.parametrize("number, tile", list(enumerate(chosen)), ids=[str(tile) for tile in chosen])
 
 
-@each([tile for tile in TILES if resident(tile, Side(8))])
+@each([tile for tile in TILES if min_blocks(tile, Side(8))])
 def test_each_tile(number, tile, monkeypatch):
     cases = [sliced(tile), *around(tile), *(widened(case, grain(tile)) for case in GEOMETRIES)]
     check(tile, share(cases, number), monkeypatch)
 
 
-@each([tile for tile in TILES if not tile.unit.is_exact])
-def test_each_tile_in_strips(number, tile, monkeypatch):
-    check(tile, share(same_size(tile), number), monkeypatch, in_strips=True, passes=2)
+@each([tile for tile in TILES if not tile.multiplier.is_exact])
+def test_each_tile_with_a_halo(number, tile, monkeypatch):
+    check(tile, share(same_size(tile), number), monkeypatch, with_halo=True, passes=2)
 
 
-RIBBONS = [
+PADDED_HALOS = [
     Case(16, 16, (5, 6), (3, 3), pad=(1, 1, 1, 1)),
     Case(64, 48, (6, 7), (2, 3), dilation=(3, 2), pad=(1, 2, 4, 0), groups=2),
     Case(32, 72, (19, 21), (3, 3)),  # more rounds than there are stages
@@ -159,16 +159,16 @@ RIBBONS = [
 
 
 @pytest.mark.parametrize("number", range(4))
-def test_each_tile_in_ribbons(number, monkeypatch):
+def test_each_tile_with_a_padded_halo(number, monkeypatch):
     """Its rows depend on the kernel."""
-    for case in share(RIBBONS, number):
-        tile = ribbon_tiles(case.window, case.channels // case.groups, CudaOptions(1, products="bfloat16"))[number]
+    for case in share(PADDED_HALOS, number):
+        tile = padded_halo_tiles(case.window, case.channels // case.groups, CudaOptions(1, products="bfloat16"))[number]
         check(tile, [case], monkeypatch, passes=1)
 
 
 @pytest.mark.parametrize("unit", UNITS)
 def test_phases_of_whole_slices(unit, monkeypatch):
-    tile = next(tile for tile in TILES if (tile.unit.name, tile.rows, tile.columns) == (unit, 128, 32))
+    tile = next(tile for tile in TILES if (tile.multiplier.name, tile.rows, tile.columns) == (unit, 128, 32))
     check(tile, [sliced(tile)], monkeypatch)
 
 
@@ -176,4 +176,4 @@ def test_64_bit_offsets(monkeypatch):
     monkeypatch.setattr(render, "_MOST_NARROW_ELEMENTS", 0)
     tile = next(tile for tile in TILES if str(tile) == "tf32 128x16x16")
     check(tile, GEOMETRIES[3:5], monkeypatch)
-    check(tile, same_size(tile)[:1], monkeypatch, in_strips=True, passes=2)
+    check(tile, same_size(tile)[:1], monkeypatch, with_halo=True, passes=2)

@@ -42,12 +42,12 @@ def tensor_product():
 
 FAULTS = {
     "no barrier before a merge": (two_sums, r"__syncthreads\(\);(?=  // an earlier call)", ""),
-    "no barrier in a merge": (two_sums, r"(?<=posted\[threadIdx.x\] = own;)\s+__syncthreads\(\);", ""),
+    "no barrier in a merge": (two_sums, r"(?<=buffer\[threadIdx.x\] = own;)\s+__syncthreads\(\);", ""),
     "no barrier between stages": (tensor_product, r"(?<=<STAGES - 2>\(\);)\s+__syncthreads\(\);", ""),
     "no barrier after the products": (tile_product, r"__syncthreads\(\);(?=\s+return products)", ""),
     "a lax wait": (tensor_product, "<STAGES - 2>", "<STAGES - 1>"),
     "a stage filled too soon": (tensor_product, r"fill\(spent,", "fill(reading,"),
-    "a wrong swizzle": (tensor_product, r"own \^ twist\(more_rows\) \^", "own +"),
+    "a wrong swizzle": (tensor_product, r"own \^ swizzle\(more_rows\) \^", "own +"),
     "fragments in the wrong order": (
         tensor_product,
         r"left.factor\(i \+ 1, 0\), left.factor\(i, 1\)",
@@ -69,7 +69,7 @@ def test_copies_land_late_in_some_blocks_and_early_in_others():
     body = """
       copy_async<real, false>(4 * n, data, true), commit_copies();
       out[blockIdx.x] = shared_at<real>(4 * n);
-      await_copies<0>();"""
+      wait_for_copies<0>();"""
     out = on_device(np.zeros(4, np.float32))
     probe_kernel(probe_source(body, 32))((4,), (32,), (out, on_device(np.ones(1, np.float32))), shared_mem=128)
     np.testing.assert_array_equal(out.get(), [np.nan, np.nan, 1, 1])
@@ -79,7 +79,7 @@ def test_bank_conflicts_are_counted():
     """Words two apart take two turns. Packs go a quarter of a warp at a time, and a broadcast is free."""
     body = """
       const int apart = data[0];
-      out[0] = shared_at<real>(4 * n * apart) + shared_at<Pack<4>>(16 * n * apart)[0];"""
+      out[0] = shared_at<real>(4 * n * apart) + shared_at<Vector<4>>(16 * n * apart)[0];"""
     with bank_conflicts() as conflicts:
         for apart, wanted in [(0, 0), (1, 0), (3, 0), (2, 1 + 4), (32, 31 + 4 * 7)]:
             run_probe(body, [apart], 1)
@@ -109,15 +109,15 @@ def test_fresh_memory_is_nan():
     "body, complaint",
     [
         ("if (n < 40) __syncthreads();", "missed a barrier"),
-        ("if (n < 40) out[0] = from_above(1, 1);", "missed a shuffle"),
+        ("if (n < 40) out[0] = shuffle_down(1, 1);", "missed a shuffle"),
         ("unsigned w[4]; if (n % 2) load_matrices<true>(w, 0); else load_matrices<false>(w, 0);", "diverged"),
-        ("shared_at<Pack<4>>(8) = {};", "misaligned"),
+        ("shared_at<Vector<4>>(8) = {};", "misaligned"),
         ("out[0] = load<4>(data + 2)[0];", "misaligned"),
-        ("store(out + 1, Pack<2>{});", "misaligned"),
-        ("copy_async<Pack<4>, false>(0, (const Pack<4>*)(data + 1), true);", "misaligned"),
+        ("store(out + 1, Vector<2>{});", "misaligned"),
+        ("copy_async<Vector<4>, false>(0, (const Vector<4>*)(data + 1), true);", "misaligned"),
         ("shared_at<real>(32 * 1024) = 0;", "outside shared memory"),
         ("dynamic_shared<real>()[8 * 1024] = 0;", "outside shared memory"),
-        ("out[0] = notice_board<real, 7000>()[0] + notice_board<int, 7000>()[0];", "more shared memory"),
+        ("out[0] = reduction_buffer<real, 7000>()[0] + reduction_buffer<int, 7000>()[0];", "more shared memory"),
         ("copy_async<real, false>(0, data, true);", "copies in flight"),
         ("out[n + 1] = 0;", "wrote outside"),
         ("out[n - 1] = 0;", "wrote outside"),

@@ -59,11 +59,11 @@ class _Functions:
 
         body, declared = _body(call, invocation=invocation), _declarations(placed)
         used = _used(declared, body)
-        # Without a least number of resident blocks, the assembler spills to reach one of its own choosing.
-        head = f'extern "C" __global__ void __launch_bounds__({call.threads}, {call.resident})'
+        # Without a least number of min_blocks blocks, the assembler spills to reach one of its own choosing.
+        head = f'extern "C" __global__ void __launch_bounds__({call.threads}, {call.min_blocks})'
         name = self._named(placed.job, program, head, [declared[n] for n in used], body, tuple(callees))
         arguments = tuple(placed.arguments[n] for n in used)
-        launch = Launch(name, call.side_grids or (call.grid,), call.threads, arguments, call.shared_bytes)
+        launch = Launch(name, call.fused_grids or (call.grid,), call.threads, arguments, call.shared_bytes)
         return launch, [call.parameters[n].buffer_name for n in used]
 
     def _named(
@@ -127,14 +127,14 @@ def _used(declarations: list[str], body: str) -> list[int]:
 def _declarations(placed: Placed) -> list[str]:
     """Pointers promise not to overlap, unless the kernel overwrites something that it reads.
 
-    What a chain writes its other threads may read after a barrier, so those pointers make no promise either.
+    What a megakernel writes its other threads may read after a barrier, so those pointers make no promise either.
     """
     call = placed.job.call
     uses = Counter(placed.arguments)
     in_place = any(p.is_written and uses[a] > 1 for p, a in zip(call.parameters, placed.arguments, strict=True))
     return [
         f"{p.type} {p.name}"
-        if in_place or not p.type.endswith("*") or (p.is_written and call.template == "chain")
+        if in_place or not p.type.endswith("*") or (p.is_written and call.template == "megakernel")
         else f"{p.type} __restrict__ {p.name}"
         for p in call.parameters
     ]

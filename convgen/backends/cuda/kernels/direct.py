@@ -1,7 +1,7 @@
 """Convolutions straight from memory, for depthwise, narrow and small layers, which would waste a matrix tile.
 
-A thread takes a run of pixels along a row for one pack of channels. It loads the line of cells under the run once, for
-all the taps of a kernel row.
+A thread takes a run of pixels along a row for one vector of channels. It loads the line of cells under the run once,
+for all the taps of a kernel row.
 """
 
 from collections.abc import Iterator
@@ -9,27 +9,27 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import log2
 
-from convgen.backends.cuda.kernels.elementwise import carried_cycles, spread_cycles
+from convgen.backends.cuda.kernels.elementwise import megakernel_cycles, memory_cycles
 from convgen.backends.cuda.kernels.epilogue import plan_epilogue
-from convgen.backends.cuda.kernels.heads import plan_source
+from convgen.backends.cuda.kernels.gathers import plan_source
 from convgen.backends.cuda.kernels.plan import (
     BLOCK,
-    CHAIN_THREADS,
+    MEGAKERNEL_THREADS,
     MEMORY_CYCLES,
     MULTIPROCESSORS,
     WARP,
     Call,
     CudaOptions,
+    LaunchPlan,
     Layer,
-    Plan,
     Signature,
     batch_total,
     divide_up,
     grid_over,
-    pack_width,
+    vector_width,
 )
-from convgen.backends.cuda.kernels.reductions import Parts, Reducer, Spread, by_sample, split, spread, undivided
-from convgen.backends.cuda.schedule.inlining import Unit, is_depthwise
+from convgen.backends.cuda.kernels.reductions import Partition, Parts, Reducer, by_sample, partition, split, undivided
+from convgen.backends.cuda.schedule.inlining import Node, is_depthwise
 from convgen.graph.geometry import Axis
 from convgen.graph.primitives import Conv, WeightGradient
 from convgen.graph.tensor import Tensor
@@ -63,7 +63,7 @@ class Tiling:
     deep: int
     steps: int
     split: int
-    work: Spread
+    work: Partition
     loads: int  # in a step, with those that meet in a bank of the cache counted again
     unrolled: int  # steps whose loads are in flight together
 
@@ -77,7 +77,7 @@ class Tiling:
         warps = divide_up(work.rows * work.lanes * self.split, WARP)
         each = steps * (self.products + _LOAD * self.loads) + sums * (_EPILOGUE + _LOAD * log2(self.split))
         waiting = divide_up(steps, self.unrolled) * _CACHED_CYCLES + each
-        return work.turns * max(waiting, blocks * warps * each / _SCHEDULERS)
+        return work.iterations * max(waiting, blocks * warps * each / _SCHEDULERS)
 
 
 def _cells(axis: Axis, run: int, taps: int, transposed: bool = False) -> int:
@@ -87,24 +87,24 @@ def _cells(axis: Axis, run: int, taps: int, transposed: bool = False) -> int:
 
 
 class _Convolution:
-    def __init__(self, unit: Unit, op: Conv, options: CudaOptions) -> None:
-        self.unit, self.op, self.options, self.domain = unit, op, options, unit.kernel.domain
+    def __init__(self, node: Node, op: Conv, options: CudaOptions) -> None:
+        self.node, self.op, self.options, self.domain = node, op, options, node.kernel.domain
         self.depthwise = is_depthwise(op)
         self.inputs = op.source.shape.channels // op.groups
-        self.width = pack_width(self.domain.channels // (1 if self.depthwise else op.groups), options.precision)
+        self.width = vector_width(self.domain.channels // (1 if self.depthwise else op.groups), options.precision)
 
     def tilings(self) -> Iterator[Tiling]:
         op, rows, columns = self.op, self.op.window.rows, self.op.window.columns
-        deep, real_bytes = pack_width(self.inputs, self.options.precision), self.options.real_bytes
+        deep, real_bytes = vector_width(self.inputs, self.options.precision), self.options.real_bytes
         for run, taps in [(1, 1), *((run, columns.kernel) for run in _RUNS if run < 2 * self.domain.width)]:
             cells = 1 if run * taps == 1 else _cells(columns, run, taps, op.transposed)
-            held = (run * self.width + cells * (self.width if self.depthwise else deep)) * real_bytes
+            shared = (run * self.width + cells * (self.width if self.depthwise else deep)) * real_bytes
             is_regular = not op.transposed or run % columns.stride == 0 or run * taps == 1
-            if taps > _MOST_TAPS or cells > _MOST_CELLS or held > _MOST_HELD or not is_regular:
+            if taps > _MOST_TAPS or cells > _MOST_CELLS or shared > _MOST_HELD or not is_regular:
                 continue
             steps = self._taps(rows) * (self._taps(columns) if run * taps == 1 else 1) * (self.inputs // deep)
             loaded = (cells * (self.width if self.depthwise else deep) + taps * deep * self.width) * real_bytes
-            unrolled = 1 if self.unit.on_load else max(1, min(_MOST_UNROLLED, _MOST_IN_FLIGHT // loaded))
+            unrolled = 1 if self.node.on_load else max(1, min(_MOST_UNROLLED, _MOST_IN_FLIGHT // loaded))
             for share in _SPLITS[:1] if self.depthwise else _SPLITS:
                 if share < 2 * steps:
                     work = self._spread(run, share)
@@ -113,33 +113,33 @@ class _Convolution:
 
     def cycles(self, tiling: Tiling) -> float:
         work = tiling.work
-        if self.unit.carried:
+        if self.node.in_megakernel:
             return work.column_tiles * tiling.cycles(1)
         return tiling.cycles(max(1, work.parts * work.column_tiles / MULTIPROCESSORS))
 
     def memory_cycles(self) -> float:
-        if self.unit.carried:
-            return max(self.op.weights.shape.size / _WEIGHT_RATE, carried_cycles(self.unit.kernel))
-        return spread_cycles(self.unit.kernel, self.options.batch)
+        if self.node.in_megakernel:
+            return max(self.op.weights.shape.size / _WEIGHT_RATE, megakernel_cycles(self.node.kernel))
+        return memory_cycles(self.node.kernel, self.options.batch)
 
     def calls(self, tiling: Tiling) -> list[Call]:
-        unit, domain, work, options = self.unit, self.domain, tiling.work, self.options
+        node, domain, work, options = self.node, self.domain, tiling.work, self.options
         parts: Parts | None
-        if unit.carried:
+        if node.in_megakernel:
             grid, parts = Grid(0, 1, copies=work.column_tiles), by_sample(domain.channels)
         else:
             grid = grid_over(domain, self._runs(tiling.run), work.span, work.column_tiles)
             grid, parts = split(grid, domain.channels, options.batch)
         signature = Signature()
         reducer = Reducer(signature, options.batch, parts)
-        source = plan_source("source", self.op.source, unit, signature, options.precision, self.width)
+        source = plan_source("source", self.op.source, node, signature, options.precision, self.width)
         signature.add("const real*", "weights", self.op.weights)
-        epilogue = plan_epilogue(unit.kernel, signature, reducer, options.precision, self.width)
+        epilogue = plan_epilogue(node.kernel, signature, reducer, options.precision, self.width)
         values = {"layer": Layer.of(self.op, domain), "domain": domain, "tiling": tiling, "source": source}
         values |= {"epilogue": epilogue, "apart": 1 if self.op.transposed else WARP // tiling.split}
         makers = "A thread makes" if tiling.split == 1 else f"{tiling.split} threads together make"
         note = f"{makers} {tiling.run}x{self.width} pixels by channels at a time."
-        threads = CHAIN_THREADS if unit.carried else BLOCK
+        threads = MEGAKERNEL_THREADS if node.in_megakernel else BLOCK
         return [Call("direct", values, signature.parameters(), grid, threads, note), *reducer.merge_calls()]
 
     def _weight_loads(self, deep: int, share: int, lanes: int) -> int:
@@ -157,22 +157,22 @@ class _Convolution:
     def _runs(self, run: int) -> int:
         return self.domain.height * divide_up(self.domain.width, run)
 
-    def _spread(self, run: int, share: int) -> Spread:
-        packs = self.domain.channels // self.width
-        if self.unit.carried:
-            return undivided(self._runs(run), packs, CHAIN_THREADS // share, CHAIN_THREADS // self.width)
+    def _spread(self, run: int, share: int) -> Partition:
+        vectors = self.domain.channels // self.width
+        if self.node.in_megakernel:
+            return undivided(self._runs(run), vectors, MEGAKERNEL_THREADS // share, MEGAKERNEL_THREADS // self.width)
         runs = batch_total(self.domain, self._runs(run), self.options.batch)
-        if self.unit.kernel.reductions:
-            return spread(runs, packs, fewest=1, seats=BLOCK // share)
-        work = undivided(runs, packs, BLOCK // share, WARP)
-        return replace(work, turns=1, parts=work.turns)
+        if self.node.kernel.reductions:
+            return partition(runs, vectors, fewest=1, workers=BLOCK // share)
+        work = undivided(runs, vectors, BLOCK // share, WARP)
+        return replace(work, iterations=1, parts=work.iterations)
 
 
-def convolution_plan(unit: Unit, op: Conv, options: CudaOptions) -> Plan:
-    problem = _Convolution(unit, op, options)
+def convolution_plan(node: Node, op: Conv, options: CudaOptions) -> LaunchPlan:
+    problem = _Convolution(node, op, options)
     tiling = choose_tiling(sorted(problem.tilings(), key=problem.cycles))
     cycles = problem.cycles(tiling) + problem.memory_cycles()
-    return Plan("carried" if unit.carried else "direct", cycles, partial(problem.calls, tiling))
+    return LaunchPlan("megakernel" if node.in_megakernel else "direct", cycles, partial(problem.calls, tiling))
 
 
 def choose_tiling(cheapest_first: list[Tiling]) -> Tiling:
@@ -180,21 +180,21 @@ def choose_tiling(cheapest_first: list[Tiling]) -> Tiling:
     return cheapest_first[0]
 
 
-def weight_gradient_plan(unit: Unit, result: Tensor, op: WeightGradient, options: CudaOptions) -> Plan:
-    """A thread keeps a patch of taps for one input and one pack of filters, and blocks split the sum over the batch."""
+def weight_gradient_plan(node: Node, result: Tensor, op: WeightGradient, options: CudaOptions) -> LaunchPlan:
+    """A thread sums some taps for one input and one vector of filters, and blocks split the sum over the batch."""
     rows, columns, shape, depthwise = op.window.rows, op.window.columns, op.windows.shape, is_depthwise(op)
-    width = pack_width(shape.channels // (1 if depthwise else op.groups), options.precision)
-    pack_bytes = width * options.real_bytes
+    width = vector_width(shape.channels // (1 if depthwise else op.groups), options.precision)
+    vector_bytes = width * options.real_bytes
     taps = divide_up(columns.kernel, divide_up(columns.kernel, _MOST_TAPS))
     taps = taps if _cells(columns, 1, taps) <= _MOST_CELLS else 1
-    tap_rows = rows.kernel if rows.kernel * taps * pack_bytes <= _MOST_WEIGHT_SUMS else 1
-    # A depthwise line is of whole packs, and each operand that is worked out keeps its own in registers.
-    most_cells = _MOST_CELLS // (2 + 2 * len(unit.on_load)) if depthwise else _MOST_CELLS
+    tap_rows = rows.kernel if rows.kernel * taps * vector_bytes <= _MOST_WEIGHT_SUMS else 1
+    # A depthwise line is of whole vectors, and each operand that is worked out keeps its own in registers.
+    most_cells = _MOST_CELLS // (2 + 2 * len(node.on_load)) if depthwise else _MOST_CELLS
     run = max(r for r in _RUNS[:3] if r == 1 or (r <= shape.width and _cells(columns, r, taps) <= most_cells))
     patches = rows.kernel // tap_rows * divide_up(columns.kernel, taps)
     runs = shape.height * divide_up(shape.width, run)
     pairs = op.image.shape.channels // op.groups * shape.channels
-    work = spread(batch_total(shape, runs, options.batch), pairs // width, patches)
+    work = partition(batch_total(shape, runs, options.batch), pairs // width, patches)
     grid = grid_over(shape, runs, work.span, patches * work.column_tiles)
 
     def calls() -> list[Call]:
@@ -202,7 +202,7 @@ def weight_gradient_plan(unit: Unit, result: Tensor, op: WeightGradient, options
         launched, parts = split(grid, result.shape.size, options.batch)
         reducer = Reducer(signature, options.batch, parts)
         values: dict[str, object] = {
-            name: plan_source(name, tensor, unit, signature, options.precision, width)
+            name: plan_source(name, tensor, node, signature, options.precision, width)
             for name, tensor in (("image", op.image), ("gradient", op.windows))
         }
         values |= {"layer": Layer.of(op, result.shape), "domain": shape, "work": work, "pairs": pairs, "width": width}
@@ -212,7 +212,7 @@ def weight_gradient_plan(unit: Unit, result: Tensor, op: WeightGradient, options
         return [call, *reducer.merge_calls()]
 
     sums = tap_rows * taps * width
-    each = work.turns * (sums * run + _LOAD * (run + tap_rows * _cells(columns, run, taps))) + 3 * _LOAD * sums
+    each = work.iterations * (sums * run + _LOAD * (run + tap_rows * _cells(columns, run, taps))) + 3 * _LOAD * sums
     busy = grid.blocks(options.batch) / MULTIPROCESSORS * (BLOCK // WARP) * each / _SCHEDULERS
-    cycles = max(busy, work.turns * MEMORY_CYCLES + each) + spread_cycles(unit.kernel, options.batch)
-    return Plan("direct", cycles, calls)
+    cycles = max(busy, work.iterations * MEMORY_CYCLES + each) + memory_cycles(node.kernel, options.batch)
+    return LaunchPlan("direct", cycles, calls)

@@ -1,7 +1,7 @@
 """What a kernel does with each element once it has its head's `value`.
 
 Every loop shape gives it `pixel`, counted through the whole batch, `channel`, and the element's offset `at`.
-With a width over 1 these are of the first element of a pack, and `value` is a `Pack`.
+With a width over 1 these are of the first element of a vector, and `value` is a `Vector`.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from convgen.runtime.engine import Precision
 
 
 @dataclass(frozen=True)
-class Gathered:
+class Reduction:
     """One reduction as a template sees it. `stores` pairs a pointer with the accumulator's member that goes there."""
 
     type: str
@@ -29,12 +29,12 @@ class Gathered:
     stores: tuple[tuple[str, str], ...]
 
 
-class Gatherer(Protocol):
-    def gather(self, kind: str, term: str, results: Sequence[Tensor]) -> Gathered: ...
+class Accumulating(Protocol):
+    def gather(self, kind: str, term: str, results: Sequence[Tensor]) -> Reduction: ...
 
 
 class Load(NamedTuple):
-    """Of a pack."""
+    """Of a vector."""
 
     name: str
     pointer: str
@@ -44,7 +44,7 @@ class Load(NamedTuple):
 @dataclass(frozen=True)
 class Store:
     pointer: str  # empty if only the rounded copy is stored
-    pack: str  # collects the values of a wide epilogue, unless it is the head's own "value"
+    vector: str  # collects the values of a wide epilogue, unless it is the head's own "value"
     value: str
     rounded: str = ""  # the pointer for a copy in bfloat16
 
@@ -58,14 +58,14 @@ class Epilogue:
     loads: list[Load]
     assignments: list[tuple[str, str]]
     stores: list[Store]
-    reductions: list[Gathered]
+    reductions: list[Reduction]
 
     def loads_at(self, offset: str) -> list[Load]:
         return [load for load in self.loads if load.offset == offset]
 
 
 def plan_epilogue(
-    kernel: Kernel, signature: Signature, reducer: Gatherer, precision: Precision, width: int = 1
+    kernel: Kernel, signature: Signature, reducer: Accumulating, precision: Precision, width: int = 1
 ) -> Epilogue:
     """`width` must divide the channels."""
     head: dict[Expr, str] = {kernel.head: "value[n]" if width > 1 else "value"} if kernel.head else {}
@@ -79,13 +79,13 @@ def plan_epilogue(
 
 
 def plan_maps(
-    kernel: Kernel, at_hand: dict[Expr, str], signature: Signature, precision: Precision, width: int = 1
+    kernel: Kernel, in_registers: dict[Expr, str], signature: Signature, precision: Precision, width: int = 1
 ) -> tuple[Epilogue, dict[Expr, str]]:
-    """A kernel's steps and stores, and the text for the value of each tensor. What is `at_hand` needs no load."""
-    leaves = {CHANNEL: "real(channel + n)" if width > 1 else "real(channel)", SAMPLES: "real(samples)"} | at_hand
+    """A kernel's steps and stores, and the text for the value of each tensor. What is `in_registers` needs no load."""
+    leaves = {CHANNEL: "real(channel + n)" if width > 1 else "real(channel)", SAMPLES: "real(samples)"} | in_registers
     loads = []
     for operand in kernel.operands:
-        if operand in at_hand:
+        if operand in in_registers:
             continue
         if text := step_input(operand, signature):
             leaves[operand] = text
@@ -93,7 +93,7 @@ def plan_maps(
         pointer, offset = signature.tensor("const real*", operand), _offset(operand.shape, kernel.domain)
         leaves[operand] = f"{pointer}[{offset}]"
         if width > 1 and operand.shape.channels > 1:
-            loads.append(Load(signature.namer.fresh(f"{pointer}_pack"), pointer, offset))
+            loads.append(Load(signature.namer.fresh(f"{pointer}_vector"), pointer, offset))
             leaves[operand] = f"{loads[-1].name}[n]"
     pairs, names = assignments(kernel.steps, leaves, signature.namer, precision, vectors=False)
     formulas = dict(pairs)
@@ -111,7 +111,7 @@ def plan_maps(
         else:
             pointer = signature.tensor("real*", tensor, "saved_" if value in formulas else "")
         is_made = width > 1 and tensor is not kernel.head
-        return Store(pointer, signature.namer.fresh(f"{names[tensor]}_pack") if is_made else "value", value)
+        return Store(pointer, signature.namer.fresh(f"{names[tensor]}_vector") if is_made else "value", value)
 
     stores = list(map(store, kernel.stores))
     return Epilogue(width, "uniform" in uses(kernel.steps), loads, list(formulas.items()), stores, []), names

@@ -8,17 +8,17 @@ from convgen.backends.cuda.kernels.epilogue import Epilogue, Load, plan_epilogue
 from convgen.backends.cuda.kernels.plan import (
     Call,
     CudaOptions,
+    LaunchPlan,
     Layer,
-    Plan,
     Signature,
     divide_up,
     grid_over,
-    pack_width,
     per_axis,
+    vector_width,
 )
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer
 from convgen.backends.cuda.kernels.tile_costs import Work, rounding_cycles
-from convgen.backends.cuda.kernels.tiles import Bounds, Side, Tile, add_factors, resident, tiled_call, tiles
+from convgen.backends.cuda.kernels.tiles import Bounds, Side, Tile, add_factors, min_blocks, tiled_call, tiles
 from convgen.graph.geometry import Axis
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv
@@ -82,7 +82,7 @@ class _Problem:
         self.bounds = Bounds.of(op.window, op.transposed)
 
     def sides(self, tile: Tile) -> tuple[Side, Side]:
-        is_cached = tile.columns <= _CACHED_COLUMNS and not tile.strip
+        is_cached = tile.columns <= _CACHED_COLUMNS and not tile.halo
         windows = Side(tile.run(self.inputs), self.reuse if is_cached else 1, self.bounds)
         return windows, Side(tile.run(self.inputs if self.op.transposed else self.outputs))
 
@@ -99,9 +99,9 @@ class _Problem:
     def calls(self, tile: Tile) -> list[Call]:
         op, domain, grid, options = self.op, self.kernel.domain, self.grid(tile), self.options
         signature = Signature()
-        rounding = add_factors(signature, tile.unit, options.batch, source=op.source, weights=op.weights)
+        rounding = add_factors(signature, tile.multiplier, options.batch, source=op.source, weights=op.weights)
         reducer = Reducer(signature, options.batch, Parts(domain.channels, self.phases, grid))
-        width = pack_width(self.outputs, options.precision)
+        width = vector_width(self.outputs, options.precision)
         epilogue = plan_epilogue(self.kernel, signature, reducer, options.precision, width)
         early, epilogue = EarlyLoads.taken_from(epilogue, tile)
         axes = op.window.rows, op.window.columns
@@ -115,13 +115,13 @@ class _Problem:
             "epilogue": epilogue,
         }
         note = f"A matrix product of pixels by channels, in {grid.blocks(options.batch)} tiles for a full batch."
-        call = tiled_call("contract", values, tile, signature, grid, note, *self.sides(tile))
+        call = tiled_call("implicit_gemm", values, tile, signature, grid, note, *self.sides(tile))
         return [*rounding, call, *reducer.merge_calls()]
 
 
-def contract_plans(kernel: Kernel, op: Conv, options: CudaOptions) -> list[Plan]:
+def implicit_gemm_plans(kernel: Kernel, op: Conv, options: CudaOptions) -> list[LaunchPlan]:
     problem = _Problem(kernel, op, options)
-    stripped = (tile.in_strips(op.window, problem.inputs) for tile in tiles(options))
-    fitting = [*tiles(options), *(tile for tile in stripped if tile and tile.footprint <= options.shared_bytes)]
-    usable = [tile for tile in fitting if resident(tile, *problem.sides(tile))]
-    return [Plan(f"tile {tile}", problem.cycles(tile), partial(problem.calls, tile)) for tile in usable]
+    with_halos = (tile.with_halo(op.window, problem.inputs) for tile in tiles(options))
+    fitting = [*tiles(options), *(tile for tile in with_halos if tile and tile.footprint <= options.shared_bytes)]
+    usable = [tile for tile in fitting if min_blocks(tile, *problem.sides(tile))]
+    return [LaunchPlan(f"tile {tile}", problem.cycles(tile), partial(problem.calls, tile)) for tile in usable]

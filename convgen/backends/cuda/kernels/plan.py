@@ -18,11 +18,11 @@ from convgen.runtime.engine import BuildOptions, Precision
 WARP = 32
 BLOCK = 256  # threads, unless there is too little work
 MULTIPROCESSORS = 128
-CHAIN_THREADS = 512  # of a block that carries one sample through many kernels
+MEGAKERNEL_THREADS = 512  # of a block that carries one sample through many kernels
 LAUNCH_CYCLES = 4000
 MEMORY_CYCLES = 500  # the wait for one load from global memory
 BUSY_BLOCKS = 4 * MULTIPROCESSORS  # enough to hide the wait for memory
-PACK_BYTES = 16  # the widest load
+VECTOR_BYTES = 16  # the widest load
 _SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # for one block; other architectures have 99
 
 
@@ -87,15 +87,15 @@ class Call:
     threads: int
     note: str = ""  # for the reader: how the work is shared out
     shared_bytes: int = 0  # for `dynamic_shared`
-    resident: int = 2  # blocks that must fit on a multiprocessor, which bounds the registers
+    min_blocks: int = 2  # blocks that must fit on a multiprocessor, which bounds the registers
     light: bool = False  # it needs few registers, so it does not slow other light calls in the same launch
     any_threads: bool = False  # any power of two from a warp up will do
     layer_names: tuple[str, ...] = ()  # in its text, which may differ between calls that share a function
-    side_grids: tuple[Grid, ...] = ()  # of calls that share this one, whose blocks follow those of `grid`
+    fused_grids: tuple[Grid, ...] = ()  # of calls that share this one, whose blocks follow those of `grid`
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """One way to compute a kernel. The cost is an estimate in cycles, which only ranks the ways."""
 
     name: str
@@ -114,8 +114,10 @@ class Job:
     summary: list[str]
     call: Call
     is_root: bool = False
-    carried: Shape | None = None  # its domain, if the call is for one sample in a chain
-    prelude: Call | None = None  # the same work for one block, if it is so small that each block of a chain may do it
+    in_megakernel: Shape | None = None  # its domain, if the call is for one sample in a megakernel
+    prologue: Call | None = (
+        None  # the same work for one block, if it is so small that each block of a megakernel may do it
+    )
     needs: set["Job"] = field(default_factory=set)
 
 
@@ -177,9 +179,9 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def pack_width(channels: int, precision: Precision) -> int:
+def vector_width(channels: int, precision: Precision) -> int:
     """The most neighbouring channels that one load can take, wherever the pixel."""
-    return gcd(channels, PACK_BYTES // np.dtype(precision).itemsize)
+    return gcd(channels, VECTOR_BYTES // np.dtype(precision).itemsize)
 
 
 def batch_total(shape: Shape, each: int, batch: int) -> int:

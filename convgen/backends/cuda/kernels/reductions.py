@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from convgen.backends.common.names import tensor_name
-from convgen.backends.cuda.kernels.epilogue import Gathered, plan_maps
+from convgen.backends.cuda.kernels.epilogue import Reduction, plan_maps
 from convgen.backends.cuda.kernels.plan import (
     BLOCK,
     BUSY_BLOCKS,
@@ -16,9 +16,9 @@ from convgen.backends.cuda.kernels.plan import (
     Scratch,
     Signature,
     divide_up,
-    pack_width,
     power_of_two,
     tiles_text,
+    vector_width,
 )
 from convgen.graph.expr import Expr
 from convgen.graph.passes.fusion import Kernel
@@ -42,41 +42,41 @@ class Accumulator(NamedTuple):
 
 ACCUMULATORS = {
     "sum": Accumulator("Sum", 1, (".total",)),
-    "max": Accumulator("Peak", 1, (".peak",)),
+    "max": Accumulator("Max", 1, (".largest",)),
     "moments": Accumulator("Moments", 3, (".mean", ".variance()")),
 }
 
 
 @dataclass(frozen=True)
-class Spread:
-    """A block takes `rows` rows of `lanes` neighbouring packs at a time, for `turns` turns."""
+class Partition:
+    """A block takes `rows` rows of `lanes` neighbouring vectors at a time, for `iterations` iterations."""
 
     lanes: int
     column_tiles: int
     rows: int
-    turns: int
+    iterations: int
     parts: int  # blocks that it takes to cover all rows
 
     @property
     def span(self) -> int:
-        return self.rows * self.turns
+        return self.rows * self.iterations
 
 
-def spread(rows: int, packs: int, repeats: int = 1, fewest: int = _FEWEST_ROWS, seats: int = BLOCK) -> Spread:
-    """For `repeats` reductions of a matrix to one row. Where it can, each of a block's seats takes `fewest` rows."""
-    work = undivided(rows, packs, seats, WARP)
-    if work.turns > _UNSPLIT * fewest:
-        turns = max(fewest, divide_up(work.turns, divide_up(BUSY_BLOCKS, work.column_tiles * repeats)))
-        work = replace(work, turns=turns, parts=divide_up(rows, turns * work.rows))
+def partition(rows: int, vectors: int, repeats: int = 1, fewest: int = _FEWEST_ROWS, workers: int = BLOCK) -> Partition:
+    """For `repeats` reductions of a matrix to one row. Where it can, each of a block's workers takes `fewest` rows."""
+    work = undivided(rows, vectors, workers, WARP)
+    if work.iterations > _UNSPLIT * fewest:
+        iterations = max(fewest, divide_up(work.iterations, divide_up(BUSY_BLOCKS, work.column_tiles * repeats)))
+        work = replace(work, iterations=iterations, parts=divide_up(rows, iterations * work.rows))
     return work
 
 
-def undivided(rows: int, packs: int, seats: int, most_lanes: int) -> Spread:
+def undivided(rows: int, vectors: int, workers: int, most_lanes: int) -> Partition:
     """One block takes all the rows."""
-    column_tiles = divide_up(packs, min(seats, most_lanes))
-    lanes = divide_up(packs, column_tiles)
-    at_once = min(rows, seats // lanes)
-    return Spread(lanes, column_tiles, at_once, divide_up(rows, at_once), 1)
+    column_tiles = divide_up(vectors, min(workers, most_lanes))
+    lanes = divide_up(vectors, column_tiles)
+    at_once = min(rows, workers // lanes)
+    return Partition(lanes, column_tiles, at_once, divide_up(rows, at_once), 1)
 
 
 @dataclass(frozen=True)
@@ -116,22 +116,22 @@ class Merge:
         """With the size of a `whole_block`, as few blocks as can be do all the work."""
         parts, signature, threads = self.parts, Signature(), whole_block or BLOCK
         reductions = []
-        at_hand: dict[Expr, str] = {}
+        in_registers: dict[Expr, str] = {}
         for accumulator, scratch, results in self.partials:
             name = signature.namer.fresh(f"{results[0].role}_parts")
             signature.add(f"const {accumulator.type}*", name, scratch)
             reductions.append(_stored(signature, accumulator, name, results, "joined"))
-            at_hand |= {t: reductions[-1].name + m for t, m in zip(results, accumulator.results, strict=False)}
+            in_registers |= {t: reductions[-1].name + m for t, m in zip(results, accumulator.results, strict=False)}
         epilogue, width = None, 1
         if self.precision and self.follower:
-            epilogue, _ = plan_maps(self.follower, at_hand, signature, self.precision)
+            epilogue, _ = plan_maps(self.follower, in_registers, signature, self.precision)
         elif self.precision and parts.columns >= _MANY_COLUMNS and not whole_block:
-            width = pack_width(parts.columns, self.precision) if all(r.type == "Sum" for r in reductions) else 1
-        packs = parts.columns // width
+            width = vector_width(parts.columns, self.precision) if all(r.type == "Sum" for r in reductions) else 1
+        vectors = parts.columns // width
         readers = 1 if whole_block else min(2 * WARP, power_of_two(divide_up(self.rows, _MERGED_ROWS)))
-        lanes = min(threads // readers, power_of_two(packs), threads if packs >= _MANY_COLUMNS else 2 * WARP)
-        lanes = lanes if whole_block or packs >= _MANY_COLUMNS else min(lanes, WARP)
-        tiles = divide_up(packs, lanes)
+        lanes = min(threads // readers, power_of_two(vectors), threads if vectors >= _MANY_COLUMNS else 2 * WARP)
+        lanes = lanes if whole_block or vectors >= _MANY_COLUMNS else min(lanes, WARP)
+        tiles = divide_up(vectors, lanes)
         values = {"merge": self, "lanes": lanes, "width": width, "reductions": reductions, "epilogue": epilogue}
         values["at_once"] = min(_MERGED_ROWS, divide_up(self.rows * lanes, threads))
         values["parts"] = tiles_text(parts.grid, parts.each) if parts.grid else parts.each
@@ -148,7 +148,7 @@ class Reducer:
         self._parts = parts
         self._partials: list[_Partial] = []
 
-    def gather(self, kind: str, term: str, results: Sequence[Tensor]) -> Gathered:
+    def gather(self, kind: str, term: str, results: Sequence[Tensor]) -> Reduction:
         accumulator, parts = ACCUMULATORS[kind], self._parts
         if parts is None:
             return _stored(self._signature, accumulator, term, results, "own")
@@ -158,7 +158,7 @@ class Reducer:
         role = results[0].role
         name = self._signature.namer.fresh(f"own_{role}")
         pointer = self._signature.add(f"{accumulator.type}*", self._signature.namer.fresh(f"{role}_parts"), scratch)
-        return Gathered(accumulator.type, name, term, ((pointer, ""),))
+        return Reduction(accumulator.type, name, term, ((pointer, ""),))
 
     def sums(self, result: Tensor) -> str:
         """The address for a kernel that stores plain sums itself."""
@@ -175,10 +175,10 @@ class Reducer:
 
 def _stored(
     signature: Signature, accumulator: Accumulator, term: str, results: Sequence[Tensor], whose: str
-) -> Gathered:
+) -> Reduction:
     pointers = [signature.tensor("real*", tensor) for tensor in results]
     name = signature.namer.fresh(f"{whose}_{results[0].role}")
-    return Gathered(accumulator.type, name, term, tuple(zip(pointers, accumulator.results, strict=False)))
+    return Reduction(accumulator.type, name, term, tuple(zip(pointers, accumulator.results, strict=False)))
 
 
 def split(grid: Grid, columns: int, batch: int) -> tuple[Grid, Parts | None]:
@@ -189,5 +189,5 @@ def split(grid: Grid, columns: int, batch: int) -> tuple[Grid, Parts | None]:
 
 
 def by_sample(columns: int) -> Parts:
-    """For a reduction over the batch in a chain, whose blocks each leave one row."""
+    """For a reduction over the batch in a megakernel, whose blocks each leave one row."""
     return Parts(columns, 1, Grid(1, 0))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from convgen.backends.cuda.kernels.plan import LAUNCH_CYCLES, MULTIPROCESSORS, WARP, CudaOptions, batch_total, divide_up
-from convgen.backends.cuda.kernels.tiles import BFLOAT16, FLOAT32, Side, Tile, resident
+from convgen.backends.cuda.kernels.tiles import BFLOAT16, FLOAT32, Side, Tile, min_blocks
 from convgen.graph.tensor import Tensor
 
 _A100_MULTIPROCESSORS = 108
@@ -23,7 +23,7 @@ _OVERLAP = 0.75  # how much of the lesser demands on a multiprocessor hides behi
 # Instructions, as counted in the disassembly.
 _PER_ROUND = 45
 _PER_COPY = 4
-_PER_RIBBON_COPY = 24  # more, since both sides find their pixels afresh
+_PER_PADDED_HALO_COPY = 24  # more, since both sides find their pixels afresh
 _PER_BLOCK = 200
 _PER_RESULT = 6
 
@@ -51,37 +51,41 @@ class Work:
         results = tile.rows * tile.columns * self.filled
         finishing = max(
             (_PER_BLOCK * tile.threads + (_PER_RESULT + tile.slices) * results) / WARP / _INSTRUCTIONS,
-            results * tile.unit.sum_size / _CACHE_BYTES,
+            results * tile.multiplier.sum_size / _CACHE_BYTES,
         )
         each_round, instructions = self._round()
         busy = rounds * each_round + finishing
         # A lone warp issues an instruction in about every other cycle.
         lone_round = max(each_round, 2 * instructions / (tile.threads // WARP), _LOAD_CYCLES / (tile.stages - 1))
-        first_strip = tile.strip.length * tile.depth * tile.unit.factor_size / _CACHE_BYTES if tile.strip else 0
-        alone = first_strip + 2 * _LOAD_CYCLES + rounds * (lone_round + _ROUND_CYCLES) + 2 * finishing
+        first_halo = tile.halo.length * tile.depth * tile.multiplier.factor_size / _CACHE_BYTES if tile.halo else 0
+        alone = first_halo + 2 * _LOAD_CYCLES + rounds * (lone_round + _ROUND_CYCLES) + 2 * finishing
         share = divide_up(self.blocks, multiprocessors(options))
-        at_once = min(resident(tile, self.left, self.right), options.shared_bytes // tile.footprint)
+        at_once = min(min_blocks(tile, self.left, self.right), options.shared_bytes // tile.footprint)
         return _together(share * busy, divide_up(share, at_once) * alone)
 
     def _round(self) -> tuple[float, float]:
         """The cycles for which one stage keeps a multiprocessor busy, and its instructions."""
-        tile, unit = self.tile, self.tile.unit
+        tile, multiplier = self.tile, self.tile.multiplier
         products = tile.rows * tile.columns * tile.depth
         factors_read = products // tile.warp_columns + products // tile.warp_rows
         sides = (self.left, tile.left_copied), (self.right, tile.columns * tile.depth)
         copies = sum(factors / side.run for side, factors in sides) / WARP
-        stored = sum(factors for _, factors in sides) * unit.factor_size
-        fetched = sum(factors / side.reuse for side, factors in sides) * unit.factor_size
-        reads = factors_read * unit.factor_size / (16 * WARP)
-        if unit.is_exact:
+        stored = sum(factors for _, factors in sides) * multiplier.factor_size
+        fetched = sum(factors / side.reuse for side, factors in sides) * multiplier.factor_size
+        reads = factors_read * multiplier.factor_size / (16 * WARP)
+        if multiplier.is_exact:
             arithmetic, reads = products / WARP, reads * 6  # 4 or 8 lanes read each factor
         else:
-            arithmetic = products * unit.factor_size / (16 * 8 * 32) + (0 if unit is BFLOAT16 else factors_read / WARP)
+            arithmetic = products * multiplier.factor_size / (16 * 8 * 32) + (
+                0 if multiplier is BFLOAT16 else factors_read / WARP
+            )
         instructions = arithmetic + reads + _PER_COPY * copies + _PER_ROUND * tile.threads / WARP
-        instructions += _PER_RIBBON_COPY * tile.left_copied / self.left.run / WARP if tile.ribbon else 0
+        instructions += _PER_PADDED_HALO_COPY * tile.left_copied / self.left.run / WARP if tile.padded_halo else 0
         # What is found in the L1 cache crosses the same bus as shared memory does, once each way.
-        shared = (factors_read * unit.factor_size + 2 * stored - fetched) / _SHARED_BYTES + copies
-        multiplying = 0 if unit is FLOAT32 else products / _PRODUCTS[unit.name]  # its only limit is the instructions
+        shared = (factors_read * multiplier.factor_size + 2 * stored - fetched) / _SHARED_BYTES + copies
+        multiplying = (
+            0 if multiplier is FLOAT32 else products / _PRODUCTS[multiplier.name]
+        )  # its only limit is the instructions
         demands = multiplying, instructions / _INSTRUCTIONS, shared, fetched / _CACHE_BYTES
         return _together(*sorted(demands)[-2:]), instructions
 
@@ -92,14 +96,14 @@ def _together(first: float, second: float) -> float:
 
 def rounding_cycles(tile: Tile, batch: int, *tensors: Tensor) -> float:
     """The kernel that makes a tensor also stores its rounded copy, which in training serves two products."""
-    if tile.unit is not BFLOAT16:
+    if tile.multiplier is not BFLOAT16:
         return 0
     elements = sum(batch_total(tensor.shape, tensor.shape.size, batch) for tensor in tensors)
-    return _ROUNDING_CYCLES + elements * tile.unit.factor_size / (_MEMORY_BYTES * MULTIPROCESSORS) / 2
+    return _ROUNDING_CYCLES + elements * tile.multiplier.factor_size / (_MEMORY_BYTES * MULTIPROCESSORS) / 2
 
 
 def merge_cycles(tile: Tile, parts: int, size: int) -> float:
     """For the launch that adds up the parts of a split sum."""
     if parts == 1:
         return 0
-    return LAUNCH_CYCLES + parts * size * tile.unit.sum_size / (_MEMORY_BYTES * MULTIPROCESSORS)
+    return LAUNCH_CYCLES + parts * size * tile.multiplier.sum_size / (_MEMORY_BYTES * MULTIPROCESSORS)

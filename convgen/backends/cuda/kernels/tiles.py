@@ -8,7 +8,7 @@ from math import gcd
 from convgen.backends.common.names import tensor_name
 from convgen.backends.cuda.kernels.plan import (
     BLOCK,
-    PACK_BYTES,
+    VECTOR_BYTES,
     WARP,
     Call,
     CudaOptions,
@@ -24,11 +24,11 @@ from convgen.graph.primitives import storage
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda.module import Grid
 
-_RIBBON_INPUTS = 16
-_RIBBON_TAPS = range(2, 10)  # with more, a thread's registers cannot hold its sums
+_PADDED_HALO_INPUTS = 16
+_PADDED_HALO_TAPS = range(2, 10)  # with more, a thread's registers cannot hold its sums
 STATIC_BYTES = 48  # of shared memory for each thread, for an epilogue's sums and moments
-_ZEROS_BYTES = 256  # that a strip's taps read outside the image
-_STRIP_STAGES = 5
+_ZEROS_BYTES = 256  # that a halo's taps read outside the image
+_HALO_STAGES = 5
 _SLICE_BYTES = 64  # of each line, for each warp, in a stage: two memory sectors
 _FEWEST_STAGES = 3
 _LEAST_COPY_BYTES = 4
@@ -50,11 +50,11 @@ class Multiplier:
 
     @property
     def is_exact(self) -> bool:
-        return self.struct == "Exact"
+        return self.struct == "Fma"
 
 
-FLOAT32 = Multiplier("float32", "Exact", "real", 4, 4, 64)
-FLOAT64 = Multiplier("float64", "Exact", "real", 8, 8, 32)
+FLOAT32 = Multiplier("float32", "Fma", "real", 4, 4, 64)
+FLOAT64 = Multiplier("float64", "Fma", "real", 8, 8, 32)
 TF32 = Multiplier("tf32", "Tf32", "real", 4, 4, 128)
 BFLOAT16 = Multiplier("bfloat16", "Bfloat16", "bfloat16", 2, 4, 128)
 
@@ -77,12 +77,12 @@ _SHAPES = (
     (64, 16, 32, 16, 2, 4),
     (32, 16, 32, 16, 4, 4),
 )
-_RIBBON_SHAPES = (16, 4), (32, 2)  # columns, and slices of the depth. A warp has all the rows, and 16 columns.
+_PADDED_HALO_SHAPES = (16, 4), (32, 2)  # columns, and slices of the depth. A warp has all the rows, and 16 columns.
 
 
 @dataclass(frozen=True)
-class Strip:
-    """The pixels that all the taps of a tile's windows read: see `InStrips` in the generated header."""
+class Halo:
+    """The pixels that all the taps of a tile's windows read: see `CopiedAsHalo` in the generated header."""
 
     length: int
     taps: int
@@ -90,8 +90,8 @@ class Strip:
 
 
 @dataclass(frozen=True)
-class Ribbon:
-    """The same for a weight gradient, in each stage: see `Ribbon` in the generated header."""
+class PaddedHalo:
+    """The same for a weight gradient, in each stage: see `PaddedHalo` in the generated header."""
 
     height: int
     width: int
@@ -102,19 +102,19 @@ class Ribbon:
 class Tile:
     """A block's share of the products: see `Tile` in the generated header."""
 
-    unit: Multiplier
+    multiplier: Multiplier
     rows: int
     columns: int
     warp_rows: int
     warp_columns: int
     slices: int
     stages: int
-    strip: Strip | None = None
-    ribbon: Ribbon | None = None
+    halo: Halo | None = None
+    padded_halo: PaddedHalo | None = None
 
     @property
     def depth(self) -> int:
-        return self.slices * _SLICE_BYTES // self.unit.factor_size
+        return self.slices * _SLICE_BYTES // self.multiplier.factor_size
 
     @property
     def threads(self) -> int:
@@ -127,18 +127,18 @@ class Tile:
 
     @property
     def stage_bytes(self) -> int:
-        left = 0 if self.strip else self.rows * self.depth * self.unit.factor_size
-        if self.ribbon:
-            left = self.ribbon.length * _RIBBON_INPUTS * self.unit.factor_size * 3 // 2
-        return left + self.columns * self.depth * self.unit.factor_size
+        left = 0 if self.halo else self.rows * self.depth * self.multiplier.factor_size
+        if self.padded_halo:
+            left = self.padded_halo.length * _PADDED_HALO_INPUTS * self.multiplier.factor_size * 3 // 2
+        return left + self.columns * self.depth * self.multiplier.factor_size
 
     @property
     def shared_bytes(self) -> int:
         """The stages, whose place the products then take."""
-        products = self.slices * self.rows * (self.columns + _MOST_PADDING) * self.unit.sum_size
-        pitch = self.depth * self.unit.factor_size + PACK_BYTES
-        strips = _ZEROS_BYTES + self.strip.buffers * self.strip.length * pitch if self.strip else 0
-        return max(self.stages * self.stage_bytes + strips, products)
+        products = self.slices * self.rows * (self.columns + _MOST_PADDING) * self.multiplier.sum_size
+        stride = self.depth * self.multiplier.factor_size + VECTOR_BYTES
+        halos = _ZEROS_BYTES + self.halo.buffers * self.halo.length * stride if self.halo else 0
+        return max(self.stages * self.stage_bytes + halos, products)
 
     @property
     def footprint(self) -> int:
@@ -148,57 +148,68 @@ class Tile:
     @property
     def left_copied(self) -> float:
         """The factors of the left side that one stage copies."""
-        if self.ribbon:
-            return self.ribbon.length * _RIBBON_INPUTS
-        return self.depth * (self.strip.length / self.strip.taps if self.strip else self.rows)
+        if self.padded_halo:
+            return self.padded_halo.length * _PADDED_HALO_INPUTS
+        return self.depth * (self.halo.length / self.halo.taps if self.halo else self.rows)
 
     def run(self, channels: int) -> int:
         """How many neighbouring factors one copy can take, if rows of `channels` follow each other."""
-        return gcd(channels, PACK_BYTES // self.unit.factor_size)
+        return gcd(channels, VECTOR_BYTES // self.multiplier.factor_size)
 
-    def in_strips(self, window: Window, inputs: int) -> "Tile | None":
-        """This tile with one strip of the image for all its taps, if the convolution allows."""
+    def with_halo(self, window: Window, inputs: int) -> "Tile | None":
+        """This tile with one halo of the image for all its taps, if the convolution allows."""
         axes = window.rows, window.columns
         keeps_size = all(axis.stride == 1 and axis.size == axis.windows for axis in axes)
-        if self.unit.is_exact or not keeps_size or inputs % self.depth or window.taps < _FEWEST_STAGES:
+        if self.multiplier.is_exact or not keeps_size or inputs % self.depth or window.taps < _FEWEST_STAGES:
             return None
         down, along = ((axis.kernel - 1) * axis.dilation for axis in axes)
         length = self.rows + down * window.columns.size + along
-        strip = Strip(8 * divide_up(length, 8), window.taps, min(2, inputs // self.depth))
-        return replace(self, strip=strip, stages=min(_STRIP_STAGES, window.taps + 1))
+        halo = Halo(8 * divide_up(length, 8), window.taps, min(2, inputs // self.depth))
+        return replace(self, halo=halo, stages=min(_HALO_STAGES, window.taps + 1))
 
     def __str__(self) -> str:
-        way = " strip" if self.strip else " ribbon" if self.ribbon else ""
-        return f"{self.unit.name} {self.rows}x{self.columns}x{self.depth}{way}"
+        way = " halo" if self.halo else " padded halo" if self.padded_halo else ""
+        return f"{self.multiplier.name} {self.rows}x{self.columns}x{self.depth}{way}"
 
 
 @cache
 def tiles(options: CudaOptions) -> list[Tile]:
     """All that fit the card."""
-    every = (Tile(unit, *shape) for unit in _units(options) for shape in _SHAPES)
-    regular = (tile for tile in every if tile.unit is not BFLOAT16 or tile.warp_rows.bit_count() == 1)  # to swizzle
-    return _fitted((tile for tile in regular if tile.sums <= tile.unit.most_sums), options)
+    every = (Tile(multiplier, *shape) for multiplier in _multipliers(options) for shape in _SHAPES)
+    regular = (
+        tile for tile in every if tile.multiplier is not BFLOAT16 or tile.warp_rows.bit_count() == 1
+    )  # to swizzle
+    return _fitted((tile for tile in regular if tile.sums <= tile.multiplier.most_sums), options)
 
 
-def ribbon_tiles(window: Window, inputs: int, options: CudaOptions) -> list[Tile]:
+def padded_halo_tiles(window: Window, inputs: int, options: CudaOptions) -> list[Tile]:
     """For a weight gradient, if it allows any."""
     axes = window.rows, window.columns
-    if any(axis.stride > 1 for axis in axes) or inputs % _RIBBON_INPUTS or window.taps not in _RIBBON_TAPS:
+    if any(axis.stride > 1 for axis in axes) or inputs % _PADDED_HALO_INPUTS or window.taps not in _PADDED_HALO_TAPS:
         return []
     (height, down), (width, along) = map(_padded, axes)
-    rows, units = window.taps * _RIBBON_INPUTS, [unit for unit in _units(options) if not unit.is_exact]
-    plain = (Tile(unit, rows, columns, rows, 16, slices, 4) for unit in units for columns, slices in _RIBBON_SHAPES)
+    rows, multipliers = (
+        window.taps * _PADDED_HALO_INPUTS,
+        [multiplier for multiplier in _multipliers(options) if not multiplier.is_exact],
+    )
+    plain = (
+        Tile(multiplier, rows, columns, rows, 16, slices, 4)
+        for multiplier in multipliers
+        for columns, slices in _PADDED_HALO_SHAPES
+    )
     reach = 16 * divide_up(down * width + along, 16)  # a warp copies 16 pixels at a time
-    return _fitted((replace(tile, ribbon=Ribbon(height, width, tile.depth + reach)) for tile in plain), options)
+    return _fitted(
+        (replace(tile, padded_halo=PaddedHalo(height, width, tile.depth + reach)) for tile in plain), options
+    )
 
 
 def _padded(axis: Axis) -> tuple[int, int]:
-    """An axis's size in a ribbon, where the zeros before the next row also serve as those after this, and its reach."""
+    """An axis's padded size, where the zeros before the next row also serve as those after this, and its reach."""
     reach = (axis.kernel - 1) * axis.dilation
     return max(axis.size + axis.before, axis.windows + max(0, reach - axis.before)), reach
 
 
-def _units(options: CudaOptions) -> list[Multiplier]:
+def _multipliers(options: CudaOptions) -> list[Multiplier]:
     """bfloat16 needs rounded copies of the operands, so tf32 is offered beside it."""
     exact = FLOAT32 if options.precision == "float32" else FLOAT64
     return {"exact": [exact], "tf32": [TF32], "bfloat16": [BFLOAT16, TF32]}[options.products]
@@ -236,7 +247,7 @@ class Bounds:
 
 @dataclass(frozen=True)
 class Side:
-    """How a tile reads one operand: see `InRuns` in the generated header."""
+    """How a tile reads one operand: see `CopiedInRuns` in the generated header."""
 
     run: int
     reuse: float = 1  # how often a block reads each element
@@ -247,18 +258,20 @@ class Side:
         return self.reuse > 1
 
 
-def resident(tile: Tile, *sides: Side) -> int:
+def min_blocks(tile: Tile, *sides: Side) -> int:
     """Blocks whose registers fit on a multiprocessor with no spills. It is 0 if the tile cannot read these sides."""
-    unit = tile.unit
-    least_copy = min(side.run for side in sides) * unit.factor_size
-    is_narrow = least_copy < PACK_BYTES  # so a thread has more addresses to keep
-    crowding = tile.sums * unit.sum_size // 4 * (2 if unit.is_exact else 1)  # the words of its sums, and their factors
+    multiplier = tile.multiplier
+    least_copy = min(side.run for side in sides) * multiplier.factor_size
+    is_narrow = least_copy < VECTOR_BYTES  # so a thread has more addresses to keep
+    crowding = (
+        tile.sums * multiplier.sum_size // 4 * (2 if multiplier.is_exact else 1)
+    )  # the words of its sums, and their factors
     if least_copy < _LEAST_COPY_BYTES or (is_narrow and (crowding > 64 or tile.stage_bytes > _NARROW_STAGE_BYTES)):
         return 0
-    if unit is TF32 and tile.sums == unit.most_sums and tile.rows > tile.threads and not tile.strip:
+    if multiplier is TF32 and tile.sums == multiplier.most_sums and tile.rows > tile.threads and not tile.halo:
         return 0  # rounding takes the registers that the addresses of so many rows would need
     warps = 8 if crowding > 64 else 12 if crowding > 32 else 16
-    if is_narrow or unit.is_exact:
+    if is_narrow or multiplier.is_exact:
         warps = max(8, warps - 4)
     return warps * WARP // tile.threads
 
@@ -267,7 +280,7 @@ def tiled_call(
     template: str, values: Mapping[str, object], tile: Tile, signature: Signature, grid: Grid, note: str, *sides: Side
 ) -> Call:
     values = {**values, "tile": tile, "left": sides[0], "right": sides[1]}
-    blocks = resident(tile, *sides)
+    blocks = min_blocks(tile, *sides)
     return Call(template, values, signature.parameters(), grid, tile.threads, note, tile.shared_bytes, blocks)
 
 
@@ -278,11 +291,11 @@ class Rounded(Scratch):
     tensor: Tensor
 
 
-def add_factors(signature: Signature, unit: Multiplier, batch: int, **tensors: Tensor) -> list[Call]:
+def add_factors(signature: Signature, multiplier: Multiplier, batch: int, **tensors: Tensor) -> list[Call]:
     """Makes each tensor a parameter, and gives the launches that must round them first."""
     calls = []
     for name, tensor in tensors.items():
-        if unit is not BFLOAT16:
+        if multiplier is not BFLOAT16:
             signature.add("const real*", name, tensor)
             continue
         stored = storage(tensor)

@@ -9,13 +9,13 @@ from functools import partial
 from convgen.backends.cuda.kernels.plan import (
     Call,
     CudaOptions,
+    LaunchPlan,
     Layer,
-    Plan,
     Signature,
     batch_total,
     divide_up,
     grid_over,
-    pack_width,
+    vector_width,
 )
 from convgen.backends.cuda.kernels.reductions import Reducer, split
 from convgen.backends.cuda.kernels.tile_costs import Work, merge_cycles, multiprocessors, rounding_cycles
@@ -24,8 +24,8 @@ from convgen.backends.cuda.kernels.tiles import (
     Side,
     Tile,
     add_factors,
-    resident,
-    ribbon_tiles,
+    min_blocks,
+    padded_halo_tiles,
     tiled_call,
     tiles,
 )
@@ -48,24 +48,24 @@ class _Problem:
 
     def sides(self, tile: Tile) -> tuple[Side, Side]:
         rows, columns = self.op.window.rows, self.op.window.columns
-        if tile.ribbon:  # the gradient is padded too
+        if tile.padded_halo:  # the gradient is padded too
             return Side(tile.run(self.inputs)), Side(
                 tile.run(self.outputs), 1, Bounds(rows.windows, columns.windows, 0)
             )
         reuse = max(1, min(tile.rows / self.inputs, columns.kernel / columns.stride))  # by a row of the tile's taps
         return Side(tile.run(self.inputs), reuse, self.bounds), Side(tile.run(self.outputs))
 
-    def plan(self, tile: Tile) -> Plan:
+    def plan(self, tile: Tile) -> LaunchPlan:
         copies = self.op.groups * divide_up(self.weights, tile.rows) * divide_up(self.outputs, tile.columns)
         splits = {1, *(max(1, int(load * multiprocessors(self.options) / copies)) for load in _LOADS)}
         shape = self.op.windows.shape
-        each = tile.ribbon.height * tile.ribbon.width if tile.ribbon else shape.pixels
+        each = tile.padded_halo.height * tile.padded_halo.width if tile.padded_halo else shape.pixels
         pixels = batch_total(shape, each, self.options.batch)
         spans = {tile.depth * divide_up(pixels, tile.depth * parts) for parts in splits}
         grids = [grid_over(shape, each, span, copies) for span in spans]
         cycles, grid = min((self._cycles(tile, grid), grid) for grid in grids)
         cycles += rounding_cycles(tile, self.options.batch, self.op.image, self.op.windows)
-        return Plan(f"tile {tile}", cycles, partial(self._calls, tile, grid))
+        return LaunchPlan(f"tile {tile}", cycles, partial(self._calls, tile, grid))
 
     def _cycles(self, tile: Tile, grid: Grid) -> float:
         batch, size = self.options.batch, self.result.shape.size
@@ -76,14 +76,14 @@ class _Problem:
     def _calls(self, tile: Tile, grid: Grid) -> list[Call]:
         op, batch, span = self.op, self.options.batch, grid.per_tile
         signature = Signature()
-        rounding = add_factors(signature, tile.unit, batch, image=op.image, gradient=op.windows)
+        rounding = add_factors(signature, tile.multiplier, batch, image=op.image, gradient=op.windows)
         grid, parts = split(grid, self.result.shape.size, batch)
         reducer = Reducer(signature, batch, parts)
         values = {
             "layer": Layer.of(op, self.result.shape),
             "domain": op.windows.shape,
             "span": span,
-            "width": pack_width(self.outputs, self.options.precision),
+            "width": vector_width(self.outputs, self.options.precision),
             "result": reducer.sums(self.result),
         }
         note = "A matrix product of taps and inputs by filters, whose sum over the batch is split among blocks."
@@ -91,7 +91,7 @@ class _Problem:
         return [*rounding, call, *reducer.merge_calls()]
 
 
-def weight_gradient_plans(result: Tensor, op: WeightGradient, options: CudaOptions) -> list[Plan]:
+def weight_gradient_plans(result: Tensor, op: WeightGradient, options: CudaOptions) -> list[LaunchPlan]:
     problem = _Problem(result, op, options)
-    fitting = [*tiles(options), *ribbon_tiles(op.window, problem.inputs, options)]
-    return [problem.plan(tile) for tile in fitting if resident(tile, *problem.sides(tile))]
+    fitting = [*tiles(options), *padded_halo_tiles(op.window, problem.inputs, options)]
+    return [problem.plan(tile) for tile in fitting if min_blocks(tile, *problem.sides(tile))]

@@ -19,18 +19,18 @@ _MOST_STREAMS = 2  # operands of full size; with more, loading them in each read
 
 
 @dataclass(eq=False)
-class Unit:
+class Node:
     """A kernel on its way to launches. `original` names it, and `on_load` has the maps that make its head's sources."""
 
     original: Kernel
     kernel: Kernel
-    carried: bool = False  # a block takes one sample through it and its neighbours
+    in_megakernel: bool = False  # a block takes one sample through it and its neighbours
     on_load: dict[Tensor, Kernel] = field(default_factory=dict)
 
 
-def units_of(kernels: Sequence[Kernel]) -> list[Unit]:
+def nodes_of(kernels: Sequence[Kernel]) -> list[Node]:
     """The map that scales the input joins the kernel that reads the samples."""
-    readers = _readers([Unit(kernel, kernel) for kernel in kernels])
+    readers = _readers([Node(kernel, kernel) for kernel in kernels])
     joined: dict[int, Kernel | None] = {}
     for kernel in kernels:
         if kernel.head and isinstance(kernel.head.op, Input) and len(readers[kernel.head]) == 1:
@@ -39,7 +39,7 @@ def units_of(kernels: Sequence[Kernel]) -> list[Unit]:
             is_map = not after.head and not after.reductions and after.domain == kernel.domain
             if is_map and all(isinstance(operand.op, Stored) for operand in others):
                 joined |= {id(kernel): replace(after, head=kernel.head), id(after): None}
-    return [Unit(new, new) for kernel in kernels if (new := joined.get(id(kernel), kernel))]
+    return [Node(new, new) for kernel in kernels if (new := joined.get(id(kernel), kernel))]
 
 
 def is_depthwise(op: object) -> bool:
@@ -50,20 +50,20 @@ def is_depthwise(op: object) -> bool:
 
 
 def inline_maps(
-    units: list[Unit], state_offsets: Container[Tensor], can_load: Callable[[Unit, Kernel], bool]
-) -> list[Unit]:
-    """`can_load` says whether a unit's head may take a kernel in. Chains are left alone: they hold their tensors."""
-    readers = _readers(units)
-    dropped: set[Unit] = set()
+    nodes: list[Node], state_offsets: Container[Tensor], can_load: Callable[[Node, Kernel], bool]
+) -> list[Node]:
+    """`can_load` says whether a node's head may take a kernel in. Chains are left alone: they hold their tensors."""
+    readers = _readers(nodes)
+    dropped: set[Node] = set()
     needed: set[Tensor] = set()  # by maps that have been moved
-    for unit in reversed(units):
-        producer = unit.kernel
-        if unit.carried or not _is_cheap_map(producer):
+    for node in reversed(nodes):
+        producer = node.kernel
+        if node.in_megakernel or not _is_cheap_map(producer):
             continue
         (result,), streams = producer.stores, _streams(producer)
         able = [reader for reader in readers[result] if _can_inline(reader, producer, can_load)]
         if len(able) == len(readers[result]) and result not in state_offsets and result not in needed:
-            dropped.add(unit)
+            dropped.add(node)
         else:
             able = [r for r in able if result not in _head_sources(r.kernel) and streams <= set(r.kernel.operands)]
         for reader in able:
@@ -72,14 +72,14 @@ def inline_maps(
                 reader.on_load[result] = producer
             if result in reader.kernel.operands:
                 reader.kernel = replace(reader.kernel, steps=(*producer.steps, *reader.kernel.steps))
-    return [unit for unit in units if unit not in dropped]
+    return [node for node in nodes if node not in dropped]
 
 
-def _readers(units: Sequence[Unit]) -> Mapping[Tensor, list[Unit]]:
-    readers: defaultdict[Tensor, list[Unit]] = defaultdict(list)
-    for unit in units:
-        for tensor in {storage(tensor) for tensor in unit.kernel.reads}:
-            readers[tensor].append(unit)
+def _readers(nodes: Sequence[Node]) -> Mapping[Tensor, list[Node]]:
+    readers: defaultdict[Tensor, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for tensor in {storage(tensor) for tensor in node.kernel.reads}:
+            readers[tensor].append(node)
     return readers
 
 
@@ -107,9 +107,9 @@ def _is_cheap_map(kernel: Kernel) -> bool:
     )
 
 
-def _can_inline(reader: Unit, producer: Kernel, can_load: Callable[[Unit, Kernel], bool]) -> bool:
+def _can_inline(reader: Node, producer: Kernel, can_load: Callable[[Node, Kernel], bool]) -> bool:
     kernel, (tensor,) = reader.kernel, producer.stores
-    if reader.carried or any(storage(read) is tensor and read is not tensor for read in kernel.reads):
+    if reader.in_megakernel or any(storage(read) is tensor and read is not tensor for read in kernel.reads):
         return False
     if tensor in kernel.operands and (kernel.domain != tensor.shape or producer.head or len(_streams(producer)) > 1):
         return False

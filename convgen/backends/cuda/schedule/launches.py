@@ -1,6 +1,6 @@
 """Packs jobs into few launches, since a launch costs more than most small kernels do.
 
-Carried jobs form chains. Jobs that nothing needs yet, such as weight gradients and merges, ride along with others.
+Carried jobs form megakernels. Jobs that nothing needs yet, such as weight gradients and merges, ride along with others.
 """
 
 from collections import defaultdict
@@ -20,12 +20,12 @@ from convgen.backends.cuda.kernels.plan import (
     tiles_text,
 )
 from convgen.backends.cuda.kernels.tiles import STATIC_BYTES
-from convgen.backends.cuda.schedule.megakernel import chain_call, held_room, prelude_size
+from convgen.backends.cuda.schedule.megakernel import megakernel_call, prologue_size, shared_room
 from convgen.runtime.cuda.module import Grid
 
 _MOST_PARAMETERS = 400  # of a launch, which may have 4 KB of them
 _MOST_STAGES = 64  # bounds the size of one function, and so the compiler's time
-_MOST_RIDERS = 11
+_MOST_FUSED = 11
 _MOST_EARLY = 3  # places by which a job may move up, to share a launch with one that it does not need
 _MOST_WAITING = 1 << 21  # elements, in the operands of weight gradients that wait for a launch
 _MOST_STATIC_BYTES = 104  # of shared memory for each thread, if a launch has every kind of merge
@@ -40,7 +40,7 @@ def pack_launches(jobs: list[Job], state_offsets: Container[Buffer], options: Cu
     leading = [job for job in jobs if job.is_root]
     for place, job in enumerate(leading, 1):
         packer.lead(job, leading[place : place + _MOST_EARLY])
-    packer.end_chain()
+    packer.end_megakernel()
     packer.flush(jobs)
     return packer.launches
 
@@ -52,7 +52,7 @@ class _Packer:
         self._numbers = {job: number for number, job in enumerate(jobs)}
         self._done: set[Job] = set()
         self._ready = dict.fromkeys(job for job in jobs if not job.needs and not job.is_root)
-        self._chain: list[Job] = []
+        self._megakernel: list[Job] = []
         self._followers: defaultdict[Job, list[Job]] = defaultdict(list)
         self._users: defaultdict[Buffer, set[Job]] = defaultdict(set)
         for job in jobs:
@@ -64,28 +64,31 @@ class _Packer:
     def lead(self, job: Job, upcoming: list[Job]) -> None:
         if job in self._done:
             return
-        if not self._joins_chain(job):
-            self.end_chain()
-            if not self._joins_chain(job):
+        if not self._joins_megakernel(job):
+            self.end_megakernel()
+            if not self._joins_megakernel(job):
                 self.flush(self._lacking(job))
-        if job.carried:
-            self._chain += [*self._lacking(job), job]
+        if job.in_megakernel:
+            self._megakernel += [*self._lacking(job), job]
         else:
-            early = [o for o in upcoming if not o.carried and o not in self._done and o.needs <= self._done]
+            early = [o for o in upcoming if not o.in_megakernel and o not in self._done and o.needs <= self._done]
             self._launch(job, [*early, *self._ready])
             self._thin_out()
 
-    def end_chain(self) -> None:
-        chain, self._chain = self._chain, []
-        if not chain:
+    def end_megakernel(self) -> None:
+        megakernel, self._megakernel = self._megakernel, []
+        if not megakernel:
             return
-        prelude, stages = [job for job in chain if not job.carried], [job for job in chain if job.carried]
-        buffers = {parameter.buffer for job in chain for parameter in job.call.parameters}
-        wanted = {buffer for buffer in buffers if buffer in self._homes or self._users[buffer].difference(chain)}
-        name = f"{stages[0].name}_onwards"
+        prologue, stages = (
+            [job for job in megakernel if not job.in_megakernel],
+            [job for job in megakernel if job.in_megakernel],
+        )
+        buffers = {parameter.buffer for job in megakernel for parameter in job.call.parameters}
+        wanted = {buffer for buffer in buffers if buffer in self._homes or self._users[buffer].difference(megakernel)}
+        name = f"{stages[0].name}_megakernel"
         summary = ["Each block carries one sample through these kernels, and holds its tensors in shared memory."]
-        self.launches.append(Job(name, summary, chain_call(prelude, stages, wanted, self._options)))
-        self._finish(chain)
+        self.launches.append(Job(name, summary, megakernel_call(prologue, stages, wanted, self._options)))
+        self._finish(megakernel)
         self._thin_out()
 
     def flush(self, jobs: list[Job]) -> None:
@@ -96,26 +99,28 @@ class _Packer:
             self._launch(urgent[0], [*urgent, *self._ready])
 
     def _lacking(self, job: Job) -> list[Job]:
-        """All that must come first, and is neither launched nor in the chain."""
+        """All that must come first, and is neither launched nor in the megakernel."""
         found: set[Job] = set()
         pending = [job]
         while pending:
-            fresh = pending.pop().needs.difference(self._chain) - self._done - found
+            fresh = pending.pop().needs.difference(self._megakernel) - self._done - found
             found |= fresh
             pending += fresh
         return sorted(found, key=self._numbers.__getitem__)
 
-    def _joins_chain(self, job: Job) -> bool:
+    def _joins_megakernel(self, job: Job) -> bool:
         lacking = self._lacking(job)
-        chain = [*self._chain, *lacking, job]
+        megakernel = [*self._megakernel, *lacking, job]
         return (
-            job.carried is not None
+            job.in_megakernel is not None
             and all(
-                early.prelude and not any(needed.carried for needed in early.needs - self._done) for early in lacking
+                early.prologue and not any(needed.in_megakernel for needed in early.needs - self._done)
+                for early in lacking
             )
-            and len(chain) <= _MOST_STAGES
-            and _parameter_count(chain) <= _MOST_PARAMETERS
-            and prelude_size([member for member in chain if not member.carried]) <= held_room(self._options) // 2
+            and len(megakernel) <= _MOST_STAGES
+            and _parameter_count(megakernel) <= _MOST_PARAMETERS
+            and prologue_size([member for member in megakernel if not member.in_megakernel])
+            <= shared_room(self._options) // 2
         )
 
     def _thin_out(self) -> None:
@@ -129,11 +134,11 @@ class _Packer:
     def _launch(self, host: Job, candidates: Iterable[Job]) -> None:
         jobs = [host]
         for job in candidates:
-            if len(jobs) > _MOST_RIDERS:
+            if len(jobs) > _MOST_FUSED:
                 break
             if job not in jobs and self._fit_together([*jobs, job]):
                 jobs.append(job)
-        self.launches.append(host if len(jobs) == 1 else _side_by_side(jobs))
+        self.launches.append(host if len(jobs) == 1 else _fuse_horizontally(jobs))
         self._finish(jobs)
 
     def _fit_together(self, jobs: list[Job]) -> bool:
@@ -155,7 +160,7 @@ class _Packer:
 
         def at_once(calls: list[Call]) -> int:
             footprint = max(call.shared_bytes + STATIC_BYTES * call.threads for call in calls)
-            return min(_resident(calls), self._options.shared_bytes // footprint)
+            return min(_min_blocks(calls), self._options.shared_bytes // footprint)
 
         return all(
             call.shared_bytes
@@ -178,12 +183,12 @@ def _parameter_count(jobs: list[Job]) -> int:
     return sum(len(job.call.parameters) for job in jobs)
 
 
-def _resident(calls: list[Call]) -> int:
+def _min_blocks(calls: list[Call]) -> int:
     """Tiles need the most registers."""
-    return min(call.resident for call in [call for call in calls if call.shared_bytes] or calls)
+    return min(call.min_blocks for call in [call for call in calls if call.shared_bytes] or calls)
 
 
-def _side_by_side(jobs: list[Job]) -> Job:
+def _fuse_horizontally(jobs: list[Job]) -> Job:
     """One launch, whose first blocks do one job, the next ones another, and so on."""
     calls = [job.call for job in jobs]
     threads = next((call.threads for call in calls if not call.any_threads), calls[0].threads)
@@ -202,15 +207,15 @@ def _side_by_side(jobs: list[Job]) -> Job:
         for job in jobs
     ]
     call = Call(
-        "side_by_side",
+        "horizontal_fusion",
         {"members": members},
         tuple(parameters.values()),
         Grid(0, 0),
         threads,
         shared_bytes=max(call.shared_bytes for call in calls),
-        resident=_resident(calls),
+        min_blocks=_min_blocks(calls),
         layer_names=tuple(parameter.name for parameter in parameters.values()),
-        side_grids=tuple(call.grid for call in calls),
+        fused_grids=tuple(call.grid for call in calls),
     )
     return Job(
         f"{max(jobs, key=lambda job: not job.call.light).name}_and_others",

@@ -7,7 +7,7 @@ from itertools import pairwise
 from convgen.backends.common.arena import place
 from convgen.backends.common.names import Namer, tensor_name
 from convgen.backends.cuda.kernels.plan import (
-    CHAIN_THREADS,
+    MEGAKERNEL_THREADS,
     SAMPLES,
     Buffer,
     Call,
@@ -15,16 +15,16 @@ from convgen.backends.cuda.kernels.plan import (
     Job,
     Parameter,
     Scratch,
-    pack_width,
+    vector_width,
 )
 from convgen.backends.cuda.kernels.tiles import Rounded
 from convgen.graph.state import aligned
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda.module import Argument, Grid
 
-_STATIC_BYTES = 44 * 1024  # the most that the merges of a chain's threads can need
+_STATIC_BYTES = 44 * 1024  # the most that the merges of a megakernel's threads can need
 _UNROLLED_MAPS = 4
-_MOST_HELD_BYTES = 128 * 1024  # the rest of the cache is for the weights
+_MOST_SHARED_BYTES = 128 * 1024  # the rest of the cache is for the weights
 
 
 @dataclass(frozen=True)
@@ -55,40 +55,42 @@ class Interval:
     awaits_weights: bool = False  # at its end
 
 
-def held_room(options: CudaOptions) -> int:
+def shared_room(options: CudaOptions) -> int:
     """In elements."""
-    return min(_MOST_HELD_BYTES, options.shared_bytes - _STATIC_BYTES) // options.real_bytes
+    return min(_MOST_SHARED_BYTES, options.shared_bytes - _STATIC_BYTES) // options.real_bytes
 
 
-def prelude_size(jobs: Sequence[Job]) -> int:
+def prologue_size(jobs: Sequence[Job]) -> int:
     return sum(aligned(tensor.shape.size) for job in jobs for tensor in _results(job))
 
 
-def chain_call(prelude: list[Job], stages: list[Job], wanted: Container[Buffer], options: CudaOptions) -> Call:
-    """Every block works the `prelude` out for itself, and one more block stores it. Others read what is `wanted`."""
-    prelude = [Job(job.name, job.summary, job.prelude, needs=job.needs) for job in prelude if job.prelude]
-    opening, body = _intervals(prelude), _intervals(stages)
-    chain = _Chain(opening, body, wanted, options)
+def megakernel_call(prologue: list[Job], stages: list[Job], wanted: Container[Buffer], options: CudaOptions) -> Call:
+    """Every block works the `prologue` out for itself, and one more block stores it. Others read what is `wanted`."""
+    prologue = [Job(job.name, job.summary, job.prologue, needs=job.needs) for job in prologue if job.prologue]
+    opening, body = _intervals(prologue), _intervals(stages)
+    megakernel = _Megakernel(opening, body, wanted, options)
     for interval, following in zip(body, [*body[1:], closing := Interval()], strict=True):
-        following.exports = chain.exports(interval.jobs)
+        following.exports = megakernel.exports(interval.jobs)
     for interval in (*opening, *body):
-        interval.stages = [chain.stage(job) for job in interval.jobs]
+        interval.stages = [megakernel.stage(job) for job in interval.jobs]
     for interval, following in pairwise([*opening, *body]):
-        if any(parameter.buffer in chain.fetched for job in following.jobs for parameter in job.call.parameters):
+        if any(parameter.buffer in megakernel.fetched for job in following.jobs for parameter in job.call.parameters):
             interval.awaits_weights = True
             break
     values = {
-        "fetches": chain.fetches(stages[0]),
+        "fetches": megakernel.fetches(stages[0]),
         "opening": opening,
-        "prelude_exports": chain.exports(prelude),
+        "prologue_exports": megakernel.exports(prologue),
         "body": [*body, closing] if closing.exports else body,
-        "held": chain.held.values(),
+        "shared": megakernel.shared.values(),
     }
-    parameters = chain.parameters()
-    shared_bytes = chain.held_size * options.real_bytes
-    grid = Grid(1, 1 if prelude else 0)
-    names = (*(parameter.name for parameter in parameters), *(name for name, _ in chain.held.values()))
-    return Call("chain", values, parameters, grid, CHAIN_THREADS, "", shared_bytes, resident=1, layer_names=names)
+    parameters = megakernel.parameters()
+    shared_bytes = megakernel.shared_size * options.real_bytes
+    grid = Grid(1, 1 if prologue else 0)
+    names = (*(parameter.name for parameter in parameters), *(name for name, _ in megakernel.shared.values()))
+    return Call(
+        "megakernel", values, parameters, grid, MEGAKERNEL_THREADS, "", shared_bytes, min_blocks=1, layer_names=names
+    )
 
 
 def _results(job: Job) -> list[Tensor]:
@@ -113,14 +115,14 @@ def _weights(intervals: list[Interval], made: Container[Tensor]) -> list[Tensor]
     return sorted((t for t in tensors if not t.shape.batched and t.shape.size > 1), key=lambda t: t.shape.size)
 
 
-class _Chain:
+class _Megakernel:
     """Settles where each of the stages' buffers lies, and what it is called."""
 
     def __init__(
         self, opening: list[Interval], body: list[Interval], wanted: Container[Buffer], options: CudaOptions
     ) -> None:
         self._wanted, self._precision = wanted, options.precision
-        self._namer = Namer(["feed", "samples", "sample", "block", "held"])
+        self._namer = Namer(["feed", "samples", "sample", "block", "shared"])
         self._parameters: dict[Buffer, Parameter] = {}
         common = [tensor for interval in opening for job in interval.jobs for tensor in _results(job)]
         uses = [[p for job in interval.jobs for p in job.call.parameters] for interval in body]
@@ -136,17 +138,17 @@ class _Chain:
             sizes: dict[Buffer, int] = {t: t.shape.size * options.real_bytes for t in (*common, *own)}
             in_bytes, size = place(moments, sizes)
             offsets = {buffer: offset // options.real_bytes for buffer, offset in in_bytes.items()}
-            self.held_size = size // options.real_bytes
-            if self.held_size <= held_room(options):
+            self.shared_size = size // options.real_bytes
+            if self.shared_size <= shared_room(options):
                 break
             own.pop()  # the largest stays in global memory
         self.fetched = []
         for tensor in _weights([*opening, *body], common):
-            if self.held_size + aligned(tensor.shape.size) <= held_room(options):
+            if self.shared_size + aligned(tensor.shape.size) <= shared_room(options):
                 self.fetched.append(tensor)
-                offsets[tensor] = self.held_size
-                self.held_size += aligned(tensor.shape.size)
-        self.held: dict[Buffer, tuple[str, int]] = {
+                offsets[tensor] = self.shared_size
+                self.shared_size += aligned(tensor.shape.size)
+        self.shared: dict[Buffer, tuple[str, int]] = {
             tensor: (self._namer.fresh(tensor_name(tensor)), offsets[tensor])
             for tensor in sorted((*common, *own, *self.fetched), key=lambda tensor: tensor.serial)
         }
@@ -154,10 +156,10 @@ class _Chain:
     def stage(self, job: Job) -> Stage:
         arguments = []
         for parameter in job.call.parameters:
-            if parameter.buffer in self.held:
-                arguments.append(self.held[parameter.buffer][0])
+            if parameter.buffer in self.shared:
+                arguments.append(self.shared[parameter.buffer][0])
             elif parameter.buffer == SAMPLES:
-                arguments.append("1" if job.carried else "samples")
+                arguments.append("1" if job.in_megakernel else "samples")
             else:
                 arguments.append(self._in_global(parameter, job))
         return Stage(job, job.call.grid.blocks(1), _UNROLLED_MAPS if job.call.template == "map" else 1, arguments)
@@ -166,18 +168,20 @@ class _Chain:
         return [
             Copy(
                 self._in_global(Parameter("real*", "", tensor), job),
-                self.held[tensor][0],
+                self.shared[tensor][0],
                 tensor.shape.size,
-                pack_width(tensor.shape.size, self._precision),
+                vector_width(tensor.shape.size, self._precision),
             )
             for job in jobs
             for tensor in _results(job)
-            if tensor in self.held and tensor in self._wanted
+            if tensor in self.shared and tensor in self._wanted
         ]
 
     def fetches(self, job: Job) -> list[Copy]:
         return [
-            Copy(self.held[tensor][0], self._in_global(Parameter("const real*", "", tensor), job), tensor.shape.size, 1)
+            Copy(
+                self.shared[tensor][0], self._in_global(Parameter("const real*", "", tensor), job), tensor.shape.size, 1
+            )
             for tensor in self.fetched
         ]
 
@@ -191,14 +195,14 @@ class _Chain:
         if buffer not in self._parameters:
             name = parameter.buffer_name
             if not isinstance(buffer, Argument):
-                name = self._namer.fresh(f"global_{name}" if buffer in self.held else name)
+                name = self._namer.fresh(f"global_{name}" if buffer in self.shared else name)
             self._parameters[buffer] = Parameter(parameter.type, name, buffer)
         name = self._parameters[buffer].name
         buffer = buffer.tensor if isinstance(buffer, Rounded) else buffer
         if isinstance(buffer, Tensor) and buffer.shape.batched:
             stride = buffer.shape.size
-        elif isinstance(buffer, Scratch) and job.carried:
-            stride = job.carried.channels
+        elif isinstance(buffer, Scratch) and job.in_megakernel:
+            stride = job.in_megakernel.channels
         else:
             return name
         return f"{name} + sample" + (f" * {stride}" if stride > 1 else "")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from convgen.backends.common.arena import place
 from convgen.backends.cuda.feed import feed_jobs, state_argument
-from convgen.backends.cuda.kernels.plan import Buffer, CudaOptions, Job, Plan, buffer_size
+from convgen.backends.cuda.kernels.plan import Buffer, CudaOptions, Job, LaunchPlan, buffer_size
 from convgen.backends.cuda.schedule.jobs import plan_jobs
 from convgen.backends.cuda.schedule.launches import pack_launches
 from convgen.graph.primitives import Output
@@ -32,13 +32,15 @@ class Schedule:
     output_offsets: dict[Tensor, int]  # where programs leave their per-sample outputs in the arena
 
 
-def choose(candidates: Sequence[Plan]) -> Plan:
+def choose(candidates: Sequence[LaunchPlan]) -> LaunchPlan:
     """Tests replace this, to force each candidate."""
     return min(candidates, key=lambda plan: plan.cost)
 
 
 def schedule(
-    programs: Sequence[Program], options: CudaOptions, chooser: Callable[[Sequence[Plan]], Plan] | None = None
+    programs: Sequence[Program],
+    options: CudaOptions,
+    chooser: Callable[[Sequence[LaunchPlan]], LaunchPlan] | None = None,
 ) -> Schedule:
     launches, arena_size = {}, 0
     output_offsets: dict[Tensor, int] = {}

@@ -61,7 +61,7 @@ SCALAR_FUNCTION Position position_of(Count pixel) {
 
 // From a source to a result, each group from INPUTS to OUTPUTS of their channels.
 template <class rows, class columns, int source_channels, int channels, int groups, bool transposed>
-struct Contraction {
+struct ConvShape {
   using Rows = rows;
   using Columns = columns;
   static constexpr int SOURCE_CHANNELS = source_channels, CHANNELS = channels, TAPS = Rows::KERNEL * Columns::KERNEL;
@@ -75,11 +75,11 @@ struct Contraction {
 };
 
 template <class Rows, class Columns, int CHANNELS, int FILTERS, int GROUPS = 1>
-using Convolution = Contraction<Forwards<Rows>, Forwards<Columns>, CHANNELS, FILTERS, GROUPS, false>;
+using Convolution = ConvShape<Forwards<Rows>, Forwards<Columns>, CHANNELS, FILTERS, GROUPS, false>;
 
-// The same weights the other way: from the filters to the channels, as for a convolution's data gradient.
+// The same weights the other major: from the filters to the channels, as for a convolution's data gradient.
 template <class Rows, class Columns, int CHANNELS, int FILTERS, int GROUPS = 1>
-using TransposedConvolution = Contraction<Backwards<Rows>, Backwards<Columns>, FILTERS, CHANNELS, GROUPS, true>;
+using TransposedConvolution = ConvShape<Backwards<Rows>, Backwards<Columns>, FILTERS, CHANNELS, GROUPS, true>;
 
 using Point = Axis<1, 1, 1>;
 

@@ -15,14 +15,14 @@ SCALAR_FUNCTION T& shared_at(int at) { return *reinterpret_cast<T*>(dynamic_shar
 SCALAR_FUNCTION unsigned shared_address(int at) { return __cvta_generic_to_shared(dynamic_shared<char>()) + at; }
 
 // Hides where a value came from, or the compiler would work it out again in each round of a loop to save its register.
-SCALAR_FUNCTION unsigned settled(unsigned value) {
+SCALAR_FUNCTION unsigned opaque(unsigned value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
 // As `base + count`, for which a loop would keep each count in 64 bits.
 template <class T>
-SCALAR_FUNCTION const T* advanced(const T* base, Index count) {
+SCALAR_FUNCTION const T* offset_pointer(const T* base, Index count) {
   if constexpr (sizeof(Index) == 8) base += count;
   else asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(int(count)), "n"(sizeof(T)));
   return base;
@@ -53,7 +53,7 @@ SCALAR_FUNCTION void commit_copies() {
 }
 
 template <int BATCHES_LEFT>
-SCALAR_FUNCTION void await_copies() {
+SCALAR_FUNCTION void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" :: "n"(BATCHES_LEFT) : "memory");
 #endif

@@ -2,33 +2,33 @@
 
 // A warp multiplies its part of a tile one STEP of depth at a time. Its lanes form 8 groups of 4, and lane t of group g
 // keeps the sums for one in 8 of the rows, chosen by g, and one in 4 of the columns, chosen by t.
-// The lanes take lines in turns, RUN neighbours each. This is the nth line of one of them.
+// The lanes take lines in iterations, RUN neighbours each. This is the nth line of one of them.
 template <int LANES, int RUN>
 SCALAR_FUNCTION int line_of(int lane, int n) { return n / RUN * (LANES * RUN) + lane * RUN + n % RUN; }
 
-// Exact products, by fused multiply-adds.
-struct Exact {
+// Fma products, by fused multiply-adds.
+struct Fma {
   using Factor = real;
   static constexpr int STEP = 16 / sizeof(real);
-  template <Contiguous WAY>
-  static constexpr int UNIT = WAY == IN_DEPTH ? 16 : 32;
+  template <Major MAJOR>
+  static constexpr int UNIT = MAJOR == K_MAJOR ? 16 : 32;
 
   // What a lane needs of WIDTH lines for one step.
   template <class Side, int WIDTH, bool LEFT>
   struct Fragment {
-    static constexpr int LANES = LEFT ? 8 : 4, LINES = WIDTH / LANES, RUN = Side::WAY == IN_DEPTH ? 1 : STEP;
-    Pack<STEP> packs[LINES];
+    static constexpr int LANES = LEFT ? 8 : 4, LINES = WIDTH / LANES, RUN = Side::MAJOR == K_MAJOR ? 1 : STEP;
+    Vector<STEP> vectors[LINES];
 
     SCALAR_FUNCTION void read(const Side& side, unsigned first_line, unsigned first_k, int step) {
       const unsigned line = first_line + line_of<LANES, RUN>(LEFT ? threadIdx.x % 32 / 4 : threadIdx.x % 4, 0);
       #pragma unroll
       for (int n = 0; n < LINES; n++)
-        packs[n] = shared_at<Pack<STEP>>(Side::WAY == IN_DEPTH
+        vectors[n] = shared_at<Vector<STEP>>(Side::MAJOR == K_MAJOR
             ? side.at(line, first_k * sizeof(real), n * LANES, step * 16)
             : side.at(first_k, line * sizeof(real), step * STEP + n % STEP, n / STEP * LANES * 16));
     }
     SCALAR_FUNCTION real factor(int n, int k) const {
-      return Side::WAY == IN_DEPTH ? packs[n][k] : packs[n / STEP * STEP + k][n % STEP];
+      return Side::MAJOR == K_MAJOR ? vectors[n][k] : vectors[n / STEP * STEP + k][n % STEP];
     }
   };
 
@@ -51,28 +51,28 @@ template <class Stored>
 struct TensorCores {
   using Factor = Stored;
   static constexpr int SIZE = sizeof(Factor), STEP = 32 / SIZE;
-  // `load_matrices` can transpose only 16-bit elements. Floats that lie ACROSS are read as packs instead, each of which
+  // `load_matrices` can transpose only 16-bit elements. Floats that lie MN_MAJOR are read as vectors instead, each of which
   // serves several of the small matrices. That only changes which lane gets which line.
-  template <Contiguous WAY>
-  static constexpr int UNIT = WAY == ACROSS && SIZE == 4 ? 32 : 16;
+  template <Major MAJOR>
+  static constexpr int UNIT = MAJOR == MN_MAJOR && SIZE == 4 ? 32 : 16;
 
   // For each 8 lines, the two words of one line that `multiply_matrices` wants from a lane.
   template <class Side, int WIDTH, bool LEFT>
   struct Fragment {
-    static constexpr int PACK = UNIT<Side::WAY> == 16 ? 1 : WIDTH < 32 || Side::NEIGHBOURS < 32 ? 2 : 4;
-    static constexpr int RUN = LEFT ? PACK : 2 * PACK;
+    static constexpr int VECTOR = UNIT<Side::MAJOR> == 16 ? 1 : WIDTH < 32 || Side::NEIGHBOURS < 32 ? 2 : 4;
+    static constexpr int RUN = LEFT ? VECTOR : 2 * VECTOR;
     unsigned words[WIDTH / 8][2];
 
     SCALAR_FUNCTION void read(const Side& side, unsigned first_line, unsigned first_k, int step) {
       const unsigned lane = threadIdx.x % 32;
-      if constexpr (PACK == 1) {
+      if constexpr (VECTOR == 1) {
         // The four matrices go in the order in which they are used, so that no register has to move.
         const unsigned line = first_line + 8 * (LEFT ? lane / 8 % 2 : lane / 16);
         const unsigned k = first_k + STEP / 2 * (LEFT ? lane / 16 : lane / 8 % 2);
         #pragma unroll
         for (int n = 0; n < WIDTH / 8; n += 2) {
           unsigned four[4];
-          load_matrices<Side::WAY == ACROSS>(four, Side::WAY == IN_DEPTH
+          load_matrices<Side::MAJOR == MN_MAJOR>(four, Side::MAJOR == K_MAJOR
               ? side.at(line + lane % 8, k * SIZE, n * 8, step * 32)
               : side.at(k + lane % 8, line * SIZE, step * STEP, n * 8 * SIZE));
           words[n][0] = four[0], words[n][1] = four[LEFT ? 2 : 1];
@@ -80,13 +80,13 @@ struct TensorCores {
         }
       } else {
         #pragma unroll
-        for (int n = 0; n < WIDTH / 8; n += PACK)
+        for (int n = 0; n < WIDTH / 8; n += VECTOR)
           #pragma unroll
           for (int half = 0; half < 2; half++) {
-            const auto pack = shared_at<Pack<PACK>>(side.at(
-                first_k + lane % 4, (first_line + lane / 4 * PACK) * SIZE, step * STEP + half * 4, n * 8 * SIZE));
+            const auto vector = shared_at<Vector<VECTOR>>(side.at(
+                first_k + lane % 4, (first_line + lane / 4 * VECTOR) * SIZE, step * STEP + half * 4, n * 8 * SIZE));
             #pragma unroll
-            for (int m = 0; m < PACK; m++) words[n + m][half] = __float_as_uint(pack[m]);
+            for (int m = 0; m < VECTOR; m++) words[n + m][half] = __float_as_uint(vector[m]);
           }
       }
     }
@@ -103,7 +103,7 @@ struct TensorCores {
       #pragma unroll
       for (int n = 0; n < COLUMNS / 2; n++) {
         const unsigned columns[] = {right.factor(n, 0), right.factor(n, 1)};
-        const int j = n / Right::PACK * Right::RUN + n % Right::PACK, next = j + Right::PACK;
+        const int j = n / Right::VECTOR * Right::RUN + n % Right::VECTOR, next = j + Right::VECTOR;
         multiply_matrices<8 * SIZE>(sums[i][j], sums[i][next], sums[i + 1][j], sums[i + 1][next], rows, columns);
       }
     }

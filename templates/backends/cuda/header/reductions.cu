@@ -1,7 +1,7 @@
 // ---- Sums, maxima and moments ----
 
 // `x` from the lane `distance` further up the warp. All 32 lanes must call it.
-SCALAR_FUNCTION real from_above(real x, int distance) { return __shfl_down_sync(0xffffffff, x, distance); }
+SCALAR_FUNCTION real shuffle_down(real x, int distance) { return __shfl_down_sync(0xffffffff, x, distance); }
 
 // Each thread adds terms to an accumulator of its own, and these merge in a fixed order. There are no atomics.
 struct Sum {
@@ -9,43 +9,43 @@ struct Sum {
   static SCALAR_FUNCTION Sum empty() { return {0}; }
   SCALAR_FUNCTION void add(real x) { total += x; }
   SCALAR_FUNCTION void merge(Sum other) { add(other.total); }
-  SCALAR_FUNCTION Sum above(int distance) const { return {from_above(total, distance)}; }
+  SCALAR_FUNCTION Sum shuffled_down(int distance) const { return {shuffle_down(total, distance)}; }
 };
 
 template <class Accumulator, int COUNT>
-struct Several {
+struct Accumulators {
   Accumulator each[COUNT];
-  static SCALAR_FUNCTION Several empty() {
-    Several all;
+  static SCALAR_FUNCTION Accumulators empty() {
+    Accumulators all;
     for (int n = 0; n < COUNT; n++) all.each[n] = Accumulator::empty();
     return all;
   }
-  SCALAR_FUNCTION void merge(const Several& other) {
+  SCALAR_FUNCTION void merge(const Accumulators& other) {
     for (int n = 0; n < COUNT; n++) each[n].merge(other.each[n]);
   }
-  SCALAR_FUNCTION Several above(int distance) const {
-    Several theirs;
-    for (int n = 0; n < COUNT; n++) theirs.each[n] = each[n].above(distance);
+  SCALAR_FUNCTION Accumulators shuffled_down(int distance) const {
+    Accumulators theirs;
+    for (int n = 0; n < COUNT; n++) theirs.each[n] = each[n].shuffled_down(distance);
     return theirs;
   }
 };
 
 template <int COUNT>
-using Sums = Several<Sum, COUNT>;
+using Sums = Accumulators<Sum, COUNT>;
 
 template <int WIDTH>
-SCALAR_FUNCTION Pack<WIDTH> totals(const Sums<WIDTH>& sums) {
-  Pack<WIDTH> pack;
-  for (int n = 0; n < WIDTH; n++) pack[n] = sums.each[n].total;
-  return pack;
+SCALAR_FUNCTION Vector<WIDTH> totals(const Sums<WIDTH>& sums) {
+  Vector<WIDTH> vector;
+  for (int n = 0; n < WIDTH; n++) vector[n] = sums.each[n].total;
+  return vector;
 }
 
-struct Peak {
-  real peak;
-  static SCALAR_FUNCTION Peak empty() { return {-INFINITY}; }
-  SCALAR_FUNCTION void add(real x) { peak = x > peak || x != x ? x : peak; }
-  SCALAR_FUNCTION void merge(Peak other) { add(other.peak); }
-  SCALAR_FUNCTION Peak above(int distance) const { return {from_above(peak, distance)}; }
+struct Max {
+  real largest;
+  static SCALAR_FUNCTION Max empty() { return {-INFINITY}; }
+  SCALAR_FUNCTION void add(real x) { largest = x > largest || x != x ? x : largest; }
+  SCALAR_FUNCTION void merge(Max other) { add(other.largest); }
+  SCALAR_FUNCTION Max shuffled_down(int distance) const { return {shuffle_down(largest, distance)}; }
 };
 
 // Squares are taken about the running mean (Welford; Chan, Golub and LeVeque), so a large mean cancels nothing.
@@ -59,15 +59,15 @@ struct Moments {
     mean += shift;
     count += other.count;
   }
-  SCALAR_FUNCTION Moments above(int distance) const {
-    return {from_above(count, distance), from_above(mean, distance), from_above(squares, distance)};
+  SCALAR_FUNCTION Moments shuffled_down(int distance) const {
+    return {shuffle_down(count, distance), shuffle_down(mean, distance), shuffle_down(squares, distance)};
   }
   SCALAR_FUNCTION real variance() const { return count == 0 ? 0 : squares / count; }
 };
 
 // Shared memory through which threads merge. All the merges of a kernel that need the same room use the same.
 template <class Notice, int COUNT>
-SCALAR_FUNCTION Notice* notice_board() {
+SCALAR_FUNCTION Notice* reduction_buffer() {
   __shared__ Notice board[COUNT];
   return board;
 }
@@ -76,73 +76,73 @@ SCALAR_FUNCTION Notice* notice_board() {
 // two, END is the block's size if it is over 32, and every thread of the block must call it.
 template <int STEP, int END, class Accumulator>
 SCALAR_FUNCTION Accumulator merge_threads(Accumulator own) {
-  for (int distance = STEP; distance < END && distance < 32; distance *= 2) own.merge(own.above(distance));
+  for (int distance = STEP; distance < END && distance < 32; distance *= 2) own.merge(own.shuffled_down(distance));
   constexpr int APART = STEP > 32 ? STEP : 32;
   if constexpr (END > APART) {
-    Accumulator* const posted = notice_board<Accumulator, END>();
+    Accumulator* const buffer = reduction_buffer<Accumulator, END>();
     __syncthreads();  // an earlier call may still be reading
-    posted[threadIdx.x] = own;
+    buffer[threadIdx.x] = own;
     __syncthreads();
     if (threadIdx.x < STEP)
-      for (int distance = APART; distance < END; distance += APART) own.merge(posted[threadIdx.x + distance]);
+      for (int distance = APART; distance < END; distance += APART) own.merge(buffer[threadIdx.x + distance]);
   }
   return own;
 }
 
-// SPLIT lanes of a warp, APART lanes from each other, share a seat and its work.
+// SPLIT lanes of a warp, APART lanes from each other, share a worker and its work.
 template <int SPLIT = 1, int APART = 1>
-struct Seats {
+struct Workers {
   static constexpr int COUNT = SPLIT;
-  static SCALAR_FUNCTION int seat() { return threadIdx.x / (SPLIT * APART) * APART + threadIdx.x % APART; }
+  static SCALAR_FUNCTION int worker() { return threadIdx.x / (SPLIT * APART) * APART + threadIdx.x % APART; }
   static SCALAR_FUNCTION int share() { return threadIdx.x / APART % SPLIT; }
 
-  // The first of a seat's lanes gets the sums of their packs. All lanes of the warp must call it.
+  // The first of a worker's lanes gets the sums of their vectors. All lanes of the warp must call it.
   template <int WIDTH>
-  static SCALAR_FUNCTION Pack<WIDTH> sum(Pack<WIDTH> own) {
+  static SCALAR_FUNCTION Vector<WIDTH> sum(Vector<WIDTH> own) {
     #pragma unroll
     for (int distance = APART; distance < SPLIT * APART; distance *= 2)
       #pragma unroll
-      for (int n = 0; n < WIDTH; n++) own[n] += from_above(own[n], distance);
+      for (int n = 0; n < WIDTH; n++) own[n] += shuffle_down(own[n], distance);
     return own;
   }
 };
 
-// The first seats of a block form ROWS rows of LANES, and the first thread of each has gathered WIDTH columns. For each
-// of the block's first `columns`, one thread calls deliver(first + column, merged). All threads must call it.
-template <int LANES, int THREADS, int ROWS = THREADS / LANES, class Sharers = Seats<>, class Accumulator, int WIDTH,
-          class Deliver>
-SCALAR_FUNCTION void merge_lanes(const Several<Accumulator, WIDTH>& own, Index first, Index columns,
-                                 Deliver deliver) {
-  const int seat = Sharers::seat();
-  const bool is_seated = Sharers::share() == 0 && seat < ROWS * LANES;
+// The first workers of a block form ROWS rows of LANES, and the first thread of each has gathered WIDTH columns. For each
+// of the block's first `columns`, one thread calls emit(first + column, merged). All threads must call it.
+template <int LANES, int THREADS, int ROWS = THREADS / LANES, class Split = Workers<>, class Accumulator, int WIDTH,
+          class Emit>
+SCALAR_FUNCTION void merge_lanes(const Accumulators<Accumulator, WIDTH>& own, Index first, Index columns,
+                                 Emit emit) {
+  const int worker = Split::worker();
+  const bool is_active = Split::share() == 0 && worker < ROWS * LANES;
   if constexpr (ROWS == 1) {
     #pragma unroll
     for (int n = 0; n < WIDTH; n++)
-      if (is_seated && seat * WIDTH + n < columns) deliver(first + seat * WIDTH + n, own.each[n]);
+      if (is_active && worker * WIDTH + n < columns) emit(first + worker * WIDTH + n, own.each[n]);
   } else {
     constexpr int SPARE = THREADS / (LANES * WIDTH);  // threads for each column
     static_assert(SPARE > 0, "each column needs a thread");
     constexpr int READERS = SPARE >= 32 ? 32 : SPARE >= 16 ? 16 : SPARE >= 8 ? 8 : SPARE >= 4 ? 4 : SPARE >= 2 ? 2 : 1;
-    const auto posted = reinterpret_cast<Accumulator*>(notice_board<Moments, THREADS * 16 / sizeof(real)>());
+    const auto buffer = reinterpret_cast<Accumulator*>(reduction_buffer<Moments, THREADS * 16 / sizeof(real)>());
     __syncthreads();  // an earlier merge may still be reading
     #pragma unroll
     for (int n = 0; n < WIDTH; n++)
-      if (is_seated) posted[n * THREADS + seat] = own.each[n];
+      if (is_active) buffer[n * THREADS + worker] = own.each[n];
     __syncthreads();
     const int lane = threadIdx.x / READERS % LANES, n = threadIdx.x / READERS / LANES, column = lane * WIDTH + n;
     Accumulator merged = Accumulator::empty();
     #pragma unroll
     for (int top = 0; top < ROWS; top += READERS) {
       const int row = top + threadIdx.x % READERS;
-      merged.merge(row < ROWS && n < WIDTH ? posted[n * THREADS + row * LANES + lane] : Accumulator::empty());
+      merged.merge(row < ROWS && n < WIDTH ? buffer[n * THREADS + row * LANES + lane] : Accumulator::empty());
     }
     merged = merge_threads<1, READERS>(merged);
-    if (threadIdx.x % READERS == 0 && n < WIDTH && column < columns) deliver(first + column, merged);
+    if (threadIdx.x % READERS == 0 && n < WIDTH && column < columns) emit(first + column, merged);
   }
 }
 
-template <int LANES, int THREADS, int ROWS = THREADS / LANES, class Sharers = Seats<>, class Accumulator, class Deliver>
-SCALAR_FUNCTION void merge_lanes(const Accumulator& own, Index first, Index columns, Deliver deliver) {
-  const Several<Accumulator, 1> alone = {own};
-  merge_lanes<LANES, THREADS, ROWS, Sharers>(alone, first, columns, deliver);
+template <int LANES, int THREADS, int ROWS = THREADS / LANES, class Split = Workers<>, class Accumulator, class Emit>
+SCALAR_FUNCTION void merge_lanes(const Accumulator& own, Index first, Index columns, Emit emit) {
+  const Accumulators<Accumulator, 1> alone = {own};
+  merge_lanes<LANES, THREADS, ROWS, Split>(alone, first, columns, emit);
 }

@@ -14,9 +14,9 @@ SCALAR_FUNCTION real quick_ratio(real x, real y) { return {{ "__fdividef(x, y)" 
 SCALAR_FUNCTION real choose(bool condition, real chosen, real otherwise) { return condition ? chosen : otherwise; }
 SCALAR_FUNCTION real clamp_min(real x, real bound) { return x < bound ? bound : x; }  // a NaN in x stays
 SCALAR_FUNCTION real clamp_max(real x, real bound) { return x > bound ? bound : x; }
-SCALAR_FUNCTION bool beats(real x, real best) { return !(x <= best) & (best == best); }  // the first NaN beats all
-SCALAR_FUNCTION Index smaller(Index a, Index b) { return a < b ? a : b; }
-SCALAR_FUNCTION constexpr int larger(int a, int b) { return a > b ? a : b; }
+SCALAR_FUNCTION bool exceeds(real x, real best) { return !(x <= best) & (best == best); }  // the first NaN exceeds all
+SCALAR_FUNCTION Index min_of(Index a, Index b) { return a < b ? a : b; }
+SCALAR_FUNCTION constexpr int max_of(int a, int b) { return a > b ? a : b; }
 SCALAR_FUNCTION constexpr Index divide_up(Index amount, Index share) { return (amount + share - 1) / share; }
 
 {{ header("backends/common/random.h") }}

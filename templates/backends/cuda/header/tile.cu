@@ -2,18 +2,18 @@
 
 // A finished tile in shared memory, from where threads take it channel by channel, whatever the registers' layout was.
 // Its SLICES are partial sums, which are always added in the same order.
-template <int ROWS, int PITCH, int SLICES>
-struct Products {
+template <int ROWS, int ROW_STRIDE, int SLICES>
+struct SharedSums {
   template <int WIDTH>
-  static SCALAR_FUNCTION Pack<WIDTH>& partial(int slice, int row, int column) {
-    return shared_at<Pack<WIDTH>>(((slice * ROWS + row) * PITCH + column) * int(sizeof(real)));
+  static SCALAR_FUNCTION Vector<WIDTH>& partial(int slice, int row, int column) {
+    return shared_at<Vector<WIDTH>>(((slice * ROWS + row) * ROW_STRIDE + column) * int(sizeof(real)));
   }
   template <int WIDTH>
-  static SCALAR_FUNCTION Pack<WIDTH> read(int row, int column) {
-    Pack<WIDTH> total = partial<WIDTH>(0, row, column);
+  static SCALAR_FUNCTION Vector<WIDTH> read(int row, int column) {
+    Vector<WIDTH> total = partial<WIDTH>(0, row, column);
     #pragma unroll
     for (int slice = 1; slice < SLICES; slice++) {
-      const Pack<WIDTH> more = partial<WIDTH>(slice, row, column);
+      const Vector<WIDTH> more = partial<WIDTH>(slice, row, column);
       #pragma unroll
       for (int n = 0; n < WIDTH; n++) total[n] += more[n];
     }
@@ -23,13 +23,13 @@ struct Products {
 
 // A block's ROWS x COLUMNS of a matrix product, worked out DEPTH at a time. Each warp takes WARP_ROWS x WARP_COLUMNS,
 // and one of SLICES of the depth. Shared memory is a ring of STAGES: while one is multiplied, the others are filling.
-template <class Multiplier, int rows, int columns, int depth, int warp_rows, int WARP_COLUMNS, int SLICES, int stages>
+template <class multiplier, int rows, int columns, int depth, int warp_rows, int WARP_COLUMNS, int SLICES, int stages>
 struct Tile {
-  using Unit = Multiplier;
-  using Factor = typename Unit::Factor;
+  using Multiplier = multiplier;
+  using Factor = typename Multiplier::Factor;
   static constexpr int ROWS = rows, COLUMNS = columns, DEPTH = depth, WARP_ROWS = warp_rows, STAGES = stages;
   static constexpr int WARPS_DOWN = ROWS / WARP_ROWS, WARPS_ALONG = COLUMNS / WARP_COLUMNS;
-  static constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ALONG * SLICES, STEPS = DEPTH / SLICES / Unit::STEP;
+  static constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ALONG * SLICES, STEPS = DEPTH / SLICES / Multiplier::STEP;
   // A large tile goes on copying zeros past the end, since with no branch its copies can mingle with its products.
   static constexpr bool ALWAYS_FILLS = WARP_ROWS * WARP_COLUMNS > 32 * 32;
   static_assert(STEPS % 2 == 0 && STAGES > 2);
@@ -40,11 +40,11 @@ struct Tile {
   static SCALAR_FUNCTION int slice() { return threadIdx.x / (THREADS / SLICES) % SLICES; }
   static SCALAR_FUNCTION int first_k() { return slice() * (DEPTH / SLICES); }
 
-  // Sums left(i, k) * right(j, k) over k < length, and gives the Products. Every thread of the block must call it.
+  // Sums left(i, k) * right(j, k) over k < length, and gives the SharedSums. Every thread of the block must call it.
   template <class Left, class Right>
   static SCALAR_FUNCTION auto multiply(const Left& left_operand, const Right& right_operand, int length) {
-    Supply<Tile, Left, true> left(left_operand);
-    Supply<Tile, Right, false> right(right_operand);
+    Loader<Tile, Left, true> left(left_operand);
+    Loader<Tile, Right, false> right(right_operand);
     constexpr int LEFT_BYTES = decltype(left)::STAGE_BYTES, STAGE_BYTES = LEFT_BYTES + decltype(right)::STAGE_BYTES;
     const auto fill = [&](int stage, int start, bool skippable) {
       if (!skippable || start < length) {
@@ -56,8 +56,8 @@ struct Tile {
     #pragma unroll 1
     for (int n = 0; n < STAGES - 1; n++) fill(n * STAGE_BYTES, n * DEPTH, true);
 
-    using LeftFragment = typename Unit::template Fragment<decltype(left), WARP_ROWS, true>;
-    using RightFragment = typename Unit::template Fragment<decltype(right), WARP_COLUMNS, false>;
+    using LeftFragment = typename Multiplier::template Fragment<decltype(left), WARP_ROWS, true>;
+    using RightFragment = typename Multiplier::template Fragment<decltype(right), WARP_COLUMNS, false>;
     LeftFragment lefts[2];  // one step is multiplied while the next is read
     RightFragment rights[2];
     const auto read = [&](int step) {
@@ -65,15 +65,15 @@ struct Tile {
       rights[step % 2].read(right, side(), first_k(), step);
     };
     // Past its barrier this stage is full, and no warp needs the one before. The last turn reads what is never used.
-    const auto turn_to = [&](int stage, int start) {
-      left.turn_to(stage, start < length ? start : 0);
-      right.turn_to(stage + LEFT_BYTES, start);
-      await_copies<STAGES - 2>();
+    const auto select_stage = [&](int stage, int start) {
+      left.select_stage(stage, start < length ? start : 0);
+      right.select_stage(stage + LEFT_BYTES, start);
+      wait_for_copies<STAGES - 2>();
       __syncthreads();
     };
     real sums[WARP_ROWS / 8][WARP_COLUMNS / 4] = {};
     int reading = 0, spent = (STAGES - 1) * STAGE_BYTES;
-    turn_to(reading, 0);
+    select_stage(reading, 0);
     read(0);
     #pragma unroll 1
     for (int start = 0; start < length; start += DEPTH) {
@@ -82,28 +82,28 @@ struct Tile {
         if (step == STEPS - 1) {
           spent = reading;
           reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
-          turn_to(reading, start + DEPTH);
+          select_stage(reading, start + DEPTH);
         }
         read((step + 1) % STEPS);
         if (step == 0) fill(spent, start + (STAGES - 1) * DEPTH, !ALWAYS_FILLS);
-        Unit::multiply(sums, lefts[step % 2], rights[step % 2]);
+        Multiplier::multiply(sums, lefts[step % 2], rights[step % 2]);
       }
     }
-    await_copies<0>();
+    wait_for_copies<0>();
     __syncthreads();
 
     // The rows are padded so that the lanes' stores fall in different banks.
     constexpr int RUN = RightFragment::RUN, WIDTH = RUN < 4 ? RUN : 4;
-    const Products<ROWS, COLUMNS + (RUN == 8 ? 4 : 4 * RUN), SLICES> products = {};
+    const SharedSums<ROWS, COLUMNS + (RUN == 8 ? 4 : 4 * RUN), SLICES> products = {};
     #pragma unroll
     for (int i = 0; i < WARP_ROWS / 8; i++)
       #pragma unroll
       for (int j = 0; j < WARP_COLUMNS / 4; j += WIDTH) {
-        Pack<WIDTH> pack;
+        Vector<WIDTH> vector;
         #pragma unroll
-        for (int n = 0; n < WIDTH; n++) pack[n] = sums[i][j + n];
+        for (int n = 0; n < WIDTH; n++) vector[n] = sums[i][j + n];
         products.template partial<WIDTH>(slice(), top() + line_of<8, LeftFragment::RUN>(threadIdx.x % 32 / 4, i),
-                                         side() + line_of<4, RUN>(threadIdx.x % 4, j)) = pack;
+                                         side() + line_of<4, RUN>(threadIdx.x % 4, j)) = vector;
       }
     __syncthreads();
     return products;

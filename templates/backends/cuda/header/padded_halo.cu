@@ -1,32 +1,32 @@
 // ---- Ribbons ----
 
-// For a weight gradient with no stride, think of the batch as one long ribbon of pixels, in which each image has been
+// For a weight gradient with no stride, think of the batch as one long padded_halo of pixels, in which each image has been
 // padded with zeros to HEIGHT x WIDTH. Each tap then reads a fixed distance further on. So a stage holds LENGTH pixels
-// of the ribbon, 16 inputs deep, for all the taps. A tile's rows are those inputs for one tap after another.
+// of the padded_halo, 16 inputs deep, for all the taps. A tile's rows are those inputs for one tap after another.
 template <class Layer, class Factor, int HEIGHT, int WIDTH, int LENGTH>
-struct Ribbon {
+struct PaddedHalo {
   const Factor* values;
   Index first;
   int samples;
 };
 
-template <class Product, class Layer, class Factor, int HEIGHT, int WIDTH, int LENGTH>
-struct Supply<Product, Ribbon<Layer, Factor, HEIGHT, WIDTH, LENGTH>, true> {
+template <class Gemm, class Layer, class Factor, int HEIGHT, int WIDTH, int LENGTH>
+struct Loader<Gemm, PaddedHalo<Layer, Factor, HEIGHT, WIDTH, LENGTH>, true> {
   using Rows = typename Layer::Rows;
   using Columns = typename Layer::Columns;
   struct alignas(16) Run { Factor each[16 / sizeof(Factor)]; };
-  static constexpr Contiguous WAY = ACROSS;
+  static constexpr Major MAJOR = MN_MAJOR;
   static constexpr int NEIGHBOURS = 16, BYTES = NEIGHBOURS * sizeof(Factor);
-  static constexpr int PITCH = BYTES * 3 / 2;  // so that the next pixels lie in other banks
-  static constexpr int STAGE_BYTES = LENGTH * PITCH;
-  const Ribbon<Layer, Factor, HEIGHT, WIDTH, LENGTH>& source;
+  static constexpr int ROW_STRIDE = BYTES * 3 / 2;  // so that the next pixels lie in other banks
+  static constexpr int STAGE_BYTES = LENGTH * ROW_STRIDE;
+  const PaddedHalo<Layer, Factor, HEIGHT, WIDTH, LENGTH>& source;
   int current;  // the stage that is being read
 
-  SCALAR_FUNCTION Supply(const Ribbon<Layer, Factor, HEIGHT, WIDTH, LENGTH>& source) : source(source) {}
+  SCALAR_FUNCTION Loader(const PaddedHalo<Layer, Factor, HEIGHT, WIDTH, LENGTH>& source) : source(source) {}
 
   // Two lanes copy each pixel. Those that store together take pixels 96 bytes apart, which lie in different banks.
   SCALAR_FUNCTION void fill(int stage, int start, int depth) const {
-    constexpr int APART = 96 / PITCH, AT_ONCE = Product::THREADS / 2;
+    constexpr int APART = 96 / ROW_STRIDE, AT_ONCE = Gemm::THREADS / 2;
     const unsigned pair = threadIdx.x / 2, byte = threadIdx.x % 2 * 16;
     const int own = pair / (4 * APART) * (4 * APART) + pair % 4 * APART + pair / 4 % APART;
     #pragma unroll
@@ -37,20 +37,20 @@ struct Supply<Product, Ribbon<Layer, Factor, HEIGHT, WIDTH, LENGTH>, true> {
       const unsigned y = row - Rows::BEFORE, x = column - Columns::BEFORE;
       const bool present = start < depth && sample < source.samples && y < Rows::SIZE && x < Columns::SIZE;
       const Index at = Layer::source_pixel(sample, y, x) * Layer::SOURCE_CHANNELS;
-      const auto from = reinterpret_cast<const Run*>(advanced(source.values, at));
+      const auto from = reinterpret_cast<const Run*>(offset_pointer(source.values, at));
       #pragma unroll
       for (int more = 0; more < BYTES; more += 32)
-        copy_async<Run, false>(stage + pixel * PITCH + byte + more, from + (byte + more) / 16, present);
+        copy_async<Run, false>(stage + pixel * ROW_STRIDE + byte + more, from + (byte + more) / 16, present);
     }
   }
 
-  SCALAR_FUNCTION void turn_to(int stage, int) { current = stage; }
+  SCALAR_FUNCTION void select_stage(int stage, int) { current = stage; }
   SCALAR_FUNCTION int at(unsigned row, unsigned byte, int more_rows, int more_bytes) const {
     const int tap = more_bytes / BYTES;
     const int further = tap / Columns::KERNEL * Rows::DILATION * WIDTH + tap % Columns::KERNEL * Columns::DILATION;
-    return current + row * PITCH + byte + (more_rows + further) * PITCH + more_bytes % BYTES;
+    return current + row * ROW_STRIDE + byte + (more_rows + further) * ROW_STRIDE + more_bytes % BYTES;
   }
 };
 
 template <int height, int width, int length>
-struct InRibbons { static constexpr int HEIGHT = height, WIDTH = width, LENGTH = length; };
+struct CopiedAsPaddedHalo { static constexpr int HEIGHT = height, WIDTH = width, LENGTH = length; };

@@ -6,7 +6,7 @@ const real x = clamp_max(clamp_min(columns[pixel], 0), SOURCE_WIDTH - 1);
 const real* const corner = source + ((pixel / PIXELS * SOURCE_HEIGHT + int(y)) * SOURCE_WIDTH + int(x)) * CHANNELS + channel;
 const real down = y - floor_of(y), across = x - floor_of(x);
 const Index right = across > 0 ? CHANNELS : 0, below = down > 0 ? SOURCE_WIDTH * CHANNELS : 0;
-Pack<{{ width }}> value;
+Vector<{{ width }}> value;
 #pragma unroll
 for (int n = 0; n < {{ width }}; n++) {
   const real upper = corner[n] + across * (corner[right + n] - corner[n]);

@@ -1,56 +1,56 @@
 // ---- How the threads of a block share a matrix ----
 
-// A block takes ROWS rows of LANES neighbouring packs at a time, for TURNS turns. Each seat keeps to one pack of the
+// A block takes ROWS rows of LANES neighbouring vectors at a time, for ITERATIONS iterations. Each worker keeps to one vector of the
 // COLUMNS. Each `part` of the rows may go to several blocks, its `repeats`, which each do something else with it.
-template <int THREADS, Index COLUMNS, int width, int LANES, int ROWS, int turns, class sharers = Seats<>>
-struct Spread {
-  using Sharers = sharers;
-  static constexpr int WIDTH = width, TURNS = turns, COLUMN_TILES = divide_up(COLUMNS, LANES * WIDTH);
+template <int THREADS, Index COLUMNS, int width, int LANES, int ROWS, int iterations, class split = Workers<>>
+struct Partition {
+  using Split = split;
+  static constexpr int WIDTH = width, ITERATIONS = iterations, COLUMN_TILES = divide_up(COLUMNS, LANES * WIDTH);
   Index first_column, column, part;
   int repeat;
-  bool is_seated;
+  bool is_active;
 
-  SCALAR_FUNCTION Spread(unsigned block, unsigned repeats = 1) {
+  SCALAR_FUNCTION Partition(unsigned block, unsigned repeats = 1) {
     first_column = Index(block % COLUMN_TILES) * (LANES * WIDTH);
-    column = first_column + unsigned(Sharers::seat()) % LANES * WIDTH;
+    column = first_column + unsigned(Split::worker()) % LANES * WIDTH;
     repeat = block / COLUMN_TILES % repeats, part = block / COLUMN_TILES / repeats;
-    is_seated = Sharers::seat() < ROWS * LANES && column < COLUMNS;
+    is_active = Split::worker() < ROWS * LANES && column < COLUMNS;
     if (COLUMNS % (LANES * WIDTH) && column >= COLUMNS) column = 0;  // so that any thread may load for its column
   }
 
-  static SCALAR_FUNCTION Count row(Count part, int turn) {
-    return (part * TURNS + turn) * ROWS + unsigned(Sharers::seat()) / LANES;
+  static SCALAR_FUNCTION Count row(Count part, int iteration) {
+    return (part * ITERATIONS + iteration) * ROWS + unsigned(Split::worker()) / LANES;
   }
 
   // Visits this thread's share of the rows up to `end`.
   template <int UNROLLED, class Visit>
   SCALAR_FUNCTION void each_row(Index end, Visit visit) const {
     #pragma unroll UNROLLED
-    for (int turn = 0; turn < TURNS && is_seated; turn++)
-      if (const Index own = row(part, turn); own < end) visit(own);
+    for (int iteration = 0; iteration < ITERATIONS && is_active; iteration++)
+      if (const Index own = row(part, iteration); own < end) visit(own);
   }
 
   // Likewise, where each sample of so many PIXELS has parts of its own.
   template <int UNROLLED, Index PIXELS, class Visit>
   SCALAR_FUNCTION void each_row_of_sample(Visit visit) const {
-    constexpr Count PARTS = divide_up(PIXELS, ROWS * TURNS);
+    constexpr Count PARTS = divide_up(PIXELS, ROWS * ITERATIONS);
     #pragma unroll UNROLLED
-    for (int turn = 0; turn < TURNS && is_seated; turn++)
-      if (const Index own = row(part % PARTS, turn); own < PIXELS) visit(part / PARTS * PIXELS + own);
+    for (int iteration = 0; iteration < ITERATIONS && is_active; iteration++)
+      if (const Index own = row(part % PARTS, iteration); own < PIXELS) visit(part / PARTS * PIXELS + own);
   }
 
-  // Merges what the threads have gathered, and calls deliver(at, merged) for each column of this row of the results.
-  template <class Accumulator, class Deliver>
-  SCALAR_FUNCTION void merge(const Accumulator& own, Deliver deliver, Index result_row) const {
+  // Merges what the threads have gathered, and calls emit(at, merged) for each column of this row of the results.
+  template <class Accumulator, class Emit>
+  SCALAR_FUNCTION void merge(const Accumulator& own, Emit emit, Index result_row) const {
     const Index first = result_row * COLUMNS + first_column;
-    merge_lanes<LANES, THREADS, ROWS, Sharers>(own, first, COLUMNS - first_column, deliver);
+    merge_lanes<LANES, THREADS, ROWS, Split>(own, first, COLUMNS - first_column, emit);
   }
 
-  template <class Accumulator, class Deliver>
-  SCALAR_FUNCTION void merge(const Accumulator& own, Deliver deliver) const { merge(own, deliver, part); }
+  template <class Accumulator, class Emit>
+  SCALAR_FUNCTION void merge(const Accumulator& own, Emit emit) const { merge(own, emit, part); }
 };
 
-// Joins the `parts` of a split reduction, always in the same order. A block takes LANES packs of the COLUMNS of one
+// Joins the `parts` of a split reduction, always in the same order. A block takes LANES vectors of the COLUMNS of one
 // row of results, and each of its threads has up to AT_ONCE loads in flight.
 template <int THREADS, Index COLUMNS, int LANES, int AT_ONCE, int WIDTH = 1>
 struct Merge {
@@ -72,9 +72,9 @@ struct Merge {
       if constexpr (WIDTH == 1) {
         return *first;
       } else {
-        const Pack<WIDTH> pack = load<WIDTH>(&first->total);
-        Several<Part, WIDTH> sums;
-        for (int n = 0; n < WIDTH; n++) sums.each[n].total = pack[n];
+        const Vector<WIDTH> vector = load<WIDTH>(&first->total);
+        Accumulators<Part, WIDTH> sums;
+        for (int n = 0; n < WIDTH; n++) sums.each[n].total = vector[n];
         return sums;
       }
     };

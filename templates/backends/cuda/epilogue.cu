@@ -1,14 +1,14 @@
 {# What kernels do with each element. Each macro prints whole lines with no indent; callers add theirs.
    A kernel may declare more constants than it needs: `convgen/cuda/pruning.py` takes out the rest. #}
 
-{% macro head_value(head, width, domain) %}
+{% macro gather_value(head, width, domain) %}
 {% set values = head.values %}
-{% include "backends/cuda/heads/" ~ head.template ~ ".cu" %}
+{% include "backends/cuda/gathers/" ~ head.template ~ ".cu" %}
 {% endmacro %}
 
 {% macro element(head, epilogue, domain) %}
 {% if head %}
-{{ head_value(head, epilogue.width, domain) -}}
+{{ gather_value(head, epilogue.width, domain) -}}
 {% endif %}
 {{ finish(epilogue) }}
 {% endmacro %}
@@ -21,11 +21,11 @@ const auto {{ source.name }} = [&](Index pixel) {
 {% filter indent(2, first=true) %}
 const Index at = pixel * CHANNELS + channel;
 {% if source.head %}
-{{ head_value(source.head, width, source.domain) -}}
+{{ gather_value(source.head, width, source.domain) -}}
 {% endif %}
 {{ loads(source.maps.loads_at("at"), width) -}}
 {% if source.maps.assignments %}
-Pack<{{ width }}> made;
+Vector<{{ width }}> made;
 #pragma unroll
 for (int n = 0; n < {{ width }}; n++) {
   {{ formulas(source.maps) | trim | indent(2) }}
@@ -49,13 +49,13 @@ const real {{ name }} = {{ formula }};
 {% endfor %}
 {% endmacro %}
 
-{% macro loads(packs, width) %}
-{% for pack in packs %}
-const auto {{ pack.name }} = load<{{ width }}>({{ pack.pointer }} + {{ pack.offset }});
+{% macro loads(vectors, width) %}
+{% for vector in vectors %}
+const auto {{ vector.name }} = load<{{ width }}>({{ vector.pointer }} + {{ vector.offset }});
 {% endfor %}
 {% endmacro %}
 
-{# A wide epilogue gathers each channel of a pack in an accumulator of its own, unless `together`. #}
+{# A wide epilogue gathers each channel of a vector in an accumulator of its own, unless `together`. #}
 {% macro finish(epilogue, together=false) %}
 {% if epilogue.width == 1 %}
 {{ formulas(epilogue) -}}
@@ -66,10 +66,10 @@ const auto {{ pack.name }} = load<{{ width }}>({{ pack.pointer }} + {{ pack.offs
 {{ reduction.name }}.add({{ reduction.term }});
 {% endfor %}
 {% else %}
-{% set made = epilogue.stores | rejectattr("pack", "eq", "value") | list %}
+{% set made = epilogue.stores | rejectattr("vector", "eq", "value") | list %}
 {{ loads(epilogue.loads, epilogue.width) -}}
 {% if made %}
-Pack<{{ epilogue.width }}> {{ made | map(attribute="pack") | join(", ") }};
+Vector<{{ epilogue.width }}> {{ made | map(attribute="vector") | join(", ") }};
 {% endif %}
 {% if made or epilogue.reductions %}
 #pragma unroll
@@ -77,7 +77,7 @@ for (int n = 0; n < {{ epilogue.width }}; n++) {
 {% filter indent(2, first=true) %}
 {{ formulas(epilogue) -}}
 {% for store in made %}
-{{ store.pack }}[n] = {{ store.value }};
+{{ store.vector }}[n] = {{ store.value }};
 {% endfor %}
 {% for reduction in epilogue.reductions %}
 {{ reduction.name }}{{ "" if together else ".each[n]" }}.add({{ reduction.term }});
@@ -87,10 +87,10 @@ for (int n = 0; n < {{ epilogue.width }}; n++) {
 {% endif %}
 {% for store in epilogue.stores %}
 {% if store.pointer %}
-store({{ store.pointer }} + at, {{ store.pack }});
+store({{ store.pointer }} + at, {{ store.vector }});
 {% endif %}
 {% if store.rounded %}
-store_rounded({{ store.rounded }} + at, {{ store.pack }});
+store_rounded({{ store.rounded }} + at, {{ store.vector }});
 {% endif %}
 {% endfor %}
 {% endif %}
@@ -98,7 +98,7 @@ store_rounded({{ store.rounded }} + at, {{ store.pack }});
 
 {% macro accumulators(reductions, width=1) %}
 {% for reduction in reductions %}
-auto {{ reduction.name }} = {{ "Several<%s, %d>" % (reduction.type, width) if width > 1 else reduction.type }}::empty();
+auto {{ reduction.name }} = {{ "Accumulators<%s, %d>" % (reduction.type, width) if width > 1 else reduction.type }}::empty();
 {% endfor %}
 {% endmacro %}
 

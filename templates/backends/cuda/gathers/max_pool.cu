@@ -1,11 +1,11 @@
-{% import "backends/cuda/macros.cu" as m %}
+{% import "backends/cuda/epilogue.cu" as m %}
 {% import "backends/cuda/shapes.cu" as s %}
 {{ s.axes(values.op.window) }}
 {{ m.on_load(values.source, width) -}}
 {% set pooled = "max_pool<Rows, Columns, CHANNELS, /*width*/ %d>(%s, pixel, channel)" % (width, values.source.name) %}
-{% if values.keeps_winners %}
-const auto [value, winner] = {{ pooled }};
-store(winners + at, winner);
+{% if values.keeps_indices %}
+const auto [value, index] = {{ pooled }};
+store(indices + at, index);
 {% else %}
 const auto value = {{ pooled }}.value;
 {% endif %}

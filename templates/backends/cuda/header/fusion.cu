@@ -8,17 +8,17 @@ SCALAR_FUNCTION bool is_among(unsigned& block, Index count) {
 }
 
 // In a kernel whose blocks each carry one sample: its place in the batch.
-SCALAR_FUNCTION Index carried_sample() { return blockIdx.x; }
+SCALAR_FUNCTION Index block_sample() { return blockIdx.x; }
 
 // All the threads of a block start to copy a tensor to its shared memory. Tensors are padded to 64 bytes.
 template <int THREADS, int SIZE>
 SCALAR_FUNCTION void fetch(const real* to, const real* from) {
-  using Widest = Pack<16 / sizeof(real)>;
+  using Widest = Vector<16 / sizeof(real)>;
   const int start = (to - dynamic_shared<real>()) * sizeof(real);
-  constexpr int PACKS = divide_up(SIZE * sizeof(real), 16);
+  constexpr int VECTORS = divide_up(SIZE * sizeof(real), 16);
   #pragma unroll 4
-  for (int first = 0; first < PACKS; first += THREADS)
-    if (const int n = first + threadIdx.x; n < PACKS)
+  for (int first = 0; first < VECTORS; first += THREADS)
+    if (const int n = first + threadIdx.x; n < VECTORS)
       copy_async<Widest, false>(start + n * 16, reinterpret_cast<const Widest*>(from) + n, true);
 }
 

@@ -16,15 +16,15 @@ for (unsigned block = 0; block < {{ stage.blocks }}; block++)
 {% endmacro %}
 {% macro barrier(interval) %}
 {% if interval.awaits_weights %}
-await_copies<0>();
+wait_for_copies<0>();
 {% endif %}
 __syncthreads();
 {% endmacro %}
 const Index sample = blockIdx.x;
-{% if held %}
-real* const held = dynamic_shared<real>();  // a tensor's place is used again once nothing needs it
-{% for name, offset in held %}
-real* const {{ name }} = held{{ " + %d" % offset if offset }};
+{% if shared %}
+real* const shared = dynamic_shared<real>();  // a tensor's place is used again once nothing needs it
+{% for name, offset in shared %}
+real* const {{ name }} = shared{{ " + %d" % offset if offset }};
 {% endfor %}
 {% endif %}
 {% if fetches %}
@@ -41,9 +41,9 @@ commit_copies();
 {{ stages(interval) }}{{ barrier(interval) -}}
 {% endfor %}
 if (sample == samples) {
-{{ exports(prelude_exports) | indent(2, first=true) if prelude_exports -}}
+{{ exports(prologue_exports) | indent(2, first=true) if prologue_exports -}}
 {% if body | selectattr("awaits_weights") | list %}
-  await_copies<0>();
+  wait_for_copies<0>();
 {% endif %}
   return;
 }

@@ -7,7 +7,7 @@ struct Tap { int row, column, input; };
 // A stride phase may have one tap fewer than the MOST.
 template <int MOST>
 SCALAR_FUNCTION unsigned by_taps(unsigned amount, int taps) {
-  return taps == MOST ? amount / MOST : amount / larger(MOST - 1, 1);
+  return taps == MOST ? amount / MOST : amount / max_of(MOST - 1, 1);
 }
 
 template <int ROWS, int COLUMNS, int INPUTS, int DEPTH>
@@ -20,38 +20,38 @@ SCALAR_FUNCTION Tap tap_at(unsigned start, unsigned k, int rows = ROWS, int colu
 }
 
 template <class Layer>
-SCALAR_FUNCTION Spot source_spot(Index sample, int y, int x, int input = 0) {
+SCALAR_FUNCTION Location source_location(Index sample, int y, int x, int input = 0) {
   return {Layer::source_pixel(sample, y, x) * Layer::SOURCE_CHANNELS + input, y, x};
 }
 
 // Where a window's first tap lies, and how far another tap lies from there.
 template <class Layer>
-SCALAR_FUNCTION Spot window_spot(Count pixel) {
+SCALAR_FUNCTION Location window_location(Count pixel) {
   const auto [sample, row, column] = position_of<Layer::Rows::WINDOWS, Layer::Columns::WINDOWS>(pixel);
-  return source_spot<Layer>(sample, Layer::Rows::source_of(row, 0), Layer::Columns::source_of(column, 0));
+  return source_location<Layer>(sample, Layer::Rows::source_of(row, 0), Layer::Columns::source_of(column, 0));
 }
 
 template <class Layer>
-SCALAR_FUNCTION Spot tap_spot(Tap tap) {
-  return source_spot<Layer>(0, tap.row * Layer::Rows::DILATION, tap.column * Layer::Columns::DILATION, tap.input);
+SCALAR_FUNCTION Location tap_location(Tap tap) {
+  return source_location<Layer>(0, tap.row * Layer::Rows::DILATION, tap.column * Layer::Columns::DILATION, tap.input);
 }
 
-// A block's columns of a product are outputs of one group. Each thread takes one pack of them from the finished tile.
-template <class Layer, class Product, int width>
-struct Share {
-  static constexpr int WIDTH = width, LANES = Product::COLUMNS / WIDTH, ROWS_AT_ONCE = Product::THREADS / LANES;
-  static constexpr int OUTPUT_TILES = divide_up(Layer::OUTPUTS, Product::COLUMNS);
+// A block's columns of a product are outputs of one group. Each thread takes one vector of them from the finished tile.
+template <class Layer, class Gemm, int width>
+struct OutputTile {
+  static constexpr int WIDTH = width, LANES = Gemm::COLUMNS / WIDTH, ROWS_AT_ONCE = Gemm::THREADS / LANES;
+  static constexpr int OUTPUT_TILES = divide_up(Layer::OUTPUTS, Gemm::COLUMNS);
   const int first_output, group;
   const unsigned part;  // which rows
 
-  SCALAR_FUNCTION Share(unsigned block)
-      : first_output(block % OUTPUT_TILES * Product::COLUMNS), group(block / OUTPUT_TILES % Layer::GROUPS),
+  SCALAR_FUNCTION OutputTile(unsigned block)
+      : first_output(block % OUTPUT_TILES * Gemm::COLUMNS), group(block / OUTPUT_TILES % Layer::GROUPS),
         part(block / (OUTPUT_TILES * Layer::GROUPS)) {}
 
   static SCALAR_FUNCTION int column() { return threadIdx.x % LANES * WIDTH; }
   SCALAR_FUNCTION int first_channel() const { return group * Layer::OUTPUTS + first_output; }
   SCALAR_FUNCTION bool has_channel() const {
-    return Layer::OUTPUTS % Product::COLUMNS == 0 || first_output + column() < Layer::OUTPUTS;
+    return Layer::OUTPUTS % Gemm::COLUMNS == 0 || first_output + column() < Layer::OUTPUTS;
   }
   SCALAR_FUNCTION int channel() const { return has_channel() ? first_channel() + column() : 0; }
 
@@ -60,15 +60,15 @@ struct Share {
   SCALAR_FUNCTION void store_rows(real* matrix, const Results& sums, int rows, RowOf row_of) const {
     if (!has_channel()) return;
     #pragma unroll 4
-    for (int i = threadIdx.x / LANES; i < Product::ROWS && i < rows; i += ROWS_AT_ONCE)
+    for (int i = threadIdx.x / LANES; i < Gemm::ROWS && i < rows; i += ROWS_AT_ONCE)
       store(matrix + Index(row_of(i)) * Layer::CHANNELS + channel(), sums.template read<WIDTH>(i, column()));
   }
 };
 
 // A finished tile of pixels by channels. `pixel_of` gives the pixel of a row, or -1.
-template <class Layer, class Product, int WIDTH, class Results, class PixelOf>
-struct Finished : Share<Layer, Product, WIDTH> {
-  using Own = Share<Layer, Product, WIDTH>;
+template <class Layer, class Gemm, int WIDTH, class Results, class PixelOf>
+struct ResultTile : OutputTile<Layer, Gemm, WIDTH> {
+  using Own = OutputTile<Layer, Gemm, WIDTH>;
   const Results sums;
   const PixelOf pixel_of;
 
@@ -77,17 +77,17 @@ struct Finished : Share<Layer, Product, WIDTH> {
   SCALAR_FUNCTION void each_pixel(Finish finish) const {
     if (!Own::has_channel()) return;
     #pragma unroll 2
-    for (int i = threadIdx.x / Own::LANES; i < Product::ROWS; i += Own::ROWS_AT_ONCE)
+    for (int i = threadIdx.x / Own::LANES; i < Gemm::ROWS; i += Own::ROWS_AT_ONCE)
       if (const Index pixel = pixel_of(i); pixel >= 0) finish(pixel, sums.template read<WIDTH>(i, Own::column()));
   }
 
-  // Likewise finish(pixel, value, loaded), with the packs of some tensors there, which it loads AHEAD rows at a time.
+  // Likewise finish(pixel, value, loaded), with the vectors of some tensors there, which it loads AHEAD rows at a time.
   template <int AHEAD, int COUNT, class Finish>
   SCALAR_FUNCTION void each_pixel(const real* const (&tensors)[COUNT], Finish finish) const {
     if (!Own::has_channel()) return;
     #pragma unroll 1
-    for (int top = threadIdx.x / Own::LANES; top < Product::ROWS; top += AHEAD * Own::ROWS_AT_ONCE) {
-      Pack<WIDTH> loaded[AHEAD][COUNT];
+    for (int top = threadIdx.x / Own::LANES; top < Gemm::ROWS; top += AHEAD * Own::ROWS_AT_ONCE) {
+      Vector<WIDTH> loaded[AHEAD][COUNT];
       #pragma unroll
       for (int turn = 0; turn < AHEAD; turn++) {
         const Index pixel = pixel_of(top + turn * Own::ROWS_AT_ONCE);
@@ -102,39 +102,39 @@ struct Finished : Share<Layer, Product, WIDTH> {
     }
   }
 
-  // Merges what the threads have gathered, and calls deliver(at, merged) for each channel of this tile's part.
-  template <class Accumulator, class Deliver>
-  SCALAR_FUNCTION void merge(const Accumulator& own, Deliver deliver) const {
+  // Merges what the threads have gathered, and calls emit(at, merged) for each channel of this tile's part.
+  template <class Accumulator, class Emit>
+  SCALAR_FUNCTION void merge(const Accumulator& own, Emit emit) const {
     const Index first = Index(Own::part) * Layer::CHANNELS + Own::first_channel();
-    merge_lanes<Own::LANES, Product::THREADS>(own, first, Layer::OUTPUTS - Own::first_output, deliver);
+    merge_lanes<Own::LANES, Gemm::THREADS>(own, first, Layer::OUTPUTS - Own::first_output, emit);
   }
 };
 
 // A block's tile of (pixels by taps and inputs) times (taps and inputs by filters). The left side is never built.
-template <class Layer, class Product, class Windows, class Filters, int WIDTH, class Factor>
+template <class Layer, class Gemm, class Windows, class Filters, int WIDTH, class Factor>
 SCALAR_FUNCTION auto convolve(unsigned block, int samples, const Factor* source, const Factor* weights) {
   constexpr int KERNEL_COLUMNS = Layer::Columns::KERNEL, INPUTS = Layer::INPUTS;
-  const Share<Layer, Product, WIDTH> share(block);
-  const Index first_pixel = Index(share.part) * Product::ROWS, pixels = samples * Layer::PIXELS;
+  const OutputTile<Layer, Gemm, WIDTH> share(block);
+  const Index first_pixel = Index(share.part) * Gemm::ROWS, pixels = samples * Layer::PIXELS;
   const auto tap_of = [](int start, int k) {
-    return tap_at<Layer::Rows::KERNEL, KERNEL_COLUMNS, INPUTS, Product::DEPTH>(start, k);
+    return tap_at<Layer::Rows::KERNEL, KERNEL_COLUMNS, INPUTS, Gemm::DEPTH>(start, k);
   };
-  const auto windows = Windows::template of<Layer, IN_DEPTH>(
+  const auto windows = Windows::template of<Layer, K_MAJOR>(
       source + share.group * INPUTS, first_pixel, pixels,
-      [](Count pixel) { return window_spot<Layer>(pixel); },
-      [=](int start, int k) { return tap_spot<Layer>(tap_of(start, k)); });
-  const auto filters = Filters::template of<Layer, ACROSS>(
+      [](Count pixel) { return window_location<Layer>(pixel); },
+      [=](int start, int k) { return tap_location<Layer>(tap_of(start, k)); });
+  const auto filters = Filters::template of<Layer, MN_MAJOR>(
       weights + share.group * Layer::OUTPUTS, share.first_output, Layer::OUTPUTS,
-      [](int output) { return Spot{output}; },
+      [](int output) { return Location{output}; },
       [=](int start, int k) {
-        constexpr bool IN_ORDER = INPUTS % Product::DEPTH || INPUTS == Product::DEPTH;
+        constexpr bool IN_ORDER = INPUTS % Gemm::DEPTH || INPUTS == Gemm::DEPTH;
         const Tap tap = tap_of(start, k);
         const Index row = IN_ORDER ? start + k : Index(tap.row * KERNEL_COLUMNS + tap.column) * INPUTS + tap.input;
-        return Spot{row * Layer::CHANNELS};
+        return Location{row * Layer::CHANNELS};
       });
-  const auto sums = Product::multiply(windows, filters, Layer::TAPS * INPUTS);
+  const auto sums = Gemm::multiply(windows, filters, Layer::TAPS * INPUTS);
   const auto pixel_of = [=](int i) -> Index { return first_pixel + i < pixels ? first_pixel + i : -1; };
-  return Finished<Layer, Product, WIDTH, decltype(sums), decltype(pixel_of)>{share, sums, pixel_of};
+  return ResultTile<Layer, Gemm, WIDTH, decltype(sums), decltype(pixel_of)>{share, sums, pixel_of};
 }
 
 // The results of a transposed convolution that lie a stride apart use the same taps. For result i of such a phase,
@@ -150,39 +150,39 @@ struct Phases {
 };
 
 // Like `convolve`. A block takes cells of one stride phase, so that no tap multiplies the zeros between strides.
-template <class Layer, class Product, class Windows, class Filters, int WIDTH, class Factor, class Down, class Along>
+template <class Layer, class Gemm, class Windows, class Filters, int WIDTH, class Factor, class Down, class Along>
 SCALAR_FUNCTION auto convolve_transposed(unsigned block, int samples, const Factor* source, const Factor* weights,
                                          const Down& row_phases, const Along& column_phases) {
   using Rows = typename Layer::Rows;
   using Columns = typename Layer::Columns;
-  const Share<Layer, Product, WIDTH> share(block);
-  const Count first_cell = Count(share.part / (Down::COUNT * Along::COUNT)) * Product::ROWS;
+  const OutputTile<Layer, Gemm, WIDTH> share(block);
+  const Count first_cell = Count(share.part / (Down::COUNT * Along::COUNT)) * Gemm::ROWS;
   const Count cells = Count(samples) * Down::RESULTS * Along::RESULTS;
   const int first_row = share.part / Along::COUNT % Down::COUNT, first_column = share.part % Along::COUNT;
   const Phase down = row_phases.each[first_row], along = column_phases.each[first_column];
   const auto tap_of = [=](int start, int k) {
-    return tap_at<Down::MOST_TAPS, Along::MOST_TAPS, Layer::INPUTS, Product::DEPTH>(start, k, down.taps, along.taps);
+    return tap_at<Down::MOST_TAPS, Along::MOST_TAPS, Layer::INPUTS, Gemm::DEPTH>(start, k, down.taps, along.taps);
   };
-  const auto windows = Windows::template of<Layer, IN_DEPTH>(
+  const auto windows = Windows::template of<Layer, K_MAJOR>(
       source + share.group * Layer::INPUTS, first_cell, cells,
       [=](Count cell) {
         const auto [sample, row, column] = position_of<Down::RESULTS, Along::RESULTS>(cell);
-        return source_spot<Layer>(sample, down.origin + row, along.origin + column);
+        return source_location<Layer>(sample, down.origin + row, along.origin + column);
       },
       [=](int start, int k) {
         const Tap tap = tap_of(start, k);
-        return source_spot<Layer>(0, tap.row * Down::SOURCE_STEP, tap.column * Along::SOURCE_STEP, tap.input);
+        return source_location<Layer>(0, tap.row * Down::SOURCE_STEP, tap.column * Along::SOURCE_STEP, tap.input);
       });
-  const auto filters = Filters::template of<Layer, IN_DEPTH>(
+  const auto filters = Filters::template of<Layer, K_MAJOR>(
       weights + share.group * Layer::INPUTS, share.first_output, Layer::OUTPUTS,
-      [](Index output) { return Spot{output * Layer::SOURCE_CHANNELS}; },
+      [](Index output) { return Location{output * Layer::SOURCE_CHANNELS}; },
       [=](int start, int k) {
         const Tap tap = tap_of(start, k);
         const int y = down.first_tap - tap.row * Down::KERNEL_STEP;
         const int x = along.first_tap - tap.column * Along::KERNEL_STEP;
-        return Spot{Index(y * Columns::KERNEL + x) * Layer::OUTPUTS * Layer::SOURCE_CHANNELS + tap.input};
+        return Location{Index(y * Columns::KERNEL + x) * Layer::OUTPUTS * Layer::SOURCE_CHANNELS + tap.input};
       });
-  const auto sums = Product::multiply(windows, filters, down.taps * along.taps * Layer::INPUTS);
+  const auto sums = Gemm::multiply(windows, filters, down.taps * along.taps * Layer::INPUTS);
   const auto pixel_of = [=](int i) -> Index {
     const Count cell = first_cell + i;
     if (cell >= cells) return -1;
@@ -191,51 +191,51 @@ SCALAR_FUNCTION auto convolve_transposed(unsigned block, int samples, const Fact
     const int y = first_row + row * Rows::STRIDE, x = first_column + column * Columns::STRIDE;
     return y < Rows::SIZE && x < Columns::SIZE ? (sample * Rows::SIZE + y) * Columns::SIZE + x : -1;
   };
-  return Finished<Layer, Product, WIDTH, decltype(sums), decltype(pixel_of)>{share, sums, pixel_of};
+  return ResultTile<Layer, Gemm, WIDTH, decltype(sums), decltype(pixel_of)>{share, sums, pixel_of};
 }
 
 // A block's tile of (taps and inputs by pixels) times (pixels by filters), for one part of the batch: SPAN pixels.
-template <class Layer, class Product, class Windows, class Gradients, int WIDTH, int SPAN, class Factor>
-SCALAR_FUNCTION void correlate(unsigned block, int samples, const Factor* image, const Factor* gradient, real* parts) {
-  constexpr int WEIGHTS = Layer::TAPS * Layer::INPUTS, WEIGHT_TILES = divide_up(WEIGHTS, Product::ROWS);  // of a filter
-  const Share<Layer, Product, WIDTH> share(block);
-  const int first_weight = share.part % WEIGHT_TILES * Product::ROWS;
+template <class Layer, class Gemm, class Windows, class Gradients, int WIDTH, int SPAN, class Factor>
+SCALAR_FUNCTION void weight_gradient(unsigned block, int samples, const Factor* image, const Factor* gradient, real* parts) {
+  constexpr int WEIGHTS = Layer::TAPS * Layer::INPUTS, WEIGHT_TILES = divide_up(WEIGHTS, Gemm::ROWS);  // of a filter
+  const OutputTile<Layer, Gemm, WIDTH> share(block);
+  const int first_weight = share.part % WEIGHT_TILES * Gemm::ROWS;
   const Index part = share.part / WEIGHT_TILES, first_pixel = part * SPAN;
-  const auto windows = Windows::template of<Layer, ACROSS>(
+  const auto windows = Windows::template of<Layer, MN_MAJOR>(
       image + share.group * Layer::INPUTS, first_weight, WEIGHTS,
       [](unsigned weight) {
         const int tap = weight / Layer::INPUTS, input = weight % Layer::INPUTS;
-        return tap_spot<Layer>({tap / Layer::Columns::KERNEL, tap % Layer::Columns::KERNEL, input});
+        return tap_location<Layer>({tap / Layer::Columns::KERNEL, tap % Layer::Columns::KERNEL, input});
       },
-      [=](int start, int k) { return window_spot<Layer>(first_pixel + start + k); });
-  const auto gradients = Gradients::template of<Layer, ACROSS>(
+      [=](int start, int k) { return window_location<Layer>(first_pixel + start + k); });
+  const auto gradients = Gradients::template of<Layer, MN_MAJOR>(
       gradient + share.group * Layer::OUTPUTS, share.first_output, Layer::OUTPUTS,
-      [](int output) { return Spot{output}; },
-      [=](int start, int k) { return Spot{(first_pixel + start + k) * Layer::CHANNELS}; });
-  const auto sums = Product::multiply(windows, gradients, smaller(SPAN, samples * Layer::PIXELS - first_pixel));
+      [](int output) { return Location{output}; },
+      [=](int start, int k) { return Location{(first_pixel + start + k) * Layer::CHANNELS}; });
+  const auto sums = Gemm::multiply(windows, gradients, min_of(SPAN, samples * Layer::PIXELS - first_pixel));
   share.store_rows(parts + part * WEIGHTS * Layer::CHANNELS, sums, WEIGHTS - first_weight,
                    [=](int i) { return first_weight + i; });
 }
 
-// Likewise for all the taps of 16 inputs, and SPAN pixels of their Ribbon.
-template <class Layer, class Product, class Windows, class Gradients, int WIDTH, int SPAN, class Factor>
-SCALAR_FUNCTION void correlate_ribbons(unsigned block, int samples, const Factor* image, const Factor* gradient,
+// Likewise for all the taps of 16 inputs, and SPAN pixels of their PaddedHalo.
+template <class Layer, class Gemm, class Windows, class Gradients, int WIDTH, int SPAN, class Factor>
+SCALAR_FUNCTION void weight_gradient_from_halo(unsigned block, int samples, const Factor* image, const Factor* gradient,
                                        real* parts) {
   constexpr int INPUTS = Layer::INPUTS;
-  const Share<Layer, Product, WIDTH> share(block);
+  const OutputTile<Layer, Gemm, WIDTH> share(block);
   const int first_input = share.part % (INPUTS / 16) * 16;
   const Index part = share.part / (INPUTS / 16), first_pixel = part * SPAN;
-  const Ribbon<Layer, Factor, Windows::HEIGHT, Windows::WIDTH, Windows::LENGTH> ribbon = {
+  const PaddedHalo<Layer, Factor, Windows::HEIGHT, Windows::WIDTH, Windows::LENGTH> padded_halo = {
       image + share.group * INPUTS + first_input, first_pixel, samples};
-  const auto gradients = Gradients::template of<Layer, ACROSS>(
+  const auto gradients = Gradients::template of<Layer, MN_MAJOR>(
       gradient + share.group * Layer::OUTPUTS, share.first_output, Layer::OUTPUTS,
-      [](int output) { return Spot{output}; },
+      [](int output) { return Location{output}; },
       [=](int start, int k) {
         const auto [sample, y, x] = position_of<Windows::HEIGHT, Windows::WIDTH>(first_pixel + start + k);
-        return Spot{(sample * Layer::PIXELS + Index(y) * Layer::Columns::WINDOWS + x) * Layer::CHANNELS, y, x};
+        return Location{(sample * Layer::PIXELS + Index(y) * Layer::Columns::WINDOWS + x) * Layer::CHANNELS, y, x};
       });
   const Index pixels = Index(samples) * Windows::HEIGHT * Windows::WIDTH;
-  const auto sums = Product::multiply(ribbon, gradients, smaller(SPAN, pixels - first_pixel));
-  share.store_rows(parts + part * Layer::TAPS * INPUTS * Layer::CHANNELS, sums, Product::ROWS,
+  const auto sums = Gemm::multiply(padded_halo, gradients, min_of(SPAN, pixels - first_pixel));
+  share.store_rows(parts + part * Layer::TAPS * INPUTS * Layer::CHANNELS, sums, Gemm::ROWS,
                    [=](int i) { return i / 16 * INPUTS + first_input + i % 16; });
 }
