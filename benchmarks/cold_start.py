@@ -47,7 +47,7 @@ def watch(arguments, folder):
         while piece := run.stdout.read1():
             now = time.perf_counter() - start
             output += piece.decode(errors="replace")
-            if "epoch 1" in output:  # the progress bar opens just before the first step
+            if "samples to train on" in output:  # printed just before the first step
                 watched.first_step = min(watched.first_step, now)
             watched.accuracies += [(now, float(new)) for new in _VALIDATED.findall(output)[len(watched.accuracies) :]]
         _, status, usage = os.wait4(run.pid, 0)

@@ -1,5 +1,7 @@
 """No value changes its meaning by a guess, and nothing is dropped unnamed."""
 
+import cProfile
+
 import numpy as np
 import pytest
 
@@ -122,6 +124,16 @@ def test_the_loss_ignores_the_void_of_masks(project):
     succeed("train", "m.net")
     succeed("train", "m.net", "--resume", "--epochs=2")
     assert sum(each["pixels"] for each in as_json("evaluate", "runs/m")["classes"]) == 2 * 5 * 8
+
+
+def test_matching_classes_takes_no_more_calls_for_each_as_they_grow():
+    calls = []
+    for count in (10, 200, 2000):  # the first only imports
+        np.savez(f"{count}.npz", x=noise(count, 8), y=[f"class {number}" for number in range(count)])
+        with cProfile.Profile() as profile:
+            assert len(read(f"{count}.npz", (8,), f"dense {count}").schema.class_names) == count
+        calls.append(sum(entry.callcount for entry in profile.getstats()))
+    assert calls[2] < 10 * calls[1]
 
 
 def test_flat_samples_with_alternating_channels_need_that_said():
