@@ -4,7 +4,6 @@ import fnmatch
 import os
 import re
 import shlex
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from os.path import expanduser
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from convgen.data.listing import Folder, is_image
-from convgen.data.names import shared_start
+from convgen.data.names import Part, composed, shared_start
 from convgen.errors import Error
 
 _ARGUMENT = re.compile(r"""(images|targets)=((?:'[^']*'|"[^"]*")+|[^'"].*?)(?:\s+(?=images=|targets=)|\s*$)""", re.S)
@@ -57,13 +56,25 @@ class Globs:
         """Whether any image fits, as `Path.exists` tells for other data."""
         return bool(matches(self.images))
 
-    def line(self, setting: str = "data") -> str:
-        """As a model file has it."""
-        return " ".join([setting, *(f'{name}="{pattern}"' for name, pattern in vars(self).items() if pattern)])
+    def line(self, part: Part = "train") -> str:
+        """As a model file has it, for that part."""
+        return " ".join(
+            [setting_for(part), *(f'{name}="{pattern}"' for name, pattern in vars(self).items() if pattern)]
+        )
 
     def __str__(self) -> str:
         quoted = {name: shlex.quote(pattern) for name, pattern in vars(self).items() if pattern}
         return " ".join(f"{name}={pattern}" for name, pattern in quoted.items())
+
+
+def setting_for(part: Part) -> str:
+    return "data" if part == "train" else "validation"
+
+
+def ambiguous(reason: str, *lines: str) -> Error:
+    """Refuses a layout that has several readings. `lines` are the model file's settings that each settle it."""
+    advice = "Say which in the train section:" if len(lines) > 1 else "If that is meant, write in the train section:"
+    return Error("\n  ".join([f"{reason}. {advice}", *lines]))
 
 
 class Match(NamedTuple):
@@ -100,7 +111,7 @@ def _search(folder: Folder, rest: Sequence[str], starred: tuple[int, ...], wild:
             yield from _search(inner, rest, starred, (*wild, inner.name))
         return
     fits = _compiled(first).fullmatch
-    files = [] if others else [(path, fits(_composed(path.rpartition("/")[2]))) for path in folder.images]
+    files = [] if others else [(path, fits(composed(path.rpartition("/")[2]))) for path in folder.images]
     for path, found in files:
         if found:
             dot = found.string.rindex(".")
@@ -109,7 +120,7 @@ def _search(folder: Folder, rest: Sequence[str], starred: tuple[int, ...], wild:
     if any(found for _, found in files):
         return
     for inner in folder.folders:  # also where a pattern ends in folders, as `*/images` does
-        if found := fits(_composed(inner.name)):
+        if found := fits(composed(inner.name)):
             places = (*starred, len(folder.trail)) if found.groups() else starred
             yield from _search(inner, others or ["**"], places, (*wild, *found.groups()))
 
@@ -125,12 +136,7 @@ def _compiled(component: str) -> re.Pattern[str]:
         letters = fnmatch.translate(piece).rpartition("\\")[0]  # without its anchor
         return f"({re.escape(piece)}|{letters})"
 
-    return re.compile("".join(map(translated, _WILDCARD.split(_composed(component)))), re.S)
-
-
-def _composed(name: str) -> str:
-    """macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", name)
+    return re.compile("".join(map(translated, _WILDCARD.split(composed(component)))), re.S)
 
 
 def pattern_for(paths: Sequence[str], name: str = "*") -> str:

@@ -11,15 +11,14 @@ from typing import TypeAlias, TypeVar
 from convgen.data.arrays import blocks, check_finite, counted
 from convgen.data.listing import files_under, is_image
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import in_order, listed, part_of
-from convgen.data.readers import idx, numpy_files
+from convgen.data.names import in_order, listed
 from convgen.data.readers.images.errors import past_bad_images
 from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform, fits_images
-from convgen.data.readers.tabular import samples as tables
-from convgen.data.readers.tabular.inputs import streamed_rows
+from convgen.data.readers.numpy_files import ArrayFile
+from convgen.data.readers.registry import Reader, reader_of
 from convgen.data.reshaping import arranged_inputs, check_channels_come_first, shaped
-from convgen.data.roles import MASK_WORDS
+from convgen.data.roles import ANNOTATION_WORDS
 from convgen.data.sources import reading
 from convgen.errors import Error
 from convgen.runtime.engine import Array
@@ -29,7 +28,7 @@ Samples: TypeAlias = tuple[list[str], Array]  # names and inputs
 _ImageChunk = TypeVar("_ImageChunk")
 
 _CHUNK = 1 << 21  # elements
-_TARGET_WORDS = "|".join(sorted(MASK_WORDS | {"gt", "groundtruth", "truth"}, key=len, reverse=True))
+_TARGET_WORDS = "|".join(sorted(ANNOTATION_WORDS, key=len, reverse=True))
 _TARGET_WORD = re.compile(rf"(?<![a-z])({_TARGET_WORDS})(s|class|object)?(?![a-z])", re.IGNORECASE)
 _ROLE_WORD = re.compile(rf"({_TARGET_WORDS}|image|img)s?|[\W_]", re.IGNORECASE)
 
@@ -55,7 +54,7 @@ def _inputs_under(folder: Path, spec: ModelSpec, is_output: Callable[[str], bool
         images = [*filter(is_image, files)]
         if images and fits_images(spec.input_shape):
             return images
-        return [file for file in files if (path := Path(file)).parent == folder and _holds_rows(path)] or images
+        return [file for file in files if (path := Path(file)).parent == folder and reader_of(path)] or images
 
     def point_out(left_out: set[str], why: str) -> None:
         if names := [os.path.relpath(file, folder) for file in files if file in left_out]:
@@ -76,7 +75,7 @@ def _inputs_under(folder: Path, spec: ModelSpec, is_output: Callable[[str], bool
 def _targets_among(files: Sequence[str], folder: Path, spec: ModelSpec) -> set[str]:
     """Such as a_mask.png beside a.jpg, masks/a.png beside images/a.jpg, or y_test.npy beside x_test.npy."""
     if not is_image(files[0]):
-        labels = {file for file in files if file.endswith(".npy") and numpy_files.Stored(Path(file)).role == "targets"}
+        labels = {file for file in files if file.endswith(".npy") and ArrayFile(Path(file)).role == "targets"}
         return labels if len(labels) < len(files) else set()
     start, inputs, targets = len(os.fspath(folder).rstrip(os.sep)) + 1, set(), {}
     for file in files:
@@ -104,9 +103,9 @@ def input_streams(
     files: Iterable[Path], spec: ModelSpec, images: Callable[[list[str]], Iterator[_ImageChunk]]
 ) -> Iterator[tuple[Path | None, Iterator[Samples | _ImageChunk]]]:
     """The chunks of each array or table, with its path, and those of each run of image files."""
-    for are_images, group in groupby(files, lambda path: is_image(path) or not _holds_rows(path)):
-        if not are_images:
-            yield from ((path, _rows(path, spec, images)) for path in group)
+    for reader, group in groupby(files, lambda path: None if is_image(path) else reader_of(path)):
+        if reader:
+            yield from ((path, _chunks(path, reader, spec, images)) for path in group)
             continue
         paths = [*map(str, group)]
         if not is_image(paths[0]) and not fits_images(spec.input_shape):
@@ -114,23 +113,19 @@ def input_streams(
         yield None, images(paths)
 
 
-def _rows(
-    path: Path, spec: ModelSpec, images: Callable[[list[str]], Iterator[_ImageChunk]]
+def _chunks(
+    path: Path, reader: Reader, spec: ModelSpec, images: Callable[[list[str]], Iterator[_ImageChunk]]
 ) -> Iterator[Samples | _ImageChunk]:
+    chunk = None
     with reading(path):
-        chunks = streamed_rows(path, spec, images) if tables.is_table(path) else _array(path, spec)
-        if (first := next(chunks, None)) is None:
-            raise Error(f"{path} holds no samples")
-        yield first
-        yield from chunks
+        inputs = reader.read_inputs(path, spec)
+        for chunk in inputs if isinstance(inputs, Iterator) else _array_chunks(inputs, path, spec):
+            yield from images(chunk) if isinstance(chunk, list) else [chunk]
+    if chunk is None:
+        raise Error(f"{path} holds no samples")
 
 
-def _holds_rows(path: Path) -> bool:
-    return tables.is_table(path) or path.suffix.lower() in numpy_files.SUFFIXES or idx.is_idx(path)
-
-
-def _array(path: Path, spec: ModelSpec) -> Iterator[Samples]:
-    values = idx.read_file(path) if idx.is_idx(path) else _inputs_in(path).read()
+def _array_chunks(values: Array, path: Path, spec: ModelSpec) -> Iterator[Samples]:
     shape, axis, what = spec.input_shape, spec.channel_axis or spec.schema.channel_axis, f"the inputs in {path}"
     is_single = shaped(values[:1], shape, what) is None and shaped(values[None], shape, what) is not None
     values = values[None] if is_single else values
@@ -142,15 +137,3 @@ def _array(path: Path, spec: ModelSpec) -> Iterator[Samples]:
         check_finite(inputs, what, first_row=start)
         yield [str(path)] if is_single else [f"{path}:{row}" for row in range(start, start + len(block))], inputs
         start += len(block)
-
-
-def _inputs_in(path: Path) -> numpy_files.Stored:
-    arrays = numpy_files.arrays_in(path)
-    inputs = arrays if len(arrays) == 1 else [each for each in arrays if each.role == "inputs"]
-    chosen = [each for each in inputs if part_of(each.name) == "test"] or inputs
-    if len(chosen) != 1:
-        names = listed([each.name for each in arrays]) or "no arrays"
-        raise Error(f"{path} holds {names}. Name the array to predict from x or x_test")
-    if others := [each.name for each in arrays if each != chosen[0]]:
-        note(f"predicting from {chosen[0]}; left out {counted(len(others), 'array')}: {listed(others)}")
-    return chosen[0]

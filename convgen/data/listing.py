@@ -23,7 +23,7 @@ def is_image(path: str | os.PathLike[str]) -> bool:
 
 
 def stem_of(path: str) -> str:
-    """An image's name without its folders and extension."""
+    """A file's name without its folders and extension. It must have an extension."""
     return path[path.rfind("/") + 1 : path.rfind(".")]
 
 
@@ -92,6 +92,11 @@ class Folder:
     def has_images(self) -> bool:
         return any(folder.images for folder in self.walk())
 
+    @property
+    def part(self) -> Part | None:
+        """The first that a name on its trail says."""
+        return next(filter(None, map(part_of, self.trail)), None)
+
     @cached_property
     def inner_parts(self) -> set[Part | None]:
         """What its subfolders' names say."""
@@ -106,10 +111,6 @@ class Folder:
         return min((path for path in paths if path.lower().endswith(UNREADABLE_SUFFIXES)), default=None)
 
 
-def subfolders(path: Path) -> list[Path]:
-    return [path / folder.name for folder in Folder(path).folders]
-
-
 def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     names = [name for name in os.listdir(folder) if name.lower().endswith(suffixes)]  # noqa: PTH208
     return [folder / name for name in in_order(names) if not name.startswith(_LITTER) and not (folder / name).is_dir()]
@@ -120,7 +121,3 @@ def files_under(folder: str | Path) -> Iterator[str]:
     for each in Folder(folder).walk():
         yield from each.images
         yield from each.others
-
-
-def images_under(folder: Path) -> list[str]:
-    return Folder(folder).all_images()

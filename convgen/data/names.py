@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Literal, TypeAlias
 
 from convgen.data.split import Split
@@ -35,11 +36,16 @@ def part_of(name: str) -> Part | None:
     return found.pop() if len(found) == 1 else None
 
 
-def tidy(name: str) -> str:
+def composed(name: str) -> str:
     """macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", name.strip())
+    return unicodedata.normalize("NFC", name)
 
 
+def tidy(name: str) -> str:
+    return composed(name.strip())
+
+
+@lru_cache(1 << 16)  # each name of a wide table is asked for several times
 def loosely(name: str) -> str:
     """The same for names that differ in letter case or spacing."""
     return " ".join(tidy(name).casefold().replace("_", " ").split())

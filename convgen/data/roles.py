@@ -53,6 +53,12 @@ def is_byproduct(folder: Folder) -> bool:
     return loosely(folder.name) in _BYPRODUCTS or any(path.endswith(_OWN_FILES) for path in folder.others)
 
 
+def may_be_class(folder: Folder) -> bool:
+    """Whether it is a byproduct only by a name that a class may have too, as `runs` beside `walks`."""
+    has_results = any(path.endswith(_OWN_FILES) for each in folder.walk() for path in each.others)
+    return loosely(folder.name) in ("runs", "build", "checkpoints") and bool(folder.images) and not has_results
+
+
 def image_folders(top: Folder) -> list[Folder]:
     """Those under `top` that directly hold images which may be samples."""
     inner = (each for each in top.folders if not is_byproduct(each) and each.name.lower() != "thumbs")

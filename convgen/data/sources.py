@@ -107,11 +107,12 @@ def reading(place: object) -> Iterator[None]:
 
 def _find(top: Globs | Folder, spec: ModelSpec) -> Parts:
     """IDX files come first, so that MNIST does not wait for the other readers to be imported."""
-    if isinstance(top, Folder) and (parts := idx.find(Path(top.path), spec)):
+    if isinstance(top, Folder) and (parts := idx.find(top, spec)):
         return parts
+    from convgen.data.readers.folders.patterns import find_matching
     from convgen.data.readers.registry import find_parts
 
-    return find_parts(top, spec)
+    return find_matching(top, spec) if isinstance(top, Globs) else find_parts(top, spec)
 
 
 def _from_arrays(source: object, spec: ModelSpec, origin: str) -> Split:

@@ -7,7 +7,7 @@ import numpy as np
 
 from convgen.data.arrays import blocks
 from convgen.data.cache import unpacked
-from convgen.data.listing import files_in
+from convgen.data.listing import Folder, files_in
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, part_of
 from convgen.data.schema import Schema
@@ -21,8 +21,8 @@ _PIXELS = 3 * 32 * 32
 _COARSE_CLASSES = 20
 
 
-def find(path: Path, spec: ModelSpec) -> Parts:
-    if path.is_file():
+def find(place: Folder, spec: ModelSpec) -> Parts:
+    if (path := Path(place.path)).is_file():
         return {"train": partial(_read, [path], spec)} if path.suffix.lower() == ".bin" else {}
     if (path / "data_batch_1").is_file() or ((path / "meta").is_file() and (path / "train").is_file()):
         raise Error(f"{path} holds CIFAR's Python version. convgen opens no pickles: download the binary version")

@@ -14,6 +14,7 @@ import numpy as np
 from isal import igzip, igzip_lib
 
 from convgen.data.cache import unpacked
+from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec, sizes
 from convgen.data.names import Part, Parts, part_of
 from convgen.data.schema import Schema
@@ -37,9 +38,9 @@ def is_idx(path: Path) -> bool:
     return bool(_NAME.fullmatch(path.name))
 
 
-def find(path: Path, spec: ModelSpec) -> Parts:
-    """`path` is a folder or, to pick one data set from several, the start of its files' names."""
-    if path.is_file():
+def find(place: Folder, spec: ModelSpec) -> Parts:
+    """`place` is a folder or, to pick one data set from several, the start of its files' names."""
+    if (path := Path(place.path)).is_file():
         return {}
     found = _find(path) or _find(path / "raw") if path.is_dir() else _find(path.parent, path.name)
     if not found:
@@ -52,18 +53,18 @@ def find(path: Path, spec: ModelSpec) -> Parts:
     def split(part: Part) -> Split:
         images, labels = (found.get((names[0], part, field)) for field in ("images", "labels"))
         if images and labels:
-            return Split(
-                read_file(images),
-                read_file(labels),
-                f"{images} and {labels.name}",
-                other_files=[str(images), str(labels)],
-            )
+            origin, files = f"{images} and {labels.name}", [str(images), str(labels)]
+            return Split(read_file(images), read_file(labels), origin, other_files=files)
         if images and spec.may_copy_input:
-            inputs = read_file(images)
-            return Split(inputs, inputs, str(images), Schema("input"), other_files=[str(images)])
+            values = read_file(images)
+            return Split(values, values, str(images), Schema("input"), other_files=[str(images)])
         raise Error(f"{images or labels} has no file of {'labels' if images else 'images'} beside it")
 
     return {part: partial(split, part) for _, part, _ in found}
+
+
+def inputs(path: Path, _: ModelSpec) -> Array:
+    return read_file(path)
 
 
 def folders_near(path: Path) -> list[Path]:
@@ -73,12 +74,12 @@ def folders_near(path: Path) -> list[Path]:
 
 
 def read_file(path: Path) -> Array:
-    """The content, not the name, tells whether it is packed."""
+    """The content, not the name, tells whether it is compressed."""
     with _explained(path), path.open("rb") as file:
         if not file.peek(2).startswith(_GZIP):
-            return _read(file, path, packed=False)
+            return _read(file, path, compressed=False)
         with igzip.IGzipFile(fileobj=file) as stream:  # type: ignore[no-untyped-call]
-            return _read(cast(BinaryIO, stream), path, packed=True)
+            return _read(cast(BinaryIO, stream), path, compressed=True)
 
 
 @contextmanager
@@ -92,7 +93,7 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def _find(folder: Path, only: str | None = None) -> dict[tuple[str, Part, str], Path]:
-    """Files by data set, split and field. An unpacked file wins over its packed twin."""
+    """Files by data set, split and field. A plain file comes before its .gz."""
     found = {}
     names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 (it may hold a million images)
     for file in sorted(filter(_MARK.search, names), key=lambda file: (not file.endswith(".gz"), file)):
@@ -104,7 +105,7 @@ def _find(folder: Path, only: str | None = None) -> dict[tuple[str, Part, str], 
     return found
 
 
-def _read(file: BinaryIO, path: Path, *, packed: bool) -> Array:
+def _read(file: BinaryIO, path: Path, *, compressed: bool) -> Array:
     magic = file.read(4)
     if len(magic) < 4:
         raise EOFError
@@ -119,7 +120,7 @@ def _read(file: BinaryIO, path: Path, *, packed: bool) -> Array:
     shape, dtype = tuple(np.frombuffer(header, ">u4").tolist()), np.dtype(_TYPES[magic[2]])
     if not all(shape):
         raise Error(f"{path} holds no samples")
-    if prod(shape) * dtype.itemsize > path.stat().st_size * (_MOST_COMPRESSION if packed else 1):
+    if prod(shape) * dtype.itemsize > path.stat().st_size * (_MOST_COMPRESSION if compressed else 1):
         raise EOFError
 
     def whole(parts: Iterable[Array]) -> Iterator[Array]:

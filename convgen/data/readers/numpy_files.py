@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from convgen.data.arrays import counted
 from convgen.data.cache import unpacked
-from convgen.data.listing import files_in
+from convgen.data.listing import Folder, files_in
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, listed, part_of, stems, words
 from convgen.data.schema import Schema
@@ -23,6 +23,7 @@ from convgen.data.split import Split
 from convgen.data.storage import pieces
 from convgen.errors import Error
 from convgen.runtime.engine import Array
+from convgen.util.progress import note
 
 SUFFIXES = (".npy", ".npz")
 _INPUTS = {"x", "input", "image", "img", "feature", "signal", "sample", "data"}
@@ -30,7 +31,7 @@ _TARGETS = {"y", "label", "target", "mask"}
 
 
 @dataclass(frozen=True)
-class Stored:
+class ArrayFile:
     """An array in a file."""
 
     path: Path
@@ -89,24 +90,28 @@ def _explained(what: object) -> Iterator[None]:
         raise Error(f"{what} is damaged, cut short, or not a NumPy file: {error}") from error
 
 
-def arrays_in(path: Path) -> list[Stored]:
+def arrays_in(path: Path) -> list[ArrayFile]:
     if path.suffix.lower() == ".npy":
-        return [Stored(path)]
+        return [ArrayFile(path)]
     with _explained(path), ZipFile(path) as archive:
-        return [Stored(path, name) for name in archive.namelist() if name.endswith(".npy")]
+        return [ArrayFile(path, name) for name in archive.namelist() if name.endswith(".npy")]
 
 
-def find(path: Path, spec: ModelSpec) -> Parts:
+def is_numpy(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def find(place: Folder, spec: ModelSpec) -> Parts:
     """An archive, a folder of files, or one .npy file, whose targets may lie beside it."""
-    if path.is_dir():
+    if (path := Path(place.path)).is_dir():
         arrays = [each for file in files_in(path, SUFFIXES) for each in arrays_in(file)]
-    elif path.is_file() and path.suffix.lower() in SUFFIXES:
+    elif path.is_file() and is_numpy(path):
         arrays = arrays_in(path)
         if len(arrays) == 1 and arrays[0].role != "targets":
             return {"train": partial(_read, arrays[0], _targets_beside(arrays[0]))}
     else:
         return {}
-    found: dict[tuple[Part, str | None], Stored] = {}
+    found: dict[tuple[Part, str | None], ArrayFile] = {}
     roles = {each: "groups" if _holds_groups(each, spec.group) else each.role for each in arrays}
     for array in filter(roles.get, arrays):
         key = part_of(array.name) or (part_of(array.path.stem) if path.is_dir() else None) or "train", roles[array]
@@ -126,29 +131,48 @@ def find(path: Path, spec: ModelSpec) -> Parts:
     return parts
 
 
-def _holds_groups(array: Stored, group: str | int | None) -> bool:
+def inputs(path: Path, _: ModelSpec) -> Array:
+    arrays = arrays_in(path)
+    named = arrays if len(arrays) == 1 else [each for each in arrays if each.role == "inputs"]
+    chosen = [each for each in named if part_of(each.name) == "test"] or named
+    if len(chosen) != 1:
+        names = listed([each.name for each in arrays]) or "no arrays"
+        raise Error(f"{path} holds {names}. Name the array to predict from x or x_test")
+    if others := [each.name for each in arrays if each != chosen[0]]:
+        note(f"predicting from {chosen[0]}; left out {counted(len(others), 'array')}: {listed(others)}")
+    return chosen[0].read()
+
+
+def _holds_groups(array: ArrayFile, group: str | int | None) -> bool:
     """`subject` and `subject_train` do for `group subject`."""
     return isinstance(group, str) and [word for word in words(array.name) if not part_of(word)] == words(group)
 
 
-def _targets_beside(inputs: Stored) -> Stored | None:
+def _by_value(groups: Array) -> Array:
+    """Group 3.0 is group 3."""
+    return groups.astype(int) if groups.dtype.kind == "f" and not (groups % 1).any() else groups
+
+
+def _targets_beside(inputs: ArrayFile) -> ArrayFile | None:
     """y_train.npy for x_train.npy."""
 
-    def rest(array: Stored) -> list[str]:
+    def rest(array: ArrayFile) -> list[str]:
         return [word for word in words(array.name) if word.removesuffix("s") not in _INPUTS | _TARGETS]
 
-    others = () if inputs.member else map(Stored, files_in(inputs.path.parent, (".npy",)))
+    others = () if inputs.member else map(ArrayFile, files_in(inputs.path.parent, (".npy",)))
     return next((each for each in others if each.role == "targets" and rest(each) == rest(inputs)), None)
 
 
-def _read(inputs: Stored, targets: Stored | None, groups: Stored | None = None, unused: Sequence[Stored] = ()) -> Split:
+def _read(
+    inputs: ArrayFile, targets: ArrayFile | None, groups: ArrayFile | None = None, unused: Sequence[ArrayFile] = ()
+) -> Split:
     values, names = inputs.read(), [each.name for each in unused if each.path == inputs.path]
     split = Split(
         values,
         values,
         str(inputs),
         Schema("input"),
-        groups=groups.read().ravel() if groups else None,
+        groups=_by_value(groups.read().ravel()) if groups else None,
         other_files=[str(each.path) for each in (inputs, targets, groups) if each],
         left_out=(f"{counted(len(names), 'array')} of {inputs.path}: {listed(names)}",) if names else (),
     )

@@ -364,11 +364,17 @@ def test_a_class_may_have_a_telling_name(tmp_path, names, inner):
 
 
 def test_stated_classes_settle_doubtful_folders(tmp_path):
-    write(tmp_path, {"build/1.png": 1, "cat/1.png": 2, "dog/1.png": 3, "test/1.png": 4})
+    write(tmp_path, {"previews/1.png": 1, "cat/1.png": 2, "dog/1.png": 3, "test/1.png": 4})
     with pytest.raises(convgen.Error, match=r'class_names "cat" "dog" "test"\n  class_names "cat" "dog"$'):
         samples(tmp_path, classifier(10))
-    found = samples(tmp_path, classifier(10, class_names=("build", "cat", "dog")))
-    assert found == {"train": [(1, "build"), (2, "cat"), (3, "dog")]}
+    found = samples(tmp_path, classifier(10, class_names=("previews", "cat", "dog")))
+    assert found == {"train": [(1, "previews"), (2, "cat"), (3, "dog")]}
+
+
+@pytest.mark.parametrize(("outputs", "count"), [(2, 2), (3, 3), (4, 3)])
+def test_runs_is_a_class_if_the_model_has_room(tmp_path, outputs, count):
+    write(tmp_path, {"sits/1.png": 1, "walks/1.png": 2, "runs/1.png": 3})
+    assert samples(tmp_path, classifier(outputs))["train"] == [(1, "sits"), (2, "walks"), (3, "runs")][:count]
 
 
 def test_a_run_folder_of_any_name_is_no_class(tmp_path):

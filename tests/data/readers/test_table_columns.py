@@ -290,3 +290,48 @@ def test_a_version_1_schema_reads_as_it_did(tmp_path):
     path.write_bytes("a,label\n1,да\n2,нет\n".encode("cp1251"))
     schema = replace(Schema("classes", ("äà", "íåò"), ("a", "label"), ("a",), ("label",)), version=1)
     assert evaluation_split(model_state((1,), TWO), path, "", schema).targets.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("header", "layers", "label"),
+    [
+        ("x,y,price", "dense 1", "price"),
+        ("carat,x,y,price", "dense 1", "price"),
+        ("x,y,z,temperature", "dense 1", "temperature"),
+        ("x,y,z,activity", TWO, "activity"),
+        ("x1,x2,y", "dense 1", "y"),
+        ("age,fare,class,survived", TWO, None),
+    ],
+)
+def test_an_input_with_a_labels_name(tmp_path, header, layers, label):
+    names = header.split(",")
+    rows = [[*[at + 0.5] * (len(names) - 2), at // 2 % 2, at % 2] for at in range(8)]
+    path = table(tmp_path, [names, *rows])
+    if label:
+        assert read(path, (len(names) - 1,), layers).schema.label_columns == (label,)
+    else:
+        with pytest.raises(convgen.Error, match='`label "class"` or `label "survived"`'):
+            read(path, (3,), layers)
+
+
+@pytest.mark.parametrize("line", ["drop b", "features a c"])
+def test_stated_columns_come_before_those_of_the_weights(tmp_path, line):
+    path = table(tmp_path, [["a", "b", "c", "label"], [1, 2, 3, 0], [4, 5, 6, 1]])
+    first = read(path, (2,), TWO, "drop c").train
+    later = read(path, (2,), TWO, line, schema=first.schema).train
+    assert later.inputs.tolist() == [[1, 3], [4, 6]]
+    assert later.file_hashes.tolist() == first.file_hashes.tolist() and len({*first.file_hashes}) == 2
+
+
+def test_groups_go_by_value_and_later_tables_need_none(tmp_path):
+    path = table(tmp_path, [["plot", "a", "b", "label"], [3, 1, 2, 0], ["3.0", 3, 4, 1], [4.5, 5, 6, 1]])
+    train = read(path, (2,), TWO, "group plot").train
+    assert train.groups.tolist() == ["3", "3", "4.5"]
+    later = table(tmp_path, [[7, 8, 1], [9, 1, 0]], "e.csv")
+    assert evaluation_split(model_state((2,), TWO, "group plot"), later, "", train.schema).groups is None
+
+
+def test_a_later_table_of_one_strange_column(tmp_path):
+    schema = Schema("classes", (), ("a", "b", "label"), ("a", "b"), ("label",))
+    with pytest.raises(convgen.Error, match="has none of the columns a, b"):
+        inputs_of(table(tmp_path, [["value"], [1.5], [2.5]]), (2,), schema)

@@ -7,17 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from convgen.data.globs import Globs
+from convgen.data.globs import Globs, ambiguous
 from convgen.data.listing import Folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
 from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, stems, tidy, words
-from convgen.data.readers.folders.doubts import ambiguous, is_legacy
 from convgen.data.readers.folders.image_sets import by_tag, series_in
 from convgen.data.readers.folders.label_tables import classes_by_table, rival_table
 from convgen.data.readers.folders.name_matching import pair
 from convgen.data.readers.folders.split_lists import Listed, listed_parts
 from convgen.data.readers.images.samples import image_split
-from convgen.data.roles import COMPANION_WORDS, image_folders, is_byproduct, role_of
+from convgen.data.roles import COMPANION_WORDS, image_folders, is_byproduct, may_be_class, role_of
 from convgen.data.schema import Schema
 from convgen.data.split import Split
 from convgen.errors import Error
@@ -35,10 +34,12 @@ def given_classes(spec: ModelSpec) -> set[str]:
 def sample_folders(top: Folder, spec: ModelSpec) -> list[Folder]:
     """The subfolders with images that may be samples. A name that is a given class's always may."""
     folders = [each for each in top.folders if each.has_images]
-    if is_legacy(spec):
+    if spec.schema.version == 1:
         return [each for each in folders if samples_under(each, spec)]
     doubtful = {each for each in folders if is_byproduct(each) or loosely(each.name).startswith("unlabel")}
     rest = [each for each in folders if each not in doubtful]
+    if 0 < len(rest) < spec.classes and not (spec.known or spec.gives_map or spec.may_copy_input):
+        doubtful -= {each for each in doubtful if may_be_class(each) and all(other.images for other in rest)}
     named = (each for each in rest if {word for word in stems(each.name) if word != "ground"} <= COMPANION_WORDS)
     doubtful |= {each for each in named if words(each.name) and _holds_masks(each, rest)}
     given = given_classes(spec) if doubtful else ()
@@ -61,7 +62,7 @@ def _holds_masks(folder: Folder, siblings: list[Folder]) -> bool:
 
 def samples_under(folder: Folder, spec: ModelSpec) -> list[str]:
     """Its images, without their masks and thumbnails."""
-    if is_legacy(spec):
+    if spec.schema.version == 1:
         return [path for path in folder.all_images() if not path.lower().endswith((".heic", ".heif"))]
     if not folder.folders and len(by_tag(folder.images)) == 1:
         return sorted(folder.images)
@@ -74,7 +75,7 @@ def samples_under(folder: Folder, spec: ModelSpec) -> list[str]:
     return sorted(samples) or folder.all_images()
 
 
-def find_classes(top: Folder, spec: ModelSpec) -> Parts:
+def class_parts(top: Folder, spec: ModelSpec) -> Parts:
     folders = sample_folders(top, spec)
     if not folders or (len(folders) == 1 and not _is_class(folders[0], spec)):
         return {}
@@ -86,7 +87,7 @@ def find_classes(top: Folder, spec: ModelSpec) -> Parts:
         split = class_split(Path(listing.file), kept, spec)
         return replace(split, origin=f"the {part} images in {top}", other_files=[listing.file])
 
-    if not is_legacy(spec) and not any(map(part_of, top.trail)):
+    if spec.schema.version > 1 and not top.part:
         lists = listed_parts(top, (path for each in folders for path in samples_under(each, spec)))
         if lists:
             return {part: partial(read, part, listing) for part, listing in lists.items()}
@@ -99,7 +100,7 @@ def _is_class(folder: Folder, spec: ModelSpec) -> bool:
         return True
     is_in_part = bool(folder.images) and any(map(part_of, folder.trail[:-1]))
     is_holder = name in _CLASSLESS or part_of(name) or role_of(name)
-    return is_in_part and not is_holder and bool(spec.schema.class_names) and not is_legacy(spec)
+    return is_in_part and not is_holder and bool(spec.schema.class_names) and spec.schema.version > 1
 
 
 def class_split(source: Path, classes: Mapping[str, Sequence[str]], spec: ModelSpec) -> Split:
@@ -112,7 +113,7 @@ def _classes(top: Folder, folders: list[Folder], spec: ModelSpec) -> dict[str, l
     classes = {folder.name: samples_under(folder, spec) for folder in folders}
     if spec.gives_map:
         _check_for_map(top, classes, spec)
-    if spec.may_copy_input or is_legacy(spec):
+    if spec.may_copy_input or spec.schema.version == 1:
         return classes
     _check_readable(top, spec)
     classes = _without_parts(top, classes, spec)
@@ -127,8 +128,8 @@ def _check_readable(top: Folder, spec: ModelSpec) -> None:
     """A folder with only images that cannot be decoded is a class, unless the model file states the classes."""
     stated = {*map(loosely, spec.class_names)}
     for folder in top.folders:
-        may_be_class = loosely(folder.name) in stated if stated else not is_byproduct(folder)
-        if may_be_class and not folder.has_images and (unreadable := folder.unreadable_image()):
+        is_class = loosely(folder.name) in stated if stated else not is_byproduct(folder)
+        if is_class and not folder.has_images and (unreadable := folder.unreadable_image()):
             raise unreadable_error(unreadable)
 
 
@@ -138,8 +139,7 @@ def unreadable_error(path: str) -> Error:
 
 def _line(folder: Folder, pattern: str, targets: object = None) -> str:
     """For the part that `folder` belongs to."""
-    is_held = next(filter(None, map(part_of, folder.trail)), "train") != "train"
-    return Globs(f"{folder}/{pattern}", str(targets) if targets else None).line("validation" if is_held else "data")
+    return Globs(f"{folder}/{pattern}", str(targets) if targets else None).line(folder.part or "train")
 
 
 def _check_for_map(top: Folder, classes: dict[str, list[str]], spec: ModelSpec) -> None:
@@ -208,7 +208,7 @@ def find_images(top: Folder, spec: ModelSpec) -> Parts:
         paths = samples_under(top, spec)
         if spec.may_copy_input:
             return image_split(Path(top.path), paths, None, Schema("input"), spec)
-        if spec.schema.kind == "classes" and not is_legacy(spec):
+        if spec.schema.kind == "classes" and spec.schema.version > 1:
             classes, table = classes_by_table(top, paths, spec.schema.class_names)
             if classes:
                 return replace(class_split(Path(top.path), classes, spec), other_files=[table])

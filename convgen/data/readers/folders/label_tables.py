@@ -11,7 +11,7 @@ from convgen.data.listing import Folder, is_image, stem_of
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import loosely, part_of, stems, tidy
 from convgen.data.readers.folders.name_matching import pair
-from convgen.data.readers.tabular import samples as tables
+from convgen.data.readers.tabular import reader as tabular
 from convgen.data.readers.tabular.id_columns import part_column
 from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
@@ -34,16 +34,10 @@ class Naming:
         return named, [at for at in columns if at not in named]
 
 
-def _cells(table: Table, column: int) -> list[str]:
-    texts, places = table.texts(column)
-    return [texts[at] for at in places.tolist()]
-
-
 def _namings(folder: Folder, paths: Sequence[str], suffixes: tuple[str, ...]) -> Iterator[Naming]:
     """The tables in or above `folder` that name half of the images, or more. Those of another part do not count."""
-    part = next(filter(None, map(part_of, folder.trail)), None)
     near = [path for each in folder.lineage() for path in sorted(each.others) if path.lower().endswith(suffixes)]
-    files = [Path(path) for path in near if not part or part_of(stem_of(path)) in (None, part)]
+    files = [Path(path) for path in near if not folder.part or part_of(stem_of(path)) in (None, folder.part)]
     files = [path for path in files if "submission" not in path.name.lower()]
     index = defaultdict(list)
     for path in paths if files else ():
@@ -73,7 +67,7 @@ def adds_to_names(file: Path) -> bool:
     columns = [at for at in range(len(table.names)) if any(map(is_image, table.sample(at)))]
     if len(columns) < 2:
         return False
-    images, targets = (_cells(table, at) for at in columns[:2])
+    images, targets = (table.cells(at) for at in columns[:2])
     names = [{cell: stem_of(cell.replace("\\", "/")) for cell in side} for side in (images, targets)]
     by_name = pair(names[0], names[1]).targets
     has_parts = bool(part_of(file.name)) or part_column(table) is not None
@@ -83,7 +77,7 @@ def adds_to_names(file: Path) -> bool:
 def rival_table(folder: Folder, classes: Mapping[str, Sequence[str]], spec: ModelSpec) -> Path | None:
     """One that names the images of these class folders, and gives them other labels."""
     class_of = {path: name for name, paths in classes.items() for path in paths}
-    for naming in _namings(folder, [*class_of], tables.SUFFIXES):
+    for naming in _namings(folder, [*class_of], tabular.SUFFIXES):
         named, others = naming.other_columns()
         columns = named or [at for at in others if len(naming.table.texts(at)[0]) <= max(spec.classes, len(classes))]
         is_list_of_classes = len(naming.images) == len(classes) < len(class_of)
@@ -100,7 +94,7 @@ def _agrees(naming: Naming, column: int, class_of: Mapping[str, str]) -> bool:
     """Whether each label stands for one folder: its own, if it is a folder's name."""
     folders = {loosely(name) for name in {*class_of.values()}}
     rows = [
-        (loosely(cell), paths) for cell, paths in zip(_cells(naming.table, column), naming.images, strict=True) if paths
+        (loosely(cell), paths) for cell, paths in zip(naming.table.cells(column), naming.images, strict=True) if paths
     ]
     if {label for label, _ in rows} <= folders:
         return all(any(loosely(class_of[path]) == label for path in paths) for label, paths in rows)
@@ -111,7 +105,7 @@ def _agrees(naming: Naming, column: int, class_of: Mapping[str, str]) -> bool:
 def classes_by_table(folder: Folder, paths: Sequence[str], known: Sequence[str]) -> tuple[dict[str, list[str]], str]:
     """For a part with no class folders: its images by class, and the table that names their `known` classes."""
     names = {loosely(name).lstrip("0"): name for name in known}
-    for naming in _namings(folder, paths, (*tables.SUFFIXES, ".txt")):
+    for naming in _namings(folder, paths, (*tabular.SUFFIXES, ".txt")):
         table = naming.table
         named, others = (
             [at for at in columns if any(loosely(text).lstrip("0") in names for text in table.texts(at)[0] if text)]
@@ -123,7 +117,7 @@ def classes_by_table(folder: Folder, paths: Sequence[str], known: Sequence[str])
         if len(columns) > 1:
             raise Error(f"several columns of {table.path} may hold the classes. Name one `label` in its header")
         classes: dict[str, list[str]] = defaultdict(list)
-        for row, (cell, fitting) in enumerate(zip(_cells(naming.table, columns[0]), naming.images, strict=True)):
+        for row, (cell, fitting) in enumerate(zip(table.cells(columns[0]), naming.images, strict=True)):
             if len(fitting) != 1:
                 raise Error(f"{table.line_name(row)}: {len(fitting)} images under {folder} fit this row, and not one")
             classes[names.get(loosely(cell).lstrip("0"), cell)] += fitting

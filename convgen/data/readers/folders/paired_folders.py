@@ -7,11 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from convgen.data.globs import Globs, matches, pattern_for
+from convgen.data.globs import Globs, ambiguous, matches, pattern_for
 from convgen.data.listing import Folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts, listed, part_of, shared_ending, stems
-from convgen.data.readers.folders.doubts import ambiguous, is_legacy
 from convgen.data.readers.folders.image_sets import Series, series_in, series_of
 from convgen.data.readers.folders.name_matching import Pairing, check, pair, paired_split
 from convgen.data.readers.folders.split_lists import Listed, listed_parts
@@ -42,7 +41,7 @@ class Candidates:
     part_names: Sequence[str] = ()  # of its folders
 
 
-def find_pairs(top: Folder, spec: ModelSpec) -> Parts:
+def paired_parts(top: Folder, spec: ModelSpec) -> Parts:
     if len(spec.output_shape) != 3 or not spec.gives_map:
         return {}
     by_part = defaultdict(list)
@@ -63,7 +62,7 @@ def find_pairs(top: Folder, spec: ModelSpec) -> Parts:
             found[part] = replace(each, part_names=_part_names(by_part.get(part, []), each))
     if not found or (spec.may_copy_input and "train" not in found):
         return {}
-    if [*found] == ["train"] and not is_legacy(spec) and (parts := _by_lists(top, found, spec)):
+    if [*found] == ["train"] and spec.schema.version > 1 and (parts := _by_lists(top, found, spec)):
         return parts
     return {part: partial(_read, top, found, part, spec) for part in series if series[part]}
 
@@ -99,7 +98,7 @@ def _candidates(series: list[Series], spec: ModelSpec, *, named_targets_must_pai
             inputs, is_named = unnamed, True
     elif targets or not spec.may_copy_input:
         targets += [each for each in unnamed if _is_alike(inputs[0], each, spec)]
-    if is_legacy(spec):
+    if spec.schema.version == 1:
         inputs = [each for each in inputs if each.role or part_of(each.folder)] or inputs
         older = [each for each in targets if stems(each.folder) & (TARGET_WORDS - NEWER_MASK_WORDS)]
         targets = older if older or spec.schema.kind == "input" else targets
@@ -170,7 +169,7 @@ def is_for_some(title: str) -> bool:
 def _target_name(candidates: Candidates, spec: ModelSpec) -> str:
     """Its words tell masks from pictures."""
     targets = candidates.targets[0]
-    return targets.title if is_legacy(spec) else f"{targets.title} {stem_of(min(targets.names))}"
+    return targets.title if spec.schema.version == 1 else f"{targets.title} {stem_of(min(targets.names))}"
 
 
 def _lines(found: dict[Part, Candidates], part: Part) -> Iterator[str]:
@@ -181,7 +180,7 @@ def _lines(found: dict[Part, Candidates], part: Part) -> Iterator[str]:
             if patterns[0] and patterns[1]:
                 yield Globs(patterns[0], patterns[1]).line()
             else:
-                yield Globs(*(pattern_for([*each.names], each.tag) for each in (inputs, targets))).line(_setting(part))
+                yield Globs(*(pattern_for([*each.names], each.tag) for each in (inputs, targets))).line(part)
 
 
 def _pattern_for_all(series: Series, found: dict[Part, Candidates]) -> str | None:
@@ -195,8 +194,4 @@ def _line_within(candidates: Candidates, folder: str, part: Part) -> str:
     images = [path for path in candidates.pairing.targets if f"/{folder}/" in spaced(path)]
     targets = [candidates.pairing.targets[path] for path in images]
     patterns = pattern_for(images, candidates.inputs[0].tag), pattern_for(targets, candidates.targets[0].tag)
-    return Globs(*patterns).line(_setting(part))
-
-
-def _setting(part: Part) -> str:
-    return "data" if part == "train" else "validation"
+    return Globs(*patterns).line(part)

@@ -15,7 +15,7 @@ from convgen.data.readers.folders.image_sets import by_tag
 from convgen.data.readers.folders.name_matching import Pairing, check, pair, paired_split
 from convgen.data.readers.folders.paired_folders import is_for_some
 from convgen.data.readers.images.samples import image_split
-from convgen.data.readers.tabular import samples as tables
+from convgen.data.readers.tabular import reader as tabular
 from convgen.data.readers.tabular.image_paths import among
 from convgen.data.roles import COMPANION_WORDS, part_name, spaced
 from convgen.data.schema import Schema
@@ -27,10 +27,10 @@ def find_matching(globs: Globs, spec: ModelSpec) -> Parts:
     images = _matched(globs.images)
     if not globs.targets:
         return _alone(globs, images, spec)
-    if tables.is_table(table := Path(globs.targets)):
+    if tabular.is_table(table := Path(globs.targets)):
         if not table.is_file():
             raise Error(f"there is no table {table}")
-        return {part: partial(_among, images, read) for part, read in tables.find(table, spec).items()}
+        return {part: partial(_among, images, read) for part, read in tabular.find(Folder(table), spec).items()}
     if len(spec.output_shape) != 3 or not spec.gives_map:
         raise Error(
             f"`targets=` names images, but the model's output is {sizes(spec.output_shape)} and no map. "

@@ -9,12 +9,12 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
+from convgen.data.readers.extras import import_extra
 from convgen.data.readers.images.page import (
     MOST_PIXELS,
     Page,
     Pixels,
     as_array,
-    from_extra,
     memory_for,
     turned,
     turned_size,
@@ -187,7 +187,7 @@ def _avif_decoder(image: Any, file: IO[bytes]) -> _Decoder | None:
 
 
 def _imagecodecs_decoder(codec: str, image: Any, file: IO[bytes], white: int) -> _Decoder:
-    decode = getattr(from_extra("imagecodecs", f"{image.format} of more than 8 bits"), f"{codec}_decode")
+    decode = getattr(import_extra("imagecodecs", "images", f"{image.format} of more than 8 bits"), f"{codec}_decode")
     return _Decoder(lambda: decode(_bytes_at(file, 0)), len(image.getbands()), white)
 
 
@@ -196,7 +196,7 @@ _DECODERS = {"PNG": _png_decoder, "PPM": _pnm_decoder, "JPEG2000": _jpeg2000_dec
 
 def _heif_pages(file: IO[bytes]) -> list[Page]:
     """The library turns the pixels, and widens 10 and 12 bits to 16."""
-    heif = from_extra("pillow_heif", "HEIC")
+    heif = import_extra("pillow_heif", "images", "HEIC")
 
     def page(image: Any) -> Page:
         bands, is_deep = Image.getmodebands(image.mode.partition(";")[0]), ";16" in image.mode

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -85,10 +84,3 @@ def turned(pixels: Pixels, orientation: int) -> Pixels:
         return pixels.transpose(_TURNS[orientation])
     upright = pixels.swapaxes(0, 1) if orientation > 4 else pixels
     return upright[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
-
-
-def from_extra(module: str, what: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise ValueError(f"{what} needs the extra `images`: pip install 'convgen[images]'") from None

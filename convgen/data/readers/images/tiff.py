@@ -10,16 +10,9 @@ import numpy as np
 import tifffile
 from PIL import ExifTags
 
+from convgen.data.readers.extras import import_extra
 from convgen.data.readers.images.formats import loaded, open_with_pillow
-from convgen.data.readers.images.page import (
-    MOST_BYTES,
-    Page,
-    Pixels,
-    from_extra,
-    turned,
-    turned_size,
-    valid_orientation,
-)
+from convgen.data.readers.images.page import MOST_BYTES, Page, Pixels, turned, turned_size, valid_orientation
 from convgen.runtime.engine import Array
 
 _Kind = tifffile.PHOTOMETRIC
@@ -152,6 +145,6 @@ def _decoded(stored: Any) -> Array:
         values: Array = stored.asarray(maxworkers=1)
     except (ValueError, ImportError, NotImplementedError) as error:
         if "imagecodecs" in str(error) or isinstance(error, ImportError):
-            from_extra("imagecodecs", "its compression")
+            import_extra("imagecodecs", "images", "its compression")
         raise
     return values

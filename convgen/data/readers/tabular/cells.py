@@ -7,6 +7,7 @@ from convgen.data.readers.tabular.options import Decimal
 
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "?")
 LABEL_NAMES = ("label", "labels", "class", "classes", "target", "targets", "category", "tags", "class name")
+PLAIN_NUMBER = re.compile(r"-?\d[\d.,]*")
 
 _TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _SPACERS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
@@ -55,7 +56,12 @@ def unpacked(cell: str) -> str:
     return cell.replace(",", " ").strip("[] ")
 
 
+def by_value(cell: str) -> str:
+    """The same text for 3, 3.0 and 3,0."""
+    value = roughly(cell) if is_numeral(cell) else None
+    return cell if value is None or abs(value) >= 2**53 else repr(value).removesuffix(".0")
+
+
 def name_key(name: str) -> str:
     """The same for columns' names that differ in letter case or spacing, or as 400 and 400.0 do."""
-    value = roughly(name) if is_numeral(name) else None
-    return loosely(name) if value is None else repr(value)
+    return loosely(by_value(name))

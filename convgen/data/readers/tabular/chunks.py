@@ -1,12 +1,15 @@
 """Cuts a table's text into chunks of checked rows."""
 
 import csv
+import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice, repeat
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from convgen.data.cache import Contents, Entry, cached, stamps_of
 from convgen.data.readers.tabular.encoding import Encoding
@@ -16,6 +19,7 @@ from convgen.runtime.engine import Array
 
 INNER = "\x1f"  # stands for a delimiter inside a quoted cell
 _CHUNK_LETTERS = 1 << 19
+_FIRST_LINES = 16  # and how many times longer a chunk may be than the one before
 _CACHED_FROM = 1 << 17  # bytes
 _LONGEST_CELL = 1 << 26
 _SUMS = ("total", "totals", "grand total", "sum", "average", "mean")
@@ -35,6 +39,11 @@ class Chunk:
     def place(self, row: int) -> str:
         return f"{self.source}:{self.numbers[row]}"
 
+    def hashes(self) -> Array:
+        """Of each row's text, so that a row is recognised whichever of its columns are the inputs."""
+        text = "\n".join(map(str.strip, self.lines)).replace(self.delimiter, ",").encode()
+        return np.fromiter(map(xxh3_64_intdigest, text.split(b"\n")), np.uint64)
+
 
 def split(lines: Iterator[str], delimiter: str) -> Any:
     """A `csv.reader`."""
@@ -43,30 +52,43 @@ def split(lines: Iterator[str], delimiter: str) -> Any:
 
 
 def chunks_of(source: Source, encoding: Encoding, delimiter: str, width: int, skip: int) -> Iterator[Chunk]:
-    first, gaps = skip + source.first_line, width - 1
-    blank, letters = f"{delimiter} \t\n\x1a\0", 0
-    numbered = enumerate(source.lines(encoding), source.first_line)
-    chunk = Chunk(source, delimiter, width, [], [])
-    for number, line in numbered:
-        if number < first or (line[0] in blank and not line.strip(blank)):
-            continue
-        if delimiter == " ":
-            line = " ".join(line.split())
-        if '"' in line or line.count(delimiter) != gaps:
-            line = _unquoted(chain([line], (more for _, more in numbered)), chunk, number)
-            if not line.strip(blank):
-                continue
-        if letters > _CHUNK_LETTERS:
-            yield chunk
-            chunk, letters = Chunk(source, delimiter, width, [], []), 0
-        chunk.lines.append(line)
-        chunk.numbers.append(number)
-        letters += len(line)
-    if chunk.lines:
-        yield replace(chunk, is_last=True)
+    lines: Iterator[str] = islice(source.lines(encoding), skip, None)
+    if delimiter == " ":
+        lines = (" ".join(line.split()) or "\n" for line in lines)
+    number, count, previous = skip + source.first_line, _FIRST_LINES, None
+    while batch := [*islice(lines, count)]:
+        count = min(_FIRST_LINES * count, _CHUNK_LETTERS * len(batch) // sum(map(len, batch)) + 1)
+        chunk = Chunk(source, delimiter, width, [], [])
+        number = _fill(chunk, batch, lines, number)
+        if chunk.lines:
+            yield from [previous] if previous else ()
+            previous = chunk
+    if previous:
+        yield replace(previous, is_last=True)
 
 
-def _unquoted(lines: Iterator[str], chunk: Chunk, number: int) -> str:
+def _fill(chunk: Chunk, batch: list[str], more: Iterator[str], number: int) -> int:
+    """Adds the rows that start in `batch`, at line `number`, and gives the number of the line after them."""
+    delimiter, gaps, end = chunk.delimiter, chunk.width - 1, number + len(batch)
+    blank, lines = f"{delimiter} \t\n\x1a\0", chain(batch, more)
+    is_even = {*map(str.count, batch, repeat(delimiter))} == {gaps}
+    if is_even and '"' not in "".join(batch) and {*map(itemgetter(0), batch)}.isdisjoint(blank):
+        chunk.lines.extend(batch)
+        chunk.numbers.extend(range(number, end))
+        return end
+    while number < end:
+        line, length = next(lines), 1
+        if ('"' in line or line.count(delimiter) != gaps) and line.strip(blank):
+            line, length = _unquoted(chain([line], lines), chunk, number)
+        if line.strip(blank):
+            chunk.lines.append(line)
+            chunk.numbers.append(number)
+        number += length
+    return number
+
+
+def _unquoted(lines: Iterator[str], chunk: Chunk, number: int) -> tuple[str, int]:
+    """The row that starts the lines, and how many of them it spans."""
     delimiter, width, place = chunk.delimiter, chunk.width, f"{chunk.source}:{number}"
     reader = split(lines, delimiter)
     try:
@@ -79,7 +101,7 @@ def _unquoted(lines: Iterator[str], chunk: Chunk, number: int) -> str:
     plain = delimiter.join(row[:width])
     if plain.count(delimiter) >= width:
         plain = delimiter.join(cell.replace(delimiter, INNER) for cell in row[:width])
-    return plain.replace("\n", " ")
+    return plain.replace("\n", " "), reader.line_num
 
 
 def check_for_totals(last: Chunk, first_cells: list[str]) -> None:
@@ -92,10 +114,10 @@ def check_for_totals(last: Chunk, first_cells: list[str]) -> None:
 def cells_in(chunk: Chunk, column: int) -> list[str]:
     delimiter, after = chunk.delimiter, chunk.width - column
     if column < after:
-        cells = (line.split(delimiter, column + 1)[column] for line in chunk.lines)
+        cells = [line.split(delimiter, column + 1)[column].strip() for line in chunk.lines]
     else:
-        cells = (line.rsplit(delimiter, after)[-after] for line in chunk.lines)
-    return [cell.replace(INNER, delimiter).strip() for cell in cells]
+        cells = [line.rsplit(delimiter, after)[-after].strip() for line in chunk.lines]
+    return [cell.replace(INNER, delimiter) for cell in cells] if INNER in "".join(cells) else cells
 
 
 def columns_in(chunk: Chunk, columns: Collection[int]) -> dict[int, Sequence[str]]:
@@ -114,3 +136,12 @@ def cached_if_large(sources: Sequence[Source], variant: object, contents: Callab
     for name, piece in contents():
         pieces.setdefault(name, []).append(piece)
     return {name: np.concatenate(each) for name, each in pieces.items()}
+
+
+def cached_json(sources: Sequence[Source], variant: object, make: Callable[[], object]) -> Any:
+    return json.loads(cached_if_large(sources, variant, lambda: [("json", json_bytes(make()))])["json"].tobytes())
+
+
+def json_bytes(value: object) -> Array:
+    """A dataclass becomes a dictionary."""
+    return np.frombuffer(json.dumps(value, default=vars).encode(), np.uint8)

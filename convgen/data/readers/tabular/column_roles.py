@@ -1,6 +1,5 @@
 """Which of a table's columns are inputs, labels and neither."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from math import prod
@@ -16,7 +15,7 @@ from convgen.data.readers.tabular.column_order import order_by_names
 from convgen.data.readers.tabular.id_columns import holds_ids, is_id_name, numbers_rows, part_column
 from convgen.data.readers.tabular.known_columns import ADDED_ID, names_as_trained
 from convgen.data.readers.tabular.label_columns import is_label_name, labels_beside, labels_by_content, labels_by_name
-from convgen.data.readers.tabular.table import Places, Table
+from convgen.data.readers.tabular.table import ColumnIndex, Table
 from convgen.data.roles import role_of
 from convgen.errors import Error
 
@@ -37,31 +36,44 @@ class Layout:
 def layout_of(table: Table, spec: ModelSpec, *, labelled: bool = True) -> Layout:
     """Without `labelled`, labels are found only to be left out."""
     layout = _as_known(table, spec, labelled) or _inferred(table, spec, labelled)
-    ids = (at for at, name in enumerate(table.names) if words(name)[-1:] == ["id"] and is_id_name(name))
+    ids = (
+        at
+        for at, name in enumerate(table.names)
+        if "id" in name.lower() and words(name)[-1:] == ["id"] and is_id_name(name)
+    )
     return replace(layout, ids=next((at for at in ids if at not in layout.features), layout.ids))
 
 
 def _as_known(table: Table, spec: ModelSpec, labelled: bool) -> Layout | None:
-    known = spec.schema
+    """None if the model file has changed since, as what it states comes first."""
+    known, trained_index, own_index = spec.schema, ColumnIndex(spec.schema.columns), ColumnIndex(table.names)
+
+    def trained_names(stated: tuple[str | int, ...]) -> tuple[str, ...]:
+        return tuple(known.columns[at] for at in trained_index.among(stated))
+
     for stated, stored in ((spec.features, known.feature_columns), (spec.label, known.label_columns)):
-        found = [*map(_Finder(known.columns), stated)]
-        if stated and None not in found and [known.columns[at or 0] for at in found] != [*stored]:
-            return None  # the model file has changed since
-    if not known.feature_columns or not (names := names_as_trained(table, spec, labelled=labelled)):
+        if stated and len(found := trained_names(stated)) == len(stated) and found != stored:
+            return None
+    if len(trained_names(spec.features)) < len(own_index.among(spec.features)) == len(spec.features):
         return None
-    places = Places(names)
-    features = [at for at in map(places.of, known.feature_columns) if at is not None]
-    labels = [at for at in map(places.of, known.label_columns) if at is not None]
+    if not known.feature_columns or {*trained_names(spec.drop)} & {*known.feature_columns}:
+        return None
+    if not (names := names_as_trained(table, spec, labelled=labelled)):
+        return None
+    places = ColumnIndex(names)
+    features, labels = places.among(known.feature_columns), places.among(known.label_columns)
     layout = (_one_column(table, features, spec) if len(features) == 1 else None) or Layout(features, [])
     if not (layout.files or layout.packed or len(features) == prod(spec.input_shape)):
         return None
-    if labelled and not known.label_columns and known.kind != "input":  # it learnt from a table for each class
+    if len(trained_names(spec.label)) < len(own_index.among(spec.label)) == len(spec.label):
+        labels = own_index.among(spec.label)
+    elif labelled and not known.label_columns and known.kind != "input":  # it learnt from a table for each class
         trained = {*map(places.of, (*known.columns, ADDED_ID))}
         added = [at for at, name in enumerate(names) if at not in trained and not is_id_name(name)]
         labels = labels_beside(table, added, spec)
     elif len(labels) < len(known.label_columns):
         labels = []
-    group = None if spec.group is None else _Finder(known.columns)(spec.group)
+    group = trained_index.of(spec.group)
     group_name = spec.group if group is None else known.columns[group]
     group = places.of(group_name) if isinstance(group_name, str) else None
     if group in features and not layout.files:
@@ -70,16 +82,16 @@ def _as_known(table: Table, spec: ModelSpec, labelled: bool) -> Layout | None:
 
 
 def _inferred(table: Table, spec: ModelSpec, labelled: bool) -> Layout:
-    size, find = prod(spec.input_shape), _Finder(table.names)
-    labels = _stated(table, spec.label, "label") if labelled else [at for at in map(find, spec.label) if at is not None]
-    features, group = _stated(table, spec.features, "features"), None if spec.group is None else find(spec.group)
+    size, index = prod(spec.input_shape), ColumnIndex(table.names)
+    labels = _stated(table, spec.label, "label") if labelled else index.among(spec.label)
+    features, group = _stated(table, spec.features, "features"), index.of(spec.group)
     dropped = _stated(table, spec.drop, "drop")
     if both := sorted({*features} & {*labels, *dropped, group}):
         raise Error(f"`features` names {table.listed(both)}, and so does `label`, `drop` or `group`. Name it once")
     taken = {*labels, *dropped, *features, part_column(table)}
     free = [at for at in range(len(table.names)) if at not in taken and not _is_filler(table, at)]
     layout = _one_column(table, features or free, spec) if len(features) <= 1 else None
-    if spec.group is not None and not (layout and layout.files and isinstance(spec.group, str)):
+    if spec.group is not None and not spec.known and not (layout and layout.files and isinstance(spec.group, str)):
         _stated(table, (spec.group,), "group")
     ids = [at for at in free if holds_ids(table, at)]
     if not layout and size > 1 and free and free[0] not in ids and numbers_rows(table, free[0]):
@@ -92,7 +104,7 @@ def _inferred(table: Table, spec: ModelSpec, labelled: bool) -> Layout:
         layout = Layout(features, [])
     if layout:
         return replace(layout, labels=labels or (labels_beside(table, rest, spec) if labelled else []), group=group)
-    labels = labels or labels_by_name(table, rest, spec)
+    labels = labels or labels_by_name(table, rest, spec, among_inputs=True)
     if not labels and len(rest) > size:
         labels = labels_by_content(table, rest, spec)
     unused = {*labels}
@@ -117,21 +129,9 @@ def _ordered(table: Table, columns: list[int], spec: ModelSpec) -> tuple[list[in
     return columns, is_ordered or bool(axis)
 
 
-class _Finder:
-    """Gives the place of a column that a model file names or numbers."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._places, self._width = Places(names), len(names)
-
-    def __call__(self, name: str | int) -> int | None:
-        if isinstance(name, str):
-            return self._places.of(name)
-        return name % self._width if -self._width <= name < self._width else None
-
-
 def _stated(table: Table, given: tuple[str | int, ...], setting: str) -> list[int]:
     found = []
-    for name, at in zip(given, map(_Finder(table.names), given), strict=True):
+    for name, at in zip(given, map(ColumnIndex(table.names).of, given), strict=True):
         if at is None:
             close = get_close_matches(str(name), table.names, 1) if isinstance(name, str) else []
             hint = f"Its columns are {listed(table.names, 12)}" + "".join(f". Did you mean {each}?" for each in close)

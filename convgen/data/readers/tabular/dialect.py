@@ -1,24 +1,18 @@
 """How a table was saved: its encoding, delimiter, titles and header."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice
 
-import numpy as np
-
-from convgen.data.cache import Contents
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import tidy
 from convgen.data.readers.tabular.cells import is_numeral
-from convgen.data.readers.tabular.chunks import cached_if_large, cells_in, chunks_of, split
-from convgen.data.readers.tabular.encoding import Encoding, encoding_of, opened
+from convgen.data.readers.tabular.chunks import cached_json, cells_in, chunks_of, split
+from convgen.data.readers.tabular.encoding import Encoding, encoding_of
 from convgen.data.readers.tabular.formats import Source
 from convgen.data.readers.tabular.header import Row, header_words, is_header, title_rows
 from convgen.errors import Error
-
-__all__ = ["Dialect", "dialect_of", "opened"]
 
 _DELIMITERS = ",;\t|"
 _BLANK = "\x1a\0 " + _DELIMITERS
@@ -38,11 +32,7 @@ class Dialect:
 
 
 def dialect_of(source: Source, spec: ModelSpec) -> Dialect:
-    def contents() -> Contents:
-        yield "dialect", np.frombuffer(json.dumps(asdict(_detected(source, spec))).encode(), np.uint8)
-
-    entry = cached_if_large([source], ("dialect", spec.table, spec.known, _stated_names(spec)), contents)
-    fields = json.loads(entry["dialect"].tobytes())
+    fields = cached_json([source], (spec.table, spec.known, _stated_names(spec)), lambda: _detected(source, spec))
     name, errors, rivals = fields["encoding"].values()
     return Dialect(**fields | {"encoding": Encoding(name, errors, tuple(rivals)), "names": tuple(fields["names"])})
 
@@ -108,13 +98,17 @@ def _first_lines(source: Source, encoding: Encoding) -> list[str]:
 
 
 def _delimiter(source: Source, lines: list[str], usual: str | None) -> str:
-    from clevercsv import Detector
-
     lines = [line for line in lines if line.strip(_BLANK + "\n")]
     marks, last = {*_DELIMITERS, *(usual or "").strip()}, lines[-1] if lines else ""
     if not marks & {*last} and 2 * sum(map(is_numeral, last.split())) >= len(last.split()):
         marks.add(" ")  # only between numbers: names hold spaces too
         lines = [" ".join(line.split()) + "\n" for line in lines]
+    present: list[str] = [mark for mark in marks if any(mark in line for line in lines)]
+    if len(present) == 1 and all(present[0] in line for line in lines):
+        return present[0]  # there is nothing to choose from, and the detector takes 0.1 s to import
+    from clevercsv import Detector
+
+    lines = lines[-max(3, _HEAD_LETTERS // (len(last) + 1)) :]
     found = Detector().detect("".join(lines), sorted(marks), method="consistency") if lines else None
     if lines and found is None and not usual:
         raise Error(f"cannot tell what separates the columns of {source}. Name it, as in `table delimiter=semicolon`")

@@ -3,9 +3,10 @@
 import codecs
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from io import TextIOWrapper
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,12 @@ from isal import igzip, igzip_lib
 
 from convgen.errors import Error
 
-# What spreadsheets save in: Unicode, and Windows' code pages.
-_UNICODE = ("utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be")
+# Windows' code pages, which spreadsheets save in.
 _CODE_PAGES = (*(f"cp{number}" for number in (1252, 1250, 1251, *range(1253, 1258), 874, 932, 949, 950)), "gb18030")
 _BLOCK = 1 << 16
 _CELL_END = re.compile(rb'[\r\n\t,;"]')
-_MARGIN = 0.1  # of the detector's measure of disorder
-# What Western text does not have: a symbol in front of a letter, or a run of characters that are not ASCII.
-_MANGLED = re.compile(r"(?m)[£-©¬-¯±-³¶¸¹¼-¾][^\W\d_]|Ã[\xa0-¿]|[^\0-~]{3}|^[^\0-~]{2}$")  # noqa: RUF001
+_MANY_WORDS = 10  # with fewer, the detector's first choice needs a wider lead over the next
+_LEAST_LEAD = 0.8  # the next reading's confidence as a share of the first's
 
 
 def _as_windows_text(error: Any) -> tuple[str, int]:
@@ -68,34 +67,39 @@ def opened(path: Path, encoding: Encoding | None = None) -> Iterator[TextIOWrapp
 
 def encoding_of(path: Path, usual: str | None = None, *, version: int = 2) -> Encoding:
     """`usual` is that of the training data."""
-    from charset_normalizer import from_bytes
-
-    sample = _telling_bytes(path)
+    sample = _non_ascii_cells(path)
     is_wide = b"\0" in sample
     if version == 1 and not is_wide:
         return Encoding("utf-8", "convgen-version-1")
-    usual = None if usual and usual.startswith("utf") else usual
-    names = [*_UNICODE] if is_wide else ["utf_8", *([usual] if usual else []), *_CODE_PAGES]
-    matches = from_bytes(sample, cp_isolation=names, threshold=100, preemptive_behaviour=False, enable_fallback=False)
-    fits = {codecs.lookup(name).name: match for match in matches for name in match.could_be_from_charset}
-    if not fits:
+    for name in () if is_wide else ("utf-8", usual if usual and not usual.startswith("utf") else "utf-8"):
+        if _decoded(sample, name) is not None:  # no other text is valid UTF-8 by chance
+            return Encoding(name)
+    from chardet import detect_all
+
+    allowed = None if is_wide else _CODE_PAGES
+    found = detect_all(sample, True, include_encodings=allowed, compat_names=False, no_match_encoding=None)
+    scores = {codecs.lookup(each["encoding"]).name: each["confidence"] for each in found if each["encoding"]}
+    if is_wide and scores:
+        return Encoding(next(iter(scores)))
+    scores = scores or dict.fromkeys(allowed or (), 0)
+    least = max(scores.values(), default=0) * min(_LEAST_LEAD, len(sample.split()) / _MANY_WORDS)
+    texts = {name: text for name, score in scores.items() if score >= least and (text := _decoded(sample, name))}
+    if not texts:
         raise Error(f"{path} is not text. Unpack an archive first, and give a workbook its own extension")
-    if is_wide:
-        return Encoding(codecs.lookup(matches[0].encoding).name)
-    if certain := [name for name in ("utf-8", usual) if name in fits]:  # no other text is valid UTF-8 by chance
-        return Encoding(certain[0])
-    # On a few words the detector often errs, so its choice stands only where no other reading comes near it.
-    if "cp1252" in fits and not _MANGLED.search(str(fits["cp1252"])):
-        return Encoding("cp1252")
-    near = [name for name in _CODE_PAGES if name in fits and fits[name].chaos <= matches[0].chaos + _MARGIN]
-    words = {name: str(fits[name]).splitlines()[0][:30] for name in sorted(near, key=lambda name: fits[name].chaos)}
-    rivals = tuple(f"{name} gives {word!r}" for name, word in words.items())
-    is_clear = len({str(fits[name]) for name in near}) == 1 and "cp1252" not in near
-    return Encoding(next(iter(words)), rivals=() if is_clear else rivals)
+    if len({*texts.values()}) == 1:
+        return Encoding("cp1252" if "cp1252" in texts else next(iter(texts)))
+    rivals = tuple(f"{name} gives {text.splitlines()[0][:30]!r}" for name, text in texts.items())
+    return Encoding(next(iter(texts)), rivals=rivals)
 
 
-def _telling_bytes(path: Path) -> bytes:
-    """The cells that are not ASCII, from all of the file: its start is often digits alone, which tell nothing."""
+def _decoded(content: bytes, encoding: str) -> str | None:
+    with suppress(UnicodeError):
+        return content.decode(encoding)
+    return None
+
+
+def _non_ascii_cells(path: Path) -> bytes:
+    """From all of the file: its start is often digits alone, which tell nothing."""
     cells: dict[bytes, None] = {}
     with _binary(path) as file:
         block = file.read(_BLOCK)
@@ -104,8 +108,6 @@ def _telling_bytes(path: Path) -> bytes:
         while block and sum(map(len, cells)) < _BLOCK:
             block += file.readline(_BLOCK << 4)
             if not block.isascii():
-                cells |= dict.fromkeys(
-                    cell for cell in _CELL_END.split(block.replace(b"\0", b"")) if not cell.isascii()
-                )
+                cells |= dict.fromkeys(filterfalse(bytes.isascii, _CELL_END.split(block.replace(b"\0", b""))))
             block = file.read(_BLOCK)
     return b"\n".join(cells)

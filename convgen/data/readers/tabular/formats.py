@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from convgen.data.names import listed, loosely
+from convgen.data.readers.extras import import_extra
 from convgen.data.readers.tabular.encoding import Encoding, opened
 from convgen.errors import Error
 
@@ -42,7 +43,7 @@ def is_table(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES + OTHER_SUFFIXES)
 
 
-def stem_of(path: Path) -> str:
+def table_name(path: Path) -> str:
     return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
 
 
@@ -72,10 +73,7 @@ def sheet_named(name: str, sheets: list[Source]) -> Source:
 
 @contextmanager
 def _library(name: str, path: Path) -> Iterator[Any]:
-    try:
-        module = import_module(name)
-    except ImportError as error:
-        raise Error(f"reading {path} needs the `tables` extra: pip install 'convgen[tables]'") from error
+    module = import_extra(name, "tables", f"reading {path}")
     try:
         yield module
     except Exception as error:  # each library has errors of its own for a damaged file

@@ -52,7 +52,8 @@ def images_named_in(table: Table, column: int, *, targets: bool = False, prefer_
     for (name, _), row, paths in zip(asked, rows, found, strict=True):
         if len(paths) > 1:
             line = Globs(paths[0].rpartition("/")[0], str(table.path)).line()
-            hint = f". Write the folder and the extension in the table, or choose a folder, as in `{line}`"
+            hint = f". Write the folder and the extension in the table. Or choose a folder: to train, as in `{line}`"
+            hint += "; to predict, give that folder in the table's place"
             fault = f"{texts[name]!r} may be {paths[0]} or {paths[1]}"
         elif not paths:
             hint = f". If column {table.names[column]} does not name images, write `drop {table.written(column)}`"

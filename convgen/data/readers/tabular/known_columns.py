@@ -7,7 +7,7 @@ from convgen.data.readers.tabular.cells import is_missing, is_numeral, is_packed
 from convgen.data.readers.tabular.header import MANY_ROWS, is_named
 from convgen.data.readers.tabular.id_columns import is_id_name
 from convgen.data.readers.tabular.label_columns import is_label_name
-from convgen.data.readers.tabular.table import Places, Table
+from convgen.data.readers.tabular.table import ColumnIndex, Table
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.util.progress import note
@@ -29,7 +29,7 @@ def names_as_trained(table: Table, spec: ModelSpec, *, labelled: bool) -> tuple[
 
 
 def _by_name(table: Table, spec: ModelSpec) -> tuple[str, ...] | None:
-    places, known = Places(table.names), spec.schema
+    places, known = ColumnIndex(table.names), spec.schema
     missing = [name for name in known.feature_columns if places.of(name) is None]
     if not missing:
         return table.names
@@ -43,7 +43,7 @@ def _by_name(table: Table, spec: ModelSpec) -> tuple[str, ...] | None:
     if len(missing) > 1 and not are_numbered and known.version > 1:
         raise Error(
             f"{table.origin} has none of the columns {listed(missing)}. Name its own in that order, as in "
-            f"`features {table.written(0, 1)} ...`"
+            f"`features {table.written(*range(len(table.names))[:2])} ...`"
         )
     return None
 

@@ -1,7 +1,7 @@
 """Which columns are the labels, where the model file does not say. It is refused unless one reading fits."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 
 from convgen.data.model_spec import ModelSpec
@@ -24,18 +24,23 @@ def is_archive_file(name: str) -> bool:
     return bool(_ARCHIVE_FILE.fullmatch(name))
 
 
-def labels_by_name(table: Table, columns: Sequence[int], spec: ModelSpec) -> list[int]:
-    """`y` is a label only where it is no axis."""
+def labels_by_name(table: Table, columns: Sequence[int], spec: ModelSpec, *, among_inputs: bool = False) -> list[int]:
     names = {at: loosely(table.names[at]) for at in columns}
     ids = tuple(f"{name} id" for name in LABEL_NAMES)
-    for wanted in (LABEL_NAMES, ids, () if "x" in names.values() else ("y",)):
+    for wanted in (LABEL_NAMES, ids, () if _has_axes(names.values()) else ("y",)):
         if found := [at for at in columns if names[at] in wanted]:
-            # To a model that gives a number, a column of class numbers may as well be an input.
-            is_amount = spec.wants == "values" and prod(spec.output_shape) == 1
-            if is_amount and names[found[0]] in ("class", "category") and found[0] != columns[-1]:
-                found.append(columns[-1])
+            last = columns[-1]
+            if names[found[0]] in ("class", "category") and last not in found:  # as a ticket's, it may be an input
+                is_amount = spec.wants == "values" and prod(spec.output_shape) == 1
+                is_named_apart = among_inputs and not any(map(str.isdigit, names[last]))
+                found += [last] if is_amount else _class_columns(table, [last] * is_named_apart, spec.classes)
             return _only(table, [[at] for at in found])
     return []
+
+
+def _has_axes(names: Iterable[str]) -> bool:
+    """Beside `x` or `z`, `y` is a coordinate."""
+    return not {"x", "z"}.isdisjoint(names)
 
 
 def labels_beside(table: Table, rest: list[int], spec: ModelSpec) -> list[int]:
@@ -76,7 +81,8 @@ def labels_by_content(table: Table, rest: list[int], spec: ModelSpec) -> list[in
 def _named_apart(table: Table, rest: list[int], spare: int) -> list[int]:
     """The columns whose names stand out from those of the inputs, as `price` does from x1, x2, x3 or from a, b, c."""
     names = {at: table.names[at] for at in rest}
-    worded = [at for at in rest if _TARGET_WORDS & {*words(names[at])}]
+    target_words = _TARGET_WORDS - ({"y"} if _has_axes(map(loosely, names.values())) else set())
+    worded = [at for at in rest if target_words & {*words(names[at])}]
     families: dict[object, list[int]] = {}
     for place, (at, name) in enumerate(names.items()):
         if len(name) == 1 and name.isalpha():

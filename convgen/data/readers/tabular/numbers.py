@@ -1,6 +1,7 @@
 """Reads a table's columns as numbers, in a type that holds them."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -32,24 +33,32 @@ class Numbers:
         self._decimals: dict[object, Decimal] = {s: m or "point" for s, m in zip(table.sources, marks, strict=True)}
         self.decimal = next(filter(None, marks), None)
 
-    def read(self, columns: Sequence[int], packed: int = 0, *, pixels: bool = False) -> Array:
-        """See `parse`. They are float64 if float32 would round some away, and with `pixels`, bytes if they can be."""
+    def read(self, columns: Sequence[int], packed: int = 0, *, pixels: bool = False) -> tuple[Array, Array]:
+        """The values, as from `parse`, and each row's hash.
+
+        The values are float64 if float32 would round some away, and with `pixels`, bytes if they can be.
+        """
         spec = self._spec
         dtypes = ["uint8"] * pixels + [spec.precision]
         if spec.precision != "float64" and spec.schema.version > 1:
             dtypes.append("float64")
 
+        def blocks(dtype: str, hashes: list[Array]) -> Iterator[Array]:
+            for chunk in self._table.chunks():
+                hashes.append(chunk.hashes())
+                yield self.parse(chunk, columns, packed, dtype == "uint8")
+
         def contents() -> Contents:
             for dtype in dtypes:
-                blocks = (self.parse(chunk, columns, packed, dtype == "uint8") for chunk in self._table.chunks())
-                try:
-                    yield from ((dtype, block) for block in _narrowed(blocks, dtype, check=dtype != dtypes[-1]))
+                with suppress(_TooNarrow):
+                    hashes: list[Array] = []
+                    narrow = _narrowed(blocks(dtype, hashes), dtype, check=dtype != dtypes[-1])
+                    yield from ((dtype, block) for block in narrow)
+                    yield from (("hashes", each) for each in hashes)
                     return
-                except _TooNarrow:
-                    continue
 
-        entry = self._table.cached((tuple(columns), dtypes, packed, [*self._decimals.values()]), contents)
-        return next(entry[dtype] for dtype in reversed(dtypes) if dtype in entry)
+        entry = self._table.cached(("values", tuple(columns), dtypes, packed, [*self._decimals.values()]), contents)
+        return next(entry[dtype] for dtype in reversed(dtypes) if dtype in entry), entry["hashes"]
 
     def parse(self, chunk: Chunk, columns: Sequence[int], packed: int = 0, try_bytes: bool = False) -> Array:
         """A row of finite numbers for each line. If `packed`, the one column holds so many, with spaces between."""

@@ -10,7 +10,7 @@ from convgen.data.listing import files_in
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, listed, loosely, part_of, tidy, words
 from convgen.data.readers.tabular.column_roles import layout_of
-from convgen.data.readers.tabular.formats import CSV_SUFFIXES, SUFFIXES, Source, sheet_named, sources_in, stem_of
+from convgen.data.readers.tabular.formats import CSV_SUFFIXES, SUFFIXES, Source, sheet_named, sources_in, table_name
 from convgen.data.readers.tabular.label_columns import is_archive_file
 from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
@@ -34,7 +34,7 @@ def table_files(folder: Path, spec: ModelSpec) -> list[Path]:
     for file in sorted(files_in(folder, suffixes), key=lambda f: [*map(f.name.lower().endswith, suffixes)].index(True)):
         is_text = file.suffix.lower() == ".txt" and not is_archive_file(file.name)
         if not is_text and "submission" not in words(file.name):
-            by_stem.setdefault(stem_of(file), file)
+            by_stem.setdefault(table_name(file), file)
     chosen = {*by_stem.values()}
     return [file for file in files_in(folder, suffixes) if file in chosen]
 
@@ -60,7 +60,7 @@ def stated_sheets(path: Path, spec: ModelSpec) -> tuple[list[Source], list[Sourc
 
 
 def _name(source: Source) -> str:
-    return source.sheet if source.sheet and source.is_one_of_several else stem_of(source.path)
+    return source.sheet if source.sheet and source.is_one_of_several else table_name(source.path)
 
 
 def class_name(source: Source) -> str:

@@ -1,7 +1,7 @@
 """A table of any size, from one source or from several with the same columns. What comes from a large one is cached."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice, pairwise
@@ -13,15 +13,17 @@ import numpy as np
 from convgen.data.cache import Contents, Entry
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, tidy
-from convgen.data.readers.tabular.cells import is_missing, is_numeral, name_key, roughly
+from convgen.data.readers.tabular.cells import PLAIN_NUMBER, is_missing, is_numeral, name_key, roughly
 from convgen.data.readers.tabular.chunks import (
     INNER,
     Chunk,
     cached_if_large,
+    cached_json,
     cells_in,
     check_for_totals,
     chunks_of,
     columns_in,
+    json_bytes,
 )
 from convgen.data.readers.tabular.dialect import Dialect, dialect_of
 from convgen.data.readers.tabular.formats import Source, sources_in
@@ -33,18 +35,24 @@ _HEAD_ROWS = 100
 _NO_NEEDS = ModelSpec((1,), (1,))
 
 
-class Places:
-    """Finds a name as it is written or, failing that, in another letter case."""
+class ColumnIndex:
+    """Finds a column by its number, or by its name as it is written or else in another letter case."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._exact = {name: at for at, name in enumerate(names)}
+        self._exact, self._width = {name: at for at, name in enumerate(names)}, len(names)
 
     @cached_property
     def _loose(self) -> dict[str, int]:
         return {name_key(name): at for name, at in reversed(self._exact.items())}
 
-    def of(self, name: str) -> int | None:
-        return self._exact[name] if name in self._exact else self._loose.get(name_key(name))
+    def of(self, name: str | int | None) -> int | None:
+        if isinstance(name, str):
+            return self._exact[name] if name in self._exact else self._loose.get(name_key(name))
+        return name % self._width if name is not None and -self._width <= name < self._width else None
+
+    def among(self, names: Iterable[str | int]) -> list[int]:
+        """The columns of those names that are there."""
+        return [at for at in map(self.of, names) if at is not None]
 
 
 class Table:
@@ -73,7 +81,7 @@ class Table:
         if len(dialect.names) == len(self.names):
             if dialect.names == self.names or not (dialect.has_header and self.has_header):
                 return None
-            order = [at for at in map(Places(dialect.names).of, self.names) if at is not None]
+            order = ColumnIndex(dialect.names).among(self.names)
             if len({*order}) == len(self.names):
                 return order
         columns = f"{listed(dialect.names)}, but {self.sources[0]} has {listed(self.names)}"
@@ -85,8 +93,16 @@ class Table:
 
     def is_numeric(self, column: int) -> bool:
         """Mostly so, in the first rows. Reading the column then checks each cell."""
+        if column in self._plain_numbers:
+            return True
         cells = [*islice((cell for cell in self.sample(column) if not is_missing(cell)), 9)]
         return 2 * sum(is_numeral(cell) or roughly(cell) is not None for cell in cells) >= len(cells)
+
+    @cached_property
+    def _plain_numbers(self) -> set[int]:
+        """The columns that start with five numbers. Wide tables need this quick test."""
+        rows = zip(*(map(PLAIN_NUMBER.fullmatch, row) for row in self._head[:5]), strict=True)
+        return {at for at, matches in enumerate(rows) if len(matches) == 5 and all(matches)}
 
     def is_empty(self, column: int, is_blank: Callable[[str], bool] = lambda cell: not cell) -> bool:
         return all(map(is_blank, self.sample(column))) and all(map(is_blank, self.texts(column)[0]))
@@ -127,12 +143,19 @@ class Table:
             places: dict[str, int] = {}
             for chunk in self.chunks():
                 yield "places", np.array([places.setdefault(cell, len(places)) for cell in cells_in(chunk, column)])
-            yield "texts", _as_bytes([*map(tidy, places)])
+            yield "texts", json_bytes([*map(tidy, places)])
 
         if column not in self._texts:
             entry = self.cached(("texts", column), contents)
             self._texts[column] = json.loads(entry["texts"].tobytes()), entry["places"]
         return self._texts[column]
+
+    def cells(self, column: int) -> list[str]:
+        texts, places = self.texts(column)
+        return [texts[at] for at in places.tolist()]
+
+    def first_line_with(self, column: int, texts: Collection[str]) -> str:
+        return self.line_name(next(row for row, cell in enumerate(self.cells(column)) if cell in texts))
 
     def line_name(self, row: int) -> str:
         source, number = self.places[row]
@@ -179,15 +202,14 @@ class Table:
     def listed(self, columns: Sequence[int], most: int = 8) -> str:
         return listed([self.names[at] or str(at) for at in columns], most)
 
-    def cached(self, what: object, contents: Callable[[], Contents], only: int | None = None) -> Entry:
-        """For what comes from all sources, or from the one with that number."""
-        which = slice(None) if only is None else slice(only, only + 1)
-        dialects = [(each.encoding, each.delimiter, each.skip) for each in self.dialects[which]]
-        return cached_if_large(self.sources[which], (what, dialects, self._orders[which]), contents)
+    def cached(self, what: object, contents: Callable[[], Contents]) -> Entry:
+        return cached_if_large(*self._cache_key(what), contents)
 
     def cached_json(self, what: object, make: Callable[[], object], only: int | None = None) -> Any:
-        return json.loads(self.cached(what, lambda: [("json", _as_bytes(make()))], only)["json"].tobytes())
+        """For what comes from all sources, or from the one with that number."""
+        return cached_json(*self._cache_key(what, only), make)
 
-
-def _as_bytes(value: object) -> Array:
-    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+    def _cache_key(self, what: object, only: int | None = None) -> tuple[Sequence[Source], object]:
+        which = slice(None) if only is None else slice(only, only + 1)
+        dialects = [(each.encoding, each.delimiter, each.skip) for each in self.dialects[which]]
+        return self.sources[which], (what, dialects, self._orders[which])

@@ -29,9 +29,9 @@ def targets_in(table: Table, columns: list[int], numbers: Numbers, spec: ModelSp
         if len(columns) != outputs:
             raise Error(f"{table.origin} has {len(columns)} columns of labels, but the model has {outputs} outputs")
         _check_encoding(table, names, spec)
-        return numbers.read(columns), Schema("values") if spec.wants == "values" else Schema("labels", names)
+        return numbers.read(columns)[0], Schema("values") if spec.wants == "values" else Schema("labels", names)
     if outputs == 1 and known.kind != "classes" and _holds_amounts(table, columns[0]):
-        values = numbers.read(columns)
+        values = numbers.read(columns)[0]
         if spec.wants != "shares" or ((values % 1).any() and known.kind != "labels"):
             return values, Schema("values")
         # A column `sick` names the label that its 1 stands for. A column `label`, or a nameless one, has classes.
@@ -43,8 +43,8 @@ def targets_in(table: Table, columns: list[int], numbers: Numbers, spec: ModelSp
     if spec.wants == "shares" and outputs > 1 and (tagged := _tags(texts, spec)):
         return _marks(tagged, places)
     is_absent = (lambda text: not text) if _are_words(texts) else is_missing
-    if missing := [at for at, text in enumerate(texts) if is_absent(text)]:
-        line = table.line_name(int(np.isin(places, missing).argmax()))
+    if missing := {*filter(is_absent, texts)}:
+        line = table.first_line_with(columns[0], missing)
         raise Error(f"{line}: the label in column {names[0]} is missing. Fill it in, or remove the row")
     found = [as_number(text, numbers.decimal or "point") if is_numeral(text) else None for text in texts]
     if None in found or _are_names(texts, found, spec):

@@ -1,21 +1,24 @@
 """Data sets in tables: of values, or of images' names."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
-from convgen.data.listing import is_image
+from convgen.data.arrays import counted
+from convgen.data.listing import Folder, is_image
 from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts, listed, part_of
 from convgen.data.readers.images.samples import image_split, pair_split
-from convgen.data.readers.tabular.cells import is_missing
+from convgen.data.readers.tabular.cells import by_value, is_missing
+from convgen.data.readers.tabular.chunks import cells_in
 from convgen.data.readers.tabular.column_roles import Layout, layout_of
-from convgen.data.readers.tabular.formats import SUFFIXES, Source, is_table, stem_of
+from convgen.data.readers.tabular.formats import SUFFIXES, Source, is_table, table_name
 from convgen.data.readers.tabular.id_columns import part_column
 from convgen.data.readers.tabular.image_paths import images_named_in
 from convgen.data.readers.tabular.numbers import Numbers
@@ -37,16 +40,55 @@ from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
 
-__all__ = ["SUFFIXES", "find", "is_table"]
+__all__ = ["SUFFIXES", "InputChunk", "find", "inputs", "is_table"]
+
+InputChunk: TypeAlias = tuple[list[str], Array] | list[str]  # names and inputs, or the paths of images
 
 _MANY_FEATURES = 100  # fewer whole numbers are measurements, each with a scale of its own, and not pixels
 
 
-def find(path: Path, spec: ModelSpec) -> Parts:
+def find(place: Folder, spec: ModelSpec) -> Parts:
+    path = Path(place.path)
     files = table_files(path, spec) if path.is_dir() else [path] * (path.is_file() and is_table(path))
-    grouped = by_part([*map(stem_of, files)]) if path.is_dir() else by_part(["" for _ in files])
+    grouped = by_part([*map(table_name, files)]) if path.is_dir() else by_part(["" for _ in files])
     parts: Parts = {part: partial(_read, [files[at] for at in each], part, spec) for part, each in grouped.items()}
     return parts | _parts_within([files[at] for at in grouped["train"]], spec) if "train" in grouped else parts
+
+
+def inputs(path: Path, spec: ModelSpec) -> Iterator[InputChunk]:
+    """Rows to predict from. They need no labels."""
+    for table, layout in _fitting_tables(path, spec):
+        if layout.files:
+            yield images_named_in(table, layout.features[0], prefer_train=spec.schema.version == 1)
+        else:
+            yield from _input_chunks(table, layout, spec)
+
+
+def _fitting_tables(path: Path, spec: ModelSpec) -> list[tuple[Table, Layout]]:
+    """A workbook gives each sheet that fits the model."""
+    sources, every = stated_sheets(path, spec)
+    found, errors = [], {}
+    for source in sources:
+        try:
+            found.append((table := Table([source], spec), layout_of(table, spec, labelled=False)))
+        except Error as error:
+            errors[source] = error
+    if not found:
+        raise errors[sources[0]]
+    for source in every:
+        if source in errors or source not in sources:
+            note(f"left out the sheet {source.sheet} of {path}: {errors.get(source, 'the model reads another')}")
+    return found
+
+
+def _input_chunks(table: Table, layout: Layout, spec: ModelSpec) -> Iterator[tuple[list[str], Array]]:
+    numbers, start = Numbers(table, [] if layout.packed else layout.features, spec), 0
+    axis = (spec.channel_axis or spec.schema.channel_axis) if layout.packed else None
+    for chunk in table.chunks():
+        values = numbers.parse(chunk, layout.features, layout.packed)
+        rows = range(start, start + len(values)) if layout.ids is None else cells_in(chunk, layout.ids)
+        yield [f"{table.origin}:{row}" for row in rows], arranged_inputs(values, spec.input_shape, table.origin, axis)
+        start += len(values)
 
 
 def _sources(files: list[Path], spec: ModelSpec) -> tuple[dict[Part, list[Source]], list[Source]]:
@@ -87,7 +129,7 @@ def _parts_within(files: list[Path], spec: ModelSpec) -> Parts:
     texts, places = table.texts(column)
     named = [part_of(text) for text in texts]
     if None in named:
-        line, text = table.line_name(int((places == named.index(None)).argmax())), texts[named.index(None)]
+        line = table.first_line_with(column, [text := texts[named.index(None)]])
         raise Error(f"{line}: column {table.names[column]} holds {text!r}, but must say train, val or test")
     del parts["train"]
     return parts | {
@@ -111,8 +153,9 @@ def _split(
         split = image_split(table.path, paths, *_targets(table, selection, layout, numbers, spec), spec)
     else:
         targets, schema = _targets(table, selection, layout, numbers, spec)
-        inputs = _inputs(table, layout, numbers, spec)
-        split = Split(inputs, inputs if targets is None else targets, table.origin, schema, table.line_name)
+        values, hashes = _values(table, layout, numbers, spec)
+        targets = values if targets is None else targets
+        split = Split(values, targets, table.origin, schema, table.line_name, file_hashes=hashes)
     rows = _row_of_each_sample(paths, split)
     features, labels = (tuple(table.names[at] for at in each) for each in (layout.features, layout.labels))
     if labels and not spec.label and not spec.schema.label_columns:
@@ -146,12 +189,14 @@ def _targets(
     return targets_in(table, layout.labels, numbers, spec)
 
 
-def _inputs(table: Table, layout: Layout, numbers: Numbers, spec: ModelSpec) -> Array:
+def _values(table: Table, layout: Layout, numbers: Numbers, spec: ModelSpec) -> tuple[Array, Array]:
+    """The inputs, and each row's hash."""
     shape, axis = spec.input_shape, spec.channel_axis or spec.schema.channel_axis
-    values = numbers.read(layout.features, layout.packed, pixels=len(shape) > 1 or prod(shape) >= _MANY_FEATURES)
+    may_be_pixels = len(shape) > 1 or prod(shape) >= _MANY_FEATURES
+    values, hashes = numbers.read(layout.features, layout.packed, pixels=may_be_pixels)
     if not (layout.is_ordered or axis or spec.schema.feature_columns):
         check_channels_come_first(values, shape, table.origin)
-    return arranged_inputs(values, shape, table.origin, axis if layout.packed else None)
+    return arranged_inputs(values, shape, table.origin, axis if layout.packed else None), hashes
 
 
 def _row_of_each_sample(paths: list[str], split: Split) -> Array | slice:
@@ -165,9 +210,9 @@ def _row_of_each_sample(paths: list[str], split: Split) -> Array | slice:
 def _groups(table: Table, column: int) -> Array:
     texts, places = table.texts(column)
     if "" in texts:
-        line = table.line_name(int((places == texts.index("")).argmax()))
+        line = table.first_line_with(column, [""])
         raise Error(f"{line}: the group in column {table.names[column]} is missing. Fill it in, or remove the row")
-    groups: Array = np.array(texts)[places]
+    groups: Array = np.array([*map(by_value, texts)])[places]
     return groups
 
 
@@ -193,8 +238,4 @@ def _left_out(table: Table, layout: Layout, sheets: list[Source]) -> list[str]:
     titles = [repr(title[:40]) for dialect in table.dialects for title in dialect.titles]
     found = [("column", table.origin, columns), ("title row", table.origin, titles)]
     found += [("sheet", str(sheets[0].path), [str(each.sheet) for each in sheets])] if sheets else []
-    return [
-        f"{len(names):,} {kind}{'s' * (len(names) > 1)} of {place}: {listed(names)}"
-        for kind, place, names in found
-        if names
-    ]
+    return [f"{counted(len(names), kind)} of {place}: {listed(names)}" for kind, place, names in found if names]
