@@ -144,8 +144,7 @@ def test_black_and_white_are_two_classes(classes_of, mask):
 
 def test_vocs_borders_are_left_out(classes_of):
     numbers = squares([1, 15, 20, 255])
-    lines = "loss cross_entropy ignore=255"
-    np.testing.assert_array_equal(classes_of([indexed(numbers), numbers], 21, lines), [numbers] * 2)
+    np.testing.assert_array_equal(classes_of([indexed(numbers), numbers], 21), [numbers] * 2)
     _, lines = refusal(classes_of, [indexed(numbers)], 2)
     np.testing.assert_array_equal(classes_of([indexed(numbers)], 2, lines), squares([1, 1, 1, 255]))
 
