@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import in_order, listed, loosely
+from convgen.data.names import listed, name_key, natural_sorted
 from convgen.data.split import Split
 from convgen.data.storage import converted
 from convgen.errors import Error
@@ -39,14 +39,14 @@ def _inferred_names(splits: Sequence[Split], spec: ModelSpec, room: int) -> tupl
         names, is_own_order = [spelt.get(number, str(number)) for number in range(room)], not spec.is_imported
     else:
         names = _distinct(found, room, origin, by_number=by_number)
-        trained = {*map(loosely, first)}
-        if unseen := [name for name in names if loosely(name) not in trained]:
+        trained = {*map(name_key, first)}
+        if unseen := [name for name in names if name_key(name) not in trained]:
             note(f"{origin} has no samples of {listed(unseen)} to learn from")
         # CIFAR's names come in the order of their numbers, and a table's label columns in their own.
-        is_own_order = named[0].schema.label_columns == first or [*first] not in (in_order(first), sorted(first))
-        names = names if is_own_order else in_order(names)
+        is_own_order = named[0].schema.label_columns == first or [*first] not in (natural_sorted(first), sorted(first))
+        names = names if is_own_order else natural_sorted(names)
     if spec.class_order:
-        return tuple(sorted(names) if spec.class_order == "text" else in_order(names))
+        return tuple(sorted(names) if spec.class_order == "text" else natural_sorted(names))
     if by_number and not is_own_order and not (spec.is_imported and names == sorted(names)):
         raise Error(
             f"the model knows its classes only by number, but {origin} names them: {listed(names, 12)}. Give them in "
@@ -61,7 +61,7 @@ def _distinct(found: list[str], room: int, origin: str, *, by_number: bool) -> l
     if len(found) > room or (len(found) < room and all(len(name) > 1 for name in found)):
         spellings: dict[str, str] = {}
         for name in found:
-            spellings.setdefault(loosely(name), name)
+            spellings.setdefault(name_key(name), name)
         found = [*spellings.values()]
     hint = f"Give its last layer {len(found)} outputs"
     if len(found) > room or (by_number and len(found) < room):
@@ -107,8 +107,8 @@ def _renumbered(split: Split, names: tuple[str, ...], room: int, ignore: int | N
 def _places(split: Split, names: tuple[str, ...]) -> Array:
     """The output of each of the split's own classes."""
     own = split.schema.class_names
-    places = {loosely(name): at for at, name in enumerate(names)} | {name: at for at, name in enumerate(names)}
-    order = [places.get(name, places.get(loosely(name), places.get(name.lstrip("0") or "0"))) for name in own]
+    places = {name_key(name): at for at, name in enumerate(names)} | {name: at for at, name in enumerate(names)}
+    order = [places.get(name, places.get(name_key(name), places.get(name.lstrip("0") or "0"))) for name in own]
     if None in order:
         raise Error(
             f"{split.origin} has the class {own[order.index(None)]}, "

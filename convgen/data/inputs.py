@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 from convgen.data.arrays import blocks, check_finite, counted
 from convgen.data.listing import files_under, is_image
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import in_order, listed
+from convgen.data.names import listed, natural_sorted
 from convgen.data.readers.images.errors import past_bad_images
 from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform, fits_images
@@ -60,7 +60,7 @@ def _inputs_under(folder: Path, spec: ModelSpec, is_output: Callable[[str], bool
         if names := [os.path.relpath(file, folder) for file in files if file in left_out]:
             note(f"left out {counted(len(names), 'file')} of {folder}, {why}: {listed(names)}")
 
-    files = in_order(files_under(folder))
+    files = natural_sorted(files_under(folder))
     outputs = {*filter(is_output, files)}
     usable = usable_among([file for file in files if file not in outputs]) or usable_among(files)
     if not usable:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from convgen.data.names import Part, in_order, part_of
+from convgen.data.names import Part, natural_sorted, part_of
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
@@ -66,7 +66,7 @@ class Folder:
                         images.append(entry.path)
                     else:
                         others.append(entry.path)
-        return [folders[name] for name in in_order(folders)], images, others
+        return [folders[name] for name in natural_sorted(folders)], images, others
 
     @property
     def folders(self) -> list["Folder"]:
@@ -113,7 +113,9 @@ class Folder:
 
 def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     names = [name for name in os.listdir(folder) if name.lower().endswith(suffixes)]  # noqa: PTH208
-    return [folder / name for name in in_order(names) if not name.startswith(_LITTER) and not (folder / name).is_dir()]
+    return [
+        folder / name for name in natural_sorted(names) if not name.startswith(_LITTER) and not (folder / name).is_dir()
+    ]
 
 
 def files_under(folder: str | Path) -> Iterator[str]:

@@ -46,12 +46,12 @@ def tidy(name: str) -> str:
 
 
 @lru_cache(1 << 16)  # each name of a wide table is asked for several times
-def loosely(name: str) -> str:
+def name_key(name: str) -> str:
     """The same for names that differ in letter case or spacing."""
     return " ".join(tidy(name).casefold().replace("_", " ").split())
 
 
-def in_order(names: Iterable[str]) -> list[str]:
+def natural_sorted(names: Iterable[str]) -> list[str]:
     """Sorted, with 2 before 10."""
 
     def key(name: str) -> tuple[list[str], str]:

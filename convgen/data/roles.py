@@ -4,7 +4,7 @@ import re
 from typing import Literal, TypeAlias
 
 from convgen.data.listing import Folder
-from convgen.data.names import loosely, part_of, stems, words
+from convgen.data.names import name_key, part_of, stems, words
 
 Role: TypeAlias = Literal["inputs", "targets"]
 
@@ -50,13 +50,13 @@ def part_name(folder: Folder) -> str:
 
 def is_byproduct(folder: Folder) -> bool:
     """Whether a program wrote the folder beside the samples, as it does results and thumbnails."""
-    return loosely(folder.name) in _BYPRODUCTS or any(path.endswith(_OWN_FILES) for path in folder.others)
+    return name_key(folder.name) in _BYPRODUCTS or any(path.endswith(_OWN_FILES) for path in folder.others)
 
 
 def may_be_class(folder: Folder) -> bool:
     """Whether it is a byproduct only by a name that a class may have too, as `runs` beside `walks`."""
     has_results = any(path.endswith(_OWN_FILES) for each in folder.walk() for path in each.others)
-    return loosely(folder.name) in ("runs", "build", "checkpoints") and bool(folder.images) and not has_results
+    return name_key(folder.name) in ("runs", "build", "checkpoints") and bool(folder.images) and not has_results
 
 
 def image_folders(top: Folder) -> list[Folder]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from convgen.data.arrays import counted
 from convgen.data.listing import files_under
-from convgen.data.names import in_order, listed, part_of
+from convgen.data.names import listed, natural_sorted, part_of
 from convgen.data.sources import reading
 from convgen.data.split import Split
 
@@ -44,5 +44,5 @@ def _described(root: Path, paths: Iterable[str]) -> list[str]:
     lines = []
     for (top, _), names in sorted(groups.items(), key=lambda item: (-len(item[1]), item[0])):
         why = ", which `evaluate --data` scores if they have labels" * (part_of(top) == "test")
-        lines.append(f"{counted(len(names), 'file')} in {root}{why}: {listed(in_order(names), 4)}")
+        lines.append(f"{counted(len(names), 'file')} in {root}{why}: {listed(natural_sorted(names), 4)}")
     return lines

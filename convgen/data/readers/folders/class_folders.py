@@ -10,7 +10,7 @@ import numpy as np
 from convgen.data.globs import Globs, ambiguous
 from convgen.data.listing import Folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
-from convgen.data.names import Part, Parts, in_order, listed, loosely, part_of, stems, tidy, words
+from convgen.data.names import Part, Parts, listed, name_key, natural_sorted, part_of, stems, tidy, words
 from convgen.data.readers.folders.image_sets import by_tag, series_in
 from convgen.data.readers.folders.label_tables import classes_by_table, rival_table
 from convgen.data.readers.folders.name_matching import pair
@@ -28,7 +28,7 @@ _CLASSLESS = {"unknown", "unlabeled", "unlabelled", "unsorted", "no label", "all
 def given_classes(spec: ModelSpec) -> set[str]:
     """Those that the model file states, or that the model has learnt."""
     learnt = spec.schema.output_names(spec.classes) if spec.known and not spec.gives_map else ()
-    return {*map(loosely, spec.class_names or learnt)}
+    return {*map(name_key, spec.class_names or learnt)}
 
 
 def sample_folders(top: Folder, spec: ModelSpec) -> list[Folder]:
@@ -36,14 +36,14 @@ def sample_folders(top: Folder, spec: ModelSpec) -> list[Folder]:
     folders = [each for each in top.folders if each.has_images]
     if spec.schema.version == 1:
         return [each for each in folders if samples_under(each, spec)]
-    doubtful = {each for each in folders if is_byproduct(each) or loosely(each.name).startswith("unlabel")}
+    doubtful = {each for each in folders if is_byproduct(each) or name_key(each.name).startswith("unlabel")}
     rest = [each for each in folders if each not in doubtful]
     if 0 < len(rest) < spec.classes and not (spec.known or spec.gives_map or spec.may_copy_input):
         doubtful -= {each for each in doubtful if may_be_class(each) and all(other.images for other in rest)}
     named = (each for each in rest if {word for word in stems(each.name) if word != "ground"} <= COMPANION_WORDS)
     doubtful |= {each for each in named if words(each.name) and _holds_masks(each, rest)}
     given = given_classes(spec) if doubtful else ()
-    return [each for each in folders if each not in doubtful or loosely(each.name) in given]
+    return [each for each in folders if each not in doubtful or name_key(each.name) in given]
 
 
 def _holds_masks(folder: Folder, siblings: list[Folder]) -> bool:
@@ -96,7 +96,7 @@ def class_parts(top: Folder, spec: ModelSpec) -> Parts:
 
 def _is_class(folder: Folder, spec: ModelSpec) -> bool:
     """For a folder with none beside it. In a part it is a class, unless its name says that it only holds the images."""
-    if (name := loosely(folder.name)) in given_classes(spec):
+    if (name := name_key(folder.name)) in given_classes(spec):
         return True
     is_in_part = bool(folder.images) and any(map(part_of, folder.trail[:-1]))
     is_holder = name in _CLASSLESS or part_of(name) or role_of(name)
@@ -126,9 +126,9 @@ def _classes(top: Folder, folders: list[Folder], spec: ModelSpec) -> dict[str, l
 
 def _check_readable(top: Folder, spec: ModelSpec) -> None:
     """A folder with only images that cannot be decoded is a class, unless the model file states the classes."""
-    stated = {*map(loosely, spec.class_names)}
+    stated = {*map(name_key, spec.class_names)}
     for folder in top.folders:
-        is_class = loosely(folder.name) in stated if stated else not is_byproduct(folder)
+        is_class = name_key(folder.name) in stated if stated else not is_byproduct(folder)
         if is_class and not folder.has_images and (unreadable := folder.unreadable_image()):
             raise unreadable_error(unreadable)
 
@@ -167,7 +167,7 @@ def _without_parts(top: Folder, classes: dict[str, list[str]], spec: ModelSpec) 
     if not doubtful or len(rest) < 2:
         return classes
     if given := given_classes(spec):
-        return {name: paths for name, paths in classes.items() if name in rest or loosely(name) in given}
+        return {name: paths for name, paths in classes.items() if name in rest or name_key(name) in given}
     if spec.classes not in (len(classes), len(rest)):
         lines = (" ".join(["class_names", *(f'"{name}"' for name in each)]) for each in (classes, rest))
         raise ambiguous(f"{top}/{doubtful[0]} may be a class, or hold images with no labels", *lines)
@@ -187,7 +187,7 @@ def _check_nesting(top: Folder, classes: dict[str, list[str]], spec: ModelSpec) 
                 f"Lay the images out as train/CLASS and val/CLASS{hint}"
             )
     nested = next((name for name, inner in inners.items() if len(inner) > 1), None)
-    if not nested or {*map(loosely, classes)} <= given_classes(spec):
+    if not nested or {*map(name_key, classes)} <= given_classes(spec):
         return
     inner_names = {each for inner in inners.values() for each in inner}
     has_part = any(part_of(name) in _HELD and len(inner) > 1 for name, inner in inners.items())
@@ -198,7 +198,7 @@ def _check_nesting(top: Folder, classes: dict[str, list[str]], spec: ModelSpec) 
 
 def _folders_of(paths: list[str], start: int) -> list[str]:
     """The names of those that begin at `start` in the paths."""
-    return in_order({path[start:end] for path in paths if (end := path.find("/", start)) > 0})
+    return natural_sorted({path[start:end] for path in paths if (end := path.find("/", start)) > 0})
 
 
 def find_images(top: Folder, spec: ModelSpec) -> Parts:

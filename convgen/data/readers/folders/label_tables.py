@@ -9,7 +9,7 @@ from pathlib import Path
 
 from convgen.data.listing import Folder, is_image, stem_of
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import loosely, part_of, stems, tidy
+from convgen.data.names import name_key, part_of, stems, tidy
 from convgen.data.readers.folders.name_matching import pair
 from convgen.data.readers.tabular import reader as tabular
 from convgen.data.readers.tabular.id_columns import part_column
@@ -92,26 +92,26 @@ def rival_table(folder: Folder, classes: Mapping[str, Sequence[str]], spec: Mode
 
 def _agrees(naming: Naming, column: int, class_of: Mapping[str, str]) -> bool:
     """Whether each label stands for one folder: its own, if it is a folder's name."""
-    folders = {loosely(name) for name in {*class_of.values()}}
+    folders = {name_key(name) for name in {*class_of.values()}}
     rows = [
-        (loosely(cell), paths) for cell, paths in zip(naming.table.cells(column), naming.images, strict=True) if paths
+        (name_key(cell), paths) for cell, paths in zip(naming.table.cells(column), naming.images, strict=True) if paths
     ]
     if {label for label, _ in rows} <= folders:
-        return all(any(loosely(class_of[path]) == label for path in paths) for label, paths in rows)
+        return all(any(name_key(class_of[path]) == label for path in paths) for label, paths in rows)
     links = {(label, class_of[path]) for label, paths in rows for path in paths}
     return len(links) == len({label for label, _ in links}) == len({name for _, name in links})
 
 
 def classes_by_table(folder: Folder, paths: Sequence[str], known: Sequence[str]) -> tuple[dict[str, list[str]], str]:
     """For a part with no class folders: its images by class, and the table that names their `known` classes."""
-    names = {loosely(name).lstrip("0"): name for name in known}
+    names = {name_key(name).lstrip("0"): name for name in known}
     for naming in _namings(folder, paths, (*tabular.SUFFIXES, ".txt")):
         table = naming.table
         named, others = (
-            [at for at in columns if any(loosely(text).lstrip("0") in names for text in table.texts(at)[0] if text)]
+            [at for at in columns if any(name_key(text).lstrip("0") in names for text in table.texts(at)[0] if text)]
             for columns in naming.other_columns()
         )
-        others = [at for at in others if all(loosely(text).lstrip("0") in names for text in table.texts(at)[0])]
+        others = [at for at in others if all(name_key(text).lstrip("0") in names for text in table.texts(at)[0])]
         if not (columns := named or others) or len(table.texts(columns[0])[0]) == 1 < len(naming.images):
             continue  # one value throughout is a placeholder
         if len(columns) > 1:
@@ -120,6 +120,6 @@ def classes_by_table(folder: Folder, paths: Sequence[str], known: Sequence[str])
         for row, (cell, fitting) in enumerate(zip(table.cells(columns[0]), naming.images, strict=True)):
             if len(fitting) != 1:
                 raise Error(f"{table.line_name(row)}: {len(fitting)} images under {folder} fit this row, and not one")
-            classes[names.get(loosely(cell).lstrip("0"), cell)] += fitting
+            classes[names.get(name_key(cell).lstrip("0"), cell)] += fitting
         return classes, str(table.path)
     return {}, ""

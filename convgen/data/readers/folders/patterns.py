@@ -9,7 +9,7 @@ from typing import get_args
 from convgen.data.globs import Globs, Match, matches
 from convgen.data.listing import Folder, common_folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
-from convgen.data.names import Part, Parts, in_order, loosely, part_of, stems
+from convgen.data.names import Part, Parts, name_key, natural_sorted, part_of, stems
 from convgen.data.readers.folders.class_folders import class_split, given_classes, sample_folders, samples_under
 from convgen.data.readers.folders.image_sets import by_tag
 from convgen.data.readers.folders.name_matching import Pairing, check, pair, paired_split
@@ -82,14 +82,14 @@ def _read_alone(globs: Globs, groups: dict[Folder | None, list[str]], spec: Mode
     for folder, group in groups.items():
         if folder and folder in kept:  # a wildcard also matches results, thumbnails and masks
             classes[folder.name] += {*group} & {*samples_under(folder, spec)} or group
-    if not classes and loosely(home.name) in given:
+    if not classes and name_key(home.name) in given:
         classes[home.name] = paths
     if not classes:
         raise Unlabelled(
             f"the images of {globs.images} have no labels. Let a wildcard match a folder for each class, as in "
             '"photos/*/*.jpg", or name a table with `targets=`'
         )
-    return class_split(home, {name: sorted(classes[name]) for name in in_order(classes)}, spec)
+    return class_split(home, {name: sorted(classes[name]) for name in natural_sorted(classes)}, spec)
 
 
 def _with_targets(globs: Globs, images: list[Match], targets: list[Match], spec: ModelSpec) -> Parts:

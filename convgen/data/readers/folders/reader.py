@@ -10,7 +10,7 @@ from typing import NoReturn, TypeAlias
 from convgen.data.globs import ambiguous, setting_for
 from convgen.data.listing import Folder, files_in
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import Part, Parts, listed, loosely, part_of, words
+from convgen.data.names import Part, Parts, listed, name_key, part_of, words
 from convgen.data.readers import numpy_files
 from convgen.data.readers.folders.class_folders import (
     class_parts,
@@ -86,7 +86,7 @@ def _part_folders(top: Folder, spec: ModelSpec) -> dict[Part, list[Folder]]:
         return {}
     samples, given = sample_folders(top, spec), given_classes(spec)
     rivals = [each for each in samples if not part_of(each.name)]
-    if samples and {loosely(each.name) for each in samples} <= given:
+    if samples and {name_key(each.name) for each in samples} <= given:
         return {}
     are_flat = all(len(image_folders(each)) == 1 for folders in places.values() for each in folders)
     if (

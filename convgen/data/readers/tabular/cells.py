@@ -2,7 +2,7 @@
 
 import re
 
-from convgen.data.names import loosely
+from convgen.data.names import name_key
 from convgen.data.readers.tabular.options import Decimal
 
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "?")
@@ -62,6 +62,6 @@ def by_value(cell: str) -> str:
     return cell if value is None or abs(value) >= 2**53 else repr(value).removesuffix(".0")
 
 
-def name_key(name: str) -> str:
+def column_key(name: str) -> str:
     """The same for columns' names that differ in letter case or spacing, or as 400 and 400.0 do."""
-    return loosely(by_value(name))
+    return name_key(by_value(name))

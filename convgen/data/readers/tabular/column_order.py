@@ -8,7 +8,7 @@ from math import prod
 from operator import mul
 
 from convgen.data.model_spec import sizes
-from convgen.data.names import in_order
+from convgen.data.names import natural_sorted
 from convgen.errors import Error
 
 _NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
@@ -87,7 +87,7 @@ def _letter_order(letters: list[str]) -> list[str]:
     if sorted(colours) in ([0, 1, 2], [0, 1, 2, 3]):
         return [each for _, each in sorted(zip(colours, seen, strict=True))]
     runs = [each for each, _ in groupby(letters)]
-    return seen if runs == seen * (len(runs) // len(seen)) else in_order(seen)
+    return seen if runs == seen * (len(runs) // len(seen)) else natural_sorted(seen)
 
 
 def _is_grid(indices: list[_Index]) -> bool:

@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from convgen.data.names import listed, loosely
+from convgen.data.names import listed, name_key
 from convgen.data.readers.extras import import_extra
 from convgen.data.readers.tabular.encoding import Encoding, opened
 from convgen.errors import Error
@@ -66,7 +66,7 @@ def sources_in(path: Path) -> list[Source]:
 
 def sheet_named(name: str, sheets: list[Source]) -> Source:
     for source in sheets:
-        if loosely(source.sheet or "") == loosely(name):
+        if name_key(source.sheet or "") == name_key(name):
             return source
     raise Error(f"{sheets[0].path} has no sheet {name}. Its sheets are {listed([str(s.sheet) for s in sheets], 12)}")
 

@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from convgen.data.listing import is_image
-from convgen.data.names import loosely, tidy
-from convgen.data.readers.tabular.cells import LABEL_NAMES, is_missing, is_numeral, is_packed, name_key, roughly
+from convgen.data.names import name_key, tidy
+from convgen.data.readers.tabular.cells import LABEL_NAMES, column_key, is_missing, is_numeral, is_packed, roughly
 from convgen.data.schema import Schema
 
 Row: TypeAlias = list[str]
@@ -22,7 +22,7 @@ def is_named(columns: tuple[str, ...]) -> bool:
 
 
 def header_words(names: Iterable[str]) -> set[str]:
-    return _HEADER_WORDS | {loosely(name) for name in names if name and not is_numeral(name)}
+    return _HEADER_WORDS | {name_key(name) for name in names if name and not is_numeral(name)}
 
 
 def title_rows(rows: list[Row], width: int, words: set[str]) -> int:
@@ -39,7 +39,7 @@ def title_rows(rows: list[Row], width: int, words: set[str]) -> int:
     # A title may have as many cells as the table. A header then follows it.
     while start + 2 < len(rows) and len(rows[start + 1]) >= width and _are_words(rows[start] + rows[start + 1]):
         below = [row for row in rows[start + 2 :] if len(row) >= width]
-        if words & {*map(loosely, rows[start])} or not _has_names(rows[start + 1][:width], below, words):
+        if words & {*map(name_key, rows[start])} or not _has_names(rows[start + 1][:width], below, words):
             break
         start += 1
     return start
@@ -50,10 +50,10 @@ def is_header(
 ) -> bool | None:
     """None where both readings fit. `count` gives how often each text stands in a column of the whole table."""
     if len(first) > 1 and is_named(known.columns):
-        cells = {*map(name_key, first)}
+        cells = {*map(column_key, first)}
         if (
-            cells <= {*map(name_key, known.columns)}
-            or {*map(name_key, known.feature_columns or known.columns)} <= cells
+            cells <= {*map(column_key, known.columns)}
+            or {*map(column_key, known.feature_columns or known.columns)} <= cells
         ):
             return True
     if _has_names(first, below, words):
@@ -66,7 +66,7 @@ def _are_words(cells: Row) -> bool:
 
 
 def _has_names(first: Row, below: list[Row], words: set[str]) -> bool:
-    if named := [at for at, cell in enumerate(first) if loosely(cell) in words]:
+    if named := [at for at, cell in enumerate(first) if name_key(cell) in words]:
         return not any(row[at] == first[at] for at in named for row in below)  # a class may be called `target`
     if len(first) > 2 and [cell.strip() for cell in first if cell.strip()] == [*map(str, range(sum(map(bool, first))))]:
         return not below or not first[0] or len(first) > 4 or any("." in cell for cell in below[0])  # pandas' own
@@ -85,10 +85,10 @@ def _is_numbered_header(
     """As `species,400,402` is: its words come nowhere else, and its numbers form an axis, which samples do not."""
     numbered = [at for at, cell in enumerate(first) if is_numeral(cell)]
     worded = [at for at, cell in enumerate(first) if not is_numeral(cell) and not is_missing(cell)]
-    classes = {*map(loosely, known.class_names)}
+    classes = {*map(name_key, known.class_names)}
     for at in worded:
         cell = first[at]
-        is_value = is_image(cell) or is_packed(cell) or roughly(cell) is not None or loosely(cell) in classes
+        is_value = is_image(cell) or is_packed(cell) or roughly(cell) is not None or name_key(cell) in classes
         if is_value or any(row[at] == cell for row in below):
             return False
     rows = [[roughly(row[at]) or 0.0 for at in numbered] for row in (first, *below)]

@@ -2,7 +2,7 @@
 
 import re
 
-from convgen.data.names import loosely, part_of, words
+from convgen.data.names import name_key, part_of, words
 from convgen.data.readers.tabular.header import MANY_ROWS
 from convgen.data.readers.tabular.label_columns import is_label_name
 from convgen.data.readers.tabular.table import Table
@@ -15,7 +15,7 @@ _PART_NAMES = ("split", "usage", "set", "subset", "dataset", "data set", "partit
 def is_id_name(name: str) -> bool:
     if name in ("NO", "NR"):  # nitric oxide, or a normalised ratio
         return False
-    plain = loosely(" ".join(words(name))) if name.isascii() and words(name) else name
+    plain = name_key(" ".join(words(name))) if name.isascii() and words(name) else name
     return plain in _ID_NAMES or (words(name)[-1:] == ["id"] and not is_label_name(name))
 
 
@@ -37,5 +37,5 @@ def numbers_rows(table: Table, column: int) -> bool:
 
 def part_column(table: Table) -> int | None:
     """The one that says which rows are for training and which for testing."""
-    named = (at for at, name in enumerate(table.names) if loosely(name) in _PART_NAMES)
+    named = (at for at, name in enumerate(table.names) if name_key(name) in _PART_NAMES)
     return next((at for at in named if (cells := table.sample(at)) and all(map(part_of, cells))), None)

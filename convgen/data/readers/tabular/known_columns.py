@@ -2,7 +2,7 @@
 
 from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import listed, loosely
+from convgen.data.names import listed, name_key
 from convgen.data.readers.tabular.cells import is_missing, is_numeral, is_packed, roughly
 from convgen.data.readers.tabular.header import MANY_ROWS, is_named
 from convgen.data.readers.tabular.id_columns import is_id_name
@@ -114,7 +114,7 @@ def _may_be_labels(table: Table, names: tuple[str, ...], spec: ModelSpec) -> boo
     known = spec.schema
     if known.kind not in ("classes", "labels"):
         return True
-    classes = {*map(loosely, known.class_names)}
+    classes = {*map(name_key, known.class_names)}
     numbers = {roughly(name) for name in known.class_names}
 
     outputs = {*range(spec.classes)}
@@ -123,6 +123,6 @@ def _may_be_labels(table: Table, names: tuple[str, ...], spec: ModelSpec) -> boo
         value = roughly(cell)
         if value is None or known.kind == "labels":
             return value is None or 0 <= value <= 1
-        return loosely(cell) in classes or value in numbers or (not classes and value in outputs)
+        return name_key(cell) in classes or value in numbers or (not classes and value in outputs)
 
     return all(is_missing(cell) or is_label(cell) for cell in table.texts(names.index(known.label_columns[0]))[0])

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from math import prod
 
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import loosely, words
+from convgen.data.names import name_key, words
 from convgen.data.readers.tabular.cells import LABEL_NAMES, is_missing, roughly
 from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
@@ -16,7 +16,7 @@ _ARCHIVE_FILE = re.compile(r".+_(TRAIN|TEST)(\.(txt|tsv))?")
 
 
 def is_label_name(name: str) -> bool:
-    return loosely(name).removesuffix(" id") in LABEL_NAMES
+    return name_key(name).removesuffix(" id") in LABEL_NAMES
 
 
 def is_archive_file(name: str) -> bool:
@@ -25,7 +25,7 @@ def is_archive_file(name: str) -> bool:
 
 
 def labels_by_name(table: Table, columns: Sequence[int], spec: ModelSpec, *, among_inputs: bool = False) -> list[int]:
-    names = {at: loosely(table.names[at]) for at in columns}
+    names = {at: name_key(table.names[at]) for at in columns}
     ids = tuple(f"{name} id" for name in LABEL_NAMES)
     for wanted in (LABEL_NAMES, ids, () if _has_axes(names.values()) else ("y",)):
         if found := [at for at in columns if names[at] in wanted]:
@@ -81,7 +81,7 @@ def labels_by_content(table: Table, rest: list[int], spec: ModelSpec) -> list[in
 def _named_apart(table: Table, rest: list[int], spare: int) -> list[int]:
     """The columns whose names stand out from those of the inputs, as `price` does from x1, x2, x3 or from a, b, c."""
     names = {at: table.names[at] for at in rest}
-    target_words = _TARGET_WORDS - ({"y"} if _has_axes(map(loosely, names.values())) else set())
+    target_words = _TARGET_WORDS - ({"y"} if _has_axes(map(name_key, names.values())) else set())
     worded = [at for at in rest if target_words & {*words(names[at])}]
     families: dict[object, list[int]] = {}
     for place, (at, name) in enumerate(names.items()):

@@ -8,7 +8,7 @@ from typing import Literal
 
 from convgen.data.listing import files_in
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import Part, listed, loosely, part_of, tidy, words
+from convgen.data.names import Part, listed, name_key, part_of, tidy, words
 from convgen.data.readers.tabular.column_roles import layout_of
 from convgen.data.readers.tabular.formats import CSV_SUFFIXES, SUFFIXES, Source, sheet_named, sources_in, table_name
 from convgen.data.readers.tabular.label_columns import is_archive_file
@@ -75,18 +75,18 @@ def class_name(source: Source) -> str:
 
 def selection_of(sources: list[Source], spec: ModelSpec) -> Selection:
     names, files = [*map(class_name, sources)], spec.table.files
-    classes = {*map(loosely, spec.schema.class_names)}
-    if not files and spec.schema.table.files == "classes" and {*map(loosely, names)} <= classes:
+    classes = {*map(name_key, spec.schema.class_names)}
+    if not files and spec.schema.table.files == "classes" and {*map(name_key, names)} <= classes:
         files = "classes"
     if len(sources) == 1:
-        return Selection(sources, "classes" if files == "classes" and loosely(names[0]) in classes else None)
+        return Selection(sources, "classes" if files == "classes" and name_key(names[0]) in classes else None)
     if files:
         return Selection(sources, files)
     patterns = {re.sub(r"\d+", "#", name.lower()) for name in names}
     is_numbered = len(patterns) == 1 and not _VERSION.search(min(patterns))
     are_named_for_classes = not is_numbered or all(_CLASS_NUMBER.fullmatch(_name(each)) for each in sources)
     if spec.schema.label_columns:  # a competition's test part has no labels, and its shards may be called 0 and 1
-        are_named_for_classes = not is_numbered and {*map(loosely, names)} <= classes
+        are_named_for_classes = not is_numbered and {*map(name_key, names)} <= classes
     if labels := _labels_of(sources, spec):
         if is_numbered or _has_one_class_each(*labels):
             return Selection(sources, "shards")

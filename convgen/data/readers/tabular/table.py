@@ -13,7 +13,7 @@ import numpy as np
 from convgen.data.cache import Contents, Entry
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, tidy
-from convgen.data.readers.tabular.cells import PLAIN_NUMBER, is_missing, is_numeral, name_key, roughly
+from convgen.data.readers.tabular.cells import PLAIN_NUMBER, column_key, is_missing, is_numeral, roughly
 from convgen.data.readers.tabular.chunks import (
     INNER,
     Chunk,
@@ -43,11 +43,11 @@ class ColumnIndex:
 
     @cached_property
     def _loose(self) -> dict[str, int]:
-        return {name_key(name): at for name, at in reversed(self._exact.items())}
+        return {column_key(name): at for name, at in reversed(self._exact.items())}
 
     def of(self, name: str | int | None) -> int | None:
         if isinstance(name, str):
-            return self._exact[name] if name in self._exact else self._loose.get(name_key(name))
+            return self._exact[name] if name in self._exact else self._loose.get(column_key(name))
         return name % self._width if name is not None and -self._width <= name < self._width else None
 
     def among(self, names: Iterable[str | int]) -> list[int]:

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import in_order, loosely
+from convgen.data.names import name_key, natural_sorted
 from convgen.data.readers.tabular.cells import as_number, is_missing, is_numeral
 from convgen.data.readers.tabular.label_columns import is_label_name
 from convgen.data.readers.tabular.numbers import Numbers
@@ -35,7 +35,7 @@ def targets_in(table: Table, columns: list[int], numbers: Numbers, spec: ModelSp
         if spec.wants != "shares" or ((values % 1).any() and known.kind != "labels"):
             return values, Schema("values")
         # A column `sick` names the label that its 1 stands for. A column `label`, or a nameless one, has classes.
-        names_a_label = table.has_header and not is_label_name(names[0]) and loosely(names[0]) != "y"
+        names_a_label = table.has_header and not is_label_name(names[0]) and name_key(names[0]) != "y"
         if known.kind == "labels" or (names_a_label and 0 <= values.min() <= values.max() <= 1):
             return values, Schema("labels", names)
     texts, places = table.texts(columns[0])
@@ -56,7 +56,7 @@ def targets_in(table: Table, columns: list[int], numbers: Numbers, spec: ModelSp
 
 def named_classes(texts: list[str], places: Array) -> tuple[Array, Schema]:
     """`places` has each row's place among the texts."""
-    order = {text: at for at, text in enumerate(in_order(set(texts)))}
+    order = {text: at for at, text in enumerate(natural_sorted(set(texts)))}
     return converted(places, np.array([order[text] for text in texts]).__getitem__), Schema("classes", (*order,))
 
 
@@ -99,8 +99,8 @@ def _tags(texts: list[str], spec: ModelSpec) -> list[set[str]] | None:
     marked, spaced = cut(r"[|;,]"), cut(r"\s")
     if any(len(each) > 1 for each in marked):
         return marked
-    whole, words = ({loosely(tag) for tags in each for tag in tags} for each in (marked, spaced))
-    if known := {*map(loosely, spec.class_names or spec.schema.class_names)}:
+    whole, words = ({name_key(tag) for tags in each for tag in tags} for each in (marked, spaced))
+    if known := {*map(name_key, spec.class_names or spec.schema.class_names)}:
         spaces_divide = not whole <= known
     else:  # `red fox` is one label if that gives one for each output
         spaces_divide = len(words) == spec.classes or len(words) < spec.classes != len(whole)
@@ -111,7 +111,7 @@ def _tags(texts: list[str], spec: ModelSpec) -> list[set[str]] | None:
 
 def _marks(tagged: list[set[str]], places: Array) -> tuple[Array, Schema]:
     """A 1 for each label of each row."""
-    tags = in_order({tag for each in tagged for tag in each})
+    tags = natural_sorted({tag for each in tagged for tag in each})
     numbers = {tag: at for at, tag in enumerate(tags)}
     marked = [[numbers[tag] for tag in each] for each in tagged]
 
