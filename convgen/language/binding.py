@@ -1,4 +1,4 @@
-"""Matches a statement's arguments with the parameters of a layer, a block or a setting."""
+"""Binds a statement's arguments to the parameters of a layer, a block or a setting."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,18 +15,18 @@ from convgen.layers.context import LABEL, Value
 from convgen.layers.signature import REQUIRED, Call, Parameter, Signature
 
 
-def matched(use: CallStatement, name: str, parameters: Sequence[Parameter]) -> dict[str, list[Argument]]:
-    """The arguments that each parameter is given."""
+def match_arguments(statement: CallStatement, name: str, parameters: Sequence[Parameter]) -> dict[str, list[Argument]]:
+    """The arguments given for each parameter."""
 
     def usage() -> str:
         return f"its form is `{' '.join([name, *map(str, parameters)])}`"
 
-    places = (parameter for parameter in parameters if parameter.positional)
-    place = None
+    positionals = (parameter for parameter in parameters if parameter.positional)
+    slot = None
     given: dict[str, list[Argument]] = {}
-    for previous, argument in zip((None, *use.arguments), use.arguments, strict=False):
+    for previous, argument in zip((None, *statement.arguments), statement.arguments, strict=False):
         if argument.key:
-            options = [parameter.name for parameter in parameters if not parameter.many]
+            options = [parameter.name for parameter in parameters if not parameter.variadic]
             key = argument.key.text
             chosen = key if key in options else {option.lower(): option for option in options}.get(key.lower())
             if chosen is None:
@@ -37,40 +37,39 @@ def matched(use: CallStatement, name: str, parameters: Sequence[Parameter]) -> d
                 raise ModelError(argument.span, f"`{chosen}` is given twice", "keep one of them")
             given[chosen] = [argument]
             continue
-        place = place if place and place.many else next(places, None)
-        if place is None or (previous and previous.key):
-            problem = f"too many values for `{name}`" if place is None else "a value with no key follows an option"
+        slot = slot if slot and slot.variadic else next(positionals, None)
+        if slot is None or (previous and previous.key):
+            problem = f"too many values for `{name}`" if slot is None else "a value with no key follows an option"
             word = argument.span.text.lower()
             if any(word == parameter.name for parameter in parameters):
                 raise ModelError(argument.span, f"the option `{word}` lacks its `=`", f"write `{word}=` and its value")
-            raise ModelError(
-                argument.span, problem, "put `;` or a newline between layers" if word in LAYERS else usage()
-            )
-        given.setdefault(place.name, []).append(argument)
+            hint = "put `;` or a newline between layers" if word in LAYERS else usage()
+            raise ModelError(argument.span, problem, hint)
+        given.setdefault(slot.name, []).append(argument)
     for parameter in parameters:
         if parameter.default is REQUIRED and parameter.name not in given:
-            raise ModelError(use.span, f"`{name}` needs its `{parameter.name}`", usage())
+            raise ModelError(statement.span, f"`{name}` needs its `{parameter.name}`", usage())
     return given
 
 
-def _unknown_word(value: object) -> Symbol | None:
+def _unknown_symbol(value: object) -> Symbol | None:
     if isinstance(value, tuple):
-        return next(filter(None, map(_unknown_word, value)), None)
+        return next(filter(None, map(_unknown_symbol, value)), None)
     return value if isinstance(value, Symbol) and value.meaning is None else None
 
 
-def checked(scope: Scope, formula: Expression, name: str, arg_type: ArgType, usage: object) -> Any:
-    value = scope.evaluate(formula)
+def checked_value(scope: Scope, expression: Expression, name: str, arg_type: ArgType, usage: object) -> Any:
+    value = scope.evaluate(expression)
     if (result := arg_type.check(value)) is not None:
         return result
     rule = f"`{name}` must be {arg_type.description}"
-    if word := _unknown_word(value):
+    if word := _unknown_symbol(value):
         if arg_type is LABEL:
             hint = nearest(word.text, scope.visible(Value)) or f"label an earlier layer: `{word}: relu`"
-            note = "each use of a block, and each round of a repeat, keeps its labels to itself"
-            raise ModelError(formula.span, f"unknown label `{word}`", hint, [note])
+            note = "each use of a block, and each iteration of a repeat, has labels of its own"
+            raise ModelError(expression.span, f"unknown label `{word}`", hint, [note])
         if hint := nearest(word.text, [*arg_type.words, *scope.visible(), "channels", "true", "false"]):
-            raise ModelError(formula.span, f"unknown name `{word}`", hint, [rule])
+            raise ModelError(expression.span, f"unknown name `{word}`", hint, [rule])
     hint = f"its form is `{usage}`"
     if (
         isinstance(value, int | float)
@@ -83,21 +82,21 @@ def checked(scope: Scope, formula: Expression, name: str, arg_type: ArgType, usa
         hint = "leave out the quotes"
     elif isinstance(value, Symbol) and any(map(scope.meaning, value.text.split("x"))):
         hint = SIZE_WITH_NAME
-    elif isinstance(value, float) and "/" in formula.span.text:
+    elif isinstance(value, float) and "/" in expression.span.text:
         hint = "`//` divides and rounds down"
-    raise ModelError(formula.span, f"{rule}, not {described(value)}", hint)
+    raise ModelError(expression.span, f"{rule}, not {described(value)}", hint)
 
 
 @dataclass(frozen=True)
 class BoundCall:
-    """A checked call, and where its arguments stand."""
+    """A checked call, with its arguments' syntax for error positions."""
 
     call: Call
-    use: CallStatement
+    statement: CallStatement
     given: dict[str, list[Argument]]
 
     def error(self, cause: StatementError) -> ModelError:
-        culprit = self.given.get(cause.argument, [self.use])[0]
+        culprit = self.given.get(cause.argument, [self.statement])[0]
         return ModelError(culprit.span, cause.message, cause.hint)
 
     @contextmanager
@@ -108,13 +107,15 @@ class BoundCall:
             raise self.error(cause) from None
 
 
-def bind(scope: Scope, use: CallStatement, signature: Signature) -> BoundCall:
-    given = matched(use, signature.name, signature.parameters)
+def bind(scope: Scope, statement: CallStatement, signature: Signature) -> BoundCall:
+    given = match_arguments(statement, signature.name, signature.parameters)
     arguments = {parameter.name: parameter.default for parameter in signature.parameters}
     for parameter in signature.parameters:
         if parameter.name in given:
-            formulas = (argument.value for argument in given[parameter.name])
+            expressions = (argument.value for argument in given[parameter.name])
             name = parameter.name if len(signature.parameters) > 1 else signature.name
-            values = tuple(checked(scope, formula, name, parameter.arg_type, signature) for formula in formulas)
-            arguments[parameter.name] = values if parameter.many else values[0]
-    return BoundCall(Call(signature, arguments), use, given)
+            values = tuple(
+                checked_value(scope, expression, name, parameter.arg_type, signature) for expression in expressions
+            )
+            arguments[parameter.name] = values if parameter.variadic else values[0]
+    return BoundCall(Call(signature, arguments), statement, given)

@@ -1,9 +1,9 @@
-"""A model file, read and checked: all that the rest of convgen needs from it."""
+"""Reads and checks a model file. The rest of convgen sees only the resulting `Definition`."""
 
 import gc
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,10 +18,9 @@ from convgen.graph.network import Kind, Network, Variable
 from convgen.graph.primitives import Input
 from convgen.graph.tensor import Origin, Tensor, ancestry
 from convgen.language import limits
-from convgen.language.binding import BoundCall
 from convgen.language.expansion import Expansion, Layer
 from convgen.language.parser import parse
-from convgen.language.settings import Settings, bound_lines, settings_of
+from convgen.language.settings import Settings, bind_settings, settings_of
 from convgen.language.source import ModelError, Source, Span, nearest, printable
 from convgen.language.syntax import Expression, Let, Statement
 from convgen.layers import LOSSES
@@ -44,7 +43,7 @@ class Definition:
 
     @property
     def name(self) -> str:
-        """It also names folders and files."""
+        """Safe to use in the names of folders and files."""
         return printable(self.path.stem).strip(".") or "model"
 
     @property
@@ -68,7 +67,7 @@ class Definition:
         return self.layers[0].variables[1]
 
     def loss_for(self, class_labels: bool | None, void: int | None = None) -> Loss:
-        """The file's loss, or the default for such targets. With None, no data has been seen, and it guesses."""
+        """The file's loss, or the default for such targets. With None, it guesses their kind from the model."""
         call = self.settings.loss
         if class_labels is None:
             class_labels = call is None and looks_like_classifier(self.output)
@@ -117,33 +116,36 @@ def parse_model(
 ) -> Definition:
     """`lets` and `overrides` replace the file's `let`s and settings, by Python values or by text in the language.
 
-    Overrides that are paths or columns need no quotes. Commas part columns, and semicolons augmentations.
+    Overrides that are paths or columns need no quotes. Commas separate columns, and semicolons separate augmentations.
     """
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     source = Source(text, str(path))
     _check_length(len(text), source)
-    with _collector_paused():
+    with _gc_paused():
         statements = parse(source)
-        expand = partial(Expansion, statements, _let_formulas(statements, lets), Span(source, 0, 0, 1))
+        expand = partial(Expansion, statements, _let_expressions(statements, lets), Span(source, 0, 0, 1))
         model = expand()
-        lines = bound_lines(model.scope, model.train.body if model.train else ())
+        lines = bind_settings(model.scope, model.train.body if model.train else ())
         lines = {name: line for name, line in lines.items() if name.split()[0] not in overrides}
-        lines |= bound_lines(model.scope, list(_option_lines(overrides)))
+        lines |= bind_settings(model.scope, list(_option_lines(overrides)))
         settings = settings_of(lines, Path(path).parent, next(iter(model.layers.values())).shape)
-        if settings.freeze:  # a frozen batch norm is another graph
+        if settings.freeze:  # expands again, as a frozen batch norm has a different graph
             with lines["freeze"].located():
                 model = expand(_frozen_layers(model.layers, settings.freeze.until))
-    layers = tuple(model.layers.values())
     plain = {name: convert(overrides[name]) for name, convert in _PLAIN_OVERRIDES.items() if name in overrides}
     settings = replace(settings, **plain)
-    model.shared.init = settings.init
-    model.shared.input_mean, model.shared.input_std = settings.normalize.mean, settings.normalize.std
-    return _with_usable_loss(Definition(Path(path), text, layers, model.output, settings), lines.get("loss"))
+    model.context.init = settings.init
+    model.context.input_mean, model.context.input_std = settings.normalize.mean, settings.normalize.std
+    definition = Definition(Path(path), text, tuple(model.layers.values()), model.output, settings)
+    if "loss" in lines:
+        with lines["loss"].located():
+            definition.loss_for(None)  # raises if the loss does not fit the output
+    return definition
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Reading makes many objects that all stay. Searching them for garbage would double the time for a large model."""
+def _gc_paused() -> Iterator[None]:
+    """Parsing makes many objects that all survive. Scanning them for garbage would double a large model's time."""
     was_running = gc.isenabled()
     gc.disable()
     try:
@@ -151,13 +153,6 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_running:
             gc.enable()
-
-
-def _with_usable_loss(definition: Definition, line: BoundCall | None) -> Definition:
-    if line:
-        with line.located():
-            definition.loss_for(None)
-    return definition
 
 
 def _check_length(length: int, source: Source) -> None:
@@ -168,33 +163,32 @@ def _check_length(length: int, source: Source) -> None:
 
 def _frozen_layers(layers: Mapping[str, Layer], until: str | None) -> list[str]:
     names = list(layers)
-    learning = [name for name in names if any(each.kind is Kind.TRAINABLE for each in layers[name].variables)]
+    trainable = [name for name in names if any(each.kind is Kind.TRAINABLE for each in layers[name].variables)]
     if until is None:
-        return learning[:-1]
+        return trainable[:-1]
     ends = [place for place, name in enumerate(names) if f"{name}.".startswith(f"{until}.")]
     if not ends:
         hint = nearest(until, names) or "label the last layer to freeze, as in `features: relu`"
         raise StatementError(f"there is no label or layer `{printable(until)}`", hint, "until")
-    return [name for name in learning if names.index(name) <= ends[-1]]
+    return [name for name in trainable if names.index(name) <= ends[-1]]
+
+
+def _items(value: object) -> tuple[str, ...]:
+    given = value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+    return tuple(str(item).strip().strip('"') for item in given)
 
 
 def _columns(value: object) -> tuple[str | int, ...]:
-    given = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
-    texts = (str(column).strip().strip('"') for column in given)
-    return tuple(int(text) if text.removeprefix("-").isdecimal() else text for text in texts if text)
+    return tuple(int(text) if text.removeprefix("-").isdecimal() else text for text in _items(value) if text)
 
 
+# Overrides whose text is taken as it is, without parsing.
 _PLAIN_OVERRIDES: dict[str, Callable[[Any], Any]] = {
-    "data": lambda place: place,
-    "validation": lambda place: place,
+    **dict.fromkeys(("data", "validation"), lambda source: source),
+    **dict.fromkeys(("label", "drop", "features"), _columns),
     "weights": lambda path: Path(str(path)),
-    "label": _columns,
-    "drop": _columns,
-    "features": _columns,
     "group": lambda by: int(by) if str(by).removeprefix("-").isdecimal() else str(by).strip('"'),
-    "class_names": lambda names: tuple(
-        str(name).strip().strip('"') for name in (names.split(",") if isinstance(names, str) else names)
-    ),
+    "class_names": _items,
 }
 
 
@@ -212,7 +206,7 @@ def _option_lines(overrides: Mapping[str, object]) -> Iterator[Statement]:
 
 
 def _option(start: str, value: object) -> Statement:
-    """A value from outside the file is written out as a line of it, and so gets the same checks."""
+    """Parses an override as a line of the file, so that it gets the same checks."""
     plain = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     source = Source(f"{start} {literal(plain)}")
     statements = parse(source)
@@ -221,14 +215,14 @@ def _option(start: str, value: object) -> Statement:
     return statements[0]
 
 
-def _let_formulas(statements: tuple[Statement, ...], lets: Mapping[str, object]) -> dict[str, Expression]:
+def _let_expressions(statements: tuple[Statement, ...], lets: Mapping[str, object]) -> dict[str, Expression]:
     known = [statement.name.text for statement in statements if isinstance(statement, Let)]
-    formulas = {}
+    expressions = {}
     for name, value in lets.items():
         if name not in known:
             others = f"it has {', '.join(known)}" if known else "it has none"
             raise Error(f"the model has no `let {name}` to set: {nearest(name, known) or others}")
         statement = _option(f"let {name} =", value)
         assert isinstance(statement, Let)
-        formulas[name] = statement.value
-    return formulas
+        expressions[name] = statement.value
+    return expressions

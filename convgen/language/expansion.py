@@ -1,4 +1,4 @@
-"""Runs a file's statements: blocks and repeats unfold into a flat list of layers."""
+"""Expands a file's statements: blocks and repeats unroll into a flat list of layers."""
 
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -9,11 +9,11 @@ from typing import Any
 from convgen.graph.network import Variable
 from convgen.graph.tensor import Origin
 from convgen.language import limits
-from convgen.language.binding import bind, checked, matched
-from convgen.language.scope import Closure, Progress, Scope, described
+from convgen.language.binding import bind, checked_value, match_arguments
+from convgen.language.scope import Closure, ExpansionState, Scope, described
 from convgen.language.source import ModelError, Span, nearest
 from convgen.language.syntax import (
-    KEYWORDS,
+    STATEMENT_KEYWORDS,
     Block,
     CallStatement,
     Expression,
@@ -29,10 +29,10 @@ from convgen.layers.arguments import ArgType, StatementError, Symbol, format_sha
 from convgen.layers.context import LABEL, AxisGeometry, LayerContext, ModelContext, Value
 from convgen.layers.signature import REQUIRED, Parameter, Signature
 
-_ROUNDS = ArgType(f"a whole number from 0 to the limit of {limits.STEPS:,}", integer(0, limits.STEPS))
+_COUNT = ArgType(f"a whole number from 0 to the limit of {limits.STEPS:,}", integer(0, limits.STEPS))
 _ANYTHING = ArgType("any value")
 _SHAPES_SHOWN = 8
-_FIRST = "begin with the shape of one sample, as in `input 3x32x32`"
+_INPUT_HINT = "begin with the shape of one sample, as in `input 3x32x32`"
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ class Layer:
 
 @dataclass
 class _Names:
-    """Names the layers of the file, or of one use of a block. A label does not shift the others' numbers."""
+    """Names the layers of the file, or of one call of a block. Labelling a layer does not renumber the others."""
 
     prefix: str
     taken: set[str]
@@ -79,7 +79,7 @@ class _Names:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Frame:
     scope: Scope
     names: _Names
     depth: int = 0
@@ -87,88 +87,88 @@ class _Place:
 
 
 class Expansion:
-    """`lets` replaces the formulas of the file's outermost `let`s. `frozen` names layers."""
+    """`lets` overrides the file's top-level `let`s. `frozen` has the names of the layers to freeze."""
 
     def __init__(
         self, statements: Sequence[Statement], lets: Mapping[str, Expression], start: Span, frozen: Container[str] = ()
     ) -> None:
         self.layers: dict[str, Layer] = {}
-        self.shared = ModelContext()
+        self.context = ModelContext()
         self.train: Train | None = None
-        self._progress = Progress()
-        self.scope = Scope(self._progress)
+        self._state = ExpansionState()
+        self.scope = Scope(self._state)
         self._lets, self._frozen = lets, frozen
-        self._running: list[tuple[Closure, dict[str, object]]] = []
-        self._run(statements, _Place(self.scope, _Names.of("", statements)))
+        self._call_stack: list[tuple[Closure, dict[str, object]]] = []
+        self._run(statements, _Frame(self.scope, _Names.of("", statements)))
         _check_unused_code(statements, self.scope)
-        if self._progress.current is None:
-            raise ModelError(start, "the model has no layers", _FIRST)
-        self.output = self._progress.current
+        if self._state.current is None:
+            raise ModelError(start, "the model has no layers", _INPUT_HINT)
+        self.output = self._state.current
 
-    def _run(self, body: Sequence[Statement], place: _Place) -> None:
-        scope = place.scope
+    def _run(self, body: Sequence[Statement], frame: _Frame) -> None:
+        scope = frame.scope
         for statement in body:
-            self._progress.spend(1, statement.span)
-            if isinstance(statement, Block):  # it may be used above its definition
+            self._state.count_steps(1, statement.span)
+            if isinstance(statement, Block):  # hoisted, so that it can be called above its definition
                 scope.define(statement.name, Closure(statement, scope))
         for statement in body:
             match statement:
                 case Let(_, name, value):
-                    scope.define(name, scope.evaluate(value if place.depth else self._lets.get(name.text, value)))
-                case Train(span) if place.depth or self.train:
+                    scope.define(name, scope.evaluate(value if frame.depth else self._lets.get(name.text, value)))
+                case Train(span) if frame.depth or self.train:
                     raise ModelError(span, "this `train` section is out of place", "keep one, outside all braces")
                 case Train():
                     self.train = statement
                 case Labelled(span, label, step):
-                    self._step(step, place, label.text)
+                    self._step(step, frame, label.text)
                     scope.define(label, self._current(span))
                 case CallStatement() | From() | Repeat():
-                    self._step(statement, place, None)
+                    self._step(statement, frame, None)
 
     def _current(self, span: Span) -> Value:
-        if self._progress.current is None:
-            raise ModelError(span, "the first layer must be `input`", _FIRST)
-        return self._progress.current
+        if self._state.current is None:
+            raise ModelError(span, "the first layer must be `input`", _INPUT_HINT)
+        return self._state.current
 
-    def _step(self, step: CallStatement | From | Repeat, place: _Place, label: str | None) -> None:
+    def _step(self, step: CallStatement | From | Repeat, frame: _Frame, label: str | None) -> None:
         if isinstance(step, From):
-            self._progress.current = checked(place.scope, step.label, "from", LABEL, "from label")
+            self._state.current = checked_value(frame.scope, step.label, "from", LABEL, "from label")
         elif isinstance(step, Repeat):
-            self._repeat(step, place)
-        elif isinstance(callee := _callee(step, place.scope), Closure):
-            self._block(step, callee, place, place.names.fresh(callee.block.name.text, label, place.repeated))
+            self._repeat(step, frame)
+        elif isinstance(callee := _callee(step, frame.scope), Closure):
+            self._block(step, callee, frame, frame.names.fresh(callee.block.name.text, label, frame.repeated))
         else:
-            self._layer(step, callee, place.scope, place.names.fresh(callee.name, label, place.repeated))
+            self._layer(step, callee, frame.scope, frame.names.fresh(callee.name, label, frame.repeated))
 
-    def _repeat(self, repeat: Repeat, place: _Place) -> None:
-        for number in range(checked(place.scope, repeat.rounds, "repeat", _ROUNDS, "repeat n as i { ... }")):
-            scope = place.scope.child(place.scope.block_input)
-            with self._inside(repeat.span, place, f"in round {number + 1} of the `repeat`"):
+    def _repeat(self, repeat: Repeat, frame: _Frame) -> None:
+        for number in range(checked_value(frame.scope, repeat.count, "repeat", _COUNT, "repeat n as i { ... }")):
+            scope = frame.scope.child(frame.scope.block_input)
+            with self._inside(repeat.span, frame, f"in iteration {number + 1} of the `repeat`"):
                 if repeat.counter:
                     scope.define(repeat.counter, number)
-                self._run(repeat.body, _Place(scope, place.names, place.depth + 1, repeated=True))
+                self._run(repeat.body, _Frame(scope, frame.names, frame.depth + 1, repeated=True))
 
-    def _block(self, use: CallStatement, closure: Closure, place: _Place, name: str) -> None:
+    def _block(self, call: CallStatement, closure: Closure, frame: _Frame, name: str) -> None:
         block = closure.block
-        self._progress.spend(len(block.parameters) + len(block.body), use.span)
+        self._state.count_steps(len(block.parameters) + len(block.body), call.span)
         parameters = [Parameter(key.text, _ANYTHING, d.span.text if d else REQUIRED) for key, d in block.parameters]
-        given = matched(use, block.name.text, parameters)
-        values = {key: place.scope.evaluate(argument.value) for key, (argument,) in given.items()}
-        if any(running is closure and others == values for running, others in self._running):
+        given = match_arguments(call, block.name.text, parameters)
+        values = {key: frame.scope.evaluate(argument.value) for key, (argument,) in given.items()}
+        if any(running is closure and others == values for running, others in self._call_stack):
             message = f"the block `{block.name.text}` calls itself, so it would never end"
-            raise ModelError(use.span, message, "use `repeat` to apply it several times")
-        scope = closure.scope.child(self._progress.current)
-        self._running.append((closure, values))
-        with self._inside(use.span, place, f"in `{use.text}`, called"):
+            raise ModelError(call.span, message, "use `repeat` to apply it several times")
+        scope = closure.scope.child(self._state.current)
+        self._call_stack.append((closure, values))
+        with self._inside(call.span, frame, f"in `{call.text}`, called"):
             for key, default in block.parameters:
                 scope.define(key, scope.evaluate(default) if default and key.text not in values else values[key.text])
-            self._run(block.body, _Place(scope, _Names.of(f"{name}.", block.body), place.depth + 1))
-        self._running.pop()
+            self._run(block.body, _Frame(scope, _Names.of(f"{name}.", block.body), frame.depth + 1))
+        self._call_stack.pop()
 
     @contextmanager
-    def _inside(self, span: Span, place: _Place, note: str) -> Iterator[None]:
-        self._progress.spend(1, span)
-        if place.depth >= limits.NESTING:
+    def _inside(self, span: Span, frame: _Frame, note: str) -> Iterator[None]:
+        self._state.count_steps(1, span)
+        if frame.depth >= limits.NESTING:
             message = f"blocks and repeats nest past the limit of {limits.NESTING} levels"
             raise ModelError(span, message, "look for a block that calls itself")
         try:
@@ -177,20 +177,20 @@ class Expansion:
             error.notes.append(f"{note} at {span}")
             raise
 
-    def _layer(self, use: CallStatement, signature: Signature, scope: Scope, name: str) -> None:
+    def _layer(self, call: CallStatement, signature: Signature, scope: Scope, name: str) -> None:
         if len(self.layers) == limits.LAYERS:
             message = f"the model is past the limit of {limits.LAYERS:,} layers"
-            raise ModelError(use.span, message, "check the counts of the `repeat`s")
+            raise ModelError(call.span, message, "check the counts of the `repeat`s")
         is_input = signature.name == "input"
         if is_input and self.layers:
-            raise ModelError(use.span, "a model has only one `input`", "label the first, and return to it with `from`")
-        sources = () if is_input else (self._current(use.span),)
-        bound = bind(scope, use, signature)
+            raise ModelError(call.span, "a model has only one `input`", "label the first, and return to it with `from`")
+        sources = () if is_input else (self._current(call.span),)
+        bound = bind(scope, call, signature)
         if name in self._frozen:
             bound = replace(bound, call=replace(bound.call, arguments={**bound.call.arguments, "frozen": True}))
         # The input's variables keep their names whatever its label is.
         ctx = LayerContext(
-            Origin("input" if is_input else name, use.text, use.span.line, kind=signature.name), self.shared
+            Origin("input" if is_input else name, call.text, call.span.line, kind=signature.name), self.context
         )
         try:
             output = replace(bound.call(ctx, *sources), name=ctx.origin.name)
@@ -200,12 +200,14 @@ class Expansion:
                 error.notes.append(self._shapes_up_to(sources[0]))
             raise error from None
         arguments = bound.call.arguments
-        merged = (value for parameter in signature.parameters if parameter.many for value in arguments[parameter.name])
+        merged = (
+            value for parameter in signature.parameters if parameter.variadic for value in arguments[parameter.name]
+        )
         inputs = tuple(value.name for value in (*sources, *merged))
         self.layers[output.name] = Layer(
-            output.name, signature.name, arguments, inputs, output, tuple(ctx.variables), ctx.geometry, use.span
+            output.name, signature.name, arguments, inputs, output, tuple(ctx.variables), ctx.geometry, call.span
         )
-        self._progress.current = output
+        self._state.current = output
 
     def _shapes_up_to(self, value: Value) -> str:
         """Each change of shape on the way from the input."""
@@ -220,16 +222,16 @@ class Expansion:
         return "the shapes so far: " + " -> ".join([f"{format_shape(layer.shape)} (input)", *reversed(changes)])
 
 
-def _nested(body: Sequence[Statement]) -> Iterator[Statement]:
+def _walk(body: Sequence[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield (step := statement.step if isinstance(statement, Labelled) else statement)
         if isinstance(step, Block | Repeat):
-            yield from _nested(step.body)
+            yield from _walk(step.body)
 
 
 def _check_unused_code(statements: Sequence[Statement], scope: Scope) -> None:
-    """A block that nothing calls, or a `repeat 0`, never runs. A name that the file defines nowhere is still a typo."""
-    everything = list(_nested(statements))
+    """Checks the layer names in code that never runs: a block that nothing calls, or a `repeat 0`."""
+    everything = list(_walk(statements))
     names = [each.name for each in everything if isinstance(each, Let | Block)]
     names += [name for each in everything if isinstance(each, Block) for name, _ in each.parameters]
     defined = {name.text.lower() for name in names}
@@ -238,18 +240,20 @@ def _check_unused_code(statements: Sequence[Statement], scope: Scope) -> None:
             _callee(statement, scope)
 
 
-def _callee(use: CallStatement, scope: Scope) -> Closure | Signature:
-    """A `let` or a block's argument may stand for a layer or a block."""
-    meaning = scope.meaning(use.name.text)
-    word = Symbol(use.name.text, meaning) if meaning is None or isinstance(meaning, Closure | Value) else meaning
-    if isinstance(word, Symbol):
-        if isinstance(word.meaning, Closure):
-            return word.meaning
-        if word.text.lower() in LAYERS:
-            return LAYERS[word.text.lower()]
-        if word.meaning is None:
-            hint = nearest(word.text, [*LAYERS, *scope.visible(Closure, Symbol), *KEYWORDS[:6]])
+def _callee(call: CallStatement, scope: Scope) -> Closure | Signature:
+    """Resolves a called name. A `let` or a block's parameter may stand for a layer or a block."""
+    meaning = scope.meaning(call.name.text)
+    symbol = Symbol(call.name.text, meaning) if meaning is None or isinstance(meaning, Closure | Value) else meaning
+    if isinstance(symbol, Symbol):
+        if isinstance(symbol.meaning, Closure):
+            return symbol.meaning
+        if symbol.text.lower() in LAYERS:
+            return LAYERS[symbol.text.lower()]
+        if symbol.meaning is None:
+            hint = nearest(symbol.text, [*LAYERS, *scope.visible(Closure, Symbol), *STATEMENT_KEYWORDS])
             fallback = f"training settings go in `train {{ ... }}`, and the layers are {', '.join(LAYERS)}"
-            raise ModelError(use.name.span, f"unknown layer `{word}`", hint or fallback)
-    hint = f"continue from it with `from {use.name.text}`" if isinstance(word, Symbol) else "start with a layer's name"
-    raise ModelError(use.name.span, f"`{use.name.text}` is {described(word)}, not a layer", hint)
+            raise ModelError(call.name.span, f"unknown layer `{symbol}`", hint or fallback)
+    hint = (
+        f"continue from it with `from {call.name.text}`" if isinstance(symbol, Symbol) else "start with a layer's name"
+    )
+    raise ModelError(call.name.span, f"`{call.name.text}` is {described(symbol)}, not a layer", hint)

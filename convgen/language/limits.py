@@ -1,10 +1,10 @@
-"""Bounds on a model file, far above real use. They keep the refusal of a runaway file quick."""
+"""Limits on a model file, far above real use, so that a runaway file is refused quickly."""
 
 FILE_BYTES = 1_000_000
 TOKENS = 100_000
 NAME_LENGTH = 100
 ARGUMENTS = 128  # of one statement
-NESTING = 32  # of brackets and braces, and of running blocks and repeats
-OPERATORS = 100  # one on top of another in a formula
+NESTING = 32  # of brackets and braces, and of block calls and repeats
+OPERATORS = 100  # nested in one expression
 LAYERS = 5_000  # after blocks and repeats are expanded
-STEPS = 100_000  # statements, rounds and values evaluated on the way there
+STEPS = 100_000  # statements, iterations and values evaluated during expansion

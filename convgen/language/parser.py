@@ -1,4 +1,4 @@
-"""From text to a tree, with syntax errors put in the language's own terms."""
+"""Parses text into a syntax tree, and words syntax errors in the language's own terms."""
 
 import unicodedata
 from dataclasses import replace
@@ -17,7 +17,7 @@ from convgen.language.syntax import Argument, Constant, Expression, Name, Operat
 SIZE_WITH_NAME = "a size with a name in it is a list, as in `[3, k]`"
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _ARITHMETIC = "arithmetic goes in parentheses, as in `(2 * width - 1)`; a path goes in double quotes"
-_MOST_DIGITS = 20  # of an exact integer: enough for a 64-bit seed
+_MAX_DIGITS = 20  # of an integer literal: enough for a 64-bit seed
 _STATEMENT = "a statement is a name, then its values and `key=value` options, with spaces between them"
 
 
@@ -35,7 +35,7 @@ def _name(token: Token) -> Name:
 def _number(span: Span, text: str) -> int | float:
     if not isfinite(float(text)):
         raise ModelError(span, "this number is too large", "numbers stay below 1e308")
-    return int(text) if text.isdigit() and len(text) <= _MOST_DIGITS else float(text)
+    return int(text) if text.isdigit() and len(text) <= _MAX_DIGITS else float(text)
 
 
 @v_args(inline=True)
@@ -61,9 +61,9 @@ class _Tree(Transformer[Token, Any]):
         return syntax.Train(_span(keyword), body)
 
     def repeat(
-        self, keyword: Token, rounds: Expression, counter: Token | None, body: tuple[Statement, ...]
+        self, keyword: Token, count: Expression, counter: Token | None, body: tuple[Statement, ...]
     ) -> Statement:
-        return syntax.Repeat(_span(keyword).to(rounds.span), rounds, _name(counter) if counter else None, body)
+        return syntax.Repeat(_span(keyword).to(count.span), count, _name(counter) if counter else None, body)
 
     def labelled(self, label: Token, step: Any) -> Statement:
         return syntax.Labelled(_span(label), _name(label), step)
@@ -119,7 +119,7 @@ class _Tree(Transformer[Token, Any]):
     def binary(self, left: Expression, operator: Token, right: Expression) -> Expression:
         depth = 1 + max(side.depth if isinstance(side, Operation) else 0 for side in (left, right))
         if depth > limits.OPERATORS:
-            message = f"this formula is past the limit of {limits.OPERATORS} operators"
+            message = f"this expression is past the limit of {limits.OPERATORS} operators"
             raise ModelError(_span(operator), message, "name its parts with `let`")
         return Operation(left.span.to(right.span), str(operator), left, right, depth)
 
@@ -143,7 +143,7 @@ def parse(source: Source) -> tuple[Statement, ...]:
 
 
 def _feed(source: Source, seen: list[Token], unclosed: list[Token]) -> tuple[Statement, ...]:
-    """Hands the parser each token, with its span as its value. Lines run on inside round and square brackets."""
+    """Feeds the parser each token, with its span as its value. Skips newlines in round and square brackets."""
     parser: Any = _parser().parse_interactive(source.text)
     for token in parser.lexer_thread.lex(parser.parser_state):
         if token[0] == "\n" and unclosed and unclosed[-1] != "{":
@@ -158,23 +158,23 @@ def _feed(source: Source, seen: list[Token], unclosed: list[Token]) -> tuple[Sta
         if len(unclosed) > limits.NESTING:
             raise ModelError(span, f"nesting is past the limit of {limits.NESTING} levels", "use `let` and `block`")
         if len(seen) > limits.TOKENS:
-            message = f"the file is past the limit of {limits.TOKENS:,} names, numbers and signs"
+            message = f"the file is past the limit of {limits.TOKENS:,} tokens"
             raise ModelError(span, message, "write what recurs once, with `block` and `repeat`")
     statements: tuple[Statement, ...] = parser.feed_eof()
     return statements
 
 
 def _stray_character(span: Span) -> ModelError:
-    letter = span.text
-    if letter == '"':
+    char = span.text
+    if char == '"':
         return ModelError(span, "this string has no end", 'close it with `"` on the same line')
-    if letter == "\N{REPLACEMENT CHARACTER}":
+    if char == "\N{REPLACEMENT CHARACTER}":
         return ModelError(span, "this is not UTF-8 text", "save the model as a plain text file in UTF-8")
-    if letter in ".\\~" or "QUOTATION" in unicodedata.name(letter, "") or letter in "'`":
+    if char in ".\\~" or "QUOTATION" in unicodedata.name(char, "") or char in "'`":
         hint = 'paths and other strings go in straight double quotes: "data/train.npz"'
     else:
         hint = "names are made of letters, digits and `_`, and a comment starts with `#`"
-    shown = f"`{letter}`" if letter.isascii() and letter.isprintable() else unicodedata.name(letter, ascii(letter))
+    shown = f"`{char}`" if char.isascii() and char.isprintable() else unicodedata.name(char, ascii(char))
     return ModelError(span, f"unexpected character {shown}", hint)
 
 
@@ -186,20 +186,22 @@ def _stray_token(error: UnexpectedToken, seen: list[Token], unclosed: list[Token
         return ModelError(_span(inside), f"this `{inside}` is never closed", hint)
     if at_end or token.type == "_END":
         last = token if at_end and token.type != "_END" else seen[-2]
-        return ModelError(_span(last), f"something is missing after `{shortened(last)}`", _wanted(error.expected))
+        return ModelError(
+            _span(last), f"something is missing after `{shortened(last)}`", _expected_hint(error.expected)
+        )
     message = f"unexpected `{shortened(token)}`"
     previous = seen[-2] if len(seen) > 1 else ""
     for word in (token, previous if token in (":", "=") else ""):
-        if word.lower() in syntax.KEYWORDS[:6] and (word is previous or "NAME" in error.expected):
+        if word.lower() in syntax.STATEMENT_KEYWORDS and (word is previous or "NAME" in error.expected):
             assert isinstance(word, Token)
             hint = "choose another name, or start a new statement with a newline or `;`"
             return ModelError(_span(word), f"`{word}` is a keyword", hint)
     if previous in ("-", "+") and inside != "(" and token.type == "NAME":
         return ModelError(_span(seen[-2]), f"unexpected `{previous}`", _ARITHMETIC)
-    return ModelError(_span(token), message, _advice(token, inside, error.expected))
+    return ModelError(_span(token), message, _token_hint(token, inside, error.expected))
 
 
-def _advice(token: Token, inside: Token | None, expected: set[str]) -> str:
+def _token_hint(token: Token, inside: Token | None, expected: set[str]) -> str:
     if token in _CLOSERS.values() and not (inside and token == _CLOSERS[inside]):
         return f"the `{inside}` on line {inside.line} is still open" if inside else "nothing is open here"
     if inside == "[":
@@ -212,10 +214,10 @@ def _advice(token: Token, inside: Token | None, expected: set[str]) -> str:
         return f"{_STATEMENT}: `conv 16 3 pad=same`, `batch 32`, `let width = 16`"
     if token == "{":
         return "braces go with `block name(...)`, `repeat n` and `train`"
-    return _wanted(expected)
+    return _expected_hint(expected)
 
 
-def _wanted(expected: set[str]) -> str:
+def _expected_hint(expected: set[str]) -> str:
     for terminal, hint in (
         ("REPEAT", _STATEMENT),
         ("NUMBER", "a value belongs here"),

@@ -1,4 +1,4 @@
-"""The tables of docs/language.md, made from signatures. `python -m convgen.language.reference PAGE` renews them."""
+"""Generates the tables of docs/language.md from signatures: `python -m convgen.language.reference PAGE`."""
 
 import re
 import sys
@@ -18,7 +18,7 @@ _TABLES = {
 
 
 def renewed(page: str) -> str:
-    """A table stands under a comment that names it."""
+    """Regenerates the table under each `generated:` comment."""
 
     def table(match: re.Match[str]) -> str:
         rows = (f"| `{signature}` | {signature.function.__doc__} |\n" for signature in _TABLES[match["name"]].values())

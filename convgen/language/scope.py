@@ -1,4 +1,4 @@
-"""What names mean, and the values of formulas."""
+"""Name lookup, and the evaluation of expressions."""
 
 from __future__ import annotations
 
@@ -34,13 +34,13 @@ class Closure:
 
 
 @dataclass
-class Progress:
-    """How far the expansion of a model has come."""
+class ExpansionState:
+    """The current layer output, and a count of the work done, shared by all scopes."""
 
     current: Value | None = None
     steps: int = 0
 
-    def spend(self, steps: int, span: Span) -> None:
+    def count_steps(self, steps: int, span: Span) -> None:
         self.steps += steps
         if self.steps > limits.STEPS:
             message = f"expanding the model passes the limit of {limits.STEPS:,} statements and values"
@@ -49,30 +49,30 @@ class Progress:
 
 @dataclass
 class Scope:
-    """The names of the file, of one use of a block, or of one round of a repeat."""
+    """The names of the file, of one call of a block, or of one iteration of a repeat."""
 
-    progress: Progress
+    state: ExpansionState
     parent: Scope | None = None
     block_input: Value | None = None
     _names: dict[str, tuple[Name, object]] = field(default_factory=dict)
 
     def child(self, block_input: Value | None) -> Scope:
-        return Scope(self.progress, self, block_input)
+        return Scope(self.state, self, block_input)
 
     def define(self, name: Name, meaning: object) -> None:
-        folded = name.text.lower()
-        if folded in KEYWORDS or folded in LAYERS:
-            what = "keyword" if folded in KEYWORDS else "layer"
-            raise ModelError(name.span, f"`{name.text}` would hide the {what} `{folded}`", "choose another name")
-        key = folded if isinstance(meaning, Closure) else name.text
-        if earlier := self._own(key):
+        lower = name.text.lower()
+        if lower in KEYWORDS or lower in LAYERS:
+            what = "keyword" if lower in KEYWORDS else "layer"
+            raise ModelError(name.span, f"`{name.text}` would hide the {what} `{lower}`", "choose another name")
+        key = lower if isinstance(meaning, Closure) else name.text
+        if earlier := self._local(key):
             first, second = sorted((earlier[0], name), key=lambda other: other.span.start)
             note = f"it is first defined at {first.span}"
             raise ModelError(second.span, f"`{second.text}` is defined twice", "choose another name", [note])
         self._names[key] = name, meaning
 
-    def _own(self, text: str) -> tuple[Name, object] | None:
-        """Blocks, like layers, are found in any letter case."""
+    def _local(self, text: str) -> tuple[Name, object] | None:
+        """Blocks, like layers, are case-insensitive."""
         block = self._names.get(text.lower())
         return self._names.get(text) or (block if block and isinstance(block[1], Closure) else None)
 
@@ -83,35 +83,35 @@ class Scope:
             scope = scope.parent
 
     def meaning(self, text: str) -> object:
-        return next((found[1] for scope in self._chain() if (found := scope._own(text))), None)
+        return next((found[1] for scope in self._chain() if (found := scope._local(text))), None)
 
     def visible(self, *kinds: type) -> list[str]:
         names = (item for scope in self._chain() for item in scope._names.values())
         return [name.text for name, meaning in names if isinstance(meaning, kinds or object)]
 
-    def evaluate(self, formula: Expression) -> object:
-        """A list costs its cells each time, since `let`s can make a huge one from little text."""
-        value = self._value(formula)
-        cells = sum(len(row) if isinstance(row, tuple) else 1 for row in value) if isinstance(value, tuple) else 0
-        self.progress.spend(1 + cells, formula.span)
+    def evaluate(self, expression: Expression) -> object:
+        """A list counts a step for each element, since `let`s can build a huge one from little text."""
+        value = self._value(expression)
+        elements = sum(len(row) if isinstance(row, tuple) else 1 for row in value) if isinstance(value, tuple) else 0
+        self.state.count_steps(1 + elements, expression.span)
         return value
 
-    def _value(self, formula: Expression) -> object:
-        match formula:
+    def _value(self, expression: Expression) -> object:
+        match expression:
             case Constant(_, value):
                 return value
             case Name():
-                return self._named(formula)
+                return self._named(expression)
             case ListOf(span, items):
                 values = tuple(map(self.evaluate, items))
-                if any(isinstance(cell, tuple) for row in values if isinstance(row, tuple) for cell in row):
+                if any(isinstance(item, tuple) for row in values if isinstance(row, tuple) for item in row):
                     raise ModelError(span, "this list is three levels deep", "nothing takes more than rows of numbers")
                 return values
             case Operation():
-                return self._calculated(formula)
+                return self._arithmetic(expression)
 
     def _named(self, name: Name) -> object:
-        current = self.progress.current
+        current = self.state.current
         match name.text.lower():
             case "true" | "false" as word:
                 return word == "true"
@@ -127,28 +127,28 @@ class Scope:
         meaning = self.meaning(name.text)
         return Symbol(name.text, meaning) if meaning is None or isinstance(meaning, Value | Closure) else meaning
 
-    def _calculated(self, formula: Operation) -> int | float:
-        """In floating point, where no result can grow without bound."""
-        left, right = self._number(formula.left), self._number(formula.right)
+    def _arithmetic(self, expression: Operation) -> int | float:
+        """In floating point, as Python's integers could grow without bound."""
+        left, right = self._number(expression.left), self._number(expression.right)
         try:
-            result = _OPERATORS[formula.operator](left, right)
+            result = _OPERATORS[expression.operator](left, right)
         except ZeroDivisionError:
-            raise ModelError(formula.span, "division by zero", f"the operands are {left:g} and {right:g}") from None
+            raise ModelError(expression.span, "division by zero", f"the operands are {left:g} and {right:g}") from None
         except OverflowError:
             result = inf
         if isinstance(result, complex) or not isfinite(result):
             message = "this result is too large, or no real number"
-            raise ModelError(formula.span, message, f"the operands are {left:g} and {right:g}")
+            raise ModelError(expression.span, message, f"the operands are {left:g} and {right:g}")
         return int(result) if result.is_integer() and abs(result) < 2**53 else float(result)
 
-    def _number(self, formula: Expression) -> float:
-        value = self.evaluate(formula)
+    def _number(self, expression: Expression) -> float:
+        value = self.evaluate(expression)
         if isinstance(value, int | float) and not isinstance(value, bool):
             return float(value)
         if isinstance(value, Symbol) and value.meaning is None:
             hint = nearest(value.text, [*self.visible(int, float), "channels"]) or "define it first, with `let`"
-            raise ModelError(formula.span, f"unknown name `{value}`", hint)
-        raise ModelError(formula.span, f"{described(value)} is no number", "arithmetic takes only numbers")
+            raise ModelError(expression.span, f"unknown name `{value}`", hint)
+        raise ModelError(expression.span, f"{described(value)} is no number", "arithmetic takes only numbers")
 
 
 def described(value: object) -> str:

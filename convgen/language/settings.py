@@ -9,7 +9,7 @@ from convgen.data.globs import Globs
 from convgen.data.readers.images.options import ImageOptions, MaskOptions
 from convgen.data.readers.tabular.options import TableOptions
 from convgen.data.schema import ChannelAxis, ClassOrder, Resize
-from convgen.language.binding import BoundCall, bind, checked
+from convgen.language.binding import BoundCall, bind, checked_value
 from convgen.language.scope import Scope
 from convgen.language.source import ModelError, nearest
 from convgen.language.syntax import CallStatement, Statement
@@ -24,11 +24,11 @@ from convgen.layers.arguments import (
     StatementError,
     Symbol,
     alternatives,
-    either,
     integer,
-    list_of,
     number,
     one_of,
+    one_or_more,
+    positive,
 )
 from convgen.layers.augmentations import augmenter_for
 from convgen.layers.context import Value
@@ -37,14 +37,15 @@ from convgen.layers.optimizers import OptimizerChoice
 from convgen.layers.schedules import Schedule
 from convgen.layers.signature import Call, Registry
 
+Precision: TypeAlias = Literal["auto", "float32", "float64", "bfloat16"]
 SETTINGS = Registry()
-# Lines that name a function, then call it.
+# Settings whose first argument picks a function, and whose other arguments go to that function.
 CHOICES = {"loss": LOSSES, "optimizer": OPTIMIZERS, "schedule": SCHEDULES, "augment": AUGMENTATIONS}
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """What is taken from each input channel, and what it is then divided by. One value serves all channels."""
+    """`(x - mean) / std` for each input channel. A single value applies to all channels."""
 
     learn: bool = False  # from the training data
     mean: tuple[float, ...] = (0.0,)
@@ -56,12 +57,12 @@ _IMAGENET = Scaling(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375))
 
 @dataclass(frozen=True)
 class Freeze:
-    until: str | None  # a layer or a use of a block; None for all but the last layer with weights
+    until: str | None  # a layer or a block's call; None for all but the last layer with weights
 
 
 @dataclass(frozen=True)
 class Settings:
-    data: str | Path | Globs | None = None  # a bare name, or a path that leads from the working directory
+    data: str | Path | Globs | None = None  # a data set's name, or a path relative to the working directory
     validation: str | Path | Globs | None = None
     label: tuple[str | int, ...] = ()  # a table's columns, by name or by number
     drop: tuple[str | int, ...] = ()
@@ -84,17 +85,19 @@ class Settings:
     freeze: Freeze | None = None
     augment: tuple[Call, ...] = ()
     normalize: Scaling = field(default_factory=lambda: Scaling(learn=True))
-    precision: Literal["auto", "float32", "float64", "bfloat16"] = "auto"
+    precision: Precision = "auto"
     init: Initializer = field(default_factory=Initializer)
     loss: Call | None = None
     optimizer: OptimizerChoice = field(default_factory=lambda: OptimizerChoice.with_defaults(OPTIMIZERS["adam"]))
     schedule: Schedule = field(default_factory=lambda: Schedule.with_defaults(SCHEDULES["constant"]))
 
 
-def _place(value: object) -> str | Path | None:
-    if isinstance(value, Symbol):
-        return value.text
+def _path(value: object) -> Path | None:
     return Path(value) if isinstance(value, str) and value and "\0" not in value else None
+
+
+def _source(value: object) -> str | Path | None:
+    return value.text if isinstance(value, Symbol) else _path(value)
 
 
 def _name(value: object) -> str | None:
@@ -107,26 +110,15 @@ def _column(value: object) -> str | int | None:
     return value.text if isinstance(value, Symbol) else value if isinstance(value, str) else integer(-LARGEST)(value)
 
 
-def _per_channel(description: str, item: Any) -> ArgType:
-    return ArgType(f"{description}, or a list of them", either(list_of(item), lambda one: list_of(item)((one,))))
-
-
-Data: TypeAlias = Annotated[str | Path, ArgType("a data set's name, or a path in double quotes", _place)]
-File: TypeAlias = Annotated[
-    Path, ArgType("a path in double quotes", lambda v: _place(v) if isinstance(v, str) else None)
-]
-Columns: TypeAlias = Annotated[
-    tuple[str | int, ...],
-    ArgType("a column's name or number", either(list_of(_column), lambda one: list_of(_column)((one,)))),
-]
+Data: TypeAlias = Annotated[str | Path, ArgType("a data set's name, or a path in double quotes", _source)]
+File: TypeAlias = Annotated[Path, ArgType("a path in double quotes", _path)]
+Pattern: TypeAlias = Annotated[str, ArgType("a pattern in double quotes", lambda value: _path(value) and value)]
 Column: TypeAlias = Annotated[str | int, ArgType("a column's name or number, or a quoted pattern", _column)]
-Pattern: TypeAlias = Annotated[
-    str, ArgType("a pattern in double quotes", lambda v: v if isinstance(v, str) and _place(v) else None)
-]
+Columns: TypeAlias = Annotated[tuple[str | int, ...], ArgType("a column's name or number", one_or_more(_column))]
 LayerName: TypeAlias = Annotated[str, ArgType("a label, or a layer's name from `convgen summary`", _name)]
 Seed: TypeAlias = Annotated[int, ArgType("a whole number from 0 to below 2**64", integer(0, 2**64 - 1))]
-Means: TypeAlias = Annotated[tuple[float, ...], _per_channel("a number", number())]
-Spreads: TypeAlias = Annotated[tuple[float, ...], _per_channel("a number above 0", number(lambda value: value > 0))]
+Means: TypeAlias = Annotated[tuple[float, ...], ArgType("a number, or a list of them", one_or_more(number()))]
+Stds: TypeAlias = Annotated[tuple[float, ...], ArgType("a number above 0, or a list of them", one_or_more(positive))]
 
 
 @SETTINGS
@@ -163,14 +155,8 @@ def drop(*columns: Columns) -> tuple[str | int, ...]:
 
 @SETTINGS
 def features(*columns: Columns) -> tuple[str | int, ...]:
-    """A table's input columns, in channel, row, column order."""
+    """A table's input columns, in channels-first order."""
     return sum(columns, ())
-
-
-@SETTINGS
-def group(by: Column) -> str | int:
-    """Keeps each group on one side of a split: a table's column, or a quoted regular expression for files' paths."""
-    return by
 
 
 @SETTINGS
@@ -183,18 +169,6 @@ def class_names(*names: Columns) -> tuple[str, ...]:
 
 
 @SETTINGS
-def class_order(how: ClassOrder) -> str:
-    """Sorts class names: `natural` has 2 before 10, and `text` has 10 before 2, as PyTorch's ImageFolder does."""
-    return how
-
-
-@SETTINGS
-def channel_axis(place: ChannelAxis) -> str:
-    """`first` or `last`, for arrays and rows of values whose shape fits both."""
-    return place
-
-
-@SETTINGS
 def target_range(black: Number, white: Number) -> tuple[float, float]:
     """The values in target arrays that stand for black and for white."""
     if black >= white:
@@ -202,75 +176,34 @@ def target_range(black: Number, white: Number) -> tuple[float, float]:
     return black, white
 
 
-@SETTINGS
-def resize(how: Resize) -> str:
-    """For images of another size: `auto` (the default), `crop`, `pad` or `stretch`; see [Images](images.md)."""
-    return how
-
-
-@SETTINGS
-def table(options: TableOptions) -> TableOptions:
-    """How a table was saved, where its content does not tell; see [Tables](tables.md)."""
-    return options
-
-
-@SETTINGS
-def image(options: ImageOptions) -> ImageOptions:
-    """What the numbers in image files mean; see [Images](images.md)."""
-    return options
-
-
-@SETTINGS
-def mask(options: MaskOptions) -> MaskOptions:
-    """How masks encode classes; see [Images](images.md#masks)."""
-    return options
-
-
-@SETTINGS
-def batch(size: Count) -> int:
-    """Samples in a step. The default is 32."""
-    return size
-
-
-@SETTINGS
-def epochs(count: Natural) -> int:
-    """Passes over the data. The default is 10."""
-    return count
-
-
-@SETTINGS
-def seed(number: Seed) -> int:
-    """Decides the first weights, the shuffling and dropout. The default is 0."""
-    return number
-
-
-@SETTINGS
-def clip(norm: Positive) -> float:
-    """Bounds the norm of the whole gradient. By default there is no bound."""
-    return norm
-
-
-@SETTINGS
-def patience(epochs: Count) -> int:
-    """Stops after so many epochs in a row with no better result."""
-    return epochs
-
-
-@SETTINGS
-def weights(path: File) -> Path:
-    """A weights file or a run folder to start from. A last layer of another size starts afresh."""
-    return path
+for name, parameter, annotation, doc in (
+    ("group", "by", Column, "Keeps each group on one side of a split: a column, or a quoted regex for file paths."),
+    ("class_order", "how", ClassOrder, "Sorts classes: `natural` has 2 before 10; `text`, as in ImageFolder, after."),
+    ("channel_axis", "place", ChannelAxis, "`first` or `last`, for arrays and table rows whose shape fits both."),
+    ("resize", "how", Resize, "`auto` (the default), `crop`, `pad` or `stretch`; see [Images](images.md)."),
+    ("table", "options", TableOptions, "A table's format, where its content does not tell; see [Tables](tables.md)."),
+    ("image", "options", ImageOptions, "What the numbers in image files mean; see [Images](images.md)."),
+    ("mask", "options", MaskOptions, "How masks encode classes; see [Images](images.md#masks)."),
+    ("batch", "size", Count, "Samples in a step. The default is 32."),
+    ("epochs", "count", Natural, "Passes over the data. The default is 10."),
+    ("seed", "number", Seed, "Seeds the initial weights, shuffling and dropout. The default is 0."),
+    ("clip", "norm", Positive, "Clips the global gradient norm. By default there is no clipping."),
+    ("patience", "epochs", Count, "Early stopping, after this many epochs in a row with no improvement."),
+    ("weights", "path", File, "A weights file or run folder to start from. A last layer of another size is reset."),
+    ("precision", "kind", Precision, "`float32`, `float64`, or for tensor cores `bfloat16` or `auto` (the default)."),
+):
+    SETTINGS.add_value(name, parameter, annotation, doc)
 
 
 @SETTINGS
 def freeze(until: LayerName | None = None) -> Freeze:
-    """Freezes each layer up to and with `until`: a label, a layer or a block. Alone, all but the last with weights."""
+    """Freezes layers up to and including a label, layer or block. By default, all but the last layer with weights."""
     return Freeze(until)
 
 
 @SETTINGS
 def normalize(
-    how: Literal["auto", "none", "imagenet"] | None = None, *, mean: Means | None = None, std: Spreads | None = None
+    how: Literal["auto", "none", "imagenet"] | None = None, *, mean: Means | None = None, std: Stds | None = None
 ) -> Scaling:
     """Input scaling. `auto`, the default, learns it from the data; `none`, `imagenet`, or `mean=` and `std=` fix it."""
     if bool(how) == bool(mean or std):
@@ -283,45 +216,39 @@ def normalize(
 
 
 @SETTINGS
-def precision(kind: Literal["auto", "float32", "float64", "bfloat16"]) -> str:
-    """`auto` (the default), `float32`, `float64` or `bfloat16`. `auto` and `bfloat16` use a GPU's tensor cores."""
-    return kind
-
-
-@SETTINGS
 def init(scheme: Scheme, *, std: Positive | None = None) -> Initializer:
     """The initialiser of each convolution and dense layer that names none. The default is `torch`."""
     return Initializer(scheme, std)
 
 
-def _bound(scope: Scope, use: CallStatement) -> BoundCall:
-    name = use.name.text.lower()
+def _bind_setting(scope: Scope, statement: CallStatement) -> BoundCall:
+    name = statement.name.text.lower()
     if name in SETTINGS:
-        return bind(scope, use, SETTINGS[name])
+        return bind(scope, statement, SETTINGS[name])
     if name not in CHOICES:
         names = [*SETTINGS, *CHOICES]
         hint = nearest(name, names) or f"the settings are {', '.join(names)}"
         if name in ("lr", "learning_rate", "momentum", "weight_decay"):
             hint = "it is an option of the optimiser: `optimizer sgd lr=0.01 momentum=0.9 weight_decay=5e-4`"
-        raise ModelError(use.name.span, f"unknown setting `{use.name.text}`", hint)
+        raise ModelError(statement.name.span, f"unknown setting `{statement.name.text}`", hint)
     choices = CHOICES[name]
-    if not use.arguments or use.arguments[0].key:
-        raise ModelError(use.span, f"`{name}` needs a name first", f"write {alternatives(choices)}")
-    first, *others = use.arguments
-    chosen = checked(scope, first.value, name, one_of(*choices), f"{name} {'|'.join(choices)} ...")
-    return bind(scope, replace(use, arguments=tuple(others)), choices[chosen])
+    if not statement.arguments or statement.arguments[0].key:
+        raise ModelError(statement.span, f"`{name}` needs a name first", f"write {alternatives(choices)}")
+    first, *others = statement.arguments
+    chosen = checked_value(scope, first.value, name, one_of(*choices), f"{name} {'|'.join(choices)} ...")
+    return bind(scope, replace(statement, arguments=tuple(others)), choices[chosen])
 
 
-def bound_lines(scope: Scope, body: Sequence[Statement]) -> dict[str, BoundCall]:
+def bind_settings(scope: Scope, body: Sequence[Statement]) -> dict[str, BoundCall]:
     lines: dict[str, BoundCall] = {}
     for statement in body:
         if not isinstance(statement, CallStatement):
             raise ModelError(statement.span, "only settings belong in `train`", "write lines such as `batch 32`")
-        line, name = _bound(scope, statement), statement.name.text.lower()
-        if name == "augment":  # it has a line for each kind
+        line, name = _bind_setting(scope, statement), statement.name.text.lower()
+        if name == "augment":  # may be repeated, once for each kind
             name += f" {line.call.name}"
         if name in lines:
-            note = f"it is first set at {lines[name].use.span}"
+            note = f"it is first set at {lines[name].statement.span}"
             raise ModelError(statement.span, f"`{name}` is set twice", "keep one of them", [note])
         lines[name] = line
     return lines

@@ -1,4 +1,4 @@
-"""Places in a model's text, and errors that show them."""
+"""Positions in a model's text, and errors that quote them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from difflib import get_close_matches
 
 from convgen.errors import Error
 
-_WIDTH = 100  # of the part of a long line that an error shows
-_OTHER_TOOLS_WORDS = {
+_WIDTH = 100  # characters of a long line that an error quotes
+_SYNONYMS = {  # other frameworks' names, for hints
     "linear": "dense",
     "fc": "dense",
     "bn": "batchnorm",
@@ -49,7 +49,7 @@ class Span:
 
     @property
     def text(self) -> str:
-        """Enough of it to quote."""
+        """Truncated to a length that a message can quote."""
         return self.source.text[self.start : min(self.end, self.start + 5 * _WIDTH)]
 
     @property
@@ -60,45 +60,48 @@ class Span:
         return f"{self.source.path}:{self.line}:{self.column}" if self.source.path else "in an option"
 
     def excerpt(self) -> list[str]:
-        """The line, and marks under this part of it."""
+        """The source line, and carets under this span."""
         before = self.source.text[self.start - self.column + 1 : self.start]
         rest = self.source.text[self.start : self.start + _WIDTH].partition("\n")[0]
         before = printable(before if len(before) <= _WIDTH else f"...{before[-_WIDTH // 2 :]}")
-        marks = "^" * max(cells(printable(rest[: self.end - self.start])), 1)
+        marks = "^" * max(display_width(printable(rest[: self.end - self.start])), 1)
         number = str(self.line) if self.source.path else ""
-        return [f"  {number} | {before}{printable(rest)}", f"  {' ' * len(number)} | {' ' * cells(before)}{marks}"]
+        return [
+            f"  {number} | {before}{printable(rest)}",
+            f"  {' ' * len(number)} | {' ' * display_width(before)}{marks}",
+        ]
 
 
 def printable(text: str) -> str:
-    """Control characters would reach the user's terminal."""
-    return "".join(letter if letter.isprintable() else " " if letter.isspace() else "?" for letter in text)
+    """Replaces control characters, which would otherwise reach the user's terminal."""
+    return "".join(char if char.isprintable() else " " if char.isspace() else "?" for char in text)
 
 
-def cells(text: str) -> int:
-    wide = sum(unicodedata.east_asian_width(letter) in "WF" for letter in text)
-    return len(text) + wide - sum(bool(unicodedata.combining(letter)) for letter in text)
+def display_width(text: str) -> int:
+    wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
+    return len(text) + wide - sum(bool(unicodedata.combining(char)) for char in text)
 
 
-def shortened(text: str, most: int = 60) -> str:
-    text = " ".join(text[: 4 * most].split())
-    return text if len(text) <= most else f"{text[: most - 3]}..."
+def shortened(text: str, limit: int = 60) -> str:
+    text = " ".join(text[: 4 * limit].split())
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 class ModelError(Error):
-    """A mistake in a model. Notes gather as it passes up through the calls that led to it."""
+    """An error in a model file. Each enclosing block call and repeat adds a note as it propagates."""
 
     def __init__(self, span: Span, message: str, hint: str, notes: Iterable[str] = ()) -> None:
         super().__init__(span, message, hint)
         self.span, self.message, self.hint, self.notes = span, message, hint, list(notes)
 
     def __str__(self) -> str:
-        remarks = [f"  hint: {self.hint}", *(f"  note: {note}" for note in dict.fromkeys(self.notes))]
-        return "\n".join(map(printable, [f"{self.span}: {self.message}", *self.span.excerpt(), *remarks]))
+        details = [f"  hint: {self.hint}", *(f"  note: {note}" for note in dict.fromkeys(self.notes))]
+        return "\n".join(map(printable, [f"{self.span}: {self.message}", *self.span.excerpt(), *details]))
 
 
 def nearest(name: str, candidates: Iterable[str]) -> str:
-    """A hint that names the closest candidate, or nothing if none is close."""
+    """A hint that names the closest candidate, or "" if none is close."""
     by_lower = {candidate.lower(): candidate for candidate in candidates}
-    ours = _OTHER_TOOLS_WORDS.get(name.lower())
+    ours = _SYNONYMS.get(name.lower())
     matches = [ours] if ours in by_lower else get_close_matches(name.lower(), by_lower, n=1)
     return f"did you mean `{by_lower[matches[0]]}`?" if matches else ""

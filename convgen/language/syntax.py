@@ -1,4 +1,4 @@
-"""A model file as a tree."""
+"""The syntax tree of a model file."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 from convgen.language.source import Span, shortened
 
-KEYWORDS = ("let", "block", "repeat", "as", "from", "train", "in", "channels", "true", "false")
+STATEMENT_KEYWORDS = ("let", "block", "repeat", "as", "from", "train")
+KEYWORDS = (*STATEMENT_KEYWORDS, "in", "channels", "true", "false")
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class From:
 @dataclass(frozen=True)
 class Repeat:
     span: Span
-    rounds: Expression
+    count: Expression
     counter: Name | None
     body: tuple[Statement, ...]
 

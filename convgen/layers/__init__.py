@@ -1,4 +1,4 @@
-"""One function for each layer, loss, optimiser and schedule. A signature is all that the language knows of it."""
+"""One function for each layer, loss, optimiser and schedule. Its signature is its syntax in a model file."""
 
 # Importing a module registers its layers, in the order of the reference page.
 from convgen.layers import inputs, linear, pooling, normalization, activations, shapes, merges  # noqa: F401, I001

@@ -1,6 +1,5 @@
-"""Layers that treat each element by itself, and softmax."""
+"""Elementwise layers, and softmax."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
 from math import pi, sqrt
@@ -13,18 +12,17 @@ from convgen.graph.primitives import Over
 from convgen.layers.arguments import Fraction, Number, StatementError
 from convgen.layers.context import LAYERS, LayerContext, Value
 from convgen.layers.initializers import Weights
-from convgen.layers.normalization import gain
+from convgen.layers.normalization import channel_weight
 from convgen.layers.signature import Function
 
 
 def activation(formula: Function) -> Function:
-    """Makes a layer from a formula for one element. Its derivative, and its code for each target, follow."""
+    """Makes a layer from an elementwise formula. Its derivative and its code for each target are derived."""
 
     def layer(ctx: LayerContext, x: Value, **arguments: Any) -> Value:
         return ctx.map(x, formula(x.tensor, **arguments))
 
-    described: Callable[..., Value] = wraps(formula)(layer)
-    LAYERS(described)
+    LAYERS(wraps(formula)(layer))
     return formula
 
 
@@ -62,7 +60,7 @@ def leaky_relu(x: Expr, slope: Number = 0.01) -> Expr:
 @LAYERS
 def prelu(ctx: LayerContext, x: Value, *, per_channel: bool = False, weights: Weights) -> Value:
     """`leaky_relu` with a learnt slope that starts at 0.25: one in all, or one for each channel."""
-    slope = gain(ctx, x.channels if per_channel else 1, weights, usual=0.25)
+    slope = channel_weight(ctx, x.channels if per_channel else 1, weights, default=0.25)
     return ctx.map(x, select(x.tensor > 0, x.tensor, x.tensor * slope))
 
 
@@ -107,9 +105,9 @@ def hardsigmoid(x: Expr) -> Expr:
 @LAYERS
 def softmax(ctx: LayerContext, x: Value) -> Value:
     """Over channels, so for each pixel of a map."""
-    powers = ctx.build.map(exp(x.tensor - ctx.build.channel_max(x.tensor)), "power")
-    share = ctx.build.map(1 / ctx.build.sum(powers, Over.CHANNELS), "share")
-    return replace(ctx.map(x, powers * share), activation="softmax", pre_activation=x)
+    exps = ctx.build.map(exp(x.tensor - ctx.build.channel_max(x.tensor)), "power")
+    reciprocal = ctx.build.map(1 / ctx.build.sum(exps, Over.CHANNELS), "share")
+    return replace(ctx.map(x, exps * reciprocal), activation="softmax", pre_activation=x)
 
 
 @LAYERS
@@ -117,9 +115,10 @@ def dropout(ctx: LayerContext, x: Value, rate: Fraction) -> Value:
     """In training, zeroes each element with probability `rate`, and scales up the rest."""
     if rate == 0:
         return x
-    dropped = noise(ctx.noise_stream()) < rate
-    thinned = ctx.build.map(select(dropped, 0, x.tensor * (1 / (1 - rate) if rate < 1 else 0)))
-    return Value(ctx.build.by_mode(training=thinned, evaluation=x.tensor), x.shape)
+    ctx.model.noise_streams += 1
+    dropped = noise(ctx.model.noise_streams) < rate
+    training = ctx.build.map(select(dropped, 0, x.tensor * (1 / (1 - rate) if rate < 1 else 0)))
+    return x.wrap(ctx.build.by_mode(training=training, evaluation=x.tensor))
 
 
 @LAYERS
@@ -127,7 +126,7 @@ def scale(ctx: LayerContext, x: Value, factor: Number, *, learn: bool = False, w
     """Multiplies by `factor`. With `learn`, each channel has a weight that starts there."""
     if not learn and (weights.init or weights.std):
         raise StatementError("a fixed `scale` has no weights to initialise", "add `learn=true`", "init")
-    return ctx.map(x, x.tensor * (gain(ctx, x.channels, weights, factor) if learn else factor))
+    return ctx.map(x, x.tensor * (channel_weight(ctx, x.channels, weights, factor) if learn else factor))
 
 
 @LAYERS

@@ -1,17 +1,15 @@
-"""The types that signatures are annotated with. Each says which values of the language it accepts.
-
-Those values are numbers, booleans, strings, words, and tuples of them.
-"""
+"""Argument types, as annotations for signatures. A value is a number, boolean, string, symbol, or a tuple of those."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
 
-LARGEST = 2**31 - 1  # of any count, and of the elements in a sample's tensor or in a variable
+LARGEST = 2**31 - 1  # limits every count, and the elements in one sample of a tensor or in a variable
+MAX_SPATIAL_AXES = 2
 
 
 class StatementError(Exception):
-    """A fault in one statement. The language points at `argument`, or else at the whole statement."""
+    """An error in one statement. The front end points at `argument` if given, or else at the whole statement."""
 
     def __init__(self, message: str, hint: str = "", argument: str = "", about_shape: bool = False) -> None:
         super().__init__(message)
@@ -20,7 +18,7 @@ class StatementError(Exception):
 
 @dataclass(frozen=True)
 class Symbol:
-    """A bare name. `meaning` is the output or the block that it names where it was written."""
+    """An unquoted name. `meaning` is the layer output or the block that it refers to, if any."""
 
     text: str
     meaning: object = None
@@ -32,7 +30,7 @@ class Symbol:
 @dataclass(frozen=True)
 class ArgType:
     description: str
-    convert: Callable[[Any], Any] = lambda value: None  # gives None for a value that it refuses
+    convert: Callable[[Any], Any] = lambda value: None  # returns None for an invalid value
     words: tuple[str, ...] = ()
 
     def check(self, value: object) -> Any:
@@ -42,7 +40,7 @@ class ArgType:
 
 
 def literal(value: object) -> str:
-    """A value as a model file would have it."""
+    """A value in the syntax of a model file."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple | list):
@@ -71,8 +69,8 @@ def number(allowed: Callable[[float], bool] = lambda value: True) -> Callable[[o
     return convert
 
 
-def integer(least: int, most: int = LARGEST) -> Callable[[Any], int | None]:
-    check = number(lambda value: least <= value <= most and value == int(value))
+def integer(low: int, high: int = LARGEST) -> Callable[[Any], int | None]:
+    check = number(lambda value: low <= value <= high and value == int(value))
     return lambda value: None if check(value) is None else int(value)
 
 
@@ -90,26 +88,30 @@ def either(*converters: Callable[[Any], Any]) -> Callable[[object], Any]:
     return lambda value: next((result for convert in converters if (result := convert(value)) is not None), None)
 
 
+def one_or_more(item: Callable[[Any], Any]) -> Callable[[object], Any]:
+    """A list, or a single item that becomes a list of one."""
+    return either(list_of(item), lambda value: list_of(item)((value,)))
+
+
+def _shape(value: object) -> tuple[int, ...] | None:
+    shape = one_or_more(integer(1))(value)
+    return shape if shape and len(shape) <= 1 + MAX_SPATIAL_AXES else None
+
+
+positive = number(lambda value: value > 0)
 FLAG = ArgType("true or false", lambda value: value if isinstance(value, bool) else None)
 
 Count: TypeAlias = Annotated[int, ArgType("a whole number from 1 up", integer(1))]
 Natural: TypeAlias = Annotated[int, ArgType("a whole number from 0 up", integer(0))]
 Number: TypeAlias = Annotated[float, ArgType("a number", number())]
-Positive: TypeAlias = Annotated[float, ArgType("a number above 0", number(lambda value: value > 0))]
+Positive: TypeAlias = Annotated[float, ArgType("a number above 0", positive)]
 NotNegative: TypeAlias = Annotated[float, ArgType("a number from 0 up", number(lambda value: value >= 0))]
 Fraction: TypeAlias = Annotated[float, ArgType("a number from 0 to 1", number(lambda value: 0 <= value <= 1))]
+PerAxis: TypeAlias = int | tuple[int, ...]  # a single number applies to every spatial axis
 Size: TypeAlias = Annotated[
-    int | tuple[int, ...],
-    ArgType("a whole number from 1 up, or a size such as 3x5", either(integer(1), list_of(integer(1)))),
+    PerAxis, ArgType("a whole number from 1 up, or a size such as 3x5", either(integer(1), list_of(integer(1))))
 ]
 Margin: TypeAlias = Annotated[
-    int | tuple[int, ...],
-    ArgType("a whole number from 0 up, or a size such as 0x1", either(integer(0), list_of(integer(0)))),
+    PerAxis, ArgType("a whole number from 0 up, or a size such as 0x1", either(integer(0), list_of(integer(0))))
 ]
-UserShape: TypeAlias = Annotated[
-    tuple[int, ...],
-    ArgType(
-        "a shape such as 3x32x32, 9x128 or 784",
-        either(lambda value: list_of(integer(1))((value,)), *(list_of(integer(1), length) for length in (1, 2, 3))),
-    ),
-]
+UserShape: TypeAlias = Annotated[tuple[int, ...], ArgType("a shape such as 3x32x32, 9x128 or 784", _shape)]

@@ -1,6 +1,7 @@
-"""Random changes to training samples. They are part of the training program, so they run on any target.
+"""Data augmentation, compiled into the training program so that it runs on any target.
 
-Moves compose into one resampling, which map targets share. Changes of values come after it, and leave targets alone.
+Geometric transforms compose into one grid sample, which also applies to targets that are maps. Photometric ones follow,
+and change only the input. This module handles 1-D and 2-D inputs only, and treats a 1-D signal as an image of one row.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,15 +16,15 @@ from convgen.graph.expr import CHANNEL, Expr, Operand, clamp_max, exp, floor, se
 from convgen.graph.network import AUGMENTING, noise
 from convgen.graph.primitives import GridSample, Over
 from convgen.graph.tensor import Origin, Shape, Tensor
-from convgen.layers.arguments import ArgType, Fraction, Margin, Size, StatementError, format_shape, number
+from convgen.layers.arguments import ArgType, Fraction, Margin, PerAxis, Size, StatementError, format_shape, number
 from convgen.layers.context import graph_shape
 from convgen.layers.signature import Call, Registry
 
 AUGMENTATIONS = Registry()
-_FIRST_STREAM = 2**20  # past those of any model's dropout layers
-_MOST_PIXELS = 2**23  # float32 holds the centre of every pixel up to here
+_FIRST_STREAM = 2**20  # of random numbers; dropout layers use the streams below it
+_MAX_PIXELS = 2**23  # up to here, float32 represents every pixel's centre exactly
 
-Point: TypeAlias = tuple[Expr, Expr]  # row and column, in the input's pixels, from its centre
+Point: TypeAlias = tuple[Expr, Expr]  # (y, x) in input pixels, relative to the centre
 Area: TypeAlias = Annotated[float, ArgType("a number above 0, up to 1", number(lambda value: 0 < value <= 1))]
 Ratio: TypeAlias = Annotated[float, ArgType("a number from 1 to 100", number(lambda value: 1 <= value <= 100))]
 Angle: TypeAlias = Annotated[float, ArgType("a number from 0 to 180", number(lambda value: 0 <= value <= 180))]
@@ -31,45 +32,43 @@ Angle: TypeAlias = Annotated[float, ArgType("a number from 0 to 180", number(lam
 
 @dataclass
 class Augmenter:
-    """What the `augment` lines do to samples of one shape. A move says where each pixel comes from."""
+    """The `augment` lines for one input shape. A geometric transform maps an output point to its source point."""
 
     shape: tuple[int, ...]
     build: Builder = field(default_factory=lambda: Builder(Origin("augment")))
     geometric: list[Callable[[Expr, Expr], Point]] = field(default_factory=list)
-    between_pixels: bool = False
+    interpolates: bool = False
     keeps_targets: bool = False
-    photometric: list[Callable[[Tensor, Tensor], Expr]] = field(default_factory=list)  # of the sample and `input.mean`
+    photometric: list[Callable[[Tensor, Tensor], Expr]] = field(default_factory=list)  # (sample, input mean)
     _streams: Iterator[int] = field(default_factory=lambda: count(_FIRST_STREAM))
 
-    def sides(self, name: str) -> tuple[int, int]:
+    def height_width(self, name: str) -> tuple[int, int]:
         if len(self.shape) == 1:
             message = f"`{name}` needs an image or a signal, but the input is flat"
             raise StatementError(message, "give the input its shape, as in `input 1x28x28; flatten`")
         return graph_shape(self.shape).height, graph_shape(self.shape).width
 
-    def per_axis(self, name: str, size: int | tuple[int, ...], row: int) -> tuple[int, int]:
-        """`row` serves for the one row of a signal."""
-        axes = len(self.shape) - 1
-        sizes = (size,) * axes if isinstance(size, int) else size
-        if len(sizes) != axes:
-            raise StatementError(
-                f"`{name}` has {len(sizes)} sizes for an input of {format_shape(self.shape)}", "give one number"
-            )
-        down, across = (row, *sizes)[-2:]
-        return down, across
+    def per_axis(self, name: str, size: PerAxis, row: int) -> tuple[int, ...]:
+        """A size as (y, x). `row` is the y value for a signal."""
+        rank = len(self.shape) - 1
+        sizes = (size,) * rank if isinstance(size, int) else size
+        if len(sizes) != rank:
+            message = f"`{name}` has {len(sizes)} sizes for an input of {format_shape(self.shape)}"
+            raise StatementError(message, "give one number")
+        return (row, *sizes)[-2:]
 
-    def draw(self, low: Operand, high: Operand) -> Expr:
+    def uniform(self, low: Operand, high: Operand) -> Expr:
         return noise(next(self._streams)) * (high - low) + low
 
-    def per_sample(self, value: Expr, neutral: float, role: str) -> Tensor:
-        """Steps outside a training run get the `neutral` value, which leaves a sample as it is."""
-        return self.build.map(select(AUGMENTING > 0, value, neutral), role)
+    def per_sample(self, value: Expr, identity: float, role: str) -> Tensor:
+        """A random parameter. Steps outside a training run get `identity`, which leaves the sample unchanged."""
+        return self.build.map(select(AUGMENTING > 0, value, identity), role)
 
     def grid(self, shape: Shape) -> Point:
-        """The centre of each of a map's pixels. They lie along the channels, where vectors run."""
-        if shape.pixels > _MOST_PIXELS:
-            raise Error(f"`augment` moves or hides at most {_MOST_PIXELS:,} pixels, not {shape.pixels:,}. Use tiles")
-        build, (height, width) = self.build, self.sides("")
+        """The centres of a map's pixels. They are laid out along the channel axis, which kernels vectorise."""
+        if shape.pixels > _MAX_PIXELS:
+            raise Error(f"`augment` moves or hides at most {_MAX_PIXELS:,} pixels, not {shape.pixels:,}. Use tiles")
+        build, (height, width) = self.build, self.height_width("")
         pixel = build.map(CHANNEL, "pixel", Shape((), shape.pixels, batched=False))
         row = floor((pixel + 0.5) / shape.width)
         return (
@@ -77,19 +76,18 @@ class Augmenter:
             build.map((pixel - row * shape.width - (shape.width - 1) / 2) * (width / shape.width), "column"),
         )
 
-    def moved(self, source: Tensor, blends: bool) -> Tensor:
+    def warp(self, source: Tensor, interpolate: bool) -> Tensor:
         if not self.geometric:
             return source
-        build, shape, (height, width) = self.build, source.shape, self.sides("")
+        build, shape, (height, width) = self.build, source.shape, self.height_width("")
         y, x = self.grid(shape)
-        for move in reversed(self.geometric):
-            y, x = move(y, x)
-        places = Shape((), shape.pixels)
-        rows = build.map(y * (shape.height / height) + (shape.height - 1) / 2, "from_row", places)
-        columns = build.map(x * (shape.width / width) + (shape.width - 1) / 2, "from_column", places)
-        return build.tensor(
-            shape, GridSample(source, (rows, columns), blends and self.between_pixels), f"moved_{source.role}"
-        )
+        for transform in reversed(self.geometric):
+            y, x = transform(y, x)
+        grid_shape = Shape((), shape.pixels)
+        rows = build.map(y * (shape.height / height) + (shape.height - 1) / 2, "from_row", grid_shape)
+        columns = build.map(x * (shape.width / width) + (shape.width - 1) / 2, "from_column", grid_shape)
+        sample = GridSample(source, (rows, columns), interpolate and self.interpolates)
+        return build.tensor(shape, sample, f"moved_{source.role}")
 
 
 def augmenter_for(calls: Sequence[Call], shape: tuple[int, ...]) -> Augmenter:
@@ -102,14 +100,14 @@ def augmenter_for(calls: Sequence[Call], shape: tuple[int, ...]) -> Augmenter:
 def augmented(
     augmenter: Augmenter, inputs: Tensor, mean: Tensor, map_targets: Tensor | None, are_classes: bool
 ) -> dict[Tensor, Tensor]:
-    """What training reads in place of the inputs and the targets."""
-    sample = augmenter.moved(inputs, blends=True)
-    for change in augmenter.photometric:
-        sample = augmenter.build.map(change(sample, mean))
-    swaps = {inputs: sample}
+    """Maps the input and target tensors to their augmented replacements."""
+    sample = augmenter.warp(inputs, interpolate=True)
+    for transform in augmenter.photometric:
+        sample = augmenter.build.map(transform(sample, mean))
+    replacements = {inputs: sample}
     if map_targets:
-        swaps[map_targets] = augmenter.moved(map_targets, blends=not are_classes)
-    return {old: new for old, new in swaps.items() if new is not old}
+        replacements[map_targets] = augmenter.warp(map_targets, interpolate=not are_classes)
+    return {old: new for old, new in replacements.items() if new is not old}
 
 
 @AUGMENTATIONS
@@ -119,94 +117,94 @@ def none(augmenter: Augmenter) -> None:
 
 @AUGMENTATIONS
 def flip(augmenter: Augmenter, direction: Literal["horizontal", "vertical", "both"] = "horizontal") -> None:
-    """Mirrors half of the samples: `horizontal`, `vertical`, or `both`, each by its own draw. It reverses a signal."""
-    augmenter.sides("flip")
+    """Mirrors half of the samples: `horizontal`, `vertical`, or `both`, each independently. It reverses a signal."""
+    augmenter.height_width("flip")
 
     def sign(axis: str) -> Operand:
-        flipped = select(augmenter.draw(0, 1) < 0.5, -1, 1)
+        flipped = select(augmenter.uniform(0, 1) < 0.5, -1, 1)
         return augmenter.per_sample(flipped, 1, f"{axis}_sign") if direction in (axis, "both") else 1
 
-    down, across = sign("vertical"), sign("horizontal")
-    augmenter.geometric.append(lambda y, x: (y * down, x * across))
+    dy, dx = sign("vertical"), sign("horizontal")
+    augmenter.geometric.append(lambda y, x: (y * dy, x * dx))
 
 
 @AUGMENTATIONS
 def shift(augmenter: Augmenter, pixels: Margin) -> None:
-    """Moves by up to so many whole pixels along each axis. The edge is repeated into the gap."""
-    augmenter.sides("shift")
-    down, across = (
-        augmenter.per_sample(clamp_max(floor(augmenter.draw(-most, most + 1)), most), 0, role)
-        for most, role in zip(augmenter.per_axis("shift", pixels, row=0), ("down", "across"), strict=True)
+    """Translates by up to `pixels` whole pixels along each axis, with replicate padding."""
+    augmenter.height_width("shift")
+    dy, dx = (
+        augmenter.per_sample(clamp_max(floor(augmenter.uniform(-limit, limit + 1)), limit), 0, role)
+        for limit, role in zip(augmenter.per_axis("shift", pixels, row=0), ("down", "across"), strict=True)
     )
-    augmenter.geometric.append(lambda y, x: (y + down, x + across))
+    augmenter.geometric.append(lambda y, x: (y + dy, x + dx))
 
 
 @AUGMENTATIONS
 def crop(augmenter: Augmenter, area: Area = 0.5, *, ratio: Ratio = 1.33) -> None:
     """A random resized crop: from `area` to all of the sample, and up to `ratio` times too wide or too tall."""
-    height, width = augmenter.sides("crop")
-    share, stretch = augmenter.draw(area, 1), exp(augmenter.draw(-log(ratio), log(ratio)))
-    shares = (share, share) if height == 1 else (sqrt(share / stretch), sqrt(share * stretch))
-    tall, wide = (augmenter.per_sample(clamp_max(side, 1), 1, "side") for side in shares)
-    down = augmenter.per_sample((1 - tall) * augmenter.draw(-height / 2, height / 2), 0, "down")
-    across = augmenter.per_sample((1 - wide) * augmenter.draw(-width / 2, width / 2), 0, "across")
-    augmenter.geometric.append(lambda y, x: (y * tall + down, x * wide + across))
-    augmenter.between_pixels = True
+    height, width = augmenter.height_width("crop")
+    scale, aspect = augmenter.uniform(area, 1), exp(augmenter.uniform(-log(ratio), log(ratio)))
+    fractions = (scale, scale) if height == 1 else (sqrt(scale / aspect), sqrt(scale * aspect))
+    scale_y, scale_x = (augmenter.per_sample(clamp_max(side, 1), 1, "side") for side in fractions)
+    dy = augmenter.per_sample((1 - scale_y) * augmenter.uniform(-height / 2, height / 2), 0, "down")
+    dx = augmenter.per_sample((1 - scale_x) * augmenter.uniform(-width / 2, width / 2), 0, "across")
+    augmenter.geometric.append(lambda y, x: (y * scale_y + dy, x * scale_x + dx))
+    augmenter.interpolates = True
 
 
 @AUGMENTATIONS
 def rotate(augmenter: Augmenter, degrees: Angle) -> None:
-    """Turns an image about its centre by up to so much, either way."""
-    if augmenter.sides("rotate")[0] == 1:
+    """Rotates an image about its centre by up to `degrees`, either way."""
+    if augmenter.height_width("rotate")[0] == 1:
         raise StatementError(
             f"`rotate` needs an image, but the input is {format_shape(augmenter.shape)}", "use `shift` or `crop`"
         )
-    # Kernels have no sine. The tangent of a quarter of the angle is near enough to even, and two doublings follow.
-    most = tan(radians(degrees) / 4)
-    tangent = augmenter.per_sample(augmenter.draw(-most, most), 0, "tangent")
+    # Kernels have no sine. Draws tan(angle / 4), which is nearly uniform in the angle, then doubles the angle twice.
+    limit = tan(radians(degrees) / 4)
+    tangent = augmenter.per_sample(augmenter.uniform(-limit, limit), 0, "tangent")
     square = tangent * tangent
     half_cosine, half_sine = (1 - square) / (1 + square), 2 * tangent / (1 + square)
     cosine = augmenter.build.map(1 - 2 * half_sine * half_sine, "cosine")
     sine = augmenter.build.map(2 * half_sine * half_cosine, "sine")
     augmenter.geometric.append(lambda y, x: (y * cosine + x * sine, x * cosine - y * sine))
-    augmenter.between_pixels = True
+    augmenter.interpolates = True
 
 
 @AUGMENTATIONS
 def cutout(augmenter: Augmenter, size: Size) -> None:
     """Fills a box of this size, centred on any pixel, with the input's mean. It may hang over the edge."""
     build, shape = augmenter.build, graph_shape(augmenter.shape)
-    sides, box = augmenter.sides("cutout"), augmenter.per_axis("cutout", size, row=1)
-    hidden: Expr = select(AUGMENTING > 0, 1, 0)
-    for place, side, length in zip(augmenter.grid(shape), sides, box, strict=True):
-        centre = clamp_max(floor(augmenter.draw(0, side)), side - 1)
-        start = build.map(centre - (length // 2 + side / 2), "start")  # half a pixel before the first
-        hidden = select(place > start, select(place < start + length, hidden, 0), 0)
-    mask = build.reshape(build.map(hidden, "hidden"), replace(shape, channels=1))
+    height_width, box = augmenter.height_width("cutout"), augmenter.per_axis("cutout", size, row=1)
+    inside: Expr = select(AUGMENTING > 0, 1, 0)
+    for position, side, length in zip(augmenter.grid(shape), height_width, box, strict=True):
+        centre = clamp_max(floor(augmenter.uniform(0, side)), side - 1)
+        start = build.map(centre - (length // 2 + side / 2), "start")  # the box's outer edge
+        inside = select(position > start, select(position < start + length, inside, 0), 0)
+    mask = build.reshape(build.map(inside, "hidden"), replace(shape, channels=1))
     augmenter.photometric.append(lambda sample, mean: select(mask > 0, mean, sample))
 
 
 @AUGMENTATIONS
 def brightness(augmenter: Augmenter, amount: Fraction = 0.2) -> None:
     """Multiplies a sample by a factor within `amount` of 1. Values are not clipped."""
-    factor = augmenter.per_sample(augmenter.draw(1 - amount, 1 + amount), 1, "brightness")
+    factor = augmenter.per_sample(augmenter.uniform(1 - amount, 1 + amount), 1, "brightness")
     augmenter.photometric.append(lambda sample, _: sample * factor)
 
 
 @AUGMENTATIONS
 def contrast(augmenter: Augmenter, amount: Fraction = 0.2) -> None:
-    """Likewise for the distances from the sample's own mean."""
-    gain = augmenter.per_sample(augmenter.draw(-amount, amount), 0, "contrast")
+    """Scales a sample's deviations from its own mean by a factor within `amount` of 1."""
+    gain = augmenter.per_sample(augmenter.uniform(-amount, amount), 0, "contrast")
 
-    def change(sample: Tensor, _: Tensor) -> Expr:
+    def transform(sample: Tensor, _: Tensor) -> Expr:
         size = sample.shape.size
         total = augmenter.build.sum(augmenter.build.reshape(sample, Shape((), size)), Over.CHANNELS)
         return sample + (sample - augmenter.build.map(total / size, "mean")) * gain
 
-    augmenter.photometric.append(change)
+    augmenter.photometric.append(transform)
 
 
 @AUGMENTATIONS
 def keep_targets(augmenter: Augmenter) -> None:
-    """States that flat target values, such as an age, hold however a sample is moved. Coordinates do not."""
+    """Declares that flat targets, such as an age, are invariant to geometric transforms. Coordinates are not."""
     augmenter.keeps_targets = True

@@ -1,4 +1,4 @@
-"""What a layer function works with: the values that flow between layers, and its own place in the model."""
+"""What a layer function works with: the values that flow between layers, and the context that it builds in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,21 +17,21 @@ from convgen.layers.initializers import Initializer
 from convgen.layers.signature import Registry
 
 LAYERS = Registry()
-MOST_TABLE_CELLS = 2_000_000  # in all of a model's resampling tables, which become generated code
+MAX_COEFFICIENTS = 2_000_000  # in a model's resampling matrices, which become constants in the generated code
 
-Initial: TypeAlias = Callable[["np.random.Generator"], Array]
+InitFunction: TypeAlias = Callable[["np.random.Generator"], Array]
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A layer's output. `shape` is the user's: channels first, with no batch."""
+    """A layer's output. `shape` is as the user sees it: channels first, with no batch axis."""
 
     tensor: Tensor
     shape: tuple[int, ...]
     name: str = ""  # of the layer
     activation: Literal["softmax", "sigmoid"] | None = None  # set where the values are probabilities
     pre_activation: "Value | None" = field(default=None, repr=False)
-    unflattened: "Value | None" = field(default=None, repr=False)
+    unflattened: "Value | None" = field(default=None, repr=False)  # the input of the `flatten` that made this value
 
     def __post_init__(self) -> None:
         check_size("the output", self.shape)
@@ -45,8 +45,12 @@ class Value:
         return self.shape[1:]
 
     def logits(self, function: str) -> "Value | None":
-        """What this value is the softmax or the sigmoid of."""
+        """The input of the softmax or sigmoid that made this value, if `function` did."""
         return self.pre_activation if self.activation == function else None
+
+    def wrap(self, tensor: Tensor) -> "Value":
+        """`tensor` as a value with as many spatial axes as this one."""
+        return Value(tensor, (tensor.shape.channels, *tensor.shape.spatial_in(len(self.spatial))))
 
 
 def _labelled(value: object) -> Value | None:
@@ -64,37 +68,36 @@ def check_size(what: str, shape: tuple[int, ...]) -> None:
 
 
 def graph_shape(shape: tuple[int, ...]) -> Shape:
-    """The graph's shape for a user's."""
     return Shape(shape[1:], shape[0])
 
 
 @dataclass(frozen=True)
 class AxisGeometry:
-    """How a layer moves along one axis, for the summary. Lengths are in cells of its input."""
+    """A layer's window along one spatial axis, for receptive fields and export. Lengths are in input pixels."""
 
-    extent: float  # what one output sees
+    extent: float  # the dilated kernel
     stride: float
-    padding: tuple[int, int] | None = None
-    dropped: int = 0  # at the end, read by no output
+    padding: tuple[int, int] | None = None  # None for a layer that has no `pad`
+    dropped: int = 0  # pixels at the end that no window reaches
 
 
 @dataclass
 class ModelContext:
-    """What the layers of one model share. Settings may come last in a file, so only `Initial`s read them."""
+    """State shared by a model's layers. Settings may come last in a file, so only an `InitFunction` may read them."""
 
     init: Initializer = field(default_factory=Initializer)
     input_mean: tuple[float, ...] = (0.0,)
     input_std: tuple[float, ...] = (1.0,)
     noise_streams: int = 0
-    table_cells: int = 0
+    coefficients: int = 0
 
 
 @dataclass
 class LayerContext:
-    """One use of a layer. It gathers what the layer makes beside its output."""
+    """One layer of a model. It collects what the layer function makes beside its output."""
 
     origin: Origin
-    shared: ModelContext
+    model: ModelContext
     variables: list[Variable] = field(default_factory=list)
     geometry: tuple[AxisGeometry, ...] = ()
 
@@ -105,16 +108,16 @@ class LayerContext:
     def map(self, like: Value, operand: Operand) -> Value:
         return Value(self.build.map(operand), like.shape)
 
-    def channel_variable(self, role: str, channels: int, kind: Kind, initial: Initial) -> Tensor:
+    def channel_variable(self, role: str, channels: int, kind: Kind, initial: InitFunction) -> Tensor:
         tensor = self.build.tensor(per_channel(channels), Stored(), role.replace(".", "_"))
         shape = (channels,)
         self.variables.append(Variable(f"{self.origin.name}.{role}", tensor, kind, shape, shape, (0,), initial))
         return tensor
 
     def kernel_variable(
-        self, role: str, shape: tuple[int, ...], kind: Kind, initial: Initial, pixels: int = 1
+        self, role: str, shape: tuple[int, ...], kind: Kind, initial: InitFunction, pixels: int = 1
     ) -> Tensor:
-        """Weights for a contraction; `shape` is PyTorch's. A dense layer may read a map of `pixels` unflattened."""
+        """Convolution weights; `shape` is PyTorch's. `pixels` is for a dense layer that reads an unflattened map."""
         check_size("the weights", shape)
         filters, channels, taps = shape[0], shape[1], prod(shape[2:])
         tensor = self.build.tensor(Shape((taps, channels), filters, batched=False), Stored(), role.replace(".", "_"))
@@ -122,19 +125,13 @@ class LayerContext:
         self.variables.append(Variable(f"{self.origin.name}.{role}", tensor, kind, shape, axes, (2, 1, 0), initial))
         return tensor
 
-    def noise_stream(self) -> int:
-        self.shared.noise_streams += 1
-        return self.shared.noise_streams
-
-    def reserve_table(self, cells: int) -> None:
-        self.shared.table_cells += cells
-        if self.shared.table_cells > MOST_TABLE_CELLS:
-            raise StatementError(
-                f"the model's tables for averaging, upsampling and cropping pass the limit of {MOST_TABLE_CELLS:,}",
-                "they grow with the length of each axis; `maxpool`, a strided `conv` and `deconv` need none",
-                about_shape=True,
-            )
+    def count_coefficients(self, count: int) -> None:
+        self.model.coefficients += count
+        if self.model.coefficients > MAX_COEFFICIENTS:
+            message = f"`avgpool`, `upsample` and `crop` pass the limit of {MAX_COEFFICIENTS:,} coefficients"
+            hint = "those grow with the length of each axis; `maxpool`, a strided `conv` and `deconv` need none"
+            raise StatementError(message, hint, about_shape=True)
 
 
-def filled(length: int, value: float) -> Initial:
+def filled(length: int, value: float) -> InitFunction:
     return lambda _: np.full(length, float(value))

@@ -1,4 +1,4 @@
-"""How weights start. Shapes are PyTorch's, and so are the fan-in and fan-out taken from them."""
+"""Weight initialisation. Shapes, fan-in and fan-out are PyTorch's."""
 
 from dataclasses import dataclass
 from math import prod, sqrt
@@ -16,7 +16,7 @@ _DEFAULT_STD = 0.1
 
 @dataclass(frozen=True)
 class Initializer:
-    """Fields that are None are left to the model's `init` setting, and then to the defaults."""
+    """A field that is None falls back to the model's `init` setting, and then to the default."""
 
     scheme: Scheme | None = None
     std: float | None = None
@@ -27,7 +27,7 @@ class Initializer:
                 f"`std` has no effect on the initialiser `{self.scheme}`", "it goes with `normal`", "std"
             )
 
-    def over(self, default: "Initializer") -> "Initializer":
+    def or_else(self, default: "Initializer") -> "Initializer":
         scheme = self.scheme or default.scheme
         return Initializer(scheme, (self.std or default.std) if scheme == "normal" else None)
 
@@ -52,11 +52,11 @@ class Initializer:
     def bias(self, generator: "np.random.Generator", length: int, fan_in: int) -> Array:
         return generator.uniform(-1, 1, length) / sqrt(fan_in) if self.scheme in (None, "torch") else np.zeros(length)
 
-    def gain(self, generator: "np.random.Generator", length: int, usual: float) -> Array:
-        """A weight for each channel has no fan-in, so the schemes that rest on one leave it at its usual value."""
+    def per_channel(self, generator: "np.random.Generator", length: int, default: float) -> Array:
+        """A per-channel weight has no fan-in, so the schemes that need one leave it at `default`."""
         if self.scheme in ("normal", "zeros"):
             return self.kernel(generator, (length,), groups=1)
-        return np.full(length, 1.0 if self.scheme == "dirac" else usual)
+        return np.full(length, 1.0 if self.scheme == "dirac" else default)
 
 
 @dataclass(frozen=True, kw_only=True)

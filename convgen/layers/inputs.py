@@ -11,8 +11,8 @@ from convgen.layers.context import LAYERS, LayerContext, Value, graph_shape
 @LAYERS
 def input_(ctx: LayerContext, shape: UserShape) -> Value:
     """The first layer: `CxHxW`, `CxL` or `F`. It scales each channel as the `normalize` setting says."""
-    channels, shared = shape[0], ctx.shared
+    channels, model = shape[0], ctx.model
     raw = ctx.build.tensor(graph_shape(shape), Input("inputs"), "raw")
-    mean = ctx.channel_variable("mean", channels, Kind.FIXED, lambda _: np.full(channels, shared.input_mean))
-    std = ctx.channel_variable("std", channels, Kind.FIXED, lambda _: np.full(channels, shared.input_std))
+    mean = ctx.channel_variable("mean", channels, Kind.FIXED, lambda _: np.full(channels, model.input_mean))
+    std = ctx.channel_variable("std", channels, Kind.FIXED, lambda _: np.full(channels, model.input_std))
     return Value(ctx.build.map((raw - mean) / std), shape)

@@ -1,18 +1,35 @@
-"""Layers that sum products: convolutions of every kind, fixed filters and dense layers."""
+"""Linear layers: convolutions of every kind, fixed filters and dense layers."""
 
-from dataclasses import dataclass
-from math import prod
+from dataclasses import dataclass, replace
 from typing import Annotated, TypeAlias
 
 import numpy as np
 
 from convgen.graph.geometry import Window
-from convgen.graph.network import Kind
+from convgen.graph.network import Array, Kind
 from convgen.graph.tensor import Tensor
-from convgen.layers.arguments import ArgType, Count, Margin, Size, StatementError, either, format_shape, list_of, number
+from convgen.layers.arguments import (
+    ArgType,
+    Count,
+    Margin,
+    Size,
+    StatementError,
+    format_shape,
+    list_of,
+    number,
+    one_or_more,
+)
 from convgen.layers.context import LAYERS, LayerContext, Value, graph_shape
 from convgen.layers.initializers import Weights
-from convgen.layers.windows import Sliding, check_convolution, need_map, per_axis, slide, spread
+from convgen.layers.signature import Options
+from convgen.layers.windows import (
+    Sliding,
+    check_convolution,
+    per_axis,
+    require_spatial,
+    sliding_window,
+    transposed_window,
+)
 
 _FILTERS_2D = {
     "edge": np.array([[-1, -1, -1], [-1, 8, -1], [-1, -1, -1]]),
@@ -32,60 +49,41 @@ FixedKernel: TypeAlias = Annotated[
     str | tuple[tuple[float, ...], ...],
     ArgType(
         f"{', '.join(_FILTERS_2D)}, or rows of numbers such as [[1, 0], [0, -1]]",
-        either(list_of(list_of(number())), lambda row: list_of(list_of(number()))((row,))),
+        one_or_more(list_of(number())),
         words=tuple(_FILTERS_2D),
     ),
 ]
 
 
-@dataclass(frozen=True)
-class _Learnt:
-    """A contraction with weights of its own."""
+@dataclass(frozen=True, kw_only=True)
+class Learnt(Options):
+    """The options of a layer with a learnt kernel."""
 
-    ctx: LayerContext
+    bias: bool = True
     weights: Weights
-    bias: bool
-    prefix: str = ""
+    prefix: str = ""  # of the variables' names; no option of the language
 
-    def __call__(
-        self,
-        source: Tensor,
-        shape: tuple[int, ...],
-        window: Window,
-        groups: int = 1,
-        transposed: bool = False,
-        pixels: int = 1,
+    def kernel(self, ctx: LayerContext, shape: tuple[int, ...], groups: int = 1, pixels: int = 1) -> Tensor:
+        own = self.weights.initializer
+
+        def initialize(generator: "np.random.Generator") -> Array:
+            return own.or_else(ctx.model.init).kernel(generator, shape, groups)
+
+        return ctx.kernel_variable(f"{self.prefix}weight", shape, self.weights.kind, initialize, pixels)
+
+    def apply(
+        self, ctx: LayerContext, x: Tensor, kernel: Tensor, window: Window, groups: int = 1, transposed: bool = False
     ) -> Tensor:
-        ctx, kind, own = self.ctx, self.weights.kind, self.weights.initializer
-        kernel = ctx.kernel_variable(
-            f"{self.prefix}weight",
-            shape,
-            kind,
-            lambda generator: own.over(ctx.shared.init).kernel(generator, shape, groups),
-            pixels,
-        )
-        products = ctx.build.conv(source, kernel, window, groups, transposed, "sum" if self.bias else "out")
+        """The convolution with `kernel`, plus a new bias."""
+        out = ctx.build.conv(x, kernel, window, groups, transposed, "sum" if self.bias else "out")
         if not self.bias:
-            return products
-        length = products.shape.channels
-        bias = ctx.channel_variable(
-            f"{self.prefix}bias",
-            length,
-            kind,
-            lambda generator: own.over(ctx.shared.init).bias(generator, length, fan_in=prod(shape[1:])),
-        )
-        return ctx.build.map(products + bias)
+            return out
+        own, length, fan_in = self.weights.initializer, out.shape.channels, kernel.shape.pixels
 
+        def initialize(generator: "np.random.Generator") -> Array:
+            return own.or_else(ctx.model.init).bias(generator, length, fan_in)
 
-def _map_like(x: Value, tensor: Tensor) -> Value:
-    shape = tensor.shape
-    return Value(tensor, (shape.channels, *(shape.height, shape.width)[-len(x.spatial) :]))
-
-
-def _convolve(learnt: _Learnt, x: Value, filters: int, kernel: Size, sliding: Sliding, groups: int) -> Value:
-    size = per_axis(x, kernel, "kernel")
-    window = check_convolution(slide(learnt.ctx, x, size, sliding))
-    return _map_like(x, learnt(x.tensor, (filters, x.channels // groups, *size), window, groups))
+        return ctx.build.map(out + ctx.channel_variable(f"{self.prefix}bias", length, self.weights.kind, initialize))
 
 
 def _check_groups(x: Value, filters: int, groups: int) -> None:
@@ -96,34 +94,22 @@ def _check_groups(x: Value, filters: int, groups: int) -> None:
 
 @LAYERS
 def conv(
-    ctx: LayerContext,
-    x: Value,
-    filters: Count,
-    kernel: Size,
-    *,
-    sliding: Sliding,
-    groups: Count = 1,
-    bias: bool = True,
-    weights: Weights,
+    ctx: LayerContext, x: Value, filters: Count, kernel: Size, *, sliding: Sliding, groups: Count = 1, learnt: Learnt
 ) -> Value:
-    """Cross-correlation."""
+    """Convolution, as in PyTorch: a cross-correlation."""
     _check_groups(x, filters, groups)
-    return _convolve(_Learnt(ctx, weights, bias), x, filters, kernel, sliding, groups)
+    size = per_axis(x, kernel, "kernel")
+    window = check_convolution(sliding_window(ctx, x, size, sliding))
+    weight = learnt.kernel(ctx, (filters, x.channels // groups, *size), groups)
+    return x.wrap(learnt.apply(ctx, x.tensor, weight, window, groups))
 
 
 @LAYERS
 def depthwise(
-    ctx: LayerContext,
-    x: Value,
-    kernel: Size,
-    *,
-    multiplier: Count = 1,
-    sliding: Sliding,
-    bias: bool = True,
-    weights: Weights,
+    ctx: LayerContext, x: Value, kernel: Size, *, multiplier: Count = 1, sliding: Sliding, learnt: Learnt
 ) -> Value:
     """A convolution with one group, of `multiplier` filters, for each channel."""
-    return _convolve(_Learnt(ctx, weights, bias), x, x.channels * multiplier, kernel, sliding, x.channels)
+    return conv(ctx, x, x.channels * multiplier, kernel, sliding=sliding, groups=x.channels, learnt=learnt)
 
 
 @LAYERS
@@ -135,15 +121,12 @@ def separable(
     *,
     multiplier: Count = 1,
     sliding: Sliding,
-    bias: bool = True,
-    weights: Weights,
+    learnt: Learnt,
 ) -> Value:
     """`depthwise` with no bias, then a 1x1 convolution. Its weights are under `depthwise.` and `pointwise.`."""
-    x = _convolve(_Learnt(ctx, weights, False, "depthwise."), x, x.channels * multiplier, kernel, sliding, x.channels)
-    geometry = ctx.geometry
-    x = _convolve(_Learnt(ctx, weights, bias, "pointwise."), x, filters, 1, Sliding(), groups=1)
-    ctx.geometry = geometry
-    return x
+    first, second = replace(learnt, bias=False, prefix="depthwise."), replace(learnt, prefix="pointwise.")
+    x = depthwise(ctx, x, kernel, multiplier=multiplier, sliding=sliding, learnt=first)
+    return conv(replace(ctx), x, filters, 1, sliding=Sliding(), learnt=second)  # a copy keeps `ctx.geometry`
 
 
 @LAYERS
@@ -156,45 +139,44 @@ def deconv(
     sliding: Sliding,
     output_pad: Margin = 0,
     groups: Count = 1,
-    bias: bool = True,
-    weights: Weights,
+    learnt: Learnt,
 ) -> Value:
-    """Transposed convolution. `pad` cuts cells from the output, and `output_pad` lengthens its end."""
+    """Transposed convolution. `pad` cuts pixels from the output, and `output_pad` lengthens its end."""
     _check_groups(x, filters, groups)
     size = per_axis(x, kernel, "kernel")
-    window = check_convolution(spread(ctx, x, size, sliding, per_axis(x, output_pad, "output_pad")))
-    shape = (x.channels, filters // groups, *size)
-    return _map_like(x, _Learnt(ctx, weights, bias)(x.tensor, shape, window, groups, transposed=True))
+    window = check_convolution(transposed_window(ctx, x, size, sliding, per_axis(x, output_pad, "output_pad")))
+    weight = learnt.kernel(ctx, (x.channels, filters // groups, *size), groups)
+    return x.wrap(learnt.apply(ctx, x.tensor, weight, window, groups, transposed=True))
 
 
 @LAYERS
 def filter_(ctx: LayerContext, x: Value, kernel: FixedKernel, *, sliding: Sliding) -> Value:
     """A fixed kernel on each channel: `edge`, `sobel_x`, `sobel_y`, `gaussian`, `sharpen`, or rows of numbers."""
-    need_map(x)
+    require_spatial(x)
     if isinstance(kernel, str):
-        cells = (_FILTERS_1D if len(x.spatial) == 1 else _FILTERS_2D).get(kernel, _FILTERS_2D[kernel])
+        taps = (_FILTERS_1D if len(x.spatial) == 1 else _FILTERS_2D).get(kernel, _FILTERS_2D[kernel])
     elif len(set(map(len, kernel))) > 1:
         raise StatementError("the kernel's rows differ in length", "fill the short ones with zeros", "kernel")
     else:
-        cells = np.array(kernel)
-    if len(x.spatial) == 1 and len(cells) > 1:
-        message = f"the kernel has {len(cells)} rows, but the {format_shape(x.shape)} input is 1-D"
+        taps = np.array(kernel)
+    if len(x.spatial) == 1 and len(taps) > 1:
+        message = f"the kernel has {len(taps)} rows, but the {format_shape(x.shape)} input is 1-D"
         raise StatementError(message, "give one row, such as [1, 0, -1]", "kernel", about_shape=True)
-    size = cells.shape[-len(x.spatial) :]
-    window = check_convolution(slide(ctx, x, size, sliding))
+    size = taps.shape[-len(x.spatial) :]
+    window = check_convolution(sliding_window(ctx, x, size, sliding))
     shape = (x.channels, 1, *size)
-    stored = ctx.kernel_variable("kernel", shape, Kind.CONSTANT, lambda _: np.resize(cells.astype(float), shape))
-    return _map_like(x, ctx.build.conv(x.tensor, stored, window, groups=x.channels))
+    stored = ctx.kernel_variable("kernel", shape, Kind.CONSTANT, lambda _: np.resize(taps.astype(float), shape))
+    return x.wrap(ctx.build.conv(x.tensor, stored, window, groups=x.channels))
 
 
 @LAYERS
-def dense(ctx: LayerContext, x: Value, units: Count, *, bias: bool = True, weights: Weights) -> Value:
+def dense(ctx: LayerContext, x: Value, units: Count, *, learnt: Learnt) -> Value:
     """A fully connected layer. It needs a flat input."""
     if x.spatial:
         message = f"`dense` needs a flat input, but gets {format_shape(x.shape)}"
         raise StatementError(message, "put `flatten` or `global_avgpool` in front of it", about_shape=True)
-    # Reordering the weights once is free, while reordering each sample is a kernel in both directions.
+    # Skips a preceding `flatten`: permuting the weights once is free, but permuting samples takes a kernel each way.
     source = (x.unflattened or x).tensor
     flat = ctx.build.reshape(source, graph_shape(x.shape))
-    product = _Learnt(ctx, weights, bias)(flat, (units, x.channels), Window(), pixels=source.shape.pixels)
-    return Value(product, (units,))
+    weight = learnt.kernel(ctx, (units, x.channels), pixels=source.shape.pixels)
+    return x.wrap(learnt.apply(ctx, flat, weight, Window()))

@@ -1,4 +1,4 @@
-"""Losses: means over the batch, as in PyTorch.
+"""Losses. As in PyTorch, each is a mean over the batch.
 
 A loss function gets the model's output, and whether the data's targets are class numbers.
 """
@@ -18,7 +18,7 @@ from convgen.layers.context import LayerContext, Value, filled, graph_shape
 from convgen.layers.signature import Registry
 
 LOSSES = Registry()
-LOSS_ACTIVATIONS = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}  # what a loss applies to logits
+LOSS_ACTIVATIONS = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}  # applied to logits
 
 ClassNumber: TypeAlias = Annotated[int, ArgType("a whole number, such as 255", integer(-(2**24), 2**24))]
 
@@ -28,7 +28,7 @@ class Loss:
     objective: Objective = field(repr=False)
     takes_classes: bool
     target_shape: tuple[int, ...]  # of one sample, in the user's layout; () for one class number
-    ignore: int | None = None  # a class number that counts for nothing
+    ignore: int | None = None  # PyTorch's ignore_index
     class_weights: Variable | None = None  # ones, until the trainer balances them
     name: str = ""
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -50,7 +50,7 @@ def _labels(build: Builder, output: Value) -> Tensor:
 
 
 def _hits(build: Builder, shifted: Expr, label: Tensor) -> Expr:
-    """1 where the first of the largest scores is the label's. `shifted` is 0 for those, and else negative."""
+    """1 where the argmax is the label; the first maximum wins a tie. `shifted` is the scores minus their maximum."""
     minus_first = build.channel_max(select(shifted >= 0, -CHANNEL, -inf), "minus_choice")
     return select(equal(-minus_first, label), 1, 0)
 
@@ -82,28 +82,30 @@ def cross_entropy(
         return build.sum(kept, Over.BATCH, role, label.shape)
 
     def targeted(values: Operand) -> Expr:
-        """Each class's value times its share of the target."""
+        """Each class's value times its target probability."""
         if not smoothing:
             return select(is_label, values, 0)
         even = smoothing / output.channels
         return select(is_label, 1 - smoothing + even, even) * values
 
     shifted = logits - build.channel_max(logits)
-    powers = over_classes(exp(shifted), "powers")
+    exp_sum = over_classes(exp(shifted), "powers")
     hits = _hits(build, shifted, label)
     if weights:
-        importance = ctx.channel_variable("class_weights", output.channels, Kind.CONSTANT, filled(output.channels, 1))
-        own = over_classes(select(is_label, importance, 0), "importance")
-        mass = over_classes(targeted(importance), "mass") if smoothing else own
-        expected = over_classes(targeted(shifted * importance), "expected")
-        terms = mass * log(powers) - expected
+        class_weights = ctx.channel_variable(
+            "class_weights", output.channels, Kind.CONSTANT, filled(output.channels, 1)
+        )
+        label_weight = over_classes(select(is_label, class_weights, 0), "importance")
+        mass = over_classes(targeted(class_weights), "mass") if smoothing else label_weight
+        expected = over_classes(targeted(shifted * class_weights), "expected")
+        terms = mass * log(exp_sum) - expected
     else:
-        terms = log(powers) - over_classes(targeted(shifted), "expected")
+        terms = log(exp_sum) - over_classes(targeted(shifted), "expected")
 
     total, correct = over_batch(terms, "total"), over_batch(hits, "correct")
     judged = build.map(batch_count(label.shape), "judged") if ignore is None else over_batch(1, "judged")
-    weight = over_batch(own, "weight") if weights else judged
-    # A batch in which nothing counts has a loss of zero, and no gradient.
+    weight = over_batch(label_weight, "weight") if weights else judged
+    # A batch in which every label is ignored has a loss of zero, and no gradient.
     divisor = select(weight > 0, weight, 1) if weights or ignore is not None else weight
     objective = Objective(build.map(total / divisor, "mean"), weight, correct, judged, tuple(ctx.variables))
     return Loss(objective, True, output.spatial, ignore, next(iter(ctx.variables), None))
@@ -111,7 +113,7 @@ def cross_entropy(
 
 @dataclass(frozen=True)
 class _Targets:
-    """A target for each output: the data's own or, where that has class numbers, 1 for the class and else 0."""
+    """A target for each output: the data's own values, or the one-hot encoding of its class numbers."""
 
     build: Builder
     output: Value
@@ -127,7 +129,7 @@ class _Targets:
         return _Targets(build, output, build.tensor(output.tensor.shape, Input("targets"), "target"), None)
 
     def mean(self, terms: Expr, scores: Tensor, hits: Expr | None = None) -> Loss:
-        """Class numbers are judged by the largest of `scores`, and other targets by `hits`, if at all."""
+        """The mean of `terms`. Accuracy is by the argmax of `scores` for class numbers, or else by `hits`."""
         build, output = self.build, self.output
         total = build.total(terms)
         if self.label:

@@ -1,4 +1,4 @@
-"""Layers that join branches. The current output comes first."""
+"""Layers that join branches. The current output is the first operand."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -17,7 +17,7 @@ def _mismatch(verb: str, x: Value, other: Value, rule: str) -> StatementError:
     return StatementError(f"cannot {verb} {shapes}", f"{rule}; {remedy}", about_shape=True)
 
 
-def _combined(ctx: LayerContext, values: Sequence[Value], verb: str, combine: Callable[[Expr, Expr], Expr]) -> Value:
+def _elementwise(ctx: LayerContext, values: Sequence[Value], verb: str, combine: Callable[[Expr, Expr], Expr]) -> Value:
     widest = max(values, key=lambda value: len(value.shape))
     for value in values:
         if value.shape not in (widest.shape, (widest.channels,)):
@@ -30,13 +30,13 @@ def _combined(ctx: LayerContext, values: Sequence[Value], verb: str, combine: Ca
 @LAYERS
 def add(ctx: LayerContext, x: Value, *labels: Label) -> Value:
     """Adds labelled outputs. A flat operand, on either side, applies to each channel."""
-    return _combined(ctx, (x, *labels), "add", Expr.__add__)
+    return _elementwise(ctx, (x, *labels), "add", Expr.__add__)
 
 
 @LAYERS
 def mul(ctx: LayerContext, x: Value, *labels: Label) -> Value:
     """Multiplies by labelled outputs. A flat operand, on either side, applies to each channel."""
-    return _combined(ctx, (x, *labels), "multiply", Expr.__mul__)
+    return _elementwise(ctx, (x, *labels), "multiply", Expr.__mul__)
 
 
 @LAYERS
@@ -45,5 +45,4 @@ def concat(ctx: LayerContext, x: Value, *labels: Label) -> Value:
     for other in labels:
         if other.spatial != x.spatial:
             raise _mismatch("concatenate", x, other, "shapes may differ in their channels only")
-    joined = ctx.build.concat([value.tensor for value in (x, *labels)])
-    return Value(joined, (joined.shape.channels, *x.spatial))
+    return x.wrap(ctx.build.concat([value.tensor for value in (x, *labels)]))

@@ -1,7 +1,8 @@
-"""Layers that centre and scale by statistics."""
+"""Batch, group and layer normalisation."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from convgen.graph.builder import batch_count
 from convgen.graph.expr import Expr, as_expr, clamp_min, select, sqrt
@@ -12,17 +13,17 @@ from convgen.layers.arguments import Count, Fraction, NotNegative, StatementErro
 from convgen.layers.context import LAYERS, LayerContext, Value, filled
 from convgen.layers.initializers import Weights
 
-_SHORT_SUM = 1024  # terms, whose mean is as exact as PyTorch's with no correction
+_SHORT_SUM = 1024  # up to this many terms, an uncorrected mean is as accurate as PyTorch's
 
 
-def gain(ctx: LayerContext, length: int, weights: Weights, usual: float = 1.0) -> Tensor:
-    """A weight for each channel. The model's `init` setting is for kernels, and does not reach it."""
-    own = weights.initializer
-    return ctx.channel_variable("weight", length, weights.kind, lambda generator: own.gain(generator, length, usual))
+def channel_weight(ctx: LayerContext, length: int, weights: Weights, default: float = 1.0) -> Tensor:
+    """A per-channel weight. The model's `init` setting applies to kernels only."""
+    initialize = partial(weights.initializer.per_channel, length=length, default=default)
+    return ctx.channel_variable("weight", length, weights.kind, initialize)
 
 
 def _affine(ctx: LayerContext, x: Value, weights: Weights) -> tuple[Tensor, Tensor]:
-    weight = gain(ctx, x.channels, weights)
+    weight = channel_weight(ctx, x.channels, weights)
     return weight, ctx.channel_variable("bias", x.channels, weights.kind, filled(x.channels, 0))
 
 
@@ -40,15 +41,11 @@ def batchnorm(
         mean, variance = build.moments(x.tensor)
         count = batch_count(x.tensor.shape)
         unbiased = variance * (count / clamp_min(count - 1, 1))
-        successors = (
-            build.map(running_mean * (1 - momentum) + mean * momentum, "next_mean"),
-            # One value says nothing of the variance.
-            build.map(select(count > 1, running_var * (1 - momentum) + unbiased * momentum, running_var), "next_var"),
-        )
-        ctx.variables[-2:] = [
-            replace(variable, successor=successor)
-            for variable, successor in zip(ctx.variables[-2:], successors, strict=True)
-        ]
+        next_mean = build.map(running_mean * (1 - momentum) + mean * momentum, "next_mean")
+        # A single value has no unbiased variance.
+        next_var = select(count > 1, running_var * (1 - momentum) + unbiased * momentum, running_var)
+        ctx.variables[-2] = replace(ctx.variables[-2], successor=next_mean)
+        ctx.variables[-1] = replace(ctx.variables[-1], successor=build.map(next_var, "next_var"))
         mean = build.by_mode(training=mean, evaluation=running_mean)
         variance = build.by_mode(training=variance, evaluation=running_var)
     scale = build.map(weight / sqrt(variance + eps), "scale")
@@ -58,17 +55,17 @@ def batchnorm(
 def _standardized(
     ctx: LayerContext, x: Value, mean_of: Callable[[Expr, str], Tensor], count: int, eps: float
 ) -> tuple[Expr, Tensor]:
-    """The centred values and their scale. Centring comes first, as a large mean would cancel the variance.
+    """The centred values and 1 / std, in two passes, as E[x^2] - E[x]^2 cancels where the mean is large.
 
-    The distances from a long sum's mean also tell its rounding error: the corrected two-pass algorithm.
+    For long sums, the second pass also corrects the mean's rounding error (the corrected two-pass algorithm).
     """
     build, mean = ctx.build, mean_of(x.tensor, "mean")
-    distance = x.tensor - build.detach(mean)  # distances sum to zero, and so would the mean's gradient from here
+    deviation = x.tensor - build.detach(mean)  # deviations sum to zero, so the mean gets no gradient here
     if count <= _SHORT_SUM:
-        centred, variance = x.tensor - mean, as_expr(mean_of(distance * distance, "variance"))
+        centred, variance = x.tensor - mean, as_expr(mean_of(deviation * deviation, "variance"))
     else:
-        error, square = mean_of(distance, "mean_error"), mean_of(distance * distance, "mean_square")
-        centred, variance = distance - error, clamp_min(square - error * error, 0)
+        error, square = mean_of(deviation, "mean_error"), mean_of(deviation * deviation, "mean_square")
+        centred, variance = deviation - error, clamp_min(square - error * error, 0)
     return centred, build.map(1 / sqrt(variance + eps), "scale")
 
 
@@ -88,7 +85,7 @@ def groupnorm(ctx: LayerContext, x: Value, groups: Count, *, eps: NotNegative = 
 
     weight, bias = _affine(ctx, x, weights)
     centred, scale = _standardized(ctx, x, mean_of, count, eps)
-    # With one gain and one offset for each sample and channel, the backward pass needs only sums over the pixels.
+    # With one scale and one shift per sample and channel, the backward pass needs only sums over the pixels.
     gains = build.map(scale * weight, "gain")
     return ctx.map(x, centred * gains + build.map(bias, "offset", gains.shape))
 

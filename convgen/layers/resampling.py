@@ -1,37 +1,34 @@
-"""The tables by which averaging, upsampling and cropping weigh the cells of one axis."""
+"""Band matrices that resample one axis, for average pooling, upsampling and cropping."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from convgen.graph.geometry import Axis, BandMatrix
-from convgen.layers.context import LayerContext, Value
 
 
-def picked(size: int, cells: Sequence[int]) -> BandMatrix:
-    return BandMatrix(size, tuple(cells), ((1.0,),) * len(cells))
+def selection(size: int, indices: Sequence[int]) -> BandMatrix:
+    return BandMatrix(size, tuple(indices), ((1.0,),) * len(indices))
 
 
-def nearest(size: int, results: int) -> BandMatrix:
-    return picked(size, (np.arange(results) * size // results).tolist())
+def nearest(size: int, new_size: int) -> BandMatrix:
+    return selection(size, (np.arange(new_size) * size // new_size).tolist())
 
 
-def linear(size: int, results: int, align_corners: bool = False) -> BandMatrix:
-    """As in PyTorch, the maps' outer edges line up, or else the centres of their corner cells."""
-    cells = np.arange(results)
+def linear(size: int, new_size: int, align_corners: bool = False) -> BandMatrix:
+    """Linear interpolation, with PyTorch's meaning of `align_corners`."""
+    indices = np.arange(new_size)
     if align_corners:
-        numerators, steps = cells * (size - 1), max(results - 1, 1)
+        numerators, steps = indices * (size - 1), max(new_size - 1, 1)
     else:
-        numerators, steps = np.clip((2 * cells + 1) * size - results, 0, 2 * results * (size - 1)), 2 * results
+        numerators, steps = np.clip((2 * indices + 1) * size - new_size, 0, 2 * new_size * (size - 1)), 2 * new_size
     starts, remainders = np.divmod(numerators, steps)
-    shares = (remainders / steps).tolist()
-    return BandMatrix(
-        size, tuple(starts.tolist()), tuple([(1 - share, share) if share else (1.0,) for share in shares])
-    )
+    weights = [(1 - fraction, fraction) if fraction else (1.0,) for fraction in (remainders / steps).tolist()]
+    return BandMatrix(size, tuple(starts.tolist()), tuple(weights))
 
 
-def averaged(axis: Axis, after: int, count_pad: bool) -> BandMatrix:
-    """What hangs over the padding never counts."""
+def average(axis: Axis, after: int, count_pad: bool) -> BandMatrix:
+    """With `ceil`, a window may reach past the padding. That part never counts towards the divisor."""
     firsts = np.arange(axis.windows) * axis.stride - axis.before
     starts = np.maximum(firsts, 0)
     lengths = np.minimum(firsts + axis.kernel, axis.size) - starts
@@ -39,8 +36,3 @@ def averaged(axis: Axis, after: int, count_pad: bool) -> BandMatrix:
     bands = list(zip(lengths.tolist(), divisors.tolist(), strict=True))
     weights = {(length, divisor): (1 / divisor,) * length for length, divisor in set(bands)}
     return BandMatrix(axis.size, tuple(starts.tolist()), tuple(map(weights.__getitem__, bands)))
-
-
-def resampled(ctx: LayerContext, x: Value, blends: Sequence[BandMatrix]) -> Value:
-    """`blends` has one table for each of the user's axes."""
-    return Value(ctx.build.resample(x.tensor, blends), (x.channels, *(len(blend.starts) for blend in blends)))

@@ -8,15 +8,15 @@ from typing import Literal
 
 from convgen.layers.arguments import Size, StatementError, UserShape, format_shape
 from convgen.layers.context import LAYERS, AxisGeometry, Label, LayerContext, Value, graph_shape
-from convgen.layers.resampling import linear, nearest, picked, resampled
-from convgen.layers.windows import need_map, per_axis
+from convgen.layers.resampling import linear, nearest, selection
+from convgen.layers.windows import per_axis, require_spatial
 
 
-def _moved(x: Value, move: Callable[[Value], Value]) -> Value:
-    """Moves the logits along, so that a loss still finds them. Those of a softmax must keep their channels."""
-    result = move(x)
+def _rearranged(x: Value, rearrange: Callable[[Value], Value]) -> Value:
+    """Also rearranges the logits, so that a loss still finds them. A softmax's logits must keep their channels."""
+    result = rearrange(x)
     if x.pre_activation and (x.activation == "sigmoid" or result.channels == x.channels):
-        return replace(result, activation=x.activation, pre_activation=move(x.pre_activation))
+        return replace(result, activation=x.activation, pre_activation=rearrange(x.pre_activation))
     return result
 
 
@@ -33,21 +33,21 @@ def _reshaped(ctx: LayerContext, x: Value, shape: tuple[int, ...]) -> Value:
 
 @LAYERS
 def flatten(ctx: LayerContext, x: Value) -> Value:
-    """In channel, row, column order."""
+    """In channels-first order, as PyTorch flattens."""
     return reshape(ctx, x, (prod(x.shape),))
 
 
 @LAYERS
 def reshape(ctx: LayerContext, x: Value, shape: UserShape) -> Value:
-    """To `CxHxW`, `CxL` or `F`, in channel, row, column order."""
+    """To `CxHxW`, `CxL` or `F`, in channels-first order."""
     if prod(shape) != prod(x.shape):
         message = f"cannot reshape {format_shape(x.shape)} to {format_shape(shape)}"
         raise StatementError(message, f"the sizes must multiply to {prod(x.shape)}, not {prod(shape)}", "shape", True)
-    return _moved(x, lambda value: _reshaped(ctx, value, shape))
+    return _rearranged(x, lambda value: _reshaped(ctx, value, shape))
 
 
 def _size_or_like(x: Value, size: Size | None, like: Value | None, argument: str) -> tuple[int, ...]:
-    need_map(x)
+    require_spatial(x)
     if size is not None and like is None:
         return per_axis(x, size, argument)
     if like is None or size is not None:
@@ -78,24 +78,25 @@ def upsample(
         raise StatementError("`align_corners` is for bilinear upsampling", "add `mode=bilinear`", "align_corners")
     sizes = _size_or_like(x, factor or size, like, "factor" if size is None else "size")
     axes = [(old, old * new if factor else new) for old, new in zip(x.spatial, sizes, strict=True)]
-    table, taps = (nearest, 1) if mode == "nearest" else (partial(linear, align_corners=align_corners), 2)
+    matrix, taps = (nearest, 1) if mode == "nearest" else (partial(linear, align_corners=align_corners), 2)
     ctx.geometry = tuple(AxisGeometry(taps, old / new) for old, new in axes)
-    ctx.reserve_table(sum(max(old, taps * new) for old, new in axes))
-    return resampled(ctx, x, [table(old, new) for old, new in axes])
+    ctx.count_coefficients(sum(max(old, taps * new) for old, new in axes))
+    return x.wrap(ctx.build.resample(x.tensor, [matrix(old, new) for old, new in axes]))
 
 
 @LAYERS
 def pixel_shuffle(ctx: LayerContext, x: Value, factor: Size) -> Value:
-    """Trades channels for a map that is `factor` times as large along each axis."""
+    """Depth to space: moves channels into a map that is `factor` times as large along each axis."""
     factors = per_axis(x, factor, "factor")
-    channels, spare = divmod(x.channels, prod(factors))
-    if spare:
+    channels, remainder = divmod(x.channels, prod(factors))
+    if remainder:
         message = f"the channels of the {format_shape(x.shape)} input are no multiple of {prod(factors)}"
         raise StatementError(message, "give the layer in front such a number of filters", "factor", about_shape=True)
     shape = (channels, *(size * times for size, times in zip(x.spatial, factors, strict=True)))
-    axes = (x.tensor.shape.height, x.tensor.shape.width, channels, *(1, *factors)[-2:])
+    axes, rank = (*x.spatial, channels, *factors), len(factors)
+    order = (*(each for axis in range(rank) for each in (axis, rank + 1 + axis)), rank)  # each factor follows its axis
     ctx.geometry = tuple(AxisGeometry(1, 1 / times) for times in factors)
-    return _moved(x, lambda old: Value(ctx.build.permute(old.tensor, axes, (0, 3, 1, 4, 2), graph_shape(shape)), shape))
+    return _rearranged(x, lambda old: x.wrap(ctx.build.permute(old.tensor, axes, order, graph_shape(shape))))
 
 
 @LAYERS
@@ -112,8 +113,8 @@ def crop(
     if sizes == x.spatial:
         return x
     ctx.geometry = (AxisGeometry(1, 1),) * len(sizes)
-    ctx.reserve_table(sum(x.spatial))
-    blends = []
+    ctx.count_coefficients(sum(x.spatial))
+    matrices = []
     for old, new in zip(x.spatial, sizes, strict=True):
         if new > old:
             message = f"cannot crop the {format_shape(x.shape)} input to the larger {format_shape(sizes)}"
@@ -121,5 +122,5 @@ def crop(
                 message, "crop the other branch, or use `upsample like=`", "like" if like else "size", True
             )
         start = {"start": 0, "center": (old - new) // 2, "end": old - new}[at]
-        blends.append(picked(old, range(start, start + new)))
-    return _moved(x, lambda value: resampled(ctx, value, blends))
+        matrices.append(selection(old, range(start, start + new)))
+    return _rearranged(x, lambda value: x.wrap(ctx.build.resample(value.tensor, matrices)))

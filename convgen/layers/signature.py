@@ -1,7 +1,7 @@
 """Reads a function's signature as a statement of the language: its arguments, defaults and checks."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
@@ -13,7 +13,7 @@ REQUIRED: Any = inspect.Parameter.empty
 
 
 class Options:
-    """Subclasses are dataclasses. A parameter of such a type stands for one option per field."""
+    """Subclasses are dataclasses. A parameter of such a type expands into one option for each field."""
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class Parameter:
     name: str
     arg_type: ArgType
     default: Any = REQUIRED
-    positional: bool = True  # it can be given by name either way
-    many: bool = False  # takes all positional arguments
+    positional: bool = True  # every parameter can also be given by name
+    variadic: bool = False
 
     def __str__(self) -> str:
-        if self.many:
+        if self.variadic:
             return f"{self.name}..."
         if self.default is REQUIRED:
             return self.name
@@ -35,7 +35,7 @@ class Parameter:
 
 
 def _arg_type(annotation: Any) -> ArgType | None:
-    """Nothing for a type that the language cannot write."""
+    """None for a type that a model file cannot express."""
     if annotation is bool:
         return FLAG
     origin, parts = get_origin(annotation), get_args(annotation)
@@ -53,7 +53,7 @@ def _is_options(annotation: Any) -> bool:
 
 @dataclass(frozen=True)
 class Signature:
-    """The compiler supplies the leading parameters: positional-only ones, and those of its own types."""
+    """The front end supplies the leading parameters itself: positional-only ones, and those with no `ArgType`."""
 
     name: str
     function: Callable[..., Any]
@@ -74,9 +74,8 @@ class Signature:
         parameters: list[Parameter] = []
         for item in self._declared:
             if arg_type := _arg_type(item.annotation):
-                positional = item.kind is not item.KEYWORD_ONLY
-                many = item.kind is item.VAR_POSITIONAL
-                parameters.append(Parameter(item.name, arg_type, item.default, positional, many))
+                positional, variadic = item.kind is not item.KEYWORD_ONLY, item.kind is item.VAR_POSITIONAL
+                parameters.append(Parameter(item.name, arg_type, item.default, positional, variadic))
             else:
                 parameters += self._groups[item.name].parameters
         return tuple(parameters)
@@ -119,22 +118,20 @@ class Call:
         return " ".join([self.name, *given])
 
 
-class Registry(Mapping[str, Signature]):
-    """The signatures of one kind of statement, by name. As a decorator it adds a function."""
-
-    def __init__(self) -> None:
-        self._signatures: dict[str, Signature] = {}
+class Registry(dict[str, Signature]):
+    """The signatures of one kind of statement, by name. Used as a decorator, it registers a function."""
 
     def __call__(self, function: Function) -> Function:
-        name = function.__name__.rstrip("_")  # `input_` and `filter_` would hide Python's own
-        self._signatures[name] = Signature(name, function)
+        name = function.__name__.rstrip("_")  # `input_` and `filter_` would shadow Python's builtins
+        self[name] = Signature(name, function)
         return function
 
-    def __getitem__(self, name: str) -> Signature:
-        return self._signatures[name]
+    def add_value(self, name: str, parameter: str, annotation: Any, doc: str) -> None:
+        """Registers a statement that takes one value and returns it."""
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._signatures)
+        def function(**arguments: Any) -> Any:
+            return arguments[parameter]
 
-    def __len__(self) -> int:
-        return len(self._signatures)
+        declared = inspect.Parameter(parameter, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation)
+        function.__doc__, function.__dict__["__signature__"] = doc, inspect.Signature([declared])
+        self[name] = Signature(name, function)

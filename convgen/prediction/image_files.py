@@ -13,26 +13,26 @@ from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
-_SOFTWARE = "convgen predict"  # in a file's header, by which a later call knows it for an output
+_SOFTWARE = "convgen predict"  # written into a file's header, so that a later call can skip its own outputs
 _HEADER_BYTES = 512
 _PNG_EFFORT = 1  # the default takes four times as long, for files a fifth smaller
 _TIFF = (".tif", ".tiff")
 
 
 def suffixes_for(result: Array) -> tuple[str, ...]:
-    """Those that may hold a mask's rows and columns, or a picture with its channels in front. The first is the best."""
+    """The formats that can hold a mask (HxW) or a picture (CxHxW), best first."""
     if result.dtype != np.uint8:
         return _TIFF if _is_deep_colour(result) else (".png", *_TIFF)
     return (".png", *_TIFF, ".bmp") if result.ndim == 2 else (".png", *IMAGE_SUFFIXES)
 
 
 def _is_deep_colour(result: Array) -> bool:
-    """Pillow has no mode for it."""
+    """Pillow has no mode for 16-bit colour."""
     return result.dtype != np.uint8 and result.ndim == 3 and len(result) > 1
 
 
 def write_image(result: Array, schema: Schema, path: Path, name: Path) -> None:
-    """`path` may be a draft of `name`, whose suffix gives the format."""
+    """Writes to `path`, which may be a temporary file. The suffix of the final `name` picks the format."""
     suffix, suffixes = name.suffix.lower(), suffixes_for(result)
     if suffix not in suffixes:
         what = "a mask's class numbers" if result.ndim == 2 else "16 bits"
@@ -41,10 +41,8 @@ def write_image(result: Array, schema: Schema, path: Path, name: Path) -> None:
         if _is_deep_colour(result):
             import tifffile
 
-            colours = "rgb" if len(result) > 2 else "minisblack"
-            tifffile.imwrite(
-                path, np.moveaxis(result, 0, -1), photometric=colours, planarconfig="contig", software=_SOFTWARE
-            )
+            colours, pixels = "rgb" if len(result) > 2 else "minisblack", np.moveaxis(result, 0, -1)
+            tifffile.imwrite(path, pixels, photometric=colours, planarconfig="contig", software=_SOFTWARE)
             return
         header = PngInfo()
         if schema.version > 1:
@@ -57,6 +55,6 @@ def write_image(result: Array, schema: Schema, path: Path, name: Path) -> None:
 
 def is_predicted(path: str) -> bool:
     if path.endswith((".png", ".tif")) and Path(path).is_file():
-        with suppress(OSError), Path(path).open("rb") as file:  # a file that cannot be read is named later
+        with suppress(OSError), Path(path).open("rb") as file:  # an unreadable file is reported later
             return _SOFTWARE.encode() in file.read(_HEADER_BYTES)
     return False

@@ -1,4 +1,4 @@
-"""What a model's outputs mean, by its loss and by the data that it was trained on."""
+"""Runs a model on samples, and interprets its outputs by its loss and its training data."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from convgen.data.inputs import Samples
 from convgen.errors import Error
 from convgen.layers.losses import LOSS_ACTIVATIONS
 from convgen.prediction.pixel_scale import PixelScale, in_targets_units
-from convgen.report.scores import Kind
+from convgen.report.scores import OutputKind
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Task
 from convgen.state.pace import Pace
@@ -23,21 +23,21 @@ class Postprocessor:
     def __init__(self, model: Model, task: Task | None = None) -> None:
         output, schema = model.definition.output, model.schema
         self.loss = loss = (task or model.state.task()).loss
-        squash = LOSS_ACTIVATIONS.get(loss.name)
-        self._squash = squash if squash and not output.logits(squash) else None  # what the loss added
-        self.gives_probabilities = bool(squash or output.activation)
-        if schema.kind == "labels" and output.shape == (1,):  # a table's column of 0 and 1; or shares, in arrays
-            are_classes = squash == "sigmoid" and (schema.version == 1 or bool(schema.class_names))
+        activation = LOSS_ACTIVATIONS.get(loss.name)
+        self._activation = activation if activation and not output.logits(activation) else None  # the loss's own
+        self.gives_probabilities = bool(activation or output.activation)
+        if schema.kind == "labels" and output.shape == (1,):  # a table's 0/1 column, or fractions in arrays
+            are_classes = activation == "sigmoid" and (schema.version == 1 or bool(schema.class_names))
             schema = replace(schema, kind="classes" if are_classes else "values", class_names=())
         if schema.kind in ("classes", "mask"):
-            is_yes_or_no = squash == "sigmoid" or schema.kind == "mask" or len(schema.class_names) == 2
+            is_binary = activation == "sigmoid" or schema.kind == "mask" or len(schema.class_names) == 2
         else:
-            is_yes_or_no = squash == "sigmoid" and schema.kind is None and not output.spatial
-        self.is_binary = is_yes_or_no and output.channels == 1
-        self.kind: Kind
+            is_binary = activation == "sigmoid" and schema.kind is None and not output.spatial
+        self.is_binary = is_binary and output.channels == 1
+        self.kind: OutputKind
         if loss.takes_classes or self.is_binary:
             self.kind = "mask" if output.spatial else "classes"
-        elif schema.kind == "labels" or (squash and schema.kind in (None, "mask")):
+        elif schema.kind == "labels" or (activation and schema.kind in (None, "mask")):
             self.kind = "labels"
         else:
             self.kind = "map" if output.spatial else "values"
@@ -50,11 +50,11 @@ class Postprocessor:
         self.schema = replace(schema, pixel_range=pixel_range)  # for drawing scores
 
     def scores(self, outputs: Array) -> Array:
-        """In the targets' units, or as a probability for each of `names`, from the last layer's outputs."""
-        if self._squash == "softmax":
-            powers = np.exp(outputs - outputs.max(axis=1, keepdims=True))
-            outputs = powers / powers.sum(axis=1, keepdims=True)
-        elif self._squash == "sigmoid":
+        """Turns the last layer's outputs into values in the targets' units, or a probability for each of `names`."""
+        if self._activation == "softmax":
+            exps = np.exp(outputs - outputs.max(axis=1, keepdims=True))
+            outputs = exps / exps.sum(axis=1, keepdims=True)
+        elif self._activation == "sigmoid":
             outputs = np.exp(-np.logaddexp(0, -outputs))
         return np.concatenate([1 - outputs, outputs], axis=1) if self.is_binary else outputs
 
@@ -62,7 +62,7 @@ class Postprocessor:
         return targets > 0.5 if self.is_binary else targets
 
     def maps(self, outputs: Array, scale: PixelScale | None) -> Array:
-        """As they are saved: class numbers, a picture's pixels, or else values in the targets' units."""
+        """The maps as they are saved: class numbers, a picture's pixels, or values in the targets' units."""
         scores = outputs if self.loss.takes_classes else self.scores(outputs)
         if self.kind == "mask":
             return scores.argmax(axis=1).astype(np.min_scalar_type(len(self.names)))  # type: ignore[no-any-return]
@@ -73,10 +73,10 @@ class Predictor:
     """Runs a model on chunks of samples, and checks their units."""
 
     def __init__(self, state: ModelState) -> None:
-        self.state, self._pace, self._has_remarked = state, Pace(state.options.batch), False
+        self.state, self._pace, self._has_warned = state, Pace(state.options.batch), False
 
     def predicted(self, chunks: Iterable[Samples]) -> Iterator[tuple[Sequence[str], Array, Array]]:
-        """Names, inputs and outputs, in parts that are each a moment's work."""
+        """Yields names, inputs and outputs, in parts that are small enough for a smooth progress bar."""
         for names, inputs in chunks:
             for part in self._pace.slices(len(names)):
                 if not part.start:
@@ -84,13 +84,13 @@ class Predictor:
                 yield names[part], inputs[part], outputs_of(self.state, inputs[part], names[part].__getitem__)
 
     def check_units(self, inputs: Array, name: str) -> None:
-        if (remark := input_range_warning(self.state, inputs, name)) and not self._has_remarked:
-            note(remark)
-            self._has_remarked = True
+        if (warning := input_range_warning(self.state, inputs, name)) and not self._has_warned:
+            note(warning)
+            self._has_warned = True
 
 
 def outputs_of(state: ModelState, inputs: Array, name: Callable[[int], str]) -> Array:
-    """A single sample goes in twice: the build for single samples would cost far more time than it saves."""
+    """A single sample is duplicated, as building the single-sample library would take far longer than it saves."""
     is_alone = len(inputs) == 1 and state.options.batch > 1
     outputs = state.predict(np.ascontiguousarray(inputs[[0, 0]] if is_alone else inputs))[: len(inputs)]
     finite = np.isfinite(outputs).reshape(len(outputs), -1).all(axis=1)

@@ -27,7 +27,7 @@ from convgen.prediction.photos import PhotoOutputs, PhotoRunner
 from convgen.prediction.pixel_scale import PixelScale, pixel_scale
 from convgen.prediction.records import Chunk
 from convgen.prediction.saved_model import SavedModel
-from convgen.prediction.stitching import assembled
+from convgen.prediction.stitching import stitch
 from convgen.report.summary import is_weight
 from convgen.runtime.engine import Array
 from convgen.util.files import atomic_output
@@ -35,7 +35,7 @@ from convgen.util.progress import note
 
 
 def earlier_outputs(given: Sequence[Path], folders: Sequence[Path]) -> Callable[[str], bool]:
-    """Tells what `predict` wrote: its PNGs anywhere, and all in the output `folders` unless those are `given`."""
+    """A test for files that `predict` wrote: its images anywhere, and all in the output `folders` unless `given`."""
     places = [each.resolve() for each in folders if each.is_dir()]
     starts = tuple(f"{each}{os.sep}" for each in places if not any(p.resolve().is_relative_to(each) for p in given))
 
@@ -61,45 +61,47 @@ class MapWriter:
         self._spec, self._files, self._post = spec, files, Postprocessor(model)
         self._destinations, self._predictor = OutputPaths(out, files, overwrite), Predictor(model.state)
         self._has_weights = any(is_weight(each.name) for each in model.state.saved_variables)
-        self._file_white = lru_cache(1)(_white_in)
+        self._file_white = lru_cache(1)(_file_white)
         self._single = out if is_image(out) and not out.is_dir() else None
         if self._single:
             self._check_single(out, overwrite)
-        any_size = None
+        runner = None
         if full_size or (full_size is None and not self._has_weights):
             try:
-                any_size = FullSizeRunner(model)
+                runner = FullSizeRunner(model)
             except Error as error:
                 if full_size:
                     raise Error(f"the model cannot run at --full-size, as {error}") from None
         elif full_size is None:
-            _point_out_full_size(model, files[0])
-        # Embeddings stay as they are, and so do the maps of weights of version 1.
+            _suggest_full_size(model, files[0])
+        # Embeddings are not resized to the image, and nor are the maps from weights of version 1.
         is_planar = len(spec.input_shape) == len(spec.output_shape) == 3 and spec.gives_map
-        on_photo = is_planar and not source.uncut and model.schema.version > 1
+        on_image = is_planar and not source.full_schema and model.schema.version > 1
         is_mask = self._post.kind == "mask"
-        self._photos = PhotoRunner(self._predictor, spec, any_size, on_photo=on_photo, is_mask=is_mask)
-        self._reads_photos = bool(any_size) or on_photo
+        self._photos = PhotoRunner(self._predictor, spec, runner, on_image=on_image, is_mask=is_mask)
+        self._reads_photos = bool(runner) or on_image
 
     def chunks(self) -> Iterator[Chunk]:
         read: Callable[[list[str]], Iterator[Samples | PhotoOutputs]]
         read = self._photos.outputs if self._reads_photos else partial(read_images, spec=self._spec)
         streams: Iterator[tuple[Path | None, Iterator[Samples | PhotoOutputs]]]
         streams = input_streams(self._files, self._spec, read)
-        return past_bad_images(self._written(chunks, holder) for holder, chunks in streams)
+        return past_bad_images(self._written(chunks, container) for container, chunks in streams)
 
-    def _written(self, chunks: Iterator[Samples | PhotoOutputs], holder: Path | None) -> Iterator[Chunk]:
-        """`holder` is the array or table that the samples come from."""
+    def _written(self, chunks: Iterator[Samples | PhotoOutputs], container: Path | None) -> Iterator[Chunk]:
+        """`container` is the array or table file that the samples come from."""
         for chunk in chunks:
             if isinstance(chunk, PhotoOutputs):
                 scale = self._photo_scale(chunk.name)
-                result = assembled(chunk.tiles, chunk.axes, partial(self._finished, scale=scale))
-                yield _listing([(chunk.name, self._save(result, scale, *_place(chunk.name, holder)))])
+                result = stitch(chunk.tiles, chunk.axes, partial(self._finished, scale=scale))
+                yield _listing([(chunk.name, self._save(result, scale, *_output_name(chunk.name, container)))])
                 continue
             for names, inputs, outputs in self._predictor.predicted([chunk]):
                 scale = self._scale(None, 255 if inputs.dtype == np.uint8 else 0)
                 results = zip(names, self._finished(outputs, scale), strict=True)
-                yield _listing([(name, self._save(each, scale, *_place(name, holder))) for name, each in results])
+                yield _listing(
+                    [(name, self._save(each, scale, *_output_name(name, container))) for name, each in results]
+                )
 
     def _scale(self, input_white: float | None, file_white: float) -> PixelScale | None:
         if self._post.kind == "mask":
@@ -114,11 +116,11 @@ class MapWriter:
         return self._scale(ImageTransform.of_inputs(self._spec, name).image.white, file_white)
 
     def _finished(self, outputs: Array, scale: PixelScale | None) -> Array:
-        """An assumed scale is applied later, once the whole map is seen to fit it."""
+        """An assumed scale is applied later, in `_save`, if the whole map fits it."""
         return self._post.maps(outputs, None if scale and scale.is_assumed else scale)
 
     def _save(self, result: Array, scale: PixelScale | None, file: Path, row: str) -> str:
-        if scale and scale.is_assumed and (self._single or scale.holds(result)):
+        if scale and scale.is_assumed and (self._single or scale.fits(result)):
             result = scale.pixels(result)
         is_drawn = result.dtype.kind == "u" and len(self._spec.output_shape) == 3
         if self._single:
@@ -128,7 +130,7 @@ class MapWriter:
         path = self._destinations.free_path(file, row, suffixes_for(result)[0] if is_drawn else ".npy")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.unlink(missing_ok=True)  # a link's target is not ours to replace
+            path.unlink(missing_ok=True)  # replaces a symlink, and not its target
             write_image(result, self._post.schema, path, path) if is_drawn else np.save(path, result)
         except OSError as error:
             raise Error(f"cannot write {path}: {error.strerror or error}") from error
@@ -144,28 +146,28 @@ class MapWriter:
         check_replaceable(out, self._files, overwrite)
 
 
-def _white_in(path: str) -> int:
-    """That of its deepest page, or 0 if a page has none."""
+def _file_white(path: str) -> int:
+    """The value of white in the file's deepest page, or 0 if a page holds floats."""
     with opened(path) as file:
         whites = [page.white for page in pages_in(file, None)]
     return min(whites) and max(whites)
 
 
-def _point_out_full_size(model: Model, first: Path) -> None:
+def _suggest_full_size(model: Model, first: Path) -> None:
     size = model.definition.input_shape[1:]
-    with suppress(Error):  # the model has a fixed size, or the image is bad and is named later
+    with suppress(Error):  # the model has a fixed size, or the image is bad and is reported later
         if is_image(first) and image_size(first) != size and FullSizeRunner(model):
             note(f"the model sees images at {format_shape(size)}, as in training. --full-size keeps their own scale")
 
 
-def _place(name: str, holder: Path | None) -> tuple[Path, str]:
-    """The file that an output is named after, and the row in it. Images in a table have their own names."""
+def _output_name(name: str, container: Path | None) -> tuple[Path, str]:
+    """The file that an output is named after, and its row or page there. Images in a table keep their own names."""
     file, page = (name.path, name[len(name.path) + 1 :]) if isinstance(name, PageName) else (name, "")
-    if not holder:
+    if not container:
         return Path(file), page
-    if f"{name}:".startswith(f"{holder}:"):
-        return holder, name.removeprefix(str(holder))[1:]
-    return holder, "-".join(filter(None, (Path(file).stem, page)))
+    if f"{name}:".startswith(f"{container}:"):
+        return container, name.removeprefix(str(container))[1:]
+    return container, "-".join(filter(None, (Path(file).stem, page)))
 
 
 def _listing(rows: list[tuple[str, str]]) -> Chunk:

@@ -10,18 +10,19 @@ import numpy as np
 
 from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.images.errors import past_bad_images
-from convgen.data.readers.images.files import image_size, page_names, read_image
+from convgen.data.readers.images.files import image_size, whole_pages
 from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.errors import Error
 from convgen.language import Definition
-from convgen.prediction.full_size import FullSizeRunner
+from convgen.prediction.full_size import FullSizeRunner, window
 from convgen.prediction.inference import Predictor
 from convgen.prediction.stitching import Placement
-from convgen.prediction.tiling import Tiles, strides_of
+from convgen.prediction.tiling import Tiles
+from convgen.report.receptive_fields import strides_of
 from convgen.runtime.engine import Array
 
-_STACK_VALUES = 1 << 27  # are read at once, as each page that is read alone costs a walk over all of them
+
 
 
 @dataclass(frozen=True)
@@ -34,31 +35,31 @@ class PhotoOutputs:
 class PhotoRunner:
     """A mask gets its photo's size. So does any other map, times the factor by which the model enlarges its input.
 
-    At full size, only masks are resized, and those only with `on_photo`.
+    At full size, only masks are resized, and those only with `on_image`.
     """
 
     def __init__(
-        self, predictor: Predictor, spec: ModelSpec, any_size: FullSizeRunner | None, *, on_photo: bool, is_mask: bool
+        self, predictor: Predictor, spec: ModelSpec, full_size: FullSizeRunner | None, *, on_image: bool, is_mask: bool
     ):
-        self._predictor, self._spec, self._any_size = predictor, spec, any_size
-        self._on_photo, self._is_mask = on_photo, is_mask
+        self._predictor, self._spec, self._full_size = predictor, spec, full_size
+        self._on_image, self._is_mask = on_image, is_mask
         self._definition = predictor.state.definition
 
     def outputs(self, paths: list[str]) -> Iterator[PhotoOutputs]:
         transform = ImageTransform.of_inputs(self._spec, paths[0])
-        if not self._any_size and transform.resize != "crop":
-            return self._in_one_piece(paths, transform)
-        run = partial(self._at_full_size, self._any_size) if self._any_size else self._in_crops
-        photos = past_bad_images(_whole_pages(path, transform, self._scaled_size) for path in paths)
+        if not self._full_size and transform.resize != "crop":
+            return self._single_view(paths, transform)
+        run = partial(self._at_full_size, self._full_size) if self._full_size else self._in_crops
+        photos = past_bad_images(whole_pages(path, transform, self._scaled_size) for path in paths)
         return starmap(run, photos)
 
     def _scaled_size(self, size: Sequence[int]) -> tuple[int, ...]:
         """At which a whole photo is read: its own, or that at which its centre crop fills the model's input."""
         sides = zip(self._spec.input_shape[1:], size, strict=True)
-        scale = 1 if self._any_size else max(side / length for side, length in sides)
+        scale = 1 if self._full_size else max(side / length for side, length in sides)
         return tuple(round(length * scale) for length in size)
 
-    def _in_one_piece(self, paths: list[str], transform: ImageTransform) -> Iterator[PhotoOutputs]:
+    def _single_view(self, paths: list[str], transform: ImageTransform) -> Iterator[PhotoOutputs]:
         for names, _, outputs in self._predictor.predicted(streamed_images(paths, transform)):
             for name, output in zip(names, outputs, strict=True):
                 size = image_size(name)
@@ -71,60 +72,40 @@ class PhotoRunner:
 
     def _in_crops(self, name: str, photo: Array) -> PhotoOutputs:
         """The centre crop of training, and as many more at its scale as cover the photo. They overlap by half."""
-        size, window, scaled = image_size(name), self._spec.input_shape[1:], photo.shape[1:]
+        size, crop, scaled = image_size(name), self._spec.input_shape[1:], photo.shape[1:]
         axes = []
-        for axis, (side, length) in enumerate(zip(window, scaled, strict=True)):
+        for axis, (side, length) in enumerate(zip(crop, scaled, strict=True)):
             starts = np.unique(np.linspace(0, length - side, 2 * ceil((length - side) / side) + 1).astype(int))
             axes.append(self._placement(axis, size[axis], 0, length, starts.tolist()))
         corners = [*product(*(each.tiles.starts for each in axes))]
         batch = self._predictor.state.options.batch
-        crops = (
-            np.stack([photo[:, top : top + window[0], left : left + window[1]] for top, left in part])
-            for part in (corners[at : at + batch] for at in range(0, len(corners), batch))
-        )
+        parts = (corners[at : at + batch] for at in range(0, len(corners), batch))
+        crops = (np.stack([window(photo, corner, crop) for corner in part]) for part in parts)
         results = self._predictor.predicted(([name] * len(each), each) for each in crops)
         return PhotoOutputs(name, (output for _, _, outputs in results for output in outputs), axes)
 
-    def _at_full_size(self, any_size: FullSizeRunner, name: str, photo: Array) -> PhotoOutputs:
+    def _at_full_size(self, full_size: FullSizeRunner, name: str, photo: Array) -> PhotoOutputs:
         size = photo.shape[1:]
         self._predictor.check_units(photo[None, :, :: size[0] // 64 + 1, :: size[1] // 64 + 1], name)
         try:
-            axes = any_size.placements(size, on_photo=self._on_photo and self._is_mask)
-            tiles = any_size.outputs(photo, name)
+            axes = full_size.placements(size, on_image=self._on_image and self._is_mask)
+            tiles = full_size.outputs(photo, name)
         except Error as error:
-            raise Error(
-                f"{error}\nThat is for {name} at its own size. --no-full-size scales it to the model's"
-            ) from None
+            hint = f"That is for {name} at its own size. --no-full-size scales it to the model's"
+            raise Error(f"{error}\n{hint}") from None
         return PhotoOutputs(name, tiles, axes)
 
     def _placement(self, axis: int, pixels: int, start: int, stop: int, starts: Sequence[int]) -> Placement:
         """The photo's `pixels` lie from `start` to `stop` of the model's input, or of its crops at `starts`."""
-        side, cells = self._definition.input_shape[1 + axis], self._definition.output_shape[1 + axis]
+        side, outputs = self._definition.input_shape[1 + axis], self._definition.output_shape[1 + axis]
         border = _uncovered_border(self._definition, axis)
-        zoom = cells / (side - 2 * border)
+        zoom = outputs / (side - 2 * border)
         offsets = [each * zoom for each in starts]
-        tiles = Tiles(side, starts, offsets, [(left + right + cells) / 2 for left, right in pairwise(offsets)])
+        tiles = Tiles(side, starts, offsets, [(left + right + outputs) / 2 for left, right in pairwise(offsets)])
         pixels = pixels if self._is_mask else round(pixels * max(zoom, 1))
         return Placement(pixels, (start - border) * zoom, (stop - border) * zoom, tiles)
 
 
-def _whole_pages(
-    path: str, transform: ImageTransform, scaled: Callable[[Sequence[int]], tuple[int, ...]]
-) -> Iterator[tuple[str, Array]]:
-    """Names and pixels. `scaled` gives the size to read a page at, from its own."""
-
-    def whole(name: str) -> ImageTransform:
-        size = scaled(image_size(name))
-        return replace(transform, shape=(transform.shape[0], *size), resize="stretch", window=size)
-
-    names = page_names(path, transform)
-    is_stack = len(names) > 1 and len({*map(image_size, names)}) == 1
-    if is_stack and len(names) * prod(whole(names[0]).shape) <= _STACK_VALUES:
-        for pages, pixels in streamed_images([path], whole(names[0])):
-            yield from zip(pages, pixels, strict=True)
-    else:
-        for name in names:
-            yield name, read_image(name, whole(name))[1]
 
 
 def _uncovered_border(definition: Definition, axis: int) -> float:
@@ -132,10 +113,10 @@ def _uncovered_border(definition: Definition, axis: int) -> float:
 
     An output that is a whole fraction of the input stands for all of it, as its targets do in training.
     """
-    side, cells = definition.input_shape[1 + axis], definition.output_shape[1 + axis]
-    step = max(round(side / cells), 1)
-    if cells >= side or cells in (side // step, -(-side // step)):
+    side, outputs = definition.input_shape[1 + axis], definition.output_shape[1 + axis]
+    step = max(round(side / outputs), 1)
+    if outputs >= side or outputs in (side // step, -(-side // step)):
         return 0
     if any(layer.kind == "reshape" for layer in definition.layers):
         return 0
-    return max(float(side - cells * strides_of(definition, axis)[definition.output.name]) / 2, 0)
+    return max(float(side - outputs * strides_of(definition, axis)[definition.output.name]) / 2, 0)

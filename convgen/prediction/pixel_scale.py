@@ -8,9 +8,9 @@ from convgen.data.readers.images.transform import MODES
 from convgen.data.schema import Schema
 from convgen.runtime.engine import Array
 
-_MOST_16_BITS = 65535
-_OVERSHOOT = 0.05  # of the range, by which a picture may be clipped
-_OUTLIERS = 0.01  # of its values, which may lie further out
+_UINT16_MAX = 65535
+_OVERSHOOT = 0.05  # the fraction of the range by which values may overshoot, and be clipped
+_OUTLIERS = 0.01  # the fraction of the values that may lie further out
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class PixelScale:
     is_assumed: bool = False  # the training data did not say what the outputs mean
 
     def pixels(self, values: Array) -> Array:
-        shares = ((values - self.black) / (self.white - self.black)).clip(0, 1)
-        return np.asarray(np.rint(shares * self.file_white), np.uint8 if self.file_white == 255 else np.uint16)
+        fractions = ((values - self.black) / (self.white - self.black)).clip(0, 1)
+        return np.asarray(np.rint(fractions * self.file_white), np.uint8 if self.file_white == 255 else np.uint16)
 
-    def holds(self, values: Array) -> bool:
-        """False where a picture would clip the values, or round them all to black."""
+    def fits(self, values: Array) -> bool:
+        """False if a picture would clip the values, or round them all to black."""
         span = self.white - self.black
         outside = (values < self.black - _OVERSHOOT * span) | (values > self.white + _OVERSHOOT * span)
         return bool(outside.mean() <= _OUTLIERS and values.max() > self.black + 2 * span / self.file_white)
@@ -34,25 +34,25 @@ class PixelScale:
 def pixel_scale(
     schema: Schema, shape: tuple[int, ...], input_white: float | None, file_white: float, has_weights: bool
 ) -> PixelScale | None:
-    """For outputs of `shape`. None where they are to stay numbers.
+    """The scale for outputs of `shape`, or None if they are saved as an array.
 
-    `input_white` is the value that the model gets for white, if files are scaled to one. `file_white` is that of the
-    input's file, or 0 for floats. They serve where the targets did not tell.
+    Where the training targets do not settle it, it follows the input: `input_white` is what the model gets for a white
+    pixel, if files are scaled, and `file_white` is white in the input's file, or 0 for floats.
     """
-    kind, is_squashed = schema.kind, schema.pixel_range != Schema.pixel_range
+    kind, is_bounded = schema.kind, schema.pixel_range != Schema.pixel_range
     if len(shape) != 3 or kind == "values" or shape[0] not in (MODES if kind in ("image", "input") else (1, 3)):
         return None
     if schema.image.target_white:
         white = file_white = schema.image.target_white
-    elif is_squashed and schema.target_range and schema.target_range != schema.pixel_range:
+    elif is_bounded and schema.target_range and schema.target_range != schema.pixel_range:
         white = file_white = 0 if schema.target_range[0] else schema.target_range[1]
-    elif kind == "image" or (is_squashed and file_white <= 255):
+    elif kind == "image" or (is_bounded and file_white <= 255):
         white = file_white = 255
     else:
         white = input_white or file_white
-    if not 1 < file_white <= _MOST_16_BITS:
+    if not 1 < file_white <= _UINT16_MAX:
         return None
-    if is_squashed:
+    if is_bounded:
         return PixelScale(*schema.pixel_range, max(round(file_white), 255))
     is_assumed = has_weights and kind is None and schema.version > 1
     return PixelScale(0, white, max(round(file_white), 255), is_assumed)

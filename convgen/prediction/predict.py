@@ -32,8 +32,8 @@ class Request:
     full_size: bool | None
 
 
-def predict(opened: SavedModel, request: Request) -> None:
-    model, spec = opened.model, replace(opened.spec, precision="float64", group=None)
+def predict(saved: SavedModel, request: Request) -> None:
+    model, spec = saved.model, replace(saved.spec, precision="float64", group=None)
     out, post, is_map = request.out, Postprocessor(model), len(model.definition.output_shape) > 1
     suffix = out.suffix.lower() if out and not out.is_dir() else ""
     if request.top != 1 and post.kind != "classes":
@@ -46,7 +46,7 @@ def predict(opened: SavedModel, request: Request) -> None:
         from convgen.prediction.maps import MapWriter, earlier_outputs
 
         files = find_inputs(request.inputs, spec, earlier_outputs(request.inputs, [out or _FOLDER, _FOLDER]))
-        writer = MapWriter(opened, spec, files, out or _FOLDER, request.overwrite, request.full_size)
+        writer = MapWriter(saved, spec, files, out or _FOLDER, request.overwrite, request.full_size)
         _write(writer.chunks(), files, request.format or "table", None)
         return
     files = find_inputs(request.inputs, spec)
@@ -67,7 +67,7 @@ def _write(chunks: Iterable[Chunk], files: Sequence[Path], form: Format, path: P
         with atomic_output(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
             write_chunks(_with_bar(chunks, files), form, file)
         print(f"Wrote {path}", file=sys.stderr)
-    else:  # rows that scroll by are their own sign of progress
+    else:  # on a terminal, the rows themselves show progress
         write_chunks(chunks if sys.stdout.isatty() else _with_bar(chunks, files), form, sys.stdout)
 
 
@@ -83,7 +83,7 @@ def _count(files: Sequence[Path]) -> int | None:
 
 
 def _write_array(chunks: Iterable[Array], files: Sequence[Path], path: Path) -> None:
-    """The last layer's outputs. NumPy leaves room in the header for the first axis to grow."""
+    """Streams the outputs to a .npy file. NumPy pads the header, so the sample count can be rewritten at the end."""
     count = 0
     with atomic_output(path) as draft, draft.open("wb") as file, bar("predicting", _count(files)) as progress:
         for outputs in chunks:

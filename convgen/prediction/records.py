@@ -1,4 +1,4 @@
-"""Predictions as rows of a table or of CSV, or as JSON objects, written as they come."""
+"""Streams predictions as a table, CSV or JSON."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -17,59 +17,50 @@ Record: TypeAlias = dict[str, Any]
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some samples' results, in the shapes that the formats need. Each row begins with the input's name."""
+    """Some samples' results, as rows and as JSON records. Each row starts with the input's name."""
 
     headings: Sequence[str]
     rows: Sequence[Sequence[str | float]]
     records: Iterable[Record]
-    widest: Sequence[str] = ()  # the longest text that later rows may have in their second column
+    widest: Sequence[str] = ()  # the texts that later rows may have in their second column
 
 
 def chunk_of(names: Sequence[str], scores: Array, post: Postprocessor, top: int | None) -> Chunk:
     if post.kind == "classes":
         return _classes(names, scores, post, top)
-    rows: list[list[Any]] = _plain(scores)
-    pairs = zip(names, rows, strict=True)
+    values = _shortest_floats(scores)
+    by_name = (dict(zip(post.names, row, strict=True)) for row in values)
     if post.kind == "values":
-        records = ({"input": n, "values": dict(zip(post.names, row, strict=True))} for n, row in pairs)
-        return Chunk(["input", *post.names], [[name, *row] for name, row in zip(names, rows, strict=True)], records)
-    found = [[post.names[number] for number in np.flatnonzero(row > 0.5)] for row in scores]
-    results = list(zip(names, found, rows, strict=True))
-    return Chunk(
-        ["input", "labels", *post.names],
-        [[name, "; ".join(labels), *row] for name, labels, row in results],
-        (
-            {"input": name, "labels": labels, "probabilities": dict(zip(post.names, row, strict=True))}
-            for name, labels, row in results
-        ),
-    )
+        records = ({"input": name, "values": each} for name, each in zip(names, by_name, strict=True))
+        return Chunk(["input", *post.names], [[name, *row] for name, row in zip(names, values, strict=True)], records)
+    labels = [[post.names[number] for number in np.flatnonzero(row > 0.5)] for row in scores]
+    rows = [[name, "; ".join(found), *row] for name, found, row in zip(names, labels, values, strict=True)]
+    results = zip(names, labels, by_name, strict=True)
+    records = ({"input": name, "labels": found, "probabilities": each} for name, found, each in results)
+    return Chunk(["input", "labels", *post.names], rows, records)
 
 
 def _classes(names: Sequence[str], scores: Array, post: Postprocessor, top: int | None) -> Chunk:
     order = scores.argmax(axis=1)[:, None] if top == 1 else np.argsort(-scores, axis=1, kind="stable")[:, :top]
     measure = "probability" if post.gives_probabilities else "score"
-    results = list(zip(names, order.tolist(), _plain(np.take_along_axis(scores, order, axis=1)), strict=True))
+    results = list(zip(names, order.tolist(), _shortest_floats(np.take_along_axis(scores, order, axis=1)), strict=True))
 
     def record(name: str, numbers: list[int], values: list[float]) -> Record:
         best = [{"class": post.names[n], "number": n, measure: v} for n, v in zip(numbers, values, strict=True)]
         return {"input": name, **best[0], **({"top": best} if top != 1 else {})}
 
     suffixes = ["", *(f"_{place}" for place in range(2, order.shape[1] + 1))]
-    return Chunk(
-        ["input", *(word + suffix for suffix in suffixes for word in ("class", measure))],
-        [
-            [name, *(cell for n, v in zip(numbers, values, strict=True) for cell in (post.names[n], v))]
-            for name, numbers, values in results
-        ],
-        (record(*result) for result in results),
-        post.names,
-    )
+    headings = ["input", *(word + suffix for suffix in suffixes for word in ("class", measure))]
+    rows = [
+        [name, *(cell for n, v in zip(numbers, values, strict=True) for cell in (post.names[n], v))]
+        for name, numbers, values in results
+    ]
+    return Chunk(headings, rows, (record(*result) for result in results), post.names)
 
 
-def _plain(values: Array) -> list[list[float]]:
-    """With the fewest digits that give the same bits again."""
-    rows: list[list[float]] = values.astype(str).astype(float).tolist()
-    return rows
+def _shortest_floats(values: Array) -> list[list[Any]]:
+    """The shortest decimals that round to the same bits."""
+    return list(values.astype(str).astype(float).tolist())
 
 
 def write_chunks(chunks: Iterable[Chunk], form: Format, file: TextIO) -> None:
@@ -99,7 +90,7 @@ def _write_csv(chunks: Iterable[Chunk], file: TextIO) -> None:
 
 
 def _write_json(chunks: Iterable[Chunk], file: TextIO) -> None:
-    """One array, with a line for each sample. It is closed also where a bad input ends the command."""
+    """One array, with a line for each sample. The array is closed even if a bad input ends the command."""
     has_begun = False
     try:
         for chunk in chunks:

@@ -1,4 +1,4 @@
-"""Finds the weights that a command is to use."""
+"""Loads the model and weights that a command names."""
 
 import json
 from collections.abc import Mapping
@@ -25,17 +25,19 @@ class SavedModel:
     model: Model
     weights: Path | None  # None for a model that needs none
     folder: Path | None  # the run, if the weights are part of one
-    uncut: Schema | None = None  # that of the weights, where the model stops before their last layers
+    full_schema: Schema | None = None  # the weights' schema, if the model stops before their last layers
 
     @property
     def spec(self) -> ModelSpec:
         """How new inputs are read."""
-        spec = spec_of(self.model.state, self.uncut or self.model.schema)
-        if not self.uncut:
+        spec = spec_of(self.model.state, self.full_schema or self.model.schema)
+        if not self.full_schema:
             return spec
         # The shape of an embedding says nothing of how the inputs were read.
-        outputs = len(self.uncut.class_names or self.uncut.label_columns) or 1
-        return replace(spec, output_shape=(outputs,), resize=self.model.definition.settings.resize or self.uncut.resize)
+        outputs = len(self.full_schema.class_names or self.full_schema.label_columns) or 1
+        return replace(
+            spec, output_shape=(outputs,), resize=self.model.definition.settings.resize or self.full_schema.resize
+        )
 
 
 def open_model(
@@ -45,7 +47,7 @@ def open_model(
     if not path.exists():
         raise Error(f"there is no run, weights file or model at {path}")
     is_in_run = path.name in (MODEL, WEIGHTS, BEST) and all(path.with_name(n).is_file() for n in (MODEL, WEIGHTS))
-    is_in_run &= not (lets and path.name == MODEL)  # as for an import at another shape
+    is_in_run &= not (lets and path.name == MODEL)  # such as an import with another `shape`
     folder = path if path.is_dir() else path.parent if is_in_run else None
     if best and not folder:
         raise Error(f"--best needs a run folder, and {path} is none")
@@ -68,7 +70,7 @@ def open_model(
 
 
 def _open_with_weights(definition: Definition, weights: Path, options: Mapping[str, Any]) -> SavedModel:
-    """The model may stop before the weights' last layers, for embeddings. It may have no layer that they lack."""
+    """The model may stop before the weights' last layers, for embeddings. Each of its layers must have weights."""
     given = LoadedWeights.read(weights)
     later = _later_layers(definition, given)
     model = compile(definition.path, **options, loss="mse" if later else None)  # a classifier's loss adds a softmax
@@ -82,7 +84,7 @@ def _open_with_weights(definition: Definition, weights: Path, options: Mapping[s
 
 
 def _later_layers(definition: Definition, given: LoadedWeights) -> set[str]:
-    """Those of the weights that follow the model's end. A layer that is missing from its middle is not among them."""
+    """The weights' layers that follow the model's last. Layers missing from the model's middle are not included."""
     own = {_layer_of(variable.name) for variable in definition.variables}
     unused = {_layer_of(name) for name in given.tensors} - own
     if not unused:
@@ -114,7 +116,7 @@ def _open_run(folder: Path, best: bool, options: Mapping[str, Any]) -> SavedMode
 
 
 def read_history(folder: Path | None) -> list[dict[str, float | None]]:
-    """A run's metrics by epoch. A last line that is still being written is left out."""
+    """A run's metrics by epoch. An incomplete last line is skipped."""
     if not folder or not (folder / METRICS).is_file():
         return []
     *lines, last = (folder / METRICS).read_bytes().split(b"\n")

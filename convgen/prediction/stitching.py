@@ -1,4 +1,4 @@
-"""Lays a model's output maps on a photo. It works a block at a time, so only the finished result is held in full."""
+"""Stitches the tiles' outputs and resizes them to the image. It works in blocks, so only the result is held whole."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from convgen.prediction.tiling import Tiles
 from convgen.runtime.engine import Array
 
 _BLOCK_VALUES = 1 << 20
-_LONGEST_BLOCK = 256  # pixels; interpolating by matrices costs more for each pixel of a longer one
+_MAX_BLOCK_SIDE = 256  # interpolation is a matrix product, whose cost per pixel grows with the side
 
 
 @dataclass(frozen=True)
 class Placement:
-    """One axis of a result. Its `pixels` cover the cells from `start` to `stop` of the output that `tiles` make up."""
+    """One axis of a result. Its `pixels` cover the range from `start` to `stop` of the tiles' stitched output."""
 
     pixels: int
     start: float
@@ -25,25 +25,25 @@ class Placement:
 
     @property
     def step(self) -> float:
-        """Cells to a pixel."""
+        """Outputs for each pixel of the result."""
         return (self.stop - self.start) / self.pixels
 
-    def blocks(self, tile: int, cells: int, side: int) -> Iterator[tuple[slice, slice, Array | None]]:
-        """For a tile of so many cells: pixels of the result, the cells that they read, and the weights between them.
+    def blocks(self, tile: int, size: int, side: int) -> Iterator[tuple[slice, slice, Array | None]]:
+        """For each block of a tile with `size` outputs: the result's pixels, the outputs that they read, and weights.
 
-        The weights are those of bilinear interpolation with antialiasing, or None where pixels and cells coincide.
+        The weights are those of antialiased bilinear interpolation, or None where pixels and outputs coincide.
         """
-        origin, cuts = self.start - self.tiles.offsets[tile], self.tiles.cuts
-        bounds = cuts[tile - 1] if tile else self.start, cuts[tile] if tile < len(cuts) else inf
+        origin, seams = self.start - self.tiles.offsets[tile], self.tiles.seams
+        bounds = seams[tile - 1] if tile else self.start, seams[tile] if tile < len(seams) else inf
         first, last = (ceil(min(max((each - self.start) / self.step - 0.5, 0), self.pixels)) for each in bounds)
-        # Cells that lie on padding say nothing of the photo.
-        lowest = min(max(floor(origin + 0.5), 0), cells - 1)
-        highest = max(min(floor(origin + self.stop - self.start + 0.5), cells) - 1, lowest)
+        # Outputs that lie on padding are not read.
+        lowest = min(max(floor(origin + 0.5), 0), size - 1)
+        highest = max(min(floor(origin + self.stop - self.start + 0.5), size) - 1, lowest)
         radius = max(self.step, 1)
         for begin in range(first, last, side):
             pixels = slice(begin, min(begin + side, last))
             centres = origin + (np.arange(pixels.start, pixels.stop) + 0.5) * self.step - 0.5
-            if self.step == 1 and origin % 1 == 0 and centres[0] >= 0 and centres[-1] < cells:
+            if self.step == 1 and origin % 1 == 0 and centres[0] >= 0 and centres[-1] < size:
                 yield pixels, slice(int(centres[0]), int(centres[-1]) + 1), None
                 continue
             centres = centres.clip(lowest, highest)
@@ -52,26 +52,26 @@ class Placement:
             yield pixels, read, weights / weights.sum(axis=1, keepdims=True)
 
 
-def assembled(outputs: Iterable[Array], axes: Sequence[Placement], finish: Callable[[Array], Array]) -> Array:
-    """`outputs` has the tiles' maps, row by row. `finish` turns a batch of resized maps into what is saved."""
+def stitch(outputs: Iterable[Array], axes: Sequence[Placement], finish: Callable[[Array], Array]) -> Array:
+    """`outputs` has the tiles' maps in row-major order. `finish` turns a batch of resized maps into what is saved."""
     (rows, columns), result = axes, np.empty(0)
-    for (row, column), cells in zip(product(*(range(len(each.tiles.starts)) for each in axes)), outputs, strict=True):
-        channels, height, width = cells.shape
-        side = min(max(isqrt(_BLOCK_VALUES // channels), 1), _LONGEST_BLOCK)
+    for (row, column), tile in zip(product(*(range(len(each.tiles.starts)) for each in axes)), outputs, strict=True):
+        channels, height, width = tile.shape
+        side = min(max(isqrt(_BLOCK_VALUES // channels), 1), _MAX_BLOCK_SIDE)
         blocks = product(rows.blocks(row, height, side), columns.blocks(column, width, side))
         for (down, read_down, by_row), (across, read_across, by_column) in blocks:
-            (block,) = finish(_resized(cells[:, read_down, read_across], by_row, by_column)[None])
+            (block,) = finish(_resized(tile[:, read_down, read_across], by_row, by_column)[None])
             if not result.size:
                 result = np.empty((*block.shape[:-2], rows.pixels, columns.pixels), block.dtype)
             result[..., down, across] = block
     return result
 
 
-def _resized(cells: Array, by_row: Array | None, by_column: Array | None) -> Array:
-    """The channels come last in memory, where choosing among them is fastest."""
-    values = np.moveaxis(cells, 0, -1)
+def _resized(maps: Array, by_row: Array | None, by_column: Array | None) -> Array:
+    """The result is channels last in memory, which makes the argmax over channels fastest."""
+    values = np.moveaxis(maps, 0, -1)
     if by_column is not None:
-        values = by_column.astype(cells.dtype) @ np.ascontiguousarray(values)
+        values = by_column.astype(maps.dtype) @ np.ascontiguousarray(values)
     if by_row is not None:
-        values = np.tensordot(by_row.astype(cells.dtype), values, 1)
+        values = np.tensordot(by_row.astype(maps.dtype), values, 1)
     return np.moveaxis(values, -1, 0)

@@ -1,1 +1,1 @@
-"""What convgen tells about a model."""
+"""Summaries, tables, plots and the HTML report."""

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-Line: TypeAlias = Mapping[str, float | None]  # of metrics.jsonl
+Metrics: TypeAlias = Mapping[str, float | None]  # such as a line of metrics.jsonl; None where a metric does not apply
 
 
-def measure_of(line: Line, *, by_loss: bool = False) -> str:
-    """The name of the task's own measure: on the validation data, where there is any."""
+def measure_of(line: Metrics, *, by_loss: bool = False) -> str:
+    """The name of the metric that picks the best epoch. It is a validation metric, if there are any."""
     extras = [name for name in ("val_mean_iou", "val_mae") if name in line]
     is_validated = extras or line.get("val_loss") is not None or line.get("val_accuracy") is not None
     accuracy, loss = ("val_accuracy", "val_loss") if is_validated else ("accuracy", "loss")
@@ -22,13 +22,12 @@ def cost(metric: str, value: float | None) -> float:
     return -value if metric.endswith(("accuracy", "iou")) else value
 
 
-def epoch_cost(line: Line, *, by_loss: bool = False) -> tuple[float, ...]:
-    """The loss settles a tie."""
-    return tuple(
-        cost(name, line.get(name)) for name in (measure_of(line, by_loss=by_loss), measure_of(line, by_loss=True))
-    )
+def epoch_cost(line: Metrics, *, by_loss: bool = False) -> tuple[float, ...]:
+    """The loss breaks a tie."""
+    names = measure_of(line, by_loss=by_loss), measure_of(line, by_loss=True)
+    return tuple(cost(name, line.get(name)) for name in names)
 
 
-def best_epoch(lines: Sequence[Line], *, by_loss: bool = False) -> Line:
-    """The line of the epoch whose weights are in best.safetensors. `by_loss` is the run's `Plan.best_by_loss`."""
+def best_epoch(lines: Sequence[Metrics], *, by_loss: bool = False) -> Metrics:
+    """The metrics of the epoch whose weights are in best.safetensors. `by_loss` is the run's `best_by_loss`."""
     return min(lines, key=lambda line: epoch_cost(line, by_loss=by_loss))

@@ -15,10 +15,9 @@ _COLOURS = {
     "dense": theme.PURPLE,
     "pooling or reshaping": theme.ORANGE,
     "merge": theme.GREEN,
-    "per element": "#c5ccd6",
+    "elementwise": "#c5ccd6",
 }
-_WIDTH = 11  # inches
-_LETTER, _LINE = 0.072, 0.16  # the same
+_WIDTH, _LETTER, _LINE = 11, 0.072, 0.16  # inches
 _GAP = 0.55
 
 
@@ -49,8 +48,8 @@ def diagram(definition: Definition) -> str:
                 centre, rise = (middles[source] + reach / 2, 0), 1.25 + 0.4 * reach / end
                 axes.add_artist(Arc(centre, reach, rise, theta1=0, theta2=180, color=theme.GREEN, zorder=0.5))
             previous = name
-        taken = [-span, -span]  # how far each of two lines of labels reaches
-        for name in _landmarks(layers):
+        taken = [-span, -span]  # the right edge of each of the two rows of labels
+        for name in _shape_changes(layers):
             text = f"{format_shape(layers[name].shape)}\n{theme.label(layers[name].kind)}"
             half = (max(map(len, text.splitlines())) * _LETTER + _LINE / 2) * span / _WIDTH / 2
             line = next((line for line, edge in enumerate(taken) if middles[name] - half > edge), None)
@@ -68,16 +67,15 @@ def _family(layer: Layer, layers: dict[str, Layer]) -> str:
         return "merge" if layer.inputs else "input"
     if any(len(variable.shape) > 1 for variable in layer.variables):
         return "convolution" if layer.output.spatial else "dense"
-    return "pooling or reshaping" if layer.geometry or layer.shape != layers[layer.inputs[0]].shape else "per element"
+    return "pooling or reshaping" if layer.geometry or layer.shape != layers[layer.inputs[0]].shape else "elementwise"
 
 
 def _width(layer: Layer, family: str) -> float:
-    if family == "per element":
+    if family == "elementwise":
         return 0.3
     return 0.4 + 0.3 * log2(layer.shape[0]) if layer.output.spatial else 0.7
 
 
-def _landmarks(layers: dict[str, Layer]) -> list[str]:
-    """Where the shape changes."""
+def _shape_changes(layers: dict[str, Layer]) -> list[str]:
     shapes = [None, *(layer.shape for layer in layers.values())]
     return [name for name, before in zip(layers, shapes, strict=False) if layers[name].shape != before]

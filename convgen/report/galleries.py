@@ -9,12 +9,12 @@ from convgen.data.schema import Schema
 from convgen.language import Definition
 from convgen.layers.arguments import format_shape
 from convgen.report import pictures
-from convgen.report.plots import spread
+from convgen.report.plots import evenly_spaced
 from convgen.report.report_data import Observations, ReportData, WorstSample
 from convgen.report.scores import Scores
 from convgen.runtime.engine import Array
 
-_MOST_FILTERS, _MOST_MAPS, _MOST_LAYERS, _MOST_NAMES, _MOST_ROWS = 64, 12, 8, 4, 128
+_MAX_FILTERS, _MAX_MAPS, _MAX_LAYERS, _MAX_NAMES, _MAX_ROWS = 64, 12, 8, 4, 128
 _PALETTE = 256  # colours
 
 
@@ -33,21 +33,17 @@ class Gallery:
     facts: dict[str, str] = field(default_factory=dict)
 
 
-def mistakes(findings: ReportData, observations: Observations) -> list[Gallery]:
-    return [_mistake(each, observations.scores, findings.schema) for each in observations.mistakes]
-
-
-def legend(findings: ReportData, observations: Observations) -> list[Picture]:
+def legend(data: ReportData, observations: Observations) -> list[Picture]:
     """The colours of the classes in the mistakes' masks."""
     names = observations.scores.names
     if observations.scores.kind != "mask" or len(names) > _PALETTE:
         return []
     masks = (mask for each in observations.mistakes for mask in (each.target, each.scores.argmax(axis=0)))
     numbers = sorted({int(number) for mask in masks for number in np.unique(mask) if 0 <= number < len(names)})
-    return [Picture(pictures.image(np.full((1, 1), number), findings.schema), names[number]) for number in numbers]
+    return [Picture(pictures.image(np.full((1, 1), number), data.schema), names[number]) for number in numbers]
 
 
-def _mistake(mistake: WorstSample, scores: Scores, schema: Schema) -> Gallery:
+def mistake_gallery(mistake: WorstSample, scores: Scores, schema: Schema) -> Gallery:
     names, target, output = scores.names, mistake.target, mistake.scores
     shown, facts = [], {}
     if mistake.input.ndim > 1:
@@ -64,13 +60,13 @@ def _mistake(mistake: WorstSample, scores: Scores, schema: Schema) -> Gallery:
             if wrong.any():
                 facts[fact] = _listed([f"{names[n]} ({output[n]:.2f})" for n in np.flatnonzero(wrong).tolist()])
     elif scores.kind == "values":
-        worst = np.sort(np.argsort(-np.abs(output - target))[:_MOST_NAMES])
+        worst = np.sort(np.argsort(-np.abs(output - target))[:_MAX_NAMES])
         for fact, numbers in (("true", target), ("predicted", output)):
             facts[fact] = _listed([f"{names[each]}: " * (len(names) > 1) + f"{numbers[each]:.4g}" for each in worst])
     elif scores.kind == "mask":
         masks = {"true": target.reshape(output.shape[1:]).astype(int), "predicted": output.argmax(axis=0)}
         shown += [Picture(pictures.image(np.atleast_2d(m), schema), name, m.ndim == 1) for name, m in masks.items()]
-        facts["wrong"] = f"{mistake.badness:.1%} of the {'pixels' if output.ndim == 3 else 'cells'}"
+        facts["wrong"] = f"{mistake.badness:.1%} of the pixels"
     else:
         shown = shown[: schema.kind != "input"] + _maps(target, output, schema)
         facts["mean absolute error"] = f"{np.abs(output - target).mean():.4g}"
@@ -87,23 +83,20 @@ def _maps(target: Array, output: Array, schema: Schema) -> list[Picture]:
 
 
 def _listed(items: Sequence[str]) -> str:
-    return ", ".join(items[:_MOST_NAMES]) + ", \N{HORIZONTAL ELLIPSIS}" * (len(items) > _MOST_NAMES)
+    return ", ".join(items[:_MAX_NAMES]) + ", \N{HORIZONTAL ELLIPSIS}" * (len(items) > _MAX_NAMES)
 
 
-def filters(findings: ReportData) -> Gallery | None:
-    """Those of the first layer that has a matrix or a kernel."""
-    layers = {layer.name: layer for layer in findings.definition.layers}
-    found = ((layer, each) for layer in layers.values() for each in layer.variables if each.name in findings.tensors)
+def filters(data: ReportData) -> Gallery | None:
+    """The filters of the first layer that has a weight matrix or a kernel."""
+    layers = {layer.name: layer for layer in data.definition.layers}
+    found = ((layer, each) for layer in layers.values() for each in layer.variables if each.name in data.tensors)
     layer, variable = next(((layer, each) for layer, each in found if len(each.shape) > 1), (None, None))
     if not layer or not variable:
         return None
-    weights, source = findings.tensors[variable.name], layers[layer.inputs[0]].output.unflattened
-    note = (
-        f"is {format_shape(weights.shape)}; these are "
-        + (f"its first {_MOST_FILTERS}" if len(weights) > _MOST_FILTERS else "all its")
-        + " filters"
-    )
-    kernels = weights[:_MOST_FILTERS]
+    weights, source = data.tensors[variable.name], layers[layer.inputs[0]].output.unflattened
+    which = f"its first {_MAX_FILTERS}" if len(weights) > _MAX_FILTERS else "all its"
+    note = f"is {format_shape(weights.shape)}; these are {which} filters"
+    kernels = weights[:_MAX_FILTERS]
     if weights.ndim == 2 and source:  # a dense layer that sees a whole map
         kernels = kernels.reshape(-1, *source.shape)
     largest = float(np.abs(kernels).max())
@@ -131,20 +124,20 @@ def feature_maps(definition: Definition, observations: Observations) -> list[Gal
     for name in _stages(definition):
         output = observations.outputs[name]
         if output.ndim == 3 and output[0].size > 1:
-            lively = np.sort(np.argsort(-output.std(axis=(1, 2)), kind="stable")[:_MOST_MAPS])
-            shown = [Picture(pictures.heat(output[channel]), f"channel {channel}") for channel in lively]
+            most_varied = np.sort(np.argsort(-output.std(axis=(1, 2)), kind="stable")[:_MAX_MAPS])
+            shown = [Picture(pictures.heatmap(output[channel]), f"channel {channel}") for channel in most_varied]
         else:
-            rows = output[:_MOST_ROWS] if output.ndim == 2 else output.reshape(1, -1)
-            shown = [Picture(pictures.heat(rows), is_strip=True)]
+            rows = output[:_MAX_ROWS] if output.ndim == 2 else output.reshape(1, -1)
+            shown = [Picture(pictures.heatmap(rows), is_strip=True)]
         galleries.append(Gallery(name, shown, format_shape(output.shape)))
     return galleries
 
 
 def _stages(definition: Definition) -> list[str]:
-    """The layers that end a stage: the last before the shape changes or the next weights come."""
+    """The layers that end a stage: the last one before the shape changes, or before the next kernel."""
     layers, ends = definition.layers, []
     for layer, after in zip(layers[1:], [*layers[2:], None], strict=False):
-        goes_on = after and after.shape == layer.shape and all(len(each.shape) == 1 for each in after.variables)
-        if not goes_on and not layer.output.unflattened:
+        continues = after and after.shape == layer.shape and all(len(each.shape) == 1 for each in after.variables)
+        if not continues and not layer.output.unflattened:
             ends.append(layer.name)
-    return spread(ends, _MOST_LAYERS)
+    return evenly_spaced(ends, _MAX_LAYERS)

@@ -1,4 +1,4 @@
-"""`convgen report`: findings as one HTML page that needs nothing else."""
+"""`convgen report`: renders a self-contained HTML page."""
 
 import re
 from collections.abc import Mapping
@@ -9,21 +9,22 @@ import numpy as np
 from convgen.language.source import printable
 from convgen.layers.arguments import format_shape
 from convgen.report import galleries, plots, summary
+from convgen.report.best import best_epoch
 from convgen.report.diagram import diagram
 from convgen.report.lint import lint
 from convgen.report.report_data import ReportData
-from convgen.report.scores import Scores, shown, title
+from convgen.report.scores import Scores, format_metric, title
 from convgen.runtime.engine import Array
 from convgen.util.resources import TEMPLATES
 
-_MOST_CONFUSIONS = 10
+_MAX_CONFUSIONS = 10
 _LEADING_FOLDERS = re.compile(r"(?<!\S)/.+/(?=[^/]+/[^/]+$)")
 
 
-def page(findings: ReportData) -> str:
-    definition, seen, history = findings.definition, findings.observations, findings.history
+def page(data: ReportData) -> str:
+    definition, seen, history = data.definition, data.observations, data.history
     rows, gradients = summary.rows_of(definition), seen.gradients if seen else {}
-    weights = {name: each for name, each in findings.tensors.items() if summary.is_weight(name)}
+    weights = {name: each for name, each in data.tensors.items() if summary.is_weight(name)}
     kernels = {name: each for name, each in weights.items() if each.ndim > 1} or weights
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES / "report"),
@@ -32,38 +33,39 @@ def page(findings: ReportData) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"printable": printable, "format_shape": format_shape, "brief": _brief}
+    environment.filters |= {"printable": printable, "format_shape": format_shape, "short_path": _short_path}
     return environment.get_template("page.html.jinja").render(
-        findings=findings,
+        data=data,
         definition=definition,
         seen=seen,
-        headlines=_headlines(findings, rows),
+        headlines=_headlines(data, rows),
         diagram=diagram(definition),
         summary=summary,
         layers=[row.cells for row in rows],
         lint=lint(definition),
-        curves=history and plots.curves(history),
+        best=(best := best_epoch(history, by_loss=data.best_by_loss) if history else {}),
+        curves=history and plots.curves(history, best),
         epoch_headings=[title(name) for name in history[-1]] if history else [],
-        epochs=[[shown(name, line.get(name)) for name in history[-1]] for line in history],
+        epochs=[[format_metric(name, line.get(name)) for name in history[-1]] for line in history],
         confusion=seen and seen.scores.confusions and plots.confusion(seen.scores),
         fit=seen and seen.fit and plots.fit(*seen.fit, seen.scores.names),
-        legend=galleries.legend(findings, seen) if seen else [],
+        legend=galleries.legend(data, seen) if seen else [],
         confused=_most_confused(seen.scores) if seen else [],
-        mistakes=galleries.mistakes(findings, seen) if seen else [],
-        filters=galleries.filters(findings),
+        mistakes=[galleries.mistake_gallery(each, seen.scores, data.schema) for each in seen.mistakes] if seen else [],
+        filters=galleries.filters(data),
         feature_maps=galleries.feature_maps(definition, seen) if seen else [],
         distributions=kernels and plots.distributions(kernels, gradients),
         tensors=_tensor_rows(weights, gradients),
     )
 
 
-def _headlines(findings: ReportData, rows: list[summary.Row]) -> dict[str, str]:
-    """Without data, the last epoch's figures stand in."""
-    history, seen = findings.history, findings.observations
-    figures = seen.scores.totals if seen else history[-1] if history else {}
+def _headlines(data: ReportData, rows: list[summary.Row]) -> dict[str, str]:
+    """Without data, the last epoch's metrics are shown."""
+    history, seen = data.history, data.observations
+    metrics = seen.scores.totals if seen else history[-1] if history else {}
     headlines = {
-        title(name): shown(name, value)
-        for name, value in figures.items()
+        title(name): format_metric(name, value)
+        for name, value in metrics.items()
         if value is not None and (seen or name.startswith("val_") or name == "loss")
     }
     headlines["parameters"] = _rounded(sum(row.parameters for row in rows))
@@ -75,8 +77,8 @@ def _headlines(findings: ReportData, rows: list[summary.Row]) -> dict[str, str]:
     return headlines
 
 
-def _brief(text: str) -> str:
-    """A long path by its last parts."""
+def _short_path(text: str) -> str:
+    """Cuts an absolute path to its last two parts."""
     return _LEADING_FOLDERS.sub("\N{HORIZONTAL ELLIPSIS}/", printable(text))
 
 
@@ -88,16 +90,19 @@ def _rounded(count: int) -> str:
 def _most_confused(scores: Scores) -> list[list[str]]:
     wrong = [(count, *pair) for pair, count in scores.confusions.items() if pair[0] != pair[1]]
     wrong.sort(key=lambda each: (-each[0], each))
-    return [[scores.names[truth], scores.names[choice], f"{n:,}"] for n, truth, choice in wrong[:_MOST_CONFUSIONS]]
+    return [[scores.names[truth], scores.names[choice], f"{n:,}"] for n, truth, choice in wrong[:_MAX_CONFUSIONS]]
 
 
 def _tensor_rows(weights: Mapping[str, Array], gradients: Mapping[str, Array]) -> list[list[str]]:
     rows = []
     for name, values in weights.items():
-        figures = [f"{figure:.3g}" for figure in (values.mean(), values.std(), np.abs(values).max())]
+        metrics = [f"{value:.3g}" for value in (values.mean(), values.std(), np.abs(values).max())]
         gradient = gradients.get(name)
-        slopes = ["-", "-"]
+        gradient_cells = ["-", "-"]
         if gradient is not None:
-            slopes = [f"{np.sqrt(np.square(gradient, dtype=float).mean()):.2e}", f"{(gradient == 0).mean():.0%}"]
-        rows.append([name, format_shape(values.shape), *figures, *slopes])
+            gradient_cells = [
+                f"{np.sqrt(np.square(gradient, dtype=float).mean()):.2e}",
+                f"{(gradient == 0).mean():.0%}",
+            ]
+        rows.append([name, format_shape(values.shape), *metrics, *gradient_cells])
     return rows

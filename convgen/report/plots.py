@@ -9,30 +9,30 @@ from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from convgen.report import theme
-from convgen.report.scores import Metrics, Scores, is_share, title
+from convgen.report.scores import Metrics, Scores, is_fraction, title
 from convgen.runtime.engine import Array
 
 Item = TypeVar("Item")
 
 _NOT_CURVES = ("epoch", "seconds", "samples_per_second")
-_MOST_MARKED = 40  # epochs
-_MOST_NAMED, _MOST_COUNTED, _MOST_CELLS = 40, 21, 250  # classes along the side of a confusion matrix
-_MOST_FITS = 4
-_MOST_TENSORS = 32
-_MOST_VALUES = 200_000  # of one tensor; an even choice of so many tells its distribution
+_MAX_MARKED = 40  # epochs
+_MAX_NAMED, _MAX_COUNTED, _MAX_CELLS = 40, 21, 250  # classes along the side of a confusion matrix
+_MAX_FITS = 4
+_MAX_TENSORS = 32
+_MAX_VALUES = 200_000  # sampled from one tensor, for its histogram
 _BINS = 48
 
 
-def spread(items: Sequence[Item], most: int) -> list[Item]:
-    """An even choice, with the first and the last."""
-    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(most, len(items)))]
+def evenly_spaced(items: Sequence[Item], limit: int) -> list[Item]:
+    """At most `limit` items, including the first and the last."""
+    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(limit, len(items)))]
 
 
 def draw_curve(axes: Axes, history: Sequence[Metrics], metric: str, **style: object) -> list[float]:
-    """Gives the values that it drew."""
+    """Returns the values that it drew."""
     points = {line["epoch"]: value for line in history if (value := line.get(metric)) is not None}
     if points:
-        marker = "o" if len(history) <= _MOST_MARKED else ""
+        marker = "o" if len(history) <= _MAX_MARKED else ""
         axes.plot(list(points), list(points.values()), marker=marker, **style)  # type: ignore[arg-type]
     return list(points.values())
 
@@ -40,21 +40,18 @@ def draw_curve(axes: Axes, history: Sequence[Metrics], metric: str, **style: obj
 def scale_curves(axes: Axes, metric: str, values: Sequence[float]) -> None:
     axes.set_xlabel("epoch")
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    if is_share(metric):
+    if is_fraction(metric):
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     elif metric != "lr" and values and 0 < 30 * min(values) < max(values):
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
 
 
-def curves(history: Sequence[Metrics]) -> str:
-    """A panel for each metric, with its training and validation values."""
+def curves(history: Sequence[Metrics], best: Metrics) -> str:
+    """A panel for each metric, with its training and validation values, and a line at the best epoch."""
     logged = [name for line in history for name, value in line.items() if value is not None and name not in _NOT_CURVES]
-    metrics = sorted(
-        dict.fromkeys(name.removeprefix("val_") for name in ["loss", *logged]), key=lambda name: name == "lr"
-    )
-    if len({line.get("lr") for line in history}) == 1:
-        metrics = [name for name in metrics if name != "lr"]
+    metrics = list(dict.fromkeys(name.removeprefix("val_") for name in ["loss", *logged] if name != "lr"))
+    metrics += ["lr"] * (len({line.get("lr") for line in history}) > 1)
     with theme.new_figure(min(11, 5.5 * len(metrics)), 3) as figure:
         for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
             values = draw_curve(axes, history, metric, color=theme.BLUE, label="training")
@@ -62,44 +59,45 @@ def curves(history: Sequence[Metrics]) -> str:
             scale_curves(axes, metric, values)
             axes.set_title(title(metric))
             if values and metric != "lr":
+                axes.axvline(best["epoch"] or 0, color=theme.GREY, linewidth=1, linestyle="--", label="best epoch")
                 axes.legend()
         return theme.as_svg(figure)
 
 
 def confusion(scores: Scores) -> str:
-    """Colours are shares of a row. With very many classes, a cell stands for several and shows the largest."""
+    """Colours are fractions of a row. With very many classes, a cell covers several and shows their maximum."""
     classes = len(scores.names)
-    side = min(classes, _MOST_CELLS)
+    side = min(classes, _MAX_CELLS)
     pairs = np.array(list(scores.confusions), int).reshape(-1, 2)
     counts = np.array(list(scores.confusions.values()), float)
-    shares = np.zeros((side, side))
-    own = counts / np.bincount(pairs[:, 0], counts)[pairs[:, 0]]
-    np.maximum.at(shares, tuple((pairs * side // classes).T), own)
+    fractions = np.zeros((side, side))
+    row_fractions = counts / np.bincount(pairs[:, 0], counts)[pairs[:, 0]]
+    np.maximum.at(fractions, tuple((pairs * side // classes).T), row_fractions)
     size = float(np.clip(2.2 + 0.36 * classes, 3.6, 7.5))
     with theme.new_figure(size + 0.4, size) as figure:
         axes = figure.subplots()
-        colours = LinearSegmentedColormap.from_list("shares", ["white", theme.BLUE])
+        colours = LinearSegmentedColormap.from_list("fractions", ["white", theme.BLUE])
         edges = (-0.5, classes - 0.5, classes - 0.5, -0.5)
-        axes.imshow(shares, cmap=colours, norm=PowerNorm(0.5, 0, 1), interpolation="none", extent=edges)
+        axes.imshow(fractions, cmap=colours, norm=PowerNorm(0.5, 0, 1), interpolation="none", extent=edges)
         axes.set(xlabel="predicted", ylabel="true")
         axes.grid(False)
-        if classes <= _MOST_NAMED:
+        if classes <= _MAX_NAMED:
             names = [theme.label(name, 18) for name in scores.names]
             is_long = max(map(len, names)) > 2
             axes.set_xticks(range(classes), names, rotation=45 * is_long, ha="right" if is_long else "center")
             axes.set_yticks(range(classes), names)
-            axes.tick_params(length=0, labelsize=9.5 if classes <= _MOST_COUNTED else 7.5)
-        if classes <= _MOST_COUNTED:
-            for (truth, choice), count, share in zip(pairs, counts, own, strict=True):
-                text = f"{count:.0f}" if scores.kind == "classes" else f"{share:.0%}" if share >= 0.005 else ""
-                colour = "white" if share > 0.5 else theme.INK
+            axes.tick_params(length=0, labelsize=9.5 if classes <= _MAX_COUNTED else 7.5)
+        if classes <= _MAX_COUNTED:
+            for (truth, choice), count, fraction in zip(pairs, counts, row_fractions, strict=True):
+                text = f"{count:.0f}" if scores.kind == "classes" else f"{fraction:.0%}" if fraction >= 0.005 else ""
+                colour = "white" if fraction > 0.5 else theme.INK
                 axes.text(choice, truth, text, ha="center", va="center", color=colour, size=9 if classes < 13 else 7)
         return theme.as_svg(figure)
 
 
 def fit(targets: Array, outputs: Array, names: Sequence[str]) -> str:
     """Predicted against true values, for the first outputs."""
-    count = min(len(names), _MOST_FITS)
+    count = min(len(names), _MAX_FITS)
     columns = min(count, 2)
     rows = -(-count // columns)
     with theme.new_figure(4.2 if count == 1 else 5.6, 3.9 if count == 1 else 2.8 * rows) as figure:
@@ -112,21 +110,21 @@ def fit(targets: Array, outputs: Array, names: Sequence[str]) -> str:
 
 
 def distributions(weights: Mapping[str, Array], gradients: Mapping[str, Array]) -> str:
-    """A row for each tensor, from the input down. Gradients differ by powers of ten, so theirs is a log scale."""
-    names = spread(list(weights), _MOST_TENSORS)
+    """A violin for each tensor, from the input down. Gradients' magnitudes are on a log scale."""
+    names = evenly_spaced(list(weights), _MAX_TENSORS)
     with theme.new_figure(11, 0.95 + 0.24 * max(len(names), 3)) as figure:
         left, *right = figure.subplots(1, 1 + bool(gradients), sharey=True, squeeze=False)[0]
         left.set_title("weights")
         left.set_yticks(range(len(names)), [theme.label(name, 36) for name in names])
         left.set_ylim(len(names) - 0.4, -0.6)
         for row, name in enumerate(names):
-            _violin(left, row, _some(weights[name]), theme.BLUE)
+            _violin(left, row, _subsample(weights[name]), theme.BLUE)
         for axes in right:
             axes.set_title("size of the gradients")
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
             axes.xaxis.set_major_formatter(FuncFormatter(lambda power, _: f"{10**power:.0e}".replace("e-0", "e-")))
             for row, name in enumerate(names):
-                values = _some(gradients.get(name, np.zeros(0)))
+                values = _subsample(gradients.get(name, np.zeros(0)))
                 if values.any():
                     _violin(axes, row, np.log10(np.abs(values[values != 0])), theme.ORANGE)
                 else:
@@ -137,12 +135,11 @@ def distributions(weights: Mapping[str, Array], gradients: Mapping[str, Array]) 
         return theme.as_svg(figure)
 
 
-def _some(tensor: Array) -> Array:
+def _subsample(tensor: Array) -> Array:
     flat = tensor.ravel()
-    if len(flat) > _MOST_VALUES:  # at random, as a stride might always meet the same tap
-        flat = flat[np.random.default_rng(0).integers(len(flat), size=_MOST_VALUES)]
-    values: Array = flat[np.isfinite(flat)].astype(float)
-    return values
+    if len(flat) > _MAX_VALUES:  # at random, as a stride might always hit the same tap
+        flat = flat[np.random.default_rng(0).integers(len(flat), size=_MAX_VALUES)]
+    return np.asarray(flat[np.isfinite(flat)], float)
 
 
 def _violin(axes: Axes, row: int, values: Array, colour: str) -> None:

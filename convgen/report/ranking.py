@@ -1,4 +1,4 @@
-"""A sweep's trials, the best first, as a table and as a plot."""
+"""A sweep's trials, best first, as a table and as a plot."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,11 @@ from statistics import fmean, stdev
 
 from convgen.report import theme
 from convgen.report.best import cost
-from convgen.report.scores import Metrics, shown, title
+from convgen.report.scores import Metrics, format_metric, title
 from convgen.report.tables import csv_text, table
 
-METRICS = ("val_mean_iou", "val_mae", "val_accuracy", "val_loss", "accuracy", "loss")  # the most telling first
-_MOST_CURVES, _MOST_BARS = 10, 40
+METRICS = ("val_mean_iou", "val_mae", "val_accuracy", "val_loss", "accuracy", "loss")  # in order of preference
+_MAX_CURVES, _MAX_BARS = 10, 40
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class TrialResult:
     choices: Mapping[str, str]
     folder: str
     history: Sequence[Metrics]
-    figures: Metrics  # of the epoch that counts
+    metrics: Metrics  # of the last or the best epoch
     diverged: bool
 
 
@@ -31,15 +31,15 @@ class Ranking:
 
     @cached_property
     def metrics(self) -> list[str]:
-        """Those that the trials have, beginning with the one that ranks them."""
-        found = [name for name in METRICS if any(each.figures.get(name) is not None for each in self.results)]
+        """The metrics that the trials have, starting with the one that ranks them."""
+        found = [name for name in METRICS if any(each.metrics.get(name) is not None for each in self.results)]
         return sorted(found or ["loss"], key=lambda name: name != self.wanted_metric)
 
     @cached_property
     def ranked(self) -> list[TrialResult]:
-        """Losses settle a tie."""
+        """Losses break a tie."""
         order = [self.metrics[0], "val_loss", "loss"]
-        return sorted(self.results, key=lambda each: (each.diverged, *(cost(m, each.figures.get(m)) for m in order)))
+        return sorted(self.results, key=lambda each: (each.diverged, *(cost(m, each.metrics.get(m)) for m in order)))
 
     @property
     def winner(self) -> TrialResult | None:
@@ -47,53 +47,47 @@ class Ranking:
 
     def as_json(self) -> str:
         records = [
-            {
-                "rank": rank,
-                "choices": each.choices,
-                **self._figures(each),
-                "diverged": each.diverged,
-                "run": each.folder,
-            }
-            for rank, each in enumerate(self.ranked, 1)
+            {"rank": rank, "choices": one.choices, **self._columns(one), "diverged": one.diverged, "run": one.folder}
+            for rank, one in enumerate(self.ranked, 1)
         ]
         return json.dumps(records, indent=2)
 
     def as_csv(self) -> str:
         first = self.ranked[0]
         rows = [
-            [rank, *each.choices.values(), *self._figures(each).values(), str(each.diverged).lower(), each.folder]
+            [rank, *each.choices.values(), *self._columns(each).values(), str(each.diverged).lower(), each.folder]
             for rank, each in enumerate(self.ranked, 1)
         ]
-        return csv_text([["rank", *first.choices, *self._figures(first), "diverged", "run"], *rows])
+        return csv_text([["rank", *first.choices, *self._columns(first), "diverged", "run"], *rows])
 
     def __str__(self) -> str:
         first, rows = self.ranked[0], []
         for rank, each in enumerate(self.ranked, 1):
-            figures = [shown(*figure) for figure in self._figures(each).items()]
-            rows.append(
-                [str(rank), *each.choices.values(), *(["diverged", *figures[1:]] if each.diverged else figures)]
-            )
-        lines = table(["rank", *first.choices, *self._figures(first)], rows, 1 + len(first.choices))
+            cells = [format_metric(*item) for item in self._columns(each).items()]
+            rows.append([str(rank), *each.choices.values(), "diverged" if each.diverged else cells[0], *cells[1:]])
+        lines = table(["rank", *first.choices, *self._columns(first)], rows, 1 + len(first.choices))
         return "\n".join([*lines, *self._over_seeds(), *(["", f"The best is {first.folder}"] * bool(self.winner))])
 
     def plot(self) -> bytes:
-        """A PNG: the best trials' curves, beside each trial's final figure."""
+        """A PNG: the best trials' curves, beside each trial's final metric."""
         from convgen.report.plots import draw_curve, scale_curves
 
-        metric, listed = self.metrics[0], self.ranked[:_MOST_BARS]
+        metric, listed = self.metrics[0], self.ranked[:_MAX_BARS]
         with theme.new_figure(11, max(3.8, 1 + 0.26 * len(listed))) as figure:
             curves, dots = figure.subplots(1, 2, width_ratios=(3, 2))
             values = []
             for row, each in enumerate(listed):
-                colour, value = f"C{row}" if row < _MOST_CURVES else theme.GREY, each.figures.get(metric)
+                colour, value = f"C{row}" if row < _MAX_CURVES else theme.GREY, each.metrics.get(metric)
                 if each.diverged or value is None:
-                    word = "diverged" if each.diverged else "no figure"
+                    word = "diverged" if each.diverged else "no value"
                     dots.text(0.02, row, word, transform=dots.get_yaxis_transform(), va="center", color=theme.RED)
                     continue
-                if row < _MOST_CURVES:
-                    values += draw_curve(curves, each.history, metric, color=colour, zorder=3 - row / _MOST_CURVES)
+                if row < _MAX_CURVES:
+                    values += draw_curve(curves, each.history, metric, color=colour, zorder=3 - row / _MAX_CURVES)
                 dots.plot(value, row, "o", color=colour, markersize=7)
-                dots.annotate(shown(metric, value), (value, row), (7, 0), textcoords="offset points", va="center")
+                dots.annotate(
+                    format_metric(metric, value), (value, row), (7, 0), textcoords="offset points", va="center"
+                )
             scale_curves(curves, metric, values)
             curves.set_title(title(metric))
             names = [", ".join(f"{name}={value}" for name, value in each.choices.items()) for each in listed]
@@ -104,23 +98,23 @@ class Ranking:
             dots.set_title("ranking" if len(listed) == len(self.results) else f"the best {len(listed)}")
             return theme.as_png(figure)
 
-    def _figures(self, result: TrialResult) -> dict[str, float | None]:
+    def _columns(self, result: TrialResult) -> dict[str, float | None]:
         seconds = sum(line.get("seconds") or 0 for line in result.history)
-        return {**{name: result.figures.get(name) for name in (*self.metrics, "epoch")}, "seconds": round(seconds, 2)}
+        return {**{name: result.metrics.get(name) for name in (*self.metrics, "epoch")}, "seconds": round(seconds, 2)}
 
     def _over_seeds(self) -> list[str]:
-        """Where seeds vary, the mean and the standard deviation tell a better setting from luck."""
+        """Where seeds vary, a table of the mean and standard deviation over them."""
         metric, names = self.metrics[0], [name for name in self.results[0].choices if name != "seed"]
         if "seed" not in self.results[0].choices:
             return []
         groups: dict[tuple[str, ...], list[float]] = {}
         for each in self.results:
-            if not each.diverged and (value := each.figures.get(metric)) is not None:
+            if not each.diverged and (value := each.metrics.get(metric)) is not None:
                 groups.setdefault(tuple(each.choices[name] for name in names), []).append(value)
         seeds, rows = len({each.choices["seed"] for each in self.results}), []
-        # A mean of the survivors flatters, so those with a diverged seed come last.
+        # Settings with a diverged seed come last, as the mean of the other seeds is biased.
         for choices in sorted(groups, key=lambda key: (len(groups[key]) < seeds, cost(metric, fmean(groups[key])))):
             values = groups[choices]
-            figures = fmean(values), stdev(values) if len(values) > 1 else None
-            rows.append([*choices, *(shown(metric, figure) for figure in figures), f"{len(values)} of {seeds}"])
+            moments = fmean(values), stdev(values) if len(values) > 1 else None
+            rows.append([*choices, *(format_metric(metric, each) for each in moments), f"{len(values)} of {seeds}"])
         return ["", *table([*names, f"mean {metric}", "deviation", "seeds"], rows, len(names))] if rows else []

@@ -1,4 +1,4 @@
-"""All that a report shows."""
+"""The data that a report shows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,16 +15,16 @@ class WorstSample:
     input: Array
     target: Array  # a class number, a mask of them, or values shaped like the output
     scores: Array  # probabilities, or else the outputs
-    badness: float  # for a mask, the share of wrong pixels; for values, the mean absolute error
+    badness: float  # for a mask, the fraction of wrong pixels; for values, the mean absolute error
 
 
 @dataclass(frozen=True)
 class Observations:
-    """What a model did with some data."""
+    """The results of running a model on a data set."""
 
     scores: Scores
     mistakes: Sequence[WorstSample]  # the worst first
-    sample: str  # the name of the one that gave `outputs`
+    sample: str  # the name of the sample that gave `input` and `outputs`
     input: Array
     outputs: Mapping[str, Array]  # by layer
     gradients: Mapping[str, Array]  # by parameter
@@ -41,4 +41,5 @@ class ReportData:
     history: Sequence[Metrics]  # the lines of metrics.jsonl
     tensors: Mapping[str, Array]
     observations: Observations | None
-    remark: str = ""  # why there are none, or what to beware of in them
+    warning: str = ""  # about the observations, or why there are none
+    best_by_loss: bool = False

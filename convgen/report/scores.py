@@ -1,4 +1,4 @@
-"""How well a model did on some data, and how such figures are shown."""
+"""Evaluation results, and the formatting of metrics."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,32 +6,32 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from convgen.language.source import printable
+from convgen.report.best import Metrics as Metrics
 from convgen.report.tables import csv_text, table
 
-# What a model gives for a sample: a class, several labels, numbers, a class for each pixel, or numbers for each pixel.
-Kind: TypeAlias = Literal["classes", "labels", "values", "mask", "map"]
-Metrics: TypeAlias = Mapping[str, float | None]  # None where one does not apply
+# A model's output for one sample: a class, several labels, numbers, a class for each pixel, or numbers for each pixel.
+OutputKind: TypeAlias = Literal["classes", "labels", "values", "mask", "map"]
 
-_ROWS: dict[Kind, str] = {"classes": "class", "labels": "label", "values": "output", "mask": "class", "map": "channel"}
+_ROW_NAMES = {"classes": "class", "labels": "label", "values": "output", "mask": "class", "map": "channel"}
 _TITLES = {
     "f1": "F1",
     "macro_f1": "macro F1",
     "iou": "IoU",
     "mean_iou": "mean IoU",
     "top5_accuracy": "top-5 accuracy",
-    "exact_match": "all labels right",
+    "exact_match": "exact match",
     "mae": "mean absolute error",
     "rmse": "RMS error",
     "bias": "mean error",
     "r2": "R\N{SUPERSCRIPT TWO}",
     "lr": "learning rate",
 }
-_SHARES = ("accuracy", "precision", "recall", "f1", "iou", "exact_match")
+_FRACTIONS = ("accuracy", "precision", "recall", "f1", "iou", "exact_match")
 
 
 @dataclass(frozen=True)
 class Scores:
-    kind: Kind
+    kind: OutputKind
     origin: str  # of the data
     samples: int
     totals: Metrics
@@ -41,13 +41,13 @@ class Scores:
 
     @property
     def headings(self) -> list[str]:
-        return [_ROWS[self.kind], *map(title, self.rows[0])]
+        return [_ROW_NAMES[self.kind], *map(title, self.rows[0])]
 
     @property
     def cells(self) -> list[list[str]]:
-        """Without the spare outputs: those with no name, which are never true and never chosen."""
+        """The table's text, without unused outputs: those that have no name, and are never true or predicted."""
         return [
-            [name, *(shown(*figure) for figure in row.items())]
+            [name, *(format_metric(*item) for item in row.items())]
             for number, (name, row) in enumerate(zip(self.names, self.rows, strict=True))
             if name != str(number) or row.get("f1", 0) is not None
         ]
@@ -66,10 +66,12 @@ class Scores:
 
     def as_csv(self) -> str:
         rows = ([name, *row.values()] for name, row in zip(self.names, self.rows, strict=True))
-        return csv_text([[_ROWS[self.kind], *self.rows[0]], *rows])
+        return csv_text([[_ROW_NAMES[self.kind], *self.rows[0]], *rows])
 
     def __str__(self) -> str:
-        totals = ", ".join(f"{title(name)} {shown(name, x)}" for name, x in self.totals.items() if x is not None)
+        totals = ", ".join(
+            f"{title(name)} {format_metric(name, x)}" for name, x in self.totals.items() if x is not None
+        )
         lines = table(self.headings, self.cells, 1)
         return "\n".join([*lines, "", f"{self.samples:,} samples of {printable(self.origin)}", totals])
 
@@ -79,14 +81,14 @@ def title(metric: str) -> str:
     return "validation " * (own != metric) + _TITLES.get(own, own.replace("_", " "))
 
 
-def is_share(metric: str) -> bool:
-    """Whether it runs from 0 to 1, and more is better."""
-    return metric.endswith(_SHARES)
+def is_fraction(metric: str) -> bool:
+    """Whether a metric runs from 0 to 1."""
+    return metric.endswith(_FRACTIONS)
 
 
-def shown(metric: str, value: float | None) -> str:
+def format_metric(metric: str, value: float | None) -> str:
     if value is None:
         return "-"
-    if is_share(metric):
+    if is_fraction(metric):
         return f"{value:.2%}"
     return f"{value:,.0f}" if isinstance(value, int) or 1e3 <= abs(value) < 1e9 else f"{value:.4g}"

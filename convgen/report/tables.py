@@ -1,22 +1,24 @@
-"""Tables for a terminal or a spreadsheet, in which names stay text."""
+"""Tables for a terminal, and CSV that is safe to open in a spreadsheet."""
 
 import csv
 import re
 from collections.abc import Iterable, Sequence
 from io import StringIO
 
-from convgen.language.source import cells, printable
+from convgen.language.source import display_width, printable
 
-_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)\s*[=+\-@]")  # a plain number is none
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # but for tab and line feed, which CSV can hold
+_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)\s*[=+\-@]")  # excludes plain numbers
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # except tab and line feed, which CSV can hold
 
 
 class Columns:
-    """As wide as `rows` need. The first `text_columns` are set to the left, and the others, numbers, to the right."""
+    """Columns as wide as `rows` need. The first `text_columns` are left-aligned, and the rest right-aligned."""
 
     def __init__(self, headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> None:
         self._headings, self._text_columns = headings, text_columns
-        self._widths = [max(_shown(cell)[1] for cell in column) for column in zip(headings, *rows, strict=True)]
+        self._widths = [
+            max(_text_and_width(cell)[1] for cell in column) for column in zip(headings, *rows, strict=True)
+        ]
 
     @property
     def head(self) -> list[str]:
@@ -25,7 +27,7 @@ class Columns:
     def line(self, row: Sequence[str]) -> str:
         parts = []
         for number, (cell, width) in enumerate(zip(row, self._widths, strict=True)):
-            text, taken = _shown(cell)
+            text, taken = _text_and_width(cell)
             gap = " " * (width - taken)
             parts.append(text + gap if number < self._text_columns else gap + text)
         return "  ".join(parts).rstrip()
@@ -40,16 +42,16 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
     """With no line end after the last row. An apostrophe keeps a spreadsheet from running a name as a formula."""
     file = StringIO()
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerows([_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    writer.writerows([_escaped(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
     return file.getvalue()[:-1]
 
 
-def _as_text(cell: str) -> str:
+def _escaped(cell: str) -> str:
     cell = _CONTROLS.sub("?", cell)
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
-def _shown(cell: str) -> tuple[str, int]:
+def _text_and_width(cell: str) -> tuple[str, int]:
     if cell.isascii() and cell.isprintable():
         return cell, len(cell)
-    return (text := printable(cell)), cells(text)
+    return (text := printable(cell)), display_width(text)

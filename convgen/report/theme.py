@@ -1,4 +1,4 @@
-"""The look of every plot, and how one becomes a file's content. matplotlib is imported when used."""
+"""The style of every plot, and saving a figure. matplotlib is imported on use."""
 
 import warnings
 from base64 import b64encode
@@ -48,7 +48,7 @@ def require_matplotlib() -> None:
 
 @contextmanager
 def new_figure(width: float, height: float, fitted: bool = True) -> Iterator["Figure"]:
-    """In inches. Draw and save it inside the `with`, where the user's own matplotlib settings do not hold."""
+    """Sizes are in inches. Draw and save inside the `with`, which overrides the user's matplotlib settings."""
     from matplotlib import style
     from matplotlib.figure import Figure
 
@@ -57,8 +57,8 @@ def new_figure(width: float, height: float, fitted: bool = True) -> Iterator["Fi
         yield Figure((width, height), layout="constrained" if fitted else None)
 
 
-def label(name: str, most: int = 28) -> str:
-    return shortened(printable(name), most)
+def label(name: str, limit: int = 28) -> str:
+    return shortened(printable(name), limit)
 
 
 def as_svg(figure: "Figure") -> str:

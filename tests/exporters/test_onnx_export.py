@@ -74,7 +74,7 @@ def softshrink(x: Expr, lambd: Number = 0.5) -> Expr:
 
 @pytest.mark.parametrize(("formula", "row"), [(softsign, "softsign"), (softshrink, "softshrink lambd=0.3")])
 def test_a_new_activation_needs_only_its_formula(formula, row, monkeypatch):
-    monkeypatch.setattr(LAYERS, "_signatures", dict(LAYERS))
+    monkeypatch.setitem(LAYERS, formula.__name__, None)  # so that it is removed afterwards
     monkeypatch.setitem(oracle.LAYERS, "softshrink", lambda shape, lambd: lambda own, x: F.softshrink(x, lambd))
     activation(formula)
     assert body(round_trip(parse_model(f"input 3x8; {row}", "new.net"))) == f"input 3x8; {row}"

@@ -12,7 +12,7 @@ from torch import nn
 
 import convgen
 from convgen.cli import main
-from convgen.importers import onnx as interchange
+from convgen.exporters import onnx as exporter
 from tests.onnx_tools import error_of, from_onnx, graph, in_runtime
 
 NODES = "c=Conv(x,w4x3x3x3); b=BatchNormalization(c,w4,w4,w4,w4); r=Relu(b); f=Flatten(r); y=Gemm(f,w24x2,w2)"
@@ -167,7 +167,7 @@ def test_mistakes(arguments, message, source, tmp_path, capsys):
 
 
 def test_without_the_extra(source, monkeypatch, capsys):
-    monkeypatch.setattr(interchange, "find_spec", lambda name: None)
+    monkeypatch.setattr(exporter, "find_spec", lambda name: None)
     assert "pip install onnx" in failure(capsys, "net.onnx")
 
 

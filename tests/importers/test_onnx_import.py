@@ -18,7 +18,7 @@ from benchmarks import onnx_cases
 from convgen import Error
 from convgen.importers.onnx import importer
 from convgen.importers.onnx.graph import graph_of
-from convgen.importers.onnx.shape_check import screen
+from convgen.importers.onnx.shape_check import check_shapes
 from tests.onnx_tools import as_the_graph_would, assert_agrees, body, error_of, from_onnx, graph, in_runtime
 
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
@@ -440,7 +440,7 @@ def test_a_damaged_size_is_refused_before_any_work_for_each_element(shape, nodes
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_screening_lets_a_sound_graph_through(name):
     shape, nodes, _, *opset = SPELLINGS[name]
-    assert screen(graph_of(graph(shape, nodes, *opset))) is None
+    assert check_shapes(graph_of(graph(shape, nodes, *opset))) is None
 
 
 @pytest.mark.parametrize(
@@ -453,7 +453,7 @@ def test_screening_lets_a_sound_graph_through(name):
     ],
 )
 def test_screening_passes_shapes_that_the_onnx_package_misjudges(node, length, monkeypatch):
-    monkeypatch.setattr(importer, "_SCREENED_FROM", 0)
+    monkeypatch.setattr(importer, "_SHAPE_CHECK_FROM", 0)
     model = graph("1,2,9", f"a={node}; f=Flatten(a); y=MatMul(f,w{2 * length}x3)")
     assert from_onnx(model).definition.layers[1].shape == (2, length)
 

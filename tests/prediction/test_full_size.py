@@ -11,7 +11,7 @@ import torch
 import convgen
 from convgen.language import parse_model
 from convgen.prediction import full_size
-from convgen.prediction.stitching import assembled
+from convgen.prediction.stitching import stitch
 from tests.command_line import as_json, noise, save_image
 from tests.oracle import Twin
 
@@ -80,8 +80,8 @@ def test_random_models_give_the_whole_images_result():
             runner = TilesByTorch(model)
         except convgen.Error:
             continue
-        x, axes = np.random.default_rng(seed).normal(size=(1, *size)), runner.placements(size, on_photo=False)
-        result = assembled(runner.outputs(x, "x"), axes, lambda block: block)
+        x, axes = np.random.default_rng(seed).normal(size=(1, *size)), runner.placements(size, on_image=False)
+        result = stitch(runner.outputs(x, "x"), axes, lambda block: block)
         # Where the model would give no output for the photo's end, that end is repeated.
         paddings = [(0, each.tiles.starts[-1] + each.tiles.length - n) for each, n in zip(axes, size, strict=True)]
         own = parse_model(f"input {[*x.shape]}; {layers}", "toy.net").output_shape[1:]
@@ -92,7 +92,7 @@ def test_random_models_give_the_whole_images_result():
         assert all(0 <= full - kept < 8 for full, kept in zip(whole.shape, result.shape, strict=True)), layers
         np.testing.assert_allclose(result, whole[:, : result.shape[1], : result.shape[2]], atol=1e-9, err_msg=layers)
         compared += x.shape[1:] == size
-        tiled += any(each.tiles.cuts for each in axes)
+        tiled += any(each.tiles.seams for each in axes)
     assert tiled >= 25 and compared >= 40
 
 
@@ -117,9 +117,9 @@ def test_a_resized_mask_has_no_seams(layers, monkeypatch):
     model, x, results = convgen.compile("toy.net", target="cpu", threads=1), noise(1, 77, 90), []
     for side in (12, 1000):
         monkeypatch.setattr(full_size, "_TILE_SIDES", (side,))
-        axes = (runner := TilesByTorch(model)).placements((77, 90), on_photo=True)
-        assert [bool(each.tiles.cuts) for each in axes] == [side == 12] * 2
-        results.append(assembled(runner.outputs(x, "x"), axes, lambda block: block))
+        axes = (runner := TilesByTorch(model)).placements((77, 90), on_image=True)
+        assert [bool(each.tiles.seams) for each in axes] == [side == 12] * 2
+        results.append(stitch(runner.outputs(x, "x"), axes, lambda block: block))
     assert results[0].shape == (3, 77, 90)
     np.testing.assert_allclose(*results, atol=1e-9)
 
@@ -127,5 +127,5 @@ def test_a_resized_mask_has_no_seams(layers, monkeypatch):
 def test_a_model_that_cannot_take_a_size_gets_the_photos_end_repeated():
     Path("toy.net").write_text("x: input 1x8x8; maxpool 4; upsample 4; add x")
     runner, x = TilesByTorch(convgen.compile("toy.net", target="cpu", threads=1)), np.ones((1, 61, 7))
-    result = assembled(runner.outputs(x, "x"), runner.placements((61, 7), on_photo=False), lambda block: block)
+    result = stitch(runner.outputs(x, "x"), runner.placements((61, 7), on_image=False), lambda block: block)
     assert np.array_equal(result, 2 * x)

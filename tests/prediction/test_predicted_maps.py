@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 import convgen
 from convgen.data.readers.images.options import ImageOptions
 from convgen.data.schema import Schema
-from convgen.prediction.stitching import Placement, assembled
+from convgen.prediction.stitching import Placement, stitch
 from convgen.prediction.tiling import Tiles
 from tests.command_line import as_json, load_image, noise, refusal, save_image, succeed, trained
 
@@ -158,14 +158,14 @@ def whole(pixels, cells):
 def test_scores_are_resized_as_by_pytorch(size):
     scores = np.random.default_rng(0).normal(size=(5, 20, 30))
     expected = torch.nn.functional.interpolate(torch.tensor(scores[None]), size, mode="bilinear", antialias=True)
-    result = assembled([scores], [*map(whole, size, (20, 30))], lambda block: block)
+    result = stitch([scores], [*map(whole, size, (20, 30))], lambda block: block)
     np.testing.assert_allclose(result, expected[0], atol=1e-9)
 
 
 def test_many_classes_on_a_large_photo_take_little_memory():
     scores = np.random.default_rng(0).normal(size=(200, 8, 8)).astype(np.float32)
     tracemalloc.start()
-    mask = assembled([scores], [whole(600, 8), whole(1000, 8)], lambda block: block.argmax(axis=1).astype(np.uint8))
+    mask = stitch([scores], [whole(600, 8), whole(1000, 8)], lambda block: block.argmax(axis=1).astype(np.uint8))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert np.array_equal(mask[37::75, 62::125], scores.argmax(axis=0))

@@ -1,4 +1,4 @@
-"""Writes ONNX. `onnx` is an extra, so the module that needs it is imported when it is used."""
+"""Exports ONNX. `onnx` is an optional dependency, so the module that needs it is imported on use."""
 
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -17,7 +17,7 @@ def require_onnx() -> None:
 
 
 def export_onnx(definition: Definition, tensors: Mapping[str, Array], schema: Schema, path: Path) -> str:
-    """Writes the model as it predicts, in float32, and gives a summary. `tensors` is `Model.tensors()`."""
+    """Writes the inference graph in float32, and returns a message for the user. `tensors` is `Model.tensors()`."""
     require_onnx()
     from convgen.exporters.onnx.graph import onnx_model
 

@@ -1,6 +1,6 @@
-"""The language's own formulas for one element, as NumPy runs them and as ONNX spells them.
+"""Elementwise functions and activations, in NumPy and in ONNX. Export and import share these tables.
 
-Export and import both start from here, so a new activation needs no rule in either.
+An activation that is in no table is exported as its formula, and recognised from it on import.
 """
 
 import math
@@ -41,17 +41,26 @@ FUNCTIONS = {  # by their names in `graph.expr`
     "clamp_min": Function("Max", np.maximum),
     "clamp_max": Function("Min", np.minimum),
 }
+# Activations that are one ONNX operator with the same defaults: the operator, and its attribute for each argument.
+OPERATORS: dict[str, tuple[str, dict[str, str]]] = {
+    "relu": ("Relu", {}),
+    "leaky_relu": ("LeakyRelu", {"slope": "alpha"}),
+    "elu": ("Elu", {"alpha": "alpha"}),
+    "sigmoid": ("Sigmoid", {}),
+    "tanh": ("Tanh", {}),
+    "hardswish": ("HardSwish", {}),
+}
 _ELEMENT = expr.Builtin("x")
 
 
 def activations() -> dict[str, Callable[..., expr.Expr]]:
-    """The formula of each layer that is nothing more. `@activation` wraps it, and `sigmoid` also keeps its logits."""
+    """The formula of each activation. `@activation` wraps it, but for `sigmoid`, which also records its logits."""
     formulas = {kind: getattr(signature.function, "__wrapped__", None) for kind, signature in LAYERS.items()}
     return {kind: formula for kind, formula in formulas.items() if formula} | {"sigmoid": expr.sigmoid}
 
 
 def applied(kind: str, x: Any, call: Callable[..., Any], /, **arguments: Any) -> Any:
-    """Follows an activation's formula. `call` takes a `Function` and its operands: numbers, or its earlier results."""
+    """Interprets an activation's formula. `call` gets each `Function` and its operands: numbers or earlier results."""
     values: dict[expr.Expr, Any] = {_ELEMENT: x}
     formula = activations()[kind](_ELEMENT, **arguments)
     for part in expr.walk(formula):

@@ -1,7 +1,4 @@
-"""Writes a model as an ONNX graph, in the operators that PyTorch would write, as runtimes are tuned to those.
-
-An activation with no rule is written as its formula.
-"""
+"""Builds a model's ONNX graph from the operators that PyTorch would export, as runtimes are tuned for those."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +14,7 @@ from onnx import helper, numpy_helper
 
 from convgen.data.schema import Schema
 from convgen.errors import Error
-from convgen.exporters.onnx.activations import applied
+from convgen.exporters.onnx.activations import OPERATORS, applied
 from convgen.graph.network import Array, Kind
 from convgen.language import Definition, Layer
 from convgen.layers.resampling import nearest
@@ -26,7 +23,7 @@ from convgen.util.checksums import BLANK_CHECKSUM
 OPSET = 17
 CLASS_NAMES_KEY = "class_names"
 SCHEMA_KEY = "convgen.schema"
-_MOST_OFFSET = 1000  # deviations between zero and the input's mean, at which float32 still resolves 1e-4 of one
+_MAX_OFFSET = 1000  # |mean| / std of the input, up to which float32 still resolves 1e-4 std
 
 
 @dataclass
@@ -39,7 +36,7 @@ class _Graph:
 
 @dataclass
 class _Writer:
-    """Adds the nodes of one layer. The names that it makes hold a `/`, which no weight's does."""
+    """Adds the nodes of one layer. Generated names contain a `/`, so they cannot clash with a weight's."""
 
     graph: _Graph
     layer: Layer
@@ -47,7 +44,7 @@ class _Writer:
     names: int = 0
 
     def __call__(self, operator: str, *inputs: str | ArrayLike, **attributes: Any) -> str:
-        """An input is a value's name, or numbers."""
+        """Adds a node, and returns its output's name. An input is a tensor's name or a constant."""
         given = [each if isinstance(each, str) else self._stored(self._fresh("constant"), each) for each in inputs]
         name = self._fresh(operator)
         self.graph.nodes.append(helper.make_node(operator, given, [name], name, **attributes))
@@ -69,23 +66,26 @@ class _Writer:
         return self.graph.tensors[variable.name]
 
     def weights(self, *roles: str) -> list[str]:
-        """Those that the layer has."""
+        """Stores those of `roles` that the layer has as initializers, and returns their names."""
         own = {variable.name for variable in self.layer.variables}
         return [self._stored(name, self.values(role)) for role in roles if (name := f"{self.layer.name}.{role}") in own]
 
     def per_channel(self, role: str, floats: DTypeLike = np.float32) -> str:
-        return self._stored(f"{self.layer.name}.{role}", self.values(role).reshape(-1, *[1] * self.axes), floats)
+        return self._stored(f"{self.layer.name}.{role}", self.values(role).reshape(-1, *[1] * self.rank), floats)
 
     @property
-    def axes(self) -> int:
+    def rank(self) -> int:
         return len(self.layer.shape) - 1
 
     def each_axis(self, size: int | tuple[int, ...]) -> list[int]:
-        return [size] * self.axes if isinstance(size, int) else list(size)
+        return [size] * self.rank if isinstance(size, int) else list(size)
+
+    def window(self, **sizes: Any) -> dict[str, Any]:
+        return {name: self.each_axis(size) for name, size in sizes.items()}
 
     @property
     def padding(self) -> list[tuple[int, int]]:
-        return [slide.padding or (0, 0) for slide in self.layer.geometry]
+        return [each.padding or (0, 0) for each in self.layer.geometry]
 
     def reshaped(self, x: str, shape: Sequence[int]) -> str:
         return self("Reshape", x, [0, *shape])  # 0 keeps the batch
@@ -96,9 +96,9 @@ def _pads(padding: Sequence[tuple[int, int]]) -> list[int]:
 
 
 def _input(node: _Writer, x: str, **_: Any) -> str:
-    """Inputs that float32 would round before they are centred come in as float64."""
+    """The input is float64 where rounding it to float32 before subtracting the mean would lose precision."""
     mean, std = node.values("mean"), node.values("std")
-    is_wide = mean.dtype == np.float64 and (abs(mean) > _MOST_OFFSET * abs(std)).any()
+    is_wide = mean.dtype == np.float64 and (abs(mean) > _MAX_OFFSET * abs(std)).any()
     if mean.any():
         x = node("Sub", x, node.per_channel("mean", np.float64 if is_wide else np.float32))
     if is_wide:
@@ -107,61 +107,51 @@ def _input(node: _Writer, x: str, **_: Any) -> str:
     return node("Div", x, node.per_channel("std")) if (std != 1).any() else x
 
 
-def _convolution(node: _Writer, x: str, roles: Sequence[str], stride: Any, dilation: Any, **_: Any) -> str:
+def _conv(node: _Writer, x: str, roles: Sequence[str] = ("weight", "bias"), **arguments: Any) -> str:
     _, channels, *kernel = node.values(roles[0]).shape
-    window = {"kernel_shape": kernel, "strides": node.each_axis(stride), "dilations": node.each_axis(dilation)}
+    window = node.window(kernel_shape=kernel, strides=arguments["stride"], dilations=arguments["dilation"])
     groups = node.shapes[0][0] // channels
     return node("Conv", x, *node.weights(*roles), pads=_pads(node.padding), group=groups, **window)
 
 
-def _conv(node: _Writer, x: str, **arguments: Any) -> str:
-    return _convolution(node, x, ["weight", "bias"], **arguments)
-
-
 def _separable(node: _Writer, x: str, **arguments: Any) -> str:
-    x = _convolution(node, x, ["depthwise.weight"], **arguments)
+    x = _conv(node, x, ["depthwise.weight"], **arguments)
     return node("Conv", x, *node.weights("pointwise.weight", "pointwise.bias"), kernel_shape=node.each_axis(1))
 
 
 def _deconv(node: _Writer, x: str, kernel: Any, stride: Any, dilation: Any, output_pad: Any, **rest: Any) -> str:
-    """Where the stride passes the kernel, `same` and `causal` cut less than nothing: they lengthen the end."""
-    extras: Any = [extra + max(-cut[1], 0) for extra, cut in zip(node.each_axis(output_pad), node.padding, strict=True)]
-    zeros, extras = np.divmod(extras, node.each_axis(stride))
-    if zeros.any():  # ONNX Runtime takes no whole stride of output_padding, and a zero more of input does the same
-        x = node("Pad", x, [*[0] * (node.axes + 4), *zeros])
-    return node(
-        "ConvTranspose",
-        x,
-        *node.weights("weight", "bias"),
-        kernel_shape=node.each_axis(kernel),
-        strides=node.each_axis(stride),
-        dilations=node.each_axis(dilation),
-        pads=[max(cut, 0) for cut in _pads(node.padding)],
-        output_padding=extras.tolist(),
-        group=rest["groups"],
-    )
+    """With a stride above the kernel size, `same` and `causal` give negative padding, which lengthens the output."""
+    output_pads: Any = [
+        each + max(-cut[1], 0) for each, cut in zip(node.each_axis(output_pad), node.padding, strict=True)
+    ]
+    zeros, output_pads = np.divmod(output_pads, node.each_axis(stride))
+    if zeros.any():  # ONNX Runtime needs output_padding < stride; one more zero of input adds a stride
+        x = node("Pad", x, [*[0] * (node.rank + 4), *zeros])
+    options = node.window(kernel_shape=kernel, strides=stride, dilations=dilation, output_padding=output_pads.tolist())
+    pads = [max(cut, 0) for cut in _pads(node.padding)]
+    return node("ConvTranspose", x, *node.weights("weight", "bias"), pads=pads, group=rest["groups"], **options)
 
 
-def _pool(node: _Writer, operator: str, x: str, size: Any, stride: Any, **attributes: Any) -> str:
-    """Runtimes disagree on whether `ceil_mode` keeps a window that starts past the input, so it is left none."""
-    kernel, strides, padding, sizes = node.each_axis(size), node.each_axis(stride or size), node.padding, node.shapes[0]
-    befores, afters = np.transpose(padding)
-    extents = [int(slide.extent) for slide in node.layer.geometry]
-    reaches = (np.array(node.layer.shape[1:]) - 1) * strides + extents - befores - sizes[1:]  # past the input's end
+def _pool(node: _Writer, operator: str, x: str, **attributes: Any) -> str:
+    """Runtimes disagree on whether `ceil_mode` keeps a window that starts past the input, so none is left there."""
+    kernel, sizes = node.each_axis(node.layer.arguments["size"]), node.shapes[0]
+    befores, afters = np.transpose(node.padding)
+    extents, strides = np.array([(each.extent, each.stride) for each in node.layer.geometry], int).T.tolist()
+    overhangs = (np.array(node.layer.shape[1:]) - 1) * strides + extents - befores - sizes[1:]  # past the input's end
     if (np.maximum(befores, afters) >= kernel).any():  # with a dilation; ONNX Runtime takes no such pads
-        x = node("Pad", x, [0, 0, *befores, 0, 0, *reaches.clip(0)], -np.inf)
+        x = node("Pad", x, [0, 0, *befores, 0, 0, *overhangs.clip(0)], -np.inf)
         return node(operator, x, kernel_shape=kernel, strides=strides, **attributes)
-    ceil = bool((reaches > afters).any())
+    ceil = bool((overhangs > afters).any())
     if ceil:
-        afters = reaches.clip(0, afters)
-        if (reaches < 0).any():
-            x = _sliced(node, x, np.zeros_like(reaches), sizes[1:] + reaches.clip(max=0))
+        afters = overhangs.clip(0, afters)
+        if (overhangs < 0).any():
+            x = _sliced(node, x, np.zeros_like(overhangs), sizes[1:] + overhangs.clip(max=0))
     pads = [*befores.tolist(), *afters.tolist()]
     return node(operator, x, kernel_shape=kernel, strides=strides, pads=pads, ceil_mode=ceil, **attributes)
 
 
 def _sliced(node: _Writer, x: str, starts: Array, ends: Array) -> str:
-    return node("Slice", x, starts, ends, np.arange(2, 2 + node.axes))
+    return node("Slice", x, starts, ends, np.arange(2, 2 + node.rank))
 
 
 def _batchnorm(node: _Writer, x: str, momentum: float, eps: float, **_: Any) -> str:
@@ -170,7 +160,7 @@ def _batchnorm(node: _Writer, x: str, momentum: float, eps: float, **_: Any) -> 
 
 
 def _groupnorm(node: _Writer, x: str, groups: int, eps: float, **_: Any) -> str:
-    """GroupNormalization is recent, and has changed its meaning once."""
+    """Avoids GroupNormalization, which is recent and changed its meaning in opset 21."""
     grouped = node.reshaped(x, [groups, prod(node.layer.shape) // groups])
     x = node("InstanceNormalization", grouped, np.ones(groups), np.zeros(groups), epsilon=float(eps))
     x = node("Mul", node.reshaped(x, node.layer.shape), node.per_channel("weight"))
@@ -178,51 +168,52 @@ def _groupnorm(node: _Writer, x: str, groups: int, eps: float, **_: Any) -> str:
 
 
 def _layernorm(node: _Writer, x: str, eps: float, **_: Any) -> str:
-    last = [0, *range(2, 2 + node.axes), 1]
-    x = node("Transpose", x, perm=last) if node.axes else x
+    last = [0, *range(2, 2 + node.rank), 1]
+    x = node("Transpose", x, perm=last) if node.rank else x
     x = node("LayerNormalization", x, *node.weights("weight", "bias"), axis=-1, epsilon=float(eps))
-    return node("Transpose", x, perm=np.argsort(last).tolist()) if node.axes else x
+    return node("Transpose", x, perm=np.argsort(last).tolist()) if node.rank else x
 
 
 def _clamp(node: _Writer, x: str, low: float | None, high: float | None) -> str:
     return node("Clip", x, *("" if bound is None else bound for bound in (low, high)))
 
 
-def _formula(node: _Writer, x: str, **arguments: Any) -> str:
-    name: str = applied(node.layer.kind, x, lambda function, *inputs: node(function.operator, *inputs), **arguments)
-    return name
+def _activation(node: _Writer, x: str, **arguments: Any) -> str:
+    if node.layer.kind in OPERATORS:
+        operator, attributes = OPERATORS[node.layer.kind]
+        return node(operator, x, **{attributes[name]: float(value) for name, value in arguments.items()})
+    return str(applied(node.layer.kind, x, lambda function, *inputs: node(function.operator, *inputs), **arguments))
 
 
 def _gelu(node: _Writer, x: str, approximate: str = "none") -> str:
-    """Runtimes make one kernel of the exact form only if it is spelt this way."""
+    """Runtimes fuse the exact form into one kernel only if it is written this way."""
     if approximate != "none":
-        return _formula(node, x, approximate=approximate)
+        return _activation(node, x, approximate=approximate)
     curve = node("Erf", node("Div", x, sqrt(2)))
     return node("Mul", node("Mul", x, node("Add", curve, 1.0)), 0.5)
 
 
 def _upsample(node: _Writer, x: str, mode: str, align_corners: bool = False, **_: Any) -> str:
     olds, news = np.array(node.shapes[0]), np.array(node.layer.shape)
-    whole = not (news % olds).any()
-    if mode == "nearest" and not whole:  # Resize would pick cells by rounded fractions
-        for axis in range(1, 1 + node.axes):
+    is_multiple = not (news % olds).any()
+    if mode == "nearest" and not is_multiple:  # Resize would compute source indices in floats
+        for axis in range(1, 1 + node.rank):
             x = node("Gather", x, nearest(olds[axis], news[axis]).starts, axis=axis + 1)
         return x
-    extent = [[1.0, *news / olds]] if whole else ["", node("Concat", node("Shape", x, end=1), news, axis=0)]
+    extent = [[1.0, *news / olds]] if is_multiple else ["", node("Concat", node("Shape", x, end=1), news, axis=0)]
     if mode == "nearest":
         return node("Resize", x, "", *extent, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-    lining_up = "align_corners" if align_corners else "half_pixel"
-    return node("Resize", x, "", *extent, mode="linear", coordinate_transformation_mode=lining_up)
+    alignment = "align_corners" if align_corners else "half_pixel"
+    return node("Resize", x, "", *extent, mode="linear", coordinate_transformation_mode=alignment)
 
 
 def _pixel_shuffle(node: _Writer, x: str, factor: Any) -> str:
     factors = node.each_axis(factor)
-    if factors == factors[:1] * 2:
+    if factors == factors[:1] * 2:  # a square block in 2-D
         return node("DepthToSpace", x, blocksize=factors[0], mode="CRD")
     x = node.reshaped(x, [node.layer.shape[0], *factors, *node.shapes[0][1:]])
-    return node.reshaped(
-        node("Transpose", x, perm=[0, 1, 4, 2, 5, 3] if factors[1:] else [0, 1, 3, 2]), node.layer.shape
-    )
+    order = [0, 1, *(each for axis in range(2, 2 + node.rank) for each in (axis + node.rank, axis))]
+    return node.reshaped(node("Transpose", x, perm=order), node.layer.shape)
 
 
 def _crop(node: _Writer, x: str, at: str, **_: Any) -> str:
@@ -234,7 +225,7 @@ def _crop(node: _Writer, x: str, at: str, **_: Any) -> str:
 def _merge(operator: str) -> Callable[..., str]:
     def write(node: _Writer, *inputs: str, **_: Any) -> str:
         x, *others = (
-            name if len(shape) > node.axes else node("Unsqueeze", name, np.arange(2, 2 + node.axes))
+            name if len(shape) > node.rank else node("Unsqueeze", name, np.arange(2, 2 + node.rank))
             for name, shape in zip(inputs, node.shapes, strict=True)
         )
         for other in others:
@@ -244,43 +235,31 @@ def _merge(operator: str) -> Callable[..., str]:
     return write
 
 
-def _plain(operator: str, **attributes: Any) -> Callable[..., str]:
-    return lambda node, x: node(operator, x, **attributes)
-
-
 RULES: dict[str, Callable[..., str]] = {
     "input": _input,
     "conv": _conv,
     "depthwise": _conv,
     "separable": _separable,
     "deconv": _deconv,
-    "filter": lambda node, x, **arguments: _convolution(node, x, ["kernel"], **arguments),
+    "filter": lambda node, x, **arguments: _conv(node, x, ["kernel"], **arguments),
     "dense": lambda node, x, **_: node("Gemm", x, *node.weights("weight", "bias"), transB=1),
-    "maxpool": lambda node, x, size, stride, dilation, **_: _pool(
-        node, "MaxPool", x, size, stride, dilations=node.each_axis(dilation)
-    ),
-    "avgpool": lambda node, x, size, stride, count_pad, **_: _pool(
-        node, "AveragePool", x, size, stride, count_include_pad=count_pad
-    ),
+    "maxpool": lambda node, x, **given: _pool(node, "MaxPool", x, dilations=node.each_axis(given["dilation"])),
+    "avgpool": lambda node, x, count_pad, **_: _pool(node, "AveragePool", x, count_include_pad=count_pad),
     "global_avgpool": lambda node, x: node("Flatten", node("GlobalAveragePool", x)),
     "global_maxpool": lambda node, x: node("Flatten", node("GlobalMaxPool", x)),
     "batchnorm": _batchnorm,
     "groupnorm": _groupnorm,
     "layernorm": _layernorm,
-    "relu": _plain("Relu"),
     "relu6": lambda node, x: _clamp(node, x, 0.0, 6.0),
     "clamp": _clamp,
-    "leaky_relu": lambda node, x, slope: node("LeakyRelu", x, alpha=float(slope)),
-    "elu": lambda node, x, alpha: node("Elu", x, alpha=float(alpha)),
     "prelu": lambda node, x, **_: node("PRelu", x, node.per_channel("weight")),
     "gelu": _gelu,
-    "hardswish": _plain("HardSwish"),
-    "hardsigmoid": _plain("HardSigmoid", alpha=1 / 6, beta=0.5),
-    "softmax": _plain("Softmax", axis=1),
+    "hardsigmoid": lambda node, x: node("HardSigmoid", x, alpha=1 / 6, beta=0.5),
+    "softmax": lambda node, x: node("Softmax", x, axis=1),
     "dropout": lambda node, x, rate: node("Dropout", x, rate) if rate < 1 else x,  # ONNX has no rate of 1
     "scale": lambda node, x, factor, learn, **_: node("Mul", x, node.per_channel("weight") if learn else factor),
     "identity": lambda node, x: x,
-    "flatten": _plain("Flatten"),
+    "flatten": lambda node, x: node("Flatten", x),
     "reshape": lambda node, x, shape: node.reshaped(x, shape),
     "upsample": _upsample,
     "pixel_shuffle": _pixel_shuffle,
@@ -300,7 +279,7 @@ def _graph(definition: Definition, tensors: Mapping[str, Array]) -> _Graph:
     for layer in (layer for layer in definition.layers if layer.name in needed):
         writer = _Writer(graph, layer, [shapes[name] for name in layer.inputs])
         inputs = [values[name] for name in layer.inputs] or ["input"]
-        rule = RULES.get(layer.kind) or _formula
+        rule = RULES.get(layer.kind) or _activation
         values[layer.name] = rule(writer, *inputs, **layer.arguments)
     if graph.nodes:
         graph.nodes[-1].output[0] = "output"

@@ -1,13 +1,12 @@
-"""Reads ONNX. `importing` leads through these:
+"""Imports ONNX. `importer` runs these stages:
 
-reading       opens the file, and `metadata` finds what it says of the data
-screening     follows the shapes alone, where the input is large
-translation   runs through its nodes, with a rule for each operator (`operators`, `windows`, `resizing`)
-views, moves  follow the operators that only move data
-formulas      gathers arithmetic, and `recognition` finds its layers
-computing     applies a layer to a view, which makes one of the `steps`
-folding       moves fixed arithmetic into weights
-sizing        makes resizes and crops follow the input's shape
-scaling       joins the scaling in front of the graph with the graph's own
-writing       gives the model file's text
+graph           loads the file and sorts its nodes; `metadata` reads what it says of the data
+shape_check     runs shape inference first, if the input is large
+translator      folds constants, and applies each node's rule (`operators`, `conv_pool`, `resize`) to get `layer_specs`
+  views         tracks layout operators symbolically; `layout_ops` finds layers for those that remain
+  formulas      collects elementwise arithmetic; `patterns` matches it to activations and norms
+  view_layers   applies a layer to a view in any layout
+folding         folds constant scales, shifts and channel gathers into weights
+relative_sizes  makes resizes and crops follow the input's shape
+printer         writes the model file; `input_scaling` composes the preprocessing with the graph's own scaling
 """

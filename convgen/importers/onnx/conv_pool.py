@@ -1,4 +1,4 @@
-"""Imports the operators that slide over a map: convolutions and pools."""
+"""Imports convolutions and pools."""
 
 from dataclasses import dataclass
 from math import prod
@@ -7,18 +7,22 @@ from typing import Any
 import numpy as np
 
 from convgen.graph.network import Array
-from convgen.importers.onnx.layer_nodes import Shape, Step, Unsupported, layer, tidy
+from convgen.importers.onnx.layer_specs import LayerSpec, Shape, Unsupported, check_spatial_axes, make_layer, shortest
 from convgen.importers.onnx.layout_ops import LOWEST, ZERO
 from convgen.importers.onnx.nodes import Node
-from convgen.importers.onnx.view_layers import affine, mixing
-from convgen.importers.onnx.views import View, carried_out
+from convgen.importers.onnx.view_layers import affine, channel_matmul
+from convgen.importers.onnx.views import View, apply_ops
 
 _NEVER_NEGATIVE = ("relu", "relu6", "sigmoid", "hardsigmoid", "softmax")
-_MOST_FILTER_CELLS = 49  # which a model file lists one by one
+_MAX_FILTER_TAPS = 49  # a model file lists each tap
 
 
-def _plain(values: Array) -> tuple[Any, ...]:
+def _tuple(values: Array) -> tuple[Any, ...]:
     return tuple(values.tolist())
+
+
+def _halves(total: Array) -> Array:
+    return np.column_stack([total // 2, total - total // 2])
 
 
 @dataclass
@@ -27,14 +31,13 @@ class _Window:
 
     view: View
     table: Array
-    is_same: bool = False  # the node asks for `same` padding, whatever that comes to at this size
+    is_same: bool = False  # the node has auto_pad=SAME_UPPER
 
     @staticmethod
     def of(node: Node, kernel: Shape) -> "_Window":
         view = node.view()
         axes = len(view.shape) - 2
-        if not 1 <= axes <= 2:
-            raise Unsupported(f"its data has {axes} spatial axes, and convgen's layers have one or two")
+        check_spatial_axes(axes, least=1)
         rows = [view.shape[2:], kernel, node.get("strides") or [1] * axes, node.get("dilations") or [1] * axes]
         pads = np.reshape(node.get("pads") or [0] * 2 * axes, (2, axes))
         return _Window(view, np.array([*rows, *pads, node.get("output_padding") or [0] * axes]).T)
@@ -44,58 +47,57 @@ class _Window:
     strides = property(lambda self: self.table[:, 2])
     dilations = property(lambda self: self.table[:, 3])
     pads = property(lambda self: self.table[:, 4:6])
-    extras = property(lambda self: self.table[:, 6])
+    output_pads = property(lambda self: self.table[:, 6])
     extents = property(lambda self: self.dilations * (self.kernel - 1) + 1)
 
     def same(self) -> Array:
-        total = (self.extents - 1 - (self.sizes - 1) % self.strides).clip(0)
-        return np.column_stack([total // 2, total - total // 2])
+        return _halves((self.extents - 1 - (self.sizes - 1) % self.strides).clip(0))
 
-    def settle_padding(self, rule: str) -> None:
+    def apply_auto_pad(self, rule: str) -> None:
         self.is_same = rule == "SAME_UPPER"
         if rule != "NOTSET":
             self.pads[:] = {"VALID": 0, "SAME_UPPER": self.same(), "SAME_LOWER": self.same()[:, ::-1]}[rule]
 
     def drop_unit_axes(self, least: int) -> list[int]:
-        """Exporters write 1-D and dense layers as 2-D ones. Gives the places of the axes that they added."""
-        idle = (self.sizes == 1) & (self.kernel == 1) & ~self.pads.any(1) & (self.extras == 0)
-        spare = len(self.table) - max(len(self.view.step.shape) - 1, least)
-        dropped = np.flatnonzero(idle)[: max(spare, 0)]
+        """Exporters write 1-D and dense layers as 2-D ones. Drops the added axes, and returns their indices."""
+        is_unit = (self.sizes == 1) & (self.kernel == 1) & ~self.pads.any(1) & (self.output_pads == 0)
+        spare = len(self.table) - max(len(self.view.layer.shape) - 1, least)
+        dropped = np.flatnonzero(is_unit)[: max(spare, 0)]
         self.table = np.delete(self.table, dropped, 0)
         self.view = self.view.reshaped((*self.view.shape[:2], *self.sizes))
         return [axis + 2 for axis in dropped.tolist()]
 
-    def source(self, fills: tuple[int, ...], pool: bool = False) -> Step:
-        """The step to slide over. A Pad in front that has one of the `fills` joins the window's own padding."""
-        step, moves = self.view.route()
-        if moves and moves[-1].kind == "pad":
-            margins, fill = (moves[-1].arguments[key] for key in ("margins", "fill"))
-            inner = carried_out(step, moves[:-1])
+    def source(self, fills: tuple[int, ...], pool: bool = False) -> LayerSpec:
+        """The window's input layer. A preceding Pad with one of the `fills` folds into the window's own padding."""
+        layer, ops = self.view.layout_ops()
+        if ops and ops[-1].kind == "pad":
+            margins, fill = (ops[-1].arguments[key] for key in ("margins", "fill"))
+            inner = apply_ops(layer, ops[:-1])
             fill = LOWEST if LOWEST in fills and inner.kind in _NEVER_NEGATIVE else fill
             if fill in fills and not (pool and ((self.pads + margins).max(1) >= self.extents).any()):
                 self.pads[:] += margins
                 self.sizes[:] = inner.shape[1:]
                 return inner
-        return carried_out(step, moves)
+        return apply_ops(layer, ops)
 
     def padding(self) -> Any:
-        """In the plainest words."""
+        """The simplest `pad=` value, or None for no padding."""
         if self.is_same and (self.extents > 1).any() and np.array_equal(self.pads, self.same()):
             return "same"
         if not self.pads.any():
             return None
         if (self.pads[:, 0] == self.pads[:, 1]).all():
-            return _plain(self.pads[:, 0])
+            return _tuple(self.pads[:, 0])
         if np.array_equal(self.pads, self.same()):
             return "same"
         causal = (self.pads[:, 0] == self.extents - 1).all() and not self.pads[:, 1].any()
-        return "causal" if causal else tuple(map(_plain, self.pads))
+        return "causal" if causal else tuple(map(_tuple, self.pads))
 
     def sliding(self) -> dict[str, Any]:
-        return {"stride": _plain(self.strides), "dilation": _plain(self.dilations), "pad": self.padding() or "valid"}
+        return {"stride": _tuple(self.strides), "dilation": _tuple(self.dilations), "pad": self.padding() or "valid"}
 
-    def result(self, step: Step, dropped: list[int]) -> View:
-        return View.of(step, self.view.batch).moved(lambda index: np.expand_dims(index, dropped))
+    def result(self, layer: LayerSpec, dropped: list[int]) -> View:
+        return View.of(layer, self.view.batch).moved(lambda index: np.expand_dims(index, dropped))
 
 
 def _weights(weight: Array, window: _Window, bias: Array | None) -> dict[str, Array]:
@@ -103,26 +105,26 @@ def _weights(weight: Array, window: _Window, bias: Array | None) -> dict[str, Ar
 
 
 def _is_one_small_kernel(weight: Array) -> bool:
-    return weight.shape[1] == 1 and weight[0].size <= _MOST_FILTER_CELLS and bool((weight == weight[0]).all())
+    return weight.shape[1] == 1 and weight[0].size <= _MAX_FILTER_TAPS and bool((weight == weight[0]).all())
 
 
 def conv(node: Node) -> View:
     weight, bias, groups = node.constant(1), node.optional(2), node.get("group", 1)
     window = _Window.of(node, weight.shape[2:])
-    window.settle_padding(node.get("auto_pad", "NOTSET"))
+    window.apply_auto_pad(node.get("auto_pad", "NOTSET"))
     dropped = window.drop_unit_axes(least=int(groups > 1))
     source, weights = window.source((ZERO,)), _weights(weight, window, bias)
-    options = {"kernel": _plain(window.kernel), "bias": bias is not None, **window.sliding()}
+    options = {"kernel": _tuple(window.kernel), "bias": bias is not None, **window.sliding()}
     if not source.shape[1:]:
-        step = mixing(source, weights["weight"], bias)
+        layer = channel_matmul(source, weights["weight"], bias)
     elif groups == 1 or groups != source.channels or len(weight) % groups:
-        step = layer("conv", source, weights=weights, filters=len(weight), groups=groups, **options)
+        layer = make_layer("conv", source, weights=weights, filters=len(weight), groups=groups, **options)
     elif bias is None and len(weight) == groups and _is_one_small_kernel(weight):
-        cells = tuple(tuple(map(tidy, row)) for row in np.atleast_2d(weights["weight"][0, 0]))
-        step = layer("filter", source, kernel=cells, **window.sliding())
+        kernel = tuple(tuple(map(shortest, row)) for row in np.atleast_2d(weights["weight"][0, 0]))
+        layer = make_layer("filter", source, kernel=kernel, **window.sliding())
     else:
-        step = layer("depthwise", source, weights=weights, multiplier=len(weight) // groups, **options)
-    return window.result(step, dropped)
+        layer = make_layer("depthwise", source, weights=weights, multiplier=len(weight) // groups, **options)
+    return window.result(layer, dropped)
 
 
 def deconv(node: Node) -> View:
@@ -130,44 +132,33 @@ def deconv(node: Node) -> View:
     window, rule = _Window.of(node, weight.shape[2:]), node.get("auto_pad", "NOTSET")
     if node.get("output_shape") or rule.startswith("SAME"):
         wanted = node.get("output_shape", window.sizes * window.strides)[-len(window.sizes) :]
-        surplus = (window.sizes - 1) * window.strides + window.extents + window.extras - wanted
-        window.extras[:] += (-surplus).clip(0)
-        halves = np.column_stack([surplus // 2, surplus - surplus // 2]).clip(0)
+        surplus = (window.sizes - 1) * window.strides + window.extents + window.output_pads - wanted
+        window.output_pads[:] += (-surplus).clip(0)
+        halves = _halves(surplus).clip(0)
         window.pads[:] = halves if rule == "SAME_UPPER" else halves[:, ::-1]
     dropped = window.drop_unit_axes(least=1)
     options = window.sliding()
-    if (window.pads[:, 0] != window.pads[:, 1]).any():  # the words mean other things to `deconv`
-        surplus = window.extents - window.strides
-        same = not window.extras.any() and np.array_equal(window.pads.T, [surplus // 2, surplus - surplus // 2])
-        options["pad"] = "same" if same else tuple(map(_plain, window.pads))
-    step = layer(
-        "deconv",
-        window.view.arranged(),
-        weights=_weights(weight, window, bias),
-        filters=weight.shape[1] * groups,
-        kernel=_plain(window.kernel),
-        output_pad=_plain(window.extras),
-        groups=groups,
-        bias=bias is not None,
-        **options,
-    )
-    return window.result(step, dropped)
+    if (window.pads[:, 0] != window.pads[:, 1]).any():  # `same` and `causal` differ for `deconv`
+        same = not window.output_pads.any() and np.array_equal(window.pads, _halves(window.extents - window.strides))
+        options["pad"] = "same" if same else tuple(map(_tuple, window.pads))
+    options |= {"kernel": _tuple(window.kernel), "output_pad": _tuple(window.output_pads), "bias": bias is not None}
+    source, weights = window.view.to_layer(), _weights(weight, window, bias)
+    layer = make_layer("deconv", source, weights=weights, filters=weight.shape[1] * groups, groups=groups, **options)
+    return window.result(layer, dropped)
 
 
 def _dilated_average(window: _Window, dropped: list[int], ceil: bool, count_pad: bool) -> View:
-    """A `filter`, and a fixed scale for each cell where windows differ in how many cells they count."""
-    if (cells := prod(_plain(window.kernel))) > _MOST_FILTER_CELLS:
-        raise Unsupported(
-            f"`avgpool` has no dilation, and a `filter` stands in for it up to {_MOST_FILTER_CELLS} cells"
-        )
+    """A `filter`, then a fixed scale for each pixel if windows differ in how many taps they count."""
+    if (count := prod(_tuple(window.kernel))) > _MAX_FILTER_TAPS:
+        raise Unsupported(f"`avgpool` has no dilation, and a `filter` stands in for it up to {_MAX_FILTER_TAPS} taps")
     befores, afters = window.pads.T.copy()
-    if ceil:  # a last window may hang over the padding, so long as it starts in front of the input's end
+    if ceil:  # the last window may reach past the padding, if it starts before the input's end
         overhangs = -(window.sizes + befores + afters - window.extents) % window.strides
         window.pads[:, 1] += overhangs * (afters + overhangs < window.extents)
-    kernel = tuple(map(_plain, np.atleast_2d(np.full(window.kernel, 1 / cells))))
-    step = layer("filter", window.view.arranged(), kernel=kernel, **window.sliding())
-    view, gain = View.of(step, window.view.batch), np.array(1.0)
-    for axis, results in enumerate(step.shape[1:]):
+    kernel = tuple(map(_tuple, np.atleast_2d(np.full(window.kernel, 1 / count))))
+    layer = make_layer("filter", window.view.to_layer(), kernel=kernel, **window.sliding())
+    view, gain = View.of(layer, window.view.batch), np.array(1.0)
+    for axis, results in enumerate(layer.shape[1:]):
         starts, taps = np.arange(results) * window.strides[axis], np.arange(window.kernel[axis])
         places = starts[:, None] + taps * window.dilations[axis] - befores[axis]
         first, end = (-befores[axis], window.sizes[axis] + afters[axis]) if count_pad else (0, window.sizes[axis])
@@ -180,7 +171,7 @@ def _dilated_average(window: _Window, dropped: list[int], ceil: bool, count_pad:
 def pool(node: Node) -> View:
     kind = "maxpool" if node.proto.op_type == "MaxPool" else "avgpool"
     window, rule = _Window.of(node, tuple(node.get("kernel_shape"))), node.get("auto_pad", "NOTSET")
-    window.settle_padding(rule)
+    window.apply_auto_pad(rule)
     dropped = window.drop_unit_axes(least=1)
     unread = (window.sizes + window.pads.sum(1) - window.extents) % window.strides
     ceil = bool(node.get("ceil_mode") and rule == "NOTSET" and unread.any())
@@ -191,13 +182,12 @@ def pool(node: Node) -> View:
     own_pads = window.pads.copy()
     source = window.source(fills, pool=True)
     if np.array_equal(window.kernel, window.sizes) and not window.pads.any():
-        view = View.of(layer(f"global_{kind}", source), window.view.batch)
+        view = View.of(make_layer(f"global_{kind}", source), window.view.batch)
         return view.reshaped((*view.shape, *[1] * (len(window.sizes) + len(dropped))))
-    # Where it changes nothing at this size, it may at another.
+    # Keeps a `ceil_mode` that has no effect at this input size, as it may have one at another.
     ceil = ceil or bool(node.get("ceil_mode") and rule == "NOTSET" and np.array_equal(window.pads, own_pads))
-    stride = None if np.array_equal(window.strides, window.kernel) else _plain(window.strides)
-    options: dict[str, Any] = {"count_pad": count_pad} if kind == "avgpool" else {"dilation": _plain(window.dilations)}
-    step = layer(
-        kind, source, size=_plain(window.kernel), stride=stride, pad=window.padding() or 0, ceil=ceil, **options
-    )
-    return window.result(step, dropped)
+    stride = None if np.array_equal(window.strides, window.kernel) else _tuple(window.strides)
+    options: dict[str, Any] = {"count_pad": count_pad} if kind == "avgpool" else {"dilation": _tuple(window.dilations)}
+    options |= {"stride": stride, "pad": window.padding() or 0, "ceil": ceil}
+    layer = make_layer(kind, source, size=_tuple(window.kernel), **options)
+    return window.result(layer, dropped)

@@ -1,7 +1,7 @@
-"""Arithmetic that has no layers yet.
+"""Deferred elementwise arithmetic and reductions.
 
-Exporters take activations and norms apart, so such an operator makes a `Term` at first. The terms that depend on one
-tensor alone make a `Formula`, which can be run. `recognition` finds the layers for them.
+Exporters decompose activations and norms, so such an operator first becomes a `Term`. Terms that depend on a single
+tensor form a `Formula`, which NumPy can evaluate. `patterns` then finds the layers that compute it.
 """
 
 from __future__ import annotations
@@ -14,21 +14,21 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from convgen.graph.network import Array
-from convgen.importers.onnx.layer_nodes import Shape, Unsupported
+from convgen.importers.onnx.layer_specs import Shape, Unsupported
 from convgen.importers.onnx.views import View
 
 
 @dataclass(eq=False)
 class Term:
-    """`function` of the operands: element by element, a reduction over `axes` that keeps them, or a transposition."""
+    """`function` of the operands: elementwise, a reduction over `axes` with keepdims, or a transpose to `order`."""
 
     node: str
     function: Callable[..., Any]
     operands: tuple[Operand, ...]
     axes: Shape = ()
     order: Shape = ()  # tf2onnx leaves Transposes in the middle of formulas
-    is_shared: bool = field(default=False, init=False)  # by several readers
-    view: View | None = field(default=None, init=False)  # once it has layers
+    is_shared: bool = field(default=False, init=False)  # it has several consumers
+    view: View | None = field(default=None, init=False)  # set once it is translated to layers
 
     @cached_property
     def shape(self) -> Shape:
@@ -44,7 +44,7 @@ class Term:
 
 
 def _transposed(x: Array, order: Shape) -> Array:
-    """Probes may add an axis in front."""
+    """Transposes the last axes, as test inputs may have an extra leading one."""
     return np.moveaxis(x, np.subtract(order, len(order)).tolist(), range(-len(order), 0))
 
 
@@ -59,7 +59,7 @@ Operand: TypeAlias = Data | Array
 
 
 def parts_of(term: Term, stop: Data | None = None) -> list[Data]:
-    """`term` and what it is made of, each after its own operands."""
+    """`term` and its ancestors, in topological order."""
     found: dict[Data, None] = {}
 
     def visit(data: Data) -> None:
@@ -75,11 +75,11 @@ def parts_of(term: Term, stop: Data | None = None) -> list[Data]:
 
 @dataclass(frozen=True)
 class Formula:
-    """Terms that depend on one tensor alone."""
+    """Terms that depend on a single tensor, `source`."""
 
     source: Data
     terms: list[Term]
-    orders: dict[Data, Shape]  # for each term, the source's axes as it has them
+    orders: dict[Data, Shape]  # each term's permutation of the source's axes
 
     @property
     def order(self) -> Shape:
@@ -91,15 +91,15 @@ class Formula:
 
     @property
     def reduced(self) -> set[Shape]:
-        """The axes of each reduction, as the result has them."""
+        """The axes of each reduction, numbered as in the result."""
         sources = ([self.orders[term][axis] for axis in term.axes] for term in self.terms if term.axes)
         return {tuple(sorted(map(self.order.index, axes))) for axes in sources}
 
     def input(self, view_of: Callable[[Data], View]) -> View:
-        """With its axes in the result's order, as probes have them."""
-        movers = [term.node for term in self.terms if term.order]
+        """The source, with its axes in the result's order."""
+        transposes = [term.node for term in self.terms if term.order]
         view = view_of(self.source)
-        return view.moved(partial(_transposed, order=self.order), movers[-1]) if movers else view
+        return view.moved(partial(_transposed, order=self.order), transposes[-1]) if transposes else view
 
     @property
     def constants(self) -> list[Array]:
@@ -113,7 +113,7 @@ class Formula:
 
 
 def values_of(terms: list[Term], given: dict[Data, Array]) -> dict[Data, Array]:
-    """Of each term, from those of what the terms read."""
+    """Evaluates the terms, starting from the `given` values."""
     values = dict(given)
     for term in terms:
         operands = term.operand_values(values)
@@ -122,7 +122,7 @@ def values_of(terms: list[Term], given: dict[Data, Array]) -> dict[Data, Array]:
 
 
 def formulas_of(term: Term) -> Iterator[Formula]:
-    """Those that end in `term`, the largest first."""
+    """The formulas that end in `term`, largest first."""
     for source in parts_of(term)[:-1]:
         parts = [part for part in parts_of(term, source) if part is not source]
         terms = [part for part in parts if isinstance(part, Term) and not part.view]
@@ -132,7 +132,7 @@ def formulas_of(term: Term) -> Iterator[Formula]:
 
 
 def _orders(source: Data, terms: list[Term]) -> dict[Data, Shape] | None:
-    """Nothing if a term joins two different arrangements."""
+    """Each term's permutation of the source's axes, or None if a term combines two different ones."""
     orders = {source: tuple(range(len(source.shape)))}
     for term in terms:
         order, *others = {orders[operand] for operand in term.operands if not isinstance(operand, np.ndarray)}

@@ -14,29 +14,29 @@ from onnx import external_data_helper, inliner, numpy_helper
 
 from convgen.errors import Error
 from convgen.graph.network import Array
-from convgen.importers.onnx.layer_nodes import Shape, Unsupported, check_size
-from convgen.importers.onnx.nodes import described
+from convgen.importers.onnx.layer_specs import Shape, Unsupported, check_size
+from convgen.importers.onnx.nodes import describe_node
 from convgen.language.source import printable, shortened
-from convgen.layers.arguments import format_shape
+from convgen.layers.arguments import MAX_SPATIAL_AXES, format_shape
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
 @dataclass(frozen=True)
 class Graph:
-    nodes: Sequence[onnx.NodeProto]  # those that the output depends on
+    nodes: Sequence[onnx.NodeProto]  # the output's ancestors, in topological order
     opset: int
     constants: dict[str, Array]
-    readers: Counter[str]  # of each tensor
+    consumers: Counter[str]  # how many nodes read each tensor
     input: str
     output: str
     shape: Shape  # of the input, with the batch
     batch: int
-    has_dynamic_batch: bool  # then it is read with two samples, which shows any mixing of them
+    has_dynamic_batch: bool  # then `batch` is 2, which exposes any node that mixes samples
     element_type: int
 
     @property
-    def takes_whole_numbers(self) -> bool:
+    def takes_integers(self) -> bool:
         return self.element_type not in _FLOATS
 
 
@@ -51,24 +51,24 @@ def read_onnx(path: Path) -> onnx.ModelProto:
         raise Error(f"{path} is cut short, damaged or not an ONNX file")
     try:
         for tensor in filter(external_data_helper.uses_external_data, _tensors(model)):
-            _load_from_side_file(tensor, path)
+            _load_external_data(tensor, path)
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise Error(f"cannot read the side file with the weights of {path}: {printable(str(error))}") from error
     return model
 
 
 def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    """At any depth: initializers, attributes, subgraphs and functions."""
+    """All tensors at any depth: in initializers, attributes, subgraphs and functions."""
     for field, value in message.ListFields():
         if field.message_type:
             for part in [value] if isinstance(value, Message) else value:
                 yield from [part] if isinstance(part, onnx.TensorProto) else _tensors(part)
 
 
-def _load_from_side_file(tensor: onnx.TensorProto, path: Path) -> None:
-    """A model must not read any file that it likes, so the onnx package follows no links.
+def _load_external_data(tensor: onnx.TensorProto, path: Path) -> None:
+    """Loads external data. The onnx package follows no symlinks, so that a model cannot read arbitrary files.
 
-    A link is followed here if it stays in the model's folder, or in the one that the model's own link leads to.
+    Here one is followed if it stays in the model's folder, or in the folder that the model's own symlink leads to.
     """
     location = next((entry for entry in tensor.external_data if entry.key == "location"), None)
     if location is None:
@@ -89,7 +89,7 @@ def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | N
     for node in reversed(sorted_nodes(graph)):
         if any(name in used for name in node.output if name):
             nodes.append(node)
-            used.update(_reads(node))
+            used.update(_input_names(node))
     try:
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer if tensor.name in used}
     except (ValueError, TypeError, KeyError) as error:
@@ -111,20 +111,10 @@ def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | N
         full = (batch, *_sample_shape(sizes[1:], shape))
     try:
         check_size(full)
-    except Unsupported as refusal:
-        raise Error(f"its input of {refusal.reason}") from None
-    return Graph(
-        nodes=nodes[::-1],
-        opset=opset,
-        constants=constants,
-        readers=used,
-        input=inputs[0].name,
-        output=output,
-        shape=full,
-        batch=batch,
-        has_dynamic_batch=not sizes[0],
-        element_type=tensor.elem_type,
-    )
+    except Unsupported as error:
+        raise Error(f"its input of {error.reason}") from None
+    name, is_dynamic = inputs[0].name, not sizes[0]
+    return Graph(nodes[::-1], opset, constants, used, name, output, full, batch, is_dynamic, tensor.elem_type)
 
 
 def _opset(model: onnx.ModelProto) -> int:
@@ -142,16 +132,15 @@ def _inlined(model: onnx.ModelProto) -> onnx.GraphProto:
 
 
 def sorted_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """In topological order, which some exporters do not keep to. Nodes that are sorted stay as they are."""
+    """A stable topological sort, as some exporters write nodes out of order."""
     nodes = list(graph.node)
     producers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
-    sorter = TopologicalSorter(
-        {place: [producers[name] for name in _reads(node) if name in producers] for place, node in enumerate(nodes)}
-    )
+    sources = ([producers[name] for name in _input_names(node) if name in producers] for node in nodes)
+    sorter = TopologicalSorter(dict(enumerate(sources)))
     try:
         sorter.prepare()
     except CycleError as error:
-        raise Unsupported("it depends on its own output", described(nodes[error.args[1][0]])) from None
+        raise Unsupported("it depends on its own output", describe_node(nodes[error.args[1][0]])) from None
     ready: list[int] = []
     order = []
     while sorter.is_active():
@@ -162,12 +151,12 @@ def sorted_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return order
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def _input_names(node: onnx.NodeProto) -> Iterator[str]:
     yield from node.input
     for attribute in node.attribute:
         yield from (output.name for output in attribute.g.output)
         for inner in attribute.g.node:
-            yield from _reads(inner)
+            yield from _input_names(inner)
 
 
 def _quoted(names: Sequence[str]) -> str:
@@ -185,7 +174,7 @@ def _output(graph: onnx.GraphProto, chosen: str | None) -> str:
 
 
 def _sample_shape(sizes: Sequence[int], given: Shape | None) -> Shape:
-    """Sizes that the file leaves open are 0."""
+    """In `sizes`, a dynamic axis is 0."""
     shown = "x".join(str(size or "?") for size in sizes) or "not stated"
     if given is None and not (sizes and all(sizes)):
         example = format_shape(size or 224 for size in sizes or (3, 0, 0))
@@ -193,6 +182,6 @@ def _sample_shape(sizes: Sequence[int], given: Shape | None) -> Shape:
     shape = given or tuple(sizes)
     if len(shape) != len(sizes) or any(size not in (0, own) for size, own in zip(sizes, shape, strict=True)):
         raise Error(f"--shape is {format_shape(shape)}, but the shape of one sample is {shown}")
-    if len(shape) > 3:
+    if len(shape) > 1 + MAX_SPATIAL_AXES:
         raise Error(f"one sample is {format_shape(shape)}, and convgen's layers have one or two spatial axes")
     return shape

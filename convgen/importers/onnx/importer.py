@@ -16,13 +16,13 @@ from convgen.errors import Error
 from convgen.graph.network import Array, Kind
 from convgen.importers.onnx.folding import NORMS, folded
 from convgen.importers.onnx.graph import Graph, graph_of
-from convgen.importers.onnx.input_scaling import InputScaling, is_image, joined, stated_scaling
-from convgen.importers.onnx.layer_nodes import Shape, Step, Unsupported
+from convgen.importers.onnx.input_scaling import InputScaling, composed, is_image, stated_scaling
+from convgen.importers.onnx.layer_specs import LayerSpec, Shape, Unsupported
 from convgen.importers.onnx.metadata import Metadata
-from convgen.importers.onnx.nodes import described
+from convgen.importers.onnx.nodes import describe_node
 from convgen.importers.onnx.printer import model_lines
 from convgen.importers.onnx.relative_sizes import has_fixed_size, with_relative_sizes
-from convgen.importers.onnx.shape_check import screen
+from convgen.importers.onnx.shape_check import check_shapes
 from convgen.importers.onnx.translator import Translator
 from convgen.importers.onnx.views import CHANNELS_FIRST, CHANNELS_LAST
 from convgen.language import Definition, parse_model
@@ -35,8 +35,8 @@ from convgen.util.files import write_atomically
 from convgen.util.progress import bar
 
 _NODES_SHOWN = 20  # for one reason
-_SCREENED_FROM = 2**19  # elements of the input; with fewer, a translation soon gives its own, fuller list of problems
-_MOST_LIKELY_CHANNELS = 2**18  # a second try, with a longer axis as the channels, would be slow and in vain
+_SHAPE_CHECK_FROM = 2**19  # input elements; below this, translation is quick and lists all the problems
+_MAX_LIKELY_CHANNELS = 2**18  # a longer axis is not tried as the channel axis
 _NAMES_WRAPPER = TextWrapper(116, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
 
 
@@ -48,7 +48,7 @@ class Imported:
     input_is_channels_last: bool  # in the ONNX graph; the model's channels always come first
     output_is_channels_last: bool
     is_bgr: bool = False  # the graph's input; the model's is RGB
-    is_scaling_known: bool = False  # if not, it cannot predict from image files until training has learnt one
+    is_scaling_known: bool = False  # if not, image files are refused until training has learnt a scaling
 
     @property
     def scaling(self) -> InputScaling:
@@ -79,17 +79,17 @@ def imported(
         metadata = Metadata.of(model)
         is_bgr = metadata.is_bgr if is_bgr is None else is_bgr
         graph = graph_of(model, shape, output)
-        if prod(graph.shape) >= _SCREENED_FROM:
-            screen(graph)
-        translation, steps = _best_translation(graph, channels_last, is_bgr)
-        if is_bgr and steps[0].channels != 3:
-            raise Error(f"BGR has three channels, and its input is {format_shape(steps[0].shape)}")
-        steps = with_relative_sizes(steps)
-        text = _text(translation, steps, graph, origin)
+        if prod(graph.shape) >= _SHAPE_CHECK_FROM:
+            check_shapes(graph)
+        translator, layers = _translate(graph, channels_last, is_bgr)
+        if is_bgr and layers[0].channels != 3:
+            raise Error(f"BGR has three channels, and its input is {format_shape(layers[0].shape)}")
+        layers = with_relative_sizes(layers)
+        text = _model_text(translator, layers, graph, origin)
         definition = parse_model(text, Path(f"{origin.stem}.net"))
-        schema = _schema(metadata.schema, translation, definition, graph.output != model.graph.output[0].name)
-    except Unsupported as refusal:
-        reason = _listed({refusal.node: refusal.reason}) if refusal.node else refusal.reason
+        schema = _schema(metadata.schema, translator, definition, graph.output != model.graph.output[0].name)
+    except Unsupported as error:
+        reason = _format_problems({error.node: error.reason}) if error.node else error.reason
         raise Error(f"cannot import {origin}: {reason}") from None
     except Error as error:
         raise Error(f"cannot import {origin}: {error}") from error
@@ -97,50 +97,48 @@ def imported(
         raise Error(f"cannot import {origin}: its nodes are nested or chained too deeply") from None
     precision = np.float64 if graph.element_type == onnx.TensorProto.DOUBLE else np.float32
     tensors = {}
-    for layer, step in zip(definition.layers, steps, strict=True):
-        assert (layer.kind, layer.shape) == (step.kind, step.shape)
+    for layer, spec in zip(definition.layers, layers, strict=True):
+        assert (layer.kind, layer.shape) == (spec.kind, spec.shape)
         for variable in (each for each in layer.variables if each.kind is not Kind.CONSTANT):
-            values = step.weights[variable.name.removeprefix(f"{layer.name}.")]
+            values = spec.weights[variable.name.removeprefix(f"{layer.name}.")]
             tensors[variable.name] = np.ascontiguousarray(values, precision)
     if broken := [name for name, values in tensors.items() if not np.isfinite(values).all()]:
         raise Error(f"cannot import {origin}: the weights that would be {broken[0]} hold NaN or infinity")
-    input_is_last, output_is_last = (
-        axis == CHANNELS_LAST for axis in (translation.input_axis, translation.output_axis)
-    )
+    input_is_last, output_is_last = translator.input_axis == CHANNELS_LAST, translator.output_axis == CHANNELS_LAST
     result = Imported(definition, tensors, schema, input_is_last, output_is_last, is_bgr)
     white = white or (255 if graph.element_type == onnx.TensorProto.UINT8 else None)
     return _with_scaling(result, metadata, normalize, white)
 
 
-def _best_translation(graph: Graph, channels_last: bool | None, is_bgr: bool) -> tuple[Translator, list[Step]]:
-    """A file does not say which axis has the channels. The right one takes the fewest layers."""
+def _translate(graph: Graph, channels_last: bool | None, is_bgr: bool) -> tuple[Translator, list[LayerSpec]]:
+    """A file does not say which axis has the channels, so both are tried. The right one needs the fewest layers."""
     sample = graph.shape[1:]
     if len(sample) < 2 or channels_last is not None:
         axes = [CHANNELS_LAST if channels_last and len(sample) > 1 else CHANNELS_FIRST]
     else:
         axes = [CHANNELS_FIRST, CHANNELS_LAST][:: -1 if len(sample) == 3 and sample[2] <= 4 < sample[0] else 1]
-        axes = axes[: 1 if graph.shape[axes[1]] > _MOST_LIKELY_CHANNELS else 2]
+        axes = axes[: 1 if graph.shape[axes[1]] > _MAX_LIKELY_CHANNELS else 2]
     attempts = []
     for axis in axes:
         with bar("importing", len(graph.nodes), " nodes") as progress:
-            translation = Translator(graph, axis, progress.update, is_bgr)
-        steps = folded(translation.output) if translation.output and not translation.problems else []
-        attempts.append((translation, steps))
-        if steps and not any(map(_may_be_a_detour, steps)):
+            translator = Translator(graph, axis, progress.update, is_bgr)
+        layers = folded(translator.output) if translator.output and not translator.problems else []
+        attempts.append((translator, layers))
+        if layers and not any(map(_may_fix_layout, layers)):
             break
-    translation, steps = min(attempts, key=lambda each: (len(each[0].problems), len(each[1])))
-    if translation.problems:
-        raise Error(_listed(translation.problems) + _way_round(translation, graph))
-    return translation, steps
+    translator, layers = min(attempts, key=lambda each: (len(each[0].problems), len(each[1])))
+    if translator.problems:
+        raise Error(_format_problems(translator.problems) + _output_hint(translator, graph))
+    return translator, layers
 
 
-def _may_be_a_detour(step: Step) -> bool:
-    return step.kind == "reshape" or bool(step.arguments.get("frozen"))
+def _may_fix_layout(layer: LayerSpec) -> bool:
+    return layer.kind == "reshape" or bool(layer.arguments.get("frozen"))
 
 
-def _way_round(translation: Translator, graph: Graph) -> str:
-    """For a model that ends in LogSoftmax or ArgMax, say."""
-    if not graph.nodes or list(translation.problems) != [described(last := graph.nodes[-1])] or len(last.input) != 1:
+def _output_hint(translator: Translator, graph: Graph) -> str:
+    """Suggests `--output` where only the last node is unsupported, such as LogSoftmax or ArgMax."""
+    if not graph.nodes or list(translator.problems) != [describe_node(last := graph.nodes[-1])] or len(last.input) != 1:
         return ""
     name = str(last.input[0])
     if not any(name in node.output for node in graph.nodes) or printable(name) != name:
@@ -148,7 +146,7 @@ def _way_round(translation: Translator, graph: Graph) -> str:
     return f"\nThat is its last node. To end the model in front of it, add {shlex.quote(f'--output={name}')}"
 
 
-def _listed(problems: dict[str, str]) -> str:
+def _format_problems(problems: dict[str, str]) -> str:
     def cause(node: str) -> tuple[str, str]:
         return node.partition(' "')[0], problems[node]
 
@@ -161,33 +159,32 @@ def _listed(problems: dict[str, str]) -> str:
     return "\n".join(lines)
 
 
-def _text(translation: Translator, steps: list[Step], graph: Graph, origin: Path) -> str:
+def _model_text(translator: Translator, layers: list[LayerSpec], graph: Graph, origin: Path) -> str:
     lines = [f"# Imported from {printable(origin.name)}."]
-    if translation.input_axis == CHANNELS_LAST:
+    if translator.input_axis == CHANNELS_LAST:
         lines.append(f"# There a sample is {format_shape(graph.shape[1:])}, and here its channels come first.")
-    if translation.output_axis == CHANNELS_LAST:
+    if translator.output_axis == CHANNELS_LAST:
         lines.append("# There the output has its channels last, and here they come first.")
-    frozen = {step.kind for step in steps if step.arguments.get("frozen")}
+    frozen = {layer.kind for layer in layers if layer.arguments.get("frozen")}
     lines += ["# A frozen batchnorm stands for a fixed scale and shift."] * ("batchnorm" in frozen)
     lines += ["# A frozen conv or dense picks, reorders or averages channels."] * bool(frozen - {"batchnorm"})
     settings = [f'weights "{WEIGHTS}"', *["precision float64"] * (graph.element_type == onnx.TensorProto.DOUBLE)]
-    # A higher rate, or a sudden start, wrecks pretrained weights, the more so where their norms are folded away.
-    has_norms = any(step.kind in NORMS and not step.arguments.get("frozen") for step in steps)
+    # A higher rate, or no warm-up, ruins pretrained weights, especially where the norms are folded away.
+    has_norms = any(layer.kind in NORMS and not layer.arguments.get("frozen") for layer in layers)
     settings += [f"optimizer adam lr={0.0005 if has_norms else 0.0001}", "schedule onecycle"]
-    fixed = next(filter(has_fixed_size, steps), None)
+    fixed = next(filter(has_fixed_size, layers), None)
     if fixed:
         lines.append(f"# Its `{fixed.kind}` has a fixed size, so another input shape needs another export.")
-    return "\n".join(
-        [*lines, *model_lines(steps, any_shape=not fixed), "", "train {", *(f"  {line}" for line in settings), "}", ""]
-    )
+    lines += model_lines(layers, any_shape=not fixed)
+    return "\n".join([*lines, "", "train {", *(f"  {line}" for line in settings), "}", ""])
 
 
-def _schema(stored: Schema, translation: Translator, definition: Definition, is_cut_short: bool) -> Schema:
-    if is_cut_short:  # what it says of the input still holds
+def _schema(stored: Schema, translator: Translator, definition: Definition, is_truncated: bool) -> Schema:
+    if is_truncated:  # keeps what the schema says of the input
         stored = replace(stored, kind=None, class_names=(), palette=(), pixel_range=Schema.pixel_range)
     elif stored.kind is None and not names_fit(stored.class_names, definition):
         stored = replace(stored, class_names=())
-    return replace(stored, channel_axis="last") if translation.input_axis == CHANNELS_LAST else stored
+    return replace(stored, channel_axis="last") if translator.input_axis == CHANNELS_LAST else stored
 
 
 def names_fit(names: Sequence[str], definition: Definition) -> bool:
@@ -197,15 +194,14 @@ def names_fit(names: Sequence[str], definition: Definition) -> bool:
 
 def _with_scaling(result: Imported, metadata: Metadata, normalize: str | None, white: float | None) -> Imported:
     """Unless a scaling is stated, by the user or by the metadata, the model takes the arrays that the graph takes."""
-    own, shape = result.scaling, result.definition.input_shape
+    scaling = own = result.scaling
+    shape = result.definition.input_shape
     if normalize is not None:
         outer, white = stated_scaling(normalize, result.definition, white, is_bgr=result.is_bgr)
-        scaling = joined(outer, own, shape, white or 255)
+        scaling = composed(outer, own, shape, white or 255)
     elif metadata.scaling and own.white != 255:
         white = white or 255
         scaling = InputScaling.of(metadata.scaling, shape[0]).times(white / 255).then(own)
-    else:
-        scaling = own
     is_complete = metadata.is_from_convgen and (result.schema.kind is not None or not own.is_identity)
     if not white and not result.schema.image.white and not is_complete:
         white = scaling.white or (255 if normalize is not None and is_image(shape) and scaling.is_identity else None)

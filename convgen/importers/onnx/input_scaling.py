@@ -1,4 +1,4 @@
-"""Joins the input scaling that came before a graph with the graph's own, so that it is applied once."""
+"""Composes the preprocessing that a graph expects with the graph's own input scaling, so that each applies once."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ from numpy.typing import DTypeLike
 
 from convgen.errors import Error
 from convgen.graph.network import Array
-from convgen.importers.onnx.layer_nodes import Shape
+from convgen.importers.onnx.layer_specs import Shape
 from convgen.language import Definition, Scaling, parse_model
 
-_BYTE_SIZED = 10  # a mean or a deviation above this is not for pixels from 0 to 1, nor for standardised ones
-_MOST_ROUNDING = 1e-4  # of the mean, in deviations
+_BYTE_SIZED = 10  # a mean or std above this implies pixels from 0 to 255
+_MAX_ROUNDING = 1e-4  # of the mean, relative to std
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class InputScaling:
 
     @property
     def white(self) -> float | None:
-        """The value of a white pixel, if the numbers show it."""
+        """The value of a white pixel, if the mean and std imply one."""
         if _BYTE_SIZED < max(self.mean.max(), self.std.max()) <= 256:
             return 255
         is_unit = self.mean.min() >= 0 and self.mean.max() < 1 and self.std.min() > 0 and self.std.max() <= 1
@@ -45,7 +45,7 @@ class InputScaling:
         return InputScaling(self.mean + inner.mean * self.std, self.std * inner.std)
 
     def is_close(self, other: "InputScaling") -> bool:
-        """To the digits that people quote."""
+        """Equal within 1% of std, as published values are rounded."""
         return bool((np.maximum(abs(self.mean - other.mean), abs(self.std - other.std)) <= 0.01 * self.std).all())
 
     def tensors(self, precision: DTypeLike) -> dict[str, Array]:
@@ -54,7 +54,7 @@ class InputScaling:
             mean, std = self.mean.astype(precision), self.std.astype(precision)
         if not np.isfinite([mean, std]).all() or not std.all():
             raise Error(f"that scaling is past what {std.dtype} holds")
-        is_rounded = (abs(mean - self.mean) > _MOST_ROUNDING * abs(std)).any()
+        is_rounded = (abs(mean - self.mean) > _MAX_ROUNDING * abs(std)).any()
         return {"input.mean": self.mean.copy() if is_rounded else mean, "input.std": std}
 
     def __str__(self) -> str:
@@ -72,9 +72,9 @@ def is_image(shape: Shape) -> bool:
 def stated_scaling(
     text: str, definition: Definition, white: float | None, *, is_bgr: bool
 ) -> tuple[InputScaling, float | None]:
-    """What `--normalize` says, and the model's value for a white pixel if that follows from it.
+    """Parses `--normalize`. Also returns the model's value for a white pixel, if that follows from it.
 
-    Numbers for pixels from 0 to 1 are converted to an image model's pixels. Any other model keeps its numbers.
+    For an image model, numbers for pixels from 0 to 1 are converted to its pixel range. Other models keep the numbers.
     """
     stated = parse_model(definition.text, definition.path, overrides={"normalize": text}).settings.normalize
     if stated.learn:
@@ -98,8 +98,8 @@ def stated_scaling(
     return scaling, white or scaling.white
 
 
-def joined(outer: InputScaling, own: InputScaling, shape: Shape, white: float) -> InputScaling:
-    """`outer` came before the graph, whose scaling is `own`. `white` is the model's value for a white pixel."""
+def composed(outer: InputScaling, own: InputScaling, shape: Shape, white: float) -> InputScaling:
+    """The preprocessing `outer`, then the graph's scaling `own`. `white` is the model's value for a white pixel."""
     if outer.is_identity or outer.is_close(own):
         return own
     if is_image(shape) and own.white:
@@ -108,7 +108,6 @@ def joined(outer: InputScaling, own: InputScaling, shape: Shape, white: float) -
         if outer.is_close(in_same_units) or outer.is_close(only_converts):
             return in_same_units
         if own.white == 1 or outer.std.max() > _BYTE_SIZED * white / 255:
-            raise Error(
-                f"the graph scales its input itself, by {own}, so it would be scaled twice. Leave out --normalize"
-            )
+            problem = f"the graph scales its input itself, by {own}, so it would be scaled twice"
+            raise Error(f"{problem}. Leave out --normalize")
     return outer.then(own)

@@ -23,9 +23,9 @@ _PIXEL_RANGES = {
 @dataclass(frozen=True)
 class Metadata:
     schema: Schema
-    scaling: Scaling | None = None  # that comes before the graph, for pixels from 0 to 255
+    scaling: Scaling | None = None  # the preprocessing that the graph expects, for pixels from 0 to 255
     is_bgr: bool = False
-    is_from_convgen: bool = False  # then the graph has all the scaling that the model had
+    is_from_convgen: bool = False  # then the graph includes all of the model's input scaling
 
     @staticmethod
     def of(model: onnx.ModelProto) -> "Metadata":
@@ -34,15 +34,14 @@ class Metadata:
             return Metadata(Schema.from_json(entries[SCHEMA_KEY]), is_from_convgen=True)
         schema = Schema(class_names=_names(entries.get(CLASS_NAMES_KEY, "")) or _names(entries.get("names", "")))
         if entries.get("author", "").lower() == "ultralytics":
-            return Metadata(
-                replace(schema, resize="crop") if entries.get("task") == "classify" else schema, _ZERO_TO_ONE
-            )
+            is_classifier = entries.get("task") == "classify"
+            return Metadata(replace(schema, resize="crop") if is_classifier else schema, _ZERO_TO_ONE)
         scaling = _PIXEL_RANGES.get(entries.get("image.nominalpixelrange", "").lower())
         return Metadata(schema, scaling, entries.get("image.bitmappixelformat", "").lower() == "bgr8")
 
 
 def _names(text: str) -> tuple[str, ...]:
-    """From a list, or a dict by class number, in JSON or as Python prints it. Other tools may mean something else."""
+    """Class names from a list, or a dict by class number, in JSON or Python syntax. Anything else gives none."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, KeyError, MemoryError, RecursionError):
             names = parse(text)

@@ -12,18 +12,16 @@ from onnx.reference import ReferenceEvaluator
 
 from convgen.graph.network import Array
 from convgen.importers.onnx.formulas import Data, Operand
-from convgen.importers.onnx.layer_nodes import Shape, Unsupported, check_size
+from convgen.importers.onnx.layer_specs import Shape, Unsupported, check_size
 from convgen.importers.onnx.views import View
 from convgen.language.source import printable, shortened
 
-# What NumPy and onnx raise when a node's attributes or inputs make no sense.
+# What NumPy and onnx raise for a node with invalid attributes or inputs.
 MALFORMED = (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError, onnx.checker.ValidationError)
-NEVER_FOLDED = (  # as they are random, or may run for ever
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"),
-    *("Loop", "Scan"),
-)
+_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+NEVER_FOLDED = (*_RANDOM, "Loop", "Scan")  # loops may never end
 _OLDEST_IMPLEMENTED = {"DequantizeLinear": 19}  # in the onnx package; earlier opsets mean the same
-_LONGEST_LIST = 100  # of sizes, axes or pads, which shapes may depend on
+_LONGEST_LIST = 100  # shape inference gets the values of constants up to this size, such as axes or pads
 
 
 @dataclass
@@ -35,7 +33,7 @@ class Node:
 
     @cached_property
     def description(self) -> str:
-        return described(self.proto)
+        return describe_node(self.proto)
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
@@ -69,15 +67,15 @@ class Node:
         return values
 
 
-def described(proto: onnx.NodeProto) -> str:
-    """Its operator and its name, fit for a terminal."""
+def describe_node(proto: onnx.NodeProto) -> str:
+    """The node's operator and name, safe to print."""
     name = printable(shortened(str(proto.name or next(iter(proto.output), ""))))
     operator = printable(shortened(f"{proto.domain}.{proto.op_type}".removeprefix(".")))
     return f'{operator} "{name}"'
 
 
 def inferred_types(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> dict[str, onnx.TypeProto]:
-    """Of the outputs for which the onnx package can tell, without running the node."""
+    """The output types that the onnx package can infer without running the node."""
     if any(each.name == "strides" and 0 in each.ints for each in proto.attribute):  # older releases divide by it
         return {}
     types, contents = {}, {}
@@ -97,7 +95,7 @@ def shape_of(tensor: onnx.TypeProto) -> Shape:
 
 
 def inferred_shapes(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> dict[str, Shape]:
-    """A node that makes no sense has none."""
+    """Empty for an invalid node."""
     try:
         return {name: shape_of(each) for name, each in inferred_types(proto, opset, inputs).items()}
     except (onnx.defs.SchemaError, shape_inference.InferenceError, *MALFORMED):
@@ -105,7 +103,7 @@ def inferred_shapes(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> dic
 
 
 def evaluated(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> list[Array]:
-    """What the onnx package's own implementation of the node gives."""
+    """Runs the node in the onnx package's reference implementation."""
     opset = max(opset, _OLDEST_IMPLEMENTED.get(proto.op_type, 1))
     for shape in inferred_shapes(proto, opset, inputs).values():
         check_size(shape)
@@ -115,5 +113,5 @@ def evaluated(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> list[Arra
     try:
         with np.errstate(all="ignore"):
             return [np.asarray(each) for each in ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)]
-    except Exception as error:  # each operator raises kinds of its own
+    except Exception as error:  # the exception types differ between operators
         raise Unsupported(f"it cannot run on such inputs: {error.__cause__ or error}") from error

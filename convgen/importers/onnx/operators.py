@@ -1,4 +1,4 @@
-"""What each ONNX operator becomes. A rule gives the node's result, or a list of them."""
+"""A translation rule for each ONNX operator. A rule returns the node's output, or a list of them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -8,24 +8,24 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from convgen.exporters.onnx.activations import FUNCTIONS, activated, erf
+from convgen.exporters.onnx.activations import FUNCTIONS, OPERATORS, activated, erf
 from convgen.graph.network import Array
 from convgen.importers.onnx import conv_pool, formulas, resize, view_layers
 from convgen.importers.onnx.formulas import Data, Operand, Term
-from convgen.importers.onnx.layer_nodes import Shape, Unsupported, layer, tidy
+from convgen.importers.onnx.layer_specs import Shape, Unsupported, make_layer, shortest
 from convgen.importers.onnx.layout_ops import LOWEST, ZERO
 from convgen.importers.onnx.nodes import Node, evaluated
 from convgen.importers.onnx.views import View
-from convgen.layers.windows import FREE_PADDING, MOST_GROWTH
+from convgen.layers.windows import MAX_PADDED_GROWTH, MAX_PADDED_PIXELS
 
 Rule: TypeAlias = Callable[[Node], Data | Sequence[Data]]
-_LONGEST_FORMULA = 24  # terms on top of one another
+_MAX_FORMULA_DEPTH = 24  # nested terms
 _IN_TRAINING = "it is in training mode: export the model in evaluation mode"
 
 
 def _term(node: Node, function: Callable[..., Any], *operands: Operand | float | None, axes: Shape = ()) -> Term:
     def prepared(operand: Any) -> Operand:
-        if isinstance(operand, Term) and operand.depth >= _LONGEST_FORMULA:
+        if isinstance(operand, Term) and operand.depth >= _MAX_FORMULA_DEPTH:
             node.view_of(operand)
         return operand if isinstance(operand, Term | View) else np.asarray(operand, float)
 
@@ -40,8 +40,14 @@ def _activation(node: Node, kind: str, x: Data | None = None, **arguments: Any) 
     return _term(node, partial(activated, kind, **arguments), x or node.data())
 
 
-def _in_turn(node: Node, function: Callable[..., Any]) -> Any:
-    """For operators with any number of inputs. One that is no constant goes first."""
+def _single_activation(kind: str, attributes: dict[str, str], node: Node) -> Term:
+    return _activation(
+        node, kind, **{name: node.get(key) for name, key in attributes.items() if key in node.attributes}
+    )
+
+
+def _variadic(node: Node, function: Callable[..., Any]) -> Any:
+    """Folds `function` over any number of inputs, starting with one that is not a constant."""
     operands: list[Any] = sorted(node.inputs, key=lambda operand: isinstance(operand, np.ndarray))
     return reduce(lambda first, second: _term(node, function, first, second), operands)
 
@@ -105,16 +111,16 @@ def _transpose(node: Node) -> Term:
 
 
 def _reshape(node: Node) -> Data | list[View]:
-    """One that only moves axes of size 1 is a Transpose, and may be part of a formula."""
+    """A Reshape that only moves axes of size 1 is a transpose, and so may be part of a formula."""
     x = node.data()
     new = evaluated(node.proto, node.opset, [np.broadcast_to(False, x.shape), node.optional(1)])[0].shape
     if len(new) != len(x.shape) or [size for size in new if size != 1] != [size for size in x.shape if size != 1]:
-        return _moving(node)
+        return _layout_operator(node)
     olds, news = (np.argsort(np.equal(shape, 1), kind="stable") for shape in (x.shape, new))
     return formulas.transposition(node.description, x, tuple(olds[np.argsort(news)].tolist()))
 
 
-def _moving(node: Node) -> list[View]:
+def _layout_operator(node: Node) -> list[View]:
     def part(number: int, index: Array) -> Array:
         return evaluated(node.proto, node.opset, [index, *node.inputs[1:]])[number]
 
@@ -131,8 +137,8 @@ def _pad(node: Node) -> View:
     value = 0 if given is None else given.item()
     if pads.max() > 0 and (mode != "constant" or not (value == 0 or value <= np.finfo(np.float32).min)):
         raise Unsupported(f"layers pad with zeros, and not {f'with {value:g}' if mode == 'constant' else f'by {mode}'}")
-    if prod((x.shape + pads.clip(0).sum(1)).tolist()) > max(FREE_PADDING, MOST_GROWTH * x.index.size):
-        raise Unsupported(f"its padding is past the limit of {MOST_GROWTH} times the map's own cells")
+    if prod((x.shape + pads.clip(0).sum(1)).tolist()) > max(MAX_PADDED_PIXELS, MAX_PADDED_GROWTH * x.index.size):
+        raise Unsupported(f"its padding is past the limit of {MAX_PADDED_GROWTH} times the map's own size")
     kept = tuple(slice(-min(before, 0), min(after, 0) or None) for before, after in pads)
     fill = LOWEST if value else ZERO
     return x.moved(lambda index: np.pad(index, pads.clip(0), constant_values=fill)[kept], node.description)
@@ -140,7 +146,7 @@ def _pad(node: Node) -> View:
 
 def _concat(node: Node) -> View:
     parts = [node.view(position) for position in range(len(node.inputs))]
-    result = view_layers.joined(parts, node.get("axis", 1))
+    result = view_layers.concat(parts, node.get("axis", 1))
     return result if result in parts else result.moved(np.asarray, node.description)
 
 
@@ -148,7 +154,7 @@ def _matmul(node: Node) -> View:
     matrix = node.constant(1)
     if not 2 <= matrix.ndim <= len(node.data().shape) + 1 or prod(matrix.shape[:-2]) > 1:
         raise Unsupported("its weights must be one matrix")
-    return view_layers.product(node.view(), matrix.reshape(matrix.shape[-2:]).T, None)
+    return view_layers.matmul(node.view(), matrix.reshape(matrix.shape[-2:]).T, None)
 
 
 def _gemm(node: Node) -> View:
@@ -162,7 +168,7 @@ def _gemm(node: Node) -> View:
         if (rows[1:] != rows[0]).any():
             raise Unsupported("its bias differs from sample to sample")
         bias = rows[0] * node.get("beta", 1.0)
-    return view_layers.product(x, matrix, bias)
+    return view_layers.matmul(x, matrix, bias)
 
 
 def _over_channels(x: Data, values: Array) -> Array:
@@ -181,24 +187,24 @@ def _batchnorm(node: Node) -> View:
     x, tables = view_layers.by_channel(x, *(_over_channels(x, node.constant(position)) for position in range(1, 5)))
     weights = dict(zip(("weight", "bias", "running_mean", "running_var"), tables, strict=True))
     momentum = round(1 - node.get("momentum", 0.9), 6)
-    return x.on(layer("batchnorm", x.step, weights=weights, momentum=momentum, eps=_epsilon(node)))
+    return x.on(make_layer("batchnorm", x.layer, weights=weights, momentum=momentum, eps=_epsilon(node)))
 
 
 def _epsilon(node: Node) -> float:
-    return float(f"{node.get('epsilon', 1e-5):.7g}")  # all that float32 holds
+    return float(f"{node.get('epsilon', 1e-5):.7g}")  # float32's digits
 
 
 def _instance_norm(node: Node) -> View:
     x = node.view()
     gain, offset = (_over_channels(x, node.constant(position)) for position in (1, 2))
-    return view_layers.standardised(x, _axes(x, slice(2, None)), _epsilon(node), gain, offset)
+    return view_layers.normalized(x, _axes(x, slice(2, None)), _epsilon(node), gain, offset)
 
 
 def _group_norm(node: Node) -> View:
     x = node.view()
     grouped = x.reshaped((x.shape[0], node.get("num_groups"), -1))
-    result = view_layers.standardised(grouped, (2,), _epsilon(node), np.array(1), np.array(0)).reshaped(x.shape)
-    # Before opset 21 they were for each group.
+    result = view_layers.normalized(grouped, (2,), _epsilon(node), np.array(1), np.array(0)).reshaped(x.shape)
+    # Before opset 21, the scale and bias were per group.
     gain, offset = (values.repeat(x.shape[1] // len(values)) for values in (node.constant(1), node.constant(2)))
     return view_layers.affine(result, _over_channels(x, gain), _over_channels(x, offset))
 
@@ -206,9 +212,7 @@ def _group_norm(node: Node) -> View:
 def _layer_norm(node: Node) -> View:
     x, offset = node.view(), node.optional(2)
     axes = _axes(x, slice(node.get("axis", -1), None))
-    return view_layers.standardised(
-        x, axes, _epsilon(node), node.constant(1), np.array(0) if offset is None else offset
-    )
+    return view_layers.normalized(x, axes, _epsilon(node), node.constant(1), np.array(0) if offset is None else offset)
 
 
 def _softmax(node: Node) -> View:
@@ -219,16 +223,17 @@ def _softmax(node: Node) -> View:
 
 def _dropout(node: Node) -> Data:
     ratio, training = node.optional(1, "ratio"), node.optional(2)
-    rate = 0.5 if ratio is None else tidy(ratio.item())
+    rate = 0.5 if ratio is None else shortest(ratio.item())
     if training and rate:
         raise Unsupported(_IN_TRAINING)
-    return view_layers.each_element(node.view(), "dropout", rate=rate) if rate else node.data()
+    return view_layers.elementwise(node.view(), "dropout", rate=rate) if rate else node.data()
 
 
-MOVING = (
+LAYOUT_OPERATORS = (
     *("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "DepthToSpace"),
     *("Slice", "Split", "Gather", "GatherND", "Expand", "Tile"),
 )
+_ARITHMETIC = {operator: _arithmetic(function) for operator, function in FUNCTIONS.values()}
 RULES: dict[str, Rule] = {
     "Conv": conv_pool.conv,
     "ConvTranspose": conv_pool.deconv,
@@ -245,28 +250,19 @@ RULES: dict[str, Rule] = {
     "InstanceNormalization": _instance_norm,
     "GroupNormalization": _group_norm,
     "LayerNormalization": _layer_norm,
-    "Relu": partial(_activation, kind="relu"),
+    **{operator: partial(_single_activation, kind, names) for kind, (operator, names) in OPERATORS.items()},
     "Clip": lambda node: _clip(node, node.data(), node.optional(1, "min"), node.optional(2, "max")),
-    "LeakyRelu": lambda node: _activation(node, "leaky_relu", slope=node.get("alpha", 0.01)),
     "PRelu": _prelu,
-    "Elu": lambda node: _activation(node, "elu", alpha=node.get("alpha", 1.0)),
     "Celu": _celu,
     "Selu": _selu,
-    "Sigmoid": partial(_activation, kind="sigmoid"),
-    "Tanh": partial(_activation, kind="tanh"),
     "Gelu": lambda node: _activation(node, "gelu", approximate=node.get("approximate", "none")),
     "Swish": _swish,
-    "HardSwish": partial(_activation, kind="hardswish"),
     "HardSigmoid": _hard_sigmoid,
     "Softmax": _softmax,
     "Dropout": _dropout,
-    "Add": _arithmetic(np.add),
-    "Sub": _arithmetic(np.subtract),
-    "Mul": _arithmetic(np.multiply),
-    "Div": _arithmetic(np.divide),
-    "Neg": _arithmetic(np.negative),
-    "Sum": lambda node: _in_turn(node, np.add),
-    "Mean": lambda node: _term(node, np.divide, _in_turn(node, np.add), len(node.inputs)),
+    **{operator: _ARITHMETIC[operator] for operator in ("Add", "Sub", "Mul", "Div", "Neg")},
+    "Sum": lambda node: _variadic(node, np.add),
+    "Mean": lambda node: _term(node, np.divide, _variadic(node, np.add), len(node.inputs)),
     "Concat": _concat,
     "Resize": resize.resize,
     "Upsample": resize.resize,
@@ -274,15 +270,15 @@ RULES: dict[str, Rule] = {
     "Identity": Node.data,
     "Cast": _cast,
     "CastLike": _cast,
-    **dict.fromkeys(MOVING, _moving),
+    **dict.fromkeys(LAYOUT_OPERATORS, _layout_operator),
     "Transpose": _transpose,
     "Reshape": _reshape,
 }
-# No layer computes these by itself, but exporters build layers from them.
+# These have no layer of their own, but exporters decompose layers into them.
 PARTS: dict[str, Rule] = {
-    **{operator: _arithmetic(function) for operator, function in FUNCTIONS.values() if operator not in RULES},
-    "Max": lambda node: _in_turn(node, np.maximum),
-    "Min": lambda node: _in_turn(node, np.minimum),
+    **{operator: rule for operator, rule in _ARITHMETIC.items() if operator not in RULES},
+    "Max": lambda node: _variadic(node, np.maximum),
+    "Min": lambda node: _variadic(node, np.minimum),
     "Erfc": _arithmetic(lambda x: 1 - erf(x)),  # no ONNX operator, but Keras writes its GELU with it
     "Reciprocal": _arithmetic(np.reciprocal),
     "Pow": _arithmetic(np.power),

@@ -1,4 +1,4 @@
-"""Writes steps as a model file that a person might have written: with blocks, repeats and few labels."""
+"""Prints layers as a readable model file, with blocks, repeats and few labels."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from convgen.importers.onnx.layer_nodes import MERGES, RESIZES, Step
+from convgen.importers.onnx.layer_specs import MERGES, RESIZES, LayerSpec
 from convgen.layers import LAYERS
 from convgen.layers.arguments import format_shape
 from convgen.layers.signature import REQUIRED
@@ -21,7 +21,7 @@ _ORDERED = ("concat", *RESIZES)  # their first input must be the current output
 _WIDTHS = ("filters", "units")
 _LONG_LINE = 100
 
-_Column = tuple[str, ...]  # an argument, in each use of a block
+_Column = tuple[str, ...]  # one argument's text in each call of a block
 
 
 def _text(value: Any, name: str = "") -> str:
@@ -34,42 +34,42 @@ def _text(value: Any, name: str = "") -> str:
     return str(value).lower()
 
 
-def _values(step: Step) -> dict[str, str]:
-    """The text of each argument, with the defaults."""
-    parameters = (each for each in LAYERS[step.kind].parameters if not each.many)
-    return {each.name: _text(step.arguments.get(each.name, each.default), each.name) for each in parameters}
+def _values(layer: LayerSpec) -> dict[str, str]:
+    """The text of each argument, defaults included."""
+    parameters = (each for each in LAYERS[layer.kind].parameters if not each.variadic)
+    return {each.name: _text(layer.arguments.get(each.name, each.default), each.name) for each in parameters}
 
 
-def _left_out(step: Step) -> tuple[str, ...]:
-    """Options with no value, which no parameter could stand for."""
-    return tuple(name for name, text in _values(step).items() if text == "none" and name != "stride")
+def _unset_options(layer: LayerSpec) -> tuple[str, ...]:
+    """Options with no value. A block's parameter cannot stand for those."""
+    return tuple(name for name, text in _values(layer).items() if text == "none" and name != "stride")
 
 
-def _call(kind: str, values: dict[str, str]) -> str:
-    words = [kind]
+@dataclass
+class _Statement:
+    """A layer, or a call of a block."""
+
+    text: str
+    inputs: tuple[LayerSpec, ...]
+    output: LayerSpec
+    kind: str = "block"
+
+
+def _statement(layer: LayerSpec, values: dict[str, str]) -> _Statement:
+    words = [kind := layer.kind]
     for parameter in LAYERS[kind].parameters:
         text = values.get(parameter.name)
         if text and (parameter.default is REQUIRED or text != _text(parameter.default)):
             bare = parameter.default is REQUIRED or (kind, parameter.name) in (("upsample", "factor"), ("crop", "size"))
             words.append(text if bare else f"{parameter.name}={text}")
-    return " ".join(words)
+    return _Statement(" ".join(words), layer.inputs, layer, kind)
 
 
-@dataclass
-class _Statement:
-    """A layer, or the use of a block."""
-
-    text: str
-    inputs: tuple[Step, ...]
-    output: Step
-    kind: str = "block"
-
-
-def _lines(statements: Sequence[_Statement], entry: Step | None = None) -> list[str]:
+def _lines(statements: Sequence[_Statement], entry: LayerSpec | None = None) -> list[str]:
     """`entry` is the input, if this is a block's body."""
-    jumps: list[Step | None] = []  # where each statement goes back to with `from`
-    operands: list[list[Step]] = []  # what else it names
-    roles: dict[Step, str] = {}
+    jumps: list[LayerSpec | None] = []  # each statement's `from`, if it needs one
+    operands: list[list[LayerSpec]] = []  # its labelled operands
+    names: dict[LayerSpec, str] = {}
     current = entry
     for statement in statements:
         inputs = list(statement.inputs)
@@ -77,15 +77,15 @@ def _lines(statements: Sequence[_Statement], entry: Step | None = None) -> list[
         if start:
             inputs.remove(start)
             if start is not current:
-                roles.setdefault(start, "fork")
-        roles |= {source: _role(statement, source, statements) for source in inputs}
+                names.setdefault(start, "fork")
+        names |= {source: _label_for(statement, source, statements) for source in inputs}
         jumps.append(None if start is current else start)
         operands.append(inputs)
         current = statement.output
-    labelled = [statement.output for statement in statements if statement.output in roles]
-    labels = dict(zip(labelled, _numbered([roles[step] for step in labelled]), strict=True))
+    labelled = [statement.output for statement in statements if statement.output in names]
+    labels = dict(zip(labelled, _numbered([names[layer] for layer in labelled]), strict=True))
 
-    lines: list[tuple[str, bool]] = []  # and whether each stands by itself, so that `repeat` may take it
+    lines: list[tuple[str, bool]] = []  # with whether each is free of labels, so that it can go in a `repeat`
     is_open = False
     for statement, jump, others in zip(statements, jumps, operands, strict=True):
         key = "like=" * (statement.kind in RESIZES)
@@ -102,14 +102,14 @@ def _lines(statements: Sequence[_Statement], entry: Step | None = None) -> list[
     return list(_with_repeats(lines))
 
 
-def _role(reader: _Statement, source: Step, statements: Sequence[_Statement]) -> str:
-    if source.kind == "input" and reader.kind in RESIZES:
+def _label_for(consumer: _Statement, source: LayerSpec, statements: Sequence[_Statement]) -> str:
+    if source.kind == "input" and consumer.kind in RESIZES:
         return "source"
     if sum(source in statement.inputs for statement in statements) > 1:
         return "skip"
-    if reader.kind == "mul" and source.size < reader.output.size:
+    if consumer.kind == "mul" and source.size < consumer.output.size:
         return "gate"
-    return "branch" if reader.kind == "concat" else "main"
+    return "branch" if consumer.kind == "concat" else "main"
 
 
 def _numbered(names: Sequence[str]) -> Iterator[str]:
@@ -126,151 +126,147 @@ def _with_repeats(lines: Sequence[tuple[str, bool]]) -> Iterator[str]:
 
 
 class _Regions:
-    """Finds runs of steps with one way in and one way out that end in a merge: the candidates for blocks."""
+    """Finds the candidates for blocks: single-entry, single-exit runs of layers that end in a merge."""
 
-    def __init__(self, steps: Sequence[Step], outside: Collection[Step]) -> None:
-        """No block takes the steps in `outside`."""
-        self._steps, self._outside = steps, outside
-        self._places = {step: place for place, step in enumerate(steps)}
-        self._last_reader = {self._places[source]: at for at, step in enumerate(steps) for source in step.inputs}
+    def __init__(self, layers: Sequence[LayerSpec], outside: Collection[LayerSpec]) -> None:
+        """Layers in `outside` are kept out of blocks."""
+        self._layers, self._outside = layers, outside
+        self._indices = {layer: index for index, layer in enumerate(layers)}
+        self._last_use = {self._indices[source]: at for at, layer in enumerate(layers) for source in layer.inputs}
 
-    def _around(self, merge: int) -> range | None:
-        steps, places = self._steps, self._places
-        place, entry = merge, merge - 1
-        while place > entry:
-            if steps[place] in self._outside or (place < merge and self._last_reader[place] > merge):
+    def _region_ending_at(self, merge: int) -> range | None:
+        layers, indices = self._layers, self._indices
+        index, entry = merge, merge - 1
+        while index > entry:
+            if layers[index] in self._outside or (index < merge and self._last_use[index] > merge):
                 return None
-            entry = min(entry, *(places[source] for source in steps[place].inputs))
-            place -= 1
-        follows = merge + 1 < len(steps) and self._last_reader[merge] == merge + 1
-        end = merge + 1 if follows and steps[merge + 1].kind in _END_A_BLOCK else merge
+            entry = min(entry, *(indices[source] for source in layers[index].inputs))
+            index -= 1
+        follows = merge + 1 < len(layers) and self._last_use[merge] == merge + 1
+        end = merge + 1 if follows and layers[merge + 1].kind in _END_A_BLOCK else merge
         return range(entry + 1, end + 1)
 
-    def _form(self, region: range) -> Hashable:
-        """What the uses of one block have in common."""
-        steps = self._steps[region.start : region.stop]
-        wiring = ([self._places[source] - region.start for source in step.inputs] for step in steps)
+    def _structure(self, region: range) -> Hashable:
+        """Equal for regions that can be calls of the same block."""
+        layers = self._layers[region.start : region.stop]
+        wiring = ([self._indices[source] - region.start for source in layer.inputs] for layer in layers)
         return tuple(
-            (step.kind, tuple(reads if step.kind in _ORDERED else sorted(reads)), _left_out(step))
-            for step, reads in zip(steps, wiring, strict=True)
+            (layer.kind, tuple(reads if layer.kind in _ORDERED else sorted(reads)), _unset_options(layer))
+            for layer, reads in zip(layers, wiring, strict=True)
         )
 
     def blocks(self) -> list[list[range]]:
-        """The uses of each block, outermost first where they nest."""
-        by_form = defaultdict(list)
-        for place, step in enumerate(self._steps):
-            if step.kind in MERGES and (region := self._around(place)) and len(region) > 2:
-                by_form[self._form(region)].append(region)
+        """The regions that call each block. Where regions nest, the outermost wins."""
+        by_structure = defaultdict(list)
+        for index, layer in enumerate(self._layers):
+            if layer.kind in MERGES and (region := self._region_ending_at(index)) and len(region) > 2:
+                by_structure[self._structure(region)].append(region)
         taken: set[int] = set()
         blocks = []
-        for regions in sorted(by_form.values(), key=lambda regions: -len(regions[0])):
+        for regions in sorted(by_structure.values(), key=lambda regions: -len(regions[0])):
             free: list[range] = []
             for region in regions:
                 if taken.isdisjoint(region) and not (free and region.start < free[-1].stop):
                     free.append(region)
-            # One that is used once is worth a name only if it holds no other.
-            inner = (other for others in by_form.values() for other in others if len(other) < len(regions[0]))
-            if len(free) > 1 or (free and len(by_form) > 1 and not any(other.start in free[0] for other in inner)):
+            # A region that occurs once becomes a block only if it contains no other.
+            inner = (other for others in by_structure.values() for other in others if len(other) < len(regions[0]))
+            if len(free) > 1 or (free and len(by_structure) > 1 and not any(other.start in free[0] for other in inner)):
                 blocks.append(free)
-                taken.update(place for region in free for place in region)
+                taken.update(index for region in free for index in region)
         return sorted(blocks, key=lambda uses: uses[0].start)
 
 
-def _block_name(body: Sequence[Step], entry: Step) -> str:
-    merge = next(step for step in reversed(body) if step.kind in MERGES)
+def _block_name(body: Sequence[LayerSpec], entry: LayerSpec) -> str:
+    merge = next(layer for layer in reversed(body) if layer.kind in MERGES)
     if merge.kind == "add":
         return "residual" if entry in merge.inputs else "projection"
     return "gated" if merge.kind == "mul" else "grow" if entry in merge.inputs else "branches"
 
 
-def _varying(uses: Sequence[Sequence[Step]]) -> tuple[list[dict[str, str]], dict[_Column, list[tuple[int, str]]]]:
-    """The first use's arguments; and the values of those that differ between uses, with the places that have them."""
-    tables = [[_values(step) for step in use] for use in uses]
+def _varying(uses: Sequence[Sequence[LayerSpec]]) -> tuple[list[dict[str, str]], dict[_Column, list[tuple[int, str]]]]:
+    """The first call's arguments; and for each column of values that differs between calls, where it is used."""
+    tables = [[_values(layer) for layer in use] for use in uses]
     columns = defaultdict(list)
-    for place, values in enumerate(tables[0]):
-        rows = [table[place] for table in tables]
+    for index, values in enumerate(tables[0]):
+        rows = [table[index] for table in tables]
         for key in values:
             column = tuple(row[key] for row in rows)
-            if key in _WIDTHS and column == tuple(str(use[place].inputs[0].channels) for use in uses):
+            if key in _WIDTHS and column == tuple(str(use[index].inputs[0].channels) for use in uses):
                 values[key] = "channels"
             elif len(set(column)) > 1:  # a pool with no stride takes its size
-                columns[tuple(row["size" if row[key] == "none" else key] for row in rows)].append((place, key))
+                columns[tuple(row["size" if row[key] == "none" else key] for row in rows)].append((index, key))
     return tables[0], columns
 
 
-def _block(name: str, uses: Sequence[Sequence[Step]], entries: Sequence[Step]) -> tuple[list[str], list[str]]:
-    """Its definition, and the statement for each use. Widths are given in order, and other arguments by key."""
+def _block(name: str, uses: Sequence[Sequence[LayerSpec]], entries: Sequence[LayerSpec]) -> tuple[list[str], list[str]]:
+    """The block's definition, and the text of each call. Widths are positional, and other arguments are named."""
     body, columns = _varying(uses)
     incoming = tuple(str(entry.channels) for entry in entries)
     given = sorted((each for each in columns if each != incoming), key=lambda each: columns[each][0][1] not in _WIDTHS)
     keys = [columns[column][0][1] for column in given]
     parameters = dict(zip(given, _numbered(["width" if key in _WIDTHS else key for key in keys]), strict=True))
-    for column, places in columns.items():
-        for place, key in places:
-            body[place][key] = parameters.get(column, "incoming")
+    for column, indices in columns.items():
+        for index, key in indices:
+            body[index][key] = parameters.get(column, "incoming")
     heads, calls = [], [[name] for _ in uses]
     for (column, parameter), key in zip(parameters.items(), keys, strict=True):
-        usual = None if key in _WIDTHS else Counter(column).most_common(1)[0][0]
-        heads.append(f"{parameter}={usual}" if usual else parameter)
+        default = None if key in _WIDTHS else Counter(column).most_common(1)[0][0]
+        heads.append(f"{parameter}={default}" if default else parameter)
         for call, text in zip(calls, column, strict=True):
-            call += [] if text == usual else [f"{parameter}={text}" if usual else text]
-    statements = [
-        _Statement(_call(step.kind, values), step.inputs, step, step.kind)
-        for step, values in zip(uses[0], body, strict=True)
-    ]
+            call += [] if text == default else [f"{parameter}={text}" if default else text]
+    statements = [_statement(layer, values) for layer, values in zip(uses[0], body, strict=True)]
     lines = ["let incoming = channels"] * (incoming in columns) + _lines(statements, entries[0])
     head = f"block {name}({', '.join(heads)}) {{" if heads else f"block {name} {{"
     return [head, *(f"  {line}" for line in lines), "}"], [" ".join(call) for call in calls]
 
 
-def _heads(steps: Sequence[Step]) -> list[Step]:
-    """The layers that decide the number of outputs, if nothing else fixes it. A segmenter may add up several."""
-    readers = Counter(source for step in steps for source in step.operands)
-    heads, waiting = [], [steps[-1]]
+def _output_layers(layers: Sequence[LayerSpec]) -> list[LayerSpec]:
+    """The layers whose width is the number of classes, if nothing else fixes it. A segmenter may sum several."""
+    consumers = Counter(source for layer in layers for source in layer.operands)
+    heads, waiting = [], [layers[-1]]
     while waiting:
-        step = waiting.pop()
-        if readers[step] > 1 or step.arguments.get("frozen"):
+        layer = waiting.pop()
+        if consumers[layer] > 1 or layer.arguments.get("frozen"):
             return []
-        if step.kind in ("dense", "conv", "deconv") and step.arguments.get("groups", 1) == 1:
-            heads.append(step)
-        elif step.weights or step.kind == "reshape" or any(each.channels != step.channels for each in step.operands):
+        if layer.kind in ("dense", "conv", "deconv") and layer.arguments.get("groups", 1) == 1:
+            heads.append(layer)
+        elif (
+            layer.weights or layer.kind == "reshape" or any(each.channels != layer.channels for each in layer.operands)
+        ):
             return []
         else:
-            waiting += step.operands
+            waiting += layer.operands
     return heads
 
 
-def model_lines(steps: Sequence[Step], any_shape: bool) -> list[str]:
-    """The layers come out in the order of `steps`. With `any_shape`, a `let` names the input's shape."""
-    statements = {
-        place: _Statement(_call(step.kind, _values(step)), step.inputs, step, step.kind)
-        for place, step in enumerate(steps)
-    }
-    heads = _heads(steps)
-    lines = [f"let shape = {format_shape(steps[0].shape)}"] * any_shape
-    lines += [f"let classes = {steps[-1].channels}"] * bool(heads)
+def model_lines(layers: Sequence[LayerSpec], any_shape: bool) -> list[str]:
+    """Prints `layers` in order. With `any_shape`, a `let` names the input's shape."""
+    statements = {index: _statement(layer, _values(layer)) for index, layer in enumerate(layers)}
+    heads = _output_layers(layers)
+    lines = [f"let shape = {format_shape(layers[0].shape)}"] * any_shape
+    lines += [f"let classes = {layers[-1].channels}"] * bool(heads)
     lines += [""] * bool(lines)
     if any_shape:
         statements[0].text = "input shape"
     for head in heads:
-        statements[steps.index(head)].text = _call(head.kind, _values(head) | dict.fromkeys(_WIDTHS, "classes"))
-    blocks = _Regions(steps, heads).blocks()
-    bodies = [[steps[region.start : region.stop] for region in uses] for uses in blocks]
-    entries = [[steps[region.start - 1] for region in uses] for uses in blocks]
+        statements[layers.index(head)] = _statement(head, _values(head) | dict.fromkeys(_WIDTHS, "classes"))
+    blocks = _Regions(layers, heads).blocks()
+    bodies = [[layers[region.start : region.stop] for region in uses] for uses in blocks]
+    entries = [[layers[region.start - 1] for region in uses] for uses in blocks]
     names = [_block_name(uses[0], entry[0]) for uses, entry in zip(bodies, entries, strict=True)]
-    for name, regions, uses, entry in zip(_lettered(names), blocks, bodies, entries, strict=True):
+    for name, regions, uses, entry in zip(_with_letters(names), blocks, bodies, entries, strict=True):
         definition, calls = _block(name, uses, entry)
         lines += [*definition, ""]
         for region, call in zip(regions, calls, strict=True):
-            for place in region:
-                del statements[place]
-            statements[region.start] = _Statement(call, (steps[region.start - 1],), steps[region[-1]])
-    first, *rest = _lines([statements[place] for place in sorted(statements)])
+            for index in region:
+                del statements[index]
+            statements[region.start] = _Statement(call, (layers[region.start - 1],), layers[region[-1]])
+    first, *rest = _lines([statements[index] for index in sorted(statements)])
     return [*lines, first, *([""] if rest else []), *rest]
 
 
-def _lettered(names: Sequence[str]) -> Iterator[str]:
-    """The uses of a block are numbered, so its own name must not end in a digit."""
+def _with_letters(names: Sequence[str]) -> Iterator[str]:
+    """Makes names unique with letters. A block's calls are numbered, so its name must not end in a digit."""
     for name, numbered in zip(names, _numbered(names), strict=True):
         digits = numbered.removeprefix(name)
         number = int(digits or 1) - 1

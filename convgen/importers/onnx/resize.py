@@ -1,7 +1,4 @@
-"""Imports Resize and Upsample.
-
-Of their many ways to place the cells, those are taken that come to the same as `upsample` at the sizes in hand.
-"""
+"""Imports Resize and Upsample, in any coordinate mode that gives the same result as `upsample` at the given sizes."""
 
 from typing import Any
 
@@ -9,21 +6,21 @@ import numpy as np
 import onnx
 
 from convgen.graph.network import Array
-from convgen.importers.onnx.layer_nodes import Shape, Unsupported, check_size, layer
-from convgen.importers.onnx.layout_ops import BILINEAR, Move, upsampled, upsampling
+from convgen.importers.onnx.layer_specs import Shape, Unsupported, check_size, make_layer
+from convgen.importers.onnx.layout_ops import BILINEAR, LayoutOp, upsampled, upsampling
 from convgen.importers.onnx.nodes import Node, evaluated
-from convgen.importers.onnx.views import CHANNELS_FIRST, CHANNELS_LAST, View, carried_out
+from convgen.importers.onnx.views import CHANNELS_FIRST, CHANNELS_LAST, View, apply_ops
 
-_PLACING = "coordinate_transformation_mode"
-_DEFAULTS = {"mode": "nearest", _PLACING: "half_pixel", "nearest_mode": "round_prefer_floor"}
-_LIKE_UPSAMPLE = {"mode": "nearest", _PLACING: "asymmetric", "nearest_mode": "floor"}
+_COORDINATES = "coordinate_transformation_mode"
+_DEFAULTS = {"mode": "nearest", _COORDINATES: "half_pixel", "nearest_mode": "round_prefer_floor"}
+_LIKE_UPSAMPLE = {"mode": "nearest", _COORDINATES: "asymmetric", "nearest_mode": "floor"}
 
 
 def resize(node: Node) -> View:
     view, attributes = node.view(), _attributes(node)
-    mode, placing = attributes["mode"], attributes[_PLACING]
-    if mode == "cubic" or placing in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
-        raise Unsupported(f"`upsample` has nothing like {mode if mode == 'cubic' else placing}")
+    mode, coordinates = attributes["mode"], attributes[_COORDINATES]
+    if mode == "cubic" or coordinates in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
+        raise Unsupported(f"`upsample` has nothing like {mode if mode == 'cubic' else coordinates}")
     extents, are_sizes = _extents(node, view.shape)
     if (kept := extents == (view.shape if are_sizes else 1)).all():
         return view
@@ -32,10 +29,10 @@ def resize(node: Node) -> View:
     shape = tuple(map(int, extents if are_sizes else extents * np.array(view.shape, np.float32)))
     check_size(shape)
     axis = view.channel_axis() if kept[1] and kept[-1] else CHANNELS_FIRST if kept[1] else CHANNELS_LAST
-    source = view.with_axis(axis, 1).arranged()
+    source = view.with_axis(axis, 1).to_layer()
     olds, news = source.shape[1:], tuple(np.delete(shape, [0, axis]).tolist())
     candidates = BILINEAR if mode == "linear" else [{}]
-    layer("upsample", source, size=news, **candidates[0])  # refuses what is past its limits, before the slow probes
+    make_layer("upsample", source, size=news, **candidates[0])  # checks the size limits before the slow probes
     probes = [np.random.default_rng(0).random(size) for size in olds]
     results = [_resized(*each, attributes) for each in zip(probes, np.delete(extents, [0, axis]), strict=True)]
     for options in candidates:
@@ -43,21 +40,21 @@ def resize(node: Node) -> View:
             result.shape == (new,) and np.allclose(result, upsampled(probe, (new,), **options), rtol=0, atol=1e-5)
             for probe, result, new in zip(probes, results, news, strict=True)
         ):
-            move = Move("upsample", {"size": news, **options}) if are_sizes else upsampling(olds, news, **options)
-            return View.of(carried_out(source, [move]), view.batch).with_axis(1, axis)
+            op = LayoutOp("upsample", {"size": news, **options}) if are_sizes else upsampling(olds, news, **options)
+            return View.of(apply_ops(source, [op]), view.batch).with_axis(1, axis)
     rounding = f" and {attributes['nearest_mode']}" if mode == "nearest" else ""
     raise Unsupported(
-        f"`upsample` does not place its cells as {mode} resizing with {placing}{rounding} does at this size"
+        f"`upsample` does not sample its input as {mode} resizing with {coordinates}{rounding} does at this size"
     )
 
 
 def _attributes(node: Node) -> dict[str, Any]:
-    """Those that say how one axis is resized, in the words of today's opsets."""
+    """The attributes that say how one axis is resized, converted to the latest opset."""
     if node.opset < 11:
         return _LIKE_UPSAMPLE | {"mode": node.get("mode", "nearest").replace("bilinear", "linear")}
     attributes = _DEFAULTS | node.attributes
-    if (attributes[_PLACING], attributes["nearest_mode"]) == ("tf_half_pixel_for_nn", "floor"):  # of opset 11 alone
-        attributes |= {_PLACING: "half_pixel", "nearest_mode": "round_prefer_ceil"}
+    if (attributes[_COORDINATES], attributes["nearest_mode"]) == ("tf_half_pixel_for_nn", "floor"):  # of opset 11 alone
+        attributes |= {_COORDINATES: "half_pixel", "nearest_mode": "round_prefer_ceil"}
     return {name: value for name, value in attributes.items() if name not in ("axes", "keep_aspect_ratio_policy")}
 
 
@@ -82,10 +79,10 @@ def _extents(node: Node, shape: Shape) -> tuple[Array, bool]:
 
 
 def _resized(probe: Array, extent: Any, attributes: dict[str, Any]) -> Array:
-    """`extent` is a scale or, if its type is whole, a size."""
+    """`extent` is a scale or, if it is an integer, a size."""
     is_size = isinstance(extent, np.integer)
     if is_size and _LIKE_UPSAMPLE.items() <= attributes.items():
-        return upsampled(probe, (int(extent),))  # the reference would round its fractions
+        return upsampled(probe, (int(extent),))  # the reference implementation computes indices in floats
     names = ["x", "", "", "sizes"] if is_size else ["x", "", "scales", ""]
     proto = onnx.helper.make_node("Resize", names, ["y"], **attributes)
     return evaluated(proto, 19, [probe, None, *[np.array([extent])] * 2])[0]

@@ -1,4 +1,4 @@
-"""Runs through an ONNX graph: what does not depend on the input is worked out, and the rest becomes steps."""
+"""Walks an ONNX graph. Nodes that do not depend on the input are constant-folded, and the rest become layers."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -12,41 +12,41 @@ from onnx import numpy_helper
 from convgen.graph.network import Array
 from convgen.importers.onnx.formulas import Data, Operand, Term
 from convgen.importers.onnx.graph import Graph, sorted_nodes
-from convgen.importers.onnx.layer_nodes import MOST_ELEMENTS, Shape, Step, Unsupported, check_size
+from convgen.importers.onnx.layer_specs import MAX_ELEMENTS, LayerSpec, Shape, Unsupported, check_size
 from convgen.importers.onnx.nodes import MALFORMED, NEVER_FOLDED, Node, evaluated, inferred_shapes
-from convgen.importers.onnx.operators import MOVING, PARTS, RULES
+from convgen.importers.onnx.operators import LAYOUT_OPERATORS, PARTS, RULES
 from convgen.importers.onnx.patterns import layers_for
 from convgen.importers.onnx.views import CHANNELS_FIRST, View
 from convgen.language.source import printable, shortened
 
 _RULES = RULES | PARTS
-_KEEP_WHOLE_NUMBERS = (*MOVING, "Identity", "Pad")
+_KEEP_INTEGERS = (*LAYOUT_OPERATORS, "Identity", "Pad")
 
 
-class _Lost(Exception):
-    """Nothing is known of a tensor behind a refused node, not even its shape."""
+class _UnknownShape(Exception):
+    """A tensor follows an unsupported node, and not even its shape is known."""
 
 
 class Translator:
-    """After a refusal it goes on with a stand-in, so that `problems` has them all."""
+    """Continues past an unsupported node with a placeholder, so that `problems` lists them all."""
 
     def __init__(self, graph: Graph, channel_axis: int, progress: Callable[[], object], is_bgr: bool = False) -> None:
         self.problems: dict[str, str] = {}  # the reason for each node
         self.input_axis = self.output_axis = channel_axis
-        self.output: Step | None = None
+        self.output: LayerSpec | None = None
         self._graph = graph
         self._values: dict[str, Operand | None] = dict(graph.constants)
-        self._constants = {"", *graph.constants}  # also those whose values a refusal has lost
-        self._whole_numbers = {graph.input} if graph.takes_whole_numbers else set()
-        self._in_larger_batch: dict[str, Array] = {}  # constants that depend on a dynamic batch
-        source = self._stand_in(graph.shape, "input")
+        self._constants = {"", *graph.constants}  # includes the outputs of unsupported constant nodes
+        self._integers = {graph.input} if graph.takes_integers else set()
+        self._at_double_batch: dict[str, Array] = {}  # exposes constants that depend on a dynamic batch
+        source = self._placeholder(graph.shape, "input")
         self._values[graph.input] = source.moved(partial(np.flip, axis=channel_axis)) if is_bgr else source
         for proto in graph.nodes:
             self._run([proto])
             progress()
         self._finish(self._values.get(graph.output))
 
-    def _stand_in(self, shape: Shape, kind: str = "refused") -> View:
+    def _placeholder(self, shape: Shape, kind: str = "unsupported") -> View:
         batch = self._graph.batch
         if len(shape) < 2 or shape[0] != batch:
             return View.of(_source(kind, (prod(shape) // batch,)), batch).reshaped(shape)
@@ -61,19 +61,19 @@ class Translator:
                 view = self._view_of(result)
                 if len(view.shape) < 2 or (view.shape[0] != view.batch == 1 and len(view.shape) < 4):
                     view = view.reshaped((1, *view.shape) if view.batch == 1 else (-1, 1))  # a squeezed batch
-                if not view.step.shape[1:] and view.index.size == view.batch * max(view.shape[1:], default=1):
+                if not view.layer.shape[1:] and view.index.size == view.batch * max(view.shape[1:], default=1):
                     view = view.reshaped((view.shape[0], -1))  # 1000x1x1 scores are flat
                 self.output_axis = view.channel_axis(self.input_axis)
-                self.output = view.with_axis(self.output_axis, 1).arranged()
+                self.output = view.with_axis(self.output_axis, 1).to_layer()
                 if view.index.ndim == 2:
                     self.output_axis = CHANNELS_FIRST
-        except Unsupported as refusal:
-            self._refuse(refusal, "the output")
-        except _Lost:
+        except Unsupported as error:
+            self._report(error, "the output")
+        except _UnknownShape:
             pass
 
-    def _refuse(self, refusal: Unsupported, node: str) -> None:
-        self.problems.setdefault(refusal.node or node, printable(shortened(refusal.reason, 200)))
+    def _report(self, error: Unsupported, node: str) -> None:
+        self.problems.setdefault(error.node or node, printable(shortened(error.reason, 200)))
 
     def _view_of(self, data: Data) -> View:
         if isinstance(data, View):
@@ -81,31 +81,31 @@ class Translator:
         if data.view is None:
             try:
                 data.view = layers_for(data, self._view_of)
-            except Unsupported as refusal:
-                self._refuse(refusal, data.node)
-                data.view = self._in_place_of(data.shape, data.operands)
+            except Unsupported as error:
+                self._report(error, data.node)
+                data.view = self._placeholder_for(data.shape, data.operands)
         return data.view
 
-    def _in_place_of(self, shape: Shape, inputs: Iterable[Operand | None]) -> View:
-        """With the layout of an input of that shape, if there is one."""
+    def _placeholder_for(self, shape: Shape, inputs: Iterable[Operand | None]) -> View:
+        """Takes the layout of an input of the same shape, if there is one."""
         for operand in inputs:
             if isinstance(operand, View | Term) and operand.shape == shape:
                 return self._view_of(operand)
-        if shape[:1] != (self._graph.batch,) or len(shape) > 4 or prod(shape) > MOST_ELEMENTS:
-            raise _Lost
-        return self._stand_in(shape)
+        if shape[:1] != (self._graph.batch,) or len(shape) > 4 or prod(shape) > MAX_ELEMENTS:
+            raise _UnknownShape
+        return self._placeholder(shape)
 
     def _run(self, nodes: Sequence[onnx.NodeProto]) -> None:
         for proto in nodes:
             inputs = [self._values.get(each) for each in proto.input]
             node = Node(proto, self._graph.opset, inputs, self._view_of)
             results: Sequence[Operand] = ()
-            with suppress(_Lost):
+            with suppress(_UnknownShape):
                 try:
                     results = self._results(node)
-                except Unsupported as refusal:
-                    self._refuse(refusal, node.description)
-                    results = [self._in_place_of(shape, inputs) for shape in _output_shapes(node)]
+                except Unsupported as error:
+                    self._report(error, node.description)
+                    results = [self._placeholder_for(shape, inputs) for shape in _output_shapes(node)]
             self._values |= dict.fromkeys(filter(None, proto.output))
             for output, value in zip(proto.output, results, strict=False):
                 self._values[output] = value if output else None
@@ -121,29 +121,29 @@ class Translator:
         if proto.domain or operator in NEVER_FOLDED or not (is_constant or operator in _RULES):
             raise Unsupported("convgen has no layer for this operator")
         if any(self._values[name] is None for name in proto.input if name):
-            raise _Lost
+            raise _UnknownShape
         try:
             if operator == "If":
-                return self._branch(node)
+                return self._inline_if(node)
             self._check(proto)
-            _line_up(node)
+            _legacy_broadcast(node)
             if operator in ("Shape", "Size"):
-                return [self._measured(node)]
+                return [self._shape_or_size(node)]
             if is_constant or (operator == "CastLike" and isinstance(node.inputs[0], np.ndarray)):
-                return self._folded(node)
-            return self._computed(node)
+                return self._fold_constant(node)
+            return self._apply_rule(node)
         except MALFORMED as error:
             raise Unsupported(f"it is malformed: {error}") from error
 
     def _check(self, proto: onnx.NodeProto) -> None:
-        """No attribute may go unnoticed."""
+        """Validates the node against its schema, so that no unknown attribute is silently ignored."""
         if proto.op_type not in ("Constant", "Erfc") and not any(each.HasField("g") for each in proto.attribute):
             context = onnx.checker.C.CheckerContext()
             context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self._graph.opset}
             onnx.checker.check_node(proto, context)
 
-    def _branch(self, node: Node) -> Sequence[Operand]:
-        if self._changes_with_the_batch(node.proto.input[0]):
+    def _inline_if(self, node: Node) -> Sequence[Operand]:
+        if self._depends_on_batch(node.proto.input[0]):
             raise Unsupported("its result depends on the size of the batch")
         branch = node.get("then_branch" if node.constant(0).all() else "else_branch")
         if not isinstance(branch, onnx.GraphProto):
@@ -152,11 +152,11 @@ class Translator:
         self._constants.update(tensor.name for tensor in branch.initializer)
         self._run(sorted_nodes(branch))
         results = [self._values.get(output.name) for output in branch.output]
-        if any(result is None for result in results):
-            raise _Lost
-        return [result for result in results if result is not None]
+        if len(known := [result for result in results if result is not None]) < len(results):
+            raise _UnknownShape
+        return known
 
-    def _measured(self, node: Node) -> Array:
+    def _shape_or_size(self, node: Node) -> Array:
         def measure(shape: Sequence[int]) -> Array:
             sizes = np.array(shape, np.int64)
             part = sizes[node.get("start") : node.get("end")]
@@ -164,63 +164,63 @@ class Translator:
 
         shape = np.shape(node.inputs[0]) if isinstance(node.inputs[0], np.ndarray) else node.data().shape
         if self._graph.has_dynamic_batch and shape and not isinstance(node.inputs[0], np.ndarray):
-            self._in_larger_batch[node.proto.output[0]] = measure([2 * shape[0], *shape[1:]])
+            self._at_double_batch[node.proto.output[0]] = measure([2 * shape[0], *shape[1:]])
         return measure(shape)
 
-    def _folded(self, node: Node) -> list[Array]:
+    def _fold_constant(self, node: Node) -> list[Array]:
         proto = node.proto
         if proto.op_type == "Constant" and "value" in node.attributes:
             return [numpy_helper.to_array(node.get("value"))]
         inputs = [np.float32(0) if isinstance(each, View | Term) else each for each in node.inputs]  # for CastLike
-        if any(name in self._in_larger_batch for name in proto.input):
-            others = [self._in_larger_batch.get(name, value) for name, value in zip(proto.input, inputs, strict=True)]
+        if any(name in self._at_double_batch for name in proto.input):
+            others = [self._at_double_batch.get(name, value) for name, value in zip(proto.input, inputs, strict=True)]
             with suppress(Unsupported):
-                self._in_larger_batch |= zip(proto.output, evaluated(proto, node.opset, others), strict=False)
+                self._at_double_batch |= zip(proto.output, evaluated(proto, node.opset, others), strict=False)
         return evaluated(proto, node.opset, inputs)
 
-    def _computed(self, node: Node) -> Sequence[Data]:
+    def _apply_rule(self, node: Node) -> Sequence[Data]:
         proto, operator = node.proto, node.proto.op_type
-        if self._whole_numbers.intersection(proto.input) and operator not in ("Cast", "CastLike"):
-            if operator not in _KEEP_WHOLE_NUMBERS:
+        if self._integers.intersection(proto.input) and operator not in ("Cast", "CastLike"):
+            if operator not in _KEEP_INTEGERS:
                 raise Unsupported("it computes with whole numbers, and layers work in floats")
-            self._whole_numbers.update(proto.output)
-        if operator not in (*MOVING, "Resize") and any(map(self._changes_with_the_batch, proto.input)):
+            self._integers.update(proto.output)
+        if operator not in (*LAYOUT_OPERATORS, "Resize") and any(map(self._depends_on_batch, proto.input)):
             raise Unsupported("its result depends on the size of the batch")
         result = _RULES[operator](node)
         results = [result] if isinstance(result, View | Term) else result
-        if used := [name for name in proto.output[len(results) :] if name in self._graph.readers]:
+        if used := [name for name in proto.output[len(results) :] if name in self._graph.consumers]:
             raise Unsupported(f'only its first output has a layer, and not "{used[0]}"')
         if any(0 in each.shape for each in results):  # operands that do not broadcast also show here
             raise Unsupported("it gives an empty tensor")
         for each in results:
             check_size(each.shape)
-        if isinstance(result, Term) and self._graph.readers[proto.output[0]] > 1:
+        if isinstance(result, Term) and self._graph.consumers[proto.output[0]] > 1:
             result.is_shared = True
         return results
 
-    def _changes_with_the_batch(self, name: str) -> bool:
-        """In its values, and not only in its shape."""
-        value, other = self._values.get(name), self._in_larger_batch.get(name)
+    def _depends_on_batch(self, name: str) -> bool:
+        """Whether a constant's values, and not just its shape, depend on the batch size."""
+        value, other = self._values.get(name), self._at_double_batch.get(name)
         return isinstance(value, np.ndarray) and other is not None and np.setxor1d(value, other).size > 0
 
 
-def _line_up(node: Node) -> None:
-    """Before opset 7, an attribute said where the shapes of two operands line up."""
+def _legacy_broadcast(node: Node) -> None:
+    """Before opset 7, the `axis` attribute said how the second operand broadcasts."""
     if node.get("broadcast") and "axis" in node.attributes:
         values = node.constant(1)
-        spare = len(getattr(node.inputs[0], "shape", ())) - node.get("axis") - values.ndim
-        node.inputs[1] = values.reshape(*values.shape, *[1] * spare)
+        trailing = len(getattr(node.inputs[0], "shape", ())) - node.get("axis") - values.ndim
+        node.inputs[1] = values.reshape(*values.shape, *[1] * trailing)
 
 
 def _output_shapes(node: Node) -> list[Shape]:
-    """Of a refused node that reads the model's data."""
+    """The inferred output shapes of an unsupported node that depends on the model's input."""
     if not any(isinstance(value, View | Term) for value in node.inputs):
-        raise _Lost
+        raise _UnknownShape
     shapes = inferred_shapes(node.proto, node.opset, node.inputs)
     if list(shapes) != list(node.proto.output) or not all(min(shape, default=0) > 0 for shape in shapes.values()):
-        raise _Lost
+        raise _UnknownShape
     return list(shapes.values())
 
 
-def _source(kind: str, shape: Shape) -> Step:
-    return Step(kind, (), shape, {"shape": shape}, {"mean": np.zeros(shape[0]), "std": np.ones(shape[0])})
+def _source(kind: str, shape: Shape) -> LayerSpec:
+    return LayerSpec(kind, (), shape, {"shape": shape}, {"mean": np.zeros(shape[0]), "std": np.ones(shape[0])})

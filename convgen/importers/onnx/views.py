@@ -1,8 +1,8 @@
 """ONNX tensors as views of the layers' outputs.
 
-Operators that only move data make no layer: they are run on a tensor of positions. The next operator that computes
-says which arrangement it needs. So a Transpose that a later one undoes leaves nothing behind, a channels-last flatten
-ends up in the dense layer's weights, and a Pad in the convolution.
+A layout operator makes no layer: it runs on a tensor of indices. The next operator that computes asks for the layout
+that it needs. So a Transpose that a later one undoes disappears, a channels-last flatten folds into the dense layer's
+weights, and a Pad into the convolution.
 """
 
 from __future__ import annotations
@@ -11,19 +11,20 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from math import prod
+from typing import Any
 
 import numpy as np
 
 from convgen.graph.network import Array
-from convgen.importers.onnx.layer_nodes import Shape, Step, Unsupported, check_size, layer
-from convgen.importers.onnx.layout_ops import ZERO, Move, moves_for, reshaping
+from convgen.importers.onnx.layer_specs import LayerSpec, Shape, Unsupported, check_size, check_spatial_axes, make_layer
+from convgen.importers.onnx.layout_ops import ZERO, LayoutOp, layout_ops_for, reshaping
+from convgen.layers.arguments import MAX_SPATIAL_AXES
 
 CHANNELS_FIRST, CHANNELS_LAST = 1, -1
 
 
 @lru_cache(maxsize=8)
-def _counted(size: int) -> Array:
+def _arange(size: int) -> Array:
     numbers = np.arange(size, dtype=np.int32)
     numbers.flags.writeable = False
     return numbers
@@ -31,26 +32,26 @@ def _counted(size: int) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """`index` has the tensor's shape. It says where each element lies in a batch of the step's outputs."""
+    """`index` has the tensor's shape, and holds each element's flat index in a batch of `layer`'s output."""
 
-    step: Step
+    layer: LayerSpec
     batch: int
     index: Array
-    mover: str = ""  # the node that last moved it...
-    source: View | None = None  # ...from this view...
-    move: Callable[[Array], Array] = np.asarray  # ...in this way
+    moved_by: str = ""  # the last layout operator's node
+    source: View | None = None  # that operator's input
+    move: Callable[[Array], Array] = np.asarray  # that operator, as a function of the index
 
     @staticmethod
-    def of(step: Step, batch: int) -> View:
-        check_size((batch, *step.shape))
-        return View(step, batch, _counted(batch * step.size).reshape(batch, *step.shape))
+    def of(layer: LayerSpec, batch: int) -> View:
+        check_size((batch, *layer.shape))
+        return View(layer, batch, _arange(batch * layer.size).reshape(batch, *layer.shape))
 
     @property
     def shape(self) -> Shape:
         return self.index.shape
 
-    def moved(self, move: Callable[[Array], Array], mover: str = "") -> View:
-        return View(self.step, self.batch, move(self.index), mover or self.mover, self, move)
+    def moved(self, move: Callable[[Array], Array], moved_by: str = "") -> View:
+        return View(self.layer, self.batch, move(self.index), moved_by or self.moved_by, self, move)
 
     def reshaped(self, shape: Shape) -> View:
         return self.moved(lambda index: index.reshape(shape))
@@ -58,127 +59,126 @@ class View:
     def with_axis(self, old: int, new: int) -> View:
         return self.moved(lambda index: np.moveaxis(index, old, new)) if self.index.ndim > 2 else self
 
-    def on(self, step: Step) -> View:
-        """The same arrangement of a step whose elements are counted alike."""
-        return View(step, self.batch, self.index, self.mover)
+    def on(self, layer: LayerSpec) -> View:
+        """The same view of another layer, which has the same number of elements in the same order."""
+        return View(layer, self.batch, self.index, self.moved_by)
 
     @cached_property
-    def _is_uncopied(self) -> bool:
-        counted = _counted(self.batch * self.step.size)
+    def _is_strided_view(self) -> bool:
+        arange = _arange(self.batch * self.layer.size)
         repeats = any(size > 1 and not stride for size, stride in zip(self.shape, self.index.strides, strict=True))
-        return self.index.base is counted and self.index.size == counted.size and not repeats
+        return self.index.base is arange and self.index.size == arange.size and not repeats
 
     @property
-    def is_in_order(self) -> bool:
-        """It is known, with no look at its elements, to be the step's output in some shape."""
-        return self._is_uncopied and self.index.flags.c_contiguous
+    def is_contiguous(self) -> bool:
+        """Whether this is just a reshape of the layer's output. It looks at strides only, not at elements."""
+        return self._is_strided_view and self.index.flags.c_contiguous
 
     @cached_property
-    def is_whole(self) -> bool:
-        """It has each of the step's elements once."""
-        if self.index.size != self.batch * self.step.size:
+    def is_permutation(self) -> bool:
+        """Whether it has each of the layer's elements exactly once."""
+        if self.index.size != self.batch * self.layer.size:
             return False
-        return self._is_uncopied or bool(self.index.min() >= 0 and np.bincount(self.index.ravel()).max() == 1)
+        return self._is_strided_view or bool(self.index.min() >= 0 and np.bincount(self.index.ravel()).max() == 1)
 
-    def _moves(self) -> list[Move] | None:
-        if self.shape[:1] != (self.batch,) or self.index.ndim > 4:
+    def _layout_ops(self) -> list[LayoutOp] | None:
+        if self.shape[:1] != (self.batch,) or self.index.ndim > 2 + MAX_SPATIAL_AXES:
             return None
-        if self.is_in_order:
-            return reshaping(self.step.shape, self.shape[1:] or (1,))
+        if self.is_contiguous:
+            return reshaping(self.layer.shape, self.shape[1:] or (1,))
         first = np.atleast_1d(self.index[0])
-        if first.max() >= self.step.size:
+        if first.max() >= self.layer.size:
             return None
         for number in range(1, self.batch):
-            if (self.index[number] != np.where(first < 0, first, first + number * self.step.size)).any():
+            if (self.index[number] != np.where(first < 0, first, first + number * self.layer.size)).any():
                 return None
-        return moves_for(self.step.shape, first)
+        return layout_ops_for(self.layer.shape, first)
 
-    def _from_nearer(self) -> View | None:
-        """The same tensor, once layers have made an earlier stage of it."""
+    def _rebased(self) -> View | None:
+        """The same tensor, as a view of layers that materialise an earlier view in its chain."""
         if self.source is None:
             return None
-        nearer = _laid_out(self.source)
-        if nearer is None or nearer.step is self.step:
-            nearer = self.source._from_nearer()
-        return nearer and nearer.moved(self.move, self.mover)
+        base = _materialized_directly(self.source)
+        if base is None or base.layer is self.layer:
+            base = self.source._rebased()
+        return base and base.moved(self.move, self.moved_by)
 
-    def route(self) -> tuple[Step, list[Move]]:
-        """A step, and the moves that take it to this tensor, read as a batch with its channels first."""
+    def layout_ops(self) -> tuple[LayerSpec, list[LayoutOp]]:
+        """A layer, and the operations that turn its output into this tensor, taken as a channels-first batch."""
         view: View | None = self
         while view:
-            if (moves := view._moves()) is not None:
-                return view.step, moves
-            view = view._from_nearer()
-        if self.index.ndim > 4:
-            raise Unsupported(f"its data has {self.index.ndim - 2} spatial axes, and convgen's layers have one or two")
+            if (ops := view._layout_ops()) is not None:
+                return view.layer, ops
+            view = view._rebased()
+        check_spatial_axes(max(self.index.ndim - 2, 0))
         if self.shape[:1] != (self.batch,):
-            raise Unsupported("it does not keep the batch as the first axis", self.mover)
-        raise Unsupported("no layer rearranges data in this way", self.mover)
+            raise Unsupported("it does not keep the batch as the first axis", self.moved_by)
+        raise Unsupported("no layer rearranges data in this way", self.moved_by)
 
-    def arranged(self) -> Step:
-        """A step whose output is this tensor."""
-        return carried_out(*self.route())
+    def to_layer(self) -> LayerSpec:
+        """A layer whose output is this tensor."""
+        return apply_ops(*self.layout_ops())
 
-    def placed(self, channel_axis: int) -> View:
-        """This tensor, as the whole of a step that has that axis for its channels."""
-        step = self.with_axis(channel_axis, 1).arranged()
-        return replace(View.of(step, self.batch).with_axis(1, channel_axis).reshaped(self.shape), source=None)
+    def materialized(self, channel_axis: int) -> View:
+        """This tensor, as a view of all of a layer that has its channels along `channel_axis`."""
+        layer = self.with_axis(channel_axis, 1).to_layer()
+        return replace(View.of(layer, self.batch).with_axis(1, channel_axis).reshaped(self.shape), source=None)
 
     def channel_axis(self, preferred: int = CHANNELS_FIRST) -> int:
-        """The one that takes fewer layers."""
-        costs, refusals = {}, []
+        """First or last, whichever needs fewer layers."""
+        costs, errors = {}, []
         for axis in (preferred, -preferred) if self.index.ndim > 2 else (CHANNELS_FIRST,):
             try:
-                step, moves = self.with_axis(axis, 1).route()
-                costs[axis] = (step is not self.step) + sum(1 + (move.kind == "pick") for move in moves)
-            except Unsupported as refusal:
-                refusals.append(refusal)
+                layer, ops = self.with_axis(axis, 1).layout_ops()
+                costs[axis] = (layer is not self.layer) + sum(1 + (op.kind == "gather") for op in ops)
+            except Unsupported as error:
+                errors.append(error)
             if costs.get(axis) == 0:
                 break
         if not costs:
-            raise refusals[0]
+            raise errors[0]
         return min(costs, key=costs.__getitem__)
 
-    def whole(self) -> View:
-        return self if self.is_whole else self.placed(self.channel_axis())
+    def as_permutation(self) -> View:
+        return self if self.is_permutation else self.materialized(self.channel_axis())
 
     def flat(self) -> View:
-        whole = self.whole()
-        return whole.on(carried_out(whole.step, reshaping(whole.step.shape, (whole.step.size,))))
+        whole = self.as_permutation()
+        return whole.on(apply_ops(whole.layer, reshaping(whole.layer.shape, (whole.layer.size,))))
 
-    def readings(self) -> Iterator[View]:
-        """This tensor as the whole of one step after another, for an operator that needs certain channels."""
-        yield self.whole()
+    def layouts(self) -> Iterator[View]:
+        """This tensor as a permutation of one layer after another, for an operator that needs certain channels."""
+        yield self.as_permutation()
         for axis in (CHANNELS_FIRST, CHANNELS_LAST):
             with suppress(Unsupported):
-                yield self.placed(axis)
+                yield self.materialized(axis)
         yield self.flat()
 
 
-def _laid_out(view: View) -> View | None:
-    """Like `View.placed`, but straight from its own step."""
+def _materialized_directly(view: View) -> View | None:
+    """Like `View.materialized`, but never rebased on an earlier view."""
     for axis in (CHANNELS_FIRST, CHANNELS_LAST):
-        if view.with_axis(axis, 1)._moves() is not None:
+        if view.with_axis(axis, 1)._layout_ops() is not None:
             with suppress(Unsupported):
-                return view.placed(axis)
+                return view.materialized(axis)
     return None
 
 
-def carried_out(step: Step, moves: list[Move]) -> Step:
-    for move in moves:
-        key = repr((move.kind, [np.asarray(value).tolist() for value in move.arguments.values()]))
-        if key not in step.rearranged:
-            step.rearranged[key] = _layer_for(step, move)
-        step = step.rearranged[key]
-    return step
+def apply_ops(layer: LayerSpec, ops: list[LayoutOp]) -> LayerSpec:
+    for kind, arguments in ops:
+        key = repr((kind, [np.asarray(value).tolist() for value in arguments.values()]))
+        if key not in layer.layout_cache:
+            layer.layout_cache[key] = _layer_for(layer, kind, arguments)
+        layer = layer.layout_cache[key]
+    return layer
 
 
-def _layer_for(step: Step, move: Move) -> Step:
-    if move.kind == "pick":
-        return Step("pick", (step,), (prod(move.arguments["channels"].shape), *step.shape[1:]), weights=move.arguments)
-    if move.kind != "pad":
-        return layer(move.kind, step, **move.arguments)
-    if move.arguments["fill"] != ZERO:
+def _layer_for(source: LayerSpec, kind: str, arguments: dict[str, Any]) -> LayerSpec:
+    if kind == "gather":
+        return LayerSpec(kind, (source,), (arguments["channels"].size, *source.shape[1:]), weights=arguments)
+    if kind != "pad":
+        return make_layer(kind, source, **arguments)
+    if arguments["fill"] != ZERO:
         raise Unsupported("its input is padded with minus infinity, which only `maxpool` can take")
-    pad = tuple(before if before == after else (before, after) for before, after in move.arguments["margins"])
-    return layer("filter", step, kernel=((1,),), pad=pad)
+    pad = tuple(before if before == after else (before, after) for before, after in arguments["margins"])
+    return make_layer("filter", source, kernel=((1,),), pad=pad)

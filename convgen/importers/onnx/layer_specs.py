@@ -1,0 +1,128 @@
+"""The layers of a model that is being imported, before they have names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from convgen.graph.network import Array
+from convgen.graph.primitives import Stored
+from convgen.graph.tensor import Origin
+from convgen.layers import LAYERS
+from convgen.layers.arguments import MAX_SPATIAL_AXES, StatementError, format_shape, literal
+from convgen.layers.context import LayerContext, ModelContext, Value, graph_shape
+from convgen.layers.signature import Call
+
+Shape = tuple[int, ...]
+MERGES = ("add", "mul", "concat")
+RESIZES = ("upsample", "crop")
+MAX_ELEMENTS = 2**28  # in a tensor, batch included: a view stores an index for each element
+
+
+class Unsupported(Exception):
+    """Why a node cannot be imported. `node` names it, if it is not the node being translated."""
+
+    def __init__(self, reason: str, node: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.node = reason, node
+
+
+def check_size(shape: Shape) -> None:
+    if prod(shape) > MAX_ELEMENTS:
+        limit = f"the import's limit of {MAX_ELEMENTS:,} elements"
+        raise Unsupported(f"{format_shape(shape)} is past {limit}: export it with a smaller batch or input")
+
+
+def check_spatial_axes(count: int, least: int = 0) -> None:
+    if not least <= count <= MAX_SPATIAL_AXES:
+        raise Unsupported(f"its data has {count} spatial axes, and convgen's layers have one or two")
+
+
+@dataclass(eq=False)
+class LayerSpec:
+    """A layer of the language, or one of two pseudo-layers that `folding` removes later.
+
+    `affine` has a `gain` and an `offset` for each channel. `gather` outputs its listed `channels`, with zeros for -1.
+    """
+
+    kind: str
+    inputs: tuple[LayerSpec, ...] = field(repr=False)
+    shape: Shape
+    arguments: dict[str, Any] = field(default_factory=dict)
+    weights: dict[str, Array] = field(default_factory=dict, repr=False)  # by role, in PyTorch's layouts
+    layout_cache: dict[str, LayerSpec] = field(
+        default_factory=dict, repr=False
+    )  # so that consumers share layout layers
+
+    @property
+    def operands(self) -> tuple[LayerSpec, ...]:
+        """The inputs whose values it reads. The second input of `upsample` or `crop` only gives its size."""
+        return self.inputs[:1] if self.kind in RESIZES else self.inputs
+
+    @property
+    def channels(self) -> int:
+        return self.shape[0]
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def pixels(self) -> int:
+        return prod(self.shape[1:])
+
+
+def make_layer(
+    kind: str, *inputs: LayerSpec, weights: Mapping[str, Array] | None = None, **arguments: Any
+) -> LayerSpec:
+    """Runs the language's layer function, to check the arguments and the weights, and to infer the output's shape."""
+    signature = LAYERS[kind]
+    for name, arg_type in ((parameter.name, parameter.arg_type) for parameter in signature.parameters):
+        value = arguments.get(name)
+        if value is not None and value not in arg_type.words and arg_type.check(value) is None:
+            raise Unsupported(f"`{name}` of `{kind}` must be {arg_type.description}, not {literal(value)}")
+    ctx = LayerContext(Origin(kind), ModelContext())
+    values = [Value(ctx.build.tensor(graph_shape(each.shape), Stored()), each.shape) for each in inputs]
+    given = {**Call.with_defaults(signature).arguments, **arguments, "labels": values[1:]}
+    try:
+        output = signature.call((ctx, *values[:1]), given)
+    except StatementError as cause:
+        raise Unsupported(cause.message) from None
+    needed = {variable.name.removeprefix(f"{kind}."): variable.shape for variable in ctx.variables}
+    for role, numbers in (weights or {}).items():
+        if numbers.shape != needed[role]:
+            raise Unsupported(f"its {role} is {format_shape(numbers.shape)}, but must be {format_shape(needed[role])}")
+    return LayerSpec(kind, inputs, output.shape, arguments, dict(weights or {}))
+
+
+def shortest(number: Any) -> float:
+    """The shortest decimal that rounds to the same float32: 0.1, not 0.10000000149."""
+    single = np.float32(number) if abs(number) <= np.finfo(np.float32).max else number
+    return float(str(single)) if float(single) == number else float(number)
+
+
+def topological_order(output: LayerSpec) -> list[LayerSpec]:
+    """`output` and its ancestors. A merge's deepest branch comes first, so that each branch prints without a break."""
+    depths: dict[LayerSpec, int] = {}
+    for layer in _walk(output, {}):
+        depths[layer] = 1 + max((depths[source] for source in layer.inputs), default=0)
+    return _walk(output, depths)
+
+
+def _walk(output: LayerSpec, depths: Mapping[LayerSpec, int]) -> list[LayerSpec]:
+    order: dict[LayerSpec, None] = {}
+    stack = [output]
+    while stack:
+        layer = stack[-1]
+        if waiting := [source for source in layer.inputs if source not in order]:
+            if layer.kind in ("concat", *RESIZES):  # its first operand must be the current output
+                stack.append(next((source for source in waiting if source is not layer.inputs[0]), waiting[0]))
+            else:
+                stack.append(max(waiting, key=lambda source: depths.get(source, 0)))
+        else:
+            order[stack.pop()] = None
+    return list(order)
