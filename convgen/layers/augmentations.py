@@ -67,7 +67,7 @@ class Augmenter:
     def grid(self, shape: Shape) -> Point:
         """The centres of a map's pixels. They are laid out along the channel axis, which kernels vectorise."""
         if shape.pixels > _MAX_PIXELS:
-            raise Error(f"`augment` moves or hides at most {_MAX_PIXELS:,} pixels, not {shape.pixels:,}. Use tiles")
+            raise Error(f"`augment` transforms at most {_MAX_PIXELS:,} pixels, not {shape.pixels:,}. Use tiles")
         build, (height, width) = self.build, self.height_width("")
         pixel = build.map(CHANNEL, "pixel", Shape((), shape.pixels, batched=False))
         row = floor((pixel + 0.5) / shape.width)

@@ -1,10 +1,10 @@
 """Runs a model that outputs a map on photos, and says where on each photo the outputs lie."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, product, starmap
-from math import ceil, prod
+from math import ceil
 
 import numpy as np
 
@@ -21,8 +21,6 @@ from convgen.prediction.stitching import Placement
 from convgen.prediction.tiling import Tiles
 from convgen.report.receptive_fields import strides_of
 from convgen.runtime.engine import Array
-
-
 
 
 @dataclass(frozen=True)
@@ -104,8 +102,6 @@ class PhotoRunner:
         tiles = Tiles(side, starts, offsets, [(left + right + outputs) / 2 for left, right in pairwise(offsets)])
         pixels = pixels if self._is_mask else round(pixels * max(zoom, 1))
         return Placement(pixels, (start - border) * zoom, (stop - border) * zoom, tiles)
-
-
 
 
 def _uncovered_border(definition: Definition, axis: int) -> float:
