@@ -4,6 +4,7 @@
         language/ layers/ graph/                   cpu/ or cuda/, over codegen/            runtime/
 """
 
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from convgen.backends.common.build_request import Recipe
@@ -54,10 +55,9 @@ def recipe(network: Network, options: BuildOptions) -> Recipe:
     return Recipe(key, options, layout, network.output.shape.size, lambda: derive_programs(network, options.precision))
 
 
-def source(order: Recipe, target: Target) -> str:
-    """The C or CUDA that `load` would build."""
-    text: str = _TARGETS[target].source(order)
-    return text
+def source_files(order: Recipe, name: str) -> dict[str, Callable[[], str]]:
+    """A function that prints each file of the C and CUDA that `load` would build, by the file's name."""
+    return {**cpu.source_files(order, name), f"{name}.cu": lambda: cuda.source(order)}
 
 
 def memory(order: Recipe, target: Target) -> int:

@@ -62,8 +62,7 @@ def _write(folder: Path, state: ModelState, trainer_options: list[str], source: 
     makers: dict[str, Callable[[], str]] = {
         TRAINER: lambda: _trainer_text(model_file),
         model_file: lambda: model_text,
-        f"{definition.name}.c": lambda: pipeline.source(order, "cpu"),
-        f"{definition.name}.cu": lambda: pipeline.source(order, "cuda"),
+        **pipeline.source_files(order, definition.name),
     }
     _refuse_trainer_of_another_model(folder, model_file, old)
     if (folder / model_file).resolve() == definition.path.resolve():

@@ -37,6 +37,10 @@ def run(*command, **options):
 
 
 def generated(model, chosen):
+    return str(library_source(model, chosen))
+
+
+def library_source(model, chosen):
     state = model._state
     return library.generate(state.recipe(state.task()).programs(), machine.Setup(chosen, state.options))
 

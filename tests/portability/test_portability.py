@@ -2,7 +2,6 @@
 
 import ctypes
 import multiprocessing
-import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,8 @@ import pytest
 import torch
 
 import convgen
-from convgen.backends.cpu.emit import source, units
+from convgen.backends.cpu.emit import function
+from convgen.backends.cpu.emit.units import Source, compilation_units
 from convgen.backends.cpu.machine import AVX2, AVX512, NEON
 from convgen.backends.cpu.toolchain import Toolchain, find_toolchain
 from convgen.runtime import cache as build_cache
@@ -30,6 +30,7 @@ from tests.portability.builds import (
     ZIG,
     compile_for,
     generated,
+    library_source,
     needs,
 )
 from tests.portability.builds import run as run_program
@@ -45,7 +46,7 @@ train { batch 16; optimizer adam lr=0.01; clip 1 }
 """
 TOLERANCE = 1e-4  # in float32, of a tensor's norm
 WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Werror")
-ANSWER = "int answer(void) { return ANSWER; }\n"
+ANSWER = Source("int answer(void) { return ANSWER; }\n")
 BUILDS = [
     *(
         pytest.param((name,), chosen, id=f"{name}-{chosen.name}", marks=[ON_LINUX, ON_X86, needs(name)])
@@ -101,13 +102,13 @@ def test_no_compiler_at_all_names_the_extra(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("chosen", [AVX2, AVX512, NEON], ids=lambda chosen: chosen.name)
 def test_one_network_uses_every_kernel_template(chosen, monkeypatch):
-    used, render = set(), source.render
-    monkeypatch.setattr(source, "render", lambda name, /, **values: used.add(name) or render(name, **values))
+    used, render = set(), function.render
+    monkeypatch.setattr(function, "render", lambda name, /, **values: used.add(name) or render(name, **values))
     generated(every_kernel(), chosen)
-    templates = {path.relative_to(TEMPLATES).as_posix() for path in TEMPLATES.glob("c/kernels/*.c.jinja")}
+    templates = {path.relative_to(TEMPLATES).as_posix() for path in TEMPLATES.glob("backends/cpu/kernels/*.c.jinja")}
     assert templates
     if chosen is NEON:
-        templates.remove("c/kernels/planar.c.jinja")  # four lanes gain nothing by it
+        templates.remove("backends/cpu/kernels/planar.c.jinja")  # four lanes gain nothing by it
     assert not templates - used, f"add layers to {EVERY_KERNEL.name}"
 
 
@@ -215,10 +216,10 @@ def test_another_flag_rebuilds(toolchain, monkeypatch):
 @ON_LINUX
 @needs("gcc", "clang")
 def test_another_compiler_rebuilds(toolchain, monkeypatch):
-    text = "#ifdef __clang__\n#undef ANSWER\n#define ANSWER 2\n#endif\n" + ANSWER
+    source = Source("#ifdef __clang__\n#undef ANSWER\n#define ANSWER 2\n#endif\n" + ANSWER.support)
     for name, expected in (("gcc", 1), ("clang", 2)):
         monkeypatch.setenv("CC", name)
-        assert answer(find_toolchain().build(text)) == expected
+        assert answer(find_toolchain().build(source)) == expected
 
 
 def test_another_processor_rebuilds(toolchain):
@@ -231,7 +232,7 @@ def test_another_header_generates_again(tmp_path, monkeypatch):
     templates = shutil.copytree(TEMPLATES, tmp_path / "templates")
     monkeypatch.setattr(build_cache, "TEMPLATES", templates)
     before = build_cache.compiler_fingerprint.__wrapped__()
-    (templates / "c" / "vector.h").write_text("// changed\n")
+    (templates / "backends/cpu/vector.h").write_text("// changed\n")
     assert build_cache.compiler_fingerprint.__wrapped__() != before
 
 
@@ -260,7 +261,7 @@ def test_two_builds_at_once(toolchain):
 
 def test_only_what_a_call_needs_is_built(tmp_path, monkeypatch):
     built, build = [], Toolchain.build
-    monkeypatch.setattr(Toolchain, "build", lambda self, text: built.append(text) or build(self, text))
+    monkeypatch.setattr(Toolchain, "build", lambda self, text: built.append(str(text)) or build(self, text))
     model, (x, y) = compiled(tmp_path, BRANCHING, threads=3), pictures(16)
     before = model.predict(x)
     assert ["weight_grad" in text for text in built] == [False]
@@ -273,10 +274,9 @@ def test_only_what_a_call_needs_is_built(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("cores", [1, 2, 64])
 def test_units_hold_each_kernel_once(cores):
-    text = generated(every_kernel(), AVX2)
-    kernels = re.findall(r"^KERNEL (void \w+)\(", text, re.MULTILINE)
-    hot = [unit.text for unit in units.split(text, cores) if unit.is_hot]
-    assert sorted(re.findall(r'"hidden"\)+ (void \w+)\(', "".join(hot))) == sorted(kernels)
+    source = library_source(every_kernel(), AVX2)
+    hot = [unit.text for unit in compilation_units(source, cores) if unit.is_hot]
+    assert {"".join(hot).count(kernel.definition) for kernel in source.kernels} == {1}
     assert len(hot) >= min(cores, 8)
 
 

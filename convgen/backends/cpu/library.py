@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from convgen.backends.common.names import comment
 from convgen.backends.common.templates import render
-from convgen.backends.cpu.emit.source import Instrument, LoweredProgram, listing
+from convgen.backends.cpu.emit.calls import Instrument
+from convgen.backends.cpu.emit.source import LoweredProgram, library
+from convgen.backends.cpu.emit.units import Source
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.memory import assign_memory, workspace_sizes
 from convgen.backends.cpu.schedule.regions import schedule
@@ -22,13 +23,11 @@ def plan_all(programs: Programs, setup: Setup) -> list[LoweredProgram]:
     return plans
 
 
-def generate(programs: Programs, setup: Setup, instrument: Instrument | None = None) -> str:
-    return library_source(programs.name, programs.layout, plan_all(programs, setup), instrument)
+def generate(programs: Programs, setup: Setup, instrument: Instrument | None = None) -> Source:
+    return library_source(programs.layout, plan_all(programs, setup), instrument)
 
 
-def library_source(
-    name: str, layout: StateLayout, plans: list[LoweredProgram], instrument: Instrument | None = None
-) -> str:
+def library_source(layout: StateLayout, plans: list[LoweredProgram], instrument: Instrument | None = None) -> Source:
     sizes = workspace_sizes([plan.memory for plan in plans], plans[0].setup) | {
         "BATCH": plans[0].setup.options.batch,
         "STATE_SIZE": layout.size + SLACK,
@@ -37,8 +36,4 @@ def library_source(
         "METRICS_AT": layout.metrics.start,
         "METRICS": layout.metrics.stop - layout.metrics.start,
     }
-    entry_points = render("backends/cpu/entry_points.c.jinja", sizes=sizes)
-    values = listing(plans, instrument)
-    return render(
-        "backends/cpu/model.c.jinja", name=comment(name), entry_points=entry_points, is_timed=bool(instrument), **values
-    )
+    return library(plans, render("backends/cpu/entry_points.c.jinja", sizes=sizes), instrument)

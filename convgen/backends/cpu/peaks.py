@@ -1,4 +1,4 @@
-"""Measures the most that this machine's cores can do."""
+"""Measures this machine's peak FLOP rate and bandwidths."""
 
 import ctypes
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from convgen.backends.common.templates import render
+from convgen.backends.cpu.emit.units import Source
 from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.toolchain import find_toolchain
 from convgen.runtime.cpu_engine import page_aligned_zeros
@@ -18,28 +19,31 @@ _TRIES = 5
 
 @dataclass(frozen=True)
 class Peaks:
-    """Per second, with all threads at work."""
+    """Per second, on all threads together."""
 
     flops: float
     bytes_per_second: float  # to and from memory
-    cached_bytes_per_second: float  # within each core's second cache
+    cached_bytes_per_second: float  # within each core's L2 cache
 
 
 def measure(threads: int, precision: Precision = "float32") -> Peaks:
     toolchain = find_toolchain()
     machine = toolchain.machine
     setup = Setup(machine, BuildOptions(1, threads, precision))
-    chains = machine.registers * 3 // 4
+    accumulators = machine.registers * 3 // 4
     source = render(
-        "backends/cpu/peaks.c.jinja", real_bytes=setup.real_bytes, vector_bytes=machine.vector_bytes, chains=chains
+        "backends/cpu/peaks.c.jinja",
+        real_bytes=setup.real_bytes,
+        vector_bytes=machine.vector_bytes,
+        accumulators=accumulators,
     )
-    library = ctypes.CDLL(str(toolchain.build(source)))
+    library = ctypes.CDLL(str(toolchain.build(Source(source))))
     library.multiply_adds.restype = library.traffic.restype = ctypes.c_double
-    near = setup.l2_reals // 8
-    far = max(near, _BEYOND_CACHES // setup.real_bytes // threads // 2 // near * near)
-    memories = [page_aligned_zeros(2 * far, precision) for _ in range(threads)]
+    in_cache = setup.l2_reals // 8
+    in_memory = max(in_cache, _BEYOND_CACHES // setup.real_bytes // threads // 2 // in_cache * in_cache)
+    memories = [page_aligned_zeros(2 * in_memory, precision) for _ in range(threads)]
     for memory in memories:
-        memory.fill(0)  # untouched pages would all be the same one
+        memory.fill(0)  # untouched pages would all map to the zero page
 
     def best_rate(function: Callable[..., float], *sizes: int) -> float:
         def on_one_thread(address: int) -> float:
@@ -55,5 +59,7 @@ def measure(threads: int, precision: Precision = "float32") -> Peaks:
 
     traffic = library.traffic
     return Peaks(
-        best_rate(library.multiply_adds, 8_000_000), best_rate(traffic, 3, far), best_rate(traffic, 6000, near)
+        best_rate(library.multiply_adds, 8_000_000),
+        best_rate(traffic, 3, in_memory),
+        best_rate(traffic, 6000, in_cache),
     )

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from convgen.backends.common.build_request import Recipe
+from convgen.backends.cpu.emit.files import c_files
+from convgen.backends.cpu.emit.units import Source
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.toolchain import find_toolchain
 from convgen.graph.programs import Program, Programs
@@ -22,9 +24,9 @@ _PROGRAMS: dict[Part, tuple[str, ...]] = {
 }
 
 
-def source(recipe: Recipe) -> str:
-    """All four programs in one file, for people to read. An engine builds them in parts."""
-    return _source(recipe, Setup(find_toolchain().machine, recipe.options), None)
+def source_files(recipe: Recipe, name: str) -> dict[str, Callable[[], str]]:
+    setup, recipe = Setup(find_toolchain().machine, recipe.options), replace(recipe, programs=cache(recipe.programs))
+    return c_files(name, setup, lambda: _source(recipe, setup, "training"), lambda: _source(recipe, setup, "inference"))
 
 
 def only(programs: Programs, part: Part) -> Programs:
@@ -62,16 +64,15 @@ def open_engine(build: Callable[[Part], Path], recipe: Recipe) -> Engine:
     return CpuEngine(build, options, recipe.layout.size + SLACK, recipe.output_size, description)
 
 
-def _source(recipe: Recipe, setup: Setup, part: Part | None) -> str:
+def _source(recipe: Recipe, setup: Setup, part: Part) -> Source:
     def write(path: Path) -> None:
         from convgen.backends.cpu.library import generate
 
-        programs = only(recipe.programs(), part) if part else recipe.programs()
-        path.write_text(
-            generate(programs, _for_one_sample(programs.predict, setup) if part == "single" else setup), "utf-8"
-        )
+        programs = only(recipe.programs(), part)
+        source = generate(programs, _for_one_sample(programs.predict, setup) if part == "single" else setup)
+        path.write_text(source.to_json())
 
-    return cached((recipe.key, setup, part), ".c", write).read_text("utf-8")
+    return Source.from_json(cached((recipe.key, setup, part), ".json", write).read_text())
 
 
 def _for_one_sample(predict: Program, setup: Setup) -> Setup:

@@ -31,10 +31,9 @@ def timed_build(recipe: Recipe) -> TimedBuild:
     def timed(job: Job, call: str) -> str:
         return f"TIMED({numbers.setdefault(job, len(numbers))}, {call})"
 
-    text = generate(only(recipe.programs(), "training"), setup, timed)
+    source = generate(only(recipe.programs(), "training"), setup, timed)
     calls = aligned(len(numbers))  # so that threads do not share a cache line
-    prelude = f"#define TIMED_TASKS {threads}\n#define TIMED_CALLS {calls}\n"
-    library = toolchain.build(prelude + text)
+    library = toolchain.build(source)
     counters = (ctypes.c_double * calls * threads).in_dll(ctypes.CDLL(str(library)), "convgen_seconds")
     seconds = np.ctypeslib.as_array(counters)[:, : len(numbers)]
     return TimedBuild(open_engine(lambda part: library, recipe), setup, list(numbers), seconds)

@@ -11,7 +11,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from convgen.backends.cpu.emit.units import Unit, split
+from convgen.backends.cpu.emit.units import Source, Unit, compilation_units
 from convgen.backends.cpu.machine import Machine
 from convgen.errors import Error
 from convgen.runtime.cache import cached
@@ -48,20 +48,20 @@ class Toolchain:
     def _names(self) -> set[str]:
         return {macro.split()[1] for macro in self.macros}
 
-    def build(self, source: str) -> Path:
+    def build(self, source: Source) -> Path:
         """A shared library, cached by all that goes into it."""
         return cached((self, source), ".so", lambda library: self._compile(source, library))
 
-    def _compile(self, source: str, library: Path) -> None:
+    def _compile(self, source: Source, library: Path) -> None:
         from loky import cpu_count  # type: ignore[import-untyped]
 
-        folder, units = library.parent, split(source, cpu_count())
-        hot, hasty = (_GCC_SHORTCUTS, ("-Og",)) if self.name == "gcc" else ((), ("-O1",))
+        folder, units = library.parent, compilation_units(source, cpu_count())
+        hot, cold = (_GCC_SHORTCUTS, ("-Og",)) if self.name == "gcc" else ((), ("-O1",))
 
         def compile_unit(number: int, unit: Unit) -> str:
             name = f"unit{number}"
             (folder / f"{name}.c").write_text(unit.text, encoding="utf-8")
-            _run([*self.command, *(hot if unit.is_hot else hasty), "-c", f"{name}.c", "-o", f"{name}.o"], folder)
+            _run([*self.command, *(hot if unit.is_hot else cold), "-c", f"{name}.c", "-o", f"{name}.o"], folder)
             return f"{name}.o"
 
         objects = compile_all(lambda pair: compile_unit(*pair), list(enumerate(units)))

@@ -1,4 +1,4 @@
-"""Writes the folder: a header, the kernels, the weights, an example and a Makefile."""
+"""Writes the folder: two headers, the kernels, the weights, an example and a Makefile."""
 
 import os
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ import numpy as np
 
 from convgen.backends.common.names import comment
 from convgen.backends.common.templates import render
-from convgen.backends.cpu.emit.source import listing
+from convgen.backends.cpu.emit.source import print_programs
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.memory import workspace_sizes
 from convgen.backends.cpu.toolchain import SPEED_FLAGS
@@ -117,18 +117,20 @@ def export_c(
         "predicted_at_once": predicting.options.batch,
         "training": interface.training(state, loss, programs.layout, options.batch) if train else None,
         **interface.predicting(definition, tensors, schema, loss, real),
-        **listing(bundle.plans, reserved=[f"{prefix}_{suffix}" for suffix in _SUFFIXES]),
+        "setup": setup,
+        "source": print_programs(bundle.plans, reserved=[f"{prefix}_{suffix}" for suffix in _SUFFIXES]),
     }
     weights = weight_files(prefix, bundle, values)
     files = {
         f"{prefix}.h": render("exporters/c/model.h.jinja", **values).encode(),
         f"{prefix}.c": render("exporters/c/model.c.jinja", **values).encode(),
+        f"{prefix}_support.h": render("exporters/c/support.h.jinja", **values).encode(),
         **weights,
         "example.c": render("exporters/c/example.c.jinja", **values).encode(),
         "Makefile": render("exporters/c/Makefile.jinja", weight_files=list(weights), **values).encode(),
     }
     moved = [
-        *filter(None, (write_with_checksum(folder / name, content + _seal(name)) for name, content in files.items()))
+        *filter(None, (write_with_checksum(folder / name, content + _footer(name)) for name, content in files.items()))
     ]
     return Exported(folder, prefix, list(files), chosen.machine.name, bundle.weights.nbytes, arena_bytes, moved)
 
@@ -156,7 +158,7 @@ def _variables(layout: StateLayout, tensors: Mapping[str, Array], state: ModelSt
     return values
 
 
-def _seal(name: str) -> bytes:
-    """What a file ends in."""
-    remark = f"{BLANK_CHECKSUM} (tells the next export whether this file was edited)\n"
-    return {".bin": BLANK_CHECKSUM, "": f"\n# {remark}"}.get(Path(name).suffix, f"\n// {remark}").encode()
+def _footer(name: str) -> bytes:
+    """A file's last line, with room for its checksum."""
+    text = f"{BLANK_CHECKSUM} (tells the next export whether this file was edited)\n"
+    return {".bin": BLANK_CHECKSUM, "": f"\n# {text}"}.get(Path(name).suffix, f"\n// {text}").encode()

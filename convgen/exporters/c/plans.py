@@ -77,7 +77,7 @@ def _prepare(
         Schedule(Program(one.name, (), state_offsets), [], _one_by_one(jobs) if one is programs.update else [])
         for one in programs.all
     ]
-    source = library_source("weights", programs.layout, [_placed(one, setup) for one in schedules])
+    source = library_source(programs.layout, [_placed(one, setup) for one in schedules])
     engine = CpuEngine(lambda _: find_toolchain().build(source), setup.options, start + size + _overread(jobs), 0, "")
     engine.write(0, variables)
     engine.update(np.zeros(len(programs.layout.control_names), variables.dtype))

@@ -1,4 +1,4 @@
-// Denormal numbers are very slow, and a decaying momentum is full of them, so jobs flush them to zero.
+// Denormal numbers are very slow, and a decaying momentum is full of them, so programs flush them to zero.
 #if defined(__x86_64__)
 #define FLUSH_DENORMALS 0x8040
 INLINE unsigned long float_mode(void) { return __builtin_ia32_stmxcsr(); }

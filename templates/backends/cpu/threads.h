@@ -1,4 +1,4 @@
-// A pool of TASKS - 1 threads; the caller is task 0. All that they share is one barrier.
+// A pool of TASKS - 1 threads; the caller is thread 0. They synchronise through one barrier.
 #if TASKS > 1
 #include <pthread.h>
 #include <sched.h>
@@ -6,8 +6,8 @@
 #include <time.h>
 #include <unistd.h>
 
-// A wait spins, as most are very short. Then it yields, in case the task that it waits for needs this
-// core, or while yielding is suspended, spins a little longer. Then it sleeps.
+// A waiting thread first spins, as most waits are very short. Then it yields, in case another thread needs this
+// core (or spins a little longer, while yielding is suspended). Then it sleeps.
 enum { SPINS = 256 };
 enum { YIELDING = 1000, SPINNING = 20, TIME_SLICE = 500, LONGEST_SUSPENSION = 200000 };  // microseconds
 
@@ -15,19 +15,19 @@ typedef struct Pool Pool;
 typedef struct {
   Pool *pool;
   pthread_t thread;
-  int task;
+  int index;
 } Worker;
 
 struct Pool {
   _Alignas(128) atomic_int arrived;
-  _Alignas(128) atomic_uint round;
+  _Alignas(128) atomic_uint generation;
   atomic_int sleepers;
   _Atomic int64_t yields_from, suspension;
-  _Alignas(128) void (*job)(const void *request, int task);  // NULL ends the workers
+  _Alignas(128) void (*job)(const void *request, int index);  // NULL ends the workers
   const void *request;
   pthread_mutex_t lock;
   pthread_cond_t wake;
-  pid_t process;  // that the workers run in, or 0: a forked child has none of them
+  pid_t process;  // that has the workers, or 0; a forked child must start its own
   int started;
   Worker workers[TASKS];
 };
@@ -38,18 +38,18 @@ static int64_t microseconds(void) {
   return (int64_t)time.tv_sec * 1000000 + time.tv_nsec / 1000;
 }
 
-// A busy stranger keeps a core that is yielded to it for a whole time slice, and a step has hundreds of barriers.
-// So such a loss suspends yielding, for ever longer if it happens again at once.
+// `sched_yield` can lose a whole time slice to another process, and a step has hundreds of barriers.
+// Such a loss suspends yielding, with exponential backoff.
 static void suspend_yielding(Pool *pool, int64_t now, int64_t lost) {
-  const int is_again = now - lost < pool->yields_from + lost;
-  pool->suspension = is_again ? imin(4 * pool->suspension + lost, LONGEST_SUSPENSION) : 0;
+  const int is_repeated = now - lost < pool->yields_from + lost;
+  pool->suspension = is_repeated ? imin(4 * pool->suspension + lost, LONGEST_SUSPENSION) : 0;
   pool->yields_from = now + pool->suspension;
 }
 
-// Whether the round ends before it is time to sleep.
-static int ends_soon(Pool *pool, unsigned round) {
+// Returns whether the barrier opened before it was time to sleep.
+static int spin_wait(Pool *pool, unsigned generation) {
   for (int tries = 0; tries < SPINS; tries++) {
-    if (atomic_load(&pool->round) != round) return 1;
+    if (atomic_load(&pool->generation) != generation) return 1;
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -59,7 +59,7 @@ static int ends_soon(Pool *pool, unsigned round) {
   const int64_t start = microseconds();
   const int yields = start >= pool->yields_from;
   for (int64_t now = start; now - start < (yields ? YIELDING : SPINNING);) {
-    if (atomic_load(&pool->round) != round) return 1;
+    if (atomic_load(&pool->generation) != generation) return 1;
     const int64_t before = now;
     if (yields) sched_yield();
     now = microseconds();
@@ -68,11 +68,11 @@ static int ends_soon(Pool *pool, unsigned round) {
   return 0;
 }
 
-static void arrive(Pool *pool, int tasks) {
-  const unsigned round = atomic_load(&pool->round);
-  if (atomic_fetch_add(&pool->arrived, tasks) + tasks == TASKS) {
+static void arrive(Pool *pool, int threads) {
+  const unsigned generation = atomic_load(&pool->generation);
+  if (atomic_fetch_add(&pool->arrived, threads) + threads == TASKS) {
     atomic_store_explicit(&pool->arrived, 0, memory_order_relaxed);
-    atomic_store(&pool->round, round + 1);
+    atomic_store(&pool->generation, generation + 1);
     if (atomic_load(&pool->sleepers)) {
       pthread_mutex_lock(&pool->lock);
       pthread_cond_broadcast(&pool->wake);
@@ -80,21 +80,21 @@ static void arrive(Pool *pool, int tasks) {
     }
     return;
   }
-  if (ends_soon(pool, round)) return;
+  if (spin_wait(pool, generation)) return;
   pthread_mutex_lock(&pool->lock);
   atomic_fetch_add(&pool->sleepers, 1);
-  while (atomic_load(&pool->round) == round) pthread_cond_wait(&pool->wake, &pool->lock);
+  while (atomic_load(&pool->generation) == generation) pthread_cond_wait(&pool->wake, &pool->lock);
   atomic_fetch_sub(&pool->sleepers, 1);
   pthread_mutex_unlock(&pool->lock);
 }
 
 static void barrier(Pool *pool) { arrive(pool, 1); }
 
-static void *serve(void *argument) {
+static void *worker_loop(void *argument) {
   const Worker *worker = argument;
   Pool *pool = worker->pool;
   for (barrier(pool); pool->job; barrier(pool)) {
-    pool->job(pool->request, worker->task);
+    pool->job(pool->request, worker->index);
     barrier(pool);
   }
   return NULL;
@@ -112,8 +112,8 @@ static int start_workers(Pool *pool) {
   *pool = (Pool){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER, .process = getpid()};
   for (; pool->started < TASKS - 1; pool->started++) {
     Worker *worker = &pool->workers[pool->started];
-    *worker = (Worker){.pool = pool, .task = pool->started + 1};
-    const int error = pthread_create(&worker->thread, NULL, serve, worker);
+    *worker = (Worker){.pool = pool, .index = pool->started + 1};
+    const int error = pthread_create(&worker->thread, NULL, worker_loop, worker);
     if (error) {
       stop_workers(pool);
       return error;
@@ -144,11 +144,9 @@ static int run_on_all(Pool *pool, void (*job)(const void *, int), const void *re
 }
 #endif
 
-// What one task needs to play its part in a program.
+// One thread's arguments to a program.
 typedef struct {
   Pool *pool;
   Thread thread;
-  char *state;    // weights, gradients and the rest that outlives a step
-  char *arena;    // temporary tensors that all tasks see
-  char *scratch;  // this task's own: tensors that live for one chunk of samples
+  void *state, *arena, *scratch;  // the scratch is this thread's own
 } Task;

@@ -1,7 +1,7 @@
-// For `convgen profile`: each task adds up the time that it spends in each call.
+// For `convgen profile`: each thread adds up the time that it spends in each call.
 #include <time.h>
 
-double convgen_seconds[TIMED_TASKS][TIMED_CALLS];
+double convgen_seconds[TASKS][TIMED_CALLS];
 
 static inline double now(void) {
   struct timespec time;
@@ -13,5 +13,5 @@ static inline double now(void) {
   do {                                                               \
     const double started = now();                                    \
     call;                                                            \
-    convgen_seconds[task->thread.index][number] += now() - started;   \
+    convgen_seconds[task->thread.index][number] += now() - started;  \
   } while (0)

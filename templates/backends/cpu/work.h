@@ -1,9 +1,9 @@
-// How kernels divide their work, and how they walk a window.
+// Thread ranges, convolution windows, prefetching, and buffers.
 typedef struct {
   long begin, end;
 } Range;
 
-// Which of several equal parts of a kernel's outer loop to do.
+// One of `count` threads that split a loop evenly.
 typedef struct {
   int index, count;
 } Thread;
@@ -36,43 +36,53 @@ INLINE long patch_start(long patch, long outputs, long dilation) {
   return patch / dilation * outputs * dilation + patch % dilation;
 }
 
-// While arithmetic keeps a core busy with some kernels, the next ones' operands can travel to its cache.
-// Kernels call `prefetch_step` at a steady beat, and each chunk's count of beats sets the pace for the next.
-enum { LINE = 64 / REAL_BYTES };
+// Prefetches the next kernels' operands while compute-bound kernels run. Those call `prefetch_step` at regular
+// intervals, and the number of steps in one chunk of samples sets the bytes per step for the next.
+enum { CACHE_LINE = 64 };
 typedef struct {
-  const real *from;
-  long size;
+  const void *from;
+  long bytes;
 } Stream;
 
 typedef struct {
-  Stream streams[MOST_STREAMS];
-  long beats, pace, done;
+  Stream streams[MAX_STREAMS];
+  long steps, bytes_per_step, done;
 } Prefetcher;
-#define NO_PREFETCH (&(Prefetcher){.pace = 0})
+#define NO_PREFETCH (&(Prefetcher){.steps = 0})
 
-INLINE void start_prefetch(Prefetcher *ahead, int is_first_chunk, const Stream streams[MOST_STREAMS]) {
-  if (is_first_chunk) *ahead = (Prefetcher){.pace = 0};
+INLINE void prefetch_bytes(const void *from, long begin, long end) {
+  for (long at = begin; at < end; at += CACHE_LINE) __builtin_prefetch((const char *)from + at, 0, 2);
+}
+
+INLINE void start_prefetch(Prefetcher *prefetcher, int is_first_chunk, const Stream streams[MAX_STREAMS]) {
+  const long steps = is_first_chunk ? 0 : prefetcher->steps;
   long longest = 0;
-  for (int i = 0; i < MOST_STREAMS; i++) {
-    ahead->streams[i] = streams[i];
-    longest = imax(longest, streams[i].size);
+  for (int i = 0; i < MAX_STREAMS; i++) {
+    prefetcher->streams[i] = streams[i];
+    longest = imax(longest, streams[i].bytes);
   }
-  ahead->pace = ahead->beats ? ceil_div(longest, ahead->beats * LINE) * LINE : 0;
-  ahead->beats = ahead->done = 0;
+  prefetcher->bytes_per_step = steps ? ceil_div(longest, steps * CACHE_LINE) * CACHE_LINE : 0;
+  prefetcher->steps = prefetcher->done = 0;
 }
 
-INLINE void prefetch_step(Prefetcher *ahead) {
-  const long first = ahead->done, last = ahead->done += ahead->pace;
-  ahead->beats++;
-  if (!ahead->pace) return;
-  for (int i = 0; i < MOST_STREAMS; i++) {
-    const Stream stream = ahead->streams[i];
-    for (long at = first; at < imin(last, stream.size); at += LINE) prefetch(stream.from + at);
+INLINE void prefetch_step(Prefetcher *prefetcher) {
+  const long begin = prefetcher->done, end = prefetcher->done += prefetcher->bytes_per_step;
+  prefetcher->steps++;
+  if (!prefetcher->bytes_per_step) return;
+  for (int i = 0; i < MAX_STREAMS; i++) {
+    const Stream stream = prefetcher->streams[i];
+    prefetch_bytes(stream.from, begin, imin(end, stream.bytes));
   }
 }
 
-// A kernel that knows what it will read next fetches one slice of that at each beat.
-INLINE void prefetch_slice(const real *from, long size, long beat, long beats) {
-  const long slice = ceil_div(size, beats * LINE) * LINE;
-  for (long at = beat * slice; at < imin((beat + 1) * slice, size); at += LINE) prefetch(from + at);
+// For a kernel that knows what it reads next: prefetches one of `steps` equal slices of that.
+INLINE void prefetch_slice(const real *from, long size, long step, long steps) {
+  const long bytes = size * REAL_BYTES, slice = ceil_div(bytes, steps * CACHE_LINE) * CACHE_LINE;
+  prefetch_bytes(from, step * slice, imin((step + 1) * slice, bytes));
 }
+
+// Declares a union's member at a byte offset. Buffers overlap where their lifetimes do not.
+#define AT(offset, member) struct { char PADDING(__LINE__)[offset]; member; }
+#define PADDING(line) PADDING_AT(line)
+#define PADDING_AT(line) PADDING_##line
+#define ZERO(buffer) memset(buffer, 0, sizeof buffer)

@@ -1,42 +1,67 @@
-"""Cuts one generated C file into units that compile at the same time."""
+"""A library's C source in pieces, and compilation units assembled from them, to compile in parallel."""
 
-import re
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-_KERNEL = re.compile(r"^KERNEL (void \w+\([^)]*\)) \{\n(.*?)^\}\n", re.MULTILINE | re.DOTALL)
-_SHARED = '__attribute__((visibility("hidden")))'
+_HIDDEN_KERNELS = '#undef KERNEL\n#define KERNEL __attribute__((visibility("hidden")))\n'  # static in a single file
 # Compile times, in milliseconds with gcc.
-_PER_KERNEL, _PER_UNROLLED_LOOP, _PER_CALLER_LINE = 8, 8, 0.25
-_LEAST_PER_UNIT = 150  # starting the compiler takes a fifth of this
+_PER_PROGRAM_LINE = 0.25
+_MIN_PER_UNIT = 150  # starting the compiler takes a fifth of this
+
+
+class KernelSource(NamedTuple):
+    signature: str
+    definition: str
+    compile_cost: int
 
 
 @dataclass(frozen=True)
-class Unit:
+class Source:
+    """Joined in this order, the pieces are one C file. `support` and `threads` do not depend on the network."""
+
+    support: str
+    helpers: str = ""  # constants and inline functions for these kernels
+    threads: str = ""
+    interface: str = ""  # the buffers' declarations, and the entry points
+    kernels: Sequence[KernelSource] = ()
+    programs: str = ""  # the functions that call the kernels
+
+    def __str__(self) -> str:
+        kernels = (kernel.definition for kernel in self.kernels)
+        return "\n".join([self.support, self.helpers, self.threads, self.interface, *kernels, self.programs])
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        return cls(**fields | {"kernels": [KernelSource(*kernel) for kernel in fields["kernels"]]})
+
+
+class Unit(NamedTuple):
     text: str
     is_hot: bool  # or else it only calls kernels, and is not worth optimising
+    compile_cost: float = 0
 
 
-def split(source: str, cores: int) -> list[Unit]:
-    """Each unit repeats what stands in front of the first kernel. The slowest to compile come first.
-
-    There are more units than cores, and they get ever smaller, so that all cores finish together.
-    """
-    kernels = sorted(_KERNEL.finditer(source), key=_cost, reverse=True)
-    if not kernels:
-        return [Unit(source, is_hot=True)]
-    start = min(kernel.start() for kernel in kernels)
-    callers = _KERNEL.sub(rf"{_SHARED} \1;\n", source[start:])
-    units = [(_PER_CALLER_LINE * callers.count("\n"), Unit(source[:start] + callers, is_hot=False))]
+def compilation_units(source: Source, cores: int) -> list[Unit]:
+    """The slowest first. There are more units than cores, and ever smaller ones, so that all cores finish together."""
+    if not source.kernels:
+        return [Unit(str(source), is_hot=True)]
+    prelude = source.support + source.helpers + _HIDDEN_KERNELS
+    prototypes = "".join(f"{kernel.signature};\n" for kernel in source.kernels)
+    callers = source.threads + source.interface + prototypes + source.programs
+    units = [Unit(prelude + callers, False, _PER_PROGRAM_LINE * callers.count("\n"))]
+    kernels = sorted(source.kernels, key=lambda kernel: -kernel.compile_cost)
     while kernels:
-        wanted = max(sum(map(_cost, kernels)) / (2 * cores - 1), _LEAST_PER_UNIT)
-        cost, text = 0, source[:start]
+        wanted = max(sum(kernel.compile_cost for kernel in kernels) / (2 * cores - 1), _MIN_PER_UNIT)
+        cost, text = 0, prelude
         while kernels and cost < wanted:
             kernel = kernels.pop(0)
-            cost += _cost(kernel)
-            text += f"{_SHARED} {kernel[1]} {{\n{kernel[2]}}}\n"
-        units.append((cost, Unit(text, is_hot=True)))
-    return [unit for _, unit in sorted(units, key=lambda pair: -pair[0])]
-
-
-def _cost(kernel: re.Match[str]) -> int:
-    return _PER_KERNEL + _PER_UNROLLED_LOOP * len(re.findall(r"\bUNROLL\b|FOR_TILE", kernel[2]))
+            cost += kernel.compile_cost
+            text += kernel.definition
+        units.append(Unit(text, True, cost))
+    return sorted(units, key=lambda unit: -unit.compile_cost)

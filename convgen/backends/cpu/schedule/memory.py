@@ -1,15 +1,16 @@
-"""Gives each tensor of a schedule its place.
+"""Gives each tensor of a schedule a buffer. Offsets and sizes are in bytes.
 
-What lives only inside one pass is the thread's scratch, holds one chunk, and stays in the thread's cache.
-The rest holds the whole batch, in the arena.
+A tensor that lives only inside one sample loop holds one chunk, in the thread's scratch, and stays in its cache.
+Other temporary tensors hold the whole batch, in the arena.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 from typing import Literal
 
 from convgen.backends.common.arena import place
-from convgen.backends.cpu.kernels.job import Job, PerTask, Private
+from convgen.backends.cpu.kernels.job import Job, PerTask, Private, stored_type
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, Schedule
 from convgen.graph.primitives import storage
@@ -18,77 +19,79 @@ from convgen.graph.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Place:
-    region: Literal["state", "arena", "scratch"]
-    offset: int  # in bytes, like all sizes here
+class Buffer:
+    space: Literal["state", "arena", "scratch"]
+    shape: tuple[int, ...]  # of a row
+    rows: int = 1  # one for each sample of the batch, or for each thread's partial sums
+    offset: int = 0
 
 
 @dataclass(frozen=True)
 class Memory:
-    places: dict[Tensor, Place]  # of each tensor that owns memory
+    buffers: dict[Tensor, Buffer]  # of each tensor that owns memory
     arena_size: int
     scratch_size: int
     overread: int
 
 
-def assign_memory(plan: Schedule, setup: Setup) -> Memory:
+def assign_memory(schedule: Schedule, setup: Setup) -> Memory:
     users: defaultdict[Tensor, set[Job]] = defaultdict(set)
-    for job in plan.jobs:
-        for tensor in _touched([job]):
+    for job in schedule.jobs:
+        for tensor in _used([job]):
             users[tensor].add(job)
-    state_offsets, regions = plan.program.state_offsets, (*plan.preparation, *plan.regions)
-    places = {tensor: Place("state", state_offsets[tensor]) for tensor in users if tensor in state_offsets}
+    buffers = {tensor: _arena_buffer(tensor, setup) for tensor in users}
+    for tensor in users.keys() & schedule.program.state_offsets:
+        buffers[tensor] = replace(buffers[tensor], space="state", offset=schedule.program.state_offsets[tensor])
 
-    scratch_size = 0
-    for region in regions:
-        offsets, size = _scratch(region, users, places, setup)
-        places |= {tensor: Place("scratch", offset) for tensor, offset in offsets.items()}
-        scratch_size = max(scratch_size, size)
+    def allocate(steps: list[list[Tensor]], wanted: dict[Tensor, Buffer], start: int = 0) -> int:
+        """Gives the end of the memory that they take."""
+        itemsizes = {tensor: stored_type(tensor).itemsize(setup.options.precision) for tensor in wanted}
+        offsets, size = place(steps, {t: b.rows * prod(b.shape) * itemsizes[t] for t, b in wanted.items()})
+        buffers.update({tensor: replace(wanted[tensor], offset=start + offset) for tensor, offset in offsets.items()})
+        return start + size
 
-    # Threads drift apart within a region, so shared memory changes hands only at barriers.
-    moments = [_touched(region.jobs) for region in regions]
-    prepared = set(_touched([job for region in plan.preparation for job in region.jobs]))
-    moments.append([tensor for region in plan.regions for tensor in _touched(region.jobs) if tensor in prepared])
-    offsets, arena_size = place(
-        moments, {t: _buffer_bytes(t, setup.options.batch, setup) for t in users if t not in places}
-    )
-    places |= {tensor: Place("arena", offset) for tensor, offset in offsets.items()}
-    overread = max((job.overread for job in plan.jobs), default=0) * setup.real_bytes
-    return Memory({tensor: places[tensor] for tensor in users}, arena_size, scratch_size, overread)
+    def allocate_scratch(region: ParallelRegion) -> int:
+        """The thread's own packed weights come first. After them, each loop reuses the same memory."""
+        packed = {tensor: _scratch_buffer(tensor) for job in region.replicated for tensor in job.writes.values()}
+        end = start = allocate([list(packed)], packed)
+        for loop in (*region.loops, SampleLoop(0, region.whole_batch_jobs)):
+            jobs, wanted = set(loop.jobs), {}
+            for tensor in _used(loop.jobs):
+                if isinstance(tensor.op, Private):
+                    wanted[tensor] = _scratch_buffer(tensor)
+                elif loop.chunk and tensor.shape.batched and buffers[tensor].space == "arena" and users[tensor] <= jobs:
+                    wanted[tensor] = _scratch_buffer(tensor, loop.chunk)
+            end = max(end, allocate([_used([job]) for job in loop.jobs], wanted, start))
+        return end
+
+    regions = (*schedule.preparation, *schedule.regions)
+    scratch_size = max(map(allocate_scratch, regions), default=0)
+    # Threads drift apart within a region, so the arena's memory is reused only after a barrier.
+    steps = [_used(region.jobs) for region in regions]
+    prepared = {tensor for region in schedule.preparation for tensor in _used(region.jobs)}
+    steps.append([tensor for region in schedule.regions for tensor in _used(region.jobs) if tensor in prepared])
+    arena_size = allocate(steps, {tensor: buffer for tensor, buffer in buffers.items() if buffer.space == "arena"})
+    overread = max((job.overread for job in schedule.jobs), default=0) * setup.real_bytes
+    return Memory(buffers, arena_size, scratch_size, overread)
 
 
 def workspace_sizes(memories: list[Memory], setup: Setup) -> dict[str, int]:
-    """Programs never run at once, so they share the arena and the scratch."""
+    """Programs never run at once, so they share the arena and the scratch. Vector loads may pass the last buffer."""
     arena, scratch = max(one.arena_size for one in memories), max(one.scratch_size for one in memories)
     total = arena + setup.options.threads * scratch + max(one.overread for one in memories) + SLACK * setup.real_bytes
     return {"ARENA_SIZE": arena, "SCRATCH_SIZE": scratch, "WORKSPACE_SIZE": total}
 
 
-def _touched(jobs: list[Job]) -> list[Tensor]:
+def _used(jobs: list[Job]) -> list[Tensor]:
     return [storage(tensor) for job in jobs for tensor in job.tensors]
 
 
-def _scratch(
-    region: ParallelRegion, users: dict[Tensor, set[Job]], placed: dict[Tensor, Place], setup: Setup
-) -> tuple[dict[Tensor, int], int]:
-    """A thread's own packed weights come first. Behind them, each pass reuses the same memory."""
-    own_weights = {tensor: _buffer_bytes(tensor, 1, setup) for job in region.each for tensor in job.writes.values()}
-    offsets, start = place([own_weights], own_weights)
-    end = start
-    for one in (*region.loops, SampleLoop(0, region.unchunked)):
-        members, sizes = set(one.jobs), {}
-        for tensor in _touched(one.jobs):
-            if isinstance(tensor.op, Private):
-                sizes[tensor] = _buffer_bytes(tensor, 1, setup)
-            elif one.chunk and tensor.shape.batched and tensor not in placed and users[tensor] <= members:
-                sizes[tensor] = _buffer_bytes(tensor, one.chunk, setup)
-        inside, size = place([_touched([job]) for job in one.jobs], sizes)
-        offsets |= {tensor: start + offset for tensor, offset in inside.items()}
-        end = max(end, start + size)
-    return offsets, end
-
-
-def _buffer_bytes(tensor: Tensor, samples: int, setup: Setup) -> int:
+def _arena_buffer(tensor: Tensor, setup: Setup) -> Buffer:
+    shape = tensor.shape
     if isinstance(tensor.op, PerTask):
-        return setup.options.threads * aligned(tensor.shape.size) * setup.real_bytes
-    return tensor.shape.size * (samples if tensor.shape.batched else 1) * setup.real_bytes
+        return Buffer("arena", (aligned(shape.size),), setup.options.threads)
+    return Buffer("arena", (*shape.spatial, shape.channels), setup.options.batch if shape.batched else 1)
+
+
+def _scratch_buffer(tensor: Tensor, samples: int = 1) -> Buffer:
+    return Buffer("scratch", (samples, *tensor.shape.spatial, tensor.shape.channels))

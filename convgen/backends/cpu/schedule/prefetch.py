@@ -1,6 +1,6 @@
-"""Decides what to fetch into a thread's cache while its arithmetic runs.
+"""Decides what a sample loop prefetches into the L2 cache while its arithmetic runs.
 
-A pass is cut into stages. Each fetches what the next will read from afar, and the last does so for the next chunk.
+Its jobs are cut into groups. Each prefetches the next group's cache misses, and the last those of the next chunk.
 """
 
 from collections.abc import Container
@@ -12,51 +12,51 @@ from convgen.backends.cpu.schedule.regions import SampleLoop
 from convgen.graph.primitives import storage
 from convgen.graph.tensor import Tensor
 
-MOST_STREAMS = 4
+MAX_STREAMS = 4  # tensors that one group prefetches
 
 
 @dataclass
-class Stage:
+class PrefetchGroup:
     jobs: list[Job] = field(default_factory=list)
-    cold: list[Tensor] = field(default_factory=list)  # what they read that is not in the cache
-    fetched: list[Tensor] = field(default_factory=list)
+    misses: list[Tensor] = field(default_factory=list)  # what the jobs read that is not in the cache
+    prefetched: list[Tensor] = field(default_factory=list)
 
 
-def room(setup: Setup) -> int:
-    """For what is fetched. The stage at work needs the rest of the cache."""
+def prefetch_budget(setup: Setup) -> int:
+    """In reals. The running group needs the rest of the cache."""
     return setup.l2_reals // 3
 
 
-def stages(one: SampleLoop, fetchers: Container[Job], setup: Setup) -> list[Stage]:
-    """`fetchers` are the jobs with the arithmetic to hide fetching."""
-    cut = [Stage()]
-    for job, cold in _cold_reads(one, setup).items():
-        together = cut[-1].cold + cold
-        is_full = len(together) > MOST_STREAMS or one.chunk * sum(each.shape.size for each in together) > room(setup)
-        if cold and is_full and any(earlier in fetchers for earlier in cut[-1].jobs):
-            cut.append(Stage())
-        cut[-1].jobs.append(job)
-        cut[-1].cold += cold
-    made: set[Tensor] = {tensor for job in one.jobs for tensor in job.writes.values()}
-    for stage, following in zip(cut, [*cut[1:], cut[0]], strict=True):
-        if any(job in fetchers for job in stage.jobs):
-            unready = made if stage is cut[-1] else {tensor for job in following.jobs for tensor in job.writes.values()}
-            stage.fetched = [tensor for tensor in following.cold if tensor not in unready][:MOST_STREAMS]
-    return cut
+def prefetch_groups(loop: SampleLoop, prefetchers: Container[Job], setup: Setup) -> list[PrefetchGroup]:
+    """`prefetchers` are the jobs with enough arithmetic to hide prefetches."""
+    groups = [PrefetchGroup()]
+    for job, misses in _cache_misses(loop, setup).items():
+        streams = groups[-1].misses + misses
+        is_full = len(streams) > MAX_STREAMS or loop.chunk * sum(t.shape.size for t in streams) > prefetch_budget(setup)
+        if misses and is_full and any(earlier in prefetchers for earlier in groups[-1].jobs):
+            groups.append(PrefetchGroup())
+        groups[-1].jobs.append(job)
+        groups[-1].misses += misses
+    for group, following in zip(groups, [*groups[1:], groups[0]], strict=True):
+        if any(job in prefetchers for job in group.jobs):
+            writers = loop.jobs if group is groups[-1] else following.jobs
+            unwritten = {tensor for job in writers for tensor in job.writes.values()}
+            group.prefetched = [tensor for tensor in following.misses if tensor not in unwritten][:MAX_STREAMS]
+    return groups
 
 
-def _cold_reads(one: SampleLoop, setup: Setup) -> dict[Job, list[Tensor]]:
-    """A tensor leaves the cache when a cacheful of others has been used since."""
-    recent: dict[Tensor, int] = {}  # sizes, in the order of their last use
-    gone: set[Tensor] = set()
-    cold = {}
-    for job in one.jobs:
+def _cache_misses(loop: SampleLoop, setup: Setup) -> dict[Job, list[Tensor]]:
+    """Simulates an LRU cache of whole tensors."""
+    cached: dict[Tensor, int] = {}  # sizes, in the order of their last use
+    evicted: set[Tensor] = set()
+    misses = {}
+    for job in loop.jobs:
         reads = dict.fromkeys(storage(tensor) for tensor in job.reads.values() if tensor.shape.batched)
-        cold[job] = [each for each in reads if each not in recent and (each in gone or setup.is_far(each.shape))]
-        while sum(recent.values()) > setup.l2_reals:
-            oldest = next(iter(recent))
-            del recent[oldest]
-            gone |= {oldest} if one.chunk * oldest.shape.size > setup.l1_reals else set()
-        for tensor in (*reads, *(each for each in job.writes.values() if each.shape.batched)):
-            recent[tensor] = recent.pop(tensor, one.chunk * tensor.shape.size)
-    return cold
+        misses[job] = [t for t in reads if t not in cached and (t in evicted or setup.is_far(t.shape))]
+        while sum(cached.values()) > setup.l2_reals:
+            oldest = next(iter(cached))
+            del cached[oldest]
+            evicted |= {oldest} if loop.chunk * oldest.shape.size > setup.l1_reals else set()
+        for tensor in (*reads, *(t for t in job.writes.values() if t.shape.batched)):
+            cached[tensor] = cached.pop(tensor, loop.chunk * tensor.shape.size)
+    return misses

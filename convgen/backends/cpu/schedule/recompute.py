@@ -1,4 +1,4 @@
-"""Computes a map again in the backward pass, where that saves keeping its result.
+"""Activation checkpointing: recomputes a map in the backward pass, where that saves keeping its result.
 
 Behind batch norm the backward pass needs the convolution's output anyway. Normalising it again, in cache,
 is faster than writing the activations to memory and reading them back, and needs half the memory.
@@ -27,12 +27,13 @@ def recompute_in_backward(jobs: list[Job], state_offsets: Container[Tensor]) -> 
             ((name, result),) = job.writes.items()
             kept_anyway = operands[0] in read_as and operands[0] not in repeats
             if kept_anyway and read_as.get(result) == {result} and result not in state_offsets:
-                repeats[result] = replace(job, writes={name: helper(result, f"{result.role}_again", result.shape)})
+                copy = helper(result, f"{result.role}_recomputed", result.shape, result.dtype)
+                repeats[result] = replace(job, writes={name: copy})
 
     planned: dict[Job, None] = {}
     for job in jobs:
-        again = {name: repeats[tensor] for name, tensor in job.reads.items() if job in backward and tensor in repeats}
-        planned |= dict.fromkeys(again.values())
-        copies = {name: tensor for name, repeat in again.items() for tensor in repeat.writes.values()}
+        needed = {name: repeats[tensor] for name, tensor in job.reads.items() if job in backward and tensor in repeats}
+        planned |= dict.fromkeys(needed.values())
+        copies = {name: tensor for name, repeat in needed.items() for tensor in repeat.writes.values()}
         planned[replace(job, reads={**job.reads, **copies})] = None
     return list(planned)
