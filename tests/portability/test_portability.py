@@ -174,14 +174,14 @@ def test_neon_under_qemu_agrees_with_this_machine(tmp_path):
     state, count = model._state, model.definition.settings.batch - 1
     x = random.standard_normal((count, *state.input_shape), np.float32)
     y = random.integers(state.output_shape[0], size=count)
-    state, controls = state.engine().read(slice(None)), state.controls(np.full(1, state.settings.optimizer.rate))
+    before, controls = state.engine().read(slice(None)), state.controls(np.full(1, state.settings.optimizer.rate))
 
     (tmp_path / "model.c").write_text(generated(model, NEON), encoding="utf-8")
     sizes = [f"-DSAMPLES={count}", f"-DINPUT_SIZE={x[0].size}", f"-DOUTPUT_SIZE={state.output_shape[0]}"]
     compile_for(NEON, ZIG, *sizes, "-s", "-I", tmp_path, HERE / "driver.c", "-o", tmp_path / "driver", "-lm")
-    given = b"".join(map(bytes, (state, controls, x, y)))
+    given = b"".join(map(bytes, (before, controls, x, y)))
     output = run_program("qemu-aarch64", "-L", ARM_LIBRARIES, tmp_path / "driver", input=given)
-    predictions, new_state = np.split(np.frombuffer(output, np.float32), [-state.size])
+    predictions, new_state = np.split(np.frombuffer(output, np.float32), [-before.size])
 
     assert_near(predictions, model.predict(x).ravel(), "the predictions")
     model.step(x, y)
