@@ -14,9 +14,11 @@ from convgen.report.scores import OutputKind
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Task
 from convgen.state.pace import Pace
-from convgen.training.data_checks import input_range_warning
+from convgen.training.data_checks import SAMPLES_SEEN, input_range_warning
 from convgen.training.data_spec import spec_of
 from convgen.util.progress import note
+
+_NOT_UNIT = 10  # no pixel from 0 to 1 overshoots this far
 
 
 class Postprocessor:
@@ -72,8 +74,8 @@ class Postprocessor:
 class Predictor:
     """Runs a model on chunks of samples, and checks their units."""
 
-    def __init__(self, state: ModelState) -> None:
-        self.state, self._pace, self._has_warned = state, Pace(state.options.batch), False
+    def __init__(self, model: Model) -> None:
+        self.model, self._pace, self._has_warned = model, Pace(model.state.options.batch), False
 
     def predicted(self, chunks: Iterable[Samples]) -> Iterator[tuple[Sequence[str], Array, Array]]:
         """Yields names, inputs and outputs, in parts that are small enough for a smooth progress bar."""
@@ -81,12 +83,23 @@ class Predictor:
             for part in self._pace.slices(len(names)):
                 if not part.start:
                     self.check_units(inputs, names[0])
-                yield names[part], inputs[part], outputs_of(self.state, inputs[part], names[part].__getitem__)
+                yield names[part], inputs[part], outputs_of(self.model.state, inputs[part], names[part].__getitem__)
 
     def check_units(self, inputs: Array, name: str) -> None:
-        if (warning := input_range_warning(self.state, inputs, name)) and not self._has_warned:
+        if (warning := units_warning(self.model, inputs, name)) and not self._has_warned:
             note(warning)
             self._has_warned = True
+
+
+def units_warning(model: Model, inputs: Array, name: str) -> str:
+    """`input_range_warning`, which goes by the input scaling, and a check against `image white=1`, which does not."""
+    state, values = model.state, inputs[:SAMPLES_SEEN]
+    if (state.settings.image.white or model.schema.image.white) == 1 and inputs.ndim == 4 and values.max() > _NOT_UNIT:
+        scaling = state.read([state.definition.input_mean, state.definition.input_std]).values()
+        if max(each.max() for each in scaling) <= 1 and (values == values.round().clip(0, 255)).all():
+            problem = f"the model takes pixels from 0 to 1, but inputs such as {name} reach {values.max():g}"
+            raise Error(f"{problem}. Divide arrays by 255")
+    return input_range_warning(state, inputs, name)
 
 
 def outputs_of(state: ModelState, inputs: Array, name: Callable[[int], str]) -> Array:

@@ -59,7 +59,7 @@ class MapWriter:
     ) -> None:
         model = source.model
         self._spec, self._files, self._post = spec, files, Postprocessor(model)
-        self._destinations, self._predictor = OutputPaths(out, files, overwrite), Predictor(model.state)
+        self._destinations, self._predictor = OutputPaths(out, files, overwrite), Predictor(model)
         self._has_weights = any(is_weight(each.name) for each in model.state.saved_variables)
         self._file_white = lru_cache(1)(_file_white)
         self._single = out if is_image(out) and not out.is_dir() else None

@@ -41,7 +41,7 @@ class PhotoRunner:
     ):
         self._predictor, self._spec, self._full_size = predictor, spec, full_size
         self._on_image, self._is_mask = on_image, is_mask
-        self._definition = predictor.state.definition
+        self._definition = predictor.model.state.definition
 
     def outputs(self, paths: list[str]) -> Iterator[PhotoOutputs]:
         transform = ImageTransform.of_inputs(self._spec, paths[0])
@@ -76,7 +76,7 @@ class PhotoRunner:
             starts = np.unique(np.linspace(0, length - side, 2 * ceil((length - side) / side) + 1).astype(int))
             axes.append(self._placement(axis, size[axis], 0, length, starts.tolist()))
         corners = [*product(*(each.tiles.starts for each in axes))]
-        batch = self._predictor.state.options.batch
+        batch = self._predictor.model.state.options.batch
         parts = (corners[at : at + batch] for at in range(0, len(corners), batch))
         crops = (np.stack([window(photo, corner, crop) for corner in part]) for part in parts)
         results = self._predictor.predicted(([name] * len(each), each) for each in crops)

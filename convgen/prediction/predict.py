@@ -54,7 +54,7 @@ def predict(saved: SavedModel, request: Request) -> None:
         if out.is_dir() or not (request.format or suffix in (*_FORMATS, ".npy")):
             raise Error(f"{out} must be a file whose name ends in {', '.join(_FORMATS)} or .npy")
         check_replaceable(out, files, request.overwrite)
-    results = Predictor(model.state).predicted(read_inputs(files, spec))
+    results = Predictor(model).predicted(read_inputs(files, spec))
     if out and suffix == ".npy":
         _write_array((outputs for _, _, outputs in results), files, out)
     else:

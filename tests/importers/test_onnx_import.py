@@ -529,3 +529,10 @@ def test_quantized_weights(opset):
     bias = "i=Cast<to=6>([1000,-2000,3]); b=DequantizeLinear(i,0.01f)"
     result = assert_agrees(graph("N,2,6", f"{weights}; {bias}; y=Conv(x,w,b)", opset))
     assert body(result).endswith("input 2x6; conv classes 3")
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_scale_and_shift_fold_into_a_transposed_convolution(groups):
+    nodes = f"d=ConvTranspose<group={groups}>(x,w4x{6 // groups}x2x2); m=Mul(d,w6x1x1); y=Add(m,w6x1x1)"
+    layers = assert_agrees(graph("N,4,3,3", nodes)).definition.layers
+    assert [layer.kind for layer in layers] == ["input", "deconv"]

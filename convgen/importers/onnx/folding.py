@@ -52,14 +52,7 @@ def _fold_affine(source: LayerSpec, gain: Array, offset: Array, single_use: set[
         weight, factors = weights["weight"], gain
         if kind == "deconv":
             groups = source.arguments["groups"]
-            factors = (
-                gain.reshape(groups, -1)
-                .repeat(len(weight) // groups, 0)
-                .reshape(groups, -1)
-                .repeat(len(weight) // groups, 0)
-            )
-        else:
-            factors = gain
+            factors = gain.reshape(groups, -1).repeat(len(weight) // groups, 0)
         weight = weight * factors.reshape(factors.shape + (1,) * (weight.ndim - factors.ndim))
         weights = weights | {"weight": weight, "bias": weights.get("bias", 0) * gain + offset}
         arguments = source.arguments | ({"bias": True} if kind in _LINEAR else {})
