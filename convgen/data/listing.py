@@ -1,11 +1,12 @@
-"""Finds files in folders, past what operating systems and notebooks leave there. Paths are text, for speed."""
+"""Finds files in folders, skipping hidden and system files. Paths are text, for speed."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from convgen.data.names import Part, natural_sorted, part_of
+from convgen.data.names import Part, natural_sorted, part_of, tidy
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
@@ -15,7 +16,7 @@ UNREADABLE_SUFFIXES = (
     *(".jxl", ".dcm", ".dicom", ".nii", ".nii.gz", ".svg", ".psd", ".exr", ".hdr", ".tga", ".fits"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
 )
-_LITTER = (".", "~$", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found", "Thumbs.db", "desktop.ini")
+_SKIPPED = (".", "~$", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found", "Thumbs.db", "desktop.ini")
 
 
 def is_image(path: str | os.PathLike[str]) -> bool:
@@ -25,6 +26,20 @@ def is_image(path: str | os.PathLike[str]) -> bool:
 def stem_of(path: str) -> str:
     """A file's name without its folders and extension. It must have an extension."""
     return path[path.rfind("/") + 1 : path.rfind(".")]
+
+
+def image_finder(paths: Iterable[str]) -> Callable[[str], list[str]]:
+    """Gives the images that a name in a table or a list may mean. It may lack its folders and its extension."""
+    index = defaultdict(list)
+    for path in paths:
+        for key in (stem := stem_of(path), f"{path.rsplit('/', 2)[-2]}/{stem}"):
+            index[tidy(key)].append(path)
+
+    def find(name: str) -> list[str]:
+        pieces = tidy(name.rpartition(".")[0] if is_image(name) else name).replace("\\", "/").split("/")
+        return index.get("/".join(pieces[-2:])) or index.get(pieces[-1], [])
+
+    return find
 
 
 def common_folder(paths: Iterable[str]) -> Path:
@@ -44,28 +59,26 @@ class Folder:
     def __str__(self) -> str:
         return self.path
 
-    def lineage(self) -> Iterator["Folder"]:
+    def ancestors(self) -> Iterator["Folder"]:
         """Itself, and then its parents up to the top folder."""
         yield self
         if self.parent:
-            yield from self.parent.lineage()
+            yield from self.parent.ancestors()
 
     @cached_property
     def _content(self) -> tuple[list["Folder"], list[str], list[str]]:
-        folders, images, others = {}, [], []
+        folders, images, others = {}, list[str](), list[str]()
         if os.path.isdir(self.path):  # noqa: PTH112
             with os.scandir(self.path) as entries:
                 for entry in entries:
-                    if (name := entry.name).startswith(_LITTER):
+                    if (name := entry.name).startswith(_SKIPPED):
                         continue
                     if entry.is_dir():
                         real = os.path.realpath(entry) if entry.is_symlink() else f"{self.real}/{name}"
-                        if all(real != each.real for each in self.lineage()):
+                        if all(real != each.real for each in self.ancestors()):
                             folders[name] = Folder(entry.path, self, real)
-                    elif name.lower().endswith(IMAGE_SUFFIXES):
-                        images.append(entry.path)
                     else:
-                        others.append(entry.path)
+                        (images if name.lower().endswith(IMAGE_SUFFIXES) else others).append(entry.path)
         return [folders[name] for name in natural_sorted(folders)], images, others
 
     @property
@@ -94,12 +107,12 @@ class Folder:
 
     @property
     def part(self) -> Part | None:
-        """The first that a name on its trail says."""
+        """The first part that a folder on its trail is named for."""
         return next(filter(None, map(part_of, self.trail)), None)
 
     @cached_property
     def inner_parts(self) -> set[Part | None]:
-        """What its subfolders' names say."""
+        """The parts that its subfolders are named for."""
         return {part_of(folder.name) for folder in self.folders}
 
     def all_images(self) -> list[str]:
@@ -114,12 +127,12 @@ class Folder:
 def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     names = [name for name in os.listdir(folder) if name.lower().endswith(suffixes)]  # noqa: PTH208
     return [
-        folder / name for name in natural_sorted(names) if not name.startswith(_LITTER) and not (folder / name).is_dir()
+        folder / name
+        for name in natural_sorted(names)
+        if not name.startswith(_SKIPPED) and not (folder / name).is_dir()
     ]
 
 
 def files_under(folder: str | Path) -> Iterator[str]:
     """At any depth, in no order."""
-    for each in Folder(folder).walk():
-        yield from each.images
-        yield from each.others
+    return (path for each in Folder(folder).walk() for path in each.images + each.others)

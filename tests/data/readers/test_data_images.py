@@ -358,7 +358,7 @@ def test_one_run_names_the_bad_images_of_every_part(tmp_path, monkeypatch):
         read(tmp_path, (1, 4, 4))
     assert named_in(error) == [name.partition("/")[2] for name in bad]
 
-    monkeypatch.setattr(errors, "_MOST_SHOWN", 2)
+    monkeypatch.setattr(errors, "_MAX_SHOWN", 2)
     chunks = chunks_of(tmp_path / "val", (1, 4, 4))
     assert [name[-7:] for _ in range(3) for name in next(chunks)[0]] == ["a/3.png", "b/3.png", "c/3.png"]
     with pytest.raises(convgen.Error, match=r"and 13 more$") as error:

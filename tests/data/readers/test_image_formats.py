@@ -143,7 +143,7 @@ from convgen.data.readers.images.files import read_images
 from convgen.data.readers.images.transform import ImageTransform
 for path, channels in zip(sys.argv[1:], (3, 1, 1, 3)):
     images = read_images([path], ImageTransform((channels, 8, 10), "crop", (8, 10)))
-    print(images.faults.get(0) or int(images.pixels.sum(dtype=float)))
+    print(images.errors.get(0) or int(images.pixels.sum(dtype=float)))
 """
 
 

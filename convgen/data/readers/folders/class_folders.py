@@ -11,18 +11,18 @@ from convgen.data.globs import Globs, ambiguous
 from convgen.data.listing import Folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
 from convgen.data.names import Part, Parts, listed, name_key, natural_sorted, part_of, stems, tidy, words
-from convgen.data.readers.folders.image_sets import by_tag, series_in
-from convgen.data.readers.folders.label_tables import classes_by_table, rival_table
+from convgen.data.readers.folders.image_sets import by_tag, image_sets_in
+from convgen.data.readers.folders.label_tables import classes_by_table, conflicting_table
 from convgen.data.readers.folders.name_matching import pair
-from convgen.data.readers.folders.split_lists import Listed, listed_parts
+from convgen.data.readers.folders.split_lists import SplitList, listed_parts
 from convgen.data.readers.images.samples import image_split
-from convgen.data.roles import COMPANION_WORDS, image_folders, is_byproduct, may_be_class, role_of
+from convgen.data.roles import AUXILIARY_WORDS, image_folders, is_output_folder, may_be_class, role_of
 from convgen.data.schema import Schema
 from convgen.data.split import Split
 from convgen.errors import Error
 
 _HELD = ("validation", "test")
-_CLASSLESS = {"unknown", "unlabeled", "unlabelled", "unsorted", "no label", "all", "data", "none", "files", "0"}
+_NOT_CLASSES = {"unknown", "unlabeled", "unlabelled", "unsorted", "no label", "all", "data", "none", "files", "0"}
 
 
 def given_classes(spec: ModelSpec) -> set[str]:
@@ -36,11 +36,11 @@ def sample_folders(top: Folder, spec: ModelSpec) -> list[Folder]:
     folders = [each for each in top.folders if each.has_images]
     if spec.schema.version == 1:
         return [each for each in folders if samples_under(each, spec)]
-    doubtful = {each for each in folders if is_byproduct(each) or name_key(each.name).startswith("unlabel")}
+    doubtful = {each for each in folders if is_output_folder(each) or name_key(each.name).startswith("unlabel")}
     rest = [each for each in folders if each not in doubtful]
     if 0 < len(rest) < spec.classes and not (spec.known or spec.gives_map or spec.may_copy_input):
         doubtful -= {each for each in doubtful if may_be_class(each) and all(other.images for other in rest)}
-    named = (each for each in rest if {word for word in stems(each.name) if word != "ground"} <= COMPANION_WORDS)
+    named = (each for each in rest if {word for word in stems(each.name) if word != "ground"} <= AUXILIARY_WORDS)
     doubtful |= {each for each in named if words(each.name) and _holds_masks(each, rest)}
     given = given_classes(spec) if doubtful else ()
     return [each for each in folders if each not in doubtful or name_key(each.name) in given]
@@ -66,11 +66,11 @@ def samples_under(folder: Folder, spec: ModelSpec) -> list[str]:
         return [path for path in folder.all_images() if not path.lower().endswith((".heic", ".heif"))]
     if not folder.folders and len(by_tag(folder.images)) == 1:
         return sorted(folder.images)
-    series = series_in(image_folders(folder), len(folder.trail))
-    doubtful = [each for each in series if stems(each.title) & COMPANION_WORDS]
-    samples = {path: name for each in series if each not in doubtful for path, name in each.names.items()}
+    sets = image_sets_in(image_folders(folder), len(folder.trail))
+    doubtful = [each for each in sets if stems(each.title) & AUXILIARY_WORDS]
+    samples = {path: name for each in sets if each not in doubtful for path, name in each.names.items()}
     for each in doubtful:
-        if not stems(each.tag) & COMPANION_WORDS and not pair(samples, each.names).targets:
+        if not stems(each.tag) & AUXILIARY_WORDS and not pair(samples, each.names).targets:
             samples |= each.names
     return sorted(samples) or folder.all_images()
 
@@ -81,7 +81,7 @@ def class_parts(top: Folder, spec: ModelSpec) -> Parts:
         return {}
     classes = cache(lambda: _classes(top, folders, spec))
 
-    def read(part: Part, listing: Listed) -> Split:
+    def read(part: Part, listing: SplitList) -> Split:
         chosen = listing.checked()
         kept = {name: own for name, paths in classes().items() if (own := [*filter(chosen.__contains__, paths)])}
         split = class_split(Path(listing.file), kept, spec)
@@ -99,7 +99,7 @@ def _is_class(folder: Folder, spec: ModelSpec) -> bool:
     if (name := name_key(folder.name)) in given_classes(spec):
         return True
     is_in_part = bool(folder.images) and any(map(part_of, folder.trail[:-1]))
-    is_holder = name in _CLASSLESS or part_of(name) or role_of(name)
+    is_holder = name in _NOT_CLASSES or part_of(name) or role_of(name)
     return is_in_part and not is_holder and bool(spec.schema.class_names) and spec.schema.version > 1
 
 
@@ -118,7 +118,7 @@ def _classes(top: Folder, folders: list[Folder], spec: ModelSpec) -> dict[str, l
     _check_readable(top, spec)
     classes = _without_parts(top, classes, spec)
     _check_nesting(top, classes, spec)
-    if table := rival_table(top, classes, spec):
+    if table := conflicting_table(top, classes, spec):
         reason = f"the labels may be the folders {listed([*classes])} in {top}, or those in {table.name}"
         raise ambiguous(reason, _line(top, "*/**"), _line(top, "**", table))
     return classes
@@ -128,7 +128,7 @@ def _check_readable(top: Folder, spec: ModelSpec) -> None:
     """A folder with only images that cannot be decoded is a class, unless the model file states the classes."""
     stated = {*map(name_key, spec.class_names)}
     for folder in top.folders:
-        is_class = name_key(folder.name) in stated if stated else not is_byproduct(folder)
+        is_class = name_key(folder.name) in stated if stated else not is_output_folder(folder)
         if is_class and not folder.has_images and (unreadable := folder.unreadable_image()):
             raise unreadable_error(unreadable)
 
@@ -145,10 +145,10 @@ def _line(folder: Folder, pattern: str, targets: object = None) -> str:
 def _check_for_map(top: Folder, classes: dict[str, list[str]], spec: ModelSpec) -> None:
     names = [*classes]
     named = [{path: stem_of(path) for path in paths} for paths in classes.values()]
-    are_twins = len(names) == 2 and [*named[0].values()] == [*named[1].values()]
+    are_paired = len(names) == 2 and [*named[0].values()] == [*named[1].values()]
     if len(names) == 2 and "inputs" in map(role_of, names) and not spec.known:
-        are_twins = are_twins or len(pair(named[0], named[1]).targets) == max(map(len, named))
-    if are_twins:
+        are_paired = are_paired or len(pair(named[0], named[1]).targets) == max(map(len, named))
+    if are_paired:
         lines = [_line(top, inputs, f"{top}/{targets}") for inputs, targets in (names, names[::-1])]
         reason = f"{top}/{names[0]} and {names[1]} hold images of the same names, so either may hold the targets"
         raise ambiguous(reason, *lines, *[_line(top, "**")] * spec.may_copy_input)

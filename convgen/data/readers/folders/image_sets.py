@@ -11,21 +11,23 @@ from convgen.data.listing import Folder, common_folder, stem_of
 from convgen.data.names import part_of, shared_ending, stems, words
 from convgen.data.roles import PREVIEW_WORDS, TARGET_WORDS, Role, role_of, spaced
 
-Branch: TypeAlias = tuple[str, int | None, Folder]
+Branch: TypeAlias = tuple[
+    str, int | None, Folder
+]  # the name and depth of the folder that gives an image folder its role
 
-_MARKS = (TARGET_WORDS | PREVIEW_WORDS) - {"y"}
+_TAG_WORDS = (TARGET_WORDS | PREVIEW_WORDS) - {"y"}
 _ENDING = re.compile(r"(?=((?:[-_. ]|(?<=\d))[A-Za-z]+(?:[-_. ][A-Za-z]+)*(?:[-_ ]?\d)?$))")
 _START = re.compile(r"[A-Za-z]+[-_. ]?")
 
 
 @dataclass(frozen=True, eq=False)
-class Series:
+class ImageSet:
     """Images of one kind: those under folders of one name, with one tag in their own names."""
 
     folder: str
     tag: str
     role: Role | None
-    names: dict[str, str]  # see `pairing.Names`
+    names: dict[str, str]  # see `name_matching.Names`
 
     @property
     def title(self) -> str:
@@ -37,33 +39,33 @@ class Series:
         return [*(word for word in words(spaced(self.folder)) if not part_of(word)), self.tag]
 
     @property
-    def home(self) -> Path:
+    def root(self) -> Path:
         return common_folder(self.names)
 
     def __str__(self) -> str:
-        return str(self.home if self.tag == "*" else self.home / self.tag)
+        return str(self.root if self.tag == "*" else self.root / self.tag)
 
 
-def series_in(folders: list[Folder], depth: int = 0) -> list[Series]:
+def image_sets_in(folders: list[Folder], depth: int = 0) -> list[ImageSet]:
     """`depth` is that of the folder which they all lie under."""
-    return series_of(_branches(folders, depth))
+    return image_sets_of(_branches(folders, depth))
 
 
-def series_of(branches: Sequence[Branch]) -> list[Series]:
+def image_sets_of(branches: Sequence[Branch]) -> list[ImageSet]:
     groups: dict[str, dict[str, str]] = defaultdict(dict)
     for name, place, folder in branches:
         inner = [each for at, each in enumerate(folder.trail) if at != place and not part_of(spaced(each))]
         start = "".join(f"{each}/" for each in inner)
         groups[name].update((path, start + stem_of(path)) for path in folder.images)
     return [
-        Series(name, tag, role_of(tag) or role_of(name), {path: names[path] for path in paths})
+        ImageSet(name, tag, role_of(tag) or role_of(name), {path: names[path] for path in paths})
         for name, names in groups.items()
         for tag, paths in by_tag([*names]).items()
     ]
 
 
 def _branches(folders: list[Folder], depth: int) -> list[Branch]:
-    """For each folder, the name and the depth at which its path parts from those of another role, if it does."""
+    """For each folder, the name and the depth at which its path diverges from those of another role, if it does."""
     groups = defaultdict(list)
     for folder in folders:
         groups[folder.trail[depth] if depth < len(folder.trail) else ""].append(folder)
@@ -83,8 +85,8 @@ def by_tag(paths: Sequence[str]) -> dict[str, Sequence[str]]:
     A word like `mask` is a tag only where another file in the folder has the same name without it, or with another.
     """
     names = [*map(stem_of, paths)]
-    text = "" if stems(shared_ending(names)) & _MARKS else "\n".join(names).lower()
-    if not any(word in text for word in _MARKS) or not (tags := _tags(paths)):
+    text = "" if stems(shared_ending(names)) & _TAG_WORDS else "\n".join(names).lower()
+    if not any(word in text for word in _TAG_WORDS) or not (tags := _tags(paths)):
         return {"*": paths}
     found = defaultdict(list)
     for path in paths:
@@ -94,14 +96,14 @@ def by_tag(paths: Sequence[str]) -> dict[str, Sequence[str]]:
 
 def _tags(paths: Sequence[str]) -> set[str]:
     readings = [[*_readings(path)] for path in paths]
-    marked = {tag for tag in {tag for each in readings for _, tag in each} if stems(tag) & _MARKS}
+    marked = {tag for tag in {tag for each in readings for _, tag in each} if stems(tag) & _TAG_WORDS}
     unmarked = defaultdict(list)
     for each in readings:
         for core, tag in each:
             if tag not in marked:
                 unmarked[core].append(tag)
-    twinned = ([(core, tag) for core, tag in each if tag in marked and core in unmarked] for each in readings)
-    anchors = {max(each, key=lambda reading: len(reading[0])) for each in twinned if each}
+    paired = ([(core, tag) for core, tag in each if tag in marked and core in unmarked] for each in readings)
+    anchors = {max(each, key=lambda reading: len(reading[0])) for each in paired if each}
     cores = {core for core, _ in anchors}
     counts = Counter(tag for core in cores for tag in unmarked[core])
     return {tag for _, tag in anchors} | {tag for tag, count in counts.items() if 2 * count >= len(cores)}

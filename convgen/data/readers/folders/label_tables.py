@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-from convgen.data.listing import Folder, is_image, stem_of
+from convgen.data.listing import Folder, image_finder, is_image, stem_of
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import name_key, part_of, stems, tidy
+from convgen.data.names import name_key, part_of, stems
 from convgen.data.readers.folders.name_matching import pair
 from convgen.data.readers.tabular import reader as tabular
 from convgen.data.readers.tabular.id_columns import part_column
@@ -20,7 +20,7 @@ _LABEL_WORDS = {"label", "clas", "classe", "target", "category", "tag"}  # as `s
 
 
 @dataclass(frozen=True)
-class Naming:
+class ImageTable:
     """A table with a column that names images."""
 
     table: Table
@@ -34,37 +34,28 @@ class Naming:
         return named, [at for at in columns if at not in named]
 
 
-def _namings(folder: Folder, paths: Sequence[str], suffixes: tuple[str, ...]) -> Iterator[Naming]:
+def _image_tables(folder: Folder, paths: Sequence[str], suffixes: tuple[str, ...]) -> Iterator[ImageTable]:
     """The tables in or above `folder` that name half of the images, or more. Those of another part do not count."""
-    near = [path for each in folder.lineage() for path in sorted(each.others) if path.lower().endswith(suffixes)]
+    near = [path for each in folder.ancestors() for path in sorted(each.others) if path.lower().endswith(suffixes)]
     files = [Path(path) for path in near if not folder.part or part_of(stem_of(path)) in (None, folder.part)]
     files = [path for path in files if "submission" not in path.name.lower()]
-    index = defaultdict(list)
-    for path in paths if files else ():
-        *_, parent, _ = path.split("/")
-        for key in (tidy(stem_of(path)), tidy(f"{parent}/{stem_of(path)}")):
-            index[key].append(path)
-
-    def fitting(cell: str) -> list[str]:
-        name = tidy(cell.rpartition(".")[0] if is_image(cell) else cell).replace("\\", "/").split("/")
-        return index.get("/".join(name[-2:])) or index.get(name[-1], [])
-
+    fitting = image_finder(paths if files else ())
     for file in files:
         with suppress(Error):  # a file that is no table labels nothing
             table = Table(file)
-            columns = [at for at in range(len(table.names)) if any(map(fitting, table.sample(at)))]
+            columns = [at for at in range(len(table.names)) if any(map(fitting, table.head(at)))]
             if columns:
-                column = max(columns, key=lambda at: (is_image(table.sample(at)[0]), len({*table.sample(at)})))
-                texts, places = table.texts(column)
-                found = [*map(fitting, texts)]
-                if 2 * sum(map(len, found)) >= len(paths):
-                    yield Naming(table, column, [found[at] for at in places.tolist()])
+                column = max(columns, key=lambda at: (is_image(table.head(at)[0]), len({*table.head(at)})))
+                texts, codes = table.factorize(column)
+                images = [*map(fitting, texts)]
+                if 2 * sum(map(len, images)) >= len(paths):
+                    yield ImageTable(table, column, [images[at] for at in codes.tolist()])
 
 
 def adds_to_names(file: Path) -> bool:
     """Whether a table has images and targets, and gives them parts or pairs them otherwise than their names do."""
     table = Table(file)
-    columns = [at for at in range(len(table.names)) if any(map(is_image, table.sample(at)))]
+    columns = [at for at in range(len(table.names)) if any(map(is_image, table.head(at)))]
     if len(columns) < 2:
         return False
     images, targets = (table.cells(at) for at in columns[:2])
@@ -74,28 +65,27 @@ def adds_to_names(file: Path) -> bool:
     return has_parts or by_name != dict(zip(images, targets, strict=True))
 
 
-def rival_table(folder: Folder, classes: Mapping[str, Sequence[str]], spec: ModelSpec) -> Path | None:
+def conflicting_table(folder: Folder, classes: Mapping[str, Sequence[str]], spec: ModelSpec) -> Path | None:
     """One that names the images of these class folders, and gives them other labels."""
     class_of = {path: name for name, paths in classes.items() for path in paths}
-    for naming in _namings(folder, [*class_of], tabular.SUFFIXES):
-        named, others = naming.other_columns()
-        columns = named or [at for at in others if len(naming.table.texts(at)[0]) <= max(spec.classes, len(classes))]
-        is_list_of_classes = len(naming.images) == len(classes) < len(class_of)
+    for found in _image_tables(folder, [*class_of], tabular.SUFFIXES):
+        named, others = found.other_columns()
+        columns = named or [at for at in others if len(found.table.factorize(at)[0]) <= max(spec.classes, len(classes))]
+        is_list_of_classes = len(found.images) == len(classes) < len(class_of)
         if not named and spec.wants != "classes" and len(others) == prod(spec.output_shape):  # one for each output
-            agrees = len(others) == 1 and _agrees(naming, others[0], class_of)
+            agrees = len(others) == 1 and _agrees(found, others[0], class_of)
         else:
-            agrees = not columns or any(_agrees(naming, at, class_of) for at in columns)
+            agrees = not columns or any(_agrees(found, at, class_of) for at in columns)
         if not agrees and not is_list_of_classes:
-            return naming.table.path
+            return found.table.path
     return None
 
 
-def _agrees(naming: Naming, column: int, class_of: Mapping[str, str]) -> bool:
+def _agrees(found: ImageTable, column: int, class_of: Mapping[str, str]) -> bool:
     """Whether each label stands for one folder: its own, if it is a folder's name."""
     folders = {name_key(name) for name in {*class_of.values()}}
-    rows = [
-        (name_key(cell), paths) for cell, paths in zip(naming.table.cells(column), naming.images, strict=True) if paths
-    ]
+    cells = map(name_key, found.table.cells(column))
+    rows = [(label, paths) for label, paths in zip(cells, found.images, strict=True) if paths]
     if {label for label, _ in rows} <= folders:
         return all(any(name_key(class_of[path]) == label for path in paths) for label, paths in rows)
     links = {(label, class_of[path]) for label, paths in rows for path in paths}
@@ -105,19 +95,23 @@ def _agrees(naming: Naming, column: int, class_of: Mapping[str, str]) -> bool:
 def classes_by_table(folder: Folder, paths: Sequence[str], known: Sequence[str]) -> tuple[dict[str, list[str]], str]:
     """For a part with no class folders: its images by class, and the table that names their `known` classes."""
     names = {name_key(name).lstrip("0"): name for name in known}
-    for naming in _namings(folder, paths, (*tabular.SUFFIXES, ".txt")):
-        table = naming.table
+    for found in _image_tables(folder, paths, (*tabular.SUFFIXES, ".txt")):
+        table = found.table
         named, others = (
-            [at for at in columns if any(name_key(text).lstrip("0") in names for text in table.texts(at)[0] if text)]
-            for columns in naming.other_columns()
+            [
+                at
+                for at in columns
+                if any(name_key(text).lstrip("0") in names for text in table.factorize(at)[0] if text)
+            ]
+            for columns in found.other_columns()
         )
-        others = [at for at in others if all(name_key(text).lstrip("0") in names for text in table.texts(at)[0])]
-        if not (columns := named or others) or len(table.texts(columns[0])[0]) == 1 < len(naming.images):
+        others = [at for at in others if all(name_key(text).lstrip("0") in names for text in table.factorize(at)[0])]
+        if not (columns := named or others) or len(table.factorize(columns[0])[0]) == 1 < len(found.images):
             continue  # one value throughout is a placeholder
         if len(columns) > 1:
             raise Error(f"several columns of {table.path} may hold the classes. Name one `label` in its header")
         classes: dict[str, list[str]] = defaultdict(list)
-        for row, (cell, fitting) in enumerate(zip(table.cells(columns[0]), naming.images, strict=True)):
+        for row, (cell, fitting) in enumerate(zip(table.cells(columns[0]), found.images, strict=True)):
             if len(fitting) != 1:
                 raise Error(f"{table.line_name(row)}: {len(fitting)} images under {folder} fit this row, and not one")
             classes[names.get(name_key(cell).lstrip("0"), cell)] += fitting

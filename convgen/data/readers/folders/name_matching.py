@@ -1,8 +1,8 @@
 """Pairs images with their targets by name."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
@@ -30,7 +30,7 @@ class Pairing:
 
 
 def pair(images: Names, targets: Names, first: Keys | None = None) -> Pairing:
-    """By the strictest likeness of names that pairs all the images or all the targets, or else the most."""
+    """Tries ever looser keys of the names, until all images or all targets are paired. Else the key that pairs most."""
     best = Pairing({}, [*images])
     for keys in chain([first] if first else [], _keys([*images.values()], [*targets.values()])):
         found = _paired(images, targets, keys)
@@ -57,7 +57,7 @@ def _paired(images: Names, targets: Names, keys: Keys) -> Pairing:
 
 
 def _keys(*sides: list[str]) -> Iterator[Keys]:
-    """As they are; without words like `mask`; without an ending that a whole side has; and without such a start."""
+    """The names as they are; then without words like `mask`, a suffix that a whole side has, and such a prefix."""
     yield map(tidy, sides[0]), map(tidy, sides[1])
     if ending := shared_ending(sides[1]):  # the usual case of what follows, at less cost
         yield map(tidy, sides[0]), (tidy(name.removesuffix(ending)) for name in sides[1])
@@ -80,7 +80,7 @@ def _keys(*sides: list[str]) -> Iterator[Keys]:
 
 
 def _folder_key(folders: str) -> str:
-    """A folder such as `trimaps` or `gtFine` tells no sample from another, unless it is numbered."""
+    """A folder such as `trimaps` or `gtFine` is no part of a sample's name, unless it is numbered."""
     telling = [name for name in folders.split("/") if not role_of(name) or name[-1].isdecimal()]
     return " ".join(_without_roles([_tokens(" ".join(telling))])[0])
 
@@ -112,7 +112,7 @@ def _numbered(stems: list[list[str]]) -> list[list[str]]:
     return [[token.lstrip("0") for token in stem[start:]] for stem in stems]
 
 
-def check(pairing: Pairing, where: object, *, may_lack: bool = False) -> None:
+def check_pairing(pairing: Pairing, where: object, *, may_lack: bool = False) -> None:
     """Where most images have no target, only some were annotated. Where few have none, files have gone missing."""
     if pairing.clash:
         first, second = sorted(pairing.clash)
@@ -121,9 +121,6 @@ def check(pairing: Pairing, where: object, *, may_lack: bool = False) -> None:
         raise BadImages(*(f"{path} has no file of the same name in {where}" for path in sorted(pairing.unpaired)))
 
 
-def paired_split(
-    source: Path, targets: Mapping[str, str], name: str, spec: ModelSpec, lists: Sequence[str] = ()
-) -> Split:
+def paired_split(source: Path, targets: Mapping[str, str], name: str, spec: ModelSpec) -> Split:
     paths = sorted(targets)
-    twins = [targets[path] for path in paths]
-    return replace(pair_split(source, paths, twins, name, spec), other_files=[*twins, *lists])
+    return pair_split(source, paths, [targets[path] for path in paths], name, spec)

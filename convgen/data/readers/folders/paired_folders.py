@@ -7,24 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
+from convgen.data import roles
 from convgen.data.globs import Globs, ambiguous, matches, pattern_for
 from convgen.data.listing import Folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts, listed, part_of, shared_ending, stems
-from convgen.data.readers.folders.image_sets import Series, series_in, series_of
-from convgen.data.readers.folders.name_matching import Pairing, check, pair, paired_split
-from convgen.data.readers.folders.split_lists import Listed, listed_parts
-from convgen.data.roles import (
-    ANNOTATION_WORDS,
-    NEWER_MASK_WORDS,
-    PREVIEW_WORDS,
-    TARGET_WORDS,
-    Role,
-    image_folders,
-    part_name,
-    role_of,
-    spaced,
-)
+from convgen.data.readers.folders.image_sets import ImageSet, image_sets_in, image_sets_of
+from convgen.data.readers.folders.name_matching import Pairing, check_pairing, pair, paired_split
+from convgen.data.readers.folders.split_lists import SplitList, listed_parts
+from convgen.data.roles import Role, image_folders, part_name, role_of, spaced
 from convgen.data.split import Split
 
 _OTHER_VIEWS = {"object", "instance", "color", "colour", "vis", "edge"}  # of the same annotation as the class masks
@@ -35,8 +26,8 @@ _PHOTO_SUFFIXES = (".jpg", ".jpeg")
 class Candidates:
     """What may be one part's inputs and targets."""
 
-    inputs: list[Series]
-    targets: list[Series]
+    inputs: list[ImageSet]
+    targets: list[ImageSet]
     pairing: Pairing  # of the first of each
     part_names: Sequence[str] = ()  # of its folders
 
@@ -48,14 +39,14 @@ def paired_parts(top: Folder, spec: ModelSpec) -> Parts:
     for folder in image_folders(top):
         by_part[part_of(part_name(folder))].append(folder)
     loose = by_part.pop(None, [])
-    partless = series_in(loose)
-    series = {part: series_in(by_part[part]) for part in get_args(Part) if part in by_part}
-    if "train" not in series:
-        series = {"train": partless} | series
-    elif len(series) == 1 and _candidates(partless, spec):  # `train` is one folder among others, such as `bus`
-        series = {"train": series_in(image_folders(top))}
+    outside_parts = image_sets_in(loose)
+    sets = {part: image_sets_in(by_part[part]) for part in get_args(Part) if part in by_part}
+    if "train" not in sets:
+        sets = {"train": outside_parts} | sets
+    elif len(sets) == 1 and _candidates(outside_parts, spec):  # `train` is one folder among others, such as `bus`
+        sets = {"train": image_sets_in(image_folders(top))}
     found: dict[Part, Candidates] = {}
-    for part, own in series.items():
+    for part, own in sets.items():
         if not (each := _candidates(own, spec)):
             each = _candidates(own + _spare_targets(loose, found), spec, named_targets_must_pair=True)
         if each:
@@ -64,43 +55,43 @@ def paired_parts(top: Folder, spec: ModelSpec) -> Parts:
         return {}
     if [*found] == ["train"] and spec.schema.version > 1 and (parts := _by_lists(top, found, spec)):
         return parts
-    return {part: partial(_read, top, found, part, spec) for part in series if series[part]}
+    return {part: partial(_read, top, found, part, spec) for part in sets if sets[part]}
 
 
 def _part_names(folders: list[Folder], found: Candidates) -> list[str]:
     return sorted({part_name(each) for each in folders if not found.pairing.targets.keys().isdisjoint(each.images)})
 
 
-def _spare_targets(partless: list[Folder], found: dict[Part, Candidates]) -> list[Series]:
+def _spare_targets(outside_parts: list[Folder], found: dict[Part, Candidates]) -> list[ImageSet]:
     """One folder of masks may serve all parts, but each mask only one."""
     taken = {path for each in found.values() for path in each.pairing.targets.values()}
-    places = ((folder, at) for folder in partless for at, name in enumerate(folder.trail) if role_of(name))
+    places = ((folder, at) for folder in outside_parts for at, name in enumerate(folder.trail) if role_of(name))
     branches = [(folder.trail[at], at, folder) for folder, at in dict(places).items()]
     spare = [
         replace(each, names={path: name for path, name in each.names.items() if path not in taken})
-        for each in series_of(branches)
+        for each in image_sets_of(branches)
         if each.role == "targets"
     ]
     return [each for each in spare if each.names]
 
 
-def _candidates(series: list[Series], spec: ModelSpec, *, named_targets_must_pair: bool = False) -> Candidates | None:
-    """A series with no telling name is a candidate if it pairs with one that has such a name."""
-    series = [each for each in series if not stems(each.title) & PREVIEW_WORDS]
-    inputs, targets, unnamed = ([each for each in series if each.role == role] for role in (*get_args(Role), None))
-    if len(series) == 1 and not targets and (spec.wants != "values" or not spec.may_copy_input):
-        inputs, targets, unnamed = *_halves(series[0]), []
+def _candidates(sets: list[ImageSet], spec: ModelSpec, *, named_targets_must_pair: bool = False) -> Candidates | None:
+    """A set whose name gives no role is a candidate if it pairs with one whose name does."""
+    sets = [each for each in sets if not stems(each.title) & roles.PREVIEW_WORDS]
+    inputs, targets, unnamed = ([each for each in sets if each.role == role] for role in (*get_args(Role), None))
+    if len(sets) == 1 and not targets and (spec.wants != "values" or not spec.may_copy_input):
+        inputs, targets, unnamed = *_photos_and_masks(sets[0]), []
     is_named = bool(inputs and targets) and not named_targets_must_pair
     if not inputs:
-        inputs = [each for each in unnamed if any(_is_alike(each, other, spec) for other in targets)]
+        inputs = [each for each in unnamed if any(_pair_up(each, other, spec) for other in targets)]
         is_sure = not spec.may_copy_input or any(part_of(each.folder) for each in unnamed)
         if not inputs and len(unnamed) == 1 and targets and is_sure and not named_targets_must_pair:
             inputs, is_named = unnamed, True
     elif targets or not spec.may_copy_input:
-        targets += [each for each in unnamed if _is_alike(inputs[0], each, spec)]
+        targets += [each for each in unnamed if _pair_up(inputs[0], each, spec)]
     if spec.schema.version == 1:
         inputs = [each for each in inputs if each.role or part_of(each.folder)] or inputs
-        older = [each for each in targets if stems(each.folder) & (TARGET_WORDS - NEWER_MASK_WORDS)]
+        older = [each for each in targets if stems(each.folder) & (roles.TARGET_WORDS - roles.NEWER_MASK_WORDS)]
         targets = older if older or spec.schema.kind == "input" else targets
     targets = [each for each in targets if not stems(each.title) & _OTHER_VIEWS] or targets
     if not inputs or not targets:
@@ -109,22 +100,22 @@ def _candidates(series: list[Series], spec: ModelSpec, *, named_targets_must_pai
     return Candidates(inputs, targets, pairing) if pairing.targets or is_named else None
 
 
-def _halves(series: Series) -> tuple[list[Series], list[Series]]:
-    """Photos and masks with no telling word, where all have a twin: `a.jpg` and `a.png`, or `a.png` and `a_L.png`."""
-    ending = shared_ending([max(series.names.values(), key=len)])
-    tagged = {path for path, name in series.names.items() if ending and name.endswith(ending)}
-    lossless = {path for path in series.names if not path.lower().endswith(_PHOTO_SUFFIXES)}
+def _photos_and_masks(images: ImageSet) -> tuple[list[ImageSet], list[ImageSet]]:
+    """For names with no role, where all files pair up: `a.jpg` and `a.png`, or `a.png` and `a_L.png`."""
+    ending = shared_ending([max(images.names.values(), key=len)])
+    tagged = {path for path, name in images.names.items() if ending and name.endswith(ending)}
+    lossless = {path for path in images.names if not path.lower().endswith(_PHOTO_SUFFIXES)}
     for chosen, tag in ((lossless, ""), (tagged, ending)):
-        photos = {path: name for path, name in series.names.items() if path not in chosen}
-        masks = {path: name for path, name in series.names.items() if path in chosen}
+        photos = {path: name for path, name in images.names.items() if path not in chosen}
+        masks = {path: name for path, name in images.names.items() if path in chosen}
         if {name + tag for name in photos.values()} == {*masks.values()}:
-            return [replace(series, names=photos)], [replace(series, folder="masks", names=masks)]
+            return [replace(images, names=photos)], [replace(images, folder="masks", names=masks)]
     return [], []
 
 
-def _is_alike(images: Series, targets: Series, spec: ModelSpec) -> bool:
+def _pair_up(images: ImageSet, targets: ImageSet, spec: ModelSpec) -> bool:
     """An autoencoder's classes, such as `clean` and `dirty`, may share some names by chance."""
-    may_be_classes = spec.may_copy_input and not images.role and not stems(targets.title) & ANNOTATION_WORDS
+    may_be_classes = spec.may_copy_input and not images.role and not stems(targets.title) & roles.ANNOTATION_WORDS
     count, sizes = len(pair(images.names, targets.names).targets), (len(images.names), len(targets.names))
     return count == sizes[0] if may_be_classes else 2 * count >= min(sizes)
 
@@ -135,11 +126,12 @@ def _by_lists(top: Folder, found: dict[Part, Candidates], spec: ModelSpec) -> Pa
         return {}
     lists = listed_parts(top, candidates.pairing.targets, candidates.targets[0].title)
 
-    def read(part: Part, listing: Listed) -> Split:
-        check(candidates.pairing, candidates.targets[0], may_lack=True)
+    def read(part: Part, listing: SplitList) -> Split:
+        check_pairing(candidates.pairing, candidates.targets[0], may_lack=True)
         targets = {path: candidates.pairing.targets[path] for path in listing.checked()}
-        split = paired_split(Path(listing.file), targets, _target_name(candidates, spec), spec, [listing.file])
-        return replace(split, origin=f"the {part} images in {candidates.inputs[0]}")
+        split = paired_split(Path(listing.file), targets, _target_name(candidates, spec), spec)
+        origin = f"the {part} images in {candidates.inputs[0]}"
+        return replace(split, origin=origin, other_files=[*split.other_files, listing.file])
 
     return {part: partial(read, part, listing) for part, listing in lists.items()}
 
@@ -149,31 +141,30 @@ def _read(top: Folder, found: dict[Part, Candidates], part: Part, spec: ModelSpe
         raise Unlabelled(f"the {part} images in {top} have no masks or target images")
     for role, rivals in (("inputs", candidates.inputs), ("targets", candidates.targets)):
         if len(rivals) > 1:
-            reason = f"both {rivals[0]} and {rivals[1]} may hold the {role}"
-            raise ambiguous(reason, *_lines(found, part))
+            raise ambiguous(f"both {rivals[0]} and {rivals[1]} may hold the {role}", *_lines(found, part))
     inputs, targets = candidates.inputs[0], candidates.targets[0]
     if len(candidates.part_names) > 1:
         raise ambiguous(
             f"{top} has several folders for the {part} part: {listed(candidates.part_names)}",
             *(_line_within(candidates, name, part) for name in candidates.part_names),
         )
-    check(candidates.pairing, targets, may_lack=is_for_some(targets.title))
-    return paired_split(inputs.home, candidates.pairing.targets, _target_name(candidates, spec), spec)
+    check_pairing(candidates.pairing, targets, may_lack=is_partly_annotated(targets.title))
+    return paired_split(inputs.root, candidates.pairing.targets, _target_name(candidates, spec), spec)
 
 
-def is_for_some(title: str) -> bool:
+def is_partly_annotated(title: str) -> bool:
     """In Pascal VOC's layout the photos serve several tasks, and each task annotates only some."""
     return "SegmentationClass" in title
 
 
 def _target_name(candidates: Candidates, spec: ModelSpec) -> str:
-    """Its words tell masks from pictures."""
+    """The name whose words tell masks from target images."""
     targets = candidates.targets[0]
     return targets.title if spec.schema.version == 1 else f"{targets.title} {stem_of(min(targets.names))}"
 
 
 def _lines(found: dict[Part, Candidates], part: Part) -> Iterator[str]:
-    """One for each choice. It covers the other parts too, where patterns can say so."""
+    """A `data` line for each choice of inputs and targets. It covers the other parts too, where patterns can say so."""
     for inputs in found[part].inputs:
         for targets in found[part].targets:
             patterns = [_pattern_for_all(each, found) for each in (inputs, targets)]
@@ -183,10 +174,10 @@ def _lines(found: dict[Part, Candidates], part: Part) -> Iterator[str]:
                 yield Globs(*(pattern_for([*each.names], each.tag) for each in (inputs, targets))).line(part)
 
 
-def _pattern_for_all(series: Series, found: dict[Part, Candidates]) -> str | None:
-    alike = [each for part in found.values() for each in part.inputs + part.targets if each.kind == series.kind]
+def _pattern_for_all(images: ImageSet, found: dict[Part, Candidates]) -> str | None:
+    alike = [each for part in found.values() for each in part.inputs + part.targets if each.kind == images.kind]
     paths = sorted({path for each in alike for path in each.names})
-    pattern = pattern_for(paths, series.tag)
+    pattern = pattern_for(paths, images.tag)
     return pattern if len(alike) >= len(found) and [each.path for each in matches(pattern)] == paths else None
 
 

@@ -12,12 +12,12 @@ from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
 from convgen.data.names import Part, Parts, name_key, natural_sorted, part_of, stems
 from convgen.data.readers.folders.class_folders import class_split, given_classes, sample_folders, samples_under
 from convgen.data.readers.folders.image_sets import by_tag
-from convgen.data.readers.folders.name_matching import Pairing, check, pair, paired_split
-from convgen.data.readers.folders.paired_folders import is_for_some
+from convgen.data.readers.folders.name_matching import Pairing, check_pairing, pair, paired_split
+from convgen.data.readers.folders.paired_folders import is_partly_annotated
 from convgen.data.readers.images.samples import image_split
 from convgen.data.readers.tabular import reader as tabular
 from convgen.data.readers.tabular.image_paths import among
-from convgen.data.roles import COMPANION_WORDS, part_name, spaced
+from convgen.data.roles import AUXILIARY_WORDS, part_name, spaced
 from convgen.data.schema import Schema
 from convgen.data.split import Split
 from convgen.errors import Error
@@ -26,7 +26,7 @@ from convgen.errors import Error
 def find_matching(globs: Globs, spec: ModelSpec) -> Parts:
     images = _matched(globs.images)
     if not globs.targets:
-        return _alone(globs, images, spec)
+        return _without_targets(globs, images, spec)
     if tabular.is_table(table := Path(globs.targets)):
         if not table.is_file():
             raise Error(f"there is no table {table}")
@@ -50,8 +50,8 @@ def _among(images: list[Match], read: Callable[[], Split]) -> Split:
         return read()
 
 
-def _alone(globs: Globs, images: list[Match], spec: ModelSpec) -> Parts:
-    """The class is the last folder that a `*` matched, or else the parent. A level of parts only holds no classes."""
+def _without_targets(globs: Globs, images: list[Match], spec: ModelSpec) -> Parts:
+    """The class is the last folder that a `*` matched, or else the parent. A level with only parts has no classes."""
     by_folder = defaultdict(list)
     for match in images:
         by_folder[match.folder].append(match)
@@ -60,43 +60,41 @@ def _alone(globs: Globs, images: list[Match], spec: ModelSpec) -> Parts:
     for folder, group in by_folder.items():
         depth = len(folder.trail)
         place = next((at for at in (*group[0].starred[::-1], depth - 1) if at in levels), None)
-        owner = None if place is None else [*folder.lineage()][depth - 1 - place]
+        owner = None if place is None else [*folder.ancestors()][depth - 1 - place]
         name = part_name(folder)
-        parts[(None if owner and owner.name == name else part_of(name)) or "train"][owner] += [
-            each.path for each in group
-        ]
-    return {part: partial(_read_alone, globs, groups, spec) for part, groups in parts.items()}
+        part = None if owner and owner.name == name else part_of(name)
+        parts[part or "train"][owner] += [each.path for each in group]
+    return {part: partial(_read_classes, globs, groups, spec) for part, groups in parts.items()}
 
 
-def _read_alone(globs: Globs, groups: dict[Folder | None, list[str]], spec: ModelSpec) -> Split:
+def _read_classes(globs: Globs, groups: dict[Folder | None, list[str]], spec: ModelSpec) -> Split:
     paths = sorted(path for group in groups.values() for path in group)
-    home, given = common_folder(paths), given_classes(spec)
+    root, given = common_folder(paths), given_classes(spec)
     if spec.may_copy_input and (spec.gives_map or None in groups):
-        return image_split(home, paths, None, Schema("input"), spec)
+        return image_split(root, paths, None, Schema("input"), spec)
     if spec.gives_map:
         raise Unlabelled(f"the model gives a map of {sizes(spec.output_shape)}. Name the masks with `targets=`")
     classes: dict[str, list[str]] = defaultdict(list)
-    kept = {
-        each for parent in {each.parent for each in groups if each} if parent for each in sample_folders(parent, spec)
-    }
+    parents = {each.parent for each in groups if each and each.parent}
+    kept = {each for parent in parents for each in sample_folders(parent, spec)}
     for folder, group in groups.items():
         if folder and folder in kept:  # a wildcard also matches results, thumbnails and masks
             classes[folder.name] += {*group} & {*samples_under(folder, spec)} or group
-    if not classes and name_key(home.name) in given:
-        classes[home.name] = paths
+    if not classes and name_key(root.name) in given:
+        classes[root.name] = paths
     if not classes:
         raise Unlabelled(
             f"the images of {globs.images} have no labels. Let a wildcard match a folder for each class, as in "
             '"photos/*/*.jpg", or name a table with `targets=`'
         )
-    return class_split(home, {name: sorted(classes[name]) for name in natural_sorted(classes)}, spec)
+    return class_split(root, {name: sorted(classes[name]) for name in natural_sorted(classes)}, spec)
 
 
 def _with_targets(globs: Globs, images: list[Match], targets: list[Match], spec: ModelSpec) -> Parts:
     """A file that fits both patterns belongs to the narrower one: `*_mask.png` and not `*.png`."""
     if len(targets) < len(images):
         tagged = by_tag([each.path for each in images])  # `*.png` also fits other masks, and previews
-        others = {path for tag, paths in tagged.items() if stems(tag) & COMPANION_WORDS for path in paths}
+        others = {path for tag, paths in tagged.items() if stems(tag) & AUXILIARY_WORDS for path in paths}
         images = _without(images, others | {each.path for each in targets})
     elif len(images) < len(targets):
         targets = _without(targets, {each.path for each in images})
@@ -113,14 +111,9 @@ def _with_targets(globs: Globs, images: list[Match], targets: list[Match], spec:
     def read(part: Part) -> Split:
         if part != "train" and not pairings[part].targets and not target_parts[part]:
             raise Unlabelled(f"the {part} images of {globs.images} have no targets")
-        check(pairings[part], globs.targets, may_lack=is_for_some(str(globs.targets)))
-        name = " ".join(
-            [
-                *common_folder(each.path for each in targets).parts[-2:],
-                *targets[0].folder.trail,
-                stem_of(targets[0].path),
-            ]
-        )
+        check_pairing(pairings[part], globs.targets, may_lack=is_partly_annotated(str(globs.targets)))
+        folder, first = common_folder(each.path for each in targets), targets[0]
+        name = " ".join([*folder.parts[-2:], *first.folder.trail, stem_of(first.path)])
         return paired_split(common_folder(pairings[part].targets), pairings[part].targets, spaced(name), spec)
 
     return {part: partial(read, part) for part in pairings}

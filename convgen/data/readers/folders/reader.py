@@ -23,7 +23,7 @@ from convgen.data.readers.folders.label_tables import adds_to_names
 from convgen.data.readers.folders.paired_folders import paired_parts
 from convgen.data.readers.images.transform import fits_images
 from convgen.data.readers.tabular import reader as tabular
-from convgen.data.roles import image_folders, is_byproduct, role_of
+from convgen.data.roles import image_folders, is_output_folder, role_of
 from convgen.errors import Error
 
 _Find: TypeAlias = Callable[[Folder, ModelSpec], Parts]
@@ -56,7 +56,7 @@ def find_in_parts(top: Folder, spec: ModelSpec, find: _Find) -> Parts:
 def find_in_only_folder(top: Folder, spec: ModelSpec, find: _Find) -> Parts:
     inner = top.folders
     if len(inner) > 1 and not top.images and spec.schema.version > 1:
-        inner = sample_folders(top, spec) or [each for each in inner if not is_byproduct(each)]
+        inner = sample_folders(top, spec) or [each for each in inner if not is_output_folder(each)]
     return find(inner[0], spec) if len(top.trail) < _DEEPEST and len(inner) == 1 else {}
 
 
@@ -130,15 +130,15 @@ def _by_part(places: dict[Part, list[Folder]], spec: ModelSpec, find_labelled: _
         if len(fitting) > 1 and (found[part] or spec.may_copy_input):
             lines = [f'{setting_for(part)} "{folder}"' for folder in fitting]
             reason = f"{listed([each.name for each in fitting])} in {folders[0].parent} may each be the {part} part"
-            parts[part] = partial(_refuse, ambiguous(reason, *lines))
+            parts[part] = partial(_raise, ambiguous(reason, *lines))
         elif fitting:
             inner = next(iter(fitting.values()))
             parts[part] = inner.get(part) or next(iter(inner.values()))
         elif spec.schema.version > 1 and (unreadable := folders[0].unreadable_image()):
-            parts[part] = partial(_refuse, unreadable_error(unreadable))
+            parts[part] = partial(_raise, unreadable_error(unreadable))
     return parts if "train" in parts or "train" not in places else {}
 
 
-def _refuse(error: Error) -> NoReturn:
+def _raise(error: Error) -> NoReturn:
     """A part's fault counts only if the part is used."""
     raise error

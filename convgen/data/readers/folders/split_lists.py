@@ -1,25 +1,23 @@
 """Text files that list the samples of each part, such as `train.txt` and `val.txt`."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
-from convgen.data.listing import Folder, is_image, stem_of
+from convgen.data.listing import Folder, image_finder, is_image, stem_of
 from convgen.data.model_spec import Unlabelled
 from convgen.data.names import Part, part_of, stems, tidy
 from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.tabular.encoding import opened
-from convgen.data.roles import is_byproduct
+from convgen.data.roles import is_output_folder
 from convgen.errors import Error
 
 _FILLERS = {"list", "split", "set", "image", "img", "file", "id", "name"}
 
 
 @dataclass(frozen=True)
-class Listed:
+class SplitList:
     """The samples of one part."""
 
     file: str
@@ -39,19 +37,17 @@ class Listed:
         return self.paths
 
 
-def listed_parts(folder: Folder, paths: Iterable[str], task: str = "") -> dict[Part, Listed]:
+def listed_parts(folder: Folder, paths: Iterable[str], task: str = "") -> dict[Part, SplitList]:
     """By the lists near `folder` that name `paths`. Where tasks have lists of their own, `task` chooses by its words.
 
     What is listed for validation or testing is never trained on. With no list for training, all the rest is.
     """
-    *_, top = folder.lineage()
+    *_, top = folder.ancestors()
     candidates = {each: files for each in _places(top) if (files := _lists_in(each))}
     if not candidates:
         return {}
-    by_stem = defaultdict(list)
-    for path in paths:
-        by_stem[tidy(stem_of(path))].append(path)
-    found = {place: {part: _read(file, by_stem) for part, file in files.items()} for place, files in candidates.items()}
+    find = image_finder(images := {*paths})
+    found = {place: {part: _read(file, find) for part, file in files.items()} for place, files in candidates.items()}
     found = {place: lists for place, lists in found.items() if any(each.fits for each in lists.values())}
     fitting = [lists for place, lists in found.items() if stems(place.name) & stems(task)] or [*found.values()]
     fitting = [lists for lists in fitting if not any(each.missing for each in lists.values())] or fitting
@@ -63,14 +59,14 @@ def listed_parts(folder: Folder, paths: Iterable[str], task: str = "") -> dict[P
             first, second = (next(iter(each.values())).file for each in (lists, rival))
             raise Error(f"both {first} and {second} divide the samples into parts. Move one set of lists away")
     held = {path for part, each in lists.items() if part != "train" for path in each.paths}
-    train = lists.get("train") or Listed(next(iter(lists.values())).file, {*chain(*by_stem.values())}, [])
-    return lists | {"train": Listed(train.file, train.paths - held, train.missing)} if train.paths - held else {}
+    train = lists.get("train") or SplitList(next(iter(lists.values())).file, images, [])
+    return lists | {"train": SplitList(train.file, train.paths - held, train.missing)} if train.paths - held else {}
 
 
 def _places(folder: Folder) -> Iterator[Folder]:
     yield folder
     for inner in folder.folders:
-        if not inner.images and not is_byproduct(inner):
+        if not inner.images and not is_output_folder(inner):
             yield from _places(inner)
 
 
@@ -85,24 +81,15 @@ def _lists_in(folder: Folder) -> dict[Part, str]:
     return dict(sorted(found.items()))
 
 
-def _read(file: str, by_stem: dict[str, list[str]]) -> Listed:
+def _read(file: str, find: Callable[[str], list[str]]) -> SplitList:
     """A line starts with an image's name, which may lack its folders and its extension."""
     with opened(Path(file)) as text:
         lines = [tidy(line).replace("\\", "/") for line in text if line.strip() and not line.startswith("#")]
     paths, missing = set(), []
     for line in lines:
-        if path := _named(line, by_stem) or _named(re.split(r"[\s,]", line)[0], by_stem):
-            paths.add(path)
+        whole = [] if is_image(line.rpartition(" ")[0]) else find(line)  # it may name an image and its mask
+        if len(found := whole if len(whole) == 1 else find(re.split(r"[\s,]", line)[0])) == 1:
+            paths.add(found[0])
         else:
             missing.append(line)
-    return Listed(file, paths, missing)
-
-
-def _named(name: str, by_stem: dict[str, list[str]]) -> str | None:
-    if is_image(name.rpartition(" ")[0]):  # an image and its mask
-        return None
-    *folders, stem = (name.rpartition(".")[0] if is_image(name) else name).split("/")
-    found = by_stem.get(stem, [])
-    if len(found) > 1 and folders:
-        found = [path for path in found if f"/{folders[-1]}/{stem}." in tidy(path)]
-    return found[0] if len(found) == 1 else None
+    return SplitList(file, paths, missing)

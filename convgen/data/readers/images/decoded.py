@@ -1,4 +1,4 @@
-"""Decoded images, with what each file told of itself. These are what the cache holds."""
+"""Decoded images, with each page's metadata, as the cache holds them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -31,8 +31,8 @@ class PageName(str):
         return name
 
 
-class Facts(NamedTuple):
-    """Of one page at its full size."""
+class PageInfo(NamedTuple):
+    """The metadata of one page at its full size."""
 
     width: int
     height: int
@@ -56,46 +56,48 @@ class Facts(NamedTuple):
 
 _FIELD_TYPES = {"hash": np.uint64, "white": np.float64, "peak": np.float64}
 _SMALL_TYPES = {float: np.float32, int: np.int32, bool: np.bool_}
-FACTS = np.dtype([(name, _FIELD_TYPES.get(name, _SMALL_TYPES[kind])) for name, kind in get_type_hints(Facts).items()])
+PAGE_INFO = np.dtype(
+    [(name, _FIELD_TYPES.get(name, _SMALL_TYPES[kind])) for name, kind in get_type_hints(PageInfo).items()]
+)
 
 
 @dataclass(frozen=True)
 class Images:
-    """A row of `pixels` and of `facts` for each page, file after file."""
+    """A row of `pixels` and of `info` for each page, file after file."""
 
     pixels: Array  # in the file's own numbers; for a mask, its greys, indices or packed colours
-    facts: Array
+    info: Array
     levels: Array  # page after page, each value in a full-size mask, its packed colour, and 1 if resizing kept it
-    faults: dict[int, str] = field(default_factory=dict)  # by the numbers of the files that could not be read
+    errors: dict[int, str] = field(default_factory=dict)  # by the numbers of the files that could not be read
     checksum: int | None = None  # of `pixels`
 
     @cached_property
     def files(self) -> Array:
         """For each page, the number of its file among those that were read."""
-        files: Array = np.cumsum(self.facts["page"] == 0) - 1
+        files: Array = np.cumsum(self.info["page"] == 0) - 1
         return files
 
     @cached_property
     def page_starts(self) -> Array:
         """Each file's first row, and then the end."""
-        return np.append(np.flatnonzero(self.facts["page"] == 0), len(self.facts))
+        return np.append(np.flatnonzero(self.info["page"] == 0), len(self.info))
 
     @cached_property
     def level_starts(self) -> Array:
         """Each page's first row of `levels`, and then the end."""
-        return np.append(0, np.cumsum(self.facts["levels"]))
+        return np.append(0, np.cumsum(self.info["levels"]))
 
     def name(self, paths: Sequence[str], row: int) -> PageName:
-        file, facts = self.files[row], self.facts[row]
-        pages, size = self.page_starts[file + 1] - self.page_starts[file], (int(facts["height"]), int(facts["width"]))
-        return PageName.of(paths[file], int(facts["page"]), pages, size)
+        file, info = self.files[row], self.info[row]
+        pages, size = self.page_starts[file + 1] - self.page_starts[file], (int(info["height"]), int(info["width"]))
+        return PageName.of(paths[file], int(info["page"]), pages, size)
 
     def of_file(self, number: int) -> "Images":
         start, end = self.page_starts[number : number + 2]
         levels = self.levels[self.level_starts[start] : self.level_starts[end]]
-        return Images(self.pixels[start:end], self.facts[start:end], levels)
+        return Images(self.pixels[start:end], self.info[start:end], levels)
 
     @staticmethod
     def joined(parts: Sequence["Images"]) -> "Images":
-        pixels, facts, levels = zip(*((each.pixels, each.facts, each.levels) for each in parts), strict=True)
-        return Images(np.concatenate(pixels), np.concatenate(facts, dtype=FACTS), np.concatenate(levels))
+        pixels, info, levels = zip(*((each.pixels, each.info, each.levels) for each in parts), strict=True)
+        return Images(np.concatenate(pixels), np.concatenate(info, dtype=PAGE_INFO), np.concatenate(levels))

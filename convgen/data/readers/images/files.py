@@ -11,13 +11,13 @@ from PIL import Image, UnidentifiedImageError
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from convgen.data.readers.images.bands import Bands, stacked
-from convgen.data.readers.images.decoded import FACTS, NO_LEVELS, TYPES, Facts, Images, NotIndices, PageName
+from convgen.data.readers.images.decoded import NO_LEVELS, PAGE_INFO, TYPES, Images, NotIndices, PageInfo, PageName
 from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.formats import pages_in
-from convgen.data.readers.images.mask_pixels import read_mask, target_facts
-from convgen.data.readers.images.page import MOST_BYTES, MOST_PIXELS, Page, memory_for, turned, turned_size
+from convgen.data.readers.images.mask_pixels import read_mask, target_info
+from convgen.data.readers.images.page import MAX_BYTES, MAX_PIXELS, Page, memory_for, oriented, oriented_size
 from convgen.data.readers.images.palettes import default_palette
-from convgen.data.readers.images.resizing import framed
+from convgen.data.readers.images.resizing import resized
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.images.units import as_inputs
 from convgen.data.schema import Colour, Schema
@@ -38,31 +38,31 @@ def opened(path: str) -> Iterator[IO[bytes]]:
     except UnidentifiedImageError:
         raise BadImages(f"{path} is damaged, or not an image of a known kind. Replace or remove it") from None
     except Image.DecompressionBombError:
-        limit = f"{MOST_PIXELS // 10**6} megapixels, or {MOST_BYTES // 10**9} GB once decoded"
+        limit = f"{MAX_PIXELS // 10**6} megapixels, or {MAX_BYTES // 10**9} GB once decoded"
         raise BadImages(f"{path} is too large: the limit is {limit}. Cut it into tiles") from None
     except Exception as error:
         cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
         raise BadImages(f"cannot read the image {path}: {cause}") from None
 
 
-def read_images(paths: Sequence[str], transform: ImageTransform, turns: Sequence[int] | None = None) -> Images:
-    """Every page of each file. `turns` are EXIF orientations, for the files that have none of their own."""
-    pixels, facts, levels, faults = [np.empty((0, *transform.shape), np.uint8)], [], [NO_LEVELS], {}
+def read_images(paths: Sequence[str], transform: ImageTransform, orientations: Sequence[int] | None = None) -> Images:
+    """Every page of each file. EXIF `orientations` are for the files that have none of their own."""
+    pixels, info, levels, errors = [np.empty((0, *transform.shape), np.uint8)], [], [NO_LEVELS], {}
     for number, path in enumerate(paths):
         try:
             with opened(path) as file:
                 digest = _hash(file)
-                pages = _read_pages(file, transform, 1 if turns is None else turns[number])
+                pages = _read_pages(file, transform, 1 if orientations is None else orientations[number])
         except BadImages as error:
-            faults[number] = str(error)
+            errors[number] = str(error)
             continue
-        for page, (values, page_levels, page_facts) in enumerate(pages):
+        for page, (values, page_levels, page_info) in enumerate(pages):
             pixels.append(values[None])
             levels.append(page_levels)
             page_hash = xxh3_64_intdigest(digest.to_bytes(8), page) if page else digest
-            facts.append((*page_facts[:-4], len(page_levels), page, page_hash, TYPES.index(values.dtype)))
-    joined = np.empty((len(facts), *transform.shape), np.result_type(*{each.dtype for each in pixels}))
-    return Images(np.concatenate(pixels, out=joined), np.array(facts, FACTS), np.concatenate(levels), faults)
+            info.append((*page_info[:-4], len(page_levels), page, page_hash, TYPES.index(values.dtype)))
+    joined = np.empty((len(info), *transform.shape), np.result_type(*{each.dtype for each in pixels}))
+    return Images(np.concatenate(pixels, out=joined), np.array(info, PAGE_INFO), np.concatenate(levels), errors)
 
 
 def page_names(path: str, transform: ImageTransform) -> list[str]:
@@ -92,11 +92,11 @@ def whole_pages(
             size = scaled(name.size)
             own = replace(transform, shape=(transform.shape[0], *size), resize="stretch", window=size)
             # A single page is opened again, as a JPEG decodes faster once its final size is known.
-            pixels, _, facts = _read_page(page, own) if len(pages) > 1 else _read_pages(file, own)[0]
-            images = Images(pixels[None], np.array([facts], FACTS), NO_LEVELS)
-            inputs, misfits = as_inputs(images, own, [name].__getitem__)
-            errors += misfits.values()
-            if not misfits:
+            pixels, _, info = _read_page(page, own) if len(pages) > 1 else _read_pages(file, own)[0]
+            images = Images(pixels[None], np.array([info], PAGE_INFO), NO_LEVELS)
+            inputs, bad_rows = as_inputs(images, own, [name].__getitem__)
+            errors += bad_rows.values()
+            if not bad_rows:
                 yield name, inputs[0]
     if errors:
         raise BadImages(*errors)
@@ -106,13 +106,13 @@ def read_image(name: str, transform: ImageTransform) -> tuple[float, Array]:
     """Its width over its height as a viewer shows it, and the model's input. One of several pages needs a PageName."""
     path, page = (name.path, name.page) if isinstance(name, PageName) else (name, None)
     with opened(path) as file:
-        (pixels, _, facts), *others = _read_pages(file, transform.for_decoding(), only=page)
+        (pixels, _, info), *others = _read_pages(file, transform.for_decoding(), only=page)
         if others:
             raise ValueError(f"it has {len(others) + 1} pages, where one image is needed")
-    inputs, faults = as_inputs(Images(pixels[None], np.array([facts], FACTS), NO_LEVELS), transform, lambda _: name)
-    if faults:
-        raise BadImages(*faults.values())
-    return facts.width / facts.height, inputs[0]
+    inputs, errors = as_inputs(Images(pixels[None], np.array([info], PAGE_INFO), NO_LEVELS), transform, lambda _: name)
+    if errors:
+        raise BadImages(*errors.values())
+    return info.width / info.height, inputs[0]
 
 
 def image_size(name: str | Path) -> tuple[int, int]:
@@ -139,52 +139,57 @@ def _pages(file: IO[bytes], transform: ImageTransform, *, may_reduce: bool = Tru
 
 
 def _read_pages(
-    file: IO[bytes], transform: ImageTransform, turn: int = 1, only: int | None = None
-) -> list[tuple[Array, Array, Facts]]:
-    """The pixels, levels and facts of each page, or of `only` that one."""
+    file: IO[bytes], transform: ImageTransform, orientation: int = 1, only: int | None = None
+) -> list[tuple[Array, Array, PageInfo]]:
+    """The pixels, levels and info of each page, or of `only` that one."""
     if transform.version == 1:
         from convgen.data.readers.images.version1 import first_page
 
         return [first_page(file, transform)]
     pages, results = _pages(file, transform), []
     for page in pages if only is None else [pages[only]]:
-        if turn != 1 and page.orientation == 1:
-            page = _turned_page(page, turn)
+        if orientation != 1 and page.orientation == 1:
+            page = _oriented_page(page, orientation)
         results.append(_read_page(page, transform))
     return results
 
 
-def _turned_page(page: Page, turn: int) -> Page:
-    return replace(page, size=turned_size(page.size, turn), load=lambda: turned(page.load(), turn), orientation=turn)
+def _oriented_page(page: Page, orientation: int) -> Page:
+    return replace(
+        page,
+        size=oriented_size(page.size, orientation),
+        load=lambda: oriented(page.load(), orientation),
+        orientation=orientation,
+    )
 
 
-def _read_page(page: Page, transform: ImageTransform) -> tuple[Array, Array, Facts]:
+def _read_page(page: Page, transform: ImageTransform) -> tuple[Array, Array, PageInfo]:
     with memory_for(page.size, page.bands * page.band_bytes):
         return _decode(page, transform)
 
 
-def _decode(page: Page, transform: ImageTransform) -> tuple[Array, Array, Facts]:
+def _decode(page: Page, transform: ImageTransform) -> tuple[Array, Array, PageInfo]:
     (width, height), (channels, rows, columns) = page.size, transform.shape
     if len(transform.flat_shape) == 1 and not transform.image.shape and width != height and width * height == rows**2:
         raise ValueError(f"its pixels fill the input as they are. If they should, write `image shape={height}x{width}`")
     pixels = page.load()
     is_float = isinstance(pixels, np.ndarray) and pixels.dtype.kind == "f"
-    facts = Facts(width, height, page.white, is_float, page.orientation, page.bands, is_lossy=page.is_lossy)
+    info = PageInfo(width, height, page.white, is_float, page.orientation, page.bands, is_lossy=page.is_lossy)
     if transform.is_mask:
-        return read_mask(pixels, page, facts, transform)
+        return read_mask(pixels, page, info, transform)
     if transform.role == "targets":
-        facts = target_facts(pixels, page, facts)
+        info = target_info(pixels, page, info)
     bands = Bands(page, channels, transform.image)
-    result = framed(pixels, transform, bands)
+    result = resized(pixels, transform, bands)
     if bands.has_blended:
-        facts = facts._replace(is_blended=True)
+        info = info._replace(is_blended=True)
         (top, bottom), (left, right) = transform.placement(width, height)[2]
         if result[:, top : rows - bottom, left : columns - right].min() >= (page.white or 1):  # drawn in white alone
-            on_black = framed(pixels, transform, Bands(page, channels, transform.image, background=0))
+            on_black = resized(pixels, transform, Bands(page, channels, transform.image, background=0))
             result = on_black if on_black.any() else result
     if is_float and not np.isfinite(result).all():
         raise ValueError("some of its pixels are NaN or infinite. Fill them in")
-    return result, NO_LEVELS, facts
+    return result, NO_LEVELS, info
 
 
 def as_bytes(values: Array, pixel_range: tuple[float, float]) -> Array:

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any, NamedTuple
 
@@ -11,13 +12,13 @@ from PIL import ExifTags, Image
 
 from convgen.data.readers.extras import import_extra
 from convgen.data.readers.images.page import (
-    MOST_PIXELS,
+    MAX_PIXELS,
     Page,
     Pixels,
     as_array,
     memory_for,
-    turned,
-    turned_size,
+    oriented,
+    oriented_size,
     valid_orientation,
 )
 from convgen.runtime.engine import Array
@@ -25,7 +26,7 @@ from convgen.runtime.engine import Array
 # Pillow warns of odd metadata and of large photos, and reads them well.
 warnings.filterwarnings("ignore", module=r"PIL\.")
 # Pillow refuses twice its own limit, which is less than a phone's photo has, and only takes a global one.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS // 2)
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
 # malloc gives blocks of this size back at once. It would keep smaller ones, a large image's worth for each thread.
 Image.core.set_block_size(1 << 26)  # type: ignore[attr-defined]
 
@@ -91,25 +92,14 @@ def _pillow_pages(file: IO[bytes], least_side: int) -> list[Page]:
 
     def load(frame: int) -> Pixels:
         if decoder:
-            return turned(decoder.decode().reshape(size[1], size[0], -1), orientation)
+            return oriented(decoder.decode().reshape(size[1], size[0], -1), orientation)
         image.seek(frame)
         pixels = loaded(image.copy() if len(frames) > 1 else image)
-        return turned(np.asarray(pixels, np.uint16) if white == 65535 else pixels, orientation)
+        return oriented(np.asarray(pixels, np.uint16) if white == 65535 else pixels, orientation)
 
-    return [
-        Page(
-            turned_size(size, orientation),
-            partial(load, frame),
-            bands,
-            1 if bands < 3 else 3,
-            white,
-            1 if white == 255 else 2,
-            None if bands % 2 else "straight",
-            orientation,
-            is_lossy=image.format in ("JPEG", "MPO"),
-        )
-        for frame in frames
-    ]
+    page = Page.plain(oriented_size(size, orientation), partial(load, 0), bands, white, orientation)
+    page.is_lossy = image.format in ("JPEG", "MPO")
+    return [page, *(replace(page, load=partial(load, frame)) for frame in frames[1:])]
 
 
 def _frames(image: Any) -> list[int]:
@@ -195,23 +185,17 @@ _DECODERS = {"PNG": _png_decoder, "PPM": _pnm_decoder, "JPEG2000": _jpeg2000_dec
 
 
 def _heif_pages(file: IO[bytes]) -> list[Page]:
-    """The library turns the pixels, and widens 10 and 12 bits to 16."""
+    """The library orients the pixels, and widens 10 and 12 bits to 16."""
     heif = import_extra("pillow_heif", "images", "HEIC")
 
-    def page(image: Any) -> Page:
+    def page_of(image: Any) -> Page:
         bands, is_deep = Image.getmodebands(image.mode.partition(";")[0]), ";16" in image.mode
-        return Page(
-            image.size,
-            lambda: np.array(image).reshape(image.size[1], image.size[0], bands),
-            bands,
-            1 if bands < 3 else 3,
-            65535 if is_deep else 255,
-            1 + is_deep,
-            None if bands % 2 else "premultiplied" if image.premultiplied_alpha else "straight",
-            valid_orientation(heif.set_orientation(dict(image.info))),
-        )
+        orientation = valid_orientation(heif.set_orientation(dict(image.info)))
+        shape, white = (image.size[1], image.size[0], bands), 65535 if is_deep else 255
+        page = Page.plain(image.size, lambda: np.array(image).reshape(shape), bands, white, orientation)
+        return replace(page, alpha="premultiplied") if page.alpha and image.premultiplied_alpha else page
 
-    return [*map(page, heif.open_heif(file, convert_hdr_to_8bit=False))]
+    return [*map(page_of, heif.open_heif(file, convert_hdr_to_8bit=False))]
 
 
 def _bytes_at(file: IO[bytes], start: int, length: int = -1) -> bytes:

@@ -17,7 +17,7 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from convgen.data.cache import Contents, Entry, cached, stamps_of
-from convgen.data.readers.images.decoded import FACTS, NO_LEVELS, TYPES, Images
+from convgen.data.readers.images.decoded import NO_LEVELS, PAGE_INFO, TYPES, Images
 from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.images.units import as_inputs
@@ -26,11 +26,11 @@ from convgen.runtime.engine import Array
 from convgen.util.cores import usable_cores
 from convgen.util.progress import bar
 
-_Chunk: TypeAlias = tuple[Sequence[str], Sequence[int] | None]  # paths and their turns
+_Chunk: TypeAlias = tuple[Sequence[str], Sequence[int] | None]  # paths and their EXIF orientations
 
 _CHUNK_BYTES = 1 << 21  # of files or of pixels
 _CHUNK_FILES = 256
-# Small images keep threads waiting for the interpreter. So many of them repay a process's start.
+# With small images, threads wait for the GIL. This many make up for starting a process.
 _FILES_FOR_A_PROCESS = 2500
 
 
@@ -38,61 +38,67 @@ class _NeedsWiderType(Exception):
     """A later image does not fit the type in which the first were stored. The argument is its place in `TYPES`."""
 
 
-def cached_images(source: Path, paths: Sequence[str], transform: ImageTransform, turns: Array | None = None) -> Images:
-    """Decodes the files that are new or changed since the last call. `turns` are as for `read_images`."""
-    stamps = stamps_of(paths) if turns is None else np.column_stack([stamps_of(paths), turns])
+def cached_images(
+    source: Path, paths: Sequence[str], transform: ImageTransform, orientations: Array | None = None
+) -> Images:
+    """Decodes the files that are new or changed since the last call. `orientations` are as for `read_images`."""
+    stamps = stamps_of(paths) if orientations is None else np.column_stack([stamps_of(paths), orientations])
     transform, least_type = transform.for_decoding(), 0
     while True:
         try:
-            contents = partial(_contents, paths, turns, transform, stamps, least_type)
-            return _images_in(cached(source, (transform, turns is None, FACTS, NO_LEVELS.shape), stamps, contents))
+            contents = partial(_contents, paths, orientations, transform, stamps, least_type)
+            return _images_in(
+                cached(source, (transform, orientations is None, PAGE_INFO, NO_LEVELS.shape), stamps, contents)
+            )
         except _NeedsWiderType as wider:
             (least_type,) = wider.args
 
 
 def _images_in(entry: Entry) -> Images:
-    facts = entry["facts"].view(FACTS)
-    return Images(entry["pixels"], facts, entry["levels"][1:], checksum=int(entry["checksum"][0]))
+    info = entry["info"].view(PAGE_INFO)
+    return Images(entry["pixels"], info, entry["levels"][1:], checksum=int(entry["checksum"][0]))
 
 
 def _contents(
     paths: Sequence[str],
-    turns: Array | None,
+    orientations: Array | None,
     transform: ImageTransform,
     stamps: Array,
-    least_type: int,
+    dtype: int,
     old: Entry | None,
 ) -> Contents:
+    """`dtype` is the narrowest of `TYPES` to store the pixels in."""
     places = _places(stamps, old["stamps"]) if old else np.full(len(paths), -1)
     kept, step = _images_in(old) if old else None, _chunk_length(paths, transform)
     starts = range(0, len(paths), step)
     missing = [start + np.flatnonzero(places[start : start + step] < 0) for start in starts]
     chunks = [
-        ([paths[at] for at in each.tolist()], None if turns is None else turns[each].tolist()) for each in missing
+        ([paths[at] for at in each.tolist()], None if orientations is None else orientations[each].tolist())
+        for each in missing
     ]
-    facts, levels = list[Array](), [np.zeros((1, NO_LEVELS.shape[1]), np.int32)]  # the cache holds no empty arrays
-    checksum, faults = 0, list[str]()
+    info, levels = list[Array](), [np.zeros((1, NO_LEVELS.shape[1]), np.int32)]  # the cache holds no empty arrays
+    checksum, errors = 0, list[str]()
     with bar("reading images", len(paths), " images") as progress:
         for start, images in zip(starts, _in_parallel(chunks, transform), strict=True):
             own_places = places[start : start + step]
             progress.update(len(own_places))
-            faults += images.faults.values()
-            if faults:
+            errors += images.errors.values()
+            if errors:
                 continue
             if kept and own_places.max() >= 0:
                 new = zip(np.cumsum(own_places < 0) - 1, own_places, strict=True)
                 images = Images.joined([images.of_file(at) if place < 0 else kept.of_file(place) for at, place in new])
-            if (needed := int(images.facts["type"].max())) > least_type and facts:
+            if (needed := int(images.info["type"].max())) > dtype and info:
                 raise _NeedsWiderType(needed)
-            least_type = max(least_type, needed)
-            pixels = np.ascontiguousarray(images.pixels, TYPES[least_type])
+            dtype = max(dtype, needed)
+            pixels = np.ascontiguousarray(images.pixels, TYPES[dtype])
             checksum = crc32(pixels.reshape(-1).data, checksum)
-            facts.append(images.facts)
+            info.append(images.info)
             levels.append(images.levels)
             yield "pixels", pixels
-    if faults:
-        raise BadImages(*faults)
-    yield from (("facts", each.view(np.uint8)) for each in facts)
+    if errors:
+        raise BadImages(*errors)
+    yield from (("info", each.view(np.uint8)) for each in info)
     yield "levels", np.concatenate(levels)
     yield "checksum", np.array([checksum])
 
@@ -109,16 +115,16 @@ def streamed_images(paths: Sequence[str], transform: ImageTransform) -> Iterator
     """Chunks of page names and the model's inputs, with no cache. Bad images are left out, and raised at the end."""
     step = _chunk_length(paths, transform)
     chunks: list[_Chunk] = [(paths[start : start + step], None) for start in range(0, len(paths), step)]
-    faults: list[str] = []
+    errors: list[str] = []
     for (chunk, _), images in zip(chunks, _in_parallel(chunks, transform.for_decoding()), strict=True):
-        read = [path for number, path in enumerate(chunk) if number not in images.faults]
-        names: list[str] = [images.name(read, row) for row in range(len(images.facts))]
-        inputs, misfits = as_inputs(images, transform, names.__getitem__)
-        faults += [*images.faults.values(), *misfits.values()]
-        if good := [row for row in range(len(names)) if row not in misfits]:
+        read = [path for number, path in enumerate(chunk) if number not in images.errors]
+        names: list[str] = [images.name(read, row) for row in range(len(images.info))]
+        inputs, bad_rows = as_inputs(images, transform, names.__getitem__)
+        errors += [*images.errors.values(), *bad_rows.values()]
+        if good := [row for row in range(len(names)) if row not in bad_rows]:
             yield [names[row] for row in good], inputs[good]
-    if faults:
-        raise BadImages(*faults)
+    if errors:
+        raise BadImages(*errors)
 
 
 def _chunk_length(paths: Sequence[str], transform: ImageTransform) -> int:
@@ -131,13 +137,13 @@ def _in_parallel(chunks: Sequence[_Chunk], transform: ImageTransform) -> Iterato
     from convgen.data.readers.images.files import read_images
 
     if sum(bool(paths) for paths, _ in chunks) <= 1:
-        yield from (read_images(paths, transform, turns) for paths, turns in chunks)
+        yield from (read_images(paths, transform, orientations) for paths, orientations in chunks)
         return
     with _workers(sum(len(paths) for paths, _ in chunks)) as (pool, count):
         waiting: deque[Future[Images]] = deque()
-        for paths, turns in chunks:
+        for paths, orientations in chunks:
             with _interrupts_blocked():
-                waiting.append(pool.submit(read_images, paths, transform, turns))
+                waiting.append(pool.submit(read_images, paths, transform, orientations))
             if len(waiting) > 2 * count:
                 yield waiting.popleft().result()
         while waiting:
@@ -171,7 +177,7 @@ def _workers(files: int) -> Iterator[tuple[Executor, int]]:
 
 @contextmanager
 def _interrupts_blocked() -> Iterator[None]:
-    """Ctrl-C is the parent's to handle. A worker that starts meanwhile is deaf to it from its first import on."""
+    """Ctrl-C is the parent's to handle. A worker that starts meanwhile blocks it from its first import on."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield

@@ -31,20 +31,20 @@ class Masks:
     """Each value of each mask has a key, which is its grey or index, or else its colour. Keys map to classes."""
 
     def __init__(self, images: Images, name: Callable[[int], str], spec: ModelSpec) -> None:
-        self._images, self._name, self._spec, self._facts = images, name, spec, images.facts
+        self._images, self._name, self._spec, self._info = images, name, spec, images.info
         self._is_stated, known = spec.mask.has_encoding, spec.schema.mask
         kept = MaskOptions(orientation=known.orientation, void=known.void if spec.mask.numbers else None)
         self._options = combined(spec.mask, kept if self._is_stated else known)
-        self._pages = np.repeat(np.arange(len(images.facts)), images.facts["levels"])  # of each level
+        self._pages = np.repeat(np.arange(len(images.info)), images.info["levels"])  # of each level
         self._values, self._colours, self._is_kept = images.levels.astype(np.int64).T
-        self._is_index = images.facts["has_palette"][self._pages]
+        self._is_index = images.info["has_palette"][self._pages]
         self._keys, self._by_colour = self._chosen_keys()
         if not known.has_encoding and self._has_unstated_void():
             note(f"the pixels of {_VOC_VOID} in masks such as {name(0)} are void: the loss and the scores ignore them")
             self._options = replace(self._options, void=_VOC_VOID)
         self._found = np.setdiff1d(self._keys, self._voids())
         if not self._is_stated and spec.classes == 2 and not self._by_colour:  # 0 and 1 are as good as 0 and 255
-            if known.threshold and self._found.tolist() in ([0, 1], [1]) and not self._facts["is_lossy"].any():
+            if known.threshold and self._found.tolist() in ([0, 1], [1]) and not self._info["is_lossy"].any():
                 self._options = replace(self._options, threshold=None, numbers=True)
             elif known.numbers and self._found.tolist() == [0, 255] and not self._is_index.any():
                 self._options = replace(self._options, threshold=127, numbers=None)
@@ -80,10 +80,10 @@ class Masks:
             options = self._inferred()
         numbers = self._numbers(options)
         if (numbers == _NO_CLASS).any():
-            raise self._misfit(numbers == _NO_CLASS, options)
+            raise self._mismatch(numbers == _NO_CLASS, options)
         if not self._is_stated:
             self._check_edges(options.threshold)
-        self._check_variety(np.unique(numbers))
+        self._check_class_count(np.unique(numbers))
         return (
             self._mapped(numbers),
             Schema("mask", palette=self._palette(numbers), mask=options),
@@ -147,7 +147,7 @@ class Masks:
         has_colours = (self._colours[self._is_index] % GREY).any()
         is_pair = len(found) == 2 and (found[0] > 0 or np.isin(self._voids(), self._keys).any())
         if classes == 2 and not has_colours and found[0] >= 0 and not is_pair:
-            peak = int(self._facts["peak"].max()) if self._facts["is_lossy"].any() else int(found[-1])
+            peak = int(self._info["peak"].max()) if self._info["is_lossy"].any() else int(found[-1])
             return replace(options, threshold=127 if 224 <= peak <= 255 else peak // 2)
         # 1 to 3, or 0, 1 and 255, may as well be class numbers with a mistake.
         if len(found) == classes and found[0] >= 0 and not ((found > 0) & (found < classes)).any():
@@ -172,20 +172,20 @@ class Masks:
 
     def _check_edges(self, threshold: int | None) -> None:
         """A threshold that the user did not state may cut through soft edges, and through nothing else."""
-        facts, name = self._facts, self._name
-        is_plain = (facts["levels"] == 1) | (facts["is_lossy"] & (facts["peak"] <= _JPEG_BLACK) & bool(threshold))
-        is_faint = facts["peak"] < _LEAST_JPEG_PEAK if threshold else True
-        if blurred := np.flatnonzero(facts["is_lossy"] & ~is_plain & is_faint).tolist():
+        info, name = self._info, self._name
+        is_plain = (info["levels"] == 1) | (info["is_lossy"] & (info["peak"] <= _JPEG_BLACK) & bool(threshold))
+        is_faint = info["peak"] < _LEAST_JPEG_PEAK if threshold else True
+        if blurred := np.flatnonzero(info["is_lossy"] & ~is_plain & is_faint).tolist():
             cause = "is a JPEG, whose compression has changed its class numbers. Save the masks anew, as PNG"
             raise BadImages(*(f"the mask {name(page)} {cause}" for page in blurred))
         if not threshold:
             return
-        is_blank = facts["peak"] <= np.where(facts["is_lossy"], _JPEG_BLACK, 0)
-        is_faint = ~is_blank & (facts["peak"] < _LEAST_PEAK * 2 * threshold)
-        if not (wrong := np.flatnonzero(facts["has_greys"] | is_faint).tolist()):
+        is_blank = info["peak"] <= np.where(info["is_lossy"], _JPEG_BLACK, 0)
+        is_faint = ~is_blank & (info["peak"] < _LEAST_PEAK * 2 * threshold)
+        if not (wrong := np.flatnonzero(info["has_greys"] | is_faint).tolist()):
             return
         hint = "If every value but 0 is an object, write `mask threshold=0`; a higher one makes faint greys background"
-        if facts["is_lossy"].any():
+        if info["is_lossy"].any():
             hint = "Write `mask threshold=` and a grey between those of the background and of the faintest object"
         elif self._ignore is None and self._found[-1] in _USUAL_VOIDS and self._lies_beside_classes(self._found[-1]):
             hint += (
@@ -198,8 +198,8 @@ class Masks:
             *(f"{name(page)} has other greys too" for page in wrong[1:]),
         )
 
-    def _check_variety(self, numbers: Array) -> None:
-        """Later masks may show the background alone."""
+    def _check_class_count(self, numbers: Array) -> None:
+        """Training needs two classes. Later masks may show the background alone."""
         ignore, spec = self._ignore, self._spec
         scored = numbers[numbers != ignore]
         if len(scored) > 1 or spec.schema.mask.void is not None:
@@ -233,14 +233,14 @@ class Masks:
         ]
 
     def _lies_beside_classes(self, key: int) -> bool:
-        """As void does. White objects in some masks, where others use 1, do not."""
+        """Whether a mask has both `key` and an object. Void does; objects that are 255 here and 1 there do not."""
         keys, pages = self._keys, self._pages
         return bool(np.isin(pages[keys == key], pages[(keys != key) & (keys != 0)]).any())
 
-    def _misfit(self, is_strange: Array, options: MaskOptions) -> Error:
-        pages, firsts = np.unique(self._pages[is_strange], return_index=True)
+    def _mismatch(self, is_unknown: Array, options: MaskOptions) -> Error:
+        pages, firsts = np.unique(self._pages[is_unknown], return_index=True)
         shown = (lambda key: f"#{key:06x}") if self._by_colour else str
-        (path, key), *others = zip(map(self._name, pages), map(shown, self._keys[is_strange][firsts]), strict=True)
+        (path, key), *others = zip(map(self._name, pages), map(shown, self._keys[is_unknown][firsts]), strict=True)
         classes, found = self._spec.classes, listed([*map(shown, self._found)], 12)
         if self._by_colour:
             rule = f"the mask {path} has the colour {key}, which is none of the model's {classes} classes"
@@ -248,13 +248,13 @@ class Masks:
             rule = f"masks must hold the values {listed([*map(str, options.values)], 12)}, but {path} has {key}"
         else:
             rule = f"masks must hold class numbers from 0 to {classes - 1}, but {path} has {key}"
-        hint = self._hint(np.unique(self._keys[is_strange]))
+        hint = self._hint(np.unique(self._keys[is_unknown]))
         return BadImages(
             f"{rule}. Together they hold {len(self._found):,}: {found}. {hint}",
             *(f"{path} has {key}" for path, key in others),
         )
 
-    def _hint(self, strange: Array) -> str:
+    def _hint(self, unknown: Array) -> str:
         found, spec, is_new = self._found, self._spec, not self._options.has_encoding
         if self._by_colour:
             if self._is_index.all() and self._fit(self._values):
@@ -262,7 +262,7 @@ class Masks:
             void = " If one marks pixels to leave out, name it in `mask void=[R, G, B]`."
             merge = " If all but black are one class, write `mask threshold=0`." * (spec.classes == 2)
             return f"Each colour is a class, so edges must be hard, and the model needs one for each.{void}{merge}"[:-1]
-        is_soft = self._facts["is_lossy"].any() or (len(found) > 16 and found[-1] == 255 and found[-2] > 200)
+        is_soft = self._info["is_lossy"].any() or (len(found) > 16 and found[-1] == 255 and found[-2] > 200)
         if is_new and spec.ignore in self._keys and len(found) + 1 == spec.classes:
             return (
                 f"If {spec.ignore} is a class too, remove `ignore={spec.ignore}`. "
@@ -272,10 +272,10 @@ class Masks:
             return f"{'If they are black and white, that' if is_soft else 'That'} is two classes: give the model two"
         if is_new and found.tolist() == [*range(1, spec.classes + 1)]:
             return f"They look 1-based: write `mask values={found.tolist()}`, or give the model one more output"
-        if len(strange) == 1 and strange[0] in _USUAL_VOIDS and self._lies_beside_classes(strange[0]):
-            ignore = f"`loss cross_entropy ignore={strange[0]}`" if spec.ignore is None else f"`mask void={strange[0]}`"
-            return f"If {strange[0]} marks pixels to leave out, write {ignore}"
-        if spec.classes == 2 and not self._facts["is_lossy"].any():
+        if len(unknown) == 1 and unknown[0] in _USUAL_VOIDS and self._lies_beside_classes(unknown[0]):
+            ignore = f"`loss cross_entropy ignore={unknown[0]}`" if spec.ignore is None else f"`mask void={unknown[0]}`"
+            return f"If {unknown[0]} marks pixels to leave out, write {ignore}"
+        if spec.classes == 2 and not self._info["is_lossy"].any():
             void = f" and `loss cross_entropy ignore={found[-1]}`" if found[-1] == 255 and self._is_index.any() else ""
             lines = "`mask threshold=0`" + void * self._lies_beside_classes(255)
             return f"If all objects are one class, write {lines}. Otherwise give the model a class for each"

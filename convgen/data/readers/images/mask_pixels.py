@@ -3,14 +3,14 @@
 import numpy as np
 from PIL import Image
 
-from convgen.data.readers.images.decoded import Facts
+from convgen.data.readers.images.decoded import PageInfo
 from convgen.data.readers.images.page import Page, Pixels, as_array
 from convgen.data.readers.images.palettes import GREY, packed
-from convgen.data.readers.images.resizing import framed
+from convgen.data.readers.images.resizing import resized
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.runtime.engine import Array
 
-_MOST_COLOURS = 4096
+_MAX_COLOURS = 4096
 _LARGEST = 1 << 24  # float32 holds whole numbers up to here
 _JPEG_TINT = 16  # the most that compression sets a grey's red, green and blue apart
 _MANY_GREYS = 16
@@ -19,44 +19,43 @@ _STRAY_PIXELS = 4
 _NO_MASK = "If it holds values to learn, write `image targets=images`"
 
 
-def read_mask(pixels: Pixels, page: Page, facts: Facts, transform: ImageTransform) -> tuple[Array, Array, Facts]:
-    """Its resized greys, indices or packed colours, its rows of `Images.levels`, and the completed facts."""
+def read_mask(pixels: Pixels, page: Page, info: PageInfo, transform: ImageTransform) -> tuple[Array, Array, PageInfo]:
+    """Its resized greys, indices or packed colours, its rows of `Images.levels`, and the completed info."""
     if isinstance(pixels, Image.Image) and pixels.mode == "P":
         values, palette = np.asarray(pixels), _palette(pixels)
         found = np.flatnonzero(pixels.histogram())
-        colours, facts = palette[found], facts._replace(has_palette=True)
+        colours, info = palette[found], info._replace(has_palette=True)
         greys = None if (colours % GREY).any() else (palette // GREY).astype(np.uint8)[values]
     else:
         values, is_colour = _plain_values(pixels, page)
         found, greys = _distinct(values), None if is_colour else values
-        if is_colour and len(found) > _MOST_COLOURS:
+        if is_colour and len(found) > _MAX_COLOURS:
             raise ValueError(f"it has {len(found):,} colours, but a mask has one for each class. {_NO_MASK}")
         colours = found if is_colour else np.where((found >= 0) & (found <= 255), found * GREY, -1)
     if greys is not None:
-        facts = facts._replace(peak=float(greys.max()))
+        info = info._replace(peak=float(greys.max()))
         if transform.role == "two-class masks" and len(found) > 1 + (not page.is_lossy and greys.min() == 0):
-            peak = float(np.median(greys[greys > facts.peak / 2])) if page.is_lossy else facts.peak
-            facts = facts._replace(peak=peak, has_greys=_has_greys(greys, peak, len(found), page.is_lossy))
-    small = framed(values[..., None], transform)
+            peak = float(np.median(greys[greys > info.peak / 2])) if page.is_lossy else info.peak
+            info = info._replace(peak=peak, has_greys=_has_greys(greys, peak, len(found), page.is_lossy))
+    small = resized(values[..., None], transform)
     kept = {*_distinct(small[0]).tolist()}
     is_kept = [value in kept for value in found.tolist()]
-    return small, np.stack([found, colours, is_kept], axis=1).astype(np.int32), facts
+    return small, np.stack([found, colours, is_kept], axis=1).astype(np.int32), info
 
 
-def target_facts(pixels: Pixels, page: Page, facts: Facts) -> Facts:
+def target_info(pixels: Pixels, page: Page, info: PageInfo) -> PageInfo:
     """What tells a mask from a target image."""
     if isinstance(pixels, Image.Image):
         if pixels.mode == "RGB" and np.ptp(pixels.getpixel((pixels.width // 2, pixels.height // 2)) or 0):
-            return facts  # one look settles it for most photos
+            return info  # one look settles it for most photos
         if pixels.mode == "P":
-            facts = facts._replace(
-                has_palette=bool((_palette(pixels)[np.flatnonzero(pixels.histogram())] % GREY).any())
-            )
-        pixels = as_array(pixels if facts.has_palette or pixels.mode in ("L", "RGB") else pixels.convert("RGB"))
-    if facts.is_float or pixels.min() < 0 or (pixels[..., 1:] != pixels[..., :1]).any():
-        return facts
+            used = _palette(pixels)[np.flatnonzero(pixels.histogram())]
+            info = info._replace(has_palette=bool((used % GREY).any()))
+        pixels = as_array(pixels if info.has_palette or pixels.mode in ("L", "RGB") else pixels.convert("RGB"))
+    if info.is_float or pixels.min() < 0 or (pixels[..., 1:] != pixels[..., :1]).any():
+        return info
     is_hard = bool(((pixels[..., 0] == 0) | (pixels[..., 0] == page.white)).all())
-    return facts._replace(peak=float(pixels.max()), is_black_and_white=is_hard)
+    return info._replace(peak=float(pixels.max()), is_black_and_white=is_hard)
 
 
 def _palette(image: Image.Image) -> Array:

@@ -14,10 +14,10 @@ from convgen.runtime.engine import Array
 
 Pixels: TypeAlias = Image.Image | Array  # 8 bits in one of Pillow's modes; or rows, columns and bands of any type
 
-MOST_BYTES = 2_000_000_000  # of one decoded page
-MOST_PIXELS = 500_000_000
+MAX_BYTES = 2_000_000_000  # of one decoded page
+MAX_PIXELS = 500_000_000
 _LARGE = 200_000_000  # bytes
-_TURNS = {
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -51,17 +51,19 @@ class Page:
     is_tiff: bool = False  # whose tags often call a band of data alpha
     is_lossy: bool = False
 
+    @staticmethod
+    def plain(size: tuple[int, int], load: Callable[[], Pixels], bands: int, white: int, orientation: int) -> "Page":
+        """Grey or RGB, with or without alpha."""
+        alpha: Literal["straight"] | None = None if bands % 2 else "straight"
+        return Page(size, load, bands, 1 if bands < 3 else 3, white, 1 if white == 255 else 2, alpha, orientation)
+
 
 def memory_for(size: tuple[int, int], pixel_bytes: int = 1) -> AbstractContextManager[object]:
     """Refuses an image that is too large. Large ones are decoded one at a time."""
-    needed = size[0] * size[1] * max(pixel_bytes, MOST_BYTES // MOST_PIXELS)
-    if needed > MOST_BYTES:
+    needed = size[0] * size[1] * max(pixel_bytes, MAX_BYTES // MAX_PIXELS)
+    if needed > MAX_BYTES:
         raise Image.DecompressionBombError
     return _large_page if needed > _LARGE else nullcontext()
-
-
-def size_of(pixels: Pixels) -> tuple[int, int]:
-    return pixels.size if isinstance(pixels, Image.Image) else (pixels.shape[1], pixels.shape[0])
 
 
 def as_array(image: Image.Image) -> Array:
@@ -73,14 +75,14 @@ def valid_orientation(tag: Any) -> int:
     return int(tag) if tag in range(1, 9) else 1
 
 
-def turned_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+def oriented_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
     return (size[1], size[0]) if orientation > 4 else size
 
 
-def turned(pixels: Pixels, orientation: int) -> Pixels:
+def oriented(pixels: Pixels, orientation: int) -> Pixels:
     if orientation == 1:
         return pixels
     if isinstance(pixels, Image.Image):
-        return pixels.transpose(_TURNS[orientation])
+        return pixels.transpose(_TRANSPOSES[orientation])
     upright = pixels.swapaxes(0, 1) if orientation > 4 else pixels
     return upright[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]

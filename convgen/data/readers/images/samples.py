@@ -16,7 +16,7 @@ from convgen.data.readers.images.loader import cached_images
 from convgen.data.readers.images.mask_encoding import Masks
 from convgen.data.readers.images.options import ImageOptions, combined
 from convgen.data.readers.images.transform import ImageTransform
-from convgen.data.readers.images.units import as_inputs, decided, in_unit
+from convgen.data.readers.images.units import as_inputs, inferred_options, rescaled
 from convgen.data.roles import MASK_WORDS
 from convgen.data.schema import Schema
 from convgen.data.split import Split
@@ -31,18 +31,18 @@ def image_split(source: Path, paths: Sequence[str], targets: Array | None, schem
     """`targets` has a row for each file. With no targets, the images are their own."""
     transform = ImageTransform.of_inputs(spec, source)
     images = cached_images(source, paths, transform)
-    classes = targets if schema.kind == "classes" else None
-    split = _split_of(source, paths, images, transform, schema, classes)
+    split = _split_of(source, paths, images, transform, targets if schema.kind == "classes" else None)
+    image = split.schema.image
     if targets is None or spec.may_copy_input:
-        image = replace(split.schema.image, target_white=split.schema.image.white)
-        split = replace(split, schema=replace(split.schema, image=image))
+        image = replace(image, target_white=image.white)
+    split = replace(split, schema=replace(schema, image=image))
     if targets is None:
         return split
     return replace(split, targets=targets if len(split) == len(paths) else targets[images.files])
 
 
-def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: str, spec: ModelSpec) -> Split:
-    """`name` is that of the targets' folder or column, which tells masks from pictures where the model does not."""
+def pair_split(source: Path, paths: Sequence[str], target_paths: Sequence[str], name: str, spec: ModelSpec) -> Split:
+    """`name` is that of the targets' folder or column, which tells masks from images where the model does not."""
     transform, shape = ImageTransform.of_inputs(spec, source), spec.output_shape
     for given, made in zip(transform.window, shape[1:], strict=True):
         if made < given and not any(made in (given // step, -(-given // step)) for step in range(2, given + 1)):
@@ -50,68 +50,67 @@ def pair_split(source: Path, paths: Sequence[str], twins: Sequence[str], name: s
                 f"the model turns {sizes(transform.window)} pixels into {sizes(shape[1:])}, so the targets "
                 f"for {source} would not line up with them. Give its convolutions `pad=same`"
             )
-    faults, turns = list[str](), None
+    errors, orientations = list[str](), None
     orientation = combined(spec.mask, spec.schema.mask).orientation
-    with collect_bad_images(faults):
+    with collect_bad_images(errors):
         images = cached_images(source, paths, transform)
-        split = _split_of(source, paths, images, transform, Schema())
-        turns = images.facts["orientation"][images.page_starts[:-1]] if orientation == "stored" else None
-    with collect_bad_images(faults):
-        reader = _Targets(source, twins, transform, spec, turns)
+        split = _split_of(source, paths, images, transform)
+        orientations = images.info["orientation"][images.page_starts[:-1]] if orientation == "stored" else None
+    with collect_bad_images(errors):
+        reader = _Targets(source, target_paths, transform, spec, orientations)
         targets, schema = reader.read(name)
-    if not faults:
+    if not errors:
         may_be_turned = not orientation and transform.version > 1
-        faults = _unlike_pairs(paths, images, twins, targets, may_be_turned=may_be_turned)
-    if faults:
-        raise BadImages(*faults)
+        errors = _mismatched_pairs(paths, images, target_paths, targets, may_be_turned=may_be_turned)
+    if errors:
+        raise BadImages(*errors)
     image = replace(split.schema.image, target_white=schema.image.target_white)
     schema = replace(schema, image=image, mask=replace(schema.mask, orientation=orientation))
     return replace(
-        split, targets=targets.pixels, schema=schema, other_files=twins, left_out=(*split.left_out, *reader.left_out)
+        split,
+        targets=targets.pixels,
+        schema=schema,
+        other_files=target_paths,
+        left_out=(*split.left_out, *reader.left_out),
     )
 
 
 def _split_of(
-    source: Path,
-    paths: Sequence[str],
-    images: Images,
-    transform: ImageTransform,
-    schema: Schema,
-    classes: Array | None = None,
+    source: Path, paths: Sequence[str], images: Images, transform: ImageTransform, classes: Array | None = None
 ) -> Split:
     """With the images as their own targets. `classes` has each file's."""
     name, channels = partial(images.name, paths), transform.shape[0]
-    options = ImageOptions() if transform.version == 1 else decided(images, transform.image, channels)
-    inputs, faults = as_inputs(images, replace(transform, image=options), name)
-    if faults:
-        raise BadImages(*faults.values())
+    options = ImageOptions() if transform.version == 1 else inferred_options(images, transform.image, channels)
+    inputs, errors = as_inputs(images, replace(transform, image=options), name)
+    if errors:
+        raise BadImages(*errors.values())
     has_pages = len(inputs) > len(paths)
     return Split(
         inputs,
         inputs,
         str(source),
-        replace(schema, image=replace(options, targets=None)),
+        Schema(image=replace(options, targets=None)),
         name,
         checksum=images.checksum if np.may_share_memory(inputs, images.pixels) else None,
         paths=[paths[file] for file in images.files] if has_pages else paths,
-        file_hashes=_file_hashes(images, classes) if has_pages else np.ascontiguousarray(images.facts["hash"]),
+        file_hashes=_file_hashes(images, classes) if has_pages else np.ascontiguousarray(images.info["hash"]),
         left_out=_left_out(paths, images, options),
     )
 
 
 def _file_hashes(images: Images, classes: Array | None) -> Array:
     """Pages of one file resemble each other. Where its class has files to spare, one hash keeps them in one split."""
-    first_pages = images.facts["hash"][images.page_starts[:-1]]
+    first_pages = images.info["hash"][images.page_starts[:-1]]
     strata = np.zeros(len(first_pages), int) if classes is None else np.unique(classes, return_inverse=True)[1].ravel()
     files = np.bincount(strata[np.unique(first_pages, return_index=True)[1]], minlength=strata.max() + 1)
     is_grouped = files[strata] >= _FILES_FOR_GROUPS
-    return np.where(is_grouped[images.files], first_pages[images.files], images.facts["hash"])
+    return np.where(is_grouped[images.files], first_pages[images.files], images.info["hash"])
 
 
 def _left_out(paths: Sequence[str], images: Images, options: ImageOptions) -> tuple[str, ...]:
-    kinds = {"the transparency (shown on a plain background)": images.facts["is_blended"]}
+    kinds = {"the transparency (shown on a plain background)": images.info["is_blended"]}
     if options.bands:
-        kinds[f"all bands but {[*options.bands]}"] = images.facts["bands"] > len({*options.bands})
+        kinds[f"all bands but {[*options.bands]}"] = images.info["bands"] > len({*options.bands})
     return tuple(
         f"{what} of {counted(int(rows.sum()), 'image')}, such as {images.name(paths, int(rows.argmax()))}"
         for what, rows in kinds.items()
@@ -119,44 +118,44 @@ def _left_out(paths: Sequence[str], images: Images, options: ImageOptions) -> tu
     )
 
 
-def _unlike_pairs(
-    paths: Sequence[str], images: Images, twins: Sequence[str], targets: Images, *, may_be_turned: bool
+def _mismatched_pairs(
+    paths: Sequence[str], images: Images, target_paths: Sequence[str], targets: Images, *, may_be_turned: bool
 ) -> list[str]:
-    pages, twin_pages = np.diff(images.page_starts), np.diff(targets.page_starts)
-    if unlike := np.flatnonzero(pages != twin_pages).tolist():
-        return [f"{paths[at]} has {pages[at]} pages, but {twins[at]} has {twin_pages[at]}" for at in unlike]
-    own, theirs = images.facts, targets.facts
+    pages, target_pages = np.diff(images.page_starts), np.diff(targets.page_starts)
+    if unlike := np.flatnonzero(pages != target_pages).tolist():
+        return [f"{paths[at]} has {pages[at]} pages, but {target_paths[at]} has {target_pages[at]}" for at in unlike]
+    own, theirs = images.info, targets.info
     ratios = np.log(own["width"] / own["height"] * theirs["height"] / theirs["width"])
     is_unlike = np.abs(ratios) > _OTHER_PROPORTIONS
     # After a quarter turn, only a target that was drawn on what a viewer shows has its proportions.
     is_oblong = np.abs(np.log(own["width"] / own["height"])) > _OTHER_PROPORTIONS
     is_settled = (own["orientation"] > 4) & is_oblong & ~is_unlike
     is_unclear = (own["orientation"] != 1) & (theirs["orientation"] == 1) & ~is_settled & may_be_turned
-    faults = []
+    errors = []
     for row in np.flatnonzero(is_unlike | is_unclear).tolist():
-        image, target = images.name(paths, row), targets.name(twins, row)
+        image, target = images.name(paths, row), targets.name(target_paths, row)
         if not is_unclear[row]:
-            faults.append(f"{image} and {target} have other proportions. Is one of them turned or cut?")
+            errors.append(f"{image} and {target} have other proportions. Is one of them turned or cut?")
             continue
         shown = "`mask orientation=shown` if it was drawn on the photo as a viewer shows it, or " * (not is_unlike[row])
-        faults.append(
+        errors.append(
             f"{image} is turned by its EXIF orientation, and {target} is not. "
             f"Write {shown}`mask orientation=stored` if it lies on the photo's pixels as they are stored"
         )
-    return faults
+    return errors
 
 
 class _Targets:
     """Reads target files as masks or as images."""
 
     def __init__(
-        self, source: Path, paths: Sequence[str], inputs: ImageTransform, spec: ModelSpec, turns: Array | None
+        self, source: Path, paths: Sequence[str], inputs: ImageTransform, spec: ModelSpec, orientations: Array | None
     ) -> None:
-        self._source, self._paths, self._spec, self._turns = source, paths, spec, turns
+        self._source, self._paths, self._spec, self._orientations = source, paths, spec, orientations
         self.left_out: list[str] = []
         # The options on bands and units are about the inputs.
         image = ImageOptions(padding=inputs.image.padding)
-        self._framing = ImageTransform(
+        self._transform = ImageTransform(
             spec.output_shape, inputs.resize, inputs.window, "targets", image, inputs.version
         )
 
@@ -169,49 +168,48 @@ class _Targets:
             raise Error("`image targets=images` needs a model that gives values: remove its softmax and cross_entropy")
         if spec.wants == "classes" or kind == "masks" or (not kind and stems(name) & MASK_WORDS):
             return self._masks()
-        if self._framing.version == 1 or kind:
-            return self._images(cached_images(self._source, self._paths, self._framing, self._turns))
-        if spec.output_shape[0] not in (1, 3) and self._has_too_few_bands():
+        is_settled = bool(kind) or self._transform.version == 1
+        if not is_settled and spec.output_shape[0] not in (1, 3) and self._has_too_few_bands():
             return self._masks()
-        images = cached_images(self._source, self._paths, self._framing, self._turns)
-        return self._masks() if self._are_masks(images) else self._images(images)
+        images = cached_images(self._source, self._paths, self._transform, self._orientations)
+        return self._masks() if not is_settled and self._are_masks(images) else self._images(images)
 
     def _are_masks(self, images: Images) -> bool:
-        """As images, they would be all but black, lose a palette's colours, or teach what a mask does."""
-        facts, spec = images.facts, self._spec
-        is_one_share = spec.wants == "shares" and spec.output_shape[0] == 1
-        if is_one_share and (facts["is_black_and_white"] | facts["has_palette"]).all():
+        """Whether the targets hold only class numbers or, for one sigmoid, only black and white or a palette."""
+        info, spec = images.info, self._spec
+        is_one_sigmoid = spec.wants == "shares" and spec.output_shape[0] == 1
+        if is_one_sigmoid and (info["is_black_and_white"] | info["has_palette"]).all():
             return True
-        peaks = facts["peak"]
+        peaks = info["peak"]
         return bool(peaks.max() > 0 and ((peaks < spec.classes) | (peaks == spec.ignore)).all())
 
     def _has_too_few_bands(self) -> bool:
         """Grey and RGB images convert into each other, but fill no other number of channels."""
         from convgen.data.readers.images.files import band_count
 
-        return band_count(self._paths[0], self._framing) != self._framing.shape[0]
+        return band_count(self._paths[0], self._transform) != self._transform.shape[0]
 
     def _masks(self) -> tuple[Images, Schema]:
         spec = self._spec
-        transform = replace(self._framing, shape=(1, *spec.output_shape[1:]))
+        transform = replace(self._transform, shape=(1, *spec.output_shape[1:]))
         transform = replace(transform, role="two-class masks" if spec.classes == 2 else "masks")
         if transform.version == 1:
             from convgen.data.readers.images.version1 import read_masks
 
             return read_masks(self._source, self._paths, transform, spec), Schema("mask", palette=spec.schema.palette)
-        masks = cached_images(self._source, self._paths, transform, self._turns)
+        masks = cached_images(self._source, self._paths, transform, self._orientations)
         classes, schema, self.left_out = Masks(masks, partial(masks.name, self._paths), spec).classes()
         return replace(masks, pixels=classes), schema
 
     def _images(self, images: Images) -> tuple[Images, Schema]:
-        if self._framing.version == 1:
+        if self._transform.version == 1:
             return images, Schema("image")
         stated, known = self._spec.image, self._spec.schema.image
         white = stated.target_white or (None if stated.raw else known.target_white)
-        options = decided(images, ImageOptions(white=white, raw=None if white else stated.raw), 0)
-        pixels, faults = in_unit(images, options, partial(images.name, self._paths))
-        if faults:
-            name = images.name(self._paths, next(iter(faults)))
+        options = inferred_options(images, ImageOptions(white=white, raw=None if white else stated.raw), 0)
+        pixels, errors = rescaled(images, options, partial(images.name, self._paths))
+        if errors:
+            name = images.name(self._paths, next(iter(errors)))
             raise Error(
                 f"the numbers in {name} cannot be scaled to the targets' units, 0 to {options.white:g}. "
                 "Save all targets in one type, or write `image raw=all` to keep their numbers as they are"

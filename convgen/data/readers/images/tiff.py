@@ -12,14 +12,14 @@ from PIL import ExifTags
 
 from convgen.data.readers.extras import import_extra
 from convgen.data.readers.images.formats import loaded, open_with_pillow
-from convgen.data.readers.images.page import MOST_BYTES, Page, Pixels, turned, turned_size, valid_orientation
+from convgen.data.readers.images.page import MAX_BYTES, Page, Pixels, oriented, oriented_size, valid_orientation
 from convgen.runtime.engine import Array
 
 _Kind = tifffile.PHOTOMETRIC
 _PREVIEWS = ("Thumbnail", "Label", "Macro")  # of a scanned slide
 _ALPHAS: dict[int, Any] = {1: "premultiplied", 2: "straight"}  # by the ExtraSamples tag
 _JPEG = (6, 7)  # values of the Compression tag
-_MOST_BANDS = 16  # for the last axis of a saved array to look like bands
+_MAX_BANDS = 16  # for the last axis of a saved array to look like bands
 
 # tifffile logs odd tags, and reads the pixels well.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
@@ -69,9 +69,9 @@ def _pages_of(series: Any, channels: int | None, pillow: Callable[[], Any]) -> I
             pillow().seek(series[numbers[0]].index)
             return loaded(pillow().copy())  # which it has turned
         bands = [*map(plane, numbers)]
-        return turned(np.concatenate(bands, axis=2) if len(bands) > 1 else bands[0], orientation)
+        return oriented(np.concatenate(bands, axis=2) if len(bands) > 1 else bands[0], orientation)
 
-    size = turned_size((first.imagewidth, first.imagelength), orientation)
+    size = oriented_size((first.imagewidth, first.imagelength), orientation)
     colours = 3 if first.photometric in (_Kind.RGB, _Kind.YCBCR) else 1
     bands, alpha = first.samplesperpixel, _ALPHAS.get(first.extrasamples[0]) if first.extrasamples else None
     if _needs_pillow(first) and first.photometric not in (_Kind.MINISBLACK, _Kind.MINISWHITE):
@@ -105,7 +105,7 @@ def _has_bands_last(series: Any, channels: int) -> bool:
             f"it holds an array of {rows}x{columns}x{bands}, whose bands may come first or last. "
             "If they come first, write `image pages=stacked`"
         )
-    is_narrow = bands <= _MOST_BANDS and 2 * bands <= min(rows, columns)
+    is_narrow = bands <= _MAX_BANDS and 2 * bands <= min(rows, columns)
     return bool(rows != channels and (is_narrow or bands == channels > 4))
 
 
@@ -135,8 +135,8 @@ def _has_codecs(page: Any) -> bool:
 
 
 def _whole(series: Any) -> Array:
-    if series.nbytes > MOST_BYTES:
-        raise ValueError(f"its pages are stored as one block of over {MOST_BYTES / 1e9:g} GB. Split the stack")
+    if series.nbytes > MAX_BYTES:
+        raise ValueError(f"its pages are stored as one block of over {MAX_BYTES / 1e9:g} GB. Split the stack")
     return _decoded(series)
 
 

@@ -45,9 +45,8 @@ class ImageTransform:
                 f"{origin} holds images, but the model's input is {sizes(given)}. Give it an input such as 3x64x64, "
                 "which `flatten` may follow, or say which image a flat input holds, as in `image shape=3x32x32`"
             )
-        return ImageTransform(
-            shape, spec.resize, shape[1:], "inputs", options, spec.schema.version, (), flat_shape, is_last
-        )
+        version = spec.schema.version
+        return ImageTransform(shape, spec.resize, shape[1:], "inputs", options, version, (), flat_shape, is_last)
 
     @property
     def is_mask(self) -> bool:
@@ -106,11 +105,11 @@ def _options(spec: ModelSpec) -> ImageOptions:
         )
     elif not options.raw and (are_means_of_bytes or spec.is_imported):
         options = replace(options, white=255)
-    # A plain margin would be free marks for a map. A mirrored one is as hard as the image, and its labels are true.
+    # Blank padding would inflate the score of a map. Mirrored padding is as hard as the image, and its labels are true.
     is_map = spec.gives_map or spec.may_copy_input
     return replace(options, padding="reflect" if is_map else options.padding or "zeros")
 
 
 def fits_images(shape: tuple[int, ...]) -> bool:
-    """Whether it has channels, rows and columns."""
+    """Whether an input of this shape has channels, rows and columns."""
     return len(shape) == 3

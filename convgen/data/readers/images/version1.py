@@ -11,14 +11,14 @@ from PIL import Image
 
 from convgen.data.arrays import blocks
 from convgen.data.model_spec import ModelSpec
-from convgen.data.readers.images.decoded import NO_LEVELS, Facts, Images, NotIndices
+from convgen.data.readers.images.decoded import NO_LEVELS, Images, NotIndices, PageInfo
 from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.files import as_bytes, opened
 from convgen.data.readers.images.formats import FORMATS, orientation_of
 from convgen.data.readers.images.loader import cached_images
-from convgen.data.readers.images.page import turned, turned_size
+from convgen.data.readers.images.page import oriented, oriented_size
 from convgen.data.readers.images.palettes import GREY, packed
-from convgen.data.readers.images.resizing import framed
+from convgen.data.readers.images.resizing import resized
 from convgen.data.readers.images.transform import MODES, ImageTransform
 from convgen.data.schema import Colour
 from convgen.data.storage import converted
@@ -26,18 +26,18 @@ from convgen.errors import Error
 from convgen.runtime.engine import Array
 
 
-def first_page(file: IO[bytes], transform: ImageTransform) -> tuple[Array, Array, Facts]:
+def first_page(file: IO[bytes], transform: ImageTransform) -> tuple[Array, Array, PageInfo]:
     image: Image.Image = Image.open(file.name, formats=FORMATS)
     with image:
         size, least = image.size, 2 * max(transform.shape[1:])
         if not transform.is_mask and min(size) >= 2 * least:
             image.draft(None, (least, least))
-        image.load()  # which turns a TIFF
+        image.load()  # which orients a TIFF
         orientation = orientation_of(image)
-        shown = turned(image, orientation)
+        shown = oriented(image, orientation)
         assert isinstance(shown, Image.Image)
         shown = _as_mask(shown, transform) if transform.is_mask else _as_seen(shown, MODES[transform.shape[0]])
-        return framed(shown, transform, in_strips=False), NO_LEVELS, Facts(*turned_size(size, orientation))
+        return resized(shown, transform, in_strips=False), NO_LEVELS, PageInfo(*oriented_size(size, orientation))
 
 
 def read_masks(source: Path, paths: Sequence[str], transform: ImageTransform, spec: ModelSpec) -> Images:

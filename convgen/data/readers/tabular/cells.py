@@ -31,8 +31,8 @@ def as_number(cell: str, decimal: Decimal) -> float | None:
         return _TRUTHS.get(text.lower())
 
 
-def roughly(cell: str) -> float | None:
-    """A cell's number before the decimal mark is settled: good for telling columns apart, but never a sample's."""
+def loose_number(cell: str) -> float | None:
+    """A cell's number before the decimal mark is settled: for telling columns apart, never for samples."""
     value = as_number(cell, "point")
     return as_number(cell, "comma") if value is None else value
 
@@ -46,7 +46,7 @@ def is_missing(cell: str) -> bool:
 
 
 def is_packed(cell: str) -> bool:
-    """Whether it holds several numbers."""
+    """Whether the cell holds several numbers."""
     pieces = unpacked(cell[:100]).split()
     return len(pieces) > 1 and is_numeral(pieces[0]) and is_numeral(pieces[1]) and not is_numeral(cell)
 
@@ -58,7 +58,7 @@ def unpacked(cell: str) -> str:
 
 def by_value(cell: str) -> str:
     """The same text for 3, 3.0 and 3,0."""
-    value = roughly(cell) if is_numeral(cell) else None
+    value = loose_number(cell) if is_numeral(cell) else None
     return cell if value is None or abs(value) >= 2**53 else repr(value).removesuffix(".0")
 
 

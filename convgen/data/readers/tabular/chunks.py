@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from convgen.data.cache import Contents, Entry, cached, stamps_of
 from convgen.data.readers.tabular.encoding import Encoding
-from convgen.data.readers.tabular.formats import Source
+from convgen.data.readers.tabular.formats import TableSource
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -22,14 +22,13 @@ _CHUNK_LETTERS = 1 << 19
 _FIRST_LINES = 16  # and how many times longer a chunk may be than the one before
 _CACHED_FROM = 1 << 17  # bytes
 _LONGEST_CELL = 1 << 26
-_SUMS = ("total", "totals", "grand total", "sum", "average", "mean")
 
 
 @dataclass(frozen=True)
 class Chunk:
     """Whole rows with no quotes, each as wide as the table."""
 
-    source: Source
+    source: TableSource
     delimiter: str
     width: int
     lines: list[str]
@@ -51,7 +50,7 @@ def split(lines: Iterator[str], delimiter: str) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
-def chunks_of(source: Source, encoding: Encoding, delimiter: str, width: int, skip: int) -> Iterator[Chunk]:
+def chunks_of(source: TableSource, encoding: Encoding, delimiter: str, width: int, skip: int) -> Iterator[Chunk]:
     lines: Iterator[str] = islice(source.lines(encoding), skip, None)
     if delimiter == " ":
         lines = (" ".join(line.split()) or "\n" for line in lines)
@@ -104,13 +103,6 @@ def _unquoted(lines: Iterator[str], chunk: Chunk, number: int) -> tuple[str, int
     return plain.replace("\n", " "), reader.line_num
 
 
-def check_for_totals(last: Chunk, first_cells: list[str]) -> None:
-    """A spreadsheet's sums would pass for a sample. A class may have such a name, but then it comes again."""
-    cell, *others = reversed(cells_in(last, 0))
-    if cell.casefold().rstrip(":") in _SUMS and cell not in others and first_cells.count(cell) < 2:
-        raise Error(f"{last.place(-1)}: the row {cell!r} seems to sum up the others. Remove it")
-
-
 def cells_in(chunk: Chunk, column: int) -> list[str]:
     delimiter, after = chunk.delimiter, chunk.width - column
     if column < after:
@@ -128,7 +120,7 @@ def columns_in(chunk: Chunk, columns: Collection[int]) -> dict[int, Sequence[str
     return {at: every[at] for at in columns}
 
 
-def cached_if_large(sources: Sequence[Source], variant: object, contents: Callable[[], Contents]) -> Entry:
+def cached_if_large(sources: Sequence[TableSource], variant: object, contents: Callable[[], Contents]) -> Entry:
     stamps = stamps_of([str(source.path) for source in sources])
     if stamps[:, 1].sum() >= _CACHED_FROM:
         return cached(sources[0].path, ([each.sheet for each in sources], variant), stamps, lambda _: contents())
@@ -138,7 +130,7 @@ def cached_if_large(sources: Sequence[Source], variant: object, contents: Callab
     return {name: np.concatenate(each) for name, each in pieces.items()}
 
 
-def cached_json(sources: Sequence[Source], variant: object, make: Callable[[], object]) -> Any:
+def cached_json(sources: Sequence[TableSource], variant: object, make: Callable[[], object]) -> Any:
     return json.loads(cached_if_large(sources, variant, lambda: [("json", json_bytes(make()))])["json"].tobytes())
 
 

@@ -14,7 +14,7 @@ from convgen.errors import Error
 _NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
 _CHANNEL_WORDS = {"c", "ch", "chan", "channel", "d", "dim", "band", "sensor", "axis", "lead", "feature", "var"}
 _COLOURS = {name: at for at, names in enumerate(("r red", "g green", "b blue", "a alpha")) for name in names.split()}
-_MOST_INDICES = 4
+_MAX_INDICES = 4
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _indices(names: Sequence[str]) -> list[_Index]:
     pieces = [_NUMBER.split(name.casefold()) for name in names]
     letters = [" ".join(re.findall(r"[^\W_]+", " ".join(each[::2]))) for each in pieces]
     longest = max(pieces, key=len)
-    if len(longest) // 2 > _MOST_INDICES:
+    if len(longest) // 2 > _MAX_INDICES:
         return []
     found = [_Index(*_ranked(letters, _letter_order(letters)), is_letters=True)]
     for at in range(1, len(longest), 2):

@@ -23,7 +23,7 @@ _FILE_WORDS = {"file", "filename", "filepath", "filepaths", "path", "image", "im
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnRoles:
     features: list[int]  # in the order of the input's values
     labels: list[int]
     packed: int = 0  # the one feature column holds so many numbers
@@ -33,18 +33,18 @@ class Layout:
     is_ordered: bool = True  # something tells where the channels are; if not, they are taken to come first
 
 
-def layout_of(table: Table, spec: ModelSpec, *, labelled: bool = True) -> Layout:
+def column_roles(table: Table, spec: ModelSpec, *, labelled: bool = True) -> ColumnRoles:
     """Without `labelled`, labels are found only to be left out."""
-    layout = _as_known(table, spec, labelled) or _inferred(table, spec, labelled)
+    roles = _as_trained(table, spec, labelled) or _inferred(table, spec, labelled)
     ids = (
         at
         for at, name in enumerate(table.names)
         if "id" in name.lower() and words(name)[-1:] == ["id"] and is_id_name(name)
     )
-    return replace(layout, ids=next((at for at in ids if at not in layout.features), layout.ids))
+    return replace(roles, ids=next((at for at in ids if at not in roles.features), roles.ids))
 
 
-def _as_known(table: Table, spec: ModelSpec, labelled: bool) -> Layout | None:
+def _as_trained(table: Table, spec: ModelSpec, labelled: bool) -> ColumnRoles | None:
     """None if the model file has changed since, as what it states comes first."""
     known, trained_index, own_index = spec.schema, ColumnIndex(spec.schema.columns), ColumnIndex(table.names)
 
@@ -62,8 +62,8 @@ def _as_known(table: Table, spec: ModelSpec, labelled: bool) -> Layout | None:
         return None
     places = ColumnIndex(names)
     features, labels = places.among(known.feature_columns), places.among(known.label_columns)
-    layout = (_one_column(table, features, spec) if len(features) == 1 else None) or Layout(features, [])
-    if not (layout.files or layout.packed or len(features) == prod(spec.input_shape)):
+    roles = (_one_column(table, features, spec) if len(features) == 1 else None) or ColumnRoles(features, [])
+    if not (roles.files or roles.packed or len(features) == prod(spec.input_shape)):
         return None
     if len(trained_names(spec.label)) < len(own_index.among(spec.label)) == len(spec.label):
         labels = own_index.among(spec.label)
@@ -76,12 +76,12 @@ def _as_known(table: Table, spec: ModelSpec, labelled: bool) -> Layout | None:
     group = trained_index.of(spec.group)
     group_name = spec.group if group is None else known.columns[group]
     group = places.of(group_name) if isinstance(group_name, str) else None
-    if group in features and not layout.files:
+    if group in features and not roles.files:
         raise Error(f"`group` names the column {group_name}, which the weights take as an input. Train afresh")
-    return replace(layout, labels=labels, ids=0 if names[0] == ADDED_ID else None, group=group)
+    return replace(roles, labels=labels, ids=0 if names[0] == ADDED_ID else None, group=group)
 
 
-def _inferred(table: Table, spec: ModelSpec, labelled: bool) -> Layout:
+def _inferred(table: Table, spec: ModelSpec, labelled: bool) -> ColumnRoles:
     size, index = prod(spec.input_shape), ColumnIndex(table.names)
     labels = _stated(table, spec.label, "label") if labelled else index.among(spec.label)
     features, group = _stated(table, spec.features, "features"), index.of(spec.group)
@@ -90,29 +90,29 @@ def _inferred(table: Table, spec: ModelSpec, labelled: bool) -> Layout:
         raise Error(f"`features` names {table.listed(both)}, and so does `label`, `drop` or `group`. Name it once")
     taken = {*labels, *dropped, *features, part_column(table)}
     free = [at for at in range(len(table.names)) if at not in taken and not _is_filler(table, at)]
-    layout = _one_column(table, features or free, spec) if len(features) <= 1 else None
-    if spec.group is not None and not spec.known and not (layout and layout.files and isinstance(spec.group, str)):
+    roles = _one_column(table, features or free, spec) if len(features) <= 1 else None
+    if spec.group is not None and not spec.known and not (roles and roles.files and isinstance(spec.group, str)):
         _stated(table, (spec.group,), "group")
     ids = [at for at in free if holds_ids(table, at)]
-    if not layout and size > 1 and free and free[0] not in ids and numbers_rows(table, free[0]):
+    if not roles and size > 1 and free and free[0] not in ids and numbers_rows(table, free[0]):
         ids.insert(0, free[0])
-    unused = {*ids, group, *(layout.features if layout else ())}
+    unused = {*ids, group, *(roles.features if roles else ())}
     rest = [at for at in free if at not in unused]
-    if not layout and features:
+    if not roles and features:
         if len(features) != size:
             raise Error(f"`features` names {len(features)} columns, but the input is {sizes(spec.input_shape)}")
-        layout = Layout(features, [])
-    if layout:
-        return replace(layout, labels=labels or (labels_beside(table, rest, spec) if labelled else []), group=group)
+        roles = ColumnRoles(features, [])
+    if roles:
+        return replace(roles, labels=labels or (labels_beside(table, rest, spec) if labelled else []), group=group)
     labels = labels or labels_by_name(table, rest, spec, among_inputs=True)
     if not labels and len(rest) > size:
         labels = labels_by_content(table, rest, spec)
     unused = {*labels}
     rest = [at for at in rest if at not in unused]
     if len(rest) != size:
-        raise _misfit(table, rest, labels, ids, spec)
+        raise _mismatch(table, rest, labels, ids, spec)
     rest, is_ordered = _ordered(table, rest, spec)
-    return Layout(rest, labels, group=group, is_ordered=is_ordered)
+    return ColumnRoles(rest, labels, group=group, is_ordered=is_ordered)
 
 
 def _ordered(table: Table, columns: list[int], spec: ModelSpec) -> tuple[list[int], bool]:
@@ -142,10 +142,10 @@ def _stated(table: Table, given: tuple[str | int, ...], setting: str) -> list[in
     return found
 
 
-def _one_column(table: Table, free: list[int], spec: ModelSpec) -> Layout | None:
+def _one_column(table: Table, free: list[int], spec: ModelSpec) -> ColumnRoles | None:
     """Where one column holds the whole input: as numbers with spaces between them, or as an image's name."""
     size = prod(spec.input_shape)
-    firsts = {at: cell for at in free for cell in table.sample(at)[:1] if not is_numeral(cell)}
+    firsts = {at: cell for at in free for cell in table.head(at)[:1] if not is_numeral(cell)}
     for at, cell in firsts.items() if len(free) <= size else ():
         pieces = unpacked(cell).split()
         if len(pieces) > 1 and all(map(is_numeral, pieces[:20])) and (len(pieces) == size or len(pieces) > 20):
@@ -154,14 +154,14 @@ def _one_column(table: Table, free: list[int], spec: ModelSpec) -> Layout | None
                     f"column {table.names[at]} of {table.origin} holds {len(pieces):,} numbers in a cell, "
                     f"but the model's input is {sizes(spec.input_shape)}"
                 )
-            return Layout([at], [], packed=size, is_ordered=False)
+            return ColumnRoles([at], [], packed=size, is_ordered=False)
     if images := [at for at, cell in firsts.items() if is_image(cell)]:
-        return Layout([_inputs_among(table, images)], [], files=True) if len(free) - len(images) < size else None
+        return ColumnRoles([_inputs_among(table, images)], [], files=True) if len(free) - len(images) < size else None
     if fits_images(spec.input_shape) and 0 < 2 * len(free) < size:
         named = [at for at in free if _FILE_WORDS & {*words(table.names[at])} and not is_label_name(table.names[at])]
         named.sort(key=lambda at: (table.is_numeric(at), words(table.names[at])[0] not in _FILE_WORDS))
         if named or len(free) <= 2 or not table.is_numeric(free[0]):
-            return Layout([(named or free)[0]], [], files=True)
+            return ColumnRoles([(named or free)[0]], [], files=True)
     return None
 
 
@@ -176,19 +176,19 @@ def _is_filler(table: Table, column: int) -> bool:
     return nameless and table.is_empty(column)
 
 
-def _misfit(table: Table, features: list[int], labels: list[int], ids: list[int], spec: ModelSpec) -> Error:
+def _mismatch(table: Table, features: list[int], labels: list[int], ids: list[int], spec: ModelSpec) -> Error:
     beside = f" beside {table.listed(labels)}" if labels else ""
-    texts = [at for at in features if not table.is_numeric(at) or not table.sample(at)]
+    texts = [at for at in features if not table.is_numeric(at) or not table.head(at)]
     hint = "Name the labels with `label`, leave columns out with `drop`, or change the `input` line"
     if labels:
-        dropping = f" and `drop {table.written(*texts[:12])}`" if texts else ", or leave columns out with `drop`"
+        dropping = f" and `drop {table.quoted(*texts[:12])}`" if texts else ", or leave columns out with `drop`"
         hint = f"Write `input {len(features) - len(texts)}`{dropping}"
     elif len(texts) > 1:
-        label, drop = table.written(texts[0]), table.written(*texts[1:12])
+        label, drop = table.quoted(texts[0]), table.quoted(*texts[1:12])
         hint = f"Name the labels and the rest, as in `label {label}; drop {drop}`"
     if ids and len(features) < prod(spec.input_shape):
         hint += f". Ids and row numbers ({table.listed(ids)}) are inputs only where `features` names them"
-    cells = [f"{table.names[at]} holds {''.join(table.sample(at)[:1])[:40]!r}" for at in texts]
+    cells = [f"{table.names[at]} holds {''.join(table.head(at)[:1])[:40]!r}" for at in texts]
     return Error(
         f"{table.origin} has {len(features):,} columns of inputs ({table.listed(features)}){beside}, "
         f"but the model's input is {sizes(spec.input_shape)}. "

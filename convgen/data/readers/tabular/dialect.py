@@ -10,7 +10,7 @@ from convgen.data.names import tidy
 from convgen.data.readers.tabular.cells import is_numeral
 from convgen.data.readers.tabular.chunks import cached_json, cells_in, chunks_of, split
 from convgen.data.readers.tabular.encoding import Encoding, encoding_of
-from convgen.data.readers.tabular.formats import Source
+from convgen.data.readers.tabular.formats import TableSource
 from convgen.data.readers.tabular.header import Row, header_words, is_header, title_rows
 from convgen.errors import Error
 
@@ -31,7 +31,7 @@ class Dialect:
     head: list[Row]  # the first samples
 
 
-def dialect_of(source: Source, spec: ModelSpec) -> Dialect:
+def dialect_of(source: TableSource, spec: ModelSpec) -> Dialect:
     fields = cached_json([source], (spec.table, spec.known, _stated_names(spec)), lambda: _detected(source, spec))
     name, errors, rivals = fields["encoding"].values()
     return Dialect(**fields | {"encoding": Encoding(name, errors, tuple(rivals)), "names": tuple(fields["names"])})
@@ -41,7 +41,7 @@ def _stated_names(spec: ModelSpec) -> list[str]:
     return [name for name in (*spec.label, *spec.drop, *spec.features) if isinstance(name, str)]
 
 
-def _detected(source: Source, spec: ModelSpec) -> Dialect:
+def _detected(source: TableSource, spec: ModelSpec) -> Dialect:
     stated, known = spec.table, spec.schema
     encoding = Encoding(stated.encoding or "utf-8")
     if source.is_text and not stated.encoding:
@@ -79,7 +79,7 @@ def _detected(source: Source, spec: ModelSpec) -> Dialect:
     return Dialect(encoding, delimiter, line, names, True, titles, below)
 
 
-def _first_lines(source: Source, encoding: Encoding) -> list[str]:
+def _first_lines(source: TableSource, encoding: Encoding) -> list[str]:
     def head() -> Iterator[str]:
         filled = letters = 0
         for line in source.lines(encoding):
@@ -97,7 +97,7 @@ def _first_lines(source: Source, encoding: Encoding) -> list[str]:
     return lines
 
 
-def _delimiter(source: Source, lines: list[str], usual: str | None) -> str:
+def _delimiter(source: TableSource, lines: list[str], usual: str | None) -> str:
     lines = [line for line in lines if line.strip(_BLANK + "\n")]
     marks, last = {*_DELIMITERS, *(usual or "").strip()}, lines[-1] if lines else ""
     if not marks & {*last} and 2 * sum(map(is_numeral, last.split())) >= len(last.split()):

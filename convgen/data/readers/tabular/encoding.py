@@ -36,7 +36,7 @@ class Encoding:
     rivals: tuple[str, ...] = ()  # where the bytes do not tell: encodings that fit, each with a word as it reads it
 
     def check(self, path: object) -> None:
-        """For when the text matters, as class names do and a column that is left out does not."""
+        """Refuses an unclear encoding. Call it only where the text matters, as class names do."""
         if self.rivals:
             raise Error(
                 f"cannot tell the encoding of {path}: {', '.join(self.rivals)}. Save it as UTF-8, or write the right "

@@ -23,7 +23,7 @@ _BATCH_CELLS = 1 << 18
 
 
 @dataclass(frozen=True)
-class Source:
+class TableSource:
     """A file, or one sheet of a workbook."""
 
     path: Path
@@ -47,24 +47,24 @@ def table_name(path: Path) -> str:
     return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
 
 
-def sources_in(path: Path) -> list[Source]:
+def sources_in(path: Path) -> list[TableSource]:
     """A workbook gives its sheets that are not empty."""
     suffix = path.suffix.lower()
     if suffix == ".parquet":
-        return [Source(path, partial(_parquet_lines, path), False, ",", True, first_line=0)]
+        return [TableSource(path, partial(_parquet_lines, path), False, ",", True, first_line=0)]
     if suffix == ".ts":
-        return [Source(path, partial(_series_lines, path), True, ",", True)]
+        return [TableSource(path, partial(_series_lines, path), True, ",", True)]
     if suffix not in WORKBOOK_SUFFIXES:
-        return [Source(path, partial(_text_lines, path))]
+        return [TableSource(path, partial(_text_lines, path))]
     with _library("python_calamine", path) as calamine, calamine.load_workbook(path) as book:
         names = [each.name for each in book.sheets_metadata if each.typ == calamine.SheetTypeEnum.WorkSheet]
         sheets = [each for name in names if (each := book.get_sheet_by_name(name, load_merged_cells=False)).height]
     if not sheets:
         raise Error(f"{path} holds no samples")
-    return [Source(path, _sheet_reader(each), False, "\t", None, each.name, len(sheets) > 1) for each in sheets]
+    return [TableSource(path, _sheet_reader(each), False, "\t", None, each.name, len(sheets) > 1) for each in sheets]
 
 
-def sheet_named(name: str, sheets: list[Source]) -> Source:
+def sheet_named(name: str, sheets: list[TableSource]) -> TableSource:
     for source in sheets:
         if name_key(source.sheet or "") == name_key(name):
             return source

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from convgen.data.listing import is_image
 from convgen.data.names import name_key, tidy
-from convgen.data.readers.tabular.cells import LABEL_NAMES, column_key, is_missing, is_numeral, is_packed, roughly
+from convgen.data.readers.tabular.cells import LABEL_NAMES, column_key, is_missing, is_numeral, is_packed, loose_number
 from convgen.data.schema import Schema
 
 Row: TypeAlias = list[str]
@@ -82,16 +82,16 @@ def _has_names(first: Row, below: list[Row], words: set[str]) -> bool:
 def _is_numbered_header(
     first: Row, below: list[Row], known: Schema, count: Callable[[int], dict[str, int]]
 ) -> bool | None:
-    """As `species,400,402` is: its words come nowhere else, and its numbers form an axis, which samples do not."""
+    """A header such as `species,400,402` has words that come nowhere else, and numbers that form an axis."""
     numbered = [at for at, cell in enumerate(first) if is_numeral(cell)]
     worded = [at for at, cell in enumerate(first) if not is_numeral(cell) and not is_missing(cell)]
     classes = {*map(name_key, known.class_names)}
     for at in worded:
         cell = first[at]
-        is_value = is_image(cell) or is_packed(cell) or roughly(cell) is not None or name_key(cell) in classes
+        is_value = is_image(cell) or is_packed(cell) or loose_number(cell) is not None or name_key(cell) in classes
         if is_value or any(row[at] == cell for row in below):
             return False
-    rows = [[roughly(row[at]) or 0.0 for at in numbered] for row in (first, *below)]
+    rows = [[loose_number(row[at]) or 0.0 for at in numbered] for row in (first, *below)]
     is_axis = _is_axis(rows[0], rows[1:])
     if not worded:
         return is_axis and (len(numbered) < len(first) or None)  # with a blank corner, or else a sample may be a ramp

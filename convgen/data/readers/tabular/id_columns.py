@@ -24,8 +24,8 @@ def holds_ids(table: Table, column: int) -> bool:
     name = table.names[column]
     if name or table.is_numeric(column):
         return is_id_name(name)
-    texts, places = table.texts(column)
-    return 2 * len(texts) > len(places)
+    texts, codes = table.factorize(column)
+    return 2 * len(texts) > len(codes)
 
 
 def numbers_rows(table: Table, column: int) -> bool:
@@ -36,6 +36,6 @@ def numbers_rows(table: Table, column: int) -> bool:
 
 
 def part_column(table: Table) -> int | None:
-    """The one that says which rows are for training and which for testing."""
+    """The column that says which rows are for training and which for testing."""
     named = (at for at, name in enumerate(table.names) if name_key(name) in _PART_NAMES)
-    return next((at for at in named if (cells := table.sample(at)) and all(map(part_of, cells))), None)
+    return next((at for at in named if (cells := table.head(at)) and all(map(part_of, cells))), None)

@@ -36,11 +36,11 @@ def images_named_in(table: Table, column: int, *, targets: bool = False, prefer_
 
     `prefer_train` is for a schema of version 1, whose run took the image under `train` where several fitted.
     """
-    (texts, places), search = table.texts(column), _Search(table.path, targets)
+    (texts, places), search = table.factorize(column), _Search(table.path, targets)
     names = [text.replace("\\", "/") for text in texts]
     parts: list[Part | None] = [None]
     if (at := part_column(table)) is not None and not prefer_train:
-        cells, part_places = table.texts(at)
+        cells, part_places = table.factorize(at)
         parts = [*map(part_of, cells)]
         places = places.astype(np.int64) * len(parts) + part_places
     keys, rows, places = np.unique(places, return_index=True, return_inverse=True)
@@ -48,21 +48,21 @@ def images_named_in(table: Table, column: int, *, targets: bool = False, prefer_
     found = [search.matches(names[name], parts[part]) for name, part in asked]
     if any(len(each) > 1 for each in found):
         found = [search.of_part(each, "train") for each in found] if prefer_train else search.in_one_place(found)
-    faults = list[str]()
+    errors = list[str]()
     for (name, _), row, paths in zip(asked, rows, found, strict=True):
         if len(paths) > 1:
             line = Globs(paths[0].rpartition("/")[0], str(table.path)).line()
             hint = f". Write the folder and the extension in the table. Or choose a folder: to train, as in `{line}`"
             hint += "; to predict, give that folder in the table's place"
-            fault = f"{texts[name]!r} may be {paths[0]} or {paths[1]}"
+            problem = f"{texts[name]!r} may be {paths[0]} or {paths[1]}"
         elif not paths:
-            hint = f". If column {table.names[column]} does not name images, write `drop {table.written(column)}`"
-            fault = f"there is no image {texts[name]!r} {search.where}"
+            hint = f". If column {table.names[column]} does not name images, write `drop {table.quoted(column)}`"
+            problem = f"there is no image {texts[name]!r} {search.where}"
         else:
             continue
-        faults.append(f"{table.line_name(row)}: {fault}{'' if faults else hint}")
-    if faults:
-        raise BadImages(*faults)
+        errors.append(f"{table.line_name(row)}: {problem}{'' if errors else hint}")
+    if errors:
+        raise BadImages(*errors)
     return [found[at][0] for at in places.tolist()]
 
 

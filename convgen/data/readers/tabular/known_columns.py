@@ -3,7 +3,7 @@
 from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, name_key
-from convgen.data.readers.tabular.cells import is_missing, is_numeral, is_packed, roughly
+from convgen.data.readers.tabular.cells import is_missing, is_numeral, is_packed, loose_number
 from convgen.data.readers.tabular.header import MANY_ROWS, is_named
 from convgen.data.readers.tabular.id_columns import is_id_name
 from convgen.data.readers.tabular.label_columns import is_label_name
@@ -43,7 +43,7 @@ def _by_name(table: Table, spec: ModelSpec) -> tuple[str, ...] | None:
     if len(missing) > 1 and not are_numbered and known.version > 1:
         raise Error(
             f"{table.origin} has none of the columns {listed(missing)}. Name its own in that order, as in "
-            f"`features {table.written(*range(len(table.names))[:2])} ...`"
+            f"`features {table.quoted(*range(len(table.names))[:2])} ...`"
         )
     return None
 
@@ -79,7 +79,7 @@ def _plausible(table: Table, readings: list[tuple[str, ...]], spec: ModelSpec, l
 
     readings = [names for names in readings if fits_header(names) and (names[0] != ADDED_ID or _may_be_ids(table))]
     # In a few rows, an input's values may all differ by chance. The names of images always do.
-    differs_by_chance = len(table.sample(0)) < MANY_ROWS or len(features) == 1
+    differs_by_chance = len(table.head(0)) < MANY_ROWS or len(features) == 1
     tests = [  # from the strongest evidence to the weakest
         lambda names: all(map(table.is_numeric, inputs(names))),
         lambda names: not holds_labels(names) or _may_be_labels(table, names, spec),
@@ -104,9 +104,9 @@ def _plausible(table: Table, readings: list[tuple[str, ...]], spec: ModelSpec, l
 def _may_be_ids(table: Table) -> bool:
     if is_id_name(table.names[0]):
         return True
-    if any(is_image(cell) or is_packed(cell) or (is_numeral(cell) and not cell.isdigit()) for cell in table.sample(0)):
+    if any(is_image(cell) or is_packed(cell) or (is_numeral(cell) and not cell.isdigit()) for cell in table.head(0)):
         return False
-    texts, places = table.texts(0)
+    texts, places = table.factorize(0)
     return len(texts) == len(places)
 
 
@@ -115,14 +115,14 @@ def _may_be_labels(table: Table, names: tuple[str, ...], spec: ModelSpec) -> boo
     if known.kind not in ("classes", "labels"):
         return True
     classes = {*map(name_key, known.class_names)}
-    numbers = {roughly(name) for name in known.class_names}
+    numbers = {loose_number(name) for name in known.class_names}
 
     outputs = {*range(spec.classes)}
 
     def is_label(cell: str) -> bool:
-        value = roughly(cell)
+        value = loose_number(cell)
         if value is None or known.kind == "labels":
             return value is None or 0 <= value <= 1
         return name_key(cell) in classes or value in numbers or (not classes and value in outputs)
 
-    return all(is_missing(cell) or is_label(cell) for cell in table.texts(names.index(known.label_columns[0]))[0])
+    return all(is_missing(cell) or is_label(cell) for cell in table.factorize(names.index(known.label_columns[0]))[0])

@@ -6,7 +6,7 @@ from math import prod
 
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import name_key, words
-from convgen.data.readers.tabular.cells import LABEL_NAMES, is_missing, roughly
+from convgen.data.readers.tabular.cells import LABEL_NAMES, is_missing, loose_number
 from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
 
@@ -44,7 +44,7 @@ def _has_axes(names: Iterable[str]) -> bool:
 
 
 def labels_beside(table: Table, rest: list[int], spec: ModelSpec) -> list[int]:
-    """Where one other column holds the input."""
+    """The labels of a table whose input is one column."""
     if labels := labels_by_name(table, rest, spec):
         return labels
     if len(rest) <= 1 or (len(rest) == prod(spec.output_shape) and all(map(table.is_numeric, rest))):
@@ -54,7 +54,7 @@ def labels_beside(table: Table, rest: list[int], spec: ModelSpec) -> list[int]:
 
 
 def labels_by_content(table: Table, rest: list[int], spec: ModelSpec) -> list[int]:
-    """Among more columns than the model has inputs. None are found if their number fits no labels."""
+    """The labels among more columns than the model has inputs, or none if the surplus fits no labels."""
     spare, outputs = len(rest) - prod(spec.input_shape), prod(spec.output_shape)
     texts = [at for at in rest if not table.is_numeric(at)]
     if texts or table.is_empty(rest[-1]):
@@ -69,8 +69,8 @@ def labels_by_content(table: Table, rest: list[int], spec: ModelSpec) -> list[in
     if spec.wants == "values" and [at for at in rest if _RESULT_WORDS & {*words(table.names[at])}] == ends[1]:
         return ends[1]
     if spare > 1:
-        marks = table.few_texts([*{*ends[0], *ends[1]}], 8) if spec.wants != "values" else {}
-        binary = [end for end in ends if all({*map(roughly, marks.get(at, ["2"]))} <= {0, 1} for at in end)]
+        marks = table.distinct_texts([*{*ends[0], *ends[1]}], 8) if spec.wants != "values" else {}
+        binary = [end for end in ends if all({*map(loose_number, marks.get(at, ["2"]))} <= {0, 1} for at in end)]
         return _only(table, binary or ends)
     if outputs == 1 and spec.wants == "values":
         return _only(table, ends)
@@ -98,10 +98,10 @@ def _named_apart(table: Table, rest: list[int], spare: int) -> list[int]:
 
 
 def _class_columns(table: Table, columns: list[int], classes: int) -> list[int]:
-    """Those that fit best: numbers from 0 or from 1 before others, and then one for each class before fewer."""
+    """The columns most like class numbers: those from 0 or 1 first, and then those with every class."""
 
     def fit(cells: list[str]) -> tuple[bool, bool] | None:
-        values = {roughly(cell) for cell in {*cells} if not is_missing(cell)}
+        values = {loose_number(cell) for cell in {*cells} if not is_missing(cell)}
         if len(values) > classes or not all(value is not None and value.is_integer() for value in values):
             return None
         numbers = {int(value or 0) for value in values}
@@ -109,7 +109,7 @@ def _class_columns(table: Table, columns: list[int], classes: int) -> list[int]:
         is_usual = (least >= 0 and most < classes) or (least >= 1 and most <= classes) or numbers == {-1, 1}
         return len(numbers) > 1 and is_usual, len(numbers) == classes
 
-    texts = table.few_texts([at for at in columns if fit(table.sample(at))], 4 * classes)  # 1, 1.0 and +1 are one
+    texts = table.distinct_texts([at for at in columns if fit(table.head(at))], 4 * classes)  # 1, 1.0 and +1 are one
     fits = {at: found for at, cells in texts.items() if (found := fit(cells)) and any(found)}
     best = max(fits.values(), default=None)
     return [at for at in fits if fits[at] == best]
@@ -117,7 +117,7 @@ def _class_columns(table: Table, columns: list[int], classes: int) -> list[int]:
 
 def _only(table: Table, readings: list[list[int]]) -> list[int]:
     if len(readings) > 1:
-        lines = " or ".join(f"`label {table.written(*columns)}`" for columns in readings[:4])
+        lines = " or ".join(f"`label {table.quoted(*columns)}`" for columns in readings[:4])
         raise Error(
             f"cannot tell which columns of {table.origin} hold the labels. Write {lines}"
             + ", or name another," * (len(readings) > 4)

@@ -1,15 +1,16 @@
 """Reads a table's columns as numbers, in a type that holds them."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
 from convgen.data.cache import Contents
 from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.tabular.cells import as_number, is_numeral, unpacked
-from convgen.data.readers.tabular.chunks import INNER, Chunk, cells_in
-from convgen.data.readers.tabular.decimals import decimal_of
+from convgen.data.readers.tabular.chunks import INNER, Chunk, cells_in, columns_in
 from convgen.data.readers.tabular.options import Decimal
 from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
@@ -17,10 +18,29 @@ from convgen.runtime.engine import Array
 
 _EXACT_INTEGERS = 2**24  # in float32
 _LARGEST_ERROR = 2.0**-16  # of a column's range
+_SIGN = r"[+\-\N{MINUS SIGN}]?"
+_MARKS: dict[str, Decimal] = {".": "point", ",": "comma"}
+
+
+def _cell(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"^ *{_SIGN}(?:{pattern}) *$", re.MULTILINE)
+
+
+_AMBIGUOUS = _cell(r"[1-9]\d{0,2}([.,])\d{3}")
+_PADDED = _cell(r"[1-9]\d{0,2}([.,])\d\d0")
+_WHOLE = _cell(r"\d+")
+_UNAMBIGUOUS = {  # a fraction that is not ambiguous, or the other mark twice
+    decimal: _cell(
+        rf"(?![1-9]\d{{0,2}}[.,]\d{{3}} *$)"
+        rf"(?:(?:\d*|\d{{1,3}}(?:[^\d{mark}\n]\d{{3}})+)[{mark}]\d+(?:[eE][+-]?\d+)?"
+        rf"|[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+)"
+    )
+    for mark, other, decimal in ((".", ",", _MARKS["."]), (",", ".", _MARKS[","]))
+}
 
 
 class _TooNarrow(Exception):
-    pass
+    """The type that was tried does not hold the values."""
 
 
 class Numbers:
@@ -29,7 +49,7 @@ class Numbers:
     def __init__(self, table: Table, columns: Sequence[int], spec: ModelSpec) -> None:
         self._table, self._spec = table, spec
         numeric = [at for at in sorted(columns) if table.is_numeric(at)]
-        marks = [decimal_of(table, at, numeric, spec) if numeric else None for at in range(len(table.sources))]
+        marks = [_decimal_of(table, at, numeric, spec) if numeric else None for at in range(len(table.sources))]
         self._decimals: dict[object, Decimal] = {s: m or "point" for s, m in zip(table.sources, marks, strict=True)}
         self.decimal = next(filter(None, marks), None)
 
@@ -75,7 +95,7 @@ class Numbers:
         return values
 
     def _row(self, chunk: Chunk, row: int, columns: Sequence[int], packed: int) -> list[float]:
-        """The slow way, which knows more spellings and says what is wrong."""
+        """The slow path, which knows more spellings and says what is wrong."""
         table, decimal, every = self._table, self._decimals[chunk.source], chunk.lines[row].split(chunk.delimiter)
         cells = [(column, every[column].replace(INNER, chunk.delimiter).strip()) for column in columns]
         if packed:
@@ -87,12 +107,77 @@ class Numbers:
         for column, cell in cells:
             if (value := as_number(cell, decimal)) is None or not np.isfinite(value):
                 found = f"holds {cell[:40]!r}, which is no finite number" if cell else "is empty"
-                hint = f"Mend it, remove the row, or train without the column, by `drop {table.written(column)}`"
+                hint = f"Mend it, remove the row, or train without the column, by `drop {table.quoted(column)}`"
                 if is_numeral(cell):
                     hint = f"Write all numbers with the same decimal mark, which here is a {decimal}"
                 raise Error(f"{chunk.place(row)}: column {table.names[column]} {found}. {hint}")
             values.append(value)
         return values
+
+
+def _decimal_of(table: Table, source: int, columns: Sequence[int], spec: ModelSpec) -> Decimal | None:
+    """The decimal mark of these columns, in one of the table's sources. None if nothing depends on it.
+
+    `12.500` alone does not tell, so the whole table is searched for a number that does.
+    """
+    is_typed = table.sources[source].delimiter is not None  # the format's numbers are written with points
+    if spec.table.decimal and not is_typed:
+        return spec.table.decimal
+    delimiter, known = table.dialects[source].delimiter, spec.schema
+    proven, ambiguous_cells = table.cached_json(("decimal", columns), lambda: _scan(table, source, columns), source)
+    usual = "comma" if delimiter == ";" else "point"
+    trained = known.table.decimal if known.table.delimiter == delimiter else None
+    decimal: Decimal | None = proven or spec.table.decimal or trained
+    for column, cell, mark, seems_grouped in ambiguous_cells:
+        meant = _MARKS[mark]
+        is_settled = bool(decimal) and not (proven == meant and seems_grouped and delimiter == ";")
+        is_usual = not decimal and meant == usual and not (seems_grouped and delimiter != ",")
+        if not (is_settled or is_usual or known.version == 1):
+            raise Error(
+                f"{cell} in column {table.names[column]} of {table.sources[source]} may be {cell.replace(mark, '')}, "
+                f"or a fraction. Write `table decimal={'comma' if mark == '.' else 'point'}` in the train section for "
+                f"the first, or `table decimal={meant}` for the second"
+            )
+    return decimal or (_MARKS[ambiguous_cells[0][2]] if ambiguous_cells else None)
+
+
+def _may_have_marks(table: Table, source: int) -> bool:
+    """A quick look. Between commas, a point is the decimal mark unless some cell is quoted."""
+    dialect = table.dialects[source]
+    marks = '"' if dialect.delimiter == "," else ".,"
+    lines = islice(table.sources[source].lines(dialect.encoding), dialect.skip, None)
+    return any(mark in text for text in iter(lambda: "".join(islice(lines, 64)), "") for mark in marks)
+
+
+def _scan(table: Table, source: int, columns: Sequence[int]) -> tuple[Decimal | None, list[list[object]]]:
+    """The mark that some cell proves, and an ambiguous cell of each column that proves none.
+
+    A column seems grouped if it has both 987 and 12.500: as a fraction, one would be 987.000 or the other 12.5.
+    """
+    pending, proven = {*columns}, None
+    ambiguous, padded, whole = dict[tuple[int, str], str](), set[int](), set[int]()
+    for chunk in table.chunks(source) if _may_have_marks(table, source) else ():
+        comma = INNER if chunk.delimiter == "," else ","
+        if not any("." in line or comma in line for line in chunk.lines):
+            whole |= pending
+            continue
+        every = columns_in(chunk, pending)
+        for at in sorted(pending):
+            text = "\n".join(every[at]).replace(INNER, chunk.delimiter)
+            has_marks = "." in text or "," in text
+            if has_marks and (shown := [decimal for decimal, proof in _UNAMBIGUOUS.items() if proof.search(text)]):
+                proven = proven or shown[0]
+                pending.remove(at)
+                continue
+            if _WHOLE.search(text):
+                whole.add(at)
+            if has_marks and (match := _PADDED.search(text) or _AMBIGUOUS.search(text)):
+                ambiguous.setdefault((at, match[1]), match[0].strip())
+                padded |= {at} if match.re is _PADDED else set()
+        if not pending or (proven and chunk.delimiter != ";"):
+            break
+    seem_grouped = padded & whole
+    return proven, [[at, cell, mark, at in seem_grouped] for (at, mark), cell in ambiguous.items() if at in pending]
 
 
 def _narrowed(blocks: Iterator[Array], dtype: str, *, check: bool) -> Iterator[Array]:

@@ -17,8 +17,8 @@ from convgen.data.names import Part, Parts, listed, part_of
 from convgen.data.readers.images.samples import image_split, pair_split
 from convgen.data.readers.tabular.cells import by_value, is_missing
 from convgen.data.readers.tabular.chunks import cells_in
-from convgen.data.readers.tabular.column_roles import Layout, layout_of
-from convgen.data.readers.tabular.formats import SUFFIXES, Source, is_table, table_name
+from convgen.data.readers.tabular.column_roles import ColumnRoles, column_roles
+from convgen.data.readers.tabular.formats import SUFFIXES, TableSource, is_table, table_name
 from convgen.data.readers.tabular.id_columns import part_column
 from convgen.data.readers.tabular.image_paths import images_named_in
 from convgen.data.readers.tabular.numbers import Numbers
@@ -57,20 +57,20 @@ def find(place: Folder, spec: ModelSpec) -> Parts:
 
 def inputs(path: Path, spec: ModelSpec) -> Iterator[InputChunk]:
     """Rows to predict from. They need no labels."""
-    for table, layout in _fitting_tables(path, spec):
-        if layout.files:
-            yield images_named_in(table, layout.features[0], prefer_train=spec.schema.version == 1)
+    for table, roles in _fitting_tables(path, spec):
+        if roles.files:
+            yield images_named_in(table, roles.features[0], prefer_train=spec.schema.version == 1)
         else:
-            yield from _input_chunks(table, layout, spec)
+            yield from _input_chunks(table, roles, spec)
 
 
-def _fitting_tables(path: Path, spec: ModelSpec) -> list[tuple[Table, Layout]]:
+def _fitting_tables(path: Path, spec: ModelSpec) -> list[tuple[Table, ColumnRoles]]:
     """A workbook gives each sheet that fits the model."""
     sources, every = stated_sheets(path, spec)
     found, errors = [], {}
     for source in sources:
         try:
-            found.append((table := Table([source], spec), layout_of(table, spec, labelled=False)))
+            found.append((table := Table([source], spec), column_roles(table, spec, labelled=False)))
         except Error as error:
             errors[source] = error
     if not found:
@@ -81,17 +81,17 @@ def _fitting_tables(path: Path, spec: ModelSpec) -> list[tuple[Table, Layout]]:
     return found
 
 
-def _input_chunks(table: Table, layout: Layout, spec: ModelSpec) -> Iterator[tuple[list[str], Array]]:
-    numbers, start = Numbers(table, [] if layout.packed else layout.features, spec), 0
-    axis = (spec.channel_axis or spec.schema.channel_axis) if layout.packed else None
+def _input_chunks(table: Table, roles: ColumnRoles, spec: ModelSpec) -> Iterator[tuple[list[str], Array]]:
+    numbers, start = Numbers(table, [] if roles.packed else roles.features, spec), 0
+    axis = (spec.channel_axis or spec.schema.channel_axis) if roles.packed else None
     for chunk in table.chunks():
-        values = numbers.parse(chunk, layout.features, layout.packed)
-        rows = range(start, start + len(values)) if layout.ids is None else cells_in(chunk, layout.ids)
+        values = numbers.parse(chunk, roles.features, roles.packed)
+        rows = range(start, start + len(values)) if roles.ids is None else cells_in(chunk, roles.ids)
         yield [f"{table.origin}:{row}" for row in rows], arranged_inputs(values, spec.input_shape, table.origin, axis)
         start += len(values)
 
 
-def _sources(files: list[Path], spec: ModelSpec) -> tuple[dict[Part, list[Source]], list[Source]]:
+def _sources(files: list[Path], spec: ModelSpec) -> tuple[dict[Part, list[TableSource]], list[TableSource]]:
     """The sources of each part that a workbook's sheets are named for, and all sheets."""
     found = [stated_sheets(file, spec) for file in files]
     sources, every = [each for some, _ in found for each in some], [each for _, some in found for each in some]
@@ -105,7 +105,7 @@ def _read(files: list[Path], part: Part, spec: ModelSpec) -> Split:
     return _split(Table(selection.sources, spec), selection, _others(every, selection.sources), spec)
 
 
-def _others(sheets: list[Source], used: Sequence[Source]) -> list[Source]:
+def _others(sheets: list[TableSource], used: Sequence[TableSource]) -> list[TableSource]:
     taken = {*used}
     return [each for each in sheets if each.is_one_of_several and each not in taken]
 
@@ -126,7 +126,7 @@ def _parts_within(files: list[Path], spec: ModelSpec) -> Parts:
     parts["train"] = whole = partial(_split, table, selections["train"], others, spec)
     if (column := part_column(table)) is None:
         return parts
-    texts, places = table.texts(column)
+    texts, places = table.factorize(column)
     named = [part_of(text) for text in texts]
     if None in named:
         line = table.first_line_with(column, [text := texts[named.index(None)]])
@@ -138,65 +138,69 @@ def _parts_within(files: list[Path], spec: ModelSpec) -> Parts:
 
 
 def _split(
-    table: Table, selection: Selection, others: list[Source], spec: ModelSpec, only: tuple[Part, Array] | None = None
+    table: Table,
+    selection: Selection,
+    others: list[TableSource],
+    spec: ModelSpec,
+    only: tuple[Part, Array] | None = None,
 ) -> Split:
     """`only` is a part, with a mark for each of its rows."""
-    layout = layout_of(table, spec, labelled=selection.files != "classes")
-    numbers = Numbers(table, layout.labels + ([] if layout.files or layout.packed else layout.features), spec)
+    roles = column_roles(table, spec, labelled=selection.files != "classes")
+    numbers = Numbers(table, roles.labels + ([] if roles.files or roles.packed else roles.features), spec)
     images_in = partial(images_named_in, table, prefer_train=spec.schema.version == 1)
-    paths = images_in(layout.features[0]) if layout.files else []
-    first_labels = table.sample(layout.labels[0])[:1] if len(layout.labels) == 1 else []
+    paths = images_in(roles.features[0]) if roles.files else []
+    first_labels = table.head(roles.labels[0])[:1] if len(roles.labels) == 1 else []
     if paths and len(spec.output_shape) == 3 and any(map(is_image, first_labels)):
-        twins = images_in(layout.labels[0], targets=True)
-        split = pair_split(table.path, paths, twins, table.names[layout.labels[0]], spec)
+        twins = images_in(roles.labels[0], targets=True)
+        split = pair_split(table.path, paths, twins, table.names[roles.labels[0]], spec)
     elif paths:
-        split = image_split(table.path, paths, *_targets(table, selection, layout, numbers, spec), spec)
+        split = image_split(table.path, paths, *_targets(table, selection, roles, numbers, spec), spec)
     else:
-        targets, schema = _targets(table, selection, layout, numbers, spec)
-        values, hashes = _values(table, layout, numbers, spec)
+        targets, schema = _targets(table, selection, roles, numbers, spec)
+        values, hashes = _values(table, roles, numbers, spec)
         targets = values if targets is None else targets
         split = Split(values, targets, table.origin, schema, table.line_name, file_hashes=hashes)
     rows = _row_of_each_sample(paths, split)
-    features, labels = (tuple(table.names[at] for at in each) for each in (layout.features, layout.labels))
+    features, labels = (tuple(table.names[at] for at in each) for each in (roles.features, roles.labels))
     if labels and not spec.label and not spec.schema.label_columns:
         note(f"the labels are in column {listed(labels)} of {table.origin}")
     schema = replace(split.schema, columns=table.names, feature_columns=features, label_columns=labels)
     split = replace(
         split,
-        schema=replace(schema, table=_decided(table, selection, numbers, others, spec)),
-        groups=None if layout.group is None else _groups(table, layout.group)[rows],
+        schema=replace(schema, table=_stored_options(table, selection, numbers, others, spec)),
+        groups=None if roles.group is None else _groups(table, roles.group)[rows],
         other_files=[*split.other_files, *dict.fromkeys(str(source.path) for source in table.sources)],
-        left_out=(*split.left_out, *_left_out(table, layout, others)),
+        left_out=(*split.left_out, *_left_out(table, roles, others)),
     )
     return replace(split.part(only[1][rows]), origin=f"the {only[0]} rows of {table.origin}") if only else split
 
 
 def _targets(
-    table: Table, selection: Selection, layout: Layout, numbers: Numbers, spec: ModelSpec
+    table: Table, selection: Selection, roles: ColumnRoles, numbers: Numbers, spec: ModelSpec
 ) -> tuple[Array | None, Schema]:
     if selection.files == "classes":
-        if layout.labels:
-            spare = table.written(*layout.labels)
+        if roles.labels:
+            spare = table.quoted(*roles.labels)
             raise Error(f"the files' names are the classes of {table.origin}, so leave out the rest: `drop {spare}`")
-        return named_classes([*map(class_name, table.sources)], table.places[:, 0])
-    if not layout.labels:
+        return named_classes([*map(class_name, table.sources)], table.locations[:, 0])
+    if not roles.labels:
         if spec.may_copy_input:
             return None, Schema("input")
         missing = listed(spec.schema.label_columns) or "the model's input takes all but ids and row numbers"
         raise Unlabelled(f"{table.origin} has no column of labels: {missing}")
-    if all(table.is_empty(at, is_missing) for at in layout.labels):
+    if all(table.is_empty(at, is_missing) for at in roles.labels):
         raise Unlabelled(f"{table.line_name(0)}: the label is missing, here and in all other rows")
-    return targets_in(table, layout.labels, numbers, spec)
+    return targets_in(table, roles.labels, numbers, spec)
 
 
-def _values(table: Table, layout: Layout, numbers: Numbers, spec: ModelSpec) -> tuple[Array, Array]:
+def _values(table: Table, roles: ColumnRoles, numbers: Numbers, spec: ModelSpec) -> tuple[Array, Array]:
     """The inputs, and each row's hash."""
     shape, axis = spec.input_shape, spec.channel_axis or spec.schema.channel_axis
     may_be_pixels = len(shape) > 1 or prod(shape) >= _MANY_FEATURES
-    values, hashes = numbers.read(layout.features, layout.packed, pixels=may_be_pixels)
-    if not (layout.is_ordered or axis or spec.schema.feature_columns):
+    values, hashes = numbers.read(roles.features, roles.packed, pixels=may_be_pixels)
+    if not (roles.is_ordered or axis or spec.schema.feature_columns):
         check_channels_come_first(values, shape, table.origin)
-    return arranged_inputs(values, shape, table.origin, axis if layout.packed else None), hashes
+    return arranged_inputs(values, shape, table.origin, axis if roles.packed else None), hashes
 
 
 def _row_of_each_sample(paths: list[str], split: Split) -> Array | slice:
@@ -208,7 +212,7 @@ def _row_of_each_sample(paths: list[str], split: Split) -> Array | slice:
 
 
 def _groups(table: Table, column: int) -> Array:
-    texts, places = table.texts(column)
+    texts, places = table.factorize(column)
     if "" in texts:
         line = table.first_line_with(column, [""])
         raise Error(f"{line}: the group in column {table.names[column]} is missing. Fill it in, or remove the row")
@@ -216,8 +220,8 @@ def _groups(table: Table, column: int) -> Array:
     return groups
 
 
-def _decided(
-    table: Table, selection: Selection, numbers: Numbers, others: list[Source], spec: ModelSpec
+def _stored_options(
+    table: Table, selection: Selection, numbers: Numbers, others: list[TableSource], spec: ModelSpec
 ) -> TableOptions:
     source, dialect = table.sources[0], table.dialects[0]
     if spec.schema.version == 1:
@@ -232,8 +236,8 @@ def _decided(
     )
 
 
-def _left_out(table: Table, layout: Layout, sheets: list[Source]) -> list[str]:
-    used = {*layout.features, *layout.labels, layout.group, part_column(table)}
+def _left_out(table: Table, roles: ColumnRoles, sheets: list[TableSource]) -> list[str]:
+    used = {*roles.features, *roles.labels, roles.group, part_column(table)}
     columns = [table.names[at] or str(at) for at in range(len(table.names)) if at not in used]
     titles = [repr(title[:40]) for dialect in table.dialects for title in dialect.titles]
     found = [("column", table.origin, columns), ("title row", table.origin, titles)]

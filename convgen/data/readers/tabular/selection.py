@@ -9,8 +9,15 @@ from typing import Literal
 from convgen.data.listing import files_in
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, listed, name_key, part_of, tidy, words
-from convgen.data.readers.tabular.column_roles import layout_of
-from convgen.data.readers.tabular.formats import CSV_SUFFIXES, SUFFIXES, Source, sheet_named, sources_in, table_name
+from convgen.data.readers.tabular.column_roles import column_roles
+from convgen.data.readers.tabular.formats import (
+    CSV_SUFFIXES,
+    SUFFIXES,
+    TableSource,
+    sheet_named,
+    sources_in,
+    table_name,
+)
 from convgen.data.readers.tabular.label_columns import is_archive_file
 from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
@@ -23,7 +30,7 @@ _CLASS_NUMBER = re.compile(r"(class|label|digit)?[ _-]?\d+", re.IGNORECASE)
 class Selection:
     """What one part is read from."""
 
-    sources: list[Source]
+    sources: list[TableSource]
     files: Literal["classes", "shards"] | None = None
 
 
@@ -51,7 +58,7 @@ def by_part(names: Sequence[str]) -> dict[Part, list[int]]:
     return parts
 
 
-def stated_sheets(path: Path, spec: ModelSpec) -> tuple[list[Source], list[Source]]:
+def stated_sheets(path: Path, spec: ModelSpec) -> tuple[list[TableSource], list[TableSource]]:
     """The sources of a file that may be read, and all that it has."""
     sources, known = sources_in(path), spec.schema.table.sheet
     if len(sources) > 1 and spec.table.sheet:
@@ -59,11 +66,11 @@ def stated_sheets(path: Path, spec: ModelSpec) -> tuple[list[Source], list[Sourc
     return [each for each in sources if known and each.sheet == known] or sources, sources
 
 
-def _name(source: Source) -> str:
+def _name(source: TableSource) -> str:
     return source.sheet if source.sheet and source.is_one_of_several else table_name(source.path)
 
 
-def class_name(source: Source) -> str:
+def class_name(source: TableSource) -> str:
     """`walk.csv` and `walk_train.csv` are of the class `walk`."""
     pieces = re.split(r"([_ .-]+)", _name(source))
     if len(pieces) > 1 and part_of(pieces[0]):
@@ -73,7 +80,7 @@ def class_name(source: Source) -> str:
     return tidy("".join(pieces))
 
 
-def selection_of(sources: list[Source], spec: ModelSpec) -> Selection:
+def selection_of(sources: list[TableSource], spec: ModelSpec) -> Selection:
     names, files = [*map(class_name, sources)], spec.table.files
     classes = {*map(name_key, spec.schema.class_names)}
     if not files and spec.schema.table.files == "classes" and {*map(name_key, names)} <= classes:
@@ -112,15 +119,15 @@ def _may_classify(spec: ModelSpec, count: int) -> bool:
     return spec.wants != "values" or (not spec.may_copy_input and spec.output_shape[0] >= count)
 
 
-def _labels_of(sources: list[Source], spec: ModelSpec) -> tuple[Table, list[int]] | tuple[()] | None:
+def _labels_of(sources: list[TableSource], spec: ModelSpec) -> tuple[Table, list[int]] | tuple[()] | None:
     """Their joint table and its label columns; or nothing if it has no labels; or None if it does not fit the model."""
     try:
-        labels = layout_of(table := Table(sources, spec), spec).labels
+        labels = column_roles(table := Table(sources, spec), spec).labels
     except Error:
         return None
     return (table, labels) if labels else ()
 
 
 def _has_one_class_each(table: Table, labels: list[int]) -> bool:
-    pairs = {*zip(table.places[:, 0].tolist(), table.texts(labels[0])[1].tolist(), strict=True)}
+    pairs = {*zip(table.locations[:, 0].tolist(), table.factorize(labels[0])[1].tolist(), strict=True)}
     return len(labels) == 1 and len(pairs) == len(table.sources) == len({label for _, label in pairs})

@@ -13,26 +13,26 @@ import numpy as np
 from convgen.data.cache import Contents, Entry
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, tidy
-from convgen.data.readers.tabular.cells import PLAIN_NUMBER, column_key, is_missing, is_numeral, roughly
+from convgen.data.readers.tabular.cells import PLAIN_NUMBER, column_key, is_missing, is_numeral, loose_number
 from convgen.data.readers.tabular.chunks import (
     INNER,
     Chunk,
     cached_if_large,
     cached_json,
     cells_in,
-    check_for_totals,
     chunks_of,
     columns_in,
     json_bytes,
 )
 from convgen.data.readers.tabular.dialect import Dialect, dialect_of
-from convgen.data.readers.tabular.formats import Source, sources_in
+from convgen.data.readers.tabular.formats import TableSource, sources_in
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import bar
 
 _HEAD_ROWS = 100
-_NO_NEEDS = ModelSpec((1,), (1,))
+_SUMS = ("total", "totals", "grand total", "sum", "average", "mean")
+_ANY_MODEL = ModelSpec((1,), (1,))
 
 
 class ColumnIndex:
@@ -56,7 +56,7 @@ class ColumnIndex:
 
 
 class Table:
-    def __init__(self, sources: Path | Sequence[Source], spec: ModelSpec = _NO_NEEDS) -> None:
+    def __init__(self, sources: Path | Sequence[TableSource], spec: ModelSpec = _ANY_MODEL) -> None:
         """A path stands for the file's first table."""
         sources = sources_in(sources)[:1] if isinstance(sources, Path) else sources
         self.sources, self.path = sources, sources[0].path
@@ -76,7 +76,7 @@ class Table:
             list(self.chunks())  # it names the row that does not fit
         self._texts: dict[int, tuple[list[str], Array]] = {}
 
-    def _order(self, source: Source, dialect: Dialect) -> list[int] | None:
+    def _order(self, source: TableSource, dialect: Dialect) -> list[int] | None:
         """Where a source has each of the first one's columns, if not in the same place."""
         if len(dialect.names) == len(self.names):
             if dialect.names == self.names or not (dialect.has_header and self.has_header):
@@ -87,16 +87,16 @@ class Table:
         columns = f"{listed(dialect.names)}, but {self.sources[0]} has {listed(self.names)}"
         raise Error(f"{source} has the columns {columns}. Give the path of one table, or give all the same columns")
 
-    def sample(self, column: int) -> list[str]:
+    def head(self, column: int) -> list[str]:
         """The first cells that are not empty."""
         return [cell for row in self._head if (cell := row[column].strip())]
 
     def is_numeric(self, column: int) -> bool:
-        """Mostly so, in the first rows. Reading the column then checks each cell."""
+        """Whether most of the first cells are numbers. Reading the column then checks each cell."""
         if column in self._plain_numbers:
             return True
-        cells = [*islice((cell for cell in self.sample(column) if not is_missing(cell)), 9)]
-        return 2 * sum(is_numeral(cell) or roughly(cell) is not None for cell in cells) >= len(cells)
+        cells = [*islice((cell for cell in self.head(column) if not is_missing(cell)), 9)]
+        return 2 * sum(is_numeral(cell) or loose_number(cell) is not None for cell in cells) >= len(cells)
 
     @cached_property
     def _plain_numbers(self) -> set[int]:
@@ -105,22 +105,22 @@ class Table:
         return {at for at, matches in enumerate(rows) if len(matches) == 5 and all(matches)}
 
     def is_empty(self, column: int, is_blank: Callable[[str], bool] = lambda cell: not cell) -> bool:
-        return all(map(is_blank, self.sample(column))) and all(map(is_blank, self.texts(column)[0]))
+        return all(map(is_blank, self.head(column))) and all(map(is_blank, self.factorize(column)[0]))
 
     def counts_rows(self, column: int, least_rows: int) -> bool:
         """Whether it holds whole numbers that rise by one from each row to the next."""
 
         def counts(cells: Iterable[str]) -> bool:
-            return all(a is not None and a.is_integer() and a + 1 == b for a, b in pairwise(map(roughly, cells)))
+            return all(a is not None and a.is_integer() and a + 1 == b for a, b in pairwise(map(loose_number, cells)))
 
         def all_count() -> bool:
             each = (self.chunks(at) for at in range(len(self.sources)))  # a shard may start again
             return all(counts(cell for chunk in chunks for cell in cells_in(chunk, column)) for chunks in each)
 
-        head = self.sample(column)[:least_rows]
+        head = self.head(column)[:least_rows]
         return len(head) >= least_rows and counts(head) and bool(self.cached_json(("counts", column), all_count))
 
-    def few_texts(self, columns: Sequence[int], most: int) -> dict[int, list[str]]:
+    def distinct_texts(self, columns: Sequence[int], most: int) -> dict[int, list[str]]:
         """The different texts of each of these columns that has no more than `most`, in one pass."""
 
         def survey() -> list[tuple[int, list[str]]]:
@@ -133,44 +133,44 @@ class Table:
             return [(at, sorted(texts)) for at, texts in found.items()]
 
         if len(columns) == 1:  # as labels, it is read anyway
-            return {at: texts for at in columns if len(texts := self.texts(at)[0]) <= most}
+            return {at: texts for at in columns if len(texts := self.factorize(at)[0]) <= most}
         return dict(self.cached_json(("few", columns, most), survey))
 
-    def texts(self, column: int) -> tuple[list[str], Array]:
-        """A column's different texts, and each row's place among them."""
+    def factorize(self, column: int) -> tuple[list[str], Array]:
+        """A column's distinct texts and each row's index into them, as in pandas."""
 
         def contents() -> Contents:
-            places: dict[str, int] = {}
+            codes: dict[str, int] = {}
             for chunk in self.chunks():
-                yield "places", np.array([places.setdefault(cell, len(places)) for cell in cells_in(chunk, column)])
-            yield "texts", json_bytes([*map(tidy, places)])
+                yield "codes", np.array([codes.setdefault(cell, len(codes)) for cell in cells_in(chunk, column)])
+            yield "texts", json_bytes([*map(tidy, codes)])
 
         if column not in self._texts:
-            entry = self.cached(("texts", column), contents)
-            self._texts[column] = json.loads(entry["texts"].tobytes()), entry["places"]
+            entry = self.cached(("codes", column), contents)
+            self._texts[column] = json.loads(entry["texts"].tobytes()), entry["codes"]
         return self._texts[column]
 
     def cells(self, column: int) -> list[str]:
-        texts, places = self.texts(column)
-        return [texts[at] for at in places.tolist()]
+        texts, codes = self.factorize(column)
+        return [texts[at] for at in codes.tolist()]
 
     def first_line_with(self, column: int, texts: Collection[str]) -> str:
         return self.line_name(next(row for row, cell in enumerate(self.cells(column)) if cell in texts))
 
     def line_name(self, row: int) -> str:
-        source, number = self.places[row]
+        source, number = self.locations[row]
         return f"{self.sources[source]}:{number}"
 
     @cached_property
-    def places(self) -> Array:
+    def locations(self) -> Array:
         """For each row, the number of its source and that of its line."""
         numbers = {source: at for at, source in enumerate(self.sources)}
 
         def contents() -> Contents:
             for chunk in self.chunks():
-                yield "places", np.column_stack([np.full(len(chunk.lines), numbers[chunk.source]), chunk.numbers])
+                yield "locations", np.column_stack([np.full(len(chunk.lines), numbers[chunk.source]), chunk.numbers])
 
-        return self.cached("places", contents)["places"]
+        return self.cached("locations", contents)["locations"]
 
     def chunks(self, only: int | None = None) -> Iterator[Chunk]:
         """Of all sources, or of the one with that number."""
@@ -187,14 +187,14 @@ class Table:
         dialect, order = self.dialects[at], self._orders[at]
         for chunk in chunks_of(self.sources[at], dialect.encoding, dialect.delimiter, len(self.names), dialect.skip):
             if chunk.is_last:
-                check_for_totals(chunk, [row[0].strip() for row in dialect.head])
+                _check_for_totals(chunk, [row[0].strip() for row in dialect.head])
             if order:
                 rows = (line.rstrip("\n").split(chunk.delimiter) for line in chunk.lines)
                 chunk = replace(chunk, lines=[chunk.delimiter.join([row[at] for at in order]) for row in rows])
             yield chunk
 
-    def written(self, *columns: int) -> str:
-        """As a model file names them."""
+    def quoted(self, *columns: int) -> str:
+        """The columns as a model file's line names them."""
         names = [self.names[each] for each in columns]
         plain = self.has_header and all(name and '"' not in name and INNER not in name for name in names)
         return " ".join(f'"{name}"' for name in names) if plain else " ".join(map(str, columns))
@@ -209,7 +209,14 @@ class Table:
         """For what comes from all sources, or from the one with that number."""
         return cached_json(*self._cache_key(what, only), make)
 
-    def _cache_key(self, what: object, only: int | None = None) -> tuple[Sequence[Source], object]:
+    def _cache_key(self, what: object, only: int | None = None) -> tuple[Sequence[TableSource], object]:
         which = slice(None) if only is None else slice(only, only + 1)
         dialects = [(each.encoding, each.delimiter, each.skip) for each in self.dialects[which]]
         return self.sources[which], (what, dialects, self._orders[which])
+
+
+def _check_for_totals(last: Chunk, first_cells: list[str]) -> None:
+    """A spreadsheet's sums would pass for a sample. A class may have such a name, but then it comes again."""
+    cell, *others = reversed(cells_in(last, 0))
+    if cell.casefold().rstrip(":") in _SUMS and cell not in others and first_cells.count(cell) < 2:
+        raise Error(f"{last.place(-1)}: the row {cell!r} seems to sum up the others. Remove it")

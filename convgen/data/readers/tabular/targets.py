@@ -38,33 +38,33 @@ def targets_in(table: Table, columns: list[int], numbers: Numbers, spec: ModelSp
         names_a_label = table.has_header and not is_label_name(names[0]) and name_key(names[0]) != "y"
         if known.kind == "labels" or (names_a_label and 0 <= values.min() <= values.max() <= 1):
             return values, Schema("labels", names)
-    texts, places = table.texts(columns[0])
+    texts, codes = table.factorize(columns[0])
     _check_encoding(table, texts, spec)
     if spec.wants == "shares" and outputs > 1 and (tagged := _tags(texts, spec)):
-        return _marks(tagged, places)
+        return _marks(tagged, codes)
     is_absent = (lambda text: not text) if _are_words(texts) else is_missing
     if missing := {*filter(is_absent, texts)}:
         line = table.first_line_with(columns[0], missing)
         raise Error(f"{line}: the label in column {names[0]} is missing. Fill it in, or remove the row")
     found = [as_number(text, numbers.decimal or "point") if is_numeral(text) else None for text in texts]
     if None in found or _are_names(texts, found, spec):
-        return named_classes(texts, places)
+        return named_classes(texts, codes)
     values = np.array(found)
     whole = (values == values.clip(-(2**53), 2**53).round()).all()
-    return converted(places, values.astype(np.int64 if whole else np.float64).__getitem__), Schema("classes")
+    return converted(codes, values.astype(np.int64 if whole else np.float64).__getitem__), Schema("classes")
 
 
-def named_classes(texts: list[str], places: Array) -> tuple[Array, Schema]:
-    """`places` has each row's place among the texts."""
+def named_classes(texts: list[str], codes: Array) -> tuple[Array, Schema]:
+    """`codes` has each row's index into the texts."""
     order = {text: at for at, text in enumerate(natural_sorted(set(texts)))}
-    return converted(places, np.array([order[text] for text in texts]).__getitem__), Schema("classes", (*order,))
+    return converted(codes, np.array([order[text] for text in texts]).__getitem__), Schema("classes", (*order,))
 
 
 def _holds_amounts(table: Table, column: int) -> bool:
     """Those with units, such as $5, are no classes either: reading them as numbers says what is wrong."""
     if table.is_numeric(column):
         return True
-    texts = table.texts(column)[0]
+    texts = table.factorize(column)[0]
     return len(texts) > 2 and all(re.search(r"\d", text) for text in texts if text)
 
 
@@ -109,7 +109,7 @@ def _tags(texts: list[str], spec: ModelSpec) -> list[set[str]] | None:
     return marked if spec.schema.kind == "labels" or ("" in texts and _are_words(texts)) else None
 
 
-def _marks(tagged: list[set[str]], places: Array) -> tuple[Array, Schema]:
+def _marks(tagged: list[set[str]], codes: Array) -> tuple[Array, Schema]:
     """A 1 for each label of each row."""
     tags = natural_sorted({tag for each in tagged for tag in each})
     numbers = {tag: at for at, tag in enumerate(tags)}
@@ -122,5 +122,5 @@ def _marks(tagged: list[set[str]], places: Array) -> tuple[Array, Schema]:
         return result
 
     step = max(1, _BLOCK // max(len(tags), 64))
-    blocks = (marks(places[start : start + step].tolist()) for start in range(0, len(places), step))
-    return joined(blocks, len(places)), Schema("labels", tuple(tags))
+    blocks = (marks(codes[start : start + step].tolist()) for start in range(0, len(codes), step))
+    return joined(blocks, len(codes)), Schema("labels", tuple(tags))
