@@ -1,4 +1,4 @@
-"""Finds the reader for a data set's name or path."""
+"""A data set by its name, its path or its arrays. `readers/registry.py` finds the reader for a path."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ from convgen.util.progress import note
 
 
 class Dataset:
-    """A source of samples. Each part is read when it is first asked for, and once for models with the same needs."""
+    """A source of samples. Each part is read when it is first asked for, and once for each ModelSpec."""
 
     def __init__(self, source: object, origin: str = "the arrays") -> None:
         self.source = settled(source) if isinstance(source, str | PathLike | Globs) else source

@@ -1,1 +1,1 @@
-"""A reader for each format."""
+"""A reader for each format. `registry.py` lists them, and says how to add one."""

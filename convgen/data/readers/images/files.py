@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeAlias
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -22,6 +22,8 @@ from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.images.units import as_inputs
 from convgen.data.schema import Colour, Schema
 from convgen.runtime.engine import Array
+
+_DecodedPage: TypeAlias = tuple[Array, Array, PageInfo]  # its pixels, its rows of `Images.levels`, and its metadata
 
 _SPARE_DETAIL = 2  # a JPEG may be decoded at only so many times its final size
 _HASHED_BYTES = 1 << 16  # at a time
@@ -69,7 +71,7 @@ def page_names(path: str, transform: ImageTransform) -> list[str]:
     """A name for each sample in a file. A bad file keeps its path, and reading it says what is wrong."""
     try:
         with opened(path) as file:
-            pages = _pages(file, transform)[: 1 if transform.version == 1 else None]
+            pages = _pages(file, transform)
     except BadImages:
         return [path]
     return [PageName.of(path, number, len(pages), page.size[::-1]) for number, page in enumerate(pages)]
@@ -86,7 +88,7 @@ def whole_pages(
     """Each page in turn, uncropped. `scaled` gives the height and width to read it at, from its own."""
     errors: list[str] = []
     with opened(path) as file:
-        pages = _pages(file, transform, may_reduce=False)[: 1 if transform.version == 1 else None]
+        pages = _pages(file, transform, may_reduce=False)
         for number, page in enumerate(pages):
             name = PageName.of(path, number, len(pages), page.size[::-1])
             size = scaled(name.size)
@@ -100,19 +102,6 @@ def whole_pages(
                 yield name, inputs[0]
     if errors:
         raise BadImages(*errors)
-
-
-def read_image(name: str, transform: ImageTransform) -> tuple[float, Array]:
-    """Its width over its height as a viewer shows it, and the model's input. One of several pages needs a PageName."""
-    path, page = (name.path, name.page) if isinstance(name, PageName) else (name, None)
-    with opened(path) as file:
-        (pixels, _, info), *others = _read_pages(file, transform.for_decoding(), only=page)
-        if others:
-            raise ValueError(f"it has {len(others) + 1} pages, where one image is needed")
-    inputs, errors = as_inputs(Images(pixels[None], np.array([info], PAGE_INFO), NO_LEVELS), transform, lambda _: name)
-    if errors:
-        raise BadImages(*errors.values())
-    return info.width / info.height, inputs[0]
 
 
 def image_size(name: str | Path) -> tuple[int, int]:
@@ -131,30 +120,23 @@ def _hash(file: IO[bytes]) -> int:
 
 
 def _pages(file: IO[bytes], transform: ImageTransform, *, may_reduce: bool = True) -> list[Page]:
-    channels, how = transform.shape[0], transform.image.pages
+    channels, how = transform.shape[0], "samples" if transform.version == 1 else transform.image.pages
     least_side = _SPARE_DETAIL * max(transform.shape[1:]) if may_reduce and not transform.is_mask else 0
-    if transform.version == 1:
-        how = "samples"
-    return stacked(pages_in(file, None if how else channels, least_side), channels, how)
+    pages = stacked(pages_in(file, None if how else channels, least_side), channels, how)
+    return pages[:1] if transform.version == 1 else pages
 
 
-def _read_pages(
-    file: IO[bytes], transform: ImageTransform, orientation: int = 1, only: int | None = None
-) -> list[tuple[Array, Array, PageInfo]]:
-    """The pixels, levels and info of each page, or of `only` that one."""
+def _read_pages(file: IO[bytes], transform: ImageTransform, orientation: int = 1) -> list[_DecodedPage]:
     if transform.version == 1:
         from convgen.data.readers.images.version1 import first_page
 
         return [first_page(file, transform)]
-    pages, results = _pages(file, transform), []
-    for page in pages if only is None else [pages[only]]:
-        if orientation != 1 and page.orientation == 1:
-            page = _oriented_page(page, orientation)
-        results.append(_read_page(page, transform))
-    return results
+    return [_read_page(_oriented_page(page, orientation), transform) for page in _pages(file, transform)]
 
 
 def _oriented_page(page: Page, orientation: int) -> Page:
+    if orientation == 1 or page.orientation != 1:
+        return page
     return replace(
         page,
         size=oriented_size(page.size, orientation),
@@ -163,12 +145,12 @@ def _oriented_page(page: Page, orientation: int) -> Page:
     )
 
 
-def _read_page(page: Page, transform: ImageTransform) -> tuple[Array, Array, PageInfo]:
+def _read_page(page: Page, transform: ImageTransform) -> _DecodedPage:
     with memory_for(page.size, page.bands * page.band_bytes):
         return _decode(page, transform)
 
 
-def _decode(page: Page, transform: ImageTransform) -> tuple[Array, Array, PageInfo]:
+def _decode(page: Page, transform: ImageTransform) -> _DecodedPage:
     (width, height), (channels, rows, columns) = page.size, transform.shape
     if len(transform.flat_shape) == 1 and not transform.image.shape and width != height and width * height == rows**2:
         raise ValueError(f"its pixels fill the input as they are. If they should, write `image shape={height}x{width}`")

@@ -15,8 +15,9 @@ _PART_NAMES = ("split", "usage", "set", "subset", "dataset", "data set", "partit
 def is_id_name(name: str) -> bool:
     if name in ("NO", "NR"):  # nitric oxide, or a normalised ratio
         return False
-    plain = name_key(" ".join(words(name))) if name.isascii() and words(name) else name
-    return plain in _ID_NAMES or (words(name)[-1:] == ["id"] and not is_label_name(name))
+    own = words(name)
+    plain = " ".join(own) if own and name.isascii() else name
+    return plain in _ID_NAMES or (own[-1:] == ["id"] and not is_label_name(name))
 
 
 def holds_ids(table: Table, column: int) -> bool:

@@ -53,7 +53,7 @@ def images_named_in(table: Table, column: int, *, targets: bool = False, prefer_
         if len(paths) > 1:
             line = Globs(paths[0].rpartition("/")[0], str(table.path)).line()
             hint = f". Write the folder and the extension in the table. Or choose a folder: to train, as in `{line}`"
-            hint += "; to predict, give that folder in the table's place"
+            hint += "; to predict, give the folder in the table's place"
             problem = f"{texts[name]!r} may be {paths[0]} or {paths[1]}"
         elif not paths:
             hint = f". If column {table.names[column]} does not name images, write `drop {table.quoted(column)}`"

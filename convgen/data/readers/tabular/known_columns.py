@@ -41,10 +41,10 @@ def _by_name(table: Table, spec: ModelSpec) -> tuple[str, ...] | None:
         raise Error(f"{table.origin} has none of the columns {listed(missing)}, whose order the model needs")
     are_numbered = all(any(map(str.isdigit, name)) for name in missing)  # as pixels are, whatever they are called
     if len(missing) > 1 and not are_numbered and known.version > 1:
-        raise Error(
-            f"{table.origin} has none of the columns {listed(missing)}. Name its own in that order, as in "
-            f"`features {table.quoted(*range(len(table.names))[:2])} ...`"
-        )
+        hint = f"Its own are only {listed(table.names)}"
+        if len(table.names) >= len(missing):
+            hint = f"Name its own in that order, as in `features {table.quoted(0, 1)} ...`"
+        raise Error(f"{table.origin} has none of the columns {listed(missing)}. {hint}")
     return None
 
 

@@ -187,7 +187,8 @@ def _narrowed(blocks: Iterator[Array], dtype: str, *, check: bool) -> Iterator[A
         with np.errstate(over="ignore", invalid="ignore"):
             narrow = block.astype(dtype, copy=False)
         if check and narrow is not block:
-            columns = np.ascontiguousarray(block.T)  # NumPy is slow to reduce over the rows of a narrow table
+            # NumPy reduces fast only if the longer axis is contiguous.
+            columns = np.ascontiguousarray(block.T) if len(block) > block.shape[1] else block.T
             errors = np.abs(narrow.T - columns).max(axis=1)
             if dtype == "uint8" and errors.any():
                 raise _TooNarrow
