@@ -7,7 +7,7 @@ from tests.command_line import PRICES, succeed, trained
 
 
 def test_the_report_marks_the_best_epoch(tmp_path):
-    rows = [f"{size},{size % 7},{2 * size},{size % 5}" for size in range(60)]
+    rows = [f"{n * 7 % 11},{n % 7},{2 * n},{n % 5}" for n in range(60)]
     (tmp_path / "prices.csv").write_text("\n".join(["size,age,price,rent", *rows]))
     run = trained(tmp_path, PRICES, "--epochs=3")
     history = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
