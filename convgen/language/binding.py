@@ -112,10 +112,8 @@ def bind(scope: Scope, statement: CallStatement, signature: Signature) -> BoundC
     arguments = {parameter.name: parameter.default for parameter in signature.parameters}
     for parameter in signature.parameters:
         if parameter.name in given:
-            expressions = (argument.value for argument in given[parameter.name])
             name = parameter.name if len(signature.parameters) > 1 else signature.name
-            values = tuple(
-                checked_value(scope, expression, name, parameter.arg_type, signature) for expression in expressions
-            )
+            expressions = (argument.value for argument in given[parameter.name])
+            values = tuple(checked_value(scope, each, name, parameter.arg_type, signature) for each in expressions)
             arguments[parameter.name] = values if parameter.variadic else values[0]
     return BoundCall(Call(signature, arguments), statement, given)

@@ -26,7 +26,7 @@ from convgen.language.syntax import Expression, Let, Statement
 from convgen.layers import LOSSES
 from convgen.layers.arguments import StatementError, literal
 from convgen.layers.augmentations import augmented, augmenter_for
-from convgen.layers.context import LayerContext, ModelContext, Value
+from convgen.layers.context import LayerContext, Value
 from convgen.layers.losses import Loss, default_loss, looks_like_classifier
 from convgen.layers.signature import Call
 
@@ -74,9 +74,7 @@ class Definition:
         call = call or Call.with_defaults(LOSSES[default_loss(self.output, class_labels)])
         if call.name == "cross_entropy" and call.arguments["ignore"] is None:  # masks may mark pixels as unlabelled
             call = replace(call, arguments={**call.arguments, "ignore": void})
-        loss: Loss = call(
-            LayerContext(Origin("loss", call.name, kind="loss"), ModelContext()), self.output, class_labels
-        )
+        loss: Loss = call(LayerContext(Origin("loss", call.name, kind="loss")), self.output, class_labels)
         return replace(loss, name=call.name, arguments=call.arguments)
 
     def network(self, loss: Loss) -> Network:

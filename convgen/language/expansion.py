@@ -8,22 +8,11 @@ from typing import Any
 
 from convgen.graph.network import Variable
 from convgen.graph.tensor import Origin
-from convgen.language import limits
+from convgen.language import limits, syntax
 from convgen.language.binding import bind, checked_value, match_arguments
 from convgen.language.scope import Closure, ExpansionState, Scope, described
 from convgen.language.source import ModelError, Span, nearest
-from convgen.language.syntax import (
-    STATEMENT_KEYWORDS,
-    Block,
-    CallStatement,
-    Expression,
-    From,
-    Labelled,
-    Let,
-    Repeat,
-    Statement,
-    Train,
-)
+from convgen.language.syntax import Block, CallStatement, Expression, From, Labelled, Let, Repeat, Statement, Train
 from convgen.layers import LAYERS
 from convgen.layers.arguments import ArgType, StatementError, Symbol, format_shape, integer
 from convgen.layers.context import LABEL, AxisGeometry, LayerContext, ModelContext, Value
@@ -189,9 +178,8 @@ class Expansion:
         if name in self._frozen:
             bound = replace(bound, call=replace(bound.call, arguments={**bound.call.arguments, "frozen": True}))
         # The input's variables keep their names whatever its label is.
-        ctx = LayerContext(
-            Origin("input" if is_input else name, call.text, call.span.line, kind=signature.name), self.context
-        )
+        origin = Origin("input" if is_input else name, call.text, call.span.line, kind=signature.name)
+        ctx = LayerContext(origin, self.context)
         try:
             output = replace(bound.call(ctx, *sources), name=ctx.origin.name)
         except StatementError as cause:
@@ -200,13 +188,10 @@ class Expansion:
                 error.notes.append(self._shapes_up_to(sources[0]))
             raise error from None
         arguments = bound.call.arguments
-        merged = (
-            value for parameter in signature.parameters if parameter.variadic for value in arguments[parameter.name]
-        )
+        merged = (value for each in signature.parameters if each.variadic for value in arguments[each.name])
         inputs = tuple(value.name for value in (*sources, *merged))
-        self.layers[output.name] = Layer(
-            output.name, signature.name, arguments, inputs, output, tuple(ctx.variables), ctx.geometry, call.span
-        )
+        layer = Layer(origin.name, origin.kind, arguments, inputs, output, (*ctx.variables,), ctx.geometry, call.span)
+        self.layers[layer.name] = layer
         self._state.current = output
 
     def _shapes_up_to(self, value: Value) -> str:
@@ -250,10 +235,9 @@ def _callee(call: CallStatement, scope: Scope) -> Closure | Signature:
         if symbol.text.lower() in LAYERS:
             return LAYERS[symbol.text.lower()]
         if symbol.meaning is None:
-            hint = nearest(symbol.text, [*LAYERS, *scope.visible(Closure, Symbol), *STATEMENT_KEYWORDS])
+            hint = nearest(symbol.text, [*LAYERS, *scope.visible(Closure, Symbol), *syntax.STATEMENT_KEYWORDS])
             fallback = f"training settings go in `train {{ ... }}`, and the layers are {', '.join(LAYERS)}"
             raise ModelError(call.name.span, f"unknown layer `{symbol}`", hint or fallback)
-    hint = (
-        f"continue from it with `from {call.name.text}`" if isinstance(symbol, Symbol) else "start with a layer's name"
-    )
+    is_label = isinstance(symbol, Symbol)
+    hint = f"continue from it with `from {call.name.text}`" if is_label else "start with a layer's name"
     raise ModelError(call.name.span, f"`{call.name.text}` is {described(symbol)}, not a layer", hint)

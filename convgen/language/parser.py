@@ -6,7 +6,7 @@ from functools import cache
 from itertools import pairwise
 from math import isfinite
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken, v_args
 
@@ -22,8 +22,7 @@ _STATEMENT = "a statement is a name, then its values and `key=value` options, wi
 
 
 def _span(token: Token) -> Span:
-    span: Span = token.value  # see `_feed`
-    return span
+    return cast(Span, token.value)  # see `_feed`
 
 
 def _name(token: Token) -> Name:
@@ -160,8 +159,7 @@ def _feed(source: Source, seen: list[Token], unclosed: list[Token]) -> tuple[Sta
         if len(seen) > limits.TOKENS:
             message = f"the file is past the limit of {limits.TOKENS:,} tokens"
             raise ModelError(span, message, "write what recurs once, with `block` and `repeat`")
-    statements: tuple[Statement, ...] = parser.feed_eof()
-    return statements
+    return tuple(parser.feed_eof())
 
 
 def _stray_character(span: Span) -> ModelError:
@@ -186,9 +184,8 @@ def _stray_token(error: UnexpectedToken, seen: list[Token], unclosed: list[Token
         return ModelError(_span(inside), f"this `{inside}` is never closed", hint)
     if at_end or token.type == "_END":
         last = token if at_end and token.type != "_END" else seen[-2]
-        return ModelError(
-            _span(last), f"something is missing after `{shortened(last)}`", _expected_hint(error.expected)
-        )
+        hint = _expected_hint(error.expected)
+        return ModelError(_span(last), f"something is missing after `{shortened(last)}`", hint)
     message = f"unexpected `{shortened(token)}`"
     previous = seen[-2] if len(seen) > 1 else ""
     for word in (token, previous if token in (":", "=") else ""):

@@ -21,7 +21,7 @@ def renewed(page: str) -> str:
     """Regenerates the table under each `generated:` comment."""
 
     def table(match: re.Match[str]) -> str:
-        rows = (f"| `{signature}` | {signature.function.__doc__} |\n" for signature in _TABLES[match["name"]].values())
+        rows = (f"| `{signature}` | {signature.doc} |\n" for signature in _TABLES[match["name"]].values())
         return f"{match['comment']}| Statement | Meaning |\n|---|---|\n{''.join(rows)}"
 
     return re.sub(r"(?P<comment><!-- generated: (?P<name>\w+) -->\n)(\|.*\n)*", table, page)

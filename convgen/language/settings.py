@@ -35,7 +35,7 @@ from convgen.layers.context import Value
 from convgen.layers.initializers import Initializer, Scheme
 from convgen.layers.optimizers import OptimizerChoice
 from convgen.layers.schedules import Schedule
-from convgen.layers.signature import Call, Registry
+from convgen.layers.signature import Call, Registry, Signature
 
 Precision: TypeAlias = Literal["auto", "float32", "float64", "bfloat16"]
 SETTINGS = Registry()
@@ -121,11 +121,9 @@ Means: TypeAlias = Annotated[tuple[float, ...], ArgType("a number, or a list of 
 Stds: TypeAlias = Annotated[tuple[float, ...], ArgType("a number above 0, or a list of them", one_or_more(positive))]
 
 
-@SETTINGS
-def data(
+def _data(
     source: Data | None = None, *, images: Pattern | None = None, targets: Pattern | None = None
 ) -> str | Path | Globs:
-    """A data set's name, a quoted path from the model file's folder, or patterns such as `images="a/*.jpg"`."""
     if images and not source:
         return Globs(images, targets)
     if not source or images or targets:
@@ -133,30 +131,18 @@ def data(
     return source
 
 
-@SETTINGS
-def validation(
-    source: Data | None = None, *, images: Pattern | None = None, targets: Pattern | None = None
-) -> str | Path | Globs:
-    """The same, for the data that each epoch is scored on."""
-    return data(source, images=images, targets=targets)
-
-
-@SETTINGS
-def label(*columns: Columns) -> tuple[str | int, ...]:
-    """A table's target columns, by name or by number; see [Tables](tables.md)."""
+def _columns(*columns: Columns) -> tuple[str | int, ...]:
     return sum(columns, ())
 
 
-@SETTINGS
-def drop(*columns: Columns) -> tuple[str | int, ...]:
-    """A table's columns to leave out."""
-    return sum(columns, ())
-
-
-@SETTINGS
-def features(*columns: Columns) -> tuple[str | int, ...]:
-    """A table's input columns, in channels-first order."""
-    return sum(columns, ())
+for name, function, doc in (
+    ("data", _data, "A data set's name, a quoted path from the model file's folder, or quoted glob patterns."),
+    ("validation", _data, "The same, for the data that each epoch is scored on."),
+    ("label", _columns, "A table's target columns, by name or by number; see [Tables](tables.md)."),
+    ("drop", _columns, "A table's columns to leave out."),
+    ("features", _columns, "A table's input columns, in channels-first order."),
+):
+    SETTINGS[name] = Signature(name, function, doc)
 
 
 @SETTINGS
@@ -207,9 +193,8 @@ def normalize(
 ) -> Scaling:
     """Input scaling. `auto`, the default, learns it from the data; `none`, `imagenet`, or `mean=` and `std=` fix it."""
     if bool(how) == bool(mean or std):
-        raise StatementError(
-            "`normalize` takes either a word or numbers", "write auto, none, imagenet, or `mean=0.5 std=2`"
-        )
+        hint = "write auto, none, imagenet, or `mean=0.5 std=2`"
+        raise StatementError("`normalize` takes either a word or numbers", hint)
     if how:
         return _IMAGENET if how == "imagenet" else Scaling(learn=how == "auto")
     return Scaling(False, mean or Scaling.mean, std or Scaling.std)

@@ -66,10 +66,8 @@ class Span:
         before = printable(before if len(before) <= _WIDTH else f"...{before[-_WIDTH // 2 :]}")
         marks = "^" * max(display_width(printable(rest[: self.end - self.start])), 1)
         number = str(self.line) if self.source.path else ""
-        return [
-            f"  {number} | {before}{printable(rest)}",
-            f"  {' ' * len(number)} | {' ' * display_width(before)}{marks}",
-        ]
+        indent = " " * display_width(before)
+        return [f"  {number} | {before}{printable(rest)}", f"  {' ' * len(number)} | {indent}{marks}"]
 
 
 def printable(text: str) -> str:

@@ -13,26 +13,27 @@ KEYWORDS = (*STATEMENT_KEYWORDS, "in", "channels", "true", "false")
 
 
 @dataclass(frozen=True)
-class Constant:
+class Syntax:
     span: Span
+
+
+@dataclass(frozen=True)
+class Constant(Syntax):
     value: int | float | str | tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Name:
-    span: Span
+class Name(Syntax):
     text: str
 
 
 @dataclass(frozen=True)
-class ListOf:
-    span: Span
+class ListOf(Syntax):
     items: tuple[Expression, ...]
 
 
 @dataclass(frozen=True)
-class Operation:
-    span: Span
+class Operation(Syntax):
     operator: str
     left: Expression
     right: Expression
@@ -43,17 +44,15 @@ Expression: TypeAlias = Constant | Name | ListOf | Operation
 
 
 @dataclass(frozen=True)
-class Argument:
-    span: Span
+class Argument(Syntax):
     key: Name | None
     value: Expression
 
 
 @dataclass(frozen=True)
-class CallStatement:
+class CallStatement(Syntax):
     """A layer, a block or a setting, with its arguments."""
 
-    span: Span
     name: Name
     arguments: tuple[Argument, ...]
 
@@ -63,44 +62,38 @@ class CallStatement:
 
 
 @dataclass(frozen=True)
-class From:
-    span: Span
+class From(Syntax):
     label: Expression
 
 
 @dataclass(frozen=True)
-class Repeat:
-    span: Span
+class Repeat(Syntax):
     count: Expression
     counter: Name | None
     body: tuple[Statement, ...]
 
 
 @dataclass(frozen=True)
-class Labelled:
-    span: Span
+class Labelled(Syntax):
     label: Name
     step: CallStatement | From | Repeat
 
 
 @dataclass(frozen=True)
-class Let:
-    span: Span
+class Let(Syntax):
     name: Name
     value: Expression
 
 
 @dataclass(frozen=True)
-class Block:
-    span: Span
+class Block(Syntax):
     name: Name
     parameters: tuple[tuple[Name, Expression | None], ...]  # with their defaults
     body: tuple[Statement, ...]
 
 
 @dataclass(frozen=True)
-class Train:
-    span: Span
+class Train(Syntax):
     body: tuple[Statement, ...]
 
 

@@ -108,10 +108,7 @@ Positive: TypeAlias = Annotated[float, ArgType("a number above 0", positive)]
 NotNegative: TypeAlias = Annotated[float, ArgType("a number from 0 up", number(lambda value: value >= 0))]
 Fraction: TypeAlias = Annotated[float, ArgType("a number from 0 to 1", number(lambda value: 0 <= value <= 1))]
 PerAxis: TypeAlias = int | tuple[int, ...]  # a single number applies to every spatial axis
-Size: TypeAlias = Annotated[
-    PerAxis, ArgType("a whole number from 1 up, or a size such as 3x5", either(integer(1), list_of(integer(1))))
-]
-Margin: TypeAlias = Annotated[
-    PerAxis, ArgType("a whole number from 0 up, or a size such as 0x1", either(integer(0), list_of(integer(0))))
-]
+_size, _margin = (either(integer(low), list_of(integer(low))) for low in (1, 0))
+Size: TypeAlias = Annotated[PerAxis, ArgType("a whole number from 1 up, or a size such as 3x5", _size)]
+Margin: TypeAlias = Annotated[PerAxis, ArgType("a whole number from 0 up, or a size such as 0x1", _margin)]
 UserShape: TypeAlias = Annotated[tuple[int, ...], ArgType("a shape such as 3x32x32, 9x128 or 784", _shape)]

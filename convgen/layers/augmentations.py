@@ -91,120 +91,120 @@ class Augmenter:
 
 
 def augmenter_for(calls: Sequence[Call], shape: tuple[int, ...]) -> Augmenter:
-    augmenter = Augmenter(shape)
+    aug = Augmenter(shape)
     for call in calls:
-        call(augmenter)
-    return augmenter
+        call(aug)
+    return aug
 
 
 def augmented(
-    augmenter: Augmenter, inputs: Tensor, mean: Tensor, map_targets: Tensor | None, are_classes: bool
+    aug: Augmenter, inputs: Tensor, mean: Tensor, map_targets: Tensor | None, are_classes: bool
 ) -> dict[Tensor, Tensor]:
     """Maps the input and target tensors to their augmented replacements."""
-    sample = augmenter.warp(inputs, interpolate=True)
-    for transform in augmenter.photometric:
-        sample = augmenter.build.map(transform(sample, mean))
+    sample = aug.warp(inputs, interpolate=True)
+    for transform in aug.photometric:
+        sample = aug.build.map(transform(sample, mean))
     replacements = {inputs: sample}
     if map_targets:
-        replacements[map_targets] = augmenter.warp(map_targets, interpolate=not are_classes)
+        replacements[map_targets] = aug.warp(map_targets, interpolate=not are_classes)
     return {old: new for old, new in replacements.items() if new is not old}
 
 
 @AUGMENTATIONS
-def none(augmenter: Augmenter) -> None:
+def none(aug: Augmenter) -> None:
     """Nothing. As an option, it turns the file's lines off."""
 
 
 @AUGMENTATIONS
-def flip(augmenter: Augmenter, direction: Literal["horizontal", "vertical", "both"] = "horizontal") -> None:
+def flip(aug: Augmenter, direction: Literal["horizontal", "vertical", "both"] = "horizontal") -> None:
     """Mirrors half of the samples: `horizontal`, `vertical`, or `both`, each independently. It reverses a signal."""
-    augmenter.height_width("flip")
+    aug.height_width("flip")
 
     def sign(axis: str) -> Operand:
-        flipped = select(augmenter.uniform(0, 1) < 0.5, -1, 1)
-        return augmenter.per_sample(flipped, 1, f"{axis}_sign") if direction in (axis, "both") else 1
+        flipped = select(aug.uniform(0, 1) < 0.5, -1, 1)
+        return aug.per_sample(flipped, 1, f"{axis}_sign") if direction in (axis, "both") else 1
 
     dy, dx = sign("vertical"), sign("horizontal")
-    augmenter.geometric.append(lambda y, x: (y * dy, x * dx))
+    aug.geometric.append(lambda y, x: (y * dy, x * dx))
 
 
 @AUGMENTATIONS
-def shift(augmenter: Augmenter, pixels: Margin) -> None:
+def shift(aug: Augmenter, pixels: Margin) -> None:
     """Translates by up to `pixels` whole pixels along each axis, with replicate padding."""
-    augmenter.height_width("shift")
+    aug.height_width("shift")
     dy, dx = (
-        augmenter.per_sample(clamp_max(floor(augmenter.uniform(-limit, limit + 1)), limit), 0, role)
-        for limit, role in zip(augmenter.per_axis("shift", pixels, row=0), ("down", "across"), strict=True)
+        aug.per_sample(clamp_max(floor(aug.uniform(-limit, limit + 1)), limit), 0, role)
+        for limit, role in zip(aug.per_axis("shift", pixels, row=0), ("down", "across"), strict=True)
     )
-    augmenter.geometric.append(lambda y, x: (y + dy, x + dx))
+    aug.geometric.append(lambda y, x: (y + dy, x + dx))
 
 
 @AUGMENTATIONS
-def crop(augmenter: Augmenter, area: Area = 0.5, *, ratio: Ratio = 1.33) -> None:
+def crop(aug: Augmenter, area: Area = 0.5, *, ratio: Ratio = 1.33) -> None:
     """A random resized crop: from `area` to all of the sample, and up to `ratio` times too wide or too tall."""
-    height, width = augmenter.height_width("crop")
-    scale, aspect = augmenter.uniform(area, 1), exp(augmenter.uniform(-log(ratio), log(ratio)))
+    height, width = aug.height_width("crop")
+    scale, aspect = aug.uniform(area, 1), exp(aug.uniform(-log(ratio), log(ratio)))
     fractions = (scale, scale) if height == 1 else (sqrt(scale / aspect), sqrt(scale * aspect))
-    scale_y, scale_x = (augmenter.per_sample(clamp_max(side, 1), 1, "side") for side in fractions)
-    dy = augmenter.per_sample((1 - scale_y) * augmenter.uniform(-height / 2, height / 2), 0, "down")
-    dx = augmenter.per_sample((1 - scale_x) * augmenter.uniform(-width / 2, width / 2), 0, "across")
-    augmenter.geometric.append(lambda y, x: (y * scale_y + dy, x * scale_x + dx))
-    augmenter.interpolates = True
+    scale_y, scale_x = (aug.per_sample(clamp_max(side, 1), 1, "side") for side in fractions)
+    dy = aug.per_sample((1 - scale_y) * aug.uniform(-height / 2, height / 2), 0, "down")
+    dx = aug.per_sample((1 - scale_x) * aug.uniform(-width / 2, width / 2), 0, "across")
+    aug.geometric.append(lambda y, x: (y * scale_y + dy, x * scale_x + dx))
+    aug.interpolates = True
 
 
 @AUGMENTATIONS
-def rotate(augmenter: Augmenter, degrees: Angle) -> None:
+def rotate(aug: Augmenter, degrees: Angle) -> None:
     """Rotates an image about its centre by up to `degrees`, either way."""
-    if augmenter.height_width("rotate")[0] == 1:
+    if aug.height_width("rotate")[0] == 1:
         raise StatementError(
-            f"`rotate` needs an image, but the input is {format_shape(augmenter.shape)}", "use `shift` or `crop`"
+            f"`rotate` needs an image, but the input is {format_shape(aug.shape)}", "use `shift` or `crop`"
         )
     # Kernels have no sine. Draws tan(angle / 4), which is nearly uniform in the angle, then doubles the angle twice.
     limit = tan(radians(degrees) / 4)
-    tangent = augmenter.per_sample(augmenter.uniform(-limit, limit), 0, "tangent")
+    tangent = aug.per_sample(aug.uniform(-limit, limit), 0, "tangent")
     square = tangent * tangent
     half_cosine, half_sine = (1 - square) / (1 + square), 2 * tangent / (1 + square)
-    cosine = augmenter.build.map(1 - 2 * half_sine * half_sine, "cosine")
-    sine = augmenter.build.map(2 * half_sine * half_cosine, "sine")
-    augmenter.geometric.append(lambda y, x: (y * cosine + x * sine, x * cosine - y * sine))
-    augmenter.interpolates = True
+    cosine = aug.build.map(1 - 2 * half_sine * half_sine, "cosine")
+    sine = aug.build.map(2 * half_sine * half_cosine, "sine")
+    aug.geometric.append(lambda y, x: (y * cosine + x * sine, x * cosine - y * sine))
+    aug.interpolates = True
 
 
 @AUGMENTATIONS
-def cutout(augmenter: Augmenter, size: Size) -> None:
+def cutout(aug: Augmenter, size: Size) -> None:
     """Fills a box of this size, centred on any pixel, with the input's mean. It may hang over the edge."""
-    build, shape = augmenter.build, graph_shape(augmenter.shape)
-    height_width, box = augmenter.height_width("cutout"), augmenter.per_axis("cutout", size, row=1)
+    build, shape = aug.build, graph_shape(aug.shape)
+    height_width, box = aug.height_width("cutout"), aug.per_axis("cutout", size, row=1)
     inside: Expr = select(AUGMENTING > 0, 1, 0)
-    for position, side, length in zip(augmenter.grid(shape), height_width, box, strict=True):
-        centre = clamp_max(floor(augmenter.uniform(0, side)), side - 1)
+    for position, side, length in zip(aug.grid(shape), height_width, box, strict=True):
+        centre = clamp_max(floor(aug.uniform(0, side)), side - 1)
         start = build.map(centre - (length // 2 + side / 2), "start")  # the box's outer edge
         inside = select(position > start, select(position < start + length, inside, 0), 0)
     mask = build.reshape(build.map(inside, "hidden"), replace(shape, channels=1))
-    augmenter.photometric.append(lambda sample, mean: select(mask > 0, mean, sample))
+    aug.photometric.append(lambda sample, mean: select(mask > 0, mean, sample))
 
 
 @AUGMENTATIONS
-def brightness(augmenter: Augmenter, amount: Fraction = 0.2) -> None:
+def brightness(aug: Augmenter, amount: Fraction = 0.2) -> None:
     """Multiplies a sample by a factor within `amount` of 1. Values are not clipped."""
-    factor = augmenter.per_sample(augmenter.uniform(1 - amount, 1 + amount), 1, "brightness")
-    augmenter.photometric.append(lambda sample, _: sample * factor)
+    factor = aug.per_sample(aug.uniform(1 - amount, 1 + amount), 1, "brightness")
+    aug.photometric.append(lambda sample, _: sample * factor)
 
 
 @AUGMENTATIONS
-def contrast(augmenter: Augmenter, amount: Fraction = 0.2) -> None:
+def contrast(aug: Augmenter, amount: Fraction = 0.2) -> None:
     """Scales a sample's deviations from its own mean by a factor within `amount` of 1."""
-    gain = augmenter.per_sample(augmenter.uniform(-amount, amount), 0, "contrast")
+    gain = aug.per_sample(aug.uniform(-amount, amount), 0, "contrast")
 
     def transform(sample: Tensor, _: Tensor) -> Expr:
         size = sample.shape.size
-        total = augmenter.build.sum(augmenter.build.reshape(sample, Shape((), size)), Over.CHANNELS)
-        return sample + (sample - augmenter.build.map(total / size, "mean")) * gain
+        total = aug.build.sum(aug.build.reshape(sample, Shape((), size)), Over.CHANNELS)
+        return sample + (sample - aug.build.map(total / size, "mean")) * gain
 
-    augmenter.photometric.append(transform)
+    aug.photometric.append(transform)
 
 
 @AUGMENTATIONS
-def keep_targets(augmenter: Augmenter) -> None:
+def keep_targets(aug: Augmenter) -> None:
     """Declares that flat targets, such as an age, are invariant to geometric transforms. Coordinates are not."""
-    augmenter.keeps_targets = True
+    aug.keeps_targets = True

@@ -97,7 +97,7 @@ class LayerContext:
     """One layer of a model. It collects what the layer function makes beside its output."""
 
     origin: Origin
-    model: ModelContext
+    model: ModelContext = field(default_factory=ModelContext)
     variables: list[Variable] = field(default_factory=list)
     geometry: tuple[AxisGeometry, ...] = ()
 

@@ -23,9 +23,8 @@ class Initializer:
 
     def __post_init__(self) -> None:
         if self.std is not None and self.scheme != "normal":
-            raise StatementError(
-                f"`std` has no effect on the initialiser `{self.scheme}`", "it goes with `normal`", "std"
-            )
+            message = f"`std` has no effect on the initialiser `{self.scheme}`"
+            raise StatementError(message, "it goes with `normal`", "std")
 
     def or_else(self, default: "Initializer") -> "Initializer":
         scheme = self.scheme or default.scheme

@@ -8,6 +8,7 @@ import numpy as np
 from convgen.graph.geometry import Window
 from convgen.graph.network import Array, Kind
 from convgen.graph.tensor import Tensor
+from convgen.layers import windows
 from convgen.layers.arguments import (
     ArgType,
     Count,
@@ -22,14 +23,7 @@ from convgen.layers.arguments import (
 from convgen.layers.context import LAYERS, LayerContext, Value, graph_shape
 from convgen.layers.initializers import Weights
 from convgen.layers.signature import Options
-from convgen.layers.windows import (
-    Sliding,
-    check_convolution,
-    per_axis,
-    require_spatial,
-    sliding_window,
-    transposed_window,
-)
+from convgen.layers.windows import Sliding, check_convolution, per_axis, sliding_window
 
 _FILTERS_2D = {
     "edge": np.array([[-1, -1, -1], [-1, 8, -1], [-1, -1, -1]]),
@@ -45,13 +39,9 @@ _FILTERS_1D = {
     "sharpen": np.array([[-1, 3, -1]]),
 }
 
+_KERNELS = f"{', '.join(_FILTERS_2D)}, or rows of numbers such as [[1, 0], [0, -1]]"
 FixedKernel: TypeAlias = Annotated[
-    str | tuple[tuple[float, ...], ...],
-    ArgType(
-        f"{', '.join(_FILTERS_2D)}, or rows of numbers such as [[1, 0], [0, -1]]",
-        one_or_more(list_of(number())),
-        words=tuple(_FILTERS_2D),
-    ),
+    str | tuple[tuple[float, ...], ...], ArgType(_KERNELS, one_or_more(list_of(number())), words=tuple(_FILTERS_2D))
 ]
 
 
@@ -144,7 +134,7 @@ def deconv(
     """Transposed convolution. `pad` cuts pixels from the output, and `output_pad` lengthens its end."""
     _check_groups(x, filters, groups)
     size = per_axis(x, kernel, "kernel")
-    window = check_convolution(transposed_window(ctx, x, size, sliding, per_axis(x, output_pad, "output_pad")))
+    window = check_convolution(windows.transposed_window(ctx, x, size, sliding, per_axis(x, output_pad, "output_pad")))
     weight = learnt.kernel(ctx, (x.channels, filters // groups, *size), groups)
     return x.wrap(learnt.apply(ctx, x.tensor, weight, window, groups, transposed=True))
 
@@ -152,7 +142,7 @@ def deconv(
 @LAYERS
 def filter_(ctx: LayerContext, x: Value, kernel: FixedKernel, *, sliding: Sliding) -> Value:
     """A fixed kernel on each channel: `edge`, `sobel_x`, `sobel_y`, `gaussian`, `sharpen`, or rows of numbers."""
-    require_spatial(x)
+    windows.require_spatial(x)
     if isinstance(kernel, str):
         taps = (_FILTERS_1D if len(x.spatial) == 1 else _FILTERS_2D).get(kernel, _FILTERS_2D[kernel])
     elif len(set(map(len, kernel))) > 1:

@@ -92,9 +92,8 @@ def cross_entropy(
     exp_sum = over_classes(exp(shifted), "powers")
     hits = _hits(build, shifted, label)
     if weights:
-        class_weights = ctx.channel_variable(
-            "class_weights", output.channels, Kind.CONSTANT, filled(output.channels, 1)
-        )
+        ones = filled(output.channels, 1)
+        class_weights = ctx.channel_variable("class_weights", output.channels, Kind.CONSTANT, ones)
         label_weight = over_classes(select(is_label, class_weights, 0), "importance")
         mass = over_classes(targeted(class_weights), "mass") if smoothing else label_weight
         expected = over_classes(targeted(shifted * class_weights), "expected")
@@ -147,9 +146,8 @@ class _Targets:
 def binary_cross_entropy(ctx: LayerContext, output: Value, class_labels: bool, /) -> Loss:
     """For targets from 0 to 1, after `sigmoid` or on logits."""
     if output.logits("softmax"):
-        raise StatementError(
-            "`binary_cross_entropy` cannot follow `softmax`", "end in `sigmoid`, or use `cross_entropy`"
-        )
+        hint = "end in `sigmoid`, or use `cross_entropy`"
+        raise StatementError("`binary_cross_entropy` cannot follow `softmax`", hint)
     targets = _Targets.of(ctx, output, class_labels)
     logits = (output.logits("sigmoid") or output).tensor
     positive = logits > 0

@@ -51,9 +51,7 @@ def _size_or_like(x: Value, size: Size | None, like: Value | None, argument: str
     if size is not None and like is None:
         return per_axis(x, size, argument)
     if like is None or size is not None:
-        raise StatementError(
-            f"give either a {argument} or `like=`", "`like=label` takes the size of that layer's output"
-        )
+        raise StatementError(f"give either a {argument} or `like=`", "`like=label` takes that layer's output size")
     if len(like.spatial) != len(x.spatial):
         message = f"the {format_shape(x.shape)} input cannot take the size of {format_shape(like.shape)}"
         raise StatementError(message, f"name a {len(x.spatial)}-D output", "like", about_shape=True)
@@ -118,9 +116,8 @@ def crop(
     for old, new in zip(x.spatial, sizes, strict=True):
         if new > old:
             message = f"cannot crop the {format_shape(x.shape)} input to the larger {format_shape(sizes)}"
-            raise StatementError(
-                message, "crop the other branch, or use `upsample like=`", "like" if like else "size", True
-            )
+            hint = "crop the other branch, or use `upsample like=`"
+            raise StatementError(message, hint, "like" if like else "size", about_shape=True)
         start = {"start": 0, "center": (old - new) // 2, "end": old - new}[at]
         matrices.append(selection(old, range(start, start + new)))
     return _rearranged(x, lambda value: x.wrap(ctx.build.resample(value.tensor, matrices)))

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, TypeVar, cast, get_args, get_origin
 
 from convgen.layers.arguments import FLAG, ArgType, literal, one_of
 
@@ -42,8 +42,7 @@ def _arg_type(annotation: Any) -> ArgType | None:
     if origin is Literal:
         return one_of(*parts)
     if origin is Annotated:
-        arg_type: ArgType = parts[1]
-        return arg_type
+        return cast(ArgType, parts[1])
     return _arg_type(parts[0]) if type(None) in parts else None
 
 
@@ -57,6 +56,7 @@ class Signature:
 
     name: str
     function: Callable[..., Any]
+    doc: str = ""  # for the reference page
 
     @cached_property
     def _declared(self) -> tuple[inspect.Parameter, ...]:
@@ -123,7 +123,7 @@ class Registry(dict[str, Signature]):
 
     def __call__(self, function: Function) -> Function:
         name = function.__name__.rstrip("_")  # `input_` and `filter_` would shadow Python's builtins
-        self[name] = Signature(name, function)
+        self[name] = Signature(name, function, function.__doc__ or "")
         return function
 
     def add_value(self, name: str, parameter: str, annotation: Any, doc: str) -> None:
@@ -133,5 +133,5 @@ class Registry(dict[str, Signature]):
             return arguments[parameter]
 
         declared = inspect.Parameter(parameter, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation)
-        function.__doc__, function.__dict__["__signature__"] = doc, inspect.Signature([declared])
-        self[name] = Signature(name, function)
+        vars(function)["__signature__"] = inspect.Signature([declared])
+        self[name] = Signature(name, function, doc)

@@ -15,14 +15,12 @@ MAX_STRIDE = 16_384
 MAX_PADDED_PIXELS = 1_000_000  # a padded map may pass one of these two limits, but not both
 MAX_PADDED_GROWTH = 9
 
-Padding: TypeAlias = Annotated[
-    str | int | tuple[int | tuple[int, int], ...],
-    ArgType(
-        "valid, same, full, causal, a whole number, a size, or [[top, bottom], [left, right]]",
-        either(integer(0), list_of(either(integer(0), list_of(integer(0), length=2)))),
-        words=("valid", "same", "full", "causal"),
-    ),
-]
+_PADDING = ArgType(
+    "valid, same, full, causal, a whole number, a size, or [[top, bottom], [left, right]]",
+    either(integer(0), list_of(either(integer(0), list_of(integer(0), length=2)))),
+    words=("valid", "same", "full", "causal"),
+)
+Padding: TypeAlias = Annotated[str | int | tuple[int | tuple[int, int], ...], _PADDING]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,9 +144,8 @@ def _too_large(x: Value, kernel: tuple[int, ...], extent: tuple[int, ...], padde
     hint = "use a smaller kernel or `pad=same`, or shrink the input less on the way here"
     if x.name == "input" and x.shape[-1] <= 4 < x.channels:
         hint = f"shapes are channels first: `input {format_shape((x.shape[-1], *x.shape[:-1]))}`"
-    message = (
-        f"a kernel of size {format_shape(kernel)}{dilated} is larger than its {format_shape(x.shape)} input{padding}"
-    )
+    size = f"{format_shape(kernel)}{dilated}"
+    message = f"a kernel of size {size} is larger than its {format_shape(x.shape)} input{padding}"
     return StatementError(message, hint, about_shape=True)
 
 
@@ -160,9 +157,7 @@ def transposed_window(
     for spec, extra in zip(_axis_specs(x, kernel, sliding), output_pad, strict=True):
         if extra >= max(spec.stride, spec.dilation):
             message = f"`output_pad` is {extra}, but must be below the stride ({spec.stride}) or the dilation"
-            raise StatementError(
-                message, "it only picks among the sizes that a strided `conv` maps to one", "output_pad"
-            )
+            raise StatementError(message, "it only picks among the input sizes of a strided `conv`", "output_pad")
         if extra and spec.pad in ("same", "causal"):
             message = f"`pad={spec.pad}` already makes the output `stride` times the input"
             raise StatementError(message, "leave out `output_pad`, or give `pad` as a number", "output_pad")

@@ -59,7 +59,7 @@ class MapWriter:
     ) -> None:
         model = source.model
         self._spec, self._files, self._post = spec, files, Postprocessor(model)
-        self._destinations, self._predictor = OutputPaths(out, files, overwrite), Predictor(model)
+        self._paths, self._predictor = OutputPaths(out, files, overwrite), Predictor(model)
         self._has_weights = any(is_weight(each.name) for each in model.state.saved_variables)
         self._file_white = lru_cache(1)(_file_white)
         self._single = out if is_image(out) and not out.is_dir() else None
@@ -94,14 +94,12 @@ class MapWriter:
             if isinstance(chunk, PhotoOutputs):
                 scale = self._photo_scale(chunk.name)
                 result = stitch(chunk.tiles, chunk.axes, partial(self._finished, scale=scale))
-                yield _listing([(chunk.name, self._save(result, scale, *_output_name(chunk.name, container)))])
+                yield _listing([(chunk.name, self._save(result, scale, chunk.name, container))])
                 continue
             for names, inputs, outputs in self._predictor.predicted([chunk]):
                 scale = self._scale(None, 255 if inputs.dtype == np.uint8 else 0)
                 results = zip(names, self._finished(outputs, scale), strict=True)
-                yield _listing(
-                    [(name, self._save(each, scale, *_output_name(name, container))) for name, each in results]
-                )
+                yield _listing([(name, self._save(each, scale, name, container)) for name, each in results])
 
     def _scale(self, input_white: float | None, file_white: float) -> PixelScale | None:
         if self._post.kind == "mask":
@@ -119,7 +117,7 @@ class MapWriter:
         """An assumed scale is applied later, in `_save`, if the whole map fits it."""
         return self._post.maps(outputs, None if scale and scale.is_assumed else scale)
 
-    def _save(self, result: Array, scale: PixelScale | None, file: Path, row: str) -> str:
+    def _save(self, result: Array, scale: PixelScale | None, name: str, container: Path | None) -> str:
         if scale and scale.is_assumed and (self._single or scale.fits(result)):
             result = scale.pixels(result)
         is_drawn = result.dtype.kind == "u" and len(self._spec.output_shape) == 3
@@ -127,7 +125,7 @@ class MapWriter:
             with atomic_output(self._single) as draft:
                 write_image(result, self._post.schema, draft, self._single)
             return str(self._single)
-        path = self._destinations.free_path(file, row, suffixes_for(result)[0] if is_drawn else ".npy")
+        path = self._paths.free_path(*_output_name(name, container), suffixes_for(result)[0] if is_drawn else ".npy")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)  # replaces a symlink, and not its target

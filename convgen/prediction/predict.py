@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
 
@@ -20,6 +21,7 @@ from convgen.util.progress import bar
 
 _FORMATS: dict[str, Format] = {".csv": "csv", ".json": "json", ".txt": "table"}
 _FOLDER = Path("predictions")
+Part = TypeVar("Part", Chunk, Array)
 
 
 @dataclass(frozen=True)
@@ -71,28 +73,23 @@ def _write(chunks: Iterable[Chunk], files: Sequence[Path], form: Format, path: P
         write_chunks(chunks if sys.stdout.isatty() else _with_bar(chunks, files), form, sys.stdout)
 
 
-def _with_bar(chunks: Iterable[Chunk], files: Sequence[Path]) -> Iterator[Chunk]:
-    with bar("predicting", _count(files)) as progress:
+def _with_bar(chunks: Iterable[Part], files: Sequence[Path]) -> Iterator[Part]:
+    with bar("predicting", len(files) if all(map(is_image, files)) else None) as progress:
         for chunk in chunks:
             yield chunk
-            progress.update(len(chunk.rows))
-
-
-def _count(files: Sequence[Path]) -> int | None:
-    return len(files) if all(map(is_image, files)) else None
+            progress.update(len(chunk.rows if isinstance(chunk, Chunk) else chunk))
 
 
 def _write_array(chunks: Iterable[Array], files: Sequence[Path], path: Path) -> None:
     """Streams the outputs to a .npy file. NumPy pads the header, so the sample count can be rewritten at the end."""
     count = 0
-    with atomic_output(path) as draft, draft.open("wb") as file, bar("predicting", _count(files)) as progress:
-        for outputs in chunks:
+    with atomic_output(path) as draft, draft.open("wb") as file:
+        for outputs in _with_bar(chunks, files):
             header = header_data_from_array_1_0(outputs)
             if not count:
                 write_array_header_1_0(file, header)
             file.write(outputs.data)
             count += len(outputs)
-            progress.update(len(outputs))
         file.seek(0)
         write_array_header_1_0(file, header | {"shape": (count, *outputs.shape[1:])})
     print(f"Wrote {path}", file=sys.stderr)

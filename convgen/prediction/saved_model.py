@@ -35,9 +35,8 @@ class SavedModel:
             return spec
         # The shape of an embedding says nothing of how the inputs were read.
         outputs = len(self.full_schema.class_names or self.full_schema.label_columns) or 1
-        return replace(
-            spec, output_shape=(outputs,), resize=self.model.definition.settings.resize or self.full_schema.resize
-        )
+        resize = self.model.definition.settings.resize or self.full_schema.resize
+        return replace(spec, output_shape=(outputs,), resize=resize)
 
 
 def open_model(

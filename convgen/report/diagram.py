@@ -30,10 +30,8 @@ def diagram(definition: Definition) -> str:
     middles = {name: start + widths[name] / 2 for name, start in zip(layers, starts, strict=True)}
     most = max(prod(layer.shape[1:]) for layer in layers.values())
     longest = max((layer.shape[0] for layer in layers.values() if len(layer.shape) == 1), default=1)
-    heights = {
-        name: 0.12 + 0.88 * (sqrt(prod(shape[1:]) / most) if shape[1:] else sqrt(shape[0] / longest) * 0.8)
-        for name, shape in ((name, layer.shape) for name, layer in layers.items())
-    }
+    sizes = {n: prod(x.shape[1:]) / most if x.shape[1:] else 0.64 * x.shape[0] / longest for n, x in layers.items()}
+    heights = {name: 0.12 + 0.88 * sqrt(size) for name, size in sizes.items()}
     span = max(end, 24) * 1.1
     with theme.new_figure(_WIDTH, 2.9, fitted=False) as figure:
         axes = figure.add_axes((0, 0, 1, 1), xlim=((end - span) / 2, (end + span) / 2), ylim=(-1.2, 0.85))

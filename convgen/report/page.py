@@ -98,11 +98,7 @@ def _tensor_rows(weights: Mapping[str, Array], gradients: Mapping[str, Array]) -
     for name, values in weights.items():
         metrics = [f"{value:.3g}" for value in (values.mean(), values.std(), np.abs(values).max())]
         gradient = gradients.get(name)
-        gradient_cells = ["-", "-"]
-        if gradient is not None:
-            gradient_cells = [
-                f"{np.sqrt(np.square(gradient, dtype=float).mean()):.2e}",
-                f"{(gradient == 0).mean():.0%}",
-            ]
-        rows.append([name, format_shape(values.shape), *metrics, *gradient_cells])
+        rms = "-" if gradient is None else f"{np.sqrt(np.square(gradient, dtype=float).mean()):.2e}"
+        zeros = "-" if gradient is None else f"{(gradient == 0).mean():.0%}"
+        rows.append([name, format_shape(values.shape), *metrics, rms, zeros])
     return rows

@@ -85,9 +85,8 @@ class Ranking:
                 if row < _MAX_CURVES:
                     values += draw_curve(curves, each.history, metric, color=colour, zorder=3 - row / _MAX_CURVES)
                 dots.plot(value, row, "o", color=colour, markersize=7)
-                dots.annotate(
-                    format_metric(metric, value), (value, row), (7, 0), textcoords="offset points", va="center"
-                )
+                text = format_metric(metric, value)
+                dots.annotate(text, (value, row), (7, 0), textcoords="offset points", va="center")
             scale_curves(curves, metric, values)
             curves.set_title(title(metric))
             names = [", ".join(f"{name}={value}" for name, value in each.choices.items()) for each in listed]

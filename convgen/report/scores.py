@@ -19,7 +19,6 @@ _TITLES = {
     "iou": "IoU",
     "mean_iou": "mean IoU",
     "top5_accuracy": "top-5 accuracy",
-    "exact_match": "exact match",
     "mae": "mean absolute error",
     "rmse": "RMS error",
     "bias": "mean error",
@@ -69,11 +68,9 @@ class Scores:
         return csv_text([[_ROW_NAMES[self.kind], *self.rows[0]], *rows])
 
     def __str__(self) -> str:
-        totals = ", ".join(
-            f"{title(name)} {format_metric(name, x)}" for name, x in self.totals.items() if x is not None
-        )
+        totals = (f"{title(name)} {format_metric(name, x)}" for name, x in self.totals.items() if x is not None)
         lines = table(self.headings, self.cells, 1)
-        return "\n".join([*lines, "", f"{self.samples:,} samples of {printable(self.origin)}", totals])
+        return "\n".join([*lines, "", f"{self.samples:,} samples of {printable(self.origin)}", ", ".join(totals)])
 
 
 def title(metric: str) -> str:

@@ -16,9 +16,8 @@ class Columns:
 
     def __init__(self, headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> None:
         self._headings, self._text_columns = headings, text_columns
-        self._widths = [
-            max(_text_and_width(cell)[1] for cell in column) for column in zip(headings, *rows, strict=True)
-        ]
+        columns = zip(headings, *rows, strict=True)
+        self._widths = [max(_text_and_width(cell)[1] for cell in column) for column in columns]
 
     @property
     def head(self) -> list[str]:

@@ -121,10 +121,8 @@ def _separable(node: _Writer, x: str, **arguments: Any) -> str:
 
 def _deconv(node: _Writer, x: str, kernel: Any, stride: Any, dilation: Any, output_pad: Any, **rest: Any) -> str:
     """With a stride above the kernel size, `same` and `causal` give negative padding, which lengthens the output."""
-    output_pads: Any = [
-        each + max(-cut[1], 0) for each, cut in zip(node.each_axis(output_pad), node.padding, strict=True)
-    ]
-    zeros, output_pads = np.divmod(output_pads, node.each_axis(stride))
+    overhangs = [max(-after, 0) for _, after in node.padding]
+    zeros, output_pads = np.divmod(np.add(output_pad, overhangs), node.each_axis(stride))
     if zeros.any():  # ONNX Runtime needs output_padding < stride; one more zero of input adds a stride
         x = node("Pad", x, [*[0] * (node.rank + 4), *zeros])
     options = node.window(kernel_shape=kernel, strides=stride, dilations=dilation, output_padding=output_pads.tolist())

@@ -14,7 +14,7 @@ from convgen.graph.primitives import Stored
 from convgen.graph.tensor import Origin
 from convgen.layers import LAYERS
 from convgen.layers.arguments import MAX_SPATIAL_AXES, StatementError, format_shape, literal
-from convgen.layers.context import LayerContext, ModelContext, Value, graph_shape
+from convgen.layers.context import LayerContext, Value, graph_shape
 from convgen.layers.signature import Call
 
 Shape = tuple[int, ...]
@@ -54,9 +54,7 @@ class LayerSpec:
     shape: Shape
     arguments: dict[str, Any] = field(default_factory=dict)
     weights: dict[str, Array] = field(default_factory=dict, repr=False)  # by role, in PyTorch's layouts
-    layout_cache: dict[str, LayerSpec] = field(
-        default_factory=dict, repr=False
-    )  # so that consumers share layout layers
+    layout_cache: dict[str, LayerSpec] = field(default_factory=dict, repr=False)  # shared by its consumers
 
     @property
     def operands(self) -> tuple[LayerSpec, ...]:
@@ -85,7 +83,7 @@ def make_layer(
         value = arguments.get(name)
         if value is not None and value not in arg_type.words and arg_type.check(value) is None:
             raise Unsupported(f"`{name}` of `{kind}` must be {arg_type.description}, not {literal(value)}")
-    ctx = LayerContext(Origin(kind), ModelContext())
+    ctx = LayerContext(Origin(kind))
     values = [Value(ctx.build.tensor(graph_shape(each.shape), Stored()), each.shape) for each in inputs]
     given = {**Call.with_defaults(signature).arguments, **arguments, "labels": values[1:]}
     try:

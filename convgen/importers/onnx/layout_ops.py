@@ -87,9 +87,8 @@ def _separable_ops(shape: Shape, index: Array) -> list[LayoutOp] | None:
 
 def upsampling(olds: Shape, news: Shape, **options: Any) -> LayoutOp:
     factors, remainders = np.divmod(news, olds)
-    return LayoutOp(
-        "upsample", {**({"size": news} if remainders.any() else {"factor": tuple(factors.tolist())}), **options}
-    )
+    extent = {"size": news} if remainders.any() else {"factor": tuple(factors.tolist())}
+    return LayoutOp("upsample", extent | options)
 
 
 def upsampled(x: Array, sizes: Shape, mode: str = "nearest", align_corners: bool = False) -> Array:

@@ -41,9 +41,8 @@ def _activation(node: Node, kind: str, x: Data | None = None, **arguments: Any) 
 
 
 def _single_activation(kind: str, attributes: dict[str, str], node: Node) -> Term:
-    return _activation(
-        node, kind, **{name: node.get(key) for name, key in attributes.items() if key in node.attributes}
-    )
+    arguments = {name: node.get(key) for name, key in attributes.items() if key in node.attributes}
+    return _activation(node, kind, **arguments)
 
 
 def _variadic(node: Node, function: Callable[..., Any]) -> Any:

@@ -99,10 +99,8 @@ def _activations_like(formula: Formula, results: Array) -> Iterator[tuple[Callab
     _, at_minus_one, highest, lowest = results[:4]
     if (results == _on_new_axis(results.reshape(len(results), -1)[:, 0], formula)).all():  # all channels are alike
         slope, top, bottom = (shortest(each.flat[0]) for each in (-at_minus_one, highest, lowest))
-        numbers = [
-            each for each in (slope, top, bottom, -bottom, *map(shortest, _scalars(formula))) if abs(each) < _HUGE
-        ]
-        for kind, arguments in _candidates(list(dict.fromkeys(numbers))):
+        numbers = dict.fromkeys((slope, top, bottom, -bottom, *map(shortest, _scalars(formula))))
+        for kind, arguments in _candidates([each for each in numbers if abs(each) < _HUGE]):
             function = partial(activated, kind, **arguments)
             yield function, partial(view_layers.elementwise, kind=kind, **arguments)
             # An exporter may have folded the last factor of these two into a following scale.

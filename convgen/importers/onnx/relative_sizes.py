@@ -18,9 +18,8 @@ def with_relative_sizes(layers: Sequence[LayerSpec]) -> list[LayerSpec]:
         if "size" not in layer.arguments and source.pixels > 1:
             continue
         options = {name: value for name, value in layer.arguments.items() if name not in ("size", "factor")}
-        peers = (
-            each for each in (*partners[layer], *topological_order(source)[::-1]) if each.shape[1:] == layer.shape[1:]
-        )
+        candidates = (*partners[layer], *topological_order(source)[::-1])
+        peers = (each for each in candidates if each.shape[1:] == layer.shape[1:])
         if peer := next((each for each in peers if layer not in topological_order(each)), None):
             layer.inputs, layer.arguments = (source, peer), options
         elif layer.kind == "upsample":

@@ -43,9 +43,7 @@ def resize(node: Node) -> View:
             op = LayoutOp("upsample", {"size": news, **options}) if are_sizes else upsampling(olds, news, **options)
             return View.of(apply_ops(source, [op]), view.batch).with_axis(1, axis)
     rounding = f" and {attributes['nearest_mode']}" if mode == "nearest" else ""
-    raise Unsupported(
-        f"`upsample` does not sample its input as {mode} resizing with {coordinates}{rounding} does at this size"
-    )
+    raise Unsupported(f"at this size, `upsample` samples other positions than {mode} with {coordinates}{rounding}")
 
 
 def _attributes(node: Node) -> dict[str, Any]:

@@ -59,9 +59,8 @@ def _dummy(shape: Shape, element_type: int) -> Array:
 def _results(proto: onnx.NodeProto, graph: Graph, inputs: list[Array | None]) -> dict[str, Array]:
     """Dummies for the outputs whose shapes are known."""
     shapes = [each.shape for each in inputs if each is not None]
-    mismatch = Unsupported(
-        f"the shapes of its inputs do not fit: {', '.join(format_shape(each) or '1' for each in shapes)}"
-    )
+    listed = ", ".join(format_shape(each) or "1" for each in shapes)
+    mismatch = Unsupported(f"the shapes of its inputs do not fit: {listed}")
     try:
         types = inferred_types(proto, graph.opset, inputs)
     except shape_inference.InferenceError:

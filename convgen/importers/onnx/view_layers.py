@@ -22,10 +22,8 @@ def by_channel(x: View, *constants: Array) -> tuple[View, list[Array]]:
     for view in x.layouts():
         layer, index, tables = view.layer, view.index, []
         if view.is_contiguous and view.shape[1:] == layer.shape:  # only the axes along which a constant varies matter
-            varying = np.broadcast_shapes(
-                (1, layer.channels, *[1] * len(layer.shape[1:])), *(c.shape for c in constants)
-            )
-            index = index[tuple(map(slice, varying))]
+            per_channel = (1, layer.channels, *[1] * len(layer.shape[1:]))
+            index = index[tuple(map(slice, np.broadcast_shapes(per_channel, *(each.shape for each in constants))))]
         channels = index // layer.pixels % layer.channels if any(each.size > 1 for each in constants) else ...
         for constant in constants:
             tables.append(table := np.empty(layer.channels))
@@ -88,10 +86,8 @@ def normalized(x: View, axes: Shape, eps: float, gain: Array, offset: Array) -> 
         if _pixel_index(view, axes) is not None:
             return affine(view.on(make_layer("layernorm", layer, weights=weights, eps=eps)), gain, offset)
         if _group_index(view, axes) is not None:
-            groups = layer.size // _extent(view, axes)
-            return affine(
-                view.on(make_layer("groupnorm", layer, weights=weights, groups=groups, eps=eps)), gain, offset
-            )
+            norm = make_layer("groupnorm", layer, weights=weights, groups=layer.size // _extent(view, axes), eps=eps)
+            return affine(view.on(norm), gain, offset)
     raise Unsupported("it normalises neither over each pixel's channels, nor over groups of whole channels")
 
 
@@ -105,9 +101,8 @@ def pooled(x: View, axes: Shape, kind: str) -> View:
         if _extent(view, axes) == layer.pixels and (index := _group_index(view, axes)) is not None:
             return View(make_layer(f"global_{kind}", layer), x.batch, index)
         if kind == "avgpool" and (index := _pixel_index(view, axes)) is not None:
-            return View(
-                channel_matmul(layer, np.full((1, layer.channels), 1 / layer.channels), frozen=True), x.batch, index
-            )
+            mean = np.full((1, layer.channels), 1 / layer.channels)
+            return View(channel_matmul(layer, mean, frozen=True), x.batch, index)
     channel_axis = x.channel_axis()
     spatial = [axis for axis in range(1, len(x.shape)) if axis != channel_axis % len(x.shape)]
     if not set(axes) <= set(spatial):
@@ -121,10 +116,9 @@ def channel_matmul(layer: LayerSpec, matrix: Array, bias: Array | None = None, *
     """Multiplies the channels by a matrix: `dense`, or on a map a 1x1 `conv`."""
     weights = {"weight": matrix.reshape(*matrix.shape, *[1] * (len(layer.shape) - 1))}
     weights |= {} if bias is None else {"bias": bias}
-    arguments |= {"filters": len(matrix), "kernel": 1} if layer.shape[1:] else {"units": len(matrix)}
-    return make_layer(
-        "conv" if layer.shape[1:] else "dense", layer, weights=weights, bias=bias is not None, **arguments
-    )
+    kind = "conv" if layer.shape[1:] else "dense"
+    arguments |= {"filters": len(matrix), "kernel": 1} if kind == "conv" else {"units": len(matrix)}
+    return make_layer(kind, layer, weights=weights, bias=bias is not None, **arguments)
 
 
 def matmul(x: View, matrix: Array, bias: Array | None) -> View:
