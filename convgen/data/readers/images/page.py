@@ -1,7 +1,5 @@
 """One image in a file, before it is decoded."""
 
-import os
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -11,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from convgen.runtime.engine import Array
+from convgen.util.forking import fork_safe_lock
 
 Pixels: TypeAlias = Image.Image | Array  # 8 bits in one of Pillow's modes; or rows, columns and bands of any type
 
@@ -27,15 +26,7 @@ _TRANSPOSES = {
     8: Image.Transpose.ROTATE_90,
 }
 
-_large_page = threading.Lock()
-
-
-def _renew_lock() -> None:
-    global _large_page
-    _large_page = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+_large_page = fork_safe_lock()
 
 
 @dataclass(slots=True)
