@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import TypeAlias
 
-from convgen.data.sources import settled
+from convgen.data.sources import absolute_source
 from convgen.errors import Error
 from convgen.language import Settings
 
@@ -54,5 +54,5 @@ def as_overrides(settings: Mapping[str, object]) -> dict[str, object]:
     if given.get("weights") == "":
         raise Error("the weights setting is empty. Give a weights file or a run folder")
     if "weights" in given:
-        given["weights"] = settled(as_path(given["weights"]))
-    return given | {name: settled(given[name]) for name in ("data", "validation") if name in given}
+        given["weights"] = absolute_source(as_path(given["weights"]))
+    return given | {name: absolute_source(given[name]) for name in ("data", "validation") if name in given}

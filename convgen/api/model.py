@@ -269,7 +269,7 @@ class Model:
     def hold_out(self, splits: TrainingData, rows: Array) -> None:
         """Makes `fit` validate on these rows of the data that `splits` holds a part out of."""
         assert splits.validation
-        whole = replace(splits.train, chosen=np.union1d(splits.train.rows, splits.validation.rows))
+        whole = replace(splits.train, subset=np.union1d(splits.train.rows, splits.validation.rows))
         hashes, is_held = identities(whole, group_names(whole, splits.schema.group)), np.isin(whole.rows, rows)
         samples = self.sample_record().after(hashes[~is_held], hashes[is_held])
         self._provenance, self._legacy = replace(self._provenance, samples=samples), None

@@ -7,9 +7,11 @@ rename, and replaces the entry that the same source had before it changed. Whoev
 import hashlib
 import json
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from math import prod
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -19,21 +21,22 @@ from isal.isal_zlib import crc32
 from numpy.typing import DTypeLike
 
 from convgen.data.arrays import checksum
-from convgen.data.storage import cache_errors, data_folder, is_small, joined, mapped, write
+from convgen.data.storage import cache_errors, concatenate_blocks, data_folder, is_small, memory_map, write
 from convgen.errors import Error
 from convgen.runtime.engine import Array
+from convgen.util.files import DRAFT_PREFIX, atomic_file
 from convgen.util.progress import bar, note
 
 Entry: TypeAlias = dict[str, Array]
 Contents: TypeAlias = Iterable[tuple[str, Array]]  # a name that comes several times in a row has its array in pieces
 
-_VERSION = 3  # of the layout, and of all that readers do to the data before they store it
+_VERSION = 4  # of the layout, and of all that readers do to the data before they store it
 _UNUSED_SECONDS = 30 * 24 * 3600
 _ALIGNMENT = 64
 _LENGTH_BYTES = 4
 
 
-def stamps_of(paths: Sequence[str]) -> Array:
+def file_signatures(paths: Sequence[str]) -> Array:
     """A row for each file that changes when the file does. Unlike the time of writing, `ctime` cannot be set back."""
 
     def stamp(path: str) -> tuple[int, int, int, int]:
@@ -46,30 +49,30 @@ def stamps_of(paths: Sequence[str]) -> Array:
         raise Error(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def cached(source: Path, variant: object, stamps: Array, make: Callable[[Entry | None], Contents]) -> Entry:
-    """What `make` gives for files with these stamps. It gets the outdated entry, if any, to take what still holds.
+def cached(source: Path, variant: object, signatures: Array, make: Callable[[Entry | None], Contents]) -> Entry:
+    """What `make` gives for files with these signatures. It gets the outdated entry, if any, to take what still holds.
 
     The `repr` of `variant` must say all else that decides the result.
     """
     name = hashlib.sha256(repr((_VERSION, str(source), variant)).encode()).hexdigest()[:32]
     with cache_errors():
         path = data_folder() / f"{name}.arrays"
-        if (entry := _read(path)) and np.array_equal(entry["stamps"], stamps):
+        if (entry := _read(path)) and np.array_equal(entry["signatures"], signatures):
             with suppress(OSError):
                 os.utime(path)
             return entry
         _remove_unused(path.parent)
-        with turn(_lock_of(path)):
+        with file_lock(_lock_of(path)):
             entry = _read(path)  # another process may have made it meanwhile
-            if not entry or not np.array_equal(entry["stamps"], stamps):
-                _write(path, source, stamps, make(entry))
+            if not entry or not np.array_equal(entry["signatures"], signatures):
+                _write(path, source, signatures, make(entry))
                 entry = _read(path)
     if not entry:
         raise Error(f"the data cache {path} was removed while it was made. Try again")
     return entry
 
 
-def unpacked(source: Path, name: str, parts: Iterable[Array], shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def cached_array(source: Path, name: str, parts: Iterable[Array], shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """An array of a user's file. `parts` are its elements, and for a large one are read only the first time.
 
     The file itself is never mapped: saving over it during a run would change the samples, or end it with SIGBUS.
@@ -82,17 +85,21 @@ def unpacked(source: Path, name: str, parts: Iterable[Array], shape: tuple[int, 
                 progress.update(part.nbytes)
                 yield "values", part
 
-    values = joined(parts) if is_small(length) else cached(source, name, stamps_of([str(source)]), contents)["values"]
+    values = (
+        concatenate_blocks(parts)
+        if is_small(length)
+        else cached(source, name, file_signatures([str(source)]), contents)["values"]
+    )
     return values.reshape(shape)
 
 
 def _lock_of(path: Path) -> Path:
     """Entries share 256 lock files, as removing one is never safe."""
-    return path.with_name(f"{path.name[:2]}.lock")
+    return path.with_name(f"{path.name.removeprefix(DRAFT_PREFIX)[:2]}.lock")
 
 
 @contextmanager
-def turn(path: Path, *, wait: bool = True) -> Iterator[None]:
+def file_lock(path: Path, *, wait: bool = True) -> Iterator[None]:
     """One process at a time for each lock file. Without `wait`, a lock that is taken raises TimeoutError."""
     from filelock import FileLock
 
@@ -110,28 +117,18 @@ def turn(path: Path, *, wait: bool = True) -> Iterator[None]:
         lock.release()
 
 
-def _write(path: Path, source: Path, stamps: Array, contents: Contents) -> None:
-    draft, arrays, checksums = path.with_suffix(".draft"), dict[str, dict[str, Any]](), dict[str, int]()
-    try:
-        with draft.open("wb", buffering=0) as file:
-
-            def add(name: str, piece: Array) -> None:
-                if name not in arrays:
-                    start = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
-                    arrays[name] = {"start": start, "shape": [0, *piece.shape[1:]], "dtype": piece.dtype.str}
-                checksums[name] = checksum(piece, checksums.get(name, 0))
-                arrays[name]["shape"][0] += len(piece)
-                write(file, piece)
-
-            add("stamps", stamps)
-            for name, piece in contents:
-                add(name, piece)
-            index = json.dumps({"source": str(source), "arrays": arrays, "checksums": checksums}).encode()
-            write(file, np.frombuffer(index + len(index).to_bytes(_LENGTH_BYTES, "little"), np.uint8))
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _write(path: Path, source: Path, signatures: Array, contents: Contents) -> None:
+    arrays, checksums = dict[str, dict[str, Any]](), dict[str, int]()
+    with atomic_file(path) as draft, draft.open("wb", buffering=0) as file:
+        for name, piece in chain([("signatures", signatures)], contents):
+            if name not in arrays:
+                start = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+                arrays[name] = {"start": start, "shape": [0, *piece.shape[1:]], "dtype": piece.dtype.str}
+            checksums[name] = checksum(piece, checksums.get(name, 0))
+            arrays[name]["shape"][0] += len(piece)
+            write(file, piece)
+        index = json.dumps({"source": str(source), "arrays": arrays, "checksums": checksums}).encode()
+        write(file, np.frombuffer(index + len(index).to_bytes(_LENGTH_BYTES, "little"), np.uint8))
 
 
 def _index(file: IO[bytes]) -> Any:
@@ -145,7 +142,7 @@ def _read(path: Path) -> Entry | None:
     """The entry, or None if it is missing or damaged."""
     with suppress(OSError, ValueError, EOFError, KeyError, TypeError), path.open("rb") as file:
         index = _index(file)
-        entry = {name: mapped(file, **place) for name, place in index["arrays"].items()}
+        entry = {name: memory_map(file, **place) for name, place in index["arrays"].items()}
         if all(checksum(values) == index["checksums"][name] for name, values in entry.items()):
             return entry
     return None
@@ -153,16 +150,16 @@ def _read(path: Path) -> Entry | None:
 
 def _remove_unused(folder: Path) -> None:
     """Removes entries whose source is gone or that are long unused, and temporary files of killed processes."""
-    for path in (*folder.glob("*.arrays"), *folder.glob("*.draft")):
+    for path in (*folder.glob("*.arrays"), *folder.glob(f"{DRAFT_PREFIX}*")):
         with suppress(OSError):
             if _is_unused(path):  # first with no lock, which takes far longer
-                with turn(_lock_of(path), wait=False):
+                with file_lock(_lock_of(path), wait=False):
                     if _is_unused(path):
-                        path.unlink()
+                        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _is_unused(path: Path) -> bool:
-    if path.suffix == ".draft" or time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
+    if path.is_dir() or time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
         return True
     with suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
         return not Path(_index(file)["source"]).exists()

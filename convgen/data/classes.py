@@ -8,7 +8,7 @@ import numpy as np
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, name_key, natural_sorted
 from convgen.data.split import Split
-from convgen.data.storage import converted
+from convgen.data.storage import map_blocks
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
@@ -96,9 +96,9 @@ def _renumbered(split: Split, names: tuple[str, ...], room: int, ignore: int | N
     if _has_names(split):
         order = _places(split, names)
         if split.schema.kind == "labels" and not np.array_equal(order, np.arange(room)):
-            targets = converted(targets, lambda block: _spread(block, order, room))
+            targets = map_blocks(targets, lambda block: _spread(block, order, room))
         elif not np.array_equal(order, np.arange(len(order))):
-            targets = converted(targets, lambda block: order[block.astype(np.int64)])
+            targets = map_blocks(targets, lambda block: order[block.astype(np.int64)])
     elif split.schema.kind == "classes" and all(map(_is_integer, names)):
         targets = _by_numeral(split, names, ignore)
     return replace(split, targets=targets, schema=replace(split.schema, class_names=names))

@@ -50,7 +50,7 @@ def _value_hashes(split: Split, dtype: type[np.floating]) -> Array:
         return values + 0 if block.dtype.kind == "f" else values  # -0.0 becomes 0.0
 
     with np.errstate(over="ignore"):
-        return _hashes(row for block in blocks(split.inputs, rows=split.chosen) for row in rows(block))
+        return _hashes(row for block in blocks(split.inputs, rows=split.subset) for row in rows(block))
 
 
 def group_names(split: Split, group: str | int | None, *, required: bool = False) -> Sequence[str | None] | None:

@@ -17,7 +17,7 @@ from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform, fits_images
 from convgen.data.readers.numpy_files import ArrayFile
 from convgen.data.readers.registry import Reader, reader_of
-from convgen.data.reshaping import arranged_inputs, check_channels_come_first, shaped
+from convgen.data.reshaping import check_channels_come_first, reshaped, reshaped_inputs
 from convgen.data.roles import ANNOTATION_WORDS
 from convgen.data.sources import reading
 from convgen.errors import Error
@@ -127,13 +127,13 @@ def _chunks(
 
 def _array_chunks(values: Array, path: Path, spec: ModelSpec) -> Iterator[Samples]:
     shape, axis, what = spec.input_shape, spec.channel_axis or spec.schema.channel_axis, f"the inputs in {path}"
-    is_single = shaped(values[:1], shape, what) is None and shaped(values[None], shape, what) is not None
+    is_single = reshaped(values[:1], shape, what) is None and reshaped(values[None], shape, what) is not None
     values = values[None] if is_single else values
     if not axis and spec.schema.version > 1:
         check_channels_come_first(values, shape, str(path))
     start = 0
     for block in blocks(values, elements=_CHUNK):
-        inputs = arranged_inputs(block, shape, str(path), axis)
+        inputs = reshaped_inputs(block, shape, str(path), axis)
         check_finite(inputs, what, first_row=start)
         yield [str(path)] if is_single else [f"{path}:{row}" for row in range(start, start + len(block))], inputs
         start += len(block)

@@ -18,7 +18,7 @@ class Unlabelled(Error):
 class ModelSpec:
     input_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
-    wants: Literal["classes", "shares", "values"] = "values"  # shares run from 0 to 1; values may be classes too
+    target_type: Literal["classes", "probabilities", "values"] = "values"  # values may be classes too
     pixel_range: tuple[float, float] = (0, 255)  # what the last layer can make of black and white
     ignore: int | None = None
     label: tuple[str | int, ...] = ()
@@ -54,11 +54,11 @@ class ModelSpec:
         return prod(self.output_shape[1:]) > 1
 
     @property
-    def may_copy_input(self) -> bool:
+    def may_be_autoencoder(self) -> bool:
         """Whether the model may be an autoencoder."""
         shapes = self.input_shape, self.output_shape
         alike = shapes[0] == shapes[1] or (prod(shapes[0]) == prod(shapes[1]) > 1 and 1 in map(len, shapes))
-        return alike and self.wants != "classes" and not self.label and self.schema.kind in (None, "input")
+        return alike and self.target_type != "classes" and not self.label and self.schema.kind in (None, "input")
 
 
 def sizes(shape: tuple[int, ...]) -> str:

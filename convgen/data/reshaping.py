@@ -11,7 +11,7 @@ from convgen.data.names import tidy
 from convgen.data.readers.images.options import ImageOptions
 from convgen.data.schema import ChannelAxis, Kind
 from convgen.data.split import Split
-from convgen.data.storage import converted, readable
+from convgen.data.storage import as_sample_array, map_blocks
 from convgen.data.units import in_output_range
 from convgen.errors import Error
 from convgen.runtime.engine import Array
@@ -22,15 +22,19 @@ _LEAST_EVIDENCE = 500  # values: fewer may be smoother one way by chance
 _SMOOTHER = 0.7
 
 
-def shaped(samples: Array, shape: tuple[int, ...], what: str, channel_axis: ChannelAxis | None = None) -> Array | None:
+def reshaped(
+    samples: Array, shape: tuple[int, ...], what: str, channel_axis: ChannelAxis | None = None
+) -> Array | None:
     """The samples in `shape`, if their own tells how: by an axis of one, by moving the channels, or by flattening."""
     found, channels_last = samples.shape[1:], (*shape[1:], *shape[:1])
     if channel_axis == "last" and _fits_both_axes(found, shape):
-        return converted(samples, lambda block: as_numbers(np.moveaxis(block.reshape(-1, *channels_last), -1, 1), what))
+        return map_blocks(
+            samples, lambda block: as_numbers(np.moveaxis(block.reshape(-1, *channels_last), -1, 1), what)
+        )
     squeezed = [[size for size in each if size != 1] for each in (found, shape)]
     if squeezed[0] == squeezed[1] or (prod(found) == prod(shape) and 1 in (len(found), len(shape))):
-        return readable(samples, what).reshape(-1, *shape)
-    return readable(np.moveaxis(samples, -1, 1), what) if found == channels_last else None
+        return as_sample_array(samples, what).reshape(-1, *shape)
+    return as_sample_array(np.moveaxis(samples, -1, 1), what) if found == channels_last else None
 
 
 def _fits_both_axes(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
@@ -40,10 +44,10 @@ def _fits_both_axes(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return found == (prod(shape),) or found == shape == (*shape[1:], shape[0])
 
 
-def arranged_inputs(
+def reshaped_inputs(
     samples: Array, shape: tuple[int, ...], origin: str, channel_axis: ChannelAxis | None = None
 ) -> Array:
-    inputs = shaped(samples, shape, f"the inputs in {origin}", channel_axis)
+    inputs = reshaped(samples, shape, f"the inputs in {origin}", channel_axis)
     if inputs is None:
         found = samples.shape[1:]
         ends_in_channels = len(found) > 1 and found[-1] < found[0]
@@ -69,26 +73,26 @@ def check_channels_come_first(samples: Array, shape: tuple[int, ...], origin: st
         )
 
 
-def arranged(split: Split, spec: ModelSpec) -> Split:
+def fit_to_model(split: Split, spec: ModelSpec) -> Split:
     """Reshapes samples from files for the model, and sets the kind and units of their targets."""
-    if split.schema.kind == "input" and not spec.may_copy_input:
+    if split.schema.kind == "input" and not spec.may_be_autoencoder:
         raise Unlabelled(f"{split.origin} has no labels, and the model's output is not of its input's size")
     axis = spec.channel_axis or spec.schema.channel_axis
     is_ordered = bool(split.paths or split.schema.feature_columns)  # by the reader of images or of tables
     if not (is_ordered or axis or spec.schema.version == 1):
         check_channels_come_first(split.inputs, spec.input_shape, split.origin)
-    inputs = arranged_inputs(split.inputs, spec.input_shape, split.origin, None if is_ordered else axis)
+    inputs = reshaped_inputs(split.inputs, spec.input_shape, split.origin, None if is_ordered else axis)
     schema = replace(split.schema, resize=spec.resize, channel_axis=axis, group=spec.group, version=spec.schema.version)
     if inputs.dtype == np.uint8 and inputs.ndim == 4 and not split.paths and spec.schema.version > 1:
         schema = replace(schema, image=ImageOptions(white=255))  # for deeper image files that come later
     split = replace(split, inputs=inputs, schema=schema)
     if split.schema.kind == "input" or _labels_are_of_no_use(split, spec):
-        return own_targets(split, spec)
+        return with_inputs_as_targets(split, spec)
     split = _with_targets(split, spec, None if is_ordered else axis)
     return in_output_range(split, spec) if split.schema.kind == "image" else split
 
 
-def own_targets(split: Split, spec: ModelSpec) -> Split:
+def with_inputs_as_targets(split: Split, spec: ModelSpec) -> Split:
     if not spec.known:
         note(f"each input is its own target, as there are none of the output's shape in {split.origin}")
     schema = replace(split.schema, kind="input", class_names=())
@@ -98,8 +102,8 @@ def own_targets(split: Split, spec: ModelSpec) -> Split:
 def _labels_are_of_no_use(split: Split, spec: ModelSpec) -> bool:
     """Whether an autoencoder should ignore the data's class labels. A flat output must far exceed the classes."""
     targets = split.targets
-    if not spec.may_copy_input or spec.schema.kind == "input":
-        return spec.may_copy_input
+    if not spec.may_be_autoencoder or spec.schema.kind == "input":
+        return spec.may_be_autoencoder
     if targets.size != len(targets) or split.schema.kind in ("mask", "image"):
         return False
     if len(spec.output_shape) > 1:
@@ -115,13 +119,13 @@ def _with_targets(split: Split, spec: ModelSpec, axis: ChannelAxis | None) -> Sp
         names = np.strings.decode(names, "utf-8", "replace") if names.dtype.kind == "S" else names
         schema = replace(schema, class_names=tuple(map(tidy, names.tolist())))
     kind: Kind
-    if schema.kind == "labels" and spec.wants != "classes":
-        kind, targets = "labels", readable(targets, what)
-    elif channels > 1 and (labels := shaped(targets, tuple(pixels), what)) is not None:
+    if schema.kind == "labels" and spec.target_type != "classes":
+        kind, targets = "labels", as_sample_array(targets, what)
+    elif channels > 1 and (labels := reshaped(targets, tuple(pixels), what)) is not None:
         kind, targets = "mask" if spec.gives_map else "classes", labels
-    elif (values := shaped(targets, shape, what, axis)) is None:
-        return replace(split, targets=readable(targets, what))  # the loss reports the mismatch
-    elif spec.wants == "classes":
+    elif (values := reshaped(targets, shape, what, axis)) is None:
+        return replace(split, targets=as_sample_array(targets, what))  # the loss reports the mismatch
+    elif spec.target_type == "classes":
         kind, targets = "mask" if spec.gives_map else "classes", from_one_hot(values, what)
     else:
         kind, targets = _kind_of(values, split, spec, named=bool(schema.class_names)), values
@@ -134,12 +138,12 @@ def _kind_of(values: Array, split: Split, spec: ModelSpec, *, named: bool) -> Ki
     if len(spec.output_shape) == 3 and spec.gives_map:
         binary = values.dtype == np.uint8 and values.shape[1] == 1 and values.max() <= 1
         return spec.schema.kind or ("mask" if binary else "image" if values.dtype == np.uint8 else "values")
-    is_binary = spec.wants == "shares" and values[0].size == 1 and spec.schema.kind in (None, "classes")
+    is_binary = spec.target_type == "probabilities" and values[0].size == 1 and spec.schema.kind in (None, "classes")
     return (
         "classes"
         if named or (is_binary and _are_class_numbers(values))
         else "labels"
-        if spec.wants == "shares"
+        if spec.target_type == "probabilities"
         else "values"
     )
 
@@ -157,4 +161,4 @@ def from_one_hot(values: Array, what: str) -> Array:
                 "does not. For several labels at once, end the model in `sigmoid`; to learn shares, write `loss mse`"
             )
         start += len(block)
-    return converted(values, lambda block: block.argmax(axis=1))
+    return map_blocks(values, lambda block: block.argmax(axis=1))

@@ -17,7 +17,7 @@ from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts
 from convgen.data.readers import idx
 from convgen.data.readers.downloads import DOWNLOADS, NAMES, place_of
-from convgen.data.reshaping import arranged, own_targets
+from convgen.data.reshaping import fit_to_model, with_inputs_as_targets
 from convgen.data.schema import Schema
 from convgen.data.split import Split
 from convgen.errors import Error
@@ -28,7 +28,7 @@ class Dataset:
     """A source of samples. Each part is read when it is first asked for, and once for each ModelSpec."""
 
     def __init__(self, source: object, origin: str = "the arrays") -> None:
-        self.source = settled(source) if isinstance(source, str | PathLike | Globs) else source
+        self.source = absolute_source(source) if isinstance(source, str | PathLike | Globs) else source
         self.origin = origin
         self._read: dict[tuple[ModelSpec, tuple[Part, ...]], Split | None] = {}
         self._found: dict[ModelSpec, Parts] = {}
@@ -81,10 +81,10 @@ def is_arrays(source: object) -> bool:
     return not isinstance(source.source if isinstance(source, Dataset) else source, str | PathLike | Globs)
 
 
-def settled(place: object) -> str:
+def absolute_source(place: object) -> str:
     """A data set's name, or a path that leads to the same place from any working directory."""
     if isinstance(place, Dataset):
-        return settled(place.source)
+        return absolute_source(place.source)
     if isinstance(place, str) and place in NAMES:
         return place
     if globs := Globs.parse(place) if isinstance(place, str) else place if isinstance(place, Globs) else None:
@@ -116,9 +116,9 @@ def _find(top: Globs | Folder, spec: ModelSpec) -> Parts:
 
 
 def _from_arrays(source: object, spec: ModelSpec, origin: str) -> Split:
-    if isinstance(source, np.ndarray) and spec.may_copy_input:
+    if isinstance(source, np.ndarray) and spec.may_be_autoencoder:
         inputs = as_inputs(source, spec.input_shape)
-        return own_targets(Split(inputs, inputs, origin), spec)
+        return with_inputs_as_targets(Split(inputs, inputs, origin), spec)
     if not isinstance(source, tuple | list) or len(source) != 2:
         raise Error(f"data must be a pair of arrays (x, y), a path or a name, not {type(source).__name__}")
     return Split(as_numbers(source[0], "the inputs"), as_numbers(source[1], "the labels"), origin, spec.schema)
@@ -131,7 +131,7 @@ def _from_files(place: str, parts: Parts, spec: ModelSpec, wanted: tuple[Part, .
             split = parts[part]()
             if place in DOWNLOADS and (names := DOWNLOADS[place].class_names):
                 split = replace(split, schema=Schema("classes", names))
-            return arranged(split, spec)
+            return fit_to_model(split, spec)
         except Unlabelled as error:
             if part == present[-1] and "train" in wanted:
                 raise

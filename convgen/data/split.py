@@ -23,7 +23,7 @@ class Split:
     origin: str  # for messages: where they came from
     schema: Schema = field(default_factory=Schema)
     namer: Namer = None
-    chosen: Array | None = None  # None for every row
+    subset: Array | None = None  # None for every row
     checksum: int | None = None  # of `inputs`, where it is known without reading them
     paths: Sequence[str] = ()  # for each row of `inputs`, its image file, if it has one
     file_hashes: Array | None = None  # for each row, a uint64 hash of its file or table row, at any input size
@@ -32,22 +32,22 @@ class Split:
     left_out: tuple[str, ...] = ()  # rows, columns, sheets or bands of those files, counted and named
 
     def __len__(self) -> int:
-        return len(self.inputs if self.chosen is None else self.chosen)
+        return len(self.inputs if self.subset is None else self.subset)
 
     @cached_property
     def rows(self) -> Array:
         """The int64 numbers of this split's samples in `inputs` and `targets`."""
-        return np.arange(len(self.inputs), dtype=np.int64) if self.chosen is None else self.chosen
+        return np.arange(len(self.inputs), dtype=np.int64) if self.subset is None else self.subset
 
     def take(self, which: slice | Array) -> tuple[Array, Array]:
         """The inputs and targets of some samples, counted within this split, as an engine takes them."""
-        in_place = self.chosen is None and isinstance(which, slice) and which.step in (None, 1)
+        in_place = self.subset is None and isinstance(which, slice) and which.step in (None, 1)
         rows = which if in_place else self.rows[which]
         return self.inputs[rows], self.targets[rows]
 
     def part(self, which: slice | Array) -> "Split":
         """Some of the samples, with no copy of them."""
-        return replace(self, chosen=np.ascontiguousarray(self.rows[which]))
+        return replace(self, subset=np.ascontiguousarray(self.rows[which]))
 
     def name(self, number: int) -> str:
         """Which file or row a sample is."""

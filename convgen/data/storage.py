@@ -42,7 +42,7 @@ def cache_errors() -> Iterator[None]:
         raise Error(f"cannot use the data cache in {place}: {error}. CONVGEN_CACHE names another folder") from error
 
 
-def mapped(file: IO[bytes], start: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def memory_map(file: IO[bytes], start: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """A read-only array, which outlives the open file. Raises EOFError if the file is too short."""
     view = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     if start + prod(shape) * np.dtype(dtype).itemsize > len(view):
@@ -50,7 +50,7 @@ def mapped(file: IO[bytes], start: int, shape: tuple[int, ...], dtype: DTypeLike
     return np.frombuffer(view, dtype, prod(shape), start).reshape(shape)
 
 
-def pieces(stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Iterator[Array]:
+def read_blocks(stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Iterator[Array]:
     """An array's elements in turn, a few at a time. Raises EOFError if the stream ends first."""
     count, step = prod(shape), max(1, _PIECE // dtype.itemsize)
     for start in range(0, count, step):
@@ -60,7 +60,7 @@ def pieces(stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.generic
         yield np.frombuffer(content, dtype)
 
 
-def joined(parts: Iterable[Array], length: int | None = None) -> Array:
+def concatenate_blocks(parts: Iterable[Array], length: int | None = None) -> Array:
     """One or more arrays, end to end. A large result lies in a file that vanishes with it. `length` is for a bar."""
     held, size, rest = [], 0, iter(parts)
     for part in rest:
@@ -76,7 +76,7 @@ def joined(parts: Iterable[Array], length: int | None = None) -> Array:
             write(file, part)
             count += len(part)
             progress.update(len(part))
-        return mapped(file, 0, (count, *held[0].shape[1:]), held[0].dtype)
+        return memory_map(file, 0, (count, *held[0].shape[1:]), held[0].dtype)
 
 
 def write(file: IO[bytes], values: Array) -> None:
@@ -87,12 +87,12 @@ def write(file: IO[bytes], values: Array) -> None:
             rest = rest[file.write(rest.data) :]
 
 
-def converted(samples: Array, change: Callable[[Array], Array]) -> Array:
-    return joined(map(change, blocks(samples)), len(samples))
+def map_blocks(samples: Array, change: Callable[[Array], Array]) -> Array:
+    return concatenate_blocks(map(change, blocks(samples)), len(samples))
 
 
-def readable(samples: Array, what: str) -> Array:
+def as_sample_array(samples: Array, what: str) -> Array:
     """`as_numbers` for an array of any size."""
     if samples.dtype in SAMPLE_TYPES and samples.flags.c_contiguous and samples.flags.aligned:
         return samples
-    return converted(samples, lambda block: as_numbers(block, what))
+    return map_blocks(samples, lambda block: as_numbers(block, what))

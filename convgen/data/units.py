@@ -7,7 +7,7 @@ import numpy as np
 from convgen.data.arrays import blocks
 from convgen.data.model_spec import ModelSpec
 from convgen.data.split import Split
-from convgen.data.storage import converted
+from convgen.data.storage import map_blocks
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -25,14 +25,14 @@ def in_output_range(split: Split, spec: ModelSpec) -> Split:
     schema = replace(split.schema, pixel_range=(black, white), target_range=(low, high))
     targets, dtype, slack = split.targets, np.dtype(spec.precision).type, _OVERSHOOT * (white - black)
     if (low, high) != (black, white):
-        targets = converted(targets, lambda block: (block - dtype(low)) * dtype(white - black) / (high - low) + black)
+        targets = map_blocks(targets, lambda block: (block - dtype(low)) * dtype(white - black) / (high - low) + black)
     if targets.min() < black or targets.max() > white:  # binary cross-entropy takes no overshoot
 
         def clipped(block: Array) -> Array:
             inside = block.clip(black, white)
             return np.where(np.abs(block - inside) <= slack, inside, block)
 
-        targets = converted(targets, clipped)
+        targets = map_blocks(targets, clipped)
     return replace(split, targets=targets, schema=schema)
 
 

@@ -93,7 +93,7 @@ def _targets(model: Model, splits: TrainingData, present: Mapping[str, Split]) -
     outputs = model.definition.output_shape[0]
     if loss.takes_classes or (outputs == 1 and schema.kind in ("classes", "mask")):
         outputs = max(2, outputs)
-        counts = [class_counts(each.targets, outputs, loss.ignore, each.chosen) for each in present.values()]
+        counts = [class_counts(each.targets, outputs, loss.ignore, each.subset) for each in present.values()]
     elif schema.kind == "labels":
         counts = [_label_counts(each) for each in present.values()]
     else:
@@ -108,13 +108,13 @@ def _targets(model: Model, splits: TrainingData, present: Mapping[str, Split]) -
 
 def _label_counts(split: Split) -> Array:
     counts: Array = np.zeros(split.targets.shape[1], np.int64)
-    for block in blocks(split.targets, rows=split.chosen):
+    for block in blocks(split.targets, rows=split.subset):
         counts += (block > 0.5).reshape(len(block), len(counts), -1).sum(axis=(0, 2))
     return counts
 
 
 def _extent(values: Array, split: Split) -> str:
-    lows, highs = zip(*((block.min(), block.max()) for block in blocks(values, rows=split.chosen)), strict=True)
+    lows, highs = zip(*((block.min(), block.max()) for block in blocks(values, rows=split.subset)), strict=True)
     return f"from {min(lows):.10g} to {max(highs):.10g}"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from convgen.data.globs import Globs
 from convgen.data.identities import SampleRecord
 from convgen.data.schema import Schema
-from convgen.data.sources import settled
+from convgen.data.sources import absolute_source
 from convgen.language import Definition, Settings, parse_model
 from convgen.util.console import PLACES
 
@@ -30,7 +30,7 @@ class Provenance:
     @staticmethod
     def of(definition: Definition, lets: Mapping[str, Any], overrides: Mapping[str, Any]) -> "Provenance":
         paths = {name: getattr(definition.settings, name) for name in PLACES if name not in overrides}
-        places = {name: settled(path) for name, path in paths.items() if isinstance(path, Path | Globs)}
+        places = {name: absolute_source(path) for name, path in paths.items() if isinstance(path, Path | Globs)}
         return Provenance(definition.name, definition.text, lets, overrides, places=places)
 
     def definition(self, path: Path) -> Definition:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from convgen.data.storage import converted
+from convgen.data.storage import map_blocks
 from convgen.runtime.engine import Array, Engine, Samples
 
 _FLOAT32_ROOM = 2**15  # where the mean is so many times the spread, float32 keeps only 8 bits of the spread
@@ -26,4 +26,4 @@ class CentredEngine:
 
     def hold(self, inputs: Array, targets: Array | None = None) -> Samples:
         mean = self._mean.reshape(-1, *[1] * (inputs.ndim - 2))
-        return self._engine.hold(converted(inputs, lambda block: (block - mean).astype(np.float32)), targets)
+        return self._engine.hold(map_blocks(inputs, lambda block: (block - mean).astype(np.float32)), targets)

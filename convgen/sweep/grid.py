@@ -8,7 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import Literal
 
-from convgen.data.sources import settled
+from convgen.data.sources import absolute_source
 from convgen.errors import Error
 from convgen.language import Definition, parse_model, read_model
 from convgen.language.parser import parse
@@ -66,7 +66,7 @@ def trials_of(model: Path, axes: Sequence[Axis]) -> list[Trial]:
             {axis.name: value for axis, value in chosen if axis.kind == kind}
             for kind in ("let", "setting", "optimizer")
         )
-        settings |= {name: settled(settings[name]) for name in PLACES if name in settings}
+        settings |= {name: absolute_source(settings[name]) for name in PLACES if name in settings}
         trial = Trial({axis.name: value for axis, value in chosen if len(axis.values) > 1}, lets, settings)
         if options:
             try:

@@ -70,7 +70,7 @@ def _check_target_precision(state: ModelState, splits: TrainingData) -> None:
     train = splits.train
     if splits.task.loss.takes_classes or state.precision != "float32" or train.targets.itemsize <= 4:
         return
-    mean, deviation = channel_scaling(train.targets, train.chosen)
+    mean, deviation = channel_scaling(train.targets, train.subset)
     if (np.abs(mean) > _FLOAT32_STEPS * deviation).any():
         raise Error(
             f"the targets in {train.origin} vary too little around {np.abs(mean).max():g} for float32 to tell them "

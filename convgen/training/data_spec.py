@@ -17,7 +17,7 @@ def spec_of(state: ModelState, schema: Schema | None = None, inputs_like: Schema
     output, loss = definition.output, settings.loss.name if settings.loss else None
     # Layers that only move values leave their range as it is.
     last = next(layer for layer in reversed(definition.layers) if layer.kind not in _MOVING_LAYERS)
-    shares = loss == "binary_cross_entropy" or bool(output.logits("sigmoid"))
+    is_sigmoid = loss == "binary_cross_entropy" or bool(output.logits("sigmoid"))
     gives_map = len(definition.output_shape) == 3 and prod(definition.output_shape[1:]) > 1
     like = schema or inputs_like or Schema()
     # A classifier's `crop` is not inherited by a new head that gives a map, which needs the whole image.
@@ -28,8 +28,12 @@ def spec_of(state: ModelState, schema: Schema | None = None, inputs_like: Schema
     return ModelSpec(
         definition.input_shape,
         definition.output_shape,
-        "classes" if loss == "cross_entropy" or output.logits("softmax") else "shares" if shares else "values",
-        (0, 1) if shares else _RANGES.get(last.kind, (0, 255)),
+        "classes"
+        if loss == "cross_entropy" or output.logits("softmax")
+        else "probabilities"
+        if is_sigmoid
+        else "values",
+        (0, 1) if is_sigmoid else _RANGES.get(last.kind, (0, 255)),
         settings.loss.arguments.get("ignore") if settings.loss else None,
         settings.label,
         settings.drop,

@@ -14,7 +14,7 @@ _WITHIN_REACH = 3  # targets up to this size need no help, as fresh outputs are 
 def learn_scaling(state: ModelState, train: Split) -> None:
     definition = state.definition
     if state.settings.normalize.learn and not state.steps and not state.scaling_is_settled:
-        mean, deviation = channel_scaling(train.inputs, train.chosen)
+        mean, deviation = channel_scaling(train.inputs, train.subset)
         state.write({definition.input_mean: mean, definition.input_std: deviation})
         if train.schema.kind in ("values", "image", "input") and not state.has_given_weights:
             _start_near_targets(state, train)
@@ -27,7 +27,7 @@ def initialize_from(state: ModelState, splits: TrainingData) -> float | None:
     learn_scaling(state, train)
     if loss.name != "cross_entropy":
         return None
-    counts = class_counts(train.targets, definition.output_shape[0], loss.ignore, train.chosen)
+    counts = class_counts(train.targets, definition.output_shape[0], loss.ignore, train.subset)
     if not counts.any():
         raise Error(f"every label in {train.origin} is {loss.ignore}, which the loss ignores")
     if loss.class_weights:
@@ -47,7 +47,7 @@ def _start_near_targets(state: ModelState, train: Split) -> None:
     own = [each for each in last.variables if each in state.trainable]
     if last.kind not in ("dense", "conv") or len(own) != 2:
         return
-    (weight, bias), (mean, deviation) = own, channel_scaling(train.targets, train.chosen)
+    (weight, bias), (mean, deviation) = own, channel_scaling(train.targets, train.subset)
     if max(np.abs(mean).max(), deviation.max()) <= _WITHIN_REACH * abs(factor):
         return
     state.write({bias: mean / factor})

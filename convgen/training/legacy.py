@@ -9,7 +9,7 @@ import numpy as np
 
 from convgen.data.identities import SampleRecord, identities
 from convgen.data.readers.downloads import NAMES
-from convgen.data.sources import Source, is_arrays, settled
+from convgen.data.sources import Source, absolute_source, is_arrays
 from convgen.data.statistics import channel_scaling
 from convgen.errors import Error
 from convgen.language import read_model
@@ -53,8 +53,8 @@ class LegacyRun:
         with suppress(Error):  # the paths in a run's model file move with the project
             if is_in_run:
                 places.insert(0, read_model(model_file, lets=saved.lets, overrides=saved.settings).settings.data)
-        own = [settled(place) for place in places if place]
-        others = [settled(source)] if source is not None and not is_arrays(source) else []
+        own = [absolute_source(place) for place in places if place]
+        others = [absolute_source(source)] if source is not None and not is_arrays(source) else []
         config = config_of(self.weights.parent) if is_in_run else None
         fingerprint, is_gone = config and config.train_fingerprint, not any(Path(place).exists() for place in own)
         for place in dict.fromkeys([*own, *others]):
@@ -78,5 +78,5 @@ class LegacyRun:
         if self.tensors.keys() != {*_SCALING}:
             return np.inf
         stored = np.array([self.tensors[name] for name in _SCALING])
-        learnt = np.array(channel_scaling(splits.train.inputs, splits.train.chosen), stored.dtype)
+        learnt = np.array(channel_scaling(splits.train.inputs, splits.train.subset), stored.dtype)
         return float((np.abs(learnt - stored) / stored[1]).max())

@@ -8,7 +8,7 @@ from time import time
 
 from convgen.data.identities import SampleRecord
 from convgen.data.schema import Schema
-from convgen.data.sources import Source, is_arrays, settled
+from convgen.data.sources import Source, absolute_source, is_arrays
 from convgen.errors import Error
 from convgen.language import Settings
 from convgen.runs.checkpoint import Checkpoint, Machine, RunConfig
@@ -171,7 +171,9 @@ def _with_data_of(earlier: Provenance, request: Request, provenance: Provenance,
 def _config(state: ModelState, provenance: Provenance, request: Request) -> RunConfig:
     """The run's configuration, with the paths of the data that it really uses, or None for arrays."""
     sources = {"data": request.data, "validation": request.validation}
-    places = {name: None if is_arrays(each) else settled(each) for name, each in sources.items() if each is not None}
+    places = {
+        name: None if is_arrays(each) else absolute_source(each) for name, each in sources.items() if each is not None
+    }
     machine = Machine(state.target, state.options.threads, state.world.size, state.threads_were_given)
     epochs = state.settings.epochs if request.epochs is None else request.epochs
     provenance = replace(provenance, settings={**provenance.settings, **places})

@@ -120,7 +120,7 @@ def test_a_killed_reader_leaves_no_workers_and_no_harm(cache, photos):
     # The pipes close only once the workers have gone too.
     killed = subprocess.run([sys.executable, "-c", KILLED, photos], capture_output=True, timeout=120)
     assert killed.returncode == -signal.SIGKILL
-    assert [path.suffix for path in entries(cache)] == [".draft"]
+    assert [path.name[:9] for path in entries(cache)] == [".writing-"]
     assert greys(read(photos, GREY).train) == [0, 1, 2, 3, 4, 5]
     assert [path.suffix for path in entries(cache)] == [".arrays"]
 

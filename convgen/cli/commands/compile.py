@@ -13,12 +13,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from convgen.data.sources import settled
+    from convgen.data.sources import absolute_source
     from convgen.runs.build_folder import TRAINER, write_build_folder
 
     for name in console.PLACES:
         if (place := getattr(options, name)) is not None:
-            setattr(options, name, settled(place))
+            setattr(options, name, absolute_source(place))
     state = state_of(options)
     folder, names = write_build_folder(options.folder, state, console.model_arguments(options))
     print(f"Wrote {folder}: {', '.join(names)}", flush=True)

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from convgen.data.arrays import blocks
-from convgen.data.cache import unpacked
+from convgen.data.cache import cached_array
 from convgen.data.listing import Folder, files_in
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, part_of
 from convgen.data.schema import Schema
 from convgen.data.split import Split
-from convgen.data.storage import joined, pieces
+from convgen.data.storage import concatenate_blocks, read_blocks
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -41,7 +41,7 @@ def _read(files: list[Path], spec: ModelSpec) -> Split:
     coarse = hundred and spec.classes == _COARSE_CLASSES
     records = [_records(file, 1 + hundred + _PIXELS) for file in files]
     labels = np.concatenate([each[:, int(hundred and not coarse)] for each in records])
-    inputs = joined((block[:, -_PIXELS:] for each in records for block in blocks(each)), len(labels))
+    inputs = concatenate_blocks((block[:, -_PIXELS:] for each in records for block in blocks(each)), len(labels))
     names = folder / (f"{'coarse' if coarse else 'fine'}_label_names.txt" if hundred else "batches.meta.txt")
     classes = tuple(names.read_text("utf-8", "replace").split()) if names.is_file() else ()
     schema = Schema("classes", classes if labels.max() < len(classes) else ())
@@ -55,4 +55,4 @@ def _records(path: Path, length: int) -> Array:
         raise Error(f"{path} is cut short, or not CIFAR's: its {size:,} bytes are no whole records of {length:,}")
     with path.open("rb") as file:
         shape = size // length, length
-        return unpacked(path, path.name, pieces(file, shape, np.dtype(np.uint8)), shape, np.uint8)
+        return cached_array(path, path.name, read_blocks(file, shape, np.dtype(np.uint8)), shape, np.uint8)

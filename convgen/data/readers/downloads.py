@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from convgen.data.cache import turn
+from convgen.data.cache import file_lock
 from convgen.errors import Error
 from convgen.runtime.cache import cache_folder
 from convgen.util.progress import bar, note
@@ -62,7 +62,7 @@ def place_of(name: str) -> Path:
     folder = cache_folder() / "downloads" / name
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with turn(folder.with_suffix(".lock")):
+        with file_lock(folder.with_suffix(".lock")):
             if not folder.is_dir():  # another process may have made it meanwhile
                 _download(name, folder)
     return folder

@@ -13,13 +13,13 @@ from typing import BinaryIO, cast
 import numpy as np
 from isal import igzip, igzip_lib
 
-from convgen.data.cache import unpacked
+from convgen.data.cache import cached_array
 from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec, sizes
 from convgen.data.names import Part, Parts, part_of
 from convgen.data.schema import Schema
 from convgen.data.split import Split
-from convgen.data.storage import pieces
+from convgen.data.storage import read_blocks
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -55,7 +55,7 @@ def find(place: Folder, spec: ModelSpec) -> Parts:
         if images and labels:
             origin, files = f"{images} and {labels.name}", [str(images), str(labels)]
             return Split(read_file(images), read_file(labels), origin, other_files=files)
-        if images and spec.may_copy_input:
+        if images and spec.may_be_autoencoder:
             values = read_file(images)
             return Split(values, values, str(images), Schema("input"), other_files=[str(images)])
         raise Error(f"{images or labels} has no file of {'labels' if images else 'images'} beside it")
@@ -129,4 +129,4 @@ def _read(file: BinaryIO, path: Path, *, compressed: bool) -> Array:
             if file.read(1):  # which also makes gzip compare its checksum
                 raise Error(f"{path} is longer than the {sizes(shape)} values that its header declares")
 
-    return unpacked(path, path.name, whole(pieces(file, shape, dtype)), shape, dtype)
+    return cached_array(path, path.name, whole(read_blocks(file, shape, dtype)), shape, dtype)

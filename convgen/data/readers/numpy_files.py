@@ -14,13 +14,13 @@ from zipfile import BadZipFile, ZipFile
 from numpy.lib import format as npy
 
 from convgen.data.arrays import counted
-from convgen.data.cache import unpacked
+from convgen.data.cache import cached_array
 from convgen.data.listing import Folder, files_in
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, listed, part_of, stems, words
 from convgen.data.schema import Schema
 from convgen.data.split import Split
-from convgen.data.storage import pieces
+from convgen.data.storage import read_blocks
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
@@ -72,9 +72,9 @@ class ArrayFile:
 
         def parts() -> Iterator[Array]:
             with _explained(self):  # here, or the cache would take the blame
-                yield from pieces(stream, shape, dtype)
+                yield from read_blocks(stream, shape, dtype)
 
-        values = unpacked(
+        values = cached_array(
             self.path, self.member or self.path.name, parts(), shape[::-1] if fortran_order else shape, dtype
         )
         return values.T if fortran_order else values

@@ -233,7 +233,7 @@ def test_a_table_of_pairs_counts_only_if_it_tells_more(tmp_path):
 def test_a_lost_mask_does_not_make_an_autoencoder(tmp_path, image, mask):
     (laid_out(tmp_path, image, mask) / mask.format(n=6)).unlink()
     with pytest.raises(convgen.Error, match=r"6.png has no file of the same name"):
-        samples(tmp_path, ModelSpec(SHAPE, SHAPE, "shares"))
+        samples(tmp_path, ModelSpec(SHAPE, SHAPE, "probabilities"))
 
 
 def test_version_1_reads_the_files_that_it_did(tmp_path):
@@ -425,12 +425,12 @@ def test_a_table_beside_class_folders_must_agree_with_them(tmp_path):
     assert samples(tmp_path, classifier(known=Schema("classes", ("bonn", "ulm"), **VERSION_1))) == ALL_CITIES
 
 
-@pytest.mark.parametrize(("wants", "columns"), [("values", "age"), ("shares", "wet,cold")])
-def test_a_table_with_a_column_for_each_output_is_a_rival(tmp_path, wants, columns):
-    rows = [f"{n}.png,{7 * n}" if wants == "values" else f"{n}.png,{n % 2},{n // 4}" for n in range(1, 7)]
+@pytest.mark.parametrize(("wants", "columns"), [("values", "age"), ("probabilities", "wet,cold")])
+def test_a_table_with_a_column_for_each_output_is_a_rival(tmp_path, target_type, columns):
+    rows = [f"{n}.png,{7 * n}" if target_type == "values" else f"{n}.png,{n % 2},{n // 4}" for n in range(1, 7)]
     write(laid_out(tmp_path, "{city}/{n}.png"), {"d.csv": "\n".join([f"file,{columns}", *rows])})
     with pytest.raises(convgen.Error, match=r"or those in d.csv"):
-        samples(tmp_path, ModelSpec(SHAPE, (len(columns.split(",")),), wants))
+        samples(tmp_path, ModelSpec(SHAPE, (len(columns.split(",")),), target_type))
 
 
 def test_a_folder_that_pairs_with_the_images_is_not_more_for_an_autoencoder(tmp_path):

@@ -38,7 +38,7 @@ def sample_folders(top: Folder, spec: ModelSpec) -> list[Folder]:
         return [each for each in folders if samples_under(each, spec)]
     doubtful = {each for each in folders if is_output_folder(each) or name_key(each.name).startswith("unlabel")}
     rest = [each for each in folders if each not in doubtful]
-    if 0 < len(rest) < spec.classes and not (spec.known or spec.gives_map or spec.may_copy_input):
+    if 0 < len(rest) < spec.classes and not (spec.known or spec.gives_map or spec.may_be_autoencoder):
         doubtful -= {each for each in doubtful if may_be_class(each) and all(other.images for other in rest)}
     named = (each for each in rest if {word for word in stems(each.name) if word != "ground"} <= AUXILIARY_WORDS)
     doubtful |= {each for each in named if words(each.name) and _holds_masks(each, rest)}
@@ -113,7 +113,7 @@ def _classes(top: Folder, folders: list[Folder], spec: ModelSpec) -> dict[str, l
     classes = {folder.name: samples_under(folder, spec) for folder in folders}
     if spec.gives_map:
         _check_for_map(top, classes, spec)
-    if spec.may_copy_input or spec.schema.version == 1:
+    if spec.may_be_autoencoder or spec.schema.version == 1:
         return classes
     _check_readable(top, spec)
     classes = _without_parts(top, classes, spec)
@@ -151,8 +151,8 @@ def _check_for_map(top: Folder, classes: dict[str, list[str]], spec: ModelSpec) 
     if are_paired:
         lines = [_line(top, inputs, f"{top}/{targets}") for inputs, targets in (names, names[::-1])]
         reason = f"{top}/{names[0]} and {names[1]} hold images of the same names, so either may hold the targets"
-        raise ambiguous(reason, *lines, *[_line(top, "**")] * spec.may_copy_input)
-    if not spec.may_copy_input:
+        raise ambiguous(reason, *lines, *[_line(top, "**")] * spec.may_be_autoencoder)
+    if not spec.may_be_autoencoder:
         raise Unlabelled(
             f"the model gives a map of {sizes(spec.output_shape)}, but {top} has no masks for the images in "
             f"{listed(names)}. Name two folders `images` and `masks`, or write `data images=... targets=...`"
@@ -206,7 +206,7 @@ def find_images(top: Folder, spec: ModelSpec) -> Parts:
 
     def read() -> Split:
         paths = samples_under(top, spec)
-        if spec.may_copy_input:
+        if spec.may_be_autoencoder:
             return image_split(Path(top.path), paths, None, Schema("input"), spec)
         if spec.schema.kind == "classes" and spec.schema.version > 1:
             classes, table = classes_by_table(top, paths, spec.schema.class_names)

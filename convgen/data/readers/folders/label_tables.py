@@ -72,7 +72,9 @@ def conflicting_table(folder: Folder, classes: Mapping[str, Sequence[str]], spec
         named, others = found.other_columns()
         columns = named or [at for at in others if len(found.table.factorize(at)[0]) <= max(spec.classes, len(classes))]
         is_list_of_classes = len(found.images) == len(classes) < len(class_of)
-        if not named and spec.wants != "classes" and len(others) == prod(spec.output_shape):  # one for each output
+        if (
+            not named and spec.target_type != "classes" and len(others) == prod(spec.output_shape)
+        ):  # one for each output
             agrees = len(others) == 1 and _agrees(found, others[0], class_of)
         else:
             agrees = not columns or any(_agrees(found, at, class_of) for at in columns)

@@ -51,7 +51,7 @@ def paired_parts(top: Folder, spec: ModelSpec) -> Parts:
             each = _candidates(own + _spare_targets(loose, found), spec, named_targets_must_pair=True)
         if each:
             found[part] = replace(each, part_names=_part_names(by_part.get(part, []), each))
-    if not found or (spec.may_copy_input and "train" not in found):
+    if not found or (spec.may_be_autoencoder and "train" not in found):
         return {}
     if [*found] == ["train"] and spec.schema.version > 1 and (parts := _by_lists(top, found, spec)):
         return parts
@@ -79,15 +79,15 @@ def _candidates(sets: list[ImageSet], spec: ModelSpec, *, named_targets_must_pai
     """A set whose name gives no role is a candidate if it pairs with one whose name does."""
     sets = [each for each in sets if not stems(each.title) & roles.PREVIEW_WORDS]
     inputs, targets, unnamed = ([each for each in sets if each.role == role] for role in (*get_args(Role), None))
-    if len(sets) == 1 and not targets and (spec.wants != "values" or not spec.may_copy_input):
+    if len(sets) == 1 and not targets and (spec.target_type != "values" or not spec.may_be_autoencoder):
         inputs, targets, unnamed = *_photos_and_masks(sets[0]), []
     is_named = bool(inputs and targets) and not named_targets_must_pair
     if not inputs:
         inputs = [each for each in unnamed if any(_pair_up(each, other, spec) for other in targets)]
-        is_sure = not spec.may_copy_input or any(part_of(each.folder) for each in unnamed)
+        is_sure = not spec.may_be_autoencoder or any(part_of(each.folder) for each in unnamed)
         if not inputs and len(unnamed) == 1 and targets and is_sure and not named_targets_must_pair:
             inputs, is_named = unnamed, True
-    elif targets or not spec.may_copy_input:
+    elif targets or not spec.may_be_autoencoder:
         targets += [each for each in unnamed if _pair_up(inputs[0], each, spec)]
     if spec.schema.version == 1:
         inputs = [each for each in inputs if each.role or part_of(each.folder)] or inputs
@@ -115,7 +115,7 @@ def _photos_and_masks(images: ImageSet) -> tuple[list[ImageSet], list[ImageSet]]
 
 def _pair_up(images: ImageSet, targets: ImageSet, spec: ModelSpec) -> bool:
     """An autoencoder's classes, such as `clean` and `dirty`, may share some names by chance."""
-    may_be_classes = spec.may_copy_input and not images.role and not stems(targets.title) & roles.ANNOTATION_WORDS
+    may_be_classes = spec.may_be_autoencoder and not images.role and not stems(targets.title) & roles.ANNOTATION_WORDS
     count, sizes = len(pair(images.names, targets.names).targets), (len(images.names), len(targets.names))
     return count == sizes[0] if may_be_classes else 2 * count >= min(sizes)
 

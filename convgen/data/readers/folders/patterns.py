@@ -70,7 +70,7 @@ def _without_targets(globs: Globs, images: list[Match], spec: ModelSpec) -> Part
 def _read_classes(globs: Globs, groups: dict[Folder | None, list[str]], spec: ModelSpec) -> Split:
     paths = sorted(path for group in groups.values() for path in group)
     root, given = common_folder(paths), given_classes(spec)
-    if spec.may_copy_input and (spec.gives_map or None in groups):
+    if spec.may_be_autoencoder and (spec.gives_map or None in groups):
         return image_split(root, paths, None, Schema("input"), spec)
     if spec.gives_map:
         raise Unlabelled(f"the model gives a map of {sizes(spec.output_shape)}. Name the masks with `targets=`")

@@ -127,7 +127,7 @@ def _by_part(places: dict[Part, list[Folder]], spec: ModelSpec, find_labelled: _
     parts: Parts = {}
     for part, folders in places.items():
         fitting = found[part] or readings(folders, find_unlabelled)
-        if len(fitting) > 1 and (found[part] or spec.may_copy_input):
+        if len(fitting) > 1 and (found[part] or spec.may_be_autoencoder):
             lines = [f'{setting_for(part)} "{folder}"' for folder in fitting]
             reason = f"{listed([each.name for each in fitting])} in {folders[0].parent} may each be the {part} part"
             parts[part] = partial(_raise, ambiguous(reason, *lines))

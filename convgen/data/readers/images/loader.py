@@ -16,7 +16,7 @@ from typing import TypeAlias
 import numpy as np
 from isal.isal_zlib import crc32
 
-from convgen.data.cache import Contents, Entry, cached, stamps_of
+from convgen.data.cache import Contents, Entry, cached, file_signatures
 from convgen.data.readers.images.decoded import NO_LEVELS, PAGE_INFO, TYPES, Images
 from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.transform import ImageTransform
@@ -42,13 +42,15 @@ def cached_images(
     source: Path, paths: Sequence[str], transform: ImageTransform, orientations: Array | None = None
 ) -> Images:
     """Decodes the files that are new or changed since the last call. `orientations` are as for `read_images`."""
-    stamps = stamps_of(paths) if orientations is None else np.column_stack([stamps_of(paths), orientations])
+    signatures = (
+        file_signatures(paths) if orientations is None else np.column_stack([file_signatures(paths), orientations])
+    )
     transform, least_type = transform.for_decoding(), 0
     while True:
         try:
-            contents = partial(_contents, paths, orientations, transform, stamps, least_type)
+            contents = partial(_contents, paths, orientations, transform, signatures, least_type)
             return _images_in(
-                cached(source, (transform, orientations is None, PAGE_INFO, NO_LEVELS.shape), stamps, contents)
+                cached(source, (transform, orientations is None, PAGE_INFO, NO_LEVELS.shape), signatures, contents)
             )
         except _NeedsWiderType as wider:
             (least_type,) = wider.args
@@ -63,12 +65,12 @@ def _contents(
     paths: Sequence[str],
     orientations: Array | None,
     transform: ImageTransform,
-    stamps: Array,
+    signatures: Array,
     dtype: int,
     old: Entry | None,
 ) -> Contents:
     """`dtype` is the narrowest of `TYPES` to store the pixels in."""
-    places = _places(stamps, old["stamps"]) if old else np.full(len(paths), -1)
+    places = _places(signatures, old["signatures"]) if old else np.full(len(paths), -1)
     kept, step = _images_in(old) if old else None, _chunk_length(paths, transform)
     starts = range(0, len(paths), step)
     missing = [start + np.flatnonzero(places[start : start + step] < 0) for start in starts]
@@ -103,9 +105,9 @@ def _contents(
     yield "checksum", np.array([checksum])
 
 
-def _places(stamps: Array, old: Array) -> Array:
+def _places(signatures: Array, old: Array) -> Array:
     """Each row's number in `old`, or -1."""
-    rows, old_rows = (each.view(f"V{each[0].nbytes}")[:, 0] for each in (stamps, old))
+    rows, old_rows = (each.view(f"V{each[0].nbytes}")[:, 0] for each in (signatures, old))
     order = np.argsort(old_rows)
     nearest = order[np.searchsorted(old_rows, rows, sorter=order).clip(max=len(order) - 1)]
     return np.where(old_rows[nearest] == rows, nearest, -1)
@@ -129,7 +131,7 @@ def streamed_images(paths: Sequence[str], transform: ImageTransform) -> Iterator
 
 def _chunk_length(paths: Sequence[str], transform: ImageTransform) -> int:
     """Short enough for Ctrl-C, for memory, and to give every core work."""
-    file_bytes = stamps_of(paths[:: max(1, len(paths) // 16)])[:, 1].mean()
+    file_bytes = file_signatures(paths[:: max(1, len(paths) // 16)])[:, 1].mean()
     return int(np.clip(_CHUNK_BYTES // max(file_bytes, prod(transform.shape)), 1, _CHUNK_FILES))
 
 

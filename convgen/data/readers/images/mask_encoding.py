@@ -13,7 +13,7 @@ from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.options import MaskOptions, combined
 from convgen.data.readers.images.palettes import GREY, default_palette, packed, unpacked
 from convgen.data.schema import Colour, Schema
-from convgen.data.storage import joined
+from convgen.data.storage import concatenate_blocks
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
@@ -58,7 +58,11 @@ class Masks:
         spec, keys, is_void = self._spec, self._keys, self._values == _VOC_VOID
         if self._ignore is not None or self._by_colour or (self._is_stated and not spec.mask.numbers):
             return False
-        if spec.wants == "shares" or not 1 < spec.output_shape[0] <= _VOC_VOID or not self._fit(keys[~is_void]):
+        if (
+            spec.target_type == "probabilities"
+            or not 1 < spec.output_shape[0] <= _VOC_VOID
+            or not self._fit(keys[~is_void])
+        ):
             return False
         has_last_class = spec.classes > 2 and spec.classes - 1 in keys  # with two, 1 may be noise around white objects
         has_voc_colour = (self._colours[is_void] == _VOC_VOID_COLOUR).all()
@@ -311,7 +315,7 @@ class Masks:
 
         step = len(next(blocks(pixels)))
         runs = (range(start, min(start + step, len(pixels))) for start in range(0, len(pixels), step))
-        return joined((np.stack([*map(mapped, run)]) for run in runs), len(pixels))
+        return concatenate_blocks((np.stack([*map(mapped, run)]) for run in runs), len(pixels))
 
 
 def _places_in(table: Array, keys: Array) -> Array:

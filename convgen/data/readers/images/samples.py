@@ -33,7 +33,7 @@ def image_split(source: Path, paths: Sequence[str], targets: Array | None, schem
     images = cached_images(source, paths, transform)
     split = _split_of(source, paths, images, transform, targets if schema.kind == "classes" else None)
     image = split.schema.image
-    if targets is None or spec.may_copy_input:
+    if targets is None or spec.may_be_autoencoder:
         image = replace(image, target_white=image.white)
     split = replace(split, schema=replace(schema, image=image))
     if targets is None:
@@ -164,9 +164,9 @@ class _Targets:
         kind = spec.image.targets or ("masks" if spec.mask.has_encoding else None)
         if not kind and spec.schema.kind in ("mask", "image", "values"):
             kind = "masks" if spec.schema.kind == "mask" else "images"
-        if spec.wants == "classes" and spec.image.targets == "images":
+        if spec.target_type == "classes" and spec.image.targets == "images":
             raise Error("`image targets=images` needs a model that gives values: remove its softmax and cross_entropy")
-        if spec.wants == "classes" or kind == "masks" or (not kind and stems(name) & MASK_WORDS):
+        if spec.target_type == "classes" or kind == "masks" or (not kind and stems(name) & MASK_WORDS):
             return self._masks()
         is_settled = bool(kind) or self._transform.version == 1
         if not is_settled and spec.output_shape[0] not in (1, 3) and self._has_too_few_bands():
@@ -177,7 +177,7 @@ class _Targets:
     def _are_masks(self, images: Images) -> bool:
         """Whether the targets hold only class numbers or, for one sigmoid, only black and white or a palette."""
         info, spec = images.info, self._spec
-        is_one_sigmoid = spec.wants == "shares" and spec.output_shape[0] == 1
+        is_one_sigmoid = spec.target_type == "probabilities" and spec.output_shape[0] == 1
         if is_one_sigmoid and (info["is_black_and_white"] | info["has_palette"]).all():
             return True
         peaks = info["peak"]

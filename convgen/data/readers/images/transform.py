@@ -106,7 +106,7 @@ def _options(spec: ModelSpec) -> ImageOptions:
     elif not options.raw and (are_means_of_bytes or spec.is_imported):
         options = replace(options, white=255)
     # Blank padding would inflate the score of a map. Mirrored padding is as hard as the image, and its labels are true.
-    is_map = spec.gives_map or spec.may_copy_input
+    is_map = spec.gives_map or spec.may_be_autoencoder
     return replace(options, padding="reflect" if is_map else options.padding or "zeros")
 
 

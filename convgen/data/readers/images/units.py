@@ -9,7 +9,7 @@ from convgen.data.arrays import blocks
 from convgen.data.readers.images.decoded import Images
 from convgen.data.readers.images.options import ImageOptions
 from convgen.data.readers.images.transform import ImageTransform
-from convgen.data.storage import converted, joined
+from convgen.data.storage import concatenate_blocks, map_blocks
 from convgen.runtime.engine import Array
 
 _WHITE_OF_16_BITS = 65535
@@ -44,7 +44,7 @@ def as_inputs(images: Images, transform: ImageTransform, name: Callable[[int], s
                 )
     if transform.channels_last and len(pixels):
         shape = transform.flat_shape[::-1]  # LxC, for an input of CxL
-        pixels = converted(pixels, lambda block: np.moveaxis(block, 1, -1).reshape(-1, *shape).swapaxes(1, -1))
+        pixels = map_blocks(pixels, lambda block: np.moveaxis(block, 1, -1).reshape(-1, *shape).swapaxes(1, -1))
     return pixels.reshape(-1, *(transform.flat_shape or transform.shape)), errors
 
 
@@ -76,7 +76,9 @@ def rescaled(images: Images, options: ImageOptions, name: Callable[[int], str]) 
         return pixels, errors
     dtype, sizes = np.result_type(pixels.dtype, np.float32), [len(block) for block in blocks(pixels)]
     by_block = zip(blocks(pixels), np.split(whites.reshape(-1, 1, 1, 1), np.cumsum(sizes)[:-1]), strict=True)
-    return joined(((block * np.float64(white) / own).astype(dtype) for block, own in by_block), len(pixels)), errors
+    return concatenate_blocks(
+        ((block * np.float64(white) / own).astype(dtype) for block, own in by_block), len(pixels)
+    ), errors
 
 
 def _whites(info: Array, options: ImageOptions) -> Array:

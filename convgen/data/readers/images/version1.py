@@ -21,7 +21,7 @@ from convgen.data.readers.images.palettes import GREY, packed
 from convgen.data.readers.images.resizing import resized
 from convgen.data.readers.images.transform import MODES, ImageTransform
 from convgen.data.schema import Colour
-from convgen.data.storage import converted
+from convgen.data.storage import map_blocks
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -58,15 +58,15 @@ def read_masks(source: Path, paths: Sequence[str], transform: ImageTransform, sp
     if not (colours % GREY).any():
         greys = colours // GREY
         if ((greys < spec.classes) | (greys == spec.ignore)).all():
-            return replace(masks, pixels=converted(masks.pixels, lambda block: block[:, :1]))
+            return replace(masks, pixels=map_blocks(masks.pixels, lambda block: block[:, :1]))
         is_soft = len(greys) > 16 or greys.tolist() == [255] or paths[0].lower().endswith((".jpg", ".jpeg"))
         if spec.classes == 2 and greys[-1] > 127 and is_soft:
-            return replace(masks, pixels=converted(masks.pixels, lambda block: (block[:, :1] > 127).view(np.uint8)))
+            return replace(masks, pixels=map_blocks(masks.pixels, lambda block: (block[:, :1] > 127).view(np.uint8)))
     known = packed(np.array(palette)) if palette else colours
     if len(known) > spec.classes or not np.isin(colours, known).all():
         raise Error(f"the masks for {source} have colours or greys that the weights were not trained with")
     order = np.argsort(known, kind="stable").astype(np.uint8)
-    classes = converted(masks.pixels, lambda block: order[np.searchsorted(np.sort(known), colours_of(block))])
+    classes = map_blocks(masks.pixels, lambda block: order[np.searchsorted(np.sort(known), colours_of(block))])
     return replace(masks, pixels=classes)
 
 

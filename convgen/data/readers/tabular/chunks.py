@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from convgen.data.cache import Contents, Entry, cached, stamps_of
+from convgen.data.cache import Contents, Entry, cached, file_signatures
 from convgen.data.readers.tabular.encoding import Encoding
 from convgen.data.readers.tabular.formats import TableSource
 from convgen.errors import Error
@@ -121,9 +121,9 @@ def columns_in(chunk: Chunk, columns: Collection[int]) -> dict[int, Sequence[str
 
 
 def cached_if_large(sources: Sequence[TableSource], variant: object, contents: Callable[[], Contents]) -> Entry:
-    stamps = stamps_of([str(source.path) for source in sources])
-    if stamps[:, 1].sum() >= _CACHED_FROM:
-        return cached(sources[0].path, ([each.sheet for each in sources], variant), stamps, lambda _: contents())
+    signatures = file_signatures([str(source.path) for source in sources])
+    if signatures[:, 1].sum() >= _CACHED_FROM:
+        return cached(sources[0].path, ([each.sheet for each in sources], variant), signatures, lambda _: contents())
     pieces: dict[str, list[Array]] = {}
     for name, piece in contents():
         pieces.setdefault(name, []).append(piece)

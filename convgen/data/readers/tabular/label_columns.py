@@ -31,7 +31,7 @@ def labels_by_name(table: Table, columns: Sequence[int], spec: ModelSpec, *, amo
         if found := [at for at in columns if names[at] in wanted]:
             last = columns[-1]
             if names[found[0]] in ("class", "category") and last not in found:  # as a ticket's, it may be an input
-                is_amount = spec.wants == "values" and prod(spec.output_shape) == 1
+                is_amount = spec.target_type == "values" and prod(spec.output_shape) == 1
                 is_named_apart = among_inputs and not any(map(str.isdigit, names[last]))
                 found += [last] if is_amount else _class_columns(table, [last] * is_named_apart, spec.classes)
             return _only(table, [[at] for at in found])
@@ -49,7 +49,7 @@ def labels_beside(table: Table, rest: list[int], spec: ModelSpec) -> list[int]:
         return labels
     if len(rest) <= 1 or (len(rest) == prod(spec.output_shape) and all(map(table.is_numeric, rest))):
         return rest
-    is_autoencoder = spec.may_copy_input and spec.features and prod(spec.output_shape) > len(rest)
+    is_autoencoder = spec.may_be_autoencoder and spec.features and prod(spec.output_shape) > len(rest)
     return [] if is_autoencoder else _only(table, [[at] for at in rest])
 
 
@@ -66,13 +66,13 @@ def labels_by_content(table: Table, rest: list[int], spec: ModelSpec) -> list[in
         return ends[0]
     if table.has_header and (apart := _named_apart(table, rest, spare)):
         return apart
-    if spec.wants == "values" and [at for at in rest if _RESULT_WORDS & {*words(table.names[at])}] == ends[1]:
+    if spec.target_type == "values" and [at for at in rest if _RESULT_WORDS & {*words(table.names[at])}] == ends[1]:
         return ends[1]
     if spare > 1:
-        marks = table.distinct_texts([*{*ends[0], *ends[1]}], 8) if spec.wants != "values" else {}
+        marks = table.distinct_texts([*{*ends[0], *ends[1]}], 8) if spec.target_type != "values" else {}
         binary = [end for end in ends if all({*map(loose_number, marks.get(at, ["2"]))} <= {0, 1} for at in end)]
         return _only(table, binary or ends)
-    if outputs == 1 and spec.wants == "values":
+    if outputs == 1 and spec.target_type == "values":
         return _only(table, ends)
     columns = _class_columns(table, rest if table.has_header else [rest[0], rest[-1]], spec.classes)
     return _only(table, [[at] for at in columns] or ends)

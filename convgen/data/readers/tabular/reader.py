@@ -33,7 +33,7 @@ from convgen.data.readers.tabular.selection import (
 )
 from convgen.data.readers.tabular.table import Table
 from convgen.data.readers.tabular.targets import named_classes, targets_in
-from convgen.data.reshaping import arranged_inputs, check_channels_come_first
+from convgen.data.reshaping import check_channels_come_first, reshaped_inputs
 from convgen.data.schema import Schema
 from convgen.data.split import Split
 from convgen.errors import Error
@@ -87,7 +87,7 @@ def _input_chunks(table: Table, roles: ColumnRoles, spec: ModelSpec) -> Iterator
     for chunk in table.chunks():
         values = numbers.parse(chunk, roles.features, roles.packed)
         rows = range(start, start + len(values)) if roles.ids is None else cells_in(chunk, roles.ids)
-        yield [f"{table.origin}:{row}" for row in rows], arranged_inputs(values, spec.input_shape, table.origin, axis)
+        yield [f"{table.origin}:{row}" for row in rows], reshaped_inputs(values, spec.input_shape, table.origin, axis)
         start += len(values)
 
 
@@ -184,7 +184,7 @@ def _targets(
             raise Error(f"the files' names are the classes of {table.origin}, so leave out the rest: `drop {spare}`")
         return named_classes([*map(class_name, table.sources)], table.locations[:, 0])
     if not roles.labels:
-        if spec.may_copy_input:
+        if spec.may_be_autoencoder:
             return None, Schema("input")
         missing = listed(spec.schema.label_columns) or "the model's input takes all but ids and row numbers"
         raise Unlabelled(f"{table.origin} has no column of labels: {missing}")
@@ -200,7 +200,7 @@ def _values(table: Table, roles: ColumnRoles, numbers: Numbers, spec: ModelSpec)
     values, hashes = numbers.read(roles.features, roles.packed, pixels=may_be_pixels)
     if not (roles.is_ordered or axis or spec.schema.feature_columns):
         check_channels_come_first(values, shape, table.origin)
-    return arranged_inputs(values, shape, table.origin, axis if roles.packed else None), hashes
+    return reshaped_inputs(values, shape, table.origin, axis if roles.packed else None), hashes
 
 
 def _row_of_each_sample(paths: list[str], split: Split) -> Array | slice:

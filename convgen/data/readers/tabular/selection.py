@@ -99,7 +99,7 @@ def selection_of(sources: list[TableSource], spec: ModelSpec) -> Selection:
             return Selection(sources, "shards")
     elif labels is not None and are_named_for_classes and _may_classify(spec, len(sources)):
         return Selection(sources, "classes")
-    elif labels is not None and (spec.may_copy_input or spec.schema.label_columns):
+    elif labels is not None and (spec.may_be_autoencoder or spec.schema.label_columns):
         return Selection(sources, "shards")
     elif labels is None and is_numbered and not sources[0].is_one_of_several:
         return Selection(sources, "shards")  # reading them says what is wrong
@@ -116,7 +116,7 @@ def selection_of(sources: list[TableSource], spec: ModelSpec) -> Selection:
 
 
 def _may_classify(spec: ModelSpec, count: int) -> bool:
-    return spec.wants != "values" or (not spec.may_copy_input and spec.output_shape[0] >= count)
+    return spec.target_type != "values" or (not spec.may_be_autoencoder and spec.output_shape[0] >= count)
 
 
 def _labels_of(sources: list[TableSource], spec: ModelSpec) -> tuple[Table, list[int]] | tuple[()] | None:

@@ -13,7 +13,7 @@ from convgen.data.readers.tabular.label_columns import is_label_name
 from convgen.data.readers.tabular.numbers import Numbers
 from convgen.data.readers.tabular.table import Table
 from convgen.data.schema import Schema
-from convgen.data.storage import converted, joined
+from convgen.data.storage import concatenate_blocks, map_blocks
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
@@ -29,10 +29,10 @@ def targets_in(table: Table, columns: list[int], numbers: Numbers, spec: ModelSp
         if len(columns) != outputs:
             raise Error(f"{table.origin} has {len(columns)} columns of labels, but the model has {outputs} outputs")
         _check_encoding(table, names, spec)
-        return numbers.read(columns)[0], Schema("values") if spec.wants == "values" else Schema("labels", names)
+        return numbers.read(columns)[0], Schema("values") if spec.target_type == "values" else Schema("labels", names)
     if outputs == 1 and known.kind != "classes" and _holds_amounts(table, columns[0]):
         values = numbers.read(columns)[0]
-        if spec.wants != "shares" or ((values % 1).any() and known.kind != "labels"):
+        if spec.target_type != "probabilities" or ((values % 1).any() and known.kind != "labels"):
             return values, Schema("values")
         # A column `sick` names the label that its 1 stands for. A column `label`, or a nameless one, has classes.
         names_a_label = table.has_header and not is_label_name(names[0]) and name_key(names[0]) != "y"
@@ -40,7 +40,7 @@ def targets_in(table: Table, columns: list[int], numbers: Numbers, spec: ModelSp
             return values, Schema("labels", names)
     texts, codes = table.factorize(columns[0])
     _check_encoding(table, texts, spec)
-    if spec.wants == "shares" and outputs > 1 and (tagged := _tags(texts, spec)):
+    if spec.target_type == "probabilities" and outputs > 1 and (tagged := _tags(texts, spec)):
         return _marks(tagged, codes)
     is_absent = (lambda text: not text) if _are_words(texts) else is_missing
     if missing := {*filter(is_absent, texts)}:
@@ -51,13 +51,13 @@ def targets_in(table: Table, columns: list[int], numbers: Numbers, spec: ModelSp
         return named_classes(texts, codes)
     values = np.array(found)
     whole = (values == values.clip(-(2**53), 2**53).round()).all()
-    return converted(codes, values.astype(np.int64 if whole else np.float64).__getitem__), Schema("classes")
+    return map_blocks(codes, values.astype(np.int64 if whole else np.float64).__getitem__), Schema("classes")
 
 
 def named_classes(texts: list[str], codes: Array) -> tuple[Array, Schema]:
     """`codes` has each row's index into the texts."""
     order = {text: at for at, text in enumerate(natural_sorted(set(texts)))}
-    return converted(codes, np.array([order[text] for text in texts]).__getitem__), Schema("classes", (*order,))
+    return map_blocks(codes, np.array([order[text] for text in texts]).__getitem__), Schema("classes", (*order,))
 
 
 def _holds_amounts(table: Table, column: int) -> bool:
@@ -123,4 +123,4 @@ def _marks(tagged: list[set[str]], codes: Array) -> tuple[Array, Schema]:
 
     step = max(1, _BLOCK // max(len(tags), 64))
     blocks = (marks(codes[start : start + step].tolist()) for start in range(0, len(codes), step))
-    return joined(blocks, len(codes)), Schema("labels", tuple(tags))
+    return concatenate_blocks(blocks, len(codes)), Schema("labels", tuple(tags))
