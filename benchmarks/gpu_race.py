@@ -16,6 +16,7 @@ from benchmarks.options import model_path
 from benchmarks.problem import Problem
 from benchmarks.timing import Contender, time_in_turns
 from convgen import Error
+from convgen.graph.training import TRAINING_STEP
 from convgen.util.console import plain_failures
 
 TOLERANCES = {"auto": 1e-2, "bfloat16": 5e-2}  # both sides round their factors, to 11 bits or to 8
@@ -30,7 +31,7 @@ class ResidentSteps:
         self.state = problem.model.state
         task, *data = self.state.checked(*map(np.concatenate, zip(*problem.batches, strict=True)))
         self.engine = self.state.engine(task)
-        self.samples = self.engine.hold(*data)
+        self.samples = self.state.variables.hold(self.engine, *data)
         self.pending, self.loss = 0, None
 
     def step(self):
@@ -41,9 +42,8 @@ class ResidentSteps:
         state, batch = self.state, self.state.options.batch
         if self.pending:
             order = (state.steps * batch + np.arange(self.pending * batch)) % len(self.samples)
-            controls = state.controls(np.full(self.pending, state.settings.optimizer.rate))
-            self.loss = self.engine.run(self.samples, order, controls)[-1, 0]
-            state.steps, self.pending = state.steps + self.pending, 0
+            step_inputs = state.begin_steps(np.full(self.pending, state.settings.optimizer.rate), augmenting=False)
+            self.loss, self.pending = self.engine.run(TRAINING_STEP, self.samples, step_inputs, order)["loss"][-1], 0
 
     def __float__(self):
         self.wait()

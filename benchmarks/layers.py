@@ -5,8 +5,6 @@ no other layer to fuse with, but may join the two passes. PyTorch gets the faste
 """
 
 from dataclasses import replace
-from itertools import accumulate
-from uuid import uuid4
 
 import numpy as np
 import torch
@@ -17,14 +15,13 @@ from benchmarks.options import new_parser
 from benchmarks.problem import assert_agree
 from benchmarks.timing import Contender, Table, lead, time_in_turns
 from convgen import pipeline
-from convgen.graph.builder import Builder
+from convgen.backends.common.build_request import BuildRequest
+from convgen.graph.builder import Builder, gradient
+from convgen.graph.module import Graph, Module
 from convgen.graph.network import Kind
-from convgen.graph.passes.autodiff import differentiate
-from convgen.graph.passes.simplify import simplify
 from convgen.graph.primitives import Stored
-from convgen.graph.programs import derive_programs, program
-from convgen.graph.state import aligned
 from convgen.graph.tensor import Origin, rewrite
+from convgen.graph.training import TrainingModule
 from convgen.language import parse_model
 from convgen.runtime.engine import BuildOptions
 from tests.oracle import Twin, torch_loss, torch_optimizer
@@ -80,27 +77,20 @@ def _channels_last(values):
 
 
 def _passes(definition, loss, options, is_loss):
-    """An engine whose `gradients` program is the layer's passes, and the offsets of x, its gradient and `seed`."""
-    network, build = definition.network(loss), Builder(Origin("benchmark"))
-    first = definition.layers[0].output.tensor
-    x, seed = (build.tensor(each.shape, Stored(), role) for role, each in (("x", first), ("seed", network.output)))
-    result = loss.objective.loss if is_loss else network.output
-    (result,) = simplify([rewrite([result], lambda old, new: x if old is first else new)[result]], training=True)
-    weights = [each.tensor for each in definition.variables if each.kind is Kind.TRAINABLE]
-    gradients = differentiate(result, [x, *weights], 1 if is_loss else seed)
-    results = [gradients.pop(x), result, *gradients.values()]
-    plain = pipeline.recipe(network, options)
-    sizes = [aligned(t.shape.size * (options.batch if t.shape.batched else 1)) for t in (x, seed, *results)]
-    *offsets, end = accumulate(sizes, initial=plain.layout.size)
-    layout = replace(plain.layout, size=end + max(sizes))  # tiles read past a tensor
-    passes = program(
-        "gradients", layout, list(zip(offsets[2:], results, strict=True)), {x: offsets[0], seed: offsets[1]}
-    )
-    programs = replace(derive_programs(network), layout=layout, gradients=passes, update=program("update", layout, []))
-    engine = pipeline.load(replace(plain, key=uuid4().hex, layout=layout, programs=lambda: programs), "cpu")
+    """An engine whose one program is the layer's passes, and the state tensors x, `seed` and x's gradient."""
+    first, output, build = definition.layers[0].output.tensor, definition.output.tensor, Builder(Origin("benchmark"))
+    x, seed = (build.tensor(each.shape, Stored(), role) for role, each in (("x", first), ("seed", output)))
+    result = loss.objective.loss if is_loss else output
+    result = rewrite([result], lambda old, new: x if old is first else new)[result]
+    leaves = [x, *(each.tensor for each in definition.variables if each.kind is Kind.TRAINABLE)]
+    results = [*(gradient(result, leaf, 1 if is_loss else seed) for leaf in leaves), result]
+    writes = {replace(each, op=Stored()): each for each in results}
+    state = dict.fromkeys([*(each.tensor for each in definition.variables), x, seed], ())
+    module = Module("layer", {"passes": Graph(writes=writes, training=True)}, state)
+    engine = pipeline.load(BuildRequest(module, options), "cpu")
     for variable, values in zip(definition.variables, _initial(definition).values(), strict=True):
-        engine.write(layout.variables[variable].start, variable.to_stored(values))
-    return engine, offsets[:3], np.zeros(len(layout.control_names), np.float32)
+        engine.write(variable.tensor, variable.to_stored(values))
+    return engine, (x, seed, next(iter(writes)))
 
 
 def passes_contenders(batch, shape, threads, layer="identity", loss_line=None):
@@ -115,13 +105,15 @@ def passes_contenders(batch, shape, threads, layer="identity", loss_line=None):
         if loss.takes_classes
         else random.random(size, np.float32)
     )
-    engine, (x_at, seed_at, gradient_at), controls = _passes(definition, loss, BuildOptions(batch, threads), loss_line)
-    engine.write(x_at, _channels_last(x))
-    engine.write(seed_at, _channels_last(seed))
-    samples = engine.hold(x, y)
-    contenders = [Contender("convgen", lambda: engine.gradients(samples, controls), None)]
+    engine, (stored_x, stored_seed, stored_gradient) = _passes(
+        definition, loss, BuildOptions(batch, threads), loss_line
+    )
+    engine.write(stored_x, _channels_last(x))
+    engine.write(stored_seed, _channels_last(seed))
+    samples = engine.hold({"targets": y})
+    contenders = [Contender("convgen", lambda: engine.run(("passes",), samples), None)]
     contenders[0].step()
-    gradient = engine.read(slice(gradient_at, gradient_at + x.size))
+    found = engine.read(stored_gradient)
 
     def peer(name, layout):
         def laid_out(values):
@@ -145,7 +137,7 @@ def passes_contenders(batch, shape, threads, layer="identity", loss_line=None):
             return torch.autograd.grad(twin(given), leaves, output_gradient)
 
         if not layer.startswith("dropout"):
-            assert_agree(f"the gradients of {layer}", gradient, _channels_last(step()[0].numpy()), 1e-3)
+            assert_agree(f"the gradients of {layer}", found, _channels_last(step()[0].numpy()), 1e-3)
         return Contender(name, step, None)
 
     layouts = {"eager": torch.contiguous_format} | ({"channels-last": torch.channels_last} if x.ndim == 4 else {})
@@ -154,10 +146,11 @@ def passes_contenders(batch, shape, threads, layer="identity", loss_line=None):
 
 def optimizer_contenders(side, line, threads):
     definition = parse_model(f"input {side}; dense {side}; train {{ optimizer {line} }}", "optimizer.net")
-    recipe = pipeline.recipe(definition.network(definition.loss_for(None)), BuildOptions(1, threads))
-    engine, layout = pipeline.load(recipe, "cpu"), recipe.layout
-    engine.write(0, np.full(layout.size, 0.01))
-    controls = np.full(len(layout.control_names), 0.001, np.float32)
+    module = TrainingModule(definition.network(definition.loss_for(None)))
+    engine = pipeline.load(BuildRequest(module, BuildOptions(1, threads)), "cpu")
+    for tensor in module.state:
+        engine.write(tensor, np.full(tensor.shape.size, 0.01))
+    step_inputs = np.full((1, engine.interface.step_inputs.width), 0.001, np.float32)
 
     def peer(switch):
         weights = list(Twin(definition, _initial(definition)).parameters())
@@ -165,7 +158,11 @@ def optimizer_contenders(side, line, threads):
             each.grad = torch.full_like(each, 0.01)
         return Contender(switch, torch_optimizer(definition.settings, weights, **{switch: True}).step, None)
 
-    return [Contender("convgen", lambda: engine.update(controls), None), peer("fused"), peer("foreach")]
+    return [
+        Contender("convgen", lambda: engine.run(("update",), None, step_inputs), None),
+        peer("fused"),
+        peer("foreach"),
+    ]
 
 
 def rows(threads):

@@ -4,12 +4,13 @@ from time import perf_counter
 
 import numpy as np
 
-from convgen import pipeline
+from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cpu import peaks
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.timing import timed_build
 from convgen.check.samples import random_samples
+from convgen.graph.training import TRAINING_STEP, TrainingModule
 from convgen.language import Definition
 from convgen.report.tables import table
 from convgen.runtime.engine import BuildOptions
@@ -21,20 +22,19 @@ _LEAST_STEPS = 3
 def profile(definition: Definition, options: BuildOptions, seconds: float = 2) -> str:
     """Trains on random samples for about `seconds`."""
     loss = definition.loss_for(None)
-    recipe = pipeline.recipe(definition.network(loss), options)
-    build, random = timed_build(recipe), np.random.default_rng(0)
-    engine = build.engine
-    for variable, span in recipe.layout.variables.items():
-        engine.write(span.start, variable.to_stored(variable.initial(random)))
-    samples = engine.hold(*random_samples(definition, loss, options.batch, random))
-    controls = np.ones((1, len(recipe.layout.control_names)), options.precision)
-    controls[0, recipe.layout.control_names.index("rate")] = 1e-6  # the weights change, but cannot run away
+    module, random = TrainingModule(definition.network(loss)), np.random.default_rng(0)
+    build = timed_build(BuildRequest(module, options), TRAINING_STEP)
+    engine, step_row = build.engine, build.engine.interface.step_inputs
+    for variable in module.variables:
+        engine.write(variable.tensor, variable.to_stored(variable.initial(random)))
+    samples = engine.hold(random_samples(definition, loss, options.batch, random))
+    step_inputs = step_row.pack(dict.fromkeys(step_row.columns, 1) | {"rate": 1e-6}, 1)  # too small a rate to diverge
 
-    engine.run(samples, None, controls)
+    engine.run(TRAINING_STEP, samples, step_inputs)
     build.seconds[:] = 0
     steps, start = 0, perf_counter()
     while steps < _LEAST_STEPS or perf_counter() - start < seconds:
-        engine.run(samples, None, controls)
+        engine.run(TRAINING_STEP, samples, step_inputs)
         steps += 1
     step = (perf_counter() - start) / steps
     times = dict(zip(build.jobs, map(float, build.seconds.mean(axis=0) / steps), strict=True))

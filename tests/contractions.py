@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from convgen import pipeline
-from convgen.backends.common.build_request import Recipe
+from convgen.backends.common.build_request import BuildRequest
 from convgen.graph.builder import Builder
 from convgen.graph.geometry import Axis, Window, output_size
+from convgen.graph.module import Graph, Module
 from convgen.graph.primitives import Over, PoolGather, Stored, WeightGradient
-from convgen.graph.programs import Program, Programs, program
-from convgen.graph.state import METRICS, StateLayout, aligned
+from convgen.graph.state import aligned
 from convgen.graph.tensor import SCALAR, Origin, Shape, per_channel
 from convgen.runtime.engine import BuildOptions
 
@@ -111,45 +111,27 @@ def _graph(case, name):
 def check_contractions(cases, target, options=BuildOptions(batch=3), sample_counts=None, rounded=False):  # noqa: B008
     """Builds afresh, so that whatever plans the caller has forced take effect. Winograd needs `rounded`."""
     graphs = [_graph(case, f"case{number}") for number, case in enumerate(cases)]
-    state_offsets, end = {}, 32
-    for operands, results in graphs:
-        for tensor in (*operands, *results):
-            state_offsets[tensor] = end
-            end += aligned(tensor.shape.size * (options.batch if tensor.shape.batched else 1))
-    nothing = slice(0, 0)
-    metrics = slice(16, 16 + len(METRICS))
-    # The second half of the state gives tiles room to read past a tensor, as the arena does.
-    layout = StateLayout(
-        {},
-        nothing,
-        nothing,
-        slice(0, 2),
-        ("rate", "noise_key"),
-        metrics,
-        nothing,
-        nothing,
-        {},
-        2 * end,
-        np.dtype(options.precision).itemsize,
-    )
-    outputs = [(state_offsets[tensor], tensor) for _, results in graphs for tensor in results]
-    main = program("gradients", layout, outputs, {t: state_offsets[t] for operands, _ in graphs for t in operands})
-    empty = {name: Program(name, (), {}) for name in ("predict", "evaluate", "update")}
-    programs = Programs("contractions", layout, replace(SCALAR, batched=True), gradients=main, **empty)
-    engine = pipeline.load(Recipe(uuid4().hex, options, layout, 1, lambda: programs), target)
+    stored = {result: replace(result, op=Stored()) for _, results in graphs for result in results}
+    parts = (*(tensor for operands, _ in graphs for tensor in operands), *stored.values())
+    everything = Builder(Origin("all")).tensor(SCALAR, Stored())
+    passes = Graph(writes={tensor: result for result, tensor in stored.items()})
+    request = BuildRequest(Module("contractions", {"passes": passes}, {everything: parts}), options)
+    request.key = uuid4().hex
+    engine = pipeline.load(request, target)
 
     random = np.random.default_rng(0)
     for samples in sample_counts or (options.batch, 1):
-        engine.write(0, np.full(layout.size, np.nan))
+        engine.write(everything, np.full_like(engine.read(everything), np.nan))
         expected = [_expected(case, samples, random) for case in cases]
         for (operands, _), values in zip(graphs, expected, strict=True):
             for tensor in operands:
-                engine.write(state_offsets[tensor], values[tensor.role])
-        engine.gradients(engine.hold(np.zeros((samples, 1), np.float32)), np.zeros(2, options.precision))
+                engine.write(tensor, values[tensor.role])
+        engine.run(("passes",), order=np.arange(samples))
+        state = engine.read(everything)
         for case, (_, results), values in zip(cases, graphs, expected, strict=True):
             for tensor in results:
                 wanted = values[tensor.role]
-                written = engine.read(slice(state_offsets[tensor], state_offsets[tensor] + aligned(wanted.size)))
+                written = state[request.state_offsets[stored[tensor]] // state.itemsize :][: aligned(wanted.size)]
                 what = f"{tensor.role} of {case}, {samples} samples"
                 values_written = written[: wanted.size].round() if rounded else written[: wanted.size]
                 np.testing.assert_array_equal(values_written, wanted, what)

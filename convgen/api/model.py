@@ -192,7 +192,7 @@ class Model:
             self._provenance = replace(self._provenance, schema=trained.schema, samples=trained.samples)
             self._start, self._legacy = None, LegacyRun.of(trained, folder / WEIGHTS, {}) if folder else None
             self._trained_on = {name: value for name, value in trained.settings.items() if name in PLACES}
-            self._state.class_labels = trained.class_labels
+            self._state.set_class_labels(trained.class_labels)
             yield trainer
 
     def export(

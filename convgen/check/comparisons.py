@@ -87,10 +87,10 @@ def check(definition: Definition, *, target: str = "auto", threads: int = 1) -> 
 
     random = np.random.default_rng(0)
     count = max(batch, _DIFFERENCE_SAMPLES)
-    inputs, targets = random_samples(definition, loss, count, random)
+    samples = random_samples(definition, loss, count, random)
     values = _random_values(network, random)
     for probe in (*fast.values(), exact, small):
-        probe.hold(inputs[: probe.options.batch], targets[: probe.options.batch])
+        probe.hold(samples)
         for variable, stored in values.items():
             probe.set(variable, stored)
     differences = _against_differences(small, values, random)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from convgen.graph.builder import Builder, argmax_indices
 from convgen.graph.expr import Apply, Expr, apply, select, walk
 from convgen.graph.primitives import Map, MaxPool, PoolGather, Stored
-from convgen.graph.tensor import Tensor, rewrite
+from convgen.graph.tensor import DType, Tensor, rewrite
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ def pin_decisions(result: Tensor) -> Pinned:
     decisions: dict[Tensor, Tensor] = {}
 
     def recorded(decision: Tensor) -> Tensor:
-        stored = replace(decision, op=Stored())
+        stored = replace(decision, op=Stored(), dtype=DType.REAL)
         decisions[stored] = decision
         return stored
 

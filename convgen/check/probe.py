@@ -1,74 +1,59 @@
 """A build of a network that can record its decisions, and replay them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate
 
 import numpy as np
 
 from convgen import pipeline
+from convgen.backends.common.build_request import BuildRequest
 from convgen.check.kinks import pin_decisions
-from convgen.graph.network import Array, Kind, Network, Variable
-from convgen.graph.passes.autodiff import differentiate
+from convgen.graph.module import Graph, Module
+from convgen.graph.network import Array, Network, Variable
 from convgen.graph.passes.simplify import simplify
-from convgen.graph.programs import Programs, derive_programs, program
-from convgen.graph.state import METRICS, aligned, lay_out_state
+from convgen.graph.training import TrainingModule
 from convgen.runtime.engine import BuildOptions
-
-_LOSS = METRICS.index("loss")
 
 
 class Probe:
-    """`predict` records decisions, and `evaluate` gives the training loss with those decisions.
-
-    `gradients` is the trainer's own program or, with `replays`, the gradient of that pinned loss.
-    """
+    """Its gradients come from the trainer's own graph or, with `replays`, from the loss with the recorded decisions."""
 
     def __init__(self, network: Network, options: BuildOptions, target: pipeline.Target, replays: bool = False) -> None:
-        self.options = options
-        self.trainable = [variable for variable in network.variables if variable.kind is Kind.TRAINABLE]
-        self._controls = np.zeros(len(lay_out_state(network).control_names), options.precision)
-        pinned = pin_decisions(*simplify([network.objective.loss], training=True))
-        sizes = [aligned(t.shape.size * (options.batch if t.shape.batched else 1)) for t in pinned.decisions]
-        *offsets, end = accumulate(sizes, initial=lay_out_state(network).size)
-        self._decisions = slice(end - sum(sizes), end)
-        self._layout = layout = replace(lay_out_state(network, options.precision), size=end)
-        state_offsets = dict(zip(pinned.decisions, offsets, strict=True))
-
-        def derive() -> Programs:
-            loss = [(layout.metrics.start + _LOSS, pinned.result)]
-            programs = replace(
-                derive_programs(network, options.precision),
-                layout=layout,
-                predict=program("predict", layout, list(zip(offsets, pinned.decisions.values(), strict=True))),
-                evaluate=program("evaluate", layout, loss, state_offsets),
-            )
-            if not replays:
-                return programs
-            places = {v.tensor: layout.mirrored(v, layout.gradients).start for v in self.trainable}
-            gradients = [(places[t], gradient) for t, gradient in differentiate(pinned.result, places).items()]
-            return replace(programs, gradients=program("gradients", layout, loss + gradients, state_offsets))
-
-        plain = pipeline.recipe(network, options)
-        recipe = replace(plain, key=f"{plain.key} probe {replays}", layout=layout, programs=derive)
-        self.engine = pipeline.load(recipe, target)
+        training, (loss,) = TrainingModule(network), simplify([network.objective.loss], training=True)
+        pinned = pin_decisions(loss)
+        pinned_loss = Graph({"loss": pinned.result})
+        replaying = replace(pinned_loss, writes=training.gradients_of(pinned.result), training=True)
+        graphs = {
+            "gradients": replaying if replays else training.graphs["gradients"],
+            "record": Graph({"loss": loss}, pinned.decisions),  # with the loss, no pass can reorder what is recorded
+            "pinned_loss": pinned_loss,
+        }
+        self.options, self.trainable = options, list(training.weights.parts)
+        self.engine = pipeline.load(BuildRequest(Module(network.name, graphs, training.state), options), target)
+        self._gradients, self._decisions = training.gradients.parts, list(pinned.decisions)
 
     def set(self, variable: Variable, stored: Array) -> None:
-        self.engine.write(self._layout.variables[variable].start, stored)
+        self.engine.write(variable.tensor, stored)
 
-    def hold(self, inputs: Array, targets: Array) -> None:
-        self._samples = self.engine.hold(inputs, targets)
+    def hold(self, arrays: Mapping[str, Array]) -> None:
+        """Keeps the first batch."""
+        self._samples = self.engine.hold({name: array[: self.options.batch] for name, array in arrays.items()})
 
-    def record(self) -> Array:
-        self.engine.predict(self._samples)
-        return self.engine.read(self._decisions)
+    def record(self) -> list[Array]:
+        self._loss_from("record")
+        return list(map(self.engine.read, self._decisions))
 
-    def replay(self, decisions: Array) -> None:
-        self.engine.write(self._decisions.start, decisions)
+    def replay(self, decisions: list[Array]) -> None:
+        for tensor, values in zip(self._decisions, decisions, strict=True):
+            self.engine.write(tensor, values)
 
     def pinned_loss(self) -> float:
-        return float(self.engine.evaluate(self._samples)[0, _LOSS])
+        return self._loss_from("pinned_loss")
 
     def gradients(self) -> tuple[float, dict[Variable, Array]]:
-        loss = float(self.engine.gradients(self._samples, self._controls)[_LOSS])
-        spans = {variable: self._layout.mirrored(variable, self._layout.gradients) for variable in self.trainable}
-        return loss, {variable: self.engine.read(span).astype(np.float64) for variable, span in spans.items()}
+        loss = self._loss_from("gradients")
+        return loss, {each: self.engine.read(part).astype(np.float64) for each, part in self._gradients.items()}
+
+    def _loss_from(self, program: str) -> float:
+        """Step inputs stay zero: one dropout mask, and no augmentation."""
+        return float(self.engine.run((program,), self._samples)["loss"][0])

@@ -6,8 +6,8 @@ from convgen.graph.network import Array
 from convgen.language import Definition, Loss
 
 
-def random_samples(definition: Definition, loss: Loss, count: int, random: np.random.Generator) -> tuple[Array, Array]:
-    inputs = random.standard_normal((count, *definition.input_shape), np.float32)
+def random_samples(definition: Definition, loss: Loss, count: int, random: np.random.Generator) -> dict[str, Array]:
+    inputs, shape = random.standard_normal((count, *definition.input_shape), np.float32), (count, *loss.target_shape)
     if loss.takes_classes:
-        return inputs, random.integers(definition.output_shape[0], size=(count, *loss.target_shape))
-    return inputs, random.random((count, *loss.target_shape), np.float32)
+        return {"inputs": inputs, "targets": random.integers(definition.output_shape[0], size=shape)}
+    return {"inputs": inputs, "targets": random.random(shape, np.float32)}

@@ -92,7 +92,7 @@ def evaluate(model: Model, scored: EvaluationData) -> tuple[Scores, Array]:
             inputs, targets = split.take(part)
             outputs = outputs_of(state, inputs, split.part(part).name)
             errors[part] = scorer.add(post.scores(outputs), post.targets(targets))
-            tally.add(engine.evaluate(engine.hold(inputs, targets)))
+            tally.add(engine.run(("evaluate",), state.variables.hold(engine, inputs, targets)))
             progress.update(len(inputs))
     totals, rows = scorer.figures()
     if post.is_binary and post.kind == "mask":

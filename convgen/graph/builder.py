@@ -12,6 +12,7 @@ from convgen.graph.primitives import (
     Concat,
     Conv,
     Detached,
+    Gradient,
     Map,
     MaxPool,
     Over,
@@ -40,6 +41,10 @@ def batch_count(shape: Shape) -> Expr:
 def argmax_indices(pool: Tensor) -> Tensor:
     assert isinstance(pool.op, MaxPool)
     return replace(pool, op=SecondOutput(pool), role="indices", dtype=DType.for_indices(pool.op.window.taps))
+
+
+def gradient(output: Tensor, leaf: Tensor, seed: Tensor | float = 1) -> Tensor:
+    return Tensor(leaf.shape, Gradient(output, leaf, as_expr(seed)), leaf.origin, f"d{leaf.role}")
 
 
 def _window_result(source: Tensor, window: Window, channels: int, transposed: bool) -> Shape:

@@ -1,25 +1,15 @@
-"""A digest of all that generated code depends on in a network. With it, a warm start skips the compiler."""
+"""A digest of all that generated code depends on in a module. With it, a warm start skips the compiler."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 
-from convgen.graph.builder import Builder
 from convgen.graph.expr import Apply, Expr
-from convgen.graph.network import Network
-from convgen.graph.primitives import Stored
-from convgen.graph.state import METRICS
-from convgen.graph.tensor import SCALAR, Origin, Tensor, ancestry
+from convgen.graph.module import Module
+from convgen.graph.tensor import Tensor
 
 
-def fingerprint(network: Network) -> str:
-    variables = (*network.variables, *network.objective.variables)
-    roots = [
-        network.output,
-        *(getattr(network.objective, name) for name in METRICS),
-        *(tensor for variable in variables for tensor in (variable.tensor, variable.successor) if tensor),
-        *network.augmented.values(),
-        *_sample_update(network),
-    ]
+def fingerprint(module: Module) -> str:
     numbers: dict[Expr, int] = {}
     records: list[object] = []
 
@@ -29,25 +19,16 @@ def fingerprint(network: Network) -> str:
                 assert isinstance(value, Apply)
                 define(value, (value.function, describe(value.arguments)))
             return [numbers[value]]
+        if isinstance(value, tuple):
+            return tuple(map(describe, value))
         if is_dataclass(value):
             return (type(value).__name__, *(describe(getattr(value, item.name)) for item in fields(value)))
-        return tuple(map(describe, value)) if isinstance(value, tuple) else value
+        return describe(tuple(value.items())) if isinstance(value, Mapping) else value
 
     def define(expr: Expr, record: object) -> None:
         numbers[expr] = len(records)
         records.append(record)
 
-    for tensor in ancestry(roots):
+    for tensor in module.tensors:
         define(tensor, (tensor.shape, tensor.dtype, tensor.origin, tensor.role, describe(tensor.op)))
-    summary = [(variable.kind, variable.size, variable.successor is None) for variable in variables]
-    whole = (network.name, network.clip, summary, describe(tuple(roots)), records)
-    return hashlib.sha256(ascii(whole).encode()).hexdigest()
-
-
-def _sample_update(network: Network) -> list[Tensor]:
-    """The optimiser's rule, applied to stand-ins."""
-    builder, optimizer = Builder(Origin("optimizer")), network.optimizer
-    names = ("weights", "gradient", *optimizer.slots, *optimizer.controls)
-    named = {name: builder.tensor(SCALAR, Stored(), name) for name in names}
-    weights, slots = optimizer.rule(named["weights"], named["gradient"], named)
-    return [*named.values(), builder.map(weights), *(builder.map(expr, name) for name, expr in slots.items())]
+    return hashlib.sha256(ascii((describe(module), records)).encode()).hexdigest()

@@ -12,17 +12,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convgen.graph.expr import Expr, uniform
-from convgen.graph.primitives import Input, Stored
+from convgen.graph.primitives import Position, StepInput
 from convgen.graph.tensor import SCALAR, Origin, Shape, Tensor
 
 Array: TypeAlias = NDArray[Any]
 
-# Controls are numbers that the trainer sets for each step.
-RATE = Tensor(SCALAR, Stored(), Origin("step"), "rate")
-NOISE_KEY = Tensor(SCALAR, Stored(), Origin("step"), "noise_key")  # a whole number below 2**24
-AUGMENTING = Tensor(SCALAR, Stored(), Origin("step"), "augmenting")  # 1 or 0; only where a network augments
-POSITION = Tensor(Shape((), 1), Input("position"), Origin("input"), "position")
-FIRST_POSITION = Tensor(SCALAR, Stored(), Origin("step"), "first_position")  # 0, unless processes share a batch
+
+def step_input(name: str) -> Tensor:
+    """A number that the trainer sets for each step."""
+    return Tensor(SCALAR, StepInput(name), Origin("step"), name)
+
+
+RATE = step_input("rate")
+NOISE_KEY = step_input("noise_key")  # a whole number below 2**24
+AUGMENTING = step_input("augmenting")  # 1 or 0
+FIRST_POSITION = step_input("first_position")  # where a rank's samples start in the whole batch
+POSITION = Tensor(Shape((), 1), Position(), Origin("input"), "position")
+METRICS = ("loss", "weight", "correct", "judged")  # the fields of `Objective`, and their keys in checkpoints
 
 
 def noise(stream: int) -> Expr:
@@ -75,13 +81,17 @@ class Objective:
     judged: Tensor  # ...out of how many; 0 where there is no accuracy
     variables: tuple[Variable, ...] = ()
 
+    @property
+    def metrics(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in METRICS}
+
 
 @dataclass(frozen=True)
 class Optimizer:
     """An elementwise update rule.
 
-    `rule` takes the weights, their gradient, and the slots and controls by name. It gives the new weights
-    and the new slots. Slots start at zero. `controls` gives each control's values for step numbers counted from 1.
+    `rule` takes the weights, their gradient, and the slots and step inputs by name. It gives the new weights and
+    slots. Slots start at zero. `controls` computes each of its step inputs from step numbers, which count from 1.
     """
 
     rule: Callable[[Expr, Expr, Mapping[str, Expr]], tuple[Expr, Mapping[str, Expr]]]

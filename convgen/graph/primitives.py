@@ -11,22 +11,51 @@ from convgen.graph.tensor import Primitive, Shape, Tensor
 
 @dataclass(frozen=True)
 class Stored(Primitive):
-    """Lives in the model's state: a weight, a running statistic, a step's control."""
+    """Lives in the module's state, and keeps its value between calls: a weight, a running statistic."""
+
+
+@dataclass(frozen=True)
+class StepInput(Stored):
+    """Reals with no batch axis that the caller gives for each step, such as the learning rate.
+
+    The engine copies them to the device, where kernels read them like any stored tensor.
+    """
+
+    name: str
 
 
 @dataclass(frozen=True)
 class Input(Primitive):
-    """Read from the caller's samples, which are channels first. `position` is a sample's place in its batch."""
+    """Read from the caller's array of this name, which has a row for each sample, channels first."""
 
-    field: Literal["inputs", "targets", "position"]
+    name: str
+
+
+@dataclass(frozen=True)
+class Position(Input):
+    """Each sample's index in its batch. It needs no array."""
+
+    name: str = "position"
 
 
 @dataclass(frozen=True)
 class Output(Primitive):
-    """Written to the caller's array of this name, channels first."""
+    """Written to the caller's array of this name, channels first. Lowering adds these."""
 
     source: Tensor
     name: str
+
+
+@dataclass(frozen=True)
+class Gradient(Primitive):
+    """The gradient for `leaf`, an input or a stored tensor, where `seed` is the gradient for `output`.
+
+    It can only be a graph's output or the new value of a state tensor. Lowering replaces it by a backward pass.
+    """
+
+    output: Tensor
+    leaf: Tensor
+    seed: Expr  # a constant or a tensor
 
 
 @dataclass(frozen=True)

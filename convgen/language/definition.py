@@ -86,7 +86,7 @@ class Definition:
     def _augmented(self, loss: Loss) -> dict[Tensor, Tensor]:
         if not self.settings.augment:
             return {}
-        fields = {t.op.field: t for t in ancestry([loss.objective.loss]) if isinstance(t.op, Input)}
+        fields = {t.op.name: t for t in ancestry([loss.objective.loss]) if isinstance(t.op, Input)}
         targets = fields["targets"] if len(self.output_shape) == len(self.input_shape) > 1 else None
         augmenter = augmenter_for(self.settings.augment, self.input_shape)
         return augmented(augmenter, fields["inputs"], self.input_mean.tensor, targets, loss.takes_classes)

@@ -112,6 +112,7 @@ class FullSizeRunner:
     def _new_state(self, *size: int) -> ModelState:
         original = self._model.state
         state = ModelState(self._resized(*size), original.target, original.options.threads)
-        state.class_labels, tensors = original.class_labels, self._model.tensors()
+        state.set_class_labels(original.class_labels)
+        tensors = self._model.tensors()
         state.write({variable: tensors[variable.name] for variable in state.saved_variables})
         return state

@@ -57,17 +57,20 @@ def _is_free(folder: Path, definition: Definition, source: Path | None) -> bool:
 
 def _write(folder: Path, state: ModelState, trainer_options: list[str], source: Path | None) -> list[str]:
     """Gives the files' names. Nothing that the user changed is lost: train.py stays, and others are set aside."""
-    definition, order, old = state.definition, state.recipe(state.task()), Manifest.read(folder)
+    definition, request, old = state.definition, state.build_request(), Manifest.read(folder)
     model_file, model_text = f"{definition.name}.net", model_text_for(folder, definition)
     makers: dict[str, Callable[[], str]] = {
         TRAINER: lambda: _trainer_text(model_file),
         model_file: lambda: model_text,
-        **pipeline.source_files(order, definition.name),
+        **pipeline.source_files(request, definition.name),
     }
     _refuse_trainer_of_another_model(folder, model_file, old)
     if (folder / model_file).resolve() == definition.path.resolve():
         del makers[model_file]
-    sources, paths = checksum(ascii((order.key, model_text)).encode()), list(paths_to(source, folder) if source else ())
+    sources, paths = (
+        checksum(ascii((request.key, model_text)).encode()),
+        list(paths_to(source, folder) if source else ()),
+    )
     new = Manifest(model=model_file, options=trainer_options, sources=sources, model_paths=paths)
     if model_file not in makers and model_file in old.written:  # the copy itself was named, and remains a copy
         new.written[model_file] = old.written[model_file]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from convgen.errors import Error
-from convgen.graph.state import METRICS
+from convgen.graph.network import METRICS
 from convgen.runs.epoch import Epoch
 from convgen.runs.history import Log
 from convgen.runs.provenance import Provenance
@@ -95,9 +95,7 @@ class Progress:
     tally: RunningMetrics = field(default_factory=RunningMetrics)
 
     def copy(self) -> "Progress":
-        tally = RunningMetrics()
-        tally.sums = self.tally.sums.copy()
-        return replace(self, tally=tally)
+        return replace(self, tally=RunningMetrics(self.tally.sums))
 
 
 @dataclass(frozen=True)
@@ -136,7 +134,7 @@ class Checkpoint:
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     position, log_start = checkpoint.position, max(0, checkpoint.log.size - LOG_TAIL)
     metadata = checkpoint.config.to_fields() | {
-        "position": vars(position) | {"tally": dict(zip(METRICS, position.tally.sums.tolist(), strict=True))},
+        "position": vars(position) | {"tally": {name: position.tally.total(name) for name in METRICS}},
         "optimizer_steps": checkpoint.optimizer_steps,
         "is_best": checkpoint.is_best,
         "log_start": log_start,
@@ -154,8 +152,8 @@ def read_checkpoint(path: Path, *, with_log: bool = False) -> Checkpoint:
     """Only resuming needs the log, for which a long run's checkpoint must lie in its folder."""
     tensors, metadata = read_tensors(path, _METADATA_KEY)
     with stored_fields(metadata, path, FORMAT_VERSION) as fields:
-        position = Progress(**fields["position"] | {"tally": RunningMetrics()})
-        position.tally.sums[:] = [fields["position"]["tally"][name] for name in METRICS]
+        sums = {name: fields["position"]["tally"][name] for name in METRICS}
+        position = Progress(**fields["position"] | {"tally": RunningMetrics(sums)})
         tail = tensors.pop(_LOG).tobytes()
         log = _whole_log(path.with_name(LOG_FILE), fields, tail) if with_log else Log()
         config, steps = RunConfig.from_fields(fields), int(fields["optimizer_steps"])

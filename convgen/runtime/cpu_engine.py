@@ -1,59 +1,197 @@
 """Runs the libraries that are built from generated C."""
 
-from __future__ import annotations
-
 import ctypes
 import os
+import struct
 import weakref
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from convgen.errors import Error
-from convgen.runtime.engine import SAMPLE_TYPES, Array, BuildOptions, Samples
+from convgen.runtime.engine import SAMPLE_TYPES, Array, Samples
+from convgen.runtime.interface import Interface, Row
 from convgen.util.forking import fork_safe_lock
-
-# Each is a library of its own, built at its first use. "single" predicts one sample.
-Part: TypeAlias = Literal["training", "inference", "single"]
 
 _PAGE = 4096
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(SAMPLE_TYPES)}
 _POINTER, _LONG = ctypes.c_void_p, ctypes.c_long
 _NO_BYTES = ctypes.c_char * 0
-_SIGNATURES = {
-    "open": [_POINTER] * 3,
-    "close": [_POINTER],
-    "predict": [_POINTER, _POINTER, _POINTER, ctypes.c_int],
-    "evaluate": [_POINTER, _POINTER, _POINTER, ctypes.c_int],
-    "gradients": [_POINTER] * 4,
-    "update": [_POINTER] * 2,
-    "run": [_POINTER, _POINTER, _POINTER, _LONG, _POINTER, _POINTER],
-}
+_SIGNATURES = {"open": [_POINTER] * 3, "close": [_POINTER], "run": [*[_POINTER] * 6, _LONG, ctypes.c_int]}
+_INPUT_ARRAY, _ADDRESS = struct.Struct("Pi0P"), struct.Struct("P")
+_NO_INPUT = _INPUT_ARRAY.pack(0, 0)
 
 
-class _Held(ctypes.Structure):
-    """The C `Samples`. It keeps its arrays alive."""
+class Library(NamedTuple):
+    """Programs that are built together, at the first use of any."""
 
-    _fields_ = (
-        ("inputs", _POINTER),
-        ("input_type", ctypes.c_int),
-        ("targets", _POINTER),
-        ("target_type", ctypes.c_int),
-        ("count", _LONG),
-    )
-    arrays: tuple[Array, Array]
+    programs: tuple[str, ...]
+    one_sample: bool = False  # planned for a batch of one
+
+
+class _HeldArrays:
+    """`table` is the C array of `InputArray`. It points into `arrays`, which this keeps alive."""
+
+    __slots__ = ("arrays", "count", "table")
+
+    def __init__(self, names: tuple[str, ...], arrays: Mapping[str, Array]) -> None:
+        self.arrays, self.count, self.table = dict(arrays), 0, b""
+        for array in arrays.values():
+            self.count = len(array)
+        for name in names:
+            given = arrays.get(name)
+            self.table += _NO_INPUT if given is None else _INPUT_ARRAY.pack(_address(given), _TYPE_NUMBERS[given.dtype])
 
     def __len__(self) -> int:
-        return int(self.count)
+        return self.count
 
 
-def _address(array: Array) -> int:
-    """Through the buffer protocol where that is open to us: NumPy's own way takes three times as long."""
-    return ctypes.addressof(_NO_BYTES.from_buffer(array.data)) if array.flags.writeable else array.ctypes.data
+class _ThreadPool:
+    """Threads and a workspace, which libraries that are built for the same batch share."""
+
+    def __init__(self, batch: int) -> None:
+        self._batch, self._workspace, self.model = batch, np.zeros(0, np.uint8), 0
+        self.last_call: _Call | None = None  # the workspace still holds the weights that it packed
+
+    def attach(self, library: ctypes.CDLL, state: Array) -> None:
+        if (size := _constant(library, "workspace_bytes")) > self._workspace.size:
+            _refuse_beyond_memory(state.size + size, self._batch)
+            self._workspace, self.last_call = page_aligned_zeros(size, np.uint8), None
+        if not self.model:
+            model = page_aligned_zeros(_constant(library, "model_bytes"), np.uint8)
+            self.model = _address(model)
+            # The finaliser keeps `model` until its threads have ended. At exit they may still be at work.
+            weakref.finalize(self, lambda: library.convgen_close(_address(model))).atexit = False
+        library.convgen_open(self.model, _address(state), _address(self._workspace))
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    """All that a sequence of programs needs for a call, worked out once."""
+
+    function: Callable[..., int]
+    sequence: bytes  # the C `Sequence`
+    inputs: frozenset[str]
+    sample_outputs: list[tuple[str, int]]  # each of the module's with its size, which is 0 if no program writes it
+    step_outputs: Row
+    writes_state: bool
+
+
+class CpuEngine:
+    """See `Engine`. Training, inference and inference on one sample are libraries of their own."""
+
+    def __init__(self, build: Callable[[Library], Path], interface: Interface, slack: int, description: str) -> None:
+        """`slack` bytes follow the state, for vectors that start inside it."""
+        self.interface, self.description, self._build = interface, description, build
+        self._real = np.dtype(interface.precision)
+        _refuse_beyond_memory(interface.state_bytes, interface.batch)
+        self._state = page_aligned_zeros(interface.state_bytes + slack, np.uint8)
+        self._pools = _ThreadPool(interface.batch), _ThreadPool(1)  # indexed by `Library.one_sample`
+        self._libraries: dict[Library, ctypes.CDLL] = {}
+        self._calls: dict[tuple[tuple[str, ...], bool], tuple[_Call, _ThreadPool]] = {}
+        self._writing = fork_safe_lock(delays_fork=True)  # a forked child gets the state after a whole call
+
+    def build_ahead(self) -> None:
+        for name in self.interface.programs:
+            self._load(self._library_for((name,), one_sample=False))
+
+    def read(self, tensor: Hashable) -> Array:
+        view = self.interface.state[tensor]
+        return view.decode(self._state[view.start : view.stop].copy())
+
+    def write(self, tensor: Hashable, values: Array) -> None:
+        view = self.interface.state[tensor]
+        raw = view.encode(values)
+        self._forget_packed_weights()
+        self._state[view.start : view.stop][: raw.size] = raw
+
+    def hold(self, arrays: Mapping[str, Array]) -> Samples:
+        return _HeldArrays(self.interface.inputs, arrays)
+
+    def run(
+        self,
+        programs: tuple[str, ...],
+        samples: Samples | None = None,
+        step_inputs: Array | None = None,
+        order: Array | None = None,
+    ) -> dict[str, Array]:
+        batch = self.interface.batch
+        held = self.hold({}) if samples is None else samples
+        assert isinstance(held, _HeldArrays)
+        count = len(order) if order is not None else batch if samples is None else held.count
+        call, pool = self._calls.get((programs, count == 1)) or self._bind(programs, count == 1)
+        assert call.inputs.issubset(held.arrays), f"{programs} need the inputs {set(call.inputs)}"
+
+        outputs, table, rows = {}, b"", None
+        for name, size in call.sample_outputs:
+            if size:
+                outputs[name] = np.empty((count, size), self._real)
+            table += _ADDRESS.pack(_address(outputs[name]) if size else 0)
+        if call.step_outputs.width:
+            rows = np.empty((-(-count // batch), call.step_outputs.width), self._real)
+            outputs |= call.step_outputs.unpack(rows)
+        arguments = (
+            call.sequence,
+            held.table,
+            table,
+            None if step_inputs is None else step_inputs.tobytes(),
+            None if rows is None else _address(rows),
+            None if order is None else _address(order),
+            count,
+        )
+        if call.writes_state:
+            self._forget_packed_weights()
+            with self._writing:
+                error = call.function(*arguments, False)
+        else:
+            again, pool.last_call = pool.last_call is call, None
+            error = call.function(*arguments, again)
+            pool.last_call = call if count and not error else None
+        if error:
+            raise Error(f"cannot start the threads: {os.strerror(error)}. Ask for fewer.")
+        return outputs
+
+    def _library_for(self, programs: tuple[str, ...], one_sample: bool) -> Library:
+        """All programs of the same mode. One sample has a library of its own where it has outputs of its own."""
+        known = self.interface.programs
+        per_sample = tuple(name for name, each in known.items() if each.sample_outputs and not each.training)
+        if one_sample and self.interface.batch > 1 and set(programs).issubset(per_sample):
+            return Library(per_sample, one_sample=True)
+        modes = {known[name].training for name in programs}
+        return Library(tuple(name for name, each in known.items() if each.training in modes))
+
+    def _bind(self, programs: tuple[str, ...], one_sample: bool) -> tuple[_Call, _ThreadPool]:
+        interface, library = self.interface, self._library_for(programs, one_sample)
+        function, pool = self._load(library).convgen_run, self._pools[library.one_sample]
+        sizes, row = interface.sample_outputs(programs), interface.step_outputs(programs)
+        numbers = map(library.programs.index, programs)
+        call = _Call(
+            function,
+            struct.pack(f"P{3 + len(programs)}l", pool.model, row.start, row.width, len(programs), *numbers),
+            interface.inputs_of(programs),
+            [(name, sizes.get(name, 0)) for name in interface.outputs] if sizes else [],
+            row,
+            any(interface.programs[name].writes_state for name in programs),
+        )
+        return self._calls.setdefault((programs, one_sample), (call, pool))
+
+    def _load(self, library: Library) -> ctypes.CDLL:
+        if library not in self._libraries:
+            loaded = _open_library(self._build(library))
+            if (size := _constant(loaded, "state_bytes")) > self._state.size:  # its tiles read past a state tensor
+                smaller, self._state = self._state, page_aligned_zeros(size, np.uint8)
+                self._state[: smaller.size] = smaller
+            for other, each in (self._libraries | {library: loaded}).items():
+                self._pools[other.one_sample].attach(each, self._state)
+            self._libraries[library] = loaded
+        return self._libraries[library]
+
+    def _forget_packed_weights(self) -> None:
+        self._pools[0].last_call = self._pools[1].last_call = None
 
 
 def page_aligned_zeros(size: int, dtype: DTypeLike) -> Array:
@@ -63,6 +201,25 @@ def page_aligned_zeros(size: int, dtype: DTypeLike) -> Array:
     return raw[start : start + length].view(dtype)
 
 
+def _address(array: Array) -> int:
+    """The buffer protocol takes a third of the time of `array.ctypes`, but ctypes needs a writeable buffer."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array.data)) if array.flags.writeable else array.ctypes.data
+
+
+def _open_library(path: Path) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Error(f"cannot load the compiled network: {error}. CONVGEN_CACHE names another folder.") from error
+    for name, signature in _SIGNATURES.items():
+        getattr(library, f"convgen_{name}").argtypes = signature
+    return library
+
+
+def _constant(library: ctypes.CDLL, name: str) -> int:
+    return _LONG.in_dll(library, f"convgen_{name}").value
+
+
 def _refuse_beyond_memory(needed: int, batch: int) -> None:
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > installed:
@@ -70,132 +227,3 @@ def _refuse_beyond_memory(needed: int, batch: int) -> None:
             f"with a batch of {batch} this network needs {needed / 2**30:,.1f} GiB of memory, and this machine has"
             f" {installed / 2**30:,.1f} GiB. Use a smaller batch, input or network."
         )
-
-
-class _ThreadPool:
-    """Threads and a workspace. Libraries that are built for the same threads take turns with them."""
-
-    def __init__(self, state: Array, batch: int) -> None:
-        self._state, self._batch, self._workspace = state, batch, np.zeros(0, np.uint8)
-        self.model = self.metrics = 0
-        self.prepared_for = ""  # the program whose packed weights the workspace holds
-
-    def load(self, path: Path) -> ctypes.CDLL:
-        try:
-            library = ctypes.CDLL(str(path))
-        except OSError as error:
-            raise Error(f"cannot load the compiled network: {error}. CONVGEN_CACHE names another folder.") from error
-        for name, signature in _SIGNATURES.items():
-            getattr(library, f"convgen_{name}").argtypes = signature
-        if (size := _constant(library, "workspace_size")) > self._workspace.size:
-            _refuse_beyond_memory(self._state.nbytes + size, self._batch)
-            self._workspace, self.prepared_for = page_aligned_zeros(size, np.uint8), ""
-        if not self.model:
-            model = page_aligned_zeros(_constant(library, "model_bytes"), np.uint8)
-            self.model, self.metrics = _address(model), _constant(library, "metrics")
-            # The finaliser holds the pool until its threads have ended. At exit they may still be at work.
-            weakref.finalize(self, lambda: library.convgen_close(_address(model))).atexit = False
-        library.convgen_open(self.model, _address(self._state), _address(self._workspace))
-        return library
-
-    def infer(self, library: ctypes.CDLL, program: str, samples: Samples, results: Array) -> Array:
-        if results.size:
-            again, self.prepared_for = self.prepared_for == program, ""
-            _check(getattr(library, program)(self.model, _pointer(samples), _address(results), again))
-            self.prepared_for = program
-        return results
-
-
-class CpuEngine:
-    """See `Engine`."""
-
-    def __init__(
-        self, build: Callable[[Part], Path], options: BuildOptions, state_size: int, output_size: int, description: str
-    ) -> None:
-        self.description = description
-        self._build, self._batch, self._output_size = build, options.batch, output_size
-        self._real = np.dtype(options.precision)
-        _refuse_beyond_memory(state_size * self._real.itemsize, options.batch)
-        self._state = page_aligned_zeros(state_size, self._real)
-        self._pool, self._single_pool = _ThreadPool(self._state, options.batch), _ThreadPool(self._state, 1)
-        self._updating = fork_safe_lock(delays_fork=True)  # a forked child gets the weights of a whole step
-
-    def build_ahead(self) -> None:
-        _ = self._training, self._inference
-
-    def read(self, span: slice) -> Array:
-        return self._state[span].copy()
-
-    def write(self, start: int, values: Array) -> None:
-        self._forget_preparation()
-        self._state[start : start + values.size] = values
-
-    def hold(self, inputs: Array, targets: Array | None = None) -> Samples:
-        targets = inputs if targets is None else targets
-        held = _Held(
-            _address(inputs), _TYPE_NUMBERS[inputs.dtype], _address(targets), _TYPE_NUMBERS[targets.dtype], len(inputs)
-        )
-        held.arrays = inputs, targets
-        return held
-
-    def predict(self, samples: Samples) -> Array:
-        results = np.empty((len(samples), self._output_size), self._real)
-        if len(samples) == 1 and self._batch > 1:
-            return self._single_pool.infer(self._single, "convgen_predict", samples, results)
-        return self._pool.infer(self._inference, "convgen_predict", samples, results)
-
-    def evaluate(self, samples: Samples) -> Array:
-        return self._pool.infer(self._inference, "convgen_evaluate", samples, self._metric_rows(len(samples)))
-
-    def gradients(self, samples: Samples, controls: Array) -> Array:
-        library, metrics = self._training, self._metric_rows(1)
-        self._pool.prepared_for = ""
-        _check(library.convgen_gradients(self._pool.model, _pointer(samples), _address(controls), _address(metrics)))
-        return metrics.ravel()
-
-    def update(self, controls: Array) -> None:
-        library = self._training
-        self._forget_preparation()
-        with self._updating:
-            _check(library.convgen_update(self._pool.model, _address(controls)))
-
-    def run(self, samples: Samples, order: Array | None, controls: Array) -> Array:
-        count, numbers = (len(samples), None) if order is None else (len(order), _address(order))
-        run, metrics = self._training.convgen_run, self._metric_rows(count)
-        self._forget_preparation()
-        if count:
-            with self._updating:
-                _check(run(self._pool.model, _pointer(samples), numbers, count, _address(controls), _address(metrics)))
-        return metrics
-
-    @cached_property
-    def _training(self) -> ctypes.CDLL:
-        return self._pool.load(self._build("training"))
-
-    @cached_property
-    def _inference(self) -> ctypes.CDLL:
-        return self._pool.load(self._build("inference"))
-
-    @cached_property
-    def _single(self) -> ctypes.CDLL:
-        return self._single_pool.load(self._build("single"))
-
-    def _forget_preparation(self) -> None:
-        self._pool.prepared_for = self._single_pool.prepared_for = ""
-
-    def _metric_rows(self, samples: int) -> Array:
-        return np.empty((-(-samples // self._batch), self._pool.metrics), self._real)
-
-
-def _constant(library: ctypes.CDLL, name: str) -> int:
-    return _LONG.in_dll(library, f"convgen_{name}").value
-
-
-def _pointer(samples: Samples) -> int:
-    assert isinstance(samples, _Held)
-    return ctypes.addressof(samples)
-
-
-def _check(error: int) -> None:
-    if error:
-        raise Error(f"cannot start the threads: {os.strerror(error)}. Ask for fewer.")

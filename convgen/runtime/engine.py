@@ -1,25 +1,28 @@
-"""What a compiled network offers, on any target."""
+"""What a compiled module offers, on any target."""
 
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from convgen.runtime.interface import Interface
+
 Array: TypeAlias = NDArray[Any]
 Precision: TypeAlias = Literal["float32", "float64"]
 Products: TypeAlias = Literal["exact", "tf32", "bfloat16"]
 
-# What each `precision` setting allows tensor cores. With any other, products are exact.
+# How each `precision` setting lets tensor cores round. With any other setting, products are exact.
 ROUNDED_PRODUCTS: dict[str, Products] = {"auto": "tf32", "bfloat16": "bfloat16"}
 
-# The element types that kernels read from the caller. Generated code knows them by their place here.
+# The element types of per-sample inputs. Generated code knows them by their index here.
 SAMPLE_TYPES = tuple(map(np.dtype, (np.uint8, np.int64, np.float32, np.float64)))
 
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """What generated code is specialised for, beside the network and the machine."""
+    """What generated code is specialised for, beside the module and the machine."""
 
     batch: int
     threads: int = 1
@@ -28,48 +31,42 @@ class BuildOptions:
 
 
 class Samples(Protocol):
-    """Inputs, and perhaps targets, held where an engine's kernels can read them."""
+    """Per-sample inputs, held where an engine's kernels can read them."""
 
     def __len__(self) -> int: ...
 
 
 class Engine(Protocol):
-    """Engines trust their arguments, and serve one caller at a time.
+    """Runs a module's programs on its state, which starts as zeros.
 
-    The state starts as zeros. Arrays that go in or out have the build's precision unless said otherwise.
-    A row of `controls` follows `StateLayout.control_names`, and a row of metrics follows `METRICS`.
+    Engines trust their arguments, and serve one caller at a time.
     """
 
-    @property
-    def description(self) -> str:
-        """Where it runs, for the user: "cpu (2 threads, AVX2, gcc)"."""
+    interface: Interface
+    description: str  # for the user: "cpu (2 threads, AVX2, gcc)"
 
     def build_ahead(self) -> None:
-        """Builds now what training and validation would otherwise build at their first use."""
+        """Builds now what would otherwise be built at its first use."""
 
-    def read(self, span: slice) -> Array:
-        """A copy of part of the state."""
+    def read(self, tensor: Hashable) -> Array:
+        """A flat copy of a state tensor."""
 
-    def write(self, start: int, values: Array) -> None:
-        """Overwrites part of the state with a flat array of any number type."""
+    def write(self, tensor: Hashable, values: Array) -> None:
+        """Overwrites a state tensor, from its start, with a flat array of any number type."""
 
-    def hold(self, inputs: Array, targets: Array | None = None) -> Samples:
-        """Takes aligned, C-contiguous, channels-first arrays of `SAMPLE_TYPES`. It may keep them uncopied."""
+    def hold(self, arrays: Mapping[str, Array]) -> Samples:
+        """Takes aligned, C-contiguous, channels-first arrays of `SAMPLE_TYPES`, by name. It may keep them uncopied."""
 
-    def predict(self, samples: Samples) -> Array:
-        """One flat, channels-first row for each of any number of samples."""
+    def run(
+        self,
+        programs: tuple[str, ...],
+        samples: Samples | None = None,
+        step_inputs: Array | None = None,
+        order: Array | None = None,
+    ) -> dict[str, Array]:
+        """Takes a step, which runs the programs in turn, on each batch. The last batch may be short.
 
-    def evaluate(self, samples: Samples) -> Array:
-        """A row of metrics for each batch of any number of samples, in evaluation mode."""
-
-    def gradients(self, samples: Samples, controls: Array) -> Array:
-        """Fills the state's gradients and successors from one batch at most. Gives one row of metrics."""
-
-    def update(self, controls: Array) -> None:
-        """Applies the state's gradients and successors."""
-
-    def run(self, samples: Samples, order: Array | None, controls: Array) -> Array:
-        """`gradients` then `update` for each batch of `order`: int64 sample numbers, or all samples in turn.
-
-        The last batch may be short. Takes a row of controls, and gives a row of metrics, for each step.
+        `order` has int64 sample numbers, and is all samples in turn by default. With neither there is one full batch.
+        `step_inputs` has a row for each step, from `Interface.step_inputs.pack`.
+        Gives each output by name, with a flat row of reals for each sample or step. A step's scalar has no row axis.
         """

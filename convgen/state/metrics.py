@@ -1,15 +1,16 @@
-"""Adds up the metrics that an engine reports for each batch."""
+"""Adds up the metrics that an engine outputs for each batch, and turns the sums into scores."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import nan
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from convgen.graph.state import METRICS
+from convgen.distributed.process_group import ProcessGroup
+from convgen.graph.network import METRICS
 from convgen.runtime.engine import Array
 
-LOSS = METRICS.index("loss")
-WEIGHT = METRICS.index("weight")
 EXTRAS = {"mean_iou": "mean IoU {:.2%}", "mae": "mean absolute error {:.4g}"}  # by their names in metrics.jsonl
 
 
@@ -26,33 +27,50 @@ class Score:
 
 
 class RunningMetrics:
-    """`sums` follows `METRICS`, with each batch's loss multiplied by its weight. Wider rows hold more sums."""
+    """`sums` has the objective's metrics, with each batch's loss multiplied by its weight, and any that it starts with.
 
-    def __init__(self, width: int = len(METRICS)) -> None:
-        self.sums = np.zeros(width)
+    A sum called `absolute_error` gives the extra `mae`, and an `intersection` and a `union` by class give `mean_iou`.
+    """
 
-    def add(self, rows: Array) -> None:
-        """Adds one row after another, so that how they were sliced changes no bit."""
-        terms = np.vstack([self.sums, rows])
+    def __init__(self, sums: Mapping[str, ArrayLike] | None = None) -> None:
+        start = {**dict.fromkeys(METRICS, 0), **(sums or {})}
+        self.sums = {name: np.array(values, np.float64, ndmin=1) for name, values in start.items()}
+
+    def add(self, outputs: Mapping[str, Array]) -> None:
+        """Adds one step after another, so that how the steps were grouped into calls changes no bit."""
         with np.errstate(all="ignore"):  # callers look for a loss that is not finite
-            terms[1:, LOSS] *= terms[1:, WEIGHT]
-            self.sums = terms.cumsum(axis=0)[-1]
+            terms = {**outputs, "loss": outputs["loss"].astype(np.float64) * outputs["weight"]}
+            for name, total in self.sums.items():
+                self.sums[name] = np.vstack([total, terms[name].reshape(-1, total.size)]).cumsum(axis=0)[-1]
+
+    def allreduce(self, world: ProcessGroup) -> None:
+        flat = np.concatenate([*self.sums.values()])
+        world.allreduce(flat)
+        for name, total in self.sums.items():
+            self.sums[name], flat = flat[: total.size], flat[total.size :]
+
+    def total(self, name: str) -> float:
+        return float(self.sums[name][0])
 
     @property
     def loss(self) -> float:
-        return self._sum("loss") / (self._sum("weight") or 1)
+        return self.total("loss") / (self.total("weight") or 1)
 
     @property
     def accuracy(self) -> float | None:
         """None for regression."""
-        return self._sum("correct") / self._sum("judged") if self._sum("judged") else None
+        return self.total("correct") / self.total("judged") if self.total("judged") else None
 
     @property
     def score(self) -> Score:
-        return Score(self.loss, self.accuracy)
-
-    def _sum(self, metric: str) -> float:
-        return float(self.sums[METRICS.index(metric)])
+        extras = {}
+        if "absolute_error" in self.sums:
+            extras["mae"] = self.total("absolute_error") / self.total("weight")
+        if "union" in self.sums:
+            occurs = self.sums["union"] > 0
+            ious = self.sums["intersection"][occurs] / self.sums["union"][occurs]
+            extras["mean_iou"] = float(ious.mean()) if len(ious) else nan
+        return Score(self.loss, self.accuracy, extras)
 
     def __str__(self) -> str:
         return str(self.score)

@@ -3,32 +3,35 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
-from typing import cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from convgen import pipeline
-from convgen.backends.common.build_request import Recipe
+from convgen.backends.common.build_request import BuildRequest
 from convgen.data.arrays import TargetRule, are_class_labels, as_inputs, as_numbers
 from convgen.data.reshaping import from_one_hot
 from convgen.data.split import Split
 from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from convgen.errors import Error
+from convgen.graph.module import Graph, Module
 from convgen.graph.network import Kind, Variable
-from convgen.graph.state import StateLayout
+from convgen.graph.tensor import Tensor
+from convgen.graph.training import TRAINING_STEP, TrainingModule
 from convgen.language import Definition, Loss
 from convgen.runtime.engine import ROUNDED_PRODUCTS, Array, BuildOptions, Engine, Precision
-from convgen.state.centring import CentredEngine, needs_centring
-from convgen.state.metrics import LOSS, RunningMetrics
+from convgen.runtime.interface import Interface
+from convgen.state.metrics import RunningMetrics
 from convgen.state.pace import Pace
+from convgen.state.variables import VariableStore
 from convgen.util.cores import usable_cores
 
 MOST_THREADS = 1024
 SLOT_PREFIX = "optimizer/"
 _NOISE_KEYS = 2**24  # float32 holds every whole number below this
-_PLANNED_STEPS = 512  # single steps take their controls from a table, as NumPy's calls would outlast a small step
+_PLANNED_STEPS = 512  # `step` computes so many steps' inputs at once, as NumPy's calls would outlast a small step
 
 
 class Stream(IntEnum):
@@ -51,16 +54,15 @@ class Task:
 @dataclass(frozen=True)
 class _Build:
     task: Task
-    batch: int
-    layout: StateLayout
+    module: TrainingModule
     engine: Engine
 
 
 class ModelState:
-    """It builds an engine only once it must run one, when the targets have settled the loss.
+    """Only its own methods change its fields. It builds an engine at first need, once targets have decided the loss.
 
     Inputs and targets must have passed `checked`. It serves one caller at a time.
-    In a team, `options.batch` is one rank's share of the batch.
+    With several ranks, `options.batch` is one rank's share of the batch.
     """
 
     def __init__(
@@ -88,21 +90,19 @@ class ModelState:
         self.trainable = tuple(each for each in definition.variables if each.kind is Kind.TRAINABLE)
         self.steps = 0
         self.class_labels: bool | None = None  # whether it was trained on class numbers; None until it is trained
-        self.scaling_is_unknown = False  # `convgen import` was told of none
-        self.scaling_is_settled = False  # loaded or trained weights belong to the scaling that they have
-        self.has_given_weights = False  # as against its initialisers'
+        self.scaling_is_unknown = False  # the weights were imported with no input scaling
+        self.scaling_is_settled = False  # the weights were loaded or trained with it, so it is not learnt again
+        self.has_given_weights = False  # loaded, not from its initialisers
         self.input_shape, self.output_shape = definition.input_shape, definition.output_shape
         self._optimizer = self.settings.optimizer()
-        self._numbers = {variable: number for number, variable in enumerate(definition.variables)}
-        self._unbuilt_values: dict[Variable, Array] = {}
+        self.variables = VariableStore(definition, self.precision, partial(self.random, Stream.WEIGHTS))
         self._tasks: dict[tuple[str, bool, int | None], Task] = {}
         self._void: int | None = None
         self._task_by_shape: dict[tuple[int, ...], Task] = {}
         self._build: _Build | None = None
         self._larger: _Build | None = None
-        self._planned_controls: dict[int, Array] = {}
+        self._planned_inputs: dict[int, Array] = {}
         self._pace = Pace(self.options.batch)
-        self._centre: Array | None = None  # the input's mean, where it is subtracted in float64 before the engine
         if not self.settings.normalize.learn:
             scaling = definition.input_mean, definition.input_std
             self.write({each: each.initial(self.random(Stream.WEIGHTS)) for each in scaling})
@@ -159,48 +159,33 @@ class ModelState:
         task = Task(loss, TargetRule(loss.name, loss.target_shape, classes, loss.ignore))
         return self._tasks.setdefault((loss.name, loss.takes_classes, loss.ignore), task)
 
-    def recipe(self, task: Task, batch: int | None = None) -> Recipe:
-        """It serves either target."""
-        options = replace(self.options, batch=batch or self.options.batch)
-        return pipeline.recipe(self.definition.network(task.loss), options)
+    def build_request(self, task: Task | None = None) -> BuildRequest:
+        """For either target."""
+        return BuildRequest(TrainingModule(self.definition.network((task or self.task()).loss)), self.options)
 
     def engine(self, task: Task | None = None) -> Engine:
         """With no task, any engine will do."""
-        return self.centred(self._built(task).engine)
-
-    def centred(self, engine: Engine) -> Engine:
-        """Any engine that has this model's variables must get its samples through this."""
-        return engine if self._centre is None else cast(Engine, CentredEngine(engine, self._centre))
+        return self._built(task).engine
 
     @property
-    def layout(self) -> StateLayout:
-        """That of the current engine's state."""
-        return self._built().layout
+    def module(self) -> TrainingModule:
+        """The one that the current engine runs."""
+        return self._built().module
+
+    def engine_for(self, graphs: Mapping[str, Graph], batch: int | None = None) -> Engine:
+        """An engine for other graphs over this model's variables, which `variables.copy_to` gives it."""
+        return self._load(Module(self.definition.name, graphs), batch or self.options.batch)
 
     def read(self, variables: Iterable[Variable]) -> dict[str, Array]:
-        """Copies, in the user's layout."""
-        values = {variable.name: variable.from_stored(self._stored(variable)) for variable in variables}
-        if self._centre is not None and (name := self.definition.input_mean.name) in values:
-            values[name] = self._centre.copy()
-        return values
+        return self.variables.read(variables)
 
     def write(self, values: Mapping[Variable, Array]) -> None:
-        mean, std = self.definition.input_mean, self.definition.input_std
-        if mean in values and self.precision == "float32":
-            is_far = needs_centring(values[mean], values[std] if std in values else self._stored(std))
-            self._centre = values[mean].copy() if is_far else None
-            values = {**values, mean: np.zeros(mean.shape)} if is_far else values
-        for variable, value in values.items():
-            stored = variable.to_stored(value).astype(self.precision)
-            if self._build:
-                self._build.engine.write(self._build.layout.variables[variable].start, stored)
-            else:
-                self._unbuilt_values[variable] = stored
+        self.variables.write(values)
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the saved variables and of the optimiser's slots, in the user's layout."""
         engine = self.engine()
-        slots = {name: variable.from_stored(engine.read(span)) for name, variable, span in self._slots()}
+        slots = {name: variable.from_stored(engine.read(part)) for name, variable, part in self._slots()}
         return self.read(self.saved_variables) | slots
 
     def restore(self, state: Mapping[str, Array], steps: int) -> None:
@@ -208,36 +193,50 @@ class ModelState:
         if misfits := [name for name, shape in shapes.items() if name not in state or state[name].shape != shape]:
             raise Error(f"the checkpoint has no {misfits[0]} of shape {shapes[misfits[0]]}")
         self.write({variable: state[variable.name] for variable in self.saved_variables})
-        for name, variable, span in self._slots():
-            self.engine().write(span.start, variable.to_stored(state[name]))
+        for name, variable, part in self._slots():
+            self.engine().write(part, variable.to_stored(state[name]))
         self.steps, self.scaling_is_settled = steps, True
-
-    def copy_variables(self, engine: Engine, layout: StateLayout) -> None:
-        for variable, span in layout.variables.items():
-            engine.write(span.start, self._stored(variable))
 
     def restart_optimizer(self) -> None:
         self.steps = 0
         if self._build:
-            for span in self._build.layout.slots.values():
-                self._build.engine.write(span.start, np.zeros(span.stop - span.start, self.precision))
+            for slot in self.module.slots.values():
+                self.engine().write(slot.tensor, np.zeros(slot.tensor.shape.size, self.precision))
 
-    def controls(self, rates: Array, *, augmenting: bool = False) -> Array:
+    def set_class_labels(self, class_labels: bool | None) -> None:
+        """Records what kind of targets the weights were trained on."""
+        self.class_labels = class_labels
+
+    def mark_weights_as_given(self, *, scaling_is_settled: bool, scaling_is_unknown: bool) -> None:
+        self.has_given_weights = True
+        self.scaling_is_settled, self.scaling_is_unknown = scaling_is_settled, scaling_is_unknown
+
+    def settle_scaling(self, is_settled: bool = True) -> None:
+        self.scaling_is_settled = is_settled
+
+    def step_inputs(
+        self, interface: Interface, rates: Array, *, augmenting: bool = False, first_position: ArrayLike = 0
+    ) -> Array:
         """A row for each of the next steps."""
         steps = self.steps + np.arange(len(rates))
-        columns = {"rate": rates, "noise_key": (self._first_noise_key + steps) % _NOISE_KEYS}
-        columns |= {"first_position": np.zeros(len(rates)), "augmenting": np.full(len(rates), augmenting)}
-        columns |= {name: values(steps + 1) for name, values in self._optimizer.controls.items()}
-        return np.stack([columns[name] for name in self._control_names], axis=1, dtype=self.precision)
+        values: dict[str, ArrayLike] = {"rate": rates, "augmenting": augmenting, "first_position": first_position}
+        values["noise_key"] = (self._first_noise_key + steps) % _NOISE_KEYS
+        values |= {name: function(steps + 1) for name, function in self._optimizer.controls.items()}
+        return interface.step_inputs.pack(values, len(rates))
+
+    def begin_steps(self, rates: Array, first_position: ArrayLike = 0, *, augmenting: bool = True) -> Array:
+        """Counts the training steps that the caller is about to run, and gives their step inputs."""
+        rows = self.step_inputs(self.engine().interface, rates, augmenting=augmenting, first_position=first_position)
+        self.steps += len(rates)
+        return rows
 
     def step(self, task: Task, inputs: Array, targets: Array) -> float:
         engine = self.engine(task)
-        controls = self._planned_controls.get(self.steps)
-        if controls is None:
-            rows = self.controls(np.full(_PLANNED_STEPS, self.settings.optimizer.rate))
-            self._planned_controls = dict(enumerate(rows[:, None], self.steps))
-            controls = rows[:1]
-        loss: float = engine.run(engine.hold(inputs, targets), None, controls).item(LOSS)
+        if self.steps not in self._planned_inputs:
+            rows = self.step_inputs(engine.interface, np.full(_PLANNED_STEPS, self.settings.optimizer.rate))
+            self._planned_inputs = dict(enumerate(rows[:, None], self.steps))
+        samples = self.variables.hold(engine, inputs, targets)
+        loss: float = engine.run(TRAINING_STEP, samples, self._planned_inputs[self.steps])["loss"].item()
         self.steps += 1
         self.class_labels = task.loss.takes_classes
         return loss
@@ -245,73 +244,62 @@ class ModelState:
     def gradients(self, task: Task, inputs: Array, targets: Array) -> tuple[float, dict[str, Array]]:
         """Batch statistics tie all samples together, so more than a batch takes a build for a larger one."""
         build = self._built(task)
-        if len(inputs) > build.batch:
-            if not self._larger or self._larger.task is not task or self._larger.batch < len(inputs):
-                self._larger = self._new_build(task, len(inputs))
+        if len(inputs) > self.options.batch:
+            if not self._larger or self._larger.task is not task or self._larger.engine.interface.batch < len(inputs):
+                self._larger = _Build(task, build.module, self._load(build.module, len(inputs)))
             build = self._larger
-            self.copy_variables(build.engine, build.layout)
-        engine, layout = self.centred(build.engine), build.layout
-        metrics = engine.gradients(engine.hold(inputs, targets), self.controls(np.zeros(1))[0])
-        spans = {variable: layout.mirrored(variable, layout.gradients) for variable in self.trainable}
-        return metrics.item(LOSS), {each.name: each.from_stored(engine.read(span)) for each, span in spans.items()}
+            self.variables.copy_to(build.engine, task.loss.objective.variables)
+        engine, parts = build.engine, build.module.gradients.parts
+        samples, step_inputs = (
+            self.variables.hold(engine, inputs, targets),
+            self.step_inputs(engine.interface, np.zeros(1)),
+        )
+        loss = engine.run(("gradients",), samples, step_inputs)["loss"].item()
+        return loss, {variable.name: variable.from_stored(engine.read(part)) for variable, part in parts.items()}
 
     def predict(self, inputs: Array) -> Array:
-        engine, shape = self.engine(), self.output_shape
+        engine, shape, hold = self.engine(), self.output_shape, self.variables.hold
         if 0 < len(inputs) <= self.options.batch:
-            return engine.predict(engine.hold(inputs)).reshape(-1, *shape)
+            return engine.run(("predict",), hold(engine, inputs))["output"].reshape(-1, *shape)
         outputs = np.empty((len(inputs), *shape), self.precision)
         for part in self._pace.slices(len(inputs)):
-            outputs[part] = engine.predict(engine.hold(inputs[part])).reshape(-1, *shape)
+            outputs[part] = engine.run(("predict",), hold(engine, inputs[part]))["output"].reshape(-1, *shape)
         return outputs
 
     def evaluate(self, task: Task, split: Split) -> RunningMetrics:
-        engine, tally = self.engine(task), RunningMetrics()
+        engine, metrics = self.engine(task), RunningMetrics()
         for part in self._pace.slices(len(split)):
-            tally.add(engine.evaluate(engine.hold(*split.take(part))))
-        return tally
-
-    @cached_property
-    def _control_names(self) -> tuple[str, ...]:
-        return (self._build.layout if self._build else self.recipe(self.task()).layout).control_names
+            metrics.add(engine.run(("evaluate",), self.variables.hold(engine, *split.take(part))))
+        return metrics
 
     @cached_property
     def _first_noise_key(self) -> int:
         return int(self.random(Stream.NOISE).integers(_NOISE_KEYS))
 
-    def _slots(self) -> list[tuple[str, Variable, slice]]:
-        layout = self.layout
+    def _slots(self) -> list[tuple[str, Variable, Tensor]]:
         return [
-            (f"{SLOT_PREFIX}{slot}/{variable.name}", variable, layout.mirrored(variable, span))
-            for slot, span in layout.slots.items()
-            for variable in self.trainable
+            (f"{SLOT_PREFIX}{name}/{variable.name}", variable, part)
+            for name, slot in self.module.slots.items()
+            for variable, part in slot.parts.items()
         ]
 
     def _built(self, task: Task | None = None) -> _Build:
         old = self._build
         if old and (task is None or task is old.task):
             return old
-        new = self._new_build(task or self.task(), self.options.batch)
-        self.copy_variables(new.engine, new.layout)
+        task = task or self.task()
+        module = TrainingModule(self.definition.network(task.loss))
+        engine = self._load(module, self.options.batch)
         if old:
-            for name, span in old.layout.slots.items():
-                new.engine.write(new.layout.slots[name].start, old.engine.read(span))
-        self._build, self._unbuilt_values = new, {}
-        return new
+            for name, slot in old.module.slots.items():
+                engine.write(module.slots[name].tensor, old.engine.read(slot.tensor))
+        self.variables.move_to(engine, task.loss.objective.variables)
+        self._build, self._planned_inputs = _Build(task, module, engine), {}
+        return self._build
 
-    def _new_build(self, task: Task, batch: int) -> _Build:
+    def _load(self, module: Module, batch: int) -> Engine:
         products = self.options.products if self.target == "cuda" else "exact"  # one CPU build serves them all
-        order = pipeline.recipe(
-            self.definition.network(task.loss), replace(self.options, batch=batch, products=products)
-        )
-        return _Build(task, batch, order.layout, pipeline.load(order, self.target))
-
-    def _stored(self, variable: Variable) -> Array:
-        if self._build and variable in self._build.layout.variables:
-            return self._build.engine.read(self._build.layout.variables[variable])
-        if variable in self._unbuilt_values:
-            return self._unbuilt_values[variable]
-        initial = variable.initial(self.random(Stream.WEIGHTS, self._numbers.get(variable, 0)))
-        return variable.to_stored(initial).astype(self.precision)
+        return pipeline.load(BuildRequest(module, replace(self.options, batch=batch, products=products)), self.target)
 
 
 def _checked_threads(threads: object) -> int:

@@ -12,7 +12,7 @@ _MOST_GROWTH = 8
 class Pace:
     """Learns how many batches fit in a slice. Slices hold whole batches, so their sizes never change a result.
 
-    A team's ranks all get the same slices.
+    All ranks get the same slices.
     """
 
     def __init__(self, batch: int, world: ProcessGroup = SINGLE_PROCESS) -> None:

@@ -63,7 +63,7 @@ def _read_as_before(start: StartingWeights, read: Callable[[Schema | None], Trai
 def settle_missing_scaling(state: ModelState, splits: TrainingData) -> None:
     """For weights with no input scaling, learns one only from pixels: other values may be in the right units."""
     if splits.train.paths or splits.train.inputs.dtype == np.uint8:
-        state.scaling_is_settled = False
+        state.settle_scaling(False)
         outcome = "it is learnt from the data. `--normalize` sets another"
     else:
         outcome = "the inputs reach them as they are. `--normalize auto` learns one"

@@ -18,7 +18,7 @@ def learn_scaling(state: ModelState, train: Split) -> None:
         state.write({definition.input_mean: mean, definition.input_std: deviation})
         if train.schema.kind in ("values", "image", "input") and not state.has_given_weights:
             _start_near_targets(state, train)
-    state.scaling_is_settled = True
+    state.settle_scaling()
 
 
 def initialize_from(state: ModelState, splits: TrainingData) -> float | None:

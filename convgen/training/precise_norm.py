@@ -10,12 +10,11 @@ from time import perf_counter
 
 import numpy as np
 
-from convgen.graph.network import Kind
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Stream
 from convgen.training.interrupts import Interrupts
 from convgen.training.splits import TrainingData
-from convgen.training.stepping import share_of
+from convgen.training.stepping import own_part
 from convgen.util.forking import fork_safe_lock
 
 _WINDOWS_TO_CATCH_UP = 50  # a running average's window is 1 / momentum steps
@@ -25,13 +24,13 @@ _BATCHES, _SAMPLES = 32, 512  # an estimate takes the more of these, and one epo
 class PreciseNorm:
     def __init__(self, state: ModelState, splits: TrainingData, interrupts: Interrupts) -> None:
         self._state, self._train, self._interrupts = state, splits.train, interrupts
-        self._engine, self._layout = state.engine(splits.task), state.layout
+        self._engine, self._module = state.engine(splits.task), state.module
         self._zeroed = fork_safe_lock(delays_fork=True)
         self._momenta = {
             variable: layer.arguments["momentum"]
             for layer in state.definition.layers
             for variable in layer.variables
-            if variable.kind is Kind.STATISTIC and variable in self._layout.variables and layer.arguments["momentum"]
+            if variable in self._module.statistics.parts and layer.arguments["momentum"]
         }
 
     def is_needed_after(self, steps: int) -> bool:
@@ -39,22 +38,27 @@ class PreciseNorm:
 
     def estimate(self, seconds: float = math.inf, on_batch: Callable[[int], object] = lambda _: None) -> None:
         """Sets each statistic to its mean over some training batches, or over as many as fit in `seconds`."""
-        state, world, layout, deadline = self._state, self._state.world, self._layout, perf_counter() + seconds
-        batches = self._batches()
-        sums, count = np.zeros(layout.successors.stop - layout.successors.start), 0
-        for samples, controls in zip(batches, state.controls(np.zeros(len(batches)), augmenting=True), strict=True):
-            if len(own := share_of(state, samples, controls)):
-                sums += self._successors_of_zero(own, controls) * len(own)
+        state, world, deadline = self._state, self._state.world, perf_counter() + seconds
+        batches, successors = self._batches(), self._module.successors
+        own = own_part(world, batches.shape[1])
+        rows = state.step_inputs(
+            self._engine.interface, np.zeros(len(batches)), augmenting=True, first_position=own.start
+        )
+        sums, count = np.zeros(successors.tensor.shape.size), 0
+        for samples, step_inputs in zip(batches, rows[:, None], strict=True):
+            if share := len(samples[own]):
+                sums += self._successors_of_zero(samples[own], step_inputs) * share
             count += len(samples)
             on_batch(len(samples))
             if any(world.allgather(perf_counter() > deadline)):
                 break
         world.allreduce(sums)
+        totals = successors.split(sums)
         with self._interrupts.deferred():
             for variable, momentum in self._momenta.items():
-                values = sums[layout.mirrored(variable, slice(0, len(sums)))] / (count * momentum)
+                values = totals[variable] / (count * momentum)
                 if values.any() or not variable.name.endswith("var"):  # batches of one value give no variance
-                    self._engine.write(layout.variables[variable].start, values)
+                    self._engine.write(variable.tensor, values)
 
     @property
     def sample_count(self) -> int:
@@ -66,14 +70,14 @@ class PreciseNorm:
         order = self._state.random(Stream.SHUFFLE).permutation(len(self._train))
         return np.resize(order, self.sample_count).reshape(-1, min(self._state.settings.batch, len(order)))
 
-    def _successors_of_zero(self, samples: Array, controls: Array) -> Array:
+    def _successors_of_zero(self, samples: Array, step_inputs: Array) -> Array:
         """What one step would make of running averages of zero: the batch's statistics times the momentum."""
-        engine, span = self._engine, self._layout.statistics
-        held, running = engine.hold(*self._train.take(samples)), engine.read(span)
+        engine, statistics = self._engine, self._module.statistics.tensor
+        held, running = self._state.variables.hold(engine, *self._train.take(samples)), engine.read(statistics)
         with self._interrupts.deferred(), self._zeroed:
             try:
-                engine.write(span.start, np.zeros_like(running))
-                engine.gradients(held, controls)
+                engine.write(statistics, np.zeros_like(running))
+                engine.run(("gradients",), held, step_inputs)
             finally:
-                engine.write(span.start, running)
-        return engine.read(self._layout.successors).astype(np.float64)
+                engine.write(statistics, running)
+        return engine.read(self._module.successors.tensor).astype(np.float64)

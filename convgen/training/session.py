@@ -74,7 +74,7 @@ def open_run(
         if checkpoint and out:
             resume_checks.check_model(state, earlier_model, checkpoint, config, out)
             saved = checkpoint.config.provenance
-            state.class_labels = saved.class_labels
+            state.set_class_labels(saved.class_labels)
             splits = load_splits(state, request.data, request.validation, saved.schema, saved.samples)
         else:
             if request.resume:

@@ -67,12 +67,12 @@ def _start(
     """Records what the weights that were just loaded imply for training."""
     saved = given.provenance
     if saved and keeps_outputs:
-        state.class_labels = saved.class_labels
+        state.set_class_labels(saved.class_labels)
         state.ignore_void(saved.schema.mask.ignore)
-    state.has_given_weights, state.scaling_is_settled = True, not normalize_was_given
     is_open = state.settings.normalize.learn and not normalize_was_given and state.class_labels is None
     lacks_scaling = is_open and _is_identity(_own_scaling(state)) and _lack_scaling(state, given)
-    state.scaling_is_unknown = bool(is_open and saved and saved.settings.get("normalize") == "auto")
+    is_unknown = bool(is_open and saved and saved.settings.get("normalize") == "auto")
+    state.mark_weights_as_given(scaling_is_settled=not normalize_was_given, scaling_is_unknown=is_unknown)
     is_untrained = saved is not None and saved.class_labels is None  # as after an import
     return StartingWeights(saved.schema if saved else Schema(), keeps_outputs, is_untrained, lacks_scaling)
 

@@ -2,58 +2,57 @@
 
 import numpy as np
 
-from convgen.graph.state import METRICS
+from convgen.distributed.process_group import ProcessGroup
+from convgen.graph.network import METRICS
+from convgen.graph.training import TRAINING_STEP, FlatBuffer
 from convgen.runtime.engine import Array
-from convgen.state.metrics import LOSS, WEIGHT, RunningMetrics
+from convgen.state.metrics import RunningMetrics
 from convgen.state.model_state import ModelState
 from convgen.training.splits import TrainingData
 
 
-def share_of(state: ModelState, samples: Array, controls: Array) -> Array:
-    """This rank's part of a batch. Its start goes into `controls`, as noise goes by the place in the whole batch."""
-    world = state.world
-    start, stop = (len(samples) * rank // world.size for rank in (world.rank, world.rank + 1))
-    controls[state.layout.control_names.index("first_position")] = start
-    return samples[start:stop]
+def own_part(world: ProcessGroup, count: int) -> slice:
+    """This rank's part of a batch of so many samples."""
+    return slice(count * world.rank // world.size, count * (world.rank + 1) // world.size)
 
 
 class Stepper:
     def __init__(self, state: ModelState, splits: TrainingData) -> None:
         self._state, self._train = state, splits.train
-        self._engine, self._layout = state.engine(splits.task), state.layout
-        self._held = None if state.world.size > 1 else self._engine.hold(self._train.inputs, self._train.targets)
+        self._engine, self._module = state.engine(splits.task), state.module
+        is_shared = state.world.size > 1
+        self._held = None if is_shared else state.variables.hold(self._engine, self._train.inputs, self._train.targets)
 
-    def run(self, samples: Array, rates: Array) -> Array:
-        """A step at each rate, on the next batch of these sample numbers. Gives a row of metrics for each."""
-        state, batch = self._state, self._state.settings.batch
-        controls = state.controls(rates, augmenting=True)
-        state.steps += len(rates)
+    def run(self, samples: Array, rates: Array) -> dict[str, Array]:
+        """A step at each rate, on the next batch of these sample numbers. Gives each step's metrics."""
+        state, size = self._state, self._state.settings.batch
         if self._held is not None:
-            return self._engine.run(self._held, self._train.rows[samples], controls)
-        return np.array([self._shared_step(samples[step * batch :][:batch], row) for step, row in enumerate(controls)])
+            return self._engine.run(TRAINING_STEP, self._held, state.begin_steps(rates), self._train.rows[samples])
+        batches = np.split(samples, range(size, len(samples), size))
+        rows = state.begin_steps(rates, [own_part(state.world, len(batch)).start for batch in batches])
+        steps = [self._shared_step(batch, row) for batch, row in zip(batches, rows[:, None], strict=True)]
+        totals = {name: np.array([step.total(name) for step in steps]) for name in METRICS}
+        return totals | {"loss": np.array([step.loss for step in steps])}
 
-    def _shared_step(self, samples: Array, controls: Array) -> Array:
+    def _shared_step(self, samples: Array, step_inputs: Array) -> RunningMetrics:
         """Every rank makes the same update, from the gradient of the whole batch's loss."""
-        engine, layout, world = self._engine, self._layout, self._state.world
-        own = share_of(self._state, samples, controls)
-        metrics, whole = np.zeros(len(METRICS)), RunningMetrics()
-        if len(own):
-            metrics = engine.gradients(engine.hold(*self._train.take(own)), controls)
-        whole.add(metrics)
-        world.allreduce(whole.sums)
+        state, engine, metrics = self._state, self._engine, RunningMetrics()
+        if len(own := samples[own_part(state.world, len(samples))]):
+            metrics.add(engine.run(("gradients",), state.variables.hold(engine, *self._train.take(own)), step_inputs))
+        own_weight = metrics.total("weight")
+        metrics.allreduce(state.world)
         # A rank's loss is a mean over its own weight, which ignored labels and class weights make uneven.
-        self._average(layout.gradients, float(metrics[WEIGHT] / (whole.sums[WEIGHT] or 1)))
-        self._average(layout.successors, len(own) / len(samples))
-        engine.update(controls)
-        whole.sums[LOSS] = whole.loss
-        return whole.sums
+        self._average(self._module.gradients, own_weight / (metrics.total("weight") or 1))
+        self._average(self._module.successors, len(own) / len(samples))
+        engine.run(("update",), None, step_inputs)
+        return metrics
 
-    def _average(self, span: slice, share: float) -> None:
-        if span.stop > span.start:
-            values = self._engine.read(span)
+    def _average(self, buffer: FlatBuffer, share: float) -> None:
+        if buffer.parts:
+            values = self._engine.read(buffer.tensor)
             if share:
                 values *= share
             else:
-                values.fill(0)  # they are an earlier step's
+                values.fill(0)  # the buffer holds an earlier step's values, which may not be finite
             self._state.world.allreduce(values)
-            self._engine.write(span.start, values)
+            self._engine.write(buffer.tensor, values)

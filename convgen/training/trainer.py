@@ -16,7 +16,7 @@ from convgen.runs.epoch import Epoch
 from convgen.runs.history import History, Log
 from convgen.runs.run_folder import RunFolder
 from convgen.runtime.engine import Array
-from convgen.state.metrics import LOSS, RunningMetrics, Score
+from convgen.state.metrics import RunningMetrics, Score
 from convgen.state.model_state import ModelState, Stream
 from convgen.state.pace import SLICE_SECONDS, Pace
 from convgen.training import messages
@@ -225,7 +225,7 @@ class Trainer:
         with self._interrupts.deferred():
             self._checkpoints.may_save = False
             metrics = self._stepper.run(order, rates)
-            is_finite = np.isfinite(metrics[:, LOSS])
+            is_finite = np.isfinite(metrics["loss"])
             count = len(rates) if is_finite.all() else int(is_finite.argmin()) + 1
             self._checkpoints.unsaved.append((order, rates[:count]))
             position.tally.add(metrics)
@@ -235,7 +235,7 @@ class Trainer:
             position.rate = float(rates[-1])
             self._checkpoints.may_save = bool(is_finite.all())
         if not self._checkpoints.may_save:
-            raise self._diverged(f"the loss became {metrics[count - 1, LOSS]}")
+            raise self._diverged(f"the loss became {metrics['loss'][count - 1]}")
 
     def _fit_statistics(self, seconds: float = math.inf) -> None:
         """An estimate within an epoch is always replaced at its end, so pausing changes no bit of the result."""

@@ -246,8 +246,8 @@ class RawKernel:
     def _bits(self, declared, argument):
         if declared.endswith("*"):
             element = declared.removeprefix("const ").removesuffix("*")
-            # `void*` takes any array, and so do structs.
-            if isinstance(argument, DeviceArray) and argument.dtype == _TYPES.get(element, argument.dtype):
+            # `void*` takes any array, and so do structs. The engine's own memory is untyped bytes.
+            if isinstance(argument, DeviceArray) and argument.dtype in (np.uint8, _TYPES.get(element, argument.dtype)):
                 return argument.data.ptr
         elif type(argument) is _TYPES[declared]:
             return int.from_bytes(argument.tobytes(), "little")

@@ -1,6 +1,5 @@
 """What training reads in place of the samples, taken from the generated code itself."""
 
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -8,8 +7,8 @@ import pytest
 
 import convgen
 from convgen import pipeline
-from convgen.graph.programs import derive_programs, program
-from convgen.graph.state import aligned
+from convgen.backends.common.build_request import BuildRequest
+from convgen.graph.module import Graph, Module
 from convgen.language import parse_model
 from convgen.runtime.engine import BuildOptions
 
@@ -20,23 +19,16 @@ def augmenter(target, lines, layers="input 2x5x7; conv 3 1", class_labels=True):
     """Gives a function from (x, y, key, on) to the augmented inputs and, if they move, targets."""
     definition = parse_model(f"{layers}\ntrain {{ normalize mean=-5; {lines} }}", "augmented.net")
     network = definition.network(definition.loss_for(class_labels))
-    plain = pipeline.recipe(network, BuildOptions(BATCH, 2))
-    tensors, room = list(network.augmented.values()), max(t.shape.size for t in network.augmented) * BATCH
-    offsets = [plain.layout.size + number * aligned(room) for number in range(len(tensors) + 1)]
-    layout = replace(plain.layout, size=offsets[-1])
-    nothing = {name: program(name, layout, []) for name in ("predict", "evaluate", "update")}
-    gradients = program("gradients", layout, list(zip(offsets, tensors, strict=False)))
-    programs = replace(derive_programs(network), layout=layout, gradients=gradients, **nothing)
-    engine = pipeline.load(replace(plain, key=f"{plain.key} shown", layout=layout, programs=lambda: programs), target)
+    tensors = {f"augmented{number}": tensor for number, tensor in enumerate(network.augmented.values())}
     mean = definition.input_mean
-    engine.write(layout.variables[mean].start, mean.initial(None))
+    module = Module("augmented", {"augment": Graph(tensors)}, {mean.tensor: ()})
+    engine = pipeline.load(BuildRequest(module, BuildOptions(BATCH, 2)), target)
+    engine.write(mean.tensor, mean.initial(None))
 
     def run(x, y, key=1, on=1):
-        named = {"noise_key": key, "augmenting": on}
-        engine.gradients(engine.hold(x, y), np.array([named.get(name, 0) for name in layout.control_names], np.float32))
-        flat = [engine.read(slice(at, at + BATCH * t.shape.size)) for at, t in zip(offsets, tensors, strict=False)]
-        shapes = [(BATCH, t.shape.height, t.shape.width, t.shape.channels) for t in tensors]
-        return [np.moveaxis(values.reshape(shape), -1, 1) for values, shape in zip(flat, shapes, strict=True)]
+        step_inputs = engine.interface.step_inputs.pack({"noise_key": key, "augmenting": on, "first_position": 0}, 1)
+        outputs = engine.run(("augment",), engine.hold({"inputs": x, "targets": y}), step_inputs)
+        return [outputs[name].reshape(BATCH, -1, t.shape.height, t.shape.width) for name, t in tensors.items()]
 
     return run
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from convgen.backends.cpu import library, machine, toolchain
+from convgen.runtime.cpu_engine import Library
 
 HERE = Path(__file__).parent
 EVERY_KERNEL = HERE / "every_kernel.net"
@@ -41,8 +42,9 @@ def generated(model, chosen):
 
 
 def library_source(model, chosen):
-    state = model._state
-    return library.generate(state.recipe(state.task()).programs(), machine.Setup(chosen, state.options))
+    request = model._state.build_request()
+    everything, setup = Library(tuple(request.module.graphs)), machine.Setup(chosen, request.options)
+    return library.library_source(request, library.plan_library(request, everything, setup))
 
 
 def compile_for(chosen, compiler, *arguments):

@@ -1,4 +1,4 @@
-// Runs a model without Python. It reads the state, a step's controls, and SAMPLES inputs and class labels.
+// Runs a model without Python. It reads the state, a step's inputs, and SAMPLES inputs and class labels.
 // It writes their predictions, then the state after a training step on them.
 #include "model.c"
 
@@ -10,25 +10,34 @@ static void *zeros(size_t bytes) {
   return memset(aligned_alloc(128, bytes), 0, bytes);
 }
 
-static void *take(size_t count, size_t size) {
-  void *values = zeros(count * size);
-  if (fread(values, size, count, stdin) != count) exit(2);
+static void *take(void *values, size_t bytes) {
+  if (fread(values, 1, bytes, stdin) != bytes) exit(2);
   return values;
 }
 
+static Sequence *sequence(Model *model, long first_program, long length) {
+  Sequence *made = zeros(sizeof(Sequence) + length * sizeof(long));
+  *made = (Sequence){.model = model, .length = length};
+  for (long i = 0; i < length; i++) made->programs[i] = first_program + i;
+  return made;
+}
+
 int main(void) {
-  real *state = take(STATE_SIZE, sizeof(real)), *controls = take(CONTROLS, sizeof(real));
-  float *inputs = take(SAMPLES * INPUT_SIZE, sizeof(float));
-  int64_t *labels = take(SAMPLES, sizeof(int64_t));
-  const Samples samples = {{{inputs, FLOAT32}, {labels, INT64}}, SAMPLES};
-  real predictions[SAMPLES * OUTPUT_SIZE], metrics[METRICS];
+  enum { GRADIENTS, UPDATE, PREDICT };
+  static real step_inputs[STEP_INPUTS], predictions[SAMPLES * OUTPUT_SIZE];
+  static float inputs[SAMPLES * INPUT_SIZE];
+  static int64_t labels[SAMPLES];
+  char *state = take(zeros(STATE_SIZE), STATE_BYTES);
+  take(step_inputs, sizeof step_inputs), take(inputs, sizeof inputs), take(labels, sizeof labels);
+  const InputArray arrays[] = {[INPUTS_ARRAY] = {inputs, FLOAT32}, [TARGETS_ARRAY] = {labels, INT64}};
+  real *const outputs[] = {predictions};
 
   Model *model = zeros(sizeof(Model));
   convgen_open(model, state, zeros(WORKSPACE_SIZE));
-  if (convgen_predict(model, &samples, predictions, 0)) return 3;
-  if (convgen_run(model, &samples, NULL, SAMPLES, controls, metrics)) return 4;
+  if (convgen_run(sequence(model, PREDICT, 1), arrays, outputs, NULL, NULL, NULL, SAMPLES, 0)) return 3;
+  if (convgen_run(sequence(model, GRADIENTS, 2), arrays, NULL, step_inputs, NULL, NULL, SAMPLES, 0)) return 4;
   convgen_close(model);
   fwrite(predictions, sizeof predictions, 1, stdout);
-  fwrite(state, sizeof(real), STATE_SIZE, stdout);
+  fwrite(state, 1, STATE_BYTES, stdout);
   return 0;
 }

@@ -174,23 +174,26 @@ def test_neon_under_qemu_agrees_with_this_machine(tmp_path):
     state, count = model._state, model.definition.settings.batch - 1
     x = random.standard_normal((count, *state.input_shape), np.float32)
     y = random.integers(state.output_shape[0], size=count)
-    before, controls = state.engine().read(slice(None)), state.controls(np.full(1, state.settings.optimizer.rate))
+    engine, module, views = state.engine(), state.module, state.engine().interface.state
+    before = np.zeros(engine.interface.state_bytes, np.uint8)
+    for tensor, view in views.items():
+        before[view.start : view.stop] = view.encode(engine.read(tensor))
+    step_inputs = state.step_inputs(engine.interface, np.full(1, state.settings.optimizer.rate))
 
     (tmp_path / "model.c").write_text(generated(model, NEON), encoding="utf-8")
     sizes = [f"-DSAMPLES={count}", f"-DINPUT_SIZE={x[0].size}", f"-DOUTPUT_SIZE={state.output_shape[0]}"]
+    sizes.append(f"-DSTATE_BYTES={before.size}")
     compile_for(NEON, ZIG, *sizes, "-s", "-I", tmp_path, HERE / "driver.c", "-o", tmp_path / "driver", "-lm")
-    given = b"".join(map(bytes, (before, controls, x, y)))
+    given = b"".join(map(bytes, (before, step_inputs, x, y)))
     output = run_program("qemu-aarch64", "-L", ARM_LIBRARIES, tmp_path / "driver", input=given)
-    predictions, new_state = np.split(np.frombuffer(output, np.float32), [-before.size])
+    predictions, after = np.split(np.frombuffer(output, np.uint8), [-before.size])
 
-    assert_near(predictions, model.predict(x).ravel(), "the predictions")
+    assert_near(predictions.view(np.float32), model.predict(x).ravel(), "the predictions")
     model.step(x, y)
-    layout, expected = state.recipe(state.task()).layout, state.engine().read(slice(None))
-    for variable, span in layout.variables.items():
-        assert_near(new_state[span], expected[span], variable.name)
-    for variable in state.trainable:
-        span = layout.mirrored(variable, layout.gradients)
-        assert_near(new_state[span], expected[span], f"the gradient of {variable.name}")
+    tensors = {variable.name: variable.tensor for variable in module.variables}
+    tensors |= {f"the gradient of {variable.name}": part for variable, part in module.gradients.parts.items()}
+    for name, tensor in tensors.items():
+        assert_near(views[tensor].decode(after[views[tensor].start : views[tensor].stop]), engine.read(tensor), name)
 
 
 @pytest.fixture

@@ -111,10 +111,10 @@ def test_a_signal_during_a_step_saves_it_and_stops(tmp_path, unbroken, monkeypat
     engine = model.state.engine()
     take_step = engine.run
 
-    def interrupted(*arguments):
-        if next(steps) == step:
+    def interrupted(programs, *arguments):
+        if "update" in programs and next(steps) == step:
             signal.raise_signal(number)
-        return take_step(*arguments)
+        return take_step(programs, *arguments)
 
     monkeypatch.setattr(engine, "run", interrupted)
     with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit, match=f"^({128 + number})?$"):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.runtime.cpu_engine import CpuEngine
 from convgen.state.inspection import layer_outputs
+from convgen.state.model_state import ModelState
 from convgen.state.pace import Pace
 from tests.toys import (
     LINEAR,
@@ -301,7 +301,7 @@ def test_regression_reports_its_mean_absolute_error_from_the_same_pass(tmp_path,
     model, x = compiled(tmp_path, LINEAR), points(11)[0]
     y = np.random.default_rng(0).random((11, 3))
     with monkeypatch.context() as patch:
-        patch.delattr(CpuEngine, "predict")
+        patch.delattr(ModelState, "predict")
         line = model.fit((x, y), validation=(x, y), epochs=2, progress=False)[-1]
     assert line["val_mae"] == pytest.approx(np.abs(model.predict(x) - y).mean())
     assert "val_mae" not in model.fit(points(8), validation=points(8), epochs=1, progress=False)[0]

@@ -2,38 +2,56 @@
 
 from dataclasses import replace
 
+from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.common.templates import render
+from convgen.backends.cpu.emit import source
 from convgen.backends.cpu.emit.calls import Instrument
-from convgen.backends.cpu.emit.source import LoweredProgram, library
+from convgen.backends.cpu.emit.source import LoweredProgram
 from convgen.backends.cpu.emit.units import Source
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.memory import assign_memory, workspace_sizes
-from convgen.backends.cpu.schedule.regions import schedule
-from convgen.graph.programs import Programs
-from convgen.graph.state import StateLayout
+from convgen.backends.cpu.schedule.regions import estimated_cycles, schedule
+from convgen.graph.primitives import storage
+from convgen.graph.programs import Program
+from convgen.runtime.cpu_engine import Library
+
+_WORTH_WAKING = 50_000  # cycles; a shorter program is over before other threads could help
 
 
-def plan_all(programs: Programs, setup: Setup) -> list[LoweredProgram]:
-    """The training step comes first, so that its kernels open the file and have the plain names."""
+def plan_library(request: BuildRequest, library: Library, setup: Setup) -> list[LoweredProgram]:
+    programs = list(map(request.program, library.programs))
+    setup = _for_one_sample(programs, setup) if library.one_sample else setup
     plans = []
-    for program in sorted(programs.all, key=lambda program: program is not programs.gradients):
-        own = replace(setup, reuses_weights=True) if program in (programs.predict, programs.evaluate) else setup
+    for program in programs:
+        own = replace(setup, reuses_weights=program.is_pure)
         plan = schedule(program, own)
         plans.append(LoweredProgram(plan, assign_memory(plan, own), own))
     return plans
 
 
-def generate(programs: Programs, setup: Setup, instrument: Instrument | None = None) -> Source:
-    return library_source(programs.layout, plan_all(programs, setup), instrument)
+def library_source(request: BuildRequest, plans: list[LoweredProgram], instrument: Instrument | None = None) -> Source:
+    step_inputs = request.interface.step_inputs
+    constants = {"BATCH": plans[0].setup.options.batch, **memory_sizes(request, plans)}
+    constants |= {"STEP_INPUTS_AT": step_inputs.start, "STEP_INPUTS": step_inputs.width}
+    programs = [plan.schedule.program.name for plan in plans]
+    entry_points = render("backends/cpu/entry_points.c.jinja", constants=constants, programs=programs)
+    return source.library(plans, entry_points, instrument)
 
 
-def library_source(layout: StateLayout, plans: list[LoweredProgram], instrument: Instrument | None = None) -> Source:
-    sizes = workspace_sizes([plan.memory for plan in plans], plans[0].setup) | {
-        "BATCH": plans[0].setup.options.batch,
-        "STATE_SIZE": layout.size + SLACK,
-        "CONTROLS_AT": layout.controls.start,
-        "CONTROLS": len(layout.control_names),
-        "METRICS_AT": layout.metrics.start,
-        "METRICS": layout.metrics.stop - layout.metrics.start,
-    }
-    return library(plans, render("backends/cpu/entry_points.c.jinja", sizes=sizes), instrument)
+def memory_sizes(request: BuildRequest, plans: list[LoweredProgram]) -> dict[str, int]:
+    """In bytes. Tiles read past the end of a batched tensor, so the state may need as much slack as the arena."""
+    setup, overread = plans[0].setup, 0
+    for plan in plans:
+        read = {storage(tensor) for job in plan.schedule.jobs for tensor in job.reads.values() if tensor.shape.batched}
+        if not read.isdisjoint(plan.schedule.program.state_offsets):
+            overread = max(overread, plan.memory.overread)
+    state_size = request.interface.state_bytes + SLACK * setup.real_bytes + overread
+    return {"STATE_SIZE": state_size, **workspace_sizes([plan.memory for plan in plans], setup)}
+
+
+def _for_one_sample(programs: list[Program], setup: Setup) -> Setup:
+    """All threads work on it, if that pays."""
+    together = replace(setup, options=replace(setup.options, batch=1), reuses_weights=True)
+    alone = replace(together, options=replace(together.options, threads=1))
+    jobs = [job for program in programs for region in schedule(program, alone).regions for job in region.jobs]
+    return alone if sum(estimated_cycles(job, alone) for job in jobs) < _WORTH_WAKING else together

@@ -1,17 +1,18 @@
-"""A build of the training step that times each of its calls."""
+"""A build that times each call of a kernel."""
 
 import ctypes
 from dataclasses import dataclass
 
 import numpy as np
 
-from convgen.backends.common.build_request import Recipe
+from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cpu.kernels.job import Job
-from convgen.backends.cpu.library import generate
+from convgen.backends.cpu.library import library_source, plan_library
 from convgen.backends.cpu.machine import Setup
-from convgen.backends.cpu.target import only, open_engine
+from convgen.backends.cpu.target import open_engine
 from convgen.backends.cpu.toolchain import find_toolchain
 from convgen.graph.state import aligned
+from convgen.runtime.cpu_engine import Library
 from convgen.runtime.engine import Array, Engine
 
 
@@ -23,17 +24,18 @@ class TimedBuild:
     seconds: Array  # by thread and job; the engine adds to it as it runs
 
 
-def timed_build(recipe: Recipe) -> TimedBuild:
-    toolchain, threads = find_toolchain(), recipe.options.threads
-    setup = Setup(toolchain.machine, recipe.options)
+def timed_build(request: BuildRequest, programs: tuple[str, ...]) -> TimedBuild:
+    """`programs` are all those of one mode, and the only ones that the engine can run."""
+    toolchain, threads = find_toolchain(), request.options.threads
+    setup = Setup(toolchain.machine, request.options)
     numbers: dict[Job, int] = {}
 
     def timed(job: Job, call: str) -> str:
         return f"TIMED({numbers.setdefault(job, len(numbers))}, {call})"
 
-    source = generate(only(recipe.programs(), "training"), setup, timed)
+    source = library_source(request, plan_library(request, Library(programs), setup), timed)
     calls = aligned(len(numbers))  # so that threads do not share a cache line
     library = toolchain.build(source)
     counters = (ctypes.c_double * calls * threads).in_dll(ctypes.CDLL(str(library)), "convgen_seconds")
     seconds = np.ctypeslib.as_array(counters)[:, : len(numbers)]
-    return TimedBuild(open_engine(lambda part: library, recipe), setup, list(numbers), seconds)
+    return TimedBuild(open_engine(request, lambda _: library), setup, list(numbers), seconds)

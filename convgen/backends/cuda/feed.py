@@ -1,53 +1,43 @@
 """How kernels reach the caller's arrays: through a `Feed` on the device, which each step advances."""
 
-from convgen.backends.cuda.kernels.plan import FEED, WARP, Call, Job, Parameter, Signature
-from convgen.graph.network import RATE
-from convgen.graph.primitives import Input, Stored
+from convgen.backends.cuda.kernels.plan import BLOCK, FEED, WARP, Call, Job, Parameter, Signature
+from convgen.graph.primitives import Input, Position, StepInput
 from convgen.graph.programs import Program
 from convgen.graph.tensor import Shape, Tensor
-from convgen.runtime.cuda.module import Argument, Grid
+from convgen.runtime.cuda.module import ENDS_STEP, Argument, Grid
 
 
 def input_head(op: Input, shape: Shape, signature: Signature) -> tuple[str, dict[str, object]]:
-    """The template in heads/ that reads an input, and its values."""
-    if op.field == "position":
+    """The template in heads/ that reads an input, and its values. The caller's arrays have their channels first."""
+    if isinstance(op, Position):
         return "position", {}
     signature.feed()
-    return "input", {"place": _stored_place(shape)}
-
-
-def _stored_place(shape: Shape) -> str:
-    """Of an element in the data set, which has channels first."""
     plane = "(number * CHANNELS + channel)" if shape.channels > 1 else "number"
-    return f"{plane} * PIXELS + pixel % PIXELS" if shape.pixels > 1 else plane.strip("()")
-
-
-def step_input(operand: Tensor, signature: Signature) -> str | None:
-    if operand.origin == RATE.origin and isinstance(operand.op, Stored) and operand is not RATE:
-        signature.feed()  # the state has this step's controls only by the time of the update
-        return f"feed->controls[{operand.role.upper()}]"
-    return None
+    index = f"{plane} * PIXELS + pixel % PIXELS" if shape.pixels > 1 else plane.strip("()")
+    return "input", {"array": f"{op.name.upper()}_ARRAY", "index": index}
 
 
 def state_argument(tensor: Tensor, program: Program) -> Argument:
-    return Argument("state", program.state_offsets[tensor])
+    """Step inputs lie in the feed, so that one copy from the host starts a call."""
+    return Argument("step_inputs" if isinstance(tensor.op, StepInput) else "state", program.state_offsets[tensor])
 
 
 def feed_jobs(program: Program, jobs: list[Job]) -> list[Job]:
-    """`gradients` leaves the step's controls in the state for `update`. The others end by moving the feed on.
+    """The job that ends a step, if the program has samples or outputs. It acts only in a step's last such program.
 
-    So the optimiser does not read the feed, and the end of a training step can share its launch.
+    It can share a launch with any job that it does not wait for. A program after it, such as the optimiser, reads
+    a copy of the step's inputs, and so needs no launch of its own to end the step.
     """
-    layout = program.layout
-    if not layout:
+    has_samples = any(tensor.shape.batched for kernel in program.kernels for tensor in (*kernel.reads, *kernel.writes))
+    if not (has_samples or program.step_outputs):
         return []
-    if program.name == "gradients":
-        name, summary = "keep_controls", "Puts this step's rate and other controls where the optimiser reads them."
-        controls = Parameter("real*", "controls", Argument("state", layout.controls.start * layout.itemsize))
-        parameters = controls, Parameter("const Feed*", "feed", FEED)
-    else:
-        name, summary = "end_step", "Files this step's loss and other metrics, and moves on to the next batch."
-        metrics = Parameter("const real*", "metrics", Argument("state", layout.metrics.start * layout.itemsize))
-        parameters = Parameter("Feed*", "feed", FEED), metrics
-    call = Call(name, {"trains": program.name == "update"}, parameters, Grid(0, 1), WARP, light=True, any_threads=True)
-    return [Job(name, [summary], call, needs=set(jobs) if program.name in ("predict", "evaluate") else set())]
+    step_inputs = (tensor for tensor in program.state_offsets if isinstance(tensor.op, StepInput))
+    awaited = {FEED, *step_inputs, *program.step_outputs}
+    # In inference it comes last, so that like programs have the same launches before it, and share their code.
+    needs = {job for job in jobs if program.is_pure or any(each.buffer in awaited for each in job.call.parameters)}
+    parameters = Parameter("Feed*", "feed", FEED), Parameter("int", "ends_step", ENDS_STEP)
+    threads = BLOCK if sum(tensor.shape.size for tensor in program.step_outputs) > BLOCK else WARP
+    call = Call("end_step", {}, parameters, Grid(0, 1), threads, light=True, any_threads=True)
+    return [
+        Job("end_step", ["Stores this step's outputs, and advances the feed to the next batch."], call, needs=needs)
+    ]

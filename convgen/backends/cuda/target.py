@@ -1,20 +1,15 @@
-"""What the pipeline asks of the CUDA target. Every start imports this, so the planner is imported when used."""
+"""The CUDA target's entry points. Every start imports this, so the planner is imported when used."""
 
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from convgen.backends.common.build_request import Recipe
+from convgen.backends.common.build_request import BuildRequest
 from convgen.errors import Error
 from convgen.runtime.cache import cached
 from convgen.runtime.cuda import device as cuda_device
 from convgen.runtime.cuda.engine import CudaEngine
-from convgen.runtime.cuda.module import Module
+from convgen.runtime.cuda.module import CudaModule
 from convgen.runtime.engine import Engine
 
-if TYPE_CHECKING:
-    from convgen.backends.cuda.schedule.programs import Schedule
-
-FIRST_WITH_TENSOR_CORES = 80  # those of sm_75 take neither tf32 nor bfloat16
 _USUAL_ARCHITECTURE = 90  # where there is no card to ask
 
 
@@ -35,39 +30,29 @@ def take_gpu(local_rank: int | None = None) -> str | None:
     return None
 
 
-def source(recipe: Recipe, architecture: int | None = None) -> str:
-    return _module(recipe, architecture or _likely_architecture()).source
+def source(request: BuildRequest, architecture: int | None = None) -> str:
+    return compiled_module(request, architecture or _likely_architecture()).source
 
 
-def memory(recipe: Recipe) -> int:
-    return recipe.layout.size * recipe.layout.itemsize + _schedule(recipe, _likely_architecture()).arena_size
+def memory(request: BuildRequest) -> int:
+    from convgen.backends.cuda.module import schedule_module
+
+    return request.interface.state_bytes + schedule_module(request, _likely_architecture()).arena_size
 
 
-def load(recipe: Recipe) -> Engine:
-    return CudaEngine(_module(recipe, cuda_device.card().architecture))
+def load(request: BuildRequest) -> Engine:
+    return CudaEngine(compiled_module(request, cuda_device.card().architecture), request.interface)
+
+
+def compiled_module(request: BuildRequest, architecture: int) -> CudaModule:
+    def write(path: Path) -> None:
+        from convgen.backends.cuda.module import render_module, schedule_module
+
+        path.write_text(render_module(request, schedule_module(request, architecture)).to_json())
+
+    return CudaModule.from_json(cached(("cuda", request.key, architecture), ".json", write).read_text())
 
 
 def _likely_architecture() -> int:
     found = 0 if cuda_device.why_unusable() else cuda_device.card().architecture
     return found if found >= cuda_device.OLDEST_ARCHITECTURE else _USUAL_ARCHITECTURE
-
-
-def _schedule(recipe: Recipe, architecture: int) -> "Schedule":
-    from convgen.backends.cuda.kernels.plan import CudaOptions
-    from convgen.backends.cuda.schedule.programs import schedule
-
-    options = CudaOptions(**asdict(recipe.options), architecture=architecture)
-    if architecture < FIRST_WITH_TENSOR_CORES or options.precision == "float64":
-        options = replace(options, products="exact")
-    return schedule(sorted(recipe.programs().all, key=lambda one: one.name not in ("gradients", "update")), options)
-
-
-def _module(recipe: Recipe, architecture: int) -> Module:
-    def generate() -> Module:
-        from convgen.backends.cuda.module import render_module
-
-        programs = recipe.programs()
-        return render_module(programs, _schedule(replace(recipe, programs=lambda: programs), architecture))
-
-    path = cached(("cuda", recipe.key, architecture), ".json", lambda path: path.write_text(generate().to_json()))
-    return Module.from_json(path.read_text())

@@ -16,7 +16,7 @@ def run(options: Namespace) -> None:
     from convgen.report.summary import summary_lines
 
     state = state_of(options)
-    recipe = state.recipe(state.task())
-    for line in summary_lines(state.definition, lambda: pipeline.memory(recipe, state.likely_target)):
+    request = state.build_request()
+    for line in summary_lines(state.definition, lambda: pipeline.memory(request, state.likely_target)):
         print(line)
     atexit.register(gc.freeze)  # collecting at exit would take a tenth of the command's time

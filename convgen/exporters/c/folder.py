@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.common.names import comment
 from convgen.backends.common.templates import render
 from convgen.backends.cpu.emit.source import print_programs
@@ -21,12 +22,13 @@ from convgen.exporters.c import interface, plans
 from convgen.exporters.c.processors import processor
 from convgen.exporters.c.text import checked_prefix, prefix_from
 from convgen.exporters.c.weights import form_of, weight_files
-from convgen.graph.programs import derive_programs
-from convgen.graph.state import StateLayout, aligned
+from convgen.graph.state import aligned
+from convgen.graph.tensor import Tensor
+from convgen.graph.training import TrainingModule
 from convgen.language import Definition
 from convgen.runtime.engine import Array, BuildOptions
-from convgen.state.centring import needs_centring
 from convgen.state.model_state import ModelState
+from convgen.state.variables import needs_centring
 from convgen.util.checksums import BLANK_CHECKSUM, write_with_checksum
 
 _MOST_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
@@ -80,21 +82,22 @@ def export_c(
         _check_float32_inputs(definition, tensors)
 
     loss = definition.loss_for(class_labels)
-    programs, real = derive_programs(definition.network(loss), state.precision), state.precision
-    variables = _variables(programs.layout, tensors, state)
+    module, real = TrainingModule(definition.network(loss)), state.precision
+    variables = _variables(module, tensors, state)
     types = (("inputs", "uint8"), ("inputs", real), ("targets", "int64" if loss.takes_classes else real))
     options = BuildOptions(int(batch or (definition.settings.batch if train else 1)), 1, real)
+    request = BuildRequest(module, options)
     setup = Setup(chosen.machine, options, sample_types=types, is_aligned=False)
     if train:
         predicting = replace(setup, options=replace(options, batch=1), reuses_weights=True)
-        bundle = plans.for_training(programs, predicting, setup, variables)
+        bundle = plans.for_training(request, predicting, setup, variables)
     else:
         predicting = replace(setup, reuses_weights=True)
-        bundle = plans.for_inference(programs, predicting, variables)
+        bundle = plans.for_inference(request, predicting, variables)
 
     sizes = workspace_sizes([plan.memory for plan in bundle.plans], setup)
     state_dict, workspace = (
-        aligned(programs.layout.size + SLACK) if train else 0,
+        aligned(request.interface.state_bytes // setup.real_bytes + SLACK) if train else 0,
         aligned(sizes["WORKSPACE_SIZE"] // setup.real_bytes),
     )
     arena_bytes = (state_dict + workspace) * setup.real_bytes + (64 if train else 0)
@@ -115,7 +118,7 @@ def export_c(
         "weight_bytes": bundle.weights.nbytes,
         "weight_form": form_of(bundle.weights),
         "predicted_at_once": predicting.options.batch,
-        "training": interface.training(state, loss, programs.layout, options.batch) if train else None,
+        "training": interface.training(state, loss, module, request.interface) if train else None,
         **interface.predicting(definition, tensors, schema, loss, real),
         "setup": setup,
         "source": print_programs(bundle.plans, reserved=[f"{prefix}_{suffix}" for suffix in _SUFFIXES]),
@@ -147,15 +150,9 @@ def _check_float32_inputs(definition: Definition, tensors: Mapping[str, Array]) 
         )
 
 
-def _variables(layout: StateLayout, tensors: Mapping[str, Array], state: ModelState) -> Array:
-    """The start of the state, which has every stored tensor."""
-    values = np.zeros(layout.controls.start, state.precision)
-    for variable, span in layout.variables.items():
-        is_saved = variable in state.saved_variables
-        values[span] = variable.to_stored(
-            tensors[variable.name] if is_saved else variable.initial(np.random.default_rng(0))
-        )
-    return values
+def _variables(module: TrainingModule, tensors: Mapping[str, Array], state: ModelState) -> dict[Tensor, Array]:
+    saved, random = set(state.saved_variables), np.random.default_rng(0)
+    return {v.tensor: v.to_stored(tensors[v.name] if v in saved else v.initial(random)) for v in module.variables}
 
 
 def _footer(name: str) -> bytes:

@@ -9,10 +9,11 @@ from convgen.backends.common.formulas import literal
 from convgen.data.schema import Schema
 from convgen.exporters.c import reading
 from convgen.exporters.c.text import formula, string_literal
-from convgen.graph.state import METRICS, StateLayout, aligned
+from convgen.graph.training import TrainingModule
 from convgen.language import Definition, Loss
 from convgen.layers.losses import LOSS_ACTIVATIONS
 from convgen.runtime.engine import Array, Precision
+from convgen.runtime.interface import Interface
 from convgen.state.model_state import ModelState
 
 _AXES = {1: (), 2: ("CHANNELS", "LENGTH"), 3: ("CHANNELS", "HEIGHT", "WIDTH")}
@@ -55,24 +56,25 @@ def _described(shape: tuple[int, ...]) -> dict[str, object]:
     return {"sizes": dict(zip(axes, shape, strict=False)) | {"SIZE": prod(shape)}, "order": order}
 
 
-def training(state: ModelState, loss: Loss, layout: StateLayout, batch: int) -> dict[str, object]:
-    """The controls are those of `ModelState`, as C expressions of `rate` and `step`, which counts from 1."""
-    first = state.controls(np.zeros(1), augmenting=True)[0]
-    controls = {name: f"{value:.0f}" for name, value in zip(layout.control_names, first, strict=True)}
-    controls |= {"rate": "rate", "noise_key": f"({controls['noise_key']}u + step - 1) % 0x1000000"}
-    settings = state.settings
-    controls |= {name: formula(function, "step") for name, function in settings.optimizer().controls.items()}
+def training(state: ModelState, loss: Loss, module: TrainingModule, interface: Interface) -> dict[str, object]:
+    """The step inputs are those of `ModelState`, as C expressions of `rate` and `step`, which counts from 1."""
+    settings, names, itemsize = state.settings, interface.step_inputs.columns, interface.step_inputs.dtype.itemsize
+    first_step = state.step_inputs(interface, np.zeros(1), augmenting=True)[0]
+    first = {name: f"{first_step[column]:.0f}" for name, column in names.items()}
+    varying = {name: formula(function, "step") for name, function in settings.optimizer().controls.items()}
+    varying |= {"rate": "rate", "noise_key": f"({first.get('noise_key')}u + step - 1) % 0x1000000"}
+    changes = interface.state[module.gradients.tensor].start, interface.state[module.successors.tensor].stop
     return {
-        "batch": batch,
+        "batch": interface.batch,
         "rate": settings.optimizer.rate,
         "optimizer": settings.optimizer.name,
         "augments": bool(settings.augment),
         "loss": loss,
         "classes": state.output_shape[0],
         "target_size": prod(loss.target_shape),
-        "controls": controls,
-        "controls_at": layout.controls.start,
-        "loss_at": layout.metrics.start + METRICS.index("loss"),
-        "changes_at": layout.gradients.start,
-        "changes_size": aligned(layout.successors.stop) - layout.gradients.start,  # all that `update` takes in
+        "controls": {name: varying.get(name, value) for name, value in first.items()},
+        "controls_at": interface.step_inputs.start // itemsize,
+        "loss_at": interface.programs["gradients"].step_outputs["loss"].start // itemsize,
+        "changes_at": changes[0] // itemsize,
+        "changes_size": (changes[1] - changes[0]) // itemsize,  # all that `update` takes in
     }

@@ -1,21 +1,25 @@
 """Plans a model's programs for one thread, and lays out the weights that they read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cpu.emit.source import LoweredProgram
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.library import library_source
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.memory import assign_memory
 from convgen.backends.cpu.schedule.regions import ParallelRegion, Schedule, schedule
+from convgen.backends.cpu.target import open_engine
 from convgen.backends.cpu.toolchain import find_toolchain
+from convgen.graph.module import Graph, Module
 from convgen.graph.primitives import storage
-from convgen.graph.programs import Program, Programs
+from convgen.graph.programs import Program
 from convgen.graph.state import aligned
 from convgen.graph.tensor import Tensor
-from convgen.runtime.cpu_engine import CpuEngine
+from convgen.graph.training import TRAINING_STEP
 from convgen.runtime.engine import Array
 
 
@@ -23,65 +27,63 @@ from convgen.runtime.engine import Array
 class Bundle:
     plans: list[LoweredProgram]
     weights: Array
-    starts: dict[int, Tensor]  # what lies where in the weights
+    starts: dict[int, Tensor]  # the tensor at each index of `weights`
 
 
-def for_inference(programs: Programs, setup: Setup, variables: Array) -> Bundle:
-    """All that depends only on the weights is worked out now, so that the device can leave them in read-only memory."""
-    plan = _prediction(programs, setup)
+def for_inference(request: BuildRequest, setup: Setup, values: Mapping[Tensor, Array]) -> Bundle:
+    """All that depends only on the weights is computed now, so that the device can keep them in read-only memory."""
+    plan = _prediction(request.program("predict"), setup)
     preparation = _jobs(plan.preparation)
     prepared = {tensor for job in preparation for tensor in job.writes.values()}
-    state_offsets, end = {}, 0
-    for tensor in (storage(tensor) for job in _jobs(plan.regions) for tensor in job.reads.values()):
-        if tensor not in state_offsets and (tensor in prepared or tensor in plan.program.state_offsets):
-            state_offsets[tensor], end = end, end + aligned(tensor.shape.size)
-
-    weights = np.zeros(end + _overread(plan.jobs), variables.dtype)
-    if preparation:
-        weights[:end] = _prepare(
-            programs, setup, preparation, variables, {t: state_offsets[t] for t in state_offsets if t in prepared}, end
-        )
-    for tensor in state_offsets.keys() - prepared:
-        size = tensor.shape.size
-        weights[state_offsets[tensor] :][:size] = variables[plan.program.state_offsets[tensor] // setup.real_bytes :][
-            :size
-        ]
-    in_bytes = {tensor: start * setup.real_bytes for tensor, start in state_offsets.items()}
-    baked = Schedule(replace(plan.program, state_offsets=in_bytes), [], plan.regions)
-    return Bundle([_placed(baked, setup)], weights, {start: tensor for tensor, start in state_offsets.items()})
+    read = dict.fromkeys(storage(tensor) for job in _jobs(plan.regions) for tensor in job.reads.values())
+    if wanted := [tensor for tensor in read if tensor in prepared]:
+        values = {**values, **_prepare(preparation, setup, values, wanted)}
+    offsets, end = {}, 0
+    for tensor in filter(values.__contains__, read):
+        offsets[tensor], end = end, end + aligned(tensor.shape.size) * setup.real_bytes
+    baked = Schedule(replace(plan.program, state_offsets=offsets), [], plan.regions)
+    return _bundle([_placed(baked, setup)], offsets, values, SLACK + max(job.overread for job in plan.jobs))
 
 
-def for_training(programs: Programs, predicting: Setup, training: Setup, variables: Array) -> Bundle:
-    plans = [_placed(schedule(program, training), training) for program in (programs.gradients, programs.update)]
-    starts = {span.start: variable.tensor for variable, span in programs.layout.variables.items()}
-    return Bundle([*plans, _placed(_prediction(programs, predicting), predicting)], variables, starts)
+def for_training(request: BuildRequest, predicting: Setup, training: Setup, values: Mapping[Tensor, Array]) -> Bundle:
+    """The weights are the start of the state."""
+    plans = [_placed(schedule(request.program(name), training), training) for name in TRAINING_STEP]
+    plans.append(_placed(_prediction(request.program("predict"), predicting), predicting))
+    return _bundle(plans, {tensor: request.interface.state[tensor].start for tensor in values}, values)
 
 
-def _prediction(programs: Programs, setup: Setup) -> Schedule:
+def _bundle(
+    plans: list[LoweredProgram], offsets: Mapping[Tensor, int], values: Mapping[Tensor, Array], slack: int = 0
+) -> Bundle:
+    setup = plans[0].setup
+    starts = {offset // setup.real_bytes: tensor for tensor, offset in offsets.items()}
+    end = max((start + aligned(tensor.shape.size) for start, tensor in starts.items()), default=0)
+    weights = np.zeros(end + slack, setup.options.precision)
+    for start, tensor in starts.items():
+        weights[start : start + tensor.shape.size] = values[tensor]
+    return Bundle(plans, weights, starts)
+
+
+def _prediction(program: Program, setup: Setup) -> Schedule:
     """Memory changes hands between regions, so one sample takes the least with a region for each job."""
-    plan = schedule(programs.predict, setup)
+    plan = schedule(program, setup)
     if setup.options.batch > 1:
         return plan
     return Schedule(plan.program, _one_by_one(_jobs(plan.preparation)), _one_by_one(_jobs(plan.regions)))
 
 
 def _prepare(
-    programs: Programs, setup: Setup, jobs: list[Job], variables: Array, offsets: dict[Tensor, int], size: int
-) -> Array:
-    """Runs the jobs on this machine, which can do any other's vectors, and gives their results at `offsets`."""
-    start = programs.layout.size
-    state_offsets = programs.predict.state_offsets | {
-        tensor: (start + offset) * setup.real_bytes for tensor, offset in offsets.items()
-    }
-    schedules = [
-        Schedule(Program(one.name, (), state_offsets), [], _one_by_one(jobs) if one is programs.update else [])
-        for one in programs.all
-    ]
-    source = library_source(programs.layout, [_placed(one, setup) for one in schedules])
-    engine = CpuEngine(lambda _: find_toolchain().build(source), setup.options, start + size + _overread(jobs), 0, "")
-    engine.write(0, variables)
-    engine.update(np.zeros(len(programs.layout.control_names), variables.dtype))
-    return engine.read(slice(start, start + size))
+    jobs: list[Job], setup: Setup, values: Mapping[Tensor, Array], wanted: list[Tensor]
+) -> dict[Tensor, Array]:
+    """Runs the jobs on this machine, which can emulate any other's vectors. They stand in for an empty graph's."""
+    module = Module("weights", {"prepare": Graph()}, dict.fromkeys([*values, *wanted], ()))
+    request = BuildRequest(module, setup.options)
+    plan = _placed(Schedule(request.program("prepare"), [], _one_by_one(jobs)), setup)
+    engine = open_engine(request, lambda _: find_toolchain().build(library_source(request, [plan])))
+    for tensor, stored in values.items():
+        engine.write(tensor, stored)
+    engine.run(("prepare",))
+    return {tensor: engine.read(tensor) for tensor in wanted}
 
 
 def _placed(plan: Schedule, setup: Setup) -> LoweredProgram:
@@ -94,7 +96,3 @@ def _jobs(regions: list[ParallelRegion]) -> list[Job]:
 
 def _one_by_one(jobs: list[Job]) -> list[ParallelRegion]:
     return [ParallelRegion(parallel=[job]) for job in jobs]
-
-
-def _overread(jobs: list[Job]) -> int:
-    return SLACK + max(job.overread for job in jobs)

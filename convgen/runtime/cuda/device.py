@@ -17,7 +17,7 @@ _UNAVAILABLE = 46
 _NO_DEVICE = 100
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _DRIVER_RELEASE = Path("/proc/driver/nvidia/version")
-_DRIVER_MENDS = {
+_DRIVER_REMEDIES = {
     34: "only the toolkit's stub of it was found: take the stubs folder out of LD_LIBRARY_PATH",
     803: "its library and its kernel module are of different versions: reboot, or install it again",
     804: "this container's CUDA is too new for the host's driver: update that",
@@ -55,14 +55,14 @@ def why_absent() -> str | None:
 
 @cache
 def why_unusable() -> str | None:
-    """What keeps convgen from all of this machine's GPUs, and the mend."""
+    """What keeps convgen from all of this machine's GPUs, and the remedy."""
     return why_absent() or _driver_fault() or _cupy_fault()
 
 
 def _driver_fault() -> str | None:
     status = _driver().cuInit(0)
-    mend = _DRIVER_MENDS.get(status, "check nvidia-smi")
-    return f"the NVIDIA driver fails to start, with error {status} ({mend})" if status else None
+    remedy = _DRIVER_REMEDIES.get(status, "check nvidia-smi")
+    return f"the NVIDIA driver fails to start, with error {status} ({remedy})" if status else None
 
 
 def _cupy_fault() -> str | None:

@@ -1,130 +1,157 @@
 """Runs a module's launches through CuPy.
 
-Kernels find their samples, controls and metrics through a `Feed` on the device, which each step moves on. So every
-full step is the same launches with the same arguments. They are captured once, as a graph of many steps, and the host
-waits only for the metrics at the end of a call.
+Kernels find their inputs and outputs through a `Feed` on the device, which each step advances. So every full step is
+the same launches with the same arguments. They are captured once, as a graph of many steps, and the host waits only
+for the outputs at the end of a call.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from convgen.errors import Error
 from convgen.runtime.cuda import device as cuda_device
 from convgen.runtime.cuda import nvrtc as cuda_compiler
-from convgen.runtime.cuda.memory import DeviceArray, allocate, has_room, pinned, upload
-from convgen.runtime.cuda.module import Argument, Module
+from convgen.runtime.cuda.feed import Feed
+from convgen.runtime.cuda.memory import allocate, has_room, pinned
+from convgen.runtime.cuda.module import ENDS_STEP, Argument, CudaModule
 from convgen.runtime.cuda.samples import Resident, Streamed
-from convgen.runtime.engine import SAMPLE_TYPES, Array, Samples
+from convgen.runtime.engine import Array, Samples
+from convgen.runtime.interface import Interface, Row
 from convgen.runtime.parallel_build import compile_all
 
-Step: TypeAlias = tuple[str, ...]  # the names of its programs
-
-_PREDICT, _EVALUATE, _GRADIENTS, _UPDATE = ("predict",), ("evaluate",), ("gradients",), ("update",)
-_FEED_WORDS = 7  # the members of the generated `Feed`, which have 64 bits each
 _GRAPH_LAUNCHES = 128  # a graph repeats a step up to this size
-_RESULT_BYTES = 1 << 22  # of predictions that leave the device between two waits
+_RESULT_BYTES = 1 << 22  # of per-sample outputs that leave the device between two waits
 _PRODUCTS = {"exact": "", "tf32": ", TF32 products", "bfloat16": ", bfloat16 products"}
+
+
+class _Stage(NamedTuple):
+    """A program as part of a step."""
+
+    program: str
+    ends_step: bool  # it advances the feed
+    after_end: bool  # an earlier one has done so
+
+
+Step: TypeAlias = tuple[_Stage, ...]
 
 
 class CudaEngine:
     """The `Engine` of the GPU that is current when it is made. All its work goes to one stream of its own."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: CudaModule, interface: Interface) -> None:
         self._cupy = cupy = import_module("cupy")
-        self._module = module
-        self._device = cupy.cuda.Device()
-        self._card = cuda_device.card()
+        self._module, self.interface, self._batch = module, interface, interface.batch
+        self._device, self._card = cupy.cuda.Device(), cuda_device.card()
+        self.description = f"cuda ({self._card.name}, sm_{self._card.architecture}{_PRODUCTS[module.products]})"
+        self._steps: dict[tuple[str, ...], tuple[Step, Row]] = {}
         self._graphs: dict[tuple[Step, int], Any] = {}
         self._kernels: dict[str, Any] = {}
-        self._results: Array | None = None
-        itemsize = np.dtype(module.precision).itemsize
+        self._pinned = cache(lambda name, shape: pinned(shape, interface.precision))
         with _clear_errors():
             self._stream = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot be captured
         with self._working():
-            self._state = allocate((module.state_size // itemsize,), module.precision, "the weights", "a smaller model")
+            self._state = allocate((interface.state_bytes,), np.uint8, "the weights", "a smaller model")
             self._state.data.memset_async(0, self._state.nbytes)
-            self._arena = allocate((module.arena_size // itemsize,), module.precision)
-            self._feed = allocate((_FEED_WORDS,), np.int64)
-        spaces = {"state": self._state, "arena": self._arena, "feed": self._feed}
+            self._arena = allocate((module.arena_bytes,), np.uint8)
+            self._feed = Feed(interface, self._state)
+        spaces = {"state": self._state, "arena": self._arena, "feed": self._feed.memory}
         arguments = {a for launch in chain(*module.programs.values()) for a in launch.arguments}
-        self._pointers = {a: spaces[a.name][a.offset // itemsize :] for a in arguments if a.name in spaces}
-
-    @property
-    def description(self) -> str:
-        return f"cuda ({self._card.name}, sm_{self._card.architecture}{_PRODUCTS[self._module.products]})"
+        self._pointers = {a: spaces[a.name][a.offset :] for a in arguments if a.name in spaces}
+        self._step_inputs = [a for a in arguments if a.name == "step_inputs"]
 
     def build_ahead(self) -> None:
         with self._working():
             self._load(tuple(self._module.programs))
 
-    def read(self, span: slice) -> Array:
+    def read(self, tensor: Hashable) -> Array:
+        view = self.interface.state[tensor]
         with self._working():
-            values: Array = self._state[span].get()
-        return values
+            return view.decode(self._state[view.start : view.stop].get())
 
-    def write(self, start: int, values: Array) -> None:
-        values = np.ascontiguousarray(values, self._module.precision)
+    def write(self, tensor: Hashable, values: Array) -> None:
+        view = self.interface.state[tensor]
+        raw = view.encode(values)
         with self._working():
-            self._state[start : start + values.size].set(values)
+            self._state[view.start : view.stop][: raw.size].set(raw)
             self._stream.synchronize()
 
-    def hold(self, inputs: Array, targets: Array | None = None) -> Samples:
-        arrays = [inputs] if targets is None else [inputs, targets]
+    def hold(self, arrays: Mapping[str, Array]) -> Samples:
+        is_small = all(len(array) <= self._batch for array in arrays.values())
         with self._working():
-            if len(inputs) <= self._module.batch or has_room(sum(array.nbytes for array in arrays)):
-                arrays = list(map(np.ascontiguousarray, arrays))
+            if is_small or has_room(sum(array.nbytes for array in arrays.values())):
+                arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
                 samples = Resident(arrays)
                 self._stream.synchronize()
                 return samples
-            return Streamed(arrays, self._module.batch)
+            return Streamed(arrays, self._batch)
 
-    def predict(self, samples: Samples) -> Array:
-        """Results leave batch by batch: all of them may not fit on the device."""
-        batch, each, start = self._module.batch, self._module.output_size, self._module.result_offset
-        outputs = np.empty((len(samples), each), self._module.precision)
-        with self._working(_PREDICT), self._fed(samples, None, None) as (counts, _):
-            if self._results is None:
-                self._results = pinned((max(batch, _RESULT_BYTES // (each * outputs.itemsize)), each), outputs.dtype)
-            done = waiting = 0
-            for size in (min(batch, count - first) for count in counts for first in range(0, count, batch)):
-                self._queue_batch(_PREDICT, size)
-                if start is not None:
-                    rows = self._results[waiting : waiting + size].reshape(-1)
-                    self._arena[start // rows.itemsize :][: rows.size].get(out=rows, blocking=False)
-                waiting += size
-                if waiting + batch > len(self._results) or done + waiting == len(samples):
-                    self._stream.synchronize()
-                    outputs[done : done + waiting], done, waiting = self._results[:waiting], done + waiting, 0
+    def run(
+        self,
+        programs: tuple[str, ...],
+        samples: Samples | None = None,
+        step_inputs: Array | None = None,
+        order: Array | None = None,
+    ) -> dict[str, Array]:
+        order = np.arange(self._batch if samples is None else len(samples)) if order is None else order
+        samples = Resident({}) if samples is None else samples
+        assert isinstance(samples, Resident | Streamed)
+        assert self.interface.inputs_of(programs).issubset(samples.on_device), f"{programs} need more inputs"
+        with self._working():
+            step, row = self._steps.get(programs) or self._bind(programs)
+            assert len(order) <= self._batch or any(stage.ends_step for stage in step), f"{programs} take no samples"
+            try:
+                rows = self._feed.start(samples.on_device, samples.device_rows(order), step_inputs, row)
+                counts = samples.deliver(order, self._stream)
+                if sizes := self.interface.sample_outputs(programs):
+                    outputs = self._collect(step, counts, len(order), sizes)
+                else:
+                    outputs = {}
+                    for count in counts:
+                        self._queue(step, count)
+                return outputs | row.unpack(rows.get()) if row.width else outputs
+            finally:
+                self._stream.synchronize()  # the feed's buffers may be freed after this
+
+    def _bind(self, programs: tuple[str, ...]) -> tuple[Step, Row]:
+        """The last program that can end the step does so."""
+        self._load(programs)
+        launches = [self._module.programs[name] for name in programs]
+        able = [at for at, each in enumerate(launches) if any(ENDS_STEP in launch.arguments for launch in each)]
+        end = max(able, default=len(programs))
+        step = tuple(_Stage(name, at == end, at > end) for at, name in enumerate(programs))
+        return self._steps.setdefault(programs, (step, self.interface.step_outputs(programs)))
+
+    def _collect(self, step: Step, counts: Iterator[int], total: int, sizes: dict[str, int]) -> dict[str, Array]:
+        """Runs the steps and gives their per-sample outputs. These leave batch by batch, as they may not all fit."""
+        batch, real = self._batch, np.dtype(self.interface.precision)
+        room = max(batch, _RESULT_BYTES // (sum(sizes.values()) * real.itemsize))
+        outputs = {name: np.empty((total, size), real) for name, size in sizes.items()}
+        buffers = {name: self._pinned(name, (room, size)) for name, size in sizes.items()}
+        done = waiting = 0
+        for samples in (min(batch, count - first) for count in counts for first in range(0, count, batch)):
+            for stage in step:
+                self._queue_batch((stage,), samples)
+                for name, start in self._module.output_offsets[stage.program].items():
+                    raw = buffers[name][waiting : waiting + samples].reshape(-1).view(np.uint8)
+                    self._arena[start : start + raw.size].get(out=raw, blocking=False)
+            waiting += samples
+            if waiting + batch > room or done + waiting == total:
+                self._stream.synchronize()
+                for name, buffer in buffers.items():
+                    outputs[name][done : done + waiting] = buffer[:waiting]
+                done, waiting = done + waiting, 0
         return outputs
 
-    def evaluate(self, samples: Samples) -> Array:
-        return self._measure(_EVALUATE, samples, None, None)
-
-    def gradients(self, samples: Samples, controls: Array) -> Array:
-        start = self._module.metrics_offset
-        with self._working(_GRADIENTS), self._fed(samples, None, controls) as (counts, _):
-            for count in counts:
-                self._queue_batch(_GRADIENTS, count)
-            metrics: Array = self._state[start : start + self._module.metric_count].get()
-        return metrics
-
-    def update(self, controls: Array) -> None:
-        self.write(self._module.controls_offset, controls)
-        with self._working(_UPDATE), self._fed(Resident([np.empty(0, np.uint8)]), None, None):
-            self._queue_batch(_UPDATE, self._module.batch)
-
-    def run(self, samples: Samples, order: Array | None, controls: Array) -> Array:
-        return self._measure(_GRADIENTS + _UPDATE, samples, order, controls)
-
-    def _load(self, step: Step) -> None:
-        """Builds the pieces that a step still lacks."""
+    def _load(self, programs: tuple[str, ...]) -> None:
+        """Builds the pieces that these programs still lack."""
         module = self._module
-        lacking = {launch.function for name in step for launch in module.programs[name]}.difference(self._kernels)
+        lacking = {launch.function for name in programs for launch in module.programs[name]}.difference(self._kernels)
         if not lacking:
             return
         pieces = [piece for piece in module.pieces if not lacking.isdisjoint(piece.kernels)]
@@ -136,63 +163,27 @@ class CudaEngine:
             library = self._cupy.RawModule(path=str(path))
             for name in piece.kernels:
                 kernel = library.get_function(name)
-                # CuPy looks a function up at its first use. This is one, so that none falls in a capture.
+                # CuPy loads a function at its first use, which must not fall in a capture. This is a use.
                 kernel.max_dynamic_shared_size_bytes = most_shared[name]
                 self._kernels[name] = kernel
 
     @contextmanager
-    def _working(self, step: Step = ()) -> Iterator[None]:
-        """On this engine's device and stream, with the kernels of `step` at hand."""
+    def _working(self) -> Iterator[None]:
+        """On this engine's device and stream."""
         with _clear_errors(), self._device, self._stream:
-            self._load(step)
             yield
-
-    @contextmanager
-    def _fed(
-        self, samples: Samples, order: Array | None, controls: Array | None
-    ) -> Iterator[tuple[Iterator[int], DeviceArray]]:
-        """Points the feed at these. Gives the counts of samples as they become ready, and the rows for the metrics."""
-        assert isinstance(samples, Resident | Streamed)
-        module = self._module
-        order = np.arange(len(samples)) if order is None else order
-        on_host = [np.ascontiguousarray(samples.places(order), np.int64)]  # kept until their copies are surely over
-        places = upload(on_host[-1])
-        rows = self._state[module.controls_offset :]  # the last ones, for a program that takes none
-        if controls is not None:
-            on_host.append(np.ascontiguousarray(controls, module.precision))
-            rows = upload(on_host[-1])
-        metrics = allocate((max(1, -(-len(order) // module.batch)), module.metric_count), module.precision)
-        inputs, targets = samples.on_device[0], samples.on_device[-1]
-        types = [SAMPLE_TYPES.index(array.dtype) for array in (inputs, targets)]
-        addresses = [places.data.ptr, rows.data.ptr, metrics.data.ptr]
-        on_host.append(np.array([inputs.data.ptr, targets.data.ptr, *types, *addresses], np.int64))
-        self._feed.set(on_host[-1])
-        try:
-            yield samples.deliver(order, self._stream), metrics
-        finally:
-            self._stream.synchronize()  # the feed's buffers are freed after this
-
-    def _measure(self, step: Step, samples: Samples, order: Array | None, controls: Array | None) -> Array:
-        """Runs a step on each batch, and gives the metrics that each left."""
-        steps = 0
-        with self._working(step), self._fed(samples, order, controls) as (counts, metrics):
-            for count in counts:
-                self._queue(step, count)
-                steps += -(-count // self._module.batch)
-            rows: Array = metrics[:steps].get()
-        return rows
 
     def _queue(self, step: Step, samples: int) -> None:
         """A step for each batch of so many samples."""
-        full, rest = divmod(samples, self._module.batch)
-        repeats = max(1, _GRAPH_LAUNCHES // sum(len(self._module.programs[program]) for program in step))
+        full, rest = divmod(samples, self._batch)
+        repeats = max(1, _GRAPH_LAUNCHES // max(1, sum(len(self._module.programs[stage.program]) for stage in step)))
         for _ in range(full // repeats):
             self._graph(step, repeats).launch()
-        for count in [self._module.batch] * (full % repeats) + ([rest] if rest else []):
+        for count in [self._batch] * (full % repeats) + ([rest] if rest else []):
             self._queue_batch(step, count)
 
     def _queue_batch(self, step: Step, samples: int) -> None:
-        if samples == self._module.batch:
+        if samples == self._batch:
             self._graph(step, 1).launch()
         else:
             self._launch(step, samples)
@@ -201,7 +192,7 @@ class CudaEngine:
         if (step, repeats) not in self._graphs:
             self._stream.begin_capture()
             try:
-                self._launch(step * repeats, self._module.batch)
+                self._launch(step * repeats, self._batch)
             finally:
                 graph = self._stream.end_capture()
             self._graphs[step, repeats] = graph
@@ -209,8 +200,10 @@ class CudaEngine:
 
     def _launch(self, step: Step, samples: int) -> None:
         known = self._pointers | {Argument("samples"): np.int32(samples)}  # CuPy would pass an int as 64 bits
-        for program in step:
-            for launch in self._module.programs[program]:
+        for stage in step:
+            known[ENDS_STEP] = np.int32(stage.ends_step)
+            known |= {each: self._feed.step_input(each.offset, after_end=stage.after_end) for each in self._step_inputs}
+            for launch in self._module.programs[stage.program]:
                 if blocks := launch.blocks(samples):
                     arguments = tuple(known[argument] for argument in launch.arguments)
                     kernel = self._kernels[launch.function]
@@ -225,5 +218,5 @@ def _clear_errors() -> Iterator[None]:
     except RuntimeError as error:
         if getattr(error, "status", None) != cuda_device.OUT_OF_MEMORY:
             raise
-        mend = "See what else uses the GPU (nvidia-smi), or use a smaller batch, or the cpu target."
-        raise Error(f"too little memory for the GPU's driver ({error}). {mend}") from None
+        remedy = "See what else uses the GPU (nvidia-smi), or use a smaller batch, or the cpu target."
+        raise Error(f"too little memory for the GPU's driver ({error}). {remedy}") from None

@@ -17,7 +17,7 @@ _SPARE = 0.1  # of the GPU's memory, which samples leave for kernels, graphs and
 
 
 def allocate(
-    shape: tuple[int, ...], dtype: DTypeLike, what: str = "a batch", mend: str = "a smaller batch"
+    shape: tuple[int, ...], dtype: DTypeLike, what: str = "a batch", remedy: str = "a smaller batch"
 ) -> DeviceArray:
     cupy = import_module("cupy")
     try:
@@ -26,7 +26,7 @@ def allocate(
         free, total = cupy.cuda.Device().mem_info
         needed = prod(shape) * np.dtype(dtype).itemsize
         sizes = f"{needed / 1e6:,.0f} MB needed, {free / 1e6:,.0f} of {total / 1e6:,.0f} MB free"
-        raise Error(f"too little GPU memory for {what}: {sizes}. Use {mend}, or the cpu target.") from None
+        raise Error(f"too little GPU memory for {what}: {sizes}. Use {remedy}, or the cpu target.") from None
 
 
 def upload(array: Array) -> DeviceArray:

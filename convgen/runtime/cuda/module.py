@@ -1,4 +1,4 @@
-"""Generated CUDA and the launches that run it: all that the engine knows of a network."""
+"""Generated CUDA and the launches that run it."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ from dataclasses import asdict, dataclass
 from itertools import starmap
 from typing import NamedTuple
 
-from convgen.runtime.engine import Precision, Products
+from convgen.runtime.engine import Products
 
 
 class Argument(NamedTuple):
-    """One of the engine's values, by name. In "state" and "arena", `offset` is a tensor's first byte."""
+    """One of the engine's values, by name. In "state", "step_inputs" and "arena", `offset` counts bytes."""
 
     name: str
     offset: int = 0
+
+
+ENDS_STEP = Argument("ends_step")  # 1 in the program that advances the feed
 
 
 class Grid(NamedTuple):
@@ -51,29 +54,20 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Module:
-    """Sizes and arena offsets are in bytes. All `programs` but "gradients" end by moving the feed on."""
-
+class CudaModule:
     source: str  # all of it, for the reader
     header: str
     pieces: tuple[Piece, ...]  # the largest first
     programs: dict[str, tuple[Launch, ...]]
-    precision: Precision
     products: Products
-    batch: int
-    state_size: int
-    arena_size: int
-    output_size: int
-    result_offset: int | None  # in the arena
-    controls_offset: int  # in the state
-    metrics_offset: int
-    metric_count: int
+    arena_bytes: int
+    output_offsets: dict[str, dict[str, int]]  # where each program leaves a batch's per-sample outputs in the arena
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @staticmethod
-    def from_json(text: str) -> Module:
+    def from_json(text: str) -> CudaModule:
         fields = json.loads(text)
         fields["pieces"] = tuple(Piece(tuple(kernels), text) for kernels, text in fields["pieces"])
         fields["programs"] = {
@@ -83,4 +77,4 @@ class Module:
             )
             for name, launches in fields["programs"].items()
         }
-        return Module(**fields)
+        return CudaModule(**fields)

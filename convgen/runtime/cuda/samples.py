@@ -1,6 +1,6 @@
 """Samples where kernels can read them: all on the GPU, or passing through a ring of buffers there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -14,17 +14,17 @@ _SLOT_BYTES = 1 << 21  # or a batch. Steps wait for the first slot of a call, so
 
 
 class Resident:
-    """`on_device` has the inputs and any targets, in the type that they came in."""
+    """`on_device` has each array by name, in the type that it came in."""
 
-    def __init__(self, arrays: Sequence[Array]) -> None:
-        self._count = len(arrays[0])
-        self.on_device = [upload(array) for array in arrays]
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self._count = max(map(len, arrays.values()), default=0)
+        self.on_device = {name: upload(array) for name, array in arrays.items()}
 
     def __len__(self) -> int:
         return self._count
 
-    def places(self, order: Array) -> Array:
-        """Where in `on_device` each of these samples will be when its step runs."""
+    def device_rows(self, order: Array) -> Array:
+        """The row of `on_device` that each of these samples will have when its step runs."""
         return order
 
     def deliver(self, order: Array, stream: Any) -> Iterator[int]:
@@ -35,12 +35,12 @@ class Resident:
 class Streamed:
     """Like `Resident`. The arrays may be memory maps of any size: only the samples of a few steps are ever copied."""
 
-    def __init__(self, arrays: Sequence[Array], batch: int) -> None:
+    def __init__(self, arrays: Mapping[str, Array], batch: int) -> None:
         cuda = import_module("cupy").cuda
-        self._arrays = arrays
-        self._slot = batch * max(1, _SLOT_BYTES // (batch * sum(array[:1].nbytes for array in arrays)))
-        shapes = [((_SLOTS * self._slot, *array.shape[1:]), array.dtype) for array in arrays]
-        self.on_device = [allocate(*shape) for shape in shapes]
+        self._arrays = list(arrays.values())
+        self._slot = batch * max(1, _SLOT_BYTES // (batch * sum(array[:1].nbytes for array in self._arrays)))
+        shapes = [((_SLOTS * self._slot, *array.shape[1:]), array.dtype) for array in self._arrays]
+        self.on_device = {name: allocate(*shape) for name, shape in zip(arrays, shapes, strict=True)}
         self._on_host = [pinned(*shape) for shape in shapes]
         self._copier = cuda.Stream(non_blocking=True)
         self._copied = [cuda.Event(disable_timing=True) for _ in range(_SLOTS)]
@@ -49,7 +49,7 @@ class Streamed:
     def __len__(self) -> int:
         return len(self._arrays[0])
 
-    def places(self, order: Array) -> Array:
+    def device_rows(self, order: Array) -> Array:
         return np.arange(len(order)) % (_SLOTS * self._slot)
 
     def deliver(self, order: Array, stream: Any) -> Iterator[int]:
@@ -60,7 +60,7 @@ class Streamed:
             span = slice(slot * self._slot, slot * self._slot + len(numbers))
             self._copied[slot].synchronize()
             self._copier.wait_event(self._used[slot])
-            for array, on_host, on_device in zip(self._arrays, self._on_host, self.on_device, strict=True):
+            for array, on_host, on_device in zip(self._arrays, self._on_host, self.on_device.values(), strict=True):
                 np.take(array, numbers, axis=0, out=on_host[span], mode="clip")  # other modes copy twice
                 on_device[span].set(on_host[span], self._copier)
             self._copied[slot].record(self._copier)

@@ -1,3 +1,11 @@
+if (!ends_step) return;
+for (int n = threadIdx.x; n < feed->output_count; n += THREADS) feed->step_outputs[n] = feed->outputs_in_state[n];
+for (int n = threadIdx.x; n < STEP_INPUTS; n += THREADS) {
+  feed->ended_step_inputs[n] = feed->step_inputs[n];
+  if (feed->next_step_inputs) feed->step_inputs[n] = feed->next_step_inputs[n];
+}
+__syncthreads();
 if (threadIdx.x > 0) return;
-for (int n = 0; n < METRICS; n++) feed->metrics[n] = metrics[n];
-feed->order += BATCH, feed->metrics += METRICS{{ ", feed->controls += CONTROLS" if trains else "" }};
+feed->order += BATCH;
+feed->step_outputs += feed->output_count;
+if (feed->next_step_inputs) feed->next_step_inputs += STEP_INPUTS;

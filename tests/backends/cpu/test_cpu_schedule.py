@@ -2,11 +2,12 @@
 
 import pytest
 
+from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cpu import machine, toolchain
 from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.schedule.memory import assign_memory
 from convgen.backends.cpu.schedule.regions import schedule
-from convgen.graph.programs import derive_programs
+from convgen.graph.training import TrainingModule
 from convgen.language import parse_model
 from convgen.profiling import profile
 from convgen.runtime.engine import BuildOptions
@@ -29,17 +30,21 @@ def network(text):
     return definition.network(definition.loss_for(None))
 
 
+def gradients_program(text):
+    return BuildRequest(TrainingModule(network(text)), BuildOptions(1)).program("gradients")
+
+
 def test_without_batch_norm_samples_meet_no_barrier():
     setup = Setup(machine.AVX2, BuildOptions(batch=16, threads=2))
     text = "input 1x16x16; conv 8 3; relu; maxpool 2; conv 8 3; relu; flatten; dense 10; softmax"
-    plan = schedule(derive_programs(network(text)).gradients, setup)
+    plan = schedule(gradients_program(text), setup)
     assert sum(bool(region.loops) for region in plan.regions) == 1
 
 
 def test_a_normalised_layer_keeps_one_tensor_for_the_backward_pass():
     setup = Setup(machine.AVX2, BuildOptions(batch=64, threads=2))
     shallow, deep = (
-        assign_memory(schedule(derive_programs(network(NORMALISED.format(depth))).gradients, setup), setup).arena_size
+        assign_memory(schedule(gradients_program(NORMALISED.format(depth)), setup), setup).arena_size
         for depth in (4, 8)
     )
     assert (deep - shallow) / 4 == pytest.approx(64 * 16 * 12 * 12 * 4, rel=0.05)
@@ -92,7 +97,7 @@ def test_blocks_of_pixels_go_through_every_panel(batch, l2_bytes, tmp_path, monk
     text = "input 3x29x31; conv 21 2 stride=2; conv 18 1; batchnorm; conv 6 1 groups=3; conv 22 2 stride=2 groups=2"
     pair = Pair(tmp_path, text, "cpu", batch=batch)
     setup = Setup(toolchain.find_toolchain().machine, BuildOptions(batch, 2, "float64"))
-    jobs = schedule(derive_programs(network(text)).gradients, setup).jobs
+    jobs = schedule(gradients_program(text), setup).jobs
     blocked = {
         job.template
         for job in jobs

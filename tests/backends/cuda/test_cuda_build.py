@@ -14,9 +14,10 @@ from pathlib import Path
 import pytest
 
 import convgen
-from convgen import pipeline
+from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cuda import target
 from convgen.backends.cuda.kernels.plan import CudaOptions
+from convgen.graph.training import TrainingModule
 from convgen.language import parse_model
 from convgen.runtime.cuda import nvrtc as cuda_compiler
 from convgen.runtime.engine import BuildOptions
@@ -34,7 +35,9 @@ needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="there is no N
 def module_of(text, precision="float32", products="exact", architecture=90, batch=None):
     definition = parse_model(text, "model.net")
     options = BuildOptions(batch or definition.settings.batch, precision=precision, products=products)
-    return target._module(pipeline.recipe(definition.network(definition.loss_for(None)), options), architecture)
+    return target.compiled_module(
+        BuildRequest(TrainingModule(definition.network(definition.loss_for(None))), options), architecture
+    )
 
 
 def source_of(*arguments):

@@ -23,7 +23,7 @@ ROUNDOFF = {"tf32": 1.28 * 2**-11, "bfloat16": 2**-8}
 def probe_source(body, threads, precision="float32", data_type="real"):
     """The generated header, and a kernel `probe(out, data)` in which `n` is the thread's number."""
     options = BuildOptions(1, 1, precision, "bfloat16" if precision == "float32" else "exact")
-    feed = render("backends/cuda/header/feed.cu", controls=["rate"], metric_count=1)
+    feed = render("backends/cuda/header/feed.cu", inputs=(), step_inputs=4)
     header = render("backends/cuda/header.cu", name="probe", options=options, wide=False, feed=feed)
     signature = f"__launch_bounds__({threads}) probe(real* out, const {data_type}* data)"
     kernel = f'extern "C" __global__ void {signature} {{\nconst int n = threadIdx.x;\n{body}\n}}\n'

@@ -136,22 +136,22 @@ def test_what_runs_nothing_needs_no_self_check_and_no_context(target, machine, m
     monkeypatch.setattr(cuda_compiler, "require_support", lambda _: pytest.fail("the self-check began"))
     state = ModelState(parse_model("input 3; dense 2", "x.net"), target)
     assert state.likely_target == "cuda"
-    assert pipeline.memory(state.recipe(state.task()), state.likely_target) > 0
+    assert pipeline.memory(state.build_request(), state.likely_target) > 0
     assert not card.has_context
 
 
 @pytest.mark.parametrize(
-    "precision, multipliers", [("auto", {"Tf32"}), ("bfloat16", {"Bfloat16"}), ("float32", {"Exact"})]
+    "precision, multipliers", [("auto", {"Tf32"}), ("bfloat16", {"Bfloat16"}), ("float32", {"Fma"})]
 )
 def test_with_no_gpu_the_source_is_what_a_current_card_would_run(precision, multipliers, machine):
     def source():
         state = ModelState(parse_model(WIDE, "x.net", overrides={"precision": precision}))
-        return state.target, pipeline.source_files(state.recipe(state.task()), "model")["model.cu"]()
+        return state.target, pipeline.source_files(state.build_request(), "model")["model.cu"]()
 
     machine(driver_status=None)
     target, written = source()
     kernels = written.partition("// ---- Kernels for")[2]
-    assert (target, set(re.findall(r"\b(?:Tf32|Bfloat16|Exact)\b", kernels))) == ("cpu", multipliers)
+    assert (target, set(re.findall(r"\b(?:Tf32|Bfloat16|Fma)\b", kernels))) == ("cpu", multipliers)
     assert ("mma.sync" in written) == (precision != "float32")
     machine(Card(90))
     assert source() == ("cuda", written)
@@ -159,7 +159,7 @@ def test_with_no_gpu_the_source_is_what_a_current_card_would_run(precision, mult
 
 def test_the_cpu_has_one_build_for_all_kinds_of_product(monkeypatch):
     keys, load = set(), pipeline.load
-    monkeypatch.setattr(pipeline, "load", lambda order, target: keys.add(order.key) or load(order, target))
+    monkeypatch.setattr(pipeline, "load", lambda request, target: keys.add(request.key) or load(request, target))
     for precision in ("auto", "bfloat16", "float32"):
         ModelState(parse_model("input 3; dense 2", "x.net", overrides={"precision": precision}), "cpu").engine()
     assert len(keys) == 1

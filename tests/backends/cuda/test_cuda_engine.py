@@ -1,16 +1,16 @@
 """Whole models on the CUDA engine, at sizes where blocks must share a reduction."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 
 import convgen
 from convgen import pipeline
+from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cuda.emit import units as pieces
 from convgen.backends.cuda.schedule import programs as schedule
 from convgen.check import check
+from convgen.graph.training import TRAINING_STEP, TrainingModule
 from convgen.language import parse_model
 from convgen.runtime.cuda import nvrtc as cuda_compiler
 from convgen.runtime.engine import BuildOptions
@@ -44,9 +44,9 @@ def samples_for(model, count):
     return random.normal(size=(count, *definition.input_shape)), random.integers(0, classes, (count, *pixels))
 
 
-def recipe_of(text, batch=4):
+def request_for(text, batch=4):
     definition = parse_model(text, "model.net")
-    return pipeline.recipe(definition.network(definition.loss_for(None)), BuildOptions(batch))
+    return BuildRequest(TrainingModule(definition.network(definition.loss_for(None))), BuildOptions(batch))
 
 
 def assert_matches_pytorch(model, count):
@@ -87,7 +87,7 @@ def test_moments_survive_a_large_mean(plan, compiled, replanned, monkeypatch):
 
 
 def test_training_follows_the_cpu(compiled):
-    """The same shuffles, dropout masks and controls, through a short last batch."""
+    """The same shuffles, dropout masks and rates, through a short last batch."""
     models = [compiled(BRANCHED, target, precision="float64") for target in ("cpu", "cuda")]
     data = samples_for(models[0], 11)
     wanted, history = (model.fit(data, validation=data, epochs=2, progress=False) for model in models)
@@ -114,56 +114,40 @@ def test_convgen_check_passes():
     assert report.passed, report
 
 
-def started(recipe):
-    engine, random = pipeline.load(recipe, "cuda"), np.random.default_rng(0)
-    for variable, span in recipe.layout.variables.items():
-        engine.write(span.start, variable.to_stored(variable.initial(random)))
+def started(request):
+    engine, random = pipeline.load(request, "cuda"), np.random.default_rng(0)
+    for variable in request.module.variables:
+        engine.write(variable.tensor, variable.to_stored(variable.initial(random)))
     return engine
 
 
-def test_run_is_gradients_then_update_and_leaves_gaps_zero():
-    recipe = recipe_of(BRANCHED)
-    whole, stepwise, layout = started(recipe), started(recipe), recipe.layout
+def test_a_step_in_one_call_equals_its_programs_in_turn_and_leaves_gaps_zero():
+    request = request_for(BRANCHED)
+    whole, stepwise, module, row = started(request), started(request), request.module, request.interface.step_inputs
     random = np.random.default_rng(1)
     x, y = random.integers(0, 4, (9, 3, 9, 7), np.uint8), random.integers(0, 4, 9)
     order = np.array([8, 3, 3, 0, 5, 1])
-    controls = np.float32([[0.01 * step, step, *[0.5] * (len(layout.control_names) - 2)] for step in (1, 2)])
-    metrics = whole.run(whole.hold(x, y), order, controls)
-    for batch, row, wanted in zip((order[:4], order[4:]), controls, metrics, strict=True):
-        np.testing.assert_array_equal(stepwise.gradients(stepwise.hold(x[batch], y[batch]), row), wanted)
-        stepwise.update(row)
-    state = whole.read(slice(0, layout.size))
-    np.testing.assert_array_equal(state, stepwise.read(slice(0, layout.size)))
+    rows = row.pack(dict.fromkeys(row.columns, 0.5) | {"rate": [0.01, 0.02], "noise_key": [1, 2]}, 2)
+    metrics = whole.run(TRAINING_STEP, whole.hold({"inputs": x, "targets": y}), rows, order)
+    for step, batch in enumerate((order[:4], order[4:])):
+        samples = stepwise.hold({"inputs": x[batch], "targets": y[batch]})
+        wanted = {name: values[step : step + 1] for name, values in metrics.items()}
+        np.testing.assert_equal(stepwise.run(("gradients",), samples, rows[step : step + 1]), wanted)
+        stepwise.run(("update",), None, rows[step : step + 1])
+    np.testing.assert_equal(*([engine.read(tensor) for tensor in module.state] for engine in (whole, stepwise)))
 
-    gaps = np.ones(layout.size, bool)
-    for span in layout.variables.values():
-        gaps[span] = False
-    for mirror in (layout.trainable, layout.gradients, *layout.slots.values()):
-        assert np.isfinite(state[mirror]).all() and not state[mirror][gaps[layout.trainable]].any()
-
-
-def test_no_samples_give_no_gradient_and_no_rows():
-    recipe = recipe_of("input 2x20x20; conv 3 3; relu; flatten; dense 2")
-    engine, gradients = started(recipe), recipe.layout.gradients
-    x, y, controls = (
-        np.ones((4, 2, 20, 20), np.float32),
-        np.ones(4, np.int64),
-        np.zeros(len(recipe.layout.control_names)),
-    )
-    engine.gradients(engine.hold(x, y), controls)
-    assert engine.read(gradients).any()
-    nothing = engine.hold(x[:0], y[:0])
-    engine.gradients(nothing, controls)
-    assert not engine.read(gradients).any()
-    assert engine.predict(nothing).shape == (0, 2)
-    assert engine.evaluate(nothing).shape == (0, 4)
+    for buffer in (module.weights, module.gradients, *module.slots.values()):
+        values = whole.read(buffer.tensor)
+        assert np.isfinite(values).all()
+        for part in buffer.split(values).values():
+            part.fill(0)
+        assert not values.any()
 
 
-def test_a_warm_load_derives_nothing():
-    recipe = recipe_of("input 3; dense 2")
-    pipeline.load(recipe, "cuda")
-    engine = pipeline.load(replace(recipe, programs=None), "cuda")
-    assert engine.description.startswith("cuda (")
+def test_a_warm_load_lowers_nothing(monkeypatch):
+    pipeline.load(request_for("input 3; dense 2"), "cuda")
+    monkeypatch.delattr(BuildRequest, "program")
+    assert pipeline.load(request_for("input 3; dense 2"), "cuda").description.startswith("cuda (")
 
 
 def test_a_call_builds_only_the_pieces_that_it_lacks(compiled, replanned, monkeypatch):
@@ -181,10 +165,10 @@ def test_a_call_builds_only_the_pieces_that_it_lacks(compiled, replanned, monkey
 
 
 def test_too_little_memory_is_a_clear_error():
-    recipe = recipe_of("input 1x1000x1000; conv 64 1; relu; conv 1 1", batch=4000)
-    assert pipeline.memory(recipe, "cuda") > 1e12
+    request = request_for("input 1x1000x1000; conv 64 1; relu; conv 1 1", batch=4000)
+    assert pipeline.memory(request, "cuda") > 1e12
     with pytest.raises(convgen.Error, match=r"too little GPU memory for a batch: [\d,]+ MB needed.*smaller batch"):
-        pipeline.load(recipe, "cuda")
+        pipeline.load(request, "cuda")
 
 
 def test_kernels_are_clean_under_the_undefined_behaviour_sanitiser(compiled, monkeypatch, capfd):

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from benchmarks import MODELS
-from convgen import pipeline
-from convgen.backends.cuda import target as cuda_target
+from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cuda.emit import source as render
 from convgen.backends.cuda.kernels import direct
 from convgen.backends.cuda.kernels.plan import buffer_size
+from convgen.backends.cuda.module import schedule_module
 from convgen.backends.cuda.schedule import launches, megakernel, rounding
 from convgen.backends.cuda.schedule import programs as schedule
+from convgen.graph.training import TrainingModule
 from convgen.language import parse_model
 from convgen.runtime.cuda import nvrtc as cuda_compiler
 from convgen.runtime.engine import BuildOptions
@@ -226,7 +227,7 @@ def test_what_a_launch_writes_overlaps_nothing_that_promises_otherwise(text, pro
     """The emulator takes no notice of `__restrict__`. On a GPU, such a read may come from a stale cache."""
     definition = parse_model(text, "model.net")
     options = BuildOptions(definition.settings.batch, products=products)
-    planned = cuda_target._schedule(pipeline.recipe(definition.network(definition.loss_for(None)), options), 90)
+    planned = schedule_module(BuildRequest(TrainingModule(definition.network(definition.loss_for(None))), options), 90)
     for placed in chain(*planned.launches.values()):
         parameters = zip(placed.job.call.parameters, placed.arguments, render._declarations(placed), strict=True)
         for (one, place, first), (other, other_place, second) in permutations(parameters, 2):

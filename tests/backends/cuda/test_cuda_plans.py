@@ -12,8 +12,8 @@ import pytest
 from convgen.backends.cuda.emit import source as render
 from convgen.backends.cuda.kernels.plan import CudaOptions
 from convgen.backends.cuda.kernels.tiles import Side, min_blocks, padded_halo_tiles, tiles
+from convgen.backends.cuda.module import FIRST_WITH_TENSOR_CORES
 from convgen.backends.cuda.schedule import programs as schedule
-from convgen.backends.cuda.target import FIRST_WITH_TENSOR_CORES
 from convgen.runtime.cuda import device as cuda_device
 from convgen.runtime.engine import BuildOptions
 from tests.conftest import GPU

@@ -11,7 +11,6 @@ import pytest
 import convgen
 from convgen import pipeline
 from convgen.backends.cuda import self_check, verdict
-from convgen.backends.cuda.kernels.plan import CudaOptions
 from convgen.runtime.cuda import device as cuda_device
 from convgen.runtime.cuda import nvrtc as cuda_compiler
 from tests import emulator
@@ -46,9 +45,9 @@ def test_this_gpu_passes(gpu):
 
 @pytest.mark.parametrize("architecture, products", [(75, "exact"), (86, "tf32"), (90, "bfloat16")])
 def test_all_three_passes_run_on_tiles(architecture, products):
-    module, _ = self_check.build(CudaOptions(3, products=products, architecture=architecture))
+    module, _ = self_check.build(products, architecture)
     kernels = module.source.partition("// ---- Kernels for")[2]
-    assert re.findall(r"\b(?:Tf32|Bfloat16|Exact)\b", kernels) == [products.capitalize()] * 3
+    assert re.findall(r"\b(?:Tf32|Bfloat16|Fma)\b", kernels) == ["Fma" if products == "exact" else products.capitalize()] * 3
     assert_builds_without_spills(module, architecture)
 
 

@@ -8,12 +8,13 @@ import pytest
 
 import convgen
 from convgen import pipeline
+from convgen.graph.training import TRAINING_STEP
 from convgen.runtime.cuda import engine as cuda_engine
 from convgen.runtime.cuda import memory as cuda_memory
 from convgen.runtime.cuda import samples as cuda_samples
 from tests import emulator
 from tests.backends.cuda.test_cuda_conformance import on_device, probe_kernel, probe_source
-from tests.backends.cuda.test_cuda_engine import recipe_of, started
+from tests.backends.cuda.test_cuda_engine import request_for, started
 from tests.emulator import stand_in
 
 TEXT = "input 2x5; flatten; dense 6; relu; dropout 0.2; dense 3"
@@ -26,49 +27,52 @@ def emulated(monkeypatch):
     stand_in.calls.clear()
 
 
-def work(recipe, engine, x, y):
+def step_inputs(request):
+    steps = -(-SAMPLES // request.options.batch)
+    values = {"rate": np.linspace(0.1, 0.01, steps), "noise_key": np.arange(steps), "first_position": 0}
+    return request.interface.step_inputs.pack(values | {"mean_correction": 1, "root_correction": 1}, steps)
+
+
+def work(request, engine, arrays):
     """Trains in a shuffled order, and gives all that an engine can tell."""
-    steps = -(-SAMPLES // recipe.options.batch)
-    controls = np.zeros((steps, len(recipe.layout.control_names)), np.float32)
-    controls[:, 0], controls[:, 1] = np.linspace(0.1, 0.01, steps), np.arange(steps)
-    samples = engine.hold(x, y)
-    metrics = engine.run(samples, np.random.default_rng(0).permutation(SAMPLES), controls)
-    return metrics, engine.evaluate(samples), engine.predict(samples), engine.read(recipe.layout.trainable)
+    samples, order = engine.hold(arrays), np.random.default_rng(0).permutation(SAMPLES)
+    losses = engine.run(TRAINING_STEP, samples, step_inputs(request), order)["loss"]
+    outputs = [engine.run((program,), samples) for program in ("evaluate", "predict")]
+    return losses, outputs, engine.read(request.module.weights.tensor)
 
 
 def data():
     random = np.random.default_rng(0)
-    return random.integers(0, 4, (SAMPLES, 2, 5), np.uint8), random.integers(0, 3, SAMPLES)
+    return {"inputs": random.integers(0, 4, (SAMPLES, 2, 5), np.uint8), "targets": random.integers(0, 3, SAMPLES)}
 
 
 def streamed(monkeypatch, folder):
     """The same data as a memory map, on a device with no room for it."""
     monkeypatch.setattr(cuda_engine, "has_room", lambda size: False)
     monkeypatch.setattr(cuda_samples, "_SLOT_BYTES", 200)
-    x, y = data()
-    np.save(folder / "x.npy", x)
-    return np.load(folder / "x.npy", mmap_mode="r"), y
+    np.save(folder / "x.npy", data()["inputs"])
+    return data() | {"inputs": np.load(folder / "x.npy", mmap_mode="r")}
 
 
 def test_graphs_give_the_bits_of_plain_launches(gpu, monkeypatch):
-    recipe = recipe_of(TEXT, batch=2)
-    captured = work(recipe, started(recipe), *data())
+    request = request_for(TEXT, batch=2)
+    captured = work(request, started(request), data())
     monkeypatch.setattr(cuda_engine, "_RESULT_BYTES", 100)
     monkeypatch.setattr(
         cuda_engine.CudaEngine,
         "_graph",
         lambda self, step, repeats: SimpleNamespace(launch=lambda: self._launch(step * repeats, 2)),
     )
-    np.testing.assert_equal(work(recipe, started(recipe), *data()), captured)
+    np.testing.assert_equal(work(request, started(request), data()), captured)
 
 
 def test_a_run_launches_few_graphs_and_waits_only_at_its_end(emulated):
-    recipe = recipe_of(TEXT, batch=1)
-    engine, controls = started(recipe), np.zeros((SAMPLES, len(recipe.layout.control_names)), np.float32)
-    engine.run(engine.hold(*data()), None, controls)
-    other_samples = engine.hold(*data())
+    request = request_for(TEXT, batch=1)
+    engine, rows = started(request), step_inputs(request)
+    engine.run(TRAINING_STEP, engine.hold(data()), rows)
+    other_samples = engine.hold(data())
     stand_in.calls.clear()
-    engine.run(other_samples, None, controls)
+    engine.run(TRAINING_STEP, other_samples, rows)
     assert stand_in.calls["kernel"] == 0  # the graphs serve any data
     assert stand_in.calls["graph"] < SAMPLES / 4
     assert stand_in.calls["wait"] <= 2
@@ -76,10 +80,10 @@ def test_a_run_launches_few_graphs_and_waits_only_at_its_end(emulated):
 
 @pytest.mark.parametrize("early", [False, True], ids=["late copies", "early copies"])
 def test_streamed_samples_give_the_bits_of_resident_ones(early, gpu, monkeypatch, tmp_path):
-    recipe = recipe_of(TEXT, batch=2)
-    resident = work(recipe, started(recipe), *data())
+    request = request_for(TEXT, batch=2)
+    resident = work(request, started(request), data())
     monkeypatch.setattr(stand_in, "COPIES_RUN_EARLY", early)
-    np.testing.assert_equal(work(recipe, started(recipe), *streamed(monkeypatch, tmp_path)), resident)
+    np.testing.assert_equal(work(request, started(request), streamed(monkeypatch, tmp_path)), resident)
 
 
 @pytest.mark.parametrize(
@@ -92,20 +96,20 @@ def test_streamed_samples_give_the_bits_of_resident_ones(early, gpu, monkeypatch
     ids=["the host's for its buffer", "the steps' for their copy", "the copy's for its slot"],
 )
 def test_the_stand_in_notices_each_missing_wait(owner, wait, early, emulated, monkeypatch, tmp_path):
-    recipe = recipe_of(TEXT, batch=2)
-    resident = work(recipe, started(recipe), *data())
+    request = request_for(TEXT, batch=2)
+    resident = work(request, started(request), data())
     monkeypatch.setattr(stand_in, "COPIES_RUN_EARLY", early)
     monkeypatch.setattr(owner, wait, lambda *_: None)
-    assert not np.array_equal(work(recipe, started(recipe), *streamed(monkeypatch, tmp_path))[0], resident[0])
+    assert not np.array_equal(work(request, started(request), streamed(monkeypatch, tmp_path))[0], resident[0])
 
 
 def test_samples_are_streamed_only_if_they_do_not_fit(emulated, monkeypatch):
-    engine = started(recipe_of(TEXT))
+    engine = started(request_for(TEXT))
     x = np.zeros((2_000_000, 2, 5), np.uint8)
-    assert isinstance(engine.hold(x), cuda_samples.Resident)
+    assert isinstance(engine.hold({"inputs": x}), cuda_samples.Resident)
     gc.collect()
     monkeypatch.setattr(stand_in, "DEVICE_BYTES", stand_in.DEVICE_BYTES - stand_in.Device().mem_info[0] + x.nbytes)
-    assert isinstance(engine.hold(x), cuda_samples.Streamed)
+    assert isinstance(engine.hold({"inputs": x}), cuda_samples.Streamed)
 
 
 def test_the_rules_of_capture(emulated):
@@ -157,7 +161,7 @@ def test_a_driver_without_memory_is_a_clear_error(emulated, monkeypatch):
 
     monkeypatch.setattr(stand_in, "RawModule", refuse)
     with pytest.raises(convgen.Error, match=r"too little memory for the GPU's driver.*nvidia-smi"):
-        pipeline.load(recipe_of(TEXT), "cuda").build_ahead()
+        pipeline.load(request_for(TEXT), "cuda").build_ahead()
 
 
 def test_pinned_memory_has_the_shape_asked_for(gpu):

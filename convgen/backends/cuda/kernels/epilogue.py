@@ -10,7 +10,6 @@ from typing import NamedTuple, Protocol
 
 from convgen.backends.common.formulas import assignments, uses
 from convgen.backends.cuda.emit.pruning import words
-from convgen.backends.cuda.feed import step_input
 from convgen.backends.cuda.kernels.plan import Signature
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr
 from convgen.graph.passes.fusion import Kernel
@@ -86,9 +85,6 @@ def plan_maps(
     loads = []
     for operand in kernel.operands:
         if operand in in_registers:
-            continue
-        if text := step_input(operand, signature):
-            leaves[operand] = text
             continue
         pointer, offset = signature.tensor("const real*", operand), _offset(operand.shape, kernel.domain)
         leaves[operand] = f"{pointer}[{offset}]"

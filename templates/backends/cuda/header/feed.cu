@@ -1,24 +1,32 @@
-// ---- Samples ----
+// ---- Inputs and outputs ----
 
-enum Control { {{ controls | map("upper") | join(", ") }}, CONTROLS };
-constexpr int METRICS = {{ metric_count }};
+enum InputNumber { {% for name in inputs %}{{ name | upper }}_ARRAY, {% endfor %}INPUT_ARRAYS };
+constexpr int STEP_INPUTS = {{ step_inputs }};  // such as the learning rate, padded to 16 bytes
 
-// Where the current step finds its samples and controls, and leaves its metrics. Each step moves it on, so all steps
-// are the same launches with the same arguments, and a graph of them serves any data.
-struct Feed {
-  const void *inputs, *targets;
-  long long inputs_type, targets_type;
-  const long long* order;
-  const real* controls;
-  real* metrics;
+// A per-sample input stays on the device in the type that it came in.
+struct InputArray {
+  const void* values;
+  long long type;
 };
 
-// The data set stays on the device in the type that it came in.
-SCALAR_FUNCTION real data_value(const void* data, int type, long long at) {
-  switch (type) {
-    case 0: return real(static_cast<const unsigned char*>(data)[at]);
-    case 1: return real(static_cast<const long long*>(data)[at]);
-    case 2: return real(static_cast<const float*>(data)[at]);
-    default: return real(static_cast<const double*>(data)[at]);
+// Where the current step finds its inputs and leaves its outputs. Each step advances it, so all steps are the same
+// launches with the same arguments, and one graph of them serves any data.
+struct Feed {
+  real step_inputs[STEP_INPUTS];
+  real ended_step_inputs[STEP_INPUTS];  // for programs that run after the feed has advanced
+  const real* next_step_inputs;
+  const long long* order;
+  const real* outputs_in_state;
+  real* step_outputs;
+  long long output_count;
+  InputArray inputs[{{ "INPUT_ARRAYS" if inputs else 1 }}];
+};
+
+SCALAR_FUNCTION real input_value(InputArray input, long long at) {
+  switch (int(input.type)) {
+    case 0: return real(static_cast<const unsigned char*>(input.values)[at]);
+    case 1: return real(static_cast<const long long*>(input.values)[at]);
+    case 2: return real(static_cast<const float*>(input.values)[at]);
+    default: return real(static_cast<const double*>(input.values)[at]);
   }
 }

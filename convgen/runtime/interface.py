@@ -1,0 +1,90 @@
+"""What an engine knows of a module without its graphs: the names, sizes and addresses of all that goes in and out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+_BFLOAT16 = "bfloat16"  # NumPy has no such type; it is the upper half of a float32
+
+
+class StateView(NamedTuple):
+    """Where a tensor lies in the state. `start` and `stop` count bytes."""
+
+    start: int
+    stop: int
+    dtype: str
+
+    def encode(self, values: NDArray[Any]) -> NDArray[np.uint8]:
+        if self.dtype != _BFLOAT16:
+            return np.ascontiguousarray(values, self.dtype).view(np.uint8)
+        bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return np.where(np.isnan(values), 0x7FC0, nearest_even).astype(np.uint16).view(np.uint8)
+
+    def decode(self, raw: NDArray[np.uint8]) -> NDArray[Any]:
+        if self.dtype != _BFLOAT16:
+            return raw.view(self.dtype)
+        return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
+class Row:
+    """Named tensors of reals that an engine copies to or from the state in one piece, once for each step."""
+
+    def __init__(self, views: Mapping[str, StateView], precision: str) -> None:
+        self.dtype = np.dtype(precision)
+        self.start = min((view.start for view in views.values()), default=0)
+        self.nbytes = max((view.stop for view in views.values()), default=0) - self.start
+        self.width = self.nbytes // self.dtype.itemsize
+        self.columns: dict[str, int | slice] = {}
+        for name, view in views.items():
+            first, stop = ((offset - self.start) // self.dtype.itemsize for offset in (view.start, view.stop))
+            self.columns[name] = first if stop == first + 1 else slice(first, stop)
+
+    def pack(self, values: Mapping[str, ArrayLike], steps: int) -> NDArray[Any]:
+        """A row for each step. A value with no step axis serves all steps, and other names are ignored."""
+        rows = np.zeros((steps, self.width), self.dtype)
+        for name, column in self.columns.items():
+            rows[:, column] = values[name]
+        return rows
+
+    def unpack(self, rows: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        return {name: rows[:, column] for name, column in self.columns.items()}
+
+
+@dataclass(frozen=True)
+class ProgramInterface:
+    inputs: frozenset[str]  # per sample
+    sample_outputs: Mapping[str, int]  # the elements that each has for a sample
+    step_outputs: Mapping[str, StateView]
+    writes_state: bool
+    training: bool
+
+
+@dataclass(frozen=True)
+class Interface:
+    batch: int
+    precision: str
+    state: Mapping[Hashable, StateView]  # by tensor
+    state_bytes: int  # with the space through which step inputs and step outputs pass
+    inputs: tuple[str, ...]  # per sample, in the order in which generated code numbers them
+    outputs: tuple[str, ...]  # likewise
+    step_inputs: Row
+    programs: Mapping[str, ProgramInterface]
+
+    def in_mode(self, *, training: bool) -> tuple[str, ...]:
+        return tuple(name for name, program in self.programs.items() if program.training == training)
+
+    def step_outputs(self, programs: Iterable[str]) -> Row:
+        views = {name: view for program in programs for name, view in self.programs[program].step_outputs.items()}
+        return Row(views, self.precision)
+
+    def inputs_of(self, programs: Iterable[str]) -> frozenset[str]:
+        return frozenset().union(*(self.programs[program].inputs for program in programs))
+
+    def sample_outputs(self, programs: Iterable[str]) -> dict[str, int]:
+        return {name: size for program in programs for name, size in self.programs[program].sample_outputs.items()}

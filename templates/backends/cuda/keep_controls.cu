@@ -1,1 +1,0 @@
-if (threadIdx.x < CONTROLS) controls[threadIdx.x] = feed->controls[threadIdx.x];
