@@ -425,7 +425,7 @@ def test_a_table_beside_class_folders_must_agree_with_them(tmp_path):
     assert samples(tmp_path, classifier(known=Schema("classes", ("bonn", "ulm"), **VERSION_1))) == ALL_CITIES
 
 
-@pytest.mark.parametrize(("wants", "columns"), [("values", "age"), ("probabilities", "wet,cold")])
+@pytest.mark.parametrize(("target_type", "columns"), [("values", "age"), ("probabilities", "wet,cold")])
 def test_a_table_with_a_column_for_each_output_is_a_rival(tmp_path, target_type, columns):
     rows = [f"{n}.png,{7 * n}" if target_type == "values" else f"{n}.png,{n % 2},{n // 4}" for n in range(1, 7)]
     write(laid_out(tmp_path, "{city}/{n}.png"), {"d.csv": "\n".join([f"file,{columns}", *rows])})

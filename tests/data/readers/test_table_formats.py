@@ -249,4 +249,4 @@ def test_one_data_set_saved_in_any_way_gives_the_same_samples(tmp_path, seed):
             order = [2, *random.permutation([0, 1, *range(3, 8)])]  # channels go in the order in which they come
             lines = [[line[at] for at in order] for line in (header, *(rows[at] for at in shard))]
             random.choice([as_text, as_text, as_text, as_workbook, as_parquet])(folder / f"d{number}", lines, random)
-        assert samples(replace(read(folder, (2, 3), TWO).train, chosen=None)) == expected
+        assert samples(replace(read(folder, (2, 3), TWO).train, subset=None)) == expected
