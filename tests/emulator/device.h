@@ -19,8 +19,8 @@ unsigned long long exchange_in_warp(unsigned long long bits, unsigned lane);
 void report_misalignment();
 void claim_static_shared(const void* variable, unsigned bytes);
 
-float expf(float), logf(float), sqrtf(float), tanhf(float), erff(float), floorf(float);
-double exp(double), log(double), sqrt(double), tanh(double), erf(double), floor(double);
+float expf(float), logf(float), sqrtf(float), tanhf(float), erff(float), floorf(float), rintf(float);
+double exp(double), log(double), sqrt(double), tanh(double), erf(double), floor(double), rint(double);
 }
 
 inline int min(int a, int b) { return a < b ? a : b; }
@@ -41,7 +41,7 @@ T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
   return value;
 }
 
-// Stands for each reinterpret_cast, by which kernels load and store packs. The host would forgive what a GPU does not.
+// Stands for each reinterpret_cast, by which kernels load and store vectors. The host would forgive what a GPU does not.
 template <class Pointer>
 inline Pointer aligned_cast(const void* place) {
   if (reinterpret_cast<unsigned long long>(place) % __alignof__(*Pointer()) == 0) return Pointer(place);

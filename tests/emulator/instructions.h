@@ -1,5 +1,5 @@
-// Host versions of the functions in templates/backends/cuda/header/instructions.cu. The layouts are those of the PTX manual's
-// "Matrix Fragments for mma.m16n8k8" and "for mma.m16n8k16", and of its "ldmatrix".
+// Host versions of the functions in templates/backends/cuda/header/instructions.cu. The layouts are those of the PTX
+// manual's "Matrix Fragments for mma.m16n8k8" and "for mma.m16n8k16", and of its "ldmatrix".
 
 extern "C" {
 // Waits for the whole warp, and then calls `instruction` once, with each lane's `operands`.
@@ -24,8 +24,8 @@ void copy_async(unsigned to, const T* from, bool present) {
   start_copy(to, present ? from : nullptr, sizeof(T));
 }
 
-template <int BATCHES_LEFT>
-void wait_for_copies() { land_copies(BATCHES_LEFT); }
+template <int GROUPS_LEFT>
+void wait_for_copies() { land_copies(GROUPS_LEFT); }
 
 template <bool TRANSPOSED>
 void load_matrices(unsigned (&words)[4], unsigned row_at) {

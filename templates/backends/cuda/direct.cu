@@ -1,16 +1,17 @@
 {% import "backends/cuda/epilogue.cu" as m %}
 {% import "backends/cuda/shapes.cu" as s %}
-{{ s.sizes(domain) }}
-{{ s.layer(layer) }}
-{{ s.partition(tiling.work, "CHANNELS", tiling.width, "Workers<%d, /*apart*/ %d>" % (tiling.split, apart) if tiling.split > 1) }}
-const Work work(blockIdx.x);
+{% set split = "Workers<%d, /*apart*/ %d>" % (tiling.split, apart) if tiling.split > 1 %}
+{{ s.sizes(domain, uses) }}{{ s.layer(layer) }}
+{{ s.partition(tiling.work, threads, "CHANNELS", tiling.width, split) }}
+const Work work({{ block }});
+{% if "channel" in uses or epilogue.uses_at %}
 const int channel = work.column;
+{% endif %}
 {{ m.on_load(source, tiling.width) -}}
 {{ m.accumulators(epilogue.reductions, tiling.width) -}}
 const auto finish = [&](Index pixel, Vector<{{ tiling.width }}> value) {
-  const Index at = pixel * CHANNELS + channel;
-  {{ m.finish(epilogue) | trim | indent(2) }}
+  {{ m.element(epilogue) | trim | indent(2) }}
 };
-convolve_directly<Layer, /*run*/ {{ tiling.run }}, /*taps*/ {{ tiling.taps }}, /*inputs*/ {{ tiling.deep }}, /*unrolled*/ {{
-  tiling.unrolled }}>(work, {{ s.samples(domain) }}, {{ source.name }}, weights, finish);
+convolve_directly<Layer, /*run*/ {{ tiling.run }}, /*taps*/ {{ tiling.taps }}, /*depth*/ {{ tiling.depth }}, /*unrolled*/ {{
+  tiling.unrolled }}>(work, {{ samples }}, {{ source.name }}, weights, finish);
 {{ m.merges("work", epilogue.reductions) }}

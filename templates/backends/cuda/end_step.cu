@@ -1,6 +1,6 @@
 if (!ends_step) return;
-for (int n = threadIdx.x; n < feed->output_count; n += THREADS) feed->step_outputs[n] = feed->outputs_in_state[n];
-for (int n = threadIdx.x; n < STEP_INPUTS; n += THREADS) {
+for (int n = threadIdx.x; n < feed->output_count; n += {{ threads }}) feed->step_outputs[n] = feed->outputs_in_state[n];
+for (int n = threadIdx.x; n < STEP_INPUTS; n += {{ threads }}) {
   feed->ended_step_inputs[n] = feed->step_inputs[n];
   if (feed->next_step_inputs) feed->step_inputs[n] = feed->next_step_inputs[n];
 }

@@ -1,16 +1,16 @@
-{# What kernels do with each element. Each macro prints whole lines with no indent; callers add theirs.
-   A kernel may declare more constants than it needs: `convgen/cuda/pruning.py` takes out the rest. #}
+{# What kernels do with each element. Each macro prints whole lines with no indent; callers add theirs. #}
 
-{% macro gather_value(head, width, domain) %}
-{% set values = head.values %}
-{% include "backends/cuda/gathers/" ~ head.template ~ ".cu" %}
+{% macro gathered(gather, width) %}
+{% if gather %}
+{% set values = gather.values %}
+{% include "backends/cuda/gathers/" ~ gather.template ~ ".cu" %}
+{% endif %}
 {% endmacro %}
 
-{% macro element(head, epilogue, domain) %}
-{% if head %}
-{{ gather_value(head, epilogue.width, domain) -}}
+{% macro offset(is_used) %}
+{% if is_used %}
+const Index at = pixel * CHANNELS + channel;
 {% endif %}
-{{ finish(epilogue) }}
 {% endmacro %}
 
 {# Defines the function that stands for a source which is never stored. #}
@@ -19,19 +19,15 @@
 {{ loads(source.maps.loads_at("channel"), width) -}}
 const auto {{ source.name }} = [&](Index pixel) {
 {% filter indent(2, first=true) %}
-const Index at = pixel * CHANNELS + channel;
-{% if source.head %}
-{{ gather_value(source.head, width, source.domain) -}}
-{% endif %}
-{{ loads(source.maps.loads_at("at"), width) -}}
+{{ offset(source.maps.uses_at) }}{{ gathered(source.gather, width) }}{{ loads(source.maps.loads_at("at"), width) -}}
 {% if source.maps.assignments %}
-Vector<{{ width }}> made;
+Vector<{{ width }}> computed;
 #pragma unroll
 for (int n = 0; n < {{ width }}; n++) {
   {{ formulas(source.maps) | trim | indent(2) }}
-  made[n] = {{ source.result }};
+  computed[n] = {{ source.result }};
 }
-return made;
+return computed;
 {% else %}
 return value;
 {% endif %}
@@ -44,7 +40,7 @@ return value;
 {% if epilogue.draws_noise %}
 const unsigned element = at % (PIXELS * CHANNELS){{ " + n" if epilogue.width > 1 }};
 {% endif %}
-{% for name, formula in epilogue.assignments %}
+{% for name, formula in epilogue.assignments.items() %}
 const real {{ name }} = {{ formula }};
 {% endfor %}
 {% endmacro %}
@@ -55,29 +51,28 @@ const auto {{ vector.name }} = load<{{ width }}>({{ vector.pointer }} + {{ vecto
 {% endfor %}
 {% endmacro %}
 
-{# A wide epilogue gathers each channel of a vector in an accumulator of its own, unless `together`. #}
+{# Each channel of a vector has an accumulator of its own, unless they are reduced `together`. #}
 {% macro finish(epilogue, together=false) %}
 {% if epilogue.width == 1 %}
 {{ formulas(epilogue) -}}
-{% for store in epilogue.stores %}
-{{ store.pointer }}[at] = {{ store.value }};
+{% for pointer, value in epilogue.stores %}
+{{ pointer }}[at] = {{ value }};
 {% endfor %}
 {% for reduction in epilogue.reductions %}
 {{ reduction.name }}.add({{ reduction.term }});
 {% endfor %}
 {% else %}
-{% set made = epilogue.stores | rejectattr("vector", "eq", "value") | list %}
 {{ loads(epilogue.loads, epilogue.width) -}}
-{% if made %}
-Vector<{{ epilogue.width }}> {{ made | map(attribute="vector") | join(", ") }};
+{% if epilogue.vectors %}
+Vector<{{ epilogue.width }}> {{ epilogue.vectors | join(", ") }};
 {% endif %}
-{% if made or epilogue.reductions %}
+{% if epilogue.vectors or epilogue.reductions %}
 #pragma unroll
 for (int n = 0; n < {{ epilogue.width }}; n++) {
 {% filter indent(2, first=true) %}
 {{ formulas(epilogue) -}}
-{% for store in made %}
-{{ store.vector }}[n] = {{ store.value }};
+{% for vector, value in epilogue.vectors.items() %}
+{{ vector }}[n] = {{ value }};
 {% endfor %}
 {% for reduction in epilogue.reductions %}
 {{ reduction.name }}{{ "" if together else ".each[n]" }}.add({{ reduction.term }});
@@ -85,27 +80,28 @@ for (int n = 0; n < {{ epilogue.width }}; n++) {
 {% endfilter %}
 }
 {% endif %}
-{% for store in epilogue.stores %}
-{% if store.pointer %}
-store({{ store.pointer }} + at, {{ store.vector }});
-{% endif %}
-{% if store.rounded %}
-store_rounded({{ store.rounded }} + at, {{ store.vector }});
-{% endif %}
+{% for pointer, vector in epilogue.stores %}
+store({{ pointer }} + at, {{ vector }});
 {% endfor %}
 {% endif %}
+{% endmacro %}
+
+{# The body of a loop over pixels. #}
+{% macro element(epilogue, gather=none, together=false) %}
+{{ offset(epilogue.uses_at or gather and gather.uses_at) }}{{ gathered(gather, epilogue.width) -}}
+{{ finish(epilogue, together) }}
 {% endmacro %}
 
 {% macro accumulators(reductions, width=1) %}
-{% for reduction in reductions %}
-auto {{ reduction.name }} = {{ "Accumulators<%s, %d>" % (reduction.type, width) if width > 1 else reduction.type }}::empty();
+{% for each in reductions %}
+auto {{ each.name }} = {{ "Accumulators<%s, %d>" % (each.type, width) if width > 1 else each.type }}::empty();
 {% endfor %}
 {% endmacro %}
 
-{# Stores what a block's threads have gathered. `sharing` is the object that shared the work out among them. #}
-{% macro merges(sharing, reductions) %}
+{# Merges and stores a block's accumulators. `owner` is the object that divided the work among its threads. #}
+{% macro merges(owner, reductions) %}
 {% for reduction in reductions %}
-{{ sharing }}.merge({{ reduction.name }}, [&](Index at, {{ reduction.type }} merged) {
+{{ owner }}.merge({{ reduction.name }}, [&](Index at, {{ reduction.type }} merged) {
 {%- for pointer, member in reduction.stores %} {{ pointer }}[at] = merged{{ member }};{% endfor %} });
 {% endfor %}
 {% endmacro %}

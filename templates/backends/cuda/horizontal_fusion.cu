@@ -1,9 +1,9 @@
 unsigned block = blockIdx.x;
-{% for job, blocks, arguments in members %}
+{% for job, blocks, arguments in branches %}
 {% if loop.last %}
 else
 {% else %}
 {{ "" if loop.first else "else " }}if (is_among(block, {{ blocks }}))
 {% endif %}
-  {{ invocation(job, "block", arguments) }}
+  {{ invoke(job, "block", arguments) }}
 {% endfor %}

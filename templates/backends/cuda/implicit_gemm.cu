@@ -1,32 +1,33 @@
 {% import "backends/cuda/epilogue.cu" as m %}
 {% import "backends/cuda/shapes.cu" as s %}
-{{ s.sizes(domain) }}
-{{ s.layer(layer) }}
-{{ s.product(tile) }}
+{% set width = epilogue.width %}
+{{ s.sizes(domain, uses) }}{{ s.layer(layer) }}
+{{ s.gemm(tile) }}
 using Windows = {{ s.operand(left, tile.halo) }};
 using Filters = {{ s.operand(right) }};
-{% for name, axis in phases.items() %}
+{% for axis, name in tables.items() %}
 static const Phases<{{ axis.table | length }}, /*results*/ {{ axis.results }}, /*most taps*/ {{ axis.most_taps }}
 {%- if axis.kernel_step > 1 or axis.source_step > 1 %}, /*steps*/ {{ axis.kernel_step }}, {{ axis.source_step }}{% endif -%}
   > {{ name }} = { {{- axis.table | map("array") | array -}} };
 {% endfor %}
-const auto tile = convolve{{ "_transposed" if layer.transposed }}<Layer, Gemm, Windows, Filters, /*width*/ {{
-  epilogue.width }}>(blockIdx.x, {{ s.samples(domain) }}, source, weights{% for name in phase_names %}, {{ name }}{% endfor %});
+const auto tile = convolve{{ "_transposed" if layer.transposed }}<Layer, Gemm, Windows, Filters, /*width*/ {{ width }}>({{
+  block }}, {{ samples }}, source, weights{% for axis in phases %}, {{ tables.get(axis, "{}") }}{% endfor %});
 
+{% if "channel" in uses or epilogue.uses_at %}
 const int channel = tile.channel();
-{{ m.loads(early.by_channel, epilogue.width) -}}
-{{ m.accumulators(epilogue.reductions, epilogue.width) -}}
-{% if early.by_element %}
-const real* const operands[] = {{ early.by_element | map(attribute="pointer") | array }};
-tile.each_pixel</*ahead*/ {{ early.ahead }}>(operands, [&](Index pixel, Vector<{{ epilogue.width }}> value, const Vector<{{
-  epilogue.width }}>* loaded) {
-{% for vector in early.by_element %}
+{% endif %}
+{{ m.loads(hoisted.by_channel, width) -}}
+{{ m.accumulators(epilogue.reductions, width) -}}
+{% if hoisted.by_element %}
+const real* const operands[] = {{ hoisted.by_element | map(attribute="pointer") | array }};
+tile.each_pixel</*ahead*/ {{ hoisted.ahead }}>(operands, [&](Index pixel, Vector<{{ width }}> value, const Vector<{{
+  width }}>* loaded) {
+{% for vector in hoisted.by_element %}
   const auto {{ vector.name }} = loaded[{{ loop.index0 }}];
 {% endfor %}
 {% else %}
-tile.each_pixel([&](Index pixel, Vector<{{ epilogue.width }}> value) {
+tile.each_pixel([&](Index pixel, Vector<{{ width }}> value) {
 {% endif %}
-  const Index at = pixel * CHANNELS + channel;
-  {{ m.finish(epilogue) | trim | indent(2) }}
+  {{ m.element(epilogue) | trim | indent(2) }}
 });
 {{ m.merges("tile", epilogue.reductions) }}

@@ -1,16 +1,16 @@
 {% macro exports(copies) %}
 {% for copy in copies %}
-copy<THREADS, {{ copy.size }}, /*width*/ {{ copy.width }}>({{ copy.destination }}, {{ copy.source }});
+copy</*threads*/ {{ threads }}, {{ copy.size }}, /*width*/ {{ copy.width }}>({{ copy.destination }}, {{ copy.source }});
 {% endfor %}
 {% endmacro %}
 {% macro stages(interval) %}
 {% for stage in interval.stages %}
 {% if stage.blocks == 1 %}
-{{ invocation(stage.job, "0", stage.arguments) }}
+{{ invoke(stage.job, "0", stage.arguments) }}
 {% else %}
 #pragma unroll {{ stage.unrolled }}
 for (unsigned block = 0; block < {{ stage.blocks }}; block++)
-  {{ invocation(stage.job, "block", stage.arguments) }}
+  {{ invoke(stage.job, "block", stage.arguments) }}
 {% endif %}
 {% endfor %}
 {% endmacro %}
@@ -22,22 +22,22 @@ __syncthreads();
 {% endmacro %}
 const Index sample = blockIdx.x;
 {% if shared %}
-real* const shared = dynamic_shared<real>();  // a tensor's place is used again once nothing needs it
-{% for name, offset in shared %}
-real* const {{ name }} = shared{{ " + %d" % offset if offset }};
+// Tensors whose lifetimes do not overlap share memory.
+{% for type, name, offset in shared %}
+{{ type }}* const {{ name }} = dynamic_shared<{{ type }}>(){{ " + %d" % offset if offset }};
 {% endfor %}
 {% endif %}
-{% if fetches %}
+{% if prefetches %}
 
-{% for copy in fetches %}
-fetch<THREADS, {{ copy.size }}>({{ copy.destination }}, {{ copy.source }});
+{% for copy in prefetches %}
+prefetch</*threads*/ {{ threads }}, {{ copy.size }}>({{ copy.destination }}, {{ copy.source }});
 {% endfor %}
 commit_copies();
 {% endif %}
-{% if opening %}
+{% if prologue %}
 
-// Each block works out for itself what all samples share, and one more block stores it.
-{% for interval in opening %}
+// Each block computes for itself what all samples share, and one extra block stores it.
+{% for interval in prologue %}
 {{ stages(interval) }}{{ barrier(interval) -}}
 {% endfor %}
 if (sample == samples) {
@@ -49,7 +49,7 @@ if (sample == samples) {
 }
 {% endif %}
 
-// Each kernel runs as if on a batch of 1, and this block takes the place of all its blocks, from 0 on.
+// Each kernel runs on a batch of 1, and this block does the work of all its blocks.
 {% for interval in body %}
 {{ exports(interval.exports) }}{{ stages(interval) -}}
 {% if not loop.last %}

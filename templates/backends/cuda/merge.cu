@@ -1,12 +1,14 @@
 {% import "backends/cuda/epilogue.cu" as m %}
-const Merge<THREADS, /*columns*/ {{ merge.parts.columns }}, /*lanes*/ {{ lanes }}, /*at once*/ {{ at_once }}
-{%- if width > 1 %}, /*width*/ {{ width }}{% endif %}> merge(blockIdx.x, /*parts*/ {{ parts }});
+const Merge</*threads*/ {{ threads }}, /*columns*/ {{ merge.parts.columns }}, /*lanes*/ {{ lanes }}, /*at once*/ {{ at_once }}
+{%- if width > 1 %}, /*width*/ {{ width }}{% endif %}> merge({{ block }}, /*parts*/ {{ parts }});
 {% for reduction in reductions %}
 const auto {{ reduction.name }} = merge.join({{ reduction.term }});
 {% endfor %}
 if (!merge.has_result()) return;
 const Index at = merge.at();
+{% if "channel" in uses %}
 const int channel = merge.column;
+{% endif %}
 {% for reduction in reductions %}
 {% for pointer, member in reduction.stores %}
 {% if width > 1 %}

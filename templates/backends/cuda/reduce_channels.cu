@@ -1,15 +1,14 @@
 {% import "backends/cuda/epilogue.cu" as m %}
 {% import "backends/cuda/shapes.cu" as s %}
-{{ s.sizes(domain) }}
-constexpr int LANES = {{ lanes }}, WIDTH = {{ epilogue.width }};  // threads that share a pixel, and channels in a vector
-const Index pixel = Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES;
+{{ s.sizes(domain, uses) -}}
+constexpr int THREADS = {{ threads }}, LANES = {{ lanes }}, WIDTH = {{ epilogue.width }};  // LANES threads share a pixel
+const Index pixel = Index({{ block }}) * (THREADS / LANES) + threadIdx.x / LANES;
 const bool is_pixel = pixel < {{ pixels }};
 {{ m.accumulators(epilogue.reductions) -}}
 for (int first = 0; first < CHANNELS && is_pixel; first += LANES * WIDTH) {
   const int channel = first + threadIdx.x % LANES * WIDTH;
   if (channel >= CHANNELS) break;
-  const Index at = pixel * CHANNELS + channel;
-  {{ m.finish(epilogue, together=true) | trim | indent(2) }}
+  {{ m.element(epilogue, together=true) | trim | indent(2) }}
 }
 {% for reduction in epilogue.reductions %}
 {{ reduction.name }} = merge_threads<1, LANES>({{ reduction.name }});

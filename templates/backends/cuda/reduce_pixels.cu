@@ -1,16 +1,17 @@
 {% import "backends/cuda/epilogue.cu" as m %}
 {% import "backends/cuda/shapes.cu" as s %}
-{{ s.sizes(domain) }}
-{{ s.partition(work, "CHANNELS", epilogue.width) }}
-const Work work(blockIdx.x);
+{{ s.sizes(domain, uses) -}}
+{{ s.partition(work, threads, "CHANNELS", epilogue.width) }}
+const Work work({{ block }});
+{% if "channel" in uses or epilogue.uses_at or gather and gather.uses_at %}
 const int channel = work.column;
+{% endif %}
 {{ m.accumulators(epilogue.reductions, epilogue.width) -}}
-{% if each_sample %}
+{% if not pixels %}
 work.each_row_of_sample</*unrolled*/ {{ unrolled }}, PIXELS>([&](Index pixel) {
 {% else %}
 work.each_row</*unrolled*/ {{ unrolled }}>({{ pixels }}, [&](Index pixel) {
 {% endif %}
-  const Index at = pixel * CHANNELS + channel;
-  {{ m.element(head, epilogue, domain) | trim | indent(2) }}
+  {{ m.element(epilogue, gather) | trim | indent(2) }}
 });
 {{ m.merges("work", epilogue.reductions) }}

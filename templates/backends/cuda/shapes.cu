@@ -1,9 +1,13 @@
 {# The types that give a kernel its sizes. Each macro prints whole lines with no indent; callers add theirs. #}
 
-{% macro sizes(domain) %}
+{% macro sizes(domain, uses) %}
+{% if "PIXELS" in uses %}
 constexpr Index PIXELS = {{ domain.pixels }};
+{% endif %}
+{% if "CHANNELS" in uses %}
 constexpr int CHANNELS = {{ domain.channels }};
-{%- endmacro %}
+{% endif %}
+{% endmacro %}
 
 {% macro axis(axis) %}
 {% if axis.size == axis.windows == axis.kernel == 1 and not axis.before %}
@@ -16,9 +20,14 @@ Axis</*size*/ {{ axis.size }}, /*windows*/ {{ axis.windows }}, /*kernel*/ {{ axi
 {%- endif %}
 {% endmacro %}
 
+{% macro outer(axes) %}
+{{ axis(axes[0]) if axes | length == 1 else "Axes<%s, %s>" % (outer(axes[:-1]), axis(axes[-1])) }}
+{%- endmacro %}
+
 {% macro axes(window) %}
-using Rows = {{ axis(window.rows) }};
-using Columns = {{ "Rows" if window.columns == window.rows else axis(window.columns) }};
+{% set all = window.axes_in(2) %}
+using Rows = {{ outer(all[:-1]) }};
+using Columns = {{ "Rows" if all[:-1] == all[-1:] else axis(all[-1]) }};
 {%- endmacro %}
 
 {% macro layer(layer) %}
@@ -32,12 +41,12 @@ using Layer = {{ kind }}Convolution<Rows, Columns, /*channels*/ {{ layer.channel
 {%- endif %}
 {% endmacro %}
 
-{% macro partition(work, columns, width, sharers="") %}
-using Work = Partition<THREADS, {{ columns }}, /*width*/ {{ width }}, /*lanes*/ {{ work.lanes }}, /*rows*/ {{
-  work.rows }}, /*iterations*/ {{ work.iterations }}{{ ", " ~ sharers if sharers }}>;
+{% macro partition(work, threads, columns, width, split="") %}
+using Work = Partition</*threads*/ {{ threads }}, {{ columns }}, /*width*/ {{ width }}, /*lanes*/ {{ work.lanes }}, /*rows*/ {{
+  work.rows }}, /*iterations*/ {{ work.iterations }}{{ ", " ~ split if split }}>;
 {%- endmacro %}
 
-{% macro product(tile) %}
+{% macro gemm(tile) %}
 using Gemm = Tile<{{ tile.multiplier.struct }}, {{ tile.rows }}, {{ tile.columns }}, /*depth*/ {{
   tile.depth }}, /*each warp*/ {{ tile.warp_rows }}, {{ tile.warp_columns }}, /*slices*/ {{ tile.slices }}, /*stages*/ {{
   tile.stages }}>;
@@ -50,7 +59,5 @@ CopiedAsHalo</*length*/ {{ halo.length }}, /*run*/ {{ side.run }}
 CopiedInRuns<{{ side.run }}{% if side.reused or side.bounds %}, /*reused*/ {{ side.reused | lower }}{% endif %}
 {%- endif %}
 {%- if side.bounds %}, BoundsCheck<{{ side.bounds.height }}, {{ side.bounds.width }}, /*reach*/ {{
-  side.bounds.reach }}>{% endif %}>
+  side.bounds.reach }}{{ ", /*planes*/ %d" % side.bounds.planes if side.bounds.planes }}>{% endif %}>
 {%- endmacro %}
-
-{% macro samples(domain) %}{{ "samples" if domain.batched else "/*samples*/ 1" }}{% endmacro %}

@@ -1,10 +1,12 @@
 {% import "backends/cuda/epilogue.cu" as m %}
 {% import "backends/cuda/shapes.cu" as s %}
-{{ s.sizes(domain) }}
+{{ s.sizes(domain, uses) -}}
 {{ s.layer(layer) }}
-{{ s.partition(work, "/*pairs*/ %d" % pairs, width) }}
-const DirectWeightGradient<Layer, Work, /*taps*/ {{ tap_rows }}, {{ taps }}, /*run*/ {{ run }}> patches(blockIdx.x);
-const int channel = patches.channel();
+{{ s.partition(work, threads, "/*pairs*/ %d" % pairs, width) }}
+const DirectWeightGradient<Layer, Work, /*taps*/ {{ tap_rows }}, {{ taps }}, /*run*/ {{ run }}> kernel({{ block }});
+{% if "channel" in uses %}
+const int channel = kernel.channel();
+{% endif %}
 {{ m.on_load(image, width) -}}
 {{ m.on_load(gradient, width) -}}
-patches.sum({{ s.samples(domain) }}, {{ image.name }}, {{ gradient.name }}, {{ result }});
+kernel.sum({{ samples }}, {{ image.name }}, {{ gradient.name }}, {{ result }});

@@ -41,11 +41,12 @@ def module_of(text, precision="float32", products="exact", architecture=90, batc
 
 
 def source_of(*arguments):
-    return module_of(*arguments).source
+    module = module_of(*arguments)
+    return module.header + module.source
 
 
 def assert_builds_without_spills(module, architecture):
-    """In pieces, as the engine builds it. Each launch's shared memory, static and dynamic, must also fit the card."""
+    """As the engine builds it. Each launch's shared memory, static and dynamic, must also fit the card."""
     sources = [module.header + piece.text for piece in module.pieces]
     built = compile_all(lambda source: cuda_compiler.compile_cubin(source, architecture), sources)
     usage = {match["name"]: match for _, report in built for match in USAGE.finditer(report)}
@@ -124,7 +125,7 @@ def test_older_cards_multiply_exactly(replanned, monkeypatch):
     """They have no cp.async either. The tile is forced, since with so little shared memory a direct loop may win."""
     force(monkeypatch, "tile float32 128x64x16")
     module = module_of("input 64x28x28; conv 64 3 pad=1", "float32", "tf32", 75, 256)
-    assert "Tile<Fma" in module.source and "mma.sync" not in module.source
+    assert "Tile<Fma" in module.source and "Tile<Tf32" not in module.source
     assert_builds_without_spills(module, 75)
 
 
@@ -133,7 +134,7 @@ def test_tensors_past_two_to_the_31_get_wide_offsets():
     text = "input 8x1024x1024; conv 64 3; batchnorm; maxpool 2; depthwise 3; upsample 2; conv 2 3; train { batch %d }"
     assert "using Index = int;" in source_of(text % 1)
     module = module_of(text % 64, "float64", architecture=80)
-    assert "using Index = long long;" in module.source
+    assert "using Index = long long;" in module.header
     assert_builds_without_spills(module, 80)
 
 

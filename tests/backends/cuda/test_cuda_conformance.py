@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from convgen.backends.common.templates import render
-from convgen.backends.cuda.emit.pruning import without_dead_definitions
 from convgen.runtime.cuda import device as cuda_device
 from convgen.runtime.cuda import nvrtc as cuda_compiler
 from convgen.runtime.engine import SAMPLE_TYPES, BuildOptions
@@ -27,7 +26,7 @@ def probe_source(body, threads, precision="float32", data_type="real"):
     header = render("backends/cuda/header.cu", name="probe", options=options, wide=False, feed=feed)
     signature = f"__launch_bounds__({threads}) probe(real* out, const {data_type}* data)"
     kernel = f'extern "C" __global__ void {signature} {{\nconst int n = threadIdx.x;\n{body}\n}}\n'
-    return without_dead_definitions(header, kernel) + kernel
+    return header + kernel
 
 
 def probe_kernel(source):
@@ -269,7 +268,7 @@ def test_to_bfloat16_rounds_to_the_nearest_and_ties_to_even():
 
 
 def tile_product(unit="Fma", ways=("K_MAJOR", "MN_MAJOR"), precision="float32"):
-    """Gives a tile's product of small integers, and the right one. Its depth goes twice round the ring of stages."""
+    """Gives a tile's product of small integers, and the right one. Its depth fills the pipeline twice."""
     depth = 200
     left, right = np.random.default_rng(0).integers(-9, 10, (2, 32, depth))
     factor, run = {"Bfloat16": ("bfloat16", 8)}.get(unit, ("real", 16 // np.dtype(precision).itemsize))

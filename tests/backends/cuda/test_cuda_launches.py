@@ -1,4 +1,4 @@
-"""Chains, shared launches, maps that move into their readers, and the direct loops."""
+"""Megakernels, horizontal fusion, maps that are inlined into their readers, and the direct loops."""
 
 import re
 from itertools import chain, permutations
@@ -9,10 +9,11 @@ import pytest
 from benchmarks import MODELS
 from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cuda.emit import source as render
+from convgen.backends.cuda.emit.functions import declarations
 from convgen.backends.cuda.kernels import direct
-from convgen.backends.cuda.kernels.plan import buffer_size
+from convgen.backends.cuda.kernels.plan import buffer_bytes
 from convgen.backends.cuda.module import schedule_module
-from convgen.backends.cuda.schedule import launches, megakernel, rounding
+from convgen.backends.cuda.schedule import launches, megakernel
 from convgen.backends.cuda.schedule import programs as schedule
 from convgen.graph.training import TrainingModule
 from convgen.language import parse_model
@@ -32,7 +33,7 @@ depthwise 3 pad=1 bias=false; batchnorm; relu6
 skip: depthwise 3 stride=2 pad=1; batchnorm; silu; maxpool 3 stride=1 pad=1
 batchnorm; relu; upsample 2 mode=bilinear; avgpool 2; concat skip; layernorm; global_avgpool; dense 3
 """
-PASSES = {"direct": 3, "megakernel": 2}  # no chain carries a weight gradient
+PASSES = {"direct": 3, "megakernel": 2}  # no megakernel has a weight gradient
 DEPTHWISE = [
     Case(8, 8, (6, 9), (3, 3), pad=(1, 1, 1, 1), groups=8),
     Case(132, 132, (5, 7), (3, 3), stride=(2, 2), pad=(1, 0, 1, 0), groups=132),
@@ -71,7 +72,7 @@ def test_independent_matrix_products_share_a_launch_if_both_keep_their_room():
     text = "input 32x16x16; repeat 2 { conv 32 3 pad=1 bias=false; batchnorm; relu }; train { batch 128 }"
     source = module_of(text).source
     (launch,) = re.findall(r"void __launch_bounds__\S+ \S+ conv2_data_grad_and_others\(.*?\n}", source, re.DOTALL)
-    assert "conv2_weight_grad(block" in launch and "CopiedAsPaddedHalo" in source
+    assert re.search(r"_weight_grad\w*\(block", launch) and "CopiedAsPaddedHalo" in source
 
 
 def test_padded_halos_in_shared_launches_give_the_gradients_of_plain_tiles(gpu, no_megakernels, monkeypatch, tmp_path):
@@ -135,7 +136,7 @@ def test_whole_vectors_of_float32_follow_the_cpu(gpu, no_megakernels, tmp_path):
 
 
 def test_megakernels_that_run_out_of_room(gpu, replanned, monkeypatch, tmp_path):
-    """Some tensors then stay in global memory, and a chain may end anywhere."""
+    """Some tensors then stay in global memory, and a megakernel may end anywhere."""
     monkeypatch.setattr(megakernel, "_MOST_SHARED_BYTES", 4096)
     monkeypatch.setattr(launches, "_MOST_STAGES", 5)
     text = "input 2x12x12; conv 6 3; relu; maxpool 2; conv 4 2; batchnorm; tanh; flatten; dense 5; relu; dense 3"
@@ -165,18 +166,13 @@ def test_direct_loops_in_float64_with_64_bit_offsets(plan, gpu, monkeypatch):
     assert sum(offered) == PASSES[plan] * len(cases)
 
 
-def test_a_bfloat16_copy_comes_from_the_kernel_that_makes_the_tensor(gpu, no_megakernels, monkeypatch, tmp_path):
+def test_a_bfloat16_cast_is_stored_by_the_kernel_that_makes_the_tensor(no_megakernels, monkeypatch):
+    """Only the weights' casts are kernels of their own, and a tensor that only products read is stored only once."""
     text = "input 8x6x6; repeat 2 { conv 8 3 pad=1; batchnorm; relu }; conv 8 1"
     monkeypatch.setattr(schedule, "choose", lambda plans: min(plans, key=lambda p: ("bfloat16" not in p.name, p.cost)))
-
-    def outcome():
-        model = compiled(tmp_path, text, "cuda", batch=3, precision="bfloat16")
-        return module_of(text, "bfloat16", 3).source.count("_rounded + at"), model.gradients(*samples_for(model, 3))
-
-    stores, folded = outcome()
-    monkeypatch.setattr(rounding, "_storing", lambda *_: None)
-    assert stores > 2
-    np.testing.assert_equal(outcome(), (0, folded))
+    source = module_of(text, "bfloat16", 3).source
+    assert "store(relu_out_bfloat16 + at" in source and "relu_out + at" not in source
+    assert all("weight" in name for name in re.findall(r"void .*\b(compute_\w+_bfloat16)", source))
 
 
 @needs_nvrtc
@@ -185,8 +181,8 @@ def test_tensors_cross_memory_16_bytes_at_a_time(no_megakernels, tmp_path):
         input 32x32x32; batchnorm; relu; depthwise 3 pad=1 bias=false; batchnorm; relu; maxpool1: maxpool 2
         depthwise 3 stride=2 pad=1; upsample 2; concat maxpool1; layernorm; global_avgpool
         train { loss mse; optimizer adam }"""
-    source = module_of(text, batch=16).source
-    kernels = disassembled(cuda_compiler.compile_cubin(source, 90)[0], tmp_path)
+    module = module_of(text, batch=16)
+    kernels = disassembled(cuda_compiler.compile_cubin(module.header + module.source, 90)[0], tmp_path)
 
     def widths(name, instruction):
         (code,) = [code for each, code in kernels.items() if each in (name, f"{name}_and_others")]
@@ -203,8 +199,8 @@ def test_tensors_cross_memory_16_bytes_at_a_time(no_megakernels, tmp_path):
 
 def test_jobs_that_share_a_launch_never_touch_each_others_results(monkeypatch, replanned):
     shared = []
-    horizontal_fusion = launches._fuse_horizontally
-    monkeypatch.setattr(launches, "_fuse_horizontally", lambda group: shared.append(group) or horizontal_fusion(group))
+    fuse = launches._fuse_horizontally
+    monkeypatch.setattr(launches, "_fuse_horizontally", lambda group: shared.append(group) or fuse(group))
     module_of((MODELS / "mobilenet.net").read_text(), "bfloat16")
     assert len(shared) > 30
     for group in shared:
@@ -229,9 +225,11 @@ def test_what_a_launch_writes_overlaps_nothing_that_promises_otherwise(text, pro
     options = BuildOptions(definition.settings.batch, products=products)
     planned = schedule_module(BuildRequest(TrainingModule(definition.network(definition.loss_for(None))), options), 90)
     for placed in chain(*planned.launches.values()):
-        parameters = zip(placed.job.call.parameters, placed.arguments, render._declarations(placed), strict=True)
+        parameters = zip(
+            placed.job.call.parameters, placed.arguments, declarations(placed.job.call, placed), strict=True
+        )
         for (one, place, first), (other, other_place, second) in permutations(parameters, 2):
-            gap, size = other_place.offset - place.offset, max(1, 4 * buffer_size(one.buffer, options.batch))
+            gap, size = other_place.offset - place.offset, max(1, buffer_bytes(one.buffer, options.batch, "float32"))
             if (one.is_written or other.is_written) and place.name == other_place.name and 0 <= gap < size:
                 assert gap == 0 and "__restrict__" not in first + second, (placed.job.name, first, second)
                 assert place.name == "state", "only the optimiser works in place"

@@ -24,13 +24,18 @@ pytestmark = pytest.mark.usefixtures("gpu")
 FULL_SWEEP = bool(os.environ.get("CONVGEN_FULL_SWEEP"))
 NO_ROOM = "this GPU has too little shared memory"
 
-UNITS = {
+MULTIPLIERS = {
     "float32": {},
     "float64": {"precision": "float64"},
     "tf32": {"products": "tf32"},
     "bfloat16": {"products": "bfloat16"},
 }
-TILES = [tile for unit, how in UNITS.items() for tile in tiles(CudaOptions(1, **how)) if tile.multiplier.name == unit]
+TILES = [
+    tile
+    for multiplier, how in MULTIPLIERS.items()
+    for tile in tiles(CudaOptions(1, **how))
+    if tile.multiplier.name == multiplier
+]
 GEOMETRIES = [
     Case(1, 1),
     Case(4, 5, (7, 6), stride=(2, 2)),  # phases without taps
@@ -76,7 +81,7 @@ def around(tile):
 
 
 def sliced(tile):
-    """Whole slices of channels in both directions, phases of unequal taps, and more rounds than there are stages."""
+    """Whole slices of channels in both directions, phases of unequal taps, and more iterations than stages."""
     channels = 2 * tile.depth
     return Case(channels, channels, (7, 8), (3, 3), stride=(2, 2), pad=(1, 1, 1, 1))
 
@@ -95,7 +100,7 @@ def bank_conflicts():
 
 
 def cases_for_the_card(tile, cases, with_halo):
-    """The tile must fit in its shared memory with three stages, and a strip with all of its own."""
+    """The tile must fit in its shared memory with three stages, and a halo tile with all of its own."""
     card = CudaOptions(1, architecture=cuda_device.card().architecture)
     if not tile.multiplier.is_exact and card.architecture < FIRST_WITH_TENSOR_CORES:
         pytest.skip("this GPU has no tf32 or bfloat16")
@@ -112,13 +117,14 @@ def check(tile, cases, monkeypatch, with_halo=False, passes=3):
     cases = cases_for_the_card(tile, cases, with_halo)
     offered = force(monkeypatch, f"tile {tile}{' halo' * with_halo}")
     with bank_conflicts() as conflicts:
-        check_contractions(cases, "cuda", BuildOptions(batch=3, **UNITS[tile.multiplier.name]))
+        check_contractions(cases, "cuda", BuildOptions(batch=3, **MULTIPLIERS[tile.multiplier.name]))
         assert conflicts() == 0
-    assert sum(offered) == passes * len(cases)
+    plannings = 2 if tile.multiplier.name == "bfloat16" else 1  # before and after the casts
+    assert sum(offered) == plannings * passes * len(cases)
 
 
 def same_size(tile):
-    """One strip and three, samples that share a tile, uneven padding, groups, one row, and a very wide kernel."""
+    """One halo tile and three, samples that share a tile, uneven padding, groups, one row, and a very wide kernel."""
     one, three = tile.depth, 3 * tile.depth
     return [
         Case(three, three, (5, 6), (3, 3), pad=(1, 1, 1, 1)),
@@ -152,7 +158,7 @@ def test_each_tile_with_a_halo(number, tile, monkeypatch):
 PADDED_HALOS = [
     Case(16, 16, (5, 6), (3, 3), pad=(1, 1, 1, 1)),
     Case(64, 48, (6, 7), (2, 3), dilation=(3, 2), pad=(1, 2, 4, 0), groups=2),
-    Case(32, 72, (19, 21), (3, 3)),  # more rounds than there are stages
+    Case(32, 72, (19, 21), (3, 3)),  # more iterations than there are stages
     Case(16, 8, (1, 50), (1, 5), pad=(0, 0, 1, 9)),  # windows that see only padding
     Case(48, 40, (3, 4), (2, 1), pad=(3, 0, 2, 1)),
 ]
@@ -166,9 +172,9 @@ def test_each_tile_with_a_padded_halo(number, monkeypatch):
         check(tile, [case], monkeypatch, passes=1)
 
 
-@pytest.mark.parametrize("unit", UNITS)
-def test_phases_of_whole_slices(unit, monkeypatch):
-    tile = next(tile for tile in TILES if (tile.multiplier.name, tile.rows, tile.columns) == (unit, 128, 32))
+@pytest.mark.parametrize("multiplier", MULTIPLIERS)
+def test_phases_of_whole_slices(multiplier, monkeypatch):
+    tile = next(tile for tile in TILES if (tile.multiplier.name, tile.rows, tile.columns) == (multiplier, 128, 32))
     check(tile, [sliced(tile)], monkeypatch)
 
 

@@ -46,7 +46,7 @@ FAULTS = {
     "no barrier between stages": (tensor_product, r"(?<=<STAGES - 2>\(\);)\s+__syncthreads\(\);", ""),
     "no barrier after the products": (tile_product, r"__syncthreads\(\);(?=\s+return products)", ""),
     "a lax wait": (tensor_product, "<STAGES - 2>", "<STAGES - 1>"),
-    "a stage filled too soon": (tensor_product, r"fill\(spent,", "fill(reading,"),
+    "a stage filled too soon": (tensor_product, r"fill\(consumed,", "fill(reading,"),
     "a wrong swizzle": (tensor_product, r"own \^ swizzle\(more_rows\) \^", "own +"),
     "fragments in the wrong order": (
         tensor_product,

@@ -1,17 +1,19 @@
-"""Cuts a module's functions into pieces that compile apart: at the same time, and only when a call needs them."""
+"""Divides a module's functions into translation units, which compile in parallel, and only when a call needs them."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from convgen.runtime.cuda.module import Launch, Piece
 
-_MOST_CHARACTERS = 60_000  # a second or two of NVRTC's time
+_MOST_CHARACTERS = 64_000  # a second or two of NVRTC's time
 
 
-def cut(definitions: Mapping[str, Mapping[str, str]], programs: Mapping[str, Sequence[Launch]]) -> tuple[Piece, ...]:
+def translation_units(
+    definitions: Mapping[str, Mapping[str, str]], programs: Mapping[str, Sequence[Launch]]
+) -> tuple[Piece, ...]:
     """`definitions` has for each kernel the text of the functions that it calls, and then its own, by their names.
 
-    The cuts do not depend on the machine, so neither does the machine code.
+    The division does not depend on the machine, so neither does the machine code.
     """
 
     def text_of(kernels: Sequence[str]) -> str:
@@ -26,5 +28,5 @@ def cut(definitions: Mapping[str, Mapping[str, str]], programs: Mapping[str, Seq
         if not groups or len(text_of([*groups[-1], kernel])) > _MOST_CHARACTERS:
             groups.append([])
         groups[-1].append(kernel)
-    pieces = [Piece(tuple(group), text_of(group)) for groups in by_users.values() for group in groups]
-    return tuple(sorted(pieces, key=lambda piece: -len(piece.text)))
+    units = [Piece(tuple(group), text_of(group)) for groups in by_users.values() for group in groups]
+    return tuple(sorted(units, key=lambda unit: -len(unit.text)))

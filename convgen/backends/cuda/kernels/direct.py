@@ -1,4 +1,4 @@
-"""Convolutions straight from memory, for depthwise, narrow and small layers, which would waste a matrix tile.
+"""Direct convolution, for depthwise, narrow and small layers, which would waste a GEMM tile.
 
 A thread takes a run of pixels along a row for one vector of channels. It loads the line of cells under the run once,
 for all the taps of a kernel row.
@@ -7,7 +7,7 @@ for all the taps of a kernel row.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from math import log2
+from math import log2, prod
 
 from convgen.backends.cuda.kernels.elementwise import megakernel_cycles, memory_cycles
 from convgen.backends.cuda.kernels.epilogue import plan_epilogue
@@ -22,14 +22,15 @@ from convgen.backends.cuda.kernels.plan import (
     CudaOptions,
     LaunchPlan,
     Layer,
+    Node,
     Signature,
     batch_total,
     divide_up,
     grid_over,
+    is_depthwise,
     vector_width,
 )
 from convgen.backends.cuda.kernels.reductions import Partition, Parts, Reducer, by_sample, partition, split, undivided
-from convgen.backends.cuda.schedule.inlining import Node, is_depthwise
 from convgen.graph.geometry import Axis
 from convgen.graph.primitives import Conv, WeightGradient
 from convgen.graph.tensor import Tensor
@@ -39,7 +40,7 @@ _RUNS = (1, 2, 4, 8)
 _SPLITS = (1, 2, 4, 8, 16, 32)
 _MOST_TAPS = 7  # of a kernel row, to unroll
 _MOST_CELLS = 16  # in a line
-_MOST_HELD = 256  # bytes of sums and cells in one thread's registers
+_MOST_REGISTER_BYTES = 256  # of sums and cells in one thread's registers
 _MOST_WEIGHT_SUMS = 144  # likewise, of the sums of a weight gradient
 _MOST_IN_FLIGHT = 320  # likewise, of the operands of unrolled steps
 _MOST_UNROLLED = 8
@@ -52,24 +53,24 @@ _WEIGHT_RATE = 12  # weights that reach one multiprocessor in a cycle
 
 @dataclass(frozen=True)
 class Tiling:
-    """A thread makes `run` pixels of `width` channels. In a step it takes `taps` taps of `deep` inputs.
+    """A thread computes `run` pixels of `width` channels. In a step it takes `taps` taps of `depth` inputs.
 
-    The steps for one result are shared among `split` threads.
+    The steps for one result are divided among `split` threads.
     """
 
     width: int
     run: int
     taps: int
-    deep: int
+    depth: int
     steps: int
     split: int
     work: Partition
-    loads: int  # in a step, with those that meet in a bank of the cache counted again
+    loads: int  # in a step, with bank conflicts counted again
     unrolled: int  # steps whose loads are in flight together
 
     @property
     def products(self) -> int:
-        return self.width * self.run * self.taps * self.deep
+        return self.width * self.run * self.taps * self.depth
 
     def cycles(self, blocks: float) -> float:
         """With so many blocks on one multiprocessor: the time to issue all their instructions, or to wait."""
@@ -81,7 +82,7 @@ class Tiling:
 
 
 def _cells(axis: Axis, run: int, taps: int, transposed: bool = False) -> int:
-    """In the line under a run."""
+    """The length of the line of cells under a run."""
     reach = (taps - 1) * axis.dilation
     return (run - 1 + reach) // axis.stride + 2 if transposed else (run - 1) * axis.stride + reach + 1
 
@@ -94,22 +95,23 @@ class _Convolution:
         self.width = vector_width(self.domain.channels // (1 if self.depthwise else op.groups), options.precision)
 
     def tilings(self) -> Iterator[Tiling]:
-        op, rows, columns = self.op, self.op.window.rows, self.op.window.columns
-        deep, real_bytes = vector_width(self.inputs, self.options.precision), self.options.real_bytes
+        op = self.op
+        *outer, columns = op.window.axes_in(1)
+        depth, real_bytes = vector_width(self.inputs, self.options.precision), self.options.real_bytes
         for run, taps in [(1, 1), *((run, columns.kernel) for run in _RUNS if run < 2 * self.domain.width)]:
             cells = 1 if run * taps == 1 else _cells(columns, run, taps, op.transposed)
-            shared = (run * self.width + cells * (self.width if self.depthwise else deep)) * real_bytes
+            held = (run * self.width + cells * (self.width if self.depthwise else depth)) * real_bytes
             is_regular = not op.transposed or run % columns.stride == 0 or run * taps == 1
-            if taps > _MOST_TAPS or cells > _MOST_CELLS or shared > _MOST_HELD or not is_regular:
+            if taps > _MOST_TAPS or cells > _MOST_CELLS or held > _MOST_REGISTER_BYTES or not is_regular:
                 continue
-            steps = self._taps(rows) * (self._taps(columns) if run * taps == 1 else 1) * (self.inputs // deep)
-            loaded = (cells * (self.width if self.depthwise else deep) + taps * deep * self.width) * real_bytes
+            steps = prod(map(self._taps, op.window.axes if run * taps == 1 else outer)) * (self.inputs // depth)
+            loaded = (cells * (self.width if self.depthwise else depth) + taps * depth * self.width) * real_bytes
             unrolled = 1 if self.node.on_load else max(1, min(_MOST_UNROLLED, _MOST_IN_FLIGHT // loaded))
-            for share in _SPLITS[:1] if self.depthwise else _SPLITS:
-                if share < 2 * steps:
-                    work = self._spread(run, share)
-                    loads = cells + taps * self._weight_loads(deep, share, work.lanes)
-                    yield Tiling(self.width, run, taps, deep, steps, share, work, loads, unrolled)
+            for split_by in _SPLITS[:1] if self.depthwise else _SPLITS:
+                if split_by < 2 * steps:
+                    work = self._partition(run, split_by)
+                    loads = cells + taps * self._weight_loads(depth, split_by, work.lanes)
+                    yield Tiling(self.width, run, taps, depth, steps, split_by, work, loads, unrolled)
 
     def cycles(self, tiling: Tiling) -> float:
         work = tiling.work
@@ -130,41 +132,43 @@ class _Convolution:
         else:
             grid = grid_over(domain, self._runs(tiling.run), work.span, work.column_tiles)
             grid, parts = split(grid, domain.channels, options.batch)
-        signature = Signature()
+        signature = Signature(options.precision)
         reducer = Reducer(signature, options.batch, parts)
-        source = plan_source("source", self.op.source, node, signature, options.precision, self.width)
-        signature.add("const real*", "weights", self.op.weights)
-        epilogue = plan_epilogue(node.kernel, signature, reducer, options.precision, self.width)
+        source = plan_source("source", self.op.source, node, signature, self.width)
+        signature.read(self.op.weights, "weights")
+        epilogue = plan_epilogue(node.kernel, signature, reducer.reduce, self.width)
+        signature.use("CHANNELS")
         values = {"layer": Layer.of(self.op, domain), "domain": domain, "tiling": tiling, "source": source}
-        values |= {"epilogue": epilogue, "apart": 1 if self.op.transposed else WARP // tiling.split}
-        makers = "A thread makes" if tiling.split == 1 else f"{tiling.split} threads together make"
-        note = f"{makers} {tiling.run}x{self.width} pixels by channels at a time."
+        values |= {"samples": signature.count(domain), "epilogue": epilogue}
+        values |= {"apart": 1 if self.op.transposed else WARP // tiling.split}
+        who = "A thread computes" if tiling.split == 1 else f"{tiling.split} threads together compute"
+        note = f"{who} {tiling.run}x{self.width} pixels by channels at a time."
         threads = MEGAKERNEL_THREADS if node.in_megakernel else BLOCK
-        return [Call("direct", values, signature.parameters(), grid, threads, note), *reducer.merge_calls()]
+        return [signature.call("direct", values, grid, threads, note=note), *reducer.merge_calls()]
 
-    def _weight_loads(self, deep: int, share: int, lanes: int) -> int:
+    def _weight_loads(self, depth: int, split_by: int, lanes: int) -> int:
         """For one tap. Eight threads are served at once, if they read neighbours or the same."""
         if self.depthwise:
             return 1
-        if self.op.transposed:  # neighbours in memory are inputs, so the threads that share a result sit together
-            return self.width * max(1, min(lanes, 8 // min(share, self.inputs // deep)))
-        return deep * max(1, share // 4)
+        if self.op.transposed:  # neighbours in memory are inputs, so the threads of one result sit together
+            return self.width * max(1, min(lanes, 8 // min(split_by, self.inputs // depth)))
+        return depth * max(1, split_by // 4)
 
     def _taps(self, axis: Axis) -> int:
-        """That can reach one result."""
+        """How many can reach one result."""
         return divide_up(axis.kernel, axis.stride) if self.op.transposed and axis.dilation == 1 else axis.kernel
 
     def _runs(self, run: int) -> int:
         return self.domain.height * divide_up(self.domain.width, run)
 
-    def _spread(self, run: int, share: int) -> Partition:
+    def _partition(self, run: int, split_by: int) -> Partition:
         vectors = self.domain.channels // self.width
         if self.node.in_megakernel:
-            return undivided(self._runs(run), vectors, MEGAKERNEL_THREADS // share, MEGAKERNEL_THREADS // self.width)
+            return undivided(self._runs(run), vectors, MEGAKERNEL_THREADS // split_by, MEGAKERNEL_THREADS // self.width)
         runs = batch_total(self.domain, self._runs(run), self.options.batch)
         if self.node.kernel.reductions:
-            return partition(runs, vectors, fewest=1, workers=BLOCK // share)
-        work = undivided(runs, vectors, BLOCK // share, WARP)
+            return partition(runs, vectors, fewest=1, workers=BLOCK // split_by)
+        work = undivided(runs, vectors, BLOCK // split_by, WARP)
         return replace(work, iterations=1, parts=work.iterations)
 
 
@@ -182,34 +186,35 @@ def choose_tiling(cheapest_first: list[Tiling]) -> Tiling:
 
 def weight_gradient_plan(node: Node, result: Tensor, op: WeightGradient, options: CudaOptions) -> LaunchPlan:
     """A thread sums some taps for one input and one vector of filters, and blocks split the sum over the batch."""
-    rows, columns, shape, depthwise = op.window.rows, op.window.columns, op.windows.shape, is_depthwise(op)
+    columns, shape, depthwise = op.window.axes_in(1)[-1], op.windows.shape, is_depthwise(op)
+    kernel_rows = op.window.taps // columns.kernel
     width = vector_width(shape.channels // (1 if depthwise else op.groups), options.precision)
     vector_bytes = width * options.real_bytes
     taps = divide_up(columns.kernel, divide_up(columns.kernel, _MOST_TAPS))
     taps = taps if _cells(columns, 1, taps) <= _MOST_CELLS else 1
-    tap_rows = rows.kernel if rows.kernel * taps * vector_bytes <= _MOST_WEIGHT_SUMS else 1
-    # A depthwise line is of whole vectors, and each operand that is worked out keeps its own in registers.
+    tap_rows = kernel_rows if kernel_rows * taps * vector_bytes <= _MOST_WEIGHT_SUMS else 1
+    # A depthwise line is of whole vectors, and each operand that is computed on load keeps its own in registers.
     most_cells = _MOST_CELLS // (2 + 2 * len(node.on_load)) if depthwise else _MOST_CELLS
     run = max(r for r in _RUNS[:3] if r == 1 or (r <= shape.width and _cells(columns, r, taps) <= most_cells))
-    patches = rows.kernel // tap_rows * divide_up(columns.kernel, taps)
+    tap_tiles = kernel_rows // tap_rows * divide_up(columns.kernel, taps)
     runs = shape.height * divide_up(shape.width, run)
     pairs = op.image.shape.channels // op.groups * shape.channels
-    work = partition(batch_total(shape, runs, options.batch), pairs // width, patches)
-    grid = grid_over(shape, runs, work.span, patches * work.column_tiles)
+    work = partition(batch_total(shape, runs, options.batch), pairs // width, tap_tiles)
+    grid = grid_over(shape, runs, work.span, tap_tiles * work.column_tiles)
 
     def calls() -> list[Call]:
-        signature = Signature()
+        signature = Signature(options.precision)
         launched, parts = split(grid, result.shape.size, options.batch)
         reducer = Reducer(signature, options.batch, parts)
         values: dict[str, object] = {
-            name: plan_source(name, tensor, node, signature, options.precision, width)
+            name: plan_source(name, tensor, node, signature, width)
             for name, tensor in (("image", op.image), ("gradient", op.windows))
         }
         values |= {"layer": Layer.of(op, result.shape), "domain": shape, "work": work, "pairs": pairs, "width": width}
         values |= {"run": run, "taps": taps, "tap_rows": tap_rows, "result": reducer.sums(result)}
+        values["samples"] = signature.count(shape)
         note = f"A thread sums {tap_rows}x{taps} of the taps, for one input and {width} of the filters."
-        call = Call("weight_gradient_direct", values, signature.parameters(), launched, BLOCK, note)
-        return [call, *reducer.merge_calls()]
+        return [signature.call("weight_gradient_direct", values, launched, BLOCK, note=note), *reducer.merge_calls()]
 
     sums = tap_rows * taps * width
     each = work.iterations * (sums * run + _LOAD * (run + tap_rows * _cells(columns, run, taps))) + 3 * _LOAD * sums

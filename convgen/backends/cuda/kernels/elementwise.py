@@ -1,6 +1,7 @@
-"""Loop shapes in which each thread works out whole vectors. Neighbouring threads take neighbouring channels."""
+"""Maps and reductions, in which each thread computes whole vectors. Neighbouring threads take neighbouring channels."""
 
 from functools import partial
+from math import gcd
 
 from convgen.backends.cuda.kernels.epilogue import plan_epilogue
 from convgen.backends.cuda.kernels.gathers import gather_width, plan_gather
@@ -13,21 +14,23 @@ from convgen.backends.cuda.kernels.plan import (
     Call,
     CudaOptions,
     LaunchPlan,
+    Node,
     Signature,
     batch_total,
-    count_text,
     divide_up,
     grid_over,
     power_of_two,
 )
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer, by_sample, partition, split, undivided
-from convgen.backends.cuda.schedule.inlining import Node
+from convgen.graph.passes.casts import uncast
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Input, Over
+from convgen.graph.primitives import Cast, Input, Over
+from convgen.graph.tensor import DType
 from convgen.runtime.cuda.module import Grid
 
 _LONG_ROW = 256  # vectors, past which a whole block reduces one pixel
 _UNROLLED = 4  # iterations of a reduction whose loads are in flight together
+_CAST_WIDTH = 8  # elements for a thread that only casts to bfloat16, so that its store has 16 bytes
 _RATE = 6  # elements that a multiprocessor moves in a cycle
 _STAGE_CYCLES = 200  # for a barrier, and the loads after it
 
@@ -39,35 +42,37 @@ def elementwise_plan(node: Node, options: CudaOptions) -> LaunchPlan:
 
 
 def memory_cycles(kernel: Kernel, batch: int) -> float:
-    """For a kernel's tensors to cross memory, with all multiprocessors at work."""
+    """To load and store a kernel's tensors, with all multiprocessors at work."""
     return 2 * MEMORY_CYCLES + _traffic(kernel) * batch / (_RATE * MULTIPROCESSORS)
 
 
 def megakernel_cycles(kernel: Kernel) -> float:
     """Likewise for one sample in one block."""
-    waits = 2 if kernel.head and isinstance(kernel.head.op, Input) else 0.5  # for each further turn of the threads
+    waits = 2 if kernel.head and isinstance(kernel.head.op, Input) else 0.5  # for each further iteration
     iterations = kernel.domain.size / (MEGAKERNEL_THREADS * gather_width(kernel, "float32"))
     return _STAGE_CYCLES + _traffic(kernel) / _RATE + max(0, iterations - 1) * waits * MEMORY_CYCLES
 
 
 def _traffic(kernel: Kernel) -> int:
-    return sum(tensor.shape.size for tensor in (*kernel.reads, *kernel.writes) if tensor.shape.batched)
+    """Elements for one sample. The cost of storing a cast counts for the product that reads it."""
+    return sum(tensor.shape.size for tensor in (*kernel.reads, *{*map(uncast, kernel.writes)}) if tensor.shape.batched)
 
 
 def _calls(node: Node, options: CudaOptions) -> list[Call]:
     kernel, domain, batch = node.kernel, node.kernel.domain, options.batch
-    width = gather_width(kernel, options.precision)
+    only_casts = all(isinstance(tensor.op, Cast) and tensor.dtype is DType.BFLOAT16 for tensor in kernel.members)
+    width = gcd(domain.channels, _CAST_WIDTH) if only_casts else gather_width(kernel, options.precision)
     vectors, threads = domain.channels // width, MEGAKERNEL_THREADS if node.in_megakernel else BLOCK
-    pixels = "PIXELS", domain.pixels
-    values: dict[str, object] = {"domain": domain, "pixels": count_text(domain, pixels)}
+    signature, pixels = Signature(options.precision), ("PIXELS", domain.pixels)
+    values: dict[str, object] = {"domain": domain}
     parts = None
     if kernel.over is None:
         template, grid = "map", grid_over(domain, domain.pixels * vectors, threads)
-        values["elements"] = count_text(domain, pixels, ("CHANNELS", domain.channels))
+        values["elements"] = signature.count(domain, pixels, ("CHANNELS", domain.channels))
     elif kernel.over is Over.CHANNELS:
         lanes = threads if vectors > _LONG_ROW else min(WARP, power_of_two(divide_up(vectors * width, 4)))
-        template, values["lanes"] = "reduce_channels", lanes
-        grid = grid_over(domain, domain.pixels, threads // lanes)
+        template, grid = "reduce_channels", grid_over(domain, domain.pixels, threads // lanes)
+        values |= {"lanes": lanes, "pixels": signature.count(domain, pixels)}
     else:
         each_sample = kernel.over is Over.PIXELS and domain.batched
         if node.in_megakernel:
@@ -81,17 +86,12 @@ def _calls(node: Node, options: CudaOptions) -> list[Call]:
         else:
             work = partition(batch_total(domain, domain.pixels, batch), vectors)
             grid, parts = split(grid_over(domain, domain.pixels, work.span, work.column_tiles), domain.channels, batch)
-        template = "reduce_pixels"
-        values |= {
-            "work": work,
-            "each_sample": each_sample,
-            "unrolled": 1 if kernel.head else min(work.iterations, _UNROLLED),
-        }
+        template, unrolled = "reduce_pixels", 1 if kernel.head else min(work.iterations, _UNROLLED)
+        signature.use("PIXELS", when=each_sample)
+        values |= {"work": work, "unrolled": unrolled, "pixels": not each_sample and signature.count(domain, pixels)}
 
-    signature = Signature()
     reducer = Reducer(signature, batch, parts)
-    values |= {
-        "head": plan_gather(node, signature, options.precision, width),
-        "epilogue": plan_epilogue(kernel, signature, reducer, options.precision, width),
-    }
-    return [Call(template, values, signature.parameters(), grid, threads, light=True), *reducer.merge_calls()]
+    gather, epilogue = plan_gather(node, signature, width), plan_epilogue(kernel, signature, reducer.reduce, width)
+    values |= {"gather": gather, "epilogue": epilogue}
+    signature.use("CHANNELS", when=template != "map")
+    return [signature.call(template, values, grid, threads, light=True), *reducer.merge_calls()]

@@ -1,35 +1,30 @@
-"""What a kernel does with each element once it has its head's `value`.
+"""What a kernel does with each element once it has its head's `value`: maps, stores and reductions.
 
-Every loop shape gives it `pixel`, counted through the whole batch, `channel`, and the element's offset `at`.
-With a width over 1 these are of the first element of a vector, and `value` is a `Vector`.
+Every loop can give it `pixel`, counted through the whole batch, `channel`, and the element's offset `at`.
+With a width over 1 these are of a vector's first element, and `value` is a `Vector`.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from convgen.backends.common.formulas import assignments, uses
-from convgen.backends.cuda.emit.pruning import words
+from convgen.backends.common.names import local_name
 from convgen.backends.cuda.kernels.plan import Signature
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr
+from convgen.graph.passes.casts import uncast
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Output, Reduce
-from convgen.graph.tensor import Shape, Tensor
-from convgen.runtime.engine import Precision
+from convgen.graph.tensor import DType, Shape, Tensor
 
 
-@dataclass(frozen=True)
-class Reduction:
-    """One reduction as a template sees it. `stores` pairs a pointer with the accumulator's member that goes there."""
+class Reduction(NamedTuple):
+    """An accumulator as a template sees it. `stores` pairs a pointer with the member that goes there."""
 
     type: str
     name: str
     term: str
     stores: tuple[tuple[str, str], ...]
-
-
-class Accumulating(Protocol):
-    def gather(self, kind: str, term: str, results: Sequence[Tensor]) -> Reduction: ...
 
 
 class Load(NamedTuple):
@@ -38,88 +33,100 @@ class Load(NamedTuple):
     name: str
     pointer: str
     offset: str
+    dtype: DType
 
 
-@dataclass(frozen=True)
-class Store:
-    pointer: str  # empty if only the rounded copy is stored
-    vector: str  # collects the values of a wide epilogue, unless it is the head's own "value"
-    value: str
-    rounded: str = ""  # the pointer for a copy in bfloat16
-
-
-@dataclass(frozen=True)
+@dataclass
 class Epilogue:
     """All loads come before any store, so a step may overwrite its own operand."""
 
     width: int
     draws_noise: bool
-    loads: list[Load]
-    assignments: list[tuple[str, str]]
-    stores: list[Store]
-    reductions: list[Reduction]
+    needs_at: bool  # apart from its `loads`
+    loads: list[Load] = field(default_factory=list)
+    assignments: dict[str, str] = field(default_factory=dict)
+    vectors: dict[str, str] = field(default_factory=dict)  # that collect values for the stores
+    stores: list[tuple[str, str]] = field(default_factory=list)  # a pointer, and a value or a vector
+    reductions: list[Reduction] = field(default_factory=list)
 
     def loads_at(self, offset: str) -> list[Load]:
         return [load for load in self.loads if load.offset == offset]
 
+    @property
+    def uses_at(self) -> bool:
+        return self.needs_at or bool(self.loads_at("at"))
+
 
 def plan_epilogue(
-    kernel: Kernel, signature: Signature, reducer: Accumulating, precision: Precision, width: int = 1
+    kernel: Kernel, signature: Signature, reduce: Callable[[str, str, Sequence[Tensor]], Reduction], width: int
 ) -> Epilogue:
-    """`width` must divide the channels."""
+    """`width` must divide the channels. `reduce` takes a reduction's kind, term and results."""
     head: dict[Expr, str] = {kernel.head: "value[n]" if width > 1 else "value"} if kernel.head else {}
-    maps, names = plan_maps(kernel, head, signature, precision, width)
-    reductions = []
+    epilogue, names = plan_maps(kernel, head, signature, width)
     for tensor in kernel.reductions:
         assert isinstance(tensor.op, Reduce)
         results = [tensor, kernel.second_outputs[tensor]] if tensor in kernel.second_outputs else [tensor]
-        reductions.append(reducer.gather(tensor.op.kind, names[tensor.op.source], results))
-    return replace(maps, reductions=reductions)
+        epilogue.reductions.append(reduce(tensor.op.kind, names[tensor.op.source], results))
+    return epilogue
 
 
 def plan_maps(
-    kernel: Kernel, in_registers: dict[Expr, str], signature: Signature, precision: Precision, width: int = 1
+    kernel: Kernel, in_registers: dict[Expr, str], signature: Signature, width: int = 1
 ) -> tuple[Epilogue, dict[Expr, str]]:
-    """A kernel's steps and stores, and the text for the value of each tensor. What is `in_registers` needs no load."""
+    """A kernel's steps and stores, and the text for the value of each tensor."""
+    used = uses(kernel.steps)
+    draws_noise = "uniform" in used
+    signature.use("PIXELS", "CHANNELS", when=draws_noise)
+    signature.use(*(builtin.name for builtin in (CHANNEL, SAMPLES) if builtin in used))
+    epilogue = Epilogue(width, draws_noise, needs_at=draws_noise or bool(kernel.stores))
     leaves = {CHANNEL: "real(channel + n)" if width > 1 else "real(channel)", SAMPLES: "real(samples)"} | in_registers
-    loads = []
+    vectors = {kernel.head: "value"}
     for operand in kernel.operands:
         if operand in in_registers:
             continue
-        pointer, offset = signature.tensor("const real*", operand), _offset(operand.shape, kernel.domain)
-        leaves[operand] = f"{pointer}[{offset}]"
+        pointer, offset = signature.read(operand), _offset(operand.shape, kernel.domain, signature)
         if width > 1 and operand.shape.channels > 1:
-            loads.append(Load(signature.namer.fresh(f"{pointer}_vector"), pointer, offset))
-            leaves[operand] = f"{loads[-1].name}[n]"
-    pairs, names = assignments(kernel.steps, leaves, signature.namer, precision, vectors=False)
-    formulas = dict(pairs)
-    terms = [names[source] for tensor in kernel.reductions for source in tensor.sources]
-    named = words(" ".join([*formulas.values(), *terms]))
-
-    def store(tensor: Tensor) -> Store:
-        value = names[tensor]
-        # What is only stored needs no variable, unless an earlier store could overwrite its operands.
-        is_direct = value in formulas and value not in named and (width > 1 or tensor is kernel.stores[0])
-        if isinstance(tensor.op, Output):
-            pointer = signature.add("real*", "result", tensor)
-        elif is_direct:
-            pointer, value = signature.add("real*", value, tensor), formulas.pop(value)
+            vectors[operand] = signature.namer.fresh(f"{pointer}_vector")
+            epilogue.loads.append(Load(vectors[operand], pointer, offset, operand.dtype))
+            leaves[operand] = f"{vectors[operand]}[n]"
         else:
-            pointer = signature.tensor("real*", tensor, "saved_" if value in formulas else "")
-        is_made = width > 1 and tensor is not kernel.head
-        return Store(pointer, signature.namer.fresh(f"{names[tensor]}_vector") if is_made else "value", value)
+            leaves[operand] = f"{pointer}[{offset}]" if operand.dtype is DType.REAL else f"real({pointer}[{offset}])"
+            epilogue.needs_at |= offset == "at"
 
-    stores = list(map(store, kernel.stores))
-    return Epilogue(width, "uniform" in uses(kernel.steps), loads, list(formulas.items()), stores, []), names
+    read = {source for tensor in (*kernel.steps, *kernel.reductions) for source in tensor.sources}
+    # A store to bfloat16 rounds by itself, and in pairs, so such a cast is a step only if the kernel reads it.
+    unread = [tensor for tensor in kernel.stores if tensor.dtype is DType.BFLOAT16 and tensor not in read]
+    rounded = {tensor: uncast(tensor) for tensor in unread if uncast(tensor) is not tensor}
+    steps = [step for step in kernel.steps if step not in rounded]
+    pairs, names = assignments(steps, leaves, signature.namer, signature.precision, vectors=False)
+    epilogue.assignments = dict(pairs)
+    for tensor in kernel.stores:
+        source = rounded.get(tensor, tensor)
+        value = names[source]
+        # What is only stored needs no variable, unless an earlier store could overwrite its operands.
+        if source in steps and source not in read and (width > 1 or not epilogue.stores):
+            pointer, value = signature.write(tensor, value), epilogue.assignments.pop(value)
+        elif isinstance(tensor.op, Output):
+            pointer = signature.write(tensor, "result")
+        else:
+            pointer = signature.write(tensor, signature.namer.fresh(f"saved_{value}") if tensor in steps else "")
+        if width > 1 and source not in vectors:
+            vectors[source] = signature.namer.fresh(f"{local_name(source)}_vector")
+            epilogue.vectors[vectors[source]] = value
+        epilogue.stores.append((pointer, vectors[source] if width > 1 else value))
+    return epilogue, names
 
 
-def _offset(operand: Shape, domain: Shape) -> str:
-    """Where an operand, which repeats along the axes that it lacks, has the value for this element."""
+def _offset(operand: Shape, domain: Shape, signature: Signature) -> str:
+    """Where an operand, which is broadcast along the axes that it lacks, has the value for this element."""
     if not operand.batched and operand.size == 1 and (domain.batched or domain.size > 1):
         return "0"
-    if (operand.pixels, operand.batched) == (domain.pixels, domain.batched):
-        return "at" if operand.channels == domain.channels else "pixel"
-    if not operand.batched and operand.pixels == 1:
-        return "channel"
+    has_all_pixels = (operand.pixels, operand.batched) == (domain.pixels, domain.batched)
+    if has_all_pixels and operand.channels == domain.channels:
+        return "at"
+    if has_all_pixels or (not operand.batched and operand.pixels == 1):
+        signature.use(offset := "pixel" if has_all_pixels else "channel")
+        return offset
+    signature.use("pixel", "PIXELS", *(["CHANNELS", "channel"] if operand.channels > 1 else []))
     row = "pixel / PIXELS" if operand.batched else "pixel % PIXELS"
     return f"{row} * CHANNELS + channel" if operand.channels > 1 else row

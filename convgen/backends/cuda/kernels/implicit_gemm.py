@@ -1,8 +1,9 @@
-"""Plans for a convolution or its transpose as an implicit matrix product: one for each tile."""
+"""Plans for a convolution or its transpose as an implicit GEMM: one for each tile."""
 
 from dataclasses import dataclass, replace
 from functools import partial
-from math import gcd
+from itertools import dropwhile
+from math import gcd, prod
 
 from convgen.backends.cuda.kernels.epilogue import Epilogue, Load, plan_epilogue
 from convgen.backends.cuda.kernels.plan import (
@@ -17,11 +18,12 @@ from convgen.backends.cuda.kernels.plan import (
     vector_width,
 )
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer
-from convgen.backends.cuda.kernels.tile_costs import Work, rounding_cycles
-from convgen.backends.cuda.kernels.tiles import Bounds, Side, Tile, add_factors, min_blocks, tiled_call, tiles
+from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles
+from convgen.backends.cuda.kernels.tiles import MOST_AXES, Bounds, Side, Tile, min_blocks, tiled_call, tiles
 from convgen.graph.geometry import Axis
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv
+from convgen.graph.tensor import DType
 from convgen.runtime.cuda.module import Grid
 
 _CACHED_COLUMNS = 64  # wider tiles do enough with each window to read it from the L2 cache for every tap
@@ -31,7 +33,7 @@ _ROWS_AHEAD = 4  # keeps enough bytes in flight to fill the memory bus
 
 @dataclass(frozen=True)
 class Phases:
-    """One axis of a transposed convolution. Each phase is given as many results as the first has, and masks."""
+    """The stride phases of one axis of a transposed convolution. Each gets as many results as the first, and a mask."""
 
     results: int
     source_step: int
@@ -40,9 +42,9 @@ class Phases:
 
     @staticmethod
     def of(axis: Axis) -> "Phases":
-        sweep = axis.reads(transposed=True)
-        table = tuple((phase.origin, len(phase.taps), max(phase.taps, default=0)) for phase in sweep.phases)
-        return Phases(sweep.phases[0].results, sweep.tap_step, axis.stride // gcd(axis.stride, axis.dilation), table)
+        reads = axis.reads(transposed=True)
+        table = tuple((phase.origin, len(phase.taps), max(phase.taps, default=0)) for phase in reads.phases)
+        return Phases(reads.phases[0].results, reads.tap_step, axis.stride // gcd(axis.stride, axis.dilation), table)
 
     @property
     def most_taps(self) -> int:
@@ -51,7 +53,7 @@ class Phases:
 
 
 @dataclass(frozen=True)
-class EarlyLoads:
+class HoistedLoads:
     """Those of an epilogue's loads that a thread makes once for its channels, or `ahead` rows at a time."""
 
     by_channel: list[Load]
@@ -59,12 +61,13 @@ class EarlyLoads:
     ahead: int
 
     @staticmethod
-    def taken_from(epilogue: Epilogue, tile: Tile) -> tuple["EarlyLoads", Epilogue]:
-        by_channel, by_element = epilogue.loads_at("channel"), epilogue.loads_at("at")
+    def taken_from(epilogue: Epilogue, tile: Tile) -> tuple["HoistedLoads", Epilogue]:
+        by_channel = epilogue.loads_at("channel")
+        by_element = [load for load in epilogue.loads_at("at") if load.dtype is DType.REAL]  # they form one array
         rest = [load for load in epilogue.loads if load not in by_channel + by_element]
         rows_each = tile.rows * tile.columns // (epilogue.width * tile.threads)
         ahead = min(rows_each, _ROWS_AHEAD if len(by_element) <= _ROWS_AHEAD else _ROWS_AHEAD // 2)
-        return EarlyLoads(by_channel, by_element, ahead), replace(epilogue, loads=rest)
+        return HoistedLoads(by_channel, by_element, ahead), replace(epilogue, loads=rest)
 
 
 class _Problem:
@@ -74,11 +77,11 @@ class _Problem:
         self.kernel, self.op, self.options = kernel, op, options
         self.inputs = op.source.shape.channels // op.groups
         self.outputs = kernel.domain.channels // op.groups
-        rows, columns = (axis.reads(op.transposed) for axis in (op.window.rows, op.window.columns))
-        self.phases = len(rows.phases) * len(columns.phases)
-        self.cells = rows.phases[0].results * columns.phases[0].results
+        axes = [axis.reads(op.transposed) for axis in op.window.axes]
+        self.phases = prod(len(axis.phases) for axis in axes)
+        self.cells = prod(axis.phases[0].results for axis in axes)
         self.taps = op.window.taps / self.phases  # the mean over phases
-        self.reuse = max(1, min(_MOST_REUSE, self.taps / (rows.stride * columns.stride)))
+        self.reuse = max(1, min(_MOST_REUSE, self.taps / prod(axis.stride for axis in axes)))
         self.bounds = Bounds.of(op.window, op.transposed)
 
     def sides(self, tile: Tile) -> tuple[Side, Side]:
@@ -94,34 +97,38 @@ class _Problem:
         batch = self.options.batch
         filled = self.outputs / (divide_up(self.outputs, tile.columns) * tile.columns)
         work = Work(tile, *self.sides(tile), self.grid(tile).blocks(batch), round(self.taps * self.inputs), filled)
-        return work.cycles(self.options) + rounding_cycles(tile, batch, self.op.source, self.op.weights)
+        return work.cycles(self.options) + cast_cycles(tile, batch, self.op.source, self.op.weights)
 
     def calls(self, tile: Tile) -> list[Call]:
         op, domain, grid, options = self.op, self.kernel.domain, self.grid(tile), self.options
-        signature = Signature()
-        rounding = add_factors(signature, tile.multiplier, options.batch, source=op.source, weights=op.weights)
+        signature = Signature(options.precision)
+        signature.read(op.source, "source")
+        signature.read(op.weights, "weights")
         reducer = Reducer(signature, options.batch, Parts(domain.channels, self.phases, grid))
-        width = vector_width(self.outputs, options.precision)
-        epilogue = plan_epilogue(self.kernel, signature, reducer, options.precision, width)
-        early, epilogue = EarlyLoads.taken_from(epilogue, tile)
-        axes = op.window.rows, op.window.columns
-        phases, phase_names = per_axis("phases", *map(Phases.of, axes)) if op.transposed else ({}, [])
-        values = {
-            "layer": Layer.of(op, domain),
-            "domain": domain,
-            "phases": phases,
-            "phase_names": phase_names,
-            "early": early,
-            "epilogue": epilogue,
-        }
-        note = f"A matrix product of pixels by channels, in {grid.blocks(options.batch)} tiles for a full batch."
-        call = tiled_call("implicit_gemm", values, tile, signature, grid, note, *self.sides(tile))
-        return [*rounding, call, *reducer.merge_calls()]
+        epilogue = plan_epilogue(self.kernel, signature, reducer.reduce, vector_width(self.outputs, options.precision))
+        hoisted, epilogue = HoistedLoads.taken_from(epilogue, tile)
+        signature.use("CHANNELS", when=epilogue.uses_at)
+        # From the last axis back to the outermost with a stride.
+        axes = list(dropwhile(lambda axis: axis.stride == 1, op.window.axes))[::-1] if op.transposed else []
+        phases = [Phases.of(axis) if axis.stride > 1 else None for axis in axes]
+        values = {"layer": Layer.of(op, domain), "domain": domain, "samples": signature.count(domain)}
+        values |= {"phases": phases, "tables": per_axis("phases", list(filter(None, phases)))}
+        values |= {"hoisted": hoisted, "epilogue": epilogue}
+        note = f"An implicit GEMM of pixels by channels, in {grid.blocks(options.batch)} tiles for a full batch."
+        return [
+            tiled_call("implicit_gemm", values, tile, signature, grid, note, *self.sides(tile)),
+            *reducer.merge_calls(),
+        ]
 
 
 def implicit_gemm_plans(kernel: Kernel, op: Conv, options: CudaOptions) -> list[LaunchPlan]:
-    problem = _Problem(kernel, op, options)
-    with_halos = (tile.with_halo(op.window, problem.inputs) for tile in tiles(options))
-    fitting = [*tiles(options), *(tile for tile in with_halos if tile and tile.footprint <= options.shared_bytes)]
-    usable = [tile for tile in fitting if min_blocks(tile, *problem.sides(tile))]
-    return [LaunchPlan(f"tile {tile}", problem.cycles(tile), partial(problem.calls, tile)) for tile in usable]
+    if len(op.window.axes) > MOST_AXES:
+        return []
+    problem, plain = _Problem(kernel, op, options), tiles(options, (op.source.dtype, op.weights.dtype))
+    with_halos = (tile.with_halo(op.window, problem.inputs) for tile in plain)
+    fitting = [*plain, *(tile for tile in with_halos if tile and tile.footprint <= options.shared_bytes)]
+    return [
+        LaunchPlan(f"tile {tile}", problem.cycles(tile), partial(problem.calls, tile), tile.multiplier.factor_type)
+        for tile in fitting
+        if min_blocks(tile, *problem.sides(tile))
+    ]

@@ -1,16 +1,17 @@
-"""What planning yields: the launches that compute a kernel, each ready for its template."""
+"""What the planner yields: for each kernel, the calls that compute it, each ready for its template."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import gcd
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from convgen.backends.common.names import Namer, local_name, tensor_name
 from convgen.graph.geometry import Window
+from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, WeightGradient, storage
-from convgen.graph.tensor import Shape, Tensor
+from convgen.graph.tensor import DType, Shape, Tensor
 from convgen.runtime.cuda.module import Argument, Grid
 from convgen.runtime.engine import BuildOptions, Precision
 
@@ -18,7 +19,7 @@ from convgen.runtime.engine import BuildOptions, Precision
 WARP = 32
 BLOCK = 256  # threads, unless there is too little work
 MULTIPROCESSORS = 128
-MEGAKERNEL_THREADS = 512  # of a block that carries one sample through many kernels
+MEGAKERNEL_THREADS = 512  # of a block that takes one sample through many kernels
 LAUNCH_CYCLES = 4000
 MEMORY_CYCLES = 500  # the wait for one load from global memory
 BUSY_BLOCKS = 4 * MULTIPROCESSORS  # enough to hide the wait for memory
@@ -43,15 +44,16 @@ class CudaOptions(BuildOptions):
 
 
 @dataclass(frozen=True, eq=False)
-class Scratch:
-    """Temporary memory that passes partial results from one launch to the next."""
+class Partials:
+    """Temporary memory, of `size` reals, in which a split reduction passes its partial results to their merge."""
 
-    name: str
+    result: Tensor
     size: int
 
 
-Buffer: TypeAlias = Tensor | Scratch | Argument
-Table = TypeVar("Table")
+Buffer: TypeAlias = Tensor | Partials | Argument
+Naming: TypeAlias = Callable[[Tensor], str]
+Table = TypeVar("Table", bound=Hashable)
 FEED = Argument("feed")
 SAMPLES = Argument("samples")
 
@@ -68,30 +70,30 @@ class Parameter:
     def is_written(self) -> bool:
         return self.type.endswith("*") and not self.type.startswith("const ")
 
-    @property
-    def buffer_name(self) -> str:
-        """Unlike `name`, it says which layer's this is."""
-        if isinstance(self.buffer, Tensor):
-            return tensor_name(self.buffer)
-        return self.buffer.name if isinstance(self.buffer, Scratch) else self.name
+    def buffer_name(self, name_of: Naming = tensor_name) -> str:
+        if isinstance(self.buffer, Partials):
+            return f"{name_of(self.buffer.result)}_partials"
+        return name_of(self.buffer) if isinstance(self.buffer, Tensor) else self.name
 
 
 @dataclass(frozen=True)
 class Call:
-    """One launch. `template` gets `values`, and gives the body of the function."""
+    """One kernel function and its grid. `template` gets `values`, and gives the function's body."""
 
     template: str
     values: Mapping[str, object]
     parameters: tuple[Parameter, ...]
     grid: Grid
     threads: int
-    note: str = ""  # for the reader: how the work is shared out
+    uses: frozenset[str] = frozenset()  # the variables and constants that its body needs, such as `block` or `PIXELS`
+    note: str = ""  # for the reader: how the work is divided
     shared_bytes: int = 0  # for `dynamic_shared`
-    min_blocks: int = 2  # blocks that must fit on a multiprocessor, which bounds the registers
+    min_blocks: int = 2  # that must fit on a multiprocessor, which bounds the registers
     light: bool = False  # it needs few registers, so it does not slow other light calls in the same launch
     any_threads: bool = False  # any power of two from a warp up will do
-    layer_names: tuple[str, ...] = ()  # in its text, which may differ between calls that share a function
-    fused_grids: tuple[Grid, ...] = ()  # of calls that share this one, whose blocks follow those of `grid`
+    callees: tuple["Job", ...] = ()  # the kernels of a megakernel or a horizontal fusion
+    generic: "Call | None" = None  # for such a call: the same, with names that leave out which layers it serves
+    fused_grids: tuple[Grid, ...] = ()  # of a horizontal fusion, whose blocks are those of each grid in turn
 
 
 @dataclass(frozen=True)
@@ -101,23 +103,30 @@ class LaunchPlan:
     name: str
     cost: float
     calls: Callable[[], list[Call]]
+    factor_type: DType = DType.REAL  # to which a convolution's operands must be cast
+
+
+@dataclass(eq=False)
+class Node:
+    """A kernel with the scheduler's decisions. `original` names it."""
+
+    original: Kernel
+    kernel: Kernel
+    in_megakernel: bool = False
+    on_load: dict[Tensor, Kernel] = field(default_factory=dict)  # its head's sources that it computes as it loads
 
 
 @dataclass(eq=False)
 class Job:
-    """A call that has no launch yet.
-
-    Those that `lead` take samples through the network, and go in order. The others wait for a launch with room.
-    """
+    """A call that has no launch yet. Those on the critical path run in order; the others join launches with room."""
 
     name: str
     summary: list[str]
     call: Call
-    is_root: bool = False
-    in_megakernel: Shape | None = None  # its domain, if the call is for one sample in a megakernel
-    prologue: Call | None = (
-        None  # the same work for one block, if it is so small that each block of a megakernel may do it
-    )
+    operation: str = ""  # names its function if other layers share that
+    is_critical: bool = False
+    sample_shape: Shape | None = None  # its domain, if the call is for one sample in a megakernel
+    prologue: Call | None = None  # the same work for one block, if each block of a megakernel can afford to repeat it
     needs: set["Job"] = field(default_factory=set)
 
 
@@ -145,11 +154,13 @@ class Layer:
 
 
 class Signature:
-    """Collects a function's parameters, and hands out the names that are used inside it."""
+    """Collects a function's parameters and the names that its body uses, and hands out names for its variables."""
 
-    def __init__(self) -> None:
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
         self.namer = Namer()
         self._parameters: list[Parameter] = []
+        self._uses = {"block"}
 
     def add(self, type_: str, name: str, buffer: Buffer | None = None) -> str:
         """With no buffer, the engine supplies the value that has this name."""
@@ -157,18 +168,38 @@ class Signature:
         self._parameters.append(Parameter(type_, name, buffer))
         return name
 
-    def tensor(self, type_: str, tensor: Tensor, prefix: str = "") -> str:
-        return self.add(type_, self.namer.fresh(prefix + local_name(tensor)), tensor)
+    def read(self, tensor: Tensor, name: str = "") -> str:
+        return self.add(f"const {tensor.dtype.value}*", name or self.namer.fresh(local_name(tensor)), tensor)
+
+    def write(self, tensor: Tensor, name: str = "") -> str:
+        return self.add(f"{tensor.dtype.value}*", name or self.namer.fresh(local_name(tensor)), tensor)
 
     def feed(self) -> None:
         """For the samples and controls of the current step."""
         if not any(parameter.buffer == FEED for parameter in self._parameters):
             self.add("const Feed*", "feed")
 
-    def parameters(self) -> tuple[Parameter, ...]:
-        """Results first."""
-        ordered = sorted(self._parameters, key=lambda parameter: not parameter.is_written)
-        return (*ordered, Parameter("int", "samples", SAMPLES))
+    def use(self, *names: str, when: bool = True) -> None:
+        self._uses.update(names if when else ())
+
+    def count(self, shape: Shape, *factors: tuple[str, int]) -> str:
+        """The product of the number of samples and some named sizes, without those that are 1."""
+        names = [name for name, size in (("samples", 0 if shape.batched else 1), *factors) if size != 1]
+        self.use(*names)
+        return " * ".join(names) or "1"
+
+    def call(self, template: str, values: Mapping[str, object], grid: Grid, threads: int, **more: Any) -> Call:
+        """Results come first among the parameters."""
+        parameters = sorted(self._parameters, key=lambda parameter: not parameter.is_written)
+        parameters += [Parameter("int", "samples", SAMPLES)] if "samples" in self._uses else []
+        return Call(template, values, tuple(parameters), grid, threads, frozenset(self._uses), **more)
+
+
+def is_depthwise(op: object) -> bool:
+    """One channel in, and one out, for each group."""
+    if isinstance(op, Conv):
+        return op.groups == op.source.shape.channels and op.weights.shape.size == op.groups * op.window.taps
+    return isinstance(op, WeightGradient) and op.groups == op.image.shape.channels == op.windows.shape.channels
 
 
 def divide_up(amount: int, share: int) -> int:
@@ -189,11 +220,10 @@ def batch_total(shape: Shape, each: int, batch: int) -> int:
     return each * (batch if shape.batched else 1)
 
 
-def buffer_size(buffer: Buffer, batch: int) -> int:
-    """In elements."""
+def buffer_bytes(buffer: Buffer, batch: int, precision: Precision) -> int:
     if isinstance(buffer, Tensor):
-        return batch_total(buffer.shape, buffer.shape.size, batch)
-    return buffer.size if isinstance(buffer, Scratch) else 0
+        return batch_total(buffer.shape, buffer.shape.size, batch) * buffer.dtype.itemsize(precision)
+    return buffer.size * DType.REAL.itemsize(precision) if isinstance(buffer, Partials) else 0
 
 
 def grid_over(shape: Shape, each: int, per_tile: int, copies: int = 1) -> Grid:
@@ -201,28 +231,21 @@ def grid_over(shape: Shape, each: int, per_tile: int, copies: int = 1) -> Grid:
     return Grid(each, 0, per_tile, copies) if shape.batched else Grid(0, each, per_tile, copies)
 
 
-def times(*factors: tuple[str, int]) -> str:
-    """The product of some named sizes, without those that are 1."""
-    return " * ".join(name for name, size in factors if size != 1) or "1"
-
-
-def count_text(shape: Shape, *factors: tuple[str, int]) -> str:
-    """Like `batch_total`, for the `samples` that a kernel is given."""
-    return times(("samples", 0 if shape.batched else 1), *factors)
-
-
 def tiles_text(grid: Grid, factor: int) -> str:
-    """Likewise for a grid's tiles, times a factor."""
+    """The number of a grid's tiles, times a factor, for the `samples` that a kernel is given."""
     if not grid.per_sample:
         return str(grid.tiles(0) * factor)
     if grid.per_sample % grid.per_tile == 0:
-        each = grid.tiles(1) * factor
-        return times(("samples", 0), (str(each), each))
-    items = times(("samples", 0), (f"Index({grid.per_sample})", grid.per_sample))
-    return times((f"divide_up({items}, {grid.per_tile})", 0), (str(factor), factor))
+        return scaled("samples", grid.tiles(1) * factor)
+    items = "samples" if grid.per_sample == 1 else f"samples * Index({grid.per_sample})"
+    return scaled(f"divide_up({items}, {grid.per_tile})", factor)
 
 
-def per_axis(name: str, rows: Table, columns: Table) -> tuple[dict[str, Table], list[str]]:
-    """The tables that a kernel defines, and the name of each axis's. Like axes share one."""
-    names = [name, name] if rows == columns else [f"row_{name}", f"column_{name}"]
-    return dict(zip(names, (rows, columns), strict=True)), names
+def scaled(text: str, factor: int) -> str:
+    return text if factor == 1 else f"{text} * {factor}"
+
+
+def per_axis(name: str, tables: Sequence[Table]) -> dict[Table, str]:
+    """Names a kernel's table for each axis. Like axes share one."""
+    distinct = dict.fromkeys(tables)
+    return {table: f"{name}_{number}" if len(distinct) > 1 else name for number, table in enumerate(distinct, 1)}

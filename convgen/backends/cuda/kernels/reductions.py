@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from convgen.backends.common.names import tensor_name
 from convgen.backends.cuda.kernels.epilogue import Reduction, plan_maps
 from convgen.backends.cuda.kernels.plan import (
     BLOCK,
     BUSY_BLOCKS,
     WARP,
     Call,
-    Scratch,
+    Partials,
     Signature,
     divide_up,
     power_of_two,
@@ -26,9 +25,9 @@ from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda.module import Grid
 from convgen.runtime.engine import Precision
 
-_FEWEST_ROWS = 4  # for a thread to gather; with fewer, merging costs more than gathering
-_UNSPLIT = 2  # a thread gathers up to this many times the fewest, where that saves a merge
-_MERGED_ROWS = 8  # for a thread of a merge, whose loads are all in flight at once
+_FEWEST_ROWS = 4  # for a thread to accumulate; with fewer, merging costs more than accumulating
+_UNSPLIT = 2  # a thread takes up to this many times the fewest, where that saves a merge
+_MERGED_ROWS = 8  # for a thread of a merge, prefix loads are all in flight at once
 _MANY_COLUMNS = 1024  # from which a merge is bound by memory, not by waiting
 
 
@@ -49,13 +48,13 @@ ACCUMULATORS = {
 
 @dataclass(frozen=True)
 class Partition:
-    """A block takes `rows` rows of `lanes` neighbouring vectors at a time, for `iterations` iterations."""
+    """A block takes `rows` rows of `lanes` neighbouring vectors in each of its `iterations`."""
 
     lanes: int
     column_tiles: int
     rows: int
     iterations: int
-    parts: int  # blocks that it takes to cover all rows
+    parts: int  # the blocks that cover all rows
 
     @property
     def span(self) -> int:
@@ -90,23 +89,23 @@ class Parts:
 
 class _Partial(NamedTuple):
     accumulator: Accumulator
-    scratch: Scratch
+    buffer: Partials
     results: Sequence[Tensor]
 
 
 @dataclass(frozen=True)
 class Merge:
-    """Joins partial results. Its thread for a channel goes on to the maps of `follower`, such as a norm's scale."""
+    """Merges partial results. A channel's thread goes on to the maps of `follower`, such as a norm's scale."""
 
     parts: Parts
     rows: int  # of partial results for one result, in a full batch
     partials: tuple[_Partial, ...]
+    precision: Precision
     follower: Kernel | None = None
-    precision: Precision | None = None  # with none, it loads one number at a time
 
     @property
     def size(self) -> int:
-        return sum(partial.scratch.size for partial in self.partials)
+        return sum(partial.buffer.size for partial in self.partials)
 
     @property
     def results(self) -> list[Tensor]:
@@ -114,18 +113,18 @@ class Merge:
 
     def call(self, whole_block: int = 0) -> Call:
         """With the size of a `whole_block`, as few blocks as can be do all the work."""
-        parts, signature, threads = self.parts, Signature(), whole_block or BLOCK
+        parts, signature, threads = self.parts, Signature(self.precision), whole_block or BLOCK
         reductions = []
         in_registers: dict[Expr, str] = {}
-        for accumulator, scratch, results in self.partials:
-            name = signature.namer.fresh(f"{results[0].role}_parts")
-            signature.add(f"const {accumulator.type}*", name, scratch)
-            reductions.append(_stored(signature, accumulator, name, results, "joined"))
+        for accumulator, buffer, results in self.partials:
+            name = signature.namer.fresh(f"{results[0].role}_partials")
+            signature.add(f"const {accumulator.type}*", name, buffer)
+            reductions.append(_stored(signature, accumulator, name, results, "merged"))
             in_registers |= {t: reductions[-1].name + m for t, m in zip(results, accumulator.results, strict=False)}
         epilogue, width = None, 1
-        if self.precision and self.follower:
-            epilogue, _ = plan_maps(self.follower, in_registers, signature, self.precision)
-        elif self.precision and parts.columns >= _MANY_COLUMNS and not whole_block:
+        if self.follower:
+            epilogue, _ = plan_maps(self.follower, in_registers, signature)
+        elif parts.columns >= _MANY_COLUMNS and not whole_block:
             width = vector_width(parts.columns, self.precision) if all(r.type == "Sum" for r in reductions) else 1
         vectors = parts.columns // width
         readers = 1 if whole_block else min(2 * WARP, power_of_two(divide_up(self.rows, _MERGED_ROWS)))
@@ -136,7 +135,8 @@ class Merge:
         values["at_once"] = min(_MERGED_ROWS, divide_up(self.rows * lanes, threads))
         values["parts"] = tiles_text(parts.grid, parts.each) if parts.grid else parts.each
         grid = Grid(0, 1, copies=tiles) if parts.grid else Grid(1, 0, copies=tiles)
-        return Call("merge", values, signature.parameters(), grid, threads, light=True, any_threads=lanes <= WARP)
+        signature.use("samples", when=bool(parts.grid and parts.grid.per_sample))
+        return signature.call("merge", values, grid, threads, light=True, any_threads=lanes <= WARP)
 
 
 class Reducer:
@@ -148,21 +148,20 @@ class Reducer:
         self._parts = parts
         self._partials: list[_Partial] = []
 
-    def gather(self, kind: str, term: str, results: Sequence[Tensor]) -> Reduction:
+    def reduce(self, kind: str, term: str, results: Sequence[Tensor]) -> Reduction:
         accumulator, parts = ACCUMULATORS[kind], self._parts
         if parts is None:
-            return _stored(self._signature, accumulator, term, results, "own")
+            return _stored(self._signature, accumulator, term, results, "thread")
         rows = parts.each * (parts.grid.tiles(self._batch) if parts.grid else self._batch)
-        scratch = Scratch(f"{tensor_name(results[0])}_parts", rows * parts.columns * accumulator.size)
-        self._partials.append(_Partial(accumulator, scratch, results))
-        role = results[0].role
-        name = self._signature.namer.fresh(f"own_{role}")
-        pointer = self._signature.add(f"{accumulator.type}*", self._signature.namer.fresh(f"{role}_parts"), scratch)
-        return Reduction(accumulator.type, name, term, ((pointer, ""),))
+        buffer = Partials(results[0], rows * parts.columns * accumulator.size)
+        self._partials.append(_Partial(accumulator, buffer, results))
+        role, fresh = results[0].role, self._signature.namer.fresh
+        pointer = self._signature.add(f"{accumulator.type}*", fresh(f"{role}_partials"), buffer)
+        return Reduction(accumulator.type, fresh(f"thread_{role}"), term, ((pointer, ""),))
 
     def sums(self, result: Tensor) -> str:
         """The address for a kernel that stores plain sums itself."""
-        ((pointer, member),) = self.gather("sum", "", [result]).stores
+        ((pointer, member),) = self.reduce("sum", "", [result]).stores
         return pointer if member else f"&{pointer}->total"
 
     def merge_calls(self) -> list[Call]:
@@ -170,14 +169,14 @@ class Reducer:
         if parts is None or not self._partials:
             return []
         rows = parts.each * (parts.grid.tiles(self._batch) if parts.grid else 1)
-        return [Merge(parts, rows, tuple(self._partials)).call()]
+        return [Merge(parts, rows, tuple(self._partials), self._signature.precision).call()]
 
 
 def _stored(
-    signature: Signature, accumulator: Accumulator, term: str, results: Sequence[Tensor], whose: str
+    signature: Signature, accumulator: Accumulator, term: str, results: Sequence[Tensor], prefix: str
 ) -> Reduction:
-    pointers = [signature.tensor("real*", tensor) for tensor in results]
-    name = signature.namer.fresh(f"{whose}_{results[0].role}")
+    pointers = list(map(signature.write, results))
+    name = signature.namer.fresh(f"{prefix}_{results[0].role}")
     return Reduction(accumulator.type, name, term, tuple(zip(pointers, accumulator.results, strict=False)))
 
 
@@ -189,5 +188,5 @@ def split(grid: Grid, columns: int, batch: int) -> tuple[Grid, Parts | None]:
 
 
 def by_sample(columns: int) -> Parts:
-    """For a reduction over the batch in a megakernel, whose blocks each leave one row."""
+    """For a reduction over the batch in a megakernel, prefix blocks each leave one row."""
     return Parts(columns, 1, Grid(1, 0))

@@ -1,4 +1,4 @@
-"""Estimates of a tiled product's time, in cycles. They come from an H100's published rates, and only rank plans."""
+"""Estimates of a GEMM's time, in cycles. They come from an H100's published rates, and only rank plans."""
 
 from dataclasses import dataclass
 
@@ -16,14 +16,14 @@ _CACHE_BYTES = 28  # from the L2 cache, while all the others read too
 _MEMORY_BYTES = 12
 
 _LOAD_CYCLES = 700  # the wait for global memory
-_ROUND_CYCLES = 60  # a barrier, and the first read after it
-_ROUNDING_CYCLES = 500  # for the weights, which are rounded on the side of another launch
+_BARRIER_CYCLES = 60  # a barrier, and the first read after it
+_CAST_CYCLES = 500  # for the weights, whose cast joins another launch
 _OVERLAP = 0.75  # how much of the lesser demands on a multiprocessor hides behind the greatest
 
 # Instructions, as counted in the disassembly.
-_PER_ROUND = 45
+_PER_STAGE = 45
 _PER_COPY = 4
-_PER_PADDED_HALO_COPY = 24  # more, since both sides find their pixels afresh
+_PER_PADDED_HALO_COPY = 24  # more, since both sides locate their pixels in each stage
 _PER_BLOCK = 200
 _PER_RESULT = 6
 
@@ -35,7 +35,7 @@ def multiprocessors(options: CudaOptions) -> int:
 
 @dataclass(frozen=True)
 class Work:
-    """A launch of `blocks` tiles, each `depth` deep. Only the share `filled` of their results exist."""
+    """A launch of `blocks` tiles, each `depth` deep. Only the fraction `filled` of their results exist."""
 
     tile: Tile
     left: Side
@@ -45,25 +45,25 @@ class Work:
     filled: float
 
     def cycles(self, options: CudaOptions) -> float:
-        """Blocks on one multiprocessor share its rates, but wait side by side. The fullest one sets the time."""
+        """Blocks on one multiprocessor share its rates, but their waits overlap. The fullest one sets the time."""
         tile = self.tile
-        rounds = divide_up(self.depth, tile.depth)
+        stages = divide_up(self.depth, tile.depth)
         results = tile.rows * tile.columns * self.filled
-        finishing = max(
+        epilogue = max(
             (_PER_BLOCK * tile.threads + (_PER_RESULT + tile.slices) * results) / WARP / _INSTRUCTIONS,
             results * tile.multiplier.sum_size / _CACHE_BYTES,
         )
-        each_round, instructions = self._round()
-        busy = rounds * each_round + finishing
+        each_stage, instructions = self._stage()
+        busy = stages * each_stage + epilogue
         # A lone warp issues an instruction in about every other cycle.
-        lone_round = max(each_round, 2 * instructions / (tile.threads // WARP), _LOAD_CYCLES / (tile.stages - 1))
+        lone_stage = max(each_stage, 2 * instructions / (tile.threads // WARP), _LOAD_CYCLES / (tile.stages - 1))
         first_halo = tile.halo.length * tile.depth * tile.multiplier.factor_size / _CACHE_BYTES if tile.halo else 0
-        alone = first_halo + 2 * _LOAD_CYCLES + rounds * (lone_round + _ROUND_CYCLES) + 2 * finishing
+        alone = first_halo + 2 * _LOAD_CYCLES + stages * (lone_stage + _BARRIER_CYCLES) + 2 * epilogue
         share = divide_up(self.blocks, multiprocessors(options))
         at_once = min(min_blocks(tile, self.left, self.right), options.shared_bytes // tile.footprint)
-        return _together(share * busy, divide_up(share, at_once) * alone)
+        return _overlapped(share * busy, divide_up(share, at_once) * alone)
 
-    def _round(self) -> tuple[float, float]:
+    def _stage(self) -> tuple[float, float]:
         """The cycles for which one stage keeps a multiprocessor busy, and its instructions."""
         tile, multiplier = self.tile, self.tile.multiplier
         products = tile.rows * tile.columns * tile.depth
@@ -76,30 +76,27 @@ class Work:
         if multiplier.is_exact:
             arithmetic, reads = products / WARP, reads * 6  # 4 or 8 lanes read each factor
         else:
-            arithmetic = products * multiplier.factor_size / (16 * 8 * 32) + (
-                0 if multiplier is BFLOAT16 else factors_read / WARP
-            )
-        instructions = arithmetic + reads + _PER_COPY * copies + _PER_ROUND * tile.threads / WARP
+            rounding = 0 if multiplier is BFLOAT16 else factors_read / WARP
+            arithmetic = products * multiplier.factor_size / (16 * 8 * 32) + rounding
+        instructions = arithmetic + reads + _PER_COPY * copies + _PER_STAGE * tile.threads / WARP
         instructions += _PER_PADDED_HALO_COPY * tile.left_copied / self.left.run / WARP if tile.padded_halo else 0
         # What is found in the L1 cache crosses the same bus as shared memory does, once each way.
         shared = (factors_read * multiplier.factor_size + 2 * stored - fetched) / _SHARED_BYTES + copies
-        multiplying = (
-            0 if multiplier is FLOAT32 else products / _PRODUCTS[multiplier.name]
-        )  # its only limit is the instructions
+        multiplying = 0 if multiplier is FLOAT32 else products / _PRODUCTS[multiplier.name]  # FMAs are bound by issue
         demands = multiplying, instructions / _INSTRUCTIONS, shared, fetched / _CACHE_BYTES
-        return _together(*sorted(demands)[-2:]), instructions
+        return _overlapped(*sorted(demands)[-2:]), instructions
 
 
-def _together(first: float, second: float) -> float:
+def _overlapped(first: float, second: float) -> float:
     return max(first, second) + (1 - _OVERLAP) * min(first, second)
 
 
-def rounding_cycles(tile: Tile, batch: int, *tensors: Tensor) -> float:
-    """The kernel that makes a tensor also stores its rounded copy, which in training serves two products."""
+def cast_cycles(tile: Tile, batch: int, *tensors: Tensor) -> float:
+    """The kernel that makes a tensor also stores its cast, which in training serves two products."""
     if tile.multiplier is not BFLOAT16:
         return 0
     elements = sum(batch_total(tensor.shape, tensor.shape.size, batch) for tensor in tensors)
-    return _ROUNDING_CYCLES + elements * tile.multiplier.factor_size / (_MEMORY_BYTES * MULTIPROCESSORS) / 2
+    return _CAST_CYCLES + elements * tile.multiplier.factor_size / (_MEMORY_BYTES * MULTIPROCESSORS) / 2
 
 
 def merge_cycles(tile: Tile, parts: int, size: int) -> float:

@@ -1,29 +1,16 @@
-"""The tiles of a matrix product, and how its operands reach them."""
+"""The tiles of a GEMM, and how its operands are copied to shared memory."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd
 
-from convgen.backends.common.names import tensor_name
-from convgen.backends.cuda.kernels.plan import (
-    BLOCK,
-    VECTOR_BYTES,
-    WARP,
-    Call,
-    CudaOptions,
-    Scratch,
-    Signature,
-    batch_total,
-    count_text,
-    divide_up,
-    grid_over,
-)
+from convgen.backends.cuda.kernels.plan import VECTOR_BYTES, WARP, Call, CudaOptions, Signature, divide_up
 from convgen.graph.geometry import Axis, Window
-from convgen.graph.primitives import storage
-from convgen.graph.tensor import Tensor
+from convgen.graph.tensor import DType
 from convgen.runtime.cuda.module import Grid
 
+MOST_AXES = 3
 _PADDED_HALO_INPUTS = 16
 _PADDED_HALO_TAPS = range(2, 10)  # with more, a thread's registers cannot hold its sums
 STATIC_BYTES = 48  # of shared memory for each thread, for an epilogue's sums and moments
@@ -33,17 +20,16 @@ _SLICE_BYTES = 64  # of each line, for each warp, in a stage: two memory sectors
 _FEWEST_STAGES = 3
 _LEAST_COPY_BYTES = 4
 _NARROW_STAGE_BYTES = 16 * 1024
-_MOST_PADDING = 16  # elements after each row of a finished tile
-_ROUNDED_EACH = 8  # elements for a thread that rounds a tensor
+_MOST_PADDING = 16  # elements after each row of a tile's results
 
 
 @dataclass(frozen=True)
 class Multiplier:
-    """What multiplies. `struct` and `factor` are its names in the generated header, and sizes are in bytes."""
+    """A multiply-add instruction. `struct` is its name in the generated header, and sizes are in bytes."""
 
     name: str
     struct: str
-    factor: str
+    factor_type: DType
     factor_size: int
     sum_size: int
     most_sums: int  # that one thread can keep in registers
@@ -53,10 +39,10 @@ class Multiplier:
         return self.struct == "Fma"
 
 
-FLOAT32 = Multiplier("float32", "Fma", "real", 4, 4, 64)
-FLOAT64 = Multiplier("float64", "Fma", "real", 8, 8, 32)
-TF32 = Multiplier("tf32", "Tf32", "real", 4, 4, 128)
-BFLOAT16 = Multiplier("bfloat16", "Bfloat16", "bfloat16", 2, 4, 128)
+FLOAT32 = Multiplier("float32", "Fma", DType.REAL, 4, 4, 64)
+FLOAT64 = Multiplier("float64", "Fma", DType.REAL, 8, 8, 32)
+TF32 = Multiplier("tf32", "Tf32", DType.REAL, 4, 4, 128)
+BFLOAT16 = Multiplier("bfloat16", "Bfloat16", DType.BFLOAT16, 2, 4, 128)
 
 # Rows, columns, a warp's rows and columns, slices of the depth, and stages.
 _SHAPES = (
@@ -82,7 +68,7 @@ _PADDED_HALO_SHAPES = (16, 4), (32, 2)  # columns, and slices of the depth. A wa
 
 @dataclass(frozen=True)
 class Halo:
-    """The pixels that all the taps of a tile's windows read: see `CopiedAsHalo` in the generated header."""
+    """The pixels that all the taps of a tile's windows read: see `Halo` in the generated header."""
 
     length: int
     taps: int
@@ -100,7 +86,7 @@ class PaddedHalo:
 
 @dataclass(frozen=True)
 class Tile:
-    """A block's share of the products: see `Tile` in the generated header."""
+    """A block's part of a GEMM: see `Tile` in the generated header."""
 
     multiplier: Multiplier
     rows: int
@@ -122,7 +108,7 @@ class Tile:
 
     @property
     def sums(self) -> int:
-        """In the registers of one thread."""
+        """How many accumulators one thread has."""
         return self.warp_rows * self.warp_columns // WARP
 
     @property
@@ -134,7 +120,7 @@ class Tile:
 
     @property
     def shared_bytes(self) -> int:
-        """The stages, whose place the products then take."""
+        """For the stages, whose memory the results then reuse."""
         products = self.slices * self.rows * (self.columns + _MOST_PADDING) * self.multiplier.sum_size
         stride = self.depth * self.multiplier.factor_size + VECTOR_BYTES
         halos = _ZEROS_BYTES + self.halo.buffers * self.halo.length * stride if self.halo else 0
@@ -157,13 +143,14 @@ class Tile:
         return gcd(channels, VECTOR_BYTES // self.multiplier.factor_size)
 
     def with_halo(self, window: Window, inputs: int) -> "Tile | None":
-        """This tile with one halo of the image for all its taps, if the convolution allows."""
-        axes = window.rows, window.columns
-        keeps_size = all(axis.stride == 1 and axis.size == axis.windows for axis in axes)
+        """This tile with one halo tile of the image for all its taps, if the convolution allows."""
+        keeps_size = len(window.axes) <= 2 and all(
+            axis.stride == 1 and axis.size == axis.windows for axis in window.axes
+        )
         if self.multiplier.is_exact or not keeps_size or inputs % self.depth or window.taps < _FEWEST_STAGES:
             return None
-        down, along = ((axis.kernel - 1) * axis.dilation for axis in axes)
-        length = self.rows + down * window.columns.size + along
+        rows, columns = window.axes_in(2)
+        length = self.rows + _reach(rows) * columns.size + _reach(columns)
         halo = Halo(8 * divide_up(length, 8), window.taps, min(2, inputs // self.depth))
         return replace(self, halo=halo, stages=min(_HALO_STAGES, window.taps + 1))
 
@@ -173,44 +160,43 @@ class Tile:
 
 
 @cache
-def tiles(options: CudaOptions) -> list[Tile]:
-    """All that fit the card."""
-    every = (Tile(multiplier, *shape) for multiplier in _multipliers(options) for shape in _SHAPES)
-    regular = (
-        tile for tile in every if tile.multiplier is not BFLOAT16 or tile.warp_rows.bit_count() == 1
-    )  # to swizzle
-    return _fitted((tile for tile in regular if tile.sums <= tile.multiplier.most_sums), options)
+def tiles(options: CudaOptions, dtypes: tuple[DType, ...] = (DType.REAL,)) -> list[Tile]:
+    """All that fit the card, for operands of these types."""
+    every = [Tile(multiplier, *shape) for multiplier in _multipliers(options, dtypes) for shape in _SHAPES]
+    swizzled = [tile for tile in every if tile.multiplier is not BFLOAT16 or tile.warp_rows.bit_count() == 1]
+    return _fitted((tile for tile in swizzled if tile.sums <= tile.multiplier.most_sums), options)
 
 
-def padded_halo_tiles(window: Window, inputs: int, options: CudaOptions) -> list[Tile]:
+def padded_halo_tiles(
+    window: Window, inputs: int, options: CudaOptions, dtypes: tuple[DType, ...] = (DType.REAL,)
+) -> list[Tile]:
     """For a weight gradient, if it allows any."""
-    axes = window.rows, window.columns
-    if any(axis.stride > 1 for axis in axes) or inputs % _PADDED_HALO_INPUTS or window.taps not in _PADDED_HALO_TAPS:
+    is_unstrided = len(window.axes) <= 2 and all(axis.stride == 1 for axis in window.axes)
+    if not is_unstrided or inputs % _PADDED_HALO_INPUTS or window.taps not in _PADDED_HALO_TAPS:
         return []
-    (height, down), (width, along) = map(_padded, axes)
-    rows, multipliers = (
-        window.taps * _PADDED_HALO_INPUTS,
-        [multiplier for multiplier in _multipliers(options) if not multiplier.is_exact],
-    )
-    plain = (
-        Tile(multiplier, rows, columns, rows, 16, slices, 4)
-        for multiplier in multipliers
-        for columns, slices in _PADDED_HALO_SHAPES
-    )
-    reach = 16 * divide_up(down * width + along, 16)  # a warp copies 16 pixels at a time
-    return _fitted(
-        (replace(tile, padded_halo=PaddedHalo(height, width, tile.depth + reach)) for tile in plain), options
-    )
+    y, x = window.axes_in(2)
+    height, width, rows = _padded_size(y), _padded_size(x), window.taps * _PADDED_HALO_INPUTS
+    reach = 16 * divide_up(_reach(y) * width + _reach(x), 16)  # a warp copies 16 pixels at a time
+    cores = [multiplier for multiplier in _multipliers(options, dtypes) if not multiplier.is_exact]
+    plain = [
+        Tile(core, rows, columns, rows, 16, slices, 4) for core in cores for columns, slices in _PADDED_HALO_SHAPES
+    ]
+    return _fitted((replace(t, padded_halo=PaddedHalo(height, width, t.depth + reach)) for t in plain), options)
 
 
-def _padded(axis: Axis) -> tuple[int, int]:
-    """An axis's padded size, where the zeros before the next row also serve as those after this, and its reach."""
-    reach = (axis.kernel - 1) * axis.dilation
-    return max(axis.size + axis.before, axis.windows + max(0, reach - axis.before)), reach
+def _reach(axis: Axis) -> int:
+    return (axis.kernel - 1) * axis.dilation
 
 
-def _multipliers(options: CudaOptions) -> list[Multiplier]:
-    """bfloat16 needs rounded copies of the operands, so tf32 is offered beside it."""
+def _padded_size(axis: Axis) -> int:
+    """The zeros before the next row also serve as those after this one."""
+    return max(axis.size + axis.before, axis.windows + max(0, _reach(axis) - axis.before))
+
+
+def _multipliers(options: CudaOptions, dtypes: tuple[DType, ...]) -> list[Multiplier]:
+    """Real operands need casts for bfloat16, so tf32 is offered beside it."""
+    if set(dtypes) != {DType.REAL}:
+        return [BFLOAT16] if set(dtypes) == {DType.BFLOAT16} and options.products != "exact" else []
     exact = FLOAT32 if options.precision == "float32" else FLOAT64
     return {"exact": [exact], "tf32": [TF32], "bfloat16": [BFLOAT16, TF32]}[options.products]
 
@@ -226,23 +212,24 @@ def _fitted(wanted: Iterable[Tile], options: CudaOptions) -> list[Tile]:
 
 @dataclass(frozen=True)
 class Bounds:
-    """See `Image` in the generated header."""
+    """See `BoundsCheck` in the generated header."""
 
+    planes: int
     height: int
     width: int
     reach: int
 
     @staticmethod
     def of(window: Window, transposed: bool = False) -> "Bounds | None":
-        """None if no read falls outside the source. A phase that is short of results reads on as if it had them."""
+        """None if no read falls outside the source. A phase with fewer results reads as if it had them all."""
         sizes, reach = [], 0
-        for axis in (window.rows, window.columns):
-            sweep = axis.reads(transposed)
-            strays = any(sweep.halo) or sweep.result_size % len(sweep.phases)
-            sizes.append(sweep.source_size if strays else 0)
-            if strays:
-                reach = max(reach, *((len(phase.taps) - 1) * sweep.tap_step for phase in sweep.phases))
-        return Bounds(sizes[0], sizes[1], reach) if any(sizes) else None
+        for axis in window.axes_in(MOST_AXES):
+            reads = axis.reads(transposed)
+            is_padded = any(reads.halo) or reads.result_size % len(reads.phases)
+            sizes.append(reads.source_size if is_padded else 0)
+            if is_padded:
+                reach = max(reach, *((len(phase.taps) - 1) * reads.tap_step for phase in reads.phases))
+        return Bounds(sizes[0], sizes[1], sizes[2], reach) if any(sizes) else None
 
 
 @dataclass(frozen=True)
@@ -263,14 +250,12 @@ def min_blocks(tile: Tile, *sides: Side) -> int:
     multiplier = tile.multiplier
     least_copy = min(side.run for side in sides) * multiplier.factor_size
     is_narrow = least_copy < VECTOR_BYTES  # so a thread has more addresses to keep
-    crowding = (
-        tile.sums * multiplier.sum_size // 4 * (2 if multiplier.is_exact else 1)
-    )  # the words of its sums, and their factors
-    if least_copy < _LEAST_COPY_BYTES or (is_narrow and (crowding > 64 or tile.stage_bytes > _NARROW_STAGE_BYTES)):
+    registers = tile.sums * multiplier.sum_size // 4 * (2 if multiplier.is_exact else 1)  # for sums and factors
+    if least_copy < _LEAST_COPY_BYTES or (is_narrow and (registers > 64 or tile.stage_bytes > _NARROW_STAGE_BYTES)):
         return 0
     if multiplier is TF32 and tile.sums == multiplier.most_sums and tile.rows > tile.threads and not tile.halo:
         return 0  # rounding takes the registers that the addresses of so many rows would need
-    warps = 8 if crowding > 64 else 12 if crowding > 32 else 16
+    warps = 8 if registers > 64 else 12 if registers > 32 else 16
     if is_narrow or multiplier.is_exact:
         warps = max(8, warps - 4)
     return warps * WARP // tile.threads
@@ -281,32 +266,6 @@ def tiled_call(
 ) -> Call:
     values = {**values, "tile": tile, "left": sides[0], "right": sides[1]}
     blocks = min_blocks(tile, *sides)
-    return Call(template, values, signature.parameters(), grid, tile.threads, note, tile.shared_bytes, blocks)
-
-
-@dataclass(frozen=True)
-class Rounded(Scratch):
-    """A tensor's copy in bfloat16, in the same layout. All products that read the tensor share it."""
-
-    tensor: Tensor
-
-
-def add_factors(signature: Signature, multiplier: Multiplier, batch: int, **tensors: Tensor) -> list[Call]:
-    """Makes each tensor a parameter, and gives the launches that must round them first."""
-    calls = []
-    for name, tensor in tensors.items():
-        if multiplier is not BFLOAT16:
-            signature.add("const real*", name, tensor)
-            continue
-        stored = storage(tensor)
-        shape = stored.shape
-        copy = Rounded(f"{tensor_name(stored)}_rounded", divide_up(batch_total(shape, shape.size, batch), 2), stored)
-        signature.add("const bfloat16*", name, copy)
-        rounding = Signature()
-        rounding.add("bfloat16*", "rounded", copy)
-        rounding.add("const real*", "source", stored)
-        grid = grid_over(shape, shape.size, BLOCK * _ROUNDED_EACH)
-        note = "Rounds an operand to bfloat16 for the tensor cores."
-        values = {"width": _ROUNDED_EACH, "elements": count_text(shape, (f"Index({shape.size})", shape.size))}
-        calls.append(Call("round", values, rounding.parameters(), grid, BLOCK, note, light=True))
-    return calls
+    return signature.call(
+        template, values, grid, tile.threads, note=note, shared_bytes=tile.shared_bytes, min_blocks=blocks
+    )

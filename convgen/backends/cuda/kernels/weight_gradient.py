@@ -1,4 +1,4 @@
-"""Plans for a weight gradient as a matrix product.
+"""Plans for a weight gradient as an implicit GEMM.
 
 Its sum over the batch is long and its result small, so blocks split the sum, and a second launch adds their parts in a
 fixed order.
@@ -18,12 +18,12 @@ from convgen.backends.cuda.kernels.plan import (
     vector_width,
 )
 from convgen.backends.cuda.kernels.reductions import Reducer, split
-from convgen.backends.cuda.kernels.tile_costs import Work, merge_cycles, multiprocessors, rounding_cycles
+from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles, merge_cycles, multiprocessors
 from convgen.backends.cuda.kernels.tiles import (
+    MOST_AXES,
     Bounds,
     Side,
     Tile,
-    add_factors,
     min_blocks,
     padded_halo_tiles,
     tiled_call,
@@ -47,11 +47,10 @@ class _Problem:
         self.bounds = Bounds.of(op.window)
 
     def sides(self, tile: Tile) -> tuple[Side, Side]:
-        rows, columns = self.op.window.rows, self.op.window.columns
+        *_, rows, columns = self.op.window.axes_in(2)
         if tile.padded_halo:  # the gradient is padded too
-            return Side(tile.run(self.inputs)), Side(
-                tile.run(self.outputs), 1, Bounds(rows.windows, columns.windows, 0)
-            )
+            bounds = Bounds(0, rows.windows, columns.windows, 0)
+            return Side(tile.run(self.inputs)), Side(tile.run(self.outputs), 1, bounds)
         reuse = max(1, min(tile.rows / self.inputs, columns.kernel / columns.stride))  # by a row of the tile's taps
         return Side(tile.run(self.inputs), reuse, self.bounds), Side(tile.run(self.outputs))
 
@@ -64,8 +63,8 @@ class _Problem:
         spans = {tile.depth * divide_up(pixels, tile.depth * parts) for parts in splits}
         grids = [grid_over(shape, each, span, copies) for span in spans]
         cycles, grid = min((self._cycles(tile, grid), grid) for grid in grids)
-        cycles += rounding_cycles(tile, self.options.batch, self.op.image, self.op.windows)
-        return LaunchPlan(f"tile {tile}", cycles, partial(self._calls, tile, grid))
+        cycles += cast_cycles(tile, self.options.batch, self.op.image, self.op.windows)
+        return LaunchPlan(f"tile {tile}", cycles, partial(self._calls, tile, grid), tile.multiplier.factor_type)
 
     def _cycles(self, tile: Tile, grid: Grid) -> float:
         batch, size = self.options.batch, self.result.shape.size
@@ -75,23 +74,26 @@ class _Problem:
 
     def _calls(self, tile: Tile, grid: Grid) -> list[Call]:
         op, batch, span = self.op, self.options.batch, grid.per_tile
-        signature = Signature()
-        rounding = add_factors(signature, tile.multiplier, batch, image=op.image, gradient=op.windows)
+        signature = Signature(self.options.precision)
+        signature.read(op.image, "image")
+        signature.read(op.windows, "gradient")
         grid, parts = split(grid, self.result.shape.size, batch)
         reducer = Reducer(signature, batch, parts)
         values = {
             "layer": Layer.of(op, self.result.shape),
-            "domain": op.windows.shape,
+            "samples": signature.count(op.windows.shape),
             "span": span,
             "width": vector_width(self.outputs, self.options.precision),
             "result": reducer.sums(self.result),
         }
-        note = "A matrix product of taps and inputs by filters, whose sum over the batch is split among blocks."
+        note = "An implicit GEMM of taps and inputs by filters, whose sum over the batch is split among blocks."
         call = tiled_call("weight_gradient", values, tile, signature, grid, note, *self.sides(tile))
-        return [*rounding, call, *reducer.merge_calls()]
+        return [call, *reducer.merge_calls()]
 
 
 def weight_gradient_plans(result: Tensor, op: WeightGradient, options: CudaOptions) -> list[LaunchPlan]:
-    problem = _Problem(result, op, options)
-    fitting = [*tiles(options), *padded_halo_tiles(op.window, problem.inputs, options)]
+    if len(op.window.axes) > MOST_AXES:
+        return []
+    problem, dtypes = _Problem(result, op, options), (op.image.dtype, op.windows.dtype)
+    fitting = [*tiles(options, dtypes), *padded_halo_tiles(op.window, problem.inputs, options, dtypes)]
     return [problem.plan(tile) for tile in fitting if min_blocks(tile, *problem.sides(tile))]

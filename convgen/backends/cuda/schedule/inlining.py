@@ -1,31 +1,22 @@
-"""Moves cheap maps into the kernels that read them, so that their results need not cross memory.
+"""Recomputes cheap maps in the kernels that read them, so that their results need not be stored.
 
-Behind batch norm, a depthwise convolution or a pool normalises and activates as it loads, and the backward pass works
-a ReLU's mask out again from the convolution's output, which it loads anyway. A first layer's weight gradient works
-out the gradient that only it needs.
+After batch norm, a depthwise convolution or a pool normalises and activates as it loads, and the backward pass
+recomputes a ReLU's mask from the convolution's output, which it loads anyway. A first layer's weight gradient computes
+the gradient that only it needs.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from convgen.backends.common.formulas import uses
+from convgen.backends.cuda.kernels.plan import Node
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Concat, Conv, Input, PoolGather, Stored, WeightGradient, storage
+from convgen.graph.primitives import Cast, Concat, Input, PoolGather, Stored, storage
 from convgen.graph.tensor import Tensor
 
 _MOST_STEPS = 4
-_MOST_STREAMS = 2  # operands of full size; with more, loading them in each reader costs more than one store
-
-
-@dataclass(eq=False)
-class Node:
-    """A kernel on its way to launches. `original` names it, and `on_load` has the maps that make its head's sources."""
-
-    original: Kernel
-    kernel: Kernel
-    in_megakernel: bool = False  # a block takes one sample through it and its neighbours
-    on_load: dict[Tensor, Kernel] = field(default_factory=dict)
+_MOST_FULL_OPERANDS = 2  # with more, loading them in each reader costs more than one store
 
 
 def nodes_of(kernels: Sequence[Kernel]) -> list[Node]:
@@ -42,37 +33,32 @@ def nodes_of(kernels: Sequence[Kernel]) -> list[Node]:
     return [Node(new, new) for kernel in kernels if (new := joined.get(id(kernel), kernel))]
 
 
-def is_depthwise(op: object) -> bool:
-    """One channel in, and one out, for each group."""
-    if isinstance(op, Conv):
-        return op.groups == op.source.shape.channels and op.weights.shape.size == op.groups * op.window.taps
-    return isinstance(op, WeightGradient) and op.groups == op.image.shape.channels == op.windows.shape.channels
-
-
 def inline_maps(
     nodes: list[Node], state_offsets: Container[Tensor], can_load: Callable[[Node, Kernel], bool]
 ) -> list[Node]:
-    """`can_load` says whether a node's head may take a kernel in. Chains are left alone: they hold their tensors."""
+    """`can_load` says whether a node's head may compute a source. Megakernels keep their tensors in shared memory."""
     readers = _readers(nodes)
-    dropped: set[Node] = set()
-    needed: set[Tensor] = set()  # by maps that have been moved
+    needed: set[Tensor] = set()  # by maps that have been inlined
     for node in reversed(nodes):
-        producer = node.kernel
+        casts = tuple(tensor for tensor in node.kernel.stores if isinstance(tensor.op, Cast))  # these stay stored
+        steps, stores = (tuple(t for t in each if t not in casts) for each in (node.kernel.steps, node.kernel.stores))
+        producer = replace(node.kernel, steps=steps, stores=stores)
         if node.in_megakernel or not _is_cheap_map(producer):
             continue
-        (result,), streams = producer.stores, _streams(producer)
+        (result,), full = producer.stores, _full_operands(producer)
+        must_store = result in state_offsets or result in needed
         able = [reader for reader in readers[result] if _can_inline(reader, producer, can_load)]
-        if len(able) == len(readers[result]) and result not in state_offsets and result not in needed:
-            dropped.add(node)
-        else:
-            able = [r for r in able if result not in _head_sources(r.kernel) and streams <= set(r.kernel.operands)]
+        if must_store or casts or len(able) < len(readers[result]):  # so inline only where that adds no loads
+            able = [r for r in able if result not in _head_sources(r.kernel) and full <= set(r.kernel.operands)]
+        if not must_store and len(able) == len(readers[result]):
+            node.kernel = replace(node.kernel, stores=casts)
         for reader in able:
             needed |= {storage(operand) for operand in producer.reads}
             if result in _head_sources(reader.kernel):
                 reader.on_load[result] = producer
             if result in reader.kernel.operands:
                 reader.kernel = replace(reader.kernel, steps=(*producer.steps, *reader.kernel.steps))
-    return [node for node in nodes if node not in dropped]
+    return [node for node in nodes if node.kernel.writes]
 
 
 def _readers(nodes: Sequence[Node]) -> Mapping[Tensor, list[Node]]:
@@ -87,13 +73,13 @@ def _head_sources(kernel: Kernel) -> tuple[Tensor, ...]:
     return kernel.head.sources if kernel.head else ()
 
 
-def _streams(kernel: Kernel) -> set[Tensor]:
+def _full_operands(kernel: Kernel) -> set[Tensor]:
     return {operand for operand in kernel.operands if operand.shape == kernel.domain}
 
 
 def _is_cheap_map(kernel: Kernel) -> bool:
-    """It reads a stream or two, or only moves values, and otherwise reads only numbers for each channel."""
-    streams, op = _streams(kernel), kernel.head and kernel.head.op
+    """It reads up to two tensors of its own size, or only moves values. Its other operands are per channel."""
+    full, op = _full_operands(kernel), kernel.head and kernel.head.op
     only_moves = isinstance(op, Concat) or (isinstance(op, PoolGather) and op.transposed)
     return (
         kernel.domain.batched
@@ -101,8 +87,8 @@ def _is_cheap_map(kernel: Kernel) -> bool:
         and not kernel.reductions
         and len(kernel.stores) == 1
         and len(kernel.steps) <= _MOST_STEPS
-        and len(streams) <= _MOST_STREAMS
-        and all(o in streams or (not o.shape.batched and o.shape.pixels == 1) for o in kernel.operands)
+        and len(full) <= _MOST_FULL_OPERANDS
+        and all(o in full or (not o.shape.batched and o.shape.pixels == 1) for o in kernel.operands)
         and "uniform" not in uses(kernel.steps)
     )
 
@@ -111,6 +97,8 @@ def _can_inline(reader: Node, producer: Kernel, can_load: Callable[[Node, Kernel
     kernel, (tensor,) = reader.kernel, producer.stores
     if reader.in_megakernel or any(storage(read) is tensor and read is not tensor for read in kernel.reads):
         return False
-    if tensor in kernel.operands and (kernel.domain != tensor.shape or producer.head or len(_streams(producer)) > 1):
+    if tensor in kernel.operands and (
+        kernel.domain != tensor.shape or producer.head or len(_full_operands(producer)) > 1
+    ):
         return False
     return tensor not in _head_sources(kernel) or can_load(reader, producer)

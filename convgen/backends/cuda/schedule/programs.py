@@ -1,16 +1,18 @@
-"""Turns each program into launches, and gives each buffer its place."""
+"""Turns each program into launches, and gives each buffer its offset."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from convgen.backends.common.arena import place
 from convgen.backends.cuda.feed import feed_jobs, state_argument
-from convgen.backends.cuda.kernels.plan import Buffer, CudaOptions, Job, LaunchPlan, buffer_size
-from convgen.backends.cuda.schedule.jobs import plan_jobs
+from convgen.backends.cuda.kernels.plan import Buffer, CudaOptions, Job, LaunchPlan, buffer_bytes
+from convgen.backends.cuda.schedule.jobs import Chooser, choose_plans, plan_jobs
 from convgen.backends.cuda.schedule.launches import pack_launches
+from convgen.graph.passes.casts import cast_factors
+from convgen.graph.passes.fusion import fuse
 from convgen.graph.primitives import Output
 from convgen.graph.programs import Program
-from convgen.graph.tensor import Tensor
+from convgen.graph.tensor import DType, Tensor
 from convgen.runtime.cuda.module import Argument
 
 
@@ -37,35 +39,46 @@ def choose(candidates: Sequence[LaunchPlan]) -> LaunchPlan:
     return min(candidates, key=lambda plan: plan.cost)
 
 
-def schedule(
-    programs: Sequence[Program],
-    options: CudaOptions,
-    chooser: Callable[[Sequence[LaunchPlan]], LaunchPlan] | None = None,
-) -> Schedule:
-    launches, arena_size = {}, 0
+def schedule(programs: Sequence[Program], options: CudaOptions, chooser: Chooser | None = None) -> Schedule:
+    launches, arena_size, chooser = {}, 0, chooser or choose
     output_offsets: dict[Tensor, int] = {}
     for program in programs:
-        jobs = plan_jobs(program, options, chooser or choose)
-        jobs += feed_jobs(program, jobs)
-        results = [k.head for k in program.kernels if k.head and isinstance(k.head.op, Output)]
-        packed = pack_launches(jobs, {*program.state_offsets, *results}, options)
-        launches[program.name], offsets, size = _place(packed, program, results, options)
+        outputs = {k.head: k.head for k in program.kernels if k.head and isinstance(k.head.op, Output)}
+        chosen = choose_plans(program, options, chooser)
+        # Products that chose bfloat16 get casts in the graph, which is then fused and planned with no further casts.
+        if products := {n.kernel.members[0] for n, plan in chosen.items() if plan.factor_type is DType.BFLOAT16}:
+            program, new = _with_casts(program, products, list(outputs))
+            outputs = {tensor: new[tensor] for tensor in outputs}
+            chosen = choose_plans(program, replace(options, products="tf32"), chooser)
+        jobs = plan_jobs(program, chosen, options)
+        packed = pack_launches(jobs + feed_jobs(program, jobs), {*program.state_offsets, *outputs.values()}, options)
+        launches[program.name], offsets, size = _place(packed, program, list(outputs.values()), options)
         arena_size = max(arena_size, size)
-        output_offsets |= {tensor: offsets[tensor] for tensor in results}
+        output_offsets |= {tensor: offsets[copy] for tensor, copy in outputs.items()}
     return Schedule(options, launches, arena_size, output_offsets)
+
+
+def _with_casts(program: Program, products: set[Tensor], outputs: list[Tensor]) -> tuple[Program, dict[Tensor, Tensor]]:
+    """Also maps the program's old tensors to the new ones."""
+    stored = [tensor for kernel in program.kernels for tensor in kernel.writes if tensor in program.state_offsets]
+    new = cast_factors([*outputs, *stored], products, DType.BFLOAT16)
+    kernels = fuse([new[tensor] for tensor in (*outputs, *stored)])
+    offsets = {new.get(tensor, tensor): offset for tensor, offset in program.state_offsets.items()}
+    step_outputs = tuple(new[tensor] for tensor in program.step_outputs)
+    return replace(program, kernels=kernels, state_offsets=offsets, step_outputs=step_outputs), new
 
 
 def _place(
     jobs: list[Job], program: Program, results: list[Tensor], options: CudaOptions
 ) -> tuple[list[Placed], dict[Buffer, int], int]:
-    moments = [[parameter.buffer for parameter in job.call.parameters] for job in jobs]
+    steps = [[parameter.buffer for parameter in job.call.parameters] for job in jobs]
     sizes: dict[Buffer, int] = {
-        buffer: buffer_size(buffer, options.batch) * options.real_bytes
-        for buffers in moments
+        buffer: buffer_bytes(buffer, options.batch, options.precision)
+        for buffers in steps
         for buffer in buffers
         if not isinstance(buffer, Argument) and buffer not in program.state_offsets
     }
-    offsets, arena_size = place([*moments, results], sizes)
+    offsets, arena_size = place([*steps, results], sizes)
 
     def argument(buffer: Buffer) -> Argument:
         if isinstance(buffer, Argument):
@@ -74,5 +87,5 @@ def _place(
             return state_argument(buffer, program)
         return Argument("arena", offsets[buffer])
 
-    placed = [Placed(job, tuple(map(argument, buffers))) for job, buffers in zip(jobs, moments, strict=True)]
+    placed = [Placed(job, tuple(map(argument, buffers))) for job, buffers in zip(jobs, steps, strict=True)]
     return placed, offsets, arena_size

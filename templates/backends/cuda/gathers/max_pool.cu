@@ -3,7 +3,7 @@
 {{ s.axes(values.op.window) }}
 {{ m.on_load(values.source, width) -}}
 {% set pooled = "max_pool<Rows, Columns, CHANNELS, /*width*/ %d>(%s, pixel, channel)" % (width, values.source.name) %}
-{% if values.keeps_indices %}
+{% if values.indices %}
 const auto [value, index] = {{ pooled }};
 store(indices + at, index);
 {% else %}

@@ -1,8 +1,8 @@
 {% import "backends/cuda/epilogue.cu" as m %}
-{% for name, matrix in values.matrices.items() %}
-static const BandMatrix</*size*/ {{ matrix.size }}, /*results*/ {{ matrix.bands | length }}, /*weights*/ {{
-  matrix.weights | length }}> {{ name }} = { {{- matrix.bands | map("array") | array }}, {{ matrix.weights | array -}} };
+{% for name, (size, bands, weights) in values.tables.items() %}
+static const BandMatrix</*size*/ {{ size }}, /*results*/ {{ bands | length }}, /*weights*/ {{ weights | length }}> {{
+  name }} = { {{- bands | map("array") | array }}, {{ weights | array -}} };
 {% endfor %}
 {{ m.on_load(values.source, width) -}}
-const auto value = resample<CHANNELS, /*width*/ {{ width }}>({{ values.names | join(", ") }}, {{
-  values.source.name }}, pixel, channel);
+const auto value = resample<CHANNELS, /*width*/ {{ width }}>({{ values.source.name }}, {{ values.sample }}, pixel, channel
+{%- for matrix in values.op.matrices %}, {{ values.names[matrix] }}{% endfor %});

@@ -1,34 +1,34 @@
-// ---- Convolutions straight from memory, for layers that would waste a matrix tile ----
+// ---- Direct convolution, for layers that would waste a GEMM tile ----
 
-// The weights from STEP_INPUTS inputs to WIDTH outputs.
-template <int STEP_INPUTS, int WIDTH>
-struct Factors { Vector<WIDTH> of_input[STEP_INPUTS]; };
+// The weights from DEPTH inputs to WIDTH outputs.
+template <int DEPTH, int WIDTH>
+struct Factors { Vector<WIDTH> of_input[DEPTH]; };
 
-// Those of one tap. A depthwise layer has only one for each channel.
-template <class Layer, int STEP_INPUTS, int WIDTH>
-SCALAR_FUNCTION auto load_factors(const real* weights, Index tap, int input, unsigned channel) {
+// One tap's weights. A depthwise layer has only one for each channel.
+template <class Layer, int DEPTH, int WIDTH, class T>
+SCALAR_FUNCTION auto load_factors(const T* weights, Index tap, int input, unsigned channel) {
   if constexpr (Layer::DEPTHWISE) {
     return load<WIDTH>(weights + tap * Layer::CHANNELS + channel);
   } else if constexpr (Layer::TRANSPOSED) {
     const Index output = tap * Layer::OUTPUTS + channel % Layer::OUTPUTS;
-    const real* const first = weights + (output * Layer::GROUPS + channel / Layer::OUTPUTS) * Layer::INPUTS + input;
-    Factors<STEP_INPUTS, WIDTH> factors;
+    const T* const first = weights + (output * Layer::GROUPS + channel / Layer::OUTPUTS) * Layer::INPUTS + input;
+    Factors<DEPTH, WIDTH> factors;
     for (int n = 0; n < WIDTH; n++) {
-      const Vector<STEP_INPUTS> of_output = load<STEP_INPUTS>(first + n * Layer::SOURCE_CHANNELS);
-      for (int k = 0; k < STEP_INPUTS; k++) factors.of_input[k][n] = of_output[k];
+      const Vector<DEPTH> of_output = load<DEPTH>(first + n * Layer::SOURCE_CHANNELS);
+      for (int k = 0; k < DEPTH; k++) factors.of_input[k][n] = of_output[k];
     }
     return factors;
   } else {
-    const real* const first = weights + (tap * Layer::INPUTS + input) * Layer::CHANNELS + channel;
-    Factors<STEP_INPUTS, WIDTH> factors;
-    for (int k = 0; k < STEP_INPUTS; k++) factors.of_input[k] = load<WIDTH>(first + k * Layer::CHANNELS);
+    const T* const first = weights + (tap * Layer::INPUTS + input) * Layer::CHANNELS + channel;
+    Factors<DEPTH, WIDTH> factors;
+    for (int k = 0; k < DEPTH; k++) factors.of_input[k] = load<WIDTH>(first + k * Layer::CHANNELS);
     return factors;
   }
 }
 
-template <int STEP_INPUTS, int WIDTH>
-SCALAR_FUNCTION void add_products(Vector<WIDTH>& sums, Vector<STEP_INPUTS> inputs, const Factors<STEP_INPUTS, WIDTH>& factors) {
-  for (int k = 0; k < STEP_INPUTS; k++) add_scaled(sums, inputs[k], factors.of_input[k]);
+template <int DEPTH, int WIDTH>
+SCALAR_FUNCTION void add_products(Vector<WIDTH>& sums, Vector<DEPTH> inputs, const Factors<DEPTH, WIDTH>& factors) {
+  for (int k = 0; k < DEPTH; k++) add_scaled(sums, inputs[k], factors.of_input[k]);
 }
 
 // Channel by channel, for a depthwise layer.
@@ -37,19 +37,19 @@ SCALAR_FUNCTION void add_products(Vector<WIDTH>& sums, Vector<WIDTH> inputs, Vec
   for (int n = 0; n < WIDTH; n++) sums[n] += inputs[n] * factors[n];
 }
 
-// A worker makes a RUN of pixels along a row, for its vector of channels, and calls finish(pixel, value) for each. In a
-// step it loads the line of cells under the run once, STEP_INPUTS inputs deep, for TAPS taps: one, or a row of the kernel.
-template <class Layer, int RUN, int TAPS, int STEP_INPUTS, int UNROLLED, class Work, class Source, class Finish>
-SCALAR_FUNCTION void convolve_directly(const Work& work, int samples, Source source, const real* weights,
-                                       Finish finish) {
+// A worker computes a RUN of pixels along a row, for its vector of channels, and calls finish(pixel, value) for each.
+// A step loads the line of cells under the run once, for DEPTH inputs and TAPS taps: one, or a row of the kernel.
+template <class Layer, int RUN, int TAPS, int DEPTH, int UNROLLED, class Work, class Source, class T, class Finish>
+SCALAR_FUNCTION void convolve_directly(const Work& work, int samples, Source source, const T* weights, Finish finish) {
   using Rows = typename Layer::Rows;
   using Columns = typename Layer::Columns;
   using Split = typename Work::Split;
-  constexpr bool LINED = RUN * TAPS > 1;
+  constexpr bool HAS_LINE = RUN * TAPS > 1;
   constexpr int WIDTH = Work::WIDTH, SPLIT = Split::COUNT, RUNS = divide_up(Columns::RESULTS, RUN);
-  constexpr int CELLS = LINED ? Columns::line_length(RUN, TAPS) : 1, CELL_WIDTH = Layer::DEPTHWISE ? WIDTH : STEP_INPUTS;
-  constexpr int SLICES = Layer::INPUTS / STEP_INPUTS, ALONG = LINED ? 1 : Columns::TAPS, STEPS = Rows::TAPS * ALONG * SLICES;
-  const unsigned channel = work.column, share = Split::share();
+  constexpr int CELLS = HAS_LINE ? Columns::line_length(RUN, TAPS) : 1, CELL_WIDTH = Layer::DEPTHWISE ? WIDTH : DEPTH;
+  constexpr int SLICES = Layer::INPUTS / DEPTH, ROW_STEPS = HAS_LINE ? 1 : Columns::TAPS;
+  constexpr int STEPS = Rows::TAPS * ROW_STEPS * SLICES;
+  const unsigned channel = work.column, rank = Split::rank();
   const int first_input = Layer::DEPTHWISE ? channel : Layer::GROUPS > 1 ? channel / Layer::OUTPUTS * Layer::INPUTS : 0;
 
   #pragma unroll 1
@@ -57,16 +57,16 @@ SCALAR_FUNCTION void convolve_directly(const Work& work, int samples, Source sou
     const auto [sample, row, run] = position_of<Rows::RESULTS, RUNS>(work.row(work.part, iteration));
     const int column = run * RUN;
     const bool is_busy = work.is_active && sample < samples;
-    if (SPLIT == 1 && !is_busy) break;  // lanes that share a worker must all stay, to add up their sums
+    if (SPLIT == 1 && !is_busy) break;  // the lanes of a split worker must all stay, for the shuffles
     Vector<WIDTH> sums[RUN] = {};
     #pragma unroll UNROLLED
     for (int first = 0; first < STEPS && is_busy; first += SPLIT) {
-      const bool is_step = STEPS % SPLIT == 0 || first + share < STEPS;
-      const unsigned step = is_step ? first + share : STEPS - 1, taps = step / SLICES, input = step % SLICES * STEP_INPUTS;
-      const int tap_row = Rows::tap_of(row, taps / ALONG), y = Rows::source_of(row, tap_row);
-      const int first_tap = LINED ? 0 : Columns::tap_of(column, taps % ALONG);
+      const bool is_step = STEPS % SPLIT == 0 || first + rank < STEPS;
+      const unsigned step = is_step ? first + rank : STEPS - 1, taps = step / SLICES, input = step % SLICES * DEPTH;
+      const int tap_row = Rows::tap_of(row, taps / ROW_STEPS), y = Rows::source_of(row, tap_row);
+      const int first_tap = HAS_LINE ? 0 : Columns::tap_of(column, taps % ROW_STEPS);
       if (Layer::TRANSPOSED && (tap_row >= Rows::KERNEL || first_tap >= Columns::KERNEL)) continue;
-      const int first_x = LINED ? Columns::line_start(column) : Columns::source_of(column, first_tap);
+      const int first_x = HAS_LINE ? Columns::line_start(column) : Columns::source_of(column, first_tap);
       Vector<CELL_WIDTH> line[CELLS];
       #pragma unroll
       for (int slot = 0, x = first_x; slot < CELLS; slot++, x++) {
@@ -77,39 +77,40 @@ SCALAR_FUNCTION void convolve_directly(const Work& work, int samples, Source sou
       #pragma unroll
       for (int tap = 0; tap < TAPS; tap++) {
         const auto factors =
-            load_factors<Layer, STEP_INPUTS, WIDTH>(weights, tap_row * Columns::KERNEL + first_tap + tap, input, channel);
+            load_factors<Layer, DEPTH, WIDTH>(weights, tap_row * Columns::KERNEL + first_tap + tap, input, channel);
         #pragma unroll
         for (int i = 0; i < RUN; i++)
-          if (!LINED || Columns::reaches(i, tap))
-            add_products(sums[i], line[LINED ? Columns::slot(i, tap) : 0], factors);
+          if (!HAS_LINE || Columns::reaches(i, tap))
+            add_products(sums[i], line[HAS_LINE ? Columns::slot(i, tap) : 0], factors);
       }
     }
     #pragma unroll
     for (int i = 0; i < RUN; i++) {
       const Vector<WIDTH> value = Split::sum(sums[i]);
-      if (is_busy && share == 0 && (Columns::RESULTS % RUN == 0 || column + i < Columns::RESULTS))
+      if (is_busy && rank == 0 && (Columns::RESULTS % RUN == 0 || column + i < Columns::RESULTS))
         finish(sample * Layer::PIXELS + row * Columns::RESULTS + column + i, value);
     }
   }
 }
 
-// A weight gradient. The columns of the Work are the pairs of an input and a filter. A thread sums a patch of
-// TAP_ROWS x TAP_COLUMNS for its vector of them, over a RUN of windows at a time, and each block leaves a part.
+// The columns of a weight gradient's Work are the pairs of an input and a filter. A thread sums TAP_ROWS x TAP_COLUMNS
+// taps for its vector of pairs, over a RUN of windows at a time, and each block stores partial sums.
 template <class Layer, class Work, int TAP_ROWS, int TAP_COLUMNS, int RUN>
 struct DirectWeightGradient {
   using Rows = typename Layer::Rows;
   using Columns = typename Layer::Columns;
-  static constexpr int MN_MAJOR = divide_up(Columns::KERNEL, TAP_COLUMNS), WIDTH = Work::WIDTH;
+  static constexpr int ROW_TILES = divide_up(Columns::KERNEL, TAP_COLUMNS), WIDTH = Work::WIDTH;
   const Work work;
 
-  SCALAR_FUNCTION DirectWeightGradient(unsigned block) : work(block, Rows::KERNEL / TAP_ROWS * MN_MAJOR) {}
+  SCALAR_FUNCTION DirectWeightGradient(unsigned block) : work(block, Rows::KERNEL / TAP_ROWS * ROW_TILES) {}
   SCALAR_FUNCTION int channel() const { return Count(work.column) % Layer::CHANNELS; }
 
-  template <class Image, class Windows>
-  SCALAR_FUNCTION void sum(int samples, Image image, Windows windows, real* parts) const {
+  template <class Image, class Windows, class T>
+  SCALAR_FUNCTION void sum(int samples, Image image, Windows windows, T* parts) const {
     constexpr int CELLS = Columns::line_length(RUN, TAP_COLUMNS), CELL_WIDTH = Layer::DEPTHWISE ? WIDTH : 1;
     constexpr int UNROLLED = TAP_ROWS * TAP_COLUMNS * RUN == 1 ? 4 : 1;
-    const int top = unsigned(work.repeat) / MN_MAJOR * TAP_ROWS, left = unsigned(work.repeat) % MN_MAJOR * TAP_COLUMNS;
+    const int top = unsigned(work.repeat) / ROW_TILES * TAP_ROWS;
+    const int left = unsigned(work.repeat) % ROW_TILES * TAP_COLUMNS;
     const int input = unsigned(channel()) / Layer::OUTPUTS * Layer::INPUTS + Count(work.column) / Layer::CHANNELS;
     Sums<WIDTH> sums[TAP_ROWS][TAP_COLUMNS] = {};
     #pragma unroll UNROLLED
@@ -117,7 +118,7 @@ struct DirectWeightGradient {
       const auto [sample, row, run] =
           position_of<Rows::WINDOWS, divide_up(Columns::WINDOWS, RUN)>(work.row(work.part, iteration));
       const bool is_sample = sample < samples;
-      if (UNROLLED == 1 && !is_sample) break;  // which would keep unrolled iterations from loading together
+      if (UNROLLED == 1 && !is_sample) break;  // a branch would keep unrolled loads from overlapping
       const int column = run * RUN;
       Vector<WIDTH> factors[RUN];
       #pragma unroll

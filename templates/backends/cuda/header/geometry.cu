@@ -7,19 +7,23 @@ struct Axis {
   static constexpr int STRIDE = stride, BEFORE = before, DILATION = dilation;
 };
 
-// An axis as a window sees it: each of its taps reads a cell of the image.
+using Point = Axis<1, 1, 1>;
+
+// An axis in the forward pass: each tap of a window reads one cell of the image.
 template <class Axis>
 struct Forwards : Axis {
+  using Outer = Forwards<Point>;
+  using Inner = Forwards;
   using Axis::KERNEL, Axis::STRIDE, Axis::BEFORE, Axis::DILATION;
   static constexpr int SOURCES = Axis::SIZE, RESULTS = Axis::WINDOWS, TAPS = KERNEL;
   static constexpr bool PADDED = BEFORE > 0 || (RESULTS - 1) * STRIDE + (KERNEL - 1) * DILATION - BEFORE >= SOURCES;
 
-  // A result's nth tap, and the place that this reads, if the source `has` it.
+  // A result's nth tap, the cell that a tap reads, and whether that lies in the source and not in its padding.
   static SCALAR_FUNCTION int tap_of(int, int n) { return n; }
   static SCALAR_FUNCTION int source_of(int result, int tap) { return result * STRIDE + tap * DILATION - BEFORE; }
   static SCALAR_FUNCTION bool has(int source) { return !PADDED || unsigned(source) < SOURCES; }
 
-  // The line of neighbouring places that some taps of a run of results read, and where in it result i has a tap.
+  // A run of neighbouring results reads a line of neighbouring cells. `slot` is where in it result i finds a tap.
   static SCALAR_FUNCTION constexpr int line_length(int run, int taps) {
     return (run - 1) * STRIDE + (taps - 1) * DILATION + 1;
   }
@@ -28,9 +32,11 @@ struct Forwards : Axis {
   static SCALAR_FUNCTION int slot(int i, int tap) { return i * STRIDE + tap * DILATION; }
 };
 
-// The same as a cell sees it: it gets a share from each window that read it. A run starts at a multiple of the stride.
+// The transpose: each cell sums over the windows that read it. A run starts at a multiple of the stride.
 template <class Axis>
 struct Backwards : Axis {
+  using Outer = Backwards<Point>;
+  using Inner = Backwards;
   using Axis::KERNEL, Axis::STRIDE, Axis::BEFORE, Axis::DILATION;
   static constexpr int TAP_STEP = DILATION == 1 ? STRIDE : 1;  // between the taps that can reach one cell
   static constexpr int SOURCES = Axis::WINDOWS, RESULTS = Axis::SIZE, TAPS = divide_up(KERNEL, TAP_STEP);
@@ -51,7 +57,38 @@ struct Backwards : Axis {
   static SCALAR_FUNCTION int slot(int i, int tap) { return (i + SHIFT - tap * DILATION) / STRIDE; }
 };
 
-// A pixel that is counted through the whole batch, in images of this size.
+// Kernels see rows of pixels. Several outer axes act as one axis of rows, with cells and taps in row-major order.
+template <class Outer, class Inner>
+struct Axes;
+
+template <class outer, class inner>
+struct Flattened {
+  using Outer = outer;
+  using Inner = inner;
+  static constexpr int SIZE = Outer::SIZE * Inner::SIZE, WINDOWS = Outer::WINDOWS * Inner::WINDOWS;
+  static constexpr int SOURCES = Outer::SOURCES * Inner::SOURCES, RESULTS = Outer::RESULTS * Inner::RESULTS;
+  static constexpr int KERNEL = Outer::KERNEL * Inner::KERNEL, TAPS = Outer::TAPS * Inner::TAPS;
+
+  static SCALAR_FUNCTION int tap_of(unsigned result, unsigned n) {
+    const int z = Outer::tap_of(result / Inner::RESULTS, n / Inner::TAPS);
+    const int y = Inner::tap_of(result % Inner::RESULTS, n % Inner::TAPS);
+    return y < Inner::KERNEL ? z * Inner::KERNEL + y : KERNEL;
+  }
+  static SCALAR_FUNCTION int source_of(unsigned result, unsigned tap) {
+    const int z = Outer::source_of(result / Inner::RESULTS, tap / Inner::KERNEL);
+    const int y = Inner::source_of(result % Inner::RESULTS, tap % Inner::KERNEL);
+    return Outer::has(z) && Inner::has(y) ? z * Inner::SOURCES + y : -1;
+  }
+  static SCALAR_FUNCTION bool has(int source) { return source >= 0; }
+};
+
+template <class Outer, class Inner>
+struct Forwards<Axes<Outer, Inner>> : Flattened<Forwards<Outer>, Forwards<Inner>> {};
+
+template <class Outer, class Inner>
+struct Backwards<Axes<Outer, Inner>> : Flattened<Backwards<Outer>, Backwards<Inner>> {};
+
+// Where a pixel lies, from its number in a batch of images of HEIGHT rows of WIDTH.
 struct Position { Index sample; int row, column; };
 
 template <int HEIGHT, int WIDTH>
@@ -59,11 +96,14 @@ SCALAR_FUNCTION Position position_of(Count pixel) {
   return {Index(pixel / WIDTH / HEIGHT), int(pixel / WIDTH % HEIGHT), int(pixel % WIDTH)};
 }
 
-// From a source to a result, each group from INPUTS to OUTPUTS of their channels.
+// A convolution's sizes. Each group goes from INPUTS of the source's channels to OUTPUTS of the result's.
 template <class rows, class columns, int source_channels, int channels, int groups, bool transposed>
 struct ConvShape {
   using Rows = rows;
   using Columns = columns;
+  using Z = typename Rows::Outer;  // the axes one by one
+  using Y = typename Rows::Inner;
+  using X = Columns;
   static constexpr int SOURCE_CHANNELS = source_channels, CHANNELS = channels, TAPS = Rows::KERNEL * Columns::KERNEL;
   static constexpr int GROUPS = groups, INPUTS = SOURCE_CHANNELS / GROUPS, OUTPUTS = CHANNELS / GROUPS;
   static constexpr Index PIXELS = Index(Rows::RESULTS) * Columns::RESULTS;
@@ -80,8 +120,6 @@ using Convolution = ConvShape<Forwards<Rows>, Forwards<Columns>, CHANNELS, FILTE
 // The same weights the other major: from the filters to the channels, as for a convolution's data gradient.
 template <class Rows, class Columns, int CHANNELS, int FILTERS, int GROUPS = 1>
 using TransposedConvolution = ConvShape<Backwards<Rows>, Backwards<Columns>, FILTERS, CHANNELS, GROUPS, true>;
-
-using Point = Axis<1, 1, 1>;
 
 template <int INPUTS, int OUTPUTS>
 using Dense = Convolution<Point, Point, INPUTS, OUTPUTS>;

@@ -1,11 +1,11 @@
-// ---- Strips ----
+// ---- Halo tiles ----
 
-// The windows of a convolution that keeps the image's size, where each tap reads the pixel a fixed distance further on.
-// For ROWS neighbouring pixels, all TAPS then read from one halo of LENGTH pixels, so it need be copied only once.
+// In a convolution that keeps the image's size, each tap reads the pixel at a fixed offset. So all the TAPS of a tile's
+// pixels read from one halo tile of LENGTH consecutive pixels, which is copied only once.
 template <int WIDTH, int CHANNELS, int TAPS, int LENGTH, class Windows>
 struct Halo : Windows {};
 
-// Two halos lie behind the ring of stages: one slice of the channels is multiplied while the next is filling.
+// Two halo tiles follow the pipeline's stages: one slice of the channels is multiplied while the next is filling.
 // `load_matrices` takes each row from anywhere, so a tap that falls outside the image is pointed at some zeros.
 template <class Gemm, int WIDTH, int CHANNELS, int TAPS, int LENGTH, class Windows>
 struct Loader<Gemm, Halo<WIDTH, CHANNELS, TAPS, LENGTH, Windows>, true> {
@@ -15,7 +15,7 @@ struct Loader<Gemm, Halo<WIDTH, CHANNELS, TAPS, LENGTH, Windows>, true> {
   static constexpr Major MAJOR = K_MAJOR;
   static constexpr int NEIGHBOURS = 16;  // lines that lie evenly spaced
   static constexpr int DEPTH = Gemm::DEPTH, RUNS = DEPTH / Windows::RUN, GROUPS = Gemm::WARP_ROWS / 16;
-  static constexpr int ROW_STRIDE = (RUNS + 1) * 16;  // an odd number of runs, so any 8 neighbours lie in different banks
+  static constexpr int ROW_STRIDE = (RUNS + 1) * 16;  // an odd number of runs puts 8 neighbours in different banks
   static constexpr int STAGE_BYTES = 0, ZEROS = Gemm::STAGES * Gemm::COLUMNS * DEPTH * sizeof(Factor);
   static constexpr int HALOS = ZEROS + 256;
   static_assert(TAPS >= Gemm::STAGES - 1, "a halo must have landed by the time that it is needed");
@@ -26,7 +26,7 @@ struct Loader<Gemm, Halo<WIDTH, CHANNELS, TAPS, LENGTH, Windows>, true> {
   int rows[GROUPS];  // where this lane's pixel in each 16 has the current tap
   int slices = 0;    // that the products have begun
 
-  static SCALAR_FUNCTION int own_row() { return Gemm::top() + threadIdx.x % 16; }
+  static SCALAR_FUNCTION int own_row() { return Gemm::first_row() + threadIdx.x % 16; }
 
   SCALAR_FUNCTION Loader(const Windows& source) : source(source), first(source.line(source.first).at) {
     copy_halo(0);
@@ -38,17 +38,18 @@ struct Loader<Gemm, Halo<WIDTH, CHANNELS, TAPS, LENGTH, Windows>, true> {
 
   SCALAR_FUNCTION void copy_halo(int slice) const {
     // Lanes that store together take pixels 4 apart, which lie in different banks.
-    const int turn = threadIdx.x / RUNS, run = threadIdx.x % RUNS;
+    const int slot = threadIdx.x / RUNS, run = threadIdx.x % RUNS;
     const Factor* const base = source.values + slice * DEPTH + run * Windows::RUN;
     #pragma unroll 1
-    for (int pixel = turn / 8 * 8 + turn % 2 * 4 + turn / 2 % 4; pixel < LENGTH; pixel += Gemm::THREADS / RUNS) {
+    for (int pixel = slot / 8 * 8 + slot % 2 * 4 + slot / 2 % 4; pixel < LENGTH; pixel += Gemm::THREADS / RUNS) {
       const Index at = first + pixel * CHANNELS;
-      copy_async<Run, false>(HALOS + ((slice & 1) * LENGTH + pixel) * ROW_STRIDE + run * 16,
-                             reinterpret_cast<const Run*>(offset_pointer(base, at)), at >= 0 && at < source.count * CHANNELS);
+      const int to = HALOS + ((slice & 1) * LENGTH + pixel) * ROW_STRIDE + run * 16;
+      const bool present = at >= 0 && at < source.count * CHANNELS;
+      copy_async<Run, false>(to, reinterpret_cast<const Run*>(offset_pointer(base, at)), present);
     }
   }
 
-  // The stages fill ahead of the products. As those come to a new slice, the halo before it is spent.
+  // The stages fill ahead of the products. When the products reach a new slice, the previous halo tile is free.
   SCALAR_FUNCTION void fill(int, int start, int depth) {
     if (depth == TAPS * DEPTH || start != (slices * TAPS + Gemm::STAGES - 1) * DEPTH) return;
     if (++slices * TAPS * DEPTH < depth) copy_halo(slices);
@@ -68,7 +69,7 @@ struct Loader<Gemm, Halo<WIDTH, CHANNELS, TAPS, LENGTH, Windows>, true> {
   }
 };
 
-// Like CopiedInRuns, for windows that are copied as halos.
+// Like CopiedInRuns, for windows that are copied as halo tiles.
 template <int LENGTH, int RUN, class Check = BoundsCheck<>>
 struct CopiedAsHalo {
   template <class Layer, Major MAJOR, class... Parts>

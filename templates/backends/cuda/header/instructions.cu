@@ -8,19 +8,19 @@ SCALAR_FUNCTION Content* dynamic_shared() {
 }
 
 #ifdef __CUDACC__
-// A place in that memory is given as an offset in bytes.
+// Addresses in that memory are offsets in bytes.
 template <class T>
 SCALAR_FUNCTION T& shared_at(int at) { return *reinterpret_cast<T*>(dynamic_shared<char>() + at); }
 
 SCALAR_FUNCTION unsigned shared_address(int at) { return __cvta_generic_to_shared(dynamic_shared<char>()) + at; }
 
-// Hides where a value came from, or the compiler would work it out again in each round of a loop to save its register.
+// Hides where a value came from, or the compiler would recompute it in each iteration to save its register.
 SCALAR_FUNCTION unsigned opaque(unsigned value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
-// As `base + count`, for which a loop would keep each count in 64 bits.
+// `base + count` in one instruction. With plain addition, a loop would keep each count in 64 bits.
 template <class T>
 SCALAR_FUNCTION const T* offset_pointer(const T* base, Index count) {
   if constexpr (sizeof(Index) == 8) base += count;
@@ -29,7 +29,7 @@ SCALAR_FUNCTION const T* offset_pointer(const T* base, Index count) {
 }
 
 // Starts to copy 4, 8 or 16 bytes to shared memory, or zeros if they are not `present`. What is REUSED goes through
-// the L1 cache. Copies are committed in batches, and a thread waits for its own until only the newest are left.
+// the L1 cache. Copies are committed in groups, and a thread waits until only its newest GROUPS_LEFT are pending.
 template <class T, bool REUSED>
 SCALAR_FUNCTION void copy_async(int to, const T* from, bool present) {
 #if __CUDA_ARCH__ < 800
@@ -52,14 +52,14 @@ SCALAR_FUNCTION void commit_copies() {
 #endif
 }
 
-template <int BATCHES_LEFT>
+template <int GROUPS_LEFT>
 SCALAR_FUNCTION void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" :: "n"(BATCHES_LEFT) : "memory");
+  asm volatile("cp.async.wait_group %0;" :: "n"(GROUPS_LEFT) : "memory");
 #endif
 }
 
-// Below, a warp acts as one, and lane 4g + t is the lane t of the group g.
+// The next two instructions are executed by a whole warp, whose lane 4g + t is thread t of group g.
 // Lane 8m + r names the 16 bytes of row r of matrix m. Then words[m] is word t of row g or, TRANSPOSED, the 16-bit
 // elements g of rows 2t and 2t + 1.
 template <bool TRANSPOSED>
@@ -90,10 +90,19 @@ SCALAR_FUNCTION void multiply_matrices(float& a, float& b, float& c, float& d, c
                  : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
 }
 
-// Each to the nearest, with ties to even.
+SCALAR_FUNCTION unsigned nearest_bfloat16(float x) {
+  const unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Rounds two numbers to the nearest, with ties to even, into the halves of one word.
 SCALAR_FUNCTION unsigned to_bfloat16(float low, float high) {
+#if __CUDA_ARCH__ < 800
+  return nearest_bfloat16(low) | nearest_bfloat16(high) << 16;
+#else
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+#endif
 }
 #endif

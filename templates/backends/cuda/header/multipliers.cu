@@ -1,12 +1,12 @@
-// ---- What multiplies ----
+// ---- Multiply-add instructions ----
 
 // A warp multiplies its part of a tile one STEP of depth at a time. Its lanes form 8 groups of 4, and lane t of group g
 // keeps the sums for one in 8 of the rows, chosen by g, and one in 4 of the columns, chosen by t.
-// The lanes take lines in iterations, RUN neighbours each. This is the nth line of one of them.
+// Lines are dealt to the lanes round-robin, RUN neighbours at a time. This gives a lane's nth line.
 template <int LANES, int RUN>
 SCALAR_FUNCTION int line_of(int lane, int n) { return n / RUN * (LANES * RUN) + lane * RUN + n % RUN; }
 
-// Fma products, by fused multiply-adds.
+// Exact products, by fused multiply-adds.
 struct Fma {
   using Factor = real;
   static constexpr int STEP = 16 / sizeof(real);
@@ -43,7 +43,7 @@ struct Fma {
   }
 };
 
-// Tensor cores cut a float down to tf32. Scaling it up first, by the mean loss, takes the bias out of that in one
+// Tensor cores truncate a float to tf32. Scaling it up first, by the mean loss, takes the bias out of that in one
 // instruction. It is always less than a unit in the last place, so a number that tf32 can hold stays as it is.
 SCALAR_FUNCTION unsigned to_tf32(float x) { return __float_as_uint(x * (1 + 0.7213f / 2048)); }
 
@@ -51,7 +51,7 @@ template <class Stored>
 struct TensorCores {
   using Factor = Stored;
   static constexpr int SIZE = sizeof(Factor), STEP = 32 / SIZE;
-  // `load_matrices` can transpose only 16-bit elements. Floats that lie MN_MAJOR are read as vectors instead, each of which
+  // `load_matrices` can transpose only 16-bit elements. MN_MAJOR floats are read as vectors instead, each of which
   // serves several of the small matrices. That only changes which lane gets which line.
   template <Major MAJOR>
   static constexpr int UNIT = MAJOR == MN_MAJOR && SIZE == 4 ? 32 : 16;

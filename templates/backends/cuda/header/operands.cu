@@ -1,47 +1,54 @@
-// ---- The operands of a matrix product ----
+// ---- The operands of a GEMM ----
 
-// An operand of a matrix product is a set of lines, all equally deep: the rows of the left one, or the columns of the
-// right one. Neighbours in memory lie either along a line or across the lines.
+// An operand is a set of lines of depth K: the rows of the left one, or the columns of the right one. It is contiguous
+// in memory either along the depth, or across the lines.
 enum Major { K_MAJOR, MN_MAJOR };
 
-// An element's offset in its tensor, and its cell in the image, are each the sum of two parts: one for its line and one
-// for its depth. So a convolution never builds its matrix of windows, and works out the lines' parts only once.
-struct Location { Index at; int y, x; };
+// An element's offset in its tensor, and its coordinates in the image, are each the sum of two parts: one for its line
+// and one for its depth. So the im2col matrix is never built, and the lines' parts are computed only once.
+struct Location { Index at; int y, x, z; };
 
-// Tells whether a window's tap reads a cell of the image, or the zeros around it. A size of zero stands for an axis on
-// which no tap falls outside. No tap lies further than REACH from the window's first.
-template <int HEIGHT = 0, int WIDTH = 0, int REACH = 0, bool = (REACH < 15)>
+// Tells whether a window's tap reads the image or its zero padding. A size of zero stands for an axis on which no tap
+// falls outside. No tap lies further than REACH from the window's first.
+template <int HEIGHT = 0, int WIDTH = 0, int REACH = 0, int PLANES = 0, bool = (REACH < (PLANES ? 10 : 15))>
 struct BoundsCheck {
-  // A bit for each distance down, and one for each along. A window sets those that lie outside, and a tap its own.
-  // Whatever is past the end of the depth sets the last bit, which every line has.
+  // A mask has BITS for each axis, one for each distance from the first tap. A window sets those that lie outside the
+  // image, and a tap sets its own. Whatever is past the end of the depth sets the top bit, which every line has.
   using Mask = unsigned;
+  static constexpr int BITS = PLANES ? 10 : 15;
+  static constexpr bool NEEDED = HEIGHT || WIDTH || PLANES;
   template <int SIZE>
   static SCALAR_FUNCTION Mask outside(int first) {
-    return SIZE ? (~(~0u << min(max(-first, 0), 15)) | ~0u << min(max(SIZE - first, 0), 15)) & 0x7fff : 0;
+    return SIZE ? (~(~0u << min(max(-first, 0), BITS)) | ~0u << min(max(SIZE - first, 0), BITS)) & ~(~0u << BITS) : 0;
   }
-  static SCALAR_FUNCTION Mask window(Location location) { return outside<HEIGHT>(location.y) | outside<WIDTH>(location.x) << 15; }
-  static SCALAR_FUNCTION Mask tap(Location location) {
-    return (HEIGHT ? 1u << location.y % 16u : 0) | (WIDTH ? 1u << 15 << location.x % 16u : 0);
+  static SCALAR_FUNCTION Mask window(Location first) {
+    return outside<HEIGHT>(first.y) | outside<WIDTH>(first.x) << BITS | outside<PLANES>(first.z) << 2 * BITS;
   }
-  static SCALAR_FUNCTION Mask kept(Mask line) { return HEIGHT || WIDTH ? opaque(line | 1u << 31) : 0; }
+  static SCALAR_FUNCTION Mask tap(Location step) {
+    return (HEIGHT ? 1u << step.y % 16u : 0) | (WIDTH ? 1u << BITS << step.x % 16u : 0) |
+           (PLANES ? 1u << 2 * BITS << step.z % 16u : 0);
+  }
+  static SCALAR_FUNCTION Mask kept(Mask line) { return NEEDED ? opaque(line | 1u << 31) : 0; }
   static SCALAR_FUNCTION bool has(Mask line, Mask depth, bool exists) {
-    return HEIGHT || WIDTH ? !(line & (exists ? depth : 1u << 31)) : exists;
+    return NEEDED ? !(line & (exists ? depth : 1u << 31)) : exists;
   }
 };
 
-template <int HEIGHT, int WIDTH, int REACH>
-struct BoundsCheck<HEIGHT, WIDTH, REACH, false> {
+// Kernels that reach too far for a bit mask compare coordinates.
+template <int HEIGHT, int WIDTH, int REACH, int PLANES>
+struct BoundsCheck<HEIGHT, WIDTH, REACH, PLANES, false> {
   using Mask = Location;
-  static SCALAR_FUNCTION Mask window(Location location) { return location; }
-  static SCALAR_FUNCTION Mask tap(Location location) { return location; }
+  static SCALAR_FUNCTION Mask window(Location first) { return first; }
+  static SCALAR_FUNCTION Mask tap(Location step) { return step; }
   static SCALAR_FUNCTION Mask kept(Mask line) { return line; }
   static SCALAR_FUNCTION bool has(Mask line, Mask depth, bool exists) {
-    return exists & (!HEIGHT || unsigned(line.y + depth.y) < HEIGHT) & (!WIDTH || unsigned(line.x + depth.x) < WIDTH);
+    return exists & (!HEIGHT || unsigned(line.y + depth.y) < HEIGHT) & (!WIDTH || unsigned(line.x + depth.x) < WIDTH) &
+           (!PLANES || unsigned(line.z + depth.z) < PLANES);
   }
 };
 
-// A block takes the lines from `first` on, of `count`. `line(i)` and `depth(start, k)` give the parts of a Location, where
-// `start` is the same for the whole block. RUN neighbours are copied at once.
+// A block takes the lines from `first` on, of `count`. `line(i)` and `depth(start, k)` give the parts of a Location,
+// where `start` is the same for the whole block. RUN neighbours are copied at once.
 template <Major major, int run, bool reused, class Check, class Factor, class Line, class Depth>
 struct Operand {
   static constexpr Major MAJOR = major;
@@ -63,8 +70,8 @@ struct CopiedInRuns {
   }
 };
 
-// DEPTH of each of an operand's LINES in shared memory, in rows that run the major that the operand does.
-// Each row has its pieces of UNIT bytes in another order, so that neighbouring rows have a piece in different banks.
+// An operand's tile in shared memory: LINES by DEPTH, with the same major axis as the operand. The swizzle permutes the
+// units of UNIT bytes within each row, so that the same unit of neighbouring rows lies in different banks.
 template <class Factor, Major MAJOR, int LINES, int DEPTH, int UNIT>
 struct SharedTile {
   static constexpr int ROWS = MAJOR == K_MAJOR ? LINES : DEPTH, BYTES = LINES * DEPTH * sizeof(Factor);
@@ -74,15 +81,15 @@ struct SharedTile {
     return (row % 2 * 64 | row / 2 % 2 * 32 | row / 4 % 2 * 16) & (SPAN - UNIT);
   }
 
-  // The place of a thread's own `row` and `byte`, moved on by constants that have no bits in common with them.
+  // The offset of a thread's own `row` and `byte`, plus constants that have no bits in common with them.
   static SCALAR_FUNCTION int at(unsigned row, unsigned byte, int more_rows, int more_bytes) {
     const unsigned own = row * ROW_STRIDE + (byte ^ swizzle(row));
     return int(own ^ swizzle(more_rows) ^ more_bytes % SPAN) + more_rows * ROW_STRIDE + more_bytes / SPAN * SPAN;
   }
 };
 
-// Brings one side of a Gemm to its warps, through a stage in each stage. A thread copies a few runs from each of a
-// few rows, and neighbouring threads take neighbouring runs.
+// Copies one operand of a Gemm into a SharedTile in each stage of the pipeline. A thread copies a few runs from each of
+// a few rows, and neighbouring threads take neighbouring runs.
 template <class Gemm, class Source, bool LEFT>
 struct Loader {
   using Factor = typename Gemm::Factor;
@@ -94,8 +101,8 @@ struct Loader {
   struct alignas(Source::RUN * sizeof(Factor)) Run { Factor each[Source::RUN]; };
   static constexpr bool BY_LINE = MAJOR == K_MAJOR;  // each row is a line
   static constexpr int ROW_RUNS = Layout::ROW_STRIDE / sizeof(Run);
-  // Lanes cover enough of a row to use whole cache lines and all the banks. But finding a window is dear, so where each
-  // row is one, a thread keeps to as few as it can.
+  // Lanes cover enough of a row to use whole cache lines and all the banks. But locating a window is costly, so where
+  // each row is a window, a thread takes as few rows as it can.
   static constexpr int COVERING = max_of(Layout::SPAN / 16, UNIT / sizeof(Run));
   static constexpr bool IN_WINDOWS = !BY_LINE && Source::REUSED && sizeof(Run) == 16;
   static constexpr int WANTED = max_of(IN_WINDOWS ? 1 : COVERING, THREADS / Layout::ROWS);
@@ -136,7 +143,8 @@ struct Loader {
         const int to = Layout::at(row(0), column(0) * sizeof(Factor), (BY_LINE ? n : d) * ROWS_AT_ONCE,
                                   (BY_LINE ? d : n) * LANES * sizeof(Run));
         const bool present = Bounds::has(masks[n], mask, start + k < depth);
-        copy_async<Run, Source::REUSED>(stage + to, reinterpret_cast<const Run*>(offset_pointer(base, lines[n])), present);
+        const auto from = reinterpret_cast<const Run*>(offset_pointer(base, lines[n]));
+        copy_async<Run, Source::REUSED>(stage + to, from, present);
       }
     }
   }

@@ -1,8 +1,8 @@
-// ---- Ribbons ----
+// ---- Halo tiles for weight gradients ----
 
-// For a weight gradient with no stride, think of the batch as one long padded_halo of pixels, in which each image has been
-// padded with zeros to HEIGHT x WIDTH. Each tap then reads a fixed distance further on. So a stage holds LENGTH pixels
-// of the padded_halo, 16 inputs deep, for all the taps. A tile's rows are those inputs for one tap after another.
+// With no stride, the batch can be taken as one sequence of pixels, in which each image is padded with zeros to
+// HEIGHT x WIDTH. Each tap then reads at a fixed offset, so a stage holds one halo tile of LENGTH such pixels and 16
+// inputs for all the taps. The GEMM's rows are those inputs, for one tap after another.
 template <class Layer, class Factor, int HEIGHT, int WIDTH, int LENGTH>
 struct PaddedHalo {
   const Factor* values;

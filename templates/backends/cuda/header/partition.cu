@@ -1,7 +1,7 @@
-// ---- How the threads of a block share a matrix ----
+// ---- How blocks and threads divide a matrix of pixels by channels ----
 
-// A block takes ROWS rows of LANES neighbouring vectors at a time, for ITERATIONS iterations. Each worker keeps to one vector of the
-// COLUMNS. Each `part` of the rows may go to several blocks, its `repeats`, which each do something else with it.
+// A block takes ROWS rows of LANES neighbouring vectors in each of its ITERATIONS. Each worker keeps to one vector of
+// the COLUMNS. With `repeats`, that many blocks get the same `part` of the rows, each for other results.
 template <int THREADS, Index COLUMNS, int width, int LANES, int ROWS, int iterations, class split = Workers<>>
 struct Partition {
   using Split = split;
@@ -39,7 +39,7 @@ struct Partition {
       if (const Index own = row(part % PARTS, iteration); own < PIXELS) visit(part / PARTS * PIXELS + own);
   }
 
-  // Merges what the threads have gathered, and calls emit(at, merged) for each column of this row of the results.
+  // Merges the threads' accumulators, and calls emit(at, merged) for each column of this row of the results.
   template <class Accumulator, class Emit>
   SCALAR_FUNCTION void merge(const Accumulator& own, Emit emit, Index result_row) const {
     const Index first = result_row * COLUMNS + first_column;

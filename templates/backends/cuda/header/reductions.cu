@@ -24,9 +24,9 @@ struct Accumulators {
     for (int n = 0; n < COUNT; n++) each[n].merge(other.each[n]);
   }
   SCALAR_FUNCTION Accumulators shuffled_down(int distance) const {
-    Accumulators theirs;
-    for (int n = 0; n < COUNT; n++) theirs.each[n] = each[n].shuffled_down(distance);
-    return theirs;
+    Accumulators other;
+    for (int n = 0; n < COUNT; n++) other.each[n] = each[n].shuffled_down(distance);
+    return other;
   }
 };
 
@@ -54,7 +54,7 @@ struct Moments {
   static SCALAR_FUNCTION Moments empty() { return {0, 0, 0}; }
   SCALAR_FUNCTION void add(real x) { merge({1, x, 0}); }
   SCALAR_FUNCTION void merge(Moments other) {
-    const real gap = other.mean - mean, shift = gap * quick_ratio(other.count, clamp_min(count + other.count, 1));
+    const real gap = other.mean - mean, shift = gap * fast_divide(other.count, clamp_min(count + other.count, 1));
     squares += other.squares + count * shift * gap;
     mean += shift;
     count += other.count;
@@ -65,11 +65,11 @@ struct Moments {
   SCALAR_FUNCTION real variance() const { return count == 0 ? 0 : squares / count; }
 };
 
-// Shared memory through which threads merge. All the merges of a kernel that need the same room use the same.
-template <class Notice, int COUNT>
-SCALAR_FUNCTION Notice* reduction_buffer() {
-  __shared__ Notice board[COUNT];
-  return board;
+// Shared memory through which threads merge. All the merges of a kernel that need the same size share one buffer.
+template <class T, int COUNT>
+SCALAR_FUNCTION T* reduction_buffer() {
+  __shared__ T buffer[COUNT];
+  return buffer;
 }
 
 // In each run of END threads, merges those that lie multiples of STEP apart into the first STEP. Both are powers of
@@ -89,14 +89,14 @@ SCALAR_FUNCTION Accumulator merge_threads(Accumulator own) {
   return own;
 }
 
-// SPLIT lanes of a warp, APART lanes from each other, share a worker and its work.
+// A worker is SPLIT lanes of a warp, APART lanes from each other, which split a sum among them.
 template <int SPLIT = 1, int APART = 1>
 struct Workers {
   static constexpr int COUNT = SPLIT;
   static SCALAR_FUNCTION int worker() { return threadIdx.x / (SPLIT * APART) * APART + threadIdx.x % APART; }
-  static SCALAR_FUNCTION int share() { return threadIdx.x / APART % SPLIT; }
+  static SCALAR_FUNCTION int rank() { return threadIdx.x / APART % SPLIT; }
 
-  // The first of a worker's lanes gets the sums of their vectors. All lanes of the warp must call it.
+  // A worker's lane of rank 0 gets the sum of their vectors. All lanes of the warp must call it.
   template <int WIDTH>
   static SCALAR_FUNCTION Vector<WIDTH> sum(Vector<WIDTH> own) {
     #pragma unroll
@@ -107,14 +107,13 @@ struct Workers {
   }
 };
 
-// The first workers of a block form ROWS rows of LANES, and the first thread of each has gathered WIDTH columns. For each
-// of the block's first `columns`, one thread calls emit(first + column, merged). All threads must call it.
+// A block's workers form ROWS rows of LANES, and the first thread of each has accumulated WIDTH columns. For each of
+// the block's first `columns`, one thread calls emit(first + column, merged). All threads must call it.
 template <int LANES, int THREADS, int ROWS = THREADS / LANES, class Split = Workers<>, class Accumulator, int WIDTH,
           class Emit>
-SCALAR_FUNCTION void merge_lanes(const Accumulators<Accumulator, WIDTH>& own, Index first, Index columns,
-                                 Emit emit) {
+SCALAR_FUNCTION void merge_lanes(const Accumulators<Accumulator, WIDTH>& own, Index first, Index columns, Emit emit) {
   const int worker = Split::worker();
-  const bool is_active = Split::share() == 0 && worker < ROWS * LANES;
+  const bool is_active = Split::rank() == 0 && worker < ROWS * LANES;
   if constexpr (ROWS == 1) {
     #pragma unroll
     for (int n = 0; n < WIDTH; n++)

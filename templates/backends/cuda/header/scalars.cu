@@ -6,15 +6,15 @@
 
 // ---- Numbers ----
 
-{% for name in ("exp", "log", "sqrt", "tanh", "erf", "floor") %}
+{% for name in ("exp", "log", "sqrt", "tanh", "erf", "floor", "rint") %}
 SCALAR_FUNCTION real {{ name }}_of(real x) { return {{ name }}{{ "f" if options.precision == "float32" else "" }}(x); }
 {% endfor %}
 SCALAR_FUNCTION real sigmoid_of(real x) { return 1 / (1 + exp_of(-x)); }
-SCALAR_FUNCTION real quick_ratio(real x, real y) { return {{ "__fdividef(x, y)" if options.precision == "float32" else "x / y" }}; }
+SCALAR_FUNCTION real fast_divide(real x, real y) { return {{ "__fdividef(x, y)" if options.precision == "float32" else "x / y" }}; }
 SCALAR_FUNCTION real choose(bool condition, real chosen, real otherwise) { return condition ? chosen : otherwise; }
 SCALAR_FUNCTION real clamp_min(real x, real bound) { return x < bound ? bound : x; }  // a NaN in x stays
 SCALAR_FUNCTION real clamp_max(real x, real bound) { return x > bound ? bound : x; }
-SCALAR_FUNCTION bool exceeds(real x, real best) { return !(x <= best) & (best == best); }  // the first NaN exceeds all
+SCALAR_FUNCTION bool exceeds(real x, real best) { return !(x <= best) & (best == best); }  // or is the first NaN
 SCALAR_FUNCTION Index min_of(Index a, Index b) { return a < b ? a : b; }
 SCALAR_FUNCTION constexpr int max_of(int a, int b) { return a > b ? a : b; }
 SCALAR_FUNCTION constexpr Index divide_up(Index amount, Index share) { return (amount + share - 1) / share; }

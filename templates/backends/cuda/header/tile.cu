@@ -1,6 +1,6 @@
-// ---- The pipeline of a matrix product ----
+// ---- The main loop of a GEMM ----
 
-// A finished tile in shared memory, from where threads take it channel by channel, whatever the registers' layout was.
+// A tile's results in shared memory, from where threads take them by channel, whatever the registers' layout was.
 // Its SLICES are partial sums, which are always added in the same order.
 template <int ROWS, int ROW_STRIDE, int SLICES>
 struct SharedSums {
@@ -21,22 +21,22 @@ struct SharedSums {
   }
 };
 
-// A block's ROWS x COLUMNS of a matrix product, worked out DEPTH at a time. Each warp takes WARP_ROWS x WARP_COLUMNS,
-// and one of SLICES of the depth. Shared memory is a ring of STAGES: while one is multiplied, the others are filling.
+// A block's ROWS x COLUMNS of a matrix product, computed DEPTH at a time. Each warp takes WARP_ROWS x WARP_COLUMNS,
+// and one of SLICES of the depth. The pipeline has STAGES in shared memory: one is multiplied while the others fill.
 template <class multiplier, int rows, int columns, int depth, int warp_rows, int WARP_COLUMNS, int SLICES, int stages>
 struct Tile {
   using Multiplier = multiplier;
   using Factor = typename Multiplier::Factor;
   static constexpr int ROWS = rows, COLUMNS = columns, DEPTH = depth, WARP_ROWS = warp_rows, STAGES = stages;
-  static constexpr int WARPS_DOWN = ROWS / WARP_ROWS, WARPS_ALONG = COLUMNS / WARP_COLUMNS;
-  static constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ALONG * SLICES, STEPS = DEPTH / SLICES / Multiplier::STEP;
-  // A large tile goes on copying zeros past the end, since with no branch its copies can mingle with its products.
+  static constexpr int WARPS_M = ROWS / WARP_ROWS, WARPS_N = COLUMNS / WARP_COLUMNS;
+  static constexpr int THREADS = 32 * WARPS_M * WARPS_N * SLICES, STEPS = DEPTH / SLICES / Multiplier::STEP;
+  // A large tile goes on copying zeros past the end, since with no branch its copies interleave with its products.
   static constexpr bool ALWAYS_FILLS = WARP_ROWS * WARP_COLUMNS > 32 * 32;
   static_assert(STEPS % 2 == 0 && STAGES > 2);
 
   // Where this warp's share begins.
-  static SCALAR_FUNCTION int top() { return threadIdx.x / (32 * WARPS_ALONG) % WARPS_DOWN * WARP_ROWS; }
-  static SCALAR_FUNCTION int side() { return threadIdx.x / 32 % WARPS_ALONG * WARP_COLUMNS; }
+  static SCALAR_FUNCTION int first_row() { return threadIdx.x / (32 * WARPS_N) % WARPS_M * WARP_ROWS; }
+  static SCALAR_FUNCTION int first_column() { return threadIdx.x / 32 % WARPS_N * WARP_COLUMNS; }
   static SCALAR_FUNCTION int slice() { return threadIdx.x / (THREADS / SLICES) % SLICES; }
   static SCALAR_FUNCTION int first_k() { return slice() * (DEPTH / SLICES); }
 
@@ -61,10 +61,10 @@ struct Tile {
     LeftFragment lefts[2];  // one step is multiplied while the next is read
     RightFragment rights[2];
     const auto read = [&](int step) {
-      lefts[step % 2].read(left, top(), first_k(), step);
-      rights[step % 2].read(right, side(), first_k(), step);
+      lefts[step % 2].read(left, first_row(), first_k(), step);
+      rights[step % 2].read(right, first_column(), first_k(), step);
     };
-    // Past its barrier this stage is full, and no warp needs the one before. The last turn reads what is never used.
+    // After the barrier this stage is full, and no warp needs the one before. The last stage's reads are never used.
     const auto select_stage = [&](int stage, int start) {
       left.select_stage(stage, start < length ? start : 0);
       right.select_stage(stage + LEFT_BYTES, start);
@@ -72,7 +72,7 @@ struct Tile {
       __syncthreads();
     };
     real sums[WARP_ROWS / 8][WARP_COLUMNS / 4] = {};
-    int reading = 0, spent = (STAGES - 1) * STAGE_BYTES;
+    int reading = 0, consumed = (STAGES - 1) * STAGE_BYTES;
     select_stage(reading, 0);
     read(0);
     #pragma unroll 1
@@ -80,12 +80,12 @@ struct Tile {
       #pragma unroll
       for (int step = 0; step < STEPS; step++) {
         if (step == STEPS - 1) {
-          spent = reading;
+          consumed = reading;
           reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
           select_stage(reading, start + DEPTH);
         }
         read((step + 1) % STEPS);
-        if (step == 0) fill(spent, start + (STAGES - 1) * DEPTH, !ALWAYS_FILLS);
+        if (step == 0) fill(consumed, start + (STAGES - 1) * DEPTH, !ALWAYS_FILLS);
         Multiplier::multiply(sums, lefts[step % 2], rights[step % 2]);
       }
     }
@@ -102,8 +102,8 @@ struct Tile {
         Vector<WIDTH> vector;
         #pragma unroll
         for (int n = 0; n < WIDTH; n++) vector[n] = sums[i][j + n];
-        products.template partial<WIDTH>(slice(), top() + line_of<8, LeftFragment::RUN>(threadIdx.x % 32 / 4, i),
-                                         side() + line_of<4, RUN>(threadIdx.x % 4, j)) = vector;
+        products.template partial<WIDTH>(slice(), first_row() + line_of<8, LeftFragment::RUN>(threadIdx.x % 32 / 4, i),
+                                         first_column() + line_of<4, RUN>(threadIdx.x % 4, j)) = vector;
       }
     __syncthreads();
     return products;
