@@ -46,7 +46,7 @@ def _resolve(wanted: str, obstacle: str | None) -> Target:
 
 def source_files(request: BuildRequest, name: str) -> dict[str, Callable[[], str]]:
     """A function that prints each file of the C and CUDA that `load` would build, by the file's name."""
-    return {**cpu.source_files(request, name), f"{name}.cu": lambda: cuda.source(request)}
+    return cpu.source_files(request, name) | cuda.source_files(request, name)
 
 
 def memory(request: BuildRequest, target: Target) -> int:

@@ -1,5 +1,8 @@
 """The CUDA target's entry points. Every start imports this, so the planner is imported when used."""
 
+import re
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from convgen.backends.common.build_request import BuildRequest
@@ -30,8 +33,11 @@ def take_gpu(local_rank: int | None = None) -> str | None:
     return None
 
 
-def source(request: BuildRequest, architecture: int | None = None) -> str:
-    return compiled_module(request, architecture or _likely_architecture()).source
+def source_files(request: BuildRequest, name: str) -> dict[str, Callable[[], str]]:
+    """A function that prints each file, by its name."""
+    header = re.sub(r"[^\w.-]", "_", name) + ".cuh"  # `#include` has no escapes
+    module = cache(lambda: compiled_module(request, _likely_architecture()))
+    return {f"{name}.cu": lambda: f'#include "{header}"\n\n{module().source}', header: lambda: module().header}
 
 
 def memory(request: BuildRequest) -> int:

@@ -55,7 +55,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class CudaModule:
-    source: str  # all of it, for the reader
+    source: str  # the kernels and launches that follow the header, for the reader
     header: str
     pieces: tuple[Piece, ...]  # the largest first
     programs: dict[str, tuple[Launch, ...]]

@@ -20,7 +20,7 @@ DEEP = "input 8x6x6; repeat 80 { conv 8 3 pad=same; relu }; flatten; dense 3"
 def c_files(path, **options):
     state = convgen.compile(path, target="cpu", **options)._state
     printers = pipeline.source_files(state.build_request(), path.stem)
-    return {name: printed() for name, printed in printers.items() if not name.endswith(".cu")}
+    return {name: printed() for name, printed in printers.items() if not name.endswith((".cu", ".cuh"))}
 
 
 def function_lengths(text):
