@@ -7,7 +7,7 @@
 import sys
 
 from convgen.backends.cuda import verdict
-from convgen.backends.cuda.emit import units as pieces
+from convgen.backends.cuda.emit import units
 from convgen.runtime.cuda import device as cuda_device
 from convgen.runtime.cuda import nvrtc as cuda_compiler
 from tests.emulator import build, stand_in
@@ -23,7 +23,7 @@ def install(monkeypatch, *cards, self_check=False):
     monkeypatch.setattr(cuda_device, "_driver", lambda: stand_in.driver)
     monkeypatch.setattr(cuda_device, "why_absent", lambda: None)
     monkeypatch.setattr(cuda_device, "why_unusable", lambda: None)
-    monkeypatch.setattr(pieces, "_MOST_CHARACTERS", sys.maxsize)  # the host's compiler is quicker with one piece
+    monkeypatch.setattr(units, "_MOST_CHARACTERS", sys.maxsize)  # the host's compiler is quicker with one unit
     monkeypatch.setattr(cuda_compiler, "cubin", lambda source, architecture: build.build_library(source))
     if not self_check:
         monkeypatch.setattr(verdict, "require_pass", lambda card: None)

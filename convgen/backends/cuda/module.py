@@ -37,4 +37,4 @@ def render_module(request: BuildRequest, scheduled: Schedule) -> CudaModule:
         for program in request.programs()
     }
     products, arena_bytes = scheduled.options.products, scheduled.arena_size
-    return CudaModule(source.text, source.header, source.pieces, source.launches, products, arena_bytes, output_offsets)
+    return CudaModule(source.text, source.header, source.units, source.launches, products, arena_bytes, output_offsets)

@@ -149,19 +149,19 @@ class CudaEngine:
         return outputs
 
     def _load(self, programs: tuple[str, ...]) -> None:
-        """Builds the pieces that these programs still lack."""
+        """Builds the units that these programs still lack."""
         module = self._module
         lacking = {launch.function for name in programs for launch in module.programs[name]}.difference(self._kernels)
         if not lacking:
             return
-        pieces = [piece for piece in module.pieces if not lacking.isdisjoint(piece.kernels)]
+        units = [unit for unit in module.units if not lacking.isdisjoint(unit.kernels)]
         architecture = self._card.architecture
-        paths = compile_all(lambda piece: cuda_compiler.cubin(module.header + piece.text, architecture), pieces)
+        paths = compile_all(lambda unit: cuda_compiler.cubin(module.header + unit.text, architecture), units)
         launches = sorted(chain(*module.programs.values()), key=lambda launch: launch.shared_bytes)
         most_shared = {launch.function: launch.shared_bytes for launch in launches}
-        for piece, path in zip(pieces, paths, strict=True):
+        for unit, path in zip(units, paths, strict=True):
             library = self._cupy.RawModule(path=str(path))
-            for name in piece.kernels:
+            for name in unit.kernels:
                 kernel = library.get_function(name)
                 # CuPy loads a function at its first use, which must not fall in a capture. This is a use.
                 kernel.max_dynamic_shared_size_bytes = most_shared[name]

@@ -46,7 +46,7 @@ class Launch(NamedTuple):
         return sum(grid.blocks(samples) for grid in self.grids)
 
 
-class Piece(NamedTuple):
+class TranslationUnit(NamedTuple):
     """Some kernels and the functions that they call. After the module's header, it compiles on its own."""
 
     kernels: tuple[str, ...]
@@ -57,7 +57,7 @@ class Piece(NamedTuple):
 class CudaModule:
     source: str  # the kernels and launches that follow the header, for the reader
     header: str
-    pieces: tuple[Piece, ...]  # the largest first
+    units: tuple[TranslationUnit, ...]  # the largest first
     programs: dict[str, tuple[Launch, ...]]
     products: Products
     arena_bytes: int
@@ -69,7 +69,7 @@ class CudaModule:
     @staticmethod
     def from_json(text: str) -> CudaModule:
         fields = json.loads(text)
-        fields["pieces"] = tuple(Piece(tuple(kernels), text) for kernels, text in fields["pieces"])
+        fields["units"] = tuple(TranslationUnit(tuple(kernels), text) for kernels, text in fields["units"])
         fields["programs"] = {
             name: tuple(
                 Launch(function, tuple(starmap(Grid, grids)), threads, tuple(starmap(Argument, arguments)), shared)

@@ -47,7 +47,7 @@ def source_of(*arguments):
 
 def assert_builds_without_spills(module, architecture):
     """As the engine builds it. Each launch's shared memory, static and dynamic, must also fit the card."""
-    sources = [module.header + piece.text for piece in module.pieces]
+    sources = [module.header + unit.text for unit in module.units]
     built = compile_all(lambda source: cuda_compiler.compile_cubin(source, architecture), sources)
     usage = {match["name"]: match for _, report in built for match in USAGE.finditer(report)}
     room = CudaOptions(1, architecture=architecture).shared_bytes

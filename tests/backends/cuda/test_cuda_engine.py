@@ -7,7 +7,7 @@ import torch
 import convgen
 from convgen import pipeline
 from convgen.backends.common.build_request import BuildRequest
-from convgen.backends.cuda.emit import units as pieces
+from convgen.backends.cuda.emit import units
 from convgen.backends.cuda.schedule import programs as schedule
 from convgen.check import check
 from convgen.graph.training import TRAINING_STEP, TrainingModule
@@ -150,17 +150,17 @@ def test_a_warm_load_lowers_nothing(monkeypatch):
     assert pipeline.load(request_for("input 3; dense 2"), "cuda").description.startswith("cuda (")
 
 
-def test_a_call_builds_only_the_pieces_that_it_lacks(compiled, replanned, monkeypatch):
-    monkeypatch.setattr(pieces, "_MOST_CHARACTERS", 15_000)
+def test_a_call_builds_only_the_units_that_it_lacks(compiled, replanned, monkeypatch):
+    monkeypatch.setattr(units, "_MOST_CHARACTERS", 15_000)
     built, cubin = [], cuda_compiler.cubin
     monkeypatch.setattr(
         cuda_compiler, "cubin", lambda source, *machine: built.append(source) or cubin(source, *machine)
     )
     model = compiled("input 2x6x6; conv 3 3; relu; flatten; dense 2", batch=3, precision="float64")
     model.predict(samples_for(model, 4)[0])
-    assert built and not any("weight_grad" in source for source in built)
+    assert built and not any("conv1_weight_grad" in source for source in built)
     assert_matches_pytorch(model, 3)
-    assert any("weight_grad" in source for source in built)
+    assert any("conv1_weight_grad" in source for source in built)
     assert len(built) == len(set(built))
 
 

@@ -10,7 +10,7 @@ from convgen.backends.cuda.emit.units import translation_units
 from convgen.backends.cuda.kernels.plan import batch_total
 from convgen.backends.cuda.schedule.programs import Schedule
 from convgen.graph.tensor import Tensor
-from convgen.runtime.cuda.module import Launch, Piece
+from convgen.runtime.cuda.module import Launch, TranslationUnit
 
 _MOST_NARROW_ELEMENTS = 1 << 30  # for 32-bit offsets; half their range, since tiles reach past a tensor's end
 
@@ -19,7 +19,7 @@ _MOST_NARROW_ELEMENTS = 1 << 30  # for 32-bit offsets; half their range, since t
 class Source:
     text: str  # the kernels and launches, for the reader
     header: str
-    pieces: tuple[Piece, ...]
+    units: tuple[TranslationUnit, ...]
     launches: dict[str, tuple[Launch, ...]]
 
 
