@@ -105,8 +105,8 @@ def hardsigmoid(x: Expr) -> Expr:
 @LAYERS
 def softmax(ctx: LayerContext, x: Value) -> Value:
     """Over channels, so for each pixel of a map."""
-    exps = ctx.build.map(exp(x.tensor - ctx.build.channel_max(x.tensor)), "power")
-    reciprocal = ctx.build.map(1 / ctx.build.sum(exps, Over.CHANNELS), "share")
+    exps = ctx.build.map(exp(x.tensor - ctx.build.channel_max(x.tensor)), "exp")
+    reciprocal = ctx.build.map(1 / ctx.build.sum(exps, Over.CHANNELS), "reciprocal")
     return replace(ctx.map(x, exps * reciprocal), activation="softmax", pre_activation=x)
 
 

@@ -84,10 +84,10 @@ class Augmenter:
         for transform in reversed(self.geometric):
             y, x = transform(y, x)
         grid_shape = Shape((), shape.pixels)
-        rows = build.map(y * (shape.height / height) + (shape.height - 1) / 2, "from_row", grid_shape)
-        columns = build.map(x * (shape.width / width) + (shape.width - 1) / 2, "from_column", grid_shape)
+        rows = build.map(y * (shape.height / height) + (shape.height - 1) / 2, "source_y", grid_shape)
+        columns = build.map(x * (shape.width / width) + (shape.width - 1) / 2, "source_x", grid_shape)
         sample = GridSample(source, (rows, columns), interpolate and self.interpolates)
-        return build.tensor(shape, sample, f"moved_{source.role}")
+        return build.tensor(shape, sample, f"warped_{source.role}")
 
 
 def augmenter_for(calls: Sequence[Call], shape: tuple[int, ...]) -> Augmenter:
@@ -112,7 +112,7 @@ def augmented(
 
 @AUGMENTATIONS
 def none(aug: Augmenter) -> None:
-    """Nothing. As an option, it turns the file's lines off."""
+    """No augmentation. As an option, it disables the file's `augment` lines."""
 
 
 @AUGMENTATIONS
@@ -134,7 +134,7 @@ def shift(aug: Augmenter, pixels: Margin) -> None:
     aug.height_width("shift")
     dy, dx = (
         aug.per_sample(clamp_max(floor(aug.uniform(-limit, limit + 1)), limit), 0, role)
-        for limit, role in zip(aug.per_axis("shift", pixels, row=0), ("down", "across"), strict=True)
+        for limit, role in zip(aug.per_axis("shift", pixels, row=0), ("dy", "dx"), strict=True)
     )
     aug.geometric.append(lambda y, x: (y + dy, x + dx))
 
@@ -145,9 +145,9 @@ def crop(aug: Augmenter, area: Area = 0.5, *, ratio: Ratio = 1.33) -> None:
     height, width = aug.height_width("crop")
     scale, aspect = aug.uniform(area, 1), exp(aug.uniform(-log(ratio), log(ratio)))
     fractions = (scale, scale) if height == 1 else (sqrt(scale / aspect), sqrt(scale * aspect))
-    scale_y, scale_x = (aug.per_sample(clamp_max(side, 1), 1, "side") for side in fractions)
-    dy = aug.per_sample((1 - scale_y) * aug.uniform(-height / 2, height / 2), 0, "down")
-    dx = aug.per_sample((1 - scale_x) * aug.uniform(-width / 2, width / 2), 0, "across")
+    scale_y, scale_x = (aug.per_sample(clamp_max(side, 1), 1, "scale") for side in fractions)
+    dy = aug.per_sample((1 - scale_y) * aug.uniform(-height / 2, height / 2), 0, "dy")
+    dx = aug.per_sample((1 - scale_x) * aug.uniform(-width / 2, width / 2), 0, "dx")
     aug.geometric.append(lambda y, x: (y * scale_y + dy, x * scale_x + dx))
     aug.interpolates = True
 
@@ -180,7 +180,7 @@ def cutout(aug: Augmenter, size: Size) -> None:
         centre = clamp_max(floor(aug.uniform(0, side)), side - 1)
         start = build.map(centre - (length // 2 + side / 2), "start")  # the box's outer edge
         inside = select(position > start, select(position < start + length, inside, 0), 0)
-    mask = build.reshape(build.map(inside, "hidden"), replace(shape, channels=1))
+    mask = build.reshape(build.map(inside, "cutout_mask"), replace(shape, channels=1))
     aug.photometric.append(lambda sample, mean: select(mask > 0, mean, sample))
 
 

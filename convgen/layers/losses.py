@@ -41,7 +41,7 @@ def default_loss(output: Value, class_labels: bool) -> str:
 
 
 def looks_like_classifier(output: Value) -> bool:
-    """A guess for when no data has been seen."""
+    """Guesses from the model alone whether its targets are class numbers."""
     return bool(output.logits("softmax")) or not (output.spatial or output.activation)
 
 
@@ -51,7 +51,7 @@ def _labels(build: Builder, output: Value) -> Tensor:
 
 def _hits(build: Builder, shifted: Expr, label: Tensor) -> Expr:
     """1 where the argmax is the label; the first maximum wins a tie. `shifted` is the scores minus their maximum."""
-    minus_first = build.channel_max(select(shifted >= 0, -CHANNEL, -inf), "minus_choice")
+    minus_first = build.channel_max(select(shifted >= 0, -CHANNEL, -inf), "negated_argmax")
     return select(equal(-minus_first, label), 1, 0)
 
 
@@ -89,15 +89,15 @@ def cross_entropy(
         return select(is_label, 1 - smoothing + even, even) * values
 
     shifted = logits - build.channel_max(logits)
-    exp_sum = over_classes(exp(shifted), "powers")
+    exp_sum = over_classes(exp(shifted), "exp_sum")
     hits = _hits(build, shifted, label)
     if weights:
         ones = filled(output.channels, 1)
         class_weights = ctx.channel_variable("class_weights", output.channels, Kind.CONSTANT, ones)
-        label_weight = over_classes(select(is_label, class_weights, 0), "importance")
-        mass = over_classes(targeted(class_weights), "mass") if smoothing else label_weight
+        label_weight = over_classes(select(is_label, class_weights, 0), "label_weight")
+        target_weight = over_classes(targeted(class_weights), "target_weight") if smoothing else label_weight
         expected = over_classes(targeted(shifted * class_weights), "expected")
-        terms = mass * log(exp_sum) - expected
+        terms = target_weight * log(exp_sum) - expected
     else:
         terms = log(exp_sum) - over_classes(targeted(shifted), "expected")
 

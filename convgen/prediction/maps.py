@@ -21,9 +21,9 @@ from convgen.errors import Error
 from convgen.layers.arguments import format_shape
 from convgen.prediction.full_size import FullSizeRunner
 from convgen.prediction.image_files import is_predicted, suffixes_for, write_image
+from convgen.prediction.image_runner import ImageOutputs, ImageRunner
 from convgen.prediction.inference import Postprocessor, Predictor
 from convgen.prediction.output_paths import OutputPaths, check_replaceable
-from convgen.prediction.photos import PhotoOutputs, PhotoRunner
 from convgen.prediction.pixel_scale import PixelScale, pixel_scale
 from convgen.prediction.records import Chunk
 from convgen.prediction.saved_model import SavedModel
@@ -78,21 +78,21 @@ class MapWriter:
         is_planar = len(spec.input_shape) == len(spec.output_shape) == 3 and spec.gives_map
         on_image = is_planar and not source.full_schema and model.schema.version > 1
         is_mask = self._post.kind == "mask"
-        self._photos = PhotoRunner(self._predictor, spec, runner, on_image=on_image, is_mask=is_mask)
-        self._reads_photos = bool(runner) or on_image
+        self._runner = ImageRunner(self._predictor, spec, runner, on_image=on_image, is_mask=is_mask)
+        self._uses_runner = bool(runner) or on_image
 
     def chunks(self) -> Iterator[Chunk]:
-        read: Callable[[list[str]], Iterator[Samples | PhotoOutputs]]
-        read = self._photos.outputs if self._reads_photos else partial(read_images, spec=self._spec)
-        streams: Iterator[tuple[Path | None, Iterator[Samples | PhotoOutputs]]]
+        read: Callable[[list[str]], Iterator[Samples | ImageOutputs]]
+        read = self._runner.outputs if self._uses_runner else partial(read_images, spec=self._spec)
+        streams: Iterator[tuple[Path | None, Iterator[Samples | ImageOutputs]]]
         streams = input_streams(self._files, self._spec, read)
         return past_bad_images(self._written(chunks, container) for container, chunks in streams)
 
-    def _written(self, chunks: Iterator[Samples | PhotoOutputs], container: Path | None) -> Iterator[Chunk]:
+    def _written(self, chunks: Iterator[Samples | ImageOutputs], container: Path | None) -> Iterator[Chunk]:
         """`container` is the array or table file that the samples come from."""
         for chunk in chunks:
-            if isinstance(chunk, PhotoOutputs):
-                scale = self._photo_scale(chunk.name)
+            if isinstance(chunk, ImageOutputs):
+                scale = self._image_scale(chunk.name)
                 result = stitch(chunk.tiles, chunk.axes, partial(self._finished, scale=scale))
                 yield _listing([(chunk.name, self._save(result, scale, chunk.name, container))])
                 continue
@@ -106,7 +106,7 @@ class MapWriter:
             return None
         return pixel_scale(self._post.schema, self._spec.output_shape, input_white, file_white, self._has_weights)
 
-    def _photo_scale(self, name: str) -> PixelScale | None:
+    def _image_scale(self, name: str) -> PixelScale | None:
         schema = self._post.schema
         if self._post.kind == "mask" or schema.image.target_white or schema.version == 1:
             return self._scale(None, 255)
@@ -139,7 +139,7 @@ class MapWriter:
         if others or not is_image(first) or len(page_names(first, ImageTransform.of_inputs(self._spec, first))) > 1:
             raise Error(f"{out} can hold the result of one image. For more, give a folder")
         is_mask = self._post.kind == "mask" and len(self._spec.output_shape) == 3
-        if not is_mask and not self._photo_scale(first):
+        if not is_mask and not self._image_scale(first):
             raise Error(f"the model's output makes no image, so {out} cannot hold it. Give a folder or a .npy file")
         check_replaceable(out, self._files, overwrite)
 

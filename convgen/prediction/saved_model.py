@@ -29,7 +29,7 @@ class SavedModel:
 
     @property
     def spec(self) -> ModelSpec:
-        """How new inputs are read."""
+        """What the data readers need to read new inputs."""
         spec = spec_of(self.model.state, self.full_schema or self.model.schema)
         if not self.full_schema:
             return spec
@@ -91,7 +91,7 @@ def _later_layers(definition: Definition, given: LoadedWeights) -> set[str]:
     if given.provenance:
         names = [layer.name for layer in given.provenance.definition(definition.path).layers]
         return {*takewhile(lambda name: name not in own, reversed(names))} & unused
-    # Other tools store no order. A head has only kernels and their biases, and starts by reading the model's output.
+    # Other tools store no layer order. A head has only kernels and biases, and one kernel reads the model's output.
     shapes = {name: as_numbers(tensor, name).shape for name, tensor in given.tensors.items()}
     kernels = {_layer_of(name): shape for name, shape in shapes.items() if len(shape) > 1}
     widths = definition.output_shape[0], prod(definition.output_shape)

@@ -16,7 +16,7 @@ from convgen.report.receptive_fields import receptive_fields
 
 @dataclass(frozen=True)
 class Tiles:
-    """Along one axis."""
+    """The tiles along one axis."""
 
     length: int  # of each tile, in input pixels
     starts: Sequence[int]  # in input pixels

@@ -15,7 +15,7 @@ from convgen.runtime.engine import Array
 Item = TypeVar("Item")
 
 _NOT_CURVES = ("epoch", "seconds", "samples_per_second")
-_MAX_MARKED = 40  # epochs
+_MAX_MARKED = 40  # with more epochs, curves have no markers
 _MAX_NAMED, _MAX_COUNTED, _MAX_CELLS = 40, 21, 250  # classes along the side of a confusion matrix
 _MAX_FITS = 4
 _MAX_TENSORS = 32

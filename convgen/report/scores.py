@@ -31,11 +31,11 @@ _FRACTIONS = ("accuracy", "precision", "recall", "f1", "iou", "exact_match")
 @dataclass(frozen=True)
 class Scores:
     kind: OutputKind
-    origin: str  # of the data
+    origin: str  # the data's path or name
     samples: int
     totals: Metrics
     names: Sequence[str]  # of the classes or outputs
-    rows: Sequence[Metrics]  # for each of them
+    rows: Sequence[Metrics]  # one for each name
     confusions: Mapping[tuple[int, int], int] = field(default_factory=dict)  # by true and predicted class
 
     @property

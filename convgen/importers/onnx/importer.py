@@ -34,7 +34,7 @@ from convgen.runs.weights import write_weights
 from convgen.util.files import write_atomically
 from convgen.util.progress import bar
 
-_NODES_SHOWN = 20  # for one reason
+_NODES_SHOWN = 20  # for each cause, in an error
 _SHAPE_CHECK_FROM = 2**19  # input elements; below this, translation is quick and lists all the problems
 _MAX_LIKELY_CHANNELS = 2**18  # a longer axis is not tried as the channel axis
 _NAMES_WRAPPER = TextWrapper(116, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
@@ -162,9 +162,9 @@ def _format_problems(problems: dict[str, str]) -> str:
 def _model_text(translator: Translator, layers: list[LayerSpec], graph: Graph, origin: Path) -> str:
     lines = [f"# Imported from {printable(origin.name)}."]
     if translator.input_axis == CHANNELS_LAST:
-        lines.append(f"# There a sample is {format_shape(graph.shape[1:])}, and here its channels come first.")
+        lines.append(f"# In that file a sample is {format_shape(graph.shape[1:])}, and here its channels come first.")
     if translator.output_axis == CHANNELS_LAST:
-        lines.append("# There the output has its channels last, and here they come first.")
+        lines.append("# In that file the output has its channels last, and here they come first.")
     frozen = {layer.kind for layer in layers if layer.arguments.get("frozen")}
     lines += ["# A frozen batchnorm stands for a fixed scale and shift."] * ("batchnorm" in frozen)
     lines += ["# A frozen conv or dense picks, reorders or averages channels."] * bool(frozen - {"batchnorm"})

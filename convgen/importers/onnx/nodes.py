@@ -76,7 +76,7 @@ def describe_node(proto: onnx.NodeProto) -> str:
 
 def inferred_types(proto: onnx.NodeProto, opset: int, inputs: list[Any]) -> dict[str, onnx.TypeProto]:
     """The output types that the onnx package can infer without running the node."""
-    if any(each.name == "strides" and 0 in each.ints for each in proto.attribute):  # older releases divide by it
+    if any(each.name == "strides" and 0 in each.ints for each in proto.attribute):  # older onnx would crash
         return {}
     types, contents = {}, {}
     for name, value in zip(proto.input, inputs, strict=True):

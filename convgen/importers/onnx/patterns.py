@@ -80,7 +80,7 @@ def _on_new_axis(probes: Array, formula: Formula) -> Array:
 
 
 def _candidates(numbers: list[float]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each activation with the arguments that it might have: its defaults first, and then these numbers."""
+    """Each activation with each plausible set of arguments: its defaults first, and then `numbers`."""
     for kind in activations():
         choices = {
             each.name: [

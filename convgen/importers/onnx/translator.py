@@ -190,7 +190,7 @@ class Translator:
         results = [result] if isinstance(result, View | Term) else result
         if used := [name for name in proto.output[len(results) :] if name in self._graph.consumers]:
             raise Unsupported(f'only its first output has a layer, and not "{used[0]}"')
-        if any(0 in each.shape for each in results):  # operands that do not broadcast also show here
+        if any(0 in each.shape for each in results):  # `shape` also raises if the operands do not broadcast
             raise Unsupported("it gives an empty tensor")
         for each in results:
             check_size(each.shape)
