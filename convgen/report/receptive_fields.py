@@ -1,9 +1,10 @@
 """Each layer's receptive field and cumulative stride, in pixels of the model's input."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 
 from convgen.graph.primitives import Over, Reduce
-from convgen.graph.tensor import ancestry
+from convgen.graph.tensor import Tensor, ancestry
 from convgen.language import Definition
 from convgen.layers.arguments import LARGEST
 
@@ -11,19 +12,20 @@ from convgen.layers.arguments import LARGEST
 def strides_of(definition: Definition, axis: int) -> dict[str, Fraction]:
     """For each layer that outputs a map, the distance between two neighbouring outputs along a spatial axis."""
     strides: dict[str, Fraction] = {}
+    one, rank = Fraction(1), len(definition.input_shape) - 1
     for layer in (layer for layer in definition.layers if layer.output.spatial):
         like = layer.kind == "upsample" and layer.arguments["like"]
-        stride = next((strides[name] for name in ([like.name] if like else layer.inputs) if name in strides), 1)
-        if not like and len(layer.geometry) == len(definition.input_shape) - 1:
-            stride *= Fraction(layer.geometry[axis].stride).limit_denominator(1000)
-        strides[layer.name] = Fraction(min(stride, LARGEST))
+        stride = next((strides[name] for name in ([like.name] if like else layer.inputs) if name in strides), one)
+        if not like and len(layer.geometry) == rank and (own := layer.geometry[axis].stride) != 1:
+            stride = min(stride * Fraction(own).limit_denominator(1000), Fraction(LARGEST))
+        strides[layer.name] = stride
     return strides
 
 
-def receptive_fields(definition: Definition) -> dict[str, tuple[float, ...] | None]:
+def receptive_fields(definition: Definition, tensors: Sequence[Tensor] = ()) -> dict[str, tuple[float, ...] | None]:
     """None where an output depends on the whole input. Padding counts, so a field may be larger than the input."""
     first, *others = layers = definition.layers
-    tensors = ancestry(layer.output.tensor for layer in layers)
+    tensors = tensors or ancestry(layer.output.tensor for layer in layers)
     global_ = {each.origin.name for each in tensors if isinstance(each.op, Reduce) and each.op.over is Over.PIXELS}
     strides = [strides_of(definition, axis) for axis in range(len(first.output.spatial))]
     sizes = {layer.name: layer.output.spatial for layer in layers}
@@ -37,5 +39,5 @@ def receptive_fields(definition: Definition) -> dict[str, tuple[float, ...] | No
             axes = zip(sources[0], layer.geometry, strides, strict=True)
             fields[layer.name] = tuple(size + (each.extent - 1) * float(stride[source]) for size, each, stride in axes)
         else:
-            fields[layer.name] = tuple(map(max, zip(*sources, strict=True)))
+            fields[layer.name] = tuple(map(max, *sources)) if sources[1:] else sources[0]
     return fields

@@ -35,8 +35,9 @@ class Row:
 
 
 def rows_of(definition: Definition) -> list[Row]:
-    layers, fields, flops = definition.layers, receptive_fields(definition), Counter[str]()
-    for tensor in ancestry(layer.output.tensor for layer in layers):
+    layers, tensors = definition.layers, ancestry(layer.output.tensor for layer in definition.layers)
+    fields, flops = receptive_fields(definition, tensors), Counter[str]()
+    for tensor in tensors:
         if isinstance(op := tensor.op, Conv):
             flops[tensor.origin.name] += 2 * op.weights.shape.size * op.window.positions
     return [Row(layer, _parameters(layer), flops[layer.name], fields[layer.name]) for layer in layers]
