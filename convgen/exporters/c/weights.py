@@ -32,12 +32,12 @@ def weight_files(prefix: str, bundle: Bundle, values: Mapping[str, object]) -> d
             source: render("exporters/c/included_weights.c.jinja", **values).encode(),
             f"{prefix}_weights.bin": _little_endian(weights).tobytes(),
         }
-    template, lines = ("weights", _number_lines) if form == "numbers" else ("weight_bits", _string_lines)
+    lines = _number_lines if form == "numbers" else _string_lines
     sections = [
         (comment(f"{tensor_name(bundle.starts[start])}, from {start}"), lines(weights[start:stop]))
         for start, stop in pairwise([*sorted(bundle.starts), weights.size])
     ]
-    return {source: render(f"exporters/c/{template}.c.jinja", sections=sections, **values).encode()}
+    return {source: render("exporters/c/weights.c.jinja", sections=sections, **values).encode()}
 
 
 def _little_endian(numbers: Array) -> Array:
