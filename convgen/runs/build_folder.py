@@ -59,28 +59,26 @@ def _write(folder: Path, state: ModelState, trainer_options: list[str], source: 
     """Gives the files' names. Nothing that the user changed is lost: train.py stays, and others are set aside."""
     definition, request, old = state.definition, state.build_request(), Manifest.read(folder)
     model_file, model_text = f"{definition.name}.net", model_text_for(folder, definition)
-    makers: dict[str, Callable[[], str]] = {
+    printers: dict[str, Callable[[], str]] = {
         TRAINER: lambda: _trainer_text(model_file),
         model_file: lambda: model_text,
         **pipeline.source_files(request, definition.name),
     }
     _refuse_trainer_of_another_model(folder, model_file, old)
     if (folder / model_file).resolve() == definition.path.resolve():
-        del makers[model_file]
-    sources, paths = (
-        checksum(ascii((request.key, model_text)).encode()),
-        list(paths_to(source, folder) if source else ()),
-    )
+        del printers[model_file]
+    sources = checksum(ascii((request.key, model_text)).encode())
+    paths = list(paths_to(source, folder) if source else ())
     new = Manifest(model=model_file, options=trainer_options, sources=sources, model_paths=paths)
-    if model_file not in makers and model_file in old.written:  # the copy itself was named, and remains a copy
+    if model_file not in printers and model_file in old.written:  # the user compiled the folder's own copy
         new.written[model_file] = old.written[model_file]
-    for name, make in makers.items():
+    for name, printer in printers.items():
         path, recorded = folder / name, old.written.get(name)
         found = checksum(path.read_bytes()) if path.exists() else None
         if found and found == recorded and new.sources == old.sources:
             new.written[name] = found
             continue
-        content = make().encode()
+        content = printer().encode()
         if name == TRAINER and found not in (None, recorded, checksum(content)):
             note(f"{path} has been edited, so it is kept. Delete it for a fresh one")
             continue
@@ -89,7 +87,7 @@ def _write(folder: Path, state: ModelState, trainer_options: list[str], source: 
         new.written[name] = checksum(content)
     if new != old:
         write_atomically(folder / FILE_NAME, new.encode())
-    return list(makers)
+    return list(printers)
 
 
 def _refuse_trainer_of_another_model(folder: Path, model_file: str, old: Manifest) -> None:

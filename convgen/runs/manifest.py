@@ -1,4 +1,4 @@
-"""What `convgen compile` notes about a build folder."""
+"""A build folder's manifest, build.json."""
 
 import json
 from contextlib import suppress
@@ -18,8 +18,8 @@ class Manifest:
     version: int = FORMAT_VERSION
     model: str = ""  # the file that the trainer was written for
     options: list[str] = field(default_factory=list)  # the trainer's defaults
-    sources: str = ""  # a digest of all that the C and CUDA were generated from
-    written: dict[str, str] = field(default_factory=dict)  # each file's digest, which tells whether it was edited
+    sources: str = ""  # a checksum of all that the C and CUDA were generated from
+    written: dict[str, str] = field(default_factory=dict)  # each file's checksum, which tells whether it was edited
     model_paths: list[str] = field(default_factory=list)  # to the file that `model` is a copy of; see `ownership`
 
     def __post_init__(self) -> None:
@@ -41,7 +41,7 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Launch:
-    """What `convgen train` has put in a build folder, which another command may rewrite before train.py reads it."""
+    """What `convgen train` passes to train.py in memory, since another command may rewrite the folder meanwhile."""
 
     folder: Path
     source: Path | None
@@ -58,7 +58,7 @@ def launch_of(model_file: Path) -> Launch | None:
 
 
 def source_of(model_file: Path) -> Path | None:
-    """The user's own file: this one, unless it is a build folder's copy. None if that one's source is unknown."""
+    """The original of a build folder's copy, or None if that is unknown. Any other file is its own source."""
     if launch := launch_of(model_file):
         return launch.source
     with suppress(Error, OSError):  # another tool's build.json

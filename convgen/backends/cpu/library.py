@@ -6,10 +6,9 @@ from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.common.templates import render
 from convgen.backends.cpu.emit import source
 from convgen.backends.cpu.emit.calls import Instrument
-from convgen.backends.cpu.emit.source import LoweredProgram
 from convgen.backends.cpu.emit.units import Source
 from convgen.backends.cpu.machine import SLACK, Setup
-from convgen.backends.cpu.schedule.memory import assign_memory, workspace_sizes
+from convgen.backends.cpu.schedule.memory import LoweredProgram, assign_memory, workspace_sizes
 from convgen.backends.cpu.schedule.regions import estimated_cycles, schedule
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Program
@@ -21,12 +20,8 @@ _WORTH_WAKING = 50_000  # cycles; a shorter program is over before other threads
 def plan_library(request: BuildRequest, library: Library, setup: Setup) -> list[LoweredProgram]:
     programs = list(map(request.program, library.programs))
     setup = _for_one_sample(programs, setup) if library.one_sample else setup
-    plans = []
-    for program in programs:
-        own = replace(setup, reuses_weights=program.is_pure)
-        plan = schedule(program, own)
-        plans.append(LoweredProgram(plan, assign_memory(plan, own), own))
-    return plans
+    setups = {program: replace(setup, reuses_weights=program.is_pure) for program in programs}
+    return [assign_memory(schedule(program, own), own) for program, own in setups.items()]
 
 
 def library_source(request: BuildRequest, plans: list[LoweredProgram], instrument: Instrument | None = None) -> Source:
@@ -44,9 +39,9 @@ def memory_sizes(request: BuildRequest, plans: list[LoweredProgram]) -> dict[str
     for plan in plans:
         read = {storage(tensor) for job in plan.schedule.jobs for tensor in job.reads.values() if tensor.shape.batched}
         if not read.isdisjoint(plan.schedule.program.state_offsets):
-            overread = max(overread, plan.memory.overread)
+            overread = max(overread, plan.overread)
     state_size = request.interface.state_bytes + SLACK * setup.real_bytes + overread
-    return {"STATE_SIZE": state_size, **workspace_sizes([plan.memory for plan in plans], setup)}
+    return {"STATE_SIZE": state_size, **workspace_sizes(plans)}
 
 
 def _for_one_sample(programs: list[Program], setup: Setup) -> Setup:

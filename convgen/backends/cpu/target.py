@@ -16,7 +16,7 @@ from convgen.runtime.engine import Engine
 
 def source_files(request: BuildRequest, name: str) -> dict[str, Callable[[], str]]:
     libraries = (Library(request.interface.in_mode(training=training)) for training in (True, False))
-    return c_files(name, _setup(request), *(partial(_source, request, library) for library in libraries))
+    return c_files(name, *(partial(_source, request, library) for library in libraries))
 
 
 def memory(request: BuildRequest) -> int:

@@ -31,7 +31,7 @@ from convgen.state.model_state import ModelState
 from convgen.state.variables import needs_centring
 from convgen.util.checksums import BLANK_CHECKSUM, write_with_checksum
 
-_MOST_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
+_MAX_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
 _SUFFIXES = ("arena", "predict", "predict_bytes", "init", "train", "weights", "weights_anchor", "current_weights")
 
 
@@ -43,7 +43,7 @@ class Exported:
     machine: str
     weight_bytes: int
     arena_bytes: int
-    set_aside: list[Path]  # files that were in the way, by their new names
+    set_aside: list[Path]  # the new names of edited files that were in the way
 
     def __str__(self) -> str:
         lines = [
@@ -68,8 +68,8 @@ def export_c(
     batch: int | None = None,
     class_labels: bool | None = None,
 ) -> Exported:
-    """`batch` is the most samples in a training step, or with no training, those that predict takes at once."""
-    folder, chosen = Path(folder), processor(cpu)
+    """`batch` is the most samples in a training step, or without `train`, those that predict takes at once."""
+    folder, (machine, flags) = Path(folder), processor(cpu)
     prefix = prefix_from(definition.name) if name is None else checked_prefix(name)
     if batch is not None and (isinstance(batch, bool) or not isinstance(batch, Integral) or batch < 1):
         raise Error(f"batch must be a whole number from 1 up, not {batch!r}")
@@ -87,7 +87,7 @@ def export_c(
     types = (("inputs", "uint8"), ("inputs", real), ("targets", "int64" if loss.takes_classes else real))
     options = BuildOptions(int(batch or (definition.settings.batch if train else 1)), 1, real)
     request = BuildRequest(module, options)
-    setup = Setup(chosen.machine, options, sample_types=types, is_aligned=False)
+    setup = Setup(machine, options, sample_types=types, is_aligned=False)
     if train:
         predicting = replace(setup, options=replace(options, batch=1), reuses_weights=True)
         bundle = plans.for_training(request, predicting, setup, variables)
@@ -95,14 +95,12 @@ def export_c(
         predicting = replace(setup, reuses_weights=True)
         bundle = plans.for_inference(request, predicting, variables)
 
-    sizes = workspace_sizes([plan.memory for plan in bundle.plans], setup)
-    state_dict, workspace = (
-        aligned(request.interface.state_bytes // setup.real_bytes + SLACK) if train else 0,
-        aligned(sizes["WORKSPACE_SIZE"] // setup.real_bytes),
-    )
-    arena_bytes = (state_dict + workspace) * setup.real_bytes + (64 if train else 0)
+    sizes = workspace_sizes(bundle.plans)
+    state_reals = aligned(request.interface.state_bytes // setup.real_bytes + SLACK) if train else 0
+    workspace = aligned(sizes["WORKSPACE_SIZE"] // setup.real_bytes)
+    arena_bytes = (state_reals + workspace) * setup.real_bytes + (64 if train else 0)
     batch_bytes = options.batch * prod(definition.input_shape) * setup.real_bytes
-    if (needed := arena_bytes + bundle.weights.nbytes + batch_bytes) > _MOST_BYTES:
+    if (needed := arena_bytes + bundle.weights.nbytes + batch_bytes) > _MAX_BYTES:
         raise Error(
             f"the weights, the arena and a batch would take {needed / 2**30:,.1f} GiB, and exported C has room for 2. "
             "Use a smaller batch, input or network"
@@ -112,8 +110,13 @@ def export_c(
         "prefix": prefix,
         "PREFIX": prefix.upper(),
         "real": "double" if real == "float64" else "float",
-        "flags": {"machine": chosen.flags, "speed": " ".join(SPEED_FLAGS)},
-        "sizes": {"state": state_dict, "workspace": workspace, "scratch_at": sizes["ARENA_SIZE"], "bytes": arena_bytes},
+        "flags": {"machine": flags, "speed": " ".join(SPEED_FLAGS)},
+        "sizes": {
+            "state": state_reals,
+            "workspace": workspace,
+            "scratch_at": sizes["ARENA_SIZE"],
+            "bytes": arena_bytes,
+        },
         "weight_count": bundle.weights.size,
         "weight_bytes": bundle.weights.nbytes,
         "weight_form": form_of(bundle.weights),
@@ -124,18 +127,13 @@ def export_c(
         "source": print_programs(bundle.plans, reserved=[f"{prefix}_{suffix}" for suffix in _SUFFIXES]),
     }
     weights = weight_files(prefix, bundle, values)
+    templates = {f"{prefix}.h": "model.h", f"{prefix}.c": "model.c", f"{prefix}_support.h": "support.h"}
     files = {
-        f"{prefix}.h": render("exporters/c/model.h.jinja", **values).encode(),
-        f"{prefix}.c": render("exporters/c/model.c.jinja", **values).encode(),
-        f"{prefix}_support.h": render("exporters/c/support.h.jinja", **values).encode(),
-        **weights,
-        "example.c": render("exporters/c/example.c.jinja", **values).encode(),
-        "Makefile": render("exporters/c/Makefile.jinja", weight_files=list(weights), **values).encode(),
-    }
-    moved = [
-        *filter(None, (write_with_checksum(folder / name, content + _footer(name)) for name, content in files.items()))
-    ]
-    return Exported(folder, prefix, list(files), chosen.machine.name, bundle.weights.nbytes, arena_bytes, moved)
+        file: render(f"exporters/c/{template}.jinja", weight_files=list(weights), **values).encode()
+        for file, template in (templates | {"example.c": "example.c", "Makefile": "Makefile"}).items()
+    } | weights
+    backups = filter(None, [write_with_checksum(folder / file, text + _footer(file)) for file, text in files.items()])
+    return Exported(folder, prefix, list(files), machine.name, bundle.weights.nbytes, arena_bytes, list(backups))
 
 
 def _check_float32_inputs(definition: Definition, tensors: Mapping[str, Array]) -> None:

@@ -1,4 +1,4 @@
-"""What the header and the public functions say of a model."""
+"""Template values for an export's public header and functions."""
 
 from collections.abc import Mapping
 from math import prod
@@ -7,7 +7,7 @@ import numpy as np
 
 from convgen.backends.common.formulas import literal
 from convgen.data.schema import Schema
-from convgen.exporters.c import reading
+from convgen.exporters.c import input_format
 from convgen.exporters.c.text import formula, string_literal
 from convgen.graph.training import TrainingModule
 from convgen.language import Definition, Loss
@@ -22,13 +22,13 @@ _AXES = {1: (), 2: ("CHANNELS", "LENGTH"), 3: ("CHANNELS", "HEIGHT", "WIDTH")}
 def predicting(
     definition: Definition, tensors: Mapping[str, Array], schema: Schema, loss: Loss, real: Precision
 ) -> dict[str, object]:
-    """The inputs and the outputs."""
-    outputs, squash = definition.output_shape[0], LOSS_ACTIVATIONS.get(loss.name)
+    """Describes the model's inputs and outputs."""
+    outputs, activation = definition.output_shape[0], LOSS_ACTIVATIONS.get(loss.name)
     mean, std = (float(tensors[each.name].mean()) for each in (definition.input_mean, definition.input_std))
     has_classes = schema.kind != "values" and bool(loss.takes_classes or schema.class_names)
     tables = {
         "class_names": schema.output_names(max(outputs, len(schema.class_names))) if has_classes else (),
-        "input_names": reading.input_names(schema, definition.input_shape),
+        "input_names": input_format.input_names(schema, definition.input_shape),
         "output_names": schema.label_columns if schema.kind == "values" else (),
     }
     titles = {
@@ -36,21 +36,21 @@ def predicting(
         "output_names": "The table's columns, in the order of the outputs",
     }
     return {
-        "input": _described(definition.input_shape),
-        "input_comment": reading.input_comment(schema, definition.input_shape),
-        "text": reading.text_layout(schema, definition.input_shape),
-        "output_comment": [reading.names_comment(titles[each], tables[each]) for each in titles if tables[each]],
-        "output": _described(definition.output_shape),
+        "input": _shape_macros(definition.input_shape),
+        "input_comment": input_format.input_comment(schema, definition.input_shape),
+        "text": input_format.text_layout(schema, definition.input_shape),
+        "output_comment": [input_format.names_comment(titles[each], tables[each]) for each in titles if tables[each]],
+        "output": _shape_macros(definition.output_shape),
         "tables": {table: list(map(string_literal, names)) for table, names in tables.items() if names},
         "last_layer": next(layer.kind for layer in definition.layers if layer.output is definition.output),
-        "missing_squash": None if squash and definition.output.logits(squash) else squash,
+        "missing_activation": None if activation and definition.output.logits(activation) else activation,
         "scores_second_class": len(tables["class_names"]) > outputs,
         "picks_a_class": has_classes and schema.kind != "labels" and len(definition.output_shape) == 1 < outputs,
         "typical": {"low": literal(mean - std, real), "step": literal(std / 50, real)},  # for the example's inputs
     }
 
 
-def _described(shape: tuple[int, ...]) -> dict[str, object]:
+def _shape_macros(shape: tuple[int, ...]) -> dict[str, object]:
     axes = _AXES[len(shape)]
     order = f", as [{']['.join(axes).lower()}]" if axes else ""
     return {"sizes": dict(zip(axes, shape, strict=False)) | {"SIZE": prod(shape)}, "order": order}
@@ -76,5 +76,5 @@ def training(state: ModelState, loss: Loss, module: TrainingModule, interface: I
         "controls_at": interface.step_inputs.start // itemsize,
         "loss_at": interface.programs["gradients"].step_outputs["loss"].start // itemsize,
         "changes_at": changes[0] // itemsize,
-        "changes_size": (changes[1] - changes[0]) // itemsize,  # all that `update` takes in
+        "changes_size": (changes[1] - changes[0]) // itemsize,  # the gradients and new statistics
     }

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from convgen.backends.common.build_request import BuildRequest
-from convgen.backends.cpu.emit.source import LoweredProgram
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.library import library_source
 from convgen.backends.cpu.machine import SLACK, Setup
-from convgen.backends.cpu.schedule.memory import assign_memory
+from convgen.backends.cpu.schedule.memory import LoweredProgram, assign_memory
 from convgen.backends.cpu.schedule.regions import ParallelRegion, Schedule, schedule
 from convgen.backends.cpu.target import open_engine
 from convgen.backends.cpu.toolchain import find_toolchain
@@ -42,13 +41,13 @@ def for_inference(request: BuildRequest, setup: Setup, values: Mapping[Tensor, A
     for tensor in filter(values.__contains__, read):
         offsets[tensor], end = end, end + aligned(tensor.shape.size) * setup.real_bytes
     baked = Schedule(replace(plan.program, state_offsets=offsets), [], plan.regions)
-    return _bundle([_placed(baked, setup)], offsets, values, SLACK + max(job.overread for job in plan.jobs))
+    return _bundle([assign_memory(baked, setup)], offsets, values, SLACK + max(job.overread for job in plan.jobs))
 
 
 def for_training(request: BuildRequest, predicting: Setup, training: Setup, values: Mapping[Tensor, Array]) -> Bundle:
     """The weights are the start of the state."""
-    plans = [_placed(schedule(request.program(name), training), training) for name in TRAINING_STEP]
-    plans.append(_placed(_prediction(request.program("predict"), predicting), predicting))
+    plans = [assign_memory(schedule(request.program(name), training), training) for name in TRAINING_STEP]
+    plans.append(assign_memory(_prediction(request.program("predict"), predicting), predicting))
     return _bundle(plans, {tensor: request.interface.state[tensor].start for tensor in values}, values)
 
 
@@ -78,16 +77,12 @@ def _prepare(
     """Runs the jobs on this machine, which can emulate any other's vectors. They stand in for an empty graph's."""
     module = Module("weights", {"prepare": Graph()}, dict.fromkeys([*values, *wanted], ()))
     request = BuildRequest(module, setup.options)
-    plan = _placed(Schedule(request.program("prepare"), [], _one_by_one(jobs)), setup)
+    plan = assign_memory(Schedule(request.program("prepare"), [], _one_by_one(jobs)), setup)
     engine = open_engine(request, lambda _: find_toolchain().build(library_source(request, [plan])))
     for tensor, stored in values.items():
         engine.write(tensor, stored)
     engine.run(("prepare",))
     return {tensor: engine.read(tensor) for tensor in wanted}
-
-
-def _placed(plan: Schedule, setup: Setup) -> LoweredProgram:
-    return LoweredProgram(plan, assign_memory(plan, setup), setup)
 
 
 def _jobs(regions: list[ParallelRegion]) -> list[Job]:

@@ -30,7 +30,7 @@ _OPERATIONS = {
 
 
 def prefix_from(model_name: str) -> str:
-    """The nearest C identifier."""
+    """The C identifier closest to a model's name."""
     letters = unicodedata.normalize("NFKD", model_name).encode("ascii", "ignore").decode().lower()
     name = re.sub(r"[^a-z0-9]+", "_", letters)[:_LONGEST_PREFIX].strip("_")
     if _TAKEN.fullmatch(name):
@@ -50,7 +50,7 @@ def checked_prefix(name: object) -> str:
 
 
 def string_literal(text: str) -> str:
-    """In UTF-8. Two question marks could start a trigraph."""
+    """In UTF-8. Question marks are escaped, as two could start a trigraph."""
 
     def escaped(character: str) -> str:
         if character in '"\\?':
@@ -68,6 +68,8 @@ def formula(function: Callable[[Any], Any], argument: str) -> str:
 
 
 class _Traced(NDArrayOperatorsMixin):
+    """A symbolic number: NumPy operations on it build C text."""
+
     def __init__(self, text: str) -> None:
         self.text = text
 

@@ -149,4 +149,4 @@ typedef struct {
   Pool *pool;
   Thread thread;
   void *state, *arena, *scratch;  // the scratch is this thread's own
-} Task;
+} Context;

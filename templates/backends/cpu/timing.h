@@ -9,9 +9,9 @@ static inline double now(void) {
   return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
-#define TIMED(number, call)                                          \
-  do {                                                               \
-    const double started = now();                                    \
-    call;                                                            \
-    convgen_seconds[task->thread.index][number] += now() - started;  \
+#define TIMED(number, call)                                           \
+  do {                                                                \
+    const double started = now();                                     \
+    call;                                                             \
+    convgen_seconds[context->thread.index][number] += now() - started;\
   } while (0)

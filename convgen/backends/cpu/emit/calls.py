@@ -8,28 +8,20 @@ from convgen.backends.common.line_breaking import listed
 from convgen.backends.common.names import Namer
 from convgen.backends.cpu.emit.buffers import BufferUnion
 from convgen.backends.cpu.emit.function import FunctionTable
-from convgen.backends.cpu.emit.statements import (
-    Functions,
-    Statement,
-    block,
-    directions,
-    joined,
-    main_jobs,
-    statement,
-    titled,
-)
+from convgen.backends.cpu.emit.statements import Functions, Statement, block, joined, statement, titled
 from convgen.backends.cpu.kernels.job import Job, PerTask, stored_type
-from convgen.backends.cpu.machine import Setup
-from convgen.backends.cpu.schedule.memory import Memory
+from convgen.backends.cpu.schedule.memory import LoweredProgram
 from convgen.backends.cpu.schedule.prefetch import PrefetchGroup, prefetch_budget, prefetch_groups
-from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, Schedule, is_batched
+from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, is_batched
 from convgen.graph.primitives import storage
 from convgen.graph.tensor import Tensor
 
 Instrument: TypeAlias = Callable[[Job, str], str]  # from a job and its call to the call's text
-Context: TypeAlias = dict[str, Statement]  # the argument for each parameter that a kernel may have beside its pointers
+Arguments: TypeAlias = dict[
+    str, Statement
+]  # the argument for each parameter that a kernel may have beside its pointers
 
-_WHOLE_BATCH: Context = {
+_WHOLE_BATCH: Arguments = {
     "batch": statement("batch", "batch"),
     "first": statement("0"),
     "samples": statement("batch->count", "batch"),
@@ -39,24 +31,23 @@ _WHOLE_BATCH: Context = {
 
 
 class ProgramPrinter:
-    """It adds its kernels to the table at once. A kernel's name and parameters depend on all programs' calls."""
+    """Make all programs' printers before any prints: a kernel's name and parameters depend on all its calls."""
 
-    def __init__(
-        self, schedule: Schedule, memory: Memory, setup: Setup, table: FunctionTable, instrument: Instrument | None
-    ) -> None:
-        self.schedule, self.buffers, self.setup, self.instrument = schedule, memory.buffers, setup, instrument
+    def __init__(self, program: LoweredProgram, table: FunctionTable, instrument: Instrument | None) -> None:
+        schedule, setup = program.schedule, program.setup
+        self.schedule, self.buffers, self.setup, self.instrument = schedule, program.buffers, setup, instrument
         self.is_threaded = setup.options.threads > 1
         # The layers' kernels come before those that pack weights and combine sums.
         self.kernels = {job: table.function(job) for job in sorted(schedule.jobs, key=is_batched, reverse=True)}
         prefetchers = {job for job, kernel in self.kernels.items() if "prefetcher" in kernel.context}
         regions = (*schedule.preparation, *schedule.regions)
         self.groups = {loop: prefetch_groups(loop, prefetchers, setup) for region in regions for loop in region.loops}
-        self.contexts = dict(pair for region in regions for pair in self._contexts(region))
+        self.arguments = dict(pair for region in regions for pair in self._arguments(region))
         for job, kernel in self.kernels.items():
-            for name, arguments in kernel.context.items():
-                arguments.add(self.contexts[job][name].text)
+            for name, given in kernel.context.items():
+                given.add(self.arguments[job][name].text)
 
-    def _contexts(self, region: ParallelRegion) -> Iterator[tuple[Job, Context]]:
+    def _arguments(self, region: ParallelRegion) -> Iterator[tuple[Job, Arguments]]:
         whole = dict(_WHOLE_BATCH)
         if self.setup.options.batch == 1 and self.setup.reuses_weights:  # training may get an empty batch
             whole["samples"] = statement("1")
@@ -86,28 +77,21 @@ class ProgramPrinter:
             prepare = self.functions.define(namer.fresh(f"{name}_prepare_weights"), preparation)
             body.append(block(statement("if (!batch->weights_are_prepared)", "batch"), [prepare]))
         parts = [part for region in self.schedule.regions for part in self._region(region)]
-        self.functions.define(name, [*body, *self._passes(parts)], required=("task", "batch"))
+        self.functions.define(name, [*body, *self.functions.by_pass(parts)], required=("context", "batch"))
         return f"{unions['arena']}{unions['scratch']}", "\n".join(self.functions.definitions)
 
     def _locals(self, unions: dict[str, BufferUnion]) -> dict[str, Statement]:
-        mine = "thread_range(batch->count, task->thread)" if self.is_threaded else "{0, batch->count}"
+        mine = "thread_range(batch->count, context->thread)" if self.is_threaded else "{0, batch->count}"
         prefetchers = max(map(len, self.groups.values()), default=0)
         return {
-            **{space: statement(f"{u.type_name} *{space} = task->{space};", "task") for space, u in unions.items()},
-            "thread": statement("const Thread thread = task->thread;", "task"),
-            "mine": statement(f"const Range mine = {mine};", "batch", *["task"] * self.is_threaded),
+            **{
+                space: statement(f"{u.type_name} *{space} = context->{space};", "context")
+                for space, u in unions.items()
+            },
+            "thread": statement("const Thread thread = context->thread;", "context"),
+            "mine": statement(f"const Range mine = {mine};", "batch", *["context"] * self.is_threaded),
             "prefetcher array": statement(f"Prefetcher prefetchers[{prefetchers}];"),
         }
-
-    def _passes(self, parts: list[Statement]) -> list[Statement]:
-        """Calls of `forward` and `backward`. Between them, one loop may take each chunk through the loss and back."""
-        ways = [directions(main_jobs(part.jobs)) for part in parts]
-        if set().union(*ways) != {"forward", "backward"}:
-            return parts
-        last = max(number for number, way in enumerate(ways) if "forward" in way)
-        end = last + ("backward" not in ways[last])
-        passes = {"forward": parts[:end], "forward_and_backward": parts[end : last + 1], "backward": parts[last + 1 :]}
-        return [self.functions.define(self.functions.namer.fresh(name), body) for name, body in passes.items() if body]
 
     def _region(self, region: ParallelRegion) -> list[Statement]:
         """A statement for its whole-batch jobs, and one for each loop."""
@@ -122,7 +106,7 @@ class ProgramPrinter:
             parts.append(joined(self.functions.shortened([*prologue, *body])))
         assert not pending, "a replicated job's reader is in the same region"
         if self.is_threaded:
-            parts[-1] = joined([parts[-1], statement("barrier(task->pool);", "task")])
+            parts[-1] = joined([parts[-1], statement("barrier(context->pool);", "context")])
         return list(map(titled, parts))
 
     def _prologue(self, jobs: Iterable[Job], pending: dict[Tensor, Job]) -> Iterator[Statement]:
@@ -151,7 +135,7 @@ class ProgramPrinter:
         return block(head, [*count, body], declares=("first", "count", "prefetchers"))
 
     def _start_prefetch(self, loop: SampleLoop, number: int, group: PrefetchGroup) -> Statement:
-        first, count, lines = statement("first"), self.contexts[group.jobs[0]]["samples"], []
+        first, count, lines = statement("first"), self.arguments[group.jobs[0]]["samples"], []
         if group is self.groups[loop][-1]:
             first, count = statement("next"), statement("next_count")
             lines = [f"const long next = first + {loop.chunk}, next_count = imin({loop.chunk}, mine.end - next);"]
@@ -173,18 +157,18 @@ class ProgramPrinter:
         return Statement(f"{member.text}[{row.text}]", member.variables | row.variables) if buffer.rows > 1 else member
 
     def _call(self, job: Job) -> Statement:
-        kernel, context = self.kernels[job], self.contexts[job]
+        kernel, given = self.kernels[job], self.arguments[job]
 
         def row(tensor: Tensor) -> Statement:
             if not isinstance(tensor.op, PerTask):
-                return context["first"]
+                return given["first"]
             return statement("thread.index", "thread") if tensor in job.writes.values() else statement("0")
 
         pointers = [self._pointer(tensor, row(tensor)) for tensor in job.tensors]
-        others = kernel.arguments(job, {name: argument.text for name, argument in context.items()})
+        others = kernel.arguments(job, {name: argument.text for name, argument in given.items()})
         call = listed(f"{kernel.name}(", [*(pointer.text for pointer in pointers), *others], " " * 4, " " * 8)
         call = call.replace("\n    ", "\n").lstrip() + ")"  # it was broken for the deepest indentation
-        variables = joined([*pointers, *(context[name] for name in kernel.parameters)]).variables
+        variables = joined([*pointers, *(given[name] for name in kernel.parameters)]).variables
         if self.instrument:
-            call, variables = self.instrument(job, call), variables | {"task"}
+            call, variables = self.instrument(job, call), variables | {"context"}
         return Statement(f"{call};", variables, (job,))

@@ -6,12 +6,9 @@ from functools import partial
 
 from convgen.backends.common.names import comment
 from convgen.backends.cpu.emit.units import Source
-from convgen.backends.cpu.machine import Setup
 
 
-def c_files(
-    name: str, setup: Setup, training: Callable[[], Source], inference: Callable[[], Source]
-) -> dict[str, Callable[[], str]]:
+def c_files(name: str, training: Callable[[], Source], inference: Callable[[], Source]) -> dict[str, Callable[[], str]]:
     """A function that prints each file, by its name. A folder that is up to date calls none of them."""
     header = re.sub(r"[^\w.-]", "_", name) + ".h"  # `#include` has no escapes
 
@@ -19,7 +16,7 @@ def c_files(
         from convgen.backends.common.templates import render
 
         values = {key: source() for key, source in sources.items()}
-        return render(f"backends/cpu/{template}.jinja", title=comment(name), setup=setup, header_name=header, **values)
+        return render(f"backends/cpu/{template}.jinja", title=comment(name), header_name=header, **values)
 
     return {
         f"{name}.c": partial(printed, "model.c", training=training),

@@ -1,7 +1,7 @@
 """Prints programs as C: the support code, the kernels, the buffers, and the functions that call the kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from convgen.backends.common.names import Namer
 from convgen.backends.common.templates import render
@@ -10,18 +10,9 @@ from convgen.backends.cpu.emit.calls import Instrument, ProgramPrinter
 from convgen.backends.cpu.emit.function import FunctionTable
 from convgen.backends.cpu.emit.units import KernelSource, Source
 from convgen.backends.cpu.kernels.input_output import array_numbers
-from convgen.backends.cpu.machine import Setup
-from convgen.backends.cpu.schedule.memory import Memory
+from convgen.backends.cpu.schedule.memory import LoweredProgram
 from convgen.backends.cpu.schedule.prefetch import MAX_STREAMS
-from convgen.backends.cpu.schedule.regions import Schedule
 from convgen.graph.state import aligned
-
-
-@dataclass(frozen=True)
-class LoweredProgram:
-    schedule: Schedule
-    memory: Memory
-    setup: Setup
 
 
 def print_programs(
@@ -31,7 +22,7 @@ def print_programs(
     setup, schedules = programs[0].setup, [each.schedule for each in programs]
     names = [schedule.program.name for schedule in schedules]
     table = FunctionTable(setup, [*reserved, *names])
-    printers = [ProgramPrinter(each.schedule, each.memory, each.setup, table, instrument) for each in programs]
+    printers = [ProgramPrinter(each, table, instrument) for each in programs]
     functions = table.functions.values()
     namer = Namer([*reserved, *names, *(function.name for function in functions)])
     is_const = not any(t in s.program.state_offsets for s in schedules for job in s.jobs for t in job.writes.values())
@@ -55,6 +46,6 @@ def library(programs: Sequence[LoweredProgram], entry_points: str, instrument: I
     source, schedules = print_programs(programs, instrument), [each.schedule for each in programs]
     calls = aligned(sum(len(schedule.jobs) for schedule in schedules))  # so that threads share no cache line
     timing = f"#define TIMED_CALLS {calls}\n{render('backends/cpu/timing.h')}" if instrument else ""
-    prototypes = "".join(f"static void {each.program.name}(const Task *, const Batch *);\n" for each in schedules)
+    prototypes = "".join(f"static void {each.program.name}(const Context *, const Batch *);\n" for each in schedules)
     interface = f"{source.interface}{prototypes}\n{entry_points}"
     return replace(source, threads=render("backends/cpu/threads.h") + timing, interface=interface)

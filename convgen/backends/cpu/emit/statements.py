@@ -11,7 +11,7 @@ from convgen.backends.cpu.schedule.regions import is_batched
 
 _MAX_LINES = 100  # a longer body is split into functions
 _PARAMETERS = {
-    "task": "const Task *task",
+    "context": "const Context *context",
     "batch": "const Batch *batch",
     "first": "long first",
     "count": "long count",
@@ -52,11 +52,11 @@ def titled(body: Statement) -> Statement:
     return replace(body, text=f"{title}\n{body.text}", has_title=True)
 
 
-def directions(jobs: Iterable[Job]) -> set[str]:
+def _directions(jobs: Iterable[Job]) -> set[str]:
     return {"backward" if origin.backward else "forward" for job in jobs for origin in job.origins}
 
 
-def main_jobs(jobs: Iterable[Job]) -> list[Job]:
+def _main_jobs(jobs: Iterable[Job]) -> list[Job]:
     """Those that process samples, without padding and recomputation, whose origin may be the other pass."""
     return [job for job in jobs if is_batched(job) and not job.prepares]
 
@@ -81,6 +81,16 @@ class Functions:
         self.definitions.append(block(Statement(head), [*unused, *declarations, *[inside] * bool(body)]).text + "\n")
         return Statement(f"{name}({', '.join(parameters)});", frozenset(parameters), inside.jobs)
 
+    def by_pass(self, parts: list[Statement]) -> list[Statement]:
+        """Calls of `forward` and `backward`. Between them, one loop may take each chunk through the loss and back."""
+        ways = [_directions(_main_jobs(part.jobs)) for part in parts]
+        if set().union(*ways) != {"forward", "backward"}:
+            return parts
+        last = max(number for number, way in enumerate(ways) if "forward" in way)
+        end = last + ("backward" not in ways[last])
+        passes = {"forward": parts[:end], "forward_and_backward": parts[end : last + 1], "backward": parts[last + 1 :]}
+        return [self.define(self.namer.fresh(name), body) for name, body in passes.items() if body]
+
     def shortened(self, body: Sequence[Statement]) -> Sequence[Statement]:
         """A long body becomes calls of functions, each named for its direction and its first and last layer."""
         if len(body) < 2 or sum(map(_lines, body)) <= _MAX_LINES:
@@ -93,8 +103,8 @@ class Functions:
         return self.shortened([self.define(self._name(joined(group).jobs), group) for group in groups])
 
     def _name(self, jobs: Sequence[Job]) -> str:
-        jobs = main_jobs(jobs) or jobs
-        action = "_and_".join(sorted(directions(jobs), reverse=True)) or "zero_sums"
+        jobs = _main_jobs(jobs) or jobs
+        action = "_and_".join(sorted(_directions(jobs), reverse=True)) or "zero_sums"
         layers = dict.fromkeys(job.origins[0].name for job in (*jobs[:1], *jobs[-1:]))
         return self.namer.fresh(f"{action}_{'_to_'.join(layers)}")
 

@@ -27,14 +27,18 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Memory:
+class LoweredProgram:
+    """A schedule with its buffers."""
+
+    schedule: Schedule
+    setup: Setup
     buffers: dict[Tensor, Buffer]  # of each tensor that owns memory
     arena_size: int
     scratch_size: int
     overread: int
 
 
-def assign_memory(schedule: Schedule, setup: Setup) -> Memory:
+def assign_memory(schedule: Schedule, setup: Setup) -> LoweredProgram:
     users: defaultdict[Tensor, set[Job]] = defaultdict(set)
     for job in schedule.jobs:
         for tensor in _used([job]):
@@ -72,13 +76,14 @@ def assign_memory(schedule: Schedule, setup: Setup) -> Memory:
     steps.append([tensor for region in schedule.regions for tensor in _used(region.jobs) if tensor in prepared])
     arena_size = allocate(steps, {tensor: buffer for tensor, buffer in buffers.items() if buffer.space == "arena"})
     overread = max((job.overread for job in schedule.jobs), default=0) * setup.real_bytes
-    return Memory(buffers, arena_size, scratch_size, overread)
+    return LoweredProgram(schedule, setup, buffers, arena_size, scratch_size, overread)
 
 
-def workspace_sizes(memories: list[Memory], setup: Setup) -> dict[str, int]:
+def workspace_sizes(programs: list[LoweredProgram]) -> dict[str, int]:
     """Programs never run at once, so they share the arena and the scratch. Vector loads may pass the last buffer."""
-    arena, scratch = max(one.arena_size for one in memories), max(one.scratch_size for one in memories)
-    total = arena + setup.options.threads * scratch + max(one.overread for one in memories) + SLACK * setup.real_bytes
+    arena, scratch = max(each.arena_size for each in programs), max(each.scratch_size for each in programs)
+    setup, overread = programs[0].setup, max(each.overread for each in programs)
+    total = arena + setup.options.threads * scratch + overread + SLACK * setup.real_bytes
     return {"ARENA_SIZE": arena, "SCRATCH_SIZE": scratch, "WORKSPACE_SIZE": total}
 
 

@@ -1,4 +1,4 @@
-"""Tells the caller of exported C how the model's inputs were read, from the schema that is stored with the weights."""
+"""Describes the inputs that exported C expects, from the schema that is stored with the weights."""
 
 from collections.abc import Iterator, Sequence
 from math import isqrt, prod
