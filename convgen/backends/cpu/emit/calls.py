@@ -107,7 +107,7 @@ class ProgramPrinter:
         assert not pending, "a replicated job's reader is in the same region"
         if self.is_threaded:
             parts[-1] = joined([parts[-1], statement("barrier(context->pool);", "context")])
-        return list(map(titled, parts))
+        return [titled(part) if len(part.jobs) > 1 else part for part in parts]
 
     def _prologue(self, jobs: Iterable[Job], pending: dict[Tensor, Job]) -> Iterator[Statement]:
         """Zeroes the jobs' partial sums, and runs those of the `pending` replicated jobs that they depend on."""
