@@ -36,8 +36,8 @@ AIMS = {
 }
 BATCHES = {"vgg8": 256, "resnet18": 256}  # the others take their own
 SANITIZED = ("lenet", "signal1d", "inverted", "segmenter", "bottleneck")
-SANITIZED_PLANS = "whole_slices or 64_bit_offsets"  # exact tiles and strips, which such small batches never choose
-CONFORMANCE = "tests/test_cuda_conformance.py"
+SANITIZED_PLANS = "whole_slices or 64_bit_offsets"  # exact and halo tiles, which such small batches never choose
+CONFORMANCE, PLANS = (f"tests/backends/cuda/test_cuda_{name}.py" for name in ("conformance", "plans"))
 PARTS = ("tests", "sanitizer", "mnist", "compile")
 UNTIMED_SHARE = 0.55  # of the budget, for the tests and the compilers
 MNIST_SHARE = 0.08
@@ -117,7 +117,7 @@ def checks(options, flags, workers):
         spread = [*pytest, f"--numprocesses={workers}"]
         commands["conformance tests"] = [*pytest, CONFORMANCE]
         commands["layer and plan tests"] = [*spread, f"--ignore={CONFORMANCE}"]
-        commands["layers without chains"] = [*spread, "--no-megakernels", "tests/test_layers.py"]
+        commands["layers without megakernels"] = [*spread, "--no-megakernels", "tests/language/test_layers.py"]
     if "sanitizer" not in options.skip:
         steps = module("benchmarks.gpu_steps", *(options.models if options.emulate else SANITIZED), "--batch=4", *flags)
         sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
@@ -126,7 +126,7 @@ def checks(options, flags, workers):
         elif not sanitizer:
             absent["compute-sanitizer"] = "not run: it is not on PATH"
         else:
-            plans = module("pytest", "-q", "--tb=line", "tests/test_cuda_plans.py", "-k", SANITIZED_PLANS)
+            plans = module("pytest", "-q", "--tb=line", PLANS, "-k", SANITIZED_PLANS)
             for tool in ("memcheck", "racecheck", "synccheck"):
                 # Libraries probe the driver with calls that may fail. One of ours that fails raises an error anyway.
                 watched = [sanitizer, f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]

@@ -47,7 +47,8 @@ def test_this_gpu_passes(gpu):
 def test_all_three_passes_run_on_tiles(architecture, products):
     module, _ = self_check.build(products, architecture)
     kernels = module.source.partition("// ---- Kernels for")[2]
-    assert re.findall(r"\b(?:Tf32|Bfloat16|Fma)\b", kernels) == ["Fma" if products == "exact" else products.capitalize()] * 3
+    multiplier = "Fma" if products == "exact" else products.capitalize()
+    assert re.findall(r"\b(?:Tf32|Bfloat16|Fma)\b", kernels) == [multiplier] * 3
     assert_builds_without_spills(module, architecture)
 
 

@@ -21,14 +21,10 @@ class Function:
 
     def text(self) -> str:
         first, *others = self.jobs.values()
-        served = comment_list("Serves", [job.name for job in self.jobs.values()]) if others else None
-        comments = [*([served] if served else first.summary), *filter(None, [first.call.note])]
+        names = ", ".join(dict.fromkeys(comment(job.name) for job in self.jobs.values()))
+        comments = [*([f"Serves {names}."] if others else first.summary), *filter(None, [first.call.note])]
         text = function_text(f"{self.qualifiers} {self.name}", list(self.declarations), self.body)
         return render("backends/cuda/function.cu", comments=comments, text=text)
-
-
-def comment_list(opening: str, names: list[str]) -> str:
-    return f"{opening} {', '.join(map(comment, dict.fromkeys(names)))}."
 
 
 def functions_of(launches: dict[str, list[Placed]]) -> dict[Job, Function]:
@@ -39,10 +35,9 @@ def functions_of(launches: dict[str, list[Placed]]) -> dict[Job, Function]:
         for job in (*placed.job.call.callees, placed.job):
             table.programs.setdefault(job.name, program)
         for job in placed.job.call.callees:
-            declared = ["unsigned block"] * ("block" in job.call.uses) + [
-                f"{p.type} {p.name}" for p in job.call.parameters
-            ]
-            table.add(job, program, "SCALAR_FUNCTION void", tuple(declared), table.body(job.call, "block"))
+            declared = tuple(f"{parameter.type} {parameter.name}" for parameter in job.call.parameters)
+            declared = ("unsigned block", *declared) if "block" in job.call.uses else declared
+            table.add(job, program, "SCALAR_FUNCTION void", declared, table.body(job.call, "block"))
     table.name_functions()  # as their callers' text needs the names
     for program, placed in ordered:
         call = placed.job.call.generic or placed.job.call
@@ -80,16 +75,15 @@ class _Table:
         self._namer = Namer()
 
     def add(self, job: Job, program: str, qualifiers: str, declared: tuple[str, ...], body: str) -> None:
-        function = self._distinct.setdefault(
-            (qualifiers, declared, body), Function(program, qualifiers, declared, body)
-        )
+        code = qualifiers, declared, body
+        function = self._distinct.setdefault(code, Function(program, *code))
         function.jobs.setdefault((job.name, *(parameter.name for parameter in job.call.parameters)), job)
         self.functions[job] = function
 
     def name_functions(self) -> None:
         for function in self._distinct.values():
             job, *others = function.jobs.values()
-            name = job.operation or job.name if others else job.name
+            name = job.operation if others and job.operation else job.name
             suffix = "" if self.programs[job.name] == function.program else f"_in_{function.program}"
             function.name = function.name or self._namer.fresh(name + suffix)
 
@@ -97,7 +91,8 @@ class _Table:
         def invoke(job: Job, block: str, arguments: list[str]) -> str:
             name = self.functions[job].name
             scope = "::" if name in call.uses else ""  # a tensor may have the same name
-            return f"{scope}{name}({', '.join([block] * ('block' in job.call.uses) + arguments)});"
+            arguments = [block, *arguments] if "block" in job.call.uses else arguments
+            return f"{scope}{name}({', '.join(arguments)});"
 
         values = {**call.values, "threads": call.threads, "uses": call.uses, "block": block, "invoke": invoke}
         return render(f"backends/cuda/{call.template}.cu", **values).rstrip()

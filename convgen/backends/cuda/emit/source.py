@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import chain
 
 from convgen.backends.common.names import comment
 from convgen.backends.common.templates import render
@@ -36,24 +37,20 @@ def render_source(schedule: Schedule, title: str, feed: str, state_size: int) ->
             needed = [*(functions[callee] for callee in call.callees), kernel]
             definitions[kernel.name] = {function.name: texts[function] for function in needed}
             by_program[program] |= {function: texts[function] for function in needed if function.program == program}
-            launch = Launch(
-                kernel.name, call.fused_grids or (call.grid,), call.threads, placed.arguments, call.shared_bytes
-            )
+            grids = call.fused_grids or (call.grid,)
+            launch = Launch(kernel.name, grids, call.threads, placed.arguments, call.shared_bytes)
             listing[program].append((launch, [parameter.buffer_name() for parameter in call.parameters]))
     launched = {program: tuple(launch for launch, _ in calls) for program, calls in listing.items()}
     wide = _most_elements(schedule, state_size) > _MOST_NARROW_ELEMENTS
-    header = render("backends/cuda/header.cu", name=comment(title), options=options, feed=feed, wide=wide)
-    text = render(
-        "backends/cuda/module.cu", name=comment(title), functions=by_program, options=options, launches=listing
-    )
+    values = {"name": comment(title), "options": options}
+    header = render("backends/cuda/header.cu", feed=feed, wide=wide, **values)
+    text = render("backends/cuda/module.cu", functions=by_program, launches=listing, **values)
     return Source(text, header, translation_units(definitions, launched), launched)
 
 
 def _most_elements(schedule: Schedule, state_size: int) -> int:
     """A bound for any offset that a kernel computes."""
-    options = schedule.options
-    buffers = {
-        p.buffer for launches in schedule.launches.values() for each in launches for p in each.job.call.parameters
-    }
+    options, launches = schedule.options, chain(*schedule.launches.values())
+    buffers = {parameter.buffer for placed in launches for parameter in placed.job.call.parameters}
     sizes = (batch_total(b.shape, b.shape.size, options.batch) for b in buffers if isinstance(b, Tensor))
     return max(state_size // options.real_bytes, schedule.arena_size // options.real_bytes, *sizes)

@@ -1,7 +1,7 @@
 """Plans for a convolution or its transpose as an implicit GEMM: one for each tile."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import dropwhile
 from math import gcd, prod
 
@@ -19,11 +19,11 @@ from convgen.backends.cuda.kernels.plan import (
 )
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer
 from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles
-from convgen.backends.cuda.kernels.tiles import MOST_AXES, Bounds, Side, Tile, min_blocks, tiled_call, tiles
+from convgen.backends.cuda.kernels.tiles import MOST_AXES, Bounds, Side, Tile, min_blocks, tiled_call, tiled_plan, tiles
 from convgen.graph.geometry import Axis
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv
-from convgen.graph.tensor import DType
+from convgen.graph.tensor import DType, Shape
 from convgen.runtime.cuda.module import Grid
 
 _CACHED_COLUMNS = 64  # wider tiles do enough with each window to read it from the L2 cache for every tap
@@ -73,45 +73,44 @@ class HoistedLoads:
 class _Problem:
     """For each group and stride phase: (samples x `cells`) by (`taps` x `inputs`), times that by `outputs`."""
 
-    def __init__(self, kernel: Kernel, op: Conv, options: CudaOptions) -> None:
-        self.kernel, self.op, self.options = kernel, op, options
-        self.inputs = op.source.shape.channels // op.groups
-        self.outputs = kernel.domain.channels // op.groups
-        axes = [axis.reads(op.transposed) for axis in op.window.axes]
+    def __init__(self, layer: Layer, source: Shape, weights: Shape, domain: Shape, options: CudaOptions) -> None:
+        self.layer, self.operands, self.domain, self.options = layer, (source, weights), domain, options
+        self.inputs, self.outputs = source.channels // layer.groups, domain.channels // layer.groups
+        axes = [axis.reads(layer.transposed) for axis in layer.window.axes]
         self.phases = prod(len(axis.phases) for axis in axes)
         self.cells = prod(axis.phases[0].results for axis in axes)
-        self.taps = op.window.taps / self.phases  # the mean over phases
+        self.taps = layer.window.taps / self.phases  # the mean over phases
         self.reuse = max(1, min(_MOST_REUSE, self.taps / prod(axis.stride for axis in axes)))
-        self.bounds = Bounds.of(op.window, op.transposed)
+        self.bounds = Bounds.of(layer.window, layer.transposed)
 
     def sides(self, tile: Tile) -> tuple[Side, Side]:
         is_cached = tile.columns <= _CACHED_COLUMNS and not tile.halo
         windows = Side(tile.run(self.inputs), self.reuse if is_cached else 1, self.bounds)
-        return windows, Side(tile.run(self.inputs if self.op.transposed else self.outputs))
+        return windows, Side(tile.run(self.inputs if self.layer.transposed else self.outputs))
 
     def grid(self, tile: Tile) -> Grid:
-        copies = self.phases * self.op.groups * divide_up(self.outputs, tile.columns)
-        return grid_over(self.kernel.domain, self.cells, tile.rows, copies)
+        copies = self.phases * self.layer.groups * divide_up(self.outputs, tile.columns)
+        return grid_over(self.domain, self.cells, tile.rows, copies)
 
     def cycles(self, tile: Tile) -> float:
         batch = self.options.batch
         filled = self.outputs / (divide_up(self.outputs, tile.columns) * tile.columns)
         work = Work(tile, *self.sides(tile), self.grid(tile).blocks(batch), round(self.taps * self.inputs), filled)
-        return work.cycles(self.options) + cast_cycles(tile, batch, self.op.source, self.op.weights)
+        return work.cycles(self.options) + cast_cycles(tile, batch, *self.operands)
 
-    def calls(self, tile: Tile) -> list[Call]:
-        op, domain, grid, options = self.op, self.kernel.domain, self.grid(tile), self.options
+    def calls(self, kernel: Kernel, op: Conv, tile: Tile) -> list[Call]:
+        domain, grid, options = self.domain, self.grid(tile), self.options
         signature = Signature(options.precision)
         signature.read(op.source, "source")
         signature.read(op.weights, "weights")
         reducer = Reducer(signature, options.batch, Parts(domain.channels, self.phases, grid))
-        epilogue = plan_epilogue(self.kernel, signature, reducer.reduce, vector_width(self.outputs, options.precision))
+        epilogue = plan_epilogue(kernel, signature, reducer.reduce, vector_width(self.outputs, options.precision))
         hoisted, epilogue = HoistedLoads.taken_from(epilogue, tile)
         signature.use("CHANNELS", when=epilogue.uses_at)
         # From the last axis back to the outermost with a stride.
         axes = list(dropwhile(lambda axis: axis.stride == 1, op.window.axes))[::-1] if op.transposed else []
         phases = [Phases.of(axis) if axis.stride > 1 else None for axis in axes]
-        values = {"layer": Layer.of(op, domain), "domain": domain, "samples": signature.count(domain)}
+        values = {"layer": self.layer, "domain": domain, "samples": signature.count(domain)}
         values |= {"phases": phases, "tables": per_axis("phases", list(filter(None, phases)))}
         values |= {"hoisted": hoisted, "epilogue": epilogue}
         note = f"An implicit GEMM of pixels by channels, in {grid.blocks(options.batch)} tiles for a full batch."
@@ -121,14 +120,19 @@ class _Problem:
         ]
 
 
+@cache  # as like layers recur, and each is planned several times
+def _costs(
+    layer: Layer, shapes: tuple[Shape, Shape, Shape], dtypes: tuple[DType, ...], options: CudaOptions
+) -> tuple[_Problem, list[tuple[Tile, float]]]:
+    problem, plain = _Problem(layer, *shapes, options), tiles(options, dtypes)
+    with_halos = (tile.with_halo(layer.window, problem.inputs) for tile in plain)
+    fitting = [*plain, *(tile for tile in with_halos if tile and tile.footprint <= options.shared_bytes)]
+    return problem, [(tile, problem.cycles(tile)) for tile in fitting if min_blocks(tile, *problem.sides(tile))]
+
+
 def implicit_gemm_plans(kernel: Kernel, op: Conv, options: CudaOptions) -> list[LaunchPlan]:
     if len(op.window.axes) > MOST_AXES:
         return []
-    problem, plain = _Problem(kernel, op, options), tiles(options, (op.source.dtype, op.weights.dtype))
-    with_halos = (tile.with_halo(op.window, problem.inputs) for tile in plain)
-    fitting = [*plain, *(tile for tile in with_halos if tile and tile.footprint <= options.shared_bytes)]
-    return [
-        LaunchPlan(f"tile {tile}", problem.cycles(tile), partial(problem.calls, tile), tile.multiplier.factor_type)
-        for tile in fitting
-        if min_blocks(tile, *problem.sides(tile))
-    ]
+    shapes, dtypes = (op.source.shape, op.weights.shape, kernel.domain), (op.source.dtype, op.weights.dtype)
+    problem, costs = _costs(Layer.of(op, kernel.domain), shapes, dtypes, options)
+    return [tiled_plan(tile, cycles, partial(problem.calls, kernel, op, tile)) for tile, cycles in costs]

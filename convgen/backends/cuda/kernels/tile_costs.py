@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from convgen.backends.cuda.kernels.plan import LAUNCH_CYCLES, MULTIPROCESSORS, WARP, CudaOptions, batch_total, divide_up
 from convgen.backends.cuda.kernels.tiles import BFLOAT16, FLOAT32, Side, Tile, min_blocks
-from convgen.graph.tensor import Tensor
+from convgen.graph.tensor import Shape
 
 _A100_MULTIPROCESSORS = 108
 
@@ -91,11 +91,11 @@ def _overlapped(first: float, second: float) -> float:
     return max(first, second) + (1 - _OVERLAP) * min(first, second)
 
 
-def cast_cycles(tile: Tile, batch: int, *tensors: Tensor) -> float:
+def cast_cycles(tile: Tile, batch: int, *operands: Shape) -> float:
     """The kernel that makes a tensor also stores its cast, which in training serves two products."""
     if tile.multiplier is not BFLOAT16:
         return 0
-    elements = sum(batch_total(tensor.shape, tensor.shape.size, batch) for tensor in tensors)
+    elements = sum(batch_total(shape, shape.size, batch) for shape in operands)
     return _CAST_CYCLES + elements * tile.multiplier.factor_size / (_MEMORY_BYTES * MULTIPROCESSORS) / 2
 
 

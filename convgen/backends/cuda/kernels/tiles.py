@@ -1,11 +1,11 @@
 """The tiles of a GEMM, and how its operands are copied to shared memory."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd
 
-from convgen.backends.cuda.kernels.plan import VECTOR_BYTES, WARP, Call, CudaOptions, Signature, divide_up
+from convgen.backends.cuda.kernels.plan import VECTOR_BYTES, WARP, Call, CudaOptions, LaunchPlan, Signature, divide_up
 from convgen.graph.geometry import Axis, Window
 from convgen.graph.tensor import DType
 from convgen.runtime.cuda.module import Grid
@@ -259,6 +259,10 @@ def min_blocks(tile: Tile, *sides: Side) -> int:
     if is_narrow or multiplier.is_exact:
         warps = max(8, warps - 4)
     return warps * WARP // tile.threads
+
+
+def tiled_plan(tile: Tile, cycles: float, calls: Callable[[], list[Call]]) -> LaunchPlan:
+    return LaunchPlan(f"tile {tile}", cycles, calls, tile.multiplier.factor_type)
 
 
 def tiled_call(

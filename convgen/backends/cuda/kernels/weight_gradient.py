@@ -27,6 +27,7 @@ from convgen.backends.cuda.kernels.tiles import (
     min_blocks,
     padded_halo_tiles,
     tiled_call,
+    tiled_plan,
     tiles,
 )
 from convgen.graph.primitives import WeightGradient
@@ -63,8 +64,8 @@ class _Problem:
         spans = {tile.depth * divide_up(pixels, tile.depth * parts) for parts in splits}
         grids = [grid_over(shape, each, span, copies) for span in spans]
         cycles, grid = min((self._cycles(tile, grid), grid) for grid in grids)
-        cycles += cast_cycles(tile, self.options.batch, self.op.image, self.op.windows)
-        return LaunchPlan(f"tile {tile}", cycles, partial(self._calls, tile, grid), tile.multiplier.factor_type)
+        cycles += cast_cycles(tile, self.options.batch, self.op.image.shape, self.op.windows.shape)
+        return tiled_plan(tile, cycles, partial(self._calls, tile, grid))
 
     def _cycles(self, tile: Tile, grid: Grid) -> float:
         batch, size = self.options.batch, self.result.shape.size
