@@ -19,10 +19,9 @@ from convgen.util.forking import fork_safe_lock
 
 _PAGE = 4096
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(SAMPLE_TYPES)}
-_POINTER, _LONG = ctypes.c_void_p, ctypes.c_long
 _NO_BYTES = ctypes.c_char * 0
-_SIGNATURES = {"open": [_POINTER] * 3, "close": [_POINTER], "run": [*[_POINTER] * 6, _LONG, ctypes.c_int]}
-_INPUT_ARRAY, _ADDRESS = struct.Struct("Pi0P"), struct.Struct("P")
+# C types. ctypes passes bytes several times as fast as it converts numbers.
+_INPUT_ARRAY, _ADDRESS, _STEPS = struct.Struct("Pi0P"), struct.Struct("P"), struct.Struct("PPll")
 _NO_INPUT = _INPUT_ARRAY.pack(0, 0)
 
 
@@ -33,18 +32,11 @@ class Library(NamedTuple):
     one_sample: bool = False  # planned for a batch of one
 
 
+@dataclass(slots=True)
 class _HeldArrays:
-    """`table` is the C array of `InputArray`. It points into `arrays`, which this keeps alive."""
-
-    __slots__ = ("arrays", "count", "table")
-
-    def __init__(self, names: tuple[str, ...], arrays: Mapping[str, Array]) -> None:
-        self.arrays, self.count, self.table = dict(arrays), 0, b""
-        for array in arrays.values():
-            self.count = len(array)
-        for name in names:
-            given = arrays.get(name)
-            self.table += _NO_INPUT if given is None else _INPUT_ARRAY.pack(_address(given), _TYPE_NUMBERS[given.dtype])
+    arrays: dict[str, Array]
+    table: bytes  # the C array of `InputArray`, which points into `arrays`
+    count: int
 
     def __len__(self) -> int:
         return self.count
@@ -65,8 +57,8 @@ class _ThreadPool:
             model = page_aligned_zeros(_constant(library, "model_bytes"), np.uint8)
             self.model = _address(model)
             # The finaliser keeps `model` until its threads have ended. At exit they may still be at work.
-            weakref.finalize(self, lambda: library.convgen_close(_address(model))).atexit = False
-        library.convgen_open(self.model, _address(state), _address(self._workspace))
+            weakref.finalize(self, lambda: library.convgen_close(ctypes.c_void_p(_address(model)))).atexit = False
+        library.convgen_open(*map(ctypes.c_void_p, (self.model, _address(state), _address(self._workspace))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +67,7 @@ class _Call:
 
     function: Callable[..., int]
     sequence: bytes  # the C `Sequence`
-    inputs: frozenset[str]
+    inputs: tuple[str, ...]
     sample_outputs: list[tuple[str, int]]  # each of the module's with its size, which is 0 if no program writes it
     step_outputs: Row
     writes_state: bool
@@ -106,11 +98,15 @@ class CpuEngine:
     def write(self, tensor: Hashable, values: Array) -> None:
         view = self.interface.state[tensor]
         raw = view.encode(values)
-        self._forget_packed_weights()
+        self._pools[0].last_call = self._pools[1].last_call = None
         self._state[view.start : view.stop][: raw.size] = raw
 
     def hold(self, arrays: Mapping[str, Array]) -> Samples:
-        return _HeldArrays(self.interface.inputs, arrays)
+        table = b""
+        for name in self.interface.inputs:
+            array = arrays.get(name)
+            table += _NO_INPUT if array is None else _INPUT_ARRAY.pack(_address(array), _TYPE_NUMBERS[array.dtype])
+        return _HeldArrays({**arrays}, table, len(next(iter(arrays.values()), ())))
 
     def run(
         self,
@@ -124,32 +120,26 @@ class CpuEngine:
         assert isinstance(held, _HeldArrays)
         count = len(order) if order is not None else batch if samples is None else held.count
         call, pool = self._calls.get((programs, count == 1)) or self._bind(programs, count == 1)
-        assert call.inputs.issubset(held.arrays), f"{programs} need the inputs {set(call.inputs)}"
+        for name in call.inputs:
+            assert name in held.arrays, f"{programs} need the inputs {call.inputs}"
 
-        outputs, table, rows = {}, b"", None
+        outputs, table, rows_at = {}, b"", 0
+        if call.step_outputs.width:
+            rows = np.empty((-(-count // batch), call.step_outputs.width), self._real)
+            outputs, rows_at = call.step_outputs.unpack(rows), _address(rows)
         for name, size in call.sample_outputs:
             if size:
                 outputs[name] = np.empty((count, size), self._real)
             table += _ADDRESS.pack(_address(outputs[name]) if size else 0)
-        if call.step_outputs.width:
-            rows = np.empty((-(-count // batch), call.step_outputs.width), self._real)
-            outputs |= call.step_outputs.unpack(rows)
-        arguments = (
-            call.sequence,
-            held.table,
-            table,
-            None if step_inputs is None else step_inputs.tobytes(),
-            None if rows is None else _address(rows),
-            None if order is None else _address(order),
-            count,
-        )
+        steps = _STEPS.pack(rows_at, 0 if order is None else _address(order), count, pool.last_call is call)
+        given = None if step_inputs is None else step_inputs.tobytes()
         if call.writes_state:
-            self._forget_packed_weights()
+            self._pools[0].last_call = self._pools[1].last_call = None
             with self._writing:
-                error = call.function(*arguments, False)
+                error = call.function(call.sequence, held.table, table, given, steps)
         else:
-            again, pool.last_call = pool.last_call is call, None
-            error = call.function(*arguments, again)
+            pool.last_call = None
+            error = call.function(call.sequence, held.table, table, given, steps)
             pool.last_call = call if count and not error else None
         if error:
             raise Error(f"cannot start the threads: {os.strerror(error)}. Ask for fewer.")
@@ -172,7 +162,7 @@ class CpuEngine:
         call = _Call(
             function,
             struct.pack(f"P{3 + len(programs)}l", pool.model, row.start, row.width, len(programs), *numbers),
-            interface.inputs_of(programs),
+            tuple(interface.inputs_of(programs)),
             [(name, sizes.get(name, 0)) for name in interface.outputs] if sizes else [],
             row,
             any(interface.programs[name].writes_state for name in programs),
@@ -190,9 +180,6 @@ class CpuEngine:
             self._libraries[library] = loaded
         return self._libraries[library]
 
-    def _forget_packed_weights(self) -> None:
-        self._pools[0].last_call = self._pools[1].last_call = None
-
 
 def page_aligned_zeros(size: int, dtype: DTypeLike) -> Array:
     length = size * np.dtype(dtype).itemsize
@@ -203,21 +190,18 @@ def page_aligned_zeros(size: int, dtype: DTypeLike) -> Array:
 
 def _address(array: Array) -> int:
     """The buffer protocol takes a third of the time of `array.ctypes`, but ctypes needs a writeable buffer."""
-    return ctypes.addressof(_NO_BYTES.from_buffer(array.data)) if array.flags.writeable else array.ctypes.data
+    return ctypes.addressof(_NO_BYTES.from_buffer(array)) if array.flags.writeable else array.ctypes.data  # type: ignore[arg-type]
 
 
 def _open_library(path: Path) -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(path))
     except OSError as error:
         raise Error(f"cannot load the compiled network: {error}. CONVGEN_CACHE names another folder.") from error
-    for name, signature in _SIGNATURES.items():
-        getattr(library, f"convgen_{name}").argtypes = signature
-    return library
 
 
 def _constant(library: ctypes.CDLL, name: str) -> int:
-    return _LONG.in_dll(library, f"convgen_{name}").value
+    return ctypes.c_long.in_dll(library, f"convgen_{name}").value
 
 
 def _refuse_beyond_memory(needed: int, batch: int) -> None:

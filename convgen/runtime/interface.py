@@ -44,6 +44,7 @@ class Row:
         for name, view in views.items():
             first, stop = ((offset - self.start) // self.dtype.itemsize for offset in (view.start, view.stop))
             self.columns[name] = first if stop == first + 1 else slice(first, stop)
+        self._indices = [(name, np.s_[:, column]) for name, column in self.columns.items()]
 
     def pack(self, values: Mapping[str, ArrayLike], steps: int) -> NDArray[Any]:
         """A row for each step. A value with no step axis serves all steps, and other names are ignored."""
@@ -53,7 +54,10 @@ class Row:
         return rows
 
     def unpack(self, rows: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        return {name: rows[:, column] for name, column in self.columns.items()}
+        views = {}
+        for name, index in self._indices:  # on every call's path, where a comprehension is slower
+            views[name] = rows[index]
+        return views
 
 
 @dataclass(frozen=True)

@@ -231,7 +231,7 @@ class ModelState:
         return rows
 
     def step(self, task: Task, inputs: Array, targets: Array) -> float:
-        engine = self.engine(task)
+        engine = self._built(task).engine
         if self.steps not in self._planned_inputs:
             rows = self.step_inputs(engine.interface, np.full(_PLANNED_STEPS, self.settings.optimizer.rate))
             self._planned_inputs = dict(enumerate(rows[:, None], self.steps))
@@ -258,7 +258,7 @@ class ModelState:
         return loss, {variable.name: variable.from_stored(engine.read(part)) for variable, part in parts.items()}
 
     def predict(self, inputs: Array) -> Array:
-        engine, shape, hold = self.engine(), self.output_shape, self.variables.hold
+        engine, shape, hold = self._built().engine, self.output_shape, self.variables.hold
         if 0 < len(inputs) <= self.options.batch:
             return engine.run(("predict",), hold(engine, inputs))["output"].reshape(-1, *shape)
         outputs = np.empty((len(inputs), *shape), self.precision)

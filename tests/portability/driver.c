@@ -34,8 +34,8 @@ int main(void) {
 
   Model *model = zeros(sizeof(Model));
   convgen_open(model, state, zeros(WORKSPACE_SIZE));
-  if (convgen_run(sequence(model, PREDICT, 1), arrays, outputs, NULL, NULL, NULL, SAMPLES, 0)) return 3;
-  if (convgen_run(sequence(model, GRADIENTS, 2), arrays, NULL, step_inputs, NULL, NULL, SAMPLES, 0)) return 4;
+  if (convgen_run(sequence(model, PREDICT, 1), arrays, outputs, NULL, &(Steps){.count = SAMPLES})) return 3;
+  if (convgen_run(sequence(model, GRADIENTS, 2), arrays, NULL, step_inputs, &(Steps){.count = SAMPLES})) return 4;
   convgen_close(model);
   fwrite(predictions, sizeof predictions, 1, stdout);
   fwrite(state, 1, STATE_BYTES, stdout);
