@@ -47,7 +47,7 @@ def evaluation_data(opened: SavedModel, data: str | None, *, include_trained: bo
         state, dataset = model.state, Dataset(data)
         samples = SampleRecord() if include_trained else model.sample_record(data)
         task, split = checked_split(state, evaluation_split(state, dataset, "--data", model.schema, samples))
-        caveat = input_range_warning(state, split.take(slice(SAMPLES_SEEN))[0], split.name(0))
+        caveat = input_range_warning(state, model.schema, split.take(slice(SAMPLES_SEEN))[0], split.name(0))
         spec = spec_of(state, model.schema)
         roots = dataset.roots if len(dataset.parts(spec)) == 1 else ()  # or else the other parts would be listed
         return EvaluationData(task, split, caveat, left_out(roots, [split]) if roots else split.left_out)

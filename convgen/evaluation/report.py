@@ -11,6 +11,7 @@ from convgen.evaluation.evaluate import EvaluationData, evaluate, evaluation_dat
 from convgen.prediction.inference import Postprocessor, outputs_of
 from convgen.prediction.saved_model import SavedModel, read_history
 from convgen.report.report_data import Observations, ReportData, WorstSample
+from convgen.runs.run_folder import config_of
 from convgen.runtime.engine import Array
 from convgen.state.inspection import layer_outputs
 from convgen.util.progress import stage_bar
@@ -37,7 +38,9 @@ def report(opened: SavedModel, data: str | None) -> tuple[str, str]:
         post, history = Postprocessor(model, scored.task if scored else None), read_history(opened.folder)
         origin = str(opened.weights or model.definition.path)
         loss, tensors = post.loss.name, model.tensors()
-        return page(ReportData(origin, model.definition, post.schema, loss, history, tensors, seen, message)), message
+        by_loss = bool(opened.folder and (config := config_of(opened.folder)) and config.best_by_loss)
+        shown = ReportData(origin, model.definition, post.schema, loss, history, tensors, seen, message, by_loss)
+        return page(shown), message
 
 
 def _observations(model: Model, scored: EvaluationData, begin: Callable[[str], None]) -> Observations:

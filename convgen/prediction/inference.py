@@ -14,11 +14,9 @@ from convgen.report.scores import OutputKind
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Task
 from convgen.state.pace import Pace
-from convgen.training.data_checks import SAMPLES_SEEN, input_range_warning
+from convgen.training.data_checks import input_range_warning
 from convgen.training.data_spec import spec_of
 from convgen.util.progress import note
-
-_NOT_UNIT = 10  # no pixel from 0 to 1 overshoots this far
 
 
 class Postprocessor:
@@ -86,20 +84,9 @@ class Predictor:
                 yield names[part], inputs[part], outputs_of(self.model.state, inputs[part], names[part].__getitem__)
 
     def check_units(self, inputs: Array, name: str) -> None:
-        if (warning := units_warning(self.model, inputs, name)) and not self._has_warned:
+        if (warning := input_range_warning(self.model.state, self.model.schema, inputs, name)) and not self._has_warned:
             note(warning)
             self._has_warned = True
-
-
-def units_warning(model: Model, inputs: Array, name: str) -> str:
-    """`input_range_warning`, which goes by the input scaling, and a check against `image white=1`, which does not."""
-    state, values = model.state, inputs[:SAMPLES_SEEN]
-    if (state.settings.image.white or model.schema.image.white) == 1 and inputs.ndim == 4 and values.max() > _NOT_UNIT:
-        scaling = state.read([state.definition.input_mean, state.definition.input_std]).values()
-        if max(each.max() for each in scaling) <= 1 and (values == values.round().clip(0, 255)).all():
-            problem = f"the model takes pixels from 0 to 1, but inputs such as {name} reach {values.max():g}"
-            raise Error(f"{problem}. Divide arrays by 255")
-    return input_range_warning(state, inputs, name)
 
 
 def outputs_of(state: ModelState, inputs: Array, name: Callable[[int], str]) -> Array:

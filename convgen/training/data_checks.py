@@ -5,6 +5,7 @@ from math import prod
 import numpy as np
 
 from convgen.data.arrays import blocks
+from convgen.data.schema import Schema
 from convgen.data.split import Split
 from convgen.data.statistics import channel_scaling
 from convgen.errors import Error
@@ -15,6 +16,7 @@ from convgen.state.model_state import ModelState
 from convgen.training.splits import TrainingData
 
 SAMPLES_SEEN = 16
+_NOT_UNIT = 10  # no pixel from 0 to 1 overshoots this far
 _FAR = 50  # standard deviations
 _PIXEL_SPREAD = 10  # a standard deviation that values from 0 to 1 cannot have, and that bytes exceed
 _FLOAT32_STEPS = 2**19  # a spread so many times below the mean has only 16 values in float32
@@ -24,8 +26,9 @@ def check_settings(state: ModelState, splits: TrainingData) -> None:
     _check_augmentation(state, splits)
     _check_fixed_scaling(state, splits)
     _check_target_precision(state, splits)
-    if state.scaling_is_settled and (message := input_range_warning(state, _some(splits.train), splits.train.name(0))):
-        state.world.note(f"{message}. `--normalize auto` learns a new scaling")
+    train = splits.train
+    if state.scaling_is_settled and (warning := input_range_warning(state, train.schema, _some(train), train.name(0))):
+        state.world.note(f"{warning}. `--normalize auto` learns a new scaling")
 
 
 def _some(split: Split) -> Array:
@@ -78,16 +81,21 @@ def _check_target_precision(state: ModelState, splits: TrainingData) -> None:
         )
 
 
-def input_range_warning(state: ModelState, inputs: Array, name: str) -> str:
+def input_range_warning(state: ModelState, schema: Schema, inputs: Array, name: str) -> str:
     """A warning for inputs far from those that the model's scaling was made for.
 
     Pixels from 0 to 1 in place of 0 to 255, or the reverse, are refused.
     """
     definition = state.definition
     mean, deviation = (each.ravel() for each in state.read([definition.input_mean, definition.input_std]).values())
+    values = inputs[:SAMPLES_SEEN].reshape(-1, len(mean), inputs[0].size // len(mean)).astype(float)
+    are_bytes = values.max() > _NOT_UNIT and (values == values.round().clip(0, 255)).all()
+    takes_unit_pixels = (state.settings.image.white or schema.image.white) == 1 and max(*mean, *deviation) <= 1
+    if are_bytes and takes_unit_pixels and inputs.ndim == 4:
+        problem = f"the model takes pixels from 0 to 1, but inputs such as {name} reach {values.max():g}"
+        raise Error(f"{problem}. Divide arrays by 255")
     if (deviation == 1).all():  # the scaling says nothing of the data's spread
         return ""
-    values = inputs[:SAMPLES_SEEN].reshape(-1, len(mean), inputs[0].size // len(mean)).astype(float)
     is_far = np.median(np.abs(values - mean[:, None]).max(axis=2) / deviation) >= _FAR
     is_small = inputs.dtype.kind == "f" and 0 < np.abs(values).max() <= 1 and deviation.min() > _PIXEL_SPREAD
     if not is_far and not is_small:
@@ -104,6 +112,6 @@ def input_range_warning(state: ModelState, inputs: Array, name: str) -> str:
 
     if is_small and were_pixels(255) and (values != values.round()).any():
         raise Error(f"{message}. Scale the pixels so that black is 0 and white is 255")
-    if is_far and were_pixels(1) and (values == values.round().clip(0, 255)).all():
+    if is_far and were_pixels(1) and are_bytes:
         raise Error(f"{message}. If white was 1 there, divide arrays by 255, and for image files write `image white=1`")
     return message
