@@ -19,7 +19,7 @@ from convgen.runs.run_folder import config_of
 from convgen.runtime.engine import Array
 from convgen.state.metrics import RunningMetrics
 from convgen.state.model_state import Task
-from convgen.state.pace import Pace
+from convgen.state.time_slicer import TimeSlicer
 from convgen.training.data_checks import SAMPLES_SEEN, input_range_warning
 from convgen.training.data_spec import spec_of
 from convgen.training.initialization import initialize_from
@@ -88,7 +88,7 @@ def evaluate(model: Model, scored: EvaluationData) -> tuple[Scores, Array]:
     engine, scorer = state.engine(scored.task), _scorer(post, by_pixel=len(state.output_shape) > 1)
     tally, errors = RunningMetrics(), np.empty(len(split))
     with bar("evaluating", len(split)) as progress:
-        for part in Pace(state.options.batch).slices(len(split)):
+        for part in TimeSlicer(state.options.batch).slices(len(split)):
             inputs, targets = split.take(part)
             outputs = outputs_of(state, inputs, split.part(part).name)
             errors[part] = scorer.add(post.scores(outputs), post.targets(targets))

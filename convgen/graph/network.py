@@ -38,7 +38,7 @@ def noise(stream: int) -> Expr:
 
 class Kind(Enum):
     TRAINABLE = "trainable"
-    STATISTIC = "statistic"  # saved; each update moves it to `Variable.successor`
+    STATISTIC = "statistic"  # saved; each update moves it to `Variable.next_value`
     FIXED = "fixed"  # saved; no step changes it
     CONSTANT = "constant"  # not saved: the model file or the data set determines it
 
@@ -57,7 +57,7 @@ class Variable:
     axes: tuple[int, ...]
     order: tuple[int, ...]
     initial: Callable[[np.random.Generator], Array]  # in the user's layout
-    successor: Tensor | None = None
+    next_value: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -91,12 +91,12 @@ class Optimizer:
     """An elementwise update rule.
 
     `rule` takes the weights, their gradient, and the slots and step inputs by name. It gives the new weights and
-    slots. Slots start at zero. `controls` computes each of its step inputs from step numbers, which count from 1.
+    slots. Slots start at zero. `step_inputs` computes its own from step numbers, which count from 1.
     """
 
     rule: Callable[[Expr, Expr, Mapping[str, Expr]], tuple[Expr, Mapping[str, Expr]]]
     slots: tuple[str, ...] = ()
-    controls: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
+    step_inputs: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class FlatBuffer:
 
 
 class TrainingModule(Module):
-    """`gradients` fills the buffers `gradients` and `successors`, and `update` applies them.
+    """`gradients` fills the buffers `gradients` and `next_statistics`, and `update` applies them.
 
     So ranks can average the buffers in between. `gradients` and `evaluate` give the objective's metrics.
     """
@@ -48,12 +48,14 @@ class TrainingModule(Module):
         self.variables = variables = (*network.variables, *network.objective.variables)
         self.weights = FlatBuffer.of("weights", (each for each in variables if each.kind is Kind.TRAINABLE))
         self.statistics = FlatBuffer.of("statistics", (each for each in variables if each.kind is Kind.STATISTIC))
-        self.gradients, self.successors = self.weights.like("gradient"), self.statistics.like("successors")
+        self.gradients, self.next_statistics = self.weights.like("gradient"), self.statistics.like("next_statistics")
         self.slots = {name: self.weights.like(name) for name in network.optimizer.slots}
 
         metrics = network.objective.metrics
-        successors = {part: each.successor for each, part in self.successors.parts.items() if each.successor}
-        writes = successors | self.gradients_of(network.objective.loss)
+        next_statistics = {
+            part: each.next_value for each, part in self.next_statistics.parts.items() if each.next_value
+        }
+        writes = next_statistics | self.gradients_of(network.objective.loss)
         graphs = {
             "gradients": Graph(metrics, writes, training=True, replacements=network.augmented),
             "update": Graph(writes=self._update(network), training=True),
@@ -62,7 +64,9 @@ class TrainingModule(Module):
         }
         state = _layout(self.weights, self.statistics)
         state |= {each.tensor: () for each in variables if each.kind in (Kind.FIXED, Kind.CONSTANT)}
-        super().__init__(network.name, graphs, state | _layout(self.gradients, self.successors, *self.slots.values()))
+        super().__init__(
+            network.name, graphs, state | _layout(self.gradients, self.next_statistics, *self.slots.values())
+        )
 
     def gradients_of(self, loss: Tensor) -> dict[Tensor, Tensor]:
         """The writes that fill the buffer `gradients`."""
@@ -77,15 +81,17 @@ class TrainingModule(Module):
                 norm = sqrt(builder.total(grad * grad, "squares"))
                 grad *= builder.map(clamp_max(network.clip / (norm + 1e-6), 1), "clipping")
             named = {name: slot.tensor for name, slot in self.slots.items()}
-            named |= {name: step_input(name) for name in optimizer.controls}
+            named |= {name: step_input(name) for name in optimizer.step_inputs}
             new_weights, new_slots = optimizer.rule(self.weights.tensor, grad, named)
             formulas = {named[name]: expr for name, expr in new_slots.items()} | {self.weights.tensor: new_weights}
             made: dict[Expr, Tensor] = {}  # later maps must use these results, whose operands are overwritten
             for stored, expr in formulas.items():
                 writes[stored] = made[expr] = builder.map(substitute(expr, made.get), f"new_{stored.role}")
         if self.statistics.parts:
-            successors = self.successors.tensor
-            writes[self.statistics.tensor] = Builder(Origin("statistics")).tensor(successors.shape, Map(successors))
+            next_statistics = self.next_statistics.tensor
+            writes[self.statistics.tensor] = Builder(Origin("statistics")).tensor(
+                next_statistics.shape, Map(next_statistics)
+            )
         return writes
 
 

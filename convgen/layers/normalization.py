@@ -44,8 +44,8 @@ def batchnorm(
         next_mean = build.map(running_mean * (1 - momentum) + mean * momentum, "next_mean")
         # A single value has no unbiased variance.
         next_var = select(count > 1, running_var * (1 - momentum) + unbiased * momentum, running_var)
-        ctx.variables[-2] = replace(ctx.variables[-2], successor=next_mean)
-        ctx.variables[-1] = replace(ctx.variables[-1], successor=build.map(next_var, "next_var"))
+        ctx.variables[-2] = replace(ctx.variables[-2], next_value=next_mean)
+        ctx.variables[-1] = replace(ctx.variables[-1], next_value=build.map(next_var, "next_var"))
         mean = build.by_mode(training=mean, evaluation=running_mean)
         variance = build.by_mode(training=variance, evaluation=running_var)
     scale = build.map(weight / sqrt(variance + eps), "scale")

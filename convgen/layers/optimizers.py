@@ -56,11 +56,11 @@ def _adam(betas: tuple[float, float], eps: float, l2: float, decoupled_decay: fl
         step = RATE * state["mean_correction"] * mean / (sqrt(square) * state["root_correction"] + eps)
         return weights - step, {"mean": mean, "square": square}
 
-    controls = {
+    step_inputs = {
         "mean_correction": lambda steps: 1 / (1 - np.float_power(beta1, steps)),
         "root_correction": lambda steps: 1 / np.sqrt(1 - np.float_power(beta2, steps)),
     }
-    return Optimizer(rule, ("mean", "square"), controls)
+    return Optimizer(rule, ("mean", "square"), step_inputs)
 
 
 @OPTIMIZERS

@@ -13,7 +13,7 @@ from convgen.prediction.pixel_scale import PixelScale, in_targets_units
 from convgen.report.scores import OutputKind
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Task
-from convgen.state.pace import Pace
+from convgen.state.time_slicer import TimeSlicer
 from convgen.training.data_checks import input_range_warning
 from convgen.training.data_spec import spec_of
 from convgen.util.progress import note
@@ -73,12 +73,12 @@ class Predictor:
     """Runs a model on chunks of samples, and checks their units."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self._pace, self._has_warned = model, Pace(model.state.options.batch), False
+        self.model, self._slicer, self._has_warned = model, TimeSlicer(model.state.options.batch), False
 
     def predicted(self, chunks: Iterable[Samples]) -> Iterator[tuple[Sequence[str], Array, Array]]:
         """Yields names, inputs and outputs, in parts that are small enough for a smooth progress bar."""
         for names, inputs in chunks:
-            for part in self._pace.slices(len(names)):
+            for part in self._slicer.slices(len(names)):
                 if not part.start:
                     self.check_units(inputs, names[0])
                 yield names[part], inputs[part], outputs_of(self.model.state, inputs[part], names[part].__getitem__)

@@ -14,7 +14,7 @@ from convgen.runs.manifest import FILE_NAME, Manifest, source_of
 from convgen.runs.model_copy import model_text_for
 from convgen.runs.ownership import owner_of, paths_to
 from convgen.state.model_state import ModelState
-from convgen.state.pace import SLICE_SECONDS
+from convgen.state.time_slicer import SLICE_SECONDS
 from convgen.util.checksums import checksum, has_checksum, replace_generated
 from convgen.util.files import locked, numbered, write_atomically
 from convgen.util.progress import note

@@ -24,7 +24,7 @@ from convgen.language import Definition, Loss
 from convgen.runtime.engine import ROUNDED_PRODUCTS, Array, BuildOptions, Engine, Precision
 from convgen.runtime.interface import Interface
 from convgen.state.metrics import RunningMetrics
-from convgen.state.pace import Pace
+from convgen.state.time_slicer import TimeSlicer
 from convgen.state.variables import VariableStore
 from convgen.util.cores import usable_cores
 
@@ -102,7 +102,7 @@ class ModelState:
         self._build: _Build | None = None
         self._larger: _Build | None = None
         self._planned_inputs: dict[int, Array] = {}
-        self._pace = Pace(self.options.batch)
+        self._slicer = TimeSlicer(self.options.batch)
         if not self.settings.normalize.learn:
             scaling = definition.input_mean, definition.input_std
             self.write({each: each.initial(self.random(Stream.WEIGHTS)) for each in scaling})
@@ -221,7 +221,7 @@ class ModelState:
         steps = self.steps + np.arange(len(rates))
         values: dict[str, ArrayLike] = {"rate": rates, "augmenting": augmenting, "first_position": first_position}
         values["noise_key"] = (self._first_noise_key + steps) % _NOISE_KEYS
-        values |= {name: function(steps + 1) for name, function in self._optimizer.controls.items()}
+        values |= {name: function(steps + 1) for name, function in self._optimizer.step_inputs.items()}
         return interface.step_inputs.pack(values, len(rates))
 
     def begin_steps(self, rates: Array, first_position: ArrayLike = 0, *, augmenting: bool = True) -> Array:
@@ -262,13 +262,13 @@ class ModelState:
         if 0 < len(inputs) <= self.options.batch:
             return engine.run(("predict",), hold(engine, inputs))["output"].reshape(-1, *shape)
         outputs = np.empty((len(inputs), *shape), self.precision)
-        for part in self._pace.slices(len(inputs)):
+        for part in self._slicer.slices(len(inputs)):
             outputs[part] = engine.run(("predict",), hold(engine, inputs[part]))["output"].reshape(-1, *shape)
         return outputs
 
     def evaluate(self, task: Task, split: Split) -> RunningMetrics:
         engine, metrics = self.engine(task), RunningMetrics()
-        for part in self._pace.slices(len(split)):
+        for part in self._slicer.slices(len(split)):
             metrics.add(engine.run(("evaluate",), self.variables.hold(engine, *split.take(part))))
         return metrics
 

@@ -39,21 +39,21 @@ class PreciseNorm:
     def estimate(self, seconds: float = math.inf, on_batch: Callable[[int], object] = lambda _: None) -> None:
         """Sets each statistic to its mean over some training batches, or over as many as fit in `seconds`."""
         state, world, deadline = self._state, self._state.world, perf_counter() + seconds
-        batches, successors = self._batches(), self._module.successors
+        batches, next_statistics = self._batches(), self._module.next_statistics
         own = own_part(world, batches.shape[1])
         rows = state.step_inputs(
             self._engine.interface, np.zeros(len(batches)), augmenting=True, first_position=own.start
         )
-        sums, count = np.zeros(successors.tensor.shape.size), 0
+        sums, count = np.zeros(next_statistics.tensor.shape.size), 0
         for samples, step_inputs in zip(batches, rows[:, None], strict=True):
             if share := len(samples[own]):
-                sums += self._successors_of_zero(samples[own], step_inputs) * share
+                sums += self._update_from_zero(samples[own], step_inputs) * share
             count += len(samples)
             on_batch(len(samples))
             if any(world.allgather(perf_counter() > deadline)):
                 break
         world.allreduce(sums)
-        totals = successors.split(sums)
+        totals = next_statistics.split(sums)
         with self._interrupts.deferred():
             for variable, momentum in self._momenta.items():
                 values = totals[variable] / (count * momentum)
@@ -70,7 +70,7 @@ class PreciseNorm:
         order = self._state.random(Stream.SHUFFLE).permutation(len(self._train))
         return np.resize(order, self.sample_count).reshape(-1, min(self._state.settings.batch, len(order)))
 
-    def _successors_of_zero(self, samples: Array, step_inputs: Array) -> Array:
+    def _update_from_zero(self, samples: Array, step_inputs: Array) -> Array:
         """What one step would make of running averages of zero: the batch's statistics times the momentum."""
         engine, statistics = self._engine, self._module.statistics.tensor
         held, running = self._state.variables.hold(engine, *self._train.take(samples)), engine.read(statistics)
@@ -80,4 +80,4 @@ class PreciseNorm:
                 engine.run(("gradients",), held, step_inputs)
             finally:
                 engine.write(statistics, running)
-        return engine.read(self._module.successors.tensor).astype(np.float64)
+        return engine.read(self._module.next_statistics.tensor).astype(np.float64)

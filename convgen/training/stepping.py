@@ -43,7 +43,7 @@ class Stepper:
         metrics.allreduce(state.world)
         # A rank's loss is a mean over its own weight, which ignored labels and class weights make uneven.
         self._average(self._module.gradients, own_weight / (metrics.total("weight") or 1))
-        self._average(self._module.successors, len(own) / len(samples))
+        self._average(self._module.next_statistics, len(own) / len(samples))
         engine.run(("update",), None, step_inputs)
         return metrics
 

@@ -18,7 +18,7 @@ from convgen.runs.run_folder import RunFolder
 from convgen.runtime.engine import Array
 from convgen.state.metrics import RunningMetrics, Score
 from convgen.state.model_state import ModelState, Stream
-from convgen.state.pace import SLICE_SECONDS, Pace
+from convgen.state.time_slicer import SLICE_SECONDS, TimeSlicer
 from convgen.training import messages
 from convgen.training.checkpointer import Checkpointer
 from convgen.training.diagnosis import training_fault, validation_fault
@@ -71,8 +71,8 @@ class Trainer:
         self._position = resumed.position.copy() if resumed else Progress(rate=state.settings.optimizer.rate)
         self._schedule_memo: dict[str, Any] = {}
         self._steps_to_skip = self._position.epoch_steps  # a resumed epoch's loop starts over, and passes them again
-        self._pace = Pace(state.settings.batch, self._world)
-        self._validation_pace = Pace(state.options.batch * self._world.size, self._world)
+        self._slicer = TimeSlicer(state.settings.batch, self._world)
+        self._validation_slicer = TimeSlicer(state.options.batch * self._world.size, self._world)
         self._interrupts = Interrupts(polled=self._world.size > 1)
 
     def __enter__(self) -> "Trainer":
@@ -153,7 +153,7 @@ class Trainer:
         done = self._steps_to_skip * self.state.settings.batch
         if done and len(order):
             yield order[:done]
-        yield from (order[done:][part] for part in self._pace.slices(len(order) - done, seconds))
+        yield from (order[done:][part] for part in self._slicer.slices(len(order) - done, seconds))
 
     def run(self, samples: Array) -> RunningMetrics:
         """Takes a step for each batch of these sample numbers. Gives the epoch's loss and accuracy so far."""
@@ -262,7 +262,7 @@ class Trainer:
             return None
         validator.start()
         with bar("validating", len(held), disable=not self._progress) as shown:
-            for part in self._validation_pace.slices(len(held)):
+            for part in self._validation_slicer.slices(len(held)):
                 validator.add(part)
                 shown.update(part.stop - part.start)
                 self._poll(is_validating=True)

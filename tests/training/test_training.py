@@ -8,7 +8,7 @@ import pytest
 import convgen
 from convgen.state.inspection import layer_outputs
 from convgen.state.model_state import ModelState
-from convgen.state.pace import Pace
+from convgen.state.time_slicer import TimeSlicer
 from tests.toys import (
     LINEAR,
     NOISY,
@@ -69,8 +69,8 @@ def test_fit_is_steps_in_slices_of_any_size(tmp_path):
 
 def test_slices_grow_to_the_time_allowed(monkeypatch):
     now, sizes = [0.0], []
-    monkeypatch.setattr("convgen.state.pace.perf_counter", lambda: now[0])
-    for part in Pace(batch=10).slices(2005, seconds=512):
+    monkeypatch.setattr("convgen.state.time_slicer.perf_counter", lambda: now[0])
+    for part in TimeSlicer(batch=10).slices(2005, seconds=512):
         sizes.append(part.stop - part.start)
         now[0] += sizes[-1]
     assert sizes == [10, 80, 510, 510, 510, 385]

@@ -61,9 +61,9 @@ def training(state: ModelState, loss: Loss, module: TrainingModule, interface: I
     settings, names, itemsize = state.settings, interface.step_inputs.columns, interface.step_inputs.dtype.itemsize
     first_step = state.step_inputs(interface, np.zeros(1), augmenting=True)[0]
     first = {name: f"{first_step[column]:.0f}" for name, column in names.items()}
-    varying = {name: formula(function, "step") for name, function in settings.optimizer().controls.items()}
+    varying = {name: formula(function, "step") for name, function in settings.optimizer().step_inputs.items()}
     varying |= {"rate": "rate", "noise_key": f"({first.get('noise_key')}u + step - 1) % 0x1000000"}
-    changes = interface.state[module.gradients.tensor].start, interface.state[module.successors.tensor].stop
+    changes = interface.state[module.gradients.tensor].start, interface.state[module.next_statistics.tensor].stop
     return {
         "batch": interface.batch,
         "rate": settings.optimizer.rate,
@@ -72,8 +72,8 @@ def training(state: ModelState, loss: Loss, module: TrainingModule, interface: I
         "loss": loss,
         "classes": state.output_shape[0],
         "target_size": prod(loss.target_shape),
-        "controls": {name: varying.get(name, value) for name, value in first.items()},
-        "controls_at": interface.step_inputs.start // itemsize,
+        "step_inputs": {name: varying.get(name, value) for name, value in first.items()},
+        "step_inputs_at": interface.step_inputs.start // itemsize,
         "loss_at": interface.programs["gradients"].step_outputs["loss"].start // itemsize,
         "changes_at": changes[0] // itemsize,
         "changes_size": (changes[1] - changes[0]) // itemsize,  # the gradients and new statistics

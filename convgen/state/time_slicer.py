@@ -9,7 +9,7 @@ SLICE_SECONDS = 0.05
 _MOST_GROWTH = 8
 
 
-class Pace:
+class TimeSlicer:
     """Learns how many batches fit in a slice. Slices hold whole batches, so their sizes never change a result.
 
     All ranks get the same slices.
