@@ -16,7 +16,6 @@ from convgen.runtime.cuda import device as cuda_device
 from convgen.runtime.engine import Engine
 
 Target: TypeAlias = Literal["cpu", "cuda"]
-_TARGETS = {"cpu": cpu, "cuda": cuda}
 
 
 def likely_target(wanted: str) -> Target:
@@ -51,10 +50,8 @@ def source_files(request: BuildRequest, name: str) -> dict[str, Callable[[], str
 
 def memory(request: BuildRequest, target: Target) -> int:
     """The bytes that an engine allocates to train: its state and all temporary tensors."""
-    size: int = _TARGETS[target].memory(request)
-    return size
+    return cpu.memory(request) if target == "cpu" else cuda.memory(request)
 
 
 def load(request: BuildRequest, target: Target) -> Engine:
-    engine: Engine = _TARGETS[target].load(request)
-    return engine
+    return cpu.load(request) if target == "cpu" else cuda.load(request)

@@ -30,8 +30,8 @@ def _build_cache(tmp_path_factory):
 @pytest.fixture
 def replanned(monkeypatch):
     """Each CUDA engine is planned afresh, so that a test's changes to the planner take effect, and do not last."""
-    cached = cuda_target.cached
-    monkeypatch.setattr(cuda_target, "cached", lambda ingredients, *rest: cached((*ingredients, uuid4()), *rest))
+    cached = cuda_target.cached_value
+    monkeypatch.setattr(cuda_target, "cached_value", lambda ingredients, *rest: cached((*ingredients, uuid4()), *rest))
 
 
 @pytest.fixture

@@ -55,5 +55,5 @@ class Probe:
         return loss, {each: self.engine.read(part).astype(np.float64) for each, part in self._gradients.items()}
 
     def _loss_from(self, program: str) -> float:
-        """Step inputs stay zero: one dropout mask, and no augmentation."""
-        return float(self.engine.run((program,), self._samples)["loss"][0])
+        zeros = np.zeros((1, self.engine.interface.step_inputs.width), self.options.precision)  # one dropout mask
+        return float(self.engine.run((program,), self._samples, zeros)["loss"][0])

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import prod
+from math import inf, prod
 
-from convgen.graph.expr import SAMPLES, Expr, Operand, as_expr
+from convgen.graph.expr import CHANNEL, SAMPLES, Expr, Operand, as_expr, select
 from convgen.graph.geometry import BandMatrix, Window
 from convgen.graph.primitives import (
     ByMode,
@@ -86,6 +86,10 @@ class Builder:
     def channel_max(self, operand: Operand, role: str = "peak") -> Tensor:
         terms = self.map(operand, "term")
         return self.tensor(Over.CHANNELS.result(terms.shape), Reduce(terms, Over.CHANNELS, "max"), role)
+
+    def first_channel(self, condition: Expr) -> Expr:
+        """The first channel in which the condition holds, as for an argmax."""
+        return -self.channel_max(select(condition, -CHANNEL, -inf), "negated_argmax")
 
     def moments(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """Each channel's mean and biased variance over the batch."""

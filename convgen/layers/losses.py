@@ -5,7 +5,6 @@ A loss function gets the model's output, and whether the data's targets are clas
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from math import inf
 from typing import Annotated, Any, Literal, TypeAlias
 
 from convgen.graph.builder import Builder, batch_count
@@ -51,8 +50,7 @@ def _labels(build: Builder, output: Value) -> Tensor:
 
 def _hits(build: Builder, shifted: Expr, label: Tensor) -> Expr:
     """1 where the argmax is the label; the first maximum wins a tie. `shifted` is the scores minus their maximum."""
-    minus_first = build.channel_max(select(shifted >= 0, -CHANNEL, -inf), "negated_argmax")
-    return select(equal(-minus_first, label), 1, 0)
+    return select(equal(build.first_channel(shifted >= 0), label), 1, 0)
 
 
 @LOSSES

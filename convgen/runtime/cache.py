@@ -2,15 +2,19 @@
 
 import hashlib
 import os
+import pickle
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import TypeVar, cast
 
 from platformdirs import user_cache_path
 
 from convgen.errors import Error
 from convgen.util.files import scratch_folder
 from convgen.util.resources import PACKAGE, TEMPLATES
+
+Value = TypeVar("Value")
 
 
 def cache_folder() -> Path:
@@ -35,6 +39,12 @@ def cached(ingredients: tuple[object, ...], suffix: str, build: Callable[[Path],
             return built.replace(folder / (_digest(built.read_bytes()) + suffix))
     except OSError as error:
         raise Error(f"cannot use the build cache: {error}. CONVGEN_CACHE names another folder.") from error
+
+
+def cached_value(ingredients: tuple[object, ...], compute: Callable[[], Value]) -> Value:
+    """Like `cached`, for a Python value. The cache is trusted anyway: the libraries in it are run."""
+    path = cached(ingredients, ".pickle", lambda path: path.write_bytes(pickle.dumps(compute())))
+    return cast(Value, pickle.loads(path.read_bytes()))
 
 
 @cache

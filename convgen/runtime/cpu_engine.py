@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from convgen.errors import Error
 from convgen.runtime.engine import SAMPLE_TYPES, Array, Samples
-from convgen.runtime.interface import Interface, Row
+from convgen.runtime.interface import Interface, ProgramInterface
 from convgen.util.forking import fork_safe_lock
 
 _PAGE = 4096
@@ -47,12 +47,12 @@ class _ThreadPool:
 
     def __init__(self, batch: int) -> None:
         self._batch, self._workspace, self.model = batch, np.zeros(0, np.uint8), 0
-        self.last_call: _Call | None = None  # the workspace still holds the weights that it packed
+        self.last_step: ProgramInterface | None = None  # the workspace still holds the weights that it packed
 
     def attach(self, library: ctypes.CDLL, state: Array) -> None:
         if (size := _constant(library, "workspace_bytes")) > self._workspace.size:
             _refuse_beyond_memory(state.size + size, self._batch)
-            self._workspace, self.last_call = page_aligned_zeros(size, np.uint8), None
+            self._workspace, self.last_step = page_aligned_zeros(size, np.uint8), None
         if not self.model:
             model = page_aligned_zeros(_constant(library, "model_bytes"), np.uint8)
             self.model = _address(model)
@@ -61,16 +61,13 @@ class _ThreadPool:
         library.convgen_open(*map(ctypes.c_void_p, (self.model, _address(state), _address(self._workspace))))
 
 
-@dataclass(frozen=True, eq=False)
-class _Call:
+class _Call(NamedTuple):
     """All that a sequence of programs needs for a call, worked out once."""
 
     function: Callable[..., int]
     sequence: bytes  # the C `Sequence`
-    inputs: tuple[str, ...]
-    sample_outputs: list[tuple[str, int]]  # each of the module's with its size, which is 0 if no program writes it
-    step_outputs: Row
-    writes_state: bool
+    interface: ProgramInterface
+    pool: _ThreadPool
 
 
 class CpuEngine:
@@ -84,7 +81,7 @@ class CpuEngine:
         self._state = page_aligned_zeros(interface.state_bytes + slack, np.uint8)
         self._pools = _ThreadPool(interface.batch), _ThreadPool(1)  # indexed by `Library.one_sample`
         self._libraries: dict[Library, ctypes.CDLL] = {}
-        self._calls: dict[tuple[tuple[str, ...], bool], tuple[_Call, _ThreadPool]] = {}
+        self._calls: dict[tuple[tuple[str, ...], bool], _Call] = {}
         self._writing = fork_safe_lock(delays_fork=True)  # a forked child gets the state after a whole call
 
     def build_ahead(self) -> None:
@@ -98,7 +95,7 @@ class CpuEngine:
     def write(self, tensor: Hashable, values: Array) -> None:
         view = self.interface.state[tensor]
         raw = view.encode(values)
-        self._pools[0].last_call = self._pools[1].last_call = None
+        self._pools[0].last_step = self._pools[1].last_step = None
         self._state[view.start : view.stop][: raw.size] = raw
 
     def hold(self, arrays: Mapping[str, Array]) -> Samples:
@@ -115,32 +112,32 @@ class CpuEngine:
         step_inputs: Array | None = None,
         order: Array | None = None,
     ) -> dict[str, Array]:
-        batch = self.interface.batch
-        held = self.hold({}) if samples is None else samples
+        batch, held = self.interface.batch, self.hold({}) if samples is None else samples
         assert isinstance(held, _HeldArrays)
         count = len(order) if order is not None else batch if samples is None else held.count
-        call, pool = self._calls.get((programs, count == 1)) or self._bind(programs, count == 1)
-        for name in call.inputs:
-            assert name in held.arrays, f"{programs} need the inputs {call.inputs}"
+        function, sequence, step, pool = self._calls.get((programs, count == 1)) or self._bind(programs, count == 1)
+        for name in step.inputs:
+            assert name in held.arrays, f"{programs} need the inputs {step.inputs}"
 
         outputs, table, rows_at = {}, b"", 0
-        if call.step_outputs.width:
-            rows = np.empty((-(-count // batch), call.step_outputs.width), self._real)
-            outputs, rows_at = call.step_outputs.unpack(rows), _address(rows)
-        for name, size in call.sample_outputs:
-            if size:
-                outputs[name] = np.empty((count, size), self._real)
-            table += _ADDRESS.pack(_address(outputs[name]) if size else 0)
-        steps = _STEPS.pack(rows_at, 0 if order is None else _address(order), count, pool.last_call is call)
+        if step.step_outputs.width:
+            rows = np.empty((-(-count // batch), step.step_outputs.width), self._real)
+            outputs, rows_at = step.step_outputs.unpack(rows), _address(rows)
+        if step.sample_outputs:
+            for name in self.interface.outputs:
+                if size := step.sample_outputs.get(name):
+                    outputs[name] = np.empty((count, size), self._real)
+                table += _ADDRESS.pack(_address(outputs[name]) if size else 0)
+        steps = _STEPS.pack(rows_at, 0 if order is None else _address(order), count, pool.last_step is step)
         given = None if step_inputs is None else step_inputs.tobytes()
-        if call.writes_state:
-            self._pools[0].last_call = self._pools[1].last_call = None
+        if step.writes_state:
+            self._pools[0].last_step = self._pools[1].last_step = None
             with self._writing:
-                error = call.function(call.sequence, held.table, table, given, steps)
+                error = function(sequence, held.table, table, given, steps)
         else:
-            pool.last_call = None
-            error = call.function(call.sequence, held.table, table, given, steps)
-            pool.last_call = call if count and not error else None
+            pool.last_step = None
+            error = function(sequence, held.table, table, given, steps)
+            pool.last_step = step if count and not error else None
         if error:
             raise Error(f"cannot start the threads: {os.strerror(error)}. Ask for fewer.")
         return outputs
@@ -154,20 +151,12 @@ class CpuEngine:
         modes = {known[name].training for name in programs}
         return Library(tuple(name for name, each in known.items() if each.training in modes))
 
-    def _bind(self, programs: tuple[str, ...], one_sample: bool) -> tuple[_Call, _ThreadPool]:
-        interface, library = self.interface, self._library_for(programs, one_sample)
-        function, pool = self._load(library).convgen_run, self._pools[library.one_sample]
-        sizes, row = interface.sample_outputs(programs), interface.step_outputs(programs)
+    def _bind(self, programs: tuple[str, ...], one_sample: bool) -> _Call:
+        step, library = self.interface.of(programs), self._library_for(programs, one_sample)
+        function, pool, row = self._load(library).convgen_run, self._pools[library.one_sample], step.step_outputs
         numbers = map(library.programs.index, programs)
-        call = _Call(
-            function,
-            struct.pack(f"P{3 + len(programs)}l", pool.model, row.start, row.width, len(programs), *numbers),
-            tuple(interface.inputs_of(programs)),
-            [(name, sizes.get(name, 0)) for name in interface.outputs] if sizes else [],
-            row,
-            any(interface.programs[name].writes_state for name in programs),
-        )
-        return self._calls.setdefault((programs, one_sample), (call, pool))
+        sequence = struct.pack(f"P{3 + len(programs)}l", pool.model, row.start, row.width, len(programs), *numbers)
+        return self._calls.setdefault((programs, one_sample), _Call(function, sequence, step, pool))
 
     def _load(self, library: Library) -> ctypes.CDLL:
         if library not in self._libraries:

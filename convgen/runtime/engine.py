@@ -67,6 +67,6 @@ class Engine(Protocol):
         """Takes a step, which runs the programs in turn, on each batch. The last batch may be short.
 
         `order` has int64 sample numbers, and is all samples in turn by default. With neither there is one full batch.
-        `step_inputs` has a row for each step, from `Interface.step_inputs.pack`.
+        `step_inputs` has a row for each step, from `Interface.step_inputs.pack`, if the programs read any.
         Gives each output by name, with a flat row of reals for each sample or step. A step's scalar has no row axis.
         """

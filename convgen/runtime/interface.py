@@ -1,7 +1,5 @@
 """What an engine knows of a module without its graphs: the names, sizes and addresses of all that goes in and out."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -36,10 +34,9 @@ class Row:
     """Named tensors of reals that an engine copies to or from the state in one piece, once for each step."""
 
     def __init__(self, views: Mapping[str, StateView], precision: str) -> None:
-        self.dtype = np.dtype(precision)
+        self.views, self.dtype = views, np.dtype(precision)
         self.start = min((view.start for view in views.values()), default=0)
-        self.nbytes = max((view.stop for view in views.values()), default=0) - self.start
-        self.width = self.nbytes // self.dtype.itemsize
+        self.width = (max((view.stop for view in views.values()), default=0) - self.start) // self.dtype.itemsize
         self.columns: dict[str, int | slice] = {}
         for name, view in views.items():
             first, stop = ((offset - self.start) // self.dtype.itemsize for offset in (view.start, view.stop))
@@ -60,11 +57,11 @@ class Row:
         return views
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ProgramInterface:
-    inputs: frozenset[str]  # per sample
+    inputs: tuple[str, ...]  # per sample
     sample_outputs: Mapping[str, int]  # the elements that each has for a sample
-    step_outputs: Mapping[str, StateView]
+    step_outputs: Row
     writes_state: bool
     training: bool
 
@@ -83,12 +80,13 @@ class Interface:
     def in_mode(self, *, training: bool) -> tuple[str, ...]:
         return tuple(name for name, program in self.programs.items() if program.training == training)
 
-    def step_outputs(self, programs: Iterable[str]) -> Row:
-        views = {name: view for program in programs for name, view in self.programs[program].step_outputs.items()}
-        return Row(views, self.precision)
-
-    def inputs_of(self, programs: Iterable[str]) -> frozenset[str]:
-        return frozenset().union(*(self.programs[program].inputs for program in programs))
-
-    def sample_outputs(self, programs: Iterable[str]) -> dict[str, int]:
-        return {name: size for program in programs for name, size in self.programs[program].sample_outputs.items()}
+    def of(self, programs: Iterable[str]) -> ProgramInterface:
+        """That of a step which runs these programs."""
+        parts = [self.programs[name] for name in programs]
+        return ProgramInterface(
+            tuple(name for name in self.inputs if any(name in part.inputs for part in parts)),
+            {name: size for part in parts for name, size in part.sample_outputs.items()},
+            Row({name: view for part in parts for name, view in part.step_outputs.views.items()}, self.precision),
+            any(part.writes_state for part in parts),
+            any(part.training for part in parts),
+        )

@@ -1,6 +1,6 @@
 """A model's state, and the engine that works on it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property, partial
@@ -96,6 +96,7 @@ class ModelState:
         self.input_shape, self.output_shape = definition.input_shape, definition.output_shape
         self._optimizer = self.settings.optimizer()
         self.variables = VariableStore(definition, self.precision, partial(self.random, Stream.WEIGHTS))
+        self.read, self.write = self.variables.read, self.variables.write
         self._tasks: dict[tuple[str, bool, int | None], Task] = {}
         self._void: int | None = None
         self._task_by_shape: dict[tuple[int, ...], Task] = {}
@@ -136,7 +137,7 @@ class ModelState:
             self._void, self._task_by_shape = label, {}
 
     def task_for(self, targets: Array, what: str) -> tuple[Task, Array]:
-        """The targets' shape decides it. One-hot rows for a cross-entropy become class numbers."""
+        """The task that targets of this shape imply. One-hot rows for a cross-entropy become class numbers."""
         if targets.shape[1:] == self.output_shape and self._takes_one_hot:
             targets = from_one_hot(targets, what)
         task = self._task_by_shape.get(targets.shape[1:])
@@ -153,15 +154,15 @@ class ModelState:
         return bool(self.definition.output.logits("softmax")) and self.class_labels is not False
 
     def task(self, class_labels: bool | None = None) -> Task:
-        """With None, the one that it was trained for, or else the likeliest."""
+        """With None, the task that the model was trained for, or else the likeliest."""
         loss = self.definition.loss_for(self.class_labels if class_labels is None else class_labels, self._void)
         classes = self.output_shape[0] if loss.takes_classes else None
         task = Task(loss, TargetRule(loss.name, loss.target_shape, classes, loss.ignore))
         return self._tasks.setdefault((loss.name, loss.takes_classes, loss.ignore), task)
 
-    def build_request(self, task: Task | None = None) -> BuildRequest:
+    def build_request(self) -> BuildRequest:
         """For either target."""
-        return BuildRequest(TrainingModule(self.definition.network((task or self.task()).loss)), self.options)
+        return BuildRequest(TrainingModule(self.definition.network(self.task().loss)), self.options)
 
     def engine(self, task: Task | None = None) -> Engine:
         """With no task, any engine will do."""
@@ -169,18 +170,12 @@ class ModelState:
 
     @property
     def module(self) -> TrainingModule:
-        """The one that the current engine runs."""
+        """The module that the current engine runs."""
         return self._built().module
 
     def engine_for(self, graphs: Mapping[str, Graph], batch: int | None = None) -> Engine:
         """An engine for other graphs over this model's variables, which `variables.copy_to` gives it."""
         return self._load(Module(self.definition.name, graphs), batch or self.options.batch)
-
-    def read(self, variables: Iterable[Variable]) -> dict[str, Array]:
-        return self.variables.read(variables)
-
-    def write(self, values: Mapping[Variable, Array]) -> None:
-        self.variables.write(values)
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the saved variables and of the optimiser's slots, in the user's layout."""
@@ -250,11 +245,8 @@ class ModelState:
             build = self._larger
             self.variables.copy_to(build.engine, task.loss.objective.variables)
         engine, parts = build.engine, build.module.gradients.parts
-        samples, step_inputs = (
-            self.variables.hold(engine, inputs, targets),
-            self.step_inputs(engine.interface, np.zeros(1)),
-        )
-        loss = engine.run(("gradients",), samples, step_inputs)["loss"].item()
+        samples = self.variables.hold(engine, inputs, targets)
+        loss = engine.run(("gradients",), samples, self.step_inputs(engine.interface, np.zeros(1)))["loss"].item()
         return loss, {variable.name: variable.from_stored(engine.read(part)) for variable, part in parts.items()}
 
     def predict(self, inputs: Array) -> Array:

@@ -1,7 +1,5 @@
 """Scores a model on validation data, by the loss and by the metric that suits its task."""
 
-from math import inf
-
 import numpy as np
 
 from convgen.data.split import Split
@@ -78,8 +76,8 @@ def _overlaps(build: Builder, output: Value, loss: Loss) -> dict[str, Tensor]:
     targets = _targets(loss)
     if loss.takes_classes:
         scores = (output.pre_activation or output).tensor
-        minus_first = build.channel_max(select(scores >= build.channel_max(scores), -CHANNEL, -inf), "minus_choice")
-        chosen, wanted = select(equal(CHANNEL, -minus_first), 1, 0), select(equal(CHANNEL, targets), 1, 0)
+        argmax = build.first_channel(scores >= build.channel_max(scores))
+        chosen, wanted = select(equal(CHANNEL, argmax), 1, 0), select(equal(CHANNEL, targets), 1, 0)
     else:
         chosen, wanted = select(_in_targets_units(output, loss) > 0.5, 1, 0), select(targets > 0.5, 1, 0)
     counts = {"intersection": chosen * wanted, "union": chosen + wanted - chosen * wanted}

@@ -35,7 +35,7 @@ class BuildRequest:
     def program(self, name: str) -> Program:
         if name not in self._programs:
             interface = self.interface
-            outputs = {output: view.start for output, view in interface.programs[name].step_outputs.items()}
+            outputs = {output: view.start for output, view in interface.programs[name].step_outputs.views.items()}
             program = lower(name, self.module.graphs[name], self.state_offsets, outputs)
             self._programs[name] = replace(program, arrays=(interface.inputs, interface.outputs))
         return self._programs[name]
@@ -59,12 +59,12 @@ class _StateLayout:
             whole = StateView(start, self.end, self._type_name(tensor.dtype))
             self.views[tensor] = whole if parts else self._take(tensor, tensor.dtype)
 
-    def row(self, tensors: dict[str, Tensor]) -> dict[str, StateView]:
+    def row(self, tensors: dict[str, Tensor]) -> Row:
         """Reals that the engine copies in one piece. Scalars come last, with no gaps."""
         self.end = aligned_bytes(self.end)
         names = sorted(tensors, key=lambda name: tensors[name].shape.size == 1)
         views = {name: self._take(tensors[name], DType.REAL, pads=tensors[name].shape.size > 1) for name in names}
-        return {name: views[name] for name in tensors}
+        return Row(views, self.options.precision)
 
     def _take(self, tensor: Tensor, dtype: DType, pads: bool = True) -> StateView:
         size = tensor.shape.size * (self.options.batch if tensor.shape.batched else 1)
@@ -86,25 +86,17 @@ def _interface(module: Module, state: _StateLayout) -> Interface:
 
     names = {tensor: tensor.op.name for tensor in module.tensors if isinstance(tensor.op, StepInput)}
     step_inputs = state.row({name: tensor for tensor, name in names.items()})
-    state.views |= {tensor: step_inputs[name] for tensor, name in names.items()}
+    state.views |= {tensor: step_inputs.views[name] for tensor, name in names.items()}
     programs = {name: _program_interface(graph, state) for name, graph in module.graphs.items()}
-    outputs = dict.fromkeys(name for program in programs.values() for name in program.sample_outputs)
-    options = state.options
-    return Interface(
-        options.batch,
-        options.precision,
-        stored,
-        aligned_bytes(state.end),
-        _input_names(module.tensors),
-        tuple(outputs),
-        Row(step_inputs, options.precision),
-        programs,
-    )
+    outputs = tuple(dict.fromkeys(name for program in programs.values() for name in program.sample_outputs))
+    inputs, options = _input_names(module.tensors), state.options
+    size = aligned_bytes(state.end)
+    return Interface(options.batch, options.precision, stored, size, inputs, outputs, step_inputs, programs)
 
 
 def _program_interface(graph: Graph, state: _StateLayout) -> ProgramInterface:
     return ProgramInterface(
-        frozenset(_input_names(graph.tensors)),
+        _input_names(graph.tensors),
         {name: tensor.shape.size for name, tensor in graph.outputs.items() if tensor.shape.batched},
         state.row({name: tensor for name, tensor in graph.outputs.items() if not tensor.shape.batched}),
         writes_state=bool(graph.writes),

@@ -9,7 +9,7 @@ from convgen.backends.cpu.emit.files import c_files
 from convgen.backends.cpu.emit.units import Source
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.toolchain import find_toolchain
-from convgen.runtime.cache import cached
+from convgen.runtime.cache import cached_value
 from convgen.runtime.cpu_engine import CpuEngine, Library
 from convgen.runtime.engine import Engine
 
@@ -20,16 +20,14 @@ def source_files(request: BuildRequest, name: str) -> dict[str, Callable[[], str
 
 
 def memory(request: BuildRequest) -> int:
-    setup = _setup(request)
-
-    def write(path: Path) -> None:
+    def compute() -> int:
         from convgen.backends.cpu.library import memory_sizes, plan_library
 
         training = Library(request.interface.in_mode(training=True))
-        sizes = memory_sizes(request, plan_library(request, training, setup))
-        path.write_text(str(sizes["STATE_SIZE"] + sizes["WORKSPACE_SIZE"]))
+        sizes = memory_sizes(request, plan_library(request, training, _setup(request)))
+        return sizes["STATE_SIZE"] + sizes["WORKSPACE_SIZE"]
 
-    return int(cached((request.key, setup, "memory"), ".txt", write).read_text())
+    return cached_value((request.key, _setup(request), "memory"), compute)
 
 
 def load(request: BuildRequest) -> Engine:
@@ -44,14 +42,12 @@ def open_engine(request: BuildRequest, build: Callable[[Library], Path]) -> Engi
 
 
 def _source(request: BuildRequest, library: Library) -> Source:
-    setup = _setup(request)
-
-    def write(path: Path) -> None:
+    def compute() -> Source:
         from convgen.backends.cpu.library import library_source, plan_library
 
-        path.write_text(library_source(request, plan_library(request, library, setup)).to_json())
+        return library_source(request, plan_library(request, library, _setup(request)))
 
-    return Source.from_json(cached((request.key, setup, library), ".json", write).read_text())
+    return cached_value((request.key, _setup(request), library), compute)
 
 
 def _setup(request: BuildRequest) -> Setup:

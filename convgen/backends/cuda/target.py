@@ -3,11 +3,10 @@
 import re
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 
 from convgen.backends.common.build_request import BuildRequest
 from convgen.errors import Error
-from convgen.runtime.cache import cached
+from convgen.runtime.cache import cached_value
 from convgen.runtime.cuda import device as cuda_device
 from convgen.runtime.cuda.engine import CudaEngine
 from convgen.runtime.cuda.module import CudaModule
@@ -51,12 +50,12 @@ def load(request: BuildRequest) -> Engine:
 
 
 def compiled_module(request: BuildRequest, architecture: int) -> CudaModule:
-    def write(path: Path) -> None:
+    def compute() -> CudaModule:
         from convgen.backends.cuda.module import render_module, schedule_module
 
-        path.write_text(render_module(request, schedule_module(request, architecture)).to_json())
+        return render_module(request, schedule_module(request, architecture))
 
-    return CudaModule.from_json(cached(("cuda", request.key, architecture), ".json", write).read_text())
+    return cached_value(("cuda", request.key, architecture), compute)
 
 
 def _likely_architecture() -> int:

@@ -74,7 +74,7 @@ def training(state: ModelState, loss: Loss, module: TrainingModule, interface: I
         "target_size": prod(loss.target_shape),
         "step_inputs": {name: varying.get(name, value) for name, value in first.items()},
         "step_inputs_at": interface.step_inputs.start // itemsize,
-        "loss_at": interface.programs["gradients"].step_outputs["loss"].start // itemsize,
+        "loss_at": interface.programs["gradients"].step_outputs.views["loss"].start // itemsize,
         "changes_at": changes[0] // itemsize,
         "changes_size": (changes[1] - changes[0]) // itemsize,  # the gradients and new statistics
     }

@@ -22,7 +22,7 @@ from convgen.runtime.cuda.memory import allocate, has_room, pinned
 from convgen.runtime.cuda.module import ENDS_STEP, Argument, CudaModule
 from convgen.runtime.cuda.samples import Resident, Streamed
 from convgen.runtime.engine import Array, Samples
-from convgen.runtime.interface import Interface, Row
+from convgen.runtime.interface import Interface, ProgramInterface
 from convgen.runtime.parallel_build import compile_all
 
 _GRAPH_LAUNCHES = 128  # a graph repeats a step up to this size
@@ -49,7 +49,7 @@ class CudaEngine:
         self._module, self.interface, self._batch = module, interface, interface.batch
         self._device, self._card = cupy.cuda.Device(), cuda_device.card()
         self.description = f"cuda ({self._card.name}, sm_{self._card.architecture}{_PRODUCTS[module.products]})"
-        self._steps: dict[tuple[str, ...], tuple[Step, Row]] = {}
+        self._steps: dict[tuple[str, ...], tuple[Step, ProgramInterface]] = {}
         self._graphs: dict[tuple[Step, int], Any] = {}
         self._kernels: dict[str, Any] = {}
         self._pinned = cache(lambda name, shape: pinned(shape, interface.precision))
@@ -101,33 +101,34 @@ class CudaEngine:
         order = np.arange(self._batch if samples is None else len(samples)) if order is None else order
         samples = Resident({}) if samples is None else samples
         assert isinstance(samples, Resident | Streamed)
-        assert self.interface.inputs_of(programs).issubset(samples.on_device), f"{programs} need more inputs"
         with self._working():
-            step, row = self._steps.get(programs) or self._bind(programs)
+            step, interface = self._steps.get(programs) or self._bind(programs)
+            assert set(interface.inputs) <= set(samples.on_device), f"{programs} need the inputs {interface.inputs}"
             assert len(order) <= self._batch or any(stage.ends_step for stage in step), f"{programs} take no samples"
             try:
-                rows = self._feed.start(samples.on_device, samples.device_rows(order), step_inputs, row)
-                counts = samples.deliver(order, self._stream)
-                if sizes := self.interface.sample_outputs(programs):
-                    outputs = self._collect(step, counts, len(order), sizes)
+                rows = self._feed.start(
+                    samples.on_device, samples.device_rows(order), step_inputs, interface.step_outputs
+                )
+                counts, outputs = samples.deliver(order, self._stream), {}
+                if interface.sample_outputs:
+                    outputs = self._collect(step, counts, len(order), interface.sample_outputs)
                 else:
-                    outputs = {}
                     for count in counts:
                         self._queue(step, count)
-                return outputs | row.unpack(rows.get()) if row.width else outputs
+                return outputs | interface.step_outputs.unpack(rows.get()) if interface.step_outputs.width else outputs
             finally:
                 self._stream.synchronize()  # the feed's buffers may be freed after this
 
-    def _bind(self, programs: tuple[str, ...]) -> tuple[Step, Row]:
+    def _bind(self, programs: tuple[str, ...]) -> tuple[Step, ProgramInterface]:
         """The last program that can end the step does so."""
         self._load(programs)
         launches = [self._module.programs[name] for name in programs]
         able = [at for at, each in enumerate(launches) if any(ENDS_STEP in launch.arguments for launch in each)]
         end = max(able, default=len(programs))
         step = tuple(_Stage(name, at == end, at > end) for at, name in enumerate(programs))
-        return self._steps.setdefault(programs, (step, self.interface.step_outputs(programs)))
+        return self._steps.setdefault(programs, (step, self.interface.of(programs)))
 
-    def _collect(self, step: Step, counts: Iterator[int], total: int, sizes: dict[str, int]) -> dict[str, Array]:
+    def _collect(self, step: Step, counts: Iterator[int], total: int, sizes: Mapping[str, int]) -> dict[str, Array]:
         """Runs the steps and gives their per-sample outputs. These leave batch by batch, as they may not all fit."""
         batch, real = self._batch, np.dtype(self.interface.precision)
         room = max(batch, _RESULT_BYTES // (sum(sizes.values()) * real.itemsize))

@@ -1,10 +1,6 @@
 """Generated CUDA and the launches that run it."""
 
-from __future__ import annotations
-
-import json
-from dataclasses import asdict, dataclass
-from itertools import starmap
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from convgen.runtime.engine import Products
@@ -62,19 +58,3 @@ class CudaModule:
     products: Products
     arena_bytes: int
     output_offsets: dict[str, dict[str, int]]  # where each program leaves a batch's per-sample outputs in the arena
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @staticmethod
-    def from_json(text: str) -> CudaModule:
-        fields = json.loads(text)
-        fields["units"] = tuple(TranslationUnit(tuple(kernels), text) for kernels, text in fields["units"])
-        fields["programs"] = {
-            name: tuple(
-                Launch(function, tuple(starmap(Grid, grids)), threads, tuple(starmap(Argument, arguments)), shared)
-                for function, grids, threads, arguments, shared in launches
-            )
-            for name, launches in fields["programs"].items()
-        }
-        return CudaModule(**fields)

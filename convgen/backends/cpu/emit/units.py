@@ -1,9 +1,8 @@
 """A library's C source in pieces, and compilation units assembled from them, to compile in parallel."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 _HIDDEN_KERNELS = '#undef KERNEL\n#define KERNEL __attribute__((visibility("hidden")))\n'  # static in a single file
 # Compile times, in milliseconds with gcc.
@@ -31,14 +30,6 @@ class Source:
     def __str__(self) -> str:
         kernels = (kernel.definition for kernel in self.kernels)
         return "\n".join([self.support, self.helpers, self.threads, self.interface, *kernels, self.programs])
-
-    def to_json(self) -> str:
-        return json.dumps(vars(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        fields = json.loads(text)
-        return cls(**fields | {"kernels": [KernelSource(*kernel) for kernel in fields["kernels"]]})
 
 
 class Unit(NamedTuple):

@@ -21,7 +21,7 @@ def array_numbers(programs: Iterable[Program]) -> str:
 
 
 def plan_input(kernel: Kernel, op: Input, setup: Setup) -> list[Job]:
-    name, writes = f"fetch_{op.name}", {"result": kernel.members[0]}
+    name, writes = f"read_{op.name}", {"result": kernel.members[0]}
     if isinstance(op, Position):
         return [Job(name, ["Numbers the samples of a batch."], "positions", {}, {}, writes)]
     constants = {"PIXELS": kernel.domain.pixels, "CHANNELS": kernel.domain.channels}
