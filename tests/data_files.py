@@ -25,7 +25,8 @@ def read(source, shape, layers=CLASSIFIER, train="", validation=None, schema=Non
 
 def chunks_of(path, shape, schema=None):
     schema = schema or Schema()
-    spec = ModelSpec(shape, (len(schema.class_names) or 1,), resize=schema.resize, precision="float64", known=schema)
+    stored = {"resize": schema.resize, "channel_axis": schema.channel_axis, "known": schema}
+    spec = ModelSpec(shape, (len(schema.class_names) or 1,), precision="float64", **stored)
     return read_inputs(find_inputs([Path(path)], spec), spec)
 
 

@@ -64,6 +64,15 @@ def checksum(values: Array, start: int = 0) -> int:
     return start
 
 
+def indices_in(table: Array, keys: Array, missing: int = -1) -> Array:
+    """For each key, the index of its first occurrence in `table`."""
+    if not len(table):
+        return np.full(keys.shape, missing)
+    order = np.argsort(table, kind="stable")
+    nearest = order[np.searchsorted(table, keys, sorter=order).clip(max=len(order) - 1)]
+    return np.where(table[nearest] == keys, nearest, missing)
+
+
 def are_class_labels(targets: Array, output_shape: tuple[int, ...]) -> bool:
     """Class labels give one number where the model gives several channels."""
     channels, *pixels = output_shape
@@ -100,11 +109,8 @@ class TargetRule:
         """Accepts targets with or without a channel axis of size 1."""
         found = targets.shape[1:]
         if not targets.ndim or not (found == self.shape or found == (1, *self.shape) or (1, *found) == self.shape):
-            wanted = "class numbers" if self.classes else "values"
-            raise Error(
-                f"{what} have shape {targets.shape}, "
-                f"but the {self.loss} loss takes {wanted} of shape {_batch_of(self.shape)}"
-            )
+            expected = f"{'class numbers' if self.classes else 'values'} of shape {_batch_of(self.shape)}"
+            raise Error(f"{what} have shape {targets.shape}, but the {self.loss} loss takes {expected}")
         if len(targets) != count:
             raise Error(f"{what} have {len(targets)} rows, but there are {count} inputs")
         return targets.reshape(count, *self.shape)
@@ -120,10 +126,8 @@ class TargetRule:
             counted = [kept for block in blocks(labels) if (kept := np.unique(block[block != self.ignore])).size]
             one_based = min(kept[0] for kept in counted) >= 1 and max(kept[-1] for kept in counted) == classes
             hint = ". They look 1-based: subtract 1" if one_based else ""
-            raise Error(
-                f"{what} must be whole numbers from 0 to {classes - 1}, as the model has {classes} outputs, "
-                f"but {found}{hint}"
-            )
+            rule = f"whole numbers from 0 to {classes - 1}, as the model has {classes} outputs"
+            raise Error(f"{what} must be {rule}, but {found}{hint}")
 
 
 def _first(values: Array, wrong: Callable[[Array], Array], namer: Namer, start: int = 0) -> str | None:

@@ -9,8 +9,8 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
 from itertools import chain
 from math import prod
 from pathlib import Path
@@ -30,7 +30,7 @@ from convgen.util.progress import bar, note
 Entry: TypeAlias = dict[str, Array]
 Contents: TypeAlias = Iterable[tuple[str, Array]]  # a name that comes several times in a row has its array in pieces
 
-_VERSION = 4  # of the layout, and of all that readers do to the data before they store it
+_VERSION = 5  # of the layout, and of all that readers do to the data before they store it
 _UNUSED_SECONDS = 30 * 24 * 3600
 _ALIGNMENT = 64
 _LENGTH_BYTES = 4
@@ -85,12 +85,9 @@ def cached_array(source: Path, name: str, parts: Iterable[Array], shape: tuple[i
                 progress.update(part.nbytes)
                 yield "values", part
 
-    values = (
-        concatenate_blocks(parts)
-        if is_small(length)
-        else cached(source, name, file_signatures([str(source)]), contents)["values"]
-    )
-    return values.reshape(shape)
+    if is_small(length):
+        return concatenate_blocks(parts).reshape(shape)
+    return cached(source, name, file_signatures([str(source)]), contents)["values"].reshape(shape)
 
 
 def _lock_of(path: Path) -> Path:
@@ -98,23 +95,17 @@ def _lock_of(path: Path) -> Path:
     return path.with_name(f"{path.name.removeprefix(DRAFT_PREFIX)[:2]}.lock")
 
 
-@contextmanager
-def file_lock(path: Path, *, wait: bool = True) -> Iterator[None]:
+def file_lock(path: Path, *, wait: bool = True) -> AbstractContextManager[object]:
     """One process at a time for each lock file. Without `wait`, a lock that is taken raises TimeoutError."""
     from filelock import FileLock
 
-    lock = FileLock(path)
     try:
-        lock.acquire(blocking=False)
+        return FileLock(path).acquire(blocking=False)
     except TimeoutError:
         if not wait:
             raise
-        note("waiting for another process that is reading the data")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    note("waiting for another process that is reading the data")
+    return FileLock(path).acquire()
 
 
 def _write(path: Path, source: Path, signatures: Array, contents: Contents) -> None:

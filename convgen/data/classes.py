@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from convgen.data.arrays import indices_in
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, name_key, natural_sorted
 from convgen.data.split import Split
@@ -67,9 +68,8 @@ def _distinct(found: list[str], room: int, origin: str, *, by_number: bool) -> l
     if len(found) > room or (by_number and len(found) < room):
         if by_number:
             hint = "It knows classes only by number: give all their names, in order, with --class-names A,B,..."
-        raise Error(
-            f"{origin} has {len(found)} classes ({listed(found, 12)}), but the model has room for {room}. {hint}"
-        )
+        classes = f"{len(found)} classes ({listed(found, 12)})"
+        raise Error(f"{origin} has {classes}, but the model has room for {room}. {hint}")
     if len(found) < room:
         note(f"{origin} has {len(found)} classes, so {room - len(found)} of the model's outputs have none. {hint}")
     return found
@@ -94,7 +94,7 @@ def _renumbered(split: Split, names: tuple[str, ...], room: int, ignore: int | N
         return split
     targets = split.targets
     if _has_names(split):
-        order = _places(split, names)
+        order = _outputs_of(split, names)
         if split.schema.kind == "labels" and not np.array_equal(order, np.arange(room)):
             targets = map_blocks(targets, lambda block: _spread(block, order, room))
         elif not np.array_equal(order, np.arange(len(order))):
@@ -104,16 +104,14 @@ def _renumbered(split: Split, names: tuple[str, ...], room: int, ignore: int | N
     return replace(split, targets=targets, schema=replace(split.schema, class_names=names))
 
 
-def _places(split: Split, names: tuple[str, ...]) -> Array:
+def _outputs_of(split: Split, names: tuple[str, ...]) -> Array:
     """The output of each of the split's own classes."""
     own = split.schema.class_names
     places = {name_key(name): at for at, name in enumerate(names)} | {name: at for at, name in enumerate(names)}
     order = [places.get(name, places.get(name_key(name), places.get(name.lstrip("0") or "0"))) for name in own]
     if None in order:
-        raise Error(
-            f"{split.origin} has the class {own[order.index(None)]}, "
-            f"which the model did not learn. Its classes are {listed(names, 12)}"
-        )
+        unknown = f"the class {own[order.index(None)]}, which the model did not learn"
+        raise Error(f"{split.origin} has {unknown}. Its classes are {listed(names, 12)}")
     return np.array(order)
 
 
@@ -129,11 +127,9 @@ def _is_integer(name: str) -> bool:
 
 def _by_numeral(split: Split, names: tuple[str, ...], ignore: int | None) -> Array:
     """Maps integer labels to outputs, for classes whose names are integers."""
-    numbers, labels = np.array([int(name) for name in names]), split.targets
-    is_known = np.isin(labels, numbers)
-    if not (is_usable := is_known | (labels == ignore)).all():
-        row = int(is_usable.argmin())
+    labels = split.targets
+    outputs = indices_in(np.array([int(name) for name in names]), labels)
+    if (is_unknown := (outputs < 0) & (labels != ignore)).any():
+        row = int(is_unknown.argmax())
         raise Error(f"row {row} of {split.origin} has {labels.flat[row]}, but the classes are {listed(names, 12)}")
-    order = np.argsort(numbers)
-    outputs = order[np.searchsorted(numbers, labels, sorter=order).clip(max=len(order) - 1)]
-    return np.where(is_known, outputs, ignore or 0)
+    return np.where(outputs < 0, ignore or 0, outputs)

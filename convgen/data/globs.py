@@ -58,13 +58,10 @@ class Globs:
 
     def line(self, part: Part = "train") -> str:
         """As a model file has it, for that part."""
-        return " ".join(
-            [setting_for(part), *(f'{name}="{pattern}"' for name, pattern in vars(self).items() if pattern)]
-        )
+        return setting_for(part) + "".join(f' {name}="{pattern}"' for name, pattern in vars(self).items() if pattern)
 
     def __str__(self) -> str:
-        quoted = {name: shlex.quote(pattern) for name, pattern in vars(self).items() if pattern}
-        return " ".join(f"{name}={pattern}" for name, pattern in quoted.items())
+        return " ".join(f"{name}={shlex.quote(pattern)}" for name, pattern in vars(self).items() if pattern)
 
 
 def setting_for(part: Part) -> str:
@@ -112,12 +109,11 @@ def _search(folder: Folder, rest: Sequence[str], starred: tuple[int, ...], wild:
         return
     fits = _compiled(first).fullmatch
     files = [] if others else [(path, fits(composed(path.rpartition("/")[2]))) for path in folder.images]
-    for path, found in files:
-        if found:
-            dot = found.string.rindex(".")
-            texts = (found.string[start : min(end, dot)] for start, end in found.regs[1:])
+    if fitting := [(path, found) for path, found in files if found]:
+        for path, name in fitting:
+            dot = name.string.rindex(".")
+            texts = (name.string[start : min(end, dot)] for start, end in name.regs[1:])
             yield Match(path, folder, starred, (*wild, *filter(None, texts)))
-    if any(found for _, found in files):
         return
     for inner in folder.folders:  # also where a pattern ends in folders, as `*/images` does
         if found := fits(composed(inner.name)):

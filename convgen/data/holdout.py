@@ -52,13 +52,12 @@ def held_out_by_seed(count: int, labels: Array | None, random: np.random.Generat
 
 
 def without_trained(split: Split, is_trained: Array) -> Split:
-    """It may be empty."""
+    """The samples that are not marked as trained. There may be none."""
     if not is_trained.any():
         return split
     count, first = counted(int(is_trained.sum()), "sample"), split.name(int(is_trained.argmax()))
-    left_out = (
-        f"{count} of {split.origin}, such as {first}, from its score: the model is trained on these or their groups"
-    )
+    why = "the model is trained on these or their groups"
+    left_out = f"{count} of {split.origin}, such as {first}, from its score: {why}"
     return replace(split.part(~is_trained), left_out=(*split.left_out, left_out))
 
 

@@ -123,7 +123,7 @@ class SampleRecord:
         return SampleRecord(trained, "" if earlier.unrecorded else self.held_out, unrecorded)
 
     def after(self, trained: Array, held_out: Array) -> "SampleRecord":
-        """With a run on these samples."""
+        """The record once a run has trained on and held out these samples."""
         hashes = _distinct(np.concatenate([_unpacked(self.trained), trained.ravel()]))
         record = replace(self, held_out=_packed(_distinct(held_out)))
         if len(hashes) <= _MOST_RECORDED:
@@ -132,7 +132,7 @@ class SampleRecord:
 
 
 def shares_a_hash(hashes: Array, others: Array) -> Array:
-    """For each row of `hashes`."""
+    """For each row of `hashes`, whether any of them is in `others`."""
     return _among(hashes, _distinct(others))
 
 

@@ -126,7 +126,7 @@ def _chunks(
 
 
 def _array_chunks(values: Array, path: Path, spec: ModelSpec) -> Iterator[Samples]:
-    shape, axis, what = spec.input_shape, spec.channel_axis or spec.schema.channel_axis, f"the inputs in {path}"
+    shape, axis, what = spec.input_shape, spec.channel_axis, f"the inputs in {path}"
     is_single = reshaped(values[:1], shape, what) is None and reshaped(values[None], shape, what) is not None
     values = values[None] if is_single else values
     if not axis and spec.schema.version > 1:

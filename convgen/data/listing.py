@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from convgen.data.names import Part, natural_sorted, part_of, tidy
+from convgen.errors import Error
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
@@ -96,6 +97,10 @@ class Folder:
         """Its files that are no images, in no order."""
         return self._content[2]
 
+    def files(self, *suffixes: str) -> list[Path]:
+        """Those of `others` that have one of the suffixes, in natural order."""
+        return [*map(Path, natural_sorted(path for path in self.others if path.lower().endswith(suffixes)))]
+
     def walk(self) -> Iterator["Folder"]:
         yield self
         for folder in self.folders:
@@ -118,19 +123,11 @@ class Folder:
     def all_images(self) -> list[str]:
         return sorted(path for folder in self.walk() for path in folder.images)
 
-    def unreadable_image(self) -> str | None:
-        """One file under it that is an image in a format which convgen does not decode."""
-        paths = (path for folder in self.walk() for path in folder.others)
-        return min((path for path in paths if path.lower().endswith(UNREADABLE_SUFFIXES)), default=None)
-
-
-def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    names = [name for name in os.listdir(folder) if name.lower().endswith(suffixes)]  # noqa: PTH208
-    return [
-        folder / name
-        for name in natural_sorted(names)
-        if not name.startswith(_SKIPPED) and not (folder / name).is_dir()
-    ]
+    def unreadable_error(self) -> Error | None:
+        """Names a file under it that is an image in a format which convgen does not decode, if there is one."""
+        paths = [path for each in self.walk() for path in each.others if path.lower().endswith(UNREADABLE_SUFFIXES)]
+        advice = "Convert them to PNG or TIFF, or move their folder away"
+        return Error(f"convgen cannot read images like {min(paths)}. {advice}") if paths else None
 
 
 def files_under(folder: str | Path) -> Iterator[str]:

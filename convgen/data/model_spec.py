@@ -24,6 +24,7 @@ class ModelSpec:
     label: tuple[str | int, ...] = ()
     drop: tuple[str | int, ...] = ()
     resize: Resize = "auto"
+    channel_axis: ChannelAxis | None = None
     precision: str = "float32"
     known: Schema | None = None  # of the data that the model learnt from
     input_mean: tuple[float, ...] | None = None  # where `normalize` gives numbers, which tell the inputs' units
@@ -33,12 +34,12 @@ class ModelSpec:
     group: str | int | None = None
     class_names: tuple[str, ...] = ()
     class_order: ClassOrder | None = None
-    channel_axis: ChannelAxis | None = None
     target_range: tuple[float, float] | None = None
     table: TableOptions = field(default_factory=TableOptions)
     image: ImageOptions = field(default_factory=ImageOptions)
     mask: MaskOptions = field(default_factory=MaskOptions)
     lacks_scaling: bool = False  # imported weights that are about to run on pixels in units that nobody has stated
+    named_images: tuple[str, ...] = ()  # by `images=`: a table's inputs are looked up among these alone
 
     @property
     def schema(self) -> Schema:
@@ -54,8 +55,12 @@ class ModelSpec:
         return prod(self.output_shape[1:]) > 1
 
     @property
+    def gives_image(self) -> bool:
+        """Whether the output is a map with channels, rows and columns."""
+        return len(self.output_shape) == 3 and self.gives_map
+
+    @property
     def may_be_autoencoder(self) -> bool:
-        """Whether the model may be an autoencoder."""
         shapes = self.input_shape, self.output_shape
         alike = shapes[0] == shapes[1] or (prod(shapes[0]) == prod(shapes[1]) > 1 and 1 in map(len, shapes))
         return alike and self.target_type != "classes" and not self.label and self.schema.kind in (None, "input")

@@ -22,12 +22,10 @@ _LEAST_EVIDENCE = 500  # values: fewer may be smoother one way by chance
 _SMOOTHER = 0.7
 
 
-def reshaped(
-    samples: Array, shape: tuple[int, ...], what: str, channel_axis: ChannelAxis | None = None
-) -> Array | None:
+def reshaped(samples: Array, shape: tuple[int, ...], what: str, axis: ChannelAxis | None = None) -> Array | None:
     """The samples in `shape`, if their own tells how: by an axis of one, by moving the channels, or by flattening."""
     found, channels_last = samples.shape[1:], (*shape[1:], *shape[:1])
-    if channel_axis == "last" and _fits_both_axes(found, shape):
+    if axis == "last" and _fits_both_axes(found, shape):
         return map_blocks(
             samples, lambda block: as_numbers(np.moveaxis(block.reshape(-1, *channels_last), -1, 1), what)
         )
@@ -44,10 +42,8 @@ def _fits_both_axes(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return found == (prod(shape),) or found == shape == (*shape[1:], shape[0])
 
 
-def reshaped_inputs(
-    samples: Array, shape: tuple[int, ...], origin: str, channel_axis: ChannelAxis | None = None
-) -> Array:
-    inputs = reshaped(samples, shape, f"the inputs in {origin}", channel_axis)
+def reshaped_inputs(samples: Array, shape: tuple[int, ...], origin: str, axis: ChannelAxis | None = None) -> Array:
+    inputs = reshaped(samples, shape, f"the inputs in {origin}", axis)
     if inputs is None:
         found = samples.shape[1:]
         ends_in_channels = len(found) > 1 and found[-1] < found[0]
@@ -77,7 +73,7 @@ def fit_to_model(split: Split, spec: ModelSpec) -> Split:
     """Reshapes samples from files for the model, and sets the kind and units of their targets."""
     if split.schema.kind == "input" and not spec.may_be_autoencoder:
         raise Unlabelled(f"{split.origin} has no labels, and the model's output is not of its input's size")
-    axis = spec.channel_axis or spec.schema.channel_axis
+    axis = spec.channel_axis
     is_ordered = bool(split.paths or split.schema.feature_columns)  # by the reader of images or of tables
     if not (is_ordered or axis or spec.schema.version == 1):
         check_channels_come_first(split.inputs, spec.input_shape, split.origin)
@@ -86,7 +82,7 @@ def fit_to_model(split: Split, spec: ModelSpec) -> Split:
     if inputs.dtype == np.uint8 and inputs.ndim == 4 and not split.paths and spec.schema.version > 1:
         schema = replace(schema, image=ImageOptions(white=255))  # for deeper image files that come later
     split = replace(split, inputs=inputs, schema=schema)
-    if split.schema.kind == "input" or _labels_are_of_no_use(split, spec):
+    if split.schema.kind == "input" or _ignores_labels(split, spec):
         return with_inputs_as_targets(split, spec)
     split = _with_targets(split, spec, None if is_ordered else axis)
     return in_output_range(split, spec) if split.schema.kind == "image" else split
@@ -99,7 +95,7 @@ def with_inputs_as_targets(split: Split, spec: ModelSpec) -> Split:
     return in_output_range(replace(split, targets=split.inputs.reshape(-1, *spec.output_shape), schema=schema), spec)
 
 
-def _labels_are_of_no_use(split: Split, spec: ModelSpec) -> bool:
+def _ignores_labels(split: Split, spec: ModelSpec) -> bool:
     """Whether an autoencoder should ignore the data's class labels. A flat output must far exceed the classes."""
     targets = split.targets
     if not spec.may_be_autoencoder or spec.schema.kind == "input":
@@ -135,21 +131,13 @@ def _with_targets(split: Split, spec: ModelSpec, axis: ChannelAxis | None) -> Sp
 def _kind_of(values: Array, split: Split, spec: ModelSpec, *, named: bool) -> Kind:
     if split.schema.kind in ("classes", "mask", "image", "values"):
         return split.schema.kind
-    if len(spec.output_shape) == 3 and spec.gives_map:
+    if spec.gives_image:
         binary = values.dtype == np.uint8 and values.shape[1] == 1 and values.max() <= 1
         return spec.schema.kind or ("mask" if binary else "image" if values.dtype == np.uint8 else "values")
     is_binary = spec.target_type == "probabilities" and values[0].size == 1 and spec.schema.kind in (None, "classes")
-    return (
-        "classes"
-        if named or (is_binary and _are_class_numbers(values))
-        else "labels"
-        if spec.target_type == "probabilities"
-        else "values"
-    )
-
-
-def _are_class_numbers(values: Array) -> bool:
-    return len(found := np.unique(values)) <= 2 and bool((found == found.round()).all())
+    if named or (is_binary and len(found := np.unique(values)) <= 2 and (found == found.round()).all()):
+        return "classes"
+    return "labels" if spec.target_type == "probabilities" else "values"
 
 
 def from_one_hot(values: Array, what: str) -> Array:

@@ -20,7 +20,7 @@ AUXILIARY_WORDS = ANNOTATION_WORDS | PREVIEW_WORDS  # of files that go with a sa
 _OUTPUT_FOLDERS = {"runs", "build", "checkpoints", "wandb", "mlruns", "lightning logs", "node modules", "venv"}
 _OUTPUT_FOLDERS |= {"thumbnails", "previews", "overlays", "preds", "predictions", "visualizations", "visualisations"}
 _OWN_FILES = ("/metrics.jsonl", "/build.json")  # of run and build folders
-_FILLERS = ("set", "data", "dataset", "split")
+_FILLERS = {"set", "data", "dataset", "split"}
 _GLUED = re.compile(r"\b(train|valid|val|test)(?=(annot|label|mask|image|img)s?\b)")
 
 
@@ -40,10 +40,8 @@ def part_name(folder: Folder) -> str:
     """The first name on its path that is a part's. `test_tube` is one only beside another part."""
     for each in reversed([*folder.ancestors()]):
         if each.parent and (part := part_of(name := spaced(each.name))):
-            is_plain = all(
-                part_of(word) or role_of(word) or word.isdecimal() or word in _FILLERS for word in words(name)
-            )
-            if is_plain or each.parent.inner_parts - {part, None}:
+            unusual = [word for word in words(name) if not (part_of(word) or role_of(word) or word.isdecimal())]
+            if _FILLERS.issuperset(unusual) or each.parent.inner_parts - {part, None}:
                 return name
     return ""
 

@@ -75,6 +75,11 @@ class Schema:
             raise Error(f"the data's description is damaged: {error}") from error
 
 
+def is_named(columns: tuple[str, ...]) -> bool:
+    """Whether these are a header's names, and not the numbers that stand in for one."""
+    return columns != tuple(map(str, range(len(columns))))
+
+
 def _from_fields(default: _Value, stored: dict[str, Any]) -> _Value:
     values = {
         name: _from_fields(old, stored[name]) if is_dataclass(old) else _frozen(stored[name])

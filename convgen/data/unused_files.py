@@ -19,23 +19,16 @@ def left_out(roots: Sequence[Path], splits: Sequence[Split]) -> list[str]:
     used = {*chain.from_iterable(chain(split.paths, split.other_files) for split in splits)}
     # Images that a table names lie in folders whose other files were perhaps meant too.
     folders = {*roots} or {Path(os.path.commonpath(each.paths)) for each in splits if len({*each.paths[:64]}) > 1}
-    for root in sorted(folders):
-        if not folders & {*root.parents}:
-            with reading(root):
-                lines += _described(root, _unused(root, used))
+    for root in sorted(root for root in folders if folders.isdisjoint(root.parents)):
+        with reading(root):
+            unused = [path for path in files_under(root) if path not in used]
+        plain = {*map(os.path.normpath, used if unused else ())}  # a table may spell a path with `./` or `..`
+        lines += _described(root, (path for path in unused if os.path.normpath(path) not in plain))
     return [*dict.fromkeys(lines)]
 
 
-def _unused(root: Path, used: set[str]) -> list[str]:
-    unused = [path for path in files_under(root) if path not in used]
-    if unused:  # a table may spell a path with `./` or `..`
-        plain = {*map(os.path.normpath, used)}
-        unused = [path for path in unused if os.path.normpath(path) not in plain]
-    return unused
-
-
 def _described(root: Path, paths: Iterable[str]) -> list[str]:
-    """By their part or top folder, and their extension."""
+    """A line for the files of each top folder and extension."""
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for path in paths:
         inside = os.path.relpath(path, root) if not path.startswith(f"{root}/") else path[len(str(root)) + 1 :]

@@ -10,8 +10,7 @@ from convgen.data.classes import with_shared_classes
 from convgen.data.identities import group_names
 from convgen.data.model_spec import sizes
 from convgen.data.names import listed
-from convgen.data.readers.tabular.header import is_named
-from convgen.data.schema import Schema
+from convgen.data.schema import Schema, is_named
 from convgen.data.sources import Dataset
 from convgen.data.split import Split
 from convgen.data.statistics import class_counts

@@ -10,6 +10,7 @@ from convgen.state.model_state import ModelState
 
 _RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}  # of last layers that cannot reach 255
 _MOVING_LAYERS = ("flatten", "reshape", "crop", "upsample", "pixel_shuffle", "identity", "dropout")
+_STATED = ("label", "drop", "features", "class_names", "class_order", "target_range", "table", "mask")
 
 
 def spec_of(state: ModelState, schema: Schema | None = None, inputs_like: Schema | None = None) -> ModelSpec:
@@ -25,31 +26,22 @@ def spec_of(state: ModelState, schema: Schema | None = None, inputs_like: Schema
     image = settings.image
     if inputs_like:
         image = combined(image, replace(inputs_like.image, targets=None, target_white=None, padding=None))
+    is_softmax = loss == "cross_entropy" or output.logits("softmax")
+    scaling, has_no_task = settings.normalize, state.class_labels is None
     return ModelSpec(
         definition.input_shape,
         definition.output_shape,
-        "classes"
-        if loss == "cross_entropy" or output.logits("softmax")
-        else "probabilities"
-        if is_sigmoid
-        else "values",
-        (0, 1) if is_sigmoid else _RANGES.get(last.kind, (0, 255)),
-        settings.loss.arguments.get("ignore") if settings.loss else None,
-        settings.label,
-        settings.drop,
-        "stretch" if resize == "auto" and gives_map else resize,
-        state.precision,
-        schema,
-        settings.normalize.mean if 1 < max(*settings.normalize.std, *settings.normalize.mean) <= 255 else None,
-        state.has_given_weights and state.class_labels is None,
-        settings.features,
-        like.group if settings.group is None else settings.group,
-        settings.class_names,
-        settings.class_order,
-        settings.channel_axis or like.channel_axis,
-        settings.target_range,
-        settings.table,
-        image,
-        settings.mask,
-        state.scaling_is_unknown and state.class_labels is None,
+        target_type="classes" if is_softmax else "probabilities" if is_sigmoid else "values",
+        pixel_range=(0, 1) if is_sigmoid else _RANGES.get(last.kind, (0, 255)),
+        ignore=settings.loss.arguments.get("ignore") if settings.loss else None,
+        resize="stretch" if resize == "auto" and gives_map else resize,
+        channel_axis=settings.channel_axis or like.channel_axis,
+        precision=state.precision,
+        known=schema,
+        input_mean=scaling.mean if 1 < max(*scaling.std, *scaling.mean) <= 255 else None,
+        is_imported=state.has_given_weights and has_no_task,
+        lacks_scaling=state.scaling_is_unknown and has_no_task,
+        group=like.group if settings.group is None else settings.group,
+        image=image,
+        **{name: getattr(settings, name) for name in _STATED},
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from convgen.data.arrays import blocks
 from convgen.data.cache import cached_array
-from convgen.data.listing import Folder, files_in
+from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, part_of
 from convgen.data.schema import Schema
@@ -27,7 +27,7 @@ def find(place: Folder, spec: ModelSpec) -> Parts:
     if (path / "data_batch_1").is_file() or ((path / "meta").is_file() and (path / "train").is_file()):
         raise Error(f"{path} holds CIFAR's Python version. convgen opens no pickles: download the binary version")
     files: dict[Part, list[Path]] = {}
-    for file in files_in(path, (".bin",)) if path.is_dir() else ():
+    for file in place.files(".bin"):
         if part := "train" if file.name.lower().startswith("data_batch") else part_of(file.stem):
             files.setdefault(part, []).append(file)
     return {part: partial(_read, each, spec) for part, each in files.items()}

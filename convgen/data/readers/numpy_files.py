@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from convgen.data.arrays import counted
 from convgen.data.cache import cached_array
-from convgen.data.listing import Folder, files_in
+from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, listed, part_of, stems, words
 from convgen.data.schema import Schema
@@ -69,14 +69,8 @@ class ArrayFile:
             raise Error(f"{self} holds no samples")
         if prod(shape) * dtype.itemsize > size:
             raise EOFError
-
-        def parts() -> Iterator[Array]:
-            with _explained(self):  # here, or the cache would take the blame
-                yield from read_blocks(stream, shape, dtype)
-
-        values = cached_array(
-            self.path, self.member or self.path.name, parts(), shape[::-1] if fortran_order else shape, dtype
-        )
+        parts, stored_shape = read_blocks(stream, shape, dtype), shape[::-1] if fortran_order else shape
+        values = cached_array(self.path, self.member or self.path.name, parts, stored_shape, dtype)
         return values.T if fortran_order else values
 
 
@@ -104,7 +98,7 @@ def is_numpy(path: Path) -> bool:
 def find(place: Folder, spec: ModelSpec) -> Parts:
     """An archive, a folder of files, or one .npy file, whose targets may lie beside it."""
     if (path := Path(place.path)).is_dir():
-        arrays = [each for file in files_in(path, SUFFIXES) for each in arrays_in(file)]
+        arrays = [each for file in place.files(*SUFFIXES) for each in arrays_in(file)]
     elif path.is_file() and is_numpy(path):
         arrays = arrays_in(path)
         if len(arrays) == 1 and arrays[0].role != "targets":
@@ -124,10 +118,7 @@ def find(place: Folder, spec: ModelSpec) -> Parts:
         if role == "inputs"
     }
     if path.is_file() and not parts:
-        names = listed([each.name for each in arrays]) or "no arrays"
-        raise Error(
-            f"{path} holds {names}, but no inputs. Name the arrays x and y, or x_train, y_train, x_test, y_test"
-        )
+        raise _no_inputs(path, arrays, ", but no inputs. Name the arrays x and y, or x_train, y_train, x_test, y_test")
     return parts
 
 
@@ -136,11 +127,14 @@ def inputs(path: Path, _: ModelSpec) -> Array:
     named = arrays if len(arrays) == 1 else [each for each in arrays if each.role == "inputs"]
     chosen = [each for each in named if part_of(each.name) == "test"] or named
     if len(chosen) != 1:
-        names = listed([each.name for each in arrays]) or "no arrays"
-        raise Error(f"{path} holds {names}. Name the array to predict from x or x_test")
+        raise _no_inputs(path, arrays, ". Name the array to predict from x or x_test")
     if others := [each.name for each in arrays if each != chosen[0]]:
         note(f"predicting from {chosen[0]}; left out {counted(len(others), 'array')}: {listed(others)}")
     return chosen[0].read()
+
+
+def _no_inputs(path: Path, arrays: list[ArrayFile], ending: str) -> Error:
+    return Error(f"{path} holds {listed([each.name for each in arrays]) or 'no arrays'}{ending}")
 
 
 def _holds_groups(array: ArrayFile, group: str | int | None) -> bool:
@@ -159,7 +153,7 @@ def _targets_beside(inputs: ArrayFile) -> ArrayFile | None:
     def rest(array: ArrayFile) -> list[str]:
         return [word for word in words(array.name) if word.removesuffix("s") not in _INPUTS | _TARGETS]
 
-    others = () if inputs.member else map(ArrayFile, files_in(inputs.path.parent, (".npy",)))
+    others = () if inputs.member else map(ArrayFile, Folder(inputs.path.parent).files(".npy"))
     return next((each for each in others if each.role == "targets" and rest(each) == rest(inputs)), None)
 
 

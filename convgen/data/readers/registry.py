@@ -11,9 +11,9 @@ from convgen.data.names import Parts
 from convgen.data.readers import cifar, idx, numpy_files
 from convgen.data.readers.downloads import NAMES
 from convgen.data.readers.folders import reader as folders
-from convgen.data.readers.folders.class_folders import unreadable_error
 from convgen.data.readers.images.transform import fits_images
 from convgen.data.readers.tabular import reader as tabular
+from convgen.data.readers.tabular.formats import is_table
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -44,7 +44,7 @@ READERS = (  # the first that finds a part is used
     Reader(lambda folder, spec: folders.find_in_parts(folder, spec, _find)),
     Reader(folders.find_classes, "a folder of images for each class", lambda spec: fits_images(spec.input_shape)),
     Reader(numpy_files.find, "a .npz or .npy file", takes_file=numpy_files.is_numpy, read_inputs=numpy_files.inputs),
-    Reader(tabular.find, "a CSV file or another table", takes_file=tabular.is_table, read_inputs=tabular.inputs),
+    Reader(tabular.find, "a CSV file or another table", takes_file=is_table, read_inputs=tabular.inputs),
     Reader(folders.find_classes, applies=lambda spec: not fits_images(spec.input_shape)),
     Reader(lambda folder, spec: folders.find_in_only_folder(folder, spec, _find)),
 )
@@ -70,8 +70,8 @@ def _not_found(folder: Folder) -> Error:
         return Error(f"there is no data at {path}. Give a path, or one of these names: {', '.join(NAMES)}{hint}")
     if path.name.lower().endswith(_ARCHIVES):
         return Error(f"{path} is an archive. Unpack it, and give its folder")
-    if unreadable := folder.unreadable_image():
-        return unreadable_error(unreadable)
+    if error := folder.unreadable_error():
+        return error
     formats = "; ".join(reader.description for reader in reversed(READERS) if reader.description)
     hint = "".join(f". Try {near}" for near in idx.folders_near(path)[:1])
     return Error(f"cannot find a data set in {path}. It must be one of: {formats}{hint}")

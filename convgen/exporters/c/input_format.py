@@ -6,8 +6,7 @@ from textwrap import wrap
 
 from convgen.backends.common.line_breaking import LINE, listed
 from convgen.data.readers.images.transform import LEAST_KEPT
-from convgen.data.readers.tabular.header import is_named
-from convgen.data.schema import Schema
+from convgen.data.schema import Schema, is_named
 from convgen.exporters.c.text import string_literal
 
 _MOST_LISTED = 100  # names in a comment

@@ -490,7 +490,8 @@ def test_a_name_that_fits_two_files_is_settled_by_evidence(tmp_path, name, text,
     else:
         with pytest.raises(convgen.Error, match=r"'1' may be .*test/1.png or .*train/1.png"):
             images_named_in(table, 0)
-        assert images_named_in(table, 0, prefer_train=True)[0] == str(tmp_path / "train/1.png")
+        old = Table(table.path, classifier(known=Schema(**VERSION_1)))
+        assert images_named_in(old, 0)[0] == str(tmp_path / "train/1.png")
 
 
 def test_a_submission_never_names_training_images(tmp_path):

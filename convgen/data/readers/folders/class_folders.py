@@ -129,12 +129,8 @@ def _check_readable(top: Folder, spec: ModelSpec) -> None:
     stated = {*map(name_key, spec.class_names)}
     for folder in top.folders:
         is_class = name_key(folder.name) in stated if stated else not is_output_folder(folder)
-        if is_class and not folder.has_images and (unreadable := folder.unreadable_image()):
-            raise unreadable_error(unreadable)
-
-
-def unreadable_error(path: str) -> Error:
-    return Error(f"convgen cannot read images like {path}. Convert them to PNG or TIFF, or move their folder away")
+        if is_class and not folder.has_images and (error := folder.unreadable_error()):
+            raise error
 
 
 def _line(folder: Folder, pattern: str, targets: object = None) -> str:

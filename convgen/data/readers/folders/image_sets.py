@@ -11,9 +11,7 @@ from convgen.data.listing import Folder, common_folder, stem_of
 from convgen.data.names import part_of, shared_ending, stems, words
 from convgen.data.roles import PREVIEW_WORDS, TARGET_WORDS, Role, role_of, spaced
 
-Branch: TypeAlias = tuple[
-    str, int | None, Folder
-]  # the name and depth of the folder that gives an image folder its role
+Branch: TypeAlias = tuple[str, int | None, Folder]  # an image folder, after the name and depth that give its role
 
 _TAG_WORDS = (TARGET_WORDS | PREVIEW_WORDS) - {"y"}
 _ENDING = re.compile(r"(?=((?:[-_. ]|(?<=\d))[A-Za-z]+(?:[-_. ][A-Za-z]+)*(?:[-_ ]?\d)?$))")

@@ -11,7 +11,7 @@ from convgen.data.listing import Folder, image_finder, is_image, stem_of
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import name_key, part_of, stems
 from convgen.data.readers.folders.name_matching import pair
-from convgen.data.readers.tabular import reader as tabular
+from convgen.data.readers.tabular.formats import SUFFIXES
 from convgen.data.readers.tabular.id_columns import part_column
 from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
@@ -68,13 +68,12 @@ def adds_to_names(file: Path) -> bool:
 def conflicting_table(folder: Folder, classes: Mapping[str, Sequence[str]], spec: ModelSpec) -> Path | None:
     """One that names the images of these class folders, and gives them other labels."""
     class_of = {path: name for name, paths in classes.items() for path in paths}
-    for found in _image_tables(folder, [*class_of], tabular.SUFFIXES):
+    for found in _image_tables(folder, [*class_of], SUFFIXES):
         named, others = found.other_columns()
         columns = named or [at for at in others if len(found.table.factorize(at)[0]) <= max(spec.classes, len(classes))]
         is_list_of_classes = len(found.images) == len(classes) < len(class_of)
-        if (
-            not named and spec.target_type != "classes" and len(others) == prod(spec.output_shape)
-        ):  # one for each output
+        has_one_for_each_output = not named and spec.target_type != "classes" and len(others) == prod(spec.output_shape)
+        if has_one_for_each_output:
             agrees = len(others) == 1 and _agrees(found, others[0], class_of)
         else:
             agrees = not columns or any(_agrees(found, at, class_of) for at in columns)
@@ -96,19 +95,18 @@ def _agrees(found: ImageTable, column: int, class_of: Mapping[str, str]) -> bool
 
 def classes_by_table(folder: Folder, paths: Sequence[str], known: Sequence[str]) -> tuple[dict[str, list[str]], str]:
     """For a part with no class folders: its images by class, and the table that names their `known` classes."""
-    names = {name_key(name).lstrip("0"): name for name in known}
-    for found in _image_tables(folder, paths, (*tabular.SUFFIXES, ".txt")):
-        table = found.table
-        named, others = (
-            [
-                at
-                for at in columns
-                if any(name_key(text).lstrip("0") in names for text in table.factorize(at)[0] if text)
-            ]
-            for columns in found.other_columns()
-        )
-        others = [at for at in others if all(name_key(text).lstrip("0") in names for text in table.factorize(at)[0])]
-        if not (columns := named or others) or len(table.factorize(columns[0])[0]) == 1 < len(found.images):
+
+    def key(name: str) -> str:
+        return name_key(name).lstrip("0")
+
+    names = {key(name): name for name in known}
+    for found in _image_tables(folder, paths, (*SUFFIXES, ".txt")):
+        table, (named, others) = found.table, found.other_columns()
+        texts = {at: table.factorize(at)[0] for at in named + others}
+        with_classes = {at for at in texts if any(key(text) in names for text in texts[at] if text)}
+        named = [at for at in named if at in with_classes]
+        others = [at for at in others if at in with_classes and all(key(text) in names for text in texts[at])]
+        if not (columns := named or others) or len(texts[columns[0]]) == 1 < len(found.images):
             continue  # one value throughout is a placeholder
         if len(columns) > 1:
             raise Error(f"several columns of {table.path} may hold the classes. Name one `label` in its header")
@@ -116,6 +114,6 @@ def classes_by_table(folder: Folder, paths: Sequence[str], known: Sequence[str])
         for row, (cell, fitting) in enumerate(zip(table.cells(columns[0]), found.images, strict=True)):
             if len(fitting) != 1:
                 raise Error(f"{table.line_name(row)}: {len(fitting)} images under {folder} fit this row, and not one")
-            classes[names.get(name_key(cell).lstrip("0"), cell)] += fitting
+            classes[names.get(key(cell), cell)] += fitting
         return classes, str(table.path)
     return {}, ""

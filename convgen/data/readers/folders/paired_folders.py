@@ -33,7 +33,7 @@ class Candidates:
 
 
 def paired_parts(top: Folder, spec: ModelSpec) -> Parts:
-    if len(spec.output_shape) != 3 or not spec.gives_map:
+    if not spec.gives_image:
         return {}
     by_part = defaultdict(list)
     for folder in image_folders(top):

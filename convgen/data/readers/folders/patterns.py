@@ -1,7 +1,7 @@
 """Reads the data that `images=` and `targets=` name."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -16,7 +16,7 @@ from convgen.data.readers.folders.name_matching import Pairing, check_pairing, p
 from convgen.data.readers.folders.paired_folders import is_partly_annotated
 from convgen.data.readers.images.samples import image_split
 from convgen.data.readers.tabular import reader as tabular
-from convgen.data.readers.tabular.image_paths import among
+from convgen.data.readers.tabular.formats import is_table
 from convgen.data.roles import AUXILIARY_WORDS, part_name, spaced
 from convgen.data.schema import Schema
 from convgen.data.split import Split
@@ -27,11 +27,11 @@ def find_matching(globs: Globs, spec: ModelSpec) -> Parts:
     images = _matched(globs.images)
     if not globs.targets:
         return _without_targets(globs, images, spec)
-    if tabular.is_table(table := Path(globs.targets)):
+    if is_table(table := Path(globs.targets)):
         if not table.is_file():
             raise Error(f"there is no table {table}")
-        return {part: partial(_among, images, read) for part, read in tabular.find(Folder(table), spec).items()}
-    if len(spec.output_shape) != 3 or not spec.gives_map:
+        return tabular.find(Folder(table), replace(spec, named_images=tuple(each.path for each in images)))
+    if not spec.gives_image:
         raise Error(
             f"`targets=` names images, but the model's output is {sizes(spec.output_shape)} and no map. "
             "Leave it out to take the classes from the images' folders, or let it name a table"
@@ -43,11 +43,6 @@ def _matched(pattern: str) -> list[Match]:
     if not (found := matches(pattern)):
         raise Error(f"no image fits {pattern}. `*` stands for one name, and `**` for any folders")
     return found
-
-
-def _among(images: list[Match], read: Callable[[], Split]) -> Split:
-    with among([each.path for each in images]):
-        return read()
 
 
 def _without_targets(globs: Globs, images: list[Match], spec: ModelSpec) -> Parts:
@@ -133,10 +128,7 @@ def _without(found: list[Match], paths: set[str]) -> list[Match]:
 
 def _names(found: list[Match]) -> dict[str, str]:
     """Without the folders that the pattern spells out, and those of parts."""
-    levels = zip(*{each.folder.trail for each in found}, strict=False)
-    fixed = {at for at, names in enumerate(levels) if len({*names}) == 1}
-    starts = {
-        folders: "".join(f"{name}/" for at, name in enumerate(folders) if at not in fixed and not part_of(name))
-        for folders in {each.folder.trail for each in found}
-    }
-    return {each.path: starts[each.folder.trail] + stem_of(each.path) for each in found}
+    trails = {each.folder.trail for each in found}
+    fixed = {at for at, names in enumerate(zip(*trails, strict=False)) if len({*names}) == 1}
+    kept = {trail: [name for at, name in enumerate(trail) if at not in fixed and not part_of(name)] for trail in trails}
+    return {each.path: "/".join([*kept[each.folder.trail], stem_of(each.path)]) for each in found}

@@ -4,25 +4,19 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NoReturn, TypeAlias
 
 from convgen.data.globs import ambiguous, setting_for
-from convgen.data.listing import Folder, files_in
+from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, listed, name_key, part_of, words
 from convgen.data.readers import numpy_files
-from convgen.data.readers.folders.class_folders import (
-    class_parts,
-    find_images,
-    given_classes,
-    sample_folders,
-    unreadable_error,
-)
+from convgen.data.readers.folders.class_folders import class_parts, find_images, given_classes, sample_folders
 from convgen.data.readers.folders.label_tables import adds_to_names
 from convgen.data.readers.folders.paired_folders import paired_parts
 from convgen.data.readers.images.transform import fits_images
 from convgen.data.readers.tabular import reader as tabular
+from convgen.data.readers.tabular.formats import SUFFIXES
 from convgen.data.roles import image_folders, is_output_folder, role_of
 from convgen.errors import Error
 
@@ -36,16 +30,16 @@ def find_masks(top: Folder, spec: ModelSpec) -> Parts:
     if top.parent or not (pairs := paired_parts(top, spec)):
         return {}
     with suppress(Error):  # a table that cannot be read tells nothing
-        tables = [] if spec.schema.version == 1 else files_in(Path(top.path), tabular.SUFFIXES)
+        tables = [] if spec.schema.version == 1 else top.files(*SUFFIXES)
         if any(map(adds_to_names, tables)) and (parts := tabular.find(top, spec)):
             return parts
-    return _only_reading(pairs, top, spec)
+    return _unless_beside_arrays(pairs, top, spec)
 
 
 def find_classes(top: Folder, spec: ModelSpec) -> Parts:
     if len(top.trail) >= _DEEPEST or _part_folders(top, spec) or not (parts := class_parts(top, spec)):
         return {}
-    return _only_reading(parts, top, spec) if fits_images(spec.input_shape) else parts
+    return _unless_beside_arrays(parts, top, spec) if fits_images(spec.input_shape) else parts
 
 
 def find_in_parts(top: Folder, spec: ModelSpec, find: _Find) -> Parts:
@@ -65,11 +59,11 @@ def find_unlabelled(top: Folder, spec: ModelSpec) -> Parts:
     return _by_part(_part_folders(top, spec), spec, None) or find_images(top, spec)
 
 
-def _only_reading(images: Parts, folder: Folder, spec: ModelSpec) -> Parts:
+def _unless_beside_arrays(images: Parts, folder: Folder, spec: ModelSpec) -> Parts:
     """Refuses folders of images that lie beside arrays of samples."""
     if spec.schema.version == 1 or not numpy_files.find(folder, spec):
         return images
-    files = files_in(Path(folder.path), numpy_files.SUFFIXES)
+    files = folder.files(*numpy_files.SUFFIXES)
     raise Error(
         f"{folder} holds both folders of images and arrays: {listed([each.name for each in files])}. "
         "Give the path of the inputs' array, or name the images with `data images=... targets=...`"
@@ -89,13 +83,9 @@ def _part_folders(top: Folder, spec: ModelSpec) -> dict[Part, list[Folder]]:
     if samples and {name_key(each.name) for each in samples} <= given:
         return {}
     are_flat = all(len(image_folders(each)) == 1 for folders in places.values() for each in folders)
-    if (
-        are_flat
-        and len(rivals) > 1
-        and len(samples) == spec.classes
-        and not (spec.schema.version == 1 or spec.gives_map)
-    ):
-        return {}  # the model has an output for each
+    has_output_for_each = len(samples) == spec.classes and not spec.gives_map
+    if are_flat and len(rivals) > 1 and has_output_for_each and spec.schema.version > 1:
+        return {}
     is_plain = len(places) > 1 and all(len(words(first.name)) == 1 for first, *_ in places.values())
     if rivals and not is_plain and not ("train" in places and _holds_classes(places["train"][0], rivals, spec)):
         return {}
@@ -134,8 +124,8 @@ def _by_part(places: dict[Part, list[Folder]], spec: ModelSpec, find_labelled: _
         elif fitting:
             inner = next(iter(fitting.values()))
             parts[part] = inner.get(part) or next(iter(inner.values()))
-        elif spec.schema.version > 1 and (unreadable := folders[0].unreadable_image()):
-            parts[part] = partial(_raise, unreadable_error(unreadable))
+        elif spec.schema.version > 1 and (error := folders[0].unreadable_error()):
+            parts[part] = partial(_raise, error)
     return parts if "train" in parts or "train" not in places else {}
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple, get_type_hints
 
 import numpy as np
 
+from convgen.data.arrays import blocks
+from convgen.data.storage import concatenate_blocks
 from convgen.runtime.engine import Array
 
 TYPES = tuple(map(np.dtype, (np.uint8, np.float32, np.float64)))  # of pixels; each holds those before it exactly
@@ -96,6 +98,25 @@ class Images:
         start, end = self.page_starts[number : number + 2]
         levels = self.levels[self.level_starts[start] : self.level_starts[end]]
         return Images(self.pixels[start:end], self.info[start:end], levels)
+
+    def with_levels_as(self, numbers: Array) -> Array:
+        """The pixels of masks, with each level replaced by its entry in `numbers`."""
+        pixels, starts, own = self.pixels, self.level_starts, self.levels[:, 0].astype(np.int64)
+        dtype = np.uint8 if 0 <= numbers.min() <= numbers.max() <= 255 else np.int64
+        if pixels.dtype == dtype and np.array_equal(numbers, own):
+            return pixels
+
+        def mapped(page: int) -> Array:
+            levels = slice(starts[page], starts[page + 1])
+            values, classes = own[levels], numbers[levels].astype(dtype)
+            by_table = pixels.dtype == np.uint8  # which is several times as fast
+            classes = classes[np.searchsorted(values, np.arange(values[-1] + 1))] if by_table else classes
+            result: Array = classes.take(pixels[page] if by_table else np.searchsorted(values, pixels[page]))
+            return result
+
+        step = len(next(blocks(pixels)))
+        runs = (range(start, min(start + step, len(pixels))) for start in range(0, len(pixels), step))
+        return concatenate_blocks((np.stack([*map(mapped, run)]) for run in runs), len(pixels))
 
     @staticmethod
     def joined(parts: Sequence["Images"]) -> "Images":

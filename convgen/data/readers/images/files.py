@@ -20,7 +20,7 @@ from convgen.data.readers.images.palettes import default_palette
 from convgen.data.readers.images.resizing import resized
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.images.units import as_inputs
-from convgen.data.schema import Colour, Schema
+from convgen.data.schema import Schema
 from convgen.runtime.engine import Array
 
 _DecodedPage: TypeAlias = tuple[Array, Array, PageInfo]  # its pixels, its rows of `Images.levels`, and its metadata
@@ -120,7 +120,7 @@ def _hash(file: IO[bytes]) -> int:
 
 
 def _pages(file: IO[bytes], transform: ImageTransform, *, may_reduce: bool = True) -> list[Page]:
-    channels, how = transform.shape[0], "samples" if transform.version == 1 else transform.image.pages
+    channels, how = transform.shape[0], transform.image.pages
     least_side = _SPARE_DETAIL * max(transform.shape[1:]) if may_reduce and not transform.is_mask else 0
     pages = stacked(pages_in(file, None if how else channels, least_side), channels, how)
     return pages[:1] if transform.version == 1 else pages
@@ -137,12 +137,8 @@ def _read_pages(file: IO[bytes], transform: ImageTransform, orientation: int = 1
 def _oriented_page(page: Page, orientation: int) -> Page:
     if orientation == 1 or page.orientation != 1:
         return page
-    return replace(
-        page,
-        size=oriented_size(page.size, orientation),
-        load=lambda: oriented(page.load(), orientation),
-        orientation=orientation,
-    )
+    size = oriented_size(page.size, orientation)
+    return replace(page, size=size, load=lambda: oriented(page.load(), orientation), orientation=orientation)
 
 
 def _read_page(page: Page, transform: ImageTransform) -> _DecodedPage:
@@ -183,18 +179,13 @@ def as_bytes(values: Array, pixel_range: tuple[float, float]) -> Array:
 def as_image(array: Array, schema: Schema) -> Image.Image:
     """Class numbers in rows and columns make a mask. With channels in front, pixels or targets make a picture."""
     if array.ndim == 2:
-        return _mask(array, schema.palette)
+        image = Image.fromarray(array.astype(np.uint16 if array.max() > 255 else np.uint8))
+        if image.mode == "L":
+            colours = default_palette()
+            colours[: len(schema.palette)] = np.reshape(schema.palette[:256], (-1, 3))
+            image.putpalette(colours.tobytes())
+        return image
     is_unscaled = schema.pixel_range == Schema.pixel_range
     limits = (0, schema.image.target_white or 255) if is_unscaled else schema.pixel_range
     pixels = array if array.dtype in (np.uint8, np.uint16) else as_bytes(array, limits)
     return Image.fromarray(pixels[0] if len(pixels) == 1 else np.moveaxis(pixels, 0, -1))
-
-
-def _mask(classes: Array, palette: tuple[Colour, ...]) -> Image.Image:
-    if classes.max() > 255:
-        return Image.fromarray(classes.astype(np.uint16))
-    image = Image.fromarray(classes.astype(np.uint8))
-    colours = default_palette()
-    colours[: len(palette)] = np.reshape(palette[:256], (-1, 3))
-    image.putpalette(colours.tobytes())
-    return image

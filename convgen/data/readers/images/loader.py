@@ -15,7 +15,9 @@ from typing import TypeAlias
 
 import numpy as np
 from isal.isal_zlib import crc32
+from numpy.typing import ArrayLike
 
+from convgen.data.arrays import indices_in
 from convgen.data.cache import Contents, Entry, cached, file_signatures
 from convgen.data.readers.images.decoded import NO_LEVELS, PAGE_INFO, TYPES, Images
 from convgen.data.readers.images.errors import BadImages
@@ -38,20 +40,14 @@ class _NeedsWiderType(Exception):
     """A later image does not fit the type in which the first were stored. The argument is its place in `TYPES`."""
 
 
-def cached_images(
-    source: Path, paths: Sequence[str], transform: ImageTransform, orientations: Array | None = None
-) -> Images:
+def cached_images(source: Path, paths: Sequence[str], transform: ImageTransform, orientations: ArrayLike = 1) -> Images:
     """Decodes the files that are new or changed since the last call. `orientations` are as for `read_images`."""
-    signatures = (
-        file_signatures(paths) if orientations is None else np.column_stack([file_signatures(paths), orientations])
-    )
+    signatures = np.column_stack([file_signatures(paths), np.broadcast_to(orientations, len(paths))])
     transform, least_type = transform.for_decoding(), 0
     while True:
         try:
-            contents = partial(_contents, paths, orientations, transform, signatures, least_type)
-            return _images_in(
-                cached(source, (transform, orientations is None, PAGE_INFO, NO_LEVELS.shape), signatures, contents)
-            )
+            contents = partial(_contents, paths, transform, signatures, least_type)
+            return _images_in(cached(source, (transform, PAGE_INFO), signatures, contents))
         except _NeedsWiderType as wider:
             (least_type,) = wider.args
 
@@ -62,22 +58,15 @@ def _images_in(entry: Entry) -> Images:
 
 
 def _contents(
-    paths: Sequence[str],
-    orientations: Array | None,
-    transform: ImageTransform,
-    signatures: Array,
-    dtype: int,
-    old: Entry | None,
+    paths: Sequence[str], transform: ImageTransform, signatures: Array, dtype: int, old: Entry | None
 ) -> Contents:
-    """`dtype` is the narrowest of `TYPES` to store the pixels in."""
-    places = _places(signatures, old["signatures"]) if old else np.full(len(paths), -1)
+    """A signature ends in its file's orientation. `dtype` is the narrowest of `TYPES` to store the pixels in."""
+    row = f"V{signatures[0].nbytes}"  # compares whole signatures
+    places = indices_in((old["signatures"] if old else signatures[:0]).view(row)[:, 0], signatures.view(row)[:, 0])
     kept, step = _images_in(old) if old else None, _chunk_length(paths, transform)
     starts = range(0, len(paths), step)
     missing = [start + np.flatnonzero(places[start : start + step] < 0) for start in starts]
-    chunks = [
-        ([paths[at] for at in each.tolist()], None if orientations is None else orientations[each].tolist())
-        for each in missing
-    ]
+    chunks = [([paths[at] for at in each.tolist()], signatures[each, -1].tolist()) for each in missing]
     info, levels = list[Array](), [np.zeros((1, NO_LEVELS.shape[1]), np.int32)]  # the cache holds no empty arrays
     checksum, errors = 0, list[str]()
     with bar("reading images", len(paths), " images") as progress:
@@ -103,14 +92,6 @@ def _contents(
     yield from (("info", each.view(np.uint8)) for each in info)
     yield "levels", np.concatenate(levels)
     yield "checksum", np.array([checksum])
-
-
-def _places(signatures: Array, old: Array) -> Array:
-    """Each row's number in `old`, or -1."""
-    rows, old_rows = (each.view(f"V{each[0].nbytes}")[:, 0] for each in (signatures, old))
-    order = np.argsort(old_rows)
-    nearest = order[np.searchsorted(old_rows, rows, sorter=order).clip(max=len(order) - 1)]
-    return np.where(old_rows[nearest] == rows, nearest, -1)
 
 
 def streamed_images(paths: Sequence[str], transform: ImageTransform) -> Iterator[tuple[list[str], Array]]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from convgen.data.arrays import blocks, counted
+from convgen.data.arrays import counted, indices_in
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
 from convgen.data.names import listed
 from convgen.data.readers.images.decoded import Images
@@ -13,7 +13,6 @@ from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.options import MaskOptions, combined
 from convgen.data.readers.images.palettes import GREY, default_palette, packed, unpacked
 from convgen.data.schema import Colour, Schema
-from convgen.data.storage import concatenate_blocks
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
@@ -58,11 +57,8 @@ class Masks:
         spec, keys, is_void = self._spec, self._keys, self._values == _VOC_VOID
         if self._ignore is not None or self._by_colour or (self._is_stated and not spec.mask.numbers):
             return False
-        if (
-            spec.target_type == "probabilities"
-            or not 1 < spec.output_shape[0] <= _VOC_VOID
-            or not self._fit(keys[~is_void])
-        ):
+        has_room = spec.target_type != "probabilities" and 1 < spec.output_shape[0] <= _VOC_VOID
+        if not has_room or not self._fit(keys[~is_void]):
             return False
         has_last_class = spec.classes > 2 and spec.classes - 1 in keys  # with two, 1 may be noise around white objects
         has_voc_colour = (self._colours[is_void] == _VOC_VOID_COLOUR).all()
@@ -88,11 +84,8 @@ class Masks:
         if not self._is_stated:
             self._check_edges(options.threshold)
         self._check_class_count(np.unique(numbers))
-        return (
-            self._mapped(numbers),
-            Schema("mask", palette=self._palette(numbers), mask=options),
-            self._lost_classes(numbers),
-        )
+        schema = Schema("mask", palette=self._palette(numbers), mask=options)
+        return self._images.with_levels_as(numbers), schema, self._lost_classes(numbers)
 
     def _chosen_keys(self) -> tuple[Array, bool]:
         """Indices serve where all palettes agree. A palette of greys may only be a way to store a grey image."""
@@ -163,13 +156,13 @@ class Masks:
         keys, classes = self._keys, self._spec.classes
         if self._by_colour:
             colours = options.colors or self._spec.schema.palette
-            numbers = _places_in(packed(np.array(colours, np.uint8).reshape(-1, 3)), keys)
+            numbers = indices_in(packed(np.array(colours, np.uint8).reshape(-1, 3)), keys, _NO_CLASS)
             if self._is_stated and options.threshold == 0:
                 numbers = (keys != 0).astype(np.int64)
         elif options.threshold is not None:
             numbers = (keys > options.threshold).astype(np.int64)
         elif options.values:
-            numbers = _places_in(np.array(options.values), keys)
+            numbers = indices_in(np.array(options.values), keys, _NO_CLASS)
         else:
             numbers = np.where((keys >= 0) & (keys < classes), keys, _NO_CLASS)
         return np.where(np.isin(keys, self._voids()), self._ignore or 0, numbers)
@@ -192,9 +185,8 @@ class Masks:
         if info["is_lossy"].any():
             hint = "Write `mask threshold=` and a grey between those of the background and of the faintest object"
         elif self._ignore is None and self._found[-1] in _USUAL_VOIDS and self._lies_beside_classes(self._found[-1]):
-            hint += (
-                f". If {self._found[-1]} marks borders to leave out, add `loss cross_entropy ignore={self._found[-1]}`"
-            )
+            void = self._found[-1]
+            hint += f". If {void} marks borders to leave out, add `loss cross_entropy ignore={void}`"
         raise BadImages(
             f"the model has two classes, but {name(wrong[0])} is more than black, white and soft edges. The masks hold "
             f"{listed([*map(str, self._found)])}. {hint}. If the greys are classes, give the model one for each; "
@@ -204,20 +196,18 @@ class Masks:
 
     def _check_class_count(self, numbers: Array) -> None:
         """Training needs two classes. Later masks may show the background alone."""
-        ignore, spec = self._ignore, self._spec
+        ignore, spec, first = self._ignore, self._spec, self._name(0)
         scored = numbers[numbers != ignore]
         if len(scored) > 1 or spec.schema.mask.void is not None:
             return
         if len(scored) < len(numbers):
             raise Error(
-                f"masks such as {self._name(0)} have only one class beside the {ignore} that the loss ignores, "
+                f"masks such as {first} have only one class beside the {ignore} that the loss ignores, "
                 f"so there is nothing to learn. If those pixels are the objects, remove `ignore={ignore}` "
                 "or `mask void`, and give the model two classes"
             )
         if not spec.known:
-            raise Error(
-                f"all pixels of all masks, such as {self._name(0)}, are of one class: there is nothing to learn"
-            )
+            raise Error(f"all pixels of all masks, such as {first}, are of one class: there is nothing to learn")
 
     def _lost_classes(self, numbers: Array) -> list[str]:
         """Thin objects may fall between the pixels that resizing keeps."""
@@ -232,9 +222,8 @@ class Masks:
                 f"at the model's {size} pixels, {example} is gone, and no other mask keeps any of it. "
                 "Give the model a larger input and output, or cut the images and masks into tiles"
             )
-        return [
-            f"a class of {counted(len(np.unique(self._pages[is_lost])), 'mask')} at {size} pixels, such as {example}"
-        ]
+        masks = counted(len(np.unique(self._pages[is_lost])), "mask")
+        return [f"a class of {masks} at {size} pixels, such as {example}"]
 
     def _lies_beside_classes(self, key: int) -> bool:
         """Whether a mask has both `key` and an object. Void does; objects that are 255 here and 1 there do not."""
@@ -268,10 +257,8 @@ class Masks:
             return f"Each colour is a class, so edges must be hard, and the model needs one for each.{void}{merge}"[:-1]
         is_soft = self._info["is_lossy"].any() or (len(found) > 16 and found[-1] == 255 and found[-2] > 200)
         if is_new and spec.ignore in self._keys and len(found) + 1 == spec.classes:
-            return (
-                f"If {spec.ignore} is a class too, remove `ignore={spec.ignore}`. "
-                f"If it marks pixels to leave out, give the model {len(found)} classes"
-            )
+            as_class = f"If {spec.ignore} is a class too, remove `ignore={spec.ignore}`"
+            return f"{as_class}. If it marks pixels to leave out, give the model {len(found)} classes"
         if is_new and spec.classes > 2 and (len(found) == 2 or is_soft):
             return f"{'If they are black and white, that' if is_soft else 'That'} is two classes: give the model two"
         if is_new and found.tolist() == [*range(1, spec.classes + 1)]:
@@ -298,27 +285,3 @@ class Masks:
         order = np.argsort(self._colours[shows] * np.where(numbers[shows], 1, -1))  # the darkest 0, the lightest 1
         palette[numbers[shows][order]] = unpacked(self._colours[shows][order])
         return tuple(map(tuple, palette.tolist()))
-
-    def _mapped(self, numbers: Array) -> Array:
-        pixels, starts = self._images.pixels, self._images.level_starts
-        dtype = np.uint8 if 0 <= numbers.min() <= numbers.max() <= 255 else np.int64
-        if pixels.dtype == dtype and np.array_equal(numbers, self._values):
-            return pixels
-
-        def mapped(page: int) -> Array:
-            levels = slice(starts[page], starts[page + 1])
-            values, classes = self._values[levels], numbers[levels].astype(dtype)
-            by_table = pixels.dtype == np.uint8  # which is several times as fast
-            classes = classes[np.searchsorted(values, np.arange(values[-1] + 1))] if by_table else classes
-            result: Array = classes.take(pixels[page] if by_table else np.searchsorted(values, pixels[page]))
-            return result
-
-        step = len(next(blocks(pixels)))
-        runs = (range(start, min(start + step, len(pixels))) for start in range(0, len(pixels), step))
-        return concatenate_blocks((np.stack([*map(mapped, run)]) for run in runs), len(pixels))
-
-
-def _places_in(table: Array, keys: Array) -> Array:
-    places = {key: place for place, key in reversed([*enumerate(table.tolist())])}
-    distinct, inverse = np.unique(keys, return_inverse=True)
-    return np.array([places.get(key, _NO_CLASS) for key in distinct.tolist()])[inverse]

@@ -35,10 +35,9 @@ def image_split(source: Path, paths: Sequence[str], targets: Array | None, schem
     image = split.schema.image
     if targets is None or spec.may_be_autoencoder:
         image = replace(image, target_white=image.white)
-    split = replace(split, schema=replace(schema, image=image))
-    if targets is None:
-        return split
-    return replace(split, targets=targets if len(split) == len(paths) else targets[images.files])
+    if targets is not None:
+        split = replace(split, targets=targets if len(split) == len(paths) else targets[images.files])
+    return replace(split, schema=replace(schema, image=image))
 
 
 def pair_split(source: Path, paths: Sequence[str], target_paths: Sequence[str], name: str, spec: ModelSpec) -> Split:
@@ -50,12 +49,12 @@ def pair_split(source: Path, paths: Sequence[str], target_paths: Sequence[str], 
                 f"the model turns {sizes(transform.window)} pixels into {sizes(shape[1:])}, so the targets "
                 f"for {source} would not line up with them. Give its convolutions `pad=same`"
             )
-    errors, orientations = list[str](), None
+    errors, orientations = list[str](), np.array(1)
     orientation = combined(spec.mask, spec.schema.mask).orientation
     with collect_bad_images(errors):
         images = cached_images(source, paths, transform)
         split = _split_of(source, paths, images, transform)
-        orientations = images.info["orientation"][images.page_starts[:-1]] if orientation == "stored" else None
+        orientations = images.info["orientation"][images.page_starts[:-1]] if orientation == "stored" else orientations
     with collect_bad_images(errors):
         reader = _Targets(source, target_paths, transform, spec, orientations)
         targets, schema = reader.read(name)
@@ -66,13 +65,8 @@ def pair_split(source: Path, paths: Sequence[str], target_paths: Sequence[str], 
         raise BadImages(*errors)
     image = replace(split.schema.image, target_white=schema.image.target_white)
     schema = replace(schema, image=image, mask=replace(schema.mask, orientation=orientation))
-    return replace(
-        split,
-        targets=targets.pixels,
-        schema=schema,
-        other_files=target_paths,
-        left_out=(*split.left_out, *reader.left_out),
-    )
+    left_out = (*split.left_out, *reader.left_out)
+    return replace(split, targets=targets.pixels, schema=schema, other_files=target_paths, left_out=left_out)
 
 
 def _split_of(
@@ -149,15 +143,13 @@ class _Targets:
     """Reads target files as masks or as images."""
 
     def __init__(
-        self, source: Path, paths: Sequence[str], inputs: ImageTransform, spec: ModelSpec, orientations: Array | None
+        self, source: Path, paths: Sequence[str], inputs: ImageTransform, spec: ModelSpec, orientations: Array
     ) -> None:
         self._source, self._paths, self._spec, self._orientations = source, paths, spec, orientations
-        self.left_out: list[str] = []
+        self.left_out, version = list[str](), inputs.version
         # The options on bands and units are about the inputs.
         image = ImageOptions(padding=inputs.image.padding)
-        self._transform = ImageTransform(
-            spec.output_shape, inputs.resize, inputs.window, "targets", image, inputs.version
-        )
+        self._transform = ImageTransform(spec.output_shape, inputs.resize, inputs.window, "targets", image, version)
 
     def read(self, name: str) -> tuple[Images, Schema]:
         spec = self._spec

@@ -35,7 +35,7 @@ class ImageTransform:
     def of_inputs(spec: ModelSpec, origin: object) -> "ImageTransform":
         options, given = _options(spec), spec.input_shape
         flat_shape = given if len(given) < 3 else ()
-        is_last = (spec.channel_axis or spec.schema.channel_axis) == "last" and bool(flat_shape)
+        is_last = spec.channel_axis == "last" and bool(flat_shape)
         ordered = given[::-1] if is_last else given
         shape = (flat_shape and options.shape) or ((isqrt(given[0]),) * 2 if len(given) == 1 else ordered)
         shape = (1, *shape) if len(shape) == 2 else shape
@@ -45,7 +45,8 @@ class ImageTransform:
                 f"{origin} holds images, but the model's input is {sizes(given)}. Give it an input such as 3x64x64, "
                 "which `flatten` may follow, or say which image a flat input holds, as in `image shape=3x32x32`"
             )
-        version = spec.schema.version
+        if (version := spec.schema.version) == 1:  # its bytes are neither scaled nor checked
+            options = replace(options, white=None, raw="all", transparency=None, pages="samples")
         return ImageTransform(shape, spec.resize, shape[1:], "inputs", options, version, (), flat_shape, is_last)
 
     @property

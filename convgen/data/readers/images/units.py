@@ -32,16 +32,11 @@ def inferred_options(images: Images, options: ImageOptions, channels: int) -> Im
 
 def as_inputs(images: Images, transform: ImageTransform, name: Callable[[int], str]) -> tuple[Array, dict[int, str]]:
     """The pixels in the model's unit and shape, and a message for each row that cannot be."""
-    if transform.version == 1:
-        pixels, errors = images.pixels, dict[int, str]()
-    else:
-        pixels, errors = rescaled(images, transform.image, name)
-        if transform.image.transparency is False and transform.shape[0] in (2, 4) and not transform.image.bands:
-            for row in np.flatnonzero(images.info["bands"] % 2).tolist():
-                errors[row] = (
-                    f"{name(row)} lacks the last of the {transform.shape[0]} bands that the model takes. "
-                    "If that band is transparency, write `image transparency=true`"
-                )
+    pixels, errors = rescaled(images, transform.image, name)
+    if transform.image.transparency is False and transform.shape[0] in (2, 4) and not transform.image.bands:
+        hint = "If that band is transparency, write `image transparency=true`"
+        for row in np.flatnonzero(images.info["bands"] % 2).tolist():
+            errors[row] = f"{name(row)} lacks the last of the {transform.shape[0]} bands that the model takes. {hint}"
     if transform.channels_last and len(pixels):
         shape = transform.flat_shape[::-1]  # LxC, for an input of CxL
         pixels = map_blocks(pixels, lambda block: np.moveaxis(block, 1, -1).reshape(-1, *shape).swapaxes(1, -1))
@@ -74,11 +69,10 @@ def rescaled(images: Images, options: ImageOptions, name: Callable[[int], str]) 
         whites[whites == 0] = white
     if (whites == white).all():
         return pixels, errors
-    dtype, sizes = np.result_type(pixels.dtype, np.float32), [len(block) for block in blocks(pixels)]
-    by_block = zip(blocks(pixels), np.split(whites.reshape(-1, 1, 1, 1), np.cumsum(sizes)[:-1]), strict=True)
-    return concatenate_blocks(
-        ((block * np.float64(white) / own).astype(dtype) for block, own in by_block), len(pixels)
-    ), errors
+    dtype, lengths = np.result_type(pixels.dtype, np.float32), [len(block) for block in blocks(pixels)]
+    by_block = zip(blocks(pixels), np.split(whites.reshape(-1, 1, 1, 1), np.cumsum(lengths)[:-1]), strict=True)
+    scaled = ((block * np.float64(white) / own).astype(dtype) for block, own in by_block)
+    return concatenate_blocks(scaled, len(pixels)), errors
 
 
 def _whites(info: Array, options: ImageOptions) -> Array:

@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
-from convgen.data.arrays import blocks
+from convgen.data.arrays import blocks, indices_in
 from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.images.decoded import NO_LEVELS, Images, NotIndices, PageInfo
 from convgen.data.readers.images.errors import BadImages
@@ -65,8 +65,7 @@ def read_masks(source: Path, paths: Sequence[str], transform: ImageTransform, sp
     known = packed(np.array(palette)) if palette else colours
     if len(known) > spec.classes or not np.isin(colours, known).all():
         raise Error(f"the masks for {source} have colours or greys that the weights were not trained with")
-    order = np.argsort(known, kind="stable").astype(np.uint8)
-    classes = map_blocks(masks.pixels, lambda block: order[np.searchsorted(np.sort(known), colours_of(block))])
+    classes = map_blocks(masks.pixels, lambda block: indices_in(known, colours_of(block)).astype(np.uint8))
     return replace(masks, pixels=classes)
 
 

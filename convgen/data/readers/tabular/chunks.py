@@ -43,9 +43,23 @@ class Chunk:
         text = "\n".join(map(str.strip, self.lines)).replace(self.delimiter, ",").encode()
         return np.fromiter(map(xxh3_64_intdigest, text.split(b"\n")), np.uint64)
 
+    def cells(self, column: int) -> list[str]:
+        delimiter, after = self.delimiter, self.width - column
+        if column < after:
+            cells = [line.split(delimiter, column + 1)[column].strip() for line in self.lines]
+        else:
+            cells = [line.rsplit(delimiter, after)[-after].strip() for line in self.lines]
+        return [cell.replace(INNER, delimiter) for cell in cells] if INNER in "".join(cells) else cells
 
-def split(lines: Iterator[str], delimiter: str) -> Any:
-    """A `csv.reader`."""
+    def columns(self, columns: Collection[int]) -> dict[int, Sequence[str]]:
+        """Like `cells` for each, in time that does not grow with their number. Cells may keep their blanks."""
+        if len(columns) <= 4:
+            return {at: self.cells(at) for at in columns}
+        every = [*zip(*(line.split(self.delimiter) for line in self.lines), strict=True)]
+        return {at: every[at] for at in columns}
+
+
+def csv_reader(lines: Iterator[str], delimiter: str) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))  # one cell may hold a whole image
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
@@ -89,7 +103,7 @@ def _fill(chunk: Chunk, batch: list[str], more: Iterator[str], number: int) -> i
 def _unquoted(lines: Iterator[str], chunk: Chunk, number: int) -> tuple[str, int]:
     """The row that starts the lines, and how many of them it spans."""
     delimiter, width, place = chunk.delimiter, chunk.width, f"{chunk.source}:{number}"
-    reader = split(lines, delimiter)
+    reader = csv_reader(lines, delimiter)
     try:
         row = next(reader)
     except csv.Error as error:
@@ -101,23 +115,6 @@ def _unquoted(lines: Iterator[str], chunk: Chunk, number: int) -> tuple[str, int
     if plain.count(delimiter) >= width:
         plain = delimiter.join(cell.replace(delimiter, INNER) for cell in row[:width])
     return plain.replace("\n", " "), reader.line_num
-
-
-def cells_in(chunk: Chunk, column: int) -> list[str]:
-    delimiter, after = chunk.delimiter, chunk.width - column
-    if column < after:
-        cells = [line.split(delimiter, column + 1)[column].strip() for line in chunk.lines]
-    else:
-        cells = [line.rsplit(delimiter, after)[-after].strip() for line in chunk.lines]
-    return [cell.replace(INNER, delimiter) for cell in cells] if INNER in "".join(cells) else cells
-
-
-def columns_in(chunk: Chunk, columns: Collection[int]) -> dict[int, Sequence[str]]:
-    """Like `cells_in` for each, in time that does not grow with their number. Cells may keep their blanks."""
-    if len(columns) <= 4:
-        return {at: cells_in(chunk, at) for at in columns}
-    every = [*zip(*(line.split(chunk.delimiter) for line in chunk.lines), strict=True)]
-    return {at: every[at] for at in columns}
 
 
 def cached_if_large(sources: Sequence[TableSource], variant: object, contents: Callable[[], Contents]) -> Entry:

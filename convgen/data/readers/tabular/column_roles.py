@@ -36,11 +36,8 @@ class ColumnRoles:
 def column_roles(table: Table, spec: ModelSpec, *, labelled: bool = True) -> ColumnRoles:
     """Without `labelled`, labels are found only to be left out."""
     roles = _as_trained(table, spec, labelled) or _inferred(table, spec, labelled)
-    ids = (
-        at
-        for at, name in enumerate(table.names)
-        if "id" in name.lower() and words(name)[-1:] == ["id"] and is_id_name(name)
-    )
+    named = (at for at, name in enumerate(table.names) if "id" in name.lower() and words(name)[-1:] == ["id"])
+    ids = (at for at in named if is_id_name(table.names[at]))
     return replace(roles, ids=next((at for at in ids if at not in roles.features), roles.ids))
 
 
@@ -116,7 +113,7 @@ def _inferred(table: Table, spec: ModelSpec, labelled: bool) -> ColumnRoles:
 
 
 def _ordered(table: Table, columns: list[int], spec: ModelSpec) -> tuple[list[int], bool]:
-    shape, axis, is_ordered = spec.input_shape, spec.channel_axis or spec.schema.channel_axis, False
+    shape, axis, is_ordered = spec.input_shape, spec.channel_axis, False
     if table.has_header and spec.schema.version > 1:
         try:
             order, is_ordered = order_by_names([table.names[at] for at in columns], shape, table.origin)
@@ -150,24 +147,18 @@ def _one_column(table: Table, free: list[int], spec: ModelSpec) -> ColumnRoles |
         pieces = unpacked(cell).split()
         if len(pieces) > 1 and all(map(is_numeral, pieces[:20])) and (len(pieces) == size or len(pieces) > 20):
             if len(pieces) != size:
-                raise Error(
-                    f"column {table.names[at]} of {table.origin} holds {len(pieces):,} numbers in a cell, "
-                    f"but the model's input is {sizes(spec.input_shape)}"
-                )
+                found = f"column {table.names[at]} of {table.origin} holds {len(pieces):,} numbers in a cell"
+                raise Error(f"{found}, but the model's input is {sizes(spec.input_shape)}")
             return ColumnRoles([at], [], packed=size, is_ordered=False)
     if images := [at for at, cell in firsts.items() if is_image(cell)]:
-        return ColumnRoles([_inputs_among(table, images)], [], files=True) if len(free) - len(images) < size else None
+        inputs = next((at for at in images if role_of(table.names[at]) != "targets"), images[0])
+        return ColumnRoles([inputs], [], files=True) if len(free) - len(images) < size else None
     if fits_images(spec.input_shape) and 0 < 2 * len(free) < size:
         named = [at for at in free if _FILE_WORDS & {*words(table.names[at])} and not is_label_name(table.names[at])]
         named.sort(key=lambda at: (table.is_numeric(at), words(table.names[at])[0] not in _FILE_WORDS))
         if named or len(free) <= 2 or not table.is_numeric(free[0]):
             return ColumnRoles([(named or free)[0]], [], files=True)
     return None
-
-
-def _inputs_among(table: Table, images: list[int]) -> int:
-    """The first column of images that is not named as targets are."""
-    return next((at for at in images if role_of(table.names[at]) != "targets"), images[0])
 
 
 def _is_filler(table: Table, column: int) -> bool:

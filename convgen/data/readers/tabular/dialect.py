@@ -1,14 +1,12 @@
 """How a table was saved: its encoding, delimiter, titles and header."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import tidy
 from convgen.data.readers.tabular.cells import is_numeral
-from convgen.data.readers.tabular.chunks import cached_json, cells_in, chunks_of, split
+from convgen.data.readers.tabular.chunks import cached_json, chunks_of, csv_reader
 from convgen.data.readers.tabular.encoding import Encoding, encoding_of
 from convgen.data.readers.tabular.formats import TableSource
 from convgen.data.readers.tabular.header import Row, header_words, is_header, title_rows
@@ -48,7 +46,7 @@ def _detected(source: TableSource, spec: ModelSpec) -> Dialect:
         encoding = encoding_of(source.path, known.table.encoding, version=known.version)
     lines = _first_lines(source, encoding)
     delimiter = source.delimiter or stated.delimiter or _delimiter(source, lines, known.table.delimiter)
-    reader = split((" ".join(line.split()) if delimiter == " " else line for line in lines), delimiter)
+    reader = csv_reader((" ".join(line.split()) if delimiter == " " else line for line in lines), delimiter)
     rows = [(reader.line_num, row) for row in reader if "".join(row).strip(_BLANK)]  # each with its last line
     if not rows:
         raise Error(f"{source} holds no samples")
@@ -59,7 +57,7 @@ def _detected(source: TableSource, spec: ModelSpec) -> Dialect:
 
     def count(column: int) -> dict[str, int]:
         chunks = chunks_of(source, encoding, delimiter, width, skip)
-        return Counter(tidy(cell) for chunk in chunks for cell in cells_in(chunk, column))
+        return Counter(tidy(cell) for chunk in chunks for cell in chunk.cells(column))
 
     has_header = source.header or stated.header
     if has_header is None:
@@ -80,16 +78,13 @@ def _detected(source: TableSource, spec: ModelSpec) -> Dialect:
 
 
 def _first_lines(source: TableSource, encoding: Encoding) -> list[str]:
-    def head() -> Iterator[str]:
-        filled = letters = 0
-        for line in source.lines(encoding):
-            yield line
-            filled, letters = filled + bool(line.strip(_BLANK + "\n")), letters + len(line)
-            if filled >= _HEAD_LINES or (letters > _HEAD_LETTERS and filled >= 12):
-                return
-
-    lines = [*head()]
-    start = "".join(islice(lines, 8)).lstrip()
+    lines, filled, letters = [], 0, 0
+    for line in source.lines(encoding):
+        lines.append(line)
+        filled, letters = filled + bool(line.strip(_BLANK + "\n")), letters + len(line)
+        if filled >= _HEAD_LINES or (letters > _HEAD_LETTERS and filled >= 12):
+            break
+    start = "".join(lines[:8]).lstrip()
     if start.startswith("PK\x03\x04") or "\0" in start.rstrip("\0"):
         raise Error(f"{source} is not text. Unpack an archive first, and give a workbook its own extension")
     if start.lower().startswith(("<!doctype", "<html")):

@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from convgen.data.names import listed, name_key
+from convgen.data.names import listed
 from convgen.data.readers.extras import import_extra
 from convgen.data.readers.tabular.encoding import Encoding, opened
 from convgen.errors import Error
@@ -62,13 +62,6 @@ def sources_in(path: Path) -> list[TableSource]:
     if not sheets:
         raise Error(f"{path} holds no samples")
     return [TableSource(path, _sheet_reader(each), False, "\t", None, each.name, len(sheets) > 1) for each in sheets]
-
-
-def sheet_named(name: str, sheets: list[TableSource]) -> TableSource:
-    for source in sheets:
-        if name_key(source.sheet or "") == name_key(name):
-            return source
-    raise Error(f"{sheets[0].path} has no sheet {name}. Its sheets are {listed([str(s.sheet) for s in sheets], 12)}")
 
 
 @contextmanager

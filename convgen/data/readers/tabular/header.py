@@ -7,18 +7,13 @@ from typing import TypeAlias
 from convgen.data.listing import is_image
 from convgen.data.names import name_key, tidy
 from convgen.data.readers.tabular.cells import LABEL_NAMES, column_key, is_missing, is_numeral, is_packed, loose_number
-from convgen.data.schema import Schema
+from convgen.data.schema import Schema, is_named
 
 Row: TypeAlias = list[str]
 
 _HEADER_WORDS = {*LABEL_NAMES, "id", "filename", "file", "path", "file name", "image", "image id", "image name", "img"}
 _LONG_AXIS = 6  # numbers: one sample in 360 has so many in order by chance
 MANY_ROWS = 10  # fewer may show a pattern by chance
-
-
-def is_named(columns: tuple[str, ...]) -> bool:
-    """Whether these are a header's names, and not the numbers that stand in for one."""
-    return columns != tuple(map(str, range(len(columns))))
 
 
 def header_words(names: Iterable[str]) -> set[str]:
@@ -51,10 +46,8 @@ def is_header(
     """None where both readings fit. `count` gives how often each text stands in a column of the whole table."""
     if len(first) > 1 and is_named(known.columns):
         cells = {*map(column_key, first)}
-        if (
-            cells <= {*map(column_key, known.columns)}
-            or {*map(column_key, known.feature_columns or known.columns)} <= cells
-        ):
+        trained, needed = ({*map(column_key, each)} for each in (known.columns, known.feature_columns or known.columns))
+        if cells <= trained or needed <= cells:
             return True
     if _has_names(first, below, words):
         return True

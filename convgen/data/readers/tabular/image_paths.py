@@ -2,11 +2,8 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -18,25 +15,11 @@ from convgen.data.readers.tabular.id_columns import part_column
 from convgen.data.readers.tabular.table import Table
 from convgen.data.roles import image_folders, role_of
 
-_CHOSEN = ContextVar[Sequence[str] | None]("chosen images", default=None)
 
-
-@contextmanager
-def among(paths: Sequence[str]) -> Iterator[None]:
-    """Meanwhile, a table's inputs are found among these images alone, wherever the table lies."""
-    token = _CHOSEN.set(paths)
-    try:
-        yield
-    finally:
-        _CHOSEN.reset(token)
-
-
-def images_named_in(table: Table, column: int, *, targets: bool = False, prefer_train: bool = False) -> list[str]:
-    """A name leads from the table's folder. If it leads nowhere, it may lack its folders or its extension.
-
-    `prefer_train` is for a schema of version 1, whose run took the image under `train` where several fitted.
-    """
-    (texts, places), search = table.factorize(column), _Search(table.path, targets)
+def images_named_in(table: Table, column: int, *, targets: bool = False) -> list[str]:
+    """A name leads from the table's folder. If it leads nowhere, it may lack its folders or its extension."""
+    (texts, places), search = table.factorize(column), _Search(table, targets)
+    prefer_train = table.spec.schema.version == 1  # such a run took the image under `train` where several fitted
     names = [text.replace("\\", "/") for text in texts]
     parts: list[Part | None] = [None]
     if (at := part_column(table)) is not None and not prefer_train:
@@ -67,18 +50,18 @@ def images_named_in(table: Table, column: int, *, targets: bool = False, prefer_
 
 
 class _Search:
-    def __init__(self, table: Path, targets: bool) -> None:
-        self._top, self._targets = f"{table.parent}/", targets
-        self._is_submission = "submission" in words(table.name)
-        self._part = "test" if self._is_submission else part_of(table.name)
-        self._chosen = None if targets else _CHOSEN.get()
+    def __init__(self, table: Table, targets: bool) -> None:
+        self._top, self._targets = f"{table.path.parent}/", targets
+        self._is_submission = "submission" in words(table.path.name)
+        self._part = "test" if self._is_submission else part_of(table.path.name)
+        self._named = () if targets else table.spec.named_images
         self._indices: dict[tuple[str | None, Part | None], dict[str, list[str]]] = {}
-        self.where = "among those that `images=` names" if self._chosen else f"in or under {table.parent}"
+        self.where = "among those that `images=` names" if self._named else f"in or under {table.path.parent}"
 
     def matches(self, text: str, part: Part | None) -> list[str]:
         """`part` is the row's own."""
         has_suffix = is_image(text)
-        if has_suffix and not self._chosen and os.path.isfile(path := os.path.join(self._top, text)):  # noqa: PTH113, PTH118
+        if has_suffix and not self._named and os.path.isfile(path := os.path.join(self._top, text)):  # noqa: PTH113, PTH118
             return [path]
         folder, _, name = text.rpartition("/")
         # Where the folder that is meant is there, a namesake in another is not the image.
@@ -120,10 +103,10 @@ class _Search:
 
     @cached_property
     def _by_folder(self) -> dict[str, list[str]]:
-        if not self._chosen:
+        if not self._named:
             return {folder.path.rstrip("/"): folder.images for folder in image_folders(Folder(self._top))}
         found = defaultdict(list)
-        for path in self._chosen:
+        for path in self._named:
             found[path.rpartition("/")[0]].append(path)
         return found
 
@@ -137,11 +120,11 @@ class _Search:
     def _likely_folders(self, row_part: Part | None) -> list[str]:
         """train.csv means the images under `train`, and not their masks. A submission never means those."""
         folders = [*self._by_folder]
-        if self._is_submission and not self._chosen:
+        if self._is_submission and not self._named:
             folders = [folder for folder in folders if self._part_of(folder) != "train"]
         if self._part and not row_part:
             folders = _preferred(folders, lambda folder: self._part_of(folder) == self._part)
-        if self._chosen:
+        if self._named:
             return folders
         return _preferred(folders, lambda folder: (role_of(folder[len(self._top) :]) == "targets") == self._targets)
 

@@ -4,11 +4,11 @@ from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, name_key
 from convgen.data.readers.tabular.cells import is_missing, is_numeral, is_packed, loose_number
-from convgen.data.readers.tabular.header import MANY_ROWS, is_named
+from convgen.data.readers.tabular.header import MANY_ROWS
 from convgen.data.readers.tabular.id_columns import is_id_name
 from convgen.data.readers.tabular.label_columns import is_label_name
 from convgen.data.readers.tabular.table import ColumnIndex, Table
-from convgen.data.schema import Schema
+from convgen.data.schema import Schema, is_named
 from convgen.errors import Error
 from convgen.util.progress import note
 
@@ -37,7 +37,7 @@ def _by_name(table: Table, spec: ModelSpec) -> tuple[str, ...] | None:
         return None
     if len(missing) < len(known.feature_columns):
         raise Error(f"{table.origin} has no column {missing[0]}, which the model needs")
-    if known.feature_columns != _among(known, known.feature_columns):
+    if known.feature_columns != _in_table_order(known, known.feature_columns):
         raise Error(f"{table.origin} has none of the columns {listed(missing)}, whose order the model needs")
     are_numbered = all(any(map(str.isdigit, name)) for name in missing)  # as pixels are, whatever they are called
     if len(missing) > 1 and not are_numbered and known.version > 1:
@@ -48,8 +48,7 @@ def _by_name(table: Table, spec: ModelSpec) -> tuple[str, ...] | None:
     return None
 
 
-def _among(known: Schema, names: tuple[str, ...]) -> tuple[str, ...]:
-    """In the training table's order."""
+def _in_table_order(known: Schema, names: tuple[str, ...]) -> tuple[str, ...]:
     wanted = {*names}
     return tuple(name for name in known.columns if name in wanted)
 
@@ -57,7 +56,7 @@ def _among(known: Schema, names: tuple[str, ...]) -> tuple[str, ...]:
 def _readings(known: Schema) -> list[tuple[str, ...]]:
     labels = {*known.label_columns}
     unlabelled = tuple(name for name in known.columns if name not in labels)
-    inputs, used = _among(known, known.feature_columns), _among(known, known.feature_columns + known.label_columns)
+    inputs, used = (_in_table_order(known, known.feature_columns + more) for more in ((), known.label_columns))
     further = [used, (ADDED_ID, *inputs), (ADDED_ID, *used)] if known.version > 1 else []
     return [*dict.fromkeys([known.columns, unlabelled, inputs, *further])]
 
@@ -80,12 +79,11 @@ def _plausible(table: Table, readings: list[tuple[str, ...]], spec: ModelSpec, l
     readings = [names for names in readings if fits_header(names) and (names[0] != ADDED_ID or _may_be_ids(table))]
     # In a few rows, an input's values may all differ by chance. The names of images always do.
     differs_by_chance = len(table.head(0)) < MANY_ROWS or len(features) == 1
+    least_rows = MANY_ROWS if labelled else 3
     tests = [  # from the strongest evidence to the weakest
         lambda names: all(map(table.is_numeric, inputs(names))),
         lambda names: not holds_labels(names) or _may_be_labels(table, names, spec),
-        lambda names: (
-            0 not in inputs(names) and len(features) > 1 and table.counts_rows(0, MANY_ROWS if labelled else 3)
-        ),
+        lambda names: 0 not in inputs(names) and len(features) > 1 and table.counts_rows(0, least_rows),
         lambda names: holds_labels(names) and (labelled or (known.kind in ("classes", "labels") and differs_by_chance)),
         lambda names: 0 in inputs(names) and not _may_be_ids(table),
         lambda names: 0 not in inputs(names) and names[0] != ADDED_ID,  # training had ids there too
@@ -115,14 +113,12 @@ def _may_be_labels(table: Table, names: tuple[str, ...], spec: ModelSpec) -> boo
     if known.kind not in ("classes", "labels"):
         return True
     classes = {*map(name_key, known.class_names)}
-    numbers = {loose_number(name) for name in known.class_names}
-
-    outputs = {*range(spec.classes)}
+    numbers = {*map(loose_number, known.class_names)} or {*range(spec.classes)}
 
     def is_label(cell: str) -> bool:
         value = loose_number(cell)
         if value is None or known.kind == "labels":
             return value is None or 0 <= value <= 1
-        return name_key(cell) in classes or value in numbers or (not classes and value in outputs)
+        return name_key(cell) in classes or value in numbers
 
     return all(is_missing(cell) or is_label(cell) for cell in table.factorize(names.index(known.label_columns[0]))[0])

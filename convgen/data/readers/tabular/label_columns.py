@@ -118,9 +118,6 @@ def _class_columns(table: Table, columns: list[int], classes: int) -> list[int]:
 def _only(table: Table, readings: list[list[int]]) -> list[int]:
     if len(readings) > 1:
         lines = " or ".join(f"`label {table.quoted(*columns)}`" for columns in readings[:4])
-        raise Error(
-            f"cannot tell which columns of {table.origin} hold the labels. Write {lines}"
-            + ", or name another," * (len(readings) > 4)
-            + " in the train section"
-        )
+        lines += ", or name another," * (len(readings) > 4)
+        raise Error(f"cannot tell which columns of {table.origin} hold the labels. Write {lines} in the train section")
     return readings[0]

@@ -10,7 +10,7 @@ import numpy as np
 from convgen.data.cache import Contents
 from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.tabular.cells import as_number, is_numeral, unpacked
-from convgen.data.readers.tabular.chunks import INNER, Chunk, cells_in, columns_in
+from convgen.data.readers.tabular.chunks import INNER, Chunk
 from convgen.data.readers.tabular.options import Decimal
 from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
@@ -46,10 +46,10 @@ class _TooNarrow(Exception):
 class Numbers:
     """`columns` are all that will be read: they settle the decimal mark together."""
 
-    def __init__(self, table: Table, columns: Sequence[int], spec: ModelSpec) -> None:
-        self._table, self._spec = table, spec
+    def __init__(self, table: Table, columns: Sequence[int]) -> None:
+        self._table = table
         numeric = [at for at in sorted(columns) if table.is_numeric(at)]
-        marks = [_decimal_of(table, at, numeric, spec) if numeric else None for at in range(len(table.sources))]
+        marks = [_decimal_of(table, at, numeric, table.spec) if numeric else None for at in range(len(table.sources))]
         self._decimals: dict[object, Decimal] = {s: m or "point" for s, m in zip(table.sources, marks, strict=True)}
         self.decimal = next(filter(None, marks), None)
 
@@ -58,7 +58,7 @@ class Numbers:
 
         The values are float64 if float32 would round some away, and with `pixels`, bytes if they can be.
         """
-        spec = self._spec
+        spec = self._table.spec
         dtypes = ["uint8"] * pixels + [spec.precision]
         if spec.precision != "float64" and spec.schema.version > 1:
             dtypes.append("float64")
@@ -82,17 +82,17 @@ class Numbers:
 
     def parse(self, chunk: Chunk, columns: Sequence[int], packed: int = 0, try_bytes: bool = False) -> Array:
         """A row of finite numbers for each line. If `packed`, the one column holds so many, with spaces between."""
-        lines = [unpacked(cell) for cell in cells_in(chunk, columns[0])] if packed else chunk.lines
+        lines = [unpacked(cell) for cell in chunk.cells(columns[0])] if packed else chunk.lines
         if self._decimals[chunk.source] == "comma" and not packed:
             comma = INNER if chunk.delimiter == "," else ","
             lines = [line.replace(".", "!").replace(comma, ".") for line in lines]
-        values = None
-        for dtype in ["uint8"] * try_bytes + ["float64"]:
-            if values is None and all(lines):
-                values = _loaded(lines, dtype, None if packed else chunk.delimiter, None if packed else columns)
-        if values is None or values.shape[1] != (packed or len(columns)) or not _are_finite(values):
-            values = np.array([self._row(chunk, row, columns, packed) for row in range(len(lines))])
-        return values
+        delimiter, used = (None, None) if packed else (chunk.delimiter, columns)
+        for dtype in ["uint8"] * try_bytes + ["float64"] if all(lines) else ():
+            with suppress(ValueError, OverflowError):
+                values = np.loadtxt(lines, dtype, comments=None, delimiter=delimiter, usecols=used, ndmin=2)
+                if values.shape[1] == (packed or len(columns)) and (dtype == "uint8" or np.isfinite(values).all()):
+                    return values
+        return np.array([self._row(chunk, row, columns, packed) for row in range(len(lines))])
 
     def _row(self, chunk: Chunk, row: int, columns: Sequence[int], packed: int) -> list[float]:
         """The slow path, which knows more spellings and says what is wrong."""
@@ -161,7 +161,7 @@ def _scan(table: Table, source: int, columns: Sequence[int]) -> tuple[Decimal | 
         if not any("." in line or comma in line for line in chunk.lines):
             whole |= pending
             continue
-        every = columns_in(chunk, pending)
+        every = chunk.columns(pending)
         for at in sorted(pending):
             text = "\n".join(every[at]).replace(INNER, chunk.delimiter)
             has_marks = "." in text or "," in text
@@ -199,14 +199,3 @@ def _narrowed(blocks: Iterator[Array], dtype: str, *, check: bool) -> Iterator[A
     is_coarse = np.any(error > _LARGEST_ERROR * np.where(most > least, most - least, 1))
     if (is_coarse or rounds_integers) and np.isfinite(error).all():  # a value past float32's range is refused later
         raise _TooNarrow
-
-
-def _loaded(lines: list[str], dtype: str, delimiter: str | None, columns: Sequence[int] | None) -> Array | None:
-    try:
-        return np.loadtxt(lines, dtype, comments=None, delimiter=delimiter, usecols=columns, ndmin=2)
-    except (ValueError, OverflowError):
-        return None
-
-
-def _are_finite(values: Array) -> bool:
-    return values.dtype.kind != "f" or bool(np.isfinite(values).all())

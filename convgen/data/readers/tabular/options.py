@@ -8,6 +8,7 @@ from convgen.layers.arguments import ArgType, Symbol
 from convgen.layers.signature import Options
 
 Decimal: TypeAlias = Literal["point", "comma"]
+Files: TypeAlias = Literal["classes", "shards"] | None  # what several tables of one part are
 
 DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " "}
 
@@ -39,4 +40,4 @@ class TableOptions(Options):
     delimiter: Annotated[str, ArgType('comma, semicolon, tab, space or a mark such as "|"', _delimiter)] | None = None
     encoding: Annotated[str, ArgType('an encoding such as cp1251 or "utf-8"', _encoding)] | None = None
     sheet: Annotated[str, ArgType("a sheet's name", _text)] | None = None
-    files: Literal["classes", "shards"] | None = None  # what several tables of one part are
+    files: Files = None

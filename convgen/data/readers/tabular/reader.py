@@ -1,7 +1,7 @@
 """Data sets in tables: of values, or of images' names."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -16,15 +16,13 @@ from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts, listed, part_of
 from convgen.data.readers.images.samples import image_split, pair_split
 from convgen.data.readers.tabular.cells import by_value, is_missing
-from convgen.data.readers.tabular.chunks import cells_in
 from convgen.data.readers.tabular.column_roles import ColumnRoles, column_roles
-from convgen.data.readers.tabular.formats import SUFFIXES, TableSource, is_table, table_name
+from convgen.data.readers.tabular.formats import TableSource, is_table, table_name
 from convgen.data.readers.tabular.id_columns import part_column
 from convgen.data.readers.tabular.image_paths import images_named_in
 from convgen.data.readers.tabular.numbers import Numbers
-from convgen.data.readers.tabular.options import TableOptions
+from convgen.data.readers.tabular.options import Files, TableOptions
 from convgen.data.readers.tabular.selection import (
-    Selection,
     by_part,
     class_name,
     selection_of,
@@ -40,8 +38,6 @@ from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
 
-__all__ = ["SUFFIXES", "InputChunk", "find", "inputs", "is_table"]
-
 InputChunk: TypeAlias = tuple[list[str], Array] | list[str]  # names and inputs, or the paths of images
 
 _MANY_FEATURES = 100  # fewer whole numbers are measurements, each with a scale of its own, and not pixels
@@ -49,17 +45,17 @@ _MANY_FEATURES = 100  # fewer whole numbers are measurements, each with a scale 
 
 def find(place: Folder, spec: ModelSpec) -> Parts:
     path = Path(place.path)
-    files = table_files(path, spec) if path.is_dir() else [path] * (path.is_file() and is_table(path))
-    grouped = by_part([*map(table_name, files)]) if path.is_dir() else by_part(["" for _ in files])
-    parts: Parts = {part: partial(_read, [files[at] for at in each], part, spec) for part, each in grouped.items()}
-    return parts | _parts_within([files[at] for at in grouped["train"]], spec) if "train" in grouped else parts
+    is_single = path.is_file() and is_table(path)  # whatever its name, it is then the training part
+    files = by_part({path: ""} if is_single else {file: table_name(file) for file in table_files(place, spec)})
+    parts: Parts = {part: partial(_read, each, part, spec) for part, each in files.items()}
+    return parts | _parts_within(files["train"], spec) if "train" in files else parts
 
 
 def inputs(path: Path, spec: ModelSpec) -> Iterator[InputChunk]:
     """Rows to predict from. They need no labels."""
     for table, roles in _fitting_tables(path, spec):
         if roles.files:
-            yield images_named_in(table, roles.features[0], prefer_train=spec.schema.version == 1)
+            yield images_named_in(table, roles.features[0])
         else:
             yield from _input_chunks(table, roles, spec)
 
@@ -82,11 +78,11 @@ def _fitting_tables(path: Path, spec: ModelSpec) -> list[tuple[Table, ColumnRole
 
 
 def _input_chunks(table: Table, roles: ColumnRoles, spec: ModelSpec) -> Iterator[tuple[list[str], Array]]:
-    numbers, start = Numbers(table, [] if roles.packed else roles.features, spec), 0
-    axis = (spec.channel_axis or spec.schema.channel_axis) if roles.packed else None
+    numbers, start = Numbers(table, [] if roles.packed else roles.features), 0
+    axis = spec.channel_axis if roles.packed else None
     for chunk in table.chunks():
         values = numbers.parse(chunk, roles.features, roles.packed)
-        rows = range(start, start + len(values)) if roles.ids is None else cells_in(chunk, roles.ids)
+        rows = range(start, start + len(values)) if roles.ids is None else chunk.cells(roles.ids)
         yield [f"{table.origin}:{row}" for row in rows], reshaped_inputs(values, spec.input_shape, table.origin, axis)
         start += len(values)
 
@@ -95,35 +91,33 @@ def _sources(files: list[Path], spec: ModelSpec) -> tuple[dict[Part, list[TableS
     """The sources of each part that a workbook's sheets are named for, and all sheets."""
     found = [stated_sheets(file, spec) for file in files]
     sources, every = [each for some, _ in found for each in some], [each for _, some in found for each in some]
-    names = [each.sheet or "" if each.is_one_of_several and len(sources) > 1 else "" for each in sources]
-    return {part: [sources[at] for at in places] for part, places in by_part(names).items()}, every
+    names = {each: each.sheet or "" if each.is_one_of_several and len(sources) > 1 else "" for each in sources}
+    return by_part(names), [each for each in every if each.is_one_of_several]
 
 
 def _read(files: list[Path], part: Part, spec: ModelSpec) -> Split:
     sources, every = _sources(files, spec)
     selection = selection_of(sources.get(part) or next(iter(sources.values())), spec)
-    return _split(Table(selection.sources, spec), selection, _others(every, selection.sources), spec)
-
-
-def _others(sheets: list[TableSource], used: Sequence[TableSource]) -> list[TableSource]:
-    taken = {*used}
-    return [each for each in sheets if each.is_one_of_several and each not in taken]
+    return _split(
+        Table(selection.sources, spec), selection.files, [each for each in every if each not in selection.sources]
+    )
 
 
 def _parts_within(files: list[Path], spec: ModelSpec) -> Parts:
     """By the sheets' names, or by a column that says train, val or test."""
     sources, every = _sources(files, spec)
     selections = {part: selection_of(each, spec) for part, each in sources.items()}
-    others = _others(every, [source for each in selections.values() for source in each.sources])
+    used = {source for each in selections.values() for source in each.sources}
+    unused = [each for each in every if each not in used]
 
     def read(part: Part) -> Split:
-        return _split(Table(selections[part].sources, spec), selections[part], others * (part == "train"), spec)
+        return _split(Table(selections[part].sources, spec), selections[part].files, [])
 
     parts: Parts = {part: partial(read, part) for part in selections}
     if "train" not in selections:
         return parts
     table = Table(selections["train"].sources, spec)
-    parts["train"] = whole = partial(_split, table, selections["train"], others, spec)
+    parts["train"] = whole = partial(_split, table, selections["train"].files, unused)
     if (column := part_column(table)) is None:
         return parts
     texts, places = table.factorize(column)
@@ -137,26 +131,20 @@ def _parts_within(files: list[Path], spec: ModelSpec) -> Parts:
     }
 
 
-def _split(
-    table: Table,
-    selection: Selection,
-    others: list[TableSource],
-    spec: ModelSpec,
-    only: tuple[Part, Array] | None = None,
-) -> Split:
-    """`only` is a part, with a mark for each of its rows."""
-    roles = column_roles(table, spec, labelled=selection.files != "classes")
-    numbers = Numbers(table, roles.labels + ([] if roles.files or roles.packed else roles.features), spec)
-    images_in = partial(images_named_in, table, prefer_train=spec.schema.version == 1)
-    paths = images_in(roles.features[0]) if roles.files else []
+def _split(table: Table, files: Files, unused: list[TableSource], only: tuple[Part, Array] | None = None) -> Split:
+    """`files` is as in `TableOptions`, and `unused` are sheets. `only` is a part, with a mark for each of its rows."""
+    spec = table.spec
+    roles = column_roles(table, spec, labelled=files != "classes")
+    numbers = Numbers(table, roles.labels + ([] if roles.files or roles.packed else roles.features))
+    paths = images_named_in(table, roles.features[0]) if roles.files else []
     first_labels = table.head(roles.labels[0])[:1] if len(roles.labels) == 1 else []
     if paths and len(spec.output_shape) == 3 and any(map(is_image, first_labels)):
-        twins = images_in(roles.labels[0], targets=True)
+        twins = images_named_in(table, roles.labels[0], targets=True)
         split = pair_split(table.path, paths, twins, table.names[roles.labels[0]], spec)
     elif paths:
-        split = image_split(table.path, paths, *_targets(table, selection, roles, numbers, spec), spec)
+        split = image_split(table.path, paths, *_targets(table, files, roles, numbers), spec)
     else:
-        targets, schema = _targets(table, selection, roles, numbers, spec)
+        targets, schema = _targets(table, files, roles, numbers)
         values, hashes = _values(table, roles, numbers, spec)
         targets = values if targets is None else targets
         split = Split(values, targets, table.origin, schema, table.line_name, file_hashes=hashes)
@@ -167,18 +155,17 @@ def _split(
     schema = replace(split.schema, columns=table.names, feature_columns=features, label_columns=labels)
     split = replace(
         split,
-        schema=replace(schema, table=_stored_options(table, selection, numbers, others, spec)),
+        schema=replace(schema, table=_stored_options(table, files, numbers, unused)),
         groups=None if roles.group is None else _groups(table, roles.group)[rows],
         other_files=[*split.other_files, *dict.fromkeys(str(source.path) for source in table.sources)],
-        left_out=(*split.left_out, *_left_out(table, roles, others)),
+        left_out=(*split.left_out, *_left_out(table, roles, unused)),
     )
     return replace(split.part(only[1][rows]), origin=f"the {only[0]} rows of {table.origin}") if only else split
 
 
-def _targets(
-    table: Table, selection: Selection, roles: ColumnRoles, numbers: Numbers, spec: ModelSpec
-) -> tuple[Array | None, Schema]:
-    if selection.files == "classes":
+def _targets(table: Table, files: Files, roles: ColumnRoles, numbers: Numbers) -> tuple[Array | None, Schema]:
+    spec = table.spec
+    if files == "classes":
         if roles.labels:
             spare = table.quoted(*roles.labels)
             raise Error(f"the files' names are the classes of {table.origin}, so leave out the rest: `drop {spare}`")
@@ -195,7 +182,7 @@ def _targets(
 
 def _values(table: Table, roles: ColumnRoles, numbers: Numbers, spec: ModelSpec) -> tuple[Array, Array]:
     """The inputs, and each row's hash."""
-    shape, axis = spec.input_shape, spec.channel_axis or spec.schema.channel_axis
+    shape, axis = spec.input_shape, spec.channel_axis
     may_be_pixels = len(shape) > 1 or prod(shape) >= _MANY_FEATURES
     values, hashes = numbers.read(roles.features, roles.packed, pixels=may_be_pixels)
     if not (roles.is_ordered or axis or spec.schema.feature_columns):
@@ -220,10 +207,8 @@ def _groups(table: Table, column: int) -> Array:
     return groups
 
 
-def _stored_options(
-    table: Table, selection: Selection, numbers: Numbers, others: list[TableSource], spec: ModelSpec
-) -> TableOptions:
-    source, dialect = table.sources[0], table.dialects[0]
+def _stored_options(table: Table, files: Files, numbers: Numbers, unused: list[TableSource]) -> TableOptions:
+    source, dialect, spec = table.sources[0], table.dialects[0], table.spec
     if spec.schema.version == 1:
         return TableOptions()
     return TableOptions(
@@ -231,8 +216,8 @@ def _stored_options(
         decimal=numbers.decimal if source.is_text else None,
         delimiter=None if source.delimiter else dialect.delimiter,
         encoding=dialect.encoding.name if source.is_text and not dialect.encoding.rivals else None,
-        sheet=source.sheet if others and not (selection.files or part_of(source.sheet or "")) else spec.table.sheet,
-        files=selection.files,
+        sheet=source.sheet if unused and not (files or part_of(source.sheet or "")) else spec.table.sheet,
+        files=files,
     )
 
 

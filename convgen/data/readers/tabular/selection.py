@@ -1,26 +1,22 @@
 """Which files or sheets make up each part of a data set, and whether several are its classes or its shards."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TypeVar
 
-from convgen.data.listing import files_in
+from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import Part, listed, name_key, part_of, tidy, words
+from convgen.data.names import Part, listed, name_key, natural_sorted, part_of, tidy, words
 from convgen.data.readers.tabular.column_roles import column_roles
-from convgen.data.readers.tabular.formats import (
-    CSV_SUFFIXES,
-    SUFFIXES,
-    TableSource,
-    sheet_named,
-    sources_in,
-    table_name,
-)
+from convgen.data.readers.tabular.formats import CSV_SUFFIXES, SUFFIXES, TableSource, sources_in, table_name
 from convgen.data.readers.tabular.label_columns import is_archive_file
+from convgen.data.readers.tabular.options import Files
 from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
+
+_Item = TypeVar("_Item")
 
 _VERSION = re.compile(r"(?<![a-z])(v|ver|version|copy)[ _-]?#|\(#\)")  # such files repeat each other
 _CLASS_NUMBER = re.compile(r"(class|label|digit)?[ _-]?\d+", re.IGNORECASE)
@@ -31,38 +27,39 @@ class Selection:
     """What one part is read from."""
 
     sources: list[TableSource]
-    files: Literal["classes", "shards"] | None = None
+    files: Files = None
 
 
-def table_files(folder: Path, spec: ModelSpec) -> list[Path]:
-    """Of a table that is there in several formats, one."""
+def table_files(folder: Folder, spec: ModelSpec) -> list[Path]:
+    """The folder's tables. Of one that is there in several formats, only the first of `SUFFIXES`."""
     suffixes = CSV_SUFFIXES if spec.schema.version == 1 else (*SUFFIXES, ".txt")
     by_stem: dict[str, Path] = {}
-    for file in sorted(files_in(folder, suffixes), key=lambda f: [*map(f.name.lower().endswith, suffixes)].index(True)):
+    for file in (file for suffix in suffixes for file in folder.files(suffix)):
         is_text = file.suffix.lower() == ".txt" and not is_archive_file(file.name)
         if not is_text and "submission" not in words(file.name):
             by_stem.setdefault(table_name(file), file)
-    chosen = {*by_stem.values()}
-    return [file for file in files_in(folder, suffixes) if file in chosen]
+    return [*map(Path, natural_sorted(map(str, by_stem.values())))]
 
 
-def by_part(names: Sequence[str]) -> dict[Part, list[int]]:
-    """The places of the names in each part. With none for training, those of no part are for training."""
-    found: dict[Part | None, list[int]] = {}
-    for at, name in enumerate(names):
-        found.setdefault(part_of(name), []).append(at)
-    parts: dict[Part, list[int]] = {"train": found[None]} if None in found else {}
-    for part, places in found.items():
+def by_part(names: Mapping[_Item, str]) -> dict[Part, list[_Item]]:
+    """Groups files or sheets by their names. With none for training, those of no part are for training."""
+    found: dict[Part | None, list[_Item]] = {}
+    for item, name in names.items():
+        found.setdefault(part_of(name), []).append(item)
+    parts: dict[Part, list[_Item]] = {"train": found[None]} if None in found else {}
+    for part, items in found.items():
         if part:  # train.csv is the part, and train_notes.csv is not
-            parts[part] = [at for at in places if len(words(names[at])) == 1] or places
+            parts[part] = [item for item in items if len(words(names[item])) == 1] or items
     return parts
 
 
 def stated_sheets(path: Path, spec: ModelSpec) -> tuple[list[TableSource], list[TableSource]]:
     """The sources of a file that may be read, and all that it has."""
     sources, known = sources_in(path), spec.schema.table.sheet
-    if len(sources) > 1 and spec.table.sheet:
-        return [sheet_named(spec.table.sheet, sources)], sources
+    if len(sources) > 1 and (stated := spec.table.sheet):
+        if not (named := [each for each in sources if name_key(each.sheet or "") == name_key(stated)]):
+            raise Error(f"{path} has no sheet {stated}. Its sheets are {listed([str(s.sheet) for s in sources], 12)}")
+        return named[:1], sources
     return [each for each in sources if known and each.sheet == known] or sources, sources
 
 

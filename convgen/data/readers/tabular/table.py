@@ -14,16 +14,7 @@ from convgen.data.cache import Contents, Entry
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, tidy
 from convgen.data.readers.tabular.cells import PLAIN_NUMBER, column_key, is_missing, is_numeral, loose_number
-from convgen.data.readers.tabular.chunks import (
-    INNER,
-    Chunk,
-    cached_if_large,
-    cached_json,
-    cells_in,
-    chunks_of,
-    columns_in,
-    json_bytes,
-)
+from convgen.data.readers.tabular.chunks import INNER, Chunk, cached_if_large, cached_json, chunks_of, json_bytes
 from convgen.data.readers.tabular.dialect import Dialect, dialect_of
 from convgen.data.readers.tabular.formats import TableSource, sources_in
 from convgen.errors import Error
@@ -59,7 +50,7 @@ class Table:
     def __init__(self, sources: Path | Sequence[TableSource], spec: ModelSpec = _ANY_MODEL) -> None:
         """A path stands for the file's first table."""
         sources = sources_in(sources)[:1] if isinstance(sources, Path) else sources
-        self.sources, self.path = sources, sources[0].path
+        self.sources, self.path, self.spec = sources, sources[0].path, spec
         self.origin = str(sources[0]) + f" and {len(sources) - 1:,} more" * (len(sources) > 1)
         first = dialect_of(sources[0], spec)
         like_first = replace(spec, known=spec.known or replace(spec.schema, columns=first.names))
@@ -115,7 +106,7 @@ class Table:
 
         def all_count() -> bool:
             each = (self.chunks(at) for at in range(len(self.sources)))  # a shard may start again
-            return all(counts(cell for chunk in chunks for cell in cells_in(chunk, column)) for chunks in each)
+            return all(counts(cell for chunk in chunks for cell in chunk.cells(column)) for chunks in each)
 
         head = self.head(column)[:least_rows]
         return len(head) >= least_rows and counts(head) and bool(self.cached_json(("counts", column), all_count))
@@ -126,7 +117,7 @@ class Table:
         def survey() -> list[tuple[int, list[str]]]:
             found: dict[int, set[str]] = {at: set() for at in columns}
             for chunk in self.chunks() if columns else ():
-                every = columns_in(chunk, found)
+                every = chunk.columns(found)
                 for at, texts in found.items():
                     texts.update(map(str.strip, {*every[at]}))
                 found = {at: texts for at, texts in found.items() if len(texts) <= most}
@@ -142,7 +133,7 @@ class Table:
         def contents() -> Contents:
             codes: dict[str, int] = {}
             for chunk in self.chunks():
-                yield "codes", np.array([codes.setdefault(cell, len(codes)) for cell in cells_in(chunk, column)])
+                yield "codes", np.array([codes.setdefault(cell, len(codes)) for cell in chunk.cells(column)])
             yield "texts", json_bytes([*map(tidy, codes)])
 
         if column not in self._texts:
@@ -217,6 +208,6 @@ class Table:
 
 def _check_for_totals(last: Chunk, first_cells: list[str]) -> None:
     """A spreadsheet's sums would pass for a sample. A class may have such a name, but then it comes again."""
-    cell, *others = reversed(cells_in(last, 0))
+    cell, *others = reversed(last.cells(0))
     if cell.casefold().rstrip(":") in _SUMS and cell not in others and first_cells.count(cell) < 2:
         raise Error(f"{last.place(-1)}: the row {cell!r} seems to sum up the others. Remove it")
