@@ -15,8 +15,8 @@ from convgen.language import Definition
 from convgen.report.tables import table
 from convgen.runtime.engine import BuildOptions
 
-_LEAST_SHARE = 0.002  # of the step, for a kernel to get a row of its own
-_LEAST_STEPS = 3
+_MIN_SHARE = 0.002  # of the step, for a kernel to get a row of its own
+_MIN_STEPS = 3
 
 
 def profile(definition: Definition, options: BuildOptions, seconds: float = 2) -> str:
@@ -33,14 +33,14 @@ def profile(definition: Definition, options: BuildOptions, seconds: float = 2) -
     engine.run(TRAINING_STEP, samples, step_inputs)
     build.seconds[:] = 0
     steps, start = 0, perf_counter()
-    while steps < _LEAST_STEPS or perf_counter() - start < seconds:
+    while steps < _MIN_STEPS or perf_counter() - start < seconds:
         engine.run(TRAINING_STEP, samples, step_inputs)
         steps += 1
     step = (perf_counter() - start) / steps
     times = dict(zip(build.jobs, map(float, build.seconds.mean(axis=0) / steps), strict=True))
 
     peak = peaks.measure(options.threads, options.precision)
-    shown = sorted((job for job in times if times[job] >= _LEAST_SHARE * step), key=lambda job: -times[job])
+    shown = sorted((job for job in times if times[job] >= _MIN_SHARE * step), key=lambda job: -times[job])
     rows = [
         (job.name, job.template.replace("_", " "), times[job], *_rate(job, times[job], build.setup, peak))
         for job in shown
@@ -65,14 +65,14 @@ def profile(definition: Definition, options: BuildOptions, seconds: float = 2) -
 
 
 def _rate(job: Job, seconds: float, setup: Setup, peak: peaks.Peaks) -> tuple[str, str]:
-    """Contractions count the multiplications that their algorithm needs. Others count the bytes of their tensors."""
+    """Convolutions count the multiplications that their algorithm needs. Others count the bytes of their tensors."""
     batch = setup.options.batch
     if job.multiply_adds:
         flops = 2 * job.multiply_adds * batch / seconds
         return f"{flops / 1e9:.0f} GFLOP/s", f"{flops / peak.flops:.0%} FMA"
     shapes = [tensor.shape for tensor in job.tensors]
     rate = sum(shape.size * (batch if shape.batched else 1) for shape in shapes) * setup.real_bytes / seconds
-    # What moves faster than memory can must have been in a cache.
+    # A rate above the memory's peak means that the data was in a cache.
     is_far = rate <= peak.bytes_per_second and any(setup.is_far(s) or s.size > setup.l2_reals for s in shapes)
     limit, name = (peak.bytes_per_second, "memory") if is_far else (peak.cached_bytes_per_second, "cache")
     return f"{rate / 1e9:.0f} GB/s", f"{rate / limit:.0%} {name}"

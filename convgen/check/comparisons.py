@@ -80,7 +80,7 @@ def check(definition: Definition, *, target: str = "auto", threads: int = 1) -> 
     network = definition.network(loss)
     fast = {"float32": Probe(network, BuildOptions(batch, threads), chosen)}
     if chosen == "cuda" and (products := ROUNDED_PRODUCTS.get(definition.settings.precision)):
-        # It replays: a ReLU that rounding turns between its recording and its gradients would look like a fault.
+        # This probe replays, as rounding could flip a ReLU between the recording and the gradients.
         fast[products] = Probe(network, BuildOptions(batch, threads, products=products), chosen, replays=True)
     exact = Probe(network, BuildOptions(batch, threads, "float64"), "cpu", replays=True)
     small = Probe(network, BuildOptions(_DIFFERENCE_SAMPLES, threads, "float64"), chosen)
@@ -116,13 +116,13 @@ def _against_differences(
     probe.record()
 
     def compare(variable: Variable, gradient: Array) -> Deviation:
-        # Along the gradient alone a missing part would not show, and along noise alone a wrong size barely would.
+        # The gradient's own direction would hide a missing component, and a random one a wrong magnitude.
         direction = _unit(_unit(gradient) + 0.75 * _unit(random.standard_normal(gradient.size)))
         for step in _STEPS:
             slope = 0.0
             for offset, weight in _STENCIL.items():
                 probe.set(variable, values[variable] + offset * step * direction)
-                slope += weight * probe.pinned_loss() / step
+                slope += weight * probe.replayed_loss() / step
             deviation = Deviation(abs(slope - float(gradient @ direction)), _norm(gradient), 1e-7, 1e-9)
             if deviation.passed:
                 break
@@ -140,18 +140,18 @@ def _against_float64(
     exact.replay(fast.record())
     found, true = _results(fast), _results(exact)
     roundoff = _ROUNDOFF.get(fast.options.products, 0)
-    moves = _moves_by_rounding(exact, values, true, roundoff, random) if roundoff else dict.fromkeys(true, 0.0)
-    # Where terms cancel, their rounding errors remain, and those go with the larger gradients around.
+    sensitivity = _rounding_sensitivity(exact, values, true, roundoff, random) if roundoff else dict.fromkeys(true, 0.0)
+    # Where terms cancel, their rounding errors remain, and scale with the largest gradient.
     floor = max(1e-5, roundoff) * max((_norm(true[variable.name]) for variable in exact.trainable), default=0)
     deviations = {}
     for name, value in true.items():
         relative, absolute = (1e-5, 1e-7) if name == "loss" else (1e-4, floor)
-        relative += 2 * roundoff + _ROUNDING_MARGIN * moves[name] / (_norm(value) or 1)
+        relative += 2 * roundoff + _ROUNDING_MARGIN * sensitivity[name] / (_norm(value) or 1)
         deviations[name] = Deviation(_norm(found[name] - value), _norm(value), relative, absolute)
     return deviations
 
 
-def _moves_by_rounding(
+def _rounding_sensitivity(
     exact: Probe, values: dict[Variable, Array], true: dict[str, Array], roundoff: float, random: np.random.Generator
 ) -> dict[str, float]:
     """How far errors of this size in the weights move each result. Depth can magnify them a thousandfold."""

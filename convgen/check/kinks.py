@@ -1,6 +1,6 @@
-"""Pins a network to one smooth piece of itself.
+"""Records and replays a network's branches, so that its loss is smooth in the weights.
 
-A ReLU or a max-pool decides by comparing. A small step in a weight, or a rounding error, can turn such a
+A ReLU or a max-pool decides by comparing. A small step in a weight, or a rounding error, can flip such a
 decision, and the gradient then jumps. With the decisions recorded once and replayed, it cannot.
 """
 
@@ -13,12 +13,12 @@ from convgen.graph.tensor import DType, Tensor, rewrite
 
 
 @dataclass(frozen=True)
-class Pinned:
+class Replayed:
     result: Tensor
     decisions: dict[Tensor, Tensor]  # for each stored tensor that `result` reads, the one that computes it
 
 
-def pin_decisions(result: Tensor) -> Pinned:
+def with_recorded_decisions(result: Tensor) -> Replayed:
     decisions: dict[Tensor, Tensor] = {}
 
     def recorded(decision: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def pin_decisions(result: Tensor) -> Pinned:
         decisions[stored] = decision
         return stored
 
-    def pin(old: Tensor, copy: Tensor) -> Tensor:
+    def replay(old: Tensor, copy: Tensor) -> Tensor:
         if isinstance(copy.op, MaxPool):
             indices = recorded(argmax_indices(old))
             return replace(copy, op=PoolGather(copy.op.source, indices, copy.op.window))
@@ -44,7 +44,7 @@ def pin_decisions(result: Tensor) -> Pinned:
                 new.setdefault(expr, expr)
         return replace(copy, op=Map(new[old.op.expr]))
 
-    return Pinned(rewrite([result], pin)[result], decisions)
+    return Replayed(rewrite([result], replay)[result], decisions)
 
 
 def _as_branches(expr: Expr) -> tuple[Expr, Expr, Expr] | None:

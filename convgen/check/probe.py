@@ -7,7 +7,7 @@ import numpy as np
 
 from convgen import pipeline
 from convgen.backends.common.build_request import BuildRequest
-from convgen.check.kinks import pin_decisions
+from convgen.check.kinks import with_recorded_decisions
 from convgen.graph.module import Graph, Module
 from convgen.graph.network import Array, Network, Variable
 from convgen.graph.passes.simplify import simplify
@@ -20,17 +20,17 @@ class Probe:
 
     def __init__(self, network: Network, options: BuildOptions, target: pipeline.Target, replays: bool = False) -> None:
         training, (loss,) = TrainingModule(network), simplify([network.objective.loss], training=True)
-        pinned = pin_decisions(loss)
-        pinned_loss = Graph({"loss": pinned.result})
-        replaying = replace(pinned_loss, writes=training.gradients_of(pinned.result), training=True)
+        replayed = with_recorded_decisions(loss)
+        replayed_loss = Graph({"loss": replayed.result})
+        replaying = replace(replayed_loss, writes=training.gradients_of(replayed.result), training=True)
         graphs = {
             "gradients": replaying if replays else training.graphs["gradients"],
-            "record": Graph({"loss": loss}, pinned.decisions),  # with the loss, no pass can reorder what is recorded
-            "pinned_loss": pinned_loss,
+            "record": Graph({"loss": loss}, replayed.decisions),  # with the loss, no pass can reorder what is recorded
+            "replayed_loss": replayed_loss,
         }
         self.options, self.trainable = options, list(training.weights.parts)
         self.engine = pipeline.load(BuildRequest(Module(network.name, graphs, training.state), options), target)
-        self._gradients, self._decisions = training.gradients.parts, list(pinned.decisions)
+        self._gradients, self._decisions = training.gradients.parts, list(replayed.decisions)
 
     def set(self, variable: Variable, stored: Array) -> None:
         self.engine.write(variable.tensor, stored)
@@ -47,8 +47,8 @@ class Probe:
         for tensor, values in zip(self._decisions, decisions, strict=True):
             self.engine.write(tensor, values)
 
-    def pinned_loss(self) -> float:
-        return self._loss_from("pinned_loss")
+    def replayed_loss(self) -> float:
+        return self._loss_from("replayed_loss")
 
     def gradients(self) -> tuple[float, dict[Variable, Array]]:
         loss = self._loss_from("gradients")

@@ -1,4 +1,4 @@
-"""Looks inside a network: what each of its layers gives."""
+"""Looks inside a network: its layers' descriptions and outputs."""
 
 import numpy as np
 

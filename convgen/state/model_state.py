@@ -28,7 +28,7 @@ from convgen.state.time_slicer import TimeSlicer
 from convgen.state.variables import VariableStore
 from convgen.util.cores import usable_cores
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 SLOT_PREFIX = "optimizer/"
 _NOISE_KEYS = 2**24  # float32 holds every whole number below this
 _PLANNED_STEPS = 512  # `step` computes so many steps' inputs at once, as NumPy's calls would outlast a small step
@@ -295,6 +295,6 @@ class ModelState:
 
 
 def _checked_threads(threads: object) -> int:
-    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= MOST_THREADS:
-        raise Error(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= MAX_THREADS:
+        raise Error(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
     return int(threads)

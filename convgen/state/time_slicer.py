@@ -6,7 +6,7 @@ from time import perf_counter
 from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 
 SLICE_SECONDS = 0.05
-_MOST_GROWTH = 8
+_MAX_GROWTH = 8
 
 
 class TimeSlicer:
@@ -29,5 +29,5 @@ class TimeSlicer:
             yield slice(start, stop)
             taken = max(1e-6, *self._world.allgather(perf_counter() - began))
             fitting = (stop - start) / self._batch * seconds / taken
-            self._batches = max(1, min(int(fitting), self._batches * _MOST_GROWTH))
+            self._batches = max(1, min(int(fitting), self._batches * _MAX_GROWTH))
             start = stop

@@ -1,6 +1,6 @@
 """Finds the first layer that went wrong when a run diverges.
 
-By then the weights are ruined, so the steps since the last checkpoint are taken again, to the same bits.
+By then the weights are ruined, so the steps since the last checkpoint are replayed bit for bit.
 """
 
 from collections.abc import Mapping, Sequence
@@ -82,7 +82,7 @@ def _overflow_in_loss(state: ModelState, outputs: Mapping[str, Array]) -> str:
 
 
 def _located(state: ModelState, name: str) -> str:
-    """A layer or one of its variables."""
+    """The name of a layer, or of one of its variables, with its line."""
     layers = state.definition.layers
     layer = next(each for each in layers if name in (each.name, *(variable.name for variable in each.variables)))
     return f"{name} (line {layer.span.line})"

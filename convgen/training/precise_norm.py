@@ -18,7 +18,7 @@ from convgen.training.stepping import own_part
 from convgen.util.forking import fork_safe_lock
 
 _WINDOWS_TO_CATCH_UP = 50  # a running average's window is 1 / momentum steps
-_BATCHES, _SAMPLES = 32, 512  # an estimate takes the more of these, and one epoch at most
+_BATCHES, _SAMPLES = 32, 512  # an estimate takes whichever is more, and one epoch at most
 
 
 class PreciseNorm:
@@ -66,12 +66,12 @@ class PreciseNorm:
         return size * min(math.ceil(len(self._train) / size), max(_BATCHES, _SAMPLES // size))
 
     def _batches(self) -> Array:
-        """Full ones, as a short batch would be normalised by other statistics."""
+        """Full batches, as a short batch would be normalised by other statistics."""
         order = self._state.random(Stream.SHUFFLE).permutation(len(self._train))
         return np.resize(order, self.sample_count).reshape(-1, min(self._state.settings.batch, len(order)))
 
     def _update_from_zero(self, samples: Array, step_inputs: Array) -> Array:
-        """What one step would make of running averages of zero: the batch's statistics times the momentum."""
+        """The batch's statistics times the momentum: the next running averages, if the present ones were zero."""
         engine, statistics = self._engine, self._module.statistics.tensor
         held, running = self._state.variables.hold(engine, *self._train.take(samples)), engine.read(statistics)
         with self._interrupts.deferred(), self._zeroed:

@@ -15,7 +15,7 @@ from convgen.runtime.cuda import device as cuda_device
 from convgen.runtime.cuda import nvrtc as cuda_compiler
 from convgen.runtime.cuda.device import Card
 
-_MOST_SECONDS = 120
+_MAX_SECONDS = 120
 _KERNEL_FAULTS = {700, 701, *range(714, 720)}  # CUDA's statuses for a bad address, instruction or launch
 _CHILD = (
     "import sys; sys.path[:] = sys.argv[2:]; from convgen.backends.cuda.verdict import main; main(int(sys.argv[1]))"
@@ -41,9 +41,9 @@ def require_pass(card: Card) -> None:
 def _run_in_child(number: int) -> dict[str, str]:
     command = [sys.executable, "-c", _CHILD, str(number), *map(str, sys.path)]
     try:
-        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_MOST_SECONDS)
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_MAX_SECONDS)
     except subprocess.TimeoutExpired:
-        return {"unfinished": f"it was stopped after {_MOST_SECONDS} seconds"}
+        return {"unfinished": f"it was stopped after {_MAX_SECONDS} seconds"}
     except OSError as error:
         return {"unfinished": f"Python does not start: {error}"}
     try:

@@ -43,7 +43,7 @@ def pinned(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 
 def has_room(size: int) -> bool:
-    """For so many bytes of samples."""
+    """Whether so many bytes of samples fit on the GPU."""
     if size <= _SMALL_BYTES:
         return True
     cupy = import_module("cupy")

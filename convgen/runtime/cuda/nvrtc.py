@@ -35,7 +35,7 @@ def compile_cubin(source: str, architecture: int) -> tuple[bytes, str]:
 
 
 def cubin(source: str, architecture: int) -> Path:
-    """Named by its content, as it must be: CuPy remembers modules by path."""
+    """The file is named by its content, as CuPy caches modules by path."""
     key = source, architecture, version()
     return cached(key, ".cubin", lambda path: path.write_bytes(compile_cubin(source, architecture)[0]))
 

@@ -53,7 +53,7 @@ class Streamed:
         return np.arange(len(order)) % (_SLOTS * self._slot)
 
     def deliver(self, order: Array, stream: Any) -> Iterator[int]:
-        for event in self._used:  # whatever came before, even a call that was interrupted
+        for event in self._used:  # copies must wait for all earlier work, even that of an interrupted call
             event.record(stream)
         for start in range(0, len(order), self._slot):
             numbers, slot = order[start : start + self._slot], start // self._slot % _SLOTS

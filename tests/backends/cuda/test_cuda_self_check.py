@@ -70,7 +70,7 @@ def test_the_check_runs_in_a_process_of_its_own(card, monkeypatch, capsys):
 def test_the_cpu_goes_on_after_a_check_that_dies_or_hangs(child, cause, card, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(verdict, "_CHILD", child)
     if "sleep" in child:
-        monkeypatch.setattr(verdict, "_MOST_SECONDS", 0.3)
+        monkeypatch.setattr(verdict, "_MAX_SECONDS", 0.3)
     assert_refused(f"could not finish: .*{cause}", capsys)
     model = convgen.compile(write_model(tmp_path, "input 2; softmax"))
     np.testing.assert_allclose(model.predict(np.zeros((1, 2))), [[0.5, 0.5]])
