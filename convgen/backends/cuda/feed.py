@@ -1,6 +1,7 @@
 """How kernels reach the caller's arrays: through a `Feed` on the device, which each step advances."""
 
-from convgen.backends.cuda.kernels.plan import BLOCK, FEED, WARP, Call, Job, Parameter, Signature
+from convgen.backends.cuda.kernels.call import FEED, Call, Job, Parameter, Signature
+from convgen.backends.cuda.kernels.gpu import BLOCK, WARP
 from convgen.graph.primitives import Input, Position, StepInput
 from convgen.graph.programs import Program
 from convgen.graph.tensor import Shape, Tensor

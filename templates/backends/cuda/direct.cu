@@ -1,5 +1,3 @@
-{% import "backends/cuda/epilogue.cu" as m %}
-{% import "backends/cuda/shapes.cu" as s %}
 {% set split = "Workers<%d, /*apart*/ %d>" % (tiling.split, apart) if tiling.split > 1 %}
 {{ s.sizes(domain, uses) }}{{ s.layer(layer) }}
 {{ s.partition(tiling.work, threads, "CHANNELS", tiling.width, split) }}

@@ -1,4 +1,5 @@
 {# What kernels do with each element. Each macro prints whole lines with no indent; callers add theirs. #}
+{% import "backends/cuda/shapes.cu" as s %}
 
 {% macro gathered(gather, width) %}
 {% if gather %}

@@ -1,5 +1,3 @@
-{% import "backends/cuda/epilogue.cu" as m %}
-{% import "backends/cuda/shapes.cu" as s %}
 {% set width = epilogue.width %}
 {{ s.sizes(domain, uses) }}{{ s.layer(layer) }}
 {{ s.gemm(tile) }}

@@ -1,5 +1,3 @@
-{% import "backends/cuda/epilogue.cu" as m %}
-{% import "backends/cuda/shapes.cu" as s %}
 {{ s.sizes(domain, uses) -}}
 const Index at = thread_number</*threads*/ {{ threads }}>({{ block }}){{ " * %d" % epilogue.width if epilogue.width > 1 }};
 if (at >= {{ elements }}) return;

@@ -1,4 +1,3 @@
-{% import "backends/cuda/epilogue.cu" as m %}
 const Merge</*threads*/ {{ threads }}, /*columns*/ {{ merge.parts.columns }}, /*lanes*/ {{ lanes }}, /*at once*/ {{ at_once }}
 {%- if width > 1 %}, /*width*/ {{ width }}{% endif %}> merge({{ block }}, /*parts*/ {{ parts }});
 {% for reduction in reductions %}

@@ -1,5 +1,3 @@
-{% import "backends/cuda/epilogue.cu" as m %}
-{% import "backends/cuda/shapes.cu" as s %}
 {{ s.sizes(domain, uses) -}}
 constexpr int THREADS = {{ threads }}, LANES = {{ lanes }}, WIDTH = {{ epilogue.width }};  // LANES threads share a pixel
 const Index pixel = Index({{ block }}) * (THREADS / LANES) + threadIdx.x / LANES;

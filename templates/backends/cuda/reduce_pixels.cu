@@ -1,5 +1,3 @@
-{% import "backends/cuda/epilogue.cu" as m %}
-{% import "backends/cuda/shapes.cu" as s %}
 {{ s.sizes(domain, uses) -}}
 {{ s.partition(work, threads, "CHANNELS", epilogue.width) }}
 const Work work({{ block }});

@@ -1,4 +1,3 @@
-{% import "backends/cuda/shapes.cu" as s %}
 {{ s.layer(layer) }}
 {{ s.gemm(tile) }}
 {% if tile.padded_halo %}

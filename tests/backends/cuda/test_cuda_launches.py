@@ -11,7 +11,7 @@ from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cuda.emit import source as render
 from convgen.backends.cuda.emit.functions import declarations
 from convgen.backends.cuda.kernels import direct
-from convgen.backends.cuda.kernels.plan import buffer_bytes
+from convgen.backends.cuda.kernels.call import buffer_bytes
 from convgen.backends.cuda.module import schedule_module
 from convgen.backends.cuda.schedule import launches, megakernel
 from convgen.backends.cuda.schedule import programs as schedule

@@ -76,7 +76,7 @@ def test_copies_land_late_in_some_blocks_and_early_in_others():
 
 
 def test_bank_conflicts_are_counted():
-    """Words two apart take two turns. Packs go a quarter of a warp at a time, and a broadcast is free."""
+    """Words two apart take two turns. Vectors go a quarter of a warp at a time, and a broadcast is free."""
     body = """
       const int apart = data[0];
       out[0] = shared_at<real>(4 * n * apart) + shared_at<Vector<4>>(16 * n * apart)[0];"""
@@ -109,7 +109,7 @@ def test_fresh_memory_is_nan():
     "body, complaint",
     [
         ("if (n < 40) __syncthreads();", "missed a barrier"),
-        ("if (n < 40) out[0] = shuffle_down(1, 1);", "missed a shuffle"),
+        ("if (n < 40) out[0] = shuffle_down(data[0], 1);", "missed a shuffle"),
         ("unsigned w[4]; if (n % 2) load_matrices<true>(w, 0); else load_matrices<false>(w, 0);", "diverged"),
         ("shared_at<Vector<4>>(8) = {};", "misaligned"),
         ("out[0] = load<4>(data + 2)[0];", "misaligned"),

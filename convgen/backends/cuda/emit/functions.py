@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from convgen.backends.common.names import Namer, comment
 from convgen.backends.common.templates import render
 from convgen.backends.cuda.emit.line_breaking import function_text
-from convgen.backends.cuda.kernels.plan import Call, Job
+from convgen.backends.cuda.kernels.call import Call, Job
 from convgen.backends.cuda.schedule.programs import Placed
 
 
@@ -95,4 +95,4 @@ class _Table:
             return f"{scope}{name}({', '.join(arguments)});"
 
         values = {**call.values, "threads": call.threads, "uses": call.uses, "block": block, "invoke": invoke}
-        return render(f"backends/cuda/{call.template}.cu", **values).rstrip()
+        return render("backends/cuda/body.cu", template=call.template, **values).rstrip()

@@ -8,7 +8,7 @@ from convgen.backends.common.names import comment
 from convgen.backends.common.templates import render
 from convgen.backends.cuda.emit.functions import Function, functions_of
 from convgen.backends.cuda.emit.units import translation_units
-from convgen.backends.cuda.kernels.plan import batch_total
+from convgen.backends.cuda.kernels.grids import batch_total
 from convgen.backends.cuda.schedule.programs import Schedule
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda.module import Launch, TranslationUnit

@@ -9,27 +9,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import log2, prod
 
+from convgen.backends.cuda.kernels.call import Call, Signature
 from convgen.backends.cuda.kernels.elementwise import megakernel_cycles, memory_cycles
 from convgen.backends.cuda.kernels.epilogue import plan_epilogue
 from convgen.backends.cuda.kernels.gathers import plan_source
-from convgen.backends.cuda.kernels.plan import (
-    BLOCK,
-    MEGAKERNEL_THREADS,
-    MEMORY_CYCLES,
-    MULTIPROCESSORS,
-    WARP,
-    Call,
-    CudaOptions,
-    LaunchPlan,
-    Layer,
-    Node,
-    Signature,
-    batch_total,
-    divide_up,
-    grid_over,
-    is_depthwise,
-    vector_width,
-)
+from convgen.backends.cuda.kernels.gpu import BLOCK, MEGAKERNEL_THREADS, MEMORY_CYCLES, MULTIPROCESSORS, WARP
+from convgen.backends.cuda.kernels.grids import batch_total, divide_up, grid_over, vector_width
+from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Layer, Node, is_depthwise
 from convgen.backends.cuda.kernels.reductions import Partition, Parts, Reducer, by_sample, partition, split, undivided
 from convgen.graph.geometry import Axis
 from convgen.graph.primitives import Conv, WeightGradient
@@ -100,9 +86,9 @@ class _Convolution:
         depth, real_bytes = vector_width(self.inputs, self.options.precision), self.options.real_bytes
         for run, taps in [(1, 1), *((run, columns.kernel) for run in _RUNS if run < 2 * self.domain.width)]:
             cells = 1 if run * taps == 1 else _cells(columns, run, taps, op.transposed)
-            held = (run * self.width + cells * (self.width if self.depthwise else depth)) * real_bytes
+            live = (run * self.width + cells * (self.width if self.depthwise else depth)) * real_bytes
             is_regular = not op.transposed or run % columns.stride == 0 or run * taps == 1
-            if taps > _MOST_TAPS or cells > _MOST_CELLS or held > _MOST_REGISTER_BYTES or not is_regular:
+            if taps > _MOST_TAPS or cells > _MOST_CELLS or live > _MOST_REGISTER_BYTES or not is_regular:
                 continue
             steps = prod(map(self._taps, op.window.axes if run * taps == 1 else outer)) * (self.inputs // depth)
             loaded = (cells * (self.width if self.depthwise else depth) + taps * depth * self.width) * real_bytes

@@ -3,24 +3,12 @@
 from functools import partial
 from math import gcd
 
+from convgen.backends.cuda.kernels.call import Call, Signature
 from convgen.backends.cuda.kernels.epilogue import plan_epilogue
 from convgen.backends.cuda.kernels.gathers import gather_width, plan_gather
-from convgen.backends.cuda.kernels.plan import (
-    BLOCK,
-    MEGAKERNEL_THREADS,
-    MEMORY_CYCLES,
-    MULTIPROCESSORS,
-    WARP,
-    Call,
-    CudaOptions,
-    LaunchPlan,
-    Node,
-    Signature,
-    batch_total,
-    divide_up,
-    grid_over,
-    power_of_two,
-)
+from convgen.backends.cuda.kernels.gpu import BLOCK, MEGAKERNEL_THREADS, MEMORY_CYCLES, MULTIPROCESSORS, WARP
+from convgen.backends.cuda.kernels.grids import batch_total, divide_up, grid_over, power_of_two
+from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Node
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer, by_sample, partition, split, undivided
 from convgen.graph.passes.casts import uncast
 from convgen.graph.passes.fusion import Kernel

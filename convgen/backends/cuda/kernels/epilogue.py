@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from convgen.backends.common.formulas import assignments, uses
 from convgen.backends.common.names import local_name
-from convgen.backends.cuda.kernels.plan import Signature
+from convgen.backends.cuda.kernels.call import Signature
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr
 from convgen.graph.passes.casts import uncast
 from convgen.graph.passes.fusion import Kernel

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from convgen.backends.common.formulas import literal
 from convgen.backends.cuda.feed import input_head
+from convgen.backends.cuda.kernels.call import Signature
 from convgen.backends.cuda.kernels.epilogue import Epilogue, plan_maps
-from convgen.backends.cuda.kernels.plan import Node, Signature, per_axis, vector_width
+from convgen.backends.cuda.kernels.grids import vector_width
+from convgen.backends.cuda.kernels.plan import Node, per_axis
 from convgen.graph.expr import Expr
 from convgen.graph.geometry import BandMatrix
 from convgen.graph.passes.fusion import Kernel

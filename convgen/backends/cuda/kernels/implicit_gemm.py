@@ -5,18 +5,10 @@ from functools import cache, partial
 from itertools import dropwhile
 from math import gcd, prod
 
+from convgen.backends.cuda.kernels.call import Call, Signature
 from convgen.backends.cuda.kernels.epilogue import Epilogue, Load, plan_epilogue
-from convgen.backends.cuda.kernels.plan import (
-    Call,
-    CudaOptions,
-    LaunchPlan,
-    Layer,
-    Signature,
-    divide_up,
-    grid_over,
-    per_axis,
-    vector_width,
-)
+from convgen.backends.cuda.kernels.grids import divide_up, grid_over, vector_width
+from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Layer, per_axis
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer
 from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles
 from convgen.backends.cuda.kernels.tiles import MOST_AXES, Bounds, Side, Tile, min_blocks, tiled_call, tiled_plan, tiles

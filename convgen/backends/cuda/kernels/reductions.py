@@ -6,19 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from convgen.backends.cuda.kernels.call import Call, Partials, Signature
 from convgen.backends.cuda.kernels.epilogue import Reduction, plan_maps
-from convgen.backends.cuda.kernels.plan import (
-    BLOCK,
-    BUSY_BLOCKS,
-    WARP,
-    Call,
-    Partials,
-    Signature,
-    divide_up,
-    power_of_two,
-    tiles_text,
-    vector_width,
-)
+from convgen.backends.cuda.kernels.gpu import BLOCK, BUSY_BLOCKS, WARP
+from convgen.backends.cuda.kernels.grids import divide_up, power_of_two, tiles_text, vector_width
 from convgen.graph.expr import Expr
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.tensor import Tensor

@@ -7,18 +7,10 @@ from math import inf
 from convgen.backends.cuda.kernels.direct import convolution_plan, weight_gradient_plan
 from convgen.backends.cuda.kernels.elementwise import elementwise_plan, memory_cycles
 from convgen.backends.cuda.kernels.gathers import gather_width
+from convgen.backends.cuda.kernels.gpu import LAUNCH_CYCLES, MEMORY_CYCLES, MULTIPROCESSORS
+from convgen.backends.cuda.kernels.grids import divide_up, vector_width
 from convgen.backends.cuda.kernels.implicit_gemm import implicit_gemm_plans
-from convgen.backends.cuda.kernels.plan import (
-    LAUNCH_CYCLES,
-    MEMORY_CYCLES,
-    MULTIPROCESSORS,
-    CudaOptions,
-    LaunchPlan,
-    Node,
-    divide_up,
-    is_depthwise,
-    vector_width,
-)
+from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Node, is_depthwise
 from convgen.backends.cuda.kernels.reductions import Merge
 from convgen.backends.cuda.kernels.weight_gradient import weight_gradient_plans
 from convgen.graph.passes.fusion import Kernel

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from convgen.backends.cuda.kernels.plan import LAUNCH_CYCLES, MULTIPROCESSORS, WARP, CudaOptions, batch_total, divide_up
+from convgen.backends.cuda.kernels.gpu import LAUNCH_CYCLES, MULTIPROCESSORS, WARP
+from convgen.backends.cuda.kernels.grids import batch_total, divide_up
+from convgen.backends.cuda.kernels.plan import CudaOptions
 from convgen.backends.cuda.kernels.tiles import BFLOAT16, FLOAT32, Side, Tile, min_blocks
 from convgen.graph.tensor import Shape
 

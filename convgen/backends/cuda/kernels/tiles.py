@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd
 
-from convgen.backends.cuda.kernels.plan import VECTOR_BYTES, WARP, Call, CudaOptions, LaunchPlan, Signature, divide_up
+from convgen.backends.cuda.kernels.call import Call, Signature
+from convgen.backends.cuda.kernels.gpu import VECTOR_BYTES, WARP
+from convgen.backends.cuda.kernels.grids import divide_up
+from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan
 from convgen.graph.geometry import Axis, Window
 from convgen.graph.tensor import DType
 from convgen.runtime.cuda.module import Grid

@@ -6,17 +6,9 @@ fixed order.
 
 from functools import partial
 
-from convgen.backends.cuda.kernels.plan import (
-    Call,
-    CudaOptions,
-    LaunchPlan,
-    Layer,
-    Signature,
-    batch_total,
-    divide_up,
-    grid_over,
-    vector_width,
-)
+from convgen.backends.cuda.kernels.call import Call, Signature
+from convgen.backends.cuda.kernels.grids import batch_total, divide_up, grid_over, vector_width
+from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Layer
 from convgen.backends.cuda.kernels.reductions import Reducer, split
 from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles, merge_cycles, multiprocessors
 from convgen.backends.cuda.kernels.tiles import (

@@ -6,8 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 from convgen.backends.common.names import comment, kernel_name, kernel_summary, local_name, tensor_name
+from convgen.backends.cuda.kernels.call import Buffer, Call, Job
 from convgen.backends.cuda.kernels.elementwise import elementwise_plan
-from convgen.backends.cuda.kernels.plan import MEGAKERNEL_THREADS, Buffer, Call, CudaOptions, Job, LaunchPlan, Node
+from convgen.backends.cuda.kernels.gpu import MEGAKERNEL_THREADS
+from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Node
 from convgen.backends.cuda.kernels.reductions import Merge
 from convgen.backends.cuda.kernels.selection import MOST_REPEATED, can_load, mark_megakernels, plans
 from convgen.backends.cuda.schedule.inlining import inline_maps, nodes_of

@@ -9,18 +9,10 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from convgen.backends.common.names import Namer, local_name, tensor_name
-from convgen.backends.cuda.kernels.plan import (
-    MULTIPROCESSORS,
-    SAMPLES,
-    Buffer,
-    Call,
-    CudaOptions,
-    Job,
-    Naming,
-    Parameter,
-    buffer_bytes,
-    tiles_text,
-)
+from convgen.backends.cuda.kernels.call import SAMPLES, Buffer, Call, Job, Naming, Parameter, buffer_bytes
+from convgen.backends.cuda.kernels.gpu import MULTIPROCESSORS
+from convgen.backends.cuda.kernels.grids import tiles_text
+from convgen.backends.cuda.kernels.plan import CudaOptions
 from convgen.backends.cuda.kernels.tiles import STATIC_BYTES
 from convgen.backends.cuda.schedule.megakernel import megakernel_call, prologue_bytes, shared_room
 from convgen.runtime.cuda.module import Grid

@@ -7,20 +7,10 @@ from typing import NamedTuple
 
 from convgen.backends.common.arena import place
 from convgen.backends.common.names import Namer, local_name, tensor_name
-from convgen.backends.cuda.kernels.plan import (
-    MEGAKERNEL_THREADS,
-    SAMPLES,
-    Buffer,
-    Call,
-    CudaOptions,
-    Job,
-    Naming,
-    Parameter,
-    Partials,
-    buffer_bytes,
-    scaled,
-    vector_width,
-)
+from convgen.backends.cuda.kernels.call import SAMPLES, Buffer, Call, Job, Naming, Parameter, Partials, buffer_bytes
+from convgen.backends.cuda.kernels.gpu import MEGAKERNEL_THREADS
+from convgen.backends.cuda.kernels.grids import scaled, vector_width
+from convgen.backends.cuda.kernels.plan import CudaOptions
 from convgen.graph.state import aligned_bytes
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda.module import Argument, Grid

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from convgen.backends.common.arena import place
 from convgen.backends.cuda.feed import feed_jobs, state_argument
-from convgen.backends.cuda.kernels.plan import Buffer, CudaOptions, Job, LaunchPlan, buffer_bytes
+from convgen.backends.cuda.kernels.call import Buffer, Job, buffer_bytes
+from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan
 from convgen.backends.cuda.schedule.jobs import Chooser, choose_plans, plan_jobs
 from convgen.backends.cuda.schedule.launches import pack_launches
 from convgen.graph.passes.casts import cast_factors

@@ -1,7 +1,5 @@
-{% import "backends/cuda/epilogue.cu" as m %}
-{% import "backends/cuda/shapes.cu" as s %}
 {{ s.axes(values.op.window) }}
-{{ m.on_load(values.source, width) -}}
+{{ on_load(values.source, width) -}}
 {% set pooled = "max_pool<Rows, Columns, CHANNELS, /*width*/ %d>(%s, pixel, channel)" % (width, values.source.name) %}
 {% if values.indices %}
 const auto [value, index] = {{ pooled }};

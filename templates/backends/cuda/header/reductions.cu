@@ -1,7 +1,13 @@
 // ---- Sums, maxima and moments ----
 
-// `x` from the lane `distance` further up the warp. All 32 lanes must call it.
-SCALAR_FUNCTION real shuffle_down(real x, int distance) { return __shfl_down_sync(0xffffffff, x, distance); }
+// A struct of reals from the lane `distance` further up the warp. All 32 lanes must call it.
+template <class T>
+SCALAR_FUNCTION T shuffle_down(T value, int distance) {
+  real* const each = reinterpret_cast<real*>(&value);
+  #pragma unroll
+  for (int n = 0; n < sizeof(T) / sizeof(real); n++) each[n] = __shfl_down_sync(0xffffffff, each[n], distance);
+  return value;
+}
 
 // Each thread adds terms to an accumulator of its own, and these merge in a fixed order. There are no atomics.
 struct Sum {
@@ -9,7 +15,6 @@ struct Sum {
   static SCALAR_FUNCTION Sum empty() { return {0}; }
   SCALAR_FUNCTION void add(real x) { total += x; }
   SCALAR_FUNCTION void merge(Sum other) { add(other.total); }
-  SCALAR_FUNCTION Sum shuffled_down(int distance) const { return {shuffle_down(total, distance)}; }
 };
 
 template <class Accumulator, int COUNT>
@@ -22,11 +27,6 @@ struct Accumulators {
   }
   SCALAR_FUNCTION void merge(const Accumulators& other) {
     for (int n = 0; n < COUNT; n++) each[n].merge(other.each[n]);
-  }
-  SCALAR_FUNCTION Accumulators shuffled_down(int distance) const {
-    Accumulators other;
-    for (int n = 0; n < COUNT; n++) other.each[n] = each[n].shuffled_down(distance);
-    return other;
   }
 };
 
@@ -45,7 +45,6 @@ struct Max {
   static SCALAR_FUNCTION Max empty() { return {-INFINITY}; }
   SCALAR_FUNCTION void add(real x) { largest = x > largest || x != x ? x : largest; }
   SCALAR_FUNCTION void merge(Max other) { add(other.largest); }
-  SCALAR_FUNCTION Max shuffled_down(int distance) const { return {shuffle_down(largest, distance)}; }
 };
 
 // Squares are taken about the running mean (Welford; Chan, Golub and LeVeque), so a large mean cancels nothing.
@@ -58,9 +57,6 @@ struct Moments {
     squares += other.squares + count * shift * gap;
     mean += shift;
     count += other.count;
-  }
-  SCALAR_FUNCTION Moments shuffled_down(int distance) const {
-    return {shuffle_down(count, distance), shuffle_down(mean, distance), shuffle_down(squares, distance)};
   }
   SCALAR_FUNCTION real variance() const { return count == 0 ? 0 : squares / count; }
 };
@@ -76,7 +72,7 @@ SCALAR_FUNCTION T* reduction_buffer() {
 // two, END is the block's size if it is over 32, and every thread of the block must call it.
 template <int STEP, int END, class Accumulator>
 SCALAR_FUNCTION Accumulator merge_threads(Accumulator own) {
-  for (int distance = STEP; distance < END && distance < 32; distance *= 2) own.merge(own.shuffled_down(distance));
+  for (int distance = STEP; distance < END && distance < 32; distance *= 2) own.merge(shuffle_down(own, distance));
   constexpr int APART = STEP > 32 ? STEP : 32;
   if constexpr (END > APART) {
     Accumulator* const buffer = reduction_buffer<Accumulator, END>();

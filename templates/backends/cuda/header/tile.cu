@@ -21,7 +21,7 @@ struct SharedSums {
   }
 };
 
-// A block's ROWS x COLUMNS of a matrix product, computed DEPTH at a time. Each warp takes WARP_ROWS x WARP_COLUMNS,
+// A block's ROWS x COLUMNS of a GEMM, computed DEPTH at a time. Each warp takes WARP_ROWS x WARP_COLUMNS,
 // and one of SLICES of the depth. The pipeline has STAGES in shared memory: one is multiplied while the others fill.
 template <class multiplier, int rows, int columns, int depth, int warp_rows, int WARP_COLUMNS, int SLICES, int stages>
 struct Tile {
