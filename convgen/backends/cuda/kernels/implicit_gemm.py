@@ -11,7 +11,7 @@ from convgen.backends.cuda.kernels.grids import divide_up, grid_over, vector_wid
 from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Layer, per_axis
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer
 from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles
-from convgen.backends.cuda.kernels.tiles import MOST_AXES, Bounds, Side, Tile, min_blocks, tiled_call, tiled_plan, tiles
+from convgen.backends.cuda.kernels.tiles import Bounds, Side, Tile, min_blocks, tiles
 from convgen.graph.geometry import Axis
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv
@@ -106,10 +106,7 @@ class _Problem:
         values |= {"phases": phases, "tables": per_axis("phases", list(filter(None, phases)))}
         values |= {"hoisted": hoisted, "epilogue": epilogue}
         note = f"An implicit GEMM of pixels by channels, in {grid.blocks(options.batch)} tiles for a full batch."
-        return [
-            tiled_call("implicit_gemm", values, tile, signature, grid, note, *self.sides(tile)),
-            *reducer.merge_calls(),
-        ]
+        return [tile.call("implicit_gemm", values, signature, grid, note, *self.sides(tile)), *reducer.merge_calls()]
 
 
 @cache  # as like layers recur, and each is planned several times
@@ -123,8 +120,6 @@ def _costs(
 
 
 def implicit_gemm_plans(kernel: Kernel, op: Conv, options: CudaOptions) -> list[LaunchPlan]:
-    if len(op.window.axes) > MOST_AXES:
-        return []
     shapes, dtypes = (op.source.shape, op.weights.shape, kernel.domain), (op.source.dtype, op.weights.dtype)
     problem, costs = _costs(Layer.of(op, kernel.domain), shapes, dtypes, options)
-    return [tiled_plan(tile, cycles, partial(problem.calls, kernel, op, tile)) for tile, cycles in costs]
+    return [tile.plan(cycles, partial(problem.calls, kernel, op, tile)) for tile, cycles in costs]

@@ -12,6 +12,7 @@ from convgen.backends.cuda.kernels.grids import divide_up, vector_width
 from convgen.backends.cuda.kernels.implicit_gemm import implicit_gemm_plans
 from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Node, is_depthwise
 from convgen.backends.cuda.kernels.reductions import Merge
+from convgen.backends.cuda.kernels.tiles import MOST_AXES
 from convgen.backends.cuda.kernels.weight_gradient import weight_gradient_plans
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, Input, MaxPool, Over, PoolGather, Resample, WeightGradient, storage
@@ -28,10 +29,8 @@ def plans(node: Node, options: CudaOptions, from_megakernels: Container[Tensor] 
     match kernel.head:
         case Tensor(op=Conv() as op):
             direct = convolution_plan(replace(node, in_megakernel=False), op, options)
-            if node.on_load:
-                return [direct]
-            candidates = [direct, *implicit_gemm_plans(kernel, op, options)]
-            if kernel.domain.batched:
+            candidates = [direct, *implicit_gemm_plans(kernel, op, options)] if _allows_gemm(node, op) else [direct]
+            if kernel.domain.batched and not node.on_load:
                 cost = -inf if node.in_megakernel else inf  # `mark_megakernels` has weighed it, with its neighbours
                 candidates.append(LaunchPlan("megakernel", cost, lambda: _megakernel_plan(node, options).calls()))
             return candidates
@@ -39,8 +38,12 @@ def plans(node: Node, options: CudaOptions, from_megakernels: Container[Tensor] 
             direct = weight_gradient_plan(node, result, op, options)
             if storage(op.windows) in from_megakernels:  # it will share a launch with the other weight gradients
                 direct = replace(direct, cost=direct.cost - LAUNCH_CYCLES)
-            return [direct] if node.on_load else [direct, *weight_gradient_plans(result, op, options)]
+            return [direct, *weight_gradient_plans(result, op, options)] if _allows_gemm(node, op) else [direct]
     return [elementwise_plan(node, options)]
+
+
+def _allows_gemm(node: Node, op: Conv | WeightGradient) -> bool:
+    return not node.on_load and len(op.window.axes) <= MOST_AXES
 
 
 def can_load(reader: Node, producer: Kernel, options: CudaOptions) -> bool:

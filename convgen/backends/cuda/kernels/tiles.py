@@ -13,7 +13,7 @@ from convgen.graph.geometry import Axis, Window
 from convgen.graph.tensor import DType
 from convgen.runtime.cuda.module import Grid
 
-MOST_AXES = 3
+MOST_AXES = 3  # of an implicit GEMM
 _PADDED_HALO_INPUTS = 16
 _PADDED_HALO_TAPS = range(2, 10)  # with more, a thread's registers cannot hold its sums
 STATIC_BYTES = 48  # of shared memory for each thread, for an epilogue's sums and moments
@@ -157,6 +157,16 @@ class Tile:
         halo = Halo(8 * divide_up(length, 8), window.taps, min(2, inputs // self.depth))
         return replace(self, halo=halo, stages=min(_HALO_STAGES, window.taps + 1))
 
+    def plan(self, cycles: float, calls: Callable[[], list[Call]]) -> LaunchPlan:
+        return LaunchPlan(f"tile {self}", cycles, calls, self.multiplier.factor_type)
+
+    def call(
+        self, template: str, values: Mapping[str, object], signature: Signature, grid: Grid, note: str, *sides: "Side"
+    ) -> Call:
+        values = {**values, "tile": self, "left": sides[0], "right": sides[1]}
+        call = signature.call(template, values, grid, self.threads, note=note)
+        return replace(call, shared_bytes=self.shared_bytes, min_blocks=min_blocks(self, *sides))
+
     def __str__(self) -> str:
         way = " halo" if self.halo else " padded halo" if self.padded_halo else ""
         return f"{self.multiplier.name} {self.rows}x{self.columns}x{self.depth}{way}"
@@ -262,17 +272,3 @@ def min_blocks(tile: Tile, *sides: Side) -> int:
     if is_narrow or multiplier.is_exact:
         warps = max(8, warps - 4)
     return warps * WARP // tile.threads
-
-
-def tiled_plan(tile: Tile, cycles: float, calls: Callable[[], list[Call]]) -> LaunchPlan:
-    return LaunchPlan(f"tile {tile}", cycles, calls, tile.multiplier.factor_type)
-
-
-def tiled_call(
-    template: str, values: Mapping[str, object], tile: Tile, signature: Signature, grid: Grid, note: str, *sides: Side
-) -> Call:
-    values = {**values, "tile": tile, "left": sides[0], "right": sides[1]}
-    blocks = min_blocks(tile, *sides)
-    return signature.call(
-        template, values, grid, tile.threads, note=note, shared_bytes=tile.shared_bytes, min_blocks=blocks
-    )

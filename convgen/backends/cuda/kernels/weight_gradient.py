@@ -11,17 +11,7 @@ from convgen.backends.cuda.kernels.grids import batch_total, divide_up, grid_ove
 from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Layer
 from convgen.backends.cuda.kernels.reductions import Reducer, split
 from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles, merge_cycles, multiprocessors
-from convgen.backends.cuda.kernels.tiles import (
-    MOST_AXES,
-    Bounds,
-    Side,
-    Tile,
-    min_blocks,
-    padded_halo_tiles,
-    tiled_call,
-    tiled_plan,
-    tiles,
-)
+from convgen.backends.cuda.kernels.tiles import Bounds, Side, Tile, min_blocks, padded_halo_tiles, tiles
 from convgen.graph.primitives import WeightGradient
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda.module import Grid
@@ -57,7 +47,7 @@ class _Problem:
         grids = [grid_over(shape, each, span, copies) for span in spans]
         cycles, grid = min((self._cycles(tile, grid), grid) for grid in grids)
         cycles += cast_cycles(tile, self.options.batch, self.op.image.shape, self.op.windows.shape)
-        return tiled_plan(tile, cycles, partial(self._calls, tile, grid))
+        return tile.plan(cycles, partial(self._calls, tile, grid))
 
     def _cycles(self, tile: Tile, grid: Grid) -> float:
         batch, size = self.options.batch, self.result.shape.size
@@ -80,13 +70,10 @@ class _Problem:
             "result": reducer.sums(self.result),
         }
         note = "An implicit GEMM of taps and inputs by filters, whose sum over the batch is split among blocks."
-        call = tiled_call("weight_gradient", values, tile, signature, grid, note, *self.sides(tile))
-        return [call, *reducer.merge_calls()]
+        return [tile.call("weight_gradient", values, signature, grid, note, *self.sides(tile)), *reducer.merge_calls()]
 
 
 def weight_gradient_plans(result: Tensor, op: WeightGradient, options: CudaOptions) -> list[LaunchPlan]:
-    if len(op.window.axes) > MOST_AXES:
-        return []
     problem, dtypes = _Problem(result, op, options), (op.image.dtype, op.windows.dtype)
     fitting = [*tiles(options, dtypes), *padded_halo_tiles(op.window, problem.inputs, options, dtypes)]
     return [problem.plan(tile) for tile in fitting if min_blocks(tile, *problem.sides(tile))]

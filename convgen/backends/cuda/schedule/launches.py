@@ -113,10 +113,8 @@ class _Packer:
         options = self._options
         while len(heavy := [job for job in self._ready if not job.call.light]) > 1:
             operands = [p.buffer for job in heavy for p in job.call.parameters if not p.is_written]
-            if (
-                sum(buffer_bytes(b, options.batch, options.precision) for b in operands)
-                <= _MOST_WAITING * options.real_bytes
-            ):
+            waiting = sum(buffer_bytes(buffer, options.batch, options.precision) for buffer in operands)
+            if waiting <= _MOST_WAITING * options.real_bytes:
                 return
             self._launch(heavy[0], [*heavy, *self._ready])
 
@@ -151,18 +149,13 @@ class _Packer:
             footprint = max(call.shared_bytes + STATIC_BYTES * call.threads for call in calls)
             return min(_min_blocks(calls), self._options.shared_bytes // footprint)
 
-        return all(
-            call.shared_bytes
-            and resident(calls)
-            >= _LEAST_OCCUPANCY * min(resident([call]), call.grid.blocks(self._options.batch) / MULTIPROCESSORS)
-            for call in tiled
-        )
+        alone = [min(resident([call]), call.grid.blocks(self._options.batch) / MULTIPROCESSORS) for call in tiled]
+        return all(call.shared_bytes for call in tiled) and resident(calls) >= _LEAST_OCCUPANCY * max(alone, default=0)
 
     def _finish(self, jobs: list[Job]) -> None:
         self._done.update(jobs)
         for job in jobs:
             self._ready.pop(job, None)
-        for job in jobs:
             for dependent in self._dependents[job]:
                 if not dependent.is_critical and dependent not in self._done and dependent.needs <= self._done:
                     self._ready[dependent] = None

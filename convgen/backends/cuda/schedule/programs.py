@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from convgen.backends.common.arena import place
 from convgen.backends.cuda.feed import feed_jobs, state_argument
@@ -17,8 +18,7 @@ from convgen.graph.tensor import DType, Tensor
 from convgen.runtime.cuda.module import Argument
 
 
-@dataclass(frozen=True)
-class Placed:
+class Placed(NamedTuple):
     """A launch, with an argument for each parameter."""
 
     job: Job

@@ -43,13 +43,7 @@ SCALAR_FUNCTION Vector<WIDTH, To> convert(Vector<WIDTH, From> from) {
     return from;
   } else {
     Vector<WIDTH, To> to;
-    if constexpr (IS_SAME<To, bfloat16> && WIDTH > 1) {  // one instruction rounds a pair
-      Vector<WIDTH / 2, unsigned> pairs;
-      for (int n = 0; n < WIDTH / 2; n++) pairs[n] = to_bfloat16(from[2 * n], from[2 * n + 1]);
-      to = *reinterpret_cast<Vector<WIDTH, To>*>(&pairs);
-    } else {
-      for (int n = 0; n < WIDTH; n++) to[n] = from[n];
-    }
+    for (int n = 0; n < WIDTH; n++) to[n] = from[n];
     return to;
   }
 }
@@ -61,7 +55,13 @@ SCALAR_FUNCTION Vector<WIDTH, As> load(const T* first) {
 
 template <class T, int WIDTH, class From>
 SCALAR_FUNCTION void store(T* first, Vector<WIDTH, From> vector) {
-  *reinterpret_cast<Vector<WIDTH, T>*>(first) = convert<T>(vector);
+  if constexpr (IS_SAME<T, bfloat16> && WIDTH > 1) {  // one instruction rounds a pair
+    Vector<WIDTH / 2, unsigned> pairs;
+    for (int n = 0; n < WIDTH / 2; n++) pairs[n] = to_bfloat16(vector[2 * n], vector[2 * n + 1]);
+    *reinterpret_cast<decltype(pairs)*>(first) = pairs;
+  } else {
+    *reinterpret_cast<Vector<WIDTH, T>*>(first) = convert<T>(vector);
+  }
 }
 
 template <int WIDTH>
