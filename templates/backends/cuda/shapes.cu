@@ -56,7 +56,7 @@ using Gemm = Tile<{{ tile.multiplier.struct }}, {{ tile.rows }}, {{ tile.columns
 {% if halo %}
 CopiedAsHalo</*length*/ {{ halo.length }}, /*run*/ {{ side.run }}
 {%- else %}
-CopiedInRuns<{{ side.run }}{% if side.reused or side.bounds %}, /*reused*/ {{ side.reused | lower }}{% endif %}
+CopiedInRuns<{{ side.run }}{% if side.reuse > 1 or side.bounds %}, /*reused*/ {{ (side.reuse > 1) | lower }}{% endif %}
 {%- endif %}
 {%- if side.bounds %}, BoundsCheck<{{ side.bounds.height }}, {{ side.bounds.width }}, /*reach*/ {{
   side.bounds.reach }}{{ ", /*planes*/ %d" % side.bounds.planes if side.bounds.planes }}>{% endif %}>

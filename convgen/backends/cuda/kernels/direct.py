@@ -54,15 +54,12 @@ class Tiling:
     loads: int  # in a step, with bank conflicts counted again
     unrolled: int  # steps whose loads are in flight together
 
-    @property
-    def products(self) -> int:
-        return self.width * self.run * self.taps * self.depth
-
     def cycles(self, blocks: float) -> float:
         """With so many blocks on one multiprocessor: the time to issue all their instructions, or to wait."""
         work, steps, sums = self.work, divide_up(self.steps, self.split), self.width * self.run
         warps = divide_up(work.rows * work.lanes * self.split, WARP)
-        each = steps * (self.products + _LOAD * self.loads) + sums * (_EPILOGUE + _LOAD * log2(self.split))
+        each: float = steps * (sums * self.taps * self.depth + _LOAD * self.loads)
+        each += sums * (_EPILOGUE + _LOAD * log2(self.split))
         waiting = divide_up(steps, self.unrolled) * _CACHED_CYCLES + each
         return work.iterations * max(waiting, blocks * warps * each / _SCHEDULERS)
 

@@ -1,12 +1,12 @@
 """Plans for a convolution or its transpose as an implicit GEMM: one for each tile."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import dropwhile
 from math import gcd, prod
 
 from convgen.backends.cuda.kernels.call import Call, Signature
-from convgen.backends.cuda.kernels.epilogue import Epilogue, Load, plan_epilogue
+from convgen.backends.cuda.kernels.epilogue import Epilogue, plan_epilogue
 from convgen.backends.cuda.kernels.grids import divide_up, grid_over, vector_width
 from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Layer, per_axis
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer
@@ -30,36 +30,25 @@ class Phases:
     results: int
     source_step: int
     kernel_step: int  # backwards through the kernel
+    most_taps: int  # any other phase has one fewer, or none
     table: tuple[tuple[int, int, int], ...]  # each phase's origin, number of taps and first tap
 
     @staticmethod
     def of(axis: Axis) -> "Phases":
         reads = axis.reads(transposed=True)
         table = tuple((phase.origin, len(phase.taps), max(phase.taps, default=0)) for phase in reads.phases)
-        return Phases(reads.phases[0].results, reads.tap_step, axis.stride // gcd(axis.stride, axis.dilation), table)
-
-    @property
-    def most_taps(self) -> int:
-        """Any other phase has one fewer, or none."""
-        return max(1, *(taps for _, taps, _ in self.table))
+        kernel_step, most_taps = axis.stride // gcd(axis.stride, axis.dilation), max(taps for _, taps, _ in table)
+        return Phases(reads.phases[0].results, reads.tap_step, kernel_step, max(1, most_taps), table)
 
 
-@dataclass(frozen=True)
-class HoistedLoads:
-    """Those of an epilogue's loads that a thread makes once for its channels, or `ahead` rows at a time."""
-
-    by_channel: list[Load]
-    by_element: list[Load]
-    ahead: int
-
-    @staticmethod
-    def taken_from(epilogue: Epilogue, tile: Tile) -> tuple["HoistedLoads", Epilogue]:
-        by_channel = epilogue.loads_at("channel")
-        by_element = [load for load in epilogue.loads_at("at") if load.dtype is DType.REAL]  # they form one array
-        rest = [load for load in epilogue.loads if load not in by_channel + by_element]
-        rows_each = tile.rows * tile.columns // (epilogue.width * tile.threads)
-        ahead = min(rows_each, _ROWS_AHEAD if len(by_element) <= _ROWS_AHEAD else _ROWS_AHEAD // 2)
-        return HoistedLoads(by_channel, by_element, ahead), replace(epilogue, loads=rest)
+def _hoist_loads(epilogue: Epilogue, tile: Tile) -> dict[str, object]:
+    """Takes from an epilogue the loads that a thread makes once for its channels, or `ahead` rows at a time."""
+    by_channel = epilogue.loads_at("channel")
+    by_element = [load for load in epilogue.loads_at("at") if load.dtype is DType.REAL]  # they form one array
+    epilogue.loads = [load for load in epilogue.loads if load not in by_channel + by_element]
+    rows_each = tile.rows * tile.columns // (epilogue.width * tile.threads)
+    ahead = min(rows_each, _ROWS_AHEAD if len(by_element) <= _ROWS_AHEAD else _ROWS_AHEAD // 2)
+    return {"by_channel": by_channel, "by_element": by_element, "ahead": ahead}
 
 
 class _Problem:
@@ -97,7 +86,7 @@ class _Problem:
         signature.read(op.weights, "weights")
         reducer = Reducer(signature, options.batch, Parts(domain.channels, self.phases, grid))
         epilogue = plan_epilogue(kernel, signature, reducer.reduce, vector_width(self.outputs, options.precision))
-        hoisted, epilogue = HoistedLoads.taken_from(epilogue, tile)
+        hoisted = _hoist_loads(epilogue, tile)
         signature.use("CHANNELS", when=epilogue.uses_at)
         # From the last axis back to the outermost with a stride.
         axes = list(dropwhile(lambda axis: axis.stride == 1, op.window.axes))[::-1] if op.transposed else []

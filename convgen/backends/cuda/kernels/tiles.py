@@ -253,10 +253,6 @@ class Side:
     reuse: float = 1  # how often a block reads each element
     bounds: Bounds | None = None
 
-    @property
-    def reused(self) -> bool:
-        return self.reuse > 1
-
 
 def min_blocks(tile: Tile, *sides: Side) -> int:
     """Blocks whose registers fit on a multiprocessor with no spills. It is 0 if the tile cannot read these sides."""
