@@ -91,9 +91,9 @@ def test_uniform_draws_what_the_counters_define(precision):
 
 
 @pytest.mark.parametrize("dtype", SAMPLE_TYPES, ids=str)
-def test_data_value_reads_each_sample_type(dtype):
+def test_input_value_reads_each_sample_type(dtype):
     data = (np.arange(32) * 8.25 - (0 if dtype.kind == "u" else 100)).astype(dtype)
-    body = f"out[n] = data_value(data, {SAMPLE_TYPES.index(dtype)}, n);"
+    body = f"out[n] = input_value({{data, {SAMPLE_TYPES.index(dtype)}}}, n);"
     np.testing.assert_array_equal(run_probe(body, data, 32, data_type="void"), data)
 
 
