@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from convgen.api.arguments import AnyPath, as_count, as_format, as_path
 from convgen.data.arrays import as_inputs
-from convgen.data.identities import SampleRecord, group_names, identities
+from convgen.data.holdout import SampleRecord, group_names, identities
 from convgen.data.schema import Schema
 from convgen.data.sources import Source, is_arrays
 from convgen.errors import Error

@@ -142,10 +142,6 @@ def _first(values: Array, wrong: Callable[[Array], Array], namer: Namer, start: 
     return None
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _batch_of(shape: tuple[int, ...]) -> str:
     return f"(n, {', '.join(map(str, shape))})" if shape else "(n,)"
 

@@ -1,14 +1,25 @@
-"""Chooses the samples that a score may count."""
+"""Chooses the samples that a score may count, by hashes that identify a sample however it is saved."""
 
-from dataclasses import replace
+import os
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
-from convgen.data.arrays import counted
+from convgen.data.arrays import blocks
+from convgen.data.names import counted, part_of
 from convgen.data.split import Split
+from convgen.errors import Error
 from convgen.runtime.engine import Array
 
 HELD_OUT_SHARE = 0.1
+_HASH_BYTES = 6  # a million samples then share a hash with one of 100,000 others once in 3,000 data sets
+_MOST_RECORDED = 2_000_000  # hashes: the header of a safetensors file is limited
+_SKETCH = 64
 
 
 def held_out(hashes: Array, labels: Array | None, is_trained: Array, was_held: Array, *, grouped: bool) -> Array:
@@ -76,3 +87,150 @@ def _least(values: Array, groups: Array) -> Array:
     least = np.full(groups.max() + 1, values.max())
     np.minimum.at(least, groups, values)
     return least
+
+
+def identities(split: Split, groups: Sequence[str | None] | None = None) -> Array:
+    """A row of hashes for each sample: of its values, of its file or table row, and last of its group, if any.
+
+    Samples that share any hash count as the same. The first column orders them.
+    """
+    columns = [_value_hashes(split, np.float32)]  # the same whatever type the file has
+    if split.inputs.itemsize > 4:
+        exact = _value_hashes(split, np.float64)
+        # Where float32 rounds different samples together, only the exact values identify them.
+        rounded, counts = np.unique(columns[0][np.unique(exact, return_index=True)[1]], return_counts=True)
+        columns = [np.where(np.isin(columns[0], rounded[counts > 1]), exact, columns[0]), exact]
+    if split.file_hashes is not None:  # an image's comes first, as it is the same at any input size
+        columns.insert(0 if split.paths else len(columns), split.file_hashes[split.rows])
+    if groups is not None:
+        named = _hashes(f"group {name}".encode(errors="replace") for name in groups)
+        columns.append(np.where([name is None for name in groups], columns[0], named))
+    return np.stack(columns, axis=1).astype(np.uint64) >> np.uint64(64 - 8 * _HASH_BYTES)
+
+
+def _hashes(contents: Iterable[Array | bytes]) -> Array:
+    return np.fromiter(map(xxh3_64_intdigest, contents), np.uint64)  # type: ignore[arg-type]
+
+
+def _value_hashes(split: Split, dtype: type[np.floating]) -> Array:
+    def rows(block: Array) -> Array:
+        values = block.reshape(len(block), -1).astype(dtype)
+        return values + 0 if block.dtype.kind == "f" else values  # -0.0 becomes 0.0
+
+    with np.errstate(over="ignore"):
+        return _hashes(row for block in blocks(split.inputs, rows=split.subset) for row in rows(block))
+
+
+def group_names(split: Split, group: str | int | None, *, required: bool = False) -> Sequence[str | None] | None:
+    """Each sample's group: as its reader gave it, or by the regular expression `group` from its path.
+
+    Groups are `required` of the data that the setting was written for. Other data may name them for only some samples.
+    """
+    if split.groups is not None:
+        return [*map(str, split.groups[split.rows].tolist())]
+    if group is None:
+        return None
+    try:
+        names = _matched_groups(split, group)
+        if required and None in names:
+            raise Error(f'`group "{group}"` does not match {split.name(names.index(None))}. Every sample needs a group')
+    except Error:
+        if required:
+            raise
+        return None
+    return names if any(names) else None
+
+
+def _matched_groups(split: Split, group: str | int) -> list[str | None]:
+    if not split.paths or isinstance(group, int):
+        raise Error(f"`group` names {group}, but {split.origin} has no such column or array")
+    try:
+        pattern = re.compile(group)
+    except re.error as error:
+        raise Error(f"`group` is no column, and no regular expression ({error}): {group}") from error
+    if not pattern.groups:
+        raise Error('`group` needs a column, or parentheses around the group\'s name in a path, as in "/(p[0-9]+)_"')
+    paths = [split.paths[row] for row in split.rows.tolist()]
+    root = split.origin if Path(split.origin).is_dir() else os.path.commonpath([*split.other_files, *paths])
+    # Folders above the data are tried last, as their names might match by accident.
+    for texts in ([path.removeprefix(f"{root}/") for path in paths], [*map(os.path.basename, paths)], paths):
+        if any(matches := [*map(pattern.search, texts)]):
+            break
+    return [match[1] if match else None for match in matches]
+
+
+@dataclass(frozen=True)
+class SampleRecord:
+    """The samples that weights were trained on, in all the runs that led to them. Hashes are packed as Base64."""
+
+    trained: str = ""
+    held_out: str = ""  # from the training part, by the last run
+    unrecorded: tuple[str, ...] = ()  # data of which any training sample that is not in `held_out` may be trained
+    sketch: str = ""  # a few trained hashes, by which such data is recognised in any place
+
+    def is_trained(self, hashes: Array, source: object = None) -> Array:
+        """`source` is where the samples lie, if they are its training part."""
+        found: Array = _among(hashes, _unpacked(self.trained))
+        if isinstance(source, str):
+            is_recognised = _among(hashes, _unpacked(self.sketch)).any()
+            if is_recognised or any(_overlap(source, place) for place in self.unrecorded):
+                found |= ~self.is_held_out(hashes)
+        return found
+
+    def sketched(self) -> str:
+        """The smallest hashes are a random choice of samples."""
+        return self.sketch or _packed(_unpacked(self.trained)[:_SKETCH])
+
+    def is_held_out(self, hashes: Array) -> Array:
+        return _among(hashes, _unpacked(self.held_out))
+
+    def merged(self, earlier: "SampleRecord") -> "SampleRecord":
+        """With what the run's starting weights were trained on. If they may have seen anything, nothing is held out."""
+        trained = _packed(_distinct(np.concatenate([_unpacked(self.trained), _unpacked(earlier.trained)])))
+        unrecorded = (*self.unrecorded, *earlier.unrecorded)
+        return SampleRecord(trained, "" if earlier.unrecorded else self.held_out, unrecorded)
+
+    def after(self, trained: Array, held_out: Array) -> "SampleRecord":
+        """The record once a run has trained on and held out these samples."""
+        hashes = _distinct(np.concatenate([_unpacked(self.trained), trained.ravel()]))
+        record = replace(self, held_out=_packed(_distinct(held_out)))
+        if len(hashes) <= _MOST_RECORDED:
+            return replace(record, trained=_packed(hashes))
+        return replace(record, sketch=_packed(_distinct(np.append(_unpacked(self.sketch), hashes[:_SKETCH]))))
+
+
+def shares_a_hash(hashes: Array, others: Array) -> Array:
+    """For each row of `hashes`, whether any of them is in `others`."""
+    return _among(hashes, _distinct(others))
+
+
+def _distinct(hashes: Array) -> Array:
+    ascending = np.sort(hashes, axis=None)  # np.unique is many times slower on so many different values
+    return np.concatenate([ascending[:1], ascending[1:][ascending[1:] != ascending[:-1]]])
+
+
+def _among(hashes: Array, ascending: Array) -> Array:
+    if not len(ascending):
+        return np.zeros(len(hashes), bool)
+    found: Array = ascending[np.searchsorted(ascending, hashes).clip(max=len(ascending) - 1)] == hashes
+    return np.asarray(found.any(axis=1))
+
+
+def _packed(hashes: Array) -> str:
+    return b64encode(hashes.astype("<u8").view(np.uint8).reshape(-1, 8)[:, :_HASH_BYTES].tobytes()).decode()
+
+
+def _unpacked(text: str) -> Array:
+    try:
+        short = np.frombuffer(b64decode(text), np.uint8).reshape(-1, _HASH_BYTES)
+    except ValueError as error:
+        raise Error("the weights' record of their training samples is damaged") from error
+    return np.pad(short, ((0, 0), (0, 8 - _HASH_BYTES))).view("<u8")[:, 0]
+
+
+def _overlap(source: str, place: str) -> bool:
+    """Whether one lies in the other, and is not its validation or test part."""
+    new, old = Path(source).resolve(), Path(place).resolve()
+    if new.is_relative_to(old):
+        return part_of(str(new.relative_to(old))) in (None, "train")
+    return old.is_relative_to(new)

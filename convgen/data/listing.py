@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from convgen.data.names import Part, natural_sorted, part_of, tidy
+from convgen.data.names import Part, name_key, natural_sorted, part_of, role_of, spaced, tidy, words
 from convgen.errors import Error
 
 IMAGE_SUFFIXES = (
@@ -18,6 +18,10 @@ UNREADABLE_SUFFIXES = (
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
 )
 _SKIPPED = (".", "~$", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found", "Thumbs.db", "desktop.ini")
+_OUTPUT_FOLDERS = {"runs", "build", "checkpoints", "wandb", "mlruns", "lightning logs", "node modules", "venv"}
+_OUTPUT_FOLDERS |= {"thumbnails", "previews", "overlays", "preds", "predictions", "visualizations", "visualisations"}
+_OWN_FILES = ("/metrics.jsonl", "/build.json")  # of run and build folders
+_FILLERS = {"set", "data", "dataset", "split"}
 
 
 def is_image(path: str | os.PathLike[str]) -> bool:
@@ -119,6 +123,32 @@ class Folder:
     def inner_parts(self) -> set[Part | None]:
         """The parts that its subfolders are named for."""
         return {part_of(folder.name) for folder in self.folders}
+
+    @property
+    def part_name(self) -> str:
+        """The first name on its path that is a part's. `test_tube` is one only beside another part."""
+        for each in reversed([*self.ancestors()]):
+            if each.parent and (part := part_of(name := spaced(each.name))):
+                unusual = [word for word in words(name) if not (part_of(word) or role_of(word) or word.isdecimal())]
+                if _FILLERS.issuperset(unusual) or each.parent.inner_parts - {part, None}:
+                    return name
+        return ""
+
+    @property
+    def is_output(self) -> bool:
+        """Whether a program wrote it beside the samples, as it does results and thumbnails."""
+        return name_key(self.name) in _OUTPUT_FOLDERS or any(path.endswith(_OWN_FILES) for path in self.others)
+
+    @property
+    def may_be_class(self) -> bool:
+        """Whether only its name marks it as output, and a class may have that name, as `runs` beside `walks`."""
+        has_results = any(path.endswith(_OWN_FILES) for each in self.walk() for path in each.others)
+        return name_key(self.name) in ("runs", "build", "checkpoints") and bool(self.images) and not has_results
+
+    def image_folders(self) -> list["Folder"]:
+        """Those under it that directly hold images which may be samples."""
+        inner = (each for each in self.folders if not each.is_output and each.name.lower() != "thumbs")
+        return [self] * bool(self.images) + [folder for each in inner for folder in each.image_folders()]
 
     def all_images(self) -> list[str]:
         return sorted(path for folder in self.walk() for path in folder.images)

@@ -4,9 +4,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Literal
 
-from convgen.data.readers.images.options import ImageOptions, MaskOptions
-from convgen.data.readers.tabular.options import TableOptions
-from convgen.data.schema import ChannelAxis, ClassOrder, Resize, Schema
+from convgen.data.schema import ChannelAxis, ClassOrder, ImageOptions, MaskOptions, Resize, Schema, TableOptions
 from convgen.errors import Error
 
 

@@ -1,4 +1,4 @@
-"""What the names of files, folders, arrays and columns tell."""
+"""What the names of files, folders, arrays and columns tell: their part, and whether they hold inputs or targets."""
 
 import re
 import unicodedata
@@ -19,6 +19,18 @@ _PARTS: dict[str, Part] = {
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _LAST_WORD = re.compile(r"[-_. ][A-Za-z]+$")
 _DIGITS = re.compile(r"([0-9]{1,18})")
+Role: TypeAlias = Literal["inputs", "targets"]
+
+INPUT_WORDS = {"image", "img", "input", "x", "photo", "frame", "source", "noisy", "lr", "low", "blurred", "blurry"}
+NEWER_MASK_WORDS = {"annot", "anno", "ann", "manual", "labeled", "labelled"}  # version 1 did not know these
+MASK_WORDS = {"mask", "label", "annotation", "segmentation", "seg", "trimap", *NEWER_MASK_WORDS}
+TARGET_IMAGE_WORDS = {"target", "output", "y", "clean", "hr", "high", "sharp", "gt", "truth", "groundtruth"}
+TARGET_WORDS = MASK_WORDS | TARGET_IMAGE_WORDS
+ANNOTATION_WORDS = MASK_WORDS | {"gt", "truth", "groundtruth"}
+PREVIEW_WORDS = {"thumb", "thumbnail", "preview", "overlay", "pred", "prediction", "superpixel"}
+AUXILIARY_WORDS = ANNOTATION_WORDS | PREVIEW_WORDS  # of files that go with a sample, and are none themselves
+
+_GLUED = re.compile(r"\b(train|valid|val|test)(?=(annot|label|mask|image|img)s?\b)")
 
 
 def words(name: str) -> list[str]:
@@ -72,7 +84,23 @@ def shared_ending(names: Sequence[str]) -> str:
     return found[0] if found and all(name.endswith(found[0]) for name in names) else ""
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def listed(names: Sequence[str], most: int = 8) -> str:
-    """For a message."""
+    """The names for a message, with the middle of a long list left out."""
     shown = [*names] if len(names) <= most else [*names[: most - 2], "...", names[-1]]
     return ", ".join(name if name.isprintable() and len(name) <= 200 else repr(name[:60]) for name in shown)
+
+
+def spaced(name: str) -> str:
+    """`trainannot` is two words."""
+    return _GLUED.sub(r"\1_", name)
+
+
+def role_of(name: str) -> Role | None:
+    found = stems(spaced(name))
+    if found & INPUT_WORDS:
+        found -= {"labeled", "labelled"}  # `labeled_images` are inputs
+    return "targets" if found & TARGET_WORDS else "inputs" if found & INPUT_WORDS else None

@@ -1,4 +1,4 @@
-"""Puts what a reader found into the model's shapes, and decides what kind of targets it has."""
+"""Puts what a reader found into the model's shapes, and decides the kind and the units of its targets."""
 
 from dataclasses import replace
 from math import prod
@@ -6,13 +6,11 @@ from math import prod
 import numpy as np
 
 from convgen.data.arrays import as_numbers, blocks
+from convgen.data.cache import as_sample_array, map_blocks
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
 from convgen.data.names import tidy
-from convgen.data.readers.images.options import ImageOptions
-from convgen.data.schema import ChannelAxis, Kind
+from convgen.data.schema import ChannelAxis, ImageOptions, Kind
 from convgen.data.split import Split
-from convgen.data.storage import as_sample_array, map_blocks
-from convgen.data.units import in_output_range
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
@@ -20,6 +18,9 @@ from convgen.util.progress import note
 _SAMPLES_COMPARED = 256
 _LEAST_EVIDENCE = 500  # values: fewer may be smoother one way by chance
 _SMOOTHER = 0.7
+_BYTES = (0, 255)
+OVERSHOOT = 0.05  # of the range: resampling and rounding leave values so far outside it
+_OUTLIERS = 0.01  # of the values that are not 0
 
 
 def reshaped(samples: Array, shape: tuple[int, ...], what: str, axis: ChannelAxis | None = None) -> Array | None:
@@ -85,14 +86,14 @@ def fit_to_model(split: Split, spec: ModelSpec) -> Split:
     if split.schema.kind == "input" or _ignores_labels(split, spec):
         return with_inputs_as_targets(split, spec)
     split = _with_targets(split, spec, None if is_ordered else axis)
-    return in_output_range(split, spec) if split.schema.kind == "image" else split
+    return _in_output_range(split, spec) if split.schema.kind == "image" else split
 
 
 def with_inputs_as_targets(split: Split, spec: ModelSpec) -> Split:
     if not spec.known:
         note(f"each input is its own target, as there are none of the output's shape in {split.origin}")
     schema = replace(split.schema, kind="input", class_names=())
-    return in_output_range(replace(split, targets=split.inputs.reshape(-1, *spec.output_shape), schema=schema), spec)
+    return _in_output_range(replace(split, targets=split.inputs.reshape(-1, *spec.output_shape), schema=schema), spec)
 
 
 def _ignores_labels(split: Split, spec: ModelSpec) -> bool:
@@ -150,3 +151,53 @@ def from_one_hot(values: Array, what: str) -> Array:
             )
         start += len(block)
     return map_blocks(values, lambda block: block.argmax(axis=1))
+
+
+def _in_output_range(split: Split, spec: ModelSpec) -> Split:
+    """Pixels keep their own units, unless the last layer cannot reach those."""
+    black, white = spec.pixel_range
+    if (black, white) == _BYTES:
+        return split
+    low, high = spec.target_range or spec.schema.target_range or _inferred_range(split, spec)
+    schema = replace(split.schema, pixel_range=(black, white), target_range=(low, high))
+    targets, dtype, slack = split.targets, np.dtype(spec.precision).type, OVERSHOOT * (white - black)
+    if (low, high) != (black, white):
+        targets = map_blocks(targets, lambda block: (block - dtype(low)) * dtype(white - black) / (high - low) + black)
+    if targets.min() < black or targets.max() > white:  # binary cross-entropy takes no overshoot
+
+        def clipped(block: Array) -> Array:
+            inside = block.clip(black, white)
+            return np.where(np.abs(block - inside) <= slack, inside, block)
+
+        targets = map_blocks(targets, clipped)
+    return replace(split, targets=targets, schema=schema)
+
+
+def _inferred_range(split: Split, spec: ModelSpec) -> tuple[float, float]:
+    """The targets' black and white, judged by 99% of the values, so that outliers change nothing."""
+    (black, white), targets = spec.pixel_range, split.targets
+    if spec.schema.version == 1:
+        return (black, white) if black <= targets.min() and targets.max() <= white else _BYTES
+    if split.paths and split.schema.image.target_white:
+        return 0, split.schema.image.target_white
+    if _share_outside(targets, black, white) <= _OUTLIERS:
+        return black, white
+    if _share_outside(targets, 0, 255) <= _OUTLIERS:
+        are_pixels = targets.dtype == np.uint8 or len(spec.input_shape) == 3
+        if are_pixels and _share_outside(targets, 0, 16 if targets.dtype == np.uint8 else 127) > _OUTLIERS:
+            return _BYTES
+    least, most = targets.min(), targets.max()
+    raise Error(
+        f"the model's outputs lie from {black:g} to {white:g}, but the targets in {split.origin} run from {least:g} to "
+        f"{most:g}. Give the values for black and white, as in `target_range {least:g} {most:g}`, "
+        "or end the model in a convolution or a dense layer, with `loss mse`"
+    )
+
+
+def _share_outside(values: Array, low: float, high: float) -> float:
+    """The fraction of nonzero values outside a range. Zeros would dominate a sparse image in any units."""
+    slack, outside, counted = OVERSHOOT * (high - low), 0, 0
+    for block in blocks(values):
+        outside += int(np.count_nonzero((block < low - slack) | (block > high + slack)))
+        counted += int(np.count_nonzero(block))
+    return outside / max(counted, 1)

@@ -1,13 +1,20 @@
-"""What a model remembers of its training data."""
+"""How data is read: the options of the `table`, `image` and `mask` lines, and the schema that weights store."""
 
+import codecs
 import json
+import re
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from convgen.data.readers.images.options import ImageOptions, MaskOptions
-from convgen.data.readers.tabular.options import TableOptions
 from convgen.errors import Error
+from convgen.layers.arguments import LARGEST, ArgType, Natural, Positive, Symbol, UserShape, either, integer, list_of
+from convgen.layers.signature import Options
 
+_Options = TypeVar("_Options", "ImageOptions", "MaskOptions")
+Decimal: TypeAlias = Literal["point", "comma"]
+Files: TypeAlias = Literal["classes", "shards"] | None  # what several tables of one part are
+
+DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " "}
 VERSION = 2
 
 _Value = TypeVar("_Value")
@@ -18,6 +25,94 @@ ChannelAxis: TypeAlias = Literal["first", "last"]
 Colour: TypeAlias = tuple[int, int, int]
 # One class for a sample, several labels, numbers, a class for each pixel, a picture, or the input itself.
 Kind: TypeAlias = Literal["classes", "labels", "values", "mask", "image", "input"]
+
+
+def _colour(value: object) -> tuple[int, ...] | None:
+    if isinstance(value, str) and re.fullmatch("#[0-9a-fA-F]{6}", value):
+        return tuple(bytes.fromhex(value[1:]))
+    return list_of(integer(0, 255), 3)(value)
+
+
+Bands: TypeAlias = Annotated[tuple[int, ...], ArgType("band numbers from 0, such as [0, 1, 2]", list_of(integer(0)))]
+Values: TypeAlias = Annotated[tuple[int, ...], ArgType("whole numbers, such as [0, 128]", list_of(integer(-LARGEST)))]
+Colours: TypeAlias = Annotated[
+    tuple[tuple[int, int, int], ...], ArgType("colours, such as [[0, 0, 0], [128, 0, 0]]", list_of(_colour))
+]
+Void: TypeAlias = Annotated[
+    int | tuple[int, int, int], ArgType("a number, or a colour such as [0, 0, 0]", either(integer(-LARGEST), _colour))
+]
+
+
+@dataclass(frozen=True)
+class ImageOptions(Options):
+    """None leaves a field to be inferred."""
+
+    white: Positive | None = None  # the value that the model gets for a white pixel
+    raw: Literal["all", "deep"] | None = None  # which files keep their numbers: all, or those of more than 8 bits
+    file_white: Positive | None = None  # the value that is white in input files of more than 8 bits
+    bands: Bands | None = None  # those that the model gets
+    transparency: bool | None = None  # whether the band after the grey or the colours is transparency, or data
+    pages: Literal["samples", "stacked"] | None = None
+    padding: Literal["zeros", "reflect"] | None = None
+    shape: UserShape | None = None  # of the image that a flat input holds
+    targets: Literal["masks", "images"] | None = None
+    target_white: Positive | None = None  # as `white`, for target images
+
+
+@dataclass(frozen=True)
+class MaskOptions(Options):
+    """One of the first four fields is the encoding. With none of them, it is inferred."""
+
+    threshold: Natural | None = None  # values above it are class 1
+    numbers: bool | None = None  # greys and palette indices are class numbers
+    values: Values | None = None  # each class's grey or index
+    colors: Colours | None = None  # each class's colour
+    void: Void | None = None  # the value or colour of pixels that the loss ignores
+    orientation: Literal["shown", "stored"] | None = None  # how a mask with no EXIF turn lies on a photo with one
+
+    @property
+    def has_encoding(self) -> bool:
+        return self.threshold is not None or bool(self.numbers or self.values or self.colors)
+
+    @property
+    def ignore(self) -> int | None:
+        """The label of void pixels, which the loss ignores unless it states another."""
+        return None if self.void is None else 255
+
+
+def combined(stated: _Options, known: _Options) -> _Options:
+    """What the model file states comes before what was stored with the weights."""
+    return replace(known, **{name: value for name, value in vars(stated).items() if value is not None})
+
+
+def _text(value: object) -> str | None:
+    return value.text if isinstance(value, Symbol) else value if isinstance(value, str) else None
+
+
+def _encoding(value: object) -> str | None:
+    try:
+        "".encode(name := _text(value) or "?")
+    except (LookupError, ValueError):
+        return None
+    return codecs.lookup(name).name
+
+
+def _delimiter(value: object) -> str | None:
+    text = _text(value) or ""
+    mark = DELIMITER_NAMES.get(text.lower(), text.replace("\\t", "\t"))
+    return mark if len(mark) == 1 and not mark.isalnum() and mark not in '".+-\r\n' else None
+
+
+@dataclass(frozen=True)
+class TableOptions(Options):
+    """None leaves a field to be inferred."""
+
+    header: bool | None = None
+    decimal: Decimal | None = None
+    delimiter: Annotated[str, ArgType('comma, semicolon, tab, space or a mark such as "|"', _delimiter)] | None = None
+    encoding: Annotated[str, ArgType('an encoding such as cp1251 or "utf-8"', _encoding)] | None = None
+    sheet: Annotated[str, ArgType("a sheet's name", _text)] | None = None
+    files: Files = None
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
-"""A data set by its name, its path or its arrays. `readers/registry.py` finds the reader for a path."""
+"""A data set by its name, its path or its arrays, and what lies in it unused."""
 
-from collections.abc import Iterator
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from os import PathLike, fspath
 from os.path import expanduser
 from pathlib import Path
@@ -12,9 +15,9 @@ import numpy as np
 
 from convgen.data.arrays import as_inputs, as_numbers
 from convgen.data.globs import Globs
-from convgen.data.listing import Folder
+from convgen.data.listing import Folder, files_under
 from convgen.data.model_spec import ModelSpec, Unlabelled
-from convgen.data.names import Part, Parts
+from convgen.data.names import Part, Parts, counted, listed, natural_sorted, part_of
 from convgen.data.readers import idx
 from convgen.data.readers.downloads import DOWNLOADS, NAMES, place_of
 from convgen.data.reshaping import fit_to_model, with_inputs_as_targets
@@ -109,10 +112,9 @@ def _find(top: Globs | Folder, spec: ModelSpec) -> Parts:
     """IDX files come first, so that MNIST does not wait for the other readers to be imported."""
     if isinstance(top, Folder) and (parts := idx.find(top, spec)):
         return parts
-    from convgen.data.readers.folders.patterns import find_matching
     from convgen.data.readers.registry import find_parts
 
-    return find_matching(top, spec) if isinstance(top, Globs) else find_parts(top, spec)
+    return find_parts(top, spec)
 
 
 def _from_arrays(source: object, spec: ModelSpec, origin: str) -> Split:
@@ -137,3 +139,31 @@ def _from_files(place: str, parts: Parts, spec: ModelSpec, wanted: tuple[Part, .
                 raise
             note(f"left out the {part} part" + (f", as {error}" if part == "validation" else ", which has no labels"))
     return None
+
+
+def left_out(roots: Sequence[Path], splits: Sequence[Split]) -> list[str]:
+    """A line for each kind of thing: what the splits left out of their files, and the other files under `roots`."""
+    lines = [line for split in splits for line in split.left_out]
+    used = {*chain.from_iterable(chain(split.paths, split.other_files) for split in splits)}
+    # Images that a table names lie in folders whose other files were perhaps meant too.
+    folders = {*roots} or {Path(os.path.commonpath(each.paths)) for each in splits if len({*each.paths[:64]}) > 1}
+    for root in sorted(root for root in folders if folders.isdisjoint(root.parents)):
+        with reading(root):
+            unused = [path for path in files_under(root) if path not in used]
+        plain = {*map(os.path.normpath, used if unused else ())}  # a table may spell a path with `./` or `..`
+        lines += _described(root, (path for path in unused if os.path.normpath(path) not in plain))
+    return [*dict.fromkeys(lines)]
+
+
+def _described(root: Path, paths: Iterable[str]) -> list[str]:
+    """A line for the files of each top folder and extension."""
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for path in paths:
+        inside = os.path.relpath(path, root) if not path.startswith(f"{root}/") else path[len(str(root)) + 1 :]
+        top, _, rest = inside.partition("/")
+        groups[top if rest else "", os.path.splitext(inside)[1].lower()].append(inside)  # noqa: PTH122
+    lines = []
+    for (top, _), names in sorted(groups.items(), key=lambda item: (-len(item[1]), item[0])):
+        why = ", which `evaluate --data` scores if they have labels" * (part_of(top) == "test")
+        lines.append(f"{counted(len(names), 'file')} in {root}{why}: {listed(natural_sorted(names), 4)}")
+    return lines

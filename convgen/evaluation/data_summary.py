@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from convgen.api import Model
-from convgen.data.arrays import blocks, counted
+from convgen.data.arrays import blocks
 from convgen.data.classes import with_shared_classes
-from convgen.data.identities import group_names
+from convgen.data.holdout import group_names
 from convgen.data.model_spec import sizes
-from convgen.data.names import listed
+from convgen.data.names import counted, listed
 from convgen.data.schema import Schema, is_named
 from convgen.data.sources import Dataset
 from convgen.data.split import Split

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from convgen.api import Model
-from convgen.data.identities import SampleRecord
-from convgen.data.sources import Dataset
+from convgen.data.holdout import SampleRecord
+from convgen.data.sources import Dataset, left_out
 from convgen.data.split import Split
-from convgen.data.unused_files import left_out
 from convgen.errors import Error
 from convgen.evaluation.scorers import ClassScorer, LabelScorer, Scorer, ValueScorer
 from convgen.prediction.inference import Postprocessor, outputs_of

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from convgen.data.globs import Globs
-from convgen.data.identities import SampleRecord
+from convgen.data.holdout import SampleRecord
 from convgen.data.schema import Schema
 from convgen.data.sources import absolute_source
 from convgen.language import Definition, Settings, parse_model

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from convgen.data.storage import map_blocks
+from convgen.data.cache import map_blocks
 from convgen.graph.network import Variable
 from convgen.language import Definition
 from convgen.runtime.engine import Array, Engine, Precision, Samples

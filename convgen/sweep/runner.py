@@ -12,7 +12,7 @@ import numpy as np
 
 from convgen.api import Model, read
 from convgen.data.globs import Globs
-from convgen.data.identities import identities
+from convgen.data.holdout import identities
 from convgen.data.sources import Dataset
 from convgen.distributed.process_group import SINGLE_PROCESS
 from convgen.errors import Error

@@ -4,8 +4,7 @@ from dataclasses import replace
 from math import prod
 
 from convgen.data.model_spec import ModelSpec
-from convgen.data.readers.images.options import combined
-from convgen.data.schema import Schema
+from convgen.data.schema import Schema, combined
 from convgen.state.model_state import ModelState
 
 _RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}  # of last layers that cannot reach 255

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from convgen.data.identities import SampleRecord, identities
+from convgen.data.holdout import SampleRecord, identities
 from convgen.data.readers.downloads import NAMES
 from convgen.data.sources import Source, absolute_source, is_arrays
 from convgen.data.statistics import channel_scaling

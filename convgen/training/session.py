@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from time import time
 
-from convgen.data.identities import SampleRecord
+from convgen.data.holdout import SampleRecord
 from convgen.data.schema import Schema
 from convgen.data.sources import Source, absolute_source, is_arrays
 from convgen.errors import Error

@@ -8,15 +8,21 @@ import numpy as np
 
 from convgen.data.arrays import as_inputs, check_finite
 from convgen.data.classes import with_shared_classes
-from convgen.data.holdout import held_out, held_out_by_seed, without_trained
-from convgen.data.identities import SampleRecord, group_names, identities, shares_a_hash
+from convgen.data.holdout import (
+    SampleRecord,
+    group_names,
+    held_out,
+    held_out_by_seed,
+    identities,
+    shares_a_hash,
+    without_trained,
+)
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part
 from convgen.data.readers.images.errors import BadImages, collect_bad_images
 from convgen.data.schema import Schema
-from convgen.data.sources import Dataset, Source, is_arrays, open_dataset
+from convgen.data.sources import Dataset, Source, is_arrays, left_out, open_dataset
 from convgen.data.split import Split
-from convgen.data.unused_files import left_out
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Stream, Task

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.data import storage
+from convgen.data import cache
 from convgen.data.schema import Schema
 from convgen.data.sources import open_dataset
 from convgen.data.split import Split
@@ -205,7 +205,7 @@ COLOUR = np.random.default_rng(1).integers(0, 256, (30, 3, 4, 5), np.uint8)
 @pytest.fixture(params=["in memory", "in files"])
 def any_size(request, monkeypatch):
     if request.param == "in files":
-        monkeypatch.setattr(storage, "SMALL", 100)
+        monkeypatch.setattr(cache, "SMALL", 100)
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -19,7 +19,6 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.data import storage
 from convgen.data.readers import downloads as named
 from convgen.data.readers.images import files as images
 from convgen.data.readers.images import loader
@@ -150,7 +149,7 @@ with loader._workers(10**6) as (pool, _):
 
 
 def test_a_large_packed_file_is_unpacked_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "SMALL", 100)
+    monkeypatch.setattr("convgen.data.cache.SMALL", 100)
     x, y = np.arange(160, dtype=np.uint8).reshape(10, 4, 4), np.arange(10) % 3
     read(write_idx(tmp_path / "digits", x, y), GREY)
     with monkeypatch.context() as patch:
@@ -187,7 +186,7 @@ def write_photos(folder, x, y):
     ("write", "side"), [(write_idx, 56), (write_archive, 56), (write_table, 28), (write_photos, 280)]
 )
 def test_the_heap_does_not_grow_with_the_data(tmp_path, monkeypatch, write, side):
-    monkeypatch.setattr(storage, "SMALL", 1 << 16)
+    monkeypatch.setattr("convgen.data.cache.SMALL", 1 << 16)
     monkeypatch.setattr(loader, "_CHUNK_BYTES", 1 << 14)
     monkeypatch.setattr("loky.cpu_count", lambda **_: 1)
     peaks, few = [], 600_000 // side**2

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.data import identities
+from convgen.data import holdout
 from convgen.data.holdout import held_out
 from tests.command_line import as_json, noise, refusal, run, save_image, succeed
 from tests.data_files import read
@@ -198,7 +198,7 @@ def test_clusters_are_never_cut_and_trained_ones_never_held_out(seed):
 
 
 def test_data_too_large_to_record_counts_as_trained_but_for_its_held_out_part(project, monkeypatch):
-    monkeypatch.setattr(identities, "_MOST_RECORDED", 10)
+    monkeypatch.setattr(holdout, "_MOST_RECORDED", 10)
     add_photos(project / "photos", range(100))
     train("run", "--epochs=1")
     add_photos(project / "photos", range(100, 150))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.data import storage
+from convgen.data import cache
 from tests.command_line import as_json, noise, refusal, save_image, succeed
 from tests.data_files import read
 from tests.toys import assert_same_bits, compiled
@@ -170,7 +170,7 @@ def test_resizing_goes_with_the_weights(project, classes):
 
 
 def test_saving_over_an_array_does_not_reach_a_run(project, monkeypatch):
-    monkeypatch.setattr(storage, "SMALL", 100)
+    monkeypatch.setattr(cache, "SMALL", 100)
     x = noise(3000, 4)
     np.save("x.npy", x)
     np.save("y.npy", np.arange(3000) % 3)

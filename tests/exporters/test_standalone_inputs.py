@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.data.readers.images.options import ImageOptions
-from convgen.data.schema import Schema
+from convgen.data.schema import ImageOptions, Schema
 from convgen.exporters.c import export_c
 from tests.exporters.test_standalone import assert_close, make, predicted_by
 from tests.portability.builds import needs

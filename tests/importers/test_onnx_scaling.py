@@ -7,8 +7,7 @@ import onnx
 import pytest
 
 from convgen import Error
-from convgen.data.readers.images.options import ImageOptions
-from convgen.data.schema import VERSION, Schema
+from convgen.data.schema import VERSION, ImageOptions, Schema
 from convgen.exporters.onnx.graph import SCHEMA_KEY, onnx_model
 from convgen.language import parse_model
 from tests.onnx_tools import error_of, from_onnx, graph, in_runtime, in_twin

@@ -12,8 +12,7 @@ import torch
 from PIL import ExifTags, Image
 
 import convgen
-from convgen.data.readers.images.options import ImageOptions
-from convgen.data.schema import Schema
+from convgen.data.schema import ImageOptions, Schema
 from convgen.prediction.stitching import Placement, stitch
 from convgen.prediction.tiling import Tiles
 from tests.command_line import as_json, load_image, noise, refusal, save_image, succeed, trained

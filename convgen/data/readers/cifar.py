@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from convgen.data.arrays import blocks
-from convgen.data.cache import cached_array
+from convgen.data.cache import cached_array, concatenate_blocks, read_blocks
 from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part, Parts, part_of
 from convgen.data.schema import Schema
 from convgen.data.split import Split
-from convgen.data.storage import concatenate_blocks, read_blocks
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 

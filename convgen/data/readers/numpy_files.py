@@ -13,14 +13,12 @@ from zipfile import BadZipFile, ZipFile
 
 from numpy.lib import format as npy
 
-from convgen.data.arrays import counted
-from convgen.data.cache import cached_array
+from convgen.data.cache import cached_array, read_blocks
 from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import Part, Parts, listed, part_of, stems, words
+from convgen.data.names import Part, Parts, counted, listed, part_of, stems, words
 from convgen.data.schema import Schema
 from convgen.data.split import Split
-from convgen.data.storage import read_blocks
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note

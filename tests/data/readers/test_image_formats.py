@@ -14,10 +14,9 @@ from PIL import Image
 from xxhash import xxh3_64_intdigest
 
 import convgen
-from convgen.data.readers.images import loader, resizing
+from convgen.data.readers.images import conversion, loader
 from convgen.data.readers.images.files import as_image, image_size, whole_pages
-from convgen.data.readers.images.options import ImageOptions
-from convgen.data.schema import Schema
+from convgen.data.schema import ImageOptions, Schema
 from tests.data_files import read, save, save_all
 from tests.image_files import encoded, exif, framing_of, own_cache, pillow, png16, pnm, seen, streamed, tiff, write
 
@@ -371,8 +370,8 @@ def test_exif_tags_of_the_wrong_type_do_no_harm(tmp_path, tag):
 def test_a_large_image_is_resized_in_strips_to_the_same_pixels(tmp_path, monkeypatch, channels):
     path = save(tmp_path / "a.png", RANDOM.integers(0, 256, (50, 61, 4)))
     whole = seen(path, (channels, 7, 7))
-    monkeypatch.setattr(resizing, "_LARGE", 1)
-    monkeypatch.setattr(resizing, "_STRIP_PIXELS", 200)
+    monkeypatch.setattr(conversion, "_LARGE", 1)
+    monkeypatch.setattr(conversion, "_STRIP_PIXELS", 200)
     np.testing.assert_array_equal(seen(path, (channels, 7, 7)), whole)
 
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
 import convgen
-from convgen.data.readers.images.palettes import default_palette
+from convgen.data.readers.images.decoded import default_palette
 from convgen.data.schema import Schema
 from tests.data_files import read, save
 from tests.image_files import exif, own_cache, png16, tiff, write

@@ -8,8 +8,8 @@ from PIL import Image
 import convgen
 from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.images import files
-from convgen.data.readers.images.options import MaskOptions
-from convgen.data.readers.images.palettes import default_palette
+from convgen.data.readers.images.decoded import default_palette
+from convgen.data.schema import MaskOptions
 from convgen.data.sources import Dataset
 from tests.data_files import read, save, save_all
 from tests.image_files import framing_of, own_cache, write

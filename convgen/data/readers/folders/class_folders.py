@@ -1,5 +1,6 @@
-"""Folders of images with one for each class, and those with no classes."""
+"""Images whose folders are their classes, or that have none: found in a folder, or matched by `images=`."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -7,16 +8,25 @@ from pathlib import Path
 
 import numpy as np
 
-from convgen.data.globs import Globs, ambiguous
-from convgen.data.listing import Folder, stem_of
+from convgen.data.globs import Globs, Match, ambiguous
+from convgen.data.listing import Folder, common_folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
-from convgen.data.names import Part, Parts, listed, name_key, natural_sorted, part_of, stems, tidy, words
-from convgen.data.readers.folders.image_sets import by_tag, image_sets_in
-from convgen.data.readers.folders.label_tables import classes_by_table, conflicting_table
-from convgen.data.readers.folders.name_matching import pair
-from convgen.data.readers.folders.split_lists import SplitList, listed_parts
+from convgen.data.names import (
+    AUXILIARY_WORDS,
+    Part,
+    Parts,
+    listed,
+    name_key,
+    natural_sorted,
+    part_of,
+    role_of,
+    stems,
+    tidy,
+    words,
+)
+from convgen.data.readers.folders.annotation_files import classes_by_table, conflicting_table, listed_parts
+from convgen.data.readers.folders.pairing import by_tag, image_sets_in, pair
 from convgen.data.readers.images.samples import image_split
-from convgen.data.roles import AUXILIARY_WORDS, image_folders, is_output_folder, may_be_class, role_of
 from convgen.data.schema import Schema
 from convgen.data.split import Split
 from convgen.errors import Error
@@ -36,10 +46,10 @@ def sample_folders(top: Folder, spec: ModelSpec) -> list[Folder]:
     folders = [each for each in top.folders if each.has_images]
     if spec.schema.version == 1:
         return [each for each in folders if samples_under(each, spec)]
-    doubtful = {each for each in folders if is_output_folder(each) or name_key(each.name).startswith("unlabel")}
+    doubtful = {each for each in folders if each.is_output or name_key(each.name).startswith("unlabel")}
     rest = [each for each in folders if each not in doubtful]
     if 0 < len(rest) < spec.classes and not (spec.known or spec.gives_map or spec.may_be_autoencoder):
-        doubtful -= {each for each in doubtful if may_be_class(each) and all(other.images for other in rest)}
+        doubtful -= {each for each in doubtful if each.may_be_class and all(other.images for other in rest)}
     named = (each for each in rest if {word for word in stems(each.name) if word != "ground"} <= AUXILIARY_WORDS)
     doubtful |= {each for each in named if words(each.name) and _holds_masks(each, rest)}
     given = given_classes(spec) if doubtful else ()
@@ -66,7 +76,7 @@ def samples_under(folder: Folder, spec: ModelSpec) -> list[str]:
         return [path for path in folder.all_images() if not path.lower().endswith((".heic", ".heif"))]
     if not folder.folders and len(by_tag(folder.images)) == 1:
         return sorted(folder.images)
-    sets = image_sets_in(image_folders(folder), len(folder.trail))
+    sets = image_sets_in(folder.image_folders(), len(folder.trail))
     doubtful = [each for each in sets if stems(each.title) & AUXILIARY_WORDS]
     samples = {path: name for each in sets if each not in doubtful for path, name in each.names.items()}
     for each in doubtful:
@@ -81,16 +91,13 @@ def class_parts(top: Folder, spec: ModelSpec) -> Parts:
         return {}
     classes = cache(lambda: _classes(top, folders, spec))
 
-    def read(part: Part, listing: SplitList) -> Split:
-        chosen = listing.checked()
+    def read(listing: Path, chosen: set[str]) -> Split:
         kept = {name: own for name, paths in classes().items() if (own := [*filter(chosen.__contains__, paths)])}
-        split = class_split(Path(listing.file), kept, spec)
-        return replace(split, origin=f"the {part} images in {top}", other_files=[listing.file])
+        return class_split(listing, kept, spec)
 
-    if spec.schema.version > 1 and not top.part:
-        lists = listed_parts(top, (path for each in folders for path in samples_under(each, spec)))
-        if lists:
-            return {part: partial(read, part, listing) for part, listing in lists.items()}
+    samples = (path for each in folders for path in samples_under(each, spec))
+    if spec.schema.version > 1 and not top.part and (parts := listed_parts(top, samples, read)):
+        return parts
     return {"train": lambda: class_split(Path(top.path), classes(), spec)}
 
 
@@ -128,7 +135,7 @@ def _check_readable(top: Folder, spec: ModelSpec) -> None:
     """A folder with only images that cannot be decoded is a class, unless the model file states the classes."""
     stated = {*map(name_key, spec.class_names)}
     for folder in top.folders:
-        is_class = name_key(folder.name) in stated if stated else not is_output_folder(folder)
+        is_class = name_key(folder.name) in stated if stated else not folder.is_output
         if is_class and not folder.has_images and (error := folder.unreadable_error()):
             raise error
 
@@ -216,3 +223,43 @@ def find_images(top: Folder, spec: ModelSpec) -> Parts:
         )
 
     return {"train": read} if top.has_images else {}
+
+
+def matched_classes(globs: Globs, images: list[Match], spec: ModelSpec) -> Parts:
+    """The class is the last folder that a `*` matched, or else the parent. A level with only parts has no classes."""
+    by_folder = defaultdict(list)
+    for match in images:
+        by_folder[match.folder].append(match)
+    levels = {at for folder in by_folder for at, name in enumerate(folder.trail) if not part_of(name)}
+    parts: dict[Part, dict[Folder | None, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for folder, group in by_folder.items():
+        depth = len(folder.trail)
+        place = next((at for at in (*group[0].starred[::-1], depth - 1) if at in levels), None)
+        owner = None if place is None else [*folder.ancestors()][depth - 1 - place]
+        name = folder.part_name
+        part = None if owner and owner.name == name else part_of(name)
+        parts[part or "train"][owner] += [each.path for each in group]
+    return {part: partial(_read_matched, globs, groups, spec) for part, groups in parts.items()}
+
+
+def _read_matched(globs: Globs, groups: dict[Folder | None, list[str]], spec: ModelSpec) -> Split:
+    paths = sorted(path for group in groups.values() for path in group)
+    root, given = common_folder(paths), given_classes(spec)
+    if spec.may_be_autoencoder and (spec.gives_map or None in groups):
+        return image_split(root, paths, None, Schema("input"), spec)
+    if spec.gives_map:
+        raise Unlabelled(f"the model gives a map of {sizes(spec.output_shape)}. Name the masks with `targets=`")
+    classes: dict[str, list[str]] = defaultdict(list)
+    parents = {each.parent for each in groups if each and each.parent}
+    kept = {each for parent in parents for each in sample_folders(parent, spec)}
+    for folder, group in groups.items():
+        if folder and folder in kept:  # a wildcard also matches results, thumbnails and masks
+            classes[folder.name] += {*group} & {*samples_under(folder, spec)} or group
+    if not classes and name_key(root.name) in given:
+        classes[root.name] = paths
+    if not classes:
+        raise Unlabelled(
+            f"the images of {globs.images} have no labels. Let a wildcard match a folder for each class, as in "
+            '"photos/*/*.jpg", or name a table with `targets=`'
+        )
+    return class_split(root, {name: sorted(classes[name]) for name in natural_sorted(classes)}, spec)

@@ -1,4 +1,4 @@
-"""Finds images and their masks or target images, in folders side by side or in the same ones."""
+"""Images with masks or target images: found in a folder, or matched by `images=` and `targets=`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,18 +7,40 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from convgen.data import roles
-from convgen.data.globs import Globs, ambiguous, matches, pattern_for
-from convgen.data.listing import Folder, stem_of
+from convgen.data.globs import Globs, Match, ambiguous, matches, pattern_for
+from convgen.data.listing import Folder, common_folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled
-from convgen.data.names import Part, Parts, listed, part_of, shared_ending, stems
-from convgen.data.readers.folders.image_sets import ImageSet, image_sets_in, image_sets_of
-from convgen.data.readers.folders.name_matching import Pairing, check_pairing, pair, paired_split
-from convgen.data.readers.folders.split_lists import SplitList, listed_parts
-from convgen.data.roles import Role, image_folders, part_name, role_of, spaced
+from convgen.data.names import (
+    ANNOTATION_WORDS,
+    AUXILIARY_WORDS,
+    NEWER_MASK_WORDS,
+    PREVIEW_WORDS,
+    TARGET_WORDS,
+    Part,
+    Parts,
+    Role,
+    listed,
+    part_of,
+    role_of,
+    shared_ending,
+    spaced,
+    stems,
+)
+from convgen.data.readers.folders.annotation_files import listed_parts
+from convgen.data.readers.folders.pairing import (
+    ImageSet,
+    Pairing,
+    by_tag,
+    check_pairing,
+    image_sets_in,
+    image_sets_of,
+    pair,
+    paired_split,
+)
 from convgen.data.split import Split
 
 _OTHER_VIEWS = {"object", "instance", "color", "colour", "vis", "edge"}  # of the same annotation as the class masks
+_VOC_MASKS = "SegmentationClass"  # its photos serve several tasks, and each task annotates only some
 _PHOTO_SUFFIXES = (".jpg", ".jpeg")
 
 
@@ -36,30 +58,27 @@ def paired_parts(top: Folder, spec: ModelSpec) -> Parts:
     if not spec.gives_image:
         return {}
     by_part = defaultdict(list)
-    for folder in image_folders(top):
-        by_part[part_of(part_name(folder))].append(folder)
+    for folder in top.image_folders():
+        by_part[part_of(folder.part_name)].append(folder)
     loose = by_part.pop(None, [])
     outside_parts = image_sets_in(loose)
     sets = {part: image_sets_in(by_part[part]) for part in get_args(Part) if part in by_part}
     if "train" not in sets:
         sets = {"train": outside_parts} | sets
     elif len(sets) == 1 and _candidates(outside_parts, spec):  # `train` is one folder among others, such as `bus`
-        sets = {"train": image_sets_in(image_folders(top))}
+        sets = {"train": image_sets_in(top.image_folders())}
     found: dict[Part, Candidates] = {}
     for part, own in sets.items():
         if not (each := _candidates(own, spec)):
             each = _candidates(own + _spare_targets(loose, found), spec, named_targets_must_pair=True)
         if each:
-            found[part] = replace(each, part_names=_part_names(by_part.get(part, []), each))
+            used = (folder for folder in by_part.get(part, []) if each.pairing.targets.keys() & folder.images)
+            found[part] = replace(each, part_names=sorted({folder.part_name for folder in used}))
     if not found or (spec.may_be_autoencoder and "train" not in found):
         return {}
-    if [*found] == ["train"] and spec.schema.version > 1 and (parts := _by_lists(top, found, spec)):
+    if [*found] == ["train"] and spec.schema.version > 1 and (parts := _by_lists(top, found["train"], spec)):
         return parts
     return {part: partial(_read, top, found, part, spec) for part in sets if sets[part]}
-
-
-def _part_names(folders: list[Folder], found: Candidates) -> list[str]:
-    return sorted({part_name(each) for each in folders if not found.pairing.targets.keys().isdisjoint(each.images)})
 
 
 def _spare_targets(outside_parts: list[Folder], found: dict[Part, Candidates]) -> list[ImageSet]:
@@ -77,7 +96,7 @@ def _spare_targets(outside_parts: list[Folder], found: dict[Part, Candidates]) -
 
 def _candidates(sets: list[ImageSet], spec: ModelSpec, *, named_targets_must_pair: bool = False) -> Candidates | None:
     """A set whose name gives no role is a candidate if it pairs with one whose name does."""
-    sets = [each for each in sets if not stems(each.title) & roles.PREVIEW_WORDS]
+    sets = [each for each in sets if not stems(each.title) & PREVIEW_WORDS]
     inputs, targets, unnamed = ([each for each in sets if each.role == role] for role in (*get_args(Role), None))
     if len(sets) == 1 and not targets and (spec.target_type != "values" or not spec.may_be_autoencoder):
         inputs, targets, unnamed = *_photos_and_masks(sets[0]), []
@@ -91,7 +110,7 @@ def _candidates(sets: list[ImageSet], spec: ModelSpec, *, named_targets_must_pai
         targets += [each for each in unnamed if _pair_up(inputs[0], each, spec)]
     if spec.schema.version == 1:
         inputs = [each for each in inputs if each.role or part_of(each.folder)] or inputs
-        older = [each for each in targets if stems(each.folder) & (roles.TARGET_WORDS - roles.NEWER_MASK_WORDS)]
+        older = [each for each in targets if stems(each.folder) & (TARGET_WORDS - NEWER_MASK_WORDS)]
         targets = older if older or spec.schema.kind == "input" else targets
     targets = [each for each in targets if not stems(each.title) & _OTHER_VIEWS] or targets
     if not inputs or not targets:
@@ -115,25 +134,19 @@ def _photos_and_masks(images: ImageSet) -> tuple[list[ImageSet], list[ImageSet]]
 
 def _pair_up(images: ImageSet, targets: ImageSet, spec: ModelSpec) -> bool:
     """An autoencoder's classes, such as `clean` and `dirty`, may share some names by chance."""
-    may_be_classes = spec.may_be_autoencoder and not images.role and not stems(targets.title) & roles.ANNOTATION_WORDS
+    may_be_classes = spec.may_be_autoencoder and not images.role and not stems(targets.title) & ANNOTATION_WORDS
     count, sizes = len(pair(images.names, targets.names).targets), (len(images.names), len(targets.names))
     return count == sizes[0] if may_be_classes else 2 * count >= min(sizes)
 
 
-def _by_lists(top: Folder, found: dict[Part, Candidates], spec: ModelSpec) -> Parts:
-    candidates = found["train"]
-    if len(candidates.inputs + candidates.targets) > 2:
-        return {}
-    lists = listed_parts(top, candidates.pairing.targets, candidates.targets[0].title)
+def _by_lists(top: Folder, found: Candidates, spec: ModelSpec) -> Parts:
+    pairing, targets = found.pairing, found.targets[0]
 
-    def read(part: Part, listing: SplitList) -> Split:
-        check_pairing(candidates.pairing, candidates.targets[0], may_lack=True)
-        targets = {path: candidates.pairing.targets[path] for path in listing.checked()}
-        split = paired_split(Path(listing.file), targets, _target_name(candidates, spec), spec)
-        origin = f"the {part} images in {candidates.inputs[0]}"
-        return replace(split, origin=origin, other_files=[*split.other_files, listing.file])
+    def read(listing: Path, chosen: set[str]) -> Split:
+        check_pairing(pairing, targets, may_lack=True)
+        return paired_split(listing, {path: pairing.targets[path] for path in chosen}, _target_name(found, spec), spec)
 
-    return {part: partial(read, part, listing) for part, listing in lists.items()}
+    return listed_parts(top, pairing.targets, read, targets.title) if len(found.inputs + found.targets) == 2 else {}
 
 
 def _read(top: Folder, found: dict[Part, Candidates], part: Part, spec: ModelSpec) -> Split:
@@ -144,17 +157,10 @@ def _read(top: Folder, found: dict[Part, Candidates], part: Part, spec: ModelSpe
             raise ambiguous(f"both {rivals[0]} and {rivals[1]} may hold the {role}", *_lines(found, part))
     inputs, targets = candidates.inputs[0], candidates.targets[0]
     if len(candidates.part_names) > 1:
-        raise ambiguous(
-            f"{top} has several folders for the {part} part: {listed(candidates.part_names)}",
-            *(_line_within(candidates, name, part) for name in candidates.part_names),
-        )
-    check_pairing(candidates.pairing, targets, may_lack=is_partly_annotated(targets.title))
+        lines = (_line_within(candidates, name, part) for name in candidates.part_names)
+        raise ambiguous(f"{top} has several folders for the {part} part: {listed(candidates.part_names)}", *lines)
+    check_pairing(candidates.pairing, targets, may_lack=_VOC_MASKS in targets.title)
     return paired_split(inputs.root, candidates.pairing.targets, _target_name(candidates, spec), spec)
-
-
-def is_partly_annotated(title: str) -> bool:
-    """In Pascal VOC's layout the photos serve several tasks, and each task annotates only some."""
-    return "SegmentationClass" in title
 
 
 def _target_name(candidates: Candidates, spec: ModelSpec) -> str:
@@ -186,3 +192,52 @@ def _line_within(candidates: Candidates, folder: str, part: Part) -> str:
     targets = [candidates.pairing.targets[path] for path in images]
     patterns = pattern_for(images, candidates.inputs[0].tag), pattern_for(targets, candidates.targets[0].tag)
     return Globs(*patterns).line(part)
+
+
+def matched_pairs(globs: Globs, images: list[Match], targets: list[Match], spec: ModelSpec) -> Parts:
+    """A file that fits both patterns belongs to the narrower one: `*_mask.png` and not `*.png`."""
+    if len(targets) < len(images):
+        tagged = by_tag([each.path for each in images])  # `*.png` also fits other masks, and previews
+        others = {path for tag, paths in tagged.items() if stems(tag) & AUXILIARY_WORDS for path in paths}
+        images = _without(images, others | {each.path for each in targets})
+    elif len(images) < len(targets):
+        targets = _without(targets, {each.path for each in images})
+    image_parts, target_parts = _matches_by_part(images), _matches_by_part(targets)
+    image_parts["train"] += image_parts.pop(None, [])
+    pairings: dict[Part, Pairing] = {}
+    for part in get_args(Part):
+        if own := image_parts[part]:
+            twins = target_parts[part] + target_parts[None]
+            wild = (["/".join(each.wild) for each in side] for side in (own, twins))
+            pairings[part] = found = pair(_sample_names(own), _sample_names(twins), (next(wild), next(wild)))
+            target_parts[None] = _without(target_parts[None], {*found.targets.values()})
+
+    def read(part: Part) -> Split:
+        if part != "train" and not pairings[part].targets and not target_parts[part]:
+            raise Unlabelled(f"the {part} images of {globs.images} have no targets")
+        check_pairing(pairings[part], globs.targets, may_lack=_VOC_MASKS in str(globs.targets))
+        folder, first = common_folder(each.path for each in targets), targets[0]
+        name = " ".join([*folder.parts[-2:], *first.folder.trail, stem_of(first.path)])
+        return paired_split(common_folder(pairings[part].targets), pairings[part].targets, spaced(name), spec)
+
+    return {part: partial(read, part) for part in pairings}
+
+
+def _matches_by_part(found: list[Match]) -> dict[Part | None, list[Match]]:
+    parts = {folder: part_of(folder.part_name) for folder in {each.folder for each in found}}
+    groups = defaultdict(list)
+    for match in found:
+        groups[parts[match.folder]].append(match)
+    return groups
+
+
+def _without(found: list[Match], paths: set[str]) -> list[Match]:
+    return [each for each in found if each.path not in paths]
+
+
+def _sample_names(found: list[Match]) -> dict[str, str]:
+    """Without the folders that the pattern spells out, and those of parts."""
+    trails = {each.folder.trail for each in found}
+    fixed = {at for at, names in enumerate(zip(*trails, strict=False)) if len({*names}) == 1}
+    kept = {trail: [name for at, name in enumerate(trail) if at not in fixed and not part_of(name)] for trail in trails}
+    return {each.path: "/".join([*kept[each.folder.trail], stem_of(each.path)]) for each in found}

@@ -1,4 +1,4 @@
-"""Decoded images, with each page's metadata, as the cache holds them."""
+"""Decoded images and masks, with each page's metadata, as the cache holds them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,11 +8,13 @@ from typing import NamedTuple, get_type_hints
 import numpy as np
 
 from convgen.data.arrays import blocks
-from convgen.data.storage import concatenate_blocks
+from convgen.data.cache import concatenate_blocks
+from convgen.data.schema import Colour
 from convgen.runtime.engine import Array
 
 TYPES = tuple(map(np.dtype, (np.uint8, np.float32, np.float64)))  # of pixels; each holds those before it exactly
 NO_LEVELS = np.empty((0, 3), np.int32)
+GREY = 0x010101  # times a grey, its packed colour
 
 
 class NotIndices(Exception):
@@ -122,3 +124,20 @@ class Images:
     def joined(parts: Sequence["Images"]) -> "Images":
         pixels, info, levels = zip(*((each.pixels, each.info, each.levels) for each in parts), strict=True)
         return Images(np.concatenate(pixels), np.concatenate(info, dtype=PAGE_INFO), np.concatenate(levels))
+
+
+def packed(colours: object) -> Array:
+    """One number for each colour, whose red, green and blue lie along the last axis."""
+    red, green, blue = np.moveaxis(np.asarray(colours, np.int32)[..., :3], -1, 0)
+    numbers: Array = red << 16 | green << 8 | blue
+    return numbers
+
+
+def unpacked(colours: Array) -> tuple[Colour, ...]:
+    return tuple((each >> 16, each >> 8 & 255, each & 255) for each in colours.tolist())
+
+
+def default_palette() -> Array:
+    """VOC's: the bits of a class's number, dealt out to red, green and blue from the top, give colours far apart."""
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, count=9, bitorder="little")
+    return np.asarray((bits.reshape(256, 3, 3) * [[128], [64], [32]]).sum(axis=1), np.uint8)

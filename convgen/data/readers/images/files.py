@@ -10,16 +10,29 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from convgen.data.readers.images.bands import Bands, stacked
-from convgen.data.readers.images.decoded import NO_LEVELS, PAGE_INFO, TYPES, Images, NotIndices, PageInfo, PageName
+from convgen.data.readers.images.conversion import Bands, resized, stacked
+from convgen.data.readers.images.decoded import (
+    NO_LEVELS,
+    PAGE_INFO,
+    TYPES,
+    Images,
+    NotIndices,
+    PageInfo,
+    PageName,
+    default_palette,
+)
 from convgen.data.readers.images.errors import BadImages
-from convgen.data.readers.images.formats import pages_in
+from convgen.data.readers.images.formats import (
+    MAX_BYTES,
+    MAX_PIXELS,
+    Page,
+    memory_for,
+    oriented,
+    oriented_size,
+    pages_in,
+)
 from convgen.data.readers.images.mask_pixels import read_mask, target_info
-from convgen.data.readers.images.page import MAX_BYTES, MAX_PIXELS, Page, memory_for, oriented, oriented_size
-from convgen.data.readers.images.palettes import default_palette
-from convgen.data.readers.images.resizing import resized
-from convgen.data.readers.images.transform import ImageTransform
-from convgen.data.readers.images.units import as_inputs
+from convgen.data.readers.images.transform import ImageTransform, as_inputs
 from convgen.data.schema import Schema
 from convgen.runtime.engine import Array
 

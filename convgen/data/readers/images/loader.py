@@ -14,15 +14,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-from isal.isal_zlib import crc32
 from numpy.typing import ArrayLike
 
 from convgen.data.arrays import indices_in
 from convgen.data.cache import Contents, Entry, cached, file_signatures
-from convgen.data.readers.images.decoded import NO_LEVELS, PAGE_INFO, TYPES, Images
+from convgen.data.readers.images.decoded import PAGE_INFO, TYPES, Images
 from convgen.data.readers.images.errors import BadImages
-from convgen.data.readers.images.transform import ImageTransform
-from convgen.data.readers.images.units import as_inputs
+from convgen.data.readers.images.transform import ImageTransform, as_inputs
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.cores import usable_cores
@@ -53,8 +51,7 @@ def cached_images(source: Path, paths: Sequence[str], transform: ImageTransform,
 
 
 def _images_in(entry: Entry) -> Images:
-    info = entry["info"].view(PAGE_INFO)
-    return Images(entry["pixels"], info, entry["levels"][1:], checksum=int(entry["checksum"][0]))
+    return Images(entry["pixels"], entry["info"].view(PAGE_INFO), entry["levels"], {}, int(entry["pixels checksum"]))
 
 
 def _contents(
@@ -67,8 +64,7 @@ def _contents(
     starts = range(0, len(paths), step)
     missing = [start + np.flatnonzero(places[start : start + step] < 0) for start in starts]
     chunks = [([paths[at] for at in each.tolist()], signatures[each, -1].tolist()) for each in missing]
-    info, levels = list[Array](), [np.zeros((1, NO_LEVELS.shape[1]), np.int32)]  # the cache holds no empty arrays
-    checksum, errors = 0, list[str]()
+    info, levels, errors = list[Array](), list[Array](), list[str]()
     with bar("reading images", len(paths), " images") as progress:
         for start, images in zip(starts, _in_parallel(chunks, transform), strict=True):
             own_places = places[start : start + step]
@@ -82,16 +78,13 @@ def _contents(
             if (needed := int(images.info["type"].max())) > dtype and info:
                 raise _NeedsWiderType(needed)
             dtype = max(dtype, needed)
-            pixels = np.ascontiguousarray(images.pixels, TYPES[dtype])
-            checksum = crc32(pixels.reshape(-1).data, checksum)
             info.append(images.info)
             levels.append(images.levels)
-            yield "pixels", pixels
+            yield "pixels", np.ascontiguousarray(images.pixels, TYPES[dtype])
     if errors:
         raise BadImages(*errors)
     yield from (("info", each.view(np.uint8)) for each in info)
     yield "levels", np.concatenate(levels)
-    yield "checksum", np.array([checksum])
 
 
 def streamed_images(paths: Sequence[str], transform: ImageTransform) -> Iterator[tuple[list[str], Array]]:

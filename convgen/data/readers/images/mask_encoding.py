@@ -5,14 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from convgen.data.arrays import counted, indices_in
+from convgen.data.arrays import indices_in
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
-from convgen.data.names import listed
-from convgen.data.readers.images.decoded import Images
+from convgen.data.names import counted, listed
+from convgen.data.readers.images.decoded import GREY, Images, default_palette, packed, unpacked
 from convgen.data.readers.images.errors import BadImages
-from convgen.data.readers.images.options import MaskOptions, combined
-from convgen.data.readers.images.palettes import GREY, default_palette, packed, unpacked
-from convgen.data.schema import Colour, Schema
+from convgen.data.schema import Colour, MaskOptions, Schema, combined
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note

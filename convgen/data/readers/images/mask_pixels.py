@@ -3,10 +3,9 @@
 import numpy as np
 from PIL import Image
 
-from convgen.data.readers.images.decoded import PageInfo
-from convgen.data.readers.images.page import Page, Pixels, as_array
-from convgen.data.readers.images.palettes import GREY, packed
-from convgen.data.readers.images.resizing import resized
+from convgen.data.readers.images.conversion import resized
+from convgen.data.readers.images.decoded import GREY, PageInfo, packed
+from convgen.data.readers.images.formats import Page, Pixels, as_array
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.runtime.engine import Array
 

@@ -7,18 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from convgen.data.arrays import counted
 from convgen.data.model_spec import ModelSpec, sizes
-from convgen.data.names import stems
+from convgen.data.names import MASK_WORDS, counted, stems
 from convgen.data.readers.images.decoded import Images
 from convgen.data.readers.images.errors import BadImages, collect_bad_images
 from convgen.data.readers.images.loader import cached_images
 from convgen.data.readers.images.mask_encoding import Masks
-from convgen.data.readers.images.options import ImageOptions, combined
-from convgen.data.readers.images.transform import ImageTransform
-from convgen.data.readers.images.units import as_inputs, inferred_options, rescaled
-from convgen.data.roles import MASK_WORDS
-from convgen.data.schema import Schema
+from convgen.data.readers.images.transform import ImageTransform, as_inputs, inferred_options, rescaled
+from convgen.data.schema import ImageOptions, Schema, combined
 from convgen.data.split import Split
 from convgen.errors import Error
 from convgen.runtime.engine import Array

@@ -11,8 +11,16 @@ import tifffile
 from PIL import ExifTags
 
 from convgen.data.readers.extras import import_extra
-from convgen.data.readers.images.formats import loaded, open_with_pillow
-from convgen.data.readers.images.page import MAX_BYTES, Page, Pixels, oriented, oriented_size, valid_orientation
+from convgen.data.readers.images.formats import (
+    MAX_BYTES,
+    Page,
+    Pixels,
+    loaded,
+    open_with_pillow,
+    oriented,
+    oriented_size,
+    valid_orientation,
+)
 from convgen.runtime.engine import Array
 
 _Kind = tifffile.PHOTOMETRIC

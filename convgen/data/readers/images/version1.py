@@ -10,18 +10,16 @@ import numpy as np
 from PIL import Image
 
 from convgen.data.arrays import blocks, indices_in
+from convgen.data.cache import map_blocks
 from convgen.data.model_spec import ModelSpec
-from convgen.data.readers.images.decoded import NO_LEVELS, Images, NotIndices, PageInfo
+from convgen.data.readers.images.conversion import resized
+from convgen.data.readers.images.decoded import GREY, NO_LEVELS, Images, NotIndices, PageInfo, packed
 from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.files import as_bytes, opened
-from convgen.data.readers.images.formats import FORMATS, orientation_of
+from convgen.data.readers.images.formats import FORMATS, orientation_of, oriented, oriented_size
 from convgen.data.readers.images.loader import cached_images
-from convgen.data.readers.images.page import oriented, oriented_size
-from convgen.data.readers.images.palettes import GREY, packed
-from convgen.data.readers.images.resizing import resized
 from convgen.data.readers.images.transform import MODES, ImageTransform
 from convgen.data.schema import Colour
-from convgen.data.storage import map_blocks
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 

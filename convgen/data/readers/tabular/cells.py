@@ -3,7 +3,7 @@
 import re
 
 from convgen.data.names import name_key
-from convgen.data.readers.tabular.options import Decimal
+from convgen.data.schema import Decimal
 
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "?")
 LABEL_NAMES = ("label", "labels", "class", "classes", "target", "targets", "category", "tags", "class name")

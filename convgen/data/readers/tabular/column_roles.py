@@ -8,15 +8,22 @@ import numpy as np
 
 from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec, sizes
-from convgen.data.names import listed, words
+from convgen.data.names import listed, role_of, words
 from convgen.data.readers.images.transform import fits_images
 from convgen.data.readers.tabular.cells import is_numeral, unpacked
 from convgen.data.readers.tabular.column_order import order_by_names
-from convgen.data.readers.tabular.id_columns import holds_ids, is_id_name, numbers_rows, part_column
 from convgen.data.readers.tabular.known_columns import ADDED_ID, names_as_trained
-from convgen.data.readers.tabular.label_columns import is_label_name, labels_beside, labels_by_content, labels_by_name
+from convgen.data.readers.tabular.label_columns import (
+    holds_ids,
+    is_id_name,
+    is_label_name,
+    labels_beside,
+    labels_by_content,
+    labels_by_name,
+    numbers_rows,
+    part_column,
+)
 from convgen.data.readers.tabular.table import ColumnIndex, Table
-from convgen.data.roles import role_of
 from convgen.errors import Error
 
 _FILE_WORDS = {"file", "filename", "filepath", "filepaths", "path", "image", "img", "photo", "name", "id"}

@@ -1,21 +1,30 @@
 """How a table was saved: its encoding, delimiter, titles and header."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeAlias
 
+from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import tidy
-from convgen.data.readers.tabular.cells import is_numeral
+from convgen.data.names import name_key, tidy
+from convgen.data.readers.tabular.cells import LABEL_NAMES, column_key, is_missing, is_numeral, is_packed, loose_number
 from convgen.data.readers.tabular.chunks import cached_json, chunks_of, csv_reader
 from convgen.data.readers.tabular.encoding import Encoding, encoding_of
 from convgen.data.readers.tabular.formats import TableSource
-from convgen.data.readers.tabular.header import Row, header_words, is_header, title_rows
+from convgen.data.schema import Schema, is_named
 from convgen.errors import Error
 
 _DELIMITERS = ",;\t|"
 _BLANK = "\x1a\0 " + _DELIMITERS
 _HEAD_LINES = 100
 _HEAD_LETTERS = 1 << 16
+Row: TypeAlias = list[str]
+
+_HEADER_WORDS = {*LABEL_NAMES, "id", "filename", "file", "path", "file name", "image", "image id", "image name", "img"}
+_LONG_AXIS = 6  # numbers: one sample in 360 has so many in order by chance
+MANY_ROWS = 10  # fewer may show a pattern by chance
 
 
 @dataclass(frozen=True)
@@ -50,8 +59,8 @@ def _detected(source: TableSource, spec: ModelSpec) -> Dialect:
     rows = [(reader.line_num, row) for row in reader if "".join(row).strip(_BLANK)]  # each with its last line
     if not rows:
         raise Error(f"{source} holds no samples")
-    width, words = _width([row for _, row in rows]), header_words([*known.columns, *_stated_names(spec)])
-    start = 0 if source.header else title_rows([row for _, row in rows], width, words)
+    width, words = _width([row for _, row in rows]), _header_words([*known.columns, *_stated_names(spec)])
+    start = 0 if source.header else _title_rows([row for _, row in rows], width, words)
     (line, first), below = rows[start], [row[:width] for _, row in rows[start + 1 :] if len(row) >= width]
     first, skip = first[:width], rows[start - 1][0] if start else 0
 
@@ -61,7 +70,7 @@ def _detected(source: TableSource, spec: ModelSpec) -> Dialect:
 
     has_header = source.header or stated.header
     if has_header is None:
-        has_header = is_header(first, below, known, words, count)
+        has_header = _is_header(first, below, known, words, count)
     if has_header is None and (has_header := known.table.header) is None:
         raise Error(
             f"cannot tell whether line {line} of {source} is a header or a sample: {delimiter.join(first)[:60]!r}. "
@@ -124,3 +133,108 @@ def _unique(names: list[str]) -> tuple[str, ...]:
         unique.append(f"{name}.{seen[name]}" if seen[name] else name)
         seen[name] += 1
     return tuple(unique)
+
+
+def _header_words(names: Iterable[str]) -> set[str]:
+    return _HEADER_WORDS | {name_key(name) for name in names if name and not is_numeral(name)}
+
+
+def _title_rows(rows: list[Row], width: int, words: set[str]) -> int:
+    """How many rows lie above the header or the first sample. A short row of numbers is no title, but a mistake."""
+    start = 0
+    while start < len(rows) - 1:
+        row, filled = rows[start], [cell for cell in rows[start] if cell.strip()]
+        alone = len(filled) == 1 < width and bool(row[0].strip())
+        if len(row) >= width >= len(filled) and not alone:
+            break
+        if is_numeral(filled[0]) or is_image(filled[0]) or 2 * sum(map(is_numeral, filled)) > len(filled):
+            break
+        start += 1
+    # A title may have as many cells as the table. A header then follows it.
+    while start + 2 < len(rows) and len(rows[start + 1]) >= width and _are_words(rows[start] + rows[start + 1]):
+        below = [row for row in rows[start + 2 :] if len(row) >= width]
+        if words & {*map(name_key, rows[start])} or not _has_names(rows[start + 1][:width], below, words):
+            break
+        start += 1
+    return start
+
+
+def _is_header(
+    first: Row, below: list[Row], known: Schema, words: set[str], count: Callable[[int], dict[str, int]]
+) -> bool | None:
+    """None where both readings fit. `count` gives how often each text stands in a column of the whole table."""
+    if len(first) > 1 and is_named(known.columns):
+        cells = {*map(column_key, first)}
+        trained, needed = ({*map(column_key, each)} for each in (known.columns, known.feature_columns or known.columns))
+        if cells <= trained or needed <= cells:
+            return True
+    if _has_names(first, below, words):
+        return True
+    return known.version > 1 and len(below) > 1 and _is_numbered_header(first, below, known, count)
+
+
+def _are_words(cells: Row) -> bool:
+    return not any(is_numeral(cell) or is_image(cell) or is_packed(cell) for cell in cells)
+
+
+def _has_names(first: Row, below: list[Row], words: set[str]) -> bool:
+    if named := [at for at, cell in enumerate(first) if name_key(cell) in words]:
+        return not any(row[at] == first[at] for at in named for row in below)  # a class may be called `target`
+    if len(first) > 2 and [cell.strip() for cell in first if cell.strip()] == [*map(str, range(sum(map(bool, first))))]:
+        return not below or not first[0] or len(first) > 4 or any("." in cell for cell in below[0])  # pandas' own
+    votes = 0
+    for at, cell in enumerate(first):
+        cells = [row[at] for row in below[:3] if len(row) > at]
+        for kind in (is_numeral, is_image, is_packed):
+            if cells and all(map(kind, cells)):
+                votes += -1 if kind(cell) else 1
+    return votes > 0 if below else _are_words(first)
+
+
+def _is_numbered_header(
+    first: Row, below: list[Row], known: Schema, count: Callable[[int], dict[str, int]]
+) -> bool | None:
+    """A header such as `species,400,402` has words that come nowhere else, and numbers that form an axis."""
+    numbered = [at for at, cell in enumerate(first) if is_numeral(cell)]
+    worded = [at for at, cell in enumerate(first) if not is_numeral(cell) and not is_missing(cell)]
+    classes = {*map(name_key, known.class_names)}
+    for at in worded:
+        cell = first[at]
+        is_value = is_image(cell) or is_packed(cell) or loose_number(cell) is not None or name_key(cell) in classes
+        if is_value or any(row[at] == cell for row in below):
+            return False
+    rows = [[loose_number(row[at]) or 0.0 for at in numbered] for row in (first, *below)]
+    is_axis = _is_axis(rows[0], rows[1:])
+    if not worded:
+        return is_axis and (len(numbered) < len(first) or None)  # with a blank corner, or else a sample may be a ramp
+    if all(is_numeral(row[at]) for at in worded for row in below):
+        return is_axis  # or else it is a sample with a bad cell, which reading it names
+    counts = [count(at) for at in worded]
+    if any(each.get(tidy(first[at]), 0) > 1 for at, each in zip(worded, counts, strict=True)):
+        return False
+    is_only_single = any(sum(each.values()) > MANY_ROWS and [*each.values()].count(1) == 1 for each in counts)
+    return is_axis or (None if is_only_single else False)
+
+
+def _is_axis(values: list[float], samples: list[list[float]]) -> bool:
+    """Numbers in order, where those of the samples seldom are, or lie elsewhere."""
+    if not _is_monotonic(values):
+        return False
+    is_long, is_even = len(values) >= _LONG_AXIS, _is_even(values) and not any(map(_is_even, samples))
+    if is_long and (is_even or sum(map(_is_monotonic, samples)) <= len(samples) // 10):
+        return True
+    return (is_even or len(samples) >= MANY_ROWS) and all(map(_stands_out, zip(values, *samples, strict=True)))
+
+
+def _is_monotonic(values: list[float]) -> bool:
+    return len(values) > 1 and (all(a < b for a, b in pairwise(values)) or all(a > b for a, b in pairwise(values)))
+
+
+def _is_even(values: list[float]) -> bool:
+    return len(values) > 2 and _is_monotonic(values) and len({round(b - a, 9) for a, b in pairwise(values)}) == 1
+
+
+def _stands_out(column: tuple[float, ...]) -> bool:
+    """Whether the first value lies further from the others than they spread."""
+    least, most = min(column[1:]), max(column[1:])
+    return not 2 * least - most <= column[0] <= 2 * most - least

@@ -9,11 +9,10 @@ import numpy as np
 
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder, is_image, stem_of
-from convgen.data.names import Part, part_of, tidy, words
+from convgen.data.names import Part, part_of, role_of, tidy, words
 from convgen.data.readers.images.errors import BadImages
-from convgen.data.readers.tabular.id_columns import part_column
+from convgen.data.readers.tabular.label_columns import part_column
 from convgen.data.readers.tabular.table import Table
-from convgen.data.roles import image_folders, role_of
 
 
 def images_named_in(table: Table, column: int, *, targets: bool = False) -> list[str]:
@@ -104,7 +103,7 @@ class _Search:
     @cached_property
     def _by_folder(self) -> dict[str, list[str]]:
         if not self._named:
-            return {folder.path.rstrip("/"): folder.images for folder in image_folders(Folder(self._top))}
+            return {folder.path.rstrip("/"): folder.images for folder in Folder(self._top).image_folders()}
         found = defaultdict(list)
         for path in self._named:
             found[path.rpartition("/")[0]].append(path)

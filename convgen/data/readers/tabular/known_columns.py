@@ -4,9 +4,8 @@ from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import listed, name_key
 from convgen.data.readers.tabular.cells import is_missing, is_numeral, is_packed, loose_number
-from convgen.data.readers.tabular.header import MANY_ROWS
-from convgen.data.readers.tabular.id_columns import is_id_name
-from convgen.data.readers.tabular.label_columns import is_label_name
+from convgen.data.readers.tabular.dialect import MANY_ROWS
+from convgen.data.readers.tabular.label_columns import is_id_name, is_label_name
 from convgen.data.readers.tabular.table import ColumnIndex, Table
 from convgen.data.schema import Schema, is_named
 from convgen.errors import Error

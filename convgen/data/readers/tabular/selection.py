@@ -12,8 +12,8 @@ from convgen.data.names import Part, listed, name_key, natural_sorted, part_of, 
 from convgen.data.readers.tabular.column_roles import column_roles
 from convgen.data.readers.tabular.formats import CSV_SUFFIXES, SUFFIXES, TableSource, sources_in, table_name
 from convgen.data.readers.tabular.label_columns import is_archive_file
-from convgen.data.readers.tabular.options import Files
 from convgen.data.readers.tabular.table import Table
+from convgen.data.schema import Files
 from convgen.errors import Error
 
 _Item = TypeVar("_Item")

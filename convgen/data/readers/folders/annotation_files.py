@@ -1,22 +1,31 @@
-"""Tables that lie beside folders of images, and may hold their labels."""
+"""Files beside folders of images that tell their labels (tables) or their parts (lists such as `train.txt`)."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from pathlib import Path
+from typing import TypeAlias
 
 from convgen.data.listing import Folder, image_finder, is_image, stem_of
-from convgen.data.model_spec import ModelSpec
-from convgen.data.names import name_key, part_of, stems
-from convgen.data.readers.folders.name_matching import pair
+from convgen.data.model_spec import ModelSpec, Unlabelled
+from convgen.data.names import Part, Parts, name_key, part_of, stems, tidy
+from convgen.data.readers.folders.pairing import pair
+from convgen.data.readers.images.errors import BadImages
+from convgen.data.readers.tabular.encoding import opened
 from convgen.data.readers.tabular.formats import SUFFIXES
-from convgen.data.readers.tabular.id_columns import part_column
+from convgen.data.readers.tabular.label_columns import part_column
 from convgen.data.readers.tabular.table import Table
+from convgen.data.split import Split
 from convgen.errors import Error
 
 _LABEL_WORDS = {"label", "clas", "classe", "target", "category", "tag"}  # as `stems` leaves them
+_ReadListed: TypeAlias = Callable[[Path, set[str]], Split]
+
+_FILLERS = {"list", "split", "set", "image", "img", "file", "id", "name"}
 
 
 @dataclass(frozen=True)
@@ -117,3 +126,91 @@ def classes_by_table(folder: Folder, paths: Sequence[str], known: Sequence[str])
             classes[names.get(key(cell), cell)] += fitting
         return classes, str(table.path)
     return {}, ""
+
+
+@dataclass(frozen=True)
+class _SplitList:
+    """The samples of one part."""
+
+    file: str
+    paths: set[str]
+    missing: list[str]  # lines that name no sample
+
+    @property
+    def fits(self) -> bool:
+        """A text of another kind may name a sample by chance."""
+        return len(self.paths) >= max(1, len(self.missing))
+
+
+def listed_parts(folder: Folder, paths: Iterable[str], read: _ReadListed, task: str = "") -> Parts:
+    """The parts that lists divide `paths` into. `read` makes the samples of a list's file and its images."""
+
+    def split(part: Part, listing: _SplitList) -> Split:
+        if not listing.paths:
+            raise Unlabelled(f"{listing.file} lists no labelled images")
+        if missing := listing.missing:
+            raise BadImages(*(f"{listing.file} lists {line!r}, but no one labelled image fits" for line in missing))
+        found = read(Path(listing.file), listing.paths)
+        return replace(found, origin=f"the {part} images in {folder}", other_files=[*found.other_files, listing.file])
+
+    return {part: partial(split, part, listing) for part, listing in _lists_near(folder, paths, task).items()}
+
+
+def _lists_near(folder: Folder, paths: Iterable[str], task: str) -> dict[Part, _SplitList]:
+    """The lists that name `paths`. Where tasks have lists of their own, `task` chooses by its words.
+
+    What is listed for validation or testing is never trained on. With no list for training, all the rest is.
+    """
+    *_, top = folder.ancestors()
+    candidates = {each: files for each in _folders_for_lists(top) if (files := _lists_in(each))}
+    if not candidates:
+        return {}
+    find = image_finder(images := {*paths})
+    found = {
+        place: {part: _read_list(file, find) for part, file in files.items()} for place, files in candidates.items()
+    }
+    found = {place: lists for place, lists in found.items() if any(each.fits for each in lists.values())}
+    fitting = [lists for place, lists in found.items() if stems(place.name) & stems(task)] or [*found.values()]
+    fitting = [lists for lists in fitting if not any(each.missing for each in lists.values())] or fitting
+    if not fitting:
+        return {}
+    lists, *rivals = fitting
+    for rival in rivals:
+        if [each.paths for each in rival.values()] != [each.paths for each in lists.values()]:
+            first, second = (next(iter(each.values())).file for each in (lists, rival))
+            raise Error(f"both {first} and {second} divide the samples into parts. Move one set of lists away")
+    held = {path for part, each in lists.items() if part != "train" for path in each.paths}
+    train = lists.get("train") or _SplitList(next(iter(lists.values())).file, images, [])
+    return lists | {"train": _SplitList(train.file, train.paths - held, train.missing)} if train.paths - held else {}
+
+
+def _folders_for_lists(folder: Folder) -> Iterator[Folder]:
+    yield folder
+    for inner in folder.folders:
+        if not inner.images and not inner.is_output:
+            yield from _folders_for_lists(inner)
+
+
+def _lists_in(folder: Folder) -> dict[Part, str]:
+    """`train.txt` comes before `train_list.txt`, and `trainval.txt` last."""
+    found: dict[Part, str] = {}
+    files = [path for path in folder.others if path.lower().endswith(".txt")]
+    for path in sorted(files, key=lambda path: ("trainval" in stem_of(path).lower(), len(path), path)):
+        name = stem_of(path).replace("trainval", "train")
+        if (part := part_of(name)) and len(stems(name) - _FILLERS) == 1:
+            found.setdefault(part, path)
+    return dict(sorted(found.items()))
+
+
+def _read_list(file: str, find: Callable[[str], list[str]]) -> _SplitList:
+    """A line starts with an image's name, which may lack its folders and its extension."""
+    with opened(Path(file)) as text:
+        lines = [tidy(line).replace("\\", "/") for line in text if line.strip() and not line.startswith("#")]
+    paths, missing = set(), []
+    for line in lines:
+        whole = [] if is_image(line.rpartition(" ")[0]) else find(line)  # it may name an image and its mask
+        if len(found := whole if len(whole) == 1 else find(re.split(r"[\s,]", line)[0])) == 1:
+            paths.add(found[0])
+        else:
+            missing.append(line)
+    return _SplitList(file, paths, missing)
