@@ -11,22 +11,24 @@ from typing import TypeAlias, TypeVar
 from convgen.data.arrays import blocks, check_finite
 from convgen.data.listing import files_under, is_image
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import ANNOTATION_WORDS, counted, listed, natural_sorted
+from convgen.data.names import counted, listed, natural_sorted
 from convgen.data.readers.images.errors import past_bad_images
 from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform, fits_images
 from convgen.data.readers.numpy_files import ArrayFile
 from convgen.data.readers.registry import Reader, reader_of
 from convgen.data.reshaping import check_channels_come_first, reshaped, reshaped_inputs
+from convgen.data.roles import ANNOTATION_WORDS
 from convgen.data.sources import reading
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
 
 Samples: TypeAlias = tuple[list[str], Array]  # names and inputs
-_ImageChunk = TypeVar("_ImageChunk")
+_Chunk = TypeVar("_Chunk")
+_ReadImages: TypeAlias = Callable[[list[str]], Iterator[_Chunk]]
 
-_CHUNK = 1 << 21  # elements
+_CHUNK_ELEMENTS = 1 << 21
 _TARGET_WORDS = "|".join(sorted(ANNOTATION_WORDS, key=len, reverse=True))
 _TARGET_WORD = re.compile(rf"(?<![a-z])({_TARGET_WORDS})(s|class|object)?(?![a-z])", re.IGNORECASE)
 _ROLE_WORD = re.compile(rf"({_TARGET_WORDS}|image|img)s?|[\W_]", re.IGNORECASE)
@@ -55,7 +57,7 @@ def _inputs_under(folder: Path, spec: ModelSpec, is_output: Callable[[str], bool
             return images
         return [file for file in files if (path := Path(file)).parent == folder and reader_of(path)] or images
 
-    def point_out(left_out: set[str], why: str) -> None:
+    def note_left_out(left_out: set[str], why: str) -> None:
         if names := [os.path.relpath(file, folder) for file in files if file in left_out]:
             note(f"left out {counted(len(names), 'file')} of {folder}, {why}: {listed(names)}")
 
@@ -65,9 +67,11 @@ def _inputs_under(folder: Path, spec: ModelSpec, is_output: Callable[[str], bool
     if not usable:
         raise Error(f"{folder} holds no images, arrays or tables" + f". It has {listed(files)}" * bool(files))
     targets = _targets_among(usable, folder, spec)
-    point_out(outputs.difference(usable), "as earlier predictions")
-    point_out({*files}.difference(usable, outputs), f"beside its {'images' if is_image(usable[0]) else 'data files'}")
-    point_out(targets, "as the targets of others")
+    note_left_out(outputs.difference(usable), "as earlier predictions")
+    note_left_out(
+        {*files}.difference(usable, outputs), f"beside its {'images' if is_image(usable[0]) else 'data files'}"
+    )
+    note_left_out(targets, "as the targets of others")
     return [Path(file) for file in usable if file not in targets]
 
 
@@ -99,8 +103,8 @@ def read_images(paths: list[str], spec: ModelSpec) -> Iterator[Samples]:
 
 
 def input_streams(
-    files: Iterable[Path], spec: ModelSpec, images: Callable[[list[str]], Iterator[_ImageChunk]]
-) -> Iterator[tuple[Path | None, Iterator[Samples | _ImageChunk]]]:
+    files: Iterable[Path], spec: ModelSpec, images: _ReadImages[_Chunk]
+) -> Iterator[tuple[Path | None, Iterator[Samples | _Chunk]]]:
     """The chunks of each array or table, with its path, and those of each run of image files."""
     for reader, group in groupby(files, lambda path: None if is_image(path) else reader_of(path)):
         if reader:
@@ -112,9 +116,7 @@ def input_streams(
         yield None, images(paths)
 
 
-def _chunks(
-    path: Path, reader: Reader, spec: ModelSpec, images: Callable[[list[str]], Iterator[_ImageChunk]]
-) -> Iterator[Samples | _ImageChunk]:
+def _chunks(path: Path, reader: Reader, spec: ModelSpec, images: _ReadImages[_Chunk]) -> Iterator[Samples | _Chunk]:
     chunk = None
     with reading(path):
         inputs = reader.read_inputs(path, spec)
@@ -131,7 +133,7 @@ def _array_chunks(values: Array, path: Path, spec: ModelSpec) -> Iterator[Sample
     if not axis and spec.schema.version > 1:
         check_channels_come_first(values, shape, str(path))
     start = 0
-    for block in blocks(values, elements=_CHUNK):
+    for block in blocks(values, elements=_CHUNK_ELEMENTS):
         inputs = reshaped_inputs(block, shape, str(path), axis)
         check_finite(inputs, what, first_row=start)
         yield [str(path)] if is_single else [f"{path}:{row}" for row in range(start, start + len(block))], inputs

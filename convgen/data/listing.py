@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from convgen.data.names import Part, name_key, natural_sorted, part_of, role_of, spaced, tidy, words
+from convgen.data.names import Part, name_key, natural_sorted, part_of, tidy, words
+from convgen.data.roles import role_of, spaced
 from convgen.errors import Error
 
 IMAGE_SUFFIXES = (

@@ -1,15 +1,18 @@
-"""What the names of files, folders, arrays and columns tell: their part, and whether they hold inputs or targets."""
+"""What the names of files, folders, arrays and columns tell."""
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from convgen.data.split import Split
 
 Part: TypeAlias = Literal["train", "validation", "test"]
 Parts: TypeAlias = dict[Part, Callable[[], Split]]  # a part is read only if it is used
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 
 _PARTS: dict[str, Part] = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -19,18 +22,6 @@ _PARTS: dict[str, Part] = {
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _LAST_WORD = re.compile(r"[-_. ][A-Za-z]+$")
 _DIGITS = re.compile(r"([0-9]{1,18})")
-Role: TypeAlias = Literal["inputs", "targets"]
-
-INPUT_WORDS = {"image", "img", "input", "x", "photo", "frame", "source", "noisy", "lr", "low", "blurred", "blurry"}
-NEWER_MASK_WORDS = {"annot", "anno", "ann", "manual", "labeled", "labelled"}  # version 1 did not know these
-MASK_WORDS = {"mask", "label", "annotation", "segmentation", "seg", "trimap", *NEWER_MASK_WORDS}
-TARGET_IMAGE_WORDS = {"target", "output", "y", "clean", "hr", "high", "sharp", "gt", "truth", "groundtruth"}
-TARGET_WORDS = MASK_WORDS | TARGET_IMAGE_WORDS
-ANNOTATION_WORDS = MASK_WORDS | {"gt", "truth", "groundtruth"}
-PREVIEW_WORDS = {"thumb", "thumbnail", "preview", "overlay", "pred", "prediction", "superpixel"}
-AUXILIARY_WORDS = ANNOTATION_WORDS | PREVIEW_WORDS  # of files that go with a sample, and are none themselves
-
-_GLUED = re.compile(r"\b(train|valid|val|test)(?=(annot|label|mask|image|img)s?\b)")
 
 
 def words(name: str) -> list[str]:
@@ -63,6 +54,14 @@ def name_key(name: str) -> str:
     return " ".join(tidy(name).casefold().replace("_", " ").split())
 
 
+def group_by(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """The items by their keys, both in the order in which they come. A key with no items gives an empty list."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
 def natural_sorted(names: Iterable[str]) -> list[str]:
     """Sorted, with 2 before 10."""
 
@@ -92,15 +91,3 @@ def listed(names: Sequence[str], most: int = 8) -> str:
     """The names for a message, with the middle of a long list left out."""
     shown = [*names] if len(names) <= most else [*names[: most - 2], "...", names[-1]]
     return ", ".join(name if name.isprintable() and len(name) <= 200 else repr(name[:60]) for name in shown)
-
-
-def spaced(name: str) -> str:
-    """`trainannot` is two words."""
-    return _GLUED.sub(r"\1_", name)
-
-
-def role_of(name: str) -> Role | None:
-    found = stems(spaced(name))
-    if found & INPUT_WORDS:
-        found -= {"labeled", "labelled"}  # `labeled_images` are inputs
-    return "targets" if found & TARGET_WORDS else "inputs" if found & INPUT_WORDS else None

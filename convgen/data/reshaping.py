@@ -43,7 +43,7 @@ def _fits_both_axes(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return found == (prod(shape),) or found == shape == (*shape[1:], shape[0])
 
 
-def reshaped_inputs(samples: Array, shape: tuple[int, ...], origin: str, axis: ChannelAxis | None = None) -> Array:
+def reshaped_inputs(samples: Array, shape: tuple[int, ...], origin: str, axis: ChannelAxis | None) -> Array:
     inputs = reshaped(samples, shape, f"the inputs in {origin}", axis)
     if inputs is None:
         found = samples.shape[1:]

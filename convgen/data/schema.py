@@ -10,15 +10,14 @@ from convgen.errors import Error
 from convgen.layers.arguments import LARGEST, ArgType, Natural, Positive, Symbol, UserShape, either, integer, list_of
 from convgen.layers.signature import Options
 
-_Options = TypeVar("_Options", "ImageOptions", "MaskOptions")
-Decimal: TypeAlias = Literal["point", "comma"]
-Files: TypeAlias = Literal["classes", "shards"] | None  # what several tables of one part are
-
-DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " "}
 VERSION = 2
+DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " "}
 
 _Value = TypeVar("_Value")
+_Options = TypeVar("_Options", "ImageOptions", "MaskOptions")
 
+Decimal: TypeAlias = Literal["point", "comma"]
+Files: TypeAlias = Literal["classes", "shards"] | None  # what several tables of one part are
 Resize: TypeAlias = Literal["auto", "crop", "pad", "stretch"]
 ClassOrder: TypeAlias = Literal["natural", "text"]
 ChannelAxis: TypeAlias = Literal["first", "last"]

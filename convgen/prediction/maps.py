@@ -14,8 +14,8 @@ from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.images.decoded import PageName
 from convgen.data.readers.images.errors import past_bad_images
-from convgen.data.readers.images.files import image_size, opened, page_names
-from convgen.data.readers.images.formats import pages_in
+from convgen.data.readers.images.files import image_size, page_names
+from convgen.data.readers.images.formats import opened_image, pages_in
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.errors import Error
 from convgen.layers.arguments import format_shape
@@ -146,7 +146,7 @@ class MapWriter:
 
 def _file_white(path: str) -> int:
     """The value of white in the file's deepest page, or 0 if a page holds floats."""
-    with opened(path) as file:
+    with opened_image(path) as file:
         whites = [page.white for page in pages_in(file, None)]
     return min(whites) and max(whites)
 

@@ -84,7 +84,7 @@ def _positive(text: str) -> float:
 
 
 def _with_classes(result: "Imported", path: Path) -> "Imported":
-    from convgen.data.readers.tabular.encoding import opened
+    from convgen.data.readers.tabular.formats import opened
     from convgen.importers.onnx.importer import names_fit
 
     with opened(path) as lines:

@@ -1,5 +1,6 @@
 """Reads the binary files of CIFAR-10 and CIFAR-100."""
 
+import re
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from convgen.data.arrays import blocks
 from convgen.data.cache import cached_array, concatenate_blocks, read_blocks
 from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import Part, Parts, part_of
+from convgen.data.names import Parts, group_by, part_of
 from convgen.data.schema import Schema
 from convgen.data.split import Split
 from convgen.errors import Error
@@ -25,11 +26,8 @@ def find(place: Folder, spec: ModelSpec) -> Parts:
         return {"train": partial(_read, [path], spec)} if path.suffix.lower() == ".bin" else {}
     if (path / "data_batch_1").is_file() or ((path / "meta").is_file() and (path / "train").is_file()):
         raise Error(f"{path} holds CIFAR's Python version. convgen opens no pickles: download the binary version")
-    files: dict[Part, list[Path]] = {}
-    for file in place.files(".bin"):
-        if part := "train" if file.name.lower().startswith("data_batch") else part_of(file.stem):
-            files.setdefault(part, []).append(file)
-    return {part: partial(_read, each, spec) for part, each in files.items()}
+    files = group_by(place.files(".bin"), lambda file: part_of(re.sub("(?i)^data_batch.*", "train", file.stem)))
+    return {part: partial(_read, each, spec) for part, each in files.items() if part}
 
 
 def _read(files: list[Path], spec: ModelSpec) -> Split:

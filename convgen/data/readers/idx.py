@@ -53,17 +53,13 @@ def find(place: Folder, spec: ModelSpec) -> Parts:
         images, labels = (found.get((names[0], part, field)) for field in ("images", "labels"))
         if images and labels:
             origin, files = f"{images} and {labels.name}", [str(images), str(labels)]
-            return Split(read_file(images), read_file(labels), origin, other_files=files)
+            return Split(read(images), read(labels), origin, other_files=files)
         if images and spec.may_be_autoencoder:
-            values = read_file(images)
+            values = read(images)
             return Split(values, values, str(images), Schema("input"), other_files=[str(images)])
         raise Error(f"{images or labels} has no file of {'labels' if images else 'images'} beside it")
 
     return {part: partial(split, part) for _, part, _ in found}
-
-
-def inputs(path: Path, _: ModelSpec) -> Array:
-    return read_file(path)
 
 
 def folders_near(path: Path) -> list[Path]:
@@ -72,7 +68,7 @@ def folders_near(path: Path) -> list[Path]:
     return [folder for folder in candidates if _find(folder) or _find(folder / "raw")]
 
 
-def read_file(path: Path) -> Array:
+def read(path: Path, _: ModelSpec | None = None) -> Array:
     """The content, not the name, tells whether it is compressed."""
     with _explained(path), path.open("rb") as file:
         if not file.peek(2).startswith(_GZIP):
@@ -105,18 +101,14 @@ def _find(folder: Path, only: str | None = None) -> dict[tuple[str, Part, str], 
 
 
 def _read(file: BinaryIO, path: Path, *, compressed: bool) -> Array:
-    magic = file.read(4)
-    if len(magic) < 4:
-        raise EOFError
+    magic = next(read_blocks(file, (4,), np.dtype(np.uint8))).tobytes()
     if magic[:2] != b"\0\0" or magic[2] not in _TYPES or not 1 <= magic[3] <= 4:
         start = magic + file.read(200)
         if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
             raise Error(f"{path} is a web page, not an IDX file: its download went wrong")
         raise Error(f"{path} is not an IDX file: it starts with {start[:40]!r}")
-    header = file.read(4 * magic[3])
-    if len(header) < 4 * magic[3]:
-        raise EOFError
-    shape, dtype = tuple(np.frombuffer(header, ">u4").tolist()), np.dtype(_TYPES[magic[2]])
+    shape = tuple(next(read_blocks(file, (magic[3],), np.dtype(">u4"))).tolist())
+    dtype = np.dtype(_TYPES[magic[2]])
     if not all(shape):
         raise Error(f"{path} holds no samples")
     if prod(shape) * dtype.itemsize > path.stat().st_size * (_MOST_COMPRESSION if compressed else 1):

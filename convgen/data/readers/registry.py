@@ -1,6 +1,5 @@
 """Finds the reader for a data set. To add a format, write a `find` function like CIFAR's, and list it in `READERS`."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,29 +11,16 @@ from typing import NoReturn
 from convgen.data.globs import Globs, Match, ambiguous, matches, setting_for
 from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec, sizes
-from convgen.data.names import (
-    Part,
-    Parts,
-    listed,
-    name_key,
-    part_of,
-    role_of,
-    words,
-)
+from convgen.data.names import Part, Parts, group_by, listed, name_key, part_of, words
 from convgen.data.readers import cifar, idx, numpy_files
 from convgen.data.readers.downloads import NAMES
+from convgen.data.readers.folders import class_folders
 from convgen.data.readers.folders.annotation_files import adds_to_names
-from convgen.data.readers.folders.class_folders import (
-    class_parts,
-    find_images,
-    given_classes,
-    matched_classes,
-    sample_folders,
-)
 from convgen.data.readers.folders.paired_folders import matched_pairs, paired_parts
 from convgen.data.readers.images.transform import fits_images
 from convgen.data.readers.tabular import reader as tabular
 from convgen.data.readers.tabular.formats import SUFFIXES, is_table
+from convgen.data.roles import role_of
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -90,7 +76,7 @@ def _not_found(folder: Folder) -> Error:
 def _find_matching(globs: Globs, spec: ModelSpec) -> Parts:
     images = _required_matches(globs.images)
     if not globs.targets:
-        return matched_classes(globs, images, spec)
+        return class_folders.matched_classes(globs, images, spec)
     if is_table(table := Path(globs.targets)):
         if not table.is_file():
             raise Error(f"there is no table {table}")
@@ -121,7 +107,7 @@ def _find_masks(top: Folder, spec: ModelSpec) -> Parts:
 
 
 def _find_classes(top: Folder, spec: ModelSpec) -> Parts:
-    if len(top.trail) >= _DEEPEST or _part_folders(top, spec) or not (parts := class_parts(top, spec)):
+    if len(top.trail) >= _DEEPEST or _part_folders(top, spec) or not (parts := class_folders.class_parts(top, spec)):
         return {}
     return _unless_beside_arrays(parts, top, spec) if fits_images(spec.input_shape) else parts
 
@@ -134,13 +120,13 @@ def _find_in_parts(top: Folder, spec: ModelSpec) -> Parts:
 def _find_in_only_folder(top: Folder, spec: ModelSpec) -> Parts:
     inner = top.folders
     if len(inner) > 1 and not top.images and spec.schema.version > 1:
-        inner = sample_folders(top, spec) or [each for each in inner if not each.is_output]
+        inner = class_folders.sample_folders(top, spec) or [each for each in inner if not each.is_output]
     return _find(inner[0], spec) if len(top.trail) < _DEEPEST and len(inner) == 1 else {}
 
 
 def _find_unlabelled(top: Folder, spec: ModelSpec) -> Parts:
     """Any folder of images will do."""
-    return _by_part(_part_folders(top, spec), spec, labelled=False) or find_images(top, spec)
+    return _by_part(_part_folders(top, spec), spec, labelled=False) or class_folders.find_images(top, spec)
 
 
 def _unless_beside_arrays(images: Parts, folder: Folder, spec: ModelSpec) -> Parts:
@@ -156,13 +142,10 @@ def _unless_beside_arrays(images: Parts, folder: Folder, spec: ModelSpec) -> Par
 
 def _part_folders(top: Folder, spec: ModelSpec) -> dict[Part, list[Folder]]:
     """Those named like train, val and test, unless they are classes. The shortest name comes first."""
-    places: dict[Part, list[Folder]] = defaultdict(list)
-    for folder in sorted(top.folders, key=lambda each: -len(each.name)):
-        if part := part_of(folder.name):
-            places[part].insert(0, folder)
-    if not places:
+    by_name = group_by(sorted(top.folders, key=lambda each: -len(each.name)), lambda each: part_of(each.name))
+    if not (places := {part: folders[::-1] for part, folders in by_name.items() if part}):
         return {}
-    samples, given = sample_folders(top, spec), given_classes(spec)
+    samples, given = class_folders.sample_folders(top, spec), class_folders.given_classes(spec)
     rivals = [each for each in samples if not part_of(each.name)]
     if samples and {name_key(each.name) for each in samples} <= given:
         return {}
@@ -219,7 +202,7 @@ def _raise(error: Error) -> NoReturn:
 
 
 READERS = (  # the first that finds a part is used
-    Reader(idx.find, "IDX files, named like t10k-images-idx3-ubyte.gz", takes_file=idx.is_idx, read_inputs=idx.inputs),
+    Reader(idx.find, "IDX files, named like t10k-images-idx3-ubyte.gz", takes_file=idx.is_idx, read_inputs=idx.read),
     Reader(tabular.find, applies=lambda spec: bool(spec.label or spec.schema.columns)),
     Reader(cifar.find, "CIFAR's binary files"),
     Reader(_find_masks, "folders `images` and `masks` or `targets`"),

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 import convgen
-from convgen.data.readers.tabular.encoding import opened
+from convgen.data.readers.tabular.formats import opened
 from convgen.training.splits import evaluation_split
 from tests.data_files import inputs_of, model_state, read
 

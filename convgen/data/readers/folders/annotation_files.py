@@ -15,9 +15,7 @@ from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts, name_key, part_of, stems, tidy
 from convgen.data.readers.folders.pairing import pair
 from convgen.data.readers.images.errors import BadImages
-from convgen.data.readers.tabular.encoding import opened
-from convgen.data.readers.tabular.formats import SUFFIXES
-from convgen.data.readers.tabular.label_columns import part_column
+from convgen.data.readers.tabular.formats import SUFFIXES, opened
 from convgen.data.readers.tabular.table import Table
 from convgen.data.split import Split
 from convgen.errors import Error
@@ -70,7 +68,7 @@ def adds_to_names(file: Path) -> bool:
     images, targets = (table.cells(at) for at in columns[:2])
     names = [{cell: stem_of(cell.replace("\\", "/")) for cell in side} for side in (images, targets)]
     by_name = pair(names[0], names[1]).targets
-    has_parts = bool(part_of(file.name)) or part_column(table) is not None
+    has_parts = bool(part_of(file.name)) or table.part_column is not None
     return has_parts or by_name != dict(zip(images, targets, strict=True))
 
 

@@ -11,22 +11,11 @@ import numpy as np
 from convgen.data.globs import Globs, Match, ambiguous
 from convgen.data.listing import Folder, common_folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled, sizes
-from convgen.data.names import (
-    AUXILIARY_WORDS,
-    Part,
-    Parts,
-    listed,
-    name_key,
-    natural_sorted,
-    part_of,
-    role_of,
-    stems,
-    tidy,
-    words,
-)
+from convgen.data.names import Part, Parts, group_by, listed, name_key, natural_sorted, part_of, stems, tidy, words
 from convgen.data.readers.folders.annotation_files import classes_by_table, conflicting_table, listed_parts
 from convgen.data.readers.folders.pairing import by_tag, image_sets_in, pair
 from convgen.data.readers.images.samples import image_split
+from convgen.data.roles import AUXILIARY_WORDS, role_of
 from convgen.data.schema import Schema
 from convgen.data.split import Split
 from convgen.errors import Error
@@ -227,9 +216,7 @@ def find_images(top: Folder, spec: ModelSpec) -> Parts:
 
 def matched_classes(globs: Globs, images: list[Match], spec: ModelSpec) -> Parts:
     """The class is the last folder that a `*` matched, or else the parent. A level with only parts has no classes."""
-    by_folder = defaultdict(list)
-    for match in images:
-        by_folder[match.folder].append(match)
+    by_folder = group_by(images, lambda match: match.folder)
     levels = {at for folder in by_folder for at, name in enumerate(folder.trail) if not part_of(name)}
     parts: dict[Part, dict[Folder | None, list[str]]] = defaultdict(lambda: defaultdict(list))
     for folder, group in by_folder.items():

@@ -1,42 +1,20 @@
 """Images with masks or target images: found in a folder, or matched by `images=` and `targets=`."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import get_args
 
+from convgen.data import roles
 from convgen.data.globs import Globs, Match, ambiguous, matches, pattern_for
 from convgen.data.listing import Folder, common_folder, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled
-from convgen.data.names import (
-    ANNOTATION_WORDS,
-    AUXILIARY_WORDS,
-    NEWER_MASK_WORDS,
-    PREVIEW_WORDS,
-    TARGET_WORDS,
-    Part,
-    Parts,
-    Role,
-    listed,
-    part_of,
-    role_of,
-    shared_ending,
-    spaced,
-    stems,
-)
+from convgen.data.names import Part, Parts, group_by, listed, part_of, shared_ending, stems
 from convgen.data.readers.folders.annotation_files import listed_parts
-from convgen.data.readers.folders.pairing import (
-    ImageSet,
-    Pairing,
-    by_tag,
-    check_pairing,
-    image_sets_in,
-    image_sets_of,
-    pair,
-    paired_split,
-)
+from convgen.data.readers.folders.pairing import ImageSet, Pairing, by_tag, image_sets_in, image_sets_of, pair
+from convgen.data.readers.images.samples import pair_split
+from convgen.data.roles import Role, role_of, spaced
 from convgen.data.split import Split
 
 _OTHER_VIEWS = {"object", "instance", "color", "colour", "vis", "edge"}  # of the same annotation as the class masks
@@ -57,9 +35,7 @@ class Candidates:
 def paired_parts(top: Folder, spec: ModelSpec) -> Parts:
     if not spec.gives_image:
         return {}
-    by_part = defaultdict(list)
-    for folder in top.image_folders():
-        by_part[part_of(folder.part_name)].append(folder)
+    by_part = group_by(top.image_folders(), lambda folder: part_of(folder.part_name))
     loose = by_part.pop(None, [])
     outside_parts = image_sets_in(loose)
     sets = {part: image_sets_in(by_part[part]) for part in get_args(Part) if part in by_part}
@@ -96,7 +72,7 @@ def _spare_targets(outside_parts: list[Folder], found: dict[Part, Candidates]) -
 
 def _candidates(sets: list[ImageSet], spec: ModelSpec, *, named_targets_must_pair: bool = False) -> Candidates | None:
     """A set whose name gives no role is a candidate if it pairs with one whose name does."""
-    sets = [each for each in sets if not stems(each.title) & PREVIEW_WORDS]
+    sets = [each for each in sets if not stems(each.title) & roles.PREVIEW_WORDS]
     inputs, targets, unnamed = ([each for each in sets if each.role == role] for role in (*get_args(Role), None))
     if len(sets) == 1 and not targets and (spec.target_type != "values" or not spec.may_be_autoencoder):
         inputs, targets, unnamed = *_photos_and_masks(sets[0]), []
@@ -110,7 +86,7 @@ def _candidates(sets: list[ImageSet], spec: ModelSpec, *, named_targets_must_pai
         targets += [each for each in unnamed if _pair_up(inputs[0], each, spec)]
     if spec.schema.version == 1:
         inputs = [each for each in inputs if each.role or part_of(each.folder)] or inputs
-        older = [each for each in targets if stems(each.folder) & (TARGET_WORDS - NEWER_MASK_WORDS)]
+        older = [each for each in targets if stems(each.folder) & (roles.TARGET_WORDS - roles.NEWER_MASK_WORDS)]
         targets = older if older or spec.schema.kind == "input" else targets
     targets = [each for each in targets if not stems(each.title) & _OTHER_VIEWS] or targets
     if not inputs or not targets:
@@ -134,7 +110,7 @@ def _photos_and_masks(images: ImageSet) -> tuple[list[ImageSet], list[ImageSet]]
 
 def _pair_up(images: ImageSet, targets: ImageSet, spec: ModelSpec) -> bool:
     """An autoencoder's classes, such as `clean` and `dirty`, may share some names by chance."""
-    may_be_classes = spec.may_be_autoencoder and not images.role and not stems(targets.title) & ANNOTATION_WORDS
+    may_be_classes = spec.may_be_autoencoder and not images.role and not stems(targets.title) & roles.ANNOTATION_WORDS
     count, sizes = len(pair(images.names, targets.names).targets), (len(images.names), len(targets.names))
     return count == sizes[0] if may_be_classes else 2 * count >= min(sizes)
 
@@ -143,8 +119,8 @@ def _by_lists(top: Folder, found: Candidates, spec: ModelSpec) -> Parts:
     pairing, targets = found.pairing, found.targets[0]
 
     def read(listing: Path, chosen: set[str]) -> Split:
-        check_pairing(pairing, targets, may_lack=True)
-        return paired_split(listing, {path: pairing.targets[path] for path in chosen}, _target_name(found, spec), spec)
+        pairing.check(targets, may_lack=True)
+        return _paired_split(listing, {path: pairing.targets[path] for path in chosen}, _target_name(found, spec), spec)
 
     return listed_parts(top, pairing.targets, read, targets.title) if len(found.inputs + found.targets) == 2 else {}
 
@@ -159,8 +135,13 @@ def _read(top: Folder, found: dict[Part, Candidates], part: Part, spec: ModelSpe
     if len(candidates.part_names) > 1:
         lines = (_line_within(candidates, name, part) for name in candidates.part_names)
         raise ambiguous(f"{top} has several folders for the {part} part: {listed(candidates.part_names)}", *lines)
-    check_pairing(candidates.pairing, targets, may_lack=_VOC_MASKS in targets.title)
-    return paired_split(inputs.root, candidates.pairing.targets, _target_name(candidates, spec), spec)
+    candidates.pairing.check(targets, may_lack=_VOC_MASKS in targets.title)
+    return _paired_split(inputs.root, candidates.pairing.targets, _target_name(candidates, spec), spec)
+
+
+def _paired_split(source: Path, targets: Mapping[str, str], name: str, spec: ModelSpec) -> Split:
+    paths = sorted(targets)
+    return pair_split(source, paths, [targets[path] for path in paths], name, spec)
 
 
 def _target_name(candidates: Candidates, spec: ModelSpec) -> str:
@@ -198,7 +179,7 @@ def matched_pairs(globs: Globs, images: list[Match], targets: list[Match], spec:
     """A file that fits both patterns belongs to the narrower one: `*_mask.png` and not `*.png`."""
     if len(targets) < len(images):
         tagged = by_tag([each.path for each in images])  # `*.png` also fits other masks, and previews
-        others = {path for tag, paths in tagged.items() if stems(tag) & AUXILIARY_WORDS for path in paths}
+        others = {path for tag, paths in tagged.items() if stems(tag) & roles.AUXILIARY_WORDS for path in paths}
         images = _without(images, others | {each.path for each in targets})
     elif len(images) < len(targets):
         targets = _without(targets, {each.path for each in images})
@@ -215,20 +196,17 @@ def matched_pairs(globs: Globs, images: list[Match], targets: list[Match], spec:
     def read(part: Part) -> Split:
         if part != "train" and not pairings[part].targets and not target_parts[part]:
             raise Unlabelled(f"the {part} images of {globs.images} have no targets")
-        check_pairing(pairings[part], globs.targets, may_lack=_VOC_MASKS in str(globs.targets))
+        pairings[part].check(globs.targets, may_lack=_VOC_MASKS in str(globs.targets))
         folder, first = common_folder(each.path for each in targets), targets[0]
         name = " ".join([*folder.parts[-2:], *first.folder.trail, stem_of(first.path)])
-        return paired_split(common_folder(pairings[part].targets), pairings[part].targets, spaced(name), spec)
+        return _paired_split(common_folder(pairings[part].targets), pairings[part].targets, spaced(name), spec)
 
     return {part: partial(read, part) for part in pairings}
 
 
 def _matches_by_part(found: list[Match]) -> dict[Part | None, list[Match]]:
     parts = {folder: part_of(folder.part_name) for folder in {each.folder for each in found}}
-    groups = defaultdict(list)
-    for match in found:
-        groups[parts[match.folder]].append(match)
-    return groups
+    return group_by(found, lambda match: parts[match.folder])
 
 
 def _without(found: list[Match], paths: set[str]) -> list[Match]:

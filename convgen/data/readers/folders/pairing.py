@@ -9,24 +9,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 from convgen.data.listing import Folder, common_folder, stem_of
-from convgen.data.model_spec import ModelSpec
-from convgen.data.names import (
-    INPUT_WORDS,
-    PREVIEW_WORDS,
-    TARGET_WORDS,
-    Role,
-    part_of,
-    role_of,
-    shared_ending,
-    shared_start,
-    spaced,
-    stems,
-    tidy,
-    words,
-)
+from convgen.data.names import group_by, part_of, shared_ending, shared_start, stems, tidy, words
 from convgen.data.readers.images.errors import BadImages
-from convgen.data.readers.images.samples import pair_split
-from convgen.data.split import Split
+from convgen.data.roles import INPUT_WORDS, PREVIEW_WORDS, TARGET_WORDS, Role, role_of, spaced
 from convgen.errors import Error
 
 Branch: TypeAlias = tuple[str, int | None, Folder]  # an image folder, after the name and depth that give its role
@@ -48,7 +33,7 @@ class ImageSet:
     folder: str
     tag: str
     role: Role | None
-    names: dict[str, str]  # see `Names`
+    names: dict[str, str]  # as in `Names`
 
     @property
     def title(self) -> str:
@@ -87,20 +72,18 @@ def image_sets_of(branches: Sequence[Branch]) -> list[ImageSet]:
 
 def _branches(folders: list[Folder], depth: int) -> list[Branch]:
     """For each folder, the name and the depth at which its path diverges from those of another role, if it does."""
-    groups = defaultdict(list)
-    for folder in folders:
-        groups[folder.trail[depth] if depth < len(folder.trail) else ""].append(folder)
+    groups = group_by(folders, lambda folder: folder.trail[depth] if depth < len(folder.trail) else "")
     roles = {*map(role_of, groups)}
-    here = [(name, depth if name else None, folder) for name, group in groups.items() for folder in group]
+    here: list[Branch] = [(name, depth if name else None, folder) for name, group in groups.items() for folder in group]
     if roles >= {"inputs", "targets"} or [*groups] == [""]:
-        return [*here]
+        return here
     below = [("", None, folder) for folder in groups.pop("", [])]
     deeper = [branch for group in groups.values() for branch in _branches(group, depth + 1)]
     is_plain_below = {role_of(name) for name in {name for name, _, _ in deeper}} >= {"inputs", "targets"}
-    return [*here] if len(roles) > 1 and not is_plain_below else [*below, *deeper]
+    return here if len(roles) > 1 and not is_plain_below else [*below, *deeper]
 
 
-def by_tag(paths: Sequence[str]) -> dict[str, Sequence[str]]:
+def by_tag(paths: Sequence[str]) -> Mapping[str, Sequence[str]]:
     """The paths by the pattern of their names, such as `*` and `*_mask`.
 
     A word like `mask` is a tag only where another file in the folder has the same name without it, or with another.
@@ -109,10 +92,7 @@ def by_tag(paths: Sequence[str]) -> dict[str, Sequence[str]]:
     text = "" if stems(shared_ending(names)) & _TAG_WORDS else "\n".join(names).lower()
     if not any(word in text for word in _TAG_WORDS) or not (tags := _tags(paths)):
         return {"*": paths}
-    found = defaultdict(list)
-    for path in paths:
-        found[max((tag for _, tag in _readings(path) if tag in tags), key=len, default="*")].append(path)
-    return {**found}
+    return group_by(paths, lambda path: max((tag for _, tag in _readings(path) if tag in tags), key=len, default="*"))
 
 
 def _tags(paths: Sequence[str]) -> set[str]:
@@ -145,6 +125,14 @@ class Pairing:
     targets: dict[str, str]  # by image
     unpaired: list[str]  # images
     clash: tuple[str, str] | None = None  # two files that fit one partner
+
+    def check(self, where: object, *, may_lack: bool = False) -> None:
+        """Where most images have no target, only some were annotated. Where few have none, files have gone missing."""
+        if self.clash:
+            first, second = sorted(self.clash)
+            raise Error(f"{first} and {second} have the same name, so they cannot be paired. Rename or remove one")
+        if not self.targets or (0 < len(self.unpaired) <= len(self.targets) and not may_lack):
+            raise BadImages(*(f"{path} has no file of the same name in {where}" for path in sorted(self.unpaired)))
 
 
 def pair(images: Names, targets: Names, first: Keys | None = None) -> Pairing:
@@ -228,17 +216,3 @@ def _numbered(stems: list[list[str]]) -> list[list[str]]:
     shared = shared_start([stem[:-1] for stem in stems])
     start = next((at for at, token in enumerate(shared) if token.isdecimal()), len(shared))
     return [[token.lstrip("0") for token in stem[start:]] for stem in stems]
-
-
-def check_pairing(pairing: Pairing, where: object, *, may_lack: bool = False) -> None:
-    """Where most images have no target, only some were annotated. Where few have none, files have gone missing."""
-    if pairing.clash:
-        first, second = sorted(pairing.clash)
-        raise Error(f"{first} and {second} have the same name, so they cannot be paired. Rename or remove one")
-    if not pairing.targets or (0 < len(pairing.unpaired) <= len(pairing.targets) and not may_lack):
-        raise BadImages(*(f"{path} has no file of the same name in {where}" for path in sorted(pairing.unpaired)))
-
-
-def paired_split(source: Path, targets: Mapping[str, str], name: str, spec: ModelSpec) -> Split:
-    paths = sorted(targets)
-    return pair_split(source, paths, [targets[path] for path in paths], name, spec)

@@ -17,10 +17,6 @@ NO_LEVELS = np.empty((0, 3), np.int32)
 GREY = 0x010101  # times a grey, its packed colour
 
 
-class NotIndices(Exception):
-    """For version 1: a mask has colours of its own, so its indices do not mean what those of the others do."""
-
-
 class PageName(str):
     """A file's path or, if it has several pages, `PATH:PAGE`, from 0. Reading it by this name gives that page."""
 

@@ -1,36 +1,18 @@
 """Single images: from a file to the model's shape, and from an output back to an image."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, TypeAlias
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from convgen.data.readers.images.conversion import Bands, resized, stacked
-from convgen.data.readers.images.decoded import (
-    NO_LEVELS,
-    PAGE_INFO,
-    TYPES,
-    Images,
-    NotIndices,
-    PageInfo,
-    PageName,
-    default_palette,
-)
+from convgen.data.readers.images.decoded import NO_LEVELS, PAGE_INFO, TYPES, Images, PageInfo, PageName, default_palette
 from convgen.data.readers.images.errors import BadImages
-from convgen.data.readers.images.formats import (
-    MAX_BYTES,
-    MAX_PIXELS,
-    Page,
-    memory_for,
-    oriented,
-    oriented_size,
-    pages_in,
-)
+from convgen.data.readers.images.formats import Page, memory_for, opened_image, pages_in
 from convgen.data.readers.images.mask_pixels import read_mask, target_info
 from convgen.data.readers.images.transform import ImageTransform, as_inputs
 from convgen.data.schema import Schema
@@ -42,30 +24,12 @@ _SPARE_DETAIL = 2  # a JPEG may be decoded at only so many times its final size
 _HASHED_BYTES = 1 << 16  # at a time
 
 
-@contextmanager
-def opened(path: str) -> Iterator[IO[bytes]]:
-    """Whatever goes wrong with the image inside this block is an error that names it. Decoders raise all kinds."""
-    try:
-        with open(path, "rb") as file:  # noqa: PTH123 (faster)
-            yield file
-    except NotIndices:
-        raise
-    except UnidentifiedImageError:
-        raise BadImages(f"{path} is damaged, or not an image of a known kind. Replace or remove it") from None
-    except Image.DecompressionBombError:
-        limit = f"{MAX_PIXELS // 10**6} megapixels, or {MAX_BYTES // 10**9} GB once decoded"
-        raise BadImages(f"{path} is too large: the limit is {limit}. Cut it into tiles") from None
-    except Exception as error:
-        cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-        raise BadImages(f"cannot read the image {path}: {cause}") from None
-
-
 def read_images(paths: Sequence[str], transform: ImageTransform, orientations: Sequence[int] | None = None) -> Images:
     """Every page of each file. EXIF `orientations` are for the files that have none of their own."""
     pixels, info, levels, errors = [np.empty((0, *transform.shape), np.uint8)], [], [NO_LEVELS], {}
     for number, path in enumerate(paths):
         try:
-            with opened(path) as file:
+            with opened_image(path) as file:
                 digest = _hash(file)
                 pages = _read_pages(file, transform, 1 if orientations is None else orientations[number])
         except BadImages as error:
@@ -83,16 +47,11 @@ def read_images(paths: Sequence[str], transform: ImageTransform, orientations: S
 def page_names(path: str, transform: ImageTransform) -> list[str]:
     """A name for each sample in a file. A bad file keeps its path, and reading it says what is wrong."""
     try:
-        with opened(path) as file:
-            pages = _pages(file, transform)
+        with opened_image(path) as file:
+            pages = pages_for(file, transform)
     except BadImages:
         return [path]
     return [PageName.of(path, number, len(pages), page.size[::-1]) for number, page in enumerate(pages)]
-
-
-def band_count(path: str, transform: ImageTransform) -> int:
-    with opened(path) as file:
-        return _pages(file, transform)[0].bands
 
 
 def whole_pages(
@@ -100,8 +59,8 @@ def whole_pages(
 ) -> Iterator[tuple[PageName, Array]]:
     """Each page in turn, uncropped. `scaled` gives the height and width to read it at, from its own."""
     errors: list[str] = []
-    with opened(path) as file:
-        pages = _pages(file, transform, may_reduce=False)
+    with opened_image(path) as file:
+        pages = pages_for(file, transform, may_reduce=False)
         for number, page in enumerate(pages):
             name = PageName.of(path, number, len(pages), page.size[::-1])
             size = scaled(name.size)
@@ -121,7 +80,7 @@ def image_size(name: str | Path) -> tuple[int, int]:
     """The height and the width that a viewer shows."""
     if isinstance(name, PageName):
         return name.size
-    with opened(str(name)) as file:
+    with opened_image(str(name)) as file:
         return pages_in(file, 1)[0].size[::-1]
 
 
@@ -132,7 +91,7 @@ def _hash(file: IO[bytes]) -> int:
     return digest.intdigest()
 
 
-def _pages(file: IO[bytes], transform: ImageTransform, *, may_reduce: bool = True) -> list[Page]:
+def pages_for(file: IO[bytes], transform: ImageTransform, *, may_reduce: bool = True) -> list[Page]:
     channels, how = transform.shape[0], transform.image.pages
     least_side = _SPARE_DETAIL * max(transform.shape[1:]) if may_reduce and not transform.is_mask else 0
     pages = stacked(pages_in(file, None if how else channels, least_side), channels, how)
@@ -144,14 +103,7 @@ def _read_pages(file: IO[bytes], transform: ImageTransform, orientation: int = 1
         from convgen.data.readers.images.version1 import first_page
 
         return [first_page(file, transform)]
-    return [_read_page(_oriented_page(page, orientation), transform) for page in _pages(file, transform)]
-
-
-def _oriented_page(page: Page, orientation: int) -> Page:
-    if orientation == 1 or page.orientation != 1:
-        return page
-    size = oriented_size(page.size, orientation)
-    return replace(page, size=size, load=lambda: oriented(page.load(), orientation), orientation=orientation)
+    return [_read_page(page.turned(orientation), transform) for page in pages_for(file, transform)]
 
 
 def _read_page(page: Page, transform: ImageTransform) -> _DecodedPage:

@@ -2,16 +2,17 @@
 
 import re
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from convgen.data.readers.extras import import_extra
+from convgen.data.readers.images.errors import BadImages
 from convgen.runtime.engine import Array
 from convgen.util.forking import fork_safe_lock
 
@@ -61,10 +62,17 @@ class Page:
     is_lossy: bool = False
 
     @staticmethod
-    def plain(size: tuple[int, int], load: Callable[[], Pixels], bands: int, white: int, orientation: int) -> "Page":
+    def plain(size: tuple[int, int], load: Callable[[], Pixels], bands: int, white: int, is_lossy: bool) -> "Page":
         """Grey or RGB, with or without alpha."""
-        alpha: Literal["straight"] | None = None if bands % 2 else "straight"
-        return Page(size, load, bands, 1 if bands < 3 else 3, white, 1 if white == 255 else 2, alpha, orientation)
+        colours, band_bytes = 1 if bands < 3 else 3, 1 if white == 255 else 2
+        return Page(size, load, bands, colours, white, band_bytes, None if bands % 2 else "straight", is_lossy=is_lossy)
+
+    def turned(self, orientation: int) -> "Page":
+        """As a viewer shows it with this EXIF orientation, unless it has one of its own."""
+        if orientation == 1 or self.orientation != 1:
+            return self
+        size = oriented_size(self.size, orientation)
+        return replace(self, size=size, load=lambda: oriented(self.load(), orientation), orientation=orientation)
 
 
 def memory_for(size: tuple[int, int], pixel_bytes: int = 1) -> AbstractContextManager[object]:
@@ -103,6 +111,22 @@ class _Decoder(NamedTuple):
     decode: Callable[[], Array]
     bands: int
     white: int
+
+
+@contextmanager
+def opened_image(path: str) -> Iterator[IO[bytes]]:
+    """Whatever goes wrong with the image inside this block is an error that names it. Decoders raise all kinds."""
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123 (faster)
+            yield file
+    except UnidentifiedImageError:
+        raise BadImages(f"{path} is damaged, or not an image of a known kind. Replace or remove it") from None
+    except Image.DecompressionBombError:
+        limit = f"{MAX_PIXELS // 10**6} megapixels, or {MAX_BYTES // 10**9} GB once decoded"
+        raise BadImages(f"{path} is too large: the limit is {limit}. Cut it into tiles") from None
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        raise BadImages(f"cannot read the image {path}: {cause}") from None
 
 
 def pages_in(file: IO[bytes], channels: int | None, least_side: int = 0) -> list[Page]:
@@ -152,14 +176,13 @@ def _pillow_pages(file: IO[bytes], least_side: int) -> list[Page]:
 
     def load(frame: int) -> Pixels:
         if decoder:
-            return oriented(decoder.decode().reshape(size[1], size[0], -1), orientation)
+            return decoder.decode().reshape(size[1], size[0], -1)
         image.seek(frame)
         pixels = loaded(image.copy() if len(frames) > 1 else image)
-        return oriented(np.asarray(pixels, np.uint16) if white == 65535 else pixels, orientation)
+        return np.asarray(pixels, np.uint16) if white == 65535 else pixels
 
-    page = Page.plain(oriented_size(size, orientation), partial(load, 0), bands, white, orientation)
-    page.is_lossy = image.format in ("JPEG", "MPO")
-    return [page, *(replace(page, load=partial(load, frame)) for frame in frames[1:])]
+    is_lossy = image.format in ("JPEG", "MPO")
+    return [Page.plain(size, partial(load, frame), bands, white, is_lossy).turned(orientation) for frame in frames]
 
 
 def _frames(image: Any) -> list[int]:
@@ -252,8 +275,9 @@ def _heif_pages(file: IO[bytes]) -> list[Page]:
         bands, is_deep = Image.getmodebands(image.mode.partition(";")[0]), ";16" in image.mode
         orientation = valid_orientation(heif.set_orientation(dict(image.info)))
         shape, white = (image.size[1], image.size[0], bands), 65535 if is_deep else 255
-        page = Page.plain(image.size, lambda: np.array(image).reshape(shape), bands, white, orientation)
-        return replace(page, alpha="premultiplied") if page.alpha and image.premultiplied_alpha else page
+        page = Page.plain(image.size, lambda: np.array(image).reshape(shape), bands, white, is_lossy=False)
+        alpha = "premultiplied" if page.alpha and image.premultiplied_alpha else page.alpha
+        return replace(page, alpha=alpha, orientation=orientation)
 
     return [*map(page_of, heif.open_heif(file, convert_hdr_to_8bit=False))]
 

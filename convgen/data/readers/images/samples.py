@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from convgen.data.model_spec import ModelSpec, sizes
-from convgen.data.names import MASK_WORDS, counted, stems
+from convgen.data.names import counted, stems
 from convgen.data.readers.images.decoded import Images
 from convgen.data.readers.images.errors import BadImages, collect_bad_images
 from convgen.data.readers.images.loader import cached_images
 from convgen.data.readers.images.mask_encoding import Masks
 from convgen.data.readers.images.transform import ImageTransform, as_inputs, inferred_options, rescaled
+from convgen.data.roles import MASK_WORDS
 from convgen.data.schema import ImageOptions, Schema, combined
 from convgen.data.split import Split
 from convgen.errors import Error
@@ -52,8 +53,10 @@ def pair_split(source: Path, paths: Sequence[str], target_paths: Sequence[str], 
         split = _split_of(source, paths, images, transform)
         orientations = images.info["orientation"][images.page_starts[:-1]] if orientation == "stored" else orientations
     with collect_bad_images(errors):
-        reader = _Targets(source, target_paths, transform, spec, orientations)
-        targets, schema = reader.read(name)
+        # The options on bands and units are about the inputs.
+        like_inputs = ImageTransform(shape, transform.resize, transform.window, "targets", version=transform.version)
+        like_inputs = replace(like_inputs, image=ImageOptions(padding=transform.image.padding))
+        targets, schema, lost = _read_targets(source, target_paths, name, like_inputs, orientations, spec)
     if not errors:
         may_be_turned = not orientation and transform.version > 1
         errors = _mismatched_pairs(paths, images, target_paths, targets, may_be_turned=may_be_turned)
@@ -61,7 +64,7 @@ def pair_split(source: Path, paths: Sequence[str], target_paths: Sequence[str], 
         raise BadImages(*errors)
     image = replace(split.schema.image, target_white=schema.image.target_white)
     schema = replace(schema, image=image, mask=replace(schema.mask, orientation=orientation))
-    left_out = (*split.left_out, *reader.left_out)
+    left_out = (*split.left_out, *lost)
     return replace(split, targets=targets.pixels, schema=schema, other_files=target_paths, left_out=left_out)
 
 
@@ -135,73 +138,69 @@ def _mismatched_pairs(
     return errors
 
 
-class _Targets:
-    """Reads target files as masks or as images."""
+def _read_targets(
+    source: Path, paths: Sequence[str], name: str, transform: ImageTransform, orientations: Array, spec: ModelSpec
+) -> tuple[Images, Schema, list[str]]:
+    """As images or as masks, with their schema and what resizing leaves out."""
+    kind = _stated_kind(name, spec)
+    if not kind and transform.shape[0] not in (1, 3) and _band_count(paths[0], transform) != transform.shape[0]:
+        kind = "masks"  # grey and RGB images convert into each other, but fill no other number of channels
+    if kind != "masks":
+        images = cached_images(source, paths, transform, orientations)
+        if kind or not _are_masks(images.info, spec):
+            return *_target_images(images, paths, spec), []
+    transform = replace(transform, shape=(1, *transform.shape[1:]))
+    transform = replace(transform, role="two-class masks" if spec.classes == 2 else "masks")
+    if transform.version == 1:
+        from convgen.data.readers.images.version1 import read_masks
 
-    def __init__(
-        self, source: Path, paths: Sequence[str], inputs: ImageTransform, spec: ModelSpec, orientations: Array
-    ) -> None:
-        self._source, self._paths, self._spec, self._orientations = source, paths, spec, orientations
-        self.left_out, version = list[str](), inputs.version
-        # The options on bands and units are about the inputs.
-        image = ImageOptions(padding=inputs.image.padding)
-        self._transform = ImageTransform(spec.output_shape, inputs.resize, inputs.window, "targets", image, version)
+        return read_masks(source, paths, transform, spec), Schema("mask", palette=spec.schema.palette), []
+    masks = cached_images(source, paths, transform, orientations)
+    classes, schema, lost = Masks(masks, partial(masks.name, paths), spec).classes()
+    return replace(masks, pixels=classes), schema, lost
 
-    def read(self, name: str) -> tuple[Images, Schema]:
-        spec = self._spec
-        kind = spec.image.targets or ("masks" if spec.mask.has_encoding else None)
-        if not kind and spec.schema.kind in ("mask", "image", "values"):
-            kind = "masks" if spec.schema.kind == "mask" else "images"
-        if spec.target_type == "classes" and spec.image.targets == "images":
+
+def _stated_kind(name: str, spec: ModelSpec) -> str | None:
+    """`masks` or `images`, where the model, its weights or the targets' name tell."""
+    if spec.target_type == "classes":
+        if spec.image.targets == "images":
             raise Error("`image targets=images` needs a model that gives values: remove its softmax and cross_entropy")
-        if spec.target_type == "classes" or kind == "masks" or (not kind and stems(name) & MASK_WORDS):
-            return self._masks()
-        is_settled = bool(kind) or self._transform.version == 1
-        if not is_settled and spec.output_shape[0] not in (1, 3) and self._has_too_few_bands():
-            return self._masks()
-        images = cached_images(self._source, self._paths, self._transform, self._orientations)
-        return self._masks() if not is_settled and self._are_masks(images) else self._images(images)
+        return "masks"
+    if spec.image.targets or spec.mask.has_encoding:
+        return spec.image.targets or "masks"
+    if spec.schema.kind in ("mask", "image", "values"):
+        return "masks" if spec.schema.kind == "mask" else "images"
+    return "masks" if stems(name) & MASK_WORDS else "images" if spec.schema.version == 1 else None
 
-    def _are_masks(self, images: Images) -> bool:
-        """Whether the targets hold only class numbers or, for one sigmoid, only black and white or a palette."""
-        info, spec = images.info, self._spec
-        is_one_sigmoid = spec.target_type == "probabilities" and spec.output_shape[0] == 1
-        if is_one_sigmoid and (info["is_black_and_white"] | info["has_palette"]).all():
-            return True
-        peaks = info["peak"]
-        return bool(peaks.max() > 0 and ((peaks < spec.classes) | (peaks == spec.ignore)).all())
 
-    def _has_too_few_bands(self) -> bool:
-        """Grey and RGB images convert into each other, but fill no other number of channels."""
-        from convgen.data.readers.images.files import band_count
+def _band_count(path: str, transform: ImageTransform) -> int:
+    from convgen.data.readers.images.files import pages_for
+    from convgen.data.readers.images.formats import opened_image
 
-        return band_count(self._paths[0], self._transform) != self._transform.shape[0]
+    with opened_image(path) as file:
+        return pages_for(file, transform)[0].bands
 
-    def _masks(self) -> tuple[Images, Schema]:
-        spec = self._spec
-        transform = replace(self._transform, shape=(1, *spec.output_shape[1:]))
-        transform = replace(transform, role="two-class masks" if spec.classes == 2 else "masks")
-        if transform.version == 1:
-            from convgen.data.readers.images.version1 import read_masks
 
-            return read_masks(self._source, self._paths, transform, spec), Schema("mask", palette=spec.schema.palette)
-        masks = cached_images(self._source, self._paths, transform, self._orientations)
-        classes, schema, self.left_out = Masks(masks, partial(masks.name, self._paths), spec).classes()
-        return replace(masks, pixels=classes), schema
+def _are_masks(info: Array, spec: ModelSpec) -> bool:
+    """Whether the targets hold only class numbers or, for one sigmoid, only black and white or a palette."""
+    is_one_sigmoid, peaks = spec.target_type == "probabilities" and spec.output_shape[0] == 1, info["peak"]
+    if is_one_sigmoid and (info["is_black_and_white"] | info["has_palette"]).all():
+        return True
+    return bool(peaks.max() > 0 and ((peaks < spec.classes) | (peaks == spec.ignore)).all())
 
-    def _images(self, images: Images) -> tuple[Images, Schema]:
-        if self._transform.version == 1:
-            return images, Schema("image")
-        stated, known = self._spec.image, self._spec.schema.image
-        white = stated.target_white or (None if stated.raw else known.target_white)
-        options = inferred_options(images, ImageOptions(white=white, raw=None if white else stated.raw), 0)
-        pixels, errors = rescaled(images, options, partial(images.name, self._paths))
-        if errors:
-            name = images.name(self._paths, next(iter(errors)))
-            raise Error(
-                f"the numbers in {name} cannot be scaled to the targets' units, 0 to {options.white:g}. "
-                "Save all targets in one type, or write `image raw=all` to keep their numbers as they are"
-            )
-        is_drawn = options.white or self._spec.pixel_range != Schema.pixel_range  # else predictions are arrays
-        schema = Schema("image" if is_drawn else "values", image=ImageOptions(target_white=options.white))
-        return replace(images, pixels=pixels), schema
+
+def _target_images(images: Images, paths: Sequence[str], spec: ModelSpec) -> tuple[Images, Schema]:
+    if spec.schema.version == 1:
+        return images, Schema("image")
+    stated = spec.image
+    white = stated.target_white or (None if stated.raw else spec.schema.image.target_white)
+    options = inferred_options(images, ImageOptions(white=white, raw=None if white else stated.raw), 0)
+    pixels, errors = rescaled(images, options, partial(images.name, paths))
+    if errors:
+        raise Error(
+            f"the numbers in {images.name(paths, next(iter(errors)))} cannot be scaled to the targets' units, 0 to "
+            f"{options.white:g}. Save all targets in one type, or write `image raw=all` to keep their numbers"
+        )
+    is_drawn = options.white or spec.pixel_range != Schema.pixel_range  # else predictions are arrays
+    schema = Schema("image" if is_drawn else "values", image=ImageOptions(target_white=options.white))
+    return replace(images, pixels=pixels), schema

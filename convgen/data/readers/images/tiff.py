@@ -11,16 +11,8 @@ import tifffile
 from PIL import ExifTags
 
 from convgen.data.readers.extras import import_extra
-from convgen.data.readers.images.formats import (
-    MAX_BYTES,
-    Page,
-    Pixels,
-    loaded,
-    open_with_pillow,
-    oriented,
-    oriented_size,
-    valid_orientation,
-)
+from convgen.data.readers.images import formats
+from convgen.data.readers.images.formats import MAX_BYTES, Page, Pixels, oriented, oriented_size
 from convgen.runtime.engine import Array
 
 _Kind = tifffile.PHOTOMETRIC
@@ -36,18 +28,15 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())
 def tiff_pages(file: IO[bytes], channels: int | None) -> list[Page]:
     """Thumbnails, pyramid levels and transparency masks are no pages. Without `channels`, planes are pages."""
     tiff = tifffile.TiffFile(file, _multifile=False)
-    pillow = cache(partial(open_with_pillow, file))
-    main = [series for series in tiff.series if not _is_preview(series)]
+    pillow = cache(partial(formats.open_with_pillow, file))
+    main = [series for series in tiff.series if not (series.keyframe.is_reduced or series.keyframe.is_mask)]
+    main = [series for series in main if series.name not in _PREVIEWS]
     main = [series for series in main if not series.keyframe.is_subifd] or main or tiff.series[:1]
     found = [each for series in main for each in _pages_of(series, channels, pillow)]
     file.seek(tiff.pages.next_page_offset or 0)
     if not found or any(file.read(tiff.tiff.offsetsize)):  # tifffile passes over a broken link to further pages
         raise ValueError("some of its pages are damaged or missing")
     return [page for _, page in sorted(found, key=lambda each: each[0])]
-
-
-def _is_preview(series: Any) -> bool:
-    return bool(series.keyframe.is_reduced or series.keyframe.is_mask or series.name in _PREVIEWS)
 
 
 def _pages_of(series: Any, channels: int | None, pillow: Callable[[], Any]) -> Iterator[tuple[int, Page]]:
@@ -59,7 +48,7 @@ def _pages_of(series: Any, channels: int | None, pillow: Callable[[], Any]) -> I
         yield first.index, Page((columns, rows), whole, bands, 0, _white(first), first.dtype.itemsize, is_tiff=True)
         return
     tag = first.tags.valueof(ExifTags.Base.Orientation)
-    orientation, depth = valid_orientation(tag), first.imagedepth
+    orientation, depth = formats.valid_orientation(tag), first.imagedepth
 
     def plane(number: int) -> Array:
         """Rows, columns and samples."""
@@ -75,7 +64,7 @@ def _pages_of(series: Any, channels: int | None, pillow: Callable[[], Any]) -> I
     def load(numbers: list[int]) -> Pixels:
         if len(numbers) == 1 and len(series) == planes and _needs_pillow(first):
             pillow().seek(series[numbers[0]].index)
-            return loaded(pillow().copy())  # which it has turned
+            return formats.loaded(pillow().copy())  # which it has turned
         bands = [*map(plane, numbers)]
         return oriented(np.concatenate(bands, axis=2) if len(bands) > 1 else bands[0], orientation)
 
@@ -135,11 +124,8 @@ def _needs_pillow(page: Any) -> bool:
     else:
         is_plain = page.samplesperpixel == 1 and page.photometric == _Kind.MINISBLACK and page.parent.byteorder == "<"
         fits = is_plain and (page.dtype.name, page.bitspersample) in (("uint16", 16), ("float32", 32), ("int32", 32))
-    return bool(fits and not _has_codecs(page))
-
-
-def _has_codecs(page: Any) -> bool:
-    return page.compression in tifffile.TIFF.DECOMPRESSORS and page.predictor in tifffile.TIFF.UNPREDICTORS
+    codecs = tifffile.TIFF
+    return bool(fits and not (page.compression in codecs.DECOMPRESSORS and page.predictor in codecs.UNPREDICTORS))
 
 
 def _whole(series: Any) -> Array:

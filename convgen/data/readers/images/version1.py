@@ -13,10 +13,10 @@ from convgen.data.arrays import blocks, indices_in
 from convgen.data.cache import map_blocks
 from convgen.data.model_spec import ModelSpec
 from convgen.data.readers.images.conversion import resized
-from convgen.data.readers.images.decoded import GREY, NO_LEVELS, Images, NotIndices, PageInfo, packed
+from convgen.data.readers.images.decoded import GREY, NO_LEVELS, Images, PageInfo, packed
 from convgen.data.readers.images.errors import BadImages
-from convgen.data.readers.images.files import as_bytes, opened
-from convgen.data.readers.images.formats import FORMATS, orientation_of, oriented, oriented_size
+from convgen.data.readers.images.files import as_bytes
+from convgen.data.readers.images.formats import FORMATS, opened_image, orientation_of, oriented, oriented_size
 from convgen.data.readers.images.loader import cached_images
 from convgen.data.readers.images.transform import MODES, ImageTransform
 from convgen.data.schema import Colour
@@ -34,19 +34,19 @@ def first_page(file: IO[bytes], transform: ImageTransform) -> tuple[Array, Array
         orientation = orientation_of(image)
         shown = oriented(image, orientation)
         assert isinstance(shown, Image.Image)
-        shown = _as_mask(shown, transform) if transform.is_mask else _as_seen(shown, MODES[transform.shape[0]])
-        return resized(shown, transform, in_strips=False), NO_LEVELS, PageInfo(*oriented_size(size, orientation))
+        converted = _as_mask(shown, transform) if transform.is_mask else _as_seen(shown, MODES[transform.shape[0]])
+        info = PageInfo(*oriented_size(size, orientation), has_palette=converted is None)
+        return resized(converted or shown.convert("L"), transform, in_strips=False), NO_LEVELS, info
 
 
 def read_masks(source: Path, paths: Sequence[str], transform: ImageTransform, spec: ModelSpec) -> Images:
     own: tuple[Colour, ...] = ()
     palette = spec.schema.palette
     for path in paths[:: len(paths) // 8 + 1]:
-        with suppress(BadImages), opened(path) as file:
-            own = max(own, palette_of(Image.open(file, formats=FORMATS))[: spec.classes], key=len)
-    try:
-        masks = cached_images(source, paths, replace(transform, palette=own and (palette or own)))
-    except NotIndices:
+        with suppress(BadImages), opened_image(path) as file:
+            own = max(own, _palette_of(Image.open(file, formats=FORMATS))[: spec.classes], key=len)
+    masks = cached_images(source, paths, replace(transform, palette=own and (palette or own)))
+    if masks.info["has_palette"].any():  # some mask has colours of its own, so all are read by their colours
         masks = cached_images(source, paths, replace(transform, shape=(3, *transform.shape[1:])))
 
     def colours_of(block: Array) -> Array:
@@ -83,20 +83,20 @@ def _as_seen(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _as_mask(image: Image.Image, transform: ImageTransform) -> Image.Image:
-    """Its own numbers or, for three channels, its colours."""
+def _as_mask(image: Image.Image, transform: ImageTransform) -> Image.Image | None:
+    """For three channels, its colours. For one, its numbers, or None if they do not mean what the others' do."""
     if image.mode in ("LA", "RGBA") or (transform.shape[0] == 3 and image.has_transparency_data):
         image = _painted_part(image)
     if transform.shape[0] == 3:
         return image.convert("RGB")
-    if image.mode == "P" and (own := palette_of(image)[: len(transform.palette)]) != transform.palette:
+    if image.mode == "P" and (own := _palette_of(image)[: len(transform.palette)]) != transform.palette:
         used = np.flatnonzero(image.histogram()[: len(own)])
         if any(own[index] != transform.palette[index] for index in used):
-            raise NotIndices
+            return None
     values = np.asarray(image.convert("L") if image.mode == "1" else image)
     if values.ndim == 3:
         if (values != values[..., :1]).any():
-            raise NotIndices
+            return None
         values = values[..., 0]
     if values.dtype != np.uint8:
         values = np.where(values == 65535, 255, values)
@@ -115,6 +115,6 @@ def _painted_part(mask: Image.Image) -> Image.Image:
     return Image.fromarray(colours)
 
 
-def palette_of(image: Image.Image) -> tuple[Colour, ...]:
+def _palette_of(image: Image.Image) -> tuple[Colour, ...]:
     values = (image.getpalette() or []) if image.mode == "P" else []
     return tuple(zip(values[::3], values[1::3], values[2::3], strict=True))

@@ -12,8 +12,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from convgen.data.cache import Contents, Entry, cached, file_signatures
-from convgen.data.readers.tabular.encoding import Encoding
-from convgen.data.readers.tabular.formats import TableSource
+from convgen.data.names import group_by
+from convgen.data.readers.tabular.formats import Encoding, TableSource
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -121,10 +121,8 @@ def cached_if_large(sources: Sequence[TableSource], variant: object, contents: C
     signatures = file_signatures([str(source.path) for source in sources])
     if signatures[:, 1].sum() >= _CACHED_FROM:
         return cached(sources[0].path, ([each.sheet for each in sources], variant), signatures, lambda _: contents())
-    pieces: dict[str, list[Array]] = {}
-    for name, piece in contents():
-        pieces.setdefault(name, []).append(piece)
-    return {name: np.concatenate(each) for name, each in pieces.items()}
+    pieces = group_by(contents(), itemgetter(0))
+    return {name: np.concatenate([piece for _, piece in each]) for name, each in pieces.items()}
 
 
 def cached_json(sources: Sequence[TableSource], variant: object, make: Callable[[], object]) -> Any:

@@ -1,7 +1,7 @@
 """How a table was saved: its encoding, delimiter, titles and header."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeAlias
@@ -11,8 +11,7 @@ from convgen.data.model_spec import ModelSpec
 from convgen.data.names import name_key, tidy
 from convgen.data.readers.tabular.cells import LABEL_NAMES, column_key, is_missing, is_numeral, is_packed, loose_number
 from convgen.data.readers.tabular.chunks import cached_json, chunks_of, csv_reader
-from convgen.data.readers.tabular.encoding import Encoding, encoding_of
-from convgen.data.readers.tabular.formats import TableSource
+from convgen.data.readers.tabular.formats import Encoding, TableSource, encoding_of
 from convgen.data.schema import Schema, is_named
 from convgen.errors import Error
 
@@ -59,7 +58,8 @@ def _detected(source: TableSource, spec: ModelSpec) -> Dialect:
     rows = [(reader.line_num, row) for row in reader if "".join(row).strip(_BLANK)]  # each with its last line
     if not rows:
         raise Error(f"{source} holds no samples")
-    width, words = _width([row for _, row in rows]), _header_words([*known.columns, *_stated_names(spec)])
+    width, expected = _width([row for _, row in rows]), [*known.columns, *_stated_names(spec)]
+    words = _HEADER_WORDS | {name_key(name) for name in expected if name and not is_numeral(name)}
     start = 0 if source.header else _title_rows([row for _, row in rows], width, words)
     (line, first), below = rows[start], [row[:width] for _, row in rows[start + 1 :] if len(row) >= width]
     first, skip = first[:width], rows[start - 1][0] if start else 0
@@ -133,10 +133,6 @@ def _unique(names: list[str]) -> tuple[str, ...]:
         unique.append(f"{name}.{seen[name]}" if seen[name] else name)
         seen[name] += 1
     return tuple(unique)
-
-
-def _header_words(names: Iterable[str]) -> set[str]:
-    return _HEADER_WORDS | {name_key(name) for name in names if name and not is_numeral(name)}
 
 
 def _title_rows(rows: list[Row], width: int, words: set[str]) -> int:

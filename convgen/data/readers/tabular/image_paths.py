@@ -1,7 +1,7 @@
 """Finds the images that a table names."""
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 
@@ -9,10 +9,10 @@ import numpy as np
 
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder, is_image, stem_of
-from convgen.data.names import Part, part_of, role_of, tidy, words
+from convgen.data.names import Part, group_by, part_of, tidy, words
 from convgen.data.readers.images.errors import BadImages
-from convgen.data.readers.tabular.label_columns import part_column
 from convgen.data.readers.tabular.table import Table
+from convgen.data.roles import role_of
 
 
 def images_named_in(table: Table, column: int, *, targets: bool = False) -> list[str]:
@@ -21,7 +21,7 @@ def images_named_in(table: Table, column: int, *, targets: bool = False) -> list
     prefer_train = table.spec.schema.version == 1  # such a run took the image under `train` where several fitted
     names = [text.replace("\\", "/") for text in texts]
     parts: list[Part | None] = [None]
-    if (at := part_column(table)) is not None and not prefer_train:
+    if (at := table.part_column) is not None and not prefer_train:
         cells, part_places = table.factorize(at)
         parts = [*map(part_of, cells)]
         places = places.astype(np.int64) * len(parts) + part_places
@@ -94,27 +94,20 @@ class _Search:
         """The images in the folders of that name, or else in the likely ones, by their stems."""
         key = name, None if name else part
         if key not in self._indices:
-            index = self._indices[key] = defaultdict(list)
-            for folder in self._likely_folders(part) if name is None else self._by_name[name]:
-                for path in self._by_folder[folder]:
-                    index[_key(stem_of(path))].append(path)
+            folders = self._likely_folders(part) if name is None else self._by_name[name]
+            paths = (path for folder in folders for path in self._by_folder[folder])
+            self._indices[key] = group_by(paths, lambda path: _key(stem_of(path)))
         return self._indices[key]
 
     @cached_property
     def _by_folder(self) -> dict[str, list[str]]:
         if not self._named:
             return {folder.path.rstrip("/"): folder.images for folder in Folder(self._top).image_folders()}
-        found = defaultdict(list)
-        for path in self._named:
-            found[path.rpartition("/")[0]].append(path)
-        return found
+        return group_by(self._named, lambda path: path.rpartition("/")[0])
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
-        found = defaultdict(list)
-        for folder in self._by_folder:
-            found[_key(folder.rpartition("/")[2])].append(folder)
-        return found
+        return group_by(self._by_folder, lambda folder: _key(folder.rpartition("/")[2]))
 
     def _likely_folders(self, row_part: Part | None) -> list[str]:
         """train.csv means the images under `train`, and not their masks. A submission never means those."""

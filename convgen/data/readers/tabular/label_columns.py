@@ -1,12 +1,12 @@
-"""Infers the columns that are no inputs: labels, ids and parts. It is refused unless one reading fits."""
+"""Infers the columns that are no inputs: labels and ids. It is refused unless one reading fits."""
 
 import re
 from collections.abc import Iterable, Sequence
 from math import prod
 
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import name_key, part_of, words
-from convgen.data.readers.tabular.cells import LABEL_NAMES, is_missing, loose_number
+from convgen.data.names import name_key, words
+from convgen.data.readers.tabular.cells import LABEL_NAMES, is_id_name, is_label_name, is_missing, loose_number
 from convgen.data.readers.tabular.dialect import MANY_ROWS
 from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
@@ -14,13 +14,6 @@ from convgen.errors import Error
 _TARGET_WORDS = {"label", "labels", "target", "targets", "output", "out", "outcome", "y"}
 _RESULT_WORDS = {"price", "cost", "rent", "sales", "value", "score", "rating", "result", "response", "yield"}
 _ARCHIVE_FILE = re.compile(r".+_(TRAIN|TEST)(\.(txt|tsv))?")
-_ID_NAMES = {"", "#", "index", "idx", "row", "row number", "row no", "rownum", "rownames", "no", "nr", "s no", "sr no"}
-_ID_NAMES |= {"serial no", "uuid", "level 0", "index level 0", "unnamed 0", "unnamed 0 1"}
-_PART_NAMES = ("split", "usage", "set", "subset", "dataset", "data set", "partition")
-
-
-def is_label_name(name: str) -> bool:
-    return name_key(name).removesuffix(" id") in LABEL_NAMES
 
 
 def is_archive_file(name: str) -> bool:
@@ -127,14 +120,6 @@ def _only(table: Table, readings: list[list[int]]) -> list[int]:
     return readings[0]
 
 
-def is_id_name(name: str) -> bool:
-    if name in ("NO", "NR"):  # nitric oxide, or a normalised ratio
-        return False
-    own = words(name)
-    plain = " ".join(own) if own and name.isascii() else name
-    return plain in _ID_NAMES or (own[-1:] == ["id"] and not is_label_name(name))
-
-
 def holds_ids(table: Table, column: int) -> bool:
     """Words that recur under a blank name are classes, as pandas writes an index of them."""
     name = table.names[column]
@@ -149,9 +134,3 @@ def numbers_rows(table: Table, column: int) -> bool:
     name = table.names[column]
     is_variable = table.has_header and (re.fullmatch(r"[^nNiI]|.*\d", name) or is_label_name(name))
     return column == 0 and not is_variable and table.counts_rows(column, MANY_ROWS)
-
-
-def part_column(table: Table) -> int | None:
-    """The column that says which rows are for training and which for testing."""
-    named = (at for at, name in enumerate(table.names) if name_key(name) in _PART_NAMES)
-    return next((at for at in named if (cells := table.head(at)) and all(map(part_of, cells))), None)

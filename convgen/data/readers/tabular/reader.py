@@ -18,7 +18,6 @@ from convgen.data.readers.tabular.cells import by_value, is_missing
 from convgen.data.readers.tabular.column_roles import ColumnRoles, column_roles
 from convgen.data.readers.tabular.formats import TableSource, is_table, table_name
 from convgen.data.readers.tabular.image_paths import images_named_in
-from convgen.data.readers.tabular.label_columns import part_column
 from convgen.data.readers.tabular.numbers import Numbers
 from convgen.data.readers.tabular.selection import by_part, class_name, selection_of, stated_sheets, table_files
 from convgen.data.readers.tabular.table import Table
@@ -110,7 +109,7 @@ def _parts_within(files: list[Path], spec: ModelSpec) -> Parts:
         return parts
     table = Table(selections["train"].sources, spec)
     parts["train"] = whole = partial(_split, table, selections["train"].files, unused)
-    if (column := part_column(table)) is None:
+    if (column := table.part_column) is None:
         return parts
     texts, places = table.factorize(column)
     named = [part_of(text) for text in texts]
@@ -214,7 +213,7 @@ def _stored_options(table: Table, files: Files, numbers: Numbers, unused: list[T
 
 
 def _left_out(table: Table, roles: ColumnRoles, sheets: list[TableSource]) -> list[str]:
-    used = {*roles.features, *roles.labels, roles.group, part_column(table)}
+    used = {*roles.features, *roles.labels, roles.group, table.part_column}
     columns = [table.names[at] or str(at) for at in range(len(table.names)) if at not in used]
     titles = [repr(title[:40]) for dialect in table.dialects for title in dialect.titles]
     found = [("column", table.origin, columns), ("title row", table.origin, titles)]

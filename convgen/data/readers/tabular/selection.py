@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import Part, listed, name_key, natural_sorted, part_of, tidy, words
+from convgen.data.names import Part, group_by, listed, name_key, natural_sorted, part_of, tidy, words
 from convgen.data.readers.tabular.column_roles import column_roles
 from convgen.data.readers.tabular.formats import CSV_SUFFIXES, SUFFIXES, TableSource, sources_in, table_name
 from convgen.data.readers.tabular.label_columns import is_archive_file
@@ -43,9 +43,7 @@ def table_files(folder: Folder, spec: ModelSpec) -> list[Path]:
 
 def by_part(names: Mapping[_Item, str]) -> dict[Part, list[_Item]]:
     """Groups files or sheets by their names. With none for training, those of no part are for training."""
-    found: dict[Part | None, list[_Item]] = {}
-    for item, name in names.items():
-        found.setdefault(part_of(name), []).append(item)
+    found = group_by(names, lambda item: part_of(names[item]))
     parts: dict[Part, list[_Item]] = {"train": found[None]} if None in found else {}
     for part, items in found.items():
         if part:  # train.csv is the part, and train_notes.csv is not

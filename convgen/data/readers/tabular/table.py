@@ -12,7 +12,7 @@ import numpy as np
 
 from convgen.data.cache import Contents, Entry
 from convgen.data.model_spec import ModelSpec
-from convgen.data.names import listed, tidy
+from convgen.data.names import listed, name_key, part_of, tidy
 from convgen.data.readers.tabular.cells import PLAIN_NUMBER, column_key, is_missing, is_numeral, loose_number
 from convgen.data.readers.tabular.chunks import INNER, Chunk, cached_if_large, cached_json, chunks_of, json_bytes
 from convgen.data.readers.tabular.dialect import Dialect, dialect_of
@@ -23,6 +23,7 @@ from convgen.util.progress import bar
 
 _HEAD_ROWS = 100
 _SUMS = ("total", "totals", "grand total", "sum", "average", "mean")
+_PART_NAMES = ("split", "usage", "set", "subset", "dataset", "data set", "partition")
 _ANY_MODEL = ModelSpec((1,), (1,))
 
 
@@ -94,6 +95,12 @@ class Table:
         """The columns that start with five numbers. Wide tables need this quick test."""
         rows = zip(*(map(PLAIN_NUMBER.fullmatch, row) for row in self._head[:5]), strict=True)
         return {at for at, matches in enumerate(rows) if len(matches) == 5 and all(matches)}
+
+    @cached_property
+    def part_column(self) -> int | None:
+        """The column that says which rows are for training and which for testing."""
+        named = (at for at, name in enumerate(self.names) if name_key(name) in _PART_NAMES)
+        return next((at for at in named if (cells := self.head(at)) and all(map(part_of, cells))), None)
 
     def is_empty(self, column: int, is_blank: Callable[[str], bool] = lambda cell: not cell) -> bool:
         return all(map(is_blank, self.head(column))) and all(map(is_blank, self.factorize(column)[0]))

@@ -9,8 +9,7 @@ import numpy as np
 from convgen.data.cache import concatenate_blocks, map_blocks
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import name_key, natural_sorted
-from convgen.data.readers.tabular.cells import as_number, is_missing, is_numeral
-from convgen.data.readers.tabular.label_columns import is_label_name
+from convgen.data.readers.tabular.cells import as_number, is_label_name, is_missing, is_numeral
 from convgen.data.readers.tabular.numbers import Numbers
 from convgen.data.readers.tabular.table import Table
 from convgen.data.schema import Schema
