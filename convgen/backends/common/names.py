@@ -42,17 +42,36 @@ def local_name(tensor: Tensor) -> str:
     return f"{tensor.origin.kind or tensor.origin.name}_{tensor.role}"
 
 
-def kernel_name(kernel: Kernel) -> str:
-    op, result = kernel.members[0].op, kernel.members[-1]
-    if not kernel.head and not any(tensor.role in ("out", "dout") for tensor in kernel.members):
-        return f"compute_{tensor_name(result)}"
+def _action(kernel: Kernel) -> str:
+    op = kernel.members[0].op
     if isinstance(op, WeightGradient):
-        action = "weight_grad"
-    elif not kernel.origin.backward:
-        action = "forward"
-    else:
-        action = "data_grad" if isinstance(op, Conv) else "backward"
-    return f"{kernel.origin.name}_{action}"
+        return "weight_grad"
+    if not kernel.origin.backward:
+        return "forward"
+    return "data_grad" if isinstance(op, Conv) else "backward"
+
+
+def _is_auxiliary(kernel: Kernel) -> bool:
+    """Whether it computes neither a layer's output nor its gradient, but such as statistics."""
+    return not kernel.head and not any(tensor.role in ("out", "dout") for tensor in kernel.members)
+
+
+def kernel_name(kernel: Kernel) -> str:
+    if _is_auxiliary(kernel):
+        return f"compute_{tensor_name(kernel.members[-1])}"
+    return f"{kernel.origin.name}_{_action(kernel)}"
+
+
+def operation_name(kernel: Kernel) -> str:
+    """For a function that several layers share: the kind of layer, the pass and the shapes."""
+    if _is_auxiliary(kernel):
+        return f"compute_{local_name(kernel.members[-1])}_{kernel.domain}"
+    shapes = [*(source.shape for source in kernel.head.sources[:1]), kernel.domain] if kernel.head else [kernel.domain]
+    if isinstance(op := kernel.members[0].op, WeightGradient):
+        shapes = [op.image.shape, op.windows.shape]
+    return (
+        f"{kernel.origin.kind or kernel.origin.name}_{_action(kernel)}_{'_to_'.join(map(str, dict.fromkeys(shapes)))}"
+    )
 
 
 def kernel_summary(kernel: Kernel) -> list[str]:

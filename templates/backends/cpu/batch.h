@@ -26,3 +26,9 @@ typedef struct {
   long start, count;         // this batch's part of that order
   int weights_are_prepared;  // the workspace still holds this program's packed weights
 } Batch;
+
+// Which of the caller's samples has a place in the batch. Places past the end give the last sample.
+INLINE long sample_number(const Batch *batch, long place) {
+  const long at = batch->start + imin(place, batch->count - 1);
+  return batch->order ? (long)batch->order[at] : at;
+}

@@ -12,13 +12,11 @@ INLINE void add_compensated(Compensated *total, vec term) {
 // The error of an infinite sum is NaN.
 INLINE vec compensated_sum(Compensated total) { return total.sum + choose(total.error == total.error, total.error, splat(0)); }
 
-// Sums over the batch. A kernel adds up a short strip of pixels in registers, then adds that to its
-// task's totals in double precision. Tasks' totals meet in a fixed order, so runs repeat to the bit.
-typedef double wide __attribute__((may_alias));
-typedef double wide_vec __attribute__((vector_size(8 * LANES), aligned(8), may_alias));
-#define WIDEN(v) CONVERT(v, wide_vec)
+// Sums over the batch. A kernel adds up a short strip of pixels in registers, then adds that to its thread's totals
+// in double precision. The threads' totals are added in a fixed order, so runs repeat to the bit.
+#define WIDEN(v) CONVERT(v, float64_vec)
 
-INLINE void add_sum(wide *totals, vec sum, int lanes) { *(wide_vec *)totals += WIDEN(first_lanes(sum, lanes, 0)); }
+INLINE void add_sum(double *totals, vec sum, int lanes) { *(float64_vec *)totals += WIDEN(first_lanes(sum, lanes, 0)); }
 
 // Squares are taken of the distance from the strip's first value: plain ones cancel where the mean is large.
 typedef struct {
@@ -33,19 +31,44 @@ INLINE void gather_moments(Moments *strip, vec value) {
   strip->squares += distance * distance;
 }
 
-// The totals of squares lie `pitch` behind the sums.
-INLINE void add_moments(wide *totals, long pitch, const Moments *strip, int lanes) {
-  const wide_vec shift = WIDEN(first_lanes(strip->shift, lanes, 0));
-  const wide_vec distances = WIDEN(first_lanes(strip->sum, lanes, 0));
-  const wide_vec sum = shift * (double)strip->count + distances;
-  *(wide_vec *)totals += sum;
-  *(wide_vec *)(totals + pitch) += WIDEN(first_lanes(strip->squares, lanes, 0)) + shift * (sum + distances);
+// The totals of squares lie `stride` behind the sums.
+INLINE void add_moments(double *totals, long stride, const Moments *strip, int lanes) {
+  const float64_vec shift = WIDEN(first_lanes(strip->shift, lanes, 0));
+  const float64_vec distances = WIDEN(first_lanes(strip->sum, lanes, 0));
+  const float64_vec sum = shift * (double)strip->count + distances;
+  *(float64_vec *)totals += sum;
+  *(float64_vec *)(totals + stride) += WIDEN(first_lanes(strip->squares, lanes, 0)) + shift * (sum + distances);
 }
 
-// One channel's total over all tasks, and over the `fold` pixels that shared a vector.
-INLINE double grand_total(const wide *totals, long task_pitch, long channels, int fold) {
-  double total = 0;
-  for (int task = 0; task < TASKS; task++)
-    for (int pixel = 0; pixel < fold; pixel++) total += totals[task * task_pitch + pixel * channels];
-  return total;
+// Adds up a vector of channels over all threads, and over the `fold` pixels that shared a vector.
+INLINE void add_totals(float64_vec *sum, const double *totals, long channels, long fold, long thread_stride) {
+  for (long thread = 0; thread < TASKS; thread++)
+    for (long pixel = 0; pixel < fold; pixel++) *sum += *(const float64_vec *)(totals + thread * thread_stride + pixel * channels);
+}
+
+INLINE void store_total(real *result, const double *totals, long channels, long fold, long stride) {
+  for (long c = 0; c < channels; c += LANES) {
+    float64_vec sum = {0};
+    add_totals(&sum, totals + c, channels, fold, stride);
+    store_first(result + c, CONVERT(sum, vec), lanes_at(c, channels));
+  }
+}
+
+// `variance` may be NULL.
+INLINE void store_moments(real *mean, real *variance, const double *totals, long channels, long fold, long stride,
+                          long count) {
+  for (long c = 0; c < channels; c += LANES) {
+    float64_vec sum = {0}, squares = {0};
+    add_totals(&sum, totals + c, channels, fold, 2 * stride);
+    add_totals(&squares, totals + stride + c, channels, fold, 2 * stride);
+    const float64_vec average = sum / (double)count, spread = squares / (double)count - average * average;
+    store_first(mean + c, CONVERT(average, vec), lanes_at(c, channels));
+    if (variance) store_first(variance + c, clamp_min(CONVERT(spread, vec), splat(0)), lanes_at(c, channels));
+  }
+}
+
+INLINE real sum_of_parts(const real *first, long parts, long stride) {
+  real sum = *first;
+  for (long part = 1; part < parts; part++) sum += first[part * stride];
+  return sum;
 }

@@ -1,4 +1,4 @@
-// Vectors of LANES reals. Loads may read past the end of a tensor, into memory that is ours; those
+// Vectors of LANES reals. Loads may read past the end of a tensor, into the workspace; those
 // lanes hold anything, and are never stored or summed.
 #define LANES (VECTOR_BYTES / REAL_BYTES)
 #define INLINE static inline __attribute__((always_inline, unused))
@@ -28,13 +28,13 @@
 
 #if REAL_BYTES == 4
 typedef float real;
-typedef int whole;  // not int32_t, which some libraries make a long: comparisons give ints
+typedef int integer;  // not int32_t, which some libraries make a long: comparisons give ints
 #else
 typedef double real;
-typedef int64_t whole;
+typedef int64_t integer;
 #endif
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
-typedef whole mask __attribute__((vector_size(VECTOR_BYTES)));  // what comparing vectors gives
+typedef integer mask __attribute__((vector_size(VECTOR_BYTES)));  // what comparing vectors gives
 typedef real loose_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BYTES), may_alias));
 
 // EACH_LANE(f) is the list f(0), f(1), ..., f(LANES - 1).
@@ -78,8 +78,9 @@ INLINE vec splat(real x) { return x - (vec){0}; }
 INLINE vec lane_numbers(void) { return HIDDEN(((vec){EACH_LANE()})); }
 INLINE vec load(const real *from) { return *(const loose_vec *)from; }
 INLINE void store(real *to, vec v) { *(loose_vec *)to = v; }
-// A store to an aligned vector that goes past the caches. The atomic operation in a barrier waits for it.
-INLINE void stream(real *to, vec v) {
+INLINE void add_to(real *to, vec v) { store(to, load(to) + v); }
+// A store to an aligned vector that bypasses the caches. The atomic operation in a barrier waits for it.
+INLINE void store_nontemporal(real *to, vec v) {
 #if defined(AVX512_VECTORS) && defined(__clang__)
   __builtin_nontemporal_store(v, (vec *)to);
 #elif defined(AVX512_VECTORS) && REAL_BYTES == 4
@@ -88,8 +89,8 @@ INLINE void stream(real *to, vec v) {
   store(to, v);
 #endif
 }
-INLINE void prefetch(const real *from) { __builtin_prefetch(from, 0, 2); }  // into the second cache
-INLINE void claim(real *to) { __builtin_prefetch(to, 1, 3); }         // for writing
+INLINE void prefetch(const void *from) { __builtin_prefetch(from, 0, 2); }  // into the L2 cache
+INLINE void prefetch_for_write(void *to) { __builtin_prefetch(to, 1, 3); }
 INLINE vec choose(mask condition, vec yes, vec no) {
 #ifndef __clang__
   condition = HIDDEN(condition);
@@ -97,8 +98,8 @@ INLINE vec choose(mask condition, vec yes, vec no) {
   return (vec)((condition & (mask)yes) | (~condition & (mask)no));
 }
 INLINE mask truncated(vec x) { return CONVERT(HIDDEN(x), mask); }
-INLINE mask quotient(vec small_whole, int divisor) {
-  return truncated((small_whole + (real)0.5) * ((real)1 / divisor));
+INLINE mask quotient(vec small_integers, int divisor) {
+  return truncated((small_integers + (real)0.5) * ((real)1 / divisor));
 }
 INLINE vec floor_of(vec x) {
   const vec toward_zero = CONVERT(truncated(x), vec);
@@ -114,10 +115,26 @@ INLINE vec clamp_min(vec x, vec bound) { return choose(x < bound, bound, x); }
 INLINE vec clamp_max(vec x, vec bound) { return choose(x > bound, bound, x); }
 #endif
 
+// A step of a max-pool. A NaN beats any number, and the first of equal cells stays the argmax.
+INLINE vec max_or_nan(vec most, vec x) { return choose(x != x, x, clamp_min(most, x)); }
+INLINE vec update_argmax(vec most, vec x, vec *argmax, long index, int is_first) {
+  const vec raised = max_or_nan(most, x);
+  *argmax = choose(is_first ? ~(mask){0} : (mask)raised != (mask)most, splat((real)index), *argmax);
+  return raised;
+}
+
 // The first `lanes` lanes of v, then `filler`.
 INLINE vec first_lanes(vec v, int lanes, real filler) {
   if (LANES == 2 && lanes < 2) return (vec){v[0], filler};  // for SSE2, gcc 12 crashes on the mask below
   return lanes == LANES ? v : choose(lane_numbers() < (real)lanes, v, splat(filler));
+}
+
+// Writes fewer than LANES elements in pieces of fixed sizes, where masked stores are slow or missing.
+INLINE void store_pieces(void *to, const void *from, int lanes, int bytes) {
+  UNROLL for (int halvings = 1; halvings < 5; halvings++) {
+    const int piece = LANES >> halvings, start = (lanes & -2 * piece) * bytes;
+    if (lanes & piece) memcpy((char *)to + start, (const char *)from + start, (size_t)(piece * bytes));
+  }
 }
 
 INLINE void store_first(real *to, vec v, int lanes) {
@@ -125,16 +142,8 @@ INLINE void store_first(real *to, vec v, int lanes) {
   if (__builtin_constant_p(lanes) && lanes == LANES) store(to, v);
   else __builtin_ia32_storeups512_mask(to, v, (unsigned short)((1u << lanes) - 1));
 #else
-  if (lanes == LANES) {
-    store(to, v);
-    return;
-  }
-  // Masked stores are slow or missing here, so write pieces of fixed sizes.
-  const real *from = (const real *)&v;
-  UNROLL for (int halvings = 1; halvings < 5; halvings++) {
-    const int piece = LANES >> halvings, start = lanes & -2 * piece;
-    if (lanes & piece) memcpy(to + start, from + start, piece * sizeof(real));
-  }
+  if (lanes == LANES) store(to, v);
+  else store_pieces(to, &v, lanes, REAL_BYTES);
 #endif
 }
 
@@ -179,21 +188,20 @@ INLINE void from_planes(real *restrict to, const real *restrict planes, int chan
 // Hides a pointer's history. Compilers otherwise carry scalars from one window to the next through the
 // stack, which costs more than loading them again.
 #define FORGET(pointer) __asm__("" : "+r"(pointer))
+#define FORGOTTEN(pointer) ({ const real *forgotten = (pointer); FORGET(forgotten); forgotten; })
 
-// A load that stays one load. gcc otherwise repeats it inside every multiply-add that uses the value.
-INLINE vec load_once(const real *from) {
-  vec v = load(from);
-#ifdef AVX_VECTORS
-  __asm__("" : "+v"(v));
-#endif
-  return v;
+// The offsets of a max-pool's cells, given their indices in a window that is `width` wide.
+INLINE mask cell_offsets(vec indices, int lanes, int width, integer row_stride, integer column_stride) {
+  const vec valid = first_lanes(indices, lanes, 0);
+  const mask row = quotient(valid, width);
+  return row * row_stride + (truncated(valid) - row * (integer)width) * column_stride;
 }
 
-// Visits a kernel's register tile, fully unrolled.
-#define FOR_TILE(i, j, v)                        \
-  UNROLL for (long i = 0; i < TILE_ROWS; i++)    \
-  UNROLL for (long j = 0; j < TILE_COLUMNS; j++) \
-  UNROLL for (long v = 0; v < TILE_VECTORS; v++)
+// The offsets of the pixels of a row's elements from number `element` on.
+INLINE mask pixel_offsets(long element, int channels, integer pixel_stride, integer first) {
+  const mask pixel = quotient(lane_numbers() + (real)(element % channels), channels) + (integer)(element / channels);
+  return first + pixel * pixel_stride;
+}
 
 // zip_low gives a0 b0 a1 b1 ... from the lower halves, and zip_high from the upper ones.
 #define LOW_SOURCE(i) ((i) / 2 + (i) % 2 * LANES)
@@ -220,10 +228,10 @@ ACROSS_LANES(sum_of_lanes, added)
 ACROSS_LANES(max_of_lanes, clamp_min)
 
 // Copies a block of up to LANES by LANES, so that its columns become rows. It writes whole vectors.
-static __attribute__((noinline, unused)) void transpose_block(const real *from, long from_pitch, int rows,
-                                                              int columns, real *to, long to_pitch) {
+static __attribute__((noinline, unused)) void transpose_block(const real *from, long from_stride, int rows,
+                                                              int columns, real *to, long to_stride) {
   vec block[LANES], zipped[LANES];
-  UNROLL for (int i = 0; i < LANES; i++) block[i] = load(from + imin(i, rows - 1) * from_pitch);
+  UNROLL for (int i = 0; i < LANES; i++) block[i] = load(from + imin(i, rows - 1) * from_stride);
   UNROLL for (int left = LANES; left > 1; left /= 2) {
     UNROLL for (int i = 0; i < LANES / 2; i++) {
       zipped[2 * i] = zip_low(block[i], block[i + LANES / 2]);
@@ -232,5 +240,15 @@ static __attribute__((noinline, unused)) void transpose_block(const real *from, 
     UNROLL for (int i = 0; i < LANES; i++) block[i] = zipped[i];
   }
   UNROLL for (int i = 0; i < LANES; i++)
-    if (i < columns) store(to + i * to_pitch, block[i]);
+    if (i < columns) store(to + i * to_stride, block[i]);
+}
+
+// Transposes each LANES rows of a matrix, so that a vector holds one column of them.
+INLINE void transpose_rows(const real *from, long rows, long columns, real *to) {
+  for (long i = 0; i < rows; i += LANES) {
+    for (long j = 0; j < columns; j += LANES) {
+      const int height = (int)imin(LANES, rows - i);
+      transpose_block(from + i * columns + j, columns, height, lanes_at(j, columns), to + i * columns + j * LANES, LANES);
+    }
+  }
 }

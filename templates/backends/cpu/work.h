@@ -14,12 +14,6 @@ INLINE Range thread_range(long items, Thread thread) {
   return (Range){items * thread.index / thread.count, items * (thread.index + 1) / thread.count};
 }
 
-// Results along one axis that use the same taps. A transposed window has one phase for each step of its
-// stride; any other has just one. The phase's first result is `first`, and its first tap reads `origin`.
-typedef struct {
-  int first, results, first_tap, taps, origin;
-} StridePhase;
-
 // The taps that meet the source, for results whose first taps read from `start` to `start + spread`.
 INLINE Range taps_inside(long start, long spread, long tap_step, long taps, long size) {
   const long first = ceil_div(imax(0, -start - spread), tap_step);
@@ -29,11 +23,6 @@ INLINE Range taps_inside(long start, long spread, long tap_step, long taps, long
 // Whether start + offset is an index below `size`. With `start` from 0 to `last_start`, most offsets need no test.
 INLINE int is_within(long start, long offset, long last_start, long size) {
   return (offset >= 0 || start + offset >= 0) && (last_start + offset < size || start + offset < size);
-}
-
-// The first result of a Winograd patch along one axis. Neighbouring patches of a dilated kernel interleave.
-INLINE long patch_start(long patch, long outputs, long dilation) {
-  return patch / dilation * outputs * dilation + patch % dilation;
 }
 
 // Prefetches the next kernels' operands while compute-bound kernels run. Those call `prefetch_step` at regular

@@ -5,8 +5,9 @@ import pytest
 
 import convgen
 from convgen.backends.cpu import machine, toolchain
-from convgen.backends.cpu.kernels import direct_conv as convolution
-from convgen.backends.cpu.kernels import tiles, winograd
+from convgen.backends.cpu.kernels import tiles
+from convgen.backends.cpu.kernels.direct_conv import DirectPlan
+from convgen.backends.cpu.kernels.winograd import WinogradPlan
 from tests.agreement import compiled
 from tests.portability.builds import EVERY_KERNEL
 
@@ -60,12 +61,12 @@ def test_the_default_plans(target, tmp_path):
 )
 class TestEveryKindOfPadding:
     @pytest.mark.parametrize(
-        ("family", "chosen"), [(winograd, machine.AVX512), (convolution, machine.AVX2)], ids=["winograd", "folded"]
+        ("family", "chosen"), [(WinogradPlan, machine.AVX512), (DirectPlan, machine.AVX2)], ids=["winograd", "folded"]
     )
     def test_with_the_plans_that_mix_pixels(self, shape, layers, axes, family, chosen, tmp_path, monkeypatch):
         def most_mixing(plans):
-            own = [plan for plan in plans if isinstance(plan, family.Plan)]
-            return max(own, key=lambda plan: plan.points if family is winograd else plan.fold, default=plans[0])
+            own = [plan for plan in plans if isinstance(plan, family)]
+            return max(own, key=lambda plan: plan.points if family is WinogradPlan else plan.fold, default=plans[0])
 
         monkeypatch.setenv("CONVGEN_CACHE", str(tmp_path / "cache"))  # the cache cannot know of forced plans
         monkeypatch.setattr(toolchain.Toolchain, "machine", chosen)

@@ -74,7 +74,7 @@ def test_float64_builds_with_sse2_alone(tmp_path, monkeypatch):
 def test_a_kernel_that_only_streams_gives_no_warning(tmp_path):
     model = compiled(tmp_path, "input 64x64x64; batchnorm; conv 64 3", "cpu", precision="float32", batch=8, threads=1)
     text = generated(model, machine.AVX512)
-    assert "  stream(" in text
+    assert "  store_nontemporal(" in text
     (tmp_path / "model.c").write_text(text, encoding="utf-8")
     compile_for(machine.AVX512, ("gcc",), "-Wall", "-Wextra", "-Werror", "-fsyntax-only", tmp_path / "model.c")
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from convgen.backends.cpu import machine, toolchain
-from convgen.backends.cpu.kernels import pooled_gradients as sparse
-from convgen.backends.cpu.kernels import tiles, winograd
+from convgen.backends.cpu.kernels import tiles
+from convgen.backends.cpu.kernels.pooled_gradients import SparsePlan
 from convgen.backends.cpu.kernels.tiles import Tile
+from convgen.backends.cpu.kernels.winograd import WinogradPlan
 from convgen.runtime.engine import BuildOptions
 from tests.agreement import compiled
 from tests.contractions import Case, check_contractions
@@ -70,12 +71,12 @@ def any_machine(request, monkeypatch):
 
 
 def force_plans(monkeypatch, pick=lambda candidates: candidates[0], family=None):
-    """`pick` chooses among the plans of one module, or else among all the exact ones. Gives a list of the offers."""
+    """`pick` chooses among the plans of one class, or else among all the exact ones. Gives a list of the offers."""
     offered = []
 
     def choose(candidates):
-        exact = [plan for plan in candidates if not isinstance(plan, winograd.Plan)]
-        offered.append([plan for plan in candidates if family and isinstance(plan, family.Plan)] or exact)
+        exact = [plan for plan in candidates if not isinstance(plan, WinogradPlan)]
+        offered.append([plan for plan in candidates if family and isinstance(plan, family)] or exact)
         return pick(offered[-1])
 
     monkeypatch.setattr(tiles, "choose", choose)
@@ -84,14 +85,14 @@ def force_plans(monkeypatch, pick=lambda candidates: candidates[0], family=None)
 
 @pytest.mark.parametrize(
     ("case", "family"),
-    [(case, None) for case in SHAPES] + [(case, winograd) for case in WINOGRAD_SHAPES],
+    [(case, None) for case in SHAPES] + [(case, WinogradPlan) for case in WINOGRAD_SHAPES],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_every_candidate(case, family, monkeypatch):
-    options, rounded = BuildOptions(batch=4, threads=2), family is winograd
+    options, rounded = BuildOptions(batch=4, threads=2), family is WinogradPlan
     offered = force_plans(monkeypatch, family=family)
     check_contractions([case], "cpu", options, rounded=rounded)
-    assert all(isinstance(plans[0], winograd.Plan) == rounded for plans in offered)
+    assert all(isinstance(plans[0], WinogradPlan) == rounded for plans in offered)
     rounds = max(map(len, offered))
     # Each copy of the case makes three choices: forward, data gradient and weight gradient.
     turns = (rank for rank in range(1, rounds) for _ in range(3))
@@ -118,15 +119,15 @@ def test_geometries_on_each_machine(any_machine, monkeypatch):
 
 
 def test_winograd_on_each_machine(any_machine, monkeypatch):
-    force_plans(monkeypatch, family=winograd)
+    force_plans(monkeypatch, family=WinogradPlan)
     check_contractions(WINOGRAD_SHAPES, "cpu", BuildOptions(batch=2, threads=3), rounded=True)
 
 
 @pytest.mark.parametrize("rank", range(3))
 def test_sparse_gradients_on_each_machine(rank, any_machine, monkeypatch):
-    offered = force_plans(monkeypatch, lambda plans: plans[rank % len(plans)], sparse)
+    offered = force_plans(monkeypatch, lambda plans: plans[rank % len(plans)], SparsePlan)
     check_contractions(SPARSE_SHAPES, "cpu", BuildOptions(batch=4, threads=2))
-    assert sum(isinstance(plans[0], sparse.Plan) for plans in offered) == 2 * len(SPARSE_SHAPES)
+    assert sum(isinstance(plans[0], SparsePlan) for plans in offered) == 2 * len(SPARSE_SHAPES)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,7 @@ def test_winograd_stays_close_to_float64(shape, kernel, tmp_path, monkeypatch):
     y = random.standard_normal(x.shape, np.float32)
     expected = {"output": exact.predict(x), **exact.gradients(x, y)[1]}
 
-    offered = force_plans(monkeypatch, lambda plans: max(plans, key=lambda plan: plan.points), winograd)
+    offered = force_plans(monkeypatch, lambda plans: max(plans, key=lambda plan: plan.points), WinogradPlan)
     fast = compiled(tmp_path, text, "cpu", batch=6, precision="float32")
     for name, values in {"output": fast.predict(x), **fast.gradients(x, y)[1]}.items():
         assert np.linalg.norm(values - expected[name]) <= 2e-5 * np.linalg.norm(expected[name]), name

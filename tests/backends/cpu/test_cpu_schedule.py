@@ -4,6 +4,7 @@ import pytest
 
 from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cpu import machine, toolchain
+from convgen.backends.cpu.emit.function import FunctionTable
 from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.schedule.memory import assign_memory
 from convgen.backends.cpu.schedule.regions import schedule
@@ -98,12 +99,12 @@ def test_blocks_of_pixels_go_through_every_panel(batch, l2_bytes, tmp_path, monk
     pair = Pair(tmp_path, text, "cpu", batch=batch)
     setup = Setup(toolchain.find_toolchain().machine, BuildOptions(batch, 2, "float64"))
     jobs = schedule(gradients_program(text), setup).jobs
-    blocked = {
-        job.template
-        for job in jobs
-        if job.template in ("convolution", "matrix_product") and job.values["plan"]["block"]
-    }
-    assert len(blocked) == 2
+    table = FunctionTable(setup)
+    functions = [table.function(job) for job in jobs]
+    for function in functions:
+        for name, arguments in function.context.items():
+            arguments.add(name)
+    assert {each.job.algorithm for each in functions if "for all panels" in each.body} == {"direct", "GEMM"}
     x, y = pair.samples(batch)
     assert_close(*pair.predictions(x), "the output")
     pair.assert_same_gradients(x, y)
@@ -114,4 +115,4 @@ def test_profile_names_kernels_algorithms_and_peaks(monkeypatch):
     report = profile(parse_model(NORMALISED.format(2), "model.net"), BuildOptions(batch=8, threads=2), seconds=0)
     contractions = [line for line in report.splitlines() if "conv2_" in line and "GFLOP/s" in line]
     assert len(contractions) == 3
-    assert all("winograd" in line and line.endswith("% FMA") for line in contractions)
+    assert all("Winograd" in line and line.endswith("% FMA") for line in contractions)

@@ -9,7 +9,7 @@ from convgen.backends.common.names import Namer
 from convgen.backends.cpu.emit.buffers import BufferUnion
 from convgen.backends.cpu.emit.function import FunctionTable
 from convgen.backends.cpu.emit.statements import Functions, Statement, block, joined, statement, titled
-from convgen.backends.cpu.kernels.job import Job, PerTask, stored_type
+from convgen.backends.cpu.kernels.job import Job, PerTask
 from convgen.backends.cpu.schedule.memory import LoweredProgram
 from convgen.backends.cpu.schedule.prefetch import PrefetchGroup, prefetch_budget, prefetch_groups
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, is_batched
@@ -143,7 +143,7 @@ class ProgramPrinter:
         limit = prefetch_budget(self.setup) // len(group.prefetched)
         pointers = [self._pointer(tensor, first) for tensor in group.prefetched]
         for tensor, pointer in zip(group.prefetched, pointers, strict=True):
-            itemsize = stored_type(tensor).itemsize(self.setup.options.precision)
+            itemsize = tensor.dtype.itemsize(self.setup.options.precision)
             size, most = tensor.shape.size * itemsize, limit * itemsize
             length = min(size, most) if count.text == "1" else f"imin({count.text} * {size}, {most})"
             lines.append(f"  {{{pointer.text}, {length}}},")

@@ -1,59 +1,72 @@
-"""Direct plans for a contraction: a matrix product of pixels by filters, whose left side is never stored.
+"""Direct plans for a convolution: a matrix product of pixels by filters, whose left side is never stored.
 
 The data gradient is the same product on the rotated kernel, once for each stride phase.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from convgen.backends.cpu.kernels import tiles
-from convgen.backends.cpu.kernels.conv_shape import Problem
-from convgen.backends.cpu.kernels.epilogue import write_epilogue
-from convgen.backends.cpu.kernels.fused import fused_jobs
+from convgen.backends.cpu.kernels.axes import AxisWindow, Sizes, WindowAxis, axis_sizes, window_axes
+from convgen.backends.cpu.kernels.code import NO_UNROLL, Code
+from convgen.backends.cpu.kernels.conv_shape import ConvProblem
+from convgen.backends.cpu.kernels.epilogue import Epilogue, Finish
+from convgen.backends.cpu.kernels.index import (
+    UNBOUNDED,
+    Index,
+    Range,
+    between,
+    block_at,
+    count_of,
+    minimum,
+    product,
+    ravel,
+)
 from convgen.backends.cpu.kernels.job import Job
-from convgen.backends.cpu.kernels.packing import pack
+from convgen.backends.cpu.kernels.packing import Panels, pack
 from convgen.backends.cpu.kernels.padding import pad
-from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Tile
+from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Factor, Tile
 from convgen.backends.cpu.machine import Setup, ceil_div
 from convgen.graph.geometry import AxisReads
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv
-from convgen.graph.tensor import Tensor
+from convgen.graph.tensor import Shape
 
 _TILES_TO_SHARE = 4  # for each thread; fewer divide unevenly
 
 
 @dataclass(frozen=True)
-class Plan:
+class DirectPlan:
     tile: Tile
     fold: int
     cycles: float  # per sample
 
 
 @cache
-def candidates(problem: Problem, foldable: bool, transposed: bool, setup: Setup) -> list[Plan]:
+def candidates(problem: ConvProblem, foldable: bool, transposed: bool, setup: Setup) -> list[DirectPlan]:
     plans = []
     for fold in problem.folds(setup) if foldable else [1]:
         folded = problem.folded(fold)
         samples = 1
-        height, width = (max(phase.results for phase in sweep.phases) for sweep in (folded.rows, folded.columns))
+        height, width = (max(phase.results for phase in reads.phases) for reads in (folded.rows, folded.columns))
         if folded.is_matrix_product:
             samples = problem.wanted_samples(setup)
             height, width = 1, samples * folded.pixels
         # Folded weights are laid out one by one, for each batch.
         packing = 2 * folded.weights * setup.packing_share if fold > 1 else 0
-        if transposed and problem.is_matrix_product and not setup.reuses_weights:  # its rival needs no packing
+        if transposed and problem.is_matrix_product and not setup.reuses_weights:  # a transposed GEMM needs no packing
             packing += tiles.TRANSPOSE_CYCLES * problem.weights / setup.lanes / setup.task_samples
-        streaming = tiles.streaming_cycles(folded.weights, setup) / problem.wanted_samples(setup)
+        traffic = tiles.weight_traffic_cycles(folded.weights, setup) / problem.wanted_samples(setup)
         for tile in tiles.tiles(height, width, folded.filters, setup):
-            cycles = tiles.overlapped(_cycles(folded, tile, samples, setup), streaming)
-            plans.append(Plan(tile, fold, cycles + packing))
+            cycles = tiles.overlapped(_cycles(folded, tile, samples, setup), traffic)
+            plans.append(DirectPlan(tile, fold, cycles + packing))
     return tiles.best_of_each_kind(plans, lambda p: (p.fold, p.tile.vectors, p.tile.rows > 1), lambda p: p.cycles)
 
 
-def _cycles(problem: Problem, tile: Tile, samples: int, setup: Setup) -> float:
+def _cycles(problem: ConvProblem, tile: Tile, samples: int, setup: Setup) -> float:
     panel_width = tile.vectors * setup.lanes
     panel = problem.weights // (problem.groups * problem.filters) * panel_width
     step = tile.step_cycles(setup, panel <= setup.l1_reals * 3 // 4)
@@ -61,15 +74,20 @@ def _cycles(problem: Problem, tile: Tile, samples: int, setup: Setup) -> float:
         step += tile.vectors * setup.machine.vector_bytes / 16
     if problem.is_matrix_product:
         cycles = (
-            ceil_div(samples * problem.pixels, tile.columns) * (problem.depth * step + tile.ending_cycles) / samples
+            ceil_div(samples * problem.pixels, tile.columns)
+            * (problem.channels * step + tile.epilogue_cycles)
+            / samples
         )
     else:
         bands, kernel_rows = _bands(problem.rows, tile.rows)
+        for outer in problem.axes[:-2]:
+            planes, kernel_planes = _bands(outer, 1)
+            bands, kernel_rows = bands * planes, kernel_rows * kernel_planes
         cycles = 0
         for phase in problem.columns.phases:
             loops = 1 if problem.taps_adjoin else len(phase.taps)
-            row = len(phase.taps) * problem.depth * step + loops * LOOP_CYCLES
-            cycles += ceil_div(phase.results, tile.columns) * (kernel_rows * row + bands * tile.ending_cycles)
+            row = len(phase.taps) * problem.channels * step + loops * LOOP_CYCLES
+            cycles += ceil_div(phase.results, tile.columns) * (kernel_rows * row + bands * tile.epilogue_cycles)
     return problem.groups * ceil_div(problem.filters, panel_width) * cycles
 
 
@@ -87,99 +105,144 @@ def _bands(rows: AxisReads, tile_rows: int) -> tuple[int, int]:
     return bands, visits
 
 
-def jobs(kernel: Kernel, op: Conv, original: Problem, plan: Plan, setup: Setup) -> list[Job]:
-    assert kernel.head
-    rows, columns = original.rows, original.columns
-    problem, tile = original.folded(plan.fold), plan.tile
-
+def jobs(kernel: Kernel, op: Conv, original: ConvProblem, plan: DirectPlan, setup: Setup) -> list[Job]:
+    problem, tile, head = original.folded(plan.fold), plan.tile, kernel.members[0]
     visits = setup.task_samples * problem.pixels / (tile.rows * tile.columns)
     rarely_read = visits <= 8 and not setup.reuses_weights
-    weights, constants, packing = pack(
-        kernel.head, op, original, tile.vectors * setup.lanes, setup, plan.fold, rarely_read
-    )
-    source, padding = pad(op.source, rows, columns, kernel.head)
-    constants |= {**tile.constants, "PIXEL_PITCH": source.shape.channels}
-    notes = [tile.describe("pixels", setup)]
-    if plan.fold > 1:
-        notes.append(f"{plan.fold} neighbouring pixels count as one, with a wider kernel, to fill the lanes.")
-    overread = (tile.columns - 1) * problem.columns.stride * source.shape.channels
-    values: dict[str, object] = {}
-    lookahead = (
-        tile.columns if problem.is_matrix_product else tile.rows * rows.result_step * problem.columns.result_size
-    )
-    if problem.is_matrix_product:
-        template = "matrix_product"
-        constants["PIXELS"] = problem.pixels
-    else:
-        template = "convolution"
-        constants |= _window_constants(problem, tile, source)
-        constants |= tiles.segments(problem.columns.phases[0].results, source.shape.channels, setup, tile.columns)
-        values = {"rows": _phases(rows), "columns": _phases(problem.columns), "taps_adjoin": problem.taps_adjoin}
-        values["skips_columns"] = max(columns.halo) > (tile.columns - 1) * problem.columns.stride
-        values["confines_nan"] = plan.fold > 1 and not kernel.origin.backward
-        constants |= {"OWN_FILTERS": original.filters, "OWN_TAPS": original.kernel_width, "OWN_STRIDE": columns.stride}
-        overread += (tile.rows - 1) * rows.stride * constants["ROW_PITCH"]
-    values["block"] = _block(problem, tile, constants, source, setup)
-    epilogue = write_epilogue(kernel, setup, plan.fold, lookahead)
-    reads = {"source": source, "weights": weights}
-    wanted = original.wanted_samples(setup)
-    main = fused_jobs(
-        kernel, epilogue, template, constants, reads, values, notes, wanted_samples=wanted, overread=overread
+    panels, packing = pack(head, op, original, tile.vectors * setup.lanes, setup, plan.fold, rarely_read)
+    source, padding = pad(op.source, original.axes, head)
+    notes = [tile.describe("pixels", setup), *([tiles.fold_note(plan.fold)] if plan.fold > 1 else [])]
+    band = tile.rows * problem.rows.result_step * problem.columns.result_size
+    epilogue = Epilogue(kernel, setup, plan.fold, tile.columns if problem.is_matrix_product else band)
+    loops = _Loops(original, problem, tile, panels, source.shape, epilogue)
+    overread = (tile.columns - 1) * problem.columns.stride + (tile.rows - 1) * problem.rows.stride * source.shape.width
+    main = epilogue.jobs(
+        *(("GEMM", loops.gemm) if problem.is_matrix_product else ("direct", loops.convolution)),
+        {"source": source, "weights": panels.weights},
+        notes,
+        wanted_samples=original.wanted_samples(setup),
+        overread=overread * source.shape.channels,
     )
     return packing + padding + main
 
 
-def _block(problem: Problem, tile: Tile, constants: dict[str, int], source: Tensor, setup: Setup) -> int:
-    """How many pieces of the map to take through all panels together, or 0 to take each panel over the whole map.
+@dataclass(frozen=True)
+class _Loops:
+    original: ConvProblem
+    problem: ConvProblem  # with its pixels folded
+    tile: Tile
+    panels: Panels
+    source: Shape  # with its padding
+    epilogue: Epilogue
 
-    Threads that share the panels all read the whole source, and those that share the pixels all the weights.
-    """
-    batch, results = setup.options.batch, problem.groups * problem.filters
-    size = source.shape.size + problem.pixels * results
-    is_large = size > setup.l2_reals // 2 and problem.weights <= setup.l2_reals // 3
-    has_many_tiles = batch * problem.pixels >= _TILES_TO_SHARE * tile.rows * tile.columns * setup.options.threads
-    is_shared = not setup.splits_samples and has_many_tiles and problem.weights < 2 * batch * source.shape.size
-    if results <= tile.vectors * setup.lanes or not (is_large or is_shared):
-        return 0
-    if problem.is_matrix_product:
-        pieces = ceil_div(problem.pixels, tile.columns)
-    else:
-        pieces = constants["ROW_PHASES"] * constants["BANDS"] * constants["SEGMENTS"] * problem.groups
-    return ceil_div(pieces * 2 * setup.l1_reals, size) if is_large else pieces * batch
+    def gemm(self, code: Code) -> None:
+        tile, (groups, channels, _), panels = self.tile, self.problem.constants(code), self._panels(code)
+        self.epilogue.repeat_operands(code)
+        pixels = code.let("pixels", code.samples * code.constant("PIXELS", self.problem.pixels))
+        pieces, columns = ceil_div(self.problem.pixels, tile.columns), tile.constants(code)[1]
+        count = code.let("tiles", count_of(pixels, columns))
+        for group, panel, number in self._tiles(code, pieces, {"group": groups, "panel": panels}, {"number": count}):
+            block = block_at(code.let("first_pixel", number * columns), columns, pixels)
+            code.prefetch_step()
+            tile.zero(code)
+            scalars = Factor(code["source"] + (block.begin * groups + group) * channels, 1, column=groups * channels)
+            tile.accumulate(code, channels, scalars, self.panels.at(code, group * panels + panel, 0))
+            tile.spill(code)
+            for v, finish in self._strips(code, group, panel):
+                for pixel in code.loop("pixel", block):
+                    finish(pixel, f"tile[0][{pixel - block.begin}][{v}]")
 
+    def convolution(self, code: Code) -> None:
+        *planes, rows, columns = axes = window_axes(code, self.problem.axes)
+        (tile_rows, tile_columns, _), setup = self.tile.constants(code), self.epilogue.setup
+        heights, widest = {phase.results for phase in rows.reads.phases}, columns.reads.phases[0].results
+        length, segments = tiles.segments(code, widest, self.source.channels, setup, self.tile.columns)
+        bands, groups = code.constants(BANDS=ceil_div(max(heights), self.tile.rows), GROUPS=self.problem.groups)
+        pieces = {axis.letter: axis.size for axis in planes}
+        pieces |= {"phase_y": rows.phases, "band": bands, "segment": segments, "group": groups}
+        self.epilogue.repeat_operands(code)
+        panels, pixels = {"panel": self._panels(code)}, {"sample": code.samples, **pieces}
+        items = self._tiles(code, product(pieces.values()).low, panels, pixels)
+        for panel, sample, *outer, phase_y, band, segment, group in items:
+            row_phase, y = rows.phase(phase_y), code.let("y", band * tile_rows)
+            is_whole = heights == {bands.low * self.tile.rows}
+            height = tile_rows if is_whole else code.let("height", minimum(tile_rows, row_phase.results - y))
+            for _ in code.when(height >= 1):
+                windows, row = list(map(WindowAxis.window_of, planes, outer)), rows.window(row_phase, y)
+                # Taps that see only padding are skipped.
+                taps = [*map(AxisWindow.taps_inside, windows), row.taps_inside((height - 1) * rows.stride)]
+                for phase_x in code.loop("phase_x", columns.phases):
+                    phase = columns.phase(phase_x)
+                    for x in code.loop("x", block_at(segment * length, length, phase.results), tile_columns):
+                        self._sum_tile(code, (sample, group, panel), [*windows, row, columns.window(phase, x)], taps)
+                        width = minimum(tile_columns, phase.results - x).within(1, UNBOUNDED)
+                        for v, finish in self._strips(code, group, panel):
+                            for i, j in code.nest("ij", [height.within(1, UNBOUNDED), width]):
+                                place = phase_y + (y + i) * rows.result_step, phase_x + (x + j) * columns.result_step
+                                pixel = ravel(sample, (*outer, *place), (axis.size for axis in axes))
+                                finish(pixel, f"tile[{i}][{j}][{v}]")
 
-def _window_constants(problem: Problem, tile: Tile, source: Tensor) -> dict[str, int]:
-    rows, columns = problem.rows, problem.columns
-    return {
-        "ROW_PITCH": source.shape.width * source.shape.channels,
-        "SAMPLE_PITCH": source.shape.size,
-        "SOURCE_HEIGHT": rows.source_size,
-        "SOURCE_WIDTH": columns.source_size,
-        "HEIGHT": rows.result_size,
-        "WIDTH": columns.result_size,
-        "BANDS": ceil_div(rows.phases[0].results, tile.rows),
-        "KERNEL_WIDTH": problem.kernel_width,
-        **{
-            f"{axis}_{name}": value
-            for axis, sweep in (("ROW", rows), ("COLUMN", columns))
-            for name, value in (
-                ("PHASES", len(sweep.phases)),
-                ("HALO", sweep.halo[0]),
-                ("STEP", sweep.result_step),
-                ("STRIDE", sweep.stride),
-                ("TAP_STEP", sweep.tap_step),
-            )
-        },
-    }
+    def _sum_tile(self, code: Code, item: Sequence[Index], windows: list[AxisWindow], taps: list[Range]) -> None:
+        """Leaves the sums in `tile`. `item` is the sample, group and panel, and `taps` are along the outer axes."""
+        problem, tile, (sample, group, panel), axes = self.problem, self.tile, item, [each.axis for each in windows]
+        channels, pixel_stride = code.constants(CHANNELS=problem.channels, PIXEL_STRIDE=self.source.channels)
+        sizes = list(axis_sizes(code, self.source.spatial_in(len(axes)), "INPUT_").values())
+        spread, column = (tile.columns - 1) * problem.columns.stride, windows[-1]
+        across = column.taps_inside(spread) if max(problem.columns.halo) > spread else between(0, column.phase.taps)
+        strides = axes[-2].stride * sizes[-1] * pixel_stride, axes[-1].stride * pixel_stride
+        terms = across.length * channels if problem.taps_adjoin else channels
 
+        def runs() -> Iterator[tuple[Index, Factor, Factor]]:
+            """Each contiguous run of terms: its first tap within the kernel row, and its factors."""
+            for outer in code.nest([f"k{axis.letter}" for axis in axes[:-1]], taps, NO_UNROLL):
+                for kx in [across.begin] if problem.taps_adjoin else code.loop("kx", across, pragma=NO_UNROLL):
+                    pixel = ravel(sample, map(AxisWindow.source, windows, (*outer, kx)), sizes)
+                    cell = ravel(0, map(AxisWindow.cell, windows, (*outer, kx)), (axis.kernel for axis in axes))
+                    scalars = Factor(code["source"] + pixel * pixel_stride + group * channels, 1, *strides)
+                    yield kx, scalars, self.panels.at(code, group * self.panels.count + panel, cell * channels)
 
-def _phases(sweep: AxisReads) -> list[dict[str, int]]:
-    """Packed weights hold each phase's taps together, in the order of their use."""
-    table, first_tap = [], 0
-    for phase in sweep.phases:
-        taps, origin = len(phase.taps), phase.origin + sweep.halo[0]
-        table.append(
-            {"first": phase.first, "results": phase.results, "first_tap": first_tap, "taps": taps, "origin": origin}
-        )
-        first_tap += taps
-    return table
+        code.prefetch_step()
+        tile.zero(code)
+        for _, scalars, weights in runs():
+            tile.accumulate(code, terms, scalars, weights)
+        tile.spill(code)
+        if problem != self.original and not self.epilogue.kernel.origin.backward:
+            unfolded = self.original.filters, self.original.kernel_width, self.original.columns.stride
+            code.line("// The folded kernel's zeros spread a NaN or an infinity to other pixels: sum without them.")
+            for _ in code.block("if (TILE_IS_NOT_FINITE(sums))"):
+                code.line("memset(tile, 0, sizeof tile);")
+                for kx, scalars, weights in runs():
+                    for k, arguments in tile.steps(code, terms, scalars, weights):
+                        tap, first_lane = kx + k // channels, panel * self.panels.width
+                        code.call("MULTIPLY_ADD_UNFOLDED", "tile", *arguments, tap, first_lane, *unfolded)
+
+    def _panels(self, code: Code) -> Index:
+        return code.constant("PANELS", self.panels.count)
+
+    def _strips(self, code: Code, group: Index, panel: Index) -> Iterator[tuple[Index, Finish]]:
+        """The epilogue, for each of the tile's vectors that holds filters."""
+        filters, vectors = self.problem.constants(code)[2], self.tile.constants(code)[2]
+        for v in code.loop("v", minimum(vectors, count_of(filters, code.lanes) - panel * vectors)):
+            first = code.let("filter", (panel * vectors + v) * code.lanes)
+            c, lanes = code.let("c", group * filters + first), code.let("lanes", code.lanes_at(first, filters))
+            yield from ((v, finish) for finish in self.epilogue.strip(code, c, lanes))
+
+    def _tiles(self, code: Code, pieces: int, panels: Sizes, pixels: Sizes) -> Iterator[list[Index]]:
+        """This thread's part of the loops over `panels` of filters and `pixels`, of which a sample has `pieces`.
+
+        Threads that split the panels all read the whole source, and those that split the pixels all the weights.
+        """
+        problem, tile, setup = self.problem, self.tile, self.epilogue.setup
+        batch, results = setup.options.batch, problem.groups * problem.filters
+        size = self.source.size + problem.pixels * results
+        is_large = size > setup.l2_reals // 2 and problem.weights <= setup.l2_reals // 3
+        has_many_tiles = batch * problem.pixels >= _TILES_TO_SHARE * tile.rows * tile.columns * setup.options.threads
+        is_shared = not setup.splits_samples and has_many_tiles and problem.weights < 2 * batch * self.source.size
+        if results <= tile.vectors * setup.lanes or not (is_large or is_shared):
+            yield from code.parallel(**panels, **pixels)
+            return
+        code.line("// Each block of a thread's own pixels stays in its cache for all panels.")
+        length = code.constant("BLOCK", ceil_div(pieces * 2 * setup.l1_reals, size) if is_large else pieces * batch)
+        for block in code.blocks("block", code.split(product(pixels.values())), length):
+            for *outer, item in code.nest([*panels, "item"], [*panels.values(), block]):
+                yield [*outer, *code.unravel(item, **pixels)]

@@ -1,19 +1,25 @@
 """A planned kernel: one C function, and the tensors that it is called on."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
+from convgen.backends.common.names import kernel_name, kernel_summary, operation_name
+from convgen.backends.cpu.kernels.code import C_TYPES, Code
+from convgen.graph.passes.fusion import Kernel
 from convgen.graph.tensor import DType, Origin, Primitive, Shape, Tensor
+
+Body: TypeAlias = Callable[[Code], None]
 
 
 @dataclass(frozen=True)
 class Helper(Primitive):
-    """Memory that a plan needs beside the graph's tensors."""
+    """Memory that a plan needs beside the graph's tensors, such as packed weights or a padded copy."""
 
 
 @dataclass(frozen=True)
 class PerTask(Primitive):
-    """Each task adds to a zeroed copy of its own, and a later job combines the copies."""
+    """Partial sums. Each thread adds to a zeroed copy of its own, and a later job adds up the copies."""
 
 
 @dataclass(frozen=True)
@@ -21,38 +27,33 @@ class Private(Primitive):
     """A thread's working space during one call."""
 
 
-def stored_type(tensor: Tensor) -> DType:
-    """The type of a tensor's elements in memory."""
-    return DType.REAL
-
-
 def c_type(tensor: Tensor) -> str:
-    return "real"
+    return C_TYPES[tensor.dtype]
 
 
-def private(owner: Tensor, role: str, size: int) -> Tensor:
-    return Tensor(Shape((), size, batched=False), Private(), owner.origin, role)
+def private(owner: Tensor, role: str, size: int, dtype: DType = DType.REAL) -> Tensor:
+    return Tensor(Shape((), size, batched=False), Private(), owner.origin, role, dtype)
 
 
 def helper(owner: Tensor, role: str, shape: Shape, dtype: DType = DType.REAL) -> Tensor:
     return Tensor(shape, Helper(), owner.origin, role, dtype)
 
 
-def per_task(owner: Tensor, role: str, size: int) -> Tensor:
-    return Tensor(Shape((), size, batched=False), PerTask(), owner.origin, role)
+def per_task(owner: Tensor, role: str, size: int, dtype: DType = DType.REAL) -> Tensor:
+    return Tensor(Shape((), size, batched=False), PerTask(), owner.origin, role, dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """`template` gives the function's body from `constants`, which it sees as C names, and from `values`."""
-
-    name: str
+    name: str  # says which layer it is for
+    operation: str  # the name of a function that several layers share: what it does, and on what shape
+    algorithm: str  # as the profile shows it
     comments: list[str]
-    template: str
-    constants: Mapping[str, int]
+    body: Body
     reads: Mapping[str, Tensor]  # by parameter name
     writes: Mapping[str, Tensor]
-    values: Mapping[str, object] = field(default_factory=dict)
+    sizes: Mapping[str, int] = field(default_factory=dict)  # passed as arguments, so that other shapes share the code
+    converts: Collection[str] = ()  # the `reads` that may have any element type; the others must be real
     support: Mapping[str, list[str]] = field(default_factory=dict)  # statements of the transforms that it calls
     cycles: float = 0  # estimated, per sample; 0 where moving its tensors is all the work
     multiply_adds: int = 0  # per sample, as its algorithm needs them
@@ -71,3 +72,26 @@ class Job:
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return (*self.reads.values(), *self.writes.values())
+
+
+def main_job(
+    kernel: Kernel,
+    algorithm: str,
+    body: Body,
+    reads: Mapping[str, Tensor],
+    writes: Mapping[str, Tensor],
+    notes: Sequence[str] = (),
+    **fields: Any,
+) -> Job:
+    """The job that is named after a kernel, as against those that pack, pad or add up for it."""
+    comments = [*kernel_summary(kernel), *notes]
+    return Job(kernel_name(kernel), operation_name(kernel), algorithm, comments, body, reads, writes, **fields)
+
+
+def side_job(
+    owner: Tensor, action: str, comment: str, body: Body, reads: Mapping[str, Tensor], result: Mapping[str, Tensor]
+) -> Job:
+    """A job that prepares an operand for the kernel that makes `owner`."""
+    (source,) = reads.values()
+    name, operation = f"{owner.origin.name}_{action}", f"{action}_{source.shape}"
+    return Job(name, operation, action.replace("_", " "), [comment], body, reads, result, prepares=True)

@@ -1,30 +1,46 @@
 """Copies of a tensor with zeros around it, so that the loops that multiply need no bounds checks."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from convgen.backends.cpu.kernels.job import Job, helper
+from convgen.backends.cpu.kernels.axes import axis_sizes
+from convgen.backends.cpu.kernels.code import Code
+from convgen.backends.cpu.kernels.index import all_of, is_index, product, ravel
+from convgen.backends.cpu.kernels.job import Job, helper, side_job
 from convgen.graph.geometry import AxisReads
 from convgen.graph.tensor import Shape, Tensor
 
 
-def padded_shape(shape: Shape, rows: AxisReads, columns: AxisReads) -> Shape:
-    return replace(shape, spatial=(shape.height + sum(rows.halo), shape.width + sum(columns.halo)))
+def padded_shape(shape: Shape, axes: Sequence[AxisReads]) -> Shape:
+    return replace(shape, spatial=tuple(axis.source_size + sum(axis.halo) for axis in axes))
 
 
-def pad(source: Tensor, rows: AxisReads, columns: AxisReads, reader: Tensor) -> tuple[Tensor, list[Job]]:
-    """`source` with the halo that the sweeps reach into, and the job that makes it, if it has one."""
+def pad(source: Tensor, axes: Sequence[AxisReads], reader: Tensor) -> tuple[Tensor, list[Job]]:
+    """`source` with the halo that the windows reach into, and the job that makes it, if it has one."""
     shape = source.shape
-    if padded_shape(shape, rows, columns) == shape:
+    if all(axis.halo == (0, 0) for axis in axes):
         return source, []
-    padded = helper(reader, "padded", padded_shape(shape, rows, columns))
-    left, right = columns.halo
-    constants = {
-        "HEIGHT": shape.height,
-        "PADDED_HEIGHT": padded.shape.height,
-        "TOP": rows.halo[0],
-        "LEFT": left * shape.channels,
-        "ROW": shape.width * shape.channels,
-        "RIGHT": right * shape.channels,
-    }
-    name, comments = f"{reader.origin.name}_pad", [f"Surrounds with zeros: {shape} -> {padded.shape}"]
-    return padded, [Job(name, comments, "pad", constants, {"source": source}, {"padded": padded}, prepares=True)]
+    padded = helper(reader, "padded", padded_shape(shape, axes))
+
+    def body(code: Code) -> None:
+        *sizes, width = axis_sizes(code, shape.spatial_in(len(axes))).values()
+        *outer, _ = axis_sizes(code, padded.shape.spatial_in(len(axes)), "PADDED_").items()
+        before, after = axes[-1].halo
+        left, length, right = code.constants(
+            LEFT=before * shape.channels, ROW=width.low * shape.channels, RIGHT=after * shape.channels
+        )
+        for (row,) in code.parallel(row=code.samples * product(size for _, size in outer)):
+            sample, *place = code.unravel(row, sample=code.samples, **dict(outer))
+            inner = [coordinate - axis.halo[0] for coordinate, axis in zip(place, axes, strict=False)]
+            to = code.pointer("to", code["padded"] + row * (left + length + right), "")
+            for is_inside in code.branches(all_of(map(is_index, inner, sizes))):
+                if is_inside:
+                    code.line(f"copy({to + left}, {code['source'] + ravel(sample, inner, sizes) * length}, {length});")
+                for start, size in (
+                    ((to, left), (to + left + length, right)) if is_inside else [(to, left + length + right)]
+                ):
+                    if size.value:
+                        code.line(f"clear({start}, {size});")
+
+    comment = f"Surrounds with zeros: {shape} -> {padded.shape}"
+    return padded, [side_job(reader, "pad", comment, body, {"source": source}, {"padded": padded})]

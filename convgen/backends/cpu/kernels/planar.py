@@ -1,20 +1,23 @@
 """Maps and reductions on a few channels, with vectors along the pixels.
 
 Where a formula needs a value for each pixel, as a softmax does, pixels cannot simply share a vector with their
-channels. So each vector's worth of pixels is taken apart into one plane for each channel.
+channels. So each vector's worth of pixels is deinterleaved into one plane for each channel.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from convgen.backends.common.formulas import uses
-from convgen.backends.common.names import local_name
-from convgen.backends.cpu.kernels.epilogue import Writer, can_fold
-from convgen.backends.cpu.kernels.fused import fused_jobs
+from convgen.backends.common.names import Namer, local_name
+from convgen.backends.cpu.kernels.code import UNROLL, Code
+from convgen.backends.cpu.kernels.epilogue import Epilogue, can_fold, reduction_kind
+from convgen.backends.cpu.kernels.index import Index
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.machine import Setup
+from convgen.graph.expr import CHANNEL, Expr
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Over, Reduce
-from convgen.graph.tensor import Tensor
+from convgen.graph.primitives import Over
+from convgen.graph.tensor import DType
 
 
 def suits_planes(kernel: Kernel, setup: Setup) -> bool:
@@ -23,54 +26,58 @@ def suits_planes(kernel: Kernel, setup: Setup) -> bool:
         return False
     shapes = (domain, replace(domain, channels=1))
     plain = all(o.shape in shapes or (o.shape.pixels == 1 and not o.shape.batched) for o in kernel.operands)
-    has_moments = any(isinstance(each.op, Reduce) and each.op.kind == "moments" for each in kernel.reductions)
+    plain &= all(tensor.dtype is DType.REAL for tensor in (*kernel.operands, *kernel.stores))
+    has_moments = "moments" in map(reduction_kind, kernel.reductions)
     is_possible = plain and kernel.over is not Over.PIXELS and not has_moments and "uniform" not in uses(kernel.steps)
     return is_possible and not can_fold(kernel)
 
 
 def plan_planar(kernel: Kernel, setup: Setup) -> list[Job]:
-    domain, epilogue = kernel.domain, _PlanarWriter(kernel, setup, fold=1, lookahead=0).write()
-    constants = {"PIXELS": domain.pixels, "CHANNELS": domain.channels}
-    notes = ["Vectors run along the pixels, one channel at a time."]
-    return fused_jobs(kernel, epilogue, "planar", constants, {}, {}, notes, overread=setup.lanes * domain.channels)
+    epilogue, notes = Epilogue(kernel, setup), ["Vectors run along the pixels, one channel at a time."]
+    return epilogue.jobs("planar", partial(_body, epilogue), {}, notes, overread=setup.lanes * kernel.domain.channels)
 
 
-class _PlanarWriter(Writer):
-    """Its statements see `lanes` pixels from `pixel` on, and the one channel `c`."""
-
-    channel = "splat((real)c)"
-
-    def load(self, operand: Tensor) -> str:
-        out, shape = self.out, operand.shape
-        pointer, name = self.pointer(operand, out.reads), self.namer.fresh(local_name(operand))
-        if shape == self.domain:
-            planes = self._planes(name)
-            out.open.append(f"to_planes({planes}, {pointer} + pixel * CHANNELS, CHANNELS);")
-            out.each.append(f"const vec {name} = load({planes} + c * LANES);")
-        elif shape.batched:
-            out.open.append(f"const vec {name} = load({pointer} + pixel);")
-        else:
-            out.each.append(f"const vec {name} = splat({pointer}[{'c' if shape.channels > 1 else 0}]);")
-        return name
-
-    def store(self, stores: dict[Tensor, str]) -> None:
-        for tensor, name in stores.items():
-            pointer, planes = self.pointer(tensor, self.out.writes), self._planes(name)
-            self.out.each.append(f"store({planes} + c * LANES, {name});")
-            self.out.close.append(f"from_planes({pointer} + pixel * CHANNELS, {planes}, CHANNELS, lanes);")
-
-    def reduce_channels(self, tensor: Tensor, term: str) -> None:
-        assert isinstance(tensor.op, Reduce)
-        out, is_max = self.out, tensor.op.kind == "max"
-        result, name = self.pointer(tensor, out.writes), self.namer.fresh(local_name(tensor))
-        out.open.append(f"vec {name} = splat({'-INFINITY' if is_max else 0});")
-        out.each.append(f"{name} = clamp_min({name}, {term});" if is_max else f"{name} += {term};")
-        out.close.append(f"store_first({result} + pixel, {name}, lanes);")
-
-    def sum_strip(self, name: str, term: str, totals: str) -> None:
-        self.out.each.append(f"*({totals}) += sum_of_lanes(first_lanes({term}, lanes, 0));")
-
-    def _planes(self, name: str) -> str:
-        planes = self.namer.fresh(f"{name}_planes")
-        self.out.open.append(f"real {planes}[CHANNELS * LANES];")
-        return planes
+def _body(epilogue: Epilogue, code: Code) -> None:
+    kernel, domain, namer = epilogue.kernel, epilogue.domain, Namer()
+    pixels, channels = code.constants(PIXELS=domain.pixels, CHANNELS=domain.channels)
+    pointers = {tensor: code[name] for tensor, name in epilogue.pointers.items()}
+    for block in code.blocks("pixel", code.split(code.samples * pixels), code.lanes):
+        pixel, lanes = block.begin, code.let("lanes", block.length)
+        planes, sums = {}, {}
+        for tensor in (*kernel.operands, *kernel.stores):
+            if tensor.shape == domain:
+                planes[tensor] = Index(
+                    code.declare("real", f"{local_name(tensor)}_planes", size=f"[{channels} * LANES]")
+                )
+                if tensor in kernel.operands:
+                    code.line(f"to_planes({planes[tensor]}, {pointers[tensor] + pixel * channels}, {channels});")
+        for tensor in kernel.reductions if kernel.over is Over.CHANNELS else ():
+            identity = "-INFINITY" if reduction_kind(tensor) == "max" else 0
+            sums[tensor] = code.declare("vec", f"{local_name(tensor)}_lanes", f"splat({identity})")
+        for c in code.loop("c", channels, pragma=UNROLL):
+            leaves: dict[Expr, str] = {CHANNEL: f"splat((real){c})"}
+            for tensor in kernel.operands:
+                if tensor.shape.batched:
+                    loaded = (
+                        f"load({planes[tensor] + c * code.lanes if tensor in planes else pointers[tensor] + pixel})"
+                    )
+                else:
+                    loaded = f"splat({pointers[tensor][c % tensor.shape.channels]})"
+                leaves[tensor] = code.declare("const vec", namer.fresh(local_name(tensor)), loaded)
+            names = epilogue.formulas(code, leaves, namer)
+            for tensor in kernel.stores:
+                code.store(planes[tensor] + c * code.lanes, names[tensor], code.lanes)
+            for tensor, totals in epilogue.sums.items():
+                term, name = names[tensor.sources[0]], sums.get(tensor)
+                if not name:
+                    code.line(f"{pointers[totals][c]} += sum_of_lanes(first_lanes({term}, {lanes}, 0));")
+                else:
+                    code.line(
+                        f"{name} = clamp_min({name}, {term});"
+                        if reduction_kind(tensor) == "max"
+                        else f"{name} += {term};"
+                    )
+        for tensor in kernel.stores:
+            code.line(f"from_planes({pointers[tensor] + pixel * channels}, {planes[tensor]}, {channels}, {lanes});")
+        for tensor, name in sums.items():
+            code.store(pointers[tensor] + pixel, name, lanes)

@@ -1,18 +1,15 @@
 """Picks the planner for each kernel."""
 
-from convgen.backends.cpu.kernels.channelwise import plan_window
-from convgen.backends.cpu.kernels.conv_selection import plan_contraction, plan_weight_gradient
-from convgen.backends.cpu.kernels.elementwise import (
-    plan_map,
-    plan_permute,
-    plan_resample,
-    plan_splice,
-    plan_warp,
-)
+from dataclasses import replace
+
+from convgen.backends.cpu.kernels.conv_selection import plan_conv, plan_weight_gradient
+from convgen.backends.cpu.kernels.copies import plan_concat, plan_permute
+from convgen.backends.cpu.kernels.depthwise import plan_depthwise_gradient, plan_window
 from convgen.backends.cpu.kernels.input_output import plan_input, plan_output
 from convgen.backends.cpu.kernels.job import Job
+from convgen.backends.cpu.kernels.maps import plan_map
 from convgen.backends.cpu.kernels.planar import plan_planar, suits_planes
-from convgen.backends.cpu.kernels.weight_gradient import plan_depthwise_gradient
+from convgen.backends.cpu.kernels.resampling import plan_grid_sample, plan_resample
 from convgen.backends.cpu.machine import Setup
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import (
@@ -20,6 +17,7 @@ from convgen.graph.primitives import (
     Conv,
     GridSample,
     Input,
+    Map,
     MaxPool,
     Output,
     Permute,
@@ -29,7 +27,7 @@ from convgen.graph.primitives import (
     storage,
 )
 from convgen.graph.programs import Program
-from convgen.graph.tensor import Shape
+from convgen.graph.tensor import DType, Shape, Tensor
 
 
 def plan_program(program: Program, setup: Setup) -> list[Job]:
@@ -38,7 +36,7 @@ def plan_program(program: Program, setup: Setup) -> list[Job]:
     jobs: list[Job] = []
     for kernel in reversed(program.kernels):
         if isinstance(kernel.members[0].op, Output) or needed.intersection(kernel.writes):
-            planned = _plan_kernel(kernel, setup)
+            planned = [each for job in _plan_kernel(kernel, setup) for each in _with_conversions(job, setup)]
             needed.update(storage(tensor) for job in planned for tensor in job.reads.values())
             jobs += reversed(planned)
     return jobs[::-1]
@@ -50,7 +48,7 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
         case None:
             return plan_planar(kernel, setup) if suits_planes(kernel, setup) else plan_map(kernel, setup)
         case Conv() if not _is_depthwise(op.weights.shape, op.groups):
-            return plan_contraction(kernel, op, setup)
+            return plan_conv(kernel, op, setup)
         case Conv() | MaxPool() | PoolGather():
             return plan_window(kernel, op, setup)
         case WeightGradient() if _is_depthwise(kernel.domain, op.groups):
@@ -58,11 +56,11 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
         case WeightGradient():
             return plan_weight_gradient(kernel, op, setup)
         case Concat():
-            return plan_splice(kernel, op, setup)
+            return plan_concat(kernel, op, setup)
         case Resample():
             return plan_resample(kernel, op, setup)
         case GridSample():
-            return plan_warp(kernel, op)
+            return plan_grid_sample(kernel, op)
         case Output():
             return plan_output(kernel, op, setup)
         case Permute():
@@ -70,6 +68,18 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
         case Input():
             return plan_input(kernel, op, setup)
     raise AssertionError(f"no plan for {op}")
+
+
+def _with_conversions(job: Job, setup: Setup) -> list[Job]:
+    """The job, behind a conversion to reals of each operand whose element type it cannot load."""
+    copies = {
+        name: Tensor(tensor.shape, Map(tensor), tensor.origin, f"{tensor.role}_real")
+        for name, tensor in job.reads.items()
+        if tensor.dtype is not DType.REAL and name not in job.converts
+    }
+    kernels = (Kernel(copy.shape, None, (copy,), (), (copy,), {}) for copy in copies.values())
+    conversions = [each for kernel in kernels for each in plan_map(kernel, setup)]
+    return [*conversions, replace(job, reads={**job.reads, **copies}) if copies else job]
 
 
 def _is_depthwise(weights: Shape, groups: int) -> bool:

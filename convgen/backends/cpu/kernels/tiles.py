@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from convgen.backends.cpu.kernels.code import NO_UNROLL, Code
+from convgen.backends.cpu.kernels.index import Index, Integer, as_index
 from convgen.backends.cpu.machine import Setup, ceil_div
+from convgen.graph.tensor import DType
 
 # Per cycle, on every recent core.
-_MULTIPLY_ADDS = 2
 _LOADS = 2
 _L2_BYTES = 32
 _FAR_BYTES = 10  # from beyond the second cache
@@ -19,12 +21,42 @@ LOOP_CYCLES = 6  # to enter and leave an inner loop
 
 
 @dataclass(frozen=True)
+class MultiplyAdd:
+    """The instruction at the heart of every tile: each lane of a sum gains `terms` products of two factors.
+
+    `macro`, in `tile.h`, does that for a whole tile. It broadcasts the scalar factors, and loads the others.
+    """
+
+    macro: str
+    scalar_type: DType
+    vector_type: DType
+    sum_type: DType
+    terms: int
+    per_cycle: int
+
+
+FMA = MultiplyAdd("MULTIPLY_ADD", DType.REAL, DType.REAL, DType.REAL, terms=1, per_cycle=2)
+_VECTOR_TYPES = {DType.REAL: "vec", DType.INT32: "int32_vec"}
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One side of a tile's products, with the strides to its next term, and for scalars to the next row and column."""
+
+    start: Index
+    term: Integer
+    row: Integer = 0
+    column: Integer = 0
+
+
+@dataclass(frozen=True)
 class Tile:
     """Each step multiplies `rows * columns` scalars by `vectors` vectors, into sums that stay in registers."""
 
     rows: int
     columns: int
     vectors: int
+    multiply_add: MultiplyAdd = FMA
 
     @property
     def sums(self) -> int:
@@ -35,24 +67,57 @@ class Tile:
         return self.rows * self.columns + self.vectors
 
     def step_cycles(self, setup: Setup, vectors_in_l1: bool = True) -> float:
-        streaming = 0 if vectors_in_l1 else self.vectors * setup.machine.vector_bytes / _L2_BYTES
-        bound = max(self.sums / _MULTIPLY_ADDS, self.loads / _LOADS, _MULTIPLY_ADD_LATENCY, streaming)
-        return bound + 0.05 * self.loads + 0.1 * streaming  # units never overlap perfectly
+        """For one term of each sum."""
+        traffic = 0 if vectors_in_l1 else self.vectors * setup.machine.vector_bytes / _L2_BYTES
+        bound = max(self.sums / self.multiply_add.per_cycle, self.loads / _LOADS, _MULTIPLY_ADD_LATENCY, traffic)
+        return (bound + 0.05 * self.loads + 0.1 * traffic) / self.multiply_add.terms  # units never overlap perfectly
 
     @property
-    def ending_cycles(self) -> float:
-        """To clear the sums and put them away."""
+    def epilogue_cycles(self) -> float:
+        """To clear the sums and to store them."""
         return 20 + 3 * self.sums
 
-    @property
-    def constants(self) -> dict[str, int]:
-        return {"TILE_ROWS": self.rows, "TILE_COLUMNS": self.columns, "TILE_VECTORS": self.vectors}
-
     def describe(self, scalars: str, setup: Setup) -> str:
-        return (
-            f"Tile: {self.rows}x{self.columns} {scalars} by {self.vectors * setup.lanes} lanes, so {self.sums} of"
-            f" {setup.machine.registers} registers hold sums, and a step loads {self.loads} values for them."
-        )
+        lanes = self.vectors * setup.lanes
+        return f"Tile: {self.rows}x{self.columns} {scalars} by {lanes} lanes, in {self.sums} registers."
+
+    def constants(self, code: Code) -> list[Index]:
+        return code.constants(TILE_ROWS=self.rows, TILE_COLUMNS=self.columns, TILE_VECTORS=self.vectors)
+
+    def zero(self, code: Code, vector_type: str = "") -> None:
+        """Declares the array `sums`."""
+        for constant in self.constants(code):
+            constant.symbols[0].use()  # the tile's macros name them
+        code.unrolled_loops += 1
+        code.line(f"ZERO_TILE({vector_type or _VECTOR_TYPES[self.multiply_add.sum_type]}, sums);")
+
+    def each(self, code: Code) -> Iterator[list[Index]]:
+        """An unrolled loop over the sums."""
+        code.unrolled_loops += 1
+        for _ in code.block("FOR_TILE(i, j, v)"):
+            yield [Index(name, 0, size.low - 1) for name, size in zip("ijv", self.constants(code), strict=True)]
+
+    def steps(self, code: Code, terms: Integer, a: Factor, b: Factor) -> Iterator[tuple[Index, list[Integer]]]:
+        """The innermost loop, over the scalars `a` and the vectors `b`. Yields the term and the macro's arguments."""
+        instruction = self.multiply_add
+        assert (a.start.dtype, b.start.dtype) == (instruction.scalar_type, instruction.vector_type)
+        scalars, vectors = code.pointer("a", a.start), code.pointer("b", b.start)
+        moves = (scalars, as_index(a.term) * instruction.terms), (vectors, as_index(b.term) * instruction.terms)
+        for k in code.loop("k", terms, instruction.terms, NO_UNROLL, moves):
+            yield k, [scalars, a.row if self.rows > 1 else 0, a.column, vectors]
+
+    def accumulate(self, code: Code, terms: Integer, a: Factor, b: Factor, each_step: str = "") -> None:
+        """Adds `terms` products to each sum."""
+        code.unrolled_loops += 2
+        for _, arguments in self.steps(code, terms, a, b):
+            if each_step:
+                code.line(each_step)
+            code.call(self.multiply_add.macro, "sums", *arguments)
+
+    def spill(self, code: Code) -> None:
+        """Declares the array `tile`, a copy that loops may index while `sums` stays in registers."""
+        code.unrolled_loops += 1
+        code.line("SPILL_TILE(tile, sums);")
 
 
 def tiles(height: int, width: int, filters: int, setup: Setup) -> Iterator[Tile]:
@@ -73,20 +138,25 @@ def _sides(size: int, most: int) -> list[int]:
     return sorted({even_side(size, side) for side in range(1, min(size, most) + 1)})
 
 
-def streaming_cycles(weights: int, setup: Setup) -> float:
+def weight_traffic_cycles(weights: int, setup: Setup) -> float:
     """To bring packed weights to the core once. With a single sample, even small ones have left its caches."""
     near = weights <= setup.l2_reals // 3 and setup.options.batch > setup.options.threads
     return weights * setup.real_bytes / (2 * _L2_BYTES if near else _FAR_BYTES)
 
 
-def overlapped(arithmetic: float, streaming: float) -> float:
-    return max(arithmetic, streaming) + 0.3 * min(arithmetic, streaming)
+def overlapped(arithmetic: float, traffic: float) -> float:
+    return max(arithmetic, traffic) + 0.3 * min(arithmetic, traffic)
 
 
-def segments(width: int, channels: int, setup: Setup, unit: int = 1) -> dict[str, int]:
+def segment_length(width: int, channels: int, setup: Setup, unit: int = 1) -> int:
     """Cuts a long row into pieces that threads can share, and that stay in cache for all their channels."""
-    length = even_side(ceil_div(width, unit), ceil_div(max(64, setup.l1_reals // channels), unit)) * unit
-    return {"SEGMENT": length, "SEGMENTS": ceil_div(width, length)}
+    return even_side(ceil_div(width, unit), ceil_div(max(64, setup.l1_reals // channels), unit)) * unit
+
+
+def segments(code: Code, width: int, channels: int, setup: Setup, unit: int = 1) -> list[Index]:
+    """Their length and their number."""
+    length = segment_length(width, channels, setup, unit)
+    return code.constants(SEGMENT=length, SEGMENTS=ceil_div(width, length))
 
 
 def largest_divisor(number: int, most: int) -> int:
@@ -103,19 +173,23 @@ def folds(width: int, filters: int, setup: Setup) -> list[int]:
     ]
 
 
-Plan = TypeVar("Plan")
+def fold_note(fold: int) -> str:
+    return f"{fold} neighbouring pixels count as one, with a wider kernel, to fill the lanes."
+
+
+AnyPlan = TypeVar("AnyPlan")
 
 
 def best_of_each_kind(
-    plans: Iterable[Plan], kind: Callable[[Plan], object], cost: Callable[[Plan], float]
-) -> list[Plan]:
+    plans: Iterable[AnyPlan], kind: Callable[[AnyPlan], object], cost: Callable[[AnyPlan], float]
+) -> list[AnyPlan]:
     """Cheapest first."""
-    best: dict[object, Plan] = {}
+    best: dict[object, AnyPlan] = {}
     for plan in sorted(plans, key=cost):
         best.setdefault(kind(plan), plan)
     return list(best.values())
 
 
-def choose(candidates: Sequence[Plan]) -> Plan:
+def choose(candidates: Sequence[AnyPlan]) -> AnyPlan:
     """Every choice among plans goes through here, so that tests can force each."""
     return candidates[0]

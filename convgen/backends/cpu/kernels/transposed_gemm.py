@@ -4,13 +4,15 @@ The direct plan has its vectors along the results' channels, so it first transpo
 along the pixels, and the much smaller operand and result are transposed instead.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from convgen.backends.cpu.kernels import tiles
-from convgen.backends.cpu.kernels.conv_shape import Problem
-from convgen.backends.cpu.kernels.epilogue import write_epilogue
-from convgen.backends.cpu.kernels.fused import fused_jobs
+from convgen.backends.cpu.kernels.code import Code
+from convgen.backends.cpu.kernels.conv_shape import ConvProblem
+from convgen.backends.cpu.kernels.epilogue import Epilogue
+from convgen.backends.cpu.kernels.index import count_of
 from convgen.backends.cpu.kernels.job import Job, private
+from convgen.backends.cpu.kernels.tiles import Factor
 from convgen.backends.cpu.machine import Setup, ceil_div
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv
@@ -19,33 +21,58 @@ _MOST_VECTORS = 4  # of pixels that share one pass over the weights
 
 
 @dataclass(frozen=True)
-class Plan:
+class TransposedGemmPlan:
     vectors: int
     cycles: float  # per sample
 
 
-def candidates(problem: Problem, op: Conv, setup: Setup) -> list[Plan]:
+def candidates(problem: ConvProblem, op: Conv, setup: Setup) -> list[TransposedGemmPlan]:
     if not op.transposed or not problem.is_matrix_product or problem.groups > 1 or setup.reuses_weights:
         return []
     lanes, samples = setup.lanes, setup.task_samples if setup.splits_samples else setup.options.batch
     vectors, blocks = ceil_div(samples * problem.pixels, lanes), ceil_div(problem.filters, lanes)
     tile = tiles.Tile(1, lanes, 1)
-    arithmetic = vectors * blocks * (problem.depth * tile.step_cycles(setup) + tile.ending_cycles)
-    streaming = ceil_div(vectors, _MOST_VECTORS) * tiles.streaming_cycles(problem.weights, setup)
-    transposing = tiles.TRANSPOSE_CYCLES * vectors * (problem.depth + problem.filters)
-    return [Plan(min(vectors, _MOST_VECTORS), (tiles.overlapped(arithmetic, streaming) + transposing) / samples)]
+    arithmetic = vectors * blocks * (problem.channels * tile.step_cycles(setup) + tile.epilogue_cycles)
+    traffic = ceil_div(vectors, _MOST_VECTORS) * tiles.weight_traffic_cycles(problem.weights, setup)
+    transposing = tiles.TRANSPOSE_CYCLES * vectors * (problem.channels + problem.filters)
+    return [
+        TransposedGemmPlan(min(vectors, _MOST_VECTORS), (tiles.overlapped(arithmetic, traffic) + transposing) / samples)
+    ]
 
 
-def jobs(kernel: Kernel, op: Conv, problem: Problem, plan: Plan, setup: Setup) -> list[Job]:
-    block = plan.vectors * setup.lanes
-    constants = {"PIXELS": problem.pixels, "DEPTH": problem.depth, "FILTERS": problem.filters, "BLOCK": block}
-    constants |= tiles.Tile(1, min(setup.lanes, problem.filters), 1).constants
-    notes = ["Vectors run along the pixels, so that the weights are read as they lie."]
-    reads, wanted = (
+def jobs(kernel: Kernel, op: Conv, problem: ConvProblem, plan: TransposedGemmPlan, setup: Setup) -> list[Job]:
+    block_size, tile = plan.vectors * setup.lanes, tiles.Tile(1, min(setup.lanes, problem.filters), 1)
+    epilogue = Epilogue(kernel, setup, prefetch_pixels=block_size)
+
+    def body(code: Code) -> None:
+        code.limit_samples(setup.options.batch)
+        (_, channels, filters), pixels = problem.constants(code), code.constant("PIXELS", problem.pixels)
+        mine = code.split(count_of(filters, code.lanes))
+        for block in code.blocks("block", code.samples * pixels, code.constant("BLOCK", block_size)):
+            code.call("transpose_rows", code["source"] + block.begin * channels, block.length, channels, "transposed")
+            for vector in code.loop("vector", mine):
+                c = code.let("c", vector * code.lanes)
+                lanes = code.let("lanes", code.lanes_at(c, filters))
+                # The last tile overlaps the one before it, so as to stay inside the weights.
+                overlap = code.let("overlap", tile.constants(code)[1] - lanes)
+                for part in code.blocks("start", block, code.lanes):
+                    tile.zero(code)
+                    weights = Factor(code["weights"] + (c - overlap) * channels, 1, column=channels)
+                    transposed = code["transposed"] + (part.begin - block.begin) * channels
+                    tile.accumulate(code, channels, weights, Factor(transposed, code.lanes))
+                    tile.spill(code)
+                    code.declare("vec", "results", size="[LANES]")
+                    sums = f"(const real *)tile[0][{overlap}]"
+                    code.call("transpose_block", sums, "LANES", lanes, "LANES", "(real *)results", "LANES")
+                    for finish in epilogue.strip(code, c, lanes):
+                        for pixel in code.loop("pixel", part):
+                            finish(pixel, f"results[{pixel - part.begin}]")
+
+    return epilogue.jobs(
+        "transposed GEMM",
+        body,
         {"source": op.source, "weights": op.weights},
-        min(ceil_div(block, problem.pixels), setup.task_samples),
+        ["Vectors run along the pixels, so that the weights need no transposing."],
+        spaces={"transposed": private(kernel.members[0], "transposed", block_size * problem.channels)},
+        wanted_samples=min(ceil_div(block_size, problem.pixels), setup.task_samples),
     )
-    epilogue = write_epilogue(kernel, setup, lookahead=block)
-    main, *finishers = fused_jobs(kernel, epilogue, "sideways", constants, reads, {}, notes, wanted_samples=wanted)
-    turned = private(kernel.members[0], "turned", block * problem.depth)
-    return [replace(main, writes={**main.writes, "turned": turned}), *finishers]

@@ -1,23 +1,41 @@
 """Direct plans for a weight gradient: a tile of weights in registers, summed over pixels."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from math import prod
+from typing import TypeAlias
 
-from convgen.backends.common.names import kernel_name, kernel_summary
 from convgen.backends.cpu.kernels import tiles
-from convgen.backends.cpu.kernels.conv_shape import Problem
-from convgen.backends.cpu.kernels.job import Job, per_task
+from convgen.backends.cpu.kernels.axes import axis_sizes, kernel_size
+from convgen.backends.cpu.kernels.code import NO_UNROLL, UNROLL, Code
+from convgen.backends.cpu.kernels.conv_shape import ConvProblem
+from convgen.backends.cpu.kernels.index import (
+    Index,
+    Range,
+    as_index,
+    between,
+    block_at,
+    count_of,
+    maximum,
+    minimum,
+    product,
+    ravel,
+)
+from convgen.backends.cpu.kernels.job import Job, main_job, per_task
 from convgen.backends.cpu.kernels.padding import pad
-from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Tile, largest_divisor
+from convgen.backends.cpu.kernels.partial_sums import sum_weight_gradients
+from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Factor, Tile
 from convgen.backends.cpu.machine import Setup, ceil_div
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import WeightGradient
-from convgen.graph.state import aligned
-from convgen.graph.tensor import Shape, Tensor
+from convgen.graph.tensor import Shape
+
+_Work: TypeAlias = tuple[Range, Range, Index]
 
 
 @dataclass(frozen=True)
-class Plan:
+class WeightGradientPlan:
     """With `per_task`, each thread sums its own samples into its own copy. Otherwise threads split the weights."""
 
     tile: Tile
@@ -26,155 +44,163 @@ class Plan:
     cycles: float  # per sample
 
 
-def _runs(problem: Problem) -> tuple[int, int]:
-    """How many contiguous stretches of the image one kernel row reads, and how long each is."""
+def _runs(problem: ConvProblem) -> tuple[int, int]:
+    """How many contiguous runs of the image one kernel row reads, and how long each is."""
     width = problem.kernel_width
-    return (1, width * problem.depth) if problem.taps_adjoin else (width, problem.depth)
+    return (1, width * problem.channels) if problem.taps_adjoin else (width, problem.channels)
 
 
-def _pixel_rows(problem: Problem) -> tuple[int, int]:
+def _pixel_rows(problem: ConvProblem) -> tuple[int, int]:
     """The windows' rows and columns. Where pixels follow each other evenly, each is a row of its own."""
-    return (problem.pixels, 1) if problem.is_matrix_product else (problem.rows.result_size, problem.columns.result_size)
+    width = 1 if problem.is_matrix_product else problem.columns.result_size
+    return problem.pixels // width, width
 
 
-def _band(problem: Problem, setup: Setup) -> int:
-    """Rows enough to pay for storing a tile, and more while their operands fit the first cache."""
-    pixels = max(128, setup.l1_reals // 2 // (problem.groups * (problem.depth + problem.filters)))
+def band_rows(problem: ConvProblem, setup: Setup) -> int:
+    """Rows enough to pay for storing a tile, and more while their operands fit the L1 cache."""
+    pixels = max(128, setup.l1_reals // 2 // (problem.groups * (problem.channels + problem.filters)))
     return ceil_div(pixels, _pixel_rows(problem)[1])
 
 
 @cache
-def candidates(problem: Problem, has_copies: bool, setup: Setup) -> list[Plan]:
+def candidates(problem: ConvProblem, has_copies: bool, setup: Setup) -> list[WeightGradientPlan]:
     plans = []
     for fold in problem.folds(setup) if has_copies else [1]:
         folded = problem.folded(fold)
-        for tile in tiles.tiles(folded.kernel_height, _runs(folded)[1], folded.filters, setup):
-            plans.append(Plan(tile, fold, has_copies, _cycles(folded, tile, has_copies, setup)))
+        for tile in tiles.tiles(kernel_size(folded.rows), _runs(folded)[1], folded.filters, setup):
+            plans.append(WeightGradientPlan(tile, fold, has_copies, _cycles(folded, tile, has_copies, setup)))
     return tiles.best_of_each_kind(plans, lambda p: (p.fold, p.tile.vectors, p.tile.rows > 1), lambda p: p.cycles)
 
 
-def _cycles(problem: Problem, tile: Tile, has_copies: bool, setup: Setup) -> float:
+def _cycles(problem: ConvProblem, tile: Tile, has_copies: bool, setup: Setup) -> float:
     (runs, run), (height, width) = _runs(problem), _pixel_rows(problem)
     count = problem.groups * ceil_div(problem.filters, tile.vectors * setup.lanes)
-    count *= ceil_div(problem.kernel_height, tile.rows) * runs * ceil_div(run, tile.columns)
+    kernel_height = kernel_size(problem.rows)
+    count *= problem.kernel_rows // kernel_height * ceil_div(kernel_height, tile.rows)
+    count *= runs * ceil_div(run, tile.columns)
     rows_at_once = min(
-        _band(problem, setup), height * (problem.wanted_samples(setup) if has_copies else setup.options.batch)
+        band_rows(problem, setup), height * (problem.wanted_samples(setup) if has_copies else setup.options.batch)
     )
-    in_l1 = rows_at_once * width * problem.groups * (problem.depth + problem.filters) <= setup.l1_reals
+    in_l1 = rows_at_once * width * problem.groups * (problem.channels + problem.filters) <= setup.l1_reals
     row = width * tile.step_cycles(setup, in_l1) + (LOOP_CYCLES if width > 1 else 0)
-    return count * height * (row + tile.ending_cycles / rows_at_once)
+    return count * height * (row + tile.epilogue_cycles / rows_at_once)
 
 
-def jobs(kernel: Kernel, op: WeightGradient, original: Problem, plan: Plan, setup: Setup) -> list[Job]:
-    (result,) = kernel.members
-    rows, columns = original.rows, original.columns
-    problem, tile = original.folded(plan.fold), plan.tile
-    image, planned = pad(op.image, rows, columns, result)
-    (runs, run), (height, width), kernel_height = _runs(problem), _pixel_rows(problem), problem.kernel_height
-    pitches = _pitches(image.shape, problem)
-    row_pitch = image.shape.channels if problem.is_matrix_product else pitches["ROW_PITCH"]
-    constants = {
-        **tile.constants,
-        "GROUPS": op.groups,
-        "FILTERS": problem.filters,
-        "PANELS": ceil_div(problem.filters, tile.vectors * setup.lanes),
-        "KERNEL_HEIGHT": kernel_height,
-        "ROW_TILES": ceil_div(kernel_height, tile.rows),
-        "RUNS": runs,
-        "RUN": run,
-        "RUN_TILES": ceil_div(run, tile.columns),
-        "HEIGHT": height,
-        "WIDTH": width,
-        "BAND": _band(problem, setup),
-        **tiles.segments(width, op.groups * (problem.depth + problem.filters), setup),
-        **pitches,
-        "ROW_PITCH": row_pitch,
-        "SAMPLE_GAP": image.shape.size - height * row_pitch,
-        "ACCUMULATES": int(plan.per_task),
-    }
+def jobs(
+    kernel: Kernel, op: WeightGradient, original: ConvProblem, plan: WeightGradientPlan, setup: Setup
+) -> list[Job]:
+    (result,), problem, tile = kernel.members, original.folded(plan.fold), plan.tile
+    image, padding = pad(op.image, original.axes, result)
     target = per_task(result, f"{result.role}_parts", problem.weights) if plan.per_task else result
-    # A tile takes a few values from each pixel of a wide image, which defeats the processor's own prefetching.
-    is_narrowing = problem.is_matrix_product and problem.depth > problem.filters
-    notes = [tile.describe("weights", setup)]
-    if plan.fold > 1:
-        notes.append(f"{plan.fold} neighbouring pixels count as one, with a wider kernel, to fill the lanes.")
-    planned.append(
-        Job(
-            kernel_name(kernel),
-            kernel_summary(kernel) + notes,
-            "weight_gradient",
-            constants,
-            {"image": image, "windows": op.windows},
-            {"result": target},
-            {"plan": {"fetches_bands": is_narrowing and image.shape.size > setup.l2_reals // 4}},
-            wanted_samples=original.wanted_samples(setup),
-            whole_batch=not plan.per_task,
-            overread=(tile.rows - 1) * pitches["ROW_TAP_PITCH"] + tile.columns + tile.vectors * setup.lanes,
-        )
+    tap_rows = (tile.rows - 1) * problem.rows.tap_step * image.shape.width * image.shape.channels
+    main = main_job(
+        kernel,
+        "direct",
+        partial(_body, problem, plan, image.shape, setup),
+        {"image": image, "windows": op.windows},
+        {"result": target},
+        [tile.describe("weights", setup), *([tiles.fold_note(plan.fold)] if plan.fold > 1 else [])],
+        wanted_samples=original.wanted_samples(setup),
+        whole_batch=not plan.per_task,
+        overread=tap_rows + tile.columns + tile.vectors * setup.lanes,
     )
-    if plan.fold > 1:
-        unfolding = {
-            "FOLD": plan.fold,
-            "FILTERS": original.filters,
-            "KERNEL_HEIGHT": kernel_height,
-            "RUN": _runs(original)[1],
-            "FOLDED_RUN": run,
-            "PIXEL_PITCH": columns.stride * original.depth,
-        }
-        planned.append(combine(kernel, target, "unfold", unfolding))
-    elif plan.per_task:
-        planned.append(sum_tasks(kernel, target))
-    return planned
+    unfold = partial(_unfold, original, plan.fold) if plan.fold > 1 else None
+    return [*padding, main, *([sum_weight_gradients(result, target, unfold)] if plan.per_task else [])]
 
 
-def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> list[Job]:
-    (result,) = kernel.members
-    rows, columns = op.window.rows.reads(), op.window.columns.reads()
-    problem = Problem(rows, columns, op.groups, 1, 1)
-    height, width = problem.kernel_height, problem.kernel_width
-    room = setup.machine.registers - 2
-    tile_columns = largest_divisor(width, room)
-    tile = Tile(largest_divisor(height, room // tile_columns), tile_columns, 1)
-    band = min(_band(problem, setup), rows.result_size)
-    constants = {
-        **tile.constants,
-        "CHANNELS": op.groups,
-        "KERNEL_HEIGHT": height,
-        "KERNEL_WIDTH": width,
-        "HEIGHT": rows.result_size,
-        "WIDTH": columns.result_size,
-        "BAND": band,
-        "BANDS": ceil_div(rows.result_size, band),
-        "SOURCE_HEIGHT": rows.source_size,
-        "SOURCE_WIDTH": columns.source_size,
-        **{
-            f"{name}_{field.upper()}": getattr(axis, field)
-            for name, axis in (("ROW", op.window.rows), ("COLUMN", op.window.columns))
-            for field in ("stride", "dilation", "before")
-        },
-    }
-    parts = per_task(result, f"{result.role}_parts", result.shape.size)
-    reads = {"image": op.image, "windows": op.windows}
-    job = Job(kernel_name(kernel), kernel_summary(kernel), "depthwise_gradient", constants, reads, {"result": parts})
-    return [job, sum_tasks(kernel, parts)]
+def split_sum(code: Code, terms: Index, block: Index, results: Index, has_copies: bool) -> Iterator[_Work]:
+    """Yields each block of this thread's terms, its results, and whether those already hold sums.
+
+    Threads with a copy of the results each split the terms. Otherwise they split the results, and even with no terms
+    there is a block, which writes the zeros.
+    """
+    if has_copies:
+        yield from ((each, between(0, results), as_index(1)) for each in code.blocks("block", code.split(terms), block))
+        return
+    mine = code.split(results)
+    for begin in code.loop("block", maximum(terms, 1), block):
+        yield block_at(begin, block, terms), mine, begin >= 1
 
 
-def _pitches(image: Shape, problem: Problem) -> dict[str, int]:
-    """How far apart, in the image, neighbouring windows and neighbouring taps lie."""
-    row = image.width * image.channels
-    return {
-        "ROW_PITCH": problem.rows.stride * row,
-        "PIXEL_PITCH": problem.columns.stride * image.channels,
-        "ROW_TAP_PITCH": problem.rows.tap_step * row,
-        "COLUMN_TAP_PITCH": problem.columns.tap_step * image.channels,
-    }
+def _body(problem: ConvProblem, plan: WeightGradientPlan, image: Shape, setup: Setup, code: Code) -> None:
+    """A tile of weights stays in registers over a band of rows, and the band stays in cache over all tiles."""
+    tile, (tile_rows, tile_columns, tile_vectors) = plan.tile, plan.tile.constants(code)
+    (groups, _, filters), band = problem.constants(code), code.constant("BAND", band_rows(problem, setup))
+    runs, run, height, width = map(
+        code.constant, ("RUNS", "RUN", "ROWS", "WIDTH"), _runs(problem) + _pixel_rows(problem)
+    )
+    length, segments = tiles.segments(code, width.low, problem.groups * (problem.channels + problem.filters), setup)
+    *planes, (_, kernel_height), _ = axis_sizes(code, list(map(kernel_size, problem.axes)), "KERNEL_").items()
+    items = {f"k{letter}": size for letter, size in planes}
+    items |= {"row_tile": count_of(kernel_height, tile_rows), "run": runs, "run_tile": count_of(run, tile_columns)}
+    panels = code.constant("PANELS", ceil_div(problem.filters, tile.vectors * setup.lanes))
+    # The strides, in the image, between neighbouring taps and between neighbouring windows.
+    sizes = image.spatial_in(len(problem.axes))
+    strides = [prod(sizes[at + 1 :]) * image.channels for at in range(len(sizes))]
+    tap_strides = [axis.tap_step * stride for axis, stride in zip(problem.axes, strides, strict=True)]
+    window_strides = [image.size, *(axis.stride * stride for axis, stride in zip(problem.axes, strides, strict=True))]
+    pixel_stride = code.constant("PIXEL_STRIDE", window_strides[-1])
+    row_stride = pixel_stride if problem.is_matrix_product else code.constant("ROW_STRIDE", window_strides[-2])
+
+    def row_offset(row: Index) -> Index:
+        """Rows lie evenly, but for a gap at the end of each plane and sample."""
+        offset, count = row * row_stride, 1
+        for at in reversed(range(0 if problem.is_matrix_product else len(sizes) - 1)):
+            count *= problem.axes[at].result_size
+            offset += row // count * (window_strides[at] - problem.axes[at].result_size * window_strides[at + 1])
+        return offset
+
+    code.limit_samples(setup.options.batch)
+    all_pieces = code.samples * height * segments
+    for pieces, mine, adds in split_sum(code, all_pieces, band, product(items.values()), plan.per_task):
+        for group, panel, item in code.nest(["group", "panel", "item"], [groups, panels, mine]):
+            *outer, row_tile, run_number, run_tile = code.unravel(item, **items)
+            ky, first_term = code.let("ky", row_tile * tile_rows), code.let("first_term", run_tile * tile_columns)
+            first_filter = code.let("first_filter", panel * tile_vectors * code.lanes)
+            corner = sum(map(Index.__mul__, (*outer, ky, run_number), tap_strides), code["image"] + group * run)
+            # A tile takes a few values from each pixel of a wide image, which defeats the processor's own prefetching.
+            if problem.is_matrix_product and problem.channels > problem.filters and image.size > setup.l2_reals // 4:
+                step, steps = (group * panels + panel) * mine.length + item - mine.begin, groups * panels * mine.length
+                next_band = code["image"] + (pieces.begin + band) * row_stride
+                code.call("prefetch_slice", next_band, band * row_stride, step, steps)
+            code.prefetch_step()
+            tile.zero(code)
+            for piece in code.loop("row" if segments.value == 1 else "piece", pieces, pragma=NO_UNROLL):
+                row, start = code.let("row", piece // segments), code.let("start", piece % segments * length)
+                a = Factor(
+                    corner + first_term + row_offset(row) + start * pixel_stride, pixel_stride, tap_strides[-2], 1
+                )
+                b = code["windows"] + ravel(row, (start, group, first_filter), (width, groups, filters))
+                tile.accumulate(code, minimum(length, width - start), a, Factor(b, groups * filters))
+            tile.spill(code)
+            in_use = minimum(tile_rows, kernel_height - ky), minimum(tile_columns, run - first_term)
+            for i, j in code.nest("ij", in_use):
+                place = (*outer, ky + i, run_number, first_term + j, group, first_filter)
+                to = code["result"] + ravel(
+                    0, place, (*dict(planes).values(), kernel_height, runs, run, groups, filters)
+                )
+                for v in code.loop("v", tile_vectors, pragma=UNROLL):
+                    for _ in code.when(first_filter + v * code.lanes < filters):
+                        lanes = code.lanes_at(first_filter + v * code.lanes, filters)
+                        add_or_store(code, to + v * code.lanes, f"tile[{i}][{j}][{v}]", lanes, adds)
 
 
-def sum_tasks(kernel: Kernel, parts: Tensor) -> Job:
-    return combine(kernel, parts, "sum_tasks", {"SIZE": kernel.domain.size})
+def add_or_store(code: Code, to: Index, vector: str, lanes: Index, adds: Index) -> None:
+    if adds.value != 0:
+        to = code.pointer("to", to, "")
+        vector += f" + load({to})" if adds.value else f" + ({adds} ? load({to}) : splat(0))"
+    code.store(to, vector, lanes)
 
 
-def combine(kernel: Kernel, parts: Tensor, template: str, constants: dict[str, int]) -> Job:
-    name, comments = f"{kernel_name(kernel)}_total", ["Adds up the tasks' weight gradients, in a fixed order."]
-    constants = constants | {"TASK_PITCH": aligned(parts.shape.size)}
-    return Job(name, comments, template, constants, {"parts": parts}, {"result": kernel.members[0]})
+def _unfold(original: ConvProblem, folded_pixels: int, code: Code, threads: Index, stride: Index) -> None:
+    """Each of the pixels in a vector met the same weight at another place in the widened kernel row."""
+    fold, filters, rows = code.constants(FOLD=folded_pixels, FILTERS=original.filters, KERNEL_ROWS=original.kernel_rows)
+    run, folded_run = code.constants(RUN=_runs(original)[1], FOLDED_RUN=_runs(original.folded(folded_pixels))[1])
+    pixel_stride = code.constant("PIXEL_STRIDE", original.columns.stride * original.channels)
+    for row, k in code.parallel(row=rows, k=run):
+        for c, lanes in code.vectors(filters):
+            code.declare("vec", "sum", "splat(0)")
+            for part, pixel in code.nest(["part", "pixel"], [threads, fold]):
+                at = ravel(row, (k + pixel * pixel_stride, pixel, c), (folded_run, fold, filters))
+                code.line(f"sum += load({code['parts'] + part * stride + at});")
+            code.store(code["result"] + ravel(row, (k, c), (run, filters)), "sum", lanes)

@@ -10,7 +10,7 @@ from math import prod
 from typing import Literal
 
 from convgen.backends.common.arena import place
-from convgen.backends.cpu.kernels.job import Job, PerTask, Private, stored_type
+from convgen.backends.cpu.kernels.job import Job, PerTask, Private
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, Schedule
 from convgen.graph.primitives import storage
@@ -49,7 +49,7 @@ def assign_memory(schedule: Schedule, setup: Setup) -> LoweredProgram:
 
     def allocate(steps: list[list[Tensor]], wanted: dict[Tensor, Buffer], start: int = 0) -> int:
         """Gives the end of the memory that they take."""
-        itemsizes = {tensor: stored_type(tensor).itemsize(setup.options.precision) for tensor in wanted}
+        itemsizes = {tensor: tensor.dtype.itemsize(setup.options.precision) for tensor in wanted}
         offsets, size = place(steps, {t: b.rows * prod(b.shape) * itemsizes[t] for t, b in wanted.items()})
         buffers.update({tensor: replace(wanted[tensor], offset=start + offset) for tensor, offset in offsets.items()})
         return start + size

@@ -1,0 +1,306 @@
+"""Builds the body of a kernel's C function, statement by statement, and prints it once.
+
+The methods that open a C block are generators that yield once, so a Python `for` over one reads as the loop that it
+prints. A loop of one iteration prints only its body, and a constant or an index that nothing uses is not declared.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import TypeAlias
+
+from convgen.backends.common.line_breaking import LINE, listed
+from convgen.backends.cpu.kernels.index import (
+    UNBOUNDED,
+    Index,
+    Integer,
+    Range,
+    Symbol,
+    Text,
+    as_index,
+    between,
+    block_at,
+    call,
+    product,
+)
+from convgen.graph.tensor import DType
+
+UNROLL, NO_UNROLL = "UNROLL ", "NO_UNROLL "
+C_TYPES = {
+    DType.REAL: "real",
+    DType.FLOAT64: "double",
+    DType.BFLOAT16: "bfloat16",
+    DType.INT32: "int32_t",
+    DType.UINT16: "uint16_t",
+    DType.UINT8: "uint8_t",
+}
+
+
+@dataclass(slots=True)
+class _Declaration:
+    type: str
+    declarator: str
+    symbol: Symbol
+
+
+@dataclass(slots=True)
+class _Block:
+    header: str
+    names: set[str]
+    statements: list[_Statement] = field(default_factory=list)
+
+
+Extent: TypeAlias = Range | Integer  # a number is the range from 0 up to it
+Moves: TypeAlias = Sequence[tuple[Index, Integer]]  # pointers that advance with each iteration of a loop, and how far
+_Statement: TypeAlias = str | _Declaration | _Block
+
+
+def load(pointer: Index) -> str:
+    """A vector of reals, whatever the elements' type."""
+    return f"load({pointer})" if pointer.dtype is DType.REAL else f"load_{pointer.dtype.value}({pointer})"
+
+
+class Code:
+    """`parameters` are the function's, or constants in their place. `thread` and `prefetcher` may be left out."""
+
+    def __init__(self, parameters: Mapping[str, Index], lanes: int, nontemporal: Sequence[str]) -> None:
+        self.parameters, self.nontemporal = parameters, nontemporal
+        self.samples, self.lanes = parameters["samples"], Index("LANES", lanes, lanes, (Symbol(),))
+        self.unrolled_loops = 0
+        self.most_samples = UNBOUNDED
+        self._constants: dict[str, Index] = {}
+        self._open = [_Block("", set(parameters))]
+
+    def __getitem__(self, parameter: str) -> Index:
+        return self.parameters[parameter]
+
+    def limit_samples(self, most: int) -> None:
+        """More loops fold, but the function then serves no larger batch."""
+        self.samples, self.most_samples = self.samples.within(0, most), most
+
+    def constant(self, name: str, value: int) -> Index:
+        constant = self._constants.setdefault(name, Index(name, value, value, (Symbol(),)))
+        assert constant.value == value, name
+        return constant
+
+    def constants(self, **values: int) -> list[Index]:
+        return [self.constant(name, value) for name, value in values.items()]
+
+    @property
+    def used_constants(self) -> dict[str, int]:
+        return {name: each.low for name, each in self._constants.items() if each.symbols[0].is_used}
+
+    def line(self, text: str) -> None:
+        self._open[-1].statements.append(text)
+
+    def call(self, function: str, *arguments: object) -> None:
+        self.line(f"{function}({', '.join(map(str, arguments))});")
+
+    def declare(self, c_type: str, name: str, value: Text = "", size: str = "") -> str:
+        """A variable that is no index. `size` is such as `[4]`. Gives its name."""
+        name = self._fresh(name)
+        self._add(c_type, name + size + (f" = {value}" if value else ""), Symbol(is_used=True))
+        return name
+
+    def let(self, name: str, value: Index) -> Index:
+        """Names an index, unless it is a number or a name already."""
+        if value.value is not None or value.text.isidentifier():
+            return value
+        return self._variable("const long", "", name, value)
+
+    def pointer(self, name: str, value: Index, qualifier: str = "const ") -> Index:
+        return self._variable(qualifier + C_TYPES[value.dtype], "*", name, value)
+
+    def range(self, name: str, value: Index, last_begin: int, last_end: int) -> Range:
+        """Names a `Range` that a C function gives."""
+        both = self._variable("const Range", "", name, value)
+        return between(
+            *(
+                Index(f"{both.text}.{m}", 0, high, both.symbols)
+                for m, high in (("begin", last_begin), ("end", last_end))
+            )
+        )
+
+    def static_array(self, c_type: str, name: str, size: Integer, values: Sequence[object] = ()) -> Index:
+        """Zeros, unless there are `values`."""
+        name, length = self._fresh(name), as_index(size)
+        declarator, symbol = f"{name}[{length.text}]", Symbol(length.symbols)
+        if values:
+            declarator = listed(f"{declarator} = {{", map(str, values), " " * 32, " " * 8).lstrip() + "}"
+        self._add(f"static {c_type}", declarator, symbol)
+        return Index(name, symbols=(symbol,))
+
+    def zeros(self, tensor: str, size: Index) -> Index:
+        """A row that stands in for a tensor's padding."""
+        return self.static_array(C_TYPES[self[tensor].dtype], f"{tensor}_zeros", size + self.lanes)
+
+    def lookup(self, name: str, values: Sequence[int], index: Index) -> Index:
+        """`values[index]`. Evenly spaced values need no table."""
+        step = values[1] - values[0] if len(values) > 1 else 0
+        if all(value == values[0] + step * i for i, value in enumerate(values)):
+            found = index * step + values[0] if step >= 0 else as_index(values[0]) - index * -step
+        else:
+            table = self.static_array("const int", f"{name}_table", len(values), values)
+            found = Index(f"(long){table.text}[{index.text}]", symbols=table.symbols + index.symbols)
+        return self.let(name, found.within(min(values), max(values)))
+
+    def block(self, header: str) -> Iterator[None]:
+        self._open.append(_Block(header, set(self._open[-1].names)))
+        self._open[-2].statements.append(self._open[-1])
+        yield
+        self._open.pop()
+
+    def when(self, condition: Index) -> Iterator[None]:
+        if condition.value is None:
+            yield from self.block(f"if ({condition})")
+        elif condition.value:
+            yield
+
+    def branches(self, condition: Index) -> Iterator[bool]:
+        """Yields True inside an `if`, and then False inside its `else`."""
+        yield from (True for _ in self.when(condition))
+        if condition.value != 1:
+            yield from (False for _ in (self.block("else") if condition.value is None else [None]))
+
+    def loop(self, name: str, over: Extent, step: Integer = 1, pragma: str = "", moves: Moves = ()) -> Iterator[Index]:
+        over, step = over if isinstance(over, Range) else between(0, over), as_index(step)
+        begin, end = over.begin, over.end
+        if over.length.low >= 1 and over.length.high <= step.low:
+            yield begin
+            return
+        last = max(begin.low, end.high - 1)
+        if begin.value is not None and step.value:
+            last -= (last - begin.low) % step.low
+        variable = Index(self._unused(name), begin.low, last)
+        steps = (f"{x}++" if as_index(by).value == 1 else f"{x} += {by}" for x, by in [(variable, step), *moves])
+        self.unrolled_loops += pragma == UNROLL
+        for _ in self.block(f"{pragma}for (long {variable} = {begin}; {variable} < {end}; {', '.join(steps)})"):
+            self._fresh(variable.text)
+            yield variable
+
+    def nest(self, names: Sequence[str], ranges: Sequence[Extent], pragma: str = "") -> Iterator[list[Index]]:
+        """A loop for each range, the first outermost."""
+        if not ranges:
+            yield []
+        for outer in self.loop(names[0], ranges[0], pragma=pragma) if ranges else ():
+            yield from ([outer, *inner] for inner in self.nest(names[1:], ranges[1:], pragma))
+
+    def blocks(self, name: str, over: Extent, size: Integer, pragma: str = "") -> Iterator[Range]:
+        """Cuts a range into blocks. An empty range may give an empty block."""
+        over, size = over if isinstance(over, Range) else between(0, over), as_index(size)
+        if over.length.high <= size.low:
+            yield over
+            return
+        for begin in self.loop(name, over, size, pragma):
+            block = Range(begin, begin + size, size) if size.value == 1 else block_at(begin, size, over.end)
+            yield replace(block, length=block.length.within(1, size.high))
+
+    def vectors(self, size: Index, over: Range | None = None, pragma: str = "") -> Iterator[tuple[Index, Index]]:
+        """The first channel of each vector, and how many of its lanes lie within `size`."""
+        for c in self.loop("c", over or size, self.lanes, pragma):
+            yield c, self.let("lanes", self.lanes_at(c, size))
+
+    def lanes_at(self, start: Index, size: Index) -> Index:
+        if size.low % self.lanes.low == 0:
+            return self.lanes
+        return size if size.low < self.lanes.low else call("lanes_at", start, size, low=1, high=self.lanes.low)
+
+    def split(self, items: Index, name: str = "mine") -> Range:
+        """This thread's part of the numbers below `items`."""
+        if "thread" not in self.parameters:
+            return between(0, items)
+        return self.range(name, call("thread_range", items, self["thread"]), items.high, items.high)
+
+    def parallel(self, **sizes: Integer) -> Iterator[list[Index]]:
+        """One loop over this thread's part of a loop nest, whose variables and sizes are given from the outermost."""
+        looped = [name for name, size in sizes.items() if as_index(size).value != 1]
+        for item in self.loop(looped[0] if len(looped) == 1 else "item", self.split(product(sizes.values()))):
+            yield self.unravel(item, **sizes)
+
+    def unravel(self, item: Index, /, **sizes: Integer) -> list[Index]:
+        """The coordinates of a row-major index."""
+        coordinates, all_sizes = [], [as_index(size) for size in sizes.values()]
+        for at, (name, size) in enumerate(zip(sizes, all_sizes, strict=True)):
+            quotient = item // product(all_sizes[at + 1 :])
+            is_outermost = all(outer.value == 1 for outer in all_sizes[:at]) and size.value != 1
+            coordinates.append(self.let(name, quotient.within(0, size.high - 1) if is_outermost else quotient % size))
+        return coordinates
+
+    def store(self, pointer: Index, vector: str, lanes: Index) -> None:
+        """Writes the first `lanes` lanes, converted to the elements' type."""
+        if pointer.dtype is not DType.REAL:
+            self.line(f"store_{pointer.dtype.value}({pointer}, {vector}, {lanes});")
+        elif lanes.value == self.lanes.value:
+            self.line(f"store({pointer}, {vector});")
+        else:
+            self.line(f"store_first({pointer}, {vector}, {lanes});")
+
+    def prefetch_step(self) -> None:
+        """Marks a place, passed at a steady rate, where arithmetic can hide the prefetching of later jobs' operands."""
+        if "prefetcher" in self.parameters:
+            self.line(f"prefetch_step({self['prefetcher']});")
+
+    def lines(self) -> list[str]:
+        return _printed(self._open[0].statements, "  ")
+
+    def _unused(self, name: str) -> str:
+        taken = self._open[-1].names
+        return next(new for n in count(2) if (new := f"{name}_{n}") not in taken) if name in taken else name
+
+    def _fresh(self, name: str) -> str:
+        self._open[-1].names.add(name := self._unused(name))
+        return name
+
+    def _add(self, c_type: str, declarator: str, symbol: Symbol) -> None:
+        self._open[-1].statements.append(_Declaration(c_type, declarator, symbol))
+
+    def _variable(self, c_type: str, star: str, name: str, value: Index) -> Index:
+        name, symbol = self._fresh(name), Symbol(value.symbols)
+        self._add(c_type, f"{star}{name} = {value.text}", symbol)
+        return Index(name, value.low, value.high, (symbol,), dtype=value.dtype)
+
+
+class RowPointers:
+    """A local array of pointers into a tensor."""
+
+    def __init__(self, code: Code, tensor: str, count: Index) -> None:
+        self.dtype, self.count = code[tensor].dtype, count
+        self.name = f"{tensor}_rows"
+        code.line(f"const {C_TYPES[self.dtype]} *{self.name}[{count}];")
+
+    def __getitem__(self, row: Integer) -> Index:
+        index = as_index(row)
+        return Index(f"{self.name}[{index.text}]", symbols=index.symbols, dtype=self.dtype)
+
+
+def _printed(statements: list[_Statement], indent: str) -> list[str]:
+    """Neighbouring declarations of one type share a line where they fit."""
+    lines: list[str] = []
+    kept = [each for each in statements if not isinstance(each, _Declaration) or each.symbol.is_used]
+    for at, each in enumerate(kept):
+        if isinstance(each, str):
+            lines.append(indent + each)
+        elif isinstance(each, _Declaration):
+            follows_its_like = at > 0 and isinstance(last := kept[at - 1], _Declaration) and last.type == each.type
+            if follows_its_like and len(f"{lines[-1]}, {each.declarator}") <= LINE:
+                lines[-1] = f"{lines[-1][:-1]}, {each.declarator};"
+            else:
+                lines.append(f"{indent}{each.type} {each.declarator};")
+        elif each.header == "else":
+            lines[-1:] = [f"{indent}}} else {{", *_printed(each.statements, indent + "  "), f"{indent}}}"]
+        else:
+            has_else = any(isinstance(other, _Block) and other.header == "else" for other in kept[at + 1 : at + 2])
+            lines += _printed_block(each, indent, has_else)
+    return lines
+
+
+def _printed_block(block: _Block, indent: str, has_else: bool) -> list[str]:
+    """A block of one statement has no braces."""
+    inner, header = _printed(block.statements, indent + "  "), indent + block.header
+    kept = [each for each in block.statements if not isinstance(each, _Declaration) or each.symbol.is_used]
+    if has_else or len(kept) != 1:
+        return [f"{header} {{", *inner, f"{indent}}}"]
+    one_line = f"{header} {inner[0].lstrip()}"
+    return [one_line] if isinstance(kept[0], str) and len(one_line) <= LINE else [header, *inner]

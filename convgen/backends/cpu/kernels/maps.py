@@ -1,0 +1,133 @@
+"""Kernels without a head: elementwise maps, and reductions over the batch, the pixels or the channels."""
+
+from dataclasses import replace
+
+from convgen.backends.common.formulas import uses
+from convgen.backends.common.names import local_name
+from convgen.backends.cpu.kernels.code import Code
+from convgen.backends.cpu.kernels.epilogue import Epilogue, can_fold, reduction_kind
+from convgen.backends.cpu.kernels.index import Index, Integer, Range, as_index, between, count_of
+from convgen.backends.cpu.kernels.job import Job
+from convgen.backends.cpu.machine import Setup, ceil_div
+from convgen.graph.expr import SAMPLES
+from convgen.graph.passes.fusion import Kernel
+from convgen.graph.primitives import Over
+
+_PIXELS_TO_REPEAT = 128  # that pay for repeating the values of many channels once
+_LONGEST_SEGMENT = 4096  # pixels. A segment adds up its strips' sums, and the sum of the segments is compensated.
+_PLAIN_TERMS = 256  # in each lane of a sum over channels; longer ones are compensated
+
+
+def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
+    domain, over = kernel.domain, kernel.over
+    has_sample_operands = any(each.shape.batched and each.shape.pixels < domain.pixels for each in kernel.operands)
+    by_sample = over is Over.PIXELS or (has_sample_operands and over is not Over.CHANNELS)
+    fold = _best_fold(domain.pixels, domain.channels, setup.lanes) if can_fold(kernel, by_sample) else 1
+    strip = strip_length(kernel, domain.channels * fold, setup)
+    epilogue = Epilogue(kernel, setup, fold, strip, _segments(kernel, fold, setup) if by_sample else 0)
+
+    def body(code: Code) -> None:
+        if over is Over.BATCH:
+            code.limit_samples(setup.options.batch)
+        epilogue.repeat_operands(code)
+        pixels = (code.samples if domain.batched else as_index(1)) * (domain.pixels // fold)
+        if by_sample:
+            _each_segment(code, epilogue, strip)
+        elif over is Over.CHANNELS:
+            for (pixel,) in code.parallel(pixel=pixels):
+                _reduce_channels(code, epilogue, pixel)
+        elif domain.pixels == 1 and not domain.batched and not over:
+            _each_channel(code, epilogue)
+        else:
+            _each_strip(code, epilogue, code.split(pixels), strip)
+
+    notes = [f"{fold} pixels lie side by side in the lanes."] if fold > 1 else []
+    # Adding a strip's sums to the totals pays only for a whole strip.
+    wanted = min(ceil_div(strip, domain.pixels), setup.task_samples) if over is Over.BATCH else 1
+    job, *finishers = epilogue.jobs("reduction" if over else "map", body, {}, notes, wanted_samples=wanted)
+    return [replace(job, prepares=not over and SAMPLES not in uses(kernel.steps)), *finishers]
+
+
+def strip_length(kernel: Kernel, channels: int, setup: Setup) -> int:
+    """Enough pixels to pay for storing their sums, but few enough that their operands stay in the L1 cache.
+
+    With no sums, one pixel at a time goes straight through memory.
+    """
+    return 1 if channels > setup.lanes and not kernel.reductions else max(8, min(64, setup.l1_reals // 4 // channels))
+
+
+def _best_fold(pixels: int, channels: int, lanes: int) -> int:
+    """The fewest pixels that, taken together, waste the fewest lanes."""
+    most = lanes if channels < 2 * lanes else min(lanes, pixels // _PIXELS_TO_REPEAT)
+    folds = [1, *(fold for fold in range(2, most + 1) if pixels % fold == 0)]
+    return min(folds, key=lambda fold: ceil_div(fold * channels, lanes) / fold)
+
+
+def _segments(kernel: Kernel, fold: int, setup: Setup) -> int:
+    """Of one sample. Threads share a large sample where they cannot each have their own."""
+    sharers = 1 if setup.splits_samples or kernel.domain.size < setup.l1_reals else setup.options.threads
+    return sharers * ceil_div(kernel.domain.pixels // fold, sharers * _LONGEST_SEGMENT)
+
+
+def _each_strip(code: Code, epilogue: Epilogue, pixels: Range, length: int, segment: Integer = 0) -> None:
+    needs_strips = epilogue.sums or epilogue.channels > code.lanes.low
+    for strip in code.blocks("strip" if length > 1 else "pixel", pixels, length) if needs_strips else [pixels]:
+        for _, finish in epilogue.strips(code, segment=segment):
+            for pixel in code.loop("pixel", strip):
+                finish(pixel)
+
+
+def _each_channel(code: Code, epilogue: Epilogue) -> None:
+    """Threads split the channels of a single pixel, such as a layer's statistics."""
+    channels = as_index(epilogue.channels)
+    for (vector,) in code.parallel(vector=count_of(channels, code.lanes)):
+        c = code.let("c", vector * code.lanes)
+        for finish in epilogue.strip(code, c, code.let("lanes", code.lanes_at(c, channels))):
+            finish(as_index(0))
+
+
+def _each_segment(code: Code, epilogue: Epilogue, strip: int) -> None:
+    pixels, segments = code.constants(PIXELS=epilogue.domain.pixels // epilogue.fold, SEGMENTS=epilogue.segments)
+    for (segment,) in code.parallel(segment=code.samples * segments):
+        begin, end = (
+            code.let("begin", segment * pixels // segments),
+            code.let("end", (segment + 1) * pixels // segments),
+        )
+        epilogue.repeat_operands(code, segment // segments)
+        for parts in epilogue.sums.values() if epilogue.kernel.over is Over.PIXELS else ():
+            code.line(f"clear({code[epilogue.pointers[parts]] + segment * epilogue.channels}, {epilogue.channels});")
+        _each_strip(
+            code, epilogue, Range(begin, end, pixels) if segments.value == 1 else between(begin, end), strip, segment
+        )
+
+
+def _reduce_channels(code: Code, epilogue: Epilogue, pixel: Index) -> None:
+    channels = epilogue.channels
+    identities = {tensor: "-INFINITY" if reduction_kind(tensor) == "max" else "0" for tensor in epilogue.sums}
+    partial = {t: code.declare("vec", f"{local_name(t)}_lanes", f"splat({zero})") for t, zero in identities.items()}
+    compensated = {
+        tensor: code.declare("Compensated", f"{local_name(tensor)}_total", "{splat(0), splat(0)}")
+        for tensor in epilogue.sums
+        if reduction_kind(tensor) == "sum" and channels > _PLAIN_TERMS * code.lanes.low
+    }
+    vectors = code.vectors(as_index(channels))
+    if channels > code.lanes.low and channels % code.lanes.low:
+        vectors = ((Index("c", 0), Index("lanes", 1)) for _ in code.block(f"FOR_VECTORS(c, lanes, {channels})"))
+    for c, lanes in vectors:
+        for finish in epilogue.strip(code, c, lanes):
+            names = finish(pixel)
+        for tensor, name in partial.items():
+            term = names[tensor.sources[0]]
+            term = f"first_lanes({term}, {lanes}, {identities[tensor]})" if channels % code.lanes.low else term
+            code.line(
+                f"{name} = clamp_min({name}, {term});" if reduction_kind(tensor) == "max" else f"{name} += {term};"
+            )
+            for _ in (
+                code.when(((c + code.lanes) % (code.lanes * _PLAIN_TERMS)).equals(0)) if tensor in compensated else ()
+            ):
+                code.line(f"add_compensated(&{compensated[tensor]}, {name}), {name} = splat(0);")
+    for tensor, name in partial.items():
+        if tensor in compensated:
+            code.line(f"add_compensated(&{compensated[tensor]}, {name});")
+            code.line(f"{name} = compensated_sum({compensated[tensor]});")
+        code.line(f"{code[epilogue.pointers[tensor]][pixel]} = {reduction_kind(tensor)}_of_lanes({name});")

@@ -1,0 +1,168 @@
+"""Kernels that weigh each channel's pixels by themselves: `Resample` and `GridSample`."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+
+from convgen.backends.common.formulas import literal
+from convgen.backends.cpu.kernels.axes import axis_names, axis_sizes
+from convgen.backends.cpu.kernels.code import Code, load
+from convgen.backends.cpu.kernels.epilogue import Epilogue
+from convgen.backends.cpu.kernels.index import (
+    Index,
+    Range,
+    all_of,
+    block_at,
+    is_index,
+    maximum,
+    minimum,
+    product,
+    ravel,
+)
+from convgen.backends.cpu.kernels.job import Job, main_job
+from convgen.backends.cpu.kernels.maps import strip_length
+from convgen.backends.cpu.kernels.tiles import segments
+from convgen.backends.cpu.machine import Setup
+from convgen.graph.geometry import BandMatrix
+from convgen.graph.passes.fusion import Kernel
+from convgen.graph.primitives import GridSample, Resample
+from convgen.graph.tensor import DType
+
+
+def plan_resample(kernel: Kernel, op: Resample, setup: Setup) -> list[Job]:
+    shifts = [matrix.shift for matrix in op.matrices if matrix.shift is not None]
+    if len(kernel.members) == 1 and len(shifts) == len(op.matrices) and kernel.members[0].dtype is DType.REAL:
+        return [
+            main_job(
+                kernel,
+                "crop or pad",
+                partial(_shift, op, shifts, setup),
+                {"source": op.source},
+                {"result": kernel.members[0]},
+            )
+        ]
+    epilogue = Epilogue(kernel, setup)
+    return epilogue.jobs("resample", partial(_resample, op, epilogue), {"source": op.source}, converts={"source"})
+
+
+def _rows(code: Code, op: Resample, setup: Setup) -> Iterator[tuple[Index, Index, list[Index], Range]]:
+    """This thread's segments of rows: the row's number, its sample, its outer coordinates, and the columns."""
+    *outer, (_, width) = axis_sizes(code, [len(matrix.starts) for matrix in op.matrices]).items()
+    length, count = segments(code, width.low, op.source.shape.channels, setup)
+    for row, segment in code.parallel(row=code.samples * product(size for _, size in outer), segment=count):
+        sample, *place = code.unravel(row, sample=code.samples, **dict(outer))
+        yield row, sample, place, block_at(code.let("start", segment * length), length, width)
+
+
+def _shift(op: Resample, shifts: list[int], setup: Setup, code: Code) -> None:
+    *sizes, source_width = axis_sizes(code, [matrix.size for matrix in op.matrices], "SOURCE_").values()
+    width, channels = code.constants(WIDTH=len(op.matrices[-1].starts), CHANNELS=op.source.shape.channels)
+    for row, sample, place, columns in _rows(code, op, setup):
+        seen = list(map(Index.__add__, place, shifts))
+        left = code.let("left", maximum(columns.begin, -shifts[-1]))
+        right = code.let("right", minimum(columns.end, source_width - shifts[-1]))
+        overlaps = code.let("overlaps", all_of([*map(is_index, seen, sizes), left < right]))
+        for _ in code.when((overlaps < 1) | (columns.begin < left) | (right < columns.end)):
+            code.line(
+                f"clear({code['result'] + (row * width + columns.begin) * channels}, {columns.length * channels});"
+            )
+        for _ in code.when(overlaps):
+            source = code["source"] + ravel(sample, (*seen, left + shifts[-1]), (*sizes, source_width)) * channels
+            code.line(
+                f"copy({code['result'] + (row * width + left) * channels}, {source}, {(right - left) * channels});"
+            )
+
+
+class _Band:
+    """A result's row of a banded matrix: `length` weights for the source's cells from `start` on."""
+
+    def __init__(self, code: Code, matrix: BandMatrix, letter: str, result: Index, setup: Setup) -> None:
+        lengths = [len(band) for band in matrix.weights]
+        self.letter, self.start = letter, code.lookup(f"start_{letter}", matrix.starts, result)
+        self.length = code.lookup(f"taps_{letter}", lengths, result)
+        self.weights = [literal(weight, setup.options.precision) for band in matrix.weights for weight in band] or ["0"]
+        self.table = code.static_array("const real", f"weights_{letter}", len(self.weights), self.weights)
+        self.offset = code.lookup(f"offset_{letter}", list(accumulate(lengths[:-1], initial=0)), result)
+
+    def weighted(self, tap: Index, vector: str) -> str:
+        if len(set(self.weights)) > 1:
+            return f"{self.table[self.offset + tap]} * {vector}"
+        return vector if self.weights[0] in ("1.0", "1.0f") else f"{self.weights[0]} * {vector}"
+
+
+def _resample(op: Resample, epilogue: Epilogue, code: Code) -> None:
+    setup, sizes = epilogue.setup, axis_sizes(code, [matrix.size for matrix in op.matrices], "SOURCE_")
+    width, channels = code.constants(WIDTH=epilogue.domain.width, CHANNELS=epilogue.channels)
+
+    def weighted_sum(bands: Sequence[_Band], strides: Sequence[Index], corner: Index) -> str:
+        if not bands:
+            return load(corner)
+        total = code.declare("vec", f"sum_{bands[0].letter}", "splat(0)")
+        for tap in code.loop(f"k{bands[0].letter}", bands[0].length):
+            inner = weighted_sum(bands[1:], strides[1:], corner + tap * strides[0])
+            code.line(f"{total} += {bands[0].weighted(tap, inner)};")
+        return total
+
+    strides = [product(list(sizes.values())[at + 1 :]) * channels for at in range(len(sizes))]
+    for row, sample, place, columns in _rows(code, op, setup):
+        outer = [_Band(code, *each, setup) for each in zip(op.matrices, sizes, place, strict=False)]
+        for strip in code.blocks("strip", columns, strip_length(epilogue.kernel, channels.low, setup)):
+            for c, finish in epilogue.strips(code):
+                for x in code.loop("x", strip):
+                    bands = [*outer, _Band(code, op.matrices[-1], "x", x, setup)]
+                    first = ravel(sample, (band.start for band in bands), sizes.values()) * channels + c
+                    finish(
+                        row * width + x,
+                        weighted_sum(bands, strides, code.pointer("corner", code["source"] + first)),
+                    )
+
+
+def plan_grid_sample(kernel: Kernel, op: GridSample) -> list[Job]:
+    shape, spatial = kernel.domain, kernel.domain.spatial_in(len(op.coordinates))
+
+    def body(code: Code) -> None:
+        sizes, (pixels, channels) = (
+            axis_sizes(code, spatial),
+            code.constants(PIXELS=shape.pixels, CHANNELS=shape.channels),
+        )
+        strides = {name: product(list(sizes.values())[at + 1 :]) * channels for at, name in enumerate(sizes)}
+
+        def interpolated(names: Sequence[str], at: Index, i: Index) -> str:
+            if not names:
+                return Index("from")[at]
+            near, far = (interpolated(names[1:], at + step, i) for step in (0, Index(f"step_{names[0]}")))
+            near = code.declare("const real", "near", near)
+            return code.declare("const real", "blend", f"{near} + fraction_{names[0]}[{i}] * ({far} - {near})")
+
+        for (sample,) in code.parallel(sample=code.samples):
+            for first, lanes in code.vectors(pixels):
+                pixel = code.let("pixel", sample * pixels + first)
+                for name, size in sizes.items():
+                    code.declare(
+                        "const vec",
+                        name,
+                        f"clamp_max(clamp_min({load(code[f'{name}s'] + pixel)}, splat(0)), splat({size} - 1))",
+                    )
+                for name in sizes if op.interpolates else ():
+                    code.declare("const vec", f"fraction_{name}", f"{name} - floor_of({name})")
+                half = "" if op.interpolates else " + (real)0.5"
+                code.declare(
+                    "const mask",
+                    "corner",
+                    " + ".join(f"truncated({n}{half}) * (int){strides[n].operand}" for n in sizes),
+                )
+                for i in code.loop("i", lanes):
+                    code.line(f"const real *from = {code['source'] + sample * pixels * channels} + corner[{i}];")
+                    to = code["result"] + (pixel + i) * channels
+                    if not op.interpolates:
+                        code.line(f"memcpy({to}, from, {channels} * sizeof(real));")
+                        continue
+                    for name in sizes:
+                        code.declare("const long", f"step_{name}", f"fraction_{name}[{i}] > 0 ? {strides[name]} : 0")
+                    for c in code.loop("channel", channels):
+                        code.line(f"{to[c]} = {interpolated(list(sizes), c, i)};")
+
+    coordinates = {
+        f"{letter}s": tensor for (letter, _), tensor in zip(axis_names(len(spatial)), op.coordinates, strict=True)
+    }
+    return [main_job(kernel, "grid sample", body, {"source": op.source, **coordinates}, {"result": kernel.members[0]})]

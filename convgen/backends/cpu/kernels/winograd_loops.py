@@ -1,0 +1,265 @@
+"""The jobs of a Winograd plan, for all three passes."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from math import lcm
+
+from convgen.backends.cpu.kernels.axes import axis_sizes, is_within
+from convgen.backends.cpu.kernels.code import NO_UNROLL, UNROLL, Code, RowPointers, load
+from convgen.backends.cpu.kernels.conv_shape import ConvProblem
+from convgen.backends.cpu.kernels.epilogue import Epilogue, suits_nontemporal
+from convgen.backends.cpu.kernels.index import Index, Range, all_of, between, block_at, choose, count_of, ravel
+from convgen.backends.cpu.kernels.job import Job, helper, main_job, per_task, private, side_job
+from convgen.backends.cpu.kernels.packing import Panels, pack
+from convgen.backends.cpu.kernels.partial_sums import sum_weight_gradients
+from convgen.backends.cpu.kernels.tiles import Factor
+from convgen.backends.cpu.kernels.toom_cook import Side, statements
+from convgen.backends.cpu.kernels.weight_gradient import add_or_store, split_sum
+from convgen.backends.cpu.kernels.winograd import WinogradPlan, axis_patches, weights_fit_l2
+from convgen.backends.cpu.machine import Setup, ceil_div
+from convgen.graph.passes.fusion import Kernel
+from convgen.graph.primitives import Conv, WeightGradient
+from convgen.graph.state import ALIGNMENT
+from convgen.graph.tensor import per_channel
+
+_SOON_READ = 8  # transformed weights are read at once, so they must be this much larger to skip the caches
+
+
+def jobs(kernel: Kernel, op: Conv, problem: ConvProblem, plan: WinogradPlan, setup: Setup) -> list[Job]:
+    head, width = kernel.members[0], plan.tile.vectors * setup.lanes
+    panels, packing = pack(head, op, problem, width, setup)
+    patch_size = ceil_div(problem.channels, setup.lanes) * setup.lanes
+    strides = _point_strides(
+        kernels=problem.channels * width, inputs=plan.block * patch_size, products=plan.block * width
+    )
+    loops = partial(_Loops, problem, plan, strides)
+    kernels = {"kernels": helper(head, "kernels", per_channel(panels.count * plan.points * strides["kernels"]))}
+    store = "store_nontemporal" if suits_nontemporal(kernels["kernels"].shape.size // _SOON_READ, setup) else "store"
+    transform = side_job(
+        head,
+        "winograd_weights",
+        f"Transforms the weights, into panels of {width} filters for each point.",
+        lambda code: loops(code).transform_weights(panels, store),
+        {"weights": panels.weights},
+        kernels,
+    )
+    band = ceil_div(plan.block, axis_patches(problem.columns, plan.columns)) * plan.rows.outputs
+    epilogue = Epilogue(kernel, setup, prefetch_pixels=band * problem.columns.result_size)
+    main = epilogue.jobs(
+        "Winograd",
+        lambda code: loops(code).convolve(epilogue, patch_size),
+        {"source": op.source, **kernels},
+        [_note(plan), plan.tile.describe("patches", setup)],
+        spaces={name: private(head, name, plan.points * strides[name]) for name in ("inputs", "products")},
+        converts={"source"},
+        support=_transforms(plan, setup, "inputs", "outputs"),
+        wanted_samples=plan.samples,
+    )
+    return [*packing, replace(transform, support=_transforms(plan, setup, "kernel")), *main]
+
+
+def weight_jobs(
+    kernel: Kernel, op: WeightGradient, problem: ConvProblem, plan: WinogradPlan, setup: Setup
+) -> list[Job]:
+    (result,), width, unit = kernel.members, plan.tile.vectors * setup.lanes, lcm(plan.tile.columns, setup.lanes)
+    part = unit * min(ceil_div(32, unit), ceil_div(problem.channels, unit))  # channels that share a pass over a panel
+    strides = _point_strides(inputs=plan.block * part, gradients=plan.block * width, products=part * width)
+    sizes = strides | {"inputs": ceil_div(problem.channels, part) * strides["inputs"]}
+    target = per_task(result, f"{result.role}_parts", problem.weights) if plan.per_task else result
+    job = main_job(
+        kernel,
+        "Winograd",
+        lambda code: _Loops(problem, plan, strides, code).weight_gradient(part),
+        {"image": op.image, "windows": op.windows},
+        {"result": target} | {name: private(result, name, plan.points * size) for name, size in sizes.items()},
+        [_note(plan), plan.tile.describe("channels", setup)],
+        converts={"image", "windows"},
+        support=_transforms(plan, setup, "inputs", "output_grads", "kernel_grad"),
+        wanted_samples=plan.samples,
+        whole_batch=not plan.per_task,
+    )
+    return [job, sum_weight_gradients(result, target)] if plan.per_task else [job]
+
+
+def _point_strides(**sizes: int) -> dict[str, int]:
+    """Odd numbers of cache lines, so that a patch's points fall into different cache sets."""
+    return {name: (ceil_div(size, ALIGNMENT) | 1) * ALIGNMENT for name, size in sizes.items()}
+
+
+def _transforms(plan: WinogradPlan, setup: Setup, *sides: Side) -> dict[str, list[str]]:
+    precision = setup.options.precision
+    return {f.function(side): statements(f, side, precision) for side in sides for f in (plan.rows, plan.columns)}
+
+
+def _note(plan: WinogradPlan) -> str:
+    y, x = plan.rows, plan.columns
+    direct = y.outputs * y.taps * x.outputs * x.taps
+    return f"Winograd F({y.outputs}x{x.outputs}, {y.taps}x{x.taps}): {plan.points} products, not {direct}."
+
+
+class _Loops:
+    """Pairs are (rows, columns). In the C, `cells` has a vector for each point of a patch."""
+
+    def __init__(self, problem: ConvProblem, plan: WinogradPlan, strides: dict[str, int], code: Code) -> None:
+        def pair(name: str, values: Iterable[int]) -> list[Index]:
+            return [code.constant(f"{name}_{axis}", value) for axis, value in zip("YX", values, strict=True)]
+
+        self.code, self.problem, self.plan, self.tile = code, problem, plan, plan.tile
+        filterings, width = (plan.rows, plan.columns), plan.tile.vectors * code.lanes.low
+        self.sizes = list(axis_sizes(code, [axis.result_size for axis in problem.axes]).values())
+        self.source_sizes = list(axis_sizes(code, [axis.source_size for axis in problem.axes], "SOURCE_").values())
+        _, self.channels, self.filters = problem.constants(code)
+        self.panels, self.width = code.constants(PANELS=ceil_div(problem.filters, width), PANEL_WIDTH=width)
+        self.taps = pair("TAPS", (each.taps for each in filterings))
+        self.points = pair("POINTS", (each.points for each in filterings))
+        self.outputs = pair("OUTPUTS", (each.outputs for each in filterings))
+        self.patches = pair("PATCHES", map(axis_patches, problem.axes, filterings))
+        self.dilations = pair("DILATION", (axis.tap_step for axis in problem.axes))
+        self.all_points, self.block = code.constants(POINTS=plan.points, BLOCK=plan.block)
+        self.all_patches = code.samples * self.patches[0] * self.patches[1]
+        self.strides = {name: code.constant(f"{name[:-1].upper()}_STRIDE", size) for name, size in strides.items()}
+
+    def transform_weights(self, panels: Panels, store: str) -> None:
+        code = self.code
+        for panel, c in code.parallel(panel=self.panels, c=self.channels):
+            for lane in code.loop("lane", self.width, code.lanes, NO_UNROLL):
+                self._declare_cells()
+                for j in code.loop("j", self.taps[1], pragma=UNROLL):
+                    for i in self._transform_column("kernel", j, self.taps[0]):
+                        row = panels.at(code, panel, (i * self.taps[1] + j) * self.channels + c)
+                        code.line(f"cells[{i}][{j}] = load({row.start + lane});")
+                self._store_rows("kernel", "kernels", panel * self.all_points, c * self.width + lane, store)
+
+    def convolve(self, epilogue: Epilogue, patch_size: int) -> None:
+        code, tile, width = self.code, self.tile, self.width
+        patch_stride, patches = code.constant("PATCH_STRIDE", patch_size), code.let("patches", self.all_patches)
+        mine = code.split(count_of(patches, self.block) * self.panels)
+        for item in code.loop("item", mine):
+            first, panel = code.let("block", item // self.panels * self.block), code.let("panel", item % self.panels)
+            count = code.let("count", block_at(first, self.block, patches).length.within(1, self.plan.block))
+            for _ in code.when(panel.equals(0) | item.equals(mine.begin)):
+                for t in code.loop("t", count):
+                    self._transform_patch("source", first + t, between(0, self.channels), t * patch_stride)
+            for point in code.loop("point", self.all_points, pragma=NO_UNROLL):
+                code.prefetch_step()
+                weights, prefetch = self._point("kernels", panel * self.all_points + point), ""
+                if not weights_fit_l2(self.problem, self.plan.points, epilogue.setup):  # prefetch the next point's
+                    ahead = code.pointer("ahead", weights + self.strides["kernels"])
+                    prefetch = f"prefetch({ahead} += {ceil_div(width.low * tile.columns, self.plan.block)});"
+                for t in code.loop("t", count, tile.constants(code)[1], NO_UNROLL):
+                    tile.zero(code)
+                    inputs = Factor(self._point("inputs", point) + t * patch_stride, 1, column=patch_stride)
+                    tile.accumulate(code, self.channels, inputs, Factor(weights, width), prefetch)
+                    self._store_products(point, t)
+            for c, finish in epilogue.strips(code, block_at(panel * width, width, self.filters)):
+                for t in code.loop("t", count):
+                    sample, *start = self._locate(first + t)
+                    self._transform_products("outputs", t * width + c % width, self.outputs[0])
+                    for i in code.loop("i", self.outputs[0], pragma=NO_UNROLL):
+                        for j in code.loop("j", self.outputs[1], pragma=UNROLL):
+                            offsets = i * self.dilations[0], j * self.dilations[1]
+                            for _ in code.when(all_of(map(is_within, start, offsets, self.sizes))):
+                                pixel = ravel(sample, map(Index.__add__, start, offsets), self.sizes)
+                                finish(pixel, f"cells[{i}][{j}]")
+
+    def weight_gradient(self, part_size: int) -> None:
+        """An item is a panel of filters by a part of the channels. Each of those is transformed at its first item."""
+        code, tile, width = self.code, self.tile, self.width
+        size, parts = code.constants(PART=part_size, PARTS=ceil_div(self.channels.low, part_size))
+        for block, mine, adds in split_sum(code, self.all_patches, self.block, self.panels * parts, self.plan.per_task):
+            count = code.let("count", block.length)
+            for item in code.loop("item", mine):
+                panel, part = code.unravel(item, panel=self.panels, part=parts)
+                channels = block_at(code.let("first_channel", part * size), size, self.channels)
+                filters = block_at(code.let("first_filter", panel * width), width, self.filters)
+                own_inputs = part * self.all_points * self.strides["inputs"]
+                for _ in code.when(item - mine.begin < parts):
+                    for t in code.loop("t", count):
+                        self._transform_patch("image", block.begin + t, channels, own_inputs + t * size)
+                for _ in code.when(part.equals(0) | item.equals(mine.begin)):
+                    for t in code.loop("t", count):
+                        self._transform_patch("windows", block.begin + t, filters, t * width)
+                for point in code.loop("point", self.all_points, pragma=NO_UNROLL):
+                    code.prefetch_step()
+                    for c in code.loop("c", channels.length, tile.constants(code)[1], NO_UNROLL):
+                        tile.zero(code)
+                        inputs = Factor(self._point("inputs", point) + own_inputs + c, size, column=1)
+                        tile.accumulate(code, count, inputs, Factor(self._point("gradients", point), width))
+                        self._store_products(point, c)
+                for row in code.loop("row", channels.length):
+                    for c, lanes in code.vectors(self.filters, filters, NO_UNROLL):
+                        self._transform_products("kernel_grad", row * width + (c - filters.begin), self.taps[0])
+                        for i, j in code.nest("ij", self.taps, UNROLL):
+                            at = ravel(i, (j, channels.begin + row, c), (self.taps[1], self.channels, self.filters))
+                            add_or_store(code, code["result"] + at, f"cells[{i}][{j}]", lanes, adds)
+
+    def _point(self, array: str, point: Index) -> Index:
+        return self.code[array] + point * self.strides[array]
+
+    def _declare_cells(self) -> None:
+        self.code.declare("vec", "cells", size=f"[{self.points[0]}][{self.points[1]}]")
+
+    def _locate(self, patch: Index) -> list[Index]:
+        """A patch's sample, and the row and column of its first result. Patches of a dilated kernel interleave."""
+        code, (rows, columns), patch = self.code, self.patches, self.code.let("patch", patch)
+        found = [code.let("sample", (patch // (rows * columns)).within(0, code.samples.high - 1))]
+        numbers = patch // columns % rows, patch % columns
+        for name, number, outputs, dilation in zip("yx", numbers, self.outputs, self.dilations, strict=True):
+            found.append(code.let(name, number // dilation * outputs * dilation + number % dilation))
+        return found
+
+    def _transform_patch(self, tensor: str, patch: Index, channels: Range, offset: Index) -> None:
+        """Of the convolution's input, or of its result's gradient. Cells outside the tensor count as zero."""
+        code, is_input, (down, across) = self.code, tensor != "windows", self.dilations
+        side: Side = "inputs" if is_input else "output_grads"
+        (height, width), (rows, columns) = (self.source_sizes, self.points) if is_input else (self.sizes, self.outputs)
+        top, left = (axis.phases[0].origin * is_input for axis in self.problem.axes)
+        pixel_stride, (sample, y, x) = self.channels if is_input else self.filters, self._locate(patch)
+        zeros, pointers = code.zeros(tensor, columns * across * pixel_stride), RowPointers(code, tensor, rows)
+        for i in code.loop("i", rows, pragma=UNROLL):
+            start = code[tensor] + ravel(sample, (y + i * down + top, x + left), (height, width)) * pixel_stride
+            code.line(f"{pointers[i]} = {choose(is_within(y, i * down + top, height), start, zeros)};")
+        for c in code.loop("c", channels, code.lanes, NO_UNROLL):
+            self._declare_cells()
+            for j in code.loop("j", columns, pragma=UNROLL):
+                for is_inside in code.branches(is_within(x, j * across + left, width)):
+                    for i in (
+                        self._transform_column(side, j, rows)
+                        if is_inside
+                        else code.loop("i", self.points[0], 1, UNROLL)
+                    ):
+                        cell = load(pointers[i] + j * across * pixel_stride + c) if is_inside else "splat(0)"
+                        code.line(f"cells[{i}][{j}] = {cell};")
+            self._store_rows(side, "inputs" if is_input else "gradients", 0, offset + (c - channels.begin))
+
+    def _transform_column(self, side: Side, j: Index, rows: Index) -> Iterator[Index]:
+        """Yields the rows, to load column `j` of `cells`, and then transforms it."""
+        yield from self.code.loop("i", rows, pragma=UNROLL)
+        self.code.call(self.plan.rows.function(side), f"&cells[0][{j}]", self.points[1])
+
+    def _store_rows(
+        self, side: Side, array: str, first_point: Index | int, offset: Index, store: str = "store"
+    ) -> None:
+        """Transforms each row of `cells`, and stores its points."""
+        code, stride = self.code, self.strides[array]
+        to = code.pointer("to", code[array] + stride * first_point + offset, "")
+        for i in code.loop("i", self.points[0], pragma=UNROLL):
+            code.call(self.plan.columns.function(side), f"cells[{i}]", 1)
+            for j in code.loop("j", self.points[1], pragma=UNROLL):
+                code.call(store, to + (i * self.points[1] + j) * stride, f"cells[{i}][{j}]")
+
+    def _store_products(self, point: Index, first_row: Index) -> None:
+        for _, j, v in self.tile.each(self.code):
+            to = self._point("products", point) + (first_row + j) * self.width + v * self.code.lanes
+            self.code.call("store", to, f"sums[0][{j}][{v}]")
+
+    def _transform_products(self, side: Side, offset: Index, rows: Index) -> None:
+        """Back into the first `rows` rows of `cells`."""
+        code, start = self.code, self.code.pointer("from", self.code["products"] + offset)
+        self._declare_cells()
+        for j in code.loop("j", self.points[1], pragma=UNROLL):
+            for i in self._transform_column(side, j, self.points[0]):
+                code.line(f"cells[{i}][{j}] = load({start + (i * self.points[1] + j) * self.strides['products']});")
+        for i in code.loop("i", rows, pragma=UNROLL):
+            code.call(self.plan.columns.function(side), f"cells[{i}]", 1)

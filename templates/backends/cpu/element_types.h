@@ -1,0 +1,70 @@
+// Element types other than `real`. Kernels compute in reals, and each type has load_TYPE, store_TYPE, which writes the
+// first `lanes` lanes, and round_to_TYPE, which gives the reals that a store and a load would.
+#define VECTOR(type, lanes) type __attribute__((vector_size(sizeof(type) * lanes), aligned(sizeof(type)), may_alias))
+typedef uint16_t bfloat16;  // the upper half of a float
+typedef VECTOR(uint8_t, LANES) uint8_vec;
+typedef VECTOR(uint16_t, LANES) uint16_vec;
+typedef VECTOR(int32_t, LANES) int32_vec;
+typedef VECTOR(uint32_t, LANES) uint32_vec;
+typedef VECTOR(float, LANES) float32_vec;
+typedef VECTOR(double, LANES) float64_vec;
+
+#define STORE_LANES(to, v, lanes)                                  \
+  do {                                                             \
+    const __auto_type stored = (v);                                \
+    if (lanes == LANES) memcpy(to, &stored, sizeof stored);        \
+    else store_pieces(to, &stored, lanes, (int)sizeof stored[0]);  \
+  } while (0)
+
+// gcc does not find x86's instructions that widen and narrow integers.
+#if defined(AVX512_VECTORS) && REAL_BYTES == 4 && !defined(__clang__)
+#define NARROW_INTEGERS(name, size)                                                                        \
+  INLINE mask widen_##name(const name##_t *from) {                                                         \
+    mask m;                                                                                                \
+    __asm__("vpmovzx" #size "d {%1, %0|%0, %1}" : "=v"(m) : "m"(*(const name##_vec *)from));                \
+    return m;                                                                                              \
+  }                                                                                                        \
+  INLINE void narrow_##name(name##_t *to, mask m, int lanes) {                                             \
+    __builtin_ia32_pmovd##size##512mem_mask((void *)to, m, (unsigned short)((1u << lanes) - 1));            \
+  }
+#else
+#define FROM_LANE(i) from[i]
+#define NARROW_INTEGERS(name, size)                                                        \
+  INLINE mask widen_##name(const name##_t *from) { return (mask){EACH_LANE(FROM_LANE)}; } \
+  INLINE void narrow_##name(name##_t *to, mask m, int lanes) { STORE_LANES(to, CONVERT(m, name##_vec), lanes); }
+#endif
+NARROW_INTEGERS(uint8, b)
+NARROW_INTEGERS(uint16, w)
+INLINE mask widen_int32(const int32_t *from) { return CONVERT(*(const int32_vec *)from, mask); }
+INLINE void narrow_int32(int32_t *to, mask m, int lanes) { STORE_LANES(to, CONVERT(m, int32_vec), lanes); }
+INLINE void store_integers(int32_t *to, mask m) { narrow_int32(to, m, LANES); }
+
+// To the nearest integer from `low` to `high`, with ties to even. A NaN gives 0.
+INLINE vec round_within(vec x, real low, real high) {
+  const real integral = (real)(REAL_BYTES == 4 ? 0x1p23 : 0x1p52);  // from here on, all reals are integers
+  x = choose(x == x, clamp_max(clamp_min(x, splat(low)), splat(high)), splat(0));
+  const vec rounder = choose(x < 0, splat(-integral), splat(integral));
+  return choose(x * x < integral * integral, x + rounder - rounder, x);
+}
+
+// Stores take values that are integers already.
+#define INTEGER_TYPE(name, low, high)                                                                  \
+  INLINE vec load_##name(const name##_t *from) { return CONVERT(HIDDEN(widen_##name(from)), vec); }    \
+  INLINE void store_##name(name##_t *to, vec v, int lanes) { narrow_##name(to, truncated(v), lanes); } \
+  INLINE vec round_to_##name(vec x) { return round_within(x, low, high); }
+INTEGER_TYPE(uint8, 0, 255)
+INTEGER_TYPE(uint16, 0, 65535)
+INTEGER_TYPE(int32, -0x1p31f, (real)(REAL_BYTES == 4 ? 0x1p31 - 128 : 0x1p31 - 1))
+
+// To the nearest, with ties to even. A NaN stays one.
+INLINE mask bfloat16_bits(vec x) {
+  const uint32_vec bits = (uint32_vec)CONVERT(x, float32_vec), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return (mask)choose(x == x, (vec)CONVERT(rounded, mask), (vec)((mask){0} + 0x7fc0));
+}
+INLINE vec from_bfloat16_bits(mask bits) { return CONVERT((float32_vec)(CONVERT(bits, uint32_vec) << 16), vec); }
+INLINE vec load_bfloat16(const bfloat16 *from) { return from_bfloat16_bits(widen_uint16(from)); }
+INLINE void store_bfloat16(bfloat16 *to, vec v, int lanes) { narrow_uint16(to, bfloat16_bits(v), lanes); }
+INLINE vec round_to_bfloat16(vec x) { return from_bfloat16_bits(bfloat16_bits(x)); }
+
+INLINE vec load_float64(const double *from) { return CONVERT(*(const float64_vec *)from, vec); }
+INLINE void store_float64(double *to, vec v, int lanes) { STORE_LANES(to, CONVERT(v, float64_vec), lanes); }
