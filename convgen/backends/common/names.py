@@ -48,6 +48,8 @@ def _action(kernel: Kernel) -> str:
         return "weight_grad"
     if not kernel.origin.backward:
         return "forward"
+    if not kernel.head and kernel.members[0].role == "dout":  # the backward pass of the layer after this one
+        return "output_grad"
     return "data_grad" if isinstance(op, Conv) else "backward"
 
 

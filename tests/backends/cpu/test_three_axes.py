@@ -88,7 +88,10 @@ def test_pools_and_resampling(options):
     for matrices in (blends, crops_and_pads):
         x = integers(options.batch, 18, *sizes)
         bands = [BandMatrix.of(len(m[0]), [{i: w for i, w in enumerate(row) if w} for row in m]) for m in matrices]
-        source, wanted = bench.stored(x.detach()), torch.einsum("nczyx,az,by,dx->ncabd", x, *map(torch.tensor, matrices))
+        source, wanted = (
+            bench.stored(x.detach()),
+            torch.einsum("nczyx,az,by,dx->ncabd", x, *map(torch.tensor, matrices)),
+        )
         expect_both_passes(bench, BUILD.resample(source, bands), wanted, {source: (x, torch.clone)})
     bench.check(options)
 

@@ -34,13 +34,12 @@ def pad(source: Tensor, axes: Sequence[AxisReads], reader: Tensor) -> tuple[Tens
             inner = [coordinate - axis.halo[0] for coordinate, axis in zip(place, axes, strict=False)]
             to = code.pointer("to", code["padded"] + row * (left + length + right), "")
             for is_inside in code.branches(all_of(map(is_index, inner, sizes))):
+                if not is_inside or left.value:
+                    code.call("clear", to, left if is_inside else left + length + right)
                 if is_inside:
-                    code.line(f"copy({to + left}, {code['source'] + ravel(sample, inner, sizes) * length}, {length});")
-                for start, size in (
-                    ((to, left), (to + left + length, right)) if is_inside else [(to, left + length + right)]
-                ):
-                    if size.value:
-                        code.line(f"clear({start}, {size});")
+                    code.call("copy", to + left, code["source"] + ravel(sample, inner, sizes) * length, length)
+                if is_inside and right.value:
+                    code.call("clear", to + left + length, right)
 
     comment = f"Surrounds with zeros: {shape} -> {padded.shape}"
     return padded, [side_job(reader, "pad", comment, body, {"source": source}, {"padded": padded})]

@@ -199,4 +199,4 @@ def _locate_maxima(code: Code, plan: SparsePlan, sample: Index, cells: Sequence[
                 down, across, first = pixels
                 offsets += f" + pixel_offsets({c}, {filters}, {across}, {y * down + first})"
             code.line(f"store_integers({code['offsets'] + y * row + c}, {offsets});")
-    return code["gradient"] + sample * height * row
+    return code["gradient"] if sample.value == 0 else code.pointer("values", code["gradient"] + sample * height * row)
