@@ -10,7 +10,7 @@ _GAP = re.compile(r"(,|[=+?:]|\)(?= \w)|&&|\|\|) ")
 
 
 def broken(line: str) -> str:
-    """At the last of the outermost gaps, and rather after a comma or a bracket than after an operator."""
+    """Breaks a long line at the last of the outermost gaps, preferring a comma or a bracket to an operator."""
     if len(line) <= LINE or "//" in line:
         return line
     indent = len(line) - len(line.lstrip())

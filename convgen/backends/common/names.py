@@ -12,20 +12,23 @@ _LONGEST_COMMENT = 200
 
 
 class Namer:
-    """Hands out distinct identifiers. Text from a model file needs a suffix of ours, to be no keyword."""
+    """Hands out distinct identifiers. Callers add a suffix to a user's text, so that it is no keyword."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._last_number = dict.fromkeys(reserved, 1)
 
     def fresh(self, wanted: str) -> str:
-        base = re.sub(r"[^a-z0-9]+", "_", wanted.lower())[-_LONGEST_NAME:].strip("_")
-        base = base if base[:1].isalpha() else f"layer_{base}"
-        name = base
+        name = base = _identifier(wanted)
         while name in self._last_number:
             self._last_number[base] += 1
             name = f"{base}_{self._last_number[base]}"
         self._last_number[name] = 1
         return name
+
+
+def _identifier(text: str) -> str:
+    name = re.sub(r"[^a-z0-9]+", "_", text.lower())[-_LONGEST_NAME:].strip("_")
+    return name if name[:1].isalpha() else f"layer_{name}"
 
 
 def comment(text: str) -> str:
@@ -39,7 +42,7 @@ def tensor_name(tensor: Tensor) -> str:
 
 def local_name(tensor: Tensor) -> str:
     """A name inside a kernel. It leaves out which layer this is, so that like layers get the same text."""
-    return f"{tensor.origin.kind or tensor.origin.name}_{tensor.role}"
+    return _identifier(f"{tensor.origin.kind or tensor.origin.name}_{tensor.role}")
 
 
 def _action(kernel: Kernel) -> str:
@@ -54,7 +57,7 @@ def _action(kernel: Kernel) -> str:
 
 
 def _is_auxiliary(kernel: Kernel) -> bool:
-    """Whether it computes neither a layer's output nor its gradient, but such as statistics."""
+    """Whether it computes neither a layer's output nor its gradient, but statistics, say."""
     return not kernel.head and not any(tensor.role in ("out", "dout") for tensor in kernel.members)
 
 

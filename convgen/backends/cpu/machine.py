@@ -79,12 +79,12 @@ class Setup:
         return ceil_div(self.options.batch, self.options.threads)
 
     def is_far(self, shape: Shape) -> bool:
-        """Whether a thread's part of a whole batch's tensor is too large to wait in its second cache."""
+        """Whether a thread's part of a whole batch's tensor is too large to wait in its L2 cache."""
         return shape.batched and self.task_samples * shape.size > self.l2_reals // 4
 
     @property
     def splits_samples(self) -> bool:
-        """Whether threads take samples of their own. Where that leaves many idle, they split each kernel."""
+        """Whether threads split the batch by samples. Where that leaves many idle, they split each kernel."""
         return self.options.batch >= 0.8 * self.task_samples * self.options.threads
 
 

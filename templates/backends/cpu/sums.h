@@ -10,7 +10,9 @@ INLINE void add_compensated(Compensated *total, vec term) {
 }
 
 // The error of an infinite sum is NaN.
-INLINE vec compensated_sum(Compensated total) { return total.sum + choose(total.error == total.error, total.error, splat(0)); }
+INLINE vec compensated_sum(Compensated total) {
+  return total.sum + choose(total.error == total.error, total.error, splat(0));
+}
 
 // Sums over the batch. A kernel adds up a short strip of pixels in registers, then adds that to its thread's totals
 // in double precision. The threads' totals are added in a fixed order, so runs repeat to the bit.
@@ -43,7 +45,8 @@ INLINE void add_moments(double *totals, long stride, const Moments *strip, int l
 // Adds up a vector of channels over all threads, and over the `fold` pixels that shared a vector.
 INLINE void add_totals(float64_vec *sum, const double *totals, long channels, long fold, long thread_stride) {
   for (long thread = 0; thread < TASKS; thread++)
-    for (long pixel = 0; pixel < fold; pixel++) *sum += *(const float64_vec *)(totals + thread * thread_stride + pixel * channels);
+    for (long pixel = 0; pixel < fold; pixel++)
+      *sum += *(const float64_vec *)(totals + thread * thread_stride + pixel * channels);
 }
 
 INLINE void store_total(real *result, const double *totals, long channels, long fold, long stride) {

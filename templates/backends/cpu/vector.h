@@ -59,7 +59,7 @@ typedef real loose_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BY
 #define CONVERT(v, to) ({ const __auto_type unconverted = (v); (to){EACH_LANE(SOURCE_LANE)}; })
 #endif
 
-// Hides where a vector comes from, for Helium (Cortex-M55). There gcc 12 miscompiles a constant mask whose lanes differ,
+// Hides where a vector comes from, for Helium (Cortex-M55). There gcc 12 miscompiles a constant mask of unequal lanes,
 // and two comparisons of reals that it joins into one; so join masks by nesting `choose`, not with & or |. clang 14
 // miscompiles a conversion between reals and integers that it joins with a product by a power of two.
 #ifndef __ARM_FEATURE_MVE
@@ -247,8 +247,8 @@ static __attribute__((noinline, unused)) void transpose_block(const real *from, 
 INLINE void transpose_rows(const real *from, long rows, long columns, real *to) {
   for (long i = 0; i < rows; i += LANES) {
     for (long j = 0; j < columns; j += LANES) {
-      const int height = (int)imin(LANES, rows - i);
-      transpose_block(from + i * columns + j, columns, height, lanes_at(j, columns), to + i * columns + j * LANES, LANES);
+      const int height = (int)imin(LANES, rows - i), width = lanes_at(j, columns);
+      transpose_block(from + i * columns + j, columns, height, width, to + i * columns + j * LANES, LANES);
     }
   }
 }

@@ -7,7 +7,7 @@ import pytest
 
 from convgen.backends.cpu import machine, toolchain
 from convgen.backends.cpu.kernels import tiles
-from convgen.backends.cpu.kernels.pooled_gradients import SparsePlan
+from convgen.backends.cpu.kernels.sparse import SparsePlan
 from convgen.backends.cpu.kernels.tiles import Tile
 from convgen.backends.cpu.kernels.winograd import WinogradPlan
 from convgen.runtime.engine import BuildOptions

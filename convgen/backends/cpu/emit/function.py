@@ -27,10 +27,10 @@ _MOST_NAMED_USERS = 12
 _COMPILE_COST = 8  # milliseconds with gcc, for a function and for each unrolled loop
 
 
-def _build(job: Job, lanes: int, constants: Mapping[str, Index | None]) -> Code:
+def _build(job: Job, setup: Setup, constants: Mapping[str, Index | None]) -> Code:
     parameters = {name: Index(name, 0, UNBOUNDED, (Symbol(),)) for name in (*CONTEXT, *job.sizes)}
     parameters |= {name: Index(name, dtype=tensor.dtype) for name, tensor in {**job.reads, **job.writes}.items()}
-    code = Code({name: value for name, value in {**parameters, **constants}.items() if value}, lanes, job.nontemporal)
+    code = Code({name: value for name, value in {**parameters, **constants}.items() if value}, setup, job.nontemporal)
     job.body(code)
     return code
 
@@ -46,7 +46,7 @@ class Function:
 
     job: Job  # the first of all that have this code
     context: dict[str, set[str]]  # the arguments that calls give for each parameter of `CONTEXT`
-    lanes: int
+    setup: Setup
     namer: Namer
     users: dict[str, str] = field(default_factory=dict)  # the names of the jobs that call it, and their layers
 
@@ -92,21 +92,21 @@ class Function:
     @cached_property
     def _code(self) -> Code:
         fixed = {name: min(given) for name, given in self.context.items() if name not in self.parameters}
-        return _build(self.job, self.lanes, {name: _CONSTANT_ARGUMENTS[argument] for name, argument in fixed.items()})
+        return _build(self.job, self.setup, {name: _CONSTANT_ARGUMENTS[argument] for name, argument in fixed.items()})
 
 
 class FunctionTable:
     def __init__(self, setup: Setup, reserved: Iterable[str] = ()) -> None:
-        self.lanes, self.namer = setup.lanes, Namer(reserved)
+        self.setup, self.namer = setup, Namer(reserved)
         self.functions: dict[object, Function] = {}
         self.support: dict[str, list[str]] = {}
 
     def function(self, job: Job) -> Function:
-        code = _build(job, self.lanes, {})
+        code = _build(job, self.setup, {})
         key = (job.operation, code.most_samples, *_pointers(job), *code.used_constants.items(), *code.lines())
         if key not in self.functions:
             self.support |= job.support
             context: dict[str, set[str]] = {name: set() for name in CONTEXT if code[name].symbols[0].is_used}
-            self.functions[key] = Function(job, context, self.lanes, self.namer)
+            self.functions[key] = Function(job, context, self.setup, self.namer)
         self.functions[key].users[job.name] = comment(job.origins[0].name)
         return self.functions[key]

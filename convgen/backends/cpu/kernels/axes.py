@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeAlias
 
 from convgen.backends.cpu.kernels.code import Code
-from convgen.backends.cpu.kernels.index import Index, Integer, Range, between, call, is_index
+from convgen.backends.cpu.kernels.index import Index, Integer, Range, between, call, is_index, product
 from convgen.graph.geometry import AxisReads, Window
 
 Sizes: TypeAlias = dict[str, Index]  # of nested loops, by their variables
@@ -33,6 +33,18 @@ def axis_sizes(code: Code, sizes: Sequence[int], prefix: str = "") -> Sizes:
     """Constants for the sizes, by the name of each axis's coordinate."""
     names = axis_names(len(sizes))
     return {letter: code.constant(prefix + name, size) for (letter, name), size in zip(names, sizes, strict=True)}
+
+
+def each_row(code: Code, sizes: Sizes, segments: Integer = 1) -> Iterator[tuple[Index, Index, list[Index], Index]]:
+    """This thread's segments of rows: the row's number, its sample, its outer coordinates, and the segment's number."""
+    outer = dict(list(sizes.items())[:-1])
+    for row, segment in code.parallel(row=code.samples * product(outer.values()), segment=segments):
+        sample, *place = code.unravel(row, sample=code.samples, **outer)
+        yield row, sample, place, segment
+
+
+def axis_strides(sizes: Sizes, channels: Index) -> list[Index]:
+    return [product(list(sizes.values())[at + 1 :]) * channels for at in range(len(sizes))]
 
 
 def is_within(start: Index, offset: Index, size: Index, last_start: Index | None = None) -> Index:

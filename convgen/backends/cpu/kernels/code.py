@@ -7,24 +7,14 @@ prints. A loop of one iteration prints only its body, and a constant or an index
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count
 from typing import TypeAlias
 
-from convgen.backends.common.line_breaking import LINE, listed
-from convgen.backends.cpu.kernels.index import (
-    UNBOUNDED,
-    Index,
-    Integer,
-    Range,
-    Symbol,
-    Text,
-    as_index,
-    between,
-    block_at,
-    call,
-    product,
-)
+from convgen.backends.common.line_breaking import listed
+from convgen.backends.cpu.kernels.index import Index, Integer, Range, Symbol, as_index, between, block_at, call, product
+from convgen.backends.cpu.kernels.syntax import Block, Declaration, printed
+from convgen.backends.cpu.machine import Setup
 from convgen.graph.tensor import DType
 
 UNROLL, NO_UNROLL = "UNROLL ", "NO_UNROLL "
@@ -38,23 +28,8 @@ C_TYPES = {
 }
 
 
-@dataclass(slots=True)
-class _Declaration:
-    type: str
-    declarator: str
-    symbol: Symbol
-
-
-@dataclass(slots=True)
-class _Block:
-    header: str
-    names: set[str]
-    statements: list[_Statement] = field(default_factory=list)
-
-
 Extent: TypeAlias = Range | Integer  # a number is the range from 0 up to it
 Moves: TypeAlias = Sequence[tuple[Index, Integer]]  # pointers that advance with each iteration of a loop, and how far
-_Statement: TypeAlias = str | _Declaration | _Block
 
 
 def load(pointer: Index) -> str:
@@ -65,13 +40,14 @@ def load(pointer: Index) -> str:
 class Code:
     """`parameters` are the function's, or constants in their place. `thread` and `prefetcher` may be left out."""
 
-    def __init__(self, parameters: Mapping[str, Index], lanes: int, nontemporal: Sequence[str]) -> None:
+    def __init__(self, parameters: Mapping[str, Index], setup: Setup, nontemporal: Sequence[str]) -> None:
         self.parameters, self.nontemporal = parameters, nontemporal
-        self.samples, self.lanes = parameters["samples"], Index("LANES", lanes, lanes, (Symbol(),))
+        self.samples, self.lanes = parameters["samples"], Index("LANES", setup.lanes, setup.lanes, (Symbol(),))
+        self.threads = Index("TASKS", setup.options.threads, setup.options.threads, (Symbol(),))
         self.unrolled_loops = 0
-        self.most_samples = UNBOUNDED
+        self.most_samples = self.samples.high
         self._constants: dict[str, Index] = {}
-        self._open = [_Block("", set(parameters))]
+        self._open = [Block("", set(parameters))]
 
     def __getitem__(self, parameter: str) -> Index:
         return self.parameters[parameter]
@@ -92,17 +68,25 @@ class Code:
     def used_constants(self) -> dict[str, int]:
         return {name: each.low for name, each in self._constants.items() if each.symbols[0].is_used}
 
+    @property
+    def names(self) -> set[str]:
+        """Those in scope."""
+        return self._open[-1].names
+
     def line(self, text: str) -> None:
         self._open[-1].statements.append(text)
 
     def call(self, function: str, *arguments: object) -> None:
         self.line(f"{function}({', '.join(map(str, arguments))});")
 
-    def declare(self, c_type: str, name: str, value: Text = "", size: str = "") -> str:
+    def declare(self, c_type: str, name: str, value: Index | str = "", size: str = "") -> str:
         """A variable that is no index. `size` is such as `[4]`. Gives its name."""
         name = self._fresh(name)
         self._add(c_type, name + size + (f" = {value}" if value else ""), Symbol(is_used=True))
         return name
+
+    def vector(self, name: str, value: str) -> str:
+        return self.declare("const vec", name, value)
 
     def let(self, name: str, value: Index) -> Index:
         """Names an index, unless it is a number or a name already."""
@@ -147,7 +131,7 @@ class Code:
         return self.let(name, found.within(min(values), max(values)))
 
     def block(self, header: str) -> Iterator[None]:
-        self._open.append(_Block(header, set(self._open[-1].names)))
+        self._open.append(Block(header, set(self.names)))
         self._open[-2].statements.append(self._open[-1])
         yield
         self._open.pop()
@@ -243,18 +227,17 @@ class Code:
             self.line(f"prefetch_step({self['prefetcher']});")
 
     def lines(self) -> list[str]:
-        return _printed(self._open[0].statements, "  ")
+        return printed(self._open[0], "  ")
 
     def _unused(self, name: str) -> str:
-        taken = self._open[-1].names
-        return next(new for n in count(2) if (new := f"{name}_{n}") not in taken) if name in taken else name
+        return next(new for n in count(1) if (new := f"{name}_{n}" if n > 1 else name) not in self.names)
 
     def _fresh(self, name: str) -> str:
-        self._open[-1].names.add(name := self._unused(name))
+        self.names.add(name := self._unused(name))
         return name
 
     def _add(self, c_type: str, declarator: str, symbol: Symbol) -> None:
-        self._open[-1].statements.append(_Declaration(c_type, declarator, symbol))
+        self._open[-1].statements.append(Declaration(c_type, declarator, symbol))
 
     def _variable(self, c_type: str, star: str, name: str, value: Index) -> Index:
         name, symbol = self._fresh(name), Symbol(value.symbols)
@@ -273,34 +256,3 @@ class RowPointers:
     def __getitem__(self, row: Integer) -> Index:
         index = as_index(row)
         return Index(f"{self.name}[{index.text}]", symbols=index.symbols, dtype=self.dtype)
-
-
-def _printed(statements: list[_Statement], indent: str) -> list[str]:
-    """Neighbouring declarations of one type share a line where they fit."""
-    lines: list[str] = []
-    kept = [each for each in statements if not isinstance(each, _Declaration) or each.symbol.is_used]
-    for at, each in enumerate(kept):
-        if isinstance(each, str):
-            lines.append(indent + each)
-        elif isinstance(each, _Declaration):
-            follows_its_like = at > 0 and isinstance(last := kept[at - 1], _Declaration) and last.type == each.type
-            if follows_its_like and len(f"{lines[-1]}, {each.declarator}") <= LINE:
-                lines[-1] = f"{lines[-1][:-1]}, {each.declarator};"
-            else:
-                lines.append(f"{indent}{each.type} {each.declarator};")
-        elif each.header == "else":
-            lines[-1:] = [f"{indent}}} else {{", *_printed(each.statements, indent + "  "), f"{indent}}}"]
-        else:
-            has_else = any(isinstance(other, _Block) and other.header == "else" for other in kept[at + 1 : at + 2])
-            lines += _printed_block(each, indent, has_else)
-    return lines
-
-
-def _printed_block(block: _Block, indent: str, has_else: bool) -> list[str]:
-    """A block of one statement has no braces."""
-    inner, header = _printed(block.statements, indent + "  "), indent + block.header
-    kept = [each for each in block.statements if not isinstance(each, _Declaration) or each.symbol.is_used]
-    if has_else or len(kept) != 1:
-        return [f"{header} {{", *inner, f"{indent}}}"]
-    one_line = f"{header} {inner[0].lstrip()}"
-    return [one_line] if isinstance(kept[0], str) and len(one_line) <= LINE else [header, *inner]

@@ -1,14 +1,13 @@
 """Chooses, by cost, among the algorithms for a convolution."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 from convgen.backends.common.names import kernel_name
 from convgen.backends.cpu.kernels import (
     direct_conv,
-    pooled_gradients,
-    pooled_loops,
+    sparse,
+    sparse_loops,
     tiles,
     transposed_gemm,
     weight_gradient,
@@ -20,11 +19,12 @@ from convgen.backends.cpu.kernels.conv_shape import ConvProblem
 from convgen.backends.cpu.kernels.direct_conv import DirectPlan
 from convgen.backends.cpu.kernels.epilogue import can_fold
 from convgen.backends.cpu.kernels.job import Job
-from convgen.backends.cpu.kernels.pooled_gradients import SparsePlan
+from convgen.backends.cpu.kernels.sparse import SparsePlan
 from convgen.backends.cpu.kernels.transposed_gemm import TransposedGemmPlan
 from convgen.backends.cpu.kernels.weight_gradient import WeightGradientPlan
 from convgen.backends.cpu.kernels.winograd import WinogradPlan
 from convgen.backends.cpu.machine import Setup
+from convgen.graph.geometry import Window
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, WeightGradient
 
@@ -39,18 +39,18 @@ def plan_conv(kernel: Kernel, op: Conv, setup: Setup) -> list[Job]:
         *direct_conv.candidates(problem, can_fold(kernel), op.transposed, setup),
         *winograd.candidates(problem, not kernel.origin.backward, setup),
         *transposed_gemm.candidates(problem, op, setup),
-        *pooled_gradients.data_candidates(kernel, op, setup),
+        *sparse.data_candidates(kernel, op, setup),
     ]
     match plan := tiles.choose(sorted(plans, key=lambda plan: plan.cycles)):
         case WinogradPlan():
             jobs = winograd_loops.jobs(kernel, op, problem, plan, setup)
         case SparsePlan():
-            jobs = pooled_loops.data_jobs(kernel, op, plan, setup)
+            jobs = sparse_loops.data_jobs(kernel, op, plan, setup)
         case TransposedGemmPlan():
             jobs = transposed_gemm.jobs(kernel, op, problem, plan, setup)
         case _:
             jobs = direct_conv.jobs(kernel, op, problem, plan, setup)
-    return _with_cost(jobs, kernel, op, problem, plan, setup)
+    return _with_cost(jobs, kernel, op.window, problem, plan, setup)
 
 
 def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> list[Job]:
@@ -64,26 +64,21 @@ def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> li
         alike: list[WeightPlan] = [
             *weight_gradient.candidates(problem, has_copies, setup),
             *winograd.gradient_candidates(problem, has_copies, setup),
-            *(pooled_gradients.weight_candidates(kernel, op, setup) if has_copies and setup.splits_samples else ()),
+            *(sparse.weight_candidates(kernel, op, setup) if has_copies and setup.splits_samples else ()),
         ]
         plans += sorted(alike, key=lambda plan: plan.cycles)
     match plan := tiles.choose(plans):
         case WinogradPlan():
             jobs = winograd_loops.weight_jobs(kernel, op, problem, plan, setup)
         case SparsePlan():
-            jobs = pooled_loops.weight_jobs(kernel, op, plan, setup)
+            jobs = sparse_loops.weight_jobs(kernel, op, plan, setup)
         case _:
             jobs = weight_gradient.jobs(kernel, op, problem, plan, setup)
-    return _with_cost(jobs, kernel, op, problem, plan, setup)
+    return _with_cost(jobs, kernel, op.window, problem, plan, setup)
 
 
 def _with_cost(
-    jobs: Sequence[Job],
-    kernel: Kernel,
-    op: Conv | WeightGradient,
-    problem: ConvProblem,
-    plan: DataPlan | WeightPlan,
-    setup: Setup,
+    jobs: list[Job], kernel: Kernel, window: Window, problem: ConvProblem, plan: DataPlan | WeightPlan, setup: Setup
 ) -> list[Job]:
     match plan:
         case WinogradPlan():
@@ -91,10 +86,6 @@ def _with_cost(
         case SparsePlan():
             multiply_adds = plan.pool.source.shape.pixels * problem.weights
         case _:
-            multiply_adds = op.window.positions * problem.weights
-    return [
-        replace(job, cycles=max(plan.cycles, multiply_adds / (2 * setup.lanes)), multiply_adds=multiply_adds)
-        if job.name == kernel_name(kernel)
-        else job
-        for job in jobs
-    ]
+            multiply_adds = window.positions * problem.weights
+    cycles, name = max(plan.cycles, multiply_adds / (2 * setup.lanes)), kernel_name(kernel)
+    return [replace(job, cycles=cycles, multiply_adds=multiply_adds) if job.name == name else job for job in jobs]

@@ -72,9 +72,7 @@ def _transpose(code: Code, source: Index, to: Index, rows: Index, columns: Index
     for band in code.blocks("band", rows, code.lanes * 4):
         for j in code.loop("j", columns, code.lanes):
             for i in code.loop("i", band, code.lanes):
-                row, column = (
-                    code.let("row", minimum(i, rows - code.lanes)),
-                    code.let("column", minimum(j, columns - code.lanes)),
-                )
+                row = code.let("row", minimum(i, rows - code.lanes))
+                column = code.let("column", minimum(j, columns - code.lanes))
                 block = source + row * columns + column
                 code.call("transpose_block", block, columns, "LANES", "LANES", to + column * rows + row, rows)

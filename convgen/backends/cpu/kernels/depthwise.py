@@ -4,28 +4,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from convgen.backends.cpu.kernels.axes import AxisWindow, WindowAxis, is_within, kernel_size, window_axes, window_reads
+from convgen.backends.cpu.kernels.axes import (
+    AxisWindow,
+    WindowAxis,
+    each_row,
+    is_within,
+    kernel_size,
+    window_axes,
+    window_reads,
+)
 from convgen.backends.cpu.kernels.code import NO_UNROLL, UNROLL, Code, RowPointers, load
 from convgen.backends.cpu.kernels.conv_shape import ConvProblem
 from convgen.backends.cpu.kernels.epilogue import Epilogue
-from convgen.backends.cpu.kernels.index import (
-    Index,
-    all_of,
-    as_index,
-    between,
-    block_at,
-    choose,
-    count_of,
-    is_index,
-    product,
-    ravel,
-)
+from convgen.backends.cpu.kernels.index import Index, all_of, between, block_at, choose, is_index, product, ravel
 from convgen.backends.cpu.kernels.job import Job, main_job, per_task
 from convgen.backends.cpu.kernels.partial_sums import sum_weight_gradients
 from convgen.backends.cpu.kernels.tiles import Tile, largest_divisor, segments
 from convgen.backends.cpu.kernels.weight_gradient import add_or_store, band_rows
-from convgen.backends.cpu.machine import Setup
-from convgen.graph.geometry import Window
+from convgen.backends.cpu.machine import Setup, ceil_div
+from convgen.graph.geometry import Axis, Window
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, MaxPool, PoolGather, WeightGradient
 
@@ -33,27 +30,28 @@ _MOST_UNROLLED_TAPS = 49
 
 
 def plan_window(kernel: Kernel, op: MaxPool | PoolGather | Conv, setup: Setup) -> list[Job]:
-    epilogue = Epilogue(kernel, setup, prefetch_pixels=kernel.domain.width)
+    epilogue = Epilogue(kernel, setup, ahead=kernel.domain.width)
     if isinstance(op, Conv):
-        algorithm, body, reads = "depthwise", _Sweep.convolve, {"source": op.source, "weights": op.weights}
+        algorithm, body, reads = "depthwise", _Loops.convolve, {"source": op.source, "weights": op.weights}
     elif isinstance(op, PoolGather):
-        algorithm, body, reads = "argmax gather", _Sweep.gather, {"source": op.source, "indices": op.indices}
+        algorithm, body, reads = "argmax gather", _Loops.gather, {"source": op.source, "indices": op.indices}
     else:
-        algorithm, body, reads = "max pool", _Sweep.max_pool, {"source": op.source}
-    return epilogue.jobs(algorithm, lambda code: body(_Sweep(code, op, epilogue)), reads, converts=reads.keys())
+        algorithm, body, reads = "max pool", _Loops.max_pool, {"source": op.source}
+    return epilogue.jobs(algorithm, lambda code: body(_Loops(code, op, epilogue)), reads, converts=reads.keys())
 
 
-class _Sweep:
+def _without_idle_stride(axis: Axis) -> Axis:
+    """A lone window has no use for its stride, which would give its transpose a phase for each cell."""
+    return replace(axis, stride=1) if axis.windows == 1 and axis.kernel > _MOST_UNROLLED_TAPS else axis
+
+
+class _Loops:
     """The loops over a window's results: segments of rows, vectors of channels, and then the pixels."""
 
     def __init__(self, code: Code, op: MaxPool | PoolGather | Conv, epilogue: Epilogue) -> None:
         self.code, self.epilogue = code, epilogue
         self.transposed = not isinstance(op, MaxPool) and op.transposed
-        # A lone window has no use for its stride, which would give its transpose a phase for each cell.
-        axes = [
-            replace(a, stride=1) if a.windows == 1 and a.kernel > _MOST_UNROLLED_TAPS else a for a in op.window.axes
-        ]
-        window = Window(tuple(axes))
+        window = Window(tuple(map(_without_idle_stride, op.window.axes)))
         reads = window_reads(window, self.transposed)
         self.axes = window_axes(code, reads, [axis.kernel for axis in window.axes_in(len(reads))])
         *self.outer, self.last = self.axes
@@ -64,13 +62,9 @@ class _Sweep:
         """Yields the windows along the outer axes."""
         code, width = self.code, self.last.reads.phases[0].results
         self.length, count = segments(code, width, self.channels.low, self.epilogue.setup)
-        rows = code.samples * product(axis.size for axis in self.outer)
-        for self.row, segment in code.parallel(row=rows, segment=count):
-            self.sample, *coordinates = code.unravel(
-                self.row, sample=code.samples, **{a.letter: a.size for a in self.outer}
-            )
-            self.start = code.let("start", segment * self.length)
-            yield [axis.window_of(coordinate) for axis, coordinate in zip(self.outer, coordinates, strict=True)]
+        for row, sample, place, segment in each_row(code, {axis.letter: axis.size for axis in self.axes}, count):
+            self.row, self.sample, self.start = row, sample, code.let("start", segment * self.length)
+            yield list(map(WindowAxis.window_of, self.outer, place))
 
     def pixels(self) -> Iterator[tuple[Index, Index, AxisWindow]]:
         """Yields a result's pixel, its number within its stride phase, and its window along the last axis."""
@@ -78,11 +72,8 @@ class _Sweep:
         for number in code.loop("phase", last.phases, pragma=UNROLL if last.phases.value == 2 else ""):
             phase = last.phase(number)
             for x in code.loop("x", block_at(self.start, self.length, phase.results), pragma=NO_UNROLL):
-                yield (
-                    code.let("pixel", self.row * last.size + phase.first + x * last.result_step),
-                    x,
-                    last.window(phase, x),
-                )
+                pixel = code.let("pixel", self.row * last.size + phase.first + x * last.result_step)
+                yield pixel, x, last.window(phase, x)
 
     def taps(self, windows: list[AxisWindow], c: Index) -> Iterator[tuple[Index, Index, Index]]:
         """For the taps inside the source: the element that each reads, its kernel cell, and whether it is the first."""
@@ -106,8 +97,10 @@ class _Sweep:
                     index = code.declare("vec", "argmax", "splat(0)") if self.epilogue.indices else ""
                     for seen, cell, is_first in self.taps([*outer, column], c):
                         element = load(code["source"] + seen)
-                        update = f"update_argmax(value, {element}, &{index}, {cell}, {is_first})" if index else ""
-                        code.line(f"value = {update or f'max_or_nan(value, {element})'};")
+                        if index:
+                            code.line(f"value = update_argmax(value, {element}, &{index}, {cell}, {is_first});")
+                        else:
+                            code.line(f"value = max_or_nan(value, {element});")
                     finish(pixel, "value", index)
 
     def gather(self) -> None:
@@ -178,7 +171,7 @@ def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) ->
                 _point_at_row(code, "image", rows[i], sample, windows, taps, last.source_size * channels)
             for x in code.loop("x", last.size, pragma=NO_UNROLL):
                 at = ravel(sample, (row, x, c), (height, last.size, channels))
-                code.declare("const vec", "gradient", load(code["windows"] + at))
+                code.vector("gradient", load(code["windows"] + at))
                 for j in code.loop("j", tile_columns, pragma=UNROLL):
                     offset = code.let("offset", (kx + j) * last.dilation + last.reads.phases[0].origin)
                     for _ in code.when(is_within(x * last.stride, offset, last.source_size)):
@@ -186,7 +179,7 @@ def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) ->
                             element = load(rows[i] + (x * last.stride + offset) * channels + c)
                             code.line(f"sums[{i}][{j}][0] += {element} * gradient;")
 
-        for sample, number in code.parallel(sample=code.samples, band=count_of(height, band)):
+        for sample, number in code.parallel(sample=code.samples, band=ceil_div(height.low, band.low)):
             for c, lanes in code.vectors(channels):
                 for first_row in code.loop("first_row", product(axis.kernel for axis in outer), tile_rows):
                     for kx in code.loop("kx", last.kernel, tile_columns):
@@ -195,7 +188,7 @@ def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) ->
                             add_row(sample, row, c, first_row, kx)
                         for i, j, _ in tile.each(code):
                             to = code["result"] + ravel(first_row + i, (kx + j, c), (last.kernel, channels))
-                            add_or_store(code, to, f"sums[{i}][{j}][0]", lanes, as_index(1))
+                            add_or_store(code, to, f"sums[{i}][{j}][0]", lanes)
 
     parts = per_task(result, f"{result.role}_parts", result.shape.size)
     reads = {"image": op.image, "windows": op.windows}

@@ -16,7 +16,8 @@ from convgen.graph.primitives import Concat, Conv, Over, Reduce
 from convgen.graph.state import aligned
 from convgen.graph.tensor import DType, Shape, Tensor
 
-Finish: TypeAlias = Callable[..., dict[Expr, str]]
+Names: TypeAlias = dict[Expr, str]  # the C for each value
+Finish: TypeAlias = Callable[..., Names]
 
 _LEAST_PREFETCH = 4096  # bytes
 _CACHE_LINE = 64
@@ -43,19 +44,26 @@ def reduction_kind(tensor: Tensor) -> str:
     return tensor.op.kind
 
 
+def identity(tensor: Tensor) -> str:
+    return "-INFINITY" if reduction_kind(tensor) == "max" else "0"
+
+
+def reduction_step(tensor: Tensor, name: str, term: str) -> str:
+    steps = {"max": f"{name} = clamp_min({name}, {term});", "moments": f"gather_moments(&{name}, {term});"}
+    return steps.get(reduction_kind(tensor), f"{name} += {term};")
+
+
 class Epilogue:
-    """`fold` pixels count as one. It prefetches `prefetch_pixels` ahead of the pixel at work.
+    """`fold` pixels count as one. Prefetches go at least `ahead` pixels in front of the loop.
 
     `segments` says that the main loop goes through one sample at a time, in so many pieces.
     """
 
-    def __init__(
-        self, kernel: Kernel, setup: Setup, fold: int = 1, prefetch_pixels: int = 1, segments: int = 0
-    ) -> None:
+    def __init__(self, kernel: Kernel, setup: Setup, fold: int = 1, ahead: int = 1, segments: int = 0) -> None:
         self.kernel, self.setup, self.fold, self.segments = kernel, setup, fold, segments
         self.domain, self.channels = kernel.domain, kernel.domain.channels * fold
         least_pixels = ceil_div(_LEAST_PREFETCH, self.channels * setup.real_bytes)
-        self.prefetch_distance = max(prefetch_pixels, least_pixels) * self.channels
+        self.prefetch_distance = max(ahead, least_pixels) * self.channels
         self.indices = kernel.second_outputs.get(kernel.head) if kernel.head else None  # of a max-pool
         self.stores = [*kernel.stores, *([self.indices] if self.indices else [])]
         self.sums = {tensor: self._partial_sums(tensor) for tensor in kernel.reductions}
@@ -101,11 +109,8 @@ class Epilogue:
         op, setup = self.kernel.members[0].op, self.setup
         is_grouped = isinstance(op, Conv) and 1 < op.groups < op.weights.shape.width * op.weights.shape.channels
         is_aligned = self.channels % setup.lanes == 0 and not is_grouped and not isinstance(op, Concat)
-        return (
-            is_aligned
-            and tensor.dtype is DType.REAL
-            and suits_nontemporal(self.domain.size * setup.options.batch, setup)
-        )
+        is_large = suits_nontemporal(self.domain.size * setup.options.batch, setup)
+        return is_aligned and is_large and tensor.dtype is DType.REAL
 
     def is_invariant(self, shape: Shape) -> bool:
         """Whether an operand is the same all along a strip."""
@@ -126,27 +131,24 @@ class Epilogue:
         The loop calls what this yields with each pixel, the head's value there and, for a max-pool, its index.
         `segment` numbers the segments of all samples.
         """
-        namer, sample = Namer(), as_index(segment) // max(1, self.segments)
-        invariants: dict[Expr, str] = {
-            operand: code.declare(
-                "const vec", namer.fresh(local_name(operand)), self._invariant(code, operand, sample, c)
-            )
+        sample = as_index(segment) // max(1, self.segments)
+        invariants: Names = {
+            operand: code.vector(local_name(operand), self._invariant(code, operand, sample, c))
             for operand in self.kernel.operands
             if self.is_invariant(operand.shape)
         }
         sums = {}
         for tensor in self.kernel.reductions if self.kernel.over is not Over.CHANNELS else ():
             c_type, zero = ("Moments", "{.count = 0}") if reduction_kind(tensor) == "moments" else ("vec", "splat(0)")
-            sums[tensor] = code.declare(c_type, namer.fresh(f"{local_name(tensor)}_strip"), zero)
+            sums[tensor] = code.declare(c_type, f"{local_name(tensor)}_strip", zero)
 
-        def finish(pixel: Index, value: str = "", index: str = "") -> dict[Expr, str]:
+        def finish(pixel: Index, value: str = "", index: str = "") -> Names:
             pixel = code.let("pixel", pixel)
             at = code.let("at", pixel * self.channels + c)
-            names = self._compute(code, dict(invariants), namer, pixel, c, at, value)
+            names = self._compute(code, dict(invariants), pixel, c, at, value)
             self._store(code, names | ({self.indices: index} if self.indices else {}), at, lanes)
             for tensor, name in sums.items():
-                term, is_moments = names[tensor.sources[0]], reduction_kind(tensor) == "moments"
-                code.line(f"gather_moments(&{name}, {term});" if is_moments else f"{name} += {term};")
+                code.line(reduction_step(tensor, name, names[tensor.sources[0]]))
             return names
 
         yield finish
@@ -165,18 +167,16 @@ class Epilogue:
         for c, lanes in code.vectors(as_index(self.channels), over):
             yield from ((c, finish) for finish in self.strip(code, c, lanes, segment))
 
-    def formulas(self, code: Code, leaves: dict[Expr, str], namer: Namer) -> dict[Expr, str]:
+    def formulas(self, code: Code, leaves: Names) -> Names:
         """Declares each step's value, and gives their variables together with the leaves."""
         if SAMPLES in uses(self.kernel.steps):
             leaves[SAMPLES] = f"splat((real){code.samples})"
-        formulas, names = assignments(self.kernel.steps, leaves, namer, self.setup.options.precision)
+        formulas, names = assignments(self.kernel.steps, leaves, Namer(code.names), self.setup.options.precision)
         for name, formula in formulas:
-            assert code.declare("const vec", name, formula) == name
+            code.vector(name, formula)
         return names
 
-    def _compute(
-        self, code: Code, leaves: dict[Expr, str], namer: Namer, pixel: Index, c: Index, at: Index, value: str
-    ) -> dict[Expr, str]:
+    def _compute(self, code: Code, leaves: Names, pixel: Index, c: Index, at: Index, value: str) -> Names:
         kernel, used = self.kernel, uses(self.kernel.steps)
         if "uniform" in used:
             code.declare("const long", "element", pixel % self.domain.pixels * self.channels + c)
@@ -184,12 +184,12 @@ class Epilogue:
             leaves[CHANNEL] = "lane_numbers()" if c.value == 0 else f"(lane_numbers() + (real){c.operand})"
         if kernel.head:
             is_plain = value.isidentifier() or len(kernel.members) == 1
-            leaves[kernel.head] = value if is_plain else code.declare("const vec", "value", value)
+            leaves[kernel.head] = value if is_plain else code.vector("value", value)
         for operand in kernel.operands:
             if operand not in leaves:
                 loaded = self._varying(code[self.pointers[operand]], operand.shape, pixel, c, at)
-                leaves[operand] = code.declare("const vec", namer.fresh(local_name(operand)), loaded)
-        return self.formulas(code, leaves, namer)
+                leaves[operand] = code.vector(local_name(operand), loaded)
+        return self.formulas(code, leaves)
 
     def _invariant(self, code: Code, operand: Tensor, sample: Index, c: Index) -> str:
         name, shape = self.pointers[operand], operand.shape
@@ -208,7 +208,7 @@ class Epilogue:
             pixel %= self.domain.pixels
         return f"splat({pointer[pixel]})" if shape.channels == 1 else load(pointer + pixel * shape.channels + c)
 
-    def _store(self, code: Code, names: dict[Expr, str], at: Index, lanes: Index) -> None:
+    def _store(self, code: Code, names: Names, at: Index, lanes: Index) -> None:
         for tensor in self.stores:
             if (name := self.pointers[tensor]) in code.nontemporal:
                 code.line(f"store_nontemporal({code[name] + at}, {names[tensor]});")

@@ -110,7 +110,6 @@ class Index:
 
 
 Integer: TypeAlias = Index | int
-Text: TypeAlias = Index | str
 
 
 def as_index(number: Integer) -> Index:

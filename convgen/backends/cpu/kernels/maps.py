@@ -5,8 +5,8 @@ from dataclasses import replace
 from convgen.backends.common.formulas import uses
 from convgen.backends.common.names import local_name
 from convgen.backends.cpu.kernels.code import Code
-from convgen.backends.cpu.kernels.epilogue import Epilogue, can_fold, reduction_kind
-from convgen.backends.cpu.kernels.index import Index, Integer, Range, as_index, between, count_of
+from convgen.backends.cpu.kernels.epilogue import Epilogue, can_fold, identity, reduction_kind, reduction_step
+from convgen.backends.cpu.kernels.index import Index, Integer, Range, as_index, count_of
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.machine import Setup, ceil_div
 from convgen.graph.expr import SAMPLES
@@ -87,47 +87,32 @@ def _each_channel(code: Code, epilogue: Epilogue) -> None:
 
 
 def _each_segment(code: Code, epilogue: Epilogue, strip: int) -> None:
-    pixels, segments = code.constants(PIXELS=epilogue.domain.pixels // epilogue.fold, SEGMENTS=epilogue.segments)
-    for (segment,) in code.parallel(segment=code.samples * segments):
-        begin, end = (
-            code.let("begin", segment * pixels // segments),
-            code.let("end", (segment + 1) * pixels // segments),
-        )
-        epilogue.repeat_operands(code, segment // segments)
+    pixels, count = code.constants(PIXELS=epilogue.domain.pixels // epilogue.fold, SEGMENTS=epilogue.segments)
+    for (segment,) in code.parallel(segment=code.samples * count):
+        begin, end = code.let("begin", segment * pixels // count), code.let("end", (segment + 1) * pixels // count)
+        epilogue.repeat_operands(code, segment // count)
         for parts in epilogue.sums.values() if epilogue.kernel.over is Over.PIXELS else ():
-            code.line(f"clear({code[epilogue.pointers[parts]] + segment * epilogue.channels}, {epilogue.channels});")
-        _each_strip(
-            code, epilogue, Range(begin, end, pixels) if segments.value == 1 else between(begin, end), strip, segment
-        )
+            code.call("clear", code[epilogue.pointers[parts]] + segment * epilogue.channels, epilogue.channels)
+        _each_strip(code, epilogue, Range(begin, end, pixels if count.value == 1 else end - begin), strip, segment)
 
 
 def _reduce_channels(code: Code, epilogue: Epilogue, pixel: Index) -> None:
-    channels = epilogue.channels
-    identities = {tensor: "-INFINITY" if reduction_kind(tensor) == "max" else "0" for tensor in epilogue.sums}
-    partial = {t: code.declare("vec", f"{local_name(t)}_lanes", f"splat({zero})") for t, zero in identities.items()}
-    compensated = {
-        tensor: code.declare("Compensated", f"{local_name(tensor)}_total", "{splat(0), splat(0)}")
-        for tensor in epilogue.sums
-        if reduction_kind(tensor) == "sum" and channels > _PLAIN_TERMS * code.lanes.low
-    }
+    channels, block = epilogue.channels, code.lanes * _PLAIN_TERMS
+    sums = {t: code.declare("vec", f"{local_name(t)}_lanes", f"splat({identity(t)})") for t in epilogue.sums}
+    long_sums = [tensor for tensor in sums if reduction_kind(tensor) == "sum" and channels > block.low]
+    totals = {t: code.declare("Compensated", f"{local_name(t)}_total", "{splat(0), splat(0)}") for t in long_sums}
     vectors = code.vectors(as_index(channels))
     if channels > code.lanes.low and channels % code.lanes.low:
         vectors = ((Index("c", 0), Index("lanes", 1)) for _ in code.block(f"FOR_VECTORS(c, lanes, {channels})"))
     for c, lanes in vectors:
-        for finish in epilogue.strip(code, c, lanes):
-            names = finish(pixel)
-        for tensor, name in partial.items():
+        (names,) = (finish(pixel) for finish in epilogue.strip(code, c, lanes))
+        for tensor, name in sums.items():
             term = names[tensor.sources[0]]
-            term = f"first_lanes({term}, {lanes}, {identities[tensor]})" if channels % code.lanes.low else term
-            code.line(
-                f"{name} = clamp_min({name}, {term});" if reduction_kind(tensor) == "max" else f"{name} += {term};"
-            )
-            for _ in (
-                code.when(((c + code.lanes) % (code.lanes * _PLAIN_TERMS)).equals(0)) if tensor in compensated else ()
-            ):
-                code.line(f"add_compensated(&{compensated[tensor]}, {name}), {name} = splat(0);")
-    for tensor, name in partial.items():
-        if tensor in compensated:
-            code.line(f"add_compensated(&{compensated[tensor]}, {name});")
-            code.line(f"{name} = compensated_sum({compensated[tensor]});")
+            term = f"first_lanes({term}, {lanes}, {identity(tensor)})" if channels % code.lanes.low else term
+            code.line(reduction_step(tensor, name, term))
+            for _ in code.when(((c + code.lanes) % block).equals(0)) if tensor in totals else ():
+                code.line(f"add_compensated(&{totals[tensor]}, {name}), {name} = splat(0);")
+    for tensor, name in sums.items():
+        if tensor in totals:
+            code.line(f"add_compensated(&{totals[tensor]}, {name}), {name} = compensated_sum({totals[tensor]});")
         code.line(f"{code[epilogue.pointers[tensor]][pixel]} = {reduction_kind(tensor)}_of_lanes({name});")

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from convgen.backends.cpu.kernels.axes import axis_sizes
+from convgen.backends.cpu.kernels.axes import axis_sizes, each_row
 from convgen.backends.cpu.kernels.code import Code
-from convgen.backends.cpu.kernels.index import all_of, is_index, product, ravel
+from convgen.backends.cpu.kernels.index import all_of, is_index, ravel
 from convgen.backends.cpu.kernels.job import Job, helper, side_job
 from convgen.graph.geometry import AxisReads
 from convgen.graph.tensor import Shape, Tensor
@@ -24,13 +24,9 @@ def pad(source: Tensor, axes: Sequence[AxisReads], reader: Tensor) -> tuple[Tens
 
     def body(code: Code) -> None:
         *sizes, width = axis_sizes(code, shape.spatial_in(len(axes))).values()
-        *outer, _ = axis_sizes(code, padded.shape.spatial_in(len(axes)), "PADDED_").items()
-        before, after = axes[-1].halo
-        left, length, right = code.constants(
-            LEFT=before * shape.channels, ROW=width.low * shape.channels, RIGHT=after * shape.channels
-        )
-        for (row,) in code.parallel(row=code.samples * product(size for _, size in outer)):
-            sample, *place = code.unravel(row, sample=code.samples, **dict(outer))
+        left, right = map(code.constant, ("LEFT", "RIGHT"), (halo * shape.channels for halo in axes[-1].halo))
+        length = code.constant("ROW", width.low * shape.channels)
+        for row, sample, place, _ in each_row(code, axis_sizes(code, padded.shape.spatial_in(len(axes)), "PADDED_")):
             inner = [coordinate - axis.halo[0] for coordinate, axis in zip(place, axes, strict=False)]
             to = code.pointer("to", code["padded"] + row * (left + length + right), "")
             for is_inside in code.branches(all_of(map(is_index, inner, sizes))):

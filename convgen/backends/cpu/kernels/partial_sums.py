@@ -1,11 +1,11 @@
 """Jobs that add up partial sums. They do so in a fixed order, so that runs repeat to the bit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from convgen.backends.common.names import tensor_name
-from convgen.backends.cpu.kernels.code import Code
+from convgen.backends.cpu.kernels.code import Code, load
 from convgen.backends.cpu.kernels.index import Index, between, count_of
-from convgen.backends.cpu.kernels.job import Job
+from convgen.backends.cpu.kernels.job import Body, Job
 from convgen.backends.cpu.machine import Setup
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Reduce
@@ -52,8 +52,8 @@ def sum_segments(parts: Tensor, result: Tensor) -> Job:
             for c, lanes in code.vectors(channels):
                 total = code.declare("Compensated", "total", "{splat(0), splat(0)}")
                 for part in code.loop("part", count):
-                    code.line(
-                        f"add_compensated(&{total}, load({code['parts'] + (sample * count + part) * channels + c}));"
+                    code.call(
+                        "add_compensated", f"&{total}", load(code["parts"] + (sample * count + part) * channels + c)
                     )
                 code.store(code["result"] + sample * channels + c, f"compensated_sum({total})", lanes)
 
@@ -62,23 +62,23 @@ def sum_segments(parts: Tensor, result: Tensor) -> Job:
     return Job(name, operation, "partial sums", comments, body, {"parts": parts}, {"result": result})
 
 
-def sum_weight_gradients(
-    result: Tensor, parts: Tensor, body: Callable[[Code, Index, Index], None] | None = None
-) -> Job:
-    """`body` is for parts that are not laid out like the weights. It gets the number of parts and their stride."""
+def sum_weight_gradients(result: Tensor, parts: Tensor, body: Body | None = None) -> Job:
+    """`body` is for parts that are not laid out like the weights."""
 
-    def plain(code: Code, threads: Index, stride: Index) -> None:
-        size = code.constant("SIZE", result.shape.size)
+    def plain(code: Code) -> None:
+        size, stride = code.constant("SIZE", result.shape.size), part_stride(code, parts)
         for (vector,) in code.parallel(vector=count_of(size, code.lanes)):
             at = code.let("at", vector * code.lanes)
-            code.declare("vec", "sum", f"load({code['parts'] + at})")
-            for part in code.loop("part", between(1, threads)):
+            code.declare("vec", "sum", load(code["parts"] + at))
+            for part in code.loop("part", between(1, code.threads)) if code.threads.low > 1 else ():
                 code.line(f"sum += load({code['parts'] + part * stride + at});")
             code.store(code["result"] + at, "sum", code.lanes_at(at, size))
 
-    def run(code: Code) -> None:
-        (body or plain)(code, Index("TASKS", 1), code.constant("PART_STRIDE", aligned(parts.shape.size)))
-
     name, operation = f"finish_{tensor_name(result)}", f"sum_weight_gradients_{result.shape}"
     comments = ["Adds up the threads' weight gradients."]
-    return Job(name, operation, "partial sums", comments, run, {"parts": parts}, {"result": result})
+    return Job(name, operation, "partial sums", comments, body or plain, {"parts": parts}, {"result": result})
+
+
+def part_stride(code: Code, parts: Tensor) -> Index:
+    """From one thread's copy to the next."""
+    return code.constant("PART_STRIDE", aligned(parts.shape.size))

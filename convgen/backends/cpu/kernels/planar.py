@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 
 from convgen.backends.common.formulas import uses
-from convgen.backends.common.names import Namer, local_name
-from convgen.backends.cpu.kernels.code import UNROLL, Code
-from convgen.backends.cpu.kernels.epilogue import Epilogue, can_fold, reduction_kind
+from convgen.backends.common.names import local_name
+from convgen.backends.cpu.kernels.code import UNROLL, Code, load
+from convgen.backends.cpu.kernels.epilogue import Epilogue, can_fold, identity, reduction_kind, reduction_step
 from convgen.backends.cpu.kernels.index import Index
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.machine import Setup
@@ -38,46 +38,35 @@ def plan_planar(kernel: Kernel, setup: Setup) -> list[Job]:
 
 
 def _body(epilogue: Epilogue, code: Code) -> None:
-    kernel, domain, namer = epilogue.kernel, epilogue.domain, Namer()
+    kernel, domain = epilogue.kernel, epilogue.domain
     pixels, channels = code.constants(PIXELS=domain.pixels, CHANNELS=domain.channels)
-    pointers = {tensor: code[name] for tensor, name in epilogue.pointers.items()}
+    pointers, size = {tensor: code[name] for tensor, name in epilogue.pointers.items()}, f"[{channels} * LANES]"
     for block in code.blocks("pixel", code.split(code.samples * pixels), code.lanes):
         pixel, lanes = block.begin, code.let("lanes", block.length)
-        planes, sums = {}, {}
-        for tensor in (*kernel.operands, *kernel.stores):
-            if tensor.shape == domain:
-                planes[tensor] = Index(
-                    code.declare("real", f"{local_name(tensor)}_planes", size=f"[{channels} * LANES]")
-                )
-                if tensor in kernel.operands:
-                    code.line(f"to_planes({planes[tensor]}, {pointers[tensor] + pixel * channels}, {channels});")
-        for tensor in kernel.reductions if kernel.over is Over.CHANNELS else ():
-            identity = "-INFINITY" if reduction_kind(tensor) == "max" else 0
-            sums[tensor] = code.declare("vec", f"{local_name(tensor)}_lanes", f"splat({identity})")
+        whole = [tensor for tensor in (*kernel.operands, *kernel.stores) if tensor.shape == domain]
+        planes = {tensor: Index(code.declare("real", f"{local_name(tensor)}_planes", size=size)) for tensor in whole}
+        for tensor in filter(planes.__contains__, kernel.operands):
+            code.call("to_planes", planes[tensor], pointers[tensor] + pixel * channels, channels)
+        by_pixel = kernel.reductions if kernel.over is Over.CHANNELS else ()
+        sums = {t: code.declare("vec", f"{local_name(t)}_lanes", f"splat({identity(t)})") for t in by_pixel}
         for c in code.loop("c", channels, pragma=UNROLL):
             leaves: dict[Expr, str] = {CHANNEL: f"splat((real){c})"}
             for tensor in kernel.operands:
-                if tensor.shape.batched:
-                    loaded = (
-                        f"load({planes[tensor] + c * code.lanes if tensor in planes else pointers[tensor] + pixel})"
-                    )
-                else:
-                    loaded = f"splat({pointers[tensor][c % tensor.shape.channels]})"
-                leaves[tensor] = code.declare("const vec", namer.fresh(local_name(tensor)), loaded)
-            names = epilogue.formulas(code, leaves, namer)
+                start = planes[tensor] + c * code.lanes if tensor in planes else pointers[tensor] + pixel
+                loaded = (
+                    load(start) if tensor.shape.batched else f"splat({pointers[tensor][c % tensor.shape.channels]})"
+                )
+                leaves[tensor] = code.vector(local_name(tensor), loaded)
+            names = epilogue.formulas(code, leaves)
             for tensor in kernel.stores:
-                code.store(planes[tensor] + c * code.lanes, names[tensor], code.lanes)
+                code.call("store", planes[tensor] + c * code.lanes, names[tensor])
             for tensor, totals in epilogue.sums.items():
-                term, name = names[tensor.sources[0]], sums.get(tensor)
-                if not name:
-                    code.line(f"{pointers[totals][c]} += sum_of_lanes(first_lanes({term}, {lanes}, 0));")
+                term = names[tensor.sources[0]]
+                if tensor in sums:
+                    code.line(reduction_step(tensor, sums[tensor], term))
                 else:
-                    code.line(
-                        f"{name} = clamp_min({name}, {term});"
-                        if reduction_kind(tensor) == "max"
-                        else f"{name} += {term};"
-                    )
+                    code.line(f"{pointers[totals][c]} += sum_of_lanes(first_lanes({term}, {lanes}, 0));")
         for tensor in kernel.stores:
-            code.line(f"from_planes({pointers[tensor] + pixel * channels}, {planes[tensor]}, {channels}, {lanes});")
+            code.call("from_planes", pointers[tensor] + pixel * channels, planes[tensor], channels, lanes)
         for tensor, name in sums.items():
             code.store(pointers[tensor] + pixel, name, lanes)

@@ -5,20 +5,10 @@ from functools import partial
 from itertools import accumulate
 
 from convgen.backends.common.formulas import literal
-from convgen.backends.cpu.kernels.axes import axis_names, axis_sizes
+from convgen.backends.cpu.kernels.axes import axis_names, axis_sizes, axis_strides, each_row
 from convgen.backends.cpu.kernels.code import Code, load
 from convgen.backends.cpu.kernels.epilogue import Epilogue
-from convgen.backends.cpu.kernels.index import (
-    Index,
-    Range,
-    all_of,
-    block_at,
-    is_index,
-    maximum,
-    minimum,
-    product,
-    ravel,
-)
+from convgen.backends.cpu.kernels.index import Index, Range, all_of, block_at, is_index, maximum, minimum, ravel
 from convgen.backends.cpu.kernels.job import Job, main_job
 from convgen.backends.cpu.kernels.maps import strip_length
 from convgen.backends.cpu.kernels.tiles import segments
@@ -30,28 +20,20 @@ from convgen.graph.tensor import DType
 
 
 def plan_resample(kernel: Kernel, op: Resample, setup: Setup) -> list[Job]:
-    shifts = [matrix.shift for matrix in op.matrices if matrix.shift is not None]
-    if len(kernel.members) == 1 and len(shifts) == len(op.matrices) and kernel.members[0].dtype is DType.REAL:
-        return [
-            main_job(
-                kernel,
-                "crop or pad",
-                partial(_shift, op, shifts, setup),
-                {"source": op.source},
-                {"result": kernel.members[0]},
-            )
-        ]
+    shifts, result = [matrix.shift for matrix in op.matrices if matrix.shift is not None], kernel.members[0]
+    if len(kernel.members) == 1 and len(shifts) == len(op.matrices) and result.dtype is DType.REAL:
+        body = partial(_shift, op, shifts, setup)
+        return [main_job(kernel, "crop or pad", body, {"source": op.source}, {"result": result})]
     epilogue = Epilogue(kernel, setup)
     return epilogue.jobs("resample", partial(_resample, op, epilogue), {"source": op.source}, converts={"source"})
 
 
 def _rows(code: Code, op: Resample, setup: Setup) -> Iterator[tuple[Index, Index, list[Index], Range]]:
-    """This thread's segments of rows: the row's number, its sample, its outer coordinates, and the columns."""
-    *outer, (_, width) = axis_sizes(code, [len(matrix.starts) for matrix in op.matrices]).items()
-    length, count = segments(code, width.low, op.source.shape.channels, setup)
-    for row, segment in code.parallel(row=code.samples * product(size for _, size in outer), segment=count):
-        sample, *place = code.unravel(row, sample=code.samples, **dict(outer))
-        yield row, sample, place, block_at(code.let("start", segment * length), length, width)
+    """Like `each_row`, but with the segment's columns."""
+    sizes = axis_sizes(code, [len(matrix.starts) for matrix in op.matrices])
+    length, count = segments(code, sizes["x"].low, op.source.shape.channels, setup)
+    for row, sample, place, segment in each_row(code, sizes, count):
+        yield row, sample, place, block_at(code.let("start", segment * length), length, sizes["x"])
 
 
 def _shift(op: Resample, shifts: list[int], setup: Setup, code: Code) -> None:
@@ -103,7 +85,6 @@ def _resample(op: Resample, epilogue: Epilogue, code: Code) -> None:
             code.line(f"{total} += {bands[0].weighted(tap, inner)};")
         return total
 
-    strides = [product(list(sizes.values())[at + 1 :]) * channels for at in range(len(sizes))]
     for row, sample, place, columns in _rows(code, op, setup):
         outer = [_Band(code, *each, setup) for each in zip(op.matrices, sizes, place, strict=False)]
         for strip in code.blocks("strip", columns, strip_length(epilogue.kernel, channels.low, setup)):
@@ -111,58 +92,43 @@ def _resample(op: Resample, epilogue: Epilogue, code: Code) -> None:
                 for x in code.loop("x", strip):
                     bands = [*outer, _Band(code, op.matrices[-1], "x", x, setup)]
                     first = ravel(sample, (band.start for band in bands), sizes.values()) * channels + c
-                    finish(
-                        row * width + x,
-                        weighted_sum(bands, strides, code.pointer("corner", code["source"] + first)),
-                    )
+                    corner = code.pointer("corner", code["source"] + first)
+                    finish(row * width + x, weighted_sum(bands, axis_strides(sizes, channels), corner))
 
 
 def plan_grid_sample(kernel: Kernel, op: GridSample) -> list[Job]:
-    shape, spatial = kernel.domain, kernel.domain.spatial_in(len(op.coordinates))
+    shape, letters = kernel.domain, [letter for letter, _ in axis_names(len(op.coordinates))]
+
+    def interpolated(code: Code, names: Sequence[str], at: Index, i: Index) -> str:
+        if not names:
+            return Index("from")[at]
+        near, far = (interpolated(code, names[1:], at + step, i) for step in (0, Index(f"step_{names[0]}")))
+        return code.declare("const real", "blend", f"{near} + fraction_{names[0]}[{i}] * ({far} - {near})")
 
     def body(code: Code) -> None:
-        sizes, (pixels, channels) = (
-            axis_sizes(code, spatial),
-            code.constants(PIXELS=shape.pixels, CHANNELS=shape.channels),
-        )
-        strides = {name: product(list(sizes.values())[at + 1 :]) * channels for at, name in enumerate(sizes)}
-
-        def interpolated(names: Sequence[str], at: Index, i: Index) -> str:
-            if not names:
-                return Index("from")[at]
-            near, far = (interpolated(names[1:], at + step, i) for step in (0, Index(f"step_{names[0]}")))
-            near = code.declare("const real", "near", near)
-            return code.declare("const real", "blend", f"{near} + fraction_{names[0]}[{i}] * ({far} - {near})")
-
+        pixels, channels = code.constants(PIXELS=shape.pixels, CHANNELS=shape.channels)
+        sizes, half = axis_sizes(code, shape.spatial_in(len(letters))), "" if op.interpolates else " + (real)0.5"
+        strides = dict(zip(letters, axis_strides(sizes, channels), strict=True))
         for (sample,) in code.parallel(sample=code.samples):
             for first, lanes in code.vectors(pixels):
                 pixel = code.let("pixel", sample * pixels + first)
                 for name, size in sizes.items():
-                    code.declare(
-                        "const vec",
-                        name,
-                        f"clamp_max(clamp_min({load(code[f'{name}s'] + pixel)}, splat(0)), splat({size} - 1))",
-                    )
-                for name in sizes if op.interpolates else ():
-                    code.declare("const vec", f"fraction_{name}", f"{name} - floor_of({name})")
-                half = "" if op.interpolates else " + (real)0.5"
-                code.declare(
-                    "const mask",
-                    "corner",
-                    " + ".join(f"truncated({n}{half}) * (int){strides[n].operand}" for n in sizes),
-                )
+                    place = load(code[f"{name}s"] + pixel)
+                    code.vector(name, f"clamp_max(clamp_min({place}, splat(0)), splat({size} - 1))")
+                    if op.interpolates:
+                        code.vector(f"fraction_{name}", f"{name} - floor_of({name})")
+                offsets = (f"truncated({name}{half}) * (int){stride.operand}" for name, stride in strides.items())
+                code.declare("const mask", "corner", " + ".join(offsets))
                 for i in code.loop("i", lanes):
                     code.line(f"const real *from = {code['source'] + sample * pixels * channels} + corner[{i}];")
                     to = code["result"] + (pixel + i) * channels
                     if not op.interpolates:
-                        code.line(f"memcpy({to}, from, {channels} * sizeof(real));")
+                        code.call("memcpy", to, "from", f"{channels} * sizeof(real)")
                         continue
-                    for name in sizes:
-                        code.declare("const long", f"step_{name}", f"fraction_{name}[{i}] > 0 ? {strides[name]} : 0")
+                    for name, stride in strides.items():
+                        code.declare("const long", f"step_{name}", f"fraction_{name}[{i}] > 0 ? {stride} : 0")
                     for c in code.loop("channel", channels):
-                        code.line(f"{to[c]} = {interpolated(list(sizes), c, i)};")
+                        code.line(f"{to[c]} = {interpolated(code, letters, c, i)};")
 
-    coordinates = {
-        f"{letter}s": tensor for (letter, _), tensor in zip(axis_names(len(spatial)), op.coordinates, strict=True)
-    }
+    coordinates = {f"{letter}s": tensor for letter, tensor in zip(letters, op.coordinates, strict=True)}
     return [main_job(kernel, "grid sample", body, {"source": op.source, **coordinates}, {"result": kernel.members[0]})]

@@ -12,7 +12,7 @@ from convgen.graph.tensor import DType
 # Per cycle, on every recent core.
 _LOADS = 2
 _L2_BYTES = 32
-_FAR_BYTES = 10  # from beyond the second cache
+_FAR_BYTES = 10  # from beyond the L2 cache
 _MULTIPLY_ADD_LATENCY = 4.6  # 4, but with no sums to spare every delay shows
 
 _MOST_VECTORS = 4

@@ -42,7 +42,7 @@ def candidates(problem: ConvProblem, op: Conv, setup: Setup) -> list[TransposedG
 
 def jobs(kernel: Kernel, op: Conv, problem: ConvProblem, plan: TransposedGemmPlan, setup: Setup) -> list[Job]:
     block_size, tile = plan.vectors * setup.lanes, tiles.Tile(1, min(setup.lanes, problem.filters), 1)
-    epilogue = Epilogue(kernel, setup, prefetch_pixels=block_size)
+    epilogue = Epilogue(kernel, setup, ahead=block_size)
 
     def body(code: Code) -> None:
         code.limit_samples(setup.options.batch)

@@ -24,13 +24,14 @@ from convgen.backends.cpu.kernels.index import (
 )
 from convgen.backends.cpu.kernels.job import Job, main_job, per_task
 from convgen.backends.cpu.kernels.padding import pad
-from convgen.backends.cpu.kernels.partial_sums import sum_weight_gradients
+from convgen.backends.cpu.kernels.partial_sums import part_stride, sum_weight_gradients
 from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Factor, Tile
 from convgen.backends.cpu.machine import Setup, ceil_div
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import WeightGradient
-from convgen.graph.tensor import Shape
+from convgen.graph.tensor import Shape, Tensor
 
+_ALWAYS = as_index(1)
 _Work: TypeAlias = tuple[Range, Range, Index]
 
 
@@ -104,7 +105,7 @@ def jobs(
         whole_batch=not plan.per_task,
         overread=tap_rows + tile.columns + tile.vectors * setup.lanes,
     )
-    unfold = partial(_unfold, original, plan.fold) if plan.fold > 1 else None
+    unfold = partial(_unfold, original, plan.fold, target) if plan.fold > 1 else None
     return [*padding, main, *([sum_weight_gradients(result, target, unfold)] if plan.per_task else [])]
 
 
@@ -115,7 +116,7 @@ def split_sum(code: Code, terms: Index, block: Index, results: Index, has_copies
     there is a block, which writes the zeros.
     """
     if has_copies:
-        yield from ((each, between(0, results), as_index(1)) for each in code.blocks("block", code.split(terms), block))
+        yield from ((each, between(0, results), _ALWAYS) for each in code.blocks("block", code.split(terms), block))
         return
     mine = code.split(results)
     for begin in code.loop("block", maximum(terms, 1), block):
@@ -185,14 +186,14 @@ def _body(problem: ConvProblem, plan: WeightGradientPlan, image: Shape, setup: S
                         add_or_store(code, to + v * code.lanes, f"tile[{i}][{j}][{v}]", lanes, adds)
 
 
-def add_or_store(code: Code, to: Index, vector: str, lanes: Index, adds: Index) -> None:
+def add_or_store(code: Code, to: Index, vector: str, lanes: Index, adds: Index = _ALWAYS) -> None:
     if adds.value != 0:
         to = code.pointer("to", to, "")
         vector += f" + load({to})" if adds.value else f" + ({adds} ? load({to}) : splat(0))"
     code.store(to, vector, lanes)
 
 
-def _unfold(original: ConvProblem, folded_pixels: int, code: Code, threads: Index, stride: Index) -> None:
+def _unfold(original: ConvProblem, folded_pixels: int, parts: Tensor, code: Code) -> None:
     """Each of the pixels in a vector met the same weight at another place in the widened kernel row."""
     fold, filters, rows = code.constants(FOLD=folded_pixels, FILTERS=original.filters, KERNEL_ROWS=original.kernel_rows)
     run, folded_run = code.constants(RUN=_runs(original)[1], FOLDED_RUN=_runs(original.folded(folded_pixels))[1])
@@ -200,7 +201,7 @@ def _unfold(original: ConvProblem, folded_pixels: int, code: Code, threads: Inde
     for row, k in code.parallel(row=rows, k=run):
         for c, lanes in code.vectors(filters):
             code.declare("vec", "sum", "splat(0)")
-            for part, pixel in code.nest(["part", "pixel"], [threads, fold]):
+            for part, pixel in code.nest(["part", "pixel"], [code.threads, fold]):
                 at = ravel(row, (k + pixel * pixel_stride, pixel, c), (folded_run, fold, filters))
-                code.line(f"sum += load({code['parts'] + part * stride + at});")
+                code.line(f"sum += load({code['parts'] + part * part_stride(code, parts) + at});")
             code.store(code["result"] + ravel(row, (k, c), (run, filters)), "sum", lanes)

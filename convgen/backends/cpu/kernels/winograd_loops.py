@@ -45,7 +45,7 @@ def jobs(kernel: Kernel, op: Conv, problem: ConvProblem, plan: WinogradPlan, set
         kernels,
     )
     band = ceil_div(plan.block, axis_patches(problem.columns, plan.columns)) * plan.rows.outputs
-    epilogue = Epilogue(kernel, setup, prefetch_pixels=band * problem.columns.result_size)
+    epilogue = Epilogue(kernel, setup, ahead=band * problem.columns.result_size)
     main = epilogue.jobs(
         "Winograd",
         lambda code: loops(code).convolve(epilogue, patch_size),

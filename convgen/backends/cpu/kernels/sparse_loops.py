@@ -8,8 +8,8 @@ from convgen.backends.cpu.kernels.epilogue import Epilogue
 from convgen.backends.cpu.kernels.index import Index, Range, between, call, ravel
 from convgen.backends.cpu.kernels.job import Job, helper, main_job, per_task, private, side_job
 from convgen.backends.cpu.kernels.padding import pad
-from convgen.backends.cpu.kernels.partial_sums import sum_weight_gradients
-from convgen.backends.cpu.kernels.pooled_gradients import SparsePlan, filters_at_once, patch_size, reach, run_lanes
+from convgen.backends.cpu.kernels.partial_sums import part_stride, sum_weight_gradients
+from convgen.backends.cpu.kernels.sparse import SparsePlan, filters_at_once, patch_size, reach, run_lanes
 from convgen.backends.cpu.machine import Setup, ceil_div
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, WeightGradient
@@ -45,27 +45,27 @@ def data_jobs(kernel: Kernel, op: Conv, plan: SparsePlan, setup: Setup) -> list[
     size = max(top + domain.height, (pool_rows.windows - 1) * down + patch_height) * row_size + part_width
 
     def shift_kernels(code: Code) -> None:
-        channels, filters, pool_width, width, parts, margin, kernel_stride, part_stride = code.constants(**layout)
+        channels, filters, pool_width, width, parts, margin, kernel_stride, stride = code.constants(**layout)
         kernel_height, kernel_width = code.constants(KERNEL_HEIGHT=rows.kernel, KERNEL_WIDTH=columns.kernel)
         for part in code.loop("part", code.split(parts, "my_parts")) if margin.value else ():
-            code.line(f"clear({code['shifted'] + part * part_stride}, {margin});")
+            code.line(f"clear({code['shifted'] + part * stride}, {margin});")
         for f, cell in code.parallel(filter=filters, cell=pool_width):
             own = code.pointer("own", code["shifted"] + margin + (f * pool_width + cell) * kernel_stride, "")
             for part in code.loop("part", parts):
-                code.line(f"clear({own + part * part_stride}, {kernel_stride});")
+                code.line(f"clear({own + part * stride}, {kernel_stride});")
             for kx, c in code.nest(["kx", "c"], [kernel_width, channels]):
                 along = (cell * (pool_columns.dilation * columns.stride) + kx * columns.dilation) * channels + c
-                to = code.pointer("to", own + along // width * part_stride + along % width, "")
+                to = code.pointer("to", own + along // width * stride + along % width, "")
                 for ky in code.loop("ky", kernel_height, pragma=UNROLL):
                     weight = code["weights"][ravel(ky, (kx, c, f), (kernel_width, channels, filters))]
                     code.line(f"{to[ky * rows.dilation * width]} = {weight};")
 
     def add_patch(code: Code, values: Index, part: Index, block: Range, patch: Index) -> None:
-        channels, filters, pool_width, width, _, margin, kernel_stride, part_stride = code.constants(**layout)
+        channels, filters, pool_width, width, _, margin, kernel_stride, stride = code.constants(**layout)
         row_stride, pooled_width = code.constants(ROW_STRIDE=row_size, POOLED_WIDTH=pool_columns.windows)
         tile.zero(code)
         filter_stride = pool_width * kernel_stride
-        own = code.pointer("own", code["shifted"] + part * part_stride + margin + block.begin * filter_stride)
+        own = code.pointer("own", code["shifted"] + part * stride + margin + block.begin * filter_stride)
         for f in code.loop("filter", block, pragma=NO_UNROLL, moves=[(own, filter_stride)]):
             at = patch * filters + f
             code.line(f"const real value = {values[at]}, *kernel = FORGOTTEN({own} + {code['offsets'][at]});")
@@ -162,13 +162,13 @@ def weight_jobs(kernel: Kernel, op: WeightGradient, plan: SparsePlan, setup: Set
                         for k in code.loop("k", run_stride, tile_columns * lanes, NO_UNROLL):
                             sum_tile(code, source, values, band, f, r, k)
 
-    def transpose_parts(code: Code, threads: Index, part_stride: Index) -> None:
+    def transpose_parts(code: Code) -> None:
         """The threads' sums lie filter by filter."""
         height, filters, length = code.constants(KERNEL_HEIGHT=rows.kernel, FILTERS=result.shape.channels, RUN=run)
         for (ky,) in code.parallel(ky=height):
             for f, k in code.nest(["filter", "k"], [filters, length]):
                 first = code["parts"] + f * (run_count * run_size) + ky * (stride or run_size) + k
-                total = call("sum_of_parts", first, threads, part_stride)
+                total = call("sum_of_parts", first, code.threads, part_stride(code, parts))
                 code.line(f"{code['result'][ravel(ky, (k, f), (length, filters))]} = {total};")
 
     parts = per_task(result, f"{result.role}_parts", result.shape.channels * run_count * run_size)
