@@ -20,7 +20,7 @@ def marked(source):
 
 def tiled_kernels(source):
     functions = re.findall(r"^KERNEL void (\w+)\((.*?)^}", source, re.MULTILINE | re.DOTALL)
-    return {name for name, body in functions if "FORGET(" in body}
+    return {name for name, body in functions if "MULTIPLY_ADD(" in body or "FORGOTTEN(" in body}
 
 
 def spills(assembly):

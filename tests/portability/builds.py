@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from convgen.backends.cpu import library, machine, toolchain
+from convgen.backends.cpu.emit.function import FunctionTable
 from convgen.runtime.cpu_engine import Library
 
 HERE = Path(__file__).parent
@@ -20,6 +21,12 @@ INSTRUCTIONS = {
     machine.AVX2: ("-march=haswell",),
     machine.AVX512: ("-march=skylake-avx512",),
     machine.NEON: ("-target", "aarch64-linux-gnu"),
+}
+ALGORITHMS = {
+    *("direct", "GEMM", "transposed GEMM", "Winograd", "sparse", "depthwise", "pack weights", "winograd weights"),
+    *(f"{name} weight gradient" for name in ("direct", "Winograd", "sparse", "depthwise")),
+    *("map", "reduction", "planar", "partial sums", "max pool", "argmax gather", "resample", "grid sample"),
+    *("crop or pad", "pad", "concat", "permute", "transpose", "shift kernels", "read input", "positions"),
 }
 ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -45,6 +52,18 @@ def library_source(model, chosen):
     request = model._state.build_request()
     everything, setup = Library(tuple(request.module.graphs)), machine.Setup(chosen, request.options)
     return library.library_source(request, library.plan_library(request, everything, setup))
+
+
+def record_algorithms(monkeypatch):
+    """A set that gains those of all the kernels that are printed from now on."""
+    used, function = set(), FunctionTable.function
+
+    def recording(table, job):
+        used.add(job.algorithm + " weight gradient" * job.name.endswith("_weight_grad"))
+        return function(table, job)
+
+    monkeypatch.setattr(FunctionTable, "function", recording)
+    return used
 
 
 def compile_for(chosen, compiler, *arguments):

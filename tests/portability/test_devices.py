@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.backends.cpu.emit import source
 from convgen.exporters.c import weights
-from convgen.util.resources import TEMPLATES
 from tests.exporters.test_standalone import assert_close, trained
-from tests.portability.builds import EVERY_KERNEL, needs
+from tests.portability.builds import ALGORITHMS, EVERY_KERNEL, needs, record_algorithms
 from tests.portability.devices import ARM_GCC, CORES, SOURCES, WARNINGS, WITH_NEWLIB, WITH_WASI, WITH_WASM_TOOLS, Job
 from tests.toys import compiled
 
@@ -18,7 +16,7 @@ from tests.toys import compiled
 COVERING = [("m0plus", "clang", "-O0"), ("m4", "gcc", "-O0"), ("m55", "gcc", "-O2"), ("m55", "clang", "-Os")]
 BUILDS = list(product(CORES, ("gcc", "clang"), ("-O0", "-O2", "-Os")))
 # Small devices' plans leave Winograd out, and four lanes gain nothing by planes.
-NOT_ON_SMALL_DEVICES = {"winograd", "winograd_kernels", "winograd_gradient", "planar"}
+NOT_ON_SMALL_DEVICES = {"Winograd", "winograd weights", "Winograd weight gradient", "planar"}
 FOR_CORTEX_M = [needs(ARM_GCC, "qemu-system-arm", "cc"), WITH_NEWLIB]
 
 
@@ -53,12 +51,10 @@ def predicting(tmp_path_factory):
 
 
 def test_the_model_has_every_kernel_that_small_devices_get(tmp_path, monkeypatch):
-    used, render = set(), source.render
-    monkeypatch.setattr(source, "render", lambda name, /, **values: used.add(name) or render(name, **values))
+    used = record_algorithms(monkeypatch)
     model, x, y = narrow_model()
     Job.of(model, tmp_path, x, y)
-    unused = (path for path in TEMPLATES.glob("c/kernels/*.c.jinja") if f"c/kernels/{path.name}" not in used)
-    assert {path.name.removesuffix(".c.jinja") for path in unused} == NOT_ON_SMALL_DEVICES
+    assert ALGORITHMS - used == NOT_ON_SMALL_DEVICES
 
 
 @pytest.mark.parametrize("kind", ["predicting", "training"])

@@ -14,7 +14,6 @@ import pytest
 import torch
 
 import convgen
-from convgen.backends.cpu.emit import function
 from convgen.backends.cpu.emit.units import Source, compilation_units
 from convgen.backends.cpu.machine import AVX2, AVX512, NEON
 from convgen.backends.cpu.toolchain import Toolchain, find_toolchain
@@ -22,6 +21,7 @@ from convgen.runtime import cache as build_cache
 from convgen.util.resources import TEMPLATES
 from tests.portability import assembly
 from tests.portability.builds import (
+    ALGORITHMS,
     ARM_LIBRARIES,
     EVERY_KERNEL,
     HERE,
@@ -32,6 +32,7 @@ from tests.portability.builds import (
     generated,
     library_source,
     needs,
+    record_algorithms,
 )
 from tests.portability.builds import run as run_program
 from tests.portability.sanitizers import run_sanitized
@@ -101,15 +102,10 @@ def test_no_compiler_at_all_names_the_extra(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("chosen", [AVX2, AVX512, NEON], ids=lambda chosen: chosen.name)
-def test_one_network_uses_every_kernel_template(chosen, monkeypatch):
-    used, render = set(), function.render
-    monkeypatch.setattr(function, "render", lambda name, /, **values: used.add(name) or render(name, **values))
+def test_one_network_uses_every_algorithm(chosen, monkeypatch):
+    used = record_algorithms(monkeypatch)
     generated(every_kernel(), chosen)
-    templates = {path.relative_to(TEMPLATES).as_posix() for path in TEMPLATES.glob("backends/cpu/kernels/*.c.jinja")}
-    assert templates
-    if chosen is NEON:
-        templates.remove("backends/cpu/kernels/planar.c.jinja")  # four lanes gain nothing by it
-    assert not templates - used, f"add layers to {EVERY_KERNEL.name}"
+    assert used == ALGORITHMS - ({"planar"} if chosen is NEON else set())  # four lanes gain nothing by planes
 
 
 @pytest.fixture(scope="module")

@@ -60,3 +60,18 @@ def test_splitting_every_body_changes_no_result(batch, tmp_path, monkeypatch):
     x, y = pair.samples(batch)
     assert_close(*pair.predictions(x), "the output")
     pair.assert_same_gradients(x, y)
+
+
+def test_lenet_is_short_and_has_nothing_that_it_does_not_use(monkeypatch):
+    monkeypatch.setattr(toolchain.Toolchain, "machine", AVX512)
+    training = c_files(MODELS / "lenet.net", threads=2)["lenet.c"]
+    assert training.count("\n") < 1000
+    assert not re.findall(r"GROUPS|PHASES|SEGMENTS|_table\b|[*/%] 1\b|< 1;", training)
+
+
+def test_a_shared_function_is_named_for_no_layer(monkeypatch):
+    monkeypatch.setattr(toolchain.Toolchain, "machine", AVX512)
+    training = c_files(MODELS / "resnet20.net", threads=2)["resnet20.c"]
+    shared = re.findall(r"Serves\b.*?^KERNEL void (\w+)", training, re.MULTILINE | re.DOTALL)
+    assert "conv_forward_16x32x32" in shared
+    assert not [name for name in shared if re.search(r"basic|down|conv\d|norm\d", name)]
