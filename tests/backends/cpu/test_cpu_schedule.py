@@ -111,7 +111,7 @@ def test_blocks_of_pixels_go_through_every_panel(batch, l2_bytes, tmp_path, monk
 
 
 def test_profile_names_kernels_algorithms_and_peaks(monkeypatch):
-    monkeypatch.setattr("convgen.profiling._LEAST_SHARE", 0)  # so that no timing decides which rows there are
+    monkeypatch.setattr("convgen.profiling._MIN_SHARE", 0)  # so that no timing decides which rows there are
     report = profile(parse_model(NORMALISED.format(2), "model.net"), BuildOptions(batch=8, threads=2), seconds=0)
     contractions = [line for line in report.splitlines() if "conv2_" in line and "GFLOP/s" in line]
     assert len(contractions) == 3
