@@ -90,7 +90,7 @@ def cached_array(source: Path, name: str, parts: Iterable[Array], shape: tuple[i
                 progress.update(part.nbytes)
                 yield "values", part
 
-    if is_small(length):
+    if length <= SMALL:
         return concatenate_blocks(parts).reshape(shape)
     return cached(source, name, file_signatures([str(source)]), contents)["values"].reshape(shape)
 
@@ -162,10 +162,6 @@ def _is_unused(path: Path) -> bool:
     return True
 
 
-def is_small(length: int) -> bool:
-    return length <= SMALL
-
-
 def data_folder() -> Path:
     """The data cache. The system's temporary folder is avoided, as it may be a RAM disk."""
     folder = cache_folder() / "data"
@@ -205,7 +201,7 @@ def concatenate_blocks(parts: Iterable[Array], length: int | None = None) -> Arr
     held, size, rest = [], 0, iter(parts)
     for part in rest:
         held.append(part)
-        if not is_small(size := size + part.nbytes):
+        if (size := size + part.nbytes) > SMALL:
             break
     else:
         return np.concatenate(held, out=np.empty((sum(map(len, held)), *held[0].shape[1:]), held[0].dtype))

@@ -20,7 +20,7 @@ _WILDCARD = re.compile(r"(\*+|\?|\[[^]]+\])")
 
 @dataclass(frozen=True)
 class Globs:
-    """Its text, which `parse` reads, serves wherever a path to data does."""
+    """Patterns for images and targets. Their text, which `parse` reads, serves wherever a path to data does."""
 
     images: str
     targets: str | None = None
@@ -37,7 +37,7 @@ class Globs:
         return Globs(**given)
 
     def under(self, folder: Path) -> "Globs":
-        """With relative patterns leading from `folder`."""
+        """The same patterns, with relative ones leading from `folder`."""
 
         def placed(pattern: str) -> str:
             path = folder / expanduser(pattern)  # noqa: PTH111 (Path's own fails on a name like ~$data)
@@ -57,7 +57,7 @@ class Globs:
         return bool(matches(self.images))
 
     def line(self, part: Part = "train") -> str:
-        """As a model file has it, for that part."""
+        """The model file's line that gives these patterns for a part."""
         return setting_for(part) + "".join(f' {name}="{pattern}"' for name, pattern in vars(self).items() if pattern)
 
     def __str__(self) -> str:

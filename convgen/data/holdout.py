@@ -185,7 +185,7 @@ class SampleRecord:
         return _among(hashes, _unpacked(self.held_out))
 
     def merged(self, earlier: "SampleRecord") -> "SampleRecord":
-        """With what the run's starting weights were trained on. If they may have seen anything, nothing is held out."""
+        """Adds the starting weights' record. If they may have been trained on anything, nothing is held out."""
         trained = _packed(_distinct(np.concatenate([_unpacked(self.trained), _unpacked(earlier.trained)])))
         unrecorded = (*self.unrecorded, *earlier.unrecorded)
         return SampleRecord(trained, "" if earlier.unrecorded else self.held_out, unrecorded)

@@ -12,7 +12,7 @@ from convgen.data.arrays import blocks, check_finite
 from convgen.data.listing import files_under, is_image
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import counted, listed, natural_sorted
-from convgen.data.readers.images.errors import past_bad_images
+from convgen.data.readers.errors import past_bad_images
 from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform, fits_images
 from convgen.data.readers.numpy_files import ArrayFile
@@ -57,7 +57,7 @@ def _inputs_under(folder: Path, spec: ModelSpec, is_output: Callable[[str], bool
             return images
         return [file for file in files if (path := Path(file)).parent == folder and reader_of(path)] or images
 
-    def note_left_out(left_out: set[str], why: str) -> None:
+    def name_unused(left_out: set[str], why: str) -> None:
         if names := [os.path.relpath(file, folder) for file in files if file in left_out]:
             note(f"left out {counted(len(names), 'file')} of {folder}, {why}: {listed(names)}")
 
@@ -66,12 +66,10 @@ def _inputs_under(folder: Path, spec: ModelSpec, is_output: Callable[[str], bool
     usable = usable_among([file for file in files if file not in outputs]) or usable_among(files)
     if not usable:
         raise Error(f"{folder} holds no images, arrays or tables" + f". It has {listed(files)}" * bool(files))
-    targets = _targets_among(usable, folder, spec)
-    note_left_out(outputs.difference(usable), "as earlier predictions")
-    note_left_out(
-        {*files}.difference(usable, outputs), f"beside its {'images' if is_image(usable[0]) else 'data files'}"
-    )
-    note_left_out(targets, "as the targets of others")
+    targets, kind = _targets_among(usable, folder, spec), "images" if is_image(usable[0]) else "data files"
+    name_unused(outputs.difference(usable), "as earlier predictions")
+    name_unused({*files}.difference(usable, outputs), f"beside its {kind}")
+    name_unused(targets, "as the targets of others")
     return [Path(file) for file in usable if file not in targets]
 
 

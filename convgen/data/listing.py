@@ -49,7 +49,7 @@ def image_finder(paths: Iterable[str]) -> Callable[[str], list[str]]:
 
 
 def common_folder(paths: Iterable[str]) -> Path:
-    """The deepest that all these files lie under."""
+    """The deepest folder that all these files lie under."""
     return Path(os.path.commonpath({path.rpartition("/")[0] or "/" for path in paths}))
 
 
@@ -89,12 +89,12 @@ class Folder:
 
     @property
     def folders(self) -> list["Folder"]:
-        """In natural order."""
+        """Its subfolders, in natural order."""
         return self._content[0]
 
     @property
     def images(self) -> list[str]:
-        """Those directly in it, in no order."""
+        """The image files directly in it, in no order."""
         return self._content[1]
 
     @property
@@ -103,7 +103,7 @@ class Folder:
         return self._content[2]
 
     def files(self, *suffixes: str) -> list[Path]:
-        """Those of `others` that have one of the suffixes, in natural order."""
+        """Its files that are no images and have one of the suffixes, in natural order."""
         return [*map(Path, natural_sorted(path for path in self.others if path.lower().endswith(suffixes)))]
 
     def walk(self) -> Iterator["Folder"]:
@@ -147,7 +147,7 @@ class Folder:
         return name_key(self.name) in ("runs", "build", "checkpoints") and bool(self.images) and not has_results
 
     def image_folders(self) -> list["Folder"]:
-        """Those under it that directly hold images which may be samples."""
+        """The folders from here down that directly hold images which may be samples."""
         inner = (each for each in self.folders if not each.is_output and each.name.lower() != "thumbs")
         return [self] * bool(self.images) + [folder for each in inner for folder in each.image_folders()]
 
@@ -162,5 +162,5 @@ class Folder:
 
 
 def files_under(folder: str | Path) -> Iterator[str]:
-    """At any depth, in no order."""
+    """The files at any depth, in no order."""
     return (path for each in Folder(folder).walk() for path in each.images + each.others)

@@ -44,7 +44,7 @@ Void: TypeAlias = Annotated[
 
 @dataclass(frozen=True)
 class ImageOptions(Options):
-    """None leaves a field to be inferred."""
+    """The `image` line. None leaves a field to be inferred."""
 
     white: Positive | None = None  # the value that the model gets for a white pixel
     raw: Literal["all", "deep"] | None = None  # which files keep their numbers: all, or those of more than 8 bits
@@ -60,7 +60,7 @@ class ImageOptions(Options):
 
 @dataclass(frozen=True)
 class MaskOptions(Options):
-    """One of the first four fields is the encoding. With none of them, it is inferred."""
+    """The `mask` line. One of the first four fields is the encoding. With none of them, it is inferred."""
 
     threshold: Natural | None = None  # values above it are class 1
     numbers: bool | None = None  # greys and palette indices are class numbers
@@ -104,7 +104,7 @@ def _delimiter(value: object) -> str | None:
 
 @dataclass(frozen=True)
 class TableOptions(Options):
-    """None leaves a field to be inferred."""
+    """The `table` line. None leaves a field to be inferred."""
 
     header: bool | None = None
     decimal: Decimal | None = None
@@ -146,7 +146,7 @@ class Schema:
         return self in (Schema(), Schema(resize="crop", version=1))
 
     def upgraded(self) -> "Schema":
-        """For a new run from version 1's weights: it keeps their units, but crops and rounds nothing away."""
+        """The schema of a new run from version 1's weights: it keeps their units, but crops and rounds nothing away."""
         if self.version == VERSION:
             return self
         if self.is_blank:
@@ -175,12 +175,9 @@ def is_named(columns: tuple[str, ...]) -> bool:
 
 
 def _from_fields(default: _Value, stored: dict[str, Any]) -> _Value:
-    values = {
-        name: _from_fields(old, stored[name]) if is_dataclass(old) else _frozen(stored[name])
-        for name, old in vars(default).items()
-        if name in stored
-    }
-    return type(default)(**values)
+    values = {name: _frozen(stored[name]) for name in vars(default) if name in stored}
+    nested = {name: _from_fields(old, stored[name]) for name in values if is_dataclass(old := getattr(default, name))}
+    return type(default)(**values | nested)
 
 
 def _frozen(value: Any) -> Any:

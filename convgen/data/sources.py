@@ -1,13 +1,12 @@
 """A data set by its name, its path or its arrays, and what lies in it unused."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from os import PathLike, fspath
-from os.path import expanduser
+from os.path import expanduser, splitext
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
@@ -17,7 +16,7 @@ from convgen.data.arrays import as_inputs, as_numbers
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder, files_under
 from convgen.data.model_spec import ModelSpec, Unlabelled
-from convgen.data.names import Part, Parts, counted, listed, natural_sorted, part_of
+from convgen.data.names import Part, Parts, counted, group_by, listed, natural_sorted, part_of
 from convgen.data.readers import idx
 from convgen.data.readers.downloads import DOWNLOADS, NAMES, place_of
 from convgen.data.reshaping import fit_to_model, with_inputs_as_targets
@@ -157,11 +156,8 @@ def left_out(roots: Sequence[Path], splits: Sequence[Split]) -> list[str]:
 
 def _described(root: Path, paths: Iterable[str]) -> list[str]:
     """A line for the files of each top folder and extension."""
-    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for path in paths:
-        inside = os.path.relpath(path, root) if not path.startswith(f"{root}/") else path[len(str(root)) + 1 :]
-        top, _, rest = inside.partition("/")
-        groups[top if rest else "", os.path.splitext(inside)[1].lower()].append(inside)  # noqa: PTH122
+    inside = (path[len(str(root).rstrip("/")) + 1 :] for path in paths)
+    groups = group_by(inside, lambda name: (name[: max(0, name.find("/"))], splitext(name)[1].lower()))  # noqa: PTH122
     lines = []
     for (top, _), names in sorted(groups.items(), key=lambda item: (-len(item[1]), item[0])):
         why = ", which `evaluate --data` scores if they have labels" * (part_of(top) == "test")

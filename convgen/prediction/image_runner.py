@@ -9,7 +9,7 @@ from math import ceil
 import numpy as np
 
 from convgen.data.model_spec import ModelSpec
-from convgen.data.readers.images.errors import past_bad_images
+from convgen.data.readers.errors import past_bad_images
 from convgen.data.readers.images.files import image_size, whole_pages
 from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform

@@ -12,9 +12,9 @@ from convgen.api import Model
 from convgen.data.inputs import Samples, input_streams, read_images
 from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec
+from convgen.data.readers.errors import past_bad_images
 from convgen.data.readers.images.decoded import PageName
-from convgen.data.readers.images.errors import past_bad_images
-from convgen.data.readers.images.files import image_size, page_names
+from convgen.data.readers.images.files import image_size, page_headers
 from convgen.data.readers.images.formats import opened_image, pages_in
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.errors import Error
@@ -136,7 +136,7 @@ class MapWriter:
 
     def _check_single(self, out: Path, overwrite: bool) -> None:
         first, *others = map(str, self._files)
-        if others or not is_image(first) or len(page_names(first, ImageTransform.of_inputs(self._spec, first))) > 1:
+        if others or not is_image(first) or len(page_headers(first, ImageTransform.of_inputs(self._spec, first))) > 1:
             raise Error(f"{out} can hold the result of one image. For more, give a folder")
         is_mask = self._post.kind == "mask" and len(self._spec.output_shape) == 3
         if not is_mask and not self._image_scale(first):

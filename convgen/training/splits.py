@@ -19,7 +19,7 @@ from convgen.data.holdout import (
 )
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import Part
-from convgen.data.readers.images.errors import BadImages, collect_bad_images
+from convgen.data.readers.errors import BadImages, collect_bad_images
 from convgen.data.schema import Schema
 from convgen.data.sources import Dataset, Source, is_arrays, left_out, open_dataset
 from convgen.data.split import Split

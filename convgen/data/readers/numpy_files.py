@@ -116,7 +116,8 @@ def find(place: Folder, spec: ModelSpec) -> Parts:
         if role == "inputs"
     }
     if path.is_file() and not parts:
-        raise _no_inputs(path, arrays, ", but no inputs. Name the arrays x and y, or x_train, y_train, x_test, y_test")
+        hint = "Name the arrays x and y, or x_train, y_train, x_test, y_test"
+        raise Error(f"{path} holds {listed([each.name for each in arrays]) or 'no arrays'}, but no inputs. {hint}")
     return parts
 
 
@@ -125,24 +126,16 @@ def inputs(path: Path, _: ModelSpec) -> Array:
     named = arrays if len(arrays) == 1 else [each for each in arrays if each.role == "inputs"]
     chosen = [each for each in named if part_of(each.name) == "test"] or named
     if len(chosen) != 1:
-        raise _no_inputs(path, arrays, ". Name the array to predict from x or x_test")
+        names = listed([each.name for each in arrays]) or "no arrays"
+        raise Error(f"{path} holds {names}. Name the array to predict from x or x_test")
     if others := [each.name for each in arrays if each != chosen[0]]:
         note(f"predicting from {chosen[0]}; left out {counted(len(others), 'array')}: {listed(others)}")
     return chosen[0].read()
 
 
-def _no_inputs(path: Path, arrays: list[ArrayFile], ending: str) -> Error:
-    return Error(f"{path} holds {listed([each.name for each in arrays]) or 'no arrays'}{ending}")
-
-
 def _holds_groups(array: ArrayFile, group: str | int | None) -> bool:
     """`subject` and `subject_train` do for `group subject`."""
     return isinstance(group, str) and [word for word in words(array.name) if not part_of(word)] == words(group)
-
-
-def _by_value(groups: Array) -> Array:
-    """Group 3.0 is group 3."""
-    return groups.astype(int) if groups.dtype.kind == "f" and not (groups % 1).any() else groups
 
 
 def _targets_beside(inputs: ArrayFile) -> ArrayFile | None:
@@ -159,17 +152,14 @@ def _read(
     inputs: ArrayFile, targets: ArrayFile | None, groups: ArrayFile | None = None, unused: Sequence[ArrayFile] = ()
 ) -> Split:
     values, names = inputs.read(), [each.name for each in unused if each.path == inputs.path]
-    split = Split(
-        values,
-        values,
-        str(inputs),
-        Schema("input"),
-        groups=_by_value(groups.read().ravel()) if groups else None,
-        other_files=[str(each.path) for each in (inputs, targets, groups) if each],
-        left_out=(f"{counted(len(names), 'array')} of {inputs.path}: {listed(names)}",) if names else (),
-    )
-    if split.groups is not None and len(split.groups) != len(values):
-        raise Error(f"{groups} has {len(split.groups):,} groups, but there are {len(values):,} inputs")
+    files = [str(each.path) for each in (inputs, targets, groups) if each]
+    left_out = (f"{counted(len(names), 'array')} of {inputs.path}: {listed(names)}",) if names else ()
+    split = Split(values, values, str(inputs), Schema("input"), other_files=files, left_out=left_out)
+    if groups:
+        if len(ids := groups.read().ravel()) != len(values):
+            raise Error(f"{groups} has {len(ids):,} groups, but there are {len(values):,} inputs")
+        are_whole = ids.dtype.kind == "f" and not (ids % 1).any()  # group 3.0 is group 3
+        split = replace(split, groups=ids.astype(int) if are_whole else ids)
     if not targets:
         return split
     origin = f"{inputs.name} and {targets}" if targets.member else f"{inputs} and {targets.path.name}"

@@ -53,7 +53,7 @@ def find_parts(top: Folder | Globs, spec: ModelSpec) -> Parts:
 
 
 def reader_of(file: Path) -> Reader | None:
-    """The one that gives this file's inputs to `predict`. Images have none."""
+    """The reader that gives this file's inputs to `predict`. Images have none."""
     return next((reader for reader in READERS if reader.takes_file(file)), None)
 
 
@@ -125,7 +125,7 @@ def _find_in_only_folder(top: Folder, spec: ModelSpec) -> Parts:
 
 
 def _find_unlabelled(top: Folder, spec: ModelSpec) -> Parts:
-    """Any folder of images will do."""
+    """The last resort: any folder of images, with no labels."""
     return _by_part(_part_folders(top, spec), spec, labelled=False) or class_folders.find_images(top, spec)
 
 
@@ -141,7 +141,7 @@ def _unless_beside_arrays(images: Parts, folder: Folder, spec: ModelSpec) -> Par
 
 
 def _part_folders(top: Folder, spec: ModelSpec) -> dict[Part, list[Folder]]:
-    """Those named like train, val and test, unless they are classes. The shortest name comes first."""
+    """The subfolders named like train, val and test, unless they are classes. The shortest name comes first."""
     by_name = group_by(sorted(top.folders, key=lambda each: -len(each.name)), lambda each: part_of(each.name))
     if not (places := {part: folders[::-1] for part, folders in by_name.items() if part}):
         return {}

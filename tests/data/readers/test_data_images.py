@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 import convgen
-from convgen.data.readers.images import errors, loader
+from convgen.data.readers import errors
+from convgen.data.readers.images import loader
 from convgen.data.readers.images.files import as_image, image_size
 from convgen.data.schema import Schema
 from convgen.training.splits import evaluation_split

@@ -13,8 +13,8 @@ from typing import TypeAlias
 from convgen.data.listing import Folder, image_finder, is_image, stem_of
 from convgen.data.model_spec import ModelSpec, Unlabelled
 from convgen.data.names import Part, Parts, name_key, part_of, stems, tidy
+from convgen.data.readers.errors import BadImages
 from convgen.data.readers.folders.pairing import pair
-from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.tabular.formats import SUFFIXES, opened
 from convgen.data.readers.tabular.table import Table
 from convgen.data.split import Split
@@ -35,7 +35,7 @@ class ImageTable:
     images: list[list[str]]  # for each row, those that fit
 
     def other_columns(self) -> tuple[list[int], list[int]]:
-        """Those named like labels, and the rest."""
+        """The columns beside that of the images: those named like labels, and the rest."""
         columns = [at for at in range(len(self.table.names)) if at != self.column]
         named = [at for at in columns if stems(self.table.names[at]) & _LABEL_WORDS]
         return named, [at for at in columns if at not in named]
@@ -73,7 +73,7 @@ def adds_to_names(file: Path) -> bool:
 
 
 def conflicting_table(folder: Folder, classes: Mapping[str, Sequence[str]], spec: ModelSpec) -> Path | None:
-    """One that names the images of these class folders, and gives them other labels."""
+    """A table that names the images of these class folders, and gives them other labels."""
     class_of = {path: name for name, paths in classes.items() for path in paths}
     for found in _image_tables(folder, [*class_of], SUFFIXES):
         named, others = found.other_columns()
@@ -134,11 +134,6 @@ class _SplitList:
     paths: set[str]
     missing: list[str]  # lines that name no sample
 
-    @property
-    def fits(self) -> bool:
-        """A text of another kind may name a sample by chance."""
-        return len(self.paths) >= max(1, len(self.missing))
-
 
 def listed_parts(folder: Folder, paths: Iterable[str], read: _ReadListed, task: str = "") -> Parts:
     """The parts that lists divide `paths` into. `read` makes the samples of a list's file and its images."""
@@ -164,10 +159,11 @@ def _lists_near(folder: Folder, paths: Iterable[str], task: str) -> dict[Part, _
     if not candidates:
         return {}
     find = image_finder(images := {*paths})
-    found = {
-        place: {part: _read_list(file, find) for part, file in files.items()} for place, files in candidates.items()
-    }
-    found = {place: lists for place, lists in found.items() if any(each.fits for each in lists.values())}
+    found = {}
+    for place, files in candidates.items():
+        lists = {part: _read_list(file, find) for part, file in files.items()}
+        if any(len(each.paths) >= max(1, len(each.missing)) for each in lists.values()):  # not only by chance
+            found[place] = lists
     fitting = [lists for place, lists in found.items() if stems(place.name) & stems(task)] or [*found.values()]
     fitting = [lists for lists in fitting if not any(each.missing for each in lists.values())] or fitting
     if not fitting:

@@ -25,7 +25,7 @@ _NOT_CLASSES = {"unknown", "unlabeled", "unlabelled", "unsorted", "no label", "a
 
 
 def given_classes(spec: ModelSpec) -> set[str]:
-    """Those that the model file states, or that the model has learnt."""
+    """The keys of the classes that the model file states, or that the model has learnt."""
     learnt = spec.schema.output_names(spec.classes) if spec.known and not spec.gives_map else ()
     return {*map(name_key, spec.class_names or learnt)}
 
@@ -91,7 +91,7 @@ def class_parts(top: Folder, spec: ModelSpec) -> Parts:
 
 
 def _is_class(folder: Folder, spec: ModelSpec) -> bool:
-    """For a folder with none beside it. In a part it is a class, unless its name says that it only holds the images."""
+    """Whether a lone folder is a class. In a part it is, unless its name says that it only holds the images."""
     if (name := name_key(folder.name)) in given_classes(spec):
         return True
     is_in_part = bool(folder.images) and any(map(part_of, folder.trail[:-1]))
@@ -130,7 +130,7 @@ def _check_readable(top: Folder, spec: ModelSpec) -> None:
 
 
 def _line(folder: Folder, pattern: str, targets: object = None) -> str:
-    """For the part that `folder` belongs to."""
+    """The model file's line for a pattern under `folder`."""
     return Globs(f"{folder}/{pattern}", str(targets) if targets else None).line(folder.part or "train")
 
 
@@ -168,7 +168,10 @@ def _without_parts(top: Folder, classes: dict[str, list[str]], spec: ModelSpec) 
 
 def _check_nesting(top: Folder, classes: dict[str, list[str]], spec: ModelSpec) -> None:
     """Where classes have folders of their own, these may be parts or the real classes."""
-    inners = {name: _folders_of(paths, len(top.path) + len(name) + 2) for name, paths in classes.items()}
+    inners = {}
+    for name, paths in classes.items():
+        start = len(f"{top}/{name}/")
+        inners[name] = natural_sorted({path[start:end] for path in paths if (end := path.find("/", start)) > 0})
     plain = {name for name, inner in inners.items() if not inner}
     for name, inner in inners.items():
         parts = {*map(part_of, inner)} - {None}
@@ -188,13 +191,8 @@ def _check_nesting(top: Folder, classes: dict[str, list[str]], spec: ModelSpec) 
         raise ambiguous(reason, _line(top, "*/**"), _line(top, "*/*/**"))
 
 
-def _folders_of(paths: list[str], start: int) -> list[str]:
-    """The names of those that begin at `start` in the paths."""
-    return natural_sorted({path[start:end] for path in paths if (end := path.find("/", start)) > 0})
-
-
 def find_images(top: Folder, spec: ModelSpec) -> Parts:
-    """With no class folders."""
+    """The images of a folder that has no class folders."""
 
     def read() -> Split:
         paths = samples_under(top, spec)

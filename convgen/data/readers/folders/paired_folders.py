@@ -214,7 +214,7 @@ def _without(found: list[Match], paths: set[str]) -> list[Match]:
 
 
 def _sample_names(found: list[Match]) -> dict[str, str]:
-    """Without the folders that the pattern spells out, and those of parts."""
+    """Each match's name for pairing, without the folders that the pattern spells out or that are parts."""
     trails = {each.folder.trail for each in found}
     fixed = {at for at, names in enumerate(zip(*trails, strict=False)) if len({*names}) == 1}
     kept = {trail: [name for at, name in enumerate(trail) if at not in fixed and not part_of(name)] for trail in trails}

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from convgen.data.listing import Folder, common_folder, stem_of
 from convgen.data.names import group_by, part_of, shared_ending, shared_start, stems, tidy, words
-from convgen.data.readers.images.errors import BadImages
+from convgen.data.readers.errors import BadImages
 from convgen.data.roles import INPUT_WORDS, PREVIEW_WORDS, TARGET_WORDS, Role, role_of, spaced
 from convgen.errors import Error
 
@@ -41,7 +41,7 @@ class ImageSet:
 
     @property
     def kind(self) -> list[str]:
-        """The same in every part."""
+        """The words that identify the set in every part."""
         return [*(word for word in words(spaced(self.folder)) if not part_of(word)), self.tag]
 
     @property

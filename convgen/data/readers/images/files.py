@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from convgen.data.readers.errors import BadImages
 from convgen.data.readers.images.conversion import Bands, resized, stacked
 from convgen.data.readers.images.decoded import NO_LEVELS, PAGE_INFO, TYPES, Images, PageInfo, PageName, default_palette
-from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.formats import Page, memory_for, opened_image, pages_in
 from convgen.data.readers.images.mask_pixels import read_mask, target_info
 from convgen.data.readers.images.transform import ImageTransform, as_inputs
@@ -44,14 +44,10 @@ def read_images(paths: Sequence[str], transform: ImageTransform, orientations: S
     return Images(np.concatenate(pixels, out=joined), np.array(info, PAGE_INFO), np.concatenate(levels), errors)
 
 
-def page_names(path: str, transform: ImageTransform) -> list[str]:
-    """A name for each sample in a file. A bad file keeps its path, and reading it says what is wrong."""
-    try:
-        with opened_image(path) as file:
-            pages = pages_for(file, transform)
-    except BadImages:
-        return [path]
-    return [PageName.of(path, number, len(pages), page.size[::-1]) for number, page in enumerate(pages)]
+def page_headers(path: str, transform: ImageTransform) -> list[Page]:
+    """A page for each sample in a file. They cannot be loaded, as the file is closed again."""
+    with opened_image(path) as file:
+        return _pages(file, transform)
 
 
 def whole_pages(
@@ -60,7 +56,7 @@ def whole_pages(
     """Each page in turn, uncropped. `scaled` gives the height and width to read it at, from its own."""
     errors: list[str] = []
     with opened_image(path) as file:
-        pages = pages_for(file, transform, may_reduce=False)
+        pages = _pages(file, transform, may_reduce=False)
         for number, page in enumerate(pages):
             name = PageName.of(path, number, len(pages), page.size[::-1])
             size = scaled(name.size)
@@ -91,7 +87,7 @@ def _hash(file: IO[bytes]) -> int:
     return digest.intdigest()
 
 
-def pages_for(file: IO[bytes], transform: ImageTransform, *, may_reduce: bool = True) -> list[Page]:
+def _pages(file: IO[bytes], transform: ImageTransform, *, may_reduce: bool = True) -> list[Page]:
     channels, how = transform.shape[0], transform.image.pages
     least_side = _SPARE_DETAIL * max(transform.shape[1:]) if may_reduce and not transform.is_mask else 0
     pages = stacked(pages_in(file, None if how else channels, least_side), channels, how)
@@ -103,7 +99,7 @@ def _read_pages(file: IO[bytes], transform: ImageTransform, orientation: int = 1
         from convgen.data.readers.images.version1 import first_page
 
         return [first_page(file, transform)]
-    return [_read_page(page.turned(orientation), transform) for page in pages_for(file, transform)]
+    return [_read_page(page.turned(orientation), transform) for page in _pages(file, transform)]
 
 
 def _read_page(page: Page, transform: ImageTransform) -> _DecodedPage:

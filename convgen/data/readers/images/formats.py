@@ -6,30 +6,23 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO, Any, Literal, NamedTuple, TypeAlias
+from typing import IO, Any, Literal, TypeAlias
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from convgen.data.readers.extras import import_extra
-from convgen.data.readers.images.errors import BadImages
+from convgen.data.readers.errors import BadImages, import_extra
 from convgen.runtime.engine import Array
 from convgen.util.forking import fork_safe_lock
 
 Pixels: TypeAlias = Image.Image | Array  # 8 bits in one of Pillow's modes; or rows, columns and bands of any type
+_Decoder: TypeAlias = tuple[Callable[[], Array], int, int]  # with the bands and white, where Pillow would lose bits
 
 MAX_BYTES = 2_000_000_000  # of one decoded page
 MAX_PIXELS = 500_000_000
 _LARGE = 200_000_000  # bytes
-_TRANSPOSES = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# Pillow's names for the EXIF orientations 2 to 8.
+_TRANSPOSES = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 
 _large_page = fork_safe_lock()
 # Pillow warns of odd metadata and of large photos, and reads them well.
@@ -68,7 +61,7 @@ class Page:
         return Page(size, load, bands, colours, white, band_bytes, None if bands % 2 else "straight", is_lossy=is_lossy)
 
     def turned(self, orientation: int) -> "Page":
-        """As a viewer shows it with this EXIF orientation, unless it has one of its own."""
+        """The page turned by an EXIF orientation, unless it has one of its own."""
         if orientation == 1 or self.orientation != 1:
             return self
         size = oriented_size(self.size, orientation)
@@ -100,17 +93,9 @@ def oriented(pixels: Pixels, orientation: int) -> Pixels:
     if orientation == 1:
         return pixels
     if isinstance(pixels, Image.Image):
-        return pixels.transpose(_TRANSPOSES[orientation])
+        return pixels.transpose(Image.Transpose[_TRANSPOSES[orientation - 2]])
     upright = pixels.swapaxes(0, 1) if orientation > 4 else pixels
     return upright[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
-
-
-class _Decoder(NamedTuple):
-    """For an image whose numbers Pillow would cut or scale."""
-
-    decode: Callable[[], Array]
-    bands: int
-    white: int
 
 
 @contextmanager
@@ -168,7 +153,7 @@ def _pillow_pages(file: IO[bytes], least_side: int) -> list[Page]:
         image.draft(None, (least_side, least_side))
     orientation = _png_orientation(image, file) if image.format == "PNG" else orientation_of(image)
     if decoder:
-        bands, white = decoder.bands, decoder.white
+        decode, bands, white = decoder
     elif image.mode.startswith(("I", "F")):
         bands, white = 1, 0 if image.mode == "F" else 65535
     else:
@@ -176,7 +161,7 @@ def _pillow_pages(file: IO[bytes], least_side: int) -> list[Page]:
 
     def load(frame: int) -> Pixels:
         if decoder:
-            return decoder.decode().reshape(size[1], size[0], -1)
+            return decode().reshape(size[1], size[0], -1)
         image.seek(frame)
         pixels = loaded(image.copy() if len(frames) > 1 else image)
         return np.asarray(pixels, np.uint16) if white == 65535 else pixels
@@ -223,7 +208,7 @@ def _png_decoder(image: Any, file: IO[bytes]) -> _Decoder | None:
         values |= bytes_as(mode[:-1] + "L")
         return values
 
-    return _Decoder(decode, mode.index(";"), 65535)
+    return decode, mode.index(";"), 65535
 
 
 def _pnm_decoder(image: Any, file: IO[bytes]) -> _Decoder | None:
@@ -240,7 +225,7 @@ def _pnm_decoder(image: Any, file: IO[bytes]) -> _Decoder | None:
             return np.array(re.sub(rb"#.*", b"", content).split()[:count]).astype(dtype)
         return np.frombuffer(content, dtype, count)
 
-    return _Decoder(decode, bands, white)
+    return decode, bands, white
 
 
 def _jpeg2000_decoder(image: Any, file: IO[bytes]) -> _Decoder | None:
@@ -261,7 +246,7 @@ def _avif_decoder(image: Any, file: IO[bytes]) -> _Decoder | None:
 
 def _imagecodecs_decoder(codec: str, image: Any, file: IO[bytes], white: int) -> _Decoder:
     decode = getattr(import_extra("imagecodecs", "images", f"{image.format} of more than 8 bits"), f"{codec}_decode")
-    return _Decoder(lambda: decode(_bytes_at(file, 0)), len(image.getbands()), white)
+    return lambda: decode(_bytes_at(file, 0)), len(image.getbands()), white
 
 
 _DECODERS = {"PNG": _png_decoder, "PPM": _pnm_decoder, "JPEG2000": _jpeg2000_decoder, "AVIF": _avif_decoder}

@@ -18,8 +18,8 @@ from numpy.typing import ArrayLike
 
 from convgen.data.arrays import indices_in
 from convgen.data.cache import Contents, Entry, cached, file_signatures
+from convgen.data.readers.errors import BadImages
 from convgen.data.readers.images.decoded import PAGE_INFO, TYPES, Images
-from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.transform import ImageTransform, as_inputs
 from convgen.errors import Error
 from convgen.runtime.engine import Array

@@ -1,6 +1,6 @@
 """Makes samples of image files, wherever they were found. Each page of a file is a sample."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,8 +9,8 @@ import numpy as np
 
 from convgen.data.model_spec import ModelSpec, sizes
 from convgen.data.names import counted, stems
+from convgen.data.readers.errors import BadImages, collect_bad_images
 from convgen.data.readers.images.decoded import Images
-from convgen.data.readers.images.errors import BadImages, collect_bad_images
 from convgen.data.readers.images.loader import cached_images
 from convgen.data.readers.images.mask_encoding import Masks
 from convgen.data.readers.images.transform import ImageTransform, as_inputs, inferred_options, rescaled
@@ -71,7 +71,7 @@ def pair_split(source: Path, paths: Sequence[str], target_paths: Sequence[str], 
 def _split_of(
     source: Path, paths: Sequence[str], images: Images, transform: ImageTransform, classes: Array | None = None
 ) -> Split:
-    """With the images as their own targets. `classes` has each file's."""
+    """A split with the images as their own targets. `classes` has each file's class."""
     name, channels = partial(images.name, paths), transform.shape[0]
     options = ImageOptions() if transform.version == 1 else inferred_options(images, transform.image, channels)
     inputs, errors = as_inputs(images, replace(transform, image=options), name)
@@ -87,7 +87,7 @@ def _split_of(
         checksum=images.checksum if np.may_share_memory(inputs, images.pixels) else None,
         paths=[paths[file] for file in images.files] if has_pages else paths,
         file_hashes=_file_hashes(images, classes) if has_pages else np.ascontiguousarray(images.info["hash"]),
-        left_out=_left_out(paths, images, options),
+        left_out=_left_out(name, images, options),
     )
 
 
@@ -100,15 +100,12 @@ def _file_hashes(images: Images, classes: Array | None) -> Array:
     return np.where(is_grouped[images.files], first_pages[images.files], images.info["hash"])
 
 
-def _left_out(paths: Sequence[str], images: Images, options: ImageOptions) -> tuple[str, ...]:
+def _left_out(name: Callable[[int], str], images: Images, options: ImageOptions) -> tuple[str, ...]:
     kinds = {"the transparency (shown on a plain background)": images.info["is_blended"]}
     if options.bands:
         kinds[f"all bands but {[*options.bands]}"] = images.info["bands"] > len({*options.bands})
-    return tuple(
-        f"{what} of {counted(int(rows.sum()), 'image')}, such as {images.name(paths, int(rows.argmax()))}"
-        for what, rows in kinds.items()
-        if rows.any()
-    )
+    found = ((what, np.flatnonzero(marks)) for what, marks in kinds.items() if marks.any())
+    return tuple(f"{what} of {counted(len(rows), 'image')}, such as {name(rows[0])}" for what, rows in found)
 
 
 def _mismatched_pairs(
@@ -141,10 +138,12 @@ def _mismatched_pairs(
 def _read_targets(
     source: Path, paths: Sequence[str], name: str, transform: ImageTransform, orientations: Array, spec: ModelSpec
 ) -> tuple[Images, Schema, list[str]]:
-    """As images or as masks, with their schema and what resizing leaves out."""
+    """The targets, read as images or as masks, their schema, and what resizing leaves out."""
     kind = _stated_kind(name, spec)
-    if not kind and transform.shape[0] not in (1, 3) and _band_count(paths[0], transform) != transform.shape[0]:
-        kind = "masks"  # grey and RGB images convert into each other, but fill no other number of channels
+    if not kind and transform.shape[0] not in (1, 3):  # grey and RGB convert into each other, but into nothing else
+        from convgen.data.readers.images.files import page_headers
+
+        kind = None if page_headers(paths[0], transform)[0].bands == transform.shape[0] else "masks"
     if kind != "masks":
         images = cached_images(source, paths, transform, orientations)
         if kind or not _are_masks(images.info, spec):
@@ -171,14 +170,6 @@ def _stated_kind(name: str, spec: ModelSpec) -> str | None:
     if spec.schema.kind in ("mask", "image", "values"):
         return "masks" if spec.schema.kind == "mask" else "images"
     return "masks" if stems(name) & MASK_WORDS else "images" if spec.schema.version == 1 else None
-
-
-def _band_count(path: str, transform: ImageTransform) -> int:
-    from convgen.data.readers.images.files import pages_for
-    from convgen.data.readers.images.formats import opened_image
-
-    with opened_image(path) as file:
-        return pages_for(file, transform)[0].bands
 
 
 def _are_masks(info: Array, spec: ModelSpec) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import tifffile
 from PIL import ExifTags
 
-from convgen.data.readers.extras import import_extra
+from convgen.data.readers.errors import import_extra
 from convgen.data.readers.images import formats
 from convgen.data.readers.images.formats import MAX_BYTES, Page, Pixels, oriented, oriented_size
 from convgen.runtime.engine import Array
@@ -40,7 +40,7 @@ def tiff_pages(file: IO[bytes], channels: int | None) -> list[Page]:
 
 
 def _pages_of(series: Any, channels: int | None, pillow: Callable[[], Any]) -> Iterator[tuple[int, Page]]:
-    """With each one's place in the file."""
+    """The pages of a series, each with its index in the file."""
     first, planes = series.keyframe, series.size // series.keyframe.size
     whole = cache(partial(_whole, series))
     if channels and _has_bands_last(series, channels):

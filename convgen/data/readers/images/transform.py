@@ -62,7 +62,7 @@ class ImageTransform:
         return self.role in ("masks", "two-class masks")
 
     def for_decoding(self) -> "ImageTransform":
-        """Without what is applied to the decoded pixels, so that it does not count towards the cache's key."""
+        """The transform without the options that apply after decoding, so that they are not in the cache's key."""
         image = replace(self.image, white=None, raw=None, file_white=None, targets=None, target_white=None)
         if self.shape[0] % 2 == 0 and not image.transparency:
             image = replace(image, transparency=None)
@@ -152,7 +152,7 @@ def as_inputs(images: Images, transform: ImageTransform, name: Callable[[int], s
 
 
 def rescaled(images: Images, options: ImageOptions, name: Callable[[int], str]) -> tuple[Array, dict[int, str]]:
-    """With no `white`, the numbers stay as they are."""
+    """The pixels scaled to `options.white`, if it is set, and a message for each row that cannot be."""
     info, pixels, white = images.info, images.pixels, options.white
     whites, errors = _whites(info, options), {}
     if not white:

@@ -12,9 +12,9 @@ from PIL import Image
 from convgen.data.arrays import blocks, indices_in
 from convgen.data.cache import map_blocks
 from convgen.data.model_spec import ModelSpec
+from convgen.data.readers.errors import BadImages
 from convgen.data.readers.images.conversion import resized
 from convgen.data.readers.images.decoded import GREY, NO_LEVELS, Images, PageInfo, packed
-from convgen.data.readers.images.errors import BadImages
 from convgen.data.readers.images.files import as_bytes
 from convgen.data.readers.images.formats import FORMATS, opened_image, orientation_of, oriented, oriented_size
 from convgen.data.readers.images.loader import cached_images
@@ -34,6 +34,7 @@ def first_page(file: IO[bytes], transform: ImageTransform) -> tuple[Array, Array
         orientation = orientation_of(image)
         shown = oriented(image, orientation)
         assert isinstance(shown, Image.Image)
+        # `has_palette` marks a mask whose numbers are of no use, for `read_masks`.
         converted = _as_mask(shown, transform) if transform.is_mask else _as_seen(shown, MODES[transform.shape[0]])
         info = PageInfo(*oriented_size(size, orientation), has_palette=converted is None)
         return resized(converted or shown.convert("L"), transform, in_strips=False), NO_LEVELS, info

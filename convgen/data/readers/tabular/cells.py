@@ -1,16 +1,14 @@
-"""What the text of one cell, or a column's name, means."""
+"""What the text of one cell is."""
 
 import re
 
-from convgen.data.names import name_key, words
+from convgen.data.names import name_key
 from convgen.data.schema import Decimal
 
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "?")
 LABEL_NAMES = ("label", "labels", "class", "classes", "target", "targets", "category", "tags", "class name")
 PLAIN_NUMBER = re.compile(r"-?\d[\d.,]*")
 
-_ID_NAMES = {"", "#", "index", "idx", "row", "row number", "row no", "rownum", "rownames", "no", "nr", "s no", "sr no"}
-_ID_NAMES |= {"serial no", "uuid", "level 0", "index level 0", "unnamed 0", "unnamed 0 1"}
 _TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _SPACERS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _NUMERAL = re.compile(rf"[+\-\N{{MINUS SIGN}}]?([.,]?\d[\d.,]*|\d{{1,3}}([{_SPACERS}]\d{{3}})+[.,\d]*)([eE][+-]?\d+)?")
@@ -49,11 +47,11 @@ def is_missing(cell: str) -> bool:
 
 def is_packed(cell: str) -> bool:
     """Whether the cell holds several numbers."""
-    pieces = unpacked(cell[:100]).split()
+    pieces = space_separated(cell[:100]).split()
     return len(pieces) > 1 and is_numeral(pieces[0]) and is_numeral(pieces[1]) and not is_numeral(cell)
 
 
-def unpacked(cell: str) -> str:
+def space_separated(cell: str) -> str:
     """A cell's numbers, whether written `1 2` or `[1, 2]`."""
     return cell.replace(",", " ").strip("[] ")
 
@@ -67,15 +65,3 @@ def by_value(cell: str) -> str:
 def column_key(name: str) -> str:
     """The same for columns' names that differ in letter case or spacing, or as 400 and 400.0 do."""
     return name_key(by_value(name))
-
-
-def is_label_name(name: str) -> bool:
-    return name_key(name).removesuffix(" id") in LABEL_NAMES
-
-
-def is_id_name(name: str) -> bool:
-    if name in ("NO", "NR"):  # nitric oxide, or a normalised ratio
-        return False
-    own = words(name)
-    plain = " ".join(own) if own and name.isascii() else name
-    return plain in _ID_NAMES or (own[-1:] == ["id"] and not is_label_name(name))

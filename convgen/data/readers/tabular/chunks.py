@@ -39,7 +39,7 @@ class Chunk:
         return f"{self.source}:{self.numbers[row]}"
 
     def hashes(self) -> Array:
-        """Of each row's text, so that a row is recognised whichever of its columns are the inputs."""
+        """A hash of each row's text, so that a row is recognised whichever of its columns are the inputs."""
         text = "\n".join(map(str.strip, self.lines)).replace(self.delimiter, ",").encode()
         return np.fromiter(map(xxh3_64_intdigest, text.split(b"\n")), np.uint64)
 

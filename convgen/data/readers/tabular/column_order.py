@@ -52,9 +52,8 @@ def order_by_names(names: Sequence[str], shape: tuple[int, ...], origin: str) ->
         )
     fitting = [each for each in fitting if each[0].is_channel] or [e for e in fitting if e[0].is_letters] or fitting
     orders = [*map(_nested, fitting)]
-    if len({id(each[0]) for each in fitting}) > 1 and fitting[0][0].count == shape[0] == fitting[-1][0].count:
-        return as_given if as_given in orders else orders[0], False  # several numbers may be the channel's
-    return as_given if as_given in orders else orders[0], True
+    has_rivals = len({id(each[0]) for each in fitting}) > 1 and fitting[0][0].count == shape[0] == fitting[-1][0].count
+    return as_given if as_given in orders else orders[0], not has_rivals  # several numbers may be the channel's
 
 
 def _indices(names: Sequence[str]) -> list[_Index]:
@@ -96,7 +95,7 @@ def _is_grid(indices: list[_Index]) -> bool:
 
 
 def _counted_within_letters(indices: list[_Index]) -> list[_Index]:
-    """For numbers that run on across the channels, as in x0,y1,x2,y3."""
+    """Renumbers names whose numbers run on across the channels, as in x0,y1,x2,y3."""
     letters, ranks = indices[0], [0] * len(indices[0].ranks)
     for _, columns in groupby(_nested(indices), letters.ranks.__getitem__):
         for rank, column in enumerate(columns):

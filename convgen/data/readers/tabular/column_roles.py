@@ -10,24 +10,11 @@ from convgen.data.listing import is_image
 from convgen.data.model_spec import ModelSpec, sizes
 from convgen.data.names import listed, name_key, words
 from convgen.data.readers.images.transform import fits_images
-from convgen.data.readers.tabular.cells import (
-    is_id_name,
-    is_label_name,
-    is_missing,
-    is_numeral,
-    is_packed,
-    loose_number,
-    unpacked,
-)
+from convgen.data.readers.tabular import label_columns
+from convgen.data.readers.tabular.cells import is_missing, is_numeral, is_packed, loose_number, space_separated
 from convgen.data.readers.tabular.column_order import order_by_names
 from convgen.data.readers.tabular.dialect import MANY_ROWS
-from convgen.data.readers.tabular.label_columns import (
-    holds_ids,
-    labels_beside,
-    labels_by_content,
-    labels_by_name,
-    numbers_rows,
-)
+from convgen.data.readers.tabular.label_columns import is_id_name, is_label_name
 from convgen.data.readers.tabular.table import ColumnIndex, Table
 from convgen.data.roles import role_of
 from convgen.data.schema import Schema, is_named
@@ -58,7 +45,7 @@ def column_roles(table: Table, spec: ModelSpec, *, labelled: bool = True) -> Col
 
 
 def _as_trained(table: Table, spec: ModelSpec, labelled: bool) -> ColumnRoles | None:
-    """None if the model file has changed since, as what it states comes first."""
+    """The roles stored with the weights, or None if the model file now states others."""
     known, trained_index, own_index = spec.schema, ColumnIndex(spec.schema.columns), ColumnIndex(table.names)
 
     def trained_names(stated: tuple[str | int, ...]) -> tuple[str, ...]:
@@ -83,7 +70,7 @@ def _as_trained(table: Table, spec: ModelSpec, labelled: bool) -> ColumnRoles | 
     elif labelled and not known.label_columns and known.kind != "input":  # it learnt from a table for each class
         trained = {*map(places.of, (*known.columns, _ADDED_ID))}
         added = [at for at, name in enumerate(names) if at not in trained and not is_id_name(name)]
-        labels = labels_beside(table, added, spec)
+        labels = label_columns.labels_beside(table, added, spec)
     elif len(labels) < len(known.label_columns):
         labels = []
     group = trained_index.of(spec.group)
@@ -106,8 +93,8 @@ def _inferred(table: Table, spec: ModelSpec, labelled: bool) -> ColumnRoles:
     roles = _one_column(table, features or free, spec) if len(features) <= 1 else None
     if spec.group is not None and not spec.known and not (roles and roles.files and isinstance(spec.group, str)):
         _stated(table, (spec.group,), "group")
-    ids = [at for at in free if holds_ids(table, at)]
-    if not roles and size > 1 and free and free[0] not in ids and numbers_rows(table, free[0]):
+    ids = [at for at in free if label_columns.holds_ids(table, at)]
+    if not roles and size > 1 and free and free[0] not in ids and label_columns.numbers_rows(table, free[0]):
         ids.insert(0, free[0])
     unused = {*ids, group, *(roles.features if roles else ())}
     rest = [at for at in free if at not in unused]
@@ -116,10 +103,11 @@ def _inferred(table: Table, spec: ModelSpec, labelled: bool) -> ColumnRoles:
             raise Error(f"`features` names {len(features)} columns, but the input is {sizes(spec.input_shape)}")
         roles = ColumnRoles(features, [])
     if roles:
-        return replace(roles, labels=labels or (labels_beside(table, rest, spec) if labelled else []), group=group)
-    labels = labels or labels_by_name(table, rest, spec, among_inputs=True)
+        labels = labels or (label_columns.labels_beside(table, rest, spec) if labelled else [])
+        return replace(roles, labels=labels, group=group)
+    labels = labels or label_columns.labels_by_name(table, rest, spec, among_inputs=True)
     if not labels and len(rest) > size:
-        labels = labels_by_content(table, rest, spec)
+        labels = label_columns.labels_by_content(table, rest, spec)
     unused = {*labels}
     rest = [at for at in rest if at not in unused]
     if len(rest) != size:
@@ -160,7 +148,7 @@ def _one_column(table: Table, free: list[int], spec: ModelSpec) -> ColumnRoles |
     size = prod(spec.input_shape)
     firsts = {at: cell for at in free for cell in table.head(at)[:1] if not is_numeral(cell)}
     for at, cell in firsts.items() if len(free) <= size else ():
-        pieces = unpacked(cell).split()
+        pieces = space_separated(cell).split()
         if len(pieces) > 1 and all(map(is_numeral, pieces[:20])) and (len(pieces) == size or len(pieces) > 20):
             if len(pieces) != size:
                 found = f"column {table.names[at]} of {table.origin} holds {len(pieces):,} numbers in a cell"

@@ -20,6 +20,7 @@ _BLANK = "\x1a\0 " + _DELIMITERS
 _HEAD_LINES = 100
 _HEAD_LETTERS = 1 << 16
 Row: TypeAlias = list[str]
+_Counts: TypeAlias = Callable[[int], dict[str, int]]  # how often each text stands in a column of the whole table
 
 _HEADER_WORDS = {*LABEL_NAMES, "id", "filename", "file", "path", "file name", "image", "image id", "image name", "img"}
 _LONG_AXIS = 6  # numbers: one sample in 360 has so many in order by chance
@@ -155,10 +156,8 @@ def _title_rows(rows: list[Row], width: int, words: set[str]) -> int:
     return start
 
 
-def _is_header(
-    first: Row, below: list[Row], known: Schema, words: set[str], count: Callable[[int], dict[str, int]]
-) -> bool | None:
-    """None where both readings fit. `count` gives how often each text stands in a column of the whole table."""
+def _is_header(first: Row, below: list[Row], known: Schema, words: set[str], count: _Counts) -> bool | None:
+    """Whether `first` is a header, or None if it may as well be a sample."""
     if len(first) > 1 and is_named(known.columns):
         cells = {*map(column_key, first)}
         trained, needed = ({*map(column_key, each)} for each in (known.columns, known.feature_columns or known.columns))
@@ -187,9 +186,7 @@ def _has_names(first: Row, below: list[Row], words: set[str]) -> bool:
     return votes > 0 if below else _are_words(first)
 
 
-def _is_numbered_header(
-    first: Row, below: list[Row], known: Schema, count: Callable[[int], dict[str, int]]
-) -> bool | None:
+def _is_numbered_header(first: Row, below: list[Row], known: Schema, count: _Counts) -> bool | None:
     """A header such as `species,400,402` has words that come nowhere else, and numbers that form an axis."""
     numbered = [at for at, cell in enumerate(first) if is_numeral(cell)]
     worded = [at for at, cell in enumerate(first) if not is_numeral(cell) and not is_missing(cell)]

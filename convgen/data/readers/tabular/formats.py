@@ -17,7 +17,7 @@ from typing import Any
 from isal import igzip, igzip_lib
 
 from convgen.data.names import listed
-from convgen.data.readers.extras import import_extra
+from convgen.data.readers.errors import import_extra
 from convgen.errors import Error
 
 # Windows' code pages, which spreadsheets save in.
@@ -110,7 +110,7 @@ def _decoded(content: bytes, encoding: str) -> str | None:
 
 
 def _non_ascii_cells(path: Path) -> bytes:
-    """From all of the file: its start is often digits alone, which tell nothing."""
+    """A sample to detect the encoding from. It spans the file, whose start is often digits alone."""
     cells: dict[bytes, None] = {}
     with _binary(path) as file:
         block = file.read(_BLOCK)

@@ -10,7 +10,7 @@ import numpy as np
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder, is_image, stem_of
 from convgen.data.names import Part, group_by, part_of, tidy, words
-from convgen.data.readers.images.errors import BadImages
+from convgen.data.readers.errors import BadImages
 from convgen.data.readers.tabular.table import Table
 from convgen.data.roles import role_of
 

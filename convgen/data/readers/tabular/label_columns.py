@@ -6,14 +6,28 @@ from math import prod
 
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import name_key, words
-from convgen.data.readers.tabular.cells import LABEL_NAMES, is_id_name, is_label_name, is_missing, loose_number
+from convgen.data.readers.tabular.cells import LABEL_NAMES, is_missing, loose_number
 from convgen.data.readers.tabular.dialect import MANY_ROWS
 from convgen.data.readers.tabular.table import Table
 from convgen.errors import Error
 
 _TARGET_WORDS = {"label", "labels", "target", "targets", "output", "out", "outcome", "y"}
 _RESULT_WORDS = {"price", "cost", "rent", "sales", "value", "score", "rating", "result", "response", "yield"}
+_ID_NAMES = {"", "#", "index", "idx", "row", "row number", "row no", "rownum", "rownames", "no", "nr", "s no", "sr no"}
+_ID_NAMES |= {"serial no", "uuid", "level 0", "index level 0", "unnamed 0", "unnamed 0 1"}
 _ARCHIVE_FILE = re.compile(r".+_(TRAIN|TEST)(\.(txt|tsv))?")
+
+
+def is_label_name(name: str) -> bool:
+    return name_key(name).removesuffix(" id") in LABEL_NAMES
+
+
+def is_id_name(name: str) -> bool:
+    if name in ("NO", "NR"):  # nitric oxide, or a normalised ratio
+        return False
+    own = words(name)
+    plain = " ".join(own) if own and name.isascii() else name
+    return plain in _ID_NAMES or (own[-1:] == ["id"] and not is_label_name(name))
 
 
 def is_archive_file(name: str) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from convgen.data.cache import Contents
 from convgen.data.model_spec import ModelSpec
-from convgen.data.readers.tabular.cells import as_number, is_numeral, unpacked
+from convgen.data.readers.tabular.cells import as_number, is_numeral, space_separated
 from convgen.data.readers.tabular.chunks import INNER, Chunk
 from convgen.data.readers.tabular.table import Table
 from convgen.data.schema import Decimal
@@ -82,7 +82,7 @@ class Numbers:
 
     def parse(self, chunk: Chunk, columns: Sequence[int], packed: int = 0, try_bytes: bool = False) -> Array:
         """A row of finite numbers for each line. If `packed`, the one column holds so many, with spaces between."""
-        lines = [unpacked(cell) for cell in chunk.cells(columns[0])] if packed else chunk.lines
+        lines = [space_separated(cell) for cell in chunk.cells(columns[0])] if packed else chunk.lines
         if self._decimals[chunk.source] == "comma" and not packed:
             comma = INNER if chunk.delimiter == "," else ","
             lines = [line.replace(".", "!").replace(comma, ".") for line in lines]
@@ -99,7 +99,7 @@ class Numbers:
         table, decimal, every = self._table, self._decimals[chunk.source], chunk.lines[row].split(chunk.delimiter)
         cells = [(column, every[column].replace(INNER, chunk.delimiter).strip()) for column in columns]
         if packed:
-            cells, decimal = [(columns[0], cell) for cell in unpacked(cells[0][1]).split()], "point"
+            cells, decimal = [(columns[0], cell) for cell in space_separated(cells[0][1]).split()], "point"
             if len(cells) != packed:
                 name = table.names[columns[0]]
                 raise Error(f"{chunk.place(row)}: column {name} holds {len(cells)} numbers, not {packed}")

@@ -79,7 +79,7 @@ def _input_chunks(table: Table, roles: ColumnRoles, spec: ModelSpec) -> Iterator
 
 
 def _sources(files: list[Path], spec: ModelSpec) -> tuple[dict[Part, list[TableSource]], list[TableSource]]:
-    """The sources of each part that a workbook's sheets are named for, and all sheets."""
+    """The sources of each part that a workbook's sheets are named for, and all sheets of such workbooks."""
     found = [stated_sheets(file, spec) for file in files]
     sources, every = [each for some, _ in found for each in some], [each for _, some in found for each in some]
     names = {each: each.sheet or "" if each.is_one_of_several and len(sources) > 1 else "" for each in sources}
@@ -87,28 +87,25 @@ def _sources(files: list[Path], spec: ModelSpec) -> tuple[dict[Part, list[TableS
 
 
 def _read(files: list[Path], part: Part, spec: ModelSpec) -> Split:
-    sources, every = _sources(files, spec)
-    selection = selection_of(sources.get(part) or next(iter(sources.values())), spec)
-    return _split(
-        Table(selection.sources, spec), selection.files, [each for each in every if each not in selection.sources]
-    )
+    sources, sheets = _sources(files, spec)
+    chosen, kind = selection_of(sources.get(part) or next(iter(sources.values())), spec)
+    return _split(Table(chosen, spec), kind, [each for each in sheets if each not in chosen])
 
 
 def _parts_within(files: list[Path], spec: ModelSpec) -> Parts:
-    """By the sheets' names, or by a column that says train, val or test."""
+    """The parts inside the training files: by the sheets' names, or by a column that says train, val or test."""
     sources, every = _sources(files, spec)
     selections = {part: selection_of(each, spec) for part, each in sources.items()}
-    used = {source for each in selections.values() for source in each.sources}
-    unused = [each for each in every if each not in used]
+    used = {source for chosen, _ in selections.values() for source in chosen}
 
-    def read(part: Part) -> Split:
-        return _split(Table(selections[part].sources, spec), selections[part].files, [])
+    def read(chosen: list[TableSource], kind: Files) -> Split:
+        return _split(Table(chosen, spec), kind, [])
 
-    parts: Parts = {part: partial(read, part) for part in selections}
+    parts: Parts = {part: partial(read, *selection) for part, selection in selections.items()}
     if "train" not in selections:
         return parts
-    table = Table(selections["train"].sources, spec)
-    parts["train"] = whole = partial(_split, table, selections["train"].files, unused)
+    table, kind = Table(selections["train"][0], spec), selections["train"][1]
+    parts["train"] = whole = partial(_split, table, kind, [each for each in every if each not in used])
     if (column := table.part_column) is None:
         return parts
     texts, places = table.factorize(column)
@@ -117,9 +114,8 @@ def _parts_within(files: list[Path], spec: ModelSpec) -> Parts:
         line = table.first_line_with(column, [text := texts[named.index(None)]])
         raise Error(f"{line}: column {table.names[column]} holds {text!r}, but must say train, val or test")
     del parts["train"]
-    return parts | {
-        part: partial(whole, (part, np.array([each == part for each in named])[places])) for part in named if part
-    }
+    marks = {part: np.array([each == part for each in named]) for part in named if part}
+    return parts | {part: partial(whole, (part, each[places])) for part, each in marks.items()}
 
 
 def _split(table: Table, files: Files, unused: list[TableSource], only: tuple[Part, Array] | None = None) -> Split:
@@ -194,8 +190,7 @@ def _groups(table: Table, column: int) -> Array:
     if "" in texts:
         line = table.first_line_with(column, [""])
         raise Error(f"{line}: the group in column {table.names[column]} is missing. Fill it in, or remove the row")
-    groups: Array = np.array([*map(by_value, texts)])[places]
-    return groups
+    return np.array([*map(by_value, texts)]).take(places)
 
 
 def _stored_options(table: Table, files: Files, numbers: Numbers, unused: list[TableSource]) -> TableOptions:

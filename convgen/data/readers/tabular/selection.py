@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from convgen.data.listing import Folder
 from convgen.data.model_spec import ModelSpec
@@ -16,18 +15,11 @@ from convgen.data.readers.tabular.table import Table
 from convgen.data.schema import Files
 from convgen.errors import Error
 
+Selection: TypeAlias = tuple[list[TableSource], Files]  # what one part is read from
 _Item = TypeVar("_Item")
 
 _VERSION = re.compile(r"(?<![a-z])(v|ver|version|copy)[ _-]?#|\(#\)")  # such files repeat each other
 _CLASS_NUMBER = re.compile(r"(class|label|digit)?[ _-]?\d+", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Selection:
-    """What one part is read from."""
-
-    sources: list[TableSource]
-    files: Files = None
 
 
 def table_files(folder: Folder, spec: ModelSpec) -> list[Path]:
@@ -52,7 +44,7 @@ def by_part(names: Mapping[_Item, str]) -> dict[Part, list[_Item]]:
 
 
 def stated_sheets(path: Path, spec: ModelSpec) -> tuple[list[TableSource], list[TableSource]]:
-    """The sources of a file that may be read, and all that it has."""
+    """The sources of a file that the model file and the weights allow, and all that it has."""
     sources, known = sources_in(path), spec.schema.table.sheet
     if len(sources) > 1 and (stated := spec.table.sheet):
         if not (named := [each for each in sources if name_key(each.sheet or "") == name_key(stated)]):
@@ -81,25 +73,26 @@ def selection_of(sources: list[TableSource], spec: ModelSpec) -> Selection:
     if not files and spec.schema.table.files == "classes" and {*map(name_key, names)} <= classes:
         files = "classes"
     if len(sources) == 1:
-        return Selection(sources, "classes" if files == "classes" and name_key(names[0]) in classes else None)
+        return sources, "classes" if files == "classes" and name_key(names[0]) in classes else None
     if files:
-        return Selection(sources, files)
+        return sources, files
     patterns = {re.sub(r"\d+", "#", name.lower()) for name in names}
     is_numbered = len(patterns) == 1 and not _VERSION.search(min(patterns))
     are_named_for_classes = not is_numbered or all(_CLASS_NUMBER.fullmatch(_name(each)) for each in sources)
     if spec.schema.label_columns:  # a competition's test part has no labels, and its shards may be called 0 and 1
         are_named_for_classes = not is_numbered and {*map(name_key, names)} <= classes
+    has_room = not spec.may_be_autoencoder and spec.output_shape[0] >= len(sources)
     if labels := _labels_of(sources, spec):
         if is_numbered or _has_one_class_each(*labels):
-            return Selection(sources, "shards")
-    elif labels is not None and are_named_for_classes and _may_classify(spec, len(sources)):
-        return Selection(sources, "classes")
+            return sources, "shards"
+    elif labels is not None and are_named_for_classes and (has_room or spec.target_type != "values"):
+        return sources, "classes"
     elif labels is not None and (spec.may_be_autoencoder or spec.schema.label_columns):
-        return Selection(sources, "shards")
+        return sources, "shards"
     elif labels is None and is_numbered and not sources[0].is_one_of_several:
-        return Selection(sources, "shards")  # reading them says what is wrong
+        return sources, "shards"  # reading them says what is wrong
     elif len(fitting := [source for source in sources if _labels_of([source], spec)]) == 1:
-        return Selection(fitting)  # beside notes, or a key to its classes
+        return fitting, None  # beside notes, or a key to its classes
     is_book = len({source.path for source in sources}) == 1
     place = sources[0].path if is_book else sources[0].path.parent
     found = listed([str(each.sheet) if is_book else each.path.name for each in sources])
@@ -108,10 +101,6 @@ def selection_of(sources: list[TableSource], spec: ModelSpec) -> Selection:
         f"{place} holds several tables: {found}. {one}; or write `table files=shards` to join them, "
         "or `table files=classes` if each is named for the class of its rows"
     )
-
-
-def _may_classify(spec: ModelSpec, count: int) -> bool:
-    return spec.target_type != "values" or (not spec.may_be_autoencoder and spec.output_shape[0] >= count)
 
 
 def _labels_of(sources: list[TableSource], spec: ModelSpec) -> tuple[Table, list[int]] | tuple[()] | None:

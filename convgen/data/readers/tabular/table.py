@@ -58,11 +58,8 @@ class Table:
         self.dialects = [first, *(dialect_of(source, like_first) for source in sources[1:])]
         self.names, self.has_header = first.names, first.has_header
         self._orders = [*map(self._order, sources, self.dialects)]
-        rows = (
-            [row[at] for at in order] if order else row
-            for dialect, order in zip(self.dialects, self._orders, strict=True)
-            for row in dialect.head
-        )
+        heads = zip(self.dialects, self._orders, strict=True)
+        rows = ([row[at] for at in order] if order else row for dialect, order in heads for row in dialect.head)
         self._head = [*islice(rows, _HEAD_ROWS)]
         if not self._head:
             list(self.chunks())  # it names the row that does not fit
@@ -171,7 +168,7 @@ class Table:
         return self.cached("locations", contents)["locations"]
 
     def chunks(self, only: int | None = None) -> Iterator[Chunk]:
-        """Of all sources, or of the one with that number."""
+        """The chunks of all sources, or of source number `only`."""
         which = range(len(self.sources)) if only is None else [only]
         sizes = [self.sources[at].path.stat().st_size for at in which]
         is_plain = self.sources[0].is_text and self.path.suffix.lower() != ".gz"
@@ -204,7 +201,7 @@ class Table:
         return cached_if_large(*self._cache_key(what), contents)
 
     def cached_json(self, what: object, make: Callable[[], object], only: int | None = None) -> Any:
-        """For what comes from all sources, or from the one with that number."""
+        """Caches a result that depends on all sources, or on source number `only`."""
         return cached_json(*self._cache_key(what, only), make)
 
     def _cache_key(self, what: object, only: int | None = None) -> tuple[Sequence[TableSource], object]:

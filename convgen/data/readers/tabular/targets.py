@@ -9,7 +9,8 @@ import numpy as np
 from convgen.data.cache import concatenate_blocks, map_blocks
 from convgen.data.model_spec import ModelSpec
 from convgen.data.names import name_key, natural_sorted
-from convgen.data.readers.tabular.cells import as_number, is_label_name, is_missing, is_numeral
+from convgen.data.readers.tabular.cells import as_number, is_missing, is_numeral
+from convgen.data.readers.tabular.label_columns import is_label_name
 from convgen.data.readers.tabular.numbers import Numbers
 from convgen.data.readers.tabular.table import Table
 from convgen.data.schema import Schema
@@ -60,7 +61,7 @@ def named_classes(texts: list[str], codes: Array) -> tuple[Array, Schema]:
 
 
 def _holds_amounts(table: Table, column: int) -> bool:
-    """Those with units, such as $5, are no classes either: reading them as numbers says what is wrong."""
+    """Whether a column holds numbers. Cells such as $5 count, so that parsing them gives the error."""
     if table.is_numeric(column):
         return True
     texts = table.factorize(column)[0]

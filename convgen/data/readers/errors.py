@@ -1,8 +1,9 @@
-"""Lets one run name all the images that cannot be used."""
+"""Errors that readers share: for all the images that cannot be used, and for a library that is not installed."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from importlib import import_module
+from typing import Any, TypeVar
 
 from convgen.errors import Error
 
@@ -12,7 +13,7 @@ _MAX_SHOWN = 50
 
 
 class BadImages(Error):
-    """It has a message for each image."""
+    """An error whose arguments are a message for each image."""
 
     def __str__(self) -> str:
         lines = [*dict.fromkeys(self.args)]  # parts may share their images
@@ -39,3 +40,10 @@ def past_bad_images(streams: Iterable[Iterable[Item]]) -> Iterator[Item]:
             yield from stream
     if errors:
         raise BadImages(*errors)
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise Error(f"{needed_by} needs the extra `{extra}`: pip install 'convgen[{extra}]'") from None
