@@ -74,18 +74,18 @@ class Setup:
         return self.machine.l2_bytes // self.real_bytes
 
     @cached_property
-    def task_samples(self) -> int:
+    def thread_samples(self) -> int:
         """The most samples that one thread gets."""
         return ceil_div(self.options.batch, self.options.threads)
 
     def is_far(self, shape: Shape) -> bool:
         """Whether a thread's part of a whole batch's tensor is too large to wait in its L2 cache."""
-        return shape.batched and self.task_samples * shape.size > self.l2_reals // 4
+        return shape.batched and self.thread_samples * shape.size > self.l2_reals // 4
 
     @property
     def splits_samples(self) -> bool:
         """Whether threads split the batch by samples. Where that leaves many idle, they split each kernel."""
-        return self.options.batch >= 0.8 * self.task_samples * self.options.threads
+        return self.options.batch >= 0.8 * self.thread_samples * self.options.threads
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -44,7 +44,7 @@ INLINE void add_moments(double *totals, long stride, const Moments *strip, int l
 
 // Adds up a vector of channels over all threads, and over the `fold` pixels that shared a vector.
 INLINE void add_totals(float64_vec *sum, const double *totals, long channels, long fold, long thread_stride) {
-  for (long thread = 0; thread < TASKS; thread++)
+  for (long thread = 0; thread < THREADS; thread++)
     for (long pixel = 0; pixel < fold; pixel++)
       *sum += *(const float64_vec *)(totals + thread * thread_stride + pixel * channels);
 }

@@ -1,5 +1,5 @@
-// A pool of TASKS - 1 threads; the caller is thread 0. They synchronise through one barrier.
-#if TASKS > 1
+// A pool of THREADS - 1 threads; the caller is thread 0. They synchronise through one barrier.
+#if THREADS > 1
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -29,7 +29,7 @@ struct Pool {
   pthread_cond_t wake;
   pid_t process;  // that has the workers, or 0; a forked child must start its own
   int started;
-  Worker workers[TASKS];
+  Worker workers[THREADS];
 };
 
 static int64_t microseconds(void) {
@@ -70,7 +70,7 @@ static int spin_wait(Pool *pool, unsigned generation) {
 
 static void arrive(Pool *pool, int threads) {
   const unsigned generation = atomic_load(&pool->generation);
-  if (atomic_fetch_add(&pool->arrived, threads) + threads == TASKS) {
+  if (atomic_fetch_add(&pool->arrived, threads) + threads == THREADS) {
     atomic_store_explicit(&pool->arrived, 0, memory_order_relaxed);
     atomic_store(&pool->generation, generation + 1);
     if (atomic_load(&pool->sleepers)) {
@@ -103,14 +103,14 @@ static void *worker_loop(void *argument) {
 static void stop_workers(Pool *pool) {
   if (pool->process != getpid()) return;
   pool->job = NULL;
-  arrive(pool, TASKS - pool->started);
+  arrive(pool, THREADS - pool->started);
   for (int i = 0; i < pool->started; i++) pthread_join(pool->workers[i].thread, NULL);
   pool->process = 0;
 }
 
 static int start_workers(Pool *pool) {
   *pool = (Pool){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER, .process = getpid()};
-  for (; pool->started < TASKS - 1; pool->started++) {
+  for (; pool->started < THREADS - 1; pool->started++) {
     Worker *worker = &pool->workers[pool->started];
     *worker = (Worker){.pool = pool, .index = pool->started + 1};
     const int error = pthread_create(&worker->thread, NULL, worker_loop, worker);

@@ -1,7 +1,7 @@
 // For `convgen profile`: each thread adds up the time that it spends in each call.
 #include <time.h>
 
-double convgen_seconds[TASKS][TIMED_CALLS];
+double convgen_seconds[THREADS][TIMED_CALLS];
 
 static inline double now(void) {
   struct timespec time;

@@ -40,7 +40,7 @@ typedef struct {
 #define NO_PREFETCH (&(Prefetcher){.steps = 0})
 
 INLINE void prefetch_bytes(const void *from, long begin, long end) {
-  for (long at = begin; at < end; at += CACHE_LINE) __builtin_prefetch((const char *)from + at, 0, 2);
+  for (long at = begin; at < end; at += CACHE_LINE) prefetch((const char *)from + at);
 }
 
 INLINE void start_prefetch(Prefetcher *prefetcher, int is_first_chunk, const Stream streams[MAX_STREAMS]) {

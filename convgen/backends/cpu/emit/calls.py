@@ -9,7 +9,7 @@ from convgen.backends.common.names import Namer
 from convgen.backends.cpu.emit.buffers import BufferUnion
 from convgen.backends.cpu.emit.function import FunctionTable
 from convgen.backends.cpu.emit.statements import Functions, Statement, block, joined, statement, titled
-from convgen.backends.cpu.kernels.job import Job, PerTask
+from convgen.backends.cpu.kernels.job import Job, PerThread
 from convgen.backends.cpu.schedule.memory import LoweredProgram
 from convgen.backends.cpu.schedule.prefetch import PrefetchGroup, prefetch_budget, prefetch_groups
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, is_batched
@@ -114,7 +114,7 @@ class ProgramPrinter:
         for job in jobs:
             for tensor in job.writes.values():
                 pending.pop(tensor, None)
-                if isinstance(tensor.op, PerTask):
+                if isinstance(tensor.op, PerThread):
                     sums = self._pointer(tensor, statement("thread.index", "thread"))
                     yield replace(sums, text=f"ZERO({sums.text});")
             for tensor in job.reads.values():
@@ -160,7 +160,7 @@ class ProgramPrinter:
         kernel, given = self.kernels[job], self.arguments[job]
 
         def row(tensor: Tensor) -> Statement:
-            if not isinstance(tensor.op, PerTask):
+            if not isinstance(tensor.op, PerThread):
                 return given["first"]
             return statement("thread.index", "thread") if tensor in job.writes.values() else statement("0")
 

@@ -43,7 +43,7 @@ class Code:
     def __init__(self, parameters: Mapping[str, Index], setup: Setup, nontemporal: Sequence[str]) -> None:
         self.parameters, self.nontemporal = parameters, nontemporal
         self.samples, self.lanes = parameters["samples"], Index("LANES", setup.lanes, setup.lanes, (Symbol(),))
-        self.threads = Index("TASKS", setup.options.threads, setup.options.threads, (Symbol(),))
+        self.threads = Index("THREADS", setup.options.threads, setup.options.threads, (Symbol(),))
         self.unrolled_loops = 0
         self.most_samples = self.samples.high
         self._constants: dict[str, Index] = {}

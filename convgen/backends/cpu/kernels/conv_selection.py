@@ -57,7 +57,7 @@ def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> li
     channels, filters = kernel.domain.width, kernel.domain.channels // op.groups
     problem = ConvProblem(window_reads(op.window), op.groups, channels, filters)
     # A copy of large weights for each thread costs more traffic, and memory, than sharing the operands does.
-    operands = setup.task_samples * problem.pixels * op.groups * (channels + filters)
+    operands = setup.thread_samples * problem.pixels * op.groups * (channels + filters)
     prefers_copies = 4 * problem.weights <= operands
     plans: list[WeightPlan] = []
     for has_copies in (prefers_copies, not prefers_copies):

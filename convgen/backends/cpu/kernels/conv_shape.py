@@ -84,4 +84,4 @@ class ConvProblem:
     def wanted_samples(self, setup: Setup) -> int:
         """Enough pixels to pay for bringing the weights into the L1 cache."""
         pixels = 64 if self.weights <= setup.l2_reals // 2 else 256
-        return min(ceil_div(pixels, self.pixels), setup.task_samples)
+        return min(ceil_div(pixels, self.pixels), setup.thread_samples)

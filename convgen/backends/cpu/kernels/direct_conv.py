@@ -58,7 +58,7 @@ def candidates(problem: ConvProblem, foldable: bool, transposed: bool, setup: Se
         # Folded weights are laid out one by one, for each batch.
         packing = 2 * folded.weights * setup.packing_share if fold > 1 else 0
         if transposed and problem.is_matrix_product and not setup.reuses_weights:  # a transposed GEMM needs no packing
-            packing += tiles.TRANSPOSE_CYCLES * problem.weights / setup.lanes / setup.task_samples
+            packing += tiles.TRANSPOSE_CYCLES * problem.weights / setup.lanes / setup.thread_samples
         traffic = tiles.weight_traffic_cycles(folded.weights, setup) / problem.wanted_samples(setup)
         for tile in tiles.tiles(height, width, folded.filters, setup):
             cycles = tiles.overlapped(_cycles(folded, tile, samples, setup), traffic)
@@ -107,7 +107,7 @@ def _bands(rows: AxisReads, tile_rows: int) -> tuple[int, int]:
 
 def jobs(kernel: Kernel, op: Conv, original: ConvProblem, plan: DirectPlan, setup: Setup) -> list[Job]:
     problem, tile, head = original.folded(plan.fold), plan.tile, kernel.members[0]
-    visits = setup.task_samples * problem.pixels / (tile.rows * tile.columns)
+    visits = setup.thread_samples * problem.pixels / (tile.rows * tile.columns)
     rarely_read = visits <= 8 and not setup.reuses_weights
     panels, packing = pack(head, op, original, tile.vectors * setup.lanes, setup, plan.fold, rarely_read)
     source, padding = pad(op.source, original.axes, head)

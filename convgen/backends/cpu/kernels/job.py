@@ -18,7 +18,7 @@ class Helper(Primitive):
 
 
 @dataclass(frozen=True)
-class PerTask(Primitive):
+class PerThread(Primitive):
     """Partial sums. Each thread adds to a zeroed copy of its own, and a later job adds up the copies."""
 
 
@@ -39,8 +39,8 @@ def helper(owner: Tensor, role: str, shape: Shape, dtype: DType = DType.REAL) ->
     return Tensor(shape, Helper(), owner.origin, role, dtype)
 
 
-def per_task(owner: Tensor, role: str, size: int, dtype: DType = DType.REAL) -> Tensor:
-    return Tensor(Shape((), size, batched=False), PerTask(), owner.origin, role, dtype)
+def per_thread(owner: Tensor, role: str, size: int, dtype: DType = DType.REAL) -> Tensor:
+    return Tensor(Shape((), size, batched=False), PerThread(), owner.origin, role, dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -43,7 +43,7 @@ def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
 
     notes = [f"{fold} pixels lie side by side in the lanes."] if fold > 1 else []
     # Adding a strip's sums to the totals pays only for a whole strip.
-    wanted = min(ceil_div(strip, domain.pixels), setup.task_samples) if over is Over.BATCH else 1
+    wanted = min(ceil_div(strip, domain.pixels), setup.thread_samples) if over is Over.BATCH else 1
     job, *finishers = epilogue.jobs("reduction" if over else "map", body, {}, notes, wanted_samples=wanted)
     return [replace(job, prepares=not over and SAMPLES not in uses(kernel.steps)), *finishers]
 

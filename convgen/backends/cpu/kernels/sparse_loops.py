@@ -6,7 +6,7 @@ from convgen.backends.cpu.kernels.axes import window_reads
 from convgen.backends.cpu.kernels.code import NO_UNROLL, UNROLL, Code, RowPointers, load
 from convgen.backends.cpu.kernels.epilogue import Epilogue
 from convgen.backends.cpu.kernels.index import Index, Range, between, call, ravel
-from convgen.backends.cpu.kernels.job import Job, helper, main_job, per_task, private, side_job
+from convgen.backends.cpu.kernels.job import Job, helper, main_job, per_thread, private, side_job
 from convgen.backends.cpu.kernels.padding import pad
 from convgen.backends.cpu.kernels.partial_sums import part_stride, sum_weight_gradients
 from convgen.backends.cpu.kernels.sparse import SparsePlan, filters_at_once, patch_size, reach, run_lanes
@@ -171,7 +171,7 @@ def weight_jobs(kernel: Kernel, op: WeightGradient, plan: SparsePlan, setup: Set
                 total = call("sum_of_parts", first, code.threads, part_stride(code, parts))
                 code.line(f"{code['result'][ravel(ky, (k, f), (length, filters))]} = {total};")
 
-    parts = per_task(result, f"{result.role}_parts", result.shape.channels * run_count * run_size)
+    parts = per_thread(result, f"{result.role}_parts", result.shape.channels * run_count * run_size)
     reads = {"image": image, "gradient": plan.pool.source, "indices": plan.pool.indices}
     writes = {"result": parts, **spaces}
     job = main_job(kernel, "sparse", body, reads, writes, [_NOTE], converts={"indices"}, overread=tile_width)

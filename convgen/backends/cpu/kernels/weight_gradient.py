@@ -22,7 +22,7 @@ from convgen.backends.cpu.kernels.index import (
     product,
     ravel,
 )
-from convgen.backends.cpu.kernels.job import Job, main_job, per_task
+from convgen.backends.cpu.kernels.job import Job, main_job, per_thread
 from convgen.backends.cpu.kernels.padding import pad
 from convgen.backends.cpu.kernels.partial_sums import part_stride, sum_weight_gradients
 from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Factor, Tile
@@ -37,11 +37,11 @@ _Work: TypeAlias = tuple[Range, Range, Index]
 
 @dataclass(frozen=True)
 class WeightGradientPlan:
-    """With `per_task`, each thread sums its own samples into its own copy. Otherwise threads split the weights."""
+    """With `per_thread`, each thread sums its own samples into its own copy. Otherwise threads split the weights."""
 
     tile: Tile
     fold: int
-    per_task: bool
+    per_thread: bool
     cycles: float  # per sample
 
 
@@ -92,7 +92,7 @@ def jobs(
 ) -> list[Job]:
     (result,), problem, tile = kernel.members, original.folded(plan.fold), plan.tile
     image, padding = pad(op.image, original.axes, result)
-    target = per_task(result, f"{result.role}_parts", problem.weights) if plan.per_task else result
+    target = per_thread(result, f"{result.role}_parts", problem.weights) if plan.per_thread else result
     tap_rows = (tile.rows - 1) * problem.rows.tap_step * image.shape.width * image.shape.channels
     main = main_job(
         kernel,
@@ -102,11 +102,11 @@ def jobs(
         {"result": target},
         [tile.describe("weights", setup), *([tiles.fold_note(plan.fold)] if plan.fold > 1 else [])],
         wanted_samples=original.wanted_samples(setup),
-        whole_batch=not plan.per_task,
+        whole_batch=not plan.per_thread,
         overread=tap_rows + tile.columns + tile.vectors * setup.lanes,
     )
     unfold = partial(_unfold, original, plan.fold, target) if plan.fold > 1 else None
-    return [*padding, main, *([sum_weight_gradients(result, target, unfold)] if plan.per_task else [])]
+    return [*padding, main, *([sum_weight_gradients(result, target, unfold)] if plan.per_thread else [])]
 
 
 def split_sum(code: Code, terms: Index, block: Index, results: Index, has_copies: bool) -> Iterator[_Work]:
@@ -153,7 +153,7 @@ def _body(problem: ConvProblem, plan: WeightGradientPlan, image: Shape, setup: S
 
     code.limit_samples(setup.options.batch)
     all_pieces = code.samples * height * segments
-    for pieces, mine, adds in split_sum(code, all_pieces, band, product(items.values()), plan.per_task):
+    for pieces, mine, adds in split_sum(code, all_pieces, band, product(items.values()), plan.per_thread):
         for group, panel, item in code.nest(["group", "panel", "item"], [groups, panels, mine]):
             *outer, row_tile, run_number, run_tile = code.unravel(item, **items)
             ky, first_term = code.let("ky", row_tile * tile_rows), code.let("first_term", run_tile * tile_columns)

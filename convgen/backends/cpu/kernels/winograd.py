@@ -36,7 +36,7 @@ class WinogradPlan:
     block: int  # patches transformed together
     samples: int  # that make whole blocks
     cycles: float = 0  # per sample
-    per_task: bool = False  # as for a direct weight gradient
+    per_thread: bool = False  # as for a direct weight gradient
 
     @property
     def points(self) -> int:
@@ -99,7 +99,7 @@ def candidates(problem: ConvProblem, is_forward: bool, setup: Setup) -> list[Win
     for rows, columns in _filterings(problem, is_forward):
         points, patches = rows.points * columns.points, _patches(problem, rows, columns)
         wanted = 24 if weights_fit_l2(problem, points, setup) else 64
-        samples, even = _blocking(patches, wanted, setup.task_samples if sharers == 1 else setup.options.batch)
+        samples, even = _blocking(patches, wanted, setup.thread_samples if sharers == 1 else setup.options.batch)
         total = samples * patches
         for size in {even, ceil_div(total, ceil_div(total, even * sharers) * sharers)}:
             for tile in tiles.tiles(1, size, problem.filters, setup):
@@ -136,7 +136,7 @@ def gradient_candidates(problem: ConvProblem, has_copies: bool, setup: Setup) ->
         fitting = setup.l2_reals // 3 // (points * (aligned(problem.channels) + aligned(problem.filters)))
         wanted = min(fitting, 64) if fitting >= 32 else 64
         samples, block = _blocking(
-            patches, wanted, setup.task_samples if has_copies and setup.splits_samples else setup.options.batch
+            patches, wanted, setup.thread_samples if has_copies and setup.splits_samples else setup.options.batch
         )
         for tile in tiles.tiles(1, problem.channels, problem.filters, setup):
             if lcm(tile.columns, setup.lanes) > 64:

@@ -10,7 +10,7 @@ from convgen.backends.cpu.kernels.code import NO_UNROLL, UNROLL, Code, RowPointe
 from convgen.backends.cpu.kernels.conv_shape import ConvProblem
 from convgen.backends.cpu.kernels.epilogue import Epilogue, suits_nontemporal
 from convgen.backends.cpu.kernels.index import Index, Range, all_of, between, block_at, choose, count_of, ravel
-from convgen.backends.cpu.kernels.job import Job, helper, main_job, per_task, private, side_job
+from convgen.backends.cpu.kernels.job import Job, helper, main_job, per_thread, private, side_job
 from convgen.backends.cpu.kernels.packing import Panels, pack
 from convgen.backends.cpu.kernels.partial_sums import sum_weight_gradients
 from convgen.backends.cpu.kernels.tiles import Factor
@@ -66,7 +66,7 @@ def weight_jobs(
     part = unit * min(ceil_div(32, unit), ceil_div(problem.channels, unit))  # channels that share a pass over a panel
     strides = _point_strides(inputs=plan.block * part, gradients=plan.block * width, products=part * width)
     sizes = strides | {"inputs": ceil_div(problem.channels, part) * strides["inputs"]}
-    target = per_task(result, f"{result.role}_parts", problem.weights) if plan.per_task else result
+    target = per_thread(result, f"{result.role}_parts", problem.weights) if plan.per_thread else result
     job = main_job(
         kernel,
         "Winograd",
@@ -77,9 +77,9 @@ def weight_jobs(
         converts={"image", "windows"},
         support=_transforms(plan, setup, "inputs", "output_grads", "kernel_grad"),
         wanted_samples=plan.samples,
-        whole_batch=not plan.per_task,
+        whole_batch=not plan.per_thread,
     )
-    return [job, sum_weight_gradients(result, target)] if plan.per_task else [job]
+    return [job, sum_weight_gradients(result, target)] if plan.per_thread else [job]
 
 
 def _point_strides(**sizes: int) -> dict[str, int]:
@@ -167,7 +167,9 @@ class _Loops:
         """An item is a panel of filters by a part of the channels. Each of those is transformed at its first item."""
         code, tile, width = self.code, self.tile, self.width
         size, parts = code.constants(PART=part_size, PARTS=ceil_div(self.channels.low, part_size))
-        for block, mine, adds in split_sum(code, self.all_patches, self.block, self.panels * parts, self.plan.per_task):
+        for block, mine, adds in split_sum(
+            code, self.all_patches, self.block, self.panels * parts, self.plan.per_thread
+        ):
             count = code.let("count", block.length)
             for item in code.loop("item", mine):
                 panel, part = code.unravel(item, panel=self.panels, part=parts)

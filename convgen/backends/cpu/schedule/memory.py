@@ -10,7 +10,7 @@ from math import prod
 from typing import Literal
 
 from convgen.backends.common.arena import place
-from convgen.backends.cpu.kernels.job import Job, PerTask, Private
+from convgen.backends.cpu.kernels.job import Job, PerThread, Private
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, Schedule
 from convgen.graph.primitives import storage
@@ -93,7 +93,7 @@ def _used(jobs: list[Job]) -> list[Tensor]:
 
 def _arena_buffer(tensor: Tensor, setup: Setup) -> Buffer:
     shape = tensor.shape
-    if isinstance(tensor.op, PerTask):
+    if isinstance(tensor.op, PerThread):
         return Buffer("arena", (aligned(shape.size),), setup.options.threads)
     return Buffer("arena", (*shape.spatial, shape.channels), setup.options.batch if shape.batched else 1)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
-from convgen.backends.cpu.kernels.job import Helper, Job, PerTask
+from convgen.backends.cpu.kernels.job import Helper, Job, PerThread
 from convgen.backends.cpu.kernels.selection import plan_program
 from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.schedule.nontemporal import with_nontemporal_stores
@@ -158,7 +158,7 @@ def _splits(deps: dict[Job, list[Job]], setup: Setup) -> dict[Job, Split]:
             for t in results
         ):
             splits[job] = Split.REPLICATED
-        elif estimated_cycles(job, setup) <= _SINGLE_CYCLES and not any(isinstance(t.op, PerTask) for t in results):
+        elif estimated_cycles(job, setup) <= _SINGLE_CYCLES and not any(isinstance(t.op, PerThread) for t in results):
             splits[job] = Split.SINGLE
         else:
             splits[job] = Split.PARALLEL
@@ -208,7 +208,7 @@ def _add_to_loop(loops: list[SampleLoop], job: Job, wanted: dict[Job, int], setu
         chunk = max(last.chunk, wanted[job])
         oversized = [one for one in (last.jobs if chunk > last.chunk else [job]) if chunk > 2 * wanted[one]]
         footprint = chunk * max((per_sample(one.tensors) for one in oversized), default=0)
-        carried = setup.task_samples * per_sample(last.jobs[-1].writes.values())
+        carried = setup.thread_samples * per_sample(last.jobs[-1].writes.values())
         capacity = 2 * setup.l1_reals if carried <= setup.l2_reals // 4 else 2 * setup.l2_reals
         if footprint <= capacity:
             last.chunk = chunk
