@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from convgen.backends.common.names import comment, kernel_name, kernel_summary, local_name, tensor_name
+from convgen.backends.common.names import comment, kernel_name, kernel_summary, local_name, operation_name, tensor_name
 from convgen.backends.cuda.kernels.call import Buffer, Call, Job
 from convgen.backends.cuda.kernels.elementwise import elementwise_plan
 from convgen.backends.cuda.kernels.gpu import MEGAKERNEL_THREADS
@@ -66,13 +66,6 @@ def _main_job(node: Node, plan: LaunchPlan, call: Call, options: CudaOptions) ->
     elif _is_map_without_samples(node) and kernel.domain.size <= _MOST_CHANNELS:
         (job.prologue,) = elementwise_plan(replace(node, in_megakernel=True), options).calls()
     return job
-
-
-def operation_name(kernel) -> str:  # type: ignore
-    name = kernel_name(kernel)
-    for origin in (kernel.members[-1].origin, kernel.origin):
-        name = name.replace(origin.name, origin.kind or origin.name)
-    return f"{name}_{kernel.domain}"
 
 
 def _is_map_without_samples(node: Node) -> bool:
