@@ -1,6 +1,7 @@
 """Jobs that read the caller's per-sample inputs and write its per-sample outputs."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 from convgen.backends.common.line_breaking import listed
@@ -57,6 +58,7 @@ def plan_output(kernel: Kernel, op: Output, setup: Setup) -> list[Job]:
 
     def destination(code: Code) -> Index:
         start = Index(f"{code['batch']}->start") + code["first"]
-        return Index(f"{code['batch']}->outputs[{op.name.upper()}_ARRAY]") + start * shape.size
+        return Index(f"{code['batch']}->outputs[{code['array']}]") + start * shape.size
 
-    return plan_permute(kernel, Permute(op.source, (shape.pixels, shape.channels), (1, 0)), setup, destination)
+    (job,) = plan_permute(kernel, Permute(op.source, (shape.pixels, shape.channels), (1, 0)), setup, destination)
+    return [replace(job, sizes={"array": f"{op.name.upper()}_ARRAY"})]  # so outputs of one shape share a function

@@ -52,7 +52,7 @@ class Job:
     body: Body
     reads: Mapping[str, Tensor]  # by parameter name
     writes: Mapping[str, Tensor]
-    sizes: Mapping[str, int] = field(default_factory=dict)  # passed as arguments, so that other shapes share the code
+    sizes: Mapping[str, int | str] = field(default_factory=dict)  # arguments, so that other shapes share the code
     converts: Collection[str] = ()  # the `reads` that may have any element type; the others must be real
     support: Mapping[str, list[str]] = field(default_factory=dict)  # statements of the transforms that it calls
     cycles: float = 0  # estimated, per sample; 0 where moving its tensors is all the work
