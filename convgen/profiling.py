@@ -41,10 +41,7 @@ def profile(definition: Definition, options: BuildOptions, seconds: float = 2) -
 
     peak = peaks.measure(options.threads, options.precision)
     shown = sorted((job for job in times if times[job] >= _MIN_SHARE * step), key=lambda job: -times[job])
-    rows = [
-        (job.name, job.algorithm, times[job], *_rate(job, times[job], build.setup, peak))
-        for job in shown
-    ]
+    rows = [(job.name, job.algorithm, times[job], *_rate(job, times[job], build.setup, peak)) for job in shown]
     rows.append(
         (f"{len(times) - len(shown)} smaller kernels", "", sum(times.values()) - sum(r[2] for r in rows), "", "")
     )

@@ -11,11 +11,11 @@ import torch
 
 from convgen import pipeline
 from convgen.backends.common.build_request import BuildRequest
+from convgen.graph.alignment import aligned
 from convgen.graph.builder import Builder
 from convgen.graph.geometry import Axis, Window, output_size
 from convgen.graph.module import Graph, Module
 from convgen.graph.primitives import Over, PoolGather, Stored, WeightGradient
-from convgen.graph.state import aligned
 from convgen.graph.tensor import SCALAR, Origin, Shape, per_channel
 from convgen.runtime.engine import BuildOptions
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from convgen.graph.alignment import ALIGNMENT, aligned
 from convgen.graph.builder import Builder, gradient
 from convgen.graph.expr import Expr, clamp_max, sqrt, substitute
 from convgen.graph.module import Graph, Module
 from convgen.graph.network import Array, Kind, Network, Variable, step_input
 from convgen.graph.primitives import Map, Stored
-from convgen.graph.state import ALIGNMENT, aligned
 from convgen.graph.tensor import Origin, Shape, Tensor
 
 TRAINING_STEP = ("gradients", "update")

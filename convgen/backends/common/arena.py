@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from convgen.graph.state import aligned_bytes
+from convgen.graph.alignment import aligned_bytes
 
 Buffer = TypeVar("Buffer", bound=Hashable)
 

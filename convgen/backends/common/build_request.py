@@ -4,11 +4,11 @@ from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
+from convgen.graph.alignment import aligned, aligned_bytes
 from convgen.graph.fingerprint import fingerprint
 from convgen.graph.module import Graph, Module
 from convgen.graph.primitives import Input, Position, StepInput, Stored
 from convgen.graph.programs import Program, lower
-from convgen.graph.state import aligned, aligned_bytes
 from convgen.graph.tensor import DType, Tensor
 from convgen.runtime.cache import compiler_fingerprint
 from convgen.runtime.engine import BuildOptions

@@ -11,7 +11,7 @@ from convgen.backends.cpu.library import library_source, plan_library
 from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.target import open_engine
 from convgen.backends.cpu.toolchain import find_toolchain
-from convgen.graph.state import aligned
+from convgen.graph.alignment import aligned
 from convgen.runtime.cpu_engine import Library
 from convgen.runtime.engine import Array, Engine
 

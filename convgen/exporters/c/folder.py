@@ -22,7 +22,7 @@ from convgen.exporters.c import interface, plans
 from convgen.exporters.c.processors import processor
 from convgen.exporters.c.text import checked_prefix, prefix_from
 from convgen.exporters.c.weights import form_of, weight_files
-from convgen.graph.state import aligned
+from convgen.graph.alignment import aligned
 from convgen.graph.tensor import Tensor
 from convgen.graph.training import TrainingModule
 from convgen.language import Definition

@@ -13,10 +13,10 @@ from convgen.backends.cpu.schedule.memory import LoweredProgram, assign_memory
 from convgen.backends.cpu.schedule.regions import ParallelRegion, Schedule, schedule
 from convgen.backends.cpu.target import open_engine
 from convgen.backends.cpu.toolchain import find_toolchain
+from convgen.graph.alignment import aligned
 from convgen.graph.module import Graph, Module
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Program
-from convgen.graph.state import aligned
 from convgen.graph.tensor import Tensor
 from convgen.graph.training import TRAINING_STEP
 from convgen.runtime.engine import Array

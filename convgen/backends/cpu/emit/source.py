@@ -12,7 +12,7 @@ from convgen.backends.cpu.emit.units import KernelSource, Source
 from convgen.backends.cpu.kernels.input_output import array_numbers
 from convgen.backends.cpu.schedule.memory import LoweredProgram
 from convgen.backends.cpu.schedule.prefetch import MAX_STREAMS
-from convgen.graph.state import aligned
+from convgen.graph.alignment import aligned
 
 
 def print_programs(

@@ -7,9 +7,9 @@ from convgen.backends.cpu.kernels.code import Code, load
 from convgen.backends.cpu.kernels.index import Index, between, count_of
 from convgen.backends.cpu.kernels.job import Body, Job
 from convgen.backends.cpu.machine import Setup
+from convgen.graph.alignment import aligned
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Reduce
-from convgen.graph.state import aligned
 from convgen.graph.tensor import Tensor
 
 

@@ -13,8 +13,8 @@ from convgen.backends.common.arena import place
 from convgen.backends.cpu.kernels.job import Job, PerThread, Private
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, Schedule
+from convgen.graph.alignment import aligned
 from convgen.graph.primitives import storage
-from convgen.graph.state import aligned
 from convgen.graph.tensor import Tensor
 
 

@@ -11,7 +11,7 @@ from convgen.backends.cuda.kernels.call import SAMPLES, Buffer, Call, Job, Namin
 from convgen.backends.cuda.kernels.gpu import MEGAKERNEL_THREADS
 from convgen.backends.cuda.kernels.grids import scaled, vector_width
 from convgen.backends.cuda.kernels.plan import CudaOptions
-from convgen.graph.state import aligned_bytes
+from convgen.graph.alignment import aligned_bytes
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda.module import Argument, Grid
 
