@@ -61,4 +61,5 @@ def plan_output(kernel: Kernel, op: Output, setup: Setup) -> list[Job]:
         return Index(f"{code['batch']}->outputs[{code['array']}]") + start * shape.size
 
     (job,) = plan_permute(kernel, Permute(op.source, (shape.pixels, shape.channels), (1, 0)), setup, destination)
-    return [replace(job, sizes={"array": f"{op.name.upper()}_ARRAY"})]  # so outputs of one shape share a function
+    array = {"array": f"{op.name.upper()}_ARRAY"}  # an argument, so that outputs of one shape share a function
+    return [replace(job, name=f"write_{op.name}", operation=f"write_output_{shape}", sizes=array)]
