@@ -61,9 +61,7 @@ class Problem:
             if gradients:
                 with_gradient.add(tensor)
             if isinstance(op := tensor.op, Conv):
-                flops += (
-                    (1 + gradients) * 2 * op.weights.shape.size * op.window.rows.windows * op.window.columns.windows
-                )
+                flops += (1 + gradients) * 2 * op.weights.shape.size * op.window.positions
         return flops * self.batch
 
 

@@ -49,7 +49,7 @@ class Case:
     @property
     def pool_window(self):
         size, stride, pad = self.pool
-        cells = (self.window.rows.windows, self.window.columns.windows)
+        cells = [axis.windows for axis in self.window.axes_in(len(self.size))]
         return Window(tuple(Axis(n, output_size(n, size, stride, 1, 2 * pad), size, stride, 1, pad) for n in cells))
 
 

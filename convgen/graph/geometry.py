@@ -99,14 +99,6 @@ class Window:
         return (Axis(),) * (rank - len(self.axes)) + self.axes
 
     @property
-    def rows(self) -> Axis:
-        return self.axes_in(2)[-2]
-
-    @property
-    def columns(self) -> Axis:
-        return self.axes_in(1)[-1]
-
-    @property
     def source(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes)
 

@@ -152,14 +152,6 @@ class Resample(Primitive):
     source: Tensor
     matrices: tuple[BandMatrix, ...]
 
-    @property
-    def rows(self) -> BandMatrix:
-        return (BandMatrix(1, (0,), ((1.0,),)), *self.matrices)[-2]
-
-    @property
-    def columns(self) -> BandMatrix:
-        return self.matrices[-1]
-
 
 @dataclass(frozen=True)
 class GridSample(Primitive):
@@ -172,14 +164,6 @@ class GridSample(Primitive):
     source: Tensor
     coordinates: tuple[Tensor, ...]
     interpolates: bool
-
-    @property
-    def rows(self) -> Tensor:
-        return self.coordinates[-2]
-
-    @property
-    def columns(self) -> Tensor:
-        return self.coordinates[-1]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from convgen.runs.manifest import source_of
 from convgen.runs.model_copy import model_text_for
 from convgen.runs.ownership import Candidate, folder_to_resume, paths_to
 from convgen.runs.weights import write_weights
-from convgen.util.files import locked, numbered, write_atomically
+from convgen.util.files import DRAFT_PREFIX, locked, numbered, write_atomically
 
 MODEL, WEIGHTS, BEST, METRICS = "model.net", "model.safetensors", "best.safetensors", LOG_FILE
 CHECKPOINT = "checkpoint.safetensors"
@@ -208,7 +208,7 @@ class RunFolder:
 
     def _remove_temporary_files(self) -> None:
         """Removes the temporary files of a trainer that was killed while it wrote."""
-        for draft in self.path.glob(".writing-*"):
+        for draft in self.path.glob(f"{DRAFT_PREFIX}*"):
             shutil.rmtree(draft, ignore_errors=True)
 
 
