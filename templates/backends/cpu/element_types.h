@@ -9,32 +9,48 @@ typedef VECTOR(uint32_t, LANES) uint32_vec;
 typedef VECTOR(float, LANES) float32_vec;
 typedef VECTOR(double, LANES) float64_vec;
 
-#define STORE_LANES(to, v, lanes)                                  \
-  do {                                                             \
-    const __auto_type stored = (v);                                \
-    if (lanes == LANES) memcpy(to, &stored, sizeof stored);        \
-    else store_pieces(to, &stored, lanes, (int)sizeof stored[0]);  \
+#define STORE_LANES(to, v, lanes)                                \
+  do {                                                           \
+    const __auto_type stored = (v);                              \
+    if (lanes == LANES) memcpy(to, &stored, LANES * sizeof *to); \
+    else store_pieces(to, &stored, lanes, (int)sizeof *to);      \
   } while (0)
 
-// gcc does not find x86's instructions that widen and narrow integers.
-#if defined(AVX512_VECTORS) && REAL_BYTES == 4 && !defined(__clang__)
-#define NARROW_INTEGERS(name, size)                                                                        \
-  INLINE mask widen_##name(const name##_t *from) {                                                         \
-    mask m;                                                                                                \
-    __asm__("vpmovzx" #size "d {%1, %0|%0, %1}" : "=v"(m) : "m"(*(const name##_vec *)from));                \
-    return m;                                                                                              \
-  }                                                                                                        \
-  INLINE void narrow_##name(name##_t *to, mask m, int lanes) {                                             \
-    __builtin_ia32_pmovd##size##512mem_mask((void *)to, m, (unsigned short)((1u << lanes) - 1));            \
-  }
-#else
-#define FROM_LANE(i) from[i]
-#define NARROW_INTEGERS(name, size)                                                        \
-  INLINE mask widen_##name(const name##_t *from) { return (mask){EACH_LANE(FROM_LANE)}; } \
-  INLINE void narrow_##name(name##_t *to, mask m, int lanes) { STORE_LANES(to, CONVERT(m, name##_vec), lanes); }
+// gcc does not find x86's instructions that widen and narrow integers, and goes lane by lane from 8 bits to 32.
+#if defined(__SSE2__) && REAL_BYTES == 4 && !defined(__clang__)
+#define GCC_X86_FLOATS
 #endif
-NARROW_INTEGERS(uint8, b)
-NARROW_INTEGERS(uint16, w)
+#if defined(GCC_X86_FLOATS) && defined(AVX_VECTORS) && defined(__AVX2__)
+#define WIDENED(from, type, size) \
+  ({ mask wide; __asm__("vpmovzx" size "d {%1, %0|%0, %1}" : "=v"(wide) : "m"(*(const type *)from)); wide; })
+#else
+#define WIDENED(from, type, size) \
+  ({ const uint16_vec half = CONVERT(*(const type *)from, uint16_vec); CONVERT(half, mask); })
+#endif
+INLINE mask widen_uint8(const uint8_t *from) { return WIDENED(from, uint8_vec, "b"); }
+INLINE mask widen_uint16(const uint16_t *from) { return WIDENED(from, uint16_vec, "w"); }
+
+INLINE void narrow_uint8(uint8_t *to, mask m, int lanes) {
+#if defined(GCC_X86_FLOATS) && defined(AVX512_VECTORS)
+  __builtin_ia32_pmovdb512mem_mask((void *)to, m, (unsigned short)((1u << lanes) - 1));
+#elif defined(GCC_X86_FLOATS) && LANES <= 8
+  const union { mask all; int __attribute__((vector_size(16))) halves[LANES / 4]; } parts = {m};
+  const __auto_type words = __builtin_ia32_packssdw128(parts.halves[0], parts.halves[LANES / 4 - 1]);
+  STORE_LANES(to, __builtin_ia32_packuswb128(words, words), lanes);
+#else
+  const uint16_vec half = CONVERT(m, uint16_vec);
+  STORE_LANES(to, CONVERT(half, uint8_vec), lanes);
+#endif
+}
+
+INLINE void narrow_uint16(uint16_t *to, mask m, int lanes) {
+#if defined(GCC_X86_FLOATS) && defined(AVX512_VECTORS)
+  __builtin_ia32_pmovdw512mem_mask((void *)to, m, (unsigned short)((1u << lanes) - 1));
+#else
+  STORE_LANES(to, CONVERT(m, uint16_vec), lanes);
+#endif
+}
+
 INLINE mask widen_int32(const int32_t *from) { return CONVERT(*(const int32_vec *)from, mask); }
 INLINE void narrow_int32(int32_t *to, mask m, int lanes) { STORE_LANES(to, CONVERT(m, int32_vec), lanes); }
 INLINE void store_integers(int32_t *to, mask m) { narrow_int32(to, m, LANES); }
