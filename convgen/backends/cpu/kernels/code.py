@@ -82,7 +82,8 @@ class Code:
     def declare(self, c_type: str, name: str, value: Index | str = "", size: str = "") -> str:
         """A variable that is no index. `size` is such as `[4]`. Gives its name."""
         name = self._fresh(name)
-        self._add(c_type, name + size + (f" = {value}" if value else ""), Symbol(is_used=True))
+        declarator = f"{name}{size} = {value}" if value else name + size
+        self._open[-1].statements.append(Declaration(c_type, declarator, Symbol(is_used=True)))
         return name
 
     def vector(self, name: str, value: str) -> str:
@@ -100,20 +101,18 @@ class Code:
     def range(self, name: str, value: Index, last_begin: int, last_end: int) -> Range:
         """Names a `Range` that a C function gives."""
         both = self._variable("const Range", "", name, value)
-        return between(
-            *(
-                Index(f"{both.text}.{m}", 0, high, both.symbols)
-                for m, high in (("begin", last_begin), ("end", last_end))
-            )
-        )
+        begin = Index(f"{both.text}.begin", 0, last_begin, both.symbols)
+        return between(begin, Index(f"{both.text}.end", 0, last_end, both.symbols))
 
     def static_array(self, c_type: str, name: str, size: Integer, values: Sequence[object] = ()) -> Index:
-        """Zeros, unless there are `values`."""
-        name, length = self._fresh(name), as_index(size)
+        """Zeros, unless there are `values`. It is declared at the top of the function."""
+        name, length = self._unused(name), as_index(size)
         declarator, symbol = f"{name}[{length.text}]", Symbol(length.symbols)
         if values:
-            declarator = listed(f"{declarator} = {{", map(str, values), " " * 32, " " * 8).lstrip() + "}"
-        self._add(f"static {c_type}", declarator, symbol)
+            declarator = listed(f"{declarator} = {{", map(str, values), " " * 20, " " * 6).lstrip() + "}"
+        self._open[0].statements.insert(0, Declaration(f"static {c_type}", declarator, symbol))
+        for block in self._open:
+            block.names.add(name)
         return Index(name, symbols=(symbol,))
 
     def zeros(self, tensor: str, size: Index) -> Index:
@@ -171,13 +170,13 @@ class Code:
         for outer in self.loop(names[0], ranges[0], pragma=pragma) if ranges else ():
             yield from ([outer, *inner] for inner in self.nest(names[1:], ranges[1:], pragma))
 
-    def blocks(self, name: str, over: Extent, size: Integer, pragma: str = "") -> Iterator[Range]:
+    def blocks(self, name: str, over: Extent, size: Integer) -> Iterator[Range]:
         """Cuts a range into blocks. An empty range may give an empty block."""
         over, size = over if isinstance(over, Range) else between(0, over), as_index(size)
         if over.length.high <= size.low:
             yield over
             return
-        for begin in self.loop(name, over, size, pragma):
+        for begin in self.loop(name, over, size):
             block = Range(begin, begin + size, size) if size.value == 1 else block_at(begin, size, over.end)
             yield replace(block, length=block.length.within(1, size.high))
 
@@ -227,7 +226,7 @@ class Code:
             self.line(f"prefetch_step({self['prefetcher']});")
 
     def lines(self) -> list[str]:
-        return printed(self._open[0], "  ")
+        return "\n".join(printed(self._open[0], "  ")).splitlines()  # a table has several
 
     def _unused(self, name: str) -> str:
         return next(new for n in count(1) if (new := f"{name}_{n}" if n > 1 else name) not in self.names)
@@ -236,12 +235,9 @@ class Code:
         self.names.add(name := self._unused(name))
         return name
 
-    def _add(self, c_type: str, declarator: str, symbol: Symbol) -> None:
-        self._open[-1].statements.append(Declaration(c_type, declarator, symbol))
-
     def _variable(self, c_type: str, star: str, name: str, value: Index) -> Index:
         name, symbol = self._fresh(name), Symbol(value.symbols)
-        self._add(c_type, f"{star}{name} = {value.text}", symbol)
+        self._open[-1].statements.append(Declaration(c_type, f"{star}{name} = {value.text}", symbol))
         return Index(name, value.low, value.high, (symbol,), dtype=value.dtype)
 
 

@@ -122,7 +122,7 @@ def _infix(a: Index, operator: str, b: Index, precedence: int, low: int, high: i
     if low == high and (not symbols or not 1 < abs(low) < 2**31):
         return as_index(low)
     left = a.text if a.precedence >= precedence else f"({a.text})"
-    right = b.text if b.precedence >= precedence + (operator != "+") else f"({b.text})"
+    right = b.text if b.precedence >= precedence + (operator not in ("+", "&&")) else f"({b.text})"
     return Index(f"{left} {operator} {right}", low, high, symbols, precedence, a.dtype)
 
 

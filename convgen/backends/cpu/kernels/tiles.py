@@ -13,7 +13,7 @@ from convgen.graph.tensor import DType
 _LOADS = 2
 _L2_BYTES = 32
 _FAR_BYTES = 10  # from beyond the L2 cache
-_MULTIPLY_ADD_LATENCY = 4.6  # 4, but with no sums to spare every delay shows
+_MULTIPLY_ADD_LATENCY = 4.6  # 4 cycles, plus stalls that no spare sums can hide
 
 _MOST_VECTORS = 4
 TRANSPOSE_CYCLES = 8  # for each vector of a block
@@ -22,7 +22,7 @@ LOOP_CYCLES = 6  # to enter and leave an inner loop
 
 @dataclass(frozen=True)
 class MultiplyAdd:
-    """The instruction at the heart of every tile: each lane of a sum gains `terms` products of two factors.
+    """A tile's instruction: each lane of a sum gains `terms` products of two factors.
 
     `macro`, in `tile.h`, does that for a whole tile. It broadcasts the scalar factors, and loads the others.
     """
@@ -148,14 +148,9 @@ def overlapped(arithmetic: float, traffic: float) -> float:
     return max(arithmetic, traffic) + 0.3 * min(arithmetic, traffic)
 
 
-def segment_length(width: int, channels: int, setup: Setup, unit: int = 1) -> int:
-    """Cuts a long row into pieces that threads can share, and that stay in cache for all their channels."""
-    return even_side(ceil_div(width, unit), ceil_div(max(64, setup.l1_reals // channels), unit)) * unit
-
-
 def segments(code: Code, width: int, channels: int, setup: Setup, unit: int = 1) -> list[Index]:
-    """Their length and their number."""
-    length = segment_length(width, channels, setup, unit)
+    """The length and number of a long row's pieces, which threads can share and which stay in cache."""
+    length = even_side(ceil_div(width, unit), ceil_div(max(64, setup.l1_reals // channels), unit)) * unit
     return code.constants(SEGMENT=length, SEGMENTS=ceil_div(width, length))
 
 
@@ -191,5 +186,5 @@ def best_of_each_kind(
 
 
 def choose(candidates: Sequence[AnyPlan]) -> AnyPlan:
-    """Every choice among plans goes through here, so that tests can force each."""
+    """Takes the first. Every choice among plans goes through here, so that tests can force each."""
     return candidates[0]
