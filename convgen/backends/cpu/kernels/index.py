@@ -65,7 +65,7 @@ class Index:
         b = as_index(other)
         if b.value == 0 or self.value == 0:
             return self if b.value == 0 else b
-        if b.high < 0 and not b.symbols:
+        if b.low == b.high < 0 and not b.symbols:
             return self - -b.low
         return _infix(self, "+", b, _SUM, self.low + b.low, self.high + b.high)
 
