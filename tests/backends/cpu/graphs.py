@@ -34,12 +34,12 @@ class Bench:
     def check(self, options):
         """Builds afresh, so that whatever plans the caller has forced take effect."""
         stored = {replace(result, op=Stored()): result for result in self.expected}
-        request = BuildRequest(Module("bench", {"main": Graph(writes=stored)}), options)
+        request = BuildRequest(Module("bench", {"cases": Graph(writes=stored)}), options)
         request.key = uuid4().hex
         engine = pipeline.load(request, "cpu")
         for tensor, values in self.operands.items():
             engine.write(tensor, values.ravel())
-        engine.run(("main",), order=np.arange(options.batch))
+        engine.run(("cases",), order=np.arange(options.batch))
         for number, (tensor, result) in enumerate(stored.items()):
             what = f"result {number}, a {type(result.op).__name__} of {result.shape}"
             np.testing.assert_array_equal(engine.read(tensor), self.expected[result].ravel(), what)

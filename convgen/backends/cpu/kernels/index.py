@@ -150,11 +150,8 @@ def maximum(first: Integer, second: Integer) -> Index:
 
 def count_of(size: Index, step: Index) -> Index:
     """How many steps cover `size`."""
-    return (
-        size
-        if step.value == 1
-        else call("ceil_div", size, step, low=-(-size.low // step.high), high=-(-size.high // step.low))
-    )
+    low, high = -(-size.low // step.high), -(-size.high // step.low)
+    return size if step.value == 1 else call("ceil_div", size, step, low=low, high=high)
 
 
 def all_of(conditions: Iterable[Index]) -> Index:
