@@ -1,8 +1,4 @@
-"""From a module to source code, or to a running engine.
-
-.net -> parse -> module -> differentiate -> fuse -> schedule -> place -> render -> build -> run
-        language/ layers/  graph/                   backends/                               runtime/
-"""
+"""Chooses a target, and asks its back end for source code or for a running engine."""
 
 from collections.abc import Callable
 from typing import Literal, TypeAlias

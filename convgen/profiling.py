@@ -70,6 +70,6 @@ def _rate(job: Job, seconds: float, setup: Setup, peak: peaks.Peaks) -> tuple[st
     shapes = [tensor.shape for tensor in job.tensors]
     rate = sum(shape.size * (batch if shape.batched else 1) for shape in shapes) * setup.real_bytes / seconds
     # A rate above the memory's peak means that the data was in a cache.
-    is_far = rate <= peak.bytes_per_second and any(setup.is_far(s) or s.size > setup.l2_reals for s in shapes)
-    limit, name = (peak.bytes_per_second, "memory") if is_far else (peak.cached_bytes_per_second, "cache")
+    exceeds_l2 = rate <= peak.bytes_per_second and any(setup.exceeds_l2(s) or s.size > setup.l2_reals for s in shapes)
+    limit, name = (peak.bytes_per_second, "memory") if exceeds_l2 else (peak.cached_bytes_per_second, "cache")
     return f"{rate / 1e9:.0f} GB/s", f"{rate / limit:.0%} {name}"

@@ -24,7 +24,7 @@ from convgen.runtime.engine import BuildOptions
 class Case:
     """Pairs are (rows, columns); `pad` is (top, bottom, left, right).
 
-    With `pool`, a (size, stride, padding), the gradient comes back through the winners of such a max-pool.
+    With `pool`, a (size, stride, padding), the gradient comes back through the indices of such a max-pool.
     """
 
     channels: int
@@ -57,7 +57,7 @@ def _pooled(out, size, stride, pad):
     pooled, cells = torch.nn.functional.max_pool2d(out, size, stride, pad, return_indices=True)
     top, left = (torch.arange(n) * stride - pad for n in pooled.shape[2:])
     width = out.shape[3]
-    return pooled, {"winners": (cells // width - top[:, None]) * size + cells % width - left}
+    return pooled, {"indices": (cells // width - top[:, None]) * size + cells % width - left}
 
 
 def _expected(case, samples, random):
@@ -95,9 +95,9 @@ def _graph(case, name):
     if case.pool:
         pool = case.pool_window
         small = Shape(pool.result, case.filters)
-        pooled, winners = (builder.tensor(small, Stored(), role) for role in ("gradient", "winners"))
-        operands[1:2] = pooled, winners
-        gradient = builder.tensor(gradient.shape, PoolGather(pooled, winners, pool, transposed=True), "routed")
+        pooled, indices = (builder.tensor(small, Stored(), role) for role in ("gradient", "indices"))
+        operands[1:2] = pooled, indices
+        gradient = builder.tensor(gradient.shape, PoolGather(pooled, indices, pool, transposed=True), "scattered")
     out = builder.map(builder.conv(image, weight, window, case.groups, role="product") + bias)
     results = [
         out,

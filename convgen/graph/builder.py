@@ -83,7 +83,7 @@ class Builder:
         """The sum over every axis."""
         return self.sum(self.sum(operand, Over.BATCH, role, shape), Over.CHANNELS, role)
 
-    def channel_max(self, operand: Operand, role: str = "peak") -> Tensor:
+    def channel_max(self, operand: Operand, role: str = "max") -> Tensor:
         terms = self.map(operand, "term")
         return self.tensor(Over.CHANNELS.result(terms.shape), Reduce(terms, Over.CHANNELS, "max"), role)
 

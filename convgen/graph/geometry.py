@@ -17,8 +17,8 @@ def output_size(size: int, kernel: int, stride: int, dilation: int, padding: int
 class StridePhase:
     """Results that use the same taps.
 
-    Its result `i` lies at `first + i * Sweep.result_step`. For it, tap `t` is the kernel's cell
-    `taps[t]`, and reads the source at `origin + i * Sweep.stride + t * Sweep.tap_step`.
+    Its result `i` lies at `first + i * AxisReads.result_step`. For that result, tap `t` is kernel position
+    `taps[t]`, and reads the source at `origin + i * AxisReads.stride + t * AxisReads.tap_step`.
     """
 
     first: int
@@ -29,7 +29,7 @@ class StridePhase:
 
 @dataclass(frozen=True)
 class AxisReads:
-    """One axis of a window or of its transpose, put as plain gathering: reads outside the source give nothing."""
+    """Which inputs each output reads, along one axis of a window or its transpose. Out-of-range reads are padding."""
 
     source_size: int
     result_size: int
@@ -132,7 +132,7 @@ class BandMatrix:
 
     @property
     def shift(self) -> int | None:
-        """How far on each result finds its source cell, if the matrix only crops or pads with zeros."""
+        """The offset such that result `i` copies source `i + shift`, if the matrix only crops or zero-pads."""
         bands = list(enumerate(zip(self.starts, self.weights, strict=True)))
         shift = next((start - i for i, (start, weights) in bands if weights), 0)
         moved = (band == (i + shift, (1.0,)) if 0 <= i + shift < self.size else not band[1] for i, band in bands)

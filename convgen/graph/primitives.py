@@ -102,7 +102,7 @@ class SecondOutput(Primitive):
 
 @dataclass(frozen=True)
 class Conv(Primitive):
-    """A convolution from images to windows or, transposed, from windows to images.
+    """A convolution or, if `transposed`, its transpose, which is also its gradient with respect to the input.
 
     Either way the weights lie as [kernel cell][image channel in its group][filter].
     """
@@ -116,7 +116,7 @@ class Conv(Primitive):
 
 @dataclass(frozen=True)
 class WeightGradient(Primitive):
-    """Sums, over the batch, each window of `image` times its value in `windows`; laid out like weights."""
+    """A convolution's weight gradient, from its input `image` and output gradient `windows`; laid out like weights."""
 
     image: Tensor
     windows: Tensor

@@ -20,7 +20,7 @@ class TimeSlicer:
         self._batches = 1
 
     def slices(self, count: int, seconds: float = SLICE_SECONDS) -> Iterator[slice]:
-        """Times what the caller does with each."""
+        """Yields slices of `range(count)`. It times the caller's work on each, to size the next to about `seconds`."""
         start = 0
         while start < count:
             stop, began = min(count, start + self._batches * self._batch), perf_counter()

@@ -24,7 +24,7 @@ class Stepper:
         self._held = None if is_shared else state.variables.hold(self._engine, self._train.inputs, self._train.targets)
 
     def run(self, samples: Array, rates: Array) -> dict[str, Array]:
-        """A step at each rate, on the next batch of these sample numbers. Gives each step's metrics."""
+        """Takes one training step per learning rate, on successive batches of `samples`. Gives each step's metrics."""
         state, size = self._state, self._state.settings.batch
         if self._held is not None:
             return self._engine.run(TRAINING_STEP, self._held, state.begin_steps(rates), self._train.rows[samples])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -28,10 +28,7 @@ from convgen.training.precise_norm import PreciseNorm
 from convgen.training.splits import TrainingData
 from convgen.training.stepping import Stepper
 from convgen.training.validation import Validator
-from convgen.util.progress import bar
-
-if TYPE_CHECKING:
-    from tqdm import tqdm
+from convgen.util.progress import Bar, bar
 
 CHECKPOINT_SECONDS = 180
 _ESTIMATE_SECONDS = 1  # for batch norm's statistics within an epoch, where a signal may be waiting
@@ -165,7 +162,7 @@ class Trainer:
             self._poll(save_is_due=perf_counter() - self._checkpoints.saved_at >= self.checkpoint_seconds)
         return self._position.tally
 
-    def run_epoch(self, shown: "tqdm[NoReturn]") -> None:
+    def run_epoch(self, shown: Bar) -> None:
         """The inner loop of the generated train.py, with `shown` as its progress bar."""
         for samples in self.slices(self.shuffled()):
             shown.set_postfix_str(str(self.run(samples)), refresh=False)

@@ -5,12 +5,13 @@ import sys
 from functools import cache
 from threading import RLock
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 from weakref import WeakSet
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+Bar: TypeAlias = "tqdm[NoReturn]"
 LOG_SECONDS = 30
 _ERASE_LINE = "\r\x1b[K"
 
@@ -50,7 +51,7 @@ BAR_STYLE = _style()  # tqdm's arguments in train.py
 
 
 @cache
-def _bar_class() -> "type[tqdm[NoReturn]]":
+def _bar_class() -> "type[Bar]":
     """tqdm shares its own lock with forked children, and one that ends while holding it would hang the parent."""
     from tqdm import tqdm
 
@@ -60,14 +61,14 @@ def _bar_class() -> "type[tqdm[NoReturn]]":
     return own  # type: ignore[no-any-return]
 
 
-def bar(description: str, total: int | None, unit: str = " samples", **options: Any) -> "tqdm[NoReturn]":
+def bar(description: str, total: int | None, unit: str = " samples", **options: Any) -> Bar:
     """It appears only once the work has taken a second, unless `options`, which are tqdm's, say otherwise."""
     # All share a line. A bar below another would leave the cursor at that line's end, where the results then start.
     style: dict[str, Any] = {**_style(), "unit": unit, "delay": 1, "position": 0, "miniters": 0, **options}
     return _bar_class()(desc=description, total=total, **style)
 
 
-def stage_bar(description: str, total: int, delay: float = 0.5) -> "tqdm[NoReturn]":
+def stage_bar(description: str, total: int, delay: float = 0.5) -> Bar:
     """For a few steps of unlike length, which tell no rate."""
     return bar(description, total, bar_format=_style("{elapsed}")["bar_format"], delay=delay)
 

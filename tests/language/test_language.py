@@ -11,6 +11,7 @@ from convgen.graph.fingerprint import fingerprint
 from convgen.graph.network import Kind
 from convgen.graph.primitives import Permute
 from convgen.graph.tensor import ancestry
+from convgen.graph.training import TrainingModule
 from convgen.language import Scaling, parse_model, read_model
 from convgen.language.reference import renewed
 
@@ -133,7 +134,7 @@ def test_a_dense_layer_reads_a_flattened_map_in_place():
 def test_a_file_gives_the_same_code_and_line_numbers_however_it_was_saved(saved, tmp_path):
     (tmp_path / "model.net").write_bytes(saved)
     found, clean = read_model(tmp_path / "model.net"), model(LENET)
-    assert fingerprint(found.network(found.loss_for(None))) == fingerprint(clean.network(clean.loss_for(None)))
+    assert len({fingerprint(TrainingModule(each.network(each.loss_for(None)))) for each in (found, clean)}) == 1
     assert found.settings == clean.settings
 
 

@@ -60,7 +60,7 @@ class _StateLayout:
             self.views[tensor] = whole if parts else self._take(tensor, tensor.dtype)
 
     def row(self, tensors: dict[str, Tensor]) -> Row:
-        """Reals that the engine copies in one piece. Scalars come last, with no gaps."""
+        """Allocates a block of step inputs or outputs, which the engine copies whole. Scalars come last, unpadded."""
         self.end = aligned_bytes(self.end)
         names = sorted(tensors, key=lambda name: tensors[name].shape.size == 1)
         views = {name: self._take(tensors[name], DType.REAL, pads=tensors[name].shape.size > 1) for name in names}

@@ -8,7 +8,7 @@ from convgen.backends.cpu.emit import source
 from convgen.backends.cpu.emit.calls import Instrument
 from convgen.backends.cpu.emit.units import Source
 from convgen.backends.cpu.machine import SLACK, Setup
-from convgen.backends.cpu.schedule.memory import LoweredProgram, assign_memory, workspace_sizes
+from convgen.backends.cpu.schedule.memory import ScheduledProgram, assign_memory, workspace_sizes
 from convgen.backends.cpu.schedule.regions import estimated_cycles, schedule
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Program
@@ -17,14 +17,16 @@ from convgen.runtime.cpu_engine import Library
 _WORTH_WAKING = 50_000  # cycles; a shorter program is over before other threads could help
 
 
-def plan_library(request: BuildRequest, library: Library, setup: Setup) -> list[LoweredProgram]:
+def plan_library(request: BuildRequest, library: Library, setup: Setup) -> list[ScheduledProgram]:
     programs = list(map(request.program, library.programs))
     setup = _for_one_sample(programs, setup) if library.one_sample else setup
     setups = {program: replace(setup, reuses_weights=program.is_pure) for program in programs}
     return [assign_memory(schedule(program, own), own) for program, own in setups.items()]
 
 
-def library_source(request: BuildRequest, plans: list[LoweredProgram], instrument: Instrument | None = None) -> Source:
+def library_source(
+    request: BuildRequest, plans: list[ScheduledProgram], instrument: Instrument | None = None
+) -> Source:
     step_inputs = request.interface.step_inputs
     constants = {"BATCH": plans[0].setup.options.batch, **memory_sizes(request, plans)}
     constants |= {"STEP_INPUTS_AT": step_inputs.start, "STEP_INPUTS": step_inputs.width}
@@ -33,7 +35,7 @@ def library_source(request: BuildRequest, plans: list[LoweredProgram], instrumen
     return source.library(plans, entry_points, instrument)
 
 
-def memory_sizes(request: BuildRequest, plans: list[LoweredProgram]) -> dict[str, int]:
+def memory_sizes(request: BuildRequest, plans: list[ScheduledProgram]) -> dict[str, int]:
     """In bytes. Tiles read past the end of a batched tensor, so the state may need as much slack as the arena."""
     setup, overread = plans[0].setup, 0
     for plan in plans:
@@ -45,7 +47,7 @@ def memory_sizes(request: BuildRequest, plans: list[LoweredProgram]) -> dict[str
 
 
 def _for_one_sample(programs: list[Program], setup: Setup) -> Setup:
-    """All threads work on it, if that pays."""
+    """The setup for a batch of one: all threads, or a single thread if the work is too short to wake the others."""
     together = replace(setup, options=replace(setup.options, batch=1), reuses_weights=True)
     alone = replace(together, options=replace(together.options, threads=1))
     jobs = [job for program in programs for region in schedule(program, alone).regions for job in region.jobs]

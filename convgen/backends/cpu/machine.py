@@ -78,7 +78,7 @@ class Setup:
         """The most samples that one thread gets."""
         return ceil_div(self.options.batch, self.options.threads)
 
-    def is_far(self, shape: Shape) -> bool:
+    def exceeds_l2(self, shape: Shape) -> bool:
         """Whether a thread's part of a whole batch's tensor is too large to wait in its L2 cache."""
         return shape.batched and self.thread_samples * shape.size > self.l2_reals // 4
 

@@ -12,14 +12,14 @@ from convgen.graph.primitives import Output
 from convgen.runtime.cuda.feed import step_input_count
 from convgen.runtime.cuda.module import CudaModule
 
-FIRST_WITH_TENSOR_CORES = 80  # those of sm_75 take neither tf32 nor bfloat16
+FIRST_WITH_TF32 = 80  # those of sm_75 take neither tf32 nor bfloat16
 
 
 def schedule_module(
     request: BuildRequest, architecture: int, chooser: Callable[[Sequence[LaunchPlan]], LaunchPlan] | None = None
 ) -> Schedule:
     options = CudaOptions(**asdict(request.options), architecture=architecture)
-    if architecture < FIRST_WITH_TENSOR_CORES or options.precision == "float64":
+    if architecture < FIRST_WITH_TF32 or options.precision == "float64":
         options = replace(options, products="exact")
     return schedule(request.programs(), options, chooser)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cuda.kernels.plan import LaunchPlan
-from convgen.backends.cuda.module import FIRST_WITH_TENSOR_CORES, render_module, schedule_module
+from convgen.backends.cuda.module import FIRST_WITH_TF32, render_module, schedule_module
 from convgen.graph.builder import Builder, gradient
 from convgen.graph.geometry import Axis, Window
 from convgen.graph.module import Graph, Module
@@ -29,7 +29,7 @@ _WEIGHT = _BUILDER.tensor(Shape((3 * 3, _CHANNELS), _FILTERS, batched=False), St
 
 def wrong_result(architecture: int) -> str | None:
     """Runs on the current GPU, and says what came out wrong, if anything did."""
-    kinds: list[Products] = ["tf32", "bfloat16"] if architecture >= FIRST_WITH_TENSOR_CORES else ["exact"]
+    kinds: list[Products] = ["tf32", "bfloat16"] if architecture >= FIRST_WITH_TF32 else ["exact"]
     random = np.random.default_rng(0)
     for products in kinds:
         module, request = build(products, architecture)

@@ -9,7 +9,7 @@ from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.library import library_source
 from convgen.backends.cpu.machine import SLACK, Setup
-from convgen.backends.cpu.schedule.memory import LoweredProgram, assign_memory
+from convgen.backends.cpu.schedule.memory import ScheduledProgram, assign_memory
 from convgen.backends.cpu.schedule.regions import ParallelRegion, Schedule, schedule
 from convgen.backends.cpu.target import open_engine
 from convgen.backends.cpu.toolchain import find_toolchain
@@ -24,7 +24,7 @@ from convgen.runtime.engine import Array
 
 @dataclass(frozen=True)
 class Bundle:
-    plans: list[LoweredProgram]
+    plans: list[ScheduledProgram]
     weights: Array
     starts: dict[int, Tensor]  # the tensor at each index of `weights`
 
@@ -52,7 +52,7 @@ def for_training(request: BuildRequest, predicting: Setup, training: Setup, valu
 
 
 def _bundle(
-    plans: list[LoweredProgram], offsets: Mapping[Tensor, int], values: Mapping[Tensor, Array], slack: int = 0
+    plans: list[ScheduledProgram], offsets: Mapping[Tensor, int], values: Mapping[Tensor, Array], slack: int = 0
 ) -> Bundle:
     setup = plans[0].setup
     starts = {offset // setup.real_bytes: tensor for tensor, offset in offsets.items()}

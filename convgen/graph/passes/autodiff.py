@@ -119,7 +119,7 @@ def _undo_broadcast(
     """Sums `term` over the axes along which `leaf` was repeated.
 
     Factors that do not vary along them stay outside the sum. Operands then often need the same sum,
-    and `sums` lets them term it: batch norm gets by with two.
+    and `sums` caches it so that they share it: batch norm's backward pass needs only two reductions.
     """
     shape = leaf.shape
     if shape == domain:

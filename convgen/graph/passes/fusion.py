@@ -96,7 +96,7 @@ class _Group:
 
 def fuse(outputs: Sequence[Tensor]) -> tuple[Kernel, ...]:
     """Kernels that compute the outputs, in an order in which they can run."""
-    tensors = _weights_first(ancestry(outputs))
+    tensors = _batch_independent_first(ancestry(outputs))
     readers = consumers(tensors)
     kept = set(outputs)
     groups: list[_Group] = []
@@ -118,8 +118,8 @@ def fuse(outputs: Sequence[Tensor]) -> tuple[Kernel, ...]:
     return tuple(_kernel(group, readers, kept) for group in groups)
 
 
-def _weights_first(tensors: list[Tensor]) -> list[Tensor]:
-    """What needs no samples goes first, so that it is ready for any epilogue."""
+def _batch_independent_first(tensors: list[Tensor]) -> list[Tensor]:
+    """Moves tensors that do not depend on the batch to the front, so that any epilogue can read them."""
     needs_samples: set[Tensor] = set()
     for tensor in tensors:
         if tensor.shape.batched or needs_samples.intersection(tensor.sources):
@@ -147,7 +147,7 @@ def _goes_with_reader(tensor: Tensor, readers: list[Tensor]) -> bool:
 def _host(bundle: list[Tensor], groups: list[_Group], group_of: dict[Tensor, int]) -> int | None:
     """The kernel that makes the bundle's last input, or else a later one that reads the same memory.
 
-    That is the newest kernel, or for a reduction any that reduces too.
+    The later one must be the newest kernel or, for a reduction, one of the last `_MOST_PASSED` that also reduces.
     """
     sources = {source for tensor in bundle for source in tensor.sources}
     latest = max((group_of.get(_maker(source), -1) for source in sources), default=-1)

@@ -28,7 +28,7 @@ def _select_mode(outputs: Sequence[Tensor], training: bool) -> list[Tensor]:
 
 
 def _pool_first(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Moves maps that keep the order of values behind the max-pool that alone reads them.
+    """Moves monotonic maps from before a max-pool to after it, if the pool is their only consumer.
 
     They then run on the smaller tensor in both directions, and the larger one need not be kept.
     """

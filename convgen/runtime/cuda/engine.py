@@ -53,7 +53,7 @@ class CudaEngine:
         self._graphs: dict[tuple[Step, int], Any] = {}
         self._kernels: dict[str, Any] = {}
         self._pinned = cache(lambda name, shape: pinned(shape, interface.precision))
-        with _clear_errors():
+        with _out_of_memory_as_error():
             self._stream = cupy.cuda.Stream(non_blocking=True)  # the default stream cannot be captured
         with self._working():
             self._state = allocate((interface.state_bytes,), np.uint8, "the weights", "a smaller model")
@@ -171,7 +171,7 @@ class CudaEngine:
     @contextmanager
     def _working(self) -> Iterator[None]:
         """On this engine's device and stream."""
-        with _clear_errors(), self._device, self._stream:
+        with _out_of_memory_as_error(), self._device, self._stream:
             yield
 
     def _queue(self, step: Step, samples: int) -> None:
@@ -212,7 +212,7 @@ class CudaEngine:
 
 
 @contextmanager
-def _clear_errors() -> Iterator[None]:
+def _out_of_memory_as_error() -> Iterator[None]:
     """The driver itself needs memory: for its context, the kernels, graphs and pinned buffers."""
     try:
         yield

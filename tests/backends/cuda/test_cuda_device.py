@@ -146,7 +146,8 @@ def test_what_runs_nothing_needs_no_self_check_and_no_context(target, machine, m
 def test_with_no_gpu_the_source_is_what_a_current_card_would_run(precision, multipliers, machine):
     def source():
         state = ModelState(parse_model(WIDE, "x.net", overrides={"precision": precision}))
-        return state.target, pipeline.source_files(state.build_request(), "model")["model.cu"]()
+        files = pipeline.source_files(state.build_request(), "model")
+        return state.target, files["model.cuh"]() + files["model.cu"]()
 
     machine(driver_status=None)
     target, written = source()

@@ -107,7 +107,7 @@ def test_the_same_seed_gives_the_same_bits(compiled):
 
 
 def test_convgen_check_passes():
-    """It moves a pool's winners between precisions, so they must be stored as ordinary numbers."""
+    """It moves a pool's indices between precisions, so they must be stored as ordinary numbers."""
     report = check(
         parse_model("input 2x7x6; conv 3 2; relu; maxpool 3 stride=2; flatten; dense 2", "x.net"), target="cuda"
     )

@@ -12,7 +12,7 @@ import pytest
 from convgen.backends.cuda.emit import source as render
 from convgen.backends.cuda.kernels.plan import CudaOptions
 from convgen.backends.cuda.kernels.tiles import Side, min_blocks, padded_halo_tiles, tiles
-from convgen.backends.cuda.module import FIRST_WITH_TENSOR_CORES
+from convgen.backends.cuda.module import FIRST_WITH_TF32
 from convgen.backends.cuda.schedule import programs as schedule
 from convgen.runtime.cuda import device as cuda_device
 from convgen.runtime.engine import BuildOptions
@@ -102,7 +102,7 @@ def bank_conflicts():
 def cases_for_the_card(tile, cases, with_halo):
     """The tile must fit in its shared memory with three stages, and a halo tile with all of its own."""
     card = CudaOptions(1, architecture=cuda_device.card().architecture)
-    if not tile.multiplier.is_exact and card.architecture < FIRST_WITH_TENSOR_CORES:
+    if not tile.multiplier.is_exact and card.architecture < FIRST_WITH_TF32:
         pytest.skip("this GPU has no tf32 or bfloat16")
     if replace(tile, stages=3).footprint > card.shared_bytes:
         pytest.skip(NO_ROOM)

@@ -10,7 +10,7 @@ from convgen.backends.cpu.emit.buffers import BufferUnion
 from convgen.backends.cpu.emit.function import FunctionTable
 from convgen.backends.cpu.emit.statements import Functions, Statement, block, joined, statement, titled
 from convgen.backends.cpu.kernels.job import Job, PerThread
-from convgen.backends.cpu.schedule.memory import LoweredProgram
+from convgen.backends.cpu.schedule.memory import ScheduledProgram
 from convgen.backends.cpu.schedule.prefetch import PrefetchGroup, prefetch_budget, prefetch_groups
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, is_batched
 from convgen.graph.primitives import storage
@@ -33,7 +33,7 @@ _WHOLE_BATCH: Arguments = {
 class ProgramPrinter:
     """Make all programs' printers before any prints: a kernel's name and parameters depend on all its calls."""
 
-    def __init__(self, program: LoweredProgram, table: FunctionTable, instrument: Instrument | None) -> None:
+    def __init__(self, program: ScheduledProgram, table: FunctionTable, instrument: Instrument | None) -> None:
         schedule, setup = program.schedule, program.setup
         self.schedule, self.buffers, self.setup, self.instrument = schedule, program.buffers, setup, instrument
         self.is_threaded = setup.options.threads > 1
@@ -151,7 +151,7 @@ class ProgramPrinter:
         return statement("\n".join([*lines, "});"]), "first", "mine", "prefetchers", *variables)
 
     def _pointer(self, tensor: Tensor, row: Statement) -> Statement:
-        """To a row of its buffer, if that has rows: a sample, or a thread's partial sums."""
+        """A C pointer to a tensor's buffer. If the buffer has a row per sample or per thread, it points to `row`."""
         buffer = self.buffers[storage(tensor)]
         member = statement(f"{buffer.space}->{self.members[storage(tensor)]}", buffer.space)
         return Statement(f"{member.text}[{row.text}]", member.variables | row.variables) if buffer.rows > 1 else member

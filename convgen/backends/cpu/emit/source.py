@@ -10,15 +10,15 @@ from convgen.backends.cpu.emit.calls import Instrument, ProgramPrinter
 from convgen.backends.cpu.emit.function import FunctionTable
 from convgen.backends.cpu.emit.units import KernelSource, Source
 from convgen.backends.cpu.kernels.input_output import array_numbers
-from convgen.backends.cpu.schedule.memory import LoweredProgram
+from convgen.backends.cpu.schedule.memory import ScheduledProgram
 from convgen.backends.cpu.schedule.prefetch import MAX_STREAMS
 from convgen.graph.alignment import aligned
 
 
 def print_programs(
-    programs: Sequence[LoweredProgram], instrument: Instrument | None = None, reserved: Sequence[str] = ()
+    programs: Sequence[ScheduledProgram], instrument: Instrument | None = None, reserved: Sequence[str] = ()
 ) -> Source:
-    """Without threads or entry points. The programs' setups may differ only in their batch and `reuses_weights`."""
+    """Prints the C, without thread pool or entry points. Setups may differ only in their batch and `reuses_weights`."""
     setup, schedules = programs[0].setup, [each.schedule for each in programs]
     names = [schedule.program.name for schedule in schedules]
     table = FunctionTable(setup, [*reserved, *names])
@@ -41,7 +41,7 @@ def print_programs(
     )
 
 
-def library(programs: Sequence[LoweredProgram], entry_points: str, instrument: Instrument | None = None) -> Source:
+def library(programs: Sequence[ScheduledProgram], entry_points: str, instrument: Instrument | None = None) -> Source:
     """With the thread pool, and `entry_points` that call the programs."""
     source, schedules = print_programs(programs, instrument), [each.schedule for each in programs]
     calls = aligned(sum(len(schedule.jobs) for schedule in schedules))  # so that threads share no cache line

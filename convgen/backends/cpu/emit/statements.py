@@ -45,7 +45,7 @@ def block(head: Statement, body: Sequence[Statement], declares: Iterable[str] = 
 
 def titled(body: Statement) -> Statement:
     """Under a comment that lists its layers, without those whose weights it only packs."""
-    jobs = [job for job in body.jobs if is_batched(job) or not job.prepares] or body.jobs
+    jobs = [job for job in body.jobs if is_batched(job) or not job.runs_late] or body.jobs
     layers = list({comment(origin.name): None for job in jobs for origin in job.origins})
     title = f"// {', '.join(layers)}"
     title = title if len(title) < LINE - 2 else f"// {layers[0]} to {layers[-1]}"
@@ -57,8 +57,8 @@ def _directions(jobs: Iterable[Job]) -> set[str]:
 
 
 def _main_jobs(jobs: Iterable[Job]) -> list[Job]:
-    """Those that process samples, without padding and recomputation, whose origin may be the other pass."""
-    return [job for job in jobs if is_batched(job) and not job.prepares]
+    """The batched jobs, except `runs_late` ones (padding, recomputation), which may be tagged with the other pass."""
+    return [job for job in jobs if is_batched(job) and not job.runs_late]
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Functions:
     definitions: list[str] = field(default_factory=list)
 
     def define(self, name: str, body: Sequence[Statement], required: Iterable[str] = ()) -> Statement:
-        """Gives a call. Its parameters are the `required` ones and those that the body uses."""
+        """Defines a C function and returns a call to it. It takes the `required` parameters and those it uses."""
         body = self.shortened(body)
         inside = joined(body, "\n\n" if any(part.has_title for part in body) else "\n")
         declarations = [declaration for variable, declaration in self.locals.items() if variable in inside.variables]

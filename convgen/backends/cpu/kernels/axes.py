@@ -95,7 +95,7 @@ class WindowAxis:
         return Phase(number, **found | ({"taps": self.most_taps} if set(taps) == {self.most_taps.low} else {}))
 
     def window(self, phase: Phase, number: Index) -> AxisWindow:
-        """That of a phase's result number `number`."""
+        """The window that output `number` of this stride phase reads."""
         return AxisWindow(self, phase, self.code.let(f"source_{self.letter}", number * self.stride + phase.origin))
 
     def window_of(self, coordinate: Index) -> AxisWindow:
@@ -131,6 +131,6 @@ class AxisWindow:
 
 
 def window_axes(code: Code, axes: Sequence[AxisReads], kernel: Sequence[int] = ()) -> list[WindowAxis]:
-    """They are packed, unless the sizes of the unpacked `kernel` are given."""
+    """A `WindowAxis` per axis. They assume a padded source and packed weights, unless `kernel` sizes are given."""
     each = zip(axes, kernel or map(kernel_size, axes), axis_names(len(axes)), strict=True)
     return [WindowAxis(code, reads, size, names, is_packed=not kernel) for reads, size, names in each]

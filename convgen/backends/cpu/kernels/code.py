@@ -53,7 +53,7 @@ class Code:
         return self.parameters[parameter]
 
     def limit_samples(self, most: int) -> None:
-        """More loops fold, but the function then serves no larger batch."""
+        """Bounds `samples` by `most`, so that more loops simplify away. The function then takes no larger batch."""
         self.samples, self.most_samples = self.samples.within(0, most), most
 
     def constant(self, name: str, value: int) -> Index:

@@ -37,7 +37,7 @@ class ConvProblem:
 
     @cached_property
     def kernel_rows(self) -> int:
-        """Those of all outer axes together."""
+        """The product of the kernel's sizes along all axes but the last."""
         return prod(map(kernel_size, self.axes[:-1]))
 
     @cached_property
@@ -82,6 +82,6 @@ class ConvProblem:
         return tiles.folds(self.columns.result_size, self.filters, setup) if plain else [1]
 
     def wanted_samples(self, setup: Setup) -> int:
-        """Enough pixels to pay for bringing the weights into the L1 cache."""
+        """Samples per chunk: enough output pixels to amortise loading the weights into the L1 cache."""
         pixels = 64 if self.weights <= setup.l2_reals // 2 else 256
         return min(ceil_div(pixels, self.pixels), setup.thread_samples)

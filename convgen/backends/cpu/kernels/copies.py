@@ -37,7 +37,7 @@ def plan_concat(kernel: Kernel, op: Concat, setup: Setup) -> list[Job]:
                     for finish in epilogue.strip(code, code.let("c", first + own), lanes):
                         for pixel in code.loop("pixel", strip):
                             # Reading a part of each pixel defeats the processor's own prefetching.
-                            if setup.is_far(kernel.domain):
+                            if setup.exceeds_l2(kernel.domain):
                                 code.line(f"prefetch({source + (pixel + _PREFETCH_PIXELS) * stride});")
                             finish(pixel, load(source + pixel * stride))
 

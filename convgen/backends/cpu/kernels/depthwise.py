@@ -41,7 +41,7 @@ def plan_window(kernel: Kernel, op: MaxPool | PoolGather | Conv, setup: Setup) -
 
 
 def _without_idle_stride(axis: Axis) -> Axis:
-    """A lone window has no use for its stride, which would give its transpose a phase for each cell."""
+    """Sets the stride of a single large window to 1, or its transpose would get a stride phase for each tap."""
     return replace(axis, stride=1) if axis.windows == 1 and axis.kernel > _MOST_UNROLLED_TAPS else axis
 
 

@@ -216,7 +216,9 @@ class Epilogue:
                 code.store(code[name] + at, names[tensor], lanes)
         # Strips cut across memory, which defeats the processor's own prefetching.
         is_shared = self._lies_in_other_caches()
-        for name, tensor in (self.reads | self.writes).items() if is_shared or self.setup.is_far(self.domain) else ():
+        for name, tensor in (
+            (self.reads | self.writes).items() if is_shared or self.setup.exceeds_l2(self.domain) else ()
+        ):
             if tensor.shape == self.domain and name not in code.nontemporal:
                 prefetch = "prefetch_for_write" if is_shared and name in self.writes else "prefetch"
                 code.line(f"{prefetch}({code[name] + at + self.prefetch_distance});")

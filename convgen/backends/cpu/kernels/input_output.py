@@ -32,7 +32,7 @@ def plan_input(kernel: Kernel, op: Input, setup: Setup) -> list[Job]:
     types = [dtype.name for dtype in SAMPLE_TYPES if setup.takes(op.name, dtype.name)]
     body = partial(_read_samples, f"{op.name.upper()}_ARRAY", types, kernel.domain)
     comments = [f"Reads the caller's {op.name}, and puts their channels last."]
-    return [Job(name, name, "read input", comments, body, {}, writes, prepares=True)]
+    return [Job(name, name, "read input", comments, body, {}, writes, runs_late=True)]
 
 
 def _number_samples(code: Code) -> None:

@@ -59,7 +59,7 @@ class Job:
     multiply_adds: int = 0  # per sample, as its algorithm needs them
     wanted_samples: int = 1  # a chunk of fewer is slow
     whole_batch: bool = False  # threads must split this job, not the samples
-    prepares: bool = False  # it is a cheap pass over other jobs' operands, so it runs as late as it can
+    runs_late: bool = False  # it is a cheap pass over other jobs' operands, so it runs as late as it can
     overread: int = 0  # how far past a tensor's end it may read, beyond one vector
     members: tuple[Tensor, ...] = ()  # what it computes, where it does not write all of that
     may_be_nontemporal: tuple[str, ...] = ()  # the `writes` that are large enough to bypass the caches
@@ -94,4 +94,4 @@ def side_job(
     """A job that prepares an operand for the kernel that makes `owner`."""
     (source,) = reads.values()
     name, operation = f"{owner.origin.name}_{action}", f"{action}_{source.shape}"
-    return Job(name, operation, action.replace("_", " "), [comment], body, reads, result, prepares=True)
+    return Job(name, operation, action.replace("_", " "), [comment], body, reads, result, runs_late=True)

@@ -13,7 +13,7 @@ from convgen.graph.expr import SAMPLES
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Over
 
-_PIXELS_TO_REPEAT = 128  # that pay for repeating the values of many channels once
+_PIXELS_TO_REPEAT = 128  # pixels needed per unit of fold, with many channels, to amortise `repeat_channels`
 _LONGEST_SEGMENT = 4096  # pixels. A segment adds up its strips' sums, and the sum of the segments is compensated.
 _PLAIN_TERMS = 256  # in each lane of a sum over channels; longer ones are compensated
 
@@ -45,7 +45,7 @@ def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
     # Adding a strip's sums to the totals pays only for a whole strip.
     wanted = min(ceil_div(strip, domain.pixels), setup.thread_samples) if over is Over.BATCH else 1
     job, *finishers = epilogue.jobs("reduction" if over else "map", body, {}, notes, wanted_samples=wanted)
-    return [replace(job, prepares=not over and SAMPLES not in uses(kernel.steps)), *finishers]
+    return [replace(job, runs_late=not over and SAMPLES not in uses(kernel.steps)), *finishers]
 
 
 def strip_length(kernel: Kernel, channels: int, setup: Setup) -> int:
@@ -64,7 +64,7 @@ def _best_fold(pixels: int, channels: int, lanes: int) -> int:
 
 
 def _segments(kernel: Kernel, fold: int, setup: Setup) -> int:
-    """Of one sample. Threads share a large sample where they cannot each have their own."""
+    """How many segments each sample is cut into. With too few samples, threads share a large sample's segments."""
     sharers = 1 if setup.splits_samples or kernel.domain.size < setup.l1_reals else setup.options.threads
     return sharers * ceil_div(kernel.domain.pixels // fold, sharers * _LONGEST_SEGMENT)
 

@@ -1,4 +1,4 @@
-"""Kernels that weigh each channel's pixels by themselves: `Resample` and `GridSample`."""
+"""Kernels that interpolate between pixels, each channel independently: `Resample` and `GridSample`."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

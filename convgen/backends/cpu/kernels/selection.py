@@ -31,7 +31,7 @@ from convgen.graph.tensor import DType, Shape, Tensor
 
 
 def plan_program(program: Program, setup: Setup) -> list[Job]:
-    """A plan may read past a kernel to its operands, so kernels that nothing needs any more are left out."""
+    """Plans the kernels last to first and drops dead ones: a sparse plan bypasses the max-pool's backward kernel."""
     needed = set(program.state_offsets)
     jobs: list[Job] = []
     for kernel in reversed(program.kernels):

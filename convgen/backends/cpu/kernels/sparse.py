@@ -47,7 +47,7 @@ def _room(setup: Setup) -> int:
 
 
 def _saved_cycles(gradient: Tensor, setup: Setup) -> int:
-    """Half of it for each gradient: the whole map is spared only if neither reads it."""
+    """Half the cost of the max-pool's backward pass, which is skipped only if both gradients use sparse plans."""
     return _POOL_BACKWARD_CYCLES * gradient.shape.pixels * ceil_div(gradient.shape.channels, setup.lanes) // 2
 
 
@@ -64,7 +64,7 @@ def patch_size(op: Gradient, pool: PoolGather) -> tuple[int, int]:
 
 
 def filters_at_once(pool: PoolGather, tile: Tile, setup: Setup) -> int:
-    """As many as have their shifted kernels in the L1 cache."""
+    """How many filters to take per block, so that their shifted kernels roughly fit in the L1 cache."""
     shifted = pool.window.axes_in(2)[1].kernel * tile.sums * setup.lanes
     return even_side(pool.source.shape.channels, max(4, setup.l1_reals * 5 // 4 // shifted))
 

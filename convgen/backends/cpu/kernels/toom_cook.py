@@ -101,7 +101,7 @@ def statements(filtering: Filtering, side: Side, precision: Precision) -> list[s
 
 
 def _pairs(lines: Matrix) -> range:
-    """Where the lines of a point and its negative start."""
+    """The index of the first row (or column) of each pair that belongs to the points p and -p."""
     return range(1, len(lines) - 2, 2)
 
 

@@ -194,7 +194,7 @@ def add_or_store(code: Code, to: Index, vector: str, lanes: Index, adds: Index =
 
 
 def _unfold(original: ConvProblem, folded_pixels: int, parts: Tensor, code: Code) -> None:
-    """Each of the pixels in a vector met the same weight at another place in the widened kernel row."""
+    """Turns the folded weight gradient into the real one, by summing over threads and each weight's shifted copies."""
     fold, filters, rows = code.constants(FOLD=folded_pixels, FILTERS=original.filters, KERNEL_ROWS=original.kernel_rows)
     run, folded_run = code.constants(RUN=_runs(original)[1], FOLDED_RUN=_runs(original.folded(folded_pixels))[1])
     pixel_stride = code.constant("PIXEL_STRIDE", original.columns.stride * original.channels)

@@ -34,7 +34,7 @@ class WinogradPlan:
     columns: Filtering
     tile: Tile
     block: int  # patches transformed together
-    samples: int  # that make whole blocks
+    samples: int  # per chunk; their patches are divided into equal blocks
     cycles: float = 0  # per sample
     per_thread: bool = False  # as for a direct weight gradient
 

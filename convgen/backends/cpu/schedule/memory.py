@@ -27,7 +27,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class LoweredProgram:
+class ScheduledProgram:
     """A schedule with its buffers."""
 
     schedule: Schedule
@@ -38,7 +38,7 @@ class LoweredProgram:
     overread: int
 
 
-def assign_memory(schedule: Schedule, setup: Setup) -> LoweredProgram:
+def assign_memory(schedule: Schedule, setup: Setup) -> ScheduledProgram:
     users: defaultdict[Tensor, set[Job]] = defaultdict(set)
     for job in schedule.jobs:
         for tensor in _used([job]):
@@ -76,10 +76,10 @@ def assign_memory(schedule: Schedule, setup: Setup) -> LoweredProgram:
     steps.append([tensor for region in schedule.regions for tensor in _used(region.jobs) if tensor in prepared])
     arena_size = allocate(steps, {tensor: buffer for tensor, buffer in buffers.items() if buffer.space == "arena"})
     overread = max((job.overread for job in schedule.jobs), default=0) * setup.real_bytes
-    return LoweredProgram(schedule, setup, buffers, arena_size, scratch_size, overread)
+    return ScheduledProgram(schedule, setup, buffers, arena_size, scratch_size, overread)
 
 
-def workspace_sizes(programs: list[LoweredProgram]) -> dict[str, int]:
+def workspace_sizes(programs: list[ScheduledProgram]) -> dict[str, int]:
     """Programs never run at once, so they share the arena and the scratch. Vector loads may pass the last buffer."""
     arena, scratch = max(each.arena_size for each in programs), max(each.scratch_size for each in programs)
     setup, overread = programs[0].setup, max(each.overread for each in programs)

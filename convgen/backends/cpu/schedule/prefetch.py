@@ -52,7 +52,7 @@ def _cache_misses(loop: SampleLoop, setup: Setup) -> dict[Job, list[Tensor]]:
     misses = {}
     for job in loop.jobs:
         reads = dict.fromkeys(storage(tensor) for tensor in job.reads.values() if tensor.shape.batched)
-        misses[job] = [t for t in reads if t not in cached and (t in evicted or setup.is_far(t.shape))]
+        misses[job] = [t for t in reads if t not in cached and (t in evicted or setup.exceeds_l2(t.shape))]
         while sum(cached.values()) > setup.l2_reals:
             oldest = next(iter(cached))
             del cached[oldest]

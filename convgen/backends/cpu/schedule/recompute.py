@@ -23,7 +23,7 @@ def recompute_in_backward(jobs: list[Job], state_offsets: Container[Tensor]) -> 
     repeats: dict[Tensor, Job] = {}
     for job in jobs:
         operands = [storage(tensor) for tensor in job.reads.values() if tensor.shape.batched]
-        if job not in backward and job.prepares and len(operands) == len(job.writes) == 1:
+        if job not in backward and job.runs_late and len(operands) == len(job.writes) == 1:
             ((name, result),) = job.writes.items()
             kept_anyway = operands[0] in read_as and operands[0] not in repeats
             if kept_anyway and read_as.get(result) == {result} and result not in state_offsets:

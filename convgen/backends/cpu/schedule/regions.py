@@ -23,7 +23,7 @@ _CALL_CYCLES = 500  # for a small job's first operands to arrive from other core
 _SINGLE_CYCLES = 6000  # below this, one thread finishes a job before its operands could reach another
 
 
-class Split(Enum):
+class Parallelism(Enum):
     """How threads divide a job."""
 
     SAMPLES = "each thread does its own samples"
@@ -42,7 +42,7 @@ class SampleLoop:
 
 @dataclass
 class ParallelRegion:
-    """Jobs by their `Split`. The other lists may read results of `replicated`, but none of each other."""
+    """Jobs by their `Parallelism`. The other lists may read results of `replicated`, but none of each other."""
 
     replicated: list[Job] = field(default_factory=list)
     parallel: list[Job] = field(default_factory=list)
@@ -85,7 +85,7 @@ def schedule(program: Program, setup: Setup) -> Schedule:
     preparation: dict[Job, None] = {}
     for job, producers in _dependencies(jobs).items():
         on_weights = not is_batched(job) and all(producer in preparation for producer in producers)
-        if setup.reuses_weights and job.prepares and on_weights:
+        if setup.reuses_weights and job.runs_late and on_weights:
             preparation[job] = None
     others = [job for job in jobs if job not in preparation]
     return Schedule(program, _regions(list(preparation), setup), _regions(others, setup))
@@ -115,12 +115,12 @@ def _regions(jobs: list[Job], setup: Setup) -> list[ParallelRegion]:
     singles: list[list[Job]] = [[] for _ in regions]
     for job in jobs:
         region = regions[levels[job]]
-        if splits[job] is Split.SAMPLES:
+        if splits[job] is Parallelism.SAMPLES:
             _add_to_loop(region.loops, job, wanted, setup)
-        elif splits[job] is Split.SINGLE:
+        elif splits[job] is Parallelism.SINGLE:
             singles[levels[job]].append(job)
         else:
-            (region.parallel if splits[job] is Split.PARALLEL else region.replicated).append(job)
+            (region.parallel if splits[job] is Parallelism.PARALLEL else region.replicated).append(job)
     for region, single in zip(regions, singles, strict=True):
         region.single = _assign_threads(single, deps, setup)
         region.loops = [SampleLoop(loop.chunk, with_nontemporal_stores(loop.jobs)) for loop in region.loops]
@@ -145,44 +145,44 @@ def _assign_threads(jobs: list[Job], deps: dict[Job, list[Job]], setup: Setup) -
     return assigned
 
 
-def _splits(deps: dict[Job, list[Job]], setup: Setup) -> dict[Job, Split]:
-    splits: dict[Job, Split] = {}
-    readers: dict[Job, Split] = {}  # how a job's reader is split; a job that packs weights has only one reader
+def _splits(deps: dict[Job, list[Job]], setup: Setup) -> dict[Job, Parallelism]:
+    splits: dict[Job, Parallelism] = {}
+    readers: dict[Job, Parallelism] = {}  # how a job's reader is split; a job that packs weights has only one reader
     for job in reversed(deps):
         results = job.writes.values()
         if is_batched(job) and setup.splits_samples and not job.whole_batch:
-            splits[job] = Split.SAMPLES
-        elif readers.get(job) in (Split.SAMPLES, Split.REPLICATED) and all(
+            splits[job] = Parallelism.SAMPLES
+        elif readers.get(job) in (Parallelism.SAMPLES, Parallelism.REPLICATED) and all(
             # Packing small weights again is quicker than fetching them from another core's cache.
             isinstance(t.op, Helper) and not t.shape.batched and t.shape.size <= setup.l2_reals // 3
             for t in results
         ):
-            splits[job] = Split.REPLICATED
+            splits[job] = Parallelism.REPLICATED
         elif estimated_cycles(job, setup) <= _SINGLE_CYCLES and not any(isinstance(t.op, PerThread) for t in results):
-            splits[job] = Split.SINGLE
+            splits[job] = Parallelism.SINGLE
         else:
-            splits[job] = Split.PARALLEL
+            splits[job] = Parallelism.PARALLEL
         readers |= dict.fromkeys(deps[job], splits[job])
     return splits
 
 
-def _levels(deps: dict[Job, list[Job]], splits: dict[Job, Split]) -> dict[Job, int]:
+def _levels(deps: dict[Job, list[Job]], splits: dict[Job, Parallelism]) -> dict[Job, int]:
     """Each job's region: the earliest that its operands allow, or the latest if it only prepares an operand."""
 
     def barriers(producer: Job, reader: Job) -> int:
-        same_thread = splits[producer] is splits[reader] and splits[reader] is not Split.PARALLEL
-        return 0 if same_thread or splits[producer] is Split.REPLICATED else 1
+        same_thread = splits[producer] is splits[reader] and splits[reader] is not Parallelism.PARALLEL
+        return 0 if same_thread or splits[producer] is Parallelism.REPLICATED else 1
 
     # Input-free scalar jobs get their own region, so that their barrier does not split a sample loop.
-    scalars = {job for job in deps if not deps[job] and not job.prepares and splits[job] is Split.SINGLE}
+    scalars = {job for job in deps if not deps[job] and not job.runs_late and splits[job] is Parallelism.SINGLE}
     start = int(any(producer in scalars and barriers(producer, job) for job in deps for producer in deps[job]))
     levels: dict[Job, int] = {}
     for job, producers in deps.items():
-        earliest = start if splits[job] is Split.SAMPLES else 0
+        earliest = start if splits[job] is Parallelism.SAMPLES else 0
         levels[job] = max([earliest, *(levels[producer] + barriers(producer, job) for producer in producers)])
     latest: dict[Job, int] = {}
     for job in reversed(deps):
-        if job.prepares:
+        if job.runs_late:
             levels[job] = latest.get(job, levels[job])
         for producer in deps[job]:
             latest[producer] = min(latest.get(producer, levels[job]), levels[job] - barriers(producer, job))
@@ -193,7 +193,7 @@ def _wanted_samples(deps: dict[Job, list[Job]]) -> dict[Job, int]:
     """Each job's preferred chunk. A job that prepares an operand takes that of its first reader."""
     wanted = {job: job.wanted_samples for job in deps}
     for job in reversed(deps):
-        wanted |= {producer: wanted[job] for producer in deps[job] if producer.prepares}
+        wanted |= {producer: wanted[job] for producer in deps[job] if producer.runs_late}
     return wanted
 
 

@@ -15,7 +15,7 @@ from convgen.backends.cuda.kernels.epilogue import plan_epilogue
 from convgen.backends.cuda.kernels.gathers import plan_source
 from convgen.backends.cuda.kernels.gpu import BLOCK, MEGAKERNEL_THREADS, MEMORY_CYCLES, MULTIPROCESSORS, WARP
 from convgen.backends.cuda.kernels.grids import batch_total, divide_up, grid_over, vector_width
-from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Layer, Node, is_depthwise
+from convgen.backends.cuda.kernels.plan import ConvGeometry, CudaOptions, LaunchPlan, Node, is_depthwise
 from convgen.backends.cuda.kernels.reductions import Partition, Parts, Reducer, by_sample, partition, split, undivided
 from convgen.graph.geometry import Axis
 from convgen.graph.primitives import Conv, WeightGradient
@@ -27,8 +27,8 @@ _SPLITS = (1, 2, 4, 8, 16, 32)
 _MOST_TAPS = 7  # of a kernel row, to unroll
 _MOST_CELLS = 16  # in a line
 _MOST_REGISTER_BYTES = 256  # of sums and cells in one thread's registers
-_MOST_WEIGHT_SUMS = 144  # likewise, of the sums of a weight gradient
-_MOST_IN_FLIGHT = 320  # likewise, of the operands of unrolled steps
+_MOST_ACCUMULATOR_BYTES = 144  # likewise, of the sums of a weight gradient
+_MOST_BYTES_IN_FLIGHT = 320  # likewise, of the operands of unrolled steps
 _MOST_UNROLLED = 8
 _SCHEDULERS = 4  # warps' instructions that a multiprocessor issues in a cycle
 _LOAD = 8  # what a load costs in such instructions, with its address
@@ -89,7 +89,7 @@ class _Convolution:
                 continue
             steps = prod(map(self._taps, op.window.axes if run * taps == 1 else outer)) * (self.inputs // depth)
             loaded = (cells * (self.width if self.depthwise else depth) + taps * depth * self.width) * real_bytes
-            unrolled = 1 if self.node.on_load else max(1, min(_MOST_UNROLLED, _MOST_IN_FLIGHT // loaded))
+            unrolled = 1 if self.node.on_load else max(1, min(_MOST_UNROLLED, _MOST_BYTES_IN_FLIGHT // loaded))
             for split_by in _SPLITS[:1] if self.depthwise else _SPLITS:
                 if split_by < 2 * steps:
                     work = self._partition(run, split_by)
@@ -121,7 +121,7 @@ class _Convolution:
         signature.read(self.op.weights, "weights")
         epilogue = plan_epilogue(node.kernel, signature, reducer.reduce, self.width)
         signature.use("CHANNELS")
-        values = {"layer": Layer.of(self.op, domain), "domain": domain, "tiling": tiling, "source": source}
+        values = {"layer": ConvGeometry.of(self.op, domain), "domain": domain, "tiling": tiling, "source": source}
         values |= {"samples": signature.count(domain), "epilogue": epilogue}
         values |= {"apart": 1 if self.op.transposed else WARP // tiling.split}
         who = "A thread computes" if tiling.split == 1 else f"{tiling.split} threads together compute"
@@ -175,7 +175,7 @@ def weight_gradient_plan(node: Node, result: Tensor, op: WeightGradient, options
     vector_bytes = width * options.real_bytes
     taps = divide_up(columns.kernel, divide_up(columns.kernel, _MOST_TAPS))
     taps = taps if _cells(columns, 1, taps) <= _MOST_CELLS else 1
-    tap_rows = kernel_rows if kernel_rows * taps * vector_bytes <= _MOST_WEIGHT_SUMS else 1
+    tap_rows = kernel_rows if kernel_rows * taps * vector_bytes <= _MOST_ACCUMULATOR_BYTES else 1
     # A depthwise line is of whole vectors, and each operand that is computed on load keeps its own in registers.
     most_cells = _MOST_CELLS // (2 + 2 * len(node.on_load)) if depthwise else _MOST_CELLS
     run = max(r for r in _RUNS[:3] if r == 1 or (r <= shape.width and _cells(columns, r, taps) <= most_cells))
@@ -193,7 +193,13 @@ def weight_gradient_plan(node: Node, result: Tensor, op: WeightGradient, options
             name: plan_source(name, tensor, node, signature, width)
             for name, tensor in (("image", op.image), ("gradient", op.windows))
         }
-        values |= {"layer": Layer.of(op, result.shape), "domain": shape, "work": work, "pairs": pairs, "width": width}
+        values |= {
+            "layer": ConvGeometry.of(op, result.shape),
+            "domain": shape,
+            "work": work,
+            "pairs": pairs,
+            "width": width,
+        }
         values |= {"run": run, "taps": taps, "tap_rows": tap_rows, "result": reducer.sums(result)}
         values["samples"] = signature.count(shape)
         note = f"A thread sums {tap_rows}x{taps} of the taps, for one input and {width} of the filters."

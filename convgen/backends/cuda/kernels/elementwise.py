@@ -35,7 +35,7 @@ def memory_cycles(kernel: Kernel, batch: int) -> float:
 
 
 def megakernel_cycles(kernel: Kernel) -> float:
-    """Likewise for one sample in one block."""
+    """Estimated cycles for one block of a megakernel to load and store a kernel's tensors for one sample."""
     waits = 2 if kernel.head and isinstance(kernel.head.op, Input) else 0.5  # for each further iteration
     iterations = kernel.domain.size / (MEGAKERNEL_THREADS * gather_width(kernel, "float32"))
     return _STAGE_CYCLES + _traffic(kernel) / _RATE + max(0, iterations - 1) * waits * MEMORY_CYCLES

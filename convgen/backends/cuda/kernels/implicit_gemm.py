@@ -8,7 +8,7 @@ from math import gcd, prod
 from convgen.backends.cuda.kernels.call import Call, Signature
 from convgen.backends.cuda.kernels.epilogue import Epilogue, plan_epilogue
 from convgen.backends.cuda.kernels.grids import divide_up, grid_over, vector_width
-from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Layer, per_axis
+from convgen.backends.cuda.kernels.plan import ConvGeometry, CudaOptions, LaunchPlan, per_axis
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer
 from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles
 from convgen.backends.cuda.kernels.tiles import Bounds, Side, Tile, min_blocks, tiles
@@ -54,7 +54,7 @@ def _hoist_loads(epilogue: Epilogue, tile: Tile) -> dict[str, object]:
 class _Problem:
     """For each group and stride phase: (samples x `cells`) by (`taps` x `inputs`), times that by `outputs`."""
 
-    def __init__(self, layer: Layer, source: Shape, weights: Shape, domain: Shape, options: CudaOptions) -> None:
+    def __init__(self, layer: ConvGeometry, source: Shape, weights: Shape, domain: Shape, options: CudaOptions) -> None:
         self.layer, self.operands, self.domain, self.options = layer, (source, weights), domain, options
         self.inputs, self.outputs = source.channels // layer.groups, domain.channels // layer.groups
         axes = [axis.reads(layer.transposed) for axis in layer.window.axes]
@@ -100,7 +100,7 @@ class _Problem:
 
 @cache  # as like layers recur, and each is planned several times
 def _costs(
-    layer: Layer, shapes: tuple[Shape, Shape, Shape], dtypes: tuple[DType, ...], options: CudaOptions
+    layer: ConvGeometry, shapes: tuple[Shape, Shape, Shape], dtypes: tuple[DType, ...], options: CudaOptions
 ) -> tuple[_Problem, list[tuple[Tile, float]]]:
     problem, plain = _Problem(layer, *shapes, options), tiles(options, dtypes)
     with_halos = (tile.with_halo(layer.window, problem.inputs) for tile in plain)
@@ -110,5 +110,5 @@ def _costs(
 
 def implicit_gemm_plans(kernel: Kernel, op: Conv, options: CudaOptions) -> list[LaunchPlan]:
     shapes, dtypes = (op.source.shape, op.weights.shape, kernel.domain), (op.source.dtype, op.weights.dtype)
-    problem, costs = _costs(Layer.of(op, kernel.domain), shapes, dtypes, options)
+    problem, costs = _costs(ConvGeometry.of(op, kernel.domain), shapes, dtypes, options)
     return [tile.plan(cycles, partial(problem.calls, kernel, op, tile)) for tile, cycles in costs]

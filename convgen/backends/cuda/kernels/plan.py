@@ -54,7 +54,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Layer:
+class ConvGeometry:
     """See `Convolution` in the generated header."""
 
     window: Window
@@ -64,12 +64,12 @@ class Layer:
     transposed: bool = False
 
     @staticmethod
-    def of(op: Conv | WeightGradient, result: Shape) -> "Layer":
+    def of(op: Conv | WeightGradient, result: Shape) -> "ConvGeometry":
         if isinstance(op, WeightGradient):
-            return Layer(op.window, op.image.shape.channels, op.windows.shape.channels, op.groups)
+            return ConvGeometry(op.window, op.image.shape.channels, op.windows.shape.channels, op.groups)
         sides = op.source.shape.channels, result.channels
         channels, filters = reversed(sides) if op.transposed else sides
-        return Layer(op.window, channels, filters, op.groups, op.transposed)
+        return ConvGeometry(op.window, channels, filters, op.groups, op.transposed)
 
     @property
     def is_dense(self) -> bool:

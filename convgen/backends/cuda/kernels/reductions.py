@@ -17,8 +17,8 @@ from convgen.runtime.cuda.module import Grid
 from convgen.runtime.engine import Precision
 
 _FEWEST_ROWS = 4  # for a thread to accumulate; with fewer, merging costs more than accumulating
-_UNSPLIT = 2  # a thread takes up to this many times the fewest, where that saves a merge
-_MERGED_ROWS = 8  # for a thread of a merge, prefix loads are all in flight at once
+_UNSPLIT = 2  # a reduction is not split across blocks until a thread would take over this many times `fewest` rows
+_MERGED_ROWS = 8  # rows of partial results that one thread of a merge loads at once
 _MANY_COLUMNS = 1024  # from which a merge is bound by memory, not by waiting
 
 
@@ -103,7 +103,7 @@ class Merge:
         return [tensor for partial in self.partials for tensor in partial.results]
 
     def call(self, whole_block: int = 0) -> Call:
-        """With the size of a `whole_block`, as few blocks as can be do all the work."""
+        """A nonzero `whole_block` is the threads per block, and asks for the fewest blocks (for a prologue)."""
         parts, signature, threads = self.parts, Signature(self.precision), whole_block or BLOCK
         reductions = []
         in_registers: dict[Expr, str] = {}
@@ -179,5 +179,5 @@ def split(grid: Grid, columns: int, batch: int) -> tuple[Grid, Parts | None]:
 
 
 def by_sample(columns: int) -> Parts:
-    """For a reduction over the batch in a megakernel, prefix blocks each leave one row."""
+    """For a reduction over the batch in a megakernel: each sample's block writes one row of partial results."""
     return Parts(columns, 1, Grid(1, 0))

@@ -202,7 +202,7 @@ def _reach(axis: Axis) -> int:
 
 
 def _padded_size(axis: Axis) -> int:
-    """The zeros before the next row also serve as those after this one."""
+    """The axis's length with padding, where one row's trailing zeros are shared with the next row's leading ones."""
     return max(axis.size + axis.before, axis.windows + max(0, _reach(axis) - axis.before))
 
 

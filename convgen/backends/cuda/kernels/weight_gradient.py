@@ -8,7 +8,7 @@ from functools import partial
 
 from convgen.backends.cuda.kernels.call import Call, Signature
 from convgen.backends.cuda.kernels.grids import batch_total, divide_up, grid_over, vector_width
-from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Layer
+from convgen.backends.cuda.kernels.plan import ConvGeometry, CudaOptions, LaunchPlan
 from convgen.backends.cuda.kernels.reductions import Reducer, split
 from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles, merge_cycles, multiprocessors
 from convgen.backends.cuda.kernels.tiles import Bounds, Side, Tile, min_blocks, padded_halo_tiles, tiles
@@ -63,7 +63,7 @@ class _Problem:
         grid, parts = split(grid, self.result.shape.size, batch)
         reducer = Reducer(signature, batch, parts)
         values = {
-            "layer": Layer.of(op, self.result.shape),
+            "layer": ConvGeometry.of(op, self.result.shape),
             "samples": signature.count(op.windows.shape),
             "span": span,
             "width": vector_width(self.outputs, self.options.precision),
