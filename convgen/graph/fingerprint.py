@@ -14,6 +14,8 @@ def fingerprint(module: Module) -> str:
     records: list[object] = []
 
     def describe(value: object) -> object:
+        if value is None or type(value) in (int, float, bool, str):  # most values, so they are tested first
+            return value
         if isinstance(value, Tensor | Apply):
             if value not in numbers:
                 assert isinstance(value, Apply)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import TypeVar, cast
@@ -50,8 +50,18 @@ def cached_value(ingredients: tuple[object, ...], compute: Callable[[], Value]) 
 @cache
 def compiler_fingerprint() -> str:
     """Changes whenever convgen's own code or templates do."""
-    files = sorted({*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.lark"), *TEMPLATES.rglob("*.*")})
-    return _digest(b"\0".join(path.read_bytes() for path in files))
+    digest = hashlib.sha256()
+    for path in sorted({*_files(PACKAGE, (".py", ".lark")), *_files(TEMPLATES)}):
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            digest.update(file.read() + b"\0")
+    return digest.hexdigest()
+
+
+def _files(root: Path, suffixes: str | tuple[str, ...] = "") -> Iterator[str]:
+    """Paths as strings: every start reads these files, which takes nearly twice as long through `pathlib`."""
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        yield from (f"{folder}/{name}" for name in names if name.endswith(suffixes))
 
 
 def _digest(content: bytes) -> str:

@@ -1,4 +1,4 @@
-"""The CUDA target's entry points. Every start imports this, so the planner is imported when used."""
+"""The CUDA target's entry points. Every start imports this, so the planner and the engine are imported when used."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,6 @@ from convgen.backends.common.build_request import BuildRequest
 from convgen.errors import Error
 from convgen.runtime.cache import cached_value
 from convgen.runtime.cuda import device as cuda_device
-from convgen.runtime.cuda.engine import CudaEngine
 from convgen.runtime.cuda.module import CudaModule
 from convgen.runtime.engine import Engine
 
@@ -46,6 +45,8 @@ def memory(request: BuildRequest) -> int:
 
 
 def load(request: BuildRequest) -> Engine:
+    from convgen.runtime.cuda.engine import CudaEngine
+
     return CudaEngine(compiled_module(request, cuda_device.card().architecture), request.interface)
 
 

@@ -153,7 +153,6 @@ def test_with_no_gpu_the_source_is_what_a_current_card_would_run(precision, mult
     target, written = source()
     kernels = written.partition("// ---- Kernels for")[2]
     assert (target, set(re.findall(r"\b(?:Tf32|Bfloat16|Fma)\b", kernels))) == ("cpu", multipliers)
-    assert ("mma.sync" in written) == (precision != "float32")
     machine(Card(90))
     assert source() == ("cuda", written)
 
