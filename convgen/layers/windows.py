@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Annotated, TypeAlias
 
+from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import Axis, Window, output_size
 from convgen.layers.arguments import ArgType, Size, StatementError, either, format_shape, integer, list_of, literal
 from convgen.layers.context import AxisGeometry, LayerContext, Value, check_size
@@ -167,7 +168,7 @@ def transposed_window(
             message = f"`pad` cuts {before + after} pixels from an output of only {uncropped}"
             raise StatementError(message, "a `deconv`'s padding shrinks its output: use less", "pad", about_shape=True)
         axes.append(spec.axis(uncropped - before - after, spec.size, before))
-        geometry.append(AxisGeometry(-(-spec.extent // spec.stride), 1 / spec.stride, (before, after)))
+        geometry.append(AxisGeometry(ceil_div(spec.extent, spec.stride), 1 / spec.stride, (before, after)))
     padded = tuple(axis.size + sum(each.padding or ()) for axis, each in zip(axes, geometry, strict=True))
     check_size("each channel of the output, before `pad` cuts it,", padded)
     _check_padding(tuple(axis.size for axis in axes), padded)

@@ -14,6 +14,7 @@ from convgen.data.readers.images.files import image_size, whole_pages
 from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.errors import Error
+from convgen.graph.alignment import ceil_div
 from convgen.language import Definition
 from convgen.prediction.full_size import FullSizeRunner, window
 from convgen.prediction.inference import Predictor
@@ -111,7 +112,7 @@ def _uncovered_border(definition: Definition, axis: int) -> float:
     """
     side, outputs = definition.input_shape[1 + axis], definition.output_shape[1 + axis]
     step = max(round(side / outputs), 1)
-    if outputs >= side or outputs in (side // step, -(-side // step)):
+    if outputs >= side or outputs in (side // step, ceil_div(side, step)):
         return 0
     if any(layer.kind == "reshape" for layer in definition.layers):
         return 0

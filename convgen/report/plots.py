@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
+from convgen.graph.alignment import ceil_div
 from convgen.report import theme
 from convgen.report.scores import Metrics, Scores, is_fraction, title
 from convgen.runtime.engine import Array
@@ -99,7 +100,7 @@ def fit(targets: Array, outputs: Array, names: Sequence[str]) -> str:
     """Predicted against true values, for the first outputs."""
     count = min(len(names), _MAX_FITS)
     columns = min(count, 2)
-    rows = -(-count // columns)
+    rows = ceil_div(count, columns)
     with theme.new_figure(4.2 if count == 1 else 5.6, 3.9 if count == 1 else 2.8 * rows) as figure:
         for number in range(count):
             axes = figure.add_subplot(rows, columns, number + 1, xlabel="true", ylabel="predicted")

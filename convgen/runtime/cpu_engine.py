@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from convgen.errors import Error
+from convgen.graph.alignment import ceil_div
 from convgen.runtime.engine import SAMPLE_TYPES, Array, Samples
 from convgen.runtime.interface import Interface, ProgramInterface
 from convgen.util.forking import fork_safe_lock
@@ -121,7 +122,7 @@ class CpuEngine:
 
         outputs, table, rows_at = {}, b"", 0
         if step.step_outputs.width:
-            rows = np.empty((-(-count // batch), step.step_outputs.width), self._real)
+            rows = np.empty((ceil_div(count, batch), step.step_outputs.width), self._real)
             outputs, rows_at = step.step_outputs.unpack(rows), _address(rows)
         if step.sample_outputs:
             for name in self.interface.outputs:

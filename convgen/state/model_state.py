@@ -16,6 +16,7 @@ from convgen.data.reshaping import from_one_hot
 from convgen.data.split import Split
 from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from convgen.errors import Error
+from convgen.graph.alignment import ceil_div
 from convgen.graph.module import Graph, Module
 from convgen.graph.network import Kind, Variable
 from convgen.graph.tensor import Tensor
@@ -85,7 +86,7 @@ class ModelState:
         products = ROUNDED_PRODUCTS.get(self.settings.precision, "exact")
         self.threads_were_given = threads is not None
         threads = usable_cores(world.core_sharers) if threads is None else _checked_threads(threads)
-        self.options = BuildOptions(-(-self.settings.batch // world.size), threads, self.precision, products)
+        self.options = BuildOptions(ceil_div(self.settings.batch, world.size), threads, self.precision, products)
         self.saved_variables = tuple(each for each in definition.variables if each.kind is not Kind.CONSTANT)
         self.trainable = tuple(each for each in definition.variables if each.kind is Kind.TRAINABLE)
         self.steps = 0

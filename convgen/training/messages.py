@@ -22,11 +22,11 @@ _STEPS_TO_LEAVE_CHANCE = 100
 def on_the_run(state: ModelState, splits: TrainingData, epochs: int, folder: Path | None) -> str:
     parameters, ranks = sum(variable.size for variable in state.trainable), state.world.size
     machine = state.engine().description + f", in each of {ranks} ranks" * (ranks > 1)
-    judged = f"{len(splits.validation):,}" if splits.validation else "none"
+    validation = f"{len(splits.validation):,}" if splits.validation else "none"
     return (
         f"{state.definition.name}: {parameters:,} parameters, {splits.task.loss.name} loss, "
         f"{state.precision} on {machine}\n"
-        f"{len(splits.train):,} samples to train on and {judged} to validate on; "
+        f"{len(splits.train):,} samples to train on and {validation} to validate on; "
         f"{epochs} epoch{'s' * (epochs != 1)} at batch {state.settings.batch}{f', in {folder}' if folder else ''}"
     )
 

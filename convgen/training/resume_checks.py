@@ -63,7 +63,8 @@ def check_data(
     if config.train_fingerprint != earlier.train_fingerprint:
         raise _refusal(folder, f"the training data ({splits.train.origin}) is not what it was trained on")
     if config.validation_fingerprint != earlier.validation_fingerprint:
-        raise _refusal(folder, f"the validation data ({held.origin if held else 'none'}) is not what it was judged on")
+        origin = held.origin if held else "none"
+        raise _refusal(folder, f"the validation data ({origin}) is not what it was validated on")
     settings, steps = state.settings, np.arange(checkpoint.position.steps)
     epoch_steps = math.ceil(len(splits.train) / settings.batch)
     taken, planned = (settings.schedule.rates(1, steps, epoch_steps, each.epochs) for each in (earlier, config))

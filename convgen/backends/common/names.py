@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from convgen.graph.passes.fusion import Kernel
-from convgen.graph.primitives import Conv, WeightGradient
+from convgen.graph.primitives import Conv, Input, WeightGradient
 from convgen.graph.tensor import Tensor
 
 _LONGEST_NAME = 60
@@ -49,6 +49,8 @@ def _action(kernel: Kernel) -> str:
     op = kernel.members[0].op
     if isinstance(op, WeightGradient):
         return "weight_grad"
+    if isinstance(op, Input) and not any(tensor.role == "out" for tensor in kernel.members):
+        return f"read_{op.name}"
     if not kernel.origin.backward:
         return "forward"
     if not kernel.head and kernel.members[0].role == "dout":  # the backward pass of the layer after this one

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from convgen.graph.alignment import ceil_div
 from convgen.graph.tensor import Shape
 from convgen.runtime.engine import BuildOptions
 
@@ -86,7 +87,3 @@ class Setup:
     def splits_samples(self) -> bool:
         """Whether threads split the batch by samples. Where that leaves many idle, they split each kernel."""
         return self.options.batch >= 0.8 * self.thread_samples * self.options.threads
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

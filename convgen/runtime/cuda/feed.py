@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from convgen.graph.alignment import ceil_div
 from convgen.runtime.cuda.memory import DeviceArray, allocate, upload
 from convgen.runtime.engine import SAMPLE_TYPES, Array
 from convgen.runtime.interface import Interface, Row
@@ -13,7 +14,7 @@ _WORDS = 5  # the members between the step inputs and the input arrays, which ha
 
 def step_input_count(interface: Interface) -> int:
     """A multiple of four, so that both copies in the feed are aligned for the widest load."""
-    return 4 * max(1, -(-interface.step_inputs.width // 4))
+    return 4 * max(1, ceil_div(interface.step_inputs.width, 4))
 
 
 class Feed:
@@ -32,7 +33,7 @@ class Feed:
     ) -> DeviceArray:
         """Points the feed at a call's first step. Gives the rows that will receive the step outputs."""
         interface = self._interface
-        steps = -(-len(order) // interface.batch)
+        steps = ceil_div(len(order), interface.batch)
         rows = np.zeros((steps + 1, self._width), interface.precision)  # the last step loads one more
         if step_inputs is not None:
             rows[:steps, : step_inputs.shape[1]] = step_inputs

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from convgen.graph.alignment import ceil_div
 from convgen.runtime.engine import Products
 
 
@@ -25,7 +26,7 @@ class Grid(NamedTuple):
     copies: int = 1
 
     def tiles(self, samples: int) -> int:
-        return -(-(samples * self.per_sample + self.fixed) // self.per_tile)
+        return ceil_div(samples * self.per_sample + self.fixed, self.per_tile)
 
     def blocks(self, samples: int) -> int:
         return self.tiles(samples) * self.copies

@@ -66,7 +66,7 @@ def test_scalar_functions(precision):
         "clamp_max(x, 6)": lambda x: x.clamp(max=6),
         "choose(x < 1, INFINITY, NAN)": lambda x: torch.where(x < 1, torch.inf, torch.nan),
         "min_of(n, 9)": lambda x: torch.arange(32).clamp(max=9),
-        "divide_up(n, 5)": lambda x: (torch.arange(32) / 5).ceil(),
+        "ceil_div(n, 5)": lambda x: (torch.arange(32) / 5).ceil(),
     }
     x = np.array([np.nan, np.inf, -np.inf, 0, 1e-30, -1000, 1000, *np.linspace(-20, 20, 25)], precision)
     body = "const real x = data[n];" + "".join(f"out[{i} * 32 + n] = {call};" for i, call in enumerate(functions))

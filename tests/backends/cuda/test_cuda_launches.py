@@ -97,7 +97,7 @@ def test_padded_halos_in_shared_launches_give_the_gradients_of_plain_tiles(gpu, 
 def test_like_layers_share_megakernels():
     text = "input 8x8x8; repeat %d { conv 8 3 pad=same; batchnorm; relu }"
     sources = [module_of(text % layers).source for layers in (24, 72)]
-    assert all("_megakernel(" in source for source in sources)
+    assert all("megakernel_from_" in source for source in sources)
     assert sources[1].count("__global__") < 1.5 * sources[0].count("__global__")
 
 

@@ -10,7 +10,8 @@ from convgen.backends.cpu.kernels import tiles
 from convgen.backends.cpu.kernels.axes import kernel_size
 from convgen.backends.cpu.kernels.code import Code
 from convgen.backends.cpu.kernels.index import Index
-from convgen.backends.cpu.machine import Setup, ceil_div
+from convgen.backends.cpu.machine import Setup
+from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import AxisReads, StridePhase
 
 

@@ -29,7 +29,8 @@ from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.kernels.packing import Panels, pack
 from convgen.backends.cpu.kernels.padding import pad
 from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Factor, Tile
-from convgen.backends.cpu.machine import Setup, ceil_div
+from convgen.backends.cpu.machine import Setup
+from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import AxisReads
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv

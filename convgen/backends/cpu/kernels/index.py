@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from convgen.graph.alignment import ceil_div
 from convgen.graph.tensor import DType
 
 UNBOUNDED = 1 << 62
@@ -150,7 +151,7 @@ def maximum(first: Integer, second: Integer) -> Index:
 
 def count_of(size: Index, step: Index) -> Index:
     """How many steps cover `size`."""
-    low, high = -(-size.low // step.high), -(-size.high // step.low)
+    low, high = ceil_div(size.low, step.high), ceil_div(size.high, step.low)
     return size if step.value == 1 else call("ceil_div", size, step, low=low, high=high)
 
 

@@ -8,7 +8,8 @@ from convgen.backends.cpu.kernels.code import Code
 from convgen.backends.cpu.kernels.epilogue import Epilogue, can_fold, identity, reduction_kind, reduction_step
 from convgen.backends.cpu.kernels.index import Index, Integer, Range, as_index, count_of
 from convgen.backends.cpu.kernels.job import Job
-from convgen.backends.cpu.machine import Setup, ceil_div
+from convgen.backends.cpu.machine import Setup
+from convgen.graph.alignment import ceil_div
 from convgen.graph.expr import SAMPLES
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Over

@@ -9,7 +9,8 @@ from convgen.backends.cpu.kernels.conv_shape import ConvProblem
 from convgen.backends.cpu.kernels.index import Index, Integer, as_index, choose, count_of, is_index, ravel
 from convgen.backends.cpu.kernels.job import Job, helper, side_job
 from convgen.backends.cpu.kernels.tiles import Factor
-from convgen.backends.cpu.machine import Setup, ceil_div
+from convgen.backends.cpu.machine import Setup
+from convgen.graph.alignment import ceil_div
 from convgen.graph.primitives import Conv
 from convgen.graph.tensor import Tensor, per_channel
 

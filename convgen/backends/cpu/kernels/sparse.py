@@ -10,7 +10,8 @@ from typing import TypeAlias
 from convgen.backends.cpu.kernels.axes import window_reads
 from convgen.backends.cpu.kernels.padding import padded_shape
 from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Tile, even_side, largest_divisor
-from convgen.backends.cpu.machine import Setup, ceil_div
+from convgen.backends.cpu.machine import Setup
+from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import Axis
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, PoolGather, WeightGradient

@@ -13,7 +13,8 @@ from convgen.backends.cpu.kernels.epilogue import Epilogue
 from convgen.backends.cpu.kernels.index import count_of
 from convgen.backends.cpu.kernels.job import Job, private
 from convgen.backends.cpu.kernels.tiles import Factor
-from convgen.backends.cpu.machine import Setup, ceil_div
+from convgen.backends.cpu.machine import Setup
+from convgen.graph.alignment import ceil_div
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv
 

@@ -26,7 +26,8 @@ from convgen.backends.cpu.kernels.job import Job, main_job, per_thread
 from convgen.backends.cpu.kernels.padding import pad
 from convgen.backends.cpu.kernels.partial_sums import part_stride, sum_weight_gradients
 from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Factor, Tile
-from convgen.backends.cpu.machine import Setup, ceil_div
+from convgen.backends.cpu.machine import Setup
+from convgen.graph.alignment import ceil_div
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import WeightGradient
 from convgen.graph.tensor import Shape, Tensor

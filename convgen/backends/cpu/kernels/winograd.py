@@ -19,8 +19,8 @@ from convgen.backends.cpu.kernels import tiles
 from convgen.backends.cpu.kernels.conv_shape import ConvProblem
 from convgen.backends.cpu.kernels.tiles import Tile
 from convgen.backends.cpu.kernels.toom_cook import Filtering
-from convgen.backends.cpu.machine import Setup, ceil_div
-from convgen.graph.alignment import aligned
+from convgen.backends.cpu.machine import Setup
+from convgen.graph.alignment import aligned, ceil_div
 from convgen.graph.geometry import AxisReads
 
 _POINTS = (4, 6, 8)  # of a patch, along one axis

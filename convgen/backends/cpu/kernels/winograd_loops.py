@@ -17,8 +17,8 @@ from convgen.backends.cpu.kernels.tiles import Factor
 from convgen.backends.cpu.kernels.toom_cook import Side, statements
 from convgen.backends.cpu.kernels.weight_gradient import add_or_store, split_sum
 from convgen.backends.cpu.kernels.winograd import WinogradPlan, axis_patches, weights_fit_l2
-from convgen.backends.cpu.machine import Setup, ceil_div
-from convgen.graph.alignment import ALIGNMENT
+from convgen.backends.cpu.machine import Setup
+from convgen.graph.alignment import ALIGNMENT, ceil_div
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, WeightGradient
 from convgen.graph.tensor import per_channel

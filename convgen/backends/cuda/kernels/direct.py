@@ -14,9 +14,10 @@ from convgen.backends.cuda.kernels.elementwise import megakernel_cycles, memory_
 from convgen.backends.cuda.kernels.epilogue import plan_epilogue
 from convgen.backends.cuda.kernels.gathers import plan_source
 from convgen.backends.cuda.kernels.gpu import BLOCK, MEGAKERNEL_THREADS, MEMORY_CYCLES, MULTIPROCESSORS, WARP
-from convgen.backends.cuda.kernels.grids import batch_total, divide_up, grid_over, vector_width
+from convgen.backends.cuda.kernels.grids import batch_total, grid_over, vector_width
 from convgen.backends.cuda.kernels.plan import ConvGeometry, CudaOptions, LaunchPlan, Node, is_depthwise
 from convgen.backends.cuda.kernels.reductions import Partition, Parts, Reducer, by_sample, partition, split, undivided
+from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import Axis
 from convgen.graph.primitives import Conv, WeightGradient
 from convgen.graph.tensor import Tensor
@@ -56,11 +57,11 @@ class Tiling:
 
     def cycles(self, blocks: float) -> float:
         """With so many blocks on one multiprocessor: the time to issue all their instructions, or to wait."""
-        work, steps, sums = self.work, divide_up(self.steps, self.split), self.width * self.run
-        warps = divide_up(work.rows * work.lanes * self.split, WARP)
+        work, steps, sums = self.work, ceil_div(self.steps, self.split), self.width * self.run
+        warps = ceil_div(work.rows * work.lanes * self.split, WARP)
         each: float = steps * (sums * self.taps * self.depth + _LOAD * self.loads)
         each += sums * (_EPILOGUE + _LOAD * log2(self.split))
-        waiting = divide_up(steps, self.unrolled) * _CACHED_CYCLES + each
+        waiting = ceil_div(steps, self.unrolled) * _CACHED_CYCLES + each
         return work.iterations * max(waiting, blocks * warps * each / _SCHEDULERS)
 
 
@@ -139,10 +140,10 @@ class _Convolution:
 
     def _taps(self, axis: Axis) -> int:
         """How many can reach one result."""
-        return divide_up(axis.kernel, axis.stride) if self.op.transposed and axis.dilation == 1 else axis.kernel
+        return ceil_div(axis.kernel, axis.stride) if self.op.transposed and axis.dilation == 1 else axis.kernel
 
     def _runs(self, run: int) -> int:
-        return self.domain.height * divide_up(self.domain.width, run)
+        return self.domain.height * ceil_div(self.domain.width, run)
 
     def _partition(self, run: int, split_by: int) -> Partition:
         vectors = self.domain.channels // self.width
@@ -173,14 +174,14 @@ def weight_gradient_plan(node: Node, result: Tensor, op: WeightGradient, options
     kernel_rows = op.window.taps // columns.kernel
     width = vector_width(shape.channels // (1 if depthwise else op.groups), options.precision)
     vector_bytes = width * options.real_bytes
-    taps = divide_up(columns.kernel, divide_up(columns.kernel, _MOST_TAPS))
+    taps = ceil_div(columns.kernel, ceil_div(columns.kernel, _MOST_TAPS))
     taps = taps if _cells(columns, 1, taps) <= _MOST_CELLS else 1
     tap_rows = kernel_rows if kernel_rows * taps * vector_bytes <= _MOST_ACCUMULATOR_BYTES else 1
     # A depthwise line is of whole vectors, and each operand that is computed on load keeps its own in registers.
     most_cells = _MOST_CELLS // (2 + 2 * len(node.on_load)) if depthwise else _MOST_CELLS
     run = max(r for r in _RUNS[:3] if r == 1 or (r <= shape.width and _cells(columns, r, taps) <= most_cells))
-    tap_tiles = kernel_rows // tap_rows * divide_up(columns.kernel, taps)
-    runs = shape.height * divide_up(shape.width, run)
+    tap_tiles = kernel_rows // tap_rows * ceil_div(columns.kernel, taps)
+    runs = shape.height * ceil_div(shape.width, run)
     pairs = op.image.shape.channels // op.groups * shape.channels
     work = partition(batch_total(shape, runs, options.batch), pairs // width, tap_tiles)
     grid = grid_over(shape, runs, work.span, tap_tiles * work.column_tiles)

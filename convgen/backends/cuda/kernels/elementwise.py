@@ -7,9 +7,10 @@ from convgen.backends.cuda.kernels.call import Call, Signature
 from convgen.backends.cuda.kernels.epilogue import plan_epilogue
 from convgen.backends.cuda.kernels.gathers import gather_width, plan_gather
 from convgen.backends.cuda.kernels.gpu import BLOCK, MEGAKERNEL_THREADS, MEMORY_CYCLES, MULTIPROCESSORS, WARP
-from convgen.backends.cuda.kernels.grids import batch_total, divide_up, grid_over, power_of_two
+from convgen.backends.cuda.kernels.grids import batch_total, grid_over, power_of_two
 from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Node
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer, by_sample, partition, split, undivided
+from convgen.graph.alignment import ceil_div
 from convgen.graph.passes.casts import uncast
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Cast, Input, Over
@@ -58,7 +59,7 @@ def _calls(node: Node, options: CudaOptions) -> list[Call]:
         template, grid = "map", grid_over(domain, domain.pixels * vectors, threads)
         values["elements"] = signature.count(domain, pixels, ("CHANNELS", domain.channels))
     elif kernel.over is Over.CHANNELS:
-        lanes = threads if vectors > _LONG_ROW else min(WARP, power_of_two(divide_up(vectors * width, 4)))
+        lanes = threads if vectors > _LONG_ROW else min(WARP, power_of_two(ceil_div(vectors * width, 4)))
         template, grid = "reduce_channels", grid_over(domain, domain.pixels, threads // lanes)
         values |= {"lanes": lanes, "pixels": signature.count(domain, pixels)}
     else:

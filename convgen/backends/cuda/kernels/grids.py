@@ -10,10 +10,6 @@ from convgen.runtime.cuda.module import Grid
 from convgen.runtime.engine import Precision
 
 
-def divide_up(amount: int, share: int) -> int:
-    return -(-amount // share)
-
-
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
@@ -40,7 +36,7 @@ def tiles_text(grid: Grid, factor: int) -> str:
     if grid.per_sample % grid.per_tile == 0:
         return scaled("samples", grid.tiles(1) * factor)
     items = "samples" if grid.per_sample == 1 else f"samples * Index({grid.per_sample})"
-    return scaled(f"divide_up({items}, {grid.per_tile})", factor)
+    return scaled(f"ceil_div({items}, {grid.per_tile})", factor)
 
 
 def scaled(text: str, factor: int) -> str:

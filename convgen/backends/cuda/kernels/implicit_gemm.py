@@ -7,11 +7,12 @@ from math import gcd, prod
 
 from convgen.backends.cuda.kernels.call import Call, Signature
 from convgen.backends.cuda.kernels.epilogue import Epilogue, plan_epilogue
-from convgen.backends.cuda.kernels.grids import divide_up, grid_over, vector_width
+from convgen.backends.cuda.kernels.grids import grid_over, vector_width
 from convgen.backends.cuda.kernels.plan import ConvGeometry, CudaOptions, LaunchPlan, per_axis
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer
 from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles
 from convgen.backends.cuda.kernels.tiles import Bounds, Side, Tile, min_blocks, tiles
+from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import Axis
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv
@@ -70,12 +71,12 @@ class _Problem:
         return windows, Side(tile.run(self.inputs if self.layer.transposed else self.outputs))
 
     def grid(self, tile: Tile) -> Grid:
-        copies = self.phases * self.layer.groups * divide_up(self.outputs, tile.columns)
+        copies = self.phases * self.layer.groups * ceil_div(self.outputs, tile.columns)
         return grid_over(self.domain, self.cells, tile.rows, copies)
 
     def cycles(self, tile: Tile) -> float:
         batch = self.options.batch
-        filled = self.outputs / (divide_up(self.outputs, tile.columns) * tile.columns)
+        filled = self.outputs / (ceil_div(self.outputs, tile.columns) * tile.columns)
         work = Work(tile, *self.sides(tile), self.grid(tile).blocks(batch), round(self.taps * self.inputs), filled)
         return work.cycles(self.options) + cast_cycles(tile, batch, *self.operands)
 

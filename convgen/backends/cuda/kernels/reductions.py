@@ -9,7 +9,8 @@ from typing import NamedTuple
 from convgen.backends.cuda.kernels.call import Call, Partials, Signature
 from convgen.backends.cuda.kernels.epilogue import Reduction, plan_maps
 from convgen.backends.cuda.kernels.gpu import BLOCK, BUSY_BLOCKS, WARP
-from convgen.backends.cuda.kernels.grids import divide_up, power_of_two, tiles_text, vector_width
+from convgen.backends.cuda.kernels.grids import power_of_two, tiles_text, vector_width
+from convgen.graph.alignment import ceil_div
 from convgen.graph.expr import Expr
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.tensor import Tensor
@@ -56,17 +57,17 @@ def partition(rows: int, vectors: int, repeats: int = 1, fewest: int = _FEWEST_R
     """For `repeats` reductions of a matrix to one row. Where it can, each of a block's workers takes `fewest` rows."""
     work = undivided(rows, vectors, workers, WARP)
     if work.iterations > _UNSPLIT * fewest:
-        iterations = max(fewest, divide_up(work.iterations, divide_up(BUSY_BLOCKS, work.column_tiles * repeats)))
-        work = replace(work, iterations=iterations, parts=divide_up(rows, iterations * work.rows))
+        iterations = max(fewest, ceil_div(work.iterations, ceil_div(BUSY_BLOCKS, work.column_tiles * repeats)))
+        work = replace(work, iterations=iterations, parts=ceil_div(rows, iterations * work.rows))
     return work
 
 
 def undivided(rows: int, vectors: int, workers: int, most_lanes: int) -> Partition:
     """One block takes all the rows."""
-    column_tiles = divide_up(vectors, min(workers, most_lanes))
-    lanes = divide_up(vectors, column_tiles)
+    column_tiles = ceil_div(vectors, min(workers, most_lanes))
+    lanes = ceil_div(vectors, column_tiles)
     at_once = min(rows, workers // lanes)
-    return Partition(lanes, column_tiles, at_once, divide_up(rows, at_once), 1)
+    return Partition(lanes, column_tiles, at_once, ceil_div(rows, at_once), 1)
 
 
 @dataclass(frozen=True)
@@ -118,12 +119,12 @@ class Merge:
         elif parts.columns >= _MANY_COLUMNS and not whole_block:
             width = vector_width(parts.columns, self.precision) if all(r.type == "Sum" for r in reductions) else 1
         vectors = parts.columns // width
-        readers = 1 if whole_block else min(2 * WARP, power_of_two(divide_up(self.rows, _MERGED_ROWS)))
+        readers = 1 if whole_block else min(2 * WARP, power_of_two(ceil_div(self.rows, _MERGED_ROWS)))
         lanes = min(threads // readers, power_of_two(vectors), threads if vectors >= _MANY_COLUMNS else 2 * WARP)
         lanes = lanes if whole_block or vectors >= _MANY_COLUMNS else min(lanes, WARP)
-        tiles = divide_up(vectors, lanes)
+        tiles = ceil_div(vectors, lanes)
         values = {"merge": self, "lanes": lanes, "width": width, "reductions": reductions, "epilogue": epilogue}
-        values["at_once"] = min(_MERGED_ROWS, divide_up(self.rows * lanes, threads))
+        values["at_once"] = min(_MERGED_ROWS, ceil_div(self.rows * lanes, threads))
         values["parts"] = tiles_text(parts.grid, parts.each) if parts.grid else parts.each
         grid = Grid(0, 1, copies=tiles) if parts.grid else Grid(1, 0, copies=tiles)
         signature.use("samples", when=bool(parts.grid and parts.grid.per_sample))

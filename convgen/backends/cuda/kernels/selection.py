@@ -8,12 +8,13 @@ from convgen.backends.cuda.kernels.direct import convolution_plan, weight_gradie
 from convgen.backends.cuda.kernels.elementwise import elementwise_plan, memory_cycles
 from convgen.backends.cuda.kernels.gathers import gather_width
 from convgen.backends.cuda.kernels.gpu import LAUNCH_CYCLES, MEMORY_CYCLES, MULTIPROCESSORS
-from convgen.backends.cuda.kernels.grids import divide_up, vector_width
+from convgen.backends.cuda.kernels.grids import vector_width
 from convgen.backends.cuda.kernels.implicit_gemm import implicit_gemm_plans
 from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Node, is_depthwise
 from convgen.backends.cuda.kernels.reductions import Merge
 from convgen.backends.cuda.kernels.tiles import MOST_AXES
 from convgen.backends.cuda.kernels.weight_gradient import weight_gradient_plans
+from convgen.graph.alignment import ceil_div
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, Input, MaxPool, Over, PoolGather, Resample, WeightGradient, storage
 from convgen.graph.tensor import Tensor
@@ -64,7 +65,7 @@ def can_load(reader: Node, producer: Kernel, options: CudaOptions) -> bool:
 
 def mark_megakernels(nodes: list[Node], options: CudaOptions) -> None:
     """A megakernel saves launches, but leaves each sample to one multiprocessor. This finds where that pays."""
-    rounds = divide_up(options.batch, MULTIPROCESSORS)
+    rounds = ceil_div(options.batch, MULTIPROCESSORS)
     batched = [node for node in nodes if node.kernel.domain.batched]
     awaited = _awaited_reductions(nodes)
     # The least cycles so far, if the last kernel is in a megakernel and if it is not, and which way each was reached.

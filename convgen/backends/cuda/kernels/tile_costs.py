@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from convgen.backends.cuda.kernels.gpu import LAUNCH_CYCLES, MULTIPROCESSORS, WARP
-from convgen.backends.cuda.kernels.grids import batch_total, divide_up
+from convgen.backends.cuda.kernels.grids import batch_total
 from convgen.backends.cuda.kernels.plan import CudaOptions
 from convgen.backends.cuda.kernels.tiles import BFLOAT16, FLOAT32, Side, Tile, min_blocks
+from convgen.graph.alignment import ceil_div
 from convgen.graph.tensor import Shape
 
 _A100_MULTIPROCESSORS = 108
@@ -49,7 +50,7 @@ class Work:
     def cycles(self, options: CudaOptions) -> float:
         """Blocks on one multiprocessor share its rates, but their waits overlap. The fullest one sets the time."""
         tile = self.tile
-        stages = divide_up(self.depth, tile.depth)
+        stages = ceil_div(self.depth, tile.depth)
         results = tile.rows * tile.columns * self.filled
         epilogue = max(
             (_PER_BLOCK * tile.threads + (_PER_RESULT + tile.slices) * results) / WARP / _INSTRUCTIONS,
@@ -61,9 +62,9 @@ class Work:
         lone_stage = max(each_stage, 2 * instructions / (tile.threads // WARP), _LOAD_CYCLES / (tile.stages - 1))
         first_halo = tile.halo.length * tile.depth * tile.multiplier.factor_size / _CACHE_BYTES if tile.halo else 0
         alone = first_halo + 2 * _LOAD_CYCLES + stages * (lone_stage + _BARRIER_CYCLES) + 2 * epilogue
-        share = divide_up(self.blocks, multiprocessors(options))
+        share = ceil_div(self.blocks, multiprocessors(options))
         at_once = min(min_blocks(tile, self.left, self.right), options.shared_bytes // tile.footprint)
-        return _overlapped(share * busy, divide_up(share, at_once) * alone)
+        return _overlapped(share * busy, ceil_div(share, at_once) * alone)
 
     def _stage(self) -> tuple[float, float]:
         """The cycles for which one stage keeps a multiprocessor busy, and its instructions."""

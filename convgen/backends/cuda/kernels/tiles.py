@@ -7,8 +7,8 @@ from math import gcd
 
 from convgen.backends.cuda.kernels.call import Call, Signature
 from convgen.backends.cuda.kernels.gpu import VECTOR_BYTES, WARP
-from convgen.backends.cuda.kernels.grids import divide_up
 from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan
+from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import Axis, Window
 from convgen.graph.tensor import DType
 from convgen.runtime.cuda.module import Grid
@@ -154,7 +154,7 @@ class Tile:
             return None
         rows, columns = window.axes_in(2)
         length = self.rows + _reach(rows) * columns.size + _reach(columns)
-        halo = Halo(8 * divide_up(length, 8), window.taps, min(2, inputs // self.depth))
+        halo = Halo(8 * ceil_div(length, 8), window.taps, min(2, inputs // self.depth))
         return replace(self, halo=halo, stages=min(_HALO_STAGES, window.taps + 1))
 
     def plan(self, cycles: float, calls: Callable[[], list[Call]]) -> LaunchPlan:
@@ -189,7 +189,7 @@ def padded_halo_tiles(
         return []
     y, x = window.axes_in(2)
     height, width, rows = _padded_size(y), _padded_size(x), window.taps * _PADDED_HALO_INPUTS
-    reach = 16 * divide_up(_reach(y) * width + _reach(x), 16)  # a warp copies 16 pixels at a time
+    reach = 16 * ceil_div(_reach(y) * width + _reach(x), 16)  # a warp copies 16 pixels at a time
     cores = [multiplier for multiplier in _multipliers(options, dtypes) if not multiplier.is_exact]
     plain = [
         Tile(core, rows, columns, rows, 16, slices, 4) for core in cores for columns, slices in _PADDED_HALO_SHAPES

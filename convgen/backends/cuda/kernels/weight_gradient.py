@@ -7,11 +7,12 @@ fixed order.
 from functools import partial
 
 from convgen.backends.cuda.kernels.call import Call, Signature
-from convgen.backends.cuda.kernels.grids import batch_total, divide_up, grid_over, vector_width
+from convgen.backends.cuda.kernels.grids import batch_total, grid_over, vector_width
 from convgen.backends.cuda.kernels.plan import ConvGeometry, CudaOptions, LaunchPlan
 from convgen.backends.cuda.kernels.reductions import Reducer, split
 from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles, merge_cycles, multiprocessors
 from convgen.backends.cuda.kernels.tiles import Bounds, Side, Tile, min_blocks, padded_halo_tiles, tiles
+from convgen.graph.alignment import ceil_div
 from convgen.graph.primitives import WeightGradient
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda.module import Grid
@@ -38,12 +39,12 @@ class _Problem:
         return Side(tile.run(self.inputs), reuse, self.bounds), Side(tile.run(self.outputs))
 
     def plan(self, tile: Tile) -> LaunchPlan:
-        copies = self.op.groups * divide_up(self.weights, tile.rows) * divide_up(self.outputs, tile.columns)
+        copies = self.op.groups * ceil_div(self.weights, tile.rows) * ceil_div(self.outputs, tile.columns)
         splits = {1, *(max(1, int(load * multiprocessors(self.options) / copies)) for load in _LOADS)}
         shape = self.op.windows.shape
         each = tile.padded_halo.height * tile.padded_halo.width if tile.padded_halo else shape.pixels
         pixels = batch_total(shape, each, self.options.batch)
-        spans = {tile.depth * divide_up(pixels, tile.depth * parts) for parts in splits}
+        spans = {tile.depth * ceil_div(pixels, tile.depth * parts) for parts in splits}
         grids = [grid_over(shape, each, span, copies) for span in spans]
         cycles, grid = min((self._cycles(tile, grid), grid) for grid in grids)
         cycles += cast_cycles(tile, self.options.batch, self.op.image.shape, self.op.windows.shape)

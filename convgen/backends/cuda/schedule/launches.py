@@ -76,7 +76,7 @@ class _Packer:
         buffers = {parameter.buffer for job in jobs for parameter in job.call.parameters}
         wanted = {buffer for buffer in buffers if buffer in self._outputs or self._users[buffer].difference(jobs)}
         call, first = megakernel_call(jobs, wanted, self._options), next(job for job in jobs if job.sample_shape)
-        self.launches.append(Job(f"{first.name}_megakernel", [], call, f"{first.operation}_megakernel"))
+        self.launches.append(Job(f"megakernel_from_{first.name}", [], call, f"megakernel_from_{first.operation}"))
         self._finish(jobs)
         self._launch_backlog()
 

@@ -18,6 +18,7 @@ from convgen.data.roles import MASK_WORDS
 from convgen.data.schema import ImageOptions, Schema, combined
 from convgen.data.split import Split
 from convgen.errors import Error
+from convgen.graph.alignment import ceil_div
 from convgen.runtime.engine import Array
 
 _FILES_FOR_GROUPS = 6  # with fewer, a whole file is too much for the held-out tenth
@@ -41,7 +42,7 @@ def pair_split(source: Path, paths: Sequence[str], target_paths: Sequence[str], 
     """`name` is that of the targets' folder or column, which tells masks from images where the model does not."""
     transform, shape = ImageTransform.of_inputs(spec, source), spec.output_shape
     for given, made in zip(transform.window, shape[1:], strict=True):
-        if made < given and not any(made in (given // step, -(-given // step)) for step in range(2, given + 1)):
+        if made < given and not any(made in (given // step, ceil_div(given, step)) for step in range(2, given + 1)):
             raise Error(
                 f"the model turns {sizes(transform.window)} pixels into {sizes(shape[1:])}, so the targets "
                 f"for {source} would not line up with them. Give its convolutions `pad=same`"

@@ -45,7 +45,7 @@ SCALAR_FUNCTION void convolve_directly(const Work& work, int samples, Source sou
   using Columns = typename Layer::Columns;
   using Split = typename Work::Split;
   constexpr bool HAS_LINE = RUN * TAPS > 1;
-  constexpr int WIDTH = Work::WIDTH, SPLIT = Split::COUNT, RUNS = divide_up(Columns::RESULTS, RUN);
+  constexpr int WIDTH = Work::WIDTH, SPLIT = Split::COUNT, RUNS = ceil_div(Columns::RESULTS, RUN);
   constexpr int CELLS = HAS_LINE ? Columns::line_length(RUN, TAPS) : 1, CELL_WIDTH = Layer::DEPTHWISE ? WIDTH : DEPTH;
   constexpr int SLICES = Layer::INPUTS / DEPTH, ROW_STEPS = HAS_LINE ? 1 : Columns::TAPS;
   constexpr int STEPS = Rows::TAPS * ROW_STEPS * SLICES;
@@ -99,7 +99,7 @@ template <class Layer, class Work, int TAP_ROWS, int TAP_COLUMNS, int RUN>
 struct DirectWeightGradient {
   using Rows = typename Layer::Rows;
   using Columns = typename Layer::Columns;
-  static constexpr int ROW_TILES = divide_up(Columns::KERNEL, TAP_COLUMNS), WIDTH = Work::WIDTH;
+  static constexpr int ROW_TILES = ceil_div(Columns::KERNEL, TAP_COLUMNS), WIDTH = Work::WIDTH;
   const Work work;
 
   SCALAR_FUNCTION DirectWeightGradient(unsigned block) : work(block, Rows::KERNEL / TAP_ROWS * ROW_TILES) {}
@@ -116,7 +116,7 @@ struct DirectWeightGradient {
     #pragma unroll UNROLLED
     for (int iteration = 0; iteration < Work::ITERATIONS && work.is_active; iteration++) {
       const auto [sample, row, run] =
-          position_of<Rows::WINDOWS, divide_up(Columns::WINDOWS, RUN)>(work.row(work.part, iteration));
+          position_of<Rows::WINDOWS, ceil_div(Columns::WINDOWS, RUN)>(work.row(work.part, iteration));
       const bool is_sample = sample < samples;
       if (UNROLLED == 1 && !is_sample) break;  // a branch would keep unrolled loads from overlapping
       const int column = run * RUN;

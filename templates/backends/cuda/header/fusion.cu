@@ -15,7 +15,7 @@ template <int THREADS, int SIZE, class T>
 SCALAR_FUNCTION void prefetch(const T* to, const T* from) {
   using Widest = Vector<16 / sizeof(T), T>;
   const int start = (to - dynamic_shared<T>()) * sizeof(T);
-  constexpr int VECTORS = divide_up(SIZE * sizeof(T), 16);
+  constexpr int VECTORS = ceil_div(SIZE * sizeof(T), 16);
   #pragma unroll 4
   for (int first = 0; first < VECTORS; first += THREADS)
     if (const int n = first + threadIdx.x; n < VECTORS)

@@ -39,7 +39,7 @@ struct Backwards : Axis {
   using Inner = Backwards;
   using Axis::KERNEL, Axis::STRIDE, Axis::BEFORE, Axis::DILATION;
   static constexpr int TAP_STEP = DILATION == 1 ? STRIDE : 1;  // between the taps that can reach one cell
-  static constexpr int SOURCES = Axis::WINDOWS, RESULTS = Axis::SIZE, TAPS = divide_up(KERNEL, TAP_STEP);
+  static constexpr int SOURCES = Axis::WINDOWS, RESULTS = Axis::SIZE, TAPS = ceil_div(KERNEL, TAP_STEP);
 
   // The last of a result's taps may lie past the kernel.
   static SCALAR_FUNCTION int tap_of(int result, int n) { return unsigned(result + BEFORE) % TAP_STEP + n * TAP_STEP; }

@@ -46,7 +46,7 @@ SCALAR_FUNCTION Location tap_location(Tap tap) {
 template <class Layer, class Gemm, int width>
 struct OutputTile {
   static constexpr int WIDTH = width, LANES = Gemm::COLUMNS / WIDTH, ROWS_AT_ONCE = Gemm::THREADS / LANES;
-  static constexpr int OUTPUT_TILES = divide_up(Layer::OUTPUTS, Gemm::COLUMNS);
+  static constexpr int OUTPUT_TILES = ceil_div(Layer::OUTPUTS, Gemm::COLUMNS);
   const int first_output, group;
   const unsigned part;  // which rows
 
@@ -221,7 +221,7 @@ SCALAR_FUNCTION auto convolve_transposed(unsigned block, int samples, const Fact
 template <class Layer, class Gemm, class Windows, class Gradients, int WIDTH, int SPAN, class Factor, class T>
 SCALAR_FUNCTION void weight_gradient(unsigned block, int samples, const Factor* image, const Factor* gradient,
                                      T* parts) {
-  constexpr int WEIGHTS = Layer::TAPS * Layer::INPUTS, WEIGHT_TILES = divide_up(WEIGHTS, Gemm::ROWS);  // of a filter
+  constexpr int WEIGHTS = Layer::TAPS * Layer::INPUTS, WEIGHT_TILES = ceil_div(WEIGHTS, Gemm::ROWS);  // of a filter
   const OutputTile<Layer, Gemm, WIDTH> tile(block);
   const int first_weight = tile.part % WEIGHT_TILES * Gemm::ROWS;
   const Index part = tile.part / WEIGHT_TILES, first_pixel = part * SPAN;

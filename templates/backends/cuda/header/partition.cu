@@ -5,7 +5,7 @@
 template <int THREADS, Index COLUMNS, int width, int LANES, int ROWS, int iterations, class split = Workers<>>
 struct Partition {
   using Split = split;
-  static constexpr int WIDTH = width, ITERATIONS = iterations, COLUMN_TILES = divide_up(COLUMNS, LANES * WIDTH);
+  static constexpr int WIDTH = width, ITERATIONS = iterations, COLUMN_TILES = ceil_div(COLUMNS, LANES * WIDTH);
   Index first_column, column, part;
   int repeat;
   bool is_active;
@@ -33,7 +33,7 @@ struct Partition {
   // Likewise, where each sample of so many PIXELS has parts of its own.
   template <int UNROLLED, Index PIXELS, class Visit>
   SCALAR_FUNCTION void each_row_of_sample(Visit visit) const {
-    constexpr Count PARTS = divide_up(PIXELS, ROWS * ITERATIONS);
+    constexpr Count PARTS = ceil_div(PIXELS, ROWS * ITERATIONS);
     #pragma unroll UNROLLED
     for (int iteration = 0; iteration < ITERATIONS && is_active; iteration++)
       if (const Index own = row(part % PARTS, iteration); own < PIXELS) visit(part / PARTS * PIXELS + own);
@@ -54,7 +54,7 @@ struct Partition {
 // row of results, and each of its threads has up to AT_ONCE loads in flight.
 template <int THREADS, Index COLUMNS, int LANES, int AT_ONCE, int WIDTH = 1>
 struct Merge {
-  static constexpr int COLUMN_TILES = divide_up(COLUMNS, LANES * WIDTH), STEP = THREADS / LANES;
+  static constexpr int COLUMN_TILES = ceil_div(COLUMNS, LANES * WIDTH), STEP = THREADS / LANES;
   const Index parts, row, column;
 
   SCALAR_FUNCTION Merge(unsigned block, Index parts)

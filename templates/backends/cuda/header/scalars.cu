@@ -17,7 +17,7 @@ SCALAR_FUNCTION real clamp_max(real x, real bound) { return x > bound ? bound : 
 SCALAR_FUNCTION bool exceeds(real x, real best) { return !(x <= best) & (best == best); }  // or is the first NaN
 SCALAR_FUNCTION Index min_of(Index a, Index b) { return a < b ? a : b; }
 SCALAR_FUNCTION constexpr int max_of(int a, int b) { return a > b ? a : b; }
-SCALAR_FUNCTION constexpr Index divide_up(Index amount, Index share) { return (amount + share - 1) / share; }
+SCALAR_FUNCTION constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 {{ header("backends/common/random.h") }}
 SCALAR_FUNCTION real uniform(real key, real position, real stream, unsigned element) {
