@@ -133,8 +133,8 @@ class Model:
             split = evaluation_split(self._state, data, "the arrays", self.schema, samples)
             for line in split.left_out:
                 note(f"left out {line}")
-            tally = self._state.evaluate(*checked_split(self._state, split))
-        return {"loss": tally.loss, "accuracy": tally.accuracy}
+            metrics = self._state.evaluate(*checked_split(self._state, split))
+        return {"loss": metrics.loss, "accuracy": metrics.accuracy}
 
     def fit(
         self,

@@ -85,18 +85,18 @@ def evaluate(model: Model, scored: EvaluationData) -> tuple[Scores, Array]:
     """The scores, and each sample's error for ranking the worst."""
     state, split, post = model.state, scored.split, Postprocessor(model, scored.task)
     engine, scorer = state.engine(scored.task), _scorer(post, by_pixel=len(state.output_shape) > 1)
-    tally, errors = RunningMetrics(), np.empty(len(split))
+    metrics, errors = RunningMetrics(), np.empty(len(split))
     with bar("evaluating", len(split)) as progress:
         for part in TimeSlicer(state.options.batch).slices(len(split)):
             inputs, targets = split.take(part)
             outputs = outputs_of(state, inputs, split.part(part).name)
             errors[part] = scorer.add(post.scores(outputs), post.targets(targets))
-            tally.add(engine.run(("evaluate",), state.variables.hold(engine, inputs, targets)))
+            metrics.add(engine.run(("evaluate",), state.variables.hold(engine, inputs, targets)))
             progress.update(len(inputs))
     totals, rows = scorer.figures()
     if post.is_binary and post.kind == "mask":
         totals = {**totals, "mean_iou": rows[1]["iou"]}  # of the one output, as in metrics.jsonl
-    totals = {**totals, "loss": tally.loss if np.isfinite(tally.loss) else None}
+    totals = {**totals, "loss": metrics.loss if np.isfinite(metrics.loss) else None}
     return Scores(post.kind, split.origin, len(split), totals, post.names, rows, scorer.confusions), errors
 
 

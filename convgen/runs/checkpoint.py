@@ -92,7 +92,7 @@ class Progress:
     epoch_steps: int = 0
     epoch_samples: int = 0
     epoch_seconds: float = 0.0
-    tally: RunningMetrics = field(default_factory=RunningMetrics)
+    tally: RunningMetrics = field(default_factory=RunningMetrics)  # of this epoch; checkpoints store this name
 
     def copy(self) -> "Progress":
         return replace(self, tally=RunningMetrics(self.tally.sums))
