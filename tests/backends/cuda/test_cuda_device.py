@@ -169,7 +169,7 @@ def test_a_machine_without_a_gpu_imports_nothing_for_one(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     script = "import sys, convgen.pipeline as p; assert p.choose_target('auto') == 'cpu'; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "convgen.runtime.cuda.engine" in modules
+    assert "convgen.runtime.cuda.device" in modules and "convgen.runtime.cuda.engine" not in modules
     assert not {
         "cupy",
         "cuda",
