@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from math import prod
 from typing import Annotated, TypeAlias
 
-from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import Axis, Window, output_size
 from convgen.layers.arguments import ArgType, Size, StatementError, either, format_shape, integer, list_of, literal
 from convgen.layers.context import AxisGeometry, LayerContext, Value, check_size
 from convgen.layers.signature import Options
+from convgen.util.arithmetic import ceil_div
 
 # Generated code grows with a convolution's kernel and stride, and its buffers with the padding.
 MAX_KERNEL = 65_536

@@ -14,7 +14,6 @@ from convgen.data.readers.images.files import image_size, whole_pages
 from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.errors import Error
-from convgen.graph.alignment import ceil_div
 from convgen.language import Definition
 from convgen.prediction.full_size import FullSizeRunner, window
 from convgen.prediction.inference import Predictor
@@ -22,6 +21,7 @@ from convgen.prediction.stitching import Placement
 from convgen.prediction.tiling import Tiles
 from convgen.report.receptive_fields import strides_of
 from convgen.runtime.engine import Array
+from convgen.util.arithmetic import ceil_div
 
 
 @dataclass(frozen=True)

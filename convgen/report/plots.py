@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from convgen.graph.alignment import ceil_div
 from convgen.report import theme
 from convgen.report.scores import Metrics, Scores, is_fraction, title
 from convgen.runtime.engine import Array
+from convgen.util.arithmetic import ceil_div
 
 Item = TypeVar("Item")
 

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from convgen.errors import Error
-from convgen.graph.alignment import ceil_div
 from convgen.runtime.engine import SAMPLE_TYPES, Array, Samples
 from convgen.runtime.interface import Interface, ProgramInterface
+from convgen.util.arithmetic import ceil_div
 from convgen.util.forking import fork_safe_lock
 
 _PAGE = 4096

@@ -16,7 +16,6 @@ from convgen.data.reshaping import from_one_hot
 from convgen.data.split import Split
 from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from convgen.errors import Error
-from convgen.graph.alignment import ceil_div
 from convgen.graph.module import Graph, Module
 from convgen.graph.network import Kind, Variable
 from convgen.graph.tensor import Tensor
@@ -27,6 +26,7 @@ from convgen.runtime.interface import Interface
 from convgen.state.metrics import RunningMetrics
 from convgen.state.time_slicer import TimeSlicer
 from convgen.state.variables import VariableStore
+from convgen.util.arithmetic import ceil_div
 from convgen.util.cores import usable_cores
 
 MAX_THREADS = 1024

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from convgen.graph.alignment import ceil_div
 from convgen.graph.tensor import Shape
 from convgen.runtime.engine import BuildOptions
+from convgen.util.arithmetic import ceil_div
 
 SLACK = 64  # elements behind the last tensor, for vectors that start inside it
 

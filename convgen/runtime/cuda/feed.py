@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from convgen.graph.alignment import ceil_div
 from convgen.runtime.cuda.memory import DeviceArray, allocate, upload
 from convgen.runtime.engine import SAMPLE_TYPES, Array
 from convgen.runtime.interface import Interface, Row
+from convgen.util.arithmetic import ceil_div
 
 _WORDS = 5  # the members between the step inputs and the input arrays, which have 64 bits each
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convgen.graph.alignment import ceil_div
 from convgen.runtime.engine import Products
+from convgen.util.arithmetic import ceil_div
 
 
 class Argument(NamedTuple):

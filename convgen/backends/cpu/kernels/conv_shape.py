@@ -11,8 +11,8 @@ from convgen.backends.cpu.kernels.axes import kernel_size
 from convgen.backends.cpu.kernels.code import Code
 from convgen.backends.cpu.kernels.index import Index
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import AxisReads, StridePhase
+from convgen.util.arithmetic import ceil_div
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,10 @@ from convgen.backends.cpu.kernels.partial_sums import sum_weight_gradients
 from convgen.backends.cpu.kernels.tiles import Tile, largest_divisor, segments
 from convgen.backends.cpu.kernels.weight_gradient import add_or_store, band_rows
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import Axis, Window
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, MaxPool, PoolGather, WeightGradient
+from convgen.util.arithmetic import ceil_div
 
 _MOST_UNROLLED_TAPS = 49
 

@@ -30,11 +30,11 @@ from convgen.backends.cpu.kernels.packing import Panels, pack
 from convgen.backends.cpu.kernels.padding import pad
 from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Factor, Tile
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import AxisReads
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv
 from convgen.graph.tensor import Shape
+from convgen.util.arithmetic import ceil_div
 
 _TILES_TO_SHARE = 4  # for each thread; fewer divide unevenly
 

@@ -10,11 +10,12 @@ from convgen.backends.cpu.kernels.index import Index, Integer, Range, as_index
 from convgen.backends.cpu.kernels.job import Body, Job, helper, main_job, per_thread
 from convgen.backends.cpu.kernels.partial_sums import sum_segments, sum_threads, totals_stride
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import aligned, ceil_div
+from convgen.graph.alignment import aligned
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Concat, Conv, Over, Reduce
 from convgen.graph.tensor import DType, Shape, Tensor
+from convgen.util.arithmetic import ceil_div
 
 Names: TypeAlias = dict[Expr, str]  # the C for each value
 Finish: TypeAlias = Callable[..., Names]

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from convgen.graph.alignment import ceil_div
 from convgen.graph.tensor import DType
+from convgen.util.arithmetic import ceil_div
 
 UNBOUNDED = 1 << 62
 _CHOICE, _OR, _AND, _COMPARISON, _SUM, _PRODUCT, _ATOM = range(7)

@@ -9,10 +9,10 @@ from convgen.backends.cpu.kernels.epilogue import Epilogue, can_fold, identity, 
 from convgen.backends.cpu.kernels.index import Index, Integer, Range, as_index, count_of
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import ceil_div
 from convgen.graph.expr import SAMPLES
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Over
+from convgen.util.arithmetic import ceil_div
 
 _PIXELS_TO_REPEAT = 128  # pixels needed per unit of fold, with many channels, to amortise `repeat_channels`
 _LONGEST_SEGMENT = 4096  # pixels. A segment adds up its strips' sums, and the sum of the segments is compensated.

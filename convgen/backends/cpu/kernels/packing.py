@@ -10,9 +10,9 @@ from convgen.backends.cpu.kernels.index import Index, Integer, as_index, choose,
 from convgen.backends.cpu.kernels.job import Job, helper, side_job
 from convgen.backends.cpu.kernels.tiles import Factor
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import ceil_div
 from convgen.graph.primitives import Conv
 from convgen.graph.tensor import Tensor, per_channel
+from convgen.util.arithmetic import ceil_div
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from convgen.backends.cpu.kernels.axes import window_reads
 from convgen.backends.cpu.kernels.padding import padded_shape
 from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Tile, even_side, largest_divisor
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import Axis
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, PoolGather, WeightGradient
 from convgen.graph.tensor import Tensor
+from convgen.util.arithmetic import ceil_div
 
 _POOL_BACKWARD_CYCLES = 4  # that the dense plans spend on each vector of the whole map's gradient
 _EXACT_QUOTIENTS = 1 << 20  # kernels divide numbers up to this in float32

@@ -11,10 +11,10 @@ from convgen.backends.cpu.kernels.padding import pad
 from convgen.backends.cpu.kernels.partial_sums import part_stride, sum_weight_gradients
 from convgen.backends.cpu.kernels.sparse import SparsePlan, filters_at_once, patch_size, reach, run_lanes
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import ceil_div
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, WeightGradient
 from convgen.graph.tensor import DType, Tensor, per_channel
+from convgen.util.arithmetic import ceil_div
 
 _NOTE = "Sparse: it visits only the max-pool's argmax indices."
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 from convgen.backends.cpu.kernels.code import NO_UNROLL, Code
 from convgen.backends.cpu.kernels.index import Index, Integer, as_index
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import ceil_div
 from convgen.graph.tensor import DType
+from convgen.util.arithmetic import ceil_div
 
 # Per cycle, on every recent core.
 _LOADS = 2

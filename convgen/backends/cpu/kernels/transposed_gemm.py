@@ -14,9 +14,9 @@ from convgen.backends.cpu.kernels.index import count_of
 from convgen.backends.cpu.kernels.job import Job, private
 from convgen.backends.cpu.kernels.tiles import Factor
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import ceil_div
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv
+from convgen.util.arithmetic import ceil_div
 
 _MOST_VECTORS = 4  # of pixels that share one pass over the weights
 

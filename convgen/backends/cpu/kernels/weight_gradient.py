@@ -27,10 +27,10 @@ from convgen.backends.cpu.kernels.padding import pad
 from convgen.backends.cpu.kernels.partial_sums import part_stride, sum_weight_gradients
 from convgen.backends.cpu.kernels.tiles import LOOP_CYCLES, Factor, Tile
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import ceil_div
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import WeightGradient
 from convgen.graph.tensor import Shape, Tensor
+from convgen.util.arithmetic import ceil_div
 
 _ALWAYS = as_index(1)
 _Work: TypeAlias = tuple[Range, Range, Index]

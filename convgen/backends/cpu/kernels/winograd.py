@@ -20,8 +20,9 @@ from convgen.backends.cpu.kernels.conv_shape import ConvProblem
 from convgen.backends.cpu.kernels.tiles import Tile
 from convgen.backends.cpu.kernels.toom_cook import Filtering
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import aligned, ceil_div
+from convgen.graph.alignment import aligned
 from convgen.graph.geometry import AxisReads
+from convgen.util.arithmetic import ceil_div
 
 _POINTS = (4, 6, 8)  # of a patch, along one axis
 _MOST_OUTPUTS = 16  # of a patch; more would lose precision in float32, and gain nothing

@@ -18,10 +18,11 @@ from convgen.backends.cpu.kernels.toom_cook import Side, statements
 from convgen.backends.cpu.kernels.weight_gradient import add_or_store, split_sum
 from convgen.backends.cpu.kernels.winograd import WinogradPlan, axis_patches, weights_fit_l2
 from convgen.backends.cpu.machine import Setup
-from convgen.graph.alignment import ALIGNMENT, ceil_div
+from convgen.graph.alignment import ALIGNMENT
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, WeightGradient
 from convgen.graph.tensor import per_channel
+from convgen.util.arithmetic import ceil_div
 
 _SOON_READ = 8  # transformed weights are read at once, so they must be this much larger to skip the caches
 

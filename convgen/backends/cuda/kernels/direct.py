@@ -17,11 +17,11 @@ from convgen.backends.cuda.kernels.gpu import BLOCK, MEGAKERNEL_THREADS, MEMORY_
 from convgen.backends.cuda.kernels.grids import batch_total, grid_over, vector_width
 from convgen.backends.cuda.kernels.plan import ConvGeometry, CudaOptions, LaunchPlan, Node, is_depthwise
 from convgen.backends.cuda.kernels.reductions import Partition, Parts, Reducer, by_sample, partition, split, undivided
-from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import Axis
 from convgen.graph.primitives import Conv, WeightGradient
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda.module import Grid
+from convgen.util.arithmetic import ceil_div
 
 _RUNS = (1, 2, 4, 8)
 _SPLITS = (1, 2, 4, 8, 16, 32)

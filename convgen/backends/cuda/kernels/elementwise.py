@@ -10,12 +10,12 @@ from convgen.backends.cuda.kernels.gpu import BLOCK, MEGAKERNEL_THREADS, MEMORY_
 from convgen.backends.cuda.kernels.grids import batch_total, grid_over, power_of_two
 from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Node
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer, by_sample, partition, split, undivided
-from convgen.graph.alignment import ceil_div
 from convgen.graph.passes.casts import uncast
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Cast, Input, Over
 from convgen.graph.tensor import DType
 from convgen.runtime.cuda.module import Grid
+from convgen.util.arithmetic import ceil_div
 
 _LONG_ROW = 256  # vectors, past which a whole block reduces one pixel
 _UNROLLED = 4  # iterations of a reduction whose loads are in flight together

@@ -12,12 +12,12 @@ from convgen.backends.cuda.kernels.plan import ConvGeometry, CudaOptions, Launch
 from convgen.backends.cuda.kernels.reductions import Parts, Reducer
 from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles
 from convgen.backends.cuda.kernels.tiles import Bounds, Side, Tile, min_blocks, tiles
-from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import Axis
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv
 from convgen.graph.tensor import DType, Shape
 from convgen.runtime.cuda.module import Grid
+from convgen.util.arithmetic import ceil_div
 
 _CACHED_COLUMNS = 64  # wider tiles do enough with each window to read it from the L2 cache for every tap
 _MOST_REUSE = 4  # that the L1 cache is trusted with

@@ -10,12 +10,12 @@ from convgen.backends.cuda.kernels.call import Call, Partials, Signature
 from convgen.backends.cuda.kernels.epilogue import Reduction, plan_maps
 from convgen.backends.cuda.kernels.gpu import BLOCK, BUSY_BLOCKS, WARP
 from convgen.backends.cuda.kernels.grids import power_of_two, tiles_text, vector_width
-from convgen.graph.alignment import ceil_div
 from convgen.graph.expr import Expr
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda.module import Grid
 from convgen.runtime.engine import Precision
+from convgen.util.arithmetic import ceil_div
 
 _FEWEST_ROWS = 4  # for a thread to accumulate; with fewer, merging costs more than accumulating
 _UNSPLIT = 2  # a reduction is not split across blocks until a thread would take over this many times `fewest` rows

@@ -14,10 +14,10 @@ from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan, Node, is
 from convgen.backends.cuda.kernels.reductions import Merge
 from convgen.backends.cuda.kernels.tiles import MOST_AXES
 from convgen.backends.cuda.kernels.weight_gradient import weight_gradient_plans
-from convgen.graph.alignment import ceil_div
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, Input, MaxPool, Over, PoolGather, Resample, WeightGradient, storage
 from convgen.graph.tensor import Tensor
+from convgen.util.arithmetic import ceil_div
 
 MOST_REPEATED = 16384  # partial results that every block of a megakernel may merge for itself, to save a launch
 _ENTRY_CYCLES = LAUNCH_CYCLES + 2 * MEMORY_CYCLES  # to start a megakernel, and wait for its first operands

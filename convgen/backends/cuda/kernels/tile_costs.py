@@ -6,8 +6,8 @@ from convgen.backends.cuda.kernels.gpu import LAUNCH_CYCLES, MULTIPROCESSORS, WA
 from convgen.backends.cuda.kernels.grids import batch_total
 from convgen.backends.cuda.kernels.plan import CudaOptions
 from convgen.backends.cuda.kernels.tiles import BFLOAT16, FLOAT32, Side, Tile, min_blocks
-from convgen.graph.alignment import ceil_div
 from convgen.graph.tensor import Shape
+from convgen.util.arithmetic import ceil_div
 
 _A100_MULTIPROCESSORS = 108
 

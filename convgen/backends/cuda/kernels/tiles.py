@@ -8,10 +8,10 @@ from math import gcd
 from convgen.backends.cuda.kernels.call import Call, Signature
 from convgen.backends.cuda.kernels.gpu import VECTOR_BYTES, WARP
 from convgen.backends.cuda.kernels.plan import CudaOptions, LaunchPlan
-from convgen.graph.alignment import ceil_div
 from convgen.graph.geometry import Axis, Window
 from convgen.graph.tensor import DType
 from convgen.runtime.cuda.module import Grid
+from convgen.util.arithmetic import ceil_div
 
 MOST_AXES = 3  # of an implicit GEMM
 _PADDED_HALO_INPUTS = 16

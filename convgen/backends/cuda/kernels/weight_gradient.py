@@ -12,10 +12,10 @@ from convgen.backends.cuda.kernels.plan import ConvGeometry, CudaOptions, Launch
 from convgen.backends.cuda.kernels.reductions import Reducer, split
 from convgen.backends.cuda.kernels.tile_costs import Work, cast_cycles, merge_cycles, multiprocessors
 from convgen.backends.cuda.kernels.tiles import Bounds, Side, Tile, min_blocks, padded_halo_tiles, tiles
-from convgen.graph.alignment import ceil_div
 from convgen.graph.primitives import WeightGradient
 from convgen.graph.tensor import Tensor
 from convgen.runtime.cuda.module import Grid
+from convgen.util.arithmetic import ceil_div
 
 _LOADS = (0.25, 0.5, 1, 2, 3, 4, 6, 8)  # blocks to each multiprocessor that a split may aim at
 

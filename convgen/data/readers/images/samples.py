@@ -18,8 +18,8 @@ from convgen.data.roles import MASK_WORDS
 from convgen.data.schema import ImageOptions, Schema, combined
 from convgen.data.split import Split
 from convgen.errors import Error
-from convgen.graph.alignment import ceil_div
 from convgen.runtime.engine import Array
+from convgen.util.arithmetic import ceil_div
 
 _FILES_FOR_GROUPS = 6  # with fewer, a whole file is too much for the held-out tenth
 _OTHER_PROPORTIONS = 0.05  # the least difference that is more than rounding
