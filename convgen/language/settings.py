@@ -36,7 +36,8 @@ from convgen.layers.augmentations import augmenter_for
 from convgen.layers.context import Value
 from convgen.layers.ensembling import Direction
 from convgen.layers.initializers import Initializer, Scheme
-from convgen.layers.losses import FORMULA_LOSS, LossChoice
+from convgen.layers.loss_functions import FORMULA_LOSS
+from convgen.layers.losses import LossChoice
 from convgen.layers.optimizers import Averaging, Decay, OptimizerChoice, accumulating, averaged
 from convgen.layers.schedules import Schedule
 from convgen.layers.signature import Call, Registry, Signature

@@ -14,7 +14,8 @@ from convgen.data.schema import Schema
 from convgen.exporters.onnx import export_onnx
 from convgen.exporters.onnx import graph as exporting
 from convgen.exporters.onnx.activations import FUNCTIONS, activations
-from convgen.exporters.onnx.graph import RULES, onnx_model
+from convgen.exporters.onnx.graph import onnx_model
+from convgen.exporters.onnx.rules import RULES
 from convgen.graph.expr import Expr, clamp_max, clamp_min, select
 from convgen.language import parse_model, read_model
 from convgen.layers import LAYERS
