@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from convgen.layers.formulas import interpreted, leaves
+from convgen.layers.initializers import frozen_parts
 
 FILTERS = {
     "edge": ([-1, 2, -1], [[-1, -1, -1], [-1, 8, -1], [-1, -1, -1]]),
@@ -134,8 +135,9 @@ def _pool(shape, size, stride, pad, ceil, count_pad=None, dilation=1):
 
 
 def _batchnorm(shape, momentum, eps, frozen, **_):
+    moves = "statistics" not in frozen_parts(frozen)
     return lambda own, x: F.batch_norm(
-        x, own.running_mean, own.running_var, own.weight, own.bias, own.training and not frozen, momentum, eps
+        x, own.running_mean, own.running_var, own.weight, own.bias, own.training and moves, momentum, eps
     )
 
 
@@ -318,7 +320,8 @@ class _Step(nn.Module):
                 values = torch.full(variable.shape, _UNTIL_LEARNT[role], dtype=dtype)
             else:
                 values = torch.tensor(np.asarray(weights[variable.name]), dtype=dtype)
-            if role in _UNTIL_LEARNT or layer.arguments["frozen"] or (layer.kind, role) == ("whiten", "weight"):
+            is_frozen = role.split("_")[-1] in frozen_parts(layer.arguments.get("frozen", False))
+            if role in _UNTIL_LEARNT or is_frozen or (layer.kind, role) == ("whiten", "weight"):
                 self.register_buffer(role, values)
             else:
                 self.register_parameter(role, nn.Parameter(values))

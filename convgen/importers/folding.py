@@ -1,6 +1,7 @@
 """Folds constant scales, shifts and channel gathers into the weights of the preceding layer, and joins `map`s."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -9,19 +10,19 @@ import numpy as np
 
 from convgen.exporters.onnx.activations import activations
 from convgen.graph.network import Array
-from convgen.importers.layer_specs import LayerSpec, check_size, make_layer, shortest, topological_order
+from convgen.importers.layer_specs import LayerSpec, check_size, make_layer, shift, shortest, topological_order
 from convgen.importers.layout_ops import gather_ops
 from convgen.importers.view_layers import channel_matmul
 from convgen.layers.formulas import Formula, leaves, operator_count, substituted
 
-_LINEAR = ("conv", "depthwise", "deconv", "dense")
+LINEAR = ("conv", "depthwise", "deconv", "dense")
 NORMS = ("batchnorm", "groupnorm", "layernorm")
 _MAX_OPERATORS = 32  # in a joined `map`
 _CHANNELWISE = (*activations(), "prelu", "dropout", "scale", "batchnorm")
 
 
-def folded(output: LayerSpec) -> list[LayerSpec]:
-    """The layers in printing order, with no pseudo-layers left. The last is the output."""
+def folded(output: LayerSpec, kept: Container[LayerSpec] = ()) -> list[LayerSpec]:
+    """The layers in printing order, with no pseudo-layers left. The last is the output. `kept` keep their weights."""
     layers = topological_order(output)
     consumers = Counter(source for layer in layers for source in layer.inputs)
     new: dict[LayerSpec, LayerSpec] = {}
@@ -31,6 +32,7 @@ def folded(output: LayerSpec) -> list[LayerSpec]:
         layer = replace(old, inputs=tuple(new[source] for source in old.inputs))
         if layer.kind == "affine":
             layer = _fold_affine(layer.inputs[0], layer.weights["gain"], layer.weights["offset"], single_use)
+            layer.origins = old.origins if layer.kind in NORMS else layer.origins  # a norm's weights came as the gain
         elif layer.kind == "gather":
             layer = _fold_gather(layer.inputs[0], layer.weights["channels"], single_use) or _gather_as_layer(layer)
         elif layer.kind == "concat":
@@ -39,14 +41,14 @@ def folded(output: LayerSpec) -> list[LayerSpec]:
             layer = _fuse_merges(layer, single_use)
         new[old] = layer = _join_maps(layer, single_use)
         single_use.add(layer)
-        if consumers[old] != 1:
+        if consumers[old] != 1 or old in kept:
             single_use.discard(layer)
     return topological_order(new[output])
 
 
 def _fold_affine(source: LayerSpec, gain: Array, offset: Array, single_use: set[LayerSpec]) -> LayerSpec:
     weights, kind, may_change = source.weights, source.kind, source in single_use
-    if may_change and kind == "crop" and source.inputs[0].kind in _LINEAR:  # as Keras adds a deconv's bias
+    if may_change and kind == "crop" and source.inputs[0].kind in LINEAR:  # as Keras adds a deconv's bias
         return replace(source, inputs=(_fold_affine(source.inputs[0], gain, offset, single_use),))
     if may_change and kind == "scale" and not weights:
         return _fold_affine(source.inputs[0], gain * source.arguments["factor"], offset, single_use)
@@ -56,22 +58,21 @@ def _fold_affine(source: LayerSpec, gain: Array, offset: Array, single_use: set[
     if may_change and kind == "input" and gain.all():
         std = weights["std"] / gain
         return replace(source, weights={"mean": weights["mean"] - offset * std, "std": std})
-    if may_change and (kind in NORMS or (kind in _LINEAR and offset.any())):
+    if may_change and (kind in NORMS or (kind in LINEAR and offset.any())):
         weight, factors = weights["weight"], gain
         if kind == "deconv":
             groups = source.arguments["groups"]
             factors = gain.reshape(groups, -1).repeat(len(weight) // groups, 0)
         weight = weight * factors.reshape(factors.shape + (1,) * (weight.ndim - factors.ndim))
         weights = weights | {"weight": weight, "bias": weights.get("bias", 0) * gain + offset}
-        arguments = source.arguments | ({"bias": True} if kind in _LINEAR else {})
+        arguments = source.arguments | ({"bias": True} if kind in LINEAR else {})
         return replace(source, arguments=arguments, weights=weights)
     if offset.any() and (offset == offset[0]).all() and (gain == gain[0]).all():
         factor, shift = shortest(gain[0]), shortest(offset[0])
         scaled = 0 if factor == 1 else Formula("*", (0, factor))
         return make_layer("map", source, formula=Formula("+" if shift > 0 else "-", (scaled, abs(shift))))
     if offset.any():
-        fixed = {"weight": gain, "bias": offset, "running_mean": np.zeros_like(gain), "running_var": np.ones_like(gain)}
-        return make_layer("batchnorm", source, weights=fixed, eps=0, frozen=True)
+        return shift(source, offset, True, gain)
     if (gain == gain[0]).all():
         return make_layer("scale", source, factor=shortest(gain[0]))
     return make_layer("scale", source, weights={"weight": gain}, factor=1, learn=True)

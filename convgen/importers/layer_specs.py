@@ -57,6 +57,8 @@ class LayerSpec:
     arguments: dict[str, Any] = field(default_factory=dict)
     weights: dict[str, Array] = field(default_factory=dict, repr=False)  # by role, in PyTorch's layouts
     layout_cache: dict[str, LayerSpec] = field(default_factory=dict, repr=False)  # shared by its consumers
+    origins: dict[str, Any] = field(default_factory=dict, repr=False)  # by role, the tensors that weights came from
+    owner: LayerSpec | None = field(default=None, repr=False)  # one of the layers with which it shares its weights
 
     @property
     def operands(self) -> tuple[LayerSpec, ...]:
@@ -95,6 +97,13 @@ def make_layer(
         if numbers.shape != needed[role]:
             raise Unsupported(f"its {role} is {format_shape(numbers.shape)}, but must be {format_shape(needed[role])}")
     return LayerSpec(kind, inputs, output.shape, arguments, dict(weights or {}))
+
+
+def shift(source: LayerSpec, offset: Array, is_frozen: bool, gain: Array | None = None) -> LayerSpec:
+    """A batch norm that stands for `gain * x + offset`. Only its offset may be learnt."""
+    ones = np.ones_like(offset)
+    weights = {"weight": ones if gain is None else gain, "bias": offset, "running_mean": 0 * ones, "running_var": ones}
+    return make_layer("batchnorm", source, weights=weights, eps=0, frozen=is_frozen or ("weight", "statistics"))
 
 
 def expand_layer(ctx: LayerContext, kind: str, inputs: Sequence[Value], arguments: Mapping[str, Any]) -> Value:

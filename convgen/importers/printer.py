@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ _PER_AXIS = ("kernel", "size", "stride", "dilation", "pad", "output_pad", "facto
 _ORDERED = ("concat", *RESIZES)  # their first input must be the current output
 _BARE = (("upsample", "factor"), ("crop", "size"), ("slice", "stop"))  # optional, but written without a key
 _WIDTHS = ("filters", "units")
+_PARAMETERS = {**dict.fromkeys(_WIDTHS, "width"), "bias": "biased"}  # `bias` would hide the word in `frozen=bias`
 _LONG_LINE = 100
 
 _Column = tuple[str, ...]  # one argument's text in each call of a block
@@ -38,6 +39,8 @@ def _text(value: Any, name: str = "") -> str:
     if name == "formula":  # a template for the names of its inputs
         return f"({formula_text(value, '{{{}}}'.format)})"
     if isinstance(value, tuple):
+        if name == "frozen" and len(value) == 1:
+            return _text(value[0])
         if name in _PER_AXIS and len(set(value)) == 1 and not isinstance(value[0], tuple):
             return _text(value[0])
         if all(isinstance(each, int) for each in value) and name not in ("", "order"):
@@ -173,11 +176,37 @@ class _Regions:
     def _structure(self, region: range) -> Hashable:
         """Equal for regions that can be calls of the same block."""
         layers = self._layers[region.start : region.stop]
-        wiring = ([self._indices[source] - region.start for source in layer.inputs] for layer in layers)
+        wiring = ([max(self._indices[source] - region.start, -1) for source in layer.inputs] for layer in layers)
         return tuple(
             (layer.kind, tuple(sorted(reads) if layer.kind in ("add", "mul") else reads), _fixed_arguments(layer))
             for layer, reads in zip(layers, wiring, strict=True)
         )
+
+    def shared(self) -> list[list[range]]:
+        """The regions that call each shared block. Each starts at a tied layer, and is as long as the calls agree."""
+        starts = defaultdict(list)
+        for index, layer in enumerate(self._layers):
+            starts[layer.owner] += [index] * bool(layer.owner)
+        taken: set[int] = set()
+        blocks = []
+        for own in (each for each in starts.values() if each and each[0] not in taken):
+            regions = [range(start, start + 1) for start in own]
+            for length in range(2, min(b - a for a, b in pairwise([*own, len(self._layers)])) + 1):
+                longer = [range(start, start + length) for start in own]
+                ends = [region[-1] for region in longer]
+                last = self._layers[ends[0]]
+                is_alike = starts[last.owner] == ends if last.weights else not taken.intersection(ends)
+                if not is_alike or len(set(map(self._structure, longer))) > 1 or not all(map(self._has_one_entry, longer)):
+                    break
+                if all(self._last_use.get(at, at) < region.stop for region in longer for at in region[:-1]):
+                    regions = longer
+            blocks.append(regions)
+            taken.update(index for region in regions for index in region)
+        return blocks
+
+    def _has_one_entry(self, region: range) -> bool:
+        entry, last = self._layers[region.start].inputs[0], self._layers[region[-1]]
+        return bool(last.inputs) and all(each is entry or self._indices[each] in region for each in last.inputs)
 
     def blocks(self) -> list[list[range]]:
         """The regions that call each block. Where regions nest, the outermost wins."""
@@ -201,6 +230,8 @@ class _Regions:
 
 
 def _block_name(body: Sequence[LayerSpec], entry: LayerSpec) -> str:
+    if body[0].owner:
+        return "tied"
     merge = next(layer for layer in reversed(body) if _is_merge(layer))
     if merge.kind in ("add", "map"):
         return "residual" if entry in merge.inputs else "projection"
@@ -228,7 +259,7 @@ def _block(name: str, uses: Sequence[Sequence[LayerSpec]], entries: Sequence[Lay
     incoming = tuple(str(entry.channels) for entry in entries)
     given = sorted((each for each in columns if each != incoming), key=lambda each: columns[each][0][1] not in _WIDTHS)
     keys = [columns[column][0][1] for column in given]
-    parameters = dict(zip(given, _numbered(["width" if key in _WIDTHS else key for key in keys]), strict=True))
+    parameters = dict(zip(given, _numbered([_PARAMETERS.get(key, key) for key in keys]), strict=True))
     for column, indices in columns.items():
         for index, key in indices:
             body[index][key] = parameters.get(column, "incoming")
@@ -241,7 +272,8 @@ def _block(name: str, uses: Sequence[Sequence[LayerSpec]], entries: Sequence[Lay
     statements = [_statement(layer, values) for layer, values in zip(uses[0], body, strict=True)]
     lines = ["let incoming = channels"] * (incoming in columns) + _lines(statements, entries[0])
     opening = f"block {name}({', '.join(declared)}) {{" if declared else f"block {name} {{"
-    return [opening, *(f"  {line}" for line in lines), "}"], [" ".join(call) for call in calls]
+    definition = ["shared " * bool(uses[0][0].owner) + opening, *(f"  {line}" for line in lines), "}"]
+    return definition, [" ".join(call) for call in calls]
 
 
 def _output_layers(layers: Sequence[LayerSpec]) -> list[LayerSpec]:
@@ -250,7 +282,7 @@ def _output_layers(layers: Sequence[LayerSpec]) -> list[LayerSpec]:
     heads, waiting = [], [layers[-1]]
     while waiting:
         layer = waiting.pop()
-        if consumers[layer] > 1 or layer.arguments.get("frozen"):
+        if consumers[layer] > 1 or layer.arguments.get("frozen") or layer.owner:
             return []
         if layer.kind in ("dense", "conv", "deconv") and layer.arguments.get("groups", 1) == 1:
             heads.append(layer)
@@ -267,9 +299,9 @@ def _output_layers(layers: Sequence[LayerSpec]) -> list[LayerSpec]:
 
 def model_text(layers: Sequence[LayerSpec], comments: Sequence[str], settings: Sequence[str]) -> str:
     """The whole file. Settings for fine-tuning follow the given ones."""
-    frozen = {layer.kind for layer in layers if layer.arguments.get("frozen")}
-    comments = [*comments, *["A frozen batchnorm stands for a fixed scale and shift."] * ("batchnorm" in frozen)]
-    comments += ["A frozen conv or dense picks, reorders or averages channels."] * bool(frozen - {"batchnorm"})
+    made_up = {layer.kind for layer in layers if layer.arguments.get("frozen") is True and not layer.origins}
+    comments = [*comments, *["A frozen batchnorm stands for a fixed scale and shift."] * ("batchnorm" in made_up)]
+    comments += ["A frozen conv or dense picks, reorders or averages channels."] * bool(made_up & {"conv", "dense"})
     if fixed := next(filter(has_fixed_size, layers), None):
         comments.append(f"Its `{fixed.kind}` has a fixed size, so another input shape needs another export.")
     # A higher rate, or no warm-up, ruins pretrained weights, especially where the norms are folded away.
@@ -301,17 +333,18 @@ def _model_lines(layers: Sequence[LayerSpec], any_shape: bool) -> list[str]:
         statements[0].text = "input shape"
     for head in heads:
         statements[layers.index(head)] = _statement(head, _values(head) | dict.fromkeys(_WIDTHS, "classes"))
-    blocks = _Regions(layers, heads).blocks()
+    blocks = _Regions(layers, heads).shared()
+    blocks += _Regions(layers, {*heads, *(layers[at] for uses in blocks for use in uses for at in use)}).blocks()
     bodies = [[layers[region.start : region.stop] for region in uses] for uses in blocks]
-    entries = [[layers[region.start - 1] for region in uses] for uses in blocks]
+    entries = [[layers[region.start].inputs[0] for region in uses] for uses in blocks]
     names = [_block_name(uses[0], entry[0]) for uses, entry in zip(bodies, entries, strict=True)]
     for name, regions, uses, entry in zip(_with_letters(names), blocks, bodies, entries, strict=True):
         definition, calls = _block(name, uses, entry)
         lines += [*definition, ""]
-        for region, call in zip(regions, calls, strict=True):
+        for region, call, source in zip(regions, calls, entry, strict=True):
             for index in region:
                 del statements[index]
-            statements[region.start] = _Statement(call, (layers[region.start - 1],), layers[region[-1]])
+            statements[region.start] = _Statement(call, (source,), layers[region[-1]])
     first, *rest = _lines([statements[index] for index in sorted(statements)])
     return [*lines, first, *([""] if rest else []), *rest]
 

@@ -135,6 +135,9 @@ class _Tree(Transformer[Token, Any]):
             hint = nearest(function, CALLABLE) or f"the functions are {', '.join(CALLABLE)}; a product needs its `*`"
             raise ModelError(_span(name), f"unknown function `{name}`", hint)
         span, arity = _span(name).to(_span(closing)), 1 if function == "auto" else FUNCTIONS[function].arity
+        if len(operands) != arity and function == "auto":
+            message = "`auto` takes one number, which counts where neither data nor weights say how many classes there are"
+            raise ModelError(span, message, "write `let classes = auto(10)`")
         if len(operands) != arity:
             form = f"{function}({('x', 'a, b', 'condition, a, b')[arity - 1]})"
             message = f"`{function}` takes {arity} value{'s' * (arity > 1)}, not {len(operands)}"

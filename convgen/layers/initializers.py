@@ -2,16 +2,33 @@
 
 from dataclasses import dataclass
 from math import prod, sqrt
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 
 from convgen.graph.network import Array, Kind
-from convgen.layers.arguments import Positive, StatementError
+from convgen.layers.arguments import FLAG, ArgType, Positive, StatementError, either, one_of, one_or_more
 from convgen.layers.signature import Options
 
 Scheme: TypeAlias = Literal["torch", "he", "xavier", "normal", "zeros", "dirac"]
 _DEFAULT_STD = 0.1
+_PARTS = ("weight", "bias", "statistics")
+Frozen: TypeAlias = Annotated[
+    bool | tuple[str, ...],
+    ArgType(
+        "true, false, or any of weight, bias and statistics, as in [weight, bias]",
+        either(FLAG.check, one_or_more(lambda part: part if part in _PARTS else one_of(*_PARTS).check(part))),
+    ),
+]
+
+
+def frozen_parts(frozen: Frozen) -> tuple[str, ...]:
+    return _PARTS * frozen if isinstance(frozen, bool) else frozen
+
+
+def part_of(role: str) -> str:
+    """The word by which `frozen=` names a layer's variable."""
+    return "statistics" if role.startswith("running_") else role
 
 
 @dataclass(frozen=True)
@@ -62,11 +79,12 @@ class Initializer:
 class Weights(Options):
     init: Scheme | None = None
     std: Positive | None = None
-    frozen: bool = False
+    frozen: Frozen = False
 
-    @property
-    def kind(self) -> Kind:
-        return Kind.FIXED if self.frozen else Kind.TRAINABLE
+    def kind(self, part: str) -> Kind:
+        if part in frozen_parts(self.frozen):
+            return Kind.FIXED
+        return Kind.STATISTIC if part == "statistics" else Kind.TRAINABLE
 
     @property
     def initializer(self) -> Initializer:

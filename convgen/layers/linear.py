@@ -62,7 +62,7 @@ class Learnt(Options):
         def initialize(generator: "np.random.Generator") -> Array:
             return own.or_else(ctx.model.init).kernel(generator, shape, groups)
 
-        return ctx.kernel_variable(f"{self.prefix}weight", shape, self.weights.kind, initialize, pixels)
+        return ctx.kernel_variable(f"{self.prefix}weight", shape, self.weights.kind("weight"), initialize, pixels)
 
     def apply(
         self, ctx: LayerContext, x: Tensor, kernel: Tensor, window: Window, groups: int = 1, transposed: bool = False
@@ -76,7 +76,8 @@ class Learnt(Options):
         def initialize(generator: "np.random.Generator") -> Array:
             return own.or_else(ctx.model.init).bias(generator, length, fan_in)
 
-        return ctx.build.map(out + ctx.channel_variable(f"{self.prefix}bias", length, self.weights.kind, initialize))
+        bias = ctx.channel_variable(f"{self.prefix}bias", length, self.weights.kind("bias"), initialize)
+        return ctx.build.map(out + bias)
 
 
 def _check_groups(x: Value, filters: int, groups: int) -> None:

@@ -22,12 +22,12 @@ _SHORT_SUM = 1024  # up to this many terms, an uncorrected mean is as accurate a
 def channel_weight(ctx: LayerContext, length: int, weights: Weights, default: float = 1.0) -> Tensor:
     """A per-channel weight. The model's `init` setting applies to kernels only."""
     initialize = partial(weights.initializer.per_channel, length=length, default=default)
-    return ctx.channel_variable("weight", length, weights.kind, initialize)
+    return ctx.channel_variable("weight", length, weights.kind("weight"), initialize)
 
 
 def _affine(ctx: LayerContext, x: Value, weights: Weights) -> tuple[Tensor, Tensor]:
     weight = channel_weight(ctx, x.channels, weights)
-    return weight, ctx.channel_variable("bias", x.channels, weights.kind, filled(x.channels, 0))
+    return weight, ctx.channel_variable("bias", x.channels, weights.kind("bias"), filled(x.channels, 0))
 
 
 @LAYERS
@@ -37,10 +37,10 @@ def batchnorm(
     """Normalises each channel by the batch's statistics in training, and otherwise by running ones."""
     build = ctx.build
     weight, bias = _affine(ctx, x, weights)
-    kind = Kind.FIXED if weights.frozen else Kind.STATISTIC
+    kind = weights.kind("statistics")
     mean = running_mean = ctx.channel_variable("running_mean", x.channels, kind, filled(x.channels, 0))
     variance = running_var = ctx.channel_variable("running_var", x.channels, kind, filled(x.channels, 1))
-    if not weights.frozen:
+    if kind is Kind.STATISTIC:
         mean, variance = build.moments(x.tensor)
         count = batch_count(x.tensor.shape)
         unbiased = variance * (count / clamp_min(count - 1, 1))

@@ -95,11 +95,11 @@ NETS = {
 }
 
 
-def exported(module, x, dynamo):
+def exported(module, x, dynamo, **options):
     with warnings.catch_warnings(action="ignore"):
         if dynamo:
-            return torch.onnx.export(module, (x,), verbose=False).model_proto
-        torch.onnx.export(module, (x,), file := io.BytesIO(), dynamo=False)
+            return torch.onnx.export(module, (x,), verbose=False, **options).model_proto
+        torch.onnx.export(module, (x,), file := io.BytesIO(), dynamo=False, **options)
     return onnx.load_from_string(file.getvalue())
 
 

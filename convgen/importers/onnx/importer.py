@@ -24,6 +24,7 @@ from convgen.importers.onnx.translator import Translator
 from convgen.importers.printer import model_text, named_weights
 from convgen.importers.relative_sizes import with_relative_sizes
 from convgen.importers.rounding import FROM_LITERT, rounding_of, without_rounds
+from convgen.importers.tying import with_ties
 from convgen.importers.views import CHANNELS_FIRST, CHANNELS_LAST
 from convgen.language import Definition, parse_model
 from convgen.language.source import printable
@@ -40,6 +41,7 @@ from convgen.util.system import shell_quote
 _NODES_SHOWN = 20  # for each cause, in an error
 _SHAPE_CHECK_FROM = 2**19  # input elements; below this, translation is quick and lists all the problems
 _MAX_LIKELY_CHANNELS = 2**18  # a longer axis is not tried as the channel axis
+_WEIGHTS_COMPARED = 16
 _NAMES_WRAPPER = TextWrapper(116, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
 
 
@@ -120,7 +122,7 @@ def imported(
         if is_bgr and layers[0].channels != 3:
             raise Error(f"BGR has three channels, and its input is {format_shape(layers[0].shape)}")
         layers, points = without_rounds(layers, as_floats=as_floats)
-        layers = with_relative_sizes(layers)
+        layers = with_relative_sizes(layers if points else _tied(layers))
         text = _model_text(translator, layers, graph, path)
         definition = parse_model(text, Path(f"{path.stem}.net"))
         schema = _schema(metadata.schema, translator, definition, graph.output != model.graph.output[0].name)
@@ -171,6 +173,18 @@ def _translate(graph: Graph, channels_last: bool | None, is_bgr: bool) -> tuple[
     if translator.problems:
         raise Error(_format_problems(translator.problems) + _output_hint(translator, graph))
     return translator, layers
+
+
+def _tied(layers: list[LayerSpec]) -> list[LayerSpec]:
+    """Exporters merge tensors that are merely equal, so weights that an initialiser may have left alike stay apart.
+
+    Weights with no origin come from arithmetic, such as a norm that was spelt out, and go by their values.
+    """
+    for layer in layers:
+        first = layer.weights.get("weight", np.zeros(1)).flat[:_WEIGHTS_COMPARED]
+        is_learnt = len(set(first)) > max(1, len(first) // 2) and not layer.arguments.get("frozen")
+        layer.origins = (layer.origins or {"weight": None}) if is_learnt else {}
+    return with_ties(layers)
 
 
 def _output_hint(translator: Translator, graph: Graph) -> str:

@@ -22,6 +22,10 @@ from convgen.layers.arguments import MAX_SPATIAL_AXES
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _KEEP_INTEGERS = (*LAYOUT_OPERATORS, "Identity", "Pad")
+_HAVE_WEIGHTS = (  # as their second input
+    *("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu"),
+    *(f"{kind}Normalization" for kind in ("Batch", "Instance", "Group", "Layer")),
+)
 
 
 class _UnknownShape(Exception):
@@ -40,6 +44,11 @@ class Translator:
         self._constants = {"", *graph.constants}  # includes the outputs of unsupported constant nodes
         self._integers = {graph.input} if graph.element_type not in _FLOATS else set()
         self._at_double_batch: dict[str, Array] = {}  # exposes constants that depend on a dynamic batch
+        self._rearranged = {
+            proto.output[0]: proto.input[0]
+            for proto in graph.nodes
+            if proto.op_type in ("Transpose", "Cast") and proto.input and proto.output
+        }
         source = self._placeholder(graph.shape, "input")
         self._values[graph.input] = source.moved(partial(np.flip, axis=channel_axis)) if is_bgr else source
         for proto in graph.nodes:
@@ -195,9 +204,15 @@ class Translator:
             raise Unsupported("it gives an empty tensor")
         for each in results:
             check_size(each.shape)
+        if operator in _HAVE_WEIGHTS and isinstance(result, View):
+            result.layer.origins = result.layer.origins or {"weight": self._origin(proto.input[1])}
         if isinstance(result, Term) and self._graph.consumers[proto.output[0]] > 1:
             result.is_shared = True
         return results
+
+    def _origin(self, name: str) -> str:
+        """The constant that was transposed or cast into this one. By `Identity`, PyTorch marks an equal copy."""
+        return self._origin(self._rearranged[name]) if name in self._rearranged else name
 
     def _depends_on_batch(self, name: str) -> bool:
         """Whether a constant's values, and not just its shape, depend on the batch size."""

@@ -6,6 +6,7 @@ translator      applies each node's rule, and tracks the tensors that the layers
   elementwise_rules  activations and arithmetic
   layout_rules       reshaping, slicing, padding and joining
 importer        makes a model from a whole module
+parameters      says which of its weights are frozen, and which are tied
 """
 
 from convgen.importers.torch import elementwise_rules, layer_rules, layout_rules  # noqa: F401 (registers the rules)

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from convgen.importers.layer_specs import Unsupported
+from convgen.importers.layer_specs import Unsupported, make_layer, shift
 from convgen.importers.torch.translator import Translator, channel_axis_of, rule, spellings
-from convgen.importers.view_layers import affine, elementwise, merged
+from convgen.importers.view_layers import affine, by_channel, elementwise, merged
 from convgen.importers.views import CHANNELS_FIRST, CHANNELS_LAST, View
 from convgen.layers.formulas import Formula
 
@@ -130,6 +130,13 @@ def _with_weight(symbol: str, t: Translator, input: Node, weight: Node) -> View:
     if t.info(input).shape != (t.batch, *t.shape[1:]) or np.broadcast_shapes(values.shape, t.shape) != t.shape:
         raise Unsupported("its constant is larger than a sample")
     if t.is_for_model:
+        if symbol in _MERGES and t.trains(weight):
+            view, (table,) = by_channel(t.view(input), values)
+            if table.size == values.size:
+                scale = partial(make_layer, "scale", weights={"weight": table}, factor=1, learn=True)
+                layer = scale(view.layer) if symbol == "*" else shift(view.layer, table, False)
+                t.bind(layer, **{"weight" if symbol == "*" else "bias": weight})
+                return view.on(layer)
         gain = values if symbol == "*" else 1 / values if symbol == "/" else np.ones(())
         return affine(t.view(input), gain, values if symbol == "+" else -values if symbol == "-" else np.zeros(()))
     axis = CHANNELS_LAST if values.shape[-1:] == (values.size,) != (1,) else CHANNELS_FIRST

@@ -1,6 +1,6 @@
 """From a PyTorch module to a model file and its weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,10 +10,10 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from convgen.errors import Error
 from convgen.graph.network import Array
-from convgen.importers.folding import folded
 from convgen.importers.layer_specs import LayerSpec, Unsupported
 from convgen.importers.printer import model_text
 from convgen.importers.relative_sizes import with_relative_sizes
+from convgen.importers.torch.parameters import Parameters, fixed_statistics
 from convgen.importers.torch.specialization import Specialization, name_of, specialize
 from convgen.importers.torch.translator import Translator
 
@@ -29,10 +29,13 @@ def imported(module: object, example: Any) -> tuple[str, list[LayerSpec]]:
         raise Error(f"{name} has tensors on {device}. Move it with module.cpu()")
     dtype = next((each.dtype for each in tensors if each.is_floating_point()), torch.get_default_dtype())
     example = torch.as_tensor(example).detach().to("cpu", dtype, copy=True)
+    fixed, names = fixed_statistics(module), {id(each): name for name, each in module.named_parameters()}
     try:
         with _evaluating(module):
             captured, inputs = _captured(module, example)
-            layers = with_relative_sizes(folded(_translated(specialize(captured, inputs), inputs, example)))
+            graph = specialize(captured, inputs)
+            given = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
+            layers = with_relative_sizes(_translated(graph, given, example, Parameters(given, fixed, names)))
     except Unsupported as error:
         raise Error(f"cannot convert {name}: {error.reason}") from None
     return model_text(
@@ -79,8 +82,9 @@ def _captured(module: torch.nn.Module, example: torch.Tensor) -> tuple[GraphModu
     return calls[0]
 
 
-def _translated(graph: Specialization, inputs: Sequence[Any], example: torch.Tensor) -> LayerSpec:
-    given = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
+def _translated(
+    graph: Specialization, given: Mapping[Node, Any], example: torch.Tensor, parameters: Parameters
+) -> list[LayerSpec]:
     *nodes, output = graph.graph.nodes
     if lost := next((node for node in nodes if node.op != "placeholder" and node not in graph.info), None):
         raise Unsupported(f"`{name_of(lost)}` cannot be traced")
@@ -88,7 +92,7 @@ def _translated(graph: Specialization, inputs: Sequence[Any], example: torch.Ten
     interpreter = Interpreter(graph.root, garbage_collect_values=False, graph=graph.graph)
     interpreter.env = {node: value.clone() for node, value in given.items() if isinstance(value, torch.Tensor)}
     constants: dict[Node, Array] = {}
-    translator, visible = Translator(graph, constants), graph.visible_mutations()
+    translator, visible = Translator(graph, constants, parameters.trains), graph.visible_mutations()
     for node in (each for each in nodes if each not in given):
         if dependent.isdisjoint(node.all_input_nodes):
             interpreter.env[node] = interpreter.run_node(node)
@@ -105,8 +109,7 @@ def _translated(graph: Specialization, inputs: Sequence[Any], example: torch.Ten
             raise Unsupported(f"`{name_of(node)}`{_place(node)}: {error.reason}") from None
     if len(results := output.all_input_nodes) != 1 or results[0] not in translator.views:
         raise Unsupported("it must give one tensor that depends on its input, and keep no other")
-    layer: LayerSpec = translator.views[results[0]].to_layer()
-    return layer
+    return parameters.layers(translator.views[results[0]].to_layer(), translator.weights)
 
 
 def _place(node: Node) -> str:

@@ -45,9 +45,14 @@ def spellings(*names: str) -> list[object]:
 class Translator:
     """Views hold one sample, so each rule must refuse to mix the samples of a batch."""
 
-    def __init__(self, graph: Specialization, constants: Mapping[Node, Array] | None = None) -> None:
+    def __init__(
+        self,
+        graph: Specialization,
+        constants: Mapping[Node, Array] | None = None,
+        trains: Callable[[Node], bool] = lambda _: False,
+    ) -> None:
         """With the values of `constants`, the layers are for a model: they hold their weights, and serve both modes."""
-        self.graph, self.is_for_model = graph, constants is not None
+        self.graph, self.is_for_model, self.trains = graph, constants is not None, trains
         self.constants = {} if constants is None else constants
         self.views: dict[Node, Any] = {}  # a view, or a tuple of them
         self.inputs: dict[Node, View] = {}
