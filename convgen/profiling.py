@@ -12,6 +12,7 @@ from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.timing import timed_build
 from convgen.check.comparisons import random_samples
+from convgen.data.names import counted
 from convgen.graph.training import TRAINING_STEP, TrainingModule
 from convgen.language import Definition
 from convgen.report.tables import table
@@ -46,7 +47,7 @@ def profile(definition: Definition, options: BuildOptions, seconds: float = 2) -
     warning = ["", "A kernel beat the peak, so other work disturbed these figures."] * (fastest > 1.2 * peak.flops)
     return "\n".join(
         [
-            f"{definition.name} on {engine.description}: {step * 1e3:.4g} ms for a step of {options.batch} samples",
+            f"{definition.name} on {engine.description}: {step * 1e3:.4g} ms for a step of {counted(options.batch, 'sample')}",
             f"Measured peaks: FMA {peak.flops / 1e9:.0f} GFLOP/s, memory {peak.bytes_per_second / 1e9:.0f} GB/s,"
             f" cache {peak.cached_bytes_per_second / 1e9:.0f} GB/s",
             "",

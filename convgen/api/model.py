@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from convgen.api.arguments import AnyPath, as_count, as_format, as_gradients, as_path, as_rate
 from convgen.data.arrays import as_inputs, as_numbers
 from convgen.data.holdout import SampleRecord, group_names, identities
+from convgen.data.names import counted
 from convgen.data.schema import Schema
 from convgen.data.sources import Source, is_arrays
 from convgen.errors import Error
@@ -120,7 +121,7 @@ class Model:
             task, inputs, targets = state.checked(x, y)
             if len(inputs) > state.options.batch:
                 raise Error(
-                    f"a step takes at most {state.options.batch} samples, not {len(inputs)}. "
+                    f"a step takes at most {counted(state.options.batch, 'sample')}, not {len(inputs)}. "
                     "Use fit, or compile with a larger batch"
                 )
             return state.step(task, inputs, targets, as_rate(lr))

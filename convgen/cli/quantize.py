@@ -27,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def quantize(options: Namespace) -> None:
     """turn a trained model into one that computes in 8-bit integers"""
     from convgen.api import int8
+    from convgen.data.names import counted
     from convgen.prediction.saved_model import open_model
     from convgen.quantization.errors import layer_errors
     from convgen.report.tables import table
@@ -42,10 +43,10 @@ def quantize(options: Namespace) -> None:
     result.model.save(folder / WEIGHTS)
     write_atomically(folder / MODEL, text.encode())
     size = (folder / WEIGHTS).stat().st_size
-    print(f"Wrote {folder}: an int8 model of {size:,} bytes, calibrated on {len(result.inputs):,} samples")
+    print(f"Wrote {folder}: an int8 model of {size:,} bytes, calibrated on {counted(len(result.inputs), 'sample')}")
     if result.scored:
         task, split = result.scored
-        print(f"On {len(split):,} samples of {split.where}:")
+        print(f"On {counted(len(split), 'sample')} of {split.where}:")
         for title, each in (("float", model), ("int8", result.model)):
             each.state.ignore_void(model.schema.mask.ignore)
             print(f"  {title:<6}{each.state.evaluate(each.state.task(task.loss.takes_classes), split)}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from convgen.exporters.onnx.activations import activations
 from convgen.graph.network import Array
-from convgen.importers.layer_specs import LayerSpec, check_size, make_layer, shift, shortest, topological_order
+from convgen.importers.layer_specs import LayerSpec, check_size, make_layer, shortest, topological_order
 from convgen.importers.layout_ops import gather_ops
 from convgen.importers.view_layers import channel_matmul
 from convgen.layers.formulas import Formula, leaves, operator_count, substituted
@@ -68,9 +68,9 @@ def _fold_affine(source: LayerSpec, gain: Array, offset: Array, single_use: set[
         arguments = source.arguments | ({"bias": True} if kind in LINEAR else {})
         return replace(source, arguments=arguments, weights=weights)
     if offset.any() and (offset == offset[0]).all() and (gain == gain[0]).all():
-        factor, shift = shortest(gain[0]), shortest(offset[0])
+        factor, term = shortest(gain[0]), shortest(offset[0])
         scaled = 0 if factor == 1 else Formula("*", (0, factor))
-        return make_layer("map", source, formula=Formula("+" if shift > 0 else "-", (scaled, abs(shift))))
+        return make_layer("map", source, formula=Formula("+" if term > 0 else "-", (scaled, abs(term))))
     if offset.any():
         return shift(source, offset, True, gain)
     if (gain == gain[0]).all():

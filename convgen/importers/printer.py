@@ -196,7 +196,11 @@ class _Regions:
                 ends = [region[-1] for region in longer]
                 last = self._layers[ends[0]]
                 is_alike = starts[last.owner] == ends if last.weights else not taken.intersection(ends)
-                if not is_alike or len(set(map(self._structure, longer))) > 1 or not all(map(self._has_one_entry, longer)):
+                if (
+                    not is_alike
+                    or len(set(map(self._structure, longer))) > 1
+                    or not all(map(self._has_one_entry, longer))
+                ):
                     break
                 if all(self._last_use.get(at, at) < region.stop for region in longer for at in region[:-1]):
                     regions = longer

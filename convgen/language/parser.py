@@ -136,7 +136,7 @@ class _Tree(Transformer[Token, Any]):
             raise ModelError(_span(name), f"unknown function `{name}`", hint)
         span, arity = _span(name).to(_span(closing)), 1 if function == "auto" else FUNCTIONS[function].arity
         if len(operands) != arity and function == "auto":
-            message = "`auto` takes one number, which counts where neither data nor weights say how many classes there are"
+            message = "`auto` takes one number, for when neither data nor weights give the classes"
             raise ModelError(span, message, "write `let classes = auto(10)`")
         if len(operands) != arity:
             form = f"{function}({('x', 'a, b', 'condition, a, b')[arity - 1]})"

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from convgen.data.names import counted
 from convgen.data.schema import Schema
 from convgen.language import Definition
 from convgen.language.source import printable
@@ -74,7 +75,9 @@ class Scores:
     def __str__(self) -> str:
         totals = (f"{title(name)} {format_metric(name, x)}" for name, x in self.totals.items() if x is not None)
         lines = table(self.headings, self.cells, 1)
-        return "\n".join([*lines, "", f"{self.samples:,} samples of {printable(self.where)}", ", ".join(totals)])
+        return "\n".join(
+            [*lines, "", f"{counted(self.samples, 'sample')} of {printable(self.where)}", ", ".join(totals)]
+        )
 
 
 def title(metric: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from convgen.data.names import counted
 from convgen.errors import Error
 from convgen.runs.checkpoint import Checkpoint, Progress, RunConfig
 from convgen.runs.history import Epoch, History, Log
@@ -124,7 +125,7 @@ class Trainer:
         return (
             f"{state.definition.name}: {sum(variable.size for variable in state.trainable):,} parameters, "
             f"{splits.task.loss.name} loss, {state.precision} on {machine}\n"
-            f"{len(splits.train):,} samples to train on and {validation} to validate on; "
+            f"{counted(len(splits.train), 'sample')} to train on and {validation} to validate on; "
             f"{epochs} epoch{'s' * (epochs != 1)} at batch {state.settings.batch}{folder}{self._beginning}"
         )
 

@@ -61,7 +61,9 @@ def frozen():
 
 def arithmetic():
     parts = {name: nn.Parameter(torch.rand(4, 1, 1)) for name in ("gain", "offset")}
-    return Net(lambda m, x: m.a(m.a(x * m.gain) * m.fixed + 2) * m.gain + m.offset, a=conv(), fixed=X[0, :, :1, :1], **parts)
+    return Net(
+        lambda m, x: m.a(m.a(x * m.gain) * m.fixed + 2) * m.gain + m.offset, a=conv(), fixed=X[0, :, :1, :1], **parts
+    )
 
 
 def trained(module, x):

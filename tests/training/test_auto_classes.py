@@ -96,3 +96,8 @@ def test_data_that_cannot_be_read_gets_its_usual_error():
 def test_it_belongs_in_a_let_of_the_file(text):
     with pytest.raises(convgen.Error, match="this `auto` is out of place"):
         parse_model(text, "toy.net")
+
+
+def test_it_needs_a_number():
+    with pytest.raises(convgen.Error, match=r"(?s)`auto` takes one number.*auto\(10\)"):
+        parse_model("let classes = auto(); input 4; dense classes", "toy.net")
