@@ -252,7 +252,7 @@ def _input(own, x):
 
 
 LAYERS = {
-    "input": lambda _, shape: _input,
+    "input": lambda _, shape, rate: _input,
     "conv": _conv,
     "whiten": lambda shape, kernel, pad, **_: _conv(shape, kernel, 1, pad, 1, True, 1),
     "depthwise": _conv,

@@ -113,6 +113,7 @@ class Conv(Primitive):
     window: Window
     groups: int = 1
     transposed: bool = False
+    is_exact: bool = False  # whatever the `precision`, neither its factors nor what they are made from are rounded
 
 
 @dataclass(frozen=True)

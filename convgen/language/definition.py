@@ -150,6 +150,12 @@ def parse_model(
         expand = partial(Expansion, statements, _let_expressions(statements, lets), Span(source, 0, 0, 1))
         model = expand()
         lines, settings = _settings(model, overrides, Path(path).parent)
+        if masks := augmenter_for(settings.augment, next(iter(model.layers.values())).shape).masks:
+            if not any(layer.output.front_end for layer in model.layers.values()):
+                with lines[f"augment {masks[0][0]}_mask"].located():
+                    raise StatementError("this masks features of sound", "add a `melspectrogram`, or use `cutout`")
+            model = (expand := partial(expand, masks=masks))()  # again, as those layers apply the masks
+            lines, settings = _settings(model, overrides, Path(path).parent)
         if settings.freeze:  # expands again, as a frozen batch norm has a different graph
             with lines["freeze"].located():
                 model = expand(_frozen_layers(model.layers, settings.freeze.until))

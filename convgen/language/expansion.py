@@ -15,7 +15,7 @@ from convgen.language.source import ModelError, Span, nearest
 from convgen.language.syntax import Block, CallStatement, Expression, From, Labelled, Let, Repeat, Statement, Train
 from convgen.layers import LAYERS
 from convgen.layers.arguments import ArgType, StatementError, Symbol, format_shape, integer, number
-from convgen.layers.context import LABEL, AxisGeometry, LayerContext, ModelContext, Value
+from convgen.layers.context import LABEL, AxisGeometry, LayerContext, Mask, ModelContext, Value
 from convgen.layers.signature import REQUIRED, Parameter, Signature
 
 _COUNT = ArgType(f"a whole number from 0 to the limit of {limits.WORK:,}", integer(0, limits.WORK))
@@ -83,10 +83,15 @@ class Expansion:
     """`lets` overrides the file's top-level `let`s. `frozen` has the names of the layers to freeze."""
 
     def __init__(
-        self, statements: Sequence[Statement], lets: Mapping[str, Expression], start: Span, frozen: Container[str] = ()
+        self,
+        statements: Sequence[Statement],
+        lets: Mapping[str, Expression],
+        start: Span,
+        frozen: Container[str] = (),
+        masks: Sequence[Mask] = (),
     ) -> None:
         self.layers: dict[str, Layer] = {}
-        self.context = ModelContext()
+        self.context = ModelContext(masks=tuple(masks))
         self.train: Train | None = None
         self._state = ExpansionState()
         self.scope = Scope(self._state)

@@ -21,6 +21,7 @@ from convgen.graph.primitives import GridSample, Input, Over
 from convgen.graph.tensor import Origin, Shape, Tensor, ancestry, copies_reading
 from convgen.layers.arguments import (
     ArgType,
+    Count,
     Fraction,
     Margin,
     PerAxis,
@@ -28,9 +29,10 @@ from convgen.layers.arguments import (
     Size,
     StatementError,
     format_shape,
+    integer,
     number,
 )
-from convgen.layers.context import graph_shape
+from convgen.layers.context import Mask, graph_shape
 from convgen.layers.ensembling import Direction
 from convgen.layers.signature import Call, Registry
 
@@ -46,6 +48,8 @@ Area: TypeAlias = Annotated[float, ArgType("a number above 0, up to 1", number(l
 Ratio: TypeAlias = Annotated[float, ArgType("a number from 1 to 100", number(lambda value: 1 <= value <= 100))]
 Turn: TypeAlias = Annotated[float, ArgType("a number from 0 to 0.5", number(lambda value: 0 <= value <= 0.5))]
 Angle: TypeAlias = Annotated[float, ArgType("a number from 0 to 180", number(lambda value: 0 <= value <= 180))]
+Decibels: TypeAlias = Annotated[float, ArgType("a number from 0 to 100", number(lambda value: 0 <= value <= 100))]
+Stripes: TypeAlias = Annotated[int, ArgType("a whole number from 1 to 10", integer(1, 10))]
 
 
 class InputScaling(NamedTuple):
@@ -65,6 +69,7 @@ class Augmenter:
     keeps_targets: bool = False
     photometric: list[Callable[[Tensor, InputScaling], Expr]] = field(default_factory=list)
     mixers: dict[str, Callable[[np.random.Generator], dict[str, float]]] = field(default_factory=dict)  # by their lines
+    masks: list[Mask] = field(default_factory=list)  # which the layers that make features of sound apply
     _streams: Iterator[int] = field(default_factory=lambda: count(_FIRST_STREAM))
 
     def height_width(self, name: str) -> tuple[int, int]:
@@ -344,6 +349,25 @@ def noise_(aug: Augmenter, std: Positive = 0.1) -> None:
     """Adds Gaussian noise to each value. `std` is in units of the input's scaling, so of its own deviation."""
     normal = sqrt(expr.log(1 - aug.uniform(0, 1)) * -2) * cos(aug.uniform(0, tau))
     aug.photometric.append(lambda sample, scaling: sample + select(AUGMENTING > 0, normal * std, 0) * scaling.std)
+
+
+@AUGMENTATIONS
+def gain(aug: Augmenter, decibels: Decibels = 6) -> None:
+    """Makes sound louder or quieter by up to `decibels`. Samples are not clipped."""
+    factor = aug.per_sample(exp(aug.uniform(-decibels, decibels) * (log(10) / 20)), 1, "gain")
+    aug.photometric.append(lambda sample, _: sample * factor)
+
+
+@AUGMENTATIONS
+def time_mask(aug: Augmenter, frames: Count, *, count: Stripes = 1) -> None:
+    """Hides up to so many neighbouring frames of a `melspectrogram` or `mfcc`, `count` times."""
+    aug.masks.append(("time", frames, count))
+
+
+@AUGMENTATIONS
+def frequency_mask(aug: Augmenter, bands: Count, *, count: Stripes = 1) -> None:
+    """The same for mel bands."""
+    aug.masks.append(("frequency", bands, count))
 
 
 @AUGMENTATIONS

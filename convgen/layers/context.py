@@ -12,14 +12,17 @@ from convgen.graph.expr import Expr, Operand
 from convgen.graph.network import Array, Kind, Variable, noise
 from convgen.graph.primitives import Input, Stored
 from convgen.graph.tensor import Origin, Shape, Tensor, per_channel
-from convgen.layers.arguments import LARGEST, ArgType, StatementError, Symbol, UserShape, format_shape
+from convgen.layers.arguments import LARGEST, ArgType, StatementError, Symbol, UserShape, format_shape, integer
 from convgen.layers.initializers import Initializer
 from convgen.layers.signature import Registry
+from convgen.layers.spectra import FrontEnd
 
 LAYERS = Registry()
 MAX_COEFFICIENTS = 2_000_000  # in a model's resampling matrices, which become constants in the generated code
 
 InitFunction: TypeAlias = Callable[["np.random.Generator"], Array]
+Rate: TypeAlias = Annotated[int, ArgType("samples a second, from 100 to 1,000,000", integer(100, 10**6))]
+Mask: TypeAlias = tuple[Literal["time", "frequency"], int, int]  # its axis, its greatest width, and how many
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,8 @@ class Value:
     activation: Literal["softmax", "sigmoid"] | None = None  # set where the values are probabilities
     pre_activation: "Value | None" = field(default=None, repr=False)
     unflattened: "Value | None" = field(default=None, repr=False)  # the input of the `flatten` that made this value
+    rate: int | None = None  # of an input that is sound
+    front_end: FrontEnd | None = field(default=None, repr=False)  # what made these features of sound
 
     def __post_init__(self) -> None:
         check_size("the output", self.shape)
@@ -93,6 +98,7 @@ class ModelContext:
     input_std: tuple[float, ...] = (1.0,)
     noise_streams: int = 0
     coefficients: int = 0
+    masks: tuple[Mask, ...] = ()  # that training puts on features of sound
 
 
 @dataclass
@@ -162,10 +168,12 @@ def filled(length: int, value: float) -> InitFunction:
 
 
 @LAYERS
-def input_(ctx: LayerContext, shape: UserShape) -> Value:
-    """The first layer: `CxDxHxW`, `CxHxW`, `CxL` or `F`. It scales each channel as the `normalize` setting says."""
+def input_(ctx: LayerContext, shape: UserShape, *, rate: Rate | None = None) -> Value:
+    """The first layer: `CxDxHxW`, `CxHxW`, `CxL` or `F`, scaled as `normalize` says. With a `rate`, it is sound."""
+    if rate and len(shape) != 2:
+        raise StatementError("sound has channels and a length", f"for a second of it, write `1x{rate}`", "shape")
     channels, model = shape[0], ctx.model
     raw = ctx.build.tensor(graph_shape(shape), Input("inputs"), "raw")
     mean = ctx.channel_variable("mean", channels, Kind.FIXED, lambda _: np.full(channels, model.input_mean))
     std = ctx.channel_variable("std", channels, Kind.FIXED, lambda _: np.full(channels, model.input_std))
-    return Value(ctx.build.map((raw - mean) / std), shape)
+    return Value(ctx.build.map((raw - mean) / std), shape, rate=rate)

@@ -40,7 +40,12 @@ def loss_model(end, line):
 def test_every_layer_loss_and_optimizer_has_a_row():
     layers = [parse_model(side_by_side(shape, rows), "rows.net").layers for shape, rows in LAYER_ROWS.items()]
     in_rows = {layer.kind for model in layers for layer in model if layer.name.startswith("row")}
-    assert in_rows == set(LAYERS) - {"input", "whiten"}  # which must come first, and has a test of its own
+    assert in_rows == set(LAYERS) - {
+        "input",
+        "whiten",
+        "melspectrogram",
+        "mfcc",
+    }  # those come first, and have own tests
     losses = {parse_model(loss_model(end, line), "rows.net").loss_for(labels).name for end, line, labels in LOSS_ROWS}
     assert losses == {*LOSSES, "formula"}
     assert {row.split()[1] for row in OPTIMIZER_ROWS} == set(OPTIMIZERS)

@@ -24,7 +24,7 @@ SCHEMA_KEY = "convgen.schema"
 def _graph(definition: Definition, tensors: Mapping[str, Array]) -> Nodes:
     graph, layers = Nodes(tensors), {layer.name: layer for layer in definition.layers}
     writers = {
-        name: Writer(graph, layer, [layers[each].shape for each in layer.inputs], layers[layer.owner or name])
+        name: Writer(graph, layer, [layers[each].output for each in layer.inputs], layers[layer.owner or name])
         for name, layer in layers.items()
     }
 
@@ -56,6 +56,16 @@ def _graph(definition: Definition, tensors: Mapping[str, Array]) -> Nodes:
         graph.nodes[-1].output[0] = "output"
     else:
         graph.nodes.append(helper.make_node("Identity", [values[definition.output.name]], ["output"], "Identity"))
+    return _without_unused(graph)
+
+
+def _without_unused(graph: Nodes) -> Nodes:
+    """Such as the input's scaling, where only a `melspectrogram` follows."""
+    needed = {"output"}
+    for node in reversed(graph.nodes):
+        needed.update(node.input if node.output[0] in needed else ())
+    graph.nodes = [node for node in graph.nodes if node.output[0] in needed]
+    graph.initializers = {name: values for name, values in graph.initializers.items() if name in needed}
     return graph
 
 

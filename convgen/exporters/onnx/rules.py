@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from convgen.exporters.onnx.activations import FORMULA_OPERATORS, OPERATORS, applied
+from convgen.exporters.onnx.sound import features
 from convgen.exporters.onnx.writer import Writer
 from convgen.graph.geometry import adaptive_average, nearest, padded
 from convgen.graph.network import Array
@@ -24,13 +25,15 @@ def _pads(padding: Sequence[tuple[int, int]]) -> list[int]:
 def _input(node: Writer, x: str, **_: Any) -> str:
     """The input is float64 where rounding it to float32 before subtracting the mean would lose precision."""
     mean, std = node.values("mean"), node.values("std")
-    is_wide = mean.dtype == np.float64 and (abs(mean) > _MAX_OFFSET * abs(std)).any()
+    raw, is_wide = x, mean.dtype == np.float64 and (abs(mean) > _MAX_OFFSET * abs(std)).any()
     if mean.any():
         x = node("Sub", x, node.per_channel("mean", np.float64 if is_wide else np.float32))
     if is_wide:
         node.graph.input_type = onnx.TensorProto.DOUBLE
         x = node("Cast", x, to=onnx.TensorProto.FLOAT)
-    return node("Div", x, node.per_channel("std")) if (std != 1).any() else x
+    x = node("Div", x, node.per_channel("std")) if (std != 1).any() else x
+    node.graph.unscaled[x] = raw
+    return x
 
 
 def _conv(node: Writer, x: str, roles: Sequence[str] = ("weight", "bias"), **arguments: Any) -> str:
@@ -296,6 +299,8 @@ RULES: dict[str, Callable[..., str]] = {
     "pad": _pad,
     "crop": _crop,
     "map": _map,
+    "melspectrogram": features,
+    "mfcc": features,
     "add": _merge("Add"),
     "mul": _merge("Mul"),
     "concat": lambda node, *inputs, **_: node("Concat", *inputs, axis=1),

@@ -11,6 +11,7 @@ from onnx import helper
 
 from convgen.graph.network import Array, Kind
 from convgen.language import Layer
+from convgen.layers.context import Value
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Nodes:
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     initializers: dict[str, Array] = field(default_factory=dict)
     input_type: int = onnx.TensorProto.FLOAT
+    unscaled: dict[str, str] = field(default_factory=dict)  # for the output of an `input` layer, what it reads
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Writer:
 
     graph: Nodes
     layer: Layer
-    shapes: Sequence[tuple[int, ...]]  # of its inputs
+    sources: Sequence[Value]  # its inputs
     owner: Layer  # of its variables
     names: int = 0
 
@@ -60,6 +62,10 @@ class Writer:
 
     def per_channel(self, role: str, floats: DTypeLike = np.float32) -> str:
         return self._stored(f"{self.owner.name}.{role}", self.values(role).reshape(-1, *[1] * self.rank), floats)
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [each.shape for each in self.sources]
 
     @property
     def rank(self) -> int:

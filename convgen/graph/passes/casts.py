@@ -17,6 +17,7 @@ def hidden_feature_maps(outputs: Sequence[Tensor]) -> set[Tensor]:
         if isinstance(tensor.op, Conv) or not after.isdisjoint(tensor.sources):
             after.add(tensor)
     before = ancestry(source for t in tensors if isinstance(t.op, Conv | WeightGradient) for source in t.sources)
+    after.difference_update(ancestry(s for t in tensors if isinstance(t.op, Conv) and t.op.is_exact for s in t.sources))
     return {t for t in after.intersection(before) if t.shape.batched and t.shape.spatial and t.dtype is DType.REAL}
 
 

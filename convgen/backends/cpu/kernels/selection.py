@@ -55,7 +55,8 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
         case None:
             return plan_planar(kernel, setup) if suits_planes(kernel, setup) else plan_map(kernel, setup)
         case Conv() if not _is_depthwise(op.weights.shape, op.groups):
-            return plan_conv(kernel, op, setup)
+            exact = replace(setup, options=replace(setup.options, products="exact"))
+            return plan_conv(kernel, op, exact if op.is_exact else setup)
         case Conv() | MaxPool() | PoolGather():
             return plan_window(kernel, op, setup)
         case WeightGradient() if _is_depthwise(kernel.domain, op.groups):
