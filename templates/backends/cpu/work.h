@@ -29,8 +29,8 @@ INLINE int is_within(long start, long offset, long last_start, long size) {
   return (offset >= 0 || start + offset >= 0) && (last_start + offset < size || start + offset < size);
 }
 
-// Prefetches the next kernels' operands while compute-bound kernels run. Those call `prefetch_step` at regular
-// intervals, and the number of steps in one chunk of samples sets the bytes per step for the next.
+// Prefetches the next kernels' operands while compute-bound kernels run. Each step of an innermost loop asks for a few
+// lines: a longer burst would fill the miss buffers, and stall the arithmetic that is meant to hide it.
 enum { CACHE_LINE = 64 };
 typedef struct {
   const void *from;
@@ -38,40 +38,40 @@ typedef struct {
 } Stream;
 
 typedef struct {
+  const char *at;
+  long stride;  // 0 once all streams have ended
+} Cursor;
+
+typedef struct {
+  Cursor cursor;
+  long bytes_left, next;
   Stream streams[MAX_STREAMS];
-  long steps, bytes_per_step, done;
 } Prefetcher;
-#define NO_PREFETCH (&(Prefetcher){.steps = 0})
 
-INLINE void prefetch_bytes(const void *from, long begin, long end) {
-  for (long at = begin; at < end; at += CACHE_LINE) prefetch((const char *)from + at);
+INLINE void next_stream(Prefetcher *prefetcher) {
+  const Stream stream = prefetcher->next < MAX_STREAMS ? prefetcher->streams[prefetcher->next++] : (Stream){0, 0};
+  prefetcher->cursor = stream.bytes > 0 ? (Cursor){stream.from, CACHE_LINE} : (Cursor){(const char *)prefetcher, 0};
+  prefetcher->bytes_left = stream.bytes > 0 ? stream.bytes : 1;
 }
 
-INLINE void start_prefetch(Prefetcher *prefetcher, int is_first_chunk, const Stream streams[MAX_STREAMS]) {
-  const long steps = is_first_chunk ? 0 : prefetcher->steps;
-  long longest = 0;
-  for (int i = 0; i < MAX_STREAMS; i++) {
-    prefetcher->streams[i] = streams[i];
-    longest = imax(longest, streams[i].bytes);
-  }
-  prefetcher->bytes_per_step = steps ? ceil_div(longest, steps * CACHE_LINE) * CACHE_LINE : 0;
-  prefetcher->steps = prefetcher->done = 0;
+// For a loop that will prefetch so many lines.
+INLINE Cursor claim_lines(Prefetcher *prefetcher, long lines) {
+  if (__builtin_expect(prefetcher->bytes_left <= 0, 0)) next_stream(prefetcher);
+  const Cursor cursor = prefetcher->cursor;
+  prefetcher->cursor.at += lines * cursor.stride;
+  prefetcher->bytes_left -= lines * cursor.stride;
+  return cursor;
 }
 
-INLINE void prefetch_step(Prefetcher *prefetcher) {
-  const long begin = prefetcher->done, end = prefetcher->done += prefetcher->bytes_per_step;
-  prefetcher->steps++;
-  if (!prefetcher->bytes_per_step) return;
-  for (int i = 0; i < MAX_STREAMS; i++) {
-    const Stream stream = prefetcher->streams[i];
-    prefetch_bytes(stream.from, begin, imin(end, stream.bytes));
-  }
+INLINE void prefetch_lines(Cursor *cursor, long lines) {
+  UNROLL for (long line = 0; line < lines; line++) prefetch(cursor->at + line * CACHE_LINE);
+  cursor->at += lines * cursor->stride;
 }
 
 // For a kernel that knows what it reads next: prefetches one of `steps` equal slices of that.
 INLINE void prefetch_slice(const void *from, long bytes, long step, long steps) {
   const long slice = ceil_div(bytes, steps * CACHE_LINE) * CACHE_LINE;
-  prefetch_bytes(from, step * slice, imin((step + 1) * slice, bytes));
+  for (long at = step * slice; at < imin((step + 1) * slice, bytes); at += CACHE_LINE) prefetch((const char *)from + at);
 }
 
 // Declares a union's member at a byte offset. Buffers overlap where their lifetimes do not.

@@ -11,7 +11,7 @@ from convgen.backends.cpu.emit.function import FunctionTable
 from convgen.backends.cpu.emit.statements import Functions, Statement, block, joined, statement, titled
 from convgen.backends.cpu.kernels.job import Job, PerShare, c_type, is_batched
 from convgen.backends.cpu.schedule.memory import ScheduledProgram
-from convgen.backends.cpu.schedule.prefetch import PrefetchGroup, prefetch_budget, prefetch_groups
+from convgen.backends.cpu.schedule.prefetch import PrefetchGroup, prefetch_budget
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop
 from convgen.graph.primitives import storage
 from convgen.graph.tensor import Tensor
@@ -26,7 +26,6 @@ _WHOLE_BATCH: Arguments = {
     "first": statement("0"),
     "samples": statement("batch->count", "batch"),
     "share": statement("WHOLE"),
-    "prefetcher": statement("NO_PREFETCH"),
 }
 
 
@@ -39,15 +38,8 @@ class ProgramPrinter:
         self.is_threaded = setup.options.threads > 1
         # The layers' kernels come before those that pack weights and combine sums.
         self.kernels = {job: table.function(job) for job in sorted(schedule.jobs, key=is_batched, reverse=True)}
-        prefetchers = {job for job, kernel in self.kernels.items() if "prefetcher" in kernel.context}
         regions = (*schedule.preparation, *schedule.regions)
-        self.groups: dict[SampleLoop, dict[int, PrefetchGroup]] = {}  # each has a prefetcher of its own in its region
-        for region in regions:
-            first = 0
-            for loop in region.loops:
-                self.groups[loop] = dict(enumerate(prefetch_groups(loop, prefetchers, setup), first))
-                first += len(self.groups[loop])
-        self.steals_samples = any(self._is_stealable(loop.jobs[0]) for loop in self.groups)
+        self.steals_samples = any(self._is_stealable(loop.jobs[0]) for region in regions for loop in region.loops)
         self.arguments = dict(pair for region in regions for pair in self._arguments(region))
         for job, kernel in self.kernels.items():
             for name, given in kernel.context.items():
@@ -70,9 +62,8 @@ class ProgramPrinter:
         for loop in region.loops:
             count = statement("count", "count") if loop.chunk > 1 else statement("1")
             chunk = whole | {"first": statement("first", "first"), "samples": count}
-            for number, group in self.groups[loop].items():
-                prefetching = chunk | {"prefetcher": statement(f"&prefetchers[{number}]", "prefetchers")}
-                yield from ((job, prefetching if group.prefetched else chunk) for job in group.jobs)
+            chunk["prefetcher"] = statement("prefetcher", "prefetcher")
+            yield from ((job, chunk) for job in loop.jobs)
 
     def print(self, state: BufferUnion, namer: Namer, reserved: Iterable[str]) -> tuple[str, str]:
         """The unions of its temporary buffers, and its functions. The last function has the program's name."""
@@ -97,8 +88,6 @@ class ProgramPrinter:
         share = statement("share", "share") if self.steals_samples else statement("context->thread", "context")
         mine = replace(share, text=f"share_range(batch->count, {share.text})")
         mine = mine if self.is_threaded else statement("{0, batch->count}")
-        zeros = " = {{.steps = 0}}" * self.steals_samples  # a thread's first share may be empty, and start none
-        prefetchers = 1 + max(map(max, self.groups.values()), default=0)
         return {
             **{
                 space: statement(f"{u.type_name} *{space} = context->{space};", "context")
@@ -106,7 +95,6 @@ class ProgramPrinter:
             },
             "thread": statement("const Share thread = context->thread;", "context"),
             "mine": statement(f"const Range mine = {mine.text};", "batch", *mine.variables),
-            "prefetcher array": statement(f"Prefetcher prefetchers[{prefetchers}]{zeros};"),
         }
 
     def _region(self, region: ParallelRegion) -> list[Statement]:
@@ -152,41 +140,39 @@ class ProgramPrinter:
         return replace(share, text=f"{share.text}.index")
 
     def _each_share(self, body: list[Statement]) -> Statement:
-        inside = joined(body)
-        variables = ["context", *["prefetcher array"] * ("prefetchers" in inside.variables)]
-        head = statement(f"FOR_SHARES(share, {inside.jobs[0].shares}, context)", *variables)
-        return block(head, body, declares=("share", "prefetchers"))
+        head = statement(f"FOR_SHARES(share, {joined(body).jobs[0].shares}, context)", "context")
+        return block(head, body, declares=["share"])
 
     def _loop(self, loop: SampleLoop) -> Statement:
         calls = []
-        for number, group in self.groups[loop].items():
-            calls += [self._start_prefetch(loop, number, group)] if group.prefetched else []
+        for group in loop.groups:
+            calls += [self._start_prefetch(loop, group)] if group.prefetched else []
             calls += map(self._call, group.jobs)
         body = joined(self.functions.shortened(calls))
-        count = [statement(f"const long count = imin({loop.chunk}, mine.end - first);")] * ("count" in body.variables)
+        declared = {
+            "count": f"const long count = imin({loop.chunk}, mine.end - first);",
+            "prefetcher": "Prefetcher prefetcher[1];",
+        }
         step = "first++" if loop.chunk == 1 else f"first += {loop.chunk}"
-        variables = ["mine", *["prefetcher array"] * ("prefetchers" in body.variables and not self.steals_samples)]
-        head = statement(f"for (long first = mine.begin; first < mine.end; {step})", *variables)
-        return block(head, [*count, body], declares=["first", "count", *["prefetchers"] * (not self.steals_samples)])
+        head = statement(f"for (long first = mine.begin; first < mine.end; {step})", "mine")
+        declarations = [statement(text) for name, text in declared.items() if name in body.variables]
+        return block(head, [*declarations, body], declares=["first", *declared])
 
-    def _start_prefetch(self, loop: SampleLoop, number: int, group: PrefetchGroup) -> Statement:
-        first, count, lines = statement("first"), self.arguments[group.jobs[0]]["samples"], []
-        is_first, end, variables = "first == mine.begin", "mine.end", ["first", "mine", "prefetchers"]
-        if self.steals_samples:  # prefetching goes on from one of a thread's shares to the next
-            is_first, end = f"{is_first} && !share.run", "share_range(batch->count, context->thread).end"
-            variables += ["share", "batch", "context"] if number == max(self.groups[loop]) else ["share"]
-        if number == max(self.groups[loop]):
-            first, count = statement("next"), statement("next_count")
-            lines = [f"const long next = first + {loop.chunk}, next_count = imin({loop.chunk}, {end} - next);"]
-        lines.append(f"start_prefetch(&prefetchers[{number}], {is_first}, (Stream[MAX_STREAMS]){{")
-        limit = prefetch_budget(self.setup) // len(group.prefetched)
+    def _start_prefetch(self, loop: SampleLoop, group: PrefetchGroup) -> Statement:
+        first, count, lines = statement("first", "first"), self.arguments[group.jobs[0]]["samples"], []
+        if group is loop.groups[-1]:
+            end = statement("mine.end", "mine")
+            if self.steals_samples:  # prefetching goes on from one of a thread's shares to the next
+                end = statement("share_range(batch->count, context->thread).end", "batch", "context")
+            first, count = statement("next", "first", *end.variables), statement("next_count")
+            lines = [f"const long next = first + {loop.chunk}, next_count = imin({loop.chunk}, {end.text} - next);"]
+        lines.append("*prefetcher = (Prefetcher){.streams = {")
+        share = min(1, prefetch_budget(self.setup) / (loop.chunk * sum(t.shape.size for t in group.prefetched)))
         pointers = [self._pointer(tensor, first) for tensor in group.prefetched]
         for tensor, pointer in zip(group.prefetched, pointers, strict=True):
-            itemsize = tensor.dtype.itemsize(self.setup.options.precision)
-            size, most = tensor.shape.size * itemsize, limit * itemsize
-            length = min(size, most) if count.text == "1" else f"imin({count.text} * {size}, {most})"
-            lines.append(f"  {{{pointer.text}, {length}}},")
-        return statement("\n".join([*lines, "});"]), *variables, *joined([count, *pointers]).variables)
+            size = int(tensor.shape.size * share) * tensor.dtype.itemsize(self.setup.options.precision)
+            lines.append(f"  {{{pointer.text}, {size if count.text == '1' else f'{count.text} * {size}'}}},")
+        return statement("\n".join([*lines, "}};"]), "prefetcher", *joined([first, count, *pointers]).variables)
 
     def _pointer(self, tensor: Tensor, row: Statement) -> Statement:
         """A C pointer to a tensor's buffer. If the buffer has a row per sample or per share, it points to `row`."""

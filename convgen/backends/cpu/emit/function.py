@@ -22,7 +22,7 @@ CONTEXT = {
     "prefetcher": "Prefetcher *prefetcher",
 }
 # Where all calls give one of these, the body is built without the parameter.
-_CONSTANT_ARGUMENTS = {"0": as_index(0), "1": as_index(1), "WHOLE": None, "NO_PREFETCH": None}
+_CONSTANT_ARGUMENTS = {"0": as_index(0), "1": as_index(1), "WHOLE": None}
 _MOST_NAMED_USERS = 12
 _COMPILE_COST = 8  # milliseconds with gcc, for a function and for each unrolled loop
 
@@ -30,7 +30,8 @@ _COMPILE_COST = 8  # milliseconds with gcc, for a function and for each unrolled
 def _build(job: Job, setup: Setup, constants: Mapping[str, Index | None]) -> Code:
     parameters = {name: Index(name, 0, UNBOUNDED, (Symbol(),)) for name in (*CONTEXT, *job.sizes)}
     parameters |= {name: Index(name, dtype=tensor.dtype) for name, tensor in {**job.reads, **job.writes}.items()}
-    code = Code({name: value for name, value in {**parameters, **constants}.items() if value}, setup, job.nontemporal)
+    given = {name: value for name, value in {**parameters, **constants}.items() if value}
+    code = Code(given, setup, job.nontemporal, job.prefetch_rate)
     job.body(code)
     return code
 

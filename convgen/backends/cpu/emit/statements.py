@@ -15,7 +15,7 @@ _PARAMETERS = {
     "share": "Share share",
     "first": "long first",
     "count": "long count",
-    "prefetchers": "Prefetcher *prefetchers",
+    "prefetcher": "Prefetcher *prefetcher",
 }
 
 

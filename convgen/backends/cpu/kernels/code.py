@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
+from math import ceil
 from typing import TypeAlias
 
 from convgen.backends.common.line_breaking import listed
@@ -30,6 +31,7 @@ from convgen.backends.cpu.machine import Setup
 from convgen.graph.tensor import DType
 
 UNROLL, NO_UNROLL = "UNROLL ", "NO_UNROLL "
+_LINE_CYCLES = 5  # for a core to get a cache line from memory, with many on their way
 C_TYPES = {
     DType.REAL: "real",
     DType.FLOAT64: "double",
@@ -50,10 +52,12 @@ def load(pointer: Index) -> str:
 
 
 class Code:
-    """`parameters` are the function's, or constants in their place. `share` and `prefetcher` may be left out."""
+    """`parameters` are the function's, or constants in their place. `share` may be left out."""
 
-    def __init__(self, parameters: Mapping[str, Index], setup: Setup, nontemporal: Sequence[str]) -> None:
-        self.parameters, self.nontemporal = parameters, nontemporal
+    def __init__(
+        self, parameters: Mapping[str, Index], setup: Setup, nontemporal: Sequence[str], prefetch_rate: float = 0
+    ) -> None:
+        self.parameters, self.nontemporal, self.prefetch_rate = parameters, nontemporal, prefetch_rate
         self.samples, self.lanes = parameters["samples"], Index("LANES", setup.lanes, setup.lanes, (Symbol(),))
         self.unrolled_loops = 0
         self.most_samples = self.samples.high
@@ -242,10 +246,13 @@ class Code:
         else:
             self.line(f"store_first({pointer}, {vector}, {lanes});")
 
-    def prefetch_step(self) -> None:
-        """Marks a place, passed at a steady rate, where arithmetic can hide the prefetching of later jobs' operands."""
-        if "prefetcher" in self.parameters:
-            self.line(f"prefetch_step({self['prefetcher']});")
+    def prefetching(self, steps: Integer, cycles: float) -> str:
+        """In front of an innermost loop of `steps`, each of `cycles`. Gives the statement that each step must run."""
+        if not self.prefetch_rate:
+            return ""
+        lines = min(ceil(self.prefetch_rate * cycles), ceil(cycles / _LINE_CYCLES))
+        cursor = self.declare("Cursor", "cursor", f"claim_lines({self['prefetcher']}, {as_index(steps) * lines})")
+        return f"prefetch_lines(&{cursor}, {lines});"
 
     def lines(self) -> list[str]:
         return "\n".join(printed(self._open[0], "  ")).splitlines()  # a table has several

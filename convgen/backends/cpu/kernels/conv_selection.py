@@ -102,4 +102,6 @@ def _with_cost(
             speedup = setup.machine.bfloat16_dots
     cycles, name = max(plan.cycles, multiply_adds / (2 * setup.lanes * speedup)), kernel_name(kernel)
     costs: dict[str, Any] = {"cycles": cycles, "multiply_adds": multiply_adds, "speedup": speedup}
+    if not isinstance(plan, SparsePlan):
+        costs["spare_cycles"] = multiply_adds / (2 * setup.lanes * speedup)
     return [replace(job, **costs) if job.name == name else job for job in jobs]

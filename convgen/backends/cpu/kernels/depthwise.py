@@ -28,6 +28,7 @@ from convgen.graph.primitives import Conv, MaxPool, PoolGather, WeightGradient
 from convgen.util.arithmetic import ceil_div
 
 _MOST_UNROLLED_TAPS = 49
+_TAP_CYCLES = 0.7  # each multiply-add has a load of its own
 
 
 def plan_window(kernel: Kernel, op: MaxPool | PoolGather | Conv, setup: Setup) -> list[Job]:
@@ -38,7 +39,14 @@ def plan_window(kernel: Kernel, op: MaxPool | PoolGather | Conv, setup: Setup) -
         algorithm, body, reads = "argmax gather", _Loops.gather, {"source": op.source, "indices": op.indices}
     else:
         algorithm, body, reads = "max pool", _Loops.max_pool, {"source": op.source}
-    return epilogue.jobs(algorithm, lambda code: body(_Loops(code, op, epilogue)), reads, converts=reads.keys())
+    spare = _spare_cycles(op.window, kernel.domain.channels, setup) if isinstance(op, Conv) else 0
+    return epilogue.jobs(
+        algorithm, lambda code: body(_Loops(code, op, epilogue)), reads, converts=reads.keys(), spare_cycles=spare
+    )
+
+
+def _spare_cycles(window: Window, channels: int, setup: Setup) -> float:
+    return window.positions * window.taps * ceil_div(channels, setup.lanes) * _TAP_CYCLES
 
 
 def _without_idle_stride(axis: Axis) -> Axis:
@@ -67,12 +75,19 @@ class _Loops:
             self.row, self.sample, self.start = row, sample, code.let("start", segment * self.length)
             yield list(map(WindowAxis.window_of, self.outer, place))
 
-    def pixels(self) -> Iterator[tuple[Index, Index, AxisWindow]]:
-        """Yields a result's pixel, its number within its stride phase, and its window along the last axis."""
+    def pixels(self, cycles: float = 0) -> Iterator[tuple[Index, Index, AxisWindow]]:
+        """Yields a result's pixel, its number within its stride phase, and its window along the last axis.
+
+        The `cycles` of each pixel's arithmetic can hide prefetches.
+        """
         code, last = self.code, self.last
         for number in code.loop("phase", last.phases, pragma=UNROLL if last.phases.value == 2 else ""):
             phase = last.phase(number)
-            for x in code.loop("x", block_at(self.start, self.length, phase.results), pragma=NO_UNROLL):
+            columns = block_at(self.start, self.length, phase.results)
+            prefetch = code.prefetching(columns.length, cycles) if cycles else ""
+            for x in code.loop("x", columns, pragma=NO_UNROLL):
+                if prefetch:
+                    code.line(prefetch)
                 pixel = code.let("pixel", self.row * last.size + phase.first + x * last.result_step)
                 yield pixel, x, last.window(phase, x)
 
@@ -128,12 +143,11 @@ class _Loops:
                 cell = ravel(0, map(AxisWindow.cell, outer, taps), (axis.kernel for axis in self.outer))
                 code.line(f"{weights[i]} = {code['weights'] + choose(inside, cell * last.kernel * channels, 0)};")
             for c, lanes in code.vectors(channels):
-                code.prefetch_step()
                 code.declare("vec", "w", size=f"[{kernel_rows}][{last.kernel}]")
                 for i, kx in code.nest(["i", "kx"], [kernel_rows, last.kernel], self.pragma):
                     code.line(f"w[{i}][{kx}] = {load(weights[i] + kx * channels + c)};")
                 for finish in self.epilogue.strip(code, c, lanes):
-                    for pixel, x, column in self.pixels():
+                    for pixel, x, column in self.pixels(kernel_rows.low * last.most_taps.low * _TAP_CYCLES):
                         code.declare("vec", "value", "splat(0)")
                         self._add_columns(rows, x, column, c)
                         finish(pixel, "value")
@@ -164,13 +178,15 @@ def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) ->
         (tile_rows, tile_columns, _), height = tile.constants(code), product(axis.size for axis in outer)
 
         def add_row(sample: Index, row: Index, c: Index, first_row: Index, kx: Index) -> None:
-            code.prefetch_step()
             windows = list(map(WindowAxis.window_of, outer, code.unravel(row, **{a.letter: a.size for a in outer})))
             rows = RowPointers(code, "image", tile_rows)
             for i in code.loop("i", tile_rows, pragma=UNROLL):
                 taps = code.unravel(first_row + i, **{f"k{axis.letter}": axis.kernel for axis in outer})
                 _point_at_row(code, "image", rows[i], sample, windows, taps, last.source_size * channels)
+            prefetch = code.prefetching(last.size, tile.sums * _TAP_CYCLES)
             for x in code.loop("x", last.size, pragma=NO_UNROLL):
+                if prefetch:
+                    code.line(prefetch)
                 at = ravel(sample, (row, x, c), (height, last.size, channels))
                 code.vector("gradient", load(code["windows"] + at))
                 for j in code.loop("j", tile_columns, pragma=UNROLL):
@@ -193,7 +209,8 @@ def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) ->
 
     parts = per_share(result, f"{result.role}_parts", result.shape.size, setup)
     reads = {"image": op.image, "windows": op.windows}
-    job = main_job(kernel, "depthwise", body, reads, {"result": parts}, converts=reads.keys())
+    spare = _spare_cycles(op.window, op.groups, setup)
+    job = main_job(kernel, "depthwise", body, reads, {"result": parts}, converts=reads.keys(), spare_cycles=spare)
     return [job, sum_weight_gradients(result, parts)]
 
 

@@ -160,7 +160,6 @@ class _Loops:
         count = code.let("tiles", count_of(pixels, columns))
         for group, panel, number in self._tiles(code, pieces, {"group": groups, "panel": panels}, {"number": count}):
             block = block_at(code.let("first_pixel", number * columns), columns, pixels)
-            code.prefetch_step()
             tile.zero(code)
             scalars = Factor(code["source"] + (block.begin * groups + group) * channels, 1, column=groups * channels)
             tile.accumulate(code, channels, scalars, self.panels.at(code, group * panels + panel, 0))
@@ -218,7 +217,6 @@ class _Loops:
                     scalars = Factor(code["source"] + pixel * pixel_stride + group * channels, 1, *strides)
                     yield kx, scalars, self.panels.at(code, group * self.panels.count + panel, cell * channels)
 
-        code.prefetch_step()
         tile.zero(code)
         for _, scalars, weights in runs():
             tile.accumulate(code, terms, scalars, weights)

@@ -71,6 +71,8 @@ class Job:
     cycles: float = 0  # estimated, per sample; 0 where moving its tensors is all the work
     multiply_adds: int = 0  # per sample, as its algorithm needs them
     speedup: float = 1  # of its instruction for those, over that for reals
+    spare_cycles: float = 0  # per sample, of the innermost loops whose arithmetic can hide prefetches
+    prefetch_rate: float = 0  # cache lines for each of those cycles, as the schedule chose
     wanted_samples: int = 1  # a chunk of fewer is slow
     whole_batch: bool = False  # threads must split this job, not the samples
     shares: int = 0  # that its work is cut into; 0 where the schedule may choose

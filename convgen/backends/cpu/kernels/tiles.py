@@ -124,9 +124,10 @@ class Tile:
     def accumulate(self, code: Code, terms: Integer, a: Factor, b: Factor, each_step: str = "") -> None:
         """Adds `terms` products to each sum."""
         code.unrolled_loops += 2
+        prefetch = code.prefetching(terms, self.sums / self.multiply_add.per_cycle)
         for _, arguments in self.steps(code, terms, a, b):
-            if each_step:
-                code.line(each_step)
+            for line in filter(None, (each_step, prefetch)):
+                code.line(line)
             code.call(self.multiply_add.macro, "sums", *arguments)
 
     def spill(self, code: Code) -> None:

@@ -214,7 +214,6 @@ def _body(problem: ConvProblem, plan: WeightGradientPlan, image: Shape, setup: S
                 step, steps = (group * panels + panel) * mine.length + item - mine.begin, groups * panels * mine.length
                 next_band = code["image"] + (pieces.begin + band) * row_stride
                 code.call("prefetch_slice", next_band, band * row_stride * setup.real_bytes, step, steps)
-            code.prefetch_step()
             tile.zero(code)
             for piece in code.loop("row" if segments.value == 1 else "piece", pieces, pragma=NO_UNROLL):
                 row, start = code.let("row", piece // segments), code.let("start", piece % segments * length)

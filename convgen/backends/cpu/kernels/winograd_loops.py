@@ -244,7 +244,6 @@ class _Loops:
                         pairs = code["inputs"] + t * patch_stride, self.strides["inputs"]
                         code.call("quantize_rows", *matrix, *pairs, code["scales"] + t * scale_stride)
             for point in code.loop("point", self.all_points, pragma=NO_UNROLL):
-                code.prefetch_step()
                 if prefetches:
                     step = panel * self.all_points + point
                     self._prefetch_block("source", first + self.block, step, self.panels * self.all_points)
@@ -295,7 +294,6 @@ class _Loops:
                     for t in code.loop("t", count):
                         self._transform_patch("windows", block.begin + t, filters, "gradients", t * width)
                 for point in code.loop("point", self.all_points, pragma=NO_UNROLL):
-                    code.prefetch_step()
                     for name in ("image", "windows") if prefetches else ():
                         step = (item - mine.begin) * self.all_points + point
                         self._prefetch_block(name, block.end, step, mine.length * self.all_points)

@@ -15,6 +15,7 @@ from convgen.backends.cpu.kernels.selection import plan_program
 from convgen.backends.cpu.kernels.sharing import shares_per_thread
 from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.schedule.nontemporal import with_nontemporal_stores
+from convgen.backends.cpu.schedule.prefetch import PrefetchGroup, prefetch_groups
 from convgen.backends.cpu.schedule.recompute import recompute_in_backward
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Program
@@ -41,6 +42,7 @@ class SampleLoop:
 
     chunk: int
     jobs: list[Job]
+    groups: list[PrefetchGroup] = field(default_factory=list)  # the same jobs, by what they prefetch
 
 
 @dataclass
@@ -123,8 +125,16 @@ def _regions(jobs: list[Job], setup: Setup) -> list[ParallelRegion]:
     for region, single in zip(regions, singles, strict=True):
         region.parallel.sort(key=lambda job: job.shares)
         region.single = _assign_threads(single, deps, setup)
-        region.loops = [SampleLoop(loop.chunk, with_nontemporal_stores(loop.jobs)) for loop in region.loops]
+        region.loops = [_with_cache_hints(loop, jobs, setup) for loop in region.loops]
     return [region for region in regions if region.jobs]
+
+
+def _with_cache_hints(loop: SampleLoop, all_jobs: list[Job], setup: Setup) -> SampleLoop:
+    inside = set(loop.jobs)
+    local = {tensor for job in inside for tensor in job.writes.values()}
+    local -= {storage(tensor) for job in all_jobs if job not in inside for tensor in job.reads.values()}
+    groups = prefetch_groups(with_nontemporal_stores(loop.jobs), loop.chunk, local, setup)
+    return SampleLoop(loop.chunk, [job for group in groups for job in group.jobs], groups)
 
 
 def _shares(job: Job, split: Parallelism, setup: Setup) -> int:
