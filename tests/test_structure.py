@@ -10,7 +10,7 @@ PACKAGE = Path(convgen.__file__).parent
 LEVELS = [
     ("errors", "graph"),
     ("util",),
-    ("runtime", "layers"),
+    ("runtime", "layers", "streaming"),
     ("backends", "data", "distributed"),
     ("language", "pipeline"),
     ("check", "report", "state"),

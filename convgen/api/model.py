@@ -30,6 +30,7 @@ from convgen.util.forking import fork_safe_lock
 from convgen.util.progress import bar, note, without_notes
 
 if TYPE_CHECKING:
+    from convgen.api.stream import Stream
     from convgen.state.vjp import Differentiator
     from convgen.training.session import Request
     from convgen.training.trainer import Trainer
@@ -108,6 +109,13 @@ class Model:
         """The last layer's output for any number of samples, in evaluation mode."""
         with self._lock:
             return self.state.predict(as_inputs(x, self.state.input_shape))
+
+    def stream(self) -> "Stream":
+        """For a causal model: takes new readings with `push`, and keeps each layer's history."""
+        from convgen.api.stream import Stream
+
+        with self._lock:
+            return Stream(self.state)
 
     def gradients(self, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[str, Array]]:
         """The loss and its gradients in training mode, with all the samples as one batch. It changes nothing."""

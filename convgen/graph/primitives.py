@@ -6,6 +6,7 @@ from typing import Literal
 
 from convgen.graph.expr import Expr
 from convgen.graph.geometry import BandMatrix, Window
+from convgen.graph.history import Ring
 from convgen.graph.tensor import Primitive, Shape, Tensor
 
 
@@ -183,6 +184,19 @@ class Permute(Primitive):
     source: Tensor
     axes: tuple[int, ...]
     order: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class History(Primitive):
+    """Adds the source's columns to the ring in `stored`, and gives some of those that it holds. It has no gradient.
+
+    Unlike any other primitive it changes an operand, so steps run one at a time, in order.
+    """
+
+    source: Tensor
+    stored: Tensor
+    ring: Ring
+    padding: float
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convgen.graph.geometry import BandMatrix, Window
+from convgen.graph.history import Ring
 from convgen.graph.network import Array
 from convgen.graph.tensor import Origin, Shape
 
@@ -68,6 +69,10 @@ class Conv:
     transposed: bool
     affine: Affine
 
+    @property
+    def padding(self) -> Array:
+        return np.asarray(np.rint(self.centre).clip(LOWEST, HIGHEST), np.int8)
+
 
 @dataclass(frozen=True, eq=False)
 class Resample:
@@ -119,7 +124,15 @@ class Reshape:
     """The same memory under another shape."""
 
 
-Operation = Input | Conv | Resample | Sum | Product | Lookup | Softmax | MaxPool | Concat | Permute | Reshape
+@dataclass(frozen=True, eq=False)
+class History:
+    """As the float primitive. Its ring stays in the arena from one run to the next, and starts as zeros."""
+
+    ring: Ring
+    padding: Array  # int8: for each channel, or one for all
+
+
+Operation = Input | Conv | Resample | Sum | Product | Lookup | Softmax | MaxPool | Concat | Permute | Reshape | History
 
 
 @dataclass(frozen=True, eq=False)

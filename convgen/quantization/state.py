@@ -36,11 +36,14 @@ class Int8State(ModelState):
         return lower(self.definition, self.read(self.saved_variables), self.rounding, outputs)
 
     def library(self, outputs: Mapping[str, Tensor]) -> Library:
+        return Library(self.centred_graph(outputs), self.options.threads)
+
+    def centred_graph(self, outputs: Mapping[str, Tensor]) -> QuantizedGraph:
         """It takes the inputs that `variables.hold` gives, which may already be centred."""
         tensors, mean = self.read(self.saved_variables), self.definition.input_mean.name
         if needs_centring(tensors[mean], tensors[self.definition.input_std.name]) and self.precision == "float32":
             tensors[mean] = 0 * tensors[mean]
-        return Library(lower(self.definition, tensors, self.rounding, outputs), self.options.threads)
+        return lower(self.definition, tensors, self.rounding, outputs)
 
     def rounded_outputs(self, outputs: Mapping[str, Tensor], inputs: Array) -> Mapping[str, Array]:
         """Any of the tensors that the model rounds, for inputs that have passed `checked`."""

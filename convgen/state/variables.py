@@ -29,6 +29,11 @@ class VariableStore:
         self._engine: Engine | None = None
         self._centre: Array | None = None
 
+    @property
+    def centre(self) -> Array | None:
+        """What must be subtracted from the inputs before they are rounded, if anything."""
+        return self._centre
+
     def read(self, variables: Iterable[Variable]) -> dict[str, Array]:
         """Copies, in the user's layout."""
         values = {variable.name: variable.from_stored(self._stored(variable)) for variable in variables}

@@ -25,6 +25,7 @@ class Call:
     values: Mapping[str, object] = field(default_factory=dict)  # for the template
     scratch: int = 0  # bytes
     leads: Mapping[QuantizedTensor, int] = field(default_factory=dict)
+    stored: int = 0  # bytes of the arena that it keeps from one run to the next
 
 
 def lead(first_reads: Array, written: int, *, is_gathered: bool = False) -> int:

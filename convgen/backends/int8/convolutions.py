@@ -12,7 +12,7 @@ from convgen.backends.int8.fixed_point import Requantization
 from convgen.backends.int8.instructions import Instructions
 from convgen.graph.geometry import Window
 from convgen.graph.network import Array
-from convgen.graph.quantized import HIGHEST, LOWEST, Conv, QuantizedTensor
+from convgen.graph.quantized import Conv, QuantizedTensor
 from convgen.util.arithmetic import ceil_div
 
 _POINTER_BYTES = 8
@@ -103,8 +103,7 @@ def _by_tile(rows: Array, width: int) -> Array:
 
 def _padding(op: Conv, walks: tuple[Walk, ...]) -> dict[str, Array]:
     """A pixel that stands for every one outside the source."""
-    pixel = np.rint(op.centre).clip(LOWEST, HIGHEST).astype(np.int8)
-    return {"padding": pixel} if any(walk.is_padded for walk in walks) else {}
+    return {"padding": op.padding} if any(walk.is_padded for walk in walks) else {}
 
 
 def _tile(pixels: int, filters: int, dots: int, instructions: Instructions) -> tuple[int, int]:

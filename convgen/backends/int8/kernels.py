@@ -52,6 +52,8 @@ def calls_for(tensor: QuantizedTensor, instructions: Instructions, like_litert: 
         case quantized.Permute(axes, order):
             loops = [(axes[axis], prod(axes[axis + 1 :])) for axis in order if axes[axis] > 1]
             return [Call("permute", tensor, sources, {}, values={"loops": loops})]
+        case quantized.History(ring, padding):
+            return [Call("history", tensor, sources, ring.constants, {"padding": padding}, stored=ring.bytes(1))]
 
 
 def _elementwise(

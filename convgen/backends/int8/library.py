@@ -40,6 +40,11 @@ class Library:
             each.shape.pixels * each.op.weights.size for each in graph.tensors if isinstance(each.op, Conv)
         )
 
+    def clear(self) -> None:
+        """Starts a streamed graph afresh."""
+        for arena in self._arenas:
+            arena[:] = 0
+
     def run(self, inputs: Array) -> Mapping[str, Array]:
         """Each output, with a flat row for each sample."""
         is_bytes, count = inputs.dtype == np.uint8, len(inputs)

@@ -59,7 +59,8 @@ class _Weights:
 def compile_graph(graph: QuantizedGraph, instructions: Instructions) -> Program:
     steps = [calls for tensor in graph.tensors if (calls := calls_for(tensor, instructions, graph.like_litert))]
     buffers, scratches = _buffers(graph, steps)
-    offsets, end = place([*buffers.values(), *scratches], instructions.alignment)
+    stored = {call: Buffer(call.stored, -1, len(steps)) for calls in steps for call in calls if call.stored}
+    offsets, end = place([*buffers.values(), *scratches, *stored.values()], instructions.alignment)
     slack = max(instructions.group, instructions.channel_lanes) - 1  # loads may reach past the last byte
     weights, namer, lines = _Weights(instructions.alignment), Namer(), []
     kernels: dict[str, tuple[str, KernelSource]] = {}
@@ -78,6 +79,7 @@ def compile_graph(graph: QuantizedGraph, instructions: Instructions) -> Program:
                 kernels[key] = name, KernelSource(signature, f"{signature} {{\n{body}}}\n", _COMPILE_COST)
             arguments = [f"arena + {at(tensor)}" for tensor in (call.result, *call.sources)]
             arguments += [f"arena + {offsets[scratch]}"] * bool(call.scratch)
+            arguments += [f"arena + {offsets[stored[call]]}"] if call.stored else []
             for role, values in call.arrays.items():
                 start = weights.add(comment(f"{origin.name}: {role}, as {values.dtype}"), values)
                 arguments.append(f"(const void *)(weights + {start})")
@@ -88,7 +90,7 @@ def compile_graph(graph: QuantizedGraph, instructions: Instructions) -> Program:
         numbers = np.array([tensor.op.offset, tensor.op.step], np.float32)
         inputs[name] = End(tensor, at(tensor), weights.add(f"{name}: offsets and steps, as float32", numbers))
     source = Source(
-        support=render("backends/int8/support.h.jinja", instructions=instructions),
+        support=render("backends/int8/support.h.jinja", instructions=instructions, has_history=bool(stored)),
         kernels=[kernel for _, kernel in kernels.values()],
         programs=render("backends/int8/run.c.jinja", lines=lines),
     )
@@ -120,6 +122,7 @@ def _parameters(call: Call) -> list[str]:
         "int8_t *result",
         *(f"const int8_t *source{number}" for number in numbers),
         *["void *scratch"] * bool(call.scratch),
+        *["void *stored"] * bool(call.stored),
         *(f"const {values.dtype}_t *{name}" for name, values in call.arrays.items()),
     ]
 

@@ -29,9 +29,10 @@ def print_programs(
     state = BufferUnion("State", "The weights, and all else that outlives a call.", reserved, is_const)
     unions, definitions = zip(*(printer.print(state, namer, reserved) for printer in printers), strict=True)
     arrays = array_numbers(schedule.program for schedule in schedules)
+    headers = sorted({job.header for schedule in schedules for job in schedule.jobs if job.header})
     return Source(
         support=render("backends/cpu/support.h.jinja", setup=setup, max_streams=MAX_STREAMS),
-        helpers=render("backends/cpu/helpers.h.jinja", array_numbers=arrays, transforms=table.support),
+        helpers=render("backends/cpu/helpers.h.jinja", array_numbers=arrays, transforms=table.support, headers=headers),
         interface=str(state) + "".join(unions),
         kernels=[
             KernelSource(f.signature, f"{f.comments}\n{f.signature} {{\n{f.body}}}\n", f.compile_cost)

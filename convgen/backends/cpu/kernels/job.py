@@ -68,6 +68,7 @@ class Job:
     converts: Collection[str] = ()  # the `reads` that may have any element type; the others must be real
     takes_as_is: Collection[Tensor] = ()  # operands that it would not have to convert if they were stored in bfloat16
     support: Mapping[str, list[str]] = field(default_factory=dict)  # statements of the transforms that it calls
+    header: str = ""  # a template with C functions that it calls, and that other jobs do without
     cycles: float = 0  # estimated, per sample; 0 where moving its tensors is all the work
     multiply_adds: int = 0  # per sample, as its algorithm needs them
     speedup: float = 1  # of its instruction for those, over that for reals

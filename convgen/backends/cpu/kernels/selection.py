@@ -6,6 +6,7 @@ from functools import partial
 from convgen.backends.cpu.kernels.conv_selection import plan_conv, plan_weight_gradient
 from convgen.backends.cpu.kernels.copies import plan_concat, plan_permute
 from convgen.backends.cpu.kernels.depthwise import plan_depthwise_gradient, plan_window
+from convgen.backends.cpu.kernels.history import plan_history
 from convgen.backends.cpu.kernels.input_output import plan_input, plan_output
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.kernels.maps import plan_map
@@ -18,6 +19,7 @@ from convgen.graph.primitives import (
     Concat,
     Conv,
     GridSample,
+    History,
     Input,
     Map,
     MaxPool,
@@ -73,6 +75,8 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
             return plan_output(kernel, op, setup)
         case Permute():
             return plan_permute(kernel, op, setup)
+        case History():
+            return plan_history(kernel, op, setup)
         case Input():
             return plan_input(kernel, op, setup)
     raise AssertionError(f"no plan for {op}")

@@ -1,0 +1,117 @@
+"""A causal model that takes a few new readings at a time."""
+
+from math import prod
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from convgen import pipeline
+from convgen.backends.common.build_request import BuildRequest
+from convgen.backends.int8.library import Library
+from convgen.data.arrays import as_numbers
+from convgen.data.schema import sizes
+from convgen.errors import Error
+from convgen.graph.module import Graph, Module
+from convgen.quantization.state import Int8State
+from convgen.runtime.engine import Array, BuildOptions
+from convgen.state.model_state import ModelState
+from convgen.streaming.steps import Timing, histories, streamed, streamed_int8
+from convgen.util.forking import fork_safe_lock
+
+
+class Stream:
+    """From `Model.stream`. It has the weights of that moment, and runs on one thread of the CPU.
+
+    The first result needs `first_result` readings, and another follows every `hop`.
+    """
+
+    def __init__(self, state: ModelState) -> None:
+        self._steps: _Steps = _Int8Steps(state) if isinstance(state, Int8State) else _FloatSteps(state)
+        self._timing, self._lock = self._steps.timing, fork_safe_lock()
+        self.hop, self.first_result = self._timing.hop, self._timing.first_result
+        self._input_shape, self._output_shape = state.input_shape, state.output_shape
+        self._centre = state.variables.centre
+        self._precision = state.precision
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all readings, as before a new recording."""
+        with self._lock:
+            self._steps.reset()
+            self._waiting = np.zeros((self._input_shape[0] * self._timing.rows, self._timing.lead), self._precision)
+            self._warm_up = self._timing.warm_up
+
+    def push(self, readings: ArrayLike) -> Array:
+        """Takes one reading, or any number along the last axis, and gives the results that they complete.
+
+        A map's new columns lie along its time axis, as in one sample of `predict`. A result for a whole window has a
+        row of its own, as if `predict` had been given each window.
+        """
+        columns, hop = self._checked(readings), self.hop
+        with self._lock:
+            columns = np.concatenate([self._waiting, columns], axis=1, dtype=self._precision)
+            count = columns.shape[1] // hop
+            blocks = np.ascontiguousarray(columns[:, : count * hop].reshape(len(columns), count, hop).swapaxes(0, 1))
+            results = self._steps.run(blocks)[self._warm_up :]
+            self._waiting, self._warm_up = columns[:, count * hop :].copy(), max(self._warm_up - count, 0)
+        if (rows := self._timing.output_rows) is None:
+            return results.reshape(len(results), *self._output_shape)
+        shape, at = self._output_shape, _time_axis(self._output_shape, rows)
+        return np.moveaxis(results.reshape(len(results), *shape[:at], *shape[at + 1 :]), 0, at)
+
+    def _checked(self, readings: ArrayLike) -> Array:
+        """With a column for each reading."""
+        values, shape = as_numbers(readings, "the readings"), self._input_shape
+        reading = shape[: _time_axis(shape, self._timing.rows)]
+        if values.ndim == len(reading) + 2 and len(values) == 1:  # a batch of one
+            values = values[0]
+        if not (reading in (values.shape, values.shape[:-1]) or (prod(reading) == 1 and values.ndim <= 1)):
+            raise Error(
+                f"the readings have shape {values.shape}, but one reading is {sizes(reading)}, and N of them are "
+                f"{sizes(reading)}xN, with time last"
+            )
+        if self._centre is not None:
+            values = values.reshape(shape[0], -1) - self._centre[:, None]
+        return values.reshape(prod(reading), -1)
+
+
+def _time_axis(shape: tuple[int, ...], rows: int) -> int:
+    return next(at for at in range(1, len(shape)) if prod(shape[1:at]) == rows and shape[at] > 1)
+
+
+class _Steps(Protocol):
+    timing: Timing
+
+    def reset(self) -> None: ...
+
+    def run(self, blocks: Array) -> Array:
+        """Takes a step on each block of readings, and gives a flat row for each."""
+
+
+class _FloatSteps:
+    def __init__(self, state: ModelState) -> None:
+        output, self.timing = streamed(state.definition.output.tensor)
+        module = Module(state.definition.name, {"step": Graph({"output": output})})
+        self._engine = pipeline.load(BuildRequest(module, BuildOptions(1, 1, state.precision)), "cpu")
+        self._histories = histories(output)
+        state.variables.copy_to(self._engine)
+
+    def reset(self) -> None:
+        for tensor in self._histories:
+            self._engine.write(tensor, np.zeros(tensor.shape.size))
+
+    def run(self, blocks: Array) -> Array:
+        return self._engine.run(("step",), self._engine.hold({"inputs": blocks}))["output"]
+
+
+class _Int8Steps:
+    def __init__(self, state: Int8State) -> None:
+        graph, self.timing = streamed_int8(state.centred_graph({"output": state.definition.output.tensor}))
+        self._library = Library(graph, threads=1)
+
+    def reset(self) -> None:
+        self._library.clear()
+
+    def run(self, blocks: Array) -> Array:
+        return self._library.run(blocks)["output"]
