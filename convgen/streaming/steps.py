@@ -18,7 +18,7 @@ from convgen.graph.history import Ring
 from convgen.graph.passes.simplify import simplify
 from convgen.graph.quantized import LOWEST, QuantizedGraph, QuantizedTensor
 from convgen.graph.tensor import Shape, Tensor, ancestry
-from convgen.streaming.timeline import PERMUTES, RESAMPLES, Node, Timeline, first_read, is_uniform, last_read
+from convgen.streaming.timeline import PERMUTES, RESAMPLES, Node, Sliding, Timeline, first_read, is_uniform, last_read
 from convgen.util.arithmetic import ceil_div
 
 _Node = TypeVar("_Node", Tensor, QuantizedTensor)
@@ -110,24 +110,13 @@ class _Step(Generic[_Node]):
             elif time and is_uniform(source) and source.shape.spatial == tensor.shape.spatial:
                 sources[source] = replace(source, shape=replace(source.shape, spatial=shape.spatial))
         if tensor in timeline.slidings:
-            op = self._slid(tensor, axis)
+            op = _slid(op, timeline.slidings[tensor], axis)
             if _is_copy(tensor, op):
                 return sources[tensor.sources[0]]
         elif time and isinstance(op, PERMUTES):
             op = replace(op, axes=timeline.times[timed[0]].resized(op.axes, columns))
         self.made.append(_rebuilt(tensor, shape, op, sources))
         return self.made[-1]
-
-    def _slid(self, tensor: _Node, axis: Axis) -> Any:
-        """The tensor's operation, with another axis along time."""
-        op: Any = tensor.op
-        sliding = self._timeline.slidings[tensor]
-        if isinstance(op, RESAMPLES):
-            starts = tuple(range(0, axis.windows * axis.stride, axis.stride))
-            matrix = BandMatrix(axis.size, starts, (sliding.weights,) * axis.windows)
-            return replace(op, matrices=(*op.matrices[: sliding.at], matrix, *op.matrices[sliding.at + 1 :]))
-        axes = op.window.axes
-        return replace(op, window=Window((*axes[: sliding.at], axis, *axes[sliding.at + 1 :])))
 
     def _window(self, reader: _Node, source: _Node) -> tuple[_Node, Axis]:
         """What `reader` needs of `source` in a step, and how it then reads that, with no padding."""
@@ -150,6 +139,15 @@ class _Step(Generic[_Node]):
             self._histories[key] = _history(reader, self._new[source], shape, ring, padding)
             self.made.append(self._histories[key])
         return self._histories[key], own
+
+
+def _slid(op: Any, sliding: Sliding, axis: Axis) -> Any:
+    """A window's or a resampling's operation, with another axis along time."""
+    if isinstance(op, RESAMPLES):
+        starts = tuple(range(0, axis.windows * axis.stride, axis.stride))
+        matrix = BandMatrix(axis.size, starts, (sliding.weights,) * axis.windows)
+        return replace(op, matrices=(*op.matrices[: sliding.at], matrix, *op.matrices[sliding.at + 1 :]))
+    return replace(op, window=Window((*op.window.axes[: sliding.at], axis, *op.window.axes[sliding.at + 1 :])))
 
 
 def _padding(reader: Node) -> tuple[float, ...]:
