@@ -230,4 +230,5 @@ OPTIMIZER_ROWS = [
     "optimizer adam lr=0.01 betas=[0.8, 0.9] eps=1e-3 weight_decay=0.1",
     "optimizer adamw lr=0.01",
     "optimizer adamw lr=0.01 weight_decay=0.5 decay=kernels",
+    "optimizer muon 0.05 nesterov=false ns_steps=2 adjust_lr_fn=match_rms_adamw betas=[0.8, 0.9] decay=kernels",
 ]

@@ -7,6 +7,7 @@ model's does.
 
 import operator
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -427,8 +428,29 @@ def torch_loss(loss, class_weights=None):
     return measure
 
 
+class MuonWithAdamW:
+    """PyTorch's Muon on kernels as matrices, without its rounding to bfloat16, and its AdamW on the rest."""
+
+    def __init__(self, parameters, adamw_lr, betas, decay, **muon):
+        parameters = [each for each in parameters if each.requires_grad]
+        self.matrices = {each: each.detach().flatten(1) for each in parameters if each.ndim > 1}
+        self.muon = torch.optim.Muon(self.matrices.values(), **muon)
+        rate, decay = muon["lr"] if adamw_lr is None else adamw_lr, muon["weight_decay"] * (decay == "all")
+        others = [{"params": [each for each in parameters if each.ndim == 1]}]
+        self.adamw = torch.optim.AdamW(others, rate, betas, weight_decay=decay)
+
+    def step(self):
+        for kernel, matrix in self.matrices.items():
+            matrix.grad = kernel.grad.flatten(1)
+        with mock.patch.object(torch.Tensor, "bfloat16", lambda tensor: tensor.clone()):
+            self.muon.step()
+        self.adamw.step()
+
+
 def torch_optimizer(settings, parameters, **extra):
     """`extra` is for PyTorch's own switches, such as `fused=True`. Clipping is the caller's."""
+    if settings.optimizer.name == "muon":
+        return MuonWithAdamW(parameters, **settings.optimizer.arguments)
     kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[settings.optimizer.name]
     arguments = dict(settings.optimizer.arguments)
     if arguments.pop("decay") == "kernels":

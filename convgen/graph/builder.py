@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import inf, prod
 
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr, Operand, as_expr, select
-from convgen.graph.geometry import BandMatrix, Window
+from convgen.graph.geometry import Axis, BandMatrix, Window
 from convgen.graph.primitives import (
     ByMode,
     Cast,
@@ -21,6 +21,7 @@ from convgen.graph.primitives import (
     Resample,
     Reshape,
     SecondOutput,
+    WeightGradient,
 )
 from convgen.graph.tensor import SCALAR, DType, Origin, Primitive, Shape, Tensor, tensors_in
 
@@ -45,6 +46,10 @@ def argmax_indices(pool: Tensor) -> Tensor:
 
 def gradient(output: Tensor, leaf: Tensor, seed: Tensor | float = 1) -> Tensor:
     return Tensor(leaf.shape, Gradient(output, leaf, as_expr(seed)), leaf.origin, f"d{leaf.role}")
+
+
+def _each_pixel(shape: Shape) -> Window:
+    return Window(tuple(Axis(size, size) for size in shape.spatial))
 
 
 def _sliced(tensor: Tensor) -> tuple[Tensor, range]:
@@ -111,6 +116,17 @@ class Builder:
         channels = weights.shape.width * groups if transposed else weights.shape.channels
         shape = Shape(window.source if transposed else window.result, channels, source.shape.batched)
         return self.tensor(shape, Conv(source, weights, window, groups, transposed), role)
+
+    def matmul(self, left: Tensor, right: Tensor, transposed: bool = False) -> Tensor:
+        """Of matrices with a row for each pixel, as an exact 1x1 convolution. `transposed` applies to `right`."""
+        weights = self.reshape(right, replace(right.shape, spatial=(right.shape.pixels,)))
+        shape = replace(left.shape, channels=right.shape.pixels if transposed else right.shape.channels)
+        return self.tensor(shape, Conv(left, weights, _each_pixel(shape), 1, transposed, is_exact=True), "product")
+
+    def column_products(self, matrix: Tensor) -> Tensor:
+        """The matrix's transpose times itself."""
+        shape = Shape((matrix.shape.channels,), matrix.shape.channels, batched=False)
+        return self.tensor(shape, WeightGradient(matrix, matrix, _each_pixel(matrix.shape), is_exact=True), "product")
 
     def max_pool(self, source: Tensor, window: Window) -> Tensor:
         return self.tensor(replace(source.shape, spatial=window.result), MaxPool(source, window))

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from convgen.graph.builder import Builder
 from convgen.graph.expr import Expr, uniform
 from convgen.graph.primitives import Position, StepInput
 from convgen.graph.tensor import SCALAR, Origin, Shape, Tensor
@@ -66,6 +67,11 @@ class Variable:
     def size(self) -> int:
         return prod(self.shape)
 
+    @property
+    def is_kernel(self) -> bool:
+        """Of a convolution or a dense layer."""
+        return len(self.shape) > 1
+
     def to_stored(self, values: Array) -> Array:
         return values.reshape(self.axes).transpose(self.order).ravel()
 
@@ -89,23 +95,50 @@ class Objective:
         return {name: getattr(self, name) for name in METRICS}
 
 
+class WeightGroup(Protocol):
+    """Weights that an optimiser's rule takes as one tensor."""
+
+    build: Builder
+    weights: Tensor
+    gradient: Expr
+    slots: Mapping[str, Tensor]
+    step_inputs: Mapping[str, Tensor]
+
+    @property
+    def rate(self) -> Expr:
+        """The learning rate, with each layer's scale."""
+
+    @property
+    def is_kernel(self) -> Expr:
+        """1, or 0 for biases and norms."""
+
+    def set_slot(self, name: str, value: Expr) -> Tensor:
+        """Gives the new value, for later use: only `value` may read the old one."""
+
+
+Rule: TypeAlias = Callable[[WeightGroup], Expr]  # gives the new weights
+
+
 @dataclass(frozen=True)
 class Optimizer:
-    """An elementwise update rule.
+    """`rule` is elementwise. A `kernel_rule` takes its place for kernels: one at a time, with the `kernel_slots`.
 
-    `rule` takes the weights, their gradient, and by name the slots, the step inputs and `is_kernel`, which is 0 for
-    biases and norms. It gives the new weights and slots. Slots start at zero. `step_inputs` computes its own from step
-    numbers, which count from 1.
+    Slots start at zero. `step_inputs` computes each from step numbers, which count from 1.
 
     With the slot `SUM`, updates wait for the mean gradient of `period` steps, which the step input `phase` counts.
     With the slot `LEAD`, the variables hold a moving average by the step input `decay`, and training works on their sum
     with that slot. So whatever reads or saves the variables gets the average.
     """
 
-    rule: Callable[[Expr, Expr, Mapping[str, Expr]], tuple[Expr, Mapping[str, Expr]]]
+    rule: Rule
     slots: tuple[str, ...] = ()
     step_inputs: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
     period: int = 1
+    kernel_rule: Rule | None = None
+    kernel_slots: tuple[str, ...] = ()  # of the `slots`
+
+    def has_slot(self, name: str, variable: Variable) -> bool:
+        return not self.kernel_rule or name in (SUM, LEAD) or variable.is_kernel == (name in self.kernel_slots)
 
 
 @dataclass(frozen=True)

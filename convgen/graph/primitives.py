@@ -125,6 +125,7 @@ class WeightGradient(Primitive):
     windows: Tensor
     window: Window
     groups: int = 1
+    is_exact: bool = False
 
 
 @dataclass(frozen=True)

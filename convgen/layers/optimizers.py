@@ -1,14 +1,15 @@
 """Optimisers, with PyTorch's update rules. The learning rate is a run-time input, so changing it needs no build."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 
 from convgen.graph.expr import Expr, sqrt
-from convgen.graph.network import LEAD, RATE, SUM, Array, Optimizer
-from convgen.layers.arguments import ArgType, NotNegative, Positive, StatementError, list_of, number
+from convgen.graph.network import LEAD, SUM, Array, Optimizer, WeightGroup
+from convgen.layers.arguments import ArgType, NotNegative, Positive, StatementError, integer, list_of, number
+from convgen.layers.newton_schulz import orthogonalized
 from convgen.layers.signature import Call, Registry
 
 OPTIMIZERS = Registry()
@@ -16,7 +17,7 @@ OPTIMIZERS = Registry()
 _decay = number(lambda value: 0 <= value < 1)
 Decay: TypeAlias = Annotated[float, ArgType("a number from 0 to below 1", _decay)]
 Betas: TypeAlias = Annotated[tuple[float, float], ArgType("two numbers from 0 to below 1", list_of(_decay, length=2))]
-State: TypeAlias = Mapping[str, Expr]
+Iterations: TypeAlias = Annotated[int, ArgType("a whole number from 1 to 20", integer(1, 20))]
 Decayed: TypeAlias = Literal["all", "kernels"]
 
 
@@ -26,8 +27,8 @@ class OptimizerChoice(Call):
         return float(self.arguments["lr"])
 
 
-def _decay_of(state: State, amount: float, decayed: Decayed) -> Expr | float:
-    return amount if decayed == "all" else state["is_kernel"] * amount
+def _decay_of(group: WeightGroup, amount: float, decayed: Decayed) -> Expr | float:
+    return amount if decayed == "all" else group.is_kernel * amount
 
 
 @OPTIMIZERS
@@ -43,29 +44,33 @@ def sgd(
     if nesterov and not momentum:
         raise StatementError("`nesterov` needs momentum", "add `momentum=0.9`", "nesterov")
 
-    def rule(weights: Expr, gradient: Expr, state: State) -> tuple[Expr, State]:
+    def rule(group: WeightGroup) -> Expr:
+        weights, gradient = group.weights, group.gradient
         if weight_decay:
-            gradient += weights * _decay_of(state, weight_decay, decay)
-        if not momentum:
-            return weights - RATE * gradient, {}
-        velocity = state["velocity"] * momentum + gradient
-        return weights - RATE * (gradient + velocity * momentum if nesterov else velocity), {"velocity": velocity}
+            gradient += weights * _decay_of(group, weight_decay, decay)
+        if momentum:
+            velocity = group.set_slot("velocity", group.slots["velocity"] * momentum + gradient)
+            gradient = gradient + velocity * momentum if nesterov else velocity
+        return weights - group.rate * gradient
 
     return Optimizer(rule, ("velocity",) if momentum else ())
 
 
-def _adam(betas: tuple[float, float], eps: float, l2: float, decoupled_decay: float, decay: Decayed) -> Optimizer:
+def _adam(
+    betas: tuple[float, float], eps: float, l2: float, decoupled_decay: float, decay: Decayed, rate_scale: float = 1
+) -> Optimizer:
     beta1, beta2 = betas
 
-    def rule(weights: Expr, gradient: Expr, state: State) -> tuple[Expr, State]:
+    def rule(group: WeightGroup) -> Expr:
+        weights: Expr = group.weights
+        gradient, rate, inputs = group.gradient, group.rate * rate_scale, group.step_inputs
         if l2:
-            gradient += weights * _decay_of(state, l2, decay)
+            gradient += weights * _decay_of(group, l2, decay)
         if decoupled_decay:
-            weights *= 1 - RATE * _decay_of(state, decoupled_decay, decay)
-        mean = state["mean"] * beta1 + gradient * (1 - beta1)
-        square = state["square"] * beta2 + gradient * gradient * (1 - beta2)
-        step = RATE * state["mean_correction"] * mean / (sqrt(square) * state["root_correction"] + eps)
-        return weights - step, {"mean": mean, "square": square}
+            weights *= 1 - rate * _decay_of(group, decoupled_decay, decay)
+        mean = group.set_slot("mean", group.slots["mean"] * beta1 + gradient * (1 - beta1))
+        square = group.set_slot("square", group.slots["square"] * beta2 + gradient * gradient * (1 - beta2))
+        return weights - rate * inputs["mean_correction"] * mean / (sqrt(square) * inputs["root_correction"] + eps)
 
     step_inputs = {
         "mean_correction": lambda steps: 1 / (1 - np.float_power(beta1, steps)),
@@ -98,6 +103,38 @@ def adamw(
 ) -> Optimizer:
     """Adam with decoupled weight decay."""
     return _adam(betas, eps, l2=0, decoupled_decay=weight_decay, decay=decay)
+
+
+@OPTIMIZERS
+def muon(
+    lr: NotNegative = 0.001,
+    *,
+    momentum: Decay = 0.95,
+    nesterov: bool = True,
+    weight_decay: NotNegative = 0.1,
+    ns_steps: Iterations = 5,
+    eps: Positive = 1e-7,
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original",
+    adamw_lr: NotNegative | None = None,
+    betas: Betas = (0.9, 0.999),
+    decay: Decayed = "all",
+) -> Optimizer:
+    """Orthogonalises each kernel's momentum. Biases and norms get AdamW with `betas`, at `adamw_lr` or else `lr`."""
+    if adamw_lr and not lr:
+        raise StatementError("`adamw_lr` follows the schedule as a multiple of `lr`, which is 0", "raise `lr`", "lr")
+
+    def rule(group: WeightGroup) -> Expr:
+        filters, terms = group.weights.shape.channels, group.weights.shape.pixels
+        gain: float = max(1, filters / terms) ** 0.5 if adjust_lr_fn == "original" else 0.2 * max(filters, terms) ** 0.5
+        gradient = group.gradient * (1 - momentum)
+        velocity = group.set_slot("velocity", group.slots["velocity"] * momentum + gradient)
+        direction = group.build.map(velocity * momentum + gradient if nesterov else velocity, "direction")
+        step = orthogonalized(group.build, direction, ns_steps, eps)
+        return group.weights * (1 - group.rate * weight_decay) - step * (group.rate * gain)
+
+    rate_scale = 1 if adamw_lr is None else adamw_lr and adamw_lr / lr
+    others = _adam(betas, 1e-8, l2=0, decoupled_decay=weight_decay, decay=decay, rate_scale=rate_scale)
+    return replace(others, slots=("velocity", *others.slots), kernel_rule=rule, kernel_slots=("velocity",))
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import numpy as np
 
 from convgen.errors import Error
 from convgen.graph.builder import Builder, gradient
+from convgen.graph.flat_buffer import FlatBuffer
 from convgen.graph.module import Graph
 from convgen.graph.network import Kind
 from convgen.graph.primitives import Input
 from convgen.graph.tensor import Origin
-from convgen.graph.training import FlatBuffer
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
 

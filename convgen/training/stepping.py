@@ -3,8 +3,9 @@
 import numpy as np
 
 from convgen.distributed.process_group import ProcessGroup
+from convgen.graph.flat_buffer import FlatBuffer
 from convgen.graph.network import METRICS
-from convgen.graph.training import TRAINING_STEP, FlatBuffer
+from convgen.graph.training import TRAINING_STEP
 from convgen.runtime.engine import Array, Samples
 from convgen.state.metrics import RunningMetrics
 from convgen.state.model_state import ModelState

@@ -178,8 +178,9 @@ def test_a_volume_with_formulas_shared_weights_and_flips(tmp_path):
         (CLASSIFIER, pictures(16), {}),
         (LINEAR, (points(4)[0], np.arange(12.0).reshape(4, 3)), {"precision": "float64", "clip": 1}),
         (LINEAR, points(4), {"ema": "0.6 warmup=true", "accumulate": 2, "optimizer": "adamw 0.1 decay=kernels"}),
+        (LINEAR, points(4), {"optimizer": "muon 0.1"}),
     ],
-    ids=["adam, dropout and batch norm", "regression in float64", "averaging and accumulation"],
+    ids=["adam, dropout and batch norm", "regression in float64", "averaging and accumulation", "muon"],
 )
 def test_steps_are_those_of_python(text, data, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "MOST_AS_NUMBERS", 0)  # so floats and doubles both go through a string

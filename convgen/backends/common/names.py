@@ -47,6 +47,8 @@ def local_name(tensor: Tensor) -> str:
 
 def _action(kernel: Kernel) -> str:
     op = kernel.members[0].op
+    if isinstance(op, Conv | WeightGradient) and not op.sources[0].shape.batched:
+        return kernel.members[-1].role
     if isinstance(op, WeightGradient):
         return "weight_grad"
     if isinstance(op, Input) and not any(tensor.role == "out" for tensor in kernel.members):
@@ -86,7 +88,7 @@ def kernel_summary(kernel: Kernel) -> list[str]:
     source = f"line {origin.line}: {origin.statement}" if origin.line else origin.statement
     title = f"{origin.name}{', backward' if origin.backward else ''}"
     lines = [f"{title} ({source})" if source else title]
-    if kernel.head and isinstance(op := kernel.head.op, WeightGradient):
+    if kernel.head and isinstance(op := kernel.head.op, WeightGradient) and op.image.shape.batched:
         lines.append(f"The weights' gradient, for {op.image.shape} -> {op.windows.shape}")
     elif kernel.head and kernel.head.sources:
         lines.append(f"{kernel.head.sources[0].shape} -> {kernel.domain}")

@@ -177,7 +177,7 @@ class Epilogue:
     def formulas(self, code: Code, leaves: Names) -> Names:
         """Declares each step's value, and gives their variables together with the leaves."""
         if SAMPLES in uses(self.kernel.steps):
-            leaves[SAMPLES] = f"splat((real){code.samples})"
+            leaves[SAMPLES] = f"splat((real){code['samples']})"
         read = {source for tensor in self.kernel.members for source in tensor.sources}
         steps = [step for step in self.kernel.steps if step in read or _to_store(step) is step]
         formulas, names = assignments(steps, leaves, Namer(code.names), self.setup.options.precision)

@@ -70,7 +70,7 @@ class Job:
     support: Mapping[str, list[str]] = field(default_factory=dict)  # statements of the transforms that it calls
     header: str = ""  # a template with C functions that it calls, and that other jobs do without
     cycles: float = 0  # estimated, per sample; 0 where moving its tensors is all the work
-    multiply_adds: int = 0  # per sample, as its algorithm needs them
+    multiply_adds: float = 0  # per sample, as its algorithm needs them
     speedup: float = 1  # of its instruction for those, over that for reals
     spare_cycles: float = 0  # per sample, of the innermost loops whose arithmetic can hide prefetches
     prefetch_rate: float = 0  # cache lines for each of those cycles, as the schedule chose

@@ -3,12 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
+from convgen.backends.cpu.kernels.code import Code
 from convgen.backends.cpu.kernels.conv_selection import plan_conv, plan_weight_gradient
 from convgen.backends.cpu.kernels.copies import plan_concat, plan_permute
 from convgen.backends.cpu.kernels.depthwise import plan_depthwise_gradient, plan_window
 from convgen.backends.cpu.kernels.history import plan_history
+from convgen.backends.cpu.kernels.index import as_index
 from convgen.backends.cpu.kernels.input_output import plan_input, plan_output
-from convgen.backends.cpu.kernels.job import Job
+from convgen.backends.cpu.kernels.job import Body, Job
 from convgen.backends.cpu.kernels.maps import plan_map
 from convgen.backends.cpu.kernels.planar import plan_planar, suits_planes
 from convgen.backends.cpu.kernels.resampling import plan_grid_sample, plan_resample
@@ -53,12 +55,16 @@ def _plan_with_conversions(kernel: Kernel, setup: Setup) -> list[Job]:
 
 def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
     """The jobs that compute a kernel, in order."""
-    match op := kernel.head.op if kernel.head else None:
+    op = kernel.head.op if kernel.head else None
+    if isinstance(op, Conv | WeightGradient) and op.is_exact:
+        setup = replace(setup, options=replace(setup.options, products="exact"))
+    match op:
+        case Conv() | WeightGradient() if not op.sources[0].shape.batched:
+            return _plan_matrix_product(kernel, op, setup)
         case None:
             return plan_planar(kernel, setup) if suits_planes(kernel, setup) else plan_map(kernel, setup)
         case Conv() if not _is_depthwise(op.weights.shape, op.groups):
-            exact = replace(setup, options=replace(setup.options, products="exact"))
-            return plan_conv(kernel, op, exact if op.is_exact else setup)
+            return plan_conv(kernel, op, setup)
         case Conv() | MaxPool() | PoolGather():
             return plan_window(kernel, op, setup)
         case WeightGradient() if _is_depthwise(kernel.domain, op.groups):
@@ -80,6 +86,28 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
         case Input():
             return plan_input(kernel, op, setup)
     raise AssertionError(f"no plan for {op}")
+
+
+def _plan_matrix_product(kernel: Kernel, op: Conv | WeightGradient, setup: Setup) -> list[Job]:
+    """A product with no samples is planned as that of a single one."""
+
+    def on_one_sample(body: Body, code: Code) -> None:
+        code.samples = as_index(1)
+        body(code)
+        code.limit_samples(setup.options.batch)
+
+    own = replace(setup, options=replace(setup.options, batch=1))
+    jobs = plan_conv(kernel, op, own) if isinstance(op, Conv) else plan_weight_gradient(kernel, op, own)
+    batch = setup.options.batch
+    return [
+        replace(
+            job,
+            body=partial(on_one_sample, job.body),
+            cycles=job.cycles / batch,
+            multiply_adds=job.multiply_adds / batch,
+        )
+        for job in jobs
+    ]
 
 
 def _with_conversions(job: Job, setup: Setup) -> list[Job]:

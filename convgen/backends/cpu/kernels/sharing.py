@@ -116,5 +116,6 @@ def _rough_cycles(kernel: Kernel, setup: Setup) -> float:
     op = kernel.head.op if kernel.head else None
     if isinstance(op, Conv | WeightGradient):
         weights = op.weights.shape if isinstance(op, Conv) else kernel.domain
-        cycles += setup.options.batch * op.window.positions * weights.size / (2 * setup.lanes)
+        samples = setup.options.batch if _has_samples(kernel) else 1
+        cycles += samples * op.window.positions * weights.size / (2 * setup.lanes)
     return cycles

@@ -27,9 +27,10 @@ _MERGE_SAVING = LAUNCH_CYCLES * 3 // 4
 
 def plans(node: Node, options: CudaOptions, from_megakernels: Container[Tensor] = ()) -> list[LaunchPlan]:
     kernel = node.kernel
+    if kernel.head and isinstance(kernel.head.op, Conv | WeightGradient) and kernel.head.op.is_exact:
+        options = replace(options, products="exact")
     match kernel.head:
         case Tensor(op=Conv() as op):
-            options = replace(options, products="exact") if op.is_exact else options
             candidates = convolution_plans(replace(node, in_megakernel=False), op, options)
             candidates += implicit_gemm_plans(kernel, op, options) if _allows_gemm(node, op) else []
             if kernel.domain.batched and not node.on_load:
