@@ -56,7 +56,7 @@ class Problem:
         network = self.definition.network(self.loss)
         with_gradient = {variable.tensor for variable in network.variables if variable.kind is Kind.TRAINABLE}
         flops = 0
-        for tensor in ancestry([network.output]):
+        for tensor in ancestry(network.outputs.values()):
             gradients = len(with_gradient.intersection(tensor.sources))
             if gradients:
                 with_gradient.add(tensor)

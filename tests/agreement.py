@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import convgen
+from convgen.graph.named import as_named, for_each
 from convgen.graph.network import Kind
 from convgen.layers.losses import Form
 from tests.oracle import Twin, torch_loss
@@ -21,6 +22,11 @@ def compiled(folder, text, target, **options):
 
 def assert_close(actual, expected, what, floor=0.0):
     """`floor` is the least scale, for a tensor that is zero only by cancellation. NaN fails."""
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected), what
+        for name, each in expected.items():
+            assert_close(actual[name], each, f"{what}: {name}", floor)
+        return
     expected = expected.detach().numpy() if isinstance(expected, torch.Tensor) else np.asarray(expected)
     assert np.shape(actual) == expected.shape, what
     allowed = TOLERANCE * max(np.abs(expected).max(), floor)
@@ -48,30 +54,39 @@ class Pair:
         self.generator = np.random.default_rng(seed)
         self.model = compiled(folder, text, target, batch=batch, **options)
         self.definition = self.model.definition
-        self.loss = self.definition.loss_for(bool(class_labels), is_soft=class_labels == "soft")
+        self.loss = self.definition.loss_for(
+            for_each(bool, class_labels), is_soft=for_each("soft".__eq__, for_each(str, class_labels))
+        )
         weights = random_weights(self.definition, self.generator)
         self.model.load(weights)
         self.twin = Twin(self.definition, weights, torch.float64)
 
     def samples(self, count):
-        x = self.generator.normal(size=(count, *self.definition.input_shape))
-        shape = (count, *self.loss.target_shape)
-        if self.loss.form is Form.CLASSES:
-            return x, self.generator.integers(self.definition.output_shape[0], size=shape)
+        x = {name: self.generator.normal(size=(count, *shape)) for name, shape in self.definition.input_shapes.items()}
+        return as_named(x), as_named({name: self._targets(name, count) for name in self.loss.by_output})
+
+    def _targets(self, name, count):
+        loss = self.loss.by_output[name]
+        shape = (count, *loss.target_shape)
+        if loss.form is Form.CLASSES:
+            y = self.generator.integers(self.definition.output_shapes[name][0], size=shape)
+            return y if loss.ignore is None or not np.isnan(loss.ignore) else y.astype(float)
         y = self.generator.uniform(size=shape)
-        if self.loss.ignore is not None:
-            y[self.generator.random(shape) < 0.3] = self.loss.ignore
-        return x, y / y.sum(1, keepdims=True) if self.loss.takes_classes else y
+        if loss.ignore is not None:
+            y[self.generator.random(shape) < 0.3] = loss.ignore
+        return y / y.sum(1, keepdims=True) if loss.takes_classes else y
 
     def predictions(self, x):
         """The model's, and the twin's."""
         with torch.no_grad():
-            return self.model.predict(x), self.twin.eval()(torch.from_numpy(x))
+            return self.model.predict(x), self.twin.eval()(for_each(torch.from_numpy, x))
 
     def twin_loss(self, x, y, class_weights=None):
         """In training mode, so it moves the twin's statistics. It leaves the gradients in the twin."""
         self.twin.train().zero_grad()
-        loss = torch_loss(self.loss, class_weights)(self.twin, torch.from_numpy(x), torch.from_numpy(y))
+        loss = torch_loss(self.loss, class_weights)(
+            self.twin, for_each(torch.from_numpy, x), for_each(torch.from_numpy, y)
+        )
         if loss.requires_grad:
             loss.backward()
         return loss

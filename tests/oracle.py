@@ -6,6 +6,7 @@ model's does.
 """
 
 import operator
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -342,12 +343,15 @@ class Twin(nn.Module):
         places = {name: place for place, name in enumerate(layers)}
         for step, layer in zip(self.steps, definition.layers, strict=True):
             step.own = places[layer.owner or layer.name]  # the step with its weights
-        self.output = last = definition.output.name
+        self.ends = {name: value.name for name, value in definition.outputs.items()}
+        self.output = last = next(iter(self.ends.values()))
         while layers[last].kind in _ONLY_MOVE:
             last = layers[last].inputs[0]
         self.squash = last, layers[last].kind
         loss = definition.settings.loss
+        self.loss_weights = {term.on: term.weight for term in loss.terms} if loss else {}
         kept = [self.output, *map(str, leaves(loss.arguments.get("formula", 0.0) if loss else 0.0))]
+        kept = list(layers) if len(self.ends) > 1 else kept
         reads = [*kept, *(name for layer in definition.layers for name in layer.inputs)]
         last_reader = {name: step for step in self.steps for name in step.inputs if name not in kept}
         for step in self.steps:
@@ -358,13 +362,14 @@ class Twin(nn.Module):
 
     def forward(self, x, without=None):
         """`without` is "softmax" or "sigmoid": if the model ends in that, its logits come out."""
-        return self.outputs(x, without)[self.output]
+        values = self.outputs(x, without)
+        return {name: values[end] for name, end in self.ends.items()} if len(self.ends) > 1 else values[self.output]
 
     def outputs(self, x, without=None):
         """The model's output, and those that its loss reads, by layer."""
         values, steps = {}, list(self.steps)
         for step in steps:
-            inputs = [values[name] for name in step.inputs] or [x]
+            inputs = [values[name] for name in step.inputs] or [x[step.name] if isinstance(x, dict) else x]
             values[step.name] = inputs[0] if (step.name, without) == self.squash else step.run(steps[step.own], *inputs)
             for name in step.spent:
                 del values[name]
@@ -373,6 +378,35 @@ class Twin(nn.Module):
     def tensors(self):
         """Parameters and buffers under convgen's names."""
         return {name: getattr(step, role) for step in self.steps for name, role in step.roles.items()}
+
+
+class _Head:
+    """Stands in for a twin that has only this output, and has already run."""
+
+    def __init__(self, twin, name, values):
+        self.output, self.values = twin.ends[name], values
+        self.last = next(step for step in twin.steps if step.name == self.output)
+
+    def __call__(self, x, without):
+        return self.outputs(x, without)[self.output]
+
+    def outputs(self, _, without):
+        return self.values | ({self.output: self.values[self.last.inputs[0]]} if self.last.kind == without else {})
+
+
+def _summed_loss(loss, twin, x, y):
+    """NaN marks a missing class number. An output that has no labels adds nothing."""
+    values, total = twin.outputs(x), 0
+    for name, part in loss.parts.items():
+        targets, weight = y[name], twin.loss_weights.get(name, 1)
+        if part.target_shape != values[twin.ends[name]].shape[1:] and targets.is_floating_point():
+            part, targets = replace(part, ignore=-100), targets.nan_to_num(-100).long()
+        elif part.ignore is not None and np.isnan(part.ignore) and not targets.is_floating_point():
+            part = replace(part, ignore=None)
+        if part.ignore is None or not ((targets == part.ignore) | targets.isnan()).all():
+            part = replace(part, name=part.name.rpartition(" ")[2])
+            total = total + weight * torch_loss(part)(_Head(twin, name, values), x, targets)
+    return total
 
 
 def _sigmoid_focal(logits, y, gamma, alpha, **_):
@@ -390,12 +424,14 @@ _TERMS = {  # of the losses that have one for each element
     "mse": lambda output, y, **_: F.mse_loss(output, y, reduction="none"),
     "mae": lambda output, y, **_: F.l1_loss(output, y, reduction="none"),
     "huber": lambda output, y, delta, **_: F.huber_loss(output, y, "none", delta),
-    "contrastive": lambda output, y, margin: y * output**2 + (1 - y) * F.relu(margin - output) ** 2,
+    "contrastive": lambda output, y, margin, **_: y * output**2 + (1 - y) * F.relu(margin - output) ** 2,
 }
 
 
 def torch_loss(loss, class_weights=None):
     """The function `(twin, x, y) -> mean loss` that matches a convgen `Loss`."""
+    if loss.parts:
+        return partial(_summed_loss, loss)
     given, ignore = loss.arguments, -100 if loss.ignore is None else loss.ignore
     if isinstance(given.get("weights"), tuple):
         class_weights = torch.tensor(given["weights"], dtype=torch.float64)

@@ -35,6 +35,7 @@ class _Writer:
         self.random = random.Random(seed)
         self.shape = self.input_shape()
         self.lines = [f"t0: input {list(self.shape)}"]
+        self.ends = []
 
     def input_shape(self):
         axes = self.pick(1, 2, 2, 3)
@@ -116,9 +117,16 @@ class _Writer:
             f"global_avgpool; dense channels; sigmoid; mul {here}",
         )
 
-    def add(self, *proposers):
+    def add(self, *proposers, joining=""):
+        """`joining` labels the end of another input's branch."""
         while True:
-            line = f"{self.pick(*proposers)()}; t{len(self.lines)}: identity"
+            here = f"t{len(self.lines)}"
+            fits = (
+                f"upsample like={joining} mode=bilinear; concat {joining}",
+                f"global_avgpool; dense 1; mul {joining}",
+            )
+            join = self.pick(*fits, f"dense 1; add {joining}") if joining else "identity"
+            line = f"{self.pick(*proposers)()}; {join + '; ' if joining else ''}{here}: identity"
             try:
                 model = parse_model("\n".join([*self.lines, line]), "random.net")
             except Error:
@@ -158,13 +166,40 @@ def random_model(seed, large=False):
     writer.add(writer.convolution)
     for _ in range(writer.random.randint(2, 6)):
         writer.add(writer.convolution, writer.pointwise, writer.resizing, writer.branch)
+    end, class_labels = _end(writer)
+    return "\n".join([*writer.lines, end]), class_labels
+
+
+def random_branched_model(seed):
+    """With up to three inputs and three outputs. Its text, and for each output whether its targets are classes."""
+    writer, losses, class_labels = _Writer(seed), [], {}
+    inputs, outputs = writer.pick((1, 2), (1, 3), (2, 1), (2, 2), (3, 2))
+    for number in range(inputs):
+        joint = f"t{len(writer.lines) - 1}"
+        if number:
+            writer.shape = writer.pick(writer.input_shape(), writer.input_shape(), (writer.pick(1, 4),))
+            writer.lines.append(f"t{len(writer.lines)}: input {list(writer.shape)}")
+        writer.add(
+            writer.convolution, lambda: "conv 3 1" if writer.shape[1:] else "dense 3", joining=joint * bool(number)
+        )
+        writer.add(writer.convolution, writer.pointwise, writer.resizing, writer.branch)
+    for name in "abc"[:outputs]:
+        writer.add(writer.convolution, writer.pointwise, writer.resizing, writer.branch)
+        end, class_labels[name] = _end(writer)
+        layers, _, loss = end.removesuffix(" }").partition("; train { ")
+        losses += [f"{loss} on={name} weight={writer.pick(1, 0.3, 2)}"] if loss and outputs > 1 else [loss]
+        writer.ends.append(f"from t{len(writer.lines) - 1}; {layers}" + f"; output {name}" * (outputs > 1))
+    text = "\n".join([*writer.lines, *writer.ends, f"train {{ {'; '.join(losses)} }}"])
+    return text, class_labels if outputs > 1 else class_labels["a"]
+
+
+def _end(writer):
     head = "conv 3 1" if writer.shape[1:] else "dense 3"
     overlap = "dice" if writer.shape[1:] else "huber"
-    end, class_labels = writer.pick(
+    return writer.pick(
         *[("flatten; dense 5; softmax", True), (head, True), (f"{head}; sigmoid", False), ("scale 2", False)],
         (f"{head}; train {{ loss {writer.pick('focal', 'focal 0.5 ignore=1', overlap)} }}", True),
         (f"{head}; train {{ loss {writer.pick('huber 0.3', 'mae ignore=nan', 'mse ignore=-1')} }}", False),
         (f"{head}; softmax", "soft"),
         (f"{head}; train {{ loss ((prediction - target) * {writer.formula('prediction', 'target')}) }}", False),
     )
-    return "\n".join([*writer.lines, end]), class_labels

@@ -8,7 +8,9 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import TypeAlias
 
-from convgen.data.arrays import as_numbers, check_finite
+import numpy as np
+
+from convgen.data.arrays import as_numbers, check_finite, described, keyed
 from convgen.data.names import listed
 from convgen.data.sources import absolute_source, is_hub_name
 from convgen.errors import Error
@@ -45,6 +47,19 @@ def as_gradients(given: object, variables: Sequence[Variable]) -> dict[Variable,
     return gradients
 
 
+def as_output_gradients(given: object, outputs: Mapping[str, Array], label: str) -> dict[str, Array]:
+    """An output that has none gets zeros."""
+    found = {
+        name: as_numbers(each, described("the output's gradient", name))
+        for name, each in keyed(given, outputs, "the output gradients", label=label, required=()).items()
+    }
+    for name, values in found.items():
+        if values.shape != (shape := outputs[name].shape):
+            own = name or "the output"
+            raise Error(f"{own}'s gradient has shape {values.shape}, but {own} has {shape}")
+    return {name: found[name] if name in found else np.zeros_like(each) for name, each in outputs.items()}
+
+
 def as_path(path: object) -> Path:
     """`~` means the home folder, as it does for data. An unset variable must not come to mean the working directory."""
     if not isinstance(path, str | os.PathLike):
@@ -66,7 +81,7 @@ def as_format(wanted: str | None, path: Path) -> str:
 
 def as_overrides(settings: Mapping[str, object]) -> dict[str, object]:
     """None leaves a setting as the file has it."""
-    known = [field.name for field in fields(Settings)]
+    known = [field.name for field in fields(Settings) if field.name != "on"]
     if unknown := [name for name in settings if name not in known]:
         raise Error(f"unknown setting {unknown[0]!r}: the settings are {', '.join(known)}")
     given = {name: value for name, value in settings.items() if value is not None}

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convgen.api.arguments import AnyPath, as_count, as_format, as_gradients, as_path, as_rate
-from convgen.data.arrays import as_inputs, as_numbers
+from convgen.api.arguments import AnyPath, as_count, as_format, as_gradients, as_output_gradients, as_path, as_rate
 from convgen.data.holdout import SampleRecord, group_names, identities
 from convgen.data.names import counted
 from convgen.data.schema import Schema
 from convgen.data.sources import Source, is_arrays
 from convgen.errors import Error
+from convgen.graph.named import SOLE, Named, as_named, first
 from convgen.language import Definition
 from convgen.runs.run_folder import WEIGHTS, config_of
 from convgen.runs.weights import Provenance, write_weights
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
-from convgen.training.auto_classes import classes_in_data, classes_in_weights
+from convgen.training.auto_classes import auto_outputs, classes_in_data, classes_in_weights
 from convgen.training.legacy import LegacyRun
 from convgen.training.splits import TrainingData, checked_split, evaluation_split, load_splits
 from convgen.training.starting_weights import LoadedWeights, StartingWeights, take_all, take_what_fits
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from convgen.training.trainer import Trainer
 
 Metrics: TypeAlias = dict[str, float | None]
+Arrays: TypeAlias = ArrayLike | Mapping[str, ArrayLike]  # by name, for a model with several inputs or outputs
 
 
 class Model:
@@ -53,8 +54,8 @@ class Model:
         self._lock = fork_safe_lock()
 
     def __repr__(self) -> str:
-        definition = self.definition
-        return f"<convgen.Model {definition.name}: {definition.input_shape} -> {definition.output_shape}>"
+        inputs, outputs = as_named(self.state.input_shapes), as_named(self.state.output_shapes)
+        return f"<convgen.Model {self.definition.name}: {inputs} -> {outputs}>"
 
     @property
     def definition(self) -> Definition:
@@ -70,13 +71,20 @@ class Model:
     @property
     def schema(self) -> Schema:
         """How its training data was read."""
-        schema, names = self._provenance.schema, self.state.settings.class_names
+        schema, settings = self._provenance.schema, self.state.settings
+        if stated := {
+            name: replace(schema.of(name), class_names=own)
+            for name in self.definition.outputs
+            if name and (own := settings.of(name).class_names)
+        }:
+            return replace(schema, named=tuple((dict(schema.named) | stated).items()))
+        names = settings.class_names
         return replace(schema, class_names=names) if names else schema
 
     @property
-    def class_names(self) -> tuple[str, ...]:
-        """In the order of the outputs. Empty where the training data named none."""
-        return self.schema.class_names
+    def class_names(self) -> Named[tuple[str, ...]]:
+        """In the order of an output's channels. Empty where the training data named none."""
+        return as_named({name: self.schema.of(name).class_names for name in self.definition.outputs})
 
     @property
     def target(self) -> str:
@@ -105,10 +113,10 @@ class Model:
         """Writes a .safetensors file, which is all that `convgen.load` needs."""
         write_weights(as_path(path), self.tensors(), self.provenance)
 
-    def predict(self, x: ArrayLike) -> Array:
-        """The last layer's output for any number of samples, in evaluation mode."""
+    def predict(self, x: Arrays) -> Any:
+        """The output for any number of samples, in evaluation mode; for several outputs, a dict of them."""
         with self._lock:
-            return self.state.predict(as_inputs(x, self.state.input_shape))
+            return self._for_user(self.state.outputs(self.state.as_inputs(x)))
 
     def stream(self) -> "Stream":
         """For a causal model: takes new readings with `push`, and keeps each layer's history."""
@@ -117,24 +125,31 @@ class Model:
         with self._lock:
             return Stream(self.state)
 
-    def gradients(self, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[str, Array]]:
+    def _for_user(self, outputs: dict[str, Array]) -> Named[Array]:
+        """A sole output comes in a dict only if the file names it, and the inputs are a dict too."""
+        definition = self.state.definition
+        if definition.output_label and SOLE not in definition.inputs:
+            return {definition.output_label: outputs[SOLE]}
+        return as_named(outputs)
+
+    def gradients(self, x: Arrays, y: Arrays) -> tuple[float, dict[str, Array]]:
         """The loss and its gradients in training mode, with all the samples as one batch. It changes nothing."""
         with self._lock:
             return self.state.gradients(*self.state.checked(x, y))
 
-    def step(self, x: ArrayLike, y: ArrayLike, lr: float | None = None) -> float:
+    def step(self, x: Arrays, y: Arrays, lr: float | None = None) -> float:
         """One update on at most `batch` samples, at `lr` or else the optimiser's own rate. Gives the loss before it."""
         state = self.state
         with self._lock:
             task, inputs, targets = state.checked(x, y)
-            if len(inputs) > state.options.batch:
+            if (count := len(first(inputs))) > state.options.batch:
                 raise Error(
-                    f"a step takes at most {counted(state.options.batch, 'sample')}, not {len(inputs)}. "
+                    f"a step takes at most {counted(state.options.batch, 'sample')}, not {count}. "
                     "Use fit, or compile with a larger batch"
                 )
             return state.step(task, inputs, targets, as_rate(lr))
 
-    def vjp(self, x: ArrayLike) -> tuple[Array, Callable[[ArrayLike], dict[str, Array]]]:
+    def vjp(self, x: Arrays) -> tuple[Any, Callable[[Arrays], dict[str, Array]]]:
         """The output in training mode, and a function from its gradient to those of the parameters.
 
         All the samples are one batch, which moves batch norm's running statistics.
@@ -142,20 +157,19 @@ class Model:
         from convgen.state.vjp import Differentiator
 
         with self._lock:
-            state, inputs, earlier = self.state, as_inputs(x, self.state.input_shape), self._differentiator
-            if not len(inputs) or not state.trainable:
+            state, inputs, earlier = self.state, self.state.as_inputs(x), self._differentiator
+            if not (count := len(first(inputs))) or not state.trainable:
                 raise Error("the inputs hold no samples" if state.trainable else "the model has no parameters to train")
-            if not earlier or earlier.state is not state or earlier.batch < len(inputs):
-                earlier = self._differentiator = Differentiator(state, max(len(inputs), state.options.batch))
-            output, pull_back = earlier.run(inputs)
+            if not earlier or earlier.state is not state or earlier.batch < count:
+                earlier = self._differentiator = Differentiator(state, max(count, state.options.batch))
+            outputs, pull_back = earlier.run(inputs)
 
-        def backward(doutput: ArrayLike) -> dict[str, Array]:
-            if (given := as_numbers(doutput, "the output's gradient")).shape != output.shape:
-                raise Error(f"the output's gradient has shape {given.shape}, but the output has {output.shape}")
+        def backward(doutput: Arrays) -> dict[str, Array]:
+            given = as_output_gradients(doutput, outputs, state.definition.output_label)
             with self._lock:
                 return pull_back(given)
 
-        return output, backward
+        return self._for_user(outputs), backward
 
     def apply(self, gradients: Mapping[str, ArrayLike], lr: float | None = None) -> None:
         """One update by the model's optimiser, from gradients that are keyed like `parameters`."""
@@ -173,7 +187,7 @@ class Model:
             for line in split.left_out:
                 note(f"left out {line}")
             metrics = self.state.evaluate(*checked_split(self.state, split))
-        return {"loss": metrics.loss, "accuracy": metrics.accuracy}
+        return metrics.score.metrics
 
     def fit(
         self,
@@ -210,9 +224,9 @@ class Model:
         from convgen.training.batches import Batches, are_batches, joined
 
         state, data, epochs = self.state, options["data"], as_count("epochs", options["epochs"])
-        if are_batches(options["validation"], state.input_shape):
+        if are_batches(options["validation"], state):
             options = options | {"validation": joined(state, options["validation"])}
-        if not are_batches(data, state.input_shape):
+        if not are_batches(data, state):
             return options
         if options["resume"] or state.world.size > 1:
             raise Error("an iterable cannot be resumed, or shared among ranks. Give a pair of arrays or a data set")
@@ -245,7 +259,8 @@ class Model:
         from convgen.training.session import open_run
 
         if self._auto_lets and request.resume and request.out and (earlier := config_of(request.out)):
-            self._follow(earlier.provenance.definition(self.definition.path).output_shape[0])
+            shapes = earlier.provenance.definition(self.definition.path).output_shapes
+            self._follow(self._as_lets({name: shapes[name][0] for name in self._auto_outputs() if name in shapes}))
         else:
             self.follow_data(request.data)
         return open_run(self.state, self._provenance, request, self._first_splits)
@@ -314,27 +329,47 @@ class Model:
         """Gives `let classes = auto(N)` the number of classes in the data, unless the weights have settled it."""
         data = self.state.settings.data if data is None else data
         if self._auto_lets and data is not None and not self.state.steps:
-            self._follow(classes_in_data(self.state, data, self._start.schema if self._start else None))
+            known = self._start.schema if self._start else None
+            found = {name: classes_in_data(self.state, data, known, name) for name in self._auto_outputs()}
+            self._follow(self._as_lets(found))
 
-    def _follow(self, classes: int | None) -> None:
-        state, self._provenance = self._with_classes(classes)
+    def _follow(self, counts: Mapping[str, int]) -> None:
+        state, self._provenance = self._with_classes(counts)
         if state is not self.state:
             self.state, self._has_followed_data = state, True
             if self._start:
                 with nullcontext() if self._start.keeps_outputs else without_notes():  # they would be the same again
                     self.take_starting_weights()
 
-    def _classes_in(self, given: LoadedWeights) -> int | None:
-        if not self._auto_lets or self.state.steps:
-            return None
-        return classes_in_weights(self.definition, lambda count: self._with_classes(count)[0].definition, given.tensors)
+    def _auto_outputs(self) -> dict[str, tuple[str, ...]]:
+        return auto_outputs(self.definition, self._auto_lets, self._definition_with)
 
-    def _with_classes(self, count: int | None) -> tuple[ModelState, Provenance]:
-        """A new state if that is another number. The provenance records it, so that the model is read alike later."""
-        if count in (None, self.state.output_shape[0]):
+    def _as_lets(self, classes: Mapping[str, int | None]) -> dict[str, int]:
+        """The `let`s that give outputs these numbers of classes, where they have others."""
+        shapes, lets = self.state.output_shapes, self._auto_outputs()
+        return {
+            let: count for name, count in classes.items() if count and count != shapes[name][0] for let in lets[name]
+        }
+
+    def _classes_in(self, given: LoadedWeights) -> dict[str, int]:
+        if not self._auto_lets or self.state.steps:
+            return {}
+        found = {}
+        for name, lets in self._auto_outputs().items():
+            count = self.state.output_shapes[name][0]
+            larger = partial(self._definition_with, dict.fromkeys(lets, count + 1))
+            found[name] = classes_in_weights(self.definition, count, larger, given.tensors)
+        return self._as_lets(found)
+
+    def _definition_with(self, lets: Mapping[str, int]) -> Definition:
+        return replace(self._provenance, lets={**self._provenance.lets, **lets}).definition(self.definition.path)
+
+    def _with_classes(self, lets: Mapping[str, int]) -> tuple[ModelState, Provenance]:
+        """A new state for other numbers. The provenance records them, so that the model is read alike later."""
+        if not lets:
             return self.state, self._provenance
-        provenance = replace(self._provenance, lets={**self._provenance.lets, **dict.fromkeys(self._auto_lets, count)})
-        return self.state.afresh(provenance.definition(self.definition.path)), provenance
+        provenance = replace(self._provenance, lets={**self._provenance.lets, **lets})
+        return self.state.afresh(self._definition_with(lets)), provenance
 
     def _inherit(self, given: LoadedWeights, schema: Schema) -> None:
         samples = given.provenance.samples if given.provenance else SampleRecord()

@@ -6,7 +6,8 @@ import numpy as np
 
 from convgen import pipeline
 from convgen.check.probe import Probe
-from convgen.graph.network import PARTNERS, Array, Kind, Network, Variable
+from convgen.graph.named import array_name
+from convgen.graph.network import PARTNER, Array, Kind, Network, Variable
 from convgen.language import Definition, Loss
 from convgen.runtime.engine import ROUNDED_PRODUCTS, BuildOptions, Products
 from convgen.util.progress import bar
@@ -159,8 +160,13 @@ def _unit(values: Array) -> Array:
 
 def random_samples(definition: Definition, loss: Loss, count: int, random: np.random.Generator) -> dict[str, Array]:
     """Stand-in data, for commands that run a network but need no data set."""
-    inputs, shape = random.standard_normal((count, *definition.input_shape), np.float32), (count, *loss.target_shape)
-    classes = definition.output_shape[0]
-    targets = random.integers(classes, size=shape) if loss.takes_classes else random.random(shape, np.float32)
-    arrays = {"inputs": inputs, "targets": targets}
-    return arrays | {PARTNERS[name]: each for name, each in arrays.items() if definition.augmenter().mixers}
+    inputs = {
+        name: random.standard_normal((count, *shape), np.float32) for name, shape in definition.input_shapes.items()
+    }
+    targets: dict[str, Array] = {}
+    for name, part in loss.by_output.items():
+        classes, shape = definition.output_shapes[name][0], (count, *part.target_shape)
+        drawn = random.integers(classes, size=shape) if part.takes_classes else random.random(shape, np.float32)
+        targets[array_name("targets", name)] = drawn
+    arrays = {array_name("inputs", name): each for name, each in inputs.items()} | targets
+    return arrays | {PARTNER + name: each for name, each in arrays.items() if definition.augmenter().mixers}

@@ -1,6 +1,6 @@
 """Turns what users pass into arrays that an engine can trust, or says what is wrong with it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -9,6 +9,7 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from convgen.errors import Error, reported_as
+from convgen.graph.named import SOLE, Named, as_named, by_name, for_each
 from convgen.runtime.engine import SAMPLE_TYPES, Array
 
 Namer: TypeAlias = Callable[[int], str] | None  # gives the file or the line behind a row
@@ -41,6 +42,52 @@ def as_inputs(value: object, shape: tuple[int, ...], what: str = "the inputs") -
     if inputs.shape[1:] != shape:
         raise Error(f"{what} have shape {inputs.shape}, but the model takes {_batch_of(shape)}{_hint(inputs, shape)}")
     return inputs
+
+
+def described(what: str, name: str) -> str:
+    """Such as `the labels of age in x.csv`."""
+    start, joint, place = what.partition(" in ")
+    return f"{start} of {name}{joint}{place}" if name else what
+
+
+def keyed(
+    value: object, names: Collection[str], what: str, *, label: str = "", required: Collection[str] | None = None
+) -> dict[str, object]:
+    """What users give for each of these inputs or outputs. A sole one may come in a dict, under its `label`."""
+    if SOLE in names:
+        if type(value) is np.ndarray or not isinstance(value, Mapping):
+            return {SOLE: value}
+        if label and [*value] == [label]:
+            return {SOLE: value[label]}
+        keys = f", or a dict with the one key {label}" * bool(label)
+        raise Error(f"{what} must be one array{keys}, not a dict with {', '.join(map(str, value)) or 'no keys'}")
+    if not isinstance(value, Mapping):
+        raise Error(f"{what} must be a dict with an array for each of {', '.join(names)}, not {type(value).__name__}")
+    if unknown := [str(key) for key in value if key not in names]:
+        raise Error(f"{what} have the unknown key {unknown[0]!r}. The model's names are {', '.join(names)}")
+    if missing := [name for name in (names if required is None else required) if name not in value]:
+        raise Error(f"{what} lack {', '.join(missing)}. They have only {', '.join(value) or 'an empty dict'}")
+    return {name: value[name] for name in names if name in value}
+
+
+def as_named_inputs(value: object, shapes: Mapping[str, tuple[int, ...]], what: str, label: str = "") -> Named[Array]:
+    """`as_inputs` for each of a model's inputs, which must have as many samples."""
+    given = keyed(value, shapes, what, label=label)
+    if SOLE in given:
+        return as_inputs(given[SOLE], shapes[SOLE], what)
+    inputs = {name: as_inputs(each, shapes[name], described(what, name)) for name, each in given.items()}
+    if len({*map(len, inputs.values())}) > 1:
+        counts = ", ".join(f"{name} has {len(each):,}" for name, each in inputs.items())
+        raise Error(f"{what} must have as many samples each, but {counts}")
+    return inputs
+
+
+def rows_of(arrays: Named[Array], rows: slice | Array | list[int]) -> Named[Array]:
+    return for_each(lambda each: each[rows], arrays)
+
+
+def concatenated(parts: Sequence[Named[Array]]) -> Named[Array]:
+    return as_named({name: np.concatenate([by_name(part)[name] for part in parts]) for name in by_name(parts[0])})
 
 
 def check_finite(values: Array, what: str, namer: Namer = None, first_row: int = 0) -> None:
@@ -152,10 +199,12 @@ class TargetRule:
             outside: Array = (block < 0) | (block >= classes)
             if block.dtype.kind == "f":
                 outside |= block != np.floor(block)
-            return outside if self.ignore is None else outside & (block != self.ignore)
+            return outside if self.ignore is None else outside & ~is_ignored(block, self.ignore)
 
         if found := _first(labels, wrong, namer):
-            counted = [kept for block in blocks(labels) if (kept := np.unique(block[block != self.ignore])).size]
+            counted = [
+                kept for block in blocks(labels) if (kept := np.unique(block[~is_ignored(block, self.ignore)])).size
+            ]
             one_based = min(kept[0] for kept in counted) >= 1 and max(kept[-1] for kept in counted) == classes
             hint = ". They look 1-based: subtract 1" if one_based else ""
             rule = f"whole numbers from 0 to {classes - 1}, as the model has {classes} outputs"

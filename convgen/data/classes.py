@@ -11,12 +11,21 @@ from convgen.data.names import group_by, listed, name_key, natural_sorted
 from convgen.data.schema import ModelSpec
 from convgen.data.split import Split
 from convgen.errors import Error
+from convgen.graph.named import SOLE
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
 
 
 def with_shared_classes(splits: Sequence[Split], spec: ModelSpec) -> list[Split]:
     """Numbers the classes of all splits alike, by name, and as the model has learnt them if it has."""
+    if lacking := [(name, each) for each in splits for name in splits[0].by_output if name not in each.by_output]:
+        raise Error(f"{lacking[0][1].where} has no targets for {lacking[0][0]}, unlike {splits[0].where}")
+    names = splits[0].by_output or [SOLE]
+    numbered = {name: _numbered([each.of(name) for each in splits], spec.of(name)) for name in names}
+    return [split.with_outputs({name: numbered[name][at] for name in names}) for at, split in enumerate(splits)]
+
+
+def _numbered(splits: Sequence[Split], spec: ModelSpec) -> list[Split]:
     room = spec.output_shape[0] if splits[0].schema.kind == "labels" else spec.classes
     if len(spec.class_names) > room:
         raise Error(f"`class_names` has {len(spec.class_names)} names, but the model has room for {room}")

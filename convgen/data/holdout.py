@@ -92,6 +92,22 @@ def identities(split: Split, groups: Sequence[str | None] | None = None) -> Arra
 
     Samples that share any hash count as the same. The first column orders them.
     """
+    columns = _joint_hashes([*split.each_input.values()]) if split.by_input else _input_hashes(split)
+    if groups is not None:
+        named = _hashes(f"group {name}".encode(errors="replace") for name in groups)
+        columns.append(np.where([name is None for name in groups], columns[0], named))
+    return np.stack(columns, axis=1).astype(np.uint64) >> np.uint64(64 - 8 * _HASH_BYTES)
+
+
+def _joint_hashes(inputs: Sequence[Split]) -> list[Array]:
+    """All inputs together identify a sample. So does a sole image or signal, whatever flat values go with it."""
+    each = [_input_hashes(split) for split in inputs]
+    maps = [columns for split, columns in zip(inputs, each, strict=True) if split.inputs.ndim > 2]
+    joint = _hashes(np.stack([columns[0] for columns in each], axis=1))
+    return [*maps[0], joint] if len(maps) == 1 else [joint]
+
+
+def _input_hashes(split: Split) -> list[Array]:
     columns = [_value_hashes(split, np.float32)]  # the same whatever type the file has
     if split.inputs.itemsize > 4:
         exact = _value_hashes(split, np.float64)
@@ -100,10 +116,7 @@ def identities(split: Split, groups: Sequence[str | None] | None = None) -> Arra
         columns = [np.where(np.isin(columns[0], rounded[counts > 1]), exact, columns[0]), exact]
     if split.file_hashes is not None:  # an image's comes first, as it is the same at any input size
         columns.insert(0 if split.paths else len(columns), split.file_hashes[split.rows])
-    if groups is not None:
-        named = _hashes(f"group {name}".encode(errors="replace") for name in groups)
-        columns.append(np.where([name is None for name in groups], columns[0], named))
-    return np.stack(columns, axis=1).astype(np.uint64) >> np.uint64(64 - 8 * _HASH_BYTES)
+    return columns
 
 
 def _hashes(contents: Iterable[Array | bytes]) -> Array:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from math import prod
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args
@@ -147,6 +148,11 @@ class Schema:
     mask: MaskOptions = field(default_factory=MaskOptions)
     sketch: str = field(default="", compare=False)  # in an export, for `SampleRecord.sketch`
     version: int = VERSION  # weights go on reading their data by the rules that they were trained with
+    named: tuple[tuple[str, "Schema"], ...] = ()  # those of several inputs and outputs; the rest is the first output's
+
+    def of(self, name: str) -> "Schema":
+        """That of one input or output."""
+        return dict(self.named).get(name, Schema()) if name else replace(self, named=())
 
     def output_names(self, count: int) -> tuple[str, ...]:
         """A name for each of `count` classes or outputs: its own, or else its number."""
@@ -177,7 +183,8 @@ class Schema:
             stored = json.loads(text)
             if stored["version"] > VERSION:
                 raise Error("the data's description was written by a newer convgen. Upgrade convgen to read it")
-            return _from_fields(Schema(), stored)
+            named = tuple((str(name), _from_fields(Schema(), each)) for name, each in stored.get("named", ()))
+            return replace(_from_fields(Schema(), stored), named=named)
 
 
 def is_named(columns: tuple[str, ...]) -> bool:
@@ -232,6 +239,37 @@ class ModelSpec(DataSettings):
     is_imported: bool = False  # another tool trained the weights
     lacks_scaling: bool = False  # imported weights that are about to run on pixels in units that nobody has stated
     named_images: tuple[str, ...] = ()  # by `images=`: a table's inputs are looked up among these alone
+    # Of several inputs and several outputs, by name. The other fields are for the first output, and its `input_name`.
+    inputs: tuple[tuple[str, "ModelSpec"], ...] = ()
+    outputs: tuple[tuple[str, "ModelSpec"], ...] = ()
+    input_name: str = ""  # the input that an output lies on
+    output_name: str = ""  # what the model file calls the output, even a sole one
+    needs_targets: bool = True
+
+    def of(self, name: str) -> "ModelSpec":
+        """For reading one input or output."""
+        return (
+            dict(self.inputs + self.outputs)[name]
+            if name
+            else replace(self, inputs=(), outputs=(), known=self.known and self.known.of(""))
+        )
+
+    def changed(self, **values: Any) -> "ModelSpec":
+        """With these values for every input and output."""
+        return self._with_each(lambda _, spec: replace(spec, **values))
+
+    def knowing(self, known: Schema) -> "ModelSpec":
+        return replace(self._with_each(lambda name, spec: replace(spec, known=known.of(name))), known=known)
+
+    def for_output(self, name: str, spec: "ModelSpec") -> "ModelSpec":
+        """For reading one output's targets alone, as `spec` says."""
+        return replace(spec, inputs=self.inputs, outputs=((name, spec),) if name else ())
+
+    def _with_each(self, change: Callable[[str, "ModelSpec"], "ModelSpec"]) -> "ModelSpec":
+        inputs, outputs = (
+            tuple((name, change(name, each)) for name, each in side) for side in (self.inputs, self.outputs)
+        )
+        return replace(change("", self), inputs=inputs, outputs=outputs)
 
     @property
     def schema(self) -> Schema:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
-from convgen.data.arrays import as_inputs, as_numbers
+from convgen.data.arrays import as_inputs, as_numbers, described, keyed
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder, files_under
 from convgen.data.names import Part, Parts, counted, group_by, listed, natural_sorted, part_of
@@ -22,6 +22,7 @@ from convgen.data.reshaping import fit_to_model, with_inputs_as_targets
 from convgen.data.schema import ModelSpec, Schema, Unlabelled
 from convgen.data.split import Split
 from convgen.errors import Error, as_error
+from convgen.graph.named import SOLE
 from convgen.util.progress import note
 from convgen.util.system import with_slashes
 
@@ -122,12 +123,29 @@ def _find(top: Globs | Folder, spec: ModelSpec) -> Parts:
 
 
 def _from_arrays(source: object, spec: ModelSpec, where: str) -> Split:
-    if isinstance(source, np.ndarray) and spec.may_be_autoencoder:
-        inputs = as_inputs(source, spec.input_shape)
-        return with_inputs_as_targets(Split(inputs, inputs, where), spec)
+    if isinstance(source, np.ndarray) and spec.may_be_autoencoder and not (spec.inputs or spec.outputs):
+        samples = as_inputs(source, spec.input_shape)
+        return with_inputs_as_targets(Split(samples, samples, where), spec)
     if not isinstance(source, tuple | list) or len(source) != 2:
         raise Error(f"data must be a pair of arrays (x, y), a path or a name, not {type(source).__name__}")
-    return Split(as_numbers(source[0], "the inputs"), as_numbers(source[1], "the labels"), where, spec.schema)
+    specs = dict(spec.inputs) or {SOLE: spec}, dict(spec.outputs) or {SOLE: spec}
+    required = [name for name, each in specs[1].items() if each.needs_targets]
+    x = keyed(source[0], specs[0], "the inputs", label=spec.input_name)
+    y = keyed(source[1], specs[1], "the labels", label=spec.output_name, required=required)
+    inputs = {name: as_numbers(each, described("the inputs", name)) for name, each in x.items()}
+    outputs = {
+        name: Split(
+            inputs[specs[1][name].input_name if spec.inputs else SOLE],
+            as_numbers(each, described("the labels", name)),
+            where,
+            spec.schema.of(name),
+        )
+        for name, each in y.items()
+    }
+    like = next(iter(outputs.values()))
+    return Split.joined(
+        {name: replace(like, inputs=each, schema=spec.schema.of(name)) for name, each in inputs.items()}, outputs
+    )
 
 
 def _from_files(place: str, parts: Parts, spec: ModelSpec, wanted: tuple[Part, ...]) -> Split | None:
@@ -147,6 +165,7 @@ def _from_files(place: str, parts: Parts, spec: ModelSpec, wanted: tuple[Part, .
 
 def left_out(roots: Sequence[Path], splits: Sequence[Split]) -> list[str]:
     """A line for each kind of thing: what the splits left out of their files, and the other files under `roots`."""
+    splits = [each for split in splits for each in (split, *split.by_input.values(), *split.by_output.values())]
     lines = [line for split in splits for line in split.left_out]
     used = {*chain.from_iterable(chain(split.paths, split.other_files) for split in splits)}
     # Images that a table names lie in folders whose other files were perhaps meant too.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from math import prod
 from typing import Any, Protocol, TypeAlias
@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convgen.graph.builder import Builder
-from convgen.graph.expr import Expr, uniform
+from convgen.graph.expr import SAMPLES, Expr, as_expr, uniform
+from convgen.graph.named import SOLE, with_metric_names
 from convgen.graph.primitives import Position, StepInput
 from convgen.graph.tensor import SCALAR, Origin, Shape, Tensor
 
@@ -30,8 +31,9 @@ AUGMENTING = step_input("augmenting")  # 1 or 0
 FIRST_POSITION = step_input("first_position")  # where a rank's samples start in the whole batch
 POSITION = Tensor(Shape((), 1), Position(), Origin("input"), "position")
 SUM, LEAD = "accumulated", "lead"  # slots; see `Optimizer`
-PARTNERS = {"inputs": "partner_inputs", "targets": "partner_targets"}  # the arrays of the samples that are mixed in
+PARTNER = "partner_"  # in front of an array's name, it names that of the samples that are mixed in
 METRICS = ("loss", "weight", "correct", "judged")  # the fields of `Objective`, and their keys in checkpoints
+EXTRA_METRICS = ("mean_iou", "mae")  # which validation adds where they suit the targets
 
 
 def noise(stream: int) -> Expr:
@@ -89,10 +91,29 @@ class Objective:
     correct: Tensor  # how many predictions were right...
     judged: Tensor  # ...out of how many; 0 where there is no accuracy
     variables: tuple[Variable, ...] = ()
+    parts: Mapping[str, Objective] = field(default_factory=dict)  # those of several outputs, by their names
+
+    @staticmethod
+    def sum_of(parts: Mapping[str, Objective]) -> Objective:
+        """For all outputs. Only each of several has an accuracy."""
+        if SOLE in parts:
+            return parts[SOLE]
+        build, (total, *others) = Builder(Origin("loss")), (part.loss for part in parts.values())
+        loss, weight = build.map(sum(others, as_expr(total)), "sum"), build.map(SAMPLES, "weight")
+        variables = tuple(each for part in parts.values() for each in part.variables)
+        return Objective(loss, weight, build.map(0, "correct"), build.map(0, "judged"), variables, parts)
 
     @property
     def metrics(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in METRICS}
+        metrics = {name: getattr(self, name) for name in METRICS}
+        for name, part in self.parts.items():
+            metrics |= with_metric_names(name, part.metrics)
+        return metrics
+
+    def rewritten(self, new: Mapping[Tensor, Tensor]) -> Objective:
+        """After a pass has copied the graph of its metrics."""
+        own: dict[str, Any] = {name: new[getattr(self, name)] for name in METRICS}
+        return replace(self, **own, parts={name: part.rewritten(new) for name, part in self.parts.items()})
 
 
 class WeightGroup(Protocol):
@@ -146,7 +167,7 @@ class Network:
     """Everything that decides the generated code, apart from the machine."""
 
     name: str
-    output: Tensor
+    outputs: Mapping[str, Tensor]  # by their arrays' names
     variables: tuple[Variable, ...]  # in source order; without the objective's
     objective: Objective
     optimizer: Optimizer

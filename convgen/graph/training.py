@@ -5,21 +5,24 @@ from functools import partial
 from convgen.graph.builder import Builder, gradient
 from convgen.graph.flat_buffer import FlatBuffer
 from convgen.graph.module import Graph, Module
-from convgen.graph.network import LEAD, Kind, Network
+from convgen.graph.named import array_name
+from convgen.graph.network import LEAD, Kind, Network, Objective, step_input
 from convgen.graph.primitives import Map
 from convgen.graph.tensor import Origin, Tensor
 from convgen.graph.update import update
 
 TRAINING_STEP = ("gradients", "update")
+SHARE = "share"
 
 
 class TrainingModule(Module):
     """`gradients` fills the buffers `gradients` and `next_statistics`, and `update` applies them.
 
     So ranks can average the buffers in between. `gradients` and `evaluate` give the objective's metrics.
+    With `takes_shares`, the gradient of each of several outputs' losses is multiplied by a step input, its `SHARE`.
     """
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, *, takes_shares: bool = False) -> None:
         variables = (*network.variables, *network.objective.variables)
         self.weights = FlatBuffer.of("weights", (each for each in variables if each.kind is Kind.TRAINABLE))
         self.statistics = FlatBuffer.of("statistics", (each for each in variables if each.kind is Kind.STATISTIC))
@@ -30,13 +33,13 @@ class TrainingModule(Module):
 
         trained = network.mixed or network.objective
         writes = {part: each.next_value for each, part in self.next_statistics.parts.items() if each.next_value}
-        writes |= self.gradients_of(trained.loss)
+        writes |= self.gradients_of(_with_shares(trained) if takes_shares and trained.parts else trained.loss)
         leads = self.slots[LEAD].parts if LEAD in self.slots else {}
         ahead = {v.tensor: Builder(v.tensor.origin).map(v.tensor + lead, v.tensor.role) for v, lead in leads.items()}
         graphs = {
             "gradients": Graph(trained.metrics, writes, training=True, replacements={**network.augmented, **ahead}),
             "update": Graph(writes=self._with_statistics(new_weights), training=True),
-            "predict": Graph({"output": network.output}),
+            "predict": Graph(network.outputs),
             "evaluate": Graph(network.objective.metrics),
         }
         self.variables = variables = (*variables, *constants)
@@ -54,6 +57,11 @@ class TrainingModule(Module):
             new = self.next_statistics.tensor
             writes[self.statistics.tensor] = Builder(Origin("statistics")).tensor(new.shape, Map(new))
         return writes
+
+
+def _with_shares(objective: Objective) -> Tensor:
+    first, *others = (part.loss * step_input(array_name(SHARE, name)) for name, part in objective.parts.items())
+    return Builder(Origin("loss")).map(sum(others, first), "shared_sum")
 
 
 def _layout(*buffers: FlatBuffer) -> dict[Tensor, tuple[Tensor, ...]]:

@@ -1,7 +1,8 @@
 """The `.net` language: from a model file to its layers, settings and graph."""
 
-from convgen.language.definition import Definition, parse_model, read_model
+from convgen.language.definition import Definition
 from convgen.language.expansion import Layer
+from convgen.language.reading import parse_model, read_model
 from convgen.language.settings import Scaling, Settings
 from convgen.layers.losses import Loss
 

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from convgen.graph.named import SOLE
 from convgen.graph.network import Variable
 from convgen.graph.tensor import Origin
 from convgen.language import limits, syntax
 from convgen.language.binding import bind, checked_value, match_arguments, without_option
+from convgen.language.outputs import OUTPUT, check_name, output_name
 from convgen.language.scope import Closure, ExpansionState, Scope, described, misplaced_auto
 from convgen.language.source import ModelError, Span, nearest
 from convgen.language.syntax import Block, CallStatement, Expression, From, Labelled, Let, Repeat, Statement, Train
@@ -80,7 +82,10 @@ class _Frame:
 
 
 class Expansion:
-    """`lets` overrides the file's top-level `let`s. `frozen` has the names of the layers to freeze."""
+    """`lets` overrides the file's top-level `let`s. `frozen` has the names of the layers to freeze.
+
+    A sole input is called `input` whatever its label is, so a model with several must be expanded again as such.
+    """
 
     def __init__(
         self,
@@ -89,9 +94,15 @@ class Expansion:
         start: Span,
         frozen: Container[str] = (),
         masks: Sequence[Mask] = (),
+        *,
+        has_several_inputs: bool = False,
     ) -> None:
         self.layers: dict[str, Layer] = {}
-        self.context = ModelContext(masks=tuple(masks))
+        self.inputs: dict[str, Layer] = {}  # by their labels
+        self.outputs: dict[str, Value] = {}
+        self.context = ModelContext(masks=tuple(masks), has_several_inputs=has_several_inputs)
+        self._spans: dict[str, Span] = {}  # of the names of outputs, and of several inputs
+        self._labelled: set[str] = set()
         self.train: Train | None = None
         self._state = ExpansionState()
         self.scope = Scope(self._state)
@@ -102,7 +113,25 @@ class Expansion:
         _check_unused_code(statements, self.scope)
         if self._state.current is None:
             raise ModelError(start, "the model has no layers", _INPUT_HINT)
-        self.output = self._state.current
+        self._check_ends(self._state.current)
+        self.outputs = self.outputs or {SOLE: self._state.current}
+
+    def _check_ends(self, last: Value) -> None:
+        ends = {each.name for each in self.outputs.values()} or {last.name}
+        if last.name not in ends and last.name not in self._labelled:
+            message = "the last layer gives no output, as other branches end in `output`"
+            raise ModelError(self.layers[last.name].span, message, "name it too: `output NAME`")
+        for layer in reversed(self.layers.values()):
+            ends.update(layer.inputs if layer.name in ends else ())
+        for name, layer in self.inputs.items():
+            if layer.name not in ends:
+                hint = "label it, and join its branch with `concat`, `add` or `map`; `from` returns to an earlier label"
+                raise ModelError(layer.span, f"no output depends on the input `{name}`", hint)
+
+    def _claim(self, name: str, span: Span) -> str:
+        check_name(name, span, self._spans)
+        self._spans[name] = span
+        return name
 
     def _run(self, body: Sequence[Statement], frame: _Frame) -> None:
         scope = frame.scope
@@ -123,6 +152,7 @@ class Expansion:
                 case Labelled(span, label, inner):
                     self._apply(inner, frame, label.text)
                     scope.define(label, self._current(span))
+                    self._labelled.add(self._current(span).name)
                 case CallStatement() | From() | Repeat():
                     self._apply(statement, frame, None)
 
@@ -136,6 +166,8 @@ class Expansion:
             self._state.current = checked_value(frame.scope, action.label, "from", LABEL, "from label")
         elif isinstance(action, Repeat):
             self._repeat(action, frame)
+        elif _is_output(action, frame.scope):
+            self.outputs[self._claim(output_name(action, frame.scope), action.span)] = self._current(action.span)
         else:
             callee = _callee(action, frame.scope)
             call, frame = _with_rate_scale(action, callee, frame)
@@ -191,19 +223,19 @@ class Expansion:
             message = f"the model is past the limit of {limits.LAYERS:,} layers"
             raise ModelError(call.span, message, "check the counts of the `repeat`s")
         is_input = signature.name == "input"
-        if is_input and self.layers:
-            raise ModelError(call.span, "a model has only one `input`", "label the first, and return to it with `from`")
+        is_sole_input = is_input and not self.inputs and not self.context.has_several_inputs
+        if is_input and self.context.has_several_inputs:
+            self._claim(name, call.span)
         sources = () if is_input else (self._current(call.span),)
         bound = bind(frame.scope, call, signature)
-        key = frame.sharing and (frame.sharing[0], name.removeprefix(frame.sharing[1]))
+        key = (frame.sharing[0], name.removeprefix(frame.sharing[1])) if frame.sharing and not is_input else None
         owner = self.layers[self._owners[key]] if key in self._owners else None
         if owner and (owner.kind != signature.name or owner.variables[0].rate_scale != frame.rate_scale):
             message = f"this layer shares the weights of {owner.name}, which is of another kind or `lr_scale`"
             raise ModelError(call.span, message, "give every use of a shared block the same arguments")
         if (owner.name if owner else name) in self._frozen:
             bound = replace(bound, call=replace(bound.call, arguments={**bound.call.arguments, "frozen": True}))
-        # The input's variables keep their names whatever its label is.
-        origin = Origin("input" if is_input else name, call.text, call.span.line, kind=signature.name)
+        origin = Origin("input" if is_sole_input else name, call.text, call.span.line, kind=signature.name)
         shared = {each.name.removeprefix(f"{owner.name}."): each for each in owner.variables} if owner else None
         ctx = LayerContext(origin, self.context, shared=shared)
         try:
@@ -226,6 +258,7 @@ class Expansion:
             self._owners[key] = name
         layer = Layer(origin.name, origin.kind, arguments, inputs, output, variables, ctx.geometry, call.span)
         self.layers[layer.name] = replace(layer, owner=owner.name) if owner else layer
+        self.inputs |= {name: layer} if is_input else {}
         self._state.current = output
 
     def _shapes_up_to(self, value: Value) -> str:
@@ -238,7 +271,7 @@ class Expansion:
             layer = previous
         if len(changes) > _SHAPES_SHOWN:
             changes[_SHAPES_SHOWN:] = ["..."]
-        return "the shapes so far: " + " -> ".join([f"{format_shape(layer.shape)} (input)", *reversed(changes)])
+        return "the shapes so far: " + " -> ".join([f"{format_shape(layer.shape)} ({layer.name})", *reversed(changes)])
 
 
 def _with_rate_scale(call: CallStatement, callee: Closure | Signature, frame: _Frame) -> tuple[CallStatement, _Frame]:
@@ -263,10 +296,15 @@ def _check_unused_code(statements: Sequence[Statement], scope: Scope) -> None:
     everything = list(_walk(statements))
     names = [each.name for each in everything if isinstance(each, Let | Block)]
     names += [name for each in everything if isinstance(each, Block) for name, _ in each.parameters]
-    defined = {name.text.lower() for name in names}
+    defined = {OUTPUT, *(name.text.lower() for name in names)}
     for statement in everything:
         if isinstance(statement, CallStatement) and statement.name.text.lower() not in defined:
             _callee(statement, scope)
+
+
+def _is_output(call: CallStatement, scope: Scope) -> bool:
+    """As with a layer, a block of the user's by that name comes first."""
+    return call.name.text.lower() == OUTPUT and not isinstance(scope.meaning(call.name.text), Closure | Symbol)
 
 
 def _callee(call: CallStatement, scope: Scope) -> Closure | Signature:
@@ -284,7 +322,7 @@ def _callee(call: CallStatement, scope: Scope) -> Closure | Signature:
     if call.name.text.lower() in LAYERS:
         return LAYERS[call.name.text.lower()]
     if isinstance(symbol, Symbol) and symbol.meaning is None:
-        hint = nearest(symbol.text, [*LAYERS, *scope.visible(Closure, Symbol), *syntax.STATEMENT_KEYWORDS])
+        hint = nearest(symbol.text, [*LAYERS, OUTPUT, *scope.visible(Closure, Symbol), *syntax.STATEMENT_KEYWORDS])
         fallback = f"training settings go in `train {{ ... }}`, and the layers are {', '.join(LAYERS)}"
         raise ModelError(call.name.span, f"unknown layer `{symbol}`", hint or fallback)
     is_label = isinstance(symbol, Symbol)

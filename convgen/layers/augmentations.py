@@ -4,7 +4,7 @@ Geometric transforms compose into one grid sample, which also applies to targets
 and change only the input. A 1-D signal is treated as an image of one row, and a volume as a stack of images.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from math import log, prod, radians, tan, tau
@@ -16,9 +16,9 @@ from convgen.errors import Error
 from convgen.graph import expr
 from convgen.graph.builder import Builder
 from convgen.graph.expr import CHANNEL, Expr, Operand, as_expr, clamp_max, cos, exp, floor, power, select, sin, sqrt
-from convgen.graph.network import AUGMENTING, PARTNERS, Objective, noise, step_input
+from convgen.graph.network import AUGMENTING, PARTNER, Objective, noise, step_input
 from convgen.graph.primitives import GridSample, Input, Over
-from convgen.graph.tensor import Origin, Shape, Tensor, ancestry, copies_reading
+from convgen.graph.tensor import Origin, Shape, Tensor, copies_reading
 from convgen.layers.arguments import (
     ArgType,
     Count,
@@ -34,6 +34,7 @@ from convgen.layers.arguments import (
 )
 from convgen.layers.context import Mask, graph_shape
 from convgen.layers.ensembling import Direction
+from convgen.layers.losses import Form, Loss
 from convgen.layers.signature import Call, Registry
 
 AUGMENTATIONS = Registry()
@@ -161,35 +162,53 @@ def augmenter_for(calls: Sequence[Call], shape: tuple[int, ...]) -> Augmenter:
     return aug
 
 
+class AugmentedInput(NamedTuple):
+    raw: Tensor
+    shape: tuple[int, ...]
+    scaling: InputScaling
+
+
 def augmented(
-    aug: Augmenter, inputs: Tensor, scaling: InputScaling, objective: Objective, *, is_map: bool, interpolates: bool
+    aug: Augmenter, inputs: Sequence[AugmentedInput], loss: Loss, output_shapes: Mapping[str, tuple[int, ...]]
 ) -> tuple[dict[Tensor, Tensor], Objective | None]:
     """Maps the input and target tensors to their augmented replacements, and gives the objective of mixed samples.
 
-    `is_map` says that the targets cover the input, and `interpolates` that they may be blended as they move.
+    Inputs and targets with as many axes as `aug.shape` move together. Only inputs of that very shape change colour.
     """
-    build, targets = aug.build, next(each for each in ancestry([objective.loss]) if each.op == Input("targets"))
+    build, new, mixed = aug.build, {}, {}
+    blend, box_share = _MIXING_INPUTS["blend"], _MIXING_INPUTS["box_share"]
 
-    def sample_from(raw: Tensor) -> Tensor:
-        sample = aug.warp(raw, interpolate=True)
-        for transform in aug.photometric:
-            sample = build.map(transform(sample, scaling))
+    def is_map(shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(aug.shape) > 1
+
+    def partner_of(own: Tensor, role: str) -> Tensor:
+        assert isinstance(own.op, Input)
+        return build.tensor(own.shape, Input(PARTNER + own.op.name), role)
+
+    def sample_from(raw: Tensor, like: AugmentedInput) -> Tensor:
+        sample = aug.warp(raw, interpolate=True) if is_map(like.shape) else raw
+        for transform in aug.photometric if like.shape == aug.shape else ():
+            sample = build.map(transform(sample, like.scaling))
         return sample
 
-    def moved(raw: Tensor) -> Tensor:
-        return aug.warp(raw, interpolates) if is_map else raw
-
-    new, mixed = {inputs: sample_from(inputs), targets: moved(targets)}, None
-    if aug.mixers:
-        other_inputs = build.tensor(inputs.shape, Input(PARTNERS["inputs"]), "partner")
-        other_targets = build.tensor(targets.shape, Input(PARTNERS["targets"]), "partner_target")
-        partner, blend = sample_from(other_inputs), _MIXING_INPUTS["blend"]
-        sample, new[other_targets] = aug.pasted(new[inputs], partner), moved(other_targets)
-        new[inputs] = build.map(sample + (partner - sample) * blend, "mixed")
-        if is_map:
-            new[targets] = build.map(aug.pasted(new[targets], new[other_targets]), "mixed_target")
-        mixed = _mixed(objective, targets, other_targets, blend if is_map else blend + _MIXING_INPUTS["box_share"])
-    return {old: tensor for old, tensor in new.items() if tensor is not old}, mixed
+    for each in inputs:
+        new[each.raw] = own = sample_from(each.raw, each)
+        if aug.mixers:
+            partner = sample_from(partner_of(each.raw, "partner"), each)
+            is_pasted = len(each.shape) == len(aug.shape)
+            sample, share = (aug.pasted(own, partner), blend) if is_pasted else (own, blend + box_share)
+            new[each.raw] = build.map(sample + (partner - sample) * share, "mixed")
+    for name, part in loss.by_output.items():
+        targets, moves = part.targets, is_map(output_shapes[name])
+        interpolates = part.form is not Form.CLASSES and part.ignore is None
+        new[targets] = aug.warp(targets, interpolates) if moves else targets
+        if aug.mixers:
+            others = partner_of(targets, "partner_target")
+            if moves:
+                new[others] = aug.warp(others, interpolates)
+                new[targets] = build.map(aug.pasted(new[targets], new[others]), "mixed_target")
+            mixed[name] = _mixed(part.objective, targets, others, blend if moves else blend + box_share)
+    return {old: tensor for old, tensor in new.items() if tensor is not old}, Objective.sum_of(mixed) if mixed else None
 
 
 def _mixed(objective: Objective, targets: Tensor, others: Tensor, share: Expr) -> Objective:

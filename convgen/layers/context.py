@@ -9,6 +9,7 @@ import numpy as np
 
 from convgen.graph.builder import Builder
 from convgen.graph.expr import Expr, Operand
+from convgen.graph.named import array_name
 from convgen.graph.network import Array, Kind, Variable, noise
 from convgen.graph.primitives import Input, Stored
 from convgen.graph.tensor import Origin, Shape, Tensor, per_channel
@@ -94,8 +95,8 @@ class ModelContext:
     """State shared by a model's layers. Settings may come last in a file, so only an `InitFunction` may read them."""
 
     init: Initializer = field(default_factory=Initializer)
-    input_mean: tuple[float, ...] = (0.0,)
-    input_std: tuple[float, ...] = (1.0,)
+    scalings: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = field(default_factory=dict)  # by input layer
+    has_several_inputs: bool = False
     noise_streams: int = 0
     coefficients: int = 0
     masks: tuple[Mask, ...] = ()  # that training puts on features of sound
@@ -169,11 +170,11 @@ def filled(length: int, value: float) -> InitFunction:
 
 @LAYERS
 def input_(ctx: LayerContext, shape: UserShape, *, rate: Rate | None = None) -> Value:
-    """The first layer: `CxDxHxW`, `CxHxW`, `CxL` or `F`, scaled as `normalize` says. With a `rate`, it is sound."""
+    """Starts a branch: `CxDxHxW`, `CxHxW`, `CxL` or `F`, scaled as `normalize` says. With a `rate`, it is sound."""
     if rate and len(shape) != 2:
         raise StatementError("sound has channels and a length", f"for a second of it, write `1x{rate}`", "shape")
-    channels, model = shape[0], ctx.model
-    raw = ctx.build.tensor(graph_shape(shape), Input("inputs"), "raw")
-    mean = ctx.channel_variable("mean", channels, Kind.FIXED, lambda _: np.full(channels, model.input_mean))
-    std = ctx.channel_variable("std", channels, Kind.FIXED, lambda _: np.full(channels, model.input_std))
+    channels, model, name = shape[0], ctx.model, ctx.origin.name
+    raw = ctx.build.tensor(graph_shape(shape), Input(array_name("inputs", name * model.has_several_inputs)), "raw")
+    mean = ctx.channel_variable("mean", channels, Kind.FIXED, lambda _: np.full(channels, model.scalings[name][0]))
+    std = ctx.channel_variable("std", channels, Kind.FIXED, lambda _: np.full(channels, model.scalings[name][1]))
     return Value(ctx.build.map((raw - mean) / std), shape, rate=rate)

@@ -8,8 +8,7 @@ from typing import Literal, TypeAlias
 
 from convgen.graph.builder import Builder
 from convgen.graph.geometry import selection
-from convgen.graph.primitives import Input
-from convgen.graph.tensor import Origin, Tensor, ancestry, copies_reading
+from convgen.graph.tensor import Origin, Tensor, copies_reading
 from convgen.layers.arguments import StatementError, format_shape
 from convgen.layers.context import Value
 
@@ -25,10 +24,12 @@ def mirrorings(direction: Direction | None, shape: tuple[int, ...]) -> list[tupl
     return [each for count in range(1, len(axes) + 1) for each in combinations(axes, count)]
 
 
-def averaged_over(views: Sequence[tuple[int, ...]], scores: Value, rank: int) -> Tensor:
-    """What stands in for `scores`. A map, which must have the input's `rank` spatial axes, is flipped back."""
-    if len(scores.spatial) not in (0, rank):
-        message = f"`tta` cannot flip the {format_shape(scores.shape)} output back, as the input is {rank}-D"
+def averaged_over(
+    views: Sequence[tuple[int, ...]], inputs: Sequence[Tensor], scores: Sequence[Value], rank: int
+) -> list[Tensor]:
+    """What stands in for each of `scores`. A map, which must have the inputs' `rank` spatial axes, is flipped back."""
+    if misfit := next((each for each in scores if len(each.spatial) not in (0, rank)), None):
+        message = f"`tta` cannot flip the {format_shape(misfit.shape)} output back, as the input is {rank}-D"
         raise StatementError(message, "it takes a flat output, or a map that covers the input")
     build = Builder(Origin("tta"))
 
@@ -37,8 +38,12 @@ def averaged_over(views: Sequence[tuple[int, ...]], scores: Value, rank: int) ->
         matrices = [selection(size, range(size)[:: -1 if axis in axes else 1]) for axis, size in sizes]
         return build.resample(tensor, matrices, "flipped") if tensor.shape.spatial else tensor
 
-    own = scores.tensor
-    raw = next(each for each in ancestry([own]) if isinstance(each.op, Input))
-    others = [flipped(copies_reading([own], {raw: flipped(raw, axes)})[own], axes) for axes in views]
-    mean = build.map(reduce(add, others, own) * (1 / (1 + len(views))), "mean")
-    return build.by_mode(training=own, evaluation=mean)
+    def seen(axes: tuple[int, ...]) -> list[Tensor]:
+        copies = copies_reading(tensors, {raw: flipped(raw, axes) for raw in inputs})
+        return [flipped(copies[each], axes) for each in tensors]
+
+    tensors = [each.tensor for each in scores]
+    means = (
+        build.map(reduce(add, each) * (1 / len(each)), "mean") for each in zip(tensors, *map(seen, views), strict=True)
+    )
+    return [build.by_mode(training=own, evaluation=mean) for own, mean in zip(tensors, means, strict=True)]

@@ -13,6 +13,7 @@ import numpy as np
 from convgen.graph import expr
 from convgen.graph.expr import CHANNEL, SAMPLES, Expr, Operand, clamp_max, clamp_min, equal, exp, log, select
 from convgen.graph.network import Kind
+from convgen.graph.passes.autodiff import differentiate
 from convgen.graph.primitives import Over
 from convgen.graph.tensor import Tensor
 from convgen.layers import activations
@@ -230,7 +231,9 @@ def huber(
 
 
 @LOSSES
-def contrastive(ctx: LayerContext, output: Value, form: Form, /, margin: Positive = 1.0) -> Loss:
+def contrastive(
+    ctx: LayerContext, output: Value, form: Form, /, margin: Positive = 1.0, *, ignore: Ignored | None = None
+) -> Loss:
     """For a distance `d`: `d ** 2` where the target is 1, for alike, and `max(margin - d, 0) ** 2` where it is 0."""
     if output.channels != 1:
         message = f"`contrastive` takes one distance, but the model gives {format_shape(output.shape)}"
@@ -240,7 +243,7 @@ def contrastive(ctx: LayerContext, output: Value, form: Form, /, margin: Positiv
     def term(target: Expr) -> Expr:
         return target * power(distance, 2) + (1 - target) * power(clamp_min(margin - distance, 0), 2)
 
-    return Targets(ctx, output, Form.VALUES, None).mean(term, hit=_sign_hit(margin / 2 - distance))
+    return Targets(ctx, output, Form.VALUES, ignore).mean(term, hit=_sign_hit(margin / 2 - distance))
 
 
 def _formula_loss(
@@ -261,7 +264,13 @@ def _formula_loss(
         given = {"prediction": output.tensor, "target": target}
         return expanded(formula, ctx.build, lambda leaf: leaf.tensor if isinstance(leaf, Value) else given[leaf])
 
-    return targets.mean(term)
+    loss = targets.mean(term)
+    if not differentiate(loss.objective.loss, [each.tensor for each in (output, *labels)]):
+        hint = (
+            "a comparison gives only 0 or 1, so use the prediction's value too, as in `(max(target - prediction, 0))`"
+        )
+        raise StatementError("this loss has no gradient, so nothing would be learnt", hint, "formula")
+    return loss
 
 
 FORMULA_LOSS = Signature("formula", _formula_loss)

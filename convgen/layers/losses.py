@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 from math import isnan
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 from convgen.graph import expr
 from convgen.graph.builder import Builder, batch_count
 from convgen.graph.expr import CHANNEL, Expr, Operand, equal, select
+from convgen.graph.named import SOLE, array_name
 from convgen.graph.network import Objective, Variable
 from convgen.graph.primitives import Input
 from convgen.graph.tensor import Origin, Shape, Tensor, ancestry, copies_reading
@@ -42,10 +43,35 @@ class Loss:
     activation: Activation | None = None  # which makes probabilities of the output, unless the model ends in it
     name: str = ""
     arguments: Mapping[str, Any] = field(default_factory=dict)
+    parts: Mapping[str, "Loss"] = field(default_factory=dict)  # of several outputs; see `sum_of`
+
+    @staticmethod
+    def sum_of(parts: Mapping[str, "Loss"]) -> "Loss":
+        """For all outputs that are trained. With several, only its objective and name are not the first one's."""
+        if SOLE in parts:
+            return parts[SOLE]
+        objective = Objective.sum_of({name: part.objective for name, part in parts.items()})
+        name = " + ".join(f"{part.name} ({name})" for name, part in parts.items())
+        return replace(next(iter(parts.values())), objective=objective, name=name, parts=parts)
+
+    @property
+    def by_output(self) -> Mapping[str, "Loss"]:
+        return self.parts or {SOLE: self}
 
     @property
     def targets(self) -> Tensor:
-        return next(each for each in ancestry([self.objective.loss]) if each.op == Input("targets"))
+        inputs = (each for each in ancestry([self.objective.loss]) if isinstance(each.op, Input))
+        return next(each for each in inputs if cast(Input, each.op).name.startswith("targets"))
+
+    def for_output(self, name: str) -> "Loss":
+        """It reads the targets of that output."""
+        if not name:
+            return self
+        targets = self.targets
+        renamed = {targets: replace(targets, op=Input(array_name("targets", name)))}
+        return replace(
+            self, objective=self.objective.rewritten(copies_reading(self.objective.metrics.values(), renamed))
+        )
 
     @property
     def has_accuracy(self) -> bool:
@@ -63,13 +89,22 @@ class LossChoice(Call):
 
     weight: float = 1
     others: tuple["LossChoice", ...] = ()
+    on: str = SOLE  # the output's name
 
     @property
     def terms(self) -> tuple["LossChoice", ...]:
         return replace(self, others=()), *self.others
 
+    def of(self, output: str) -> "LossChoice | None":
+        """The lines for one output."""
+        own = [term for term in self.terms if term.on == output]
+        return replace(own[0], others=tuple(own[1:])) if own else None
+
     def __str__(self) -> str:
-        return "; ".join(Call.__str__(each) + f" weight={each.weight}" * (each.weight != 1) for each in self.terms)
+        return "; ".join(
+            Call.__str__(each) + f" on={each.on}" * bool(each.on) + f" weight={each.weight}" * (each.weight != 1)
+            for each in self.terms
+        )
 
 
 def weighted_sum(losses: Sequence[Loss], weights: Sequence[float]) -> Loss:

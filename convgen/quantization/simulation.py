@@ -32,13 +32,11 @@ class _Simulated(Definition):
         objectives = {name: each for name, each in vars(network).items() if isinstance(each, Objective)}
         metrics = [tensor for objective in objectives.values() for tensor in objective.metrics.values()]
         nexts = [each.next_value for each in network.variables if each.next_value]
-        new = rewrite([network.output, *metrics, *nexts], self._rounded)
-        changed: dict[str, Any] = {
-            name: replace(objective, **{metric: new[tensor] for metric, tensor in objective.metrics.items()})  # type: ignore[arg-type]
-            for name, objective in objectives.items()
-        }
+        new = rewrite([*network.outputs.values(), *metrics, *nexts], self._rounded)
+        changed: dict[str, Any] = {name: objective.rewritten(new) for name, objective in objectives.items()}
+        changed["outputs"] = {name: new[tensor] for name, tensor in network.outputs.items()}
         variables = tuple(replace(v, next_value=new[v.next_value]) if v.next_value else v for v in network.variables)
-        return replace(network, output=new[network.output], variables=variables, **changed)
+        return replace(network, variables=variables, **changed)
 
     def _rounded(self, old: Tensor, tensor: Tensor) -> Tensor:
         if old not in self.steps:
@@ -55,7 +53,7 @@ def simulated(definition: Definition, rounding: Rounding, schedule: Schedule) ->
     steps: dict[Tensor, tuple[Operand, int, int]] = {
         points[name]: (each.scale, LOWEST - each.zero_point, HIGHEST - each.zero_point)
         for name, each in rounding.activations.items()
-        if points[name] is not definition.output.tensor or not definition.output.activation
+        if not any(points[name] is output.tensor and output.activation for output in definition.outputs.values())
     }
     for kernel in (each for each in definition.variables if each.name in rounding.weights):
         values = np.broadcast_to(rounding.weights[kernel.name], kernel.shape)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from math import ceil
 
+from convgen.graph.named import SOLE
 from convgen.graph.network import Kind
 from convgen.graph.primitives import Conv
 from convgen.graph.tensor import ancestry
@@ -43,6 +44,11 @@ def summary_lines(definition: Definition, memory: Callable[[], int] | None = Non
     frozen = layers.parameters - sum(each.size for each in definition.variables if each.kind is Kind.TRAINABLE)
     yield from table(HEADINGS, layers.rows, TEXT_COLUMNS)
     yield ""
+    if SOLE not in definition.outputs:
+        ends = (
+            f"{name} ({format_shape(value.shape)}, from {value.name})" for name, value in definition.outputs.items()
+        )
+        yield f"Outputs: {', '.join(ends)}"
     yield f"Parameters: {layers.parameters:,}" + (f", of which {frozen:,} are frozen" if frozen else "")
     yield f"FLOPs: {layers.flops:,} to predict one sample, in convolutions and dense layers"
     if memory:
@@ -89,7 +95,7 @@ def _dropped_pixels(layers: dict[str, Layer]) -> _Warnings:
 
 
 def _unused_branches(definition: Definition) -> _Warnings:
-    used = {definition.output.name, *(name for layer in definition.layers for name in layer.inputs)}
+    used = {*map(str, definition.outputs.values()), *(name for layer in definition.layers for name in layer.inputs)}
     for term in definition.settings.loss.terms if definition.settings.loss else ():
         used.update(map(str, leaves(term.arguments.get("formula", 0.0))))
     for layer in definition.layers:
@@ -108,7 +114,11 @@ def _double_softmax(definition: Definition, layers: dict[str, Layer]) -> _Warnin
             yield layer, f"{layer.name} is {which}, after {earlier.name}; it flattens them, so remove one"
         if latest := layer if layer.kind in ("softmax", "sigmoid") else earlier:
             producers[layer.name] = latest
-    loss = definition.loss_for(None)
-    last, applied = producers.get(definition.output.name), loss.activation
-    if last and applied and not definition.output.logits(applied):
-        yield last, f"`{loss.name}` would take the output of {last.name} for logits; end the model in one `{applied}`"
+    for name, loss in definition.loss_for(None).by_output.items():
+        output = definition.outputs[name]
+        last, applied = producers.get(output.name), loss.activation
+        if last and applied and not output.logits(applied):
+            yield (
+                last,
+                f"`{loss.name}` would take the output of {last.name} for logits; end the model in one `{applied}`",
+            )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from convgen.errors import Error, reported_as
+from convgen.graph.named import SOLE, metric_name
 from convgen.graph.network import METRICS
 from convgen.runs.history import Epoch, Log
 from convgen.runs.weights import Provenance, first_non_finite, read_tensors, write_tensors
@@ -17,7 +18,7 @@ from convgen.state.model_state import SLOT_PREFIX
 from convgen.util.files import stored_fields
 
 FORMAT_VERSION = 1
-_METADATA_KEY, _METRICS_KEY = "convgen.checkpoint", "tally"
+_METADATA_KEY, _METRICS_KEY, _OUTPUTS_KEY = "convgen.checkpoint", "tally", "outputs"
 LOG_TENSOR = "log/metrics.jsonl"  # a tensor, as a header's size is limited
 LOG_FILE = "metrics.jsonl"
 LOG_TAIL = 32_768  # bytes. A checkpoint leaves what comes before them to LOG_FILE, or saving would take ever longer.
@@ -129,7 +130,8 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     position, log_start = dict(vars(checkpoint.position)), max(0, checkpoint.log.size - LOG_TAIL)
     metrics = position.pop("metrics")
     metadata = checkpoint.config.to_fields() | {
-        "position": position | {_METRICS_KEY: {name: metrics.total(name) for name in METRICS}},
+        "position": position | {_METRICS_KEY: {name: metrics.total(name) for name in metrics.sums}},
+        _OUTPUTS_KEY: [*metrics.parts],  # in their order
         "optimizer_steps": checkpoint.optimizer_steps,
         "is_best": checkpoint.is_best,
         "log_start": log_start,
@@ -145,7 +147,8 @@ def read_checkpoint(path: Path, *, with_log: bool = False) -> Checkpoint:
     with stored_fields(metadata, path, FORMAT_VERSION) as fields:
         counts = dict(fields["position"])
         sums = counts.pop(_METRICS_KEY)
-        position = Progress(**counts, metrics=RunningMetrics({name: sums[name] for name in METRICS}))
+        names = [metric_name(output, name) for output in (SOLE, *fields.get(_OUTPUTS_KEY, ())) for name in METRICS]
+        position = Progress(**counts, metrics=RunningMetrics({name: sums[name] for name in names}))
         tail = tensors.pop(LOG_TENSOR).tobytes()
         log = _whole_log(path.with_name(LOG_FILE), fields, tail) if with_log else Log()
         config, steps = RunConfig.from_fields(fields), int(fields["optimizer_steps"])

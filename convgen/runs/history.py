@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from zlib import crc32
@@ -21,14 +22,11 @@ class Epoch:
 
     @property
     def metrics(self) -> dict[str, float | None]:
-        validation = self.validation
+        validation = self.validation.metrics if self.validation else dict.fromkeys(("loss", "accuracy"))
         return {
             "epoch": self.number,
-            "loss": self.training.loss,
-            "accuracy": self.training.accuracy,
-            "val_loss": validation.loss if validation else None,
-            "val_accuracy": validation.accuracy if validation else None,
-            **({f"val_{name}": value for name, value in validation.extras.items()} if validation else {}),
+            **self.training.metrics,
+            **{f"val_{name}": value for name, value in validation.items()},
             "lr": self.rate,
             "seconds": self.seconds,
             "samples_per_second": self.samples_per_second,
@@ -46,9 +44,15 @@ class Epoch:
         def number(name: str) -> float:
             return math.inf if fields[name] is None else float(fields[name])
 
-        extras = {name: number(f"val_{name}") for name in EXTRAS if f"val_{name}" in fields}
-        validation = Score(number("val_loss"), fields["val_accuracy"], extras) if validated else None
-        training = Score(number("loss"), fields["accuracy"])
+        def score(prefix: str, outputs: Sequence[str] = ()) -> Score:
+            extras = {name: number(prefix + name) for name in EXTRAS if prefix + name in fields}
+            parts = {name: score(f"{prefix}{name}_") for name in outputs}
+            return Score(number(f"{prefix}loss"), fields.get(f"{prefix}accuracy"), extras, parts)
+
+        outputs = [
+            name.removesuffix("_loss") for name in fields if name.endswith("_loss") and not name.startswith("val_")
+        ]
+        training, validation = score("", outputs), score("val_", outputs) if validated else None
         return Epoch(fields["epoch"], training, validation, *map(number, ("lr", "seconds", "samples_per_second")))
 
     def __str__(self) -> str:

@@ -17,6 +17,7 @@ from convgen.data.names import listed
 from convgen.data.schema import Schema
 from convgen.data.sources import absolute_source
 from convgen.errors import Error, as_error
+from convgen.graph.named import Named
 from convgen.graph.network import Variable
 from convgen.language import Definition, Settings, parse_model
 from convgen.runtime.engine import Array
@@ -37,7 +38,7 @@ class Provenance:
     lets: Mapping[str, Any]
     settings: Mapping[str, Any]  # only the overridden ones
     schema: Schema = field(default_factory=Schema)
-    class_labels: bool | None = None  # whether it was trained on class numbers, which may decide its loss
+    class_labels: Named[bool | None] = None  # whether it was trained on class numbers, which may decide its loss
     places: Mapping[str, str] = field(default_factory=dict)  # where the paths in `text` led
     samples: SampleRecord | None = field(default_factory=SampleRecord)  # None if it was saved without one
     rounds_on_cpu: bool = True  # False if it was saved when a CPU ran `precision bfloat16` as float32

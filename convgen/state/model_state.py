@@ -11,24 +11,26 @@ from numpy.typing import ArrayLike
 
 from convgen import pipeline
 from convgen.backends.common.build_request import BuildRequest
-from convgen.data.arrays import TargetRule, are_class_labels, as_inputs, as_numbers
-from convgen.data.reshaping import from_one_hot
+from convgen.data.arrays import as_named_inputs, as_numbers, described, keyed, rows_of
 from convgen.data.split import Split
 from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from convgen.errors import Error
 from convgen.graph.module import Graph, Module
+from convgen.graph.named import SOLE, Named, array_name, first
 from convgen.graph.network import LEAD, Kind, Variable
 from convgen.graph.tensor import Tensor
-from convgen.graph.training import TRAINING_STEP, TrainingModule
-from convgen.language import Definition, Loss
-from convgen.layers.losses import Form
+from convgen.graph.training import SHARE, TRAINING_STEP, TrainingModule
+from convgen.language import Definition
 from convgen.runtime.engine import ROUNDED_PRODUCTS, Array, BuildOptions, Engine, Precision
 from convgen.runtime.interface import Interface
 from convgen.state.metrics import RunningMetrics
+from convgen.state.tasks import Task, Tasks
 from convgen.state.time_slicer import TimeSlicer
 from convgen.state.variables import VariableStore
 from convgen.util.arithmetic import ceil_div
 from convgen.util.cores import usable_cores
+
+__all__ = ["SLOT_PREFIX", "ModelState", "Stream", "Task"]
 
 MAX_THREADS = 1024
 SLOT_PREFIX = "optimizer/"
@@ -44,14 +46,6 @@ class Stream(IntEnum):
     SHUFFLE = 2
     HOLD_OUT = 3
     MIXING = 4
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """A loss, and the targets that it takes."""
-
-    loss: Loss
-    rule: TargetRule
 
 
 @dataclass(frozen=True)
@@ -94,24 +88,31 @@ class ModelState:
         self.saved_variables = tuple(each for each in definition.variables if each.kind is not Kind.CONSTANT)
         self.trainable = tuple(each for each in definition.variables if each.kind is Kind.TRAINABLE)
         self.steps = 0
-        self.class_labels: bool | None = None  # whether it was trained on class numbers; None until it is trained
+        self.class_labels: Named[bool | None] = (
+            None  # whether it was trained on class numbers; None until it is trained
+        )
         self.scaling_is_unknown = False  # the weights were imported with no input scaling
         self.scaling_is_settled = False  # the weights were loaded or trained with it, so it is not learnt again
         self.has_given_weights = False  # loaded, not from its initialisers
-        self.input_shape, self.output_shape = definition.input_shape, definition.output_shape
+        self.input_shapes, self.output_shapes = definition.input_shapes, definition.output_shapes
         self._optimizer, self.augmenter = self.settings.update_rule(), definition.augmenter()
         self.variables = VariableStore(definition, self.precision, partial(self.random, Stream.WEIGHTS))
         self.read, self._writes = self.variables.read, 0
-        self._tasks: dict[tuple[str, Form, float | None], Task] = {}
-        self._void: int | None = None
-        self._task_by_shape: dict[tuple[int, ...], Task] = {}
+        self._tasks = Tasks(definition)
         self._build: _Build | None = None
         self._larger: _Build | None = None
         self._planned_inputs: dict[int, Array] = {}
         self._slicer = TimeSlicer(self.options.batch)
-        if not self.settings.normalize.learn:
-            scaling = definition.input_mean, definition.input_std
-            self.write({each: each.initial(self.random(Stream.WEIGHTS)) for each in scaling})
+        if definition.fixed_scaling:
+            self.write({each: each.initial(self.random(Stream.WEIGHTS)) for each in definition.fixed_scaling})
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.definition.input_shape
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.definition.output_shape
 
     @property
     def target(self) -> pipeline.Target:
@@ -144,51 +145,31 @@ class ModelState:
     def random(self, stream: Stream, number: int = 0) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.settings.seed, spawn_key=(stream, number)))
 
+    def as_inputs(self, x: object, what: str = "the inputs") -> Named[Array]:
+        return as_named_inputs(x, self.input_shapes, what, self.definition.input_label)
+
     def checked(
         self, x: object, y: object, names: tuple[str, str] = ("the inputs", "the labels")
-    ) -> tuple[Task, Array, Array]:
-        inputs, targets = as_inputs(x, self.input_shape, names[0]), as_numbers(y, names[1])
-        if not len(inputs):
+    ) -> tuple[Task, Named[Array], Named[Array]]:
+        inputs, definition, what = self.as_inputs(x, names[0]), self.definition, names[1]
+        if not (count := len(first(inputs))):
             raise Error(f"{names[0]} hold no samples")
-        task, targets = self.task_for(targets, names[1])
-        return task, inputs, task.rule.check(targets, len(inputs), names[1])
+        given = keyed(y, self.output_shapes, what, label=definition.output_label, required=definition.required_outputs)
+        task, targets = self.task_for(
+            {name: as_numbers(each, described(what, name)) for name, each in given.items()}, what
+        )
+        return task, inputs, task.checked(targets, count, what)
 
-    def ignore_void(self, label: int | None) -> None:
+    def ignore_void(self, label: int | None, output: str = SOLE) -> None:
         """The label that masks give their unlabelled pixels, if any. A cross-entropy then leaves those out."""
-        if label is not None and label != self._void:
-            self._void, self._task_by_shape = label, {}
+        self._tasks.ignore_void(label, output)
 
-    def task_for(self, targets: Array, what: str) -> tuple[Task, Array]:
-        """The task that targets of this shape imply. One-hot rows become class numbers, unless soft ones came first."""
-        shape = self.output_shape
-        if targets.shape[1:] == shape and shape not in self._task_by_shape and self._takes_probabilities:
-            targets = from_one_hot(targets, what)
-            if targets.shape[1:] == shape:
-                self._task_by_shape[shape] = self.task(True, is_soft=True)
-        task = self._task_by_shape.get(targets.shape[1:])
-        if task is None:
-            task = self.task(are_class_labels(targets, self.output_shape))
-            self._task_by_shape[targets.shape[1:]] = task
-        return task, targets
+    def task_for(self, targets: Named[Array], what: str) -> tuple[Task, Named[Array]]:
+        return self._tasks.for_targets(targets, what, self.class_labels)
 
-    @cached_property
-    def _own_loss_takes_classes(self) -> bool:
-        return self.definition.loss_for(False).takes_classes
-
-    @property
-    def _takes_probabilities(self) -> bool:
-        if self.settings.loss:
-            return self._own_loss_takes_classes
-        # Weights that were trained on such targets as values go on with their loss.
-        return bool(self.definition.output.logits("softmax")) and self.class_labels is not False
-
-    def task(self, class_labels: bool | None = None, *, is_soft: bool = False) -> Task:
+    def task(self, class_labels: Named[bool | None] = None, *, is_soft: bool = False) -> Task:
         """With None, the task that the model was trained for, or else the likeliest."""
-        class_labels = self.class_labels if class_labels is None else class_labels
-        loss = self.definition.loss_for(class_labels, self._void, is_soft=is_soft)
-        classes = self.output_shape[0] if loss.form is Form.CLASSES else None
-        task = Task(loss, TargetRule(loss.name, loss.target_shape, classes, loss.ignore, loss.activation))
-        return self._tasks.setdefault((loss.name, loss.form, loss.ignore), task)
+        return self._tasks.of(self.class_labels if class_labels is None else class_labels, is_soft)
 
     def build_request(self) -> BuildRequest:
         """For either target."""
@@ -238,7 +219,7 @@ class ModelState:
             for slot in self.module.slots.values():
                 self.engine().write(slot.tensor, np.zeros(slot.tensor.shape.size, self.precision))
 
-    def set_class_labels(self, class_labels: bool | None) -> None:
+    def set_class_labels(self, class_labels: Named[bool | None]) -> None:
         """Records what kind of targets the weights were trained on."""
         self.class_labels = class_labels
 
@@ -263,6 +244,7 @@ class ModelState:
         values: dict[str, ArrayLike] = {"rate": rates, "augmenting": augmenting, "first_position": first_position}
         values["noise_key"] = (self._first_noise_key + steps) % _NOISE_KEYS
         values |= {name: function(steps + 1) for name, function in self._optimizer.step_inputs.items()}
+        values |= {array_name(SHARE, name): 1 for name in self.output_shapes}
         if self.augmenter.mixers:
             draws = [
                 self.augmenter.mixing_inputs(self.random(Stream.MIXING, n) if mixing else None) for n in steps.tolist()
@@ -278,7 +260,7 @@ class ModelState:
         self.steps += len(rates)
         return rows
 
-    def step(self, task: Task, inputs: Array, targets: Array, rate: float | None = None) -> float:
+    def step(self, task: Task, inputs: Named[Array], targets: Named[Array], rate: float | None = None) -> float:
         engine = self._built(task).engine
         if self.steps not in self._planned_inputs:
             rows = self.step_inputs(engine.interface, np.full(_PLANNED_STEPS, self.settings.optimizer.rate))
@@ -290,7 +272,7 @@ class ModelState:
             step_inputs[0, columns["rate"]] = rate
         loss: float = engine.run(TRAINING_STEP, samples, step_inputs)["loss"].item()
         self.steps += 1
-        self.class_labels = task.loss.takes_classes
+        self.class_labels = task.class_labels
         return loss
 
     def apply(self, gradients: Mapping[Variable, Array], rate: float) -> None:
@@ -303,12 +285,12 @@ class ModelState:
         engine.run(("update",), None, self.begin_steps(np.full(1, rate), augmenting=False))
         self.settle_scaling()
 
-    def gradients(self, task: Task, inputs: Array, targets: Array) -> tuple[float, dict[str, Array]]:
+    def gradients(self, task: Task, inputs: Named[Array], targets: Named[Array]) -> tuple[float, dict[str, Array]]:
         """Batch statistics tie all samples together, so more than a batch takes a build for a larger one."""
-        build = self._built(task)
-        if len(inputs) > self.options.batch:
-            if not self._larger or self._larger.task is not task or self._larger.engine.interface.batch < len(inputs):
-                self._larger = _Build(task, build.module, self._load(build.module, len(inputs)))
+        build, count = self._built(task), len(first(inputs))
+        if count > self.options.batch:
+            if not self._larger or self._larger.task is not task or self._larger.engine.interface.batch < count:
+                self._larger = _Build(task, build.module, self._load(build.module, count))
             build = self._larger
             self.copy_current_weights(build.engine, task.loss.objective.variables)
         engine, parts = build.engine, build.module.gradients.parts
@@ -316,19 +298,31 @@ class ModelState:
         loss = engine.run(("gradients",), samples, self.step_inputs(engine.interface, np.zeros(1)))["loss"].item()
         return loss, {variable.name: variable.from_stored(engine.read(part)) for variable, part in parts.items()}
 
-    def predict(self, inputs: Array) -> Array:
-        engine, shape, hold = self._built().engine, self.output_shape, self.variables.hold
-        if 0 < len(inputs) <= self.options.batch:
-            return engine.run(("predict",), hold(engine, inputs))["output"].reshape(-1, *shape)
-        outputs = np.empty((len(inputs), *shape), self.precision)
-        for rows in self._slicer.slices(len(inputs)):
-            outputs[rows] = engine.run(("predict",), hold(engine, inputs[rows]))["output"].reshape(-1, *shape)
+    def predict(self, inputs: Named[Array], output: str = SOLE) -> Array:
+        """One of the outputs."""
+        return self.outputs(inputs)[output]
+
+    def outputs(self, inputs: Named[Array]) -> dict[str, Array]:
+        engine, hold, count = self._built().engine, self.variables.hold, len(first(inputs))
+        if 0 < count <= self.options.batch:
+            return self.shaped(engine.run(("predict",), hold(engine, inputs)))
+        outputs = {name: np.empty((count, *shape), self.precision) for name, shape in self.output_shapes.items()}
+        for rows in self._slicer.slices(count):
+            for name, values in self.shaped(engine.run(("predict",), hold(engine, rows_of(inputs, rows)))).items():
+                outputs[name][rows] = values
+        return outputs
+
+    def shaped(self, results: Mapping[str, Array]) -> dict[str, Array]:
+        """The outputs among an engine's results, by their own names and in their own shapes."""
+        outputs = {}
+        for name, shape in self.output_shapes.items():  # on every prediction's path, where a comprehension is slower
+            outputs[name] = results[array_name("output", name)].reshape(-1, *shape)
         return outputs
 
     def evaluate(self, task: Task, split: Split) -> RunningMetrics:
         engine, metrics = self.engine(task), RunningMetrics()
         for rows in self._slicer.slices(len(split)):
-            metrics.add(engine.run(("evaluate",), self.variables.hold(engine, *split.take(rows))))
+            metrics.add(engine.run(("evaluate",), self.variables.hold(engine, *split.batch(rows))))
         return metrics
 
     def layer_outputs(self, x: object, training: bool = False) -> dict[str, Array]:
@@ -336,8 +330,8 @@ class ModelState:
 
         With `training` the samples are one batch, with its own statistics and the next step's dropout.
         """
-        inputs, layers = as_inputs(x, self.input_shape), self.definition.layers
-        batch = max(1, len(inputs) if training else min(len(inputs), self.options.batch))
+        inputs, layers = self.as_inputs(x), self.definition.layers
+        batch = max(1, len(first(inputs)) if training else min(len(first(inputs)), self.options.batch))
         tensors = {f"layer{number}": layer.output.tensor for number, layer in enumerate(layers)}
         engine = self.engine_for({"layer_outputs": Graph(tensors, training=training)}, batch)
         self.copy_current_weights(engine) if training else self.variables.copy_to(engine)
@@ -363,7 +357,7 @@ class ModelState:
         if old and (task is None or task is old.task):
             return old
         task = task or self.task()
-        module = TrainingModule(self.definition.network(task.loss))
+        module = TrainingModule(self.definition.network(task.loss), takes_shares=self.world.size > 1)
         engine = self._load(module, self.options.batch)
         if old:
             for name, slot in old.module.slots.items():

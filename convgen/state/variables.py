@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from convgen.data.cache import map_blocks
-from convgen.graph.network import PARTNERS, Variable
+from convgen.graph.named import SOLE, Named, array_name, by_name, with_array_names
+from convgen.graph.network import PARTNER, Variable
 from convgen.language import Definition
 from convgen.runtime.engine import Array, Engine, Precision, Samples
 
@@ -17,36 +18,42 @@ def needs_centring(mean: Array, deviation: Array) -> bool:
     return mean.dtype == np.float64 and bool((np.abs(mean) > _FLOAT32_ROOM * deviation).any())
 
 
+def _centred(inputs: Array, centre: Array) -> Array:
+    mean = centre.reshape(-1, *[1] * (inputs.ndim - 2))
+    return map_blocks(inputs, lambda block: (block - mean).astype(np.float32))
+
+
 class VariableStore:
     """Where float32 would round the inputs' spread away, their mean stays here, and `hold` subtracts it in float64."""
 
     def __init__(self, definition: Definition, precision: Precision, random: Callable[[int], np.random.Generator]):
         """`random` gives the generator that initialises the variable with that index."""
-        self._mean, self._std = definition.input_mean, definition.input_std
+        self._scalings = {name: layer.variables for name, layer in definition.inputs.items()}  # means and deviations
         self._precision, self._random = precision, random
         self._indices = {variable: index for index, variable in enumerate(definition.variables)}
         self._on_host: dict[Variable, Array] = {}
         self._engine: Engine | None = None
-        self._centre: Array | None = None
+        self._centres: dict[str, Array] = {}  # by input
 
     @property
     def centre(self) -> Array | None:
         """What must be subtracted from the inputs before they are rounded, if anything."""
-        return self._centre
+        return self._centres.get(SOLE)
 
     def read(self, variables: Iterable[Variable]) -> dict[str, Array]:
         """Copies, in the user's layout."""
         values = {variable.name: variable.from_stored(self._stored(variable)) for variable in variables}
-        if self._centre is not None and self._mean.name in values:
-            values[self._mean.name] = self._centre.copy()
+        for name, centre in self._centres.items():
+            if (mean := self._scalings[name][0].name) in values:
+                values[mean] = centre.copy()
         return values
 
     def write(self, values: Mapping[Variable, Array]) -> None:
-        mean, std = self._mean, self._std
-        if mean in values and self._precision == "float32":
-            is_far = needs_centring(values[mean], values[std] if std in values else self._stored(std))
-            self._centre = values[mean].copy() if is_far else None
-            values = {**values, mean: np.zeros(mean.shape)} if is_far else values
+        for name, (mean, std) in self._scalings.items():
+            if mean in values and self._precision == "float32":
+                self._centres.pop(name, None)
+                if needs_centring(values[mean], values[std] if std in values else self._stored(std)):
+                    self._centres[name], values = values[mean].copy(), {**values, mean: np.zeros(mean.shape)}
         for variable, value in values.items():
             stored = variable.to_stored(value).astype(self._precision)
             if self._engine:
@@ -65,20 +72,21 @@ class VariableStore:
         self._engine, self._on_host = engine, {}
 
     def hold(
-        self, engine: Engine, inputs: Array, targets: Array | None = None, partners: Array | None = None
+        self, engine: Engine, inputs: Named[Array], targets: Named[Array] | None = None, partners: Array | None = None
     ) -> Samples:
         """Any engine that has these variables must get its samples through this.
 
         `partners` has the number of the sample that training mixes with each. By default that is the sample itself.
         """
-        if self._centre is not None:
-            mean = self._centre.reshape(-1, *[1] * (inputs.ndim - 2))
-            inputs = map_blocks(inputs, lambda block: (block - mean).astype(np.float32))
-        if targets is None:
-            return engine.hold({"inputs": inputs})
-        arrays = {"inputs": inputs, "targets": targets}
-        if PARTNERS["inputs"] in engine.interface.inputs:
-            arrays |= {PARTNERS[name]: each if partners is None else each[partners] for name, each in arrays.items()}
+        arrays = with_array_names("inputs", inputs)
+        for name, centre in self._centres.items():
+            arrays[array_name("inputs", name)] = _centred(by_name(inputs)[name], centre)
+        if targets is not None:
+            arrays |= with_array_names("targets", targets)
+            if PARTNER + next(iter(arrays)) in engine.interface.inputs:
+                arrays |= {
+                    PARTNER + name: each if partners is None else each[partners] for name, each in arrays.items()
+                }
         return engine.hold(arrays)
 
     def _stored(self, variable: Variable) -> Array:

@@ -1,6 +1,6 @@
 """Finds the number for `let classes = auto(N)`, from data or from weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from math import prod
@@ -14,6 +14,7 @@ from convgen.data.schema import ModelSpec, Schema
 from convgen.data.sources import Dataset, Source, is_arrays, open_dataset
 from convgen.data.split import Split
 from convgen.errors import Error
+from convgen.graph.named import SOLE
 from convgen.language import Definition
 from convgen.state.model_state import ModelState
 from convgen.training.splits import spec_of
@@ -24,14 +25,31 @@ _ANY_CLASSES = 100_000
 _MASK_ROOMS = (48, *range(3, 17), 2, 255)
 
 
-def classes_in_data(state: ModelState, data: Source, known: Schema | None) -> int | None:
+def auto_outputs(
+    definition: Definition, lets: Sequence[str], with_lets: Callable[[Mapping[str, int]], Definition]
+) -> dict[str, tuple[str, ...]]:
+    """The outputs whose channels follow these `auto` lets, with the lets of each. A sole output has them all."""
+    if SOLE in definition.outputs:
+        return {SOLE: tuple(lets)}
+    found: dict[str, tuple[str, ...]] = {}
+    for let in lets:
+        for name, shape in definition.output_shapes.items():
+            with suppress(Error):
+                if with_lets({let: shape[0] + 1}).output_shapes[name][0] == shape[0] + 1:
+                    found[name] = (let,)
+                    break
+    return found
+
+
+def classes_in_data(state: ModelState, data: Source, known: Schema | None, output: str = SOLE) -> int | None:
     """None if the data has no classes, or cannot be read; training then says why.
 
     `known` is that of the starting weights, which keep their outputs for data that has only classes of theirs.
     """
-    if state.settings.class_names:
-        return len(state.settings.class_names) if state.output_shape[0] > 1 else None
-    dataset, spec = open_dataset(data), replace(spec_of(state, None, known), lacks_scaling=False)
+    if stated := state.settings.of(output).class_names:
+        return len(stated) if state.output_shapes[output][0] > 1 else None
+    dataset, whole = open_dataset(data), spec_of(state, None, known).changed(lacks_scaling=False)
+    spec, known = whole.of(output), known and known.of(output)
     outputs, *pixels = spec.output_shape
     # Readers take the number of outputs as evidence, so the model's own is tried first. But two would take
     # the greys of other classes for soft edges.
@@ -39,7 +57,8 @@ def classes_in_data(state: ModelState, data: Source, known: Schema | None) -> in
     for room in dict.fromkeys(rooms):
         with suppress(Error), without_notes():
             try:
-                splits = _labelled_parts(dataset, replace(spec, output_shape=(room, *pixels)))
+                parts = _labelled_parts(dataset, whole.for_output(output, replace(spec, output_shape=(room, *pixels))))
+                splits = [each.of(output) for each in parts]
             except BadImages:
                 if spec.gives_map:  # masks that do not fit this number are reported as bad ones
                     continue
@@ -55,7 +74,7 @@ def classes_in_data(state: ModelState, data: Source, known: Schema | None) -> in
 def _labelled_parts(dataset: Dataset, spec: ModelSpec) -> list[Split]:
     if not (train := dataset.read(spec, "train")):
         return []
-    others = dataset.read(replace(spec, known=train.schema), "validation", "test")
+    others = dataset.read(spec.knowing(train.schema), "validation", "test")
     return [train, others] if others else [train]
 
 
@@ -74,7 +93,7 @@ def _count(splits: list[Split], spec: ModelSpec, *, is_as_given: bool) -> int | 
     if spec.output_shape[0] == 1 or targets.dtype.kind not in "buif":
         return None
     found = np.unique(np.concatenate([np.unique(block) for split in splits for block in blocks(split.targets)]))
-    found = found[found != (schema.mask.ignore if spec.ignore is None else spec.ignore)]
+    found = found[(found != (schema.mask.ignore if spec.ignore is None else spec.ignore)) & ~np.isnan(found)]
     if not len(found) or (found % 1 != 0).any() or found[-1] >= _ANY_CLASSES:
         return None
     are_names = found[0] != 0 and schema.kind == "classes" and not is_as_given  # as 1 to N, or -1 and 1, are in files
@@ -82,14 +101,13 @@ def _count(splits: list[Split], spec: ModelSpec, *, is_as_given: bool) -> int | 
 
 
 def classes_in_weights(
-    definition: Definition, with_classes: Callable[[int], Definition], tensors: Mapping[str, object]
+    definition: Definition, count: int, with_one_more: Callable[[], Definition], tensors: Mapping[str, object]
 ) -> int | None:
     """The size that the tensors have along an axis that follows the number of classes, if the model's differs."""
     shapes = {name: np.shape(tensor) for name, tensor in tensors.items()}  # type: ignore[call-overload]
     if all(shapes.get(each.name, each.shape) == each.shape for each in definition.variables):
         return None
-    count = definition.output_shape[0]
-    for own, larger in zip(definition.variables[::-1], with_classes(count + 1).variables[::-1], strict=False):
+    for own, larger in zip(definition.variables[::-1], with_one_more().variables[::-1], strict=False):
         for size, other, given in zip(own.shape, larger.shape, shapes.get(own.name, ()), strict=False):
             if (size, other) == (count, count + 1):
                 return int(given) or None

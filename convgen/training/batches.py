@@ -1,13 +1,15 @@
 """Training on an iterable of batches, such as a DataLoader, which is walked once in each epoch."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
+from convgen.data.arrays import concatenated
 from convgen.errors import Error
+from convgen.graph.named import Named, by_name, first, for_each
 from convgen.graph.training import TRAINING_STEP
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Task
@@ -18,11 +20,14 @@ _SAMPLES_KEPT = 2048  # they give the input scaling, class weights, and early es
 _BYTES_KEPT = 1 << 28
 
 
-def are_batches(data: object, input_shape: tuple[int, ...]) -> bool:
+def are_batches(data: object, state: ModelState) -> bool:
     """A tuple or a list may also be a pair of arrays, whose items are then no pairs of whole batches."""
     if isinstance(data, tuple | list):
-        first = data[0] if data else None
-        return isinstance(first, tuple | list) and len(first) == 2 and getattr(first[0], "ndim", 0) > len(input_shape)
+        if not (data and isinstance(data[0], tuple | list) and len(data[0]) == 2):
+            return False
+        return isinstance(x := data[0][0], Mapping) or getattr(x, "ndim", 0) > min(
+            map(len, state.input_shapes.values())
+        )
     return (
         isinstance(data, Iterable)
         and not isinstance(data, str | bytes | dict | PathLike)
@@ -30,20 +35,20 @@ def are_batches(data: object, input_shape: tuple[int, ...]) -> bool:
     )
 
 
-def _checked(state: ModelState, batch: Any) -> tuple[Task, Array, Array]:
+def _checked(state: ModelState, batch: Any) -> tuple[Task, Named[Array], Named[Array]]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise Error(f"each batch must be a pair (x, y), not {type(batch).__name__}")
     return state.checked(*batch)
 
 
-def joined(state: ModelState, batches: Iterable[Any]) -> tuple[Array, Array]:
+def joined(state: ModelState, batches: Iterable[Any]) -> tuple[Named[Array], Named[Array]]:
     """All their inputs, and all their targets."""
     checked = [_checked(state, batch) for batch in batches]
     if not checked:
         raise Error("the iterable gives no batches")
     if len({task for task, _, _ in checked}) > 1:
         raise Error("the batches' targets are of several kinds. Give all of them as class numbers, or none")
-    return np.concatenate([inputs for _, inputs, _ in checked]), np.concatenate([targets for _, _, targets in checked])
+    return concatenated([inputs for _, inputs, _ in checked]), concatenated([targets for _, _, targets in checked])
 
 
 class Batches:
@@ -58,15 +63,16 @@ class Batches:
             )
         if isinstance(source, Iterator) and epochs > 1:
             raise Error(f"a generator lasts for one epoch, not {epochs}. Give a list or a DataLoader, or epochs=1")
-        rest, first, samples, size = iter(source), [], 0, 0
+        rest, kept, samples, size = iter(source), [], 0, 0
         for batch in rest:
             _, inputs, targets = _checked(state, batch)
-            first.append((inputs.copy(), targets.copy()))
-            samples, size = samples + len(inputs), size + inputs.nbytes + targets.nbytes
+            kept.append((for_each(np.copy, inputs), for_each(np.copy, targets)))
+            samples += len(first(inputs))
+            size += sum(each.nbytes for side in (inputs, targets) for each in by_name(side).values())
             if samples >= _SAMPLES_KEPT or size >= _BYTES_KEPT:
                 break
-        self.first = joined(state, first)
-        self._source, self._begun = source, [chain(first, rest)]
+        self.first = joined(state, kept)
+        self._source, self._begun = source, [chain(kept, rest)]
 
     def __iter__(self) -> Iterator[Any]:
         return self._begun.pop() if self._begun else iter(self._source)
@@ -99,14 +105,14 @@ class BatchTrainer(Trainer):
             task, inputs, targets = _checked(state, batch)
             if task is not self.splits.task:
                 raise Error("a batch's targets are of another kind than those of the first")
-            if len(inputs) > state.options.batch:
-                message = f"a batch has {len(inputs)} samples, and a step takes at most {state.options.batch}"
-                raise Error(f"{message}. Compile with batch={len(inputs)}")
-            self._batch, samples = (inputs, targets), np.arange(len(inputs))
+            if (count := len(first(inputs))) > state.options.batch:
+                message = f"a batch has {count} samples, and a step takes at most {state.options.batch}"
+                raise Error(f"{message}. Compile with batch={count}")
+            self._batch, samples = (inputs, targets), np.arange(count)
             self._take_steps(samples, self._rates(1))
             self._save_if_due()
             shown.set_postfix_str(str(self._position.metrics), refresh=False)
-            shown.update(len(inputs))
+            shown.update(count)
         if not self._position.epoch_steps:
             raise Error(f"the iterable gave no batches in epoch {len(self.history) + 1}")
 

@@ -79,13 +79,13 @@ def validation_fault(state: ModelState, task: Task, split: Split) -> str:
     for start in range(0, len(split), state.options.batch):
         batch = split.select(slice(start, start + state.options.batch))
         if np.isnan(state.evaluate(task, batch).loss):
-            outputs = state.layer_outputs(batch.take(slice(None))[0])
+            outputs = state.layer_outputs(batch.batch(slice(None))[0])
             return _first_broken(state, "output", outputs) or _overflow_in_loss(state, outputs)
     return ""
 
 
 def _fault_in_step(state: ModelState, splits: TrainingData, samples: Array) -> str:
-    inputs, targets = splits.train.take(samples)
+    inputs, targets = splits.train.batch(samples)
     if fault := _first_broken(state, "update", state.read(state.saved_variables)):
         return fault
     loss, gradients = state.gradients(splits.task, inputs, targets)

@@ -6,8 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from convgen.data.arrays import rows_of
 from convgen.data.split import Split
 from convgen.graph.module import Graph
+from convgen.graph.named import first, for_each, with_array_names
 from convgen.graph.network import Kind
 from convgen.graph.primitives import ByMode, Conv, Input, Stored
 from convgen.graph.tensor import Tensor, ancestry, rewrite
@@ -40,9 +42,9 @@ class Head:
         """None where features change from one epoch to the next, or are not worth keeping."""
         if state.settings.augment or state.world.size > 1:
             return None
-        output, frozen = state.definition.output.tensor, _frozen(state)
-        tensors = ancestry([output])
-        if _multiply_adds(frozen) <= _LEAST_FROZEN_SHARE * _multiply_adds(tensors) or output in frozen:
+        outputs, frozen = state.definition.output_tensors.values(), _frozen(state)
+        tensors = ancestry(outputs)
+        if _multiply_adds(frozen) <= _LEAST_FROZEN_SHARE * _multiply_adds(tensors) or frozen.intersection(outputs):
             return None
         read = (source for tensor in tensors if tensor not in frozen for source in tensor.sources)
         features = list(dict.fromkeys(source for source in read if source in frozen and source.shape.batched))
@@ -68,20 +70,20 @@ class Head:
         arrays = {name: np.empty((len(split), t.shape.size), state.precision) for name, t in self._features.items()}
         with bar("computing features", len(split)) as shown:
             for rows in TimeSlicer(state.options.batch).slices(len(split)):
-                inputs, _ = split.take(rows)
+                inputs, _ = split.batch(rows)
                 for name, values in backbone.run(("features",), state.variables.hold(backbone, inputs)).items():
                     arrays[name][rows] = values
-                shown.update(len(inputs))
-        return self._engine.hold(arrays | {"targets": np.ascontiguousarray(split.targets[split.rows])})
+                shown.update(len(first(inputs)))
+        targets = for_each(np.ascontiguousarray, rows_of(split.arrays[1], split.rows))
+        return self._engine.hold(arrays | with_array_names("targets", targets))
 
 
 def _frozen(state: ModelState) -> set[Tensor]:
     """The tensors that are the same for a sample in every step, and in evaluation."""
     frozen = {each.tensor for each in state.definition.variables if each.kind in (Kind.FIXED, Kind.CONSTANT)}
-    for tensor in ancestry([state.definition.output.tensor]):
-        if isinstance(tensor.op, Input):
-            frozen |= {tensor} if tensor.op == Input("inputs") else set()
-        elif not isinstance(tensor.op, Stored | ByMode) and frozen.issuperset(tensor.sources):
+    frozen |= {*map(state.definition.raw_input, state.definition.inputs)}
+    for tensor in ancestry(state.definition.output_tensors.values()):
+        if not isinstance(tensor.op, Input | Stored | ByMode) and frozen.issuperset(tensor.sources):
             mixes_samples = not tensor.shape.batched and any(source.shape.batched for source in tensor.sources)
             frozen |= set() if mixes_samples else {tensor}
     return frozen

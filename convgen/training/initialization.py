@@ -6,12 +6,14 @@ from math import prod
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from convgen.data.arrays import blocks, is_ignored
+from convgen.data.arrays import blocks, described, is_ignored
+from convgen.data.names import group_by
 from convgen.data.schema import Schema
 from convgen.data.split import Split
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts, soft_counts, target_scaling
 from convgen.errors import Error
-from convgen.language import Layer
+from convgen.graph.named import SOLE
+from convgen.language import Definition, Layer, Loss
 from convgen.layers.arguments import literal
 from convgen.layers.linear import whitening
 from convgen.layers.losses import Form
@@ -41,23 +43,26 @@ def first_splits(
     if start and start.lacks_scaling and not state.steps:
         settle_missing_scaling(state, splits)
     train = splits.train
-    some, _ = train.take(slice(None, None, len(train) // SAMPLES_SEEN + 1))
-    _check_fixed_scaling(state, train, some)
-    if not splits.task.loss.takes_classes:
-        _check_augmentation(state, train)
-        _check_target_precision(state, train)
-    if state.scaling_is_settled and (warning := input_range_warning(state, train.schema, some, train.name(0))):
-        state.world.note(f"{warning}. `--normalize auto` learns a new scaling")
+    for name, split in train.each_input.items():
+        some, _ = split.take(slice(None, None, len(train) // SAMPLES_SEEN + 1))
+        _check_fixed_scaling(state.definition.of(name), split, some)
+        if state.scaling_is_settled and (
+            warning := input_range_warning(state, train.schema, some, split.name(0), name)
+        ):
+            state.world.note(f"{warning}. `--normalize auto` learns a new scaling")
+    for name, loss in splits.task.loss.by_output.items():
+        if not loss.takes_classes:
+            _check_augmentation(state, state.output_shapes[name], train.of(name), loss.ignore)
+            _check_target_precision(state, train.of(name), loss.ignore)
     return splits
 
 
-def _check_augmentation(state: ModelState, train: Split) -> None:
+def _check_augmentation(state: ModelState, shape: tuple[int, ...], train: Split, ignore: float | None) -> None:
     """Refuses geometric augmentation for flat regression targets, which may be coordinates or angles."""
     augmenter = state.augmenter
-    is_map = len(state.output_shape) == len(state.input_shape) and prod(state.output_shape[1:]) > 1
+    is_map = len(shape) == len(augmenter.shape) and prod(shape[1:]) > 1
     if not augmenter.geometric or augmenter.keeps_targets or is_map:
         return
-    ignore = state.task().loss.ignore
     if not all((np.isin(block, (0, 1)) | is_ignored(block, ignore)).all() for block in blocks(train.targets)):
         raise Error(
             f"`augment` flips, shifts, crops or turns the samples, but cannot move the values that {train.where} has "
@@ -66,10 +71,10 @@ def _check_augmentation(state: ModelState, train: Split) -> None:
         )
 
 
-def _check_fixed_scaling(state: ModelState, train: Split, inputs: Array) -> None:
+def _check_fixed_scaling(definition: Definition, train: Split, inputs: Array) -> None:
     """Refuses a `normalize` line for pixels from 0 to 1 on pixels from 0 to 255, and the reverse."""
-    scaling = state.settings.normalize
-    if scaling.learn or len(state.input_shape) != 3:
+    scaling = definition.settings.normalize
+    if scaling.learn or len(definition.input_shape) != 3:
         return
     if max(scaling.std) < 1 and max(scaling.mean) <= 1 and inputs.std() > _PIXEL_SPREAD and inputs.min() >= 0:
         white = train.schema.image.white or 255
@@ -85,10 +90,10 @@ def _check_fixed_scaling(state: ModelState, train: Split, inputs: Array) -> None
         )
 
 
-def _check_target_precision(state: ModelState, train: Split) -> None:
+def _check_target_precision(state: ModelState, train: Split, ignore: float | None) -> None:
     if state.precision != "float32" or train.targets.itemsize <= 4:
         return
-    mean, deviation = target_scaling(train.targets, state.task().loss.ignore, train.subset)
+    mean, deviation = target_scaling(train.targets, ignore, train.subset)
     if (np.abs(mean) > _FLOAT32_RATIO * deviation).any():
         raise Error(
             f"the targets in {train.where} vary too little around {np.abs(mean).max():g} for float32 to tell them "
@@ -96,16 +101,16 @@ def _check_target_precision(state: ModelState, train: Split) -> None:
         )
 
 
-def input_range_warning(state: ModelState, schema: Schema, inputs: Array, name: str) -> str:
+def input_range_warning(state: ModelState, schema: Schema, inputs: Array, name: str, source: str = SOLE) -> str:
     """A warning for inputs far from those that the model's scaling was made for.
 
-    Pixels from 0 to 1 in place of 0 to 255, or the reverse, are refused.
+    Pixels from 0 to 1 in place of 0 to 255, or the reverse, are refused. `source` is the input's name.
     """
-    definition = state.definition
+    definition, schema = state.definition.of(source), schema.of(source)
     mean, deviation = (each.ravel() for each in state.read([definition.input_mean, definition.input_std]).values())
     values = inputs[:SAMPLES_SEEN].reshape(-1, len(mean), inputs[0].size // len(mean)).astype(float)
     are_bytes = values.max() > _NOT_UNIT and (values == values.round().clip(0, 255)).all()
-    takes_unit_pixels = (state.settings.image.white or schema.image.white) == 1 and max(*mean, *deviation) <= 1
+    takes_unit_pixels = (definition.settings.image.white or schema.image.white) == 1 and max(*mean, *deviation) <= 1
     if are_bytes and takes_unit_pixels and inputs.ndim == 4:
         problem = f"the model takes pixels from 0 to 1, but inputs such as {name} reach {values.max():g}"
         raise Error(f"{problem}. Divide arrays by 255")
@@ -123,7 +128,7 @@ def input_range_warning(state: ModelState, schema: Schema, inputs: Array, name: 
     def were_pixels(white: float) -> bool:
         """No values from 0 to `white` have a larger variance. The slack is for rounded figures."""
         fits = (mean > white / 50) & (deviation**2 <= 1.1 * mean * (white - mean))
-        return len(state.input_shape) == 3 and bool(fits.all())
+        return len(definition.input_shape) == 3 and bool(fits.all())
 
     if is_small and were_pixels(255) and (values != values.round()).any():
         raise Error(f"{message}. Scale the pixels so that black is 0 and white is 255")
@@ -134,20 +139,43 @@ def input_range_warning(state: ModelState, schema: Schema, inputs: Array, name: 
 
 def learn_scaling(state: ModelState, train: Split) -> None:
     definition = state.definition
-    if state.settings.normalize.learn and not state.steps and not state.scaling_is_settled:
-        mean, deviation = channel_scaling(train.inputs, train.subset)
-        state.write({definition.input_mean: mean, definition.input_std: deviation})
-        if train.schema.kind in ("values", "image", "input") and not state.has_given_weights:
-            _start_near_targets(state, train)
+    learnt = [name for name in definition.inputs if state.settings.of(name).normalize.learn]
+    if learnt and not state.steps and not state.scaling_is_settled:
+        for names in group_by(learnt, lambda name: _first_weights(definition, name)).values():
+            means, deviations = np.swapaxes(
+                [channel_scaling(train.of(name).inputs, train.subset) for name in names], 0, 1
+            )
+            scaling = (
+                means.mean(axis=0),
+                np.hypot.reduce([*deviations, *means - means.mean(axis=0)]) / len(names) ** 0.5,
+            )
+            for name in names:
+                state.write(dict(zip(definition.inputs[name].variables, scaling, strict=True)))
+        for name, split in train.each_output.items():
+            if split.schema.kind in ("values", "image", "input") and not state.has_given_weights:
+                _start_near_targets(state, name, split)
     if not (state.steps or state.scaling_is_settled or state.has_given_weights):
+        sources = {layer.name: name for name, layer in definition.inputs.items()}
         for layer in (layer for layer in definition.layers if layer.kind == "whiten" and layer.variables):
-            _whiten(state, layer, train)
+            source = sources.get(layer.inputs[0], SOLE)
+            _whiten(state, definition.of(source), layer, train.of(source))
     state.settle_scaling()
 
 
-def _whiten(state: ModelState, layer: Layer, train: Split) -> None:
+def _first_weights(definition: Definition, source: str) -> object:
+    """The same for inputs that a shared block takes, which must be scaled alike to be compared."""
+    reached = {(start := definition.inputs[source]).name}
+    for layer in definition.layers:
+        if layer.inputs and reached.issuperset(layer.inputs):
+            if layer.variables or layer.owner:
+                return layer.owner or layer.name, start.shape[0]
+            reached.add(layer.name)
+    return source
+
+
+def _whiten(state: ModelState, definition: Definition, layer: Layer, train: Split) -> None:
     """Sets the layer's filters from patches of the scaled inputs."""
-    definition, weight = state.definition, layer.variables[0]
+    weight = layer.variables[0]
     kernel, axes = weight.shape[2:], tuple(range(2, len(weight.shape)))
     if any(np.greater(kernel, definition.input_shape[1:])):
         raise Error(f"the kernel of {layer.name} is larger than the input, which so has no patches to whiten")
@@ -164,16 +192,20 @@ def _whiten(state: ModelState, layer: Layer, train: Split) -> None:
 
 def initialize_from(state: ModelState, splits: TrainingData) -> float | None:
     """Sets the scaling and the class weights. Gives the loss of a classifier that only guesses."""
-    definition, train, loss = state.definition, splits.train, splits.task.loss
-    learn_scaling(state, train)
+    learn_scaling(state, splits.train)
+    losses = splits.task.loss.by_output.items()
+    return {name: _weigh_classes(state, name, loss, splits.train.of(name)) for name, loss in losses}.get(SOLE)
+
+
+def _weigh_classes(state: ModelState, output: str, loss: Loss, train: Split) -> float | None:
     if loss.name != "cross_entropy" and not loss.class_weights:
         return None
     if loss.form is Form.PROBABILITIES:
         counts = soft_counts(train.targets, train.subset)
     else:
-        counts = class_counts(train.targets, definition.output_shape[0], loss.ignore, train.subset)
+        counts = class_counts(train.targets, state.output_shapes[output][0], loss.ignore, train.subset)
     if not counts.any():
-        raise Error(f"every label in {train.where} is {loss.ignore}, which the loss ignores")
+        raise Error(f"{described(f'every label in {train.where}', output)} is {loss.ignore}, which the loss ignores")
     if loss.class_weights:
         weights = balanced_weights(counts)
         state.write({loss.class_weights: weights})
@@ -184,16 +216,17 @@ def initialize_from(state: ModelState, splits: TrainingData) -> float | None:
     return float(-shares @ np.log(shares))
 
 
-def _start_near_targets(state: ModelState, train: Split) -> None:
+def _start_near_targets(state: ModelState, output: str, train: Split) -> None:
     """Starts the last layer at the targets' mean and spread. Reaching large targets would take millions of steps."""
     layers = {layer.name: layer for layer in state.definition.layers}
-    last, factor = layers[state.definition.output.name], 1.0
+    last, factor = layers[state.definition.outputs[output].name], 1.0
     if last.kind == "scale" and last.arguments["factor"]:
         last, factor = layers[last.inputs[0]], last.arguments["factor"]
     own = [each for each in last.variables if each in state.trainable]
     if last.kind not in ("dense", "conv") or len(own) != 2:
         return
-    (weight, bias), (mean, deviation) = own, target_scaling(train.targets, state.task().loss.ignore, train.subset)
+    ignore = state.definition.loss_of(output, False).ignore
+    (weight, bias), (mean, deviation) = own, target_scaling(train.targets, ignore, train.subset)
     if max(np.abs(mean).max(), deviation.max()) <= _WITHIN_REACH * abs(factor):
         return
     state.write({bias: mean / factor})

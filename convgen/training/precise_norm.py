@@ -73,7 +73,7 @@ class PreciseNorm:
     def _update_from_zero(self, samples: Array, step_inputs: Array) -> Array:
         """The batch's statistics times the momentum: the next running averages, if the present ones were zero."""
         engine, statistics = self._engine, self._module.statistics.tensor
-        batch, running = self._state.variables.hold(engine, *self._train.take(samples)), engine.read(statistics)
+        batch, running = self._state.variables.hold(engine, *self._train.batch(samples)), engine.read(statistics)
         with self._interrupts.deferred(), self._zeroed:
             try:
                 engine.write(statistics, np.zeros_like(running))

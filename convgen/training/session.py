@@ -87,7 +87,7 @@ def open_run(state: ModelState, provenance: Provenance, request: Request, read: 
             raise Error("the ranks have different data. Each needs the same copy of all of it")
         if checkpoint and out:
             _check_resumed_data(state, checkpoint, config, splits, out)
-            scaling = state.definition.input_mean, state.definition.input_std
+            scaling = state.definition.scaling
             state.write({v: checkpoint.state_dict[v.name] for v in scaling if v.name in checkpoint.state_dict})
         else:  # before an engine holds the samples, which the scaling may have to centre
             learn_scaling(state, splits.train)
@@ -156,7 +156,7 @@ def _config(state: ModelState, provenance: Provenance, request: Request) -> RunC
 
 def _with_data(config: RunConfig, splits: TrainingData, *, fingerprinted: bool) -> RunConfig:
     schema = config.provenance.schema if splits.schema.is_blank else splits.schema
-    class_labels = splits.task.loss.takes_classes
+    class_labels = splits.task.class_labels
     provenance = replace(config.provenance, schema=schema, class_labels=class_labels, samples=splits.samples)
     train, validation = splits.fingerprints if fingerprinted else (None, None)  # they may take a pass over all samples
     return replace(config, provenance=provenance, train_fingerprint=train, validation_fingerprint=validation)
@@ -180,8 +180,12 @@ def _check_resumed_model(
     for old, new in zip_longest(was.layers, now.layers):
         if not (old and new and _outline(old) == _outline(new)):
             raise _refusal(folder, f"the model has changed, at {(new or old).name}")
-    if was.output.name != now.output.name:
-        raise _refusal(folder, f"the model's output was {was.output.name}, and is now {now.output.name}")
+    ends = [
+        ", ".join(value.name + f" as {name}" * bool(name) for name, value in each.outputs.items())
+        for each in (was, now)
+    ]
+    if ends[0] != ends[1]:
+        raise _refusal(folder, f"the model's output was {ends[0]}, and is now {ends[1]}")
     if config.epochs < (done := len(checkpoint.history())):
         raise Error(f"{folder} has had {done} epochs already. `epochs` counts from the start of the run, so give more")
     for name in differing:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from convgen.data.arrays import as_inputs, check_finite
+from convgen.data.arrays import check_finite, described
 from convgen.data.classes import with_shared_classes
 from convgen.data.holdout import NO_HASHES, SampleRecord, group_names, held_out_by_seed, identities, without_trained
 from convgen.data.names import Part
@@ -17,6 +17,8 @@ from convgen.data.schema import ModelSpec, Schema, combined
 from convgen.data.sources import Dataset, Source, is_arrays, left_out, open_dataset
 from convgen.data.split import Split
 from convgen.errors import Error
+from convgen.graph.named import SOLE, by_name
+from convgen.language import Definition
 from convgen.layers.losses import Form
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Stream, Task
@@ -78,17 +80,19 @@ def load_splits(
     dataset = open_dataset(data, "the training arrays")
     other = None if validation is None else open_dataset(validation, "the validation arrays")
     spec = spec_of(state, None if not schema or schema.is_blank else schema, inputs_like)
-    spec = replace(spec, lacks_scaling=False)  # training learns one
+    spec = spec.changed(lacks_scaling=False)  # training learns one
     train, valid = _read_parts(dataset, other, spec)
     if valid is not None and is_arrays(other or dataset):
-        valid = replace(valid, schema=Schema())  # numbers, which follow the classes' final order
+        # Arrays have numbers, which follow the classes' final order.
+        valid = valid.with_outputs({name: replace(each, schema=Schema()) for name, each in valid.each_output.items()})
     train, *others = with_shared_classes([train] if valid is None else [train, valid], spec)
     task, train = checked_split(state, train)
     splits = TrainingData(task, train, None, samples, roots=(*dataset.roots, *(other.roots if other else ())))
     if others:
         valid_task, valid = checked_split(state, others[0])
-        if {task.loss.form, valid_task.loss.form} == {Form.CLASSES, Form.PROBABILITIES}:
-            (task, train), (valid_task, valid) = (_softened(state, each) for each in (train, valid))
+        forms = {name: {each.form, valid_task.loss.by_output[name].form} for name, each in task.loss.by_output.items()}
+        if soft := [name for name, each in forms.items() if each == {Form.CLASSES, Form.PROBABILITIES}]:
+            (task, train), (valid_task, valid) = (_softened(state, each, soft) for each in (train, valid))
             splits = replace(splits, task=task, train=train)
         if valid_task is not task:
             raise Error(f"the labels of {valid.where} are of another kind than those of {train.where}")
@@ -109,19 +113,25 @@ def load_splits(
     return splits if valid or valid is None else replace(splits, unused=(valid, *splits.unused))
 
 
-def _softened(state: ModelState, split: Split) -> tuple[Task, Split]:
-    """With one-hot targets in place of class numbers, to go with another split's soft ones."""
-    if split.targets.shape[1:] != state.output_shape:
-        schema = replace(split.schema, kind=split.schema.kind and "labels")
-        split = replace(split, targets=as_one_hot(split.targets, state.output_shape[0]), schema=schema)
-    return checked_split(state, split)
+def _softened(state: ModelState, split: Split, names: list[str]) -> tuple[Task, Split]:
+    """With one-hot targets in place of these outputs' class numbers, to go with another split's soft ones."""
+    outputs = split.each_output
+    for name in names:
+        if (own := outputs[name]).targets.shape[1:] != (shape := state.output_shapes[name]):
+            schema = replace(own.schema, kind=own.schema.kind and "labels")
+            outputs[name] = replace(own, targets=as_one_hot(own.targets, shape[0]), schema=schema)
+    return checked_split(state, split.with_outputs(outputs))
 
 
 def _strata(splits: TrainingData) -> Array | None:
-    """Each sample's class, if it has one."""
-    whole, is_single = splits.train, splits.train.targets.size == len(splits.train.targets)
-    is_binary = splits.task.loss.activation == "sigmoid" and is_single and np.isin(whole.targets, (0, 1)).all()
-    return whole.targets[whole.rows].ravel() if whole.schema.kind == "classes" or is_binary else None
+    """Each sample's class, in the first output that gives it one."""
+    for name, loss in splits.task.loss.by_output.items():
+        whole = splits.train.of(name)
+        is_single = whole.targets.size == len(whole.targets)
+        is_binary = loss.activation == "sigmoid" and is_single and np.isin(whole.targets, (0, 1)).all()
+        if whole.schema.kind == "classes" or is_binary:
+            return whole.targets[whole.rows].ravel()
+    return None
 
 
 def _divided(splits: TrainingData, samples: SampleRecord | None, is_held: Array, is_trained: Array) -> TrainingData:
@@ -146,7 +156,7 @@ def _without_trained(
 def _read_parts(dataset: Dataset, validation: Dataset | None, spec: ModelSpec) -> tuple[Split, Split | None]:
     def read_validation(known: Schema) -> Split | None:
         parts = VALIDATION_PARTS if validation else ("validation", "test")
-        return (validation or dataset).read(replace(spec, known=known), *parts)
+        return (validation or dataset).read(spec.knowing(known), *parts)
 
     try:
         train = dataset.read(spec, "train")
@@ -180,25 +190,57 @@ def evaluation_split(
 
 
 def checked_split(state: ModelState, split: Split) -> tuple[Task, Split]:
-    inputs = as_inputs(split.inputs, state.input_shape, f"the inputs in {split.where}")
-    if not len(inputs):
-        raise Error(f"the inputs in {split.where} hold no samples")
-    state.ignore_void(split.schema.mask.ignore)
-    task, targets = state.task_for(split.targets, f"the labels in {split.where}")
-    check_finite(inputs, f"the inputs in {split.where}", split.namer)
-    targets = task.rule.check(targets, len(inputs), f"the labels in {split.where}", split.namer)
-    return task, replace(split, inputs=inputs, targets=targets)
+    (x, y), inputs_in, labels_in = split.arrays, f"the inputs in {split.where}", f"the labels in {split.where}"
+    inputs = by_name(state.as_inputs(x, inputs_in))
+    if not (count := len(split.inputs)):
+        raise Error(f"{inputs_in} hold no samples")
+    for name, each in split.each_output.items():
+        state.ignore_void(each.schema.mask.ignore, name)
+    task, y = state.task_for(y, labels_in)
+    for name, values in inputs.items():
+        check_finite(values, described(inputs_in, name), split.namer)
+    targets, definition = by_name(task.checked(y, count, labels_in, split.namer)), state.definition
+    outputs = {
+        name: replace(each, inputs=inputs[definition.input_for(name)], targets=targets[name])
+        for name, each in split.each_output.items()
+    }
+    return task, Split.joined(
+        {name: replace(each, inputs=inputs[name]) for name, each in split.each_input.items()}, outputs
+    )
 
 
 def spec_of(state: ModelState, schema: Schema | None = None, inputs_like: Schema | None = None) -> ModelSpec:
     """Tells the data readers what a model takes and gives, and what its settings state."""
-    definition, settings = state.definition, state.settings
-    output, activation = definition.output, definition.loss_activation
+    definition = state.definition
+
+    def spec(name: str) -> ModelSpec:
+        output = name if name in definition.outputs else next(iter(definition.outputs))
+        name = name or output
+        own = _spec_of(state, definition.of(name), schema and schema.of(name), inputs_like and inputs_like.of(name))
+        return replace(
+            own,
+            input_name=definition.input_for(output) or definition.input_label,
+            output_name=output or definition.output_label,
+            needs_targets=output in definition.required_outputs,
+        )
+
+    inputs, outputs = (
+        tuple((name, spec(name)) for name in side if name) for side in (definition.inputs, definition.outputs)
+    )
+    return replace(spec(SOLE), known=schema, inputs=inputs, outputs=outputs)
+
+
+def _spec_of(state: ModelState, definition: Definition, schema: Schema | None, inputs_like: Schema | None) -> ModelSpec:
+    """`definition` has one input and one output."""
+    settings, output, activation = definition.settings, definition.output, definition.loss_activation
     ignore = settings.loss.arguments.get("ignore") if settings.loss else None
     # Layers that only move values leave their range as it is.
-    last = next(layer for layer in reversed(definition.layers) if layer.kind not in _MOVING_LAYERS)
+    layers = {layer.name: layer for layer in definition.layers}
+    last = layers[output.name]
+    while last.kind in _MOVING_LAYERS:
+        last = layers[last.inputs[0]]
     is_sigmoid = activation == "sigmoid" or bool(output.logits("sigmoid"))
-    gives_map = len(definition.output_shape) == 3 and prod(definition.output_shape[1:]) > 1
+    gives_map = any(len(shape) == 3 and prod(shape[1:]) > 1 for shape in state.output_shapes.values())
     like = schema or inputs_like or Schema()
     # A classifier's `crop` is not inherited by a new head that gives a map, which needs the whole image.
     resize = settings.resize or (like.resize if schema or not gives_map or like.resize != "crop" else "auto")

@@ -21,7 +21,7 @@ from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
 from convgen.training.legacy import LegacyRun
 from convgen.training.splits import TrainingData
-from convgen.training.transfer import transfer, with_own_names
+from convgen.training.transfer import transfer, with_own_names, with_scaling_for_each
 
 if TYPE_CHECKING:
     from convgen.quantization.rounding import Rounding
@@ -76,7 +76,7 @@ def _read_as_before(start: StartingWeights, read: Callable[[Schema | None], Trai
 
 def settle_missing_scaling(state: ModelState, splits: TrainingData) -> None:
     """For weights with no input scaling, learns one only from pixels: other values may be in the right units."""
-    if splits.train.paths or splits.train.inputs.dtype == np.uint8:
+    if all(each.paths or each.inputs.dtype == np.uint8 for each in splits.train.each_input.values()):
         state.settle_scaling(False)
         outcome = "it is learnt from the data. `--normalize` sets another"
     else:
@@ -98,7 +98,8 @@ class LoadedWeights:
         return self.provenance.schema if self.provenance else self.stated_schema
 
     def named_for(self, definition: Definition) -> "LoadedWeights":
-        return self if self.provenance else replace(self, tensors=with_own_names(definition, self.tensors))
+        tensors = self.tensors if self.provenance else with_own_names(definition, self.tensors)
+        return replace(self, tensors=with_scaling_for_each(definition, tensors))
 
     @staticmethod
     def read(path: Path | str) -> "LoadedWeights":
@@ -122,10 +123,9 @@ def take_all(state: ModelState, given: LoadedWeights, *, normalize_was_given: bo
     """Loads weights that have every parameter, and resets the optimiser. Weights that do not fit change nothing."""
     definition, tensors = state.definition, dict(given.tensors)
     required = {variable.name for variable in (state.saved_variables if given.provenance else state.trainable)}
-    is_fixed = not state.settings.normalize.learn
-    if normalize_was_given or (is_fixed and _lack_scaling(state, given)):
-        tensors = _without_scaling(state, given)
-        required -= {definition.input_mean.name, definition.input_std.name}
+    if normalize_was_given or (definition.fixed_scaling and _lack_scaling(state, given)):
+        tensors = _without_scaling(state, given, normalize_was_given)
+        required -= {each.name for each in definition.scaling}
     state.write(match_weights(tensors, state.saved_variables, required, given.source))
     state.restart_optimizer()
     return _start(state, given, normalize_was_given, keeps_outputs=True)
@@ -133,8 +133,8 @@ def take_all(state: ModelState, given: LoadedWeights, *, normalize_was_given: bo
 
 def take_what_fits(state: ModelState, given: LoadedWeights, *, normalize_was_given: bool) -> StartingWeights:
     """For fine-tuning: the last layers may be new."""
-    is_replaced = normalize_was_given or not state.settings.normalize.learn
-    tensors = _without_scaling(state, given) if is_replaced else given.tensors
+    is_replaced = normalize_was_given or state.definition.fixed_scaling
+    tensors = _without_scaling(state, given, normalize_was_given) if is_replaced else given.tensors
     taken = transfer(state.definition, {name: np.asarray(each) for name, each in tensors.items()}, given.source)
     state.write(taken.values)
     for note in taken.notes:
@@ -149,8 +149,9 @@ def _start(
     saved = given.provenance
     if saved and keeps_outputs:
         state.set_class_labels(saved.class_labels)
-        state.ignore_void(saved.schema.mask.ignore)
-    is_open = state.settings.normalize.learn and not normalize_was_given and state.class_labels is None
+        for name in state.definition.outputs:
+            state.ignore_void(saved.schema.of(name).mask.ignore, name)
+    is_open = not state.definition.fixed_scaling and not normalize_was_given and state.class_labels is None
     lacks_scaling = is_open and _is_identity(_own_scaling(state)) and _lack_scaling(state, given)
     is_unknown = bool(is_open and saved and saved.settings.get("normalize") == "auto")
     state.mark_weights_as_given(scaling_is_settled=not normalize_was_given, scaling_is_unknown=is_unknown)
@@ -164,12 +165,13 @@ def _lack_scaling(state: ModelState, given: LoadedWeights) -> bool:
     if not saved:
         return not theirs
     is_unset = saved.class_labels is None and _is_identity(theirs)
-    return is_unset and saved.definition(state.definition.path).settings.normalize.learn
+    return is_unset and not saved.definition(state.definition.path).fixed_scaling
 
 
-def _without_scaling(state: ModelState, given: LoadedWeights) -> dict[str, object]:
+def _without_scaling(state: ModelState, given: LoadedWeights, is_for_all: bool) -> dict[str, object]:
     """The tensors without `input.mean` and `input.std`, which the `normalize` setting overrides."""
-    own, theirs = _own_scaling(state), _their_scaling(state, given)
+    own = state.read(state.definition.scaling if is_for_all else state.definition.fixed_scaling)
+    theirs = {name: each for name, each in _their_scaling(state, given).items() if name in own}
     differs = any(each.shape != own[name].shape or not np.allclose(own[name], each) for name, each in theirs.items())
     if (state.settings.normalize.learn or differs) and not _lack_scaling(state, given):
         state.world.note(f"`normalize` replaces the input scaling of {given.source}")
@@ -177,11 +179,11 @@ def _without_scaling(state: ModelState, given: LoadedWeights) -> dict[str, objec
 
 
 def _own_scaling(state: ModelState) -> dict[str, Array]:
-    return state.read([state.definition.input_mean, state.definition.input_std])
+    return state.read(state.definition.scaling)
 
 
 def _their_scaling(state: ModelState, given: LoadedWeights) -> dict[str, Array]:
-    names = state.definition.input_mean.name, state.definition.input_std.name
+    names = [each.name for each in state.definition.scaling]
     return {name: as_numbers(given.tensors[name], name) for name in names if name in given.tensors}
 
 

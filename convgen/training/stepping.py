@@ -4,8 +4,8 @@ import numpy as np
 
 from convgen.distributed.process_group import ProcessGroup
 from convgen.graph.flat_buffer import FlatBuffer
-from convgen.graph.network import METRICS
-from convgen.graph.training import TRAINING_STEP
+from convgen.graph.named import SOLE, array_name, metric_name
+from convgen.graph.training import SHARE, TRAINING_STEP
 from convgen.runtime.engine import Array, Samples
 from convgen.state.metrics import RunningMetrics
 from convgen.state.model_state import ModelState
@@ -25,7 +25,7 @@ class Stepper:
         train, graphs = splits.train, {name: self._module.graphs[name] for name in TRAINING_STEP}
         self.head = Head.of(state, graphs, train)
         is_gathered = state.world.size > 1 or state.augmenter.mixers or self.head
-        self._samples = None if is_gathered else state.variables.hold(self._engine, train.inputs, train.targets)
+        self._samples = None if is_gathered else state.variables.hold(self._engine, *train.arrays)
 
     def run(self, samples: Array, rates: Array) -> dict[str, Array]:
         """Takes one training step per learning rate, on successive batches of `samples`. Gives each step's metrics."""
@@ -39,7 +39,9 @@ class Stepper:
         batches = np.split(samples, range(size, len(samples), size))
         rows = state.begin_steps(rates, [own_share(state.world, len(batch)).start for batch in batches])
         steps = [self._shared_step(batch, row) for batch, row in zip(batches, rows[:, None], strict=True)]
-        totals = {name: np.array([step.total(name) for step in steps]) for name in METRICS}
+        totals = {name: np.array([step.total(name) for step in steps]) for name in steps[0].sums}
+        losses = {name: np.array([step.parts[name].loss for step in steps]) for name in steps[0].parts}
+        totals |= {metric_name(name, "loss"): each for name, each in losses.items()}
         return totals | {"loss": np.array([step.loss for step in steps])}
 
     def _gathered(self, samples: Array) -> Samples:
@@ -47,17 +49,24 @@ class Stepper:
         size = self._state.settings.batch
         batches = np.split(np.arange(len(samples)), range(size, len(samples), size))
         partners = np.concatenate([batch[::-1] for batch in batches])
-        return self._state.variables.hold(self._engine, *self._train.take(samples), partners)
+        return self._state.variables.hold(self._engine, *self._train.batch(samples), partners)
 
     def _shared_step(self, samples: Array, step_inputs: Array) -> RunningMetrics:
         """Every rank makes the same update, from the gradient of the whole batch's loss."""
-        state, engine, metrics = self._state, self._engine, RunningMetrics()
+        state, engine = self._state, self._engine
+        metrics = RunningMetrics(dict.fromkeys(self._module.graphs["gradients"].outputs, 0))
         if len(own := samples[own_share(state.world, len(samples))]):
-            metrics.add(engine.run(("gradients",), self._gathered(own), step_inputs))
-        own_weight = metrics.total("weight")
-        metrics.allreduce(state.world)
+            metrics.add(engine.run(("gradients",), held := self._gathered(own), step_inputs))
         # A rank's loss is a mean over its own weight, which ignored labels and class weights make uneven.
-        self._average(self._module.gradients, own_weight / (metrics.total("weight") or 1))
+        weights = {name: metrics.total(metric_name(name, "weight")) for name in metrics.parts or [SOLE]}
+        metrics.allreduce(state.world)
+        shares = {name: each / (metrics.total(metric_name(name, "weight")) or 1) for name, each in weights.items()}
+        if are_uneven := len({*shares.values()}) > 1:  # the outputs' gradients are already summed, so it runs again
+            step_inputs, columns = step_inputs.copy(), engine.interface.step_inputs.columns
+            for name, share in shares.items():
+                step_inputs[0, columns[array_name(SHARE, name)]] = share
+            engine.run(("gradients",), held, step_inputs)
+        self._average(self._module.gradients, 1 if are_uneven else max(shares.values()))
         self._average(self._module.next_statistics, len(own) / len(samples))
         engine.run(("update",), None, step_inputs)
         return metrics

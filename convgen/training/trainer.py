@@ -13,6 +13,7 @@ import numpy as np
 
 from convgen.data.names import counted
 from convgen.errors import Error
+from convgen.graph.named import metric_name
 from convgen.runs.checkpoint import Checkpoint, Progress, RunConfig
 from convgen.runs.history import Epoch, History, Log
 from convgen.runs.run_folder import BEST, RunFolder
@@ -216,7 +217,9 @@ class Trainer:
         return len(self.history) >= self._last_epoch or self._is_out_of_patience
 
     def _check_monitor(self) -> None:
-        names = ["loss", *["accuracy"] * self.splits.task.loss.has_accuracy]
+        losses = self.splits.task.loss.by_output.items()
+        names = [*dict.fromkeys(["loss", *(metric_name(name, "loss") for name, _ in losses)])]
+        names += [metric_name(name, "accuracy") for name, loss in losses if loss.has_accuracy]
         names += [f"val_{name}" for name in (*names, *self._validator.extras)] if self._validator else []
         if (monitor := self.state.settings.monitor) and monitor not in names:
             raise Error(f"`monitor {monitor}` names a metric that this run lacks. It has {', '.join(names)}")

@@ -9,8 +9,10 @@ import numpy as np
 
 from convgen.data.names import listed
 from convgen.errors import Error
+from convgen.graph.named import SOLE
 from convgen.graph.network import Kind, Variable
 from convgen.language import Definition, Layer
+from convgen.language.settings import main_shape
 from convgen.layers import LAYERS
 from convgen.runs.weights import match_weights
 from convgen.runtime.engine import Array
@@ -30,8 +32,8 @@ def transfer(definition: Definition, given: Mapping[str, Array], source: str) ->
     given, notes = _for_grey_input(definition, given, source)
     saved = {
         layer.name: variables
-        for layer in definition.layers[1:]
-        if (variables := [each for each in layer.variables if each.kind is not Kind.CONSTANT])
+        for layer in definition.layers
+        if layer.inputs and (variables := [each for each in layer.variables if each.kind is not Kind.CONSTANT])
     }
 
     def fits(layer: str) -> bool:
@@ -42,7 +44,7 @@ def transfer(definition: Definition, given: Mapping[str, Array], source: str) ->
     are_heads = _are_resized_heads(definition, {layer: saved[layer] for layer in fresh}, given)
     fresh = fresh if are_heads or not fresh else layers[layers.index(fresh[0]) :]
     kept = [layer for layer in layers if layer not in fresh]
-    taken = [definition.input_mean, definition.input_std, *(each for layer in kept for each in saved[layer])]
+    taken = [*definition.scaling, *(each for layer in kept for each in saved[layer])]
     names = {variable.name for variable in taken}
     left = [name for name in given if name not in names and not name.endswith(".num_batches_tracked")]
     # An old head has one kernel. With more left over, or with part of a kept layer, these are another model's weights.
@@ -51,7 +53,9 @@ def transfer(definition: Definition, given: Mapping[str, Array], source: str) ->
     if is_other_model or any(name.rpartition(".")[0] in kept for name in left):
         _check_flattened_size(definition, fresh[:1], given, source)
         everything = [*taken, *(each for layer in fresh for each in saved[layer])]
-        match_weights(given, everything, [each.name for each in everything[2:]], source)  # which names the misfit
+        match_weights(
+            given, everything, [each.name for each in everything[len(definition.scaling) :]], source
+        )  # which names the misfit
     if frozen := [layer for layer in fresh if all(each.kind is Kind.FIXED for each in saved[layer])]:
         raise Error(f"{source} have nothing that fits {listed(frozen)}, which is frozen and so would stay random")
     if fresh:
@@ -70,7 +74,10 @@ def with_own_names(definition: Definition, given: Mapping[str, Any]) -> dict[str
     The numbered members of a container, such as `layer1.0`, are the layers or block calls in that place, in order.
     """
     variables = {each.name: each for each in definition.variables if each.kind is not Kind.CONSTANT}
-    own, theirs = _members(name for name in variables if not name.startswith("input.")), _members(map(str, given))
+    own, theirs = (
+        _members(name for name, each in variables.items() if each not in definition.scaling),
+        _members(map(str, given)),
+    )
     renamed = {}
     for name, tensor in given.items():
         *path, role = str(name).split(".")
@@ -82,6 +89,22 @@ def with_own_names(definition: Definition, given: Mapping[str, Any]) -> dict[str
         own_name = new + role if new + role not in given else name
         renamed[own_name] = np.asarray(tensor)[:, :, 0, 0] if is_pointwise else tensor  # a 1x1 `conv` serves a `dense`
     return renamed
+
+
+def with_scaling_for_each(definition: Definition, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The scaling of a backbone's sole input goes to each of several inputs that is like the main one."""
+    if SOLE in definition.inputs or any(each.name == "input.mean" for each in definition.scaling):
+        return given
+    tensors, rank = dict(given), len(main_shape(definition.input_shapes.values()))
+    for role in ("mean", "std"):
+        if (values := tensors.pop(f"input.{role}", None)) is not None:
+            alike = (
+                name
+                for name, shape in definition.input_shapes.items()
+                if (len(shape), shape[0]) == (rank, np.size(values))
+            )
+            tensors = {f"{name}.{role}": values for name in alike} | tensors
+    return tensors
 
 
 def _members(names: Iterable[str]) -> dict[str, list[str]]:
@@ -106,7 +129,7 @@ def _are_resized_heads(
     definition: Definition, misfits: Mapping[str, list[Variable]], given: Mapping[str, Array]
 ) -> bool:
     """They differ only in the number of classes, and no other weights follow them. A segmenter may add up several."""
-    classes, behind = definition.output_shape[0], set[str]()
+    classes, behind = [shape[0] for shape in definition.output_shapes.values()], set[str]()
     for layer in definition.layers:
         if layer.name in misfits or behind.intersection(layer.inputs):
             behind.add(layer.name)
@@ -115,7 +138,7 @@ def _are_resized_heads(
     return all(
         each.name in given
         and given[each.name].ndim == len(each.shape)
-        and all(new in (old, classes) for new, old in zip(each.shape, given[each.name].shape, strict=True))
+        and all(new in (old, *classes) for new, old in zip(each.shape, given[each.name].shape, strict=True))
         for variables in misfits.values()
         for each in variables
     )
@@ -143,6 +166,8 @@ def _for_grey_input(
     The colours' scalings differ from the grey one by a gain and an offset. The gains go into the first kernels, and the
     offsets into their biases, which is exact except where a kernel hangs over the padding.
     """
+    if SOLE not in definition.inputs:
+        return given, []
     firsts = _first_layers(definition)
     kernels = [layer.variables[0] for layer in firsts]
     are_rgb = (

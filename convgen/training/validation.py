@@ -10,10 +10,12 @@ from convgen.data.split import Split
 from convgen.graph.builder import Builder
 from convgen.graph.expr import CHANNEL, equal, exp, select
 from convgen.graph.module import Graph
+from convgen.graph.named import SOLE, metric_name, with_metric_names
 from convgen.graph.primitives import Over
 from convgen.graph.tensor import Origin, Tensor
+from convgen.layers.context import Value
 from convgen.layers.formulas import absolute
-from convgen.layers.losses import Form, first_maximum, unless_ignored
+from convgen.layers.losses import Form, Loss, first_maximum, unless_ignored
 from convgen.state.metrics import RunningMetrics, Score
 from convgen.state.model_state import ModelState, Task
 from convgen.state.time_slicer import TimeSlicer
@@ -29,7 +31,9 @@ class Validator:
 
     def __init__(self, state: ModelState, task: Task, split: Split) -> None:
         self._state, self._split, self._objective = state, split, task.loss.objective
-        self._sums = _further_sums(state, task, split)
+        self._sums: dict[str, Tensor] = {}
+        for name, loss in task.loss.by_output.items():
+            self._sums |= with_metric_names(name, _further_sums(state.definition.outputs[name], loss, split.of(name)))
         self._engine, self._slicer = state.engine(task), TimeSlicer(state.options.batch * state.world.size, state.world)
         graphs = {"evaluate": Graph(self._objective.metrics | self._sums)}
         self._head = Head.of(state, graphs, split)
@@ -40,12 +44,19 @@ class Validator:
     @property
     def extras(self) -> list[str]:
         """The names of its metrics beside the loss and the accuracy."""
-        return list(RunningMetrics(dict.fromkeys(self._sums, 0)).score.extras)
+        score = self._zeros().score
+        return [
+            metric_name(name, extra) for name, part in (score.parts or {SOLE: score}).items() for extra in part.extras
+        ]
+
+    def _zeros(self) -> RunningMetrics:
+        sums = self._objective.metrics | self._sums
+        return RunningMetrics({name: np.zeros(tensor.shape.size) for name, tensor in sums.items()})
 
     def score(self, on_slice: Callable[[], object], progress: bool) -> Score:
         """With the weights as they are now."""
         state, world, engine = self._state, self._state.world, self._engine
-        metrics = RunningMetrics({name: np.zeros(tensor.shape.size) for name, tensor in self._sums.items()})
+        metrics = self._zeros()
         if self._head:
             metrics.add(self._head.run(("evaluate",), np.arange(len(self._split))))
             return metrics.score
@@ -55,7 +66,7 @@ class Validator:
             for rows in self._slicer.slices(len(self._split)):
                 numbers = np.arange(rows.start, rows.stop)
                 if len(own := numbers[numbers // state.options.batch % world.size == world.rank]):
-                    samples = state.variables.hold(engine, *self._split.take(rows if world.size == 1 else own))
+                    samples = state.variables.hold(engine, *self._split.batch(rows if world.size == 1 else own))
                     metrics.add(engine.run(("evaluate",), samples))
                 shown.update(len(numbers))
                 on_slice()
@@ -63,11 +74,10 @@ class Validator:
         return metrics.score
 
 
-def _further_sums(state: ModelState, task: Task, split: Split) -> dict[str, Tensor]:
+def _further_sums(output: Value, loss: Loss, split: Split) -> dict[str, Tensor]:
     """For the mean IoU of masks, or the mean absolute error of values. None where the accuracy says enough."""
-    build, output, loss = Builder(Origin("validation")), state.definition.output, task.loss
-    targets = loss.targets
-    is_binary, is_map = loss.activation == "sigmoid", len(state.output_shape) > 1
+    build, targets = Builder(Origin("validation")), loss.targets
+    is_binary, is_map = loss.activation == "sigmoid", bool(output.spatial)
     values = 1 / (1 + exp(-output.tensor)) if is_binary and not output.logits("sigmoid") else output.tensor
     stored = partial(blocks, split.targets, rows=split.subset)
     are_0_or_1 = is_binary and all(((y == 0) | (y == 1) | is_ignored(y, loss.ignore)).all() for y in stored())

@@ -126,7 +126,6 @@ MISTAKES = [
     ("repeat 2 { a: relu }; from @a", "unknown label"),
     ("add @in", "in no block"),
     ("let n = 3; @n", "not a layer"),
-    ("@input 3", "only one `input`"),
     ("conv 4 3 init=he @std=0.1", "goes with `normal`"),
     ("conv @(1 / 0) 3", "division by zero"),
     ("scale @((-1) ** 0.5)", "no real number"),

@@ -92,7 +92,7 @@ def test_each_layer_is_near_its_float_form_or_is_refused_by_name(shape):
     ends = [[layer for name, layer in by_name.items() if name.startswith(f"end{n}.")][-1] for n in range(len(rows))]
     needed = {"start.output"}
     for end in ends:
-        needed.update(rounding_points(replace(definition, output=end.output), tensors, rounds_raw_input=False))
+        needed.update(rounding_points(replace(definition, outputs={"": end.output}), tensors, rounds_raw_input=False))
     points = {name: tensor for name, tensor in named_points(definition).items() if name in needed}
     outputs = {f"row{n}": end.output.tensor for n, end in enumerate(ends)}
     (exact,) = Observer(model.state, points | outputs, tensors).batches(x, "")

@@ -23,6 +23,7 @@ from convgen.exporters.c.processors import processor
 from convgen.exporters.c.text import checked_prefix, prefix_from
 from convgen.exporters.c.weights import form_of, weight_files
 from convgen.graph.alignment import aligned
+from convgen.graph.named import Named
 from convgen.graph.tensor import Tensor
 from convgen.graph.training import TrainingModule
 from convgen.language import Definition
@@ -105,7 +106,7 @@ def export_c(
     cpu: str | None = None,
     name: str | None = None,
     batch: int | None = None,
-    class_labels: bool | None = None,
+    class_labels: Named[bool | None] = None,
 ) -> Exported:
     """`batch` is the most samples in a training step, or without `train`, those that predict takes at once."""
     chosen, output = processor(cpu), Folder.of(definition, Path(folder), name)
