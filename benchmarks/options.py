@@ -8,7 +8,8 @@ from loky import cpu_count
 from benchmarks import MODELS
 
 NETWORKS = ("lenet", "mnist_cnn", "signal1d", "vgg8", "resnet20", "mobilenet", "unet", "resnet18")
-SETS = {name: sorted(Path(__file__).with_name(name).glob("*.net")) for name in ("awkward", "families", "lenets")}
+_SET_NAMES = ("awkward", "families", "lenets", "volumes")
+SETS = {name: sorted(Path(__file__).with_name(name).glob("*.net")) for name in _SET_NAMES}
 _IN_SETS = {path.stem: path for paths in SETS.values() for path in paths}
 
 

@@ -42,7 +42,8 @@ class Bench:
         engine.run(("cases",), order=np.arange(options.batch))
         return [engine.read(tensor) for tensor in stored]
 
-    def check(self, options):
+    def check(self, options, rounded=False):
+        """Results are whole numbers, so a `rounded` one that is within a tenth has the right terms."""
         for number, (result, values) in enumerate(zip(self.expected, self.run(self.expected, options), strict=True)):
             what = f"result {number}, a {type(result.op).__name__} of {result.shape}"
-            np.testing.assert_array_equal(values, self.expected[result].ravel(), what)
+            np.testing.assert_allclose(values, self.expected[result].ravel(), 0, 0.1 * rounded, err_msg=what)

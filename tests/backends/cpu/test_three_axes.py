@@ -5,13 +5,14 @@ import pytest
 import torch
 from torch.nn import functional
 
-from convgen.backends.cpu.kernels import tiles
+from convgen.backends.cpu.kernels.winograd import WinogradPlan
 from convgen.graph.geometry import Axis, BandMatrix, Window, output_size
 from convgen.graph.passes.autodiff import differentiate
 from convgen.graph.primitives import GridSample
 from convgen.graph.tensor import Shape
 from convgen.runtime.engine import BuildOptions
 from tests.backends.cpu.graphs import BUILD, Bench
+from tests.backends.cpu.test_cpu_plans import force_plans
 
 OPTIONS = [BuildOptions(batch=4, threads=2), BuildOptions(batch=1, threads=3, precision="float64")]
 # Channels, filters and groups, and then for each axis its size, kernel, stride, dilation and padding.
@@ -22,6 +23,13 @@ CONVOLUTIONS = [
     (5, 7, 1, [(2, 1, 1, 1, 0), (3, 1, 1, 1, 0), (4, 1, 1, 1, 0)]),
     (4, 5, 1, [(5, 3, 1, 1, 1), (1, 1, 1, 1, 0), (3, 1, 1, 1, 0)]),
     (19, 19, 19, [(5, 3, 2, 1, 1), (4, 3, 1, 1, 1), (6, 2, 2, 2, 1)]),
+]
+# Several blocks, panels and parts; several spans, the last one short; one depth tap; and slices that see only padding.
+WINOGRAD_CONVOLUTIONS = [
+    (35, 70, 1, [(5, 3, 1, 1, 1), (9, 3, 1, 1, 1), (18, 3, 1, 1, 1)]),
+    (3, 5, 1, [(71, 3, 1, 2, 1), (4, 3, 1, 1, 1), (7, 3, 1, 2, 2)]),
+    (17, 4, 1, [(3, 1, 1, 1, 0), (5, 3, 1, 1, 1), (6, 3, 1, 1, 1)]),
+    (4, 17, 1, [(1, 2, 1, 1, 3), (3, 1, 1, 1, 0), (9, 5, 1, 1, 2)]),
 ]
 POOLS = [
     [(4, 2, 2, 1, 0), (6, 2, 2, 1, 0), (4, 2, 2, 1, 0)],
@@ -66,11 +74,20 @@ def add_convolution(bench, batch, channels, filters, groups, axes):
 
 @pytest.mark.parametrize(("options", "rank"), [(OPTIONS[0], 0), (OPTIONS[0], -1), (OPTIONS[1], 1)])
 def test_convolutions(options, rank, monkeypatch):
-    monkeypatch.setattr(tiles, "choose", lambda plans: plans[rank % len(plans)])
+    force_plans(monkeypatch, lambda plans: plans[rank % len(plans)])
     bench = Bench()
     for case in CONVOLUTIONS:
         add_convolution(bench, options.batch, *case)
     bench.check(options)
+
+
+@pytest.mark.parametrize("options", [*OPTIONS, BuildOptions(batch=3, threads=6)])
+def test_winograd(options, monkeypatch):
+    offered, bench = force_plans(monkeypatch, family=WinogradPlan), Bench()
+    for case in WINOGRAD_CONVOLUTIONS:
+        add_convolution(bench, options.batch, *case)
+    bench.check(options, rounded=True)
+    assert all(isinstance(plans[0], WinogradPlan) for plans in offered)
 
 
 @pytest.mark.parametrize("options", OPTIONS)

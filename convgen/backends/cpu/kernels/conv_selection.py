@@ -13,7 +13,8 @@ from convgen.backends.cpu.kernels import (
     transposed_gemm,
     weight_gradient,
     winograd,
-    winograd_loops,
+    winograd_conv,
+    winograd_gradient,
 )
 from convgen.backends.cpu.kernels.axes import window_reads
 from convgen.backends.cpu.kernels.conv_shape import ConvProblem
@@ -46,7 +47,7 @@ def plan_conv(kernel: Kernel, op: Conv, setup: Setup) -> list[Job]:
     ]
     match plan := tiles.choose(sorted(plans, key=lambda plan: plan.cycles)):
         case WinogradPlan():
-            jobs = winograd_loops.jobs(kernel, op, problem, plan, setup)
+            jobs = winograd_conv.jobs(kernel, op, problem, plan, setup)
         case SparsePlan():
             jobs = sparse_loops.data_jobs(kernel, op, plan, setup)
         case PairedPlan():
@@ -76,7 +77,7 @@ def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> li
         plans += sorted(alike, key=lambda plan: plan.cycles)
     match plan := tiles.choose(plans):
         case WinogradPlan():
-            jobs = winograd_loops.weight_jobs(kernel, op, problem, plan, setup)
+            jobs = winograd_gradient.jobs(kernel, op, problem, plan, setup)
         case SparsePlan():
             jobs = sparse_loops.weight_jobs(kernel, op, plan, setup)
         case PairedPlan():

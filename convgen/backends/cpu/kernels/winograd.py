@@ -1,8 +1,11 @@
-"""Winograd plans for all three passes of a stride-1 convolution with one or two axes.
+"""Winograd plans for all three passes of a stride-1 convolution with up to three axes.
 
 The result is cut into patches. Transformed, a patch's inputs and the kernel meet in one product for each
 of its points, so a block of patches makes one small matrix product per point. A dilated kernel is a plain
 one on every sub-grid.
+
+A volume is transformed slice by slice. Its depth taps join the channels' sum, and share the transformed slices: a block
+has the same patches in each slice of a span, so a tap only shifts the rows of a point's product.
 
 Along an axis with more than two results to a patch, each result gets terms from inputs outside its own window. These
 cancel, but their rounding errors and NaNs stay. So a causal axis has two results to a patch, which have no such terms.
@@ -21,13 +24,14 @@ from math import lcm, sqrt
 from typing import NamedTuple
 
 from convgen.backends.cpu.kernels import tiles
+from convgen.backends.cpu.kernels.axes import kernel_size
 from convgen.backends.cpu.kernels.conv_shape import ConvProblem
 from convgen.backends.cpu.kernels.tiles import FMA, Tile
 from convgen.backends.cpu.kernels.toom_cook import Filtering, Side
 from convgen.backends.cpu.kernels.weight_gradient import weight_split
 from convgen.backends.cpu.machine import LEAST_SHARES, Setup
 from convgen.graph.alignment import aligned
-from convgen.graph.geometry import AxisReads
+from convgen.graph.geometry import Axis, AxisReads
 from convgen.util.arithmetic import ceil_div
 
 _POINTS = (4, 6, 8)  # of a patch, along one axis
@@ -49,6 +53,12 @@ class WinogradPlan:
     samples: int  # per chunk; their patches are divided into equal blocks
     cycles: float = 0  # per sample
     per_share: bool = False  # as for a direct weight gradient
+    span: int = 1  # slices of a volume, in each of which a block has its patches
+
+    @property
+    def product_rows(self) -> int:
+        """Those of a block's matrix product for one point, in whole tiles."""
+        return ceil_div(self.block * self.span, self.tile.columns) * self.tile.columns
 
     @property
     def points(self) -> int:
@@ -67,6 +77,21 @@ class WinogradPlan:
         return not self.in_int16 or error * self.rows.error_gain(side) * self.columns.error_gain(side) <= _MOST_ERROR
 
 
+def depth_of(problem: ConvProblem) -> AxisReads:
+    """An image is a volume of one slice."""
+    return problem.axes[-3] if len(problem.axes) > 2 else Axis().reads()
+
+
+def halo_slices(problem: ConvProblem) -> int:
+    """How many more slices a span reads than it has."""
+    return (kernel_size(depth_of(problem)) - 1) * depth_of(problem).tap_step
+
+
+def depth_terms(problem: ConvProblem) -> int:
+    """Of each sum in a point's matrix product."""
+    return kernel_size(depth_of(problem)) * problem.channels
+
+
 def _filterings(problem: ConvProblem, is_forward: bool) -> Iterator[tuple[Filtering, Filtering]]:
     def options(reads: AxisReads) -> list[Filtering]:
         if reads.stride > 1 or reads.result_step > 1:
@@ -78,7 +103,9 @@ def _filterings(problem: ConvProblem, is_forward: bool) -> Iterator[tuple[Filter
             return [Filtering(2, taps)] if taps < max(_POINTS) else []
         return [Filtering(points - taps + 1, taps) for points in _POINTS if points > taps]
 
-    for rows in options(problem.rows) if problem.groups == 1 and len(problem.axes) == 2 else ():
+    depth = depth_of(problem)
+    is_plain = problem.groups == 1 and len(problem.axes) <= 3 and depth.stride == depth.result_step == 1
+    for rows in options(problem.rows) if is_plain else ():
         for columns in options(problem.columns):
             if 1 < rows.outputs * columns.outputs <= _MOST_OUTPUTS:
                 yield rows, columns
@@ -104,9 +131,23 @@ def _transform_cycles(problem: ConvProblem, points: int, setup: Setup) -> int:
     )
 
 
-def _tiles(width: int, filters: int, setup: Setup) -> Iterator[Tile]:
-    for multiply_add in (FMA, *tiles.int16_dots(setup)):
-        yield from tiles.tiles(1, width, filters, setup, multiply_add)
+def _tiles(width: int, problem: ConvProblem, setup: Setup) -> Iterator[Tile]:
+    """Volumes get no int16: a sum over depth taps would need one scale for several slices."""
+    for multiply_add in (FMA, *(tiles.int16_dots(setup) if len(problem.axes) == 2 else ())):
+        yield from tiles.tiles(1, width, problem.filters, setup, multiply_add)
+
+
+def _span(problem: ConvProblem, wanted: int) -> tuple[int, int]:
+    """The slices of a block of about `wanted` patches, and its patches in each. Long spans repeat few transforms."""
+    span = tiles.even_side(depth_of(problem).result_size, wanted)
+    return span, wanted // span
+
+
+def _halo_cycles(problem: ConvProblem, plan: WinogradPlan, setup: Setup) -> float:
+    """For one patch, to transform again the slices that spans share."""
+    depth = depth_of(problem).result_size
+    repeated = (ceil_div(depth, plan.span) - 1) * halo_slices(problem) / depth
+    return repeated * _transform_cycles(replace(problem, filters=0), plan.points, setup)
 
 
 def _best(plans: list[WinogradPlan]) -> list[WinogradPlan]:
@@ -114,7 +155,7 @@ def _best(plans: list[WinogradPlan]) -> list[WinogradPlan]:
 
 
 def weights_fit_l2(problem: ConvProblem, points: int, setup: Setup) -> bool:
-    return points * problem.channels * aligned(problem.filters) <= setup.l2_reals // 3
+    return points * depth_terms(problem) * aligned(problem.filters) <= setup.l2_reals // 3
 
 
 class ItemSplit(NamedTuple):
@@ -144,7 +185,8 @@ def item_split(problem: ConvProblem, tile: Tile, sharers: int, setup: Setup) -> 
 
 
 def multiply_adds(problem: ConvProblem, plan: WinogradPlan) -> int:
-    return _patches(problem, plan.rows, plan.columns) * plan.points * problem.channels * problem.filters
+    patches = _patches(problem, plan.rows, plan.columns) * depth_of(problem).result_size
+    return patches * plan.points * depth_terms(problem) * problem.filters
 
 
 @cache
@@ -158,29 +200,32 @@ def candidates(problem: ConvProblem, is_forward: bool, setup: Setup) -> list[Win
     counts |= {LEAST_SHARES * sharers} if sharers > 1 and setup.shares_per_thread > 1 else set()
     for rows, columns in _filterings(problem, is_forward):
         points, patches = rows.points * columns.points, _patches(problem, rows, columns)
-        wanted = 24 if weights_fit_l2(problem, points, setup) else 64
+        span, wanted = _span(problem, 24 if weights_fit_l2(problem, points, setup) else 64)
         samples = _chunk(patches, wanted, setup.call_samples) if sharers == 1 else setup.options.batch
         total = samples * patches
         even = tiles.even_side(total, wanted)
         for size in {ceil_div(total, ceil_div(total, even * count) * count) for count in counts}:
-            for tile in _tiles(size, problem.filters, setup):
-                fields = rows, columns, tile, ceil_div(size, tile.columns) * tile.columns, samples
-                if (plan := WinogradPlan(*fields)).is_exact_enough("outputs", problem.channels):
-                    plans.append(WinogradPlan(*fields, _cycles(problem, plan, sharers, setup)))
+            for tile in _tiles(size * span, problem, setup):
+                fields = rows, columns, tile, ceil_div(size * span, tile.columns) * tile.columns // span, samples
+                if (plan := WinogradPlan(*fields, span=span)).is_exact_enough("outputs", problem.channels):
+                    plans.append(WinogradPlan(*fields, _cycles(problem, plan, sharers, setup), span=span))
     return _best(plans)
 
 
 def _cycles(problem: ConvProblem, plan: WinogradPlan, sharers: int, setup: Setup) -> float:
-    tile, total = plan.tile, plan.samples * _patches(problem, plan.rows, plan.columns)
-    width = tile.vectors * setup.lanes
-    blocks, panels = ceil_div(total, plan.block), ceil_div(problem.filters, width)
-    steps = plan.steps(problem.channels)
+    tile, in_slice = plan.tile, plan.samples * _patches(problem, plan.rows, plan.columns)
+    width, depth = tile.vectors * setup.lanes, depth_of(problem)
+    total, spans = in_slice * depth.result_size, ceil_div(depth.result_size, plan.span)
+    blocks, panels = ceil_div(in_slice, plan.block) * spans, ceil_div(problem.filters, width)
+    rows = in_slice // plan.block * plan.product_rows + in_slice % plan.block * plan.span
+    steps, loops = plan.steps(depth_terms(problem)), 1 + kernel_size(depth)
     step = tile.step_cycles(setup, steps * width <= setup.l1_reals // 2)
     products = (
-        ceil_div(total, tile.columns)
+        ceil_div(rows, tile.columns)
+        * spans
         * panels
         * plan.points
-        * (steps * step + tile.sums * (1 + plan.in_int16) + 2 * tiles.LOOP_CYCLES)
+        * (steps * step + tile.sums * (1 + plan.in_int16) + loops * tiles.LOOP_CYCLES)
     )
     traffic = tiles.weight_traffic_cycles(plan.points * steps * panels * width, setup)
     inputs = plan.points * total * problem.channels
@@ -188,6 +233,7 @@ def _cycles(problem: ConvProblem, plan: WinogradPlan, sharers: int, setup: Setup
     is_far = setup.has_many_threads and inputs > blocks * setup.l2_reals
     all_traffic = blocks * traffic + is_far * panels * tiles.weight_traffic_cycles(inputs, setup)
     cycles = tiles.overlapped(products, all_traffic) + total * _transform_cycles(problem, plan.points, setup)
+    cycles += total * _halo_cycles(problem, plan, setup)
     packing = 3 * traffic
     if plan.in_int16:
         cycles += total * plan.points * (_ROUNDING_CYCLES * ceil_div(problem.channels, setup.lanes) + _SCALING_CYCLES)
@@ -201,35 +247,37 @@ def _cycles(problem: ConvProblem, plan: WinogradPlan, sharers: int, setup: Setup
 
 @cache
 def gradient_candidates(problem: ConvProblem, has_copies: bool, setup: Setup) -> list[WinogradPlan]:
-    plans = []
+    plans, depth = [], depth_of(problem)
     copies, sharers, _ = (setup.shares, 1, 0) if has_copies else weight_split(problem, setup)
     # At the speed of int16, writing a large result takes much of the time. Long blocks and wide panels do less of it.
     waits_for_result = problem.weights > setup.l2_reals and bool(tiles.int16_dots(setup))
     filterings = [] if setup.machine.saves_memory else list(_filterings(problem, is_forward=False))
-    fitting_tiles = _tiles(problem.channels, problem.filters, setup) if filterings else ()
+    fitting_tiles = _tiles(problem.channels, problem, setup) if filterings else ()
     usable = (tile for tile in fitting_tiles if lcm(tile.columns, setup.lanes) <= 64)
     splits = {tile: item_split(problem, tile, sharers, setup) for tile in usable}
     for rows, columns in filterings:
         points, patches = rows.points * columns.points, _patches(problem, rows, columns)
         # Longer blocks spread the last transform's cost, but small layers gain more from staying in the cache.
         fitting = setup.l2_reals // 3 // (points * (aligned(problem.channels) + aligned(problem.filters)))
-        wanted = min(fitting, 64) if fitting >= 32 else 128 if waits_for_result else 64
+        span, wanted = _span(problem, min(fitting, 64) if fitting >= 32 else 128 if waits_for_result else 64)
         if (has_copies and setup.splits_samples) or copies == 1:
             samples = _chunk(patches, wanted, setup.call_samples if has_copies else setup.options.batch)
             block = tiles.even_side(samples * patches, wanted)
         else:
             samples, block = 1, tiles.even_side(ceil_div(setup.options.batch * patches, copies), wanted)
         for tile, split in splits.items():
-            plan = WinogradPlan(rows, columns, tile, block, samples)
+            plan = WinogradPlan(rows, columns, tile, block, samples, span=span)
             count = ceil_div(problem.channels, tile.columns) * ceil_div(problem.filters, tile.vectors * setup.lanes)
-            ending = (1 + plan.in_int16 + _TRANSFORM_CYCLES) * tile.sums / block
+            ending = (1 + plan.in_int16 + _TRANSFORM_CYCLES) * tile.sums / (block * span)
             # Wide panels push a block's products out of the L2 cache.
             step = tile.step_cycles(setup) * plan.steps(block) / block
+            count *= kernel_size(depth)
             cycles = points * count * (step + ending) * (1 if waits_for_result else 1 + 0.02 * tile.vectors)
             transforms = _transform_cycles(split.own, points, setup) * sharers
             cycles = cycles * split.idling + transforms * (
                 1 + plan.in_int16 * _LATE_ROUNDING_CYCLES / _TRANSFORM_CYCLES
             )
+            cycles = (cycles + _halo_cycles(problem, plan, setup)) * patches * depth.result_size
             if plan.is_exact_enough("kernel_grad", block):
-                plans.append(WinogradPlan(rows, columns, tile, block, samples, patches * cycles, has_copies))
+                plans.append(WinogradPlan(rows, columns, tile, block, samples, cycles, has_copies, span))
     return _best(plans)
