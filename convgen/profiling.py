@@ -45,9 +45,10 @@ def profile(definition: Definition, options: BuildOptions, seconds: float = 2) -
     cells = [[name, how, f"{time * 1e3:.3f}", f"{time / step:.1%}", *rates] for name, how, time, *rates in rows]
     fastest = max((2 * job.multiply_adds * options.batch / times[job] / job.speedup for job in shown), default=0)
     warning = ["", "A kernel beat the peak, so other work disturbed these figures."] * (fastest > 1.2 * peak.flops)
+    samples = counted(options.batch, "sample")
     return "\n".join(
         [
-            f"{definition.name} on {engine.description}: {step * 1e3:.4g} ms for a step of {counted(options.batch, 'sample')}",
+            f"{definition.name} on {engine.description}: {step * 1e3:.4g} ms for a step of {samples}",
             f"Measured peaks: FMA {peak.flops / 1e9:.0f} GFLOP/s, memory {peak.bytes_per_second / 1e9:.0f} GB/s,"
             f" cache {peak.cached_bytes_per_second / 1e9:.0f} GB/s",
             "",

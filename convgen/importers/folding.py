@@ -10,7 +10,7 @@ import numpy as np
 
 from convgen.exporters.onnx.activations import activations
 from convgen.graph.network import Array
-from convgen.importers.layer_specs import LayerSpec, check_size, make_layer, shortest, topological_order
+from convgen.importers.layer_specs import LayerSpec, check_size, make_layer, shift, shortest, topological_order
 from convgen.importers.layout_ops import gather_ops
 from convgen.importers.view_layers import channel_matmul
 from convgen.layers.formulas import Formula, leaves, operator_count, substituted

@@ -184,7 +184,7 @@ class _Regions:
 
     def shared(self) -> list[list[range]]:
         """The regions that call each shared block. Each starts at a tied layer, and is as long as the calls agree."""
-        starts = defaultdict(list)
+        starts: dict[LayerSpec | None, list[int]] = defaultdict(list)
         for index, layer in enumerate(self._layers):
             starts[layer.owner] += [index] * bool(layer.owner)
         taken: set[int] = set()
