@@ -90,3 +90,8 @@ def as_overrides(settings: Mapping[str, object]) -> dict[str, object]:
     if "weights" in given and not is_hub_name(given["weights"]):
         given["weights"] = absolute_source(as_path(given["weights"]))
     return given | {name: absolute_source(given[name]) for name in ("data", "validation") if name in given}
+
+
+def check_stream(stream: bool, format: str, train: bool, batch: int | None) -> None:
+    if stream and (format != "c" or train or batch not in (None, 1)):
+        raise Error("a stream is exported as C that takes one reading after another: no ONNX, training or batch")

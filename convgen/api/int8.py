@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convgen.api.arguments import AnyPath, as_count, as_format, as_path
+from convgen.api.arguments import AnyPath, as_count, as_format, as_path, check_stream
 from convgen.api.model import Model
 from convgen.data.arrays import as_inputs, check_finite
 from convgen.data.globs import Globs
@@ -73,10 +73,12 @@ class Int8Model(Model):
         *,
         name: str | None = None,
         batch: int | None = None,
+        stream: bool = False,
     ) -> object:
         path, definition, tensors = as_path(path), self.definition, self.tensors()
         if train:
             raise Error(CANNOT_TRAIN)
+        check_stream(stream, as_format(format, path), train, batch)
         if as_format(format, path) == "onnx":
             if (cpu, name, batch) != (None, None, None):
                 raise Error("cpu, name and batch are for the c format alone")
@@ -88,8 +90,8 @@ class Int8Model(Model):
             raise Error("an int8 model's C takes one sample after another, so it has no batch")
         from convgen.exporters.c.int8 import export_int8
 
-        loss = self.state.task().loss
-        return export_int8(definition, tensors, self.state.graph(), self.schema, loss, path, cpu=cpu, name=name)
+        graph, loss = self.state.graph(), self.state.task().loss
+        return export_int8(definition, tensors, graph, self.schema, loss, path, cpu=cpu, name=name, stream=stream)
 
 
 @dataclass(frozen=True)

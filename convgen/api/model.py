@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convgen.api.arguments import AnyPath, as_count, as_format, as_gradients, as_output_gradients, as_path, as_rate
+from convgen.api.arguments import (
+    AnyPath,
+    as_count,
+    as_format,
+    as_gradients,
+    as_output_gradients,
+    as_path,
+    as_rate,
+    check_stream,
+)
 from convgen.data.holdout import SampleRecord, group_names, identities
 from convgen.data.names import counted
 from convgen.data.schema import Schema
@@ -283,13 +292,15 @@ class Model:
         *,
         name: str | None = None,
         batch: int | None = None,
+        stream: bool = False,
     ) -> object:
         """Writes an ONNX file, or a folder of standalone C. With no `format`, a name that ends in .onnx means ONNX.
 
-        The other arguments are for C: `train` adds the training step, `cpu` names the processor, and `name` starts
-        the symbols. Gives a summary to print.
+        The other arguments are for C: `train` adds the training step, `cpu` names the processor, `name` starts
+        the symbols, and `stream` gives a causal model's `NAME_push`. Gives a summary to print.
         """
         path = as_path(path)
+        check_stream(stream, as_format(format, path), train, batch)
         if as_format(format, path) == "onnx":
             if train or (cpu, name, batch) != (None, None, None):
                 raise Error("train, cpu, name and batch are for the c format alone")
@@ -299,7 +310,7 @@ class Model:
             return export_onnx(self.definition, self.tensors(), replace(self.schema, sketch=sketch), path)
         from convgen.exporters.c import export_c
 
-        options: dict[str, Any] = {"train": train, "cpu": cpu, "name": name, "batch": batch}
+        options: dict[str, Any] = {"train": train, "cpu": cpu, "name": name, "batch": batch, "stream": stream}
         labels = self.state.class_labels
         return export_c(self.definition, self.tensors(), self.schema, path, class_labels=labels, **options)
 

@@ -16,7 +16,8 @@ from convgen.graph.module import Graph, Module
 from convgen.quantization.state import Int8State
 from convgen.runtime.engine import Array, BuildOptions
 from convgen.state.model_state import ModelState
-from convgen.streaming.steps import Timing, histories, streamed, streamed_int8
+from convgen.streaming.steps import histories, streamed, streamed_int8
+from convgen.streaming.timing import Timing
 from convgen.util.forking import fork_safe_lock
 
 
@@ -55,15 +56,13 @@ class Stream:
             blocks = np.ascontiguousarray(columns[:, : count * hop].reshape(len(columns), count, hop).swapaxes(0, 1))
             results = self._steps.run(blocks)[self._warm_up :]
             self._waiting, self._warm_up = columns[:, count * hop :].copy(), max(self._warm_up - count, 0)
-        if (rows := self._timing.output_rows) is None:
-            return results.reshape(len(results), *self._output_shape)
-        shape, at = self._output_shape, _time_axis(self._output_shape, rows)
-        return np.moveaxis(results.reshape(len(results), *shape[:at], *shape[at + 1 :]), 0, at)
+        results = results.reshape(len(results), *self._timing.result_shape(self._output_shape))
+        return np.moveaxis(results, 0, self._timing.output_axis(self._output_shape) or 0)
 
     def _checked(self, readings: ArrayLike) -> Array:
         """With a column for each reading."""
         values, shape = as_numbers(readings, "the readings"), self._input_shape
-        reading = shape[: _time_axis(shape, self._timing.rows)]
+        reading = self._timing.reading_shape(shape)
         if values.ndim == len(reading) + 2 and len(values) == 1:  # a batch of one
             values = values[0]
         if not (reading in (values.shape, values.shape[:-1]) or (prod(reading) == 1 and values.ndim <= 1)):
@@ -74,10 +73,6 @@ class Stream:
         if self._centre is not None:
             values = values.reshape(shape[0], -1) - self._centre[:, None]
         return values.reshape(prod(reading), -1)
-
-
-def _time_axis(shape: tuple[int, ...], rows: int) -> int:
-    return next(at for at in range(1, len(shape)) if prod(shape[1:at]) == rows and shape[at] > 1)
 
 
 class _Steps(Protocol):

@@ -174,6 +174,7 @@ def add_export(parser: ArgumentParser) -> None:
     )
     c = parser.add_argument_group("for C")
     c.add_argument("--train", action="store_true", help="add the training step, with the model's optimiser")
+    c.add_argument("--stream", action="store_true", help="for a causal model: take one new reading at a time")
     c.add_argument(
         "--cpu",
         help="what to plan for: native (default), avx2, avx512, vnni, neon, cortex-m0, cortex-m4, cortex-m55, or "
@@ -193,5 +194,5 @@ def export(options: Namespace) -> None:
     from convgen.prediction.saved_model import open_model
 
     model = open_model(options.run, best=options.best, target="cpu", threads=1, lets={}).model
-    for_c = {name: getattr(options, name) for name in ("train", "cpu", "name", "batch")}
+    for_c = {name: getattr(options, name) for name in ("train", "cpu", "name", "batch", "stream")}
     print(model.export(options.path, options.format, **for_c))

@@ -132,7 +132,16 @@ class History:
     padding: Array  # int8: for each channel, or one for all
 
 
-Operation = Input | Conv | Resample | Sum | Product | Lookup | Softmax | MaxPool | Concat | Permute | Reshape | History
+@dataclass(frozen=True, eq=False)
+class RunningSum:
+    """`whole`, which sums a whole window, from the columns that leave and enter it. It keeps its totals likewise."""
+
+    whole: Resample
+    rows: int
+
+
+_Stored = History | RunningSum
+Operation = Input | Conv | Resample | Sum | Product | Lookup | Softmax | MaxPool | Concat | Permute | Reshape | _Stored
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ numbered as in the batch, and step 0 gives result 0. The warm-up steps in front 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import inf
 from typing import Any, Generic, TypeVar, cast
 
@@ -18,38 +18,38 @@ from convgen.graph.history import Ring
 from convgen.graph.passes.simplify import simplify
 from convgen.graph.quantized import LOWEST, QuantizedGraph, QuantizedTensor
 from convgen.graph.tensor import Shape, Tensor, ancestry
-from convgen.streaming.timeline import PERMUTES, RESAMPLES, Node, Sliding, Timeline, first_read, is_uniform, last_read
+from convgen.streaming.pools import with_short_int8_pools, with_short_pools
+from convgen.streaming.timeline import (
+    MOVES,
+    PERMUTES,
+    RESAMPLES,
+    WINDOWED,
+    Node,
+    Sliding,
+    Time,
+    Timeline,
+    first_read,
+    is_uniform,
+    last_read,
+)
+from convgen.streaming.timing import Timing
 from convgen.util.arithmetic import ceil_div
 
 _Node = TypeVar("_Node", Tensor, QuantizedTensor)
 
 
-@dataclass(frozen=True)
-class Timing:
-    """How readings become steps, and steps results."""
-
-    hop: int  # readings to a step
-    lead: int  # steps count from so many readings before the first, whose values do not matter
-    warm_up: int  # steps that give no result
-    rows: int  # of a reading, which has the input's channels in each
-    output_rows: int | None  # likewise for a result, if it is a column of a map, and not that of a whole window
-
-    @property
-    def first_result(self) -> int:
-        """The number of readings that it needs."""
-        return (self.warm_up + 1) * self.hop - self.lead
-
-
 def streamed(output: Tensor) -> tuple[Tensor, Timing]:
     """The output of a float graph's step, in evaluation mode."""
     (output,) = simplify([output], training=False)
+    output = with_short_pools(output, Timeline.of(ancestry([output]), output))
     step = _Step(ancestry([output]), output)
     return step.output, step.timing
 
 
 def streamed_int8(graph: QuantizedGraph) -> tuple[QuantizedGraph, Timing]:
     ((name, output),) = graph.outputs.items()
-    step = _Step(graph.tensors, output)
+    graph = with_short_int8_pools(graph, Timeline.of(graph.tensors, output))
+    step = _Step(graph.tensors, graph.outputs[name], sums_run=not graph.like_litert)
     return replace(graph, tensors=tuple(step.made), outputs={name: step.output}), step.timing
 
 
@@ -59,7 +59,8 @@ def histories(output: Tensor) -> list[Tensor]:
 
 
 class _Step(Generic[_Node]):
-    def __init__(self, tensors: Sequence[_Node], output: _Node) -> None:
+    def __init__(self, tensors: Sequence[_Node], output: _Node, sums_run: bool = False) -> None:
+        """With `sums_run`, an int8 average over a whole window is a running sum."""
         self._timeline = timeline = Timeline.of(tensors, output)
         self.made: list[_Node] = []
         self._new: dict[Node, _Node] = {}
@@ -71,7 +72,7 @@ class _Step(Generic[_Node]):
         if self._newest[source] < 0:
             raise Error("cannot stream this network: its first results come from padding alone. Use less of it")
         for tensor in tensors:
-            self._new[tensor] = self._converted(tensor)
+            self._new[tensor] = (self._running_sum(tensor) if sums_run else None) or self._converted(tensor)
         self.output: _Node = self._new[output]
         output_rows = None
         if (last := timeline.times.get(output)) and last.axis_in(output.shape.spatial) is not None:
@@ -109,18 +110,23 @@ class _Step(Generic[_Node]):
                 sources[source], axis = self._window(tensor, source)
             elif time and is_uniform(source) and source.shape.spatial == tensor.shape.spatial:
                 sources[source] = replace(source, shape=replace(source.shape, spatial=shape.spatial))
-        if tensor in timeline.slidings:
+        if tensor in timeline.slidings and not isinstance(op, WINDOWED + RESAMPLES):  # it only picks or groups columns
+            if not isinstance(op, MOVES):
+                return sources[timed[0]]
+        elif tensor in timeline.slidings:
             op = _slid(op, timeline.slidings[tensor], axis)
             if _is_copy(tensor, op):
                 return sources[tensor.sources[0]]
-        elif time and isinstance(op, PERMUTES):
-            op = replace(op, axes=timeline.times[timed[0]].resized(op.axes, columns))
+        if time and isinstance(op, PERMUTES):
+            op = replace(op, axes=timeline.times[timed[0]].grouped(op.axes).resized(op.axes, columns))
+        elif time and isinstance(op, WINDOWED) and tensor not in timeline.slidings:
+            op = replace(op, window=_within_columns(op.window, time, columns))
         self.made.append(_rebuilt(tensor, shape, op, sources))
         return self.made[-1]
 
     def _window(self, reader: _Node, source: _Node) -> tuple[_Node, Axis]:
         """What `reader` needs of `source` in a step, and how it then reads that, with no padding."""
-        time, axis = self._timeline.times[source], self._timeline.reads(reader, source)
+        axis = self._timeline.reads(reader, source)
         results, added, newest = self._added(reader), self._added(source), self._newest.get(reader, 0)
         first, last = first_read(axis, newest - results + 1), last_read(axis, newest)
         span, age = last - first + 1, self._newest[source] - first
@@ -132,13 +138,31 @@ class _Step(Generic[_Node]):
             own = Axis(span, results, axis.kernel, axis.stride, axis.dilation)
         if own.size == span == added == age + 1 and axis.before <= 0:
             return self._new[source], own
+        return self._history(reader, source, age, gathering), own
+
+    def _history(self, reader: _Node, source: _Node, age: int, gathering: tuple[int, int, int, int]) -> _Node:
+        """`age` is that of the first column that it gives, and `gathering` has the last four fields of its ring."""
+        time, added = self._timeline.times[source], self._added(source)
         length, depth = max(age + 1, added), source.shape.size // (time.rows * time.columns)
         ring = Ring(time.rows, depth, length, added, self._skipped(source), length - 1 - age, *gathering)
         if (key := (source, ring, padding := _padding(reader))) not in self._histories:
             shape = time.shape(source.shape, ring.columns)
             self._histories[key] = _history(reader, self._new[source], shape, ring, padding)
             self.made.append(self._histories[key])
-        return self._histories[key], own
+        return self._histories[key]
+
+    def _running_sum(self, tensor: _Node) -> _Node | None:
+        op, sliding = tensor.op, self._timeline.slidings.get(tensor)
+        if not (isinstance(tensor, QuantizedTensor) and isinstance(op, quantized.Resample) and sliding):
+            return None
+        (source,), length = tensor.sources, sliding.axis.size
+        time, added = self._timeline.times[source], self._added(source)
+        is_sum = all(each.weights == (each.weights[0][:1] * each.size,) for each in op.matrices)
+        if not is_sum or time.rows * length != source.shape.pixels or length <= 2 * added:
+            return None
+        ends = self._history(tensor, source, self._newest[source] + added, (2, length, added, 1))
+        self.made.append(replace(tensor, op=quantized.RunningSum(op, time.rows), sources=(ends,)))
+        return self.made[-1]
 
 
 def _slid(op: Any, sliding: Sliding, axis: Axis) -> Any:
@@ -148,6 +172,13 @@ def _slid(op: Any, sliding: Sliding, axis: Axis) -> Any:
         matrix = BandMatrix(axis.size, starts, (sliding.weights,) * axis.windows)
         return replace(op, matrices=(*op.matrices[: sliding.at], matrix, *op.matrices[sliding.at + 1 :]))
     return replace(op, window=Window((*op.window.axes[: sliding.at], axis, *op.window.axes[sliding.at + 1 :])))
+
+
+def _within_columns(window: Window, time: Time, columns: int) -> Window:
+    """For windows that lie side by side within each column."""
+    sizes, results = time.resized(window.source, columns), time.resized(window.result, columns)
+    axes = zip(window.axes, sizes, results, strict=True)
+    return Window(tuple(replace(axis, size=size, windows=count) for axis, size, count in axes))
 
 
 def _padding(reader: Node) -> tuple[float, ...]:

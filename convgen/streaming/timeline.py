@@ -7,7 +7,8 @@ from typing import NoReturn, TypeAlias
 
 from convgen.errors import Error
 from convgen.graph import primitives, quantized
-from convgen.graph.geometry import Axis, BandMatrix
+from convgen.graph.expr import Constant
+from convgen.graph.geometry import Axis, BandMatrix, Window
 from convgen.graph.primitives import Over
 from convgen.graph.quantized import QuantizedTensor
 from convgen.graph.tensor import Shape, Tensor
@@ -18,7 +19,7 @@ INPUTS = (primitives.Input, quantized.Input)
 WINDOWED = (primitives.Conv, primitives.MaxPool, quantized.Conv, quantized.MaxPool)
 RESAMPLES = (primitives.Resample, quantized.Resample)
 PERMUTES = (primitives.Permute, quantized.Permute)
-_RESHAPES = (primitives.Reshape, quantized.Reshape)
+MOVES = (primitives.Reshape, quantized.Reshape, *PERMUTES)
 _POINTWISE = (
     *(primitives.Map, primitives.Concat),
     *(quantized.Sum, quantized.Product, quantized.Lookup, quantized.Softmax, quantized.Concat),
@@ -40,6 +41,13 @@ class Time:
             if self.rows % outer == 0 and outer * size % (self.rows * self.columns) == 0:
                 return at
         return None
+
+    def grouped(self, sizes: Sequence[int]) -> "Time":
+        """Where these axes cut time in two, a column is one step along the outer of them."""
+        for outer in (prod(sizes[:at]) for at in range(len(sizes) + 1)) if self.axis_in(sizes) is None else ():
+            if outer > self.rows and outer % self.rows == 0 and self.rows * self.columns % outer == 0:
+                return Time(self.rows, outer // self.rows, self.period * self.rows * self.columns // outer)
+        return self
 
     def resized(self, sizes: Sequence[int], columns: int) -> tuple[int, ...]:
         at = self.axis_in(sizes)
@@ -98,20 +106,20 @@ class Timeline:
             self.times[tensor] = _input_time(tensor)
         elif timed and (time := self._time(tensor, timed)):
             if heads:
-                _refuse(
-                    heads[0], f"it takes in the whole window, and {tensor.origin.name} applies that to every column"
-                )
+                hint = ". Write `top_db=none`" * (heads[0].origin.kind in ("melspectrogram", "mfcc"))
+                why = f"it takes in the whole window, and {tensor.origin.name} applies that to every column"
+                _refuse(heads[0], why + hint)
             self.times[tensor] = time
         elif timed or heads:
             self.heads[tensor] = tensor if timed else heads[0]
 
     def _time(self, tensor: Node, sources: list[Node]) -> Time | None:
         op, time, shape = tensor.op, self.times[sources[0]], sources[0].shape
-        if isinstance(op, _RESHAPES + PERMUTES):
-            moved = _permuted(time, op.axes, op.order) if isinstance(op, PERMUTES) else time
-            if not moved or moved.axis_in(_sizes(tensor.shape)) is None:
-                _refuse(tensor, "it cuts time into several axes")
-            return moved
+        if isinstance(op, MOVES):
+            return self._move(tensor, time)
+        if isinstance(op, primitives.Concat) and (axis := _flat_padding(op, time, sources[0])):
+            self.slidings[tensor] = Sliding(0, axis)
+            return replace(time, columns=axis.windows)
         if any(self.times[each].axis_in(each.shape.spatial) is None for each in sources):
             return None  # time is among the channels, as behind `flatten`
         if isinstance(op, WINDOWED + RESAMPLES):
@@ -127,6 +135,16 @@ class Timeline:
             _refuse(tensor, "it treats each place in the window in its own way")
         return time
 
+    def _move(self, tensor: Node, time: Time) -> Time:
+        op = tensor.op
+        grouped = time.grouped(op.axes if isinstance(op, PERMUTES) else _sizes(tensor.shape))
+        moved = _permuted(grouped, op.axes, op.order) if isinstance(op, PERMUTES) else grouped
+        if not moved or moved.axis_in(_sizes(tensor.shape)) is None:
+            _refuse(tensor, "it mixes time with another axis")
+        if (count := time.columns // grouped.columns) > 1:
+            self.slidings[tensor] = Sliding(0, Axis(time.columns, grouped.columns, count, count))
+        return moved
+
     def _slide(self, tensor: Node, time: Time) -> Time | None:
         op = tensor.op
         assert isinstance(op, WINDOWED + RESAMPLES)
@@ -134,6 +152,8 @@ class Timeline:
             _refuse(tensor, "a transposed convolution has no streaming form")
         sizes = [each.size for each in (op.matrices if isinstance(op, RESAMPLES) else op.window.axes)]
         if (at := time.axis_in(sizes)) is None or sizes[at] != time.columns:
+            if isinstance(op, WINDOWED) and at is not None and _stays_in_columns(op.window, at, time):
+                return replace(time, rows=prod(op.window.result[:at]))
             _refuse(tensor, "its window mixes time with another axis")
         if not isinstance(op, RESAMPLES):
             sliding, results = Sliding(at, op.window.axes[at]), op.window.result
@@ -195,6 +215,26 @@ def _permuted(time: Time, axes: tuple[int, ...], order: tuple[int, ...]) -> Time
     if (at := time.axis_in(axes)) is None:
         return None
     return replace(time, rows=time.rows // prod(axes[:at]) * prod(axes[each] for each in order[: order.index(at)]))
+
+
+def _stays_in_columns(window: Window, at: int, time: Time) -> bool:
+    axis = window.axes[at]
+    is_tiled = axis == Axis(axis.size, axis.size // axis.kernel, axis.kernel, axis.kernel)
+    return is_tiled and prod(window.source[:at]) == time.rows and axis.size // time.columns % axis.kernel == 0
+
+
+def _flat_padding(op: primitives.Concat, time: Time, source: Node) -> Axis | None:
+    """Where it puts zeros around single numbers that lie flat, as a spectrogram does with its samples."""
+    others = [part for part in op.parts if part is not source]
+    are_zeros = all(_is_zero(part) for part in others) and len(others) == len(op.parts) - 1 > 0
+    if not (are_zeros and source.shape.channels == source.shape.size == time.columns):
+        return None
+    at, lengths = [part is source for part in op.parts].index(True), [*map(len, op.channels)]
+    return Axis(time.columns, sum(lengths), before=sum(lengths[:at])) if lengths[at] == time.columns else None
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    return isinstance(op := tensor.op, primitives.Map) and isinstance(op.expr, Constant) and op.expr.value == 0
 
 
 def _band_sliding(at: int, matrix: BandMatrix) -> Sliding | None:

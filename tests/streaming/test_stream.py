@@ -1,7 +1,5 @@
 """`Model.stream`: the batch's results, a few readings at a time."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 
@@ -9,17 +7,10 @@ from convgen.errors import Error
 from convgen.graph.primitives import Conv
 from convgen.graph.tensor import ancestry
 from convgen.streaming.steps import streamed
-from tests.int8_models import float_model, pixels
-from tests.streaming_models import HEADS, MAPS, readings, windows_of, with_length
+from tests.int8_models import float_model
+from tests.streaming_models import HEADS, MAPS, model_of, readings, windows_of, with_length
 
 KINDS = pytest.mark.parametrize("kind", ["float", "int8"])
-
-
-@cache
-def model_of(text, kind="float"):
-    if kind == "float":
-        return float_model(text.format(n=72))
-    return model_of(text).quantize(pixels(model_of(text), 16))
 
 
 def pushed(stream, log, axis):
@@ -55,6 +46,21 @@ def test_a_head_gives_the_result_of_the_last_window(name, kind):
     found = pushed(stream, log, 0)
     assert len(found) - len(expected) in (0, 1)  # a window's last reading may be one that no layer reads
     assert_same(found[: len(expected)], expected, kind)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        "mfcc 8 bands=12 window=128 hop=64 pad=valid top_db=none; conv 4 3; relu; global_avgpool; dense 3",
+        "melspectrogram 8 window=100 hop=30 pad=valid db=true top_db=none; reshape 1x8x31; conv 2 3; flatten; dense 3",
+    ],
+)
+def test_sound_is_streamed_from_its_samples(layers):
+    model = float_model(f"input 1x1001 rate=8000\n{layers}")
+    log, stream = readings(model, 1700) / 255 - 0.5, model.stream()
+    expected = model.predict(windows_of(model, log, stream.hop))
+    np.testing.assert_allclose(pushed(stream, log[0], 0)[: len(expected)], expected, atol=1e-4, rtol=1e-4)
+    assert len(expected) > 10
 
 
 def test_single_readings_and_streams_side_by_side():
@@ -99,7 +105,7 @@ def test_a_step_costs_one_column():
         ("conv 4 3 pad=causal; flatten; dense 2", "conv1 .* pads the start"),
         ("upsample 2", "upsample1 .* does not treat all columns alike"),
         ("deconv 2 3", "deconv1 .* transposed"),
-        ("reshape 2x4x4; conv 2 3", "reshape1 .* cuts time"),
+        ("reshape 2x4x4; permute [0, 2, 1]; reshape 2x16; conv 2 3", "conv1 .* mixes time"),
         ("a: conv 2 1; b: maxpool 2; from a; conv 2 9; add b", "add1 .* strides"),
     ],
 )

@@ -54,6 +54,11 @@ def calls_for(tensor: QuantizedTensor, instructions: Instructions, like_litert: 
             return [Call("permute", tensor, sources, {}, values={"loops": loops})]
         case quantized.History(ring, padding):
             return [Call("history", tensor, sources, ring.constants, {"padding": padding}, stored=ring.bytes(1))]
+        case quantized.RunningSum(whole, rows):
+            call = _resample(tensor, whole, instructions, like_litert=False)
+            constants = {**call.constants, "ROWS": rows, "ADDED": sources[0].shape.pixels // (2 * rows)}
+            arrays = {"scaling": call.arrays["scaling"]}
+            return [Call("running_sum", tensor, sources, constants, arrays, stored=4 * shape.channels)]
 
 
 def _elementwise(

@@ -20,9 +20,11 @@ from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.exporters.c import interface, plans
 from convgen.exporters.c.processors import processor
+from convgen.exporters.c.stream import PROGRESS_BYTES, Streaming
 from convgen.exporters.c.text import checked_prefix, prefix_from
 from convgen.exporters.c.weights import form_of, weight_files
 from convgen.graph.alignment import aligned
+from convgen.graph.module import Graph, Module
 from convgen.graph.named import Named
 from convgen.graph.tensor import Tensor
 from convgen.graph.training import TrainingModule
@@ -30,11 +32,12 @@ from convgen.language import Definition
 from convgen.runtime.engine import Array, BuildOptions
 from convgen.state.model_state import ModelState
 from convgen.state.variables import needs_centring
+from convgen.streaming.steps import streamed
 from convgen.util.checksums import BLANK_CHECKSUM, write_with_checksum
 
 _MAX_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
 _BUILD_FILES = ("example.c", "Makefile", "CMakeLists.txt", "library.properties")
-_SUFFIXES = ("arena", "input", "run", "predict", "predict_bytes", "init", "train")
+_SUFFIXES = ("arena", "input", "run", "predict", "predict_bytes", "init", "train", "push", "reset")
 _WEIGHTS_SUFFIXES = ("weights", "weights_anchor", "current_weights")
 
 
@@ -107,6 +110,7 @@ def export_c(
     name: str | None = None,
     batch: int | None = None,
     class_labels: Named[bool | None] = None,
+    stream: bool = False,
 ) -> Exported:
     """`batch` is the most samples in a training step, or without `train`, those that predict takes at once."""
     chosen, output = processor(cpu), Folder.of(definition, Path(folder), name)
@@ -124,7 +128,11 @@ def export_c(
     variables = _variables(module, tensors, state)
     types = (("inputs", "uint8"), ("inputs", real), ("targets", "int64" if loss.takes_classes else real))
     options = BuildOptions(int(batch or (definition.settings.batch if train else 1)), 1, real)
-    request = BuildRequest(module, options)
+    request, streaming = BuildRequest(module, options), None
+    if stream:
+        step, timing = streamed(definition.output.tensor)
+        request = BuildRequest(Module(module.name, {"predict": Graph({"output": step})}), options)
+        streaming = Streaming.of(definition, timing)
     setup = Setup(machine, options, sample_types=types, is_aligned=False)
     if train:
         predicting = replace(setup, options=replace(options, batch=1), reuses_weights=True)
@@ -135,7 +143,8 @@ def export_c(
 
     sizes = workspace_sizes(bundle.plans)
     state_reals = aligned(request.interface.state_bytes // setup.real_bytes + SLACK) if train else 0
-    workspace = aligned(sizes["WORKSPACE_SIZE"] // setup.real_bytes)
+    progress_at = aligned(sizes["WORKSPACE_SIZE"] // setup.real_bytes) * setup.real_bytes
+    workspace = (progress_at + PROGRESS_BYTES * stream) // setup.real_bytes
     arena_bytes = (state_reals + workspace) * setup.real_bytes + (64 if train else 0)
     batch_bytes = options.batch * prod(definition.input_shape) * setup.real_bytes
     if (needed := arena_bytes + bundle.weights.nbytes + batch_bytes) > _MAX_BYTES:
@@ -153,6 +162,7 @@ def export_c(
             "scratch_at": sizes["ARENA_SIZE"],
             "bytes": arena_bytes,
         },
+        "progress_at": progress_at,
         "weight_count": bundle.weights.size,
         "weight_bytes": bundle.weights.nbytes,
         "weight_form": form_of(bundle.weights),
@@ -160,7 +170,7 @@ def export_c(
         "output_channels": definition.output_shape[0],
         "predicted_at_once": predicting.options.batch,
         "training": interface.training(state, loss, module, request.interface) if train else None,
-        **interface.predicting(definition, tensors, schema, loss, real),
+        **interface.predicting(definition, tensors, schema, loss, real, streaming),
         "setup": setup,
         "source": print_programs(
             bundle.plans, reserved=[f"{prefix}_{suffix}" for suffix in _SUFFIXES + _WEIGHTS_SUFFIXES]

@@ -1,6 +1,7 @@
 """Exports an int8 model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,9 +13,11 @@ from convgen.data.schema import Schema
 from convgen.exporters.c import interface
 from convgen.exporters.c.folder import Exported, Folder, check_float32_inputs
 from convgen.exporters.c.processors import processor
+from convgen.exporters.c.stream import PROGRESS_BYTES, Streaming
 from convgen.graph.quantized import Input, QuantizedGraph
 from convgen.language import Definition, Loss
 from convgen.runtime.engine import Array
+from convgen.streaming.steps import streamed_int8
 
 _MOST_AS_NUMBERS = 2**19  # gcc reads these in under a second
 _PER_LINE = 20
@@ -30,17 +33,25 @@ def export_int8(
     *,
     cpu: str | None = None,
     name: str | None = None,
+    stream: bool = False,
 ) -> Exported:
     folder, chosen = Folder.of(definition, path, name), processor(cpu)
     check_float32_inputs(definition, tensors)
+    streaming = None
+    if stream:
+        graph, timing = streamed_int8(graph)
+        streaming = Streaming.of(definition, timing)
     program, prefix = compile_graph(graph, chosen.instructions), folder.prefix
+    progress_at = program.arena_bytes
+    program = replace(program, arena_bytes=progress_at + PROGRESS_BYTES * stream)
     values = {
         "real": "float",
         "training": None,
         "planned_for": chosen.instructions.name,
         "flags": {"machine": chosen.flags, "speed": "-O2 -ftree-vectorize"},
-        **interface.predicting(definition, tensors, schema, loss, "float32"),
+        **interface.predicting(definition, tensors, schema, loss, "float32", streaming),
         "program": program,
+        "progress_at": progress_at,
         "alignment": chosen.instructions.alignment,
         "input_scaling": _input_scaling(*program.inputs.values()),
         "output_scale": literal(program.outputs["output"].tensor.quantization.scale, "float32"),

@@ -9,6 +9,7 @@ from convgen.backends.common.formulas import literal
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.exporters.c import input_format
+from convgen.exporters.c.stream import Streaming
 from convgen.exporters.c.text import formula, string_literal
 from convgen.graph.training import TrainingModule
 from convgen.language import Definition, Loss
@@ -25,16 +26,23 @@ _AXES = {
 
 
 def predicting(
-    definition: Definition, tensors: Mapping[str, Array], schema: Schema, loss: Loss, real: Precision
+    definition: Definition,
+    tensors: Mapping[str, Array],
+    schema: Schema,
+    loss: Loss,
+    real: Precision,
+    stream: Streaming | None = None,
 ) -> dict[str, object]:
-    """Describes the model's inputs and outputs."""
-    outputs, activation = definition.output_shape[0], loss.activation
+    """Describes the model's inputs and outputs. Those of a stream are one reading and one result."""
+    input_shape = stream.reading_shape if stream else definition.input_shape
+    output_shape = stream.result_shape if stream else definition.output_shape
+    outputs, activation = output_shape[0], loss.activation
     mean, std = (float(tensors[each.name].mean()) for each in (definition.input_mean, definition.input_std))
     has_classes = schema.kind != "values" and bool(loss.takes_classes or schema.class_names)
     is_multi_label = schema.kind == "labels" and not loss.takes_classes
     tables = {
         "class_names": schema.output_names(max(outputs, len(schema.class_names))) if has_classes else (),
-        "input_names": input_format.input_names(schema, definition.input_shape),
+        "input_names": input_format.input_names(schema, input_shape),
         "output_names": schema.label_columns if schema.kind == "values" else (),
     }
     titles = {
@@ -42,16 +50,17 @@ def predicting(
         "output_names": "The table's columns, in the order of the outputs",
     }
     return {
-        "input": _shape_macros(definition.input_shape),
-        "input_comment": input_format.input_comment(schema, definition.input_shape),
-        "text": input_format.text_layout(schema, definition.input_shape),
+        "stream": stream,
+        "input": _shape_macros(input_shape),
+        "input_comment": input_format.input_comment(schema, input_shape),
+        "text": input_format.text_layout(schema, input_shape),
         "output_comment": [input_format.names_comment(titles[each], tables[each]) for each in titles if tables[each]],
-        "output": _shape_macros(definition.output_shape),
+        "output": _shape_macros(output_shape),
         "tables": {table: list(map(string_literal, names)) for table, names in tables.items() if names},
         "last_layer": next(layer.kind for layer in definition.layers if layer.name == definition.output.name),
         "missing_activation": None if activation and definition.output.logits(activation) else activation,
         "scores_second_class": len(tables["class_names"]) > outputs,
-        "picks_a_class": has_classes and not is_multi_label and len(definition.output_shape) == 1 < outputs,
+        "picks_a_class": has_classes and not is_multi_label and len(output_shape) == 1 < outputs,
         "typical": {"low": literal(mean - std, real), "step": literal(std / 50, real)},  # for the example's inputs
     }
 

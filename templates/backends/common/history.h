@@ -1,4 +1,4 @@
-// A streamed layer's history: a ring of its input's last columns, as [row][slot][depth], behind a Cursor.
+// A streamed layer's history: a ring of its input's last columns, as [row][slot][depth], behind a RingCursor.
 // Each step adds `added` columns, and gives those at first + window * stride + tap * dilation, counted from the oldest.
 typedef struct {
   int rows, bytes, length, added, skipped, first, windows, stride, taps, dilation;
@@ -8,7 +8,7 @@ typedef struct {
 // Zeros start a stream. `seen` counts columns only up to the first real one, so it never overflows.
 typedef struct __attribute__((may_alias)) {
   int32_t oldest, seen;
-} Cursor;
+} RingCursor;
 
 // For a size that is a constant. A small device's memcpy may go byte by byte.
 INLINE void copy_column(char *to, const char *from, int bytes) {
@@ -23,7 +23,7 @@ INLINE void copy_column(char *to, const char *from, int bytes) {
 }
 
 // Padding takes the place of the columns in front of the first real one: the `skipped`, and at first the empty slots.
-static __attribute__((noinline, cold, unused)) void pad_history(Cursor *cursor, const char *padding, int padding_bytes,
+static __attribute__((noinline, cold, unused)) void pad_history(RingCursor *cursor, const char *padding, int padding_bytes,
                                                                 int rows, int bytes, int length, int added, int skipped) {
   const int stale = cursor->seen ? added : length;
   cursor->seen += added;
@@ -37,7 +37,7 @@ static __attribute__((noinline, cold, unused)) void pad_history(Cursor *cursor, 
 }
 
 INLINE void step_history(void *result, const void *source, void *stored, const void *padding, int padding_bytes, Ring ring) {
-  Cursor *const cursor = stored;
+  RingCursor *const cursor = stored;
   char *const slots = (char *)(cursor + 1);
   const int row_bytes = ring.length * ring.bytes;
   int oldest = cursor->oldest;

@@ -14,7 +14,7 @@ from convgen.backends.cpu.kernels.job import Job, PartialSums, Private
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, Schedule
 from convgen.graph.alignment import aligned
-from convgen.graph.primitives import storage
+from convgen.graph.primitives import Stored, storage
 from convgen.graph.tensor import Tensor
 
 
@@ -74,6 +74,8 @@ def assign_memory(schedule: Schedule, setup: Setup) -> ScheduledProgram:
     steps = [_used(region.jobs) for region in regions]
     prepared = {tensor for region in schedule.preparation for tensor in _used(region.jobs)}
     steps.append([tensor for region in schedule.regions for tensor in _used(region.jobs) if tensor in prepared])
+    histories = [tensor for tensor in users if type(tensor.op) is Stored]  # in the arena where the state is read-only
+    steps = [histories, *steps, histories]
     arena_size = allocate(steps, {tensor: buffer for tensor, buffer in buffers.items() if buffer.space == "arena"})
     overread = max((job.overread for job in schedule.jobs), default=0) * setup.real_bytes
     return ScheduledProgram(schedule, setup, buffers, arena_size, scratch_size, overread)
