@@ -30,12 +30,12 @@ def output(folder, *command):
     return subprocess.run(list(map(str, command)), cwd=folder, check=True, capture_output=True, text=True).stdout
 
 
-def measured(model, cpu, folder):
+def measured(model, cpu, folder, stream=False):
     """Instructions, and bytes of RAM and of flash."""
-    arena = model.export(folder, cpu=cpu, name="net").arena_bytes
+    arena = model.export(folder, cpu=cpu, name="net", stream=stream).arena_bytes
     objects, flags, (board, memory) = ("net.o", "net_weights.o"), processor(cpu).flags.split(), BOARDS[cpu]
     output(folder, "make", f"CC={GCC}", "CFLAGS=-ffunction-sections", *objects)
-    roots = "-Wl,--gc-sections,--entry=net_run,--undefined=net_input"
+    roots = "-Wl,--gc-sections,--entry=" + ("net_push" if stream else "net_run,--undefined=net_input")
     output(folder, GCC, *flags, "-nostartfiles", "--specs=nano.specs", roots, *objects, "-lm", "-o", "alone")
     code, data, zeros = map(int, output(folder, "arm-none-eabi-size", "alone").splitlines()[1].split()[:3])
     layout, sources = (

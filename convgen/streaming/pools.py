@@ -1,7 +1,7 @@
 """Splits a pool over a whole window into pools of two columns, so that a step's work grows only with its logarithm."""
 
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from convgen.graph import primitives, quantized
 from convgen.graph.builder import Builder
@@ -47,8 +47,8 @@ def _is_long_maximum(tensor: Node, timeline: Timeline) -> bool:
 
 def _maxima(pool: _Node, at: int) -> list[_Node]:
     """Each doubles the columns that a result covers. The first also pools the other axes, and the last may overlap."""
-    assert isinstance(pool.op, primitives.MaxPool | quantized.MaxPool)
-    axes, source, covered, made = pool.op.window.axes, pool.sources[0], 1, []
+    axes = cast(primitives.MaxPool | quantized.MaxPool, pool.op).window.axes
+    source, covered, made = pool.sources[0], 1, []
     size, kernel = axes[at].size, axes[at].kernel
     while covered < kernel:
         dilation = min(covered, kernel - covered)

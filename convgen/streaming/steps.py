@@ -107,16 +107,17 @@ class _Step(Generic[_Node]):
         sources = {source: self._new[source] for source in tensor.sources}
         for source in sources:
             if source in timed:
-                sources[source], axis = self._window(tensor, source)
+                window, axis = self._window(tensor, source)
+                sources[source] = window
             elif time and is_uniform(source) and source.shape.spatial == tensor.shape.spatial:
                 sources[source] = replace(source, shape=replace(source.shape, spatial=shape.spatial))
         if tensor in timeline.slidings and not isinstance(op, WINDOWED + RESAMPLES):  # it only picks or groups columns
             if not isinstance(op, MOVES):
-                return sources[timed[0]]
+                return window
         elif tensor in timeline.slidings:
             op = _slid(op, timeline.slidings[tensor], axis)
             if _is_copy(tensor, op):
-                return sources[tensor.sources[0]]
+                return window
         if time and isinstance(op, PERMUTES):
             op = replace(op, axes=timeline.times[timed[0]].grouped(op.axes).resized(op.axes, columns))
         elif time and isinstance(op, WINDOWED) and tensor not in timeline.slidings:

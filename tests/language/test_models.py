@@ -22,6 +22,7 @@ PARAMETERS = {
     "resnet20": 272_474,
     "siamese": 5_424,
     "signal1d": 25_254,
+    "tcn": 4_324,
     "unet": 107_011,
     "unet3d": 85_186,
     "vgg8": 2_197_706,
