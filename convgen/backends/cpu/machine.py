@@ -13,6 +13,7 @@ from convgen.runtime.engine import BuildOptions
 from convgen.util.arithmetic import ceil_div
 
 SLACK = 64  # elements behind the last tensor, for vectors that start inside it
+INT16_NORM = 32000  # the Euclidean norm of the factors of a sum in int16: see `pairs.h`
 LEAST_SHARES = 3  # for each thread; with fewer, a core at half speed has begun its last before another can steal it
 _SLOW_CORE_PENALTY = 1.4  # for work that is too coarse to steal
 

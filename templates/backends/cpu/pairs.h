@@ -86,9 +86,8 @@ INLINE vec dot_int16(vec sums, vec a, vec b) {
 #define DOT_BFLOAT16(...) DOT(dot_bfloat16, __VA_ARGS__)
 #define DOT_INT16(...) DOT(dot_int16, __VA_ARGS__)
 
-// The factors of each sum are scaled to this Euclidean norm, and rounded to int16. So each fits, and by the
+// The factors of each sum are scaled to the Euclidean norm INT16_NORM, and rounded. So each fits int16, and by the
 // Cauchy-Schwarz inequality no sum, nor any part of one, comes near 2^31. A norm that is not finite makes the scale so.
-#define INT16_NORM 32000.0f
 #define LEAST_NORM 0x1p-110f  // so that scales are not denormal
 
 // Adding this leaves the nearest integer in the low bits.

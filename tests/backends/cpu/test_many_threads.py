@@ -45,7 +45,7 @@ def free_threads(monkeypatch, tmp_path):
     monkeypatch.setenv("CONVGEN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("CFLAGS", "-O1")
     monkeypatch.setattr("convgen.backends.cpu.library.useful_threads", lambda _, setup: setup.options.threads)
-    monkeypatch.setattr(sharing, "_barrier_cycles", lambda _: 0)
+    monkeypatch.setattr(sharing, "barrier_cycles", lambda _: 0)
     monkeypatch.setattr(sharing, "_SHARE_PAYBACK", 1e-9)
 
 

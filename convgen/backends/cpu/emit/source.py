@@ -10,6 +10,7 @@ from convgen.backends.cpu.emit.calls import Instrument, ProgramPrinter
 from convgen.backends.cpu.emit.function import FunctionTable
 from convgen.backends.cpu.emit.units import KernelSource, Source
 from convgen.backends.cpu.kernels.input_output import array_numbers
+from convgen.backends.cpu.machine import INT16_NORM
 from convgen.backends.cpu.schedule.memory import ScheduledProgram
 from convgen.backends.cpu.schedule.prefetch import MAX_STREAMS
 from convgen.graph.alignment import aligned
@@ -31,7 +32,7 @@ def print_programs(
     arrays = array_numbers(schedule.program for schedule in schedules)
     headers = sorted({job.header for schedule in schedules for job in schedule.jobs if job.header})
     return Source(
-        support=render("backends/cpu/support.h.jinja", setup=setup, max_streams=MAX_STREAMS),
+        support=render("backends/cpu/support.h.jinja", setup=setup, max_streams=MAX_STREAMS, int16_norm=INT16_NORM),
         helpers=render("backends/cpu/helpers.h.jinja", array_numbers=arrays, transforms=table.support, headers=headers),
         interface=str(state) + "".join(unions),
         kernels=[

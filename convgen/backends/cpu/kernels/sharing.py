@@ -15,7 +15,7 @@ from convgen.graph.primitives import Conv, Over, WeightGradient
 from convgen.graph.programs import Program
 
 _BARRIER_CYCLES, _BARRIER_CYCLES_PER_THREAD = 1000, 200
-_CALL_BARRIERS = 2  # to start the threads, and to wait for them
+CALL_BARRIERS = 2  # to start the threads, and to wait for them
 _LEAST_GAIN = 0.15  # speed must grow as this power of the threads; a smaller gain is lost in traffic between cores
 _TILE_PENALTY = 1.2  # outside a sample loop, a kernel's operands have often left the cache
 _CLAIM_CYCLES = 400  # to take a share
@@ -29,17 +29,21 @@ def useful_threads(programs: Sequence[Program], setup: Setup) -> int:
         return setup.options.threads
     kernels = [kernel for program in programs for kernel in program.kernels]
     work = Counter((_rough_cycles(kernel, setup), _has_samples(kernel)) for kernel in kernels)
-    barriers = _CALL_BARRIERS + sum(map(_least_barriers, programs))
+    barriers = CALL_BARRIERS + sum(map(_least_barriers, programs))
 
     def critical_path(threads: int) -> float:
         own = setup.with_threads(threads)
-        path = barriers * _barrier_cycles(own)
+        path = barriers * barrier_cycles(threads)
         for (cycles, has_samples), count in work.items():
             divided = min(cycles, _by_tiles(cycles, own))
             path += count * (min(divided, _by_samples(cycles, own)) if has_samples else divided)
         return path
 
-    return min(range(2, setup.options.threads + 1), key=lambda threads: critical_path(threads) * threads**_LEAST_GAIN)
+    return fastest(range(2, setup.options.threads + 1), critical_path)
+
+
+def fastest(thread_counts: Iterable[int], cycles: Callable[[int], float]) -> int:
+    return min(thread_counts, key=lambda threads: cycles(threads) * threads**_LEAST_GAIN)
 
 
 def for_sample_loops(program: Program, setup: Setup) -> Setup:
@@ -93,11 +97,11 @@ def _by_samples(cycles: float, setup: Setup) -> float:
 
 def _by_tiles(cycles: float, setup: Setup) -> float:
     """It may cut a sample loop in two, with a barrier on either side."""
-    return cycles / setup.options.threads * _TILE_PENALTY + 2 * _barrier_cycles(setup)
+    return cycles / setup.options.threads * _TILE_PENALTY + 2 * barrier_cycles(setup.options.threads)
 
 
-def _barrier_cycles(setup: Setup) -> float:
-    return _BARRIER_CYCLES + _BARRIER_CYCLES_PER_THREAD * setup.options.threads
+def barrier_cycles(threads: int) -> float:
+    return _BARRIER_CYCLES + _BARRIER_CYCLES_PER_THREAD * threads
 
 
 def _least_barriers(program: Program) -> int:

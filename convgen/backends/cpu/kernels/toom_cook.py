@@ -6,6 +6,7 @@ transposing: G'((A dy) * (B d)).
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, cached_property
@@ -85,28 +86,33 @@ def _transposed(matrix: Matrix) -> Matrix:
 @cache
 def statements(filtering: Filtering, side: Side, precision: Precision) -> list[str]:
     """C that transforms the vectors `v[0]`, `v[step]`, ... in place."""
+    return multiplying(filtering.matrix(side), side, "vec", lambda weight: literal(float(weight), precision))
+
+
+def multiplying(matrix: Matrix, side: Side, vector: str, number: Callable[[Fraction], str]) -> list[str]:
+    """The same for a side's matrix, which may be scaled point by point, and for any C type of `vector`."""
 
     def combination(weights: list[Fraction], names: list[str]) -> str:
         # A plain term first lets every other one be a single add or multiply-add.
         terms = sorted(((w, name) for w, name in zip(weights, names, strict=True) if w), key=lambda term: term[0] != 1)
         text = ""
         for weight, name in terms:
-            product = name if abs(weight) == 1 else f"{literal(float(abs(weight)), precision)} * {name}"
+            product = name if abs(weight) == 1 else f"{number(abs(weight))} * {name}"
             text += (" - " if weight < 0 else " + ") + product
         return text[3:] if text.startswith(" + ") else f"-{text[3:]}" if text else "splat(0)"
 
-    columns = _transposed(filtering.matrix(side))
+    columns = _transposed(matrix)
     names = [f"x{i}" for i in range(len(columns))]
-    lines = ["const vec " + ", ".join(f"{name} = v[{i} * step]" for i, name in enumerate(names)) + ";"]
+    lines = [f"const {vector} " + ", ".join(f"{name} = v[{i} * step]" for i, name in enumerate(names)) + ";"]
     for i in _pairs(columns) if side in ("outputs", "kernel_grad") else ():
-        lines.append(f"const vec sum{i} = x{i} + x{i + 1}, difference{i} = x{i} - x{i + 1};")
+        lines.append(f"const {vector} sum{i} = x{i} + x{i + 1}, difference{i} = x{i} - x{i + 1};")
         names[i : i + 2] = f"sum{i}", f"difference{i}"
         columns[i : i + 2] = _halves(columns[i], columns[i + 1])
     rows = _transposed(columns)
     results = [combination(row, names) for row in rows]
     for i in () if side in ("outputs", "kernel_grad") else _pairs(rows):
         same, opposite = (combination(half, names) for half in _halves(rows[i], rows[i + 1]))
-        lines.append(f"const vec same{i} = {same}, opposite{i} = {opposite};")
+        lines.append(f"const {vector} same{i} = {same}, opposite{i} = {opposite};")
         results[i : i + 2] = f"same{i} + opposite{i}", f"same{i} - opposite{i}"
     return lines + [f"v[{i} * step] = {result};" for i, result in enumerate(results)]
 

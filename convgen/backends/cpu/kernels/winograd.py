@@ -29,7 +29,7 @@ from convgen.backends.cpu.kernels.conv_shape import ConvProblem
 from convgen.backends.cpu.kernels.tiles import FMA, Tile
 from convgen.backends.cpu.kernels.toom_cook import Filtering, Side
 from convgen.backends.cpu.kernels.weight_gradient import weight_split
-from convgen.backends.cpu.machine import LEAST_SHARES, Setup
+from convgen.backends.cpu.machine import INT16_NORM, LEAST_SHARES, Setup
 from convgen.graph.alignment import aligned
 from convgen.graph.geometry import Axis, AxisReads
 from convgen.util.arithmetic import ceil_div
@@ -40,7 +40,6 @@ _TRANSFORM_CYCLES = 3  # for each point and vector, with its trip through the L2
 _ROUNDING_CYCLES = 1.5  # to round such a vector to int16
 _LATE_ROUNDING_CYCLES = 2.5  # the same in a weight gradient, where it has left the L1 cache
 _SCALING_CYCLES = 3  # to find a scale, and to undo two for a vector of sums
-_INT16_NORM = 32000  # as in `pairs.h`
 _MOST_ERROR = 2**-8  # of a result, from int16 factors: that of one rounding to bfloat16, at its worst
 
 
@@ -73,7 +72,7 @@ class WinogradPlan:
 
     def is_exact_enough(self, side: Side, terms: int) -> bool:
         """The factors of a sum share one norm, so longer sums leave each fewer bits."""
-        error = sqrt(2 * terms / 12) / _INT16_NORM  # of both factors, each uniform within a unit
+        error = sqrt(2 * terms / 12) / INT16_NORM  # of both factors, each uniform within a unit
         return not self.in_int16 or error * self.rows.error_gain(side) * self.columns.error_gain(side) <= _MOST_ERROR
 
 
