@@ -50,7 +50,7 @@ def mobile():
         x = x * x.mean(1, keepdim=True).tanh()
         y = m.up(m.norm(m.depthwise(x).permute(0, 2, 3, 1)))
         y = m.down(F.gelu(y))
-        x = x + torch.addcmul(m.gain, m.gain.view(1, 1, 1, -1), y / y.norm(dim=(1, 2), keepdim=True)).permute(
+        x = x + torch.addcmul(m.bias, m.gain.view(1, 1, 1, -1), y / y.norm(dim=(1, 2), keepdim=True)).permute(
             0, 3, 1, 2
         )
         x = F.dropout(x, p=0.1, training=m.training)
@@ -67,6 +67,7 @@ def mobile():
         up=nn.Linear(18, 35),
         down=nn.Linear(35, 18),
         gain=nn.Parameter(torch.rand(18)),
+        bias=nn.Parameter(torch.rand(18)),
         group=nn.GroupNorm(3, 18),
         head=nn.Linear(72, 5),
     )
