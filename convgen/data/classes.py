@@ -7,6 +7,7 @@ import numpy as np
 
 from convgen.data.arrays import indices_in
 from convgen.data.cache import map_blocks
+from convgen.data.missing import marked_as, past_missing
 from convgen.data.names import group_by, listed, name_key, natural_sorted
 from convgen.data.schema import ModelSpec
 from convgen.data.split import Split
@@ -21,8 +22,17 @@ def with_shared_classes(splits: Sequence[Split], spec: ModelSpec) -> list[Split]
     if lacking := [(name, each) for each in splits for name in splits[0].by_output if name not in each.by_output]:
         raise Error(f"{lacking[0][1].where} has no targets for {lacking[0][0]}, unlike {splits[0].where}")
     names = splits[0].by_output or [SOLE]
-    numbered = {name: _numbered([each.of(name) for each in splits], spec.of(name)) for name in names}
+    numbered = {
+        name: _numbered_past_missing([each.of(name) for each in splits], spec.of(name))
+        if name
+        else _numbered(splits, spec)
+        for name in names
+    }
     return [split.with_outputs({name: numbered[name][at] for name in names}) for at, split in enumerate(splits)]
+
+
+def _numbered_past_missing(splits: Sequence[Split], spec: ModelSpec) -> list[Split]:
+    return [marked_as(each, spec.ignore) for each in past_missing(splits, lambda filled: _numbered(filled, spec))]
 
 
 def _numbered(splits: Sequence[Split], spec: ModelSpec) -> list[Split]:

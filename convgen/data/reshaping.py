@@ -73,18 +73,29 @@ def fit_to_model(split: Split, spec: ModelSpec) -> Split:
     """Reshapes samples from files for the model, and sets the kind and units of their targets."""
     if split.schema.kind == "input" and not spec.may_be_autoencoder:
         raise Unlabelled(f"{split.where} has no labels, and the model's output is not of its input's size")
-    axis = spec.channel_axis
-    is_ordered = bool(split.paths or split.schema.feature_columns)  # by the reader of images or of tables
+    return fit_targets(fit_inputs(split, spec), spec)
+
+
+def _is_ordered(split: Split) -> bool:
+    """Whether the reader of images or of tables has put the channels first."""
+    return bool(split.paths or split.schema.feature_columns)
+
+
+def fit_inputs(split: Split, spec: ModelSpec) -> Split:
+    axis, is_ordered = spec.channel_axis, _is_ordered(split)
     if not (is_ordered or axis or spec.schema.version == 1):
         check_channels_come_first(split.inputs, spec.input_shape, split.where)
     inputs = reshaped_inputs(split.inputs, spec.input_shape, split.where, None if is_ordered else axis)
     schema = replace(split.schema, resize=spec.resize, channel_axis=axis, group=spec.group, version=spec.schema.version)
     if inputs.dtype == np.uint8 and inputs.ndim == 4 and not split.paths and spec.schema.version > 1:
         schema = replace(schema, image=ImageOptions(white=255))  # for deeper image files that come later
-    split = replace(split, inputs=inputs, schema=schema)
+    return replace(split, inputs=inputs, schema=schema)
+
+
+def fit_targets(split: Split, spec: ModelSpec) -> Split:
     if split.schema.kind == "input" or _ignores_labels(split, spec):
         return with_inputs_as_targets(split, spec)
-    split = _with_targets(split, spec, None if is_ordered else axis)
+    split = _with_targets(split, spec, None if _is_ordered(split) else spec.channel_axis)
     return _in_output_range(split, spec) if split.schema.kind == "image" else split
 
 

@@ -254,6 +254,18 @@ class ModelSpec(DataSettings):
             else replace(self, inputs=(), outputs=(), known=self.known and self.known.of(""))
         )
 
+    @property
+    def has_several(self) -> bool:
+        return bool(self.inputs or self.outputs)
+
+    @property
+    def each_input(self) -> dict[str, "ModelSpec"]:
+        return dict(self.inputs) or {"": self.of("")}
+
+    @property
+    def each_output(self) -> dict[str, "ModelSpec"]:
+        return dict(self.outputs) or {"": self.of("")}
+
     def changed(self, **values: Any) -> "ModelSpec":
         """With these values for every input and output."""
         return self._with_each(lambda _, spec: replace(spec, **values))
@@ -262,8 +274,10 @@ class ModelSpec(DataSettings):
         return replace(self._with_each(lambda name, spec: replace(spec, known=known.of(name))), known=known)
 
     def for_output(self, name: str, spec: "ModelSpec") -> "ModelSpec":
-        """For reading one output's targets alone, as `spec` says."""
-        return replace(spec, inputs=self.inputs, outputs=((name, spec),) if name else ())
+        """With `spec` for one output."""
+        if not name:
+            return replace(spec, inputs=self.inputs)
+        return replace(self, outputs=tuple((dict(self.outputs) | {name: spec}).items()))
 
     def _with_each(self, change: Callable[[str, "ModelSpec"], "ModelSpec"]) -> "ModelSpec":
         inputs, outputs = (

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from os import PathLike, fspath
 from os.path import expanduser, splitext
@@ -115,6 +116,10 @@ def reading(place: object) -> AbstractContextManager[None]:
 
 def _find(top: Globs | Folder, spec: ModelSpec) -> Parts:
     """IDX files come first, so that MNIST does not wait for the other readers to be imported."""
+    if spec.has_several:
+        from convgen.data.readers import named
+
+        return named.find(top, spec, partial(_find, top))
     if isinstance(top, Folder) and (parts := idx.find(top, spec)):
         return parts
     from convgen.data.readers.registry import find_parts
@@ -123,12 +128,12 @@ def _find(top: Globs | Folder, spec: ModelSpec) -> Parts:
 
 
 def _from_arrays(source: object, spec: ModelSpec, where: str) -> Split:
-    if isinstance(source, np.ndarray) and spec.may_be_autoencoder and not (spec.inputs or spec.outputs):
+    if isinstance(source, np.ndarray) and spec.may_be_autoencoder and not spec.has_several:
         samples = as_inputs(source, spec.input_shape)
         return with_inputs_as_targets(Split(samples, samples, where), spec)
     if not isinstance(source, tuple | list) or len(source) != 2:
         raise Error(f"data must be a pair of arrays (x, y), a path or a name, not {type(source).__name__}")
-    specs = dict(spec.inputs) or {SOLE: spec}, dict(spec.outputs) or {SOLE: spec}
+    specs = spec.each_input, spec.each_output
     required = [name for name, each in specs[1].items() if each.needs_targets]
     x = keyed(source[0], specs[0], "the inputs", label=spec.input_name)
     y = keyed(source[1], specs[1], "the labels", label=spec.output_name, required=required)
@@ -153,9 +158,9 @@ def _from_files(place: str, parts: Parts, spec: ModelSpec, wanted: tuple[Part, .
     for part in present:
         try:
             split = parts[part]()
-            if place in DOWNLOADS and (names := DOWNLOADS[place].class_names):
+            if place in DOWNLOADS and (names := DOWNLOADS[place].class_names) and not spec.has_several:
                 split = replace(split, schema=Schema("classes", names))
-            return fit_to_model(split, spec)
+            return split if spec.has_several else fit_to_model(split, spec)
         except Unlabelled as error:
             if part == present[-1] and "train" in wanted:
                 raise

@@ -26,7 +26,9 @@ def name_in(expression: Expression, scope: Scope) -> str:
 
 def output_name(call: CallStatement, scope: Scope) -> str:
     (argument,) = match_arguments(call, OUTPUT, [Parameter("name", ArgType("a name"))])["name"]
-    return name_in(argument.value, scope)
+    if (name := name_in(argument.value, scope)).lower() == "input":
+        raise ModelError(argument.span, "an output cannot be called `input`", "choose another name")
+    return name
 
 
 def check_name(name: str, span: Span, others: Mapping[str, Span]) -> None:

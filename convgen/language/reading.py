@@ -85,7 +85,8 @@ def parse_model(
         model.context.scalings[layer.name] = scaling.mean, scaling.std
     autos = (each.name.text for each in statements if isinstance(each, Let) and each.is_auto)
     auto_lets = tuple(name for name in autos if name not in lets)
-    labels = (next(iter(side)) * (len(side) == 1) for side in (model.inputs, model.outputs))
+    labels = [next(iter(side)) * (len(side) == 1) for side in (model.inputs, model.outputs)]
+    labels[0] *= model.scope.meaning(labels[0]) is not None  # an input with no label has only a number
     definition = Definition(
         Path(path), text, tuple(model.layers.values()), inputs, outputs, settings, auto_lets, *labels
     )

@@ -51,9 +51,9 @@ _WEIGHT = ArgType("a number from 0 up", number(lambda value: value >= 0))
 SETTINGS = Registry()
 # The settings that take `on=`, with what it names. With several of those, the settings of `_NEEDS_ON` must have it.
 _ON = {
-    **dict.fromkeys(("features", "normalize"), ("input",)),
+    **dict.fromkeys(("features", "normalize", "resize", "image"), ("input",)),
     **dict.fromkeys(("loss", "label", "class_names", "class_order", "target_range", "mask"), ("output",)),
-    **dict.fromkeys(("resize", "image", "channel_axis"), ("input", "output")),
+    "channel_axis": ("input", "output"),
 }
 _NEEDS_ON = ("loss", "features", "label", "class_names")
 # Settings whose first argument picks a function, and whose other arguments go to that function.

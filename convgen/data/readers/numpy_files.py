@@ -99,18 +99,18 @@ def find(place: Folder, spec: ModelSpec) -> Parts:
     elif path.is_file() and is_numpy(path):
         arrays = arrays_in(path)
         if len(arrays) == 1 and arrays[0].role != "targets":
-            return {"train": partial(_read, arrays[0], _targets_beside(arrays[0]))}
+            return {"train": partial(read_split, arrays[0], _targets_beside(arrays[0]))}
     else:
         return {}
     found: dict[tuple[Part, str | None], ArrayFile] = {}
-    roles = {each: "groups" if _holds_groups(each, spec.group) else each.role for each in arrays}
+    roles = {each: "groups" if holds_groups(each, spec.group) else each.role for each in arrays}
     for array in filter(roles.get, arrays):
         key = part_of(array.name) or (part_of(array.path.stem) if path.is_dir() else None) or "train", roles[array]
         if found.setdefault(key, array) is not array:
             raise Error(f"both {found[key]} and {array} may be the {key[1]}. Keep one, or name them x and y")
     unnamed = [each for each in arrays if each.member and not roles[each]]
     parts: Parts = {
-        part: partial(_read, array, found.get((part, "targets")), found.get((part, "groups")), unnamed)
+        part: partial(read_split, array, found.get((part, "targets")), found.get((part, "groups")), unnamed)
         for (part, role), array in found.items()
         if role == "inputs"
     }
@@ -120,9 +120,13 @@ def find(place: Folder, spec: ModelSpec) -> Parts:
     return parts
 
 
-def inputs(path: Path, _: ModelSpec) -> Array:
+def inputs(path: Path, spec: ModelSpec) -> Array:
     arrays = arrays_in(path)
     named = arrays if len(arrays) == 1 else [each for each in arrays if each.role == "inputs"]
+    if spec.outputs:  # whose arrays may have any names
+        named = [
+            each for each in arrays if [w for w in words(each.name) if not part_of(w)] == words(spec.input_name)
+        ] or named
     chosen = [each for each in named if part_of(each.name) == "test"] or named
     if len(chosen) != 1:
         names = listed([each.name for each in arrays]) or "no arrays"
@@ -132,7 +136,7 @@ def inputs(path: Path, _: ModelSpec) -> Array:
     return chosen[0].read()
 
 
-def _holds_groups(array: ArrayFile, group: str | int | None) -> bool:
+def holds_groups(array: ArrayFile, group: str | int | None) -> bool:
     """`subject` and `subject_train` do for `group subject`."""
     return isinstance(group, str) and [word for word in words(array.name) if not part_of(word)] == words(group)
 
@@ -147,7 +151,7 @@ def _targets_beside(inputs: ArrayFile) -> ArrayFile | None:
     return next((each for each in others if each.role == "targets" and rest(each) == rest(inputs)), None)
 
 
-def _read(
+def read_split(
     inputs: ArrayFile, targets: ArrayFile | None, groups: ArrayFile | None = None, unused: Sequence[ArrayFile] = ()
 ) -> Split:
     values, names = inputs.read(), [each.name for each in unused if each.path == inputs.path]

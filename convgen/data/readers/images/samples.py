@@ -37,6 +37,14 @@ def image_split(source: Path, paths: Sequence[str], targets: Array | None, schem
     return replace(split, schema=replace(schema, image=image))
 
 
+def input_split(source: Path, paths: Sequence[str], spec: ModelSpec) -> Split:
+    """The images of one of several inputs, whose rows must match the others'."""
+    split = image_split(source, paths, np.zeros(len(paths)), Schema(), replace(spec, target_type="classes"))
+    if len(split) != len(paths):
+        raise Error(f"some images of {source} have several pages. With several inputs or outputs, a file is one sample")
+    return split
+
+
 def pair_split(source: Path, pairs: Sequence[tuple[str, str]], name: str, spec: ModelSpec) -> Split:
     """`name` is that of the targets' folder or column, which tells masks from images where the model does not."""
     paths, target_paths = [image for image, _ in pairs], [target for _, target in pairs]

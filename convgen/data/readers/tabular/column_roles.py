@@ -34,9 +34,9 @@ class ColumnRoles:
     is_ordered: bool = True  # something tells where the channels are; if not, they are taken to come first
 
 
-def column_roles(table: Table, spec: ModelSpec, *, labelled: bool = True) -> ColumnRoles:
-    """Without `labelled`, labels are found only to be left out."""
-    roles = _as_trained(table, spec, labelled) or _inferred(table, spec, labelled)
+def column_roles(table: Table, spec: ModelSpec, *, labelled: bool = True, has_labels: bool = True) -> ColumnRoles:
+    """Without `labelled`, labels are found only to be left out. Without `has_labels`, none are looked for."""
+    roles = _as_trained(table, spec, labelled) or _inferred(table, spec, labelled, has_labels)
     named = (at for at, name in enumerate(table.names) if "id" in name.lower() and words(name)[-1:] == ["id"])
     ids = (at for at in named if is_id_name(table.names[at]))
     return replace(roles, ids=next((at for at in ids if at not in roles.features), roles.ids))
@@ -79,18 +79,18 @@ def _as_trained(table: Table, spec: ModelSpec, labelled: bool) -> ColumnRoles | 
     return replace(roles, labels=labels, ids=0 if names[0] == _ADDED_ID else None, group=group)
 
 
-def _inferred(table: Table, spec: ModelSpec, labelled: bool) -> ColumnRoles:
+def _inferred(table: Table, spec: ModelSpec, labelled: bool, has_labels: bool) -> ColumnRoles:
     size, index = prod(spec.input_shape), ColumnIndex(table.names)
-    labels = _stated(table, spec.label, "label") if labelled else index.among(spec.label)
-    features, group = _stated(table, spec.features, "features"), index.of(spec.group)
-    dropped = _stated(table, spec.drop, "drop")
+    labels = stated_columns(table, spec.label, "label") if labelled else index.among(spec.label)
+    features, group = stated_columns(table, spec.features, "features"), index.of(spec.group)
+    dropped = stated_columns(table, spec.drop, "drop")
     if both := sorted({*features} & {*labels, *dropped, group}):
         raise Error(f"`features` names {table.listed(both)}, and so does `label`, `drop` or `group`. Name it once")
     taken = {*labels, *dropped, *features, table.part_column}
     free = [at for at in range(len(table.names)) if at not in taken and not _is_filler(table, at)]
     roles = _one_column(table, features or free, spec) if len(features) <= 1 else None
     if spec.group is not None and not spec.known and not (roles and roles.files and isinstance(spec.group, str)):
-        _stated(table, (spec.group,), "group")
+        stated_columns(table, (spec.group,), "group")
     ids = [at for at in free if label_columns.holds_ids(table, at)]
     if not roles and size > 1 and free and free[0] not in ids and label_columns.numbers_rows(table, free[0]):
         ids.insert(0, free[0])
@@ -103,8 +103,9 @@ def _inferred(table: Table, spec: ModelSpec, labelled: bool) -> ColumnRoles:
     if roles:
         labels = labels or (label_columns.labels_beside(table, rest, spec) if labelled else [])
         return replace(roles, labels=labels, group=group)
-    labels = labels or label_columns.labels_by_name(table, rest, spec, among_inputs=True)
-    if not labels and len(rest) > size:
+    if has_labels and not labels:
+        labels = label_columns.labels_by_name(table, rest, spec, among_inputs=True)
+    if has_labels and not labels and len(rest) > size:
         labels = label_columns.labels_by_content(table, rest, spec)
     unused = {*labels}
     rest = [at for at in rest if at not in unused]
@@ -128,7 +129,7 @@ def _ordered(table: Table, columns: list[int], spec: ModelSpec) -> tuple[list[in
     return columns, is_ordered or bool(axis)
 
 
-def _stated(table: Table, given: tuple[str | int, ...], setting: str) -> list[int]:
+def stated_columns(table: Table, given: tuple[str | int, ...], setting: str) -> list[int]:
     found = []
     for name, at in zip(given, map(ColumnIndex(table.names).of, given), strict=True):
         if at is None:

@@ -162,20 +162,29 @@ def targets_in(table: Table, columns: list[int], numbers: Numbers, spec: ModelSp
         return numbers.read(columns)[0], Schema("values") if spec.target_type == "values" else Schema("labels", names)
     if outputs == 1 and known.kind != "classes" and _holds_amounts(table, columns[0]):
         values = numbers.read(columns)[0]
-        if spec.target_type != "probabilities" or ((values % 1).any() and known.kind != "labels"):
+        if spec.target_type != "probabilities" or ((values % 1 > 0).any() and known.kind != "labels"):
             return values, Schema("values")
         # A column `sick` names the label that its 1 stands for. A column `label`, or a nameless one, has classes.
         names_a_label = table.has_header and not is_label_name(names[0]) and name_key(names[0]) != "y"
-        if known.kind == "labels" or (names_a_label and 0 <= values.min() <= values.max() <= 1):
+        if known.kind == "labels" or (names_a_label and not ((values < 0) | (values > 1)).any()):
             return values, Schema("labels", names)
     texts, codes = table.factorize(columns[0])
     _check_encoding(table, texts, spec)
     if spec.target_type == "probabilities" and outputs > 1 and (tagged := _tags(texts, spec)):
         return _marks(tagged, codes)
     is_absent = (lambda text: not text) if _are_words(texts) else is_missing
-    if missing := {*filter(is_absent, texts)}:
+    if not (missing := {*filter(is_absent, texts)}):
+        return _classes(texts, codes, numbers, spec)
+    if not numbers.allows_missing:
         line = table.first_line_with(columns[0], missing)
         raise Error(f"{line}: the label in column {names[0]} is missing. Fill it in, or remove the row")
+    by_text, schema = np.full(len(texts), np.nan), Schema("classes")
+    if given := [at for at, text in enumerate(texts) if text not in missing]:
+        by_text[given], schema = _classes([texts[at] for at in given], np.arange(len(given)), numbers, spec)
+    return map_blocks(codes, by_text.__getitem__), schema
+
+
+def _classes(texts: list[str], codes: Array, numbers: Numbers, spec: ModelSpec) -> tuple[Array, Schema]:
     found = [as_number(text, numbers.decimal or "point") if is_numeral(text) else None for text in texts]
     if None in found or _are_names(texts, found, spec):
         return named_classes(texts, codes)

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from convgen.data.cache import Contents
-from convgen.data.readers.tabular.cells import as_number, is_numeral, space_separated
+from convgen.data.readers.tabular.cells import as_number, is_missing, is_numeral, space_separated
 from convgen.data.readers.tabular.chunks import INNER, Chunk, cached_arrays, cached_json
 from convgen.data.readers.tabular.table import Table
 from convgen.data.schema import Decimal, ModelSpec
@@ -43,10 +44,10 @@ class _TooNarrow(Exception):
 
 
 class Numbers:
-    """`columns` are all that will be read: they settle the decimal mark together."""
+    """`columns` are all that will be read: they settle the decimal mark together. Missing values may be NaN."""
 
-    def __init__(self, table: Table, columns: Sequence[int]) -> None:
-        self._table = table
+    def __init__(self, table: Table, columns: Sequence[int], *, allows_missing: bool = False) -> None:
+        self._table, self.allows_missing = table, allows_missing
         numeric = [at for at in sorted(columns) if table.is_numeric(at)]
         marks = [_decimal_of(table, at, numeric, table.spec) if numeric else None for at in range(len(table.sources))]
         self._decimals: dict[object, Decimal] = {s: m or "point" for s, m in zip(table.sources, marks, strict=True)}
@@ -76,7 +77,7 @@ class Numbers:
                     yield from (("hashes", each) for each in hashes)
                     return
 
-        what = "values", tuple(columns), dtypes, packed, [*self._decimals.values()]
+        what = "values", tuple(columns), dtypes, packed, [*self._decimals.values()], self.allows_missing
         entry = cached_arrays(self._table.key(what), contents)
         return next(entry[dtype] for dtype in reversed(dtypes) if dtype in entry), entry["hashes"]
 
@@ -103,9 +104,11 @@ class Numbers:
             if len(cells) != packed:
                 name = table.names[columns[0]]
                 raise Error(f"{chunk.place(row)}: column {name} holds {len(cells)} numbers, not {packed}")
-        values = []
+        values: list[Any] = []
         for column, cell in cells:
-            if (value := as_number(cell, decimal)) is None or not np.isfinite(value):
+            if self.allows_missing and is_missing(cell):
+                value: float | None = np.nan
+            elif (value := as_number(cell, decimal)) is None or not np.isfinite(value):
                 found = f"holds {cell[:40]!r}, which is no finite number" if cell else "is empty"
                 hint = f"Mend it, remove the row, or train without the column, by `drop {table.quoted(column)}`"
                 if is_numeral(cell):

@@ -7,25 +7,27 @@ from functools import partial
 from itertools import count, islice
 from math import prod
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from convgen.data.listing import Folder, is_image
 from convgen.data.names import Part, Parts, counted, listed, part_of
-from convgen.data.readers.images.samples import image_split, pair_split
+from convgen.data.readers.images.samples import image_split, input_split, pair_split
 from convgen.data.readers.tabular.cells import by_value, is_missing
 from convgen.data.readers.tabular.column_roles import ColumnRoles, column_roles
 from convgen.data.readers.tabular.formats import TableSource, is_table, table_name
 from convgen.data.readers.tabular.image_paths import images_named_in
 from convgen.data.readers.tabular.label_columns import named_classes, targets_in
+from convgen.data.readers.tabular.named_columns import named_roles
 from convgen.data.readers.tabular.numbers import Numbers
 from convgen.data.readers.tabular.selection import by_part, class_name, selection_of, stated_sheets, table_files
-from convgen.data.readers.tabular.table import Table
+from convgen.data.readers.tabular.table import ColumnIndex, Table
 from convgen.data.reshaping import check_channels_come_first, reshaped_inputs
 from convgen.data.schema import Files, ModelSpec, Schema, TableOptions, Unlabelled
 from convgen.data.split import Split
 from convgen.errors import Error
+from convgen.graph.named import SOLE
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
 
@@ -115,6 +117,12 @@ def _parts_within(files: list[Path], spec: ModelSpec) -> Parts:
 
 def _split(table: Table, files: Files, unused: list[TableSource], only: tuple[Part, Array] | None = None) -> Split:
     """`files` is as in `TableOptions`, and `unused` are sheets. `only` is a part, with a mark for each of its rows."""
+    split, rows = _named_split(table, unused) if table.spec.has_several else _plain_split(table, files, unused)
+    return replace(split.select(only[1][rows]), where=f"the {only[0]} rows of {table.where}") if only else split
+
+
+def _plain_split(table: Table, files: Files, unused: list[TableSource]) -> tuple[Split, Array | slice]:
+    """With the row of each sample."""
     spec = table.spec
     roles = column_roles(table, spec, labelled=files != "classes")
     numbers = Numbers(table, roles.labels + ([] if roles.files or roles.packed else roles.features))
@@ -142,7 +150,76 @@ def _split(table: Table, files: Files, unused: list[TableSource], only: tuple[Pa
         other_files=[*split.other_files, *dict.fromkeys(str(source.path) for source in table.sources)],
         left_out=(*split.left_out, *_left_out(table, roles, unused)),
     )
-    return replace(split.select(only[1][rows]), where=f"the {only[0]} rows of {table.where}") if only else split
+    return split, rows
+
+
+def _named_split(table: Table, unused: list[TableSource]) -> tuple[Split, slice]:
+    """For several inputs or outputs."""
+    spec, (roles, labels) = table.spec, named_roles(table)
+    every = [at for columns in labels.values() for at in columns]
+    if all(table.is_empty(at, is_missing) for at in every) and (every or SOLE in spec.each_output):
+        raise Unlabelled(f"{table.where} has no labels")
+    features = [at for each in roles.values() if not (each.files or each.packed) for at in each.features]
+    numbers = Numbers(table, features + every)
+    inputs = {name: _input_split(table, each, numbers, spec.of(name)) for name, each in roles.items()}
+    group = ColumnIndex(table.names).of(spec.group)
+    used = ColumnRoles([at for each in roles.values() for at in each.features], every, group=group)
+    shared: dict[str, Any] = {
+        "where": table.where,
+        "groups": None if group is None else _groups(table, group),
+        "other_files": [*dict.fromkeys(str(source.path) for source in table.sources)],
+    }
+    options, left_out = _stored_options(table, None, numbers, unused), _left_out(table, used, unused)
+    inputs = {
+        name: replace(each, schema=replace(each.schema, table=options), left_out=(*each.left_out, *left_out), **shared)
+        for name, each in inputs.items()
+    }
+    outputs, numbers = {}, Numbers(table, features + every, allows_missing=bool(spec.outputs))
+    for name, columns in labels.items():
+        own = spec.of(name)
+        outputs[name] = _output_split(table, inputs[own.input_name if spec.inputs else SOLE], columns, numbers, own)
+    return Split.joined(inputs, outputs or {SOLE: next(iter(inputs.values()))}), slice(None)
+
+
+def _input_split(table: Table, roles: ColumnRoles, numbers: Numbers, spec: ModelSpec) -> Split:
+    if roles.files:
+        split = input_split(table.path, images_named_in(table, roles.features[0]), spec)
+    else:
+        values, _ = _values(table, roles, numbers, spec)
+        split = Split(values, values, table.where, Schema(), table.line_name)
+    features = tuple(table.names[at] for at in roles.features)
+    return replace(split, schema=replace(split.schema, columns=table.names, feature_columns=features))
+
+
+def _output_split(table: Table, source: Split, columns: list[int], numbers: Numbers, spec: ModelSpec) -> Split:
+    """`source` is the input that it lies on."""
+    names = tuple(table.names[at] for at in columns)
+    if source.paths and spec.gives_image and any(map(is_image, table.head(columns[0])[:1])):
+        twins = images_named_in(table, columns[0], targets=True)
+        maps = pair_split(table.path, [*zip(source.paths, twins, strict=True)], names[0], spec)
+        targets, schema = maps.targets, maps.schema
+        source = replace(source, other_files=[*source.other_files, *twins], left_out=(*source.left_out, *maps.left_out))
+    else:
+        targets, schema = targets_in(table, columns, numbers, spec)
+        schema = replace(schema, image=source.schema.image)
+    known = source.schema
+    schema = replace(
+        schema, columns=known.columns, feature_columns=known.feature_columns, label_columns=names, table=known.table
+    )
+    return replace(source, targets=targets, schema=schema, namer=table.line_name)
+
+
+def named_inputs(path: Path, spec: ModelSpec) -> tuple[dict[str, Split], list[str]]:
+    """Rows of several inputs to predict from, and their names. They have none if their images name them."""
+    table = Table(stated_sheets(path, spec)[0][:1], spec)
+    roles, _ = named_roles(table, labelled=False)
+    numbers = Numbers(table, [at for each in roles.values() if not (each.files or each.packed) for at in each.features])
+    splits = {name: _input_split(table, each, numbers, spec.of(name)) for name, each in roles.items()}
+    if splits[spec.input_name].paths and any(each.gives_image for each in spec.each_output.values()):
+        return splits, []
+    ids = next(iter(roles.values())).ids
+    rows = range(len(table.locations)) if ids is None else table.cells(ids)
+    return splits, [f"{table.where}:{row}" for row in rows]
 
 
 def _targets(table: Table, files: Files, roles: ColumnRoles, numbers: Numbers) -> tuple[Array | None, Schema]:
