@@ -467,7 +467,8 @@ def torch_loss(loss, class_weights=None):
 class MuonWithAdamW:
     """PyTorch's Muon on kernels as matrices, without its rounding to bfloat16, and its AdamW on the rest."""
 
-    def __init__(self, parameters, adamw_lr, betas, decay, **muon):
+    def __init__(self, parameters, unit_norm, adamw_lr, betas, decay, **muon):
+        self.unit_norm = unit_norm
         parameters = [each for each in parameters if each.requires_grad]
         self.matrices = {each: each.detach().flatten(1) for each in parameters if each.ndim > 1}
         self.muon = torch.optim.Muon(self.matrices.values(), **muon)
@@ -478,6 +479,7 @@ class MuonWithAdamW:
     def step(self):
         for kernel, matrix in self.matrices.items():
             matrix.grad = kernel.grad.flatten(1)
+            matrix *= len(matrix) ** 0.5 / matrix.norm() if self.unit_norm else 1
         with mock.patch.object(torch.Tensor, "bfloat16", lambda tensor: tensor.clone()):
             self.muon.step()
         self.adamw.step()

@@ -28,6 +28,7 @@ def step_input(name: str) -> Tensor:
 RATE = step_input("rate")
 NOISE_KEY = step_input("noise_key")  # a whole number below 2**24
 AUGMENTING = step_input("augmenting")  # 1 or 0
+EPOCH = step_input("epoch")  # counted from 0
 FIRST_POSITION = step_input("first_position")  # where a rank's samples start in the whole batch
 POSITION = Tensor(Shape((), 1), Position(), Origin("input"), "position")
 SUM, LEAD = "accumulated", "lead"  # slots; see `Optimizer`

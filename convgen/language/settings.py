@@ -98,6 +98,7 @@ class Settings(DataSettings):
     schedule: Schedule = field(default_factory=lambda: Schedule.with_defaults(SCHEDULES["constant"]))
     ema: Averaging | None = None
     accumulate: int = 1
+    validate_every: int = 1
     monitor: Metric | None = None
     tta: Direction | None = None
     on: tuple[tuple[str, str, Any], ...] = ()  # the lines that have `on=`: its name, the setting, and the value
@@ -195,6 +196,7 @@ for name, parameter, annotation, doc in (
     ("seed", "number", Seed, "Seeds the initial weights, shuffling and dropout. The default is 0."),
     ("clip", "norm", Positive, "Clips the global gradient norm. By default there is no clipping."),
     ("accumulate", "steps", Period, "Updates once in so many steps, by the mean of their gradients."),
+    ("validate_every", "epochs", Count, "Validates only once in so many epochs, and after the last. The default is 1."),
     ("monitor", "metric", Metric, "What `patience` and the best weights follow, by its name in `metrics.jsonl`."),
     ("patience", "epochs", Count, "Early stopping, after this many epochs in a row with no improvement."),
     (
@@ -349,6 +351,9 @@ def settings_of(lines: dict[str, BoundCall], folder: Path, input_shapes: Mapping
         elif scaling:
             with (lines.get(f"normalize on={name}") or lines["normalize"]).located():
                 _check_channels(scaling, name, own[0])
+    if values.get("validate_every", 1) > 1 and "schedule" in values and values["schedule"].name == "plateau":
+        with lines["validate_every"].located():
+            raise StatementError("`schedule plateau` needs each epoch's validation loss", "use another schedule")
     return Settings(**values, on=tuple((*key, value) for key, value in scoped.items()))
 
 

@@ -16,7 +16,7 @@ from convgen.errors import Error
 from convgen.graph import expr
 from convgen.graph.builder import Builder
 from convgen.graph.expr import CHANNEL, Expr, Operand, as_expr, clamp_max, cos, exp, floor, power, select, sin, sqrt
-from convgen.graph.network import AUGMENTING, PARTNER, Objective, noise, step_input
+from convgen.graph.network import AUGMENTING, EPOCH, PARTNER, Objective, noise, step_input
 from convgen.graph.primitives import GridSample, Input, Over
 from convgen.graph.tensor import Origin, Shape, Tensor, copies_reading
 from convgen.layers.arguments import (
@@ -228,20 +228,24 @@ def none(aug: Augmenter) -> None:
 
 
 @AUGMENTATIONS
-def flip(aug: Augmenter, direction: Direction = "horizontal") -> None:
+def flip(aug: Augmenter, direction: Direction = "horizontal", *, alternate: bool = False) -> None:
     """Mirrors half of the samples: `horizontal`, `vertical`, `both`, a volume's `depth`, or `all`, each by itself."""
     aug.height_width("flip")
     if direction == "depth" and len(aug.shape) != 4:
         raise StatementError(f"the {format_shape(aug.shape)} input has no depth", "use `horizontal`", "direction")
 
-    def sign(axis: str, *groups: str) -> Operand:
-        flipped = select(aug.uniform(0, 1) < 0.5, -1, 1)
-        return aug.per_sample(flipped, 1, f"{axis}_sign") if direction in (axis, *groups) else 1
+    def sign(axis: str, bit: int, *groups: str) -> Operand:
+        """With `alternate`, each of the axes follows a bit of the epoch's number."""
+        is_flipped = aug.uniform(0, 1) < 0.5
+        if alternate:
+            cycles = EPOCH * 0.5 ** (1 + bit * (direction in groups))
+            is_flipped = cycles - floor(cycles) >= 0.5
+        return aug.per_sample(select(is_flipped, -1, 1), 1, f"{axis}_sign") if direction in (axis, *groups) else 1
 
-    dy, dx = sign("vertical", "both", "all"), sign("horizontal", "both", "all")
+    dy, dx = sign("vertical", 1, "both", "all"), sign("horizontal", 0, "both", "all")
     aug.geometric.append(lambda y, x: (y * dy, x * dx))
     if aug.depth > 1:
-        dz = sign("depth", "all")
+        dz = sign("depth", 2, "all")
         aug.along_depth.append(lambda z: z * dz)
 
 

@@ -10,7 +10,7 @@ from convgen.graph.network import Array, Kind
 from convgen.layers.arguments import FLAG, ArgType, Positive, StatementError, either, one_of, one_or_more
 from convgen.layers.signature import Options
 
-Scheme: TypeAlias = Literal["torch", "he", "xavier", "normal", "zeros", "dirac"]
+Scheme: TypeAlias = Literal["torch", "he", "xavier", "normal", "zeros", "dirac", "identity"]
 _DEFAULT_STD = 0.1
 _PARTS = ("weight", "bias", "statistics")
 Frozen: TypeAlias = Annotated[
@@ -58,6 +58,10 @@ class Initializer:
                 return generator.normal(0, self.std or _DEFAULT_STD, shape)
             case "zeros":
                 return np.zeros(shape)
+            case "identity":
+                weights = Initializer().kernel(generator, shape, groups)
+                dirac = Initializer("dirac").kernel(generator, shape, groups)
+                return np.where(dirac.any(tuple(range(1, len(shape))), keepdims=True), dirac, weights)
             case "dirac":
                 weights = np.zeros(shape)
                 centre: tuple[slice | int, ...] = (slice(None), slice(None), *(size // 2 for size in shape[2:]))
@@ -72,7 +76,7 @@ class Initializer:
         """A per-channel weight has no fan-in, so the schemes that need one leave it at `default`."""
         if self.scheme in ("normal", "zeros"):
             return self.kernel(generator, (length,), groups=1)
-        return np.full(length, 1.0 if self.scheme == "dirac" else default)
+        return np.full(length, 1.0 if self.scheme in ("dirac", "identity") else default)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,12 +13,15 @@ _MOST_STEPS_ON_GRAM = 3  # each multiplies the Gram matrix's rounding errors by 
 _LEAST_ASPECT = 1.5  # a step on the Gram matrix takes three small products in place of two large ones
 
 
+def inverse_norm(build: Builder, matrix: Tensor, eps: float) -> Tensor:
+    return build.map(1 / clamp_min(sqrt(build.total(matrix * matrix, "squares")), eps), "inverse_norm")
+
+
 def orthogonalized(build: Builder, matrix: Tensor, steps: int, eps: float) -> Expr:
     """The matrix has a row for each pixel. Its singular values move towards 1."""
     short, long = sorted((matrix.shape.pixels, matrix.shape.channels))
     at_once = _MOST_STEPS_ON_GRAM if long > _LEAST_ASPECT * short else 1
-    scale = build.map(1 / clamp_min(sqrt(build.total(matrix * matrix, "squares")), eps), "inverse_norm")
-    result = _iterate(build, matrix, scale, min(steps, at_once))
+    result = _iterate(build, matrix, inverse_norm(build, matrix, eps), min(steps, at_once))
     for done in range(at_once, steps, at_once):
         result = _iterate(build, build.map(result, "iterate"), 1, min(steps - done, at_once))
     return result

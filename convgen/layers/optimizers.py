@@ -9,7 +9,7 @@ import numpy as np
 from convgen.graph.expr import Expr, sqrt
 from convgen.graph.network import LEAD, SUM, Array, Optimizer, WeightGroup
 from convgen.layers.arguments import ArgType, NotNegative, Positive, StatementError, integer, list_of, number
-from convgen.layers.newton_schulz import orthogonalized
+from convgen.layers.newton_schulz import inverse_norm, orthogonalized
 from convgen.layers.signature import Call, Registry
 
 OPTIMIZERS = Registry()
@@ -115,6 +115,7 @@ def muon(
     ns_steps: Iterations = 5,
     eps: Positive = 1e-7,
     adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original",
+    unit_norm: bool = False,
     adamw_lr: NotNegative | None = None,
     betas: Betas = (0.9, 0.999),
     decay: Decayed = "all",
@@ -130,7 +131,10 @@ def muon(
         velocity = group.set_slot("velocity", group.slots["velocity"] * momentum + gradient)
         direction = group.build.map(velocity * momentum + gradient if nesterov else velocity, "direction")
         step = orthogonalized(group.build, direction, ns_steps, eps)
-        return group.weights * (1 - group.rate * weight_decay) - step * (group.rate * gain)
+        kept = 1 - group.rate * weight_decay
+        if unit_norm:
+            kept *= inverse_norm(group.build, group.weights, eps) * filters**0.5
+        return group.weights * kept - step * (group.rate * gain)
 
     rate_scale = 1 if adamw_lr is None else adamw_lr and adamw_lr / lr
     others = _adam(betas, 1e-8, l2=0, decoupled_decay=weight_decay, decay=decay, rate_scale=rate_scale)

@@ -116,9 +116,9 @@ def cost(metric: str, value: float | None) -> float:
 
 
 def epoch_cost(line: Metrics, *, by_loss: bool = False, monitor: str | None = None) -> tuple[float, ...]:
-    """The loss breaks a tie."""
+    """An epoch that skipped validation comes last, and the loss breaks a tie."""
     names = measure_of(line, by_loss=by_loss, monitor=monitor), measure_of(line, by_loss=True)
-    return tuple(cost(name, line.get(name)) for name in names)
+    return "val_loss" not in line, *(cost(name, line.get(name)) for name in names)
 
 
 def best_epoch(lines: Sequence[Metrics], *, by_loss: bool = False, monitor: str | None = None) -> Metrics:

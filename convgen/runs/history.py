@@ -19,6 +19,7 @@ class Epoch:
     rate: float  # of its last step
     seconds: float  # with validation
     samples_per_second: float  # without
+    skips_validation: bool = False  # by `validate_every`; its line has no `val_` fields
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -26,7 +27,7 @@ class Epoch:
         return {
             "epoch": self.number,
             **self.training.metrics,
-            **{f"val_{name}": value for name, value in validation.items()},
+            **{f"val_{name}": value for name, value in validation.items() if not self.skips_validation},
             "lr": self.rate,
             "seconds": self.seconds,
             "samples_per_second": self.samples_per_second,
@@ -52,8 +53,10 @@ class Epoch:
         outputs = [
             name.removesuffix("_loss") for name in fields if name.endswith("_loss") and not name.startswith("val_")
         ]
-        training, validation = score("", outputs), score("val_", outputs) if validated else None
-        return Epoch(fields["epoch"], training, validation, *map(number, ("lr", "seconds", "samples_per_second")))
+        skips = "val_loss" not in fields
+        training, validation = score("", outputs), score("val_", outputs) if validated and not skips else None
+        rate, seconds, speed = map(number, ("lr", "seconds", "samples_per_second"))
+        return Epoch(fields["epoch"], training, validation, rate, seconds, speed, skips)
 
     def __str__(self) -> str:
         validation = f"; validation {self.validation}" if self.validation else ""

@@ -87,7 +87,7 @@ class ModelState:
         self.rounds_on_cpu = rounds_on_cpu
         self.saved_variables = tuple(each for each in definition.variables if each.kind is not Kind.CONSTANT)
         self.trainable = tuple(each for each in definition.variables if each.kind is Kind.TRAINABLE)
-        self.steps = 0
+        self.steps = self._epoch = 0
         self.class_labels: Named[bool | None] = (
             None  # whether it was trained on class numbers; None until it is trained
         )
@@ -242,6 +242,7 @@ class ModelState:
         """A row for each of the next steps."""
         steps = self.steps + np.arange(len(rates))
         values: dict[str, ArrayLike] = {"rate": rates, "augmenting": augmenting, "first_position": first_position}
+        values["epoch"] = self._epoch
         values["noise_key"] = (self._first_noise_key + steps) % _NOISE_KEYS
         values |= {name: function(steps + 1) for name, function in self._optimizer.step_inputs.items()}
         values |= {array_name(SHARE, name): 1 for name in self.output_shapes}
@@ -251,6 +252,10 @@ class ModelState:
             ]
             values |= {name: [each[name] for each in draws] for name in draws[0]}
         return interface.step_inputs.pack(values, len(rates))
+
+    def set_epoch(self, epoch: int) -> None:
+        """That of the next steps, counted from 0."""
+        self._epoch = epoch
 
     def begin_steps(self, rates: Array, first_position: ArrayLike = 0, *, augmenting: bool = True) -> Array:
         """Counts the training steps that the caller is about to run, and gives their step inputs."""

@@ -29,7 +29,7 @@ from convgen.util.console import PLACES
 _ReadData = Callable[[Source | None, Source | None], TrainingData]
 _MOST_NOTES = 8
 # Settings that may change on resuming, as after a NaN. Data is compared by its content, not by its path.
-_ADJUSTABLE = ("optimizer", "schedule", "clip", "patience")
+_ADJUSTABLE = ("optimizer", "schedule", "clip", "patience", "validate_every")
 _FREE = ("epochs", *PLACES)
 
 

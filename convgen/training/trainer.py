@@ -192,11 +192,13 @@ class Trainer:
         """Validates, saves a checkpoint and logs the metrics."""
         position, number = self._position, len(self.history) + 1
         speed = position.epoch_samples / self._clock()
-        self._fit_statistics()
-        validation = self._validate()
+        skips = number % self.state.settings.validate_every > 0 and number < self._last_epoch
+        if not skips:
+            self._fit_statistics()
+        validation = None if skips else self._validate()
         state_dict = self._finite_state()
         with self._interrupts.deferred():
-            epoch = Epoch(number, position.metrics.score, validation, position.rate, self._clock(), speed)
+            epoch = Epoch(number, position.metrics.score, validation, position.rate, self._clock(), speed, skips)
             self._history.add(epoch)
             self._start_epoch()
             self._checkpoints.save(self._snapshot(state_dict))
@@ -210,7 +212,7 @@ class Trainer:
     @property
     def _is_out_of_patience(self) -> bool:
         patience = self.state.settings.patience
-        return bool(patience and self._history.epochs_since_best >= patience)
+        return bool(patience and self._history.epochs_since_best >= patience and not self.history[-1].skips_validation)
 
     @property
     def _is_over(self) -> bool:
@@ -253,6 +255,7 @@ class Trainer:
         position = self._position
         with self._interrupts.deferred():
             self._checkpoints.may_save = False
+            self.state.set_epoch(len(self.history))
             metrics = self._step(order, rates)
             is_finite = np.isfinite(metrics["loss"])
             count = len(rates) if is_finite.all() else int(is_finite.argmin()) + 1

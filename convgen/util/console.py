@@ -35,6 +35,7 @@ SETTINGS = {
     "accumulate": "steps whose gradients make one update",
     "ema": 'the decay of a moving average of the weights, as in "0.999"',
     "tta": 'test-time augmentation: "flip", "flip both" or "none"',
+    "validate_every": "epochs from one validation to the next",
     "monitor": "the metric that picks the best epoch, such as val_loss",
     "patience": "stops after so many epochs with no better result",
     "weights": "a weights file or run folder to start from",

@@ -12,6 +12,7 @@ from tests.oracle import torch_optimizer
 MODELS = Path(__file__).parents[2] / "models"
 PARAMETERS = {
     "autoencoder": 65_025,
+    "cifar_fast": 1_161_272,
     "edge": 0,
     "fashion": 468_010,
     "lenet": 44_426,

@@ -26,7 +26,7 @@ def test_kernels_of_every_shape_match_pytorch(target, tmp_path):
 
 
 def test_it_accumulates_clips_averages_and_scales_rates(target, tmp_path):
-    recipe = "optimizer muon 0.05 ns_steps=2; ema 0.7; accumulate 2; clip 0.01"
+    recipe = "optimizer muon 0.05 ns_steps=2 unit_norm=true; ema 0.7; accumulate 2; clip 0.01"
     pair = Pair(tmp_path, f"input 5; dense 7 lr_scale=0.5; tanh; dense 4; train {{ {recipe} }}", target, batch=6)
     parameters, arguments = list(pair.twin.parameters()), pair.definition.settings.optimizer.arguments
     optimizers = MuonWithAdamW(parameters[:2], **arguments | {"lr": 0.025}), MuonWithAdamW(parameters[2:], **arguments)

@@ -1,5 +1,7 @@
 """Weight averaging, accumulation, rates by layer, mixing and `monitor`."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import convgen
 from convgen.check import check
+from convgen.report.scores import best_epoch
 from convgen.state.model_state import Stream
 from tests.agreement import Pair, assert_close
 from tests.toys import CLASSIFIER, assert_same_bits, compiled, pictures
@@ -87,3 +90,37 @@ def test_patience_follows_the_monitored_metric(tmp_path):
     assert [len(compiled(tmp_path, text, monitor=name).fit(**data)) for name in (None, "loss")] == [3, 6]
     with pytest.raises(convgen.Error, match="It has loss, val_loss, val_mae"):
         compiled(tmp_path, text, monitor="val_accuracy").fit(**data)
+
+
+def test_validation_waits_for_every_third_epoch_and_the_last(tmp_path):
+    """The training loss is lower than any validation loss, and still no epoch without validation is the best."""
+    x, text = np.linspace(-1, 1, 32)[:, None], "input 1; dense 1 init=zeros; train { optimizer sgd 0.05 }"
+    data = {"data": (x, x), "validation": (x, -x), "epochs": 7, "progress": False, "out": tmp_path / "run"}
+    compiled(tmp_path, text, validate_every=3).fit(**data, stop_after=4)
+    compiled(tmp_path, text, validate_every=3).fit(**data, resume=True)
+    lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert [line["epoch"] for line in lines if "val_loss" in line] == [3, 4, 6, 7]
+    assert best_epoch(lines)["epoch"] == 3
+    assert len(compiled(tmp_path, text, validate_every=3, patience=1).fit(**data | {"out": None})) == 6
+    with pytest.raises(convgen.Error, match="needs each epoch's validation loss"):
+        compiled(tmp_path, text, validate_every=3, schedule="plateau")
+
+
+def test_alternating_flips_go_through_each_mirror_image_in_turn(target, tmp_path):
+    text = "input 1x2x3; flatten; dense 2; train { normalize none; optimizer sgd 0; augment flip both alternate=true }"
+    pair = Pair(tmp_path, text, target, batch=4, class_labels=True)
+    x, y = pair.samples(4)
+    with pair.model.trainer((x, y), epochs=5, progress=False) as trainer:
+        for _, axes in zip(trainer.epochs(), [(), 3, 2, (2, 3), ()], strict=True):
+            assert_close(trainer.run(np.arange(4)).loss, pair.twin_loss(np.flip(x, axes).copy(), y), "the loss")
+            trainer.finish_epoch()
+    pair.assert_same_gradients(x, y)
+    with pytest.raises(convgen.Error, match="counts no epochs"):
+        pair.model.export(tmp_path / "c", train=True)
+
+
+def test_identity_passes_the_input_through_and_leaves_no_filter_at_zero(tmp_path):
+    weight = compiled(tmp_path, "input 4x5x5; conv 6 3 groups=2 init=identity").tensors()["conv1.weight"]
+    dirac = torch.nn.init.dirac_(torch.empty(6, 2, 3, 3), groups=2).numpy()
+    np.testing.assert_array_equal(weight[[0, 1, 3, 4]], dirac[[0, 1, 3, 4]])
+    assert 0 < np.abs(weight[[2, 5]]).min() < np.abs(weight[[2, 5]]).max() < 18**-0.5

@@ -75,6 +75,8 @@ def training(state: ModelState, loss: Loss, module: TrainingModule, interface: I
     """The step inputs are those of `ModelState`, as C expressions of `rate` and `step`, which counts from 1."""
     if state.augmenter.mixers:
         raise Error("exported C cannot train with `augment mixup` or `cutmix`. Leave that line out")
+    if "epoch" in interface.step_inputs.columns:
+        raise Error("exported C counts no epochs, so it cannot train with `alternate=true`. Leave that option out")
     settings, names, itemsize = state.settings, interface.step_inputs.columns, interface.step_inputs.dtype.itemsize
     first_step = state.step_inputs(interface, np.zeros(1), augmenting=True)[0]
     first = {name: f"{first_step[column]:.0f}" for name, column in names.items()}
