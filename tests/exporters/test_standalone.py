@@ -65,7 +65,8 @@ class Library:
             ctypes.CDLL(str(folder / "library.so")),
             np.full(exported.arena_bytes + 16, 255, np.uint8)[16:],
         )
-        self.weight_bytes = exported.weight_bytes
+        count = re.search(rf"{self.prefix.upper()}_WEIGHT_COUNT (\d+)", (folder / f"{self.prefix}.h").read_text())
+        self.weight_bytes = int(count[1]) * self.real.itemsize
 
     def call(self, name, *arguments, gives=None):
         function = getattr(self.c, f"{self.prefix}_{name}")

@@ -1,5 +1,6 @@
 """Exported C gives this machine's numbers on microcontrollers, in WebAssembly, and with old compilers and -flto."""
 
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -17,6 +18,7 @@ COVERING = [("m0plus", "clang", "-O0"), ("m4", "gcc", "-O0"), ("m55", "gcc", "-O
 BUILDS = list(product(CORES, ("gcc", "clang"), ("-O0", "-O2", "-Os")))
 # Small devices' plans leave Winograd out, and four lanes gain nothing by planes.
 NOT_ON_SMALL_DEVICES = {"Winograd", "winograd weights", "Winograd weight gradient", "planar"}
+PLANS = {"m0plus": "cortex-m0", "m4": "cortex-m4", "m55": "generic"}  # as floats, cortex-m55 has those of generic
 FOR_CORTEX_M = [needs(ARM_GCC, "qemu-system-arm", "cc"), WITH_NEWLIB]
 
 
@@ -34,20 +36,27 @@ def narrow_model():
 
 @pytest.fixture(scope="module")
 def training(tmp_path_factory):
-    """A job with every kernel, and its results on this machine. Python's `step` would not augment."""
+    """For each `cpu`, a job with every kernel, and its results on this machine. Python's `step` would not augment."""
     model, x, y = narrow_model()
-    job = Job.of(model, tmp_path_factory.mktemp("training"), x, y)
-    results, expected = job.on_host("cc", "-O1"), model.predict(x)
-    assert_close(results[: expected.size], expected)
-    assert np.isfinite(results).all()
-    return job, results
+
+    @cache
+    def planned(cpu):
+        job = Job.of(model, tmp_path_factory.mktemp("training"), x, y, cpu)
+        if cpu != "generic":
+            return job, planned("generic")[1]
+        results, expected = job.on_host("cc", "-O1"), model.predict(x)
+        assert_close(results[: expected.size], expected)
+        assert np.isfinite(results).all()
+        return job, results
+
+    return planned
 
 
 @pytest.fixture(scope="module")
 def predicting(tmp_path_factory):
     """An export with no training step has plans of its own, and reads its weights where they lie."""
     model, x, _ = narrow_model()
-    return Job.of(model, tmp_path_factory.mktemp("predicting"), x), model.predict(x)
+    return cache(lambda cpu: (Job.of(model, tmp_path_factory.mktemp("predicting"), x, cpu=cpu), model.predict(x)))
 
 
 def test_the_model_has_every_kernel_that_small_devices_get(tmp_path, monkeypatch):
@@ -59,20 +68,20 @@ def test_the_model_has_every_kernel_that_small_devices_get(tmp_path, monkeypatch
 
 @pytest.mark.parametrize("kind", ["predicting", "training"])
 def test_cortex_m(core, compiler, level, kind, request):
-    job, expected = request.getfixturevalue(kind)
+    job, expected = request.getfixturevalue(kind)(PLANS[core])
     assert_close(job.on_cortex_m(CORES[core], compiler, level), expected)
 
 
 @WITH_WASI
 @WITH_WASM_TOOLS
 def test_webassembly(training):
-    job, expected = training
+    job, expected = training("generic")
     assert_close(job.on_wasm("-O1", "-msimd128"), expected)
 
 
 @needs("gcc-7")
 def test_gcc_7(training):
-    job, expected = training
+    job, expected = training("generic")
     assert_close(job.on_host("gcc-7", "-Os"), expected)
 
 

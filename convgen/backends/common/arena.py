@@ -1,40 +1,94 @@
-"""Packs temporary buffers with known lifetimes into one arena."""
+"""Packs temporary buffers with known lifetimes into one arena, where a result may overlap a source that it uses up."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Generic, TypeVar
 
-from convgen.graph.alignment import aligned_bytes
+import numpy as np
+from numpy.typing import NDArray
+
+from convgen.util.arithmetic import ceil_div
 
 Buffer = TypeVar("Buffer", bound=Hashable)
 
 
-def place(times: Sequence[Iterable[Buffer]], sizes: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
+def place(
+    times: Sequence[Iterable[Buffer]],
+    sizes: Mapping[Buffer, int],
+    leads: Mapping[tuple[Buffer, Buffer], int] = {},
+    alignment: int = 64,
+) -> tuple[dict[Buffer, int], int]:
     """An offset for each buffer in `sizes`, and the arena's size, all in bytes.
 
     A buffer lives from the first to the last of the `times` that lists it. The largest go first, each into the
     lowest gap that stays free for its whole life.
-    """
-    first: dict[Buffer, int] = {}
-    last: dict[Buffer, int] = {}
-    for time, buffers in enumerate(times):
-        for buffer in buffers:
-            if buffer in sizes:
-                first.setdefault(buffer, time)
-                last[buffer] = time
 
-    taken = _Timeline(len(times))
-    offsets = {}
-    for buffer in sorted(first, key=lambda buffer: -sizes[buffer]):
-        size, offset = aligned_bytes(sizes[buffer]), 0
-        for start, stop in sorted(taken.during(first[buffer], last[buffer])):
-            if start >= offset + size:
-                break
-            offset = max(offset, stop)
-        offsets[buffer] = offset
-        taken.add(first[buffer], last[buffer], (offset, offset + size))
-    return offsets, max((offsets[buffer] + aligned_bytes(sizes[buffer]) for buffer in offsets), default=0)
+    `leads` has pairs of a result and a source. Where the one's life begins as the other's ends, they may overlap, if
+    the result starts at least so far in front. As results then lie lower, the later ones are tried first too.
+    """
+    lives = _Lives(times, sizes, leads, alignment)
+    orders = [{buffer: (-sizes[buffer], 0) for buffer in lives.first}]
+    if lives.leads:
+        orders.append({buffer: (-sizes[buffer], -time) for buffer, time in lives.first.items()})
+        orders += ({each: (-time, -sizes[each]) for each, time in ends.items()} for ends in (lives.first, lives.last))
+    return min((lives.first_fit(sorted(keys, key=keys.__getitem__)) for keys in orders), key=lambda plan: plan[1])
+
+
+def lead(first_reads: NDArray[np.intp], written: int, *, is_gathered: bool = False) -> int:
+    """For a kernel that writes so many elements for each pixel in turn, and reads from `first_reads` on for it.
+
+    With `is_gathered`, it has copied a pixel's inputs before it writes any of its results.
+    """
+    needed = np.minimum.accumulate(first_reads[::-1])[::-1]
+    ends = written * np.arange(1, len(needed) + 1)
+    return int((ends[:-1] - needed[1:] if is_gathered else ends - needed).max(initial=0))
+
+
+class _Lives(Generic[Buffer]):
+    def __init__(
+        self,
+        times: Sequence[Iterable[Buffer]],
+        sizes: Mapping[Buffer, int],
+        leads: Mapping[tuple[Buffer, Buffer], int],
+        alignment: int,
+    ) -> None:
+        self.first: dict[Buffer, int] = {}
+        self.last: dict[Buffer, int] = {}
+        for time, buffers in enumerate(times):
+            for buffer in filter(sizes.__contains__, buffers):
+                self.first.setdefault(buffer, time)
+                self.last[buffer] = time
+        self._times = len(times)
+        self._sizes = {buffer: ceil_div(sizes[buffer], alignment) * alignment for buffer in self.first}
+        self.leads = {
+            (result, source): min(ceil_div(distance, alignment) * alignment, self._sizes[result])
+            for (result, source), distance in leads.items()
+            if result in self.first and self.first[result] == self.last.get(source)
+        }
+
+    def first_fit(self, order: Sequence[Buffer]) -> tuple[dict[Buffer, int], int]:
+        """The timeline forgets whose memory it holds, so the times of an overlap also list their buffers."""
+        offsets: dict[Buffer, int] = {}
+        timeline, placed = _Timeline(self._times), defaultdict[int, list[Buffer]](list)
+        shared = sorted({self.first[result] for result, _ in self.leads})
+        for buffer in order:
+            first, last, size, offset = self.first[buffer], self.last[buffer], self._sizes[buffer], 0
+            listed = shared[bisect_left(shared, first) : bisect_right(shared, last)]
+            ends = {first, last}.intersection(listed)
+            taken = timeline.during(first + (first in ends), last - (last in ends))
+            for other in (other for time in ends for other in placed[time]):
+                start = offsets[other] + size - self.leads.get((buffer, other), size)
+                taken.append((start, offsets[other] + self.leads.get((other, buffer), self._sizes[other])))
+            for start, stop in sorted(taken):
+                if start >= offset + size:
+                    break
+                offset = max(offset, stop)
+            offsets[buffer] = offset
+            timeline.add(first, last, (offset, offset + size))
+            for time in listed:
+                placed[time].append(buffer)
+        return offsets, max((offset + self._sizes[buffer] for buffer, offset in offsets.items()), default=0)
 
 
 class _Timeline:

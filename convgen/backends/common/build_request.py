@@ -1,6 +1,6 @@
 """What a back end needs to build a module, and its cache key."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,9 +17,10 @@ from convgen.runtime.interface import Interface, ProgramInterface, Row, StateVie
 class BuildRequest:
     """Equal keys mean equal programs and options, so a back end that has cached a key need lower no graph."""
 
-    def __init__(self, module: Module, options: BuildOptions) -> None:
+    def __init__(self, module: Module, options: BuildOptions, frozen: Container[Tensor] = ()) -> None:
+        """`frozen` tensors stay out of the state. That is for exports, which place them, and use no cache."""
         self.module, self.options = module, options
-        self._state = _StateLayout(options)
+        self._state = _StateLayout(options, frozen)
         self.interface = _interface(module, self._state)
         self._programs: dict[str, Program] = {}
 
@@ -46,12 +47,12 @@ class BuildRequest:
 class _StateLayout:
     """Hands out the state's bytes from front to back."""
 
-    def __init__(self, options: BuildOptions) -> None:
-        self.options, self.end = options, 0
+    def __init__(self, options: BuildOptions, frozen: Container[Tensor]) -> None:
+        self.options, self.frozen, self.end = options, frozen, 0
         self.views: dict[Tensor, StateView] = {}
 
     def add(self, tensor: Tensor, parts: Iterable[Tensor] = ()) -> None:
-        if tensor not in self.views:
+        if tensor not in self.views and tensor not in self.frozen:
             self.end = start = aligned_bytes(self.end)
             for part in parts:
                 self.views[part] = self._take(part, part.dtype)

@@ -28,7 +28,7 @@ class Machine:
     spare_registers: int = 2  # that a tile leaves for its scalars; with fewer, compilers spill a sum
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
-    saves_memory: bool = False  # so plans must not inflate the weights
+    saves_memory: bool = False  # so plans must not inflate the weights, and work on one sample at a time
     # How many instructions that multiply pairs of 16-bit factors it begins, in the time of two multiply-adds of reals.
     bfloat16_dots: float = 0
     int16_dots: float = 0
@@ -50,8 +50,10 @@ AVX512 = Machine("AVX-512", 64, 32, spare_registers=1, l2_bytes=1 << 20)
 AVX2 = Machine("AVX2", 32, 16)
 NEON = Machine("NEON", 16, 32, spare_registers=4)
 PORTABLE = Machine("128-bit vectors", 16, 16)
-# A 32-bit device with 32 float registers, which does a vector's work lane by lane.
+# Microcontrollers: with Helium's vectors or WebAssembly's, with a floating-point unit, and with none.
 SMALL = Machine("small devices", 16, 8, spare_registers=1, l1_bytes=8 << 10, l2_bytes=32 << 10, saves_memory=True)
+SCALAR = replace(SMALL, name="scalar floats", vector_bytes=4, registers=32, spare_registers=2)
+SOFT_FLOAT = replace(SCALAR, name="floats in software", registers=8)
 _BY_MACRO = {"__AVX512F__": AVX512, "__AVX2__": AVX2, "__AVX__": Machine("AVX", 32, 16), "__aarch64__": NEON}
 # Only AMD has SSE4A, and SVE tells Arm's own cores from Apple's. On the others, bfloat16 gains nothing.
 _BFLOAT16_DOTS: dict[tuple[str, ...], float] = {
@@ -97,7 +99,7 @@ class Setup:
 
     @cached_property
     def lanes(self) -> int:
-        return self.machine.vector_bytes // self.real_bytes
+        return max(1, self.machine.vector_bytes // self.real_bytes)
 
     @cached_property
     def l1_reals(self) -> int:
@@ -114,7 +116,7 @@ class Setup:
 
     def exceeds_l2(self, shape: Shape) -> bool:
         """Whether a thread's part of a whole batch's tensor is too large to wait in its L2 cache."""
-        return shape.batched and self.thread_samples * shape.size > self.l2_reals // 4
+        return shape.batched and self.thread_samples * shape.size > self.l2_reals // 4 and not self.machine.saves_memory
 
     def moving_cycles(self, shapes: Iterable[Shape]) -> float:
         """To read or write a whole batch's tensors on one thread."""
@@ -127,6 +129,8 @@ class Setup:
     @cached_property
     def call_samples(self) -> int:
         """The most samples that one call of the kernel gets."""
+        if self.machine.saves_memory and self.splits_samples:
+            return 1
         return ceil_div(self.options.batch, self.shares) if self.splits_samples else self.options.batch
 
     @cached_property

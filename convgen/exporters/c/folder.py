@@ -26,6 +26,7 @@ from convgen.exporters.c.weights import form_of, weight_files
 from convgen.graph.alignment import aligned
 from convgen.graph.module import Graph, Module
 from convgen.graph.named import Named
+from convgen.graph.network import Kind
 from convgen.graph.tensor import Tensor
 from convgen.graph.training import TrainingModule
 from convgen.language import Definition
@@ -38,7 +39,7 @@ from convgen.util.checksums import BLANK_CHECKSUM, write_with_checksum
 _MAX_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
 _BUILD_FILES = ("example.c", "Makefile", "CMakeLists.txt", "library.properties")
 _SUFFIXES = ("arena", "input", "run", "predict", "predict_bytes", "init", "train", "push", "reset")
-_WEIGHTS_SUFFIXES = ("weights", "weights_anchor", "current_weights")
+_WEIGHTS_SUFFIXES = ("weights", "frozen_weights", "weights_anchor", "current_weights")
 
 
 @dataclass(frozen=True)
@@ -128,18 +129,18 @@ def export_c(
     variables = _variables(module, tensors, state)
     types = (("inputs", "uint8"), ("inputs", real), ("targets", "int64" if loss.takes_classes else real))
     options = BuildOptions(int(batch or (definition.settings.batch if train else 1)), 1, real)
-    request, streaming = BuildRequest(module, options), None
+    frozen = {each.tensor for each in module.variables if each.kind in (Kind.FIXED, Kind.CONSTANT)}
+    request, streaming = BuildRequest(module, options, frozen if train else ()), None
     if stream:
         step, timing = streamed(definition.output.tensor)
         request = BuildRequest(Module(module.name, {"predict": Graph({"output": step})}), options)
         streaming = Streaming.of(definition, timing)
     setup = Setup(machine, options, sample_types=types, is_aligned=False)
     if train:
-        predicting = replace(setup, options=replace(options, batch=1), reuses_weights=True)
-        bundle = plans.for_training(request, predicting, setup, variables)
+        bundle = plans.for_training(request, setup, variables)
     else:
-        predicting = replace(setup, reuses_weights=True)
-        bundle = plans.for_inference(request, predicting, variables)
+        bundle = plans.for_inference(request, replace(setup, reuses_weights=True), variables)
+    weight_bytes = sum(each.values.nbytes for each in bundle.weights.values())
 
     sizes = workspace_sizes(bundle.plans)
     state_reals = aligned(request.interface.state_bytes // setup.real_bytes + SLACK) if train else 0
@@ -147,7 +148,7 @@ def export_c(
     workspace = (progress_at + PROGRESS_BYTES * stream) // setup.real_bytes
     arena_bytes = (state_reals + workspace) * setup.real_bytes + (64 if train else 0)
     batch_bytes = options.batch * prod(definition.input_shape) * setup.real_bytes
-    if (needed := arena_bytes + bundle.weights.nbytes + batch_bytes) > _MAX_BYTES:
+    if (needed := arena_bytes + weight_bytes + batch_bytes) > _MAX_BYTES:
         raise Error(
             f"the weights, the arena and a batch would take {needed / 2**30:,.1f} GiB, and exported C has room for 2. "
             "Use a smaller batch, input or network"
@@ -163,12 +164,11 @@ def export_c(
             "bytes": arena_bytes,
         },
         "progress_at": progress_at,
-        "weight_count": bundle.weights.size,
-        "weight_bytes": bundle.weights.nbytes,
+        "weights": {name: each.values for name, each in bundle.weights.items()},
         "weight_form": form_of(bundle.weights),
         "ends": bundle.ends and [end.offset + sizes["ARENA_SIZE"] * (end.space == "scratch") for end in bundle.ends],
         "output_channels": definition.output_shape[0],
-        "predicted_at_once": predicting.options.batch,
+        "predicted_at_once": bundle.plans[-1].setup.options.batch,
         "training": interface.training(state, loss, module, request.interface) if train else None,
         **interface.predicting(definition, tensors, schema, loss, real, streaming),
         "setup": setup,
@@ -177,8 +177,8 @@ def export_c(
         ),
     }
     templates = {f"{prefix}.h": "model.h", f"{prefix}.c": "model.c", f"{prefix}_support.h": "support.h"}
-    weights = weight_files(prefix, bundle, {**values, **output.names})
-    return output.write(templates, weights, values, bundle.weights.nbytes, arena_bytes)
+    weights = weight_files(prefix, bundle.weights, {**values, **output.names})
+    return output.write(templates, weights, values, weight_bytes, arena_bytes)
 
 
 def check_float32_inputs(definition: Definition, tensors: Mapping[str, Array]) -> None:

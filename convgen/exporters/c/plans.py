@@ -1,51 +1,58 @@
 """Plans a model's programs for one thread, and lays out the weights that they read."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from hashlib import sha256
 
 import numpy as np
 
 from convgen.backends.common.build_request import BuildRequest
-from convgen.backends.cpu.kernels.job import Job
+from convgen.backends.cpu.kernels.job import Job, is_batched
 from convgen.backends.cpu.library import library_source
 from convgen.backends.cpu.machine import SLACK, Setup
-from convgen.backends.cpu.schedule.memory import Buffer, ScheduledProgram, assign_memory
-from convgen.backends.cpu.schedule.regions import ParallelRegion, Schedule, schedule
+from convgen.backends.cpu.schedule.in_place import compacted
+from convgen.backends.cpu.schedule.memory import Buffer, ScheduledProgram, assign_memory, tensors_of
+from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, Schedule, schedule
 from convgen.backends.cpu.target import open_engine
 from convgen.backends.cpu.toolchain import find_toolchain
 from convgen.graph.alignment import aligned
 from convgen.graph.module import Graph, Module
 from convgen.graph.primitives import Input, Output, storage
-from convgen.graph.programs import Program
 from convgen.graph.tensor import DType, Tensor
 from convgen.graph.training import TRAINING_STEP
 from convgen.runtime.engine import Array
 
 
 @dataclass(frozen=True)
+class Weights:
+    """One array of the export."""
+
+    values: Array
+    starts: dict[int, Tensor]  # the tensor at each index
+
+    @staticmethod
+    def of(offsets: Mapping[Tensor, int], values: Mapping[Tensor, Array], setup: Setup, slack: int = 0) -> "Weights":
+        starts = {offset // setup.real_bytes: tensor for tensor, offset in offsets.items()}
+        end = max((start + aligned(tensor.shape.size) for start, tensor in starts.items()), default=0)
+        weights = np.zeros(end + slack, setup.options.precision)
+        for start, tensor in starts.items():
+            weights[start : start + tensor.shape.size] = values[tensor]
+        return Weights(weights, starts)
+
+
+@dataclass(frozen=True)
 class Bundle:
     plans: list[ScheduledProgram]
-    weights: Array
-    starts: dict[int, Tensor]  # the tensor at each index of `weights`
+    weights: dict[str, Weights]  # by the end of the array's name
     ends: tuple[Buffer, Buffer] | None = None  # one sample's input and output, if the program leaves that in its buffer
 
 
 def for_inference(request: BuildRequest, setup: Setup, values: Mapping[Tensor, Array]) -> Bundle:
-    """All that depends only on the weights is computed now, so that the device can keep them in read-only memory."""
-    plan = _prediction(request.program("predict"), setup)
-    preparation = _jobs(plan.preparation)
-    prepared = {tensor for job in preparation for tensor in job.writes.values()}
-    read = dict.fromkeys(storage(tensor) for job in _jobs(plan.regions) for tensor in job.reads.values())
-    if wanted := [tensor for tensor in read if tensor in prepared]:
-        values = {**values, **_prepare(preparation, setup, values, wanted)}
-    offsets, end = {}, 0
-    for tensor in filter(values.__contains__, read):
-        offsets[tensor], end = end, end + aligned(tensor.shape.size) * setup.real_bytes
+    (plan,), offsets, weights = _baked([schedule(request.program("predict"), setup)], setup, values)
     ends = _ends(plan) if setup.options.batch == 1 else None
-    regions = plan.regions[:-1] if ends else plan.regions
-    baked = assign_memory(Schedule(replace(plan.program, state_offsets=offsets), [], regions), setup)
-    bundle = _bundle([baked], offsets, values, SLACK + max(job.overread for job in plan.jobs))
-    return replace(bundle, ends=ends and (baked.buffers[ends[0]], baked.buffers[ends[1]]))
+    plan = _without(plan, plan.jobs[-1:] if ends else [])
+    placed = assign_memory(_small(replace(plan, program=replace(plan.program, state_offsets=offsets)), setup), setup)
+    return Bundle([placed], {"weights": weights}, ends and (placed.buffers[ends[0]], placed.buffers[ends[1]]))
 
 
 def _ends(plan: Schedule) -> tuple[Tensor, Tensor] | None:
@@ -59,29 +66,67 @@ def _ends(plan: Schedule) -> tuple[Tensor, Tensor] | None:
     return ends if is_plain else None
 
 
-def for_training(request: BuildRequest, predicting: Setup, training: Setup, values: Mapping[Tensor, Array]) -> Bundle:
-    """The weights are the start of the state."""
-    plans = [assign_memory(schedule(request.program(name), training), training) for name in TRAINING_STEP]
-    plans.append(assign_memory(_prediction(request.program("predict"), predicting), predicting))
-    return _bundle(plans, {tensor: request.interface.state[tensor].start for tensor in values}, values)
+def for_training(request: BuildRequest, training: Setup, values: Mapping[Tensor, Array]) -> Bundle:
+    """The weights that change are the start of the state. A microcontroller has no room for packed copies of them."""
+    one_sample, state = replace(training.options, batch=1), request.interface.state
+    predicting = replace(training, options=one_sample, reuses_weights=not training.machine.saves_memory)
+    setups = {**dict.fromkeys(TRAINING_STEP, training), "predict": predicting}
+    schedules = [schedule(request.program(name), setup) for name, setup in setups.items()]
+    schedules, offsets, frozen = _baked(schedules, training, {t: each for t, each in values.items() if t not in state})
+    plans = [assign_memory(_small(plan, s), s, offsets) for plan, s in zip(schedules, setups.values(), strict=True)]
+    changing = Weights.of({tensor: state[tensor].start for tensor in values if tensor in state}, values, training)
+    return Bundle(plans, {"weights": changing, "frozen_weights": frozen})
 
 
-def _bundle(
-    plans: list[ScheduledProgram], offsets: Mapping[Tensor, int], values: Mapping[Tensor, Array], slack: int = 0
-) -> Bundle:
-    setup = plans[0].setup
-    starts = {offset // setup.real_bytes: tensor for tensor, offset in offsets.items()}
-    end = max((start + aligned(tensor.shape.size) for start, tensor in starts.items()), default=0)
-    weights = np.zeros(end + slack, setup.options.precision)
-    for start, tensor in starts.items():
-        weights[start : start + tensor.shape.size] = values[tensor]
-    return Bundle(plans, weights, starts)
+def _baked(
+    plans: list[Schedule], setup: Setup, values: Mapping[Tensor, Array]
+) -> tuple[list[Schedule], dict[Tensor, int], Weights]:
+    """Runs now the jobs that depend on `values` alone, so that the device can keep their results in read-only memory.
+
+    Gives the plans without them, and the offsets and the array of what those read. Equal tensors are stored once.
+    """
+    known, baked = set(values), []
+    for job, state in ((job, plan.program.state_offsets) for plan in plans for job in plan.jobs):
+        is_constant = job.runs_late and not is_batched(job) and known.issuperset(map(storage, job.reads.values()))
+        if is_constant and state.keys().isdisjoint(job.writes.values()):
+            baked.append(job)
+            known.update(job.writes.values())
+    plans = [_without(plan, baked) for plan in plans]
+    jobs = [job for plan in plans for job in plan.jobs]
+    read = [tensor for tensor in dict.fromkeys(tensors_of(jobs)) if tensor in known]
+    if wanted := [tensor for tensor in read if tensor not in values]:
+        values = {**values, **_prepare(baked, setup, values, wanted)}
+    offsets, places, end = {}, dict[bytes, int](), 0
+    for tensor in read:
+        offsets[tensor] = places.setdefault(sha256(values[tensor].tobytes()).digest(), end)
+        end = max(end, offsets[tensor] + aligned(tensor.shape.size) * setup.real_bytes)
+    return plans, offsets, Weights.of(offsets, values, setup, SLACK + max(job.overread for job in jobs))
 
 
-def _prediction(program: Program, setup: Setup) -> Schedule:
-    """Memory changes hands between regions, so one sample takes the least with a region for each job."""
-    plan = schedule(program, setup)
-    if setup.options.batch > 1:
+def _without(plan: Schedule, jobs: list[Job]) -> Schedule:
+    dropped = set(jobs)
+
+    def kept(own: list[Job]) -> list[Job]:
+        return [job for job in own if job not in dropped]
+
+    def shorter(loop: SampleLoop) -> SampleLoop:
+        return SampleLoop(loop.chunk, kept(loop.jobs), [replace(each, jobs=kept(each.jobs)) for each in loop.groups])
+
+    def regions(own: list[ParallelRegion]) -> Iterator[ParallelRegion]:
+        for old in own:
+            loops = [shorter(loop) for loop in old.loops if kept(loop.jobs)]
+            single = {thread: kept(each) for thread, each in old.single.items()}
+            if (region := ParallelRegion(kept(old.replicated), kept(old.parallel), single, loops)).jobs:
+                yield region
+
+    return Schedule(plan.program, [*regions(plan.preparation)], [*regions(plan.regions)])
+
+
+def _small(plan: Schedule, setup: Setup) -> Schedule:
+    """In less memory. That changes hands between regions, so one sample takes the least with a region for each job."""
+    if setup.machine.saves_memory:
+        return compacted(plan, setup)
+    if setup.options.batch > 1 or not setup.reuses_weights:
         return plan
     return Schedule(plan.program, _one_by_one(_jobs(plan.preparation)), _one_by_one(_jobs(plan.regions)))
 

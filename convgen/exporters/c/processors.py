@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from convgen.backends.cpu.machine import AVX2, AVX512, NEON, SMALL, Machine
+from convgen.backends.cpu.machine import AVX2, AVX512, NEON, SCALAR, SMALL, SOFT_FLOAT, Machine
 from convgen.backends.cpu.toolchain import NATIVE, find_toolchain
 from convgen.backends.int8 import instructions as integers
 from convgen.backends.int8.library import native_instructions
@@ -22,8 +22,10 @@ _PROCESSORS = {
     "avx512": Processor(AVX512, integers.AVX2, "-march=skylake-avx512"),
     "vnni": Processor(AVX512, integers.VNNI, "-march=cascadelake"),
     "neon": Processor(NEON, integers.NEON),
-    "cortex-m0": Processor(SMALL, integers.PLAIN, "-mcpu=cortex-m0plus -mthumb -mfloat-abi=soft", has_floats=False),
-    "cortex-m4": Processor(SMALL, integers.DSP, "-mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16"),
+    "cortex-m0": Processor(
+        SOFT_FLOAT, integers.PLAIN, "-mcpu=cortex-m0plus -mthumb -mfloat-abi=soft", has_floats=False
+    ),
+    "cortex-m4": Processor(SCALAR, integers.DSP, "-mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16"),
     "cortex-m55": Processor(SMALL, integers.HELIUM, "-mcpu=cortex-m55 -mthumb -mfloat-abi=hard"),
     "generic": Processor(SMALL, integers.PLAIN),
 }

@@ -8,7 +8,7 @@ import numpy as np
 
 from convgen.backends.common.names import comment, tensor_name
 from convgen.backends.common.templates import render
-from convgen.exporters.c.plans import Bundle
+from convgen.exporters.c.plans import Weights
 from convgen.runtime.engine import Array
 
 # An array of numbers, a wide string of their bits, or a file that the assembler includes.
@@ -19,24 +19,28 @@ MOST_AS_TEXT = 2**24  # as a string, these take gcc about four seconds and a gig
 _NUMBERS_PER_LINE, _WORDS_PER_LINE = 8, 11
 
 
-def form_of(weights: Array) -> Form:
-    if weights.size > MOST_AS_TEXT:
+def form_of(arrays: Mapping[str, Weights]) -> Form:
+    if (size := sum(each.values.size for each in arrays.values())) > MOST_AS_TEXT:
         return "file"
-    return "numbers" if weights.size <= MOST_AS_NUMBERS and np.isfinite(weights).all() else "string"
+    is_finite = all(np.isfinite(each.values).all() for each in arrays.values())
+    return "numbers" if size <= MOST_AS_NUMBERS and is_finite else "string"
 
 
-def weight_files(prefix: str, bundle: Bundle, values: Mapping[str, object]) -> dict[str, bytes]:
-    weights, source, form = bundle.weights, f"{prefix}_weights.c", form_of(bundle.weights)
+def weight_files(prefix: str, arrays: Mapping[str, Weights], values: Mapping[str, object]) -> dict[str, bytes]:
+    source, form = f"{prefix}_weights.c", form_of(arrays)
     if form == "file":
         return {
             source: render("exporters/c/included_weights.c.jinja", **values).encode(),
-            f"{prefix}_weights.bin": _little_endian(weights).tobytes(),
+            f"{prefix}_weights.bin": b"".join(_little_endian(each.values).tobytes() for each in arrays.values()),
         }
     lines = _number_lines if form == "numbers" else _string_lines
-    sections = [
-        (comment(f"{tensor_name(bundle.starts[start])}, from {start}"), lines(weights[start:stop]))
-        for start, stop in pairwise([*sorted(bundle.starts), weights.size])
-    ]
+    sections = {
+        name: [
+            (comment(f"{tensor_name(each.starts[start])}, from {start}"), lines(each.values[start:stop]))
+            for start, stop in pairwise([*sorted(each.starts), each.values.size])
+        ]
+        for name, each in arrays.items()
+    }
     return {source: render("exporters/c/weights.c.jinja", sections=sections, **values).encode()}
 
 

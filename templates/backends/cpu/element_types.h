@@ -17,7 +17,7 @@ typedef VECTOR(double, LANES) float64_vec;
   } while (0)
 
 // gcc does not find x86's instructions that widen and narrow integers, and goes lane by lane from 8 bits to 32.
-#if defined(__SSE2__) && REAL_BYTES == 4 && !defined(__clang__)
+#if defined(__SSE2__) && REAL_BYTES == 4 && LANES > 1 && !defined(__clang__)
 #define GCC_X86_FLOATS
 #endif
 #if defined(GCC_X86_FLOATS) && defined(AVX_VECTORS) && defined(__AVX2__)

@@ -25,6 +25,10 @@
 #define X86(instruction, a, b) \
   ({ vec y; __asm__(instruction " {%2, %1, %0|%0, %1, %2}" : "=v"(y) : "v"(a), "v"(b)); y; })
 #endif
+// gcc neither fuses Helium's multiply-adds nor compares its vectors, unless it may ignore NaN.
+#if defined(__ARM_FEATURE_MVE) && __ARM_FEATURE_MVE & 2 && !defined(__clang__) && VECTOR_BYTES == 16 && REAL_BYTES == 4
+#define GCC_HELIUM
+#endif
 
 #if REAL_BYTES == 4
 typedef float real;
@@ -41,7 +45,9 @@ typedef real loose_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BY
 #define LIST_2(f, i) f(i), f(i + 1)
 #define LIST_4(f, i) LIST_2(f, i), LIST_2(f, i + 2)
 #define LIST_8(f, i) LIST_4(f, i), LIST_4(f, i + 4)
-#if LANES == 2
+#if LANES == 1
+#define EACH_LANE(f) f(0)
+#elif LANES == 2
 #define EACH_LANE(f) LIST_2(f, 0)
 #elif LANES == 4
 #define EACH_LANE(f) LIST_4(f, 0)
@@ -76,8 +82,13 @@ INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
 INLINE vec splat(real x) { return x - (vec){0}; }
 INLINE vec lane_numbers(void) { return HIDDEN(((vec){EACH_LANE()})); }
+#if LANES == 1  // as a vector, it would go through the stack
+INLINE vec load(const real *from) { return (vec){*from}; }
+INLINE void store(real *to, vec v) { *to = v[0]; }
+#else
 INLINE vec load(const real *from) { return *(const loose_vec *)from; }
 INLINE void store(real *to, vec v) { *(loose_vec *)to = v; }
+#endif
 INLINE void add_to(real *to, vec v) { store(to, load(to) + v); }
 // A store to an aligned vector that bypasses the caches. The atomic operation in a barrier waits for it.
 INLINE void store_nontemporal(real *to, vec v) {
@@ -92,6 +103,7 @@ INLINE void store_nontemporal(real *to, vec v) {
 INLINE void prefetch(const void *from) { __builtin_prefetch(from, 0, 2); }  // into the L2 cache
 INLINE void prefetch_for_write(void *to) { __builtin_prefetch(to, 1, 3); }
 INLINE vec choose(mask condition, vec yes, vec no) {
+  if (LANES == 1) return (vec){condition[0] ? yes[0] : no[0]};
 #ifndef __clang__
   condition = HIDDEN(condition);
 #endif
@@ -110,6 +122,11 @@ INLINE vec floor_of(vec x) {
 #if defined(AVX_VECTORS) && REAL_BYTES == 4
 INLINE vec clamp_min(vec x, vec bound) { return X86("vmaxps", bound, x); }
 INLINE vec clamp_max(vec x, vec bound) { return X86("vminps", bound, x); }
+#elif defined(GCC_HELIUM)
+#define TAKE_IF_GREATER(x, bound, a, b) \
+  ({ __asm__("vpt.f32 gt, %q2, %q3\n\tvmovt %q0, %q1" : "+w"(x) : "w"(bound), "w"(a), "w"(b) : "p0"); x; })
+INLINE vec clamp_min(vec x, vec bound) { return TAKE_IF_GREATER(x, bound, bound, x); }
+INLINE vec clamp_max(vec x, vec bound) { return TAKE_IF_GREATER(x, bound, x, bound); }
 #else
 INLINE vec clamp_min(vec x, vec bound) { return choose(x < bound, bound, x); }
 INLINE vec clamp_max(vec x, vec bound) { return choose(x > bound, bound, x); }
@@ -125,7 +142,9 @@ INLINE vec update_argmax(vec most, vec x, vec *argmax, long index, int is_first)
 
 // The first `lanes` lanes of v, then `filler`.
 INLINE vec first_lanes(vec v, int lanes, real filler) {
-  if (LANES == 2 && lanes < 2) return (vec){v[0], filler};  // for SSE2, gcc 12 crashes on the mask below
+#if LANES == 2  // for SSE2, gcc 12 crashes on the mask below
+  if (lanes < 2) return (vec){v[0], filler};
+#endif
   return lanes == LANES ? v : choose(lane_numbers() < (real)lanes, v, splat(filler));
 }
 
@@ -190,6 +209,18 @@ INLINE void from_planes(real *restrict to, const real *restrict planes, int chan
 #define FORGET(pointer) __asm__("" : "+r"(pointer))
 #define FORGOTTEN(pointer) ({ const real *forgotten = (pointer); FORGET(forgotten); forgotten; })
 
+// Copies between buffers that may overlap. A small C library's memmove goes byte by byte.
+INLINE void move(real *to, const real *from, long size) {
+  typedef struct { real all[4]; } __attribute__((may_alias)) Block;  // buffers end on a whole one
+  const long blocks = ceil_div(size, 4), first = to < from ? 0 : blocks - 1, step = to < from ? 1 : -1;
+  Block *target = (Block *)to + first;
+  const Block *source = (const Block *)from + first;
+  for (long i = 0; i < blocks; i++, target += step, source += step) {
+    FORGET(target);
+    *target = *source;
+  }
+}
+
 // The offsets of a max-pool's cells, given their indices in a window that is `width` wide.
 INLINE mask cell_offsets(vec indices, int lanes, int width, integer row_stride, integer column_stride) {
   const vec valid = first_lanes(indices, lanes, 0);
@@ -221,7 +252,8 @@ INLINE vec zip_high(vec a, vec b) { return SHUFFLE(a, b, HIGH_SOURCE); }
     if (LANES > 8) v = combine(v, SWAPPED(v, 8)); \
     if (LANES > 4) v = combine(v, SWAPPED(v, 4)); \
     if (LANES > 2) v = combine(v, SWAPPED(v, 2)); \
-    return combine(v, SWAPPED(v, 1))[0];          \
+    if (LANES > 1) v = combine(v, SWAPPED(v, 1)); \
+    return v[0];                                  \
   }
 INLINE vec added(vec a, vec b) { return a + b; }
 ACROSS_LANES(sum_of_lanes, added)

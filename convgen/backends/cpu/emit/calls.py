@@ -71,6 +71,7 @@ class ProgramPrinter:
         title = name.title().replace("_", "")
         unions = {
             "state": state,
+            "frozen": BufferUnion(f"{title}Frozen", f"What `{name}` reads and no step changes.", reserved, True),
             "arena": BufferUnion(f"{title}Arena", f"Temporary buffers of `{name}`, for all threads.", reserved),
             "scratch": BufferUnion(f"{title}Scratch", "Each thread's own, for one chunk of samples.", reserved),
         }
@@ -82,7 +83,7 @@ class ProgramPrinter:
             body.append(block(statement("if (!batch->weights_are_prepared)", "batch"), [prepare]))
         parts = [part for region in self.schedule.regions for part in self._region(region)]
         self.functions.define(name, [*body, *self.functions.by_pass(parts)], required=("context", "batch"))
-        return f"{unions['arena']}{unions['scratch']}", "\n".join(self.functions.definitions)
+        return f"{unions['frozen']}{unions['arena']}{unions['scratch']}", "\n".join(self.functions.definitions)
 
     def _locals(self, unions: dict[str, BufferUnion]) -> dict[str, Statement]:
         share = statement("share", "share") if self.steals_samples else statement("context->thread", "context")

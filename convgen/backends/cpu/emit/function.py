@@ -87,8 +87,7 @@ class Function:
         constants = self._code.used_constants
         if max([*map(abs, constants.values()), *(tensor.shape.size for tensor in self.job.tensors)]) >= 2**31:
             raise Error(f"{self.job.name} is too large: an offset within one sample, padding included, passes 2^31")
-        enum = listed("enum { ", (f"{name} = {value}" for name, value in constants.items()), "  ", " " * 9) + " };\n"
-        return (enum if constants else "") + "".join(broken(line) + "\n" for line in self._code.lines())
+        return self._code.enum() + "".join(broken(line) + "\n" for line in self._code.lines())
 
     @cached_property
     def _code(self) -> Code:

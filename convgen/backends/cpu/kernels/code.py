@@ -83,6 +83,11 @@ class Code:
     def used_constants(self) -> dict[str, int]:
         return {name: each.low for name, each in self._constants.items() if each.symbols[0].is_used}
 
+    def enum(self) -> str:
+        """Declares the constants that are used."""
+        constants = [f"{name} = {value}" for name, value in self.used_constants.items()]
+        return listed("enum { ", constants, "  ", " " * 9) + " };\n" if constants else ""
+
     @property
     def names(self) -> set[str]:
         """Those in scope."""
@@ -149,6 +154,14 @@ class Code:
         self._open[-2].statements.append(self._open[-1])
         yield
         self._open.pop()
+
+    def scope(self, parameters: Mapping[str, Index], setup: Setup) -> Iterator[Code]:
+        """A block for another job's body, with its own constants and its own names for the parameters."""
+        inner = Code({**{name: Index(name) for name in self.names}, **parameters}, setup, ())
+        yield inner
+        self.unrolled_loops += inner.unrolled_loops
+        for line in ("{", "  " + " ".join(inner.enum().split()), *inner.lines(), "}"):
+            self.line(line)
 
     def when(self, condition: Index) -> Iterator[None]:
         if condition.value is None:

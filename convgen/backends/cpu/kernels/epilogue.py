@@ -111,6 +111,10 @@ class Epilogue:
             return [main, sum_shares(kernel, self.sums, self.fold, self.setup)]
         return [main, *(sum_segments(parts, tensor) for tensor, parts in self.sums.items() if parts is not tensor)]
 
+    def leads(self, pixels: int) -> dict[str, int]:
+        """For the operands that the results may overlap, if the main loop finishes so many pixels at a time."""
+        return {name: pixels * self.channels for name, tensor in self.reads.items() if tensor.shape == self.domain}
+
     def _may_bypass(self, tensor: Tensor) -> bool:
         """Non-temporal stores write whole, aligned cache lines."""
         op, setup = self.kernel.members[0].op, self.setup

@@ -6,7 +6,9 @@ from typing import Any, TypeAlias
 
 from convgen.backends.common.names import kernel_name, kernel_summary, operation_name
 from convgen.backends.cpu.kernels.code import C_TYPES, Code
+from convgen.backends.cpu.kernels.index import Index
 from convgen.backends.cpu.machine import Setup
+from convgen.graph.geometry import AxisReads
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.tensor import DType, Origin, Primitive, Shape, Tensor
 
@@ -16,6 +18,11 @@ Body: TypeAlias = Callable[[Code], None]
 @dataclass(frozen=True)
 class Helper(Primitive):
     """Memory that a plan needs beside the graph's tensors, such as packed weights or a padded copy."""
+
+
+@dataclass(frozen=True)
+class Ring(Helper):
+    """The last few rows of a tensor inside a chain."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,18 @@ def per_share(owner: Tensor, role: str, size: int, setup: Setup, dtype: DType = 
     return partial_sums(owner, role, size, PerShare(setup.shares), dtype)
 
 
+@dataclass(frozen=True)
+class Rows:
+    """How a job can make one row of its result at a time, from a few of its `source`. In 3-D a row is a plane.
+
+    `body` takes the row's number, and how many rows the buffers of the source and of the result hold, as rings.
+    """
+
+    reads: AxisReads
+    body: Callable[[Code, Index, int, int], None]
+    may_write_ring: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     name: str  # says which layer it is for
@@ -80,6 +99,8 @@ class Job:
     split_channels: int = 0  # its channels, if each result needs only its own channel, and shares split their vectors
     runs_late: bool = False  # it is a cheap pass over other jobs' operands, so it runs as late as it can
     overread: int = 0  # how far past a tensor's end it may read, beyond one vector
+    leads: Mapping[str, int] = field(default_factory=dict)  # in reals, for the `reads` that its results may overlap
+    rows: Rows | None = None
     members: tuple[Tensor, ...] = ()  # what it computes, where it does not write all of that
     may_be_nontemporal: tuple[str, ...] = ()  # the `writes` that are large enough to bypass the caches
     nontemporal: tuple[str, ...] = ()  # those of them that the schedule chose

@@ -49,7 +49,11 @@ def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
     wanted = min(ceil_div(strip, domain.pixels), setup.call_samples) if over is Over.BATCH else 1
     job, *finishers = epilogue.jobs("reduction" if over else "map", body, {}, notes, wanted_samples=wanted)
     runs_late = not over and SAMPLES not in uses(kernel.steps)
-    return [replace(job, runs_late=runs_late, split_channels=domain.channels if by_channel else 0), *finishers]
+    leads = {} if over else epilogue.leads(0)
+    return [
+        replace(job, runs_late=runs_late, leads=leads, split_channels=domain.channels if by_channel else 0),
+        *finishers,
+    ]
 
 
 def strip_length(kernel: Kernel, channels: int, setup: Setup) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from convgen.backends.cpu.kernels import rowwise
 from convgen.backends.cpu.kernels.code import Code
 from convgen.backends.cpu.kernels.conv_selection import plan_conv, plan_weight_gradient
 from convgen.backends.cpu.kernels.copies import plan_concat, plan_permute
@@ -63,6 +64,8 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
             return _plan_matrix_product(kernel, op, setup)
         case None:
             return plan_planar(kernel, setup) if suits_planes(kernel, setup) else plan_map(kernel, setup)
+        case Conv() | MaxPool() if rowwise.suits(kernel, setup):
+            return rowwise.plan(kernel, op, setup)
         case Conv() if not _is_depthwise(op.weights.shape, op.groups):
             return plan_conv(kernel, op, setup)
         case Conv() | MaxPool() | PoolGather():
