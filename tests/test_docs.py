@@ -22,6 +22,7 @@ from convgen import cli
 from convgen.data.readers.downloads import DOWNLOADS
 from convgen.language import parse_model
 from tests import command_line
+from tests.box_files import write_part
 from tests.command_line import noise, save_image
 from tests.portability.builds import needs
 
@@ -79,6 +80,7 @@ def clone(tmp_path_factory):
         save_image(folder / "flowers" / ("iris", "rose")[number % 2] / f"{number}.jpg", pixels)
         save_image(folder / f"roads/images/{number % 10}.jpg", pixels)
         save_image(folder / f"roads/masks/{number % 10}.png", pixels.argmax(axis=0).astype(np.uint8))
+    write_part(folder / "cells", range(10), "images", "labels", "yolo")
     for name in ("digit.png", "scans/a.png", "photo.jpg", "new_photos/a.jpg"):
         save_image(folder / name, noise(3, 20, 24))
 

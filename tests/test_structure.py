@@ -12,7 +12,7 @@ LEVELS = [
     ("util",),
     ("runtime", "layers", "streaming"),
     ("backends", "data", "distributed"),
-    ("language", "pipeline"),
+    ("detection", "language", "pipeline"),
     ("check", "report", "state"),
     ("runs", "exporters", "profiling"),
     ("quantization",),

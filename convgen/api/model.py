@@ -32,7 +32,7 @@ from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
 from convgen.training.auto_classes import auto_outputs, classes_in_data, classes_in_weights
 from convgen.training.legacy import LegacyRun
-from convgen.training.splits import TrainingData, checked_split, evaluation_split, load_splits
+from convgen.training.splits import TrainingData, checked_split, evaluation_split, load_splits, spec_of
 from convgen.training.starting_weights import LoadedWeights, StartingWeights, take_all, take_what_fits
 from convgen.util.console import PLACES
 from convgen.util.forking import fork_safe_lock
@@ -140,6 +140,17 @@ class Model:
         if definition.output_label and SOLE not in definition.inputs:
             return {definition.output_label: outputs[SOLE]}
         return as_named(outputs)
+
+    def detect(self, images: object, *, conf: float | None = None, iou: float | None = None) -> list[dict[str, Any]]:
+        """A detector's boxes for each image, as `convgen predict --json` gives them.
+
+        It takes paths of images or folders, Pillow images, or an array of inputs.
+        """
+        from convgen.api.detection import detector_of, records_of, samples_in
+
+        detector, spec = detector_of(self.definition, conf, iou), spec_of(self.state, self.schema)
+        chunks = (records_of(detector, spec, names, self.predict(x)) for names, x in samples_in(images, spec))
+        return [record for records in chunks for record in records]
 
     def gradients(self, x: Arrays, y: Arrays) -> tuple[float, dict[str, Array]]:
         """The loss and its gradients in training mode, with all the samples as one batch. It changes nothing."""
@@ -268,8 +279,8 @@ class Model:
         from convgen.training.session import open_run
 
         if self._auto_lets and request.resume and request.out and (earlier := config_of(request.out)):
-            shapes = earlier.provenance.definition(self.definition.path).output_shapes
-            self._follow(self._as_lets({name: shapes[name][0] for name in self._auto_outputs() if name in shapes}))
+            old = earlier.provenance.definition(self.definition.path).outputs
+            self._follow(self._as_lets({name: old[name].classes for name in self._auto_outputs() if name in old}))
         else:
             self.follow_data(request.data)
         return open_run(self.state, self._provenance, request, self._first_splits)
@@ -357,9 +368,12 @@ class Model:
 
     def _as_lets(self, classes: Mapping[str, int | None]) -> dict[str, int]:
         """The `let`s that give outputs these numbers of classes, where they have others."""
-        shapes, lets = self.state.output_shapes, self._auto_outputs()
+        outputs, lets = self.definition.outputs, self._auto_outputs()
         return {
-            let: count for name, count in classes.items() if count and count != shapes[name][0] for let in lets[name]
+            let: count
+            for name, count in classes.items()
+            if count and count != outputs[name].classes
+            for let in lets[name]
         }
 
     def _classes_in(self, given: LoadedWeights) -> dict[str, int]:
@@ -367,9 +381,10 @@ class Model:
             return {}
         found = {}
         for name, lets in self._auto_outputs().items():
-            count = self.state.output_shapes[name][0]
-            larger = partial(self._definition_with, dict.fromkeys(lets, count + 1))
-            found[name] = classes_in_weights(self.definition, count, larger, given.tensors)
+            output = self.definition.outputs[name]
+            larger = partial(self._definition_with, dict.fromkeys(lets, output.classes + 1))
+            channels = classes_in_weights(self.definition, output.channels, larger, given.tensors)
+            found[name] = channels and max(0, channels - (output.channels - output.classes))
         return self._as_lets(found)
 
     def _definition_with(self, lets: Mapping[str, int]) -> Definition:

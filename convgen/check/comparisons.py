@@ -6,6 +6,7 @@ import numpy as np
 
 from convgen import pipeline
 from convgen.check.probe import Probe
+from convgen.data.boxes import random_boxes
 from convgen.graph.named import array_name
 from convgen.graph.network import PARTNER, Array, Kind, Network, Variable
 from convgen.language import Definition, Loss
@@ -167,6 +168,7 @@ def random_samples(definition: Definition, loss: Loss, count: int, random: np.ra
     for name, part in loss.by_output.items():
         classes, shape = definition.output_shapes[name][0], (count, *part.target_shape)
         drawn = random.integers(classes, size=shape) if part.takes_classes else random.random(shape, np.float32)
+        drawn = random_boxes(definition.detector, count, random) if definition.detector else drawn
         targets[array_name("targets", name)] = drawn
     arrays = {array_name("inputs", name): each for name, each in inputs.items()} | targets
     return arrays | {PARTNER + name: each for name, each in arrays.items() if definition.augmenter().mixers}

@@ -33,6 +33,7 @@ def quantize(options: Namespace) -> None:
     from convgen.report.tables import table
     from convgen.runs.model_copy import model_text_for
     from convgen.runs.run_folder import MODEL, WEIGHTS
+    from convgen.training.splits import checked_split
     from convgen.util.files import write_atomically
 
     folder, target, lets = options.folder, options.target or "auto", console.lets_of(options)
@@ -45,11 +46,10 @@ def quantize(options: Namespace) -> None:
     size = (folder / WEIGHTS).stat().st_size
     print(f"Wrote {folder}: an int8 model of {size:,} bytes, calibrated on {counted(len(result.inputs), 'sample')}")
     if result.scored:
-        task, split = result.scored
+        _, split = result.scored
         print(f"On {counted(len(split), 'sample')} of {split.where}:")
         for title, each in (("float", model), ("int8", result.model)):
-            each.state.ignore_void(model.schema.mask.ignore)
-            print(f"  {title:<6}{each.state.evaluate(each.state.task(task.loss.takes_classes), split)}")
+            print(f"  {title:<6}{each.state.evaluate(*checked_split(each.state, split))}")
     if errors := layer_errors(result.model.state, result.floats, result.inputs)[:_LAYERS_SHOWN]:
         rows = [(name, f"{added:.2%}", f"{total:.2%}") for name, added, total in errors]
         print("", *table(("Layers that lose most", "Error added", "Error of output"), rows, 1), sep="\n")

@@ -4,6 +4,7 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,17 @@ if TYPE_CHECKING:
     from convgen.report.ranking import Ranking
     from convgen.report.scores import Scores
 
-_READING = ("features", "class_names", "class_order", "channel_axis", "resize", "table", "image", "mask")
+_READING = (
+    "features",
+    "class_names",
+    "class_order",
+    "channel_axis",
+    "resize",
+    "table",
+    "image",
+    "mask",
+    "box_orientation",
+)
 _TITLE = b"convgen report</title>"
 
 
@@ -41,6 +52,14 @@ def _add_run(parser: ArgumentParser) -> None:
 
 def _add_data(parser: ArgumentParser) -> None:
     parser.add_argument("--data", help="a data set's name or path; default: what the run was validated on")
+
+
+def _add_thresholds(parser: ArgumentParser, default: str) -> None:
+    group = parser.add_argument_group("for a detector")
+    group.add_argument("--conf", type=float, metavar="SCORE", help=f"keeps boxes that score above this; {default}")
+    group.add_argument(
+        "--iou", type=float, help="drops a box that a better one of its class overlaps by more; default: the model's"
+    )
 
 
 def add_formats(parser: ArgumentParser) -> None:
@@ -89,7 +108,7 @@ def add_prediction(parser: ArgumentParser) -> None:
         "--out",
         type=console.folder,
         metavar="PATH",
-        help="a .csv, .json, .txt or .npy file; for maps a folder (default: predictions), or one image's name",
+        help="a .csv, .json, .txt or .npy file; for maps (default: predictions) or drawn boxes, a folder or an image",
     )
     parser.add_argument("--overwrite", action="store_true", help="replaces earlier outputs, but never an input")
     parser.add_argument(
@@ -97,6 +116,7 @@ def add_prediction(parser: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="runs a fully convolutional model at each image's own size; the default for one with no weights",
     )
+    _add_thresholds(parser, "default: the model's")
 
 
 def _count(text: str) -> int | None:
@@ -112,6 +132,7 @@ def predict(options: Namespace) -> None:
 
     inputs = expand_wildcards(options.inputs)
     request = Request(inputs, options.format, options.top, options.out, options.overwrite, options.full_size)
+    request = replace(request, conf=options.conf, iou=options.iou)
     predict(_saved_model(options), request)
 
 
@@ -120,6 +141,7 @@ def add_evaluation(parser: ArgumentParser) -> None:
     parser.add_argument("--include-trained", action="store_true", help="also scores the trained samples of --data")
     add_formats(parser)
     _add_run(parser)
+    _add_thresholds(parser, "default: 0.001 for mAP, and the model's for precision and recall")
 
 
 @_lines_as_options()
@@ -133,7 +155,7 @@ def evaluate(options: Namespace) -> None:
         note(f"left out {line}")
     if scored.caveat:
         note(scored.caveat)
-    scores, _ = evaluate(saved.model, scored)
+    scores, _ = evaluate(saved.model, scored, options.conf, options.iou)
     print(formatted(scores, options))
 
 

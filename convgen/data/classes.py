@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from convgen.data.arrays import indices_in
+from convgen.data.boxes import renumbered
 from convgen.data.cache import map_blocks
 from convgen.data.missing import marked_as, past_missing
 from convgen.data.names import group_by, listed, name_key, natural_sorted
@@ -44,7 +45,7 @@ def _numbered(splits: Sequence[Split], spec: ModelSpec) -> list[Split]:
 
 
 def _has_names(split: Split) -> bool:
-    return split.schema.kind in ("classes", "labels") and bool(split.schema.class_names)
+    return split.schema.kind in ("classes", "labels", "boxes") and bool(split.schema.class_names)
 
 
 def _inferred_names(splits: Sequence[Split], spec: ModelSpec, room: int) -> tuple[str, ...]:
@@ -54,7 +55,7 @@ def _inferred_names(splits: Sequence[Split], spec: ModelSpec, room: int) -> tupl
     where, first = named[0].where, named[0].schema.class_names
     found = [*dict.fromkeys(name for split in named for name in split.schema.class_names)]
     by_number = bool(spec.known) or not _has_names(splits[0])  # the weights or the training part know no names
-    if named[0].schema.kind == "classes" and all(_is_integer(name) and 0 <= int(name) < room for name in found):
+    if named[0].schema.kind != "labels" and all(_is_integer(name) and 0 <= int(name) < room for name in found):
         spelt = {int(name): name for name in found}
         names, is_own_order = [spelt.get(number, str(number)) for number in range(room)], not spec.is_imported
     else:
@@ -106,13 +107,15 @@ def _names_for_numbers(splits: Sequence[Split], room: int, ignore: int | None) -
 
 
 def _renumbered(split: Split, names: tuple[str, ...], room: int, ignore: int | None) -> Split:
-    if not names or split.schema.kind not in ("classes", "labels", "mask"):
+    if not names or split.schema.kind not in ("classes", "labels", "mask", "boxes"):
         return split
     targets = split.targets
     if _has_names(split):
         order = _outputs_of(split, names)
         if split.schema.kind == "labels" and not np.array_equal(order, np.arange(room)):
             targets = map_blocks(targets, lambda block: _spread(block, order, room))
+        elif split.schema.kind == "boxes":
+            targets = renumbered(targets, order)
         elif not np.array_equal(order, np.arange(len(order))):
             targets = map_blocks(targets, lambda block: order[block.astype(np.int64)])
     elif split.schema.kind == "classes" and all(map(_is_integer, names)):

@@ -93,6 +93,8 @@ def fit_inputs(split: Split, spec: ModelSpec) -> Split:
 
 
 def fit_targets(split: Split, spec: ModelSpec) -> Split:
+    if split.schema.kind == "boxes":
+        return split
     if split.schema.kind == "input" or _ignores_labels(split, spec):
         return with_inputs_as_targets(split, spec)
     split = _with_targets(split, spec, None if _is_ordered(split) else spec.channel_axis)

@@ -21,6 +21,7 @@ from convgen.layers.arguments import (
     list_of,
     number,
 )
+from convgen.layers.boxes import BOX_CHANNELS
 from convgen.layers.signature import Options
 
 VERSION = 2
@@ -36,9 +37,10 @@ Interpolation: TypeAlias = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 INTERPOLATIONS = get_args(Interpolation)
 ClassOrder: TypeAlias = Literal["natural", "text"]
 ChannelAxis: TypeAlias = Literal["first", "last"]
+Orientation: TypeAlias = Literal["shown", "stored"]
 Colour: TypeAlias = tuple[int, int, int]
-# One class for a sample, several labels, numbers, a class for each pixel, a picture, or the input itself.
-Kind: TypeAlias = Literal["classes", "labels", "values", "mask", "image", "input"]
+# One class for a sample, several labels, numbers, a class for each pixel, a picture, the input itself, or boxes.
+Kind: TypeAlias = Literal["classes", "labels", "values", "mask", "image", "input", "boxes"]
 
 
 def _colour(value: object) -> tuple[int, ...] | None:
@@ -85,7 +87,7 @@ class MaskOptions(Options):
     values: Values | None = None  # each class's grey or index
     colors: Colours | None = None  # each class's colour
     void: Void | None = None  # the value or colour of pixels that the loss ignores
-    orientation: Literal["shown", "stored"] | None = None  # how a mask with no EXIF turn lies on a photo with one
+    orientation: Orientation | None = None  # how a mask with no EXIF turn lies on a photo with one
 
     @property
     def has_encoding(self) -> bool:
@@ -218,6 +220,7 @@ class DataSettings:
     class_order: ClassOrder | None = None
     channel_axis: ChannelAxis | None = None
     target_range: tuple[float, float] | None = None
+    box_orientation: Orientation | None = None
     table: TableOptions = field(default_factory=TableOptions)
     image: ImageOptions = field(default_factory=ImageOptions)
     mask: MaskOptions = field(default_factory=MaskOptions)
@@ -229,7 +232,7 @@ class ModelSpec(DataSettings):
 
     input_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
-    target_type: Literal["classes", "probabilities", "values"] = "values"  # values may be classes too
+    target_type: Literal["classes", "probabilities", "values", "boxes"] = "values"  # values may be classes too
     pixel_range: tuple[float, float] = (0, 255)  # what the last layer can make of black and white
     ignore: int | None = None
     resize: Resize = "auto"
@@ -292,7 +295,7 @@ class ModelSpec(DataSettings):
     @property
     def classes(self) -> int:
         """How many classes the model can tell apart."""
-        return max(2, self.output_shape[0])
+        return self.output_shape[0] - BOX_CHANNELS if self.target_type == "boxes" else max(2, self.output_shape[0])
 
     @property
     def takes_images(self) -> bool:
@@ -316,7 +319,12 @@ class ModelSpec(DataSettings):
     def may_be_autoencoder(self) -> bool:
         shapes = self.input_shape, self.output_shape
         alike = shapes[0] == shapes[1] or (prod(shapes[0]) == prod(shapes[1]) > 1 and 1 in map(len, shapes))
-        return alike and self.target_type != "classes" and not self.label and self.schema.kind in (None, "input")
+        return (
+            alike
+            and self.target_type not in ("classes", "boxes")
+            and not self.label
+            and self.schema.kind in (None, "input")
+        )
 
 
 def sizes(shape: tuple[int, ...]) -> str:

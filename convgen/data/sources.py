@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, get_args
 import numpy as np
 
 from convgen.data.arrays import as_inputs, as_numbers, described, keyed
+from convgen.data.boxes import as_boxes
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder, files_under
 from convgen.data.names import Part, Parts, counted, group_by, listed, natural_sorted, part_of
@@ -120,6 +121,10 @@ def _find(top: Globs | Folder, spec: ModelSpec) -> Parts:
         from convgen.data.readers import named
 
         return named.find(top, spec, partial(_find, top))
+    if spec.target_type == "boxes":
+        from convgen.data.readers.boxes.layouts import find_parts as find_boxes
+
+        return find_boxes(top, spec)
     if isinstance(top, Folder) and (parts := idx.find(top, spec)):
         return parts
     from convgen.data.readers.registry import find_parts
@@ -141,7 +146,7 @@ def _from_arrays(source: object, spec: ModelSpec, where: str) -> Split:
     outputs = {
         name: Split(
             inputs[specs[1][name].input_name if spec.inputs else SOLE],
-            as_numbers(each, described("the labels", name)),
+            (as_boxes if spec.target_type == "boxes" else as_numbers)(each, described("the labels", name)),
             where,
             spec.schema.of(name),
         )

@@ -30,6 +30,7 @@ class Split:
     paths: Sequence[str] = ()  # for each row of `inputs`, its image file, if it has one
     file_hashes: Array | None = None  # for each row, a uint64 hash of its file or table row, at any input size
     groups: Array | None = None  # for each row, its cell in the `group` column, as text
+    frames: Array | None = None  # for each row with boxes, where its image lies on the input: left, top, right, bottom
     other_files: Sequence[str] = ()  # all that was read beside `paths`: masks, tables, arrays, lists
     left_out: tuple[str, ...] = ()  # rows, columns, sheets or bands of those files, counted and named
     by_input: Mapping[str, "Split"] = field(default_factory=dict)

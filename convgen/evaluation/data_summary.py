@@ -6,6 +6,7 @@ import numpy as np
 
 from convgen.api import Model
 from convgen.data.arrays import blocks
+from convgen.data.boxes import box_counts
 from convgen.data.classes import with_shared_classes
 from convgen.data.holdout import group_names
 from convgen.data.names import counted, listed
@@ -16,6 +17,7 @@ from convgen.data.statistics import class_counts, soft_counts
 from convgen.language.settings import SETTINGS
 from convgen.language.source import printable
 from convgen.layers.arguments import literal
+from convgen.layers.boxes import CROWD, DIFFICULT
 from convgen.layers.losses import Form
 from convgen.layers.signature import Parameter
 from convgen.report.tables import table
@@ -30,6 +32,7 @@ _KINDS = {
     "mask": "a class for each pixel",
     "image": "an image",
     "input": "each sample's own input",
+    "boxes": "a box and a class for each object",
 }
 _RESIZING = {
     "auto": "scaled, and cropped where that keeps two thirds, or else padded",
@@ -88,8 +91,11 @@ def _targets(model: Model, splits: TrainingData, present: Mapping[str, Split]) -
     columns = f", from {listed(schema.label_columns, 16)}" if schema.label_columns else ""
     kind = "a probability for each class" if loss.form is Form.PROBABILITIES else _KINDS[schema.kind or "values"]
     yield f"{kind}{columns}, for the {loss.name} loss"
-    outputs = model.definition.output_shape[0]
-    if loss.form is Form.PROBABILITIES:
+    outputs = model.definition.output.classes
+    if loss.form is Form.BOXES:
+        counts = [box_counts(each.targets, outputs, each.subset) for each in present.values()]
+        yield from _box_facts(present)
+    elif loss.form is Form.PROBABILITIES:
         counts = [soft_counts(each.targets, each.subset).round().astype(int) for each in present.values()]
     elif loss.takes_classes or (outputs == 1 and schema.kind in ("classes", "mask")):
         outputs = max(2, outputs)
@@ -104,6 +110,18 @@ def _targets(model: Model, splits: TrainingData, present: Mapping[str, Split]) -
     yield from table(["output", "class", *present], rows, text_columns=2)
     if outputs > _MOST_ROWS:
         yield f"... and {outputs - _MOST_ROWS:,} more"
+
+
+def _box_facts(parts: Mapping[str, Split]) -> Iterator[str]:
+    for name, split in parts.items():
+        empty = difficult = crowds = 0
+        for block in blocks(split.targets, rows=split.subset):
+            flags = block[block[..., 0] >= 0, -1]
+            empty += int((block[..., 0] < 0).all(axis=1).sum())
+            difficult, crowds = difficult + int((flags == DIFFICULT).sum()), crowds + int((flags == CROWD).sum())
+        facts = {"image": (empty, " with no objects"), "difficult object": (difficult, ""), "crowd": (crowds, "")}
+        if found := [counted(count, noun) + rest for noun, (count, rest) in facts.items() if count]:
+            yield f"{name} has {', '.join(found)}"
 
 
 def _label_counts(split: Split) -> Array:

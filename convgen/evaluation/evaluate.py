@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from convgen.api import Model
+from convgen.api.detection import detector_of
 from convgen.data.holdout import SampleRecord
 from convgen.data.sources import Dataset, left_out
 from convgen.data.split import Split
 from convgen.errors import Error, as_error
-from convgen.evaluation.scorers import ClassScorer, LabelScorer, ValueScorer
+from convgen.evaluation.scorers import BoxScorer, ClassScorer, LabelScorer, ValueScorer
 from convgen.prediction.inference import Postprocessor, outputs_of
 from convgen.prediction.saved_model import SavedModel
 from convgen.report.scores import Scores
@@ -77,19 +78,24 @@ def _validation_samples(model: Model, samples: SampleRecord) -> tuple[Task, Spli
     return splits.task, splits.validation
 
 
-def evaluate(model: Model, scored: EvaluationData) -> tuple[Scores, Array]:
+def evaluate(
+    model: Model, scored: EvaluationData, conf: float | None = None, iou: float | None = None
+) -> tuple[Scores, Array]:
     """The scores, and each sample's error for ranking the worst."""
     state, split, post = model.state, scored.split, Postprocessor(model, scored.task)
     engine, scorer = state.engine(scored.task), _scorer(post, by_pixel=len(state.output_shape) > 1)
+    boxes = None
+    if post.kind == "boxes" or (conf, iou) != (None, None):
+        boxes = BoxScorer(detector_of(model.definition, conf, iou), split, conf)
     metrics, errors = RunningMetrics(), np.empty(len(split))
     with bar("evaluating", len(split)) as progress:
         for rows in TimeSlicer(state.options.batch).slices(len(split)):
             inputs, targets = split.take(rows)
             outputs = outputs_of(state, inputs, split.select(rows).name)
-            errors[rows] = scorer.add(post.scores(outputs), post.targets(targets))
+            errors[rows] = (boxes or scorer).add(post.scores(outputs), post.targets(targets))
             metrics.add(engine.run(("evaluate",), state.variables.hold(engine, inputs, targets)))
             progress.update(len(inputs))
-    totals, by_class = scorer.figures()
+    totals, by_class = (boxes or scorer).figures()
     if post.is_binary and post.kind == "mask":
         totals = {**totals, "mean_iou": by_class[1]["iou"]}  # of the one output, as in metrics.jsonl
     totals = {**totals, "loss": metrics.loss if np.isfinite(metrics.loss) else None}

@@ -4,6 +4,7 @@ import numpy as np
 
 from convgen.api import Model
 from convgen.data.arrays import is_ignored
+from convgen.detection.decoding import find_boxes
 from convgen.errors import Error
 from convgen.evaluation.evaluate import EvaluationData, evaluate, evaluation_data
 from convgen.prediction.inference import Postprocessor, outputs_of
@@ -56,9 +57,12 @@ def _observations(model: Model, scored: EvaluationData, bar: Bar) -> Observation
     scores, errors = evaluate(model, scored)
     order = np.argsort(-errors, kind="stable")
     worst = order[:_MOST_MISTAKES]
+    *worst_samples, worst_scores = tried(worst)
+    frames, detector = None if split.frames is None else split.frames[split.rows[worst]], model.definition.detector
+    results = find_boxes(detector, worst_scores, frames) if detector else worst_scores
     mistakes = [
         WorstSample(split.name(number), inputs, targets, outputs, errors[number])
-        for number, inputs, targets, outputs in zip(worst, *tried(worst), strict=True)
+        for number, inputs, targets, outputs in zip(worst, *worst_samples, results, strict=True)
         if errors[number] > 0
     ]
     fit = tried(some[:_MOST_DOTS])[1:] if scores.kind == "values" else None

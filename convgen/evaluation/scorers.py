@@ -11,6 +11,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from convgen.data.arrays import is_ignored
+from convgen.data.split import Split
+from convgen.detection.matching import matched
+from convgen.detection.precision import MEASURES, AveragePrecision
+from convgen.layers.boxes import Detector
 from convgen.report.scores import Metrics
 from convgen.runtime.engine import Array
 
@@ -113,6 +117,33 @@ class ValueScorer:
             rows.append(row if count else dict.fromkeys(row))
         _, size, square, *_ = (sums.sum(axis=1) / max(counts.sum(), 1)).tolist()
         return {"mae": size, "rmse": math.sqrt(square), "r2": _mean(rows, "r2")}, rows
+
+
+class BoxScorer:
+    """It takes the split's samples in order. A sample's error is the number of its missed and extra boxes."""
+
+    def __init__(self, detector: Detector, split: Split, conf: float | None) -> None:
+        self._conf, self._precision = detector.conf, AveragePrecision(detector, split, conf)
+        self._counts = np.zeros((3, detector.classes), np.int64)  # hits, extra and missed boxes
+
+    def add(self, scores: Array, targets: Array) -> Array:
+        numbers, errors = len(self._precision.found) + np.arange(len(scores)), []
+        self._precision.add(numbers, scores)
+        for number, own in zip(numbers.tolist(), targets, strict=True):
+            found = self._precision.found[number]
+            hits, extra, missed = matched(own, found[found["score"] > self._conf])
+            for counts, labels in zip(self._counts, (hits["label"], extra["label"], missed[:, 0]), strict=True):
+                np.add.at(counts, labels.astype(int), 1)
+            errors.append(len(extra) + len(missed))
+        return np.array(errors)
+
+    def figures(self) -> tuple[Metrics, list[Metrics]]:
+        by_class, rows = self._precision.by_class(), list[Metrics]()
+        for averages, (hits, extra, missed) in zip(by_class.tolist(), self._counts.T.tolist(), strict=True):
+            row = {name: value if hits + missed else None for name, value in zip(MEASURES, averages, strict=True)}
+            row |= {"precision": _ratio(hits, hits + extra), "recall": _ratio(hits, hits + missed)}
+            rows.append(row | {"boxes": hits + missed})
+        return {name: _mean(rows, name) for name in (*MEASURES, "precision", "recall")}, rows
 
 
 def _detection(hits: int, present: int, chosen: int, by_pixel: bool) -> Metrics:

@@ -34,7 +34,7 @@ POSITION = Tensor(Shape((), 1), Position(), Origin("input"), "position")
 SUM, LEAD = "accumulated", "lead"  # slots; see `Optimizer`
 PARTNER = "partner_"  # in front of an array's name, it names that of the samples that are mixed in
 METRICS = ("loss", "weight", "correct", "judged")  # the fields of `Objective`, and their keys in checkpoints
-EXTRA_METRICS = ("mean_iou", "mae")  # which validation adds where they suit the targets
+EXTRA_METRICS = ("mean_iou", "mae", "map50", "map")  # which validation adds where they suit the targets
 
 
 def noise(stream: int) -> Expr:

@@ -17,6 +17,7 @@ from convgen.language.settings import Settings, main_shape
 from convgen.language.source import printable
 from convgen.layers import LOSSES
 from convgen.layers.augmentations import AugmentedInput, Augmenter, InputScaling, augmented, augmenter_for
+from convgen.layers.boxes import Detector
 from convgen.layers.context import LayerContext, Value
 from convgen.layers.losses import Form, Loss, LossChoice, default_loss, looks_like_classifier, weighted_sum
 
@@ -55,6 +56,16 @@ class Definition:
         if SOLE not in side:
             raise Error(f"this takes a model with one {word}, but {self.name} has several: {', '.join(side)}")
         return side[SOLE]
+
+    @property
+    def detector(self) -> Detector | None:
+        """A detector has no other output."""
+        return next(iter(self.outputs.values())).detector
+
+    def with_room(self, boxes: int) -> "Definition":
+        """A detector whose loss takes so many boxes for each sample."""
+        assert self.detector
+        return replace(self, outputs={SOLE: replace(self.output, detector=replace(self.detector, room=boxes))})
 
     @property
     def has_several(self) -> bool:

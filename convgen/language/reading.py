@@ -19,6 +19,7 @@ from convgen.graph.network import EXTRA_METRICS, Kind
 from convgen.graph.tensor import copies_reading
 from convgen.language import limits
 from convgen.language.binding import BoundCall
+from convgen.language.coordinates import check_coordinates
 from convgen.language.definition import Definition
 from convgen.language.expansion import Expansion, Layer
 from convgen.language.parser import parse
@@ -90,6 +91,7 @@ def parse_model(
     definition = Definition(
         Path(path), text, tuple(model.layers.values()), inputs, outputs, settings, auto_lets, *labels
     )
+    check_coordinates(definition, lines)
     if settings.tta:
         with lines["tta"].located():
             definition = _with_tta(definition)

@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
 from convgen.data.globs import Globs
-from convgen.data.schema import ChannelAxis, ClassOrder, DataSettings, ImageOptions, MaskOptions, Resize, TableOptions
+from convgen.data.schema import (
+    ChannelAxis,
+    ClassOrder,
+    DataSettings,
+    ImageOptions,
+    MaskOptions,
+    Orientation,
+    Resize,
+    TableOptions,
+)
 from convgen.data.sources import is_hub_name
 from convgen.graph.named import SOLE
 from convgen.graph.network import Optimizer
@@ -188,6 +197,7 @@ for name, parameter, annotation, doc in (
     ("class_order", "how", ClassOrder, "Sorts classes: `natural` has 2 before 10; `text`, as in ImageFolder, after."),
     ("channel_axis", "place", ChannelAxis, "`first` or `last`, for arrays and table rows whose shape fits both."),
     ("resize", "how", Resize, "`auto` (the default), `crop`, `pad` or `stretch`; see [Images](images.md)."),
+    ("box_orientation", "how", Orientation, "`shown` or `stored`: how boxes lie on [turned photos](detection.md)."),
     ("table", "options", TableOptions, "A table's format, where its content does not tell; see [Tables](tables.md)."),
     ("image", "options", ImageOptions, "What the numbers in image files mean; see [Images](images.md)."),
     ("mask", "options", MaskOptions, "How masks encode classes; see [Images](images.md#masks)."),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from math import log, prod, radians, tan, tau
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,9 +30,11 @@ from convgen.layers.arguments import (
     StatementError,
     format_shape,
     integer,
+    list_of,
     number,
 )
 from convgen.layers.context import Mask, graph_shape
+from convgen.layers.coordinates import Keypoints, Motion, Point, Units
 from convgen.layers.ensembling import Direction
 from convgen.layers.losses import Form, Loss
 from convgen.layers.signature import Call, Registry
@@ -44,10 +46,10 @@ _MIXING_INPUTS = {name: step_input(name) for name in ("blend", *_BOX)}
 _FIRST_STREAM = 2**20  # of random numbers; dropout layers use the streams below it
 _MAX_PIXELS = 2**23  # up to here, float32 represents every pixel's centre exactly
 
-Point: TypeAlias = tuple[Expr, Expr]  # (y, x) in input pixels, relative to the centre
 Area: TypeAlias = Annotated[float, ArgType("a number above 0, up to 1", number(lambda value: 0 < value <= 1))]
 Ratio: TypeAlias = Annotated[float, ArgType("a number from 1 to 100", number(lambda value: 1 <= value <= 100))]
 Turn: TypeAlias = Annotated[float, ArgType("a number from 0 to 0.5", number(lambda value: 0 <= value <= 0.5))]
+Pairing: TypeAlias = Annotated[tuple[int, ...], ArgType("numbers from 0, such as [1, 0, 2]", list_of(integer(0)))]
 Angle: TypeAlias = Annotated[float, ArgType("a number from 0 to 180", number(lambda value: 0 <= value <= 180))]
 Decibels: TypeAlias = Annotated[float, ArgType("a number from 0 to 100", number(lambda value: 0 <= value <= 100))]
 Stripes: TypeAlias = Annotated[int, ArgType("a whole number from 1 to 10", integer(1, 10))]
@@ -68,6 +70,7 @@ class Augmenter:
     along_depth: list[Callable[[Expr], Expr]] = field(default_factory=list)  # the same for a volume's slices
     interpolates: bool = False
     keeps_targets: bool = False
+    keypoints: Keypoints | None = None  # how flat targets are coordinates
     photometric: list[Callable[[Tensor, InputScaling], Expr]] = field(default_factory=list)
     mixers: dict[str, Callable[[np.random.Generator], dict[str, float]]] = field(default_factory=dict)  # by their lines
     masks: list[Mask] = field(default_factory=list)  # which the layers that make features of sound apply
@@ -137,13 +140,25 @@ class Augmenter:
         mask = self.build.map(inside, "cutmix_mask", Shape((), shape.pixels))
         return select(self.build.reshape(mask, shape) > 0, partner, own)
 
+    def _source_of(self, y: Expr, x: Expr) -> Point:
+        for transform in reversed(self.geometric):
+            y, x = transform(y, x)
+        return y, x
+
+    def moved(self, targets: Tensor, loss: Loss, output_shape: tuple[int, ...]) -> Tensor:
+        """Targets that are coordinates go where their pixels do. Others stay as they are."""
+        are_keypoints = self.keypoints and self.keypoints.applies_to(loss, output_shape)
+        if not self.geometric or not (are_keypoints or loss.form is Form.BOXES):
+            return targets
+        motion = Motion(self.build, self._source_of, self.height_width("augment"))
+        return motion.keypoints(targets, self.keypoints, loss.ignore) if self.keypoints else motion.boxes(targets)
+
     def warp(self, source: Tensor, interpolate: bool) -> Tensor:
         if not self.geometric:
             return source
         build, shape = self.build, source.shape
         *z, y, x = self.grid(shape)
-        for transform in reversed(self.geometric):
-            y, x = transform(y, x)
+        y, x = self._source_of(y, x)
         for move in reversed(self.along_depth):
             z = [*map(move, z)]
         axes = zip((*z, y, x), shape.spatial_in(len(self._sides)), self._sides, "zyx"[-len(self._sides) :], strict=True)
@@ -199,13 +214,13 @@ def augmented(
             sample, share = (aug.pasted(own, partner), blend) if is_pasted else (own, blend + box_share)
             new[each.raw] = build.map(sample + (partner - sample) * share, "mixed")
     for name, part in loss.by_output.items():
-        targets, moves = part.targets, is_map(output_shapes[name])
+        targets, moves = part.targets, is_map(shape := output_shapes[name]) and part.form is not Form.BOXES
         interpolates = part.form is not Form.CLASSES and part.ignore is None
-        new[targets] = aug.warp(targets, interpolates) if moves else targets
+        new[targets] = aug.warp(targets, interpolates) if moves else aug.moved(targets, part, shape)
         if aug.mixers:
             others = partner_of(targets, "partner_target")
+            new[others] = aug.warp(others, interpolates) if moves else aug.moved(others, part, shape)
             if moves:
-                new[others] = aug.warp(others, interpolates)
                 new[targets] = build.map(aug.pasted(new[targets], new[others]), "mixed_target")
             mixed[name] = _mixed(part.objective, targets, others, blend if moves else blend + box_share)
     return {old: tensor for old, tensor in new.items() if tensor is not old}, Objective.sum_of(mixed) if mixed else None
@@ -422,3 +437,16 @@ def cutmix(aug: Augmenter, alpha: Positive = 1.0, *, prob: Fraction = 1) -> None
 def keep_targets(aug: Augmenter) -> None:
     """Declares that flat targets, such as an age, are invariant to geometric transforms. Coordinates are not."""
     aug.keeps_targets = True
+
+
+@AUGMENTATIONS
+def keypoints(
+    aug: Augmenter, units: Units = "pixels", *, order: Literal["xy", "yx"] = "xy", mirrored: Pairing | None = None
+) -> None:
+    """Declares that flat targets are [keypoints](detection.md#keypoints), which geometric transforms move."""
+    if len(aug.shape) != 3:
+        raise StatementError(f"keypoints need an image, but the input is {format_shape(aug.shape)}", "leave this out")
+    if mirrored and not all(other < len(mirrored) and mirrored[other] == at for at, other in enumerate(mirrored)):
+        hint = "for a left eye, a right eye and a nose, write [1, 0, 2]"
+        raise StatementError("`mirrored` must give each keypoint's twin, or its own number", hint, "mirrored")
+    aug.keypoints = Keypoints(units, order, mirrored)

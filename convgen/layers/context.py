@@ -14,6 +14,7 @@ from convgen.graph.network import Array, Kind, Variable, noise
 from convgen.graph.primitives import Input, Stored
 from convgen.graph.tensor import Origin, Shape, Tensor, per_channel
 from convgen.layers.arguments import LARGEST, ArgType, StatementError, Symbol, UserShape, format_shape, integer
+from convgen.layers.boxes import Detector
 from convgen.layers.initializers import Initializer
 from convgen.layers.signature import Registry
 from convgen.layers.spectra import FrontEnd
@@ -38,6 +39,7 @@ class Value:
     unflattened: "Value | None" = field(default=None, repr=False)  # the input of the `flatten` that made this value
     rate: int | None = None  # of an input that is sound
     front_end: FrontEnd | None = field(default=None, repr=False)  # what made these features of sound
+    detector: Detector | None = None  # set where the values propose boxes
 
     def __post_init__(self) -> None:
         check_size("the output", self.shape)
@@ -48,6 +50,11 @@ class Value:
     @property
     def channels(self) -> int:
         return self.shape[0]
+
+    @property
+    def classes(self) -> int:
+        """How many it has scores for, if it is an output."""
+        return self.detector.classes if self.detector else self.channels
 
     @property
     def spatial(self) -> tuple[int, ...]:

@@ -31,6 +31,7 @@ class Form(Enum):
     CLASSES = auto()  # a class number
     PROBABILITIES = auto()  # one for each class: soft targets
     VALUES = auto()  # one for each channel
+    BOXES = auto()  # nothing: each sample has a list of boxes
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +81,7 @@ class Loss:
     @property
     def takes_classes(self) -> bool:
         """Whether each pixel has one class, which the targets give by its number or by probabilities."""
-        return self.form is not Form.VALUES
+        return self.form in (Form.CLASSES, Form.PROBABILITIES)
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,8 @@ def weighted_sum(losses: Sequence[Loss], weights: Sequence[float]) -> Loss:
 
 
 def default_loss(output: Value, class_labels: bool) -> str:
+    if output.detector:
+        return "detection"
     if output.logits("sigmoid"):
         return "binary_cross_entropy"
     return "cross_entropy" if class_labels and output.channels > 1 else "mse"

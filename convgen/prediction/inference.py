@@ -35,13 +35,15 @@ class Postprocessor:
             is_binary = activation == "sigmoid" and schema.kind is None and not output.spatial
         self.is_binary = is_binary and output.channels == 1
         self.kind: OutputKind
-        if loss.takes_classes or self.is_binary:
+        if output.detector:
+            self.kind = "boxes"
+        elif loss.takes_classes or self.is_binary:
             self.kind = "mask" if output.spatial else "classes"
         elif schema.kind == "labels" or (activation and schema.kind in (None, "mask")):
             self.kind = "labels"
         else:
             self.kind = "map" if output.spatial else "values"
-        count, stated = 2 if self.is_binary else output.channels, model.definition.settings.class_names
+        count, stated = 2 if self.is_binary else output.classes, model.definition.settings.class_names
         if len(stated) > count and schema.kind != "values":
             raise Error(f"{len(stated)} class names are given, but the model has room for {count}")
         schema = replace(schema, class_names=stated or schema.class_names)

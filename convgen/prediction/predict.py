@@ -8,9 +8,11 @@ from typing import TypeVar
 
 from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
 
+from convgen.api.detection import detector_of
 from convgen.data.inputs import find_inputs, read_inputs
 from convgen.data.listing import is_image
 from convgen.errors import Error
+from convgen.layers.boxes import Detector
 from convgen.prediction.inference import Postprocessor, Predictor
 from convgen.prediction.output_paths import OutputPaths, check_replaceable
 from convgen.prediction.records import WRITERS, Chunk, Format, chunk_of
@@ -32,6 +34,8 @@ class Request:
     out: Path | None
     overwrite: bool
     full_size: bool | None
+    conf: float | None = None
+    iou: float | None = None
 
 
 def predict(saved: SavedModel, request: Request) -> None:
@@ -40,6 +44,13 @@ def predict(saved: SavedModel, request: Request) -> None:
     suffix = out.suffix.lower() if out and not out.is_dir() else ""
     if request.top != 1 and post.kind != "classes":
         raise Error("--top is for a model that gives one class for each sample")
+    if post.kind == "boxes" or (request.conf, request.iou) != (None, None):
+        detector = detector_of(model.definition, request.conf, request.iou)
+        if request.full_size:
+            raise Error("a detector runs at the size that it was trained at, so it has no --full-size")
+        if suffix != ".npy":
+            _predict_boxes(saved, detector, request, suffix)
+            return
     if request.full_size and (not is_map or suffix == ".npy"):
         raise Error("--full-size is for a model that outputs a map, with a file for each image")
     if out and is_map and suffix in _FORMATS:
@@ -64,6 +75,22 @@ def predict(saved: SavedModel, request: Request) -> None:
         _write(chunks, files, request.format or _FORMATS.get(suffix, "table"), out)
 
 
+def _predict_boxes(saved: SavedModel, detector: Detector, request: Request, suffix: str) -> None:
+    """An `out` that is no table's name gets drawings."""
+    from convgen.prediction.boxes import Painter, box_chunks
+    from convgen.prediction.maps import earlier_outputs
+
+    table, drawings = (request.out, None) if suffix in _FORMATS else (None, request.out)
+    files = find_inputs(request.inputs, saved.spec, earlier_outputs(request.inputs, [*filter(None, [drawings])]))
+    if table:
+        check_replaceable(table, files, request.overwrite)
+    painter = Painter(saved.spec, OutputPaths(drawings, files, request.overwrite)) if drawings else None
+    chunks = box_chunks(Predictor(saved.model), detector, saved.spec, files, painter)
+    _write(chunks, files, request.format or _FORMATS.get(suffix, "table"), table)
+    if drawings:
+        print(f"Wrote {drawings}", file=sys.stderr)
+
+
 def _write(chunks: Iterable[Chunk], files: Sequence[Path], form: Format, path: Path | None) -> None:
     if path:
         with atomic_output(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
@@ -77,7 +104,7 @@ def _with_bar(chunks: Iterable[_Results], files: Sequence[Path]) -> Iterator[_Re
     with bar("predicting", len(files) if all(map(is_image, files)) else None) as progress:
         for chunk in chunks:
             yield chunk
-            progress.update(len(chunk.rows if isinstance(chunk, Chunk) else chunk))
+            progress.update(chunk.samples or len(chunk.rows) if isinstance(chunk, Chunk) else len(chunk))
 
 
 def _write_array(chunks: Iterable[Array], files: Sequence[Path], path: Path) -> None:

@@ -23,6 +23,7 @@ class Chunk:
     rows: Sequence[Sequence[str | float]]
     records: Iterable[Record]
     widest: Sequence[str] = ()  # the texts that later rows may have in their second column
+    samples: int | None = None  # where they do not have a row each
 
 
 def chunk_of(names: Sequence[str], scores: Array, post: Postprocessor, top: int | None) -> Chunk:
@@ -70,6 +71,7 @@ def _write_table(chunks: Iterable[Chunk], file: TextIO) -> None:
         if not columns:
             first = rows[0]
             room = [[first[0], max(chunk.widest, key=len, default=""), *first[2:]], [f"{first[0]}0000", *first[1:]]]
+            room[0][2:] = [cell if chunk.samples is None else "0000.0000" for cell in first[2:]]
             is_numbered = first[0].endswith(":0")  # later rows of a file have longer numbers
             columns = Columns(chunk.headings, [*rows, *room[: 1 + is_numbered]], 1 + isinstance(chunk.rows[0][1], str))
             print(*columns.header, sep="\n", file=file)

@@ -1,5 +1,6 @@
 """The pictures of a report, each a data URL with a caption: mistakes, filters and feature maps."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from io import BytesIO
@@ -11,6 +12,8 @@ from PIL import Image
 
 from convgen.data.readers.images.files import as_image
 from convgen.data.schema import Schema
+from convgen.detection.drawing import Mark, as_rgb, draw
+from convgen.detection.matching import matched
 from convgen.language import Definition
 from convgen.layers.arguments import format_shape
 from convgen.report import theme
@@ -21,6 +24,8 @@ from convgen.runtime.engine import Array
 _MAX_FILTERS, _MAX_MAPS, _MAX_LAYERS, _MAX_NAMES, _MAX_ROWS = 64, 12, 8, 4, 128
 _PALETTE = 256  # colours
 _MAX_SIDE = 224  # pixels
+_BOXES_SIDE = 320
+_OUTCOMES = {"found": "#00a843", "missed": "#e6194b", "extra": "#0a7dff"}
 _MAX_SIGNALS = 6
 _MAX_POINTS = 2000
 
@@ -41,8 +46,10 @@ class Gallery:
 
 
 def legend(data: ReportData, observations: Observations) -> list[Picture]:
-    """The colours of the classes in the mistakes' masks."""
+    """The colours of the classes in the mistakes' masks, or those of their boxes."""
     names = observations.scores.names
+    if observations.scores.kind == "boxes":
+        return [Picture(_url(Image.new("RGB", (1, 1), colour)), word) for word, colour in _OUTCOMES.items()]
     if observations.scores.kind != "mask" or len(names) > _PALETTE:
         return []
     masks = (mask for each in observations.mistakes for mask in (each.target, each.scores.argmax(axis=0)))
@@ -51,6 +58,8 @@ def legend(data: ReportData, observations: Observations) -> list[Picture]:
 
 
 def mistake_gallery(mistake: WorstSample, scores: Scores, schema: Schema) -> Gallery:
+    if scores.kind == "boxes":
+        return _box_gallery(mistake, scores.names)
     names, target, output = scores.names, mistake.target, _planar(mistake.scores)
     target = target[..., target.shape[-3] // 2, :, :] if mistake.scores.ndim == 4 else target
     shown, facts = [], {}
@@ -79,6 +88,18 @@ def mistake_gallery(mistake: WorstSample, scores: Scores, schema: Schema) -> Gal
         shown = shown[: schema.kind != "input"] + _maps(target, output, schema)
         facts["mean absolute error"] = f"{np.abs(output - target).mean():.4g}"
     return Gallery(mistake.name, shown, facts=facts)
+
+
+def _box_gallery(mistake: WorstSample, names: Sequence[str]) -> Gallery:
+    hits, extra, missed = matched(mistake.target, mistake.scores)
+    image, zoom = as_rgb(mistake.input), _BOXES_SIDE / max(mistake.input.shape[1:])
+    image = image.resize([max(1, round(side * zoom)) for side in image.size], Image.Resampling.BILINEAR)
+    edges = {"missed": missed[:, 1:5], "extra": extra["edges"], "found": hits["edges"]}
+    labels = {"missed": missed[:, 0], "extra": extra["label"]}
+    draw(image, [Mark((box * zoom).tolist(), _OUTCOMES[word]) for word, boxes in edges.items() for box in boxes])
+    counts = {word: Counter(names[int(label)] for label in own) for word, own in labels.items() if len(own)}
+    facts = {word: _listed([f"{n} {name}" for name, n in own.most_common()]) for word, own in counts.items()}
+    return Gallery(mistake.name, [Picture(_url(image, _BOXES_SIDE), "boxes")], facts=facts)
 
 
 def _planar(array: Array) -> Array:
@@ -206,13 +227,13 @@ def _normalized(values: Array, *limits: Array) -> Array:
     return np.asarray((values - low) / (high - low or 1))
 
 
-def _url(picture: Image.Image) -> str:
+def _url(picture: Image.Image, side: int = _MAX_SIDE) -> str:
     if picture.mode.startswith("I"):  # a mask of more classes than a palette holds
         return _heatmap(np.asarray(picture), "nipy_spectral", np.zeros(1))
     if max(picture.size) > 4 * min(picture.size):  # a strip: the page stretches it
-        picture = picture.resize([min(side, 2 * _MAX_SIDE) for side in picture.size])
+        picture = picture.resize([min(length, 2 * side) for length in picture.size])
     else:
-        picture.thumbnail((_MAX_SIDE, _MAX_SIDE))
+        picture.thumbnail((side, side))
     file = BytesIO()
     picture.save(file, "PNG")
     return theme.data_url("image/png", file.getvalue())

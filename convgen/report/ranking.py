@@ -11,7 +11,16 @@ from convgen.report import theme
 from convgen.report.scores import Metrics, cost, format_metric, title
 from convgen.report.tables import csv_text, table
 
-METRICS = ("val_mean_iou", "val_mae", "val_accuracy", "val_loss", "accuracy", "loss")  # in order of preference
+METRICS = (
+    "val_map",
+    "val_map50",
+    "val_mean_iou",
+    "val_mae",
+    "val_accuracy",
+    "val_loss",
+    "accuracy",
+    "loss",
+)  # in order of preference
 _MAX_CURVES, _MAX_BARS = 10, 40
 
 

@@ -13,10 +13,18 @@ from convgen.language.source import printable
 from convgen.report.tables import csv_text, table
 from convgen.runtime.engine import Array
 
-# A model's output for one sample: a class, several labels, numbers, a class for each pixel, or numbers for each pixel.
-OutputKind: TypeAlias = Literal["classes", "labels", "values", "mask", "map"]
+# A model's output for one sample: a class, several labels, numbers, a class for each pixel, numbers for each pixel,
+# or boxes.
+OutputKind: TypeAlias = Literal["classes", "labels", "values", "mask", "map", "boxes"]
 
-_ROW_NAMES = {"classes": "class", "labels": "label", "values": "output", "mask": "class", "map": "channel"}
+_ROW_NAMES = {
+    "classes": "class",
+    "labels": "label",
+    "values": "output",
+    "mask": "class",
+    "map": "channel",
+    "boxes": "class",
+}
 _TITLES = {
     "f1": "F1",
     "macro_f1": "macro F1",
@@ -27,9 +35,11 @@ _TITLES = {
     "rmse": "RMS error",
     "bias": "mean error",
     "r2": "R\N{SUPERSCRIPT TWO}",
+    "map50": "mAP50",
+    "map": "mAP50-95",
     "lr": "learning rate",
 }
-_FRACTIONS = ("accuracy", "precision", "recall", "f1", "iou", "exact_match")
+_FRACTIONS = ("accuracy", "precision", "recall", "f1", "iou", "exact_match", "map50", "map")
 Metrics: TypeAlias = Mapping[str, float | None]  # such as a line of metrics.jsonl; None where a metric does not apply
 
 
@@ -102,7 +112,7 @@ def measure_of(line: Metrics, *, by_loss: bool = False, monitor: str | None = No
     """The name of the metric that picks the best epoch. By default it is a validation metric, if there are any."""
     if monitor:
         return monitor
-    extras = [name for name in ("val_mean_iou", "val_mae") if name in line]
+    extras = [name for name in ("val_map", "val_mean_iou", "val_mae") if name in line]
     is_validated = extras or line.get("val_loss") is not None or line.get("val_accuracy") is not None
     accuracy, loss = ("val_accuracy", "val_loss") if is_validated else ("accuracy", "loss")
     return loss if by_loss else extras[0] if extras else loss if line.get(accuracy) is None else accuracy
@@ -131,7 +141,7 @@ class WorstSample:
     name: str
     input: Array
     target: Array  # a class number, a mask of them, or values shaped like the output
-    scores: Array  # probabilities, or else the outputs
+    scores: Array  # probabilities, or else the outputs; or a detector's boxes
     badness: float  # for a mask, the fraction of wrong pixels; for values, the mean absolute error
 
 

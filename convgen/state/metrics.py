@@ -13,6 +13,7 @@ from convgen.graph.network import METRICS
 from convgen.runtime.engine import Array
 
 EXTRAS = {"mean_iou": "mean IoU {:.2%}", "mae": "mean absolute error {:.4g}"}  # by their names in metrics.jsonl
+EXTRAS |= {"map50": "mAP50 {:.2%}", "map": "mAP50-95 {:.2%}"}
 _SUMS = (*METRICS, "absolute_error", "values", "intersection", "union")
 
 
@@ -53,6 +54,7 @@ class RunningMetrics:
     def __init__(self, sums: Mapping[str, ArrayLike] | None = None) -> None:
         start = {**dict.fromkeys(METRICS, 0), **(sums or {})}
         self.sums = {name: np.array(values, np.float64, ndmin=1) for name, values in start.items()}
+        self.extras: dict[str, float] = {}  # those that are no ratio of sums
 
     def add(self, outputs: Mapping[str, Array]) -> None:
         """Adds one step after another, so that how the steps were grouped into calls changes no bit."""
@@ -97,7 +99,7 @@ class RunningMetrics:
 
     @property
     def score(self) -> Score:
-        extras = {}
+        extras = dict(self.extras)
         if "absolute_error" in self.sums:
             extras["mae"] = self.total("absolute_error") / (self.total("values") or 1)
         if "union" in self.sums:

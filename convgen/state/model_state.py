@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from convgen import pipeline
 from convgen.backends.common.build_request import BuildRequest
 from convgen.data.arrays import as_named_inputs, as_numbers, described, keyed, rows_of
+from convgen.data.boxes import as_boxes
 from convgen.data.split import Split
 from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from convgen.errors import Error
@@ -155,8 +156,9 @@ class ModelState:
         if not (count := len(first(inputs))):
             raise Error(f"{names[0]} hold no samples")
         given = keyed(y, self.output_shapes, what, label=definition.output_label, required=definition.required_outputs)
+        as_array = as_boxes if definition.detector else as_numbers
         task, targets = self.task_for(
-            {name: as_numbers(each, described(what, name)) for name, each in given.items()}, what
+            {name: as_array(each, described(what, name)) for name, each in given.items()}, what
         )
         return task, inputs, task.checked(targets, count, what)
 
@@ -328,6 +330,13 @@ class ModelState:
         engine, metrics = self.engine(task), RunningMetrics()
         for rows in self._slicer.slices(len(split)):
             metrics.add(engine.run(("evaluate",), self.variables.hold(engine, *split.batch(rows))))
+        if detector := self.definition.detector:
+            from convgen.detection.precision import AveragePrecision
+
+            boxes = AveragePrecision(detector, split)
+            for rows in self._slicer.slices(len(split)):
+                boxes.add(np.arange(rows.start, rows.stop), first(self.predict(split.take(rows)[0])))
+            metrics.extras = boxes.means()
         return metrics
 
     def layer_outputs(self, x: object, training: bool = False) -> dict[str, Array]:

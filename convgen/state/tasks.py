@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from convgen.data.arrays import Namer, TargetRule, are_class_labels, described
+from convgen.data.boxes import BoxRule, with_room
 from convgen.data.reshaping import from_one_hot
 from convgen.graph.named import SOLE, Named, as_named, by_name
 from convgen.language import Definition, Loss
@@ -56,16 +57,24 @@ class Tasks:
         loss = self._definition.loss_for(class_labels, self._voids, is_soft=is_soft)
         parts = {name: Task(part, self._rule(name, part)) for name, part in loss.by_output.items()}
         task = parts.get(SOLE) or Task(loss, next(iter(parts.values())).rule, parts)
-        key = tuple((name, part.name, part.form, str(part.ignore)) for name, part in loss.by_output.items())
+        key = tuple(
+            (name, part.name, part.form, str(part.ignore), part.target_shape) for name, part in loss.by_output.items()
+        )
         return self._by_loss.setdefault(key, task)
 
     def _rule(self, name: str, loss: Loss) -> TargetRule:
+        if detector := self._definition.detector:
+            return BoxRule(loss.name, loss.target_shape, detector.classes)
         classes = self._shapes[name][0] if loss.form is Form.CLASSES else None
         return TargetRule(loss.name, loss.target_shape, classes, loss.ignore, loss.activation)
 
     def for_targets(self, given: Named[Array], what: str, trained_on: Named[bool | None]) -> tuple[Task, Named[Array]]:
         """The task that targets of this shape imply. One-hot rows become class numbers, unless soft ones came first."""
         targets, shapes = dict(by_name(given)), []
+        if detector := self._definition.detector:  # the room only grows, so that few builds serve any targets
+            targets[SOLE] = with_room(targets[SOLE], detector.room, what)
+            if targets[SOLE].shape[1] > detector.room:
+                self._definition = self._definition.with_room(targets[SOLE].shape[1])
         for name, values in targets.items():
             shape = self._shapes[name]
             if values.shape[1:] == shape and name not in self._soft and self._takes_probabilities(name, trained_on):

@@ -50,6 +50,8 @@ def classes_in_data(state: ModelState, data: Source, known: Schema | None, outpu
         return len(stated) if state.output_shapes[output][0] > 1 else None
     dataset, whole = open_dataset(data), spec_of(state, None, known).changed(lacks_scaling=False)
     spec, known = whole.of(output), known and known.of(output)
+    if spec.target_type == "boxes":
+        return _box_classes(dataset, spec, known)
     outputs, *pixels = spec.output_shape
     # Readers take the number of outputs as evidence, so the model's own is tried first. But two would take
     # the greys of other classes for soft edges.
@@ -63,12 +65,30 @@ def classes_in_data(state: ModelState, data: Source, known: Schema | None, outpu
                 if spec.gives_map:  # masks that do not fit this number are reported as bad ones
                     continue
                 return None
-            names = {name_key(name) for split in splits for name in split.schema.class_names}
-            if known and names and names <= set(map(name_key, known.class_names)):
+            if _are_known(splits, known):
                 return None
             count = _count(splits, spec, is_as_given=is_arrays(dataset))
             return None if not count or count < 2 or (outputs, count) == (1, 2) else count
     return None
+
+
+def _are_known(splits: list[Split], known: Schema | None) -> bool:
+    names = {name_key(name) for split in splits for name in split.schema.class_names}
+    return bool(known and names and names <= set(map(name_key, known.class_names)))
+
+
+def _box_classes(dataset: Dataset, spec: ModelSpec, known: Schema | None) -> int | None:
+    with suppress(Error), without_notes():
+        splits = _labelled_parts(dataset, spec)
+        if is_arrays(dataset):
+            return int(splits[0].targets[..., 0].max(initial=0)) + 1
+        return None if _are_known(splits, known) else _named_classes(splits)
+    return None
+
+
+def _named_classes(splits: list[Split]) -> int:
+    names = {name for split in splits for name in split.schema.class_names}
+    return len(names if all(len(name) == 1 for name in names) else set(map(name_key, names)))
 
 
 def _labelled_parts(dataset: Dataset, spec: ModelSpec) -> list[Split]:
@@ -83,8 +103,7 @@ def _count(splits: list[Split], spec: ModelSpec, *, is_as_given: bool) -> int | 
         return None
     schema, targets = splits[0].schema, splits[0].targets
     if schema.class_names:
-        names = {name for split in splits for name in split.schema.class_names}
-        return len(names if all(len(name) == 1 for name in names) else set(map(name_key, names)))
+        return _named_classes(splits)
     if listed := schema.mask.colors or schema.mask.values:
         return len(listed)
     pixels = prod(spec.output_shape[1:])

@@ -46,6 +46,8 @@ def joined(state: ModelState, batches: Iterable[Any]) -> tuple[Named[Array], Nam
     checked = [_checked(state, batch) for batch in batches]
     if not checked:
         raise Error("the iterable gives no batches")
+    if state.definition.detector:  # with room for the most boxes of any
+        checked = [state.checked(inputs, targets) for _, inputs, targets in checked]
     if len({task for task, _, _ in checked}) > 1:
         raise Error("the batches' targets are of several kinds. Give all of them as class numbers, or none")
     return concatenated([inputs for _, inputs, _ in checked]), concatenated([targets for _, _, targets in checked])
@@ -104,6 +106,8 @@ class BatchTrainer(Trainer):
         for batch in self.batches:
             task, inputs, targets = _checked(state, batch)
             if task is not self.splits.task:
+                if state.definition.detector:
+                    raise Error("a batch has far more boxes than the first. Pad all alike, with rows of the class -1")
                 raise Error("a batch's targets are of another kind than those of the first")
             if (count := len(first(inputs))) > state.options.batch:
                 message = f"a batch has {count} samples, and a step takes at most {state.options.batch}"

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from convgen.data.arrays import blocks, described, is_ignored
+from convgen.data.keypoints import check_keypoints
 from convgen.data.names import group_by
 from convgen.data.schema import Schema
 from convgen.data.split import Split
@@ -19,7 +20,7 @@ from convgen.layers.linear import whitening
 from convgen.layers.losses import Form
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
-from convgen.training.splits import TrainingData
+from convgen.training.splits import TrainingData, spec_of
 from convgen.training.starting_weights import StartingWeights, settle_missing_scaling, splits_for
 
 SAMPLES_SEEN = 16
@@ -51,23 +52,27 @@ def first_splits(
         ):
             state.world.note(f"{warning}. `--normalize auto` learns a new scaling")
     for name, loss in splits.task.loss.by_output.items():
-        if not loss.takes_classes:
-            _check_augmentation(state, state.output_shapes[name], train.of(name), loss.ignore)
+        if loss.form is Form.VALUES:
+            _check_augmentation(state, state.output_shapes[name], train.of(name), loss)
             _check_target_precision(state, train.of(name), loss.ignore)
     return splits
 
 
-def _check_augmentation(state: ModelState, shape: tuple[int, ...], train: Split, ignore: float | None) -> None:
+def _check_augmentation(state: ModelState, shape: tuple[int, ...], train: Split, loss: Loss) -> None:
     """Refuses geometric augmentation for flat regression targets, which may be coordinates or angles."""
     augmenter = state.augmenter
     is_map = len(shape) == len(augmenter.shape) and prod(shape[1:]) > 1
+    if augmenter.geometric and augmenter.keypoints and augmenter.keypoints.applies_to(loss, shape):
+        check_keypoints(augmenter.keypoints.units, spec_of(state, train.schema).of(SOLE), train, loss.ignore)
+        return
     if not augmenter.geometric or augmenter.keeps_targets or is_map:
         return
-    if not all((np.isin(block, (0, 1)) | is_ignored(block, ignore)).all() for block in blocks(train.targets)):
+    if not all((np.isin(block, (0, 1)) | is_ignored(block, loss.ignore)).all() for block in blocks(train.targets)):
         raise Error(
             f"`augment` flips, shifts, crops or turns the samples, but cannot move the values that {train.where} has "
             "as targets. If those stay the same, as an age or a count does, add `augment keep_targets`. If they are "
-            "coordinates, sizes or angles, keep only `cutout`, `brightness` and `contrast`"
+            "each point's x and y, add `augment keypoints`. For sizes or angles, keep only `cutout`, "
+            "`brightness` and `contrast`"
         )
 
 

@@ -30,7 +30,17 @@ _MOVING_LAYERS = (
     *("flatten", "reshape", "crop", "upsample", "pixel_shuffle", "pixel_unshuffle", "shuffle", "permute", "slice"),
     *("pad", "identity", "dropout", "droppath"),
 )
-_STATED = ("label", "drop", "features", "class_names", "class_order", "target_range", "table", "mask")
+_STATED = (
+    "label",
+    "drop",
+    "features",
+    "class_names",
+    "class_order",
+    "target_range",
+    "table",
+    "mask",
+    "box_orientation",
+)
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,9 @@ def load_splits(
     splits = TrainingData(task, train, None, samples, roots=(*dataset.roots, *(other.roots if other else ())))
     if others:
         valid_task, valid = checked_split(state, others[0])
+        if state.definition.detector:  # the validation part may have needed room for more boxes
+            task, train = checked_split(state, train)
+            splits = replace(splits, task=task, train=train)
         forms = {name: {each.form, valid_task.loss.by_output[name].form} for name, each in task.loss.by_output.items()}
         if soft := [name for name, each in forms.items() if each == {Form.CLASSES, Form.PROBABILITIES}]:
             (task, train), (valid_task, valid) = (_softened(state, each, soft) for each in (train, valid))
@@ -244,6 +257,8 @@ def _spec_of(state: ModelState, definition: Definition, schema: Schema | None, i
     like = schema or inputs_like or Schema()
     # A classifier's `crop` is not inherited by a new head that gives a map, which needs the whole image.
     resize = settings.resize or (like.resize if schema or not gives_map or like.resize != "crop" else "auto")
+    if output.detector and not settings.resize and (resize == "auto" or not schema):
+        resize = like.resize if like.kind == "boxes" else "pad"
     image = settings.image
     if inputs_like:
         image = combined(image, replace(inputs_like.image, targets=None, target_white=None, padding=None))
@@ -252,7 +267,13 @@ def _spec_of(state: ModelState, definition: Definition, schema: Schema | None, i
     return ModelSpec(
         definition.input_shape,
         definition.output_shape,
-        target_type="classes" if is_softmax else "probabilities" if is_sigmoid else "values",
+        target_type="boxes"
+        if output.detector
+        else "classes"
+        if is_softmax
+        else "probabilities"
+        if is_sigmoid
+        else "values",
         pixel_range=(0, 1) if is_sigmoid else _RANGES.get(last.kind, (0, 255)),
         ignore=ignore if isinstance(ignore, int) else None,
         resize="stretch" if resize == "auto" and (gives_map or len(definition.input_shape) == 4) else resize,

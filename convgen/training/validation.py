@@ -7,6 +7,7 @@ import numpy as np
 
 from convgen.data.arrays import blocks, is_ignored
 from convgen.data.split import Split
+from convgen.detection.precision import MEASURES, AveragePrecision, require_evaluator
 from convgen.graph.builder import Builder
 from convgen.graph.expr import CHANNEL, equal, exp, select
 from convgen.graph.module import Graph
@@ -16,6 +17,7 @@ from convgen.graph.tensor import Origin, Tensor
 from convgen.layers.context import Value
 from convgen.layers.formulas import absolute
 from convgen.layers.losses import Form, Loss, first_maximum, unless_ignored
+from convgen.runtime.engine import Array
 from convgen.state.metrics import RunningMetrics, Score
 from convgen.state.model_state import ModelState, Task
 from convgen.state.time_slicer import TimeSlicer
@@ -35,15 +37,21 @@ class Validator:
         for name, loss in task.loss.by_output.items():
             self._sums |= with_metric_names(name, _further_sums(state.definition.outputs[name], loss, split.of(name)))
         self._engine, self._slicer = state.engine(task), TimeSlicer(state.options.batch * state.world.size, state.world)
-        graphs = {"evaluate": Graph(self._objective.metrics | self._sums)}
+        outputs = self._objective.metrics | self._sums
+        if state.definition.detector:
+            require_evaluator()
+            outputs |= state.definition.output_tensors
+        graphs, self._has_own_engine = {"evaluate": Graph(outputs)}, len(outputs) > len(self._objective.metrics)
         self._head = Head.of(state, graphs, split)
-        if self._sums and not self._head:
+        if self._has_own_engine and not self._head:
             self._engine = state.engine_for(graphs)
             self._engine.build_ahead()  # before any epoch is timed
 
     @property
     def extras(self) -> list[str]:
         """The names of its metrics beside the loss and the accuracy."""
+        if self._state.definition.detector:
+            return [*MEASURES]
         score = self._zeros().score
         return [
             metric_name(name, extra) for name, part in (score.parts or {SOLE: score}).items() for extra in part.extras
@@ -56,22 +64,30 @@ class Validator:
     def score(self, on_slice: Callable[[], object], progress: bool) -> Score:
         """With the weights as they are now."""
         state, world, engine = self._state, self._state.world, self._engine
-        metrics = self._zeros()
-        if self._head:
-            metrics.add(self._head.run(("evaluate",), np.arange(len(self._split))))
-            return metrics.score
-        if self._sums:
+        metrics, detector = self._zeros(), state.definition.detector
+        boxes = AveragePrecision(detector, self._split) if detector else None
+        if self._has_own_engine and not self._head:
             state.variables.copy_to(engine, self._objective.variables)
         with bar("validating", len(self._split), disable=not progress) as shown:
             for rows in self._slicer.slices(len(self._split)):
                 numbers = np.arange(rows.start, rows.stop)
                 if len(own := numbers[numbers // state.options.batch % world.size == world.rank]):
-                    samples = state.variables.hold(engine, *self._split.batch(rows if world.size == 1 else own))
-                    metrics.add(engine.run(("evaluate",), samples))
+                    metrics.add(outputs := self._run(rows if world.size == 1 else own, own))
+                    if boxes:
+                        boxes.add(own, outputs["output"])
                 shown.update(len(numbers))
                 on_slice()
         metrics.allreduce(world)
+        if boxes:
+            boxes.found = {number: each for own in world.allgather(boxes.found) for number, each in own.items()}
+            metrics.extras = boxes.means()
         return metrics.score
+
+    def _run(self, rows: slice | Array, numbers: Array) -> dict[str, Array]:
+        """`rows` selects the samples of these `numbers`, without a copy if it can."""
+        if self._head:
+            return self._head.run(("evaluate",), numbers)
+        return self._engine.run(("evaluate",), self._state.variables.hold(self._engine, *self._split.batch(rows)))
 
 
 def _further_sums(output: Value, loss: Loss, split: Split) -> dict[str, Tensor]:
@@ -81,7 +97,7 @@ def _further_sums(output: Value, loss: Loss, split: Split) -> dict[str, Tensor]:
     values = 1 / (1 + exp(-output.tensor)) if is_binary and not output.logits("sigmoid") else output.tensor
     stored = partial(blocks, split.targets, rows=split.subset)
     are_0_or_1 = is_binary and all(((y == 0) | (y == 1) | is_ignored(y, loss.ignore)).all() for y in stored())
-    if loss.name == "contrastive":
+    if loss.name == "contrastive" or loss.form is Form.BOXES:
         return {}
     if not loss.takes_classes and not are_0_or_1:
         errors = unless_ignored(absolute(values - targets), targets, loss.ignore)

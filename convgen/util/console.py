@@ -28,6 +28,7 @@ SETTINGS = {
     "table": 'as in "header=true decimal=comma"',
     "image": 'as in "white=255"',
     "mask": 'as in "threshold=127"',
+    "box_orientation": "shown or stored, for boxes on photos with an EXIF turn",
     "batch": "samples in a step",
     "epochs": "passes over the data",
     "seed": "decides initial weights, shuffling and dropout",

@@ -45,9 +45,10 @@ def test_every_layer_loss_and_optimizer_has_a_row():
         "whiten",
         "melspectrogram",
         "mfcc",
-    }  # those come first, and have own tests
+        "detect",
+    }  # those come first or last, and have own tests
     losses = {parse_model(loss_model(end, line), "rows.net").loss_for(labels).name for end, line, labels in LOSS_ROWS}
-    assert losses == {*LOSSES, "formula"}
+    assert losses == {*LOSSES, "formula"} - {"detection"}
     assert {row.split()[1] for row in OPTIMIZER_ROWS} == set(OPTIMIZERS)
 
 

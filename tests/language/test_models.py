@@ -13,6 +13,7 @@ MODELS = Path(__file__).parents[2] / "models"
 PARAMETERS = {
     "autoencoder": 65_025,
     "cifar_fast": 1_161_272,
+    "detector": 307_351,
     "edge": 0,
     "fashion": 468_010,
     "lenet": 44_426,

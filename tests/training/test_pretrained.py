@@ -153,7 +153,9 @@ def test_the_backbones_have_their_published_sizes(name, parameters):
     assert [warning for warning in lint(definition) if "drops the last" not in warning] == []
 
 
-@pytest.mark.parametrize("name", ["resnet18", "mobilenetv3_small", "efficientnet_b0", "unet_resnet18"])
+@pytest.mark.parametrize(
+    "name", ["resnet18", "mobilenetv3_small", "efficientnet_b0", "unet_resnet18", "detector_resnet18"]
+)
 def test_the_hubs_weights_fit(name, capsys):
     try:
         theirs, _ = read_from_hub(read_model(PRETRAINED / f"{name}.net").settings.weights)
@@ -163,7 +165,7 @@ def test_the_hubs_weights_fit(name, capsys):
         values.astype(np.float32).tobytes() for values in convgen.compile(PRETRAINED / f"{name}.net").tensors().values()
     }
     unused = {key for key, values in theirs.items() if values.ndim and values.astype(np.float32).tobytes() not in own}
-    assert unused == ({"fc.weight", "fc.bias"} if name == "unet_resnet18" else set())
+    assert unused == ({"fc.weight", "fc.bias"} if name.endswith("_resnet18") else set())
 
 
 def test_new_copies_a_model_and_overwrites_nothing(tmp_path, monkeypatch):

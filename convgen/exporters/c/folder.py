@@ -91,6 +91,7 @@ class Folder:
         arena_bytes: int,
     ) -> Exported:
         """The model's files, from their templates or `ready`, with the example and what builds them."""
+        templates = {**templates, **({f"{self.prefix}_boxes.c": "boxes.c"} if values.get("detector") else {})}
         values = {**values, **self.names, "model_files": [*templates, *ready]}
         templates = {**templates, **{name: name for name in _BUILD_FILES}}
         files = {file: render(f"exporters/c/{each}.jinja", **values).encode() for file, each in templates.items()}

@@ -49,7 +49,7 @@ def export_int8(
         "training": None,
         "planned_for": chosen.instructions.name,
         "flags": {"machine": chosen.flags, "speed": "-O2 -ftree-vectorize"},
-        **interface.predicting(definition, tensors, schema, loss, "float32", streaming),
+        **interface.predicting(definition, tensors, schema, loss, "float32", streaming, result_type="int8_t"),
         "program": program,
         "progress_at": progress_at,
         "alignment": chosen.instructions.alignment,

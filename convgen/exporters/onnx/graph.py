@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 
 from convgen.data.schema import Schema
 from convgen.errors import Error
+from convgen.exporters.onnx.boxes import add_boxes
 from convgen.exporters.onnx.rules import rule_for
 from convgen.exporters.onnx.writer import Nodes, Writer
 from convgen.graph.network import Array
@@ -75,8 +76,9 @@ def onnx_model(definition: Definition, tensors: Mapping[str, Array], schema: Sch
         raise Error(f"the weights take {size:,} bytes, and an ONNX file holds 2 GB at most")
     first = helper.make_tensor_value_info("input", graph.input_type, ["batch", *definition.input_shape])
     last = helper.make_tensor_value_info("output", onnx.TensorProto.FLOAT, ["batch", *definition.output_shape])
+    boxes = [add_boxes(graph, definition)] if definition.detector else []
     model = helper.make_model_gen_version(
-        helper.make_graph(graph.nodes, definition.name, [first], [last]),
+        helper.make_graph(graph.nodes, definition.name, [first], [last, *boxes]),
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="convgen",
         producer_version=version("convgen"),

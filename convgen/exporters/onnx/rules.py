@@ -259,6 +259,7 @@ RULES: dict[str, Callable[..., str]] = {
     "input": _input,
     "conv": _conv,
     "whiten": lambda node, x, **_: _conv(node, x, stride=1, dilation=1),
+    "detect": lambda node, x, **_: _conv(node, x, stride=1, dilation=1),
     "depthwise": _conv,
     "separable": _separable,
     "deconv": _deconv,

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from hashlib import file_digest
+from io import BytesIO
 from pathlib import Path
 from typing import IO, TypeAlias
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from convgen.data.readers.errors import BadImages
@@ -17,6 +18,7 @@ from convgen.data.readers.images.formats import Page, memory_for, opened_image, 
 from convgen.data.readers.images.mask_pixels import read_mask, target_info
 from convgen.data.readers.images.transform import ImageTransform, as_inputs
 from convgen.data.schema import Schema
+from convgen.errors import reported_as
 from convgen.runtime.engine import Array
 
 _DecodedPage: TypeAlias = tuple[Array, Array, PageInfo]  # its pixels, its rows of `Images.levels`, and its metadata
@@ -70,6 +72,20 @@ def whole_pages(
                 yield name, inputs[0]
     if errors:
         raise BadImages(*errors)
+
+
+def pillow_input(image: Image.Image, name: str, transform: ImageTransform) -> tuple[list[PageName], Array]:
+    """An image in memory as a sample, by the same steps as its file would take."""
+    file = BytesIO()
+    with reported_as(f"cannot read image {name}", ValueError):
+        ImageOps.exif_transpose(image).save(file, "TIFF", compression="raw")
+        file.seek(0)
+        ((pixels, _, info),) = _read_pages(file, transform.for_decoding())
+    page = PageName.of(name, 0, 1, (info.height, info.width))
+    inputs, errors = as_inputs(Images(pixels[None], np.array([info], PAGE_INFO), NO_LEVELS), transform, lambda _: page)
+    if errors:
+        raise BadImages(*errors.values())
+    return [page], inputs
 
 
 def image_size(name: str | Path) -> tuple[int, int]:

@@ -21,14 +21,14 @@ from convgen.runtime.engine import Array
 from convgen.util.arithmetic import ceil_div
 
 _FILES_FOR_GROUPS = 6  # with fewer, a whole file is too much for the held-out tenth
-_OTHER_PROPORTIONS = 0.05  # the least difference that is more than rounding
+OTHER_PROPORTIONS = 0.05  # the least difference that is more than rounding
 
 
 def image_split(source: Path, paths: Sequence[str], targets: Array | None, schema: Schema, spec: ModelSpec) -> Split:
     """`targets` has a row for each file. With no targets, the images are their own."""
     transform = ImageTransform.of_inputs(spec, source)
     images = cached_images(source, paths, transform)
-    split = _split_of(source, paths, images, transform, targets if schema.kind == "classes" else None)
+    split = split_of(source, paths, images, transform, targets if schema.kind == "classes" else None)
     image = split.schema.image
     if targets is None or spec.may_be_autoencoder:
         image = replace(image, target_white=image.white)
@@ -59,7 +59,7 @@ def pair_split(source: Path, pairs: Sequence[tuple[str, str]], name: str, spec: 
     orientation = combined(spec.mask, spec.schema.mask).orientation
     with collect_bad_images(errors):
         images = cached_images(source, paths, transform)
-        split = _split_of(source, paths, images, transform)
+        split = split_of(source, paths, images, transform)
         orientations = images.info["orientation"][images.page_starts[:-1]] if orientation == "stored" else orientations
     with collect_bad_images(errors):
         # The options on bands and units are about the inputs.
@@ -77,7 +77,7 @@ def pair_split(source: Path, pairs: Sequence[tuple[str, str]], name: str, spec: 
     return replace(split, targets=targets.pixels, schema=schema, other_files=target_paths, left_out=left_out)
 
 
-def _split_of(
+def split_of(
     source: Path, paths: Sequence[str], images: Images, transform: ImageTransform, classes: Array | None = None
 ) -> Split:
     """A split with the images as their own targets. `classes` has each file's class."""
@@ -125,9 +125,9 @@ def _mismatched_pairs(
         return [f"{paths[at]} has {pages[at]} pages, but {target_paths[at]} has {target_pages[at]}" for at in unlike]
     own, theirs = images.info, targets.info
     ratios = np.log(own["width"] / own["height"] * theirs["height"] / theirs["width"])
-    is_unlike = np.abs(ratios) > _OTHER_PROPORTIONS
+    is_unlike = np.abs(ratios) > OTHER_PROPORTIONS
     # After a quarter turn, only a target that was drawn on what a viewer shows has its proportions.
-    is_oblong = np.abs(np.log(own["width"] / own["height"])) > _OTHER_PROPORTIONS
+    is_oblong = np.abs(np.log(own["width"] / own["height"])) > OTHER_PROPORTIONS
     is_settled = (own["orientation"] > 4) & is_oblong & ~is_unlike
     is_unclear = (own["orientation"] != 1) & (theirs["orientation"] == 1) & ~is_settled & may_be_turned
     errors = []

@@ -105,6 +105,13 @@ class ImageTransform:
         inside = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
         return inside, (columns - sum(across), rows - sum(down)), (down, across)
 
+    def frame(self, width: int, height: int) -> Box:
+        """Where the whole image lies, in the pixels of the result. A crop's reaches past the result's edges."""
+        (left, top, right, bottom), (columns, rows), ((above, _), (before, _)) = self.placement(width, height)
+        across, down = columns / (right - left), rows / (bottom - top)
+        x, y = before - left * across, above - top * down
+        return x, y, x + width * across, y + height * down
+
 
 def _margins(start: float, end: float, length: int, count: int) -> Margins:
     """How many of `count` pixels from `start` to `end` lie before and after an image. It keeps at least one."""

@@ -1,0 +1,1 @@
+"""Readers for images with boxes, in the YOLO, COCO and VOC layouts."""

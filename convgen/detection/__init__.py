@@ -1,0 +1,1 @@
+"""A detector's results: boxes from its outputs, and their mean average precision."""
