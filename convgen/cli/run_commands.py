@@ -99,10 +99,15 @@ def _lines_as_options() -> Iterator[None]:
 def add_prediction(parser: ArgumentParser) -> None:
     _add_run(parser)
     parser.add_argument(
-        "inputs", nargs="+", type=console.folder, metavar="INPUT", help="an image, a folder, an array or a table"
+        "inputs",
+        nargs="+",
+        type=console.folder,
+        metavar="INPUT",
+        help="an image, a recording, a folder, an array or a table",
     )
     add_formats(parser)
     parser.add_argument("--top", type=_count, default=1, metavar="K", help="gives the K likeliest classes, or `all`")
+    parser.add_argument("--stride", type=float, metavar="SECONDS", help="between the windows of a long recording")
     parser.add_argument(
         "-o",
         "--out",
@@ -132,7 +137,7 @@ def predict(options: Namespace) -> None:
 
     inputs = expand_wildcards(options.inputs)
     request = Request(inputs, options.format, options.top, options.out, options.overwrite, options.full_size)
-    request = replace(request, conf=options.conf, iou=options.iou)
+    request = replace(request, conf=options.conf, iou=options.iou, stride=options.stride)
     predict(_saved_model(options), request)
 
 

@@ -14,6 +14,7 @@ from convgen.runtime.engine import SAMPLE_TYPES, Array
 
 Namer: TypeAlias = Callable[[int], str] | None  # gives the file or the line behind a row
 
+LOUDEST_SAMPLE = 16  # of sound, which runs from -1 to 1: mixing may overshoot, but integers lie far beyond this
 _READABLE = frozenset(SAMPLE_TYPES)
 _FEW_LABELS = 256  # up to here a set is quicker than NumPy's calls
 _SUM_TOLERANCE = 0.02  # for probabilities that were rounded, as to two digits
@@ -93,6 +94,11 @@ def concatenated(parts: Sequence[Named[Array]]) -> Named[Array]:
 def check_finite(values: Array, what: str, namer: Namer = None, first_row: int = 0) -> None:
     if values.dtype.kind == "f" and (found := _first(values, lambda block: ~np.isfinite(block), namer, first_row)):
         raise Error(f"{what} must be finite, but {found}")
+
+
+def check_sound(samples: Array, what: str) -> None:
+    if found := _first(samples, lambda block: np.abs(block) > LOUDEST_SAMPLE, None):
+        raise Error(f"{what} are sound, which runs from -1 to 1, but {found}. Divide 16-bit samples by 32768")
 
 
 def blocks(samples: Array, most: int = _BLOCK, rows: Array | None = None, elements: int = _BLOCK) -> Iterator[Array]:

@@ -11,8 +11,9 @@ from os.path import expanduser
 from pathlib import Path
 from typing import NamedTuple
 
-from convgen.data.listing import Folder, is_image
+from convgen.data.listing import Folder
 from convgen.data.names import Part, composed, shared_start
+from convgen.data.suffixes import IMAGE_SUFFIXES, SOUND_SUFFIXES
 from convgen.errors import Error
 from convgen.util.system import with_slashes
 
@@ -56,7 +57,8 @@ class Globs:
 
     def exists(self) -> bool:
         """Whether any file fits, as `Path.exists` tells for other data."""
-        return bool(matches(self.images) or next(iglob(self.images, recursive=True), None))  # noqa: PTH207
+        samples = matches(self.images, IMAGE_SUFFIXES + SOUND_SUFFIXES)
+        return bool(samples or next(iglob(self.images, recursive=True), None))  # noqa: PTH207
 
     def line(self, part: Part = "train") -> str:
         """The model file's line that gives these patterns for a part."""
@@ -84,12 +86,13 @@ class Match(NamedTuple):
     wild: tuple[str, ...]  # what the wildcards matched, apart from the extension
 
 
-def matches(pattern: str) -> list[Match]:
+def matches(pattern: str, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[Match]:
     """The images that fit, sorted by path. A plain folder stands for all images under it."""
     start, rest = _split(pattern)
     if not rest and not start.is_dir():
-        return [Match(with_slashes(start), Folder(start.parent), (), ())] if is_image(start) else []
-    found = {match.path: match for match in _search(Folder(start), rest or ("**",), (), ())}
+        folder = Folder(start.parent, suffixes=suffixes)
+        return [Match(with_slashes(start), folder, (), ())] if start.name.lower().endswith(suffixes) else []
+    found = {match.path: match for match in _search(Folder(start, suffixes=suffixes), rest or ("**",), (), ())}
     return [found[path] for path in sorted(found)]
 
 

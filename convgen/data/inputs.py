@@ -15,12 +15,14 @@ from convgen.data.readers.errors import past_bad_images
 from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.numpy_files import ArrayFile
-from convgen.data.readers.registry import Reader, reader_of
+from convgen.data.readers.recordings import streamed_windows
+from convgen.data.readers.registry import SOUND_HINT, Reader, reader_of
 from convgen.data.readers.volume_files import is_volume
 from convgen.data.reshaping import check_channels_come_first, reshaped, reshaped_inputs
 from convgen.data.roles import ANNOTATION_WORDS
 from convgen.data.schema import ModelSpec
 from convgen.data.sources import reading
+from convgen.data.suffixes import SOUND_SUFFIXES
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
@@ -56,8 +58,8 @@ def _inputs_under(folder: Path, spec: ModelSpec, is_output: Callable[[str], bool
     def usable_among(files: list[str]) -> list[str]:
         if found := [file for file in files if is_volume(file, spec)]:
             return found
-        images = [*filter(is_image, files)]
-        if images and spec.takes_images:
+        images = [*filter(spec.is_sample_file, files)]
+        if images and (spec.takes_images or spec.rate):
             return images
         return [file for file in files if (path := Path(file)).parent == folder and reader_of(path)] or images
 
@@ -69,8 +71,11 @@ def _inputs_under(folder: Path, spec: ModelSpec, is_output: Callable[[str], bool
     outputs = {*filter(is_output, files)}
     usable = usable_among([file for file in files if file not in outputs]) or usable_among(files)
     if not usable:
-        raise Error(f"{folder} holds no images, arrays or tables" + f". It has {listed(files)}" * bool(files))
-    targets, kind = _targets_among(usable, folder, spec), "images" if is_image(usable[0]) else "data files"
+        raise Error(
+            f"{folder} holds no {spec.file_kind}s, arrays or tables" + f". It has {listed(files)}" * bool(files)
+        )
+    kind = f"{spec.file_kind}s" if spec.is_sample_file(usable[0]) else "data files"
+    targets = _targets_among(usable, folder, spec)
     name_unused(outputs.difference(usable), "as earlier predictions")
     name_unused({*files}.difference(usable, outputs), f"beside its {kind}")
     name_unused(targets, "as the targets of others")
@@ -101,6 +106,8 @@ def read_inputs(files: Iterable[Path], spec: ModelSpec) -> Iterator[Samples]:
 
 
 def read_images(paths: list[str], spec: ModelSpec) -> Iterator[Samples]:
+    if spec.rate:
+        return streamed_windows(paths, spec)
     if spec.takes_volumes:
         return volumes.inputs(paths, spec)
     return streamed_images(paths, ImageTransform.of_inputs(spec, paths[0]))
@@ -111,7 +118,7 @@ def input_streams(
 ) -> Iterator[tuple[Path | None, Iterator[Samples | _Chunk]]]:
     """The chunks of each array or table, with its path, and those of consecutive image files."""
     for reader, group in groupby(
-        files, lambda path: None if is_image(path) or is_volume(path, spec) else reader_of(path)
+        files, lambda path: None if spec.is_sample_file(path) or is_volume(path, spec) else reader_of(path)
     ):
         if reader:
             yield from ((path, _chunks(path, reader, spec, images)) for path in group)
@@ -119,7 +126,9 @@ def input_streams(
         paths = [*map(str, group)]
         if not all(is_volume(path, spec) for path in paths) and spec.takes_volumes:
             raise Error("the model takes volumes. Give NIfTI files, TIFF stacks, or .npy or .npz files")
-        if not (is_image(paths[0]) or spec.takes_images or spec.takes_volumes):
+        if not spec.rate and paths[0].lower().endswith(SOUND_SUFFIXES):
+            raise Error(f"{paths[0]} is a recording, but the model takes no sound. {SOUND_HINT}")
+        if not (is_image(paths[0]) or spec.takes_images or spec.takes_volumes or spec.rate):
             raise Error(f"cannot tell what {paths[0]} holds. Give a .csv or another table, or a .npy or .npz file")
         yield None, images(paths)
 

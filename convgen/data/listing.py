@@ -8,17 +8,10 @@ from pathlib import Path
 
 from convgen.data.names import Part, name_key, natural_sorted, part_of, tidy, words
 from convgen.data.roles import role_of, spaced
+from convgen.data.suffixes import IMAGE_SUFFIXES, SOUND_SUFFIXES, UNREADABLE_SOUND, UNREADABLE_SUFFIXES
 from convgen.errors import Error
 from convgen.util.system import with_slashes
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif"),
-)
-UNREADABLE_SUFFIXES = (
-    *(".jxl", ".dcm", ".dicom", ".nii", ".nii.gz", ".svg", ".psd", ".exr", ".hdr", ".tga", ".fits"),
-    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
-)
 _SKIPPED = (".", "~$", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found", "Thumbs.db", "desktop.ini")
 _OUTPUT_FOLDERS = {"runs", "build", "checkpoints", "wandb", "mlruns", "lightning logs", "node modules", "venv"}
 _OUTPUT_FOLDERS |= {"thumbnails", "previews", "overlays", "preds", "predictions", "visualizations", "visualisations"}
@@ -28,6 +21,11 @@ _FILLERS = {"set", "data", "dataset", "split"}
 
 def is_image(path: str | os.PathLike[str]) -> bool:
     return os.fspath(path).lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_sample_file(path: str | os.PathLike[str]) -> bool:
+    """Whether it is an image or a recording."""
+    return os.fspath(path).lower().endswith(IMAGE_SUFFIXES + SOUND_SUFFIXES)
 
 
 def stem_of(path: str) -> str:
@@ -43,7 +41,7 @@ def image_finder(paths: Iterable[str]) -> Callable[[str], list[str]]:
             index[tidy(key)].append(path)
 
     def find(name: str) -> list[str]:
-        pieces = tidy(name.rpartition(".")[0] if is_image(name) else name).replace("\\", "/").split("/")
+        pieces = tidy(name.rpartition(".")[0] if is_sample_file(name) else name).replace("\\", "/").split("/")
         return index.get("/".join(pieces[-2:])) or index.get(pieces[-1], [])
 
     return find
@@ -55,10 +53,19 @@ def common_folder(paths: Iterable[str]) -> Path:
 
 
 class Folder:
-    """A folder that is listed once, when it is first looked into. Links are followed, but not in circles."""
+    """A folder that is listed once, when it is first looked into. Links are followed, but not in circles.
 
-    def __init__(self, path: str | Path, parent: "Folder | None" = None, real: str | None = None) -> None:
-        self.path, self.parent = with_slashes(path), parent
+    Its `images` are the files with the `suffixes`, which for a model of sound are recordings.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        parent: "Folder | None" = None,
+        real: str | None = None,
+        suffixes: tuple[str, ...] = IMAGE_SUFFIXES,
+    ) -> None:
+        self.path, self.parent, self.suffixes = with_slashes(path), parent, suffixes
         self.name = self.path.rpartition("/")[2]
         self.real = real or with_slashes(os.path.realpath(path))
         self.trail: tuple[str, ...] = (*parent.trail, self.name) if parent else ()  # the names below the top folder
@@ -78,9 +85,9 @@ class Folder:
                     if entry.is_dir():
                         real = with_slashes(os.path.realpath(entry)) if entry.is_symlink() else f"{self.real}/{name}"
                         if all(real != each.real for each in self.ancestors):
-                            folders[name] = Folder(entry.path, self, real)
+                            folders[name] = Folder(entry.path, self, real, self.suffixes)
                     else:
-                        (images if name.lower().endswith(IMAGE_SUFFIXES) else others).append(entry.path)
+                        (images if name.lower().endswith(self.suffixes) else others).append(entry.path)
         return [folders[name] for name in natural_sorted(folders)], images, others
 
     @property
@@ -134,6 +141,8 @@ class Folder:
     @property
     def is_output(self) -> bool:
         """Whether a program wrote it beside the samples, as it does results and thumbnails."""
+        if self.name == "_background_noise_":  # in Speech Commands: a few long recordings, beside the words
+            return True
         return name_key(self.name) in _OUTPUT_FOLDERS or any(path.endswith(_OWN_FILES) for path in self.others)
 
     @property
@@ -151,10 +160,13 @@ class Folder:
         return sorted(path for folder in self.walk() for path in folder.images)
 
     def unreadable_error(self) -> Error | None:
-        """Names a file under it that is an image in a format which convgen does not decode, if there is one."""
-        paths = [path for each in self.walk() for path in each.others if path.lower().endswith(UNREADABLE_SUFFIXES)]
-        advice = "Convert them to PNG or TIFF, or move their folder away"
-        return Error(f"convgen cannot read images like {min(paths)}. {advice}") if paths else None
+        """Names a file under it that is a sample in a format which convgen does not decode, if there is one."""
+        suffixes, kind, formats = UNREADABLE_SUFFIXES, "images", "PNG or TIFF"
+        if self.suffixes == SOUND_SUFFIXES:
+            suffixes, kind, formats = UNREADABLE_SOUND, "recordings", "WAV or FLAC"
+        paths = [path for each in self.walk() for path in each.others if path.lower().endswith(suffixes)]
+        advice = f"Convert them to {formats}, or move their folder away"
+        return Error(f"convgen cannot read {kind} like {min(paths)}. {advice}") if paths else None
 
 
 def files_under(folder: str | Path) -> Iterator[str]:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from math import prod
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args
 
+from convgen.data.suffixes import IMAGE_SUFFIXES, SOUND_SUFFIXES
 from convgen.errors import Error, reported_as
 from convgen.layers.arguments import (
     LARGEST,
@@ -242,6 +243,8 @@ class ModelSpec(DataSettings):
     is_imported: bool = False  # another tool trained the weights
     lacks_scaling: bool = False  # imported weights that are about to run on pixels in units that nobody has stated
     named_images: tuple[str, ...] = ()  # by `images=`: a table's inputs are looked up among these alone
+    rate: int | None = None  # of an input that is sound
+    stride: int | None = None  # the samples between the windows of a recording that `predict` gives results for
     # Of several inputs and several outputs, by name. The other fields are for the first output, and its `input_name`.
     inputs: tuple[tuple[str, "ModelSpec"], ...] = ()
     outputs: tuple[tuple[str, "ModelSpec"], ...] = ()
@@ -301,6 +304,18 @@ class ModelSpec(DataSettings):
     def takes_images(self) -> bool:
         """Whether the input has channels, rows and columns."""
         return len(self.input_shape) == 3
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        """Of the files that hold one sample each."""
+        return SOUND_SUFFIXES if self.rate else IMAGE_SUFFIXES
+
+    @property
+    def file_kind(self) -> str:
+        return "recording" if self.rate else "image"
+
+    def is_sample_file(self, path: object) -> bool:
+        return str(path).lower().endswith(self.suffixes)
 
     @property
     def takes_volumes(self) -> bool:

@@ -57,7 +57,8 @@ class Dataset:
 
     def _readers(self, place: str, spec: ModelSpec) -> Parts:
         if spec not in self._found:
-            self._top = self._top or Globs.parse(place) or Folder(place_of(place) if place in NAMES else place)
+            self._top = self._top or Globs.parse(place)
+            self._top = self._top or Folder(place_of(place) if place in NAMES else place, suffixes=spec.suffixes)
             self._found[spec] = _find(self._top, spec)
         return self._found[spec]
 

@@ -52,9 +52,9 @@ def data_summary(model: Model) -> str:
     more = [f"... and {len(left_out) - _MOST_ROWS:,} more kinds"] * (len(left_out) > _MOST_ROWS)
     sections = {
         "Parts": [_part(name, split) for name, split in present.items()],
-        "Inputs": [*_inputs(splits.train)],
+        "Inputs": [*_inputs(splits.train, model.definition.rate)],
         "Targets": [*_targets(model, splits, present)],
-        "Decided, as lines of the train section": [*_lines(splits.train)],
+        "Decided, as lines of the train section": [*_lines(splits.train, model.definition.rate)],
         "Left out": left_out[:_MOST_ROWS] + more or ["nothing"],
     }
     return "\n\n".join(
@@ -77,10 +77,13 @@ def _part(name: str, split: Split) -> str:
     return f"{name}: {counted(len(split), 'sample')}{groups}, from {split.where}"
 
 
-def _inputs(train: Split) -> Iterator[str]:
+def _inputs(train: Split, rate: int | None) -> Iterator[str]:
     schema = train.schema
     yield f"{sizes(train.inputs.shape[1:])} {train.inputs.dtype} values, {_extent(train.inputs, train)}"
-    if train.paths:
+    if train.paths and rate:
+        seconds = train.inputs.shape[-1] / rate
+        yield f"recordings are resampled to {rate:,} Hz, and padded to {seconds:.3g} s or cut to their loudest part"
+    elif train.paths:
         yield f"images of another size are {_RESIZING[schema.resize]}"
     if schema.feature_columns:
         yield f"from the column{'s' * (len(schema.feature_columns) > 1)} {listed(schema.feature_columns, 16)}"
@@ -137,12 +140,12 @@ def _extent(values: Array, split: Split) -> str:
     return f"from {np.fmin.reduce(lows):.10g} to {np.fmax.reduce(highs):.10g}"
 
 
-def _lines(train: Split) -> Iterator[str]:
+def _lines(train: Split, rate: int | None) -> Iterator[str]:
     """What was decided, as a model file would state it. Each table may have a delimiter of its own."""
     schema: Schema = train.schema
     if schema.label_columns and len(schema.label_columns) <= _MOST_ROWS:
         yield f"label {' '.join(_column(name, schema) for name in schema.label_columns)}"
-    if train.paths:
+    if train.paths and not rate:
         yield f"resize {schema.resize}"
     if schema.group is not None:
         yield f"group {schema.group}" if isinstance(schema.group, int) else f'group "{schema.group}"'

@@ -100,6 +100,12 @@ class Definition:
         return self.input.shape
 
     @property
+    def rate(self) -> int | None:
+        """Of a sole input that is sound."""
+        first, *others = self.inputs.values()
+        return None if others else first.output.rate
+
+    @property
     def output_shape(self) -> tuple[int, ...]:
         return self.output.shape
 

@@ -397,6 +397,17 @@ def gain(aug: Augmenter, decibels: Decibels = 6) -> None:
 
 
 @AUGMENTATIONS
+def speed(aug: Augmenter, amount: Turn = 0.1) -> None:
+    """Plays sound, or any signal, faster or slower by a factor within `amount` of 1. Its start stays in place."""
+    _, length = aug.height_width("speed")
+    if len(aug.shape) != 2:
+        raise StatementError(f"`speed` needs a signal, but the input is {format_shape(aug.shape)}", "use `crop`")
+    factor, start = aug.per_sample(aug.uniform(1 - amount, 1 + amount), 1, "speed"), (1 - length) / 2
+    aug.geometric.append(lambda y, x: (y, (x - start) * factor + start))
+    aug.interpolates = True
+
+
+@AUGMENTATIONS
 def time_mask(aug: Augmenter, frames: Count, *, count: Stripes = 1) -> None:
     """Hides up to so many neighbouring frames of a `melspectrogram` or `mfcc`, `count` times."""
     aug.masks.append(("time", frames, count))

@@ -22,7 +22,7 @@ def _mels(hertz: float) -> float:
 
 def _hertz(mels: Array) -> Array:
     logarithmic = _LINEAR_HERTZ * np.exp(_LOG_STEP * (mels - _LINEAR_MELS))
-    return np.where(mels < _LINEAR_MELS, mels * _LINEAR_HERTZ / _LINEAR_MELS, logarithmic)
+    return np.asarray(np.where(mels < _LINEAR_MELS, mels * _LINEAR_HERTZ / _LINEAR_MELS, logarithmic))
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class FrontEnd:
         edges = _hertz(np.linspace(_mels(self.fmin), _mels(self.fmax), self.bands + 2))[:, None]
         low, middle, high, bins = edges[:-2], edges[1:-1], edges[2:], np.fft.rfftfreq(self.fft, 1 / self.rate)
         heights = np.minimum((bins - low) / (middle - low), (high - bins) / (high - middle))
-        return np.where(heights > 1e-9, heights, 0) * 2 / (high - low)
+        return np.asarray(np.where(heights > 1e-9, heights, 0) * 2 / (high - low))
 
     @property
     def dct(self) -> Array:

@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from convgen.data.listing import IMAGE_SUFFIXES
 from convgen.data.readers.images.files import as_image, as_pixels
 from convgen.data.readers.images.transform import MODES
 from convgen.data.reshaping import OUTLIERS, OVERSHOOT
 from convgen.data.schema import Schema
+from convgen.data.suffixes import IMAGE_SUFFIXES
 from convgen.errors import Error, reported_as
 from convgen.runtime.engine import Array
 

@@ -16,6 +16,7 @@ from convgen.data.readers.images.decoded import PageName
 from convgen.data.readers.images.files import image_size, page_headers
 from convgen.data.readers.images.formats import opened_image, pages_in
 from convgen.data.readers.images.transform import ImageTransform
+from convgen.data.readers.recordings import WindowName
 from convgen.data.readers.volume_files import suffix_of, write_volume
 from convgen.data.schema import ModelSpec
 from convgen.errors import Error, reported_as
@@ -164,6 +165,7 @@ def _suggest_full_size(model: Model, first: Path) -> None:
 def _output_name(name: str, container: Path | None) -> tuple[Path, str]:
     """The file that an output is named after, and its row or page there. Images in a table keep their own names."""
     file, page = (name.path, name[len(name.path) + 1 :]) if isinstance(name, PageName) else (name, "")
+    page = f"{name.times[0]:g}s" if isinstance(name, WindowName) and name.times[0] else page
     if not container:
         return Path(file), page
     if f"{name}:".startswith(f"{container}:"):

@@ -17,6 +17,7 @@ from convgen.prediction.inference import Postprocessor, Predictor
 from convgen.prediction.output_paths import OutputPaths, check_replaceable
 from convgen.prediction.records import WRITERS, Chunk, Format, chunk_of
 from convgen.prediction.saved_model import SavedModel
+from convgen.prediction.times import with_stride, with_times
 from convgen.runtime.engine import Array
 from convgen.util.files import atomic_output
 from convgen.util.progress import bar
@@ -36,10 +37,11 @@ class Request:
     full_size: bool | None
     conf: float | None = None
     iou: float | None = None
+    stride: float | None = None  # seconds
 
 
 def predict(saved: SavedModel, request: Request) -> None:
-    model, spec = saved.model, replace(saved.spec, precision="float64", group=None)
+    model, spec = saved.model, with_stride(replace(saved.spec, precision="float64", group=None), request.stride)
     out, post, is_map = request.out, Postprocessor(model), len(model.definition.output_shape) > 1
     suffix = out.suffix.lower() if out and not out.is_dir() else ""
     if request.top != 1 and post.kind != "classes":
@@ -71,7 +73,10 @@ def predict(saved: SavedModel, request: Request) -> None:
     if out and suffix == ".npy":
         _write_array((outputs for _, _, outputs in results), files, out)
     else:
-        chunks = (chunk_of(names, post.scores(outputs), post, request.top) for names, _, outputs in results)
+        chunks = (
+            with_times(chunk_of(names, post.scores(outputs), post, request.top), names, spec)
+            for names, _, outputs in results
+        )
         _write(chunks, files, request.format or _FORMATS.get(suffix, "table"), out)
 
 

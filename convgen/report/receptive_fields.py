@@ -28,6 +28,8 @@ def receptive_fields(definition: Definition, tensors: Sequence[Tensor] = ()) -> 
     layers, rank = definition.layers, len(main_shape(definition.input_shapes.values())) - 1
     tensors = tensors or ancestry(layer.output.tensor for layer in layers)
     global_ = {each.origin.name for each in tensors if isinstance(each.op, Reduce) and each.op.over is Over.PIXELS}
+    fronts = {layer.name: front for layer in layers if (front := layer.output.front_end)}
+    global_ = global_ - fronts.keys() | {name for name, front in fronts.items() if front.top_db}
     strides = [strides_of(definition, axis) for axis in range(rank)]
     sizes = {layer.name: layer.output.spatial for layer in layers}
     fields: dict[str, tuple[float, ...] | None] = {

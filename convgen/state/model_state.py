@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 
 from convgen import pipeline
 from convgen.backends.common.build_request import BuildRequest
-from convgen.data.arrays import as_named_inputs, as_numbers, described, keyed, rows_of
+from convgen.data.arrays import as_named_inputs, as_numbers, check_sound, described, keyed, rows_of
 from convgen.data.boxes import as_boxes
 from convgen.data.split import Split
 from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from convgen.errors import Error
 from convgen.graph.module import Graph, Module
-from convgen.graph.named import SOLE, Named, array_name, first
+from convgen.graph.named import SOLE, Named, array_name, by_name, first
 from convgen.graph.network import LEAD, Kind, Variable
 from convgen.graph.tensor import Tensor
 from convgen.graph.training import SHARE, TRAINING_STEP, TrainingModule
@@ -88,6 +88,7 @@ class ModelState:
         self.rounds_on_cpu = rounds_on_cpu
         self.saved_variables = tuple(each for each in definition.variables if each.kind is not Kind.CONSTANT)
         self.trainable = tuple(each for each in definition.variables if each.kind is Kind.TRAINABLE)
+        self._sound_inputs = [name for name, layer in definition.inputs.items() if layer.output.rate]
         self.steps = self._epoch = 0
         self.class_labels: Named[bool | None] = (
             None  # whether it was trained on class numbers; None until it is trained
@@ -147,7 +148,10 @@ class ModelState:
         return np.random.default_rng(np.random.SeedSequence(self.settings.seed, spawn_key=(stream, number)))
 
     def as_inputs(self, x: object, what: str = "the inputs") -> Named[Array]:
-        return as_named_inputs(x, self.input_shapes, what, self.definition.input_label)
+        inputs = as_named_inputs(x, self.input_shapes, what, self.definition.input_label)
+        for name in self._sound_inputs:
+            check_sound(by_name(inputs)[name], described(what, name))
+        return inputs
 
     def checked(
         self, x: object, y: object, names: tuple[str, str] = ("the inputs", "the labels")

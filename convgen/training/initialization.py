@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from convgen.data.arrays import blocks, described, is_ignored
+from convgen.data.arrays import blocks, check_sound, described, is_ignored
 from convgen.data.keypoints import check_keypoints
 from convgen.data.names import group_by
 from convgen.data.schema import Schema
@@ -112,6 +112,9 @@ def input_range_warning(state: ModelState, schema: Schema, inputs: Array, name: 
     Pixels from 0 to 1 in place of 0 to 255, or the reverse, are refused. `source` is the input's name.
     """
     definition, schema = state.definition.of(source), schema.of(source)
+    if definition.rate:  # a recording may be of any loudness
+        check_sound(inputs, f"inputs such as {name}")
+        return ""
     mean, deviation = (each.ravel() for each in state.read([definition.input_mean, definition.input_std]).values())
     values = inputs[:SAMPLES_SEEN].reshape(-1, len(mean), inputs[0].size // len(mean)).astype(float)
     are_bytes = values.max() > _NOT_UNIT and (values == values.round().clip(0, 255)).all()

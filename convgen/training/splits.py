@@ -177,7 +177,7 @@ def _read_parts(dataset: Dataset, validation: Dataset | None, spec: ModelSpec) -
         faults = [*error.args]
         with suppress(Error), collect_bad_images(faults):  # any other fault may only follow from the lack of a schema
             read_validation(spec.schema)
-        raise BadImages(*faults) from None
+        raise type(error)(*faults) from None
     if train is None:
         raise Error(f"{dataset.source} has test files, but none to train on")
     return train, read_validation(train.schema)
@@ -285,5 +285,6 @@ def _spec_of(state: ModelState, definition: Definition, schema: Schema | None, i
         lacks_scaling=state.scaling_is_unknown and has_no_task,
         group=like.group if settings.group is None else settings.group,
         image=image,
+        rate=definition.rate,
         **{name: getattr(settings, name) for name in _STATED},
     )

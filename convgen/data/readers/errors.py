@@ -15,12 +15,18 @@ _MAX_SHOWN = 50
 class BadImages(Error):
     """An error whose arguments are a message for each image."""
 
+    plural = "images"
+
     def __str__(self) -> str:
         lines = [*dict.fromkeys(self.args)]  # parts may share their images
         if len(lines) == 1:
             return str(lines[0])
         rest = [f"... and {len(lines) - _MAX_SHOWN:,} more"] if len(lines) > _MAX_SHOWN else []
-        return "\n  ".join([f"{len(lines):,} images cannot be used:", *lines[:_MAX_SHOWN], *rest])
+        return "\n  ".join([f"{len(lines):,} {self.plural} cannot be used:", *lines[:_MAX_SHOWN], *rest])
+
+
+class BadRecordings(BadImages):
+    plural = "recordings"
 
 
 @contextmanager
@@ -34,12 +40,14 @@ def collect_bad_images(errors: list[str]) -> Iterator[None]:
 
 def past_bad_images(streams: Iterable[Iterable[Item]]) -> Iterator[Item]:
     """Chains the streams. The bad images of them all are raised at the end."""
-    errors: list[str] = []
+    errors: list[BadImages] = []
     for stream in streams:
-        with collect_bad_images(errors):
+        try:
             yield from stream
+        except BadImages as error:
+            errors.append(error)
     if errors:
-        raise BadImages(*errors)
+        raise type(errors[0])(*(message for error in errors for message in error.args))
 
 
 def import_extra(module: str, extra: str, needed_by: str) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from convgen.data.globs import Globs, Match, ambiguous, matches, setting_for
-from convgen.data.listing import Folder
+from convgen.data.listing import Folder, files_under
 from convgen.data.names import Part, Parts, group_by, listed, name_key, part_of, words
 from convgen.data.readers import cifar, idx, numpy_files, volumes
 from convgen.data.readers.downloads import NAMES
@@ -20,10 +20,12 @@ from convgen.data.readers.tabular import reader as tabular
 from convgen.data.readers.tabular.formats import SUFFIXES, is_table
 from convgen.data.roles import role_of
 from convgen.data.schema import ModelSpec, sizes
+from convgen.data.suffixes import SOUND_SUFFIXES
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")
+SOUND_HINT = "Give its input a rate, as in `input 1x16000 rate=16000`"
 _DEEPEST = 5  # of folders that only wrap another, as archives leave them
 
 
@@ -48,7 +50,7 @@ def find_parts(top: Folder | Globs, spec: ModelSpec) -> Parts:
         return (volumes.find_matching if spec.takes_volumes else _find_matching)(top, spec)
     if parts := _find(top, spec) or _find_unlabelled(top, spec):
         return parts
-    raise _not_found(top)
+    raise _not_found(top, spec)
 
 
 def reader_of(file: Path) -> Reader | None:
@@ -56,7 +58,7 @@ def reader_of(file: Path) -> Reader | None:
     return next((reader for reader in READERS if reader.takes_file(file)), None)
 
 
-def _not_found(folder: Folder) -> Error:
+def _not_found(folder: Folder, spec: ModelSpec) -> Error:
     path = Path(folder.path)
     if not path.exists():
         hint = "".join(f". Did you mean {name}?" for name in get_close_matches(path.name.lower(), NAMES, 1))
@@ -67,13 +69,16 @@ def _not_found(folder: Folder) -> Error:
         return Error(f"{path} is an archive. Unpack it, and give its folder")
     if error := folder.unreadable_error():
         return error
+    if not spec.rate and any(file.lower().endswith(SOUND_SUFFIXES) for file in files_under(path)):
+        return Error(f"{path} holds recordings, but the model takes no sound. {SOUND_HINT}")
     formats = "; ".join(reader.description for reader in reversed(READERS) if reader.description)
+    formats = formats.replace("images for", f"{spec.file_kind}s for")
     hint = "".join(f". Try {near}" for near in idx.folders_near(path)[:1])
     return Error(f"cannot find a data set in {path}. It must be one of: {formats}{hint}")
 
 
 def _find_matching(globs: Globs, spec: ModelSpec) -> Parts:
-    images = _required_matches(globs.images)
+    images = _required_matches(globs.images, spec)
     if not globs.targets:
         return class_folders.matched_classes(globs, images, spec)
     if is_table(table := Path(globs.targets)):
@@ -85,18 +90,18 @@ def _find_matching(globs: Globs, spec: ModelSpec) -> Parts:
             f"`targets=` names images, but the model's output is {sizes(spec.output_shape)} and no map. "
             "Leave it out to take the classes from the images' folders, or let it name a table"
         )
-    return matched_pairs(globs, images, _required_matches(globs.targets), spec)
+    return matched_pairs(globs, images, _required_matches(globs.targets, spec), spec)
 
 
-def _required_matches(pattern: str) -> list[Match]:
-    if not (found := matches(pattern)):
-        raise Error(f"no image fits {pattern}. `*` stands for one name, and `**` for any folders")
+def _required_matches(pattern: str, spec: ModelSpec) -> list[Match]:
+    if not (found := matches(pattern, spec.suffixes)):
+        raise Error(f"no {spec.file_kind} fits {pattern}. `*` stands for one name, and `**` for any folders")
     return found
 
 
 def _find_masks(top: Folder, spec: ModelSpec) -> Parts:
     """Images with masks or target images. A table of them comes first, if it tells more than their names do."""
-    if top.parent or not (pairs := paired_parts(top, spec)):
+    if top.parent or spec.rate or not (pairs := paired_parts(top, spec)):
         return {}
     with suppress(Error):  # a table that cannot be read tells nothing
         tables = [] if spec.schema.version == 1 else top.files(*SUFFIXES)
@@ -108,7 +113,7 @@ def _find_masks(top: Folder, spec: ModelSpec) -> Parts:
 def _find_classes(top: Folder, spec: ModelSpec) -> Parts:
     if len(top.trail) >= _DEEPEST or _part_folders(top, spec) or not (parts := class_folders.class_parts(top, spec)):
         return {}
-    return _unless_beside_arrays(parts, top, spec) if spec.takes_images else parts
+    return _unless_beside_arrays(parts, top, spec) if spec.takes_images or spec.rate else parts
 
 
 def _find_in_only_folder(top: Folder, spec: ModelSpec) -> Parts:
@@ -205,7 +210,7 @@ READERS = (  # the first that finds a part is used
     Reader(cifar.find, "CIFAR's binary files"),
     Reader(_find_masks, "folders `images` and `masks` or `targets`"),
     Reader(_find_in_parts),
-    Reader(_find_classes, "a folder of images for each class", lambda spec: spec.takes_images),
+    Reader(_find_classes, "a folder of images for each class", lambda spec: spec.takes_images or bool(spec.rate)),
     Reader(numpy_files.find, "a .npz or .npy file", takes_file=numpy_files.is_numpy, read_inputs=numpy_files.inputs),
     Reader(tabular.find, "a CSV file or another table", takes_file=is_table, read_inputs=tabular.inputs),
     Reader(_find_classes, applies=lambda spec: not spec.takes_images),

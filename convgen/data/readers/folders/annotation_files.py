@@ -10,7 +10,7 @@ from math import prod
 from pathlib import Path
 from typing import TypeAlias
 
-from convgen.data.listing import Folder, image_finder, is_image, stem_of
+from convgen.data.listing import Folder, image_finder, is_image, is_sample_file, stem_of
 from convgen.data.names import Part, Parts, name_key, part_of, stems, tidy
 from convgen.data.readers.errors import BadImages
 from convgen.data.readers.folders.pairing import pair
@@ -18,6 +18,7 @@ from convgen.data.readers.tabular.formats import SUFFIXES, opened
 from convgen.data.readers.tabular.table import Table
 from convgen.data.schema import ModelSpec, Unlabelled
 from convgen.data.split import Split
+from convgen.data.suffixes import SOUND_SUFFIXES
 from convgen.errors import Error
 
 _LABEL_WORDS = {"label", "clas", "classe", "target", "category", "tag"}  # as `stems` leaves them
@@ -52,7 +53,7 @@ def _image_tables(folder: Folder, paths: Sequence[str], suffixes: tuple[str, ...
             table = Table(file)
             columns = [at for at in range(len(table.names)) if any(map(fitting, table.head(at)))]
             if columns:
-                column = max(columns, key=lambda at: (is_image(table.head(at)[0]), len({*table.head(at)})))
+                column = max(columns, key=lambda at: (is_sample_file(table.head(at)[0]), len({*table.head(at)})))
                 texts, codes = table.factorize(column)
                 images = [*map(fitting, texts)]
                 if 2 * sum(map(len, images)) >= len(paths):
@@ -144,7 +145,8 @@ def listed_parts(folder: Folder, paths: Iterable[str], read: _ReadListed, task: 
         if missing := listing.missing:
             raise BadImages(*(f"{listing.file} lists {line!r}, but no one labelled image fits" for line in missing))
         found = read(Path(listing.file), listing.paths)
-        return replace(found, where=f"the {part} images in {folder}", other_files=[*found.other_files, listing.file])
+        kind = "recordings" if folder.suffixes == SOUND_SUFFIXES else "images"
+        return replace(found, where=f"the {part} {kind} in {folder}", other_files=[*found.other_files, listing.file])
 
     return {part: partial(split, part, listing) for part, listing in _lists_near(folder, paths, task).items()}
 

@@ -203,9 +203,10 @@ def find_images(top: Folder, spec: ModelSpec) -> Parts:
                 return replace(class_split(Path(top.path), classes, spec), other_files=[table])
         if not spec.known:
             _check_readable(top, spec)
+        masks = "" if spec.rate else "put a folder `masks` beside a folder `images`, "
         raise Unlabelled(
-            f"the images in {top} have no labels. Put each class's in a folder of its own, list them with their labels "
-            "in a CSV, put a folder `masks` beside a folder `images`, or write `data images=... targets=...`"
+            f"the {spec.file_kind}s in {top} have no labels. Put each class's in a folder of its own, list them with "
+            f"their labels in a CSV, {masks}or write `data images=... targets=...`"
         )
 
     return {"train": read} if top.has_images else {}

@@ -25,7 +25,11 @@ OTHER_PROPORTIONS = 0.05  # the least difference that is more than rounding
 
 
 def image_split(source: Path, paths: Sequence[str], targets: Array | None, schema: Schema, spec: ModelSpec) -> Split:
-    """`targets` has a row for each file. With no targets, the images are their own."""
+    """`targets` has a row for each file. With no targets, the images are their own. For sound, they are recordings."""
+    if spec.rate:
+        from convgen.data.readers.recordings import sound_split
+
+        return sound_split(source, paths, targets, schema, spec)
     transform = ImageTransform.of_inputs(spec, source)
     images = cached_images(source, paths, transform)
     split = split_of(source, paths, images, transform, targets if schema.kind == "classes" else None)

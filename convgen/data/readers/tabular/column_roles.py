@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from convgen.data.listing import is_image
+from convgen.data.listing import is_sample_file
 from convgen.data.names import listed, name_key, words
 from convgen.data.readers.tabular import label_columns
 from convgen.data.readers.tabular.cells import is_missing, is_numeral, is_packed, loose_number, space_separated
@@ -19,7 +19,21 @@ from convgen.data.schema import ModelSpec, Schema, is_named, sizes
 from convgen.errors import Error
 from convgen.util.progress import note
 
-_FILE_WORDS = {"file", "filename", "filepath", "filepaths", "path", "image", "img", "photo", "name", "id"}
+_FILE_WORDS = {
+    "file",
+    "filename",
+    "filepath",
+    "filepaths",
+    "path",
+    "image",
+    "img",
+    "photo",
+    "audio",
+    "wav",
+    "fname",
+    "name",
+    "id",
+}
 _ADDED_ID = "<id>"  # a first column that the training table did not have
 
 
@@ -153,10 +167,10 @@ def _one_column(table: Table, free: list[int], spec: ModelSpec) -> ColumnRoles |
                 found = f"column {table.names[at]} of {table.where} holds {len(pieces):,} numbers in a cell"
                 raise Error(f"{found}, but the model's input is {sizes(spec.input_shape)}")
             return ColumnRoles([at], [], packed=size, is_ordered=False)
-    if images := [at for at, cell in firsts.items() if is_image(cell)]:
+    if images := [at for at, cell in firsts.items() if spec.is_sample_file(cell)]:
         inputs = next((at for at in images if role_of(table.names[at]) != "targets"), images[0])
         return ColumnRoles([inputs], [], files=True) if len(free) - len(images) < size else None
-    if spec.takes_images and 0 < 2 * len(free) < size:
+    if (spec.takes_images or spec.rate) and 0 < 2 * len(free) < size:
         named = [at for at in free if _FILE_WORDS & {*words(table.names[at])} and not is_label_name(table.names[at])]
         named.sort(key=lambda at: (table.is_numeric(at), words(table.names[at])[0] not in _FILE_WORDS))
         if named or len(free) <= 2 or not table.is_numeric(free[0]):
@@ -278,7 +292,9 @@ def _plausible(table: Table, readings: list[tuple[str, ...]], spec: ModelSpec, l
 def _may_be_ids(table: Table) -> bool:
     if is_id_name(table.names[0]):
         return True
-    if any(is_image(cell) or is_packed(cell) or (is_numeral(cell) and not cell.isdigit()) for cell in table.head(0)):
+    if any(
+        is_sample_file(cell) or is_packed(cell) or (is_numeral(cell) and not cell.isdigit()) for cell in table.head(0)
+    ):
         return False
     texts, places = table.factorize(0)
     return len(texts) == len(places)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count, pairwise
 from typing import TypeAlias
 
-from convgen.data.listing import is_image
+from convgen.data.listing import is_sample_file
 from convgen.data.names import name_key, tidy
 from convgen.data.readers.tabular.cells import LABEL_NAMES, column_key, is_missing, is_numeral, is_packed, loose_number
 from convgen.data.readers.tabular.chunks import cached_json, chunks_of, csv_reader
@@ -139,7 +139,7 @@ def _title_rows(rows: list[Row], width: int, words: set[str]) -> int:
         alone = len(filled) == 1 < width and bool(row[0].strip())
         if len(row) >= width >= len(filled) and not alone:
             break
-        if is_numeral(filled[0]) or is_image(filled[0]) or 2 * sum(map(is_numeral, filled)) > len(filled):
+        if is_numeral(filled[0]) or is_sample_file(filled[0]) or 2 * sum(map(is_numeral, filled)) > len(filled):
             break
         start += 1
     # A title may have as many cells as the table. A header then follows it.
@@ -164,7 +164,7 @@ def _is_header(first: Row, below: list[Row], known: Schema, words: set[str], cou
 
 
 def _are_words(cells: Row) -> bool:
-    return not any(is_numeral(cell) or is_image(cell) or is_packed(cell) for cell in cells)
+    return not any(is_numeral(cell) or is_sample_file(cell) or is_packed(cell) for cell in cells)
 
 
 def _has_names(first: Row, below: list[Row], words: set[str]) -> bool:
@@ -175,7 +175,7 @@ def _has_names(first: Row, below: list[Row], words: set[str]) -> bool:
     votes = 0
     for at, cell in enumerate(first):
         cells = [row[at] for row in below[:3] if len(row) > at]
-        for kind in (is_numeral, is_image, is_packed):
+        for kind in (is_numeral, is_sample_file, is_packed):
             if cells and all(map(kind, cells)):
                 votes += -1 if kind(cell) else 1
     return votes > 0 if below else _are_words(first)
@@ -188,7 +188,9 @@ def _is_numbered_header(first: Row, below: list[Row], known: Schema, counts_in: 
     classes = {*map(name_key, known.class_names)}
     for at in worded:
         cell = first[at]
-        is_value = is_image(cell) or is_packed(cell) or loose_number(cell) is not None or name_key(cell) in classes
+        is_value = (
+            is_sample_file(cell) or is_packed(cell) or loose_number(cell) is not None or name_key(cell) in classes
+        )
         if is_value or any(row[at] == cell for row in below):
             return False
     rows = [[loose_number(row[at]) or 0.0 for at in numbered] for row in (first, *below)]

@@ -8,9 +8,9 @@ from functools import cache, cached_property
 import numpy as np
 
 from convgen.data.globs import Globs
-from convgen.data.listing import Folder, is_image, stem_of
+from convgen.data.listing import Folder, stem_of
 from convgen.data.names import Part, group_by, part_of, tidy, words
-from convgen.data.readers.errors import BadImages
+from convgen.data.readers.errors import BadImages, BadRecordings
 from convgen.data.readers.tabular.table import Table
 from convgen.data.roles import role_of
 from convgen.util.system import with_slashes
@@ -31,7 +31,7 @@ def images_named_in(table: Table, column: int, *, targets: bool = False) -> list
     found = [search.matches(names[name], parts[part]) for name, part in asked]
     if any(len(each) > 1 for each in found):
         found = [search.of_part(each, "train") for each in found] if prefer_train else search.in_one_place(found)
-    errors = list[str]()
+    errors, kind = list[str](), table.spec.file_kind
     for (name, _), row, paths in zip(asked, rows, found, strict=True):
         if len(paths) > 1:
             line = Globs(paths[0].rpartition("/")[0], str(table.path)).line()
@@ -39,19 +39,20 @@ def images_named_in(table: Table, column: int, *, targets: bool = False) -> list
             hint += "; to predict, give the folder in the table's place"
             problem = f"{texts[name]!r} may be {paths[0]} or {paths[1]}"
         elif not paths:
-            hint = f". If column {table.names[column]} does not name images, write `drop {table.quoted(column)}`"
-            problem = f"there is no image {texts[name]!r} {search.where}"
+            hint = f". If column {table.names[column]} does not name {kind}s, write `drop {table.quoted(column)}`"
+            problem = f"there is no {kind} {texts[name]!r} {search.where}"
         else:
             continue
         errors.append(f"{table.line_name(row)}: {problem}{'' if errors else hint}")
     if errors:
-        raise BadImages(*errors)
+        raise (BadRecordings if table.spec.rate else BadImages)(*errors)
     return [found[at][0] for at in places.tolist()]
 
 
 class _Search:
     def __init__(self, table: Table, targets: bool) -> None:
         self._top, self._targets = f"{with_slashes(table.path.parent)}/", targets
+        self._spec = table.spec
         self._is_submission = "submission" in words(table.path.name)
         self._part = "test" if self._is_submission else part_of(table.path.name)
         self._named = () if targets else table.spec.named_images
@@ -60,7 +61,7 @@ class _Search:
 
     def matches(self, text: str, part: Part | None) -> list[str]:
         """`part` is the row's own."""
-        has_suffix = is_image(text)
+        has_suffix = self._spec.is_sample_file(text)
         if has_suffix and not self._named and os.path.isfile(path := os.path.join(self._top, text)):  # noqa: PTH113, PTH118
             return [path]
         folder, _, name = text.rpartition("/")
@@ -100,7 +101,8 @@ class _Search:
     @cached_property
     def _by_folder(self) -> dict[str, list[str]]:
         if not self._named:
-            return {folder.path.rstrip("/"): folder.images for folder in Folder(self._top).image_folders()}
+            top = Folder(self._top, suffixes=self._spec.suffixes)
+            return {folder.path.rstrip("/"): folder.images for folder in top.image_folders()}
         return group_by(self._named, lambda path: path.rpartition("/")[0])
 
     @cached_property
@@ -114,7 +116,7 @@ class _Search:
             folders = [folder for folder in folders if self._part_of(folder) != "train"]
         if self._part and not row_part:
             folders = _preferred(folders, lambda folder: self._part_of(folder) == self._part)
-        if self._named:
+        if self._named or self._spec.rate:  # recordings have no masks
             return folders
         return _preferred(folders, lambda folder: (role_of(folder[len(self._top) :]) == "targets") == self._targets)
 
