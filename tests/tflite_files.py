@@ -38,7 +38,7 @@ def _written(builder, value):
 
 
 class Tflite:
-    """The first tensor is the input, and the last operator's result the output."""
+    """The first tensor is the input, and the last operator's result the output, unless `save` is told others."""
 
     def __init__(self):
         self.tensors, self.buffers, self.operators = [], [{}], []
@@ -61,9 +61,9 @@ class Tflite:
         self.operators.append(table | ({3: byte(_OPTIONS[name]), 4: dict(enumerate(options))} if options else {}))
         return result
 
-    def save(self, path):
+    def save(self, path, inputs=(0,), outputs=None):
         builder, codes = flatbuffers.Builder(), [{0: byte(code), 2: 1, 3: code} for code in _CODES.values()]
-        graph = {0: self.tensors, 1: np.int32([0]), 2: self.operators[-1][2], 3: self.operators}
+        graph = {0: self.tensors, 1: np.int32(inputs), 2: np.int32(outputs or self.operators[-1][2]), 3: self.operators}
         builder.Finish(_written(builder, {0: 3, 1: codes, 2: [graph], 4: self.buffers}), b"TFL3")
         path.write_bytes(builder.Output())
         return path

@@ -82,7 +82,7 @@ def load(
 def from_torch(
     module: object, example: object, *, target: str = "auto", threads: int | None = None, **settings: object
 ) -> Model:
-    """A model with copies of a PyTorch module's weights. `example` is a batch that the module takes.
+    """A model with copies of a PyTorch module's weights. `example` is a batch, or a tuple or dict of them.
 
     Keywords override training settings, as in `compile`.
     """

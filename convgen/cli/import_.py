@@ -23,7 +23,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--channels", choices=("first", "last"), help="where the file's input has them; default: as the graph uses it"
     )
-    parser.add_argument("--output", metavar="NAME", help="the tensor to end at; default: the graph's one output")
+    parser.add_argument(
+        "--output", metavar="NAME", help="the tensors to end at, with commas; default: the graph's outputs"
+    )
     parser.add_argument(
         "--normalize", metavar="HOW", help='the scaling that its inputs had: imagenet or "mean=[...] std=[...]"'
     )

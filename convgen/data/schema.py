@@ -154,8 +154,10 @@ class Schema:
     named: tuple[tuple[str, "Schema"], ...] = ()  # those of several inputs and outputs; the rest is the first output's
 
     def of(self, name: str) -> "Schema":
-        """That of one input or output."""
-        return dict(self.named).get(name, Schema()) if name else replace(self, named=())
+        """That of one input or output. One that has none, as behind a pretrained backbone, reads images alike."""
+        if not name:
+            return replace(self, named=()) if self.named else self
+        return dict(self.named).get(name) or Schema(resize=self.resize, image=self.image, version=self.version)
 
     def output_names(self, count: int) -> tuple[str, ...]:
         """A name for each of `count` classes or outputs: its own, or else its number."""

@@ -21,6 +21,7 @@ from convgen.layers.signature import Call
 Shape = tuple[int, ...]
 MERGES = ("add", "mul", "concat", "map")
 RESIZES = ("upsample", "crop")
+OUTPUTS = "outputs"  # the pseudo-layer that a model with several outputs ends in. It reads them, and has their `names`
 MAX_ELEMENTS = 2**28  # in a tensor, batch included: a view stores an index for each element
 
 
@@ -139,6 +140,8 @@ def _walk(output: LayerSpec, depths: Mapping[LayerSpec, int]) -> list[LayerSpec]
         if waiting := [source for source in layer.inputs if source not in order]:
             if layer.kind in ("concat", *RESIZES):  # its first operand must be the current output
                 stack.append(next((source for source in waiting if source is not layer.inputs[0]), waiting[0]))
+            elif layer.kind == OUTPUTS:
+                stack.append(waiting[0])
             else:
                 stack.append(max(waiting, key=lambda source: depths.get(source, 0)))
         else:

@@ -1,7 +1,7 @@
 """Prints layers as a readable model file, with blocks, repeats and few labels."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any
@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from convgen.graph.network import Array, Kind
 from convgen.importers.folding import NORMS
-from convgen.importers.layer_specs import MERGES, RESIZES, LayerSpec
+from convgen.importers.layer_specs import MERGES, OUTPUTS, RESIZES, LayerSpec
 from convgen.importers.relative_sizes import has_fixed_size
 from convgen.language import Definition
 from convgen.layers import LAYERS
@@ -100,8 +100,17 @@ def _lines(statements: Sequence[_Statement], entry: LayerSpec | None = None) -> 
         jumps.append(None if start is current else start)
         operands.append(inputs)
         current = statement.output
-    labelled = [statement.output for statement in statements if statement.output in names]
-    labels = dict(zip(labelled, _numbered([names[layer] for layer in labelled]), strict=True))
+    own = {
+        each.output: each.output.arguments["name"]
+        for each in statements
+        if each.kind == "input" and "name" in each.output.arguments
+    }
+    # In a formula, `x` is the current output, so an input of that name gets a second label.
+    labelled = [
+        *dict.fromkeys(each.output for each in statements if each.output in names and own.get(each.output, "x") == "x")
+    ]
+    numbered = _numbered([names[layer] for layer in labelled])
+    labels = own | {layer: _unlike(label, own.values()) for layer, label in zip(labelled, numbered, strict=True)}
 
     lines: list[tuple[str, bool]] = []  # with whether each is free of labels, so that it can go in a `repeat`
     is_open = False
@@ -113,16 +122,27 @@ def _lines(statements: Sequence[_Statement], entry: LayerSpec | None = None) -> 
             )
         else:
             text = " ".join([statement.text, *(key + labels.get(source, "in") for source in others)])
-        text = f"{labels[statement.output]}: {text}" if statement.output in labels else text
-        plain = not others and statement.output not in labels
+        if (label := labels.get(statement.output)) and statement.kind != "output":
+            name = own.get(statement.output, label) if statement.kind == "input" else label
+            text = f"{name}: {text}" + f"; {label}: from {name}" * (name != label)
+        plain = not others and statement.output not in labels and statement.kind != "output"
         if jump:
             lines.append((f"from {labels.get(jump, 'in')}", False))
-        if is_open and not jump and statement.kind not in (*_START_A_LINE, "block") and len(lines[-1][0]) < _LONG_LINE:
+        if (
+            is_open
+            and not jump
+            and statement.kind not in (*_START_A_LINE, "block", "input")
+            and len(lines[-1][0]) < _LONG_LINE
+        ):
             lines[-1] = (f"{lines[-1][0]}; {text}", lines[-1][1] and plain)
         else:
             lines.append((text, plain))
-        is_open = statement.kind not in ("input", "block")
+        is_open = statement.kind not in ("input", "block", "output")
     return list(_with_repeats(lines))
+
+
+def _unlike(name: str, taken: Collection[str]) -> str:
+    return _unlike(f"{name}_", taken) if name.lower() in map(str.lower, taken) else name
 
 
 def _label_for(consumer: _Statement, source: LayerSpec, statements: Sequence[_Statement]) -> str:
@@ -155,17 +175,22 @@ def _is_merge(layer: LayerSpec) -> bool:
 class _Regions:
     """Finds the candidates for blocks: single-entry, single-exit sequences of layers that end in a merge."""
 
-    def __init__(self, layers: Sequence[LayerSpec], outside: Collection[LayerSpec]) -> None:
-        """Layers in `outside` are kept out of blocks."""
+    def __init__(self, layers: Sequence[LayerSpec], outside: Collection[LayerSpec], ends: Sequence[LayerSpec]) -> None:
+        """Layers in `outside` are kept out of blocks. `ends` are the model's outputs."""
         self._layers, self._outside = layers, outside
         self._indices = {layer: index for index, layer in enumerate(layers)}
         self._last_use = {self._indices[source]: at for at, layer in enumerate(layers) for source in layer.inputs}
+        self._last_use |= {self._indices[end]: len(layers) for end in ends}
 
     def _region_ending_at(self, merge: int) -> range | None:
         layers, indices = self._layers, self._indices
         index, entry = merge, merge - 1
         while index > entry:
-            if layers[index] in self._outside or (index < merge and self._last_use[index] > merge):
+            if (
+                layers[index] in self._outside
+                or not layers[index].inputs
+                or (index < merge and self._last_use[index] > merge)
+            ):
                 return None
             entry = min(entry, *(indices[source] for source in layers[index].inputs))
             index -= 1
@@ -311,14 +336,17 @@ def model_text(layers: Sequence[LayerSpec], comments: Sequence[str], settings: S
     # A higher rate, or no warm-up, ruins pretrained weights, especially where the norms are folded away.
     has_norms = any(layer.kind in NORMS and not layer.arguments.get("frozen") for layer in layers)
     settings = [*settings, f"optimizer adam lr={0.0005 if has_norms else 0.0001}", "schedule onecycle"]
-    lines = [*(f"# {comment}" for comment in comments), *_model_lines(layers, any_shape=not fixed)]
+    lines = [
+        *(f"# {comment}" for comment in comments),
+        *_model_lines(layers, any_shape=not fixed and sum(not each.inputs for each in layers) == 1),
+    ]
     return "\n".join([*lines, "", "train {", *(f"  {line}" for line in settings), "}", ""])
 
 
 def named_weights(definition: Definition, layers: Sequence[LayerSpec], precision: DTypeLike) -> dict[str, Array]:
     """The layers' weights, by the names that they have in the `definition` read from their `model_text`."""
     tensors = {}
-    for layer, spec in zip(definition.layers, layers, strict=True):
+    for layer, spec in zip(definition.layers, (each for each in layers if each.kind != OUTPUTS), strict=True):
         assert (layer.kind, layer.shape) == (spec.kind, spec.shape)
         for variable in (each for each in layer.variables if each.kind is not Kind.CONSTANT):
             values = spec.weights[variable.name.removeprefix(f"{layer.name}.")]
@@ -328,8 +356,13 @@ def named_weights(definition: Definition, layers: Sequence[LayerSpec], precision
 
 def _model_lines(layers: Sequence[LayerSpec], any_shape: bool) -> list[str]:
     """Prints `layers` in order. With `any_shape`, a `let` names the input's shape."""
+    outputs = (
+        dict(zip(root.arguments["names"], root.inputs, strict=True)) if (root := layers[-1]).kind == OUTPUTS else {}
+    )
+    layers, ends = (layers[:-1], root.inputs) if outputs else (layers, (root,))
+    inputs = [layer.arguments.get("name", "") for layer in layers if layer.kind == "input"]
     statements = {index: _statement(layer, _values(layer)) for index, layer in enumerate(layers)}
-    heads = _output_layers(layers)
+    heads = [] if outputs or "classes" in inputs else _output_layers(layers)
     lines = [f"let shape = {format_shape(layers[0].shape)}"] * any_shape
     lines += [f"let classes = auto({layers[-1].channels})"] * bool(heads)
     lines += [""] * bool(lines)
@@ -337,11 +370,11 @@ def _model_lines(layers: Sequence[LayerSpec], any_shape: bool) -> list[str]:
         statements[0].text = "input shape"
     for head in heads:
         statements[layers.index(head)] = _statement(head, _values(head) | dict.fromkeys(_WIDTHS, "classes"))
-    blocks = _Regions(layers, heads).shared()
-    blocks += _Regions(layers, {*heads, *(layers[at] for uses in blocks for use in uses for at in use)}).blocks()
+    blocks = _Regions(layers, heads, ends).shared()
+    blocks += _Regions(layers, {*heads, *(layers[at] for uses in blocks for use in uses for at in use)}, ends).blocks()
     bodies = [[layers[region.start : region.stop] for region in uses] for uses in blocks]
     entries = [[layers[region.start].inputs[0] for region in uses] for uses in blocks]
-    names = [_block_name(uses[0], entry[0]) for uses, entry in zip(bodies, entries, strict=True)]
+    names = [_unlike(_block_name(uses[0], entry[0]), inputs) for uses, entry in zip(bodies, entries, strict=True)]
     for name, regions, uses, entry in zip(_with_letters(names), blocks, bodies, entries, strict=True):
         definition, calls = _block(name, uses, entry)
         lines += [*definition, ""]
@@ -349,8 +382,20 @@ def _model_lines(layers: Sequence[LayerSpec], any_shape: bool) -> list[str]:
             for index in region:
                 del statements[index]
             statements[region.start] = _Statement(call, (source,), layers[region[-1]])
-    first, *rest = _lines([statements[index] for index in sorted(statements)])
+    first, *rest = _lines(_with_outputs([statements[index] for index in sorted(statements)], outputs))
     return [*lines, first, *([""] if rest else []), *rest]
+
+
+def _with_outputs(statements: Sequence[_Statement], outputs: Mapping[str, LayerSpec]) -> list[_Statement]:
+    """Each `output` comes as early as it can, in their order."""
+    result, waiting, done = [], [*outputs.items()], set()
+    for statement in statements:
+        result.append(statement)
+        done.add(statement.output)
+        while waiting and waiting[0][1] in done:
+            name, layer = waiting.pop(0)
+            result.append(_Statement(f"output {name}", (layer,), layer, "output"))
+    return result
 
 
 def _with_letters(names: Sequence[str]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Argument types, as annotations for signatures. A value is a number, boolean, string, symbol, or a tuple of those."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
 
@@ -50,6 +50,11 @@ def literal(value: object) -> str:
 
 def format_shape(shape: Iterable[int]) -> str:
     return "x".join(map(str, shape))
+
+
+def format_shapes(shapes: Mapping[str, Iterable[int]]) -> str:
+    """Those of a model's inputs or outputs, with any names."""
+    return ", ".join(f"{name} {format_shape(shape)}".lstrip() for name, shape in shapes.items())
 
 
 def alternatives(words: Iterable[str]) -> str:

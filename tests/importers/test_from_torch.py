@@ -54,7 +54,7 @@ def test_a_scaling_inside_the_module_becomes_the_inputs():
         (nn.Sequential(conv(3), nn.Softshrink()), X, "`softshrink` in 1: convgen has no layer for it"),
         (Net(lambda m, x: x - x.mean(0, keepdim=True)), X[:1], "`mean`: it works across the batch"),
         (Net(lambda m, x: x.relu() if x.sum() > 0 else x), X, "cannot trace it as one graph"),
-        (Net(lambda m, x: (x.relu(), x.tanh())), X, "it gives a tuple"),
+        (Net(lambda m, x: (x.relu(), 3)), X, "it gives a value of type int"),
     ],
 )
 def test_errors_name_their_cause(module, example, message):

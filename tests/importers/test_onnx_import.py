@@ -430,7 +430,7 @@ def test_bytes_may_come_in_but_not_be_computed_with():
         ("N,2,6", "y=Conv<strides=[0]>(x,w1x2x2)", "Conv: `stride` of `conv` must be"),
         ("N,2,6", "y=Conv<shift=1>(x,w1x2x2)", "Conv: it is malformed: Unrecognized attribute: shift"),
         ("N,2,6", "y=Conv(x,x)", "Conv: its input 2 must be a constant"),
-        ("N,2,6", "y=Relu(nowhere)", "a model has one input, and this graph has none"),
+        ("N,2,6", "y=Relu(nowhere)", "its output depends on no input"),
         ("N,2,6", "y=Add(x,nowhere)", 'Add: no node gives its input "nowhere"'),
         ("N,2,6", "m,y=MaxPool<kernel_shape=[2]>(x)", 'MaxPool: only its first output has a layer, and not "y"'),
         ("N,2,3,4", "a=Unsqueeze(x,[2]); b=LpPool<kernel_shape=[1,2,2]>(a); y=Flatten(b)", "LpPool: convgen has no"),
@@ -530,8 +530,7 @@ def test_any_tensor_may_be_the_output():
     model = graph("N,4", "a=Tanh(x); y=Atan(a)")
     assert body(from_onnx(model, output="a")) == "input 4; tanh"
     model.graph.output.add(name="a")
-    with pytest.raises(Error, match=r'this graph has "y", "a"\. Choose one with --output'):
-        from_onnx(model)
+    assert body(from_onnx(model, output="a,x")) == "fork: input 4; tanh; output a; from fork; output x"
     with pytest.raises(Error, match='no node gives "b"'):
         from_onnx(model, output="b")
 

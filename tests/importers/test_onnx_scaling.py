@@ -149,7 +149,8 @@ def filled(value):
 
 
 def test_an_export_carries_the_whole_schema_and_an_old_one_keeps_its_version():
-    result, schema = from_onnx(classifier("unit")), filled(Schema("classes"))
+    result, schema = from_onnx(classifier("unit")), replace(filled(Schema("classes")), named=())
+    schema = replace(schema, named=(("a", schema),))
     model = onnx_model(result.definition, result.tensors, schema)
     assert from_onnx(model).schema == schema
     assert schema.version == VERSION

@@ -1,7 +1,8 @@
 """Builds a model's ONNX graph from its layers."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 
 import onnx
@@ -14,6 +15,7 @@ from convgen.exporters.onnx.rules import rule_for
 from convgen.exporters.onnx.writer import Nodes, Writer
 from convgen.graph.network import Array
 from convgen.language import Definition
+from convgen.language.settings import main_shape
 from convgen.layers.ensembling import mirrorings
 from convgen.util.checksums import BLANK_CHECKSUM
 
@@ -29,40 +31,49 @@ def _graph(definition: Definition, tensors: Mapping[str, Array]) -> Nodes:
         for name, layer in layers.items()
     }
 
-    def write(last: str, given: Mapping[str, str], source: str = "input") -> dict[str, str]:
-        """Adds the layers that lead to `last` from those that are `given`, and gives each one's output."""
-        needed, values = {last}, dict(given)
+    def write(lasts: Iterable[str], given: Mapping[str, str], sources: Mapping[str, str]) -> dict[str, str]:
+        """Adds the layers that lead to `lasts` from those that are `given`, and gives each one's output."""
+        needed, values = {*lasts}, dict(given)
         for name in reversed(layers):
             needed.update(layers[name].inputs if name in needed and name not in given else ())
         for name, layer in layers.items():
             if name in needed and name not in given:
-                inputs = [values[each] for each in layer.inputs] or [source]
+                inputs = [values[each] for each in layer.inputs] or [sources.get(name, name)]
                 values[name] = rule_for(layer.kind)(writers[name], *inputs, **layer.arguments)
         return values
 
-    averaged = {}
-    if flips := mirrorings(definition.settings.tta, definition.input_shape):
-        node = writers[scores := definition.scores_layer]
+    def flipped(layer: str, x: str, axes: Sequence[int]) -> str:
+        return writers[layer]("Slice", x, *([each] * len(axes) for each in (-1, -(2**62))), axes, [-1] * len(axes))
 
-        def flipped(x: str, axes: Sequence[int]) -> str:
-            return node("Slice", x, *([each] * len(axes) for each in (-1, -(2**62))), axes, [-1] * len(axes))
+    averaged, shape = {}, main_shape(definition.input_shapes.values())
+    if flips := mirrorings(definition.settings.tta, shape):
+        scores = [definition.of(name).scores_layer for name in definition.outputs]
+        images = [layer.name for layer in definition.inputs.values() if len(layer.shape) == len(shape)]
+        views = {
+            axes: write(scores, {}, {name: flipped(name, name, axes) for name in images if axes})
+            for axes in ((), *flips)
+        }
+        for name in scores:
+            each = (
+                flipped(name, view[name], axes) if axes and writers[name].rank else view[name]
+                for axes, view in views.items()
+            )
+            averaged[name] = writers[name]("Mean", *each)
+    values = write(map(str, definition.outputs.values()), averaged, {})
+    ends = {name or "output": values[output.name] for name, output in definition.outputs.items()}
+    reads = Counter([*ends.values(), *(each for node in graph.nodes for each in node.input)])
+    producers = {node.output[0]: node for node in graph.nodes}
+    for name, value in ends.items():
+        if value in producers and reads[value] == 1:
+            producers[value].output[0] = name
+        else:
+            graph.nodes.append(helper.make_node("Identity", [value], [name], f"{name}/Identity"))
+    return _without_unused(graph, ends)
 
-        views = [write(scores, {})[scores]]
-        for axes in flips:
-            view = write(scores, {}, flipped("input", axes))[scores]
-            views.append(flipped(view, axes) if node.rank else view)
-        averaged[scores] = node("Mean", *views)
-    values = write(definition.output.name, averaged)
-    if graph.nodes and graph.nodes[-1].output[0] == values[definition.output.name]:
-        graph.nodes[-1].output[0] = "output"
-    else:
-        graph.nodes.append(helper.make_node("Identity", [values[definition.output.name]], ["output"], "Identity"))
-    return _without_unused(graph)
 
-
-def _without_unused(graph: Nodes) -> Nodes:
+def _without_unused(graph: Nodes, outputs: Iterable[str]) -> Nodes:
     """Such as the input's scaling, where only a `melspectrogram` follows."""
-    needed = {"output"}
+    needed = {*outputs}
     for node in reversed(graph.nodes):
         needed.update(node.input if node.output[0] in needed else ())
     graph.nodes = [node for node in graph.nodes if node.output[0] in needed]
@@ -70,15 +81,20 @@ def _without_unused(graph: Nodes) -> Nodes:
     return graph
 
 
+def _described(name: str, shape: tuple[int, ...], is_wide: bool = False) -> onnx.ValueInfoProto:
+    kind = onnx.TensorProto.DOUBLE if is_wide else onnx.TensorProto.FLOAT
+    return helper.make_tensor_value_info(name, kind, ["batch", *shape])
+
+
 def onnx_model(definition: Definition, tensors: Mapping[str, Array], schema: Schema) -> onnx.ModelProto:
     graph = _graph(definition, tensors)
     if (size := sum(values.nbytes for values in graph.initializers.values())) > onnx.checker.MAXIMUM_PROTOBUF * 0.99:
         raise Error(f"the weights take {size:,} bytes, and an ONNX file holds 2 GB at most")
-    first = helper.make_tensor_value_info("input", graph.input_type, ["batch", *definition.input_shape])
-    last = helper.make_tensor_value_info("output", onnx.TensorProto.FLOAT, ["batch", *definition.output_shape])
-    boxes = [add_boxes(graph, definition)] if definition.detector else []
+    inputs = [_described(each.name, each.shape, each.name in graph.wide_inputs) for each in definition.inputs.values()]
+    outputs = [_described(name or "output", shape) for name, shape in definition.output_shapes.items()]
+    outputs += [add_boxes(graph, definition)] if definition.detector else []
     model = helper.make_model_gen_version(
-        helper.make_graph(graph.nodes, definition.name, [first], [last, *boxes]),
+        helper.make_graph(graph.nodes, definition.name, inputs, outputs),
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="convgen",
         producer_version=version("convgen"),

@@ -29,7 +29,7 @@ def _input(node: Writer, x: str, **_: Any) -> str:
     if mean.any():
         x = node("Sub", x, node.per_channel("mean", np.float64 if is_wide else np.float32))
     if is_wide:
-        node.graph.input_type = onnx.TensorProto.DOUBLE
+        node.graph.wide_inputs.add(node.layer.name)
         x = node("Cast", x, to=onnx.TensorProto.FLOAT)
     x = node("Div", x, node.per_channel("std")) if (std != 1).any() else x
     node.graph.unscaled[x] = raw

@@ -19,7 +19,7 @@ class Nodes:
     tensors: Mapping[str, Array]
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     initializers: dict[str, Array] = field(default_factory=dict)
-    input_type: int = onnx.TensorProto.FLOAT
+    wide_inputs: set[str] = field(default_factory=set)  # the layers that take float64
     unscaled: dict[str, str] = field(default_factory=dict)  # for the output of an `input` layer, what it reads
 
 

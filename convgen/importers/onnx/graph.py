@@ -1,4 +1,4 @@
-"""Opens an ONNX file, and finds its input, its output and the nodes between them."""
+"""Opens an ONNX file, and finds its inputs, its outputs and the nodes between them."""
 
 import os
 from collections import Counter
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
@@ -20,18 +21,26 @@ from convgen.language.source import printable, shortened
 from convgen.layers.arguments import MAX_SPATIAL_AXES, format_shape
 
 
+class GraphInput(NamedTuple):
+    shape: Shape  # with the batch
+    element_type: int
+
+
 @dataclass(frozen=True)
 class Graph:
-    nodes: Sequence[onnx.NodeProto]  # the output's ancestors, in topological order
+    nodes: Sequence[onnx.NodeProto]  # the outputs' ancestors, in topological order
     opset: int
     constants: dict[str, Array]
     consumers: Counter[str]  # how many nodes read each tensor
-    input: str
-    output: str
-    shape: Shape  # of the input, with the batch
+    inputs: dict[str, GraphInput]
+    outputs: tuple[str, ...]
     batch: int
     has_dynamic_batch: bool  # then `batch` is 2, which exposes any node that mixes samples
-    element_type: int
+
+    @property
+    def main_input(self) -> GraphInput:
+        """The first with the most axes."""
+        return max(self.inputs.values(), key=lambda each: len(each.shape))
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -78,8 +87,8 @@ def _load_external_data(tensor: onnx.TensorProto, path: Path) -> None:
 def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | None = None) -> Graph:
     """`shape` is that of one sample, in the file's order of axes."""
     opset, graph = _opset(model), _inlined(model)
-    output = _output(graph, output)
-    used, nodes = Counter([output]), []
+    outputs = _outputs(graph, output)
+    used, nodes = Counter(outputs), []
     for node in reversed(sorted_nodes(graph)):
         if any(name in used for name in node.output if name):
             nodes.append(node)
@@ -87,26 +96,36 @@ def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | N
     with reported_as("its weights are damaged", ValueError, TypeError, KeyError):
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer if tensor.name in used}
     inputs = [each for each in graph.input if each.name in used and each.name not in constants]
-    if len(inputs) != 1:
-        names = [each.name for each in inputs]
-        lost = ". Keras has left out a Normalization layer's statistics: use Rescaling in its place"
-        hint = lost * any(str(name).endswith(("/Sub/y:0", "/Sqrt/x:0")) for name in names)
-        raise Error(f"a model has one input, and this graph has {_quoted(names) or 'none'}{hint}")
-    tensor = inputs[0].type.tensor_type
+    if not inputs:
+        raise Error("its output depends on no input")
+    if lost := [each.name for each in inputs if str(each.name).endswith(("/Sub/y:0", "/Sqrt/x:0"))]:
+        raise Error(
+            f"Keras has left out a Normalization layer's statistics, {_quoted(lost)}: use Rescaling in its place"
+        )
+    are_open = [not all(axis.dim_value > 0 for axis in each.type.tensor_type.shape.dim[1:]) for each in inputs]
+    shapes = [shape if is_open or not any(are_open) else None for is_open in are_open]
+    found = {each.name: _input(each.type.tensor_type, own) for each, own in zip(inputs, shapes, strict=True)}
+    if len(batches := {batch for _, batch in found.values()}) > 1:
+        raise Error(f"its inputs {_quoted([*found])} must all have the batch as their first axis, but those differ")
+    (batch,), sources = batches, {name: source for name, (source, _) in found.items()}
+    return Graph(nodes[::-1], opset, constants, used, sources, outputs, batch or 2, not batch)
+
+
+def _input(tensor: onnx.TypeProto.Tensor, shape: Shape | None) -> tuple[GraphInput, int]:
+    """With its batch, which is 0 if it is dynamic."""
     if any(axis.HasField("dim_value") and not axis.dim_value for axis in tensor.shape.dim):
         raise Error("its input is empty")
     sizes = [max(axis.dim_value, 0) for axis in tensor.shape.dim] or [0] * (1 + len(shape or ()))
     if len(sizes) == 1 and sizes[0]:  # a single sample
         batch, full = 1, _sample_shape(sizes, shape)
     else:
-        batch = sizes[0] or 2
-        full = (batch, *_sample_shape(sizes[1:], shape))
+        batch = sizes[0]
+        full = (batch or 2, *_sample_shape(sizes[1:], shape))
     try:
         check_size(full)
     except Unsupported as error:
         raise Error(f"its input of {error.reason}") from None
-    name, is_dynamic = inputs[0].name, not sizes[0]
-    return Graph(nodes[::-1], opset, constants, used, name, output, full, batch, is_dynamic, tensor.elem_type)
+    return GraphInput(full, tensor.elem_type), batch
 
 
 def _opset(model: onnx.ModelProto) -> int:
@@ -155,14 +174,14 @@ def _quoted(names: Sequence[str]) -> str:
     return ", ".join(f'"{printable(shortened(str(name)))}"' for name in names[:8]) + ", ..." * (len(names) > 8)
 
 
-def _output(graph: onnx.GraphProto, chosen: str | None) -> str:
+def _outputs(graph: onnx.GraphProto, chosen: str | None) -> tuple[str, ...]:
+    """`chosen` is a name, or several with commas between."""
     outputs = [each.name for each in graph.output]
-    if chosen is None and len(outputs) > 1:
-        raise Error(f"a model has one output, and this graph has {_quoted(outputs)}. Choose one with --output")
-    given = {*(name for node in graph.node for name in node.output), *(each.name for each in graph.input)}
-    if (name := outputs[0] if chosen is None else chosen) not in given - {""}:
-        raise Error(f"no node gives {_quoted([name])}. The graph's outputs are {_quoted(outputs)}")
-    return name
+    given = {*(name for node in graph.node for name in node.output), *(each.name for each in graph.input)} - {""}
+    names = outputs if chosen is None else [chosen] if chosen in given else chosen.split(",")
+    if missing := [name for name in names if name not in given]:
+        raise Error(f"no node gives {_quoted(missing)}. The graph's outputs are {_quoted(outputs)}")
+    return tuple(dict.fromkeys(names))
 
 
 def _sample_shape(sizes: Sequence[int], given: Shape | None) -> Shape:

@@ -12,6 +12,7 @@ import onnx
 
 from convgen.data.schema import Schema
 from convgen.errors import Error
+from convgen.graph.named import SOLE
 from convgen.graph.network import Array
 from convgen.importers.folding import folded
 from convgen.importers.layer_specs import LayerSpec, Shape, Unsupported
@@ -27,8 +28,9 @@ from convgen.importers.rounding import FROM_LITERT, rounding_of, without_rounds
 from convgen.importers.tying import with_ties
 from convgen.importers.views import CHANNELS_FIRST, CHANNELS_LAST
 from convgen.language import Definition, parse_model
+from convgen.language.settings import main_shape
 from convgen.language.source import printable
-from convgen.layers.arguments import format_shape
+from convgen.layers.arguments import format_shape, format_shapes
 from convgen.quantization.lowering import lower
 from convgen.quantization.rounding import Rounding
 from convgen.report.summary import is_weight
@@ -59,11 +61,21 @@ class Imported:
 
     @property
     def scaling(self) -> InputScaling:
-        return InputScaling(*(self.tensors[name].astype(float) for name in ("input.mean", "input.std")))
+        """That of the first of `main_inputs`."""
+        return self.scaling_of(self.main_inputs[0])
+
+    def scaling_of(self, name: str) -> InputScaling:
+        return InputScaling(*(self.tensors[each.name].astype(float) for each in self.definition.inputs[name].variables))
+
+    @property
+    def main_inputs(self) -> list[str]:
+        """The images, or whatever has the most axes. The options on scaling are for these."""
+        shapes = self.definition.input_shapes
+        return [name for name, shape in shapes.items() if len(shape) == len(main_shape(shapes.values()))]
 
     def write(self, folder: Path) -> None:
         definition = self.definition
-        settings = {"normalize": "none"} if self.scaling.is_identity else {}
+        settings = {"normalize": "none"} if all(self.scaling_of(name).is_identity for name in definition.inputs) else {}
         settings = settings if self.is_scaling_known else {"normalize": "auto"}
         provenance = Provenance(definition.name, definition.text, {}, settings, self.schema)
         write_weights(
@@ -83,7 +95,8 @@ class Imported:
 
     def description(self, folder: Path) -> Iterator[str]:
         definition, scaling, white = self.definition, self.scaling, self.schema.image.white
-        shapes = f"{format_shape(definition.input_shape)} to {format_shape(definition.output_shape)}"
+        shapes = " to ".join(map(format_shapes, (definition.input_shapes, definition.output_shapes)))
+        shape = definition.input_shapes[self.main_inputs[0]]
         weights = sum(values.size for name, values in self.tensors.items() if is_weight(name))
         kind = "int8 weights" if self.rounding else "weights"
         yield f"Wrote {folder}: {len(definition.layers)} layers with {weights:,} {kind}, from {shapes}"
@@ -91,10 +104,10 @@ class Imported:
         for end, is_last in (("input", self.input_is_channels_last), ("output", self.output_is_channels_last)):
             if is_last:
                 yield f"The file's {end} has its channels last. In arrays for convgen they come first"
-        if is_image(definition.input_shape) and white:
-            pixels = f"{'RGB' if definition.input_shape[0] == 3 else 'grey'} pixels from 0 to {white:g}"
+        if is_image(shape) and white:
+            pixels = f"{'RGB' if shape[0] == 3 else 'grey'} pixels from 0 to {white:g}"
             yield f"It takes {pixels}" + f", and scales them by {scaling}" * (not scaling.is_identity)
-        elif is_image(definition.input_shape) and not self.is_scaling_known:
+        elif is_image(shape) and not self.is_scaling_known:
             yield "The file does not say how pixels were scaled. To predict from image files, import it with"
             yield '--normalize imagenet, --normalize "std=255" (for 0 to 1) or --normalize none (for 0 to 255)'
 
@@ -116,16 +129,18 @@ def imported(
         metadata = Metadata.of(model)
         is_bgr = metadata.is_bgr if is_bgr is None else is_bgr
         graph = graph_of(with_real_numbers(model), shape, output)
-        if prod(graph.shape) >= _SHAPE_CHECK_FROM:
+        if prod(graph.main_input.shape) >= _SHAPE_CHECK_FROM:
             check_shapes(graph)
         translator, layers = _translate(graph, channels_last, is_bgr)
-        if is_bgr and layers[0].channels != 3:
-            raise Error(f"BGR has three channels, and its input is {format_shape(layers[0].shape)}")
+        shapes = [each.shape for each in layers if each.kind == "input"]
+        if is_bgr and (odd := [each for each in shapes if len(each) == len(main_shape(shapes)) and each[0] != 3]):
+            raise Error(f"BGR has three channels, and its input is {format_shape(odd[0])}")
         layers, points = without_rounds(layers, as_floats=as_floats)
         layers = with_relative_sizes(layers if points else _tied(layers))
         text = _model_text(translator, layers, graph, path)
         definition = parse_model(text, Path(f"{path.stem}.net"))
-        schema = _schema(metadata.schema, translator, definition, graph.output != model.graph.output[0].name)
+        is_truncated = graph.outputs != tuple(each.name for each in model.graph.output)
+        schema = _schema(metadata.schema, translator, definition, is_truncated)
     except Unsupported as error:
         reason = _format_problems({error.node: error.reason}) if error.node else error.reason
         raise Error(f"cannot import {path}: {reason}") from None
@@ -133,33 +148,39 @@ def imported(
         raise Error(f"cannot import {path}: {error}") from error
     except RecursionError:
         raise Error(f"cannot import {path}: its nodes are nested or chained too deeply") from None
-    precision = np.float64 if graph.element_type == onnx.TensorProto.DOUBLE else np.float32
+    precision = np.float64 if graph.main_input.element_type == onnx.TensorProto.DOUBLE else np.float32
     tensors = named_weights(definition, layers, precision)
     if broken := [name for name, values in tensors.items() if not np.isfinite(values).all()]:
         raise Error(f"cannot import {path}: the weights that would be {broken[0]} hold NaN or infinity")
-    input_is_last, output_is_last = translator.input_axis == CHANNELS_LAST, translator.output_axis == CHANNELS_LAST
+    input_is_last, output_is_last = translator.input_axis == CHANNELS_LAST, bool(translator.last_outputs)
     result = Imported(definition, tensors, schema, input_is_last, output_is_last, is_bgr)
     if points:
         rounding = rounding_of(definition, tensors, points, model.producer_name == FROM_LITERT)
         result = replace(result, rounding=rounding)
         try:
-            lower(definition, tensors, rounding, {"output": definition.output.tensor})
+            lower(definition, tensors, rounding, definition.output_tensors)
         except Error as error:
             options = {"shape": shape, "output": output, "channels_last": channels_last, "is_bgr": is_bgr}
             result = imported(model, path, **options, normalize=normalize, white=white, as_floats=True)  # type: ignore[arg-type]
             return replace(result, remark=f"It is a float model, as not all of the file computes in int8: {error}")
-    white = white or (255 if graph.element_type == onnx.TensorProto.UINT8 else None)
-    return _with_scaling(result, metadata, normalize, white)
+    white = white or (255 if graph.main_input.element_type == onnx.TensorProto.UINT8 else None)
+    scaled = [_with_scaling(result, name, metadata, normalize, white) for name in result.main_inputs]
+    tensors |= {
+        v.name: each.tensors[v.name]
+        for name, each in zip(result.main_inputs, scaled, strict=True)
+        for v in definition.inputs[name].variables
+    }
+    return replace(scaled[0], tensors=tensors)
 
 
 def _translate(graph: Graph, channels_last: bool | None, is_bgr: bool) -> tuple[Translator, list[LayerSpec]]:
     """A file does not say which axis has the channels, so both are tried. The right one needs the fewest layers."""
-    sample = graph.shape[1:]
+    sample = graph.main_input.shape[1:]
     if len(sample) < 2 or channels_last is not None:
         axes = [CHANNELS_LAST if channels_last and len(sample) > 1 else CHANNELS_FIRST]
     else:
         axes = [CHANNELS_FIRST, CHANNELS_LAST][:: -1 if len(sample) == 3 and sample[2] <= 4 < sample[0] else 1]
-        axes = axes[: 1 if graph.shape[axes[1]] > _MAX_LIKELY_CHANNELS else 2]
+        axes = axes[: 1 if graph.main_input.shape[axes[1]] > _MAX_LIKELY_CHANNELS else 2]
     attempts = []
     for axis in axes:
         with bar("importing", len(graph.nodes), " nodes") as progress:
@@ -213,32 +234,43 @@ def _format_problems(problems: dict[str, str]) -> str:
 def _model_text(translator: Translator, layers: list[LayerSpec], graph: Graph, path: Path) -> str:
     comments = [f"Imported from {printable(path.name)}."]
     if translator.input_axis == CHANNELS_LAST:
-        comments.append(f"In that file a sample is {format_shape(graph.shape[1:])}, and here its channels come first.")
-    if translator.output_axis == CHANNELS_LAST:
+        comments.append(
+            f"In that file a sample is {format_shape(graph.main_input.shape[1:])}, and here its channels come first."
+        )
+    if translator.last_outputs:
         comments.append("In that file the output has its channels last, and here they come first.")
-    settings = [f'weights "{WEIGHTS}"', *["precision float64"] * (graph.element_type == onnx.TensorProto.DOUBLE)]
+    settings = [
+        f'weights "{WEIGHTS}"',
+        *["precision float64"] * (graph.main_input.element_type == onnx.TensorProto.DOUBLE),
+    ]
     return model_text(layers, comments, settings)
 
 
 def _schema(stored: Schema, translator: Translator, definition: Definition, is_truncated: bool) -> Schema:
     if is_truncated:  # keeps what the schema says of the input
         stored = replace(stored, kind=None, class_names=(), palette=(), pixel_range=Schema.pixel_range)
+        stored = replace(
+            stored, named=tuple(each for each in stored.named if each[0] in (*definition.inputs, *definition.outputs))
+        )
     elif stored.kind is None and not _names_fit(stored.class_names, definition):
         stored = replace(stored, class_names=())
     return replace(stored, channel_axis="last") if translator.input_axis == CHANNELS_LAST else stored
 
 
 def _names_fit(names: Sequence[str], definition: Definition) -> bool:
-    outputs = definition.output_shape[0]
+    outputs = definition.output_shape[0] if SOLE in definition.outputs else None
     return len(names) == outputs or (outputs, len(names)) == (1, 2)
 
 
-def _with_scaling(result: Imported, metadata: Metadata, normalize: str | None, white: float | None) -> Imported:
+def _with_scaling(
+    result: Imported, name: str, metadata: Metadata, normalize: str | None, white: float | None
+) -> Imported:
     """Unless a scaling is stated, by the user or by the metadata, the model takes the arrays that the graph takes."""
-    scaling = own = result.scaling
-    shape = result.definition.input_shape
+    scaling = own = result.scaling_of(name)
+    definition = result.definition.of(name)
+    shape = definition.input_shape
     if normalize is not None:
-        outer, white = stated_scaling(normalize, result.definition, white, is_bgr=result.is_bgr)
+        outer, white = stated_scaling(normalize, definition, white, is_bgr=result.is_bgr)
         scaling = composed(outer, own, shape, white or 255)
     elif metadata.scaling and own.white != 255:
         white = white or 255
@@ -248,5 +280,5 @@ def _with_scaling(result: Imported, metadata: Metadata, normalize: str | None, w
         white = scaling.white or (255 if normalize is not None and is_image(shape) and scaling.is_identity else None)
     schema = replace(result.schema, image=replace(result.schema.image, white=white)) if white else result.schema
     is_known = bool(is_complete or schema.image.white or normalize is not None)
-    tensors = result.tensors | scaling.tensors(result.tensors["input.std"].dtype)
+    tensors = result.tensors | scaling.tensors(definition.input.name, result.tensors[definition.input_std.name].dtype)
     return replace(result, tensors=tensors, schema=schema, is_scaling_known=is_known)

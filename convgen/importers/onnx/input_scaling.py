@@ -61,14 +61,14 @@ class InputScaling:
         """Equal within 1% of std, as published values are rounded."""
         return bool((np.maximum(abs(self.mean - other.mean), abs(self.std - other.std)) <= 0.01 * self.std).all())
 
-    def tensors(self, precision: DTypeLike) -> dict[str, Array]:
+    def tensors(self, layer: str, precision: DTypeLike) -> dict[str, Array]:
         """A mean that `precision` would round stays in float64."""
         with np.errstate(over="ignore"):
             mean, std = self.mean.astype(precision), self.std.astype(precision)
         if not np.isfinite([mean, std]).all() or not std.all():
             raise Error(f"that scaling is past what {std.dtype} holds")
         is_rounded = (abs(mean - self.mean) > _MAX_ROUNDING * abs(std)).any()
-        return {"input.mean": self.mean.copy() if is_rounded else mean, "input.std": std}
+        return {f"{layer}.mean": self.mean.copy() if is_rounded else mean, f"{layer}.std": std}
 
     def __str__(self) -> str:
         def listed(values: Array) -> str:

@@ -21,7 +21,7 @@ def check_shapes(graph: Graph) -> None:
     """Raises `Unsupported`. Nodes whose shapes cannot be inferred are left to the translator."""
     values, constants = dict(graph.constants), {"", *graph.constants}
     with suppress(*MALFORMED):
-        values[graph.input] = _dummy(graph.shape, graph.element_type)
+        values |= {name: _dummy(*each) for name, each in graph.inputs.items()}
     for proto in graph.nodes:
         is_opaque = proto.domain or proto.op_type in (*NEVER_FOLDED, "If") or _has_unreliable_inference(proto)
         if is_opaque or any(name not in values for name in proto.input if name):
@@ -37,7 +37,7 @@ def check_shapes(graph: Graph) -> None:
                 values |= _results(proto, graph, inputs)
         except Unsupported as error:
             raise Unsupported(error.reason, describe_node(proto)) from None
-    if graph.batch > 1 and graph.output in values and values[graph.output].shape[:1] != (graph.batch,):
+    if graph.batch > 1 and any(name in values and values[name].shape[:1] != (graph.batch,) for name in graph.outputs):
         raise Unsupported("it does not keep the batch as the first axis", "the output")
 
 

@@ -11,12 +11,13 @@ from onnx import numpy_helper
 
 from convgen.graph.network import Array
 from convgen.importers.layer_specs import MAX_ELEMENTS, LayerSpec, Shape, Unsupported, check_size
+from convgen.importers.names import with_outputs
 from convgen.importers.onnx.formulas import Data, Operand, Term
 from convgen.importers.onnx.graph import Graph, sorted_nodes
 from convgen.importers.onnx.nodes import MALFORMED, NEVER_FOLDED, Node, evaluated, inferred_shapes
 from convgen.importers.onnx.operators import LAYOUT_OPERATORS, RULES
 from convgen.importers.onnx.patterns import layers_for
-from convgen.importers.views import CHANNELS_FIRST, View
+from convgen.importers.views import CHANNELS_LAST, View
 from convgen.language.source import printable, shortened
 from convgen.layers.arguments import MAX_SPATIAL_AXES
 
@@ -37,24 +38,28 @@ class Translator:
 
     def __init__(self, graph: Graph, channel_axis: int, progress: Callable[[], object], is_bgr: bool = False) -> None:
         self.problems: dict[str, str] = {}  # the reason for each node
-        self.input_axis = self.output_axis = channel_axis
-        self.output: LayerSpec | None = None
+        self.input_axis = channel_axis
+        self.last_outputs: list[str] = []  # those that have their channels last
+        self.output: LayerSpec | None = None  # see `with_outputs`
         self._graph = graph
         self._values: dict[str, Operand | None] = dict(graph.constants)
         self._constants = {"", *graph.constants}  # includes the outputs of unsupported constant nodes
-        self._integers = {graph.input} if graph.element_type not in _FLOATS else set()
+        self._integers = {name for name, each in graph.inputs.items() if each.element_type not in _FLOATS}
         self._at_double_batch: dict[str, Array] = {}  # exposes constants that depend on a dynamic batch
         self._rearranged = {
             proto.output[0]: proto.input[0]
             for proto in graph.nodes
             if proto.op_type in ("Transpose", "Cast") and proto.input and proto.output
         }
-        source = self._placeholder(graph.shape, "input")
-        self._values[graph.input] = source.moved(partial(np.flip, axis=channel_axis)) if is_bgr else source
+        for name, (shape, _) in graph.inputs.items():
+            source = self._placeholder(shape, "input")
+            source.layer.arguments["name"], is_flipped = name, is_bgr and len(shape) == len(graph.main_input.shape)
+            self._values[name] = source.moved(partial(np.flip, axis=channel_axis)) if is_flipped else source
         for proto in graph.nodes:
             self._run([proto])
             progress()
-        self._finish(self._values.get(graph.output))
+        ends = [(name, end) for name in graph.outputs if (end := self._finish(name))]
+        self.output = with_outputs(ends) if len(ends) == len(graph.outputs) else None
 
     def _placeholder(self, shape: Shape, kind: str = "unsupported") -> View:
         batch = self._graph.batch
@@ -63,7 +68,8 @@ class Translator:
         own = np.moveaxis(np.broadcast_to(0, shape), self.input_axis, 1).shape[1:]
         return View.of(_source(kind, own), batch).with_axis(1, self.input_axis)
 
-    def _finish(self, result: Operand | None) -> None:
+    def _finish(self, name: str) -> LayerSpec | None:
+        result = self._values.get(name)
         try:
             if isinstance(result, np.ndarray):
                 raise Unsupported("it does not depend on the input")
@@ -73,14 +79,14 @@ class Translator:
                     view = view.reshaped((1, *view.shape) if view.batch == 1 else (-1, 1))  # a squeezed batch
                 if not view.layer.shape[1:] and view.index.size == view.batch * max(view.shape[1:], default=1):
                     view = view.reshaped((view.shape[0], -1))  # 1000x1x1 scores are flat
-                self.output_axis = view.channel_axis(self.input_axis)
-                self.output = view.with_axis(self.output_axis, 1).to_layer()
-                if view.index.ndim == 2:
-                    self.output_axis = CHANNELS_FIRST
+                axis = view.channel_axis(self.input_axis)
+                self.last_outputs += [name] * (axis == CHANNELS_LAST and view.index.ndim != 2)
+                return view.with_axis(axis, 1).to_layer()
         except Unsupported as error:
-            self._report(error, "the output")
+            self._report(error, "the output" + f' "{printable(shortened(name))}"' * (len(self._graph.outputs) > 1))
         except _UnknownShape:
             pass
+        return None
 
     def _report(self, error: Unsupported, node: str) -> None:
         self.problems.setdefault(error.node or node, printable(shortened(error.reason, 200)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ from torch.fx import GraphModule, Interpreter, Node
 from convgen.errors import Error
 from convgen.graph.network import Array
 from convgen.importers.layer_specs import LayerSpec, Unsupported
+from convgen.importers.names import with_outputs
 from convgen.importers.printer import model_text
 from convgen.importers.relative_sizes import with_relative_sizes
 from convgen.importers.torch.parameters import Parameters, fixed_statistics
 from convgen.importers.torch.specialization import Specialization, name_of, specialize
 from convgen.importers.torch.translator import Translator
+
+_MUST_GIVE = "it must give tensors that it computes from its inputs, and keep no other"
 
 
 def imported(module: object, example: Any) -> tuple[str, list[LayerSpec]]:
@@ -23,24 +27,44 @@ def imported(module: object, example: Any) -> tuple[str, list[LayerSpec]]:
     if not isinstance(module, torch.nn.Module):
         raise Error(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
     name, tensors = type(module).__name__, [*module.parameters(), *module.buffers()]
-    if not isinstance(example, torch.Tensor | np.ndarray) or example.ndim < 2 or 0 in example.shape:
-        raise Error("the example must be one tensor or array that the module takes, with the batch as its first axis")
+    examples = _named_examples(module, example)
     if device := next((each.device for each in tensors if not each.is_cpu), None):
         raise Error(f"{name} has tensors on {device}. Move it with module.cpu()")
     dtype = next((each.dtype for each in tensors if each.is_floating_point()), torch.get_default_dtype())
-    example = torch.as_tensor(example).detach().to("cpu", dtype, copy=True)
+    examples = {key: torch.as_tensor(each).detach().to("cpu", dtype, copy=True) for key, each in examples.items()}
     fixed, names = fixed_statistics(module), {id(each): name for name, each in module.named_parameters()}
     try:
         with _evaluating(module):
-            captured, inputs = _captured(module, example)
+            captured, inputs, places = _captured(module, examples, by_keyword=isinstance(example, Mapping))
             graph = specialize(captured, inputs)
             given = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
-            layers = with_relative_sizes(_translated(graph, given, example, Parameters(given, fixed, names)))
+            layers = with_relative_sizes(_translated(graph, given, examples, places, Parameters(given, fixed, names)))
     except Unsupported as error:
         raise Error(f"cannot convert {name}: {error.reason}") from None
     return model_text(
         layers, [f"Converted from the PyTorch module {name}."], ["precision float64"] * (dtype == torch.float64)
     ), layers
+
+
+def _named_examples(module: torch.nn.Module, example: Any) -> dict[str, Any]:
+    """By the names of `forward`'s parameters."""
+    if isinstance(example, Mapping):
+        examples = dict(example)
+    else:
+        given = example if isinstance(example, tuple | list) else [example]
+        own = (each for each in signature(module.forward).parameters.values() if each.kind is not each.VAR_POSITIONAL)
+        names = [*(each.name for each in own), *(f"input{number}" for number in range(len(given)))]
+        examples = dict(zip(names, given, strict=False))
+    are_batches = (
+        isinstance(each, torch.Tensor | np.ndarray) and each.ndim > 1 and 0 not in each.shape
+        for each in examples.values()
+    )
+    if not examples or not all(are_batches):
+        raise Error(
+            "the example must be one tensor or array that the module takes, with the batch as its first axis, "
+            "or a tuple or dict of such"
+        )
+    return examples
 
 
 @contextmanager
@@ -55,40 +79,70 @@ def _evaluating(module: torch.nn.Module) -> Iterator[None]:
             each.training = was_training
 
 
-def _captured(module: torch.nn.Module, example: torch.Tensor) -> tuple[GraphModule, Sequence[Any]]:
+def _captured(
+    module: torch.nn.Module, examples: Mapping[str, torch.Tensor], *, by_keyword: bool
+) -> tuple[GraphModule, Sequence[Any], list[tuple[str, int]]]:
+    """The graph, its arguments, and for each of the module's outputs its name and its place among the graph's."""
     calls = []
 
     def backend(graph: GraphModule, _: object) -> Any:
         def run(*inputs: Any) -> Any:
-            calls.append((graph, inputs))
-            return graph(*(each.clone() if each is example else each for each in inputs))
+            results = graph(*(each.clone() if _name_of_example(each, examples) else each for each in inputs))
+            calls.append((graph, inputs, results))
+            return results
 
         return run
 
-    def forward(x: torch.Tensor) -> Any:
-        return module(x)
+    def forward(*arguments: torch.Tensor, **keywords: torch.Tensor) -> Any:
+        return module(*arguments, **keywords)
 
     try:
-        output = torch.compile(forward, backend=backend, fullgraph=True, dynamic=False)(example)
+        compiled = torch.compile(forward, backend=backend, fullgraph=True, dynamic=False)
+        output = compiled(**examples) if by_keyword else compiled(*examples.values())
     except torch._dynamo.exc.TorchDynamoException as error:
         raise Unsupported(f"PyTorch cannot trace it as one graph: {str(error).strip().splitlines()[0]}") from error
     finally:
         # Or each module would count against the limit on recompiling.
         torch._dynamo.reset_code(forward.__code__)  # type: ignore[attr-defined]
-    if not isinstance(output, torch.Tensor):
-        raise Unsupported(f"it gives a {type(output).__name__}. Wrap it in a module that gives one tensor")
     if not calls:
         raise Unsupported("it has no layers")
-    return calls[0]
+    (graph, inputs, results), outputs = calls[0], dict(_named_outputs(output, ""))
+    places = [(name, at) for name, each in outputs.items() for at, result in enumerate(results) if result is each]
+    if len(places) != len(outputs) or len({at for _, at in places}) != len(results):
+        raise Unsupported(_MUST_GIVE)
+    return graph, inputs, places
+
+
+def _name_of_example(value: object, examples: Mapping[str, torch.Tensor]) -> str | None:
+    return next((name for name, each in examples.items() if each is value), None)
+
+
+def _named_outputs(output: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """By their keys or fields, or else as `output0`, `output1`."""
+    if isinstance(output, torch.Tensor):
+        yield name, output
+    elif isinstance(output, Mapping) or hasattr(output, "_asdict"):
+        for key, each in (output if isinstance(output, Mapping) else output._asdict()).items():
+            yield from _named_outputs(each, f"{name}_{key}" if name else str(key))
+    elif isinstance(output, tuple | list):
+        for number, each in enumerate(output):
+            yield from _named_outputs(each, f"{name}_{number}" if name else f"output{number}")
+    elif output is not None:
+        raise Unsupported(f"it gives a value of type {type(output).__name__}. Wrap it in a module that gives tensors")
 
 
 def _translated(
-    graph: Specialization, given: Mapping[Node, Any], example: torch.Tensor, parameters: Parameters
+    graph: Specialization,
+    given: Mapping[Node, Any],
+    examples: Mapping[str, torch.Tensor],
+    places: Sequence[tuple[str, int]],
+    parameters: Parameters,
 ) -> list[LayerSpec]:
     *nodes, output = graph.graph.nodes
     if lost := next((node for node in nodes if node.op != "placeholder" and node not in graph.info), None):
         raise Unsupported(f"`{name_of(lost)}` cannot be traced")
-    dependent = {node for node, value in given.items() if value is example}
+    sources = {node: name for node, value in given.items() if (name := _name_of_example(value, examples))}
+    dependent = set(sources)
     interpreter = Interpreter(graph.root, garbage_collect_values=False, graph=graph.graph)
     interpreter.env = {node: value.clone() for node, value in given.items() if isinstance(value, torch.Tensor)}
     constants: dict[Node, Array] = {}
@@ -107,9 +161,13 @@ def _translated(
             translator.accept(node, translator.translated(node))
         except Unsupported as error:
             raise Unsupported(f"`{name_of(node)}`{_place(node)}: {error.reason}") from None
-    if len(results := output.all_input_nodes) != 1 or results[0] not in translator.views:
-        raise Unsupported("it must give one tensor that depends on its input, and keep no other")
-    return parameters.layers(translator.views[results[0]].to_layer(), translator.weights)
+    results: Any = output.args[0]
+    if not places or any(results[at] not in translator.views for _, at in places):
+        raise Unsupported(_MUST_GIVE)
+    for node, view in translator.inputs.items():
+        view.layer.arguments["name"] = sources[node]
+    ends = [(name, translator.views[results[at]].to_layer()) for name, at in places]
+    return parameters.layers(with_outputs(ends), translator.weights)
 
 
 def _place(node: Node) -> str:
