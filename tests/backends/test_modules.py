@@ -101,6 +101,14 @@ def test_a_backward_pass_from_an_outside_gradient(target):
     np.testing.assert_array_equal(found["dunused"], np.zeros((3, 3)))
 
 
+def test_a_graph_may_have_any_name(target):
+    tensor = Tensor(per_channel(3), Stored(), Origin("test"), "kept")
+    graphs = {name: Graph({"copied": tensor}) for name in ("main", "int", "load")}
+    engine = pipeline.load(BuildRequest(Module("main", graphs), OPTIONS), target)
+    engine.write(tensor, np.arange(3))
+    assert [engine.run((name,))["copied"].tolist() for name in graphs] == [[[0, 1, 2]]] * 3
+
+
 def test_the_state_holds_every_element_type(target):
     tensors = [Tensor(per_channel(3), Stored(), Origin("test"), dtype.value, dtype) for dtype in DType]
     graphs = {"read_back": Graph({"copied": tensors[0]})}

@@ -7,7 +7,7 @@ from math import prod
 from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.common.templates import render
 from convgen.backends.cpu.emit import source
-from convgen.backends.cpu.emit.calls import Instrument
+from convgen.backends.cpu.emit.calls import Instrument, function_name
 from convgen.backends.cpu.emit.units import Source
 from convgen.backends.cpu.kernels.job import estimated_cycles
 from convgen.backends.cpu.kernels.sharing import useful_threads
@@ -45,7 +45,7 @@ def library_source(
     step_inputs = request.interface.step_inputs
     constants = {"BATCH": plans[0].setup.options.batch, **memory_sizes(request, plans)}
     constants |= {"STEP_INPUTS_AT": step_inputs.start, "STEP_INPUTS": step_inputs.width}
-    programs = [plan.schedule.program.name for plan in plans]
+    programs = [function_name(plan.schedule.program) for plan in plans]
     entry_points = render("backends/cpu/entry_points.c.jinja", constants=constants, programs=programs)
     return source.library(plans, entry_points, instrument)
 

@@ -35,7 +35,7 @@ def test_no_function_has_over_200_lines(model, threads, tmp_path, monkeypatch):
     files = c_files((tmp_path if model == "deep" else MODELS) / f"{model}.net", threads=threads)
     training, inference = (function_lengths(files[f"{model}{suffix}.c"]) for suffix in ("", "_inference"))
     assert max([*training.values(), *inference.values()]) <= 200
-    assert {"gradients", "update"} <= training.keys()
+    assert {"gradients_program", "update_program"} <= training.keys()
     assert model == "deep" or {"forward", "backward"} <= training.keys()
 
 

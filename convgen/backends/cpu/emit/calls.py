@@ -14,6 +14,7 @@ from convgen.backends.cpu.schedule.memory import ScheduledProgram
 from convgen.backends.cpu.schedule.prefetch import PrefetchGroup, prefetch_budget
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop
 from convgen.graph.primitives import storage
+from convgen.graph.programs import Program
 from convgen.graph.tensor import Tensor
 
 Instrument: TypeAlias = Callable[[Job, str], str]  # from a job and its call to the call's text
@@ -27,6 +28,11 @@ _WHOLE_BATCH: Arguments = {
     "samples": statement("batch->count", "batch"),
     "share": statement("WHOLE"),
 }
+
+
+def function_name(program: Program) -> str:
+    """A graph's own name could be `main`, a keyword, or a function of the support code."""
+    return f"{program.name}_program"
 
 
 class ProgramPrinter:
@@ -66,7 +72,7 @@ class ProgramPrinter:
             yield from ((job, chunk) for job in loop.jobs)
 
     def print(self, state: BufferUnion, namer: Namer, reserved: Iterable[str]) -> tuple[str, str]:
-        """The unions of its temporary buffers, and its functions. The last function has the program's name."""
+        """The unions of its temporary buffers, and its functions. The last function runs the program."""
         name = self.schedule.program.name
         title = name.title().replace("_", "")
         unions = {
@@ -82,7 +88,8 @@ class ProgramPrinter:
             prepare = self.functions.define(namer.fresh(f"{name}_prepare_weights"), preparation)
             body.append(block(statement("if (!batch->weights_are_prepared)", "batch"), [prepare]))
         parts = [part for region in self.schedule.regions for part in self._region(region)]
-        self.functions.define(name, [*body, *self.functions.by_pass(parts)], required=("context", "batch"))
+        body += self.functions.by_pass(parts)
+        self.functions.define(function_name(self.schedule.program), body, required=("context", "batch"))
         return f"{unions['frozen']}{unions['arena']}{unions['scratch']}", "\n".join(self.functions.definitions)
 
     def _locals(self, unions: dict[str, BufferUnion]) -> dict[str, Statement]:

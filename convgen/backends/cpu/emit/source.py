@@ -6,7 +6,7 @@ from dataclasses import replace
 from convgen.backends.common.names import Namer
 from convgen.backends.common.templates import render
 from convgen.backends.cpu.emit.buffers import BufferUnion
-from convgen.backends.cpu.emit.calls import Instrument, ProgramPrinter
+from convgen.backends.cpu.emit.calls import Instrument, ProgramPrinter, function_name
 from convgen.backends.cpu.emit.function import FunctionTable
 from convgen.backends.cpu.emit.units import KernelSource, Source
 from convgen.backends.cpu.kernels.input_output import array_numbers
@@ -21,7 +21,7 @@ def print_programs(
 ) -> Source:
     """Prints the C, without thread pool or entry points. Setups may differ only in their batch and `reuses_weights`."""
     setup, schedules = programs[0].setup, [each.schedule for each in programs]
-    names = [schedule.program.name for schedule in schedules]
+    names = [function_name(schedule.program) for schedule in schedules]
     table = FunctionTable(setup, [*reserved, *names])
     printers = [ProgramPrinter(each, table, instrument) for each in programs]
     functions = table.functions.values()
@@ -48,7 +48,9 @@ def library(programs: Sequence[ScheduledProgram], entry_points: str, instrument:
     source, schedules = print_programs(programs, instrument), [each.schedule for each in programs]
     calls = aligned(sum(len(schedule.jobs) for schedule in schedules))  # so that threads share no cache line
     timing = f"#define TIMED_CALLS {calls}\n{render('backends/cpu/timing.h')}" if instrument else ""
-    prototypes = "".join(f"static void {each.program.name}(const Context *, const Batch *);\n" for each in schedules)
+    prototypes = "".join(
+        f"static void {function_name(s.program)}(const Context *, const Batch *);\n" for s in schedules
+    )
     interface = f"{source.interface}{prototypes}\n{entry_points}"
     threads = "".join(render(f"backends/cpu/{name}.h") for name in ("system", "threads", "stealing"))
     return replace(source, threads=threads + timing, interface=interface)
