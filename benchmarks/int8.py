@@ -1,52 +1,110 @@
-"""Races int8 inference against convgen's floats, and ONNX Runtime on the exported int8 graph: python -m benchmarks.int8
+"""Races an int8 model against ONNX Runtime and OpenVINO at any precision: python -m benchmarks.int8 [MODEL ...]
 
-Each network runs on one sample and on its batch. Needs the `bench` extra.
+Each network runs on one sample and on its batch. The peers get graphs with fixed shapes, in float32 and from ONNX
+Runtime's `quantize_static` (QDQ, a scale for each filter, unsigned activations). OpenVINO also runs in bfloat16, and
+on one sample both may use a single thread. A short trial finds each peer's fastest way, which then takes turns with
+convgen. It needs what `benchmarks.inference` does.
 """
 
-import os
+import logging
+import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnxruntime
+import torch
+from onnxruntime import quantization
 
+import convgen
 from benchmarks import keep_freed_memory
+from benchmarks.inference import contender, exported, import_openvino, onnx_predictor, openvino_predictor
 from benchmarks.options import chosen_paths, models_parser
-from benchmarks.problem import Problem
-from benchmarks.timing import Contender, Table, lead, time_in_turns
+from benchmarks.problem import Problem, assert_agree
+from benchmarks.timing import Table, lead, time_in_turns, trial
+from convgen.errors import Error
 from convgen.util.console import plain_failures
 from tests.agreement import random_weights
-from tests.int8_models import relative_error
+from tests.oracle import Twin
 
-TOLERANCE = 0.1  # one different rounding spreads through the later layers
+TOLERANCE = 0.25  # each side has its own scales, and random weights magnify what they round
 
 
-def onnx_predictor(model, threads):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    with TemporaryDirectory() as folder:
-        model.export(path := Path(folder, "int8.onnx"))
-        session = onnxruntime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])
-    return lambda x: session.run(None, {"input": x})[0]
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, x):
+        self._batches = iter([{"x": x}])
+
+    def get_next(self):
+        return next(self._batches, None)
+
+
+def prepare(problem, folder):
+    """Writes convgen's int8 model, and the peers' graphs for each number of samples."""
+    drawn = random_weights(problem.definition, np.random.default_rng(0))
+    weights = {name: values for name, values in drawn.items() if not name.startswith("input.")}
+    problem.model.load(weights)
+    batch = problem.batches[0][0]
+    int8 = problem.model.quantize(batch)
+    folder.mkdir(parents=True, exist_ok=True)
+    for samples in {1, problem.batch}:
+        floats = folder / f"float{samples}.onnx"
+        floats.write_bytes(exported(Twin(problem.definition, weights), batch[:samples]))
+        options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
+        quantization.quantize_static(floats, folder / f"int{samples}.onnx", Calibration(batch[:samples]), **options)
+    int8.save(folder / "int8.safetensors")
+
+
+def ways(folder, samples, threads):
+    """For each peer, its predictors by name."""
+    floats, integers = ((folder / f"{kind}{samples}.onnx").read_bytes() for kind in ("float", "int"))
+    onnx, openvino = {}, {}
+    for count in sorted({threads, 1 if samples == 1 else threads}):
+        suffix = " on 1 thread" * (count < threads)
+        for name, graph in {"float32": floats, "int8": integers}.items():
+            onnx[f"ONNX Runtime {name}{suffix}"] = onnx_predictor(graph, count)
+            openvino[f"OpenVINO {name}{suffix}"] = openvino_predictor(graph, count, "float32")
+            openvino[
+                f"OpenVINO {name.replace('float32', 'bfloat16').replace('int8', 'int8 with bfloat16')}{suffix}"
+            ] = openvino_predictor(graph, count, "bfloat16")
+    return onnx, openvino
+
+
+def race(problem, folder, samples, options):
+    inputs = [x[:samples] for x, _ in problem.batches]
+    model = convgen.load(folder / "int8.safetensors", threads=options.threads)
+    contenders = [contender("convgen", model.predict, inputs)]
+    for predictors in ways(folder, samples, options.threads):
+        name, floats = next(iter(predictors.items()))
+        assert_agree(f"the predictions of convgen and {name}", model.predict(inputs[0]), floats(inputs[0]), TOLERANCE)
+        each = [contender(*way, inputs) for way in predictors.items()]
+        contenders.append(min(each, key=lambda way: trial(way, options.seconds / 4)))
+    return time_in_turns(contenders, options.rounds, options.seconds, pause=options.seconds / 2)
 
 
 def main():
-    options = models_parser(__doc__, rounds=5).parse_args()
+    parser = models_parser(__doc__, rounds=5)
+    parser.add_argument("--seconds", type=float, default=0.3, help="of each turn")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keeps the quantised models there for later runs")
+    options = parser.parse_args()
     keep_freed_memory()
-    table = Table(f"ONNX Runtime {onnxruntime.__version__}, {options.threads} threads; milliseconds a call", 1e3)
-    for path in chosen_paths(options):
-        problem = Problem.chosen(path, options)
-        drawn = random_weights(problem.definition, np.random.default_rng(0))
-        problem.model.load({name: values for name, values in drawn.items() if not name.startswith("input.")})
-        batch = problem.batches[0][0]
-        int8 = problem.model.quantize(batch)
-        theirs = onnx_predictor(int8, options.threads)
-        assert relative_error(theirs(batch), int8.predict(batch)) < TOLERANCE, "the int8 predictions differ"
-        predictors = {"convgen": int8.predict, "as floats": problem.model.predict, "ONNX Runtime int8": theirs}
-        for x in (batch[:count] for count in sorted({1, problem.batch})):
-            contenders = [Contender(name, lambda f=f, x=x: f(x), f) for name, f in predictors.items()]
-            times = time_in_turns(contenders, options.rounds, seconds=0.3)
-            table.add(problem.label(len(x)), lead(times), times)
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)  # the exporter's and the quantiser's advice
+    warnings.simplefilter("ignore", FutureWarning)
+    peers = f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {import_openvino().__version__.partition('-')[0]}"
+    table = Table(f"{peers}, {options.threads} threads; milliseconds a call", 1e3)
+    with TemporaryDirectory() as temporary:
+        for path in chosen_paths(options):
+            problem = Problem.chosen(path, options)
+            folder = Path(options.keep or temporary, f"{path.stem}_{problem.batch}")
+            try:
+                if not (folder / "int8.safetensors").exists():
+                    prepare(problem, folder)
+            except Error as error:
+                print(f"{problem.definition.name}: {error}")
+                continue
+            for samples in sorted({1, problem.batch}):
+                times = race(problem, folder, samples, options)
+                table.add(problem.label(samples), lead(times), times)
     table.finish()
 
 

@@ -169,3 +169,8 @@ class QuantizedGraph:
     @property
     def inputs(self) -> dict[str, QuantizedTensor]:
         return {tensor.op.name: tensor for tensor in self.tensors if isinstance(tensor.op, Input)}
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether a run depends on those before it."""
+        return any(isinstance(tensor.op, History) for tensor in self.tensors)

@@ -72,7 +72,7 @@ class _Int8Engine:
         self.interface, self.description = floats.interface, f"cpu (int8, {native_instructions().name})"
 
     def build_ahead(self) -> None:
-        _ = self._predicting
+        self._predicting.build()
 
     def read(self, tensor: Hashable) -> Array:
         return self._floats.read(tensor)
@@ -96,7 +96,7 @@ class _Int8Engine:
             raise Error(CANNOT_TRAIN)
         assert isinstance(samples, _Held) and order is None
         if programs == ("predict",):
-            return dict(self._predicting.run(samples.arrays["inputs"]))
+            return self._predicting.run(samples.arrays["inputs"])
         if programs == ("gradients",):
             return self._floats.run(programs, self._floats.hold(samples.arrays), step_inputs)
         library, loss = self._scoring

@@ -59,15 +59,15 @@ class _ThreadPool:
             self._workspace, self.last_step = page_aligned_zeros(size, np.uint8), None
 
     def attach(self, library: ctypes.CDLL, state: Array) -> None:
-        pointers = self.model(library), _address(state), _address(self._workspace)
+        pointers = self.model(library), address(state), address(self._workspace)
         library.convgen_open(*map(ctypes.c_void_p, pointers))
 
     def model(self, library: ctypes.CDLL) -> int:
         if (threads := _constant(library, "threads")) not in self._models:
             model = page_aligned_zeros(_constant(library, "model_bytes"), np.uint8)
-            self._models[threads] = _address(model)
+            self._models[threads] = address(model)
             # The finaliser keeps `model` until its threads have ended. At exit they may still be at work.
-            weakref.finalize(self, lambda: library.convgen_close(ctypes.c_void_p(_address(model)))).atexit = False
+            weakref.finalize(self, lambda: library.convgen_close(ctypes.c_void_p(address(model)))).atexit = False
         return self._models[threads]
 
 
@@ -112,7 +112,7 @@ class CpuEngine:
         table = b""
         for name in self.interface.inputs:
             array = arrays.get(name)
-            table += _NO_INPUT if array is None else _INPUT_ARRAY.pack(_address(array), _TYPE_NUMBERS[array.dtype])
+            table += _NO_INPUT if array is None else _INPUT_ARRAY.pack(address(array), _TYPE_NUMBERS[array.dtype])
         return _HeldArrays({**arrays}, table, len(next(iter(arrays.values()), ())))
 
     def run(
@@ -132,13 +132,13 @@ class CpuEngine:
         outputs, table, rows_at = {}, b"", 0
         if step.step_outputs.width:
             rows = np.empty((ceil_div(count, batch), step.step_outputs.width), self._real)
-            outputs, rows_at = step.step_outputs.unpack(rows), _address(rows)
+            outputs, rows_at = step.step_outputs.unpack(rows), address(rows)
         if step.sample_outputs:
             for name in self.interface.outputs:
                 if size := step.sample_outputs.get(name):
                     outputs[name] = np.empty((count, size), self._real)
-                table += _ADDRESS.pack(_address(outputs[name]) if size else 0)
-        steps = _STEPS.pack(rows_at, 0 if order is None else _address(order), count, pool.last_step is step)
+                table += _ADDRESS.pack(address(outputs[name]) if size else 0)
+        steps = _STEPS.pack(rows_at, 0 if order is None else address(order), count, pool.last_step is step)
         given = None if step_inputs is None else step_inputs.tobytes()
         if step.writes_state:
             self._pools[0].last_step = self._pools[1].last_step = None
@@ -149,7 +149,7 @@ class CpuEngine:
             error = function(sequence, held.table, table, given, steps)
             pool.last_step = step if count and not error else None
         if error:
-            raise Error(f"cannot start the threads: {os.strerror(error)}. Ask for fewer.")
+            raise no_threads(error)
         return outputs
 
     def _library_for(self, programs: tuple[str, ...], one_sample: bool) -> Library:
@@ -170,7 +170,7 @@ class CpuEngine:
 
     def _load(self, library: Library) -> ctypes.CDLL:
         if library not in self._libraries:
-            loaded = _open_library(self._build(library))
+            loaded = open_library(self._build(library))
             self._pools[library.one_sample].reserve(loaded, self._state)
             if (size := _constant(loaded, "state_bytes")) > self._state.size:  # its tiles read past a state tensor
                 smaller, self._state = self._state, page_aligned_zeros(size, np.uint8)
@@ -184,16 +184,20 @@ class CpuEngine:
 def page_aligned_zeros(size: int, dtype: DTypeLike) -> Array:
     length = size * np.dtype(dtype).itemsize
     raw = np.zeros(length + _PAGE, np.uint8)
-    start = -_address(raw) % _PAGE
+    start = -address(raw) % _PAGE
     return raw[start : start + length].view(dtype)
 
 
-def _address(array: Array) -> int:
+def address(array: Array) -> int:
     """The buffer protocol takes a third of the time of `array.ctypes`, but ctypes needs a writeable buffer."""
     return ctypes.addressof(_NO_BYTES.from_buffer(array)) if array.flags.writeable else array.ctypes.data  # type: ignore[arg-type]
 
 
-def _open_library(path: Path) -> ctypes.CDLL:
+def no_threads(error_number: int) -> Error:
+    return Error(f"cannot start the threads: {os.strerror(error_number)}. Ask for fewer.")
+
+
+def open_library(path: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:

@@ -26,6 +26,10 @@ class Call:
     scratch: int = 0  # bytes
     leads: Mapping[QuantizedTensor, int] = field(default_factory=dict)
     stored: int = 0  # bytes of the arena that it keeps from one run to the next
+    is_vectorized: bool = False  # then its template is in vector_kernels/, and threads can share it
+    samples: int = 0  # if its template takes several samples at once, how many it is planned for
+    cycles: float = 0  # for one sample on each thread, where plans compete
+    functions: Mapping[str, list[str]] = field(default_factory=dict)  # the statements of inline ones, by signature
 
 
 def lead(first_reads: Array, written: int, *, is_gathered: bool = False) -> int:
@@ -36,3 +40,14 @@ def lead(first_reads: Array, written: int, *, is_gathered: bool = False) -> int:
     needed = np.minimum.accumulate(first_reads[::-1])[::-1]
     ends = written * np.arange(1, len(needed) + 1)
     return int((ends[:-1] - needed[1:] if is_gathered else ends - needed).max(initial=0))
+
+
+def padded(values: Array, *multiples: int) -> Array:
+    """With zeros, so that its last axes are multiples of these numbers."""
+    each = (1,) * (values.ndim - len(multiples)) + multiples
+    return np.pad(values, [(0, -size % multiple) for size, multiple in zip(values.shape, each, strict=True)])
+
+
+def by_tile(rows: Array, width: int) -> Array:
+    """Rows with a number for each channel, as [tile][row][channel in the tile]."""
+    return padded(rows, width).reshape(len(rows), -1, width).transpose(1, 0, 2)

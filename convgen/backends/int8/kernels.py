@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 from math import floor, lcm, log2, prod
+from typing import NamedTuple
 
 import numpy as np
 
-from convgen.backends.int8 import fixed_point
-from convgen.backends.int8.call import Call, lead
-from convgen.backends.int8.convolutions import conv_calls, first_reads, phases
+from convgen.backends.int8 import direct, fixed_point, winograd
+from convgen.backends.int8.call import Call, lead, padded
+from convgen.backends.int8.convolutions import gathering_call
+from convgen.backends.int8.host import Host
 from convgen.backends.int8.instructions import Instructions
+from convgen.backends.int8.phases import Phase, conv_phases, first_reads, phases
 from convgen.graph import quantized
 from convgen.graph.geometry import BandMatrix
 from convgen.graph.network import Array
@@ -21,14 +24,65 @@ _UNCLIPPED = {"LOW": quantized.LOWEST, "HIGH": quantized.HIGHEST}
 _IDENTITY = Affine(np.ones(1), np.zeros(1))
 
 
-def calls_for(tensor: QuantizedTensor, instructions: Instructions, like_litert: bool) -> list[Call]:
+class _Place(NamedTuple):
+    """Where an elementwise kernel finds channel `c` of `pixel`, as C."""
+
+    start: str
+    is_spread: bool = False  # one value serves all channels
+
+    def __str__(self) -> str:
+        return self.start if self.is_spread else "c" if self.start == "0" else f"{self.start} + c"
+
+
+def calls_for(
+    tensor: QuantizedTensor, instructions: Instructions, like_litert: bool, host: Host | None = None
+) -> list[Call]:
+    if isinstance(tensor.op, quantized.Conv):
+        every = conv_phases(tensor, tensor.op, like_litert)
+        calls = [_conv(phase, instructions, host) for phase in every]
+        return calls if len(calls) == 1 else [replace(call, leads={}) for call in calls]
+    calls = _other_calls(tensor, instructions, like_litert)
+    return [_in_vectors(call, instructions) for call in calls] if instructions.has_vectors else calls
+
+
+def _conv(phase: Phase, instructions: Instructions, host: Host | None) -> Call:
+    if not instructions.has_vectors:
+        return gathering_call(phase, instructions)
+    best = min(direct.candidates(phase, instructions, host or Host()), key=lambda plan: plan.cycles)
+    faster = (
+        [plan for plan in winograd.candidates(phase, instructions, host) if plan.cycles < best.cycles] if host else []
+    )
+    by_filterings = {plan.filterings: plan for plan in sorted(faster, key=lambda plan: -plan.cycles)}
+    exact = (plan.call() for plan in sorted(by_filterings.values(), key=lambda plan: plan.cycles))
+    return next(filter(None, exact), None) or best.call()
+
+
+def _in_vectors(call: Call, instructions: Instructions) -> Call:
+    """With the template for vectors, where it has one. That loads whole vectors of each channel's numbers."""
+    arrays, constants = dict(call.arrays), dict(call.constants)
+    match call.template:
+        case "sum" | "product":
+            arrays = {name: padded(values, instructions.vector_bytes) for name, values in arrays.items()}
+        case "resample" if "scaling" in arrays:
+            if constants["SCALINGS"] > 1:
+                arrays["scaling"] = padded(arrays["scaling"], instructions.vector_bytes)
+                constants["SCALINGS"] = arrays["scaling"].shape[1]
+        case "lookup" if len(arrays["table"]) == 1:
+            constants = {"PIXELS": 1, "CHANNELS": call.result.shape.size}
+        case "copy" | "select" | "maxpool" | "softmax":
+            pass
+        case _:
+            return call
+    values = {**call.values, "pixels": call.result.shape.pixels}
+    return replace(call, arrays=arrays, constants=constants, values=values, is_vectorized=True)
+
+
+def _other_calls(tensor: QuantizedTensor, instructions: Instructions, like_litert: bool) -> list[Call]:
     sources, shape = tensor.sources, tensor.shape
     sizes = {"PIXELS": shape.pixels, "CHANNELS": shape.channels}
     match op := tensor.op:
-        case quantized.Input() | quantized.Reshape():
+        case quantized.Input() | quantized.Reshape() | quantized.Conv():
             return []
-        case quantized.Conv():
-            return conv_calls(tensor, op, instructions, like_litert)
         case quantized.Resample():
             return [_resample(tensor, op, instructions, like_litert)]
         case quantized.Sum(gains, affine):
@@ -72,9 +126,9 @@ def _elementwise(
     constants |= {"PIXELS": 1 if is_flat else shape.pixels, "CHANNELS": shape.size if is_flat else shape.channels}
     places = []
     for each in (source.shape for source in sources):
-        parts = ["pixel * CHANNELS" if each.channels > 1 else "pixel"] * (each.pixels > 1) + ["c"] * (each.channels > 1)
-        places.append("c" if is_flat else " + ".join(parts) or "0")
-    values = {"places": places, "result_place": "pixel * CHANNELS + c"}
+        start = "0" if each.pixels == 1 else "pixel * CHANNELS" if each.channels > 1 else "pixel"
+        places.append(_Place("0") if is_flat else _Place(start, is_spread=each.channels == 1))
+    values = {"places": places, "result_place": _Place("pixel * CHANNELS")}
     leads = {source: 0 for source in sources if source.shape == shape}
     return Call(template, tensor, sources, constants | more, arrays, values, leads=leads)
 
@@ -121,8 +175,8 @@ def _concat(tensor: QuantizedTensor, channels: tuple[range, ...]) -> Iterator[Ca
         call = _sum(tensor, (source,), (np.ones(1),), _IDENTITY)
         sizes = {"PIXELS": tensor.shape.pixels, "CHANNELS": len(taken)}
         values = {
-            "places": [f"pixel * {source.shape.channels} + {taken.start} + c"],
-            "result_place": f"pixel * {tensor.shape.channels} + {start} + c",
+            "places": [_Place(f"pixel * {source.shape.channels} + {taken.start}")],
+            "result_place": _Place(f"pixel * {tensor.shape.channels} + {start}"),
         }
         template = "copy" if source.quantization == tensor.quantization else "sum"
         constants = sizes if template == "copy" else {**call.constants, **sizes}

@@ -11,6 +11,7 @@ from convgen.backends.common.templates import render
 from convgen.backends.cpu.emit.units import KernelSource, Source
 from convgen.backends.int8.arena import Buffer, place
 from convgen.backends.int8.call import Call
+from convgen.backends.int8.host import Host
 from convgen.backends.int8.instructions import Instructions
 from convgen.backends.int8.kernels import calls_for
 from convgen.graph.network import Array
@@ -30,8 +31,16 @@ class End:
 
 
 @dataclass(frozen=True, eq=False)
+class Step:
+    """The calls that compute one tensor, and their lines of C."""
+
+    calls: list[Call]
+    lines: list[str]
+
+
+@dataclass(frozen=True, eq=False)
 class Program:
-    """Its source defines `run(arena, weights)`."""
+    """Its source defines `run(arena, weights)`. For a host it does not, and the scratch lies outside the arena."""
 
     source: Source
     weights: bytes
@@ -39,6 +48,7 @@ class Program:
     arena_bytes: int
     inputs: Mapping[str, End]
     outputs: Mapping[str, End]
+    steps: list[Step]
 
 
 class _Weights:
@@ -56,13 +66,13 @@ class _Weights:
         return self._offsets[raw]
 
 
-def compile_graph(graph: QuantizedGraph, instructions: Instructions) -> Program:
-    steps = [calls for tensor in graph.tensors if (calls := calls_for(tensor, instructions, graph.like_litert))]
-    buffers, scratches = _buffers(graph, steps)
+def compile_graph(graph: QuantizedGraph, instructions: Instructions, host: Host | None = None) -> Program:
+    is_shared = host is not None and host.threads > 1
+    steps = [calls for tensor in graph.tensors if (calls := calls_for(tensor, instructions, graph.like_litert, host))]
+    buffers, scratches = _buffers(graph, steps, overlaps=not is_shared)
     stored = {call: Buffer(call.stored, -1, len(steps)) for calls in steps for call in calls if call.stored}
-    offsets, end = place([*buffers.values(), *scratches, *stored.values()], instructions.alignment)
-    slack = max(instructions.group, instructions.channel_lanes) - 1  # loads may reach past the last byte
-    weights, namer, lines = _Weights(instructions.alignment), Namer(), []
+    offsets, end = place([*buffers.values(), *([] if host else scratches), *stored.values()], instructions.alignment)
+    weights, namer, printed = _Weights(instructions.alignment), Namer(), []
     kernels: dict[str, tuple[str, KernelSource]] = {}
 
     def at(tensor: QuantizedTensor) -> int:
@@ -70,37 +80,45 @@ def compile_graph(graph: QuantizedGraph, instructions: Instructions) -> Program:
 
     for calls, scratch in zip(steps, scratches, strict=True):
         origin = calls[0].result.origin
-        lines.append(f"  // {comment(f'{origin.name} (line {origin.line}: {origin.statement})')}")
+        lines = [f"  // {comment(f'{origin.name} (line {origin.line}: {origin.statement})')}"]
         for call in calls:
-            parameters, body = _parameters(call), _body(call, instructions)
+            parameters, body = _parameters(call, is_shared), _body(call, instructions, is_shared)
             if (key := f"{parameters}{body}") not in kernels:
                 name = namer.fresh(f"{origin.kind or 'layer'}_{call.sources[0].shape}_to_{call.result.shape}")
                 signature = listed(f"KERNEL void {name}(", parameters) + ")"
                 kernels[key] = name, KernelSource(signature, f"{signature} {{\n{body}}}\n", _COMPILE_COST)
             arguments = [f"arena + {at(tensor)}" for tensor in (call.result, *call.sources)]
-            arguments += [f"arena + {offsets[scratch]}"] * bool(call.scratch)
+            arguments += ["scratch" if host else f"arena + {offsets[scratch]}"] if call.scratch else []
             arguments += [f"arena + {offsets[stored[call]]}"] if call.stored else []
             for role, values in call.arrays.items():
                 start = weights.add(comment(f"{origin.name}: {role}, as {values.dtype}"), values)
                 arguments.append(f"(const void *)(weights + {start})")
+            arguments += ["samples" if call.samples > 1 else "1", "ARENA_BYTES"] * bool(call.samples)
+            arguments += ["share"] * (is_shared and call.is_vectorized)
             lines.append(listed(f"  {kernels[key][0]}(", arguments) + ");")
+        printed.append(Step(calls, lines))
     inputs = {}
     for name, tensor in graph.inputs.items():
         assert isinstance(tensor.op, Input)
         numbers = np.array([tensor.op.offset, tensor.op.step], np.float32)
         inputs[name] = End(tensor, at(tensor), weights.add(f"{name}: offsets and steps, as float32", numbers))
+    functions = {name: body for calls in steps for call in calls for name, body in call.functions.items()}
+    needs = {"instructions": instructions, "has_history": bool(stored), "functions": functions, "host": host}
     source = Source(
-        support=render("backends/int8/support.h.jinja", instructions=instructions, has_history=bool(stored)),
+        support=render("backends/int8/support.h.jinja", **needs),
         kernels=[kernel for _, kernel in kernels.values()],
-        programs=render("backends/int8/run.c.jinja", lines=lines),
+        programs="" if host else render("backends/int8/run.c.jinja", steps=printed),
     )
     outputs = {name: End(tensor, at(tensor)) for name, tensor in graph.outputs.items()}
-    arena_bytes = ceil_div(end + slack, instructions.alignment) * instructions.alignment
-    return Program(source, bytes(weights.content) + bytes(slack), weights.sections, arena_bytes, inputs, outputs)
+    arena_bytes = ceil_div(end + instructions.slack, instructions.alignment) * instructions.alignment
+    content = bytes(weights.content + bytes(instructions.slack))
+    return Program(source, content, weights.sections, arena_bytes, inputs, outputs, printed)
 
 
-def _buffers(graph: QuantizedGraph, steps: list[list[Call]]) -> tuple[dict[QuantizedTensor, Buffer], list[Buffer]]:
-    """One for each tensor that owns memory, and each step's scratch."""
+def _buffers(
+    graph: QuantizedGraph, steps: list[list[Call]], *, overlaps: bool
+) -> tuple[dict[QuantizedTensor, Buffer], list[Buffer]]:
+    """One for each tensor that owns memory, and each step's scratch. Shared kernels allow no `overlaps`."""
     buffers = {tensor: Buffer(tensor.shape.size, -1, -1) for tensor in graph.inputs.values()}
     for time, calls in enumerate(steps):
         buffers[calls[0].result] = Buffer(calls[0].result.shape.size, time, time)
@@ -108,7 +126,7 @@ def _buffers(graph: QuantizedGraph, steps: list[list[Call]]) -> tuple[dict[Quant
             buffers[source.storage].last = time
     for tensor in graph.outputs.values():
         buffers[tensor.storage].last = len(steps)
-    for time, (call, *_) in enumerate(steps):
+    for time, (call, *_) in enumerate(steps if overlaps else ()):
         for source, lead in call.leads.items():
             is_read_otherwise = any(each.storage is source.storage and each not in call.leads for each in call.sources)
             if buffers[source.storage].last == time and not is_read_otherwise:
@@ -116,7 +134,7 @@ def _buffers(graph: QuantizedGraph, steps: list[list[Call]]) -> tuple[dict[Quant
     return buffers, [Buffer(max(call.scratch for call in calls), time, time) for time, calls in enumerate(steps)]
 
 
-def _parameters(call: Call) -> list[str]:
+def _parameters(call: Call, is_shared: bool) -> list[str]:
     numbers = [""] if len(call.sources) == 1 and "places" not in call.values else range(len(call.sources))
     return [
         "int8_t *result",
@@ -124,12 +142,16 @@ def _parameters(call: Call) -> list[str]:
         *["void *scratch"] * bool(call.scratch),
         *["void *stored"] * bool(call.stored),
         *(f"const {values.dtype}_t *{name}" for name, values in call.arrays.items()),
+        *["long samples", "long sample_step"] * bool(call.samples),
+        *["Share share"] * (is_shared and call.is_vectorized),
     ]
 
 
-def _body(call: Call, instructions: Instructions) -> str:
+def _body(call: Call, instructions: Instructions, is_shared: bool) -> str:
     constants = [f"{name} = {value}" for name, value in call.constants.items()]
     enum = listed("  enum { ", constants) + " };\n" if constants else ""
     values = {**call.constants, **call.values, "arrays": call.arrays, "instructions": instructions}
-    lines = render(f"backends/int8/kernels/{call.template}.c.jinja", **values).splitlines()
+    folder = "vector_kernels" if call.is_vectorized else "kernels"
+    lines = ["  const Share share = WHOLE;"] * (call.is_vectorized and not is_shared)
+    lines += render(f"backends/int8/{folder}/{call.template}.c.jinja", **values).splitlines()
     return enum + "".join(f"{broken(line)}\n" for line in lines if line.strip())

@@ -3,9 +3,11 @@
 #define PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define UNROLL(count) PRAGMA(unroll count)
+#define UNROLL_ALL PRAGMA(unroll)
 #define INDEPENDENT
 #else
 #define UNROLL(count) PRAGMA(GCC unroll count)
+#define UNROLL_ALL UNROLL(64)
 #define INDEPENDENT PRAGMA(GCC ivdep)  // a result may overlap its source, but never what is still to be read
 #endif
 
@@ -15,6 +17,9 @@
 #if defined(__ARM_FEATURE_SAT) && defined(__arm__)
 #include <arm_acle.h>
 #endif
+
+INLINE long imin(long a, long b) { return a < b ? a : b; }
+INLINE long imax(long a, long b) { return a > b ? a : b; }
 
 // The constants that turn a 32-bit sum into an int8. With no `shift`, each channel has its own, behind the multipliers,
 // and it rounds twice, as LiteRT's convolutions do: the product's upper half, and then with ties away from zero.
@@ -65,14 +70,6 @@ INLINE int8_t requantize(int32_t sum, int32_t multiplier, int32_t own_shift, Rou
 INLINE int8_t requantize_lane(int32_t sum, const int32_t *factors, int lane, int lanes, Rounding rounding) {
   return requantize(sum, factors[lane], rounds_twice(rounding) ? factors[lanes + lane] : 0, rounding);
 }
-
-// The same for a vector of `type`, from its sums and the upper halves of their products, but not yet saturated.
-#define SHIFTED(type, sums, high, shifts, rounding) __extension__({ \
-  type steps_ = (type)(high), shifts_ = (type){0} + (rounding).shift; \
-  if (rounds_twice(rounding)) __builtin_memcpy(&shifts_, shifts, sizeof shifts_); \
-  if (has_negative_ties(rounding)) steps_ += (type)(sums) >> 31; \
-  (((steps_ >> (shifts_ - 1)) + (2 * (rounding).zero_point + 1)) >> 1); \
-})
 
 // For a size that is a constant. A small device's memcpy may go byte by byte.
 INLINE void copy(int8_t *to, const int8_t *from, int size) {

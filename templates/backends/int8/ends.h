@@ -11,6 +11,8 @@ static inline int8_t quantize(float value, float offset, float step, int32_t zer
   return (int8_t)(bits < -128 ? -128 : bits > 127 ? 127 : bits);
 }
 
+INLINE float dequantize(int8_t value, float scale, int32_t zero_point) { return scale * (float)(value - zero_point); }
+
 // `numbers` has each channel's offset, and then each one's step.
 INLINE void read_input(int8_t *restrict to, const void *restrict from, int is_bytes, int pixels, int channels,
                        const void *numbers, int32_t zero_point) {
@@ -27,6 +29,6 @@ INLINE void read_input(int8_t *restrict to, const void *restrict from, int is_by
 static __attribute__((noinline)) void write_output(float *restrict to, const int8_t *restrict from, int pixels, int channels, float scale,
                          int32_t zero_point) {
   for (int c = 0; c < channels; c++) {
-    for (int pixel = 0; pixel < pixels; pixel++) *to++ = scale * (float)(from[pixel * channels + c] - zero_point);
+    for (int pixel = 0; pixel < pixels; pixel++) *to++ = dequantize(from[pixel * channels + c], scale, zero_point);
   }
 }

@@ -52,5 +52,8 @@ def library(programs: Sequence[ScheduledProgram], entry_points: str, instrument:
         f"static void {function_name(s.program)}(const Context *, const Batch *);\n" for s in schedules
     )
     interface = f"{source.interface}{prototypes}\n{entry_points}"
-    threads = "".join(render(f"backends/cpu/{name}.h") for name in ("system", "threads", "stealing"))
-    return replace(source, threads=threads + timing, interface=interface)
+    return replace(source, threads=thread_pool() + timing, interface=interface)
+
+
+def thread_pool() -> str:
+    return "".join(render(f"backends/cpu/{name}.h") for name in ("system", "threads", "stealing"))

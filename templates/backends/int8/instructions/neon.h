@@ -1,43 +1,42 @@
 // SDOT adds four products of bytes to each of four sums. Processors before Armv8.2 add the products in pairs.
 #include <arm_neon.h>
 
-typedef int32x4_t Sums, Channels;
-typedef int8x16_t Weights;
-typedef int32_t Terms __attribute__((may_alias));
+INLINE Sums load_terms(const int8_t *inputs) { return load(inputs); }
+INLINE Sums load_sums(const int8_t *inputs) { return (Sums)vmovl_s16(vget_low_s16(vmovl_s8(vld1_s8(inputs)))); }
 
-INLINE Terms load_terms(const int8_t *inputs) {
-  typedef int32_t Unaligned __attribute__((aligned(1), may_alias));
-  return *(const Unaligned *)inputs;
+INLINE void store_interleaved(Term *to, const Sums *vectors) {
+  const int8x16x4_t all = {{(int8x16_t)vectors[0], (int8x16_t)vectors[1], (int8x16_t)vectors[2], (int8x16_t)vectors[3]}};
+  vst4q_s8(to, all);
 }
 
-INLINE Weights load_weights(const Weight *weights) { return vld1q_s8(weights); }
-INLINE Sums load_sums(const int32_t *bias) { return vld1q_s32(bias); }
-
-INLINE Sums dot(Sums sums, Terms terms, Weights weights) {
-  const int8x16_t inputs = vreinterpretq_s8_s32(vdupq_n_s32(terms));
+INLINE Sums dot(Sums sums, Sums terms, Sums weights) {
+  const int8x16_t a = (int8x16_t)terms, b = (int8x16_t)weights;
 #ifdef __ARM_FEATURE_DOTPROD
-  return vdotq_s32(sums, inputs, weights);
+  return (Sums)vdotq_s32((int32x4_t)sums, a, b);
 #else
-  const int16x8_t low = vmull_s8(vget_low_s8(inputs), vget_low_s8(weights)), high = vmull_high_s8(inputs, weights);
-  return vaddq_s32(sums, vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high)));
+  return sums + (Sums)vpaddq_s32(vpaddlq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b))), vpaddlq_s16(vmull_high_s8(a, b)));
 #endif
 }
 
-INLINE void store_sums(int8_t *result, Sums sums, const int32_t *factors, Rounding rounding, int count) {
-  if (count <= 0) return;
-  const int32x4_t multipliers = vld1q_s32(factors);  // both instructions double the product
-  const int32x4_t high = rounds_twice(rounding) ? vqrdmulhq_s32(sums, multipliers) : vqdmulhq_s32(sums << rounding.left, multipliers) >> 1;
-  sums = SHIFTED(int32x4_t, sums, high, factors + LANES, rounding);
-  const int16x4_t halves = vmovn_s32(vminq_s32(vmaxq_s32(sums, vdupq_n_s32(rounding.low)), vdupq_n_s32(rounding.high)));
-  const int8x8_t bytes = vmovn_s16(vcombine_s16(halves, halves));
-  if (count >= LANES) memcpy(result, &bytes, LANES);
-  else memcpy(result, &bytes, (size_t)count);
+// Both instructions double the product.
+INLINE Sums multiply_high(Sums sums, Sums multipliers, Rounding rounding) {
+  if (rounds_twice(rounding)) return (Sums)vqrdmulhq_s32((int32x4_t)sums, (int32x4_t)multipliers);
+  return (Sums)vqdmulhq_s32((int32x4_t)((Words)sums << rounding.left), (int32x4_t)multipliers) >> 1;
 }
 
-INLINE Channels multiply_add(Channels sums, const int8_t *inputs, const ChannelWeight *weights) {
-  const int16x8_t wide = vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load_terms(inputs))));
-  return vmlal_s16(sums, vget_low_s16(wide), vld1_s16(weights));
+INLINE Bytes narrow(const Sums *sums) {
+  const int16x8_t low = vqmovn_high_s32(vqmovn_s32((int32x4_t)sums[0]), (int32x4_t)sums[1]);
+  return (Bytes)vqmovn_high_s16(vqmovn_s16(low), vqmovn_high_s32(vqmovn_s32((int32x4_t)sums[2]), (int32x4_t)sums[3]));
 }
 
-#define load_channels load_sums
-#define store_channels store_sums
+INLINE Bytes larger(Bytes a, Bytes b) { return (Bytes)vmaxq_s8((int8x16_t)a, (int8x16_t)b); }
+INLINE Bytes smaller(Bytes a, Bytes b) { return (Bytes)vminq_s8((int8x16_t)a, (int8x16_t)b); }
+
+INLINE Bytes look_up_neon(const int8_t *table, Bytes bytes) {
+  int8x16_t found = vdupq_n_s8(0);
+  UNROLL_ALL for (int at = 0; at < 256; at += 64) {
+    found = vqtbx4q_s8(found, vld1q_s8_x4(table + at), (uint8x16_t)bytes + (uint8_t)(128 - at));
+  }
+  return (Bytes)found;
+}
+#define LOOK_UP look_up_neon

@@ -1,0 +1,100 @@
+// What the vector kernels build from their instructions.
+
+// Threads form a grid with so many `columns`. These are a thread's shares along its two axes.
+INLINE Share row_share(Share share, int columns) { return share_of(share.index / columns, share.count / columns); }
+INLINE Share column_share(Share share, int columns) { return share_of(share.index % columns, columns); }
+
+// `requantize`, but not yet saturated.
+INLINE Sums requantize_sums(Sums sums, Sums multipliers, const int32_t *shifts, Rounding rounding) {
+  Sums high = multiply_high(sums, multipliers, rounding);
+  if (has_negative_ties(rounding)) high += sums >> 31;
+  if (!rounds_twice(rounding)) return (high + offset_for(rounding, rounding.shift)) >> rounding.shift;
+  return ((high >> (load(shifts) - 1)) + (2 * rounding.zero_point + 1)) >> 1;
+}
+
+INLINE Bytes saturate_sums(const Sums *four, int32_t low, int32_t high) {
+  Bytes bytes = narrow(four);
+  if (low > INT8_MIN) bytes = larger(bytes, (Bytes){0} + (int8_t)low);
+  return high < INT8_MAX ? smaller(bytes, (Bytes){0} + (int8_t)high) : bytes;
+}
+
+// The table starts with the entry for -128.
+INLINE Bytes look_up(const int8_t *table, const int8_t *inputs) {
+#ifdef LOOK_UP
+  return LOOK_UP(table, (Bytes)load(inputs));
+#else
+  int8_t found[BYTES];
+  UNROLL(8) for (int i = 0; i < BYTES; i++) found[i] = table[inputs[i] - INT8_MIN];
+  return (Bytes)load(found);
+#endif
+}
+
+// Stores `count` of the bytes, from the `first` on. Both are constants.
+INLINE void store_part(int8_t *to, Bytes bytes, int first, int count) {
+#ifdef STORE_MASKED
+  if (count & (count - 1)) {
+    STORE_MASKED(to, bytes, first, count);
+    return;
+  }
+#endif
+  __builtin_memcpy(to, (const int8_t *)&bytes + first, (size_t)count);
+}
+
+// The vector from channel `c` on, without what lies past the last of the `channels`.
+INLINE void store_channels(int8_t *pixel, long c, long channels, Bytes bytes) {
+  if (channels % BYTES && c + BYTES > channels) store_part(pixel + c, bytes, 0, channels % BYTES);
+  else store(pixel + c, (Sums)bytes);
+}
+
+// A block of results. Their sums lie in the order of these fields, with whole vectors for the filters.
+typedef struct {
+  int height, width, filters;
+  long row_step, pixel_step;  // in the result
+  int is_ragged;              // whether it may reach past the end of a row
+} Tile;
+
+// Stores its first `rows` and `columns`. `factors` has the multipliers, and `shifts_at` behind them any shifts.
+INLINE void store_tile(int8_t *result, const Sums *sums, Tile tile, long rows, long columns, const int32_t *factors,
+                       int shifts_at, Rounding rounding) {
+  const int vectors = (tile.filters + LANES - 1) / LANES, count = tile.height * tile.width * vectors;
+  const int is_dense = tile.pixel_step == tile.filters && !tile.is_ragged;
+  const int run = tile.filters % LANES ? 1 : is_dense ? tile.width * vectors : vectors;  // that lie side by side
+  const int together = run % 4 == 0 ? 4 : run % 2 == 0 ? 2 : 1;
+  Sums multipliers[MOST_VECTORS];
+  UNROLL_ALL for (int v = 0; v < vectors; v++) multipliers[v] = load(factors + v * LANES);
+  UNROLL_ALL for (int first = 0; first < count; first += 4) {
+    Sums four[4];
+    UNROLL_ALL for (int i = 0; i < 4; i++) {
+      const int at = (int)imin(first + i, count - 1), v = at % vectors;
+      four[i] = requantize_sums(sums[at], multipliers[v], factors + shifts_at + v * LANES, rounding);
+    }
+    const Bytes bytes = saturate_sums(four, rounding.low, rounding.high);
+    UNROLL_ALL for (int i = 0; i < 4; i += together) {
+      const int v = (first + i) % vectors, x = (first + i) / vectors % tile.width, y = (first + i) / vectors / tile.width;
+      if (first + i >= count || (y && y >= rows) || (x && tile.is_ragged && x >= columns)) continue;
+      const int length = together > 1 ? together * LANES : (int)imin(LANES, tile.filters - v * LANES);
+      store_part(result + y * tile.row_step + x * tile.pixel_step + v * LANES, bytes, i * LANES, length);
+    }
+  }
+}
+
+// Turns `count` inputs of one line into terms, or interleaves those of GROUP `lines`. It writes up to a vector of each more.
+INLINE void stage(Term *to, const int8_t *const *from, int lines, long at, long count) {
+  for (long i = 0; i < count; i += TERMS) {
+    Sums terms[GROUP];
+    UNROLL_ALL for (int line = 0; line < lines; line++) terms[line] = load_terms(from[line] + at + i);
+    if (lines == 1) store(to + i, terms[0]);
+    else store_interleaved(to + i * GROUP, terms);
+  }
+}
+
+// The same for the pixels from `begin` to `end` of lines that have `size`, with the `padding` around them.
+INLINE void stage_padded(Term *to, const int8_t *const *from, int lines, long begin, long end, long size, long channels,
+                         const int8_t *padding) {
+  const long first = imin(imax(begin, 0), end), stop = imax(imin(end, size), first);
+  const int8_t *outside[GROUP];
+  UNROLL_ALL for (int line = 0; line < lines; line++) outside[line] = padding;
+  if (padding) stage(to, outside, lines, 0, (first - begin) * channels);
+  stage(to + (first - begin) * channels * lines, from, lines, first * channels, (stop - first) * channels);
+  if (padding) stage(to + (stop - begin) * channels * lines, outside, lines, 0, (end - stop) * channels);
+}
