@@ -19,7 +19,7 @@ from convgen.api.arguments import (
     as_rate,
     check_stream,
 )
-from convgen.data.holdout import SampleRecord, group_names, identities
+from convgen.data.holdout import SampleRecord, group_names, identities, to_record
 from convgen.data.names import counted
 from convgen.data.schema import Schema
 from convgen.data.sources import Source, is_arrays
@@ -425,5 +425,5 @@ class Model:
         assert splits.validation
         whole = replace(splits.train, subset=np.union1d(splits.train.rows, splits.validation.rows))
         hashes, is_held = identities(whole, group_names(whole, splits.schema.group)), np.isin(whole.rows, rows)
-        samples = self.sample_record().after(hashes[~is_held], hashes[is_held])
+        samples = self.sample_record().after(to_record(hashes, whole.windows, ~is_held), hashes[is_held])
         self._provenance, self._legacy = replace(self._provenance, samples=samples), None

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _READING = (
     "features",
+    "window",
     "class_names",
     "class_order",
     "channel_axis",

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 from isal.isal_zlib import crc32
 
+from convgen.data.lazy import LazySamples
 from convgen.errors import Error, reported_as
 from convgen.graph.named import SOLE, Named, as_named, by_name, for_each
 from convgen.runtime.engine import SAMPLE_TYPES, Array
@@ -27,6 +28,8 @@ def as_numbers(value: object, what: str) -> Array:
         flags = value.flags
         if flags.c_contiguous and flags.aligned:
             return value
+    if isinstance(value, LazySamples):  # its blocks are such arrays
+        return cast(Array, value)
     with reported_as(f"{what} must be an array of numbers", ValueError, TypeError, RuntimeError):
         array = np.asarray(value)
     if array.dtype.kind not in "buif":

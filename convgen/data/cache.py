@@ -25,6 +25,7 @@ from isal.isal_zlib import crc32
 from numpy.typing import DTypeLike
 
 from convgen.data.arrays import as_numbers, blocks, checksum
+from convgen.data.lazy import as_lazy
 from convgen.errors import Error
 from convgen.runtime.cache import cache_folder
 from convgen.runtime.engine import SAMPLE_TYPES, Array
@@ -232,11 +233,13 @@ def write(file: IO[bytes], values: Array) -> None:
 
 
 def map_blocks(samples: Array, change: Callable[[Array], Array]) -> Array:
+    if lazy := as_lazy(samples):
+        return lazy.changed(change)
     return concatenate_blocks(map(change, blocks(samples)), len(samples))
 
 
 def as_sample_array(samples: Array, what: str) -> Array:
     """`as_numbers` for an array of any size."""
-    if samples.dtype in SAMPLE_TYPES and samples.flags.c_contiguous and samples.flags.aligned:
+    if samples.dtype in SAMPLE_TYPES and not as_lazy(samples) and samples.flags.c_contiguous and samples.flags.aligned:
         return samples
     return map_blocks(samples, lambda block: as_numbers(block, what))

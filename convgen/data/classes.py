@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from convgen.data.arrays import indices_in
+from convgen.data.arrays import blocks, indices_in
 from convgen.data.boxes import renumbered
 from convgen.data.cache import map_blocks
 from convgen.data.missing import marked_as, past_missing
@@ -45,7 +45,8 @@ def _numbered(splits: Sequence[Split], spec: ModelSpec) -> list[Split]:
 
 
 def _has_names(split: Split) -> bool:
-    return split.schema.kind in ("classes", "labels", "boxes") and bool(split.schema.class_names)
+    schema = split.schema
+    return (schema.has_class_labels or schema.kind in ("labels", "boxes")) and bool(schema.class_names)
 
 
 def _inferred_names(splits: Sequence[Split], spec: ModelSpec, room: int) -> tuple[str, ...]:
@@ -94,7 +95,7 @@ def _distinct(found: list[str], room: int, where: str, *, by_number: bool) -> li
 
 def _names_for_numbers(splits: Sequence[Split], room: int, ignore: int | None) -> tuple[str, ...]:
     """Labels such as 1 to N, or -1 and 1, are names. Class numbers from 0 need none."""
-    labels = [np.unique(split.targets) for split in splits if split.schema.kind == "classes"]
+    labels = [np.unique(block) for each in splits if each.schema.has_class_labels for block in blocks(each.targets)]
     found = np.unique(np.concatenate(labels)) if labels else np.empty(0)
     found = found[found != ignore]
     if ignore in range(room):  # a class would move onto the ignored number
@@ -118,7 +119,7 @@ def _renumbered(split: Split, names: tuple[str, ...], room: int, ignore: int | N
             targets = renumbered(targets, order)
         elif not np.array_equal(order, np.arange(len(order))):
             targets = map_blocks(targets, lambda block: order[block.astype(np.int64)])
-    elif split.schema.kind == "classes" and all(map(_is_integer, names)):
+    elif split.schema.has_class_labels and all(map(_is_integer, names)):
         targets = _by_numeral(split, names, ignore)
     return replace(split, targets=targets, schema=replace(split.schema, class_names=names))
 
@@ -135,8 +136,8 @@ def _outputs_of(split: Split, names: tuple[str, ...]) -> Array:
 
 
 def _spread(marks: Array, order: Array, room: int) -> Array:
-    spread = np.zeros((len(marks), room), marks.dtype)
-    np.maximum.at(spread.T, order, marks.T)  # two spellings of a label share an output
+    spread = np.zeros((len(marks), room, *marks.shape[2:]), marks.dtype)
+    np.maximum.at(spread.swapaxes(0, 1), order, marks.swapaxes(0, 1))  # two spellings of a label share an output
     return spread
 
 
@@ -146,9 +147,11 @@ def _is_integer(name: str) -> bool:
 
 def _by_numeral(split: Split, names: tuple[str, ...], ignore: int | None) -> Array:
     """Maps integer labels to outputs, for classes whose names are integers."""
-    labels = split.targets
-    outputs = indices_in(np.array([int(name) for name in names]), labels)
-    if (is_unknown := (outputs < 0) & (labels != ignore)).any():
-        row = int(is_unknown.argmax())
-        raise Error(f"row {row} of {split.where} has {labels.flat[row]}, but the classes are {listed(names, 12)}")
-    return np.where(outputs < 0, ignore or 0, outputs)
+    numerals, first = np.array([int(name) for name in names]), 0
+    for labels in blocks(split.targets):
+        if (is_unknown := ~np.isin(labels, numerals) & (labels != ignore)).any():
+            row, label = first + int(is_unknown.argmax()) // labels[0].size, labels[is_unknown][0]
+            place = split.namer(row) if split.log and split.namer else f"row {row} of {split.where}"
+            raise Error(f"{place} has {label}, but the classes are {listed(names, 12)}")
+        first += len(labels)
+    return map_blocks(split.targets, lambda labels: indices_in(numerals, labels, ignore or 0))

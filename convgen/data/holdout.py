@@ -12,6 +12,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from convgen.data.arrays import blocks
+from convgen.data.log import HASH_BITS, Log
 from convgen.data.names import counted, group_by, part_of
 from convgen.data.split import Split
 from convgen.errors import Error, as_error
@@ -19,8 +20,9 @@ from convgen.runtime.engine import Array
 from convgen.util.system import with_slashes
 
 HELD_OUT_SHARE = 0.1
-_HASH_BYTES = 6  # a million samples then share a hash with one of 100,000 others once in 3,000 data sets
+_HASH_BYTES = HASH_BITS // 8  # a million samples then share a hash with one of 100,000 others once in 3,000 data sets
 _MOST_RECORDED = 2_000_000  # hashes: the header of a safetensors file is limited
+_MOST_WINDOWS = 200_000  # of more, only the pieces are recorded, which cover them too
 _SKETCH = 64
 NO_HASHES = np.empty(0, np.uint64)
 
@@ -65,7 +67,7 @@ def without_trained(split: Split, is_trained: Array) -> Split:
     if not is_trained.any():
         return split
     count, first = counted(int(is_trained.sum()), "sample"), split.name(int(is_trained.argmax()))
-    why = "the model is trained on these or their groups"
+    why = f"the model is trained on {'some of their readings' if split.log else 'these'} or their groups"
     left_out = f"{count} of {split.where}, such as {first}, from its score: {why}"
     return replace(split.select(~is_trained), left_out=(*split.left_out, left_out))
 
@@ -96,7 +98,21 @@ def identities(split: Split, groups: Sequence[str | None] | None = None) -> Arra
     if groups is not None:
         named = _hashes(f"group {name}".encode(errors="replace") for name in groups)
         columns.append(np.where([name is None for name in groups], columns[0], named))
+    elif split.windows:
+        columns.append(split.windows.stretches)
     return np.stack(columns, axis=1).astype(np.uint64) >> np.uint64(64 - 8 * _HASH_BYTES)
+
+
+def to_record(hashes: Array, windows: Log | None, which: Array | slice = slice(None)) -> Array:
+    """The hashes that say that some of these samples are trained. Windows add those of their readings."""
+    if not windows:
+        return hashes[which]
+    own = hashes[which, -1 if len(hashes) > _MOST_WINDOWS else 0 :]
+    return np.append(own, windows.select(which).pieces())
+
+
+def _matches(hashes: Array, windows: Log | None, recorded: Array) -> Array:
+    return _among(hashes, recorded) | (windows.overlap(recorded) if windows else False)
 
 
 def _joint_hashes(inputs: Sequence[Split]) -> list[Array]:
@@ -175,9 +191,11 @@ class SampleRecord:
     unrecorded: tuple[str, ...] = ()  # data of which any training sample that is not in `held_out` may be trained
     sketch: str = ""  # a few trained hashes, by which such data is recognised in any place
 
-    def is_trained(self, hashes: Array, source: object = None, training: Array = NO_HASHES) -> Array:
+    def is_trained(
+        self, hashes: Array, source: object = None, training: Array = NO_HASHES, windows: Log | None = None
+    ) -> Array:
         """`source` is where the samples lie, if they are its training part. `training` is about to be trained on."""
-        found: Array = _among(hashes, np.append(_unpacked(self.trained), training))
+        found: Array = _matches(hashes, windows, np.append(_unpacked(self.trained), training))
         if isinstance(source, str):
             is_recognised = _among(hashes, _unpacked(self.sketch)).any()
             if is_recognised or any(_overlap(source, place) for place in self.unrecorded):
@@ -185,17 +203,21 @@ class SampleRecord:
         return found
 
     def divide(
-        self, hashes: Array, labels: Array | None, source: object, *, grouped: bool, keep: bool
+        self, hashes: Array, labels: Array | None, source: object, *, grouped: bool, keep: bool, windows: Log | None
     ) -> tuple["SampleRecord", Array, Array]:
         """The new record, and marks for the held-out and the trained samples. With `keep`, no more are held out."""
+        grouped |= windows is not None  # by their stretches, if by nothing else
         keys = hashes[:, -1:] if grouped else hashes  # a blank image that all groups share must not tie them together
-        is_trained, is_held = self.is_trained(hashes, source), self.is_held_out(keys)
-        if not (keep and is_held.any()):
+        is_trained, is_held = self.is_trained(hashes, source, windows=windows), self.is_held_out(keys)
+        if is_new := not (keep and is_held.any()):
             # Data that is mostly an earlier run's held-out part is now meant to be trained on.
             stays = is_held if is_held.mean() <= 1 / 2 else np.zeros_like(is_held)
             is_held = held_out(keys, labels, is_trained, stays, grouped=grouped)
-            is_trained |= _among(hashes, hashes[~is_held])
-        return self.after(hashes[~is_held], hashes[is_held & ~is_trained]), is_held, is_trained
+        training = to_record(hashes, windows, ~is_held)
+        if is_new:
+            is_trained |= _matches(hashes, windows, training)
+        # A stretch stays held out even if all its windows reach into trained ones.
+        return self.after(training, keys[is_held] if windows else hashes[is_held & ~is_trained]), is_held, is_trained
 
     def sketched(self) -> str:
         """The smallest hashes are a random choice of samples."""

@@ -179,7 +179,9 @@ def _in_output_range(split: Split, spec: ModelSpec) -> Split:
     targets, dtype, slack = split.targets, np.dtype(spec.precision).type, OVERSHOOT * (white - black)
     if (low, high) != (black, white):
         targets = map_blocks(targets, lambda block: (block - dtype(low)) * dtype(white - black) / (high - low) + black)
-    if targets.min() < black or targets.max() > white:  # binary cross-entropy takes no overshoot
+    if any(
+        block.min() < black or block.max() > white for block in blocks(targets)
+    ):  # binary cross-entropy takes no overshoot
 
         def clipped(block: Array) -> Array:
             inside = block.clip(black, white)
@@ -202,7 +204,7 @@ def _inferred_range(split: Split, spec: ModelSpec) -> tuple[float, float]:
         are_pixels = targets.dtype == np.uint8 or len(spec.input_shape) == 3
         if are_pixels and _share_outside(targets, 0, 16 if targets.dtype == np.uint8 else 127) > OUTLIERS:
             return _BYTES
-    least, most = targets.min(), targets.max()
+    least, most = np.min(targets), np.max(targets)
     raise Error(
         f"the model's outputs lie from {black:g} to {white:g}, but the targets in {split.where} run from {least:g} to "
         f"{most:g}. Give the values for black and white, as in `target_range {least:g} {most:g}`, "
@@ -214,4 +216,4 @@ def _share_outside(values: Array, low: float, high: float) -> float:
     """The fraction of nonzero values outside a range. Zeros would dominate a sparse image in any units."""
     slack = OVERSHOOT * (high - low)
     outside = sum(np.count_nonzero((block < low - slack) | (block > high + slack)) for block in blocks(values))
-    return int(outside) / max(int(np.count_nonzero(values)), 1)
+    return int(outside) / max(int(sum(map(np.count_nonzero, blocks(values)))), 1)

@@ -13,6 +13,7 @@ from convgen.errors import Error, reported_as
 from convgen.layers.arguments import (
     LARGEST,
     ArgType,
+    Count,
     Natural,
     Positive,
     UserShape,
@@ -29,7 +30,7 @@ VERSION = 2
 DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " "}
 
 _Value = TypeVar("_Value")
-_Options = TypeVar("_Options", "ImageOptions", "MaskOptions")
+_Options = TypeVar("_Options", "ImageOptions", "MaskOptions", "WindowOptions")
 
 Decimal: TypeAlias = Literal["point", "comma"]
 Files: TypeAlias = Literal["classes", "shards"] | None  # what several tables of one part are
@@ -132,6 +133,15 @@ class TableOptions(Options):
 
 
 @dataclass(frozen=True)
+class WindowOptions(Options):
+    """The `window` line, which cuts a log into samples. In a schema, one with no stride means no log."""
+
+    stride: Count | None = None  # in readings
+    time: Annotated[str | int, ArgType("a column's name or number", either(as_text, integer(-LARGEST)))] | None = None
+    gap: Positive | None = None  # a longer step from one time to the next is a gap
+
+
+@dataclass(frozen=True)
 class Schema:
     """All that is needed to treat new files as the training data was treated. `Schema()` means plain arrays."""
 
@@ -149,6 +159,8 @@ class Schema:
     table: TableOptions = field(default_factory=TableOptions)
     image: ImageOptions = field(default_factory=ImageOptions)
     mask: MaskOptions = field(default_factory=MaskOptions)
+    window: WindowOptions = field(default_factory=WindowOptions)
+    time_step: float | None = None  # the usual one in a log
     sketch: str = field(default="", compare=False)  # in an export, for `SampleRecord.sketch`
     version: int = VERSION  # weights go on reading their data by the rules that they were trained with
     named: tuple[tuple[str, "Schema"], ...] = ()  # those of several inputs and outputs; the rest is the first output's
@@ -163,6 +175,11 @@ class Schema:
         """A name for each of `count` classes or outputs: its own, or else its number."""
         names = self.label_columns if self.kind == "values" else self.class_names
         return (*names[:count], *map(str, range(len(names), count)))
+
+    @property
+    def has_class_labels(self) -> bool:
+        """One for each sample, or for each reading of a log. Masks number their classes as they are read."""
+        return self.kind == "classes" or (self.kind == "mask" and bool(self.window.stride))
 
     @property
     def is_blank(self) -> bool:
@@ -219,6 +236,7 @@ class DataSettings:
     drop: tuple[str | int, ...] = ()
     features: tuple[str | int, ...] = ()
     group: str | int | None = None
+    window: WindowOptions | None = None
     class_names: tuple[str, ...] = ()
     class_order: ClassOrder | None = None
     channel_axis: ChannelAxis | None = None
@@ -244,6 +262,7 @@ class ModelSpec(DataSettings):
     input_mean: tuple[float, ...] | None = None  # where `normalize` gives numbers, which tell the inputs' units
     is_imported: bool = False  # another tool trained the weights
     lacks_scaling: bool = False  # imported weights that are about to run on pixels in units that nobody has stated
+    output_timing: tuple[int, int] | None = None  # a causal map's first column is for this reading, and its hop
     named_images: tuple[str, ...] = ()  # by `images=`: a table's inputs are looked up among these alone
     rate: int | None = None  # of an input that is sound
     stride: int | None = None  # the samples between the windows of a recording that `predict` gives results for

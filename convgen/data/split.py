@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from convgen.data.arrays import Namer, checksum, rows_of
+from convgen.data.log import Log
 from convgen.data.schema import Schema
 from convgen.graph.named import SOLE, Named
 from convgen.runtime.engine import Array
@@ -33,6 +34,7 @@ class Split:
     frames: Array | None = None  # for each row with boxes, where its image lies on the input: left, top, right, bottom
     other_files: Sequence[str] = ()  # all that was read beside `paths`: masks, tables, arrays, lists
     left_out: tuple[str, ...] = ()  # rows, columns, sheets or bands of those files, counted and named
+    log: Log | None = None  # where the rows of `inputs` are windows, which may overlap
     by_input: Mapping[str, "Split"] = field(default_factory=dict)
     by_output: Mapping[str, "Split"] = field(default_factory=dict)
 
@@ -80,6 +82,11 @@ class Split:
     def rows(self) -> Array:
         """The int64 numbers of this split's samples in `inputs` and `targets`."""
         return np.arange(len(self.inputs), dtype=np.int64) if self.subset is None else self.subset
+
+    @property
+    def windows(self) -> Log | None:
+        """This split's own part of `log`."""
+        return self.log and self.log.select(self.rows)
 
     def take(self, which: slice | Array) -> tuple[Array, Array]:
         """The inputs and targets of some samples, counted within this split."""

@@ -74,12 +74,15 @@ def _test_part(model: Model, dataset: Dataset | None, splits: TrainingData) -> S
 def _part(name: str, split: Split) -> str:
     names = group_names(split, split.schema.group)
     groups = f" in {counted(len({*names}), 'group')}" if names else ""
-    return f"{name}: {counted(len(split), 'sample')}{groups}, from {split.where}"
+    return f"{name}: {counted(len(split), 'window' if split.log else 'sample')}{groups}, from {split.where}"
 
 
 def _inputs(train: Split, rate: int | None) -> Iterator[str]:
     schema = train.schema
     yield f"{sizes(train.inputs.shape[1:])} {train.inputs.dtype} values, {_extent(train.inputs, train)}"
+    if train.log:
+        step = f", which are {schema.time_step:.6g} apart in time" if schema.time_step else ""
+        yield f"windows of {train.log.length:,} of the {len(train.log.readings):,} readings{step}"
     if train.paths and rate:
         seconds = train.inputs.shape[-1] / rate
         yield f"recordings are resampled to {rate:,} Hz, and padded to {seconds:.3g} s or cut to their loudest part"
@@ -93,6 +96,7 @@ def _targets(model: Model, splits: TrainingData, present: Mapping[str, Split]) -
     schema, loss, train = splits.schema, splits.task.loss, splits.train
     columns = f", from {listed(schema.label_columns, 16)}" if schema.label_columns else ""
     kind = "a probability for each class" if loss.form is Form.PROBABILITIES else _KINDS[schema.kind or "values"]
+    kind = kind.replace("pixel", "reading") if train.log else kind
     yield f"{kind}{columns}, for the {loss.name} loss"
     outputs = model.definition.output.classes
     if loss.form is Form.BOXES:
@@ -153,7 +157,7 @@ def _lines(train: Split, rate: int | None) -> Iterator[str]:
         yield f"channel_axis {schema.channel_axis}"
     if schema.target_range:
         yield "target_range {:g} {:g}".format(*schema.target_range)
-    for name in ("table", "image", "mask"):
+    for name in ("window", "table", "image", "mask"):
         values = vars(getattr(schema, name))
         decided = (
             each for each in SETTINGS[name].parameters if values[each.name] is not None and each.name != "delimiter"

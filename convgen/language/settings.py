@@ -15,6 +15,7 @@ from convgen.data.schema import (
     Orientation,
     Resize,
     TableOptions,
+    WindowOptions,
 )
 from convgen.data.sources import is_hub_name
 from convgen.graph.named import SOLE
@@ -194,6 +195,7 @@ def target_range(black: Number, white: Number) -> tuple[float, float]:
 
 for name, parameter, annotation, doc in (
     ("group", "by", Column, "Keeps each group on one side of a split: a column, or a quoted regex for file paths."),
+    ("window", "options", WindowOptions, "Cuts a [log](logs.md) into samples of the input's length."),
     ("class_order", "how", ClassOrder, "Sorts classes: `natural` has 2 before 10; `text`, as in ImageFolder, after."),
     ("channel_axis", "place", ChannelAxis, "`first` or `last`, for arrays and table rows whose shape fits both."),
     ("resize", "how", Resize, "`auto` (the default), `crop`, `pad` or `stretch`; see [Images](images.md)."),

@@ -1,6 +1,7 @@
 """Runs a model on samples, and interprets its outputs by its loss and its training data."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -50,6 +51,12 @@ class Postprocessor:
         self.names = schema.output_names(count)
         pixel_range = (0, 1) if self.gives_probabilities else spec_of(model.state).pixel_range
         self.schema = replace(schema, pixel_range=pixel_range)  # for drawing scores
+
+    def for_one_pixel(self) -> "Postprocessor":
+        """For the columns of a map, each as a sample of its own."""
+        own = copy(self)
+        own.kind = "classes" if self.kind == "mask" else "values" if self.kind == "map" else self.kind
+        return own
 
     def scores(self, outputs: Array) -> Array:
         """Turns the last layer's outputs into values in the targets' units, or a probability for each of `names`."""

@@ -11,6 +11,7 @@ from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
 from convgen.api.detection import detector_of
 from convgen.data.inputs import find_inputs, read_inputs
 from convgen.data.listing import is_image
+from convgen.data.readers.tabular.formats import is_table
 from convgen.errors import Error
 from convgen.layers.boxes import Detector
 from convgen.prediction.inference import Postprocessor, Predictor
@@ -44,6 +45,9 @@ def predict(saved: SavedModel, request: Request) -> None:
     model, spec = saved.model, with_stride(replace(saved.spec, precision="float64", group=None), request.stride)
     out, post, is_map = request.out, Postprocessor(model), len(model.definition.output_shape) > 1
     suffix = out.suffix.lower() if out and not out.is_dir() else ""
+    if spec.window and suffix != ".npy" and all(map(is_table, files := find_inputs(request.inputs, spec))):
+        _predict_logs(saved, files, request)
+        return
     if request.top != 1 and post.kind != "classes":
         raise Error("--top is for a model that gives one class for each sample")
     if post.kind == "boxes" or (request.conf, request.iou) != (None, None):
@@ -65,10 +69,7 @@ def predict(saved: SavedModel, request: Request) -> None:
         _write(writer.chunks(), files, request.format or "table", None)
         return
     files = find_inputs(request.inputs, spec)
-    if out:
-        if out.is_dir() or not (request.format or suffix in (*_FORMATS, ".npy")):
-            raise Error(f"{out} must be a file whose name ends in {', '.join(_FORMATS)} or .npy")
-        check_replaceable(out, files, request.overwrite)
+    _check_output(request, files)
     results = Predictor(model).predicted(read_inputs(files, spec))
     if out and suffix == ".npy":
         _write_array((outputs for _, _, outputs in results), files, out)
@@ -94,6 +95,24 @@ def _predict_boxes(saved: SavedModel, detector: Detector, request: Request, suff
     _write(chunks, files, request.format or _FORMATS.get(suffix, "table"), table)
     if drawings:
         print(f"Wrote {drawings}", file=sys.stderr)
+
+
+def _predict_logs(saved: SavedModel, files: Sequence[Path], request: Request) -> None:
+    """Even a map is a table here, with a row for each reading."""
+    from convgen.prediction.logs import log_chunks
+
+    if request.full_size or (request.top != 1 and Postprocessor(saved.model).for_one_pixel().kind != "classes"):
+        raise Error("--full-size is for images" if request.full_size else "--top is for a model that gives classes")
+    _check_output(request, files)
+    form = request.format or _FORMATS.get(request.out.suffix.lower() if request.out else "", "table")
+    _write(log_chunks(saved.model, files, saved.spec, request.top), files, form, request.out)
+
+
+def _check_output(request: Request, files: Sequence[Path]) -> None:
+    if out := request.out:
+        if out.is_dir() or not (request.format or out.suffix.lower() in (*_FORMATS, ".npy")):
+            raise Error(f"{out} must be a file whose name ends in {', '.join(_FORMATS)} or .npy")
+        check_replaceable(out, files, request.overwrite)
 
 
 def _write(chunks: Iterable[Chunk], files: Sequence[Path], form: Format, path: Path | None) -> None:

@@ -47,7 +47,7 @@ def _is_long_maximum(tensor: Node, timeline: Timeline) -> bool:
 
 def _maxima(pool: _Node, at: int) -> list[_Node]:
     """Each doubles the columns that a result covers. The first also pools the other axes, and the last may overlap."""
-    axes = cast(primitives.MaxPool | quantized.MaxPool, pool.op).window.axes
+    axes: tuple[Axis, ...] = cast(primitives.MaxPool | quantized.MaxPool, pool.op).window.axes
     source, covered, made = pool.sources[0], 1, []
     size, kernel = axes[at].size, axes[at].kernel
     while covered < kernel:

@@ -9,7 +9,15 @@ import numpy as np
 
 from convgen.data.arrays import check_finite, described
 from convgen.data.classes import with_shared_classes
-from convgen.data.holdout import NO_HASHES, SampleRecord, group_names, held_out_by_seed, identities, without_trained
+from convgen.data.holdout import (
+    NO_HASHES,
+    SampleRecord,
+    group_names,
+    held_out_by_seed,
+    identities,
+    to_record,
+    without_trained,
+)
 from convgen.data.names import Part
 from convgen.data.readers.errors import BadImages, collect_bad_images
 from convgen.data.reshaping import as_one_hot
@@ -116,12 +124,20 @@ def load_splits(
         return _divided(splits, None, is_held, np.zeros_like(is_held))
     groups = group_names(train, spec.group, required=settings.group is not None and not is_arrays(dataset))
     hashes = identities(train, groups)
+    training = to_record(hashes, train.windows) if valid is not None or is_arrays(dataset) else NO_HASHES
     if valid is not None and not is_arrays(other or dataset):
-        valid = _without_trained(valid, samples, other or dataset, spec, hashes)
+        valid = _without_trained(valid, samples, other or dataset, spec, training)
     if valid or is_arrays(dataset):
-        splits = replace(splits, validation=valid or None, samples=samples.after(hashes, NO_HASHES))
+        splits = replace(splits, validation=valid or None, samples=samples.after(training, NO_HASHES))
     else:
-        marks = samples.divide(hashes, _strata(splits), dataset.source, grouped=groups is not None, keep=only_held_out)
+        marks = samples.divide(
+            hashes,
+            _strata(splits),
+            dataset.source,
+            grouped=groups is not None,
+            keep=only_held_out,
+            windows=train.windows,
+        )
         splits = _divided(splits, *marks)
     return splits if valid or valid is None else replace(splits, unused=(valid, *splits.unused))
 
@@ -163,7 +179,7 @@ def _without_trained(
     """`training` has the hashes of the samples that are about to be trained on."""
     hashes = identities(split, group_names(split, spec.group))
     source = dataset.source if dataset.parts(spec) == ("train",) else None
-    return without_trained(split, samples.is_trained(hashes, source, training))
+    return without_trained(split, samples.is_trained(hashes, source, training, split.windows))
 
 
 def _read_parts(dataset: Dataset, validation: Dataset | None, spec: ModelSpec) -> tuple[Split, Split | None]:
@@ -225,6 +241,8 @@ def checked_split(state: ModelState, split: Split) -> tuple[Task, Split]:
 def spec_of(state: ModelState, schema: Schema | None = None, inputs_like: Schema | None = None) -> ModelSpec:
     """Tells the data readers what a model takes and gives, and what its settings state."""
     definition = state.definition
+    if state.settings.window and len(definition.inputs) + len(definition.outputs) > 2:
+        raise Error("`window` cuts a log for a model with one input and one output. Give the windows as arrays")
 
     def spec(name: str) -> ModelSpec:
         output = name if name in definition.outputs else next(iter(definition.outputs))
@@ -264,6 +282,7 @@ def _spec_of(state: ModelState, definition: Definition, schema: Schema | None, i
         image = combined(image, replace(inputs_like.image, targets=None, target_white=None, padding=None))
     is_softmax = activation == "softmax" or output.logits("softmax")
     scaling, has_no_task = settings.normalize, state.class_labels is None
+    window = combined(settings.window or like.window, like.window) if settings.window or like.window.stride else None
     return ModelSpec(
         definition.input_shape,
         definition.output_shape,
@@ -286,5 +305,19 @@ def _spec_of(state: ModelState, definition: Definition, schema: Schema | None, i
         group=like.group if settings.group is None else settings.group,
         image=image,
         rate=definition.rate,
+        window=window,
+        output_timing=_output_timing(definition) if window else None,
         **{name: getattr(settings, name) for name in _STATED},
     )
+
+
+def _output_timing(definition: Definition) -> tuple[int, int] | None:
+    """Where a causal map is shorter than its input, each column is for the newest reading that it sees."""
+    if definition.output_shape[1:] in ((), definition.input_shape[1:]):
+        return None
+    from convgen.streaming.steps import streamed
+
+    with suppress(Error):
+        timing = streamed(definition.output.tensor)[1]
+        return None if timing.output_rows is None else (timing.first_result - 1, timing.hop)
+    return None

@@ -24,7 +24,7 @@ class Stepper:
         self._engine, self._module = state.engine(splits.task), state.module
         train, graphs = splits.train, {name: self._module.graphs[name] for name in TRAINING_STEP}
         self.head = Head.of(state, graphs, train)
-        is_gathered = state.world.size > 1 or state.augmenter.mixers or self.head
+        is_gathered = state.world.size > 1 or state.augmenter.mixers or self.head or train.log
         self._samples = None if is_gathered else state.variables.hold(self._engine, *train.arrays)
 
     def run(self, samples: Array, rates: Array) -> dict[str, Array]:
@@ -47,6 +47,8 @@ class Stepper:
     def _gathered(self, samples: Array) -> Samples:
         """Each sample's partner for mixing is at the other end of its batch, or of this rank's share."""
         size = self._state.settings.batch
+        if not self._state.augmenter.mixers:
+            return self._state.variables.hold(self._engine, *self._train.batch(samples))
         batches = np.split(np.arange(len(samples)), range(size, len(samples), size))
         partners = np.concatenate([batch[::-1] for batch in batches])
         return self._state.variables.hold(self._engine, *self._train.batch(samples), partners)

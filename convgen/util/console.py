@@ -20,6 +20,7 @@ SETTINGS = {
     "drop": "a table's columns to leave out",
     "features": "a table's input columns, in channel, row, column order",
     "group": "a column, or a regular expression for paths, whose groups each stay on one side of a split",
+    "window": 'cuts a log into samples, as in "stride=64 time=timestamp"',
     "class_names": "the classes in the order of the outputs, with commas between",
     "class_order": "natural (2 before 10) or text (10 before 2), for weights that know classes by number",
     "channel_axis": "first or last, for arrays whose shape fits both",

@@ -16,6 +16,7 @@ from convgen.data.readers.downloads import NAMES
 from convgen.data.readers.folders import class_folders
 from convgen.data.readers.folders.annotation_files import adds_to_names
 from convgen.data.readers.folders.paired_folders import matched_pairs, paired_parts
+from convgen.data.readers.tabular import logs
 from convgen.data.readers.tabular import reader as tabular
 from convgen.data.readers.tabular.formats import SUFFIXES, is_table
 from convgen.data.roles import role_of
@@ -198,6 +199,10 @@ def _find_in_parts(top: Folder, spec: ModelSpec, *, labelled: bool = True) -> Pa
     return parts if "train" in parts or "train" not in places else {}
 
 
+def _table_inputs(path: Path, spec: ModelSpec) -> Iterator[tabular.InputChunk]:
+    return logs.inputs(path, spec) if spec.window else tabular.inputs(path, spec)
+
+
 def _raise(error: Error) -> NoReturn:
     """A part's fault counts only if the part is used."""
     raise error
@@ -205,6 +210,7 @@ def _raise(error: Error) -> NoReturn:
 
 READERS = (  # the first that finds a part is used
     Reader(idx.find, "IDX files, named like t10k-images-idx3-ubyte.gz", takes_file=idx.is_idx, read_inputs=idx.read),
+    Reader(logs.find, applies=lambda spec: bool(spec.window)),
     Reader(volumes.find, applies=lambda spec: spec.takes_volumes),
     Reader(tabular.find, applies=lambda spec: bool(spec.label or spec.schema.columns)),
     Reader(cifar.find, "CIFAR's binary files"),
@@ -212,7 +218,7 @@ READERS = (  # the first that finds a part is used
     Reader(_find_in_parts),
     Reader(_find_classes, "a folder of images for each class", lambda spec: spec.takes_images or bool(spec.rate)),
     Reader(numpy_files.find, "a .npz or .npy file", takes_file=numpy_files.is_numpy, read_inputs=numpy_files.inputs),
-    Reader(tabular.find, "a CSV file or another table", takes_file=is_table, read_inputs=tabular.inputs),
+    Reader(tabular.find, "a CSV file or another table", takes_file=is_table, read_inputs=_table_inputs),
     Reader(_find_classes, applies=lambda spec: not spec.takes_images),
     Reader(_find_in_only_folder),
 )

@@ -21,6 +21,8 @@ def input_names(schema: Schema, shape: tuple[int, ...]) -> tuple[str, ...]:
 def input_comment(schema: Schema, shape: tuple[int, ...]) -> list[str]:
     lines = [line for sentence in _sentences(schema, shape) for line in _wrapped(sentence)]
     names = input_names(schema, shape)
+    if schema.window.stride and not names:
+        return [*lines, names_comment("The log's columns, in the order of the channels", schema.feature_columns)]
     return [*lines, names_comment("The table's columns, in the order of the inputs", names)] if names else lines
 
 

@@ -190,16 +190,20 @@ def _mismatch(table: Table, features: list[int], labels: list[int], ids: list[in
     hint = "Name the labels with `label`, leave columns out with `drop`, or change the `input` line"
     if labels:
         dropping = f" and `drop {table.quoted(*texts[:12])}`" if texts else ", or leave columns out with `drop`"
-        hint = f"Write `input {len(features) - len(texts)}`{dropping}"
+        hint = f"Write `input {len(features) - len(texts)}{'xLENGTH' * bool(spec.window)}`{dropping}"
     elif len(texts) > 1:
         label, drop = table.quoted(texts[0]), table.quoted(*texts[1:12])
         hint = f"Name the labels and the rest, as in `label {label}; drop {drop}`"
     if ids and len(features) < prod(spec.input_shape):
         hint += f". Ids and row numbers ({table.listed(ids)}) are inputs only where `features` names them"
+    if len(spec.input_shape) == 2 and spec.input_shape[0] <= len(features) <= spec.input_shape[0] + 3:
+        hint += f". If each row is one reading of a log, write `window stride={-(-spec.input_shape[1] // 2)}` instead"
+    elif spec.window and len(features) > prod(spec.input_shape):
+        hint += ". `group` names a column of subjects or recordings, and `window time=` one of times"
     cells = [f"{table.names[at]} holds {''.join(table.head(at)[:1])[:40]!r}" for at in texts]
     return Error(
         f"{table.where} has {len(features):,} columns of inputs ({table.listed(features)}){beside}, "
-        f"but the model's input is {sizes(spec.input_shape)}. "
+        f"but {'a reading of ' * bool(spec.window)}the model's input is {sizes(spec.input_shape)}. "
         + f"Inputs must be numbers, and {listed(cells, 4)}. " * bool(texts)
         + hint
     )

@@ -105,14 +105,20 @@ def _parts_within(files: list[Path], spec: ModelSpec) -> Parts:
     parts["train"] = whole = partial(_split, table, kind, [each for each in every if each not in used])
     if (column := table.part_column) is None:
         return parts
+    named, places = parts_in(table, column)
+    del parts["train"]
+    marks = {part: np.array([each == part for each in named]) for part in named if part}
+    return parts | {part: partial(whole, (part, each[places])) for part, each in marks.items()}
+
+
+def parts_in(table: Table, column: int) -> tuple[list[Part | None], Array]:
+    """As `Table.factorize`."""
     texts, places = table.factorize(column)
     named = [part_of(text) for text in texts]
     if None in named:
         line = table.first_line_with(column, [text := texts[named.index(None)]])
         raise Error(f"{line}: column {table.names[column]} holds {text!r}, but must say train, val or test")
-    del parts["train"]
-    marks = {part: np.array([each == part for each in named]) for part in named if part}
-    return parts | {part: partial(whole, (part, each[places])) for part, each in marks.items()}
+    return named, places
 
 
 def _split(table: Table, files: Files, unused: list[TableSource], only: tuple[Part, Array] | None = None) -> Split:
@@ -145,10 +151,10 @@ def _plain_split(table: Table, files: Files, unused: list[TableSource]) -> tuple
     schema = replace(split.schema, columns=table.names, feature_columns=features, label_columns=labels)
     split = replace(
         split,
-        schema=replace(schema, table=_stored_options(table, files, numbers, unused)),
-        groups=None if roles.group is None else _groups(table, roles.group)[rows],
+        schema=replace(schema, table=stored_options(table, files, numbers, unused)),
+        groups=None if roles.group is None else groups_in(table, roles.group, rows),
         other_files=[*split.other_files, *dict.fromkeys(str(source.path) for source in table.sources)],
-        left_out=(*split.left_out, *_left_out(table, roles, unused)),
+        left_out=(*split.left_out, *unused_in(table, roles, unused)),
     )
     return split, rows
 
@@ -166,10 +172,10 @@ def _named_split(table: Table, unused: list[TableSource]) -> tuple[Split, slice]
     used = ColumnRoles([at for each in roles.values() for at in each.features], every, group=group)
     shared: dict[str, Any] = {
         "where": table.where,
-        "groups": None if group is None else _groups(table, group),
+        "groups": None if group is None else groups_in(table, group),
         "other_files": [*dict.fromkeys(str(source.path) for source in table.sources)],
     }
-    options, left_out = _stored_options(table, None, numbers, unused), _left_out(table, used, unused)
+    options, left_out = stored_options(table, None, numbers, unused), unused_in(table, used, unused)
     inputs = {
         name: replace(each, schema=replace(each.schema, table=options), left_out=(*each.left_out, *left_out), **shared)
         for name, each in inputs.items()
@@ -257,15 +263,15 @@ def _row_of_each_sample(paths: list[str], split: Split) -> Array | slice:
     return np.repeat(np.arange(len(paths)), [samples[path] // rows[path] for path in paths])
 
 
-def _groups(table: Table, column: int) -> Array:
+def groups_in(table: Table, column: int, rows: Array | slice = slice(None)) -> Array:
     texts, places = table.factorize(column)
     if "" in texts:
         line = table.first_line_with(column, [""])
         raise Error(f"{line}: the group in column {table.names[column]} is missing. Fill it in, or remove the row")
-    return np.array([*map(by_value, texts)]).take(places)
+    return np.array([*map(by_value, texts)]).take(places[rows])
 
 
-def _stored_options(table: Table, files: Files, numbers: Numbers, unused: list[TableSource]) -> TableOptions:
+def stored_options(table: Table, files: Files, numbers: Numbers, unused: list[TableSource]) -> TableOptions:
     source, dialect, spec = table.sources[0], table.dialects[0], table.spec
     if spec.schema.version == 1:
         return TableOptions()
@@ -279,8 +285,8 @@ def _stored_options(table: Table, files: Files, numbers: Numbers, unused: list[T
     )
 
 
-def _left_out(table: Table, roles: ColumnRoles, sheets: list[TableSource]) -> list[str]:
-    used = {*roles.features, *roles.labels, roles.group, table.part_column}
+def unused_in(table: Table, roles: ColumnRoles, sheets: list[TableSource], time: int | None = None) -> list[str]:
+    used = {time, *roles.features, *roles.labels, roles.group, table.part_column}
     columns = [table.names[at] or str(at) for at in range(len(table.names)) if at not in used]
     titles = [repr(title[:40]) for dialect in table.dialects for title in dialect.titles]
     found = [("column", table.where, columns), ("title row", table.where, titles)]
