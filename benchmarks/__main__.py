@@ -10,7 +10,18 @@ from argparse import ArgumentParser
 TABLES = (
     *("race", "race awkward", "race families", "race lenets --no-compile", "inference", "layers", "memory"),
     *("race --precision bfloat16", "race awkward families --precision bfloat16", "inference --precision bfloat16"),
-    *("cold_compile", "scaling", "sharing", "ranks", "standalone", "loading", "growth", "commands", "torch_compile"),
+    *(
+        "cold_compile",
+        "scaling",
+        "sharing",
+        "ranks",
+        "standalone",
+        "loading",
+        "logs",
+        "growth",
+        "commands",
+        "torch_compile",
+    ),
 )
 
 

@@ -71,7 +71,7 @@ def test_resuming_evaluating_and_fine_tuning_keep_the_split(run):
     model.fit(out=folder / "run", resume=True, progress=False)
     logged = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[-1])
     assert model.evaluate(folder / "log.csv")["loss"] == pytest.approx(logged["val_loss"], 1e-5)
-    longer = compiled(folder / "next", CLASSIFIER.replace("2x16", "2x40"), weights=folder / "run", window="stride=3")
+    longer = compiled(folder / "next", CLASSIFIER.replace("2x16", "2x24"), weights=folder / "run", window="stride=3")
     splits = longer.training_data(folder / "log.csv")
     assert not rows_in(splits.validation) & (trained | rows_in(splits.train))
 
