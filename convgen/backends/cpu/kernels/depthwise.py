@@ -194,7 +194,7 @@ def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) ->
                     for _ in code.when(is_within(x * last.stride, offset, last.source_size)):
                         for i in code.loop("i", tile_rows, pragma=UNROLL):
                             element = load(rows[i] + (x * last.stride + offset) * channels + c)
-                            code.line(f"sums[{i}][{j}][0] += {element} * gradient;")
+                            code.line(f"ADD_PRODUCT(sums[{i}][{j}][0], {element}, gradient);")
 
         for sample, number in code.parallel(sample=code.samples, band=ceil_div(height.low, band.low)):
             for c, lanes in code.vectors(channels):
@@ -205,7 +205,7 @@ def plan_depthwise_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) ->
                             add_row(sample, row, c, first_row, kx)
                         for i, j, _ in tile.each(code):
                             to = code["result"] + ravel(first_row + i, (kx + j, c), (last.kernel, channels))
-                            add_or_store(code, to, f"sums[{i}][{j}][0]", lanes)
+                            add_or_store(code, to, f"release(sums[{i}][{j}][0])", lanes)
 
     parts = per_share(result, f"{result.role}_parts", result.shape.size, setup)
     reads = {"image": op.image, "windows": op.windows}

@@ -78,7 +78,6 @@ def plan(kernel: Kernel, op: Conv | MaxPool, setup: Setup) -> list[Job]:
         body,
         reads,
         [tile.describe("pixels", setup)],
-        header="backends/cpu/rowwise.h",
         leads={} if transposed else {"source": whole.lead(tile, channels), **epilogue.leads(tile.columns)},
         rows=None if transposed else Rows(problem.axes[0], one_row, is_placeless and len(kernel.stores) == 1),
     )

@@ -64,7 +64,7 @@ def data_jobs(kernel: Kernel, op: Conv, plan: SparsePlan, setup: Setup) -> list[
     def add_patch(code: Code, values: Index, part: Index, block: Range, patch: Index) -> None:
         channels, filters, pool_width, width, _, margin, kernel_stride, stride = code.constants(**layout)
         row_stride, pooled_width = code.constants(ROW_STRIDE=row_size, POOLED_WIDTH=pool_columns.windows)
-        tile.zero(code)
+        tile.zero(code, "vec")
         filter_stride = pool_width * kernel_stride
         own = code.pointer("own", code["shifted"] + part * stride + margin + block.begin * filter_stride)
         for f in code.loop("filter", block, pragma=NO_UNROLL, moves=[(own, filter_stride)]):

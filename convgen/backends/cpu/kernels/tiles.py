@@ -39,7 +39,7 @@ class MultiplyAdd:
 
 
 FMA = MultiplyAdd("MULTIPLY_ADD", DType.REAL, DType.REAL, DType.REAL, terms=1, per_cycle=2)
-_VECTOR_TYPES = {DType.REAL: "vec", DType.INT32: "int32_vec"}
+_VECTOR_TYPES = {DType.REAL: "held", DType.INT32: "int32_vec"}
 
 
 def bfloat16_dots(setup: Setup) -> list[MultiplyAdd]:
