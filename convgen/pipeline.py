@@ -41,7 +41,7 @@ def _resolve(wanted: str, obstacle: str | None) -> Target:
 
 def source_files(request: BuildRequest, name: str) -> dict[str, Callable[[], str]]:
     """A function that prints each file of the C and CUDA that `load` would build, by the file's name."""
-    return cpu.source_files(request, name) | cuda.source_files(request, name)
+    return cpu.source_files(request.without_tf32(), name) | cuda.source_files(request, name)
 
 
 def memory(request: BuildRequest, target: Target) -> int:

@@ -28,6 +28,14 @@ class BuildRequest:
     def key(self) -> str:
         return repr((fingerprint(self.module), self.options, compiler_fingerprint()))
 
+    def without_tf32(self) -> "BuildRequest":
+        """As a CPU builds it. Lowering does not depend on the products, so both requests share their programs."""
+        if self.options.products != "tf32":
+            return self
+        exact = BuildRequest(self.module, replace(self.options, products="exact"))
+        exact._programs = self._programs
+        return exact
+
     @property
     def state_offsets(self) -> dict[Tensor, int]:
         return {tensor: view.start for tensor, view in self._state.views.items()}
