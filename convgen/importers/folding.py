@@ -27,7 +27,6 @@ def folded(output: LayerSpec, kept: Container[LayerSpec] = ()) -> list[LayerSpec
     consumers = Counter(source for layer in layers for source in layer.inputs)
     new: dict[LayerSpec, LayerSpec] = {}
     single_use: set[LayerSpec] = set()  # these may be rewritten
-    concats: dict[tuple[LayerSpec, ...], LayerSpec] = {}
     for old in layers:
         layer = replace(old, inputs=tuple(new[source] for source in old.inputs))
         if layer.kind == "affine":
@@ -35,8 +34,6 @@ def folded(output: LayerSpec, kept: Container[LayerSpec] = ()) -> list[LayerSpec
             layer.origins = old.origins if layer.kind in NORMS else layer.origins  # a norm's weights came as the gain
         elif layer.kind == "gather":
             layer = _fold_gather(layer.inputs[0], layer.weights["channels"], single_use) or _gather_as_layer(layer)
-        elif layer.kind == "concat":
-            layer = _reuse_concat(layer, concats)
         elif layer.kind in ("add", "mul"):
             layer = _fuse_merges(layer, single_use)
         new[old] = layer = _join_maps(layer, single_use)
@@ -100,14 +97,6 @@ def _gather_as_layer(gather: LayerSpec) -> LayerSpec:
     check_size((gather.channels, source.channels))
     matrix = gather.weights["channels"][:, None] == np.arange(source.channels)
     return channel_matmul(source, matrix.astype(np.float32), frozen=True)
-
-
-def _reuse_concat(layer: LayerSpec, concats: dict[tuple[LayerSpec, ...], LayerSpec]) -> LayerSpec:
-    """DenseNet concatenates all earlier outputs each time. Appending one to the previous concat is the same."""
-    parts = layer.inputs
-    earlier = concats.get(parts[:-1])
-    concats[parts] = replace(layer, inputs=(earlier, parts[-1])) if earlier else layer
-    return concats[parts]
 
 
 def _fuse_merges(layer: LayerSpec, single_use: set[LayerSpec]) -> LayerSpec:

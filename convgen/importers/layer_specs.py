@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
@@ -57,7 +57,7 @@ class LayerSpec:
     shape: Shape
     arguments: dict[str, Any] = field(default_factory=dict)
     weights: dict[str, Array] = field(default_factory=dict, repr=False)  # by role, in PyTorch's layouts
-    layout_cache: dict[str, LayerSpec] = field(default_factory=dict, repr=False)  # shared by its consumers
+    layout_cache: dict[Hashable, LayerSpec] = field(default_factory=dict, repr=False)  # shared by its consumers
     origins: dict[str, Any] = field(default_factory=dict, repr=False)  # by role, the tensors that weights came from
     owner: LayerSpec | None = field(default=None, repr=False)  # one of the layers with which it shares its weights
 

@@ -197,6 +197,14 @@ def _aligned(view: View, wide: View) -> LayerSpec | None:
     return own if own.shape == (1, *layer.shape[1:]) and np.array_equal(view.index, pixels) else None
 
 
+def _concatenated(*parts: LayerSpec) -> LayerSpec:
+    """DenseNet concatenates all earlier outputs each time. Appending one to the previous concat is the same."""
+    known = parts[0].layout_cache
+    earlier = known.get(parts[:-1])
+    known[parts] = make_layer("concat", *((earlier, parts[-1]) if earlier else parts))
+    return known[parts]
+
+
 def concat(parts: Sequence[View], axis: int) -> View:
     first = parts[0]
     if len(parts) == 1:
@@ -209,7 +217,7 @@ def concat(parts: Sequence[View], axis: int) -> View:
     parts = [part.flat() if len(part.shape) == 2 else part.as_permutation() for part in parts]
     if any(part.layer.shape[1:] != parts[0].layer.shape[1:] for part in parts):
         parts = [part.materialized(axis) for part in parts]
-    layer = make_layer("concat", *(part.layer for part in parts))
+    layer = _concatenated(*(part.layer for part in parts))
     if axis == 1 and all(part.is_contiguous and part.shape[0] == part.batch for part in parts):
         return View.of(layer, first.batch).reshaped((first.batch, -1, *first.shape[2:]))
     starts = accumulate((part.layer.size for part in parts), initial=0)
