@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from convgen.runtime.engine import Array, BuildOptions, Precision, Products
-from convgen.torch_backend.library import Program, Runner
-from convgen.torch_backend.lowering import Layout, Lowering
+from convgen.runtime.engine import BuildOptions, Precision, Products
+from convgen.torch_backend.library import Program, Runner, State
+from convgen.torch_backend.lowering import Layout, Lowering, Port
 from convgen.torch_backend.partition import Segment
 
 Gradients = Sequence[torch.Tensor | None]
@@ -34,14 +35,14 @@ class CompiledSegment:
         products: Products = "bfloat16" if rounds else "exact"
         options = BuildOptions(segment.translator.batch, torch.get_num_threads(), precision, products)
         self.runner = Runner(lowering.module, options, lowering.constants)
-        self._forward = Program(
-            self.runner, "forward", {port: port.tensor for port in lowering.weights}, lowering.statistics
-        )
-        self._statistics = [lowering.weights.index(port) for port in lowering.statistics]
+        self._factors = factors = {port: lowering.operands.index(port) for port in lowering.factors}
+        weights = {port: port.tensor for port in lowering.weights}
+        self._forward = Program(self.runner, "forward", weights, lowering.statistics, [*factors])
+        self._passed = [lowering.operands.index(port) for port in (*weights, *lowering.statistics, *factors)]
         self._backward = None
         if "backward" in lowering.module.graphs:
-            gradients = {port: port.gradient for port in lowering.weights if port.gradient}
-            self._backward = Program(self.runner, "backward", {}, gradients)
+            self._gradients = {port: port.gradient for port in lowering.weights if port.gradient}
+            self._backward = Program(self.runner, "backward", {}, self._gradients, [*factors], verifies=True)
 
     def run(self, *operands: torch.Tensor) -> Sequence[torch.Tensor]:
         if self._backward:
@@ -50,23 +51,26 @@ class CompiledSegment:
         with torch.no_grad():
             return self.forward(operands, keeps_state=False)[0]
 
-    def forward(self, operands: Sequence[torch.Tensor], keeps_state: bool) -> tuple[list[torch.Tensor], Array]:
+    def forward(self, operands: Sequence[torch.Tensor], keeps_state: bool) -> tuple[list[torch.Tensor], State]:
         """The results, and the state, which has all that `backward` needs."""
         lowering, dtype, runner = self._lowering, self._dtype, self.runner
         tensors = [port.layout.conformed(each, dtype) for port, each in zip(lowering.operands, operands, strict=False)]
         results = {port.name: port.layout.empty(dtype) for port in lowering.outputs}
         arrays = results | {port.name: tensor for port, tensor in zip(lowering.inputs, tensors, strict=False)}
-        weights = tensors[len(lowering.inputs) :]
         with runner.lock:
             state = runner.take_state()
             try:
-                self._forward(state, arrays, weights, [weights[at] for at in self._statistics])
+                self._forward(state, arrays, [tensors[at] for at in self._passed])
             finally:
                 runner.free_states += [] if keeps_state else [state]
         pairs = zip(results.values(), self._as_eager, strict=True)
         return [layout.conformed(result, wanted) for result, (layout, wanted) in pairs], state
 
-    def backward(self, state: Array, seeds: Gradients) -> Gradients:
+    def factors(self, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """In eager mode `linear` keeps a view of its matrix, which does not follow an assignment to `.data`."""
+        return [operands[at].detach() if operands[at].ndim == 2 else operands[at] for at in self._factors.values()]
+
+    def backward(self, ctx: Any, seeds: Gradients) -> Gradients:
         """As in eager mode, an operand that reaches only unused results gets None."""
         assert self._backward
         lowering, dtype = self._lowering, self._dtype
@@ -77,11 +81,39 @@ class CompiledSegment:
         }
         gradients = {port: port.layout.empty(dtype) for port in lowering.operands if port.gradient}
         arrays |= {f"d{port.name}": gradients[port] for port in lowering.inputs if port.gradient}
+        written = [gradients[port] for port in self._gradients]
+        factors = [port.layout.conformed(each, dtype) for port, each in zip(self._factors, ctx.factors, strict=True)]
         with self.runner.lock:
-            self._backward(state, arrays, (), [gradients[port] for port in lowering.weights if port.gradient])
+            if not self._backward(ctx.state, arrays, written + factors):
+                ctx.saved_tensors  # noqa: B018 (raises PyTorch's own error for a change that autograd has seen)
+                self._backward_with_new_kernels(
+                    ctx.state, arrays, written, dict(zip(self._factors, factors, strict=True))
+                )
         used = {at for at, seed in enumerate(seeds) if seed is not None}
         found = [None if used.isdisjoint(port.outputs) else gradients.get(port) for port in lowering.operands]
         return [*found, *[None] * (len(self.operands) - len(found))]
+
+    def _backward_with_new_kernels(
+        self,
+        state: State,
+        arrays: dict[str, torch.Tensor],
+        written: list[torch.Tensor],
+        factors: dict[Port, torch.Tensor],
+    ) -> None:
+        """After a change through `.data`, eager mode's backward pass multiplies by the new weights.
+
+        Generated code also computes activations again from a norm's weights, so it cannot take new ones of those.
+        """
+        kernels = {port: each for port, each in factors.items() if port.variable and len(port.variable.axes) > 1}
+        for port in factors.keys() - kernels:
+            view, now = self.runner.interface.state[port.tensor], factors[port].numpy(force=True).ravel()
+            if not np.array_equal(view.decode(state.memory[view.start : view.stop])[: now.size], now, equal_nan=True):
+                raise RuntimeError(
+                    "convgen: the weight of a norm, PReLU or scale was changed through `.data` between the forward and"
+                    " the backward pass. Change it after the backward pass"
+                )
+        program = Program(self.runner, "backward", {port: port.tensor for port in kernels}, self._gradients, [*factors])
+        program(state, arrays, [*kernels.values(), *written, *factors.values()])
 
     def backward_in_pytorch(self, operands: Sequence[torch.Tensor], seeds: Gradients) -> Gradients:
         """For gradients that are differentiated again, or vectorised. PyTorch repeats the forward pass, on copies."""
@@ -112,6 +144,7 @@ class _Function(torch.autograd.Function):
         results, ctx.state = segment.forward(operands, keeps_state=True)
         ctx.segment, ctx.release = segment, weakref.finalize(ctx, segment.runner.free_states.append, ctx.state)
         ctx.save_for_backward(*operands)
+        ctx.factors = segment.factors(operands)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(r for r, wanted in zip(results, segment.is_differentiable, strict=True) if not wanted)
@@ -125,7 +158,8 @@ class _Function(torch.autograd.Function):
         # Without its state, reading the saved tensors raises PyTorch's own error about a second backward pass.
         if torch.is_grad_enabled() or is_vectorized or not ctx.release.alive:
             return None, *ctx.segment.backward_in_pytorch(ctx.saved_tensors, seeds)
-        gradients = ctx.segment.backward(ctx.state, seeds)
+        gradients = ctx.segment.backward(ctx, seeds)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.release()
+            del ctx.factors
         return None, *gradients

@@ -26,10 +26,13 @@ from convgen.runtime.engine import SAMPLE_TYPES, Array, BuildOptions
 from convgen.torch_backend.lowering import Port
 from convgen.util.forking import fork_safe_lock
 
-_COPY_WEIGHTS = "KERNEL void copy_weights(const Weights *all, char *state, int to_state, int thread, int threads)"
-_COPY_COMPILE_COST = 100  # milliseconds
+_KERNELS = {
+    "copy_weights": "KERNEL void copy_weights(const Weights *all, char *state, int to_state, int thread, int threads)",
+    "checksum": "KERNEL uint64_t checksum(const Weights *all, int thread, int threads)",
+}
+_COMPILE_COST = 60  # of each, in milliseconds
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-_HOST, _REQUEST = struct.Struct("PPPqPP"), struct.Struct("PqqPPqPPqPP")  # as in entry_points.c
+_HOST, _REQUEST = struct.Struct("PPPqPP"), struct.Struct("PqqPPqPPqPPqPPPq")  # as in entry_points.c
 
 _built_batches: dict[tuple[str, BuildOptions], set[int]] = {}  # by all else that decides a build
 
@@ -49,11 +52,11 @@ def _build(request: BuildRequest) -> ctypes.CDLL:
         from convgen.backends.cpu.library import library_source, plan_library
 
         plain = library_source(request, plan_library(request, Library(tuple(request.module.graphs)), setup))
-        copying = KernelSource(_COPY_WEIGHTS, render("torch_backend/copy_weights.c"), _COPY_COMPILE_COST)
+        own = (KernelSource(head, render(f"torch_backend/{name}.c"), _COMPILE_COST) for name, head in _KERNELS.items())
         return replace(
             plain,
             helpers=plain.helpers + render("torch_backend/weights.h"),
-            kernels=[*plain.kernels, copying],
+            kernels=[*plain.kernels, *own],
             programs=plain.programs + render("torch_backend/entry_points.c"),
         )
 
@@ -69,17 +72,35 @@ def _openmp() -> tuple[int, ...]:
     return tuple(ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in _OPENMP)
 
 
+class State:
+    """A pass's memory, with a checksum of the weights that it read."""
+
+    def __init__(self, size: int) -> None:
+        self.memory, self._checksum = page_aligned_zeros(size, np.uint8), ctypes.c_uint64()
+        self.address, self.checksum_address = self.memory.ctypes.data, ctypes.addressof(self._checksum)
+
+
 class Program:
-    """`read` and `written` list weights, each with its place in the state."""
+    """`read` and `written` list weights, each with its place in the state.
+
+    It leaves a checksum of the `watched` weights with the state. One that `verifies` runs only if they still have it.
+    """
 
     def __init__(
-        self, runner: "Runner", name: str, read: Mapping[Port, Tensor], written: Mapping[Port, Tensor]
+        self,
+        runner: "Runner",
+        name: str,
+        read: Mapping[Port, Tensor],
+        written: Mapping[Port, Tensor],
+        watched: Sequence[Port] = (),
+        verifies: bool = False,
     ) -> None:
         interface = runner.interface
         self._runner, self._number = runner, list(interface.programs).index(name)
         self._type = SAMPLE_TYPES.index(np.dtype(interface.precision))
-        self._tables = [np.array([self._row(*pair) for pair in each.items()], np.int64) for each in (read, written)]
-        self._read, self._written = (table.ctypes.data for table in self._tables)
+        lists = read, written, {port: port.tensor for port in watched}
+        self._tables = [np.array([self._row(*pair) for pair in each.items()], np.int64) for each in lists]
+        self._lists, self._verifies = [(len(table), table.ctypes.data) for table in self._tables], verifies
 
     def _row(self, port: Port, stored: Tensor) -> tuple[int, ...]:
         """The C `Weight`. A vector counts as one filter."""
@@ -87,26 +108,22 @@ class Program:
         axes = port.variable.axes if len(port.variable.axes) > 1 else (1, port.variable.size, 1)
         return self._runner.interface.state[stored].start, *axes, port.layout.is_channels_last
 
-    def __call__(
-        self,
-        state: Array,
-        arrays: Mapping[str, torch.Tensor],
-        read: Sequence[torch.Tensor],
-        written: Sequence[torch.Tensor],
-    ) -> None:
-        """`arrays` has the per-sample inputs and outputs. All tensors have their ports' layouts."""
+    def __call__(self, state: State, arrays: Mapping[str, torch.Tensor], weights: Sequence[torch.Tensor]) -> bool:
+        """Whether it ran. `arrays` has the per-sample inputs and outputs, and `weights` the three lists in turn.
+
+        All tensors have their ports' layouts.
+        """
         runner, addresses = self._runner, {name: tensor.data_ptr() for name, tensor in arrays.items()}
         table = [word for name in runner.interface.inputs for word in (addresses.get(name, 0), self._type)]
         outputs_at = len(table)
         table += [addresses.get(name, 0) for name in runner.interface.outputs]
-        read_at = len(table)
-        table += [tensor.data_ptr() for tensor in (*read, *written)]
-        words = array("Q", table)
-        start = words.buffer_info()[0]
-        places = (start + words.itemsize * at for at in (0, outputs_at, read_at, read_at + len(read)))
-        inputs, outputs, sources, destinations = places
-        weights = len(read), self._read, sources, len(written), self._written, destinations
-        runner.call(_REQUEST.pack(state.ctypes.data, self._number, runner.samples, inputs, outputs, *weights))
+        words = array("Q", table + [tensor.data_ptr() for tensor in weights])
+        start, at = words.buffer_info()[0], len(table)
+        fields = [state.address, self._number, runner.samples, start, start + words.itemsize * outputs_at]
+        for count, rows in self._lists:
+            fields += count, rows, start + words.itemsize * at
+            at += count
+        return runner.call(_REQUEST.pack(*fields, state.checksum_address, self._verifies))
 
 
 class Runner:
@@ -129,17 +146,18 @@ class Runner:
             self, lambda: library.convgen_close_host(ctypes.c_void_p(memory[0].ctypes.data))
         ).atexit = False
         self.lock = fork_safe_lock()
-        self.free_states: list[Array] = []
+        self.free_states: list[State] = []
 
-    def take_state(self) -> Array:
+    def take_state(self) -> State:
         if self.free_states:
             return self.free_states.pop()
-        state = page_aligned_zeros(self._state_bytes, np.uint8)
+        state = State(self._state_bytes)
         for tensor, values in self._constants.items():
             if view := self.interface.state.get(tensor):
-                state[view.start : view.stop] = view.encode(values)
+                state.memory[view.start : view.stop] = view.encode(values)
         return state
 
-    def call(self, request: bytes) -> None:
-        if error := self._function(self._host, request):
+    def call(self, request: bytes) -> bool:
+        if (error := self._function(self._host, request)) > 0:
             raise Error(f"cannot start the threads: {os.strerror(error)}. Ask for fewer.")
+        return not error

@@ -91,6 +91,12 @@ class Lowering:
     def operands(self) -> list[Port]:
         return [*self.inputs, *self.weights]
 
+    @property
+    def factors(self) -> list[Port]:
+        """The weights that eager mode's backward pass would read."""
+        named = (port for port in self.weights if port.variable and port.variable.name.endswith(".weight"))
+        return [*named] if "backward" in self.module.graphs else []
+
     def _backward(self) -> tuple[dict[str, Graph], dict[Tensor, Tensor]]:
         """The graph, if one is needed, and the writes that it needs of the forward one."""
         graph = self._segment.graph

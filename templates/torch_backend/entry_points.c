@@ -22,6 +22,9 @@ typedef struct {
   const InputArray *inputs;
   real *const *outputs;
   Weights read, written;
+  Weights watched;     // those that the backward pass multiplies by, which may have changed since the forward one
+  uint64_t *checksum;  // of `watched`. With `verifies`, nothing runs unless they still have it
+  int64_t verifies;
 } Request;
 
 typedef struct {
@@ -29,6 +32,7 @@ typedef struct {
   const Request *request;
   Sequence *sequence;
   _Atomic int weights_are_new;
+  _Atomic uint64_t checksum;
   int was_run;
 } Job;
 
@@ -51,6 +55,11 @@ static void run_job(const void *argument, int thread) {
   Job *job = (Job *)argument;
   const Request *request = job->request;
   Pool *pool = &job->sequence->model->pool;
+  if (request->watched.count) job->checksum += checksum(&request->watched, thread, THREADS);
+  if (request->verifies) {
+    barrier(pool);
+    if (job->checksum != *request->checksum) return;
+  }
   if (job->host->last_weights) {
     if (update_last_weights(&request->read, job->host->last_weights, thread)) job->weights_are_new = 1;
     barrier(pool);
@@ -73,24 +82,31 @@ static void run_in_team(void *argument) {
   if (thread == 0) job->was_run = 1;
 }
 
-// Reads the weights, runs one program, and writes gradients or statistics back. Returns 0, or an error number.
+enum { WEIGHTS_CHANGED = -1 };
+
+// Reads the weights, runs one program, and writes gradients or statistics back. Returns 0, that, or an error number.
 int convgen_call(Host *host, const Request *request) {
   union {
     Sequence sequence;
     char room[sizeof(Sequence) + sizeof(int64_t)];
   } one = {.sequence = {.model = &host->on_openmp, .length = 1}};
   one.sequence.programs[0] = request->program;
-  Job job = {host, request, &one.sequence, !host->last_weights || !host->has_run, 0};
+  Job job = {host, request, &one.sequence, !host->last_weights || !host->has_run, 0, 0};
 #if THREADS > 1
   if (!host->has_run) host->on_openmp.pool = (Pool){.lock = MUTEX_INITIALIZER, .wake = CONDITION_INITIALIZER};
 #endif
   host->has_run = 1;
   convgen_open(&host->on_openmp, request->state, host->workspace);
   if (THREADS > 1 && host->openmp.parallel) host->openmp.parallel(run_in_team, &job, (unsigned)host->openmp.threads, 0);
-  if (job.was_run) return 0;
-  one.sequence.model = &host->on_own_threads;
-  convgen_open(&host->on_own_threads, request->state, host->workspace);
-  return run_on_all(&host->on_own_threads.pool, run_job, &job);
+  if (!job.was_run) {
+    one.sequence.model = &host->on_own_threads;
+    convgen_open(&host->on_own_threads, request->state, host->workspace);
+    const int error = run_on_all(&host->on_own_threads.pool, run_job, &job);
+    if (error) return error;
+  }
+  if (request->verifies) return job.checksum == *request->checksum ? 0 : WEIGHTS_CHANGED;
+  *request->checksum = job.checksum;
+  return 0;
 }
 
 void convgen_close_host(Host *host) { convgen_close(&host->on_own_threads); }

@@ -121,6 +121,14 @@ def weights_changed_in_place(net, number):
     return evaluation_in_between(net, number)
 
 
+def kernels_changed_before_backward(net, number):
+    output = net(images())
+    kernels = [each for each in net.parameters() if each.ndim > 1]
+    for kernel in kernels[1 : number % 5]:
+        kernel.data = kernel.data.flip(0) if number % 2 else kernel.data.mul_(-1)
+    return backward(loss_of(output), retain_graph=True), backward(output.sum())
+
+
 def input_gradient(net, _):
     x = images().requires_grad_()
     return backward(loss_of(net(x))), x.grad
@@ -141,7 +149,7 @@ def sliced_input(net, _):
     "step",
     [
         *(evaluation_in_between, short_batches, new_sizes, accumulation, two_forward_passes, retained_graph),
-        *(weights_changed_in_place, input_gradient, gradient_penalty, sliced_input),
+        *(weights_changed_in_place, kernels_changed_before_backward, input_gradient, gradient_penalty, sliced_input),
     ],
 )
 def test_twenty_steps_are_eager_modes(step, caplog):
@@ -270,6 +278,14 @@ def hooks_what_was_read(m, x):
     return output + y
 
 
+def binarizes_its_weights(m, x):
+    x, real = m.first(x).tanh(), m.second.weight.data
+    m.second.weight.data = real.sign()
+    x = m.second(x)
+    m.second.weight.data = real
+    return m.second(m.norm(x))
+
+
 def has_a_straight_through_estimator(m, x):
     y = m.first(x)
     with torch.no_grad():
@@ -280,7 +296,7 @@ def has_a_straight_through_estimator(m, x):
 @pytest.mark.parametrize(
     "forward",
     [
-        *(changes_a_view, changes_what_was_read, mixes_samples, shares_layers),
+        *(changes_a_view, changes_what_was_read, mixes_samples, shares_layers, binarizes_its_weights),
         *(computes_its_weights, depends_on_values, has_a_hook, hooks_what_was_read, has_a_straight_through_estimator),
     ],
 )
@@ -333,6 +349,19 @@ def test_a_second_backward_pass_is_pytorchs_error():
     loss = torch.compile(residual().double(), backend=compile_graph)(images()).sum()
     loss.backward()
     with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+        loss.backward()
+
+
+def test_other_changes_between_the_passes_are_errors():
+    module = nn.Sequential(conv(3), nn.BatchNorm2d(4), conv()).double()
+    net = torch.compile(module, backend=compile_graph)
+    loss = net(images()).sum()
+    module[1].weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match=r"changed through `\.data`"):
+        loss.backward()
+    loss = net(images()).sum()
+    module[2].weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
 
