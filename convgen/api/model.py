@@ -129,10 +129,10 @@ class Model:
 
     def stream(self) -> "Stream":
         """For a causal model: takes new readings with `push`, and keeps each layer's history."""
-        from convgen.api.stream import Stream
+        from convgen.api.stream import stream_of
 
         with self._lock:
-            return Stream(self.state)
+            return stream_of(self.state)
 
     def _for_user(self, outputs: dict[str, Array]) -> Named[Array]:
         """A sole output comes in a dict only if the file names it, and the inputs are a dict too."""

@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 from convgen import pipeline
 from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.int8.library import Library
-from convgen.data.arrays import as_numbers
+from convgen.data.arrays import as_numbers, check_sound
 from convgen.data.schema import sizes
 from convgen.errors import Error
 from convgen.graph.module import Graph, Module
+from convgen.language.front_end import Division, divided
 from convgen.quantization.state import Int8State
 from convgen.runtime.engine import Array, BuildOptions
 from convgen.state.model_state import ModelState
@@ -33,7 +34,7 @@ class Stream:
         self.hop, self.first_result = self._timing.hop, self._timing.first_result
         self._input_shape, self._output_shape = state.input_shape, state.output_shape
         self._centre = state.variables.centre
-        self._precision = state.precision
+        self._precision, self._is_sound = state.precision, bool(state.definition.rate)
         self.reset()
 
     def reset(self) -> None:
@@ -49,7 +50,7 @@ class Stream:
         A map's new columns lie along its time axis, as in one sample of `predict`. A result for a whole window has a
         row of its own, as if `predict` had been given each window.
         """
-        columns, hop = self._checked(readings), self.hop
+        columns, hop = self._checked(readings), self._timing.hop
         with self._lock:
             columns = np.concatenate([self._waiting, columns], axis=1, dtype=self._precision)
             count = columns.shape[1] // hop
@@ -70,9 +71,41 @@ class Stream:
                 f"the readings have shape {values.shape}, but one reading is {sizes(reading)}, and N of them are "
                 f"{sizes(reading)}xN, with time last"
             )
+        if self._is_sound:
+            check_sound(values.reshape(-1), "the readings")
         if self._centre is not None:
             values = values.reshape(shape[0], -1) - self._centre[:, None]
         return values.reshape(prod(reading), -1)
+
+
+class _Int8SoundStream(Stream):
+    """A float stream of the features, which feeds the stream of the int8 network."""
+
+    def __init__(self, state: Int8State, division: Division) -> None:
+        division.front_end.check_causal()
+        self._features = Stream(ModelState(division.features, "cpu", 1))
+        network, tensors = Int8State(division.network, state.rounding, 1), state.read(state.saved_variables)
+        network.write({variable: tensors[variable.name] for variable in network.saved_variables})
+        super().__init__(network)
+        self._frames_lock = fork_safe_lock()
+        self.hop, self.first_result = (
+            self.hop * division.front_end.hop,
+            division.front_end.samples_for(self.first_result),
+        )
+
+    def reset(self) -> None:
+        self._features.reset()
+        super().reset()
+
+    def push(self, readings: ArrayLike) -> Array:
+        with self._frames_lock:
+            return super().push(self._features.push(readings))
+
+
+def stream_of(state: ModelState) -> Stream:
+    if isinstance(state, Int8State) and (division := divided(state.definition)):
+        return _Int8SoundStream(state, division)
+    return Stream(state)
 
 
 class _Steps(Protocol):

@@ -6,6 +6,7 @@ from math import gcd, isqrt
 
 import numpy as np
 
+from convgen.errors import Error
 from convgen.graph.network import Array
 
 LEAST_POWER = 1e-10  # where decibels are cut off, at -100
@@ -50,7 +51,15 @@ class FrontEnd:
     @property
     def after(self) -> int:
         """How far the last frame reaches past the recording. It is negative if that ends early."""
-        return (self.frames - 1) * self.hop + self.fft - self.before - self.length
+        return self.samples_for(self.frames) - self.length
+
+    def samples_for(self, frames: int) -> int:
+        """How many samples complete so many frames."""
+        return (frames - 1) * self.hop + self.fft - self.before
+
+    def check_causal(self) -> None:
+        if self.top_db:
+            raise Error("cannot stream features that are cut off below a whole recording's peak. Write `top_db=none`")
 
     @cached_property
     def taper(self) -> Array:

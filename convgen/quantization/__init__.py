@@ -2,6 +2,7 @@
 
 rounding     what an int8 model has beside its float weights, and how that is stored
 lowering     the pass from the float graph to the int8 graph, with `formulas` for its elementwise part
+features     the features of sound, which stay floats in front of the int8 graph
 calibration  chooses the scales from samples
 errors       finds the layers that lose most
 simulation   the float graph with simulated rounding, for fine-tuning

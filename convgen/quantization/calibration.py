@@ -11,6 +11,7 @@ from convgen.graph.primitives import Conv
 from convgen.graph.quantized import HIGHEST, LOWEST, Quantization
 from convgen.graph.tensor import Tensor, ancestry, consumers
 from convgen.language import Definition
+from convgen.quantization.features import divided_for_int8
 from convgen.quantization.lowering import named_points, rounding_points
 from convgen.quantization.rounding import Rounding, weight_scales
 from convgen.state.model_state import ModelState
@@ -32,7 +33,7 @@ def calibrate(state: ModelState, inputs: Array) -> tuple[dict[str, Array], Round
     """The model's tensors, which may be rearranged but compute the same, and where and how to round."""
     definition, tensors = state.definition, state.read(state.saved_variables)
     raw, normalized = (f"{definition.layers[0].name}.{side}" for side in ("input", "output"))
-    rounds_raw_input = _suits_one_scale(definition, tensors, inputs)
+    rounds_raw_input = not divided_for_int8(definition) and _suits_one_scale(definition, tensors, inputs)
     if rounds_raw_input:
         tensors = with_one_deviation(definition, tensors)
     names = rounding_points(definition, tensors, rounds_raw_input=rounds_raw_input)

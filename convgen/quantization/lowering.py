@@ -20,6 +20,7 @@ from convgen.graph.primitives import ByMode, Map, Over, Reduce, storage
 from convgen.graph.quantized import HIGHEST, LOWEST, Affine, Operation, Quantization, QuantizedGraph, QuantizedTensor
 from convgen.graph.tensor import Shape, Tensor, tensors_in
 from convgen.language import Definition
+from convgen.quantization.features import divided_for_int8
 from convgen.quantization.formulas import Polynomial, as_polynomial, evaluated
 from convgen.quantization.rounding import Rounding, kernels_of, weight_scale
 
@@ -43,7 +44,9 @@ def named_points(definition: Definition) -> dict[str, Tensor]:
 def lower(
     definition: Definition, tensors: Mapping[str, Array], rounding: Rounding, outputs: Mapping[str, Tensor]
 ) -> QuantizedGraph:
-    """`tensors` are the model's saved variables, as real numbers."""
+    """`tensors` are the model's saved variables, as real numbers. For sound, the graph's input is the features."""
+    if division := divided_for_int8(definition):
+        definition, outputs = division.network, {name: division.tensors[each] for name, each in outputs.items()}
     lowering = _Lowering(definition, tensors, rounding, [*outputs.values()])
     results = {name: lowering.rounded(tensor) for name, tensor in outputs.items()}
     needed = set(results.values())
@@ -55,7 +58,8 @@ def lower(
 def rounding_points(definition: Definition, tensors: Mapping[str, Array], *, rounds_raw_input: bool) -> list[str]:
     """The fewest activations that must be rounded. The input is, either before or after it is normalised."""
     asked: defaultdict[str, Quantization] = defaultdict(lambda: Quantization(1 + len(asked), 0))
-    asked[f"{definition.layers[0].name}.{'input' if rounds_raw_input else 'output'}"] = Quantization(1, 0)
+    if not divided_for_int8(definition):  # features are rounded behind their batch norm, if they have one
+        asked[f"{definition.layers[0].name}.{'input' if rounds_raw_input else 'output'}"] = Quantization(1, 0)
     lower(definition, tensors, Rounding(asked, {}), {"output": definition.output.tensor})
     return list(asked)
 

@@ -12,6 +12,7 @@ from convgen.graph.quantized import QuantizedGraph
 from convgen.graph.tensor import Tensor, ancestry, rewrite
 from convgen.graph.training import TrainingModule
 from convgen.language import Definition
+from convgen.quantization.features import SoundLibrary, divided_for_int8
 from convgen.quantization.lowering import lower
 from convgen.quantization.rounding import Rounding
 from convgen.runtime.engine import Array, Engine, Samples
@@ -36,6 +37,8 @@ class Int8State(ModelState):
         return lower(self.definition, self.read(self.saved_variables), self.rounding, outputs)
 
     def library(self, outputs: Mapping[str, Tensor]) -> Library:
+        if division := divided_for_int8(self.definition):
+            return SoundLibrary(self.graph(outputs), division, self.options.threads)
         return Library(self.centred_graph(outputs), self.options.threads)
 
     def centred_graph(self, outputs: Mapping[str, Tensor]) -> QuantizedGraph:

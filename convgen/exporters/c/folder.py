@@ -30,6 +30,7 @@ from convgen.graph.network import Kind
 from convgen.graph.tensor import Tensor
 from convgen.graph.training import TrainingModule
 from convgen.language import Definition
+from convgen.language.front_end import divided
 from convgen.runtime.engine import Array, BuildOptions
 from convgen.state.model_state import ModelState
 from convgen.state.variables import needs_centring
@@ -116,6 +117,11 @@ def export_c(
 ) -> Exported:
     """`batch` is the most samples in a training step, or without `train`, those that predict takes at once."""
     chosen, output = processor(cpu), Folder.of(definition, Path(folder), name)
+    is_plain = not train and batch in (None, 1) and definition.settings.precision != "float64"
+    if is_plain and (division := divided(definition)):
+        from convgen.exporters.c.sound import SoundFolder
+
+        definition, output = division.network, SoundFolder.around(output, division.front_end)
     machine, prefix = chosen.machine, output.prefix
     if batch is not None and (isinstance(batch, bool) or not isinstance(batch, Integral) or batch < 1):
         raise Error(f"batch must be a whole number from 1 up, not {batch!r}")

@@ -13,9 +13,11 @@ from convgen.data.schema import Schema
 from convgen.exporters.c import interface
 from convgen.exporters.c.folder import Exported, Folder, check_float32_inputs
 from convgen.exporters.c.processors import processor
+from convgen.exporters.c.sound import SoundFolder
 from convgen.exporters.c.stream import PROGRESS_BYTES, Streaming
 from convgen.graph.quantized import Input, QuantizedGraph
 from convgen.language import Definition, Loss
+from convgen.language.front_end import divided
 from convgen.runtime.engine import Array
 from convgen.streaming.steps import streamed_int8
 
@@ -36,6 +38,8 @@ def export_int8(
     stream: bool = False,
 ) -> Exported:
     folder, chosen = Folder.of(definition, path, name), processor(cpu)
+    if division := divided(definition):
+        definition, folder = division.network, SoundFolder.around(folder, division.front_end)
     check_float32_inputs(definition, tensors)
     streaming = None
     if stream:

@@ -68,7 +68,18 @@ def predicting(
         "missing_activation": None if activation and definition.output.logits(activation) else activation,
         "scores_second_class": len(tables["class_names"]) > outputs,
         "picks_a_class": has_classes and not is_multi_label and len(output_shape) == 1 < outputs,
+        "sound": None,
         "typical": {"low": literal(mean - std, real), "step": literal(std / 50, real)},  # for the example's inputs
+    } | (sound_input(input_shape, definition.rate) if definition.rate else {})
+
+
+def sound_input(shape: tuple[int, ...], rate: int) -> dict[str, object]:
+    """Describes an input that is sound."""
+    comment = f"// It is sound at {rate:,} Hz. As real numbers, samples run from -1 to 1: 16-bit ones divided by 32768."
+    return {
+        "input": _shape_macros(shape),
+        "input_comment": [comment],
+        "text": input_format.text_layout(Schema(), shape),
     }
 
 
