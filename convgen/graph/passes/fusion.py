@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from convgen.graph.primitives import (
     Cast,
@@ -40,10 +40,12 @@ class Kernel:
     reductions: tuple[Tensor, ...]
     stores: tuple[Tensor, ...]  # those of the head and the steps that must reach memory
     second_outputs: dict[Tensor, Tensor]  # second results that are needed, by their first
+    recomputed: tuple[Tensor, ...] = ()  # those of the steps that belong to other kernels
 
     @property
     def members(self) -> tuple[Tensor, ...]:
-        return (*([self.head] if self.head else []), *self.steps, *self.reductions)
+        own = (step for step in self.steps if step not in self.recomputed) if self.recomputed else self.steps
+        return (*([self.head] if self.head else []), *own, *self.reductions)
 
     @property
     def origin(self) -> Origin:
@@ -57,7 +59,13 @@ class Kernel:
     def operands(self) -> tuple[Tensor, ...]:
         """What the steps and reductions read from memory."""
         sources = (source for tensor in (*self.steps, *self.reductions) for source in tensor.sources)
-        return tuple(dict.fromkeys(source for source in sources if source not in self.members))
+        computed = {self.head, *self.steps, *self.reductions}
+        return tuple(dict.fromkeys(source for source in sources if source not in computed))
+
+    def recomputing(self, steps: Sequence[Tensor]) -> Kernel:
+        """With other kernels' maps in front of its own, so that it need not read their results."""
+        own = (step for step in self.steps if step not in steps)
+        return replace(self, steps=(*steps, *own), recomputed=(*steps, *self.recomputed))
 
     @property
     def reads(self) -> tuple[Tensor, ...]:

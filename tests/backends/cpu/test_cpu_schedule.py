@@ -14,7 +14,7 @@ from convgen.profiling import profile
 from convgen.runtime.engine import BuildOptions
 from tests.agreement import Pair, assert_close
 
-NORMALISED = "input 16x12x12; repeat {} {{ conv 16 3 pad=same bias=false; batchnorm; relu }}; global_avgpool; dense 4"
+NORMALISED = "input 16x12x12; repeat {} {{ conv 16 3 pad=same bias=false; batchnorm; {} }}; global_avgpool; dense 4"
 BRANCHING = """
 input 3x20x18
 conv 24 3 pad=same; relu; maxpool 2
@@ -42,13 +42,26 @@ def test_without_batch_norm_samples_meet_no_barrier():
     assert sum(bool(region.loops) for region in plan.regions) == 1
 
 
-def test_a_normalised_layer_keeps_one_tensor_for_the_backward_pass():
+@pytest.mark.parametrize("activation", ["relu", "silu", "hardswish", "relu6", "gelu"])
+def test_a_normalised_layer_keeps_one_tensor_for_the_backward_pass(activation):
     setup = Setup(machine.AVX2, BuildOptions(batch=64, threads=2))
     shallow, deep = (
-        assign_memory(schedule(gradients_program(NORMALISED.format(depth)), setup), setup).arena_size
+        assign_memory(schedule(gradients_program(NORMALISED.format(depth, activation)), setup), setup).arena_size
         for depth in (4, 8)
     )
     assert (deep - shallow) / 4 == pytest.approx(64 * 16 * 12 * 12 * 4, rel=0.05)
+
+
+@pytest.mark.parametrize(("shape", "batch"), [("19x9x11", 3), ("19x23", 2), ("5x4x6x5", 2), ("19x9x11", 1)])
+def test_one_loop_gives_both_gradients_of_a_small_depthwise_kernel(shape, batch, tmp_path, monkeypatch):
+    monkeypatch.setattr(toolchain.Toolchain, "machine", machine.NEON)
+    size = 2 if shape.count("x") == 3 else 3
+    text = f"""input {shape}; conv 19 1; batchnorm; silu; depthwise {size} pad=same dilation=2; batchnorm; relu
+        depthwise {size} stride=2 pad=1; tanh; depthwise 2 pad=1; conv 3 1"""
+    jobs = schedule(gradients_program(text), Setup(machine.NEON, BuildOptions(batch, 2))).jobs
+    assert sum("It also sums the weights' gradient." in job.comments for job in jobs) == 3
+    pair = Pair(tmp_path, text, "cpu", batch=batch)
+    pair.assert_same_gradients(*pair.samples(batch))
 
 
 @pytest.mark.parametrize("count", [1, 3, 9], ids="{} samples".format)
@@ -112,7 +125,9 @@ def test_blocks_of_pixels_go_through_every_panel(batch, l2_bytes, tmp_path, monk
 
 def test_profile_names_kernels_algorithms_and_peaks(monkeypatch):
     monkeypatch.setattr("convgen.profiling._MIN_SHARE", 0)  # so that no timing decides which rows there are
-    report = profile(parse_model(NORMALISED.format(2), "model.net"), BuildOptions(batch=8, threads=2), seconds=0)
+    report = profile(
+        parse_model(NORMALISED.format(2, "relu"), "model.net"), BuildOptions(batch=8, threads=2), seconds=0
+    )
     contractions = [line for line in report.splitlines() if "conv2_" in line and "GFLOP/s" in line]
     assert len(contractions) == 3
     assert all("Winograd" in line and line.endswith("% FMA") for line in contractions)

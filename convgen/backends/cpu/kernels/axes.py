@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TypeAlias
 
-from convgen.backends.cpu.kernels.code import Code
+from convgen.backends.cpu.kernels.code import UNROLL, Code
 from convgen.backends.cpu.kernels.index import Index, Integer, Range, between, call, is_index, product
 from convgen.graph.geometry import AxisReads, Window
 
 Sizes: TypeAlias = dict[str, Index]  # of nested loops, by their variables
+_MOST_UNROLLED_TAPS = 49
 
 
 def window_reads(window: Window, transposed: bool = False) -> tuple[AxisReads, ...]:
@@ -134,3 +135,19 @@ def window_axes(code: Code, axes: Sequence[AxisReads], kernel: Sequence[int] = (
     """A `WindowAxis` per axis. They assume a padded source and packed weights, unless `kernel` sizes are given."""
     each = zip(axes, kernel or map(kernel_size, axes), axis_names(len(axes)), strict=True)
     return [WindowAxis(code, reads, size, names, is_packed=not kernel) for reads, size, names in each]
+
+
+def unpadded_reads(window: Window, transposed: bool) -> tuple[AxisReads, ...]:
+    """A single large window gets stride 1, or its transpose would have a stride phase for each tap."""
+    axes = (replace(a, stride=1) if a.windows == 1 and a.kernel > _MOST_UNROLLED_TAPS else a for a in window.axes)
+    return window_reads(Window(tuple(axes)), transposed)
+
+
+def unpadded_axes(code: Code, window: Window, transposed: bool) -> list[WindowAxis]:
+    """For a kernel that reads its source and its weights as they lie."""
+    reads = unpadded_reads(window, transposed)
+    return window_axes(code, reads, [axis.kernel for axis in window.axes_in(len(reads))])
+
+
+def taps_pragma(axes: Sequence[WindowAxis]) -> str:
+    return UNROLL if product(axis.most_taps for axis in axes).low <= _MOST_UNROLLED_TAPS else ""

@@ -61,13 +61,13 @@ def _to_store(tensor: Tensor) -> Tensor:
 
 
 class Epilogue:
-    """`fold` pixels count as one. Prefetches go at least `ahead` pixels in front of the loop.
+    """`fold` pixels count as one. Prefetches go at least `ahead` pixels in front of the loop; 0 if it has no strips.
 
     `segments` says that the main loop goes through one sample at a time, in so many pieces.
     """
 
     def __init__(self, kernel: Kernel, setup: Setup, fold: int = 1, ahead: int = 1, segments: int = 0) -> None:
-        self.kernel, self.setup, self.fold, self.segments = kernel, setup, fold, segments
+        self.kernel, self.setup, self.fold, self.ahead, self.segments = kernel, setup, fold, ahead, segments
         self.domain, self.channels = kernel.domain, kernel.domain.channels * fold
         least_pixels = ceil_div(_LEAST_PREFETCH, self.channels * setup.real_bytes)
         self.prefetch_distance = max(ahead, least_pixels) * self.channels
@@ -182,7 +182,7 @@ class Epilogue:
         """Declares each step's value, and gives their variables together with the leaves."""
         if SAMPLES in uses(self.kernel.steps):
             leaves[SAMPLES] = f"splat((real){code['samples']})"
-        read = {source for tensor in self.kernel.members for source in tensor.sources}
+        read = {source for tensor in (*self.kernel.steps, *self.kernel.reductions) for source in tensor.sources}
         steps = [step for step in self.kernel.steps if step in read or _to_store(step) is step]
         formulas, names = assignments(steps, leaves, Namer(code.names), self.setup.options.precision)
         for name, formula in formulas:
@@ -228,10 +228,8 @@ class Epilogue:
             else:
                 code.store(code[name] + at, names[_to_store(tensor)], lanes)
         # Strips cut across memory, which defeats the processor's own prefetching.
-        is_shared = self._lies_in_other_caches()
-        for name, tensor in (
-            (self.reads | self.writes).items() if is_shared or self.setup.exceeds_l2(self.domain) else ()
-        ):
+        is_shared, is_far = self._lies_in_other_caches(), self.ahead > 0 and self.setup.exceeds_l2(self.domain)
+        for name, tensor in (self.reads | self.writes).items() if is_shared or is_far else ():
             if tensor.shape == self.domain and name not in code.nontemporal:
                 prefetch = "prefetch_for_write" if is_shared and name in self.writes else "prefetch"
                 code.line(f"{prefetch}({code[name] + at + self.prefetch_distance});")

@@ -26,7 +26,8 @@ def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
     by_sample = over is Over.PIXELS or (has_sample_operands and over is not Over.CHANNELS)
     fold = _best_fold(domain.pixels, domain.channels, setup.lanes) if can_fold(kernel, by_sample) else 1
     strip = strip_length(kernel, domain.channels * fold, setup)
-    epilogue = Epilogue(kernel, setup, fold, strip, _segments(kernel, fold, setup) if by_sample else 0)
+    has_strips = strip > 1 and domain.channels * fold > setup.lanes
+    epilogue = Epilogue(kernel, setup, fold, strip * has_strips, _segments(kernel, fold, setup) if by_sample else 0)
     by_channel = domain.pixels == 1 and not domain.batched and not over
 
     def body(code: Code) -> None:

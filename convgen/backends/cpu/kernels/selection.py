@@ -7,13 +7,14 @@ from convgen.backends.cpu.kernels import rowwise
 from convgen.backends.cpu.kernels.code import Code
 from convgen.backends.cpu.kernels.conv_selection import plan_conv, plan_weight_gradient
 from convgen.backends.cpu.kernels.copies import plan_concat, plan_permute
-from convgen.backends.cpu.kernels.depthwise import plan_depthwise_gradient, plan_window
+from convgen.backends.cpu.kernels.depthwise import is_depthwise, plan_depthwise, plan_depthwise_gradient
 from convgen.backends.cpu.kernels.history import plan_history
 from convgen.backends.cpu.kernels.index import as_index
 from convgen.backends.cpu.kernels.input_output import plan_input, plan_output
 from convgen.backends.cpu.kernels.job import Body, Job
 from convgen.backends.cpu.kernels.maps import plan_map
 from convgen.backends.cpu.kernels.planar import plan_planar, suits_planes
+from convgen.backends.cpu.kernels.pools import plan_pool
 from convgen.backends.cpu.kernels.resampling import plan_grid_sample, plan_resample
 from convgen.backends.cpu.kernels.sharing import divided, for_sample_loops
 from convgen.backends.cpu.machine import Setup
@@ -34,7 +35,7 @@ from convgen.graph.primitives import (
     storage,
 )
 from convgen.graph.programs import Program
-from convgen.graph.tensor import DType, Shape, Tensor
+from convgen.graph.tensor import DType, Tensor
 
 
 def plan_program(program: Program, setup: Setup) -> list[Job]:
@@ -66,11 +67,13 @@ def _plan_kernel(kernel: Kernel, setup: Setup) -> list[Job]:
             return plan_planar(kernel, setup) if suits_planes(kernel, setup) else plan_map(kernel, setup)
         case Conv() | MaxPool() if rowwise.suits(kernel, setup):
             return rowwise.plan(kernel, op, setup)
-        case Conv() if not _is_depthwise(op.weights.shape, op.groups):
+        case Conv() if not is_depthwise(op.weights.shape, op.groups):
             return plan_conv(kernel, op, setup)
-        case Conv() | MaxPool() | PoolGather():
-            return plan_window(kernel, op, setup)
-        case WeightGradient() if _is_depthwise(kernel.domain, op.groups):
+        case Conv():
+            return plan_depthwise(kernel, op, setup)
+        case MaxPool() | PoolGather():
+            return plan_pool(kernel, op, setup)
+        case WeightGradient() if is_depthwise(kernel.domain, op.groups):
             return plan_depthwise_gradient(kernel, op, setup)
         case WeightGradient():
             return plan_weight_gradient(kernel, op, setup)
@@ -123,7 +126,3 @@ def _with_conversions(job: Job, setup: Setup) -> list[Job]:
     kernels = (Kernel(copy.shape, None, (copy,), (), (copy,), {}) for copy in copies.values())
     conversions = [each for kernel in kernels for each in plan_map(kernel, setup)]
     return [*conversions, replace(job, reads={**job.reads, **copies}) if copies else job]
-
-
-def _is_depthwise(weights: Shape, groups: int) -> bool:
-    return groups > 1 and weights.width == 1 and weights.channels == groups

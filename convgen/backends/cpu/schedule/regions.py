@@ -10,13 +10,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
+from convgen.backends.cpu.kernels.depthwise import fuse_depthwise_gradients
 from convgen.backends.cpu.kernels.job import Helper, Job, PartialSums, estimated_cycles, is_batched
 from convgen.backends.cpu.kernels.selection import plan_program
 from convgen.backends.cpu.kernels.sharing import shares_per_thread
 from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.schedule.nontemporal import with_nontemporal_stores
 from convgen.backends.cpu.schedule.prefetch import PrefetchGroup, prefetch_groups
-from convgen.backends.cpu.schedule.recompute import recompute_in_backward
+from convgen.backends.cpu.schedule.recompute import recompute_in_backward, recompute_in_epilogues
 from convgen.graph.primitives import storage
 from convgen.graph.programs import Program
 from convgen.graph.tensor import Tensor
@@ -89,7 +90,8 @@ class Schedule:
 
 
 def schedule(program: Program, setup: Setup) -> Schedule:
-    jobs = recompute_in_backward(plan_program(program, setup), program.state_offsets)
+    kernels = recompute_in_epilogues(fuse_depthwise_gradients(program.kernels, setup), program.state_offsets)
+    jobs = recompute_in_backward(plan_program(replace(program, kernels=tuple(kernels)), setup), program.state_offsets)
     preparation: dict[Job, None] = {}
     for job, producers in _dependencies(jobs).items():
         on_weights = not is_batched(job) and all(producer in preparation for producer in producers)
