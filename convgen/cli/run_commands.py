@@ -16,7 +16,7 @@ from convgen.util.system import expand_wildcards, shell_quote
 if TYPE_CHECKING:
     from convgen.prediction.saved_model import SavedModel
     from convgen.report.ranking import Ranking
-    from convgen.report.scores import Scores
+    from convgen.report.scores import JointScores, Scores
 
 _READING = (
     "features",
@@ -72,7 +72,7 @@ def add_formats(parser: ArgumentParser) -> None:
         )
 
 
-def formatted(result: "Scores | Ranking", options: Namespace) -> str:
+def formatted(result: "Scores | JointScores | Ranking", options: Namespace) -> str:
     return {"json": result.as_json, "csv": result.as_csv}.get(options.format, result.__str__)()
 
 
@@ -154,6 +154,7 @@ def add_evaluation(parser: ArgumentParser) -> None:
 def evaluate(options: Namespace) -> None:
     """give a trained model's figures for each class or output"""
     from convgen.evaluation.evaluate import evaluate, evaluation_data
+    from convgen.report.scores import joint_scores
 
     saved = _saved_model(options)
     scored = evaluation_data(saved, options.data, include_trained=options.include_trained)
@@ -161,8 +162,8 @@ def evaluate(options: Namespace) -> None:
         note(f"left out {line}")
     if scored.caveat:
         note(scored.caveat)
-    scores, _ = evaluate(saved.model, scored, options.conf, options.iou)
-    print(formatted(scores, options))
+    results = evaluate(saved.model, scored, options.conf, options.iou)
+    print(formatted(joint_scores({name: scores for name, (scores, _) in results.items()}), options))
 
 
 def add_report(parser: ArgumentParser) -> None:

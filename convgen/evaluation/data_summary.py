@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from convgen.api import Model
-from convgen.data.arrays import blocks
+from convgen.data.arrays import blocks, described
 from convgen.data.boxes import box_counts
 from convgen.data.classes import with_shared_classes
 from convgen.data.holdout import group_names
@@ -14,11 +14,13 @@ from convgen.data.schema import Schema, is_named, sizes
 from convgen.data.sources import Dataset
 from convgen.data.split import Split
 from convgen.data.statistics import class_counts, soft_counts
-from convgen.language.settings import SETTINGS
+from convgen.language import Definition
+from convgen.language.settings import SETTINGS, TAKES_ON
 from convgen.language.source import printable
 from convgen.layers.arguments import literal
 from convgen.layers.boxes import CROWD, DIFFICULT
-from convgen.layers.losses import Form
+from convgen.layers.context import Value
+from convgen.layers.losses import Form, Loss
 from convgen.layers.signature import Parameter
 from convgen.report.tables import table
 from convgen.runtime.engine import Array
@@ -50,11 +52,17 @@ def data_summary(model: Model) -> str:
     present = {name: split for name, split in parts.items() if split}
     left_out = splits.left_out(*present.values())
     more = [f"... and {len(left_out) - _MOST_ROWS:,} more kinds"] * (len(left_out) > _MOST_ROWS)
+    definition, inputs = model.definition, splits.train.each_input
     sections = {
         "Parts": [_part(name, split) for name, split in present.items()],
-        "Inputs": [*_inputs(splits.train, model.definition.rate)],
-        "Targets": [*_targets(model, splits, present)],
-        "Decided, as lines of the train section": [*_lines(splits.train, model.definition.rate)],
+        **{described("Inputs", name): [*_inputs(each, definition.of(name).rate)] for name, each in inputs.items()},
+        **{
+            described("Targets", name): [
+                *_targets(definition.outputs[name], loss, {part: each.of(name) for part, each in present.items()})
+            ]
+            for name, loss in splits.task.loss.by_output.items()
+        },
+        "Decided, as lines of the train section": [*_named_lines(splits.train, definition)],
         "Left out": left_out[:_MOST_ROWS] + more or ["nothing"],
     }
     return "\n\n".join(
@@ -92,13 +100,13 @@ def _inputs(train: Split, rate: int | None) -> Iterator[str]:
         yield f"from the column{'s' * (len(schema.feature_columns) > 1)} {listed(schema.feature_columns, 16)}"
 
 
-def _targets(model: Model, splits: TrainingData, present: Mapping[str, Split]) -> Iterator[str]:
-    schema, loss, train = splits.schema, splits.task.loss, splits.train
+def _targets(output: Value, loss: Loss, present: Mapping[str, Split]) -> Iterator[str]:
+    schema = (train := present["train"]).schema
     columns = f", from {listed(schema.label_columns, 16)}" if schema.label_columns else ""
     kind = "a probability for each class" if loss.form is Form.PROBABILITIES else _KINDS[schema.kind or "values"]
     kind = kind.replace("pixel", "reading") if train.log else kind
     yield f"{kind}{columns}, for the {loss.name} loss"
-    outputs = model.definition.output.classes
+    outputs = output.classes
     if loss.form is Form.BOXES:
         counts = [box_counts(each.targets, outputs, each.subset) for each in present.values()]
         yield from _box_facts(present)
@@ -142,6 +150,17 @@ def _extent(values: Array, split: Split) -> str:
         strict=True,
     )
     return f"from {np.fmin.reduce(lows):.10g} to {np.fmax.reduce(highs):.10g}"
+
+
+def _named_lines(train: Split, definition: Definition) -> list[str]:
+    """`_lines` for all inputs and outputs. Those that are for one of several say which."""
+    lines = []
+    for side, splits in (("input", train.each_input), ("output", train.each_output)):
+        for name, split in splits.items():
+            for line in _lines(split, definition.of(name).rate):
+                if side in (sides := TAKES_ON.get(line.split()[0], ())) or not sides:
+                    lines.append(line + f" on={name}" * bool(name and sides))
+    return [*dict.fromkeys(lines)] if train.has_several else [*_lines(train, definition.rate)]
 
 
 def _lines(train: Split, rate: int | None) -> Iterator[str]:

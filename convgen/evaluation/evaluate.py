@@ -12,7 +12,8 @@ from convgen.data.sources import Dataset, left_out
 from convgen.data.split import Split
 from convgen.errors import Error, as_error
 from convgen.evaluation.scorers import BoxScorer, ClassScorer, LabelScorer, ValueScorer
-from convgen.prediction.inference import Postprocessor, outputs_of
+from convgen.graph.named import SOLE, by_name
+from convgen.prediction.inference import Postprocessor, outputs_of, units_warning, view_of
 from convgen.prediction.saved_model import SavedModel
 from convgen.report.scores import Scores
 from convgen.runs.run_folder import config_of
@@ -20,7 +21,7 @@ from convgen.runtime.engine import Array
 from convgen.state.metrics import RunningMetrics
 from convgen.state.model_state import Task
 from convgen.state.time_slicer import TimeSlicer
-from convgen.training.initialization import SAMPLES_SEEN, initialize_from, input_range_warning
+from convgen.training.initialization import SAMPLES_SEEN, initialize_from
 from convgen.training.splits import VALIDATION_PARTS, checked_split, evaluation_split, load_splits, spec_of
 from convgen.util.progress import bar
 
@@ -45,7 +46,7 @@ def evaluation_data(opened: SavedModel, data: str | None, *, include_trained: bo
         state, dataset = model.state, Dataset(data)
         samples = SampleRecord() if include_trained else model.sample_record(data)
         task, split = checked_split(state, evaluation_split(state, dataset, model.schema, samples))
-        caveat = input_range_warning(state, model.schema, split.take(slice(SAMPLES_SEEN))[0], split.name(0))
+        caveat = units_warning(model, split.batch(slice(SAMPLES_SEEN))[0], split.name(0))
         spec = spec_of(state, model.schema)
         roots = dataset.roots if len(dataset.parts(spec)) == 1 else ()  # or else the other parts would be listed
         return EvaluationData(task, split, caveat, left_out(roots, [split]) if roots else split.left_out)
@@ -65,7 +66,9 @@ def evaluation_data(opened: SavedModel, data: str | None, *, include_trained: bo
 
 def _validation_samples(model: Model, samples: SampleRecord) -> tuple[Task, Split]:
     state, settings = model.state, model.definition.settings
-    is_weighted = state.task().loss.class_weights is not None  # by the training data's classes
+    is_weighted = any(
+        each.class_weights for each in state.task().loss.by_output.values()
+    )  # by the training data's classes
     if settings.validation is not None and (settings.data is None or not (is_weighted or samples.held_out)):
         split = evaluation_split(state, settings.validation, model.schema, samples, *VALIDATION_PARTS)
         return checked_split(state, split)
@@ -80,27 +83,34 @@ def _validation_samples(model: Model, samples: SampleRecord) -> tuple[Task, Spli
 
 def evaluate(
     model: Model, scored: EvaluationData, conf: float | None = None, iou: float | None = None
-) -> tuple[Scores, Array]:
-    """The scores, and each sample's error for ranking the worst."""
-    state, split, post = model.state, scored.split, Postprocessor(model, scored.task)
-    engine, scorer = state.engine(scored.task), _scorer(post, by_pixel=len(state.output_shape) > 1)
-    boxes = None
-    if post.kind == "boxes" or (conf, iou) != (None, None):
-        boxes = BoxScorer(detector_of(model.definition, conf, iou), split, conf)
-    metrics, errors = RunningMetrics(), np.empty(len(split))
+) -> dict[str, tuple[Scores, Array]]:
+    """For each output that has targets: the scores, and each sample's error for ranking the worst."""
+    state, split, engine = model.state, scored.split, model.state.engine(scored.task)
+    posts = {name: Postprocessor(view_of(model, name), task) for name, task in scored.task.by_output.items()}
+    scorers: dict[str, ClassScorer | LabelScorer | ValueScorer | BoxScorer] = {
+        name: _scorer(post, by_pixel=len(state.output_shapes[name]) > 1) for name, post in posts.items()
+    }
+    if model.definition.detector or (conf, iou) != (None, None):
+        scorers[SOLE] = BoxScorer(detector_of(model.definition, conf, iou), split, conf)
+    metrics, errors = RunningMetrics(), {name: np.empty(len(split)) for name in posts}
     with bar("evaluating", len(split)) as progress:
         for rows in TimeSlicer(state.options.batch).slices(len(split)):
-            inputs, targets = split.take(rows)
+            inputs, targets = split.batch(rows)
             outputs = outputs_of(state, inputs, split.select(rows).name)
-            errors[rows] = (boxes or scorer).add(post.scores(outputs), post.targets(targets))
+            for name, post in posts.items():
+                errors[name][rows] = scorers[name].add(post.scores(outputs[name]), post.targets(by_name(targets)[name]))
             metrics.add(engine.run(("evaluate",), state.variables.hold(engine, inputs, targets)))
-            progress.update(len(inputs))
-    totals, by_class = (boxes or scorer).figures()
-    if post.is_binary and post.kind == "mask":
-        totals = {**totals, "mean_iou": by_class[1]["iou"]}  # of the one output, as in metrics.jsonl
-    totals = {**totals, "loss": metrics.loss if np.isfinite(metrics.loss) else None}
-    confusions = scorer.confusions if isinstance(scorer, ClassScorer) else {}
-    return Scores(post.kind, split.where, len(split), totals, post.names, by_class, confusions), errors
+            progress.update(rows.stop - rows.start)
+
+    def scores(post: Postprocessor, name: str) -> Scores:
+        (totals, by_class), loss = (scorer := scorers[name]).figures(), metrics.parts.get(name, metrics).loss
+        if post.is_binary and post.kind == "mask":
+            totals = {**totals, "mean_iou": by_class[1]["iou"]}  # of the one output, as in metrics.jsonl
+        totals = {**totals, "loss": loss if np.isfinite(loss) else None}
+        confusions = scorer.confusions if isinstance(scorer, ClassScorer) else {}
+        return Scores(post.kind, split.where, len(split), totals, post.names, by_class, confusions)
+
+    return {name: (scores(post, name), errors[name]) for name, post in posts.items()}
 
 
 def _scorer(post: Postprocessor, by_pixel: bool) -> ClassScorer | LabelScorer | ValueScorer:

@@ -1,13 +1,19 @@
 """`convgen report`: finds out what the page shows."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from convgen.api import Model
 from convgen.data.arrays import is_ignored
+from convgen.data.missing import missing_rows
+from convgen.data.schema import Schema
+from convgen.data.split import Split
 from convgen.detection.decoding import find_boxes
 from convgen.errors import Error
 from convgen.evaluation.evaluate import EvaluationData, evaluate, evaluation_data
-from convgen.prediction.inference import Postprocessor, outputs_of
+from convgen.prediction.inference import Postprocessor, outputs_of, view_of
 from convgen.prediction.saved_model import SavedModel, read_history
 from convgen.report.scores import Observations, ReportData, WorstSample
 from convgen.runs.run_folder import config_of
@@ -29,51 +35,70 @@ def report(opened: SavedModel, data: str | None) -> tuple[str, str]:
             raise
         message = f"without data, the report lacks results, mistakes, feature maps and gradients: {error}"
     with stage_bar("", 4 if scored else 1, delay=0) as bar:
-        seen = _observations(model, scored, bar) if scored else None
+        parts = _observations(model, scored, bar) if scored else {}
         _begin(bar, "plots")
         from convgen.report.page import page
 
-        post, history = Postprocessor(model, scored.task if scored else None), read_history(opened.folder)
-        where = str(opened.weights or model.definition.path)
-        loss, tensors = post.loss.name, model.tensors()
+        history, task = read_history(opened.folder), scored.task if scored else model.state.task()
+        where, (schema, seen) = (
+            str(opened.weights or model.definition.path),
+            next(iter(parts.values()), (model.schema, None)),
+        )
         by_loss = bool(opened.folder and (config := config_of(opened.folder)) and config.best_by_loss)
-        shown = ReportData(where, model.definition, post.schema, loss, history, tensors, seen, message, by_loss)
+        shown = ReportData(
+            where, model.definition, schema, task.loss.name, history, model.tensors(), seen, message, by_loss, parts
+        )
         return page(shown), message
 
 
-def _observations(model: Model, scored: EvaluationData, bar: Bar) -> Observations:
-    state, split, post = model.state, scored.split, Postprocessor(model, scored.task)
+def _observations(model: Model, scored: EvaluationData, bar: Bar) -> dict[str, tuple[Schema, Observations]]:
+    """For each output, with the schema to draw it by. The feature maps and gradients are the same for all."""
+    state, split = model.state, scored.split
     some = np.random.default_rng(0).permutation(len(split))  # the first samples may all be of one class
-
-    def tried(numbers: Array) -> tuple[Array, Array, Array]:
-        inputs, targets = split.take(numbers)
-        scores, targets = post.scores(outputs_of(state, inputs, split.select(numbers).name)), post.targets(targets)
-        if (ignored := is_ignored(targets, post.loss.ignore)).any() and not post.loss.takes_classes:
-            # Drawn as the model's own answer, they show no error.
-            targets = np.where(ignored, scores[:, 1:] > 0.5 if post.is_binary else scores, targets)
-        return inputs, targets, scores
-
     _begin(bar, "results")
-    scores, errors = evaluate(model, scored)
-    order = np.argsort(-errors, kind="stable")
-    worst = order[:_MOST_MISTAKES]
-    *worst_samples, worst_scores = tried(worst)
-    frames, detector = None if split.frames is None else split.frames[split.rows[worst]], model.definition.detector
-    results = find_boxes(detector, worst_scores, frames) if detector else worst_scores
-    mistakes = [
-        WorstSample(split.name(number), inputs, targets, outputs, errors[number])
-        for number, inputs, targets, outputs in zip(worst, *worst_samples, results, strict=True)
-        if errors[number] > 0
-    ]
-    fit = tried(some[:_MOST_DOTS])[1:] if scores.kind == "values" else None
+    results = evaluate(model, scored)
     _begin(bar, "feature maps")
+    order = np.argsort(-next(iter(results.values()))[1], kind="stable")
     typical = split.select(order[len(order) // 2 :][:1])
-    inputs, _ = typical.take(slice(None))
-    outputs = {name: each[0] for name, each in state.layer_outputs(inputs).items()}
+    layers = {name: each[0] for name, each in state.layer_outputs(typical.batch(slice(None))[0]).items()}
     _begin(bar, "gradients")
     batch = some[: state.options.batch]
-    gradients = state.gradients(scored.task, *split.take(batch))[1] if state.trainable else {}
-    return Observations(scores, mistakes, typical.name(0), inputs[0], outputs, gradients, len(batch), fit)
+    gradients = state.gradients(scored.task, *split.batch(batch))[1] if state.trainable else {}
+    parts, sample = {}, (typical.name(0), typical.take(slice(None))[0][0], layers, gradients, len(batch))
+    for name, (scores, errors) in results.items():
+        post = Postprocessor(view_of(model, name), scored.task.by_output[name])
+        tried = partial(_tried, model, split, name, post)
+        labelled = some[~missing_rows(split.of(name).targets)[split.rows[some]]]
+        fit = tried(labelled[:_MOST_DOTS])[1:] if scores.kind == "values" and len(labelled) else None
+        parts[name] = post.schema, Observations(scores, _mistakes(model, split, errors, tried), *sample, fit)
+    return parts
+
+
+def _tried(model: Model, split: Split, name: str, post: Postprocessor, numbers: Array) -> tuple[Array, Array, Array]:
+    """Some samples' inputs, targets and scores, for one output."""
+    (inputs, targets), given = split.of(name).take(numbers), split.batch(numbers)[0]
+    scores, targets = (
+        post.scores(outputs_of(model.state, given, split.select(numbers).name)[name]),
+        post.targets(targets),
+    )
+    if (ignored := is_ignored(targets, post.loss.ignore)).any() and not post.loss.takes_classes:
+        # Drawn as the model's own answer, they show no error.
+        targets = np.where(ignored, scores[:, 1:] > 0.5 if post.is_binary else scores, targets)
+    return inputs, targets, scores
+
+
+def _mistakes(
+    model: Model, split: Split, errors: Array, tried: Callable[[Array], tuple[Array, Array, Array]]
+) -> list[WorstSample]:
+    worst = np.argsort(-errors, kind="stable")[:_MOST_MISTAKES]
+    *samples, scores = tried(worst)
+    frames, detector = None if split.frames is None else split.frames[split.rows[worst]], model.definition.detector
+    results = find_boxes(detector, scores, frames) if detector else scores
+    return [
+        WorstSample(split.name(number), inputs, targets, outputs, errors[number])
+        for number, inputs, targets, outputs in zip(worst, *samples, results, strict=True)
+        if errors[number] > 0
+    ]
 
 
 def _begin(bar: Bar, stage: str) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from convgen.errors import Error
 from convgen.graph.named import SOLE, Named, metric_name, with_array_names
-from convgen.graph.network import Kind, Network, Variable
+from convgen.graph.network import EXTRA_METRICS, Kind, Network, Variable
 from convgen.graph.primitives import Input
 from convgen.graph.tensor import Origin, Tensor, ancestry
 from convgen.language.expansion import Layer
@@ -206,6 +206,15 @@ class Definition:
             loss = term(ctx, output, losses[0].form if losses else form)
             losses.append(replace(loss, name=term.name, arguments=term.arguments))
         return weighted_sum(losses, [term.weight for term in call.terms]).for_output(name)
+
+    @property
+    def metrics(self) -> list[str]:
+        """The names that `metrics.jsonl` may have. Which it does have depends on the data."""
+        names = ["loss", "val_loss"] * (SOLE not in self.outputs)
+        for output in self.outputs:
+            names += [metric_name(output, metric) for metric in ("loss", "accuracy")]
+            names += [f"val_{metric_name(output, metric)}" for metric in ("loss", "accuracy", *EXTRA_METRICS)]
+        return names
 
     def raw_input(self, name: str) -> Tensor:
         """The samples in their own units, in front of the scaling."""

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from convgen.errors import Error, reported_as
-from convgen.graph.named import SOLE, metric_name
-from convgen.graph.network import EXTRA_METRICS, Kind
+from convgen.graph.named import SOLE
+from convgen.graph.network import Kind
 from convgen.graph.tensor import copies_reading
 from convgen.language import limits
 from convgen.language.binding import BoundCall
@@ -119,12 +119,7 @@ def _check_losses(definition: Definition, lines: list[BoundCall]) -> None:
 
 
 def _check_monitor(definition: Definition, monitor: str) -> None:
-    """Whether a run has it is known only with its data."""
-    names = ["loss", "val_loss"] * (SOLE not in definition.outputs)
-    for output in definition.outputs:
-        names += [metric_name(output, metric) for metric in ("loss", "accuracy")]
-        names += [f"val_{metric_name(output, metric)}" for metric in ("loss", "accuracy", *EXTRA_METRICS)]
-    if monitor not in names:
+    if monitor not in (names := definition.metrics):
         hint = nearest(monitor, names) or f"write {alternatives(names)}"
         raise StatementError(f"the model has no metric `{printable(monitor)}`", hint, "metric")
 

@@ -60,7 +60,7 @@ Period: TypeAlias = Annotated[int, ArgType("a whole number from 1 to a million",
 _WEIGHT = ArgType("a number from 0 up", number(lambda value: value >= 0))
 SETTINGS = Registry()
 # The settings that take `on=`, with what it names. With several of those, the settings of `_NEEDS_ON` must have it.
-_ON = {
+TAKES_ON = {
     **dict.fromkeys(("features", "normalize", "resize", "image"), ("input",)),
     **dict.fromkeys(("loss", "label", "class_names", "class_order", "target_range", "mask"), ("output",)),
     "channel_axis": ("input", "output"),
@@ -297,8 +297,8 @@ def _without_on(
 ) -> tuple[CallStatement, str]:
     """Takes off `on=`, and gives the name in it. That of a sole input or output is empty."""
     setting = statement.name.text.lower()
-    rest, given = without_option(statement, "on") if setting in _ON else (statement, None)
-    sides = _ON.get(setting, ())
+    rest, given = without_option(statement, "on") if setting in TAKES_ON else (statement, None)
+    sides = TAKES_ON.get(setting, ())
     known = [name for side in sides for name in names[side] if name]
     if not given:
         if setting in _NEEDS_ON and len(known) > 1:

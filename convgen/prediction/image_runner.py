@@ -15,6 +15,7 @@ from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.schema import ModelSpec
 from convgen.errors import Error, as_error
+from convgen.graph.named import SOLE
 from convgen.language import Definition, parse_model
 from convgen.layers.arguments import format_shape
 from convgen.prediction.inference import Predictor, outputs_of
@@ -68,7 +69,7 @@ class FullSizeRunner:
         def output(starts: tuple[int, ...]) -> Array:
             tile = _crop(image, starts, state.input_shape[1:])
             missing = [(0, full - there) for full, there in zip(state.input_shape, tile.shape, strict=True)]
-            return np.asarray(outputs_of(state, np.pad(tile, missing, "edge")[None], lambda _: name)[0])
+            return np.asarray(outputs_of(state, np.pad(tile, missing, "edge")[None], lambda _: name)[SOLE][0])
 
         return ImageOutputs(name, map(output, product(*(each.tiles.starts for each in axes))), axes)
 
@@ -135,14 +136,17 @@ class ImageRunner:
 
     def _single_view(self, paths: list[str], transform: ImageTransform) -> Iterator[ImageOutputs]:
         for names, _, outputs in self._predictor.predicted(streamed_images(paths, transform)):
-            for name, output in zip(names, outputs, strict=True):
-                size = image_size(name)
-                *_, margins = transform.placement(*size[::-1])
-                axes = [
-                    self._placement(axis, size[axis], before, transform.input_size[axis] - after, [0])
-                    for axis, (before, after) in enumerate(margins)
-                ]
-                yield ImageOutputs(name, [output], axes)
+            yield from map(partial(self.placed, transform=transform), names, outputs)
+
+    def placed(self, name: str, output: Array, transform: ImageTransform) -> ImageOutputs:
+        """The output for an image that was seen whole."""
+        size = image_size(name)
+        *_, margins = transform.placement(*size[::-1])
+        axes = [
+            self._placement(axis, size[axis], before, transform.input_size[axis] - after, [0])
+            for axis, (before, after) in enumerate(margins)
+        ]
+        return ImageOutputs(name, [output], axes)
 
     def _in_crops(self, name: str, image: Array) -> ImageOutputs:
         """Covers the image with crops at the scale of training's centre crop. They overlap by half."""

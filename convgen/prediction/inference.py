@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from convgen.api import Model
-from convgen.data.arrays import is_ignored
+from convgen.data.arrays import is_ignored, rows_of
 from convgen.data.inputs import Samples
 from convgen.errors import Error
+from convgen.graph.named import SOLE, Named, by_name, first, for_each
 from convgen.layers.losses import Form
 from convgen.report.scores import OutputKind
 from convgen.runtime.engine import Array
@@ -18,6 +19,18 @@ from convgen.state.time_slicer import TimeSlicer
 from convgen.training.initialization import input_range_warning
 from convgen.training.splits import spec_of
 from convgen.util.progress import note
+
+
+def view_of(model: Model, output: str) -> Model:
+    """The model with only this output and its input, to interpret results by. It has no weights, and is never run."""
+    state = model.state
+    if not state.definition.has_several:
+        return model
+    view = ModelState(state.definition.of(output), "cpu", 1)
+    is_trained = output in state.task().by_output
+    view.set_class_labels(by_name(state.class_labels).get(output) if is_trained else False)
+    view.ignore_void(model.schema.of(output).mask.ignore)
+    return Model(view, replace(model.provenance, schema=model.schema.of(output)))
 
 
 class Postprocessor:
@@ -84,24 +97,40 @@ class Predictor:
 
     def predicted(self, chunks: Iterable[Samples]) -> Iterator[tuple[Sequence[str], Array, Array]]:
         """Yields names, inputs and outputs, in slices that are small enough for a smooth progress bar."""
+        return ((names, first(inputs), outputs[SOLE]) for names, inputs, outputs in self.all_outputs(chunks))
+
+    def all_outputs(
+        self, chunks: Iterable[tuple[Sequence[str], Named[Array]]]
+    ) -> Iterator[tuple[Sequence[str], Named[Array], dict[str, Array]]]:
+        """As `predicted`, for any number of inputs and outputs."""
         for names, inputs in chunks:
             for rows in self._slicer.slices(len(names)):
                 if not rows.start:
                     self.check_units(inputs, names[0])
-                yield names[rows], inputs[rows], outputs_of(self.model.state, inputs[rows], names[rows].__getitem__)
+                some = rows_of(inputs, rows)
+                yield names[rows], some, outputs_of(self.model.state, some, names[rows].__getitem__)
 
-    def check_units(self, inputs: Array, name: str) -> None:
-        if (warning := input_range_warning(self.model.state, self.model.schema, inputs, name)) and not self._has_warned:
+    def check_units(self, inputs: Named[Array], name: str) -> None:
+        if (warning := units_warning(self.model, inputs, name)) and not self._has_warned:
             note(warning)
             self._has_warned = True
 
 
-def outputs_of(state: ModelState, inputs: Array, name: Callable[[int], str]) -> Array:
+def units_warning(model: Model, inputs: Named[Array], name: str) -> str:
+    """`input_range_warning` for the first input that has one."""
+    warnings = [
+        input_range_warning(model.state, model.schema, each, name, source) for source, each in by_name(inputs).items()
+    ]
+    return next(filter(None, warnings), "")
+
+
+def outputs_of(state: ModelState, inputs: Named[Array], name: Callable[[int], str]) -> dict[str, Array]:
     """A single sample is duplicated, as building the single-sample library would take far longer than it saves."""
-    is_alone = len(inputs) == 1 and state.options.batch > 1
-    outputs = state.predict(np.ascontiguousarray(inputs[[0, 0]] if is_alone else inputs))[: len(inputs)]
-    finite = np.isfinite(outputs).reshape(len(outputs), -1).all(axis=1)
-    if not finite.all():
-        culprit = name(int(finite.argmin()))
-        raise Error(f"the output for {culprit} is not finite. Look for NaN or huge values in it, or in the weights")
+    count = len(first(inputs))
+    given = rows_of(inputs, [0, 0]) if count == 1 and state.options.batch > 1 else inputs
+    outputs = {output: each[:count] for output, each in state.outputs(for_each(np.ascontiguousarray, given)).items()}
+    for values in outputs.values():
+        if not (finite := np.isfinite(values).reshape(count, -1).all(axis=1)).all():
+            culprit = name(int(finite.argmin()))
+            raise Error(f"the output for {culprit} is not finite. Look for NaN or huge values in it, or in the weights")
     return outputs

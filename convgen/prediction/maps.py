@@ -65,6 +65,7 @@ class MapWriter:
         is_planar = len(spec.input_shape) == len(spec.output_shape) == 3 and spec.gives_map
         on_image = is_planar and not source.full_schema and model.schema.version > 1
         images = ImageRunner(self._predictor, spec, runner, on_image=on_image, is_mask=self._post.kind == "mask")
+        self._images = images if on_image else None
         self._read: Callable[[list[str]], Iterator[Samples | ImageOutputs]]
         self._read = images.outputs if runner or on_image else partial(read_images, spec=spec)
 
@@ -76,14 +77,32 @@ class MapWriter:
         """`container` is the array or table file that the samples come from."""
         for chunk in chunks:
             if isinstance(chunk, ImageOutputs):
-                scale = self._image_scale(chunk.name)
-                result = stitch(chunk.tiles, chunk.axes, partial(self._finished, scale=scale))
-                yield _listing([(chunk.name, self._save(result, scale, chunk.name, container))])
-                continue
-            for names, inputs, outputs in self._predictor.predicted([chunk]):
-                scale = self._scale(None, 255 if inputs.dtype == np.uint8 else 0)
-                results = zip(names, self._finished(outputs, scale), strict=True)
-                yield _listing([(name, self._save(each, scale, name, container)) for name, each in results])
+                yield _listing([self._save_on_image(chunk, container)])
+            else:
+                yield from (self._save_all(*each, container) for each in self._predictor.predicted([chunk]))
+
+    def listing(self, names: Sequence[str], inputs: Array, outputs: Array, container: Path | None) -> Chunk:
+        """Saves outputs that the caller has computed. Those for image files lie on them, unless those were cropped."""
+        are_images = isinstance(names[0], PageName) or (is_image(names[0]) and Path(names[0]).is_file())
+        container = None if are_images and container and container.is_dir() else container
+        if (
+            are_images
+            and self._images
+            and (transform := ImageTransform.of_inputs(self._spec, names[0])).resize != "crop"
+        ):
+            placed = map(partial(self._images.placed, transform=transform), names, outputs)
+            return _listing([self._save_on_image(each, container) for each in placed])
+        return self._save_all(names, inputs, outputs, container)
+
+    def _save_on_image(self, outputs: ImageOutputs, container: Path | None) -> tuple[str, str]:
+        scale = self._image_scale(outputs.name)
+        result = stitch(outputs.tiles, outputs.axes, partial(self._finished, scale=scale))
+        return outputs.name, self._save(result, scale, outputs.name, container)
+
+    def _save_all(self, names: Sequence[str], inputs: Array, outputs: Array, container: Path | None) -> Chunk:
+        scale = self._scale(None, 255 if inputs.dtype == np.uint8 else 0)
+        results = zip(names, self._finished(outputs, scale), strict=True)
+        return _listing([(name, self._save(each, scale, name, container)) for name, each in results])
 
     def _scale(self, input_white: float | None, file_white: float) -> PixelScale | None:
         if self._post.kind == "mask":

@@ -2,17 +2,22 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+from zipfile import ZipFile
 
-from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
+from numpy.lib.format import header_data_from_array_1_0, write_array, write_array_header_1_0
 
 from convgen.api.detection import detector_of
+from convgen.data.arrays import concatenated
 from convgen.data.inputs import find_inputs, read_inputs
 from convgen.data.listing import is_image
 from convgen.data.readers.tabular.formats import is_table
+from convgen.data.schema import ModelSpec
 from convgen.errors import Error
+from convgen.graph.named import SOLE
+from convgen.layers.arguments import alternatives
 from convgen.layers.boxes import Detector
 from convgen.prediction.inference import Postprocessor, Predictor
 from convgen.prediction.output_paths import OutputPaths, check_replaceable
@@ -42,7 +47,10 @@ class Request:
 
 
 def predict(saved: SavedModel, request: Request) -> None:
-    model, spec = saved.model, with_stride(replace(saved.spec, precision="float64", group=None), request.stride)
+    model, spec = saved.model, with_stride(saved.spec.changed(precision="float64", group=None), request.stride)
+    if model.definition.has_several:
+        _predict_several(saved, spec, request)
+        return
     out, post, is_map = request.out, Postprocessor(model), len(model.definition.output_shape) > 1
     suffix = out.suffix.lower() if out and not out.is_dir() else ""
     if spec.window and suffix != ".npy" and all(map(is_table, files := find_inputs(request.inputs, spec))):
@@ -79,6 +87,40 @@ def predict(saved: SavedModel, request: Request) -> None:
             for names, _, outputs in results
         )
         _write(chunks, files, request.format or _FORMATS.get(suffix, "table"), out)
+
+
+def _predict_several(saved: SavedModel, spec: ModelSpec, request: Request) -> None:
+    """An `out` that is no file's name is the folder for maps."""
+    from convgen.prediction import several
+    from convgen.prediction.maps import earlier_outputs
+
+    out, outputs = request.out, saved.model.definition.outputs
+    suffix = out.suffix.lower() if out and not out.is_dir() else ""
+    if request.full_size or (request.conf, request.iou, request.stride) != (None, None, None):
+        raise Error("--full-size, --stride, --conf and --iou are for a model with one input and one output")
+    suffixes = (*_FORMATS, ".npy" if SOLE in outputs else ".npz")
+    file, folder = (out, _FOLDER) if suffix in suffixes else (None, out or _FOLDER)
+    if out and not file and (suffix or not any(each.spatial for each in outputs.values())):
+        raise Error(f"{out} must be a file whose name ends in {alternatives(suffixes)}, or a folder for maps")
+    files = (
+        request.inputs if spec.inputs else find_inputs(request.inputs, spec, earlier_outputs(request.inputs, [folder]))
+    )
+    if missing := [path for path in files if not path.exists()]:
+        raise Error(f"there is no file or folder {missing[0]}")
+    if file:
+        check_replaceable(file, files, request.overwrite)
+    if file and suffix == ".npy":
+        _write_array((each[SOLE] for *_, each in several.results(saved, spec, files)), files, file)
+    elif file and suffix == ".npz":
+        arrays: Any = concatenated([each for *_, each in several.results(saved, spec, files)])
+        with atomic_output(file) as draft, ZipFile(draft, "w") as archive:
+            for name, values in arrays.items():  # not by `np.savez`, whose keywords may be outputs' names
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    write_array(member, values)
+        print(f"Wrote {file}", file=sys.stderr)
+    else:
+        chunks = several.chunks(saved, spec, files, request.top, folder, request.overwrite)
+        _write(chunks, files, request.format or _FORMATS.get(suffix, "table"), file)
 
 
 def _predict_boxes(saved: SavedModel, detector: Detector, request: Request, suffix: str) -> None:

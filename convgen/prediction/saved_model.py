@@ -86,7 +86,7 @@ def _later_layers(definition: Definition, given: LoadedWeights) -> set[str]:
     """The weights' layers that follow the model's last. Layers missing from the model's middle are not included."""
     own = {_layer_of(variable.name) for variable in definition.variables}
     unused = {_layer_of(name) for name in given.tensors} - own
-    if not unused:
+    if not unused or definition.has_several:
         return set()
     if given.provenance:
         names = [layer.name for layer in given.provenance.definition(definition.path).layers]

@@ -45,7 +45,7 @@ class Gallery:
     facts: dict[str, str] = field(default_factory=dict)
 
 
-def legend(data: ReportData, observations: Observations) -> list[Picture]:
+def legend(schema: Schema, observations: Observations) -> list[Picture]:
     """The colours of the classes in the mistakes' masks, or those of their boxes."""
     names = observations.scores.names
     if observations.scores.kind == "boxes":
@@ -54,7 +54,7 @@ def legend(data: ReportData, observations: Observations) -> list[Picture]:
         return []
     masks = (mask for each in observations.mistakes for mask in (each.target, each.scores.argmax(axis=0)))
     numbers = sorted({int(number) for mask in masks for number in np.unique(mask) if 0 <= number < len(names)})
-    return [Picture(_image(np.full((1, 1), number), data.schema), names[number]) for number in numbers]
+    return [Picture(_image(np.full((1, 1), number), schema), names[number]) for number in numbers]
 
 
 def mistake_gallery(mistake: WorstSample, scores: Scores, schema: Schema) -> Gallery:
@@ -174,7 +174,7 @@ def _stages(definition: Definition) -> list[str]:
     layers, ends = definition.layers, []
     for layer, after in zip(layers[1:], [*layers[2:], None], strict=False):
         continues = after and after.shape == layer.shape and all(len(each.shape) == 1 for each in after.variables)
-        if not continues and not layer.output.unflattened:
+        if not continues and not layer.output.unflattened and layer.inputs:
             ends.append(layer.name)
     return evenly_spaced(ends, _MAX_LAYERS)
 

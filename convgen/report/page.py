@@ -6,10 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from convgen.backends.common.templates import environment
+from convgen.data.schema import Schema
 from convgen.language.source import printable
-from convgen.layers.arguments import format_shape
+from convgen.layers.arguments import format_shape, format_shapes
 from convgen.report import galleries, plots, summary
-from convgen.report.scores import ReportData, Scores, best_epoch, format_metric, title
+from convgen.report.scores import Observations, ReportData, Scores, best_epoch, format_metric, joint_scores, title
 from convgen.runtime.engine import Array
 
 _MAX_CONFUSIONS = 10
@@ -22,7 +23,7 @@ def page(data: ReportData) -> str:
     weights = {name: each for name, each in data.tensors.items() if summary.is_weight(name)}
     kernels = {name: each for name, each in weights.items() if each.ndim > 1} or weights
     html = environment().overlay(autoescape=True, keep_trailing_newline=False)
-    html.filters = html.filters | {"printable": printable, "format_shape": format_shape, "short_path": _short_path}
+    html.filters = html.filters | {"printable": printable, "format_shapes": format_shapes, "short_path": _short_path}
     return html.get_template("report/page.html.jinja").render(
         data=data,
         definition=definition,
@@ -35,19 +36,30 @@ def page(data: ReportData) -> str:
         best=best_epoch(history, by_loss=data.best_by_loss, monitor=definition.settings.monitor) if history else {},
         epoch_headings=[title(name) for name in history[-1]] if history else [],
         epochs=[[format_metric(name, line.get(name)) for name in history[-1]] for line in history],
-        legend=galleries.legend(data, seen) if seen else [],
-        confused=_most_confused(seen.scores) if seen else [],
-        mistakes=[galleries.mistake_gallery(each, seen.scores, data.schema) for each in seen.mistakes] if seen else [],
+        results=[_results(name, *each) for name, each in data.by_output.items()],
         filters=galleries.filters(data),
         distributions=kernels and plots.distributions(kernels, gradients),
         tensors=_tensor_rows(weights, gradients),
     )
 
 
+def _results(name: str, schema: Schema, seen: Observations) -> dict[str, object]:
+    """What the page shows of one output."""
+    return {
+        "name": name,
+        "scores": seen.scores,
+        "fit": seen.fit,
+        "legend": galleries.legend(schema, seen),
+        "confused": _most_confused(seen.scores),
+        "mistakes": [galleries.mistake_gallery(each, seen.scores, schema) for each in seen.mistakes],
+    }
+
+
 def _headlines(data: ReportData, layers: summary.LayerTable) -> dict[str, str]:
     """Without data, the last epoch's metrics are shown."""
     history, seen = data.history, data.observations
-    metrics = seen.scores.totals if seen else history[-1] if history else {}
+    scores = joint_scores({name: each.scores for name, (_, each) in data.by_output.items()})
+    metrics = scores.totals if seen else history[-1] if history else {}
     headlines = {
         title(name): format_metric(name, value)
         for name, value in metrics.items()

@@ -20,7 +20,7 @@ from convgen.util.arithmetic import ceil_div
 _NOT_CURVES = ("epoch", "seconds", "samples_per_second")
 _MAX_MARKED = 40  # with more epochs, curves have no markers
 _MAX_NAMED, _MAX_COUNTED, _MAX_CELLS = 40, 21, 250  # classes along the side of a confusion matrix
-_MAX_FITS = 4
+_MAX_FITS = _MAX_PANELS = 4
 _MAX_TENSORS = 32
 _MAX_VALUES = 200_000  # sampled from one tensor, for its histogram
 _BINS = 48
@@ -65,8 +65,10 @@ def curves(history: Sequence[Metrics], best: Metrics) -> str:
     logged = [name for line in history for name, value in line.items() if value is not None and name not in _NOT_CURVES]
     metrics = list(dict.fromkeys(name.removeprefix("val_") for name in ["loss", *logged] if name != "lr"))
     metrics += ["lr"] * (len({line.get("lr") for line in history}) > 1)
-    with theme.new_figure(min(11, 5.5 * len(metrics)), 3) as figure:
-        for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
+    rows = ceil_div(len(metrics), _MAX_PANELS)
+    with theme.new_figure(min(11, 5.5 * len(metrics)), 3 * rows) as figure:
+        for number, metric in enumerate(metrics, 1):
+            axes = figure.add_subplot(rows, ceil_div(len(metrics), rows), number)
             values = draw_curve(axes, history, metric, color=theme.BLUE, label="training")
             values += draw_curve(axes, history, f"val_{metric}", color=theme.ORANGE, label="validation")
             scale_curves(axes, metric, values)

@@ -1,6 +1,7 @@
 """A sweep's trials, best first, as a table and as a plot."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,7 +42,15 @@ class Ranking:
     @cached_property
     def metrics(self) -> list[str]:
         """The metrics that the trials have, starting with the one that ranks them."""
-        found = [name for name in METRICS if any(each.metrics.get(name) is not None for each in self.results)]
+        logged = (name for each in self.results for name in each.metrics)
+        of_outputs = [
+            name for name in logged if name == self.wanted_metric or re.fullmatch(r"val_.+_(accuracy|iou|mae)", name)
+        ]
+        found = [
+            name
+            for name in dict.fromkeys((*METRICS, *of_outputs))
+            if any(each.metrics.get(name) is not None for each in self.results)
+        ]
         return sorted(found or ["loss"], key=lambda name: name != self.wanted_metric)
 
     @cached_property

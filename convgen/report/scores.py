@@ -4,10 +4,12 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from textwrap import indent
 from typing import Literal, TypeAlias
 
 from convgen.data.names import counted
 from convgen.data.schema import Schema
+from convgen.graph.named import SOLE, metric_name
 from convgen.language import Definition
 from convgen.language.source import printable
 from convgen.report.tables import csv_text, table
@@ -67,6 +69,10 @@ class Scores:
         ]
 
     def as_json(self) -> str:
+        return json.dumps(self.fields, indent=2)
+
+    @property
+    def fields(self) -> dict[str, object]:
         rows = [{"name": name, **row} for name, row in zip(self.names, self.rows, strict=True)]
         fields: dict[str, object] = {"data": self.where, "samples": self.samples, **self.totals}
         fields["outputs" if self.kind in ("values", "map") else "classes"] = rows
@@ -76,7 +82,7 @@ class Scores:
                 for (truth, choice), count in sorted(self.confusions.items())
                 if truth != choice
             ]
-        return json.dumps(fields, indent=2)
+        return fields
 
     def as_csv(self) -> str:
         rows = ([name, *row.values()] for name, row in zip(self.names, self.rows, strict=True))
@@ -88,6 +94,42 @@ class Scores:
         return "\n".join(
             [*lines, "", f"{counted(self.samples, 'sample')} of {printable(self.where)}", ", ".join(totals)]
         )
+
+
+@dataclass(frozen=True)
+class JointScores:
+    """Those of several outputs, by name."""
+
+    parts: Mapping[str, Scores]
+
+    @property
+    def totals(self) -> Metrics:
+        losses = [part.totals["loss"] for part in self.parts.values()]
+        totals = {"loss": None if None in losses else sum(filter(None, losses))}
+        return totals | {
+            metric_name(name, key): x for name, part in self.parts.items() for key, x in part.totals.items()
+        }
+
+    def as_json(self) -> str:
+        some, outputs = next(iter(self.parts.values())), {name: part.fields for name, part in self.parts.items()}
+        return json.dumps({"data": some.where, "samples": some.samples, **self.totals, "outputs": outputs}, indent=2)
+
+    def as_csv(self) -> str:
+        columns = [*dict.fromkeys(metric for part in self.parts.values() for metric in part.rows[0])]
+        rows = (
+            [output, name, *map(row.get, columns)]
+            for output, part in self.parts.items()
+            for name, row in zip(part.names, part.rows, strict=True)
+        )
+        return csv_text([["output", "name", *columns], *rows])
+
+    def __str__(self) -> str:
+        parts = (f"{name}\n{indent(str(part), '  ')}" for name, part in self.parts.items())
+        return "\n\n".join([*parts, f"loss {format_metric('loss', self.totals['loss'])}"])
+
+
+def joint_scores(parts: Mapping[str, Scores]) -> Scores | JointScores:
+    return parts.get(SOLE) or JointScores(parts)
 
 
 def title(metric: str) -> str:
@@ -170,3 +212,8 @@ class ReportData:
     observations: Observations | None
     warning: str = ""  # about the observations, or why there are none
     best_by_loss: bool = False
+    parts: Mapping[str, tuple[Schema, Observations]] = field(default_factory=dict)  # for each of several outputs
+
+    @property
+    def by_output(self) -> Mapping[str, tuple[Schema, Observations]]:
+        return self.parts or ({SOLE: (self.schema, self.observations)} if self.observations else {})

@@ -13,7 +13,7 @@ from convgen.data.sources import Dataset
 from convgen.errors import Error
 from convgen.language import read_model
 from convgen.prediction.saved_model import read_history
-from convgen.report.ranking import METRICS, Ranking, TrialResult
+from convgen.report.ranking import Ranking, TrialResult
 from convgen.report.scores import Metrics, best_epoch
 from convgen.report.theme import require_matplotlib
 from convgen.runs import run_folder
@@ -42,9 +42,9 @@ class Sweep:
     _datasets: dict[object, Dataset] = field(default_factory=dict, init=False)  # each is read once for all trials
 
     def run(self) -> Ranking:
-        if self.metric not in (None, *METRICS):
-            raise Error(f"cannot rank by {self.metric!r}: the metrics are {', '.join(METRICS)}")
         definition = read_model(self.model_file)
+        if self.metric not in (None, *definition.metrics):
+            raise Error(f"cannot rank by {self.metric!r}: the metrics are {', '.join(definition.metrics)}")
         folder = self.out or (sweep_to_resume(definition) if self.resume else None)
         state = SweepState.open(folder, definition, self.resume)
         if self.axes or not state.entries:
