@@ -24,6 +24,7 @@ from convgen.state.model_state import ModelState
 HERE = Path(__file__).parent
 START_UP = HERE.parent / "tests/portability/cortex_m.c"
 GCC = "arm-none-eabi-gcc"
+OBJECTS = ("net.o", "net_weights.o")
 TYPES = ("int8", "float")
 BOARDS = {  # with the address of the largest RAM
     "cortex-m0": ("mps2-an385", 0x21000000),
@@ -36,25 +37,26 @@ def output(folder, *command):
     return subprocess.run(list(map(str, command)), cwd=folder, check=True, capture_output=True, text=True).stdout
 
 
+def emulated(source, cpu, folder):
+    """What a program prints that is linked with the objects in `folder`."""
+    flags, (board, memory) = processor(cpu).flags.split(), BOARDS[cpu]
+    layout, inputs = f"-Wl,-Ttext-segment={memory:#x},--section-start=.vectors=0", (source, START_UP, *OBJECTS, "-lm")
+    output(folder, GCC, *flags, "-O2", "-I.", "--specs=rdimon.specs", layout, *inputs, "-o", "program")
+    quiet = "-display", "none", "-monitor", "none", "-serial", "none", "-nic", "none"
+    counting = "-icount", "shift=0", "-semihosting", "-kernel", "program"
+    return output(folder, "qemu-system-arm", "-M", board, *quiet, *counting)
+
+
 def measured(model, cpu, folder, stream=False, batch=None):
     """Instructions, and bytes of RAM and of flash. With a `batch`, they are those of a training step."""
     arena = model.export(folder, cpu=cpu, name="net", stream=stream, train=bool(batch), batch=batch).arena_bytes
-    objects, flags, (board, memory) = ("net.o", "net_weights.o"), processor(cpu).flags.split(), BOARDS[cpu]
-    output(folder, "make", f"CC={GCC}", "CFLAGS=-ffunction-sections", *objects)
+    flags = processor(cpu).flags.split()
+    output(folder, "make", f"CC={GCC}", "CFLAGS=-ffunction-sections", *OBJECTS)
     entry, *others = ["train", "init", "predict"] if batch else ["push"] if stream else ["run", "input"]
     roots = ",".join(["-Wl,--gc-sections", f"--entry=net_{entry}", *(f"--undefined=net_{each}" for each in others)])
-    output(folder, GCC, *flags, "-nostartfiles", "--specs=nano.specs", roots, *objects, "-lm", "-o", "alone")
+    output(folder, GCC, *flags, "-nostartfiles", "--specs=nano.specs", roots, *OBJECTS, "-lm", "-o", "alone")
     code, data, zeros = map(int, output(folder, "arm-none-eabi-size", "alone").splitlines()[1].split()[:3])
-    layout, sources = (
-        f"-Wl,-Ttext-segment={memory:#x},--section-start=.vectors=0",
-        (HERE / "cortex_m_counter.c", START_UP),
-    )
-    output(
-        folder, GCC, *flags, "-O2", "-I.", "--specs=rdimon.specs", layout, *sources, *objects, "-lm", "-o", "counter"
-    )
-    quiet = "-display", "none", "-monitor", "none", "-serial", "none", "-nic", "none"
-    counting = "-icount", "shift=0", "-semihosting", "-kernel", "counter"
-    instructions, stack = map(int, output(folder, "qemu-system-arm", "-M", board, *quiet, *counting).split())
+    instructions, stack = map(int, emulated(HERE / "cortex_m_counter.c", cpu, folder).split())
     return instructions, arena + data + zeros + stack, code + data
 
 

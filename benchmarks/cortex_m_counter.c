@@ -20,7 +20,12 @@ typedef int8_t Number;
 typedef float Number;
 #endif
 enum { RUNS = 64 };  // their mean, as rings wrap in only some steps
-static Number reading[NET_INPUT_SIZE], result[NET_OUTPUT_SIZE];
+#ifdef NET_SAMPLE_RATE
+static int16_t reading[NET_INPUT_SIZE];
+#else
+static Number reading[NET_INPUT_SIZE];
+#endif
+static Number result[NET_OUTPUT_SIZE];
 
 static void push(int count) {
   for (int i = 0; i < count; i++) net_push(&arena, reading, 1, result);

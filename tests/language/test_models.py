@@ -16,7 +16,7 @@ PARAMETERS = {
     "detector": 307_351,
     "edge": 0,
     "fashion": 468_010,
-    "keywords": 25_674,
+    "keywords": 26_698,
     "lenet": 44_426,
     "lenet_classic": 44_426,
     "mnist_cnn": 34_826,
