@@ -148,4 +148,5 @@ typedef struct {
   Pool *pool;
   Share thread;  // its share, where each thread has one
   void *state, *arena, *scratch;  // the scratch is this thread's own
+  void *first_scratch;            // thread 0's, for a sample that threads work on together
 } Context;

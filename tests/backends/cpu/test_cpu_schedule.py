@@ -96,6 +96,22 @@ def test_tiny_caches_change_no_result(batch, l1_bytes, tmp_path, monkeypatch):
     pair.assert_same_gradients(x, y)
 
 
+@pytest.mark.parametrize(("batch", "threads"), [(5, 2), (9, 3)])
+def test_pointwise_layers_go_band_by_band(batch, threads, tmp_path, monkeypatch):
+    tiny = machine.Machine("tiny", 32, 16, l1_bytes=4 << 10, l2_bytes=32 << 10)
+    monkeypatch.setattr(toolchain.Toolchain, "machine", tiny)
+    text = """input 3x23x26; conv 12 3 pad=1; batchnorm; skip: relu; conv 22 1; batchnorm; silu; conv 12 1; layernorm
+        add skip; conv 8 1 groups=2; tanh; conv 9 3 stride=2; conv 7 1"""
+    plan = schedule(gradients_program(text), Setup(tiny, BuildOptions(batch, threads, "float64")))
+    assert {job.algorithm for job in plan.jobs if job.band} >= {"map", "reduction", "GEMM", "direct"}
+    assert any(region.splits_odd_sample for region in plan.regions) == (threads == 2)
+    pair = Pair(tmp_path, text, "cpu", batch=batch, threads=threads)
+    x, y = pair.samples(batch)
+    assert_close(*pair.predictions(x), "the output")
+    for count in (batch, batch - 1, 1):
+        pair.assert_same_gradients(x[:count], y[:count])
+
+
 @pytest.mark.parametrize(("batch", "threads"), [(1, 2), (3, 2), (2, 3)])
 def test_threads_share_the_sums_over_one_samples_pixels(batch, threads, tmp_path):
     text = "input 3x34x45; conv 6 1; wide: groupnorm 2; global_avgpool; sigmoid; mul wide; global_avgpool"

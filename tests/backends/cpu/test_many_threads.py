@@ -59,7 +59,7 @@ def planned(name, threads, batch=None):
 
 
 @pytest.mark.usefixtures("free_threads")
-@pytest.mark.parametrize(("batch", "threads"), [(72, 24), (7, 24), (70, 64)])
+@pytest.mark.parametrize(("batch", "threads"), [(72, 24), (7, 24), (70, 64), (7, 2)])
 def test_many_threads_agree_with_pytorch(batch, threads, tmp_path):
     pair = Pair(tmp_path, MIXED, "cpu", batch=batch, class_labels=True, threads=threads)
     x, y = pair.samples(batch)
@@ -71,7 +71,7 @@ def test_many_threads_agree_with_pytorch(batch, threads, tmp_path):
 
 @pytest.mark.usefixtures("free_threads")
 @pytest.mark.parametrize("family", [None, WinogradPlan], ids=["exact", "Winograd"])
-@pytest.mark.parametrize(("batch", "threads"), [(5, 24), (12, 3)])
+@pytest.mark.parametrize(("batch", "threads"), [(5, 24), (12, 3), (3, 2)])
 def test_geometries_in_shares(batch, threads, family, monkeypatch):
     force_plans(monkeypatch, family=family)
     cases = WINOGRAD_SHAPES if family else GEOMETRIES + SHAPES + SPARSE_SHAPES
@@ -161,11 +161,13 @@ def test_larger_weights_have_fewer_copies_of_their_gradient():
 
 @needs("cc")
 @pytest.mark.usefixtures("free_threads")
-@pytest.mark.parametrize(("batch", "threads"), [(72, 24), (8, 64)])
-def test_loops_over_shares_compile_without_warnings(batch, threads, tmp_path):
+@pytest.mark.parametrize(
+    ("batch", "threads", "sign"), [(72, 24, "FOR_SHARES"), (8, 64, "FOR_SHARES"), (7, 2, "if (batch->count % 2)")]
+)
+def test_loops_over_shares_compile_without_warnings(batch, threads, sign, tmp_path):
     (tmp_path / "mixed.net").write_text(MIXED)
     for name, text in c_files(tmp_path / "mixed.net", batch=batch, threads=threads).items():
         (tmp_path / name).write_text(text)
     warnings = "-Wall", "-Wextra", "-Wshadow", "-Werror"
     run("cc", toolchain.NATIVE, *warnings, "-c", "mixed.c", "mixed_inference.c", cwd=tmp_path)
-    assert "FOR_SHARES" in (tmp_path / "mixed.c").read_text()
+    assert sign in (tmp_path / "mixed.c").read_text()

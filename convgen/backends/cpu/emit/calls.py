@@ -10,6 +10,7 @@ from convgen.backends.cpu.emit.buffers import BufferUnion
 from convgen.backends.cpu.emit.function import FunctionTable
 from convgen.backends.cpu.emit.statements import Functions, Statement, block, joined, statement, titled
 from convgen.backends.cpu.kernels.job import Job, PerShare, c_type, is_batched
+from convgen.backends.cpu.schedule.bands import sample_pixels
 from convgen.backends.cpu.schedule.memory import ScheduledProgram
 from convgen.backends.cpu.schedule.prefetch import PrefetchGroup, prefetch_budget
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop
@@ -18,9 +19,7 @@ from convgen.graph.programs import Program
 from convgen.graph.tensor import Tensor
 
 Instrument: TypeAlias = Callable[[Job, str], str]  # from a job and its call to the call's text
-Arguments: TypeAlias = dict[
-    str, Statement
-]  # the argument for each parameter that a kernel may have beside its pointers
+Arguments: TypeAlias = dict[str, Statement]  # for each parameter that a kernel may have beside its pointers
 
 _WHOLE_BATCH: Arguments = {
     "batch": statement("batch", "batch"),
@@ -35,6 +34,9 @@ def function_name(program: Program) -> str:
     return f"{program.name}_program"
 
 
+_ODD_SAMPLE: Arguments = {"samples": statement("1"), "share": statement("thread", "thread")}
+
+
 class ProgramPrinter:
     """Make all programs' printers before any prints: a kernel's name and parameters depend on all its calls."""
 
@@ -47,9 +49,11 @@ class ProgramPrinter:
         regions = (*schedule.preparation, *schedule.regions)
         self.steals_samples = any(self._is_stealable(loop.jobs[0]) for region in regions for loop in region.loops)
         self.arguments = dict(pair for region in regions for pair in self._arguments(region))
-        for job, kernel in self.kernels.items():
-            for name, given in kernel.context.items():
-                given.add(self.arguments[job][name].text)
+        split = (job for region in regions if region.splits_odd_sample for loop in region.loops for job in loop.jobs)
+        self.odd_arguments = {job: self.arguments[job] | ({} if job.band else _ODD_SAMPLE) for job in split}
+        for job, arguments in (*self.arguments.items(), *self.odd_arguments.items()):
+            for name, given in self.kernels[job].context.items():
+                given.add(arguments[name].text)
 
     def _is_stealable(self, job: Job) -> bool:
         return job.shares > self.setup.options.threads
@@ -68,7 +72,7 @@ class ProgramPrinter:
         for loop in region.loops:
             count = statement("count", "count") if loop.chunk > 1 else statement("1")
             chunk = whole | {"first": statement("first", "first"), "samples": count}
-            chunk["prefetcher"] = statement("prefetcher", "prefetcher")
+            chunk |= {name: statement(name, name) for name in ("band", "prefetcher")}
             yield from ((job, chunk) for job in loop.jobs)
 
     def print(self, state: BufferUnion, namer: Namer, reserved: Iterable[str]) -> tuple[str, str]:
@@ -101,6 +105,10 @@ class ProgramPrinter:
                 space: statement(f"{u.type_name} *{space} = context->{space};", "context")
                 for space, u in unions.items()
             },
+            "shared": statement(f"{unions['scratch'].type_name} *shared = context->first_scratch;", "context"),
+            "pairs": statement(
+                "const Range pairs = share_range(batch->count / 2 * 2, context->thread);", "batch", "context"
+            ),
             "thread": statement("const Share thread = context->thread;", "context"),
             "mine": statement(f"const Range mine = {mine.text};", "batch", *mine.variables),
         }
@@ -114,7 +122,9 @@ class ProgramPrinter:
             test = statement(f"if (thread.index == {thread})", "thread")
             calls.append(block(test, self.functions.shortened(list(map(self._call, jobs)))))
         calls += (self._each_share(self._zeroed(self._call(job))) for job in shared if self._is_stealable(job))
-        loops = [self._zeroed(self._loop(loop)) for loop in region.loops]
+        loops = [self._zeroed(self._loop(loop, "mine")) for loop in region.loops if not region.splits_odd_sample]
+        if region.splits_odd_sample:
+            loops = [[*self._zeroed(self._odd_sample(region)), *(self._loop(loop, "pairs") for loop in region.loops)]]
         if loops and self.steals_samples:
             body = [each for loop in loops for each in loop]
             loops = [[self._each_share([self.functions.define(self.functions.name_for(joined(body).jobs), body)])]]
@@ -151,57 +161,110 @@ class ProgramPrinter:
         head = statement(f"FOR_SHARES(share, {joined(body).jobs[0].shares}, context)", "context")
         return block(head, body, declares=["share"])
 
-    def _loop(self, loop: SampleLoop) -> Statement:
-        calls = []
+    def _loop(self, loop: SampleLoop, samples: str) -> Statement:
+        """Over the `Range` that `samples` names."""
+        count, calls = self.arguments[loop.jobs[0]]["samples"], []
         for group in loop.groups:
-            calls += [self._start_prefetch(loop, group)] if group.prefetched else []
+            if group.band:
+                calls.append(self._bands(group, count, "0", group.band))
+                continue
+            calls += [self._start_prefetch(loop, group, samples)] if group.prefetched else []
             calls += map(self._call, group.jobs)
         body = joined(self.functions.shortened(calls))
         declared = {
-            "count": f"const long count = imin({loop.chunk}, mine.end - first);",
+            "count": f"const long count = imin({loop.chunk}, {samples}.end - first);",
             "prefetcher": "Prefetcher prefetcher[1];",
         }
         step = "first++" if loop.chunk == 1 else f"first += {loop.chunk}"
-        head = statement(f"for (long first = mine.begin; first < mine.end; {step})", "mine")
+        head = statement(f"for (long first = {samples}.begin; first < {samples}.end; {step})", samples)
         declarations = [statement(text) for name, text in declared.items() if name in body.variables]
         return block(head, [*declarations, body], declares=["first", *declared])
 
-    def _start_prefetch(self, loop: SampleLoop, group: PrefetchGroup) -> Statement:
+    def _odd_sample(self, region: ParallelRegion) -> Statement:
+        """Both threads take it through each job together, and so what lies between jobs is in the first's scratch."""
+        barrier = statement("barrier(context->pool);", "context")
+        calls = [barrier] if region.whole_batch_jobs else []  # those may still be using that scratch
+        for group in (group for loop in region.loops for group in loop.groups):
+            if group.band:
+                own = self._bands(group, statement("1"), f"thread.index * {group.band}", 2 * group.band, is_odd=True)
+                calls += [replace(own, variables=own.variables | {"thread"}), barrier]
+            for job in () if group.band else group.jobs:
+                call, first_thread = self._call(job, is_odd=True), statement("if (thread.index == 0)", "thread")
+                calls += [call if "share" in self.kernels[job].context else block(first_thread, [call]), barrier]
+        body = joined(self.functions.shortened(calls))
+        declared = {
+            "first": "const long first = batch->count - 1;",
+            "prefetcher": "Prefetcher prefetcher[1] = {{.next = 0}};",
+        }
+        declarations = [statement(text) for name, text in declared.items() if name in body.variables]
+        return block(statement("if (batch->count % 2)", "batch"), [*declarations, body], declares=declared)
+
+    def _bands(self, group: PrefetchGroup, count: Statement, start: str, step: int, is_odd: bool = False) -> Statement:
+        pixels = sample_pixels(group.jobs[0])
+        end = str(pixels) if count.text == "1" else f"{count.text} * {pixels}"
+        calls = [self._call(job, is_odd) for job in group.jobs]
+        if group.prefetched:
+            starts = [self._band_pointer(t, pixels, f"(pixel + {step})", is_odd) for t in group.prefetched]
+            sizes = (str(group.band * self._bytes(tensor, tensor.shape.size // pixels)) for tensor in group.prefetched)
+            calls.insert(0, _prefetcher(starts, sizes))
+        head = replace(count, text=f"for (long pixel = {start}; pixel < {end}; pixel += {step})")
+        length = statement(f"const long band = imin({group.band}, {end} - pixel);")
+        return block(head, [length, *calls], declares=["band"])
+
+    def _start_prefetch(self, loop: SampleLoop, group: PrefetchGroup, samples: str) -> Statement:
         first, count, lines = statement("first", "first"), self.arguments[group.jobs[0]]["samples"], []
         if group is loop.groups[-1]:
-            end = statement("mine.end", "mine")
+            end = statement(f"{samples}.end", samples)
             if self.steals_samples:  # prefetching goes on from one of a thread's shares to the next
                 end = statement("share_range(batch->count, context->thread).end", "batch", "context")
-            first, count = statement("next", "first", *end.variables), statement("next_count")
-            lines = [f"const long next = first + {loop.chunk}, next_count = imin({loop.chunk}, {end.text} - next);"]
-        lines.append("*prefetcher = (Prefetcher){.streams = {")
+            first, count = statement("next"), statement("next_count")
+            text = f"const long next = first + {loop.chunk}, next_count = imin({loop.chunk}, {end.text} - next);"
+            lines = [statement(text, "first", *end.variables)]
         share = min(1, prefetch_budget(self.setup) / (loop.chunk * sum(t.shape.size for t in group.prefetched)))
-        pointers = [self._pointer(tensor, first) for tensor in group.prefetched]
-        for tensor, pointer in zip(group.prefetched, pointers, strict=True):
-            size = int(tensor.shape.size * share) * tensor.dtype.itemsize(self.setup.options.precision)
-            lines.append(f"  {{{pointer.text}, {size if count.text == '1' else f'{count.text} * {size}'}}},")
-        return statement("\n".join([*lines, "}};"]), "prefetcher", *joined([first, count, *pointers]).variables)
+        sizes = (self._bytes(tensor, int(tensor.shape.size * share)) for tensor in group.prefetched)
+        lengths = (str(size) if count.text == "1" else f"{count.text} * {size}" for size in sizes)
+        start = _prefetcher([self._pointer(tensor, first) for tensor in group.prefetched], lengths)
+        return joined([*lines, replace(start, variables=start.variables | count.variables)])
 
-    def _pointer(self, tensor: Tensor, row: Statement) -> Statement:
+    def _bytes(self, tensor: Tensor, elements: int) -> int:
+        return elements * tensor.dtype.itemsize(self.setup.options.precision)
+
+    def _band_pointer(self, tensor: Tensor, pixels: int, pixel: str, is_odd: bool) -> Statement:
+        pointer = self._pointer(tensor, statement("first", "first"), is_odd)
+        if self.buffers[storage(tensor)].is_band:
+            return pointer
+        return replace(pointer, text=f"{pointer.text} + {pixel} * {tensor.shape.size // pixels}")
+
+    def _pointer(self, tensor: Tensor, row: Statement, is_odd: bool = False) -> Statement:
         """A C pointer to a tensor's buffer. If the buffer has a row per sample or per share, it points to `row`."""
         buffer = self.buffers[storage(tensor)]
         view = f"(const {c_type(tensor)} *)" * (tensor.dtype is not storage(tensor).dtype)
-        member = statement(f"{view}{buffer.space}->{self.members[storage(tensor)]}", buffer.space)
+        is_shared = is_odd and buffer.space == "scratch" and tensor.shape.batched and not buffer.is_band
+        space = "shared" if is_shared else buffer.space
+        member = statement(f"{view}{space}->{self.members[storage(tensor)]}", space)
         return Statement(f"{member.text}[{row.text}]", member.variables | row.variables) if buffer.rows > 1 else member
 
-    def _call(self, job: Job) -> Statement:
-        kernel, given = self.kernels[job], self.arguments[job]
+    def _call(self, job: Job, is_odd: bool = False) -> Statement:
+        kernel, given = self.kernels[job], (self.odd_arguments if is_odd else self.arguments)[job]
 
-        def row(tensor: Tensor) -> Statement:
-            if not isinstance(tensor.op, PerShare):
-                return given["first"]
-            return self._copy(job) if tensor in job.writes.values() else statement("0")
+        def pointer(tensor: Tensor) -> Statement:
+            if isinstance(tensor.op, PerShare):
+                return self._pointer(tensor, self._copy(job) if tensor in job.writes.values() else statement("0"))
+            if job.band and tensor.shape.batched:
+                return self._band_pointer(tensor, sample_pixels(job), "pixel", is_odd)
+            return self._pointer(tensor, given["first"], is_odd)
 
-        pointers = [self._pointer(tensor, row(tensor)) for tensor in job.tensors]
+        pointers = list(map(pointer, job.tensors))
         others = kernel.arguments(job, {name: argument.text for name, argument in given.items()})
-        call = listed(f"{kernel.name}(", [*(pointer.text for pointer in pointers), *others], " " * 4, " " * 8)
+        call = listed(f"{kernel.name}(", [*(each.text for each in pointers), *others], " " * 4, " " * 8)
         call = call.replace("\n    ", "\n").lstrip() + ")"  # it was broken for the deepest indentation
         variables = joined([*pointers, *(given[name] for name in kernel.parameters)]).variables
         if self.instrument:
             call, variables = self.instrument(job, call), variables | {"context"}
         return Statement(f"{call};", variables, (job,))
+
+
+def _prefetcher(starts: list[Statement], sizes: Iterable[str]) -> Statement:
+    streams = (f"  {{{start.text}, {size}}}," for start, size in zip(starts, sizes, strict=True))
+    text = "\n".join(["*prefetcher = (Prefetcher){.streams = {", *streams, "}};"])
+    return statement(text, "prefetcher", *joined(starts).variables)

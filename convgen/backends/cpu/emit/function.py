@@ -18,6 +18,7 @@ CONTEXT = {
     "batch": "const Batch *batch",
     "first": "long first",
     "samples": "long samples",
+    "band": "long band",
     "share": "Share share",
     "prefetcher": "Prefetcher *prefetcher",
 }
@@ -29,8 +30,11 @@ _COMPILE_COST = 8  # milliseconds with gcc, for a function and for each unrolled
 
 def _build(job: Job, setup: Setup, constants: Mapping[str, Index | None]) -> Code:
     parameters = {name: Index(name, 0, UNBOUNDED, (Symbol(),)) for name in (*CONTEXT, *job.sizes)}
+    parameters["band"] = parameters["band"].within(0, job.band)
     parameters |= {name: Index(name, dtype=tensor.dtype) for name, tensor in {**job.reads, **job.writes}.items()}
-    given = {name: value for name, value in {**parameters, **constants}.items() if value}
+    given = {
+        name: value for name, value in {**parameters, **constants}.items() if value and (job.band or name != "band")
+    }
     code = Code(given, setup, job.nontemporal, job.prefetch_rate)
     job.body(code)
     return code
@@ -103,10 +107,11 @@ class FunctionTable:
 
     def function(self, job: Job) -> Function:
         code = _build(job, self.setup, {})
-        key = (job.operation, code.most_samples, *_pointers(job), *code.used_constants.items(), *code.lines())
+        key = (job.operation, code.most_samples, job.band, *_pointers(job), *code.used_constants.items(), *code.lines())
         if key not in self.functions:
             self.support |= job.support
-            context: dict[str, set[str]] = {name: set() for name in CONTEXT if code[name].symbols[0].is_used}
+            used = (name for name in CONTEXT if name in code.parameters and code[name].symbols[0].is_used)
+            context: dict[str, set[str]] = {name: set() for name in used}
             self.functions[key] = Function(job, context, self.setup, self.namer)
         self.functions[key].users[job.name] = comment(job.origins[0].name)
         return self.functions[key]

@@ -71,6 +71,15 @@ class Code:
         """Bounds `samples` by `most`, so that more loops simplify away. The function then takes no larger batch."""
         self.samples, self.most_samples = self.samples.within(0, most), most
 
+    @property
+    def has_band(self) -> bool:
+        """Whether a call gets a `band` of pixels, in place of whole `samples`."""
+        return "band" in self.parameters
+
+    def pixels(self, per_sample: Integer, fold: int = 1) -> Index:
+        """How many pixels a call of a pointwise kernel gets, where `fold` count as one."""
+        return self["band"] // fold if self.has_band else self.samples * per_sample
+
     def constant(self, name: str, value: int) -> Index:
         constant = self._constants.setdefault(name, Index(name, value, value, (Symbol(),)))
         assert constant.value == value, name

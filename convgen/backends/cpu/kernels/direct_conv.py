@@ -138,6 +138,7 @@ def jobs(kernel: Kernel, op: Conv, original: ConvProblem, plan: DirectPlan, setu
         {"source": source, "weights": panels.weights},
         notes,
         wanted_samples=original.wanted_samples(setup),
+        band_unit=tile.columns if original.is_matrix_product and plan.fold == 1 and epilogue.is_pointwise else 0,
         overread=overread * source.shape.channels,
     )
     return packing + padding + main
@@ -155,7 +156,7 @@ class _Loops:
     def gemm(self, code: Code) -> None:
         tile, (groups, channels, _), panels = self.tile, self.problem.constants(code), self._panels(code)
         self.epilogue.repeat_operands(code)
-        pixels = code.let("pixels", code.samples * code.constant("PIXELS", self.problem.pixels))
+        pixels = code.let("pixels", code.pixels(code.constant("PIXELS", self.problem.pixels)))
         pieces, columns = ceil_div(self.problem.pixels, tile.columns), tile.constants(code)[1]
         count = code.let("tiles", count_of(pixels, columns))
         for group, panel, number in self._tiles(code, pieces, {"group": groups, "panel": panels}, {"number": count}):
@@ -250,7 +251,7 @@ class _Loops:
         problem, tile, setup = self.problem, self.tile, self.epilogue.setup
         batch, results = setup.options.batch, problem.groups * problem.filters
         size = self.source.size + problem.pixels * results
-        is_large = size > setup.l2_reals // 2 and problem.weights <= setup.l2_reals // 3
+        is_large = size > setup.l2_reals // 2 and not code.has_band and problem.weights <= setup.l2_reals // 3
         has_many_tiles = batch * problem.pixels >= _TILES_TO_SHARE * tile.rows * tile.columns * setup.options.threads
         is_shared = not setup.splits_samples and has_many_tiles and problem.weights < 2 * batch * self.source.size
         if results <= tile.vectors * setup.lanes or not (is_large or is_shared):

@@ -111,6 +111,15 @@ class Epilogue:
             return [main, sum_shares(kernel, self.sums, self.fold, self.setup)]
         return [main, *(sum_segments(parts, tensor) for tensor, parts in self.sums.items() if parts is not tensor)]
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it needs to know neither a pixel's sample nor its place."""
+        kernel, domain = self.kernel, self.domain
+        shapes = (operand.shape for operand in kernel.operands)
+        is_plain = all(shape.pixels == (domain.pixels if shape.batched else 1) for shape in shapes)
+        has_places = kernel.over is Over.PIXELS or bool(uses(kernel.steps) & {SAMPLES, "uniform"})
+        return domain.batched and domain.pixels > 1 and is_plain and not has_places
+
     def leads(self, pixels: int) -> dict[str, int]:
         """For the operands that the results may overlap, if the main loop finishes so many pixels at a time."""
         return {name: pixels * self.channels for name, tensor in self.reads.items() if tensor.shape == self.domain}
@@ -228,7 +237,8 @@ class Epilogue:
             else:
                 code.store(code[name] + at, names[_to_store(tensor)], lanes)
         # Strips cut across memory, which defeats the processor's own prefetching.
-        is_shared, is_far = self._lies_in_other_caches(), self.ahead > 0 and self.setup.exceeds_l2(self.domain)
+        is_shared = self._lies_in_other_caches()
+        is_far = self.ahead > 0 and self.setup.exceeds_l2(self.domain) and not code.has_band
         for name, tensor in (self.reads | self.writes).items() if is_shared or is_far else ():
             if tensor.shape == self.domain and name not in code.nontemporal:
                 prefetch = "prefetch_for_write" if is_shared and name in self.writes else "prefetch"

@@ -94,6 +94,8 @@ class Job:
     spare_cycles: float = 0  # per sample, of the innermost loops whose arithmetic can hide prefetches
     prefetch_rate: float = 0  # cache lines for each of those cycles, as the schedule chose
     wanted_samples: int = 1  # a chunk of fewer is slow
+    band_unit: int = 0  # if it is pointwise and so takes any run of pixels: the multiple that it should get
+    band: int = 0  # the most pixels that a call gets, if the schedule chose bands in place of samples
     whole_batch: bool = False  # threads must split this job, not the samples
     shares: int = 0  # that its work is cut into; 0 where the schedule may choose
     split_channels: int = 0  # its channels, if each result needs only its own channel, and shares split their vectors

@@ -34,7 +34,7 @@ def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
         if over is Over.BATCH:
             code.limit_samples(setup.options.batch)
         epilogue.repeat_operands(code)
-        pixels = (code.samples if domain.batched else as_index(1)) * (domain.pixels // fold)
+        pixels = code.pixels(domain.pixels // fold, fold) if domain.batched else as_index(domain.pixels // fold)
         if by_sample:
             _each_segment(code, epilogue, strip)
         elif over is Over.CHANNELS:
@@ -48,7 +48,9 @@ def plan_map(kernel: Kernel, setup: Setup) -> list[Job]:
     notes = [f"{fold} pixels lie side by side in the lanes."] if fold > 1 else []
     # Adding a strip's sums to the totals pays only for a whole strip.
     wanted = min(ceil_div(strip, domain.pixels), setup.call_samples) if over is Over.BATCH else 1
-    job, *finishers = epilogue.jobs("reduction" if over else "map", body, {}, notes, wanted_samples=wanted)
+    job, *finishers = epilogue.jobs(
+        "reduction" if over else "map", body, {}, notes, wanted_samples=wanted, band_unit=fold * epilogue.is_pointwise
+    )
     runs_late = not over and SAMPLES not in uses(kernel.steps)
     leads = {} if over else epilogue.leads(0)
     return [

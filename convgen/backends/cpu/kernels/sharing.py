@@ -92,7 +92,19 @@ def _cost(jobs: Iterable[Job], setup: Setup) -> float:
 
 
 def _by_samples(cycles: float, setup: Setup) -> float:
-    return cycles / setup.options.threads * setup.imbalance(setup.options.batch)
+    return cycles / setup.options.threads * setup.imbalance(setup.options.batch) - max(0, _odd_gain(cycles, setup))
+
+
+def splits_odd_sample(jobs: Sequence[Job], setup: Setup) -> bool:
+    """Whether two threads should split each of a region's jobs on an odd batch's last sample."""
+    return sum(_odd_gain(estimated_cycles(job, setup), setup) for job in jobs) > 0
+
+
+def _odd_gain(cycles: float, setup: Setup) -> float:
+    """From that, for a job that takes one thread `cycles` on the whole batch. A barrier follows it."""
+    if setup.options.threads != 2 or setup.options.batch % 2 == 0 or setup.options.batch == 1:
+        return 0
+    return cycles / setup.options.batch * (1 - _TILE_PENALTY / 2) - 2 * barrier_cycles(2)
 
 
 def _by_tiles(cycles: float, setup: Setup) -> float:

@@ -140,6 +140,7 @@ def jobs(
         {"result": target},
         [tile.describe("weights", setup), *([tiles.fold_note(plan.fold)] if plan.fold > 1 else [])],
         wanted_samples=original.wanted_samples(setup),
+        band_unit=int(original.is_matrix_product and plan.fold == 1 and plan.per_share and problem.pixels > 1),
         overread=tap_rows + tile.columns + tile.vectors * setup.lanes,
         **sharing,
     )
@@ -201,7 +202,7 @@ def _body(problem: ConvProblem, plan: WeightGradientPlan, image: Shape, setup: S
         return offset
 
     code.limit_samples(setup.options.batch)
-    all_pieces = code.samples * height * segments
+    all_pieces = code.pixels(height) * segments
     split = None if plan.per_share else weight_split(problem, setup)
     for pieces, mine, result, adds in split_sum(code, all_pieces, band, product(items.values()), split):
         for group, panel, item in code.nest(["group", "panel", "item"], [groups, panels, mine]):
@@ -210,7 +211,8 @@ def _body(problem: ConvProblem, plan: WeightGradientPlan, image: Shape, setup: S
             first_filter = code.let("first_filter", panel * tile_vectors * code.lanes)
             corner = sum(map(Index.__mul__, (*outer, ky, run_number), tap_strides), code["image"] + group * run)
             # A tile takes a few values from each pixel of a wide image, which defeats the processor's own prefetching.
-            if problem.is_matrix_product and problem.channels > problem.filters and image.size > setup.l2_reals // 4:
+            is_wide = problem.channels > problem.filters and image.size > setup.l2_reals // 4
+            if problem.is_matrix_product and is_wide and not code.has_band:
                 step, steps = (group * panels + panel) * mine.length + item - mine.begin, groups * panels * mine.length
                 next_band = code["image"] + (pieces.begin + band) * row_stride
                 code.call("prefetch_slice", next_band, band * row_stride * setup.real_bytes, step, steps)

@@ -13,6 +13,7 @@ from typing import Literal, TypeAlias
 from convgen.backends.common.arena import place
 from convgen.backends.cpu.kernels.job import Job, PartialSums, Private, Ring
 from convgen.backends.cpu.machine import SLACK, Setup
+from convgen.backends.cpu.schedule.bands import sample_pixels
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, Schedule
 from convgen.graph.alignment import aligned
 from convgen.graph.primitives import Stored, storage
@@ -27,6 +28,7 @@ class Buffer:
     shape: tuple[int, ...]  # of a row
     rows: int = 1  # one for each sample of the batch, or for each share's partial sums
     offset: int = 0
+    is_band: bool = False  # it holds only the pixels that its jobs are at
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,13 @@ def assign_memory(schedule: Schedule, setup: Setup, frozen: Mapping[Tensor, int]
                     wanted[tensor] = _scratch_buffer(tensor)
                 elif loop.chunk and tensor.shape.batched and buffers[tensor].space == "arena" and users[tensor] <= jobs:
                     wanted[tensor] = _scratch_buffer(tensor, loop.chunk)
-            end = max(
-                end, allocate([tensors_of([job]) for job in loop.jobs], wanted, start, leads if loop.chunk else None)
-            )
+            steps = {job: tensors_of([job]) for job in loop.jobs}
+            for group in (group for group in loop.groups if group.band):
+                used, pixels = tensors_of(group.jobs), sample_pixels(group.jobs[0])
+                steps |= dict.fromkeys(group.jobs, used)  # its jobs take turns, so no two of its tensors may overlap
+                for tensor in (t for t in used if t in wanted and t.shape.batched and users[t] <= set(group.jobs)):
+                    wanted[tensor] = Buffer("scratch", (group.band, tensor.shape.size // pixels), is_band=True)
+            end = max(end, allocate(list(steps.values()), wanted, start, leads if loop.chunk else None))
         return end
 
     regions = (*schedule.preparation, *schedule.regions)

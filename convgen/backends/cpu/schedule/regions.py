@@ -13,8 +13,9 @@ from enum import Enum
 from convgen.backends.cpu.kernels.depthwise import fuse_depthwise_gradients
 from convgen.backends.cpu.kernels.job import Helper, Job, PartialSums, estimated_cycles, is_batched
 from convgen.backends.cpu.kernels.selection import plan_program
-from convgen.backends.cpu.kernels.sharing import shares_per_thread
+from convgen.backends.cpu.kernels.sharing import shares_per_thread, splits_odd_sample
 from convgen.backends.cpu.machine import Setup
+from convgen.backends.cpu.schedule.bands import with_bands
 from convgen.backends.cpu.schedule.nontemporal import with_nontemporal_stores
 from convgen.backends.cpu.schedule.prefetch import PrefetchGroup, prefetch_groups
 from convgen.backends.cpu.schedule.recompute import recompute_in_backward, recompute_in_epilogues
@@ -57,6 +58,7 @@ class ParallelRegion:
     parallel: list[Job] = field(default_factory=list)
     single: dict[int, list[Job]] = field(default_factory=dict)  # by thread
     loops: list[SampleLoop] = field(default_factory=list)
+    splits_odd_sample: bool = False  # both threads take an odd last sample through the loops, in step
 
     @property
     def jobs(self) -> list[Job]:
@@ -128,6 +130,7 @@ def _regions(jobs: list[Job], setup: Setup) -> list[ParallelRegion]:
         region.parallel.sort(key=lambda job: job.shares)
         region.single = _assign_threads(single, deps, setup)
         region.loops = [_with_cache_hints(loop, jobs, setup) for loop in region.loops]
+        region.splits_odd_sample = splits_odd_sample([job for loop in region.loops for job in loop.jobs], setup)
     return [region for region in regions if region.jobs]
 
 
@@ -135,7 +138,9 @@ def _with_cache_hints(loop: SampleLoop, all_jobs: list[Job], setup: Setup) -> Sa
     inside = set(loop.jobs)
     local = {tensor for job in inside for tensor in job.writes.values()}
     local -= {storage(tensor) for job in all_jobs if job not in inside for tensor in job.reads.values()}
-    groups = prefetch_groups(with_nontemporal_stores(loop.jobs), loop.chunk, local, setup)
+    groups = prefetch_groups(
+        with_bands(with_nontemporal_stores(loop.jobs), loop.chunk, setup), loop.chunk, local, setup
+    )
     return SampleLoop(loop.chunk, [job for group in groups for job in group.jobs], groups)
 
 
