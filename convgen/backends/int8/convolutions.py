@@ -33,8 +33,8 @@ def _tile(pixels: int, filters: int, dots: int, instructions: Instructions) -> t
 
 
 def _dot_products(phase: Phase, instructions: Instructions) -> Call:
-    tensor, walks, weights, requantization = phase.tensor, phase.walks, phase.weights, phase.requantization
-    (source,), group = tensor.sources, instructions.group
+    tensor, walks, weights, requantization = phase.result, phase.walks, phase.weights, phase.requantization
+    source, group = phase.source, instructions.group
     filters, terms, pixels = len(weights) // phase.groups, weights[0].size, prod(walk.results for walk in walks)
     dots = ceil_div(terms, group)
     rows, vectors = _tile(pixels, filters, dots, instructions)
@@ -65,8 +65,8 @@ def _dot_products(phase: Phase, instructions: Instructions) -> Call:
 
 
 def _depthwise(phase: Phase, instructions: Instructions) -> Call:
-    tensor, walks, weights, requantization = phase.tensor, phase.walks, phase.weights, phase.requantization
-    (source,), (channels, taps, _), lanes = tensor.sources, weights.shape, instructions.channel_lanes
+    tensor, walks, weights, requantization = phase.result, phase.walks, phase.weights, phase.requantization
+    source, (channels, taps, _), lanes = phase.source, weights.shape, instructions.channel_lanes
     arrays = {
         "weights": by_tile(weights[..., 0].T, lanes).astype(instructions.channel_weight),
         "scaling": by_tile(requantization.rows, lanes),

@@ -20,7 +20,8 @@ from convgen.backends.int8.instructions import Instructions
 from convgen.backends.int8.phases import Phase, Walk
 from convgen.util.arithmetic import ceil_div
 
-_PER_TILE, _PER_RUN = 12, 2  # cycles
+_TALLEST = 4  # tile
+_PER_TILE, _PER_RUN = 12, 1  # cycles
 _FOREIGN_BYTES_A_CYCLE = 16  # of a source that another core wrote
 
 
@@ -117,7 +118,7 @@ class DirectPlan:
             step = tiles.step_cycles(rows, vectors, instructions, loads_each=self.phase.is_depthwise)
             fetching = tiles.fetching_cycles(runs * self._dots * vectors * instructions.vector_bytes)
             products = max(runs * (self._dots * step + _PER_RUN), min(fetching, runs * self._dots * vectors * 2))
-            each += groups * count * (products + rows * vectors * tiles.REQUANTIZING + _PER_TILE)
+            each += groups * count * (products + rows * vectors * tiles.finishing_cycles(self.phase) + _PER_TILE)
         rate = _FOREIGN_BYTES_A_CYCLE if self.grid[1] > 1 else instructions.vector_bytes
         weights = bands * tiles.fetching_cycles(my_part * self.phase.weights.size)
         return my_part * pixel_tiles * each + bands * self._staged_bytes(self._band) / rate + weights / 2
@@ -155,11 +156,12 @@ class DirectPlan:
             "runs": self._runs,
             "result_steps": (row_step, last.result_step * pixel_step),
             "is_depthwise": phase.is_depthwise,
+            "pools": (1, *(walk.pool for walk in phase.walks))[-2:],
             "unrolled": tiles.unrolled(self._dots, sums),
         }
         scratch = self._staged_bytes(self._band) + (instructions.group + self.vectors) * instructions.vector_bytes
         constants |= phase.requantization.constants
-        call = Call("direct", phase.tensor, phase.tensor.sources, constants, arrays, values, scratch)
+        call = Call("direct", phase.result, (phase.source,), constants, arrays, values, scratch)
         return replace(call, is_vectorized=True, cycles=self.cycles)
 
     def _by_run(self) -> np.ndarray:
@@ -181,10 +183,9 @@ def candidates(phase: Phase, instructions: Instructions, host: Host) -> Iterator
     if all(walk.is_pointwise for walk in phase.walks):  # so its pixels are one line
         size = prod(walk.size for walk in phase.walks)
         phase = replace(phase, walks=(replace(phase.walks[-1], size=size, results=size, result_size=size),))
-    *outer, width = (walk.results for walk in phase.walks)
-    most_vectors = ceil_div(len(phase.weights) // (1 if phase.is_depthwise else phase.groups), instructions.lanes)
-    heights = range(1, min(outer[-1], 4) + 1) if outer else [1]
+    (*outer, last), filters = phase.walks, len(phase.weights) // (1 if phase.is_depthwise else phase.groups)
+    heights = range(outer[-1].pool, min(outer[-1].results, _TALLEST) + 1, outer[-1].pool) if outer else [1]
+    evenly = {ceil_div(last.results, count * last.pool) * last.pool for count in range(1, last.results + 1)}
     for (rows, vectors), height, grid in product(instructions.tiles, heights, host.grids):
-        length = rows // height
-        if rows % height == 0 and vectors <= most_vectors and length == ceil_div(width, ceil_div(width, length)):
-            yield DirectPlan(phase, instructions, (1, height, length)[-len(phase.walks) :], vectors, grid)
+        if rows % height == 0 and rows // height in evenly and vectors <= ceil_div(filters, instructions.lanes):
+            yield DirectPlan(phase, instructions, (1, height, rows // height)[-len(phase.walks) :], vectors, grid)

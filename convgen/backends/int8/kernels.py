@@ -1,5 +1,6 @@
 """Plans the kernels of each operation."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
@@ -13,11 +14,11 @@ from convgen.backends.int8.call import Call, lead, padded
 from convgen.backends.int8.convolutions import gathering_call
 from convgen.backends.int8.host import Host
 from convgen.backends.int8.instructions import Instructions
-from convgen.backends.int8.phases import Phase, conv_phases, first_reads, phases
+from convgen.backends.int8.phases import Phase, conv_phases, first_reads, phases, pooled
 from convgen.graph import quantized
 from convgen.graph.geometry import BandMatrix
 from convgen.graph.network import Array
-from convgen.graph.quantized import Affine, QuantizedTensor
+from convgen.graph.quantized import Affine, QuantizedGraph, QuantizedTensor
 
 _BAND_BITS = 22  # for a pixel's weights together, so that 255 times their sum and a bias fit 32 bits
 _UNCLIPPED = {"LOW": quantized.LOWEST, "HIGH": quantized.HIGHEST}
@@ -34,15 +35,24 @@ class _Place(NamedTuple):
         return self.start if self.is_spread else "c" if self.start == "0" else f"{self.start} + c"
 
 
-def calls_for(
-    tensor: QuantizedTensor, instructions: Instructions, like_litert: bool, host: Host | None = None
-) -> list[Call]:
-    if isinstance(tensor.op, quantized.Conv):
-        every = conv_phases(tensor, tensor.op, like_litert)
-        calls = [_conv(phase, instructions, host) for phase in every]
-        return calls if len(calls) == 1 else [replace(call, leads={}) for call in calls]
-    calls = _other_calls(tensor, instructions, like_litert)
-    return [_in_vectors(call, instructions) for call in calls] if instructions.has_vectors else calls
+def planned(graph: QuantizedGraph, instructions: Instructions, host: Host | None) -> list[list[Call]]:
+    """The calls for each tensor that is stored. With vectors, a convolution takes on a max-pool that alone reads it."""
+    readers = Counter([*(source for tensor in graph.tensors for source in tensor.sources), *graph.outputs.values()])
+    convs = {t: conv_phases(t, t.op, graph.like_litert) for t in graph.tensors if isinstance(t.op, quantized.Conv)}
+    for tensor in graph.tensors if instructions.has_vectors else ():
+        if isinstance(tensor.op, quantized.MaxPool) and readers[source := tensor.sources[0]] == 1:
+            is_conv = isinstance(source.op, quantized.Conv)
+            if is_conv and (both := pooled(convs[source][0], tensor, tensor.op.window)):
+                convs[source], convs[tensor] = [], [both]
+    steps = []
+    for tensor in graph.tensors:
+        if tensor in convs:
+            calls = [_conv(phase, instructions, host) for phase in convs[tensor]]
+            steps.append(calls if len(calls) == 1 else [replace(call, leads={}) for call in calls])
+        else:
+            calls = _calls_for(tensor, instructions, graph.like_litert)
+            steps.append([_in_vectors(call, instructions) for call in calls] if instructions.has_vectors else calls)
+    return [calls for calls in steps if calls]
 
 
 def _conv(phase: Phase, instructions: Instructions, host: Host | None) -> Call:
@@ -77,7 +87,7 @@ def _in_vectors(call: Call, instructions: Instructions) -> Call:
     return replace(call, arrays=arrays, constants=constants, values=values, is_vectorized=True)
 
 
-def _other_calls(tensor: QuantizedTensor, instructions: Instructions, like_litert: bool) -> list[Call]:
+def _calls_for(tensor: QuantizedTensor, instructions: Instructions, like_litert: bool) -> list[Call]:
     sources, shape = tensor.sources, tensor.shape
     sizes = {"PIXELS": shape.pixels, "CHANNELS": shape.channels}
     match op := tensor.op:

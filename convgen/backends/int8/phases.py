@@ -10,7 +10,9 @@ from convgen.backends.int8.fixed_point import Requantization
 from convgen.backends.int8.instructions import Instructions
 from convgen.graph.geometry import Window
 from convgen.graph.network import Array
-from convgen.graph.quantized import Conv, QuantizedTensor
+from convgen.graph.quantized import LOWEST, Conv, QuantizedTensor
+
+_LARGEST_POOL = 4  # taps
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Walk:
     first: int  # result `i` lies at `first + i * result_step`, of `result_size`
     result_step: int
     result_size: int
+    pool: int = 1  # so many neighbouring results give only their maximum
 
     @property
     def span(self) -> int:
@@ -68,7 +71,8 @@ def first_reads(walks: tuple[Walk, ...], channels: int) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Phase:
-    tensor: QuantizedTensor
+    result: QuantizedTensor
+    source: QuantizedTensor
     walks: tuple[Walk, ...]
     groups: int
     weights: Array  # as those of `Conv`, with this phase's taps
@@ -77,7 +81,7 @@ class Phase:
 
     @property
     def channels(self) -> int:
-        return self.tensor.sources[0].shape.channels
+        return self.source.shape.channels
 
     @property
     def is_depthwise(self) -> bool:
@@ -103,8 +107,31 @@ def conv_phases(tensor: QuantizedTensor, op: Conv, like_litert: bool) -> list[Ph
         if not taps.size:  # results that get only the bias
             weights, walks = 0 * op.weights[:, :1], tuple(replace(walk, taps=(0,)) for walk in walks)
         weights, requantization = _requantized(tensor, op, weights, like_litert and bool(op.window.axes))
-        found.append(Phase(tensor, walks, op.groups, weights, requantization, op.padding))
+        found.append(Phase(tensor, tensor.sources[0], walks, op.groups, weights, requantization, op.padding))
     return found
+
+
+def pooled(phase: Phase, pool: QuantizedTensor, window: Window) -> Phase | None:
+    """With the max-pool that reads it, if a tile can hold that one's windows. Then only the largest sums are rounded.
+
+    A filter with a negative multiplier changes all its signs, which gives the same products.
+    """
+    fixed, axes = phase.requantization, window.axes_in(len(phase.walks))
+    signs = np.where(fixed.multipliers < 0, -1, 1).astype(np.int8)
+    is_even = all(
+        a.kernel == a.stride and a.dilation == 1 and not a.before and a.windows * a.kernel <= a.size for a in axes
+    )
+    is_plain = all(walk.result_step == 1 for walk in phase.walks) and pool.shape.channels == len(signs)
+    fits = [a.size for a in axes] == [w.results for w in phase.walks] and all(a.kernel == 1 for a in axes[:-2])
+    can_flip = (signs > 0).all() or (fixed.shifts is None and phase.weights.min() > LOWEST)
+    if not (is_even and is_plain and fits and can_flip and window.taps <= _LARGEST_POOL):
+        return None
+    walks = tuple(
+        replace(walk, results=axis.windows * axis.kernel, result_size=axis.windows, pool=axis.kernel)
+        for walk, axis in zip(phase.walks, axes, strict=True)
+    )
+    fixed = replace(fixed, bias=fixed.bias * signs, multipliers=fixed.multipliers * signs)
+    return replace(phase, result=pool, walks=walks, weights=phase.weights * signs[:, None, None], requantization=fixed)
 
 
 def _reach(weights: Array) -> Array:

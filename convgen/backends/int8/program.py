@@ -13,7 +13,7 @@ from convgen.backends.int8.arena import Buffer, place
 from convgen.backends.int8.call import Call
 from convgen.backends.int8.host import Host
 from convgen.backends.int8.instructions import Instructions
-from convgen.backends.int8.kernels import calls_for
+from convgen.backends.int8.kernels import planned
 from convgen.graph.network import Array
 from convgen.graph.quantized import Input, QuantizedGraph, QuantizedTensor
 from convgen.util.arithmetic import ceil_div
@@ -68,7 +68,7 @@ class _Weights:
 
 def compile_graph(graph: QuantizedGraph, instructions: Instructions, host: Host | None = None) -> Program:
     is_shared = host is not None and host.threads > 1
-    steps = [calls for tensor in graph.tensors if (calls := calls_for(tensor, instructions, graph.like_litert, host))]
+    steps = planned(graph, instructions, host)
     buffers, scratches = _buffers(graph, steps, overlaps=not is_shared)
     stored = {call: Buffer(call.stored, -1, len(steps)) for calls in steps for call in calls if call.stored}
     offsets, end = place([*buffers.values(), *([] if host else scratches), *stored.values()], instructions.alignment)
@@ -122,7 +122,7 @@ def _buffers(
     buffers = {tensor: Buffer(tensor.shape.size, -1, -1) for tensor in graph.inputs.values()}
     for time, calls in enumerate(steps):
         buffers[calls[0].result] = Buffer(calls[0].result.shape.size, time, time)
-        for source in calls[0].result.sources:
+        for source in (source for call in calls for source in call.sources):
             buffers[source.storage].last = time
     for tensor in graph.outputs.values():
         buffers[tensor.storage].last = len(steps)

@@ -1,23 +1,31 @@
 """What the vector convolutions share: the cost of a tile of sums, and the layout of its weights."""
 
+from math import prod
+
 from convgen.backends.cpu.machine import AVX512
 from convgen.backends.int8.call import padded
 from convgen.backends.int8.instructions import Instructions
+from convgen.backends.int8.phases import Phase
 from convgen.graph.network import Array
 from convgen.util.arithmetic import ceil_div
 
 L1_BYTES, L2_BYTES = AVX512.l1_bytes, AVX512.l2_bytes
-REQUANTIZING = 2  # cycles for a vector of sums
+_REQUANTIZING = 2.2  # cycles for a vector of sums
 _LATENCY = 4  # of a dot product
 _L2_BYTES_A_CYCLE, _FAR_BYTES_A_CYCLE = 32, 10
-_UNROLLED = 64  # the most dot products in one turn of the inner loop
+_UNROLLED = 16  # dot products in one turn of the inner loop. With many more, gcc spills the sums
 
 
 def step_cycles(rows: int, vectors: int, instructions: Instructions, *, loads_each: bool = False) -> float:
     """To multiply one group of terms. With `loads_each`, no two products have the same terms."""
     products = rows * vectors / instructions.dots
     loads = (vectors + rows * (vectors if loads_each else 1)) / 2
-    return max(products, loads, _LATENCY) + loads / 8
+    return max(products, loads, _LATENCY) + loads / 16
+
+
+def finishing_cycles(phase: Phase) -> float:
+    """For each vector of sums."""
+    return _REQUANTIZING / prod(walk.pool for walk in phase.walks)
 
 
 def widths(filters: int, vectors: int, instructions: Instructions) -> list[tuple[int, int]]:
@@ -33,7 +41,7 @@ def fetching_cycles(size: float) -> float:
 
 def unrolled(dots: int, sums: int) -> int:
     most = max(1, _UNROLLED // sums)
-    return dots if dots <= 2 * most else max(count for count in range(1, most + 1) if dots % count == 0)
+    return max(count for count in range(1, most + 1) if dots % count == 0)
 
 
 def packed(weights: Array, width: int, group: int) -> Array:

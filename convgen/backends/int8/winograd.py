@@ -20,14 +20,14 @@ from convgen.backends.int8 import tiles
 from convgen.backends.int8.call import Call, by_tile
 from convgen.backends.int8.host import Host
 from convgen.backends.int8.instructions import Instructions
-from convgen.backends.int8.phases import Phase
+from convgen.backends.int8.phases import Phase, Walk
 from convgen.graph.network import Array
 from convgen.util.arithmetic import ceil_div
 
 _POINTS = (4, 6)  # along an axis. With more, the transformed inputs pass int16
 _LARGEST = np.iinfo(np.int16).max
 _ROW_SUM = isqrt(_LARGEST // 128)  # of a kernel's transform, so that any weights fit after both axes
-_PER_INPUT, _PER_POINTER, _PER_PRODUCT, _PER_OUTPUT, _PER_TILE = 1.8, 0.8, 1.3, 1, 6  # cycles
+_PER_INPUT, _PER_POINTER, _PER_PRODUCT, _PER_OUTPUT, _PER_TILE = 2.2, 0.8, 1.6, 1, 6  # cycles
 _AHEAD = 4096  # bytes of weights that are prefetched
 _MOST_PATCHES = 32  # in a block
 
@@ -93,7 +93,7 @@ class WinogradPlan:
         products = my_part * points * tile * ceil_div(patches, self.rows)
         fetching = ceil_div(patches, self.block) * tiles.fetching_cycles(my_part * self._weight_bytes)
         inputs = points * (_PER_POINTER + _PER_INPUT * ceil_div(dots, instructions.lanes))
-        results = prod(each.outputs for each in self.filterings) * (tiles.REQUANTIZING + _PER_OUTPUT)
+        results = prod(each.outputs for each in self.filterings) * (tiles.finishing_cycles(self.phase) + _PER_OUTPUT)
         outputs = my_part * ceil_div(filters, instructions.lanes) * (points * _PER_PRODUCT + results)
         spilling = 1.15 if self._scratch > tiles.L2_BYTES / 2 else 1 + self._scratch / tiles.L2_BYTES / 8
         total = max(products, fetching) + min(products, fetching) / 3 + patches * (inputs + outputs)
@@ -128,7 +128,7 @@ class WinogradPlan:
             "unrolled": tiles.unrolled(dots, self.rows * self.vectors),
         }
         constants |= phase.requantization.constants
-        call = Call("winograd", phase.tensor, phase.tensor.sources, constants, arrays, values, self._scratch)
+        call = Call("winograd", phase.result, (phase.source,), constants, arrays, values, self._scratch)
         return replace(call, is_vectorized=True, cycles=self.cycles, samples=self.samples, functions=self._functions())
 
     def _transformed(self) -> Array:
@@ -150,12 +150,18 @@ def _patches(phase: Phase, filterings: tuple[Filtering, ...]) -> list[int]:
     return [w.results // span * w.tap_step + min(w.results % span, w.tap_step) for w, span in spans]
 
 
+def _filterings(walk: Walk) -> Iterator[Filtering]:
+    for outputs in (points + 1 - len(walk.taps) for points in _POINTS):
+        if outputs > 1 and outputs % walk.pool == 0 and 1 in (walk.pool, walk.tap_step):
+            yield Filtering(outputs, len(walk.taps))
+
+
 def candidates(phase: Phase, instructions: Instructions, host: Host) -> Iterator[WinogradPlan]:
     walks = phase.walks
     suits = all(walk.stride == walk.result_step == 1 and len(walk.taps) > 1 for walk in walks)
     if not (suits and len(walks) == 2 and phase.groups == 1 and instructions.has_short_dots):
         return
-    options = [[Filtering(n + 1 - len(w.taps), len(w.taps)) for n in _POINTS if n > len(w.taps)] for w in walks]
+    options = [[*_filterings(walk)] for walk in walks]
     most_vectors = min(ceil_div(len(phase.weights), instructions.lanes), 4)
     for filterings, grid in product(product(*options), host.grids):
         each = prod(_patches(phase, filterings))

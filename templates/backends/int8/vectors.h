@@ -53,6 +53,18 @@ typedef struct {
   int is_ragged;              // whether it may reach past the end of a row
 } Tile;
 
+// Leaves the maximum of each window of `high` by `wide` sums, as the sums of this smaller tile.
+INLINE void pool_tile(Sums *sums, Tile tile, int high, int wide) {
+  const int vectors = (tile.filters + LANES - 1) / LANES;
+  UNROLL_ALL for (int i = 0; i < tile.height * tile.width * vectors; i++) {
+    const int y = i / vectors / tile.width * high, x = i / vectors % tile.width * wide, width = tile.width * wide;
+    sums[i] = sums[(y * width + x) * vectors + i % vectors];
+    UNROLL_ALL for (int k = 1; k < high * wide; k++) {
+      sums[i] = larger_sums(sums[i], sums[((y + k / wide) * width + x + k % wide) * vectors + i % vectors]);
+    }
+  }
+}
+
 // Stores its first `rows` and `columns`. `factors` has the multipliers, and `shifts_at` behind them any shifts.
 INLINE void store_tile(int8_t *result, const Sums *sums, Tile tile, long rows, long columns, const int32_t *factors,
                        int shifts_at, Rounding rounding) {
@@ -97,4 +109,25 @@ INLINE void stage_padded(Term *to, const int8_t *const *from, int lines, long be
   if (padding) stage(to, outside, lines, 0, (first - begin) * channels);
   stage(to + (first - begin) * channels * lines, from, lines, first * channels, (stop - first) * channels);
   if (padding) stage(to + (stop - begin) * channels * lines, outside, lines, 0, (end - stop) * channels);
+}
+
+// So many pixels along one axis, which has `size`.
+typedef struct {
+  long first, step, count, size;
+} Line;
+
+// Where the pixels of a patch lie: in the image, or else in the padding.
+INLINE void find_pixels(const int8_t **pixels, const int8_t *image, const int8_t *padding, long channels, Line y, Line x) {
+  const uintptr_t corner = (uintptr_t)image + (uintptr_t)((y.first * x.size + x.first) * channels);
+  UNROLL_ALL for (long p = 0; p < y.count * x.count; p++) {
+    pixels[p] = (const int8_t *)(corner + (uintptr_t)((p / x.count * y.step * x.size + p % x.count * x.step) * channels));
+  }
+  UNROLL_ALL for (long row = 0; row < y.count; row++) {
+    if ((unsigned long)(y.first + row * y.step) < (unsigned long)y.size) continue;
+    UNROLL_ALL for (long column = 0; column < x.count; column++) pixels[row * x.count + column] = padding;
+  }
+  UNROLL_ALL for (long column = 0; column < x.count; column++) {
+    if ((unsigned long)(x.first + column * x.step) < (unsigned long)x.size) continue;
+    UNROLL_ALL for (long row = 0; row < y.count; row++) pixels[row * x.count + column] = padding;
+  }
 }

@@ -36,5 +36,6 @@ INLINE Bytes narrow(const Sums *sums) {
   return (Bytes)_mm256_permutevar8x32_epi32(bytes, (__m256i)(Sums){0, 4, 1, 5, 2, 6, 3, 7});
 }
 
+INLINE Sums larger_sums(Sums a, Sums b) { return (Sums)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 INLINE Bytes larger(Bytes a, Bytes b) { return (Bytes)_mm256_max_epi8((__m256i)a, (__m256i)b); }
 INLINE Bytes smaller(Bytes a, Bytes b) { return (Bytes)_mm256_min_epi8((__m256i)a, (__m256i)b); }

@@ -29,6 +29,7 @@ INLINE Bytes narrow(const Sums *sums) {
   return (Bytes)vqmovn_high_s16(vqmovn_s16(low), vqmovn_high_s32(vqmovn_s32((int32x4_t)sums[2]), (int32x4_t)sums[3]));
 }
 
+INLINE Sums larger_sums(Sums a, Sums b) { return (Sums)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE Bytes larger(Bytes a, Bytes b) { return (Bytes)vmaxq_s8((int8x16_t)a, (int8x16_t)b); }
 INLINE Bytes smaller(Bytes a, Bytes b) { return (Bytes)vminq_s8((int8x16_t)a, (int8x16_t)b); }
 

@@ -53,5 +53,6 @@ static __attribute__((unused)) Bytes narrow(const Sums *sums) {
   return (Bytes)load(bytes);
 }
 
+INLINE Sums larger_sums(Sums a, Sums b) { return (Sums)((a > b) & (a ^ b)) ^ b; }
 INLINE Bytes larger(Bytes a, Bytes b) { return (Bytes)((a > b) & (a ^ b)) ^ b; }
 INLINE Bytes smaller(Bytes a, Bytes b) { return (Bytes)((a < b) & (a ^ b)) ^ b; }

@@ -43,6 +43,7 @@ INLINE Bytes narrow(const Sums *sums) {
   return (Bytes)across_quarters(_mm512_packs_epi16(low, _mm512_packs_epi32((__m512i)sums[2], (__m512i)sums[3])));
 }
 
+INLINE Sums larger_sums(Sums a, Sums b) { return (Sums)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE Bytes larger(Bytes a, Bytes b) { return (Bytes)_mm512_max_epi8((__m512i)a, (__m512i)b); }
 INLINE Bytes smaller(Bytes a, Bytes b) { return (Bytes)_mm512_min_epi8((__m512i)a, (__m512i)b); }
 
