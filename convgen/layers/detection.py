@@ -39,9 +39,9 @@ from convgen.layers.losses import LOSSES, Form, Loss
 from convgen.layers.windows import Sliding
 
 _PRIOR = 0.01  # each score at the start, so that the background does not swamp the first steps
-_SPREAD = 0.125  # a Gaussian's deviation, as a share of its box's side
+_SPREAD = 0.1  # a Gaussian's deviation, as a share of its box's side
 _LEAST_SPREAD = 0.5  # the same in strides, so that a small box has several points
-_LEAST_VISIBLE = 0.3  # of its area, for a box that augmentation cuts to be learnt from
+_LEAST_VISIBLE = 0.6  # of its area, for a box that augmentation cuts to be learnt from
 _NEVER = -1e30
 _EPS = 1e-12
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from convgen.data.arrays import blocks, check_sound, described, is_ignored
+from convgen.data.boxes import box_counts
 from convgen.data.keypoints import check_keypoints
 from convgen.data.names import group_by
 from convgen.data.schema import Schema
@@ -52,6 +53,11 @@ def first_splits(
         ):
             state.world.note(f"{warning}. `--normalize auto` learns a new scaling")
     for name, loss in splits.task.loss.by_output.items():
+        if (
+            loss.form is Form.BOXES
+            and not box_counts(train.targets, state.definition.output.classes, train.subset).any()
+        ):
+            raise Error(f"{train.where} has no boxes to learn from")
         if loss.form is Form.VALUES:
             _check_augmentation(state, state.output_shapes[name], train.of(name), loss)
             _check_target_precision(state, train.of(name), loss.ignore)

@@ -13,7 +13,7 @@ from tests.agreement import assert_close
 
 MODEL = "input 2x16x24\nconv 5 4 stride=4; tanh\ndetect 3\ntrain { batch 3; normalize none; %s }"
 BOXES = [
-    [[0, 2, 1, 20, 15, 0], [2, 9.25, 6.125, 12, 8.5, 0], [1, 17, -3, 27, 5, 0]],
+    [[0, 1, 1, 23.5, 15, 0], [2, 9.25, 6.125, 12, 8.5, 0], [1, 17, -1, 25, 5, 0]],
     [],
     [[1, 0, 0, 13, 13, 2], [0, 7, 5, 15, 12, 0], [2, 21, 9, 40, 15, 0], [2, 15, 1, 21, 7, 1]],
 ]
@@ -31,11 +31,11 @@ def reference_loss(outputs, samples):
         learnt, ignored = [], []
         for label, *edges, flag in rows:
             cut = np.clip(edges, 0, [24, 16, 24, 16]).astype(float)
-            is_seen = np.prod(cut[2:] - cut[:2]) > 0.3 * (edges[2] - edges[0]) * (edges[3] - edges[1])
+            is_seen = np.prod(cut[2:] - cut[:2]) > 0.6 * (edges[2] - edges[0]) * (edges[3] - edges[1])
             (learnt if is_seen and not flag else ignored).append((label, cut))
         objects += len(learnt)
         points = np.indices((4, 6))[::-1].reshape(2, -1).T * 4 + 2.0
-        spreads = [np.maximum((box[2:] - box[:2]) / 8, 2) for _, box in learnt]
+        spreads = [np.maximum((box[2:] - box[:2]) / 10, 2) for _, box in learnt]
         bells = [
             np.exp(-(((points - (box[:2] + box[2:]) / 2) / spread) ** 2).sum(axis=1) / 2)
             for (_, box), spread in zip(learnt, spreads, strict=True)

@@ -35,8 +35,9 @@ def rows_of(split, number=0):
 
 
 def assert_scenes(split, numbers, names=NAMES):
-    """A 96x48 photo is halved, and lies 12 rows down."""
+    """A 96x48 photo is halved, and lies below 12 black rows."""
     assert (len(split), split.schema.class_names) == (len(numbers), names)
+    assert not split.take(slice(None))[0][:, :, :12].any()
     for at, number in enumerate(numbers):
         wanted = np.reshape(scene(number)[1], (-1, 5)) * [1, 0.5, 0.5, 0.5, 0.5] + [0, 0, 12, 0, 12]
         np.testing.assert_allclose(rows_of(split, at)[:, :5], wanted, atol=1e-4)
@@ -142,6 +143,12 @@ def test_a_part_given_alone_finds_its_names(data, root):
     write_part(root, VALID, "val/images", "val/labels", "yolo")
     write(root / "data.yaml", "names: [blue, red]")
     assert_scenes(read(root, data.format(root)).train, VALID)
+
+
+def test_a_part_that_the_yaml_names_in_vain_is_held_out(root, capsys):
+    write_part(root, range(20), "train/images", "train/labels", "yolo")
+    write(root / "data.yaml", "train: ../train/images\nval: ../valid/images\nnames: [blue, red]")
+    assert read(root).is_held_out and "../valid/images" in capsys.readouterr().err
 
 
 def test_one_coco_file_is_divided_by_its_images_folders(root):
@@ -276,6 +283,8 @@ def test_two_formats_are_refused_with_lines_that_settle_it(root):
 def test_images_with_no_annotations_are_refused_or_named(root):
     save_image(root / "b.png", scene(5)[0])
     assert "YOLO" in refusal(root)
+    one_photo(root, "a.xml", voc_text([]))
+    assert "no boxes to learn from" in refusal(root)
     one_photo(root, "a.xml", voc_text([(0, 1, 2, 3, 4)]))
     data = read(root)
     assert len(data.train) == 1 and "b.png" in data.left_out()[0]

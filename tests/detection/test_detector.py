@@ -16,8 +16,9 @@ from convgen.data.split import Split
 from convgen.detection.decoding import FOUND
 from convgen.detection.matching import matched
 from convgen.detection.precision import AveragePrecision
-from tests.box_files import NAMES, save_turned, scene, write_part
+from tests.box_files import NAMES, save_turned, scene, voc_text, write, write_part
 from tests.command_line import as_json, load_image, refusal, run, save_image, succeed, trained
+from tests.distributed.test_ranks import ending_of, launch, needs_mpi
 from tests.portability.builds import needs
 
 MODEL = """\
@@ -204,3 +205,33 @@ def test_c_decodes(exported, tmp_path):
 
 def test_c_does_not_train(folder, tmp_path):
     assert "cannot train a detector" in run("export", folder / "run", "--train", "-o", tmp_path).err
+
+
+def test_an_epoch_in_bfloat16(target, folder):
+    model = convgen.compile(folder / "toy.net", target=target, threads=1, precision="bfloat16")
+    (first,) = model.fit(folder / "set", stop_after=1, progress=False)
+    wanted = logged(folder / "run")[0]
+    assert first["val_loss"] == pytest.approx(wanted["val_loss"], rel=0.05)
+    assert first["val_map50"] == pytest.approx(wanted["val_map50"], abs=0.05)
+
+
+@needs_mpi
+def test_ranks_score_all_images_together(folder, tmp_path):
+    script = f"import convgen; convgen.compile({str(folder / 'toy.net')!r}, target='cpu', threads=1, distributed=True)"
+    status, output = ending_of(launch("-c", f"{script}.fit(out={str(tmp_path / 'run')!r}, stop_after=2)"))
+    assert status == 0, output
+    last, alone = logged(tmp_path / "run")[1], as_json("evaluate", tmp_path / "run")
+    assert last["loss"] == pytest.approx(logged(folder / "run")[1]["loss"], abs=1e-3)
+    assert [last["val_map50"], last["val_map"]] == pytest.approx([alone["map50"], alone["map"]], abs=1e-6)
+
+
+def test_weights_go_on_with_other_classes(folder, tmp_path):
+    for number in range(1, 4):
+        pixels, boxes = scene(number)
+        save_image(tmp_path / f"{number}.png", pixels)
+        write(tmp_path / f"{number}.xml", voc_text(boxes, names=[f"new {number}"] * 2))
+    model = convgen.compile(folder / "toy.net", weights=folder / "run")
+    assert model.training_data(folder / "test").schema.class_names == NAMES
+    assert model.training_data(tmp_path).schema.class_names == ("new 1", "new 2", "new 3")
+    assert model.definition.detector.classes == 3
+    assert "did not learn" in refusal("evaluate", folder / "run", "--data", tmp_path)

@@ -57,7 +57,10 @@ def _find(place: Folder | Globs, spec: ModelSpec) -> Parts:
         top = top.folders[0]
     config = yolo.read_yaml(place.path) if is_yaml else yolo.config_in(top)
     if config and config.places:
-        there = [part for part, places in config.places.items() if part != "test" or any(map(config.place, places))]
+        # Roboflow names all three parts, whichever it exports.
+        there = [part for part, places in config.places.items() if any(map(config.place, places))] or [*config.places]
+        if "validation" in config.places.keys() - there:
+            note(f"{config.file} gives {config.places['validation'][0]} as its validation part, which is not there")
         return {part: partial(_configured_split, config, part, spec) for part in there}
     top = Folder(path.parent) if is_yaml else place
     folders = [each for each in top.walk() if not any(outer.is_output for outer in each.ancestors[:-1])]

@@ -134,6 +134,8 @@ def _options(spec: ModelSpec) -> ImageOptions:
         )
     elif not options.raw and (are_means_of_bytes or spec.is_imported):
         options = replace(options, white=255)
+    if spec.target_type == "boxes":  # a mirror would show objects that have no boxes
+        return replace(options, padding="zeros", crop_share=None)
     # Blank padding would inflate the score of a map. Mirrored padding is as hard as the image, and its labels are true.
     is_map = spec.gives_map or spec.may_be_autoencoder
     if is_map:  # which must also cover the whole image
