@@ -35,7 +35,7 @@ def write_log(path, count, channels):
 
 def epoch_seconds(trainer):
     began = perf_counter()
-    with bar("", disable=True) as shown:
+    with bar("", None, disable=True) as shown:
         trainer.run_epoch(shown)
     return perf_counter() - began
 
