@@ -240,6 +240,6 @@ def map_blocks(samples: Array, change: Callable[[Array], Array]) -> Array:
 
 def as_sample_array(samples: Array, what: str) -> Array:
     """`as_numbers` for an array of any size."""
-    if samples.dtype in SAMPLE_TYPES and not as_lazy(samples) and samples.flags.c_contiguous and samples.flags.aligned:
+    if samples.dtype in SAMPLE_TYPES and (as_lazy(samples) or (samples.flags.c_contiguous and samples.flags.aligned)):
         return samples
     return map_blocks(samples, lambda block: as_numbers(block, what))

@@ -1,19 +1,21 @@
 """Samples that are made only when some are taken, such as the overlapping windows of a log."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 from typing import Any, cast
 
 import numpy as np
 
-from convgen.runtime.engine import Array
+from convgen.runtime.engine import Array, Windows
 
 
 class LazySamples:
     """Stands in for a read-only array. Indexing its first axis gives real arrays, as for one that is mapped."""
 
-    def __init__(self, count: int, take: Callable[[Array], Array]) -> None:
-        """`take` gives the samples with some numbers. There is at least one."""
+    def __init__(self, count: int, take: Callable[[Array], Array], windows: Windows | None) -> None:
+        """`take` gives the samples with some numbers. There is at least one. `windows` may say where they lie."""
+        self._windows = windows
         self._take, first = take, take(np.zeros(1, np.int64))
         self.shape, self.dtype = (count, *first.shape[1:]), first.dtype
         self.ndim, self.size, self.itemsize = first.ndim, prod(self.shape), first.itemsize
@@ -31,16 +33,22 @@ class LazySamples:
     def __array__(self, dtype: Any = None, copy: object = None) -> Array:
         return np.asarray(self[:], dtype)
 
+    def in_place(self, rows: Array) -> Array:
+        """Those samples for a CPU's engine alone, with no copy if it can read them where they lie."""
+        return cast(Array, replace(self._windows, starts=self._windows.starts[rows]) if self._windows else self[rows])
+
     def changed(self, change: Callable[[Array], Array]) -> Array:
         """`change` takes a block of samples, and treats each by itself."""
         return lazy_samples(len(self), lambda rows: change(self._take(rows)))
 
     def reshape(self, _count: int, *shape: int) -> Array:
+        if shape == self.shape[1:]:
+            return cast(Array, self)
         return self.changed(lambda block: block.reshape(len(block), *shape))
 
 
-def lazy_samples(count: int, take: Callable[[Array], Array]) -> Array:
-    return cast(Array, LazySamples(count, take))
+def lazy_samples(count: int, take: Callable[[Array], Array], windows: Windows | None = None) -> Array:
+    return cast(Array, LazySamples(count, take, windows))
 
 
 def as_lazy(samples: object) -> LazySamples | None:

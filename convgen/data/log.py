@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from xxhash import xxh3_64_intdigest
 
 from convgen.data.lazy import lazy_samples
-from convgen.runtime.engine import Array
+from convgen.runtime.engine import SAMPLE_TYPES, Array, Windows
 
 HASH_BITS = 48  # of a sample or a piece
 _PIECE_SIZES = (32, 16, 8, 4, 2, 1)  # in readings; the first that fits a window is taken
@@ -25,7 +25,10 @@ _LARGEST_SHARE = 0.4  # of a class, that a recording or a run may have and still
 def windows_of(readings: Array, starts: Array, length: int, step: int = 1) -> Array:
     """Samples with time last, of every `step`th of `length` readings from each start. They are made when taken."""
     every = sliding_window_view(readings, length, axis=0)[..., ::step]
-    return lazy_samples(len(starts), lambda rows: every[starts[rows]])
+    is_plain = (
+        step == 1 < length and readings.ndim <= 2 and readings.dtype in SAMPLE_TYPES and readings.flags.c_contiguous
+    )
+    return lazy_samples(len(starts), lambda rows: every[starts[rows]], Windows(readings, starts) if is_plain else None)
 
 
 def ranges(firsts: Array, counts: Array, step: int) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from convgen.errors import Error
-from convgen.runtime.engine import SAMPLE_TYPES, Array, Samples
+from convgen.runtime.engine import SAMPLE_TYPES, Array, Samples, Windows
 from convgen.runtime.interface import Interface, ProgramInterface
 from convgen.util.arithmetic import ceil_div
 from convgen.util.forking import fork_safe_lock
@@ -21,6 +21,7 @@ from convgen.util.system import installed_memory
 
 _PAGE = 4096
 _TYPE_NUMBERS = {dtype: number for number, dtype in enumerate(SAMPLE_TYPES)}
+_IN_PLACE = len(SAMPLE_TYPES)  # see templates/backends/cpu/batch.h
 _NO_BYTES = ctypes.c_char * 0
 # C types. ctypes passes bytes several times as fast as it converts numbers.
 _INPUT_ARRAY, _ADDRESS, _STEPS = struct.Struct("Pi0P"), struct.Struct("P"), struct.Struct("PPll")
@@ -36,7 +37,7 @@ class Library(NamedTuple):
 
 @dataclass(slots=True)
 class _HeldArrays:
-    arrays: dict[str, Array]
+    arrays: dict[str, Array | Windows]
     table: bytes  # the C array of `InputArray`, which points into `arrays`
     count: int
 
@@ -108,12 +109,20 @@ class CpuEngine:
         self._pools[0].last_step = self._pools[1].last_step = None
         self._state[view.start : view.stop][: raw.size] = raw
 
-    def hold(self, arrays: Mapping[str, Array]) -> Samples:
-        table = b""
+    def hold(self, arrays: Mapping[str, Array | Windows]) -> Samples:
+        table, kept = b"", {**arrays}
         for name in self.interface.inputs:
-            array = arrays.get(name)
-            table += _NO_INPUT if array is None else _INPUT_ARRAY.pack(address(array), _TYPE_NUMBERS[array.dtype])
-        return _HeldArrays({**arrays}, table, len(next(iter(arrays.values()), ())))
+            if (array := arrays.get(name)) is None:
+                table += _NO_INPUT
+            elif isinstance(array, Windows):
+                readings = array.readings
+                addresses = kept[f"{name} addresses"] = (address(readings) + array.starts * readings.strides[0]).astype(
+                    np.uintp
+                )
+                table += _INPUT_ARRAY.pack(address(addresses), _IN_PLACE + _TYPE_NUMBERS[readings.dtype])
+            else:
+                table += _INPUT_ARRAY.pack(address(array), _TYPE_NUMBERS[array.dtype])
+        return _HeldArrays(kept, table, len(next(iter(arrays.values()), ())))
 
     def run(
         self,

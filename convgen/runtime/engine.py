@@ -30,6 +30,17 @@ class BuildOptions:
     products: Products = "exact"  # how the factors of a matrix product may be rounded; a CPU has no tf32
 
 
+@dataclass(frozen=True)
+class Windows:
+    """1-D samples that are the rows of `readings` from each of `starts` on. A CPU's engine reads them in place."""
+
+    readings: Array
+    starts: Array
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+
 class Samples(Protocol):
     """Per-sample inputs, held where an engine's kernels can read them."""
 

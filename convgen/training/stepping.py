@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from convgen.data.lazy import as_lazy
 from convgen.distributed.process_group import ProcessGroup
 from convgen.graph.flat_buffer import FlatBuffer
 from convgen.graph.named import SOLE, array_name, metric_name
@@ -24,6 +25,8 @@ class Stepper:
         self._engine, self._module = state.engine(splits.task), state.module
         train, graphs = splits.train, {name: self._module.graphs[name] for name in TRAINING_STEP}
         self.head = Head.of(state, graphs, train)
+        is_unchanged = not state.augmenter.mixers and state.variables.centre is None
+        self._reads_in_place = bool(train.log) and is_unchanged and state.target == "cpu"
         is_gathered = state.world.size > 1 or state.augmenter.mixers or self.head or train.log
         self._samples = None if is_gathered else state.variables.hold(self._engine, *train.arrays)
 
@@ -47,8 +50,10 @@ class Stepper:
     def _gathered(self, samples: Array) -> Samples:
         """Each sample's partner for mixing is at the other end of its batch, or of this rank's share."""
         size = self._state.settings.batch
-        if not self._state.augmenter.mixers:
-            return self._state.variables.hold(self._engine, *self._train.batch(samples))
+        if self._reads_in_place:
+            rows, arrays = self._train.rows[samples], (self._train.inputs, self._train.targets)
+            inputs, targets = (lazy.in_place(rows) if (lazy := as_lazy(each)) else each[rows] for each in arrays)
+            return self._state.variables.hold(self._engine, inputs, targets)
         batches = np.split(np.arange(len(samples)), range(size, len(samples), size))
         partners = np.concatenate([batch[::-1] for batch in batches])
         return self._state.variables.hold(self._engine, *self._train.batch(samples), partners)

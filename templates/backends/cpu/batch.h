@@ -19,6 +19,16 @@ typedef struct {
     }                                                                                                           \
   } while (0)
 
+// With IN_PLACE added to its type, an array has the address of each sample, whose channels are last, as in a log.
+enum { IN_PLACE = 4 };
+#define READ_IN_PLACE(to, type, values, number, next_number, size)                                                \
+  do {                                                                                                            \
+    const type *restrict from = ((const type *const *)(values))[number];                                          \
+    const char *ahead = ((const char *const *)(values))[next_number];                                             \
+    for (long at = 0; at < size; at++) to[at] = (real)from[at];                                                   \
+    for (long at = 0; at < imin(size, 1024) * (long)sizeof(type); at += 64) __builtin_prefetch(ahead + at, 0, 2); \
+  } while (0)
+
 typedef struct {
   const InputArray *inputs;  // indexed by the constants that end in _ARRAY
   real *const *outputs;      // likewise

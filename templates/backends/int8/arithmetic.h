@@ -85,3 +85,17 @@ INLINE void copy(int8_t *to, const int8_t *from, int size) {
   memcpy(to, from, (size_t)size);
 #endif
 }
+
+INLINE void keep_larger(int8_t *result, const int8_t *others, int size) {
+  int at = 0;
+#if defined(__ARM_FEATURE_SIMD32) && defined(__ARM_FEATURE_UNALIGNED) && !defined(__ARM_FEATURE_MVE) && !defined(__ARM_NEON)
+  UNROLL(8) for (; at + 4 <= size; at += 4) {
+    uint32_t ours, theirs, larger;
+    __builtin_memcpy(&ours, result + at, 4);
+    __builtin_memcpy(&theirs, others + at, 4);
+    __asm__("ssub8 %0, %1, %2\n\tsel %0, %1, %2" : "=&r"(larger) : "r"(ours), "r"(theirs) : "cc");
+    __builtin_memcpy(result + at, &larger, 4);
+  }
+#endif
+  INDEPENDENT for (int i = at; i < size; i++) result[i] = others[i] > result[i] ? others[i] : result[i];
+}

@@ -9,6 +9,7 @@ import pytest
 
 import convgen
 from convgen.errors import Error
+from convgen.runtime.engine import Windows
 from tests.command_line import succeed
 from tests.log_files import ACTIVITIES, CLASSIFIER, TAGGER, first_rows, log_rows, write_log
 from tests.toys import compiled, write_model
@@ -209,6 +210,18 @@ def test_windows_are_not_copied(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < splits.train.inputs.size * 4 / 4
+
+
+@pytest.mark.parametrize("text", [CLASSIFIER, TAGGER], ids=["windows", "readings"])
+def test_training_is_that_on_the_same_windows_as_arrays(text, target, tmp_path):
+    log = write_log(tmp_path / "log.csv", log_rows(6))
+    first, second = (compiled(tmp_path, text, target, threads=1, epochs=1) for _ in range(2))
+    splits = first.training_data(log)
+    assert isinstance(splits.train.inputs.in_place(splits.train.rows), Windows)
+    first.fit(log, progress=False)
+    second.fit(splits.train.take(slice(None)), progress=False)
+    for name, values in first.tensors().items():
+        np.testing.assert_array_equal(values, second.tensors()[name])
 
 
 def test_the_commands(tmp_path, monkeypatch):

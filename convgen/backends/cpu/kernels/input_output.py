@@ -30,7 +30,8 @@ def plan_input(kernel: Kernel, op: Input, setup: Setup) -> list[Job]:
     if isinstance(op, Position):
         return [Job(name, name, "positions", ["Numbers the samples of a batch."], _number_samples, {}, writes)]
     types = [dtype.name for dtype in SAMPLE_TYPES if setup.takes(op.name, dtype.name)]
-    body = partial(_read_samples, f"{op.name.upper()}_ARRAY", types, kernel.domain)
+    takes_windows = len(kernel.domain.spatial) == 1 and not setup.sample_types
+    body = partial(_read_samples, f"{op.name.upper()}_ARRAY", types, takes_windows, kernel.domain)
     comments = [f"Reads the caller's {op.name}, and puts their channels last."]
     return [Job(name, name, "read input", comments, body, {}, writes, runs_late=True)]
 
@@ -40,7 +41,7 @@ def _number_samples(code: Code) -> None:
         code.line(f"{code['result'][sample]} = (real){(code['first'] + sample).operand};")
 
 
-def _read_samples(array: str, types: list[str], shape: Shape, code: Code) -> None:
+def _read_samples(array: str, types: list[str], takes_windows: bool, shape: Shape, code: Code) -> None:
     batch, sizes = code["batch"], f"{shape.channels}, {shape.pixels}"
     code.line(f"const InputArray input = {batch}->inputs[{array}];")
     for (sample,) in code.parallel(sample=code.samples):
@@ -50,6 +51,8 @@ def _read_samples(array: str, types: list[str], shape: Shape, code: Code) -> Non
         for name in types:
             for _ in code.block(f"if (input.type == {name.upper()})"):
                 code.call("READ_SAMPLE", "to", _C_TYPES[name], "input.values", "number", "next", sizes)
+            for _ in code.block(f"if (input.type == IN_PLACE + {name.upper()})") if takes_windows else ():
+                code.call("READ_IN_PLACE", "to", _C_TYPES[name], "input.values", "number", "next", shape.size)
 
 
 def plan_output(kernel: Kernel, op: Output, setup: Setup) -> list[Job]:
