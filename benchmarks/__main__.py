@@ -8,7 +8,8 @@ import sys
 from argparse import ArgumentParser
 
 TABLES = (
-    *("race", "race awkward", "race families", "race lenets --no-compile", "inference", "layers", "memory"),
+    *("race", "race awkward", "race families", "race lenets --no-compile", "race volumes unet3d"),
+    *("inference", "layers", "between", "memory"),
     *("race --precision bfloat16", "race awkward families --precision bfloat16", "inference --precision bfloat16"),
     *(
         "cold_compile",

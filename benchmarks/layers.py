@@ -136,7 +136,7 @@ def passes_contenders(batch, shape, threads, layer="identity", loss_line=None):
                 return torch.autograd.grad(measure(twin, given, targets), leaves)
             return torch.autograd.grad(twin(given), leaves, output_gradient)
 
-        if not layer.startswith("dropout"):
+        if "drop" not in layer:
             assert_agree(f"the gradients of {layer}", found, _channels_last(step()[0].numpy()), 1e-3)
         return Contender(name, step, None)
 
