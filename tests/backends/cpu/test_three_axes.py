@@ -28,6 +28,7 @@ CONVOLUTIONS = [
 WINOGRAD_CONVOLUTIONS = [
     (35, 70, 1, [(5, 3, 1, 1, 1), (9, 3, 1, 1, 1), (18, 3, 1, 1, 1)]),
     (3, 5, 1, [(71, 3, 1, 2, 1), (4, 3, 1, 1, 1), (7, 3, 1, 2, 2)]),
+    (2, 3, 1, [(69, 3, 1, 1, 0), (4, 3, 1, 1, 1), (3, 3, 1, 1, 1)]),
     (17, 4, 1, [(3, 1, 1, 1, 0), (5, 3, 1, 1, 1), (6, 3, 1, 1, 1)]),
     (4, 17, 1, [(1, 2, 1, 1, 3), (3, 1, 1, 1, 0), (9, 5, 1, 1, 2)]),
 ]
@@ -81,9 +82,11 @@ def test_convolutions(options, rank, monkeypatch):
     bench.check(options)
 
 
-@pytest.mark.parametrize("options", [*OPTIONS, BuildOptions(batch=3, threads=6)])
-def test_winograd(options, monkeypatch):
-    offered, bench = force_plans(monkeypatch, family=WinogradPlan), Bench()
+@pytest.mark.parametrize("pick", [min, max], ids=["depth taps", "transformed depth"])
+@pytest.mark.parametrize("options", [OPTIONS[0], BuildOptions(batch=3, threads=6, precision="float64")])
+def test_winograd(options, pick, monkeypatch):
+    offered = force_plans(monkeypatch, lambda plans: pick(plans, key=lambda plan: plan.transforms_depth), WinogradPlan)
+    bench = Bench()
     for case in WINOGRAD_CONVOLUTIONS:
         add_convolution(bench, options.batch, *case)
     bench.check(options, rounded=True)

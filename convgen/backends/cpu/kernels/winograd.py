@@ -4,8 +4,9 @@ The result is cut into patches. Transformed, a patch's inputs and the kernel mee
 of its points, so a block of patches makes one small matrix product per point. A dilated kernel is a plain
 one on every sub-grid.
 
-A volume is transformed slice by slice. Its depth taps join the channels' sum, and share the transformed slices: a block
-has the same patches in each slice of a span, so a tap only shifts the rows of a point's product.
+A volume is transformed slice by slice, and a block has the same patches in each slice of a span. Its depth taps then
+join the channels' sum, as a tap only shifts the rows of a point's product. Or, with enough channels to pay for it, each
+point's rows are transformed along the depth too, two results at a time, while they are in the L1 cache.
 
 Along an axis with more than two results to a patch, each result gets terms from inputs outside its own window. These
 cancel, but their rounding errors and NaNs stay. So a causal axis has two results to a patch, which have no such terms.
@@ -20,6 +21,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from math import lcm, sqrt
 from typing import NamedTuple
 
@@ -36,7 +38,9 @@ from convgen.util.arithmetic import ceil_div
 
 _POINTS = (4, 6, 8)  # of a patch, along one axis
 _MOST_OUTPUTS = 16  # of a patch; more would lose precision in float32, and gain nothing
+_ONE_TAP = Filtering(1, 1)
 _TRANSFORM_CYCLES = 3  # for each point and vector, with its trip through the L2 cache
+_DEPTH_CYCLES = 1.5  # the same along the depth, within the L1 cache
 _ROUNDING_CYCLES = 1.5  # to round such a vector to int16
 _LATE_ROUNDING_CYCLES = 2.5  # the same in a weight gradient, where it has left the L1 cache
 _SCALING_CYCLES = 3  # to find a scale, and to undo two for a vector of sums
@@ -53,11 +57,16 @@ class WinogradPlan:
     cycles: float = 0  # per sample
     per_share: bool = False  # as for a direct weight gradient
     span: int = 1  # slices of a volume, in each of which a block has its patches
+    depth: Filtering = _ONE_TAP  # with one result, its points are just the taps
+
+    @property
+    def transforms_depth(self) -> bool:
+        return self.depth.outputs > 1
 
     @property
     def product_rows(self) -> int:
         """Those of a block's matrix product for one point, in whole tiles."""
-        return ceil_div(self.block * self.span, self.tile.columns) * self.tile.columns
+        return ceil_div(self.block * self.span // self.depth.outputs, self.tile.columns) * self.tile.columns
 
     @property
     def points(self) -> int:
@@ -86,28 +95,24 @@ def halo_slices(problem: ConvProblem) -> int:
     return (kernel_size(depth_of(problem)) - 1) * depth_of(problem).tap_step
 
 
-def depth_terms(problem: ConvProblem) -> int:
-    """Of each sum in a point's matrix product."""
-    return kernel_size(depth_of(problem)) * problem.channels
-
-
-def _filterings(problem: ConvProblem, is_forward: bool) -> Iterator[tuple[Filtering, Filtering]]:
+def _filterings(problem: ConvProblem, is_forward: bool) -> Iterator[tuple[Filtering, ...]]:
     def options(reads: AxisReads) -> list[Filtering]:
         if reads.stride > 1 or reads.result_step > 1:
             return []
         taps = len(reads.phases[0].taps)
         if taps == 1:
-            return [Filtering(1, 1)]
+            return [_ONE_TAP]
         if is_forward and reads.may_be_causal:
             return [Filtering(2, taps)] if taps < max(_POINTS) else []
         return [Filtering(points - taps + 1, taps) for points in _POINTS if points > taps]
 
     depth = depth_of(problem)
     is_plain = problem.groups == 1 and len(problem.axes) <= 3 and depth.stride == depth.result_step == 1
-    for rows in options(problem.rows) if is_plain else ():
-        for columns in options(problem.columns):
-            if 1 < rows.outputs * columns.outputs <= _MOST_OUTPUTS:
-                yield rows, columns
+    depths = [Filtering(1, taps := kernel_size(depth))]
+    depths += [Filtering(2, taps)] if taps + 1 == min(_POINTS) and depth.tap_step == 1 else []
+    for rows, columns in product(options(problem.rows), options(problem.columns)) if is_plain else ():
+        if 1 < rows.outputs * columns.outputs <= _MOST_OUTPUTS:
+            yield from ((each, rows, columns) for each in depths)
 
 
 def axis_patches(reads: AxisReads, filtering: Filtering) -> int:
@@ -136,9 +141,14 @@ def _tiles(width: int, problem: ConvProblem, setup: Setup) -> Iterator[Tile]:
         yield from tiles.tiles(1, width, problem.filters, setup, multiply_add)
 
 
-def _span(problem: ConvProblem, wanted: int) -> tuple[int, int]:
+def _slice_rows(problem: ConvProblem, depth: Filtering) -> int:
+    """The rows of a point's products that one patch has through all slices."""
+    return ceil_div(depth_of(problem).result_size, depth.outputs)
+
+
+def _span(problem: ConvProblem, depth: Filtering, wanted: int) -> tuple[int, int]:
     """The slices of a block of about `wanted` patches, and its patches in each. Long spans repeat few transforms."""
-    span = tiles.even_side(depth_of(problem).result_size, wanted)
+    span = tiles.even_side(_slice_rows(problem, depth), wanted // depth.outputs) * depth.outputs
     return span, wanted // span
 
 
@@ -149,12 +159,17 @@ def _halo_cycles(problem: ConvProblem, plan: WinogradPlan, setup: Setup) -> floa
     return repeated * _transform_cycles(replace(problem, filters=0), plan.points, setup)
 
 
+def _depth_cycles(plan: WinogradPlan, channels: int, setup: Setup) -> float:
+    """For one row of each point's product."""
+    return plan.transforms_depth * _DEPTH_CYCLES * plan.points * plan.depth.points * ceil_div(channels, setup.lanes)
+
+
 def _best(plans: list[WinogradPlan]) -> list[WinogradPlan]:
-    return tiles.best_of_each_kind(plans, lambda p: (p.rows, p.columns, p.in_int16), lambda p: p.cycles)
+    return tiles.best_of_each_kind(plans, lambda p: (p.depth, p.rows, p.columns, p.in_int16), lambda p: p.cycles)
 
 
 def weights_fit_l2(problem: ConvProblem, points: int, setup: Setup) -> bool:
-    return points * depth_terms(problem) * aligned(problem.filters) <= setup.l2_reals // 3
+    return points * problem.channels * aligned(problem.filters) <= setup.l2_reals // 3
 
 
 class ItemSplit(NamedTuple):
@@ -184,8 +199,8 @@ def item_split(problem: ConvProblem, tile: Tile, sharers: int, setup: Setup) -> 
 
 
 def multiply_adds(problem: ConvProblem, plan: WinogradPlan) -> int:
-    patches = _patches(problem, plan.rows, plan.columns) * depth_of(problem).result_size
-    return patches * plan.points * depth_terms(problem) * problem.filters
+    patches = _patches(problem, plan.rows, plan.columns) * _slice_rows(problem, plan.depth)
+    return patches * plan.points * plan.depth.points * problem.channels * problem.filters
 
 
 @cache
@@ -197,17 +212,19 @@ def candidates(problem: ConvProblem, is_forward: bool, setup: Setup) -> list[Win
     sharers = 1 if setup.splits_samples else setup.options.threads
     counts = {count for count in range(1, sharers + 1) if sharers % count == 0}  # the blocks are a multiple of one
     counts |= {LEAST_SHARES * sharers} if sharers > 1 and setup.shares_per_thread > 1 else set()
-    for rows, columns in _filterings(problem, is_forward):
+    for depth, rows, columns in _filterings(problem, is_forward):
         points, patches = rows.points * columns.points, _patches(problem, rows, columns)
-        span, wanted = _span(problem, 24 if weights_fit_l2(problem, points, setup) else 64)
+        is_near = weights_fit_l2(problem, points * depth.points, setup)
+        span, wanted = _span(problem, depth, 24 * depth.outputs if is_near else 64)
         samples = _chunk(patches, wanted, setup.call_samples) if sharers == 1 else setup.options.batch
-        total = samples * patches
+        total, each = samples * patches, span // depth.outputs
         even = tiles.even_side(total, wanted)
         for size in {ceil_div(total, ceil_div(total, even * count) * count) for count in counts}:
-            for tile in _tiles(size * span, problem, setup):
-                fields = rows, columns, tile, ceil_div(size * span, tile.columns) * tile.columns // span, samples
-                if (plan := WinogradPlan(*fields, span=span)).is_exact_enough("outputs", problem.channels):
-                    plans.append(WinogradPlan(*fields, _cycles(problem, plan, sharers, setup), span=span))
+            for tile in _tiles(size * each, problem, setup):
+                block = ceil_div(size * each, tile.columns) * tile.columns // each
+                plan = WinogradPlan(rows, columns, tile, block, samples, span=span, depth=depth)
+                if plan.is_exact_enough("outputs", problem.channels):
+                    plans.append(replace(plan, cycles=_cycles(problem, plan, sharers, setup)))
     return _best(plans)
 
 
@@ -216,15 +233,16 @@ def _cycles(problem: ConvProblem, plan: WinogradPlan, sharers: int, setup: Setup
     width, depth = tile.vectors * setup.lanes, depth_of(problem)
     total, spans = in_slice * depth.result_size, ceil_div(depth.result_size, plan.span)
     blocks, panels = ceil_div(in_slice, plan.block) * spans, ceil_div(problem.filters, width)
-    rows = in_slice // plan.block * plan.product_rows + in_slice % plan.block * plan.span
-    steps, loops = plan.steps(depth_terms(problem)), 1 + kernel_size(depth)
-    step = tile.step_cycles(setup, steps * width <= setup.l1_reals // 2)
+    rows = in_slice // plan.block * plan.product_rows + in_slice % plan.block * plan.span // plan.depth.outputs
+    steps, loops = plan.steps(plan.depth.points * problem.channels), 1 + plan.depth.points
+    sums = plan.depth.points if plan.transforms_depth else 1
+    step = tile.step_cycles(setup, steps // sums * width <= setup.l1_reals // 2)
     products = (
         ceil_div(rows, tile.columns)
         * spans
         * panels
         * plan.points
-        * (steps * step + tile.sums * (1 + plan.in_int16) + loops * tiles.LOOP_CYCLES)
+        * (steps * step + tile.sums * (sums + plan.in_int16) + loops * tiles.LOOP_CYCLES)
     )
     traffic = tiles.weight_traffic_cycles(plan.points * steps * panels * width, setup)
     inputs = plan.points * total * problem.channels
@@ -233,6 +251,7 @@ def _cycles(problem: ConvProblem, plan: WinogradPlan, sharers: int, setup: Setup
     all_traffic = blocks * traffic + is_far * panels * tiles.weight_traffic_cycles(inputs, setup)
     cycles = tiles.overlapped(products, all_traffic) + total * _transform_cycles(problem, plan.points, setup)
     cycles += total * _halo_cycles(problem, plan, setup)
+    cycles += rows * spans * _depth_cycles(plan, panels * (problem.channels + width), setup)
     packing = 3 * traffic
     if plan.in_int16:
         cycles += total * plan.points * (_ROUNDING_CYCLES * ceil_div(problem.channels, setup.lanes) + _SCALING_CYCLES)
@@ -246,7 +265,7 @@ def _cycles(problem: ConvProblem, plan: WinogradPlan, sharers: int, setup: Setup
 
 @cache
 def gradient_candidates(problem: ConvProblem, has_copies: bool, setup: Setup) -> list[WinogradPlan]:
-    plans, depth = [], depth_of(problem)
+    plans = []
     copies, sharers, _ = (setup.shares, 1, 0) if has_copies else weight_split(problem, setup)
     # At the speed of int16, writing a large result takes much of the time. Long blocks and wide panels do less of it.
     waits_for_result = problem.weights > setup.l2_reals and bool(tiles.int16_dots(setup))
@@ -254,29 +273,33 @@ def gradient_candidates(problem: ConvProblem, has_copies: bool, setup: Setup) ->
     fitting_tiles = _tiles(problem.channels, problem, setup) if filterings else ()
     usable = (tile for tile in fitting_tiles if lcm(tile.columns, setup.lanes) <= 64)
     splits = {tile: item_split(problem, tile, sharers, setup) for tile in usable}
-    for rows, columns in filterings:
+    for depth, rows, columns in filterings:
         points, patches = rows.points * columns.points, _patches(problem, rows, columns)
         # Longer blocks spread the last transform's cost, but small layers gain more from staying in the cache.
         fitting = setup.l2_reals // 3 // (points * (aligned(problem.channels) + aligned(problem.filters)))
-        span, wanted = _span(problem, min(fitting, 64) if fitting >= 32 else 128 if waits_for_result else 64)
+        is_long = waits_for_result or depth.outputs > 1
+        span, wanted = _span(problem, depth, min(fitting, 64) if fitting >= 32 else 128 if is_long else 64)
         if (has_copies and setup.splits_samples) or copies == 1:
             samples = _chunk(patches, wanted, setup.call_samples if has_copies else setup.options.batch)
             block = tiles.even_side(samples * patches, wanted)
         else:
             samples, block = 1, tiles.even_side(ceil_div(setup.options.batch * patches, copies), wanted)
         for tile, split in splits.items():
-            plan = WinogradPlan(rows, columns, tile, block, samples, span=span)
+            plan = WinogradPlan(rows, columns, tile, block, samples, 0, has_copies, span, depth)
             count = ceil_div(problem.channels, tile.columns) * ceil_div(problem.filters, tile.vectors * setup.lanes)
             ending = (1 + plan.in_int16 + _TRANSFORM_CYCLES) * tile.sums / (block * span)
             # Wide panels push a block's products out of the L2 cache.
-            step = tile.step_cycles(setup) * plan.steps(block) / block
-            count *= kernel_size(depth)
+            step = tile.step_cycles(setup) * plan.steps(block) / (block * depth.outputs)
+            count *= depth.points
             cycles = points * count * (step + ending) * (1 if waits_for_result else 1 + 0.02 * tile.vectors)
             transforms = _transform_cycles(split.own, points, setup) * sharers
             cycles = cycles * split.idling + transforms * (
                 1 + plan.in_int16 * _LATE_ROUNDING_CYCLES / _TRANSFORM_CYCLES
             )
-            cycles = (cycles + _halo_cycles(problem, plan, setup)) * patches * depth.result_size
+            width, slices = tile.vectors * setup.lanes, _slice_rows(problem, depth) * depth.outputs
+            item_count = ceil_div(problem.channels, split.part) * ceil_div(problem.filters, width)
+            cycles += _depth_cycles(plan, item_count * (split.part + width), setup) / depth.outputs
+            cycles = (cycles + _halo_cycles(problem, plan, setup)) * patches * slices
             if plan.is_exact_enough("kernel_grad", block):
-                plans.append(WinogradPlan(rows, columns, tile, block, samples, cycles, has_copies, span))
+                plans.append(replace(plan, cycles=cycles))
     return _best(plans)

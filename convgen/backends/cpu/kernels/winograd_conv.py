@@ -2,7 +2,7 @@
 
 from convgen.backends.cpu.kernels import winograd_weights
 from convgen.backends.cpu.kernels.axes import is_within
-from convgen.backends.cpu.kernels.code import NO_UNROLL, UNROLL
+from convgen.backends.cpu.kernels.code import NO_UNROLL, UNROLL, load
 from convgen.backends.cpu.kernels.conv_shape import ConvProblem
 from convgen.backends.cpu.kernels.epilogue import Epilogue
 from convgen.backends.cpu.kernels.index import (
@@ -18,7 +18,7 @@ from convgen.backends.cpu.kernels.index import (
 )
 from convgen.backends.cpu.kernels.job import Job, private
 from convgen.backends.cpu.kernels.tiles import Factor
-from convgen.backends.cpu.kernels.winograd import WinogradPlan, axis_patches, depth_terms, halo_slices, weights_fit_l2
+from convgen.backends.cpu.kernels.winograd import WinogradPlan, axis_patches, halo_slices, weights_fit_l2
 from convgen.backends.cpu.kernels.winograd_patches import Block, PatchLoops, algorithm, note, point_strides, transforms
 from convgen.backends.cpu.machine import Setup
 from convgen.graph.alignment import aligned
@@ -32,15 +32,20 @@ def jobs(kernel: Kernel, op: Conv, problem: ConvProblem, plan: WinogradPlan, set
     patch_size, patch = (
         ceil_div(n, setup.lanes) * setup.lanes for n in (plan.steps(problem.channels), problem.channels)
     )
+    rows = plan.block * plan.span if plan.transforms_depth else plan.product_rows
     strides = point_strides(
-        kernels=(plan.steps(depth_terms(problem)) + plan.in_int16) * width,  # the last row has the scales
-        inputs=(plan.product_rows + halo_slices(problem) * plan.block) * patch_size,
-        products=plan.product_rows * width,
+        kernels=(plan.steps(plan.depth.points * problem.channels) + plan.in_int16)
+        * width,  # the last row has the scales
+        inputs=(rows + halo_slices(problem) * plan.block) * patch_size,
+        products=rows * width,
     )
     sizes = {name: plan.points * strides[name] for name in ("inputs", "products")}
     if plan.in_int16:  # each patch is rounded while it is still in the L1 cache
         strides |= point_strides(unrounded=patch)
         sizes |= {"unrounded": plan.points * strides["unrounded"], "scales": plan.block * aligned(plan.points)}
+    if plan.transforms_depth:
+        own = point_strides(depth_inputs=plan.product_rows * patch_size, depth_products=plan.product_rows * width)
+        strides, sizes = strides | own, sizes | {name: plan.depth.points * stride for name, stride in own.items()}
     weights, preparation = winograd_weights.jobs(head, op, problem, plan, strides, setup)
     band = ceil_div(plan.block, axis_patches(problem.columns, plan.columns)) * plan.rows.outputs
     ahead = band * problem.columns.result_size
@@ -80,7 +85,8 @@ class _Loops(PatchLoops):
                 step = panel * self.all_points + point
                 if prefetches:
                     self.prefetch_block("source", first + self.block, step, self.panels * self.all_points)
-                self._multiply(block, real, point, self.point("kernels", step), patch_stride, setup)
+                multiply = self._multiply_in_depth if self.plan.transforms_depth else self._multiply
+                multiply(block, real, point, self.point("kernels", step), patch_stride, setup)
             self._finish(block, panel, epilogue)
 
     @property
@@ -96,7 +102,8 @@ class _Loops(PatchLoops):
                 matrix = code[array], self.all_points, self.channels, self.strides[array]
                 pairs = code["inputs"] + t * patch_stride, self.strides["inputs"]
                 code.call("quantize_rows", *matrix, *pairs, code["scales"] + t * self._scale_stride)
-        for point in code.loop("point", self.all_points, pragma=NO_UNROLL) if any(self.depth_axis.halo) else ():
+        is_padded = any(self.depth_axis.halo) and not self.plan.transforms_depth
+        for point in code.loop("point", self.all_points, pragma=NO_UNROLL) if is_padded else ():
             start, size = self.point("inputs", point), block.count * patch_stride
             for padding in (between(0, real.begin), between(real.end, block.slices.length + self.halo)):
                 for at in code.loop("at", between(padding.begin * size, padding.end * size), code.lanes):
@@ -107,13 +114,10 @@ class _Loops(PatchLoops):
     ) -> None:
         """One point's matrix product. A tile skips the depth taps for which it has only padding."""
         code, tile, width, columns = self.code, self.tile, self.width, self.tile.constants(self.code)[1]
-        steps, scales, prefetch = self.channels, None, ""
+        steps, scales, prefetch = self.channels, None, self._prefetching(weights, setup)
         if self.plan.in_int16:
             steps = self.pairs()
             scales = code["scales"] + point, weights + steps * width
-        if not weights_fit_l2(self.problem, self.plan.points, setup):  # prefetch the next point's
-            ahead = code.pointer("ahead", weights + self.strides["kernels"])
-            prefetch = f"prefetch({ahead} += {ceil_div(width.low * tile.columns, self.plan.product_rows)});"
         for t in code.loop("t", block.size, columns, NO_UNROLL):
             tile.zero(code)
             for tap in code.loop("tap", self.depth_taps, pragma=NO_UNROLL):
@@ -122,7 +126,37 @@ class _Loops(PatchLoops):
                 for _ in code.when(all_of(meets if any(self.depth_axis.halo) else ())):
                     inputs = Factor(self.point("inputs", point) + row * patch_stride, 1, column=patch_stride)
                     tile.accumulate(code, steps, inputs, Factor(weights + tap * steps * width, width), prefetch)
-            self.store_products(point, t, scales, self._scale_stride)
+            self.store_products(self.point("products", point), t, scales, self._scale_stride)
+
+    def _multiply_in_depth(
+        self, block: Block, real: Range, point: Index, weights: Index, patch_stride: Index, setup: Setup
+    ) -> None:
+        """A matrix product for each of the depth's points, between their transforms."""
+        code, tile, width, prefetch = self.code, self.tile, self.width, self._prefetching(weights, setup)
+        self.transform_depth("inputs", block, self.point("inputs", point), patch_stride, real, "depth_inputs")
+        rows, size = self.depth_rows(block), block.count * width
+        for z in code.loop("z", self.depth_points, pragma=NO_UNROLL):
+            for t in code.loop("t", rows, tile.constants(code)[1], NO_UNROLL):
+                tile.zero(code)
+                inputs = Factor(self.point("depth_inputs", z) + t * patch_stride, 1, column=patch_stride)
+                tile.accumulate(
+                    code, self.channels, inputs, Factor(weights + z * self.channels * width, width), prefetch
+                )
+                self.store_products(self.point("depth_products", z), t)
+        for run in code.loop("run", self.depth_runs(block), pragma=NO_UNROLL):
+            for at in code.loop("at", size, code.lanes, NO_UNROLL):
+                for k in self.along_depth("outputs", self.depth_points):
+                    code.line(f"column[{k}] = {load(self.point('depth_products', k) + run * size + at)};")
+                for k in code.loop("k", self.depth_outputs, pragma=UNROLL):
+                    to = self.point("products", point) + (run * self.depth_outputs + k) * size + at
+                    code.call("store", to, f"column[{k}]")
+
+    def _prefetching(self, weights: Index, setup: Setup) -> str:
+        """The statement by which each step of a tile prefetches some of the next point's weights, if they are far."""
+        if weights_fit_l2(self.problem, self.plan.points * self.plan.depth.points, setup):
+            return ""
+        ahead = self.code.pointer("ahead", weights + self.strides["kernels"])
+        return f"prefetch({ahead} += {ceil_div(self.width.low * self.tile.columns, self.plan.product_rows)});"
 
     def _finish(self, block: Block, panel: Index, epilogue: Epilogue) -> None:
         code, width = self.code, self.width

@@ -1,12 +1,12 @@
 """The jobs of a Winograd plan for the weight gradient."""
 
-from convgen.backends.cpu.kernels.axes import kernel_size
-from convgen.backends.cpu.kernels.code import NO_UNROLL, UNROLL
+from convgen.backends.cpu.kernels.code import NO_UNROLL, UNROLL, load
 from convgen.backends.cpu.kernels.conv_shape import ConvProblem
 from convgen.backends.cpu.kernels.index import (
     Index,
     Range,
     as_index,
+    between,
     block_at,
     maximum,
     minimum,
@@ -35,16 +35,22 @@ def jobs(kernel: Kernel, op: WeightGradient, problem: ConvProblem, plan: Winogra
     strides = point_strides(
         inputs=(rows + halo_slices(problem) * plan.block) * part,
         gradients=rows * width,
-        products=kernel_size(depth_of(problem)) * part * width,
+        products=plan.depth.points * part * width,
     )
     sizes = strides | {"inputs": ceil_div(problem.channels, part) // items.bands * strides["inputs"]}
+    sizes = {name: plan.points * size for name, size in sizes.items()}
+    if plan.transforms_depth:
+        own = point_strides(
+            depth_inputs=rows // plan.depth.outputs * part, depth_gradients=rows // plan.depth.outputs * width
+        )
+        strides, sizes = strides | own, sizes | {name: plan.depth.points * stride for name, stride in own.items()}
     target, sharing = sums_for(result, problem, plan.per_share, setup)
     job = main_job(
         kernel,
         algorithm(plan),
         lambda code: _Loops(problem, plan, strides, code).weight_gradient(items, split, prefetches),
         {"image": op.image, "windows": op.windows},
-        {"result": target} | {name: private(result, name, plan.points * size) for name, size in sizes.items()},
+        {"result": target} | {name: private(result, name, size) for name, size in sizes.items()},
         [note(plan), plan.tile.describe("channels", setup)],
         converts={"image", "windows"},
         support=transforms(plan, setup, "inputs", "output_grads", "kernel_grad"),
@@ -105,21 +111,56 @@ class _Loops(PatchLoops):
                     code.call("quantize_columns", inputs, block.count, channels.length, size, scales[0])
                 for _ in code.when(is_new_panel):
                     code.call("quantize_columns", gradients, block.count, filters.length, width, scales[1])
+            products = self.point("products", point)
+            if self.plan.transforms_depth:
+                self._multiply_in_depth(block, real, inputs, gradients, products, channels, size)
+                continue
             for tap in code.loop("tap", self.depth_taps, pragma=NO_UNROLL):
                 shift = tap * self.depth_dilation
                 begin, terms = self._terms(block, real, shift)
-                steps = (terms + 1) // 2 if scales else terms
-                for c in code.loop("c", channels.length, self.tile.constants(code)[1], NO_UNROLL):
-                    self.tile.zero(code)
-                    scalars = Factor(inputs + (begin + shift * block.count) * size + c, size, column=1)
-                    self.tile.accumulate(code, steps, scalars, Factor(gradients + begin * width, width))
-                    self.store_products(point, tap * size + c, scales)
+                factors = inputs + (begin + shift * block.count) * size, gradients + begin * width
+                self._multiply(*factors, terms, products + tap * size * width, channels, size, scales)
         for tap, row in code.nest(["tap", "row"], [self.depth_taps, channels.length]):
             for c, lanes in code.vectors(self.filters, filters, NO_UNROLL):
                 self.transform_products("kernel_grad", (tap * size + row) * width + (c - filters.begin), self.taps[0])
                 for i, j in code.nest("ij", self.taps, UNROLL):
                     at = ravel(tap, (i, j, channels.begin + row, c), (*self.taps, self.channels, self.filters))
                     add_or_store(code, result + at, f"cells[{i}][{j}]", lanes, adds)
+
+    def _multiply(
+        self,
+        inputs: Index,
+        gradients: Index,
+        terms: Index,
+        to: Index,
+        channels: Range,
+        size: Index,
+        scales: tuple[Index, Index] | None = None,
+    ) -> None:
+        code, tile, steps = self.code, self.tile, (terms + 1) // 2 if scales else terms
+        for c in code.loop("c", channels.length, tile.constants(code)[1], NO_UNROLL):
+            tile.zero(code)
+            tile.accumulate(code, steps, Factor(inputs + c, size, column=1), Factor(gradients, self.width))
+            self.store_products(to, c, scales)
+
+    def _multiply_in_depth(
+        self, block: Block, real: Range, inputs: Index, gradients: Index, to: Index, channels: Range, size: Index
+    ) -> None:
+        """A matrix product for each of the depth's points, between their transforms."""
+        code, matrix = self.code, size * self.width
+        self.transform_depth("inputs", block, inputs, size, real, "depth_inputs")
+        self.transform_depth(
+            "output_grads", block, gradients, self.width, between(0, block.slices.length), "depth_gradients"
+        )
+        rows = self.depth_rows(block)
+        for z in code.loop("z", self.depth_points, pragma=NO_UNROLL):
+            factors = self.point("depth_inputs", z), self.point("depth_gradients", z)
+            self._multiply(*factors, rows, to + z * matrix, channels, size)
+        for at in code.loop("at", channels.length * self.width, code.lanes, NO_UNROLL):
+            for k in self.along_depth("kernel_grad", self.depth_points):
+                code.line(f"column[{k}] = {load(to + k * matrix + at)};")
+            for k in code.loop("k", self.depth_taps, pragma=UNROLL):
+                code.call("store", to + k * matrix + at, f"column[{k}]")
 
     def _terms(self, block: Block, real: Range, shift: Index) -> tuple[Index, Index]:
         """The first of the block's patches whose input, `shift` slices further on, is no padding, and their number."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from math import prod
 
 from convgen.backends.cpu.kernels.axes import axis_sizes, is_within, kernel_size
 from convgen.backends.cpu.kernels.code import NO_UNROLL, UNROLL, Code, RowPointers, load
@@ -10,15 +11,17 @@ from convgen.backends.cpu.kernels.index import (
     Index,
     Integer,
     Range,
+    all_of,
     as_index,
     between,
     choose,
+    count_of,
     maximum,
     minimum,
     product,
     ravel,
 )
-from convgen.backends.cpu.kernels.toom_cook import Side, statements
+from convgen.backends.cpu.kernels.toom_cook import Filtering, Side, statements
 from convgen.backends.cpu.kernels.winograd import (
     WinogradPlan,
     axis_patches,
@@ -35,9 +38,13 @@ def point_strides(**sizes: int) -> dict[str, int]:
     return {name: (ceil_div(size, ALIGNMENT) | 1) * ALIGNMENT for name, size in sizes.items()}
 
 
+def _filterings(plan: WinogradPlan) -> list[Filtering]:
+    return [*[plan.depth] * plan.transforms_depth, plan.rows, plan.columns]
+
+
 def transforms(plan: WinogradPlan, setup: Setup, *sides: Side) -> dict[str, list[str]]:
     precision = setup.options.precision
-    return {f.function(side): statements(f, side, precision) for side in sides for f in (plan.rows, plan.columns)}
+    return {f.function(side): statements(f, side, precision) for side in sides for f in _filterings(plan)}
 
 
 def algorithm(plan: WinogradPlan) -> str:
@@ -45,9 +52,10 @@ def algorithm(plan: WinogradPlan) -> str:
 
 
 def note(plan: WinogradPlan) -> str:
-    y, x = plan.rows, plan.columns
-    direct = y.outputs * y.taps * x.outputs * x.taps
-    return f"Winograd F({y.outputs}x{x.outputs}, {y.taps}x{x.taps}): {plan.points} products, not {direct}."
+    axes = _filterings(plan)
+    outputs, taps = ("x".join(map(str, sizes)) for sizes in zip(*((f.outputs, f.taps) for f in axes), strict=True))
+    products, direct = prod(f.points for f in axes), prod(f.outputs * f.taps for f in axes)
+    return f"Winograd F({outputs}, {taps}): {products} products, not {direct}."
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,7 @@ class PatchLoops:
         self.depth_taps, self.depth_dilation, self.halo = code.constants(
             TAPS_Z=kernel_size(self.depth_axis), DILATION_Z=self.depth_axis.tap_step, HALO_Z=halo_slices(problem)
         )
+        self.depth_points, self.depth_outputs = code.constants(POINTS_Z=plan.depth.points, OUTPUTS_Z=plan.depth.outputs)
         _, self.channels, self.filters = problem.constants(code)
         self.panels, self.width = code.constants(PANELS=ceil_div(problem.filters, width), PANEL_WIDTH=width)
         self.taps = pair("TAPS", (each.taps for each in filterings))
@@ -112,6 +121,31 @@ class PatchLoops:
         return first, between(
             begin, self.code.let("end_real", maximum(begin, minimum(count, self.source_depth - first)))
         )
+
+    def depth_rows(self, block: Block) -> Index:
+        """Those of a point's products, where the depth is transformed."""
+        return self.code.let("rows", self.depth_runs(block) * block.count)
+
+    def transform_depth(self, side: Side, block: Block, start: Index, stride: Index, real: Range, array: str) -> None:
+        """From one point's rows, `stride` apart, to a matrix for each of the depth's points. Only `real` slices count."""
+        code, size = self.code, block.count * stride
+        for run in code.loop("run", self.depth_runs(block), pragma=NO_UNROLL):
+            first = code.let("slice", run * self.depth_outputs)
+            for at in code.loop("at", size, code.lanes, NO_UNROLL):
+                for k in self.along_depth(side, self.depth_points if side == "inputs" else self.depth_outputs):
+                    is_real = all_of([first + k >= real.begin, first + k < real.end])
+                    code.line(f"column[{k}] = {is_real} ? {load(start + (first + k) * size + at)} : splat(0);")
+                for k in code.loop("k", self.depth_points, pragma=UNROLL):
+                    code.call("store", self.point(array, k) + run * size + at, f"column[{k}]")
+
+    def along_depth(self, side: Side, count: Index) -> Iterator[Index]:
+        """Yields the first `count` places of the array `column`, to load them, and then transforms it."""
+        self.code.declare("vec", "column", size=f"[{self.depth_points}]")
+        yield from self.code.loop("k", count, pragma=UNROLL)
+        self.code.call(self.plan.depth.function(side), "column", 1)
+
+    def depth_runs(self, block: Block) -> Index:
+        return count_of(block.slices.length, self.depth_outputs)
 
     def pairs(self) -> Index:
         return self.code.constant("PAIRS", self.plan.steps(self.problem.channels))
@@ -184,14 +218,14 @@ class PatchLoops:
                 yield i * self.points[1] + j, f"cells[{i}][{j}]"
 
     def store_products(
-        self, point: Index, first_row: Index, scales: tuple[Index, Index] | None, step: Integer = 1
+        self, to: Index, first_row: Index, scales: tuple[Index, Index] | None = None, step: Integer = 1
     ) -> None:
         """Integer sums have `scales` for their rows, `step` apart, and for their columns."""
         for _, j, v in self.tile.each(self.code):
             row, lane, value = first_row + j, v * self.code.lanes, f"sums[0][{j}][{v}]"
             if scales:
                 value = f"from_int32({value}, {scales[0][row * step]}, {load(scales[1] + lane)})"
-            self.code.call("store", self.point("products", point) + row * self.width + lane, value)
+            self.code.call("store", to + row * self.width + lane, value)
 
     def transform_products(self, side: Side, offset: Index, rows: Index) -> None:
         """Back into the first `rows` rows of `cells`."""

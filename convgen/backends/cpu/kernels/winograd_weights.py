@@ -1,5 +1,6 @@
 """The jobs that transform the weights for a Winograd plan."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -74,11 +75,24 @@ def _largest_weights(head: Tensor, op: Conv) -> Job:
 class _Loops(PatchLoops):
     def transform_weights(self, panels: Panels, store: str) -> None:
         code = self.code
-        for panel, tap, c in code.parallel(panel=self.panels, tap=self.depth_taps, c=self.channels):
+        for panel, c in code.parallel(panel=self.panels, c=self.channels):
             for lane in code.loop("lane", self.width, code.lanes, NO_UNROLL):
-                self._load_kernel(panels, panel, c, lane, tap)
-                offset = ravel(tap, (c, lane), (self.channels, self.width))
-                self.store_rows("kernel", "kernels", panel * self.all_points, offset, store)
+                weight = partial(self._weight, panels, panel, c, lane)
+                cell = self._transform_depth(weight) if self.plan.transforms_depth else weight
+                for z in code.loop("z", self.depth_points, pragma=NO_UNROLL):
+                    self._transform_columns(partial(cell, z))
+                    offset = ravel(z, (c, lane), (self.channels, self.width))
+                    self.store_rows("kernel", "kernels", panel * self.all_points, offset, store)
+
+    def _transform_depth(self, weight: Callable[..., str]) -> Callable[..., str]:
+        """Gives the transformed value at each point, row and column."""
+        code, (rows, columns) = self.code, self.taps
+        code.declare("vec", "slices", size=f"[{self.depth_points}][{rows}][{columns}]")
+        for i, j in code.nest("ij", self.taps, UNROLL):
+            for z in code.loop("z", self.depth_taps, pragma=UNROLL):
+                code.line(f"slices[{z}][{i}][{j}] = {weight(z, i, j)};")
+            code.call(self.plan.depth.function("kernel"), f"&slices[0][{i}][{j}]", rows * columns)
+        return "slices[{}][{}][{}]".format
 
     def round_weights(self, panels: Panels, store: str) -> None:
         """Transforms them twice: for each point's norms, and then to round them. A copy would leave the cache."""
@@ -105,13 +119,17 @@ class _Loops(PatchLoops):
                     both = f"pair_lanes(integers[0][{point}], integers[1][{point}])"
                     code.call(store, to + point * stride + pair * self.width, both)
 
-    def _load_kernel(self, panels: Panels, panel: Index, c: Index, lane: Index, depth_tap: Integer = 0) -> None:
-        """Into `cells`, with its columns transformed."""
-        scaling = ""
-        if self.plan.in_int16:
-            scaling = " * " + self.code.vector("gain", f"splat(1 / {self.code['gains'][c]})")
+    def _load_kernel(self, panels: Panels, panel: Index, c: Index, lane: Index) -> None:
+        """Of an image, divided by its channel's gain."""
+        gain = self.code.vector("gain", f"splat(1 / {self.code['gains'][c]})")
+        self._transform_columns(lambda i, j: f"{self._weight(panels, panel, c, lane, 0, i, j)} * {gain}")
+
+    def _weight(self, panels: Panels, panel: Index, c: Index, lane: Index, z: Integer, i: Index, j: Index) -> str:
+        return load(panels.at(self.code, panel, ravel(z, (i, j, c), (*self.taps, self.channels))).start + lane)
+
+    def _transform_columns(self, weight: Callable[[Index, Index], str]) -> None:
+        """Of one slice of a kernel, into `cells`."""
         self.declare_cells()
         for j in self.code.loop("j", self.taps[1], pragma=UNROLL):
             for i in self.transform_column("kernel", j, self.taps[0]):
-                row = panels.at(self.code, panel, ravel(depth_tap, (i, j, c), (*self.taps, self.channels)))
-                self.code.line(f"cells[{i}][{j}] = load({row.start + lane}){scaling};")
+                self.code.line(f"cells[{i}][{j}] = {weight(i, j)};")
