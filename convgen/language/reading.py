@@ -29,7 +29,7 @@ from convgen.language.syntax import Expression, Let, Statement
 from convgen.layers.arguments import StatementError, alternatives, literal
 from convgen.layers.augmentations import augmenter_for
 from convgen.layers.context import Value
-from convgen.layers.ensembling import averaged_over, mirrorings
+from convgen.layers.ensembling import Ensemble, averaged_over
 
 _NONE: Mapping[str, object] = MappingProxyType({})
 _Value = TypeVar("_Value")
@@ -94,7 +94,7 @@ def parse_model(
     check_coordinates(definition, lines)
     if settings.tta:
         with lines["tta"].located():
-            definition = _with_tta(definition)
+            definition = _with_tta(definition, settings.tta)
     _check_losses(definition, [line for name, line in lines.items() if name.split()[0] == "loss"])
     if settings.monitor:
         with lines["monitor"].located():
@@ -124,14 +124,14 @@ def _check_monitor(definition: Definition, monitor: str) -> None:
         raise StatementError(f"the model has no metric `{printable(monitor)}`", hint, "metric")
 
 
-def _with_tta(definition: Definition) -> Definition:
+def _with_tta(definition: Definition, tta: Ensemble) -> Definition:
     layers, shape = {layer.name: layer for layer in definition.layers}, main_shape(definition.input_shapes.values())
     scores = [layers[definition.of(name).scores_layer].output for name in definition.outputs]
     if squashed := next((each.activation for each in scores if each.activation), None):
         message = f"`tta` averages in front of the `{squashed}`, but other layers follow it"
         raise StatementError(message, "make it the last layer")
     flipped = [definition.raw_input(name) for name, own in definition.input_shapes.items() if len(own) == len(shape)]
-    means = averaged_over(mirrorings(definition.settings.tta, shape), flipped, scores, len(shape) - 1)
+    means = averaged_over(tta.views(shape), flipped, scores, len(shape) - 1)
     outputs = {}
     for (name, output), own, averaged in zip(definition.outputs.items(), scores, means, strict=True):
         tensor = copies_reading([output.tensor], {own.tensor: averaged})[output.tensor]

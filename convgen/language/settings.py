@@ -46,7 +46,7 @@ from convgen.layers.arguments import (
 )
 from convgen.layers.augmentations import augmenter_for
 from convgen.layers.context import Value
-from convgen.layers.ensembling import Direction
+from convgen.layers.ensembling import Direction, Ensemble
 from convgen.layers.initializers import Initializer, Scheme
 from convgen.layers.loss_functions import FORMULA_LOSS
 from convgen.layers.losses import LossChoice
@@ -110,7 +110,7 @@ class Settings(DataSettings):
     accumulate: int = 1
     validate_every: int = 1
     monitor: Metric | None = None
-    tta: Direction | None = None
+    tta: Ensemble | None = None
     on: tuple[tuple[str, str, Any], ...] = ()  # the lines that have `on=`: its name, the setting, and the value
 
     def of(self, *names: str) -> "Settings":
@@ -229,9 +229,9 @@ def ema(decay: Decay, *, warmup: bool = False) -> Averaging:
 
 
 @SETTINGS
-def tta(how: Literal["flip", "none"], direction: Direction = "horizontal") -> Direction | None:
+def tta(how: Literal["flip", "none"], direction: Direction = "horizontal", *, shift: Natural = 0) -> Ensemble | None:
     """`tta flip` averages over mirror images wherever the model predicts, in front of a last `softmax` or `sigmoid`."""
-    return direction if how == "flip" else None
+    return Ensemble(direction, shift) if how == "flip" else None
 
 
 @SETTINGS

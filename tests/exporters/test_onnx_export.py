@@ -97,7 +97,7 @@ def test_a_layer_goes_out_and_comes_back_as_no_more_layers(shape, row):
 
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
 def test_the_example_models(path):
-    definition = read_model(path)
+    definition = read_model(path, overrides={"tta": "none"})  # the twin takes only one view
     again = round_trip(definition, samples=1)
     assert again.definition.text.count("\n") < 50
 

@@ -110,6 +110,7 @@ MISTAKES = [
     ("@shard block b { relu }", "did you mean `shared`"),
     ("relu; @whiten 2", "must follow `input`"),
     ("train { @tta flip depth }", "no depth axis"),
+    ("train { tta flip @shift=1 }", "cannot shift"),
     ("reshape 4x64; train { @tta flip }", "cannot flip"),
     ("train { loss mse; @loss cross_entropy }", "take different targets"),
     ("train { loss mse; loss focal @alpha=0.1 }", "is for a sigmoid"),

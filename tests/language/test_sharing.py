@@ -71,6 +71,16 @@ def test_flips_are_averaged_in_evaluation_alone(end, line, views, target, tmp_pa
     pair.assert_same_gradients(x, y)
 
 
+def test_shifted_views_join_the_mirror_images(target, tmp_path):
+    pair = Pair(tmp_path, "input 2x4x5; flatten; dense 3; tanh; train { tta flip shift=1 }", target, batch=3)
+    x = pair.samples(3)[0]
+    padded = torch.nn.functional.pad(torch.from_numpy(x), [1] * 4, "replicate")
+    views = [padded[..., at : at + 4, at : at + 5].flip(axes) for at in range(3) for axes in ([], [3])]
+    mean = sum(map(pair.twin.eval(), views)).detach() / 6
+    assert_close(pair.model.predict(x), mean, "the output")
+    assert error_of(exported(pair, x), mean.numpy()) < 1e-5
+
+
 def test_whitened_patches_are_uncorrelated(target, tmp_path):
     text = "input 2x6x7; whiten 2x3 eps=1e-9"
     pair = Pair(tmp_path, text, target, batch=8)

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 
 import onnx
@@ -16,7 +16,7 @@ from convgen.exporters.onnx.writer import Nodes, Writer
 from convgen.graph.network import Array
 from convgen.language import Definition
 from convgen.language.settings import main_shape
-from convgen.layers.ensembling import mirrorings
+from convgen.layers.ensembling import View
 from convgen.util.checksums import BLANK_CHECKSUM
 
 OPSET = 17
@@ -42,23 +42,25 @@ def _graph(definition: Definition, tensors: Mapping[str, Array]) -> Nodes:
                 values[name] = rule_for(layer.kind)(writers[name], *inputs, **layer.arguments)
         return values
 
-    def flipped(layer: str, x: str, axes: Sequence[int]) -> str:
-        return writers[layer]("Slice", x, *([each] * len(axes) for each in (-1, -(2**62))), axes, [-1] * len(axes))
+    def viewed(layer: str, x: str, view: View) -> str:
+        node, sizes = writers[layer], writers[layer].layer.shape[1:]
+        for axis, size in enumerate(sizes, -len(sizes)):
+            if view.shift:
+                x = node("Gather", x, view.sources(axis, size), axis=axis)
+            elif axis in view.flipped:
+                x = node("Slice", x, [-1], [-(2**62)], [axis], [-1])
+        return x
 
     averaged, shape = {}, main_shape(definition.input_shapes.values())
-    if flips := mirrorings(definition.settings.tta, shape):
+    if tta := definition.settings.tta:
         scores = [definition.of(name).scores_layer for name in definition.outputs]
         images = [layer.name for layer in definition.inputs.values() if len(layer.shape) == len(shape)]
         views = {
-            axes: write(scores, {}, {name: flipped(name, name, axes) for name in images if axes})
-            for axes in ((), *flips)
+            view: write(scores, {}, {name: viewed(name, name, view) for name in images})
+            for view in (View(), *tta.views(shape))
         }
         for name in scores:
-            each = (
-                flipped(name, view[name], axes) if axes and writers[name].rank else view[name]
-                for axes, view in views.items()
-            )
-            averaged[name] = writers[name]("Mean", *each)
+            averaged[name] = writers[name]("Mean", *(viewed(name, seen[name], view) for view, seen in views.items()))
     values = write(map(str, definition.outputs.values()), averaged, {})
     ends = {name or "output": values[output.name] for name, output in definition.outputs.items()}
     reads = Counter([*ends.values(), *(each for node in graph.nodes for each in node.input)])

@@ -127,7 +127,7 @@ class PatchLoops:
         return self.code.let("rows", self.depth_runs(block) * block.count)
 
     def transform_depth(self, side: Side, block: Block, start: Index, stride: Index, real: Range, array: str) -> None:
-        """From one point's rows, `stride` apart, to a matrix for each of the depth's points. Only `real` slices count."""
+        """From one point's rows, `stride` apart, to a matrix for each depth point. Only `real` slices count."""
         code, size = self.code, block.count * stride
         for run in code.loop("run", self.depth_runs(block), pragma=NO_UNROLL):
             first = code.let("slice", run * self.depth_outputs)
