@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 import convgen
 from convgen import cli
@@ -81,6 +82,10 @@ def clone(tmp_path_factory):
         save_image(folder / f"roads/images/{number % 10}.jpg", pixels)
         save_image(folder / f"roads/masks/{number % 10}.png", pixels.argmax(axis=0).astype(np.uint8))
     write_part(folder / "cells", range(10), "images", "labels", "yolo")
+    for number, samples in enumerate(noise(12, 900) / 255):
+        (word := folder / "words" / ("no", "yes")[number % 2]).mkdir(parents=True, exist_ok=True)
+        soundfile.write(word / f"{number}.wav", samples, 8000)
+    soundfile.write(folder / "meeting.wav", noise(20000) / 255, 8000)
     for name in ("digit.png", "scans/a.png", "photo.jpg", "new_photos/a.jpg"):
         save_image(folder / name, noise(3, 20, 24))
 
