@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from convgen.layers.formulas import interpreted, leaves
 from convgen.layers.initializers import frozen_parts
+from tests.sound_reference import torch_mel_power
 
 FILTERS = {
     "edge": ([-1, 2, -1], [[-1, -1, -1], [-1, 8, -1], [-1, -1, -1]]),
@@ -253,8 +254,18 @@ def _input(own, x):
     return (x - _over_map(own.mean[None], x)) / _over_map(own.std[None], x) if own.scales else x
 
 
+def _melspectrogram(shape, db, top_db, **framing):
+    def run(own, x):
+        values = torch_mel_power(x, own.rate, **framing)
+        values = 10 * values.clamp(min=1e-10).log10() if db else values
+        return values.maximum(values.amax((1, 2), True) - top_db) if db and top_db != "none" else values
+
+    return run
+
+
 LAYERS = {
     "input": lambda _, shape, rate: _input,
+    "melspectrogram": _melspectrogram,
     "conv": _conv,
     "whiten": lambda shape, kernel, pad, **_: _conv(shape, kernel, 1, pad, 1, True, 1),
     "depthwise": _conv,
@@ -316,7 +327,7 @@ class _Step(nn.Module):
         self.run = make(input_shape, **layer.arguments)
         self.in_place = False
         self.roles = {}
-        for variable in layer.variables if layer.kind != "filter" else ():
+        for variable in layer.variables if layer.kind not in ("filter", "melspectrogram") else ():
             role = self.roles[variable.name] = variable.name.removeprefix(f"{layer.name}.").replace(".", "_")
             if role in _UNTIL_LEARNT and variable.name not in weights:
                 values = torch.full(variable.shape, _UNTIL_LEARNT[role], dtype=dtype)
@@ -343,6 +354,8 @@ class Twin(nn.Module):
         places = {name: place for place, name in enumerate(layers)}
         for step, layer in zip(self.steps, definition.layers, strict=True):
             step.own = places[layer.owner or layer.name]  # the step with its weights
+            if layer.kind == "melspectrogram":  # it reads the samples in front of their scaling
+                self.steps[places[layer.inputs[0]]].scales, step.rate = False, definition.rate
         self.ends = {name: value.name for name, value in definition.outputs.items()}
         self.output = last = next(iter(self.ends.values()))
         while layers[last].kind in _ONLY_MOVE:

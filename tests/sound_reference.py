@@ -11,16 +11,20 @@ def tones(count, length, rate, seed=0):
     return (sound + random.normal(0, 0.003, sound.shape)) * (np.arange(length) < 0.7 * length)
 
 
-def mel_power(samples, rate, bands, window, hop, fft=None, pad="center", fmin=0, fmax=None):
+def mel_power(samples, *arguments, **options):
+    return torch_mel_power(torch.from_numpy(samples).double(), *arguments, **options).numpy()
+
+
+def torch_mel_power(samples, rate, bands, window, hop, fft=None, pad="center", fmin=0, fmax=None):
     fft = fft or window
-    samples = torch.nn.functional.pad(torch.from_numpy(samples[:, 0]).double(), ((fft - hop) * (pad == "causal"), 0))
-    taper = torch.hann_window(window, dtype=torch.float64)
+    samples = torch.nn.functional.pad(samples[:, 0], ((fft - hop) * (pad == "causal"), 0))
+    taper = torch.hann_window(window, dtype=samples.dtype)
     spectrum = torch.stft(samples, fft, hop, window, taper, pad == "center", "constant", return_complex=True)
     low, high = (3 * f / 200 if f < 1000 else 15 + 27 * np.emath.logn(6.4, f / 1000) for f in (fmin, fmax or rate / 2))
     edges = [200 * m / 3 if m < 15 else 1000 * 6.4 ** ((m - 15) / 27) for m in np.linspace(low, high, bands + 2)]
     bins = np.arange(fft // 2 + 1) * rate / fft
     filters = [np.interp(bins, edges[at : at + 3], [0, 2 / (edges[at + 2] - edges[at]), 0]) for at in range(bands)]
-    return np.array(filters) @ spectrum.abs().square().numpy()
+    return samples.new_tensor(np.array(filters)) @ spectrum.abs().square()
 
 
 def decibels(power, top_db=80):

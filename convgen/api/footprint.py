@@ -1,13 +1,13 @@
 """What a model would take on a device, which needs no training to tell."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from convgen.backends.int8.program import compile_graph
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.exporters.c import export_c
-from convgen.exporters.c.processors import processor
+from convgen.exporters.c.int8 import export_int8
 from convgen.graph.quantized import Quantization
 from convgen.quantization.calibration import with_one_deviation
 from convgen.quantization.lowering import lower, rounding_points
@@ -18,7 +18,7 @@ from convgen.state.model_state import ModelState, Stream
 
 def footprint_lines(state: ModelState, cpu: str) -> Iterator[str]:
     """The weights are random and not the model's own, as an export stores equal arrays only once."""
-    definition, chosen, random = state.definition, processor(cpu), state.random(Stream.WEIGHTS)
+    definition, random = state.definition, state.random(Stream.WEIGHTS)
     tensors = {each.name: random.uniform(0.5, 1, each.shape).astype(state.precision) for each in state.saved_variables}
     with TemporaryDirectory() as folder:
         floats = export_c(definition, tensors, Schema(), folder, cpu=cpu)
@@ -28,8 +28,9 @@ def footprint_lines(state: ModelState, cpu: str) -> Iterator[str]:
         points = rounding_points(definition, tensors, rounds_raw_input=True)
         rounding = Rounding({name: Quantization(1 + at / len(points), 0) for at, name in enumerate(points)}, {})
         graph = lower(definition, tensors, rounding, {"output": definition.output.tensor})
-        program = compile_graph(graph, chosen.instructions)
-        rows.append(("int8", f"{len(program.weights):,}", f"{program.arena_bytes:,}"))
+        with TemporaryDirectory() as folder:
+            integers = export_int8(definition, tensors, graph, Schema(), state.task().loss, Path(folder), cpu=cpu)
+        rows.append(("int8", f"{integers.weight_bytes:,}", f"{integers.arena_bytes:,}"))
     except Error as error:
         refusal = f"No int8: {error}"
     yield from table((f"Bytes on {cpu}", "Flash for weights", "RAM for the arena"), rows, 1)

@@ -117,7 +117,7 @@ def with_one_deviation(definition: Definition, tensors: dict[str, Array]) -> dic
     """Moves the differences of the channels' deviations into the first weights, so that no kernel need scale inputs."""
     scaled, std = definition.layers[0].output.tensor, tensors[definition.input_std.name]
     readers = consumers(ancestry([definition.output.tensor]))
-    ops = [each.op for each in readers[scaled]]
+    ops = [each.op for each in readers.get(scaled, ())]
     weights = {op.weights for op in ops if isinstance(op, Conv) and op.groups == 1 and not op.transposed}
     kernels = [each.name for each in definition.variables if each.tensor in weights and each.name in tensors]
     if not ops or len(kernels) < len(ops) or any(len(readers[each]) > 1 for each in weights):

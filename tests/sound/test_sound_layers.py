@@ -64,7 +64,8 @@ def test_masks_hide_stripes_of_the_features_in_training_alone(tmp_path):
 def test_check_and_summary_take_a_front_end(tmp_path):
     path = tmp_path / "model.net"
     path.write_text(f"{INPUT}; mfcc 5 bands=8 window=64 hop=64; batchnorm; global_avgpool; dense 2; softmax")
-    assert "5x16" in succeed("summary", path).out
+    summary = succeed("summary", path, "--cpu", "cortex-m4").out
+    assert "5x16" in summary and int(summary.split()[-1].replace(",", "")) > 2 * 1001  # int8's arena has the samples
     succeed("check", path)
 
 

@@ -16,6 +16,7 @@ from convgen.layers.spectra import DECIBELS_PER_LOG, LEAST_POWER, FrontEnd
 from convgen.util.arithmetic import ceil_div
 
 _NETWORK = "_network"
+_BYTES = {"int16_t": 2, "uint16_t": 2, "int32_t": 4, "float": 4}
 _ALIGNMENT = 64  # no network's arena needs more
 
 
@@ -60,7 +61,9 @@ class SoundFolder(Folder):
         files |= {renamed(file): renamed(text).encode() for file, text in texts.items()}
 
         members = _members(front, is_stream=bool(stream))
-        own_bytes = sum(count * (2 if kind == "int16_t" else 4) for kind, count in members.values())
+        constants = _constants(front)
+        weight_bytes += sum(_BYTES[kind] * len(numbers) for kind, numbers in constants["tables"].values())
+        own_bytes = sum(_BYTES[kind] * count for kind, count in members.values())
         arena_bytes = ceil_div(arena_bytes + own_bytes, _ALIGNMENT) * _ALIGNMENT
         shape = (1,) if stream else (1, front.length)
         values = {
@@ -70,7 +73,7 @@ class SoundFolder(Folder):
             "network": {"prefix": self.prefix, "PREFIX": self.prefix.upper(), "source": source},
             "arena": {"members": members, "bytes": arena_bytes, "alignment": _ALIGNMENT},
             "stream": stream,
-            "sound": _constants(front),
+            "sound": constants,
         }
         own = {f"{outer.prefix}.h": "sound/model.h", f"{outer.prefix}.c": "sound/model.c"}
         return outer.write(own, files, values, weight_bytes, arena_bytes)
@@ -89,7 +92,7 @@ def _members(front: FrontEnd, *, is_stream: bool) -> dict[str, tuple[str, int]]:
     return members | {"samples": ("int16_t", front.length)}
 
 
-def _constants(front: FrontEnd) -> dict[str, object]:
+def _constants(front: FrontEnd) -> dict[str, Any]:
     def floats(numbers: Any) -> list[str]:
         return [literal(each, "float32") for each in np.ravel(numbers).astype(np.float32).tolist()]
 
