@@ -165,6 +165,7 @@ class Augmenter:
         places = tuple(
             build.map(place * (size / side) + (size - 1) / 2, f"source_{letter}", Shape((), shape.pixels))
             for place, size, side, letter in axes
+            if len(self.shape) > 2 or letter == "x"
         )
         sample = GridSample(source, places, interpolate and self.interpolates)
         return build.tensor(shape, sample, f"warped_{source.role}")

@@ -96,8 +96,8 @@ def _predict_several(saved: SavedModel, spec: ModelSpec, request: Request) -> No
 
     out, outputs = request.out, saved.model.definition.outputs
     suffix = out.suffix.lower() if out and not out.is_dir() else ""
-    if request.full_size or (request.conf, request.iou, request.stride) != (None, None, None):
-        raise Error("--full-size, --stride, --conf and --iou are for a model with one input and one output")
+    if request.full_size or (request.conf, request.iou) != (None, None):
+        raise Error("--full-size, --conf and --iou are for a model with one input and one output")
     suffixes = (*_FORMATS, ".npy" if SOLE in outputs else ".npz")
     file, folder = (out, _FOLDER) if suffix in suffixes else (None, out or _FOLDER)
     if out and not file and (suffix or not any(each.spatial for each in outputs.values())):

@@ -15,6 +15,7 @@ from convgen.prediction.maps import MapWriter
 from convgen.prediction.output_paths import OutputPaths
 from convgen.prediction.records import Chunk, Record, chunk_of
 from convgen.prediction.saved_model import SavedModel
+from convgen.prediction.times import with_times
 from convgen.runtime.engine import Array
 
 Results: TypeAlias = tuple[Path | None, Sequence[str], Named[Array], dict[str, Array]]  # with the samples' file, if any
@@ -57,7 +58,7 @@ def chunks(
                 )
             else:
                 parts[name] = chunk_of(names, posts[name].scores(values), posts[name], top)
-        yield parts.get(SOLE) or _side_by_side(names, parts)
+        yield with_times(parts.get(SOLE) or _side_by_side(names, parts), names, spec)
 
 
 def _side_by_side(names: Sequence[str], parts: Mapping[str, Chunk]) -> Chunk:

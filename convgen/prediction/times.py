@@ -12,8 +12,8 @@ from convgen.prediction.records import Chunk
 def with_stride(spec: ModelSpec, seconds: float | None) -> ModelSpec:
     if seconds is None:
         return spec
-    if not spec.rate:
-        raise Error("--stride is for a model that takes sound")
+    if not spec.rate or spec.inputs:
+        raise Error("--stride is for a model whose one input is sound")
     if not 0.5 < seconds * spec.rate < 2**62:
         raise Error(f"--stride takes the seconds from one window to the next, from {1 / spec.rate:g} up")
     return replace(spec, stride=round(seconds * spec.rate))
@@ -21,7 +21,7 @@ def with_stride(spec: ModelSpec, seconds: float | None) -> ModelSpec:
 
 def with_times(chunk: Chunk, names: Sequence[str], spec: ModelSpec) -> Chunk:
     """The row of an array is a whole window."""
-    if not spec.rate:
+    if not spec.rate or spec.inputs:
         return chunk
     whole = 0.0, spec.input_shape[1] / spec.rate
     times = [name.times if isinstance(name, WindowName) else whole for name in names]

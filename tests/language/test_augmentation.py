@@ -157,6 +157,23 @@ def test_a_signal_takes_every_kind_and_is_untouched_outside_a_run(target):
     assert (run(x, y)[0][:, :, 0] != x).any((1, 2)).all()
 
 
+def test_sound_is_shifted_and_changes_its_gain_and_speed(target):
+    x, y = np.tile(np.arange(140, dtype=np.float32).reshape(2, 70), (BATCH, 1, 1)), np.zeros(BATCH, np.int64)
+
+    def changed(line):
+        return augmenter(target, f"augment {line}", "input 2x70 rate=100; flatten; dense 2")(x, y)[0][:, :, 0]
+
+    shifted = changed("shift 9")
+    shifts = shifted[:, 0, 35].astype(int) - 35
+    np.testing.assert_array_equal(shifted, [x[0][:, (np.arange(70) + each).clip(0, 69)] for each in shifts])
+    assert (shifts.min(), shifts.max()) == (-9, 9)
+    decibels = 20 * np.log10(changed("gain 6")[:, 1, 0] / 70)
+    assert -6 <= decibels.min() < -5 and 5 < decibels.max() <= 6
+    factors = (faster := changed("speed 0.2"))[:, 0, 50] / 50
+    np.testing.assert_allclose(faster[:, 0], np.outer(factors, np.arange(70)).clip(max=69), atol=1e-4)
+    assert 0.8 <= factors.min() < 0.83 and 1.17 < factors.max() <= 1.2
+
+
 def test_only_a_training_run_augments(tmp_path):
     (tmp_path / "m.net").write_text("input 1x2; flatten; dense 2\ntrain { augment flip; optimizer sgd lr=0.5 }")
     y = np.arange(64) % 2

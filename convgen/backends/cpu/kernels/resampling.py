@@ -105,6 +105,17 @@ def plan_grid_sample(kernel: Kernel, op: GridSample) -> list[Job]:
         near, far = (interpolated(code, names[1:], at + step, i) for step in (0, Index(f"step_{names[0]}")))
         return code.declare("const real", "blend", f"{near} + fraction_{names[0]}[{i}] * ({far} - {near})")
 
+    def scattered_lanes(code: Code, source: Index, to: Index, lanes: Index, channels: Index) -> Iterator[Index]:
+        """A shifted signal's vectors mostly read neighbours, which one copy moves."""
+        if op.interpolates or len(letters) > 1:
+            yield from code.loop("i", lanes)
+            return
+        code.declare("const mask", "neighbours", f"corner[0] + truncated(lane_numbers()) * (int){channels.operand}")
+        for _ in code.block("if (!memcmp(&corner, &neighbours, sizeof corner))"):
+            code.call("memcpy", to, f"{source} + corner[0]", f"{(lanes * channels).operand} * sizeof(real)")
+        for _ in code.block("else"):
+            yield from code.loop("i", lanes)
+
     def body(code: Code) -> None:
         pixels, channels = code.constants(PIXELS=shape.pixels, CHANNELS=shape.channels)
         sizes, half = axis_sizes(code, shape.spatial_in(len(letters))), "" if op.interpolates else " + (real)0.5"
@@ -119,8 +130,9 @@ def plan_grid_sample(kernel: Kernel, op: GridSample) -> list[Job]:
                         code.vector(f"fraction_{name}", f"{name} - floor_of({name})")
                 offsets = (f"truncated({name}{half}) * (int){stride.operand}" for name, stride in strides.items())
                 code.declare("const mask", "corner", " + ".join(offsets))
-                for i in code.loop("i", lanes):
-                    code.line(f"const real *from = {code['source'] + sample * pixels * channels} + corner[{i}];")
+                source = code["source"] + sample * pixels * channels
+                for i in scattered_lanes(code, source, code["result"] + pixel * channels, lanes, channels):
+                    code.line(f"const real *from = {source} + corner[{i}];")
                     to = code["result"] + (pixel + i) * channels
                     if not op.interpolates:
                         code.call("memcpy", to, "from", f"{channels} * sizeof(real)")
