@@ -12,6 +12,7 @@ import convgen
 from convgen.backends.cpu import machine, toolchain
 from convgen.backends.cpu.kernels import tiles
 from convgen.backends.cpu.kernels.paired import PairedPlan
+from convgen.backends.cpu.kernels.polyphase import PolyphasePlan
 from convgen.backends.cpu.kernels.winograd import WinogradPlan
 from convgen.backends.cpu.library import memory_sizes, plan_library
 from convgen.check.comparisons import check
@@ -41,7 +42,9 @@ def force_pairs(monkeypatch):
     def choose(plans):
         pairs = [plan for plan in plans if isinstance(plan, PairedPlan)]
         taken.append(
-            pairs[len(taken) % len(pairs)] if pairs else next(p for p in plans if not isinstance(p, WinogradPlan))
+            pairs[len(taken) % len(pairs)]
+            if pairs
+            else next(p for p in plans if not isinstance(p, WinogradPlan | PolyphasePlan))
         )
         return taken[-1]
 

@@ -7,6 +7,7 @@ import convgen
 from convgen.backends.cpu import machine, toolchain
 from convgen.backends.cpu.kernels import tiles
 from convgen.backends.cpu.kernels.direct_conv import DirectPlan
+from convgen.backends.cpu.kernels.polyphase import PolyphasePlan
 from convgen.backends.cpu.kernels.winograd import WinogradPlan
 from tests.agreement import compiled
 from tests.portability.builds import EVERY_KERNEL
@@ -28,6 +29,7 @@ SIGNAL_LAYERS = [
     "depthwise 5 pad=causal; layernorm",
 ]
 IMAGE_LAYERS = ["conv 18 3 pad=causal", "conv 2 3x2 pad=causal", "deconv 17 3 pad=causal"]
+IMAGE_LAYERS += ["conv 2 4 stride=2 pad=causal; deconv 5 3 stride=2 pad=causal"]
 
 
 def side_by_side(shape, layers):
@@ -65,6 +67,8 @@ class TestEveryKindOfPadding:
     )
     def test_with_the_plans_that_mix_pixels(self, shape, layers, axes, family, chosen, tmp_path, monkeypatch):
         def most_mixing(plans):
+            if polyphase := [plan for plan in plans if isinstance(plan, PolyphasePlan)]:
+                return polyphase[0]
             own = [plan for plan in plans if isinstance(plan, family)]
             return max(own, key=lambda plan: plan.points if family is WinogradPlan else plan.fold, default=plans[0])
 

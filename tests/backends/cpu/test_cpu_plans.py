@@ -7,6 +7,7 @@ import pytest
 
 from convgen.backends.cpu import machine, toolchain
 from convgen.backends.cpu.kernels import tiles
+from convgen.backends.cpu.kernels.polyphase import PolyphasePlan
 from convgen.backends.cpu.kernels.sparse import SparsePlan
 from convgen.backends.cpu.kernels.tiles import Tile
 from convgen.backends.cpu.kernels.winograd import WinogradPlan
@@ -33,6 +34,14 @@ WINOGRAD_SHAPES = [
     Case(15, 67, (3, 7), (3, 3), pad=(1, 1, 2, 2)),
     Case(3, 5, (1, 150), (1, 5), pad=(0, 0, 2, 2)),
     Case(17, 2, (37, 33), (5, 2)),
+]
+
+POLYPHASE_SHAPES = [
+    Case(3, 20, (21, 18), (7, 7), stride=(2, 2), pad=(3, 3, 3, 3)),
+    Case(17, 5, (12, 16), (4, 4), stride=(2, 2), pad=(1, 1, 1, 1)),
+    Case(2, 18, (11, 23), (3, 8), stride=(1, 3), dilation=(2, 1), pad=(1, 0, 2, 0)),
+    Case(5, 7, (1, 90), (1, 11), stride=(1, 2), pad=(0, 0, 5, 5)),
+    Case(9, 3, (14, 5), (5, 1), stride=(3, 1), pad=(1, 0, 0, 0)),
 ]
 
 SPARSE_SHAPES = [
@@ -75,7 +84,7 @@ def force_plans(monkeypatch, pick=lambda candidates: candidates[0], family=None)
     offered = []
 
     def choose(candidates):
-        exact = [plan for plan in candidates if not isinstance(plan, WinogradPlan)]
+        exact = [plan for plan in candidates if not isinstance(plan, WinogradPlan | PolyphasePlan)]
         offered.append([plan for plan in candidates if family and isinstance(plan, family)] or exact)
         return pick(offered[-1])
 
@@ -121,6 +130,14 @@ def test_geometries_on_each_machine(any_machine, monkeypatch):
 def test_winograd_on_each_machine(any_machine, monkeypatch):
     force_plans(monkeypatch, family=WinogradPlan)
     check_contractions(WINOGRAD_SHAPES, "cpu", BuildOptions(batch=2, threads=3), rounded=True)
+
+
+@pytest.mark.parametrize("options", [BuildOptions(batch=3, threads=2), BuildOptions(batch=2, threads=3)], ids=str)
+def test_winograd_over_stride_phases(options, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-O1")
+    offered = force_plans(monkeypatch, family=PolyphasePlan)
+    check_contractions(POLYPHASE_SHAPES, "cpu", options, rounded=True)
+    assert [isinstance(plans[0], PolyphasePlan) for plans in offered] == [True] * 3 * len(POLYPHASE_SHAPES)
 
 
 @pytest.mark.parametrize("rank", range(3))

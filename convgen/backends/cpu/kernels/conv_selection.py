@@ -7,6 +7,7 @@ from convgen.backends.common.names import kernel_name
 from convgen.backends.cpu.kernels import (
     direct_conv,
     paired,
+    polyphase,
     sparse,
     sparse_loops,
     tiles,
@@ -22,6 +23,7 @@ from convgen.backends.cpu.kernels.direct_conv import DirectPlan
 from convgen.backends.cpu.kernels.epilogue import can_fold
 from convgen.backends.cpu.kernels.job import Job
 from convgen.backends.cpu.kernels.paired import PairedPlan
+from convgen.backends.cpu.kernels.polyphase import PolyphasePlan
 from convgen.backends.cpu.kernels.sparse import SparsePlan
 from convgen.backends.cpu.kernels.transposed_gemm import TransposedGemmPlan
 from convgen.backends.cpu.kernels.weight_gradient import WeightGradientPlan
@@ -31,8 +33,8 @@ from convgen.graph.geometry import Window
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, WeightGradient
 
-DataPlan: TypeAlias = DirectPlan | PairedPlan | TransposedGemmPlan | WinogradPlan | SparsePlan
-WeightPlan: TypeAlias = WeightGradientPlan | PairedPlan | WinogradPlan | SparsePlan
+DataPlan: TypeAlias = DirectPlan | PairedPlan | TransposedGemmPlan | WinogradPlan | PolyphasePlan | SparsePlan
+WeightPlan: TypeAlias = WeightGradientPlan | PairedPlan | WinogradPlan | PolyphasePlan | SparsePlan
 
 
 def plan_conv(kernel: Kernel, op: Conv, setup: Setup) -> list[Job]:
@@ -42,12 +44,15 @@ def plan_conv(kernel: Kernel, op: Conv, setup: Setup) -> list[Job]:
         *direct_conv.candidates(problem, can_fold(kernel), op.transposed, setup),
         *paired.candidates(problem, op, setup),
         *winograd.candidates(problem, not kernel.origin.backward, setup),
+        *polyphase.candidates(kernel, op, setup),
         *transposed_gemm.candidates(problem, op, setup),
         *sparse.data_candidates(kernel, op, setup),
     ]
     match plan := tiles.choose(sorted(plans, key=lambda plan: plan.cycles)):
         case WinogradPlan():
             jobs = winograd_conv.jobs(kernel, op, problem, plan, setup)
+        case PolyphasePlan():
+            jobs = polyphase.jobs(kernel, op, plan, setup)
         case SparsePlan():
             jobs = sparse_loops.data_jobs(kernel, op, plan, setup)
         case PairedPlan():
@@ -72,12 +77,15 @@ def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> li
             *weight_gradient.candidates(problem, has_copies, setup),
             *paired.gradient_candidates(problem, op, has_copies, setup),
             *winograd.gradient_candidates(problem, has_copies, setup),
+            *polyphase.gradient_candidates(kernel, op, has_copies, setup),
             *(sparse_plans if has_copies == sparse_kind else ()),
         ]
         plans += sorted(alike, key=lambda plan: plan.cycles)
     match plan := tiles.choose(plans):
         case WinogradPlan():
             jobs = winograd_gradient.jobs(kernel, op, problem, plan, setup)
+        case PolyphasePlan():
+            jobs = polyphase.weight_jobs(kernel, op, plan, setup)
         case SparsePlan():
             jobs = sparse_loops.weight_jobs(kernel, op, plan, setup)
         case PairedPlan():
@@ -90,6 +98,7 @@ def plan_weight_gradient(kernel: Kernel, op: WeightGradient, setup: Setup) -> li
 def _with_cost(
     jobs: list[Job], kernel: Kernel, window: Window, problem: ConvProblem, plan: DataPlan | WeightPlan, setup: Setup
 ) -> list[Job]:
+    problem, plan = (plan.problem, plan.plan) if isinstance(plan, PolyphasePlan) else (problem, plan)
     multiply_adds, speedup = window.positions * problem.weights, 1.0
     match plan:
         case WinogradPlan():
