@@ -92,6 +92,7 @@ NETS = {
         up=nn.Sequential(nn.Upsample(scale_factor=2, mode="trilinear"), nn.ConvTranspose3d(4, 2, 3, padding=1)),
     ),
     "any factor": lambda: Net(lambda _, x: F.interpolate(x, scale_factor=(1.3, 0.75), mode="bilinear")),
+    "a factor that adds no pixel": lambda: Net(lambda _, x: F.interpolate(x, scale_factor=1.05, mode="bilinear")),
 }
 
 

@@ -1,21 +1,27 @@
 """Imports Resize and Upsample, in any coordinate mode that gives the same result as `upsample` at the given sizes."""
 
+from collections.abc import Callable
 from fractions import Fraction
 from itertools import product
 from typing import Any
 
 import numpy as np
-import onnx
 
 from convgen.graph.network import Array
 from convgen.importers.layer_specs import Shape, Unsupported, check_size, make_layer
 from convgen.importers.layout_ops import BILINEAR, LayoutOp, upsampled, upsampling
-from convgen.importers.onnx.nodes import Node, evaluated
+from convgen.importers.onnx.nodes import Node
 from convgen.importers.views import CHANNELS_FIRST, CHANNELS_LAST, View, apply_ops
 
 _COORDINATES = "coordinate_transformation_mode"
 _DEFAULTS = {"mode": "nearest", _COORDINATES: "half_pixel", "nearest_mode": "round_prefer_floor"}
 _LIKE_UPSAMPLE = {"mode": "nearest", _COORDINATES: "asymmetric", "nearest_mode": "floor"}
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda positions: np.ceil(positions - 0.5),
+    "round_prefer_ceil": lambda positions: np.floor(positions + 0.5),
+}
 
 
 def resize(node: Node) -> View:
@@ -30,18 +36,22 @@ def resize(node: Node) -> View:
         raise Unsupported("it resizes the batch or the channels")
     shape = tuple(map(int, extents if are_sizes else extents * np.array(view.shape, np.float32)))
     check_size(shape)
+    if shape == view.shape:  # PyTorch and ONNX Runtime then copy, whatever the scales
+        return view
     axis = view.channel_axis() if kept[1] and kept[-1] else CHANNELS_FIRST if kept[1] else CHANNELS_LAST
     source = view.with_axis(axis, 1).to_layer()
     olds, news = source.shape[1:], tuple(np.delete(shape, [0, axis]).tolist())
     candidates = BILINEAR if mode == "linear" else [{}]
-    make_layer("upsample", source, size=news, **candidates[0])  # checks the size limits before the slow probes
-    probes = [np.random.default_rng(0).random(size) for size in olds]
-    results = [_resized(*each, attributes) for each in zip(probes, np.delete(extents, [0, axis]), strict=True)]
-    scales = [] if are_sizes else [tuple(map(_fraction, np.delete(extents, [0, axis])))]
-    for factors, options in product([(None,) * len(olds), *scales], candidates):
+    make_layer("upsample", source, size=news, **candidates[0])  # checks the size limits before any array is made
+    if attributes.get("antialias") and mode == "linear" and any(np.less(news, olds)):
+        raise Unsupported("`upsample` has no antialiasing")
+    by_size: tuple[float | None, ...] = (None,) * len(olds)
+    scales = by_size if are_sizes else tuple(map(_fraction, np.delete(extents, [0, axis])))
+    wanted = [_positions(*each, attributes) for each in zip(olds, news, scales, strict=True)]
+    for factors, options in product([by_size, scales], candidates):
         if all(
-            result.shape == (new,) and np.allclose(result, upsampled(probe, (new,), factor=factor, **options), 0, 1e-5)
-            for probe, result, new, factor in zip(probes, results, news, factors, strict=True)
+            np.allclose(positions, upsampled(np.arange(old), (new,), factor=factor, **options), 0, 1e-5)
+            for positions, old, new, factor in zip(wanted, olds, news, factors, strict=True)
         ):
             op = LayoutOp("upsample", {"size": news, **options}) if are_sizes else upsampling(olds, news, **options)
             layer = apply_ops(source, [LayoutOp("upsample", {"factor": factors, **options}) if factors[0] else op])
@@ -64,7 +74,7 @@ def _attributes(node: Node) -> dict[str, Any]:
     attributes = _DEFAULTS | node.attributes
     if (attributes[_COORDINATES], attributes["nearest_mode"]) == ("tf_half_pixel_for_nn", "floor"):  # of opset 11 alone
         attributes |= {_COORDINATES: "half_pixel", "nearest_mode": "round_prefer_ceil"}
-    return {name: value for name, value in attributes.items() if name not in ("axes", "keep_aspect_ratio_policy")}
+    return attributes
 
 
 def _extents(node: Node, shape: Shape) -> tuple[Array, bool]:
@@ -87,11 +97,17 @@ def _extents(node: Node, shape: Shape) -> tuple[Array, bool]:
     return extents, True
 
 
-def _resized(probe: Array, extent: Any, attributes: dict[str, Any]) -> Array:
-    """`extent` is a scale or, if it is an integer, a size."""
-    is_size = isinstance(extent, np.integer)
-    if is_size and _LIKE_UPSAMPLE.items() <= attributes.items():
-        return upsampled(probe, (int(extent),))  # the reference implementation computes indices in floats
-    names = ["x", "", "", "sizes"] if is_size else ["x", "", "scales", ""]
-    proto = onnx.helper.make_node("Resize", names, ["y"], **attributes)
-    return evaluated(proto, 19, [probe, None, *[np.array([extent])] * 2])[0]
+def _positions(old: int, new: int, factor: float | None, attributes: dict[str, Any]) -> Array:
+    """Where in the input each result lies along one axis, as ONNX defines it."""
+    scale, results = Fraction(new, old) if factor is None else Fraction(factor).limit_denominator(10**8), np.arange(new)
+    centred = ((2 * results + 1) * scale.denominator - scale.numerator) / (2 * scale.numerator)
+    positions = {
+        "asymmetric": results * scale.denominator / scale.numerator,
+        "half_pixel": centred,
+        "half_pixel_symmetric": centred + float(old - new / scale) / 2,
+        "pytorch_half_pixel": centred * (new > 1),
+        "align_corners": results * (old - 1) / max(new - 1, 1),
+    }[attributes[_COORDINATES]]
+    if attributes["mode"] == "nearest":
+        positions = _ROUNDINGS[attributes["nearest_mode"]](positions)
+    return np.asarray(positions.clip(0, old - 1))
