@@ -60,6 +60,7 @@ class LayerSpec:
     layout_cache: dict[Hashable, LayerSpec] = field(default_factory=dict, repr=False)  # shared by its consumers
     origins: dict[str, Any] = field(default_factory=dict, repr=False)  # by role, the tensors that weights came from
     owner: LayerSpec | None = field(default=None, repr=False)  # one of the layers with which it shares its weights
+    is_summed: bool = False  # an average that a later factor, its number of pixels, turns into a sum
 
     @property
     def operands(self) -> tuple[LayerSpec, ...]:

@@ -30,6 +30,8 @@ def with_relative_sizes(layers: Sequence[LayerSpec]) -> list[LayerSpec]:
 def has_fixed_size(layer: LayerSpec) -> bool:
     """Whether the layer would still run at another input shape, but compute something else than intended."""
     size = layer.arguments.get("size")
+    if layer.is_summed:
+        return True
     if layer.kind in RESIZES:  # a crop to the first or last pixel is the same at any length
         return size is not None and (layer.pixels > 1 or layer.arguments.get("at", "center") == "center")
     if layer.kind in ("avgpool", "maxpool") and isinstance(size, tuple):  # a reduction over one axis

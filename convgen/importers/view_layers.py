@@ -117,7 +117,10 @@ def reduced(x: View, axes: Shape, how: str) -> View:
         if (index := _pixel_index(view, axes)) is not None:
             return View(make_layer("reduce", view.layer, how=how), x.batch, index)
     result = _pooled(x, axes, "maxpool" if how == "max" else "avgpool")
-    return affine(result, np.array(extent), np.array(0)) if how == "sum" else result
+    if how != "sum" or result is x:
+        return result
+    result.layer.is_summed = True
+    return elementwise(result, "scale", factor=extent)
 
 
 def _pooled(x: View, axes: Shape, kind: str) -> View:

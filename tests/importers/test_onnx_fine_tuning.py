@@ -86,6 +86,7 @@ def test_another_shape_and_other_classes(name):
         ("f=Flatten(c); d=Gemm(f,w72x4); r=Relu(d); y=Gemm(r,w4x2)", "takes 72 flattened values there, but gets 392"),
         ("y=Slice(c,[1,1],[-1,-1],[2,3])", "no `let shape`"),
         ("y=Resize(c,[]f,[1,1,0.5,0.5]f)", "no `let shape`"),
+        ("y=ReduceSum(c,[2,3])", "no `let shape`"),
         ("y=ReduceMean<axes=[2]>(c)", "no `let shape`"),
         ("y=Reshape(c,[0,2,-1])", "cannot reshape"),
     ],

@@ -241,10 +241,7 @@ def reduction(how: str, t: Translator, input: Any, dim: Any, keepdim: bool = Fal
     view, axes = t.view(input), t.axes(input, dim)
     if how == "max" and not t.is_for_model:
         raise Unsupported("it shares the gradient among equal values, which convgen's layers do not")
-    result = view_layers.reduced(view, axes, "max" if how == "max" else "mean")
-    if how == "sum":
-        result = view_layers.elementwise(result, "scale", factor=prod(view.shape[axis] for axis in axes))
-    return result.reshaped(t.shape)
+    return view_layers.reduced(view, axes, how).reshaped(t.shape)
 
 
 for _name, _how in (("mean", "mean"), ("sum", "sum"), ("amax", "max")):
@@ -257,10 +254,10 @@ def norm(t: Translator, input: Any, p: Any = "fro", dim: Any = None, keepdim: bo
     if p not in (2, "fro"):
         raise Unsupported("it is not the Euclidean norm")
     view, axes = t.view(input), t.axes(input, dim)
-    mean = view_layers.reduced(view_layers.elementwise(view, "map", formula=Formula("**", (0, 2.0))), axes, "mean")
-    total = Formula("max", (Formula("*", (0, float(prod(view.shape[axis] for axis in axes)))), _TINY))
+    squares = view_layers.reduced(view_layers.elementwise(view, "map", formula=Formula("**", (0, 2.0))), axes, "sum")
+    total = Formula("max", (0, _TINY))
     root = Formula("where", (Formula("==", (0, 0.0)), 0.0, Formula("sqrt", (total,))))
-    return view_layers.elementwise(mean, "map", formula=root).reshaped(t.shape)
+    return view_layers.elementwise(squares, "map", formula=root).reshaped(t.shape)
 
 
 @rule(F.interpolate)
