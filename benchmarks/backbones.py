@@ -3,7 +3,8 @@
 CIFAR has train/ and test/, with a folder of JPEG files for each class. It needs timm, and the hub or its cache.
 `agreement` compares probabilities from the same files, with convgen in a process that cannot import PyTorch.
 `fine_tuning` trains on 300 photos of five classes. Each side has a fresh process, and is timed from its start to its
-last weights, with empty build caches. Both are then scored on the same test photos.
+last weights, with empty build caches. Both are then scored on the same test photos. The classes are the last five, as
+the models' settings were chosen on the first five.
 """
 
 import json
@@ -113,7 +114,7 @@ def in_pytorch(name, folder, options):
 
 def fine_tuning(name, folder, options):
     for source, part, count in (("train", "photos", TRAINED), ("test", "test", TESTED)):
-        for kind in sorted((options.cifar / source).iterdir())[:CLASSES]:
+        for kind in sorted((options.cifar / source).iterdir())[-CLASSES:]:
             (folder / part / kind.name).mkdir(parents=True)
             for file in sorted(kind.iterdir())[:count]:
                 shutil.copy(file, folder / part / kind.name)
