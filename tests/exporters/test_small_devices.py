@@ -2,11 +2,11 @@
 
 import ctypes
 import os
+from random import Random
 
 import numpy as np
 import pytest
 
-from convgen.backends.cpu.schedule import in_place
 from tests.exporters.test_standalone import Library, assert_close, trained
 from tests.portability.builds import needs
 from tests.random_models import random_model
@@ -16,6 +16,10 @@ pytestmark = needs("cc")
 MODELS = int(os.environ.get("CONVGEN_TEST_MODELS", "24")) // 4
 CPUS = ("cortex-m4", "cortex-m55", "cortex-m0")
 SEPARABLE = "input 1x24x8; conv 32 3 pad=same; relu; repeat 4 { depthwise 3 pad=same; relu; conv 32 1; relu }"
+INVERTED = """block inverted(width, k, d) {
+  let narrow = channels
+  conv width k pad=same; relu; depthwise 3 pad=same dilation=d; conv narrow k pad=same; add in
+}"""
 # With the largest map's bytes, and how many times those the arena may take.
 LEAN = {
     "in place": (SEPARABLE, 32 * 24 * 8, 1.12),
@@ -63,10 +67,28 @@ def test_the_arena_is_about_one_map_or_less(name, cpu, tmp_path):
     assert assert_predicts(compiled(tmp_path, text, threads=1), tmp_path / "c", cpu) <= 4 * largest * share
 
 
+def random_stack(seed):
+    """Windows of all kinds on tall maps, which make for leads, chains and moves."""
+    random = Random(seed)
+
+    def window():
+        kernel = random.choice([1, 2, 3, 3, 5])
+        return f"{kernel} stride={random.choice([1, 1, 1, 2])} pad={random.choice(['same', kernel // 2])}"
+
+    def layer():
+        filters = random.choice([3, 8, 16, 21, 48])
+        branch = f"inverted {filters} {random.choice([1, 3])} {random.choice([1, 1, 2])}"
+        return random.choice([f"conv {filters} {window()}", f"depthwise {window()}", f"maxpool {window()}", branch])
+
+    shape = f"{random.choice([1, 3, 16])}x{random.randrange(20, 40)}x{random.randrange(3, 20)}"
+    layers = (layer() + random.choice(["", "; relu", "; tanh"]) for _ in range(5))
+    return "; ".join([INVERTED, f"input {shape}", *layers])
+
+
 @pytest.mark.parametrize("seed", range(MODELS))
-def test_random_model(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(in_place, "_CHAIN_GAIN", 1)
-    assert_predicts(compiled(tmp_path, random_model(seed)[0], threads=1), tmp_path / "c", CPUS[seed % 3])
+def test_random_model(seed, tmp_path):
+    text = random_stack(seed) if seed % 2 else random_model(seed)[0]
+    assert_predicts(compiled(tmp_path, text, threads=1), tmp_path / "c", CPUS[seed % 3])
 
 
 @pytest.mark.parametrize("cpu", ["cortex-m4", "native"])

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +14,17 @@ from convgen.util.arithmetic import ceil_div
 Buffer = TypeVar("Buffer", bound=Hashable)
 
 
+class Lead(NamedTuple):
+    """A result may overlap its source if it starts at `least` so many bytes in front of it, or at an `exact` number."""
+
+    least: int
+    exact: tuple[int, ...] = ()
+
+
 def place(
     times: Sequence[Iterable[Buffer]],
     sizes: Mapping[Buffer, int],
-    leads: Mapping[tuple[Buffer, Buffer], int] = {},
+    leads: Mapping[tuple[Buffer, Buffer], Lead] = {},
     alignment: int = 64,
 ) -> tuple[dict[Buffer, int], int]:
     """An offset for each buffer in `sizes`, and the arena's size, all in bytes.
@@ -24,8 +32,8 @@ def place(
     A buffer lives from the first to the last of the `times` that lists it. The largest go first, each into the
     lowest gap that stays free for its whole life.
 
-    `leads` has pairs of a result and a source. Where the one's life begins as the other's ends, they may overlap, if
-    the result starts at least so far in front. As results then lie lower, the later ones are tried first too.
+    `leads` has pairs of a result and a source, and counts where the one's life begins as the other's ends. As results
+    then lie lower than their sources, orders with the later buffers first are tried too.
     """
     lives = _Lives(times, sizes, leads, alignment)
     orders = [{buffer: (-sizes[buffer], 0) for buffer in lives.first}]
@@ -50,7 +58,7 @@ class _Lives(Generic[Buffer]):
         self,
         times: Sequence[Iterable[Buffer]],
         sizes: Mapping[Buffer, int],
-        leads: Mapping[tuple[Buffer, Buffer], int],
+        leads: Mapping[tuple[Buffer, Buffer], Lead],
         alignment: int,
     ) -> None:
         self.first: dict[Buffer, int] = {}
@@ -61,11 +69,22 @@ class _Lives(Generic[Buffer]):
                 self.last[buffer] = time
         self._times = len(times)
         self._sizes = {buffer: ceil_div(sizes[buffer], alignment) * alignment for buffer in self.first}
+        self._alignment = alignment
         self.leads = {
-            (result, source): min(ceil_div(distance, alignment) * alignment, self._sizes[result])
-            for (result, source), distance in leads.items()
-            if result in self.first and self.first[result] == self.last.get(source)
+            pair: each for pair, each in leads.items() if self.first.get(pair[0], -1) == self.last.get(pair[1])
         }
+
+    def _distances(self, front: Buffer, behind: Buffer) -> list[int]:
+        """How far behind one buffer's start the other's may lie: exactly so far, or the last number or more."""
+        least, exact = self.leads.get((front, behind), Lead(self._sizes[front]))
+        least = min(ceil_div(least, self._alignment) * self._alignment, self._sizes[front])
+        return [*sorted(each for each in exact if each < least and each % self._alignment == 0), least]
+
+    def _spans(self, buffer: Buffer, other: Buffer, at: int) -> Iterator[tuple[int, int]]:
+        """The memory that `other`, which lies `at` an offset, keeps from `buffer`."""
+        starts = [at - each for each in self._distances(buffer, other)[::-1]]
+        starts += (at + each for each in self._distances(other, buffer))
+        return ((low + self._sizes[buffer], high) for low, high in pairwise(starts))
 
     def first_fit(self, order: Sequence[Buffer]) -> tuple[dict[Buffer, int], int]:
         """The timeline forgets whose memory it holds, so the times of an overlap also list their buffers."""
@@ -78,8 +97,7 @@ class _Lives(Generic[Buffer]):
             ends = {first, last}.intersection(listed)
             taken = timeline.during(first + (first in ends), last - (last in ends))
             for other in (other for time in ends for other in placed[time]):
-                start = offsets[other] + size - self.leads.get((buffer, other), size)
-                taken.append((start, offsets[other] + self.leads.get((other, buffer), self._sizes[other])))
+                taken += self._spans(buffer, other, offsets[other])
             for start, stop in sorted(taken):
                 if start >= offset + size:
                     break

@@ -102,6 +102,7 @@ class Job:
     runs_late: bool = False  # it is a cheap pass over other jobs' operands, so it runs as late as it can
     overread: int = 0  # how far past a tensor's end it may read, beyond one vector
     leads: Mapping[str, int] = field(default_factory=dict)  # in reals, for the `reads` that its results may overlap
+    exact_leads: Mapping[str, int] = field(default_factory=dict)  # shorter ones, that a result must keep exactly
     rows: Rows | None = None
     members: tuple[Tensor, ...] = ()  # what it computes, where it does not write all of that
     may_be_nontemporal: tuple[str, ...] = ()  # the `writes` that are large enough to bypass the caches

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import lcm
 from typing import Literal
 
 import numpy as np
@@ -25,7 +26,9 @@ from convgen.backends.cpu.kernels.job import Job, Rows
 from convgen.backends.cpu.kernels.packing import Panels, pack
 from convgen.backends.cpu.kernels.tiles import Factor, Tile, largest_divisor
 from convgen.backends.cpu.machine import Setup
+from convgen.graph.alignment import ALIGNMENT
 from convgen.graph.geometry import Axis, AxisReads, StridePhase
+from convgen.graph.network import Array
 from convgen.graph.passes.fusion import Kernel
 from convgen.graph.primitives import Conv, MaxPool
 from convgen.util.arithmetic import ceil_div
@@ -79,6 +82,7 @@ def plan(kernel: Kernel, op: Conv | MaxPool, setup: Setup) -> list[Job]:
         reads,
         [tile.describe("pixels", setup)],
         leads={} if transposed else {"source": whole.lead(tile, channels), **epilogue.leads(tile.columns)},
+        exact_leads={} if transposed or kind == "row-wise" else {"source": whole.exact_lead()},
         rows=None if transposed else Rows(problem.axes[0], one_row, is_placeless and len(kernel.stores) == 1),
     )
     return packing + jobs
@@ -161,12 +165,22 @@ class _Walk:
     def lead(self, tile: Tile, source_channels: int) -> int:
         """A tile's pixels are finished together, so each may be written while the first one's window is needed."""
         problem, (phase,) = self.problem, self.problem.columns.phases
-        numbers = [np.arange(axis.result_size) for axis in problem.axes]
-        for first in self.tiled(phase, tile):
-            numbers[-1][first : first + tile.columns] = first
-        starts = (each * axis.stride + axis.phases[0].origin for each, axis in zip(numbers, problem.axes, strict=True))
-        pixels = np.ravel_multi_index(np.ix_(*starts), [axis.source_size for axis in problem.axes], "clip")
-        return lead(pixels.ravel() * source_channels, problem.groups * problem.filters)
+        first_reads = self._first_pixels() * source_channels
+        for x in self.tiled(phase, tile):
+            first_reads[..., x : x + tile.columns] = first_reads[..., x, None]
+        return lead(first_reads.ravel(), problem.groups * problem.filters)
+
+    def exact_lead(self) -> int:
+        """At a distance of whole pixels, a channel overwrites only itself, and after the tile has read it."""
+        channels = self.problem.filters
+        unit = lcm(channels, ALIGNMENT)
+        return ceil_div(lead(self._first_pixels().ravel() * channels, channels, is_gathered=True), unit) * unit
+
+    def _first_pixels(self) -> Array:
+        """Where each result's window starts in the source."""
+        axes = self.problem.axes
+        starts = (np.arange(axis.result_size) * axis.stride + axis.phases[0].origin for axis in axes)
+        return np.ravel_multi_index(np.ix_(*starts), [axis.source_size for axis in axes], "clip")
 
 
 class _Loops:

@@ -22,7 +22,7 @@ from convgen.graph.primitives import storage
 from convgen.graph.tensor import Tensor
 
 _LONGEST_CHAIN = 4
-_CHAIN_GAIN, _MOVE_GAIN = 1.05, 1.01  # less memory than this is not worth their instructions
+_CHAIN_GAIN = 1.05  # a smaller gain in memory is not worth the narrower tiles and the longer code
 
 
 def compacted(schedule: Schedule, setup: Setup) -> Schedule:
@@ -82,11 +82,11 @@ class _Planner:
         return cheapest(lambda before, count, size: before + (count if size <= limit else inf))[1]
 
     def with_moves(self, jobs: list[Job]) -> list[Job]:
-        """Starts with a move in front of each overlap, and drops those that gain little, many at a time."""
+        """Starts with a move in front of each overlap, and drops those that gain nothing, many at a time."""
         sizes, last_users = self.sizes(jobs), {tensor: job for job in jobs for tensor in tensors_of([job])}
         moves: dict[Job, list[Job]] = {}
         for job in jobs:
-            used_up = [t for (_, t), lead in leads_of([job], self.setup).items() if lead and last_users[t] is job]
+            used_up = [t for (_, t), lead in leads_of([job], self.setup).items() if lead.least and last_users[t] is job]
             if source := max(filter(sizes.__contains__, used_up), key=sizes.__getitem__, default=None):
                 moves[job] = _moved(job, source)
 
@@ -94,7 +94,7 @@ class _Planner:
             return [each for job in jobs for each in (moves[job] if job in kept else [job])]
 
         kept, groups = set(moves), [list(moves)]
-        limit = _MOVE_GAIN * self.placed_size(planned(kept))
+        limit = self.placed_size(planned(kept))
         while groups:
             group = groups.pop()
             if self.placed_size(planned(kept.difference(group))) <= limit:

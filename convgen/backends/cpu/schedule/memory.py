@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal, TypeAlias
 
-from convgen.backends.common.arena import place
+from convgen.backends.common.arena import Lead, place
 from convgen.backends.cpu.kernels.job import Job, PartialSums, Private, Ring
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.bands import sample_pixels
@@ -19,7 +19,7 @@ from convgen.graph.alignment import aligned
 from convgen.graph.primitives import Stored, storage
 from convgen.graph.tensor import DType, Tensor
 
-Leads: TypeAlias = Mapping[tuple[Tensor, Tensor], int]  # see `place`
+Leads: TypeAlias = Mapping[tuple[Tensor, Tensor], Lead]  # by a result and a source
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def workspace_sizes(programs: list[ScheduledProgram]) -> dict[str, int]:
     """Programs never run at once, so they share the arena and the scratch. Vector loads may pass the last buffer."""
     arena, scratch = max(each.arena_size for each in programs), max(each.scratch_size for each in programs)
     setup, overread = programs[0].setup, max(each.overread for each in programs)
-    slack = setup.lanes if setup.machine.saves_memory else SLACK
+    slack = setup.lanes - 1 if setup.machine.saves_memory else SLACK
     total = arena + setup.options.threads * scratch + overread + slack * setup.real_bytes
     return {"ARENA_SIZE": arena, "SCRATCH_SIZE": scratch, "WORKSPACE_SIZE": total}
 
@@ -114,15 +114,15 @@ def users_of(jobs: Iterable[Job]) -> dict[Tensor, set[Job]]:
 
 def leads_of(jobs: Iterable[Job], setup: Setup) -> Leads:
     """A job may read one tensor as several operands, and then each must allow the overlap."""
-    leads: dict[tuple[Tensor, Tensor], int] = {}
+    leads: dict[tuple[Tensor, Tensor], Lead] = {}
     for job in jobs:
         results = [t for t in job.writes.values() if t.dtype is DType.REAL and not isinstance(t.op, Ring)]
         for source in (storage(job.reads[name]) for name in job.leads):
             names = [name for name, tensor in job.reads.items() if storage(tensor) is source]
             if source.dtype is DType.REAL and job.leads.keys() >= set(names):
-                leads |= {
-                    (result, source): max(map(job.leads.__getitem__, names)) * setup.real_bytes for result in results
-                }
+                exact = tuple(job.exact_leads[name] * setup.real_bytes for name in names if name in job.exact_leads)
+                lead = Lead(max(job.leads[name] for name in names) * setup.real_bytes, exact * (len(names) == 1))
+                leads |= {(result, source): lead for result in results}
     return leads
 
 
