@@ -30,6 +30,7 @@ LEAN = {
     ),
     "inverted": ("input 4x33x7; conv 24 1; relu; depthwise 3 stride=2 pad=1; gelu; conv 4 1", 24 * 33 * 7, 0.3),
     "pooled": ("input 1x30x11; conv 13 5 dilation=2 pad=7x3; maxpool 3 stride=2 pad=1; conv 3 2", 13 * 36 * 9, 0.35),
+    "causal": ("input 12x5x11; conv 8 3 pad=causal; maxpool 2", 12 * 5 * 11, 1.4),
     "volume": ("input 2x14x4x5; conv 12 3 pad=1 groups=2; tanh; conv 2 3x1x2 stride=3x1x1", 12 * 14 * 4 * 5, 0.5),
     "signal": ("input 3x301; conv 8 5 pad=same; relu; conv 8 3 dilation=4 pad=same; maxpool 2", 8 * 301, 1.1),
     "transposed": ("input 5x6x7; deconv 5 3 stride=2 pad=1 groups=5; deconv 3 4 stride=3", 3 * 34 * 40, 1.2),

@@ -67,6 +67,7 @@ def chain(jobs: Sequence[Job], setup: Setup) -> Job:
         writes={names[tensor]: rings.get(tensor, tensor) for tensor in written},
         members=tuple(member for job in jobs for member in job.members),
         leads={name: _lead(jobs, stages, tensor) for name, tensor in reads.items() if _has_lead(jobs, tensor)},
+        exact_leads={},
         rows=None,
     )
 
