@@ -158,7 +158,9 @@ def test_geometries_on_threads(options, monkeypatch):
     check_contractions(GEOMETRIES + SHAPES + SPARSE_SHAPES, "cpu", options)
 
 
-@pytest.mark.parametrize(("shape", "kernel"), [("256x9x10", 3), ("48x20x21", 5), ("64x300", 3), ("64x300", 7)])
+@pytest.mark.parametrize(
+    ("shape", "kernel"), [("256x9x10", 3), ("48x20x21", 5), ("64x300", 3), ("64x300", 7), ("96x5x6x7", 3)]
+)
 def test_winograd_stays_close_to_float64(shape, kernel, tmp_path, monkeypatch):
     """With the most points, which round worst. The first layer's gradient is the second's data gradient."""
     text = f"input {shape}; scale 1 learn=true; conv channels {kernel} pad=same bias=false; train {{ loss mse }}"
@@ -170,7 +172,9 @@ def test_winograd_stays_close_to_float64(shape, kernel, tmp_path, monkeypatch):
     y = random.standard_normal(x.shape, np.float32)
     expected = {"output": exact.predict(x), **exact.gradients(x, y)[1]}
 
-    offered = force_plans(monkeypatch, lambda plans: max(plans, key=lambda plan: plan.points), WinogradPlan)
+    offered = force_plans(
+        monkeypatch, lambda plans: max(plans, key=lambda plan: plan.points * plan.depth.points), WinogradPlan
+    )
     fast = compiled(tmp_path, text, "cpu", batch=6, precision="float32")
     for name, values in {"output": fast.predict(x), **fast.gradients(x, y)[1]}.items():
         assert np.linalg.norm(values - expected[name]) <= 2e-5 * np.linalg.norm(expected[name]), name

@@ -1,5 +1,7 @@
 """The CPU's general kernels on volumes, forward and backward, against PyTorch on small integers."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,7 @@ from tests.backends.cpu.graphs import BUILD, Bench
 from tests.backends.cpu.test_cpu_plans import force_plans
 
 OPTIONS = [BuildOptions(batch=4, threads=2), BuildOptions(batch=1, threads=3, precision="float64")]
+MANY_THREADS = BuildOptions(batch=3, threads=6)
 # Channels, filters and groups, and then for each axis its size, kernel, stride, dilation and padding.
 CONVOLUTIONS = [
     (3, 20, 1, [(4, 3, 1, 1, 1), (5, 3, 1, 1, 1), (6, 3, 1, 1, 1)]),
@@ -82,10 +85,12 @@ def test_convolutions(options, rank, monkeypatch):
     bench.check(options)
 
 
-@pytest.mark.parametrize("pick", [min, max], ids=["depth taps", "transformed depth"])
-@pytest.mark.parametrize("options", [OPTIONS[0], BuildOptions(batch=3, threads=6, precision="float64")])
-def test_winograd(options, pick, monkeypatch):
-    offered = force_plans(monkeypatch, lambda plans: pick(plans, key=lambda plan: plan.transforms_depth), WinogradPlan)
+@pytest.mark.parametrize(
+    ("slices", "options"), [(1, OPTIONS[0]), (1, MANY_THREADS), (2, OPTIONS[1]), (4, OPTIONS[0]), (4, MANY_THREADS)]
+)
+def test_winograd(slices, options, monkeypatch):
+    """With so many results along the depth, where a plan has them."""
+    offered = force_plans(monkeypatch, partial(max, key=lambda plan: plan.depth.outputs == slices), WinogradPlan)
     bench = Bench()
     for case in WINOGRAD_CONVOLUTIONS:
         add_convolution(bench, options.batch, *case)

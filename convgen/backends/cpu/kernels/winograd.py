@@ -6,7 +6,7 @@ one on every sub-grid.
 
 A volume is transformed slice by slice, and a block has the same patches in each slice of a span. Its depth taps then
 join the channels' sum, as a tap only shifts the rows of a point's product. Or, with enough channels to pay for it, each
-point's rows are transformed along the depth too, two results at a time, while they are in the L1 cache.
+point's rows are transformed along the depth too, between the tiles' loops.
 
 Along an axis with more than two results to a patch, each result gets terms from inputs outside its own window. These
 cancel, but their rounding errors and NaNs stay. So a causal axis has two results to a patch, which have no such terms.
@@ -38,9 +38,10 @@ from convgen.util.arithmetic import ceil_div
 
 _POINTS = (4, 6, 8)  # of a patch, along one axis
 _MOST_OUTPUTS = 16  # of a patch; more would lose precision in float32, and gain nothing
+_MOST_POINTS = 6**3  # along all three axes, to bound the rounding errors likewise
 _ONE_TAP = Filtering(1, 1)
 _TRANSFORM_CYCLES = 3  # for each point and vector, with its trip through the L2 cache
-_DEPTH_CYCLES = 1.5  # the same along the depth, within the L1 cache
+_DEPTH_CYCLES = 1.5  # the same along the depth, which stays within one point's rows
 _ROUNDING_CYCLES = 1.5  # to round such a vector to int16
 _LATE_ROUNDING_CYCLES = 2.5  # the same in a weight gradient, where it has left the L1 cache
 _SCALING_CYCLES = 3  # to find a scale, and to undo two for a vector of sums
@@ -109,10 +110,12 @@ def _filterings(problem: ConvProblem, is_forward: bool) -> Iterator[tuple[Filter
     depth = depth_of(problem)
     is_plain = problem.groups == 1 and len(problem.axes) <= 3 and depth.stride == depth.result_step == 1
     depths = [Filtering(1, taps := kernel_size(depth))]
-    depths += [Filtering(2, taps)] if taps + 1 == min(_POINTS) and depth.tap_step == 1 else []
+    depths += options(depth) if taps == 3 and depth.tap_step == 1 else []
     for rows, columns in product(options(problem.rows), options(problem.columns)) if is_plain else ():
         if 1 < rows.outputs * columns.outputs <= _MOST_OUTPUTS:
-            yield from ((each, rows, columns) for each in depths)
+            most = _MOST_POINTS // (rows.points * columns.points)
+            fitting = (each for each in depths if each.outputs == 1 or each.points <= min(most, _POINTS[1]))
+            yield from ((each, rows, columns) for each in fitting)
 
 
 def axis_patches(reads: AxisReads, filtering: Filtering) -> int:
