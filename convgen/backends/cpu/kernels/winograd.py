@@ -280,8 +280,8 @@ def gradient_candidates(problem: ConvProblem, has_copies: bool, setup: Setup) ->
         points, patches = rows.points * columns.points, _patches(problem, rows, columns)
         # Longer blocks spread the last transform's cost, but small layers gain more from staying in the cache.
         fitting = setup.l2_reals // 3 // (points * (aligned(problem.channels) + aligned(problem.filters)))
-        is_long = waits_for_result or depth.outputs > 1
-        span, wanted = _span(problem, depth, min(fitting, 64) if fitting >= 32 else 128 if is_long else 64)
+        short, long = (64, 128) if depth.outputs > 1 else (min(fitting, 64), 128 if waits_for_result else 64)
+        span, wanted = _span(problem, depth, short if fitting >= 32 else long)
         if (has_copies and setup.splits_samples) or copies == 1:
             samples = _chunk(patches, wanted, setup.call_samples if has_copies else setup.options.batch)
             block = tiles.even_side(samples * patches, wanted)

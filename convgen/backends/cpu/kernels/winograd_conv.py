@@ -46,6 +46,8 @@ def jobs(kernel: Kernel, op: Conv, problem: ConvProblem, plan: WinogradPlan, set
     if plan.transforms_depth:
         own = point_strides(depth_inputs=plan.product_rows * patch_size, depth_products=plan.product_rows * width)
         strides, sizes = strides | own, sizes | {name: plan.depth.points * stride for name, stride in own.items()}
+        if problem.filters <= width <= patch_size:  # a point's inputs are read once, so its products overwrite them
+            del strides["products"], sizes["products"]
     weights, preparation = winograd_weights.jobs(head, op, problem, plan, strides, setup)
     band = ceil_div(plan.block, axis_patches(problem.columns, plan.columns)) * plan.rows.outputs
     ahead = band * problem.columns.result_size
@@ -148,7 +150,7 @@ class _Loops(PatchLoops):
                 for k in self.along_depth("outputs", self.depth_points):
                     code.line(f"column[{k}] = {load(self.point('depth_products', k) + run * size + at)};")
                 for k in code.loop("k", self.depth_outputs, pragma=UNROLL):
-                    to = self.point("products", point) + (run * self.depth_outputs + k) * size + at
+                    to = self.point(self.products, point) + (run * self.depth_outputs + k) * size + at
                     code.call("store", to, f"column[{k}]")
 
     def _prefetching(self, weights: Index, setup: Setup) -> str:

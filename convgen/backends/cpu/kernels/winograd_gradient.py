@@ -35,14 +35,13 @@ def jobs(kernel: Kernel, op: WeightGradient, problem: ConvProblem, plan: Winogra
     strides = point_strides(
         inputs=(rows + halo_slices(problem) * plan.block) * part,
         gradients=rows * width,
-        products=plan.depth.points * part * width,
+        products=plan.depth.taps * part * width,
     )
     sizes = strides | {"inputs": ceil_div(problem.channels, part) // items.bands * strides["inputs"]}
     sizes = {name: plan.points * size for name, size in sizes.items()}
     if plan.transforms_depth:
-        own = point_strides(
-            depth_inputs=rows // plan.depth.outputs * part, depth_gradients=rows // plan.depth.outputs * width
-        )
+        runs = rows // plan.depth.outputs
+        own = point_strides(depth_inputs=runs * part, depth_gradients=runs * width, depth_products=part * width)
         strides, sizes = strides | own, sizes | {name: plan.depth.points * stride for name, stride in own.items()}
     target, sharing = sums_for(result, problem, plan.per_share, setup)
     job = main_job(
@@ -155,10 +154,10 @@ class _Loops(PatchLoops):
         rows = self.depth_rows(block)
         for z in code.loop("z", self.depth_points, pragma=NO_UNROLL):
             factors = self.point("depth_inputs", z), self.point("depth_gradients", z)
-            self._multiply(*factors, rows, to + z * matrix, channels, size)
+            self._multiply(*factors, rows, self.point("depth_products", z), channels, size)
         for at in code.loop("at", channels.length * self.width, code.lanes, NO_UNROLL):
             for k in self.along_depth("kernel_grad", self.depth_points):
-                code.line(f"column[{k}] = {load(to + k * matrix + at)};")
+                code.line(f"column[{k}] = {load(self.point('depth_products', k) + at)};")
             for k in code.loop("k", self.depth_taps, pragma=UNROLL):
                 code.call("store", to + k * matrix + at, f"column[{k}]")
 

@@ -97,6 +97,7 @@ class PatchLoops:
         self.dilations = pair("DILATION", (axis.tap_step for axis in plane))
         self.all_points, self.block = code.constants(POINTS=plan.points, BLOCK=plan.block)
         self.all_patches = code.samples * self.patches[0] * self.patches[1]
+        self.products = "products" if "products" in strides else "inputs"  # the array that holds them
         self.strides = {
             name: code.constant(f"{name.removesuffix('s').upper()}_STRIDE", size) for name, size in strides.items()
         }
@@ -229,10 +230,10 @@ class PatchLoops:
 
     def transform_products(self, side: Side, offset: Index, rows: Index) -> None:
         """Back into the first `rows` rows of `cells`."""
-        code, start = self.code, self.code.pointer("from", self.code["products"] + offset)
+        code, start = self.code, self.code.pointer("from", self.code[self.products] + offset)
         self.declare_cells()
         for j in code.loop("j", self.points[1], pragma=UNROLL):
             for i in self.transform_column(side, j, self.points[0]):
-                code.line(f"cells[{i}][{j}] = load({start + (i * self.points[1] + j) * self.strides['products']});")
+                code.line(f"cells[{i}][{j}] = load({start + (i * self.points[1] + j) * self.strides[self.products]});")
         for i in code.loop("i", rows, pragma=UNROLL):
             code.call(self.plan.columns.function(side), f"cells[{i}]", 1)
