@@ -1,13 +1,14 @@
 """Training on a log, at n and 10n readings: python -m benchmarks.logs [MODEL ...]
 
 An epoch, without its validation, is compared with the bare step: the engine on a few windows that lie in one array.
-They take turns. The heap is the peak that tracemalloc sees while a log is read with an empty cache, and trained on.
+They take turns. The heap is the peak anonymous memory of a process, on Linux, that trains with an empty cache.
 """
 
 import os
+import re
 import statistics
-import tracemalloc
 from argparse import ArgumentParser
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -15,6 +16,7 @@ from time import perf_counter
 import numpy as np
 
 import convgen
+from benchmarks.processes import in_fresh_process
 from convgen.graph.training import TRAINING_STEP
 from convgen.util.progress import bar, without_notes
 
@@ -57,20 +59,22 @@ def speeds(model, log, rounds):
     return statistics.median(bare[1:]), statistics.median(whole[1:])
 
 
-def heap(model, log):
-    """In megabytes. A changed file is read again."""
-    os.utime(log)
-    tracemalloc.start()
-    model.fit(log, epochs=1, progress=False)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak / 1e6
+def heap(path, log, stride, cache):
+    """In megabytes, for a process of its own."""
+    os.environ["CONVGEN_CACHE"], peak = cache, 0
+    with without_notes(), ThreadPoolExecutor(1) as pool:
+        model = convgen.compile(path, target="cpu", window=f"stride={stride}")
+        training = pool.submit(model.fit, log, epochs=1, progress=False)
+        while not wait([training], 0.005).done:
+            peak = max(peak, int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]))
+        training.result()
+    return peak * 1024 / 1e6
 
 
 def main():
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", type=Path, default=MODELS, metavar="MODEL")
-    parser.add_argument("-n", type=int, default=200_000)
+    parser.add_argument("-n", type=int, default=400_000)
     parser.add_argument("--stride", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=("speed", "heap"))
@@ -79,14 +83,14 @@ def main():
         for path in options.models:
             model = convgen.compile(path, target="cpu", window=f"stride={options.stride}")
             log, channels = Path(scratch, "log.csv"), model.definition.input_shape[0]
-            write_log(log, options.n, channels)
-            bare, whole = speeds(model, log, 1 if options.only == "heap" else options.rounds)
             if options.only != "heap":
+                write_log(log, options.n, channels)
+                bare, whole = speeds(model, log, options.rounds)
                 print(f"{path.stem}: {whole:,.0f} windows a second, {whole / bare:.0%} of the bare step's", flush=True)
             for count in (options.n, 10 * options.n) if options.only != "speed" else ():
                 write_log(log, count, channels)
-                fresh = convgen.compile(path, target="cpu", window=f"stride={options.stride}")
-                print(f"{path.stem}: a heap of {heap(fresh, log):.0f} MB for {count:,} readings", flush=True)
+                size = in_fresh_process(heap, path, log, options.stride, f"{scratch}/cache{count}")
+                print(f"{path.stem}: {size:.0f} MB for {count:,} readings", flush=True)
 
 
 if __name__ == "__main__":

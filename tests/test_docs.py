@@ -25,6 +25,7 @@ from convgen.language import parse_model
 from tests import command_line
 from tests.box_files import write_part
 from tests.command_line import noise, save_image
+from tests.log_files import log_rows, write_log
 from tests.portability.builds import needs
 
 ROOT = Path(__file__).parent.parent
@@ -81,6 +82,7 @@ def clone(tmp_path_factory):
         save_image(folder / "flowers" / ("iris", "rose")[number % 2] / f"{number}.jpg", pixels)
         save_image(folder / f"roads/images/{number % 10}.jpg", pixels)
         save_image(folder / f"roads/masks/{number % 10}.png", pixels.argmax(axis=0).astype(np.uint8))
+    write_log(folder / "walks.csv", log_rows(6))
     write_part(folder / "cells", range(10), "images", "labels", "yolo")
     for number, samples in enumerate(noise(12, 900) / 255):
         (word := folder / "words" / ("no", "yes")[number % 2]).mkdir(parents=True, exist_ok=True)

@@ -115,7 +115,7 @@ def _count(splits: list[Split], spec: ModelSpec, *, is_as_given: bool) -> int | 
     found = found[(found != (schema.mask.ignore if spec.ignore is None else spec.ignore)) & ~np.isnan(found)]
     if not len(found) or (found % 1 != 0).any() or found[-1] >= _ANY_CLASSES:
         return None
-    are_names = found[0] != 0 and schema.kind == "classes" and not is_as_given  # as 1 to N, or -1 and 1, are in files
+    are_names = found[0] != 0 and schema.has_class_labels and not is_as_given  # as 1 to N, or -1 and 1, are in files
     return len(found) if are_names else int(found[-1]) + 1
 
 

@@ -115,7 +115,9 @@ def test_no_window_crosses_a_group_and_groups_stay_on_one_side(take_turns, tmp_p
         read(tmp_path, log, drop="subject")
 
 
-@pytest.mark.parametrize("layout", ["{label}/{number}.csv", "{label}_{number}.csv", "s{number}.csv"])
+@pytest.mark.parametrize(
+    "layout", ["{label}/{number}.csv", "{label}_{number}.csv", "s{number}/{label}.csv", "s{number}.csv"]
+)
 def test_a_file_for_each_recording(layout, tmp_path):
     has_column = "label" not in layout
     for number in range(12):
@@ -127,8 +129,18 @@ def test_a_file_for_each_recording(layout, tmp_path):
     assert everything(splits) == pure_windows(range(0, 1185, 4))
     assert splits.schema.class_names == ACTIVITIES and splits.left_out() == []
     assert len({*(first_rows(splits.validation) // 100).tolist()}) == 3 and len(splits.validation) == 3 * 22
-    grouped = read(tmp_path, tmp_path / "data", group='"([0-9])[.]csv"')
+    grouped = read(tmp_path, tmp_path / "data", group='"([0-9])[./]"')
     assert sorted({*grouped.train.groups.tolist()}) == [*"0123456789"]
+
+
+def test_names_that_may_be_no_classes_are_not_taken_for_them(tmp_path):
+    for number, name in enumerate(["a/ann/sit.csv", "a/bob/run.csv", "b/day1.csv", "b/day2.csv"]):
+        write_log(tmp_path / name, [row[:3] for row in log_rows(1, seed=number)], WITH_SUBJECT[:3])
+    with pytest.raises(Error, match="Write `class_names ann bob` or `class_names sit run`"):
+        read(tmp_path, tmp_path / "a")
+    assert read(tmp_path, tmp_path / "a", class_names="sit run").schema.class_names == ("sit", "run")
+    with pytest.raises(Error, match="no column of labels"):
+        read(tmp_path, tmp_path / "b")
 
 
 def test_parts_by_folder_and_by_column(tmp_path):
@@ -148,7 +160,8 @@ def test_parts_by_folder_and_by_column(tmp_path):
 @pytest.mark.parametrize("labels", [ACTIVITIES, (1, 2, 3)])
 def test_a_label_for_each_reading(layers, offsets, labels, tmp_path):
     rows = [[*row[:3], labels[ACTIVITIES.index(row[3])]] for row in log_rows()]
-    text = f"input 2x16\n{layers}; softmax\ntrain {{ window stride=5; label activity }}"
+    layers = layers.replace("conv 3", "conv classes")
+    text = f"let classes = auto(5)\ninput 2x16\n{layers}; softmax\ntrain {{ window stride=5; label activity }}"
     splits = read(tmp_path, write_log(tmp_path / "log.csv", rows), text)
     assert everything(splits) == {row: [(row + at) // 100 % 3 for at in offsets] for row in range(0, 1185, 5)}
     assert splits.schema.class_names == tuple(map(str, labels))
@@ -191,6 +204,7 @@ def test_a_bad_row_is_named_with_its_line(column, cell, message, tmp_path):
         (CLASSIFIER.replace("window stride=4;", ""), "one reading of a log, write `window stride=8`"),
         (CLASSIFIER.replace("stride=4", "time=when"), "`time=` names the column when"),
         (CLASSIFIER.replace("2x16", "2x200"), "every window .* spans two labels"),
+        (CLASSIFIER.replace("2x16", "3x16"), "2 columns of numbers beside activity.* Write `input 2x16`"),
         ("input 2; dense 3\ntrain { window }", "time as its last axis"),
         ("input 2x16; conv 3 3 pad=same; maxpool 2; softmax\ntrain { window }", "cannot tell which readings"),
         ("a: input 2x16; b: input 2x16; add a; conv 3 1\ntrain { window }", "one input and one output"),

@@ -1,6 +1,7 @@
 """Logs: tables with a reading in each row, which `window` cuts into samples."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from convgen.runtime.engine import Array
 from convgen.util.progress import note
 from convgen.util.system import relative_path
 
+_NUMBERED = re.compile(r"\D\d|\d\D")
 _OTHER_RATE = 1.2  # the ratio of usual steps from which a recording is named
 
 
@@ -38,9 +40,8 @@ def find(place: Folder, spec: ModelSpec) -> Parts:
     sources = [source for file in files for source in stated_sheets(file, spec)[0]]
     found = by_part({source: _part_name(source, path) for source in sources})
     parts: Parts = {part: partial(_read, each, path, spec, None) for part, each in found.items()}
-    if "train" in found and (column := (table := Table(found["train"][:1], spec)).part_column) is not None:
-        table = Table(found["train"], spec)
-        named = {part for part in reader.parts_in(table, column)[0] if part}
+    if "train" in found and (column := Table(found["train"][:1], spec).part_column) is not None:
+        named = {part for part in reader.parts_in(Table(found["train"], spec), column)[0] if part}
         del parts["train"]
         parts |= {part: partial(_read, found["train"], path, spec, part) for part in named}
     return parts
@@ -82,10 +83,9 @@ def _part_name(source: TableSource, top: Path) -> str:
 
 def _read(sources: list[TableSource], top: Path, spec: ModelSpec, part: Part | None) -> Split:
     """`part` is that of the rows to take, where a column tells."""
-    classes = _named_classes(sources, top, spec)
     log = Recordings(sources, spec, labelled=spec.table.files != "classes")
     table, starts, left_out = log.table, log.starts(), log.left_out()
-    labels, schema = _labels(log, classes, spec)
+    labels, schema = _labels(log, top, spec)
     runs, targets = log.stretches, None
     is_one_class = labels is not None and not spec.gives_map and _are_classes(labels, schema)
     if labels is not None and is_one_class:
@@ -131,19 +131,27 @@ def _read(sources: list[TableSource], top: Path, spec: ModelSpec, part: Part | N
     return replace(split.select(is_wanted), where=f"the {part} rows of {table.where}")
 
 
-def _named_classes(sources: list[TableSource], top: Path, spec: ModelSpec) -> list[str] | None:
-    """The class of each recording, if its folder's name or else its own may be one: `walk/1.csv`, `walk_1.csv`."""
-    folders = [source.path.parent.name for source in sources]
-    are_folders = all(top in source.path.parent.parents for source in sources) and not any(map(part_of, folders))
-    names = folders if are_folders else [*map(class_name, sources)]
+def _named_classes(sources: Sequence[TableSource], top: Path, spec: ModelSpec) -> list[str] | None:
+    """The class of each recording, by its folder's name or its own: `walk/1.csv`, `walk_1.csv`.
+
+    Names such as `subject1` are classes only if the model says so.
+    """
+    folders = [each.path.parent.name if top in each.path.parent.parents else "" for each in sources]
+    names = [*map(class_name, sources)]
     stems = [name.rstrip("0123456789").rstrip(" _-") for name in names]
-    known = {*map(name_key, spec.class_names or spec.schema.class_names)}
-    choices = [names] if are_folders or not all(stems) else [stems, names]
-    fitting = (each for each in choices if ({*map(name_key, each)} <= known if known else len({*each}) > 1))
-    return None if spec.may_be_autoencoder or spec.schema.label_columns else next(fitting, None)
+    choices = [each for each in (folders, stems) if all(each) and not any(map(part_of, each))]
+    if known := {*map(name_key, spec.class_names or spec.schema.class_names)}:
+        return next((each for each in (*choices, names) if {*map(name_key, each)} <= known), None)
+    if spec.table.files == "classes":
+        return names
+    fitting = [each for each in choices if len({*each}) > 1 and not any(map(_NUMBERED.search, each))]
+    if len(fitting) > 1 and [*map(name_key, folders)] != [*map(name_key, stems)]:
+        lines = " or ".join(f"`class_names {listed([*dict.fromkeys(each)]).replace(',', '')}`" for each in fitting)
+        raise Error(f"the classes in {top} may be the folders' names or the files'. Write {lines} in the train section")
+    return fitting[0] if fitting else None
 
 
-def _labels(log: Recordings, classes: list[str] | None, spec: ModelSpec) -> tuple[Array | None, Schema]:
+def _labels(log: Recordings, top: Path, spec: ModelSpec) -> tuple[Array | None, Schema]:
     """One for each reading, or None for an autoencoder."""
     table, columns = log.table, log.roles.labels
     if columns and spec.table.files != "classes":
@@ -151,12 +159,13 @@ def _labels(log: Recordings, classes: list[str] | None, spec: ModelSpec) -> tupl
             note(f"the labels are in column {table.listed(columns)} of {table.where}")
         labels, schema = targets_in(table, columns, log.numbers, log.spec)
         return log.ordered(labels), replace(schema, label_columns=tuple(table.names[at] for at in columns))
+    if spec.may_be_autoencoder:
+        return None, Schema("input")
+    classes = None if spec.schema.label_columns else _named_classes(table.sources, top, spec)
     if classes and (spec.target_type != "values" or spec.output_shape[0] >= len({*classes})):
         labels, schema = named_classes(classes, table.locations[:, 0])
         return log.ordered(labels), schema
-    if spec.may_be_autoencoder:
-        return None, Schema("input")
-    missing = listed(spec.schema.label_columns) or "the model's input takes all but ids and times"
+    missing = listed(spec.schema.label_columns) or "add one, or put the recordings in a folder for each class"
     raise Unlabelled(f"{table.where} has no column of labels: {missing}")
 
 

@@ -16,7 +16,7 @@ from convgen.data.readers.tabular.formats import TableSource
 from convgen.data.readers.tabular.numbers import Numbers
 from convgen.data.readers.tabular.table import ColumnIndex, Table
 from convgen.data.readers.tabular.timestamps import read_times, time_column, time_texts
-from convgen.data.schema import ModelSpec
+from convgen.data.schema import ModelSpec, sizes
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 
@@ -56,6 +56,12 @@ class Recordings:
         self.roles = roles = column_roles(table, self.spec, labelled=labelled)
         if roles.files or roles.packed:
             raise Error(f"`window` cuts a table with a reading in each row, but the rows of {table.where} are samples")
+        if labelled and not roles.labels and (texts := [at for at in roles.features if not table.is_numeric(at)]):
+            count = len(roles.features) - len(texts)
+            raise Error(
+                f"{table.where} has {counted(count, 'column')} of numbers beside {table.listed(texts)}, but the "
+                f"model's input is {sizes(spec.input_shape)}. Write `input {count}x{self.length}`"
+            )
         self.numbers = Numbers(table, roles.features + roles.labels * labelled)
         self._order = self._grouped_order()
         self.readings = self.ordered(self.numbers.read(roles.features)[0])
@@ -163,12 +169,15 @@ class Recordings:
         return ranges(firsts, counts, stride).clip(max=np.repeat(firsts + room, counts))
 
     def left_out(self) -> list[str]:
-        lines, sizes, where = [], np.diff(self.stretches), self.table.where
+        lines, lengths, where = [], np.diff(self.stretches), self.table.where
         if len(gaps := self.gaps):
             lines.append(
                 f"the windows across {counted(len(gaps), 'gap')} in {where}, such as before {self.place(gaps[0])}"
             )
-        if (is_short := sizes < self.length).any():
-            count, first = counted(int(sizes[is_short].sum()), "reading"), self.place(self.stretches[is_short.argmax()])
+        if (is_short := lengths < self.length).any():
+            count, first = (
+                counted(int(lengths[is_short].sum()), "reading"),
+                self.place(self.stretches[is_short.argmax()]),
+            )
             lines.append(f"{count} of {where} in stretches that are shorter than a window, such as from {first}")
         return lines
