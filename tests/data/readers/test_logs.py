@@ -138,7 +138,7 @@ def test_names_that_may_be_no_classes_are_not_taken_for_them(tmp_path):
         write_log(tmp_path / name, [row[:3] for row in log_rows(1, seed=number)], WITH_SUBJECT[:3])
     with pytest.raises(Error, match="Write `class_names ann bob` or `class_names sit run`"):
         read(tmp_path, tmp_path / "a")
-    assert read(tmp_path, tmp_path / "a", class_names="sit run").schema.class_names == ("sit", "run")
+    assert read(tmp_path, tmp_path / "a", class_names="sit,run").schema.class_names == ("sit", "run")
     with pytest.raises(Error, match="no column of labels"):
         read(tmp_path, tmp_path / "b")
 
