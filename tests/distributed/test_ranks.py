@@ -23,12 +23,14 @@ ROOT = Path(__file__).parents[2]
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="needs the mpi extra")
 NORMALISED = "input 2x4x5; batchnorm momentum=1; conv 3 1; train { batch 8; normalize none; epochs 1 }"
+MUON = "input 2x4x5; conv 3 1; train { batch 8; epochs 2; optimizer muon 0.1 ns_steps=1; augment flip alternate=true }"
 # Of 27 samples, the last batch has three. Of 25 it has one, which leaves a rank with none.
 CASES = {
     "uneven": (SEGMENTER, 27, "cpu"),
     "idle": (SEGMENTER, 25, "cpu"),
     "on_gpu": (SEGMENTER, 25, "cuda"),
     "normalised": (NORMALISED, 7, "cpu"),
+    "muon": (MUON, 25, "cpu"),
 }
 
 
@@ -98,7 +100,7 @@ def cases(tmp_path_factory):
 
 
 @needs_mpi
-@pytest.mark.parametrize("name", ["uneven", "idle", "on_gpu"])
+@pytest.mark.parametrize("name", ["uneven", "idle", "on_gpu", "muon"])
 def test_two_ranks_give_the_weights_of_one(cases, name):
     """With dropout, augmentation, class weights, ignored pixels and clipping."""
     one, two = (convgen.load(cases / ranks / name).tensors() for ranks in ("one", "two"))
