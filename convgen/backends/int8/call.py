@@ -32,16 +32,6 @@ class Call:
     functions: Mapping[str, list[str]] = field(default_factory=dict)  # the statements of inline ones, by signature
 
 
-def lead(first_reads: Array, written: int, *, is_gathered: bool = False) -> int:
-    """For a kernel that writes so many bytes for each pixel in turn, and reads from `first_reads` on for it.
-
-    With `is_gathered`, it has copied a pixel's inputs before it writes any of its results.
-    """
-    needed = np.minimum.accumulate(first_reads[::-1])[::-1]
-    ends = written * np.arange(1, len(needed) + 1)
-    return int((ends[:-1] - needed[1:] if is_gathered else ends - needed).max(initial=0))
-
-
 def padded(values: Array, *multiples: int) -> Array:
     """With zeros, so that its last axes are multiples of these numbers."""
     each = (1,) * (values.ndim - len(multiples)) + multiples

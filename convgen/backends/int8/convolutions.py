@@ -4,7 +4,8 @@ from math import prod
 
 import numpy as np
 
-from convgen.backends.int8.call import Call, by_tile, lead, padded
+from convgen.backends.common.arena import lead
+from convgen.backends.int8.call import Call, by_tile, padded
 from convgen.backends.int8.instructions import Instructions
 from convgen.backends.int8.phases import Phase, first_reads
 from convgen.graph.network import Array

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convgen.backends.common.arena import lead
 from convgen.backends.int8 import direct, fixed_point, winograd
-from convgen.backends.int8.call import Call, lead, padded
+from convgen.backends.int8.call import Call, padded
 from convgen.backends.int8.convolutions import gathering_call
 from convgen.backends.int8.host import Host
 from convgen.backends.int8.instructions import Instructions

@@ -1,15 +1,15 @@
 """An int8 graph as C: its kernels, the function that calls them, its read-only data and its arena."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from convgen.backends.common.arena import Lead, place
 from convgen.backends.common.line_breaking import broken, listed
 from convgen.backends.common.names import Namer, comment
 from convgen.backends.common.templates import render
 from convgen.backends.cpu.emit.units import KernelSource, Source
-from convgen.backends.int8.arena import Buffer, place
 from convgen.backends.int8.call import Call
 from convgen.backends.int8.host import Host
 from convgen.backends.int8.instructions import Instructions
@@ -69,16 +69,14 @@ class _Weights:
 def compile_graph(graph: QuantizedGraph, instructions: Instructions, host: Host | None = None) -> Program:
     is_shared = host is not None and host.threads > 1
     steps = planned(graph, instructions, host)
-    buffers, scratches = _buffers(graph, steps, overlaps=not is_shared)
-    stored = {call: Buffer(call.stored, -1, len(steps)) for calls in steps for call in calls if call.stored}
-    offsets, end = place([*buffers.values(), *([] if host else scratches), *stored.values()], instructions.alignment)
+    offsets, end = _placed(graph, steps, instructions.alignment, has_scratch=not host, overlaps=not is_shared)
     weights, namer, printed = _Weights(instructions.alignment), Namer(), []
     kernels: dict[str, tuple[str, KernelSource]] = {}
 
     def at(tensor: QuantizedTensor) -> int:
-        return offsets[buffers[tensor.storage]]
+        return offsets[tensor.storage]
 
-    for calls, scratch in zip(steps, scratches, strict=True):
+    for number, calls in enumerate(steps):
         origin = calls[0].result.origin
         lines = [f"  // {comment(f'{origin.name} (line {origin.line}: {origin.statement})')}"]
         for call in calls:
@@ -88,8 +86,8 @@ def compile_graph(graph: QuantizedGraph, instructions: Instructions, host: Host 
                 signature = listed(f"KERNEL void {name}(", parameters) + ")"
                 kernels[key] = name, KernelSource(signature, f"{signature} {{\n{body}}}\n", _COMPILE_COST)
             arguments = [f"arena + {at(tensor)}" for tensor in (call.result, *call.sources)]
-            arguments += ["scratch" if host else f"arena + {offsets[scratch]}"] if call.scratch else []
-            arguments += [f"arena + {offsets[stored[call]]}"] if call.stored else []
+            arguments += ["scratch" if host else f"arena + {offsets[number]}"] if call.scratch else []
+            arguments += [f"arena + {offsets[call]}"] if call.stored else []
             for role, values in call.arrays.items():
                 start = weights.add(comment(f"{origin.name}: {role}, as {values.dtype}"), values)
                 arguments.append(f"(const void *)(weights + {start})")
@@ -103,7 +101,8 @@ def compile_graph(graph: QuantizedGraph, instructions: Instructions, host: Host 
         numbers = np.array([tensor.op.offset, tensor.op.step], np.float32)
         inputs[name] = End(tensor, at(tensor), weights.add(f"{name}: offsets and steps, as float32", numbers))
     functions = {name: body for calls in steps for call in calls for name, body in call.functions.items()}
-    needs = {"instructions": instructions, "has_history": bool(stored), "functions": functions, "host": host}
+    has_history = any(call.stored for calls in steps for call in calls)
+    needs = {"instructions": instructions, "has_history": has_history, "functions": functions, "host": host}
     source = Source(
         support=render("backends/int8/support.h.jinja", **needs),
         kernels=[kernel for _, kernel in kernels.values()],
@@ -115,23 +114,28 @@ def compile_graph(graph: QuantizedGraph, instructions: Instructions, host: Host 
     return Program(source, content, weights.sections, arena_bytes, inputs, outputs, printed)
 
 
-def _buffers(
-    graph: QuantizedGraph, steps: list[list[Call]], *, overlaps: bool
-) -> tuple[dict[QuantizedTensor, Buffer], list[Buffer]]:
-    """One for each tensor that owns memory, and each step's scratch. Shared kernels allow no `overlaps`."""
-    buffers = {tensor: Buffer(tensor.shape.size, -1, -1) for tensor in graph.inputs.values()}
-    for time, calls in enumerate(steps):
-        buffers[calls[0].result] = Buffer(calls[0].result.shape.size, time, time)
-        for source in (source for call in calls for source in call.sources):
-            buffers[source.storage].last = time
-    for tensor in graph.outputs.values():
-        buffers[tensor.storage].last = len(steps)
-    for time, (call, *_) in enumerate(steps if overlaps else ()):
-        for source, lead in call.leads.items():
-            is_read_otherwise = any(each.storage is source.storage and each not in call.leads for each in call.sources)
-            if buffers[source.storage].last == time and not is_read_otherwise:
-                buffers[call.result].leads[buffers[source.storage]] = lead
-    return buffers, [Buffer(max(call.scratch for call in calls), time, time) for time, calls in enumerate(steps)]
+def _placed(
+    graph: QuantizedGraph, steps: list[list[Call]], alignment: int, *, has_scratch: bool, overlaps: bool
+) -> tuple[dict[Hashable, int], int]:
+    """Offsets for each tensor that owns memory, for what each call stores, and for each step's scratch by its number.
+
+    Shared kernels allow no `overlaps`.
+    """
+    stored = {call: call.stored for calls in steps for call in calls if call.stored}
+    tensors = [*graph.inputs.values(), *(calls[0].result for calls in steps)]
+    sizes: dict[Hashable, int] = {each: each.shape.size for each in tensors}
+    sizes |= {number: max(call.scratch for call in calls) for number, calls in enumerate(steps) if has_scratch}
+    sizes.update(stored.items())
+    times: list[list[Hashable]] = [[*graph.inputs.values(), *stored]]
+    leads: dict[tuple[Hashable, Hashable], Lead] = {}
+    for number, calls in enumerate(steps):
+        call = calls[0]
+        times.append([call.result, *(source.storage for each in calls for source in each.sources), number])
+        for source, lead in call.leads.items() if overlaps else ():
+            if all(each in call.leads for each in call.sources if each.storage is source.storage):
+                leads[call.result, source.storage] = Lead(lead)
+    times.append([*(tensor.storage for tensor in graph.outputs.values()), *stored])
+    return place(times, sizes, leads, alignment)
 
 
 def _parameters(call: Call, is_shared: bool) -> list[str]:
