@@ -1,6 +1,8 @@
 """Reads sound files at the model's rate and channels. They are read in blocks, so memory does not grow with them."""
 
+import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -79,7 +81,8 @@ class _Recording:
             return f"{self.path} is damaged, or is no sound file: {reason}"
 
         digest, count = xxh3_64(), 0
-        with as_error(explained, soundfile.SoundFileError, OSError), soundfile.SoundFile(Path(self.path)) as file:
+        name = self.path if sys.platform == "win32" else os.fsencode(self.path)  # soundfile would take only UTF-8
+        with as_error(explained, soundfile.SoundFileError, OSError), soundfile.SoundFile(name) as file:
             self._check_header(file)
             rates = file.samplerate, self.form.rate
             channels = min(file.channels, self.form.channels)
