@@ -15,6 +15,7 @@ from convgen.runtime.engine import Array
 MEASURES = ("map50", "map")
 SCORING_CONF = 0.001  # the precision at each recall needs the unlikely boxes too
 _MOST_SCORED = 100  # COCO's limit, for each class in an image
+_IMAGES_AT_ONCE = 16
 _ANY_AREA = 1e10
 
 
@@ -49,26 +50,37 @@ class AveragePrecision:
         return {name: float(present[:, at].mean()) if len(present) else np.nan for at, name in enumerate(MEASURES)}
 
     def _precision(self, label: int) -> Array:
-        """By IoU and recall. One class at a time takes less memory, as the evaluator has an object for each box."""
+        """By IoU and recall. Boxes take a kilobyte each until they are matched, so a few images are matched at a time.
+
+        The results are joined as in the evaluator's own `FasterCocoEvaluator`.
+        """
+        numbers, matches = sorted(self.found), []
+        for start in range(0, len(numbers), _IMAGES_AT_ONCE):
+            scoring = self._matched(label, numbers[start : start + _IMAGES_AT_ONCE])
+            matches += scoring._evalImgs_cpp
+        scoring._evalImgs_cpp, scoring._paramsEval.imgIds = matches, numbers
+        scoring.accumulate()
+        return np.asarray(scoring.eval["precision"])[:, :, 0, 0, 0]
+
+    def _matched(self, label: int, images: list[int]) -> Any:
         coco, truths, results = require_evaluator(), list[dict[str, Any]](), list[dict[str, Any]]()
 
         def add(boxes: list[dict[str, Any]], image: int, edges: list[float], **fields: float) -> None:
             box = [edges[0], edges[1], edges[2] - edges[0], edges[3] - edges[1]]
             boxes.append({"id": len(boxes) + 1, "image_id": image, "category_id": 1, "bbox": box, "area": 1, **fields})
 
-        for image, found in sorted(self.found.items()):
-            targets = self._split.targets[self._split.rows[image]]
+        for image in images:
+            found, targets = self.found[image], self._split.targets[self._split.rows[image]]
             for _, *edges, flag in targets[targets[:, 0] == label].tolist():
                 # A box outside the range of areas is ignored, but unlike a crowd it excuses only one match.
                 add(truths, image, edges, iscrowd=int(flag == CROWD), area=2 * _ANY_AREA if flag == DIFFICULT else 1)
             own = found[found["label"] == label][:_MOST_SCORED]
             for edges, score in zip(own["edges"].tolist(), own["score"].tolist(), strict=True):
                 add(results, image, edges, score=score)
-        shared = {"images": [{"id": image} for image in sorted(self.found)], "categories": [{"id": 1, "name": ""}]}
+        shared = {"images": [{"id": image} for image in images], "categories": [{"id": 1, "name": ""}]}
         sides = (coco.COCO({**shared, "annotations": each}) for each in (truths, results))
-        scoring = coco.COCOeval_faster(*sides, "bbox")
+        scoring = coco.COCOeval_faster(*sides, "bbox", separate_eval=True)
         scoring.params.areaRng, scoring.params.areaRngLbl = [[0, _ANY_AREA]], ["all"]
         scoring.params.maxDets = [_MOST_SCORED]
         scoring.evaluate()
-        scoring.accumulate()
-        return np.asarray(scoring.eval["precision"])[:, :, 0, 0, 0]
+        return scoring
