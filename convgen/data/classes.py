@@ -56,7 +56,9 @@ def _inferred_names(splits: Sequence[Split], spec: ModelSpec, room: int) -> tupl
     where, first = named[0].where, named[0].schema.class_names
     found = [*dict.fromkeys(name for split in named for name in split.schema.class_names)]
     by_number = bool(spec.known) or not _has_names(splits[0])  # the weights or the training part know no names
-    if named[0].schema.kind != "labels" and all(_is_integer(name) and 0 <= int(name) < room for name in found):
+    kind = named[0].schema.kind
+    may_be_numbers = kind == "classes" or (kind == "boxes" and len(found) < room)
+    if may_be_numbers and all(_is_integer(name) and 0 <= int(name) < room for name in found):
         spelt = {int(name): name for name in found}
         names, is_own_order = [spelt.get(number, str(number)) for number in range(room)], not spec.is_imported
     else:
@@ -66,6 +68,7 @@ def _inferred_names(splits: Sequence[Split], spec: ModelSpec, room: int) -> tupl
             note(f"{where} has no samples of {listed(unseen)} to learn from")
         # CIFAR's names come in the order of their numbers, and a table's label columns in their own.
         is_own_order = named[0].schema.label_columns == first or [*first] not in (natural_sorted(first), sorted(first))
+        is_own_order |= kind == "boxes"
         names = names if is_own_order else natural_sorted(names)
     if spec.class_order:
         return tuple(sorted(names) if spec.class_order == "text" else natural_sorted(names))

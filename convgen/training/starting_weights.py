@@ -64,10 +64,11 @@ def _read_as_before(start: StartingWeights, read: Callable[[Schema | None], Trai
     old = start.schema.upgraded()
     if not start.keeps_outputs or old.is_blank:
         return None
-    if old.kind == "classes" and not all(map(str.isdecimal, old.class_names)):
+    if old.kind in ("classes", "boxes") and not all(map(str.isdecimal, old.class_names)):
         with suppress(Error):  # bare numbers may stand for anything, so they do not inherit the names
             splits = read(replace(old, class_names=()))
-            if splits.schema.class_names in ((), old.class_names):
+            names = splits.schema.class_names
+            if names in ((), old.class_names) or (old.kind == "boxes" and all(map(str.isdecimal, names))):
                 return splits
     with suppress(Error):
         return read(old)

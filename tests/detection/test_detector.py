@@ -225,6 +225,13 @@ def test_ranks_score_all_images_together(folder, tmp_path):
     assert [last["val_map50"], last["val_map"]] == pytest.approx([alone["map50"], alone["map"]], abs=1e-6)
 
 
+def test_bare_class_numbers_are_the_models_for_scoring_but_not_for_training(folder, tmp_path):
+    write_part(tmp_path, range(140, 150), "images", "labels", "yolo")
+    assert as_json("evaluate", folder / "run", "--data", tmp_path)["map50"] > 0.9
+    model = convgen.compile(folder / "toy.net", weights=folder / "run")
+    assert model.training_data(tmp_path).schema.class_names == ("0", "1")
+
+
 def test_weights_go_on_with_other_classes(folder, tmp_path):
     for number in range(1, 4):
         pixels, boxes = scene(number)

@@ -84,10 +84,11 @@ def _find_matching(globs: Globs, spec: ModelSpec) -> Parts:
 
 
 def _images_under(top: Folder) -> _Files:
-    """Without masks and previews, such as VOC's SegmentationClass."""
+    """Without the masks of other images, such as VOC's SegmentationClass."""
     folders = top.image_folders()
-    plain = [each for each in folders if "targets" not in map(role_of, each.trail)]
-    return {path: folder for folder in plain or folders for path in folder.images}
+    plain = {each for each in folders if "targets" not in map(role_of, each.trail)}
+    names = {stem_of(path) for folder in plain for path in folder.images} if len(plain) < len(folders) else set()
+    return {path: each for each in folders for path in each.images if each in plain or stem_of(path) not in names}
 
 
 def _label_files(images: _Files) -> _Files:
@@ -100,10 +101,8 @@ def _parts(top: Folder, images: _Files, files: _Files, spec: ModelSpec, *, follo
     def of_kind(suffix: str) -> _Files:
         return {file: at for file, at in files.items() if file.lower().endswith(suffix) and not yolo.is_name_list(file)}
 
-    jsons, xmls, texts = (
-        [*filter(coco.is_coco, of_kind(".json"))],
-        *(_paired(images, of_kind(x)) for x in (".xml", ".txt")),
-    )
+    jsons = [*filter(coco.is_coco, of_kind(".json"))]
+    xmls, texts = _paired(images, of_kind(".xml")), _paired(images, of_kind(".txt"))
     readings = [each for each in (jsons, [*xmls.values()], [*texts.values()]) if each]
     if readings[1:]:
         lines = [Globs(pattern_for([*images]), pattern_for(each)).line() for each in readings]
@@ -175,13 +174,22 @@ def _yolo_split(
     if not has_file.all():
         count, first = counted(int((~has_file).sum()), "image"), paths[int(has_file.argmin())]
         note(f"{count} with no file of labels, such as {first}, will count as having no objects")
-    config = config if config.names else replace(config, names=dict(enumerate(spec.class_names)))
+    if not config.names:
+        config = replace(config, names=dict(enumerate(spec.class_names or _learnt_names(spec, source))))
     files, variant = [pairs[path] for path in paths if path in pairs], (config.names, config.keypoint_numbers)
     annotations = parsed(source, files, partial(yolo.parse, config), variant)
     entries = np.where(has_file, np.cumsum(has_file) - 1, -1)
     split = box_split(source, Annotated(paths, entries, annotations, True, bool(config.names)), spec)
     lost = [f"the keypoints beside the boxes of {config.file}"] * bool(config.keypoint_numbers)
     return replace(split, other_files=[*files, *filter(None, [config.file])], left_out=(*split.left_out, *lost))
+
+
+def _learnt_names(spec: ModelSpec, source: Path) -> tuple[str, ...]:
+    """What bare class numbers stand for, unless the model's classes are such numbers themselves."""
+    if all(map(str.isdecimal, names := spec.schema.class_names)):
+        return ()
+    note(f"the labels of {source} have no list of names, so they are taken to number {listed(names)}")
+    return names
 
 
 def _configured_split(config: yolo.Config, part: Part, spec: ModelSpec) -> Split:

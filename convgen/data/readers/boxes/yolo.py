@@ -141,7 +141,7 @@ def parse(config: Config, file: str, found: Collector) -> None:
         if (number := line.numeral(first, "a class")) < 0 or number % 1:
             raise line.error(f"has the class {first}, which must be a whole number from 0 up")
         if config.names and number not in config.names:
-            raise line.error(f"has the class {first}, which {config.file or '`class_names`'} does not name")
+            raise line.error(f"has the class {first}, which {config.file or 'the model'} does not name")
         label = found.label(config.names.get(int(number), str(int(number))))
         found.add_box(image, label, _edges([line.numeral(each, "a coordinate") for each in rest], config, line), line)
 
