@@ -59,10 +59,13 @@ def epoch(options):
 
 
 def _peak_heap(folder):
-    model = convgen.compile(MODEL, target="cpu", threads=1, set={"shape": "3x48x96", "width": 4})
-    model.fit(folder / "few", epochs=1, progress=False)  # builds and imports
+    def fit(name):
+        model = convgen.compile(MODEL, target="cpu", threads=1, set={"shape": "3x48x96", "width": 4})
+        model.fit(folder / name, epochs=1, progress=False)
+
+    fit("few")  # builds and imports
     tracemalloc.start()
-    model.fit(folder / "data", epochs=1, progress=False)
+    fit("data")
     return tracemalloc.get_traced_memory()[1] / 1e6
 
 

@@ -120,7 +120,7 @@ class ValueScorer:
 
 
 class BoxScorer:
-    """It takes the split's samples in order. A sample's error is the number of its missed and extra boxes."""
+    """It takes the split's samples in order. A sample's error is its number of misses, and extra boxes break ties."""
 
     def __init__(self, detector: Detector, split: Split, conf: float | None) -> None:
         self._conf, self._precision = detector.conf, AveragePrecision(detector, split, conf)
@@ -134,7 +134,7 @@ class BoxScorer:
             hits, extra, missed = matched(own, found[found["score"] > self._conf])
             for counts, labels in zip(self._counts, (hits["label"], extra["label"], missed[:, 0]), strict=True):
                 np.add.at(counts, labels.astype(int), 1)
-            errors.append(len(extra) + len(missed))
+            errors.append(len(missed) + len(extra) / (len(extra) + 1))
         return np.array(errors)
 
     def figures(self) -> tuple[Metrics, list[Metrics]]:

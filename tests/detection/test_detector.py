@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from PIL import Image
@@ -158,6 +159,7 @@ def exported(request, folder):
 def test_onnx_decodes(exported, tmp_path):
     model, x, rows = exported
     model.export(tmp_path / "toy.onnx")
+    onnx.checker.check_model(tmp_path / "toy.onnx", full_check=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(tmp_path / "toy.onnx", options)

@@ -95,7 +95,8 @@ def test_a_layer_goes_out_and_comes_back_as_no_more_layers(shape, row):
     assert "frozen" not in body(again)
 
 
-@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
+# A detector's export ends in suppression, which no model file has. test_detector.py checks it.
+@pytest.mark.parametrize("path", [each for each in MODELS if each.stem != "detector"], ids=lambda path: path.stem)
 def test_the_example_models(path):
     definition = read_model(path, overrides={"tta": "none"})  # the twin takes only one view
     again = round_trip(definition, samples=1)
