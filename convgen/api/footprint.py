@@ -24,10 +24,10 @@ def footprint_lines(state: ModelState, cpu: str) -> Iterator[str]:
         floats = export_c(definition, tensors, Schema(), folder, cpu=cpu)
     rows, refusal = [("float", f"{floats.weight_bytes:,}", f"{floats.arena_bytes:,}")], ""
     try:
-        tensors = with_one_deviation(definition, tensors)
-        points = rounding_points(definition, tensors, rounds_raw_input=True)
+        tensors = with_one_deviation(definition, tensors, inputs := [each.name for each in definition.inputs.values()])
+        points = rounding_points(definition, tensors, inputs)
         rounding = Rounding({name: Quantization(1 + at / len(points), 0) for at, name in enumerate(points)}, {})
-        graph = lower(definition, tensors, rounding, {"output": definition.output.tensor})
+        graph = lower(definition, tensors, rounding, definition.output_tensors)
         with TemporaryDirectory() as folder:
             integers = export_int8(definition, tensors, graph, Schema(), state.task().loss, Path(folder), cpu=cpu)
         rows.append(("int8", f"{integers.weight_bytes:,}", f"{integers.arena_bytes:,}"))

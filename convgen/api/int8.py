@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from convgen.api.arguments import AnyPath, as_count, as_format, as_path, check_stream
-from convgen.api.model import Model
-from convgen.data.arrays import as_inputs, check_finite
+from convgen.api.model import Arrays, Model
+from convgen.data.arrays import check_finite, described, rows_of
 from convgen.data.globs import Globs
 from convgen.data.holdout import SampleRecord
 from convgen.data.sources import Source
 from convgen.data.split import Split
 from convgen.errors import Error
+from convgen.graph.named import Named, by_name, first, for_each
 from convgen.language import Definition
 from convgen.quantization.calibration import calibrate, spread_evenly
 from convgen.quantization.rounding import Rounding
@@ -98,28 +98,29 @@ class Int8Model(Model):
 class Quantized:
     model: Int8Model
     floats: dict[str, Array]  # its weights before they were rounded
-    inputs: Array  # that it was calibrated on
+    inputs: Named[Array]  # that it was calibrated on
     scored: tuple[Task, Split] | None  # samples that it has not learnt from
 
 
-def quantize(model: Model, data: Source | ArrayLike | None, epochs: int | None, *, progress: bool = True) -> Quantized:
+def quantize(model: Model, data: Source | Arrays | None, epochs: int | None, *, progress: bool = True) -> Quantized:
     if isinstance(model, Int8Model):
         raise Error(f"{model.definition.name} is an int8 model already")
     state, scored, epochs = model.state, None, as_count("epochs", epochs or None)
     source: Any = data
     if data is None or isinstance(data, str | Path | Globs) or (isinstance(data, tuple) and len(data) == 2):
         splits = model.training_data(source)
-        inputs = splits.train.take(spread_evenly(len(splits.train)))[0]
+        inputs = splits.train.batch(spread_evenly(len(splits.train)))[0]
         scored = (splits.task, splits.validation) if splits.validation else None
     elif epochs:
         raise Error("fine-tuning needs labels: give a pair of arrays, or a data set")
     else:
-        inputs = as_inputs(data, state.input_shape)
-        if not len(inputs):
+        inputs = state.as_inputs(data)
+        if not (count := len(first(inputs))):
             raise Error("there are no samples to calibrate on")
-        inputs = inputs[spread_evenly(len(inputs))]
-        check_finite(inputs, "the inputs")
-    inputs = np.ascontiguousarray(inputs)
+        inputs = rows_of(inputs, spread_evenly(count))
+        for name, values in by_name(inputs).items():
+            check_finite(values, described("the inputs", name))
+    inputs = for_each(np.ascontiguousarray, inputs)
     tensors, rounding = calibrate(state, inputs)
     provenance = model.provenance
     if epochs:

@@ -285,7 +285,7 @@ class Model:
             self.follow_data(request.data)
         return open_run(self.state, self._provenance, request, self._first_splits)
 
-    def quantize(self, x: Source | ArrayLike | None = None, *, epochs: int = 0, progress: bool = True) -> "Model":
+    def quantize(self, x: Source | Arrays | None = None, *, epochs: int = 0, progress: bool = True) -> "Model":
         """An int8 model, calibrated on some inputs, a pair of arrays, a data set, or else the model's own data.
 
         `epochs` fine-tunes it with simulated rounding, which needs labels. This model stays as it is.

@@ -28,6 +28,7 @@ def quantize(options: Namespace) -> None:
     """turn a trained model into one that computes in 8-bit integers"""
     from convgen.api import int8
     from convgen.data.names import counted
+    from convgen.graph.named import first
     from convgen.prediction.saved_model import open_model
     from convgen.quantization.errors import layer_errors
     from convgen.report.tables import table
@@ -44,7 +45,8 @@ def quantize(options: Namespace) -> None:
     result.model.save(folder / WEIGHTS)
     write_atomically(folder / MODEL, text.encode())
     size = (folder / WEIGHTS).stat().st_size
-    print(f"Wrote {folder}: an int8 model of {size:,} bytes, calibrated on {counted(len(result.inputs), 'sample')}")
+    samples = counted(len(first(result.inputs)), "sample")
+    print(f"Wrote {folder}: an int8 model of {size:,} bytes, calibrated on {samples}")
     if result.scored:
         _, split = result.scored
         print(f"On {counted(len(split), 'sample')} of {split.where}:")

@@ -1,11 +1,13 @@
 """Chooses an int8 model's scales from the values that the float model computes for some samples."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 
+from convgen.data.arrays import rows_of
 from convgen.errors import Error
 from convgen.graph.module import Graph
+from convgen.graph.named import Named, by_name, first
 from convgen.graph.network import Array
 from convgen.graph.primitives import Conv
 from convgen.graph.quantized import HIGHEST, LOWEST, Quantization
@@ -29,15 +31,19 @@ def spread_evenly(count: int) -> Array:
     return np.linspace(0, count - 1, min(count, MOST_SAMPLES)).astype(np.int64)
 
 
-def calibrate(state: ModelState, inputs: Array) -> tuple[dict[str, Array], Rounding]:
+def calibrate(state: ModelState, inputs: Named[Array]) -> tuple[dict[str, Array], Rounding]:
     """The model's tensors, which may be rearranged but compute the same, and where and how to round."""
     definition, tensors = state.definition, state.read(state.saved_variables)
-    raw, normalized = (f"{definition.layers[0].name}.{side}" for side in ("input", "output"))
-    rounds_raw_input = not divided_for_int8(definition) and _suits_one_scale(definition, tensors, inputs)
-    if rounds_raw_input:
-        tensors = with_one_deviation(definition, tensors)
-    names = rounding_points(definition, tensors, rounds_raw_input=rounds_raw_input)
-    points = {name: tensor for name, tensor in named_points(definition).items() if name in names and name != raw}
+    given = {definition.inputs[name].name: (definition.of(name), values) for name, values in by_name(inputs).items()}
+    raws = {
+        f"{layer}.input": _for_raw(values)
+        for layer, (own, values) in given.items()
+        if not divided_for_int8(definition) and _suits_one_scale(own, tensors, values)
+    }
+    rounded_raw = [layer for layer in given if f"{layer}.input" in raws]
+    tensors = with_one_deviation(definition, tensors, rounded_raw)
+    names = rounding_points(definition, tensors, rounded_raw)
+    points = {name: tensor for name, tensor in named_points(definition).items() if name in names and name not in raws}
     observer = Observer(state, points, tensors)
     ranges = dict.fromkeys(points, (0.0, 0.0))
     for values in observer.batches(inputs, "finding ranges"):
@@ -50,15 +56,16 @@ def calibrate(state: ModelState, inputs: Array) -> tuple[dict[str, Array], Round
         for name, (low, high) in ranges.items():
             bins = (values[name].ravel() - low) * ((_BINS - 1) / (high - low or 1)) + 0.5
             counts[name] += np.bincount(bins.astype(np.int32).clip(0, _BINS - 1), minlength=_BINS)
-    ends = (definition.output, definition.output.pre_activation or definition.output)
-    whole = {normalized, *(name for name in points if any(points[name] is end.tensor for end in ends))}
+    ends = [end for output in definition.outputs.values() for end in (output, output.pre_activation or output)]
+    whole = {
+        *(f"{layer}.output" for layer in given),
+        *(name for name in points if any(points[name] is end.tensor for end in ends)),
+    }
     activations = {
         name: Quantization.covering(*ranges[name]) if name in whole else _least_error(counts[name], *ranges[name])
         for name in points
     }
-    if rounds_raw_input:
-        activations[raw] = _for_raw(inputs)
-    return tensors, Rounding(activations, weight_scales(definition, tensors))
+    return tensors, Rounding(activations | raws, weight_scales(definition, tensors))
 
 
 class Observer:
@@ -70,16 +77,16 @@ class Observer:
         self._state.write({variable: tensors[variable.name] for variable in state.saved_variables})
         self._graph = Graph({output: points[name] for output, name in self._names.items()})
 
-    def batches(self, inputs: Array, title: str) -> Iterator[dict[str, Array]]:
+    def batches(self, inputs: Named[Array], title: str) -> Iterator[dict[str, Array]]:
         if not self._names:
             return
         engine, variables = self._state.engine_for({"points": self._graph}, _BATCH), self._state.variables
         variables.copy_to(engine)
-        with bar(title, len(inputs)) as progress:
-            for start in range(0, len(inputs), _BATCH):
-                outputs = engine.run(("points",), variables.hold(engine, inputs[start : start + _BATCH]))
+        with bar(title, count := len(first(inputs))) as progress:
+            for start in range(0, count, _BATCH):
+                outputs = engine.run(("points",), variables.hold(engine, rows_of(inputs, slice(start, start + _BATCH))))
                 yield {name: outputs[output] for output, name in self._names.items()}
-                progress.update(len(inputs[start : start + _BATCH]))
+                progress.update(min(_BATCH, count - start))
 
 
 def _least_error(counts: Array, low: float, high: float) -> Quantization:
@@ -113,15 +120,17 @@ def _suits_one_scale(definition: Definition, tensors: Mapping[str, Array], input
     return raw == Quantization(1, LOWEST) or bool(raw.scale / np.abs(std).min() <= 1.5 * normalized.scale)
 
 
-def with_one_deviation(definition: Definition, tensors: dict[str, Array]) -> dict[str, Array]:
-    """Moves the differences of the channels' deviations into the first weights, so that no kernel need scale inputs."""
-    scaled, std = definition.layers[0].output.tensor, tensors[definition.input_std.name]
-    readers = consumers(ancestry([definition.output.tensor]))
-    ops = [each.op for each in readers.get(scaled, ())]
-    weights = {op.weights for op in ops if isinstance(op, Conv) and op.groups == 1 and not op.transposed}
-    kernels = [each.name for each in definition.variables if each.tensor in weights and each.name in tensors]
-    if not ops or len(kernels) < len(ops) or any(len(readers[each]) > 1 for each in weights):
-        return tensors
-    common = np.full_like(std, np.abs(std).max())
-    moved = {name: tensors[name] * (common / std).reshape(-1, *[1] * (tensors[name].ndim - 2)) for name in kernels}
-    return tensors | moved | {definition.input_std.name: common}
+def with_one_deviation(definition: Definition, tensors: dict[str, Array], inputs: Container[str]) -> dict[str, Array]:
+    """Moves the differences of the channels' deviations into the first weights, so that `inputs` need no scaling."""
+    readers, tensors = consumers(ancestry(definition.output_tensors.values())), dict(tensors)
+    for layer in (each for each in definition.inputs.values() if each.name in inputs):
+        ops, std = [each.op for each in readers.get(layer.output.tensor, ())], tensors[layer.variables[1].name]
+        weights = {op.weights for op in ops if isinstance(op, Conv) and op.groups == 1 and not op.transposed}
+        kernels = [each.name for each in definition.variables if each.tensor in weights and each.name in tensors]
+        is_output = layer.output.tensor in definition.output_tensors.values()
+        if is_output or not ops or len(kernels) < len(ops) or any(len(readers[each]) > 1 for each in weights):
+            continue
+        tensors[layer.variables[1].name] = common = np.full_like(std, np.abs(std).max())
+        for name in kernels:
+            tensors[name] = tensors[name] * (common / std).reshape(-1, *[1] * (tensors[name].ndim - 2))
+    return tensors

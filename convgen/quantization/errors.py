@@ -4,6 +4,7 @@ from math import sqrt
 
 import numpy as np
 
+from convgen.graph.named import Named, for_each
 from convgen.graph.network import Array
 from convgen.graph.quantized import Input, QuantizedTensor
 from convgen.quantization.calibration import Observer
@@ -13,12 +14,12 @@ from convgen.quantization.state import Int8State
 _SAMPLES = 64
 
 
-def layer_errors(state: Int8State, floats: dict[str, Array], inputs: Array) -> list[tuple[str, float, float]]:
+def layer_errors(state: Int8State, floats: dict[str, Array], inputs: Named[Array]) -> list[tuple[str, float, float]]:
     """Against the model with the weights `floats`: each layer's name, the error that it adds, and its output's error.
 
     Errors are root mean squares, relative to the output's. The layer that adds most comes first.
     """
-    inputs = np.ascontiguousarray(inputs[:: max(1, len(inputs) // _SAMPLES)])
+    inputs = for_each(lambda each: np.ascontiguousarray(each[:: max(1, len(each) // _SAMPLES)]), inputs)
     points = {name: t for name, t in named_points(state.definition).items() if name in state.rounding.activations}
     graph = state.graph(points)
     points = {name: tensor for name, tensor in points.items() if not isinstance(graph.outputs[name].op, Input)}

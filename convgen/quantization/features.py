@@ -1,5 +1,6 @@
 """The features of sound stay floats: their range of power is far beyond int8's. The int8 graph starts behind them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from convgen.backends.int8.library import Library
@@ -14,6 +15,8 @@ def divided_for_int8(definition: Definition) -> Division | None:
     """None for a model that computes no features of sound."""
     if not any(layer.output.front_end and layer.inputs for layer in definition.layers):
         return None
+    if definition.has_several:
+        raise Error(f"cannot quantise {definition.name}: a model of sound may have only one input and one output")
     if not (division := divided(definition)):
         raise Error(f"cannot quantise {definition.name}: all of it must follow from one `melspectrogram` or `mfcc`")
     if not division.front_end.db:
@@ -29,4 +32,4 @@ class SoundLibrary(Library):
         self._features = ModelState(division.features, "cpu", threads)
 
     def run(self, inputs: Any) -> Any:
-        return super().run(self._features.predict(inputs))
+        return super().run(self._features.predict(inputs["inputs"] if isinstance(inputs, Mapping) else inputs))

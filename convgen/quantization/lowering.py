@@ -5,15 +5,16 @@ and ReLU. Any other function of one int8 tensor becomes a table.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
+from itertools import product
 from typing import NoReturn
 
 import numpy as np
 
 from convgen.errors import Error
 from convgen.graph import primitives, quantized
-from convgen.graph.expr import Expr, substitute
+from convgen.graph.expr import Expr, substitute, walk
 from convgen.graph.geometry import Axis, BandMatrix, Window
 from convgen.graph.network import Array, Kind
 from convgen.graph.primitives import ByMode, Map, Over, Reduce, storage
@@ -55,12 +56,13 @@ def lower(
     return QuantizedGraph(tuple(tensor for tensor in lowering.made if tensor in needed), results, rounding.like_litert)
 
 
-def rounding_points(definition: Definition, tensors: Mapping[str, Array], *, rounds_raw_input: bool) -> list[str]:
-    """The fewest activations that must be rounded. The input is, either before or after it is normalised."""
+def rounding_points(definition: Definition, tensors: Mapping[str, Array], raw: Container[str] = ()) -> list[str]:
+    """The fewest activations that must be rounded: an input in `raw` before it is normalised, others after."""
     asked: defaultdict[str, Quantization] = defaultdict(lambda: Quantization(1 + len(asked), 0))
     if not divided_for_int8(definition):  # features are rounded behind their batch norm, if they have one
-        asked[f"{definition.layers[0].name}.{'input' if rounds_raw_input else 'output'}"] = Quantization(1, 0)
-    lower(definition, tensors, Rounding(asked, {}), {"output": definition.output.tensor})
+        for layer in definition.inputs.values():
+            asked[f"{layer.name}.{'input' if layer.name in raw else 'output'}"] = Quantization(1, 0)
+    lower(definition, tensors, Rounding(asked, {}), definition.output_tensors)
     return list(asked)
 
 
@@ -88,6 +90,7 @@ class _Lowering:
             raise Error(f"the int8 weights have a scale for {min(unknown)}, which the model lacks")
         self._rounded: dict[Tensor, QuantizedTensor] = {}
         self._formulas: dict[Tensor, Expr] = {}  # of maps, in rounded tensors, constants and at most one sum
+        self._derived: dict[Tensor, Quantization] = {}  # of results within a formula, which have no names
         self._constants: dict[Tensor, Array] = {}
         self._kernels: dict[Tensor, tuple[Array, Array]] = {}
         self._softmaxes = {
@@ -113,14 +116,16 @@ class _Lowering:
 
     def _visit(self, definition: Definition, outputs: list[Tensor]) -> None:
         """Goes through the graph in its order, so that no recursion is deeper than one layer."""
-        waiting = [*dict.fromkeys(map(_in_evaluation, (definition.output.tensor, *outputs)))]
+        waiting = [*dict.fromkeys(map(_in_evaluation, (*definition.output_tensors.values(), *outputs)))]
         readers: defaultdict[Tensor, set[str]] = defaultdict(set, {output: {""} for output in waiting})
         while waiting:
             tensor = waiting.pop()
             for source in [_in_evaluation(self._softmaxes[tensor])] if tensor in self._softmaxes else _operands(tensor):
                 waiting += [source] * (source not in readers)
                 readers[source].add(tensor.origin.name)
-        if logits := definition.output.pre_activation:  # which the loss reads
+        for logits in filter(
+            None, (output.pre_activation for output in definition.outputs.values())
+        ):  # which the loss reads
             readers.get(_in_evaluation(logits.tensor), set()).add("")
         for tensor in sorted(readers, key=lambda tensor: tensor.serial):
             if tensor in self._constants or tensor in self._kernels:
@@ -202,9 +207,22 @@ class _Lowering:
             return fused
         for leaf in leaves:
             self.rounded(leaf)
-        if len(leaves) > 1 and not self._polynomial(own):
-            self._refuse(tensor)
-        return own
+        return own if len(leaves) == 1 or self._polynomial(own) else self._of_one_part(tensor, own, leaves)
+
+    def _of_one_part(self, tensor: Tensor, formula: Expr, leaves: list[Tensor]) -> Expr:
+        """For a function of one sum or product, such as `abs(a - b)`. That part's range follows from its operands'."""
+        for part in (
+            each for each in walk(formula) if len(self._leaves(each)) == len(leaves) and self._polynomial(each)
+        ):
+            inner = replace(tensor, op=Map(part))
+            if self._leaves(outer := substitute(formula, {part: inner}.get)) == [inner]:
+                bounds = [self._rounded[leaf].quantization.reals([LOWEST, HIGHEST]) for leaf in leaves]
+                corners = dict(zip(leaves, np.array([*product(*bounds)]).T[..., None], strict=True))
+                values = np.asarray(evaluated(part, {**self._constants, **corners}))
+                self._derived[inner], self._formulas[inner] = Quantization.covering(values.min(), values.max()), part
+                self.rounded(inner)
+                return outer
+        return self._refuse(tensor)
 
     def _polynomial(self, formula: Expr) -> Polynomial | None:
         """If it is one that has a kernel: a sum of rounded tensors, a product of two, or affine in a wide sum."""
@@ -319,7 +337,7 @@ class _Lowering:
 
     def _quantization(self, tensor: Tensor) -> Quantization:
         if tensor not in self._names:
-            self._refuse(tensor)
+            return self._derived.get(tensor) or self._refuse(tensor)
         try:
             return self._activations[self._names[tensor]]
         except KeyError:

@@ -35,7 +35,7 @@ def export_onnx(
 
 def _points(definition: Definition, rounding: Rounding, graph: "onnx.GraphProto") -> dict[str, Quantization]:
     """The quantization of each ONNX value that is rounded. A layer's nodes are named for it."""
-    values = {f"{definition.layers[0].name}.{side}": "input" for side in ("input", "output")}
+    values = {f"{each.name}.{side}": each.name for each in definition.inputs.values() for side in ("input", "output")}
     for node in graph.node:
         layer = node.name.rpartition("/")[0]
         values.setdefault(f"{layer}.depthwise.output", node.output[0])
@@ -61,8 +61,8 @@ class _Rewriter:
         graph, renamed, folded = self._graph, {}, set()
         readers = Counter(name for node in graph.node for name in node.input)
         norms = {node.input[0]: node for node in graph.node if node.op_type == "BatchNormalization"}
-        if "input" in self._points:
-            renamed["input"] = self._round("input", "input/rounded", self._points["input"])
+        for name in (each.name for each in graph.input if each.name in self._points):
+            renamed[name] = self._round(name, f"{name}/rounded", self._points[name])
         for node in (node for node in graph.node if node.name not in folded):
             node.input[:] = [renamed.get(name, name) for name in node.input]
             if node.op_type in _LINEAR and node.input[1] in self._rounding.weights:

@@ -7,6 +7,7 @@ from functools import cached_property
 from convgen.backends.int8.library import Library, native_instructions
 from convgen.errors import Error
 from convgen.graph.module import Graph, Module
+from convgen.graph.named import Named
 from convgen.graph.primitives import Input
 from convgen.graph.quantized import QuantizedGraph
 from convgen.graph.tensor import Tensor, ancestry, rewrite
@@ -33,7 +34,7 @@ class Int8State(ModelState):
         self.rounding = rounding
 
     def graph(self, outputs: Mapping[str, Tensor] | None = None) -> QuantizedGraph:
-        outputs = outputs or {"output": self.definition.output.tensor}
+        outputs = outputs or self.definition.output_tensors
         return lower(self.definition, self.read(self.saved_variables), self.rounding, outputs)
 
     def library(self, outputs: Mapping[str, Tensor]) -> Library:
@@ -43,16 +44,17 @@ class Int8State(ModelState):
 
     def centred_graph(self, outputs: Mapping[str, Tensor]) -> QuantizedGraph:
         """It takes the inputs that `variables.hold` gives, which may already be centred."""
-        tensors, mean = self.read(self.saved_variables), self.definition.input_mean.name
-        if needs_centring(tensors[mean], tensors[self.definition.input_std.name]) and self.precision == "float32":
-            tensors[mean] = 0 * tensors[mean]
+        tensors = self.read(self.saved_variables)
+        for mean, std in (layer.variables for layer in self.definition.inputs.values()):
+            if needs_centring(tensors[mean.name], tensors[std.name]) and self.precision == "float32":
+                tensors[mean.name] = 0 * tensors[mean.name]
         return lower(self.definition, tensors, self.rounding, outputs)
 
-    def rounded_outputs(self, outputs: Mapping[str, Tensor], inputs: Array) -> Mapping[str, Array]:
+    def rounded_outputs(self, outputs: Mapping[str, Tensor], inputs: Named[Array]) -> Mapping[str, Array]:
         """Any of the tensors that the model rounds, for inputs that have passed `checked`."""
         held = self.variables.hold(self.engine(), inputs)
         assert isinstance(held, _Held)
-        return self.library(outputs).run(held.arrays["inputs"])
+        return self.library(outputs).run(held.arrays)
 
     def _load(self, module: Module, batch: int) -> Engine:
         engine = super()._load(module, batch)
@@ -64,7 +66,7 @@ class _Held:
     arrays: Mapping[str, Array]
 
     def __len__(self) -> int:
-        return len(self.arrays["inputs"])
+        return len(next(iter(self.arrays.values())))
 
 
 class _Int8Engine:
@@ -99,11 +101,11 @@ class _Int8Engine:
             raise Error(CANNOT_TRAIN)
         assert isinstance(samples, _Held) and order is None
         if programs == ("predict",):
-            return self._predicting.run(samples.arrays["inputs"])
+            return self._predicting.run(samples.arrays)
         if programs == ("gradients",):
             return self._floats.run(programs, self._floats.hold(samples.arrays), step_inputs)
         library, loss = self._scoring
-        return loss.run(programs, loss.hold({**samples.arrays, **library.run(samples.arrays["inputs"])}))
+        return loss.run(programs, loss.hold({**samples.arrays, **library.run(samples.arrays)}))
 
     @cached_property
     def _predicting(self) -> Library:

@@ -79,7 +79,7 @@ def test_each_layer_is_near_its_float_form_or_is_refused_by_name(shape):
     for row in LAYER_ROWS[shape]:
         alone = float_model(f"input {shape}\nblock row {{ {row} }}\nrow")
         try:
-            rounding_points(alone.definition, alone.tensors(), rounds_raw_input=False)
+            rounding_points(alone.definition, alone.tensors())
         except Error as error:
             assert "has no int8 form" in str(error)
             assert any(word in row for word in ("norm", "lrn", "log_softmax", "map ")), (row, error)
@@ -92,7 +92,7 @@ def test_each_layer_is_near_its_float_form_or_is_refused_by_name(shape):
     ends = [[layer for name, layer in by_name.items() if name.startswith(f"end{n}.")][-1] for n in range(len(rows))]
     needed = {"start.output"}
     for end in ends:
-        needed.update(rounding_points(replace(definition, outputs={"": end.output}), tensors, rounds_raw_input=False))
+        needed.update(rounding_points(replace(definition, outputs={"": end.output}), tensors))
     points = {name: tensor for name, tensor in named_points(definition).items() if name in needed}
     outputs = {f"row{n}": end.output.tensor for n, end in enumerate(ends)}
     (exact,) = Observer(model.state, points | outputs, tensors).batches(x, "")

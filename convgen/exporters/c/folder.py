@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from convgen.exporters.c.text import checked_prefix, prefix_from
 from convgen.exporters.c.weights import form_of, weight_files
 from convgen.graph.alignment import aligned
 from convgen.graph.module import Graph, Module
-from convgen.graph.named import Named
+from convgen.graph.named import Named, array_name
 from convgen.graph.network import Kind
 from convgen.graph.tensor import Tensor
 from convgen.graph.training import TrainingModule
@@ -38,6 +39,7 @@ from convgen.streaming.steps import streamed
 from convgen.util.checksums import BLANK_CHECKSUM, write_with_checksum
 
 _MAX_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
+_MISSING = -1  # in place of a class number, as C's are integers and cannot be NaN
 _BUILD_FILES = ("example.c", "Makefile", "CMakeLists.txt", "library.properties")
 _SUFFIXES = ("arena", "input", "run", "predict", "predict_bytes", "init", "train", "push", "reset")
 _WEIGHTS_SUFFIXES = ("weights", "frozen_weights", "weights_anchor", "current_weights")
@@ -131,10 +133,17 @@ def export_c(
     if state.precision == "float32":
         check_float32_inputs(definition, tensors)
 
-    loss = definition.loss_for(class_labels)
+    flat = [name for name, shape in definition.output_shapes.items() if name and len(shape) == 1]
+    loss = definition.loss_for(class_labels, dict.fromkeys(flat, _MISSING))
     module, real = TrainingModule(definition.network(loss)), state.precision
     variables = _variables(module, tensors, state)
-    types = (("inputs", "uint8"), ("inputs", real), ("targets", "int64" if loss.takes_classes else real))
+    types = (
+        *((array_name("inputs", name), kind) for name in definition.inputs for kind in ("uint8", real)),
+        *(
+            (array_name("targets", name), "int64" if part.takes_classes else real)
+            for name, part in loss.by_output.items()
+        ),
+    )
     options = BuildOptions(int(batch or (definition.settings.batch if train else 1)), 1, real)
     frozen = {each.tensor for each in module.variables if each.kind in (Kind.FIXED, Kind.CONSTANT)}
     request, streaming = BuildRequest(module, options, frozen if train else ()), None
@@ -154,12 +163,15 @@ def export_c(
     progress_at = aligned(sizes["WORKSPACE_SIZE"] // setup.real_bytes) * setup.real_bytes
     workspace = (progress_at + PROGRESS_BYTES * stream) // setup.real_bytes
     arena_bytes = (state_reals + workspace) * setup.real_bytes + (64 if train else 0)
-    batch_bytes = options.batch * prod(definition.input_shape) * setup.real_bytes
+    batch_bytes = options.batch * sum(map(prod, definition.input_shapes.values())) * setup.real_bytes
     if (needed := arena_bytes + weight_bytes + batch_bytes) > _MAX_BYTES:
         raise Error(
             f"the weights, the arena and a batch would take {needed / 2**30:,.1f} GiB, and exported C has room for 2. "
             "Use a smaller batch, input or network"
         )
+    described: dict[str, Any] = interface.predicting(definition, tensors, schema, loss, real, streaming)
+    own = (function for each in (*described["inputs"], *described["outputs"]) for function in each.functions)
+    reserved = [f"{prefix}_{suffix}" for suffix in (*_SUFFIXES, *_WEIGHTS_SUFFIXES, *own)]
     values = {
         "planned_for": machine.name,
         "real": "double" if real == "float64" else "float",
@@ -173,15 +185,14 @@ def export_c(
         "progress_at": progress_at,
         "weights": {name: each.values for name, each in bundle.weights.items()},
         "weight_form": form_of(bundle.weights),
-        "ends": bundle.ends and [end.offset + sizes["ARENA_SIZE"] * (end.space == "scratch") for end in bundle.ends],
-        "output_channels": definition.output_shape[0],
+        "ends": {
+            name: end.offset + sizes["ARENA_SIZE"] * (end.space == "scratch") for name, end in bundle.ends.items()
+        },
         "predicted_at_once": bundle.plans[-1].setup.options.batch,
         "training": interface.training(state, loss, module, request.interface) if train else None,
-        **interface.predicting(definition, tensors, schema, loss, real, streaming),
+        **described,
         "setup": setup,
-        "source": print_programs(
-            bundle.plans, reserved=[f"{prefix}_{suffix}" for suffix in _SUFFIXES + _WEIGHTS_SUFFIXES]
-        ),
+        "source": print_programs(bundle.plans, reserved=reserved),
     }
     templates = {f"{prefix}.h": "model.h", f"{prefix}.c": "model.c", f"{prefix}_support.h": "support.h"}
     weights = weight_files(prefix, bundle.weights, {**values, **output.names})
@@ -190,8 +201,8 @@ def export_c(
 
 def check_float32_inputs(definition: Definition, tensors: Mapping[str, Array]) -> None:
     """Python centres such inputs before it rounds them, but C's `float` inputs come rounded."""
-    mean, std = tensors[definition.input_mean.name], tensors[definition.input_std.name]
-    if needs_centring(mean, std):
+    scalings = ([tensors[each.name] for each in layer.variables] for layer in definition.inputs.values())
+    for mean, std in (each for each in scalings if needs_centring(*each)):
         worst = np.abs(mean / std).argmax()
         raise Error(
             f"the inputs of {definition.name} vary by {std.flat[worst]:.3g} around {mean.flat[worst]:.9g}, and C's "

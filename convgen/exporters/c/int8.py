@@ -57,8 +57,11 @@ def export_int8(
         "program": program,
         "progress_at": progress_at,
         "alignment": chosen.instructions.alignment,
-        "input_scaling": _input_scaling(*program.inputs.values()),
-        "output_scale": literal(program.outputs["output"].tensor.quantization.scale, "float32"),
+        "ends": {name: end.offset for name, end in (*program.inputs.items(), *program.outputs.items())},
+        "input_scalings": {name: _input_scaling(end) for name, end in program.inputs.items()},
+        "output_scales": {
+            name: literal(end.tensor.quantization.scale, "float32") for name, end in program.outputs.items()
+        },
         "sections": _sections(program),
         "has_predict_file": not chosen.has_floats,
     }

@@ -1,7 +1,7 @@
 """Plans a model's programs for one thread, and lays out the weights that they read."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 
 import numpy as np
@@ -12,6 +12,7 @@ from convgen.backends.cpu.library import library_source
 from convgen.backends.cpu.machine import SLACK, Setup
 from convgen.backends.cpu.schedule.in_place import compacted
 from convgen.backends.cpu.schedule.memory import Buffer, ScheduledProgram, assign_memory, tensors_of
+from convgen.backends.cpu.schedule.prefetch import PrefetchGroup
 from convgen.backends.cpu.schedule.regions import ParallelRegion, SampleLoop, Schedule, schedule
 from convgen.backends.cpu.target import open_engine
 from convgen.backends.cpu.toolchain import find_toolchain
@@ -44,26 +45,44 @@ class Weights:
 class Bundle:
     plans: list[ScheduledProgram]
     weights: dict[str, Weights]  # by the end of the array's name
-    ends: tuple[Buffer, Buffer] | None = None  # one sample's input and output, if the program leaves that in its buffer
+    ends: dict[str, Buffer] = field(default_factory=dict)  # one sample's inputs and outputs, if those stay in the arena
 
 
 def for_inference(request: BuildRequest, setup: Setup, values: Mapping[Tensor, Array]) -> Bundle:
     (plan,), offsets, weights = _baked([schedule(request.program("predict"), setup)], setup, values)
-    ends = _ends(plan) if setup.options.batch == 1 else None
-    plan = _without(plan, plan.jobs[-1:] if ends else [])
-    placed = assign_memory(_small(replace(plan, program=replace(plan.program, state_offsets=offsets)), setup), setup)
-    return Bundle([placed], {"weights": weights}, ends and (placed.buffers[ends[0]], placed.buffers[ends[1]]))
+    plan = replace(plan, program=replace(plan.program, state_offsets=offsets))
+    ends = _ends(plan) if setup.options.batch == 1 else {}
+    placed = assign_memory(_small(_with_ends_apart(plan, setup) if ends else plan, setup), setup)
+    if ends:  # the jobs that would copy the outputs out have kept them from being overwritten
+        placed = replace(placed, schedule=_without(placed.schedule, [*filter(_gives_output, placed.schedule.jobs)]))
+    return Bundle([placed], {"weights": weights}, {name: placed.buffers[end] for name, end in ends.items()})
 
 
-def _ends(plan: Schedule) -> tuple[Tensor, Tensor] | None:
-    """What the first job reads from the caller, and what the last one gives back, if no other job does either."""
-    ops = [member.op for kernel in plan.program.kernels for member in kernel.members]
-    if [type(op) for op in ops if isinstance(op, Input | Output)] != [Input, Output]:
-        return None
-    first, *_, last = _jobs(plan.regions)
-    ends = storage(*first.writes.values()), storage(next(op.source for op in ops if isinstance(op, Output)))
-    is_plain = isinstance(ends[0].op, Input) and not last.writes and all(end.dtype is DType.REAL for end in ends)
-    return ends if is_plain else None
+def _ends(plan: Schedule) -> dict[str, Tensor]:
+    """By their arrays' names, what the program reads from the caller and gives back, if a single job does each."""
+    members = [member for kernel in plan.program.kernels for member in kernel.members]
+    ends = [(each.op.name, each) for each in members if isinstance(each.op, Input)]
+    ends += [(each.op.name, storage(each.op.source)) for each in members if isinstance(each.op, Output)]
+    is_plain = len(dict(ends)) == len(ends) and all(end.dtype is DType.REAL for _, end in ends)
+    return dict(ends) if is_plain else {}
+
+
+def _gives_output(job: Job) -> bool:
+    return job.name.startswith("write_output")
+
+
+def _with_ends_apart(plan: Schedule, setup: Setup) -> Schedule:
+    """The inputs are all read first, and the outputs all written last, so that each keeps its memory."""
+
+    def stage(job: Job) -> int:
+        return -1 if any(isinstance(tensor.op, Input) for tensor in job.writes.values()) else _gives_output(job)
+
+    if (jobs := sorted(_jobs(plan.regions), key=stage)) == _jobs(plan.regions):
+        return plan
+    loops = [loop for region in plan.regions for loop in region.loops]
+    if setup.machine.saves_memory and sum(len(loop.jobs) for loop in loops) == len(jobs):
+        return replace(plan, regions=[ParallelRegion(loops=[SampleLoop(1, jobs, [PrefetchGroup(jobs)])])])
+    return replace(plan, regions=_one_by_one(jobs))
 
 
 def for_training(request: BuildRequest, training: Setup, values: Mapping[Tensor, Array]) -> Bundle:

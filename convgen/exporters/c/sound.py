@@ -1,7 +1,7 @@
 """Exports a model of sound: a front end that works a frame at a time, around the export of the network behind it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -52,7 +52,13 @@ class SoundFolder(Folder):
             return text
 
         comment = ["// It is the features of sound: a channel for each band or coefficient, along the frames."]
-        inner = {**values, **self.names, "tables": {}, "input_comment": comment, "has_predict_file": False}
+        inner = {
+            **values,
+            **self.names,
+            "tables": {},
+            "inputs": [replace(values["inputs"][0], comments=comment)],
+            "has_predict_file": False,
+        }
         texts = {file: render(f"exporters/c/{each}.jinja", **inner) for file, each in templates.items()}
         texts |= {file: content.decode() for file, content in ready.items() if file.endswith(".c")}
         texts.pop(f"{self.prefix}_predict.c", None)  # the front end needs floats too
@@ -68,7 +74,7 @@ class SoundFolder(Folder):
         shape = (1,) if stream else (1, front.length)
         values = {
             **values,
-            **interface.sound_input(shape, front.rate),
+            **interface.sound_input(values["inputs"][0], shape, front.rate),
             "front": front,
             "network": {"prefix": self.prefix, "PREFIX": self.prefix.upper(), "source": source},
             "arena": {"members": members, "bytes": arena_bytes, "alignment": _ALIGNMENT},
