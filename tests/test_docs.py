@@ -126,7 +126,7 @@ def run_block(kind, text, names):
     if named := kind in ("net", "c") and re.match(r"(?:#|//) (\w+\.(?:net|c))\n", text):
         Path(named[1]).write_text(shrunk(text), encoding="utf-8")
     if kind == "net":
-        assert parse_model(text, "example.net").output_shape
+        assert parse_model(text, "example.net").output_shapes
     elif kind == "python" and not is_left_out(text):
         exec(text, names)
     elif kind == "sh":

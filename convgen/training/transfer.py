@@ -1,7 +1,7 @@
 """Takes the tensors that fit from the weights of a model whose head may have been different."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,14 +42,16 @@ def transfer(definition: Definition, given: Mapping[str, Array], source: str) ->
     layers = list(saved)
     fresh = [layer for layer in layers if not fits(layer)]
     are_heads = _are_resized_heads(definition, {layer: saved[layer] for layer in fresh}, given)
-    fresh = fresh if are_heads or not fresh else layers[layers.index(fresh[0]) :]
+    behind = _behind(definition, fresh)
+    fresh = [layer for layer in layers if layer in behind]
     kept = [layer for layer in layers if layer not in fresh]
     taken = [*definition.scaling, *(each for layer in kept for each in saved[layer])]
     names = {variable.name for variable in taken}
     left = [name for name in given if name not in names and not name.endswith(".num_batches_tracked")]
     # An old head has one kernel. With more left over, or with part of a kept layer, these are another model's weights.
     kernels = sum(np.ndim(given[name]) > 1 for name in left)
-    is_other_model = fresh and (not kept or any(map(fits, fresh)) or kernels > (len(fresh) if are_heads else 1))
+    heads = len(fresh) if are_heads else len(definition.outputs)
+    is_other_model = fresh and (not kept or any(map(fits, fresh)) or kernels > heads)
     if is_other_model or any(name.rpartition(".")[0] in kept for name in left):
         _check_flattened_size(definition, fresh[:1], given, source)
         everything = [*taken, *(each for layer in fresh for each in saved[layer])]
@@ -125,16 +127,25 @@ def _own_member(part: str, theirs: list[str], own: list[str]) -> str:
     return f"{part}1" if part in LAYERS and part not in own and f"{part}1" in set(own) - set(theirs) else part
 
 
+def _behind(definition: Definition, names: Container[str]) -> set[str]:
+    """These layers, and all that depend on them."""
+    behind = set[str]()
+    for layer in definition.layers:
+        if layer.name in names or behind.intersection(layer.inputs):
+            behind.add(layer.name)
+    return behind
+
+
 def _are_resized_heads(
     definition: Definition, misfits: Mapping[str, list[Variable]], given: Mapping[str, Array]
 ) -> bool:
     """They differ only in the number of classes, and no other weights follow them. A segmenter may add up several."""
-    classes, behind = [shape[0] for shape in definition.output_shapes.values()], set[str]()
-    for layer in definition.layers:
-        if layer.name in misfits or behind.intersection(layer.inputs):
-            behind.add(layer.name)
-            if layer.name not in misfits and any(each.kind is not Kind.CONSTANT for each in layer.variables):
-                return False
+    classes = [shape[0] for shape in definition.output_shapes.values()]
+    later = _behind(definition, misfits) - {*misfits}
+    if any(
+        each.kind is not Kind.CONSTANT for layer in definition.layers if layer.name in later for each in layer.variables
+    ):
+        return False
     return all(
         each.name in given
         and given[each.name].ndim == len(each.shape)

@@ -17,6 +17,7 @@ from convgen import cli
 from convgen.runtime.cuda import device as cuda_device
 from convgen.util.cores import usable_cores
 from tests import emulator
+from tests.several.toys import PETS, pets, with_gaps
 from tests.toys import NOISY, SEGMENTER, assert_same_bits, compiled, masks, metrics, pictures, write_idx, write_model
 
 ROOT = Path(__file__).parents[2]
@@ -30,7 +31,11 @@ CASES = {
     "idle": (SEGMENTER, 25, "cpu"),
     "on_gpu": (SEGMENTER, 25, "cuda"),
     "normalised": (NORMALISED, 7, "cpu"),
+<<<<<<< HEAD
     "muon": (MUON, 25, "cpu"),
+=======
+    "heads": (PETS.replace("batchnorm; ", "").replace("adam", "sgd"), 27, "cpu"),
+>>>>>>> b4f32c4 (Document several inputs and outputs, and ship two examples)
 }
 
 
@@ -54,17 +59,24 @@ def ending_of(job):
     return job.returncode, output
 
 
+def data_for(case, count):
+    """Some shards count for little, or nothing."""
+    if case == "heads":
+        return [(x, with_gaps(y)) for x, y in (pets(count), pets(13, 1))]
+    x, y = masks(count)
+    y[: count // 3] = 0 if case == "normalised" else 255
+    return ((x, y % 3), None) if case == "normalised" else ((x, y), masks(13, seed=1))
+
+
 def train_cases(folder, distributed):
     folder = Path(folder)
     if distributed and cuda_device.why_unusable():
         emulator.install(pytest.MonkeyPatch())
     for name, (text, count, target) in CASES.items():
-        x, y = masks(count)
-        y[: count // 3] = 255 if text is SEGMENTER else 0  # so that some shards count for little, or nothing
         options = {"threads": 1, "precision": "float32", "distributed": distributed}
         model = compiled(folder / str(os.getpid()), text, target if distributed else "cpu", **options)
-        y, validation = (y, masks(13, seed=1)) if text is SEGMENTER else (y % 3, None)
-        model.fit((x, y), validation=validation, out=folder / name, progress=False)
+        training, validation = data_for(name, count)
+        model.fit(training, validation=validation, out=folder / name, progress=False)
         model.save(folder / f"{name}-{model.state.world.rank}.safetensors")
     if distributed:
         disagree(folder / str(os.getpid()), model.state.world.rank)
@@ -100,9 +112,13 @@ def cases(tmp_path_factory):
 
 
 @needs_mpi
+<<<<<<< HEAD
 @pytest.mark.parametrize("name", ["uneven", "idle", "on_gpu", "muon"])
+=======
+@pytest.mark.parametrize("name", ["uneven", "idle", "on_gpu", "heads"])
+>>>>>>> b4f32c4 (Document several inputs and outputs, and ship two examples)
 def test_two_ranks_give_the_weights_of_one(cases, name):
-    """With dropout, augmentation, class weights, ignored pixels and clipping."""
+    """With dropout, augmentation, class weights, ignored pixels, missing labels and clipping."""
     one, two = (convgen.load(cases / ranks / name).tensors() for ranks in ("one", "two"))
     for tensor in one:
         np.testing.assert_allclose(two[tensor], one[tensor], rtol=1e-4, atol=1e-5)

@@ -99,7 +99,11 @@ def test_a_layer_goes_out_and_comes_back_as_no_more_layers(shape, row):
 @pytest.mark.parametrize("path", [each for each in MODELS if each.stem != "detector"], ids=lambda path: path.stem)
 def test_the_example_models(path):
     definition = read_model(path, overrides={"tta": "none"})  # the twin takes only one view
-    again = round_trip(definition, samples=1)
+    if len(definition.inputs) + len(definition.outputs) > 2:  # tests/several compares the values of such models
+        again = from_onnx(onnx_model(definition, random_weights(definition, np.random.default_rng(0)), Schema()))
+        assert again.definition.input_shapes == definition.input_shapes
+    else:
+        again = round_trip(definition, samples=1)
     assert again.definition.text.count("\n") < 50
 
 

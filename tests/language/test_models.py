@@ -26,6 +26,7 @@ PARAMETERS = {
     "siamese": 5_424,
     "signal1d": 25_254,
     "tcn": 4_324,
+    "two_heads": 23_891,
     "unet": 107_011,
     "unet3d": 85_186,
     "vgg8": 2_197_706,

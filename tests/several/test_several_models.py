@@ -152,3 +152,18 @@ def test_images_and_their_targets_are_augmented_together(tmp_path):
     model = compiled(tmp_path, text, threads=1, normalize="none", augment="flip both; shift 2; cutmix", optimizer="sgd")
     a, b = np.split(np.random.default_rng(0).normal(size=(64, 3, 4, 6)), [1], axis=1)
     assert model.fit(({"a": a, "b": b}, {"first": a, "second": b}), epochs=1, progress=False)[0]["loss"] < 1e-12
+
+
+@pytest.mark.parametrize("head", ["dense 3", "fc: dense 3"])
+def test_two_heads_are_fine_tuned_on_a_frozen_backbone(head, tmp_path):
+    start, end = "input 1x4x6; first: conv 16 3; early: relu\n", "second: conv 32 2; relu; flatten\n"
+    backbone = compiled(tmp_path / "old", f"{start}{end}fc: dense 7", normalize="mean=80 std=60")
+    backbone.save(tmp_path / "backbone.safetensors")
+    text = f"{start}global_avgpool; side: dense 1; output level\nfrom early; {end}{head}; softmax; output kind\n"
+    model = compiled(tmp_path, text + 'train { weights "backbone.safetensors"; freeze; optimizer adam lr=0.03 }')
+    x, y = pets(96)
+    y = {"kind": with_gaps(y)["kind"], "level": x["photo"].mean(axis=(1, 2, 3)) / 80}
+    model.fit((x["photo"], y), progress=False)
+    scores, old, new = model.evaluate((x["photo"], y)), backbone.tensors(), model.tensors()
+    assert scores["kind_accuracy"] == 1 and scores["level_loss"] < 0.02
+    assert all((new[name] == old[name]).all() for name in ("input.mean", "first.weight", "second.weight"))
