@@ -103,10 +103,12 @@ def evaluate(
             progress.update(rows.stop - rows.start)
 
     def scores(post: Postprocessor, name: str) -> Scores:
-        (totals, by_class), loss = (scorer := scorers[name]).figures(), metrics.parts.get(name, metrics).loss
+        (totals, by_class), own = (scorer := scorers[name]).figures(), metrics.parts.get(name, metrics)
+        if post.loss.name == "contrastive":  # a distance is no estimate of its target
+            by_class = [totals := {"accuracy": own.accuracy}]
         if post.is_binary and post.kind == "mask":
             totals = {**totals, "mean_iou": by_class[1]["iou"]}  # of the one output, as in metrics.jsonl
-        totals = {**totals, "loss": loss if np.isfinite(loss) else None}
+        totals = {**totals, "loss": own.loss if np.isfinite(own.loss) else None}
         confusions = scorer.confusions if isinstance(scorer, ClassScorer) else {}
         return Scores(post.kind, split.where, len(split), totals, post.names, by_class, confusions)
 

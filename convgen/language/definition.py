@@ -16,7 +16,7 @@ from convgen.language.expansion import Layer
 from convgen.language.settings import Settings, main_shape
 from convgen.language.source import printable
 from convgen.layers import LOSSES
-from convgen.layers.augmentations import AugmentedInput, Augmenter, InputScaling, augmented, augmenter_for
+from convgen.layers.augmenter import AugmentedInput, Augmenter, InputScaling, augmented, augmenter_for
 from convgen.layers.boxes import Detector
 from convgen.layers.context import LayerContext, Value
 from convgen.layers.losses import Form, Loss, LossChoice, default_loss, looks_like_classifier, weighted_sum

@@ -27,7 +27,7 @@ from convgen.language.settings import Settings, bind_settings, main_shape, setti
 from convgen.language.source import ModelError, Source, Span, nearest, printable
 from convgen.language.syntax import Expression, Let, Statement
 from convgen.layers.arguments import StatementError, alternatives, literal
-from convgen.layers.augmentations import augmenter_for
+from convgen.layers.augmenter import augmenter_for
 from convgen.layers.context import Value
 from convgen.layers.ensembling import Ensemble, averaged_over
 

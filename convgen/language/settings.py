@@ -44,7 +44,7 @@ from convgen.layers.arguments import (
     one_or_more,
     positive,
 )
-from convgen.layers.augmentations import augmenter_for
+from convgen.layers.augmenter import augmenter_for
 from convgen.layers.context import Value
 from convgen.layers.ensembling import Direction, Ensemble
 from convgen.layers.initializers import Initializer, Scheme

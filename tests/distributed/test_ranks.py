@@ -123,7 +123,7 @@ def test_two_ranks_give_the_weights_of_one(cases, name):
     for tensor in one:
         np.testing.assert_allclose(two[tensor], one[tensor], rtol=1e-4, atol=1e-5)
     for line, other in zip(*(metrics(cases / ranks / name, timed=False) for ranks in ("one", "two")), strict=True):
-        assert other == pytest.approx(line, rel=1e-4)
+        assert other == {key: value and pytest.approx(value, rel=1e-4) for key, value in line.items()}
     assert_same_bits(convgen.load(cases / "two" / f"{name}-1.safetensors").tensors(), two)
 
 

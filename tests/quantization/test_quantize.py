@@ -204,5 +204,5 @@ def test_a_segmenter_is_scored_reported_and_run_at_full_size(tmp_path):
     with patch.object(Library, "run", autospec=True, side_effect=Library.run) as in_integers:
         commands.succeed("predict", int8, photo, "--full-size", "-o", tmp_path / "mask.png")
     assert commands.load_image(tmp_path / "mask.png").shape[-2:] == (13, 20)
-    assert min(in_integers.call_args.args[1].shape[2:]) >= 13
+    assert min(in_integers.call_args.args[1]["inputs"].shape[2:]) >= 13
     assert "report.html" in commands.succeed("report", int8).out

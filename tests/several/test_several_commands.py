@@ -2,12 +2,13 @@
 
 import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import convgen
-from tests.command_line import as_json, load_image, refusal, save_image, succeed, trained
+from tests.command_line import as_json, load_image, noise, refusal, save_image, succeed, trained
 from tests.several.toys import KINDS, PETS, SCENES, write_pets, write_scenes
 from tests.toys import metrics
 
@@ -74,3 +75,13 @@ def test_a_mask_lies_on_its_photo_beside_a_class(tmp_path):
     assert record["light"]["class"] == "night" and record["mask"]["output"] == str(tmp_path / "out/mask/big.png")
     assert (load_image(record["mask"]["output"]) == masks[1].repeat(2, 0).repeat(2, 1)).mean() > 0.7
     assert as_json("evaluate", run)["mask_mean_iou"] == pytest.approx(metrics(run)[-1]["val_mask_mean_iou"])
+
+
+def test_the_shipped_siamese_network_is_scored_by_its_accuracy(tmp_path):
+    shades = np.random.default_rng(0).integers(0, 2, (2, 200, 1, 1, 1))
+    left, right = (shades * 150 + noise(400, 1, 8, 8).reshape(2, 200, 1, 8, 8) // 3).astype(np.uint8)
+    np.savez(tmp_path / "pairs.npz", left=left, right=right, alike=(shades[0] == shades[1]).ravel())
+    text = (Path(__file__).parents[2] / "models/siamese.net").read_text().replace("1x28x28", "1x8x8")
+    run = trained(tmp_path, text, "--data", tmp_path / "pairs.npz")
+    assert as_json("evaluate", run)["accuracy"] == 1
+    succeed("report", run, "-o", tmp_path / "report.html")

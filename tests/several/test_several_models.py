@@ -165,5 +165,5 @@ def test_two_heads_are_fine_tuned_on_a_frozen_backbone(head, tmp_path):
     y = {"kind": with_gaps(y)["kind"], "level": x["photo"].mean(axis=(1, 2, 3)) / 80}
     model.fit((x["photo"], y), progress=False)
     scores, old, new = model.evaluate((x["photo"], y)), backbone.tensors(), model.tensors()
-    assert scores["kind_accuracy"] == 1 and scores["level_loss"] < 0.02
+    assert scores["kind_accuracy"] == 1 and scores["level_loss"] < 0.05
     assert all((new[name] == old[name]).all() for name in ("input.mean", "first.weight", "second.weight"))

@@ -62,7 +62,7 @@ def _graph(definition: Definition, tensors: Mapping[str, Array]) -> Nodes:
         for name in scores:
             averaged[name] = writers[name]("Mean", *(viewed(name, seen[name], view) for view, seen in views.items()))
     values = write(map(str, definition.outputs.values()), averaged, {})
-    ends = {name or "output": values[output.name] for name, output in definition.outputs.items()}
+    ends = {_output_name(definition, name): values[output.name] for name, output in definition.outputs.items()}
     reads = Counter([*ends.values(), *(each for node in graph.nodes for each in node.input)])
     producers = {node.output[0]: node for node in graph.nodes}
     for name, value in ends.items():
@@ -71,6 +71,11 @@ def _graph(definition: Definition, tensors: Mapping[str, Array]) -> Nodes:
         else:
             graph.nodes.append(helper.make_node("Identity", [value], [name], f"{name}/Identity"))
     return _without_unused(graph, ends)
+
+
+def _output_name(definition: Definition, name: str) -> str:
+    """A sole output keeps its label only beside several inputs, as in `predict`."""
+    return name or definition.output_label * definition.has_several or "output"
 
 
 def _without_unused(graph: Nodes, outputs: Iterable[str]) -> Nodes:
@@ -93,7 +98,7 @@ def onnx_model(definition: Definition, tensors: Mapping[str, Array], schema: Sch
     if (size := sum(values.nbytes for values in graph.initializers.values())) > onnx.checker.MAXIMUM_PROTOBUF * 0.99:
         raise Error(f"the weights take {size:,} bytes, and an ONNX file holds 2 GB at most")
     inputs = [_described(each.name, each.shape, each.name in graph.wide_inputs) for each in definition.inputs.values()]
-    outputs = [_described(name or "output", shape) for name, shape in definition.output_shapes.items()]
+    outputs = [_described(_output_name(definition, name), shape) for name, shape in definition.output_shapes.items()]
     outputs += [add_boxes(graph, definition)] if definition.detector else []
     model = helper.make_model_gen_version(
         helper.make_graph(graph.nodes, definition.name, inputs, outputs),
