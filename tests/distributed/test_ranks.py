@@ -31,11 +31,8 @@ CASES = {
     "idle": (SEGMENTER, 25, "cpu"),
     "on_gpu": (SEGMENTER, 25, "cuda"),
     "normalised": (NORMALISED, 7, "cpu"),
-<<<<<<< HEAD
     "muon": (MUON, 25, "cpu"),
-=======
     "heads": (PETS.replace("batchnorm; ", "").replace("adam", "sgd"), 27, "cpu"),
->>>>>>> b4f32c4 (Document several inputs and outputs, and ship two examples)
 }
 
 
@@ -64,8 +61,9 @@ def data_for(case, count):
     if case == "heads":
         return [(x, with_gaps(y)) for x, y in (pets(count), pets(13, 1))]
     x, y = masks(count)
-    y[: count // 3] = 0 if case == "normalised" else 255
-    return ((x, y % 3), None) if case == "normalised" else ((x, y), masks(13, seed=1))
+    has_void = CASES[case][0] is SEGMENTER
+    y[: count // 3] = 255 if has_void else 0
+    return ((x, y), masks(13, seed=1)) if has_void else ((x, y % 3), None)
 
 
 def train_cases(folder, distributed):
@@ -112,11 +110,7 @@ def cases(tmp_path_factory):
 
 
 @needs_mpi
-<<<<<<< HEAD
-@pytest.mark.parametrize("name", ["uneven", "idle", "on_gpu", "muon"])
-=======
-@pytest.mark.parametrize("name", ["uneven", "idle", "on_gpu", "heads"])
->>>>>>> b4f32c4 (Document several inputs and outputs, and ship two examples)
+@pytest.mark.parametrize("name", ["uneven", "idle", "on_gpu", "muon", "heads"])
 def test_two_ranks_give_the_weights_of_one(cases, name):
     """With dropout, augmentation, class weights, ignored pixels, missing labels and clipping."""
     one, two = (convgen.load(cases / ranks / name).tensors() for ranks in ("one", "two"))
