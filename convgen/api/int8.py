@@ -105,6 +105,9 @@ class Quantized:
 def quantize(model: Model, data: Source | Arrays | None, epochs: int | None, *, progress: bool = True) -> Quantized:
     if isinstance(model, Int8Model):
         raise Error(f"{model.definition.name} is an int8 model already")
+    if model.definition.settings.tta:
+        hint = 'Train with `--tta none`, or quantise `convgen.load(RUN, tta="none")`'
+        raise Error(f"an int8 model takes one view of each sample, so it cannot have `tta`. {hint}")
     state, scored, epochs = model.state, None, as_count("epochs", epochs or None)
     source: Any = data
     if data is None or isinstance(data, str | Path | Globs) or (isinstance(data, tuple) and len(data) == 2):

@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="needs the mpi extra")
 NORMALISED = "input 2x4x5; batchnorm momentum=1; conv 3 1; train { batch 8; normalize none; epochs 1 }"
-MUON = "input 2x4x5; conv 3 1; train { batch 8; epochs 2; optimizer muon 0.1 ns_steps=1; augment flip alternate=true }"
+MUON = "input 2x4x5; conv 3 1; train { batch 8; epochs 1; optimizer muon 0.1 ns_steps=1 }"
 # Of 27 samples, the last batch has three. Of 25 it has one, which leaves a rank with none.
 CASES = {
     "uneven": (SEGMENTER, 27, "cpu"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import convgen
 from convgen.data.schema import Schema
 from convgen.exporters.onnx.graph import onnx_model
 from convgen.language import parse_model
@@ -79,6 +80,8 @@ def test_shifted_views_join_the_mirror_images(target, tmp_path):
     mean = sum(map(pair.twin.eval(), views)).detach() / 6
     assert_close(pair.model.predict(x), mean, "the output")
     assert error_of(exported(pair, x), mean.numpy()) < 1e-5
+    with pytest.raises(convgen.Error, match="cannot have `tta`"):
+        pair.model.quantize(x)
 
 
 def test_whitened_patches_are_uncorrelated(target, tmp_path):

@@ -33,9 +33,9 @@ def jobs(kernel: Kernel, op: Conv, problem: ConvProblem, plan: WinogradPlan, set
         ceil_div(n, setup.lanes) * setup.lanes for n in (plan.steps(problem.channels), problem.channels)
     )
     rows = plan.block * plan.span if plan.transforms_depth else plan.product_rows
+    weight_rows = plan.steps(plan.depth.points * problem.channels) + plan.in_int16  # the last has the scales
     strides = point_strides(
-        kernels=(plan.steps(plan.depth.points * problem.channels) + plan.in_int16)
-        * width,  # the last row has the scales
+        kernels=weight_rows * width,
         inputs=(rows + halo_slices(problem) * plan.block) * patch_size,
         products=rows * width,
     )
@@ -141,9 +141,8 @@ class _Loops(PatchLoops):
             for t in code.loop("t", rows, tile.constants(code)[1], NO_UNROLL):
                 tile.zero(code)
                 inputs = Factor(self.point("depth_inputs", z) + t * patch_stride, 1, column=patch_stride)
-                tile.accumulate(
-                    code, self.channels, inputs, Factor(weights + z * self.channels * width, width), prefetch
-                )
+                own_weights = Factor(weights + z * self.channels * width, width)
+                tile.accumulate(code, self.channels, inputs, own_weights, prefetch)
                 self.store_products(self.point("depth_products", z), t)
         for run in code.loop("run", self.depth_runs(block), pragma=NO_UNROLL):
             for at in code.loop("at", size, code.lanes, NO_UNROLL):
