@@ -25,6 +25,9 @@ def check_coordinates(definition: Definition, lines: Mapping[str, BoundCall]) ->
     if not definition.detector and (line := lines.get("augment keypoints")):
         with line.located():
             _check_keypoints(definition)
+        if definition.settings.tta:
+            with lines["tta"].located():
+                raise StatementError("`tta` would average keypoints with their mirror images", "leave it out")
 
 
 def _check_detector(definition: Definition, lines: Mapping[str, BoundCall]) -> None:

@@ -137,6 +137,7 @@ def test_keypoints_in_other_units_are_refused(tmp_path):
         ("detect 2; train { augment cutmix }", "cover objects"),
         ("detect 2; train { loss mse }", "only `loss detection`"),
         ("conv 6 1; train { loss detection }", "needs boxes"),
+        ("flatten; dense 2; train { augment keypoints; tta flip }", "mirror images"),
         ("flatten; dense 3; train { augment keypoints }", "an x and a y"),
         ("flatten; dense 4; train { augment keypoints mirrored=[0] }", "2 keypoints"),
     ],
