@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from math import prod
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ class Layout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     is_channels_last: bool
+    repeats: bool = False  # a single number, for each channel. Autograd adds up the gradients
 
     @staticmethod
     def nearest(info: TensorInfo, channel_axis: int) -> "Layout":
@@ -43,7 +45,8 @@ class Layout:
         return torch.empty_strided(self.shape, self.strides, dtype=dtype, device="cpu")
 
     def conformed(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return tensor if tensor.stride() == self.strides and tensor.dtype is dtype else self.empty(dtype).copy_(tensor)
+        fits = tensor.stride() == self.strides and tensor.dtype is dtype and not self.repeats
+        return tensor if fits else self.empty(dtype).copy_(tensor)
 
 
 def _dense_strides(shape: tuple[int, ...], order: list[int]) -> tuple[int, ...]:
@@ -156,6 +159,9 @@ class Lowering:
         role = variable.name.partition(".")[2]
         if node := self._segment.translator.weights.get(layer, {}).get(role):
             layout = Layout.nearest(self._segment.graph.tensor(node), 1)
+            if prod(layout.shape) < variable.size:
+                shape = (*layout.shape[1:], variable.size)
+                layout = Layout(shape, (1,) * len(shape), False, repeats=True)
             self.weights.append(Port(node, layout, variable.tensor, variable=variable))
         else:
             values = layer.weights[role] if role in layer.weights else variable.initial(np.random.default_rng(0))

@@ -305,6 +305,17 @@ def test_awkward_modules(forward, caplog):
     assert "generated code runs" in caplog.text
 
 
+def test_single_weights_and_stacks_end_no_segment(caplog):
+    def forward(m, x):
+        x = m.gain * m.first(x).relu() + m.offset
+        return m.norm(torch.stack([x, m.second(x)], 1).sum(1)) - m.centre
+
+    numbers = {"gain": torch.rand(1), "offset": torch.rand(()), "centre": torch.rand(1, 1, 1, 1)}
+    parts = {name: nn.Parameter(each) for name, each in numbers.items()}
+    compare(Net(forward, first=conv(3, 4), second=conv(), norm=nn.BatchNorm2d(4), **parts), training(plain, 3))
+    assert "in 1 segment" in caplog.text and "PyTorch runs" not in caplog.text
+
+
 def test_a_returned_feature_map_gets_its_whole_gradient():
     def step(net, _):
         features, output = net(images())

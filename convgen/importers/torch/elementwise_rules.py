@@ -140,16 +140,16 @@ def _with_weight(symbol: str, t: Translator, input: Node, weight: Node) -> View:
         gain = values if symbol == "*" else 1 / values if symbol == "/" else np.ones(())
         return affine(t.view(input), gain, values if symbol == "+" else -values if symbol == "-" else np.zeros(()))
     axis = CHANNELS_LAST if values.shape[-1:] == (values.size,) != (1,) else CHANNELS_FIRST
+    axis = channel_axis_of(t.view(input)) if values.size == 1 else axis
     source = t.view(input, axis).with_axis(axis, 1).to_layer()
     padded = (1,) * (len(t.shape) - values.ndim) + values.shape
-    if symbol == "/" or not values.size == padded[axis] == source.channels:
+    if symbol == "/" or values.size != padded[axis] or values.size not in (1, source.channels):
         raise Unsupported("no layer applies such a weight")
     if symbol == "*":
-        layer = t.weighted("scale", source, {"weight": weight}, factor=1, learn=True)
+        layer = make_layer("scale", source, factor=1, learn=True)
     else:
-        layer = t.weighted(
-            "batchnorm", source, {"bias" if symbol == "+" else "running_mean": weight}, eps=0, frozen=True
-        )
+        layer = make_layer("batchnorm", source, eps=0, frozen=True)
+    t.bind(layer, **{{"*": "weight", "+": "bias", "-": "running_mean"}[symbol]: weight})
     return View.of(layer, 1).with_axis(1, axis)
 
 

@@ -122,3 +122,10 @@ def cat(t: Translator, tensors: Any, dim: int = 0) -> View:
     computed = next(filter(t.is_computed, tensors), None)
     channel_axis = channel_axis_of(t.view(computed)) if computed else axis
     return view_layers.concat([t.view(each, channel_axis) for each in tensors], axis)
+
+
+@rule(torch.stack)
+def stack(t: Translator, tensors: Any, dim: int = 0) -> View:
+    if dim % len(t.shape) != 1 or len(t.shape) < 3:
+        raise Unsupported("no layer stacks along this axis")
+    return cat(t, tensors, 1).reshaped(t.shape)
