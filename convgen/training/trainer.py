@@ -33,6 +33,7 @@ from convgen.util.progress import Bar
 CHECKPOINT_SECONDS = 180
 _ESTIMATE_SECONDS = 1  # for batch norm's statistics within an epoch, where a signal may be waiting
 _NEAR_CHANCE = 0.98
+_BEYOND_GUESSED_IOU = 0.6  # one class for all pixels scores below 0.5
 _STEPS_TO_LEAVE_CHANCE = 100
 
 
@@ -203,6 +204,8 @@ class Trainer:
             self._start_epoch()
             self._checkpoints.save(self._snapshot(state_dict))
         has_had_time = position.steps >= _STEPS_TO_LEAVE_CHANCE or 1 < number == self.epoch_count
+        if validation and validation.extras.get("mean_iou", 0) > _BEYOND_GUESSED_IOU:
+            self._chance_loss = None  # with a rare class, good masks come long before a loss below the guess's
         if (chance := self._chance_loss) and has_had_time and epoch.training.loss > _NEAR_CHANCE * chance:
             advice = "Try another lr, larger initial weights (`init he`) or `normalize auto`, and check the labels"
             self._world.note(f"the loss sits at chance: guessing gives {chance:.4g}. {advice}")

@@ -254,6 +254,17 @@ def test_a_loss_at_chance_is_pointed_out_once(capsys):
     assert capsys.readouterr().err.count("the loss sits at chance: guessing gives 2.303") == 1
 
 
+def test_good_masks_of_a_rare_class_are_not_called_chance(tmp_path, capsys):
+    masks = (np.random.default_rng(0).random((8, 8, 8)) < 0.1).astype(np.int64)
+    data = masks[:, None].astype(np.float32), masks
+    text = "input 1x8x8; conv 2 1 init=zeros; softmax\ntrain { batch 8; optimizer sgd lr=0.1 }"
+    (tmp_path / "masks.net").write_text(text)
+    model = convgen.compile(tmp_path / "masks.net", target="cpu", threads=1)
+    last = model.fit(data, validation=data, epochs=2, progress=False)[-1]
+    assert last["val_mean_iou"] == 1 and last["loss"] > 0.5
+    assert "at chance" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("bound", [0.01, 100])
 def test_clipping_bounds_the_whole_gradients_norm(tmp_path, bound):
     model, data = compiled(tmp_path, LINEAR, clip=bound, normalize="none"), points(4)
