@@ -25,7 +25,7 @@ from tests.oracle import Twin, torch_loss
 
 TIMM = (
     *("resnet34", "resnext26ts", "seresnet18", "densenet121", "regnety_004"),
-    *("mobilenetv2_100", "efficientnet_b0", "ghostnet_100", "convnext_atto", "repvgg_a0"),
+    *("mobilenetv2_100", "efficientnet_b0", "ghostnet_100", "convnext_atto", "ese_vovnet19b_dw"),
 )
 TIMM_BATCH, TIMM_SIZE, TIMM_CLASSES = 16, 128, 10
 

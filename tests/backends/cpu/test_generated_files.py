@@ -75,3 +75,11 @@ def test_a_shared_function_is_named_for_no_layer(monkeypatch):
     shared = re.findall(r"Serves\b.*?^KERNEL void (\w+)", training, re.MULTILINE | re.DOTALL)
     assert "conv_forward_16x32x32" in shared
     assert not [name for name in shared if re.search(r"basic|down|conv\d|norm\d", name)]
+
+
+def test_the_trainer_builds_the_source_that_was_made_for_the_folder(tmp_path, monkeypatch):
+    (path := tmp_path / "model.net").write_text("input 5; dense 3")
+    state = convgen.compile(path, target="cpu", threads=1).state
+    pipeline.source_files(state.build_request(), "model")["model.h"]()
+    monkeypatch.setattr("convgen.backends.cpu.library.plan_library", lambda *_: pytest.fail("it planned again"))
+    state.engine().build_ahead()
