@@ -36,4 +36,4 @@ jobs:
           "$PYTHON" -m venv .venv && "$BIN/pip" install -q ".[cc]" && "$BIN/convgen" train models/lenet.net
       - name: Install what the tests need, and run them
         run: |
-          "$PYTHON" -m venv .venv && "$BIN/pip" install -q -e ".[test]" && "$BIN/pytest"
+          "$PYTHON" -m venv .venv && "$BIN/pip" install -q -e ".[test]" && "$BIN/pytest" -n auto --dist worksteal

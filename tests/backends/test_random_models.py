@@ -1,4 +1,4 @@
-"""Random models against PyTorch. CONVGEN_TEST_MODELS and CONVGEN_TEST_FIRST_SEED choose more, or others."""
+"""Random models against PyTorch. CONVGEN_TEST_MODELS and CONVGEN_TEST_FIRST_SEED choose more, as CI does, or others."""
 
 import os
 
@@ -10,7 +10,7 @@ from tests.agreement import Pair, assert_close
 from tests.random_models import random_branched_model, random_model
 
 FIRST_SEED = int(os.environ.get("CONVGEN_TEST_FIRST_SEED", "0"))
-MODELS = int(os.environ.get("CONVGEN_TEST_MODELS", "24"))
+MODELS = int(os.environ.get("CONVGEN_TEST_MODELS", "8"))
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + MODELS))

@@ -13,7 +13,7 @@ from tests.random_models import random_model
 from tests.toys import compiled
 
 pytestmark = needs("cc")
-MODELS = int(os.environ.get("CONVGEN_TEST_MODELS", "24")) // 4
+MODELS = int(os.environ.get("CONVGEN_TEST_MODELS", "8"))
 CPUS = ("cortex-m4", "cortex-m55", "cortex-m0")
 SEPARABLE = "input 1x24x8; conv 32 3 pad=same; relu; repeat 4 { depthwise 3 pad=same; relu; conv 32 1; relu }"
 INVERTED = """block inverted(width, k, d) {

@@ -2,4 +2,5 @@
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-builds", action="store_true", help="tries every Cortex-M core, compiler and -O level")
+    text = "tries every Cortex-M core, compiler and -O level, and every shipped model for macOS"
+    parser.addoption("--all-builds", action="store_true", help=text)

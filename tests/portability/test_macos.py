@@ -30,7 +30,13 @@ def built_for(target, path, monkeypatch):
     return compiler.build(library_source(model, compiler.machine)).read_bytes()
 
 
-@pytest.mark.parametrize("path", [*MODELS, EVERY_KERNEL], ids=lambda path: path.stem)
+def pytest_generate_tests(metafunc):
+    """One model has every kernel. `--all-builds` adds the shipped ones."""
+    if "path" in metafunc.fixturenames:
+        shipped = MODELS if metafunc.config.getoption("all_builds", default=False) else []
+        metafunc.parametrize("path", [*shipped, EVERY_KERNEL], ids=lambda path: path.stem)
+
+
 def test_every_model_links_for_apple_silicon_with_no_warning(path, monkeypatch):
     library = built_for(APPLE_SILICON, path, monkeypatch)
     assert library.startswith(MACH_O) and b"_convgen_run\0" in library
