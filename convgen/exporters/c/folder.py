@@ -14,7 +14,7 @@ from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.common.names import comment
 from convgen.backends.common.templates import render
 from convgen.backends.cpu.emit.source import print_programs
-from convgen.backends.cpu.machine import SLACK, Setup
+from convgen.backends.cpu.machine import Setup
 from convgen.backends.cpu.schedule.memory import workspace_sizes
 from convgen.backends.cpu.toolchain import SPEED_FLAGS
 from convgen.data.schema import Schema
@@ -159,7 +159,7 @@ def export_c(
     weight_bytes = sum(each.values.nbytes for each in bundle.weights.values())
 
     sizes = workspace_sizes(bundle.plans)
-    state_reals = aligned(request.interface.state_bytes // setup.real_bytes + SLACK) if train else 0
+    state_reals = aligned(request.interface.state_bytes // setup.real_bytes + setup.lanes) if train else 0
     progress_at = aligned(sizes["WORKSPACE_SIZE"] // setup.real_bytes) * setup.real_bytes
     workspace = (progress_at + PROGRESS_BYTES * stream) // setup.real_bytes
     arena_bytes = (state_reals + workspace) * setup.real_bytes + (64 if train else 0)
