@@ -93,7 +93,7 @@ def test_a_volume_is_causal_along_its_transformed_depth(tmp_path, monkeypatch):
     monkeypatch.setenv("CONVGEN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(tiles, "choose", deepest)
     text = "input 3x9x4x5; conv 5 3 pad=[[2, 0], [1, 1], [1, 1]]"
-    assert_causal(compiled(tmp_path, text, "cpu", batch=4, threads=1, precision="float32"), 1, range(1, 9))
+    assert_causal(compiled(tmp_path, text, "cpu", batch=4, threads=1, precision="float32"), -3, range(1, 9))
 
 
 @pytest.mark.parametrize("filters", [1, 3])
