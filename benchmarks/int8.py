@@ -7,6 +7,7 @@ convgen. It needs what `benchmarks.inference` does.
 """
 
 import logging
+import time
 import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,6 +29,7 @@ from tests.agreement import random_weights
 from tests.oracle import Twin
 
 TOLERANCE = 0.25  # each side has its own scales, and random weights magnify what they round
+PAUSE = 0.06  # seconds: longer than these thread pools spin
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -55,17 +57,18 @@ def prepare(problem, folder):
 
 
 def ways(folder, samples, threads):
-    """For each peer, its predictors by name."""
+    """For each peer, its predictors by name. The first is in float32."""
     floats, integers = ((folder / f"{kind}{samples}.onnx").read_bytes() for kind in ("float", "int"))
+    graphs = {"float32": floats, "int8": integers}
+    rounded = {"bfloat16": floats, "int8 and bfloat16": integers}
     onnx, openvino = {}, {}
     for count in sorted({threads, 1 if samples == 1 else threads}):
         suffix = " on 1 thread" * (count < threads)
-        for name, graph in {"float32": floats, "int8": integers}.items():
+        for name, graph in graphs.items():
             onnx[f"ONNX Runtime {name}{suffix}"] = onnx_predictor(graph, count)
             openvino[f"OpenVINO {name}{suffix}"] = openvino_predictor(graph, count, "float32")
-            openvino[
-                f"OpenVINO {name.replace('float32', 'bfloat16').replace('int8', 'int8 with bfloat16')}{suffix}"
-            ] = openvino_predictor(graph, count, "bfloat16")
+        for name, graph in rounded.items():
+            openvino[f"OpenVINO {name}{suffix}"] = openvino_predictor(graph, count, "bfloat16")
     return onnx, openvino
 
 
@@ -76,9 +79,13 @@ def race(problem, folder, samples, options):
     for predictors in ways(folder, samples, options.threads):
         name, floats = next(iter(predictors.items()))
         assert_agree(f"the predictions of convgen and {name}", model.predict(inputs[0]), floats(inputs[0]), TOLERANCE)
-        each = [contender(*way, inputs) for way in predictors.items()]
-        contenders.append(min(each, key=lambda way: trial(way, options.seconds / 4)))
-    return time_in_turns(contenders, options.rounds, options.seconds, pause=options.seconds / 2)
+        contenders.append(min((contender(*way, inputs) for way in predictors.items()), key=rested_trial))
+    return time_in_turns(contenders, options.rounds, options.seconds, PAUSE)
+
+
+def rested_trial(way):
+    time.sleep(PAUSE)
+    return trial(way, 0.03)
 
 
 def main():
