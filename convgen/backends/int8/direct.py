@@ -20,8 +20,9 @@ from convgen.backends.int8.instructions import Instructions
 from convgen.backends.int8.phases import Phase, Walk
 from convgen.util.arithmetic import ceil_div
 
+_LEAST_PREFETCH, _CACHE_LINE = 4, 64  # bytes. Weights that are used more slowly are worth no instruction
 _TALLEST = 4  # tile
-_PER_TILE, _PER_RUN = 12, 1  # cycles
+_PER_TILE, _PER_ROW, _PER_RUN = 10, 3, 1  # cycles
 _FOREIGN_BYTES_A_CYCLE = 16  # of a source that another core wrote
 
 
@@ -114,11 +115,12 @@ class DirectPlan:
         pixel_tiles, bands = outer_tiles * prod(self._counts[1:]), ceil_div(outer_tiles, self._band)
         filter_tiles = groups * ceil_div(filters, self.vectors * instructions.lanes)
         my_part, each = ceil_div(filter_tiles, self.grid[1]) / filter_tiles, 0.0
+        overhead = _PER_TILE + _PER_ROW * prod(self.tile[:-1])
         for count, vectors in tiles.widths(filters, self.vectors, instructions):
             step = tiles.step_cycles(rows, vectors, instructions, loads_each=self.phase.is_depthwise)
             fetching = tiles.fetching_cycles(runs * self._dots * vectors * instructions.vector_bytes)
             products = max(runs * (self._dots * step + _PER_RUN), min(fetching, runs * self._dots * vectors * 2))
-            each += groups * count * (products + rows * vectors * tiles.finishing_cycles(self.phase) + _PER_TILE)
+            each += groups * count * (products + rows * vectors * tiles.finishing_cycles(self.phase) + overhead)
         rate = _FOREIGN_BYTES_A_CYCLE if self.grid[1] > 1 else instructions.vector_bytes
         weights = bands * tiles.fetching_cycles(my_part * self.phase.weights.size)
         return my_part * pixel_tiles * each + bands * self._staged_bytes(self._band) / rate + weights / 2
@@ -144,6 +146,7 @@ class DirectPlan:
         if len(layout) > 1:
             constants |= {"LINE_PITCH": layout[-2].pitch // self._line_groups, "ROW_STEP": layout[-2].step}
         constants["DOT_STEP"] = last.tap_step * layout[-1].pitch if phase.is_depthwise else instructions.group
+        constants["AHEAD"] = self._prefetch_step(arrays["weights"][0].nbytes)
         pixel_step, sums = groups * filters, height * length * self.vectors
         row_step = phase.walks[-2].result_step * last.result_size * pixel_step if height > 1 else 0
         line_walks = self._line_walks()
@@ -163,6 +166,12 @@ class DirectPlan:
         constants |= phase.requantization.constants
         call = Call("direct", phase.result, (phase.source,), constants, arrays, values, scratch)
         return replace(call, is_vectorized=True, cycles=self.cycles)
+
+    def _prefetch_step(self, tile_bytes: int) -> int:
+        """While a band meets one tile of weights, each step fetches so many bytes of the next. With 0 none does."""
+        steps = self._band * prod(self._counts[1:]) * prod(run[1] for run in self._runs) * self._dots
+        step = ceil_div(tile_bytes, steps)
+        return step if _LEAST_PREFETCH <= step <= _CACHE_LINE else 0
 
     def _by_run(self) -> np.ndarray:
         weights, (groups, filters) = self.phase.weights, self._groups_and_filters

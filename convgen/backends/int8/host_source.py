@@ -1,5 +1,6 @@
 """The source of a library for this machine: a program, its ends, and the threads that run it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -53,11 +54,12 @@ def _library(program: Program, threads: int, *, is_shared: bool, least: int) -> 
     scratch_bytes = ceil_div(max([0, *(call.scratch for call in calls)]), _PAGE) * _PAGE
     own_bytes = scratch_bytes + ceil_div(chunk * program.arena_bytes, _PAGE) * _PAGE
     sizes = {"chunk": chunk, "scratch_bytes": scratch_bytes, "own_bytes": own_bytes, "least_for_threads": least}
+    has_vectors = program.instructions.has_vectors
     source = replace(
         program.source,
-        helpers=render("backends/int8/ends.h") + render("backends/int8/host_ends.h"),
+        helpers=render("backends/int8/ends.h") + (render("backends/int8/host_ends.h") if has_vectors else ""),
         threads=f"#define THREADS {threads}\n{thread_pool()}",
-        kernels=[*program.source.kernels, *_ends(program)],
+        kernels=[*program.source.kernels, *_ends(program, has_vectors)],
         programs=render(
             "backends/int8/library.c.jinja", program=program, loops=_loops(program), is_shared=is_shared, **sizes
         ),
@@ -72,22 +74,24 @@ def _loops(program: Program) -> list[list[Step]]:
     return [*([[]] if first or not loops else []), *loops, *([[]] if last else [])]
 
 
-def _ends(program: Program) -> list[KernelSource]:
+def _ends(program: Program, has_vectors: bool) -> Iterator[KernelSource]:
     """As kernels, since only those are optimised."""
-    functions = {}
+    read, write, share = ("read_share", "write_share", ", share") if has_vectors else ("read_input", "write_output", "")
+
+    def kernel(name: str, parameters: str, *lines: str) -> KernelSource:
+        signature = f"KERNEL void {name}({parameters}, Share share)"
+        return KernelSource(signature, "\n  ".join([f"{signature} {{", *lines]) + "\n}\n", _END_COST)
+
     for number, tensor in enumerate(end.tensor for end in program.inputs.values()):
-        shape, given = tensor.shape, "const char *from, int is_bytes, int64_t sample, const void *numbers"
-        rest = f"{shape.pixels}, {shape.channels}, numbers, {tensor.quantization.zero_point}, share"
-        functions[f"read_input{number}(int8_t *to, {given}, Share share)"] = (
-            f"  if (is_bytes) read_share(to, from + sample * {shape.size}, 1, {rest});\n"
-            f"  else read_share(to, from + sample * {shape.size} * sizeof(float), 0, {rest});\n"
+        shape = tensor.shape
+        rest = f"{shape.pixels}, {shape.channels}, numbers, {tensor.quantization.zero_point}{share}"
+        yield kernel(
+            f"read_input{number}",
+            "int8_t *to, const char *from, int is_bytes, int64_t sample, const void *numbers",
+            f"if (is_bytes) {read}(to, from + sample * {shape.size}, 1, {rest});",
+            f"else {read}(to, from + sample * {shape.size} * sizeof(float), 0, {rest});",
         )
     for number, tensor in enumerate(end.tensor for end in program.outputs.values()):
         shape, scale = tensor.shape, literal(tensor.quantization.scale, "float32")
-        rest = f"{shape.pixels}, {shape.channels}, {scale}, {tensor.quantization.zero_point}, share"
-        functions[f"write_output{number}(float *to, const int8_t *from, Share share)"] = (
-            f"  write_share(to, from, {rest});\n"
-        )
-    return [
-        KernelSource(f"KERNEL void {f}", f"KERNEL void {f} {{\n{body}}}\n", _END_COST) for f, body in functions.items()
-    ]
+        rest = f"{shape.pixels}, {shape.channels}, {scale}, {tensor.quantization.zero_point}{share}"
+        yield kernel(f"write_output{number}", "float *to, const int8_t *from", f"{write}(to, from, {rest});")

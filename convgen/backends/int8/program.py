@@ -49,6 +49,7 @@ class Program:
     inputs: Mapping[str, End]
     outputs: Mapping[str, End]
     steps: list[Step]
+    instructions: Instructions
 
 
 class _Weights:
@@ -111,7 +112,7 @@ def compile_graph(graph: QuantizedGraph, instructions: Instructions, host: Host 
     outputs = {name: End(tensor, at(tensor)) for name, tensor in graph.outputs.items()}
     arena_bytes = ceil_div(end + instructions.slack, instructions.alignment) * instructions.alignment
     content = bytes(weights.content + bytes(instructions.slack))
-    return Program(source, content, weights.sections, arena_bytes, inputs, outputs, printed)
+    return Program(source, content, weights.sections, arena_bytes, inputs, outputs, printed, instructions)
 
 
 def _placed(

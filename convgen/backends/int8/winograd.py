@@ -117,7 +117,7 @@ class WinogradPlan:
         constants |= {"PATCHES": prod(patches), "PATCHES_X": patches[1], "BLOCK": self.block, "ROWS": self.rows}
         constants |= {"VECTORS": self.vectors, "FILTER_SHARES": self.grid[1], "TWOS": twos}
         if is_streamed := self._weight_bytes > tiles.L2_BYTES / 4:
-            constants["AHEAD"] = _AHEAD // (4 * width)
+            constants["AHEAD"] = _AHEAD
         sizes = zip(phase.walks, self.filterings, strict=True)
         values = {
             "walks": phase.walks,

@@ -26,7 +26,7 @@ INLINE void read_input(int8_t *restrict to, const void *restrict from, int is_by
   }
 }
 
-static __attribute__((noinline)) void write_output(float *restrict to, const int8_t *restrict from, int pixels, int channels, float scale,
+static __attribute__((noinline, unused)) void write_output(float *restrict to, const int8_t *restrict from, int pixels, int channels, float scale,
                          int32_t zero_point) {
   for (int c = 0; c < channels; c++) {
     for (int pixel = 0; pixel < pixels; pixel++) *to++ = dequantize(from[pixel * channels + c], scale, zero_point);
