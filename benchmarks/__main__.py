@@ -11,6 +11,7 @@ TABLES = (
     *("race", "race awkward", "race families", "race lenets --no-compile", "race volumes unet3d"),
     *("inference", "layers", "between", "memory"),
     *("race --precision bfloat16", "race awkward families --precision bfloat16", "inference --precision bfloat16"),
+    *("int8", "int8 awkward families"),
     *(
         "cold_compile",
         "scaling",

@@ -123,3 +123,21 @@ def test_a_chain_of_layers_works_in_little_more_than_one_map():
     model = float_model("input 16x24x24; repeat 3 { depthwise 3 pad=same; relu; conv 16 1; relu }")
     graph = model.quantize(pixels(model, 4)).state.graph()
     assert compile_graph(graph, instructions.DSP).arena_bytes < 1.2 * 16 * 24 * 24
+
+
+def test_a_channel_that_batch_norm_has_silenced_keeps_its_bias():
+    """Behind a pool or a product there are no weights to make coarser. A larger gain costs up to a quarter step."""
+    text = "input 3x12x12; a: relu; global_avgpool; batchnorm; g: sigmoid; from a; mul g; batchnorm"
+    model = float_model(f"{text}; upsample 2 mode=bilinear; batchnorm")
+    model.load(model.tensors() | {f"batchnorm{n}.weight": [1e-9, 0, 1] for n in (1, 2, 3)})
+    x = pixels(model, 4)
+    assert_rounds_correctly(model.quantize(x).state.graph(), x, allowed=0.75)
+
+
+def test_statistics_that_give_nan_are_refused_by_layer():
+    model = float_model("input 2x3x3\nconv 2 1; batchnorm")
+    int8 = model.quantize(pixels(model, 4))
+    damaged = int8.tensors() | {"batchnorm1.running_var": -np.ones(2)}
+    graph = lower(model.definition, damaged, int8.state.rounding, {"output": model.definition.output.tensor})
+    with pytest.raises(Error, match=r"conv1 \(line 2\): its weights or statistics give NaN"):
+        compile_graph(graph, instructions.PLAIN)

@@ -11,6 +11,8 @@ from convgen.graph.quantized import Affine, QuantizedTensor
 
 LIMIT = 2**31 - 1
 _LONGEST_SHIFT = 21  # a zero point that is shifted so far still leaves room for a product's upper half
+_TINY = 1e-30  # a gain in place of 0
+_SPARE_STEPS = 0.25  # of error, that a result may take on so that its sum fits
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +47,30 @@ def requantization(
         shifts = np.minimum(-np.frexp(gains)[1], _LONGEST_SHIFT).astype(np.int32)
         multipliers = np.floor(gains * 2.0 ** (31 + shifts) + 0.5).clip(-LIMIT, LIMIT).astype(np.int32)
         return Requantization(biases.astype(np.int32), multipliers, {"LEFT": 1, "SHIFT": 0, **constants}, shifts)
-    shift = floor(-log2(max(np.abs(gains).max(), 1e-30) * (1 + 1e-9))) - 1
-    left = max(1 - shift, 0)
-    shift = min(shift + left, _LONGEST_SHIFT)
-    if ((reach + np.abs(biases)) * 2.0**left > LIMIT).any():
-        raise Error(f"cannot quantise {tensor.origin.name}: its sums could pass 32 bits")
+    left = max(1 - _longest_shift(gains), 0)
+    gains, biases = _with_room(tensor, gains, biases, reach, LIMIT >> left)
+    shift = min(_longest_shift(gains) + left, _LONGEST_SHIFT)
     multipliers = np.rint(gains * 2.0 ** (32 + shift - left)).astype(np.int32)
     return Requantization(biases.astype(np.int32), multipliers, {"LEFT": left, "SHIFT": shift, **constants})
+
+
+def _longest_shift(gains: Array) -> int:
+    return floor(-log2(max(np.abs(gains).max(), _TINY) * (1 + 1e-9))) - 1
+
+
+def _with_room(tensor: QuantizedTensor, gains: Array, biases: Array, reach: Array, limit: int) -> tuple[Array, Array]:
+    """A channel that its inputs hardly move has a huge bias. A larger gain, which they move little more, shrinks it."""
+    room = np.floor(limit - reach)
+    if (room > 0).all():
+        fitting = np.clip(biases, -room, room)
+        larger = gains * np.divide(biases, fitting, out=np.ones_like(gains), where=fitting != 0)
+        if (np.abs(larger - gains) * reach <= _SPARE_STEPS).all():
+            return larger, fitting
+    raise beyond_32_bits(tensor)
+
+
+def beyond_32_bits(tensor: QuantizedTensor) -> Error:
+    return Error(f"cannot quantise {tensor.origin.name} (line {tensor.origin.line}): its sums could pass 32 bits")
 
 
 def overflows(tensor: QuantizedTensor, affine: Affine, reach: Array, bias: Array) -> Array:
@@ -63,13 +82,21 @@ def _in_steps(tensor: QuantizedTensor, affine: Affine, reach: Array, bias: Array
     """Gains in the result's steps, and whole biases. A channel that no input moves gets a gain that fits the others."""
     gains, offsets = (each / tensor.quantization.scale + 0 * reach for each in (affine.gain, affine.offset))
     offsets = offsets + gains * bias
+    _check_finite(tensor, gains, offsets)
     is_constant = (reach == 0) | (gains == 0)
-    if (is_constant & (reach > 0)).any():
-        gains = np.where(gains == 0, 2.0**-22, gains)
+    gains = np.where(gains == 0, _TINY, gains)
     typical = np.abs(gains[~is_constant]).max(initial=2.0**-20)
     gains = np.where(reach == 0, typical, gains)
     saturating = np.abs(gains) * reach + 256  # any larger offset gives the same results
     return gains, np.rint(np.clip(offsets, -saturating, saturating) / gains)
+
+
+def _check_finite(tensor: QuantizedTensor, *numbers: Array) -> None:
+    if not all(np.isfinite(each).all() for each in numbers):
+        origin = tensor.origin
+        raise Error(
+            f"cannot quantise {origin.name} (line {origin.line}): its weights or statistics give NaN or infinity"
+        )
 
 
 def shifted(tensor: QuantizedTensor, gains: list[Array], offset: Array, reach: int) -> tuple[list[Array], Array, int]:
@@ -78,10 +105,11 @@ def shifted(tensor: QuantizedTensor, gains: list[Array], offset: Array, reach: i
     The gains and the offset come in the result's units, and go out as integers with the shift.
     """
     gains = [gain / tensor.quantization.scale for gain in gains]
+    _check_finite(tensor, offset, *gains)
     saturating = reach * sum(map(np.abs, gains)) + 256
     offset = np.clip(offset / tensor.quantization.scale + tensor.quantization.zero_point, -saturating, saturating) + 0.5
     shift = floor(log2(LIMIT / (1.01 * np.max(saturating + np.abs(offset)))))
     if shift < 1:
-        raise Error(f"cannot quantise {tensor.origin.name}: its sums could pass 32 bits")
+        raise beyond_32_bits(tensor)
     *gains, offset = (np.rint(each * 2.0**shift).astype(np.int32) for each in (*gains, offset))
     return gains, offset, shift

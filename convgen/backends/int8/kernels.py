@@ -201,6 +201,8 @@ def _softmax(tensor: QuantizedTensor, sizes: dict[str, int]) -> Call:
     table = np.rint(one * np.exp(-source.quantization.scale * np.arange(256))).astype(np.int32)
     table = table[table > 0]
     shift = min(floor(log2(2.0**61 * tensor.quantization.scale)), 54)
+    if shift < 1:
+        raise fixed_point.beyond_32_bits(tensor)
     constants = sizes | {"ENTRIES": len(table), "SHIFT": shift, "ZERO_POINT": tensor.quantization.zero_point}
     values = {"one": round(2.0**shift / tensor.quantization.scale)}
     return Call("softmax", tensor, (source,), constants, {"table": table}, values, leads={source: 0})
