@@ -117,6 +117,9 @@ def _suits_one_scale(definition: Definition, tensors: Mapping[str, Array], input
     by_channel = inputs.reshape(len(inputs), len(mean), -1)
     bounds = (np.stack([by_channel.min((0, 2)), by_channel.max((0, 2))]) - mean) / std
     raw, normalized = _for_raw(inputs), Quantization.covering(bounds.min(), bounds.max())
+    low, high = raw.reals([LOWEST - 0.5, HIGHEST + 0.5])
+    if not low <= mean.min() <= mean.max() <= high:  # it pads the first convolution
+        return False
     return raw == Quantization(1, LOWEST) or bool(raw.scale / np.abs(std).min() <= 1.5 * normalized.scale)
 
 

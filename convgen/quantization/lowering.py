@@ -283,6 +283,8 @@ class _Lowering:
             if op.weights not in self._kernels:
                 self._refuse(head)
             weights, scales = (_by_output_channel(each, op) for each in self._kernels[op.weights])
+            if (scales != scales[:, :1, :1]).any():
+                raise Error(f"the int8 weights of {head.origin.name} have several scales for one filter")
             affine = replace(affine, gain=affine.gain * scales[:, 0, 0])
             return self._conv(tensor, operand, weights, affine, op.window, op.groups, op.transposed)
         if isinstance(op, Reduce) and op.over is Over.CHANNELS:

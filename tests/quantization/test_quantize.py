@@ -110,6 +110,7 @@ def test_the_stored_format(photos):
     [
         ({"int8_version": np.array(2)}, "int8 format version 2, from a newer convgen"),
         ({"conv1.weight_scale": None}, "conv1.weight_scale is missing"),
+        ({"conv1.weight_scale": np.float32([1, 2, 3]).reshape(1, 3, 1, 1)}, "several scales for one filter"),
         ({"relu1.output_scale": np.array(-1, np.float32)}, "relu1.output_scale is missing, misshapen or not above"),
         ({"relu1.output_zero_point": np.zeros(2, np.int8)}, "relu1.output_zero_point is not one int8"),
         ({"relu1.output_scale": None, "relu1.output_zero_point": None}, "no scale for relu1.output"),
@@ -139,6 +140,13 @@ def test_threads_change_nothing(tmp_path):
     int8.save(tmp_path / "int8.safetensors")
     threaded = convgen.load(tmp_path / "int8.safetensors", threads=3, batch=len(many))
     assert (threaded.predict(many) == np.tile(int8.predict(x), (200, 1))).all()
+
+
+def test_padding_is_the_mean_even_where_no_sample_reaches_it():
+    model = float_model("input 1x3x3; conv 4 3 pad=1")
+    model.load(model.tensors() | {"input.mean": [0.5], "input.std": [0.25]})
+    dark = np.random.default_rng(0).uniform(0, 0.2, (20, 1, 3, 3))
+    assert relative_error(model.quantize(dark).predict(dark), model.predict(dark)) < 0.02
 
 
 def test_columns_in_different_units_are_rounded_after_their_scaling():
