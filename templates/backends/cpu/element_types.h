@@ -74,11 +74,12 @@ INTEGER_TYPE(uint8, 0, 255)
 INTEGER_TYPE(uint16, 0, 65535)
 INTEGER_TYPE(int32, -0x1p31f, (real)(REAL_BYTES == 4 ? 0x1p31 - 128 : 0x1p31 - 1))
 
-// To the nearest, with ties to even. A NaN stays one.
-INLINE mask bfloat16_bits(vec x) {
-  const uint32_vec bits = (uint32_vec)CONVERT(x, float32_vec), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  return (mask)choose(x == x, (vec)CONVERT(rounded, mask), (vec)((mask){0} + 0x7fc0));
+// To the nearest, with ties to even, in each lane's upper half. A NaN stays one.
+INLINE uint32_vec rounded_bits(vec x) {
+  const uint32_vec bits = (uint32_vec)CONVERT(x, float32_vec);
+  return (bits + 0x7fff + (bits >> 16 & 1)) | CONVERT(x != x, uint32_vec);
 }
+INLINE mask bfloat16_bits(vec x) { return CONVERT(rounded_bits(x) >> 16, mask); }
 INLINE vec from_bfloat16_bits(mask bits) { return CONVERT((float32_vec)(CONVERT(bits, uint32_vec) << 16), vec); }
 #if defined(GCC_X86_FLOATS) && LANES == 4
 typedef uint16_t uint16x8 __attribute__((vector_size(16)));
@@ -87,6 +88,25 @@ INLINE vec load_bfloat16(const bfloat16 *from) {
   memcpy(&all, from, sizeof all);
   const uint64_t __attribute__((vector_size(16))) four = {all, 0};
   return (vec)__builtin_shuffle((uint16x8){0}, (uint16x8)four, (uint16x8){0, 8, 1, 9, 2, 10, 3, 11});
+}
+#elif defined(GCC_X86_FLOATS) && defined(__AVX2__) && LANES == 8
+// One shuffle widens and shifts, as the broadcast is a plain load.
+typedef char int8x32 __attribute__((vector_size(32)));
+#define WORD(i) 2 * (i), 2 * (i) + 1
+#define ODD_WORDS WORD(1), WORD(3), WORD(5), WORD(7)
+#define UPPER_HALF(i) -1, -1, WORD(i)
+INLINE vec load_bfloat16(const bfloat16 *from) {
+  int8x32 both;
+  __asm__("vbroadcasti128 {%1, %0|%0, %1}" : "=x"(both) : "m"(*(const uint16_vec *)from));
+  return (vec)__builtin_ia32_pshufb256(both, (int8x32){EACH_LANE(UPPER_HALF)});
+}
+#elif defined(GCC_X86_FLOATS) && defined(AVX512_VECTORS) && defined(__AVX512BW__)
+typedef short int16x32 __attribute__((vector_size(64)));
+#define UPPER_HALF(i) 0, i
+INLINE vec load_bfloat16(const bfloat16 *from) {
+  int16x32 words;
+  __asm__("vmovdqu16 {%1, %t0|%t0, %1}" : "=v"(words) : "m"(*(const uint16_vec *)from));
+  return (vec)__builtin_ia32_permvarhi512_mask(words, (int16x32){EACH_LANE(UPPER_HALF)}, (int16x32){0}, 0xaaaaaaaa);
 }
 #else
 INLINE vec load_bfloat16(const bfloat16 *from) { return from_bfloat16_bits(widen_uint16(from)); }
@@ -107,6 +127,14 @@ INLINE vec round_to_bfloat16(vec x) {
   __asm__("vpmovzxwd {%1, %0|%0, %1}" : "=v"(wide) : "v"(to_bfloat16(x)));
   return from_bfloat16_bits(wide);
 }
+#elif defined(GCC_X86_FLOATS) && defined(__AVX2__) && LANES == 8
+INLINE void store_bfloat16(bfloat16 *to, vec v, int lanes) {
+  typedef long long int64x4 __attribute__((vector_size(32)));
+  const int8x32 upper_halves = {ODD_WORDS, ODD_WORDS, ODD_WORDS, ODD_WORDS};
+  const int64x4 quarters = (int64x4)__builtin_ia32_pshufb256((int8x32)rounded_bits(v), upper_halves);
+  STORE_LANES(to, __builtin_ia32_permdi256(quarters, 8), lanes);
+}
+INLINE vec round_to_bfloat16(vec x) { return from_bfloat16_bits(bfloat16_bits(x)); }
 #else
 INLINE void store_bfloat16(bfloat16 *to, vec v, int lanes) { narrow_uint16(to, bfloat16_bits(v), lanes); }
 INLINE vec round_to_bfloat16(vec x) { return from_bfloat16_bits(bfloat16_bits(x)); }

@@ -45,6 +45,7 @@ _DEPTH_CYCLES = 1.5  # the same along the depth, which stays within one point's 
 _ROUNDING_CYCLES = 1.5  # to round such a vector to int16
 _LATE_ROUNDING_CYCLES = 2.5  # the same in a weight gradient, where it has left the L1 cache
 _SCALING_CYCLES = 3  # to find a scale, and to undo two for a vector of sums
+_ONE_POINT_PENALTY = 1.2  # with one point, nothing spreads the cost of finding a patch
 _MOST_ERROR = 2**-8  # of a result, from int16 factors: that of one rounding to bfloat16, at its worst
 
 
@@ -112,7 +113,7 @@ def _filterings(problem: ConvProblem, is_forward: bool) -> Iterator[tuple[Filter
     depths = [Filtering(1, taps := kernel_size(depth))]
     depths += options(depth) if taps == 3 and depth.tap_step == 1 else []
     for rows, columns in product(options(problem.rows), options(problem.columns)) if is_plain else ():
-        if 1 < rows.outputs * columns.outputs <= _MOST_OUTPUTS:
+        if 1 < rows.outputs * columns.outputs <= _MOST_OUTPUTS or (problem.is_matrix_product and problem.pixels > 1):
             most = _MOST_POINTS // (rows.points * columns.points)
             fitting = (each for each in depths if each.outputs == 1 or each.points <= min(most, _POINTS[1]))
             yield from ((each, rows, columns) for each in fitting)
@@ -140,7 +141,8 @@ def _transform_cycles(problem: ConvProblem, points: int, setup: Setup) -> int:
 
 def _tiles(width: int, problem: ConvProblem, setup: Setup) -> Iterator[Tile]:
     """Volumes get no int16: a sum over depth taps would need one scale for several slices."""
-    for multiply_add in (FMA, *(tiles.int16_dots(setup) if len(problem.axes) == 2 else ())):
+    narrow = tiles.int16_dots(setup) if len(problem.axes) == 2 else []
+    for multiply_add in narrow if problem.is_matrix_product else (FMA, *narrow):  # which gains only from int16
         yield from tiles.tiles(1, width, problem.filters, setup, multiply_add)
 
 
@@ -168,6 +170,7 @@ def _depth_cycles(plan: WinogradPlan, channels: int, setup: Setup) -> float:
 
 
 def _best(plans: list[WinogradPlan]) -> list[WinogradPlan]:
+    plans = [replace(plan, cycles=_ONE_POINT_PENALTY * plan.cycles) if plan.points == 1 else plan for plan in plans]
     return tiles.best_of_each_kind(plans, lambda p: (p.depth, p.rows, p.columns, p.in_int16), lambda p: p.cycles)
 
 
