@@ -122,7 +122,11 @@ def test_pairs_of_bfloat16_are_exact_on_small_integers(chosen, threads, monkeypa
 def test_winograd_on_int16_is_about_as_exact_as_autocast(chosen, threads, monkeypatch):
     with_dots(monkeypatch, chosen)
     force_int16(monkeypatch)
-    cases = [*WINOGRAD_SHAPES, Case(67, 41, (7, 9)), *[Case(780, 1100, (4, 4), (3, 3), pad=(1, 1, 1, 1))] * (threads == 1)]
+    cases = [
+        *WINOGRAD_SHAPES,
+        Case(67, 41, (7, 9)),
+        *[Case(780, 1100, (4, 4), (3, 3), pad=(1, 1, 1, 1))] * (threads == 1),
+    ]
     assert_near_autocast([(case, *operands(case)) for case in cases], replace(OPTIONS, threads=threads))
 
 
