@@ -78,7 +78,7 @@ def main():
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: all of {', '.join(parts)}")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("-n", type=int, default=2000, help="recordings for `heap`")
+    parser.add_argument("-n", type=int, default=1000, help="recordings for `heap`")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"unknown part {min(unknown)}")

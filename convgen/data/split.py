@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import prod
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from convgen.data.log import Log
 from convgen.data.schema import Schema
 from convgen.graph.named import SOLE, Named
 from convgen.runtime.engine import Array
+
+_COPIED_VALUES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +100,11 @@ class Split:
         """As `take`, for all inputs and outputs: what an engine takes."""
         (inputs, targets), rows = self.arrays, self._rows_at(which)
         return rows_of(inputs, rows), rows_of(targets, rows)
+
+    @property
+    def most_at_once(self) -> int | None:
+        """How many samples to take at a time, where taking them copies them."""
+        return None if self.subset is None else _COPIED_VALUES // max(1, prod(self.inputs.shape[1:]))
 
     def _rows_at(self, which: slice | Array) -> slice | Array:
         in_place = self.subset is None and isinstance(which, slice) and which.step in (None, 1)

@@ -94,7 +94,7 @@ def evaluate(
         scorers[SOLE] = BoxScorer(detector_of(model.definition, conf, iou), split, conf)
     metrics, errors = RunningMetrics(), {name: np.empty(len(split)) for name in posts}
     with bar("evaluating", len(split)) as progress:
-        for rows in TimeSlicer(state.options.batch).slices(len(split)):
+        for rows in TimeSlicer(state.options.batch).slices(len(split), most=split.most_at_once):
             inputs, targets = split.batch(rows)
             outputs = outputs_of(state, inputs, split.select(rows).name)
             for name, post in posts.items():

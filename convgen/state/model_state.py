@@ -332,13 +332,13 @@ class ModelState:
 
     def evaluate(self, task: Task, split: Split) -> RunningMetrics:
         engine, metrics = self.engine(task), RunningMetrics()
-        for rows in self._slicer.slices(len(split)):
+        for rows in self._slicer.slices(len(split), most=split.most_at_once):
             metrics.add(engine.run(("evaluate",), self.variables.hold(engine, *split.batch(rows))))
         if detector := self.definition.detector:
             from convgen.detection.precision import AveragePrecision
 
             boxes = AveragePrecision(detector, split)
-            for rows in self._slicer.slices(len(split)):
+            for rows in self._slicer.slices(len(split), most=split.most_at_once):
                 boxes.add(np.arange(rows.start, rows.stop), first(self.predict(split.take(rows)[0])))
             metrics.extras = boxes.means()
         return metrics

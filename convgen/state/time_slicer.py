@@ -19,11 +19,15 @@ class TimeSlicer:
         self._batch, self._world = batch, world
         self._batches = 1
 
-    def slices(self, count: int, seconds: float = SLICE_SECONDS) -> Iterator[slice]:
-        """Yields slices of `range(count)`. It times the caller's work on each, to size the next to about `seconds`."""
+    def slices(self, count: int, seconds: float = SLICE_SECONDS, *, most: int | None = None) -> Iterator[slice]:
+        """Yields slices of `range(count)`. It times the caller's work on each, to size the next to about `seconds`.
+
+        A slice of several batches has at `most` so many samples.
+        """
         start = 0
         while start < count:
-            stop, began = min(count, start + self._batches * self._batch), perf_counter()
+            batches = self._batches if most is None else max(1, min(self._batches, most // self._batch))
+            stop, began = min(count, start + batches * self._batch), perf_counter()
             if stop == count - 1 and self._batch > 1:  # a sample that comes alone would get a plan of its own
                 stop = count
             yield slice(start, stop)

@@ -69,7 +69,7 @@ class Head:
         state.variables.copy_to(backbone)
         arrays = {name: np.empty((len(split), t.shape.size), state.precision) for name, t in self._features.items()}
         with bar("computing features", len(split)) as shown:
-            for rows in TimeSlicer(state.options.batch).slices(len(split)):
+            for rows in TimeSlicer(state.options.batch).slices(len(split), most=split.most_at_once):
                 inputs, _ = split.batch(rows)
                 for name, values in backbone.run(("features",), state.variables.hold(backbone, inputs)).items():
                     arrays[name][rows] = values

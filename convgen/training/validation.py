@@ -69,7 +69,7 @@ class Validator:
         if self._has_own_engine and not self._head:
             state.variables.copy_to(engine, self._objective.variables)
         with bar("validating", len(self._split), disable=not progress) as shown:
-            for rows in self._slicer.slices(len(self._split)):
+            for rows in self._slicer.slices(len(self._split), most=self._split.most_at_once):
                 numbers = np.arange(rows.start, rows.stop)
                 if len(own := numbers[numbers // state.options.batch % world.size == world.rank]):
                     metrics.add(outputs := self._run(rows if world.size == 1 else own, own))
