@@ -100,7 +100,7 @@ class _Step(Generic[_Node]):
 
     def _converted(self, tensor: _Node) -> _Node:
         timeline, op, columns = self._timeline, tensor.op, self._added(tensor)
-        if tensor not in timeline.times and tensor not in timeline.heads:
+        if not tensor.shape.batched:  # weights. Other constants are copied, so that they still follow the input
             return tensor
         time, timed = timeline.times.get(tensor), timeline.timed_sources(tensor)
         shape = time.shape(tensor.shape, columns) if time else tensor.shape

@@ -61,6 +61,12 @@ def test_the_example_prints_a_line_for_each_result(tmp_path):
     np.testing.assert_allclose(np.loadtxt([line.split(":")[-1] for line in lines]), model.stream().push(log), 1e-5)
 
 
+@needs("gcc")
+def test_a_head_with_constant_channels(tmp_path):
+    job, expected = exported("input 2x12; global_maxpool; lrn 3", "float", tmp_path, "generic")
+    np.testing.assert_allclose(job.on_host("gcc"), expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize("options", [{"format": "onnx"}, {"train": True}, {"batch": 4}])
 def test_other_options_are_refused(options, tmp_path):
     with pytest.raises(Error, match="no ONNX, training or batch"):

@@ -33,12 +33,14 @@ def pure_windows(firsts):
 
 def test_windows_have_their_readings_and_one_label(tmp_path):
     rows = log_rows()
+    rows[250][3] = "walk "
+    rows[251][3] = "WALK"
     splits = read(tmp_path, write_log(tmp_path / "log.csv", rows))
     assert everything(splits) == pure_windows(range(0, 1185, 4))
     inputs, _ = splits.train.take(slice(3, 4))
     first = first_rows(splits.train)[3]
     np.testing.assert_allclose(inputs[0].T, [row[1:3] for row in rows[first : first + 16]], 1e-6)
-    assert splits.schema.class_names == ACTIVITIES
+    assert tuple(map(str.lower, splits.schema.class_names)) == ACTIVITIES
     assert splits.left_out() == [
         f"33 windows of {tmp_path / 'log.csv'} with two labels, such as that from {tmp_path / 'log.csv'}:90"
     ]
@@ -49,6 +51,7 @@ CLOCKS = {
     "seconds": lambda seconds: seconds,
     "nanoseconds": lambda seconds: 1_743_296_390 * 10**9 + round(seconds * 1e9),
     "dates": lambda seconds: (START + timedelta(seconds=seconds)).isoformat(" "),
+    "slashes": lambda seconds: (START + timedelta(seconds=seconds)).strftime("%Y/%m/%d %H:%M:%S.%f"),
     "time of day": lambda seconds: (START + timedelta(seconds=seconds)).time().isoformat(),
     "zones": lambda seconds: (
         (START.replace(tzinfo=timezone(timedelta())) + timedelta(seconds=seconds))
@@ -63,7 +66,7 @@ def test_one_missing_reading_is_a_gap_and_jitter_is_none(clock, tmp_path):
     jitter = np.random.default_rng(0).uniform(-0.002, 0.002, 1200)
     rows = [[CLOCKS[clock](round(row[0] + jitter[at], 5)), *row[1:]] for at, row in enumerate(log_rows()) if at != 250]
     log = write_log(tmp_path / "log.csv", rows, ("when", "ax", "ay", "activity"))
-    splits = read(tmp_path, log, window="stride=4 time=when")
+    splits = read(tmp_path, log, window="stride=4" + " time=when" * ("seconds" in clock))
     assert everything(splits) == pure_windows([*range(0, 235, 4), *range(251, 1185, 4)])
     assert f"the windows across 1 gap in {log}, such as before {log}:252" in splits.left_out()
 

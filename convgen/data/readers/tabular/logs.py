@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from convgen.data.arrays import blocks, checksum
+from convgen.data.cache import map_blocks
 from convgen.data.holdout import group_names
 from convgen.data.listing import Folder
 from convgen.data.log import Log, index_in, stretch_hashes, windows_of
@@ -89,7 +90,7 @@ def _read(sources: list[TableSource], top: Path, spec: ModelSpec, part: Part | N
     runs, targets = log.stretches, None
     is_one_class = labels is not None and not spec.gives_map and _are_classes(labels, schema)
     if labels is not None and is_one_class:
-        runs = np.union1d(runs, changes(labels))
+        runs = np.union1d(runs, changes(_spelt_alike(labels, schema, spec)))
         if (is_mixed := index_in(runs, starts) != index_in(runs, starts + log.length - 1)).all():
             raise Error(
                 f"every window of {table.where} spans two labels, as the label changes {len(runs) - 2:,} times. Use "
@@ -167,6 +168,13 @@ def _labels(log: Recordings, top: Path, spec: ModelSpec) -> tuple[Array | None, 
         return log.ordered(labels), schema
     missing = listed(spec.schema.label_columns) or "add one, or put the recordings in a folder for each class"
     raise Unlabelled(f"{table.where} has no column of labels: {missing}")
+
+
+def _spelt_alike(labels: Array, schema: Schema, spec: ModelSpec) -> Array:
+    """`Walk` and `walk` are one class, unless there is an output for each."""
+    if schema.kind != "classes" or len(schema.class_names) <= spec.classes:
+        return labels
+    return map_blocks(labels, np.unique([*map(name_key, schema.class_names)], return_inverse=True)[1].__getitem__)
 
 
 def _are_classes(labels: Array, schema: Schema) -> bool:

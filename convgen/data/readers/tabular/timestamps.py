@@ -22,7 +22,7 @@ _LONGEST = 40  # letters
 
 
 def time_column(table: Table, spec: ModelSpec) -> int | None:
-    """The stated one, or else the only one that is named for time. A trained model does without."""
+    """The stated one, or else the only one that is named for time or has dates. A trained model does without."""
     assert spec.window
     index, stated = ColumnIndex(table.names), spec.window.time
     if (found := index.of(stated)) is not None:
@@ -33,12 +33,18 @@ def time_column(table: Table, spec: ModelSpec) -> int | None:
     taken = index.among((*spec.drop, *spec.label, *(spec.features or spec.schema.feature_columns)))
     taken += index.among([] if spec.group is None else [spec.group])
     named = [at for at, name in enumerate(table.names) if _NAME.fullmatch(" ".join(words(name))) and at not in taken]
+    named = named or [at for at in range(len(table.names)) if at not in taken and _holds_dates(table, at)]
     if len(named) > 1:
         raise Error(
             f"{table.where} has several columns of times: {table.listed(named)}. Name the one that orders the "
             f"readings, as in `window time={table.quoted(named[-1])}`, and write `drop {table.quoted(*named[:-1])}`"
         )
     return named[0] if named else None
+
+
+def _holds_dates(table: Table, column: int) -> bool:
+    cells = table.head(column)[:5]
+    return not table.is_numeric(column) and len({*cells}) > 1 and None not in map(_seconds, cells)
 
 
 def read_times(table: Table, column: int) -> Array:
@@ -76,7 +82,7 @@ def time_texts(table: Table, column: int) -> Callable[[Array], list[str]]:
 def _seconds(cell: str) -> float | None:
     """A time with no zone counts as UTC, so that no change of the clocks makes a gap."""
     try:
-        moment = datetime.fromisoformat(f"1970-01-01T{cell}" if cell[2:3] == ":" else cell)
+        moment = datetime.fromisoformat(f"1970-01-01T{cell}" if cell[2:3] == ":" else cell.replace("/", "-"))
     except ValueError:
         return None
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
