@@ -34,7 +34,7 @@ def pure_windows(firsts):
 def test_windows_have_their_readings_and_one_label(tmp_path):
     rows = log_rows()
     rows[250][3] = "walk "
-    rows[251][3] = "WALK"
+    rows[251][3] = "wALK"
     splits = read(tmp_path, write_log(tmp_path / "log.csv", rows))
     assert everything(splits) == pure_windows(range(0, 1185, 4))
     inputs, _ = splits.train.take(slice(3, 4))
