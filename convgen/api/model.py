@@ -225,10 +225,12 @@ class Model:
 
         `out` is a run folder to write. `resume` continues it, up to `epochs` in all. `stop_after` pauses at that epoch.
         """
+        from convgen.training.batches import with_batches
+
         progress = progress and self.state.world.is_root
         options: dict[str, Any] = {"out": out, "overwrite": overwrite, "resume": resume, "stop_after": stop_after}
-        options |= {"data": data, "validation": validation, "epochs": epochs, "progress": progress}
-        with self.trainer(**self._with_batches(options)) as trainer:
+        options |= {"data": data, "validation": validation, "epochs": as_count("epochs", epochs), "progress": progress}
+        with self.trainer(**with_batches(self.state, options)) as trainer:
             for epoch in trainer.epochs():
                 with bar(f"epoch {epoch}", trainer.epoch_samples, delay=0, disable=not progress) as shown:
                     trainer.run_epoch(shown)
@@ -238,22 +240,6 @@ class Model:
         if progress and trainer.outcome:
             print(trainer.outcome)
         return [epoch.metrics for epoch in trainer.history]
-
-    def _with_batches(self, options: dict[str, Any]) -> dict[str, Any]:
-        """The options of `fit`, with arrays for iterables: all batches to validate on, and the first to train on."""
-        from convgen.training.batches import Batches, are_batches, joined
-
-        state, data, epochs = self.state, options["data"], as_count("epochs", options["epochs"])
-        if are_batches(options["validation"], state):
-            options = options | {"validation": joined(state, options["validation"])}
-        if not are_batches(data, state):
-            return options
-        if options["resume"] or state.world.size > 1:
-            raise Error("an iterable cannot be resumed, or shared among ranks. Give a pair of arrays or a data set")
-        if epochs is None:
-            epochs = 1 if isinstance(data, Iterator) else state.settings.epochs
-        batches = Batches(state, data, epochs)
-        return options | {"data": batches.first, "batches": batches, "epochs": epochs}
 
     @contextmanager
     def trainer(self, data: Source | None = None, **options: Any) -> Iterator["Trainer"]:

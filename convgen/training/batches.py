@@ -128,3 +128,18 @@ class BatchTrainer(Trainer):
 
     def _diverged(self, symptom: str, cause: str = "") -> Diverged:
         return super()._diverged(symptom, cause or "An iterable cannot be replayed to find the layer")
+
+
+def with_batches(state: ModelState, options: dict[str, Any]) -> dict[str, Any]:
+    """The options of `fit`, with arrays for iterables: all batches to validate on, and the first to train on."""
+    data, epochs = options["data"], options["epochs"]
+    if are_batches(options["validation"], state):
+        options = options | {"validation": joined(state, options["validation"])}
+    if not are_batches(data, state):
+        return options
+    if options["resume"] or state.world.size > 1:
+        raise Error("an iterable cannot be resumed, or shared among ranks. Give a pair of arrays or a data set")
+    if epochs is None:
+        epochs = 1 if isinstance(data, Iterator) else state.settings.epochs
+    batches = Batches(state, data, epochs)
+    return options | {"data": batches.first, "batches": batches, "epochs": epochs}
