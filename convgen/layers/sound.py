@@ -44,7 +44,7 @@ class Framing(Options):
             raise StatementError(f"the {length} samples are fewer than a frame", "`window` and `hop` count samples")
         check_size("the spectrogram", (fft, frames))
         if bands > fft // 2:
-            raise StatementError(f"a frame of {fft} samples has too few frequencies for {bands} bands", "use fewer")
+            raise StatementError(f"a frame of {fft} samples has too few frequencies for {bands} bands", "lower `bands`")
         return FrontEnd(rate, length, fft, window, hop, before, frames, bands, self.fmin, fmax)
 
 
