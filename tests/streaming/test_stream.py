@@ -114,6 +114,11 @@ def test_what_cannot_stream_is_refused_by_its_layer(layers, message):
         float_model(f"input 2x16\n{layers}").stream()
 
 
+def test_several_inputs_are_refused():
+    with pytest.raises(Error, match="input"):
+        float_model("a: input 2x8; b: input 2x8; add a").stream()
+
+
 def test_a_flat_input_is_refused():
     with pytest.raises(Error, match="no axis of time"):
         float_model("input 8; dense 2").stream()

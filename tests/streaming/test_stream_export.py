@@ -71,3 +71,11 @@ def test_a_head_with_constant_channels(tmp_path):
 def test_other_options_are_refused(options, tmp_path):
     with pytest.raises(Error, match="no ONNX, training or batch"):
         model_of(HEADS["last"]).export(tmp_path / "out", stream=True, **options)
+
+
+@pytest.mark.parametrize("kind", ["float", "int8"])
+def test_several_outputs_are_refused(kind, tmp_path):
+    model = model_of("input 2x8; conv 2 3; output first; conv 1 1; output second", kind)
+    for attempt in (model.stream, lambda: model.export(tmp_path, stream=True)):
+        with pytest.raises(Error, match="output"):
+            attempt()
