@@ -74,6 +74,14 @@ def test_kernels_stay_inside_the_arena_and_no_sum_overflows(cpu, tmp_path):
     assert (Job.of(model, tmp_path, x, cpu=cpu).on_host("gcc", *flags) == model.predict(x).ravel()).all()
 
 
+@needs("gcc")
+def test_vector_kernels_build_without_their_instructions_and_with_no_warning(tmp_path):
+    model = float_model("input 3x5x4; conv 4 3; softmax")
+    x = pixels(model, 4)
+    int8 = model.quantize(x)
+    assert (Job.of(int8, tmp_path, x, cpu="vnni").on_host("gcc", "-O2") == int8.predict(x).ravel()).all()
+
+
 IN_THE_ARENA = """\
 #include <math.h>
 #include <stdio.h>

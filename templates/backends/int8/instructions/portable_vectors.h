@@ -28,7 +28,7 @@ INLINE void store_interleaved(Term *to, const Sums *vectors) {
 
 // Adds the products of each lane's GROUP terms and weights, or of its two shorts, to its sum.
 #define DEFINE_DOT(name, First, Second) \
-  static __attribute__((unused)) Sums name(Sums sums, Sums first, Sums second) { \
+  INLINE Sums name(Sums sums, Sums first, Sums second) { \
     enum { EACH = 4 / sizeof(First) }; \
     First a[LANES * EACH]; \
     Second b[LANES * EACH]; \
@@ -41,13 +41,13 @@ DEFINE_DOT(dot, Term, Weight)
 DEFINE_DOT(dot_shorts, int16_t, int16_t)
 
 // The upper halves of the products of `sums << rounding.left`.
-static __attribute__((unused)) Sums multiply_high(Sums sums, Sums multipliers, Rounding rounding) {
+INLINE Sums multiply_high(Sums sums, Sums multipliers, Rounding rounding) {
   for (int i = 0; i < LANES; i++) sums[i] = multiply_high_add((int32_t)((uint32_t)sums[i] << rounding.left), multipliers[i], 0, rounds_twice(rounding));
   return sums;
 }
 
 // Saturates four vectors, in their order.
-static __attribute__((unused)) Bytes narrow(const Sums *sums) {
+INLINE Bytes narrow(const Sums *sums) {
   int8_t bytes[BYTES];
   for (int i = 0; i < BYTES; i++) bytes[i] = saturate(sums[i / LANES][i % LANES], INT8_MIN, INT8_MAX);
   return (Bytes)load(bytes);
