@@ -76,9 +76,10 @@ def keyed(
 
 def as_named_inputs(value: object, shapes: Mapping[str, tuple[int, ...]], what: str, label: str = "") -> Named[Array]:
     """`as_inputs` for each of a model's inputs, which must have as many samples."""
+    if SOLE in shapes:
+        sole = value if type(value) is np.ndarray else keyed(value, shapes, what, label=label)[SOLE]
+        return as_inputs(sole, shapes[SOLE], what)
     given = keyed(value, shapes, what, label=label)
-    if SOLE in given:
-        return as_inputs(given[SOLE], shapes[SOLE], what)
     inputs = {name: as_inputs(each, shapes[name], described(what, name)) for name, each in given.items()}
     if len({*map(len, inputs.values())}) > 1:
         counts = ", ".join(f"{name} has {len(each):,}" for name, each in inputs.items())

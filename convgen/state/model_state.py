@@ -326,9 +326,14 @@ class ModelState:
     def shaped(self, results: Mapping[str, Array]) -> dict[str, Array]:
         """The outputs among an engine's results, by their own names and in their own shapes."""
         outputs = {}
-        for name, shape in self.output_shapes.items():  # on every prediction's path, where a comprehension is slower
-            outputs[name] = results[array_name("output", name)].reshape(-1, *shape)
+        for name, key, shape in self._output_layout:  # on every prediction's path, where a comprehension is slower
+            values = results[key]
+            outputs[name] = values if len(shape) == 2 else values.reshape(shape)
         return outputs
+
+    @cached_property
+    def _output_layout(self) -> list[tuple[str, str, tuple[int, ...]]]:
+        return [(name, array_name("output", name), (-1, *shape)) for name, shape in self.output_shapes.items()]
 
     def evaluate(self, task: Task, split: Split) -> RunningMetrics:
         engine, metrics = self.engine(task), RunningMetrics()
