@@ -107,6 +107,39 @@ def test_every_bad_recording_is_named(words, tmp_path):
     assert all(each in str(error.value) for each in (*reasons, "nan.wav has a sample of nan", "whole.wav has a sample"))
 
 
+@pytest.mark.parametrize("name", ["a.mp3", "a.ogg", "a.au", "a.aiff"])
+def test_a_recording_that_is_cut_short_is_refused(name, tmp_path):
+    whole = save(tmp_path / "a" / name, np.random.default_rng(0).normal(0, 0.1, 64000), 16000).read_bytes()
+    tag = b"ID3\3\0\0\0\0\1\2" + bytes(130) if name == "a.mp3" else b""
+    save(tmp_path / "b" / name, tone(300), 16000).write_bytes(tag + whole + b"TAG" + bytes(125))
+    assert len(read(tmp_path).inputs) == 2
+    (tmp_path / "b" / name).write_bytes(tag + whole[: len(whole) * 2 // 3])
+    with pytest.raises(Error, match=f"b.{name} is cut short"):
+        read(tmp_path)
+
+
+def samples_of(path, rate):
+    return np.concatenate([*recordings._Recording(str(path), recordings._Format(rate, 1, LENGTH))])[:, 0]
+
+
+def test_an_mp3_has_no_clicks_between_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(recordings, "_BLOCK", 5000)
+    path = tmp_path / "a.mp3"
+    soundfile.write(path, tone(440, 1, 48000), 48000, bitrate_mode="CONSTANT", compression_level=0.9)
+    np.testing.assert_allclose(samples_of(path, 48000), soundfile.read(path)[0], atol=1e-6)
+
+
+def test_an_mp3_that_states_no_length_is_read_to_its_end(tmp_path):
+    """As an encoder writes it to a pipe. Its first frame is far larger than the others."""
+    sound = np.concatenate([np.random.default_rng(0).normal(0, 0.2, 2000), tone(440, 2, 48000)])
+    path = save(tmp_path / "a.mp3", sound, 48000)
+    whole, expected = path.read_bytes(), soundfile.read(path)[0]
+    path.write_bytes(whole[whole.index(whole[:2], 4) :])
+    assert soundfile.info(path).frames < len(sound) / 2
+    delay = 1105  # of the encoder and the decoder, which only the header tells
+    np.testing.assert_allclose(samples_of(path, 48000)[delay:][: len(sound)], expected, atol=1e-6)
+
+
 def test_only_changed_files_are_decoded_again(words, tmp_path, monkeypatch):
     folder, decoded, decode = shutil.copytree(words, tmp_path / "words"), [], recordings._Recording.__iter__
     before = read(folder)

@@ -1,8 +1,5 @@
 """Reads sound files at the model's rate and channels. They are read in blocks, so memory does not grow with them."""
 
-import os
-import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,7 +17,7 @@ from convgen.data.names import counted
 from convgen.data.readers.errors import BadRecordings, import_extra
 from convgen.data.schema import ModelSpec, Schema
 from convgen.data.split import Split
-from convgen.errors import Error, as_error
+from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.cores import usable_cores
 from convgen.util.progress import bar
@@ -29,8 +26,6 @@ _BLOCK = 1 << 17  # frames that are decoded at once
 _CHUNK_SAMPLES = 1 << 19  # of the inputs that are made at once
 _LONG = 1.5  # times the input's length: from here on, `predict` gives several windows
 _LEAST_TAIL = 1 / 16  # of a window: less is only what an encoder or a resampler adds
-_SHORT_CHUNK = re.compile(r"^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)  # in libsndfile's log
-_UNKNOWN_SIZE = 0x7FFF0000  # from here up, a header's size was left open by a program that wrote to a pipe
 _INFO = np.dtype([("hash", np.uint64), ("samples", np.int64), ("rate", np.int64), ("channels", np.int64)])
 
 
@@ -73,37 +68,29 @@ class _Recording:
         self.path, self.form, self.info = path, form, np.zeros((), _INFO)
 
     def __iter__(self) -> Iterator[Array]:
-        import soundfile  # type: ignore[import-untyped]
         import soxr  # type: ignore[import-untyped]
 
-        def explained(error: BaseException) -> str:
-            reason = getattr(error, "error_string", None) or getattr(error, "strerror", None) or error
-            return f"{self.path} is damaged, or is no sound file: {reason}"
+        from convgen.data.readers.sound_files import open_sound
 
         digest, count = xxh3_64(), 0
-        name = self.path if sys.platform == "win32" else os.fsencode(self.path)  # soundfile would take only UTF-8
-        with as_error(explained, soundfile.SoundFileError, OSError), soundfile.SoundFile(name) as file:
-            self._check_header(file)
+        with open_sound(self.path) as file:
+            self._check_channels(file)
             rates = file.samplerate, self.form.rate
             channels = min(file.channels, self.form.channels)
             resampler = soxr.ResampleStream(*rates, channels) if rates[0] != rates[1] else None
-            size, is_last = max(1, min(_BLOCK, _BLOCK * rates[0] // rates[1])), False
-            while not is_last:
-                block = file.read(size, "float32", always_2d=True)
-                is_last = len(block) < size
+            size = max(1, min(_BLOCK, _BLOCK * rates[0] // rates[1]))
+            for block in file.blocks_of(size, self.path):
                 digest.update(block.tobytes())
                 self._check_samples(block)
                 block = block.mean(axis=1, keepdims=True) if channels < file.channels else block
-                block = resampler.resample_chunk(block, last=is_last) if resampler else block
+                block = resampler.resample_chunk(block, last=len(block) < size) if resampler else block
                 count += len(block)
                 yield block
             self.info[()] = digest.intdigest(), count, file.samplerate, file.channels
         if not count:
             raise Error(f"{self.path} holds no samples")
 
-    def _check_header(self, file: Any) -> None:
-        if (sizes := _SHORT_CHUNK.search(file.extra_info)) and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
-            raise Error(f"{self.path} is cut short: it has {int(sizes[2]):,} of its {int(sizes[1]):,} bytes of sound")
+    def _check_channels(self, file: Any) -> None:
         if file.channels != self.form.channels and 1 not in (file.channels, self.form.channels):
             raise Error(f"{self.path} has {file.channels} channels, but the model takes {self.form.channels}")
 
