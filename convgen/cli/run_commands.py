@@ -4,7 +4,6 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -137,9 +136,8 @@ def predict(options: Namespace) -> None:
     from convgen.prediction.predict import Request, predict
 
     inputs = expand_wildcards(options.inputs)
-    request = Request(inputs, options.format, options.top, options.out, options.overwrite, options.full_size)
-    request = replace(request, conf=options.conf, iou=options.iou, stride=options.stride)
-    predict(_saved_model(options), request)
+    names = ("format", "top", "out", "overwrite", "full_size", "conf", "iou", "stride")
+    predict(_saved_model(options), Request(inputs, **{name: getattr(options, name) for name in names}))
 
 
 def add_evaluation(parser: ArgumentParser) -> None:

@@ -15,7 +15,6 @@ from convgen.data.readers.errors import past_bad_images
 from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.readers.numpy_files import ArrayFile
-from convgen.data.readers.recordings import streamed_windows
 from convgen.data.readers.registry import SOUND_HINT, Reader, reader_of
 from convgen.data.readers.volume_files import is_volume
 from convgen.data.reshaping import check_channels_come_first, reshaped, reshaped_inputs
@@ -107,6 +106,8 @@ def read_inputs(files: Iterable[Path], spec: ModelSpec) -> Iterator[Samples]:
 
 def read_images(paths: list[str], spec: ModelSpec) -> Iterator[Samples]:
     if spec.rate:
+        from convgen.data.readers.recordings import streamed_windows
+
         return streamed_windows(paths, spec)
     if spec.takes_volumes:
         return volumes.inputs(paths, spec)

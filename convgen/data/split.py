@@ -4,14 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from convgen.data.arrays import Namer, checksum, rows_of
-from convgen.data.log import Log
 from convgen.data.schema import Schema
 from convgen.graph.named import SOLE, Named
 from convgen.runtime.engine import Array
+
+if TYPE_CHECKING:
+    from convgen.data.log import Log
 
 _COPIED_VALUES = 1 << 20
 
@@ -37,7 +40,7 @@ class Split:
     frames: Array | None = None  # for each row with boxes, where its image lies on the input: left, top, right, bottom
     other_files: Sequence[str] = ()  # all that was read beside `paths`: masks, tables, arrays, lists
     left_out: tuple[str, ...] = ()  # rows, columns, sheets or bands of those files, counted and named
-    log: Log | None = None  # where the rows of `inputs` are windows, which may overlap
+    log: "Log | None" = None  # where the rows of `inputs` are windows, which may overlap
     by_input: Mapping[str, "Split"] = field(default_factory=dict)
     by_output: Mapping[str, "Split"] = field(default_factory=dict)
 
@@ -87,7 +90,7 @@ class Split:
         return np.arange(len(self.inputs), dtype=np.int64) if self.subset is None else self.subset
 
     @property
-    def windows(self) -> Log | None:
+    def windows(self) -> "Log | None":
         """This split's own part of `log`."""
         return self.log and self.log.select(self.rows)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from convgen.api import Model
-from convgen.api.detection import detector_of
 from convgen.data.holdout import SampleRecord
 from convgen.data.sources import Dataset, left_out
 from convgen.data.split import Split
@@ -91,6 +90,8 @@ def evaluate(
         name: _scorer(post, by_pixel=len(state.output_shapes[name]) > 1) for name, post in posts.items()
     }
     if model.definition.detector or (conf, iou) != (None, None):
+        from convgen.api.detection import detector_of
+
         scorers[SOLE] = BoxScorer(detector_of(model.definition, conf, iou), split, conf)
     metrics, errors = RunningMetrics(), {name: np.empty(len(split)) for name in posts}
     with bar("evaluating", len(split)) as progress:

@@ -9,7 +9,6 @@ from zipfile import ZipFile
 
 from numpy.lib.format import header_data_from_array_1_0, write_array, write_array_header_1_0
 
-from convgen.api.detection import detector_of
 from convgen.data.arrays import concatenated
 from convgen.data.inputs import find_inputs, read_inputs
 from convgen.data.listing import is_image
@@ -59,6 +58,8 @@ def predict(saved: SavedModel, request: Request) -> None:
     if request.top != 1 and post.kind != "classes":
         raise Error("--top is for a model that gives one class for each sample")
     if post.kind == "boxes" or (request.conf, request.iou) != (None, None):
+        from convgen.api.detection import detector_of
+
         detector = detector_of(model.definition, request.conf, request.iou)
         if request.full_size:
             raise Error("a detector runs at the size that it was trained at, so it has no --full-size")

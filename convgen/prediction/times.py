@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from convgen.data.readers.recordings import WindowName
 from convgen.data.schema import ModelSpec
 from convgen.errors import Error
 from convgen.prediction.records import Chunk
@@ -23,6 +22,8 @@ def with_times(chunk: Chunk, names: Sequence[str], spec: ModelSpec) -> Chunk:
     """The row of an array is a whole window."""
     if not spec.rate or spec.inputs:
         return chunk
+    from convgen.data.readers.recordings import WindowName
+
     whole = 0.0, spec.input_shape[1] / spec.rate
     times = [name.times if isinstance(name, WindowName) else whole for name in names]
     rows = [[*row, *own] for row, own in zip(chunk.rows, times, strict=True)]

@@ -243,4 +243,11 @@ def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "convgen", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(name in result.stdout for name in cli.COMMANDS)
-    assert not {line.split()[-1] for line in result.stderr.splitlines()} & {"numpy", "lark", "jinja2", "tqdm", "PIL"}
+    heavy = {"numpy", "lark", "jinja2", "tqdm", "PIL", "dataclasses"}
+    assert not {line.split()[-1] for line in result.stderr.splitlines()} & heavy
+
+
+def test_predicting_imports_no_code_for_images_boxes_sound_or_logs():
+    code = "import sys, convgen.prediction.predict; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {name.rpartition(".")[2] for name in modules} & {"PIL", "jinja2", "decoding", "recordings", "logs"}

@@ -16,7 +16,6 @@ from convgen.data.readers.downloads import NAMES
 from convgen.data.readers.folders import class_folders
 from convgen.data.readers.folders.annotation_files import adds_to_names
 from convgen.data.readers.folders.paired_folders import matched_pairs, paired_parts
-from convgen.data.readers.tabular import logs
 from convgen.data.readers.tabular import reader as tabular
 from convgen.data.readers.tabular.formats import SUFFIXES, is_table
 from convgen.data.roles import role_of
@@ -200,7 +199,17 @@ def _find_in_parts(top: Folder, spec: ModelSpec, *, labelled: bool = True) -> Pa
 
 
 def _table_inputs(path: Path, spec: ModelSpec) -> Iterator[tabular.InputChunk]:
-    return logs.inputs(path, spec) if spec.window else tabular.inputs(path, spec)
+    if not spec.window:
+        return tabular.inputs(path, spec)
+    from convgen.data.readers.tabular import logs
+
+    return logs.inputs(path, spec)
+
+
+def _find_logs(place: Folder, spec: ModelSpec) -> Parts:
+    from convgen.data.readers.tabular import logs
+
+    return logs.find(place, spec)
 
 
 def _raise(error: Error) -> NoReturn:
@@ -210,7 +219,7 @@ def _raise(error: Error) -> NoReturn:
 
 READERS = (  # the first that finds a part is used
     Reader(idx.find, "IDX files, named like t10k-images-idx3-ubyte.gz", takes_file=idx.is_idx, read_inputs=idx.read),
-    Reader(logs.find, applies=lambda spec: bool(spec.window)),
+    Reader(_find_logs, applies=lambda spec: bool(spec.window)),
     Reader(volumes.find, applies=lambda spec: spec.takes_volumes),
     Reader(tabular.find, applies=lambda spec: bool(spec.label or spec.schema.columns)),
     Reader(cifar.find, "CIFAR's binary files"),
