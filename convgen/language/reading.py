@@ -3,15 +3,13 @@
 import gc
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import TypeVar
 
 from convgen.errors import Error, reported_as
 from convgen.graph.named import SOLE
@@ -22,11 +20,13 @@ from convgen.language.binding import BoundCall
 from convgen.language.coordinates import check_coordinates
 from convgen.language.definition import Definition
 from convgen.language.expansion import Expansion, Layer
+from convgen.language.overrides import let_expressions, option_lines, plain_settings
 from convgen.language.parser import parse
-from convgen.language.settings import Settings, bind_settings, main_shape, settings_of, weights_source
+from convgen.language.settings import Settings, main_shape
 from convgen.language.source import ModelError, Source, Span, nearest, printable
-from convgen.language.syntax import Expression, Let, Statement
-from convgen.layers.arguments import StatementError, alternatives, literal
+from convgen.language.syntax import Let
+from convgen.language.train_section import bind_settings, settings_of
+from convgen.layers.arguments import StatementError, alternatives
 from convgen.layers.augmenter import augmenter_for
 from convgen.layers.context import Value
 from convgen.layers.ensembling import Ensemble, averaged_over
@@ -61,7 +61,7 @@ def parse_model(
     _check_length(len(text), source)
     with _gc_paused():
         statements = parse(source)
-        expand = partial(Expansion, statements, _let_expressions(statements, lets), Span(source, 0, 0, 1))
+        expand = partial(Expansion, statements, let_expressions(statements, lets), Span(source, 0, 0, 1))
         model = expand()
         if len(model.inputs) > 1:
             expand = partial(expand, has_several_inputs=True)
@@ -77,8 +77,7 @@ def parse_model(
             with lines["freeze"].located():
                 model = expand(_frozen_layers(model, settings.freeze.until))
             lines, settings = _settings(model, overrides, Path(path).parent)
-    plain = {name: convert(overrides[name]) for name, convert in _PLAIN_OVERRIDES.items() if name in overrides}
-    settings = replace(settings, **plain)
+    settings = replace(settings, **plain_settings(overrides))
     model.context.init = settings.init
     inputs, outputs = _unless_sole(model.inputs), _unless_sole(model.outputs)
     for name, layer in inputs.items():
@@ -144,7 +143,7 @@ def _settings(model: Expansion, overrides: Mapping[str, object], folder: Path) -
     names = {"input": [*model.inputs], "output": [*model.outputs]}
     lines = bind_settings(model.scope, model.train.body if model.train else (), names)
     lines = {name: line for name, line in lines.items() if " on=" in name or name.split()[0] not in overrides}
-    lines |= bind_settings(model.scope, list(_option_lines(overrides)), names)
+    lines |= bind_settings(model.scope, list(option_lines(overrides)), names)
     for name, side in (("features", "input"), ("label", "output"), ("class_names", "output")):
         if name in overrides and len(names[side]) > 1:
             raise Error(f"the model has several {side}s, so give `{name} ... on=NAME` in its train section")
@@ -192,59 +191,3 @@ def _last_of(trainable: list[str], layers: dict[str, Layer], end: str) -> str | 
                 return layer.owner or layer.name
             needed.update(layer.inputs)
     return None
-
-
-def _items(value: object) -> tuple[str, ...]:
-    given = value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
-    return tuple(str(item).strip().strip('"') for item in given)
-
-
-def _columns(value: object) -> tuple[str | int, ...]:
-    return tuple(int(text) if text.removeprefix("-").isdecimal() else text for text in _items(value) if text)
-
-
-# Overrides whose text is taken as it is, without parsing.
-_PLAIN_OVERRIDES: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("data", "validation"), lambda source: source),
-    **dict.fromkeys(("label", "drop", "features"), _columns),
-    "weights": lambda place: weights_source(str(place)) or Path(str(place)),
-    "group": lambda by: int(by) if str(by).removeprefix("-").isdecimal() else str(by).strip('"'),
-    "class_names": _items,
-}
-
-
-def _option_lines(overrides: Mapping[str, object]) -> Iterator[Statement]:
-    for name, value in overrides.items():
-        if name in ("augment", "loss"):
-            parts = value if isinstance(value, list | tuple) else str(value).split(";")
-            given = [part for part in parts if str(part).strip()]
-            yield from (_option(name, part) for part in given or [""] * (name == "loss"))
-        elif name == "freeze" and str(value).lower() in ("true", "false", "none"):
-            yield from [_option(name, "")] if str(value).lower() == "true" else []
-        elif name == "target_range" and isinstance(value, list | tuple):
-            yield _option(name, " ".join(map(str, value)))
-        elif name not in _PLAIN_OVERRIDES:
-            yield _option(name, value)
-
-
-def _option(start: str, value: object) -> Statement:
-    """Parses an override as a line of the file, so that it gets the same checks."""
-    plain = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    source = Source(f"{start} {literal(plain)}")
-    statements = parse(source)
-    if len(statements) != 1:
-        raise ModelError(Span(source, 0, len(source.text), 1), "this is more than one value", "give each by itself")
-    return statements[0]
-
-
-def _let_expressions(statements: tuple[Statement, ...], lets: Mapping[str, object]) -> dict[str, Expression]:
-    known = [statement.name.text for statement in statements if isinstance(statement, Let)]
-    expressions = {}
-    for name, value in lets.items():
-        if name not in known:
-            others = f"it has {', '.join(known)}" if known else "it has none"
-            raise Error(f"the model has no `let {name}` to set: {nearest(name, known) or others}")
-        statement = _option(f"let {name} =", value)
-        assert isinstance(statement, Let)
-        expressions[name] = statement.value
-    return expressions
