@@ -86,7 +86,7 @@ def from_torch(
 
     Keywords override training settings, as in `compile`.
     """
-    from convgen.importers.printer import named_weights
+    from convgen.importers.names import named_weights
     from convgen.importers.torch.importer import imported
 
     overrides, (text, layers) = as_overrides(settings), imported(module, example)

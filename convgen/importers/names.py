@@ -1,10 +1,14 @@
-"""Names for the several inputs and outputs of an imported model."""
+"""Names for an imported model's inputs, outputs and weights."""
 
 import re
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import DTypeLike
+
+from convgen.graph.network import Array, Kind
 from convgen.importers.layer_specs import OUTPUTS, LayerSpec, topological_order
-from convgen.language import limits
+from convgen.language import Definition, limits
 from convgen.language.syntax import RESERVED
 
 
@@ -33,3 +37,14 @@ def _free_name(text: str, side: str, taken: set[str]) -> str:
         name += "_"
     taken.add(name.lower())
     return name
+
+
+def named_weights(definition: Definition, layers: Sequence[LayerSpec], precision: DTypeLike) -> dict[str, Array]:
+    """The layers' weights, by the names that they have in the `definition` read from their `model_text`."""
+    tensors = {}
+    for layer, spec in zip(definition.layers, (each for each in layers if each.kind != OUTPUTS), strict=True):
+        assert (layer.kind, layer.shape) == (spec.kind, spec.shape)
+        for variable in (each for each in layer.variables if each.kind is not Kind.CONSTANT):
+            values = spec.weights[variable.name.removeprefix(f"{layer.name}.")]
+            tensors[variable.name] = np.ascontiguousarray(values, precision)
+    return tensors

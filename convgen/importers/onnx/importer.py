@@ -1,28 +1,25 @@
 """From an ONNX file to a model file and its weights."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import replace
 from math import prod
 from pathlib import Path
-from textwrap import TextWrapper
 
 import numpy as np
 import onnx
 
 from convgen.data.schema import Schema
 from convgen.errors import Error
-from convgen.graph.named import SOLE
-from convgen.graph.network import Array
 from convgen.importers.folding import folded
 from convgen.importers.layer_specs import LayerSpec, Shape, Unsupported
+from convgen.importers.names import named_weights
 from convgen.importers.onnx.graph import Graph, graph_of
 from convgen.importers.onnx.input_scaling import InputScaling, Metadata, composed, is_image, stated_scaling
-from convgen.importers.onnx.nodes import describe_node
+from convgen.importers.onnx.problems import format_problems, output_hint
 from convgen.importers.onnx.quantized import with_real_numbers
+from convgen.importers.onnx.result import Imported, names_fit
 from convgen.importers.onnx.shape_check import check_shapes
 from convgen.importers.onnx.translator import Translator
-from convgen.importers.printer import model_text, named_weights
+from convgen.importers.printer.model_file import model_text
 from convgen.importers.relative_sizes import with_relative_sizes
 from convgen.importers.rounding import FROM_LITERT, rounding_of, without_rounds
 from convgen.importers.tying import with_ties
@@ -30,86 +27,14 @@ from convgen.importers.views import CHANNELS_FIRST, CHANNELS_LAST
 from convgen.language import Definition, parse_model
 from convgen.language.settings import main_shape
 from convgen.language.source import printable
-from convgen.layers.arguments import format_shape, format_shapes
+from convgen.layers.arguments import format_shape
 from convgen.quantization.lowering import lower
-from convgen.quantization.rounding import Rounding
-from convgen.report.summary import is_weight
-from convgen.runs.run_folder import MODEL, WEIGHTS
-from convgen.runs.weights import Provenance, write_weights
-from convgen.util.files import write_atomically
+from convgen.runs.run_folder import WEIGHTS
 from convgen.util.progress import bar
-from convgen.util.system import shell_quote
 
-_NODES_SHOWN = 20  # for each cause, in an error
 _SHAPE_CHECK_FROM = 2**19  # input elements; below this, translation is quick and lists all the problems
 _MAX_LIKELY_CHANNELS = 2**18  # a longer axis is not tried as the channel axis
 _WEIGHTS_COMPARED = 16
-_NAMES_WRAPPER = TextWrapper(116, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
-
-
-@dataclass(frozen=True)
-class Imported:
-    definition: Definition
-    tensors: dict[str, Array]
-    schema: Schema
-    input_is_channels_last: bool  # in the ONNX graph; the model's channels always come first
-    output_is_channels_last: bool
-    is_bgr: bool = False  # the graph's input; the model's is RGB
-    is_scaling_known: bool = False  # if not, image files are refused until training has learnt a scaling
-    rounding: Rounding | None = None  # of an int8 model
-    remark: str = ""
-
-    @property
-    def scaling(self) -> InputScaling:
-        """That of the first of `main_inputs`."""
-        return self.scaling_of(self.main_inputs[0])
-
-    def scaling_of(self, name: str) -> InputScaling:
-        return InputScaling(*(self.tensors[each.name].astype(float) for each in self.definition.inputs[name].variables))
-
-    @property
-    def main_inputs(self) -> list[str]:
-        """The images, or whatever has the most axes. The options on scaling are for these."""
-        shapes = self.definition.input_shapes
-        return [name for name, shape in shapes.items() if len(shape) == len(main_shape(shapes.values()))]
-
-    def write(self, folder: Path) -> None:
-        definition = self.definition
-        settings = {"normalize": "none"} if all(self.scaling_of(name).is_identity for name in definition.inputs) else {}
-        settings = settings if self.is_scaling_known else {"normalize": "auto"}
-        provenance = Provenance(definition.name, definition.text, {}, settings, self.schema)
-        write_weights(
-            folder / WEIGHTS, self.rounding.packed(self.tensors) if self.rounding else self.tensors, provenance
-        )
-        write_atomically(folder / MODEL, definition.text.encode())
-
-    def with_classes_from(self, path: Path) -> "Imported":
-        from convgen.data.readers.tabular.formats import opened
-
-        with opened(path) as lines:
-            names = tuple(filter(None, map(str.strip, lines)))
-        outputs = self.definition.output_shape[0]
-        if not _names_fit(names, self.definition):
-            raise Error(f"{path} has {len(names)} class names, but the model has {outputs} outputs")
-        return replace(self, schema=replace(self.schema, class_names=names))
-
-    def description(self, folder: Path) -> Iterator[str]:
-        definition, scaling, white = self.definition, self.scaling, self.schema.image.white
-        shapes = " to ".join(map(format_shapes, (definition.input_shapes, definition.output_shapes)))
-        shape = definition.input_shapes[self.main_inputs[0]]
-        weights = sum(values.size for name, values in self.tensors.items() if is_weight(name))
-        kind = "int8 weights" if self.rounding else "weights"
-        yield f"Wrote {folder}: {len(definition.layers)} layers with {weights:,} {kind}, from {shapes}"
-        yield from filter(None, [self.remark])
-        for end, is_last in (("input", self.input_is_channels_last), ("output", self.output_is_channels_last)):
-            if is_last:
-                yield f"The file's {end} has its channels last. In arrays for convgen they come first"
-        if is_image(shape) and white:
-            pixels = f"{'RGB' if shape[0] == 3 else 'grey'} pixels from 0 to {white:g}"
-            yield f"It takes {pixels}" + f", and scales them by {scaling}" * (not scaling.is_identity)
-        elif is_image(shape) and not self.is_scaling_known:
-            yield "The file does not say how pixels were scaled. To predict from image files, import it with"
-            yield '--normalize imagenet, --normalize "std=255" (for 0 to 1) or --normalize none (for 0 to 255)'
 
 
 def imported(
@@ -142,7 +67,7 @@ def imported(
         is_truncated = graph.outputs != tuple(each.name for each in model.graph.output)
         schema = _schema(metadata.schema, translator, definition, is_truncated)
     except Unsupported as error:
-        reason = _format_problems({error.node: error.reason}) if error.node else error.reason
+        reason = format_problems({error.node: error.reason}) if error.node else error.reason
         raise Error(f"cannot import {path}: {reason}") from None
     except Error as error:
         raise Error(f"cannot import {path}: {error}") from error
@@ -192,7 +117,7 @@ def _translate(graph: Graph, channels_last: bool | None, is_bgr: bool) -> tuple[
             break
     translator, layers = min(attempts, key=lambda each: (len(each[0].problems), len(each[1])))
     if translator.problems:
-        raise Error(_format_problems(translator.problems) + _output_hint(translator, graph))
+        raise Error(format_problems(translator.problems) + output_hint(translator, graph))
     return translator, layers
 
 
@@ -206,29 +131,6 @@ def _tied(layers: list[LayerSpec]) -> list[LayerSpec]:
         is_learnt = len(set(first)) > max(1, len(first) // 2) and not layer.arguments.get("frozen")
         layer.origins = (layer.origins or {"weight": None}) if is_learnt else {}
     return with_ties(layers)
-
-
-def _output_hint(translator: Translator, graph: Graph) -> str:
-    """Suggests `--output` where only the last node is unsupported, such as LogSoftmax or ArgMax."""
-    if not graph.nodes or list(translator.problems) != [describe_node(last := graph.nodes[-1])] or len(last.input) != 1:
-        return ""
-    name = str(last.input[0])
-    if not any(name in node.output for node in graph.nodes) or printable(name) != name:
-        return ""
-    return f"\nThat is its last node. To end the model in front of it, add {shell_quote(f'--output={name}')}"
-
-
-def _format_problems(problems: dict[str, str]) -> str:
-    def cause(node: str) -> tuple[str, str]:
-        return node.partition(' "')[0], problems[node]
-
-    lines = [f"convgen cannot take {len(problems)} of its nodes"]
-    for (operator, reason), nodes in groupby(sorted(problems, key=cause), cause):
-        names = [node.removeprefix(operator).strip() for node in nodes]
-        more = f" and {len(names) - _NODES_SHOWN} more" * (len(names) > _NODES_SHOWN)
-        lines.append(f"  {operator}: {reason}")
-        lines += _NAMES_WRAPPER.wrap(", ".join(names[:_NODES_SHOWN]) + more)
-    return "\n".join(lines)
 
 
 def _model_text(translator: Translator, layers: list[LayerSpec], graph: Graph, path: Path) -> str:
@@ -252,14 +154,9 @@ def _schema(stored: Schema, translator: Translator, definition: Definition, is_t
         stored = replace(
             stored, named=tuple(each for each in stored.named if each[0] in (*definition.inputs, *definition.outputs))
         )
-    elif stored.kind is None and not _names_fit(stored.class_names, definition):
+    elif stored.kind is None and not names_fit(stored.class_names, definition):
         stored = replace(stored, class_names=())
     return replace(stored, channel_axis="last") if translator.input_axis == CHANNELS_LAST else stored
-
-
-def _names_fit(names: Sequence[str], definition: Definition) -> bool:
-    outputs = definition.output_shape[0] if SOLE in definition.outputs else None
-    return len(names) == outputs or (outputs, len(names)) == (1, 2)
 
 
 def _with_scaling(

@@ -13,7 +13,7 @@ from convgen.errors import Error
 from convgen.graph.network import Array
 from convgen.importers.layer_specs import LayerSpec, Unsupported
 from convgen.importers.names import with_outputs
-from convgen.importers.printer import model_text
+from convgen.importers.printer.model_file import model_text
 from convgen.importers.relative_sizes import with_relative_sizes
 from convgen.importers.torch.parameters import Parameters, fixed_statistics
 from convgen.importers.torch.specialization import Specialization, name_of, specialize
