@@ -14,6 +14,13 @@ from convgen.importers.onnx.importer import imported
 from tests.oracle import Twin
 
 
+def int8_session(path):
+    """By default, ONNX Runtime lets pairs of 8-bit products saturate on x86 without VNNI."""
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(path, options)
+
+
 def in_runtime(model, x):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4

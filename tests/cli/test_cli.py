@@ -31,7 +31,7 @@ def project(tmp_path, monkeypatch):
 
 
 def test_every_setting_has_an_option():
-    assert set(SETTINGS) == {field.name for field in fields(Settings)}
+    assert set(SETTINGS) == {field.name for field in fields(Settings)} - {"on"}  # part of other settings
 
 
 def test_compile_then_train_is_fit(project, monkeypatch):

@@ -1,7 +1,6 @@
 """Import of TensorFlow Lite, and of ONNX as ONNX Runtime quantises it."""
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +9,7 @@ from onnxruntime import quantization
 import convgen
 from tests.command_line import run
 from tests.int8_models import float_model, pixels, relative_error
+from tests.onnx_tools import int8_session
 from tests.tflite_files import Tflite, byte
 
 SAME, VALID, NONE, RELU, RELU6 = byte(0), byte(1), byte(0), byte(1), byte(3)
@@ -159,7 +159,7 @@ def test_onnx_runtimes_quantised_graphs(options, is_int8, tmp_path):
     x = np.float32(pixels(model, 32) / 64 - 2)
     model.export(tmp_path / "float.onnx")
     quantization.quantize_static(tmp_path / "float.onnx", tmp_path / "net.onnx", Samples(x), **options)
-    theirs = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(None, {"input": x})[0]
+    theirs = int8_session(tmp_path / "net.onnx").run(None, {"input": x})[0]
     ours, printed = imported(tmp_path / "net.onnx")
     assert ("int8 weights" in printed, "It is a float model" in printed) == (is_int8, not is_int8)
     assert relative_error(ours.predict(x), theirs) < (0.005 if is_int8 else 0.02)

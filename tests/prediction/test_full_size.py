@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import convgen
+from convgen.graph.named import SOLE
 from convgen.language import parse_model
 from convgen.prediction import image_runner
 from convgen.prediction.tiling import stitch
@@ -33,7 +34,8 @@ class TilesByTorch(image_runner.FullSizeRunner):
     def _new_state(self, height, width):
         definition = self._resized(height, width)
         predict = run_by_torch(definition, self._model.tensors())
-        return SimpleNamespace(predict=predict, input_shape=definition.input_shape, options=SimpleNamespace(batch=1))
+        sizes = {"input_shape": definition.input_shape, "options": SimpleNamespace(batch=1)}
+        return SimpleNamespace(outputs=lambda x: {SOLE: predict(x)}, **sizes)
 
 
 def random_layers(pick):

@@ -4,7 +4,6 @@ from unittest.mock import patch
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -16,6 +15,7 @@ from convgen.quantization.simulation import simulated
 from convgen.state.model_state import ModelState
 from tests import command_line as commands
 from tests.int8_models import every_kernel, float_model, pixels, relative_error, reloaded
+from tests.onnx_tools import int8_session
 
 
 @pytest.fixture(scope="module")
@@ -187,7 +187,7 @@ def test_onnx_runtime_runs_the_export_and_it_imports_again(tmp_path):
     operators = {node.op_type for node in exported.graph.node}
     assert "QuantizeLinear" in operators and "BatchNormalization" not in operators
     assert all(each.data_type == onnx.TensorProto.INT8 for each in exported.graph.initializer if np.prod(each.dims) > 8)
-    theirs = onnxruntime.InferenceSession(tmp_path / "int8.onnx").run(None, {"input": x})[0]
+    theirs = int8_session(tmp_path / "int8.onnx").run(None, {"input": x})[0]
     assert relative_error(theirs, int8.predict(x)) < 0.03
     assert "int8 weights" in commands.run("import", tmp_path / "int8.onnx", "-o", tmp_path / "again").out
     assert relative_error(convgen.load(tmp_path / "again").predict(x), int8.predict(x)) < 0.03

@@ -4,11 +4,11 @@ import ctypes
 import re
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import convgen
 from tests.exporters.test_standalone import Library, assert_close, make
+from tests.onnx_tools import int8_session
 from tests.portability.builds import needs, run
 from tests.several.toys import PAIRS, PETS, SCENES, pets, with_gaps
 from tests.toys import compiled
@@ -94,9 +94,7 @@ def test_int8_is_close_and_its_c_and_onnx_agree(model, tmp_path):
         assert_close((in_arena(library, f"output_{name}", values.shape[1:], np.int8) - zero) * scale, values[-1])
     int8.export(tmp_path / "int8.onnx")
     given = {name: each.astype(np.float32) for name, each in test[0].items()}
-    for found, values in zip(
-        onnxruntime.InferenceSession(tmp_path / "int8.onnx").run(None, given), expected.values(), strict=True
-    ):
+    for found, values in zip(int8_session(tmp_path / "int8.onnx").run(None, given), expected.values(), strict=True):
         assert np.abs(found - values).max() < 0.03 * np.ptp(values)
 
 

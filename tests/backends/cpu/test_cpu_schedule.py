@@ -6,6 +6,7 @@ from convgen.backends.common.build_request import BuildRequest
 from convgen.backends.cpu import machine, toolchain
 from convgen.backends.cpu.emit.function import FunctionTable
 from convgen.backends.cpu.machine import Setup
+from convgen.backends.cpu.schedule import bands
 from convgen.backends.cpu.schedule.memory import assign_memory
 from convgen.backends.cpu.schedule.regions import schedule
 from convgen.graph.training import TrainingModule
@@ -124,6 +125,7 @@ def test_threads_share_the_sums_over_one_samples_pixels(batch, threads, tmp_path
 @pytest.mark.parametrize(("batch", "l2_bytes"), [(1, 512 << 10), (3, 8 << 10), (4, 32 << 10)])
 def test_blocks_of_pixels_go_through_every_panel(batch, l2_bytes, tmp_path, monkeypatch):
     monkeypatch.setattr(toolchain.Toolchain, "machine", machine.Machine("tiny", 16, 16, 2, 2 << 10, l2_bytes))
+    monkeypatch.setattr(bands, "_band", lambda *_: 0)  # which would take the place of a GEMM's blocks
     text = "input 3x29x31; conv 21 2 stride=2; conv 18 1; batchnorm; conv 6 1 groups=3; conv 22 2 stride=2 groups=2"
     pair = Pair(tmp_path, text, "cpu", batch=batch)
     setup = Setup(toolchain.find_toolchain().machine, BuildOptions(batch, 2, "float64"))
