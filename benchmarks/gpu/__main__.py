@@ -22,6 +22,7 @@ SHARES = {"self-check": 3, "mnist": 4, "races": 75, "tests": 18, "sanitizer": 10
 TURN_SECONDS = 4  # that a race needs the GPU to itself
 COMPILE_SHARE = 0.92  # of the time before the turns, after which a race goes on without torch.compile
 SANITIZED = ("lenet", "signal1d", "inverted", "segmenter", "bottleneck")
+ALL_CASES = ("-m", "slow or not slow")
 SANITIZED_PLANS = "whole_slices or 64_bit_offsets or (wgmma and 128x128x32)"  # tiles that small batches never choose
 PLANS = "tests/backends/cuda/test_cuda_plans.py"
 MANY_CORES = 4
@@ -61,7 +62,7 @@ class Parts:
 
     def tests(self, deadline):
         pytest = module("pytest", "-q", "--tb=short", "-k", "cuda-emulated" if self.options.emulate else "cuda-gpu")
-        pytest.append(f"--numprocesses={CORES}")
+        pytest += [f"--numprocesses={CORES}", *ALL_CASES]
         self._run({"tests": [*pytest, "tests/backends/cuda", "tests/language/test_layers.py"]}, deadline)
         self._run({"without megakernels": [*pytest, "--no-megakernels", "tests/language/test_layers.py"]}, deadline)
 
@@ -72,7 +73,7 @@ class Parts:
             )
         elif sanitizer := shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin"):
             steps = module("benchmarks.gpu.steps", *SANITIZED, "--batch=4")
-            tiles, commands = module("pytest", "-q", "--tb=line", PLANS, "-k", SANITIZED_PLANS), {}
+            tiles, commands = module("pytest", "-q", "--tb=line", *ALL_CASES, PLANS, "-k", SANITIZED_PLANS), {}
             for tool in ("memcheck", "racecheck", "synccheck"):
                 # Libraries probe the driver with calls that may fail. One of ours that fails raises an error anyway.
                 watched = [sanitizer, f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]

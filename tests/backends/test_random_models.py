@@ -1,4 +1,4 @@
-"""Random models against PyTorch. CONVGEN_TEST_MODELS and CONVGEN_TEST_FIRST_SEED choose more, as CI does, or others."""
+"""Random models against PyTorch. With `-m ""`, CONVGEN_TEST_MODELS and CONVGEN_TEST_FIRST_SEED choose more or others."""
 
 import os
 
@@ -10,15 +10,17 @@ from tests.agreement import Pair, assert_close
 from tests.random_models import random_branched_model, random_model
 
 FIRST_SEED = int(os.environ.get("CONVGEN_TEST_FIRST_SEED", "0"))
-MODELS = int(os.environ.get("CONVGEN_TEST_MODELS", "8"))
+MODELS = int(os.environ.get("CONVGEN_TEST_MODELS", "24"))
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + MODELS))
+@pytest.mark.sweep(every=9)
 def test_random_model(seed, target, tmp_path):
     _compare(*random_model(seed), seed, target, tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + MODELS // 6))
+@pytest.mark.sweep(every=5)
 def test_random_model_with_several_inputs_and_outputs(seed, target, tmp_path):
     _compare(*random_branched_model(seed), seed, target, tmp_path)
 

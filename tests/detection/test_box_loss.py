@@ -76,6 +76,7 @@ def test_the_loss_and_its_gradients_match_pytorch(target, tmp_path):
         assert_close(gradients[name], twin.grad.numpy(), name)
 
 
+@pytest.mark.sweep(every=2)
 def test_check_passes(target):
     assert check(parse_model(MODEL % "augment flip; augment mixup", "toy.net"), target=target).passed
 

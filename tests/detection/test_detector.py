@@ -209,6 +209,7 @@ def test_c_does_not_train(folder, tmp_path):
     assert "cannot train a detector" in run("export", folder / "run", "--train", "-o", tmp_path).err
 
 
+@pytest.mark.sweep(every=2)
 def test_an_epoch_in_bfloat16(target, folder):
     model = convgen.compile(folder / "toy.net", target=target, threads=1, precision="bfloat16")
     (first,) = model.fit(folder / "set", stop_after=1, progress=False)
@@ -218,6 +219,7 @@ def test_an_epoch_in_bfloat16(target, folder):
 
 
 @needs_mpi
+@pytest.mark.slow
 def test_ranks_score_all_images_together(folder, tmp_path):
     script = f"import convgen; convgen.compile({str(folder / 'toy.net')!r}, target='cpu', threads=1, distributed=True)"
     status, output = ending_of(launch("-c", f"{script}.fit(out={str(tmp_path / 'run')!r}, stop_after=2)"))

@@ -111,6 +111,7 @@ def cases(tmp_path_factory):
 
 @needs_mpi
 @pytest.mark.parametrize("name", ["uneven", "idle", "on_gpu", "muon", "heads"])
+@pytest.mark.sweep(every=3)
 def test_two_ranks_give_the_weights_of_one(cases, name):
     """With dropout, augmentation, class weights, ignored pixels, missing labels and clipping."""
     one, two = (convgen.load(cases / ranks / name).tensors() for ranks in ("one", "two"))

@@ -13,7 +13,7 @@ from tests.random_models import random_model
 from tests.toys import compiled
 
 pytestmark = needs("cc")
-MODELS = int(os.environ.get("CONVGEN_TEST_MODELS", "8"))
+MODELS = int(os.environ.get("CONVGEN_TEST_MODELS", "24"))
 CPUS = ("cortex-m4", "cortex-m55", "cortex-m0")
 SEPARABLE = "input 1x24x8; conv 32 3 pad=same; relu; repeat 4 { depthwise 3 pad=same; relu; conv 32 1; relu }"
 INVERTED = """block inverted(width, k, d) {
@@ -63,6 +63,7 @@ def assert_predicts(model, folder, cpu):
 
 @pytest.mark.parametrize("cpu", CPUS[:2])
 @pytest.mark.parametrize("name", LEAN)
+@pytest.mark.sweep(every=3)
 def test_the_arena_is_about_one_map_or_less(name, cpu, tmp_path):
     text, largest, share = LEAN[name]
     assert assert_predicts(compiled(tmp_path, text, threads=1), tmp_path / "c", cpu) <= 4 * largest * share
@@ -87,6 +88,7 @@ def random_stack(seed):
 
 
 @pytest.mark.parametrize("seed", range(MODELS))
+@pytest.mark.sweep(every=8)
 def test_random_model(seed, tmp_path):
     text = random_stack(seed) if seed % 2 else random_model(seed)[0]
     assert_predicts(compiled(tmp_path, text, threads=1), tmp_path / "c", CPUS[seed % 3])

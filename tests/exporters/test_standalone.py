@@ -107,6 +107,7 @@ def every_kernel():
         ),
     ],
 )
+@pytest.mark.sweep(every=3)
 def test_it_builds_without_warnings_and_agrees_with_python(cpu, train, variables, every_kernel, tmp_path):
     model, x, expected = every_kernel
     model.export(tmp_path, cpu=cpu, train=train)
@@ -120,6 +121,7 @@ def test_it_builds_without_warnings_and_agrees_with_python(cpu, train, variables
 @needs("qemu-aarch64")
 @pytest.mark.skipif(not ARM_LIBRARIES.is_dir(), reason="needs libc6-arm64-cross")
 @pytest.mark.parametrize("train", [False, True], ids=["predict", "train"])
+@pytest.mark.sweep(every=2)
 def test_it_runs_on_aarch64(train, every_kernel, tmp_path):
     if train:
         model = compiled(tmp_path)

@@ -106,6 +106,7 @@ def exported(module, x, dynamo, **options):
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
 @pytest.mark.parametrize("name", NETS)
+@pytest.mark.sweep(every=5)
 def test_it_imports_and_matches(name, dynamo):
     torch.manual_seed(0)
     module, x = NETS[name]().eval(), torch.randn(2, 3, 12, 10)

@@ -375,6 +375,7 @@ def test_the_onnx_packages_light_models(name):
     assert "frozen" not in result.definition.text
 
 
+@pytest.mark.slow
 def test_the_onnx_packages_own_cases_pass_or_are_refused():
     outcomes = {case.name: onnx_cases.outcome(case, compiled=False) for case in onnx_cases.cases()}
     assert [name for name, outcome in outcomes.items() if outcome == "WRONG"] == []

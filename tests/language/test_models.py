@@ -55,6 +55,7 @@ def test_ten_lenet_steps_match_pytorch(target, tmp_path):
     ("name", "full_size", "small"),
     [("resnet20", "3x32x32", "3x8x12"), ("unet", "3x96x96", "3x12x20"), ("mobilenet", "3x128x128", "3x36x20")],
 )
+@pytest.mark.sweep(every=6)
 def test_gradients_match_pytorch(name, full_size, small, target, tmp_path):
     """On small images, which the emulator can afford."""
     text = (MODELS / f"{name}.net").read_text().replace(f"shape = {full_size}", f"shape = {small}")

@@ -13,7 +13,7 @@ from tests.portability.builds import ALGORITHMS, EVERY_KERNEL, needs, record_alg
 from tests.portability.devices import ARM_GCC, CORES, WARNINGS, WITH_NEWLIB, WITH_WASI, WITH_WASM_TOOLS, Job
 from tests.toys import compiled
 
-# Each core, compiler and level, and the builds that meet compilers' faults. `--all-builds` tries every combination.
+# Each core, compiler and level, and the builds that meet compilers' faults. The other combinations are slow.
 COVERING = [("m0plus", "clang", "-O0"), ("m4", "gcc", "-O0"), ("m55", "gcc", "-O2"), ("m55", "clang", "-Os")]
 BUILDS = list(product(CORES, ("gcc", "clang"), ("-O0", "-O2", "-Os")))
 # Small devices' plans leave Winograd out, and four lanes gain nothing by planes.
@@ -22,11 +22,9 @@ PLANS = {"m0plus": "cortex-m0", "m4": "cortex-m4", "m55": "generic"}  # as float
 FOR_CORTEX_M = [needs(ARM_GCC, "qemu-system-arm", "cc"), WITH_NEWLIB]
 
 
-def pytest_generate_tests(metafunc):
-    if "core" in metafunc.fixturenames:
-        builds = BUILDS if metafunc.config.getoption("all_builds", default=False) else COVERING
-        cases = [pytest.param(*b, marks=[*FOR_CORTEX_M, *([needs("clang")] if "clang" in b else [])]) for b in builds]
-        metafunc.parametrize(("core", "compiler", "level"), cases)
+def build_case(build):
+    marks = [*FOR_CORTEX_M, *[needs("clang")] * ("clang" in build), *[pytest.mark.slow] * (build not in COVERING)]
+    return pytest.param(*build, marks=marks)
 
 
 def narrow_model():
@@ -67,6 +65,7 @@ def test_the_model_has_every_kernel_that_small_devices_get(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("kind", ["predicting", "training"])
+@pytest.mark.parametrize(("core", "compiler", "level"), [build_case(build) for build in BUILDS])
 def test_cortex_m(core, compiler, level, kind, request):
     job, expected = request.getfixturevalue(kind)(PLANS[core])
     assert_close(job.on_cortex_m(CORES[core], compiler, level), expected)

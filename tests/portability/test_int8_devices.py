@@ -28,16 +28,12 @@ def logits_model(like_litert):
 BUILDS = [("m0plus", "gcc", "-O2", True), ("m4", "gcc", "-O2", True), ("m55", "gcc", "-O2", True)]
 BUILDS += [("m4", "clang", "-Os", False), ("m55", "gcc", "-O0", False)]
 OTHERS = [(c, cc, o, like) for c in CORES for cc in ("gcc", "clang") for o in ("-O0", "-O2", "-Os") for like in (0, 1)]
-
-
-def pytest_generate_tests(metafunc):
-    if "core" in metafunc.fixturenames:
-        builds = OTHERS if metafunc.config.getoption("all_builds", False) else BUILDS
-        metafunc.parametrize("core, compiler, level, like_litert", builds)
+BUILDS += [pytest.param(*build, marks=pytest.mark.slow) for build in OTHERS if build not in BUILDS]
 
 
 @needs(ARM_GCC, "qemu-system-arm", "clang")
 @WITH_NEWLIB
+@pytest.mark.parametrize(("core", "compiler", "level", "like_litert"), BUILDS)
 def test_cortex_m(core, compiler, level, like_litert, tmp_path):
     model, x = logits_model(bool(like_litert))
     job = Job.of(model, tmp_path, x, cpu=f"cortex-{core.removesuffix('plus')}")
@@ -56,6 +52,7 @@ def test_a_core_with_no_fpu_needs_no_floating_point(tmp_path):
 @needs("qemu-aarch64")
 @pytest.mark.skipif(not ARM_LIBRARIES.is_dir(), reason="needs libc6-arm64-cross")
 @pytest.mark.parametrize("processor, like_litert", [("cortex_a53", False), ("neoverse_n1", True)])
+@pytest.mark.sweep(every=2)
 def test_neon_with_and_without_dot_products(processor, like_litert, tmp_path):
     model, x = logits_model(like_litert)
     job = Job.of(model, tmp_path, x, cpu="neon")

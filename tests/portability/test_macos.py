@@ -30,18 +30,15 @@ def built_for(target, path, monkeypatch):
     return compiler.build(library_source(model, compiler.machine)).read_bytes()
 
 
-def pytest_generate_tests(metafunc):
-    """One model has every kernel. `--all-builds` adds the shipped ones."""
-    if "path" in metafunc.fixturenames:
-        shipped = MODELS if metafunc.config.getoption("all_builds", default=False) else []
-        metafunc.parametrize("path", [*shipped, EVERY_KERNEL], ids=lambda path: path.stem)
-
-
+@pytest.mark.parametrize(
+    "path", [EVERY_KERNEL, *(pytest.param(path, marks=pytest.mark.slow) for path in MODELS)], ids=lambda path: path.stem
+)
 def test_every_model_links_for_apple_silicon_with_no_warning(path, monkeypatch):
     library = built_for(APPLE_SILICON, path, monkeypatch)
     assert library.startswith(MACH_O) and b"_convgen_run\0" in library
 
 
+@pytest.mark.slow
 def test_lenet_links_for_intel_macs_with_no_warning(monkeypatch):
     assert built_for(INTEL, HERE.parents[1] / "models/lenet.net", monkeypatch).startswith(MACH_O)
 

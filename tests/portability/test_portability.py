@@ -82,6 +82,7 @@ def only_on_path(monkeypatch, folder, *programs):
         pytest.param("zig cc", (), id="zig"),
     ],
 )
+@pytest.mark.sweep(every=3)
 def test_each_compiler_alone_gives_the_same_gradients(name, programs, tmp_path, monkeypatch):
     reference = compiled(tmp_path, BRANCHING, threads=1, precision="float64")
     expected_loss, expected = reference.gradients(*pictures(15))
@@ -124,6 +125,7 @@ def assemble(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("compiler", "chosen"), BUILDS)
+@pytest.mark.sweep(every=5)
 def test_no_warnings(compiler, chosen, assemble):
     assert "convgen_run:" in assemble(generated(every_kernel(), chosen), compiler, chosen)
 
@@ -179,6 +181,7 @@ def test_a_tile_beyond_the_registers_is_seen_to_spill(compiler, chosen, assemble
 
 @ON_LINUX
 @needs("gcc")
+@pytest.mark.slow
 def test_the_sanitisers_find_nothing():
     assert run_sanitized(0, "--model", EVERY_KERNEL) == 0
 

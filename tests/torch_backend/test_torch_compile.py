@@ -80,6 +80,7 @@ def test_the_entry_point_names_the_back_end():
 
 
 @pytest.mark.parametrize("make", WHOLLY_SUPPORTED)
+@pytest.mark.sweep(every=3)
 def test_supported_modules_train_as_one_segment(make, caplog):
     compare(make(), training(plain))
     assert "in 1 segment" in caplog.text and "PyTorch runs" not in caplog.text

@@ -119,6 +119,7 @@ def test_pairs_of_bfloat16_are_exact_on_small_integers(chosen, threads, monkeypa
 @pytest.mark.parametrize(
     ("chosen", "threads"), [(machine.AVX512, 1), (machine.AVX2, 2), (machine.NEON, 5)], ids=["AVX-512", "AVX2", "NEON"]
 )
+@pytest.mark.sweep(every=3)
 def test_winograd_on_int16_is_about_as_exact_as_autocast(chosen, threads, monkeypatch):
     with_dots(monkeypatch, chosen)
     force_int16(monkeypatch)

@@ -97,6 +97,7 @@ def force_plans(monkeypatch, pick=lambda candidates: candidates[0], family=None)
     [(case, None) for case in SHAPES] + [(case, WinogradPlan) for case in WINOGRAD_SHAPES],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
+@pytest.mark.sweep(every=2)
 def test_every_candidate(case, family, monkeypatch):
     options, rounded = BuildOptions(batch=4, threads=2), family is WinogradPlan
     offered = force_plans(monkeypatch, family=family)
@@ -122,6 +123,7 @@ def test_sizes_below_at_and_above_a_tile(tile, any_machine, monkeypatch):
     check_contractions(cases, "cpu", BuildOptions(batch=2))
 
 
+@pytest.mark.sweep(every=3)
 def test_geometries_on_each_machine(any_machine, monkeypatch):
     force_plans(monkeypatch)
     check_contractions(GEOMETRIES + SHAPES, "cpu")
@@ -141,6 +143,7 @@ def test_winograd_over_stride_phases(options, monkeypatch):
 
 
 @pytest.mark.parametrize("rank", range(3))
+@pytest.mark.sweep(every=4)
 def test_sparse_gradients_on_each_machine(rank, any_machine, monkeypatch):
     offered = force_plans(monkeypatch, lambda plans: plans[rank % len(plans)], SparsePlan)
     check_contractions(SPARSE_SHAPES, "cpu", BuildOptions(batch=4, threads=2))
@@ -161,6 +164,7 @@ def test_geometries_on_threads(options, monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "kernel"), [("256x9x10", 3), ("48x20x21", 5), ("64x300", 3), ("64x300", 7), ("96x5x6x7", 3)]
 )
+@pytest.mark.sweep(every=3)
 def test_winograd_stays_close_to_float64(shape, kernel, tmp_path, monkeypatch):
     """With the most points, which round worst. The first layer's gradient is the second's data gradient."""
     text = f"input {shape}; scale 1 learn=true; conv channels {kernel} pad=same bias=false; train {{ loss mse }}"

@@ -60,6 +60,7 @@ def planned(name, threads, batch=None):
 
 @pytest.mark.usefixtures("free_threads")
 @pytest.mark.parametrize(("batch", "threads"), [(72, 24), (7, 24), (70, 64), (7, 2)])
+@pytest.mark.sweep(every=3)
 def test_many_threads_agree_with_pytorch(batch, threads, tmp_path):
     pair = Pair(tmp_path, MIXED, "cpu", batch=batch, class_labels=True, threads=threads)
     x, y = pair.samples(batch)
@@ -72,6 +73,7 @@ def test_many_threads_agree_with_pytorch(batch, threads, tmp_path):
 @pytest.mark.usefixtures("free_threads")
 @pytest.mark.parametrize("family", [None, WinogradPlan], ids=["exact", "Winograd"])
 @pytest.mark.parametrize(("batch", "threads"), [(5, 24), (12, 3), (3, 2)])
+@pytest.mark.sweep(every=3)
 def test_geometries_in_shares(batch, threads, family, monkeypatch):
     force_plans(monkeypatch, family=family)
     cases = WINOGRAD_SHAPES if family else GEOMETRIES + SHAPES + SPARSE_SHAPES
@@ -80,6 +82,7 @@ def test_geometries_in_shares(batch, threads, family, monkeypatch):
 
 @pytest.mark.usefixtures("free_threads")
 @pytest.mark.parametrize(("batch", "threads"), [(72, 24), (8, 64)])
+@pytest.mark.sweep(every=2)
 def test_stealing_changes_no_bit(batch, threads, tmp_path, monkeypatch):
     """The second build steals nothing. In the first, threads that outnumber the cores steal in ever other orders."""
     random, build = np.random.default_rng(0), toolchain.Toolchain.build

@@ -88,6 +88,7 @@ def test_convolutions(options, rank, monkeypatch):
 @pytest.mark.parametrize(
     ("slices", "options"), [(1, OPTIONS[0]), (1, MANY_THREADS), (2, OPTIONS[1]), (4, OPTIONS[0]), (4, MANY_THREADS)]
 )
+@pytest.mark.sweep(every=3)
 def test_winograd(slices, options, monkeypatch):
     """With so many results along the depth, where a plan has them."""
     offered = force_plans(monkeypatch, partial(max, key=lambda plan: plan.depth.outputs == slices), WinogradPlan)

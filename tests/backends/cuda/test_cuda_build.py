@@ -65,6 +65,7 @@ USUAL_BUILDS = [("lenet", "exact", 80), ("signal1d", "bfloat16", 80), ("vgg8", "
 
 @needs_nvrtc
 @pytest.mark.parametrize("model, products, architecture", BUILDS if FULL_SWEEP else USUAL_BUILDS)
+@pytest.mark.sweep(every=3)
 def test_models_build_without_spills(model, products, architecture):
     text = MODELS[0].with_stem(model).read_text()
     assert_builds_without_spills(module_of(text, "float32", products, architecture), architecture)
@@ -106,6 +107,7 @@ def starting(counts, *prefixes):
     "products, architecture, multiply, most_each",
     [("tf32", 80, "HMMA.1688.F32.TF32", 4.5), ("bfloat16", 80, "HMMA.16816.F32.BF16", 4), ("exact", 80, "FFMA", 1.3)],
 )
+@pytest.mark.sweep(every=3)
 def test_the_disassembly_has_what_was_meant(products, architecture, multiply, most_each, tmp_path):
     """`most_each` bounds a main loop's instructions for each product. An H100 has time for about six for each mma."""
     text = "input 128x28x28; conv 128 3 pad=1; relu; conv 128 3 pad=1"

@@ -149,6 +149,7 @@ def test_megakernels_that_run_out_of_room(gpu, replanned, monkeypatch, tmp_path)
     [lambda tiling: (tiling.run, -tiling.split), lambda tiling: (tiling.split, tiling.run), lambda t: -t.run * t.taps],
     ids=["long runs", "widest split", "single taps"],
 )
+@pytest.mark.sweep(every=3)
 def test_direct_tilings(plan, preference, gpu, monkeypatch):
     offered = force(monkeypatch, plan)
     monkeypatch.setattr(direct, "order_tilings", lambda tilings, key: sorted(tilings, key=preference, reverse=True))

@@ -12,6 +12,7 @@ from benchmarks.gpu.jobs import Job, Outcome, module
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU benchmark needs Linux")
 
 
+@pytest.mark.slow
 def test_a_rehearsal_goes_on_after_a_part_that_fails(tmp_path):
     path, results = tmp_path / "toy.net", tmp_path / "results"
     path.write_text("input 6; dense 5; relu; dense 3; softmax")
