@@ -259,7 +259,10 @@ class Model:
             self._trained_on = {name: value for name, value in trained.settings.items() if name in PLACES}
             self.state.set_class_labels(trained.class_labels)
             self._auto_lets = ()
-            yield trainer
+            try:
+                yield trainer
+            finally:  # an iterable's samples become known as they are trained on
+                self._provenance = replace(self._provenance, samples=trainer.samples)
 
     def _open_run(self, request: "Request") -> AbstractContextManager["Trainer"]:
         from convgen.training.session import open_run

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from convgen.data.arrays import blocks, indices_in
+from convgen.data.arrays import are_class_labels, blocks, indices_in
 from convgen.data.boxes import renumbered
 from convgen.data.cache import map_blocks
 from convgen.data.missing import marked_as, past_missing
@@ -41,7 +41,32 @@ def _numbered(splits: Sequence[Split], spec: ModelSpec) -> list[Split]:
     if len(spec.class_names) > room:
         raise Error(f"`class_names` has {len(spec.class_names)} names, but the model has room for {room}")
     names = spec.class_names or spec.schema.class_names or _inferred_names(splits, spec, room)
+    splits = [_from_numerals(each, names, spec) if each.is_as_given else each for each in splits]
     return [_renumbered(split, names, room, spec.ignore) for split in splits]
+
+
+def _from_numerals(split: Split, names: tuple[str, ...], spec: ModelSpec) -> Split:
+    """A pair of arrays has the outputs' numbers. Where the classes are called 1 to N or the like, it may have those."""
+    names = split.schema.class_names or names
+    is_one_each = are_class_labels(split.targets, spec.output_shape) or spec.output_shape == (1,)
+    if spec.target_type == "boxes" or not (is_one_each and names and all(map(_is_integer, names))):
+        return split
+    numerals, outputs = np.array([*map(int, names)]), np.arange(spec.classes)
+    found = distinct_labels([split], spec.ignore)
+    if np.isin(numerals, outputs).all() or not np.isin(found, numerals).all():
+        return split
+    if np.isin(found, outputs).all() and (indices_in(numerals, found) != found).any():
+        raise Error(
+            f"the labels in {split.where} may be the names of the classes, which are {listed(names, 12)}, or the "
+            "outputs' numbers, from 0. Give samples of every class, or save the arrays as a .npz file, which has names"
+        )
+    return replace(split, targets=_by_numeral(split, names, spec.ignore))
+
+
+def distinct_labels(splits: Sequence[Split], ignore: int | None) -> Array:
+    labels = [np.unique(block) for each in splits for block in blocks(each.targets)]
+    found = np.unique(np.concatenate(labels)) if labels else np.empty(0)
+    return found[(found != ignore) & ~np.isnan(found)]
 
 
 def _has_names(split: Split) -> bool:
@@ -98,9 +123,7 @@ def _distinct(found: list[str], room: int, where: str, *, by_number: bool) -> li
 
 def _names_for_numbers(splits: Sequence[Split], room: int, ignore: int | None) -> tuple[str, ...]:
     """Labels such as 1 to N, or -1 and 1, are names. Class numbers from 0 need none."""
-    labels = [np.unique(block) for each in splits if each.schema.has_class_labels for block in blocks(each.targets)]
-    found = np.unique(np.concatenate(labels)) if labels else np.empty(0)
-    found = found[found != ignore]
+    found = distinct_labels([each for each in splits if each.schema.has_class_labels], ignore)
     if ignore in range(room):  # a class would move onto the ignored number
         return ()
     if not len(found) or (found % 1 != 0).any() or (found[0] >= 0 and found[-1] < room):

@@ -150,6 +150,7 @@ def _from_arrays(source: object, spec: ModelSpec, where: str) -> Split:
             (as_boxes if spec.target_type == "boxes" else as_numbers)(each, described("the labels", name)),
             where,
             spec.schema.of(name),
+            is_as_given=True,
         )
         for name, each in y.items()
     }

@@ -41,6 +41,7 @@ class Split:
     other_files: Sequence[str] = ()  # all that was read beside `paths`: masks, tables, arrays, lists
     left_out: tuple[str, ...] = ()  # rows, columns, sheets or bands of those files, counted and named
     log: "Log | None" = None  # where the rows of `inputs` are windows, which may overlap
+    is_as_given: bool = False  # from a pair of arrays, which no reader has interpreted
     by_input: Mapping[str, "Split"] = field(default_factory=dict)
     by_output: Mapping[str, "Split"] = field(default_factory=dict)
 

@@ -67,6 +67,10 @@ class Augmenter:
     def depth(self) -> int:
         return self.shape[1] if len(self.shape) == 4 else 1
 
+    def moves(self, shape: tuple[int, ...]) -> bool:
+        """Whether an input or a target of this shape is a map that geometric transforms apply to."""
+        return len(shape) == len(self.shape) and prod(shape[1:]) > 1
+
     def per_axis(self, name: str, size: PerAxis, row: int) -> tuple[int, ...]:
         """A size as (z, y, x). `row` stands for the axes that the input lacks."""
         rank = len(self.shape) - 1
@@ -174,15 +178,12 @@ def augmented(
     build, new, mixed = aug.build, {}, {}
     blend, box_share = _MIXING_INPUTS["blend"], _MIXING_INPUTS["box_share"]
 
-    def is_map(shape: tuple[int, ...]) -> bool:
-        return len(shape) == len(aug.shape) > 1
-
     def partner_of(own: Tensor, role: str) -> Tensor:
         assert isinstance(own.op, Input)
         return build.tensor(own.shape, Input(PARTNER + own.op.name), role)
 
     def sample_from(raw: Tensor, like: AugmentedInput) -> Tensor:
-        sample = aug.warp(raw, interpolate=True) if is_map(like.shape) else raw
+        sample = aug.warp(raw, interpolate=True) if aug.moves(like.shape) else raw
         for transform in aug.photometric if like.shape == aug.shape else ():
             sample = build.map(transform(sample, like.scaling))
         return sample
@@ -191,11 +192,10 @@ def augmented(
         new[each.raw] = own = sample_from(each.raw, each)
         if aug.mixers:
             partner = sample_from(partner_of(each.raw, "partner"), each)
-            is_pasted = len(each.shape) == len(aug.shape)
-            sample, share = (aug.pasted(own, partner), blend) if is_pasted else (own, blend + box_share)
+            sample, share = (aug.pasted(own, partner), blend) if aug.moves(each.shape) else (own, blend + box_share)
             new[each.raw] = build.map(sample + (partner - sample) * share, "mixed")
     for name, part in loss.by_output.items():
-        targets, moves = part.targets, is_map(shape := output_shapes[name]) and part.form is not Form.BOXES
+        targets, moves = part.targets, aug.moves(shape := output_shapes[name]) and part.form is not Form.BOXES
         interpolates = part.form is not Form.CLASSES and part.ignore is None
         new[targets] = aug.warp(targets, interpolates) if moves else aug.moved(targets, part, shape)
         if aug.mixers:

@@ -89,6 +89,8 @@ def _softmax_loss(targets: Targets, smoothing: float, weights: str | tuple[float
         if isinstance(weights, tuple) and len(weights) != output.channels:
             message = f"there are {len(weights)} weights for {output.channels} classes"
             raise StatementError(message, "give one for each class, or `weights=balanced`", "weights")
+        if not any(weights):
+            raise StatementError("with every weight 0, nothing would be learnt", "give a class one above 0", "weights")
         values = np.ones(output.channels) if isinstance(weights, str) else np.array(weights)
         by_class = ctx.channel_variable("class_weights", output.channels, Kind.CONSTANT, lambda _: values)
     shifted = logits - (peak := build.channel_max(logits))

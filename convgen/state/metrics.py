@@ -101,7 +101,7 @@ class RunningMetrics:
     def score(self) -> Score:
         extras = dict(self.extras)
         if "absolute_error" in self.sums:
-            extras["mae"] = self.total("absolute_error") / (self.total("values") or 1)
+            extras["mae"] = self.total("absolute_error") / (self.total("values") or nan)
         if "union" in self.sums:
             occurs = self.sums["union"] > 0
             ious = self.sums["intersection"][occurs] / self.sums["union"][occurs]

@@ -7,11 +7,11 @@ from math import prod
 
 import numpy as np
 
-from convgen.data.arrays import blocks
+from convgen.data.classes import distinct_labels
 from convgen.data.names import name_key
 from convgen.data.readers.errors import BadImages
 from convgen.data.schema import ModelSpec, Schema
-from convgen.data.sources import Dataset, Source, is_arrays, open_dataset
+from convgen.data.sources import Dataset, Source, open_dataset
 from convgen.data.split import Split
 from convgen.errors import Error
 from convgen.graph.named import SOLE
@@ -67,7 +67,7 @@ def classes_in_data(state: ModelState, data: Source, known: Schema | None, outpu
                 return None
             if _are_known(splits, known):
                 return None
-            count = _count(splits, spec, is_as_given=is_arrays(dataset))
+            count = _count(splits, spec)
             return None if not count or count < 2 or (outputs, count) == (1, 2) else count
     return None
 
@@ -80,7 +80,7 @@ def _are_known(splits: list[Split], known: Schema | None) -> bool:
 def _box_classes(dataset: Dataset, spec: ModelSpec, known: Schema | None) -> int | None:
     with suppress(Error), without_notes():
         splits = _labelled_parts(dataset, spec)
-        if is_arrays(dataset):
+        if splits[0].is_as_given:
             return int(splits[0].targets[..., 0].max(initial=0)) + 1
         return None if _are_known(splits, known) else _named_classes(splits)
     return None
@@ -98,7 +98,7 @@ def _labelled_parts(dataset: Dataset, spec: ModelSpec) -> list[Split]:
     return [train, others] if others else [train]
 
 
-def _count(splits: list[Split], spec: ModelSpec, *, is_as_given: bool) -> int | None:
+def _count(splits: list[Split], spec: ModelSpec) -> int | None:
     if not splits or splits[0].schema.kind in ("image", "input"):
         return None
     schema, targets = splits[0].schema, splits[0].targets
@@ -111,11 +111,10 @@ def _count(splits: list[Split], spec: ModelSpec, *, is_as_given: bool) -> int | 
         return int(targets.shape[1])
     if spec.output_shape[0] == 1 or targets.dtype.kind not in "buif":
         return None
-    found = np.unique(np.concatenate([np.unique(block) for split in splits for block in blocks(split.targets)]))
-    found = found[(found != (schema.mask.ignore if spec.ignore is None else spec.ignore)) & ~np.isnan(found)]
+    found = distinct_labels(splits, schema.mask.ignore if spec.ignore is None else spec.ignore)
     if not len(found) or (found % 1 != 0).any() or found[-1] >= _ANY_CLASSES:
         return None
-    are_names = found[0] != 0 and schema.has_class_labels and not is_as_given  # as 1 to N, or -1 and 1, are in files
+    are_names = found[0] != 0 and schema.has_class_labels and not splits[0].is_as_given  # such as 1 to N in a file
     return len(found) if are_names else int(found[-1]) + 1
 
 

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from convgen.data.arrays import concatenated
+from convgen.data.holdout import NO_HASHES, SampleRecord, identities
+from convgen.data.split import Split
 from convgen.errors import Error
-from convgen.graph.named import Named, by_name, first, for_each
+from convgen.graph.named import SOLE, Named, by_name, first, for_each
 from convgen.graph.training import TRAINING_STEP
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Task
@@ -89,9 +91,19 @@ def _has_length(source: Sized) -> bool:
 
 
 class BatchTrainer(Trainer):
-    """Its `splits.train` has only the first batches."""
+    """Its `splits.train` has only the first batches. The first epoch adds the others to the record of samples."""
 
-    batches: Batches
+    def __init__(self, *arguments: Any, batches: Batches, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.batches = batches
+        self._samples = self.splits.samples
+        self._unrecorded: list[Array] = []  # hashes
+
+    @property
+    def samples(self) -> SampleRecord | None:
+        if self._unrecorded and self._samples:
+            self._samples, self._unrecorded = self._samples.after(np.concatenate(self._unrecorded), NO_HASHES), []
+        return self._samples
 
     @property
     def epoch_steps(self) -> int:
@@ -112,6 +124,9 @@ class BatchTrainer(Trainer):
             if (count := len(first(inputs))) > state.options.batch:
                 message = f"a batch has {count} samples, and a step takes at most {state.options.batch}"
                 raise Error(f"{message}. Compile with batch={count}")
+            if not self.history:
+                splits = {name: Split(each, each, "a batch") for name, each in by_name(inputs).items()}
+                self._unrecorded.append(identities(Split.joined(splits, {SOLE: first(splits)})).ravel())
             self._batch, samples = (inputs, targets), np.arange(count)
             self._take_steps(samples, self._rates(1))
             self._save_if_due()

@@ -10,7 +10,7 @@ from convgen.data.arrays import blocks, check_sound, described, is_ignored
 from convgen.data.boxes import box_counts
 from convgen.data.keypoints import check_keypoints
 from convgen.data.names import group_by
-from convgen.data.schema import Schema
+from convgen.data.schema import Schema, sizes
 from convgen.data.split import Split
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts, soft_counts, target_scaling
 from convgen.errors import Error
@@ -53,27 +53,38 @@ def first_splits(
         ):
             state.world.note(f"{warning}. `--normalize auto` learns a new scaling")
     for name, loss in splits.task.loss.by_output.items():
-        if (
-            loss.form is Form.BOXES
-            and not box_counts(train.targets, state.definition.output.classes, train.subset).any()
-        ):
-            raise Error(f"{train.where} has no boxes to learn from")
+        _check_has_targets(state, name, train.of(name), loss)
+        if state.augmenter.geometric and loss.form is not Form.BOXES:
+            _check_augmentation(state, name, train.of(name), loss)
         if loss.form is Form.VALUES:
-            _check_augmentation(state, state.output_shapes[name], train.of(name), loss)
             _check_target_precision(state, train.of(name), loss.ignore)
     return splits
 
 
-def _check_augmentation(state: ModelState, shape: tuple[int, ...], train: Split, loss: Loss) -> None:
-    """Refuses geometric augmentation for flat regression targets, which may be coordinates or angles."""
-    augmenter = state.augmenter
-    is_map = len(shape) == len(augmenter.shape) and prod(shape[1:]) > 1
-    if augmenter.geometric and augmenter.keypoints and augmenter.keypoints.applies_to(loss, shape):
+def _check_has_targets(state: ModelState, output: str, train: Split, loss: Loss) -> None:
+    if loss.form is Form.BOXES:
+        if not box_counts(train.targets, state.definition.output.classes, train.subset).any():
+            raise Error(f"{train.where} has no boxes to learn from")
+    elif all(is_ignored(block, loss.ignore).all() for block in blocks(train.targets, rows=train.subset)):
+        raise Error(f"{described(f'every label in {train.where}', output)} is {loss.ignore}, which the loss ignores")
+
+
+def _check_augmentation(state: ModelState, output: str, train: Split, loss: Loss) -> None:
+    """Refuses geometric augmentation for targets that it cannot move, and that may be coordinates or angles."""
+    augmenter, shape = state.augmenter, state.output_shapes[output]
+    if augmenter.keypoints and augmenter.keypoints.applies_to(loss, shape):
         check_keypoints(augmenter.keypoints.units, spec_of(state, train.schema).of(SOLE), train, loss.ignore)
         return
-    if not augmenter.geometric or augmenter.keeps_targets or is_map:
+    source = state.input_shapes[state.definition.input_for(output)]
+    if augmenter.keeps_targets or augmenter.moves(shape) or not augmenter.moves(source):
         return
-    if not all((np.isin(block, (0, 1)) | is_ignored(block, loss.ignore)).all() for block in blocks(train.targets)):
+    if prod(shape[1:]) > 1:
+        raise Error(
+            f"`augment` flips, shifts, crops or turns the {sizes(source)} inputs, but cannot move the targets of a "
+            f"{sizes(shape)} output with them. If those stay the same, add `augment keep_targets`"
+        )
+    are_labels = ((np.isin(block, (0, 1)) | is_ignored(block, loss.ignore)).all() for block in blocks(train.targets))
+    if not loss.takes_classes and not all(are_labels):
         raise Error(
             f"`augment` flips, shifts, crops or turns the samples, but cannot move the values that {train.where} has "
             "as targets. If those stay the same, as an age or a count does, add `augment keep_targets`. If they are "
@@ -218,8 +229,6 @@ def _weigh_classes(state: ModelState, output: str, loss: Loss, train: Split) -> 
         counts = soft_counts(train.targets, train.subset)
     else:
         counts = class_counts(train.targets, state.output_shapes[output][0], loss.ignore, train.subset)
-    if not counts.any():
-        raise Error(f"{described(f'every label in {train.where}', output)} is {loss.ignore}, which the loss ignores")
     if loss.class_weights:
         weights = balanced_weights(counts)
         state.write({loss.class_weights: weights})

@@ -1,6 +1,7 @@
 """Re-estimates batch norm's statistics for the present weights ("precise BN").
 
 Early in a run the running averages still hold their starting values, and those of weights that have since moved far.
+With `ema` they never fit the model, which is the average of the weights that they follow.
 Training steps never read them, so replacing them changes no weight.
 """
 
@@ -10,6 +11,7 @@ from time import perf_counter
 
 import numpy as np
 
+from convgen.graph.network import LEAD
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Stream
 from convgen.training.interrupts import Interrupts
@@ -44,7 +46,8 @@ class PreciseNorm:
 
         After enough `steps`, the running averages have caught up and stay as they are.
         """
-        if all(steps * momentum >= _TIME_CONSTANTS for momentum in self._momenta.values()):
+        can_catch_up = LEAD not in self._module.slots
+        if all(can_catch_up and steps * momentum >= _TIME_CONSTANTS for momentum in self._momenta.values()):
             return
         state, world, deadline = self._state, self._state.world, perf_counter() + seconds
         order = state.random(Stream.SHUFFLE).permutation(len(self._train))
@@ -71,13 +74,19 @@ class PreciseNorm:
                     self._engine.write(variable.tensor, values)
 
     def _update_from_zero(self, samples: Array, step_inputs: Array) -> Array:
-        """The batch's statistics times the momentum: the next running averages, if the present ones were zero."""
-        engine, statistics = self._engine, self._module.statistics.tensor
-        batch, running = self._state.variables.hold(engine, *self._train.batch(samples)), engine.read(statistics)
+        """The batch's statistics times the momentum: the next running averages, if the present ones were zero.
+
+        With no lead, the training graph works on the averaged weights.
+        """
+        engine, buffers = self._engine, filter(None, (self._module.statistics, self._module.slots.get(LEAD)))
+        batch = self._state.variables.hold(engine, *self._train.batch(samples))
+        kept = {buffer.tensor: engine.read(buffer.tensor) for buffer in buffers}
         with self._interrupts.deferred(), self._zeroed:
             try:
-                engine.write(statistics, np.zeros_like(running))
+                for tensor, values in kept.items():
+                    engine.write(tensor, np.zeros_like(values))
                 engine.run(("gradients",), batch, step_inputs)
             finally:
-                engine.write(statistics, running)
+                for tensor, values in kept.items():
+                    engine.write(tensor, values)
         return engine.read(self._module.next_statistics.tensor).astype(np.float64)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, is_dataclass, replace
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from time import time
@@ -92,10 +93,8 @@ def open_run(state: ModelState, provenance: Provenance, request: Request, read: 
         else:  # before an engine holds the samples, which the scaling may have to centre
             learn_scaling(state, splits.train)
         progress, stop_after = request.progress, request.stop_after
-        kind = BatchTrainer if request.batches else Trainer
+        kind = partial(BatchTrainer, batches=request.batches) if request.batches else Trainer
         trainer = kind(state, splits, config, folder, checkpoint, stop_after=stop_after, progress=progress)
-        if request.batches and isinstance(trainer, BatchTrainer):
-            trainer.batches = request.batches
         del checkpoint
         yield stack.enter_context(trainer)
 

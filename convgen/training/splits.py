@@ -100,8 +100,7 @@ def load_splits(
     spec = spec_of(state, None if not schema or schema.is_blank else schema, inputs_like)
     spec = spec.changed(lacks_scaling=False)  # training learns one
     train, valid = _read_parts(dataset, other, spec)
-    if valid is not None and is_arrays(other or dataset):
-        # Arrays have numbers, which follow the classes' final order.
+    if valid is not None and valid.is_as_given:  # its numbers follow the classes' final order
         valid = valid.with_outputs({name: replace(each, schema=Schema()) for name, each in valid.each_output.items()})
     train, *others = with_shared_classes([train] if valid is None else [train, valid], spec)
     task, train = checked_split(state, train)

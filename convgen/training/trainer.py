@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from convgen.data.holdout import SampleRecord
 from convgen.data.names import counted
 from convgen.errors import Error
 from convgen.graph.named import metric_name
+from convgen.graph.passes.autodiff import differentiate
 from convgen.runs.checkpoint import Checkpoint, Progress, RunConfig
 from convgen.runs.history import Epoch, History, Log
 from convgen.runs.run_folder import BEST, RunFolder
@@ -78,6 +80,7 @@ class Trainer:
         state = self.state
         if not state.trainable:
             raise Error("the model has no parameters to train")
+        self._check_gradient()
         self._stepper = Stepper(state, self.splits)
         self._precise_norm = PreciseNorm(state, self.splits, self._interrupts)
         if not self._is_over and not self._stepper.head:
@@ -87,6 +90,7 @@ class Trainer:
         self._check_monitor()
         if self._resumed:
             state.restore(self._resumed.state_dict, self._resumed.optimizer_steps)
+        state.set_epoch(len(self.history))  # a resumed epoch may have no step left before batch norm's estimate
         self._chance_loss = initialize_from(state, self.splits)
         self._sync_from_root()
         self._clocked_at = perf_counter()
@@ -140,6 +144,11 @@ class Trainer:
         elif self._last_epoch <= done < self.epoch_count:
             reason = f"Paused after epoch {done} of {self.epoch_count}. --resume continues."
         return f"{reason} {self._history.describe_best(self._path and self._path / BEST)}".strip()
+
+    @property
+    def samples(self) -> SampleRecord | None:
+        """Those that the weights are trained on."""
+        return self.splits.samples
 
     @property
     def epoch_samples(self) -> int | None:
@@ -220,6 +229,15 @@ class Trainer:
     @property
     def _is_over(self) -> bool:
         return len(self.history) >= self._last_epoch or self._is_out_of_patience
+
+    def _check_gradient(self) -> None:
+        """Only a formula can cut it off, so other models are spared the time that this takes."""
+        state, loss = self.state, self.splits.task.loss.objective.loss
+        has_formula = any(layer.kind == "map" for layer in state.definition.layers)
+        if has_formula and not differentiate(loss, [each.tensor for each in state.trainable]):
+            raise Error(
+                "no weight has a gradient, so nothing would be learnt: a comparison in a `map` gives only 0 or 1"
+            )
 
     def _check_monitor(self) -> None:
         losses = self.splits.task.loss.by_output.items()
@@ -321,7 +339,8 @@ class Trainer:
         is_best = bool(self.history) and not self._position.epoch_steps and not self._history.epochs_since_best
         position, steps = deepcopy(self._position), self.state.steps
         state_dict = state_dict or self.state.state_dict()
-        return Checkpoint(self.config, position, steps, state_dict, self._history.log, is_best)
+        config = replace(self.config, provenance=replace(self.config.provenance, samples=self.samples))
+        return Checkpoint(config, position, steps, state_dict, self._history.log, is_best)
 
     def _diverged(self, symptom: str, cause: str = "") -> Diverged:
         """Rolls back to the last checkpoint."""

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import convgen
 from tests.agreement import Pair, assert_close
-from tests.toys import assert_same_bits, compiled
+from tests.toys import LINEAR, assert_same_bits, compiled, points
 
 NORMED = "input 5; dense 7 bias=false; batchnorm; tanh; dense 3; train { optimizer adam; clip 0.5 }"
 
@@ -87,3 +87,12 @@ def test_fit_takes_a_step_for_each_batch_of_a_data_loader(tmp_path):
     ]:
         with pytest.raises(convgen.Error, match=words):
             model.fit(data, progress=False, **options)
+
+
+def test_no_score_counts_a_sample_of_an_iterable(tmp_path, monkeypatch):
+    monkeypatch.setattr("convgen.training.batches._SAMPLES_KEPT", 4)
+    model, (x, y) = compiled(tmp_path, LINEAR), points(20)
+    model.fit([(x[at : at + 4], y[at : at + 4]) for at in range(0, 16, 4)], out=tmp_path / "run", progress=False)
+    np.savez(tmp_path / "all.npz", x=x, y=y)
+    for each in (model, convgen.load(tmp_path / "run")):
+        assert each.evaluate(tmp_path / "all.npz") == model.evaluate((x[16:], y[16:]))

@@ -9,7 +9,7 @@ import convgen
 from convgen.data import cache
 from tests.command_line import as_json, noise, refusal, save_image, succeed
 from tests.data_files import read
-from tests.toys import assert_same_bits, compiled
+from tests.toys import LINEAR, assert_same_bits, compiled, points
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +86,37 @@ def test_moving_a_sample_away_from_its_coordinates_is_refused(project, move, end
         compiled(project, text, augment=move).training_data(data)
     for augment in (f"{move}; keep_targets", "brightness"):
         assert len(compiled(project, text, augment=augment).training_data(data).train) == 8
+
+
+def test_moving_a_sample_away_from_a_map_with_other_axes_is_refused(project):
+    text, data = "input 1x4x4; conv 2 4x1; reshape 2x4; softmax", (noise(8, 1, 4, 4), noise(8, 4) % 2)
+    with pytest.raises(convgen.Error, match="cannot move the targets of a 2x4 output"):
+        compiled(project, text, augment="flip").training_data(data)
+    assert len(compiled(project, text, augment="flip; keep_targets").training_data(data).train) == 8
+
+
+def test_arrays_may_have_the_labels_of_a_file_that_counts_from_1(project):
+    (x, y), model = points(40), compiled(project, LINEAR)
+    np.savez("d.npz", x=x, y=y + 1)
+    history = model.fit("d.npz", validation=(x, y + 1), progress=False)
+    assert model.evaluate((x, y + 1)) == model.evaluate((x, y))
+    assert model.evaluate((x, y))["accuracy"] == history[-1]["val_accuracy"] > 0.7
+    assert model.training_data((x, y + 1)).train.targets.tolist() == y.tolist()
+    with pytest.raises(convgen.Error, match="may be the names of the classes, which are 1, 2, 3, or the outputs'"):
+        model.evaluate((x[y < 2], y[y < 2] + 1))
+
+
+@pytest.mark.parametrize(
+    ("ending", "y", "words"),
+    [
+        ("dense 1; map (x > 0)", 1, "no weight has a gradient"),
+        ("dense 2; train { loss cross_entropy weights=[0, 0] }", 1, "with every weight 0"),
+        ("dense 1; train { loss mse ignore=nan }", np.nan, "every label in the training arrays is nan"),
+    ],
+)
+def test_a_run_that_could_learn_nothing_is_refused(project, ending, y, words):
+    with pytest.raises(convgen.Error, match=words):
+        compiled(project, f"input 2; {ending}").fit((points(4)[0], np.full(4, y)))
 
 
 def test_a_scaling_for_other_units_is_refused(project):

@@ -22,7 +22,14 @@ def test_a_short_run_saves_the_statistics_of_its_last_weights(tmp_path, target):
     assert_fits(convgen.load(tmp_path / "run", target="cpu"), data[0])
 
 
-def test_so_do_an_interrupted_run_and_fine_tuning(tmp_path):
+def test_averaged_weights_get_their_own_statistics_however_long_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(precise_norm, "_TIME_CONSTANTS", 0.1)
+    model, data = compiled(tmp_path, ema="0.9 warmup=true", optimizer="adam 0.1"), pictures(16)
+    model.fit(data, epochs=6, progress=False)
+    assert_fits(model, data[0])
+
+
+def test_an_interrupted_run_and_fine_tuning_save_statistics_that_fit(tmp_path):
     x, y = pictures(16)
     with pytest.raises(KeyboardInterrupt), compiled(tmp_path).trainer((x, y), out=tmp_path / "run") as trainer:
         trainer.run(np.arange(16))

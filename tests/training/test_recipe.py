@@ -47,7 +47,7 @@ def test_the_whole_recipe_matches_pytorch(target, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "end"), [("mixup 1", "flatten; dense 3"), ("cutmix", "flatten; dense 3"), ("cutmix", "conv 3 1")]
+    ("line", "end"), [("mixup 1", "flatten; dense 3"), ("cutmix", "conv 3 5x6"), ("cutmix", "conv 3 1")]
 )
 def test_mixing_is_training_on_mixed_samples_with_soft_targets(line, end, target, tmp_path):
     text = f"input 2x5x6; {end}; train {{ normalize none; optimizer sgd lr=0; augment {line} }}"
@@ -62,7 +62,7 @@ def test_mixing_is_training_on_mixed_samples_with_soft_targets(line, end, target
             )
             other = np.outer(rows, columns) + drawn["blend"]
             shares.append(other.mean())
-            one_hot, share = np.moveaxis(np.eye(3)[y], -1, 1), other if y.ndim > 1 else other.mean()
+            one_hot, share = np.moveaxis(np.eye(3)[y], -1, 1), other if y[0].size > 1 else other.mean()
             inputs, targets = x + (x[::-1] - x) * other, one_hot + (one_hot[::-1] - one_hot) * share
             assert_close(trainer.run(np.arange(4)).loss, pair.twin_loss(inputs, targets), "the loss")
     assert len(set(shares)) > 3

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from convgen.data.arrays import check_finite
 from convgen.data.cache import Contents, cached, file_signatures
@@ -94,6 +95,7 @@ def _read(files: list[_File], where: str, spec: ModelSpec) -> Split:
         common_folder(paths), variant, file_signatures([*paths, *masks]), lambda _: _contents(paths, masks, spec)
     )
     split = Split(entry["inputs"], entry["inputs"], where, Schema("input"), paths.__getitem__, paths=paths)
+    split = replace(split, file_hashes=entry["hashes"], checksum=int(entry["inputs checksum"]))
     if masks:
         kind: Kind = "mask" if entry["targets"].dtype.kind == "i" else "values"
         return replace(split, targets=entry["targets"], schema=Schema(kind), other_files=masks)
@@ -120,13 +122,15 @@ def _paired(inputs: list[_File], targets: list[_File]) -> list[str]:
 
 
 def _contents(paths: Sequence[str], targets: Sequence[str], spec: ModelSpec) -> Contents:
-    shapes, first = [], None
+    shapes, hashes, first = [], [], None
     with bar("reading volumes", len(paths) + len(targets)) as progress:
         for path in paths:
             values = read_volume(path, spec.input_shape[0])
             shapes.append(values.shape[1:])
+            hashes.append(xxh3_64_intdigest(np.ascontiguousarray(values).data))
             yield "inputs", input_volume(values, spec)[None]
             progress.update()
+        yield "hashes", np.array(hashes, np.uint64)
         for path, source, shape in zip(targets, paths, shapes, strict=False):
             values = read_volume(path)
             if values.shape[1:] != shape:

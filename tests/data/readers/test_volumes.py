@@ -8,7 +8,7 @@ import tifffile
 
 import convgen
 from tests.command_line import run, succeed
-from tests.toys import write_model
+from tests.toys import compiled, write_model
 
 SEGMENTER = "input 1x4x6x8; conv 2 1; softmax; train { batch 4; epochs 12; optimizer adam 0.2; augment flip all }"
 TURNED = np.array([[0, -2, 0, 9], [3, 0, 0, -4], [0, 0, -1, 5], [0, 0, 0, 1.0]])
@@ -88,3 +88,11 @@ def test_what_does_not_fit_is_named(files, words, tmp_path):
             (tmp_path / "data" / name).write_bytes(b"no TIFF")
     result = run("data", write_model(tmp_path, SEGMENTER), "--data", tmp_path / "data")
     assert result.status == 2 and words in result.err
+
+
+def test_the_same_volumes_are_held_out_at_any_input_size(tmp_path):
+    for number, values in enumerate(np.random.default_rng(0).random((40, 4, 4, 4))):
+        save(tmp_path / "data" / "ab"[number % 2] / f"{number}.npy", values)
+    models = (compiled(tmp_path, f"input 1x{size}x4x4; flatten; dense 2") for size in (4, 3))
+    first, second = (each.training_data(tmp_path / "data").validation.rows.tolist() for each in models)
+    assert first == second
