@@ -1,4 +1,4 @@
-"""Random models against PyTorch. With `-m ""`, CONVGEN_TEST_MODELS and CONVGEN_TEST_FIRST_SEED choose more or others."""
+"""Random models against PyTorch. With `-m ""`, CONVGEN_TEST_MODELS and CONVGEN_TEST_FIRST_SEED choose others."""
 
 import os
 

@@ -15,11 +15,6 @@ from tests.toys import CLASSIFIER, assert_same_bits, compiled, pictures
 EVERY_SHAPE = "input 2x5x5; conv 36 2; tanh; depthwise 2; deconv 9 2 groups=3; global_avgpool; dense 9; tanh; dense 1"
 
 
-@pytest.fixture(autouse=True)
-def quick_builds(monkeypatch):
-    monkeypatch.setenv("CFLAGS", "-O1")
-
-
 def test_kernels_of_every_shape_match_pytorch(target, tmp_path):
     pair = Pair(tmp_path, f"{EVERY_SHAPE}; train {{ optimizer muon 0.05 adamw_lr=0.01 }}", target, batch=4)
     optimizer = torch_optimizer(pair.definition.settings, pair.twin.parameters())
