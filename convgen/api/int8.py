@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from convgen.api.arguments import AnyPath, as_count, as_format, as_path, check_stream
+from convgen.api.arguments import AnyPath, as_count, as_path
 from convgen.api.model import Arrays, Model
 from convgen.data.arrays import check_finite, described, rows_of
 from convgen.data.globs import Globs
-from convgen.data.holdout import SampleRecord
+from convgen.data.schema import Schema
 from convgen.data.sources import Source
 from convgen.data.split import Split
 from convgen.errors import Error
@@ -64,34 +64,20 @@ class Int8Model(Model):
 
     step = vjp = apply = fit = trainer = _refuse
 
-    def export(
-        self,
-        path: AnyPath,
-        format: str | None = None,
-        train: bool = False,
-        cpu: str | None = None,
-        *,
-        name: str | None = None,
-        batch: int | None = None,
-        stream: bool = False,
-    ) -> object:
-        path, definition, tensors = as_path(path), self.definition, self.tensors()
+    def _export_onnx(self, path: Path, schema: Schema) -> object:
+        from convgen.quantization.onnx_export import export_onnx
+
+        return export_onnx(self.definition, self.tensors(), self.state.rounding, schema, path)
+
+    def _export_c(self, path: Path, *, train: bool, batch: int | None, **options: Any) -> object:
         if train:
             raise Error(CANNOT_TRAIN)
-        check_stream(stream, as_format(format, path), train, batch)
-        if as_format(format, path) == "onnx":
-            if (cpu, name, batch) != (None, None, None):
-                raise Error("cpu, name and batch are for the c format alone")
-            from convgen.quantization.onnx_export import export_onnx
-
-            schema = replace(self.schema, sketch=(self.provenance.samples or SampleRecord()).sketched())
-            return export_onnx(definition, tensors, self.state.rounding, schema, path)
         if batch not in (None, 1):
             raise Error("an int8 model's C takes one sample after another, so it has no batch")
         from convgen.exporters.c.int8 import export_int8
 
         graph, loss = self.state.graph(), self.state.task().loss
-        return export_int8(definition, tensors, graph, self.schema, loss, path, cpu=cpu, name=name, stream=stream)
+        return export_int8(self.definition, self.tensors(), graph, self.schema, loss, path, **options)
 
 
 @dataclass(frozen=True)

@@ -373,10 +373,7 @@ def test_the_usage_page_names_every_command_option_and_call(capsys):
         with pytest.raises(SystemExit):
             cli.main([command, "--help"])
         names |= {f"convgen {command}", *re.findall(r"\[(--[a-z-]+)", capsys.readouterr().out)}
-    internal = "provenance", "take_weights", "take_starting_weights", "follow_data"  # for convgen's own commands
-    assert {name for name in names if name not in page} == {
-        f"model.{name}" for name in (*internal, "sample_record", "training_data", "hold_out")
-    }
+    assert {name for name in names if name not in page} == set()
 
 
 def test_paths_that_cannot_be_meant(tmp_path, monkeypatch):
