@@ -13,12 +13,13 @@ from convgen.quantization.calibration import with_one_deviation
 from convgen.quantization.lowering import lower, rounding_points
 from convgen.quantization.rounding import Rounding
 from convgen.report.tables import table
-from convgen.state.model_state import ModelState, Stream
+from convgen.state.model_state import ModelState
+from convgen.state.step_inputs import RandomStream
 
 
 def footprint_lines(state: ModelState, cpu: str) -> Iterator[str]:
     """The weights are random and not the model's own, as an export stores equal arrays only once."""
-    definition, random = state.definition, state.random(Stream.WEIGHTS)
+    definition, random = state.definition, state.random(RandomStream.WEIGHTS)
     tensors = {each.name: random.uniform(0.5, 1, each.shape).astype(state.precision) for each in state.saved_variables}
     with TemporaryDirectory() as folder:
         floats = export_c(definition, tensors, Schema(), folder, cpu=cpu)

@@ -6,7 +6,7 @@ from convgen.graph.builder import Builder, gradient
 from convgen.graph.flat_buffer import FlatBuffer
 from convgen.graph.module import Graph, Module
 from convgen.graph.named import array_name
-from convgen.graph.network import LEAD, Kind, Network, Objective, step_input
+from convgen.graph.network import LEAD, SUM, Kind, Network, Objective, step_input
 from convgen.graph.primitives import Map
 from convgen.graph.tensor import Origin, Tensor
 from convgen.graph.update import update
@@ -19,6 +19,7 @@ class TrainingModule(Module):
     """`gradients` fills the buffers `gradients` and `next_statistics`, and `update` applies them.
 
     So ranks can average the buffers in between. `gradients` and `evaluate` give the objective's metrics.
+    An optimiser with a costly `kernel_rule` has a graph `accumulate` too: `update` for the steps that change no weight.
     With `takes_shares`, the gradient of each of several outputs' losses is multiplied by a step input, its `SHARE`.
     """
 
@@ -42,11 +43,19 @@ class TrainingModule(Module):
             "predict": Graph(network.outputs),
             "evaluate": Graph(network.objective.metrics),
         }
+        self._period = optimizer.period if optimizer.kernel_rule else 1
+        if self._period > 1:
+            sums = {part: new_weights[part] for part in self.slots[SUM].parts.values()}
+            graphs["accumulate"] = Graph(writes=self._with_statistics(sums), training=True)
         self.variables = variables = (*variables, *constants)
         state = _layout(self.weights, self.statistics)
         state |= {each.tensor: () for each in variables if each.kind in (Kind.FIXED, Kind.CONSTANT)}
         state |= _layout(self.gradients, self.next_statistics, *self.slots.values())
         super().__init__(network.name, graphs, state)
+
+    def programs_at(self, step: int) -> tuple[str, ...]:
+        """The quickest that do what `TRAINING_STEP` does in this step, which is counted from 0."""
+        return ("gradients", "accumulate") if (step + 1) % self._period else TRAINING_STEP
 
     def gradients_of(self, loss: Tensor) -> dict[Tensor, Tensor]:
         """The writes that fill the buffer `gradients`."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from functools import cached_property, partial
 from numbers import Integral
 
@@ -20,33 +19,22 @@ from convgen.graph.module import Graph, Module
 from convgen.graph.named import SOLE, Named, array_name, by_name, first
 from convgen.graph.network import LEAD, Kind, Variable
 from convgen.graph.tensor import Tensor
-from convgen.graph.training import SHARE, TRAINING_STEP, TrainingModule
+from convgen.graph.training import TrainingModule
 from convgen.language import Definition
 from convgen.runtime.engine import ROUNDED_PRODUCTS, Array, BuildOptions, Engine, Precision
 from convgen.runtime.interface import Interface
 from convgen.state.metrics import RunningMetrics
+from convgen.state.step_inputs import RandomStream, StepInputs
 from convgen.state.tasks import Task, Tasks
 from convgen.state.time_slicer import TimeSlicer
 from convgen.state.variables import VariableStore
 from convgen.util.arithmetic import ceil_div
 from convgen.util.cores import usable_cores
 
-__all__ = ["SLOT_PREFIX", "ModelState", "Stream", "Task"]
+__all__ = ["SLOT_PREFIX", "ModelState", "Task"]
 
 MAX_THREADS = 1024
 SLOT_PREFIX = "optimizer/"
-_NOISE_KEYS = 2**24  # float32 holds every whole number below this
-_PLANNED_STEPS = 512  # `step` computes so many steps' inputs at once, as NumPy's calls would outlast a small step
-
-
-class Stream(IntEnum):
-    """Each use of the seed has random numbers of its own."""
-
-    WEIGHTS = 0
-    NOISE = 1
-    SHUFFLE = 2
-    HOLD_OUT = 3
-    MIXING = 4
 
 
 @dataclass(frozen=True)
@@ -89,24 +77,22 @@ class ModelState:
         self.saved_variables = tuple(each for each in definition.variables if each.kind is not Kind.CONSTANT)
         self.trainable = tuple(each for each in definition.variables if each.kind is Kind.TRAINABLE)
         self._sound_inputs = [name for name, layer in definition.inputs.items() if layer.output.rate]
-        self.steps = self._epoch = 0
-        self.class_labels: Named[bool | None] = (
-            None  # whether it was trained on class numbers; None until it is trained
-        )
+        self.steps = 0
+        self.class_labels: Named[bool | None] = None  # whether it was trained on class numbers; None if untrained
         self.scaling_is_unknown = False  # the weights were imported with no input scaling
         self.scaling_is_settled = False  # the weights were loaded or trained with it, so it is not learnt again
         self.has_given_weights = False  # loaded, not from its initialisers
         self.input_shapes, self.output_shapes = definition.input_shapes, definition.output_shapes
-        self._optimizer, self.augmenter = self.settings.update_rule(), definition.augmenter()
-        self.variables = VariableStore(definition, self.precision, partial(self.random, Stream.WEIGHTS))
+        self.augmenter = definition.augmenter()
+        self.variables = VariableStore(definition, self.precision, partial(self.random, RandomStream.WEIGHTS))
         self.read, self._writes = self.variables.read, 0
         self._tasks = Tasks(definition)
         self._build: _Build | None = None
         self._larger: _Build | None = None
-        self._planned_inputs: dict[int, Array] = {}
+        self._step_inputs = StepInputs(definition, self.augmenter)
         self._slicer = TimeSlicer(self.options.batch)
         if definition.fixed_scaling:
-            self.write({each: each.initial(self.random(Stream.WEIGHTS)) for each in definition.fixed_scaling})
+            self.write({each: each.initial(self.random(RandomStream.WEIGHTS)) for each in definition.fixed_scaling})
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -144,8 +130,8 @@ class ModelState:
             if variable.tensor in engine.interface.state:
                 engine.write(variable.tensor, engine.read(variable.tensor) + self.engine().read(part))
 
-    def random(self, stream: Stream, number: int = 0) -> np.random.Generator:
-        return np.random.default_rng(np.random.SeedSequence(self.settings.seed, spawn_key=(stream, number)))
+    def random(self, stream: RandomStream, number: int = 0) -> np.random.Generator:
+        return stream.generator(self.settings.seed, number)
 
     def as_inputs(self, x: object, what: str = "the inputs") -> Named[Array]:
         inputs = as_named_inputs(x, self.input_shapes, what, self.definition.input_label)
@@ -246,22 +232,13 @@ class ModelState:
         first_position: ArrayLike = 0,
     ) -> Array:
         """A row for each of the next steps."""
-        steps = self.steps + np.arange(len(rates))
-        values: dict[str, ArrayLike] = {"rate": rates, "augmenting": augmenting, "first_position": first_position}
-        values["epoch"] = self._epoch
-        values["noise_key"] = (self._first_noise_key + steps) % _NOISE_KEYS
-        values |= {name: function(steps + 1) for name, function in self._optimizer.step_inputs.items()}
-        values |= {array_name(SHARE, name): 1 for name in self.output_shapes}
-        if self.augmenter.mixers:
-            draws = [
-                self.augmenter.mixing_inputs(self.random(Stream.MIXING, n) if mixing else None) for n in steps.tolist()
-            ]
-            values |= {name: [each[name] for each in draws] for name in draws[0]}
-        return interface.step_inputs.pack(values, len(rates))
+        return self._step_inputs.rows(
+            interface, self.steps, rates, augmenting=augmenting, mixing=mixing, first_position=first_position
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """That of the next steps, counted from 0."""
-        self._epoch = epoch
+        self._step_inputs.epoch = epoch
 
     def begin_steps(self, rates: Array, first_position: ArrayLike = 0, *, augmenting: bool = True) -> Array:
         """Counts the training steps that the caller is about to run, and gives their step inputs."""
@@ -272,16 +249,10 @@ class ModelState:
         return rows
 
     def step(self, task: Task, inputs: Named[Array], targets: Named[Array], rate: float | None = None) -> float:
-        engine = self._built(task).engine
-        if self.steps not in self._planned_inputs:
-            rows = self.step_inputs(engine.interface, np.full(_PLANNED_STEPS, self.settings.optimizer.rate))
-            self._planned_inputs = dict(enumerate(rows[:, None], self.steps))
+        engine = (build := self._built(task)).engine
         samples = self.variables.hold(engine, inputs, targets)
-        step_inputs = self._planned_inputs[self.steps]
-        if rate is not None and "rate" in (columns := engine.interface.step_inputs.columns):
-            step_inputs = step_inputs.copy()
-            step_inputs[0, columns["rate"]] = rate
-        loss: float = engine.run(TRAINING_STEP, samples, step_inputs)["loss"].item()
+        step_inputs = self._step_inputs.plain_row(engine.interface, self.steps, rate)
+        loss: float = engine.run(build.module.programs_at(self.steps), samples, step_inputs)["loss"].item()
         self.steps += 1
         self.class_labels = task.class_labels
         return loss
@@ -293,7 +264,8 @@ class ModelState:
             engine.write(part, variable.to_stored(gradients[variable]))
         if module.statistics.parts:
             engine.write(module.next_statistics.tensor, engine.read(module.statistics.tensor))
-        engine.run(("update",), None, self.begin_steps(np.full(1, rate), augmenting=False))
+        programs = module.programs_at(self.steps)[1:]
+        engine.run(programs, None, self.begin_steps(np.full(1, rate), augmenting=False))
         self.settle_scaling()
 
     def gradients(self, task: Task, inputs: Named[Array], targets: Named[Array]) -> tuple[float, dict[str, Array]]:
@@ -364,10 +336,6 @@ class ModelState:
             layer.name: outputs[name].reshape(-1, *layer.shape) for name, layer in zip(tensors, layers, strict=True)
         }
 
-    @cached_property
-    def _first_noise_key(self) -> int:
-        return int(self.random(Stream.NOISE).integers(_NOISE_KEYS))
-
     def _slots(self) -> list[tuple[str, Variable, Tensor]]:
         return [
             (f"{SLOT_PREFIX}{name}/{variable.name}", variable, part)
@@ -386,7 +354,7 @@ class ModelState:
             for name, slot in old.module.slots.items():
                 engine.write(module.slots[name].tensor, old.engine.read(slot.tensor))
         self.variables.move_to(engine, module.variables)
-        self._build, self._planned_inputs = _Build(task, module, engine), {}
+        self._build = _Build(task, module, engine)
         return self._build
 
     def _load(self, module: Module, batch: int) -> Engine:

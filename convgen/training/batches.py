@@ -12,7 +12,6 @@ from convgen.data.holdout import NO_HASHES, SampleRecord, identities
 from convgen.data.split import Split
 from convgen.errors import Error
 from convgen.graph.named import SOLE, Named, by_name, first, for_each
-from convgen.graph.training import TRAINING_STEP
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState, Task
 from convgen.training.trainer import Diverged, Trainer
@@ -137,9 +136,11 @@ class BatchTrainer(Trainer):
 
     def _step(self, order: Array, rates: Array) -> dict[str, Array]:
         state, engine = self.state, self.state.engine(self.splits.task)
-        return engine.run(
-            TRAINING_STEP, state.variables.hold(engine, *self._batch, order[::-1]), state.begin_steps(rates)
+        programs, samples = (
+            state.module.programs_at(state.steps),
+            state.variables.hold(engine, *self._batch, order[::-1]),
         )
+        return engine.run(programs, samples, state.begin_steps(rates))
 
     def _diverged(self, symptom: str, cause: str = "") -> Diverged:
         return super()._diverged(symptom, cause or "An iterable cannot be replayed to find the layer")

@@ -13,7 +13,8 @@ import numpy as np
 
 from convgen.graph.network import LEAD
 from convgen.runtime.engine import Array
-from convgen.state.model_state import ModelState, Stream
+from convgen.state.model_state import ModelState
+from convgen.state.step_inputs import RandomStream
 from convgen.training.interrupts import Interrupts
 from convgen.training.splits import TrainingData
 from convgen.training.stepping import own_share
@@ -50,7 +51,7 @@ class PreciseNorm:
         if all(can_catch_up and steps * momentum >= _TIME_CONSTANTS for momentum in self._momenta.values()):
             return
         state, world, deadline = self._state, self._state.world, perf_counter() + seconds
-        order = state.random(Stream.SHUFFLE).permutation(len(self._train))
+        order = state.random(RandomStream.SHUFFLE).permutation(len(self._train))
         size = min(state.settings.batch, len(order))  # all are full: a short batch would give other statistics
         batches = np.resize(order, (min(math.ceil(len(order) / size), max(_BATCHES, _SAMPLES // size)), size))
         own, next_statistics = own_share(world, size), self._module.next_statistics

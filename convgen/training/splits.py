@@ -29,7 +29,8 @@ from convgen.graph.named import SOLE, by_name
 from convgen.language import Definition
 from convgen.layers.losses import Form
 from convgen.runtime.engine import Array
-from convgen.state.model_state import ModelState, Stream, Task
+from convgen.state.model_state import ModelState, Task
+from convgen.state.step_inputs import RandomStream
 
 VALIDATION_PARTS: tuple[Part, ...] = ("validation", "test", "train")  # in the order of preference
 _NO_SAMPLES = SampleRecord()
@@ -119,7 +120,7 @@ def load_splits(
     if samples is None:
         if valid is not None or is_arrays(dataset):
             return replace(splits, validation=valid)
-        is_held = held_out_by_seed(len(train), _strata(splits), state.random(Stream.HOLD_OUT))
+        is_held = held_out_by_seed(len(train), _strata(splits), state.random(RandomStream.HOLD_OUT))
         return _divided(splits, None, is_held, np.zeros_like(is_held))
     groups = group_names(train, spec.group, required=settings.group is not None and not is_arrays(dataset))
     hashes = identities(train, groups)

@@ -21,7 +21,8 @@ from convgen.runs.history import Epoch, History, Log
 from convgen.runs.run_folder import BEST, RunFolder
 from convgen.runtime.engine import Array
 from convgen.state.metrics import RunningMetrics, Score
-from convgen.state.model_state import ModelState, Stream
+from convgen.state.model_state import ModelState
+from convgen.state.step_inputs import RandomStream
 from convgen.state.time_slicer import SLICE_SECONDS, TimeSlicer
 from convgen.training.checkpointer import Checkpointer, training_fault, validation_fault
 from convgen.training.initialization import initialize_from
@@ -172,7 +173,7 @@ class Trainer:
 
     def shuffled(self) -> Array:
         """The numbers of all training samples, in an order that the seed and the step decide."""
-        random = self.state.random(Stream.SHUFFLE, self.state.steps - self._steps_to_skip)
+        random = self.state.random(RandomStream.SHUFFLE, self.state.steps - self._steps_to_skip)
         return random.permutation(len(self.splits.train))
 
     def slices(self, order: Array, seconds: float = SLICE_SECONDS) -> Iterator[Array]:

@@ -6,10 +6,11 @@ import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import convgen
+from convgen.graph.training import TRAINING_STEP
 from tests import agreement
 from tests.agreement import Pair, assert_close
 from tests.oracle import MuonWithAdamW, torch_optimizer
-from tests.toys import CLASSIFIER, assert_same_bits, compiled, pictures
+from tests.toys import CLASSIFIER, LINEAR, assert_same_bits, compiled, pictures, points
 
 # Its kernels are wide, tall, square and a single row, as matrices.
 EVERY_SHAPE = "input 2x5x5; conv 36 2; tanh; depthwise 2; deconv 9 2 groups=3; global_avgpool; dense 9; tanh; dense 1"
@@ -57,6 +58,17 @@ def test_a_gradient_of_low_rank_is_orthogonalised_closely_in_16_bit_training(thr
     torch_optimizer(model.definition.settings, [expected]).step()
     error = model.tensors()["dense1.weight"] - expected.detach().numpy()
     assert np.linalg.norm(error, 2) < 1e-3  # the singular values are about 1
+
+
+def test_steps_that_only_accumulate_skip_the_update_and_change_no_bit(tmp_path, monkeypatch):
+    def fitted():
+        model = compiled(tmp_path, LINEAR, optimizer="muon 0.02 ns_steps=1", accumulate=3)
+        return model.fit(points(18), epochs=2, progress=False)[-1]["loss"], model.tensors(), model.state.module
+
+    loss, tensors, module = fitted()
+    assert [module.programs_at(step)[-1] for step in range(3)] == ["accumulate", "accumulate", "update"]
+    monkeypatch.setattr(type(module), "programs_at", lambda *_: TRAINING_STEP)
+    np.testing.assert_equal(fitted()[:2], (loss, tensors))
 
 
 def test_a_run_resumes_to_the_same_bits_but_not_with_adamw(tmp_path):

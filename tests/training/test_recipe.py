@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import convgen
 from convgen.check import check
 from convgen.report.scores import best_epoch
-from convgen.state.model_state import Stream
+from convgen.state.step_inputs import RandomStream
 from tests.agreement import Pair, assert_close
 from tests.toys import CLASSIFIER, assert_same_bits, compiled, pictures
 
@@ -55,7 +55,7 @@ def test_mixing_is_training_on_mixed_samples_with_soft_targets(line, end, target
     (x, y), state, shares = pair.samples(4), pair.model.state, []
     with pair.model.trainer((x, y), progress=False) as trainer:
         for step, _ in enumerate(trainer.epochs()):
-            drawn = state.augmenter.mixing_inputs(state.random(Stream.MIXING, step))
+            drawn = state.augmenter.mixing_inputs(state.random(RandomStream.MIXING, step))
             rows, columns = (
                 (drawn[f"first_{axis}"] < centres) & (centres < drawn[f"last_{axis}"])
                 for axis, centres in (("row", np.arange(5) - 2), ("column", np.arange(6) - 2.5))
