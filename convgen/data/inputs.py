@@ -45,12 +45,17 @@ def find_inputs(
     A folder's other files are named in a note, as are those that `is_output` knows for earlier predictions.
     """
     found = []
-    for path in paths:
+    for path in map(existing, paths):
         with reading(path):
-            if not path.exists():
-                raise Error(f"there is no file or folder {path}")
             found += _inputs_under(path, spec, is_output) if path.is_dir() else [path]
     return found
+
+
+def existing(path: Path) -> Path:
+    with reading(path):
+        if not path.exists():
+            raise Error(f"there is no file or folder {path}")
+    return path
 
 
 def _inputs_under(folder: Path, spec: ModelSpec, is_output: Callable[[str], bool]) -> list[Path]:

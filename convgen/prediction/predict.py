@@ -1,34 +1,39 @@
 """`convgen predict`: from files to predictions, a chunk at a time, so that memory stays flat."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 from zipfile import ZipFile
 
 from numpy.lib.format import header_data_from_array_1_0, write_array, write_array_header_1_0
 
+from convgen.api import Model
 from convgen.data.arrays import concatenated
-from convgen.data.inputs import find_inputs, read_inputs
+from convgen.data.inputs import existing, find_inputs
 from convgen.data.listing import is_image
 from convgen.data.readers.tabular.formats import is_table
 from convgen.data.schema import ModelSpec
 from convgen.errors import Error
-from convgen.graph.named import SOLE
+from convgen.graph.named import SOLE, by_name
+from convgen.language import Definition
 from convgen.layers.arguments import alternatives
-from convgen.layers.boxes import Detector
-from convgen.prediction.inference import Postprocessor, Predictor
+from convgen.prediction import rows
+from convgen.prediction.inference import Postprocessor, Predictor, view_of
 from convgen.prediction.output_paths import OutputPaths, check_replaceable
-from convgen.prediction.records import WRITERS, Chunk, Format, chunk_of
+from convgen.prediction.records import WRITERS, Chunk, Format
 from convgen.prediction.saved_model import SavedModel
-from convgen.prediction.times import with_stride, with_times
+from convgen.prediction.times import with_stride
 from convgen.runtime.engine import Array
 from convgen.util.files import atomic_output
 from convgen.util.progress import bar
 
 _FORMATS: dict[str, Format] = {".csv": "csv", ".json": "json", ".txt": "table"}
 _FOLDER = Path("predictions")
+# The outputs as they are, or a row for each sample, for each of a log's readings or windows, for each map's file, or
+# for each box.
+_Layout: TypeAlias = Literal["arrays", "rows", "readings", "maps", "boxes"]
 _Results = TypeVar("_Results", Chunk, Array)
 
 
@@ -44,125 +49,115 @@ class Request:
     iou: float | None = None
     stride: float | None = None  # seconds
 
+    @property
+    def suffix(self) -> str:
+        return self.out.suffix.lower() if self.out and not self.out.is_dir() else ""
+
 
 def predict(saved: SavedModel, request: Request) -> None:
-    model, spec = saved.model, with_stride(saved.spec.changed(precision="float64", group=None), request.stride)
-    if model.definition.has_several:
-        _predict_several(saved, spec, request)
-        return
-    out, post, is_map = request.out, Postprocessor(model), len(model.definition.output_shape) > 1
-    suffix = out.suffix.lower() if out and not out.is_dir() else ""
-    if spec.window and suffix != ".npy" and all(map(is_table, files := find_inputs(request.inputs, spec))):
-        _predict_logs(saved, files, request)
-        return
-    if request.top != 1 and post.kind != "classes":
+    spec = with_stride(saved.spec.changed(precision="float64", group=None), request.stride)
+    files = _input_files(saved.model.definition, spec, request)
+    layout = _layout(saved.model.definition, spec, files, request)
+    _check_options(saved.model, layout, request)
+    if file := _output_file(saved.model.definition, layout, request):
+        check_replaceable(file, files, request.overwrite)
+    if file and layout == "arrays":
+        outputs = (each for *_, each in rows.results(saved, spec, files))
+        if request.suffix == ".npy":
+            _write_array((each[SOLE] for each in outputs), files, file)
+        else:
+            _write_archive(by_name(concatenated([*outputs])), file)
+    else:
+        chunks = _chunks(saved, spec, layout, files, None if file else request.out, request)
+        _write(chunks, files, request.format or _FORMATS.get(request.suffix, "table"), file)
+    if written := file or (layout == "boxes" and request.out):
+        print(f"Wrote {written}", file=sys.stderr)
+
+
+def _gives_maps(definition: Definition) -> bool:
+    return any(output.spatial for output in definition.outputs.values())
+
+
+def _array_suffix(definition: Definition) -> str:
+    return ".npy" if SOLE in definition.outputs else ".npz"
+
+
+def _input_files(definition: Definition, spec: ModelSpec, request: Request) -> Sequence[Path]:
+    """Several inputs lie together in each file or folder that is given."""
+    if spec.inputs:
+        return [*map(existing, request.inputs)]
+    if not _gives_maps(definition):
+        return find_inputs(request.inputs, spec)
+    from convgen.prediction.maps import earlier_outputs
+
+    return find_inputs(request.inputs, spec, earlier_outputs(request.inputs, [request.out or _FOLDER, _FOLDER]))
+
+
+def _layout(definition: Definition, spec: ModelSpec, files: Sequence[Path], request: Request) -> _Layout:
+    if request.suffix == _array_suffix(definition):
+        return "arrays"
+    if spec.window and all(map(is_table, files)):
+        return "readings"
+    if definition.detector:
+        return "boxes"
+    return "maps" if _gives_maps(definition) and not definition.has_several else "rows"
+
+
+def _check_options(model: Model, layout: _Layout, request: Request) -> None:
+    posts = (Postprocessor(view_of(model, name)) for name in model.definition.outputs)
+    kinds = [(post.for_one_pixel() if layout == "readings" else post).kind for post in posts]
+    if request.top != 1 and "classes" not in kinds:
         raise Error("--top is for a model that gives one class for each sample")
-    if post.kind == "boxes" or (request.conf, request.iou) != (None, None):
+    if request.full_size and layout != "maps":
+        raise Error("--full-size is for a model whose one output is a map on its one input, with a file for each image")
+    if (request.conf, request.iou) != (None, None):
         from convgen.api.detection import detector_of
 
-        detector = detector_of(model.definition, request.conf, request.iou)
-        if request.full_size:
-            raise Error("a detector runs at the size that it was trained at, so it has no --full-size")
-        if suffix != ".npy":
-            _predict_boxes(saved, detector, request, suffix)
-            return
-    if request.full_size and (not is_map or suffix == ".npy"):
-        raise Error("--full-size is for a model that outputs a map, with a file for each image")
-    if out and is_map and suffix in _FORMATS:
+        detector_of(model.definition, request.conf, request.iou)  # which refuses any other model
+
+
+def _output_file(definition: Definition, layout: _Layout, request: Request) -> Path | None:
+    """The `out` that holds all results. Any other is for maps or drawings: a folder, or the name of one image."""
+    out, is_table_name = request.out, request.suffix in _FORMATS
+    if layout == "maps" and is_table_name:
         raise Error(f"the model outputs maps, which {out} cannot hold. Give a folder, an image's name or a .npy file")
-    if is_map and suffix != ".npy":
-        from convgen.prediction.maps import MapWriter, earlier_outputs
-
-        files = find_inputs(request.inputs, spec, earlier_outputs(request.inputs, [out or _FOLDER, _FOLDER]))
-        writer = MapWriter(saved, spec, OutputPaths(out or _FOLDER, files, request.overwrite), request.full_size)
-        _write(writer.chunks(), files, request.format or "table", None)
-        return
-    files = find_inputs(request.inputs, spec)
-    _check_output(request, files)
-    results = Predictor(model).predicted(read_inputs(files, spec))
-    if out and suffix == ".npy":
-        _write_array((outputs for _, _, outputs in results), files, out)
-    else:
-        chunks = (
-            with_times(chunk_of(names, post.scores(outputs), post, request.top), names, spec)
-            for names, _, outputs in results
-        )
-        _write(chunks, files, request.format or _FORMATS.get(suffix, "table"), out)
+    if not out or is_table_name or layout == "arrays":
+        return out
+    takes_folder = layout == "rows" and _gives_maps(definition)
+    if layout in ("maps", "boxes") or (takes_folder and not request.suffix):
+        return None
+    if out.is_dir() or not request.format:
+        suffixes = alternatives((*_FORMATS, _array_suffix(definition)))
+        raise Error(f"{out} must be a file whose name ends in {suffixes}" + ", or a folder for maps" * takes_folder)
+    return out
 
 
-def _predict_several(saved: SavedModel, spec: ModelSpec, request: Request) -> None:
-    """An `out` that is no file's name is the folder for maps."""
-    from convgen.prediction import several
-    from convgen.prediction.maps import earlier_outputs
+def _chunks(
+    saved: SavedModel, spec: ModelSpec, layout: _Layout, files: Sequence[Path], folder: Path | None, request: Request
+) -> Iterator[Chunk]:
+    if layout == "readings":
+        from convgen.prediction.logs import log_chunks
 
-    out, outputs = request.out, saved.model.definition.outputs
-    suffix = out.suffix.lower() if out and not out.is_dir() else ""
-    if request.full_size or (request.conf, request.iou) != (None, None):
-        raise Error("--full-size, --conf and --iou are for a model with one input and one output")
-    suffixes = (*_FORMATS, ".npy" if SOLE in outputs else ".npz")
-    file, folder = (out, _FOLDER) if suffix in suffixes else (None, out or _FOLDER)
-    if out and not file and (suffix or not any(each.spatial for each in outputs.values())):
-        raise Error(f"{out} must be a file whose name ends in {alternatives(suffixes)}, or a folder for maps")
-    files = (
-        request.inputs if spec.inputs else find_inputs(request.inputs, spec, earlier_outputs(request.inputs, [folder]))
-    )
-    if missing := [path for path in files if not path.exists()]:
-        raise Error(f"there is no file or folder {missing[0]}")
-    if file:
-        check_replaceable(file, files, request.overwrite)
-    if file and suffix == ".npy":
-        _write_array((each[SOLE] for *_, each in several.results(saved, spec, files)), files, file)
-    elif file and suffix == ".npz":
-        arrays: Any = concatenated([each for *_, each in several.results(saved, spec, files)])
-        with atomic_output(file) as draft, ZipFile(draft, "w") as archive:
-            for name, values in arrays.items():  # not by `np.savez`, whose keywords may be outputs' names
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    write_array(member, values)
-        print(f"Wrote {file}", file=sys.stderr)
-    else:
-        chunks = several.chunks(saved, spec, files, request.top, folder, request.overwrite)
-        _write(chunks, files, request.format or _FORMATS.get(suffix, "table"), file)
+        return log_chunks(saved.model, files, saved.spec, request.top)
+    if layout == "boxes":
+        from convgen.api.detection import detector_of
+        from convgen.prediction.boxes import Painter, box_chunks
 
+        detector = detector_of(saved.model.definition, request.conf, request.iou)
+        painter = Painter(saved.spec, OutputPaths(folder, files, request.overwrite)) if folder else None
+        return box_chunks(Predictor(saved.model), detector, saved.spec, files, painter)
+    if layout == "maps":
+        from convgen.prediction.maps import MapWriter
 
-def _predict_boxes(saved: SavedModel, detector: Detector, request: Request, suffix: str) -> None:
-    """An `out` that is no table's name gets drawings."""
-    from convgen.prediction.boxes import Painter, box_chunks
-    from convgen.prediction.maps import earlier_outputs
-
-    table, drawings = (request.out, None) if suffix in _FORMATS else (None, request.out)
-    files = find_inputs(request.inputs, saved.spec, earlier_outputs(request.inputs, [*filter(None, [drawings])]))
-    if table:
-        check_replaceable(table, files, request.overwrite)
-    painter = Painter(saved.spec, OutputPaths(drawings, files, request.overwrite)) if drawings else None
-    chunks = box_chunks(Predictor(saved.model), detector, saved.spec, files, painter)
-    _write(chunks, files, request.format or _FORMATS.get(suffix, "table"), table)
-    if drawings:
-        print(f"Wrote {drawings}", file=sys.stderr)
-
-
-def _predict_logs(saved: SavedModel, files: Sequence[Path], request: Request) -> None:
-    """Even a map is a table here, with a row for each reading."""
-    from convgen.prediction.logs import log_chunks
-
-    if request.full_size or (request.top != 1 and Postprocessor(saved.model).for_one_pixel().kind != "classes"):
-        raise Error("--full-size is for images" if request.full_size else "--top is for a model that gives classes")
-    _check_output(request, files)
-    form = request.format or _FORMATS.get(request.out.suffix.lower() if request.out else "", "table")
-    _write(log_chunks(saved.model, files, saved.spec, request.top), files, form, request.out)
-
-
-def _check_output(request: Request, files: Sequence[Path]) -> None:
-    if out := request.out:
-        if out.is_dir() or not (request.format or out.suffix.lower() in (*_FORMATS, ".npy")):
-            raise Error(f"{out} must be a file whose name ends in {', '.join(_FORMATS)} or .npy")
-        check_replaceable(out, files, request.overwrite)
+        paths = OutputPaths(folder or _FOLDER, files, request.overwrite)
+        return MapWriter(saved, spec, paths, request.full_size).chunks()
+    return rows.chunks(saved, spec, files, request.top, folder or _FOLDER, request.overwrite)
 
 
 def _write(chunks: Iterable[Chunk], files: Sequence[Path], form: Format, path: Path | None) -> None:
     if path:
         with atomic_output(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
             WRITERS[form](_with_bar(chunks, files), file)
-        print(f"Wrote {path}", file=sys.stderr)
     else:  # on a terminal, the rows themselves show progress
         WRITERS[form](chunks if sys.stdout.isatty() else _with_bar(chunks, files), sys.stdout)
 
@@ -186,4 +181,11 @@ def _write_array(chunks: Iterable[Array], files: Sequence[Path], path: Path) -> 
             count += len(outputs)
         file.seek(0)
         write_array_header_1_0(file, header | {"shape": (count, *outputs.shape[1:])})
-    print(f"Wrote {path}", file=sys.stderr)
+
+
+def _write_archive(arrays: Mapping[str, Array], path: Path) -> None:
+    """Not by `np.savez`, whose keywords may be outputs' names."""
+    with atomic_output(path) as draft, ZipFile(draft, "w") as archive:
+        for name, values in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                write_array(member, values)

@@ -244,8 +244,6 @@ def _read_folders(top: Folder, spec: ModelSpec) -> Split:
 def read_inputs(path: Path, spec: ModelSpec) -> Iterator[tuple[list[str], Named[Array]]]:
     """Samples for `predict`, in chunks. One is named by its first image, or else as a row of the file."""
     top = Folder(path, suffixes=spec.suffixes)
-    if not path.exists():
-        raise Error(f"there is no file or folder {path}")
     if path.is_file() and is_table(path):
         splits, rows = tabular.named_inputs(path, with_header(spec))
     elif arrays := _by_part(top):

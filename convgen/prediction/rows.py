@@ -1,22 +1,24 @@
-"""Predictions of a model with several inputs or outputs: a row for each sample, with the results of all outputs."""
+"""Predictions with a row for each sample, which has the results of all outputs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
+from convgen.api import Model
 from convgen.data.inputs import input_streams, read_images
-from convgen.data.readers import named
 from convgen.data.readers.errors import past_bad_images
 from convgen.data.schema import ModelSpec
 from convgen.graph.named import SOLE, Named, by_name, metric_name
 from convgen.prediction.inference import Postprocessor, Predictor, view_of
-from convgen.prediction.maps import MapWriter
 from convgen.prediction.output_paths import OutputPaths
 from convgen.prediction.records import Chunk, Record, chunk_of
 from convgen.prediction.saved_model import SavedModel
 from convgen.prediction.times import with_times
 from convgen.runtime.engine import Array
+
+if TYPE_CHECKING:
+    from convgen.prediction.maps import MapWriter
 
 Results: TypeAlias = tuple[Path | None, Sequence[str], Named[Array], dict[str, Array]]  # with the samples' file, if any
 
@@ -29,6 +31,8 @@ def results(saved: SavedModel, spec: ModelSpec, files: Sequence[Path]) -> Iterat
         return ((container, *each) for each in predictor.all_outputs(chunks))
 
     if spec.inputs:
+        from convgen.data.readers import named
+
         streams = ((path, named.read_inputs(path, spec)) for path in files)
         return past_bad_images(predicted(path, chunks) for path, chunks in streams)
     plain = input_streams(files, spec, partial(read_images, spec=spec.of(SOLE)))
@@ -43,9 +47,7 @@ def chunks(
     views = {name: view_of(saved.model, name) for name in definition.outputs}
     posts = {name: Postprocessor(view) for name, view in views.items()}
     writers = {
-        name: MapWriter(
-            SavedModel(views[name], None, None), spec.of(name), OutputPaths(folder / name, files, overwrite), False
-        )
+        name: _map_writer(views[name], spec.of(name), OutputPaths(folder / name, files, overwrite))
         for name, output in definition.outputs.items()
         if output.spatial
     }
@@ -53,12 +55,17 @@ def chunks(
         parts = {}
         for name, values in outputs.items():
             if name in writers:
-                parts[name] = writers[name].listing(
-                    names, by_name(inputs)[definition.input_for(name)], values, container
-                )
+                source = by_name(inputs)[definition.input_for(name)]
+                parts[name] = writers[name].listing(names, source, values, container)
             else:
                 parts[name] = chunk_of(names, posts[name].scores(values), posts[name], top)
         yield with_times(parts.get(SOLE) or _side_by_side(names, parts), names, spec)
+
+
+def _map_writer(view: Model, spec: ModelSpec, paths: OutputPaths) -> "MapWriter":
+    from convgen.prediction.maps import MapWriter
+
+    return MapWriter(SavedModel(view, None, None), spec, paths, full_size=False)
 
 
 def _side_by_side(names: Sequence[str], parts: Mapping[str, Chunk]) -> Chunk:
