@@ -7,8 +7,9 @@ from typing import Any
 
 from convgen.api.arguments import AnyPath, as_overrides, as_path
 from convgen.api.model import Model
+from convgen.data.names import listed
 from convgen.distributed.process_group import SINGLE_PROCESS, ProcessGroup, launched_world
-from convgen.errors import Error
+from convgen.errors import Error, as_error
 from convgen.language import Definition, parse_model, read_model
 from convgen.runs import run_folder
 from convgen.runs.weights import Provenance
@@ -105,11 +106,13 @@ def _saved_model(path: Path, saved: Provenance | None, overrides: Mapping[str, A
             raise Error(f"{path} has weights but no model. Use convgen.compile(MODEL), then model.load({str(path)!r})")
         definition = read_model(path / run_folder.MODEL, overrides=overrides)
         return definition, Provenance.of(definition, {}, overrides)
+    stored = listed([name for name in (*saved.lets, *saved.settings) if name not in overrides])
     overrides = {**saved.settings, **overrides}
-    if path.is_dir():
-        definition = read_model(path / run_folder.MODEL, lets=saved.lets, overrides=overrides)
-    else:
-        definition = parse_model(saved.text, path, lets=saved.lets, overrides=overrides)
+    with as_error(lambda error: f"{error}" + f"\n  note: {path} stores values for {stored}" * bool(stored), Error):
+        if path.is_dir():
+            definition = read_model(path / run_folder.MODEL, lets=saved.lets, overrides=overrides)
+        else:
+            definition = parse_model(saved.text, path, lets=saved.lets, overrides=overrides)
     lost: dict[str, Any] = saved.lost_places(definition.settings)
     definition = replace(
         definition,

@@ -4,12 +4,12 @@ import codecs
 import json
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, is_dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from math import prod
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args
 
 from convgen.data.suffixes import IMAGE_SUFFIXES, SOUND_SUFFIXES
-from convgen.errors import Error, reported_as
+from convgen.errors import Error
 from convgen.layers.arguments import (
     LARGEST,
     ArgType,
@@ -25,11 +25,11 @@ from convgen.layers.arguments import (
 )
 from convgen.layers.boxes import BOX_CHANNELS
 from convgen.layers.signature import Options
+from convgen.util.stored import decoded, stored_fields
 
 VERSION = 2
 DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " "}
 
-_Value = TypeVar("_Value")
 _Options = TypeVar("_Options", "ImageOptions", "MaskOptions", "WindowOptions")
 
 Decimal: TypeAlias = Literal["point", "comma"]
@@ -201,27 +201,13 @@ class Schema:
 
     @staticmethod
     def from_json(text: str) -> "Schema":
-        with reported_as("the data's description is damaged", ValueError, TypeError, KeyError):
-            stored = json.loads(text)
-            if stored["version"] > VERSION:
-                raise Error("the data's description was written by a newer convgen. Upgrade convgen to read it")
-            named = tuple((str(name), _from_fields(Schema(), each)) for name, each in stored.get("named", ()))
-            return replace(_from_fields(Schema(), stored), named=named)
+        with stored_fields(text, "the metadata", VERSION) as fields:
+            return decoded(Schema, fields)
 
 
 def is_named(columns: tuple[str, ...]) -> bool:
     """Whether these are a header's names, and not the numbers that stand in for one."""
     return columns != tuple(map(str, range(len(columns))))
-
-
-def _from_fields(default: _Value, stored: dict[str, Any]) -> _Value:
-    values = {name: _frozen(stored[name]) for name in vars(default) if name in stored}
-    nested = {name: _from_fields(old, stored[name]) for name in values if is_dataclass(old := getattr(default, name))}
-    return type(default)(**values | nested)
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 class Unlabelled(Error):

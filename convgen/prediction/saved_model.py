@@ -1,6 +1,5 @@
 """Loads the model and weights that a command names."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -13,10 +12,12 @@ from convgen.data.arrays import as_numbers
 from convgen.data.schema import ModelSpec, Schema
 from convgen.errors import Error, as_error
 from convgen.language import Definition, read_model
+from convgen.runs.history import metrics_in
 from convgen.runs.run_folder import BEST, METRICS, MODEL, WEIGHTS
 from convgen.runs.weights import match_weights
 from convgen.training.splits import spec_of
 from convgen.training.starting_weights import LoadedWeights
+from convgen.util.stored import DAMAGE
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,5 @@ def read_history(folder: Path | None) -> list[dict[str, float | None]]:
     if not folder or not (folder / METRICS).is_file():
         return []
     *lines, last = (folder / METRICS).read_bytes().split(b"\n")
-    with as_error(lambda error: f"{folder / METRICS} is damaged ({error}). Mend or remove it", ValueError, TypeError):
-        history = [dict(json.loads(line)) for line in [*lines, last * last.rstrip().endswith(b"}")] if line.strip()]
-    return [{name: value for name, value in line.items() if isinstance(value, int | float | None)} for line in history]
+    with as_error(lambda error: f"{folder / METRICS} is damaged ({error}). Mend or remove it", *DAMAGE):
+        return [metrics_in(line) for line in [*lines, last * last.rstrip().endswith(b"}")] if line.strip()]

@@ -10,12 +10,13 @@ import numpy as np
 from convgen.errors import Error, reported_as
 from convgen.graph.named import SOLE, metric_name
 from convgen.graph.network import METRICS
+from convgen.layers.arguments import Count, Natural
 from convgen.runs.history import Epoch, Log
 from convgen.runs.weights import Provenance, first_non_finite, read_tensors, write_tensors
 from convgen.runtime.engine import Array
 from convgen.state.metrics import RunningMetrics
 from convgen.state.model_state import SLOT_PREFIX
-from convgen.util.files import stored_fields
+from convgen.util.stored import decoded, stored_fields
 
 FORMAT_VERSION = 1
 _METADATA_KEY, _METRICS_KEY, _OUTPUTS_KEY = "convgen.checkpoint", "tally", "outputs"
@@ -30,8 +31,8 @@ class Machine:
     """The target, threads and ranks, which decide the order of sums and so a run's last bits."""
 
     target: str
-    threads: int
-    ranks: int
+    threads: Count
+    ranks: Count
     threads_were_given: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
@@ -44,7 +45,7 @@ class RunConfig:
     """A run's configuration. The fingerprints are known once the data has been read."""
 
     provenance: Provenance
-    epochs: int
+    epochs: Natural
     machine: Machine
     train_fingerprint: str | None = None
     validation_fingerprint: str | None = None
@@ -68,17 +69,8 @@ class RunConfig:
 
     @staticmethod
     def from_fields(fields: dict[str, Any]) -> "RunConfig":
-        return RunConfig(
-            Provenance.from_fields(fields["provenance"]),
-            int(fields["epochs"]),
-            Machine(**fields["machine"]),
-            fields["train_fingerprint"],
-            fields["validation_fingerprint"],
-            float(fields.get("opened_at", 0)),
-            str(fields.get("opened_in", "")),
-            tuple(map(str, fields.get("model_paths", ()))),
-            int(fields.get("trainer_version", 1)),
-        )
+        provenance = Provenance.from_fields(fields["provenance"])
+        return decoded(RunConfig, {"trainer_version": 1, **fields, "provenance": provenance})
 
 
 @dataclass
@@ -148,11 +140,13 @@ def read_checkpoint(path: Path, *, with_log: bool = False) -> Checkpoint:
         counts = dict(fields["position"])
         sums = counts.pop(_METRICS_KEY)
         names = [metric_name(output, name) for output in (SOLE, *fields.get(_OUTPUTS_KEY, ())) for name in METRICS]
-        position = Progress(**counts, metrics=RunningMetrics({name: sums[name] for name in names}))
+        metrics = RunningMetrics({name: decoded(float, sums[name]) for name in names})
+        position, steps = decoded(Progress, counts | {"metrics": metrics}), decoded(int, fields["optimizer_steps"])
+        if not 0 <= position.epoch_steps <= min(position.steps, steps):
+            raise KeyError("position")
         tail = tensors.pop(LOG_TENSOR).tobytes()
         log = _whole_log(path.with_name(LOG_FILE), fields, tail) if with_log else Log()
-        config, steps = RunConfig.from_fields(fields), int(fields["optimizer_steps"])
-        checkpoint = Checkpoint(config, position, steps, tensors, log, bool(fields["is_best"]))
+        checkpoint = Checkpoint(RunConfig.from_fields(fields), position, steps, tensors, log, bool(fields["is_best"]))
         checkpoint.history()
         return checkpoint
 

@@ -5,10 +5,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import NoneType
+from typing import Any
 from zlib import crc32
 
 from convgen.report.scores import epoch_cost, is_fraction, measure_of, title
 from convgen.state.metrics import EXTRAS, Score
+from convgen.util.stored import decoded
+
+
+def metrics_in(line: bytes) -> dict[str, float | None]:
+    """Of a line of metrics.jsonl, or else one of `DAMAGE`. Other fields, such as a user's notes, are passed over."""
+    fields = decoded(dict[str, Any], json.loads(line))
+    numbers = {name: value for name, value in fields.items() if type(value) in (int, float, NoneType)}
+    return {name: value if math.isfinite(value or 0) else None for name, value in numbers.items()}
 
 
 @dataclass(frozen=True)
@@ -40,10 +50,10 @@ class Epoch:
 
     @staticmethod
     def decode(line: bytes, *, validated: bool) -> "Epoch":
-        fields = json.loads(line)
+        fields = metrics_in(line)
 
         def number(name: str) -> float:
-            return math.inf if fields[name] is None else float(fields[name])
+            return math.inf if (value := fields[name]) is None else float(value)
 
         def score(prefix: str, outputs: Sequence[str] = ()) -> Score:
             extras = {name: number(prefix + name) for name in EXTRAS if prefix + name in fields}
@@ -56,7 +66,7 @@ class Epoch:
         skips = "val_loss" not in fields
         training, validation = score("", outputs), score("val_", outputs) if validated and not skips else None
         rate, seconds, speed = map(number, ("lr", "seconds", "samples_per_second"))
-        return Epoch(fields["epoch"], training, validation, rate, seconds, speed, skips)
+        return Epoch(decoded(int, fields["epoch"]), training, validation, rate, seconds, speed, skips)
 
     def __str__(self) -> str:
         validation = f"; validation {self.validation}" if self.validation else ""

@@ -12,9 +12,11 @@ from convgen.data.schema import INTERPOLATIONS, ImageOptions, Resize, Schema
 from convgen.errors import Error, reported_as
 from convgen.runs.weights import read_weights
 from convgen.runtime.engine import Array
+from convgen.util.stored import DAMAGE
 
 _NAME = re.compile(r"hf://(?P<repository>[\w.-]+/[\w.-]+)(@(?P<revision>[\w.-]+))?(/(?P<file>.+\.safetensors))?")
 _WHITE = 255
+_LEAST_SHARE = 0.01
 _CROP_MODES: dict[str, Resize] = {"center": "crop", "squash": "stretch"}
 
 
@@ -30,7 +32,7 @@ def read_from_hub(name: str) -> tuple[dict[str, Array], Schema]:
     tensors, config = read_weights(path)[0], _fetched(name, parts["repository"], parts["revision"], "config.json")
     if not config:
         return tensors, Schema()
-    with reported_as(f"cannot use the config.json of {name}", ValueError, TypeError, AttributeError):
+    with reported_as(f"cannot use the config.json of {name}", *DAMAGE, AttributeError):
         scaling, schema = _preprocessing(json.loads(config.read_bytes()))
     return scaling | tensors, schema
 
@@ -61,9 +63,11 @@ def _preprocessing(config: dict[str, Any]) -> tuple[dict[str, Array], Schema]:
         return {}, Schema()
     mode, interpolation = stated.get("crop_mode", "center"), stated.get("interpolation", "bilinear")
     share = float(stated.get("crop_pct", 1))
-    if mode not in _CROP_MODES or interpolation not in INTERPOLATIONS or not 0 < share <= 1:
+    if mode not in _CROP_MODES or interpolation not in INTERPOLATIONS or not _LEAST_SHARE <= share <= 1:
         raise ValueError(f"convgen has no resizing like crop_mode {mode}, crop_pct {share} and {interpolation}")
     scaling = {f"input.{key}": np.array(stated[key], float) * _WHITE for key in ("mean", "std") if key in stated}
+    if not all(np.isfinite(values).all() for values in scaling.values()) or np.min(scaling.get("input.std", 1)) <= 0:
+        raise ValueError("its mean must be finite, and its std above zero")
     names = config.get("label_names")
     image = ImageOptions(white=_WHITE, crop_share=share, interpolation=interpolation)
     class_names = tuple(map(str, names)) if isinstance(names, list) else ()

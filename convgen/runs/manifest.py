@@ -8,6 +8,7 @@ from pathlib import Path
 
 from convgen.errors import Error, as_error
 from convgen.runs.ownership import owner_of
+from convgen.util.stored import DAMAGE, decoded
 
 FILE_NAME = "build.json"
 FORMAT_VERSION = 1
@@ -22,17 +23,16 @@ class Manifest:
     written: dict[str, str] = field(default_factory=dict)  # each file's checksum, which tells whether it was edited
     model_paths: list[str] = field(default_factory=list)  # to the file that `model` is a copy of; see `ownership`
 
-    def __post_init__(self) -> None:
-        texts = [self.model, *self.options, *self.model_paths]
-        if not (isinstance(self.written, dict) and all(isinstance(text, str) for text in texts)):
-            raise TypeError
-
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         path = folder / FILE_NAME
         damaged = f"{path} is damaged, or not convgen's. Move it away and compile again"
-        with as_error(lambda _: damaged, ValueError, TypeError):
-            return cls(**json.loads(path.read_bytes())) if path.exists() else cls()
+        with as_error(lambda _: damaged, *DAMAGE):
+            stored = json.loads(path.read_bytes()) if path.exists() else {}
+            manifest = decoded(cls, stored)
+            if stored.keys() - vars(manifest) or not all(option.startswith("--") for option in manifest.options):
+                raise ValueError
+            return manifest
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self), indent=2).encode() + b"\n"

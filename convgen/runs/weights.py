@@ -14,6 +14,7 @@ from convgen.data.arrays import as_numbers
 from convgen.data.globs import Globs
 from convgen.data.holdout import SampleRecord
 from convgen.data.names import listed
+from convgen.data.schema import VERSION as SCHEMA_VERSION
 from convgen.data.schema import Schema
 from convgen.data.sources import absolute_source
 from convgen.errors import Error, as_error
@@ -22,7 +23,8 @@ from convgen.graph.network import Variable
 from convgen.language import Definition, Settings, parse_model
 from convgen.runtime.engine import Array
 from convgen.util.console import PLACES
-from convgen.util.files import atomic_output, stored_fields
+from convgen.util.files import atomic_output
+from convgen.util.stored import decoded, stored_fields, versioned
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "convgen"
@@ -74,14 +76,12 @@ class Provenance:
 
     @staticmethod
     def from_fields(fields: Mapping[str, Any]) -> "Provenance":
-        schema = Schema.from_json(json.dumps(fields["schema"])) if "schema" in fields else Schema()
-        model = str(fields["name"]), str(fields["text"]), dict(fields["lets"]), dict(fields["settings"])
-        places = {name: str(place) for name, place in dict(fields.get("places", {})).items()}
-        if samples := fields.get("samples"):
-            samples = SampleRecord(**samples | {"unrecorded": tuple(samples["unrecorded"])})
-        return Provenance(
-            *model, schema, fields.get("class_labels"), places, samples, bool(fields.get("rounds_on_cpu"))
-        )
+        if "schema" in fields:
+            versioned(fields["schema"], SCHEMA_VERSION)
+        provenance = decoded(Provenance, {"samples": None, "rounds_on_cpu": False, **fields})
+        for name in PLACES:
+            decoded(str | None, provenance.settings.get(name))
+        return provenance
 
 
 def _plain(value: Any) -> object:

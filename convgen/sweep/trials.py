@@ -20,7 +20,8 @@ from convgen.layers import OPTIMIZERS
 from convgen.runs.ownership import Candidate, folder_to_resume, paths_to
 from convgen.runs.run_folder import RUNS
 from convgen.util.console import PLACES, SETTINGS
-from convgen.util.files import stored_fields, write_atomically
+from convgen.util.files import write_atomically
+from convgen.util.stored import decoded, stored_fields
 
 MOST_TRIALS = 1000
 _OPTIMIZER_OPTIONS = sorted({each.name for optimizer in OPTIMIZERS.values() for each in optimizer.parameters})
@@ -158,7 +159,7 @@ def sweep_to_resume(definition: Definition) -> Path | None:
 
 def _read(path: Path) -> SweepState:
     with stored_fields(path.read_bytes(), path, VERSION) as stored:
-        entries = [
-            Entry(Trial(**each["trial"]), Path(each["folder"]).name, each["outcome"]) for each in stored["entries"]
-        ]
-        return SweepState(stored["name"], stored["text"], entries, tuple(map(str, stored.get("model_paths", ()))))
+        state = decoded(SweepState, stored)
+        if len({tuple(entry.trial.choices) for entry in state.entries}) > 1:
+            raise KeyError("choices")
+        return replace(state, entries=[replace(entry, folder=Path(entry.folder).name) for entry in state.entries])

@@ -29,6 +29,7 @@ from convgen.util.console import PLACES
 
 _ReadData = Callable[[Source | None, Source | None], TrainingData]
 _MOST_NOTES = 8
+_STEPS_COMPARED = 10_000  # of a resumed run, to see whether its schedule has changed
 # Settings that may change on resuming, as after a NaN. Data is compared by its content, not by its path.
 _ADJUSTABLE = ("optimizer", "schedule", "clip", "patience", "validate_every")
 _FREE = ("epochs", *PLACES)
@@ -89,7 +90,8 @@ def open_run(state: ModelState, provenance: Provenance, request: Request, read: 
         if checkpoint and out:
             _check_resumed_data(state, checkpoint, config, splits, out)
             scaling = state.definition.scaling
-            state.write({v: checkpoint.state_dict[v.name] for v in scaling if v.name in checkpoint.state_dict})
+            stored = checkpoint.state_dict  # the trainer refuses tensors that do not fit
+            state.write({v: stored[v.name] for v in scaling if np.shape(stored.get(v.name, 0)) == v.shape})
         else:  # before an engine holds the samples, which the scaling may have to centre
             learn_scaling(state, splits.train)
         progress, stop_after = request.progress, request.stop_after
@@ -208,7 +210,8 @@ def _check_resumed_data(
     if config.validation_fingerprint != earlier.validation_fingerprint:
         where = validation.where if validation else "none"
         raise _refusal(folder, f"the validation data ({where}) is not what it was validated on")
-    settings, steps = state.settings, np.arange(checkpoint.position.steps)
+    settings, count = state.settings, checkpoint.position.steps
+    steps = np.arange(0, count, 1 + count // _STEPS_COMPARED)
     epoch_steps = math.ceil(len(splits.train) / settings.batch)
     taken, planned = (settings.schedule.rates(1, steps, epoch_steps, each.epochs) for each in (earlier, config))
     if not np.array_equal(taken, planned):

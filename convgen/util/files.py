@@ -1,14 +1,12 @@
-"""Atomic writes, folder locks, backups, and the versioned JSON that convgen stores."""
+"""Atomic writes, folder locks and backups."""
 
 import itertools
-import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
 
 from convgen.errors import Error
 from convgen.util.system import replace_file, sync_file
@@ -80,15 +78,3 @@ def set_aside(path: Path) -> Path:
     """Renames it to the first free one of NAME.1.bak, NAME.2.bak and so on."""
     backups = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
     return path.rename(next(backup for backup in backups if not os.path.lexists(backup)))
-
-
-@contextmanager
-def stored_fields(note: str | bytes | None, path: Path, newest: int) -> Iterator[dict[str, Any]]:
-    """Parses stored JSON. A field that the `with` block finds missing or mistyped is reported as damage to `path`."""
-    try:
-        fields = json.loads(note or "")
-        if fields["version"] > newest:
-            raise Error(f"{path} has format version {fields['version']}, from a newer convgen. Upgrade to read it")
-        yield fields
-    except (ValueError, TypeError, KeyError) as error:
-        raise Error(f"the description in {path} is damaged") from error

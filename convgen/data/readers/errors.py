@@ -1,8 +1,9 @@
-"""Errors that readers share: for all the images that cannot be used, and for a library that is not installed."""
+"""Errors that readers share: for images that cannot be used, damaged files, and a library that is not installed."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any, TypeVar
 
 from convgen.errors import Error, as_error
@@ -10,6 +11,7 @@ from convgen.errors import Error, as_error
 Item = TypeVar("Item")
 
 _MAX_SHOWN = 50
+_MOST_COMPRESSION = 1032  # the deflate format's own bound
 
 
 class BadImages(Error):
@@ -48,6 +50,16 @@ def past_bad_images(streams: Iterable[Iterable[Item]]) -> Iterator[Item]:
             errors.append(error)
     if errors:
         raise type(errors[0])(*(message for error in errors for message in error.args))
+
+
+def cause_of(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+
+
+def check_room(path: Path, size: int, *, compressed: bool) -> None:
+    """Refuses a header that states more bytes than its file can hold, before they are allocated."""
+    if size > path.stat().st_size * (_MOST_COMPRESSION if compressed else 1):
+        raise Error(f"{path} is cut short. Download or copy it again")
 
 
 def import_extra(module: str, extra: str, needed_by: str) -> Any:

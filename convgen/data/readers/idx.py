@@ -16,6 +16,7 @@ from isal import igzip, igzip_lib
 from convgen.data.cache import cached_array, read_blocks
 from convgen.data.listing import Folder
 from convgen.data.names import Part, Parts, part_of
+from convgen.data.readers.errors import check_room
 from convgen.data.schema import ModelSpec, Schema, sizes
 from convgen.data.split import Split
 from convgen.errors import Error
@@ -29,7 +30,6 @@ _NAME = re.compile(
 _MARK = re.compile("idx|ubyte", re.IGNORECASE)
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _GZIP = b"\x1f\x8b"
-_MOST_COMPRESSION = 1032  # the deflate format's own bound
 
 
 def is_idx(path: Path) -> bool:
@@ -110,8 +110,7 @@ def _read(file: BinaryIO, path: Path, *, compressed: bool) -> Array:
     dtype = np.dtype(_TYPES[magic[2]])
     if not all(shape):
         raise Error(f"{path} holds no samples")
-    if prod(shape) * dtype.itemsize > path.stat().st_size * (_MOST_COMPRESSION if compressed else 1):
-        raise EOFError
+    check_room(path, prod(shape) * dtype.itemsize, compressed=compressed)
 
     def whole(blocks: Iterable[Array]) -> Iterator[Array]:
         with _explained(path):  # here, or the cache would take the blame for a bad checksum

@@ -62,6 +62,8 @@ class ArrayFile:
                 f"{self} holds pickled Python objects, which could run code, so convgen does not open it. "
                 "Save a plain array: np.stack(x) for samples of one shape, or y.astype(str) for names"
             )
+        if min(shape, default=0) < 0:
+            raise ValueError(f"its shape is {shape}")
         if not shape or not prod(shape) * dtype.itemsize:
             raise Error(f"{self} holds no samples")
         if prod(shape) * dtype.itemsize > size:

@@ -1,16 +1,16 @@
 """Reads, resizes and writes single volumes: NIfTI files, TIFF stacks and NumPy arrays."""
 
-import zlib
 from collections.abc import Sequence
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from convgen.data.readers.errors import import_extra
+from convgen.data.readers.errors import cause_of, check_room, import_extra
 from convgen.data.readers.numpy_files import ArrayFile
 from convgen.data.schema import ModelSpec, Resize, sizes
-from convgen.errors import Error, reported_as
+from convgen.errors import Error
 from convgen.runtime.engine import Array
 
 _NIFTI, _TIFF = (".nii.gz", ".nii"), (".tif", ".tiff")
@@ -36,10 +36,11 @@ def _stored(path: str) -> tuple[Array, int | None]:
     """The voxels, and the axis of their channels if the format tells it."""
     if suffix_of(path) in _NIFTI:
         nibabel = _nibabel()
-        with reported_as(
-            f"cannot read {path}", nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError
-        ):
-            values = np.asanyarray(nibabel.as_closest_canonical(nibabel.load(path, mmap=False)).dataobj)
+        image = nibabel.load(path, mmap=False)
+        check_room(
+            Path(path), prod(image.shape) * image.get_data_dtype().itemsize, compressed=path.lower().endswith(".gz")
+        )
+        values = np.asanyarray(nibabel.as_closest_canonical(image).dataobj)
         return (values.reshape(*values.shape[:3], -1), -1) if values.ndim > 3 else (values, None)
     if suffix_of(path) == ".npy":
         return ArrayFile(Path(path)).read(), None
@@ -54,9 +55,13 @@ def _stored(path: str) -> tuple[Array, int | None]:
 
 def read_volume(path: str, channels: int | None = None) -> Array:
     """With its channels first. NIfTI's axes are turned to point right, forward and up, so that all scans lie alike."""
-    with reported_as(f"cannot read {path}", ValueError, EOFError, IndexError, zlib.error):
+    try:
         values, axis = _stored(path)
-    if values.ndim not in (3, 4) or values.dtype.kind not in "buif":
+    except Error:
+        raise
+    except Exception as error:  # decoders raise all kinds
+        raise Error(f"cannot read {path}: {cause_of(error)}") from error
+    if values.ndim not in (3, 4) or not values.size or values.dtype.kind not in "buif":
         raise Error(f"{path} holds {sizes(values.shape)} values of type {values.dtype}, and no volume of numbers")
     if values.ndim == 4 and axis is None:
         axis = -1 if values.shape[0] != values.shape[-1] == channels else 0

@@ -11,7 +11,7 @@ from typing import IO, Any, Literal, TypeAlias
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from convgen.data.readers.errors import BadImages, import_extra
+from convgen.data.readers.errors import BadImages, cause_of, import_extra
 from convgen.runtime.engine import Array
 from convgen.util.forking import fork_safe_lock
 
@@ -111,8 +111,7 @@ def opened_image(path: str) -> Iterator[IO[bytes]]:
         limit = f"{MAX_PIXELS // 10**6} megapixels, or {MAX_BYTES // 10**9} GB once decoded"
         raise BadImages(f"{path} is too large: the limit is {limit}. Cut it into tiles") from None
     except Exception as error:
-        cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-        raise BadImages(f"cannot read the image {path}: {cause}") from None
+        raise BadImages(f"cannot read the image {path}: {cause_of(error)}") from None
 
 
 def pages_in(file: IO[bytes], channels: int | None, least_side: int = 0) -> list[Page]:
