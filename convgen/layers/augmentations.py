@@ -189,8 +189,12 @@ def hue(aug: Augmenter, amount: Turn = 0.05) -> None:
 @AUGMENTATIONS
 def noise_(aug: Augmenter, std: Positive = 0.1) -> None:
     """Adds Gaussian noise to each value. `std` is in units of the input's scaling, so of its own deviation."""
-    normal = sqrt(expr.log(1 - aug.uniform(0, 1)) * -2) * cos(aug.uniform(0, tau))
-    aug.photometric.append(lambda sample, scaling: sample + select(AUGMENTING > 0, normal * std, 0) * scaling.std)
+
+    def transform(sample: Tensor, scaling: InputScaling) -> Expr:
+        normal = sqrt(expr.log(1 - aug.uniform(0, 1)) * -2) * cos(aug.uniform(0, tau))  # another for each input
+        return sample + select(AUGMENTING > 0, normal * std, 0) * scaling.std
+
+    aug.photometric.append(transform)
 
 
 @AUGMENTATIONS

@@ -49,6 +49,10 @@ def operator_count(formula: Any) -> int:
     return 1 + sum(map(operator_count, formula.operands)) if isinstance(formula, Formula) else 0
 
 
+def compares(formula: Any) -> bool:
+    return isinstance(formula, Formula) and (formula.function[0] in "<>=!" or any(map(compares, formula.operands)))
+
+
 def interpreted(formula: Any, leaf: Callable[[Any], Any], call: Callable[..., Any]) -> Any:
     """Evaluates it from the leaves up. `call` gets a function's name and its operands' values; floats stay floats."""
     if isinstance(formula, Formula):

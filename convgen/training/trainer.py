@@ -16,6 +16,8 @@ from convgen.data.names import counted
 from convgen.errors import Error
 from convgen.graph.named import metric_name
 from convgen.graph.passes.autodiff import differentiate
+from convgen.graph.passes.simplify import simplify
+from convgen.layers.formulas import compares
 from convgen.runs.checkpoint import Checkpoint, Progress, RunConfig
 from convgen.runs.history import Epoch, History, Log
 from convgen.runs.run_folder import BEST, RunFolder
@@ -232,13 +234,11 @@ class Trainer:
         return len(self.history) >= self._last_epoch or self._is_out_of_patience
 
     def _check_gradient(self) -> None:
-        """Only a formula can cut it off, so other models are spared the time that this takes."""
-        state, loss = self.state, self.splits.task.loss.objective.loss
-        has_formula = any(layer.kind == "map" for layer in state.definition.layers)
-        if has_formula and not differentiate(loss, [each.tensor for each in state.trainable]):
-            raise Error(
-                "no weight has a gradient, so nothing would be learnt: a comparison in a `map` gives only 0 or 1"
-            )
+        """Only a comparison can cut it off, so other models are spared the time that this takes."""
+        if any(layer.kind == "map" and compares(layer.arguments["formula"]) for layer in self.state.definition.layers):
+            (loss,) = simplify([self.splits.task.loss.objective.loss], training=True)
+            if not differentiate(loss, [each.tensor for each in self.state.trainable]):
+                raise Error("no weight has a gradient, so nothing would be learnt: a comparison gives only 0 or 1")
 
     def _check_monitor(self) -> None:
         losses = self.splits.task.loss.by_output.items()

@@ -109,7 +109,7 @@ def test_arrays_may_have_the_labels_of_a_file_that_counts_from_1(project):
 @pytest.mark.parametrize(
     ("ending", "y", "words"),
     [
-        ("dense 1; map (x > 0)", 1, "no weight has a gradient"),
+        ("dense 1; batchnorm; map (x > 0); dropout 0.1", 1, "no weight has a gradient"),
         ("dense 2; train { loss cross_entropy weights=[0, 0] }", 1, "with every weight 0"),
         ("dense 1; train { loss mse ignore=nan }", np.nan, "every label in the training arrays is nan"),
     ],
@@ -117,6 +117,13 @@ def test_arrays_may_have_the_labels_of_a_file_that_counts_from_1(project):
 def test_a_run_that_could_learn_nothing_is_refused(project, ending, y, words):
     with pytest.raises(convgen.Error, match=words):
         compiled(project, f"input 2; {ending}").fit((points(4)[0], np.full(4, y)))
+
+
+def test_a_comparison_may_gate_a_value(project):
+    history = compiled(project, "input 2; dense 2; dropout 0.1; map (x * (x > -9))", optimizer="sgd 0.1").fit(
+        (points(8)[0],) * 2
+    )
+    assert history[-1]["loss"] < history[0]["loss"]
 
 
 def test_a_scaling_for_other_units_is_refused(project):

@@ -11,6 +11,7 @@ from convgen.backends.common.build_request import BuildRequest
 from convgen.graph.module import Graph, Module
 from convgen.language import parse_model
 from convgen.runtime.engine import BuildOptions
+from tests.toys import compiled
 
 BATCH = 96
 
@@ -202,3 +203,10 @@ def test_a_mistake_is_located(text, message):
 def test_an_option_replaces_all_of_the_files_lines(option, kinds):
     definition = parse_model("input 1x9; conv 2 1; train { augment flip }", "m.net", overrides={"augment": option})
     assert [call.name for call in definition.settings.augment] == kinds
+
+
+def test_each_input_gets_noise_of_its_own(tmp_path):
+    text = "a: input 64; b: input 64; map (a - b); scale 1 learn=true; train { augment noise 1; normalize none }"
+    zeros = np.zeros((32, 64))
+    (epoch,) = compiled(tmp_path, text).fit(({"a": zeros, "b": zeros}, zeros), epochs=1, progress=False)
+    assert epoch["loss"] == pytest.approx(2, rel=0.1)
