@@ -8,9 +8,13 @@ _CODES = {"ADD": 0, "AVERAGE_POOL_2D": 1, "CONCATENATION": 2, "CONV_2D": 3, "DEP
 _CODES |= {"FULLY_CONNECTED": 9, "LOGISTIC": 14, "LSTM": 16, "MAX_POOL_2D": 17, "MUL": 18, "RESHAPE": 22}
 _CODES |= {"RESIZE_BILINEAR": 23, "SOFTMAX": 25, "PAD": 34, "MEAN": 40, "STRIDED_SLICE": 45, "TRANSPOSE_CONV": 67}
 _CODES |= {"RESIZE_NEAREST_NEIGHBOR": 97, "QUANTIZE": 114, "HARD_SWISH": 117}
+_CODES |= {"TRANSPOSE": 39, "SPLIT": 49, "ARG_MAX": 56, "RSQRT": 76, "PACK": 83, "UNPACK": 88, "SPACE_TO_DEPTH": 26}
+_CODES |= {"SQUARE": 92, "SQUARED_DIFFERENCE": 99, "SPLIT_V": 102, "ADD_N": 106, "L2_NORMALIZATION": 11, "CAST": 53}
+_CODES |= {"GATHER": 36, "TILE": 69}
 _OPTIONS = {"CONV_2D": 1, "DEPTHWISE_CONV_2D": 2, "AVERAGE_POOL_2D": 5, "MAX_POOL_2D": 5, "FULLY_CONNECTED": 8}
 _OPTIONS |= {"SOFTMAX": 9, "CONCATENATION": 10, "ADD": 11, "RESIZE_BILINEAR": 15, "MUL": 21, "MEAN": 27}
 _OPTIONS |= {"STRIDED_SLICE": 32, "TRANSPOSE_CONV": 49, "RESIZE_NEAREST_NEIGHBOR": 74}
+_OPTIONS |= {"SPACE_TO_DEPTH": 19, "GATHER": 23, "PACK": 59, "UNPACK": 64}
 byte = np.int8
 
 
@@ -57,7 +61,7 @@ class Tflite:
         return number
 
     def add(self, name, inputs, result, *options):
-        table = {0: list(_CODES).index(name), 1: np.int32(inputs), 2: np.int32([result])}
+        table = {0: list(_CODES).index(name), 1: np.int32(inputs), 2: np.int32(result).ravel()}
         self.operators.append(table | ({3: byte(_OPTIONS[name]), 4: dict(enumerate(options))} if options else {}))
         return result
 

@@ -53,11 +53,11 @@ def import_(options: Namespace) -> None:
         raise Error(f"{folder} already has {' and '.join(taken)}. Choose another folder with -o, or add --overwrite")
     is_tflite = options.model.suffix.lower() in (".tflite", ".lite")
     result = imported(
-        (read_tflite if is_tflite else read_onnx)(options.model),
+        read_tflite(options.model, options.output) if is_tflite else read_onnx(options.model),
         options.model,
         shape=options.shape,
         output=options.output,
-        channels_last=options.channels == "last" if options.channels else is_tflite or None,
+        channels_last=options.channels and options.channels == "last",
         is_bgr=options.colors and options.colors == "bgr",
         normalize=options.normalize,
         white=options.white,

@@ -1,14 +1,17 @@
 """Finds the layers that have the same weights, so that the model trains them as one."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from convgen.importers.folding import LINEAR
 from convgen.importers.layer_specs import LayerSpec, shift, topological_order
 from convgen.layers.initializers import frozen_parts
+
+Source = TypeVar("Source")
 
 
 def with_ties(layers: Sequence[LayerSpec]) -> list[LayerSpec]:
@@ -27,6 +30,15 @@ def with_ties(layers: Sequence[LayerSpec]) -> list[LayerSpec]:
         for use in uses:
             use.owner = uses[0]
     return topological_order(layers[-1])
+
+
+def untied(layers: Sequence[LayerSpec], sources_of: Callable[[LayerSpec], Iterable[Source]]) -> list[Source]:
+    """The tensors that give their values to layers which `with_ties` could not tie, as a `conv` and a `deconv`."""
+    owners: dict[Source, set[LayerSpec]] = defaultdict(set)
+    for layer in layers:
+        for source in sources_of(layer):
+            owners[source].add(layer.owner or layer)
+    return [source for source, each in owners.items() if len(each) > 1]
 
 
 def _flattened_pixels(layer: LayerSpec) -> int:

@@ -23,6 +23,7 @@ from convgen.layers.arguments import MAX_SPATIAL_AXES
 CHANNELS_FIRST, CHANNELS_LAST = 1, -1
 _Search: TypeAlias = Callable[[Shape, Array], list[LayoutOp] | None]
 _EXTRA_COSTS = {"gather": 1, "permute": 9}
+_MAX_MATRIX = 2**18  # weights of a frozen layer that only picks channels, where there is another way
 
 
 @lru_cache(maxsize=8)
@@ -107,12 +108,17 @@ class View:
 
     def layout_ops(self) -> tuple[LayerSpec, list[LayoutOp]]:
         """A layer, and the operations that turn its output into this tensor, taken as a channels-first batch."""
+        costly = None
         for search in (layout_ops_for, permutation_ops):
             view: View | None = self
             while view:
                 if (ops := view._layout_ops(search)) is not None:
-                    return view.layer, ops
+                    if not _needs_a_large_matrix(view.layer, ops):
+                        return view.layer, ops
+                    costly = costly or (view.layer, ops)
                 view = view._rebased()
+        if costly:
+            return costly
         check_spatial_axes(max(self.index.ndim - 2, 0))
         if self.shape[:1] != (self.batch,):
             raise Unsupported("it does not keep the batch as the first axis", self.moved_by)
@@ -142,8 +148,18 @@ class View:
             raise errors[0]
         return min(costs, key=costs.__getitem__)
 
+    def _with_batch_axis(self) -> View:
+        """A graph for a single sample may have dropped it."""
+        return self.reshaped((1, *self.shape)) if self.batch == 1 and self.shape[:1] != (1,) else self
+
     def as_permutation(self) -> View:
-        return self if self.is_permutation else self.materialized(self.channel_axis())
+        if self.is_permutation:
+            return self
+        whole = self._with_batch_axis()
+        return self._like(whole.materialized(whole.channel_axis()))
+
+    def _like(self, other: View) -> View:
+        return replace(other, index=other.index.reshape(self.shape))
 
     def flat(self) -> View:
         whole = self.as_permutation()
@@ -154,14 +170,22 @@ class View:
         yield self.as_permutation()
         for axis in (CHANNELS_FIRST, CHANNELS_LAST):
             with suppress(Unsupported):
-                yield self.materialized(axis)
+                yield self._like(self._with_batch_axis().materialized(axis))
         yield self.flat()
+
+
+def _needs_a_large_matrix(layer: LayerSpec, ops: list[LayoutOp]) -> bool:
+    """Whether they pick some of very many channels with gaps between, as when a flat output is a table."""
+    picks = (op.arguments["channels"] for op in ops if op.kind == "gather")
+    return any(
+        _MAX_MATRIX / layer.channels < each.size < layer.channels and np.ptp(each) >= each.size for each in picks
+    )
 
 
 def _materialized_directly(view: View) -> View | None:
     """Like `View.materialized`, but never rebased on an earlier view."""
     for axis in (CHANNELS_FIRST, CHANNELS_LAST):
-        if view.with_axis(axis, 1)._layout_ops() is not None:
+        if (ops := view.with_axis(axis, 1)._layout_ops()) is not None and not _needs_a_large_matrix(view.layer, ops):
             with suppress(Unsupported):
                 return view.materialized(axis)
     return None

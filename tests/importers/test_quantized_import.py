@@ -1,5 +1,7 @@
 """Import of TensorFlow Lite, and of ONNX as ONNX Runtime quantises it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,18 +9,25 @@ import torch.nn.functional as F
 from onnxruntime import quantization
 
 import convgen
+from convgen.importers.tflite.to_onnx import read_tflite
 from tests.command_line import run
 from tests.int8_models import float_model, pixels, relative_error
-from tests.onnx_tools import int8_session
+from tests.onnx_tools import as_the_graph_would, body, error_of, from_onnx, int8_session
 from tests.tflite_files import Tflite, byte
 
 SAME, VALID, NONE, RELU, RELU6 = byte(0), byte(1), byte(0), byte(1), byte(3)
 
 
-def imported(path):
-    result = run("import", path, "-o", path.with_suffix(""))
+def imported(path, *options):
+    result = run("import", path, "-o", path.with_suffix(""), *options)
     assert result.status == 0, result.err
     return convgen.load(path.with_suffix(""), target="cpu", threads=1), result.out
+
+
+def added(file, name, inputs, shape, *options):
+    """A list of shapes gives several results."""
+    numbers = [file.constant(each) if isinstance(each, np.ndarray) else each for each in inputs]
+    return file.add(name, numbers, [*map(file.tensor, shape)] if type(shape) is list else file.tensor(shape), *options)
 
 
 def float_file(random):
@@ -27,11 +36,7 @@ def float_file(random):
     first, halves = np.float32(random.normal(size=(4, 3, 2, 3))), np.float16(random.normal(size=(1, 3, 3, 8)))
     integers, up = random.integers(-127, 128, (5, 6), np.int8), np.float32(random.normal(size=(3, 3, 3, 8)) / 4)
     bias = np.float32(random.normal(size=4))
-
-    def add(name, inputs, shape, *options):
-        numbers = [file.constant(each) if isinstance(each, np.ndarray) else each for each in inputs]
-        return file.add(name, numbers, file.tensor(shape), *options)
-
+    add = partial(added, file)
     x = add("PAD", [file.tensor((1, 6, 9, 3)), np.int32([[0, 0], [1, 1], [0, 1], [0, 0]])], (1, 8, 10, 3))
     x = add("CONV_2D", [x, first, bias], (1, 4, 10, 4), SAME, 1, 2, RELU6)
     widened = add("DEQUANTIZE", [halves], halves.shape)
@@ -65,6 +70,44 @@ def test_a_float_file(tmp_path):
     model, printed = imported(file.save(tmp_path / "net.tflite"))
     x = np.float32(random.normal(size=(3, 3, 6, 9)))
     assert "int8" not in printed and relative_error(model.predict(x), twin(x)) < 1e-5
+
+
+def test_splits_stacks_and_squares(tmp_path):
+    add, whole, half = partial(added, file := Tflite()), (1, 2, 3, 4), (1, 2, 3, 2)
+    x = add("SPACE_TO_DEPTH", [add("CAST", [file.tensor((1, 4, 6, 1), "uint8")], (1, 4, 6, 1))], whole, 2)
+    a, b = add("SPLIT", [np.array(3, np.int32), add("SQUARE", [x], whole)], [half, half])
+    c, d = add("SPLIT_V", [x, np.int32([1, -1]), np.array(-1, np.int32)], [(1, 2, 3, 1), (1, 2, 3, 3)])
+    c, d = add("TILE", [c, np.int32([1, 1, 1, 2])], half), add("GATHER", [d, np.int32([2, 0])], half, 3)
+    x = add("ADD_N", [add("RSQRT", [a], half), add("SQUARED_DIFFERENCE", [b, c], half), d], half)
+    first, second = add("UNPACK", [add("L2_NORMALIZATION", [x], half)], [half[:3]] * 2, 2, 3)
+    add("PACK", [second, first], half, 2, 3)
+
+    pixels = np.random.default_rng(0).uniform(1, 2, (2, 4, 6, 1))
+    x = pixels.reshape(2, 2, 2, 3, 2).swapaxes(2, 3).reshape(2, 2, 3, 4)
+    x = 1 / x[..., :2] + (x[..., 2:] ** 2 - x[..., :1]) ** 2 + x[..., [3, 1]]
+    result = from_onnx(read_tflite(file.save(tmp_path / "net.tflite")))
+    assert error_of(as_the_graph_would(result, pixels), x[..., ::-1] / np.linalg.norm(x, axis=3, keepdims=True)) < 1e-6
+
+
+def test_channels_first_as_from_pytorch_and_decoding_left_off(tmp_path):
+    add = partial(added, file := Tflite())
+    x = add("TRANSPOSE", [file.tensor((1, 3, 6, 8)), np.int32([0, 2, 3, 1])], (1, 6, 8, 3))
+    scores = add("CONV_2D", [x, np.ones((5, 1, 1, 3), np.float32), -1], (1, 6, 8, 5), SAME, 1, 1, NONE)
+    add("ARG_MAX", [scores, np.array(3, np.int32)], (1, 6, 8))
+    path, option = file.save(tmp_path / "net.tflite"), f"--output=t{scores}"
+    assert f"in front of that, add {option}" in run("import", path, "-o", tmp_path / "net").err
+    assert 'no operator gives "t99"' in run("import", path, "-o", tmp_path / "net", "--output=t99").err
+    layers = imported(path, option)[0].definition.layers
+    assert [(layer.kind, layer.shape) for layer in layers] == [("input", (3, 6, 8)), ("conv", (5, 6, 8))]
+
+
+def test_a_detectors_table_with_no_batch_axis(tmp_path):
+    add, bounds = partial(added, file := Tflite()), np.int32([[0, 0, 3], [1, 400, 5], [1, 1, 1]])
+    x = add("STRIDED_SLICE", [add("RESHAPE", [file.tensor((1, 2400))], (1, 400, 6)), *bounds], (1, 400, 2))
+    add("SOFTMAX", [add("RESHAPE", [x], (400, 2))], (400, 2), 1.0)
+    result, x = from_onnx(read_tflite(file.save(tmp_path / "net.tflite"))), np.random.default_rng(0).random((2, 2400))
+    assert "conv" not in body(result)
+    assert error_of(as_the_graph_would(result, x), torch.tensor(x).view(2, 400, 6)[..., 3:5].softmax(2).numpy()) < 1e-9
 
 
 def rounded_twice(sums, gains):

@@ -120,7 +120,14 @@ def test_an_imported_graph_trains_as_in_pytorch(make):
     module = make()
     result = from_onnx(exported(module.eval(), X, dynamo=False, do_constant_folding=False))
     print(result.definition.text)
+    assert not result.remark
     assert_trains_alike(result.definition, result.tensors, module.train())
+
+
+def test_the_import_names_a_tie_that_no_block_can_keep():
+    module = Net(lambda m, x: F.conv_transpose2d(m.a(x), m.a.weight), a=conv())
+    result = from_onnx(exported(module, X, dynamo=False))
+    assert 'Layers read "a.weight" in different ways' in result.remark and result.remark in result.definition.text
 
 
 def test_ties_survive_export_and_import(tmp_path):

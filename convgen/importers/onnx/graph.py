@@ -100,13 +100,13 @@ def graph_of(model: onnx.ModelProto, shape: Shape | None = None, output: str | N
         raise Error("its output depends on no input")
     if lost := [each.name for each in inputs if str(each.name).endswith(("/Sub/y:0", "/Sqrt/x:0"))]:
         raise Error(
-            f"Keras has left out a Normalization layer's statistics, {_quoted(lost)}: use Rescaling in its place"
+            f"Keras has left out a Normalization layer's statistics, {quoted(lost)}: use Rescaling in its place"
         )
     are_open = [not all(axis.dim_value > 0 for axis in each.type.tensor_type.shape.dim[1:]) for each in inputs]
     shapes = [shape if is_open or not any(are_open) else None for is_open in are_open]
     found = {each.name: _input(each.type.tensor_type, own) for each, own in zip(inputs, shapes, strict=True)}
     if len(batches := {batch for _, batch in found.values()}) > 1:
-        raise Error(f"its inputs {_quoted([*found])} must all have the batch as their first axis, but those differ")
+        raise Error(f"its inputs {quoted([*found])} must all have the batch as their first axis, but those differ")
     (batch,), sources = batches, {name: source for name, (source, _) in found.items()}
     return Graph(nodes[::-1], opset, constants, used, sources, outputs, batch or 2, not batch)
 
@@ -170,7 +170,7 @@ def _input_names(node: onnx.NodeProto) -> Iterator[str]:
             yield from _input_names(inner)
 
 
-def _quoted(names: Sequence[str]) -> str:
+def quoted(names: Sequence[str]) -> str:
     return ", ".join(f'"{printable(shortened(str(name)))}"' for name in names[:8]) + ", ..." * (len(names) > 8)
 
 
@@ -180,7 +180,7 @@ def _outputs(graph: onnx.GraphProto, chosen: str | None) -> tuple[str, ...]:
     given = {*(name for node in graph.node for name in node.output), *(each.name for each in graph.input)} - {""}
     names = outputs if chosen is None else [chosen] if chosen in given else chosen.split(",")
     if missing := [name for name in names if name not in given]:
-        raise Error(f"no node gives {_quoted(missing)}. The graph's outputs are {_quoted(outputs)}")
+        raise Error(f"no node gives {quoted(missing)}. The graph's outputs are {quoted(outputs)}")
     return tuple(dict.fromkeys(names))
 
 

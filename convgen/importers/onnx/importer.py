@@ -12,7 +12,7 @@ from convgen.errors import Error
 from convgen.importers.folding import folded
 from convgen.importers.layer_specs import LayerSpec, Shape, Unsupported
 from convgen.importers.names import named_weights
-from convgen.importers.onnx.graph import Graph, graph_of
+from convgen.importers.onnx.graph import Graph, graph_of, quoted
 from convgen.importers.onnx.input_scaling import InputScaling, Metadata, composed, is_image, stated_scaling
 from convgen.importers.onnx.problems import format_problems, output_hint
 from convgen.importers.onnx.quantized import with_real_numbers
@@ -22,7 +22,7 @@ from convgen.importers.onnx.translator import Translator
 from convgen.importers.printer.model_file import model_text
 from convgen.importers.relative_sizes import with_relative_sizes
 from convgen.importers.rounding import FROM_LITERT, rounding_of, without_rounds
-from convgen.importers.tying import with_ties
+from convgen.importers.tying import untied, with_ties
 from convgen.importers.views import CHANNELS_FIRST, CHANNELS_LAST
 from convgen.language import Definition, parse_model
 from convgen.language.settings import main_shape
@@ -50,19 +50,21 @@ def imported(
     as_floats: bool = False,
 ) -> Imported:
     """`path` is the file that the model came from. The keywords are the options of `convgen import`."""
+    is_litert = model.producer_name == FROM_LITERT
     try:
         metadata = Metadata.of(model)
         is_bgr = metadata.is_bgr if is_bgr is None else is_bgr
         graph = graph_of(with_real_numbers(model), shape, output)
         if prod(graph.main_input.shape) >= _SHAPE_CHECK_FROM:
             check_shapes(graph)
-        translator, layers = _translate(graph, channels_last, is_bgr)
+        translator, layers = _translate(graph, _channel_axes(graph, channels_last, is_litert), is_bgr)
         shapes = [each.shape for each in layers if each.kind == "input"]
         if is_bgr and (odd := [each for each in shapes if len(each) == len(main_shape(shapes)) and each[0] != 3]):
             raise Error(f"BGR has three channels, and its input is {format_shape(odd[0])}")
         layers, points = without_rounds(layers, as_floats=as_floats)
         layers = with_relative_sizes(layers if points else _tied(layers))
-        text = _model_text(translator, layers, graph, path)
+        remark = "" if points else _remark_on_copies(layers)
+        text = _model_text(translator, layers, graph, path, remark)
         definition = parse_model(text, Path(f"{path.stem}.net"))
         is_truncated = graph.outputs != tuple(each.name for each in model.graph.output)
         schema = _schema(metadata.schema, translator, definition, is_truncated)
@@ -78,9 +80,9 @@ def imported(
     if broken := [name for name, values in tensors.items() if not np.isfinite(values).all()]:
         raise Error(f"cannot import {path}: the weights that would be {broken[0]} hold NaN or infinity")
     input_is_last, output_is_last = translator.input_axis == CHANNELS_LAST, bool(translator.last_outputs)
-    result = Imported(definition, tensors, schema, input_is_last, output_is_last, is_bgr)
+    result = Imported(definition, tensors, schema, input_is_last, output_is_last, is_bgr, remark=remark)
     if points:
-        rounding = rounding_of(definition, tensors, points, model.producer_name == FROM_LITERT)
+        rounding = rounding_of(definition, tensors, points, is_litert)
         result = replace(result, rounding=rounding)
         try:
             lower(definition, tensors, rounding, definition.output_tensors)
@@ -98,14 +100,19 @@ def imported(
     return replace(scaled[0], tensors=tensors)
 
 
-def _translate(graph: Graph, channels_last: bool | None, is_bgr: bool) -> tuple[Translator, list[LayerSpec]]:
-    """A file does not say which axis has the channels, so both are tried. The right one needs the fewest layers."""
+def _channel_axes(graph: Graph, channels_last: bool | None, is_litert: bool) -> list[int]:
+    """Where the input may have its channels, the likelier first. A file does not say."""
     sample = graph.main_input.shape[1:]
     if len(sample) < 2 or channels_last is not None:
-        axes = [CHANNELS_LAST if channels_last and len(sample) > 1 else CHANNELS_FIRST]
-    else:
-        axes = [CHANNELS_FIRST, CHANNELS_LAST][:: -1 if len(sample) == 3 and sample[2] <= 4 < sample[0] else 1]
-        axes = axes[: 1 if graph.main_input.shape[axes[1]] > _MAX_LIKELY_CHANNELS else 2]
+        return [CHANNELS_LAST if channels_last and len(sample) > 1 else CHANNELS_FIRST]
+    if is_litert:  # an image model that was converted from PyTorch has them first
+        return [CHANNELS_LAST, CHANNELS_FIRST][: 2 if len(sample) == 3 and sample[0] <= 4 < sample[2] else 1]
+    axes = [CHANNELS_FIRST, CHANNELS_LAST][:: -1 if len(sample) == 3 and sample[2] <= 4 < sample[0] else 1]
+    return axes[: 1 if graph.main_input.shape[axes[1]] > _MAX_LIKELY_CHANNELS else 2]
+
+
+def _translate(graph: Graph, axes: list[int], is_bgr: bool) -> tuple[Translator, list[LayerSpec]]:
+    """Of the input's possible channel axes, the right one needs the fewest layers."""
     attempts = []
     for axis in axes:
         with bar("importing", len(graph.nodes), " nodes") as progress:
@@ -133,8 +140,14 @@ def _tied(layers: list[LayerSpec]) -> list[LayerSpec]:
     return with_ties(layers)
 
 
-def _model_text(translator: Translator, layers: list[LayerSpec], graph: Graph, path: Path) -> str:
-    comments = [f"Imported from {printable(path.name)}."]
+def _remark_on_copies(layers: list[LayerSpec]) -> str:
+    """The graph only predicts, and the copies predict alike. So it is imported, where `from_torch` would refuse."""
+    names = untied(layers, lambda layer: filter(None, [layer.origins.get("weight")]))
+    return f"Layers read {quoted(names)} in different ways. Each has a copy, and those train apart." * bool(names)
+
+
+def _model_text(translator: Translator, layers: list[LayerSpec], graph: Graph, path: Path, remark: str) -> str:
+    comments = [f"Imported from {printable(path.name)}.", *filter(None, [remark])]
     if translator.input_axis == CHANNELS_LAST:
         comments.append(
             f"In that file a sample is {format_shape(graph.main_input.shape[1:])}, and here its channels come first."

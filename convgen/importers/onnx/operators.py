@@ -22,6 +22,7 @@ from convgen.layers.windows import MAX_PADDED_GROWTH, MAX_PADDED_PIXELS
 
 Rule: TypeAlias = Callable[[Node], Data | Sequence[Data]]
 _MAX_FORMULA_DEPTH = 24  # nested terms
+_AS_LOW_AS_ANY = -3e38  # a pad for a max-pool: about the least float32 or bfloat16
 _LRN_ATTRIBUTES = (("alpha", "alpha", 1e-4), ("beta", "beta", 0.75), ("k", "bias", 1.0))
 _IN_TRAINING = "it is in training mode: export the model in evaluation mode"
 
@@ -137,7 +138,7 @@ def _pad(node: Node) -> View:
     axes, given = node.optional(3), node.optional(2, "value")
     pads[slice(None) if axes is None else axes] = node.constant(1, "pads").reshape(2, -1).T
     value = 0 if given is None else given.item()
-    if pads.max() > 0 and mode == "constant" and not (value == 0 or value <= np.finfo(np.float32).min):
+    if pads.max() > 0 and mode == "constant" and not (value == 0 or value < _AS_LOW_AS_ANY):
         raise Unsupported(f"`pad` has no constant but zero, and this is {value:g}")
     if prod((x.shape + pads.clip(0).sum(1)).tolist()) > max(MAX_PADDED_PIXELS, MAX_PADDED_GROWTH * x.index.size):
         raise Unsupported(f"its padding is past the limit of {MAX_PADDED_GROWTH} times the map's own size")

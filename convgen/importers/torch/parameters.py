@@ -1,6 +1,5 @@
 """Carries over to a model's layers which of a module's parameters train, and which are tied."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch.fx import Node
 
 from convgen.importers.folding import folded
 from convgen.importers.layer_specs import LayerSpec, Unsupported
-from convgen.importers.tying import with_ties
+from convgen.importers.tying import untied, with_ties
 from convgen.layers.initializers import part_of
 
 
@@ -59,12 +58,9 @@ class Parameters:
         return self._fixed.isdisjoint(self.sources(node)) if part_of(role) == "statistics" else self.trains(node)
 
     def _refuse_untied(self, layers: Sequence[LayerSpec]) -> None:
-        owners: dict[int, set[LayerSpec]] = defaultdict(set)
-        for layer in layers:
-            for source in self._trained & set().union(*layer.origins.values()):
-                owners[source].add(layer.owner or layer)
-        if untied := next((source for source, each in owners.items() if len(each) > 1), None):
+        if sources := untied(layers, lambda layer: self._trained & set().union(*layer.origins.values())):
+            name = self._names.get(sources[0], "that it keeps outside")
             raise Unsupported(
-                f"layers use the parameter {self._names.get(untied, 'that it keeps outside')} in different ways, and"
+                f"layers use the parameter {name} in different ways, and"
                 " training would untie them. Freeze it with requires_grad_(False), or give each layer a copy"
             )
