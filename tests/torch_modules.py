@@ -82,7 +82,9 @@ def segmenter():
         both = torch.cat([m.up(coarse), F.interpolate(coarse, scale_factor=2, mode="bilinear"), fine], 1)
         batch, channels, *size = both.shape
         left, right = both.view(batch, 2, channels // 2, *size).transpose(1, 2).reshape(both.shape).chunk(2, 1)
-        mixed = (left - right.clamp(-0.5, 0.5)) / (1 + right**2)
+        mixed = (
+            (left - right.clamp(-0.5, 0.5)) / (1 + right**2) / torch.linalg.vector_norm(left, dim=(2, 3), keepdim=True)
+        )
         return F.pixel_shuffle(m.last(F.mish(mixed)), 2)[:, :, 1:-1, 1:-1].softmax(1)
 
     up = nn.ConvTranspose2d(4, 4, 3, stride=2, padding=1, output_padding=1)
@@ -93,6 +95,7 @@ def signal():
     return nn.Sequential(
         *(nn.Flatten(2), nn.Conv1d(3, 4, 5, dilation=2), nn.BatchNorm1d(4), nn.ReLU6(), nn.Dropout1d(0.2)),
         *(nn.Conv1d(4, 6, 3, groups=2), nn.MaxPool1d(2), nn.MaxPool1d(3, ceil_mode=True), nn.ELU()),
+        nn.LocalResponseNorm(2, alpha=0.5),
         *(nn.AdaptiveAvgPool1d(4), nn.Flatten(), nn.Linear(24, 7), nn.BatchNorm1d(7), nn.Linear(7, 5)),
     )
 

@@ -120,8 +120,9 @@ def _formula_of(layer: LayerSpec) -> Any:
         case "tanh" | "sigmoid" | "softplus" if arguments.get("beta", 1) == 1:
             return Formula(layer.kind, (0,))
         case "clamp":
-            above = Formula("max", (0, arguments["low"])) if "low" in arguments else 0
-            return Formula("min", (above, arguments["high"])) if "high" in arguments else above
+            low, high = arguments.get("low"), arguments.get("high")
+            above = 0 if low is None else Formula("max", (0, float(low)))  # an `int` would be an input's index
+            return above if high is None else Formula("min", (above, float(high)))
     return None
 
 

@@ -136,10 +136,10 @@ def upsampling(olds: Shape, news: Shape, **options: Any) -> LayoutOp:
 
 
 def upsampled(
-    x: Array, sizes: Shape, mode: str = "nearest", align_corners: bool = False, factor: float | None = None
+    x: Array, sizes: Shape, factors: Sequence[float | None], mode: str = "nearest", align_corners: bool = False
 ) -> Array:
     """The `upsample` layer in NumPy, on the last axes."""
-    for axis, size in enumerate(sizes, -len(sizes)):
+    for axis, (size, factor) in enumerate(zip(sizes, factors, strict=True), -len(sizes)):
         old = x.shape[axis]
         own = None if size == old else factor
         matrix = nearest(old, size, own) if mode == "nearest" else linear(old, size, own, align_corners)

@@ -48,7 +48,7 @@ def clamp(x: Expr, low: Number | None = None, high: Number | None = None) -> Exp
 @activation
 def elu(x: Expr, alpha: Number = 1.0) -> Expr:
     """`x` above zero, and `alpha * (exp(x) - 1)` below."""
-    return select(x > 0, x, (exp(clamp_max(x, 0)) - 1) * alpha)
+    return select(x > 0, x, (exp(select(x > 0, 0, x)) - 1) * alpha)  # a clamp would pass no gradient at zero
 
 
 @activation

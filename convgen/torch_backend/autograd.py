@@ -91,6 +91,9 @@ class CompiledSegment:
                 )
         used = {at for at, seed in enumerate(seeds) if seed is not None}
         found = [None if used.isdisjoint(port.outputs) else gradients.get(port) for port in lowering.operands]
+        # An unused result's gradient is zeros here, which an infinite slope turns into NaN. Eager mode skips it.
+        if len(used) < sum(self.is_differentiable) and any(each.sum().isnan() for each in found if each is not None):
+            return self.backward_in_pytorch(ctx.saved_tensors, seeds)
         return [*found, *[None] * (len(self.operands) - len(found))]
 
     def _backward_with_new_kernels(

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import convgen
+from tests.onnx_tools import error_of, in_twin
 from tests.torch_modules import WHOLLY_SUPPORTED, Net, conv, residual
 
 X = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -35,6 +36,17 @@ def test_the_model_is_saved_exported_and_trained_like_any_other(tmp_path):
     model.step(X.numpy(), np.arange(4))
     changed = {name for name, values in model.tensors().items() if not np.array_equal(values, before[name])}
     assert changed == set(before) - {"input.mean", "input.std"}
+
+
+def test_constants_on_either_side_of_arithmetic():
+    def forward(m, x):
+        return (m.anchors - (x + 1).clamp(-1, 0)) * (
+            m.p / x.clamp(min=0.1).pow(m.p).mean((2, 3), keepdim=True).pow(1 / m.p)
+        )
+
+    module = Net(forward, p=nn.Parameter(torch.full((1,), 2.7)), anchors=X[0])
+    model = convgen.from_torch(module, X)
+    assert error_of(in_twin(model.definition, model.tensors(), X.numpy()), module(X).detach().numpy()) < 1e-5
 
 
 def test_a_scaling_inside_the_module_becomes_the_inputs():

@@ -336,6 +336,25 @@ def test_a_head_that_the_loss_leaves_out_gets_no_gradient():
     compare(module, training(step, 4))
 
 
+def test_gradients_at_kinks_and_resizing_by_any_factor(caplog):
+    """The first layer gives zeros and its bias, as one that starts at zero does."""
+
+    def forward(m, x):
+        y = m.first(x * 0)
+        kinks = F.elu, F.relu, F.relu6, F.leaky_relu, F.hardswish, F.hardsigmoid, torch.abs, lambda y: y.clamp(0, 3)
+        return F.interpolate(torch.cat([kink(y) for kink in kinks], 1), None, (1.7, 0.6), "bilinear")
+
+    module = Net(forward, first=conv(3, 4))
+    module.first.bias.data = torch.tensor([0.0, 3, -3, 6])
+    compare(module, lambda net, _: backward(loss_of(net(images()))))
+    assert "PyTorch runs" not in caplog.text
+
+
+def test_an_unused_result_that_is_nan_spoils_no_gradient():
+    module = Net(lambda m, x: (m.second(y := m.first(x)), y.sqrt()), first=conv(3, 4), second=conv())
+    compare(module, training(lambda net, _: backward(loss_of(net(images())[0])), 2))
+
+
 def test_a_whole_step_may_be_compiled():
     def use(net, module):
         step = training(plain, 1)

@@ -50,7 +50,7 @@ def resize(node: Node) -> View:
     wanted = [_positions(*each, attributes) for each in zip(olds, news, scales, strict=True)]
     for factors, options in product([by_size, scales], candidates):
         if all(
-            np.allclose(positions, upsampled(np.arange(old), (new,), factor=factor, **options), 0, 1e-5)
+            np.allclose(positions, upsampled(np.arange(old), (new,), [factor], **options), 0, 1e-5)
             for positions, old, new, factor in zip(wanted, olds, news, factors, strict=True)
         ):
             op = LayoutOp("upsample", {"size": news, **options}) if are_sizes else upsampling(olds, news, **options)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from convgen.importers.layer_specs import Unsupported, make_layer, shift
+from convgen.importers.layer_specs import Unsupported, make_layer, shift, shortest
 from convgen.importers.torch.translator import Translator, channel_axis_of, rule, spellings
 from convgen.importers.view_layers import affine, by_channel, elementwise, merged
 from convgen.importers.views import CHANNELS_FIRST, CHANNELS_LAST, View
@@ -89,7 +89,17 @@ def _number(value: Any) -> float:
     return float(value)
 
 
+def _single_number(t: Translator, operand: Any) -> Any:
+    """A model's constant of one element, such as the exponent of GeM pooling, as a number. Or else the operand."""
+    is_single = operand in t.constants and t.constants[operand].size == 1
+    return shortest(t.constants[operand].item()) if is_single else operand
+
+
 def arithmetic(symbol: str, t: Translator, input: Any, other: Any) -> View:
+    if symbol == "-" and input in t.constants:
+        return affine(t.view(other), np.array(-1.0), t.weight(input))
+    if symbol not in ("+", "-", "*"):
+        input, other = (_single_number(t, each) for each in (input, other))
     if not isinstance(input, Node):
         return elementwise(t.view(other), "map", formula=Formula(symbol, (_number(input), _X)))
     if not isinstance(other, Node):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 
 from convgen.importers import view_layers
 from convgen.importers.layer_specs import LayerSpec, Shape, Unsupported, make_layer
-from convgen.importers.layout_ops import BILINEAR, upsampled, upsampling
+from convgen.importers.layout_ops import BILINEAR, LayoutOp, upsampled, upsampling
 from convgen.importers.torch.translator import Translator, rule, spellings
 from convgen.importers.views import CHANNELS_LAST, View, apply_ops
 from convgen.importers.windows import Window, convolution, halves, pooling, transposed_convolution
@@ -156,6 +157,11 @@ def layer_norm(
     return _of(t.weighted("layernorm", source, {"weight": weight, "bias": bias}, eps=eps), CHANNELS_LAST)
 
 
+@rule(F.local_response_norm)
+def lrn(t: Translator, input: Any, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> View:
+    return _of(make_layer("lrn", t.view(input).to_layer(), size=size, alpha=alpha, beta=beta, k=k))
+
+
 @rule(F.prelu, "prelu")
 def prelu(t: Translator, input: Any, weight: Any) -> View:
     per_channel = t.weight(weight).size > 1
@@ -260,6 +266,11 @@ def norm(t: Translator, input: Any, p: Any = "fro", dim: Any = None, keepdim: bo
     return view_layers.elementwise(squares, "map", formula=root).reshaped(t.shape)
 
 
+@rule(torch.linalg.vector_norm)
+def vector_norm(t: Translator, x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> View:
+    return norm(t, x, ord, dim)
+
+
 @rule(F.interpolate)
 def interpolate(
     t: Translator,
@@ -276,9 +287,13 @@ def interpolate(
     probe = np.random.default_rng(0).random(source.shape[1:])
     arguments = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
     expected = F.interpolate(torch.from_numpy(probe).to(t.precision)[None, None], *arguments)[0, 0].numpy()
-    for options in ({}, *BILINEAR):
-        if np.allclose(upsampled(probe, sizes, **options), expected, rtol=0, atol=1e-4):
-            return _of(apply_ops(source, [upsampling(source.shape[1:], sizes, **options)]))
+    given = [tuple(np.broadcast_to(scale_factor, len(sizes)).tolist())] if scale_factor else []
+    for factors, options in product([(None,) * len(sizes), *given], ({}, *BILINEAR)):
+        if np.allclose(upsampled(probe, sizes, factors, **options), expected, rtol=0, atol=1e-4):
+            by_size = upsampling(source.shape[1:], sizes, **options)
+            return _of(
+                apply_ops(source, [LayoutOp("upsample", {"factor": factors, **options}) if factors[0] else by_size])
+            )
     raise Unsupported(f"at this size, `upsample` samples other positions than {mode}")
 
 
