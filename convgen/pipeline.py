@@ -1,6 +1,7 @@
 """Chooses a target, and asks its back end for source code or for a running engine."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, TypeAlias
 
 from convgen.backends.common.build_request import BuildRequest
@@ -42,6 +43,11 @@ def _resolve(wanted: str, obstacle: str | None) -> Target:
 def source_files(request: BuildRequest, name: str) -> dict[str, Callable[[], str]]:
     """A function that prints each file of the C and CUDA that `load` would build, by the file's name."""
     return cpu.source_files(request.without_tf32(), name) | cuda.source_files(request, name)
+
+
+def building_what_is_printed(target: Target) -> AbstractContextManager[None]:
+    """For a caller that will `load` what it gets from `source_files`. A GPU's code is compiled only by `load`."""
+    return cpu.building_what_is_printed() if target == "cpu" else nullcontext()
 
 
 def memory(request: BuildRequest, target: Target) -> int:

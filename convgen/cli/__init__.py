@@ -3,6 +3,8 @@
 A subcommand's docstring is its help. It imports what it needs when it runs, so that --help answers at once.
 """
 
+import atexit
+import gc
 from argparse import Action, ArgumentParser
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,6 +35,8 @@ COMMANDS: dict[str, tuple[Callable[[Any], None], ...]] = {
 def main(arguments: Sequence[str] | None = None) -> None:
     console.start_quickly()
     options = _parser().parse_args(arguments)
+    if options.command is not model_commands.train:  # an edited train.py may leave files for the collector to close
+        atexit.register(gc.freeze)  # collecting at exit would take a tenth of a command's time
     with console.plain_failures():
         options.command(options)
 

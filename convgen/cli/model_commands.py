@@ -1,7 +1,5 @@
 """The commands that take a model file."""
 
-import atexit
-import gc
 import runpy
 import sys
 from argparse import ArgumentParser, Namespace
@@ -57,6 +55,7 @@ def _model_with_classes(state: "ModelState", options: Namespace) -> "Model":
 
 def compile_(options: Namespace) -> None:
     """write the trainer and the C and CUDA source, and build them"""
+    from convgen import pipeline
     from convgen.data.sources import absolute_source
     from convgen.runs.build_folder import TRAINER, write_build_folder
 
@@ -64,21 +63,30 @@ def compile_(options: Namespace) -> None:
         if (place := getattr(options, name)) is not None:
             setattr(options, name, absolute_source(place))
     state = _state_of(options)
-    folder, names = write_build_folder(options.folder, state, console.model_arguments(options))
-    print(f"Wrote {folder}: {', '.join(names)}", flush=True)
-    state.engine().build_ahead()
+    with pipeline.building_what_is_printed(state.likely_target):
+        folder, names = write_build_folder(options.folder, state, console.model_arguments(options))
+        print(f"Wrote {folder}: {', '.join(names)}", flush=True)
+        state.engine().build_ahead()
     print(f"Built for {state.engine().description}, in {state.precision}")
     print(f"To train: python {shell_quote(str(folder / TRAINER))}")
 
 
 def train(options: Namespace) -> None:
     """compile, then run the trainer"""
-    from convgen.runs.build_folder import TRAINER, write_build_folder
+    from convgen import pipeline
+    from convgen.runs.build_folder import write_build_folder
+
+    state = _state_of(options)
+    with pipeline.building_what_is_printed(state.likely_target):
+        folder, _ = write_build_folder(options.folder, state, [])
+        _run_trainer(folder, state, options)
+
+
+def _run_trainer(folder: Path, state: "ModelState", options: Namespace) -> None:
+    from convgen.runs.build_folder import TRAINER
     from convgen.runs.manifest import LAUNCH, Launch, source_of
     from convgen.runs.model_copy import model_text_for
 
-    state = _state_of(options)
-    folder, _ = write_build_folder(options.folder, state, [])
     launch = Launch(folder, source_of(options.model), options.model, model_text_for(folder, state.definition))
     # In this process, as another would import everything again; but set up as Python sets up a script.
     sys.argv = [str(folder / TRAINER), *console.model_arguments(options), *console.run_arguments(options)]
@@ -107,7 +115,6 @@ def summary(options: Namespace) -> None:
         from convgen.api.footprint import footprint_lines
 
         print("", *footprint_lines(state, options.cpu), sep="\n")
-    atexit.register(gc.freeze)  # collecting at exit would take a tenth of the command's time
 
 
 def data(options: Namespace) -> None:

@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convgen.language.parser import SIZE_WITH_NAME
 from convgen.language.scope import Scope, described
 from convgen.language.source import ModelError, nearest
-from convgen.language.syntax import Argument, CallStatement, Expression
+from convgen.language.syntax import SIZE_WITH_NAME, Argument, CallStatement, Expression
 from convgen.layers import LAYERS
 from convgen.layers.arguments import LARGEST, ArgType, StatementError, Symbol
 from convgen.layers.context import LABEL, Value

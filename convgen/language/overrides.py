@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from convgen.errors import Error
-from convgen.language.parser import parse
 from convgen.language.settings import weights_source
 from convgen.language.source import ModelError, Source, Span, nearest
 from convgen.language.syntax import Expression, Let, Statement
+from convgen.language.trees import tree_of
 from convgen.layers.arguments import literal
 
 
@@ -56,7 +56,7 @@ def _option(start: str, value: object) -> Statement:
     """Parses an override as a line of the file, so that it gets the same checks."""
     plain = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     source = Source(f"{start} {literal(plain)}")
-    statements = parse(source)
+    statements = tree_of(source)
     if len(statements) != 1:
         raise ModelError(Span(source, 0, len(source.text), 1), "this is more than one value", "give each by itself")
     return statements[0]

@@ -1,21 +1,24 @@
 """Parses text into a syntax tree, and words syntax errors in the language's own terms."""
 
+import sys
 import unicodedata
 from dataclasses import replace
 from functools import cache
+from io import BytesIO
 from itertools import pairwise
 from math import isfinite
 from pathlib import Path
 from typing import Any, cast
 
+import lark
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken, v_args
 
 from convgen.language import limits, syntax
 from convgen.language.source import ModelError, Source, Span, nearest, shortened
-from convgen.language.syntax import Argument, Constant, Expression, Name, Operation, Statement
+from convgen.language.syntax import SIZE_WITH_NAME, Argument, Constant, Expression, Name, Operation, Statement
 from convgen.layers.formulas import CALLABLE, FUNCTIONS
+from convgen.runtime.cache import cached_if_possible
 
-SIZE_WITH_NAME = "a size with a name in it is a list, as in `[3, k]`"
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _ARITHMETIC = "arithmetic goes in parentheses, as in `(2 * width - 1)`; a path goes in double quotes"
 _MAX_DIGITS = 20  # of an integer literal: enough for a 64-bit seed
@@ -155,8 +158,14 @@ def _operation(span: Span, operator: Name, *operands: Expression) -> Expression:
 
 @cache
 def _parser() -> Lark:
+    """Its tables are cached, as they take far longer to work out than a model takes to parse."""
     grammar = Path(__file__).with_name("grammar.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic", transformer=_Tree())
+
+    def saved() -> bytes:
+        Lark(grammar, parser="lalr", lexer="basic", transformer=_Tree()).save(file := BytesIO())
+        return file.getvalue()
+
+    return Lark.load(BytesIO(cached_if_possible((grammar, _Tree, lark.__version__, sys.version), saved)))
 
 
 def parse(source: Source) -> tuple[Statement, ...]:

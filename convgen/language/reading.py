@@ -21,11 +21,11 @@ from convgen.language.coordinates import check_coordinates
 from convgen.language.definition import Definition
 from convgen.language.expansion import Expansion, Layer
 from convgen.language.overrides import let_expressions, option_lines, plain_settings
-from convgen.language.parser import parse
 from convgen.language.settings import Settings, main_shape
 from convgen.language.source import ModelError, Source, Span, nearest, printable
 from convgen.language.syntax import Let
 from convgen.language.train_section import bind_settings, settings_of
+from convgen.language.trees import tree_of
 from convgen.layers.arguments import StatementError, alternatives
 from convgen.layers.augmenter import augmenter_for
 from convgen.layers.context import Value
@@ -60,7 +60,7 @@ def parse_model(
     source = Source(text, str(path))
     _check_length(len(text), source)
     with _gc_paused():
-        statements = parse(source)
+        statements = tree_of(source)
         expand = partial(Expansion, statements, let_expressions(statements, lets), Span(source, 0, 0, 1))
         model = expand()
         if len(model.inputs) > 1:

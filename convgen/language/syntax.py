@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from convgen.language.source import Span, shortened
 
+SIZE_WITH_NAME = "a size with a name in it is a list, as in `[3, k]`"  # a hint
 STATEMENT_KEYWORDS = ("let", "block", "repeat", "as", "from", "train")
 KEYWORDS = (*STATEMENT_KEYWORDS, "in", "channels", "true", "false")
 # Users' names may not be these. The list never grows, so that a new layer or keyword breaks no model file.

@@ -8,3 +8,5 @@ errors       finds the layers that lose most
 simulation   the float graph with simulated rounding, for fine-tuning
 state        runs the int8 graph in place of the float one
 """
+
+VERSION_TENSOR = "int8_version"  # in a weights file, it marks an int8 model

@@ -11,9 +11,10 @@ from convgen.graph.primitives import Conv
 from convgen.graph.quantized import HIGHEST, LOWEST, Quantization
 from convgen.graph.tensor import ancestry
 from convgen.language import Definition
+from convgen.quantization import VERSION_TENSOR
 
 FORMAT_VERSION = 1
-_SCALE, _ZERO_POINT, _VERSION, _LIKE_LITERT = "_scale", "_zero_point", "int8_version", "int8_like_litert"
+_SCALE, _ZERO_POINT, _LIKE_LITERT = "_scale", "_zero_point", "int8_like_litert"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +28,8 @@ class Rounding:
 
     def packed(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         """The tensors of the weights file."""
-        stored = {**tensors, _VERSION: np.array(FORMAT_VERSION, np.int32), _LIKE_LITERT: np.array(self.like_litert)}
+        version = np.array(FORMAT_VERSION, np.int32)
+        stored = {**tensors, VERSION_TENSOR: version, _LIKE_LITERT: np.array(self.like_litert)}
         for name, scale in self.weights.items():
             stored |= {name: self.integers(name, tensors[name]), name + _SCALE: np.ascontiguousarray(scale)}
         for name, each in self.activations.items():
@@ -40,13 +42,11 @@ class Rounding:
         return {**tensors, **{name: self.integers(name, tensors[name]) * each for name, each in self.weights.items()}}
 
     @staticmethod
-    def unpacked(stored: Mapping[str, Array], source: str) -> tuple[dict[str, Array], "Rounding | None"]:
-        """The inverse of `packed`. A float model's tensors come back as they are."""
+    def unpacked(stored: Mapping[str, Array], source: str) -> tuple[dict[str, Array], "Rounding"]:
+        """The inverse of `packed`."""
         points = [name.removesuffix(_ZERO_POINT) for name in stored if name.endswith(_ZERO_POINT)]
         tensors, activations, weights = dict(stored), {}, {}
-        if _VERSION not in tensors:
-            return tensors, None
-        if (version := tensors.pop(_VERSION).max(initial=0)) > FORMAT_VERSION:
+        if (version := tensors.pop(VERSION_TENSOR).max(initial=0)) > FORMAT_VERSION:
             raise Error(f"{source} have int8 format version {version}, from a newer convgen. Upgrade to read them")
 
         def take_scale(name: str, shape: tuple[int, ...]) -> Array:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from convgen import pipeline
+from convgen.backends.common.templates import render
 from convgen.errors import Error, reported_as
 from convgen.language import Definition
 from convgen.runs.manifest import FILE_NAME, Manifest, source_of
@@ -106,6 +107,4 @@ def _literal(text: str) -> str:
 
 
 def _trainer_text(model_file: str) -> str:
-    from convgen.backends.common.templates import render
-
     return render("runs/train.py.jinja", model_file=_literal(model_file), slice_seconds=SLICE_SECONDS)

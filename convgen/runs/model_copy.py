@@ -7,9 +7,9 @@ from pathlib import Path
 from convgen.data.sources import is_hub_name
 from convgen.errors import Error
 from convgen.language import Definition
-from convgen.language.parser import parse
 from convgen.language.source import Source
 from convgen.language.syntax import CallStatement, Constant, Expression, Let, Name, Train
+from convgen.language.trees import tree_of
 from convgen.util.console import PLACES
 from convgen.util.system import relative_path
 
@@ -30,7 +30,7 @@ def model_text_for(folder: Path, definition: Definition) -> str:
 
 def _relative_paths(text: str) -> Iterator[Constant]:
     """The strings that settings take as paths or patterns, directly or through `let`s."""
-    statements = parse(Source(text))
+    statements = tree_of(Source(text))
     lines = [line for section in statements if isinstance(section, Train) for line in section.body]
     for line in lines:
         if isinstance(line, CallStatement) and line.name.text.lower() in PLACES:

@@ -18,6 +18,10 @@ from convgen.util.system import replace_file
 Value = TypeVar("Value")
 
 
+class _Unusable(Error):
+    """The cache cannot be read or written."""
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("CONVGEN_CACHE") or user_cache_path("convgen")).absolute()
 
@@ -41,13 +45,21 @@ def cached(ingredients: tuple[object, ...], suffix: str, build: Callable[[Path],
             # Another build may have come first, and Windows cannot replace a library that is loaded.
             return path if _is_intact(path) else replace_file(built, path)
     except OSError as error:
-        raise Error(f"cannot use the build cache: {error}. CONVGEN_CACHE names another folder.") from error
+        raise _Unusable(f"cannot use the build cache: {error}. CONVGEN_CACHE names another folder.") from error
 
 
 def cached_value(ingredients: tuple[object, ...], compute: Callable[[], Value]) -> Value:
     """Like `cached`, for a Python value. The cache is trusted anyway: the libraries in it are run."""
     path = cached(ingredients, ".pickle", lambda path: path.write_bytes(pickle.dumps(compute())))
     return cast(Value, pickle.loads(path.read_bytes()))
+
+
+def cached_if_possible(ingredients: tuple[object, ...], compute: Callable[[], Value]) -> Value:
+    """`cached_value` for work that builds nothing, and so must go on where there is no cache to write to."""
+    try:
+        return cached_value(ingredients, compute)
+    except _Unusable:
+        return compute()
 
 
 @cache

@@ -13,6 +13,7 @@ from convgen.data.names import listed
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.language import Definition
+from convgen.quantization import VERSION_TENSOR
 from convgen.runs.checkpoint import LOG_TENSOR, read_checkpoint
 from convgen.runs.hub import read_from_hub
 from convgen.runs.run_folder import weights_file
@@ -113,10 +114,11 @@ class LoadedWeights:
         if LOG_TENSOR in tensors:  # a checkpoint
             checkpoint = read_checkpoint(path)
             tensors, provenance = checkpoint.weights, checkpoint.provenance
-        from convgen.quantization.rounding import Rounding  # not at the top, as it slows the start of a new model
+        source, rounding = f"the weights in {path}", None
+        if provenance and VERSION_TENSOR in tensors:
+            from convgen.quantization.rounding import Rounding
 
-        source = f"the weights in {path}"
-        tensors, rounding = Rounding.unpacked(tensors, source) if provenance else (tensors, None)
+            tensors, rounding = Rounding.unpacked(tensors, source)
         return LoadedWeights(tensors, provenance, source, LegacyRun.of(provenance, path, tensors), rounding=rounding)
 
 

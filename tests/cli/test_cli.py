@@ -39,10 +39,11 @@ def test_compile_then_train_is_fit(project, monkeypatch):
     build = project / "build" / "toy"
     assert "__global__" in (build / "toy.cu").read_text()
     assert "conv1" in (build / "toy.c").read_text()
-    cached = sorted(convgen.runtime.cache.cache_folder().iterdir())
     monkeypatch.chdir(project / "nets")
-    result = run(str(build / "train.py"))
-    assert sorted(convgen.runtime.cache.cache_folder().iterdir()) == cached, "the trainer starts warm"
+    with monkeypatch.context() as warm:  # the trainer plans and compiles nothing
+        warm.delattr("convgen.backends.cpu.library.plan_library")
+        warm.delattr("convgen.backends.cpu.toolchain.Toolchain._compile")
+        result = run(str(build / "train.py"))
     assert result.status == 0
     assert all(part in result.out for part in ("float32 on c", "epoch 2: loss", "accuracy", "samples/s"))
     assert native("runs/toy") in result.out

@@ -1,6 +1,8 @@
 """The CPU target's entry points. The planner is imported only when the cache cannot serve."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +14,31 @@ from convgen.backends.cpu.toolchain import find_toolchain
 from convgen.runtime.cache import cached_value
 from convgen.runtime.cpu_engine import CpuEngine, Library
 from convgen.runtime.engine import Engine
+from convgen.runtime.parallel_build import BackgroundBuilds
+
+_BACKGROUND: ContextVar[BackgroundBuilds | None] = ContextVar("background", default=None)
+
+
+@contextmanager
+def building_what_is_printed() -> Iterator[None]:
+    """Meanwhile, each library that `source_files` prints starts to compile in the background, for `load` to find."""
+    with closing(BackgroundBuilds()) as background:
+        token = _BACKGROUND.set(background)
+        try:
+            yield
+        finally:
+            _BACKGROUND.reset(token)
 
 
 def source_files(request: BuildRequest, name: str) -> dict[str, Callable[[], str]]:
+    def printed(library: Library) -> Source:
+        source = _source(request, library)
+        if background := _BACKGROUND.get():
+            background.start(source, find_toolchain().build)
+        return source
+
     libraries = (Library(request.interface.in_mode(training=training)) for training in (True, False))
-    return c_files(name, *(partial(_source, request, library) for library in libraries))
+    return c_files(name, *(partial(printed, library) for library in libraries))
 
 
 def memory(request: BuildRequest) -> int:
@@ -32,7 +54,14 @@ def memory(request: BuildRequest) -> int:
 
 def load(request: BuildRequest) -> Engine:
     toolchain = find_toolchain()
-    return open_engine(request, lambda library: toolchain.build(_source(request, library)))
+
+    def build(library: Library) -> Path:
+        source = _source(request, library)
+        if background := _BACKGROUND.get():
+            background.wait_for(source)
+        return toolchain.build(source)
+
+    return open_engine(request, build)
 
 
 def open_engine(request: BuildRequest, build: Callable[[Library], Path]) -> Engine:

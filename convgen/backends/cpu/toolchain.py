@@ -15,7 +15,7 @@ from convgen.backends.cpu.emit.units import Source, Unit, compilation_units
 from convgen.backends.cpu.machine import Machine
 from convgen.errors import Error
 from convgen.runtime.cache import cached
-from convgen.runtime.parallel_build import compile_all
+from convgen.runtime.parallel_build import CompileAll, compile_all
 from convgen.util.system import shell_quote, with_slashes
 
 # No -ffast-math, which hides NaN. Contraction gives fused multiply-adds.
@@ -55,11 +55,11 @@ class Toolchain:
     def _names(self) -> set[str]:
         return {macro.split()[1] for macro in self.macros}
 
-    def build(self, source: Source) -> Path:
+    def build(self, source: Source, compile_all: CompileAll = compile_all) -> Path:
         """A shared library, cached by all that goes into it."""
-        return cached((self, source), _SUFFIX, lambda library: self._compile(source, library))
+        return cached((self, source), _SUFFIX, lambda library: self._compile(source, library, compile_all))
 
-    def _compile(self, source: Source, library: Path) -> None:
+    def _compile(self, source: Source, library: Path, compile_all: CompileAll) -> None:
         from loky import cpu_count  # type: ignore[import-untyped]
 
         folder, units = library.parent, compilation_units(source, cpu_count())

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from convgen.backends.common.names import comment
+from convgen.backends.common.templates import render
 from convgen.backends.cpu.emit.units import Source
 
 
@@ -13,8 +14,6 @@ def c_files(name: str, training: Callable[[], Source], inference: Callable[[], S
     header = re.sub(r"[^\w.-]", "_", name) + ".h"  # `#include` has no escapes
 
     def printed(template: str, **sources: Callable[[], Source]) -> str:
-        from convgen.backends.common.templates import render
-
         values = {key: source() for key, source in sources.items()}
         return render(f"backends/cpu/{template}.jinja", title=comment(name), header_name=header, **values)
 
