@@ -96,7 +96,8 @@ def detection(ctx: LayerContext, output: Value, form: Form, /, *, box: NotNegati
     # Each image counts as one more object, so that those with none have a weight too.
     weight = build.map(build.total(is_learnt, "objects") + SAMPLES, "weight")
     mean = build.map((scores + boxes * box) / weight, "mean")
-    return Loss(Objective(mean, weight, build.map(0, "correct"), build.map(0, "judged")), Form.BOXES, target_shape)
+    objective = Objective(mean, weight, build.map(0, "correct"), build.map(0, "judged"))
+    return Loss(objective, Form.BOXES, target_shape, estimates_targets=False)
 
 
 def _points(build: Builder, detector: Detector) -> list[Tensor]:

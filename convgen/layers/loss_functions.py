@@ -30,7 +30,7 @@ from convgen.layers.arguments import (
     number,
 )
 from convgen.layers.context import LayerContext, Value
-from convgen.layers.formulas import FormulaType, absolute, expanded, leaves, power
+from convgen.layers.formulas import FUNCTIONS, FormulaType, absolute, expanded, interpreted, leaves, power
 from convgen.layers.losses import LOSSES, Activation, ByTarget, Form, Loss, Targets
 from convgen.layers.merges import broadcast_shape
 from convgen.layers.signature import Signature
@@ -157,7 +157,7 @@ def binary_cross_entropy(
         plain = _softplus(logits) - logits * target
         return plain if pos_weight == 1 else plain + (_softplus(logits) - logits) * target * (pos_weight - 1)
 
-    return _sigmoid_loss(_for_elements(ctx, output, form, ignore), term)
+    return replace(_sigmoid_loss(_for_elements(ctx, output, form, ignore), term), estimates_targets=pos_weight == 1)
 
 
 @LOSSES
@@ -185,7 +185,7 @@ def focal(
         balance = 1 if alpha is None else target * (2 * alpha - 1) + (1 - alpha)
         return (_softplus(logits) - logits * target) * _focus(miss, gamma) * balance
 
-    return _sigmoid_loss(_for_elements(ctx, output, form, ignore), term)
+    return replace(_sigmoid_loss(_for_elements(ctx, output, form, ignore), term), estimates_targets=False)
 
 
 @LOSSES
@@ -203,7 +203,7 @@ def dice(
     sizes = build.sum(targets.kept(squashed.tensor + targets.dense), Over.PIXELS, "sizes", shape)
     total, logits = build.total(1 - (overlap * 2 + smooth) / (sizes + smooth)), (output.pre_activation or output).tensor
     loss = targets.loss(total, build.map(SAMPLES * output.channels, "weight"), logits, _sign_hit(logits))
-    return replace(loss, activation=activation)
+    return replace(loss, activation=activation, estimates_targets=False)
 
 
 @LOSSES
@@ -245,7 +245,8 @@ def contrastive(
     def term(target: Expr) -> Expr:
         return target * power(distance, 2) + (1 - target) * power(clamp_min(margin - distance, 0), 2)
 
-    return Targets(ctx, output, Form.VALUES, ignore).mean(term, hit=_sign_hit(margin / 2 - distance))
+    loss = Targets(ctx, output, Form.VALUES, ignore).mean(term, hit=_sign_hit(margin / 2 - distance))
+    return replace(loss, estimates_targets=False)
 
 
 def _formula_loss(
@@ -272,7 +273,20 @@ def _formula_loss(
             "a comparison gives only 0 or 1, so use the prediction's value too, as in `(max(target - prediction, 0))`"
         )
         raise StatementError("this loss has no gradient, so nothing would be learnt", hint, "formula")
-    return loss
+    return replace(loss, estimates_targets=False)  # it may ask for a quantile, or for a logarithm
+
+
+def is_in_target_units(formula: LossFormula, target: float) -> bool:
+    """Whether a loss formula prefers a prediction of `target` to half and to twice that. Its labels count as 1."""
+
+    def loss_at(prediction: float) -> float:
+        given = {"prediction": prediction, "target": target}
+        return float(interpreted(formula, lambda leaf: given.get(leaf, 1.0), lambda f, *x: FUNCTIONS[f].of_numbers(*x)))
+
+    try:
+        return loss_at(target) <= min(loss_at(target / 2), loss_at(target * 2))
+    except (ArithmeticError, ValueError):
+        return False
 
 
 FORMULA_LOSS = Signature("formula", _formula_loss)

@@ -42,6 +42,7 @@ class Loss:
     ignore: float | None = None  # targets of this value, which may be NaN, are left out
     class_weights: Variable | None = None  # ones, until the trainer balances them
     activation: Activation | None = None  # which makes probabilities of the output, unless the model ends in it
+    estimates_targets: bool = True  # so that an output's distance from its target says how good it is
     name: str = ""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     parts: Mapping[str, "Loss"] = field(default_factory=dict)  # of several outputs; see `sum_of`

@@ -10,7 +10,7 @@ from convgen.graph.primitives import Conv
 from convgen.graph.tensor import ancestry
 from convgen.language import Definition, Layer
 from convgen.layers.arguments import format_shape, literal
-from convgen.layers.formulas import leaves
+from convgen.layers.formulas import Formula, leaves
 from convgen.report.receptive_fields import receptive_fields
 from convgen.report.tables import table
 
@@ -112,7 +112,8 @@ def _double_softmax(definition: Definition, layers: dict[str, Layer]) -> _Warnin
         if layer.kind == "softmax" and earlier:
             which = "a second softmax" if earlier.kind == "softmax" else "a softmax of probabilities"
             yield layer, f"{layer.name} is {which}, after {earlier.name}; it flattens them, so remove one"
-        if latest := layer if layer.kind in ("softmax", "sigmoid") else earlier:
+        function = each.function if isinstance(each := layer.arguments.get("formula"), Formula) else layer.kind
+        if latest := layer if function in ("softmax", "sigmoid") else earlier:
             producers[layer.name] = latest
     for name, loss in definition.loss_for(None).by_output.items():
         output = definition.outputs[name]

@@ -18,6 +18,7 @@ from convgen.graph.named import SOLE
 from convgen.language import Definition, Layer, Loss
 from convgen.layers.arguments import literal
 from convgen.layers.linear import whitening
+from convgen.layers.loss_functions import is_in_target_units
 from convgen.layers.losses import Form
 from convgen.runtime.engine import Array
 from convgen.state.model_state import ModelState
@@ -248,9 +249,12 @@ def _start_near_targets(state: ModelState, output: str, train: Split) -> None:
     own = [each for each in last.variables if each in state.trainable]
     if last.kind not in ("dense", "conv") or len(own) != 2:
         return
-    ignore = state.definition.loss_of(output, False).ignore
-    (weight, bias), (mean, deviation) = own, target_scaling(train.targets, ignore, train.subset)
+    loss = state.definition.loss_of(output, False)
+    (weight, bias), (mean, deviation) = own, target_scaling(train.targets, loss.ignore, train.subset)
     if max(np.abs(mean).max(), deviation.max()) <= _WITHIN_REACH * abs(factor):
+        return
+    typical = max((mean + np.copysign(deviation, mean)).tolist(), key=abs)
+    if (formula := loss.arguments.get("formula")) and not is_in_target_units(formula, typical):
         return
     state.write({bias: mean / factor})
     if deviation.max() <= _WITHIN_REACH * abs(factor) or state.settings.optimizer.name == "sgd":

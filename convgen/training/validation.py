@@ -91,15 +91,15 @@ class Validator:
 
 
 def _further_sums(output: Value, loss: Loss, split: Split) -> dict[str, Tensor]:
-    """For the mean IoU of masks, or the mean absolute error of values. None where the accuracy says enough."""
+    """For the mean IoU of masks, or the mean absolute error of values. Empty where neither applies."""
     build, targets = Builder(Origin("validation")), loss.targets
     is_binary, is_map = loss.activation == "sigmoid", bool(output.spatial)
     values = 1 / (1 + exp(-output.tensor)) if is_binary and not output.logits("sigmoid") else output.tensor
     stored = partial(blocks, split.targets, rows=split.subset)
     are_0_or_1 = is_binary and all(((y == 0) | (y == 1) | is_ignored(y, loss.ignore)).all() for y in stored())
-    if loss.name == "contrastive" or loss.form is Form.BOXES:
-        return {}
     if not loss.takes_classes and not are_0_or_1:
+        if not loss.estimates_targets:
+            return {}
         errors = unless_ignored(absolute(values - targets), targets, loss.ignore)
         count = build.total(unless_ignored(1, targets, loss.ignore), "values", output.tensor.shape)
         return {"absolute_error": build.total(errors, "absolute_error"), "values": count}

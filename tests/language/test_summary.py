@@ -57,6 +57,7 @@ def test_receptive_fields(text, field):
         ("softmax; flatten; softmax", "softmax2 is a second softmax, after softmax1"),
         ("conv 1 1; softmax", "always gives 1"),
         ("softmax; upsample 2; train { loss cross_entropy }", "would take the output of softmax1 for logits"),
+        ("map (sigmoid(2 * x)); train { loss binary_cross_entropy }", "would take the output of map1 for logits"),
     ],
 )
 def test_likely_mistakes(text, warning):

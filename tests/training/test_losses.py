@@ -7,7 +7,7 @@ import pytest
 
 import convgen
 from convgen import cli
-from tests.toys import write_model
+from tests.toys import assert_same_bits, write_model
 
 
 def trained(folder, text, **arrays):
@@ -73,3 +73,27 @@ def test_a_run_whose_loss_reads_a_label_resumes(tmp_path):
     with pytest.raises(convgen.Error, match=r"its `loss` was \(abs"):
         convgen.compile(file, target="cpu", loss="(prediction - target)").fit(**options, resume=True)
     assert len(convgen.compile(file, target="cpu").fit(**options, resume=True)) == 2
+
+
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        ("exp(prediction) - target * prediction", np.log(50)),
+        ("(prediction - log(target)) ** 2", np.log(50)),
+        ("(log(prediction) - log(target)) ** 2", 50),
+        ("abs(prediction - target) ** 1.5", 50),
+    ],
+)
+def test_a_formula_decides_the_units_of_its_predictions(tmp_path, formula, expected):
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    text = f"input 2; dense 1; train {{ loss ({formula}); batch 4; optimizer adam 0.2; schedule cosine }}"
+    model, _ = trained(tmp_path, text, x=x, y=50 + x[:, 0])
+    assert model.predict([[0, 0]]).item() == pytest.approx(expected, rel=0.02)
+
+
+def test_the_best_epoch_of_a_quantile_is_not_the_one_nearest_to_the_median(tmp_path):
+    x, y = np.split(np.random.default_rng(0).normal(size=(1000, 3)), [2], axis=1)
+    formula = "max(0.9 * (target - prediction), 0.1 * (prediction - target))"
+    model, last = trained(tmp_path, f"input 2; dense 1; train {{ loss ({formula}); optimizer adam 0.02 }}", x=x, y=y)
+    assert "val_mae" not in last
+    assert_same_bits(convgen.load(tmp_path / "run" / "best.safetensors").tensors(), model.tensors())
