@@ -24,6 +24,7 @@ _HASH_BYTES = HASH_BITS // 8  # a million samples then share a hash with one of 
 _MOST_RECORDED = 2_000_000  # hashes: the header of a safetensors file is limited
 _MOST_WINDOWS = 200_000  # of more, only the pieces are recorded, which cover them too
 _SKETCH = 64
+_ROBOFLOW = ".rf."
 NO_HASHES = np.empty(0, np.uint64)
 
 
@@ -132,7 +133,16 @@ def _input_hashes(split: Split) -> list[Array]:
         columns = [np.where(np.isin(columns[0], rounded[counts > 1]), exact, columns[0]), exact]
     if split.file_hashes is not None:  # an image's comes first, as it is the same at any input size
         columns.insert(0 if split.paths else len(columns), split.file_hashes[split.rows])
+    if split.file_hashes is not None and any(_ROBOFLOW in path for path in split.paths):
+        columns.append(_original_hashes(split.paths, split.file_hashes)[split.rows])
     return columns
+
+
+def _original_hashes(paths: Sequence[str], hashes: Array) -> Array:
+    """One of `hashes` for all the augmented copies of a photo, which Roboflow names `photo_jpg.rf.HASH.jpg`."""
+    originals = _hashes(os.fsencode(path.rpartition(_ROBOFLOW)[0] or path) for path in paths)
+    numbers = np.unique(originals, return_inverse=True)[1]
+    return np.asarray(_least(hashes, numbers)[numbers])
 
 
 def _hashes(contents: Iterable[Array | bytes]) -> Array:

@@ -52,7 +52,8 @@ def _logs(files: Sequence[Path], spec: ModelSpec) -> Iterator[Recordings]:
         with reading(path):
             logs = [Recordings([source], spec, labelled=False) for source in stated_sheets(path, spec)[0]]
         for log in logs:
-            usual_step(log, spec)
+            if spec.schema.time_step:
+                usual_step(log, spec, must_fit=True)
             for line in log.left_out():
                 note(f"left out {line}")
             yield log

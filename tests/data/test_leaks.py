@@ -78,6 +78,16 @@ def test_copies_stay_on_one_side(project):
     assert not pixels_of(splits.train) & pixels_of(splits.validation)
 
 
+def test_roboflows_augmented_copies_stay_on_one_side(project):
+    for number in range(120):
+        save_image(project / f"photos/{'ab'[number % 2]}/{number % 40}_jpg.rf.{number:x}.png", noise(8, 8, seed=number))
+    splits = read(project / "photos", GREY, "flatten; dense 2")
+    trained, held = (
+        {s.name(at).partition(".rf.")[0] for at in range(len(s))} for s in (splits.train, splits.validation)
+    )
+    assert (len(trained), len(held), trained & held) == (36, 4, set())
+
+
 def test_copies_of_training_samples_leave_a_validation_part(project):
     add_photos(project / "photos/train", range(40))
     add_photos(project / "photos/val", range(35, 50), "other {}.bmp")

@@ -181,6 +181,8 @@ def test_yaml_names_stay_text_and_keep_their_order(root):
 def test_polygons_and_poses_give_their_boxes(root):
     one_photo(root, "a.txt", "0 .25 .5 .5 .25 .75 1")
     np.testing.assert_allclose(rows_of(read(root).train), [[0, 12, 18, 36, 36, 0]])
+    write(root / "a.txt", "0 .5 .625 .5 .75 .1 .1 2 .9 .9 1")
+    np.testing.assert_allclose(rows_of(read(root).train), [[0, 12, 18, 36, 36, 0]])
     write(root / "a.txt", "0 .5 .625 .5 .75 .1 .1 .9 .9")
     write(root / "data.yaml", "names: [cat]\nkpt_shape: [2, 2]")
     data = read(root)
@@ -271,6 +273,30 @@ def test_a_class_that_the_names_lack_is_refused(root):
     one_photo(root, "a.txt", GOOD + "2 .5 .5 .2 .2")
     write(root / "classes.txt", "cat\ndog\n")
     assert "line 3 of" in refusal(root) and "classes.txt does not name" in refusal(root)
+
+
+def test_corners_in_place_of_cocos_sizes_are_refused(root):
+    write_part(root, range(20), "images", "boxes.json", "coco")
+    content = json.loads((root / "boxes.json").read_text())
+    for box in (each["bbox"] for each in content["annotations"]):
+        box[2:] = box[0] + box[2], box[1] + box[3]
+    write(root / "boxes.json", json.dumps(content))
+    assert "boxes lie mostly outside their images" in refusal(root)
+
+
+def test_a_file_of_boxes_that_fits_two_images_is_refused(root):
+    one_photo(root, "a.txt", GOOD)
+    save_image(root / "a.jpg", scene(1)[0])
+    assert "a.txt may hold the boxes of" in refusal(root)
+
+
+def test_a_yaml_may_list_images_and_an_xml_file_its_encoding(root):
+    one_photo(root, "a.txt", GOOD)
+    write(root / "data.yaml", "train: [a.png]\nnames: [cat]")
+    assert len(rows_of(read(root).train)) == 1
+    text = '<?xml version="1.0" encoding="GBK"?>' + voc_text([(0, 1, 2, 30, 40)], names=["猫"])
+    one_photo(root / "voc", "a.xml", "").write_bytes(text.encode("gbk"))
+    assert read(root, root / "voc").schema.class_names == ("猫",)
 
 
 def test_two_formats_are_refused_with_lines_that_settle_it(root):

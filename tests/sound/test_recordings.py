@@ -118,6 +118,15 @@ def test_a_recording_that_is_cut_short_is_refused(name, tmp_path):
         read(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["a.mp3", "a.ogg", "a.wav"])
+def test_sound_behind_the_stated_end_is_refused(name, tmp_path):
+    noise = np.random.default_rng(0).normal(0, 0.1, 32000)
+    first, second = (save(tmp_path / each / name, noise, 16000) for each in "ab")
+    second.write_bytes(first.read_bytes() + second.read_bytes()[44 * (name == "a.wav") :])
+    with pytest.raises(Error, match=f"b.{name} goes on past the end"):
+        read(tmp_path)
+
+
 def samples_of(path, rate):
     return np.concatenate([*recordings._Recording(str(path), recordings._Format(rate, 1, LENGTH))])[:, 0]
 
@@ -138,6 +147,10 @@ def test_an_mp3_that_states_no_length_is_read_to_its_end(tmp_path):
     assert soundfile.info(path).frames < len(sound) / 2
     delay = 1105  # of the encoder and the decoder, which only the header tells
     np.testing.assert_allclose(samples_of(path, 48000)[delay:][: len(sound)], expected, atol=1e-6)
+    path.write_bytes(path.read_bytes()[:-300])  # as a recording of a stream ends
+    cut = samples_of(path, 48000)[delay:]
+    assert len(sound) * 0.9 < len(cut) < len(sound)
+    np.testing.assert_allclose(cut, expected[: len(cut)], atol=1e-6)
 
 
 def test_only_changed_files_are_decoded_again(words, tmp_path, monkeypatch):

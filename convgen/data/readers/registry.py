@@ -46,6 +46,8 @@ def _find(folder: Folder, spec: ModelSpec) -> Parts:
 
 
 def find_parts(top: Folder | Globs, spec: ModelSpec) -> Parts:
+    if isinstance(top, Globs) and spec.window:
+        return _find_logs(top, spec)
     if isinstance(top, Globs):
         return (volumes.find_matching if spec.takes_volumes else _find_matching)(top, spec)
     if parts := _find(top, spec) or _find_unlabelled(top, spec):
@@ -206,10 +208,10 @@ def _table_inputs(path: Path, spec: ModelSpec) -> Iterator[tabular.InputChunk]:
     return logs.inputs(path, spec)
 
 
-def _find_logs(place: Folder, spec: ModelSpec) -> Parts:
+def _find_logs(place: Folder | Globs, spec: ModelSpec) -> Parts:
     from convgen.data.readers.tabular import logs
 
-    return logs.find(place, spec)
+    return logs.find_matching(place, spec) if isinstance(place, Globs) else logs.find(place, spec)
 
 
 def _raise(error: Error) -> NoReturn:

@@ -1,5 +1,6 @@
 """`window`: logs are cut into samples, never across a gap, a group or a label."""
 
+import csv
 import json
 import tracemalloc
 from datetime import datetime, timedelta, timezone
@@ -10,7 +11,7 @@ import pytest
 import convgen
 from convgen.errors import Error
 from convgen.runtime.engine import Windows
-from tests.command_line import succeed
+from tests.command_line import refusal, succeed
 from tests.log_files import ACTIVITIES, CLASSIFIER, TAGGER, first_rows, log_rows, write_log
 from tests.toys import compiled, write_model
 
@@ -46,13 +47,18 @@ def test_windows_have_their_readings_and_one_label(tmp_path):
     ]
 
 
-START = datetime(2025, 3, 30, 0, 59, 50)
+START, MIDNIGHT = datetime(2025, 3, 30, 0, 59, 50), datetime(2025, 3, 2)
 CLOCKS = {
     "seconds": lambda seconds: seconds,
     "nanoseconds": lambda seconds: 1_743_296_390 * 10**9 + round(seconds * 1e9),
     "dates": lambda seconds: (START + timedelta(seconds=seconds)).isoformat(" "),
     "slashes": lambda seconds: (START + timedelta(seconds=seconds)).strftime("%Y/%m/%d %H:%M:%S.%f"),
     "time of day": lambda seconds: (START + timedelta(seconds=seconds)).time().isoformat(),
+    "dots": lambda seconds: (START + timedelta(seconds=seconds)).strftime("%d.%m.%Y %H:%M:%S,%f"),
+    "named month": lambda seconds: (START + timedelta(seconds=seconds)).strftime("%d-%b-%y %H:%M:%S.%f"),
+    "past midnight": lambda seconds: (MIDNIGHT + timedelta(seconds=seconds - 9)).time().isoformat(),
+    "day first": lambda seconds: (MIDNIGHT + timedelta(seconds=seconds - 9)).strftime("%d/%m/%Y %H:%M:%S.%f"),
+    "month first": lambda seconds: (MIDNIGHT + timedelta(seconds=seconds - 9)).strftime("%m/%d/%y %I:%M:%S.%f %p"),
     "zones": lambda seconds: (
         (START.replace(tzinfo=timezone(timedelta())) + timedelta(seconds=seconds))
         .astimezone(timezone(timedelta(hours=2 if seconds >= 10 else 1)))
@@ -69,6 +75,58 @@ def test_one_missing_reading_is_a_gap_and_jitter_is_none(clock, tmp_path):
     splits = read(tmp_path, log, window="stride=4" + " time=when" * ("seconds" in clock))
     assert everything(splits) == pure_windows([*range(0, 235, 4), *range(251, 1185, 4)])
     assert f"the windows across 1 gap in {log}, such as before {log}:252" in splits.left_out()
+
+
+@pytest.mark.parametrize("names", [("Date", "Time"), ("time", "seconds_elapsed"), ("epoch (ms)", "t")])
+def test_no_column_of_times_is_a_channel(names, tmp_path):
+    seconds = [at + 86400 * (at >= 250) for at in range(1200)]  # by the time of day alone, there is no gap
+    moments = [(START + timedelta(seconds=each)).isoformat().split("T") for each in seconds]
+    times = moments if "Date" in names else [(10**12 + 1000 * each, each) for each in seconds]
+    rows = [[*own, *row[1:]] for own, row in zip(times, log_rows(), strict=True)]
+    splits = read(tmp_path, write_log(tmp_path / "log.csv", rows, (*names, "ax", "ay", "activity")))
+    assert everything(splits) == pure_windows([*range(0, 235, 4), *range(250, 1185, 4)])
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "time,ax,ay,activity\ns,m/s^2,m/s^2,-",
+        "time,ax,ay,activity\n,-,-,",
+        "time,ax,ay,activity\nticks,raw,raw,",
+        "time,ax,ay,label\n[s],[g],°C,",
+        "Logger 5\nRate,50,,\ntime,ax,ay,activity\nms,kPa,degC",
+        "Rate,50,,\nDevice,AX3,,\ntime,ax,ay,activity",
+        '"TOA5","a","CR1000","1","b"\n"TIMESTAMP","ax","ay","activity"\n"TS","Volts","%",""\n"","Smp","Avg",""',
+    ],
+)
+def test_notes_and_units_around_the_header_are_passed_over(top, tmp_path):
+    log = write_log(tmp_path / "log.csv", log_rows(), None)
+    log.write_text(f"{top}\n{log.read_text()}", encoding="utf-8")
+    splits = read(tmp_path, log)
+    assert splits.schema.feature_columns == ("ax", "ay") and everything(splits) == pure_windows(range(0, 1185, 4))
+    assert any(f"{top.count(chr(10))} title row" in line for line in splits.left_out())
+
+
+def test_a_header_from_r_has_no_cell_for_the_rows_names(tmp_path):
+    rows = [[str(at + 140), *row] for at, row in enumerate(log_rows())]
+    splits = read(tmp_path, write_log(tmp_path / "log.csv", rows, quoting=csv.QUOTE_NONNUMERIC))
+    assert splits.schema.feature_columns == ("ax", "ay") and everything(splits) == pure_windows(range(0, 1185, 4))
+
+
+def test_a_phone_has_a_table_for_each_sensor(tmp_path):
+    for number in range(6):
+        rows = [[*row[:3], row[1] ** 2] for row in log_rows()[100 * number :][:100]]
+        folder = tmp_path / f"data/{ACTIVITIES[number % 3]}-2025-03-0{number + 1}_12-00-00"
+        for name in ("Accelerometer", "Gyroscope"):
+            write_log(folder / f"{name}.csv", rows, ("time", "acc x", "acc y", "acc z"))
+        write_log(folder / "Metadata.csv", [[3, "phone"]], ("version", "device"))
+    with pytest.raises(Error, match="different sensors") as error:
+        read(tmp_path, tmp_path / "data")
+    pattern = str(error.value).splitlines()[1].removeprefix("  data ")
+    with pytest.raises(Error, match="has 3 columns of inputs"):  # `acc y` is no label
+        read(tmp_path, pattern)
+    splits = read(tmp_path, pattern, features=["acc x", "acc y"])
+    assert splits.schema.class_names == ACTIVITIES and everything(splits) == pure_windows(range(0, 585, 4))
 
 
 def test_gap_names_the_longest_step(tmp_path):
@@ -260,6 +318,11 @@ def test_the_commands(tmp_path, monkeypatch):
     assert [each["input"] for each in found] == [f"new.csv:{row}" for row in (0, 4, 8, 12, 30, 34)]
     expected = convgen.load("runs/windows", target="cpu", threads=1).predict([values[:, at : at + 16] for at in firsts])
     np.testing.assert_allclose([each["probability"] for each in found], expected.max(axis=1), 1e-5)
+
+    for name, scale in (("slower.csv", 2), ("in_ms.csv", 1000)):
+        write_log(tmp_path / name, [[row[0] * scale, *row[1:]] for row in rows[:40]])
+    assert "are 0.04 apart in time, and the model's own 0.02" in refusal("predict", "runs/windows", "slower.csv")
+    assert len(json.loads(succeed("predict", "runs/windows", "in_ms.csv", "--json").out)) == 7
 
     found = json.loads(succeed("predict", "runs/readings", new.name, "--json").out)
     assert [each["time"] for each in found] == [row[0] for row in rows[90:120] + rows[200:221]]

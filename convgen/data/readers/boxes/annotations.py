@@ -20,6 +20,10 @@ BOX = np.dtype([("image", "f4"), ("label", "f4"), ("edges", "f4", 4), ("flag", "
 _LARGEST = 1e9
 
 
+class BadAnnotations(BadImages):
+    plural = "files of boxes"
+
+
 class Line(NamedTuple):
     file: object
     number: int
@@ -87,7 +91,7 @@ def parsed(source: Path, files: Sequence[str], parse: Callable[[str, Collector],
             except Error as error:
                 errors.append(str(error))
         if errors:
-            raise BadImages(*errors)
+            raise BadAnnotations(*errors)
         boxes = np.frombuffer(found.boxes, BOX)
         is_sorted = (np.diff(boxes["image"]) >= 0).all()
         yield "boxes", (boxes if is_sorted else boxes[np.argsort(boxes["image"], kind="stable")]).view(np.uint8)

@@ -70,7 +70,7 @@ def _items(file: str) -> Iterator[tuple[str, dict[str, Any], Line]]:
 
 
 def _field(item: dict[str, Any], name: str, line: Line) -> str:
-    if item.get(name) is None:
+    if item.get(name) in (None, ""):
         raise line.error(f'has an entry with no "{name}"')
     return tidy(str(item[name]))
 

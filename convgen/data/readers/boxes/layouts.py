@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from glob import iglob
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeAlias
 
@@ -59,7 +60,7 @@ def _find(place: Folder | Globs, spec: ModelSpec) -> Parts:
     if config and config.places:
         # Roboflow names all three parts, whichever it exports.
         there = [part for part, places in config.places.items() if any(map(config.place, places))] or [*config.places]
-        if "validation" in config.places.keys() - there:
+        if "validation" in config.places.keys() - there and not spec.known:
             note(f"{config.file} gives {config.places['validation'][0]} as its validation part, which is not there")
         return {part: partial(_configured_split, config, part, spec) for part in there}
     top = Folder(path.parent) if is_yaml else place
@@ -158,8 +159,17 @@ def _paired(images: _Files, files: _Files) -> dict[str, str]:
     return pairs
 
 
-def _voc_split(pairs: Mapping[str, str], spec: ModelSpec, source: Path, images: Iterable[str]) -> Split:
+def _sorted_images(images: Iterable[str], pairs: Mapping[str, str]) -> list[str]:
+    """Refuses those that share a file of boxes, as `a.jpg` and `a.png` do."""
     paths = sorted(images)
+    twins = (pair for pair in pairwise(paths) if pair[0] in pairs and pairs[pair[0]] == pairs.get(pair[1]))
+    if errors := [f"{pairs[one]} may hold the boxes of {one} or of {other}. Rename one" for one, other in twins]:
+        raise BadImages(*errors)
+    return paths
+
+
+def _voc_split(pairs: Mapping[str, str], spec: ModelSpec, source: Path, images: Iterable[str]) -> Split:
+    paths = _sorted_images(images, pairs)
     annotations = parsed(source, [pairs[path] for path in paths], voc.parse, "voc")
     return box_split(source, Annotated(paths, np.arange(len(paths)), annotations), spec)
 
@@ -167,7 +177,7 @@ def _voc_split(pairs: Mapping[str, str], spec: ModelSpec, source: Path, images: 
 def _yolo_split(
     pairs: Mapping[str, str], config: yolo.Config, spec: ModelSpec, source: Path, images: Iterable[str]
 ) -> Split:
-    paths = sorted(images)
+    paths = _sorted_images(images, pairs)
     has_file = np.array([path in pairs for path in paths], bool)
     if not has_file.any():
         raise Unlabelled(f"no image of {source} has a file of labels, such as labels/a.txt for images/a.jpg")

@@ -17,9 +17,12 @@ from convgen.data.readers.images.samples import OTHER_PROPORTIONS, split_of
 from convgen.data.readers.images.transform import ImageTransform
 from convgen.data.schema import ModelSpec
 from convgen.data.split import Split
+from convgen.errors import Error
 from convgen.runtime.engine import Array
 
 _MOST_NAMED = 4
+_LEAST_INSIDE = 0.5  # of a box's area: with less, it is astray
+_MOST_ASTRAY = 0.25  # of the boxes: with more, their numbers mean something else
 
 
 @dataclass(frozen=True)
@@ -44,18 +47,21 @@ def box_split(source: Path, found: Annotated, spec: ModelSpec) -> Split:
     sample_of = np.full(len(annotations.images) + 1, -1)
     sample_of[found.entries] = np.arange(len(paths))
     counts, used = np.zeros(len(paths), int), np.zeros(len(annotations.classes), bool)
-    empty: list[tuple[int, float]] = []
+    empty, cut = list[tuple[int, float]](), list[tuple[int, float]]()  # each box's image and line
 
     def rows() -> Iterator[Array]:
         yield np.empty((0, COLUMNS), np.float32)
         for block in blocks(annotations.boxes, 1 << 12):
             boxes = block[sample_of[block["image"].astype(int)] >= 0]
             at = sample_of[boxes["image"].astype(int)]
-            inside = _as_shown(boxes["edges"] / np.tile(sizes[at], 2), turns[at]).clip(0, 1)
+            whole = _as_shown(boxes["edges"] / np.tile(sizes[at], 2), turns[at])
+            inside = whole.clip(0, 1)
             corner, sides = np.tile(frames[at, :2], 2), np.tile(frames[at, 2:] - frames[at, :2], 2)
             edges = (corner + inside * sides).astype(np.float32)
             is_kept = (edges[:, 2:] > edges[:, :2]).all(axis=1)
             empty.extend(zip(found.entries[at[~is_kept]].tolist(), boxes["line"][~is_kept].tolist(), strict=True))
+            is_cut = is_kept & (_areas(inside) < _LEAST_INSIDE * _areas(whole))
+            cut.extend(zip(found.entries[at[is_cut]].tolist(), boxes["line"][is_cut].tolist(), strict=True))
             np.add.at(counts, at[is_kept], 1)
             used[boxes["label"][is_kept].astype(int)] = True
             yield np.column_stack([boxes["label"], edges, boxes["flag"]])[is_kept]
@@ -64,9 +70,17 @@ def box_split(source: Path, found: Annotated, spec: ModelSpec) -> Split:
     if crowded := np.flatnonzero(counts > MOST_BOXES).tolist():
         raise BadImages(*(f"{paths[at]} has over {MOST_BOXES:,} boxes, the limit. Cut it into tiles" for at in crowded))
     split = split_of(source, paths, images, transform)
-    lines = (annotations.line(*each) for each in empty[:_MOST_NAMED])
-    named = listed([*(f"line {line.number} of {line.file}" for line in lines), *["..."] * (len(empty) > _MOST_NAMED)])
-    lost = [f"{len(empty):,} of the boxes, for having no area inside their image: {named}"] * bool(empty)
+    if (astray := len(empty) + len(cut)) > max(_MOST_NAMED, (len(boxes) + len(empty)) * _MOST_ASTRAY):
+        raise Error(
+            f"{astray:,} of {len(boxes) + len(empty):,} boxes lie mostly outside their images or have no area: "
+            f"{_named(annotations, cut + empty)}. YOLO gives a box's centre and size, COCO its top left corner and "
+            "size, and VOC two corners. Were they drawn on images of another size?"
+        )
+    lost = [f"{len(empty):,} of the boxes, for having no area inside their image: {_named(annotations, empty)}"]
+    lost = lost * bool(empty)
+    lost += [
+        f"the larger part of {len(cut):,} of the boxes, for lying past their image's edge: {_named(annotations, cut)}"
+    ] * bool(cut)
     # A class that is only listed keeps its output in training, and is no obstacle to scoring a model that lacks it.
     names = [
         name
@@ -85,6 +99,15 @@ def box_split(source: Path, found: Annotated, spec: ModelSpec) -> Split:
         other_files=annotations.files,
         left_out=(*split.left_out, *lost),
     )
+
+
+def _areas(edges: Array) -> Array:
+    return np.asarray((edges[:, 2:] - edges[:, :2]).prod(axis=1))
+
+
+def _named(annotations: Annotations, boxes: Sequence[tuple[int, float]]) -> str:
+    lines = (annotations.line(*each) for each in boxes[:_MOST_NAMED])
+    return listed([*(f"line {line.number} of {line.file}" for line in lines), *["..."] * (len(boxes) > _MOST_NAMED)])
 
 
 def _orientations_and_sizes(found: Annotated, info: Array, stated: str | None) -> tuple[Array, Array]:

@@ -1,15 +1,19 @@
 """Pascal VOC: an XML file for each image."""
 
+import codecs
+import re
+from contextlib import suppress
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from convgen.data.names import tidy
 from convgen.data.readers.boxes.annotations import Collector, Line
-from convgen.data.readers.tabular.formats import opened
+from convgen.data.readers.tabular.formats import Encoding, opened
 from convgen.layers.boxes import DIFFICULT
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
+_DECLARATION = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
 
 
 def parse(file: str, found: Collector) -> None:
@@ -39,6 +43,14 @@ def parse(file: str, found: Collector) -> None:
         found.add_box(image, found.label(name), edges, lines[box], DIFFICULT * is_difficult)
 
 
+def _declared_encoding(file: str) -> Encoding | None:
+    """Unless it is a form of Unicode, which is detected: editors change the encoding, and leave the declaration."""
+    with suppress(OSError, LookupError), Path(file).open("rb") as content:
+        if (found := _DECLARATION.match(content.read(100))) and not found[1].lower().startswith(b"utf"):
+            return Encoding(codecs.lookup(found[1].decode()).name)
+    return None
+
+
 def _tree(file: str) -> tuple[Element, dict[Element, Line]]:
     """ElementTree's own parser keeps no line numbers."""
     builder, parser, lines = TreeBuilder(), expat.ParserCreate(), {}
@@ -47,7 +59,7 @@ def _tree(file: str) -> tuple[Element, dict[Element, Line]]:
         lines[builder.start(tag, attributes)] = Line(file, parser.CurrentLineNumber)
 
     parser.StartElementHandler, parser.EndElementHandler, parser.CharacterDataHandler = start, builder.end, builder.data
-    with opened(Path(file)) as text:
+    with opened(Path(file), _declared_encoding(file)) as text:
         try:
             parser.Parse(text.read(), True)
         except expat.ExpatError as error:

@@ -16,7 +16,7 @@ from convgen.errors import Error
 from convgen.util.system import with_slashes
 
 YAML_SUFFIXES = (".yaml", ".yml")
-_NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "labels.txt", "_classes.txt")
+_NAME_LISTS = ("classes.txt", "_darknet.labels", "labels.txt", "_classes.txt")
 _PARTS: dict[str, Part] = {"train": "train", "val": "validation", "validation": "validation", "test": "test"}
 _REACH = 1  # past the image, in its own sides. Numbers beyond that are pixels, not fractions
 
@@ -39,6 +39,8 @@ class Config:
                 raise Error(f"{self.file} gives {written} as its {part} part, which is not there")
             if place.is_dir():
                 images += [path for folder in Folder(place).image_folders() for path in folder.images]
+            elif is_image(place):
+                images.append(with_slashes(place))
             else:
                 images += self._listed(place)
                 lists.append(with_slashes(place))
@@ -85,7 +87,7 @@ def read_yaml(file: str) -> Config | None:
     try:
         given = content.get("names") or [*map(str, range(min(int(content.get("nc") or 0), 10**5)))]
         given = dict(enumerate(given)) if isinstance(given, list) else given
-        names = {int(number): tidy(name) for number, name in given.items()}
+        names = {int(number): tidy(name) or str(number) for number, name in given.items()}
         points, numbers = map(int, content.get("kpt_shape") or (0, 0))
         places = {
             part: [each.replace("\\", "/") for each in ([value] if isinstance(value, str) else value)]
@@ -109,7 +111,7 @@ def config_in(folder: Folder) -> Config | None:
 
 
 def is_name_list(path: str) -> bool:
-    return path.rpartition("/")[2].lower() in _NAME_LISTS
+    return (name := path.rpartition("/")[2].lower()) in _NAME_LISTS or name.endswith(".names")
 
 
 def names_near(labels: Folder, top: Folder) -> Config:
@@ -148,7 +150,8 @@ def parse(config: Config, file: str, found: Collector) -> None:
 
 def _edges(numbers: Sequence[float], config: Config, line: Line) -> tuple[float, ...]:
     """Of a box, or of a polygon's outline."""
-    if len(numbers) in (4, 4 + config.keypoint_numbers):
+    is_pose = len(numbers) % 3 == 1 and 2 in (marks := {*numbers[6::3]}) and marks <= {0, 1, 2}  # 2 is a visible point
+    if len(numbers) in (4, 4 + config.keypoint_numbers) or is_pose:
         x, y, width, height = numbers[:4]
         edges = x - width / 2, y - height / 2, x + width / 2, y + height / 2
     elif len(numbers) >= 6 and not len(numbers) % 2 and not config.keypoint_numbers:

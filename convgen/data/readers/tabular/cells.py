@@ -12,6 +12,10 @@ PLAIN_NUMBER = re.compile(r"-?\d[\d.,]*")
 _TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _SPACERS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _NUMERAL = re.compile(rf"[+\-\N{{MINUS SIGN}}]?([.,]?\d[\d.,]*|\d{{1,3}}([{_SPACERS}]\d{{3}})+[.,\d]*)([eE][+-]?\d+)?")
+_SYMBOL = "[nuµμmcdhkM]?(?:s|sec|m|g|G|Hz|V|A|W|J|N|Nm|Pa|bar|T|l|L|rad|Wh|Ah|mol|Ω|[oO]hms?)|[CFK%]|TS|RN"
+_UNIT_WORD = "min|hr?|(?:milli)?seconds|volts?|(?:°|deg(?:rees?)? ?)[cf]?|dps|[rb]pm|dba?|lu?x|pp[mb]|psi|gauss|counts?"
+_TERM = rf"(?:{_SYMBOL}|(?i:{_UNIT_WORD}|lsb|percent))(?:\^?-?\d|[²³])?"
+_UNIT = re.compile(rf"(?:1/)?{_TERM}(?:[/*·. ]{_TERM}){{0,3}}|\[.*\]|\(.*\)|[-=]{{2,}}")
 _GROUPED = {
     decimal: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}{_SPACERS}])\d{{3}}(\1\d{{3}})*([{mark}]\d*)?")
     for decimal, mark, other in (("point", ".", ","), ("comma", ",", "."))
@@ -43,6 +47,11 @@ def is_numeral(cell: str) -> bool:
 
 def is_missing(cell: str) -> bool:
     return cell.strip().lower() in MISSING
+
+
+def is_unit(cell: str) -> bool:
+    """Such as `m/s^2` or anything in brackets. Campbell's loggers write `TS` for times, and `RN` for row numbers."""
+    return bool(_UNIT.fullmatch(cell))
 
 
 def is_packed(cell: str) -> bool:

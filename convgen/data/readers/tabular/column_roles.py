@@ -188,7 +188,13 @@ def _mismatch(table: Table, features: list[int], labels: list[int], ids: list[in
     beside = f" beside {table.listed(labels)}" if labels else ""
     texts = [at for at in features if not table.is_numeric(at) or not table.head(at)]
     hint = "Name the labels with `label`, leave columns out with `drop`, or change the `input` line"
-    if labels:
+    counters = [at for at in features if table.rises(at)] if spec.window else []
+    if counters and len(features) > prod(spec.input_shape):  # as a channel, it would tell which stretch a window is of
+        name = table.quoted(counters[0])
+        hint = (
+            f"{table.listed(counters[:1])} only rises: write `drop {name}`, or `window time={name}` if it holds times"
+        )
+    elif labels:
         dropping = f" and `drop {table.quoted(*texts[:12])}`" if texts else ", or leave columns out with `drop`"
         hint = f"Write `input {len(features) - len(texts)}{'xLENGTH' * bool(spec.window)}`{dropping}"
     elif len(texts) > 1:
@@ -198,8 +204,8 @@ def _mismatch(table: Table, features: list[int], labels: list[int], ids: list[in
         hint += f". Ids and row numbers ({table.listed(ids)}) are inputs only where `features` names them"
     if len(spec.input_shape) == 2 and spec.input_shape[0] <= len(features) <= spec.input_shape[0] + 3:
         hint += f". If each row is one reading of a log, write `window stride={-(-spec.input_shape[1] // 2)}` instead"
-    elif spec.window and len(features) > prod(spec.input_shape):
-        hint += ". `group` names a column of subjects or recordings, and `window time=` one of times"
+    if spec.window and len(features) > prod(spec.input_shape):
+        hint += ". `features` chooses channels, and `group` names a column of subjects or recordings"
     cells = [f"{table.names[at]} holds {''.join(table.head(at)[:1])[:40]!r}" for at in texts]
     return Error(
         f"{table.where} has {len(features):,} columns of inputs ({table.listed(features)}){beside}, "

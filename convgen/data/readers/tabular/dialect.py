@@ -3,12 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, pairwise
+from itertools import count, islice, pairwise, takewhile
 from typing import TypeAlias
 
 from convgen.data.listing import is_sample_file
 from convgen.data.names import name_key, tidy
-from convgen.data.readers.tabular.cells import LABEL_NAMES, column_key, is_missing, is_numeral, is_packed, loose_number
+from convgen.data.readers.tabular.cells import (
+    LABEL_NAMES,
+    MISSING,
+    column_key,
+    is_missing,
+    is_numeral,
+    is_packed,
+    is_unit,
+    loose_number,
+)
 from convgen.data.readers.tabular.chunks import cached_json, chunks_of, csv_reader
 from convgen.data.readers.tabular.formats import Encoding, TableSource, encoding_of
 from convgen.data.schema import ModelSpec, Schema, is_named
@@ -22,6 +31,7 @@ Row: TypeAlias = list[str]
 _Counts: TypeAlias = Callable[[int], dict[str, int]]  # how often each text stands in a column of the whole table
 
 _HEADER_WORDS = {*LABEL_NAMES, "id", "filename", "file", "path", "file name", "image", "image id", "image name", "img"}
+_MOST_ROWS_OF_UNITS = 3
 _LONG_AXIS = 6  # numbers: one sample in 360 has so many in order by chance
 MANY_ROWS = 10  # fewer may show a pattern by chance
 
@@ -33,7 +43,7 @@ class Dialect:
     skip: int  # lines in front of the samples
     names: tuple[str, ...]  # with no header, the columns' numbers
     has_header: bool
-    titles: list[str]
+    titles: list[str]  # with the rows of units under the header
     head: list[Row]  # the first samples
 
 
@@ -61,8 +71,13 @@ def _detected(source: TableSource, spec: ModelSpec) -> Dialect:
     width, expected = _width([row for _, row in rows]), [*known.columns, *_stated_names(spec)]
     words = _HEADER_WORDS | {name_key(name) for name in expected if name and not is_numeral(name)}
     start = 0 if source.header else _title_rows([row for _, row in rows], width, words)
-    (line, first), below = rows[start], [row[:width] for _, row in rows[start + 1 :] if len(row) >= width]
-    first, skip = first[:width], rows[start - 1][0] if start else 0
+    if start and width > 2 and len(rows[start - 1][1]) == width - 1 and _is_from_r(rows[start - 1 : start + 1], lines):
+        start -= 1
+        rows[start][1].insert(0, "")
+    may_have_units = not source.header and stated.header is not False
+    units = _unit_rows([row for _, row in rows[start:]], width, words) if may_have_units else 0
+    below = [row[:width] for _, row in rows[start + 1 + units :] if len(row) >= width]
+    first, line, skip = rows[start][1][:width], rows[start + units][0], rows[start - 1][0] if start else 0
 
     def counts_in(column: int) -> dict[str, int]:
         chunks = chunks_of(source, encoding, delimiter, width, skip)
@@ -76,7 +91,7 @@ def _detected(source: TableSource, spec: ModelSpec) -> Dialect:
             f"cannot tell whether line {line} of {source} is a header or a sample: {delimiter.join(first)[:60]!r}. "
             "Write `table header=true` or `table header=false` in the train section"
         )
-    titles = [" ".join(filter(None, row)) for _, row in rows[:start]]
+    titles = [" ".join(filter(None, row)) for _, row in rows[:start] + rows[start + 1 : start + 1 + units]]
     names = tuple(map(str, range(width)))
     if not has_header:
         return Dialect(encoding, delimiter, skip, names, False, titles, [first] * (len(first) == width) + below)
@@ -142,13 +157,47 @@ def _title_rows(rows: list[Row], width: int, words: set[str]) -> int:
         if is_numeral(filled[0]) or is_sample_file(filled[0]) or 2 * sum(map(is_numeral, filled)) > len(filled):
             break
         start += 1
-    # A title may have as many cells as the table. A header then follows it.
-    while start + 2 < len(rows) and len(rows[start + 1]) >= width and _are_words(rows[start] + rows[start + 1]):
-        below = [row for row in rows[start + 2 :] if len(row) >= width]
-        if words & {*map(name_key, rows[start])} or not _has_names(rows[start + 1][:width], below, words):
+    # A title may have as many cells as the table, as a spreadsheet pads `Rate,100` to that. A header then follows it.
+    for at in range(start + 1, len(rows) - 1):
+        title, row = rows[at - 1], rows[at]
+        is_note = _are_words(title[:1]) and sum(bool(cell.strip()) for cell in title) <= min(width - 1, width // 2 + 1)
+        if _unit_rows(rows[at - 1 :], width, words):
+            return at - 1
+        if not (is_note or (_are_words(title) and words.isdisjoint(map(name_key, title)))):
             break
-        start += 1
+        below, telling = [each for each in rows[at + 1 :] if len(each) >= width], words if at == start + 1 else set()
+        if len(row) >= width and _are_words(row) and _has_names(row[:width], below, telling):
+            start = at
     return start
+
+
+def _unit_rows(rows: list[Row], width: int, words: set[str]) -> int:
+    """How many rows lie between a header, which comes first, and the samples: a logger's units, and what follows."""
+    last = [row for row in rows[2:][-3:] if len(row) >= width]
+    if not last or len(rows[0]) < width or not _are_words(rows[0]):
+        return 0
+    numeric = [at for at in range(width) if all(is_numeral(row[at]) for row in last)]
+
+    def cells_of(row: Row) -> list[str]:
+        return [cell for at in numeric if at < len(row) and (cell := row[at].strip()) not in ("", "-", "1")]
+
+    names, units = cells_of(rows[0]), cells_of(rows[1])
+    if 2 * len(names) <= len(numeric) or len({*names}) < len(names) or not _are_words(units):
+        return 0
+    if {*map(name_key, units)} <= words:  # a header that the model knows, or dashes for no units
+        return int({*map(str.strip, rows[1])} - {""} == {"-"})
+    is_header_or_sample = {*map(name_key, rows[1])} & (words | {*map(name_key, rows[2]), *MISSING}) - {""}
+    is_repeated = len({*units}) < len(units) and not is_header_or_sample
+    if not is_repeated and 2 * sum(map(is_unit, units)) <= len(units):
+        return 0
+    further = takewhile(lambda cells: _are_words(cells) and not all(map(is_missing, cells)), map(cells_of, rows[2:]))
+    return 1 + len([*islice(further, _MOST_ROWS_OF_UNITS - 1)])
+
+
+def _is_from_r(rows: list[tuple[int, Row]], lines: list[str]) -> bool:
+    """Of a header and a sample. R starts each sample with its name in quotes, and has no cell for it in the header."""
+    (_, names), (_, sample) = rows
+    return _are_words(names) and not _are_words(sample) and all(lines[line - 1].startswith('"') for line, _ in rows)
 
 
 def _is_header(first: Row, below: list[Row], known: Schema, words: set[str], counts_in: _Counts) -> bool | None:

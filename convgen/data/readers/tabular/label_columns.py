@@ -59,6 +59,7 @@ def labels_beside(table: Table, rest: list[int], spec: ModelSpec) -> list[int]:
     """The labels of a table whose input is one column."""
     if labels := labels_by_name(table, rest, spec):
         return labels
+    rest = [at for at in rest if not _is_channel(table, at, spec)]
     if len(rest) <= 1 or (len(rest) == prod(spec.output_shape) and all(map(table.is_numeric, rest))):
         return rest
     is_autoencoder = spec.may_be_autoencoder and spec.features and prod(spec.output_shape) > len(rest)
@@ -71,7 +72,7 @@ def labels_by_content(table: Table, rest: list[int], spec: ModelSpec) -> list[in
     texts = [at for at in rest if not table.is_numeric(at)]
     if texts or table.is_empty(rest[-1]):
         return texts if len(texts) == 1 == spare else []
-    if spare not in (1, outputs):
+    if spare not in (1, outputs) or all(_is_channel(table, at, spec) for at in rest):
         return []
     ends = [rest[:spare], rest[-spare:]]
     if spare == 1 and not table.has_header and ARCHIVE_FILE.fullmatch(table.path.name):
@@ -90,11 +91,24 @@ def labels_by_content(table: Table, rest: list[int], spec: ModelSpec) -> list[in
     return _only(table, [[at] for at in columns] or ends)
 
 
+def _is_channel(table: Table, column: int, spec: ModelSpec) -> bool:
+    """Whether a log's column has fractions, which are no classes. The recordings' names may then tell those."""
+    if not spec.window or spec.target_type != "classes" or prod(spec.output_shape) == 1:
+        return False
+    return any((value := loose_number(cell)) is not None and value % 1 > 0 for cell in table.head(column))
+
+
 def _named_apart(table: Table, rest: list[int], spare: int) -> list[int]:
     """The columns whose names stand out from those of the inputs, as `price` does from x1, x2, x3 or from a, b, c."""
     names = {at: table.names[at] for at in rest}
     target_words = _TARGET_WORDS if _AXES.isdisjoint(map(name_key, names.values())) else _TARGET_WORDS - {"y"}
-    worded = [at for at in rest if target_words & {*words(names[at])}]
+    spelt = {" ".join(words(name)) for name in names.values()}
+
+    def is_third_axis(name: str) -> bool:
+        """As `acc y` is beside `acc x` and `acc z`."""
+        return "y" in words(name) and {re.sub(r"\by\b", axis, " ".join(words(name))) for axis in _AXES} <= spelt
+
+    worded = [at for at in rest if target_words & {*words(names[at])} and not is_third_axis(names[at])]
     families: dict[object, list[int]] = {}
     for place, (at, name) in enumerate(names.items()):
         if len(name) == 1 and name.isalpha():
@@ -131,6 +145,8 @@ def _only(table: Table, readings: list[list[int]]) -> list[int]:
     if len(readings) > 1:
         lines = " or ".join(f"`label {table.quoted(*columns)}`" for columns in readings[:4])
         lines += ", or name another," * (len(readings) > 4)
+        if table.spec.window and table.sources[1:]:
+            lines = f"`table files=classes` if the recordings are named for their classes, or else {lines}"
         raise Error(f"cannot tell which columns of {table.where} hold the labels. Write {lines} in the train section")
     return readings[0]
 

@@ -10,12 +10,13 @@ import numpy as np
 
 from convgen.data.arrays import blocks, checksum
 from convgen.data.cache import map_blocks
+from convgen.data.globs import Globs, ambiguous, matches, pattern_for
 from convgen.data.holdout import group_names
 from convgen.data.listing import Folder
 from convgen.data.log import Log, index_in, stretch_hashes, windows_of
-from convgen.data.names import Part, Parts, counted, listed, name_key, part_of
+from convgen.data.names import Part, Parts, counted, group_by, listed, name_key, part_of, words
 from convgen.data.readers.tabular import reader
-from convgen.data.readers.tabular.formats import TableSource, is_table, table_name
+from convgen.data.readers.tabular.formats import OTHER_SUFFIXES, SUFFIXES, TableSource, is_table, table_name
 from convgen.data.readers.tabular.label_columns import named_classes, targets_in
 from convgen.data.readers.tabular.recordings import Recordings, changes
 from convgen.data.readers.tabular.selection import by_part, class_name, stated_sheets, table_files
@@ -25,9 +26,17 @@ from convgen.data.split import Split
 from convgen.errors import Error
 from convgen.runtime.engine import Array
 from convgen.util.progress import note
-from convgen.util.system import relative_path
+from convgen.util.system import relative_path, with_slashes
 
 _NUMBERED = re.compile(r"\D\d|\d\D")
+_ENDING = re.compile(r"[\d\s_.()-]+$")  # of a recording's name: its number or its date
+_NOTES = {"meta", "metadata", "readme", "license"}
+_SENSORS = {
+    **dict.fromkeys(("acc", "accel", "accelerometer", "acceleration"), "acceleration"),
+    **dict.fromkeys(("gyr", "gyro", "gyroscope"), "rotation"),
+    **dict.fromkeys(("mag", "magnetometer"), "magnetism"),
+    **{name: name for name in ("gravity", "orientation", "barometer")},
+}
 _OTHER_RATE = 1.2  # the ratio of usual steps from which a recording is named
 
 
@@ -35,10 +44,23 @@ def find(place: Folder, spec: ModelSpec) -> Parts:
     """Each table under a folder is a recording. The names of folders, files or sheets tell the parts."""
     path = Path(place.path)
     if path.is_file():
-        files = [path] * is_table(path)
-    else:
-        files = [file for folder in place.walk() for file in table_files(folder, spec)]
+        return _parts([path] * is_table(path), path, spec)
+    files = [file for folder in place.walk() for file in table_files(folder, spec)]
+    files = files or [file for folder in place.walk() for file in folder.files(*OTHER_SUFFIXES)]
+    return _parts([file for file in files if _NOTES.isdisjoint(words(relative_path(file, path)))], path, spec)
+
+
+def find_matching(globs: Globs, spec: ModelSpec) -> Parts:
+    files = [Path(each.path) for each in matches(globs.images, SUFFIXES + OTHER_SUFFIXES)]
+    if globs.targets or not files:
+        problem = "a log has its labels in a column" if files else f"no table fits {globs.images}"
+        raise Error(f'{problem}. Name the recordings alone, as in `data images="walks/*/accelerometer.csv"`')
+    return _parts(files, next(iter(globs.roots), files[0]), spec)
+
+
+def _parts(files: list[Path], path: Path, spec: ModelSpec) -> Parts:
     sources = [source for file in files for source in stated_sheets(file, spec)[0]]
+    _check_one_sensor(sources, path, spec)
     found = by_part({source: _part_name(source, path) for source in sources})
     parts: Parts = {part: partial(_read, each, path, spec, None) for part, each in found.items()}
     if "train" in found and (column := Table(found["train"][:1], spec).part_column) is not None:
@@ -46,6 +68,32 @@ def find(place: Folder, spec: ModelSpec) -> Parts:
         del parts["train"]
         parts |= {part: partial(_read, found["train"], path, spec, part) for part in named}
     return parts
+
+
+def _check_one_sensor(sources: list[TableSource], top: Path, spec: ModelSpec) -> None:
+    """Phone apps write a table for each sensor, all with the columns x, y and z. These are no separate recordings."""
+    classes = words(" ".join(spec.class_names or spec.schema.class_names))
+
+    def sensor(source: TableSource) -> str | None:
+        own = words(f"{relative_path(source.path, top)} {source.sheet or ''}")
+        return next((_SENSORS[word] for word in reversed(own) if word in _SENSORS and word not in classes), None)
+
+    if len(found := [each for name, each in group_by(sources, sensor).items() if name]) < 2:
+        return
+    lines = [
+        f'table sheet="{each[0].sheet}"'
+        if each[0].is_one_of_several
+        else Globs(pattern_for([with_slashes(source.path) for source in each], _name_pattern(each))).line()
+        for each in found
+    ]
+    examples = listed([str(each[0]) for each in found], 3)
+    raise ambiguous(f"{examples} are of different sensors. Join their columns in one table, or take one sensor", *lines)
+
+
+def _name_pattern(sources: list[TableSource]) -> str:
+    names = {source.path.stem for source in sources}
+    shared = [word for word in re.findall(r"[A-Za-z]+", min(names)) if all(word in name for name in names)]
+    return min(names) if len(names) == 1 else "*".join(["", *shared, ""])
 
 
 def inputs(path: Path, spec: ModelSpec) -> Iterator[reader.InputChunk]:
@@ -133,23 +181,22 @@ def _read(sources: list[TableSource], top: Path, spec: ModelSpec, part: Part | N
 
 
 def _named_classes(sources: Sequence[TableSource], top: Path, spec: ModelSpec) -> list[str] | None:
-    """The class of each recording, by its folder's name or its own: `walk/1.csv`, `walk_1.csv`.
+    """The class of each recording, by its folder's name or its own: `walk/1.csv`, `walk_1.csv`, `walk_1/raw.csv`.
 
     Names such as `subject1` are classes only if the model says so.
     """
-    folders = [each.path.parent.name if top in each.path.parent.parents else "" for each in sources]
-    names = [*map(class_name, sources)]
-    stems = [name.rstrip("0123456789").rstrip(" _-") for name in names]
-    choices = [each for each in (folders, stems) if all(each) and not any(map(part_of, each))]
+    trails = [Path(relative_path(each.path, top)).parts[-2::-1] for each in sources]
+    levels, names = [[*level] for level in zip(*trails, strict=False)], [*map(class_name, sources)]
+    unnumbered = [[_ENDING.sub("", name) for name in each] for each in (*levels, names)]
+    choices = [each for each in (*levels, *unnumbered) if all(each) and not any(map(part_of, each))]
+    choices = [*{(*map(name_key, each),): each for each in reversed(choices)}.values()][::-1]
     if known := {*map(name_key, spec.class_names or spec.schema.class_names)}:
         return next((each for each in (*choices, names) if {*map(name_key, each)} <= known), None)
-    if spec.table.files == "classes":
-        return names
     fitting = [each for each in choices if len({*each}) > 1 and not any(map(_NUMBERED.search, each))]
-    if len(fitting) > 1 and [*map(name_key, folders)] != [*map(name_key, stems)]:
+    if fitting[1:]:
         lines = " or ".join(f"`class_names {listed([*dict.fromkeys(each)]).replace(',', '')}`" for each in fitting)
         raise Error(f"the classes in {top} may be the folders' names or the files'. Write {lines} in the train section")
-    return fitting[0] if fitting else None
+    return fitting[0] if fitting else names if spec.table.files == "classes" else None
 
 
 def _labels(log: Recordings, top: Path, spec: ModelSpec) -> tuple[Array | None, Schema]:
@@ -207,14 +254,19 @@ def _schema(log: Recordings, schema: Schema, spec: ModelSpec) -> Schema:
     )
 
 
-def usual_step(log: Recordings, spec: ModelSpec) -> float | None:
-    """Between the times of two readings. It names a recording whose rate differs, as nothing is resampled."""
+def usual_step(log: Recordings, spec: ModelSpec, *, must_fit: bool = False) -> float | None:
+    """Between the times of two readings, or None if the recordings differ. Nothing is resampled."""
     steps = np.where(np.diff(log.bounds) >= log.length, log.usual_steps, np.nan)
     if np.isnan(steps).all():
         return spec.schema.time_step
     usual = spec.schema.time_step or float(np.nanmedian(steps))
-    if (is_other := np.abs(np.log(steps / usual)) > np.log(_OTHER_RATE)).any():
-        others = "the model's own" if spec.schema.time_step else "most"
-        place, step = log.place(log.bounds[is_other.argmax()]), steps[is_other.argmax()]
-        note(f"the readings from {place} are {step:.4g} apart in time, and {others} {usual:.4g}. None is resampled")
-    return usual
+    thousands = np.log(steps / usual) / np.log(1000)  # a whole number of them is only another unit
+    if not (is_other := np.abs(thousands - thousands.round()) * np.log(1000) > np.log(_OTHER_RATE)).any():
+        return usual
+    others = "the model's own" if spec.schema.time_step else "most"
+    place, step = log.place(log.bounds[is_other.argmax()]), steps[is_other.argmax()]
+    found = f"the readings from {place} are {step:.4g} apart in time, and {others} {usual:.4g}"
+    if must_fit:
+        raise Error(f"{found}. Resample them; or remove the column of times, to take them as they are")
+    note(f"{found}. None is resampled")
+    return spec.schema.time_step

@@ -15,7 +15,7 @@ from convgen.data.readers.tabular.column_roles import column_roles
 from convgen.data.readers.tabular.formats import TableSource
 from convgen.data.readers.tabular.numbers import Numbers
 from convgen.data.readers.tabular.table import ColumnIndex, Table
-from convgen.data.readers.tabular.timestamps import read_times, time_column, time_texts
+from convgen.data.readers.tabular.timestamps import read_times, time_columns, time_texts
 from convgen.data.schema import ModelSpec, sizes
 from convgen.errors import Error
 from convgen.runtime.engine import Array
@@ -46,12 +46,12 @@ class Recordings:
         outputs = spec.output_shape[:1] if spec.gives_map else spec.output_shape
         for_rows = replace(spec, input_shape=(prod(self.reading_shape),), output_shape=outputs, channel_axis=None)
         self.table = table = Table(sources, for_rows)
-        self.time = time_column(table, for_rows)
+        clocks = time_columns(table, for_rows)
+        self.time = next(iter(clocks), None)
         self.group = group = spec.schema.group if spec.group is None else spec.group
         if isinstance(group, str) and "(" in group and ColumnIndex(table.names).of(group) is None:
             group = None  # a pattern for the files' paths
-        is_spare = self.time not in (None, *ColumnIndex(table.names).among(spec.features))
-        times = [table.names[self.time] or self.time] if is_spare and self.time is not None else []
+        times = [table.names[at] or at for at in clocks if at not in ColumnIndex(table.names).among(spec.features)]
         self.spec = replace(for_rows, group=group, drop=(*spec.drop, *times))
         self.roles = roles = column_roles(table, self.spec, labelled=labelled)
         if roles.files or roles.packed:

@@ -13,7 +13,7 @@ from convgen.data.cache import Contents
 from convgen.data.names import listed, name_key, part_of, tidy
 from convgen.data.readers.tabular.cells import PLAIN_NUMBER, column_key, is_missing, is_numeral, loose_number
 from convgen.data.readers.tabular.chunks import INNER, Chunk, Key, cached_arrays, cached_json, chunks_of, json_bytes
-from convgen.data.readers.tabular.dialect import Dialect, dialect_of
+from convgen.data.readers.tabular.dialect import MANY_ROWS, Dialect, dialect_of
 from convgen.data.readers.tabular.formats import TableSource, sources_in
 from convgen.data.schema import ModelSpec
 from convgen.errors import Error
@@ -113,6 +113,11 @@ class Table:
 
         head = self.head(column)[:least_rows]
         return len(head) >= least_rows and counts(head) and bool(cached_json(self.key(("counts", column)), all_count))
+
+    def rises(self, column: int) -> bool:
+        """Whether each of its first numbers is above the one before, as a clock's or a counter's is."""
+        values = [loose_number(row[column]) for row in self.dialects[0].head]
+        return len(values) >= MANY_ROWS and all(a is not None and b is not None and a < b for a, b in pairwise(values))
 
     def distinct_texts(self, columns: Sequence[int], most: int) -> dict[int, list[str]]:
         """The different texts of each of these columns that has no more than `most`, in one pass."""
