@@ -114,6 +114,8 @@ def _count(splits: list[Split], spec: ModelSpec) -> int | None:
     found = distinct_labels(splits, schema.mask.ignore if spec.ignore is None else spec.ignore)
     if not len(found) or (found % 1 != 0).any() or found[-1] >= _ANY_CLASSES:
         return None
+    if schema.kind == "mask" and splits[0].paths and found.tolist() == [0, 255]:  # black and white volumes
+        return 2
     are_names = found[0] != 0 and schema.has_class_labels and not splits[0].is_as_given  # such as 1 to N in a file
     return len(found) if are_names else int(found[-1]) + 1
 

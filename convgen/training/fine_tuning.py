@@ -42,8 +42,9 @@ class Head:
         """None where features change from one epoch to the next, or are not worth keeping."""
         if state.settings.augment or state.world.size > 1:
             return None
-        outputs, frozen = state.definition.output_tensors.values(), _frozen(state)
-        tensors = ancestry(outputs)
+        outputs = state.definition.output_tensors.values()
+        tensors = ancestry([*outputs, state.module.graphs["evaluate"].outputs["loss"]])  # a formula may read any layer
+        frozen = _frozen(state, tensors)
         if _multiply_adds(frozen) <= _LEAST_FROZEN_SHARE * _multiply_adds(tensors) or frozen.intersection(outputs):
             return None
         read = (source for tensor in tensors if tensor not in frozen for source in tensor.sources)
@@ -78,11 +79,11 @@ class Head:
         return self._engine.hold(arrays | with_array_names("targets", targets))
 
 
-def _frozen(state: ModelState) -> set[Tensor]:
+def _frozen(state: ModelState, tensors: Iterable[Tensor]) -> set[Tensor]:
     """The tensors that are the same for a sample in every step, and in evaluation."""
     frozen = {each.tensor for each in state.definition.variables if each.kind in (Kind.FIXED, Kind.CONSTANT)}
     frozen |= {*map(state.definition.raw_input, state.definition.inputs)}
-    for tensor in ancestry(state.definition.output_tensors.values()):
+    for tensor in tensors:
         if not isinstance(tensor.op, Input | Stored | ByMode) and frozen.issuperset(tensor.sources):
             mixes_samples = not tensor.shape.batched and any(source.shape.batched for source in tensor.sources)
             frozen |= set() if mixes_samples else {tensor}

@@ -6,6 +6,7 @@ import pytest
 import convgen
 from convgen.training import fine_tuning
 from tests.command_line import noise
+from tests.toys import compiled
 
 MODEL = """\
 input 3x6x6
@@ -56,3 +57,13 @@ def test_a_resumed_run_has_the_same_bits(fitted, tmp_path):
 def test_augmented_samples_are_not_cached(fitted, computed):
     fitted(augment="flip")
     assert computed == []
+
+
+def test_a_loss_may_read_a_frozen_branch_that_no_output_needs(tmp_path, computed, monkeypatch):
+    text = """input 8; trunk: dense 32; teacher: dense 1; from trunk; relu; dense 32; relu; dense 1
+        train { freeze; epochs 2; loss ((prediction - target) ** 2 + (prediction - teacher) ** 2) }"""
+    data = noise(14, 8), noise(14, 1) / 255
+    losses = [compiled(tmp_path, text).fit(data, progress=False)[-1]["loss"]]
+    monkeypatch.setattr(fine_tuning, "_MEMORY_SHARE", 0)
+    losses += [compiled(tmp_path, text).fit(data, progress=False)[-1]["loss"]]
+    assert computed == [14] and losses[0] == pytest.approx(losses[1], rel=1e-5)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,6 +71,42 @@ def read_volume(path: str, channels: int | None = None) -> Array:
     return values
 
 
+class _Grid(NamedTuple):
+    """Where a file's voxels lie. Formats other than NIfTI have the identity for their affine."""
+
+    turn: Array  # nibabel's orientation: how `read_volume` reorders and flips the stored axes
+    affine: Array  # after that turn
+    is_placed: bool  # tools that are given no affine write one whose origin is zero, or mark it as unknown
+
+    @staticmethod
+    def of(path: str) -> "_Grid":
+        nibabel = _nibabel()
+        if suffix_of(path) not in _NIFTI:
+            return _Grid(nibabel.io_orientation(np.eye(4)), np.eye(4), False)
+        image = nibabel.load(path)
+        turn, is_known = nibabel.io_orientation(image.affine), image.header["sform_code"] or image.header["qform_code"]
+        affine = image.affine @ nibabel.orientations.inv_ornt_aff(turn, image.shape[:3])
+        return _Grid(turn, affine, bool(is_known and image.affine[:3, 3].any()))
+
+
+def read_target(path: str, source: str) -> Array:
+    """As `read_volume`, for a target of the volume `source`. Unless both are placed, their stored voxels correspond."""
+    values = read_volume(path)
+    if suffix_of(path) not in _NIFTI and suffix_of(source) not in _NIFTI:
+        return values
+    own, other = _Grid.of(path), _Grid.of(source)
+    if (own.is_placed and other.is_placed) or np.allclose(own.affine, other.affine, atol=1e-3):
+        return values
+    orientations = _nibabel().orientations
+    stored = orientations.apply_orientation(np.moveaxis(values, 0, -1), _undoing(own.turn))
+    return np.moveaxis(orientations.apply_orientation(stored, other.turn), -1, 0)
+
+
+def _undoing(turn: Array) -> Any:
+    orientations = _nibabel().orientations
+    return orientations.ornt_transform(orientations.axcodes2ornt("RAS"), turn)
+
+
 def zooms(old: Sequence[int], new: Sequence[int], resize: Resize) -> Array:
     """The factor along each axis. `crop` and `pad` keep the proportions."""
     ratios = np.divide(new, old)
@@ -115,10 +151,9 @@ def write_volume(result: Array, source: str, path: Path, spec: ModelSpec) -> Non
     result = result[0] if not is_mask and len(result) == 1 else result
     if suffix_of(source) in _NIFTI:
         nibabel = _nibabel()
-        original, orientations = nibabel.load(source), nibabel.orientations
-        back = orientations.ornt_transform(orientations.axcodes2ornt("RAS"), nibabel.io_orientation(original.affine))
-        voxels = orientations.apply_orientation(np.moveaxis(result, 0, -1) if result.ndim == 4 else result, back)
-        nibabel.Nifti1Image(voxels, original.affine).to_filename(path)
+        affine, voxels = nibabel.load(source).affine, np.moveaxis(result, 0, -1) if result.ndim == 4 else result
+        stored = nibabel.orientations.apply_orientation(voxels, _undoing(nibabel.io_orientation(affine)))
+        nibabel.Nifti1Image(stored, affine).to_filename(path)
     elif suffix_of(source) in _TIFF:
         import tifffile
 

@@ -14,7 +14,7 @@ from convgen.data.cache import Contents, cached, file_signatures
 from convgen.data.globs import Globs
 from convgen.data.listing import Folder, common_folder
 from convgen.data.names import Part, Parts, group_by, listed, natural_sorted, part_of, tidy, words
-from convgen.data.readers.volume_files import input_volume, output_zooms, read_volume, resized, suffix_of
+from convgen.data.readers.volume_files import input_volume, output_zooms, read_target, read_volume, resized, suffix_of
 from convgen.data.roles import role_of
 from convgen.data.schema import Kind, ModelSpec, Schema, Unlabelled, sizes
 from convgen.data.split import Split
@@ -132,7 +132,7 @@ def _contents(paths: Sequence[str], targets: Sequence[str], spec: ModelSpec) -> 
             progress.update()
         yield "hashes", np.array(hashes, np.uint64)
         for path, source, shape in zip(targets, paths, shapes, strict=False):
-            values = read_volume(path)
+            values = read_target(path, source)
             if values.shape[1:] != shape:
                 raise Error(f"{path} is {sizes(values.shape[1:])}, but its volume {source} is {sizes(shape)}")
             target = _target(values, path, spec)

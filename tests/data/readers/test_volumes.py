@@ -96,3 +96,22 @@ def test_the_same_volumes_are_held_out_at_any_input_size(tmp_path):
     models = (compiled(tmp_path, f"input 1x{size}x4x4; flatten; dense 2") for size in (4, 3))
     first, second = (each.training_data(tmp_path / "data").validation.rows.tolist() for each in models)
     assert first == second
+
+
+@pytest.mark.parametrize("saved", ["alike", "turned", "identity", "itk", "unknown", "array"])
+def test_a_mask_lies_on_its_volume_however_it_was_saved(saved, tmp_path):
+    nibabel = pytest.importorskip("nibabel")
+    affines = {"identity": np.eye(4), "itk": np.diag([-1.0, -1, 1, 1]), "unknown": None}
+    (masks := tmp_path / "data" / "masks").mkdir(parents=True)
+    for number, values in enumerate(np.random.default_rng(0).random((3, 4, 4, 4))):
+        save(tmp_path / "data" / "images" / f"{number}.nii", values)
+        marks = (values > 0.5).astype(np.uint8) * 255
+        mask = nibabel.Nifti1Image(marks, affines.get(saved, TURNED))
+        if saved == "array":
+            np.save(masks / f"{number}.npy", marks)
+        else:
+            (nibabel.as_closest_canonical(mask) if saved == "turned" else mask).to_filename(masks / f"{number}.nii")
+    model = compiled(tmp_path, "let classes = auto(5); input 1x4x4x4; conv classes 1; softmax")
+    train = model.training_data(tmp_path / "data").train
+    assert model.definition.output_shape[0] == 2
+    assert np.array_equal(train.targets, train.inputs[:, 0] > 0.5)
