@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx import Graph, GraphModule, Node
 
@@ -84,45 +83,50 @@ class CompiledSegment:
         written = [gradients[port] for port in self._gradients]
         factors = [port.layout.conformed(each, dtype) for port, each in zip(self._factors, ctx.factors, strict=True)]
         with self.runner.lock:
-            if not self._backward(ctx.state, arrays, written + factors):
-                ctx.saved_tensors  # noqa: B018 (raises PyTorch's own error for a change that autograd has seen)
-                self._backward_with_new_kernels(
-                    ctx.state, arrays, written, dict(zip(self._factors, factors, strict=True))
-                )
+            has_run = self._backward(ctx.state, arrays, written + factors)
+            has_run = has_run or self._backward_with_new_kernels(ctx, arrays, written, factors)
         used = {at for at, seed in enumerate(seeds) if seed is not None}
         found = [None if used.isdisjoint(port.outputs) else gradients.get(port) for port in lowering.operands]
         # An unused result's gradient is zeros here, which an infinite slope turns into NaN. Eager mode skips it.
-        if len(used) < sum(self.is_differentiable) and any(each.sum().isnan() for each in found if each is not None):
-            return self.backward_in_pytorch(ctx.saved_tensors, seeds)
+        has_unused = len(used) < sum(self.is_differentiable)
+        if not has_run or (has_unused and any(each.sum().isnan() for each in found if each is not None)):
+            return self.backward_in_pytorch(ctx, seeds)
         return [*found, *[None] * (len(self.operands) - len(found))]
 
     def _backward_with_new_kernels(
-        self,
-        state: State,
-        arrays: dict[str, torch.Tensor],
-        written: list[torch.Tensor],
-        factors: dict[Port, torch.Tensor],
-    ) -> None:
+        self, ctx: Any, arrays: dict[str, torch.Tensor], written: list[torch.Tensor], factors: list[torch.Tensor]
+    ) -> bool:
         """After a change through `.data`, eager mode's backward pass multiplies by the new weights.
 
-        Generated code also computes activations again from a norm's weights, so it cannot take new ones of those.
+        Generated code also computes activations again from a norm's weights, so with new ones of those it does not run.
         """
-        kernels = {port: each for port, each in factors.items() if port.variable and len(port.variable.axes) > 1}
-        for port in factors.keys() - kernels:
-            view, now = self.runner.interface.state[port.tensor], factors[port].numpy(force=True).ravel()
-            if not np.array_equal(view.decode(state.memory[view.start : view.stop])[: now.size], now, equal_nan=True):
-                raise RuntimeError(
-                    "convgen: the weight of a norm, PReLU or scale was changed through `.data` between the forward and"
-                    " the backward pass. Change it after the backward pass"
-                )
-        program = Program(self.runner, "backward", {port: port.tensor for port in kernels}, self._gradients, [*factors])
-        program(state, arrays, [*kernels.values(), *written, *factors.values()])
+        ctx.saved_tensors  # noqa: B018 (raises PyTorch's own error for a change that autograd has seen)
+        new, old = dict(zip(self._factors, factors, strict=True)), self._weights_as_read(ctx)
+        kernels = {port: each for port, each in new.items() if port.variable and port.variable.is_kernel}
+        if not all(torch.equal(old[port].ravel(), new[port].ravel()) for port in new.keys() - kernels):
+            return False
+        program = Program(self.runner, "backward", {port: port.tensor for port in kernels}, self._gradients, [*new])
+        return program(ctx.state, arrays, [*kernels.values(), *written, *factors])
 
-    def backward_in_pytorch(self, operands: Sequence[torch.Tensor], seeds: Gradients) -> Gradients:
-        """For gradients that are differentiated again, or vectorised. PyTorch repeats the forward pass, on copies."""
+    def _weights_as_read(self, ctx: Any) -> dict[Port, torch.Tensor]:
+        """Those of the forward pass. They are kept, as new kernels replace them in the state."""
+        ctx.weights = ctx.weights or {port: self.runner.weight(ctx.state, port) for port in self._lowering.weights}
+        weights: dict[Port, torch.Tensor] = ctx.weights
+        return weights
+
+    def backward_in_pytorch(self, ctx: Any, seeds: Gradients) -> Gradients:
+        """PyTorch repeats the forward pass on copies, with the weights of then, and goes back with those of now."""
+        operands = ctx.saved_tensors
+        old = {self._lowering.operands.index(port): each for port, each in self._weights_as_read(ctx).items()}
+        new = dict(enumerate(operands)) | dict(zip(self._factors.values(), ctx.factors, strict=True))
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
             leaves = [each.to(self._dtype).view_as(each) for each in operands]
-            results = self._in_pytorch(*(leaf.clone() for leaf in leaves))
+            copies = [leaf.clone() for leaf in leaves]
+            for at, weight in old.items():
+                copies[at].data.copy_(weight.ravel()[: copies[at].numel()].view_as(copies[at]))
+            results = self._in_pytorch(*copies)
+        for at in old:
+            copies[at].data.copy_(new[at].data)
         pairs = [(r, s.to(r.dtype)) for r, s in zip(results, seeds, strict=True) if s is not None and r.requires_grad]
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
         outputs, given = [each for each, _ in pairs], [each for _, each in pairs]
@@ -147,7 +151,7 @@ class _Function(torch.autograd.Function):
         results, ctx.state = segment.forward(operands, keeps_state=True)
         ctx.segment, ctx.release = segment, weakref.finalize(ctx, segment.runner.free_states.append, ctx.state)
         ctx.save_for_backward(*operands)
-        ctx.factors = segment.factors(operands)
+        ctx.factors, ctx.weights = segment.factors(operands), None
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(r for r, wanted in zip(results, segment.is_differentiable, strict=True) if not wanted)
@@ -160,9 +164,9 @@ class _Function(torch.autograd.Function):
         is_vectorized = not all(torch._C._has_storage(seed) for seed in seeds if seed is not None)  # as in `jacobian`
         # Without its state, reading the saved tensors raises PyTorch's own error about a second backward pass.
         if torch.is_grad_enabled() or is_vectorized or not ctx.release.alive:
-            return None, *ctx.segment.backward_in_pytorch(ctx.saved_tensors, seeds)
+            return None, *ctx.segment.backward_in_pytorch(ctx, seeds)
         gradients = ctx.segment.backward(ctx, seeds)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.release()
-            del ctx.factors
+            del ctx.factors, ctx.weights
         return None, *gradients

@@ -157,6 +157,13 @@ class Runner:
                 state.memory[view.start : view.stop] = view.encode(values)
         return state
 
+    def weight(self, state: State, port: Port) -> torch.Tensor:
+        """A copy, in PyTorch's order."""
+        assert port.variable
+        view = self.interface.state[port.tensor]
+        stored = view.decode(state.memory[view.start : view.stop])[: port.variable.size]
+        return torch.from_numpy(port.variable.from_stored(stored))
+
     def call(self, request: bytes) -> bool:
         if (error := self._function(self._host, request)) > 0:
             raise Error(f"cannot start the threads: {os.strerror(error)}. Ask for fewer.")

@@ -142,6 +142,17 @@ def gradient_penalty(net, _):
     return backward(loss_of(output) + 100 * slope.square().sum())
 
 
+def weights_changed_before_a_penalty(net, number):
+    x = images().requires_grad_()
+    output = net(x)
+    for parameter in net.parameters():
+        if parameter.ndim > 1 or number % 2:
+            parameter.data = parameter.data.flip(0) if number % 3 else parameter.data.mul_(-1)
+    first = backward(loss_of(output), retain_graph=True)
+    (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+    return first, backward(loss_of(output) + slope.square().sum())
+
+
 def sliced_input(net, _):
     return backward(loss_of(net(images(size=16)[:, :, ::2, 8:])))
 
@@ -151,6 +162,7 @@ def sliced_input(net, _):
     [
         *(evaluation_in_between, short_batches, new_sizes, accumulation, two_forward_passes, retained_graph),
         *(weights_changed_in_place, kernels_changed_before_backward, input_gradient, gradient_penalty, sliced_input),
+        weights_changed_before_a_penalty,
     ],
 )
 def test_twenty_steps_are_eager_modes(step, caplog):
@@ -383,13 +395,9 @@ def test_a_second_backward_pass_is_pytorchs_error():
         loss.backward()
 
 
-def test_other_changes_between_the_passes_are_errors():
+def test_a_change_that_autograd_sees_between_the_passes_is_its_error():
     module = nn.Sequential(conv(3), nn.BatchNorm2d(4), conv()).double()
     net = torch.compile(module, backend=compile_graph)
-    loss = net(images()).sum()
-    module[1].weight.data.mul_(2)
-    with pytest.raises(RuntimeError, match=r"changed through `\.data`"):
-        loss.backward()
     loss = net(images()).sum()
     module[2].weight.detach().mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
