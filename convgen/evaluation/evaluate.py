@@ -10,7 +10,7 @@ from convgen.data.holdout import SampleRecord
 from convgen.data.sources import Dataset, left_out
 from convgen.data.split import Split
 from convgen.errors import Error, as_error
-from convgen.evaluation.scorers import BoxScorer, ClassScorer, LabelScorer, ValueScorer
+from convgen.evaluation.scorers import BoxScorer, ClassScorer, DistanceScorer, LabelScorer, Scorer, ValueScorer
 from convgen.graph.named import SOLE, by_name
 from convgen.prediction.inference import Postprocessor, outputs_of, units_warning, view_of
 from convgen.prediction.saved_model import SavedModel
@@ -86,9 +86,7 @@ def evaluate(
     """For each output that has targets: the scores, and each sample's error for ranking the worst."""
     state, split, engine = model.state, scored.split, model.state.engine(scored.task)
     posts = {name: Postprocessor(view_of(model, name), task) for name, task in scored.task.by_output.items()}
-    scorers: dict[str, ClassScorer | LabelScorer | ValueScorer | BoxScorer] = {
-        name: _scorer(post, by_pixel=len(state.output_shapes[name]) > 1) for name, post in posts.items()
-    }
+    scorers = {name: _scorer(post, by_pixel=len(state.output_shapes[name]) > 1) for name, post in posts.items()}
     if model.definition.detector or (conf, iou) != (None, None):
         from convgen.api.detection import detector_of
 
@@ -105,8 +103,6 @@ def evaluate(
 
     def scores(post: Postprocessor, name: str) -> Scores:
         (totals, by_class), own = (scorer := scorers[name]).figures(), metrics.parts.get(name, metrics)
-        if post.loss.name == "contrastive":  # a distance is no estimate of its target
-            by_class = [totals := {"accuracy": own.accuracy}]
         if post.is_binary and post.kind == "mask":
             totals = {**totals, "mean_iou": by_class[1]["iou"]}  # of the one output, as in metrics.jsonl
         totals = {**totals, "loss": own.loss if np.isfinite(own.loss) else None}
@@ -116,7 +112,9 @@ def evaluate(
     return {name: (scores(post, name), errors[name]) for name, post in posts.items()}
 
 
-def _scorer(post: Postprocessor, by_pixel: bool) -> ClassScorer | LabelScorer | ValueScorer:
+def _scorer(post: Postprocessor, by_pixel: bool) -> Scorer:
+    if post.gives_distances:
+        return DistanceScorer(post.loss.arguments["margin"], post.loss.ignore)
     if post.kind in ("classes", "mask"):
         return ClassScorer(len(post.names), post.loss.ignore, by_pixel)
     if post.kind == "labels":

@@ -69,7 +69,8 @@ def _observations(model: Model, scored: EvaluationData, bar: Bar) -> dict[str, t
         post = Postprocessor(view_of(model, name), scored.task.by_output[name])
         tried = partial(_tried, model, split, name, post)
         labelled = some[~missing_rows(split.of(name).targets)[split.rows[some]]]
-        fit = tried(labelled[:_MOST_DOTS])[1:] if scores.kind == "values" and len(labelled) else None
+        estimates_values = scores.kind == "values" and not post.gives_distances
+        fit = tried(labelled[:_MOST_DOTS])[1:] if estimates_values and len(labelled) else None
         parts[name] = post.schema, Observations(scores, _mistakes(model, split, errors, tried), *sample, fit)
     return parts
 

@@ -1,12 +1,9 @@
-"""Adds up a model's hits and errors, one chunk of samples after another.
-
-A scorer's `add` gives each sample's error, which is 0 for a right answer. Its `figures` are the metrics of the whole,
-and those of each class or output.
-"""
+"""Adds up a model's hits and errors, one chunk of samples after another."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 
@@ -19,6 +16,14 @@ from convgen.report.scores import Metrics
 from convgen.runtime.engine import Array
 
 _TOP = 5
+
+
+class Scorer(Protocol):
+    def add(self, scores: Array, targets: Array) -> Array:
+        """Gives each sample's error, which is 0 for a right answer."""
+
+    def figures(self) -> tuple[Metrics, list[Metrics]]:
+        """The metrics of the whole, and those of each class or output."""
 
 
 class ClassScorer:
@@ -117,6 +122,27 @@ class ValueScorer:
             rows.append(row if count else dict.fromkeys(row))
         _, size, square, *_ = (sums.sum(axis=1) / max(counts.sum(), 1)).tolist()
         return {"mae": size, "rmse": math.sqrt(square), "r2": _mean(rows, "r2")}, rows
+
+
+class DistanceScorer:
+    """For `contrastive`: a pair is alike below half the margin. Its error is how far it lies on the wrong side."""
+
+    def __init__(self, margin: float, ignore: float | None) -> None:
+        self._threshold, self._ignore = margin / 2, ignore
+        self._pairs = self._wrong = 0
+
+    def add(self, scores: Array, targets: Array) -> Array:
+        distances, truth = _flat(scores), _flat(targets)
+        counted = ~is_ignored(truth, self._ignore)
+        wrong = ((distances < self._threshold) != (truth > 0.5)) & counted
+        self._pairs += int(counted.sum())
+        self._wrong += int(wrong.sum())
+        errors: Array = (wrong * np.abs(distances - self._threshold)).mean(axis=1)
+        return errors
+
+    def figures(self) -> tuple[Metrics, list[Metrics]]:
+        totals = {"accuracy": _ratio(self._pairs - self._wrong, self._pairs)}
+        return totals, [totals]
 
 
 class BoxScorer:

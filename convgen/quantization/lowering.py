@@ -47,7 +47,9 @@ def lower(
 ) -> QuantizedGraph:
     """`tensors` are the model's saved variables, as real numbers. For sound, the graph's input is the features."""
     if division := divided_for_int8(definition):
-        definition, outputs = division.network, {name: division.tensors[each] for name, each in outputs.items()}
+        features = division.features.output.tensor  # with SpecAugment, evaluation has them in front of the masks
+        moved = {**division.tensors, _in_evaluation(features): division.tensors[features]}
+        definition, outputs = division.network, {name: moved[each] for name, each in outputs.items()}
     lowering = _Lowering(definition, tensors, rounding, [*outputs.values()])
     results = {name: lowering.rounded(tensor) for name, tensor in outputs.items()}
     needed = set(results.values())

@@ -8,9 +8,10 @@ import numpy as np
 from convgen.graph.builder import Builder
 from convgen.graph.expr import Operand, clamp_max, clamp_min, floor
 from convgen.graph.network import Kind, Network, Objective, Variable
+from convgen.graph.primitives import ByMode, Stored
 from convgen.graph.quantized import HIGHEST, LOWEST
 from convgen.graph.tensor import Tensor, rewrite
-from convgen.language import Definition, Loss
+from convgen.language import Definition, Layer, Loss
 from convgen.layers.schedules import Schedule
 from convgen.quantization.lowering import named_points
 from convgen.quantization.rounding import Rounding
@@ -31,14 +32,14 @@ class _Simulated(Definition):
         network = super().network(loss)
         objectives = {name: each for name, each in vars(network).items() if isinstance(each, Objective)}
         metrics = [tensor for objective in objectives.values() for tensor in objective.metrics.values()]
-        nexts = [each.next_value for each in network.variables if each.next_value]
-        new = rewrite([*network.outputs.values(), *metrics, *nexts], self._rounded)
+        new = rewrite([*network.outputs.values(), *metrics], self._rounded)
         changed: dict[str, Any] = {name: objective.rewritten(new) for name, objective in objectives.items()}
         changed["outputs"] = {name: new[tensor] for name, tensor in network.outputs.items()}
-        variables = tuple(replace(v, next_value=new[v.next_value]) if v.next_value else v for v in network.variables)
-        return replace(network, variables=variables, **changed)
+        return replace(network, **changed)
 
     def _rounded(self, old: Tensor, tensor: Tensor) -> Tensor:
+        if isinstance(old.op, ByMode) and isinstance(old.op.evaluation.op, Stored):  # a running statistic
+            return old.op.evaluation
         if old not in self.steps:
             return tensor
         (scale, low, high), build = self.steps[old], Builder(old.origin)
@@ -48,7 +49,10 @@ class _Simulated(Definition):
 
 
 def simulated(definition: Definition, rounding: Rounding, schedule: Schedule) -> Definition:
-    """The model to fine-tune, with a low rate. Batch norm scales whole channels, so it need not be folded yet."""
+    """The model to fine-tune, with a low rate. Batch norm scales whole channels, so it need not be folded yet.
+
+    It keeps its statistics, for which the activations' ranges were calibrated.
+    """
     points, scales = named_points(definition), []
     steps: dict[Tensor, tuple[Operand, int, int]] = {
         points[name]: (each.scale, LOWEST - each.zero_point, HIGHEST - each.zero_point)
@@ -65,4 +69,10 @@ def simulated(definition: Definition, rounding: Rounding, schedule: Schedule) ->
     optimizer = replace(optimizer, arguments={**optimizer.arguments, "lr": optimizer.rate * _RATE_SHARE})
     settings = replace(definition.settings, optimizer=optimizer, schedule=schedule, patience=None)
     own: dict[str, Any] = {each.name: getattr(definition, each.name) for each in fields(Definition)}
-    return replace(_Simulated(**own, steps=steps, scales=tuple(scales)), settings=settings)
+    own |= {"settings": settings, "layers": tuple(map(_with_fixed_statistics, definition.layers))}
+    return _Simulated(**own, steps=steps, scales=tuple(scales))
+
+
+def _with_fixed_statistics(layer: Layer) -> Layer:
+    fixed = (replace(each, kind=Kind.FIXED, next_value=None) if each.next_value else each for each in layer.variables)
+    return replace(layer, variables=tuple(fixed)) if layer.kind == "batchnorm" else layer

@@ -68,8 +68,18 @@ def test_fine_tuning_learns_through_the_rounding(photos, tmp_path):
     assert tuned.evaluate(run.parent / "photos")["accuracy"] >= plain.evaluate(run.parent / "photos")["accuracy"]
 
 
-def test_simulated_rounding_is_the_int8_models(photos):
+def test_a_short_fine_tuning_keeps_batch_norms_statistics(tmp_path):
+    x, y = commands.noise(32, 2, 6), np.arange(32) % 2
+    (tmp_path / "toy.net").write_text("input 2x6; conv 4 3; batchnorm; relu; flatten; dense 2; train { batch 8 }")
+    model = convgen.compile(tmp_path / "toy.net", target="cpu", threads=1, normalize="none")
+    model.fit((x, y), epochs=1, progress=False)
+    tuned = model.quantize((x, y), epochs=1)
+    for name in ("batchnorm1.running_mean", "batchnorm1.running_var"):
+        np.testing.assert_array_equal(tuned.tensors()[name], model.tensors()[name])
+    assert tuned.evaluate((x, y))["loss"] == pytest.approx(model.evaluate((x, y))["loss"], rel=0.05)
 
+
+def test_simulated_rounding_is_the_int8_models(photos):
     int8, x = convgen.load(photos[1], threads=1), commands.noise(8, 3, 6, 8) // 4
     definition = simulated(int8.definition, int8.state.rounding, int8.definition.settings.schedule)
     state, tensors = ModelState(definition, "cpu", 1), int8.tensors()

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -77,11 +78,19 @@ def test_a_mask_lies_on_its_photo_beside_a_class(tmp_path):
     assert as_json("evaluate", run)["mask_mean_iou"] == pytest.approx(metrics(run)[-1]["val_mask_mean_iou"])
 
 
-def test_the_shipped_siamese_network_is_scored_by_its_accuracy(tmp_path):
+def test_the_shipped_siamese_network_gives_distances_and_reports_the_pairs_on_the_wrong_side(tmp_path):
     shades = np.random.default_rng(0).integers(0, 2, (2, 200, 1, 1, 1))
     left, right = (shades * 150 + noise(400, 1, 8, 8).reshape(2, 200, 1, 8, 8) // 3).astype(np.uint8)
-    np.savez(tmp_path / "pairs.npz", left=left, right=right, alike=(shades[0] == shades[1]).ravel())
+    alike = (shades[0] == shades[1]).ravel()
+    np.savez(tmp_path / "pairs.npz", left=left, right=right, alike=alike)
     text = (Path(__file__).parents[2] / "models/siamese.net").read_text().replace("1x28x28", "1x8x8")
     run = trained(tmp_path, text, "--data", tmp_path / "pairs.npz")
     assert as_json("evaluate", run)["accuracy"] == 1
-    succeed("report", run, "-o", tmp_path / "report.html")
+    distances = [each["values"]["distance"] for each in as_json("predict", run, tmp_path / "pairs.npz")]
+    assert ((np.array(distances) < 0.5) == alike).all()
+
+    np.savez(wrong := tmp_path / "wrong.npz", left=left + 1, right=right, alike=alike ^ np.isin(range(200), (7, 31)))
+    assert as_json("evaluate", run, "--data", wrong)["accuracy"] == 0.99
+    succeed("report", run, "--data", wrong, "-o", page := tmp_path / "report.html")
+    mistakes = page.read_text(encoding="utf-8").partition("Worst mistakes</h")[2].partition("<h2")[0]
+    assert sorted(re.findall(r"sample (\d+)", mistakes)) == ["31", "7"]

@@ -47,6 +47,11 @@ class ImageTransform:
         shape = (flat_shape and options.shape) or ((isqrt(given[0]),) * 2 if len(given) == 1 else ordered)
         shape = (1, *shape) if len(shape) == 2 else shape
         is_too_small = flat_shape and not options.shape and min(shape[1:], default=0) < _LEAST_SIDE
+        if len(given) == 4:
+            raise Error(
+                f"{where} holds images, but the model takes volumes of {sizes(given)}. A table cannot name volumes, "
+                "and a model with several inputs or outputs takes them as arrays, such as those of a .npz file"
+            )
         if len(shape) != 3 or prod(shape) != prod(given) or is_too_small:
             raise Error(
                 f"{where} holds images, but the model's input is {sizes(given)}. Give it an input such as 3x64x64, "
