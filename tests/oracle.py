@@ -267,6 +267,7 @@ LAYERS = {
     "input": lambda _, shape, rate: _input,
     "melspectrogram": _melspectrogram,
     "conv": _conv,
+    "detect": lambda shape, **_: _conv(shape, 1, 1, 0, 1, True, 1),
     "whiten": lambda shape, kernel, pad, **_: _conv(shape, kernel, 1, pad, 1, True, 1),
     "depthwise": _conv,
     "separable": _separable,

@@ -25,13 +25,13 @@ def has_checksum(recorded: str | None, content: bytes) -> bool:
     return checksum(content) == recorded
 
 
-def replace_generated(path: Path, content: bytes, is_unedited: Callable[[bytes], bool]) -> Path | None:
+def replace_generated(path: Path, content: bytes, is_generated: Callable[[bytes], bool]) -> Path | None:
     """An edited file at `path` is first renamed, and its new path returned."""
     try:
         old = path.read_bytes() if path.is_file() else b""
         if old == content:
             return None  # so `make` has nothing to do
-        backup = set_aside(path) if old and not is_unedited(old) else None
+        backup = set_aside(path) if old and not is_generated(old) else None
     except OSError as error:
         raise Error(f"cannot replace {path}: {error.strerror}") from error
     try:
@@ -44,7 +44,12 @@ def replace_generated(path: Path, content: bytes, is_unedited: Callable[[bytes],
 
 def write_with_checksum(path: Path, content: bytes) -> Path | None:
     """`replace_generated` for content that has a `BLANK_CHECKSUM`, which is filled in."""
-    return replace_generated(path, _filled_in(content), lambda old: _MARK in old and old == _filled_in(old))
+    return replace_generated(path, _filled_in(content), is_unedited)
+
+
+def is_unedited(content: bytes) -> bool:
+    """Whether it is what `write_with_checksum` wrote."""
+    return _MARK in content and content == _filled_in(content)
 
 
 def _filled_in(content: bytes) -> bytes:

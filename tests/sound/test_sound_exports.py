@@ -4,12 +4,16 @@ import ctypes
 import subprocess
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 import convgen
+from convgen.api.int8 import quantize
 from convgen.errors import Error
+from convgen.quantization.errors import layer_errors
 from tests.agreement import compiled
+from tests.onnx_tools import assert_agrees, body, from_onnx
 from tests.portability.builds import needs
 from tests.portability.devices import ARM_GCC, CORES, WITH_NEWLIB, Job
 from tests.sound_reference import FRONT_ENDS, tones
@@ -81,6 +85,34 @@ def test_int8_agrees_with_floats_in_python_c_and_onnx(models, tmp_path):
     np.testing.assert_allclose(outputs, integers, atol=0.03)
     models[1].save(tmp_path / "int8.safetensors")
     np.testing.assert_array_equal(convgen.load(tmp_path / "int8.safetensors", threads=1).predict(SAMPLES), integers)
+
+
+def test_masked_features_may_be_what_is_rounded_first(tmp_path):
+    text = f"{INPUT}; melspectrogram 12 window=64 hop=32 db=true; clamp -60; conv 2 1; train {{ augment time_mask 2 }}"
+    result = quantize(small(tmp_path, text), SAMPLES, 0)
+    errors = {name: total for name, _, total in layer_errors(result.model.state, result.floats, result.inputs)}
+    assert 0 < errors["conv1"] < 0.03
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["float", "int8"])
+def test_an_onnx_export_comes_back_as_a_model_of_sound(kind, models, tmp_path):
+    models[kind].export(tmp_path / "model.onnx")
+    result = from_onnx(onnx.load(tmp_path / "model.onnx"))
+    assert "input 1x1001 rate=8000; melspectrogram bands=12 window=64 hop=32 db=true; mfcc coefficients=9;" in body(
+        result
+    )
+    result.write(tmp_path)
+    again = convgen.load(tmp_path, target="cpu", threads=1)
+    np.testing.assert_allclose(again.predict(SAMPLES), models[kind].predict(SAMPLES), atol=0.03 if kind else 1e-6)
+
+
+def test_an_edited_onnx_export_is_imported_by_its_nodes(tmp_path):
+    model = small(tmp_path, f"{INPUT}; melspectrogram 12 window=64 hop=32 db=true; map (x / 20 + 1)")
+    model.export(tmp_path / "model.onnx")
+    file = onnx.load(tmp_path / "model.onnx")
+    assert "melspectrogram" in body(assert_agrees(file))
+    next(node for node in file.graph.node if node.op_type == "Log").op_type = "Sqrt"
+    assert "melspectrogram" not in body(assert_agrees(file))
 
 
 @needs(ARM_GCC, "qemu-system-arm")

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.exporters.onnx.boxes import add_boxes
+from convgen.exporters.onnx.own_layers import own_layers
 from convgen.exporters.onnx.rules import rule_for
 from convgen.exporters.onnx.writer import Nodes, Writer
 from convgen.graph.network import Array
@@ -108,5 +109,7 @@ def onnx_model(definition: Definition, tensors: Mapping[str, Array], schema: Sch
     )
     model.graph.initializer.extend(numpy_helper.from_array(values, name) for name, values in graph.initializers.items())
     names = {CLASS_NAMES_KEY: json.dumps(schema.class_names)} if schema.class_names else {}
-    helper.set_model_props(model, {**names, SCHEMA_KEY: schema.to_json(), "convgen.seal": BLANK_CHECKSUM})
+    helper.set_model_props(
+        model, {**names, **own_layers(definition), SCHEMA_KEY: schema.to_json(), "convgen.seal": BLANK_CHECKSUM}
+    )
     return model

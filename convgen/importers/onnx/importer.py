@@ -14,6 +14,7 @@ from convgen.importers.layer_specs import LayerSpec, Shape, Unsupported
 from convgen.importers.names import named_weights
 from convgen.importers.onnx.graph import Graph, graph_of, quoted
 from convgen.importers.onnx.input_scaling import InputScaling, Metadata, composed, is_image, stated_scaling
+from convgen.importers.onnx.own_layers import OwnLayers
 from convgen.importers.onnx.problems import format_problems, output_hint
 from convgen.importers.onnx.quantized import with_real_numbers
 from convgen.importers.onnx.result import Imported, names_fit
@@ -54,10 +55,12 @@ def imported(
     try:
         metadata = Metadata.of(model)
         is_bgr = metadata.is_bgr if is_bgr is None else is_bgr
-        graph = graph_of(with_real_numbers(model), shape, output)
+        own = OwnLayers.of(model, shape, output)
+        graph = graph_of(with_real_numbers(own.model), shape, output)
         if prod(graph.main_input.shape) >= _SHAPE_CHECK_FROM:
             check_shapes(graph)
         translator, layers = _translate(graph, _channel_axes(graph, channels_last, is_litert), is_bgr)
+        layers = own.restored(layers)
         shapes = [each.shape for each in layers if each.kind == "input"]
         if is_bgr and (odd := [each for each in shapes if len(each) == len(main_shape(shapes)) and each[0] != 3]):
             raise Error(f"BGR has three channels, and its input is {format_shape(odd[0])}")
@@ -66,7 +69,7 @@ def imported(
         remark = "" if points else _remark_on_copies(layers)
         text = _model_text(translator, layers, graph, path, remark)
         definition = parse_model(text, Path(f"{path.stem}.net"))
-        is_truncated = graph.outputs != tuple(each.name for each in model.graph.output)
+        is_truncated = graph.outputs != tuple(each.name for each in own.model.graph.output)
         schema = _schema(metadata.schema, translator, definition, is_truncated)
     except Unsupported as error:
         reason = format_problems({error.node: error.reason}) if error.node else error.reason

@@ -40,12 +40,13 @@ def _model_lines(layers: Sequence[LayerSpec], any_shape: bool) -> list[str]:
     statements = {index: statement_of(layer, argument_texts(layer)) for index, layer in enumerate(layers)}
     heads = [] if outputs or "classes" in inputs else _output_layers(layers)
     lines = [f"let shape = {format_shape(layers[0].shape)}"] * any_shape
-    lines += [f"let classes = auto({layers[-1].channels})"] * bool(heads)
+    lines += [f"let classes = auto({layers[-1].arguments.get('classes', layers[-1].channels)})"] * bool(heads)
     lines += [""] * bool(lines)
     if any_shape:
-        statements[0].text = "input shape"
+        statements[0] = statement_of(layers[0], argument_texts(layers[0]) | {"shape": "shape"})
     for head in heads:
-        statements[layers.index(head)] = statement_of(head, argument_texts(head) | dict.fromkeys(WIDTHS, "classes"))
+        widths = dict.fromkeys((*WIDTHS, "classes"), "classes")
+        statements[layers.index(head)] = statement_of(head, argument_texts(head) | widths)
     blocks = Regions(layers, heads, ends).shared()
     blocks += Regions(layers, {*heads, *(layers[at] for uses in blocks for use in uses for at in use)}, ends).blocks()
     bodies = [[layers[region.start : region.stop] for region in uses] for uses in blocks]
@@ -68,7 +69,7 @@ def _output_layers(layers: Sequence[LayerSpec]) -> list[LayerSpec]:
         layer = waiting.pop()
         if consumers[layer] > 1 or layer.arguments.get("frozen") or layer.owner:
             return []
-        if layer.kind in ("dense", "conv", "deconv") and layer.arguments.get("groups", 1) == 1:
+        if layer.kind in ("dense", "conv", "deconv", "detect") and layer.arguments.get("groups", 1) == 1:
             heads.append(layer)
         elif (
             layer.weights
