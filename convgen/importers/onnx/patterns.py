@@ -189,7 +189,7 @@ def _as_upsampling(term: Term) -> View | None:
     # Two weights for neighbouring pixels are fixed by their sum and their centre. The graph has them in float32.
     total, centre = weights[0] + weights[1], weights[0] * places[0] + weights[1] * places[1]
     for options in BILINEAR if np.allclose(total, 1, rtol=1e-6, atol=0) else ():
-        if np.allclose(centre, upsampled(np.arange(layer.pixels), (size,), **options), rtol=0, atol=1e-6 * size):
+        if np.allclose(centre, upsampled(np.arange(layer.pixels), (size,), [None], **options), 0, 1e-6 * size):
             return View.of(apply_ops(layer, [upsampling(layer.shape[1:], (size,), **options)]), first.batch)
     return None
 
