@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,12 @@ class Trainer:
                 if isinstance(error, KeyboardInterrupt | SystemExit) and folder.has_checkpoint:
                     message = f"Stopped after {checkpoints.last}. --resume continues the run in {folder.path}"
                     print(message, file=sys.stderr)
+
+    @property
+    def learner(self) -> SimpleNamespace:
+        """For an edited train.py: `learner.team` tells a rank its place in the job."""
+        world = self._world
+        return SimpleNamespace(team=SimpleNamespace(rank=world.rank, size=world.size, leads=world.is_root))
 
     @property
     def description(self) -> str:

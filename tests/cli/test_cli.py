@@ -99,6 +99,13 @@ def test_edits_are_never_lost(project):
     assert trainer.read_text() == fresh
 
 
+def test_an_edited_trainer_knows_its_rank(project):
+    run("compile", "nets/toy.net")
+    trainer = project / "build/toy/train.py"
+    trainer.write_text(trainer.read_text().replace("print(", "print(vars(trainer.learner.team), "))
+    assert "{'rank': 0, 'size': 1, 'leads': True} epoch 2" in run(trainer).out
+
+
 def test_an_edited_trainer_never_trains_another_model_than_was_asked_for(project):
     write_model(project / "nets", WITH_DATA, "other.net")
     run("compile", "nets/other.net", "-o", "out")

@@ -144,7 +144,7 @@ def test_a_job_that_fails_or_is_stopped_says_so_once_and_resumes(tmp_path, monke
     def with_mishap(epoch, statement):
         """The second rank has it, after an epoch's first step."""
         line = "                bar.update(len(samples))\n"
-        mishap = f"                if (epoch, trainer.state.world.rank) == ({epoch}, 1): {statement}\n"
+        mishap = f"                if (epoch, trainer.learner.team.rank) == ({epoch}, 1): {statement}\n"
         edited = trainer.read_text().replace("seconds=0.05", "seconds=0").replace(line, line + mishap)
         trainer.with_name("edited.py").write_text("import os\n" + edited)
         return trainer.with_name("edited.py")
