@@ -1,4 +1,7 @@
-"""Seeded damage to small valid files. CONVGEN_TEST_MUTANTS asks for more mutants of each than the few in the suite."""
+"""Seeded damage to small valid files.
+
+CONVGEN_TEST_MUTANTS asks for more mutants of each than the few in the suite, and CONVGEN_TEST_SEED for other ones.
+"""
 
 import json
 import os
@@ -16,6 +19,7 @@ import convgen
 from convgen import Error
 
 ASKED = int(os.environ.get("CONVGEN_TEST_MUTANTS", "0"))
+FIRST_SEED = int(os.environ.get("CONVGEN_TEST_SEED", "0"))
 _SOURCE = Path(convgen.__file__).parent
 _SIZES = (0, 1, 2, 3, 5, 127, 255, 30_000, 2**16 - 1, 2**24, 2**31 - 1, 2**31, 2**62, -1, -2, -(2**31))
 _FLOATS = (0.0, -1.0, 0.5, 1e-40, 1e30, np.inf, -np.inf, np.nan)
@@ -157,10 +161,6 @@ def in_message(message, draw):
     return message
 
 
-def attempt(use):
-    use()
-
-
 def assert_survives(path, mutations, use, count=10, named=None):
     """`use` must take the file. Each mutant it must take too, or refuse by an `Error` that names the file.
 
@@ -168,11 +168,11 @@ def assert_survives(path, mutations, use, count=10, named=None):
     """
     content, faults = Path(path).read_bytes(), {}
     use()
-    for seed in range(ASKED or count):
+    for seed in range(FIRST_SEED, FIRST_SEED + (ASKED or count)):
         draw = random.Random(f"{Path(path).name} {seed}")
         Path(path).write_bytes(draw.choice(mutations)(content, draw))
         try:
-            attempt(use)
+            use()
         except Error as error:
             if Path(path).name not in str(error) and not (named and re.search(named, str(error))):
                 faults.setdefault(re.sub(r"\d+", "", str(error))[:25], f"mutant {seed} is not named: {error!s:.300}")

@@ -8,12 +8,15 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
+import openpyxl
+import pyarrow.parquet
 import pytest
 import soundfile
 import tifffile
 from PIL import Image
 
 from convgen import Error
+from convgen.data.cache import data_folder
 from convgen.data.inputs import read_inputs
 from convgen.language import parse_model
 from convgen.state.model_state import ModelState
@@ -143,6 +146,23 @@ def test_masks_and_lists(name):
     fuzz(f"specimens/{name}", TEXT, model_state((3, 8, 8), MASKS), is_input=False)
 
 
+def test_the_cache_is_made_again():
+    for seed, name in enumerate("ab"):
+        save_image(Path(f"specimens/{name}/0.png"), noise(3, 8, 8, seed=seed))
+    state = model_state((3, 8, 8), CLASSES)
+    expected = load_splits(state, "specimens", None, None).train.take(slice(None))[0].copy()
+
+    def read():
+        assert np.array_equal(load_splits(state, "specimens", None, None).train.take(slice(None))[0], expected)
+
+    def in_index(content, draw):
+        start = content.rindex(b'{"source"')
+        index = in_json(content[start:-4], draw)
+        return content[:start] + index + len(index).to_bytes(4, "little")
+
+    assert_survives(min(data_folder().glob("*.arrays")), [in_bytes, in_index], read)
+
+
 @pytest.mark.parametrize("suffix", ["nii", "nii.gz", "tif"])
 def test_volumes(suffix):
     for seed, name in enumerate("ab"):
@@ -164,6 +184,18 @@ def test_a_volume_that_states_a_huge_size_is_refused_unread(monkeypatch):
         predicted_from("scan.nii.gz", model_state((1, 2, 4, 4), CLASSES), None)
 
 
+@pytest.mark.parametrize("shape, count", [((1, 4, 4), 1), ((1, 4, 4), 120), ((1, 2, 4, 4), 2)])
+def test_tiff_pages_that_link_in_a_loop_are_refused(shape, count):
+    tifffile.imwrite("loop.tif", noise(count, 4, 5), photometric="minisblack", metadata=None, byteorder="<")
+    with tifffile.TiffFile("loop.tif") as file:
+        first, last_link = file.pages.first.offset, file.pages.next_page_offset
+    content = bytearray(Path("loop.tif").read_bytes())
+    struct.pack_into("<I", content, last_link, first)
+    Path("loop.tif").write_bytes(content)
+    with pytest.raises(Error, match=r"loop\.tif.*in a loop"):
+        predicted_from("loop.tif", model_state(shape, CLASSES), None)
+
+
 @pytest.mark.parametrize("suffix", ["wav", "flac", "mp3", "ogg", "aiff"])
 def test_recordings(suffix):
     for seed, name in enumerate("ab"):
@@ -183,6 +215,19 @@ TABLES = {
 @pytest.mark.parametrize("name", TABLES)
 def test_tables(name):
     fuzz(path := write(Path("specimens", name), TABLES[name]), TEXT, model_state((2,), CLASSES), path)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "xlsx"])
+def test_binary_tables(suffix):
+    path, columns = Path(f"specimens/table.{suffix}"), {"x0": [1.5, 2, 3], "x1": [4, 0, 1], "label": ["a", "b", "a"]}
+    if suffix == "parquet":
+        pyarrow.parquet.write_table(pyarrow.table(columns), path, store_schema=False)
+    else:
+        book = openpyxl.Workbook()
+        for row in [list(columns), *zip(*columns.values(), strict=True)]:
+            book.active.append(row)
+        book.save(path)
+    fuzz(path, BINARY, model_state((2,), CLASSES), path)
 
 
 def test_a_table_of_images():

@@ -1,4 +1,4 @@
-"""A damaged model, run, build folder or sweep works, or gives an error that names the file."""
+"""A damaged model, run, build folder, sweep or option works, or gives an error that names the file."""
 
 import json
 import shutil
@@ -16,8 +16,9 @@ from convgen.backends.int8.host_source import for_batches
 from convgen.backends.int8.library import native_instructions
 from convgen.exporters.onnx.graph import SCHEMA_KEY
 from convgen.report.ranking import Ranking
+from convgen.sweep.trials import named_axis, trials_of, values_in
 from tests.command_line import noise, run, save_image, succeed
-from tests.fuzz.mutants import assert_survives, in_bytes, in_json, in_json_lines, in_message, in_safetensors
+from tests.fuzz.mutants import assert_survives, in_bytes, in_json, in_json_lines, in_message, in_safetensors, in_words
 from tests.importers.test_onnx_import import SPELLINGS
 from tests.importers.test_quantized_import import float_file, int8_file
 from tests.onnx_tools import graph
@@ -150,6 +151,49 @@ def test_exported_onnx(is_int8):
     model = convgen.load("runs/toy", target="cpu")
     (model.quantize(noise(4, 1, 4, 4)) if is_int8 else model).export("net.onnx")
     assert_survives("net.onnx", [in_fields, in_fields, in_schema, in_bytes], lambda: imported("net.onnx"))
+
+
+@pytest.mark.parametrize("names", ['["a", "b"]', "{0: 'a', 1: 'b'}"])
+def test_class_names_in_other_tools_onnx(names):
+    def in_names(content, draw):
+        model = onnx.load_from_string(content)
+        model.metadata_props[0].value = in_words(names.encode(), draw).decode(errors="replace")
+        return model.SerializeToString()
+
+    convgen.load("runs/toy", target="cpu").export("net.onnx")
+    onnx.helper.set_model_props(model := onnx.load("net.onnx"), {"names": names})
+    onnx.save(model, "net.onnx")
+    assert_survives("net.onnx", [in_names], lambda: imported("net.onnx"), 4)
+
+
+OPTIONS = [
+    "--data=images='photos/*/[0-9]*.png'",
+    '--data=images="photos/a/*.png" targets=photos/b/**',
+    "--group=([0-9]{1,2})\\.png",
+    "--class-names=a,b",
+    "--label=-1,a",
+    "--optimizer=adam lr=1e-3 betas=[0.9, 0.99]",
+    "--augment=flip; shift 1",
+    "--image=white=255 bands=[0]",
+]
+
+
+def test_options():
+    def mutated(_, draw):
+        name, _, value = draw.choice(OPTIONS).partition("=")
+        return f"{name}=".encode() + in_words(value.encode(), draw).replace(b"\0", b"")  # which no shell passes
+
+    (path := Path("option")).write_text(OPTIONS[0])
+    assert_survives(path, [mutated], lambda: command("data", "toy.net", path.read_text(errors="replace")), 40, ".")
+
+
+def test_the_values_of_a_sweep():
+    def expanded():
+        name, _, values = path.read_text(errors="replace").partition("=")
+        assert trials_of(Path("toy.net"), [named_axis(Path("toy.net"), name, values_in(values))])
+
+    (path := Path("option")).write_text("betas=[0.9, 0.99], [0.5,0.9]")
+    assert_survives(path, [in_words], expanded, named=".")
 
 
 def test_each_spelling_in_onnx():

@@ -46,7 +46,10 @@ def _stored(path: str) -> tuple[Array, int | None]:
         return ArrayFile(Path(path)).read(), None
     import tifffile
 
+    from convgen.data.readers.images.tiff import refuse_loops
+
     with tifffile.TiffFile(path) as file:
+        refuse_loops(file)
         series = file.series[0]
         are_pages = len(file.series) > 1 and all(each.shape == series.shape and each.ndim == 2 for each in file.series)
         values = np.stack([each.asarray() for each in file.series]) if are_pages else series.asarray()

@@ -1,7 +1,9 @@
 """The pages of a TIFF file, with any number of bands and any type of sample."""
 
 import logging
+import struct
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from math import prod
 from typing import IO, Any
@@ -28,6 +30,7 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())
 def tiff_pages(file: IO[bytes], channels: int | None) -> list[Page]:
     """Thumbnails, pyramid levels and transparency masks are no pages. Without `channels`, planes are pages."""
     tiff = tifffile.TiffFile(file, _multifile=False)
+    refuse_loops(tiff)
     pillow = cache(partial(formats.open_with_pillow, file))
     main = [series for series in tiff.series if not (series.keyframe.is_reduced or series.keyframe.is_mask)]
     main = [series for series in main if series.name not in _PREVIEWS]
@@ -37,6 +40,20 @@ def tiff_pages(file: IO[bytes], channels: int | None) -> list[Page]:
     if not found or any(file.read(tiff.tiff.offsetsize)):  # tifffile passes over a broken link to further pages
         raise ValueError("some of its pages are damaged or missing")
     return [page for _, page in sorted(found, key=lambda each: each[0])]
+
+
+def refuse_loops(tiff: tifffile.TiffFile) -> None:
+    """Each page links to the next. tifffile follows a link back to an earlier one until the memory is full."""
+    file, layout, seen = tiff.filehandle, tiff.tiff, set()
+    offset = tiff.pages.first.offset if tiff.pages else 0
+    with suppress(struct.error):  # the file ends
+        while 0 < offset < file.size:
+            if offset in seen:
+                raise ValueError("its pages are damaged: they link to each other in a loop")
+            seen.add(file.seek(offset))
+            (tags,) = struct.unpack(layout.tagnoformat, file.read(layout.tagnosize))
+            file.seek(min(file.tell() + tags * layout.tagsize, file.size))
+            (offset,) = struct.unpack(layout.offsetformat, file.read(layout.offsetsize))
 
 
 def _pages_of(series: Any, channels: int | None, pillow: Callable[[], Any]) -> Iterator[tuple[int, Page]]:
