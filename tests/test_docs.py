@@ -47,7 +47,7 @@ NOT_RUN = {
 }
 # What a page takes for granted.
 EARLIER = {
-    "usage": [
+    "training": [
         "convgen compile models/lenet.net",
         "cp models/resnet20.net .",
         "convgen train resnet20.net --data photos",

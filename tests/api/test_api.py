@@ -361,13 +361,13 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch):
     root, names = Path(__file__).parents[2], {}
     monkeypatch.chdir(tmp_path)
     shutil.copytree(root / "models", tmp_path / "models")
-    exec((root / "docs" / "usage.md").read_text().split("```python")[1].split("```")[0], names)
+    exec((root / "docs" / "python.md").read_text().split("```python")[1].split("```")[0], names)
     assert len(names["history"]) == 3
     np.testing.assert_allclose(names["probabilities"].sum(axis=1), np.ones(200), rtol=1e-5)
 
 
-def test_the_usage_page_names_every_command_option_and_call(capsys):
-    page = (Path(__file__).parents[2] / "docs" / "usage.md").read_text()
+def test_the_manual_names_every_command_option_and_call(capsys):
+    page = "".join((Path(__file__).parents[2] / "docs" / name).read_text() for name in ("usage.md", "python.md"))
     names = {f"model.{name}" for name in vars(convgen.Model) if not name.startswith("_")}
     for command in cli.COMMANDS:
         with pytest.raises(SystemExit):

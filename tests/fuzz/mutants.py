@@ -1,6 +1,6 @@
 """Seeded damage to small valid files.
 
-CONVGEN_TEST_MUTANTS asks for more mutants of each than the few in the suite, and CONVGEN_TEST_SEED for other ones.
+CONVGEN_TEST_MUTANTS asks for more mutants of each than the suite has, and CONVGEN_TEST_FIRST_SEED for other ones.
 """
 
 import json
@@ -19,7 +19,7 @@ import convgen
 from convgen import Error
 
 ASKED = int(os.environ.get("CONVGEN_TEST_MUTANTS", "0"))
-FIRST_SEED = int(os.environ.get("CONVGEN_TEST_SEED", "0"))
+FIRST_SEED = int(os.environ.get("CONVGEN_TEST_FIRST_SEED", "0"))
 _SOURCE = Path(convgen.__file__).parent
 _SIZES = (0, 1, 2, 3, 5, 127, 255, 30_000, 2**16 - 1, 2**24, 2**31 - 1, 2**31, 2**62, -1, -2, -(2**31))
 _FLOATS = (0.0, -1.0, 0.5, 1e-40, 1e30, np.inf, -np.inf, np.nan)

@@ -1,6 +1,5 @@
 """A faulty model file gets a located error, and never anything else."""
 
-import os
 import random
 import re
 from pathlib import Path
@@ -10,6 +9,7 @@ import pytest
 from convgen import Error
 from convgen.language import limits, parse_model, read_model
 from convgen.report.summary import summary_lines
+from tests.fuzz.mutants import ASKED, FIRST_SEED
 from tests.layer_cases import LAYER_ROWS
 
 MODELS = sorted((Path(__file__).parents[2] / "models").glob("*.net"))
@@ -253,15 +253,14 @@ def test_limits(case):
 
 
 def test_mangled_models_give_only_located_errors():
-    """CONVGEN_TEST_MUTANTS asks for more."""
     texts = [path.read_text() for path in MODELS]
     texts += [f"input {shape}\nblock b {{ {row} }}\nb" for shape, rows in LAYER_ROWS.items() for row in rows]
     texts += [f"input 4x8x8\n{marked.replace('@', '')}" for marked, _ in MISTAKES]
     samples = [re.findall(r"\s+|[\w.]+|.", re.sub("#.*", "", text)) for text in texts]
     words = sorted({word for sample in samples for word in sample})
     odd = [*"\0\t\r\x0c\"'\\é\u0301٣²{}[]():;=,", "0", "-1", "1e308", "1e-320", "2147483647", "[]", "0x0", " as ", "**"]
-    generator, accepted = random.Random(0), 0
-    mutants = int(os.environ.get("CONVGEN_TEST_MUTANTS", "2000"))
+    generator, accepted = random.Random(FIRST_SEED), 0
+    mutants = ASKED or 2000
     for _ in range(mutants):
         parts = list(generator.choice(samples))
         for _ in range(generator.choice([1, 1, 2, 4])):
