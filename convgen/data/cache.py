@@ -1,8 +1,8 @@
 """Keeps large arrays in files of the data cache, so that the heap does not grow with the data.
 
 Arrays that were slow to make from a user's files stay there as an entry, for as long as those files stay the same.
-An entry is one file: its arrays, a JSON index with their checksums, and the index's length. It appears in one
-rename. The entry that the same source had before it changed is then removed, but whoever still maps it keeps it.
+An entry is one file: its arrays, a JSON index with their checksums, and the index's length and checksum. It appears in
+one rename. The entry that the same source had before it changed is then removed, but whoever still maps it keeps it.
 The two have different names, as Windows can neither replace nor remove a file that is mapped.
 """
 
@@ -11,6 +11,7 @@ import json
 import mmap
 import os
 import shutil
+import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -38,7 +39,7 @@ Contents: TypeAlias = Iterable[tuple[str, Array]]  # a name that comes several t
 _VERSION = 6  # of the layout, and of all that readers do to the data before they store it
 _UNUSED_SECONDS = 30 * 24 * 3600
 _ALIGNMENT = 64
-_LENGTH_BYTES = 4
+_TRAILER = struct.Struct("<II")
 SMALL = 1 << 23  # bytes: an array up to this size stays in memory
 _PIECE = 1 << 18
 
@@ -133,14 +134,16 @@ def _write(path: Path, source: Path, signatures: Array, contents: Contents) -> N
             arrays[name]["shape"][0] += len(piece)
             write(file, piece)
         index = json.dumps({"source": str(source), "arrays": arrays, "checksums": checksums}).encode()
-        write(file, np.frombuffer(index + len(index).to_bytes(_LENGTH_BYTES, "little"), np.uint8))
+        write(file, np.frombuffer(index + _TRAILER.pack(len(index), crc32(index)), np.uint8))
 
 
 def _index(file: IO[bytes]) -> Any:
-    end = file.seek(-_LENGTH_BYTES, os.SEEK_END)
-    length = int.from_bytes(file.read(), "little")
+    end = file.seek(-_TRAILER.size, os.SEEK_END)
+    length, expected = _TRAILER.unpack(file.read())
     file.seek(end - length)
-    return json.loads(file.read(length))
+    if crc32(index := file.read(length)) != expected:
+        raise ValueError("the index is damaged")
+    return json.loads(index)
 
 
 def _read(path: Path) -> Entry | None:

@@ -157,10 +157,9 @@ def test_the_cache_is_made_again():
 
     def in_index(content, draw):
         start = content.rindex(b'{"source"')
-        index = in_json(content[start:-4], draw)
-        return content[:start] + index + len(index).to_bytes(4, "little")
+        return content[:start] + in_bytes(content[start:], draw)
 
-    assert_survives(min(data_folder().glob("*.arrays")), [in_bytes, in_index], read)
+    assert_survives(min(data_folder().glob("*.arrays")), [in_bytes, in_index], read, 20)
 
 
 @pytest.mark.parametrize("suffix", ["nii", "nii.gz", "tif"])
