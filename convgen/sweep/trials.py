@@ -129,18 +129,28 @@ class SweepState:
 
     def add_trials(self, trials: Sequence[Trial]) -> None:
         """A sweep that goes on may gain trials, but it keeps those that it has."""
-        earlier = [entry.trial for entry in self.entries]
-        if lost := [trial for trial in earlier if trial not in trials]:
+        earlier: list[Trial | None] = [self._spelt_out(entry.trial) for entry in self.entries]
+        given = [*map(self._spelt_out, trials)] if earlier else trials
+        if lost := [trial for trial in earlier if trial not in given]:
             raise Error(
                 f"these options leave out or change the sweep's trial with {lost[0]}. "
                 "To resume it, give its own options, with more values if you like, or none"
             )
-        for trial in trials:
-            if trial in earlier:
-                self.entries[earlier.index(trial)].trial = trial
+        for trial, spelt in zip(trials, given, strict=True):
+            if spelt in earlier:
+                at = earlier.index(spelt)
+                self.entries[at].trial, earlier[at] = trial, None
             else:
                 name = _UNSAFE.sub("_", str(trial).replace(", ", ","))[:_LONGEST_NAME]
                 self.entries.append(Entry(trial, f"{len(self.entries) + 1:0{len(str(len(trials)))}}-{name}"))
+
+    def _spelt_out(self, trial: Trial) -> Trial:
+        """With every option of its optimiser, so that one which is left at its default makes no other trial."""
+        if "optimizer" not in trial.settings:
+            return trial
+        with blaming(trial):
+            definition = parse_model(self.text, self.model or self.name, lets=trial.lets, overrides=trial.settings)
+        return replace(trial, settings={**trial.settings, "optimizer": str(definition.settings.optimizer)})
 
     def write(self, folder: Path) -> None:
         stored = {"version": VERSION, **asdict(self)}

@@ -90,6 +90,16 @@ def test_an_interrupted_sweep_goes_on_to_the_same_bits(monkeypatch, no_plot):
     assert "has changed" in refusal("sweep", "toy.net", "--resume")
 
 
+def test_a_sweep_that_was_stored_with_fewer_options_gains_trials(no_plot):
+    """As by 0.1.0, whose optimisers had no `decay=`."""
+    as_json(*SWEEP, "--lr=0.1,0.02")
+    path = Path("runs/toy-sweep/sweep.json")
+    assert " decay=all" in path.read_text()
+    path.write_text(path.read_text().replace(" decay=all", ""))
+    runs = [Path(each["run"]).name for each in as_json(*SWEEP, "--lr=0.1,0.02,0.03", "--resume")]
+    assert sorted(runs) == ["1-lr=0.1", "2-lr=0.02", "3-lr=0.03"]
+
+
 def test_best_ranks_by_the_epoch_whose_weights_are_kept(no_plot):
     as_json(*SWEEP, "--lr=0.1,0.001")
     log = Path("runs/toy-sweep/2-lr=0.001/metrics.jsonl")
