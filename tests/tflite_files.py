@@ -3,18 +3,18 @@
 import flatbuffers
 import numpy as np
 
-_TYPES = {"float32": 0, "float16": 1, "int32": 2, "uint8": 3, "int16": 7, "int8": 9}
+_TYPES = {"float32": 0, "float16": 1, "int32": 2, "uint8": 3, "bool": 6, "int16": 7, "int8": 9}
 _CODES = {"ADD": 0, "AVERAGE_POOL_2D": 1, "CONCATENATION": 2, "CONV_2D": 3, "DEPTHWISE_CONV_2D": 4, "DEQUANTIZE": 6}
 _CODES |= {"FULLY_CONNECTED": 9, "LOGISTIC": 14, "LSTM": 16, "MAX_POOL_2D": 17, "MUL": 18, "RESHAPE": 22}
 _CODES |= {"RESIZE_BILINEAR": 23, "SOFTMAX": 25, "PAD": 34, "MEAN": 40, "STRIDED_SLICE": 45, "TRANSPOSE_CONV": 67}
 _CODES |= {"RESIZE_NEAREST_NEIGHBOR": 97, "QUANTIZE": 114, "HARD_SWISH": 117}
 _CODES |= {"TRANSPOSE": 39, "SPLIT": 49, "ARG_MAX": 56, "RSQRT": 76, "PACK": 83, "UNPACK": 88, "SPACE_TO_DEPTH": 26}
 _CODES |= {"SQUARE": 92, "SQUARED_DIFFERENCE": 99, "SPLIT_V": 102, "ADD_N": 106, "L2_NORMALIZATION": 11, "CAST": 53}
-_CODES |= {"GATHER": 36, "TILE": 69}
+_CODES |= {"GATHER": 36, "TILE": 69, "CONV_3D": 132, "GREATER": 61, "SELECT_V2": 123}
 _OPTIONS = {"CONV_2D": 1, "DEPTHWISE_CONV_2D": 2, "AVERAGE_POOL_2D": 5, "MAX_POOL_2D": 5, "FULLY_CONNECTED": 8}
 _OPTIONS |= {"SOFTMAX": 9, "CONCATENATION": 10, "ADD": 11, "RESIZE_BILINEAR": 15, "MUL": 21, "MEAN": 27}
 _OPTIONS |= {"STRIDED_SLICE": 32, "TRANSPOSE_CONV": 49, "RESIZE_NEAREST_NEIGHBOR": 74}
-_OPTIONS |= {"SPACE_TO_DEPTH": 19, "GATHER": 23, "PACK": 59, "UNPACK": 64}
+_OPTIONS |= {"SPACE_TO_DEPTH": 19, "GATHER": 23, "PACK": 59, "UNPACK": 64, "CONV_3D": 106}
 byte = np.int8
 
 
@@ -66,7 +66,7 @@ class Tflite:
         return result
 
     def save(self, path, inputs=(0,), outputs=None):
-        builder, codes = flatbuffers.Builder(), [{0: byte(code), 2: 1, 3: code} for code in _CODES.values()]
+        builder, codes = flatbuffers.Builder(), [{0: byte(min(code, 127)), 2: 1, 3: code} for code in _CODES.values()]
         graph = {0: self.tensors, 1: np.int32(inputs), 2: np.int32(outputs or self.operators[-1][2]), 3: self.operators}
         builder.Finish(_written(builder, {0: 3, 1: codes, 2: [graph], 4: self.buffers}), b"TFL3")
         path.write_bytes(builder.Output())

@@ -101,6 +101,10 @@ def make_layer(
     return LayerSpec(kind, inputs, output.shape, arguments, dict(weights or {}))
 
 
+def unscaled_input(shape: Shape, kind: str = "input") -> LayerSpec:
+    return LayerSpec(kind, (), shape, {"shape": shape}, {"mean": np.zeros(shape[0]), "std": np.ones(shape[0])})
+
+
 def shift(source: LayerSpec, offset: Array, is_frozen: bool, gain: Array | None = None) -> LayerSpec:
     """A batch norm that stands for `gain * x + offset`. Only its offset may be learnt."""
     ones = np.ones_like(offset)

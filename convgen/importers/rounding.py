@@ -15,8 +15,10 @@ FROM_LITERT = "convgen.tflite"  # the producer of a graph that restates a .tflit
 _MAY_BE_NEGATIVE = ("conv", "depthwise", "deconv", "dense", "add", "batchnorm")
 
 
-def without_rounds(layers: Sequence[LayerSpec], *, as_floats: bool) -> tuple[list[LayerSpec], dict[int, Quantization]]:
-    """The layers, and by position the quantization of those that are rounded.
+def without_rounds(
+    layers: Sequence[LayerSpec], *, as_floats: bool
+) -> tuple[list[LayerSpec], dict[LayerSpec, Quantization]]:
+    """The layers, and the quantization of those that are rounded.
 
     Tools drop a ReLU that the range implies, so it is put back. For floats, a `clamp` stands for each range.
     """
@@ -37,14 +39,14 @@ def without_rounds(layers: Sequence[LayerSpec], *, as_floats: bool) -> tuple[lis
         new[old] = layer
     if not rounded:
         return list(layers), {}
-    ordered = topological_order(new[layers[-1]])
-    return ordered, {at: rounded[layer] for at, layer in enumerate(ordered) if layer in rounded and not as_floats}
+    return topological_order(new[layers[-1]]), {} if as_floats else rounded
 
 
 def rounding_of(
-    definition: Definition, tensors: Mapping[str, Array], points: Mapping[int, Quantization], like_litert: bool
+    definition: Definition, tensors: Mapping[str, Array], points: Sequence[Quantization | None], like_litert: bool
 ) -> Rounding:
-    activations = {f"{definition.layers[at].name}.output": each for at, each in points.items()}
+    """`points` has each layer's quantization, or None if it is not rounded."""
+    activations = {f"{definition.layers[at].name}.output": each for at, each in enumerate(points) if each}
     scales = weight_scales(definition, tensors)
     return Rounding(
         activations, {name: _exact_scale(tensors[name], scale) for name, scale in scales.items()}, like_litert

@@ -12,8 +12,10 @@ import numpy as np
 from convgen.graph.network import Array
 from convgen.importers.layer_specs import LayerSpec, Shape, Unsupported, check_size, make_layer
 from convgen.importers.views import View
+from convgen.layers.formulas import Formula
 
 _MAX_SLICES = 8
+_TINY = 1e-36  # a norm's square is kept above this, so that its gradient at zero is zero, as in PyTorch
 
 
 def elementwise(x: View, kind: str, **arguments: Any) -> View:
@@ -102,15 +104,16 @@ def normalized(x: View, axes: Shape, eps: float, gain: Array, offset: Array) -> 
 
 
 def reduced(x: View, axes: Shape, how: str) -> View:
-    """The `mean`, `max` or `sum` over `axes`, with keepdims."""
-    extent, layer = _extent(x, axes), x.layer
-    is_over_groups = x.is_contiguous and axes == (1,) and len(x.shape) == len(layer.shape) + 2
-    if (
-        how == "sum" and is_over_groups and x.shape[3:] == layer.shape[1:] and 1 < extent <= _MAX_SLICES
-    ):  # as in ResNeSt
-        whole, size = View.of(layer, x.batch), layer.channels // extent
-        slices = [whole.moved(itemgetter(np.s_[:, at : at + size])) for at in range(0, layer.channels, size)]
-        return merged("add", *slices).reshaped((x.shape[0], 1, *x.shape[2:]))
+    """The `mean`, `max`, `sum` or Euclidean `norm` over `axes`, with keepdims."""
+    if how == "norm":
+        squares = reduced(elementwise(x, "map", formula=Formula("**", (0, 2.0))), axes, "sum")
+        root = Formula("sqrt", (Formula("max", (0, _TINY)),))
+        return elementwise(squares, "map", formula=Formula("where", (Formula("==", (0, 0.0)), 0.0, root)))
+    extent = _extent(x, axes)
+    if how != "max" and (parts := _stacked(x, axes)):
+        total = merged("add", *parts)
+        total = total if how == "sum" else elementwise(total, "scale", factor=1 / extent)
+        return total.moved(partial(np.expand_dims, axis=axes))
     for view in x.layouts() if extent > 1 else ():
         if extent == view.layer.pixels and _group_index(view, axes) is not None:
             break
@@ -121,6 +124,16 @@ def reduced(x: View, axes: Shape, how: str) -> View:
         return result
     result.layer.is_summed = True
     return elementwise(result, "scale", factor=extent)
+
+
+def _stacked(x: View, axes: Shape) -> list[View]:
+    """The few maps that lie along an axis of their own, as in ResNeSt or `torch.stack`. Empty for any other axes."""
+    if axes not in ((0,), (1,)) or not 1 < (count := _extent(x, axes)) <= _MAX_SLICES or not x.is_permutation:
+        return []
+    whole, size = View.of(x.layer, x.batch), x.layer.channels // count
+    parts = [whole.moved(itemgetter(np.s_[:, at * size : (at + 1) * size])) for at in range(count)]
+    fits = all(np.array_equal(part.index, x.index.take(at, axes[0])) for at, part in enumerate(parts))
+    return parts if fits else []
 
 
 def _pooled(x: View, axes: Shape, kind: str) -> View:

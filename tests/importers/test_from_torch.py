@@ -49,6 +49,18 @@ def test_constants_on_either_side_of_arithmetic():
     assert error_of(in_twin(model.definition, model.tensors(), X.numpy()), module(X).detach().numpy()) < 1e-5
 
 
+def test_a_spatial_gate_takes_the_values_of_max_and_not_its_indices():
+    def forward(m, x):
+        largest, _ = torch.max(x, dim=1, keepdim=True)
+        return x * m.gate(torch.cat([x.mean(1, keepdim=True), largest], 1)).sigmoid() + x.max(3, True).values
+
+    module = Net(forward, gate=conv(2, 1))
+    model = convgen.from_torch(module, X)
+    assert error_of(in_twin(model.definition, model.tensors(), X.numpy()), module(X).detach().numpy()) < 1e-5
+    with pytest.raises(convgen.Error, match="int64"):
+        convgen.from_torch(Net(lambda m, x: x * x.max(1, keepdim=True).indices), X)
+
+
 def test_a_scaling_inside_the_module_becomes_the_inputs():
     parts = {"mean": torch.full((3, 1, 1), 120.0), "std": torch.full((3, 1, 1), 60.0), "conv": conv(3, 4)}
     model = convgen.from_torch(Net(lambda m, x: m.conv((x - m.mean) / m.std), **parts), X)

@@ -37,6 +37,12 @@ SPELLINGS = {
         "s=Shape(x); n=Gather(s,[0]); t=Concat<axis=0>(n,[-1]); f=Reshape(x,t); m=MatMul(f,w24x5); y=Add(m,w5)",
         "flatten; dense classes",
     ),
+    "the mean of a stack": (
+        "N,2,3,4",
+        "t=Tanh(x); a=Unsqueeze(x,[0]); b=Unsqueeze(t,[0]); s=Concat<axis=0>(a,b);y=ReduceMean<axes=[0],keepdims=0>(s)",
+        None,
+    ),
+    "a signed root": ("N,2,5", "s=Sign(x); a=Abs(x); r=Sqrt(a); y=Mul(s,r)", None),
     "count_include_pad is off by default": (
         "N,2,5",
         "y=AveragePool<kernel_shape=[3],pads=[1,1]>(x)",

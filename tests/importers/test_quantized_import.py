@@ -89,6 +89,24 @@ def test_splits_stacks_and_squares(tmp_path):
     assert error_of(as_the_graph_would(result, pixels), x[..., ::-1] / np.linalg.norm(x, axis=3, keepdims=True)) < 1e-6
 
 
+def test_a_volume_and_a_comparison(tmp_path):
+    add, shape, random = partial(added, file := Tflite()), (1, 3, 2, 7, 3), np.random.default_rng(0)
+    kernel, x = np.float32(random.normal(size=(2, 3, 1, 2, 3))), random.normal(size=(2, 6, 8, 7, 2))
+    y = add("CONV_3D", [file.tensor((1, 6, 8, 7, 2)), kernel, -1], shape, VALID, 2, 1, 3, NONE, 1, 1, 2)
+    is_large = file.add("GREATER", [y, file.constant(np.float32([0.5]))], file.tensor(shape, "bool"))
+    add("SELECT_V2", [is_large, y, add("SQUARE", [y], shape)], shape)
+    y = F.conv3d(
+        torch.tensor(x).movedim(4, 1),
+        torch.tensor(kernel).double().permute(4, 3, 0, 1, 2),
+        None,
+        (2, 3, 1),
+        0,
+        (1, 2, 1),
+    )
+    result = from_onnx(read_tflite(file.save(tmp_path / "net.tflite")))
+    assert error_of(as_the_graph_would(result, x), y.where(y > 0.5, y**2).movedim(1, 4).numpy()) < 1e-6
+
+
 def test_channels_first_as_from_pytorch_and_decoding_left_off(tmp_path):
     add = partial(added, file := Tflite())
     x = add("TRANSPOSE", [file.tensor((1, 3, 6, 8)), np.int32([0, 2, 3, 1])], (1, 6, 8, 3))
@@ -156,6 +174,21 @@ def test_an_int8_file_rounds_as_litert_does(tmp_path):
     assert "int8 weights" in printed and model.definition.input_shape == (1, 8, 6)
     q = random.integers(-128, 128, (200, 8, 6, 1))
     assert (model.predict(np.moveaxis(q - 7, -1, 1) * 0.05) / 0.25 + 1 == reference(q)).all()
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_scales_stay_with_their_layers_where_a_resize_follows_another_branch(step, tmp_path):
+    file, shape = Tflite(), (1, 4, 6, 2)
+    x, kernel = file.tensor((1, 2, 3, 2), "int8", 0.5), file.constant(np.ones((2, 2, 2, 2), np.int8), scale=0.1)
+    resized = file.add(
+        "RESIZE_BILINEAR", [x, file.constant(np.int32([4, 6]))], file.tensor(shape, "int8", 0.25), 0, 0, byte(1)
+    )
+    operands = [file.constant(np.int32(shape)), kernel, x]
+    learnt = file.add("TRANSPOSE_CONV", operands, file.tensor(shape, "int8", 0.125), SAME, 2, 2)
+    file.add("CONCATENATION", [resized, learnt][::step], file.tensor((1, 4, 6, 4), "int8", 1.0), 3)
+    result = from_onnx(read_tflite(file.save(tmp_path / "net.tflite")))
+    scales = {each.kind: result.rounding.activations[f"{each.name}.output"].scale for each in result.definition.layers}
+    assert scales == {"input": 0.5, "upsample": 0.25, "deconv": 0.125, "concat": 1}
 
 
 def test_an_operator_with_no_layer_is_named(tmp_path):

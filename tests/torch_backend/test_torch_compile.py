@@ -354,6 +354,12 @@ def test_gradients_at_kinks_and_resizing_by_any_factor(caplog):
     def forward(m, x):
         y = m.first(x * 0)
         kinks = F.elu, F.relu, F.relu6, F.leaky_relu, F.hardswish, F.hardsigmoid, torch.abs, lambda y: y.clamp(0, 3)
+        kinks += F.selu, F.softsign, F.tanhshrink, F.logsigmoid, lambda y: y.clamp_min(0).clamp_max(3)
+        kinks += lambda y: torch.max(y, -y), lambda y: F.glu(y, 1), lambda y: (y + 4).reciprocal()
+        kinks += (
+            lambda y: y.movedim(1, -1).narrow(-1, -3, 2).movedim(3, 1),
+            lambda y: y[:, :1] + y[:, :1].norm(dim=(2, 3), keepdim=True),
+        )
         return F.interpolate(torch.cat([kink(y) for kink in kinks], 1), None, (1.7, 0.6), "bilinear")
 
     module = Net(forward, first=conv(3, 4))

@@ -13,7 +13,7 @@ from convgen.importers.folding import folded
 from convgen.importers.layer_specs import LayerSpec, Shape, Unsupported
 from convgen.importers.names import named_weights
 from convgen.importers.onnx.graph import Graph, graph_of, quoted
-from convgen.importers.onnx.input_scaling import InputScaling, Metadata, composed, is_image, stated_scaling
+from convgen.importers.onnx.input_scaling import Metadata
 from convgen.importers.onnx.own_layers import OwnLayers
 from convgen.importers.onnx.problems import format_problems, output_hint
 from convgen.importers.onnx.quantized import with_real_numbers
@@ -48,12 +48,10 @@ def imported(
     is_bgr: bool | None = None,
     normalize: str | None = None,
     white: float | None = None,
-    as_floats: bool = False,
 ) -> Imported:
     """`path` is the file that the model came from. The keywords are the options of `convgen import`."""
-    is_litert = model.producer_name == FROM_LITERT
     try:
-        metadata = Metadata.of(model)
+        metadata, is_litert = Metadata.of(model), model.producer_name == FROM_LITERT
         is_bgr = metadata.is_bgr if is_bgr is None else is_bgr
         own = OwnLayers.of(model, shape, output)
         graph = graph_of(with_real_numbers(own.model), shape, output)
@@ -64,13 +62,12 @@ def imported(
         shapes = [each.shape for each in layers if each.kind == "input"]
         if is_bgr and (odd := [each for each in shapes if len(each) == len(main_shape(shapes)) and each[0] != 3]):
             raise Error(f"BGR has three channels, and its input is {format_shape(odd[0])}")
-        layers, points = without_rounds(layers, as_floats=as_floats)
-        layers = with_relative_sizes(layers if points else _tied(layers))
-        remark = "" if points else _remark_on_copies(layers)
-        text = _model_text(translator, layers, graph, path, remark)
-        definition = parse_model(text, Path(f"{path.stem}.net"))
+        result = _model(translator, layers, graph, path, is_litert=is_litert, as_floats=False)
+        if obstacle := _obstacle_to_int8(result):
+            result = _model(translator, layers, graph, path, is_litert=is_litert, as_floats=True)
+            result = replace(result, remark=f"It is a float model, as not all of the file computes in int8: {obstacle}")
         is_truncated = graph.outputs != tuple(each.name for each in own.model.graph.output)
-        schema = _schema(metadata.schema, translator, definition, is_truncated)
+        schema = _schema(metadata.schema, translator, result.definition, is_truncated)
     except Unsupported as error:
         reason = format_problems({error.node: error.reason}) if error.node else error.reason
         raise Error(f"cannot import {path}: {reason}") from None
@@ -78,29 +75,33 @@ def imported(
         raise Error(f"cannot import {path}: {error}") from error
     except RecursionError:
         raise Error(f"cannot import {path}: its nodes are nested or chained too deeply") from None
+    white = white or (255 if graph.main_input.element_type == onnx.TensorProto.UINT8 else None)
+    return replace(result, schema=schema, is_bgr=is_bgr).with_scaling(metadata, normalize, white)
+
+
+def _model(
+    translator: Translator, layers: list[LayerSpec], graph: Graph, path: Path, *, is_litert: bool, as_floats: bool
+) -> Imported:
+    layers, points = without_rounds(layers, as_floats=as_floats)
+    layers = with_relative_sizes(layers if points else _tied(layers))
+    remark = "" if points else _remark_on_copies(layers)
+    definition = parse_model(_model_text(translator, layers, graph, path, remark), Path(f"{path.stem}.net"))
     precision = np.float64 if graph.main_input.element_type == onnx.TensorProto.DOUBLE else np.float32
     tensors = named_weights(definition, layers, precision)
     if broken := [name for name, values in tensors.items() if not np.isfinite(values).all()]:
-        raise Error(f"cannot import {path}: the weights that would be {broken[0]} hold NaN or infinity")
-    input_is_last, output_is_last = translator.input_axis == CHANNELS_LAST, bool(translator.last_outputs)
-    result = Imported(definition, tensors, schema, input_is_last, output_is_last, is_bgr, remark=remark)
-    if points:
-        rounding = rounding_of(definition, tensors, points, is_litert)
-        result = replace(result, rounding=rounding)
-        try:
-            lower(definition, tensors, rounding, definition.output_tensors)
-        except Error as error:
-            options = {"shape": shape, "output": output, "channels_last": channels_last, "is_bgr": is_bgr}
-            result = imported(model, path, **options, normalize=normalize, white=white, as_floats=True)  # type: ignore[arg-type]
-            return replace(result, remark=f"It is a float model, as not all of the file computes in int8: {error}")
-    white = white or (255 if graph.main_input.element_type == onnx.TensorProto.UINT8 else None)
-    scaled = [_with_scaling(result, name, metadata, normalize, white) for name in result.main_inputs]
-    tensors |= {
-        v.name: each.tensors[v.name]
-        for name, each in zip(result.main_inputs, scaled, strict=True)
-        for v in definition.inputs[name].variables
-    }
-    return replace(scaled[0], tensors=tensors)
+        raise Error(f"the weights that would be {broken[0]} hold NaN or infinity")
+    rounding = rounding_of(definition, tensors, [*map(points.get, layers)], is_litert) if points else None
+    ends_are_last = translator.input_axis == CHANNELS_LAST, bool(translator.last_outputs)
+    return Imported(definition, tensors, Schema(), *ends_are_last, rounding=rounding, remark=remark)
+
+
+def _obstacle_to_int8(result: Imported) -> Error | None:
+    try:
+        if result.rounding:
+            lower(result.definition, result.tensors, result.rounding, result.definition.output_tensors)
+    except Error as error:
+        return error
+    return None
 
 
 def _channel_axes(graph: Graph, channels_last: bool | None, is_litert: bool) -> list[int]:
@@ -173,25 +174,3 @@ def _schema(stored: Schema, translator: Translator, definition: Definition, is_t
     elif stored.kind is None and not names_fit(stored.class_names, definition):
         stored = replace(stored, class_names=())
     return replace(stored, channel_axis="last") if translator.input_axis == CHANNELS_LAST else stored
-
-
-def _with_scaling(
-    result: Imported, name: str, metadata: Metadata, normalize: str | None, white: float | None
-) -> Imported:
-    """Unless a scaling is stated, by the user or by the metadata, the model takes the arrays that the graph takes."""
-    scaling = own = result.scaling_of(name)
-    definition = result.definition.of(name)
-    shape = definition.input_shape
-    if normalize is not None:
-        outer, white = stated_scaling(normalize, definition, white, is_bgr=result.is_bgr)
-        scaling = composed(outer, own, shape, white or 255)
-    elif metadata.scaling and own.white != 255:
-        white = white or 255
-        scaling = InputScaling.of(metadata.scaling, shape[0]).times(white / 255).then(own)
-    is_complete = metadata.is_from_convgen and (result.schema.kind is not None or not own.is_identity)
-    if not white and not result.schema.image.white and not is_complete:
-        white = scaling.white or (255 if normalize is not None and is_image(shape) and scaling.is_identity else None)
-    schema = replace(result.schema, image=replace(result.schema.image, white=white)) if white else result.schema
-    is_known = bool(is_complete or schema.image.white or normalize is not None)
-    tensors = result.tensors | scaling.tensors(definition.input.name, result.tensors[definition.input_std.name].dtype)
-    return replace(result, tensors=tensors, schema=schema, is_scaling_known=is_known)

@@ -80,6 +80,11 @@ def _swish(node: Node) -> Data:
     return _term(node, np.multiply, node.data(), _activation(node, "sigmoid", sloped))
 
 
+def _sign(node: Node) -> Data:
+    above, below = (_term(node, compare, node.data(), 0) for compare in (np.greater, np.less))
+    return _term(node, np.subtract, above, below)
+
+
 def _cast(node: Node) -> Data:
     like = node.inputs[-1]
     wanted = node.get("to") or (isinstance(like, np.ndarray) and onnx.helper.np_dtype_to_tensor_dtype(like.dtype))
@@ -293,6 +298,7 @@ RULES: dict[str, Rule] = {
     "Erfc": lambda node: _term(node, np.subtract, 1, _term(node, erf, node.data())),  # not ONNX's, but Keras writes it
     "Reciprocal": lambda node: _term(node, np.divide, 1, node.data()),
     "Abs": _arithmetic(np.abs),
+    "Sign": _sign,
     "Greater": _arithmetic(np.greater),
     "GreaterOrEqual": _arithmetic(np.greater_equal),
     "Not": lambda node: _term(node, np.equal, node.data(), 0),

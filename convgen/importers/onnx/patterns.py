@@ -27,7 +27,6 @@ from convgen.layers.signature import REQUIRED
 Match: TypeAlias = Callable[[View], View]  # applies the matched layers to the formula's input
 
 _MAX_CANDIDATES = 100  # argument combinations for one activation
-_TINY = 1e-36  # a norm's square is kept above this, so that its gradient at zero is zero, as in PyTorch
 _NAMES = {operator: name for name, operator in FORMULA_OPERATORS.items()}
 _IN_A_MAP: dict[object, str] = {
     **{each.in_numpy: _NAMES[each.operator] for each in FUNCTIONS.values() if each.operator in _NAMES},
@@ -211,7 +210,7 @@ def layers_for(term: Term, view_of: Callable[[Data], View]) -> View:
     operands = [each if isinstance(each, np.ndarray) else view_of(each) for each in term.operands]
     views = [each for each in operands if isinstance(each, View)]
     if term.axes:
-        return _reduced(term, views[0])
+        return view_layers.reduced(views[0], term.axes, term.function.__name__)
     if np.broadcast_shapes(*(view.shape for view in views)) != term.shape:
         raise Unsupported("its constant is larger than its input")
     if len(views) == 2 and term.function in (np.add, np.multiply):
@@ -219,13 +218,6 @@ def layers_for(term: Term, view_of: Callable[[Data], View]) -> View:
     if term.function not in _IN_A_MAP:
         raise Unsupported("no layer computes this, by itself or together with the nodes around it")
     return _mapped(_IN_A_MAP[term.function], *operands)
-
-
-def _reduced(term: Term, x: View) -> View:
-    if term.function in (np.mean, np.max, np.sum):
-        return view_layers.reduced(x, term.axes, term.function.__name__)
-    squares = view_layers.reduced(_mapped("**", x, np.array(2.0)), term.axes, "sum")
-    return _mapped("sqrt", _mapped("max", squares, np.array(_TINY)))
 
 
 def _mapped(function: str, *operands: View | Array) -> View:

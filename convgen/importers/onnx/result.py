@@ -8,7 +8,7 @@ from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.graph.named import SOLE
 from convgen.graph.network import Array
-from convgen.importers.onnx.input_scaling import InputScaling, is_image
+from convgen.importers.onnx.input_scaling import InputScaling, Metadata, composed, is_image, stated_scaling
 from convgen.language import Definition
 from convgen.language.settings import main_shape
 from convgen.layers.arguments import format_shapes
@@ -44,6 +44,36 @@ class Imported:
         """The images, or whatever has the most axes. The options on scaling are for these."""
         shapes = self.definition.input_shapes
         return [name for name, shape in shapes.items() if len(shape) == len(main_shape(shapes.values()))]
+
+    def with_scaling(self, metadata: Metadata, normalize: str | None, white: float | None) -> "Imported":
+        """Unless the user or the metadata states a scaling, the model takes the arrays that the graph takes."""
+        scaled = {name: self._with_scaling_of(name, metadata, normalize, white) for name in self.main_inputs}
+        own = {
+            v.name: each.tensors[v.name]
+            for name, each in scaled.items()
+            for v in self.definition.inputs[name].variables
+        }
+        return replace(scaled[self.main_inputs[0]], tensors=self.tensors | own)
+
+    def _with_scaling_of(self, name: str, metadata: Metadata, normalize: str | None, white: float | None) -> "Imported":
+        scaling = own = self.scaling_of(name)
+        definition = self.definition.of(name)
+        shape = definition.input_shape
+        if normalize is not None:
+            outer, white = stated_scaling(normalize, definition, white, is_bgr=self.is_bgr)
+            scaling = composed(outer, own, shape, white or 255)
+        elif metadata.scaling and own.white != 255:
+            white = white or 255
+            scaling = InputScaling.of(metadata.scaling, shape[0]).times(white / 255).then(own)
+        is_complete = metadata.is_from_convgen and (self.schema.kind is not None or not own.is_identity)
+        if not white and not self.schema.image.white and not is_complete:
+            white = scaling.white or (
+                255 if normalize is not None and is_image(shape) and scaling.is_identity else None
+            )
+        schema = replace(self.schema, image=replace(self.schema.image, white=white)) if white else self.schema
+        is_known = bool(is_complete or schema.image.white or normalize is not None)
+        tensors = self.tensors | scaling.tensors(definition.input.name, self.tensors[definition.input_std.name].dtype)
+        return replace(self, tensors=tensors, schema=schema, is_scaling_known=is_known)
 
     def write(self, folder: Path) -> None:
         definition = self.definition

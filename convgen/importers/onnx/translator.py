@@ -10,7 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from convgen.graph.network import Array
-from convgen.importers.layer_specs import MAX_ELEMENTS, LayerSpec, Shape, Unsupported, check_size
+from convgen.importers.layer_specs import MAX_ELEMENTS, LayerSpec, Shape, Unsupported, check_size, unscaled_input
 from convgen.importers.names import with_outputs
 from convgen.importers.onnx.formulas import Data, Operand, Term
 from convgen.importers.onnx.graph import Graph, sorted_nodes
@@ -64,9 +64,9 @@ class Translator:
     def _placeholder(self, shape: Shape, kind: str = "unsupported") -> View:
         batch = self._graph.batch
         if len(shape) < 2 or shape[0] != batch:
-            return View.of(_source(kind, (prod(shape) // batch,)), batch).reshaped(shape)
+            return View.of(unscaled_input((prod(shape) // batch,), kind), batch).reshaped(shape)
         own = np.moveaxis(np.broadcast_to(0, shape), self.input_axis, 1).shape[1:]
-        return View.of(_source(kind, own), batch).with_axis(1, self.input_axis)
+        return View.of(unscaled_input(own, kind), batch).with_axis(1, self.input_axis)
 
     def _finish(self, name: str) -> LayerSpec | None:
         result = self._values.get(name)
@@ -242,7 +242,3 @@ def _output_shapes(node: Node) -> list[Shape]:
     if list(shapes) != list(node.proto.output) or not all(min(shape, default=0) > 0 for shape in shapes.values()):
         raise _UnknownShape
     return list(shapes.values())
-
-
-def _source(kind: str, shape: Shape) -> LayerSpec:
-    return LayerSpec(kind, (), shape, {"shape": shape}, {"mean": np.zeros(shape[0]), "std": np.ones(shape[0])})

@@ -18,6 +18,13 @@ def _conv(node: Writer, order: Sequence[int], activation: int) -> str:
     return node.activated(node.channels_first("Conv", node.input(), weights, *node.bias(2), **options), activation)
 
 
+def _conv_3d(node: Writer) -> str:
+    strides, dilations = ([node.option(first + each, default=1) for each in (0, 2, 1)] for first in (1, 5))
+    options = node.window() | {"strides": strides, "dilations": dilations}
+    weights = node.constant(1).transpose(4, 3, 0, 1, 2)
+    return node.activated(node.channels_first("Conv", node.input(), weights, *node.bias(2), **options), 4)
+
+
 def _transposed_conv(node: Writer) -> str:
     weights, strides = node.constant(1).transpose(3, 0, 1, 2), node.window()["strides"]
     full = (np.array(node.tensor(2).shape[1:3]) - 1) * strides + weights.shape[2:]
@@ -131,13 +138,15 @@ def _cast(node: Writer) -> str:
 _PLAIN = {"LOGISTIC": "Sigmoid", "HARD_SWISH": "HardSwish", "PRELU": "PRelu", "MAXIMUM": "Max", "MINIMUM": "Min"}
 _PLAIN |= {name: name.title() for name in ("RELU", "TANH", "ELU", "EXP", "LOG", "SQRT", "ABS", "NEG", "POW")}
 _PLAIN |= {"QUANTIZE": "Identity", "DEQUANTIZE": "Identity", "LOG_SOFTMAX": "LogSoftmax"}
-_PLAIN |= {"SIN": "Sin", "COS": "Cos", "ADD_N": "Sum"}
+_PLAIN |= {"SIN": "Sin", "COS": "Cos", "ADD_N": "Sum", "SIGN": "Sign", "SELECT": "Where", "SELECT_V2": "Where"}
+_PLAIN |= {"LESS": "Less", "LESS_EQUAL": "LessOrEqual", "GREATER": "Greater", "GREATER_EQUAL": "GreaterOrEqual"}
 _REDUCTIONS = {"MEAN": "ReduceMean", "SUM": "ReduceSum", "REDUCE_MAX": "ReduceMax"}
-LINEAR = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
+LINEAR = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
 RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 RULES: dict[str, Callable[[Writer], str | list[str]]] = {
     "CONV_2D": lambda node: _conv(node, (0, 3, 1, 2), 3),
     "DEPTHWISE_CONV_2D": lambda node: _conv(node, (3, 0, 1, 2), 4),
+    "CONV_3D": _conv_3d,
     "TRANSPOSE_CONV": _transposed_conv,
     "FULLY_CONNECTED": _dense,
     "AVERAGE_POOL_2D": partial(_pool, "AveragePool"),

@@ -68,8 +68,9 @@ class Writer:
         return self("Tanh", x) if kind else x
 
     def channels_first(self, operator: str, x: str | Array, *inputs: str | ArrayLike, **attributes: Any) -> str:
-        x = self(operator, self("Transpose", x, perm=[0, 3, 1, 2]), *inputs, **attributes)
-        return self("Transpose", x, perm=[0, 2, 3, 1])
+        last = len(self.op.outputs[0].shape) - 1
+        x = self(operator, self("Transpose", x, perm=[0, last, *range(1, last)]), *inputs, **attributes)
+        return self("Transpose", x, perm=[0, *range(2, last + 1), 1])
 
     def window(self) -> dict[str, Any]:
         return {

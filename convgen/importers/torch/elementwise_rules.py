@@ -18,6 +18,7 @@ from convgen.layers.formulas import Formula
 
 _SAME_NAME = ("relu", "relu6", "sigmoid", "tanh", "silu", "hardswish", "hardsigmoid", "mish")
 _MERGES = {"+": "add", "*": "mul"}
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _X = 0  # in a formula, the layer's first input
 
 
@@ -37,6 +38,20 @@ def leaky_relu(t: Translator, input: Any, negative_slope: float = 0.01, inplace:
 @rule(F.elu)
 def elu(t: Translator, input: Any, alpha: float = 1.0, inplace: bool = False) -> View:
     return elementwise(t.view(input), "elu", alpha=alpha)
+
+
+@rule(F.selu, torch.selu)
+def selu(t: Translator, input: Any, inplace: bool = False) -> View:
+    return elementwise(elu(t, input, _SELU_ALPHA), "scale", factor=_SELU_SCALE)
+
+
+@rule(F.glu)
+def glu(t: Translator, input: Any, dim: int = -1) -> View:
+    view, (axis,) = t.view(input), t.axes(input, dim)
+    values, gates = (
+        view.moved(partial(np.take, indices=each, axis=axis)) for each in np.arange(view.shape[axis]).reshape(2, -1)
+    )
+    return merged("mul", values, elementwise(gates, "sigmoid"))
 
 
 @rule(F.gelu)
@@ -72,15 +87,26 @@ def clamp(t: Translator, input: Any, min: Any = None, max: Any = None) -> View:
     return elementwise(t.view(input), "map", formula=formula)
 
 
+rule(*spellings("clamp_min"))(lambda t, input, min: clamp(t, input, min=min))
+rule(*spellings("clamp_max"))(lambda t, input, max: clamp(t, input, max=max))
+
+
 def function(formula: Formula, t: Translator, input: Any) -> View:
     return elementwise(t.view(input), "map", formula=formula)
 
 
-for _name in ("exp", "log", "sqrt", "abs", "erf", "sin", "cos", "neg"):
-    rule(*spellings(_name))(partial(function, Formula(_name, (_X,))))
-rule(operator.neg)(partial(function, Formula("neg", (_X,))))
-rule(*spellings("square"))(partial(function, Formula("**", (_X, 2.0))))
-rule(*spellings("rsqrt"))(partial(function, Formula("**", (_X, -0.5))))
+_FORMULAS = {
+    **{name: Formula(name, (_X,)) for name in ("exp", "log", "sqrt", "abs", "erf", "sin", "cos", "neg")},
+    "square": Formula("**", (_X, 2.0)),
+    "rsqrt": Formula("**", (_X, -0.5)),
+    "reciprocal": Formula("/", (1.0, _X)),
+    "softsign": Formula("/", (_X, Formula("+", (Formula("abs", (_X,)), 1.0)))),
+    "tanhshrink": Formula("-", (_X, Formula("tanh", (_X,)))),
+    "logsigmoid": Formula("neg", (Formula("softplus", (Formula("neg", (_X,)),)),)),
+}
+for _name, _formula in _FORMULAS.items():
+    rule(*spellings(_name))(partial(function, _formula))
+rule(operator.neg)(partial(function, _FORMULAS["neg"]))
 
 
 def _number(value: Any) -> float:

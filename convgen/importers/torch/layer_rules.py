@@ -13,12 +13,11 @@ import torch.nn.functional as F
 from convgen.importers import view_layers
 from convgen.importers.layer_specs import LayerSpec, Shape, Unsupported, make_layer
 from convgen.importers.layout_ops import BILINEAR, LayoutOp, upsampled, upsampling
+from convgen.importers.torch.elementwise_rules import arithmetic
 from convgen.importers.torch.translator import Translator, rule, spellings
 from convgen.importers.views import CHANNELS_LAST, View, apply_ops
 from convgen.importers.windows import Window, convolution, halves, pooling, transposed_convolution
-from convgen.layers.formulas import Formula
 
-_TINY = 1e-37  # about the least normal float32
 _PLAIN = (F.conv1d, F.conv2d, F.conv3d)
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 CONVOLUTIONS = (*_PLAIN, *_TRANSPOSED)
@@ -246,7 +245,7 @@ for _axes in (1, 2, 3):
 def reduction(how: str, t: Translator, input: Any, dim: Any, keepdim: bool = False) -> View:
     view, axes = t.view(input), t.axes(input, dim)
     if how == "max" and not t.is_for_model:
-        raise Unsupported("it shares the gradient among equal values, which convgen's layers do not")
+        raise Unsupported("convgen's layers divide the gradient among equal values in another way")
     return view_layers.reduced(view, axes, how).reshaped(t.shape)
 
 
@@ -254,16 +253,17 @@ for _name, _how in (("mean", "mean"), ("sum", "sum"), ("amax", "max")):
     rule(*spellings(_name))(partial(reduction, _how))
 
 
+@rule(*spellings("max"), omits_indices=True)
+def maximum(t: Translator, input: Any, dim: Any, keepdim: bool = False) -> View | tuple[View, ...]:
+    """Along an axis, or of two tensors."""
+    return (reduction("max", t, input, dim),) if isinstance(dim, int) else arithmetic("max", t, input, dim)
+
+
 @rule("norm", torch.norm)
 def norm(t: Translator, input: Any, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> View:
-    """As in PyTorch, its gradient at zero is zero."""
     if p not in (2, "fro"):
         raise Unsupported("it is not the Euclidean norm")
-    view, axes = t.view(input), t.axes(input, dim)
-    squares = view_layers.reduced(view_layers.elementwise(view, "map", formula=Formula("**", (0, 2.0))), axes, "sum")
-    total = Formula("max", (0, _TINY))
-    root = Formula("where", (Formula("==", (0, 0.0)), 0.0, Formula("sqrt", (total,))))
-    return view_layers.elementwise(squares, "map", formula=root).reshaped(t.shape)
+    return reduction("norm", t, input, dim)
 
 
 @rule(torch.linalg.vector_norm)

@@ -50,6 +50,20 @@ def transpose(t: Translator, input: Any, dim0: int, dim1: int) -> View:
     return t.view(input).moved(lambda index: index.swapaxes(first, second))
 
 
+@layout(*_named("movedim", "moveaxis"))
+def movedim(t: Translator, input: Any, source: Any, destination: Any) -> View:
+    t.axes(input, source), t.axes(input, destination)  # neither may be the batch's
+    return t.view(input).moved(lambda index: np.moveaxis(index, source, destination))
+
+
+@layout(*_named("narrow"))
+def narrow(t: Translator, input: Any, dim: int, start: Any, length: int) -> View:
+    (axis,) = t.axes(input, dim)
+    if not isinstance(start, int):
+        raise Unsupported("its start is no constant")
+    return t.view(input).moved(lambda index: index.take(range(start, start + length), axis))
+
+
 @layout("expand", "broadcast_to")
 def expand(t: Translator, input: Any, *sizes: Any) -> View:
     view, shape = t.view(input), t.shape

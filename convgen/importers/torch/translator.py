@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from convgen.graph.network import Array
-from convgen.importers.layer_specs import LayerSpec, Shape, Unsupported, check_spatial_axes, make_layer
+from convgen.importers.layer_specs import LayerSpec, Shape, Unsupported, check_spatial_axes, make_layer, unscaled_input
 from convgen.importers.torch.specialization import Specialization, TensorInfo
 from convgen.importers.views import CHANNELS_FIRST, CHANNELS_LAST, View
 from convgen.layers.signature import Function
@@ -23,14 +23,15 @@ class Rule:
 
     function: Callable[..., View | tuple[View, ...]]
     is_layout: bool = False  # it computes nothing, and its result may share its operand's memory
+    omits_indices: bool = False  # a second result, which no rule for its readers takes
 
 
 RULES: dict[object, Rule] = {}  # by a node's target: a function, or the name of a method
 
 
-def rule(*targets: object, is_layout: bool = False) -> Callable[[Function], Function]:
+def rule(*targets: object, is_layout: bool = False, omits_indices: bool = False) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        RULES.update(dict.fromkeys(targets, Rule(function, is_layout)))
+        RULES.update(dict.fromkeys(targets, Rule(function, is_layout, omits_indices)))
         return function
 
     return register
@@ -96,6 +97,7 @@ class Translator:
             self.batch = results[0].shape[0]
             self.precision = torch.float64 if results[0].dtype == torch.float64 else torch.float32
         self._node, self._new_inputs = node, {}
+        results = results[:1] if rule.omits_indices else results
         for result in results:
             self._check_batched(result)
         value = rule.function(self, *node.args, **node.kwargs)
@@ -121,8 +123,7 @@ class Translator:
         check_spatial_axes(len(info.shape) - 2)
         channel_axis = CHANNELS_FIRST if self.is_for_model else channel_axis  # a model takes what the module takes
         shape = np.moveaxis(np.broadcast_to(0, info.shape), channel_axis, 1).shape[1:]
-        scaling = {"mean": np.zeros(shape[0]), "std": np.ones(shape[0])}
-        view = View.of(LayerSpec("input", (), shape, {"shape": shape}, scaling), 1).with_axis(1, channel_axis)
+        view = View.of(unscaled_input(shape), 1).with_axis(1, channel_axis)
         self._new_inputs[operand], self.input_axes[operand] = view, channel_axis
         return view
 
