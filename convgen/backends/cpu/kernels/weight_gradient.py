@@ -201,6 +201,15 @@ def _body(problem: ConvProblem, plan: WeightGradientPlan, image: Shape, setup: S
             offset += row // count * (window_strides[at] - problem.axes[at].result_size * window_strides[at + 1])
         return offset
 
+    def stretches(pieces: Range) -> Iterator[tuple[Index, Index, Index]]:
+        """The row, first pixel and length of each stretch of evenly spaced pixels. A matrix product has only one."""
+        if problem.is_matrix_product:
+            yield pieces.begin, as_index(0), pieces.length
+            return
+        for piece in code.loop("row" if segments.value == 1 else "piece", pieces, pragma=NO_UNROLL):
+            row, start = code.let("row", piece // segments), code.let("start", piece % segments * length)
+            yield row, start, minimum(length, width - start)
+
     code.limit_samples(setup.options.batch)
     all_pieces = code.pixels(height) * segments
     split = None if plan.per_share else weight_split(problem, setup)
@@ -217,13 +226,12 @@ def _body(problem: ConvProblem, plan: WeightGradientPlan, image: Shape, setup: S
                 next_band = code["image"] + (pieces.begin + band) * row_stride
                 code.call("prefetch_slice", next_band, band * row_stride * setup.real_bytes, step, steps)
             tile.zero(code)
-            for piece in code.loop("row" if segments.value == 1 else "piece", pieces, pragma=NO_UNROLL):
-                row, start = code.let("row", piece // segments), code.let("start", piece % segments * length)
+            for row, start, pixels in stretches(pieces):
                 a = Factor(
                     corner + first_term + row_offset(row) + start * pixel_stride, pixel_stride, tap_strides[-2], 1
                 )
                 b = code["windows"] + ravel(row, (start, group, first_filter), (width, groups, filters))
-                tile.accumulate(code, minimum(length, width - start), a, Factor(b, groups * filters))
+                tile.accumulate(code, pixels, a, Factor(b, groups * filters))
             tile.spill(code)
             in_use = minimum(tile_rows, kernel_height - ky), minimum(tile_columns, run - first_term)
             for i, j in code.nest("ij", in_use):
