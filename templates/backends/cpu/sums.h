@@ -16,9 +16,26 @@ INLINE vec compensated_sum(Compensated total) {
 
 // Sums over the batch. A kernel adds up a short strip of pixels in registers, then adds that to its share's totals
 // in double precision. The shares' totals are added in a fixed order, so runs repeat to the bit.
-#define WIDEN(v) CONVERT(v, float64_vec)
+// With AVX, floats are widened by halves: gcc takes vectors that are wider than the processor's through the stack.
+#if defined(AVX_VECTORS) && REAL_BYTES == 4
+#define HALVES 2
+typedef VECTOR(double, LANES / 2) doubles;
+INLINE doubles widened(vec v, int lanes, int half) {
+  const union { vec all; VECTOR(real, LANES / 2) halves[2]; } both = {first_lanes(v, lanes, 0)};
+  double __attribute__((vector_size(VECTOR_BYTES))) wide;
+  __asm__("vcvtps2pd {%1, %0|%0, %1}" : "=v"(wide) : "v"(both.halves[half]));
+  return wide;
+}
+#else
+#define HALVES 1
+typedef float64_vec doubles;
+#define widened(v, lanes, half) CONVERT(first_lanes(v, lanes, 0), doubles)
+#endif
+#define FOR_HALVES(half) UNROLL for (int half = 0; half < HALVES; half++)
 
-INLINE void add_sum(double *totals, vec sum, int lanes) { *(float64_vec *)totals += WIDEN(first_lanes(sum, lanes, 0)); }
+INLINE void add_sum(double *totals, vec sum, int lanes) {
+  FOR_HALVES(half) ((doubles *)totals)[half] += widened(sum, lanes, half);
+}
 
 // Squares are taken of the distance from the strip's first value: plain ones cancel where the mean is large.
 typedef struct {
@@ -35,11 +52,12 @@ INLINE void gather_moments(Moments *strip, vec value) {
 
 // The totals of squares lie `stride` behind the sums.
 INLINE void add_moments(double *totals, long stride, const Moments *strip, int lanes) {
-  const float64_vec shift = WIDEN(first_lanes(strip->shift, lanes, 0));
-  const float64_vec distances = WIDEN(first_lanes(strip->sum, lanes, 0));
-  const float64_vec sum = shift * (double)strip->count + distances;
-  *(float64_vec *)totals += sum;
-  *(float64_vec *)(totals + stride) += WIDEN(first_lanes(strip->squares, lanes, 0)) + shift * (sum + distances);
+  FOR_HALVES(half) {
+    const doubles shift = widened(strip->shift, lanes, half), distances = widened(strip->sum, lanes, half);
+    const doubles sum = shift * (double)strip->count + distances;
+    ((doubles *)totals)[half] += sum;
+    ((doubles *)(totals + stride))[half] += widened(strip->squares, lanes, half) + shift * (sum + distances);
+  }
 }
 
 // The shares' `copies` of a sum, in which `fold` pixels lie side by side.
