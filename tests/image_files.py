@@ -11,7 +11,7 @@ from PIL import Image
 
 from convgen.data.readers.images.loader import streamed_images
 from convgen.data.readers.images.transform import ImageTransform
-from convgen.training.splits import spec_of
+from convgen.state.model_spec import spec_of
 from tests.data_files import CLASSIFIER, model_state
 
 

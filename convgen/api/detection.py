@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from convgen.api.arguments import as_path
-from convgen.data.arrays import as_inputs, check_finite
+from convgen.data.arrays import as_inputs, check_finite, shortest_floats
 from convgen.data.inputs import find_inputs, read_inputs
 from convgen.data.readers.images.decoded import PageName
 from convgen.data.readers.images.files import pillow_input
@@ -63,7 +63,7 @@ def records_of(detector: Detector, spec: ModelSpec, names: Sequence[str], output
     for name, size, frame, found in zip(names, sizes, frames, find_boxes(detector, outputs, frames), strict=True):
         fractions = (found["edges"] - np.tile(frame[:2], 2)) / np.tile(frame[2:] - frame[:2], 2)
         edges = (fractions.clip(0, 1) * np.tile(size, 2)).round(3).tolist()
-        scores = found["score"].astype(str).astype(float).tolist()  # the shortest decimals with the same bits
+        scores = shortest_floats(found["score"])
         boxes = [
             {"class": classes[label], "number": label, "score": score, "box": box}
             for label, score, box in zip(found["label"].tolist(), scores, edges, strict=True)

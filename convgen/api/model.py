@@ -27,7 +27,8 @@ from convgen.errors import Error
 from convgen.graph.named import SOLE, Named, as_named, first
 from convgen.runs.weights import write_weights
 from convgen.runtime.engine import Array
-from convgen.training.splits import checked_split, evaluation_split, spec_of
+from convgen.state.model_spec import spec_of
+from convgen.training.splits import checked_split, evaluation_split
 from convgen.training.starting_weights import LoadedWeights
 from convgen.util.progress import bar, note
 

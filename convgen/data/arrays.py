@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from isal.isal_zlib import crc32
@@ -118,6 +118,11 @@ def checksum(values: Array, start: int = 0) -> int:
     for block in blocks(values):
         start = crc32(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data, start)
     return start
+
+
+def shortest_floats(values: Array) -> list[Any]:
+    """The shortest decimals that round to the same bits, in nested lists."""
+    return list(values.astype(str).astype(float).tolist())
 
 
 def indices_in(table: Array, keys: Array, missing: int = -1) -> Array:

@@ -8,10 +8,10 @@ import numpy as np
 from convgen.data.arrays import Namer, TargetRule, as_numbers, blocks, check_finite
 from convgen.data.cache import concatenate_blocks, map_blocks
 from convgen.errors import Error
-from convgen.layers.boxes import CROWD, DIFFICULT, LEAST_ROOM, NO_BOX, Detector, Targets
+from convgen.layers.boxes import CROWD, DIFFICULT, LEAST_ROOM, NO_BOX, BoxColumns, Detector
 from convgen.runtime.engine import Array
 
-COLUMNS = len(Targets._fields)
+COLUMNS = len(BoxColumns._fields)
 MOST_BOXES = 4096  # in an image, as each is compared with each point in training
 _SAMPLES_AT_ONCE = 256
 _STAND_INS = 6  # boxes in a random sample

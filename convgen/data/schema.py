@@ -34,6 +34,7 @@ _Options = TypeVar("_Options", "ImageOptions", "MaskOptions", "WindowOptions")
 
 Decimal: TypeAlias = Literal["point", "comma"]
 Files: TypeAlias = Literal["classes", "shards"] | None  # what several tables of one part are
+TargetType: TypeAlias = Literal["classes", "probabilities", "values", "boxes"]
 Resize: TypeAlias = Literal["auto", "crop", "pad", "stretch"]
 Interpolation: TypeAlias = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 INTERPOLATIONS = get_args(Interpolation)
@@ -239,7 +240,7 @@ class ModelSpec(DataSettings):
 
     input_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
-    target_type: Literal["classes", "probabilities", "values", "boxes"] = "values"  # values may be classes too
+    target_type: TargetType = "values"  # values may be classes too
     pixel_range: tuple[float, float] = (0, 255)  # what the last layer can make of black and white
     ignore: int | None = None
     resize: Resize = "auto"

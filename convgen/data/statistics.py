@@ -20,8 +20,11 @@ def channel_scaling(inputs: Array, rows: Array | None = None) -> tuple[Array, Ar
     by_channel = inputs.reshape(len(inputs), 1 if is_bytes and inputs.ndim == 2 else channels, -1)
     count = len(inputs if rows is None else rows) * by_channel.shape[2]
     mean, variance = (_byte_moments if is_bytes else _moments)(by_channel, rows, count)
-    deviation = np.where(variance > 0, np.sqrt(variance.clip(0)), np.maximum(1, np.abs(mean) / _CONSTANT_SCALE))
-    return np.resize(mean, channels), np.resize(deviation, channels)
+    return np.resize(mean, channels), np.resize(_deviation(mean, variance), channels)
+
+
+def _deviation(mean: Array, variance: Array) -> Array:
+    return np.where(variance > 0, np.sqrt(variance.clip(0)), np.maximum(1, np.abs(mean) / _CONSTANT_SCALE))
 
 
 def class_counts(labels: Array, classes: int, ignore: float | None, rows: Array | None = None) -> Array:
@@ -49,7 +52,7 @@ def target_scaling(targets: Array, ignore: float | None, rows: Array | None) -> 
     count = total(np.ones_like).clip(min=1)
     mean = total(np.asarray) / count
     variance = total(lambda values: (values - mean[:, None]) ** 2) / count
-    return mean, np.where(variance > 0, np.sqrt(variance), np.maximum(1, np.abs(mean) / _CONSTANT_SCALE))
+    return mean, _deviation(mean, variance)
 
 
 def balanced_weights(counts: Array) -> Array:

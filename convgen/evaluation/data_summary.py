@@ -24,7 +24,8 @@ from convgen.layers.losses import Form, Loss
 from convgen.layers.signature import Parameter
 from convgen.report.tables import table
 from convgen.runtime.engine import Array
-from convgen.training.splits import TrainingData, checked_split, spec_of
+from convgen.state.model_spec import spec_of
+from convgen.training.splits import TrainingData, checked_split
 
 _MOST_ROWS = 100
 _KINDS = {

@@ -18,10 +18,11 @@ from convgen.report.scores import Scores
 from convgen.runs.run_folder import config_of
 from convgen.runtime.engine import Array
 from convgen.state.metrics import RunningMetrics
+from convgen.state.model_spec import spec_of
 from convgen.state.model_state import Task
 from convgen.state.time_slicer import TimeSlicer
 from convgen.training.initialization import SAMPLES_SEEN, initialize_from
-from convgen.training.splits import VALIDATION_PARTS, checked_split, evaluation_split, load_splits, spec_of
+from convgen.training.splits import VALIDATION_PARTS, checked_split, evaluation_split, load_splits
 from convgen.util.progress import bar
 
 _UNKNOWN_SPLIT = (

@@ -45,6 +45,10 @@ class Definition:
         return printable(self.path.stem).strip(".") or "model"
 
     @cached_property
+    def layers_by_name(self) -> dict[str, Layer]:
+        return {layer.name: layer for layer in self.layers}
+
+    @cached_property
     def input(self) -> Layer:
         return self._sole(self.inputs, "input")
 
@@ -148,7 +152,7 @@ class Definition:
     @property
     def scores_layer(self) -> str:
         """The last layer, or the one in front of a last `softmax` or `sigmoid`."""
-        last = next(layer for layer in self.layers if layer.name == self.output.name)
+        last = self.layers_by_name[self.output.name]
         return last.inputs[0] if last.kind in ("softmax", "sigmoid") else last.name
 
     @cached_property

@@ -124,7 +124,7 @@ def _check_monitor(definition: Definition, monitor: str) -> None:
 
 
 def _with_tta(definition: Definition, tta: Ensemble) -> Definition:
-    layers, shape = {layer.name: layer for layer in definition.layers}, main_shape(definition.input_shapes.values())
+    layers, shape = definition.layers_by_name, main_shape(definition.input_shapes.values())
     scores = [layers[definition.of(name).scores_layer].output for name in definition.outputs]
     if squashed := next((each.activation for each in scores if each.activation), None):
         message = f"`tta` averages in front of the `{squashed}`, but other layers follow it"

@@ -36,7 +36,7 @@ class Detector:
         return 4 * self.strides[0], 4 * self.strides[1]
 
 
-class Targets(NamedTuple):
+class BoxColumns(NamedTuple):
     """The columns of a sample's targets, which have a row for each box. Edges are in the input's pixels."""
 
     label: Tensor
@@ -47,9 +47,9 @@ class Targets(NamedTuple):
     flag: Tensor
 
 
-def columns_of(build: Builder, targets: Tensor) -> Targets:
+def columns_of(build: Builder, targets: Tensor) -> BoxColumns:
     """Each has a channel for each box."""
     flat, room = build.reshape(targets, Shape((), targets.shape.size)), targets.shape.channels
-    return Targets(
-        *(build.join([(flat, range(at * room, (at + 1) * room))], name) for at, name in enumerate(Targets._fields))
+    return BoxColumns(
+        *(build.join([(flat, range(at * room, (at + 1) * room))], name) for at, name in enumerate(BoxColumns._fields))
     )

@@ -31,7 +31,7 @@ from convgen.graph.network import Objective
 from convgen.graph.primitives import Input, Over
 from convgen.graph.tensor import Shape, Tensor, ancestry
 from convgen.layers.arguments import Count, Fraction, NotNegative, StatementError, format_shape
-from convgen.layers.boxes import BOX_CHANNELS, LARGEST_GROWTH, OFFSET_STEP, SIZE_STEP, Detector, Targets, columns_of
+from convgen.layers.boxes import BOX_CHANNELS, LARGEST_GROWTH, OFFSET_STEP, SIZE_STEP, BoxColumns, Detector, columns_of
 from convgen.layers.context import LAYERS, LayerContext, Value, graph_shape
 from convgen.layers.initializers import Weights
 from convgen.layers.linear import Learnt, conv
@@ -77,7 +77,7 @@ def detection(ctx: LayerContext, output: Value, form: Form, /, *, box: NotNegati
     """For `detect`: the quality focal loss of the scores, plus `box` times the GIoU loss of the boxes."""
     if not (detector := output.detector):
         raise StatementError("the `detection` loss needs boxes", "end the model in `detect classes`")
-    build, target_shape = ctx.build, (detector.room, len(Targets._fields))
+    build, target_shape = ctx.build, (detector.room, len(BoxColumns._fields))
     given = columns_of(build, build.tensor(graph_shape(target_shape), Input("targets"), "boxes"))
     points = _points(build, detector)
     spans, is_learnt = _visible(build, given, detector)
@@ -109,7 +109,7 @@ def _points(build: Builder, detector: Detector) -> list[Tensor]:
     return [build.reshape(each, Shape(detector.grid, 1)) for each in along_channels]
 
 
-def _visible(build: Builder, given: Targets, detector: Detector) -> tuple[list[_Span], Tensor]:
+def _visible(build: Builder, given: BoxColumns, detector: Detector) -> tuple[list[_Span], Tensor]:
     """The boxes cut to the input, and 1 for each that is an object to learn from."""
     whole = _Span(given.left, given.right), _Span(given.top, given.bottom)
     spans = [

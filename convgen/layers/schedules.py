@@ -33,6 +33,10 @@ class Clock:
 
 
 class Schedule(Call):
+    @property
+    def is_constant(self) -> bool:
+        return self.name == "constant" and not self.arguments["warmup"]
+
     def rates(
         self,
         rate: float,

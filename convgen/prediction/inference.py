@@ -14,10 +14,10 @@ from convgen.graph.named import SOLE, Named, by_name, first, for_each
 from convgen.layers.losses import Form
 from convgen.report.scores import OutputKind
 from convgen.runtime.engine import Array
+from convgen.state.model_spec import spec_of
 from convgen.state.model_state import ModelState, Task
 from convgen.state.time_slicer import TimeSlicer
 from convgen.training.initialization import input_range_warning
-from convgen.training.splits import spec_of
 from convgen.util.progress import note
 
 

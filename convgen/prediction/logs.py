@@ -1,7 +1,6 @@
 """Predictions for logs: one for each window, or for each reading, with their times."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -69,11 +68,7 @@ def _with_times(
     """As they are written in the file, and in JSON as numbers if they are."""
     assert log.time is not None
     times = [*zip(*(texts(log.rows(each)) for each in readings.values()), strict=True)]
-    in_json = _number if log.table.is_numeric(log.time) else str
-    rows = [[*row, *own] for row, own in zip(chunk.rows, times, strict=True)]
-    pairs = zip(chunk.records, times, strict=True)
-    records = ({**record, **dict(zip(readings, map(in_json, own), strict=True))} for record, own in pairs)
-    return replace(chunk, headings=[*chunk.headings, *readings], rows=rows, records=records)
+    return chunk.with_columns([*readings], times, _number if log.table.is_numeric(log.time) else str)
 
 
 def _number(text: str) -> float | None:

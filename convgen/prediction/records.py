@@ -1,12 +1,13 @@
 """Streams predictions as a table, CSV or JSON."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TextIO, TypeAlias
 
 import numpy as np
 
+from convgen.data.arrays import shortest_floats
 from convgen.prediction.inference import Postprocessor
 from convgen.report.tables import Columns, csv_text
 from convgen.runtime.engine import Array
@@ -25,11 +26,20 @@ class Chunk:
     widest: Sequence[str] = ()  # the texts that later rows may have in their second column
     samples: int | None = None  # where they do not have a row each
 
+    def with_columns(
+        self, headings: Sequence[str], cells: Sequence[Sequence[Any]], in_json: Callable[[Any], object]
+    ) -> "Chunk":
+        """`cells` has those that follow each row."""
+        rows = [[*row, *own] for row, own in zip(self.rows, cells, strict=True)]
+        fields = (dict(zip(headings, map(in_json, own), strict=True)) for own in cells)
+        records = (record | own for record, own in zip(self.records, fields, strict=True))
+        return replace(self, headings=[*self.headings, *headings], rows=rows, records=records)
+
 
 def chunk_of(names: Sequence[str], scores: Array, post: Postprocessor, top: int | None) -> Chunk:
     if post.kind == "classes":
         return _classes(names, scores, post, top)
-    values = _shortest_floats(scores)
+    values = shortest_floats(scores)
     by_name = (dict(zip(post.names, row, strict=True)) for row in values)
     if post.kind == "values":
         records = ({"input": name, "values": each} for name, each in zip(names, by_name, strict=True))
@@ -44,7 +54,7 @@ def chunk_of(names: Sequence[str], scores: Array, post: Postprocessor, top: int 
 def _classes(names: Sequence[str], scores: Array, post: Postprocessor, top: int | None) -> Chunk:
     order = scores.argmax(axis=1)[:, None] if top == 1 else np.argsort(-scores, axis=1, kind="stable")[:, :top]
     measure = "probability" if post.gives_probabilities else "score"
-    results = list(zip(names, order.tolist(), _shortest_floats(np.take_along_axis(scores, order, axis=1)), strict=True))
+    results = list(zip(names, order.tolist(), shortest_floats(np.take_along_axis(scores, order, axis=1)), strict=True))
 
     def record(name: str, numbers: list[int], values: list[float]) -> Record:
         best = [{"class": post.names[n], "number": n, measure: v} for n, v in zip(numbers, values, strict=True)]
@@ -57,11 +67,6 @@ def _classes(names: Sequence[str], scores: Array, post: Postprocessor, top: int 
         for name, numbers, values in results
     ]
     return Chunk(headings, rows, (record(*result) for result in results), post.names)
-
-
-def _shortest_floats(values: Array) -> list[list[Any]]:
-    """The shortest decimals that round to the same bits."""
-    return list(values.astype(str).astype(float).tolist())
 
 
 def _write_table(chunks: Iterable[Chunk], file: TextIO) -> None:

@@ -15,7 +15,7 @@ from convgen.language import Definition, read_model
 from convgen.runs.history import metrics_in
 from convgen.runs.run_folder import BEST, METRICS, MODEL, WEIGHTS
 from convgen.runs.weights import match_weights
-from convgen.training.splits import spec_of
+from convgen.state.model_spec import spec_of
 from convgen.training.starting_weights import LoadedWeights
 from convgen.util.stored import DAMAGE
 

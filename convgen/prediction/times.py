@@ -26,8 +26,4 @@ def with_times(chunk: Chunk, names: Sequence[str], spec: ModelSpec) -> Chunk:
 
     whole = 0.0, spec.input_shape[1] / spec.rate
     times = [name.times if isinstance(name, WindowName) else whole for name in names]
-    rows = [[*row, *own] for row, own in zip(chunk.rows, times, strict=True)]
-    records = (
-        {**record, "start": start, "end": end} for record, (start, end) in zip(chunk.records, times, strict=True)
-    )
-    return replace(chunk, headings=[*chunk.headings, "start", "end"], rows=rows, records=records)
+    return chunk.with_columns(["start", "end"], times, float)

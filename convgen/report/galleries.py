@@ -122,7 +122,7 @@ def _listed(items: Sequence[str]) -> str:
 
 def filters(data: ReportData) -> Gallery | None:
     """The filters of the first layer that has a weight matrix or a kernel."""
-    layers = {layer.name: layer for layer in data.definition.layers}
+    layers = data.definition.layers_by_name
     found = ((layer, each) for layer in layers.values() for each in layer.variables if each.name in data.tensors)
     layer, variable = next(((layer, each) for layer, each in found if len(each.shape) > 1), (None, None))
     if not layer or not variable:

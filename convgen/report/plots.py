@@ -171,7 +171,7 @@ def _violin(axes: Axes, row: int, values: Array, colour: str) -> None:
 
 def diagram(definition: Definition) -> str:
     """A block's height grows with its pixels, and its width with its channels."""
-    layers = {layer.name: layer for layer in definition.layers}
+    layers = definition.layers_by_name
     families = {name: _family(layer, layers) for name, layer in layers.items()}
     widths = {name: _width(layer, families[name]) for name, layer in layers.items()}
     *starts, end = accumulate((width + _GAP for width in widths.values()), initial=0.0)

@@ -72,7 +72,7 @@ def _padding(layer: Layer) -> str:
 
 
 def lint(definition: Definition) -> list[str]:
-    layers = {layer.name: layer for layer in definition.layers}
+    layers = definition.layers_by_name
     found = [*_dropped_pixels(layers), *_unused_branches(definition), *_double_softmax(definition, layers)]
     found.sort(key=lambda item: item[0].span.start)
     return [f"{layer.span}: warning: {message}" for layer, message in found]

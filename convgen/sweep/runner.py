@@ -18,8 +18,9 @@ from convgen.report.scores import Metrics, best_epoch
 from convgen.report.theme import require_matplotlib
 from convgen.runs import run_folder
 from convgen.runtime.engine import Array
+from convgen.state.model_spec import spec_of
 from convgen.sweep.trials import Axis, Entry, SweepState, Trial, blaming, sweep_to_resume, trials_of
-from convgen.training.splits import TrainingData, load_splits, spec_of
+from convgen.training.splits import TrainingData, load_splits
 from convgen.training.trainer import Diverged
 from convgen.util.files import write_atomically
 from convgen.util.progress import bar, note

@@ -16,8 +16,8 @@ from convgen.data.split import Split
 from convgen.errors import Error
 from convgen.graph.named import SOLE
 from convgen.language import Definition
+from convgen.state.model_spec import spec_of
 from convgen.state.model_state import ModelState
-from convgen.training.splits import spec_of
 from convgen.util.progress import without_notes
 
 _ANY_CLASSES = 100_000

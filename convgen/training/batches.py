@@ -60,7 +60,7 @@ class Batches:
     def __init__(self, state: ModelState, source: Iterable[Any], epochs: int) -> None:
         self.count = len(source) if isinstance(source, Sized) and _has_length(source) else None
         schedule = state.settings.schedule
-        if self.count is None and (schedule.name != "constant" or schedule.arguments["warmup"]):
+        if self.count is None and not schedule.is_constant:
             raise Error(
                 f"`schedule {schedule.name}` needs to know the steps in an epoch. Give an iterable with a length"
             )

@@ -21,8 +21,9 @@ from convgen.layers.linear import whitening
 from convgen.layers.loss_functions import is_in_target_units
 from convgen.layers.losses import Form
 from convgen.runtime.engine import Array
+from convgen.state.model_spec import spec_of
 from convgen.state.model_state import ModelState
-from convgen.training.splits import TrainingData, spec_of
+from convgen.training.splits import TrainingData
 from convgen.training.starting_weights import StartingWeights, settle_missing_scaling, splits_for
 
 SAMPLES_SEEN = 16
@@ -242,7 +243,7 @@ def _weigh_classes(state: ModelState, output: str, loss: Loss, train: Split) -> 
 
 def _start_near_targets(state: ModelState, output: str, train: Split) -> None:
     """Starts the last layer at the targets' mean and spread. Reaching large targets would take millions of steps."""
-    layers = {layer.name: layer for layer in state.definition.layers}
+    layers = state.definition.layers_by_name
     last, factor = layers[state.definition.outputs[output].name], 1.0
     if last.kind == "scale" and last.arguments["factor"]:
         last, factor = layers[last.inputs[0]], last.arguments["factor"]

@@ -132,7 +132,7 @@ def _print_notes(state: ModelState, splits: TrainingData) -> None:
         state.world.note("there are too few samples to validate on, apart from trained ones. Give --validation")
     if settings.freeze and not state.has_given_weights and state.class_labels is None:
         state.world.note("`freeze` keeps layers at their random first weights. Give --weights to fine-tune")
-    if state.steps and (schedule.name != "constant" or schedule.arguments["warmup"]):
+    if state.steps and not schedule.is_constant:
         state.world.note(f"`schedule {schedule.name}` starts anew in each fit. resume=True continues one in `out`")
 
 

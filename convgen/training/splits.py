@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -21,35 +20,19 @@ from convgen.data.holdout import (
 from convgen.data.names import Part
 from convgen.data.readers.errors import BadImages, collect_bad_images
 from convgen.data.reshaping import as_one_hot
-from convgen.data.schema import ModelSpec, Schema, combined
+from convgen.data.schema import ModelSpec, Schema
 from convgen.data.sources import Dataset, Source, is_arrays, left_out, open_dataset
 from convgen.data.split import Split
 from convgen.errors import Error
-from convgen.graph.named import SOLE, by_name
-from convgen.language import Definition
+from convgen.graph.named import by_name
 from convgen.layers.losses import Form
 from convgen.runtime.engine import Array
+from convgen.state.model_spec import spec_of
 from convgen.state.model_state import ModelState, Task
 from convgen.state.step_inputs import RandomStream
 
 VALIDATION_PARTS: tuple[Part, ...] = ("validation", "test", "train")  # in the order of preference
 _NO_SAMPLES = SampleRecord()
-_RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}  # of last layers that cannot reach 255
-_MOVING_LAYERS = (
-    *("flatten", "reshape", "crop", "upsample", "pixel_shuffle", "pixel_unshuffle", "shuffle", "permute", "slice"),
-    *("pad", "identity", "dropout", "droppath"),
-)
-_STATED = (
-    "label",
-    "drop",
-    "features",
-    "class_names",
-    "class_order",
-    "target_range",
-    "table",
-    "mask",
-    "box_orientation",
-)
 
 
 @dataclass(frozen=True)
@@ -236,88 +219,3 @@ def checked_split(state: ModelState, split: Split) -> tuple[Task, Split]:
     return task, Split.joined(
         {name: replace(each, inputs=inputs[name]) for name, each in split.each_input.items()}, outputs
     )
-
-
-def spec_of(state: ModelState, schema: Schema | None = None, inputs_like: Schema | None = None) -> ModelSpec:
-    """Tells the data readers what a model takes and gives, and what its settings state."""
-    definition = state.definition
-    if state.settings.window and len(definition.inputs) + len(definition.outputs) > 2:
-        raise Error("`window` cuts a log for a model with one input and one output. Give the windows as arrays")
-
-    def spec(name: str) -> ModelSpec:
-        output = name if name in definition.outputs else next(iter(definition.outputs))
-        name = name or output
-        own = _spec_of(state, definition.of(name), schema and schema.of(name), inputs_like and inputs_like.of(name))
-        return replace(
-            own,
-            input_name=definition.input_for(output) or definition.input_label,
-            output_name=output or definition.output_label,
-            needs_targets=output in definition.required_outputs,
-        )
-
-    inputs, outputs = (
-        tuple((name, spec(name)) for name in side if name) for side in (definition.inputs, definition.outputs)
-    )
-    return replace(spec(SOLE), known=schema, inputs=inputs, outputs=outputs)
-
-
-def _spec_of(state: ModelState, definition: Definition, schema: Schema | None, inputs_like: Schema | None) -> ModelSpec:
-    """`definition` has one input and one output."""
-    settings, output, activation = definition.settings, definition.output, definition.loss_activation
-    ignore = settings.loss.arguments.get("ignore") if settings.loss else None
-    # Layers that only move values leave their range as it is.
-    layers = {layer.name: layer for layer in definition.layers}
-    last = layers[output.name]
-    while last.kind in _MOVING_LAYERS:
-        last = layers[last.inputs[0]]
-    is_sigmoid = activation == "sigmoid" or bool(output.logits("sigmoid"))
-    gives_map = any(len(shape) == 3 and prod(shape[1:]) > 1 for shape in state.output_shapes.values())
-    like = schema or inputs_like or Schema()
-    # A classifier's `crop` is not inherited by a new head that gives a map, which needs the whole image.
-    resize = settings.resize or (like.resize if schema or not gives_map or like.resize != "crop" else "auto")
-    if output.detector and not settings.resize and (resize == "auto" or not schema):
-        resize = like.resize if like.kind == "boxes" else "pad"
-    image = settings.image
-    if inputs_like:
-        image = combined(image, replace(inputs_like.image, targets=None, target_white=None, padding=None))
-    is_softmax = activation == "softmax" or output.logits("softmax")
-    scaling, has_no_task = settings.normalize, state.class_labels is None
-    window = combined(settings.window or like.window, like.window) if settings.window or like.window.stride else None
-    return ModelSpec(
-        definition.input_shape,
-        definition.output_shape,
-        target_type="boxes"
-        if output.detector
-        else "classes"
-        if is_softmax
-        else "probabilities"
-        if is_sigmoid
-        else "values",
-        pixel_range=(0, 1) if is_sigmoid else _RANGES.get(last.kind, (0, 255)),
-        ignore=ignore if isinstance(ignore, int) else None,
-        resize="stretch" if resize == "auto" and (gives_map or len(definition.input_shape) == 4) else resize,
-        channel_axis=settings.channel_axis or like.channel_axis,
-        precision=state.precision,
-        known=schema,
-        input_mean=scaling.mean if 1 < max(*scaling.std, *scaling.mean) <= 255 else None,
-        is_imported=state.has_given_weights and has_no_task,
-        lacks_scaling=state.scaling_is_unknown and has_no_task,
-        group=like.group if settings.group is None else settings.group,
-        image=image,
-        rate=definition.rate,
-        window=window,
-        output_timing=_output_timing(definition) if window else None,
-        **{name: getattr(settings, name) for name in _STATED},
-    )
-
-
-def _output_timing(definition: Definition) -> tuple[int, int] | None:
-    """Where a causal map is shorter than its input, each column is for the newest reading that it sees."""
-    if definition.output_shape[1:] in ((), definition.input_shape[1:]):
-        return None
-    from convgen.streaming.steps import streamed
-
-    with suppress(Error):
-        timing = streamed(definition.output.tensor)[1]
-        return None if timing.output_rows is None else (timing.first_result - 1, timing.hop)
-    return None

@@ -19,8 +19,9 @@ from convgen import Error
 from convgen.data.cache import data_folder
 from convgen.data.inputs import read_inputs
 from convgen.language import parse_model
+from convgen.state.model_spec import spec_of
 from convgen.state.model_state import ModelState
-from convgen.training.splits import load_splits, spec_of
+from convgen.training.splits import load_splits
 from tests.box_files import write, write_part
 from tests.command_line import noise, save_image
 from tests.data_files import model_state
