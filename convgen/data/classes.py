@@ -66,7 +66,7 @@ def _from_numerals(split: Split, names: tuple[str, ...], spec: ModelSpec) -> Spl
 def distinct_labels(splits: Sequence[Split], ignore: int | None) -> Array:
     labels = [np.unique(block) for each in splits for block in blocks(each.targets)]
     found = np.unique(np.concatenate(labels)) if labels else np.empty(0)
-    return found[(found != ignore) & ~np.isnan(found)]
+    return np.asarray(found[(found != ignore) & ~np.isnan(found)])
 
 
 def _has_names(split: Split) -> bool:

@@ -125,7 +125,7 @@ class BatchTrainer(Trainer):
                 raise Error(f"{message}. Compile with batch={count}")
             if not self.history:
                 splits = {name: Split(each, each, "a batch") for name, each in by_name(inputs).items()}
-                self._unrecorded.append(identities(Split.joined(splits, {SOLE: first(splits)})).ravel())
+                self._unrecorded.append(identities(Split.joined(splits, {SOLE: next(iter(splits.values()))})).ravel())
             self._batch, samples = (inputs, targets), np.arange(count)
             self._take_steps(samples, self._rates(1))
             self._save_if_due()

@@ -57,7 +57,7 @@ def decoded(kind: Any, value: Any) -> Any:
         if parts[1].convert(result := decoded(parts[0], value)) is None:
             raise ValueError
         return result
-    if is_dataclass(kind) and isinstance(value, dict):
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
         hints = _hints(kind)
         return kind(**{name: _field(name, hints[name], each) for name, each in value.items() if name in hints})
     if origin in (dict, Mapping) and isinstance(value, dict):

@@ -102,7 +102,7 @@ def read_target(path: str, source: str) -> Array:
         return values
     orientations = _nibabel().orientations
     stored = orientations.apply_orientation(np.moveaxis(values, 0, -1), _undoing(own.turn))
-    return np.moveaxis(orientations.apply_orientation(stored, other.turn), -1, 0)
+    return np.moveaxis(np.asarray(orientations.apply_orientation(stored, other.turn)), -1, 0)
 
 
 def _undoing(turn: Array) -> Any:
