@@ -209,11 +209,11 @@ def read_blocks(stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.ge
 
 
 def concatenate_blocks(parts: Iterable[Array], length: int | None = None) -> Array:
-    """One or more arrays, end to end. A large result lies in a file that vanishes with it. `length` is for a bar."""
+    """One or more arrays, end to end. A large result, or one of a large `length`, lies in a file that vanishes."""
     held, size, rest = [], 0, iter(parts)
     for part in rest:
         held.append(part)
-        if (size := size + part.nbytes) > SMALL:
+        if max(size := size + part.nbytes, (length or 0) * part[:1].nbytes) > SMALL:
             break
     else:
         return np.concatenate(held, out=np.empty((sum(map(len, held)), *held[0].shape[1:]), held[0].dtype))

@@ -20,6 +20,7 @@ from convgen.runtime.engine import Array
 Key: TypeAlias = tuple[Sequence[TableSource], object]  # a result's sources, and all else that decides it
 INNER = "\x1f"  # stands for a delimiter inside a quoted cell
 _CHUNK_LETTERS = 1 << 19
+_CHUNK_LINES = 1 << 12
 _FIRST_LINES = 16  # and how many times longer a chunk may be than the one before
 _CACHED_FROM = 1 << 17  # bytes
 _LONGEST_CELL = 1 << 26
@@ -71,7 +72,7 @@ def chunks_of(source: TableSource, encoding: Encoding, delimiter: str, width: in
         lines = (" ".join(line.split()) or "\n" for line in lines)
     number, count, previous = skip + source.first_line, _FIRST_LINES, None
     while batch := [*islice(lines, count)]:
-        count = min(_FIRST_LINES * count, _CHUNK_LETTERS * len(batch) // sum(map(len, batch)) + 1)
+        count = min(_FIRST_LINES * count, _CHUNK_LINES, _CHUNK_LETTERS * len(batch) // sum(map(len, batch)) + 1)
         chunk = Chunk(source, delimiter, width, [], [])
         number = _fill(chunk, batch, lines, number)
         if chunk.lines:

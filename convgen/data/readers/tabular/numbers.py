@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from convgen.data.cache import Contents
+from convgen.data.holdout import NO_HASHES
 from convgen.data.readers.tabular.cells import as_number, is_missing, is_numeral, space_separated
 from convgen.data.readers.tabular.chunks import INNER, Chunk, cached_arrays, cached_json
 from convgen.data.readers.tabular.table import Table
@@ -54,7 +55,7 @@ class Numbers:
         self.decimal = next(filter(None, marks), None)
 
     def read(self, columns: Sequence[int], packed: int = 0, *, pixels: bool = False) -> tuple[Array, Array]:
-        """The values, as from `parse`, and each row's hash.
+        """The values, as from `parse`, and each row's hash. A log's rows are no samples, and have none.
 
         The values are float64 if float32 would round some away, and with `pixels`, bytes if they can be.
         """
@@ -65,7 +66,7 @@ class Numbers:
 
         def blocks(dtype: str, hashes: list[Array]) -> Iterator[Array]:
             for chunk in self._table.chunks():
-                hashes.append(chunk.hashes())
+                hashes.append(NO_HASHES if spec.window else chunk.hashes())
                 yield self.parse(chunk, columns, packed, dtype == "uint8")
 
         def contents() -> Contents:
@@ -78,7 +79,7 @@ class Numbers:
                     return
 
         what = "values", tuple(columns), dtypes, packed, [*self._decimals.values()], self.allows_missing
-        entry = cached_arrays(self._table.key(what), contents)
+        entry = cached_arrays(self._table.key((what, not spec.window)), contents)
         return next(entry[dtype] for dtype in reversed(dtypes) if dtype in entry), entry["hashes"]
 
     def parse(self, chunk: Chunk, columns: Sequence[int], packed: int = 0, try_bytes: bool = False) -> Array:
