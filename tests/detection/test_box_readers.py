@@ -284,6 +284,11 @@ def test_corners_in_place_of_cocos_sizes_are_refused(root):
     assert "boxes lie mostly outside their images" in refusal(root)
 
 
+def test_create_mls_json_is_not_taken_for_coco(root):
+    one_photo(root, "a.json", '[{"image": "a.png", "annotations": [{"label": "cat"}]}]')
+    assert "A detector reads these layouts" in refusal(root)
+
+
 def test_a_file_of_boxes_that_fits_two_images_is_refused(root):
     one_photo(root, "a.txt", GOOD)
     save_image(root / "a.jpg", scene(1)[0])

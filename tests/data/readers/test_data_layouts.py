@@ -178,6 +178,13 @@ def test_what_is_listed_as_held_out_is_never_trained_on(tmp_path, lists, held):
     assert samples(tmp_path, SEGMENTER) == pairs(train=(1, 2, 3), **{held: (4, 5, 6)})
 
 
+@pytest.mark.parametrize("train", ["", "4\n5\n"])
+def test_a_training_list_with_nothing_of_its_own_is_refused(tmp_path, train):
+    write(laid_out(tmp_path, "images/{n}.png", "masks/{n}.png"), {"train.txt": train, "test.txt": "4\n5\n6\n"})
+    with pytest.raises(convgen.Error, match=r"train.txt lists no labelled images that no other list has"):
+        open_dataset(tmp_path).read(SEGMENTER, "train")
+
+
 def test_only_a_data_set_that_is_mostly_unannotated_may_lack_masks(tmp_path):
     write(laid_out(tmp_path, "images/{n}.png", "masks/{n}.png"), {"images/7.png": DECOY})
     for source in (tmp_path, f"images={tmp_path}/images targets={tmp_path}/masks"):

@@ -6,6 +6,7 @@ import tracemalloc
 from datetime import datetime, timedelta, timezone
 
 import numpy as np
+import openpyxl
 import pytest
 
 import convgen
@@ -55,6 +56,9 @@ CLOCKS = {
     "slashes": lambda seconds: (START + timedelta(seconds=seconds)).strftime("%Y/%m/%d %H:%M:%S.%f"),
     "time of day": lambda seconds: (START + timedelta(seconds=seconds)).time().isoformat(),
     "dots": lambda seconds: (START + timedelta(seconds=seconds)).strftime("%d.%m.%Y %H:%M:%S,%f"),
+    "dots throughout": lambda seconds: (START + timedelta(seconds=seconds)).strftime("%Y-%m-%dT%H.%M.%S.%f"),
+    "minutes in quotes": lambda seconds: "'{:.0f}:{:06.3f}'".format(*divmod(seconds + 50, 60)),
+    "duration": lambda seconds: str(timedelta(seconds=seconds + 86391)),
     "named month": lambda seconds: (START + timedelta(seconds=seconds)).strftime("%d-%b-%y %H:%M:%S.%f"),
     "past midnight": lambda seconds: (MIDNIGHT + timedelta(seconds=seconds - 9)).time().isoformat(),
     "day first": lambda seconds: (MIDNIGHT + timedelta(seconds=seconds - 9)).strftime("%d/%m/%Y %H:%M:%S.%f"),
@@ -107,6 +111,39 @@ def test_notes_and_units_around_the_header_are_passed_over(top, tmp_path):
     assert any(f"{top.count(chr(10))} title row" in line for line in splits.left_out())
 
 
+def test_dates_with_dots_are_no_numbers(tmp_path):
+    moments = [(START + timedelta(seconds=at + 86400 * (at >= 250))).strftime("%d.%m.%Y %X") for at in range(1200)]
+    rows = [[*own.split(), *row[1:]] for own, row in zip(moments, log_rows(), strict=True)]
+    log = write_log(tmp_path / "log.csv", rows, ("Datum", "Uhrzeit", "ax", "ay", "Zustand"))
+    assert everything(read(tmp_path, log)) == pure_windows([*range(0, 235, 4), *range(250, 1185, 4)])
+
+
+def test_a_counter_is_no_label(tmp_path):
+    for name in ACTIVITIES:
+        write_log(tmp_path / f"data/{name}.csv", [[2 * at, *row[1:3]] for at, row in enumerate(log_rows(1))], "Nxy")
+    with pytest.raises(Error, match='N only rises: write `drop "N"`'):
+        read(tmp_path, tmp_path / "data")
+
+
+def test_a_sheet_of_notes_is_no_recording(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Rate", 50])
+    sheet = book.create_sheet("walks")
+    for row in [("time", "ax", "ay", "activity"), *log_rows()]:
+        sheet.append(row)
+    book.save(tmp_path / "log.xlsx")
+    splits = read(tmp_path, tmp_path / "log.xlsx")
+    assert everything(splits) == pure_windows(range(0, 1185, 4))
+    assert f"1 sheet of {tmp_path / 'log.xlsx'}: Sheet" in splits.left_out()
+
+
+def test_zero_bytes_from_a_power_cut_are_named_with_their_line(tmp_path):
+    log = write_log(tmp_path / "log.csv", log_rows())
+    log.write_bytes(log.read_bytes().replace(b"\n2.0,", b"\n" + bytes(300) + b"2.0,"))
+    with pytest.raises(Error, match=r"log.csv:102: this line has a zero byte"):
+        read(tmp_path, log)
+
+
 def test_a_header_from_r_has_no_cell_for_the_rows_names(tmp_path):
     rows = [[str(at + 140), *row] for at, row in enumerate(log_rows())]
     splits = read(tmp_path, write_log(tmp_path / "log.csv", rows, quoting=csv.QUOTE_NONNUMERIC))
@@ -131,7 +168,9 @@ def test_a_phone_has_a_table_for_each_sensor(tmp_path):
 
 def test_gap_names_the_longest_step(tmp_path):
     log = write_log(tmp_path / "log.csv", [row for at, row in enumerate(log_rows()) if at % 8])
-    with pytest.raises(Error, match=r"no 16 readings in a row.* most is 7\. It has 149 gaps: `window gap=`"):
+    with pytest.raises(
+        Error, match=r"no 16 readings in a row.* most is 7\. It has 149 gaps, .* 0.04 .* 0.02: `window gap=`"
+    ):
         read(tmp_path, log)
     assert len(everything(read(tmp_path, log, window="stride=4 gap=0.05"))) > 200
 

@@ -28,7 +28,8 @@ _PIECE = 1 << 16
 def is_coco(file: str) -> bool:
     """By its start. A short file with categories alone is Label Studio's list of YOLO's classes."""
     with suppress(OSError), Path(file).open("rb") as content:
-        lists = {*_LIST.findall(content.read(_PIECE).replace(b"\0", b""))}  # also in UTF-16
+        start = content.read(_PIECE).replace(b"\0", b"")  # also in UTF-16
+        lists = set() if b"[" in start.partition(b"{")[0] else {*_LIST.findall(start)}  # Create ML's is a list
         return bool(lists) and (lists != {b"categories"} or bool(content.read(1)))
     return False
 

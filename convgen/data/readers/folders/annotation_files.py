@@ -141,7 +141,7 @@ def listed_parts(folder: Folder, paths: Iterable[str], read: _ReadListed, task: 
 
     def split(part: Part, listing: _SplitList) -> Split:
         if not listing.paths:
-            raise Unlabelled(f"{listing.file} lists no labelled images")
+            raise Unlabelled(f"{listing.file} lists no labelled images" + " that no other list has" * (part == "train"))
         if missing := listing.missing:
             raise BadImages(*(f"{listing.file} lists {line!r}, but no one labelled image fits" for line in missing))
         found = read(Path(listing.file), listing.paths)
@@ -176,7 +176,8 @@ def _lists_near(folder: Folder, paths: Iterable[str], task: str) -> dict[Part, _
             raise Error(f"both {first} and {second} divide the samples into parts. Move one set of lists away")
     held = {path for part, each in lists.items() if part != "train" for path in each.paths}
     train = lists.get("train") or _SplitList(next(iter(lists.values())).file, images, [])
-    return lists | {"train": _SplitList(train.file, train.paths - held, train.missing)} if train.paths - held else {}
+    is_undivided = all(each.paths == images for each in lists.values()) if "train" in lists else held == images
+    return {} if is_undivided else lists | {"train": _SplitList(train.file, train.paths - held, train.missing)}
 
 
 def _folders_for_lists(folder: Folder) -> list[Folder]:

@@ -7,11 +7,14 @@ from convgen.data.schema import Decimal
 
 MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "?")
 LABEL_NAMES = ("label", "labels", "class", "classes", "target", "targets", "category", "tags", "class name")
-PLAIN_NUMBER = re.compile(r"-?\d[\d.,]*")
+_NO_DATE = r"(?!\d+\.\d\d?\.\d)"  # such as 01.03.2025
+PLAIN_NUMBER = re.compile(rf"{_NO_DATE}-?\d[\d.,]*")
 
 _TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _SPACERS = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
-_NUMERAL = re.compile(rf"[+\-\N{{MINUS SIGN}}]?([.,]?\d[\d.,]*|\d{{1,3}}([{_SPACERS}]\d{{3}})+[.,\d]*)([eE][+-]?\d+)?")
+_NUMERAL = re.compile(
+    rf"{_NO_DATE}[+\-\N{{MINUS SIGN}}]?([.,]?\d[\d.,]*|\d{{1,3}}([{_SPACERS}]\d{{3}})+[.,\d]*)([eE][+-]?\d+)?"
+)
 _SYMBOL = "[nuµμmcdhkM]?(?:s|sec|m|g|G|Hz|V|A|W|J|N|Nm|Pa|bar|T|l|L|rad|Wh|Ah|mol|Ω|[oO]hms?)|[CFK%]|TS|RN"
 _UNIT_WORD = "min|hr?|(?:milli)?seconds|volts?|(?:°|deg(?:rees?)? ?)[cf]?|dps|[rb]pm|dba?|lu?x|pp[mb]|psi|gauss|counts?"
 _TERM = rf"(?:{_SYMBOL}|(?i:{_UNIT_WORD}|lsb|percent))(?:\^?-?\d|[²³])?"

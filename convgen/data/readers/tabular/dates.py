@@ -8,19 +8,24 @@ DAY = 24 * 3600
 
 _DATE = r"(?:(?P<year>\d{4})[-/.]|(?=\d\d?[/.]|\d\d?-\d\d?-\d{4}))(?P<first>\d\d?)[-/.](?P<second>\d\d?)"
 _DATE += r"(?(year)|[-/.](?P<last>\d{4}|\d\d))"
-_CLOCK = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<seconds>\d\d)(?:(?:[.,]|:(?=\d{3}))(?P<fraction>\d+))?)?"
+_CLOCK = r"(?P<hour>\d\d?)(?P<mark>(?(first)[:.-]|:))(?P<minute>\d\d)"  # behind a date also 16.10.08
+_CLOCK += r"(?:(?P=mark)(?P<seconds>\d\d)(?:(?:[.,]|:(?=\d{3}))(?P<fraction>\d+))?)?"
 _ZONE = r"\s*(?P<half>[ap]m)?\s*(?:z|utc|gmt)?(?P<offset>[+-]\d\d:?\d\d)?"
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _NAMED_MONTH = re.compile(rf"(\d\d?)[ -]({'|'.join(_MONTHS)})[a-z]*[ -](\d{{4}}|\d\d)", re.IGNORECASE | re.ASCII)
 _MOMENT = re.compile(rf"(?:{_DATE}(?:,? +|[t_]|$))?(?:{_CLOCK}{_ZONE})?", re.IGNORECASE)
+_DURATION = re.compile(r"(?:(\d{1,9}) days?,? )?(?:(\d{1,9}):)?(\d{1,9}):([0-5]\d(?:[.,]\d+)?)")
 
 
 def seconds_of(cell: str, *, day_first: bool = False) -> float | None:
-    """Since 1970, or for a time of day since midnight. With no zone it is UTC, so no change of clocks makes a gap."""
+    """Since 1970, since midnight, or of a duration. With no zone it is UTC, so no change of clocks makes a gap."""
     with suppress(ValueError):
         return _timestamp(cell)
     with suppress(ValueError):
         return _timestamp(_as_iso(cell, day_first))
+    if found := _DURATION.fullmatch(cell.strip("'")):
+        days, hours, minutes, seconds = (float(each.replace(",", ".")) for each in found.groups("0"))
+        return days * DAY + hours * 3600 + minutes * 60 + seconds
     return None
 
 
@@ -44,7 +49,7 @@ def ends_in_year(cell: str) -> bool:
 
 
 def _parsed(cell: str) -> re.Match[str] | None:
-    if named := _NAMED_MONTH.match(cell):
+    if named := _NAMED_MONTH.match(cell := cell.strip("'")):
         year = f"20{named[3]}"[-4:]
         cell = f"{year}-{_MONTHS.index(named[2].lower()) + 1}-{named[1]}{cell[named.end() :]}"
     return _MOMENT.fullmatch(cell)

@@ -78,6 +78,8 @@ def encoding_of(path: Path, usual: str | None = None, *, version: int = 2) -> En
     is_wide = b"\0" in sample
     if version == 1 and not is_wide:
         return Encoding("utf-8", "convgen-version-1")
+    if is_wide and (line := sample.partition(b"\0")[0].count(b"\n")) > 2:  # UTF-16 and binary files have one sooner
+        raise Error(f"{path}:{line + 1}: this line has a zero byte, as a logger leaves when it loses power. Remove it")
     for name in () if is_wide else ("utf-8", usual if usual and not usual.startswith("utf") else "utf-8"):
         if _decoded(sample, name) is not None:  # no other text is valid UTF-8 by chance
             return Encoding(name)

@@ -92,10 +92,11 @@ def labels_by_content(table: Table, rest: list[int], spec: ModelSpec) -> list[in
 
 
 def _is_channel(table: Table, column: int, spec: ModelSpec) -> bool:
-    """Whether a log's column has fractions, which are no classes. The recordings' names may then tell those."""
+    """Whether a log's column has fractions or only rises, unlike classes. Recordings' names may then tell those."""
     if not spec.window or spec.target_type != "classes" or prod(spec.output_shape) == 1:
         return False
-    return any((value := loose_number(cell)) is not None and value % 1 > 0 for cell in table.head(column))
+    values = map(loose_number, table.head(column))
+    return table.rises(column) or any(value is not None and value % 1 > 0 for value in values)
 
 
 def _named_apart(table: Table, rest: list[int], spare: int) -> list[int]:

@@ -59,14 +59,16 @@ def find_matching(globs: Globs, spec: ModelSpec) -> Parts:
 
 
 def _parts(files: list[Path], path: Path, spec: ModelSpec) -> Parts:
-    sources = [source for file in files for source in stated_sheets(file, spec)[0]]
+    sheets = [stated_sheets(file, spec) for file in files]
+    sources = [source for allowed, _ in sheets for source in allowed]
+    read = partial(_read, [source for allowed, every in sheets for source in every if source not in allowed])
     _check_one_sensor(sources, path, spec)
     found = by_part({source: _part_name(source, path) for source in sources})
-    parts: Parts = {part: partial(_read, each, path, spec, None) for part, each in found.items()}
+    parts: Parts = {part: partial(read, each, path, spec, None) for part, each in found.items()}
     if "train" in found and (column := Table(found["train"][:1], spec).part_column) is not None:
         named = {part for part in reader.parts_in(Table(found["train"], spec), column)[0] if part}
         del parts["train"]
-        parts |= {part: partial(_read, found["train"], path, spec, part) for part in named}
+        parts |= {part: partial(read, found["train"], path, spec, part) for part in named}
     return parts
 
 
@@ -130,7 +132,9 @@ def _part_name(source: TableSource, top: Path) -> str:
     return str(part_of(named[0])) if named else ""
 
 
-def _read(sources: list[TableSource], top: Path, spec: ModelSpec, part: Part | None) -> Split:
+def _read(
+    other_sheets: list[TableSource], sources: list[TableSource], top: Path, spec: ModelSpec, part: Part | None
+) -> Split:
     """`part` is that of the rows to take, where a column tells."""
     log = Recordings(sources, spec, labelled=spec.table.files != "classes")
     table, starts, left_out = log.table, log.starts(), log.left_out()
@@ -168,7 +172,7 @@ def _read(sources: list[TableSource], top: Path, spec: ModelSpec, part: Part | N
         checksum=checksum(starts, checksum(log.readings)),
         groups=_groups(log, starts, top, spec),
         other_files=[*dict.fromkeys(str(source.path) for source in sources)],
-        left_out=(*left_out, *reader.unused_in(table, log.roles, [], log.time)),
+        left_out=(*left_out, *reader.unused_in(table, log.roles, other_sheets, log.time)),
         log=Log(log.readings, log.bounds, log.length, starts, stretches),
     )
     if part is None or table.part_column is None:

@@ -161,12 +161,18 @@ class Recordings:
         firsts, room, stride = self.stretches[:-1], np.diff(self.stretches) - self.length, stride or self.stride
         counts = np.where(room < 0, 0, (-(-room // stride) if to_the_end else room // stride) + 1)
         if not counts.any():
-            hint = f". It has {counted(len(self.gaps), 'gap')}: `window gap=` sets the longest step that is none"
             raise Error(
                 f"{self.table.where} has no {self.length:,} readings in a row, which a window takes. The most is "
-                f"{room.max() + self.length:,}" + hint * bool(len(self.gaps))
+                f"{room.max() + self.length:,}{self._hint_for_gaps()}"
             )
         return ranges(firsts, counts, stride).clip(max=np.repeat(firsts + room, counts))
+
+    def _hint_for_gaps(self) -> str:
+        if (times := self._times) is None or not len(gaps := self.gaps):
+            return ""
+        step = f"{np.median(times[gaps] - times[gaps - 1]):.4g}"
+        found = f"{counted(len(gaps), 'gap')}, typically of {step} where a step is {np.nanmedian(self.usual_steps):.4g}"
+        return f". It has {found}: `window gap=` sets the longest step that is none"
 
     def left_out(self) -> list[str]:
         lines, lengths, where = [], np.diff(self.stretches), self.table.where

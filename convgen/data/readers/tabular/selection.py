@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from itertools import islice
+from math import prod
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from convgen.data.listing import Folder
 from convgen.data.names import Part, group_by, listed, name_key, natural_sorted, part_of, tidy, words
+from convgen.data.readers.tabular.cells import is_numeral
 from convgen.data.readers.tabular.column_roles import column_roles
-from convgen.data.readers.tabular.formats import CSV_SUFFIXES, SUFFIXES, TableSource, sources_in, table_name
+from convgen.data.readers.tabular.formats import CSV_SUFFIXES, SUFFIXES, Encoding, TableSource, sources_in, table_name
 from convgen.data.readers.tabular.label_columns import ARCHIVE_FILE
 from convgen.data.readers.tabular.table import Table
 from convgen.data.schema import Files, ModelSpec
@@ -49,7 +52,16 @@ def stated_sheets(path: Path, spec: ModelSpec) -> tuple[list[TableSource], list[
         if not (named := [each for each in sources if name_key(each.sheet or "") == name_key(stated)]):
             raise Error(f"{path} has no sheet {stated}. Its sheets are {listed([str(s.sheet) for s in sources], 12)}")
         return named[:1], sources
-    return [each for each in sources if known and each.sheet == known] or sources, sources
+    allowed = [each for each in sources if known and each.sheet == known]
+    if not allowed and spec.window and len(sources) > 1:
+        allowed = [each for each in sources if not _is_notes(each, spec)]
+    return allowed or sources, sources
+
+
+def _is_notes(sheet: TableSource, spec: ModelSpec) -> bool:
+    """With too few numbers for one window, a sheet is no recording."""
+    cells = (cell for line in sheet.lines(Encoding("utf-8")) for cell in line.split("\t"))
+    return len([*islice(filter(is_numeral, cells), prod(spec.input_shape))]) < prod(spec.input_shape)
 
 
 def _name(source: TableSource) -> str:

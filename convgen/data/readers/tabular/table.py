@@ -72,8 +72,12 @@ class Table:
             order = ColumnIndex(dialect.names).among(self.names)
             if len({*order}) == len(self.names):
                 return order
-        columns = f"{listed(dialect.names)}, but {self.sources[0]} has {listed(self.names)}"
-        raise Error(f"{source} has the columns {columns}. Give the path of one table, or give all the same columns")
+        shared = {*self.names} & {*dialect.names}  # these come last, where a long list is cut
+        own, first = (listed(sorted(names, key=shared.__contains__)) for names in (dialect.names, self.names))
+        one = "Name one sheet with `table sheet=`" if source.is_one_of_several else "Give the path of one table"
+        raise Error(
+            f"{source} has the columns {own}, but {self.sources[0]} has {first}. {one}, or give all the same columns"
+        )
 
     def head(self, column: int) -> list[str]:
         """The first cells that are not empty."""

@@ -23,7 +23,7 @@ _NAME = re.compile(
     rf"(time|time ?stamps?|date|date ?time|elapsed)( ({_UNITS}))?|t ({_UNITS})|seconds( elapsed)?|millis"
 )
 # These name times only in a column that rises, as `flight time` and `ms` may be readings.
-_LOOSE_NAME = re.compile(r".*\b(time|times|timestamps?|elapsed|epoch|uptime|millis|micros)\b.*|t|ts|ms|secs?")
+_LOOSE_NAME = re.compile(r".*\b(time|times|timestamps?|elapsed|epoch?|uptime|millis|micros)\b.*|t|ts|ms|secs?")
 _LONGEST = 40  # letters
 
 
@@ -115,6 +115,7 @@ def _parsed(
                 error.row = done + row
                 raise error
             if wraps:
+                times %= DAY
                 times += DAY * (latest // DAY + np.cumsum(np.diff(times, prepend=latest % DAY) < -DAY / 2))
             done, latest = done + len(times), times[-1]
             yield "times", times
