@@ -172,6 +172,7 @@ class TargetRule:
     classes: int | None  # None where the targets are values
     ignore: float | None = None
     activation: str | None = None  # values are probabilities, as this function gives them
+    are_fractions: bool = False  # values lie from 0 to 1
 
     def check(self, value: object, count: int, what: str = "the labels", namer: Namer = None) -> Array:
         targets = as_numbers(value, what)
@@ -190,7 +191,7 @@ class TargetRule:
         if targets.dtype.kind == "f" and (found := first(lambda block: ~np.isfinite(block))):
             hint = f". To leave such values out, give the {self.loss} loss `ignore=nan`" * (not self.activation)
             raise Error(f"{what} must be finite, but {found}{hint * (' has nan' in found)}")
-        if self.activation and (found := first(lambda block: (block < 0) | (block > 1))):
+        if self.are_fractions and (found := first(lambda block: (block < 0) | (block > 1))):
             raise Error(f"{what} must lie from 0 to 1 for {self.loss}, but {found}")
         if self.activation == "softmax":
             check_probabilities(targets, what)

@@ -14,7 +14,7 @@ from convgen.evaluation.scorers import BoxScorer, ClassScorer, DistanceScorer, L
 from convgen.graph.named import SOLE, by_name
 from convgen.prediction.inference import Postprocessor, outputs_of, units_warning, view_of
 from convgen.prediction.saved_model import SavedModel
-from convgen.report.scores import Scores
+from convgen.report.scores import OutputKind, Scores
 from convgen.runs.run_folder import config_of
 from convgen.runtime.engine import Array
 from convgen.state.metrics import RunningMetrics
@@ -108,14 +108,15 @@ def evaluate(
             totals = {**totals, "mean_iou": by_class[1]["iou"]}  # of the one output, as in metrics.jsonl
         totals = {**totals, "loss": own.loss if np.isfinite(own.loss) else None}
         confusions = scorer.confusions if isinstance(scorer, ClassScorer) else {}
-        return Scores(post.kind, split.where, len(split), totals, post.names, by_class, confusions)
+        kind: OutputKind = "distance" if post.loss.threshold and post.kind == "values" else post.kind
+        return Scores(kind, split.where, len(split), totals, post.names, by_class, confusions)
 
     return {name: (scores(post, name), errors[name]) for name, post in posts.items()}
 
 
 def _scorer(post: Postprocessor, by_pixel: bool) -> Scorer:
-    if post.gives_distances:
-        return DistanceScorer(post.loss.arguments["margin"], post.loss.ignore)
+    if post.loss.threshold:
+        return DistanceScorer(post.loss.threshold, post.loss.ignore)
     if post.kind in ("classes", "mask"):
         return ClassScorer(len(post.names), post.loss.ignore, by_pixel)
     if post.kind == "labels":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from convgen.data.split import Split
 from convgen.detection.decoding import find_boxes
 from convgen.errors import Error
 from convgen.evaluation.evaluate import EvaluationData, evaluate, evaluation_data
+from convgen.graph.named import for_each
 from convgen.prediction.inference import Postprocessor, outputs_of, view_of
 from convgen.prediction.saved_model import SavedModel, read_history
 from convgen.report.scores import Observations, ReportData, WorstSample
@@ -40,13 +42,10 @@ def report(opened: SavedModel, data: str | None) -> tuple[str, str]:
         from convgen.report.page import page
 
         history, task = read_history(opened.folder), scored.task if scored else model.state.task()
-        where, (schema, seen) = (
-            str(opened.weights or model.definition.path),
-            next(iter(parts.values()), (model.schema, None)),
-        )
+        where, tensors = str(opened.weights or model.definition.path), model.tensors()
         by_loss = bool(opened.folder and (config := config_of(opened.folder)) and config.best_by_loss)
         shown = ReportData(
-            where, model.definition, schema, task.loss.name, history, model.tensors(), seen, message, by_loss, parts
+            where, model.definition, model.schema, task.loss.name, history, tensors, parts, message, by_loss
         )
         return page(shown), message
 
@@ -69,15 +68,14 @@ def _observations(model: Model, scored: EvaluationData, bar: Bar) -> dict[str, t
         post = Postprocessor(view_of(model, name), scored.task.by_output[name])
         tried = partial(_tried, model, split, name, post)
         labelled = some[~missing_rows(split.of(name).targets)[split.rows[some]]]
-        estimates_values = scores.kind == "values" and not post.gives_distances
-        fit = tried(labelled[:_MOST_DOTS])[1:] if estimates_values and len(labelled) else None
+        fit = tried(labelled[:_MOST_DOTS]) if scores.kind == "values" and len(labelled) else None
         parts[name] = post.schema, Observations(scores, _mistakes(model, split, errors, tried), *sample, fit)
     return parts
 
 
-def _tried(model: Model, split: Split, name: str, post: Postprocessor, numbers: Array) -> tuple[Array, Array, Array]:
-    """Some samples' inputs, targets and scores, for one output."""
-    (inputs, targets), given = split.of(name).take(numbers), split.batch(numbers)[0]
+def _tried(model: Model, split: Split, name: str, post: Postprocessor, numbers: Array) -> tuple[Array, Array]:
+    """Some samples' targets and scores, for one output."""
+    targets, given = split.of(name).take(numbers)[1], split.batch(numbers)[0]
     scores, targets = (
         post.scores(outputs_of(model.state, given, split.select(numbers).name)[name]),
         post.targets(targets),
@@ -85,19 +83,19 @@ def _tried(model: Model, split: Split, name: str, post: Postprocessor, numbers: 
     if (ignored := is_ignored(targets, post.loss.ignore)).any() and not post.loss.takes_classes:
         # Drawn as the model's own answer, they show no error.
         targets = np.where(ignored, scores[:, 1:] > 0.5 if post.is_binary else scores, targets)
-    return inputs, targets, scores
+    return targets, scores
 
 
 def _mistakes(
-    model: Model, split: Split, errors: Array, tried: Callable[[Array], tuple[Array, Array, Array]]
+    model: Model, split: Split, errors: Array, tried: Callable[[Array], tuple[Array, Array]]
 ) -> list[WorstSample]:
     worst = np.argsort(-errors, kind="stable")[:_MOST_MISTAKES]
-    *samples, scores = tried(worst)
+    (targets, scores), inputs = tried(worst), split.batch(worst)[0]
     frames, detector = None if split.frames is None else split.frames[split.rows[worst]], model.definition.detector
     results = find_boxes(detector, scores, frames) if detector else scores
     return [
-        WorstSample(split.name(number), inputs, targets, outputs, errors[number])
-        for number, inputs, targets, outputs in zip(worst, *samples, results, strict=True)
+        WorstSample(split.name(number), for_each(itemgetter(at), inputs), targets[at], outputs, errors[number])
+        for at, (number, outputs) in enumerate(zip(worst, results, strict=True))
         if errors[number] > 0
     ]
 

@@ -125,10 +125,10 @@ class ValueScorer:
 
 
 class DistanceScorer:
-    """For `contrastive`: a pair is alike below half the margin. Its error is how far it lies on the wrong side."""
+    """For `contrastive`: a pair is alike below the threshold. Its error is how far it lies on the wrong side."""
 
-    def __init__(self, margin: float, ignore: float | None) -> None:
-        self._threshold, self._ignore = margin / 2, ignore
+    def __init__(self, threshold: float, ignore: float | None) -> None:
+        self._threshold, self._ignore = threshold, ignore
         self._pairs = self._wrong = 0
 
     def add(self, scores: Array, targets: Array) -> Array:

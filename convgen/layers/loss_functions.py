@@ -240,13 +240,13 @@ def contrastive(
     if output.channels != 1:
         message = f"`contrastive` takes one distance, but the model gives {format_shape(output.shape)}"
         raise StatementError(message, "end in `map ((a - b) ** 2); reduce sum; map (sqrt(x + 1e-12))`")
-    distance = output.tensor
+    distance, threshold = output.tensor, margin / 2
 
     def term(target: Expr) -> Expr:
         return target * power(distance, 2) + (1 - target) * power(clamp_min(margin - distance, 0), 2)
 
-    loss = Targets(ctx, output, Form.VALUES, ignore).mean(term, hit=_sign_hit(margin / 2 - distance))
-    return replace(loss, estimates_targets=False)
+    loss = Targets(ctx, output, Form.VALUES, ignore).mean(term, hit=_sign_hit(threshold - distance))
+    return replace(loss, estimates_targets=False, threshold=threshold)
 
 
 def _formula_loss(

@@ -43,6 +43,7 @@ class Loss:
     class_weights: Variable | None = None  # ones, until the trainer balances them
     activation: Activation | None = None  # which makes probabilities of the output, unless the model ends in it
     estimates_targets: bool = True  # so that an output's distance from its target says how good it is
+    threshold: float | None = None  # set where the output is a pair's distance: below this, the two count as alike
     name: str = ""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     parts: Mapping[str, "Loss"] = field(default_factory=dict)  # of several outputs; see `sum_of`

@@ -40,8 +40,7 @@ class Postprocessor:
         activation = loss.activation
         self._activation = activation if activation and not output.logits(activation) else None  # the loss's own
         self.gives_probabilities = bool(activation or output.activation)
-        self.gives_distances = loss.name == "contrastive"
-        if self.gives_distances:  # which are no scores of its two labels
+        if loss.threshold:  # a distance is no score of the two labels
             schema = replace(schema, kind="values", class_names=(), label_columns=("distance",))
         if schema.kind == "labels" and output.shape == (1,):  # a table's 0/1 column, or fractions in arrays
             are_classes = activation == "sigmoid" and (schema.version == 1 or bool(schema.class_names))

@@ -1,7 +1,7 @@
 """The pictures of a report, each a data URL with a caption: mistakes, filters and feature maps."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from io import BytesIO
 from math import ceil
@@ -14,6 +14,7 @@ from convgen.data.readers.images.files import as_image
 from convgen.data.schema import Schema
 from convgen.detection.drawing import Mark, as_rgb, draw
 from convgen.detection.matching import matched
+from convgen.graph.named import by_name, first
 from convgen.language import Definition
 from convgen.layers.arguments import format_shape
 from convgen.report import theme
@@ -57,18 +58,20 @@ def legend(schema: Schema, observations: Observations) -> list[Picture]:
     return [Picture(_image(np.full((1, 1), number), schema), names[number]) for number in numbers]
 
 
-def mistake_gallery(mistake: WorstSample, scores: Scores, schema: Schema) -> Gallery:
+def mistake_gallery(
+    mistake: WorstSample, scores: Scores, schema: Schema, columns: Mapping[str, Sequence[str]]
+) -> Gallery:
+    """`columns` has the names of each input's values, if a table gave any."""
     if scores.kind == "boxes":
         return _box_gallery(mistake, scores.names)
     names, target, output = scores.names, mistake.target, _planar(mistake.scores)
     target = target[..., target.shape[-3] // 2, :, :] if mistake.scores.ndim == 4 else target
     shown, facts = [], {}
-    if mistake.input.ndim > 1:
-        shown.append(Picture(_sample(_planar(mistake.input)), "input", mistake.input.ndim == 2))
-    else:
-        columns = schema.feature_columns if len(schema.feature_columns) == len(mistake.input) else ()
-        values = [f"{name} {value:.4g}" for name, value in zip(columns, mistake.input, strict=False)]
-        facts["input"] = _listed(values or [f"{value:.4g}" for value in mistake.input])
+    for name, given in by_name(mistake.input).items():
+        if given.ndim > 1:
+            shown.append(Picture(_sample(_planar(given)), name or "input", given.ndim == 2))
+        else:
+            facts[name or "input"] = _flat_input(given, columns.get(name, ()))
     if scores.kind == "classes":
         for fact, number in (("true", int(target.item())), ("predicted", int(output.argmax()))):
             facts[fact] = f"{names[number]} ({output[number]:.2f})"
@@ -80,19 +83,27 @@ def mistake_gallery(mistake: WorstSample, scores: Scores, schema: Schema) -> Gal
         worst = np.sort(np.argsort(-np.abs(output - target))[:_MAX_NAMES])
         for fact, numbers in (("true", target), ("predicted", output)):
             facts[fact] = _listed([f"{names[each]}: " * (len(names) > 1) + f"{numbers[each]:.4g}" for each in worst])
+    elif scores.kind == "distance":
+        facts |= {"true": "alike" if target.item() > 0.5 else "not alike", "distance": f"{output.item():.4g}"}
     elif scores.kind == "mask":
         masks = {"true": target.reshape(output.shape[1:]).astype(int), "predicted": output.argmax(axis=0)}
         shown += [Picture(_image(np.atleast_2d(m), schema), name, m.ndim == 1) for name, m in masks.items()]
         facts["wrong"] = f"{mistake.badness:.1%} of the pixels"
     else:
-        shown = shown[: schema.kind != "input"] + _maps(target, output, schema)
+        shown = shown * (schema.kind != "input" or len(shown) > 1) + _maps(target, output, schema)
         facts["mean absolute error"] = f"{np.abs(output - target).mean():.4g}"
     return Gallery(mistake.name, shown, facts=facts)
 
 
+def _flat_input(values: Array, columns: Sequence[str]) -> str:
+    names = columns if len(columns) == len(values) else [""] * len(values)
+    return _listed([f"{name} {value:.4g}".lstrip() for name, value in zip(names, values, strict=True)])
+
+
 def _box_gallery(mistake: WorstSample, names: Sequence[str]) -> Gallery:
     hits, extra, missed = matched(mistake.target, mistake.scores)
-    image, zoom = as_rgb(mistake.input), _BOXES_SIDE / max(mistake.input.shape[1:])
+    given: Array = first(mistake.input)
+    image, zoom = as_rgb(given), _BOXES_SIDE / max(given.shape[1:])
     image = image.resize([max(1, round(side * zoom)) for side in image.size], Image.Resampling.BILINEAR)
     edges = {"missed": missed[:, 1:5], "extra": extra["edges"], "found": hits["edges"]}
     labels = {"missed": missed[:, 0], "extra": extra["label"]}

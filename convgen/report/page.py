@@ -1,7 +1,7 @@
 """`convgen report`: renders a self-contained HTML page."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -22,6 +22,7 @@ def page(data: ReportData) -> str:
     layers, gradients = summary.LayerTable(definition), seen.gradients if seen else {}
     weights = {name: each for name, each in data.tensors.items() if summary.is_weight(name)}
     kernels = {name: each for name, each in weights.items() if each.ndim > 1} or weights
+    columns = {name: data.schema.of(name).feature_columns for name in definition.inputs}
     html = environment().overlay(autoescape=True, keep_trailing_newline=False)
     html.filters = html.filters | {"printable": printable, "format_shapes": format_shapes, "short_path": _short_path}
     return html.get_template("report/page.html.jinja").render(
@@ -36,14 +37,14 @@ def page(data: ReportData) -> str:
         best=best_epoch(history, by_loss=data.best_by_loss, monitor=definition.settings.monitor) if history else {},
         epoch_headings=[title(name) for name in history[-1]] if history else [],
         epochs=[[format_metric(name, line.get(name)) for name in history[-1]] for line in history],
-        results=[_results(name, *each) for name, each in data.by_output.items()],
+        results=[_results(name, *each, columns) for name, each in data.by_output.items()],
         filters=galleries.filters(data),
         distributions=kernels and plots.distributions(kernels, gradients),
         tensors=_tensor_rows(weights, gradients),
     )
 
 
-def _results(name: str, schema: Schema, seen: Observations) -> dict[str, object]:
+def _results(name: str, schema: Schema, seen: Observations, columns: Mapping[str, Sequence[str]]) -> dict[str, object]:
     """What the page shows of one output."""
     return {
         "name": name,
@@ -51,7 +52,7 @@ def _results(name: str, schema: Schema, seen: Observations) -> dict[str, object]
         "fit": seen.fit,
         "legend": galleries.legend(schema, seen),
         "confused": _most_confused(seen.scores),
-        "mistakes": [galleries.mistake_gallery(each, seen.scores, schema) for each in seen.mistakes],
+        "mistakes": [galleries.mistake_gallery(each, seen.scores, schema, columns) for each in seen.mistakes],
     }
 
 

@@ -9,15 +9,15 @@ from typing import Literal, TypeAlias
 
 from convgen.data.names import counted
 from convgen.data.schema import Schema
-from convgen.graph.named import SOLE, metric_name
+from convgen.graph.named import SOLE, Named, metric_name
 from convgen.language import Definition
 from convgen.language.source import printable
 from convgen.report.tables import csv_text, table
 from convgen.runtime.engine import Array
 
 # A model's output for one sample: a class, several labels, numbers, a class for each pixel, numbers for each pixel,
-# or boxes.
-OutputKind: TypeAlias = Literal["classes", "labels", "values", "mask", "map", "boxes"]
+# boxes, or how far apart the two of a pair are.
+OutputKind: TypeAlias = Literal["classes", "labels", "values", "mask", "map", "boxes", "distance"]
 
 _ROW_NAMES = {
     "classes": "class",
@@ -26,6 +26,7 @@ _ROW_NAMES = {
     "mask": "class",
     "map": "channel",
     "boxes": "class",
+    "distance": "output",
 }
 _TITLES = {
     "f1": "F1",
@@ -75,7 +76,7 @@ class Scores:
     def fields(self) -> dict[str, object]:
         rows = [{"name": name, **row} for name, row in zip(self.names, self.rows, strict=True)]
         fields: dict[str, object] = {"data": self.where, "samples": self.samples, **self.totals}
-        fields["outputs" if self.kind in ("values", "map") else "classes"] = rows
+        fields["outputs" if self.kind in ("values", "map", "distance") else "classes"] = rows
         if self.confusions:
             fields["confusions"] = [
                 {"true": self.names[truth], "predicted": self.names[choice], "count": count}
@@ -181,7 +182,7 @@ def best_epoch(lines: Sequence[Metrics], *, by_loss: bool = False, monitor: str 
 @dataclass(frozen=True)
 class WorstSample:
     name: str
-    input: Array
+    input: Named[Array]
     target: Array  # a class number, a mask of them, or values shaped like the output
     scores: Array  # probabilities, or else the outputs; or a detector's boxes
     badness: float  # for a mask, the fraction of wrong pixels; for values, the mean absolute error
@@ -205,15 +206,15 @@ class Observations:
 class ReportData:
     where: str  # the weights' file
     definition: Definition
-    schema: Schema  # for drawing targets and scores
+    schema: Schema
     loss: str
     history: Sequence[Metrics]  # the lines of metrics.jsonl
     tensors: Mapping[str, Array]
-    observations: Observations | None
+    by_output: Mapping[str, tuple[Schema, Observations]]  # with the schema to draw each by. Empty without data
     warning: str = ""  # about the observations, or why there are none
     best_by_loss: bool = False
-    parts: Mapping[str, tuple[Schema, Observations]] = field(default_factory=dict)  # for each of several outputs
 
     @property
-    def by_output(self) -> Mapping[str, tuple[Schema, Observations]]:
-        return self.parts or ({SOLE: (self.schema, self.observations)} if self.observations else {})
+    def observations(self) -> Observations | None:
+        """The first output's, whose feature maps and gradients are those of all."""
+        return next((each for _, each in self.by_output.values()), None)

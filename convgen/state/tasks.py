@@ -66,7 +66,8 @@ class Tasks:
         if detector := self._definition.detector:
             return BoxRule(loss.name, loss.target_shape, detector.classes)
         classes = self._shapes[name][0] if loss.form is Form.CLASSES else None
-        return TargetRule(loss.name, loss.target_shape, classes, loss.ignore, loss.activation)
+        are_fractions = bool(loss.activation or loss.threshold)
+        return TargetRule(loss.name, loss.target_shape, classes, loss.ignore, loss.activation, are_fractions)
 
     def for_targets(self, given: Named[Array], what: str, trained_on: Named[bool | None]) -> tuple[Task, Named[Array]]:
         """The task that targets of this shape imply. One-hot rows become class numbers, unless soft ones came first."""

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from convgen.data.arrays import blocks, check_sound, described, is_ignored
 from convgen.data.boxes import box_counts
 from convgen.data.keypoints import check_keypoints
-from convgen.data.names import group_by
+from convgen.data.names import group_by, listed
 from convgen.data.schema import Schema, sizes
 from convgen.data.split import Split
 from convgen.data.statistics import balanced_weights, channel_scaling, class_counts, soft_counts, target_scaling
@@ -56,6 +56,8 @@ def first_splits(
             state.world.note(f"{warning}. `--normalize auto` learns a new scaling")
     for name, loss in splits.task.loss.by_output.items():
         _check_has_targets(state, name, train.of(name), loss)
+        if loss.threshold and not state.settings.of(name).class_names:
+            _check_pair_labels(train.of(name))
         if state.augmenter.geometric and loss.form is not Form.BOXES:
             _check_augmentation(state, name, train.of(name), loss)
         if loss.form is Form.VALUES:
@@ -69,6 +71,14 @@ def _check_has_targets(state: ModelState, output: str, train: Split, loss: Loss)
             raise Error(f"{train.where} has no boxes to learn from")
     elif all(is_ignored(block, loss.ignore).all() for block in blocks(train.targets, rows=train.subset)):
         raise Error(f"{described(f'every label in {train.where}', output)} is {loss.ignore}, which the loss ignores")
+
+
+def _check_pair_labels(train: Split) -> None:
+    if (names := train.schema.class_names) not in ((), ("0", "1")):
+        raise Error(
+            f"cannot tell which of the classes {listed(names)} in {train.where} means that a pair is alike. "
+            "Name that one last in a `class_names` line, or label such pairs 1 and the others 0"
+        )
 
 
 def _check_augmentation(state: ModelState, output: str, train: Split, loss: Loss) -> None:

@@ -233,7 +233,9 @@ def test_the_page_suits_any_model(text, kind):
     mistakes = [WorstSample("row 0", outputs["input"], target, scores, 0.5)]
     gradients = {name: 0 * each for name, each in tensors.items()}
     seen = Observations(figures, mistakes, "row 0", outputs["input"], outputs, gradients, 1, None)
-    html = page(ReportData("toy", definition, Schema(), "mse", [{"epoch": 1, "loss": None}], tensors, seen))
+    html = page(
+        ReportData("toy", definition, Schema(), "mse", [{"epoch": 1, "loss": None}], tensors, {"": (Schema(), seen)})
+    )
     found = Page(html)
     assert "row 0" in found.text["mistakes"]
     assert found.images["feature-maps"] and found.images["distributions"]

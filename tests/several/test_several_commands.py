@@ -11,7 +11,7 @@ import pytest
 import convgen
 from tests.command_line import as_json, load_image, noise, refusal, save_image, succeed, trained
 from tests.several.toys import KINDS, PETS, SCENES, write_pets, write_scenes
-from tests.toys import metrics
+from tests.toys import compiled, metrics
 
 
 @pytest.fixture(scope="module")
@@ -93,4 +93,22 @@ def test_the_shipped_siamese_network_gives_distances_and_reports_the_pairs_on_th
     assert as_json("evaluate", run, "--data", wrong)["accuracy"] == 0.99
     succeed("report", run, "--data", wrong, "-o", page := tmp_path / "report.html")
     mistakes = page.read_text(encoding="utf-8").partition("Worst mistakes</h")[2].partition("<h2")[0]
-    assert sorted(re.findall(r"sample (\d+)", mistakes)) == ["31", "7"]
+    assert sorted(re.findall(r"row (\d+)", mistakes)) == ["31", "7"]
+    assert [mistakes.count(each) for each in ('alt="left"', 'alt="right"', "<dt>distance")] == [2, 2, 2]
+
+
+def test_contrastive_labels_must_say_which_pairs_are_alike(tmp_path):
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    is_alike = abs(x[:, 0] - x[:, 1]) < 1
+    text = """a: input 1; b: input 1; map (abs(a - b)); scale 1 learn=true; output pair
+        train { normalize none; optimizer adam 0.02; loss contrastive weight=2 }"""
+    with pytest.raises(convgen.Error, match="must lie from 0 to 1"):
+        compiled(tmp_path, text).step({"a": x[:8, :1], "b": x[:8, 1:]}, np.resize([-1, 1], 8))
+    rows = [f"{a},{b},{'genuine' if each else 'impostor'}" for (a, b), each in zip(x, is_alike, strict=True)]
+    (table := tmp_path / "pairs.csv").write_text("\n".join(["a,b,pair", *rows]))
+    with pytest.raises(convgen.Error, match="which of the classes genuine, impostor"):
+        compiled(tmp_path, text).fit(table)
+    run = trained(tmp_path, text, "--data", table, "--class-names=impostor,genuine")
+    assert as_json("evaluate", run)["accuracy"] == pytest.approx(metrics(run)[-1]["val_accuracy"])
+    distances = np.array([each["values"]["distance"] for each in as_json("predict", run, table)])
+    assert ((distances < 0.5) == is_alike).mean() > 0.8
