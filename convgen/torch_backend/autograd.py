@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch.autograd.graph import register_multi_grad_hook
 from torch.fx import Graph, GraphModule, Node
 
 from convgen.runtime.engine import BuildOptions, Precision, Products
@@ -130,9 +131,10 @@ class CompiledSegment:
         pairs = [(r, s.to(r.dtype)) for r, s in zip(results, seeds, strict=True) if s is not None and r.requires_grad]
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
         outputs, given = [each for each, _ in pairs], [each for _, each in pairs]
-        found = iter(
-            torch.autograd.grad(outputs, wanted, given, create_graph=torch.is_grad_enabled(), allow_unused=True)
-        )
+        gradients = torch.autograd.grad(outputs, wanted, given, create_graph=torch.is_grad_enabled(), allow_unused=True)
+        check = partial(_refuse_changes, [(copies[at].detach(), new[at]) for at in self._factors.values()])
+        register_multi_grad_hook([each for each in gradients if each is not None], check, mode="any")
+        found = iter(gradients)
         return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
     @cached_property
@@ -143,6 +145,15 @@ class CompiledSegment:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output([copies[node] for node in self.results])
         return GraphModule({}, graph)
+
+
+def _refuse_changes(weights: Sequence[tuple[torch.Tensor, torch.Tensor]], _: object) -> None:
+    """A second derivative reads copies of the weights, where eager mode's would read their new values."""
+    if not all(torch.allclose(copy, now.to(copy.dtype), 0, 0, equal_nan=True) for copy, now in weights):
+        raise RuntimeError(
+            "convgen: a weight was changed between a backward pass with create_graph=True and the one that"
+            " differentiates its result. Change it after both"
+        )
 
 
 class _Function(torch.autograd.Function):

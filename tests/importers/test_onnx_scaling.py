@@ -1,6 +1,7 @@
 """The input scaling of an imported model, and what else a file's metadata says of its data."""
 
 from dataclasses import fields, is_dataclass, replace
+from typing import Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
 import onnx
@@ -141,19 +142,26 @@ def test_arrays_for_a_channels_last_graph_are_read_as_it_reads_them():
     assert from_onnx(model).schema.channel_axis == "last"
 
 
-def filled(value):
-    """With something in each field that is undecided or empty."""
-    if is_dataclass(value):
-        return replace(value, **{each.name: filled(getattr(value, each.name)) for each in fields(value)})
-    return {None: 1, (): ("a", "b")}.get(value, value)
+def filled(kind):
+    """A value of this type, with nothing undecided or empty."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if is_dataclass(kind):
+        hints = get_type_hints(kind)
+        return kind(**{each.name: filled(hints[each.name]) for each in fields(kind) if each.name != "named"})
+    if origin is tuple:
+        return tuple(map(filled, parts[:1] * 2 if parts[-1] is ... else parts))
+    if origin:
+        return parts[0] if origin is Literal else filled(parts[0])
+    return "utf-8" if kind is str else kind(1)
 
 
 def test_an_export_carries_the_whole_schema_and_an_old_one_keeps_its_version():
-    result, schema = from_onnx(classifier("unit")), replace(filled(Schema("classes")), named=())
+    result, schema = from_onnx(classifier("unit")), replace(filled(Schema), version=VERSION)
+    schema = replace(schema, table=replace(schema.table, delimiter=";"))
     schema = replace(schema, named=(("a", schema),))
     model = onnx_model(result.definition, result.tensors, schema)
     assert from_onnx(model).schema == schema
-    assert schema.version == VERSION
+    assert Schema().version == VERSION
     old = (
         '{"kind": "classes", "class_names": ["a", "b"], "columns": [], "feature_columns": [], "label_columns": [], '
         '"resize": "stretch", "palette": [], "pixel_range": [0, 255], "version": 1}'

@@ -410,6 +410,27 @@ def test_a_change_that_autograd_sees_between_the_passes_is_its_error():
         loss.backward()
 
 
+def test_a_change_between_the_two_passes_of_a_second_derivative_is_an_error():
+    module, x = residual().double(), images().requires_grad_()
+    (slope,) = torch.autograd.grad(torch.compile(module, backend=compile_graph)(x).sum(), x, create_graph=True)
+    module.stem[0].weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match="a weight was changed between"):
+        slope.square().sum().backward()
+
+
+def test_statistics_that_move_later_leave_a_gradient_true():
+    """Eager mode would mix in the new ones, so only the compiled module's move."""
+
+    def use(net, module):
+        loss, before = loss_of(net(images())), deepcopy(module.state_dict())
+        for statistic in module.buffers() if net is not module else ():
+            statistic.data.add_(1)
+        loss.backward()
+        module.load_state_dict(before)
+
+    compare(nn.Sequential(conv(3), nn.BatchNorm2d(4), conv()).eval(), use)
+
+
 def test_other_devices_stay_in_pytorch(caplog):
     output = torch.compile(residual().to("meta"), backend=compile_graph)(torch.empty(2, 3, 8, 8, device="meta"))
     assert output.shape == (2, 5) and "as it takes a tensor on meta" in caplog.text
