@@ -11,7 +11,7 @@ from convgen.backends.common.formulas import literal
 from convgen.backends.int8.program import End, Program, compile_graph
 from convgen.data.schema import Schema
 from convgen.exporters.c import interface
-from convgen.exporters.c.folder import Exported, Folder, check_float32_inputs
+from convgen.exporters.c.folder import Exported, Folder
 from convgen.exporters.c.processors import processor
 from convgen.exporters.c.sound import SoundFolder
 from convgen.exporters.c.stream import PROGRESS_BYTES, Streaming
@@ -40,7 +40,7 @@ def export_int8(
     folder, chosen = Folder.of(definition, path, name), processor(cpu)
     if division := divided(definition):
         definition, folder = division.network, SoundFolder.around(folder, division.front_end)
-    check_float32_inputs(definition, tensors)
+    interface.check_float32_inputs(definition, tensors)
     streaming = None
     if stream:
         graph, timing = streamed_int8(graph)
@@ -49,11 +49,10 @@ def export_int8(
     progress_at = program.arena_bytes
     program = replace(program, arena_bytes=progress_at + PROGRESS_BYTES * stream)
     values = {
-        "real": "float",
         "training": None,
         "planned_for": chosen.instructions.name,
         "flags": {"machine": chosen.flags, "speed": "-O2 -ftree-vectorize"},
-        **interface.predicting(definition, tensors, schema, loss, "float32", streaming, result_type="int8_t"),
+        **interface.predicting(definition, tensors, schema, loss, "float32", streaming, is_int8=True),
         "program": program,
         "progress_at": progress_at,
         "alignment": chosen.instructions.alignment,

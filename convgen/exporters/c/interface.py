@@ -21,6 +21,7 @@ from convgen.layers.boxes import Detector
 from convgen.runtime.engine import Array, Precision
 from convgen.runtime.interface import Interface
 from convgen.state.model_state import ModelState
+from convgen.state.variables import needs_centring
 
 
 def predicting(
@@ -31,7 +32,7 @@ def predicting(
     real: Precision,
     stream: Streaming | None = None,
     *,
-    result_type: str = "",
+    is_int8: bool = False,
 ) -> dict[str, object]:
     """Describes the model's inputs and outputs. Those of a stream are one reading and one result."""
     if stream and definition.detector:
@@ -47,15 +48,31 @@ def predicting(
     read_as, shape = _as_one_input(Schema() if is_sound else schema, input_shapes)
     tables = {"input_names": input_format.input_names(read_as, shape)}
     tables |= {table: names for each in outputs for table, names in each.tables.items()}
+    c_real = "double" if real == "float64" else "float"
     return {
+        "real": c_real,
+        "is_int8": is_int8,
+        "number": "int8_t" if is_int8 else c_real,  # of the inputs and outputs in the arena
         "stream": stream,
         "inputs": inputs,
         "outputs": outputs,
         "text": input_format.text_layout(read_as, shape),
         "tables": {table: list(map(string_literal, names)) for table, names in tables.items() if names},
-        "detector": _detecting(definition.detector, result_type or ("double" if real == "float64" else "float")),
+        "detector": _detecting(definition.detector),
         "sound": None,
     }
+
+
+def check_float32_inputs(definition: Definition, tensors: Mapping[str, Array]) -> None:
+    """Python centres such inputs before it rounds them, but C's `float` inputs come rounded."""
+    scalings = ([tensors[each.name] for each in layer.variables] for layer in definition.inputs.values())
+    for mean, std in (each for each in scalings if needs_centring(*each)):
+        worst = np.abs(mean / std).argmax()
+        raise Error(
+            f"the inputs of {definition.name} vary by {std.flat[worst]:.3g} around {mean.flat[worst]:.9g}, and C's "
+            "`float` cannot hold such small differences. Train with `precision float64`, for C with doubles, or "
+            "subtract the offset from the data first"
+        )
 
 
 def _as_one_input(schema: Schema, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Schema, tuple[int, ...]]:
@@ -75,13 +92,12 @@ def sound_input(like: InputArgument, shape: tuple[int, ...], rate: int) -> dict[
     return {"inputs": inputs, "text": input_format.text_layout(Schema(), shape)}
 
 
-def _detecting(detector: Detector | None, result_type: str) -> dict[str, object] | None:
-    """`result_type` is that of the numbers which `run` gives."""
+def _detecting(detector: Detector | None) -> dict[str, object] | None:
     if not detector:
         return None
     fields = [each if isinstance(each, int) else literal(each, "float32") for each in fields_of(detector)]
     thresholds = {"conf": literal(detector.conf, "float32"), "iou": literal(detector.iou, "float32")}
-    return {"fields": fields, "most": MOST_FOUND, "result_type": result_type, **thresholds}
+    return {"fields": fields, "most": MOST_FOUND, **thresholds}
 
 
 def training(state: ModelState, loss: Loss, module: TrainingModule, interface: Interface) -> dict[str, object]:

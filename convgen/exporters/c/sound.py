@@ -38,11 +38,10 @@ class SoundFolder(Folder):
         weight_bytes: int,
         arena_bytes: int,
     ) -> Exported:
-        outer, front, stream = Folder(self.path, self.title, self.prefix.removesuffix(_NETWORK)), self.front_end, None
-        if values["stream"]:
+        outer, front = Folder(self.path, self.title, self.prefix.removesuffix(_NETWORK)), self.front_end
+        if stream := values["stream"]:
             front.check_causal()
-            stream = {"hop": front.hop * values["stream"].timing.hop}
-            stream["first_result"] = front.samples_for(values["stream"].timing.first_result)
+            stream = replace(stream, first_result=front.samples_for(stream.first_result), hop=front.hop * stream.hop)
         elif not values.get("ends", True):
             raise Error(f"the last layer of {self.title} leaves no result in the arena. Export it with --batch 2")
 

@@ -13,8 +13,10 @@ class Streaming:
     timing: Timing
     reading_shape: tuple[int, ...]
     result_shape: tuple[int, ...]
+    first_result: int  # as the caller counts: a front end makes these samples of sound
+    hop: int
 
     @staticmethod
     def of(definition: Definition, timing: Timing) -> "Streaming":
         shapes = timing.reading_shape(definition.input_shape), timing.result_shape(definition.output_shape)
-        return Streaming(timing, *shapes)
+        return Streaming(timing, *shapes, timing.first_result, timing.hop)
