@@ -8,8 +8,8 @@ import pytest
 from convgen.backends.int8 import host_source, instructions
 from convgen.backends.int8.direct import DirectPlan
 from convgen.backends.int8.host import Host
-from convgen.backends.int8.kernels import planned
 from convgen.backends.int8.library import Library
+from convgen.backends.int8.selection import planned
 from tests.int8_models import float_model, pixels
 
 # Ragged patches, dilation, a 3x5 kernel, tails of vectors, pools in both algorithms, and gains of both signs.

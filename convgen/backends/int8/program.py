@@ -13,7 +13,7 @@ from convgen.backends.cpu.emit.units import KernelSource, Source
 from convgen.backends.int8.call import Call
 from convgen.backends.int8.host import Host
 from convgen.backends.int8.instructions import Instructions
-from convgen.backends.int8.kernels import planned
+from convgen.backends.int8.selection import planned
 from convgen.graph.network import Array
 from convgen.graph.quantized import Input, QuantizedGraph, QuantizedTensor
 from convgen.util.arithmetic import ceil_div

@@ -1,6 +1,5 @@
 // SMLAD multiplies two pairs of 16-bit numbers. Four bytes widen to such pairs: the even bytes, and the odd ones.
 // The assembly is volatile, as a compiler that reorders it runs out of registers.
-typedef int32_t Sums;
 typedef struct __attribute__((may_alias)) { uint32_t even, odd; } Terms, Weights;
 typedef struct { int32_t lane[4]; } Channels;
 
@@ -23,16 +22,10 @@ INLINE Terms load_pairs(const Terms *from) {
 }
 #define FETCH(terms) load_pairs(&(terms))
 
-INLINE Sums load_sums(const int32_t *bias) { return *bias; }
-
-INLINE Sums dot(Sums sums, Terms terms, Weights weights) {
-  __asm__ volatile("smlad %0, %1, %2, %3" : "=r"(sums) : "r"(terms.even), "r"(weights.even), "r"(sums));
-  __asm__ volatile("smlad %0, %1, %2, %3" : "=r"(sums) : "r"(terms.odd), "r"(weights.odd), "r"(sums));
-  return sums;
-}
-
-INLINE void store_sums(int8_t *result, Sums sums, const int32_t *factors, Rounding rounding, int count) {
-  if (count > 0) *result = requantize_lane(sums, factors, 0, 1, rounding);
+INLINE int32_t dot(int32_t sum, Terms terms, Weights weights) {
+  __asm__ volatile("smlad %0, %1, %2, %3" : "=r"(sum) : "r"(terms.even), "r"(weights.even), "r"(sum));
+  __asm__ volatile("smlad %0, %1, %2, %3" : "=r"(sum) : "r"(terms.odd), "r"(weights.odd), "r"(sum));
+  return sum;
 }
 
 INLINE Channels load_channels(const int32_t *bias) { return (Channels){{bias[0], bias[1], bias[2], bias[3]}}; }

@@ -1,23 +1,17 @@
 // VMLADAVA adds 16 products of bytes to a scalar register. Aligned bytes are loaded as words, whose offsets reach further.
 #include <arm_mve.h>
 
-typedef int32_t Sums;
 typedef int32x4_t Terms __attribute__((aligned(4), may_alias));
 typedef int32x4_t Weights;
 typedef struct { int32x4_t half[2]; } Channels;
 
 INLINE Terms load_terms(const int8_t *inputs) { return vreinterpretq_s32_s8(vldrbq_s8(inputs)); }
 INLINE Weights load_weights(const Weight *weights) { return *(const Terms *)weights; }
-INLINE Sums load_sums(const int32_t *bias) { return *bias; }
 
 // It is volatile, as a compiler that reorders it runs out of registers.
-INLINE Sums dot(Sums sums, Terms terms, Weights weights) {
-  __asm__ volatile("vmladava.s8 %0, %q1, %q2" : "+Te"(sums) : "w"(terms), "w"(weights));
-  return sums;
-}
-
-INLINE void store_sums(int8_t *result, Sums sums, const int32_t *factors, Rounding rounding, int count) {
-  if (count > 0) *result = requantize_lane(sums, factors, 0, 1, rounding);
+INLINE int32_t dot(int32_t sum, Terms terms, Weights weights) {
+  __asm__ volatile("vmladava.s8 %0, %q1, %q2" : "+Te"(sum) : "w"(terms), "w"(weights));
+  return sum;
 }
 
 INLINE Channels load_channels(const int32_t *bias) { return (Channels){{vldrwq_s32(bias), vldrwq_s32(bias + 4)}}; }

@@ -1,5 +1,4 @@
 // For any processor. The other headers of instructions define the same names.
-typedef struct { int32_t lane[LANES]; } Sums;
 typedef struct __attribute__((may_alias)) { Term term[GROUP]; } Terms;
 typedef const Weight *Weights;
 typedef struct { int32_t lane[CHANNEL_LANES]; } Channels;
@@ -12,26 +11,12 @@ INLINE Terms load_terms(const int8_t *inputs) {
 
 INLINE Weights load_weights(const Weight *weights) { return weights; }
 
-INLINE Sums load_sums(const int32_t *bias) {
-  Sums sums;
-  for (int lane = 0; lane < LANES; lane++) sums.lane[lane] = bias[lane];
-  return sums;
-}
-
-INLINE Sums dot(Sums sums, Terms terms, Weights weights) {
-  for (int lane = 0; lane < LANES; lane++) {
-    for (int i = 0; i < GROUP; i++) sums.lane[lane] += terms.term[i] * weights[lane * GROUP + i];
-  }
+INLINE int32_t dot(int32_t sum, Terms terms, Weights weights) {
+  for (int i = 0; i < GROUP; i++) sum += terms.term[i] * weights[i];
 #if defined(__thumb__) && !defined(__thumb2__)
-  if (LANES == 1) __asm__ volatile("" : "+l"(sums.lane[0]));  // or the products are reordered, and spill
+  __asm__ volatile("" : "+l"(sum));  // or the products are reordered, and spill
 #endif
-  return sums;
-}
-
-INLINE void store_sums(int8_t *result, Sums sums, const int32_t *factors, Rounding rounding, int count) {
-  for (int lane = 0; lane < LANES && lane < count; lane++) {
-    result[lane] = requantize_lane(sums.lane[lane], factors, lane, LANES, rounding);
-  }
+  return sum;
 }
 
 INLINE Channels load_channels(const int32_t *bias) {

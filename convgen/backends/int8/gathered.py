@@ -1,4 +1,4 @@
-"""Plans convolutions and dense layers for processors with no wide vectors, in the least memory."""
+"""Plans a convolution for processors with no wide vectors, in the least memory: it gathers a few windows at a time."""
 
 from math import prod
 
@@ -15,7 +15,7 @@ _POINTER_BYTES = 8
 _PER_FILTER, _PER_RESULT = 7, 4  # instructions around a tile's products
 
 
-def gathering_call(phase: Phase, instructions: Instructions) -> Call:
+def plan(phase: Phase, instructions: Instructions) -> Call:
     return (_depthwise if phase.is_depthwise else _dot_products)(phase, instructions)
 
 
@@ -25,10 +25,10 @@ def _padding(phase: Phase) -> dict[str, Array]:
 
 def _tile(pixels: int, filters: int, dots: int, instructions: Instructions) -> tuple[int, int]:
     def cost(tile: tuple[int, int]) -> float:
-        rows, vectors = tile
-        loads, products = rows + vectors * instructions.weight_cost, rows * vectors
-        overhead = _PER_FILTER * vectors + _PER_RESULT * products
-        return ceil_div(pixels, rows) * ceil_div(filters, vectors) * (dots * (loads + products) + overhead)
+        rows, width = tile
+        loads, products = rows + width * instructions.weight_cost, rows * width
+        overhead = _PER_FILTER * width + _PER_RESULT * products
+        return ceil_div(pixels, rows) * ceil_div(filters, width) * (dots * (loads + products) + overhead)
 
     return min(instructions.tiles, key=cost)
 
@@ -38,8 +38,7 @@ def _dot_products(phase: Phase, instructions: Instructions) -> Call:
     source, group = phase.source, instructions.group
     filters, terms, pixels = len(weights) // phase.groups, weights[0].size, prod(walk.results for walk in walks)
     dots = ceil_div(terms, group)
-    rows, vectors = _tile(pixels, filters, dots, instructions)
-    width = vectors
+    rows, width = _tile(pixels, filters, dots, instructions)
     packed = padded(weights.reshape(phase.groups, filters, terms), width, group).reshape(-1, width, dots, group)
     scaling = phase.scaling(instructions)
     padding = _padding(phase)
@@ -49,13 +48,13 @@ def _dot_products(phase: Phase, instructions: Instructions) -> Call:
     is_in_place = is_whole and pixels == 1
     column_bytes = 0 if is_in_place else rows * dots * group * np.dtype(instructions.term).itemsize
     constants = {"PIXELS": pixels, "CHANNELS": source.shape.channels, "GROUPS": phase.groups, "FILTERS": filters}
-    constants |= {"ROWS": rows, "VECTORS": vectors, "DOTS": dots, **requantization.constants}
+    constants |= {"ROWS": rows, "WIDTH": width, "DOTS": dots, **requantization.constants}
     arrays = {
         "weights": packed.transpose(0, 2, 1, 3).astype(instructions.weight),
         "scaling": by_tile(scaling.reshape(len(scaling), phase.groups, -1), width),
         **padding,
     }
-    most = max(1, instructions.unrolled // (rows * vectors))
+    most = max(1, instructions.unrolled // (rows * width))
     unrolled = max(count for count in range(1, most + 1) if dots % count == 0 or count == most // 2)
     values = {"walks": walks, "is_whole": is_whole, "is_in_place": is_in_place, "unrolled": unrolled}
     reach = lead(first_reads(walks, source.shape.channels), filters, is_gathered=not is_in_place)
