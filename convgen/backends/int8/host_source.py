@@ -76,7 +76,8 @@ def _loops(program: Program) -> list[list[Step]]:
 
 def _ends(program: Program, has_vectors: bool) -> Iterator[KernelSource]:
     """As kernels, since only those are optimised."""
-    read, write, share = ("read_share", "write_share", ", share") if has_vectors else ("read_input", "write_output", "")
+    part, share = ("share", ", share") if has_vectors else ("sample", "")
+    read, write = f"quantize_{part}", f"dequantize_{part}"
 
     def kernel(name: str, parameters: str, *lines: str) -> KernelSource:
         signature = f"KERNEL void {name}({parameters}, Share share)"

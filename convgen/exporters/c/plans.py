@@ -68,7 +68,8 @@ def _ends(plan: Schedule) -> dict[str, Tensor]:
 
 
 def _gives_output(job: Job) -> bool:
-    return job.name.startswith("write_output")
+    """No other job writes to the caller's memory alone."""
+    return not job.writes
 
 
 def _with_ends_apart(plan: Schedule, setup: Setup) -> Schedule:

@@ -10,18 +10,6 @@ typedef struct __attribute__((may_alias)) {
   int32_t oldest, seen;
 } RingCursor;
 
-// For a size that is a constant. A small device's memcpy may go byte by byte.
-INLINE void copy_column(char *to, const char *from, int bytes) {
-#if defined(__arm__) && defined(__ARM_FEATURE_UNALIGNED)
-  int at = 0;
-  _Pragma("GCC unroll 16") for (; at + 4 <= bytes; at += 4) __builtin_memcpy(to + at, from + at, 4);
-  if (bytes & 2) __builtin_memcpy(to + at, from + at, 2);
-  if (bytes & 1) to[bytes - 1] = from[bytes - 1];
-#else
-  __builtin_memcpy(to, from, (size_t)bytes);
-#endif
-}
-
 // Padding takes the place of the columns in front of the first real one: the `skipped`, and at first the empty slots.
 static __attribute__((noinline, cold, unused)) void pad_history(RingCursor *cursor, const char *padding, int padding_bytes,
                                                                 int rows, int bytes, int length, int added, int skipped) {
@@ -44,7 +32,7 @@ INLINE void step_history(void *result, const void *source, void *stored, const v
   for (int column = 0; column < ring.added; column++) {
     for (int row = 0; row < ring.rows; row++) {
       const char *const from = (const char *)source + (row * ring.added + column) * ring.bytes;
-      copy_column(slots + row * row_bytes + oldest * ring.bytes, from, ring.bytes);
+      copy_bytes(slots + row * row_bytes + oldest * ring.bytes, from, ring.bytes);
     }
     if (++oldest == ring.length) oldest = 0;
   }
@@ -53,12 +41,12 @@ INLINE void step_history(void *result, const void *source, void *stored, const v
     pad_history(cursor, padding, padding_bytes, ring.rows, ring.bytes, ring.length, ring.added, ring.skipped);
   }
   for (int window = 0; window < ring.windows; window++) {
-    _Pragma("GCC unroll 5") for (int tap = 0; tap < ring.taps; tap++) {
+    UNROLL_BY(5) for (int tap = 0; tap < ring.taps; tap++) {
       const int place = oldest + ring.first + window * ring.stride + tap * ring.dilation;
       const char *const from = slots + (place < ring.length ? place : place - ring.length) * ring.bytes;
       for (int row = 0; row < ring.rows; row++) {
         char *const to = (char *)result + ((row * ring.windows + window) * ring.taps + tap) * ring.bytes;
-        copy_column(to, from + row * row_bytes, ring.bytes);
+        copy_bytes(to, from + row * row_bytes, ring.bytes);
       }
     }
   }

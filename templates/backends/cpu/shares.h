@@ -16,4 +16,4 @@ INLINE Range share_range(int64_t items, Share share) {
   return (Range){items * share.index / share.count, items * (share.index + 1) / share.count};
 }
 
-INLINE int64_t first_of_run(int64_t items, Share share) { return items * (share.index - share.run) / share.count; }
+INLINE int64_t run_start(int64_t items, Share share) { return items * (share.index - share.run) / share.count; }

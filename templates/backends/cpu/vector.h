@@ -1,20 +1,10 @@
 // Vectors of LANES reals. Loads may read past the end of a tensor, into the workspace; those
 // lanes hold anything, and are never stored or summed.
 #define LANES (VECTOR_BYTES / REAL_BYTES)
-#define INLINE static inline __attribute__((always_inline, unused))
-#define KERNEL static __attribute__((noinline))
 #ifdef __clang__
-#define UNROLL _Pragma("unroll")
 #define UNROLL_FEW
-#define NO_UNROLL _Pragma("nounroll")
-#elif __GNUC__ < 8  // it has no such pragma
-#define UNROLL
-#define UNROLL_FEW
-#define NO_UNROLL
 #else
-#define UNROLL _Pragma("GCC unroll 32")
-#define UNROLL_FEW _Pragma("GCC unroll 4")
-#define NO_UNROLL _Pragma("GCC unroll 1")
+#define UNROLL_FEW UNROLL_BY(4)
 #endif
 
 #if defined(__AVX512F__) && VECTOR_BYTES == 64
@@ -76,8 +66,6 @@ typedef real loose_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BY
 #define HIDDEN(v) ({ __auto_type hidden = (v); __asm__("" : "+m"(hidden)); hidden; })
 #endif
 
-INLINE long imin(long a, long b) { return a < b ? a : b; }
-INLINE long imax(long a, long b) { return a > b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
 INLINE vec splat(real x) { return x - (vec){0}; }

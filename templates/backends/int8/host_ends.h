@@ -1,4 +1,4 @@
-// `read_input` and `write_output` in vectors, for a share of the pixels.
+// `quantize_sample` and `dequantize_sample` in vectors, for a share of the pixels.
 typedef float Floats __attribute__((vector_size(BYTES)));
 enum { WRITTEN_TOGETHER = 1024 };  // pixels, which stay in the cache while each channel is written
 
@@ -30,14 +30,14 @@ INLINE Words quantize_lanes(Floats values, float offset, float step, int32_t zer
 INLINE void read_channels(int8_t *restrict to, const void *restrict from, int is_bytes, long first, int count, long pixels,
                           int channels, int c, int joined, const float *numbers, int32_t zero_point) {
   Words lanes = {0};
-  UNROLL_ALL for (int k = 0; k < joined; k++) {
+  UNROLL for (int k = 0; k < joined; k++) {
     const Floats values = load_inputs(from, is_bytes, (c + k) * pixels + first, count);
     lanes |= quantize_lanes(values, numbers[c + k], numbers[channels + c + k], zero_point) << 8 * k;
   }
   uint32_t words[LANES], *word = words;
   store(words, (Sums)lanes);
   FORGET(word);  // loading a lane is faster than extracting it
-  UNROLL_ALL for (int i = 0; i < count; i++) {
+  UNROLL for (int i = 0; i < count; i++) {
     const int is_overwritten = channels == 3 && i < count - 1;  // the spare byte, by the next pixel
     memcpy(to + (first + i) * channels + c, word + i, is_overwritten ? 4 : (size_t)joined);
   }
@@ -50,17 +50,17 @@ INLINE void read_pixels(int8_t *to, const void *from, int is_bytes, long first, 
   if (channels % 4) read_channels(to, from, is_bytes, first, count, pixels, channels, c, channels % 4, numbers, zero_point);
 }
 
-INLINE void read_share(int8_t *to, const void *from, int is_bytes, int pixels, int channels, const void *numbers,
-                       int32_t zero_point, Share share) {
+INLINE void quantize_share(int8_t *to, const void *from, int is_bytes, int pixels, int channels, const void *numbers,
+                           int32_t zero_point, Share share) {
   const Range mine = share_range(pixels / LANES, share);
   for (long i = mine.begin; i < mine.end; i++) read_pixels(to, from, is_bytes, i * LANES, LANES, pixels, channels, numbers, zero_point);
   if (share.index > 0 || pixels % LANES == 0) return;
-  if (pixels == 1) read_input(to, from, is_bytes, pixels, channels, numbers, zero_point);
+  if (pixels == 1) quantize_sample(to, from, is_bytes, pixels, channels, numbers, zero_point);
   else read_pixels(to, from, is_bytes, pixels / LANES * LANES, pixels % LANES, pixels, channels, numbers, zero_point);
 }
 
-INLINE void write_share(float *restrict to, const int8_t *restrict from, long pixels, int channels, float scale,
-                        int32_t zero_point, Share share) {
+INLINE void dequantize_share(float *restrict to, const int8_t *restrict from, long pixels, int channels, float scale,
+                             int32_t zero_point, Share share) {
   const Range mine = share_range(pixels, share);
   for (long first = mine.begin; first < mine.end; first += WRITTEN_TOGETHER) {
     for (int c = 0; c < channels; c++) {

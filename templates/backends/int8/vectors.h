@@ -24,7 +24,7 @@ INLINE Bytes look_up(const int8_t *table, const int8_t *inputs) {
   return LOOK_UP(table, (Bytes)load(inputs));
 #else
   int8_t found[BYTES];
-  UNROLL(8) for (int i = 0; i < BYTES; i++) found[i] = table[inputs[i] - INT8_MIN];
+  UNROLL_BY(8) for (int i = 0; i < BYTES; i++) found[i] = table[inputs[i] - INT8_MIN];
   return (Bytes)load(found);
 #endif
 }
@@ -56,10 +56,10 @@ typedef struct {
 // Leaves the maximum of each window of `high` by `wide` sums, as the sums of this smaller tile.
 INLINE void pool_tile(Sums *sums, Tile tile, int high, int wide) {
   const int vectors = (tile.filters + LANES - 1) / LANES;
-  UNROLL_ALL for (int i = 0; i < tile.height * tile.width * vectors; i++) {
+  UNROLL for (int i = 0; i < tile.height * tile.width * vectors; i++) {
     const int y = i / vectors / tile.width * high, x = i / vectors % tile.width * wide, width = tile.width * wide;
     sums[i] = sums[(y * width + x) * vectors + i % vectors];
-    UNROLL_ALL for (int k = 1; k < high * wide; k++) {
+    UNROLL for (int k = 1; k < high * wide; k++) {
       sums[i] = larger_sums(sums[i], sums[((y + k / wide) * width + x + k % wide) * vectors + i % vectors]);
     }
   }
@@ -73,15 +73,15 @@ INLINE void store_tile(int8_t *result, const Sums *sums, Tile tile, long rows, l
   const int run = tile.filters % LANES ? 1 : is_dense ? tile.width * vectors : vectors;  // that lie side by side
   const int together = run % 4 == 0 ? 4 : run % 2 == 0 ? 2 : 1;
   Sums multipliers[MOST_VECTORS];
-  UNROLL_ALL for (int v = 0; v < vectors; v++) multipliers[v] = load(factors + v * LANES);
-  UNROLL_ALL for (int first = 0; first < count; first += 4) {
+  UNROLL for (int v = 0; v < vectors; v++) multipliers[v] = load(factors + v * LANES);
+  UNROLL for (int first = 0; first < count; first += 4) {
     Sums four[4];
-    UNROLL_ALL for (int i = 0; i < 4; i++) {
+    UNROLL for (int i = 0; i < 4; i++) {
       const int at = (int)imin(first + i, count - 1), v = at % vectors;
       four[i] = requantize_sums(sums[at], multipliers[v], factors + shifts_at + v * LANES, rounding);
     }
     const Bytes bytes = saturate_sums(four, rounding.low, rounding.high);
-    UNROLL_ALL for (int i = 0; i < 4; i += together) {
+    UNROLL for (int i = 0; i < 4; i += together) {
       const int v = (first + i) % vectors, x = (first + i) / vectors % tile.width, y = (first + i) / vectors / tile.width;
       if (first + i >= count || (y && y >= rows) || (x && tile.is_ragged && x >= columns)) continue;
       const int length = together > 1 ? together * LANES : (int)imin(LANES, tile.filters - v * LANES);
@@ -94,7 +94,7 @@ INLINE void store_tile(int8_t *result, const Sums *sums, Tile tile, long rows, l
 INLINE void stage(Term *to, const int8_t *const *from, int lines, long at, long count) {
   for (long i = 0; i < count; i += TERMS) {
     Sums terms[GROUP];
-    UNROLL_ALL for (int line = 0; line < lines; line++) terms[line] = load_terms(from[line] + at + i);
+    UNROLL for (int line = 0; line < lines; line++) terms[line] = load_terms(from[line] + at + i);
     if (lines == 1) store(to + i, terms[0]);
     else store_interleaved(to + i * GROUP, terms);
   }
@@ -105,7 +105,7 @@ INLINE void stage_padded(Term *to, const int8_t *const *from, int lines, long be
                          const int8_t *padding) {
   const long first = imin(imax(begin, 0), end), stop = imax(imin(end, size), first);
   const int8_t *outside[GROUP];
-  UNROLL_ALL for (int line = 0; line < lines; line++) outside[line] = padding;
+  UNROLL for (int line = 0; line < lines; line++) outside[line] = padding;
   if (padding) stage(to, outside, lines, 0, (first - begin) * channels);
   stage(to + (first - begin) * channels * lines, from, lines, first * channels, (stop - first) * channels);
   if (padding) stage(to + (stop - begin) * channels * lines, outside, lines, 0, (end - stop) * channels);
@@ -119,15 +119,15 @@ typedef struct {
 // Where the pixels of a patch lie: in the image, or else in the padding.
 INLINE void find_pixels(const int8_t **pixels, const int8_t *image, const int8_t *padding, long channels, Line y, Line x) {
   const uintptr_t corner = (uintptr_t)image + (uintptr_t)((y.first * x.size + x.first) * channels);
-  UNROLL_ALL for (long p = 0; p < y.count * x.count; p++) {
+  UNROLL_BY(36) for (long p = 0; p < y.count * x.count; p++) {
     pixels[p] = (const int8_t *)(corner + (uintptr_t)((p / x.count * y.step * x.size + p % x.count * x.step) * channels));
   }
-  UNROLL_ALL for (long row = 0; row < y.count; row++) {
+  UNROLL for (long row = 0; row < y.count; row++) {
     if ((unsigned long)(y.first + row * y.step) < (unsigned long)y.size) continue;
-    UNROLL_ALL for (long column = 0; column < x.count; column++) pixels[row * x.count + column] = padding;
+    UNROLL for (long column = 0; column < x.count; column++) pixels[row * x.count + column] = padding;
   }
-  UNROLL_ALL for (long column = 0; column < x.count; column++) {
+  UNROLL for (long column = 0; column < x.count; column++) {
     if ((unsigned long)(x.first + column * x.step) < (unsigned long)x.size) continue;
-    UNROLL_ALL for (long row = 0; row < y.count; row++) pixels[row * x.count + column] = padding;
+    UNROLL for (long row = 0; row < y.count; row++) pixels[row * x.count + column] = padding;
   }
 }

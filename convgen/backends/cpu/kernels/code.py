@@ -238,7 +238,7 @@ class Code:
         """The first of the `items` that this thread has run without a gap, in this share and those just before it."""
         if "share" not in self.parameters:
             return as_index(0)
-        return self.let("run_begin", call("first_of_run", items, self["share"], low=0, high=items.high))
+        return self.let("run_begin", call("run_start", items, self["share"], low=0, high=items.high))
 
     def parallel(self, **sizes: Integer) -> Iterator[list[Index]]:
         """One loop over this share's part of a loop nest, whose variables and sizes are given from the outermost."""

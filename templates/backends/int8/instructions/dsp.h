@@ -3,7 +3,7 @@
 typedef struct __attribute__((may_alias)) { uint32_t even, odd; } Terms, Weights;
 typedef struct { int32_t lane[4]; } Channels;
 
-INLINE Weights load_weights(const int8_t *bytes) {
+INLINE Weights load_filter(const int8_t *bytes) {
   uint32_t word;
   __builtin_memcpy(&word, bytes, sizeof word);
   Weights pairs;
@@ -12,7 +12,7 @@ INLINE Weights load_weights(const int8_t *bytes) {
   return pairs;
 }
 
-INLINE Terms load_terms(const int8_t *inputs) { return load_weights(inputs); }
+INLINE Terms load_terms(const int8_t *inputs) { return load_filter(inputs); }
 
 INLINE Terms load_pairs(const Terms *from) {
   typedef uint64_t Both __attribute__((aligned(4), may_alias));
@@ -31,7 +31,7 @@ INLINE int32_t dot(int32_t sum, Terms terms, Weights weights) {
 INLINE Channels load_channels(const int32_t *bias) { return (Channels){{bias[0], bias[1], bias[2], bias[3]}}; }
 
 INLINE Channels multiply_add(Channels sums, const int8_t *inputs, const ChannelWeight *weights) {
-  const Weights pairs = load_weights(inputs);
+  const Weights pairs = load_filter(inputs);
   const Terms four = load_pairs((const Terms *)weights);
   __asm__ volatile("smlabb %0, %1, %2, %0" : "+r"(sums.lane[0]) : "r"(pairs.even), "r"(four.even));
   __asm__ volatile("smlabt %0, %1, %2, %0" : "+r"(sums.lane[1]) : "r"(pairs.odd), "r"(four.even));
@@ -41,7 +41,7 @@ INLINE Channels multiply_add(Channels sums, const int8_t *inputs, const ChannelW
 }
 
 INLINE void store_channels(int8_t *result, Channels sums, const int32_t *factors, Rounding rounding, int count) {
-  UNROLL(4) for (int lane = 0; lane < 4; lane++) {
+  UNROLL_BY(4) for (int lane = 0; lane < 4; lane++) {
     if (lane < count) result[lane] = requantize_lane(sums.lane[lane], factors, lane, 4, rounding);
   }
 }

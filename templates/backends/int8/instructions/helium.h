@@ -6,7 +6,7 @@ typedef int32x4_t Weights;
 typedef struct { int32x4_t half[2]; } Channels;
 
 INLINE Terms load_terms(const int8_t *inputs) { return vreinterpretq_s32_s8(vldrbq_s8(inputs)); }
-INLINE Weights load_weights(const Weight *weights) { return *(const Terms *)weights; }
+INLINE Weights load_filter(const Weight *weights) { return *(const Terms *)weights; }
 
 // It is volatile, as a compiler that reorders it runs out of registers.
 INLINE int32_t dot(int32_t sum, Terms terms, Weights weights) {
@@ -17,7 +17,7 @@ INLINE int32_t dot(int32_t sum, Terms terms, Weights weights) {
 INLINE Channels load_channels(const int32_t *bias) { return (Channels){{vldrwq_s32(bias), vldrwq_s32(bias + 4)}}; }
 
 INLINE Channels multiply_add(Channels sums, const int8_t *inputs, const ChannelWeight *weights) {
-  UNROLL(2) for (int i = 0; i < 2; i++) {
+  UNROLL_BY(2) for (int i = 0; i < 2; i++) {
     sums.half[i] += vldrbq_s32(inputs + 4 * i) * vldrbq_s32(weights + 4 * i);
     __asm__ volatile("" : "+w"(sums.half[i]));
   }
@@ -40,5 +40,5 @@ INLINE void store_four(int8_t *result, int32x4_t sums, const int32_t *factors, R
 }
 
 INLINE void store_channels(int8_t *result, Channels sums, const int32_t *factors, Rounding rounding, int count) {
-  UNROLL(2) for (int i = 0; i < 2; i++) store_four(result + 4 * i, sums.half[i], factors + 4 * i, rounding, count - 4 * i);
+  UNROLL_BY(2) for (int i = 0; i < 2; i++) store_four(result + 4 * i, sums.half[i], factors + 4 * i, rounding, count - 4 * i);
 }

@@ -35,8 +35,10 @@ INLINE Bytes smaller(Bytes a, Bytes b) { return (Bytes)vminq_s8((int8x16_t)a, (i
 
 INLINE Bytes look_up_neon(const int8_t *table, Bytes bytes) {
   int8x16_t found = vdupq_n_s8(0);
-  UNROLL_ALL for (int at = 0; at < 256; at += 64) {
-    found = vqtbx4q_s8(found, vld1q_s8_x4(table + at), (uint8x16_t)bytes + (uint8_t)(128 - at));
+  UNROLL for (int at = 0; at < 256; at += 64) {
+    const int8_t *const from = table + at;  // gcc 7 has no vld1q_s8_x4
+    const int8x16x4_t quarter = {{vld1q_s8(from), vld1q_s8(from + 16), vld1q_s8(from + 32), vld1q_s8(from + 48)}};
+    found = vqtbx4q_s8(found, quarter, (uint8x16_t)bytes + (uint8_t)(128 - at));
   }
   return (Bytes)found;
 }

@@ -9,7 +9,7 @@ INLINE Terms load_terms(const int8_t *inputs) {
   return terms;
 }
 
-INLINE Weights load_weights(const Weight *weights) { return weights; }
+INLINE Weights load_filter(const Weight *weights) { return weights; }
 
 INLINE int32_t dot(int32_t sum, Terms terms, Weights weights) {
   for (int i = 0; i < GROUP; i++) sum += terms.term[i] * weights[i];
