@@ -48,6 +48,13 @@ class Affine:
     low: float = -inf
     high: float = inf
 
+    @property
+    def scales_or_shifts(self) -> bool:
+        return bool((self.gain != 1).any() or self.offset.any())
+
+
+IDENTITY = Affine(np.ones(1), np.zeros(1))
+
 
 @dataclass(frozen=True, eq=False)
 class Input:

@@ -170,7 +170,7 @@ class _Lowering:
             case primitives.MaxPool(source, window):
                 return self._moved(tensor, quantized.MaxPool(window), self.rounded(source))
             case primitives.Resample(source, matrices):
-                copy = quantized.Resample(matrices, Affine(np.ones(1), np.zeros(1)))
+                copy = quantized.Resample(matrices, quantized.IDENTITY)
                 return self._moved(tensor, copy, self.rounded(source))
             case Reduce(source, Over.CHANNELS, "max"):
                 row, size, count = self.rounded(source), source.shape.size, source.shape.channels
@@ -262,7 +262,7 @@ class _Lowering:
         if len(factors) == 2:
             return self._make(tensor, quantized.Product(affine), *sources)
         total = quantized.Sum(tuple(polynomial.terms.values()), replace(affine, gain=np.ones(1)))
-        if len(sources) > 1 or (gain != 1).any() or affine.offset.any():
+        if len(sources) > 1 or affine.scales_or_shifts:
             return self._make(tensor, total, *sources)
         own = self._activations.get(self._names.get(tensor, ""), sources[0].quantization)
         if own == sources[0].quantization and list(own.integers([affine.low, affine.high])) == [LOWEST, HIGHEST]:
@@ -323,7 +323,7 @@ class _Lowering:
         moved = self._make(tensor, op, *sources, quantization=sources[0].quantization)
         if self._activations.get(self._names.get(tensor, ""), moved.quantization) == moved.quantization:
             return moved
-        return self._make(tensor, quantized.Sum((np.ones(1),), Affine(np.ones(1), np.zeros(1))), moved)
+        return self._make(tensor, quantized.Sum((np.ones(1),), quantized.IDENTITY), moved)
 
     def _make(
         self, tensor: Tensor, op: Operation, *sources: QuantizedTensor, quantization: Quantization | None = None

@@ -33,6 +33,7 @@ def environment() -> "jinja2.Environment":
     )
     shared.globals["header"] = lambda name: (TEMPLATES / name).read_text(encoding="utf-8")
     shared.filters["array"] = lambda values: "{" + ", ".join(map(str, values)) + "}"
+    shared.filters["formatted"] = lambda items, pattern: [pattern.format(item) for item in items]
     return shared
 
 

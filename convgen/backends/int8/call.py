@@ -11,7 +11,7 @@ from convgen.graph.quantized import QuantizedTensor
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One call of a template in templates/backends/int8/. A result may take several, which each write a part.
+    """One call of a template in templates/backends/int8/kernels/. A result may take several, each for a part.
 
     With a `lead`, the result may overlap a source of which this is the last reader, if it starts at least so many
     bytes in front of it.
@@ -26,7 +26,7 @@ class Call:
     scratch: int = 0  # bytes
     leads: Mapping[QuantizedTensor, int] = field(default_factory=dict)
     stored: int = 0  # bytes of the arena that it keeps from one run to the next
-    is_vectorized: bool = False  # then its template is in vector_kernels/, not kernels/, and threads can share it
+    has_share: bool = False  # it runs one `share` of its work, so threads can divide it
     samples: int = 0  # if its template takes several samples at once, how many it is planned for
     cycles: float = 0  # for one sample on each thread, where plans compete
     functions: Mapping[str, list[str]] = field(default_factory=dict)  # the statements of inline ones, by signature

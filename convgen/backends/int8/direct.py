@@ -21,7 +21,7 @@ from convgen.backends.int8.phases import Phase, Walk
 from convgen.util.arithmetic import ceil_div
 
 _LEAST_PREFETCH, _CACHE_LINE = 4, 64  # bytes. Weights that are used more slowly are worth no instruction
-_TALLEST = 4  # tile
+_TALLEST_TILE = 4
 _PER_TILE, _PER_ROW, _PER_RUN = 10, 3, 1  # cycles
 _FOREIGN_BYTES_A_CYCLE = 16  # of a source that another core wrote
 
@@ -39,6 +39,12 @@ class _Staged(NamedTuple):
 
     def extent(self, results: int) -> int:
         return (results - 1) * self.stride + self.span
+
+
+class _Loop(NamedTuple):
+    name: str
+    length: int
+    step: int  # in the staged band
 
 
 @dataclass(frozen=True)
@@ -74,21 +80,26 @@ class DirectPlan:
         return layout
 
     @cached_property
-    def _runs(self) -> list[tuple[str, int, int]]:
-        """The loops around the innermost one: each one's variable, length, and step in the staged band."""
+    def _tap_loops(self) -> list[_Loop]:
+        """The loops over taps around the innermost one, which runs along terms that lie side by side."""
         walks, layout = self.phase.walks, self._layout
         if self.phase.is_depthwise:
             groups = self._line_groups
-            return [("lines", groups, layout[-2].pitch // groups)] if groups > 1 else []
+            return [_Loop("lines", groups, layout[-2].pitch // groups)] if groups > 1 else []
         looped = walks[:-1] if walks[-1].tap_step == self.phase.groups == 1 else walks
-        runs = [(f"k{w.name}", len(w.taps), w.tap_step * each.pitch) for w, each in zip(looped, layout, strict=False)]
-        return [run for run in runs if run[1] > 1]
+        pairs = zip(looped, layout, strict=False)
+        return [_Loop(f"k{w.name}", len(w.taps), w.tap_step * each.pitch) for w, each in pairs if len(w.taps) > 1]
+
+    @cached_property
+    def _runs(self) -> int:
+        """Of the innermost loop, for each tile."""
+        return prod(loop.length for loop in self._tap_loops)
 
     @cached_property
     def _dots(self) -> int:
         if self.phase.is_depthwise:
             return len(self.phase.walks[-1].taps)
-        return ceil_div(self.phase.weights[0].size // prod(run[1] for run in self._runs), self.instructions.group)
+        return ceil_div(self.phase.weights[0].size // self._runs, self.instructions.group)
 
     @property
     def _groups_and_filters(self) -> tuple[int, int]:
@@ -111,7 +122,7 @@ class DirectPlan:
     @cached_property
     def cycles(self) -> float:
         (groups, filters), rows, instructions = self._groups_and_filters, prod(self.tile), self.instructions
-        runs, outer_tiles = prod(run[1] for run in self._runs), ceil_div(self._counts[0], self.grid[0])
+        runs, outer_tiles = self._runs, ceil_div(self._counts[0], self.grid[0])
         pixel_tiles, bands = outer_tiles * prod(self._counts[1:]), ceil_div(outer_tiles, self._band)
         filter_tiles = groups * ceil_div(filters, self.vectors * instructions.lanes)
         my_part, each = ceil_div(filter_tiles, self.grid[1]) / filter_tiles, 0.0
@@ -156,7 +167,7 @@ class DirectPlan:
             "spare_lines": -prod(len(walk.taps) for walk in line_walks) % self._lines,
             "tile": self.tile,
             "layout": layout,
-            "runs": self._runs,
+            "tap_loops": self._tap_loops,
             "result_steps": (row_step, last.result_step * pixel_step),
             "is_depthwise": phase.is_depthwise,
             "pools": (1, *(walk.pool for walk in phase.walks))[-2:],
@@ -165,11 +176,11 @@ class DirectPlan:
         scratch = self._staged_bytes(self._band) + (instructions.group + self.vectors) * instructions.vector_bytes
         constants |= phase.requantization.constants
         call = Call("direct", phase.result, (phase.source,), constants, arrays, values, scratch)
-        return replace(call, is_vectorized=True, cycles=self.cycles)
+        return replace(call, has_share=True, cycles=self.cycles)
 
     def _prefetch_step(self, tile_bytes: int) -> int:
         """While a band meets one tile of weights, each step fetches so many bytes of the next. With 0 none does."""
-        steps = self._band * prod(self._counts[1:]) * prod(run[1] for run in self._runs) * self._dots
+        steps = self._band * prod(self._counts[1:]) * self._runs * self._dots
         step = ceil_div(tile_bytes, steps)
         return step if _LEAST_PREFETCH <= step <= _CACHE_LINE else 0
 
@@ -178,7 +189,7 @@ class DirectPlan:
         if self.phase.is_depthwise:
             columns = padded(weights.reshape(filters, -1, self._dots), self._lines, 1)
             weights = columns.reshape(filters, -1, self._lines, self._dots).swapaxes(2, 3)
-        return weights.reshape(groups, filters, prod(run[1] for run in self._runs), -1)
+        return weights.reshape(groups, filters, self._runs, -1)
 
     def _line_walks(self) -> tuple[Walk, ...]:
         """For all axes but the last, which lines of the source each staged line takes."""
@@ -193,7 +204,7 @@ def candidates(phase: Phase, instructions: Instructions, host: Host) -> Iterator
         size = prod(walk.size for walk in phase.walks)
         phase = replace(phase, walks=(replace(phase.walks[-1], size=size, results=size, result_size=size),))
     (*outer, last), filters = phase.walks, len(phase.weights) // (1 if phase.is_depthwise else phase.groups)
-    heights = range(outer[-1].pool, min(outer[-1].results, _TALLEST) + 1, outer[-1].pool) if outer else [1]
+    heights = range(outer[-1].pool, min(outer[-1].results, _TALLEST_TILE) + 1, outer[-1].pool) if outer else [1]
     evenly = {ceil_div(last.results, count * last.pool) * last.pool for count in range(1, last.results + 1)}
     for (rows, vectors), height, grid in product(instructions.tiles, heights, host.grids):
         if rows % height == 0 and rows // height in evenly and vectors <= ceil_div(filters, instructions.lanes):

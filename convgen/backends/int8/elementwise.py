@@ -11,9 +11,7 @@ from convgen.backends.int8 import fixed_point
 from convgen.backends.int8.call import Call
 from convgen.graph import quantized
 from convgen.graph.network import Array
-from convgen.graph.quantized import Affine, QuantizedTensor
-
-_IDENTITY = Affine(np.ones(1), np.zeros(1))
+from convgen.graph.quantized import IDENTITY, Affine, QuantizedTensor
 
 
 class _Place(NamedTuple):
@@ -71,7 +69,7 @@ def _add_like_litert(tensor: QuantizedTensor, affine: Affine) -> Call:
         high = (levels * round(fraction * 2**31) + 2**10) >> 11
         arrays[f"terms{number}"] = (np.sign(high) * np.floor(np.abs(high) * 2.0**exponent + 0.5)).astype(np.int32)
     scaled = replace(affine, gain=np.full(1, step), offset=np.zeros(1))
-    fixed = fixed_point.requantization(tensor, scaled, np.full(1, 2.0**28), np.zeros(1), twice=True)
+    fixed = fixed_point.requantization(tensor, scaled, 2**28, twice=True)
     constants = {"SIZE": tensor.shape.size, "MULTIPLIER": int(fixed.multipliers[0]), **fixed.constants}
     constants["OWN_SHIFT"] = 0 if fixed.shifts is None else int(fixed.shifts[0])
     return Call("add", tensor, tensor.sources, constants, arrays, leads=dict.fromkeys(tensor.sources, 0))
@@ -79,8 +77,7 @@ def _add_like_litert(tensor: QuantizedTensor, affine: Affine) -> Call:
 
 def plan_product(tensor: QuantizedTensor, affine: Affine) -> Call:
     first, second = (source.quantization for source in tensor.sources)
-    affine, reach = replace(affine, gain=affine.gain * first.scale * second.scale), np.full(1, 255.0**2)
-    fixed = fixed_point.requantization(tensor, affine, reach + 0 * (affine.gain + affine.offset), np.zeros(1))
+    fixed = fixed_point.requantization(tensor, replace(affine, gain=affine.gain * first.scale * second.scale), 255**2)
     zeros = {"ZERO0": first.zero_point, "ZERO1": second.zero_point}
     numbers = {"bias": fixed.bias, "multiplier": fixed.multipliers}
     return _elementwise("product", tensor, tensor.sources, numbers, **zeros, **fixed.constants)
@@ -90,7 +87,7 @@ def plan_concat(tensor: QuantizedTensor, channels: tuple[range, ...]) -> Iterato
     """Each part is a sum of one term, which brings it to the result's scale."""
     start = 0
     for source, taken in zip(tensor.sources, channels, strict=True):
-        call = _sum(tensor, (source,), (np.ones(1),), _IDENTITY)
+        call = _sum(tensor, (source,), (np.ones(1),), IDENTITY)
         sizes = {"PIXELS": tensor.shape.pixels, "CHANNELS": len(taken)}
         values = {
             "places": [_Place(f"pixel * {source.shape.channels} + {taken.start}")],

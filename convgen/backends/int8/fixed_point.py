@@ -10,7 +10,7 @@ from convgen.graph.network import Array
 from convgen.graph.quantized import Affine, QuantizedTensor
 
 LIMIT = 2**31 - 1
-_LONGEST_SHIFT = 21  # a zero point that is shifted so far still leaves room for a product's upper half
+_LONGEST_SHIFT = 21  # so that a shifted zero point plus a product's upper half fits 32 bits
 _TINY = 1e-30  # a gain in place of 0
 _SPARE_STEPS = 0.25  # of error, that a result may take on so that its sum fits
 
@@ -38,9 +38,9 @@ def bounds(tensor: QuantizedTensor, affine: Affine) -> dict[str, int]:
 
 
 def requantization(
-    tensor: QuantizedTensor, affine: Affine, reach: Array, bias: Array, *, twice: bool = False
+    tensor: QuantizedTensor, affine: Affine, reach: Array | float, bias: Array | int = 0, *, twice: bool = False
 ) -> Requantization:
-    """For `affine(sum + bias)`, where no sum is beyond `reach`. Both have a number for each channel."""
+    """For `affine(sum + bias)`, where no sum is beyond `reach`. Both may differ by channel."""
     gains, biases = _in_steps(tensor, affine, reach, bias)
     constants = {"ZERO_POINT": tensor.quantization.zero_point, **bounds(tensor, affine)}
     if twice and np.abs(gains).max() < 0.499:
@@ -58,8 +58,10 @@ def _longest_shift(gains: Array) -> int:
     return floor(-log2(max(np.abs(gains).max(), _TINY) * (1 + 1e-9))) - 1
 
 
-def _with_room(tensor: QuantizedTensor, gains: Array, biases: Array, reach: Array, limit: int) -> tuple[Array, Array]:
-    """A channel that its inputs hardly move has a huge bias. A larger gain, which they move little more, shrinks it."""
+def _with_room(
+    tensor: QuantizedTensor, gains: Array, biases: Array, reach: Array | float, limit: int
+) -> tuple[Array, Array]:
+    """Fits the biases into `limit`. A tiny gain needs a huge bias; a larger one may change the results very little."""
     room = np.floor(limit - reach)
     if (room > 0).all():
         fitting = np.clip(biases, -room, room)
@@ -78,9 +80,10 @@ def overflows(tensor: QuantizedTensor, affine: Affine, reach: Array, bias: Array
     return np.asarray(2 * (reach + np.abs(_in_steps(tensor, affine, reach, bias)[1])) > LIMIT)
 
 
-def _in_steps(tensor: QuantizedTensor, affine: Affine, reach: Array, bias: Array) -> tuple[Array, Array]:
-    """Gains in the result's steps, and whole biases. A channel that no input moves gets a gain that fits the others."""
-    gains, offsets = (each / tensor.quantization.scale + 0 * reach for each in (affine.gain, affine.offset))
+def _in_steps(tensor: QuantizedTensor, affine: Affine, reach: Array | float, bias: Array | int) -> tuple[Array, Array]:
+    """Gains in the result's steps, and whole biases. A constant channel takes the others' largest gain."""
+    scale = tensor.quantization.scale
+    gains, offsets, reach = np.broadcast_arrays(affine.gain / scale, affine.offset / scale, reach)
     offsets = offsets + gains * bias
     _check_finite(tensor, gains, offsets)
     is_constant = (reach == 0) | (gains == 0)

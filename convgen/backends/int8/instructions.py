@@ -13,13 +13,13 @@ class Instructions:
     """
 
     name: str
-    header: str
-    condition: str
-    lanes: int
-    group: int
-    term: str  # the type of an input while it is multiplied. As uint8, it is 128 higher
-    weight: str
     tiles: tuple[tuple[int, int], ...]  # the pixels and vectors of filters that fit in the registers
+    header: str = ""
+    condition: str = ""
+    lanes: int = 1
+    group: int = 1
+    term: str = "int8"  # the type of an input while it is multiplied. As uint8, it is 128 higher
+    weight: str = "int8"
     weight_cost: int = 1  # instructions that load one vector of weights
     channel_lanes: int = 1  # of a depthwise convolution
     channel_weight: str = "int8"
@@ -40,10 +40,6 @@ class Instructions:
         return 128 if self.term == "uint8" else 0
 
     @property
-    def alignment(self) -> int:
-        return self.vector_bytes
-
-    @property
     def slack(self) -> int:
         """How far loads may reach past the last byte."""
         return self.vector_bytes if self.has_vectors else max(self.group, self.channel_lanes) - 1
@@ -59,30 +55,50 @@ def _fitting(registers: int) -> tuple[tuple[int, int], ...]:
     return tuple((p, v) for p in range(1, 17) for v in range(1, 9) if (p + 1) * v <= registers)
 
 
-_HAS_VNNI = "defined(__AVX512VNNI__) && defined(__AVX512BW__)"
-_HAS_DSP = "defined(__ARM_FEATURE_SIMD32) && defined(__ARM_FEATURE_UNALIGNED) && defined(__thumb2__)"
-VNNI = Instructions("AVX-512 VNNI", "vnni", _HAS_VNNI, 16, 4, "uint8", "int8", _fitting(30), has_short_dots=True)
-AVX2 = Instructions(
-    "AVX2", "avx2", "defined(__AVX2__)", 8, 2, "int16", "int16", _fitting(14), dots=1.5, has_short_dots=True
+_SCALAR_TILES = ((1, 1), (1, 2), (1, 4), (2, 1), (3, 1))
+VNNI = Instructions(
+    "AVX-512 VNNI",
+    header="vnni",
+    condition="defined(__AVX512VNNI__) && defined(__AVX512BW__)",
+    tiles=_fitting(30),
+    lanes=16,
+    group=4,
+    term="uint8",
+    has_short_dots=True,
 )
-NEON = Instructions("NEON", "neon", "defined(__aarch64__)", 4, 4, "int8", "int8", _fitting(24))
-_SCALAR_TILES = ((1, 1), (1, 2), (1, 4), (2, 1), (3, 1), (4, 1))
+AVX2 = Instructions(
+    "AVX2",
+    header="avx2",
+    condition="defined(__AVX2__)",
+    tiles=_fitting(14),
+    lanes=8,
+    group=2,
+    term="int16",
+    weight="int16",
+    dots=1.5,
+    has_short_dots=True,
+)
+NEON = Instructions("NEON", header="neon", condition="defined(__aarch64__)", tiles=_fitting(24), lanes=4, group=4)
 HELIUM = Instructions(
-    "Helium", "helium", "defined(__ARM_FEATURE_MVE)", 1, 16, "int8", "int8", (*_SCALAR_TILES, (2, 2)), 1, 8, "int8", 32
+    "Helium",
+    header="helium",
+    condition="defined(__ARM_FEATURE_MVE)",
+    tiles=(*_SCALAR_TILES, (4, 1), (2, 2)),
+    group=16,
+    channel_lanes=8,
+    unrolled=32,
 )
 DSP = Instructions(
     "Arm's DSP instructions",
-    "dsp",
-    _HAS_DSP,
-    1,
-    4,
-    "int16",
-    "int8",
-    (*_SCALAR_TILES, (1, 6), (5, 1)),
-    3,
-    4,
-    "int16",
-    64,
+    header="dsp",
+    condition="defined(__ARM_FEATURE_SIMD32) && defined(__ARM_FEATURE_UNALIGNED) && defined(__thumb2__)",
+    tiles=(*_SCALAR_TILES, (4, 1), (1, 6), (5, 1)),
+    group=4,
+    term="int16",
+    weight_cost=3,
+    channel_lanes=4,
+    channel_weight="int16",
+    unrolled=64,
 )
-PLAIN = Instructions("plain C", "", "", 1, 1, "uint8", "int8", _SCALAR_TILES[:-1], 2, 1, "int8", 24)
+PLAIN = Instructions("plain C", tiles=_SCALAR_TILES, term="uint8", weight_cost=2, unrolled=24)
 _BY_MACRO = {"__AVX512VNNI__": VNNI, "__AVX2__": AVX2, "__aarch64__": NEON}

@@ -70,8 +70,8 @@ class _Weights:
 def compile_graph(graph: QuantizedGraph, instructions: Instructions, host: Host | None = None) -> Program:
     is_shared = host is not None and host.threads > 1
     steps = planned(graph, instructions, host)
-    offsets, end = _placed(graph, steps, instructions.alignment, has_scratch=not host, overlaps=not is_shared)
-    weights, namer, printed = _Weights(instructions.alignment), Namer(), []
+    offsets, end = _placed(graph, steps, instructions.vector_bytes, has_scratch=not host, overlaps=not is_shared)
+    weights, namer, printed = _Weights(instructions.vector_bytes), Namer(), []
     kernels: dict[str, tuple[str, KernelSource]] = {}
 
     def at(tensor: QuantizedTensor) -> int:
@@ -93,7 +93,7 @@ def compile_graph(graph: QuantizedGraph, instructions: Instructions, host: Host 
                 start = weights.add(comment(f"{origin.name}: {role}, as {values.dtype}"), values)
                 arguments.append(f"(const void *)(weights + {start})")
             arguments += ["samples" if call.samples > 1 else "1", "ARENA_BYTES"] * bool(call.samples)
-            arguments += ["share"] * (is_shared and call.is_vectorized)
+            arguments += ["share"] * (is_shared and call.has_share)
             lines.append(listed(f"  {kernels[key][0]}(", arguments) + ");")
         printed.append(Step(calls, lines))
     inputs = {}
@@ -110,7 +110,7 @@ def compile_graph(graph: QuantizedGraph, instructions: Instructions, host: Host 
         programs="" if host else render("backends/int8/run.c.jinja", steps=printed),
     )
     outputs = {name: End(tensor, at(tensor)) for name, tensor in graph.outputs.items()}
-    arena_bytes = ceil_div(end + instructions.slack, instructions.alignment) * instructions.alignment
+    arena_bytes = ceil_div(end + instructions.slack, instructions.vector_bytes) * instructions.vector_bytes
     content = bytes(weights.content + bytes(instructions.slack))
     return Program(source, content, weights.sections, arena_bytes, inputs, outputs, printed, instructions)
 
@@ -148,7 +148,7 @@ def _parameters(call: Call, is_shared: bool) -> list[str]:
         *["void *stored"] * bool(call.stored),
         *(f"const {values.dtype}_t *{name}" for name, values in call.arrays.items()),
         *["long samples", "long sample_step"] * bool(call.samples),
-        *["Share share"] * (is_shared and call.is_vectorized),
+        *["Share share"] * (is_shared and call.has_share),
     ]
 
 
@@ -156,7 +156,6 @@ def _body(call: Call, instructions: Instructions, is_shared: bool) -> str:
     constants = [f"{name} = {value}" for name, value in call.constants.items()]
     enum = listed("  enum { ", constants) + " };\n" if constants else ""
     values = {**call.constants, **call.values, "arrays": call.arrays, "instructions": instructions}
-    folder = "vector_kernels" if call.is_vectorized else "kernels"
-    lines = ["  const Share share = WHOLE;"] * (call.is_vectorized and not is_shared)
-    lines += render(f"backends/int8/{folder}/{call.template}.c.jinja", **values).splitlines()
+    lines = ["  const Share share = WHOLE;"] * (call.has_share and not is_shared)
+    lines += render(f"backends/int8/kernels/{call.template}.c.jinja", has_share=call.has_share, **values).splitlines()
     return enum + "".join(f"{broken(line)}\n" for line in lines if line.strip())

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from fractions import Fraction
 from math import lcm, prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,21 +19,27 @@ _BAND_BITS = 22  # for a pixel's weights together, so that 255 times their sum a
 _UNCLIPPED = {"LOW": quantized.LOWEST, "HIGH": quantized.HIGHEST}
 
 
+class _Axis(NamedTuple):
+    name: str
+    size: int
+    results: int
+    width: int  # of a row of weights, or 0 if all are 1
+
+
 def plan_resample(
     tensor: QuantizedTensor, op: quantized.Resample, instructions: Instructions, like_litert: bool
 ) -> Call:
     (source,), channels = tensor.sources, tensor.shape.channels
     arrays, axes, gain, reach = {}, [], source.quantization.scale, 255.0
     is_copy = source.quantization == tensor.quantization and fixed_point.bounds(tensor, op.affine) == _UNCLIPPED
-    is_copy &= not (op.affine.offset.any() or (op.affine.gain != 1).any())
+    is_copy &= not op.affine.scales_or_shifts
     for name, matrix in zip("zyx"[3 - len(op.matrices) :], op.matrices, strict=True):
         weights, unit = _whole_weights(matrix, 2 ** (_BAND_BITS / len(op.matrices)))
         lengths = np.array([*map(len, matrix.weights)])
         arrays[f"bands_{name}"] = np.column_stack([matrix.starts, lengths]).astype(np.int32)
         if is_weighted := bool((weights != (np.arange(weights.shape[1]) < lengths[:, None])).any()):
             arrays[f"weights_{name}"] = weights
-        axis = {"name": name, "size": matrix.size, "results": len(weights), "width": weights.shape[1] * is_weighted}
-        axes.append(axis)
+        axes.append(_Axis(name, matrix.size, len(weights), weights.shape[1] * is_weighted))
         gain, reach = gain * unit, reach * max(np.abs(weights).sum(1).max(), 1)
         is_copy &= all(band in ((), (1.0,)) for band in matrix.weights)
     constants = {"CHANNELS": channels, "SOURCE_ZERO": source.quantization.zero_point}
@@ -42,9 +49,9 @@ def plan_resample(
     if like_litert and source.quantization == tensor.quantization and _is_mean(op):
         bands = {name: values for name, values in arrays.items() if name.startswith("bands")}
         constants |= fixed_point.bounds(tensor, op.affine)
-        return Call("resample", tensor, (source,), constants, bands, {"axes": [{**a, "width": 0} for a in axes]})
+        return Call("resample", tensor, (source,), constants, bands, {"axes": [a._replace(width=0) for a in axes]})
     affine = replace(op.affine, gain=op.affine.gain * gain)
-    fixed = fixed_point.requantization(tensor, affine, reach + 0 * (affine.gain + affine.offset), np.zeros(1))
+    fixed = fixed_point.requantization(tensor, affine, reach)
     arrays["scaling"] = fixed.rows
     constants |= {"SCALINGS": len(fixed.bias), **fixed.constants}
     return Call("resample", tensor, (source,), constants, arrays, {"axes": axes})

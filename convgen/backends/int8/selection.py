@@ -13,6 +13,8 @@ from convgen.backends.int8.phases import Phase, conv_phases, first_reads, phases
 from convgen.graph import quantized
 from convgen.graph.quantized import QuantizedGraph, QuantizedTensor
 
+_SERIAL = ("permute", "history", "running_sum")  # templates that threads cannot divide
+
 
 def planned(graph: QuantizedGraph, instructions: Instructions, host: Host | None) -> list[list[Call]]:
     """The calls for each tensor that is stored. With vectors, a convolution takes on a max-pool that alone reads it."""
@@ -38,32 +40,31 @@ def _conv(phase: Phase, instructions: Instructions, host: Host | None) -> Call:
     if not instructions.has_vectors:
         return gathered.plan(phase, instructions)
     best = min(direct.candidates(phase, instructions, host or Host()), key=lambda plan: plan.cycles)
-    faster = (
-        [plan for plan in winograd.candidates(phase, instructions, host) if plan.cycles < best.cycles] if host else []
-    )
+    if not host:
+        return best.call()
+    faster = [plan for plan in winograd.candidates(phase, instructions, host) if plan.cycles < best.cycles]
+    # Exactness depends on the filterings alone, so only the fastest plan for each is tried.
     by_filterings = {plan.filterings: plan for plan in sorted(faster, key=lambda plan: -plan.cycles)}
     exact = (plan.call() for plan in sorted(by_filterings.values(), key=lambda plan: plan.cycles))
     return next(filter(None, exact), None) or best.call()
 
 
 def _in_vectors(call: Call, instructions: Instructions) -> Call:
-    """With the template for vectors, where it has one. That loads whole vectors of each channel's numbers."""
-    arrays, constants = dict(call.arrays), dict(call.constants)
-    match call.template:
+    """For a processor with vectors, and with threads. Those load whole vectors of each channel's numbers."""
+    template, arrays, constants = call.template, dict(call.arrays), dict(call.constants)
+    match template:
         case "sum" | "product":
             arrays = {name: padded(values, instructions.vector_bytes) for name, values in arrays.items()}
         case "resample" if "scaling" in arrays:
+            template, constants["PIXELS"] = "vector_resample", call.result.shape.pixels
             if constants["SCALINGS"] > 1:
                 arrays["scaling"] = padded(arrays["scaling"], instructions.vector_bytes)
                 constants["SCALINGS"] = arrays["scaling"].shape[1]
         case "lookup" if len(arrays["table"]) == 1:
-            constants = {"PIXELS": 1, "CHANNELS": call.result.shape.size}
-        case "copy" | "select" | "maxpool" | "softmax":
-            pass
-        case _:
-            return call
-    values = {**call.values, "pixels": call.result.shape.pixels}
-    return replace(call, arrays=arrays, constants=constants, values=values, is_vectorized=True)
+            template, constants = "vector_lookup", {"PIXELS": 1, "CHANNELS": call.result.shape.size}
+        case "maxpool":
+            template = "vector_maxpool"
+    return replace(call, template=template, arrays=arrays, constants=constants, has_share=template not in _SERIAL)
 
 
 def _calls_for(tensor: QuantizedTensor, instructions: Instructions, like_litert: bool) -> list[Call]:
@@ -83,8 +84,7 @@ def _calls_for(tensor: QuantizedTensor, instructions: Instructions, like_litert:
         case quantized.Concat(channels):
             return list(elementwise.plan_concat(tensor, channels))
         case quantized.Lookup(table):
-            values = {"is_shared": len(table) == 1}
-            return [Call("lookup", tensor, sources, sizes, {"table": table}, values, leads={sources[0]: 0})]
+            return [Call("lookup", tensor, sources, sizes, {"table": table}, leads={sources[0]: 0})]
         case quantized.Softmax():
             return [elementwise.plan_softmax(tensor, sizes)]
         case quantized.MaxPool(window):

@@ -129,7 +129,7 @@ class WinogradPlan:
         }
         constants |= phase.requantization.constants
         call = Call("winograd", phase.result, (phase.source,), constants, arrays, values, self._scratch)
-        return replace(call, is_vectorized=True, cycles=self.cycles, samples=self.samples, functions=self._functions())
+        return replace(call, has_share=True, cycles=self.cycles, samples=self.samples, functions=self._functions())
 
     def _transformed(self) -> Array:
         """As [filter][point][channel]. These small integers are exact as floats, which NumPy multiplies faster."""

@@ -55,7 +55,7 @@ def export_int8(
         **interface.predicting(definition, tensors, schema, loss, "float32", streaming, is_int8=True),
         "program": program,
         "progress_at": progress_at,
-        "alignment": chosen.instructions.alignment,
+        "alignment": chosen.instructions.vector_bytes,
         "ends": {name: end.offset for name, end in (*program.inputs.items(), *program.outputs.items())},
         "input_scalings": {name: _input_scaling(end) for name, end in program.inputs.items()},
         "output_scales": {

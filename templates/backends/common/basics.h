@@ -29,9 +29,8 @@ INLINE void copy_bytes(void *result, const void *source, int size) {
   typedef int8_t Block __attribute__((vector_size(16), aligned(1), may_alias));
   UNROLL_BY(12) for (; at + 16 <= size; at += 16) *(Block *)(to + at) = *(const Block *)(from + at);
 #endif
-  UNROLL_BY(16) for (; at + 4 <= size; at += 4) __builtin_memcpy(to + at, from + at, 4);
-  if (size & 2) __builtin_memcpy(to + at, from + at, 2);
-  if (size & 1) to[size - 1] = from[size - 1];
+  UNROLL_BY(12) for (; at + 4 <= size; at += 4) __builtin_memcpy(to + at, from + at, 4);
+  UNROLL_BY(3) for (; at < size; at++) to[at] = from[at];
 #else
   __builtin_memcpy(result, source, (size_t)size);
 #endif

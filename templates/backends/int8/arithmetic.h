@@ -45,11 +45,16 @@ INLINE int32_t multiply_high_add(int32_t a, int32_t b, int32_t c, int rounds) {
 #endif
 }
 
-INLINE int8_t requantize(int32_t sum, int32_t multiplier, int32_t own_shift, Rounding rounding) {
+// To the result's steps, but not yet saturated.
+INLINE int32_t rescale(int32_t sum, int32_t multiplier, int32_t own_shift, Rounding rounding) {
   const int32_t shift = rounds_twice(rounding) ? own_shift : rounding.shift;
   int32_t high = multiply_high_add(sum * (1 << rounding.left), multiplier, offset_for(rounding, shift), rounds_twice(rounding));
   if (has_negative_ties(rounding)) high += sum >> 31;
-  return saturate(high >> shift, rounding.low, rounding.high);
+  return high >> shift;
+}
+
+INLINE int8_t requantize(int32_t sum, int32_t multiplier, int32_t own_shift, Rounding rounding) {
+  return saturate(rescale(sum, multiplier, own_shift, rounding), rounding.low, rounding.high);
 }
 
 // One of so many `lanes`, whose multipliers and shifts are `factors`.

@@ -4,8 +4,7 @@
 INLINE Share row_share(Share share, int columns) { return share_of(share.index / columns, share.count / columns); }
 INLINE Share column_share(Share share, int columns) { return share_of(share.index % columns, columns); }
 
-// `requantize`, but not yet saturated.
-INLINE Sums requantize_sums(Sums sums, Sums multipliers, const int32_t *shifts, Rounding rounding) {
+INLINE Sums rescale_sums(Sums sums, Sums multipliers, const int32_t *shifts, Rounding rounding) {
   Sums high = multiply_high(sums, multipliers, rounding);
   if (has_negative_ties(rounding)) high += sums >> 31;
   if (!rounds_twice(rounding)) return (high + offset_for(rounding, rounding.shift)) >> rounding.shift;
@@ -78,7 +77,7 @@ INLINE void store_tile(int8_t *result, const Sums *sums, Tile tile, long rows, l
     Sums four[4];
     UNROLL for (int i = 0; i < 4; i++) {
       const int at = (int)imin(first + i, count - 1), v = at % vectors;
-      four[i] = requantize_sums(sums[at], multipliers[v], factors + shifts_at + v * LANES, rounding);
+      four[i] = rescale_sums(sums[at], multipliers[v], factors + shifts_at + v * LANES, rounding);
     }
     const Bytes bytes = saturate_sums(four, rounding.low, rounding.high);
     UNROLL for (int i = 0; i < 4; i += together) {
