@@ -26,6 +26,23 @@ from tests.oracle import Twin
 TOLERANCE = 1e-4
 
 
+def randomized_twin(problem):
+    """Fresh statistics and zero biases would hide faults, so both sides get random ones. Neither scales its input."""
+    drawn = random_weights(problem.definition, np.random.default_rng(0))
+    weights = {name: values for name, values in drawn.items() if not name.startswith("input.")}
+    problem.model.load(weights)
+    return Twin(problem.definition, weights)
+
+
+def prepare_peers():
+    """Gives their names and versions."""
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)  # the exporter's and the quantiser's advice
+    warnings.simplefilter("ignore", FutureWarning)  # the exporter's, about its own code
+    return f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {import_openvino().__version__.partition('-')[0]}"
+
+
 def exported(twin, x):
     program = torch.onnx.export(twin.eval(), (torch.from_numpy(x),), input_names=["x"], verbose=False)
     return program.model_proto.SerializeToString()
@@ -79,19 +96,10 @@ def race(problem, twin, samples, options):
 
 def main():
     options = add_precision(models_parser(__doc__, rounds=5)).parse_args()
-    keep_freed_memory()
-    torch.set_num_threads(1)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore", FutureWarning)  # the exporter's, about its own code
-    peers = f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {import_openvino().__version__.partition('-')[0]}"
-    table = Table(f"{peers}, {options.threads} threads, {options.precision}; milliseconds a call", 1e3)
+    table = Table(f"{prepare_peers()}, {options.threads} threads, {options.precision}; milliseconds a call", 1e3)
     for path in chosen_paths(options):
         problem = Problem.chosen(path, options, precision=options.precision)
-        # Fresh statistics and zero biases would hide faults from the check. Neither side scales its input.
-        drawn = random_weights(problem.definition, np.random.default_rng(0))
-        weights = {name: values for name, values in drawn.items() if not name.startswith("input.")}
-        problem.model.load(weights)
-        twin = Twin(problem.definition, weights)
+        twin = randomized_twin(problem)
         for samples in sorted({1, problem.batch}):
             times = race(problem, twin, samples, options)
             table.add(problem.label(samples), lead(times), times)

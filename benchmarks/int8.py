@@ -6,27 +6,19 @@ on one sample both may use a single thread. A short trial finds each peer's fast
 convgen. It needs what `benchmarks.inference` does.
 """
 
-import logging
 import time
-import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
-import onnxruntime
-import torch
 from onnxruntime import quantization
 
 import convgen
-from benchmarks import keep_freed_memory
-from benchmarks.inference import contender, exported, import_openvino, onnx_predictor, openvino_predictor
+from benchmarks.inference import contender, exported, onnx_predictor, openvino_predictor, prepare_peers, randomized_twin
 from benchmarks.options import chosen_paths, models_parser
 from benchmarks.problem import Problem, assert_agree
 from benchmarks.timing import Table, lead, time_in_turns, trial
 from convgen.errors import Error
 from convgen.util.console import plain_failures
-from tests.agreement import random_weights
-from tests.oracle import Twin
 
 TOLERANCE = 0.25  # each side has its own scales, and random weights magnify what they round
 PAUSE = 0.06  # seconds: longer than these thread pools spin
@@ -42,15 +34,12 @@ class Calibration(quantization.CalibrationDataReader):
 
 def prepare(problem, folder):
     """Writes convgen's int8 model, and the peers' graphs for each number of samples."""
-    drawn = random_weights(problem.definition, np.random.default_rng(0))
-    weights = {name: values for name, values in drawn.items() if not name.startswith("input.")}
-    problem.model.load(weights)
-    batch = problem.batches[0][0]
+    twin, batch = randomized_twin(problem), problem.batches[0][0]
     int8 = problem.model.quantize(batch)
     folder.mkdir(parents=True, exist_ok=True)
     for samples in {1, problem.batch}:
         floats = folder / f"float{samples}.onnx"
-        floats.write_bytes(exported(Twin(problem.definition, weights), batch[:samples]))
+        floats.write_bytes(exported(twin, batch[:samples]))
         options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
         quantization.quantize_static(floats, folder / f"int{samples}.onnx", Calibration(batch[:samples]), **options)
     int8.save(folder / "int8.safetensors")
@@ -93,12 +82,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=0.3, help="of each turn")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keeps the quantised models there for later runs")
     options = parser.parse_args()
-    keep_freed_memory()
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)  # the exporter's and the quantiser's advice
-    warnings.simplefilter("ignore", FutureWarning)
-    peers = f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {import_openvino().__version__.partition('-')[0]}"
-    table = Table(f"{peers}, {options.threads} threads; milliseconds a call", 1e3)
+    table = Table(f"{prepare_peers()}, {options.threads} threads; milliseconds a call", 1e3)
     with TemporaryDirectory() as temporary:
         for path in chosen_paths(options):
             problem = Problem.chosen(path, options)

@@ -65,6 +65,9 @@ class Int8Model(Model):
     step = vjp = apply = fit = trainer = _refuse
 
     def _export_onnx(self, path: Path, schema: Schema) -> object:
+        from convgen.exporters.onnx import require_onnx
+
+        require_onnx()
         from convgen.quantization.onnx_export import export_onnx
 
         return export_onnx(self.definition, self.tensors(), self.state.rounding, schema, path)

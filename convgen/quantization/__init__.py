@@ -7,6 +7,7 @@ calibration  chooses the scales from samples
 errors       finds the layers that lose most
 simulation   the float graph with simulated rounding, for fine-tuning
 state        runs the int8 graph in place of the float one
+onnx_export  adds the rounding to the float model's ONNX graph
 """
 
 VERSION_TENSOR = "int8_version"  # in a weights file, it marks an int8 model

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import inf
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from convgen.exporters.onnx.activations import FUNCTIONS
 from convgen.graph.expr import Apply, Constant, Expr, walk
 from convgen.graph.network import Array
 from convgen.graph.tensor import Tensor
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,10 +26,6 @@ class Polynomial:
     offset: Array = field(default_factory=lambda: np.zeros(1))
     low: float = -inf
     high: float = inf
-
-    @staticmethod
-    def of(tensor: Tensor) -> Polynomial:
-        return Polynomial({(tensor,): np.ones(1)})
 
     @property
     def is_clipped(self) -> bool:
@@ -66,10 +66,14 @@ def _product(a: Polynomial, b: Polynomial) -> Polynomial | None:
     return Polynomial({first + second: gain * other_gain})
 
 
+def _computed(function: str, *operands: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(FUNCTIONS[function].in_numpy(*operands))
+
+
 def _applied(function: str, *operands: Polynomial) -> Polynomial | None:
     if not any(each.terms for each in operands):
-        with np.errstate(all="ignore"):
-            return Polynomial({}, np.asarray(FUNCTIONS[function].in_numpy(*(each.offset for each in operands))))
+        return Polynomial({}, _computed(function, *(each.offset for each in operands)))
     match function, operands:
         case "add", (a, b):
             return a.plus(b)
@@ -86,34 +90,36 @@ def _applied(function: str, *operands: Polynomial) -> Polynomial | None:
     return None
 
 
-def as_polynomial(formula: Expr, constants: Mapping[Tensor, Array]) -> Polynomial | None:
-    """In the tensors that are no `constants`, if it is one."""
-    done: dict[Expr, Polynomial] = {}
+def _interpreted(
+    formula: Expr,
+    of_tensor: Callable[[Tensor], _Value],
+    of_number: Callable[[Array], _Value],
+    applied: Callable[..., _Value | None],
+) -> _Value | None:
+    """None if `applied` gives that, or if the formula needs more than its tensors, such as random numbers."""
+    done: dict[Expr, _Value] = {}
     for expr in walk(formula):
         result = None
         if isinstance(expr, Tensor):
-            result = Polynomial({}, constants[expr]) if expr in constants else Polynomial.of(expr)
+            result = of_tensor(expr)
         elif isinstance(expr, Constant):
-            result = Polynomial({}, np.full(1, expr.value))
+            result = of_number(np.full(1, expr.value))
         elif isinstance(expr, Apply) and expr.function in FUNCTIONS:
-            result = _applied(expr.function, *(done[argument] for argument in expr.arguments))
+            result = applied(expr.function, *(done[argument] for argument in expr.arguments))
         if result is None:
             return None
         done[expr] = result
     return done[formula]
 
 
+def as_polynomial(formula: Expr, constants: Mapping[Tensor, Array]) -> Polynomial | None:
+    """In the tensors that are no `constants`, if it is one."""
+
+    def of_tensor(tensor: Tensor) -> Polynomial:
+        return Polynomial({}, constants[tensor]) if tensor in constants else Polynomial({(tensor,): np.ones(1)})
+
+    return _interpreted(formula, of_tensor, partial(Polynomial, {}), _applied)
+
+
 def evaluated(formula: Expr, values: Mapping[Tensor, Array]) -> Array | None:
-    """None if it needs more than its tensors, such as random numbers."""
-    done: dict[Expr, Array] = {}
-    for expr in walk(formula):
-        if isinstance(expr, Tensor):
-            done[expr] = values[expr]
-        elif isinstance(expr, Constant):
-            done[expr] = np.full(1, expr.value)
-        elif isinstance(expr, Apply) and expr.function in FUNCTIONS:
-            with np.errstate(all="ignore"):
-                done[expr] = np.asarray(FUNCTIONS[expr.function].in_numpy(*map(done.__getitem__, expr.arguments)))
-        else:
-            return None
-    return done[formula]
+    return _interpreted(formula, values.__getitem__, np.asarray, _computed)

@@ -3,20 +3,19 @@
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+import onnx
+from onnx import helper, numpy_helper
 
 from convgen.data.schema import Schema
-from convgen.exporters.onnx import require_onnx, write_onnx
+from convgen.exporters.onnx import write_onnx
+from convgen.exporters.onnx.graph import onnx_model
 from convgen.graph.network import Array
 from convgen.graph.quantized import Quantization
 from convgen.language import Definition
 from convgen.quantization.lowering import PROBABILITIES, named_points
 from convgen.quantization.rounding import Rounding
-
-if TYPE_CHECKING:
-    import onnx
 
 _MOVES = ("MaxPool", "GlobalMaxPool", "Flatten", "Reshape", "Transpose", "DepthToSpace", "Dropout", "Slice")
 _LINEAR = ("Conv", "ConvTranspose", "Gemm")
@@ -25,15 +24,12 @@ _LINEAR = ("Conv", "ConvTranspose", "Gemm")
 def export_onnx(
     definition: Definition, tensors: Mapping[str, Array], rounding: Rounding, schema: Schema, path: Path
 ) -> str:
-    require_onnx()
-    from convgen.exporters.onnx.graph import onnx_model
-
     model = onnx_model(definition, tensors, schema)
     _Rewriter(model.graph, rounding, _points(definition, rounding, model.graph)).rewrite()
     return write_onnx(model, path)
 
 
-def _points(definition: Definition, rounding: Rounding, graph: "onnx.GraphProto") -> dict[str, Quantization]:
+def _points(definition: Definition, rounding: Rounding, graph: onnx.GraphProto) -> dict[str, Quantization]:
     """The quantization of each ONNX value that is rounded. A layer's nodes are named for it."""
     values = {f"{each.name}.{side}": each.name for each in definition.inputs.values() for side in ("input", "output")}
     for node in graph.node:
@@ -47,17 +43,13 @@ def _points(definition: Definition, rounding: Rounding, graph: "onnx.GraphProto"
 
 
 class _Rewriter:
-    def __init__(self, graph: "onnx.GraphProto", rounding: Rounding, points: dict[str, Quantization]) -> None:
-        from onnx import numpy_helper
-
+    def __init__(self, graph: onnx.GraphProto, rounding: Rounding, points: dict[str, Quantization]) -> None:
         self._graph, self._rounding, self._points = graph, rounding, points
         self._constants = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
         self._nodes: list[onnx.NodeProto] = []
         self._rounded: dict[str, Quantization] = {}  # by the name under which nodes read them
 
     def rewrite(self) -> None:
-        from onnx import numpy_helper
-
         graph, renamed, folded = self._graph, {}, set()
         readers = Counter(name for node in graph.node for name in node.input)
         norms = {node.input[0]: node for node in graph.node if node.op_type == "BatchNormalization"}
@@ -86,8 +78,6 @@ class _Rewriter:
         )
 
     def _add(self, operator: str, source: str, result: str, scale: Array, zero: Array, **attributes: int) -> str:
-        from onnx import helper
-
         self._constants |= {f"{result}_scale": np.asarray(scale, np.float32), f"{result}_zero_point": zero}
         inputs = [source, f"{result}_scale", f"{result}_zero_point"]
         self._nodes.append(helper.make_node(operator, inputs, [result], f"{result}/{operator}", **attributes))  # type: ignore[arg-type]
@@ -105,7 +95,7 @@ class _Rewriter:
             "DequantizeLinear", name, f"{name}/real", scale, np.zeros(len(scale), integers.dtype), axis=axis
         )
 
-    def _quantize_weights(self, node: "onnx.NodeProto", norm: "onnx.NodeProto | None") -> None:
+    def _quantize_weights(self, node: onnx.NodeProto, norm: onnx.NodeProto | None) -> None:
         """Runtimes fuse a layer only if its batch norm is folded, and its bias is in the steps of its sums."""
         name, axis = node.input[1], int(node.op_type == "ConvTranspose")
         integers = self._rounding.integers(name, self._constants[name])

@@ -18,7 +18,7 @@ from convgen.backends.cpu.toolchain import SPEED_FLAGS
 from convgen.data.schema import Schema
 from convgen.errors import Error
 from convgen.exporters.c import interface, plans
-from convgen.exporters.c.folder import Exported, Folder
+from convgen.exporters.c.folder import Exported, Folder, Sizes
 from convgen.exporters.c.processors import processor
 from convgen.exporters.c.sound import SoundFolder
 from convgen.exporters.c.stream import PROGRESS_BYTES, Streaming
@@ -29,13 +29,14 @@ from convgen.graph.named import Named, array_name
 from convgen.graph.network import Kind
 from convgen.graph.tensor import Tensor
 from convgen.graph.training import TrainingModule
-from convgen.language import Definition
+from convgen.language import Definition, Loss
 from convgen.language.front_end import divided
-from convgen.runtime.engine import Array, BuildOptions
+from convgen.runtime.engine import Array, BuildOptions, Precision
 from convgen.state.model_state import ModelState
 from convgen.streaming.steps import streamed
 
 _MAX_BYTES = 2**31 - 2**24  # linkers place no more, and a 32-bit `long` reaches no further
+_COUNTER_BYTES = 64  # a training arena's step count and flag, padded to its alignment
 _MISSING = -1  # in place of a class number, as C's are integers and cannot be NaN
 _SUFFIXES = ("arena", "input", "run", "predict", "predict_bytes", "init", "train", "push", "reset")
 _WEIGHTS_SUFFIXES = ("weights", "frozen_weights", "weights_anchor", "current_weights")
@@ -72,13 +73,6 @@ def export_c(
     loss = definition.loss_for(class_labels, dict.fromkeys(flat, _MISSING))
     module, real = TrainingModule(definition.network(loss)), state.precision
     variables = _variables(module, tensors, state)
-    types = (
-        *((array_name("inputs", name), kind) for name in definition.inputs for kind in ("uint8", real)),
-        *(
-            (array_name("targets", name), "int64" if part.takes_classes else real)
-            for name, part in loss.by_output.items()
-        ),
-    )
     options = BuildOptions(int(batch or (definition.settings.batch if train else 1)), 1, real)
     frozen = {each.tensor for each in module.variables if each.kind in (Kind.FIXED, Kind.CONSTANT)}
     request, streaming = BuildRequest(module, options, frozen if train else ()), None
@@ -86,7 +80,7 @@ def export_c(
         step, timing = streamed(definition.output.tensor)
         request = BuildRequest(Module(module.name, {"predict": Graph({"output": step})}), options)
         streaming = Streaming.of(definition, timing)
-    setup = Setup(machine, options, sample_types=types, is_aligned=False)
+    setup = Setup(machine, options, sample_types=_sample_types(definition, loss, real), is_aligned=False)
     if train:
         bundle = plans.for_training(request, setup, variables)
     else:
@@ -97,16 +91,14 @@ def export_c(
     state_reals = aligned(request.interface.state_bytes // setup.real_bytes + setup.lanes) if train else 0
     progress_at = aligned(sizes["WORKSPACE_SIZE"] // setup.real_bytes) * setup.real_bytes
     workspace = (progress_at + PROGRESS_BYTES * stream) // setup.real_bytes
-    arena_bytes = (state_reals + workspace) * setup.real_bytes + (64 if train else 0)
+    arena_bytes = (state_reals + workspace) * setup.real_bytes + _COUNTER_BYTES * train
     batch_bytes = options.batch * sum(map(prod, definition.input_shapes.values())) * setup.real_bytes
-    if (needed := arena_bytes + weight_bytes + batch_bytes) > _MAX_BYTES:
-        raise Error(
-            f"the weights, the arena and a batch would take {needed / 2**30:,.1f} GiB, and exported C has room for 2. "
-            "Use a smaller batch, input or network"
-        )
+    _check_room(arena_bytes + weight_bytes + batch_bytes)
+
     described: dict[str, Any] = interface.predicting(definition, tensors, schema, loss, real, streaming)
     own = (function for each in (*described["inputs"], *described["outputs"]) for function in each.functions)
     reserved = [f"{prefix}_{suffix}" for suffix in (*_SUFFIXES, *_WEIGHTS_SUFFIXES, *own)]
+    source = print_programs(bundle.plans, reserved=reserved)
     values = {
         "planned_for": machine.name,
         "flags": {"machine": chosen.flags, "speed": " ".join(SPEED_FLAGS)},
@@ -126,11 +118,26 @@ def export_c(
         "training": interface.training(state, loss, module, request.interface) if train else None,
         **described,
         "setup": setup,
-        "source": print_programs(bundle.plans, reserved=reserved),
+        "source": source,
     }
     templates = {f"{prefix}.h": "model.h", f"{prefix}.c": "model.c", f"{prefix}_support.h": "support.h"}
     weights = weight_files(prefix, bundle.weights, {**values, **output.names})
-    return output.write(templates, weights, values, weight_bytes, arena_bytes)
+    return output.write(templates, weights, values, Sizes(weight_bytes, arena_bytes, len(source.kernels)))
+
+
+def _sample_types(definition: Definition, loss: Loss, real: Precision) -> tuple[tuple[str, str], ...]:
+    """Each array that the public functions take, with each of its types."""
+    inputs = ((array_name("inputs", name), kind) for name in definition.inputs for kind in ("uint8", real))
+    parts = loss.by_output.items()
+    return (*inputs, *((array_name("targets", name), "int64" if part.takes_classes else real) for name, part in parts))
+
+
+def _check_room(needed: int) -> None:
+    if needed > _MAX_BYTES:
+        raise Error(
+            f"the weights, the arena and a batch would take {needed / 2**30:,.1f} GiB, and exported C has room for 2. "
+            "Use a smaller batch, input or network"
+        )
 
 
 def _variables(module: TrainingModule, tensors: Mapping[str, Array], state: ModelState) -> dict[Tensor, Array]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from convgen.backends.common.names import comment
 from convgen.backends.common.templates import render
@@ -14,6 +15,12 @@ from convgen.util.checksums import BLANK_CHECKSUM, write_with_checksum
 _BUILD_FILES = ("example.c", "Makefile", "CMakeLists.txt", "library.properties")
 
 
+class Sizes(NamedTuple):
+    weight_bytes: int
+    arena_bytes: int
+    kernels: int
+
+
 @dataclass(frozen=True)
 class Exported:
     folder: Path
@@ -22,6 +29,7 @@ class Exported:
     machine: str
     weight_bytes: int
     arena_bytes: int
+    kernels: int
     set_aside: list[Path]  # the new names of edited files that were in the way
 
     def __str__(self) -> str:
@@ -55,12 +63,7 @@ class Folder:
         return {"title": self.title, "prefix": self.prefix, "PREFIX": self.prefix.upper()}
 
     def write(
-        self,
-        templates: Mapping[str, str],
-        ready: Mapping[str, bytes],
-        values: Mapping[str, object],
-        weight_bytes: int,
-        arena_bytes: int,
+        self, templates: Mapping[str, str], ready: Mapping[str, bytes], values: Mapping[str, object], sizes: Sizes
     ) -> Exported:
         """The model's files, from their templates or `ready`, with the example and what builds them."""
         templates = {**templates, **({f"{self.prefix}_boxes.c": "boxes.c"} if values.get("detector") else {})}
@@ -69,7 +72,6 @@ class Folder:
         files = {file: render(f"exporters/c/{each}.jinja", **values).encode() for file, each in templates.items()}
         files |= ready
         backups = [write_with_checksum(self.path / file, text + _footer(file)) for file, text in files.items()]
-        sizes = weight_bytes, arena_bytes
         return Exported(self.path, self.prefix, [*files], str(values["planned_for"]), *sizes, [*filter(None, backups)])
 
 

@@ -11,7 +11,7 @@ from convgen.backends.common.formulas import literal
 from convgen.backends.int8.program import End, Program, compile_graph
 from convgen.data.schema import Schema
 from convgen.exporters.c import interface
-from convgen.exporters.c.folder import Exported, Folder
+from convgen.exporters.c.folder import Exported, Folder, Sizes
 from convgen.exporters.c.processors import processor
 from convgen.exporters.c.sound import SoundFolder
 from convgen.exporters.c.stream import PROGRESS_BYTES, Streaming
@@ -71,7 +71,8 @@ def export_int8(
         f"{prefix}_weights.c": "int8/weights.c",
         **({} if chosen.has_floats else {f"{prefix}_predict.c": "int8/predict.c"}),
     }
-    return folder.write(templates, {}, values, len(program.weights), program.arena_bytes)
+    sizes = Sizes(len(program.weights), program.arena_bytes, len(program.source.kernels))
+    return folder.write(templates, {}, values, sizes)
 
 
 def _input_scaling(end: End) -> dict[str, object]:

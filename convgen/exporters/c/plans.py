@@ -68,7 +68,7 @@ def _ends(plan: Schedule) -> dict[str, Tensor]:
 
 
 def _gives_output(job: Job) -> bool:
-    """No other job writes to the caller's memory alone."""
+    """Such a job writes to the caller's memory, and so to no tensor."""
     return not job.writes
 
 
@@ -143,7 +143,7 @@ def _without(plan: Schedule, jobs: list[Job]) -> Schedule:
 
 
 def _small(plan: Schedule, setup: Setup) -> Schedule:
-    """In less memory. That changes hands between regions, so one sample takes the least with a region for each job."""
+    """In less memory. Buffers are reused only between regions, so one sample gets a region for each job."""
     if setup.machine.saves_memory:
         return compacted(plan, setup)
     if setup.options.batch > 1 or not setup.reuses_weights:

@@ -15,6 +15,7 @@ class Processor:
     instructions: integers.Instructions  # for int8
     flags: str = ""  # that make a compiler use them
     has_floats: bool = True
+    kernel_bytes: int = 0  # of machine code, in the mean over many networks. Only microcontrollers have a figure
 
 
 _PROCESSORS = {
@@ -23,10 +24,12 @@ _PROCESSORS = {
     "vnni": Processor(AVX512, integers.VNNI, "-march=cascadelake"),
     "neon": Processor(NEON, integers.NEON),
     "cortex-m0": Processor(
-        SOFT_FLOAT, integers.PLAIN, "-mcpu=cortex-m0plus -mthumb -mfloat-abi=soft", has_floats=False
+        SOFT_FLOAT, integers.PLAIN, "-mcpu=cortex-m0plus -mthumb -mfloat-abi=soft", has_floats=False, kernel_bytes=900
     ),
-    "cortex-m4": Processor(SCALAR, integers.DSP, "-mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16"),
-    "cortex-m55": Processor(SMALL, integers.HELIUM, "-mcpu=cortex-m55 -mthumb -mfloat-abi=hard"),
+    "cortex-m4": Processor(
+        SCALAR, integers.DSP, "-mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16", kernel_bytes=1300
+    ),
+    "cortex-m55": Processor(SMALL, integers.HELIUM, "-mcpu=cortex-m55 -mthumb -mfloat-abi=hard", kernel_bytes=700),
     "generic": Processor(SMALL, integers.PLAIN),
 }
 

@@ -11,12 +11,13 @@ from convgen.backends.common.formulas import literal
 from convgen.backends.common.templates import render
 from convgen.errors import Error
 from convgen.exporters.c import interface
-from convgen.exporters.c.folder import Exported, Folder
+from convgen.exporters.c.folder import Exported, Folder, Sizes
 from convgen.layers.spectra import DECIBELS_PER_LOG, LEAST_POWER, FrontEnd
 from convgen.util.arithmetic import ceil_div
 
 _NETWORK = "_network"
 _BYTES = {"int16_t": 2, "uint16_t": 2, "int32_t": 4, "float": 4}
+_KERNELS = 2  # the FFT, and the bands with their logarithms
 _ALIGNMENT = 64  # no network's arena needs more
 
 
@@ -31,12 +32,7 @@ class SoundFolder(Folder):
         return SoundFolder(folder.path, folder.title, folder.prefix + _NETWORK, front_end)
 
     def write(
-        self,
-        templates: Mapping[str, str],
-        ready: Mapping[str, bytes],
-        values: Mapping[str, Any],
-        weight_bytes: int,
-        arena_bytes: int,
+        self, templates: Mapping[str, str], ready: Mapping[str, bytes], values: Mapping[str, Any], sizes: Sizes
     ) -> Exported:
         outer, front = Folder(self.path, self.title, self.prefix.removesuffix(_NETWORK)), self.front_end
         if stream := values["stream"]:
@@ -67,9 +63,9 @@ class SoundFolder(Folder):
 
         members = _members(front, is_stream=bool(stream))
         constants = _constants(front)
-        weight_bytes += sum(_BYTES[kind] * len(numbers) for kind, numbers in constants["tables"].values())
+        table_bytes = sum(_BYTES[kind] * len(numbers) for kind, numbers in constants["tables"].values())
         own_bytes = sum(_BYTES[kind] * count for kind, count in members.values())
-        arena_bytes = ceil_div(arena_bytes + own_bytes, _ALIGNMENT) * _ALIGNMENT
+        arena_bytes = ceil_div(sizes.arena_bytes + own_bytes, _ALIGNMENT) * _ALIGNMENT
         shape = (1,) if stream else (1, front.length)
         values = {
             **values,
@@ -81,7 +77,8 @@ class SoundFolder(Folder):
             "sound": constants,
         }
         own = {f"{outer.prefix}.h": "sound/model.h", f"{outer.prefix}.c": "sound/model.c"}
-        return outer.write(own, files, values, weight_bytes, arena_bytes)
+        sizes = Sizes(sizes.weight_bytes + table_bytes, arena_bytes, sizes.kernels + _KERNELS)
+        return outer.write(own, files, values, sizes)
 
 
 def _points(front: FrontEnd) -> int:
