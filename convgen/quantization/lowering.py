@@ -23,7 +23,7 @@ from convgen.graph.tensor import Shape, Tensor, tensors_in
 from convgen.language import Definition
 from convgen.quantization.features import divided_for_int8
 from convgen.quantization.formulas import Polynomial, as_polynomial, evaluated
-from convgen.quantization.rounding import Rounding, kernels_of, weight_scale
+from convgen.quantization.rounding import Rounding, kernels_of, weight_integers, weight_scale
 
 PROBABILITIES = Quantization(1 / 256, LOWEST)
 
@@ -109,15 +109,15 @@ class _Lowering:
             if variable in kernels:
                 scale = rounding.weights.get(variable.name)
                 scale = weight_scale(values, kernels[variable]) if scale is None else scale
-                integers = Rounding({}, {variable.name: scale}).integers(variable.name, values)
+                integers = weight_integers(values, scale)
                 scales = np.broadcast_to(scale, values.shape)
                 self._kernels[variable.tensor] = variable.to_stored(integers), variable.to_stored(scales)
             else:
                 self._constants[variable.tensor] = variable.to_stored(values).astype(float)
-        self._visit(definition, outputs)
+        self._visit(self._readers(definition, outputs))
 
-    def _visit(self, definition: Definition, outputs: list[Tensor]) -> None:
-        """Goes through the graph in its order, so that no recursion is deeper than one layer."""
+    def _readers(self, definition: Definition, outputs: list[Tensor]) -> dict[Tensor, set[str]]:
+        """The layers that read each tensor that is needed. The empty name stands for the caller and the loss."""
         waiting = [*dict.fromkeys(map(_in_evaluation, (*definition.output_tensors.values(), *outputs)))]
         readers: defaultdict[Tensor, set[str]] = defaultdict(set, {output: {""} for output in waiting})
         while waiting:
@@ -125,17 +125,20 @@ class _Lowering:
             for source in [_in_evaluation(self._softmaxes[tensor])] if tensor in self._softmaxes else _operands(tensor):
                 waiting += [source] * (source not in readers)
                 readers[source].add(tensor.origin.name)
-        for logits in filter(
-            None, (output.pre_activation for output in definition.outputs.values())
-        ):  # which the loss reads
-            readers.get(_in_evaluation(logits.tensor), set()).add("")
+        for output in definition.outputs.values():
+            if output.pre_activation and (logits := _in_evaluation(output.pre_activation.tensor)) in readers:
+                readers[logits].add("")
+        return readers
+
+    def _visit(self, readers: dict[Tensor, set[str]]) -> None:
+        """Goes through the graph in its order, so that no recursion is deeper than one layer."""
         for tensor in sorted(readers, key=lambda tensor: tensor.serial):
             if tensor in self._constants or tensor in self._kernels:
                 continue
             is_map = isinstance(tensor.op, Map) and tensor not in self._softmaxes
             if not tensor.shape.batched:
-                is_known = is_map and (value := evaluated(self._expr(tensor), self._constants)) is not None
-                if not is_known or value is None or tensor.shape.spatial:
+                value = evaluated(self._expr(tensor), self._constants) if is_map else None
+                if value is None or tensor.shape.spatial:
                     self._refuse(tensor)
                 self._constants[tensor] = value
                 continue
@@ -213,9 +216,9 @@ class _Lowering:
 
     def _of_one_part(self, tensor: Tensor, formula: Expr, leaves: list[Tensor]) -> Expr:
         """For a function of one sum or product, such as `abs(a - b)`. That part's range follows from its operands'."""
-        for part in (
-            each for each in walk(formula) if len(self._leaves(each)) == len(leaves) and self._polynomial(each)
-        ):
+        for part in walk(formula):
+            if len(self._leaves(part)) < len(leaves) or not self._polynomial(part):
+                continue
             inner = replace(tensor, op=Map(part))
             if self._leaves(outer := substitute(formula, {part: inner}.get)) == [inner]:
                 bounds = [self._rounded[leaf].quantization.reals([LOWEST, HIGHEST]) for leaf in leaves]
@@ -347,11 +350,8 @@ class _Lowering:
         except KeyError:
             raise Error(f"the int8 model has no scale for {self._names[tensor]}") from None
 
-    def _kind(self, tensor: Tensor) -> str:
-        return self._layers[tensor.origin.name].kind
-
     def _refuse(self, tensor: Tensor) -> NoReturn:
-        kind, origin = self._kind(tensor), tensor.origin
+        kind, origin = self._layers[tensor.origin.name].kind, tensor.origin
         hint = ". `batchnorm` folds into the convolution in front of it" if kind.endswith("norm") else ""
         raise Error(f"cannot quantise {origin.name} (line {origin.line}): this `{kind}` has no int8 form{hint}")
 

@@ -24,7 +24,7 @@ class Rounding:
     like_litert: bool = False  # see `QuantizedGraph`
 
     def integers(self, name: str, weights: Array) -> Array:
-        return np.asarray(np.rint(weights / self.weights[name]).clip(LOWEST, HIGHEST), np.int8)
+        return weight_integers(weights, self.weights[name])
 
     def packed(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         """The tensors of the weights file."""
@@ -78,6 +78,10 @@ def weight_scale(weights: Array, axis: int) -> Array:
     """Symmetric, so that each output channel's largest weight is 127."""
     largest = np.abs(weights).max(tuple(each for each in range(weights.ndim) if each != axis), keepdims=True)
     return np.asarray(np.maximum(largest / HIGHEST, 1e-30), np.float32)
+
+
+def weight_integers(weights: Array, scale: Array) -> Array:
+    return np.asarray(np.rint(weights / scale).clip(LOWEST, HIGHEST), np.int8)
 
 
 def weight_scales(definition: Definition, tensors: Mapping[str, Array]) -> dict[str, Array]:

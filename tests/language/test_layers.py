@@ -66,7 +66,7 @@ def test_layers(shape, rows, target, tmp_path):
 
 def test_the_references_new_activation_needs_nothing_but_its_function(target, tmp_path, monkeypatch):
     monkeypatch.setitem(LAYERS, "softsign", None)  # so that it is removed afterwards
-    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
     exec(re.search(r"```python\n(@activation.*?)```", page, re.DOTALL)[1], dict(vars(activations)))
     pair = Pair(tmp_path, "input 3; dense 5; softsign", target, batch=2)
     pair.assert_same_gradients(*pair.samples(2))

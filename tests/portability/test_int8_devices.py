@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from convgen.api.int8 import Int8Model
+from convgen.exporters.c import processors
 from convgen.training.starting_weights import LoadedWeights
 from tests.int8_models import EVERY_KERNEL, float_model, pixels
 from tests.portability.builds import ARM_LIBRARIES, ON_LINUX, ZIG, needs, run
@@ -47,6 +48,16 @@ def test_a_core_with_no_fpu_needs_no_floating_point(tmp_path):
     run("make", f"CC={ARM_GCC}", "net.o", "net_weights.o", cwd=tmp_path)
     needed = run("arm-none-eabi-nm", "-u", "net.o", cwd=tmp_path).decode()
     assert "net_weights" in needed and not re.search(r"__aeabi_([fd]|u?[il]2)", needed)
+
+
+@needs(ARM_GCC, "make")
+@WITH_NEWLIB
+def test_the_estimate_of_the_codes_size_is_within_a_factor_of_two(tmp_path):
+    model = float_model("input 3x12x12; conv 8 3; relu; maxpool 2; separable 16 3; relu; flatten; dense 10; softmax")
+    exported = model.quantize(pixels(model, 4)).export(tmp_path, cpu="cortex-m4", name="net")
+    run("make", f"CC={ARM_GCC}", "net.o", cwd=tmp_path)
+    code = int(run("arm-none-eabi-size", "net.o", cwd=tmp_path).splitlines()[1].split()[0])
+    assert code / 2 < exported.kernels * processors.processor("cortex-m4").kernel_bytes < 2 * code
 
 
 @needs("qemu-aarch64")

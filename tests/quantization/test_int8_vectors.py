@@ -1,5 +1,6 @@
 """The vector kernels give the bits of the plain ones: by Winograd's algorithm, behind a pool, and shared by threads."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -53,6 +54,16 @@ def test_threads_share_one_sample(text, chosen):
     library = Library(graph, 6, chosen)
     for n in range(3):
         assert (library.run(x[n : n + 1])["output"] == expected[n]).all()
+
+
+@pytest.mark.usefixtures("winograd_and_threads_are_free")
+def test_threads_share_the_kernels_that_have_no_vectors():
+    text = "input 5x7x6; a: conv 5 1; conv 5 1; add a; prelu per_channel=true; b: upsample 2; concat b; softmax"
+    model = float_model(text)
+    graph, x = replace(model.quantize(pixels(model, 8)).state.graph(), like_litert=True), pixels(model, 1, seed=2)
+    assert {"add", "lookup", "select", "copy", "softmax"} <= set(templates(graph, instructions.AVX2))
+    expected = Library(graph, 1, instructions.PLAIN).run(x)["output"]
+    assert (Library(graph, 3, instructions.AVX2).run(x)["output"] == expected).all()
 
 
 @pytest.mark.usefixtures("winograd_and_threads_are_free")

@@ -209,7 +209,8 @@ def test_summary_gives_the_sizes_of_both_exports_before_training(photos, tmp_pat
     found = {words[0]: words[1:] for words in map(str.split, printed.splitlines()[-2:])}
     for kind, folder in (("float", run), ("int8", int8)):
         exported = convgen.load(folder, target="cpu").export(tmp_path / kind, cpu="cortex-m4")
-        assert found[kind] == [f"{exported.weight_bytes:,}", f"{exported.arena_bytes:,}"]
+        weights, _, arena = found[kind]
+        assert [weights, arena] == [f"{exported.weight_bytes:,}", f"{exported.arena_bytes:,}"]
 
 
 def test_a_segmenter_is_scored_reported_and_run_at_full_size(tmp_path):

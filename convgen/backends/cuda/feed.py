@@ -9,7 +9,7 @@ from convgen.runtime.cuda.module import ENDS_STEP, Argument, Grid
 
 
 def input_head(op: Input, shape: Shape, signature: Signature) -> tuple[str, dict[str, object]]:
-    """The template in heads/ that reads an input, and its values. The caller's arrays have their channels first."""
+    """The template in gathers/ that reads an input, and its values. The caller's arrays have their channels first."""
     if isinstance(op, Position):
         return "position", {}
     signature.feed()
