@@ -30,6 +30,7 @@ INLINE void copy_bytes(void *result, const void *source, int size) {
   UNROLL_BY(12) for (; at + 16 <= size; at += 16) *(Block *)(to + at) = *(const Block *)(from + at);
 #endif
   UNROLL_BY(12) for (; at + 4 <= size; at += 4) __builtin_memcpy(to + at, from + at, 4);
+  if (size % 4 == 0) return;
   UNROLL_BY(3) for (; at < size; at++) to[at] = from[at];
 #else
   __builtin_memcpy(result, source, (size_t)size);
