@@ -39,6 +39,8 @@ class Window:
         axes = len(view.shape) - 2
         check_spatial_axes(axes, least=1)
         rows = [view.shape[2:], kernel, options.get("strides") or [1] * axes, options.get("dilations") or [1] * axes]
+        if min(*rows[2], *rows[3]) < 1:
+            raise Unsupported("it has a stride or a dilation below 1")
         pads = np.reshape(options.get("pads") or [0] * 2 * axes, (2, axes))
         return Window(view, np.array([*rows, *pads, options.get("output_pads") or [0] * axes]).T)
 

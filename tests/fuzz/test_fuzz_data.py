@@ -230,6 +230,12 @@ def test_binary_tables(suffix):
     fuzz(path, BINARY, model_state((2,), CLASSES), path)
 
 
+def test_a_nul_in_a_table_with_two_kinds_of_mark_is_named():
+    path = write(Path("specimens/table.csv"), "x0,x1,label\n" + "1,2,a|b\n3,4,c\n" * 5 + "5,6\0,c\n7,8,c\n")
+    with pytest.raises(Error, match=r"table\.csv"):
+        trained_on(path, model_state((2,), "dense 3; sigmoid"))
+
+
 def test_a_table_of_images():
     for number in range(2):
         save_image(Path(f"specimens/a/{number}.png"), noise(3, 8, 8, seed=number))

@@ -24,7 +24,7 @@ from tests.importers.test_quantized_import import float_file, int8_file
 from tests.onnx_tools import graph
 
 MODEL = 'input 1x4x4; conv 2 3; relu; flatten; dense 2; softmax; train { data "photos"; batch 4; epochs 2 }'
-VALID = "weights|class"  # a mutant may be a valid file, with weights that are not finite or with other classes
+VALID = "weights|class|own units"  # a valid mutant may have weights that are not finite, or other classes or units
 CPU = "--target=cpu", "--threads=1"
 
 
@@ -153,7 +153,7 @@ def test_exported_onnx(is_int8):
     assert_survives("net.onnx", [in_fields, in_fields, in_schema, in_bytes], lambda: imported("net.onnx"))
 
 
-@pytest.mark.parametrize("names", ['["a", "b"]', "{0: 'a', 1: 'b'}"])
+@pytest.mark.parametrize("names", ['["a", "b"]', "{0: 'a', 1: 'b'}", "{1e999: 'a'}"])
 def test_class_names_in_other_tools_onnx(names):
     def in_names(content, draw):
         model = onnx.load_from_string(content)

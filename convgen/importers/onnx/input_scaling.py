@@ -151,7 +151,7 @@ class Metadata:
 def _names(text: str) -> tuple[str, ...]:
     """Class names from a list, or a dict by class number, in JSON or Python syntax. Anything else gives none."""
     for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, KeyError, MemoryError, RecursionError):
+        with suppress(ValueError, SyntaxError, TypeError, KeyError, OverflowError, MemoryError, RecursionError):
             names = parse(text)
             if isinstance(names, dict):
                 by_number = {int(key): name for key, name in names.items()}

@@ -128,7 +128,8 @@ def _delimiter(source: TableSource, lines: list[str], usual: str | None) -> str:
     from clevercsv import Detector
 
     lines = lines[-max(3, _HEAD_LETTERS // (len(last) + 1)) :]
-    found = Detector().detect("".join(lines), sorted(marks), method="consistency") if lines else None
+    text = "".join(lines).replace("\0", "")  # the detector fails on a NUL
+    found = Detector().detect(text, sorted(marks), method="consistency") if lines else None
     if lines and found is None and not usual:
         raise Error(f"cannot tell what separates the columns of {source}. Name it, as in `table delimiter=semicolon`")
     return (found.delimiter if found else usual) or ","
