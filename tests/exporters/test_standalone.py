@@ -164,6 +164,15 @@ def test_any_count_of_floats_or_bytes(batch, limit, tmp_path, monkeypatch):
         assert_close(library.predict(inputs, (3,)), model.predict(inputs))
 
 
+@pytest.mark.parametrize(
+    "layers", ["a: conv 16 3 pad=same; maxpool 2; upsample like=a; concat a; conv 16 3", "conv 64 1; relu; conv 64 1"]
+)
+def test_one_sample_that_overflows_the_cache(layers, tmp_path):
+    model = compiled(tmp_path, f"input 3x96x96; {layers}; relu; conv 3 1; softmax")
+    x, library = trained(model, 1), Library(model.export(tmp_path / "c", cpu="avx2"))
+    assert_close(library.predict(x, model.definition.output_shape), model.predict(x))
+
+
 def test_a_volume_with_formulas_shared_weights_and_flips(tmp_path):
     text = """shared block b { pad 1 mode=reflect; conv 4 3; instancenorm; map (sin(3 * x) + abs(x) ** 1.5) }
     input 4x3x4x5; b; shuffle 2; b; slice 1; mish; flatten; dense 3; train { tta flip; loss focal; batch 2 }"""

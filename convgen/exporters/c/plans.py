@@ -170,4 +170,5 @@ def _jobs(regions: list[ParallelRegion]) -> list[Job]:
 
 
 def _one_by_one(jobs: list[Job]) -> list[ParallelRegion]:
-    return [ParallelRegion(parallel=[job]) for job in jobs]
+    """Only a sample loop has bands and a prefetcher."""
+    return [ParallelRegion(parallel=[replace(job, band=0, prefetch_rate=0)]) for job in jobs]
