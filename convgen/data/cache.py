@@ -36,7 +36,7 @@ from convgen.util.progress import bar, note
 Entry: TypeAlias = dict[str, Array]
 Contents: TypeAlias = Iterable[tuple[str, Array]]  # a name that comes several times in a row has its array in pieces
 
-_VERSION = 6  # of the layout, and of all that readers do to the data before they store it
+_VERSION = 7  # of the layout, and of all that readers do to the data before they store it
 _UNUSED_SECONDS = 30 * 24 * 3600
 _ALIGNMENT = 64
 _TRAILER = struct.Struct("<II")

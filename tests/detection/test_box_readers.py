@@ -289,6 +289,22 @@ def test_create_mls_json_is_not_taken_for_coco(root):
     assert "A detector reads these layouts" in refusal(root)
 
 
+def test_cvats_rotated_boxes_give_their_upright_ones(root):
+    box, turn = (0, 20, 16, 44, 28), "<attributes><attribute><name>rotation</name><value>90.0</value></attribute>"
+    one_photo(root / "voc", "a.xml", voc_text([box]).replace("</object>", f"{turn}</attributes></object>"))
+    content = coco_content({"a.png": [box]})
+    content["annotations"][0]["attributes"] = {"rotation": 270}
+    one_photo(root / "coco", "boxes.json", json.dumps(content))
+    plain = one_photo(root / "plain", "a.xml", voc_text([(0, 26, 10, 38, 34)])).parent
+    for layout in ("voc", "coco"):
+        np.testing.assert_allclose(rows_of(read(root, root / layout).train), rows_of(read(root, plain).train), 1e-5)
+
+
+def test_fractions_in_a_voc_file_are_refused(root):
+    one_photo(root, "a.xml", voc_text([(0, 0.1, 0.2, 0.6, 0.9)]))
+    assert "line 4 of" in refusal(root) and "boxes from 0 to 1" in refusal(root)
+
+
 def test_a_file_of_boxes_that_fits_two_images_is_refused(root):
     one_photo(root, "a.txt", GOOD)
     save_image(root / "a.jpg", scene(1)[0])

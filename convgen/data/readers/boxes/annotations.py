@@ -61,10 +61,17 @@ class Collector:
         self.images.extend((width, height, line))
         return self.image_count - 1
 
-    def add_box(self, image: int, label: int, edges: Sequence[float], line: Line, flag: int = 0) -> None:
-        """`edges` are left, top, right and bottom."""
-        if edges[2] < edges[0] or edges[3] < edges[1]:
+    def add_box(
+        self, image: int, label: int, edges: Sequence[float], line: Line, flag: int = 0, degrees: float = 0
+    ) -> None:
+        """`edges` are left, top, right and bottom. CVAT gives them unturned, beside the `degrees` of a rotation."""
+        left, top, right, bottom = edges
+        if (width := right - left) < 0 or (height := bottom - top) < 0:
             raise line.error("has a box whose width or height is negative")
+        if degrees:
+            cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+            across, down = (width * (cos - 1) + height * sin) / 2, (height * (cos - 1) + width * sin) / 2
+            edges = left - across, top - down, right + across, bottom + down
         self.boxes.extend((image, label, *edges, flag, line.number))
 
 

@@ -15,12 +15,12 @@ from convgen.data.names import natural_sorted, tidy
 from convgen.data.readers.boxes.annotations import BOX, Collector, Line
 from convgen.data.readers.errors import import_extra
 from convgen.data.readers.tabular.formats import opened
-from convgen.errors import Error
 from convgen.layers.boxes import CROWD
 
 _LISTS = ("images.item", "annotations.item", "categories.item")
 _FIELDS = ("id", "file_name", "width", "height", "name", "supercategory", "image_id", "category_id", "iscrowd")
 _KEYS = {f"{item}.{name}": name for item in _LISTS for name in _FIELDS}
+_KEYS["annotations.item.attributes.rotation"] = "rotation"
 _LIST = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
 _PIECE = 1 << 16
 
@@ -91,7 +91,8 @@ def parse(file: str, found: Collector) -> None:
             x, y, width, height = (line.numeral(each, 'a part of "bbox"') for each in item["bbox"])
             image, label = image_ids[_id(item, "image_id", line)], category_ids[_id(item, "category_id", line)]
             flag = CROWD * (item.get("iscrowd") in (1, "1"))
-            found.add_box(image, label, (x, y, x + width, y + height), line, flag)
+            degrees = line.numeral(item.get("rotation") or 0, '"rotation"')
+            found.add_box(image, label, (x, y, x + width, y + height), line, flag, degrees)
         elif (key := _id(item, "id", line)) in (images if kind == "images" else categories):
             raise line.error(f'repeats the id {key} in "{kind}"')
         elif kind == "images":
@@ -114,5 +115,3 @@ def parse(file: str, found: Collector) -> None:
             line = Line(file, int(boxes["line"][provisional == ids[missing]][0]))
             raise line.error(f'names the id {missing}, which is not among the "{kind}"')
         boxes[column] = np.array([numbers[key] for key in ids])[provisional]
-    if len(boxes) and boxes["edges"].max() < 1.5 and boxes["edges"].any():
-        raise Error(f"{file} has boxes from 0 to 1, as on line {boxes['line'][0]:.0f}, but COCO's are in pixels")

@@ -36,6 +36,9 @@ class Annotated:
 
 def box_split(source: Path, found: Annotated, spec: ModelSpec) -> Split:
     paths, annotations = found.paths, found.annotations
+    if not found.are_fractions and 0 < annotations.boxes["edges"].max(initial=0) < 1.5:
+        line = annotations.line(int(annotations.boxes["image"][0]), annotations.boxes["line"][0])
+        raise line.error("and all others have boxes from 0 to 1, but those of COCO and VOC are in pixels")
     transform = ImageTransform.of_inputs(spec, source)
     images = cached_images(source, paths, transform)
     if paged := np.flatnonzero(np.diff(images.page_starts) > 1).tolist():

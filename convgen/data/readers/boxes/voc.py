@@ -40,7 +40,8 @@ def parse(file: str, found: Collector) -> None:
             raise lines[thing].error(f"has an <object> with no <{'bndbox' if name else 'name'}>")
         is_difficult = text(thing, "difficult").lower() in ("1", "1.0", "true", "yes")
         edges = [number(box, tag) for tag in _EDGES]
-        found.add_box(image, found.label(name), edges, lines[box], DIFFICULT * is_difficult)
+        degrees = sum(number(each, "value") for each in thing.iterfind("attributes/attribute[name='rotation']"))
+        found.add_box(image, found.label(name), edges, lines[box], DIFFICULT * is_difficult, degrees)
 
 
 def _declared_encoding(file: str) -> Encoding | None:
