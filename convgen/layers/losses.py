@@ -50,7 +50,7 @@ class Loss:
 
     @staticmethod
     def sum_of(parts: Mapping[str, "Loss"]) -> "Loss":
-        """For all outputs that are trained. With several, only its objective and name are not the first one's."""
+        """The loss of all trained outputs. With several, read only its objective, its name and its `parts`."""
         if SOLE in parts:
             return parts[SOLE]
         objective = Objective.sum_of({name: part.objective for name, part in parts.items()})

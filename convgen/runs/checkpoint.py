@@ -11,7 +11,7 @@ from convgen.errors import Error, reported_as
 from convgen.graph.named import SOLE, metric_name
 from convgen.graph.network import METRICS
 from convgen.layers.arguments import Count, Natural
-from convgen.runs.history import Epoch, Log
+from convgen.runs.history import Epoch, MetricsLog
 from convgen.runs.weights import Provenance, first_non_finite, read_tensors, write_tensors
 from convgen.runtime.engine import Array
 from convgen.state.metrics import RunningMetrics
@@ -91,7 +91,7 @@ class Checkpoint:
     position: Progress
     optimizer_steps: int  # more than the run's, where the model was trained before it
     state_dict: dict[str, Array]  # see `ModelState.state_dict`
-    log: Log
+    log: MetricsLog
     is_best: bool  # the weights are those of the best epoch so far
 
     @property
@@ -145,15 +145,15 @@ def read_checkpoint(path: Path, *, with_log: bool = False) -> Checkpoint:
         if not 0 <= position.epoch_steps <= min(position.steps, steps):
             raise KeyError("position")
         tail = tensors.pop(LOG_TENSOR).tobytes()
-        log = _whole_log(path.with_name(LOG_FILE), fields, tail) if with_log else Log()
+        log = _whole_log(path.with_name(LOG_FILE), fields, tail) if with_log else MetricsLog()
         checkpoint = Checkpoint(RunConfig.from_fields(fields), position, steps, tensors, log, bool(fields["is_best"]))
         checkpoint.history()
         return checkpoint
 
 
-def _whole_log(file: Path, fields: dict[str, Any], tail: bytes) -> Log:
+def _whole_log(file: Path, fields: dict[str, Any], tail: bytes) -> MetricsLog:
     start = fields.get("log_start", 0)
-    log = Log().extended((file.read_bytes()[:start] if start and file.is_file() else b"") + tail)
+    log = MetricsLog().extended((file.read_bytes()[:start] if start and file.is_file() else b"") + tail)
     if start and log.checksum != fields["log_checksum"]:
         raise Error(
             f"{file} is missing or has been changed, and the run's earlier epochs are recorded only there. "

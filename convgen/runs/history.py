@@ -75,16 +75,16 @@ class Epoch:
 
 
 @dataclass(frozen=True)
-class Log:
+class MetricsLog:
     """The bytes of metrics.jsonl at one moment. It shares its buffer with the logs that extend it."""
 
     size: int = 0
     checksum: int = 0
     _buffer: bytearray = field(default_factory=bytearray, repr=False)
 
-    def extended(self, lines: bytes) -> "Log":
+    def extended(self, lines: bytes) -> "MetricsLog":
         self._buffer[self.size :] = lines
-        return Log(self.size + len(lines), crc32(lines, self.checksum), self._buffer)
+        return MetricsLog(self.size + len(lines), crc32(lines, self.checksum), self._buffer)
 
     def since(self, start: int) -> bytes:
         return bytes(self._buffer[start : self.size])
@@ -94,7 +94,7 @@ class Log:
 
 
 class History:
-    def __init__(self, epochs: list[Epoch], log: Log, *, best_by_loss: bool, monitor: str | None = None) -> None:
+    def __init__(self, epochs: list[Epoch], log: MetricsLog, *, best_by_loss: bool, monitor: str | None = None) -> None:
         self.log, self.best_by_loss, self.monitor = log, best_by_loss, monitor
         self.epochs: list[Epoch] = []
         self.losses: list[float] = []  # what `schedule plateau` follows

@@ -21,7 +21,8 @@ from convgen.state.model_state import ModelState
 from convgen.util.progress import without_notes
 
 _ANY_CLASSES = 100_000
-# Small class numbers; then greys that are none, which fit only their exact count; then any numbers but the void, 255.
+# The counts of classes that masks are tried with. 48 fits small class numbers. Masks of other greys or of colours fit
+# only their exact count, and 255 fits any class numbers but the void.
 _MASK_ROOMS = (48, *range(3, 17), 2, 255)
 
 

@@ -235,6 +235,7 @@ def initialize_from(state: ModelState, splits: TrainingData) -> float | None:
 
 
 def _weigh_classes(state: ModelState, output: str, loss: Loss, train: Split) -> float | None:
+    """Sets `weights=balanced`. Gives the loss of guessing, for a plain or balanced cross-entropy."""
     if loss.name != "cross_entropy" and not loss.class_weights:
         return None
     if loss.form is Form.PROBABILITIES:

@@ -20,7 +20,7 @@ from convgen.graph.passes.autodiff import differentiate
 from convgen.graph.passes.simplify import simplify
 from convgen.layers.formulas import compares
 from convgen.runs.checkpoint import Checkpoint, Progress, RunConfig
-from convgen.runs.history import Epoch, History, Log
+from convgen.runs.history import Epoch, History, MetricsLog
 from convgen.runs.run_folder import BEST, RunFolder
 from convgen.runtime.engine import Array
 from convgen.state.metrics import RunningMetrics, Score
@@ -67,7 +67,7 @@ class Trainer:
         config = replace(config, trainer_version=resumed.config.trainer_version) if resumed else config
         self.state, self.splits, self.config, self.folder = state, splits, config, folder
         self.epoch_count = config.epochs
-        epochs, log = (resumed.history(), resumed.log) if resumed else ([], Log())
+        epochs, log = (resumed.history(), resumed.log) if resumed else ([], MetricsLog())
         self._history = History(epochs, log, best_by_loss=config.best_by_loss, monitor=state.settings.monitor)
         self.history = self._history.epochs
         self.checkpoint_seconds: float = CHECKPOINT_SECONDS
