@@ -42,18 +42,23 @@ def replace_generated(path: Path, content: bytes, is_generated: Callable[[bytes]
     return backup
 
 
-def write_with_checksum(path: Path, content: bytes) -> Path | None:
-    """`replace_generated` for content that has a `BLANK_CHECKSUM`, which is filled in."""
-    return replace_generated(path, _filled_in(content), is_unedited)
+def write_with_checksum(path: Path, *parts: bytes) -> Path | None:
+    """`replace_generated` for the joined parts. They have a `BLANK_CHECKSUM`, which is filled in."""
+    content = bytearray().join(parts)
+    place, digits = _own_checksum(content)
+    content[place] = digits
+    return replace_generated(path, content, is_unedited)
 
 
 def is_unedited(content: bytes) -> bool:
     """Whether it is what `write_with_checksum` wrote."""
-    return _MARK in content and content == _filled_in(content)
+    if _MARK not in content:
+        return False
+    place, digits = _own_checksum(content)
+    return content[place] == digits
 
 
-def _filled_in(content: bytes) -> bytes:
-    """The checksum covers all bytes but its own."""
-    start = content.rindex(_MARK) + len(_MARK)
-    before, after = memoryview(content)[:start], content[start + _DIGITS :]
-    return b"".join([before, checksum(before, after)[:_DIGITS].encode(), after])
+def _own_checksum(content: bytes | bytearray) -> tuple[slice, bytes]:
+    """Where it belongs, and its digits. It covers all bytes but its own."""
+    start, view = content.rindex(_MARK) + len(_MARK), memoryview(content)
+    return slice(start, start + _DIGITS), checksum(view[:start], view[start + _DIGITS :])[:_DIGITS].encode()

@@ -50,7 +50,7 @@ def atomic_output(path: Path) -> Iterator[Path]:
         raise Error(f"cannot write {path}: {error.strerror}") from error
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | bytearray) -> None:
     with atomic_output(path) as draft:
         draft.write_bytes(content)
 
