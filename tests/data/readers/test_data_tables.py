@@ -87,6 +87,7 @@ def test_a_packed_table_and_cells_with_delimiters(tmp_path):
     [
         (CLEAN + "\n1,tea\n", "", "d.csv:7: this row has 2 values, but the table has 3"),
         (CLEAN + "1,2,3,tea\n", "", "d.csv:6: this row has 4 values"),
+        (CLEAN + "1,thé\n1,2,3,thé\n", "", "d.csv:6: this row has 2 values"),
         ("1,tea\n" + BODY, "", "d.csv:1: this row has 2 values"),
         (CLEAN + '1,"2,tea\n3,4,tea\n', "", "d.csv:6: .* quote left open"),
         (CLEAN + "1,,tea\n", "", 'd.csv:6: column height is empty.*`drop "height"`'),

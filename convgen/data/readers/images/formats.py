@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from io import BytesIO
 from typing import IO, Any, Literal, TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ _Decoder: TypeAlias = tuple[Callable[[], Array], int, int]  # with the bands and
 
 MAX_BYTES = 2_000_000_000  # of one decoded page
 MAX_PIXELS = 500_000_000
+_SMALL_FILE = 1 << 16  # bytes
 _LARGE = 200_000_000  # bytes
 # Pillow's names for the EXIF orientations 2 to 8.
 _TRANSPOSES = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
@@ -104,7 +106,7 @@ def opened_image(path: str) -> Iterator[IO[bytes]]:
     """Whatever goes wrong with the image inside this block is an error that names it. Decoders raise all kinds."""
     try:
         with open(path, "rb") as file:  # noqa: PTH123 (faster)
-            yield file
+            yield _in_memory_if_small(file)
     except UnidentifiedImageError:
         raise BadImages(f"{path} is damaged, or not an image of a known kind. Replace or remove it") from None
     except Image.DecompressionBombError:
@@ -112,6 +114,15 @@ def opened_image(path: str) -> Iterator[IO[bytes]]:
         raise BadImages(f"{path} is too large: the limit is {limit}. Cut it into tiles") from None
     except Exception as error:
         raise BadImages(f"cannot read the image {path}: {cause_of(error)}") from None
+
+
+def _in_memory_if_small(file: IO[bytes]) -> IO[bytes]:
+    """Each of a decoder's many seeks would be a system call."""
+    if len(start := file.read(_SMALL_FILE)) == _SMALL_FILE:
+        file.seek(0)
+        return file
+    (whole := BytesIO(start)).name = file.name
+    return whole
 
 
 def pages_in(file: IO[bytes], channels: int | None, least_side: int = 0) -> list[Page]:

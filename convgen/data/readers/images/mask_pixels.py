@@ -107,8 +107,6 @@ def _painted_area(colours: Array, alpha: Array) -> Array:
 
 
 def _distinct(values: Array) -> Array:
-    if values.dtype == np.uint8:
-        return np.flatnonzero(Image.fromarray(np.ascontiguousarray(values)).histogram())
     flat = values.reshape(-1)
     return np.unique(np.append(flat[:-1][flat[1:] != flat[:-1]], flat[-1])).astype(np.int64)  # a mask is mostly runs
 

@@ -42,8 +42,8 @@ class Chunk:
 
     def hashes(self) -> Array:
         """A hash of each row's text, so that a row is recognised whichever of its columns are the inputs."""
-        text = "\n".join(map(str.strip, self.lines)).replace(self.delimiter, ",").encode()
-        return np.fromiter(map(xxh3_64_intdigest, text.split(b"\n")), np.uint64)
+        texts = map(str.replace, map(str.strip, self.lines), repeat(self.delimiter), repeat(","))
+        return np.fromiter(map(xxh3_64_intdigest, map(str.encode, texts)), np.uint64)
 
     def cells(self, column: int) -> list[str]:
         delimiter, after = self.delimiter, self.width - column
@@ -86,8 +86,7 @@ def _fill(chunk: Chunk, batch: list[str], more: Iterator[str], number: int) -> i
     """Adds the rows that start in `batch`, at line `number`, and gives the number of the line after them."""
     delimiter, gaps, end = chunk.delimiter, chunk.width - 1, number + len(batch)
     blank, lines = f"{delimiter} \t\n\x1a\0", chain(batch, more)
-    is_even = {*map(str.count, batch, repeat(delimiter))} == {gaps}
-    if is_even and '"' not in "".join(batch) and {*map(itemgetter(0), batch)}.isdisjoint(blank):
+    if _are_plain(batch, delimiter, gaps) and {*map(itemgetter(0), batch)}.isdisjoint(blank):
         chunk.lines.extend(batch)
         chunk.numbers.extend(range(number, end))
         return end
@@ -100,6 +99,15 @@ def _fill(chunk: Chunk, batch: list[str], more: Iterator[str], number: int) -> i
             chunk.numbers.append(number)
         number += length
     return number
+
+
+def _are_plain(lines: list[str], delimiter: str, gaps: int) -> bool:
+    """Whether none has a quote, and each has so many delimiters. NumPy counts several times as fast as `str`."""
+    if '"' in (text := "".join(lines)):
+        return False
+    letters = np.frombuffer(text.encode(), np.uint8) if text.isascii() else np.array([text]).view(np.uint32)
+    lengths = np.fromiter(map(len, lines), np.intp)
+    return bool((np.add.reduceat(letters == ord(delimiter), lengths.cumsum() - lengths, dtype=np.int32) == gaps).all())
 
 
 def _unquoted(lines: Iterator[str], chunk: Chunk, number: int) -> tuple[str, int]:
