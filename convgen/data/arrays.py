@@ -50,8 +50,10 @@ def as_inputs(value: object, shape: tuple[int, ...], what: str = "the inputs") -
 
 def described(what: str, name: str) -> str:
     """Such as `the labels of age in x.csv`."""
+    if not name:
+        return what
     start, joint, place = what.partition(" in ")
-    return f"{start} of {name}{joint}{place}" if name else what
+    return f"{start} of {name}{joint}{place}"
 
 
 def keyed(

@@ -61,7 +61,7 @@ class Definition:
             raise Error(f"this takes a model with one {word}, but {self.name} has several: {', '.join(side)}")
         return side[SOLE]
 
-    @property
+    @cached_property
     def detector(self) -> Detector | None:
         """A detector has no other output."""
         return next(iter(self.outputs.values())).detector

@@ -147,9 +147,10 @@ class ModelState:
             raise Error(f"{names[0]} hold no samples")
         given = keyed(y, self.output_shapes, what, label=definition.output_label, required=definition.required_outputs)
         as_array = as_boxes if definition.detector else as_numbers
-        task, targets = self.task_for(
-            {name: as_array(each, described(what, name)) for name, each in given.items()}, what
-        )
+        arrays = {}
+        for name, each in given.items():  # on every step's path, where a comprehension is slower
+            arrays[name] = as_array(each, described(what, name))
+        task, targets = self._tasks.for_targets(arrays, what, self.class_labels)
         return task, inputs, task.checked(targets, count, what)
 
     def ignore_void(self, label: int | None, output: str = SOLE) -> None:

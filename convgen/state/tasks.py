@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 
 from convgen.data.arrays import Namer, TargetRule, are_class_labels, described
 from convgen.data.boxes import BoxRule, with_room
@@ -25,7 +25,7 @@ class Task:
     def by_output(self) -> Mapping[str, "Task"]:
         return self.parts or {SOLE: self}
 
-    @property
+    @cached_property
     def class_labels(self) -> Named[bool | None]:
         return {name: part.loss.takes_classes for name, part in self.parts.items()} or self.loss.takes_classes
 

@@ -145,16 +145,17 @@ def input_range_warning(state: ModelState, schema: Schema, inputs: Array, name: 
         check_sound(inputs, f"inputs such as {name}")
         return ""
     mean, deviation = (each.ravel() for each in state.read([definition.input_mean, definition.input_std]).values())
-    values = inputs[:SAMPLES_SEEN].reshape(-1, len(mean), inputs[0].size // len(mean)).astype(float)
-    are_bytes = values.max() > _NOT_UNIT and (values == values.round().clip(0, 255)).all()
+    values = inputs[:SAMPLES_SEEN].reshape(-1, len(mean), inputs[0].size // len(mean))
+    ends = np.stack([values.min(axis=2), values.max(axis=2)]).astype(float)  # of each sample's channels
+    are_bytes = ends.min() >= 0 and _NOT_UNIT < ends.max() <= 255 and (values == values.round()).all()
     takes_unit_pixels = (definition.settings.image.white or schema.image.white) == 1 and max(*mean, *deviation) <= 1
     if are_bytes and takes_unit_pixels and inputs.ndim == 4:
         problem = f"the model takes pixels from 0 to 1, but inputs such as {name} reach {values.max():g}"
         raise Error(f"{problem}. Divide arrays by 255")
     if (deviation == 1).all():  # the scaling says nothing of the data's spread
         return ""
-    is_far = np.median(np.abs(values - mean[:, None]).max(axis=2) / deviation) >= _FAR
-    is_small = inputs.dtype.kind == "f" and 0 < np.abs(values).max() <= 1 and deviation.min() > _PIXEL_SPREAD
+    is_far = np.median(np.abs(ends - mean).max(axis=0) / deviation) >= _FAR
+    is_small = inputs.dtype.kind == "f" and 0 < np.abs(ends).max() <= 1 and deviation.min() > _PIXEL_SPREAD
     if not is_far and not is_small:
         return ""
     message = (

@@ -104,7 +104,7 @@ def run_arguments(options: Namespace) -> list[str]:
 
 def start_quickly() -> None:
     """For a process of convgen's own, before it imports NumPy."""
-    gc.set_threshold(100_000)  # imports and graphs make many objects, and little garbage
+    gc.set_threshold(500_000)  # imports and graphs make many objects, and little garbage
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's idle threads spin on our cores for 0.1 s
 
 
