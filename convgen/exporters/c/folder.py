@@ -71,7 +71,7 @@ class Folder:
         templates = {**templates, **{name: name for name in _BUILD_FILES}}
         files = {file: render(f"exporters/c/{each}.jinja", **values).encode() for file, each in templates.items()}
         files |= ready
-        backups = [write_with_checksum(self.path / file, text + _footer(file)) for file, text in files.items()]
+        backups = [write_with_checksum(self.path / file, text, _footer(file)) for file, text in files.items()]
         return Exported(self.path, self.prefix, [*files], str(values["planned_for"]), *sizes, [*filter(None, backups)])
 
 
