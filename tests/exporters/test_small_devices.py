@@ -50,15 +50,20 @@ def assert_predicts(model, folder, cpu):
     (library, size), expected = library_for(model, folder, cpu=cpu), model.predict(x)
     scale = np.abs(expected).max() or 1
     assert_close(library.predict(x, expected.shape[1:]) / scale, expected / scale)
-    numbers, sample = library.arena.view(np.float32), np.moveaxis(x[0], 0, -1).ravel()
+    assert_runs(library, x[0], expected[0], scale)
+    assert (library.arena[size:] == 255).all()
+    return size
+
+
+def assert_runs(library, sample, expected, scale=1):
+    """Inside the arena."""
+    numbers = library.arena.view(np.float32)
 
     def at(function):
         return numbers[(library.call(function, gives=ctypes.c_void_p) - numbers.ctypes.data) // 4 :]
 
-    at("input")[: sample.size] = sample
-    assert_close(at("run")[: expected[0].size] / scale, np.moveaxis(expected[0], 0, -1) / scale)
-    assert (library.arena[size:] == 255).all()
-    return size
+    at("input")[: sample.size] = np.moveaxis(sample, 0, -1).ravel()
+    assert_close(at("run")[: expected.size] / scale, np.moveaxis(expected, 0, -1).ravel() / scale)
 
 
 @pytest.mark.parametrize("cpu", CPUS[:2])
@@ -109,3 +114,14 @@ def test_training_a_head(cpu, tmp_path):
     assert library.weight_bytes < 4 * 200
     if cpu != "native":
         assert size < 1.15 * model.export(tmp_path / "predicting", cpu=cpu).arena_bytes
+
+
+def test_an_input_in_the_arena_outlasts_the_packing_of_new_weights(tmp_path):
+    text = "input 16x8x8; repeat 2 { conv 16 3 pad=same; batchnorm; relu }; global_avgpool; dense 4; train { batch 2 }"
+    model = compiled(tmp_path, text, threads=1)
+    x, y = trained(model, 2), np.arange(2)
+    library, _ = library_for(model, tmp_path / "c", train=True)
+    library.init()
+    assert_close(library.train(x, y, 0.01), model.step(x, y, lr=0.01))
+    for sample, expected in zip(x, model.predict(x), strict=True):
+        assert_runs(library, sample, expected)

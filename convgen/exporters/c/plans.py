@@ -51,11 +51,23 @@ class Bundle:
 def for_inference(request: BuildRequest, setup: Setup, values: Mapping[Tensor, Array]) -> Bundle:
     (plan,), offsets, weights = _baked([schedule(request.program("predict"), setup)], setup, values)
     plan = replace(plan, program=replace(plan.program, state_offsets=offsets))
-    ends = _ends(plan) if setup.options.batch == 1 else {}
-    placed = assign_memory(_small(_with_ends_apart(plan, setup) if ends else plan, setup), setup)
-    if ends:  # the jobs that would copy the outputs out have kept them from being overwritten
-        placed = replace(placed, schedule=_without(placed.schedule, [*filter(_gives_output, placed.schedule.jobs)]))
-    return Bundle([placed], {"weights": weights}, {name: placed.buffers[end] for name, end in ends.items()})
+    placed, ends = _predicting(plan, setup)
+    return Bundle([placed], {"weights": weights}, ends)
+
+
+def _predicting(
+    plan: Schedule, setup: Setup, frozen: Mapping[Tensor, int] = {}
+) -> tuple[ScheduledProgram, dict[str, Buffer]]:
+    """With the buffers of its inputs and outputs, if it takes one sample and leaves those in the arena."""
+    if setup.options.batch > 1 or not (ends := _ends(plan)):
+        return assign_memory(_small(plan, setup), setup, frozen), {}
+    plan = _small(_with_ends_apart(plan, setup), setup)
+    # The caller writes the inputs before any weights are packed, so they need their memory from then on.
+    early = _one_by_one([*filter(_takes_input, plan.jobs)]) if plan.preparation else []
+    placed = assign_memory(replace(plan, preparation=[*early, *plan.preparation]), setup, frozen)
+    # The jobs that would copy the outputs out have kept them from being overwritten.
+    placed = replace(placed, schedule=_without(plan, [*filter(_gives_output, plan.jobs)]))
+    return placed, {name: placed.buffers[end] for name, end in ends.items()}
 
 
 def _ends(plan: Schedule) -> dict[str, Tensor]:
@@ -67,6 +79,10 @@ def _ends(plan: Schedule) -> dict[str, Tensor]:
     return dict(ends) if is_plain else {}
 
 
+def _takes_input(job: Job) -> bool:
+    return any(isinstance(tensor.op, Input) for tensor in job.writes.values())
+
+
 def _gives_output(job: Job) -> bool:
     """Such a job writes to the caller's memory, and so to no tensor."""
     return not job.writes
@@ -76,7 +92,7 @@ def _with_ends_apart(plan: Schedule, setup: Setup) -> Schedule:
     """The inputs are all read first, and the outputs all written last, so that each keeps its memory."""
 
     def stage(job: Job) -> int:
-        return -1 if any(isinstance(tensor.op, Input) for tensor in job.writes.values()) else _gives_output(job)
+        return -1 if _takes_input(job) else _gives_output(job)
 
     if (jobs := sorted(_jobs(plan.regions), key=stage)) == _jobs(plan.regions):
         return plan
@@ -93,9 +109,10 @@ def for_training(request: BuildRequest, training: Setup, values: Mapping[Tensor,
     setups = {**dict.fromkeys(TRAINING_STEP, training), "predict": predicting}
     schedules = [schedule(request.program(name), setup) for name, setup in setups.items()]
     schedules, offsets, frozen = _baked(schedules, training, {t: each for t, each in values.items() if t not in state})
-    plans = [assign_memory(_small(plan, s), s, offsets) for plan, s in zip(schedules, setups.values(), strict=True)]
+    steps = [assign_memory(_small(plan, training), training, offsets) for plan in schedules[:-1]]
+    predict, ends = _predicting(schedules[-1], predicting, offsets)
     changing = Weights.of({tensor: state[tensor].start for tensor in values if tensor in state}, values, training)
-    return Bundle(plans, {"weights": changing, "frozen_weights": frozen})
+    return Bundle([*steps, predict], {"weights": changing, "frozen_weights": frozen}, ends)
 
 
 def _baked(
