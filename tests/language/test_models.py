@@ -17,6 +17,7 @@ PARAMETERS = {
     "edge": 0,
     "fashion": 468_010,
     "keywords": 26_698,
+    "keywords_stream": 21_002,
     "lenet": 44_426,
     "lenet_classic": 44_426,
     "mnist_cnn": 34_826,
