@@ -356,7 +356,7 @@ class Twin(nn.Module):
         for step, layer in zip(self.steps, definition.layers, strict=True):
             step.own = places[layer.owner or layer.name]  # the step with its weights
             if layer.kind == "melspectrogram":  # it reads the samples in front of their scaling
-                self.steps[places[layer.inputs[0]]].scales, step.rate = False, definition.rate
+                self.steps[places[layer.inputs[0]]].scales, step.rate = False, layers[layer.inputs[0]].output.rate
         self.ends = {name: value.name for name, value in definition.outputs.items()}
         self.output = last = next(iter(self.ends.values()))
         while layers[last].kind in _ONLY_MOVE:

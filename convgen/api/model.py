@@ -255,6 +255,10 @@ class Model(BaseModel):
         """
         path = as_path(path)
         check_stream(stream, format := as_format(format, path), train, batch)
+        if stream:
+            from convgen.api.stream import check_can_stream
+
+            check_can_stream(self.definition)
         if format == "c":
             return self._export_c(path, train=train, cpu=cpu, name=name, batch=batch, stream=stream)
         if train or (cpu, name, batch) != (None, None, None):

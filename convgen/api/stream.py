@@ -13,6 +13,7 @@ from convgen.data.arrays import as_numbers, check_sound
 from convgen.data.schema import sizes
 from convgen.errors import Error
 from convgen.graph.module import Graph, Module
+from convgen.language import Definition
 from convgen.language.front_end import Division, divided
 from convgen.quantization.state import Int8State
 from convgen.runtime.engine import Array, BuildOptions
@@ -102,7 +103,19 @@ class _Int8SoundStream(Stream):
             return super().push(self._features.push(readings))
 
 
+def check_can_stream(definition: Definition) -> None:
+    """Whether its layers are causal is for the pass to find."""
+    if definition.has_several:
+        raise Error("only a model with one input and one output can be streamed")
+    if definition.detector:
+        raise Error("a detector finds its boxes in whole images, so it cannot be streamed")
+    if definition.settings.tta:
+        hint = 'Train with `--tta none`, or stream `convgen.load(RUN, tta="none")`'
+        raise Error(f"a stream takes one view of its readings, so it cannot have `tta`. {hint}")
+
+
 def stream_of(state: ModelState) -> Stream:
+    check_can_stream(state.definition)
     if isinstance(state, Int8State) and (division := divided(state.definition)):
         return _Int8SoundStream(state, division)
     return Stream(state)

@@ -47,8 +47,6 @@ def streamed(output: Tensor) -> tuple[Tensor, Timing]:
 
 
 def streamed_int8(graph: QuantizedGraph) -> tuple[QuantizedGraph, Timing]:
-    if len(graph.outputs) > 1:
-        raise Error("only a model with one input and one output can be streamed")
     ((name, output),) = graph.outputs.items()
     graph = with_short_int8_pools(graph, Timeline.of(graph.tensors, output))
     step = _Step(graph.tensors, graph.outputs[name], sums_run=not graph.like_litert)

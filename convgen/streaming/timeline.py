@@ -103,8 +103,6 @@ class Timeline:
         op, timed = tensor.op, self.timed_sources(tensor)
         heads = [self.heads[source] for source in tensor.sources if source in self.heads]
         if isinstance(op, INPUTS):
-            if self.times:
-                _refuse(tensor, "only a model with one input and one output can be streamed")
             self.times[tensor] = _input_time(tensor)
         elif timed and (time := self._time(tensor, timed)):
             if heads:

@@ -3,7 +3,7 @@
 
 #include "net.h"
 
-#ifdef NET_OUTPUT_SCALE
+#if defined NET_OUTPUT_SCALE || defined NET_SAMPLE_RATE
 #define net_push net_push_reals
 #endif
 

@@ -35,8 +35,6 @@ def predicting(
     is_int8: bool = False,
 ) -> dict[str, object]:
     """Describes the model's inputs and outputs. Those of a stream are one reading and one result."""
-    if stream and definition.detector:
-        raise Error("a detector finds its boxes in whole images, so it has no --stream")
     input_shapes = {SOLE: stream.reading_shape} if stream else definition.input_shapes
     output_shapes = {SOLE: stream.result_shape} if stream else definition.output_shapes
     inputs = [input_argument(definition, name, shape, tensors, schema, real) for name, shape in input_shapes.items()]
