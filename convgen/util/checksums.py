@@ -25,7 +25,7 @@ def has_checksum(recorded: str | None, content: bytes) -> bool:
     return checksum(content) == recorded
 
 
-def replace_generated(path: Path, content: bytes, is_generated: Callable[[bytes], bool]) -> Path | None:
+def replace_generated(path: Path, content: bytes | bytearray, is_generated: Callable[[bytes], bool]) -> Path | None:
     """An edited file at `path` is first renamed, and its new path returned."""
     try:
         old = path.read_bytes() if path.is_file() else b""
