@@ -129,6 +129,9 @@ def _pool(shape, size, stride, pad, ceil, count_pad=None, dilation=1):
         for length, (before, _), step in zip(shape[1:], pairs, strides, strict=True)
     ]
 
+    if count_pad is not None:  # `avg_pool3d` refuses a kernel past the input's size, of which `ceil` takes a part
+        kernel = [min(k, length + sum(pair)) for k, length, pair in zip(kernel, shape[1:], pairs, strict=True)]
+
     def padded(pool, x, fill=0.0):
         return pool(F.pad(x, sides, value=fill), kernel, strides, ceil_mode=ceil)[..., *starts_inside]
 

@@ -70,6 +70,13 @@ GEOMETRIES = [
     Case(132, 140, (1, 275), (1, 3), stride=(1, 2), pad=(0, 0, 2, 1), groups=4),
 ]
 
+# Every window sees only padding, so the data gradient has no taps.
+BLIND_SHAPES = [
+    Case(10, 8, (3, 2), (3, 1), stride=(1, 3), pad=(1, 1, 1, 1), groups=2),
+    Case(3, 20, (1, 9), (1, 3), stride=(2, 1), pad=(1, 1, 1, 1)),
+    Case(5, 5, (4, 2), (3, 1), stride=(1, 3), pad=(1, 1, 1, 1), groups=5),
+]
+
 
 @pytest.fixture(params=MACHINES, ids=lambda chosen: chosen.name)
 def any_machine(request, monkeypatch):
@@ -127,6 +134,10 @@ def test_sizes_below_at_and_above_a_tile(tile, any_machine, monkeypatch):
 def test_geometries_on_each_machine(any_machine, monkeypatch):
     force_plans(monkeypatch)
     check_contractions(GEOMETRIES + SHAPES, "cpu")
+
+
+def test_windows_that_all_miss_the_input():
+    check_contractions(BLIND_SHAPES, "cpu")
 
 
 def test_winograd_on_each_machine(any_machine, monkeypatch):

@@ -36,7 +36,8 @@ def pack(
     """Weights that already lie in the right order, and are `rarely_read`, stay where they are and need no job."""
     folded = problem.folded(fold)
     count, size = ceil_div(folded.filters, width), folded.kernel_rows * folded.kernel_width * problem.channels * width
-    if not op.transposed and fold == 1 and problem.groups == 1 and (rarely_read or problem.filters == width):
+    is_in_order = not op.transposed and fold == 1 and problem.groups == 1 and (rarely_read or problem.filters == width)
+    if is_in_order or not problem.weights:  # a transpose has no taps where every window sees only padding
         return Panels(op.weights, count, width, width, problem.filters), []
 
     panels = Panels(helper(head, "panels", per_channel(problem.groups * count * size)), count, width, size, width)
