@@ -14,7 +14,7 @@ from typing import NamedTuple
 from convgen.data.listing import Folder
 from convgen.data.names import Part, composed, shared_start
 from convgen.data.suffixes import IMAGE_SUFFIXES, SOUND_SUFFIXES
-from convgen.errors import Error
+from convgen.errors import Error, as_error
 from convgen.util.system import with_slashes
 
 _ARGUMENT = re.compile(r"""(images|targets)=((?:'[^']*'|"[^"]*")+|[^'"].*?)(?:\s+(?=images=|targets=)|\s*$)""", re.S)
@@ -34,9 +34,11 @@ class Globs:
         if not text.startswith(("images=", "targets=")):
             return None
         found = _ARGUMENT.findall(text := with_slashes(text))
-        given = {name: shlex.split(value)[0] if value[0] in "'\"" else value for name, value in found}
+        advice = f"write the data as images='a/*.jpg' targets='b/*.png', not as {text}"
+        with as_error(lambda _: advice, ValueError):  # a backslash in front of the closing quote
+            given = {name: shlex.split(value)[0] if value[0] in "'\"" else value for name, value in found}
         if _ARGUMENT.sub("", text) or len(given) < len(found) or "images" not in given or not all(given.values()):
-            raise Error(f"write the data as images='a/*.jpg' targets='b/*.png', not as {text}")
+            raise Error(advice)
         return Globs(**given)
 
     def under(self, folder: Path) -> "Globs":

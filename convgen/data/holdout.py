@@ -178,7 +178,9 @@ def group_names(split: Split, group: str | int | None, *, required: bool = False
 def _matched_groups(split: Split, group: str | int) -> list[str | None]:
     if not split.paths or isinstance(group, int):
         raise Error(f"`group` names {group}, but {split.where} has no such column or array")
-    with as_error(lambda error: f"`group` is no column, and no regular expression ({error}): {group}", re.error):
+    with as_error(
+        lambda error: f"`group` is no column, and no regular expression ({error}): {group}", re.error, OverflowError
+    ):
         pattern = re.compile(group)
     if not pattern.groups:
         raise Error('`group` needs a column, or parentheses around the group\'s name in a path, as in "/(p[0-9]+)_"')

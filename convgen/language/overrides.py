@@ -1,5 +1,6 @@
 """Options that override a model file's `let`s and settings."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,12 @@ def _items(value: object) -> tuple[str, ...]:
     return tuple(str(item).strip().strip('"') for item in given)
 
 
+def _column(text: str) -> str | int:
+    return int(text) if re.fullmatch(r"-?\d{1,18}", text) else text.strip('"')
+
+
 def _columns(value: object) -> tuple[str | int, ...]:
-    return tuple(int(text) if text.removeprefix("-").isdecimal() else text for text in _items(value) if text)
+    return tuple(_column(text) for text in _items(value) if text)
 
 
 # Overrides whose text is taken as it is, without parsing.
@@ -28,7 +33,7 @@ _PLAIN_OVERRIDES: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("data", "validation"), lambda source: source),
     **dict.fromkeys(("label", "drop", "features"), _columns),
     "weights": lambda place: weights_source(str(place)) or Path(str(place)),
-    "group": lambda by: int(by) if str(by).removeprefix("-").isdecimal() else str(by).strip('"'),
+    "group": lambda by: _column(str(by)),
     "class_names": _items,
 }
 

@@ -187,6 +187,13 @@ def test_options():
     assert_survives(path, [mutated], lambda: command("data", "toy.net", path.read_text(errors="replace")), 40, ".")
 
 
+@pytest.mark.parametrize(
+    "name, value", [("group", "9" * 5000), ("group", f"(a{{{2**62}}})"), ("data", 'images="a\\"')], ids=range(3)
+)
+def test_an_odd_option_is_refused(name, value):
+    assert run("data", "toy.net", f"--{name}={value}").status == 2
+
+
 def test_the_values_of_a_sweep():
     def expanded():
         name, _, values = path.read_text(errors="replace").partition("=")
