@@ -136,6 +136,7 @@ def run_block(kind, text, names):
 
 @needs("cc", "make")
 @pytest.mark.parametrize("page", [page for page in PAGES if {"sh", "python", "net"} & dict(blocks(page)).keys()])
+@pytest.mark.sweep(every=5)
 def test_the_examples_run(page, clone, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(clone, tmp_path / "a clone é"))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

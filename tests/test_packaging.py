@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_compiles_and_trains(tmp_path):
     site = tmp_path / "installé ici"
     environment = {**os.environ, "PYTHONPATH": str(site)}

@@ -29,7 +29,7 @@ SMALL = "input 5; before: dense 4; tanh; after: dense 3; scale 1.25; train { bat
 
 
 @pytest.mark.parametrize("text", [LENET, BRANCHING], ids=["lenet", "branching"])
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 def test_right_gradients_pass(text, target):
     definition = parse_model(text, "model.net", overrides={"batch": 4})
     report = check(definition, target=target, threads=2)

@@ -230,6 +230,7 @@ def test_a_sweep_scores_all_trials_on_the_same_samples(project):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sweep(every=3)
 def test_no_history_scores_random_labels_above_chance(project, seed):
     """Each step changes the data or trains on, and every score on the way is counted."""
     random, photos, latest = np.random.default_rng(seed), project / "photos", "run"

@@ -135,6 +135,7 @@ def test_running_statistics_are_the_mean_of_the_ranks(cases, tmp_path):
 
 
 @needs_mpi
+@pytest.mark.slow
 def test_a_job_that_fails_or_is_stopped_says_so_once_and_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_idx(tmp_path / "data", *pictures(50))

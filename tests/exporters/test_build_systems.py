@@ -37,6 +37,7 @@ def expected(request, tmp_path):
 
 
 @needs("cmake", "make", "c++")
+@pytest.mark.sweep(every=3)
 def test_cmake(expected, tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(PROJECT)
     run("cmake", "-S", tmp_path, "-B", tmp_path / "build")

@@ -97,6 +97,7 @@ def test_a_layer_goes_out_and_comes_back_as_no_more_layers(shape, row):
 
 # A detector's export ends in suppression, which no model file has. test_detector.py checks it.
 @pytest.mark.parametrize("path", [each for each in MODELS if each.stem != "detector"], ids=lambda path: path.stem)
+@pytest.mark.sweep(every=3)
 def test_the_example_models(path):
     definition = read_model(path, overrides={"tta": "none"})  # the twin takes only one view
     if len(definition.inputs) + len(definition.outputs) > 2:  # tests/several compares the values of such models
@@ -107,6 +108,7 @@ def test_the_example_models(path):
     assert again.definition.text.count("\n") < 50
 
 
+@pytest.mark.slow
 def test_random_models():
     for seed in range(30):
         round_trip(parse_model(random_model(seed)[0], "random.net"))

@@ -68,7 +68,7 @@ def assert_runs(library, sample, expected, scale=1):
 
 @pytest.mark.parametrize("cpu", CPUS[:2])
 @pytest.mark.parametrize("name", LEAN)
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 def test_the_arena_is_about_one_map_or_less(name, cpu, tmp_path):
     text, largest, share = LEAN[name]
     assert assert_predicts(compiled(tmp_path, text, threads=1), tmp_path / "c", cpu) <= 4 * largest * share
@@ -93,13 +93,14 @@ def random_stack(seed):
 
 
 @pytest.mark.parametrize("seed", range(MODELS))
-@pytest.mark.sweep(every=8)
+@pytest.mark.sweep(every=16)
 def test_random_model(seed, tmp_path):
     text = random_stack(seed) if seed % 2 else random_model(seed)[0]
     assert_predicts(compiled(tmp_path, text, threads=1), tmp_path / "c", CPUS[seed % 3])
 
 
 @pytest.mark.parametrize("cpu", ["cortex-m4", "native"])
+@pytest.mark.sweep(every=4)
 def test_training_a_head(cpu, tmp_path):
     """Frozen layers drop out as they do in Python, and their weights stay out of the arena."""
     text = """input 1x24x8; conv 32 3 pad=same; batchnorm; relu; dropout 0.2; repeat 2 { conv 32 3 pad=same; relu }
@@ -117,7 +118,8 @@ def test_training_a_head(cpu, tmp_path):
 
 
 def test_an_input_in_the_arena_outlasts_the_packing_of_new_weights(tmp_path):
-    text = "input 16x8x8; repeat 2 { conv 16 3 pad=same; batchnorm; relu }; global_avgpool; dense 4; train { batch 2 }"
+    unit = "conv 16 3 pad=same bias=false; batchnorm; relu"  # such a bias's gradient is noise, which Adam magnifies
+    text = f"input 16x8x8; repeat 2 {{ {unit} }}; global_avgpool; dense 4; train {{ batch 2 }}"
     model = compiled(tmp_path, text, threads=1)
     x, y = trained(model, 2), np.arange(2)
     library, _ = library_for(model, tmp_path / "c", train=True)

@@ -107,7 +107,7 @@ def every_kernel():
         ),
     ],
 )
-@pytest.mark.sweep(every=3)
+@pytest.mark.slow
 def test_it_builds_without_warnings_and_agrees_with_python(cpu, train, variables, every_kernel, tmp_path):
     model, x, expected = every_kernel
     model.export(tmp_path, cpu=cpu, train=train)
@@ -121,7 +121,7 @@ def test_it_builds_without_warnings_and_agrees_with_python(cpu, train, variables
 @needs("qemu-aarch64")
 @pytest.mark.skipif(not ARM_LIBRARIES.is_dir(), reason="needs libc6-arm64-cross")
 @pytest.mark.parametrize("train", [False, True], ids=["predict", "train"])
-@pytest.mark.sweep(every=2)
+@pytest.mark.slow
 def test_it_runs_on_aarch64(train, every_kernel, tmp_path):
     if train:
         model = compiled(tmp_path)
@@ -194,6 +194,7 @@ def test_a_volume_with_formulas_shared_weights_and_flips(tmp_path):
     ],
     ids=["adam, dropout and batch norm", "regression in float64", "averaging and accumulation", "muon"],
 )
+@pytest.mark.sweep(every=3)
 def test_steps_are_those_of_python(text, data, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "MOST_AS_NUMBERS", 0)  # so floats and doubles both go through a string
     model, (x, y), real = compiled(tmp_path, text, **settings), data, settings.get("precision", "float32")

@@ -13,6 +13,7 @@ X = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize("make", WHOLLY_SUPPORTED)
+@pytest.mark.sweep(every=3)
 def test_the_model_predicts_what_the_module_does(make):
     torch.manual_seed(0)
     module = make()

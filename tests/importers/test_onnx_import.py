@@ -434,7 +434,7 @@ def test_bytes_may_come_in_but_not_be_computed_with():
         ("N,4", "y=Floor(x)", "Floor: convgen has no layer"),
         ("N,3,4,4", "g=Gather<axis=2>(x,[2,0,3,1,1]); y=Conv(g,w1x3x2x2)", "Gather: no layer rearranges"),
         ("N,2,6", "y=Conv(x,w1x3x2)", "Conv: its weight is 1x3x2, but must be 1x2x2"),
-        ("N,2,6", "y=Conv<strides=[0]>(x,w1x2x2)", "Conv: `stride` of `conv` must be"),
+        ("N,2,6", "y=Conv<strides=[0]>(x,w1x2x2)", "Conv: it has a stride or a dilation below 1"),
         ("N,2,6", "y=Conv<shift=1>(x,w1x2x2)", "Conv: it is malformed: Unrecognized attribute: shift"),
         ("N,2,6", "y=Conv(x,x)", "Conv: its input 2 must be a constant"),
         ("N,2,6", "y=Relu(nowhere)", "its output depends on no input"),

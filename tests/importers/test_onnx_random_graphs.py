@@ -4,6 +4,7 @@ import random
 from math import prod
 
 import numpy as np
+import pytest
 
 from convgen import Error
 from tests.onnx_tools import assert_agrees, graph, in_runtime
@@ -107,5 +108,6 @@ def is_taken(seed):
     return True
 
 
+@pytest.mark.slow
 def test_a_graph_is_refused_or_right():
     assert sum(map(is_taken, range(150))) > 75

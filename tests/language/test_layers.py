@@ -53,7 +53,7 @@ def test_every_layer_loss_and_optimizer_has_a_row():
 
 
 @pytest.mark.parametrize(("shape", "rows"), GROUPS)
-@pytest.mark.sweep(every=3, of="cuda")
+@pytest.mark.sweep(every=3)
 def test_layers(shape, rows, target, tmp_path):
     pair = Pair(tmp_path, side_by_side(shape, rows), target, batch=4)
     x, y = pair.samples(5)
@@ -73,7 +73,7 @@ def test_the_references_new_activation_needs_nothing_but_its_function(target, tm
 
 
 @pytest.mark.parametrize(("end", "line", "class_labels"), LOSS_ROWS)
-@pytest.mark.sweep(every=4, of="cuda")
+@pytest.mark.sweep(every=3)
 def test_losses(end, line, class_labels, target, tmp_path):
     pair = Pair(tmp_path, loss_model(end, line), target, batch=8, class_labels=class_labels)
     x, y = pair.samples(7)

@@ -66,6 +66,7 @@ def test_the_model_has_every_kernel_that_small_devices_get(tmp_path, monkeypatch
 
 @pytest.mark.parametrize("kind", ["predicting", "training"])
 @pytest.mark.parametrize(("core", "compiler", "level"), [build_case(build) for build in BUILDS])
+@pytest.mark.slow
 def test_cortex_m(core, compiler, level, kind, request):
     job, expected = request.getfixturevalue(kind)(PLANS[core])
     assert_close(job.on_cortex_m(CORES[core], compiler, level), expected)

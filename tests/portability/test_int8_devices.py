@@ -35,6 +35,7 @@ BUILDS += [pytest.param(*build, marks=pytest.mark.slow) for build in OTHERS if b
 @needs(ARM_GCC, "qemu-system-arm", "clang")
 @WITH_NEWLIB
 @pytest.mark.parametrize(("core", "compiler", "level", "like_litert"), BUILDS)
+@pytest.mark.slow
 def test_cortex_m(core, compiler, level, like_litert, tmp_path):
     model, x = logits_model(bool(like_litert))
     job = Job.of(model, tmp_path, x, cpu=f"cortex-{core.removesuffix('plus')}")
@@ -63,7 +64,7 @@ def test_the_estimate_of_the_codes_size_is_within_a_factor_of_two(tmp_path):
 @needs("qemu-aarch64")
 @pytest.mark.skipif(not ARM_LIBRARIES.is_dir(), reason="needs libc6-arm64-cross")
 @pytest.mark.parametrize("processor, like_litert", [("cortex_a53", False), ("neoverse_n1", True)])
-@pytest.mark.sweep(every=2)
+@pytest.mark.slow
 def test_neon_with_and_without_dot_products(processor, like_litert, tmp_path):
     model, x = logits_model(like_litert)
     job = Job.of(model, tmp_path, x, cpu="neon")

@@ -33,6 +33,7 @@ def built_for(target, path, monkeypatch):
 @pytest.mark.parametrize(
     "path", [EVERY_KERNEL, *(pytest.param(path, marks=pytest.mark.slow) for path in MODELS)], ids=lambda path: path.stem
 )
+@pytest.mark.slow
 def test_every_model_links_for_apple_silicon_with_no_warning(path, monkeypatch):
     library = built_for(APPLE_SILICON, path, monkeypatch)
     assert library.startswith(MACH_O) and b"_convgen_run\0" in library

@@ -151,6 +151,7 @@ def test_16_bit_products_take_their_instructions(compiler, chosen, flag, instruc
 
 
 @pytest.mark.parametrize(("compiler", "chosen"), BUILDS)
+@pytest.mark.slow
 def test_hot_loops_do_not_spill(compiler, chosen, assemble):
     text = generated(every_kernel(), chosen)
     spills, kernels = assembly.spills(assemble(text, compiler, chosen)), assembly.tiled_kernels(text)
@@ -188,6 +189,7 @@ def test_the_sanitisers_find_nothing():
 
 @needs("qemu-aarch64")
 @pytest.mark.skipif(not ARM_LIBRARIES.is_dir(), reason="needs libc6-arm64-cross")
+@pytest.mark.slow
 def test_neon_under_qemu_agrees_with_this_machine(tmp_path):
     model, random = every_kernel(), np.random.default_rng(0)
     state, count = model.state, model.definition.settings.batch - 1

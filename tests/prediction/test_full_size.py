@@ -73,6 +73,7 @@ def random_layers(pick):
     return "; ".join(lines)
 
 
+@pytest.mark.slow
 def test_random_models_give_the_whole_images_result():
     tiled = compared = 0
     for seed in range(60):

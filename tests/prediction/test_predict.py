@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import convgen
+from convgen.backends.cpu.toolchain import Toolchain
 from tests import command_line as toys
 from tests.command_line import CLASSES, as_json, load_image, native, noise, refusal, save_image, succeed, trained
 from tests.toys import ON_POSIX
@@ -83,10 +84,9 @@ def test_names_stay_text(classifier):
     assert all(line.isprintable() for line in lines)
 
 
-def test_one_image_needs_no_build_but_the_trainers(classifier):
-    built = set(convgen.runtime.cache.cache_folder().rglob("*.so"))
+def test_one_image_needs_no_build_but_the_trainers(classifier, monkeypatch):
+    monkeypatch.setattr(Toolchain, "_compile", lambda *_: pytest.fail("it compiled"))
     assert as_json("predict", classifier, save_image(Path("one.png"), photo(0)))[0]["class"] == CLASSES[0]
-    assert set(convgen.runtime.cache.cache_folder().rglob("*.so")) == built
 
 
 def test_the_best_weights(classifier):

@@ -57,12 +57,14 @@ def assert_rounds_correctly(graph, x, allowed=0.52):
 
 
 @pytest.mark.parametrize("like_litert", [False, True])
+@pytest.mark.sweep(every=2)
 def test_every_kernel_rounds_its_formula(like_litert):
     _, model, x = every_kernel()
     assert_rounds_correctly(replace(model.state.graph(), like_litert=like_litert), x, 0.76 if like_litert else 0.52)
 
 
 @pytest.mark.parametrize("chosen", SETS, ids=lambda each: each.name)
+@pytest.mark.sweep(every=3)
 def test_every_instruction_set_gives_the_same_bits(chosen):
     """Where this machine lacks one, its plans and packing run on the portable code."""
     _, model, x = every_kernel()
@@ -71,7 +73,8 @@ def test_every_instruction_set_gives_the_same_bits(chosen):
     assert (Library(graph, 1, chosen).run(x)["logits"] == Library(graph, 1).run(x)["logits"]).all()
 
 
-@pytest.mark.parametrize("shape", ["4x7x9", "6x13", "6", "4x5x6x7"])
+@pytest.mark.parametrize("shape", ["6x13", "4x7x9", "6", "4x5x6x7"])
+@pytest.mark.sweep(every=4)
 def test_each_layer_is_near_its_float_form_or_is_refused_by_name(shape):
     """The rows are branches of one model, so that they share their builds."""
 

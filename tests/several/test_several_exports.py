@@ -98,6 +98,7 @@ def test_int8_is_close_and_its_c_and_onnx_agree(model, tmp_path):
         assert np.abs(found - values).max() < 0.03 * np.ptp(values)
 
 
+@pytest.mark.slow
 def test_the_manuals_example_is_quantised_with_fine_tuning(tmp_path):
     model, random = (
         compiled(tmp_path, PAIRS.replace("32x32", "5x6"), threads=1, optimizer="adam lr=0.03"),

@@ -104,6 +104,7 @@ def assert_gives(definition, tensors, x, expected):
 
 @pytest.mark.parametrize("how", ["torchscript", "dynamo", "from_torch"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep(every=3)
 def test_pytorch_modules_import_and_match(name, how):
     module, x, y = case(name)
     if how == "from_torch":

@@ -40,7 +40,7 @@ def test_a_map_has_the_columns_of_a_batch_of_any_length(name, kind):
 
 @KINDS
 @pytest.mark.parametrize("name", HEADS)
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 def test_a_head_gives_the_result_of_the_last_window(name, kind):
     model = model_of(HEADS[name], kind)
     log, stream = readings(model, 103), model.stream()

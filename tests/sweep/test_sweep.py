@@ -52,7 +52,8 @@ def test_trials_are_ranked_and_a_diverged_one_comes_last():
         assert len(plot.getcolors(2**24)) > 10
 
 
-def test_rates_seeds_and_initialisers_compile_nothing_and_read_the_data_once(monkeypatch, no_plot):
+def test_rates_seeds_and_initialisers_compile_nothing_and_read_the_data_once(tmp_path, monkeypatch, no_plot):
+    monkeypatch.setenv("CONVGEN_CACHE", str(tmp_path / "cache"))  # other workers write to the shared one
     reads, read = [], sources._from_files
     monkeypatch.setattr(sources, "_from_files", lambda *arguments: reads.append(arguments) or read(*arguments))
     succeed("train", "toy.net", "--epochs=1")

@@ -165,6 +165,7 @@ def sliced_input(net, _):
         weights_changed_before_a_penalty,
     ],
 )
+@pytest.mark.sweep(every=3)
 def test_twenty_steps_are_eager_modes(step, caplog):
     compare(residual(), training(step))
     assert "generated code runs 3 conv2d" in caplog.text and "PyTorch runs" not in caplog.text
@@ -313,6 +314,7 @@ def has_a_straight_through_estimator(m, x):
         *(computes_its_weights, depends_on_values, has_a_hook, hooks_what_was_read, has_a_straight_through_estimator),
     ],
 )
+@pytest.mark.sweep(every=3)
 def test_awkward_modules(forward, caplog):
     compare(Net(forward, first=conv(3, 4), second=conv(), norm=nn.BatchNorm2d(4)), training(plain, 3))
     assert "generated code runs" in caplog.text

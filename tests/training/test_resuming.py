@@ -143,6 +143,7 @@ def test_an_edited_loop_resumes_within_its_epoch(tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments(tmp_path, capsys):
     """A checkpoint follows each step, so most kills land in one."""
     run, events = tmp_path / "run", itertools.count()
@@ -424,7 +425,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again_with_its_options(
     assert "starts from the beginning" in command(*OPTIONS, "--resume").err
 
     def attempt():
-        monkeypatch.setattr("convgen.api.model.load_splits", lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+        monkeypatch.setattr("convgen.api.base.load_splits", lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
         command(*OPTIONS)
 
     assert in_a_child(attempt) == signal.SIGKILL

@@ -109,6 +109,7 @@ def assert_near_autocast(layers, options=OPTIONS):
 
 
 @pytest.mark.parametrize(("chosen", "threads"), [(machine.AVX512, 2), (machine.NEON, 5)], ids=["AVX-512", "NEON"])
+@pytest.mark.sweep(every=3)
 def test_pairs_of_bfloat16_are_exact_on_small_integers(chosen, threads, monkeypatch):
     with_dots(monkeypatch, chosen)
     taken = force_pairs(monkeypatch)

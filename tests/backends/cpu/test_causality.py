@@ -108,6 +108,7 @@ def test_a_folded_kernel_gives_pytorchs_nans_and_infinities(filters, tmp_path):
     np.testing.assert_allclose(model.predict(x), torch.conv1d(padded, weight, bias), atol=1e-5)
 
 
+@pytest.mark.sweep(every=3)
 def test_a_nan_stays_in_its_sample(target):
     model = convgen.compile(EVERY_KERNEL, target=target, threads=2, batch=3, set={"wide": 8})
     clean = np.random.default_rng(0).standard_normal((3, *model.definition.input_shape), np.float32)

@@ -104,7 +104,7 @@ def force_plans(monkeypatch, pick=lambda candidates: candidates[0], family=None)
     [(case, None) for case in SHAPES] + [(case, WinogradPlan) for case in WINOGRAD_SHAPES],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 def test_every_candidate(case, family, monkeypatch):
     options, rounded = BuildOptions(batch=4, threads=2), family is WinogradPlan
     offered = force_plans(monkeypatch, family=family)

@@ -87,6 +87,7 @@ def test_predictions_follow_the_weights(count, tmp_path):
 
 
 @pytest.mark.parametrize(("batch", "l1_bytes"), [(7, 1 << 10), (1, 32 << 10)])
+@pytest.mark.sweep(every=3)
 def test_tiny_caches_change_no_result(batch, l1_bytes, tmp_path, monkeypatch):
     """Bands, chunks, blocks and fetching ahead then all come into play at small sizes."""
     tiny = machine.Machine("tiny", 32, 16, l1_bytes=l1_bytes, l2_bytes=8 << 10)

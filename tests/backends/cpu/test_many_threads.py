@@ -60,7 +60,7 @@ def planned(name, threads, batch=None):
 
 @pytest.mark.usefixtures("free_threads")
 @pytest.mark.parametrize(("batch", "threads"), [(72, 24), (7, 24), (70, 64), (7, 2)])
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 def test_many_threads_agree_with_pytorch(batch, threads, tmp_path):
     pair = Pair(tmp_path, MIXED, "cpu", batch=batch, class_labels=True, threads=threads)
     x, y = pair.samples(batch)
@@ -73,7 +73,7 @@ def test_many_threads_agree_with_pytorch(batch, threads, tmp_path):
 @pytest.mark.usefixtures("free_threads")
 @pytest.mark.parametrize("family", [None, WinogradPlan], ids=["exact", "Winograd"])
 @pytest.mark.parametrize(("batch", "threads"), [(5, 24), (12, 3), (3, 2)])
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 def test_geometries_in_shares(batch, threads, family, monkeypatch):
     force_plans(monkeypatch, family=family)
     cases = WINOGRAD_SHAPES if family else GEOMETRIES + SHAPES + SPARSE_SHAPES

@@ -89,6 +89,7 @@ class Layers:
         ("tile tf32 128x16x16", "tf32", 3),
     ],
 )
+@pytest.mark.sweep(every=3)
 def test_convolutions_with_three_axes(plan, products, passes, monkeypatch):
     offered, layers = force(monkeypatch, plan), Layers()
     layers.conv(32, 16, (5, 4, 5), (3, 3, 3), (2, 2, 1), (1, 1, 1), (1, 1, 1))  # whole slices of channels

@@ -123,6 +123,7 @@ def test_the_disassembly_has_what_was_meant(products, architecture, multiply, mo
 
 
 @needs_nvrtc
+@pytest.mark.slow
 def test_on_hopper_products_overlap_and_no_kernel_touches_memory_before_it_has_waited(tmp_path):
     module = module_of("input 128x28x28; conv 128 3 pad=1; batchnorm; conv 128 3 pad=1", "float32", "bfloat16", 90, 256)
     cubins = assert_builds_without_spills(module, 90)

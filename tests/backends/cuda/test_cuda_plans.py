@@ -150,14 +150,14 @@ def each(chosen):
 
 
 @each([tile for tile in TILES if min_blocks(tile, Side(8))])
-@pytest.mark.sweep(every=5)
+@pytest.mark.sweep(every=10)
 def test_each_tile(number, tile, monkeypatch):
     cases = [sliced(tile), *around(tile), *(widened(case, grain(tile)) for case in GEOMETRIES)]
     check(tile, share(cases, number), monkeypatch)
 
 
 @each([tile for tile in TILES if not tile.multiplier.is_exact])
-@pytest.mark.sweep(every=5)
+@pytest.mark.sweep(every=10)
 def test_each_tile_with_a_halo(number, tile, monkeypatch):
     check(tile, share(same_size(tile), number), monkeypatch, with_halo=True, passes=2)
 

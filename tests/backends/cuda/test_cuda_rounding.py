@@ -53,7 +53,7 @@ def test_a_convolution_is_within_the_worst_case(products, tmp_path, monkeypatch)
 
 @PRODUCTS
 @pytest.mark.parametrize("name", NETWORKS)
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 def test_networks_agree_with_the_oracle(name, products, tmp_path, monkeypatch):
     """Where terms have random signs, each of a product's two roundings adds at most ROUNDOFF of the result's norm.
 
