@@ -195,7 +195,7 @@ def accounts_for_the_step(project):
 @check("summary --cpu")
 def foretells_the_arena(project):
     printed = command("summary", project.model_file, *project.options(), "--cpu=cortex-m4")
-    (foretold,) = re.findall(rf"^{'int8' if 'int8' in project else 'float'} +\S+ +(\S+)$", printed, re.MULTILINE)
+    (foretold,) = re.findall(rf"^{'int8' if 'int8' in project else 'float'} .* (\S+)$", printed, re.MULTILINE)
     arena = project.model.export(project.folder / "summed", cpu="cortex-m4").arena_bytes
     assert int(foretold.replace(",", "")) == pytest.approx(arena, rel=0.1 * ("int8" in project))
 

@@ -221,11 +221,14 @@ def test_an_epoch_in_bfloat16(target, folder):
 @needs_mpi
 @pytest.mark.slow
 def test_ranks_score_all_images_together(folder, tmp_path):
-    script = f"import convgen; convgen.compile({str(folder / 'toy.net')!r}, target='cpu', threads=1, distributed=True)"
+    # In float32, rounding errors grow from step to step until the two runs part.
+    options = {"target": "cpu", "threads": 1, "precision": "float64"}
+    script = f"import convgen; convgen.compile({str(folder / 'toy.net')!r}, distributed=True, **{options})"
     status, output = ending_of(launch("-c", f"{script}.fit(out={str(tmp_path / 'run')!r}, stop_after=2)"))
     assert status == 0, output
     last, alone = logged(tmp_path / "run")[1], as_json("evaluate", tmp_path / "run")
-    assert last["loss"] == pytest.approx(logged(folder / "run")[1]["loss"], abs=1e-3)
+    _, wanted = convgen.compile(folder / "toy.net", **options).fit(stop_after=2, progress=False)
+    assert last["loss"] == pytest.approx(wanted["loss"], abs=1e-6)
     assert [last["val_map50"], last["val_map"]] == pytest.approx([alone["map50"], alone["map"]], abs=1e-6)
 
 
